@@ -1,0 +1,51 @@
+"""What demoreel raises, and the wording that its messages share."""
+
+from collections.abc import Iterable, Sequence
+
+
+class DataError(Exception):
+    """Data cannot be read. The message names the file, episode or field, the cause and what to do."""
+
+
+class DataWarning(UserWarning):
+    """A dataset is usable, but part of it is missing or its use looks like a mistake."""
+
+
+class PathNotFoundError(DataError, FileNotFoundError):
+    """There is nothing at the path given."""
+
+
+class UnknownNameError(DataError, KeyError):
+    """A field, split or format of that name does not exist."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the message in quotes
+
+
+def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:
+    """Join the first `most` items, and count the rest."""
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *rest])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or "" if none is near."""
+    import difflib
+
+    known = list(known)
+    near = (
+        difflib.get_close_matches(name, known, 1, cutoff=0.8)
+        or [other for other in known if name and other.lower().endswith(name.lower())]
+        or difflib.get_close_matches(name, known, 1, cutoff=0.5)
+    )
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str], where: object) -> UnknownNameError:
+    known = list(known)
+    choices = f"Its {what}s are {listing([repr(other) for other in known], 30)}." if known else f"It has no {what}s."
+    return UnknownNameError(f"{where} has no {what} {name!r}.{suggestion(str(name), known)} {choices}")
