@@ -1,0 +1,1 @@
+"""The data behind `demoreel demo`: a simulated arm that reaches for things, its camera, and a recorder."""
