@@ -1,0 +1,125 @@
+"""The layout of one cache entry: named arrays, then a JSON footer, then a checksum of it all."""
+
+import json
+import math
+import mmap
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+
+from demoreel.errors import DataError
+from demoreel.storage.files import SourceFile
+
+MAPPED_PAST_BYTES = 64 << 20
+_MAGIC = b"demoreel"
+_TRAILER = struct.Struct("<QI8s")  # footer size, CRC-32 of all that precedes the trailer, magic
+_ALIGNMENT = 64
+_CHECK_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """An array that arrives as consecutive blocks of rows, so that it is written without being held whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    blocks: Iterable[np.ndarray]
+
+    def joined(self) -> np.ndarray:
+        array, start = np.empty(self.shape, self.dtype), 0
+        for block in self.blocks:
+            array[start : start + len(block)] = block
+            start += len(block)
+        return array
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What to store. Arrays are written in order and `meta` last, so consuming `Pieces` may still add to it."""
+
+    meta: dict[str, Any] = field(default_factory=dict)
+    arrays: Mapping[str, np.ndarray | Pieces] = field(default_factory=dict)
+
+    def in_memory(self) -> "Entry":
+        arrays = {name: array.joined() if isinstance(array, Pieces) else array for name, array in self.arrays.items()}
+        return Entry(json.loads(json.dumps(self.meta)), arrays)  # through JSON, to equal what a file would give
+
+    def write(self, out: IO[bytes], fingerprint: str) -> None:
+        checksum, layout = 0, {}
+
+        def put(data: Any) -> None:
+            nonlocal checksum
+            checksum = zlib.crc32(data, checksum)
+            out.write(data)
+
+        for name, array in self.arrays.items():
+            put(bytes(-out.tell() % _ALIGNMENT))
+            layout[name] = [out.tell(), array.shape, np.lib.format.dtype_to_descr(array.dtype)]
+            for block in array.blocks if isinstance(array, Pieces) else [array]:
+                put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
+            if out.tell() - layout[name][0] != math.prod(array.shape) * array.dtype.itemsize:
+                raise AssertionError(f"The blocks of {name!r} do not add up to its shape, {array.shape}.")
+        footer = json.dumps({"fingerprint": fingerprint, "layout": layout, "meta": self.meta}).encode()
+        put(footer)
+        out.write(_TRAILER.pack(len(footer), checksum, _MAGIC))
+
+
+@dataclass(frozen=True)
+class Entry:
+    meta: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class StoredEntry:
+    """An entry on disk whose checksum has been verified."""
+
+    file: SourceFile
+    meta: dict[str, Any]
+    layout: dict[str, list[Any]]
+
+    @classmethod
+    def verified(cls, path: str, fingerprint: str) -> "StoredEntry | None":
+        """None if the file is absent, damaged, or made from other sources."""
+        try:
+            file = SourceFile.at(path)
+            end = file.size - _TRAILER.size
+            if end < 0:
+                return None
+            opened = file.open()
+            footer_size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
+            if magic != _MAGIC or footer_size > end:
+                return None
+            footer = json.loads(opened.read(end - footer_size, footer_size))
+            if footer["fingerprint"] != fingerprint:
+                return None
+            found, block = 0, memoryview(bytearray(min(end, _CHECK_BLOCK)))
+            for start in range(0, end, _CHECK_BLOCK):
+                opened.read_into(start, block[: end - start])
+                found = zlib.crc32(block[: end - start], found)
+            return cls(file, footer["meta"], footer["layout"]) if found == checksum else None
+        except (DataError, ValueError, KeyError, TypeError):
+            return None
+
+    def offset(self, name: str) -> int:
+        return self.layout[name][0]
+
+    def load(self) -> Entry:
+        """Small entries are read into memory. Large ones are mapped, so that ranks and workers share their pages."""
+        opened = self.file.open()
+        data: Any
+        if self.file.size > MAPPED_PAST_BYTES:
+            # Safe from SIGBUS: entries are replaced or unlinked, never shortened.
+            data = mmap.mmap(opened.descriptor, 0, access=mmap.ACCESS_READ)
+        else:
+            data = np.empty(self.file.size, np.uint8)
+            opened.read_into(0, data.data)
+        arrays = {}
+        for name, (offset, shape, description) in self.layout.items():
+            fields = description if isinstance(description, str) else [tuple(part) for part in description]
+            arrays[name] = np.frombuffer(data, np.dtype(fields), math.prod(shape), offset).reshape(shape)
+        return Entry(self.meta, arrays)

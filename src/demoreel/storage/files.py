@@ -1,0 +1,156 @@
+"""Read source files by offset, from any thread, through a bounded pool of descriptors."""
+
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from demoreel.errors import DataError
+
+MAX_OPEN_FILES = 64
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class SourceFile(NamedTuple):
+    """A file as it was when first seen. Reading it after it has changed is an error, since offsets may have moved."""
+
+    path: str
+    size: int
+    modified_ns: int
+    # Tools that restore the modification time cannot restore this one, so the cache is keyed on it too.
+    touched_ns: int
+
+    @classmethod
+    def at(cls, path: str | Path) -> "SourceFile":
+        with naming_os_errors(path):
+            status = Path(path).stat()
+        return cls(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def open(self) -> "OpenFile":
+        """The pooled descriptor, which stays open while the result is referenced."""
+        with naming_os_errors(self.path):
+            opened = _pool.get(self)
+            self._require_same(os.fstat(opened.descriptor))
+        return opened
+
+    def require_unchanged(self) -> None:
+        """For libraries that open the file by its path."""
+        with naming_os_errors(self.path):
+            self._require_same(Path(self.path).stat())
+
+    def require_content(self) -> None:
+        """Refuse the two stand-ins that downloads leave behind: an empty file and a Git LFS pointer."""
+        if self.size == 0:
+            raise DataError(f"{self.path} is empty, as an unfinished write or copy leaves it. Copy it again.")
+        if len(_LFS_POINTER) < self.size < 1024 and self.open().read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+
+    def _require_same(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise DataError(f"{self.path} has changed since the dataset was opened. Open the dataset again.")
+
+
+class OpenFile:
+    """Reads use `pread`, not a memory map: a file that shrinks then gives an error instead of SIGBUS."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self._seek_lock = threading.Lock()
+
+    def __del__(self, close: Any = os.close) -> None:  # bound early: `os` may be gone at interpreter exit
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+    def read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into(offset, memoryview(data))
+        return data
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill all of `out`, a view of bytes."""
+        try:
+            while (done := self._read_some(offset, out)) < len(out):
+                if done == 0:
+                    raise DataError(
+                        f"{self.path} is cut off: {len(out):,} bytes are missing at offset {offset:,}. Copy it again."
+                    )
+                offset, out = offset + done, out[done:]
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [out], offset)
+        with self._seek_lock, open(self.descriptor, "rb", buffering=0, closefd=False) as file:  # Windows
+            file.seek(offset)
+            return file.readinto(out)
+
+
+class _Pool:
+    """Keeps the most recently used files open. One that is dropped closes when its last reader lets go."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._files: OrderedDict[SourceFile, OpenFile] = OrderedDict()
+
+    def get(self, file: SourceFile) -> OpenFile:
+        with self._lock:
+            if file in self._files:
+                self._files.move_to_end(file)
+                return self._files[file]
+        opened = OpenFile(file.path)  # outside the lock: opening can be slow on a network disk
+        with self._lock:
+            self._files[file] = opened
+            if len(self._files) > MAX_OPEN_FILES:
+                self._files.popitem(last=False)
+        return opened
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+
+
+def _unreadable(path: str | Path, error: OSError) -> DataError:
+    if isinstance(error, FileNotFoundError):
+        return DataError(f"{path} is missing. Finish the download or copy.")
+    return DataError(f"{path} cannot be read: {error.strerror or error}.")
+
+
+@contextmanager
+def naming_os_errors(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def content_file(path: str | Path) -> SourceFile:
+    """The file at `path`, which must exist and hold real content."""
+    file = SourceFile.at(path)
+    file.require_content()
+    return file
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts `demo_2` before `demo_10`."""
+    parts: list[Any] = re.split(r"([0-9]+)", name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def children(folder: Path) -> list[Path]:
+    """What a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
+    with naming_os_errors(folder):
+        visible = [child for child in folder.iterdir() if not child.name.startswith(".")]
+    return sorted(visible, key=lambda child: natural_key(child.name))

@@ -1,0 +1,54 @@
+"""Read a dataset's JSON and JSON Lines metadata."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from demoreel.errors import DataError
+from demoreel.storage import limits
+from demoreel.storage.files import content_file
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse(_read(path), str(path))
+
+
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(_read(path).splitlines(), 1):
+        if line.strip():
+            yield _parse(line, f"{path}, line {number},")
+
+
+@contextmanager
+def expecting_layout(path: Path) -> Iterator[None]:
+    """Turn the errors of walking through metadata of an unexpected shape into one that names the file."""
+    try:
+        yield
+    except KeyError as error:
+        if isinstance(error, DataError):
+            raise
+        raise DataError(f"{path} lacks the entry {error}. Restore the file that the recorder wrote.") from error
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+        raise DataError(
+            f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote."
+        ) from error
+
+
+def _read(path: Path) -> bytearray:
+    file = content_file(path)
+    limits.require_within(path, "bytes of metadata", file.size, limits.MAX_METADATA_BYTES)
+    return file.open().read(0, file.size)
+
+
+def _parse(data: bytearray, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)  # from bytes, so that a byte order mark is understood
+    except RecursionError:
+        raise DataError(f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.") from None
+    except ValueError as error:
+        raise DataError(f"{where} is not valid JSON ({error}). It may be cut off: copy it again.") from error
+    if not isinstance(value, dict):
+        raise DataError(f"{where} holds a JSON {type(value).__name__} where an object belongs.")
+    return value

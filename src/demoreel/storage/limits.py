@@ -1,0 +1,28 @@
+"""Sizes past which a file's claims are refused, before any time or memory is spent on them."""
+
+import math
+from collections.abc import Sequence
+
+from demoreel.errors import DataError
+
+MAX_DEPTH = 32
+MAX_STEP_BYTES = 1 << 30
+MAX_IMAGE_PIXELS = 1 << 26
+MAX_EPISODE_STEPS = 50_000_000
+MAX_METADATA_BYTES = 1 << 30
+MAX_RECORD_BYTES = 1 << 31  # protobuf's own limit
+MAX_EXPANSION = 10_000  # ten times what deflate can reach
+
+
+def require_within(where: object, what: str, claimed: int, limit: int) -> None:
+    if not 0 <= claimed <= limit:
+        raise DataError(f"{where} claims {claimed:,} {what}, and the limit is {limit:,}. It is probably corrupt.")
+
+
+def require_depth(where: object, depth: int) -> None:
+    require_within(where, "levels of nesting", depth, MAX_DEPTH)
+
+
+def require_step_size(where: object, shape: Sequence[int], item_bytes: int) -> None:
+    require_within(where, "dimensions", len(shape), MAX_DEPTH - 2)  # a batch adds two, and NumPy 1 allows 32
+    require_within(where, "bytes per step", math.prod(shape) * item_bytes, MAX_STEP_BYTES)

@@ -1,0 +1,78 @@
+"""Thread helpers that the readers and the loader share."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Generic, TypeVar
+from weakref import WeakSet
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_THREAD_NAME = "demoreel"
+_QUIET_SECONDS = 2
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool that, however it is left, drops its waiting work and ends its threads."""
+    pool = ThreadPoolExecutor(threads, _THREAD_NAME)
+    try:
+        yield pool
+    finally:
+        # The garbage collector can close an abandoned loop from a pool's own thread, which cannot wait for itself.
+        pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+
+
+def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
+    """Do per-file work on a few threads. If it takes long, show progress on the terminal."""
+    results: list[Result] = []
+    with thread_pool(min(threads, usable_cores())) as pool, ExitStack() as stack:
+        quiet_until, progress = time.monotonic() + _QUIET_SECONDS, None
+        for result in pool.map(work, items):
+            results.append(result)
+            if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
+                from rich.console import Console
+                from rich.progress import Progress
+
+                progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+                progress.add_task(label, total=len(items))
+            if progress is not None:
+                progress.update(progress.task_ids[0], completed=len(results))
+    return results
+
+
+class Once(Generic[Result]):
+    """A value made on first use, by one thread while the others wait."""
+
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make = make
+        self._made: list[Result] = []
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Result:
+        if not self._made:
+            _being_made.add(self)
+            with self._lock:
+                if not self._made:
+                    self._made.append(self._make())
+            _being_made.discard(self)
+        return self._made[0]
+
+
+def _release_locks() -> None:
+    """A forked worker has no copy of the thread that was making a value."""
+    for once in _being_made:
+        once._lock = threading.Lock()
+
+
+_being_made: WeakSet[Once] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_locks)
