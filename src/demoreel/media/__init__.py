@@ -1,0 +1,1 @@
+"""Pixels: decoding images and video, and resizing. Nothing here knows what a dataset is."""

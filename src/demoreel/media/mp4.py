@@ -1,0 +1,55 @@
+"""Check an MP4 file from its box headers alone, so that opening a dataset need not read its videos."""
+
+import struct
+from collections.abc import Iterator
+
+from demoreel.errors import DataError
+from demoreel.storage.files import OpenFile, SourceFile
+
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
+_MAX_BOXES = 64  # a plain file has a handful at each level; a fragmented one is told by its first few
+
+
+def declared_frames(file: SourceFile) -> int | None:
+    """The number of samples in the first video track, or None if the file is fragmented and does not say.
+
+    Raises DataError if the file is no MP4 or is cut off.
+    """
+    opened = file.open()
+    if file.size < 8 or opened.read(4, 4) not in _FIRST_BOXES:
+        raise DataError(f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.")
+    top = {kind: span for kind, span in _boxes(opened, (0, file.size))}
+    if b"moov" not in top:
+        raise DataError(f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.")
+    if b"moof" in top:
+        return None
+    for kind, track in _boxes(opened, top[b"moov"]):
+        handler = _find(opened, track, b"mdia", b"hdlr") if kind == b"trak" else None
+        if handler and opened.read(handler[0] + 8, 4) == b"vide":
+            sizes = _find(opened, track, b"mdia", b"minf", b"stbl", b"stsz")
+            return int.from_bytes(opened.read(sizes[0] + 8, 4), "big") if sizes else None
+    raise DataError(f"{file.path} has no video track.")
+
+
+def _find(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> tuple[int, int] | None:
+    for kind in kinds:
+        inner = next((found for name, found in _boxes(opened, span) if name == kind), None)
+        if inner is None:
+            return None
+        span = inner
+    return span
+
+
+def _boxes(opened: OpenFile, span: tuple[int, int]) -> Iterator[tuple[bytes, tuple[int, int]]]:
+    """The kind of each box in `span`, and the span of its content."""
+    start, end = span
+    for _ in range(_MAX_BOXES):
+        if end - start < 8:
+            return
+        size, kind = struct.unpack(">I4s", opened.read(start, 8))
+        header = 16 if size == 1 else 8
+        size = int.from_bytes(opened.read(start + 8, 8), "big") if size == 1 else size or end - start
+        if not header <= size <= end - start:
+            raise DataError(f"{opened.path} is cut off, as an unfinished write or copy leaves it. Copy it again.")
+        yield kind, (start + header, start + size)
+        start += size

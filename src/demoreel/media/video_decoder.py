@@ -1,0 +1,80 @@
+"""Decode chosen frames of an indexed video, by feeding its packets to a decoder that the thread keeps."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from demoreel.errors import DataError
+from demoreel.media.video_index import Stream, VideoIndex
+
+_DECODERS_PER_THREAD = 8
+_per_thread = threading.local()
+
+
+def decode_frames(video: VideoIndex, frames: Sequence[int]) -> Iterator[np.ndarray]:
+    """The RGB pixels of `frames`, which must ascend. Frames that share a key frame are decoded in one pass."""
+    idle: dict[Stream, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
+    try:
+        # Taken out while in use: one that fails is never put back, and two readers never share one.
+        decoder = idle.pop(video.stream, None) or _Decoder(video.stream)
+        for entry, group in groupby(frames, video.frame_entries.item):
+            yield from decoder.decode_from(video, entry, list(group))
+    except av.FFmpegError as error:
+        raise DataError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
+    idle[video.stream] = decoder
+    if len(idle) > _DECODERS_PER_THREAD:
+        del idle[next(iter(idle))]
+
+
+class _Decoder:
+    def __init__(self, stream: Stream) -> None:
+        self._context: Any = av.CodecContext.create(stream.codec, "r")
+        self._context.thread_count = 1  # the loader's threads already fill the cores
+        self._context.extradata = stream.extradata or None
+        self._context.height, self._context.width = stream.height, stream.width
+        self._context.colorspace, self._context.color_range = stream.colorspace, stream.color_range
+        # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
+        self._context.options = {"err_detect": "explode", "max_frame_delay": "1"}
+        self._converter: Any = VideoReformatter()
+        self._one_thread = _one_thread_option()
+
+    def decode_from(self, video: VideoIndex, entry: int, frames: list[int]) -> Iterator[np.ndarray]:
+        packets = video.frame_packets[frames].tolist()
+        done = 0
+        for picture in self._pictures(video, entry, max(packets)):
+            if done < len(frames) and picture.pts == packets[done]:
+                if picture.is_corrupt:
+                    break
+                pixels = self._converter.reformat(picture, format="rgb24", **self._one_thread).to_ndarray()
+                while done < len(frames) and picture.pts == packets[done]:
+                    done += 1
+                    yield pixels
+                if done == len(frames):
+                    return
+        raise DataError(f"{video.file.path}: frame {frames[done]:,} does not decode. The video is corrupt.")
+
+    def _pictures(self, video: VideoIndex, first: int, last: int) -> Iterator[Any]:
+        """Each picture carries its packet's number as its `pts`, so that no other can be mistaken for it."""
+        if self._context.is_open:
+            self._context.flush_buffers()
+        opened = video.file.open()
+        for number in range(first, last + 1):
+            packet = av.Packet(video.packet_sizes.item(number))
+            opened.read_into(video.packet_offsets.item(number), memoryview(packet))
+            packet.pts = number
+            yield from self._context.decode(packet)
+        yield from self._context.decode(None)  # what it holds back for reordering
+
+
+def _one_thread_option() -> dict[str, int]:
+    """Newer PyAV converts colour on a thread per core unless told not to. Older PyAV has no such option."""
+    with suppress(TypeError):
+        VideoReformatter().reformat(av.VideoFrame(2, 2, "rgb24"), threads=1)
+        return {"threads": 1}
+    return {}
