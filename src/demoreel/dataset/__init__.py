@@ -1,0 +1,1 @@
+"""The format-neutral model: fields, columns, episodes and datasets."""

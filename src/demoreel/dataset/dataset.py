@@ -1,0 +1,126 @@
+"""A list of episodes that share their fields."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+
+from demoreel.dataset.column import runs
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import Field
+from demoreel.dataset.positions import checked_position, checked_positions
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, counted
+
+
+class Dataset:
+    """What `demoreel.open` returns. Index it or loop over it for episodes."""
+
+    def __init__(self, source: Source, reopen: Callable[[], Source], episodes: np.ndarray | None = None) -> None:
+        self._source = source
+        self._reopen = reopen
+        self._is_whole = episodes is None
+        self._episodes = np.arange(len(source.ids)) if episodes is None else episodes
+
+    @property
+    def path(self) -> Path:
+        return self._source.path
+
+    @property
+    def format(self) -> str:
+        return self._source.format
+
+    @property
+    def fps(self) -> float | None:
+        """Steps per second, if the files or `open(fps=)` give it."""
+        return self._source.fps
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """The names that `open(split=)` accepts."""
+        return tuple(self._source.splits)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return _Fields(self._source)
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @overload
+    def __getitem__(self, position: SupportsIndex) -> Episode: ...
+    @overload
+    def __getitem__(self, position: slice) -> "Dataset": ...
+    def __getitem__(self, position: SupportsIndex | slice) -> "Episode | Dataset":
+        if isinstance(position, slice):
+            return self.select(range(len(self))[position])
+        if isinstance(position, str):
+            raise TypeError(f"A dataset is indexed by episode position. For a field, write data[0][{position!r}].")
+        return Episode(self._source, self._episodes.item(checked_position(position, len(self), "episode")))
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (Episode(self._source, episode) for episode in self._episodes.tolist())
+
+    def select(self, which: Iterable[int] | Callable[[Episode], object]) -> "Dataset":
+        """A view of the episodes at these positions, in this order, or of those for which a function is true."""
+        if callable(which):
+            which = [position for position, episode in enumerate(self) if which(episode)]
+        return Dataset(self._source, self._reopen, self._episodes[checked_positions(which, len(self), "episode")])
+
+    def __repr__(self) -> str:
+        size = f"{counted(len(self), 'episode')}, {counted(int(self._lengths.sum()), 'step')}"
+        return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return self._source.lengths[self._episodes]
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Of the episodes' ids and lengths, in order. It survives moving or copying the files."""
+        ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
+        return hashlib.blake2b(ascii((ids, self._lengths.tolist())).encode(), digest_size=8).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the way to open the dataset again, not its index or values."""
+        episodes = None if self._is_whole else _as_ranges(self._episodes)
+        return _unpickle, (self._reopen, episodes, self._fingerprint)
+
+
+class _Fields(Mapping[str, Field]):
+    """A mapping whose KeyError suggests the nearest name."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getitem__(self, key: str) -> Field:
+        return self._source.column(key).field
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._source.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source.columns)
+
+    def __len__(self) -> int:
+        return len(self._source.columns)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _as_ranges(episodes: np.ndarray) -> list[tuple[int, int]]:
+    spans = runs(episodes - np.arange(len(episodes)))
+    return [(episodes.item(start), episodes.item(stop - 1) + 1) for start, stop in spans]
+
+
+def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None, fingerprint: str) -> Dataset:
+    source = reopen()
+    episodes = None if ranges is None else np.array([n for span in ranges for n in range(*span)], np.int64)
+    data = Dataset(source, reopen, episodes)
+    if data._episodes.max(initial=-1) >= len(source.ids) or data._fingerprint != fingerprint:
+        raise DataError(f"{source.path} holds other episodes than when it was opened. Open the dataset again.")
+    return data

@@ -1,0 +1,63 @@
+"""What one step of a field looks like."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
+TEXT = np.dtype(object)
+TASK = "task"
+
+_SEGMENTATION = re.compile(r"segment|(?<![a-z])(seg|masks?)(?![a-z])")
+_CAMERA = re.compile(r"image|img|rgb|colou?r|cam|pixels")
+_NOT_PIXELS = re.compile(r"point|pcd|cloud|xyz|trinsic|matrix|param|pose")
+
+
+@dataclass(frozen=True)
+class Field:
+    """The shape and dtype of one step, what kind of thing it is, and the names of its dimensions if recorded."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    kind: Kind = "numeric"
+    names: tuple[str, ...] | None = None
+
+    @property
+    def _is_picture(self) -> bool:
+        return self.kind in ("image", "depth", "segmentation")
+
+    @property
+    def _step_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+TEXT_FIELD = Field((), TEXT, "text")
+
+
+def picture_kind(key: str) -> Kind:
+    """The kind of a field that is known to hold pictures. The most specific part of its key decides."""
+    for part in reversed(re.split(r"[/.]", key.lower())):
+        if "depth" in part and not re.search(r"rgb|colou?r", part):
+            return "depth"
+        if _SEGMENTATION.search(part):
+            return "segmentation"
+        if _CAMERA.search(part):
+            break
+    return "image"
+
+
+def array_kind(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Kind:
+    """The kind of a plain array, which no format marks as a picture: its shape, dtype and key must tell."""
+    has_channels = len(shape) == 3 and shape[2] in (1, 3, 4)
+    if not (has_channels or len(shape) == 2) or dtype.kind not in "buif" or _NOT_PIXELS.search(key.lower()):
+        return "numeric"
+    kind = picture_kind(key)
+    named_camera = bool(_CAMERA.search(key.lower()))
+    if kind != "image":
+        return kind if has_channels or min(shape) >= 2 else "numeric"
+    if dtype == np.uint8:
+        return "image" if has_channels or named_camera else "numeric"
+    return "image" if has_channels and named_camera and dtype.kind != "b" else "numeric"

@@ -1,0 +1,134 @@
+"""Columns that are small enough to hold whole: one contiguous array each, so that a batch is one `take`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column, Gap
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
+from demoreel.errors import DataError
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft, Entry, Pieces
+from demoreel.storage.threads import Once
+
+SMALL_STEP_BYTES = 1024
+# One episode of a field: its readable rows (masked where the recorder marked them absent), or why there are none.
+EpisodeValues = np.ndarray | DataError
+
+
+def is_small(field: Field) -> bool:
+    return field.kind == "text" or (field._step_bytes <= SMALL_STEP_BYTES and not field._is_picture)
+
+
+def as_text(value: Any) -> str:
+    """Bytes that are not UTF-8 stay recoverable, through `.encode(errors="surrogateescape")`."""
+    return value if isinstance(value, str) else bytes(value).decode(errors="surrogateescape")
+
+
+@dataclass(frozen=True)
+class _Held:
+    values: np.ndarray  # for text, positions in `words`
+    words: np.ndarray | None
+    absent: np.ndarray | None
+
+
+class SmallColumn(Column):
+    """Loaded on first use. Text is held as numbers and a list of the distinct strings."""
+
+    in_memory = True
+
+    def __init__(
+        self, field: Field, starts: np.ndarray, load: Callable[[], Entry], gaps: Mapping[int, Gap] | None = None
+    ) -> None:
+        super().__init__(field, starts, gaps)
+        self._held = Once(lambda: self._hold(load()))
+
+    def prepare(self) -> None:
+        self._held()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        held = self._held()
+        if self.gaps:
+            self.locate(rows)
+        if held.words is None:
+            held.values.take(rows, 0, out, "clip")  # rows are in range; the default mode would copy `out` twice
+        else:
+            out[...] = held.words[held.values[rows]]
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        absent = self._held().absent
+        return None if absent is None else absent[rows]
+
+    def _hold(self, entry: Entry) -> _Held:
+        self.gaps = {**self.gaps, **{episode: Gap(0, reason) for episode, reason in entry.meta.get("faults", [])}}
+        values, absent = entry.arrays["values"], None
+        if spans := entry.meta.get("absent"):
+            absent = np.zeros(len(values), bool)
+            for start, stop in spans:
+                absent[start:stop] = True
+        words = np.array(entry.meta["words"], TEXT) if self.field.kind == "text" else None
+        return _Held(values, words, absent)
+
+
+def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
+    """A text that stays the same through each episode."""
+
+    def load() -> Entry:
+        codes = np.repeat(np.arange(len(texts), dtype=np.int32), np.diff(starts))
+        return Entry({"words": list(texts)}, {"values": codes})
+
+    return SmallColumn(TEXT_FIELD, starts, load)
+
+
+@dataclass(frozen=True)
+class SmallColumns:
+    """Makes the small columns of one dataset. Each is gathered from the source once, and from then on is cached."""
+
+    cache: Cache
+    variant: object  # the options that decide which episodes there are
+    depends_on: object
+
+    def make(
+        self,
+        key: str,
+        field: Field,
+        starts: np.ndarray,
+        episodes: Callable[[], Iterable[EpisodeValues]],
+        gaps: Mapping[int, Gap] | None = None,
+    ) -> SmallColumn:
+        def load() -> Entry:
+            name, depends_on = ("values", self.variant, key), (self.depends_on, field)
+            return self.cache.load(name, depends_on, lambda: _gather(field, starts, episodes(), gaps or {}))
+
+        return SmallColumn(field, starts, load, gaps)
+
+
+def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues], gaps: Mapping[int, Gap]) -> Draft:
+    meta: dict[str, Any] = {"faults": [], "absent": []}
+    dtype = np.dtype(np.int32) if field.kind == "text" else field.dtype
+
+    def blocks() -> Iterator[np.ndarray]:
+        codes: dict[str, int] = {}
+        for episode, (start, stop, values) in enumerate(zip(starts[:-1], starts[1:], episodes, strict=True)):
+            readable = min(gaps[episode].first_step, stop - start) if episode in gaps else stop - start
+            if isinstance(values, DataError):
+                meta["faults"].append((episode, str(values)))
+                readable = 0
+            elif readable:
+                if values.shape != (readable, *field.shape):
+                    raise AssertionError(f"A reader gave {values.shape} for {readable} rows of {field.shape}.")
+                if type(values) is not np.ndarray:
+                    absent = np.ma.getmaskarray(values).reshape(readable, -1).any(axis=1)
+                    edges = np.flatnonzero(np.diff(absent, prepend=False, append=False)) + start
+                    meta["absent"] += edges.reshape(-1, 2).tolist()
+                    values = np.ma.filled(values, np.nan)
+                if field.kind == "text":
+                    numbers = [codes.setdefault(as_text(text), len(codes)) for text in values.flat]
+                    values = np.array(numbers, dtype).reshape(values.shape)
+                yield values
+            yield np.zeros((stop - start - readable, *field.shape), dtype)  # in a gap, so never served
+        meta["words"] = list(codes)
+
+    return Draft(meta, {"values": Pieces((int(starts[-1]), *field.shape), dtype, blocks())})

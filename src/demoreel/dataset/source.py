@@ -1,0 +1,55 @@
+"""What a format is given, and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column
+from demoreel.errors import DataError, UnknownNameError, unknown_name
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    """The keywords of `open`, which describes them."""
+
+    split: str | None = None
+    format: str | None = None
+    fps: float | None = None
+    task: str | None = None
+    channel_order: str | None = None
+    flip: str | None = None
+    checksums: bool = False
+    episodes: str | None = None
+    length_from: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Every episode that has readable steps, and a column for each field."""
+
+    format: str
+    path: Path
+    ids: list[str]
+    lengths: np.ndarray
+    columns: Mapping[str, Column]
+    meta: Callable[[int], dict[str, Any]]
+    variant: str = ""  # the version or layout within the format
+    fps: float | None = None
+    time_key: str | None = None  # the field that holds seconds
+    splits: Mapping[str, np.ndarray] = field(default_factory=dict)  # ascending episode numbers
+    missing: list[str] = field(default_factory=list)  # what should be there and is not
+    notes: list[str] = field(default_factory=list)  # what the reader assumed
+    unread: Mapping[str, str] = field(default_factory=dict)  # stored keys that are not fields, and why
+
+    def column(self, key: str) -> Column:
+        if key in self.columns:
+            return self.columns[key]
+        if key in self.unread:
+            raise UnknownNameError(f"{self.path}: {key!r} is not read as a field, because {self.unread[key]}.")
+        raise unknown_name("field", key, self.columns, self.path)
+
+    def read_error(self, key: str, episode: int, step: int, cause: Exception) -> DataError:
+        return DataError(f"Cannot read {key!r} of episode {self.ids[episode]}, step {step}: {cause}")

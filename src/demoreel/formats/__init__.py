@@ -1,0 +1,1 @@
+"""Readers. Each recognizes a path and returns episodes and columns; nothing past here knows a format."""

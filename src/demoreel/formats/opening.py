@@ -1,0 +1,99 @@
+"""`demoreel.open`: read a path with its format's reader, then apply what the caller knows and the files do not say."""
+
+import math
+import os
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from demoreel.dataset.column import starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
+from demoreel.dataset.field import TASK
+from demoreel.dataset.small_columns import episode_text
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, DataWarning, counted, listing, unknown_name
+from demoreel.formats import registry
+
+_PROBLEMS_SHOWN = 8
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    format: str | None = None,
+    fps: float | None = None,
+    task: str | None = None,
+    channel_order: str | None = None,
+    flip: str | None = None,
+    checksums: bool = False,
+    episodes: str | None = None,
+    length_from: str | None = None,
+) -> Dataset:
+    """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
+
+    Args:
+        path: A dataset's folder or file, or a folder a little above it.
+        split: Keep only this split. With none, every episode.
+        format: "lerobot", "rlds" or "hdf5". With none, it is detected.
+        fps: Steps per second, in place of what the files say.
+        task: The task text of every step, in place of what the files say.
+        channel_order: The order in which colour frames are stored: "rgb", which is assumed, or "bgr".
+        flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
+        checksums: RLDS: read every record now, and verify its checksum.
+        episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
+            "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
+        length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
+
+    Raises DataError if nothing is readable, and gives one DataWarning if only a part is.
+    """
+    options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
+    _check(options)
+    if "://" in os.fspath(path):
+        raise DataError(f"{os.fspath(path).split('://')[0]}:// locations cannot be read. Download the dataset first.")
+    root, name = registry.locate(Path(path).expanduser().absolute(), format)
+    options = replace(options, format=name)
+    source = _read(root, options)
+    if split is not None and split not in source.splits:
+        raise unknown_name("split", split, source.splits, root)
+    chosen = None if split is None else source.splits[split]
+    if not len(source.ids if chosen is None else chosen):
+        what = "no episode" if split is None else f"no episode of the split {split!r}"
+        raise DataError(f"{root} holds {what} with readable steps.{_problem_list(source)}")
+    if source.missing:
+        summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
+        warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=2)
+    return Dataset(source, partial(_read, root, replace(options, checksums=False)), chosen)
+
+
+def _problem_list(source: Source) -> str:
+    return "\n  " + listing(source.missing, _PROBLEMS_SHOWN, "\n  ") if source.missing else ""
+
+
+def _check(options: OpenOptions) -> None:
+    if options.fps is not None and not (math.isfinite(options.fps) and options.fps > 0):
+        raise ValueError(f"fps must be a positive number, not {options.fps!r}.")
+    if options.task is not None and not isinstance(options.task, str):
+        raise TypeError(f"task must be a string, not {options.task!r}.")
+    if options.channel_order not in (None, "rgb", "bgr"):
+        raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
+    if options.flip not in (None, *FLIPS):
+        raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
+
+
+def _read(root: Path, options: OpenOptions) -> Source:
+    source = registry.format_named(str(options.format)).read(root, options)
+    columns = dict(source.columns)
+    for key, column in source.columns.items():
+        field = column.field
+        if options.channel_order == "bgr" and field.kind == "image" and field.shape[2:] in ((3,), (4,)):
+            columns[key] = red_and_blue_swapped(columns[key])
+        if options.flip is not None and field._is_picture:
+            columns[key] = flipped(columns[key], options.flip)
+    if TASK in columns and (columns[TASK].field.kind, columns[TASK].field.shape) != ("text", ()):
+        columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
+    if options.task is not None or TASK not in columns:
+        columns[TASK] = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))
+    return replace(source, columns=columns, fps=source.fps if options.fps is None else float(options.fps))

@@ -1,0 +1,102 @@
+"""The known formats, and finding which of them a path holds."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Protocol, cast
+
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, PathNotFoundError, listing, suggestion, unknown_name
+from demoreel.storage.files import children, content_file
+
+ENTRY_POINT_GROUP = "demoreel.formats"
+_BUILT_IN = ("lerobot", "rlds", "hdf5")
+_SEARCH_DEPTH = 3
+_SEARCH_FOLDERS = 500
+
+
+class Format(Protocol):
+    """A module or an object with these two functions."""
+
+    def recognizes(self, path: Path) -> bool:
+        """A quick look at names or first bytes. Damage is for `read` to explain."""
+        ...
+
+    def read(self, path: Path, options: OpenOptions) -> Source: ...
+
+
+def format_named(name: str) -> Format:
+    known = dict(_formats())
+    if name not in known:
+        raise unknown_name("format", name, known, "demoreel")
+    return known[name]
+
+
+def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
+    """The dataset at `path` or the only one a few folders below it, and the name of its format."""
+    _require_existing(path)
+    if wanted is not None:
+        format_named(wanted)
+    found, level, visited = [], [path], 0
+    for _ in range(_SEARCH_DEPTH + 1):
+        below: list[Path] = []
+        for candidate in level[: _SEARCH_FOLDERS - visited]:
+            visited += 1
+            try:
+                if name := _recognized(candidate, wanted):
+                    found.append((candidate, name))
+                elif candidate.is_dir():
+                    below += [child for child in children(candidate) if child.is_dir()]
+            except (DataError, OSError):
+                if candidate == path:
+                    raise
+        level = below
+    if len(found) == 1 and visited < _SEARCH_FOLDERS:
+        return found[0]
+    if wanted is not None and (not found or wanted == "hdf5"):
+        return path, wanted  # its reader says what is lacking, or gathers the files
+    raise _not_one_dataset(path, found)
+
+
+def _recognized(path: Path, wanted: str | None) -> str | None:
+    return next((name for name, known in _formats() if wanted in (None, name) and known.recognizes(path)), None)
+
+
+def _formats() -> Iterator[tuple[str, Format]]:
+    for name in _BUILT_IN:
+        yield name, cast(Format, import_module(f"demoreel.formats.{name}"))
+    yield from _installed_formats().items()
+
+
+@cache
+def _installed_formats() -> dict[str, Format]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.load() for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _require_existing(path: Path) -> None:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        hint = suggestion(path.name, (child.name for child in children(path.parent))) if path.parent.is_dir() else ""
+        raise PathNotFoundError(f"{path} does not exist.{hint}") from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
+
+
+def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
+    if found:
+        names = listing([f"{place.relative_to(path)} ({name})" for place, name in found])
+        joined = " To read them as one, pass format='hdf5'." if {name for _, name in found} == {"hdf5"} else ""
+        return DataError(f"{path} is not one dataset. Open one of those below it: {names}.{joined}")
+    if path.is_file():
+        content_file(path)
+    for parent in path.parents[:2]:
+        if (name := _recognized(parent, None)) and name != "hdf5":
+            return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
+    return DataError(
+        f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
+        "an RLDS folder (with dataset_info.json and .tfrecord shards), and HDF5 files."
+    )
