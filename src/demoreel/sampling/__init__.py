@@ -1,0 +1,1 @@
+"""From a dataset to batches: windows, the planner, gathering, order and prefetch."""

@@ -1,0 +1,166 @@
+"""Batches of samples, epoch after epoch: shuffled, shared among ranks, prefetched and resumable."""
+
+import operator
+import os
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from demoreel.sampling.buffers import BufferPool
+from demoreel.sampling.gather import Batch
+from demoreel.sampling.order import ORDER_VERSION, Share, Shuffle
+from demoreel.sampling.prefetch import prefetched
+from demoreel.sampling.samples import Samples
+from demoreel.sampling.torch_support import Device, distributed_rank
+from demoreel.storage.threads import usable_cores
+
+_MAX_DEFAULT_THREADS = 16
+_BATCHES_AHEAD = 2
+_BYTES_AHEAD = 1 << 30
+
+
+@dataclass
+class _Place:
+    """The next batch to hand out, as a position in an epoch's global order."""
+
+    epoch: int
+    position: int = 0
+    in_use: bool = False  # a loop has begun here, so the next loop is the next epoch
+
+
+class Loader:
+    """Each loop over a loader is one epoch. Its order depends on `seed` and the epoch's number alone.
+
+    Ranks get equal, disjoint shares; the fewer than `world_size` samples left over sit that epoch out. When None,
+    `rank` and `world_size` come from torch.distributed as a loop starts. `threads` read and decode: by default
+    one for each core, divided among the ranks on this machine; with 0, the caller's thread does it all.
+    With `device`, arrays arrive there as torch tensors.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        batch_size: int = 64,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int | None = None,
+        device: Any = None,
+    ) -> None:
+        if not isinstance(samples, Samples):
+            raise TypeError(f"Loader takes demoreel.Samples(data, windows), not {type(samples).__name__}.")
+        self._samples = samples
+        self._batch_size = _at_least(1, "batch_size", batch_size)
+        self._shuffle = bool(shuffle)
+        self._seed = operator.index(seed)
+        self._drop_last = bool(drop_last)
+        self._rank = None if rank is None else _at_least(0, "rank", rank)
+        self._world_size = None if world_size is None else _at_least(1, "world_size", world_size)
+        self._threads = None if threads is None else _at_least(0, "threads", threads)
+        self._device = None if device is None else Device(device)
+        self._place = _Place(0)
+        self._buffers = BufferPool(spares=(_BATCHES_AHEAD + 2) * len(samples._windows))
+        if rank is not None and world_size is not None:
+            self._share(0)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return len(self._share(0))
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        place = _Place(self._place.epoch + 1) if self._place.in_use else self._place
+        share = self._share(place.position)
+        if not len(self):  # or `while True: yield from loader` would spin for ever
+            raise ValueError(
+                f"{len(self._samples):,} samples give no batch with batch_size={self._batch_size}, "
+                f"drop_last={self._drop_last} and world_size={share.world_size}."
+            )
+        self._place, place.in_use = place, True
+        with closing(self._batches(share, place.epoch)) as batches:
+            for handed in range(1, len(share) + 1):
+                ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
+                place.position = share.position_after(handed)
+                yield ready.pop()  # no reference stays here, so its memory is reused once the caller drops it
+        if self._place is place:
+            self._place = _Place(place.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. A position just loaded for that same epoch is kept."""
+        if self._place.in_use or self._place.epoch != epoch:
+            self._place = _Place(_at_least(0, "epoch", epoch))
+
+    @property
+    def sampler(self) -> "Loader":
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON that resumes at the next batch not yet handed out. It is the same on every rank."""
+        return {**self._identity(), "epoch": self._place.epoch, "position": self._place.position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed."""
+        identity = self._identity()
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+        if state["version"] != ORDER_VERSION:
+            raise ValueError(f"This loader state has version {state['version']!r}. Upgrade demoreel to load it.")
+        for key, own in identity.items():
+            if state.get(key) != own:
+                raise ValueError(
+                    f"This state was saved with {key}={state.get(key)!r}, but this loader has {key}={own!r}. "
+                    "Resume with the same episodes, shuffle and seed."
+                )
+        epoch, position = (_at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
+        if position > len(self._samples):
+            raise ValueError(f"The state's position, {position:,}, is past the {len(self._samples):,} samples.")
+        self._place = _Place(epoch, position)
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "version": ORDER_VERSION,
+            "samples": len(self._samples),
+            "episodes": self._samples._data._fingerprint,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+        }
+
+    def _share(self, start: int) -> Share:
+        running = distributed_rank()
+        if running is None and self._rank is None and (self._world_size or 1) > 1:
+            raise ValueError(f"world_size={self._world_size} needs a rank, as torch.distributed is not running.")
+        rank, world_size = running or (0, 1)
+        rank = rank if self._rank is None else self._rank
+        world_size = world_size if self._world_size is None else self._world_size
+        if self._rank is None and world_size == 1:  # every rank was asked to load everything
+            rank = 0
+        if rank >= world_size:
+            raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
+        return Share(len(self._samples), start, rank, world_size, self._batch_size, self._drop_last)
+
+    def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
+        gatherer = self._samples._gatherer
+        order = Shuffle(share.count, self._seed, epoch) if self._shuffle else None
+        threads = _default_threads() if self._threads is None else self._threads
+        allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
+        if threads == 0:
+            return (gatherer.take(samples, allocate) for samples in share.batches(order))
+        ahead = min(_BATCHES_AHEAD, max(1, _BYTES_AHEAD // max(1, gatherer.sample_bytes * self._batch_size)))
+        started = (gatherer.start(samples, allocate, threads) for samples in share.batches(order))
+        return prefetched(started, threads, ahead)
+
+
+def _default_threads() -> int:
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun and accelerate
+    sharers = max(1, int(ranks_here)) if ranks_here.isdecimal() else 1
+    return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // sharers))
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)

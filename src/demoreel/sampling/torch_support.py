@@ -1,0 +1,49 @@
+"""The two things that the loader needs from torch: the rank, and tensors on a device."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from demoreel.sampling.gather import Allocate, Batch
+
+
+def distributed_rank() -> tuple[int, int] | None:
+    """Rank and world size, if torch.distributed is running. Never imports torch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+class Device:
+    """Delivers batches as tensors. For CUDA they are filled in pinned memory and copied without blocking."""
+
+    def __init__(self, device: Any) -> None:
+        try:
+            import torch
+        except ImportError as error:
+            raise ImportError("Loader(device=...) needs PyTorch. Install it with `pip install torch`.") from error
+        self._device = torch.device(device)
+        self._pins = self._device.type == "cuda"
+        if self._pins and not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} was asked for, but this PyTorch finds no CUDA device.")
+
+    def allocator(self, unpinned: Allocate) -> Allocate:
+        return _pinned if self._pins else unpinned
+
+    def deliver(self, batch: Batch) -> Batch:
+        return {name: self._moved(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
+
+    def _moved(self, array: np.ndarray) -> Any:
+        import torch
+
+        # Copy from the pinned tensor itself: torch then holds its memory back from reuse until the copy is done.
+        tensor = array.base if isinstance(array.base, torch.Tensor) else torch.from_numpy(array)
+        return tensor.to(self._device, non_blocking=self._pins)
+
+
+def _pinned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    import torch
+
+    return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, pin_memory=True).numpy()

@@ -1,0 +1,1 @@
+"""Tools take a dataset or a path and return plain data, which the command line presents."""

@@ -1,0 +1,1 @@
+"""Writers of small datasets in each format, for tests."""
