@@ -1,0 +1,112 @@
+"""Open a file with h5py, and turn what h5py gives into plain values and clear errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from demoreel.dataset.small_columns import as_text
+from demoreel.errors import DataError
+from demoreel.storage.files import SourceFile, naming_os_errors
+
+if TYPE_CHECKING:
+    import h5py
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SMALLEST_USER_BLOCK = 512
+# The HDF5 library reports a damaged file through any of these.
+H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+def has_signature(file: SourceFile) -> bool:
+    """The signature is at the start, or after a user block whose size is a power of two."""
+    offset = 0
+    while offset + len(_SIGNATURE) <= file.size:
+        if file.open().read(offset, len(_SIGNATURE)) == _SIGNATURE:
+            return True
+        offset = max(2 * offset, _SMALLEST_USER_BLOCK)
+    return False
+
+
+@contextmanager
+def opened(file: SourceFile) -> Iterator["h5py.File"]:
+    """The file, read-only and not locked. What h5py raises inside the block becomes a DataError that names it."""
+    with naming_h5py_errors(file), _open(file) as handle:
+        yield handle
+
+
+@contextmanager
+def naming_h5py_errors(file: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except H5PY_ERRORS as error:
+        raise DataError(f"{file.path} {_explain(error)}") from error
+
+
+@cache
+def load_filters() -> None:
+    """Make the filters of hdf5plugin (Blosc, LZ4, Zstandard and more) available, if it is installed."""
+    with suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
+
+def plain(value: Any) -> Any:
+    """An attribute or a dataset's content, as Python scalars, `str`, lists of those, or a numeric array."""
+    import h5py
+
+    if isinstance(value, h5py.Empty):
+        return None
+    if isinstance(value, bytes | str):
+        return str(as_text(value))
+    if isinstance(value, h5py.Reference):
+        return repr(value)
+    if isinstance(value, np.generic):
+        return plain(value.item())
+    if isinstance(value, np.ndarray):
+        if value.ndim == 0:
+            return plain(value[()])
+        if value.dtype.kind in "OSU":
+            return [plain(item) for item in value]
+        return value.astype(value.dtype.newbyteorder("="), copy=False)
+    return value
+
+
+def attributes(node: "h5py.HLObject") -> dict[str, Any]:
+    """The attributes of a group or dataset, as plain values. Those of a type that h5py cannot read are left out."""
+    found = {}
+    for name in node.attrs:
+        with suppress(OSError, TypeError):
+            found[as_text(name)] = plain(node.attrs[name])
+    return found
+
+
+def _open(file: SourceFile) -> "h5py.File":
+    import h5py
+
+    file.require_unchanged()
+    file.require_content()
+    if not has_signature(file):
+        raise DataError(f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.")
+    load_filters()
+    try:
+        return h5py.File(file.path, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    with naming_os_errors(file.path):  # this process has it open already, and HDF5 insists on the same settings
+        return h5py.File(file.path, "r")
+
+
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if "truncated file" in text:
+        return f"is cut off, as an unfinished write or copy leaves it ({text}). Copy it again."
+    if "already open for write" in text:
+        return "is still being written, or its recorder died. If nothing is writing it, run `h5clear -s` on a copy."
+    if "plugin" in text or "required filter" in text or "can't open directory" in text:
+        return "is compressed with a filter that is not installed. Run `pip install hdf5plugin`."
+    return f"is damaged: HDF5 cannot read it ({text}). Copy it again."
