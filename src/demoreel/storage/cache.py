@@ -101,6 +101,10 @@ class CachedDataset:
     folder: Path
     size: int
 
+    def is_below(self, path: Path) -> bool:
+        """Whether the dataset is, or was, at or below `path`."""
+        return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(path.expanduser()))
+
     def clear(self) -> None:
         for file in _own_files(self.folder):
             file.unlink(missing_ok=True)

@@ -1,0 +1,56 @@
+"""Gather the commands into one program."""
+
+import io
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from demoreel import __version__
+from demoreel.cli import commands
+from demoreel.cli.arguments import with_open_flags
+from demoreel.cli.failures import reporting_failures
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. Always ends by raising SystemExit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a dataset's text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    _application()(list(arguments) or ["--help"], prog_name="demoreel")
+
+
+def _application() -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    application.callback()(_program)
+    for module in pkgutil.iter_modules(commands.__path__):
+        if not module.name.startswith("_"):
+            command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
+            application.command(module.name)(reporting_failures()(with_open_flags(command)))
+    return application
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"demoreel {__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Open robot demonstration data where it lies, see what is inside, and serve training batches from it.
+
+    New here? Run `demoreel demo`.
+    """

@@ -1,0 +1,104 @@
+"""Arguments and flags that commands share."""
+
+import functools
+import inspect
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+if TYPE_CHECKING:
+    from demoreel.dataset.dataset import Dataset
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+@dataclass(frozen=True)
+class DatasetArgument:
+    """A path as typed, and the keywords of `open` that were given as flags."""
+
+    path: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def open(self) -> "Dataset":
+        from demoreel.formats.opening import open
+
+        return open(self.path, **self.options)
+
+
+class _Flag(NamedTuple):
+    name: str
+    type: Any
+    metavar: str | None
+    help: str
+
+
+_OPEN_FLAGS = {
+    "split": _Flag("--split", str | None, "NAME", "Keep only this split."),
+    "format": _Flag("--format", str | None, "NAME", "Read as this format instead of detecting it."),
+    "fps": _Flag("--fps", float | None, "NUMBER", "Steps per second, in place of what the files say."),
+    "task": _Flag("--task", str | None, "TEXT", "The task text, in place of what the files say."),
+    "channel_order": _Flag("--channel-order", str | None, "ORDER", "How colour is stored: rgb (assumed) or bgr."),
+    "flip": _Flag("--flip", str | None, "WAY", "Turn every frame: vertical, horizontal or both."),
+    "checksums": _Flag("--checksums", bool, None, "RLDS: verify every record's checksum."),
+    # Not `--episodes`, which would read as a choice among them.
+    "episodes": _Flag(
+        "--episodes-from",
+        str | None,
+        "RULE",
+        "HDF5: what makes an episode: groups ('runs/*'), each file ('/') or last-step flags ('terminals,timeouts').",
+    ),
+    "length_from": _Flag("--length-from", str | None, "KEY", "HDF5: the array that has one row per step."),
+}
+_PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
+_KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
+
+
+def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's `DatasetArgument` parameter, if it has one, into a path argument and the flags of `open`."""
+    parameters = dict(inspect.signature(command, eval_str=True).parameters)
+    name = next((name for name, parameter in parameters.items() if parameter.annotation is DatasetArgument), None)
+    if name is None:
+        return command
+    path = typer.Argument(metavar=name.upper(), help="A dataset's folder or file.", show_default=False)
+    parameters[name] = parameters[name].replace(annotation=Annotated[str, path])
+    for keyword, flag in _OPEN_FLAGS.items():
+        option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
+        parameters[_PREFIX + keyword] = inspect.Parameter(
+            _PREFIX + keyword,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False if flag.type is bool else None,
+            annotation=Annotated[flag.type, option],
+        )
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
+        options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
+        command(**{**given, name: DatasetArgument(given[name], options)})
+
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    return run
+
+
+def keywords_as_flags(message: str) -> str:
+    """Reword the library's advice for a shell: `format='hdf5'` becomes `--format hdf5`."""
+
+    def as_flag(match: re.Match[str]) -> str:
+        flag, value = _OPEN_FLAGS[match[1]], match[2] or match[3] or match[4] or ""
+        return flag.name if flag.type is bool else f"{flag.name} {shlex.quote(value)}"
+
+    return _KEYWORD.sub(as_flag, message)
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    """Height and width from the value of a `--size` flag."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,3})(?:[xX]([1-9][0-9]{0,3}))?", text)):
+        raise ValueError(f"--size is HEIGHTxWIDTH, each from 1 to 9999 pixels, such as 224x224; not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])
