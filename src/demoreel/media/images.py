@@ -22,6 +22,11 @@ def looks_encoded(head: bytes) -> bool:
     return head.startswith((_JPEG, _PNG))
 
 
+def require_frame(data: bytes | bytearray, where: object) -> None:
+    if not any(data[:MAGIC_BYTES]):
+        raise DataError(f"{where} holds an empty frame: the recorder stored no image for this step.")
+
+
 def decode_image(
     data: bytes | bytearray, where: object, channels: int | None = None, fast_dct: bool = False
 ) -> np.ndarray:
@@ -30,8 +35,7 @@ def decode_image(
     With `channels`, 8-bit pixels are converted to that many; without, they stay as stored. Deeper pixels always
     stay as stored. `fast_dct` selects the JPEG transform that TensorFlow uses, in place of Pillow's and OpenCV's.
     """
-    if not any(data[:MAGIC_BYTES]):
-        raise DataError(f"{where} holds an empty frame: the recorder stored no image for this step.")
+    require_frame(data, where)
     with _naming_decoder_errors(where):
         if data.startswith(_JPEG) and channels in (None, 1, 3):
             return _decode_jpeg(data, where, channels, fast_dct)

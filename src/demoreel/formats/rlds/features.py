@@ -1,0 +1,207 @@
+"""features.json: what each record holds, and under which keys TFDS stores it."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind, picture_kind
+from demoreel.dataset.small_columns import is_small
+from demoreel.errors import DataError
+from demoreel.formats.rlds.example import ListKind
+from demoreel.storage import limits
+from demoreel.storage.json_files import expecting_layout, read_json
+
+UNKNOWN = -1
+Shape = tuple[int, ...]
+_STEPS = "steps"
+_NUMBERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_DTYPES = {name: np.dtype(name) for name in (*_NUMBERS, "float16", "float32", "float64")} | {"string": TEXT}
+# TFDS's classes, and the names under which the present layout stores their settings.
+_CLASSES = {
+    "FeaturesDict": "featuresDict",
+    "Dataset": "sequence",
+    "Sequence": "sequence",
+    "Tensor": "tensor",
+    "Scalar": "tensor",
+    "Image": "image",
+    "Text": "text",
+    "ClassLabel": "classLabel",
+}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One leaf of features.json. Any dimension may be UNKNOWN."""
+
+    key: str  # within the record
+    dtype: np.dtype
+    item_shape: Shape = ()
+    encoding: str = "none"  # or one bytes item per value: "bytes", "zlib", "image"
+    sequences: Shape = ()  # the lengths of the Sequences around it, not counting the steps
+    optional: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        return self.key.removeprefix(f"{_STEPS}/" if self.in_steps else "episode_metadata/")
+
+    @cached_property
+    def in_steps(self) -> bool:
+        return self.key.startswith(f"{_STEPS}/")
+
+    @cached_property
+    def shape(self) -> Shape:
+        return self.sequences + self.item_shape
+
+    @cached_property
+    def list_kind(self) -> ListKind:
+        if self.encoding != "none" or self.dtype == TEXT:
+            return ListKind.BYTES
+        return ListKind.FLOATS if self.dtype.kind == "f" else ListKind.INTEGERS
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Inside two or more Sequences, values are stored flat, beside the lengths of the inner ones."""
+        return len(self.sequences) + self.in_steps > 1
+
+    @cached_property
+    def stores_shape(self) -> bool:
+        return self.encoding in ("bytes", "zlib") and self.item_shape.count(UNKNOWN) > 1
+
+    @cached_property
+    def needs_row_index(self) -> bool:
+        """True if steps may be read one by one, and differ in their stored size."""
+        if self.list_kind == ListKind.FLOATS or self.dtype == TEXT:
+            return False
+        return self.encoding == "image" or UNKNOWN in self.shape or not is_small(self.field(self.shape))
+
+    @cached_property
+    def values_key(self) -> str:
+        return self._stored_key("value", "ragged_flat_values")
+
+    @property
+    def shape_key(self) -> str:
+        return self._stored_key("shape", "ragged_flat_values")
+
+    def lengths_key(self, level: int) -> str:
+        return self._stored_key("value", f"ragged_row_lengths_{level}")
+
+    def field(self, shape: Shape) -> Field:
+        if self.dtype == TEXT:
+            return replace(TEXT_FIELD, shape=shape)
+        is_frame = self.encoding == "image" and not self.sequences
+        return Field(
+            shape, self.dtype, picture_kind(self.name) if is_frame else array_kind(self.name, shape, self.dtype)
+        )
+
+    def _stored_key(self, part: str, ragged_part: str) -> str:
+        return "/".join([self.key, *[part] * self.stores_shape, *[ragged_part] * self.is_ragged])
+
+
+@dataclass(frozen=True)
+class Schema:
+    steps: list[Feature] = field(default_factory=list)
+    metadata: list[Feature] = field(default_factory=list)
+    unread: dict[str, str] = field(default_factory=dict)
+
+
+class _UnsupportedError(Exception):
+    pass
+
+
+def read_schema(path: Path) -> Schema:
+    schema = Schema()
+    with expecting_layout(path):
+        _Walk(path, schema).visit(read_json(path), (), (), 0)
+    if not schema.steps:
+        reasons = "".join(f" {key!r} is not read, because {reason}." for key, reason in list(schema.unread.items())[:3])
+        raise DataError(f"{path} declares no sequence named 'steps' with a readable feature, as RLDS has.{reasons}")
+    for features in (schema.steps, schema.metadata):
+        features.sort(key=lambda feature: feature.key)  # TFDS writes them in another order each time
+    return schema
+
+
+@dataclass(frozen=True)
+class _Walk:
+    path: Path
+    schema: Schema
+
+    def visit(self, node: dict[str, Any], keys: tuple[str, ...], sequences: Shape, depth: int) -> None:
+        limits.require_depth(self.path, depth)
+        kind, content = _kind_and_content(node)
+        if kind == "featuresDict":
+            for name, child in content.get("features", {}).items():
+                self.visit(child, (*keys, name), sequences, depth + 1)
+        elif kind == "sequence":
+            self.visit(content["feature"], keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
+        else:
+            self._add("/".join(keys), kind, content, sequences)
+
+    def _add(self, key: str, kind: str, content: dict[str, Any], sequences: Shape) -> None:
+        try:
+            feature = _leaf(key, kind, content)
+            if feature.in_steps and not sequences:
+                raise _UnsupportedError("'steps' is not a sequence")
+            if not feature.in_steps and len(sequences) > 1:
+                raise _UnsupportedError("it is episode metadata in nested sequences")
+        except _UnsupportedError as reason:
+            self.schema.unread[Feature(key, TEXT).name] = str(reason)
+            return
+        feature = replace(feature, sequences=sequences[feature.in_steps :])
+        limits.require_step_size(f"{self.path}: {key!r}", [abs(size) for size in feature.shape], feature.dtype.itemsize)
+        (self.schema.steps if feature.in_steps else self.schema.metadata).append(feature)
+
+
+def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:
+    """A node of either layout, as the present layout has it. The kind of an unknown class is its name."""
+    if "type" not in node:
+        kind = next((kind for kind in _CLASSES.values() if kind in node), None)
+        if kind is not None:
+            return kind, node[kind]
+        name, content, is_proto = node["pythonClassName"], node.get("jsonFeature", {}).get("json", {}), False
+    else:
+        name, content, is_proto = node["type"], node["content"], "proto_cls" in node
+    name = name.rpartition(".")[2]
+    try:
+        content = json.loads(content) if isinstance(content, str) else content
+    except RecursionError:
+        raise ValueError(f"nesting past the limit of {limits.MAX_DEPTH} levels") from None
+    return _CLASSES.get(name, name), {"features": content} if name == "FeaturesDict" and not is_proto else content
+
+
+def _leaf(key: str, kind: str, content: dict[str, Any]) -> Feature:
+    if kind == "text":
+        if content.get("use_encoder"):
+            raise _UnsupportedError("it is text stored through one of TFDS's retired encoders")
+        return Feature(key, TEXT, optional=bool(content.get("optional")))
+    if kind == "classLabel":
+        return Feature(key, np.dtype(np.int64))
+    if kind not in ("tensor", "image"):
+        raise _UnsupportedError(f"TFDS's {kind} feature is not supported")
+    if content["dtype"] not in _DTYPES:
+        raise _UnsupportedError(f"its dtype, {content['dtype']}, is not supported")
+    dtype, shape = _DTYPES[content["dtype"]], _shape(content.get("shape", ()))
+    if kind == "image":
+        if len(shape) != 3:
+            raise _UnsupportedError(f"it is an image of {len(shape)} dimensions")
+        return Feature(key, dtype, (*shape[:2], shape[2] or UNKNOWN), "image")  # 0 channels: as many as are stored
+    encoding = (content.get("encoding") or "none").lower()
+    if encoding not in (("none",) if dtype == TEXT else ("none", "bytes", "zlib")):
+        raise _UnsupportedError(f"its encoding, {encoding}, is not supported")
+    if encoding == "none" and shape.count(UNKNOWN) > 1:
+        raise _UnsupportedError("it has several unknown dimensions, and their sizes are not stored")
+    return Feature(key, dtype, shape, encoding, optional=bool(content.get("optional")))
+
+
+def _shape(declared: Any) -> Shape:
+    return tuple(map(_dimension, declared.get("dimensions", ()) if isinstance(declared, dict) else declared))
+
+
+def _dimension(declared: Any) -> int:
+    size = UNKNOWN if declared is None else int(declared)
+    if size < UNKNOWN:
+        raise ValueError(f"a dimension of {size}")
+    return size
