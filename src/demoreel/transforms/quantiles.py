@@ -1,0 +1,190 @@
+"""Exact quantiles of more values than memory holds.
+
+A random sample brackets each wanted rank between two values. The next pass counts what lies outside or on the
+bracket's ends, and keeps what lies inside: all of it if it fits, or else a sample that gives a tighter bracket.
+Chance decides only how many passes are made, never the result.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from demoreel.errors import DataError
+
+Blocks = Callable[[], Iterable[np.ndarray]]
+_Ends = tuple[float, float]
+
+_CHUNK_VALUES = 1 << 19
+_LEAST_ROWS = 2048  # in a chunk or a sample, wherever each dimension costs Python calls of its own
+_SIGMAS = 5
+_MOST_PASSES = 32
+
+
+def chunks(blocks: Blocks, dimensions: range, least_rows: int = 1) -> Iterator[np.ndarray]:
+    """One pass, as float64 arrays [dimensions, rows] in which all that is not finite is NaN.
+
+    Each is valid until the next is taken. They do not depend on where the blocks end, so neither does rounding.
+    """
+    size = max(least_rows, _CHUNK_VALUES // max(1, len(dimensions)))
+    chunk, filled = np.empty((len(dimensions), size)), 0
+    for block in blocks():
+        rest = block.reshape(len(block), math.prod(block.shape[1:]))[:, dimensions.start : dimensions.stop]
+        while len(rest):
+            part, rest = rest[: size - filled], rest[size - filled :]
+            chunk[:, filled : filled + len(part)] = part.T
+            filled += len(part)
+            if filled == size:
+                yield _without_infinities(chunk)
+                filled = 0
+    if filled:
+        yield _without_infinities(chunk[:, :filled])
+
+
+def _without_infinities(chunk: np.ndarray) -> np.ndarray:
+    chunk[np.isinf(chunk)] = np.nan
+    return chunk
+
+
+class RowSample:
+    """Keeps all rows (the last axis) while they fit, and from then on each with the same chance."""
+
+    def __init__(self, capacity: int, seed: int = 0) -> None:
+        self.seen = 0
+        self._capacity, self._seed = capacity, seed
+        self._parts: list[np.ndarray] = []
+        self._kept, self._chance = 0, 1.0
+        self._random: np.random.Generator | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.seen <= self._capacity
+
+    def add(self, values: np.ndarray) -> None:
+        self.seen += values.shape[-1]
+        part = values.copy() if self._chance == 1 else self._thinned(values, self._chance)
+        if part.shape[-1]:
+            self._parts.append(part)
+            self._kept += part.shape[-1]
+        while self._kept > self._capacity:
+            self._chance /= 2
+            self._parts = [self._thinned(part, 0.5) for part in self._parts]
+            self._kept = sum(part.shape[-1] for part in self._parts)
+
+    def take_sorted(self) -> np.ndarray:
+        """Hand over what is kept, ascending with NaN last, and let go of it."""
+        values, self._parts = np.concatenate(self._parts or [np.empty(0)], axis=-1), []
+        values.sort(axis=-1)
+        return values
+
+    def _thinned(self, values: np.ndarray, chance: float) -> np.ndarray:
+        self._random = self._random or np.random.default_rng(self._seed)
+        return values.compress(self._random.random(values.shape[-1]) < chance, axis=-1)
+
+
+def exact_quantiles(
+    blocks: Blocks, sample: RowSample, counts: np.ndarray, levels: Sequence[float], held: int
+) -> np.ndarray:
+    """Quantiles [dimensions, levels] by NumPy's linear rule, given a first pass's `sample` and finite `counts`."""
+    if not counts.any():
+        return np.full((len(counts), len(levels)), np.nan)
+    last = np.maximum(counts - 1, 0)[:, None]
+    positions = last * np.array(levels)
+    lower = positions.astype(np.int64)
+    ranks = np.stack([lower, np.minimum(lower + 1, last)], axis=-1)
+
+    # Very many dimensions go in groups, since a sample of a few rows brackets nothing.
+    group = len(counts) if sample.is_complete else max(1, held // min(sample.seen, 4 * _LEAST_ROWS))
+    found = np.empty(ranks.shape)
+    for start in range(0, len(counts), group):
+        dimensions = range(start, min(start + group, len(counts)))
+        if group < len(counts):
+            sample = RowSample(held // len(dimensions))
+            for chunk in chunks(blocks, dimensions):
+                sample.add(chunk)
+        part = slice(start, dimensions.stop)
+        found[part] = _select(blocks, dimensions, sample, counts[part], ranks[part], held)
+
+    below, above, weight = found[..., 0], found[..., 1], positions - lower
+    return np.where(weight < 0.5, below + (above - below) * weight, above - (above - below) * (1 - weight))
+
+
+def _select(
+    blocks: Blocks, dimensions: range, sample: RowSample, counts: np.ndarray, ranks: np.ndarray, held: int
+) -> np.ndarray:
+    """The values at `ranks` [dimensions, levels, 2]."""
+    if sample.is_complete:
+        return np.take_along_axis(sample.take_sorted(), ranks.reshape(len(ranks), -1), 1).reshape(ranks.shape)
+    found = np.full(ranks.shape, np.nan)
+    searches = _first_brackets(sample, counts, ranks)
+    for attempt in range(1, _MOST_PASSES):
+        distinct = {(slot[0], ends) for slot, ends in searches.items()}
+        capacity = max(_LEAST_ROWS, held // max(1, len(distinct)))
+        brackets = {(dimension, ends): _Bracket(ends, RowSample(capacity, attempt)) for dimension, ends in distinct}
+        for chunk in chunks(blocks, dimensions, _LEAST_ROWS) if brackets else ():
+            for (dimension, _), bracket in brackets.items():
+                bracket.add(chunk[dimension])
+        for slot, ends in list(searches.items()):
+            outcome = brackets[slot[0], ends].find(ranks.item(slot), ranks.item(*slot[:2], 0))
+            if isinstance(outcome, tuple):
+                searches[slot] = outcome
+            else:
+                found[slot] = outcome
+                del searches[slot]
+        if not searches:
+            return found
+    raise DataError("The values changed while their quantiles were measured. Try again once nothing writes to them.")
+
+
+def _first_brackets(sample: RowSample, counts: np.ndarray, ranks: np.ndarray) -> dict[tuple[int, int, int], _Ends]:
+    values = sample.take_sorted().reshape(len(counts), -1)
+    searches = {}
+    for dimension in np.flatnonzero(counts).tolist():
+        finite = values[dimension, : values[dimension].searchsorted(np.nan)]
+        for level, rank in enumerate(ranks[dimension, :, 0].tolist()):
+            ends = _around(finite, rank / counts.item(dimension), (-math.inf, math.inf))
+            searches[dimension, level, 0] = searches[dimension, level, 1] = ends
+    return searches
+
+
+def _around(sample: np.ndarray, share: float, outer: _Ends) -> _Ends:
+    """Two values of a sorted sample that almost surely enclose the point with `share` of all values below it."""
+    share = max(share, 0)
+    centre, margin = share * len(sample), _SIGMAS * (math.sqrt(len(sample) * share * (1 - share)) + 1)
+    low, high = math.floor(centre - margin), math.ceil(centre + margin)
+    return sample.item(low) if low >= 0 else outer[0], sample.item(high) if high < len(sample) else outer[1]
+
+
+class _Bracket:
+    """One pass over one dimension. Values equal to an end are only counted, so ties take no memory."""
+
+    def __init__(self, ends: _Ends, inside: RowSample) -> None:
+        self._low, self._high = ends
+        self._inside = inside
+        self._sorted: np.ndarray | None = None
+        self._below_low = self._up_to_low = self._up_to_high = 0
+
+    def add(self, values: np.ndarray) -> None:
+        below_low, up_to_high = values < self._low, values <= self._high
+        enclosed = values[up_to_high ^ below_low]
+        below = int(np.count_nonzero(below_low))
+        self._below_low += below
+        self._up_to_low += below + int(np.count_nonzero(enclosed == self._low))
+        self._up_to_high += below + len(enclosed)
+        self._inside.add(enclosed[(enclosed > self._low) & (enclosed < self._high)])
+
+    def find(self, rank: int, aim: int) -> float | _Ends:
+        """The value at `rank`, or the bracket to try next. Neighbouring ranks share one by sharing an `aim`."""
+        if rank < self._below_low:
+            return -math.inf, self._low
+        if rank < self._up_to_low:
+            return self._low
+        if rank >= self._up_to_high:
+            return self._high, math.inf
+        if rank >= self._up_to_low + self._inside.seen:
+            return self._high
+        if self._sorted is None:
+            self._sorted = self._inside.take_sorted()
+        if self._inside.is_complete:
+            return self._sorted.item(rank - self._up_to_low)
+        return _around(self._sorted, (aim - self._up_to_low) / self._inside.seen, (self._low, self._high))

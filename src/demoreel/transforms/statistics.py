@@ -1,0 +1,167 @@
+"""The statistics of one field, and how they are measured."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from demoreel.errors import suggestion
+from demoreel.transforms.quantiles import Blocks, RowSample, chunks, exact_quantiles
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+COUNTS = ("count", "skipped")
+_VALUES_HELD = 1 << 24  # 128 MiB, and as much again while they are sorted
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Stats:
+    """Statistics per dimension: each a float64 array (int64 for the counts) of the field's shape, or None if unknown.
+
+    `count` is the number of finite values and `skipped` that of NaNs and infinities, which enter nothing else.
+    `std` divides by `count`. A dimension without a finite value has NaN throughout.
+    """
+
+    count: np.ndarray | None
+    skipped: np.ndarray | None
+    mean: np.ndarray | None
+    std: np.ndarray | None
+    min: np.ndarray | None
+    max: np.ndarray | None
+    q01: np.ndarray | None
+    q10: np.ndarray | None
+    q50: np.ndarray | None
+    q90: np.ndarray | None
+    q99: np.ndarray | None
+
+    def __init__(self, **given: Any) -> None:
+        """Takes any of the statistics by name, as lists or arrays. A count may be one number for all dimensions."""
+        for name in given:
+            if name not in NAMES:
+                raise TypeError(_no_such_statistic(name))
+        arrays = {name: _as_array(name, value) for name, value in given.items() if value is not None}
+        shapes = {name: array.shape for name, array in arrays.items() if array.ndim or name not in COUNTS}
+        if len(set(shapes.values())) > 1:
+            raise ValueError(f"The statistics of one field must all have one shape, but these have {shapes}.")
+        shape = next(iter(shapes.values()), ())
+        for name in NAMES:  # a broadcast view is read-only
+            object.__setattr__(self, name, np.broadcast_to(arrays[name], shape) if name in arrays else None)
+
+    def __getitem__(self, name: str) -> np.ndarray | None:
+        if name not in NAMES:
+            raise KeyError(_no_such_statistic(name))
+        return getattr(self, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._to_json() == other._to_json() if isinstance(other, Stats) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self._shape, *self._known))
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={np.array2string(array, 10_000, 6, separator=', ')}" for name, array in self._known.items())
+        return f"Stats({', '.join(shown)})"
+
+    @property
+    def _known(self) -> dict[str, np.ndarray]:
+        return {name: array for name in NAMES if (array := self[name]) is not None}
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return next((array.shape for array in self._known.values()), ())
+
+    def _to_json(self) -> dict[str, Any]:
+        """Strict JSON: unknown statistics are left out, NaN is null, and an infinity is "inf" or "-inf"."""
+        return {name: _as_lists(array) for name, array in self._known.items()}
+
+    @classmethod
+    def _from_json(cls, stored: Mapping[str, Any]) -> "Stats":
+        # A lone null is the NaN of a field that has no axis.
+        return cls(**{name: math.nan if value is None else value for name, value in stored.items()})
+
+
+NAMES = tuple(field.name for field in fields(Stats))
+
+
+def _no_such_statistic(name: object) -> str:
+    return f"There is no statistic {name!r}.{suggestion(str(name), NAMES)} They are {', '.join(NAMES)}."
+
+
+def _as_array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.array(value.tolist() if hasattr(value, "tolist") else value, np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"The statistic {name!r} must be an array of numbers: {error}") from None
+    if name == "std" and (array < 0).any():
+        raise ValueError(f"The statistic 'std' cannot be negative, but holds {array[array < 0][0]}.")
+    if name not in COUNTS:
+        return array
+    if not ((array >= 0) & (array < 2.0**63) & (array == array.round())).all():
+        raise ValueError(f"The statistic {name!r} must hold whole numbers, none below 0.")
+    return array.astype(np.int64)
+
+
+def _as_lists(array: np.ndarray) -> Any:
+    values = array.astype(object)
+    values[np.isnan(array)], values[array == np.inf], values[array == -np.inf] = None, "inf", "-inf"
+    return values.tolist()
+
+
+class Moments:
+    """Count, mean, spread and bounds per dimension, pooled from parts by the rule of Chan, Golub and LeVeque."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.count = np.zeros(dimensions, np.int64)
+        self._mean, self._squares = np.zeros(dimensions), np.zeros(dimensions)
+        self._min, self._max = np.full(dimensions, np.nan), np.full(dimensions, np.nan)
+
+    def add(self, chunk: np.ndarray) -> None:
+        """Take in the values of `chunk` [dimensions, rows], leaving out its NaNs."""
+        missing = np.isnan(chunk)
+        if some_missing := missing.any():
+            count = chunk.shape[1] - missing.sum(axis=1)
+        else:
+            count = np.full(len(chunk), chunk.shape[1])
+        mean = (np.where(missing, 0, chunk) if some_missing else chunk).sum(axis=1) / np.maximum(count, 1)
+        centred = chunk - mean[:, None]
+        if some_missing:
+            centred[missing] = 0
+        squares = np.einsum("dr,dr->d", centred, centred)
+        self.pool(count, mean, squares, np.fmin.reduce(chunk, axis=1), np.fmax.reduce(chunk, axis=1))
+
+    def pool(self, count: np.ndarray, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+        """Take in a part. `squares` is the sum of its squared distances from its own mean."""
+        share = count / np.maximum(self.count + count, 1)
+        distance = mean - self._mean
+        self._squares += squares + distance * (distance * (self.count * share))
+        self._mean += distance * share
+        self.count += count
+        self._min, self._max = np.fmin(self._min, low), np.fmax(self._max, high)
+
+    def result(self) -> dict[str, np.ndarray]:
+        std = np.sqrt(self._squares / np.where(self.count, self.count, np.nan))
+        # Rounding must not give a constant dimension a spread, nor a mean other than its value.
+        mean, std = self._mean.clip(self._min, self._max), np.where(self._min == self._max, 0, std)
+        return {"count": self.count, "mean": mean, "std": std, "min": self._min, "max": self._max}
+
+
+def measure(blocks: Blocks, shape: tuple[int, ...], quantiles: bool = True, held: int = _VALUES_HELD) -> Stats:
+    """Measure the rows that `blocks()` yields as arrays [n, *shape]. It must yield the same rows whenever called.
+
+    That is once if the rows hold at most `held` values or no quantiles are wanted, and otherwise usually twice.
+    """
+    dimensions = math.prod(shape)
+    moments, sample = Moments(dimensions), RowSample(max(1, held // max(1, dimensions)))
+    rows = 0
+    with np.errstate(over="ignore", invalid="ignore"):  # values whose squares overflow have an infinite spread
+        for chunk in chunks(blocks, range(dimensions)):
+            rows += chunk.shape[1]
+            moments.add(chunk)
+            if quantiles:
+                sample.add(chunk)
+        found = {**moments.result(), "skipped": rows - moments.count}
+        if quantiles:
+            levels = exact_quantiles(blocks, sample, moments.count, list(QUANTILES.values()), held)
+            found |= dict(zip(QUANTILES, levels.T, strict=True))
+    return Stats(**{name: array.reshape(shape) for name, array in found.items()})
