@@ -18,7 +18,7 @@ def declared_frames(file: SourceFile) -> int | None:
     opened = file.open()
     if file.size < 8 or opened.read(4, 4) not in _FIRST_BOXES:
         raise DataError(f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.")
-    top = {kind: span for kind, span in _boxes(opened, (0, file.size))}
+    top = dict(_boxes(opened, (0, file.size)))
     if b"moov" not in top:
         raise DataError(f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.")
     if b"moof" in top:

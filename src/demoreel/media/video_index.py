@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import av
 import numpy as np
 
 from demoreel.errors import DataError
@@ -45,15 +45,31 @@ class VideoIndex:
         entry = cache.load(("video", file.path), file, lambda: _scan(file))
         return cls(file, Stream(**{**entry.meta, "extradata": bytes.fromhex(entry.meta["extradata"])}), **entry.arrays)
 
+    @cached_property
+    def frame_interval(self) -> float:
+        """The mean number of seconds between frames; 0 if there is only one."""
+        return self.frame_times.item(-1) / max(1, len(self.frame_times) - 1)
 
-def describe(file: SourceFile) -> tuple[int, int, str]:
-    """Height, width and pixel format, from the file's header."""
+    @property
+    def duration(self) -> float:
+        return self.frame_times.item(-1) + self.frame_interval
+
+
+def describe(file: SourceFile) -> tuple[int, int, bool]:
+    """Height, width, and whether the video holds depth, from the file's header."""
     with _video_stream(file) as (_, stream):
-        return stream.height, stream.width, stream.codec_context.pix_fmt or ""
+        return stream.height, stream.width, _is_depth(stream)
+
+
+def _is_depth(stream: Any) -> bool:
+    """One channel of 10 to 16 bits is how recorders store distances."""
+    return (stream.codec_context.pix_fmt or "").startswith("gray1")
 
 
 @contextmanager
 def _video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
+    import av
+
     file.require_unchanged()
     try:
         # The format is named so that a playlist posing as a video cannot make FFmpeg open other files or hosts.
@@ -69,6 +85,8 @@ def _video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
 
 def _scan(file: SourceFile) -> Draft:
     with _video_stream(file) as (container, stream):
+        if _is_depth(stream):
+            raise DataError(f"{file.path} is depth video, which demoreel does not decode.")
         context = stream.codec_context
         meta = {
             "codec": context.name,

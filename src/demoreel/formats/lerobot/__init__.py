@@ -1,0 +1,29 @@
+"""LeRobot v2.0, v2.1 and v3.0: Parquet tables, MP4 videos, and metadata that ties them together."""
+
+from pathlib import Path
+
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError
+
+
+def recognizes(path: Path) -> bool:
+    return (path / "meta" / "info.json").is_file() or _older_layout(path) is not None
+
+
+def read(path: Path, options: OpenOptions) -> Source:
+    if not (path / "meta" / "info.json").is_file() and (layout := _older_layout(path)):
+        raise DataError(
+            f"{path} is {layout}, and demoreel reads LeRobot v2.0, v2.1 and v3.0. "
+            "Download a newer revision of the dataset, or convert it with LeRobot 0.3's convert_dataset_v1_to_v2.py."
+        )
+    from demoreel.formats.lerobot.reader import read_dataset
+
+    return read_dataset(path)
+
+
+def _older_layout(path: Path) -> str | None:
+    if (path / "meta_data" / "info.json").is_file():
+        return "a LeRobot v1 dataset (with meta_data/)"
+    if (path / "train" / "state.json").is_file() and any((path / "train").glob("*.arrow")):
+        return "a saved Hugging Face Arrow dataset, the layout of LeRobot before v2.0"
+    return None

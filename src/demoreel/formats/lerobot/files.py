@@ -1,0 +1,52 @@
+"""The files of a dataset, as they are now. What is cached about the dataset depends on these."""
+
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from demoreel.formats.lerobot.info import Info
+from demoreel.formats.lerobot.path_template import PathTemplate
+from demoreel.storage.cache import digest
+from demoreel.storage.files import SourceFile
+
+_EPISODE_LISTS = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+
+
+@dataclass(frozen=True)
+class DatasetFiles:
+    info: SourceFile
+    episode_lists: list[SourceFile]
+    task_lists: list[SourceFile]
+    data: list[SourceFile]
+    videos: dict[str, list[SourceFile]]
+
+    @classmethod
+    def of(cls, info: Info) -> "DatasetFiles":
+        meta = info.root / "meta"
+        if info.file_per_episode:
+            episode_lists = _existing(meta / "episodes.jsonl")
+        else:
+            episode_lists = PathTemplate(info.root, _EPISODE_LISTS, ("chunk_index", "file_index")).files()
+        task_lists = _existing(meta / "tasks.jsonl") + _existing(meta / "tasks.parquet")
+        return cls(
+            SourceFile.at(meta / "info.json"),
+            episode_lists,
+            task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
+            info.data_path.files(),
+            {key: template.files() for key, template in info.video_paths.items()},
+        )
+
+    def tables_version(self) -> str:
+        """Changes with any file but a video."""
+        return _version([self.info, *self.episode_lists, *self.task_lists, *self.data])
+
+    def videos_version(self) -> str:
+        return _version(list(chain.from_iterable(self.videos.values())))
+
+
+def _existing(path: Path) -> list[SourceFile]:
+    return [SourceFile.at(path)] if path.is_file() else []
+
+
+def _version(files: list[SourceFile]) -> str:
+    return digest(list(map(tuple, files)))  # plain tuples print several times faster

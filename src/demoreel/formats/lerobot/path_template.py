@@ -1,0 +1,66 @@
+"""The patterns in info.json that say where files lie, such as `data/chunk-{chunk_index:03d}/...`."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from string import Formatter
+
+from demoreel.storage.files import SourceFile
+
+_NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
+
+
+class PathTemplate:
+    """Raises ValueError for a pattern that has other blanks than `numbers`, or that leads out of `root`."""
+
+    def __init__(self, root: Path, pattern: str, numbers: tuple[str, ...], video_key: str = "") -> None:
+        self._root = root
+        self._pattern = pattern.replace("{video_key}", video_key.replace("{", "{{").replace("}", "}}"))
+        if PureWindowsPath(self._pattern).anchor or ".." in PureWindowsPath(self._pattern).parts:
+            raise ValueError(f"the path {self._pattern!r} leads out of the dataset's folder")
+        self._parts = [part for part in self._pattern.split("/") if part not in ("", ".")]
+        self._levels = [_expression(part, numbers) for part in self._parts]
+        if not self._parts or f"{{{numbers[-1]}" not in self._pattern:
+            raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
+
+    def path(self, **numbers: int) -> str:
+        return str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)
+
+    def numbers(self, file: SourceFile) -> dict[str, int]:
+        """What fills the blanks for one of `files()`."""
+        names = Path(file.path).parts[-len(self._levels) :]
+        matches = (level.fullmatch(name) for level, name in zip(self._levels, names, strict=True))
+        return {key: int(value) for match in matches if match for key, value in match.groupdict().items()}
+
+    def files(self) -> list[SourceFile]:
+        """Those that exist, in order. Every open does this for every file, hence plain strings and `os`."""
+        paths = [str(self._root)]
+        for level in self._levels:
+            paths = [folder + os.sep + name for folder in paths for name in _names(folder) if level.fullmatch(name)]
+        files = []
+        for path in paths:
+            try:
+                status = os.stat(path)  # noqa: PTH116
+            except OSError:  # a link to a file that was never downloaded
+                continue
+            files.append(SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return files
+
+
+def _expression(part: str, numbers: tuple[str, ...]) -> re.Pattern[str]:
+    expression = ""
+    for literal, name, style, conversion in Formatter().parse(part):
+        expression += re.escape(literal)
+        if name is None:
+            continue
+        if name not in numbers or conversion or not _NUMBER_FORMAT.fullmatch(style or ""):
+            raise ValueError(f"the path {part!r} has a blank that is not one of {', '.join(numbers)}")
+        expression += "[0-9]+" if f"<{name}>" in expression else f"(?P<{name}>[0-9]+)"
+    return re.compile(expression)
+
+
+def _names(folder: str) -> list[str]:
+    with suppress(OSError):  # whatever should be in it is reported as missing
+        return sorted(os.listdir(folder))  # noqa: PTH208
+    return []

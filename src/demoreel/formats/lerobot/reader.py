@@ -1,0 +1,118 @@
+"""Put a dataset's episodes and columns together from its survey, which only a first open has to make."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column, Gap, starts_of
+from demoreel.dataset.field import TASK, Field, picture_kind
+from demoreel.dataset.small_columns import SmallColumns, is_small
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import Info, read_info
+from demoreel.formats.lerobot.modality import modality_slices
+from demoreel.formats.lerobot.table_columns import ArrayColumn, ImageColumn, Tables
+from demoreel.formats.lerobot.tasks import IndexedTasks, listed_tasks
+from demoreel.formats.lerobot.video_column import Camera, VideoColumn
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.threads import Once
+
+
+def read_dataset(root: Path) -> Source:
+    info, cache = read_info(root), Cache(root)
+    files = DatasetFiles.of(info)
+    small = SmallColumns(cache, "lerobot", files.tables_version())
+    found = cache.load("lerobot", (small.depends_on, files.videos_version()), lambda: _survey(info, files, cache))
+    numbers, rows = found.arrays["numbers"], found.arrays["rows"]
+    missing, unread = found.meta["missing"], found.meta["unread"]
+    tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
+
+    columns = {key: _table_column(key, column, tables, small) for key, column in found.meta["columns"].items()}
+    timestamps = _one_number(columns, "timestamp")
+    for key, video in found.meta["cameras"].items():
+        field = Field((*video["size"], 3), np.dtype(np.uint8), picture_kind(key))
+        camera = Camera(files.videos[key], found.arrays[f"clips/{key}"], info.fps, timestamps, cache)
+        columns[key] = VideoColumn(field, tables.starts, {at: Gap(*gap) for at, gap in video["gaps"]}, camera)
+    columns = {key: columns[key] for key in {**info.features, **columns} if key in columns}
+    if len(numbers):
+        _add_slices(root / "meta" / "modality.json", columns, unread, missing)
+        _add_task(columns, found, files, tables.starts)
+    splits = {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
+    return Source(
+        "lerobot",
+        root,
+        ids=list(map(str, numbers.tolist())),
+        lengths=rows[:, 2].copy(),
+        columns=columns,
+        meta=_episode_meta(info, files, numbers),
+        variant=info.version,
+        fps=info.fps,
+        time_key=None if timestamps is None else "timestamp",
+        splits=splits,
+        missing=missing,
+        notes=found.meta["notes"],
+        unread=unread,
+    )
+
+
+def _survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
+    from demoreel.formats.lerobot.survey import survey
+
+    return survey(info, files, cache)
+
+
+def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallColumns) -> Column:
+    shape, dtype, kind, names = found["field"]
+    field = Field(tuple(shape), np.dtype(dtype), kind, names and tuple(names))
+    gaps = {
+        episode: Gap(0, f"{tables.files[tables.rows[episode, 0]].path} has no column {key!r} like the other files'.")
+        for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist()
+    }
+    if found["image_bytes"] is not None:
+        return ImageColumn(key, field, tables, gaps, found["image_bytes"])
+    if is_small(field):
+        return small.make(key, field, tables.starts, partial(tables.episodes, key, field, gaps), gaps)
+    return ArrayColumn(key, field, tables, gaps, found["has_nulls"])
+
+
+def _one_number(columns: dict[str, Column], key: str) -> Column | None:
+    column = columns.get(key)
+    return column if column and column.field.kind == "numeric" and math.prod(column.field.shape) == 1 else None
+
+
+def _add_slices(path: Path, columns: dict[str, Column], unread: dict[str, str], missing: list[str]) -> None:
+    if path.is_file():
+        try:
+            slices, unfit = modality_slices(path, columns)
+        except DataError as error:
+            missing.append(str(error))
+        else:
+            columns |= slices
+            unread |= unfit
+
+
+def _add_task(columns: dict[str, Column], found: Entry, files: DatasetFiles, starts: np.ndarray) -> None:
+    task_index = _one_number(columns, "task_index")
+    if task_index and found.meta["tasks"]:
+        if TASK in columns:
+            columns[f"stored/{TASK}"] = columns.pop(TASK)
+        columns[TASK] = IndexedTasks(task_index, found.meta["tasks"], files.task_lists[0].path)
+    elif TASK not in columns and "episode_tasks" in found.meta:
+        columns[TASK] = listed_tasks(found.meta["episode_tasks"], starts, is_indexed=task_index is not None)
+
+
+def _episode_meta(info: Info, files: DatasetFiles, numbers: np.ndarray) -> Callable[[int], dict[str, Any]]:
+    def load() -> dict[int, dict[str, Any]]:
+        from demoreel.formats.lerobot.metadata import declared_episodes
+
+        return {number: episode.record for number, episode in declared_episodes(info, files, []).items()}
+
+    records = Once(load)
+    return lambda episode: copy.deepcopy(records().get(numbers.item(episode), {}))

@@ -1,0 +1,121 @@
+"""The slow part of a first open: read the metadata, every table's footer and every video's header, for the cache."""
+
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
+from demoreel.errors import DataError, counted
+from demoreel.formats.lerobot import tables
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import Feature, Info
+from demoreel.formats.lerobot.metadata import declared_episodes, declared_tasks
+from demoreel.formats.lerobot.table_scan import Placement, Table, episode_list, scan_table
+from demoreel.formats.lerobot.video_survey import survey_camera
+from demoreel.media.images import decode_image
+from demoreel.storage import limits
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.threads import map_files
+
+_UNDECLARED = Feature("", (), (), False)
+_TRIES = 8
+
+
+def survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
+    """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
+    missing: list[str] = []
+    declared = declared_episodes(info, files, missing)
+    scanned = map_files(partial(scan_table, info), files.data, "Reading tables")
+    placement = Placement(info, scanned, declared)
+    missing += placement.missing
+    rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)
+    arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
+    meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
+    if not len(rows):
+        return Draft(meta, arrays)
+
+    used = [scanned[position] for position in np.unique(rows[:, 0])]
+    stored_keys = dict.fromkeys(key for table in used for key in table.stored)
+    for key in {**info.features, **stored_keys}:
+        try:
+            if key in info.video_paths:
+                meta["cameras"][key], arrays[f"clips/{key}"] = survey_camera(
+                    key, info, files, placement, cache, missing
+                )
+            elif key in stored_keys:
+                meta["columns"][key] = _survey_column(key, info, scanned, used, placement, missing)
+            else:
+                missing.append(f"info.json declares {key!r}, and no data file has that column.")
+                raise DataError("no data file has that column")
+        except DataError as error:
+            meta["unread"][key] = str(error).rstrip(".")
+    has_task_index = "task_index" in meta["columns"]
+    meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
+    if not meta["tasks"]:
+        meta["episode_tasks"] = [placement.declared[number].tasks for number in placement.rows]
+    return Draft(meta, arrays)
+
+
+def _survey_column(
+    key: str, info: Info, scanned: list[Table], used: list[Table], placement: Placement, missing: list[str]
+) -> dict[str, Any]:
+    """Raises DataError, with a clause that says why, if the column makes no field."""
+    first = next((held for table in used if (held := table.stored.get(key))), None)
+    if first is None:
+        raise DataError("its values are neither numbers, text nor images")
+    holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
+    feature = info.features.get(key, _UNDECLARED)
+    if first == "encoded":
+        if empty := sum(table.empty_images[key] for table in holders):
+            example = next(table.file.path for table in holders if table.empty_images[key])
+            missing.append(f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.")
+        field = _image_field(key, feature, holders)
+    else:
+        field = _array_field(key, feature, holders)
+    limits.require_step_size("it", field.shape, field.dtype.itemsize)
+    paths = {table.file.path for table in holders}
+    lacking = [number for number, rows in placement.rows.items() if scanned[rows.file].file.path not in paths]
+    if lacking:
+        missing.append(f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others.")
+    return {
+        "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
+        "lacking": sorted({placement.rows[number].file for number in lacking}),
+        "has_nulls": any(key in table.with_nulls for table in holders),
+        "image_bytes": [table.image_bytes.get(key, 0) for table in scanned] if first == "encoded" else None,
+    }
+
+
+def _family(stored: str | None) -> str | None:
+    return stored if stored in (None, "encoded", TEXT.name) else "number"
+
+
+def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+    """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
+    dtype = np.result_type(*{str(table.stored[key]) for table in holders})
+    shapes: list[tuple[int, ...]] = []
+    for table in holders[:_TRIES]:
+        with suppress(DataError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
+            shape = next((s for s in map(tables.step_shape, tables.batches(opened, key)) if s is not None), None)
+            shapes += [] if shape is None else [shape]
+        if feature.shape in shapes or () in shapes:
+            break
+    shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
+    return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
+
+
+def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+    kind = "depth" if feature.is_depth else picture_kind(key)
+    for table in [table for table in holders if table.image_bytes[key]][:_TRIES]:
+        with tables.parquet(table.file) as opened:
+            frames = (data for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch) if data)
+            for data in islice(frames, _TRIES):
+                with suppress(DataError):
+                    frame = decode_image(data, table.file.path)
+                    return Field(frame.shape, frame.dtype, kind)
+    if feature.dtype != "image":
+        raise DataError("it holds bytes that are not images")
+    return Field((*feature.frame_size, 3), np.dtype(np.uint8), kind)

@@ -1,0 +1,140 @@
+"""Read Parquet files, and turn their columns into NumPy."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from demoreel.dataset.field import TEXT, Field
+from demoreel.errors import DataError
+from demoreel.storage.files import SourceFile
+
+_MAGIC = b"PAR1"
+_BATCH_ROWS = 64
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bhiqBHIQefd"}
+
+
+@contextmanager
+def parquet(file: SourceFile) -> Iterator[Any]:
+    """The open file. Whatever goes wrong in reading it names it."""
+    file.require_content()
+    file.require_unchanged()
+    try:
+        with pa.OSFile(file.path) as stream:
+            yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        opened = file.open()
+        if file.size < 2 * len(_MAGIC) or opened.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
+            raise DataError(
+                f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again."
+            ) from error
+        raise DataError(f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again.") from error
+
+
+def whole_column(opened: Any, key: str) -> Any:
+    return opened.read([key], use_threads=False).column(key).combine_chunks()
+
+
+def batches(opened: Any, key: str, groups: list[int] | None = None) -> Iterator[Any]:
+    """A column a few rows at a time, for those that are too large to hold."""
+    for group in range(opened.num_row_groups) if groups is None else groups:
+        for batch in opened.iter_batches(_BATCH_ROWS, [group], [key], use_threads=False):
+            yield batch.column(key)
+
+
+def storage_of(kind: Any) -> str | None:
+    """ "encoded" for images, or the dtype of the innermost values. None if a column of this type is no field."""
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return "encoded"
+    while isinstance(kind, (*_LISTS, pa.BaseExtensionType, pa.DictionaryType)):
+        kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return TEXT.name
+    return _NUMBERS[kind].name if kind in _NUMBERS else None
+
+
+def step_shape(array: Any) -> tuple[int, ...] | None:
+    """The shape of the first row that holds something."""
+    shape: list[int] = []
+    while isinstance((array := _plain(array)).type, _LISTS):
+        array = next((row.values for row in array if row.is_valid), None)
+        if array is None:
+            return None
+        shape.append(len(array))
+    return tuple(shape)
+
+
+def encoded_rows(array: Any) -> list[bytes]:
+    """The bytes of each image, empty where there are none."""
+    if pa.types.is_struct(array.type):
+        array = array.flatten()[array.type.get_field_index("bytes")]
+    return [data or b"" for data in array.to_pylist()]
+
+
+def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
+    """The rows of `array`, masked where floats are null."""
+    rows, sizes, present = len(array), [], None
+    while isinstance((array := _plain(array)).type, _LISTS):
+        lengths = _values(array.value_lengths())[_valid(array)]
+        # A level with nothing but nulls does not show its size.
+        size = int(lengths[0]) if len(lengths) else next(iter(field.shape[len(sizes) :]), 1)
+        if (lengths != size).any():
+            raise DataError(
+                f"{where} has rows of {lengths.min()} to {lengths.max()} values, and a field has one shape."
+            )
+        sizes.append(size)
+        present = _narrowed(present, array)
+        present, array = None if present is None else present.repeat(size), array.flatten()
+    if tuple(sizes) != field.shape and not math.prod(sizes) == math.prod(field.shape) == 1:
+        raise DataError(f"{where} has the shape {tuple(sizes)}, and the rest of the dataset has {field.shape}.")
+    present = _narrowed(present, array)
+    if present is not None and field.dtype.kind != "f":
+        raise DataError(f"{where} has null values, and only floats can stand for those, as NaN.")
+    values = np.array(array.to_pylist(), TEXT) if field.dtype == TEXT else _values(array)
+    if present is None:
+        return values.astype(field.dtype, copy=False).reshape(rows, *field.shape)
+    filled = np.full(len(present), np.nan, field.dtype)
+    filled[present] = values[_valid(array)]
+    return np.ma.masked_array(filled, ~present).reshape(rows, *field.shape)
+
+
+def _plain(array: Any) -> Any:
+    if isinstance(array.type, pa.BaseExtensionType):  # Hugging Face's Array2D and kin, once `datasets` is imported
+        return array.storage
+    return array.dictionary_decode() if isinstance(array.type, pa.DictionaryType) else array
+
+
+def _narrowed(present: np.ndarray | None, array: Any) -> np.ndarray | None:
+    """`present` marks the slots that `array` fills, or is None for all. Unmark those that it fills with null."""
+    if not array.null_count:
+        return present
+    present = np.ones(len(array), bool) if present is None else present.copy()
+    present[present] = _valid(array)
+    return present
+
+
+def _valid(array: Any) -> Any:
+    return _bits(array, 0) if array.null_count else slice(None)
+
+
+def _values(array: Any) -> np.ndarray:
+    """From the buffer itself: pyarrow's own conversion imports pandas, which takes longer than most reads."""
+    dtype = _NUMBERS[array.type]
+    if not len(array):
+        return np.empty(0, dtype)
+    if dtype.kind == "b":
+        return _bits(array, 1)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _bits(array: Any, buffer: int) -> np.ndarray:
+    skipped_bytes, skipped_bits = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[skipped_bytes:]
+    return np.unpackbits(packed, count=skipped_bits + len(array), bitorder="little")[skipped_bits:].view(bool)

@@ -1,0 +1,95 @@
+"""A camera whose frames are in MP4 files."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from demoreel.dataset.column import Column, DecodedColumn, Gap, runs
+from demoreel.dataset.field import Field
+from demoreel.errors import DataError, counted
+from demoreel.media.video_index import VideoIndex
+from demoreel.storage.cache import Cache
+from demoreel.storage.files import SourceFile
+
+# An episode's video, and its span there in seconds.
+CLIP = np.dtype([("file", np.int64), ("start", np.float64), ("stop", np.float64)])
+# Packet indexes are kept in memory for about this many frames and files a camera. Others come from the cache again.
+_INDEXED_FRAMES = 4_000_000
+_INDEXED_FILES = 4096
+
+
+class ClipFrames:
+    """The frames of a video that belong to one episode."""
+
+    def __init__(self, video: VideoIndex, start: float, stop: float, fps: float) -> None:
+        self._start = start
+        self._half_frame = min(1 / fps, video.frame_interval or 1 / fps) / 2
+        self.first, end = video.frame_times.searchsorted((start - self._half_frame, stop - self._half_frame)).tolist()
+        self.count = end - self.first
+        self._times = video.frame_times[self.first : end]
+
+    def at(self, timestamps: np.ndarray) -> np.ndarray:
+        """The frame shown at each of an episode's timestamps, or -1 where none is within half a frame."""
+        if not self.count:
+            return np.full(len(timestamps), -1)
+        wanted = self._start + timestamps
+        after = self._times.searchsorted(wanted).clip(max=self.count - 1)
+        before = (after - 1).clip(0)
+        nearest = np.where(wanted - self._times[before] <= self._times[after] - wanted, before, after)
+        return np.where(abs(self._times[nearest] - wanted) < self._half_frame, self.first + nearest, -1)
+
+
+@dataclass(frozen=True)
+class Camera:
+    files: list[SourceFile]
+    clips: np.ndarray
+    fps: float
+    timestamps: Column | None
+    cache: Cache
+
+
+class VideoColumn(DecodedColumn):
+    def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap], camera: Camera) -> None:
+        super().__init__(field, starts, gaps)
+        self._camera = camera
+        kept = min(_INDEXED_FILES, _INDEXED_FRAMES * len(camera.files) // max(1, int(starts[-1])))
+        self._video: Callable[[int], VideoIndex] = lru_cache(max(2, kept))(
+            lambda file: VideoIndex.of(camera.files[file], camera.cache)
+        )
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        from demoreel.media.video_decoder import decode_frames
+
+        episodes, steps = self.locate(rows)
+        files = self._camera.clips["file"][episodes]
+        for start, stop in runs(files):
+            video = self._video(files.item(start))
+            frames: list[int] = []
+            for first, end in runs(episodes[start:stop]):
+                frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
+            yield from decode_frames(video, frames)
+
+    def _frames(self, video: VideoIndex, episode: int, steps: np.ndarray) -> list[int]:
+        _, start, stop = self._camera.clips.item(episode)
+        clip = ClipFrames(video, start, stop, self._camera.fps)
+        length = self.starts.item(episode + 1) - self.starts.item(episode)
+        if clip.count == length:  # counting is exact, and recorded times are often shifted or rounded
+            return (clip.first + steps).tolist()
+        timestamps = self._timestamps(episode, steps)
+        frames = clip.at(timestamps)
+        if frames.min() < 0:
+            raise DataError(
+                f"{video.file.path} has no frame at {start + timestamps[frames.argmin()]:g} s: "
+                f"it holds {counted(clip.count, 'frame')} for the episode's {counted(length, 'row')}."
+            )
+        return frames.tolist()
+
+    def _timestamps(self, episode: int, steps: np.ndarray) -> np.ndarray:
+        column = self._camera.timestamps
+        if column is None:
+            return steps / self._camera.fps
+        out = np.empty((len(steps), *column.field.shape), column.field.dtype)
+        column.read(self.starts[episode] + steps, out)
+        return out.astype(np.float64).reshape(-1)

@@ -1,0 +1,102 @@
+"""Find each episode's frames of one camera, from the videos' headers."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Gap
+from demoreel.dataset.field import Field
+from demoreel.errors import DataError, counted
+from demoreel.formats.lerobot import tables
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import Info
+from demoreel.formats.lerobot.metadata import Clip
+from demoreel.formats.lerobot.table_scan import Placement, Rows, episode_list
+from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
+from demoreel.media.mp4 import declared_frames
+from demoreel.media.video_index import VideoIndex, describe
+from demoreel.storage.cache import Cache
+from demoreel.storage.files import SourceFile
+from demoreel.storage.threads import map_files
+
+_SECONDS = Field((), np.dtype(np.float64))
+_DEPTH_REFUSED = "it is depth video, which demoreel does not decode: as 8-bit colour its distances would be lost"
+
+
+def survey_camera(
+    key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[str]
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
+    if info.features[key].is_depth:
+        raise DataError(_DEPTH_REFUSED)
+    videos = files.videos[key]
+    positions = {file.path: position for position, file in enumerate(videos)}
+    counts = map_files(_frames_or_error, videos, f"Checking {key}")
+    size = _frame_size([file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)])
+    clips = np.zeros(len(placement.rows), CLIP)
+    gaps: dict[int, Gap] = {}
+    for episode, (number, rows) in enumerate(placement.rows.items()):
+        clip = placement.declared[number].clips.get(key)
+        if clip is None:
+            gaps[episode] = Gap(0, "The episode's metadata does not say where in the videos it lies.")
+        elif clip.path not in positions:
+            gaps[episode] = Gap(0, f"{clip.path} is missing. Finish the download or copy.")
+        elif isinstance(count := counts[positions[clip.path]], str):
+            gaps[episode] = Gap(0, count)
+        else:
+            clips[episode] = positions[clip.path], clip.start, clip.stop
+            room = min(count or 0, clip.stop * info.fps) - clip.start * info.fps
+            file = videos[positions[clip.path]]
+            if room < rows.length - 0.5 and (gap := _shortfall(file, clip, rows, info.fps, files, cache)):
+                gaps[episode] = gap
+    if gaps:
+        numbers = list(placement.rows)
+        lacking = episode_list([numbers[episode] for episode in gaps])
+        missing.append(f"{key!r} lacks frames in {lacking}: {next(iter(gaps.values())).reason}")
+    return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
+
+
+def _frames_or_error(file: SourceFile) -> int | str | None:
+    try:
+        file.require_content()
+        return declared_frames(file)
+    except DataError as error:
+        return str(error)
+
+
+def _frame_size(videos: list[SourceFile]) -> tuple[int, int] | None:
+    for file in videos:
+        try:
+            height, width, is_depth = describe(file)
+        except DataError:  # reading it says so
+            continue
+        if is_depth:
+            raise DataError(_DEPTH_REFUSED)
+        return height, width
+    return None
+
+
+def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: DatasetFiles, cache: Cache) -> Gap | None:
+    """The header leaves doubt that each row has a frame, so ask the packet index. No pixel is decoded."""
+    try:
+        video = VideoIndex.of(file, cache)
+    except DataError as error:
+        return Gap(0, str(error))
+    frames = ClipFrames(video, clip.start, clip.stop, fps)
+    if frames.count == rows.length:
+        return None
+    matched = np.flatnonzero(frames.at(_timestamps(files.data[rows.file], rows, fps)) >= 0)
+    if len(matched) == rows.length:
+        return None
+    reason = f"{file.path} holds {counted(frames.count, 'frame')} for the episode's {counted(rows.length, 'row')}."
+    if clip.start:
+        reason += f" The episode starts at {clip.start:g} s, and the video is {video.duration:g} s long."
+    return Gap(int(matched.max(initial=-1)) + 1, reason)
+
+
+def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:
+    with suppress(DataError, KeyError), tables.parquet(file) as opened:
+        column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
+        return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
+    return np.arange(rows.length) / fps
