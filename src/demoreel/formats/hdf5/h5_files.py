@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +35,21 @@ def has_signature(file: SourceFile) -> bool:
 def opened(file: SourceFile) -> Iterator["h5py.File"]:
     """The file, read-only and not locked. What h5py raises inside the block becomes a DataError that names it."""
     with naming_h5py_errors(file), _open(file) as handle:
+        yield handle
+
+
+@contextmanager
+def opened_apart(file: SourceFile) -> Iterator["h5py.File"]:
+    """Like `opened`, but links to other files cannot be followed.
+
+    For reads in the background: HDF5 would refuse the caller's own `h5py.File` of a file that it knows to be open
+    with other locking, and this way it does not know.
+    """
+    import h5py
+
+    load_filters()
+    file.require_unchanged()
+    with naming_h5py_errors(file), Path(file.path).open("rb", buffering=0) as raw, h5py.File(raw, "r") as handle:
         yield handle
 
 

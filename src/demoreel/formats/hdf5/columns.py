@@ -1,0 +1,106 @@
+"""Columns over the arrays of HDF5 files."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from demoreel.dataset.column import Column, DecodedColumn, runs
+from demoreel.dataset.derived_columns import channels_last
+from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
+from demoreel.errors import DataError
+from demoreel.formats.hdf5.fields import StoredField, is_channels_first
+from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.rows import read_leaf, read_rows, row_bytes
+
+# Rows that are used one by one are read in blocks of about this size, so that they share reads and chunks.
+_BLOCK_BYTES = 4 << 20
+
+
+def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns) -> Column:
+    if stored.holds != "arrays":
+        return (EncodedFrames if stored.holds == "encoded frames" else _Frames)(index, stored)
+    column, field = _Arrays(index, stored), stored.field
+    if is_small(field):
+        return small.make(key, field, stored.starts, partial(_episode_values, column), stored.gaps)
+    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
+
+
+class _Stored(Column):
+    def __init__(self, index: Index, stored: StoredField) -> None:
+        super().__init__(stored.field, stored.starts, stored.gaps)
+        self._index, self._stored = index, stored
+
+    def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The leaf of each row, and its row there."""
+        episodes, steps = self.locate(rows)
+        return self._stored.leaves[episodes], self._stored.first_rows[episodes] + steps
+
+    def _blocks(self, count: int) -> Iterator[slice]:
+        size = max(1, _BLOCK_BYTES // max(1, self.field._step_bytes))
+        return (slice(start, start + size) for start in range(0, count, size))
+
+
+class _Arrays(_Stored):
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        read_rows(self._index, *self._places(rows), out)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for block in self._blocks(len(rows)):
+            yield from _values(self, rows[block])
+
+
+class _Frames(_Stored, DecodedColumn):
+    """Frames that are encoded in some episodes, or not all of one size."""
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        from demoreel.media.images import decode_image
+
+        for leaf, row in self._as_stored(rows):
+            if self._index.form(leaf).frame is None:
+                yield row.astype(self.field.dtype, copy=False)
+            else:
+                yield decode_image(row_bytes(row), self._index.where(leaf), self.field.shape[2])
+
+    def _as_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        leaves, places = self._places(rows)
+        for start, stop in runs(leaves):
+            leaf = leaves.item(start)
+            for block in self._blocks(stop - start):
+                yield from ((leaf, row) for row in read_leaf(self._index, leaf, places[start:stop][block]))
+
+
+class EncodedFrames(_Frames):
+    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        """Each row's JPEG or PNG file, without padding."""
+        for leaf, row in self._as_stored(rows):
+            if not (data := row_bytes(row)):
+                raise DataError(f"{self._index.where(leaf)} holds an empty frame: the recorder stored no image.")
+            yield data
+
+
+def _values(column: Column, rows: np.ndarray) -> np.ndarray:
+    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
+    column.read(rows, out)
+    return out
+
+
+def _episode_values(column: Column) -> Iterator[EpisodeValues]:
+    """Many episodes are read at once, as they may share a file or a chunk."""
+    starts, counts = column.starts[:-1], np.diff(column.starts)
+    for episode, gap in column.gaps.items():
+        counts[episode] = gap.first_step
+    for first, last in runs(starts * max(column.field._step_bytes, 64) // _BLOCK_BYTES):
+        rows = [np.arange(start, start + n) for start, n in zip(starts[first:last], counts[first:last], strict=True)]
+        together = _attempt(column, np.concatenate(rows))
+        if isinstance(together, DataError):
+            yield from (_attempt(column, of_episode) for of_episode in rows)
+        else:
+            yield from np.split(together, np.cumsum(counts[first : last - 1]))
+
+
+def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
+    try:
+        return _values(column, rows)
+    except DataError as error:
+        return error

@@ -1,0 +1,60 @@
+"""Which files make up an HDF5 dataset."""
+
+import re
+from pathlib import Path
+
+from demoreel.errors import DataError
+from demoreel.formats.hdf5.h5_files import has_signature
+from demoreel.storage import limits
+from demoreel.storage.files import SourceFile, children
+
+_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_NUMBER = re.compile(r"[0-9]+")
+
+
+def recognizes(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_directly_in(path) or _in_numbered_folders(path))
+    return path.is_file() and (path.suffix.lower() in _SUFFIXES or has_signature(SourceFile.at(path)))
+
+
+def files_at(path: Path) -> list[SourceFile]:
+    """A file itself. Of a folder: its own files, else those of its numbered subfolders, else all below it."""
+    if not path.is_dir():
+        return [SourceFile.at(path)]
+    found = _directly_in(path) or _in_numbered_folders(path) or _all_below(path, set(), 0)
+    if not found:
+        raise DataError(f"{path} holds no .h5 or .hdf5 file.")
+    # A link whose target is gone is listed as an empty file, so that the reader reports it and reads the others.
+    return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
+
+
+def file_names(root: Path, files: list[SourceFile]) -> list[str]:
+    """What each file is called in episode ids: its path from the root, with a suffix only if that is needed."""
+    skipped = len(str(root if root.is_dir() else root.parent).rstrip("/\\")) + 1
+    names = [file.path[skipped:].replace("\\", "/") for file in files]
+    stems = [re.sub(r"\.[^./]+$", "", name) for name in names]
+    return stems if len(set(stems)) == len(stems) else names
+
+
+def _directly_in(folder: Path) -> list[Path]:
+    return [child for child in children(folder) if child.suffix.lower() in _SUFFIXES and not child.is_dir()]
+
+
+def _in_numbered_folders(folder: Path) -> list[Path]:
+    """Nothing unless all subfolders that hold such files are named alike but for a number."""
+    subfolders = [child for child in children(folder) if child.is_dir()]
+    if not any(_NUMBER.search(child.name) for child in subfolders):
+        return []
+    found = [file for child in subfolders for file in _directly_in(child)]
+    patterns = {_NUMBER.sub("/", file.parent.name) for file in found}
+    return found if len(patterns) == 1 and "/" in patterns.pop() else []
+
+
+def _all_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
+    limits.require_depth(folder, depth)
+    if folder.resolve() in seen:
+        return []
+    seen.add(folder.resolve())
+    below = (_all_below(child, seen, depth + 1) for child in children(folder) if child.is_dir())
+    return _directly_in(folder) + [file for files in below for file in files]

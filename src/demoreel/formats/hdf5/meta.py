@@ -1,0 +1,54 @@
+"""What a recorder stored about an episode as a whole. It is read when asked for, as it can be large."""
+
+from collections.abc import Container
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from demoreel.formats.hdf5.episodes import Episodes
+from demoreel.formats.hdf5.h5_files import attributes, opened, plain
+from demoreel.formats.hdf5.index import Index
+from demoreel.storage.json_files import expecting_layout, read_json
+
+MAX_META_ARRAY_BYTES = 1 << 20
+_MANISKILL_PREFIX = "traj_"
+
+
+class EpisodeMeta:
+    def __init__(self, index: Index, episodes: Episodes, fields: Container[str]) -> None:
+        self._index, self._episodes, self._fields = index, episodes, fields
+        self._sidecars: dict[int, dict[str, dict[str, Any]]] = {}
+
+    def __call__(self, episode: int) -> dict[str, Any]:
+        """Attributes from the file's root down to the episode's group, and its small arrays that are not fields."""
+        block, index = self._episodes.block(episode), self._index
+        names = block.group.split("/") if block.group else []
+        meta: dict[str, Any] = {}
+        with opened(index.parts[block.part].file) as file:
+            for depth in range(len(names) + 1):
+                meta |= attributes(file[_encoded("/" + "/".join(names[:depth]))])
+            for key, leaf in block.leaves.items():
+                if key not in self._fields and not index.form(leaf).why_unread:
+                    array = file[_encoded(index.paths[leaf])]
+                    is_written = index.leaves["written"][leaf] >= index.rows[leaf] and array.id.get_storage_size()
+                    if is_written and array.nbytes <= MAX_META_ARRAY_BYTES:
+                        meta[key] = plain(array[()])
+        if block.name.startswith(_MANISKILL_PREFIX):
+            if block.part not in self._sidecars:
+                self._sidecars[block.part] = _sidecar(Path(index.parts[block.part].file.path).with_suffix(".json"))
+            meta |= deepcopy(self._sidecars[block.part].get(block.name, {}))
+        return meta
+
+
+def _encoded(path: str) -> bytes:
+    return path.encode(errors="surrogateescape")
+
+
+def _sidecar(path: Path) -> dict[str, dict[str, Any]]:
+    """By group name, what ManiSkill writes beside its file: each episode's entry, with those that all share."""
+    shared = read_json(path) if path.is_file() else {}
+    if "env_info" not in shared:
+        return {}
+    with expecting_layout(path):
+        entries = shared.pop("episodes", [])
+        return {f"{_MANISKILL_PREFIX}{entry['episode_id']}": shared | entry for entry in entries}

@@ -1,0 +1,141 @@
+"""Read HDF5 files whose arrays have one row per step."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.field import TASK, TEXT_FIELD
+from demoreel.dataset.small_columns import SmallColumns, as_text, episode_text
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, counted, listing
+from demoreel.formats.hdf5.columns import make_column
+from demoreel.formats.hdf5.episodes import Episodes, find_episodes
+from demoreel.formats.hdf5.fields import StoredField, find_fields
+from demoreel.formats.hdf5.finding import file_names
+from demoreel.formats.hdf5.hints import TASK_NAMES, inherited
+from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.indexing import installed_filters, load_index
+from demoreel.formats.hdf5.layout import SPLITS_GROUP
+from demoreel.formats.hdf5.meta import EpisodeMeta
+from demoreel.formats.hdf5.rows import read_leaf
+from demoreel.storage import limits
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.files import SourceFile
+
+_TIME_NAMES = ("timestamp", "timestamps", "time")
+# Outside this, the spacing is more likely a count of steps or of milliseconds than of seconds.
+_PLAUSIBLE_SECONDS = (1e-4, 0.99)
+_TIMES_TRIED = 100
+
+
+def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
+    index, missing = load_index(root, files)
+    episodes = find_episodes(index, options, root)
+    missing += [*index.broken_links, *episodes.missing]
+    stored, unread = find_fields(index, episodes, missing)
+    small = SmallColumns(
+        Cache(root), (options.episodes, options.length_from), digest((index.holders, installed_filters()))
+    )
+    columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
+    hints = [inherited(index.parts[block.part].hints, block.group) for block in episodes.blocks]
+    rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
+    return Source(
+        format="hdf5",
+        path=root,
+        ids=_ids(root, files, index, episodes),
+        lengths=episodes.lengths,
+        columns=_with_task(columns, hints, episodes),
+        meta=EpisodeMeta(index, episodes, stored),
+        variant=episodes.layout,
+        fps=rates[0] if len(rates) == 1 else None,
+        time_key=_time_key(index, stored),
+        splits=_splits(index, episodes, missing),
+        missing=missing,
+        notes=_notes(stored, hints, rates, options),
+        unread=unread,
+    )
+
+
+def _ids(root: Path, files: list[SourceFile], index: Index, episodes: Episodes) -> list[str]:
+    stems, in_folder = dict(zip(files, file_names(root, files), strict=True)), root.is_dir()
+    ids = []
+    for episode, name in enumerate(episodes.names):
+        stem = stems[index.parts[episodes.block(episode).part].file]
+        ids.append(f"{stem}/{name}" if in_folder and name else name or stem)
+    return ids
+
+
+def _with_task(columns: dict[str, Column], hints: list[dict[str, Any]], episodes: Episodes) -> dict[str, Column]:
+    """A text for each step is preferred to one for the episode."""
+    texts = [key for key, column in columns.items() if column.field == TEXT_FIELD]
+    per_step = [key for name in (TASK, *TASK_NAMES) for key in texts if key.rpartition("/")[2] == name]
+    if per_step:
+        task = columns[per_step[0]]
+    elif any("task" in hint for hint in hints):
+        task = episode_text([hints[n].get("task", "") for n in episodes.block_numbers], starts_of(episodes.lengths))
+    else:
+        return columns
+    if columns.get(TASK, task) is not task:
+        columns = {f"stored/{TASK}" if key == TASK else key: column for key, column in columns.items()}
+    return columns | {TASK: task}
+
+
+def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
+    for key in sorted(stored, key=lambda key: key.count("/")):
+        found = stored[key]
+        is_float = found.field.dtype.kind == "f" and found.field.shape in ((), (1,))
+        if key.rpartition("/")[2] in _TIME_NAMES and is_float and not found.gaps:
+            counts = np.diff(found.starts)
+            longest = counts.argmax()
+            rows = found.first_rows[longest] + np.arange(min(counts[longest], _TIMES_TRIED))
+            try:
+                times = read_leaf(index, found.leaves[longest], rows).reshape(-1)
+            except DataError:  # a read of the field will tell
+                continue
+            times = times[np.isfinite(times)]
+            if len(times) > 1 and _PLAUSIBLE_SECONDS[0] <= np.median(np.diff(times)) <= _PLAUSIBLE_SECONDS[1]:
+                return key
+    return None
+
+
+def _splits(index: Index, episodes: Episodes, missing: list[str]) -> dict[str, np.ndarray]:
+    """robomimic's filter keys: lists of episode names."""
+    numbers = {(episodes.block(n).part, name): n for n, name in enumerate(episodes.names) if name}
+    named_parts = {part for part, _ in numbers}
+    splits: dict[str, set[int]] = defaultdict(set)
+    for leaf in [leaf for leaf, path in enumerate(index.paths) if path.startswith(SPLITS_GROUP) and path[-1] != "/"]:
+        part, form = int(index.leaves["part"][leaf]), index.form(leaf)
+        if part in named_parts and (index.rows[leaf] == 0 or (form.content == "text" and not form.shape)):
+            limits.require_within(index.where(leaf), "names", max(index.rows[leaf], 0), limits.MAX_EPISODE_STEPS)
+            names = [as_text(name) for name in read_leaf(index, leaf)]
+            splits[index.paths[leaf].removeprefix(SPLITS_GROUP)] |= {
+                numbers[part, name] for name in names if (part, name) in numbers
+            }
+            if absent := [name for name in names if (part, name) not in numbers]:
+                missing.append(
+                    f"{index.where(leaf)} lists {counted(len(absent), 'absent episode')}: {listing(absent)}."
+                )
+    return {name: np.array(sorted(chosen), np.int64) for name, chosen in splits.items()}
+
+
+def _notes(
+    stored: dict[str, StoredField], hints: list[dict[str, Any]], rates: list[float], options: OpenOptions
+) -> list[str]:
+    notes = []
+    if any(found.field.kind == "image" for found in stored.values()):
+        if options.channel_order is None:
+            notes.append(
+                "Colour frames are assumed to be RGB. If red and blue look swapped, as in JPEG frames from ALOHA's "
+                "recorder, pass channel_order='bgr'."
+            )
+        if options.flip is None and any("upside_down" in hint for hint in hints):
+            notes.append(
+                "Frames follow OpenGL's convention, so they are upside down. They are served as stored: "
+                "flip='vertical' sets them upright, and flip='both' gives them a half turn."
+            )
+    if len(rates) > 1 and options.fps is None:
+        notes.append(f"Episodes differ in frame rate ({listing([f'{rate:g}' for rate in rates])}), so none is given.")
+    return notes

@@ -1,0 +1,124 @@
+"""Read rows of indexed arrays: by offset where their storage allows, which needs neither h5py's lock nor the GIL."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import runs
+from demoreel.errors import DataError
+from demoreel.formats.hdf5.h5_files import opened, opened_apart
+from demoreel.formats.hdf5.index import Form, Index
+
+
+def read_rows(index: Index, leaves: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out[i]` with row `rows[i]` of the leaf `leaves[i]`. The rows must be written ones of `out`'s shape."""
+    if not out.size:
+        return
+    records = index.leaves.take(leaves)
+    numbers = records["form"]
+    distinct = [numbers[0]] if (numbers == numbers[0]).all() else np.unique(numbers)
+    for number in distinct:
+        form = index.forms[number]
+        if len(distinct) == 1 and out.dtype == form.dtype:
+            _read_alike(index, form, leaves, records, rows, out)
+        else:
+            slots = np.flatnonzero(numbers == number)
+            stored = np.empty((len(slots), *form.shape), form.dtype)
+            _read_alike(index, form, leaves[slots], records[slots], rows[slots], stored)
+            out[slots] = stored
+
+
+def read_leaf(index: Index, leaf: int, rows: np.ndarray | None = None) -> np.ndarray:
+    """These rows of one leaf as they are stored; with none, all that are written."""
+    form = index.form(leaf)
+    rows = np.arange(index.leaves["written"][leaf]) if rows is None else rows
+    out = np.empty((len(rows), *form.shape), form.dtype)
+    read_rows(index, np.full(len(rows), leaf), rows, out)
+    return out
+
+
+def row_bytes(row: Any) -> bytes:
+    """A row that holds an encoded frame, without its padding. Neither JPEG nor PNG ends in a zero."""
+    return (row if isinstance(row, bytes) else row.tobytes()).rstrip(b"\0")
+
+
+def _read_alike(
+    index: Index, form: Form, leaves: np.ndarray, records: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> None:
+    bands, within = np.divmod(rows, records["chunk_rows"])
+    if form.storage == "library":
+        _read_with_h5py(index, leaves, rows, bands, out)
+    elif form.storage == "raw":
+        _read_raw(index, records["holder"], records["first_chunk"] + bands, within, out)
+    else:
+        for chunk, slots in _grouped(records["first_chunk"] + bands):
+            out[slots] = _inflated(index, form, leaves[slots[0]], chunk)[within[slots]]
+
+
+def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.ndarray, out: np.ndarray) -> None:
+    """One read for each stretch of rows that lie one after another in a file."""
+    memory = out.reshape(len(out), -1).view(np.uint8)
+    size = memory.shape[1]
+    addresses = index.chunks["address"][chunks] + within * size
+    distances = np.where(holders[1:] == holders[:-1], np.diff(addresses), -1)
+    edges = np.flatnonzero(np.concatenate([[True], distances != size, [True]]))
+    starts, stops = edges[:-1], edges[1:]
+    # A padded window repeats its edge row. Copying it costs less than a read for each repeat.
+    is_repeat = np.concatenate([[False], distances == 0])[starts] & (stops - starts == 1)
+    starts, stops = starts[~is_repeat], stops[~is_repeat]
+    view, current = memory.reshape(-1).data, -1
+    for holder, address, start, stop, following in zip(
+        holders[starts].tolist(),
+        addresses[starts].tolist(),
+        starts.tolist(),
+        stops.tolist(),
+        [*starts[1:].tolist(), len(out)],
+        strict=True,
+    ):
+        if holder != current:
+            current, file = holder, index.holders[holder].open()
+        file.read_into(address, view[start * size : stop * size])
+        if stop < following:
+            memory[stop:following] = memory[stop - 1]
+
+
+def _grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct key, and the positions that have it."""
+    order = np.argsort(keys, kind="stable")
+    return ((keys.item(order[start]), order[start:stop]) for start, stop in runs(keys[order]))
+
+
+def _inflated(index: Index, form: Form, leaf: int, chunk: int) -> np.ndarray:
+    record, dtype = index.leaves[leaf], np.dtype(form.dtype)
+    shape = (int(record["chunk_rows"]), *form.shape)
+    data = index.holders[record["holder"]].open().read(*index.chunks[chunk].item())
+    try:
+        memory = np.frombuffer(zlib.decompress(data, bufsize=math.prod(shape) * dtype.itemsize + 1), np.uint8)
+        if form.storage == "shuffled gzip":
+            memory = memory.reshape(dtype.itemsize, -1).T.ravel()
+        return memory.view(dtype).reshape(shape)
+    except (zlib.error, ValueError) as error:
+        raise DataError(f"{index.where(leaf)} has a corrupt chunk ({error}). Copy the file again.") from error
+
+
+def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: np.ndarray, out: np.ndarray) -> None:
+    for part, in_part in _grouped(index.leaves["part"][leaves]):
+        records = index.leaves.take(leaves[in_part])
+        for holder in np.unique(records["holder"]):
+            index.holders[holder].require_unchanged()
+        with (opened if records["linked"].any() else opened_apart)(index.parts[part].file) as file:
+            for leaf, in_leaf in _grouped(leaves[in_part]):
+                array = file[index.paths[leaf].encode(errors="surrogateescape")]
+                slots = in_part[in_leaf]
+                for span in _spans(slots[np.argsort(rows[slots])], rows, bands):
+                    first, last = rows.item(span[0]), rows.item(span[-1])
+                    out[span] = array[first : last + 1][rows[span] - first]
+
+
+def _spans(slots: np.ndarray, rows: np.ndarray, bands: np.ndarray) -> list[np.ndarray]:
+    """Split slots in row order where neither a chunk is shared nor a row follows, so each chunk is decoded once."""
+    apart = (np.diff(rows[slots]) > 1) & (np.diff(bands[slots]) > 0)
+    return np.split(slots, np.flatnonzero(apart) + 1)

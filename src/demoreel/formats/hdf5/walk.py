@@ -1,0 +1,111 @@
+"""Build the index of one file by visiting each of its groups and arrays."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5g, h5l, h5o
+
+from demoreel.dataset.small_columns import as_text
+from demoreel.formats.hdf5 import hints
+from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
+from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
+from demoreel.formats.hdf5.leaves import Leaf, describe
+from demoreel.storage import limits
+from demoreel.storage.files import SourceFile
+
+# Groups that each link twice to the next make a small file with billions of paths.
+MAX_VISITS_PER_GROUP = 100
+_NOTHING = Leaf(Form("unread"))
+
+
+def index_file(file: SourceFile) -> Index:
+    walk = _Walk(file)
+    with opened(file) as handle:
+        walk.group(handle["/"].id, "", file, False)
+    return Index(
+        [Part(file, 0, len(walk.paths), walk.hints)],
+        list(walk.holders),
+        list(walk.forms),
+        walk.paths,
+        np.array(walk.leaves, LEAF),
+        np.array(walk.chunks, CHUNK),
+        walk.broken_links,
+    )
+
+
+class _Walk:
+    def __init__(self, file: SourceFile) -> None:
+        self.paths: list[str] = []
+        self.leaves: list[tuple[int, ...]] = []
+        self.chunks: list[tuple[int, int]] = []
+        self.forms: dict[Form, int] = {}
+        self.holders = {file: 0}
+        self.hints: dict[str, dict[str, Any]] = {}
+        self.broken_links: list[str] = []
+        self._file = file
+        self._visits = 0
+        self._groups: set[tuple[str, int]] = set()
+
+    def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
+        self._require_no_loop(group, prefix, holder)
+        self._note(prefix, hints.of_group(h5py.Group(group)))
+        links: list[tuple[bytes, int]] = []
+        group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
+        if not links and prefix:
+            self._add(prefix, _NOTHING, holder, linked)
+        for name, kind in links:
+            path = prefix + as_text(name)
+            try:
+                child = h5o.open(group, name)
+            except H5PY_ERRORS:
+                if kind == h5l.TYPE_HARD:
+                    raise
+                self._broken_link(path, group.links.get_val(name), holder)
+                continue
+            if kind == h5l.TYPE_HARD:
+                self._child(child, path, holder, linked)
+            else:
+                self._child(child, path, SourceFile.at(Path(as_text(h5f.get_name(child))).absolute()), True)
+
+    def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> None:
+        if isinstance(child, h5g.GroupID):
+            self.group(child, f"{path}/", holder, linked)
+        elif isinstance(child, h5d.DatasetID):
+            leaf = describe(child, holder, f"{self._file.path}: {path}")
+            self._add(path, leaf, holder, linked)
+            group, _, name = path.rpartition("/")
+            if name in hints.NAMES and leaf.form.content != "unread" and leaf.rows <= 1 and not leaf.form.shape:
+                self._note(group, hints.of_array(name, h5py.Dataset(child)))
+
+    def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
+        form = self.forms.setdefault(leaf.form, len(self.forms))
+        place = (form, 0, self._number(holder), linked)
+        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, len(self.chunks), leaf.empty_frames, *place))
+        self.paths.append(path)
+        self.chunks += leaf.chunks
+
+    def _number(self, holder: SourceFile) -> int:
+        return self.holders.setdefault(holder, len(self.holders))
+
+    def _note(self, group: str, found: dict[str, Any]) -> None:
+        if found:
+            subject = hints.subject(group.rstrip("/"))
+            self.hints[subject] = found | self.hints.get(subject, {})
+
+    def _require_no_loop(self, group: h5g.GroupID, prefix: str, holder: SourceFile) -> None:
+        limits.require_depth(self._file.path, prefix.count("/"))
+        self._number(holder)
+        self._visits += 1
+        self._groups.add((holder.path, h5g.get_objinfo(group).objno))
+        limit = MAX_VISITS_PER_GROUP * len(self._groups)
+        limits.require_within(self._file.path, "paths to groups that link to each other", self._visits, limit)
+
+    def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:
+        name = as_text(target[0] if isinstance(target, tuple) else target)
+        self.broken_links.append(f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.")
+        self._add(f"{path}/", _NOTHING, holder, True)
+        if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
+            wanted = Path(holder.path).parent / name
+            self._number(SourceFile.at(next(place for place in (wanted, *wanted.parents) if place.exists())))
