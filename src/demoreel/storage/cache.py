@@ -17,7 +17,7 @@ from demoreel.storage.cache_file import Draft, Entry, StoredEntry
 from demoreel.storage.files import SourceFile
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
-_REVISION = 1
+_REVISION = 2
 _LABEL = "source"
 _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
 _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part)|{_LABEL}")
@@ -25,7 +25,10 @@ _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part)|{_LABEL}")
 
 def cache_folder() -> Path:
     chosen = os.environ.get("DEMOREEL_CACHE")
-    return Path(chosen or platformdirs.user_cache_dir("demoreel")).expanduser().absolute()
+    try:
+        return Path(chosen or platformdirs.user_cache_dir("demoreel")).expanduser().absolute()
+    except RuntimeError:  # a user with no home, as in some containers, gets a cache that cannot be written
+        return Path(os.devnull, "demoreel")
 
 
 def digest(value: object) -> str:

@@ -1,18 +1,20 @@
 """The layout of one cache entry: named arrays, then a JSON footer, then a checksum of it all."""
 
+import ast
 import json
 import math
 import mmap
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from demoreel.errors import DataError
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import OpenFile, SourceFile
 
 MAPPED_PAST_BYTES = 64 << 20
 _MAGIC = b"demoreel"
@@ -31,10 +33,22 @@ class Pieces:
 
     def joined(self) -> np.ndarray:
         array, start = np.empty(self.shape, self.dtype), 0
-        for block in self.blocks:
+        for block in self._checked_blocks():
             array[start : start + len(block)] = block
             start += len(block)
         return array
+
+    def _checked_blocks(self) -> Iterator[np.ndarray]:
+        """A reader's slip must not leave rows unset, or shift those that follow."""
+        rows = 0
+        for block in self.blocks:
+            rows += len(block)
+            if rows > self.shape[0] or (len(block) and block.shape[1:] != tuple(self.shape[1:])):
+                raise AssertionError(f"A block of {block.shape} does not fit in an array of {self.shape}.")
+            if len(block):
+                yield block
+        if rows != self.shape[0]:
+            raise AssertionError(f"Blocks of {rows} rows in all do not fill an array of {self.shape}.")
 
 
 @dataclass(frozen=True)
@@ -58,11 +72,9 @@ class Draft:
 
         for name, array in self.arrays.items():
             put(bytes(-out.tell() % _ALIGNMENT))
-            layout[name] = [out.tell(), array.shape, np.lib.format.dtype_to_descr(array.dtype)]
-            for block in array.blocks if isinstance(array, Pieces) else [array]:
+            layout[name] = [out.tell(), list(map(int, array.shape)), repr(dtype_to_descr(np.dtype(array.dtype)))]
+            for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
-            if out.tell() - layout[name][0] != math.prod(array.shape) * array.dtype.itemsize:
-                raise AssertionError(f"The blocks of {name!r} do not add up to its shape, {array.shape}.")
         footer = json.dumps({"fingerprint": fingerprint, "layout": layout, "meta": self.meta}).encode()
         put(footer)
         out.write(_TRAILER.pack(len(footer), checksum, _MAGIC))
@@ -90,7 +102,7 @@ class StoredEntry:
             end = file.size - _TRAILER.size
             if end < 0:
                 return None
-            opened = file.open()
+            opened = OpenFile(path)  # not pooled: Windows cannot replace a stale entry while it is open
             footer_size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
             if magic != _MAGIC or footer_size > end:
                 return None
@@ -102,7 +114,7 @@ class StoredEntry:
                 opened.read_into(start, block[: end - start])
                 found = zlib.crc32(block[: end - start], found)
             return cls(file, footer["meta"], footer["layout"]) if found == checksum else None
-        except (DataError, ValueError, KeyError, TypeError):
+        except (DataError, OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def offset(self, name: str) -> int:
@@ -120,6 +132,6 @@ class StoredEntry:
             opened.read_into(0, data.data)
         arrays = {}
         for name, (offset, shape, description) in self.layout.items():
-            fields = description if isinstance(description, str) else [tuple(part) for part in description]
-            arrays[name] = np.frombuffer(data, np.dtype(fields), math.prod(shape), offset).reshape(shape)
+            dtype = descr_to_dtype(ast.literal_eval(description))  # as in a .npy header
+            arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         return Entry(self.meta, arrays)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from demoreel.errors import DataError
 
 MAX_OPEN_FILES = 64
+_ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
+_MAX_OFFSET = 1 << 62
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -26,15 +28,21 @@ class SourceFile(NamedTuple):
 
     @classmethod
     def at(cls, path: str | Path) -> "SourceFile":
-        with naming_os_errors(path):
+        try:
             status = Path(path).stat()
+        except OSError as error:
+            raise _unreadable(path, error) from error
+        except ValueError as error:  # metadata can name a file with a null byte
+            raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def open(self) -> "OpenFile":
         """The pooled descriptor, which stays open while the result is referenced."""
-        with naming_os_errors(self.path):
+        try:  # not `naming_os_errors`, which would double the cost of a call made for every frame
             opened = _pool.get(self)
             self._require_same(os.fstat(opened.descriptor))
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
         return opened
 
     def require_unchanged(self) -> None:
@@ -69,21 +77,31 @@ class OpenFile:
             close(self.descriptor)
 
     def read(self, offset: int, size: int) -> bytearray:
+        if not 0 <= size <= _ALLOCATED_ON_TRUST:
+            with naming_os_errors(self.path):
+                file_size = os.fstat(self.descriptor).st_size
+            if not 0 <= size <= file_size - int(offset):
+                raise self._lacks(offset, size)
         data = bytearray(size)
         self.read_into(offset, memoryview(data))
         return data
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        """Fill all of `out`, a view of bytes."""
+        """Fill all of `out`, which is contiguous."""
+        if not 0 <= offset <= _MAX_OFFSET:  # Linux would take -1 to mean the current position
+            raise self._lacks(offset, out.nbytes)
         try:
-            while (done := self._read_some(offset, out)) < len(out):
+            while (done := self._read_some(offset, out)) < out.nbytes:
                 if done == 0:
-                    raise DataError(
-                        f"{self.path} is cut off: {len(out):,} bytes are missing at offset {offset:,}. Copy it again."
-                    )
-                offset, out = offset + done, out[done:]
+                    raise self._lacks(offset, out.nbytes)
+                offset, out = offset + done, out.cast("B")[done:]
         except OSError as error:
             raise _unreadable(self.path, error) from error
+
+    def _lacks(self, offset: int, size: int) -> DataError:
+        if size < 0 or not 0 <= offset <= _MAX_OFFSET:
+            return DataError(f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.")
+        return DataError(f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.")
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):
@@ -144,7 +162,7 @@ def content_file(path: str | Path) -> SourceFile:
 
 def natural_key(name: str) -> tuple[list[Any], str]:
     """Sorts `demo_2` before `demo_10`."""
-    parts: list[Any] = re.split(r"([0-9]+)", name)
+    parts: list[Any] = re.split(r"([0-9]{1,600})", name)  # `int` refuses very long numbers
     parts[1::2] = map(int, parts[1::2])
     return parts, name
 

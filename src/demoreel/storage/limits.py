@@ -25,4 +25,7 @@ def require_depth(where: object, depth: int) -> None:
 
 def require_step_size(where: object, shape: Sequence[int], item_bytes: int) -> None:
     require_within(where, "dimensions", len(shape), MAX_DEPTH - 2)  # a batch adds two, and NumPy 1 allows 32
-    require_within(where, "bytes per step", math.prod(shape) * item_bytes, MAX_STEP_BYTES)
+    sizes = [int(size) for size in (*shape, item_bytes)]  # NumPy's integers would overflow
+    if min(sizes) < 0:
+        raise DataError(f"{where} claims steps of the shape {tuple(sizes[:-1])}. It is probably corrupt.")
+    require_within(where, "bytes per step", math.prod(sizes), MAX_STEP_BYTES)

@@ -40,10 +40,12 @@ def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str,
             results.append(result)
             if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
                 from rich.console import Console
+                from rich.markup import escape
                 from rich.progress import Progress
 
-                progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-                progress.add_task(label, total=len(items))
+                bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+                progress = stack.enter_context(bar)
+                progress.add_task(escape("".join(filter(str.isprintable, label))), total=len(items))
             if progress is not None:
                 progress.update(progress.task_ids[0], completed=len(results))
     return results
