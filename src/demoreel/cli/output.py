@@ -119,6 +119,10 @@ def progress(label: str, total: float | None = None) -> Iterator[Callable[..., N
         yield lambda amount=1, total=None: bar.update(task, advance=amount, total=total)
 
 
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
 def byte_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:

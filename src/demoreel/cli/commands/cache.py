@@ -16,9 +16,9 @@ _ACTIONS = ("list", "clear")
 
 
 def cache(
-    action: Annotated[str, typer.Argument(metavar="[list|clear]", help="What to do.")] = "list",
+    action: Annotated[str, typer.Argument(metavar="ACTION", help="list or clear.")] = "list",
     path: Annotated[
-        Path | None, typer.Argument(metavar="[PATH]", help="Only the datasets at or below this path.")
+        Path | None, typer.Argument(metavar="PATH", help="Only the datasets at or below this path.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

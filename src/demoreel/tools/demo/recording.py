@@ -11,7 +11,8 @@ import numpy as np
 from demoreel.tools.demo.render import render
 from demoreel.tools.demo.simulator import CONTROL_HZ, JOINT_NAMES, POSITION_NAMES, Simulator, expert_actions
 
-_ENV_ARGS = {"env_name": "PlanarReach", "env_kwargs": {"control_freq": CONTROL_HZ}}
+ENVIRONMENT_NAME = "PlanarReach"
+_ENV_ARGS = {"env_name": ENVIRONMENT_NAME, "env_kwargs": {"control_freq": CONTROL_HZ}}
 _DIMENSION_NAMES = {
     "actions": JOINT_NAMES,
     "obs/joint_pos": JOINT_NAMES,

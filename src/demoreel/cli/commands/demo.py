@@ -1,0 +1,87 @@
+"""`demoreel demo`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from demoreel.cli.commands.info import show_code, show_info
+from demoreel.cli.output import console, progress, shape_text, show, show_table
+
+if TYPE_CHECKING:
+    from demoreel.dataset.dataset import Dataset
+
+_CAMERA = "obs/camera_image"
+_FRAME_CELLS = 25
+_MOST_FRAMES = 4
+_SECONDS = 1.0
+
+
+def demo(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="FOLDER", help="Where to write it. Default: in the cache folder.")
+    ] = None,
+) -> None:
+    """Make a small dataset, inspect it and load batches from it.
+
+    A simulated arm reaches for things on a table, in front of a camera.
+    """
+    from demoreel.formats.opening import open
+    from demoreel.tools.demo.dataset import EPISODES, demo_dataset
+    from demoreel.tools.info import describe
+    from demoreel.tools.starter import starter_code
+
+    with progress("Recording a simulated arm", EPISODES) as advance:
+        path = demo_dataset(folder, advance)
+    data = open(path)
+    show_info(describe(data))
+    _show_episode(data)
+    show_code(starter_code(data, str(path), {}, with_task=True))
+    _load_batches(open(path, split="train"))
+    _suggest(path)
+
+
+def _show_episode(data: "Dataset") -> None:
+    import numpy as np
+
+    from demoreel.cli.pictures import can_show_pictures, filmstrip
+
+    if can_show_pictures():
+        episode, count = data[0], min(_MOST_FRAMES, max(1, (console().width - 1) // (_FRAME_CELLS + 1)))
+        steps = np.linspace(len(episode) - 1, 0, count).round().astype(int)[::-1]
+        show()
+        show(f"{episode.id}: {episode.task}", "bold")
+        show(filmstrip(episode[_CAMERA][steps], _FRAME_CELLS))
+
+
+def _load_batches(data: "Dataset") -> None:
+    from demoreel.sampling.samples import Samples
+    from demoreel.tools.bench import measure_speed
+    from demoreel.tools.starter import starter_fields, starter_windows
+
+    samples = Samples(data, starter_windows(data, [*starter_fields(data), "task"]))
+    with progress("Loading batches", _SECONDS) as advance:
+        speed = measure_speed(samples, seconds=_SECONDS, advance=advance)
+    rows = [
+        [name, len(values), "str"] if isinstance(values, list) else [name, shape_text(values.shape), values.dtype]
+        for name, values in samples.take(range(speed.batch_size)).items()
+    ]
+    show()
+    show(f"Loaded {speed.samples:,} shuffled samples, at {speed.samples_per_second:,.0f} a second. A batch:", "bold")
+    show_table(None, rows, indent=2)
+
+
+def _suggest(path: Path) -> None:
+    import shutil
+
+    # Outside an activated environment, the bare name would not be found.
+    program = "demoreel" if shutil.which("demoreel") else shlex.quote(sys.argv[0])
+    if program.endswith("__main__.py"):
+        program = f"{shlex.quote(sys.executable)} -m demoreel"
+    show()
+    show("Next, try", "bold")
+    show(f"  {program} bench {shlex.quote(str(path))}")
+    show(f"  {program} info PATH/TO/YOUR/DATASET")
+    show(f"  {program} --help")
