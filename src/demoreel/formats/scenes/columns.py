@@ -1,0 +1,92 @@
+"""Columns over frame files. Each frame is its own file, so a bad one costs only its own step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from demoreel.dataset.column import Column, DecodedColumn, Gap
+from demoreel.dataset.field import Field
+from demoreel.dataset.small_columns import EpisodeValues, SmallColumns
+from demoreel.errors import DataError
+from demoreel.formats.scenes.frame import NOT_RAW, Frame
+from demoreel.formats.scenes.index import Index
+
+Faults = Mapping[int, str]  # why a step cannot be read
+
+
+class LargeColumn(DecodedColumn):
+    """Pictures and other large arrays, read from inside each frame's pickle by offset."""
+
+    def __init__(self, key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults]) -> None:
+        super().__init__(field, starts, _gaps(faults, starts))
+        self._key = key
+        self._index = index
+
+    def prepare(self) -> None:
+        self._index.prepare()
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        buffer = np.empty(0, np.uint8)
+        scenes = self.starts.searchsorted(rows, side="right") - 1
+        for scene, step in zip(scenes.tolist(), (rows - self.starts[scenes]).tolist(), strict=True):
+            values, file = self._index.values(scene, self._key), self._index.scenes[scene].files[step]
+            if step in values.faults:
+                raise DataError(values.faults[step])
+            offset, number = values.rows[step].tolist()
+            if offset == NOT_RAW:
+                value = Frame(file).value(self._key)
+            else:
+                layout = values.layouts[number]
+                if buffer.shape != layout.stored_shape or buffer.dtype != layout.stored_dtype:
+                    buffer = np.empty(layout.stored_shape, layout.stored_dtype)
+                file.open().read_into(offset, buffer.data.cast("B"))
+                value = buffer.transpose(layout.axes)
+            yield value.astype(self.field.dtype, copy=False)
+
+
+class _WithFaults(Column):
+    """A small column in which some rows must never be served."""
+
+    in_memory = True
+
+    def __init__(self, inner: Column, faults: Sequence[Faults]) -> None:
+        super().__init__(inner.field, inner.starts, _gaps(faults, inner.starts))
+        self._inner = inner
+        self._faults = {
+            start + step: fault
+            for start, steps in zip(inner.starts.tolist(), faults, strict=False)
+            for step, fault in steps.items()
+        }
+
+    def prepare(self) -> None:
+        self._inner.prepare()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if fault := next(filter(None, map(self._faults.get, rows.tolist())), None):
+            raise DataError(fault)
+        self._inner.read(rows, out)
+
+
+def small_column(
+    key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults], small: SmallColumns
+) -> Column:
+    def scenes() -> Iterator[EpisodeValues]:
+        index.prepare()
+        for scene, known in enumerate(faults):
+            values = index.values(scene, key)
+            unforeseen = [fault for step, fault in values.faults.items() if step not in known]
+            yield DataError(unforeseen[0]) if unforeseen else values.rows
+
+    column = small.make(key, field, starts, scenes)
+    return _WithFaults(column, faults) if any(faults) else column
+
+
+def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
+    """The faults that run on to the end of their scene."""
+    gaps = {}
+    for scene, (steps, first) in enumerate(zip(faults, np.diff(starts).tolist(), strict=True)):
+        while first - 1 in steps:
+            first -= 1
+        if first in steps:
+            gaps[scene] = Gap(first, steps[first])
+    return gaps

@@ -1,0 +1,121 @@
+"""From a folder of scenes to episodes and columns."""
+
+from collections import Counter, defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.field import TEXT, Field, array_kind
+from demoreel.dataset.small_columns import SmallColumn, SmallColumns, is_small
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, counted
+from demoreel.formats.scenes import META, scene_folders
+from demoreel.formats.scenes.columns import LargeColumn, small_column
+from demoreel.formats.scenes.frame import Layout
+from demoreel.formats.scenes.index import Index, misfit
+from demoreel.formats.scenes.scene import Scene, survey
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Entry
+from demoreel.storage.files import children
+from demoreel.storage.json_files import read_json
+from demoreel.storage.threads import map_files
+
+_TIME_KEY = "timestamp"
+
+
+def read_scenes(path: Path) -> Source:
+    folders = scene_folders(path)
+    if not folders:
+        raise DataError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
+    cache = Cache(path)
+    surveyed = map_files(partial(_readable_scene, cache=cache), folders, "Listing scenes")
+    scenes = [scene for scene in surveyed if isinstance(scene, Scene)]
+    missing = [problem for problem in surveyed if isinstance(problem, str)]
+    missing += [_summary(scene, scene.faults) for scene in scenes if scene.faults]
+    lengths = np.array([len(scene.times) for scene in scenes], np.int64)
+    starts, fields = starts_of(lengths), _fields(scenes)
+    index = Index(scenes, fields, cache)
+    small = SmallColumns(cache, None, [scene.fingerprint for scene in scenes])
+    columns: dict[str, Column] = {_TIME_KEY: _seconds(scenes, starts)}
+    for key, field in fields.items():
+        misfits = [_misfits(scene, key, field) for scene in scenes]
+        missing += [_summary(scene, steps) for scene, steps in zip(scenes, misfits, strict=True) if steps]
+        faults = [{**scene.faults, **steps} for scene, steps in zip(scenes, misfits, strict=True)]
+        columns[f"stored/{key}" if key == _TIME_KEY else key] = (
+            small_column(key, field, starts, index, faults, small)
+            if is_small(field)
+            else LargeColumn(key, field, starts, index, faults)
+        )
+    unread = {key for scene in scenes for key in scene.unread} - fields.keys()
+    return Source(
+        "scenes",
+        path,
+        [scene.folder.name for scene in scenes],
+        lengths,
+        columns,
+        lambda scene: read_json(scenes[scene].folder / META),
+        time_key=_TIME_KEY,
+        missing=missing,
+        notes=_stray_notes(path, folders),
+        unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
+    )
+
+
+def _readable_scene(folder: Path, cache: Cache) -> Scene | str:
+    """The scene, or why it is left out."""
+    try:
+        scene = survey(folder, cache)
+    except DataError as error:
+        return f"{folder.name} is left out: {error}"
+    return scene if scene.layouts else f"{folder.name} is left out, as no frame is readable: {scene.faults[0]}"
+
+
+def _summary(scene: Scene, faults: dict[int, str]) -> str:
+    return f"{scene.folder.name}, {len(faults):,} of {counted(len(scene.times), 'frame')}: {faults[min(faults)]}"
+
+
+def _fields(scenes: list[Scene]) -> dict[str, Field]:
+    votes: defaultdict[str, Counter[Layout]] = defaultdict(Counter)
+    for scene in scenes:
+        frames = Counter(file.size for file in scene.files)
+        for size, layouts in scene.layouts.items():
+            for key, layout in layouts.items():
+                votes[key][layout] += frames[size]
+    return {key: _field(key, layouts) for key, layouts in votes.items()}
+
+
+def _field(key: str, layouts: Counter[Layout]) -> Field:
+    """What most frames hold, widened so that a number written now as an int and now as a float fits."""
+    ((usual, _),) = layouts.most_common(1)
+    if usual.dtype == TEXT:
+        return Field(usual.shape, TEXT, "text")
+    kind = array_kind(key, usual.shape, usual.dtype)
+    alike = [
+        other.dtype
+        for other in layouts
+        if other.shape == usual.shape and other.dtype.kind in ("buif" if kind == "numeric" else usual.dtype.kind)
+    ]
+    return Field(usual.shape, np.result_type(*alike), kind)
+
+
+def _misfits(scene: Scene, key: str, field: Field) -> dict[int, str]:
+    sizes = {size for size, layouts in scene.layouts.items() if misfit("", key, layouts.get(key), field)}
+    return {
+        step: str(misfit(file.path, key, scene.layouts[file.size].get(key), field))
+        for step, file in enumerate(scene.files if sizes else [])
+        if file.size in sizes and step not in scene.faults
+    }
+
+
+def _seconds(scenes: list[Scene], starts: np.ndarray) -> Column:
+    def load() -> Entry:
+        return Entry({}, {"values": np.concatenate([scene.times for scene in scenes]) / 1000})
+
+    return SmallColumn(Field((), np.dtype(np.float64)), starts, load)
+
+
+def _stray_notes(path: Path, folders: list[Path]) -> list[str]:
+    strays = {child for child in children(path) if child.name.startswith("scene")} - set(folders)
+    return [f"{stray.name} is not read: a scene is a folder named scene<number>." for stray in sorted(strays)]
