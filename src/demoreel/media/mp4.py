@@ -16,7 +16,7 @@ def declared_frames(file: SourceFile) -> int | None:
     Raises DataError if the file is no MP4 or is cut off.
     """
     opened = file.open()
-    if file.size < 8 or opened.read(4, 4) not in _FIRST_BOXES:
+    if file.size >= 8 and opened.read(4, 4) not in _FIRST_BOXES:
         raise DataError(f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.")
     top = dict(_boxes(opened, (0, file.size)))
     if b"moov" not in top:
@@ -26,6 +26,9 @@ def declared_frames(file: SourceFile) -> int | None:
     for kind, track in _boxes(opened, top[b"moov"]):
         handler = _find(opened, track, b"mdia", b"hdlr") if kind == b"trak" else None
         if handler and opened.read(handler[0] + 8, 4) == b"vide":
+            settings = _find(opened, track, b"mdia", b"minf", b"stbl", b"stsd")
+            if settings and int.from_bytes(opened.read(settings[0] + 4, 4), "big") > 1:
+                raise DataError(f"{file.path} changes its codec settings midway. Encode it again with FFmpeg.")
             sizes = _find(opened, track, b"mdia", b"minf", b"stbl", b"stsz")
             return int.from_bytes(opened.read(sizes[0] + 8, 4), "big") if sizes else None
     raise DataError(f"{file.path} has no video track.")

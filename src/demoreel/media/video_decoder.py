@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from functools import cache
 from typing import Any
 
 import av
@@ -14,22 +14,41 @@ from demoreel.errors import DataError
 from demoreel.media.video_index import Stream, VideoIndex
 
 _DECODERS_PER_THREAD = 8
+_BT709, _BT601 = 1, 6
+_FULL_RANGE = 2
+_OPTIONS = {
+    # Assume as much reordering as the level allows. By default, FFmpeg drops frames until it has learnt how much.
+    "h264": {"strict": "strict"},
+    "libdav1d": {"max_frame_delay": "1"},
+}
 _per_thread = threading.local()
 
 
 def decode_frames(video: VideoIndex, frames: Sequence[int]) -> Iterator[np.ndarray]:
-    """The RGB pixels of `frames`, which must ascend. Frames that share a key frame are decoded in one pass."""
+    """The RGB pixels of `frames`. While they ascend, those that share a key frame are decoded in one pass."""
     idle: dict[Stream, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
     try:
         # Taken out while in use: one that fails is never put back, and two readers never share one.
         decoder = idle.pop(video.stream, None) or _Decoder(video.stream)
-        for entry, group in groupby(frames, video.frame_entries.item):
-            yield from decoder.decode_from(video, entry, list(group))
+        for group in _passes(video, frames):
+            yield from decoder.decode(video, group)
     except av.FFmpegError as error:
         raise DataError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
     idle[video.stream] = decoder
     if len(idle) > _DECODERS_PER_THREAD:
         del idle[next(iter(idle))]
+
+
+def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
+    entry_of = video.frame_entries.item
+    group: list[int] = []
+    for frame in frames:
+        if group and (frame < group[-1] or entry_of(frame) != entry_of(group[-1])):
+            yield group
+            group = []
+        group.append(frame)
+    if group:
+        yield group
 
 
 class _Decoder:
@@ -40,23 +59,23 @@ class _Decoder:
         self._context.height, self._context.width = stream.height, stream.width
         self._context.colorspace, self._context.color_range = stream.colorspace, stream.color_range
         # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
-        self._context.options = {"err_detect": "explode", "max_frame_delay": "1"}
-        self._converter: Any = VideoReformatter()
-        self._one_thread = _one_thread_option()
+        self._context.options = {"err_detect": "explode", **_OPTIONS.get(stream.codec, {})}
+        self._converters: dict[tuple[int, int], Any] = {}
 
-    def decode_from(self, video: VideoIndex, entry: int, frames: list[int]) -> Iterator[np.ndarray]:
-        packets = video.frame_packets[frames].tolist()
+    def decode(self, video: VideoIndex, frames: list[int]) -> Iterator[np.ndarray]:
+        """`frames` ascend, and share their entry."""
+        packets = [video.frame_packets.item(frame) for frame in frames]
         done = 0
-        for picture in self._pictures(video, entry, max(packets)):
-            if done < len(frames) and picture.pts == packets[done]:
+        for picture in self._pictures(video, video.frame_entries.item(frames[0]), max(packets)):
+            if picture.pts == packets[done]:
                 if picture.is_corrupt:
                     break
-                pixels = self._converter.reformat(picture, format="rgb24", **self._one_thread).to_ndarray()
-                while done < len(frames) and picture.pts == packets[done]:
-                    done += 1
+                pixels = self._to_rgb(picture)
+                while picture.pts == packets[done]:
                     yield pixels
-                if done == len(frames):
-                    return
+                    done += 1
+                    if done == len(frames):
+                        return
         raise DataError(f"{video.file.path}: frame {frames[done]:,} does not decode. The video is corrupt.")
 
     def _pictures(self, video: VideoIndex, first: int, last: int) -> Iterator[Any]:
@@ -71,7 +90,23 @@ class _Decoder:
             yield from self._context.decode(packet)
         yield from self._context.decode(None)  # what it holds back for reordering
 
+    def _to_rgb(self, picture: Any) -> np.ndarray:
+        """Older PyAV follows colour tags only if source and target differ, and then keeps them for later frames."""
+        colorspace, color_range = tags = picture.colorspace, picture.color_range
+        if tags not in self._converters:
+            self._converters[tags] = VideoReformatter()
+        converted = self._converters[tags].reformat(
+            picture,
+            format="rgb24",
+            dst_colorspace=_BT601 if colorspace == _BT709 else _BT709,
+            src_color_range=color_range,
+            dst_color_range=_FULL_RANGE,
+            **_one_thread_option(),
+        )
+        return converted.to_ndarray()
 
+
+@cache
 def _one_thread_option() -> dict[str, int]:
     """Newer PyAV converts colour on a thread per core unless told not to. Older PyAV has no such option."""
     with suppress(TypeError):

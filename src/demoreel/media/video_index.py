@@ -14,6 +14,8 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile
 
+_H264_PLAIN_SLICES = (1, 2)
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -96,12 +98,13 @@ def _scan(file: SourceFile) -> Draft:
             "colorspace": int(context.colorspace),
             "color_range": int(context.color_range),
         }
-        packets = []
+        packets: list[tuple[int, ...]] = []
         for packet in container.demux(stream):
             if packet.is_corrupt:  # the file ends inside it
                 break
             if packet.size and packet.pts is not None:
-                packets.append((packet.pos, packet.size, packet.pts, packet.is_keyframe, packet.is_discard))
+                is_entry = packet.is_keyframe and (not packets or _stands_alone(packet, context))
+                packets.append((packet.pos, packet.size, packet.pts, is_entry, packet.is_discard))
         time_base = float(stream.time_base)
     offsets, sizes, pts, is_key, is_hidden = np.array(packets, np.int64).reshape(-1, 5).T
     shown = np.flatnonzero(is_hidden == 0)  # an edit list hides packets that are only there to be decoded from
@@ -120,3 +123,15 @@ def _scan(file: SourceFile) -> Draft:
         "frame_entries": entries.astype(np.int32),
     }
     return Draft(meta, arrays)
+
+
+def _stands_alone(packet: Any, context: Any) -> bool:
+    """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
+    if context.name != "h264" or len(context.extradata or b"") < 5:
+        return True
+    data, at, width = memoryview(packet), 0, (context.extradata[4] & 3) + 1
+    while at + width < len(data):  # each unit is its length, then its type
+        if data[at + width] & 31 in _H264_PLAIN_SLICES:
+            return False
+        at += width + int.from_bytes(data[at : at + width], "big")
+    return True
