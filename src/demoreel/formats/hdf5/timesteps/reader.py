@@ -1,0 +1,142 @@
+"""Recognize files that have a group for every step, and join them into one dataset."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.small_columns import SmallColumn, episode_text
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, counted, listing
+from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
+from demoreel.formats.hdf5.timesteps.columns import column_for
+from demoreel.formats.hdf5.timesteps.forms import Form, field_for
+from demoreel.formats.hdf5.timesteps.layout import STEP, episode_paths, members
+from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode, Recording
+from demoreel.storage import limits
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.files import SourceFile
+from demoreel.storage.threads import map_files
+
+VARIANT = "RoboMME (a group per step)"
+STEP_NUMBER = "timestep_number"
+_EPISODES_TRIED = 64
+_NAMES_SHOWN = 4
+
+
+def holds_timesteps(file: SourceFile) -> bool:
+    """Whether one of the first episodes has a `timestep_N`. The answer is cached, which spares loading h5py."""
+
+    def look() -> Draft:
+        with opened(file) as handle:
+            for path in episode_paths(handle.id)[:_EPISODES_TRIED]:
+                with suppress(*H5PY_ERRORS):
+                    if any(map(STEP.fullmatch, members(handle.id, path))):
+                        return Draft({"holds": True})
+        return Draft({"holds": False})
+
+    return Cache(Path(file.path)).load("holds timesteps", file, look).meta["holds"]
+
+
+def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
+    if options.episodes is not None or options.length_from is not None:
+        raise ValueError(f"{root} has a group for every step, which leaves no use for episodes=... or length_from=...")
+    cache = Cache(root)
+    recordings, missing = _surveyed(files, cache)
+    episodes = [(recording, episode) for recording in recordings for episode in recording.episodes]
+    ids = [_prefix(root, files, recording.file) + episode.path for recording, episode in episodes]
+    lengths = np.array([episode.steps for _, episode in episodes], np.int64)
+    starts = starts_of(lengths)
+    numbers = np.concatenate([np.empty(0, np.int64), *(recording.numbers for recording in recordings)])
+    fields, unread = _fields(root, recordings)
+    columns: dict[str, Column] = {
+        key: column_for(key, field, starts, recordings, cache) for key, field in fields.items()
+    }
+    if STEP_NUMBER in columns:
+        columns[f"stored/{STEP_NUMBER}"] = columns.pop(STEP_NUMBER)
+    columns[STEP_NUMBER] = SmallColumn(Field((), numbers.dtype), starts, lambda: Entry({}, {"values": numbers}))
+    if TASK in fields and (fields[TASK].kind, fields[TASK].shape) != ("text", ()):
+        columns[f"stored/{TASK}"] = columns.pop(TASK)
+    columns.setdefault(TASK, episode_text([episode.task for _, episode in episodes], starts))
+    return Source(
+        format="hdf5",
+        path=root,
+        ids=ids,
+        lengths=lengths,
+        columns=columns,
+        meta=lambda number: _meta(*episodes[number]),
+        variant=VARIANT,
+        missing=missing,
+        notes=_duplicate_notes(ids, [episode for _, episode in episodes]) + _gap_notes(ids, starts, numbers),
+        unread=unread,
+    )
+
+
+def _surveyed(files: list[SourceFile], cache: Cache) -> tuple[list[Recording], list[str]]:
+    def attempt(file: SourceFile) -> Recording | DataError:
+        try:
+            return Recording.of(file, cache)
+        except DataError as error:
+            if len(files) == 1:
+                raise
+            return error
+
+    recordings, missing = [], []
+    for found in map_files(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
+        if isinstance(found, DataError):
+            missing.append(str(found))
+        elif found.episodes:
+            recordings.append(found)
+            missing += found.missing
+        else:
+            missing += found.missing or [f"{found.file.path} has no episode_N/timestep_M groups, unlike the others."]
+    return recordings, missing
+
+
+def _prefix(root: Path, files: list[SourceFile], file: SourceFile) -> str:
+    return f"{Path(file.path).relative_to(root).with_suffix('').as_posix()}/" if len(files) > 1 else ""
+
+
+def _fields(root: Path, recordings: Sequence[Recording]) -> tuple[dict[str, Field], dict[str, str]]:
+    forms: dict[str, Counter[Form]] = {}
+    for recording in recordings:
+        for key, found in recording.forms.items():
+            forms.setdefault(key, Counter()).update(found)
+    fields, unread = {}, {}
+    for key in sorted(forms):
+        if forms[key]:
+            field = fields[key] = field_for(key, forms[key])
+            limits.require_step_size(f"{root}: {key!r}", field.shape, field.dtype.itemsize)
+        else:
+            unread[key] = "no step holds it as text or as an array of numbers"
+    return fields, unread
+
+
+def _meta(recording: Recording, episode: RecordedEpisode) -> dict[str, Any]:
+    from demoreel.formats.hdf5.timesteps.episode_meta import episode_meta
+
+    return episode_meta(recording.file, episode)
+
+
+def _duplicate_notes(ids: list[str], episodes: list[RecordedEpisode]) -> list[str]:
+    paths = [f"{id_}/{name}" for id_, episode in zip(ids, episodes, strict=True) for name in episode.duplicates]
+    if not paths:
+        return []
+    return [f"Not read as steps: {counted(len(paths), 'duplicate group')} ({listing(paths, _NAMES_SHOWN)})."]
+
+
+def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[str]:
+    rows = np.setdiff1d(np.flatnonzero(np.diff(numbers) != 1) + 1, starts, assume_unique=True)
+    places = [
+        f"{ids[episode]} from {numbers[row - 1]} to {numbers[row]}"
+        for row, episode in zip(rows.tolist(), (starts.searchsorted(rows) - 1).tolist(), strict=True)
+    ]
+    if not places:
+        return []
+    return [f"Step numbers jump ({listing(places, _NAMES_SHOWN)}). The steps on either side are read as neighbours."]

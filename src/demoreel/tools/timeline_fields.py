@@ -1,0 +1,141 @@
+"""Choose what a timeline watches."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import Field
+from demoreel.dataset.small_columns import is_small
+from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
+
+_ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
+_ELEMENT = re.compile(r"(.+)\[(.+)\]", re.DOTALL)
+_EPISODES_TRIED = 20
+_MOST_STATES = 8
+
+
+class Track(NamedTuple):
+    """One watched value over an episode. `values` means nothing where `absent` is true."""
+
+    values: np.ndarray
+    absent: np.ndarray
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A field, or one element of it. Where a step lacks the first of `keys`, the next is read."""
+
+    label: str
+    keys: tuple[str, ...]
+    element: int | None = None
+
+    def track(self, episode: Episode) -> Track:
+        values, absent = _read(episode, self.keys[0])
+        for key in self.keys[1:]:
+            other = _read(episode, key)
+            values = values.astype(np.result_type(values, other.values))
+            values[absent] = other.values[absent]
+            absent = absent & other.absent
+        return Track(values if self.element is None else values[:, self.element], absent)
+
+
+def _read(episode: Episode, key: str) -> Track:
+    """Absent rows are never read: a flag or a text has no NaN, so reading it would raise."""
+    column, steps = episode._source.column(key), np.arange(len(episode))
+    absent = column.absent(column.starts[episode._number] + steps)
+    if absent is None:
+        return Track(episode[key][: len(episode)], np.zeros(len(episode), bool))
+    values = np.zeros((len(episode), *column.field.shape), column.field.dtype)
+    values[~absent] = episode[key][steps[~absent]]
+    return Track(values, absent)
+
+
+def asked_for(data: Dataset, text: str) -> Watch:
+    """From a key, the last part of one, or `key[element]` with the element's position or name."""
+    match = None if text in data.fields else _ELEMENT.fullmatch(text)
+    key = match[1] if match else text
+    if len(longer := [other for other in data.fields if other.endswith(f"/{key}")]) == 1 and key not in data.fields:
+        key = longer[0]
+    field = data.fields[key]
+    if field._is_picture:
+        raise ValueError(f"{key!r} holds frames, which a timeline cannot show. Choose a field of numbers or text.")
+    if not match:
+        return Watch(key, (key,))
+    return Watch(f"{key}[{match[2]}]", (key,), _element(key, field, match[2]))
+
+
+def _element(key: str, field: Field, text: str) -> int:
+    if field.names and text in field.names:
+        return field.names.index(text)
+    if not re.fullmatch(r"-?[0-9]+", text):
+        raise unknown_name("element name", text, field.names or (), repr(key))
+    if not (field.shape and -field.shape[0] <= int(text) < field.shape[0]):
+        raise IndexError(f"{key!r} has no element {text}: one step of it has the shape {field.shape}.")
+    return int(text)
+
+
+def by_default(data: Dataset) -> list[Watch]:
+    """RoboMME's four fields if any is there, and otherwise the discrete ones."""
+    if watches := [watch for key in _ROBOMME if (watch := _in_either_place(data, key))]:
+        return watches
+    episodes = [data[position] for position in range(0, len(data), -(-len(data) // _EPISODES_TRIED))]
+    candidates = [watch for key, field in data.fields.items() for watch in _candidates(key, field)]
+    if watches := [watch for watch in candidates if _is_discrete(watch, episodes)]:
+        return watches
+    small = [repr(key) for key, field in data.fields.items() if is_small(field)]
+    raise UnknownNameError(
+        f"{data.path} has no flag, text or gripper state to watch. Choose with --field from {listing(small, 30)}."
+    )
+
+
+def _in_either_place(data: Dataset, key: str) -> Watch | None:
+    """Some recordings keep these directly under the timestep, throughout or in some of their steps."""
+    keys = [place for place in (key, key.rpartition("/")[2]) if place in data.fields]
+    forms = {(data.fields[place].shape, data.fields[place].kind) for place in keys}
+    if len(forms) > 1:
+        raise DataError(f"{data.path} stores {keys[0]!r} and {keys[1]!r} in different forms. Choose one with --field.")
+    return Watch(keys[0], tuple(keys)) if keys else None
+
+
+def _candidates(key: str, field: Field) -> list[Watch]:
+    if not is_small(field):
+        return []
+    if field.dtype.kind in "bO" or field.shape in ((), (1,)) or "grip" in key.lower():
+        return [Watch(key, (key,))]
+    if len(field.shape) != 1 or not field.shape[0]:
+        return []
+    grippers = [(name, position) for position, name in enumerate(field.names or ()) if "grip" in name.lower()]
+    if not grippers and "action" in key.lower():  # by custom, the gripper comes last
+        grippers = [(str(field.shape[0] - 1), field.shape[0] - 1)]
+    return [Watch(f"{key}[{name}]", (key,), position) for name, position in grippers]
+
+
+def _is_discrete(watch: Watch, episodes: list[Episode]) -> bool:
+    """Flags always are. Text must mostly stay as it is. Numbers must also have few states, and move between them."""
+    try:
+        tracks = [values[~absent] for values, absent in map(watch.track, episodes)]
+    except DataError:  # partly there, which opening it has warned of; asking for the field says why
+        return False
+    kind, steps = tracks[0].dtype.kind, sum(map(len, tracks))
+    if kind == "b" or not steps:
+        return kind == "b"
+    changes = sum(int(changed(values[1:], values[:-1]).sum()) for values in tracks)
+    is_steady = changes <= steps / 2
+    if kind == "O":
+        return is_steady and any(text for values in tracks for text in values.flat)
+    return is_steady and changes > 0 and len(np.unique(np.concatenate(tracks), axis=0)) <= _MOST_STATES
+
+
+def changed(values: np.ndarray, before: np.ndarray, tolerance: float = 0) -> np.ndarray:
+    """Which rows differ in any element. NaN equals NaN, and `tolerance` applies to numbers alone."""
+    differs = values != before
+    if values.dtype.kind in "fc":
+        differs &= ~(np.isnan(values) & np.isnan(before))
+    if tolerance and values.dtype.kind in "iufc":
+        with np.errstate(invalid="ignore", over="ignore"):
+            differs &= ~(np.abs(np.subtract(values, before, dtype=np.result_type(values, np.float64))) <= tolerance)
+    return differs.any(axis=tuple(range(1, differs.ndim)))
