@@ -1,8 +1,7 @@
 """Decode JPEG, PNG and other still images to height x width x channels."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -11,11 +10,12 @@ from demoreel.errors import DataError
 from demoreel.storage import limits
 
 _JPEG = b"\xff\xd8\xff"
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 _PNG = b"\x89PNG\r\n\x1a\n"
 MAGIC_BYTES = len(_PNG)
 _PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
-_DEEP_PNG_FORMATS = {2: "rgb48le", 6: "rgba64le"}  # by PNG colour type
+_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type; type 3 has a palette
 
 
 def looks_encoded(head: bytes) -> bool:
@@ -36,18 +36,14 @@ def decode_image(
     stay as stored. `fast_dct` selects the JPEG transform that TensorFlow uses, in place of Pillow's and OpenCV's.
     """
     require_frame(data, where)
-    with _naming_decoder_errors(where):
+    try:
         if data.startswith(_JPEG) and channels in (None, 1, 3):
             return _decode_jpeg(data, where, channels, fast_dct)
-        if data.startswith(_PNG) and data[24] == 16 and data[25] in _DEEP_PNG_FORMATS:
-            return _decode_deep_png(data, where)
+        if data.startswith(_PNG) and (stored := _PNG_CHANNELS.get(data[25])):
+            bits = data[24]
+            if bits == 16 or (bits == 8 and channels in (None, stored)):
+                return _decode_png(data, where, stored, bits)
         return _decode_with_pillow(data, where, channels)
-
-
-@contextmanager
-def _naming_decoder_errors(where: object) -> Iterator[None]:
-    try:
-        yield
     except (DataError, MemoryError):
         raise
     except Exception as error:  # decoders raise a dozen unrelated types on bad bytes
@@ -70,32 +66,36 @@ def _decode_jpeg(data: bytes | bytearray, where: object, channels: int | None, f
             sign in str(error) for sign in ("extraneous bytes", "subsampling")
         ):
             raise
-    if data.rfind(b"\xff\xd9") < 0:
-        raise ValueError("it has no end marker")
     return _decode_with_pillow(data, where, channels)
 
 
-def _decode_deep_png(data: bytes | bytearray, where: object) -> np.ndarray:
-    """Pillow would drop the low byte of 16-bit colour."""
+def _decode_png(data: bytes | bytearray, where: object, channels: int, bits: int) -> np.ndarray:
+    """FFmpeg is faster than Pillow, verifies the checksums, and keeps the low byte of 16-bit colour."""
     import av
 
     _require_size(where, int.from_bytes(data[20:24], "big"), int.from_bytes(data[16:20], "big"))
-    decoder = av.CodecContext.create("png", "r")
-    decoder.thread_count = 1
-    (frame,) = decoder.decode(av.Packet(bytes(data)))  # type: ignore[attr-defined]
-    return frame.to_ndarray(format=_DEEP_PNG_FORMATS[data[25]])
+    if data.rfind(b"IEND") < 0:
+        raise ValueError("it has no end marker")
+    decoder: Any = av.CodecContext.create("png", "r")
+    decoder.thread_count, decoder.options = 1, {"err_detect": "crccheck+explode"}
+    (frame,) = decoder.decode(av.Packet(bytes(data)))
+    decoded, item = len(frame.format.components), bits // 8  # a colour marked as transparent adds a channel
+    strides = (frame.planes[0].line_size, decoded * item, item)
+    pixels = np.ndarray((frame.height, frame.width, channels), f">u{item}", frame.planes[0], strides=strides)
+    return np.ascontiguousarray(pixels, f"u{item}")
 
 
 def _decode_with_pillow(data: bytes | bytearray, where: object, channels: int | None) -> np.ndarray:
     from PIL import Image
 
+    # Pillow would decode the padding after a cut as pixels.
+    if data.startswith(_JPEG) and data.rfind(_JPEG_END) <= data.rfind(_JPEG_SCAN):
+        raise ValueError("it has no end marker")
     image: Image.Image = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
     _require_size(where, image.height, image.width)
-    deep = image.mode.startswith(("I", "F"))
-    if not deep:
-        mode = _PILLOW_MODES.get(channels or 0, image.mode if image.mode in _PILLOW_MODES.values() else "RGB")
+    if not image.mode.startswith(("I", "F")):  # 8 bits or fewer
+        stored = image.mode if image.mode in _PILLOW_MODES.values() else "L" if image.mode == "1" else "RGB"
+        mode = _PILLOW_MODES.get(channels or 0, stored)
         image = image if mode == image.mode else image.convert(mode)
     pixels = np.asarray(image)
-    if deep:  # older Pillow widens a 16-bit PNG to 32 bits
-        pixels = pixels.astype(np.uint16 if data.startswith(_PNG) else pixels.dtype.newbyteorder("="), copy=False)
-    return pixels.reshape(image.height, image.width, -1)
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False).reshape(image.height, image.width, -1)

@@ -37,7 +37,8 @@ class ShardIndex:
 
     @classmethod
     def of(cls, file: SourceFile, entry: Entry) -> "ShardIndex":
-        return cls(file, **entry.arrays, **entry.meta)
+        parts: dict[str, Any] = {**entry.arrays, **entry.meta}
+        return cls(file, **parts)
 
 
 def build_index(file: SourceFile, features: list[Feature]) -> Draft:
@@ -94,7 +95,7 @@ class _Builder:
 
     def draft(self, meta: dict[str, Any]) -> Draft:
         row_ends = np.array([np.concatenate(ends) for ends in self._row_ends.values()], np.uint32)
-        arrays = {
+        arrays: dict[str, np.ndarray] = {
             "episodes": np.array(self._episodes, np.int64).reshape(-1, 5),
             "lists": np.array(self._lists, np.uint32).reshape(-1, len(self._features), 2),
             "row_ends": row_ends.reshape(len(self._row_ends), self._rows),

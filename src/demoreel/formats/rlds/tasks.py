@@ -38,7 +38,7 @@ def task_column(
         if feature.dtype == TEXT and feature.shape == ():
             return _from_metadata(episodes, feature, small)
     for feature in in_steps:
-        if feature.name == "observation/instruction" and (feature.dtype, feature.shape) == (np.int32, (512,)):
+        if feature.name == "observation/instruction" and feature.dtype == np.int32 and feature.shape == (512,):
             return _from_byte_values(episodes, feature, columns[feature.name], small)
     return None
 
