@@ -1,0 +1,43 @@
+"""What `pack` and `embed` share: their flags, and the summary of what they wrote."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from demoreel.cli.output import byte_size, show, show_json, show_table
+from demoreel.errors import counted
+
+OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.", show_default=False)]
+FieldsFlag = Annotated[
+    list[str] | None,
+    typer.Option("--field", metavar="KEY", help="Keep only this field, the task and timestamps. May be repeated."),
+]
+
+
+def show_pack(folder: Path, as_json: bool) -> None:
+    from demoreel.formats.pack.manifest import read_manifest
+
+    manifest = read_manifest(folder)
+    episodes, steps, size = len(manifest.ids), sum(manifest.lengths), sum(shard.bytes for shard in manifest.shards())
+    fields = {
+        key: {
+            "shape": list(stored.field.shape),
+            "encoding": stored.encoding,
+            "bytes": sum(shard.bytes for shard in stored.shards),
+            "psnr": stored.psnr,
+            "encoder": stored.encoder,
+        }
+        for key, stored in manifest.fields.items()
+    }
+    if as_json:
+        show_json({"path": folder, "episodes": episodes, "steps": steps, "bytes": size, "fields": fields})
+        return
+    show(f"{folder}: {counted(episodes, 'episode')}, {counted(steps, 'step')}, {byte_size(size)}")
+    rows = [
+        [key, "x".join(map(str, stored.field.shape)), manifest.how_stored(key)]
+        for key, stored in manifest.fields.items()
+        if stored.field._is_picture or stored.encoder
+    ]
+    if rows:
+        show_table(None, rows, indent=2)

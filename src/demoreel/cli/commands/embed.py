@@ -1,0 +1,28 @@
+"""`demoreel embed`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
+
+
+def embed(
+    src: DatasetArgument,
+    out: OutArgument,
+    encoder: Annotated[str, typer.Option(metavar="NAME", help="A pretrained timm model.")] = "resnet18",
+    size: Annotated[str | None, typer.Option(metavar="HxW", help="Its input size, in place of its own.")] = None,
+    fields: FieldsFlag = None,
+    batch_size: Annotated[int, typer.Option(metavar="N", help="The most frames encoded at once.")] = 64,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cpu. By default, a GPU if any.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a pack with a frozen encoder's features in place of frames.
+
+    If it is stopped, the same command continues. It needs: pip install 'demoreel[embed]'
+    """
+    from demoreel.tools.embed import embedding
+
+    options: dict[str, Any] = {"size": parse_size(size), "fields": fields or None, "batch_size": batch_size}
+    show_pack(embedding.embed(src.open(), out, encoder, device=device, **options), as_json)

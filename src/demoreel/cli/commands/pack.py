@@ -1,0 +1,27 @@
+"""`demoreel pack`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
+
+
+def pack(
+    src: DatasetArgument,
+    out: OutArgument,
+    size: Annotated[str | None, typer.Option(metavar="HxW", help="Resize every frame, as in 224x224.")] = None,
+    frames: Annotated[str, typer.Option(metavar="raw|jpeg", help="raw is exact and fastest; jpeg is smaller.")] = "raw",
+    quality: Annotated[int, typer.Option(metavar="1-100", help="Of JPEG frames.")] = 95,
+    fields: FieldsFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a dataset in the fastest form for training.
+
+    If it is stopped, the same command continues. A pack at OUT that was made otherwise is replaced; nothing else is.
+    """
+    from demoreel.tools.pack import packing
+
+    options: dict[str, Any] = {"size": parse_size(size), "frames": frames, "quality": quality, "fields": fields or None}
+    show_pack(packing.pack(src.open(), out, **options), as_json)

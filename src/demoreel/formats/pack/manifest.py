@@ -1,0 +1,214 @@
+"""The manifest: what a pack holds, and where each row lies in its shards."""
+
+import json
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from dataclasses import field as attribute
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+from demoreel.dataset.column import Gap
+from demoreel.dataset.field import TEXT, Field, Kind
+from demoreel.errors import DataError
+from demoreel.formats.pack import MANIFEST, UNFINISHED
+from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
+from demoreel.storage import limits
+from demoreel.storage.json_files import expecting_layout, read_json
+
+VERSION = 1
+Encoding = Literal["raw", "jpeg", "text", "json"]
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+
+
+class NewerPackError(DataError):
+    """The pack's format is from after this release."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows that form one record batch, and the file offsets of its buffers."""
+
+    first_row: int
+    rows: int
+    values_at: int
+    offsets_at: int | None  # for rows that differ in size
+
+
+class Hole(NamedTuple):
+    """Rows outside any gap that the source could not give, and its reason for the first of them."""
+
+    start: int
+    stop: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    bytes: int
+    sha256: str
+    blocks: list[Block]
+    words: Block | None = None  # the dictionary of a text field
+    absent: list[tuple[int, int]] = attribute(default_factory=list)
+    holes: list[Hole] = attribute(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name == "blocks"}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Shard":
+        if not _PLAIN_NAME.fullmatch(stored["file"]):
+            raise ValueError(f"{stored['file']!r} is not a shard's name")
+        return cls(
+            stored["file"],
+            _count(stored["bytes"]),
+            stored["sha256"],
+            [_block(*block) for block in stored["blocks"]],
+            _block(*stored["words"]) if "words" in stored else None,
+            [(_count(start), _count(stop)) for start, stop in stored.get("absent", [])],
+            [Hole(_count(start), _count(stop), str(reason)) for start, stop, reason in stored.get("holes", [])],
+        )
+
+
+@dataclass(frozen=True)
+class StoredField:
+    field: Field
+    encoding: Encoding
+    shards: list[Shard]
+    rows: list[int] | None = None  # of each episode, where they differ from the episodes' lengths
+    gaps: dict[int, Gap] = attribute(default_factory=dict)
+    psnr: float | None = None  # of a JPEG field against its source, in dB
+    encoder: dict[str, Any] | None = None  # what turned frames into these features
+
+    def to_json(self) -> dict[str, Any]:
+        optional = {
+            "names": self.field.names,
+            "rows": self.rows,
+            "gaps": [[episode, *gap] for episode, gap in self.gaps.items()] or None,
+            "psnr": self.psnr,
+            "encoder": self.encoder,
+        }
+        return {
+            "kind": self.field.kind,
+            "dtype": None if self.field.kind == "text" else dtype_to_json(self.field.dtype),
+            "shape": self.field.shape,
+            "encoding": self.encoding,
+            **{name: value for name, value in optional.items() if value is not None},
+            "shards": [shard.to_json() for shard in self.shards],
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "StoredField":
+        kind, encoding, names = stored["kind"], stored["encoding"], stored.get("names")
+        if kind not in get_args(Kind) or encoding not in get_args(Encoding):
+            raise ValueError(f"the kind {kind!r} in the encoding {encoding!r}")
+        dtype = TEXT if kind == "text" else dtype_from_json(stored["dtype"])
+        return cls(
+            Field(tuple(map(_count, stored["shape"])), dtype, kind, None if names is None else tuple(names)),
+            encoding,
+            [Shard.from_json(shard) for shard in stored["shards"]],
+            [_count(rows) for rows in stored["rows"]] if "rows" in stored else None,
+            {_count(episode): Gap(_count(step), str(reason)) for episode, step, reason in stored.get("gaps", [])},
+            stored.get("psnr"),
+            stored.get("encoder"),
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    written_by: str
+    key: str  # equal for two packs made from the same source in the same way
+    source: dict[str, Any]
+    settings: dict[str, Any]
+    fps: float | None
+    time_key: str | None
+    missing: list[str]
+    notes: list[str]
+    unread: dict[str, str]
+    splits: dict[str, list[int]]
+    ids: list[str]
+    lengths: list[int]
+    meta: StoredField
+    fields: dict[str, StoredField]
+
+    def shards(self) -> Iterator[Shard]:
+        for stored in (self.meta, *self.fields.values()):
+            yield from stored.shards
+
+    def how_stored(self, key: str) -> str:
+        stored = self.fields[key]
+        if stored.encoder is not None:
+            return f"features from {stored.encoder.get('name')}"
+        if stored.encoding == "jpeg":
+            measured = "" if stored.psnr is None else f", PSNR {stored.psnr} dB"
+            return f"JPEG of quality {self.settings.get('quality')}{measured}"
+        return stored.encoding
+
+    def to_bytes(self) -> bytes:
+        """An entry on each line: readable, without a line for every number."""
+        fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
+        entries = {"format": "demoreel-pack", "version": VERSION, **vars(self), "meta": self.meta.to_json()}
+        lines = [f' "{name}": {json.dumps(value)},\n' for name, value in entries.items() if name != "fields"]
+        return f'{{\n{"".join(lines)} "fields": {{\n{fields}\n }}\n}}\n'.encode()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists() and (folder / UNFINISHED).exists():
+        raise DataError(
+            f"{folder} is an unfinished pack: it is still being written, or the writing was stopped. "
+            "Run the same pack or embed call again, and it continues."
+        )
+    stored = read_json(path)
+    with expecting_layout(path):
+        if (version := _count(stored["version"])) > VERSION:
+            raise NewerPackError(
+                f"{folder} is a pack of format version {version}, and this demoreel reads up to version {VERSION}. "
+                "Upgrade it: pip install --upgrade demoreel"
+            )
+        manifest = _parse(stored)
+        _check_episodes(manifest, path)
+    return manifest
+
+
+def _parse(stored: dict[str, Any]) -> Manifest:
+    return Manifest(
+        stored["written_by"],
+        stored["key"],
+        dict(stored["source"]),
+        dict(stored["settings"]),
+        None if stored["fps"] is None else float(stored["fps"]),
+        stored["time_key"],
+        list(map(str, stored["missing"])),
+        list(map(str, stored["notes"])),
+        dict(stored["unread"]),
+        {name: list(map(_count, members)) for name, members in stored["splits"].items()},
+        list(map(str, stored["ids"])),
+        list(map(_count, stored["lengths"])),
+        StoredField.from_json(stored["meta"]),
+        {key: StoredField.from_json(one) for key, one in stored["fields"].items()},
+    )
+
+
+def _check_episodes(manifest: Manifest, path: Path) -> None:
+    fields, episodes = manifest.fields.values(), len(manifest.ids)
+    for counts in (manifest.lengths, *(stored.rows for stored in fields if stored.rows is not None)):
+        if len(counts) != episodes:
+            raise ValueError(f"{len(counts):,} lengths for {episodes:,} episodes")
+        limits.require_within(path, "steps in an episode", max(counts, default=0), limits.MAX_EPISODE_STEPS)
+    for numbers in (*manifest.splits.values(), *(stored.gaps for stored in fields)):
+        if (last := max(numbers, default=-1)) >= episodes:
+            raise ValueError(f"there is no episode {last:,}")
+    if manifest.time_key not in (None, *manifest.fields):
+        raise ValueError(f"the time key {manifest.time_key!r} is not a field")
+
+
+def _block(first_row: int, rows: int, values_at: int, offsets_at: int | None) -> Block:
+    return Block(_count(first_row), _count(rows), _count(values_at), None if offsets_at is None else _count(offsets_at))
+
+
+def _count(value: int) -> int:
+    if not 0 <= operator.index(value) < 2**62:
+        raise ValueError(f"{value} where a count belongs")
+    return value

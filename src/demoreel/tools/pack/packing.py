@@ -1,0 +1,59 @@
+"""`demoreel.pack`."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Literal
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.formats.pack.jpeg import fits_jpeg
+from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
+from demoreel.tools.pack.shards import Treatment
+from demoreel.tools.writing.origin import Origin
+from demoreel.tools.writing.progress import Report
+
+
+def pack(
+    data: Dataset | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    size: tuple[int, int] | None = None,
+    frames: Literal["raw", "jpeg"] = "raw",
+    quality: int = 95,
+    fields: Iterable[str] | None = None,
+    *,
+    progress: bool = True,
+) -> Path:
+    """Write a dataset in the fastest form for training, and return the path for `open`.
+
+    A second call is free, a stopped one continues, and many ranks may call it at once. A pack at `out` that was made
+    from other data or with other options is replaced. Nothing else ever is.
+
+    Args:
+        data: A dataset, a selection of one, or a path.
+        out: The folder to write.
+        size: The (height, width) of every frame. With none, each keeps its own.
+        frames: "raw" is exactly what `Window(size=size)` gives. "jpeg" is smaller and slower, and changes pixels
+            slightly; depth and labels stay exact.
+        quality: Of JPEG frames, from 1 to 100.
+        fields: Keep only these, besides the task and the timestamps.
+        progress: Tell on stderr how much disk it needs and how far it is.
+    """
+    if frames not in ("raw", "jpeg"):
+        raise ValueError(f"frames must be 'raw' or 'jpeg', not {frames!r}.")
+    if not (isinstance(quality, Integral) and 1 <= quality <= 100):
+        raise ValueError(f"quality must be a whole number from 1 to 100, not {quality!r}.")
+    size, origin = checked_size(size), Origin(data)
+    settings = {
+        "size": size,
+        "frames": str(frames),
+        "quality": int(quality) if frames == "jpeg" else None,
+        "fields": chosen_fields(origin.given, fields),
+    }
+
+    def treat(lossless: Treatment) -> Treatment:
+        is_jpeg = frames == "jpeg" and fits_jpeg(lossless.stored)
+        return replace(lossless, encoding="jpeg", quality=int(quality)) if is_jpeg else lossless
+
+    return PackJob(origin, settings, treat).write(out, Report("Packing", quiet=not progress))

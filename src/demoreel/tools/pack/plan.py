@@ -1,0 +1,125 @@
+"""Decide a pack's shards before any is written, and put its manifest together afterwards."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from demoreel import __version__
+from demoreel.dataset.column import Gap, starts_of
+from demoreel.dataset.field import TEXT_FIELD
+from demoreel.formats.pack import SHARDS, jpeg
+from demoreel.formats.pack.manifest import Manifest, Shard, StoredField
+from demoreel.storage.cache import digest
+from demoreel.tools.pack.rows import cut, read_span
+from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
+from demoreel.tools.writing.job import Part, Receipt
+from demoreel.tools.writing.origin import Origin
+
+SHARD_NAME = re.compile(r"(meta|[0-9]+-[\w.-]*)-[0-9]{5,}-[0-9a-f]{8}\.arrow")
+# Enough shards to keep many cores busy, and few enough that a reader keeps them all open. Sizes are before JPEG.
+_SHARDS_WANTED = 32
+MIN_SHARD_BYTES = 16 << 20
+_MAX_SHARD_BYTES = 2 << 30
+_META_ROWS = 10_000
+_FRAMES_SAMPLED = 8
+_FILE_OVERHEAD = 4096
+
+
+class PackPlan:
+    def __init__(self, origin: Origin, key: str, settings: dict[str, Any], treatments: Sequence[Treatment]) -> None:
+        self._origin, self._data = origin, origin.data
+        self._pack_key, self._settings = key, settings
+        encoders = [treatment.encoder.description for treatment in treatments if treatment.encoder]
+        self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
+        total = sum(self._row_work(treatment) for treatment in treatments) * int(self._data._lengths.sum())
+        self._shard_bytes = min(max(total // _SHARDS_WANTED, MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
+        self._meta = list(self._meta_shards())
+        self._fields = {one.key: self._field(number, one) for number, one in enumerate(treatments)}
+        shards: list[Part] = [*self._meta, *(shard for _, shards in self._fields.values() for shard in shards)]
+        self.parts = shards
+
+    def index(self, receipts: Mapping[str, Receipt]) -> bytes:
+        self._origin.require_unchanged()
+        data, source = self._data, self._data._source
+        fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
+        is_partial = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
+        origin = {"path": str(data.path), "format": data.format, "variant": source.variant}
+        return Manifest(
+            written_by=f"demoreel {__version__}",
+            key=self._pack_key,
+            source={**origin, "options": self._origin.options, "fingerprint": self._origin.fingerprint},
+            settings=self._settings,
+            fps=None if data.fps is None else float(data.fps),
+            time_key=source.time_key,
+            missing=source.missing if is_partial else [],
+            notes=source.notes + ([] if is_partial else [f"When it was packed: {line}" for line in source.missing]),
+            unread={
+                **source.unread,
+                **{key: "it was left out of the pack" for key in data.fields if key not in fields},
+            },
+            splits={name: np.flatnonzero(np.isin(data._episodes, one)).tolist() for name, one in source.splits.items()},
+            ids=[episode.id for episode in data],
+            lengths=data._lengths.tolist(),
+            meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
+            fields=fields,
+        ).to_bytes()
+
+    def _name(self, stem: str, number: int) -> str:
+        """With the key in it, a dataset that was opened before the pack was replaced cannot read the new shards."""
+        return f"{SHARDS}/{stem}-{number:05}-{self.key[:8]}.arrow"
+
+    def _row_work(self, treatment: Treatment) -> int:
+        return max(1, treatment.column(self._data).field._step_bytes)
+
+    def _meta_shards(self) -> Iterator[MetaShard]:
+        row_bytes = len(encoded_meta(self._data, 0)) + 8
+        for number, first in enumerate(range(0, len(self._data), _META_ROWS)):
+            episodes = range(first, min(first + _META_ROWS, len(self._data)))
+            work = row_bytes * len(episodes)
+            yield MetaShard(self._name("meta", number), work, work + _FILE_OVERHEAD, self._data, episodes)
+
+    def _field(self, number: int, treatment: Treatment) -> tuple[StoredField, list[FieldShard]]:
+        data, column = self._data, treatment.column(self._data)
+        first_rows, counts = column.starts[data._episodes], np.diff(column.starts)[data._episodes]
+        gaps, readable = {}, counts.copy()
+        for position in np.flatnonzero(np.isin(data._episodes, list(column.gaps))).tolist():
+            step, reason = column.gaps[data._episodes.item(position)]
+            if step < counts[position]:
+                gaps[position], readable[position] = Gap(int(step), reason), step
+        work, size = self._row_work(treatment), self._row_bytes(treatment, first_rows, readable)
+        stem = f"{number:02}-{re.sub(r'[^A-Za-z0-9_-]+', '.', treatment.key)[-80:]}"
+        shards: list[FieldShard] = []
+        for spans in cut(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
+            name, rows = self._name(stem, len(shards)), sum(span.rows for span in spans)
+            shards.append(FieldShard(name, rows * work, rows * size + _FILE_OVERHEAD, data, treatment, spans))
+        own_rows = None if np.array_equal(counts, data._lengths) else counts.tolist()
+        encoder = None if treatment.encoder is None else treatment.encoder.description
+        return StoredField(treatment.stored, treatment.encoding, [], own_rows, gaps, encoder=encoder), shards
+
+    def _row_bytes(self, treatment: Treatment, first_rows: np.ndarray, readable: np.ndarray) -> int:
+        """For JPEG, an estimate from frames spread over the dataset."""
+        if treatment.encoding != "jpeg" or not readable.any():
+            return treatment.stored._step_bytes
+        column, before, sizes = treatment.column(self._data), starts_of(readable), []
+        for place in np.unique(np.linspace(0, before[-1] - 1, _FRAMES_SAMPLED).astype(np.int64)):
+            episode = before.searchsorted(place, side="right") - 1
+            row = int(first_rows[episode] + place - before[episode])
+            for _, frames in read_span(column, row, row + 1):
+                if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == _layout_of(treatment):
+                    sizes.append(len(jpeg.encode(frames[0], treatment.quality)) + 8)
+        return sum(sizes) // len(sizes) if sizes else treatment.stored._step_bytes
+
+
+def _layout_of(treatment: Treatment) -> tuple[tuple[int, ...], np.dtype]:
+    return treatment.stored.shape, treatment.stored.dtype
+
+
+def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str, Receipt]) -> StoredField:
+    own = [receipts[part.name] for part in parts]
+    error, measured = (sum(receipt.get(name, 0) for receipt in own) for name in ("squared_error", "measured"))
+    psnr = round(10 * math.log10(255**2 * measured / error), 1) if error else None
+    return replace(stored, shards=[Shard.from_json(receipt["shard"]) for receipt in own], psnr=psnr)

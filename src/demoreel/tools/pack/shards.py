@@ -1,0 +1,146 @@
+"""The work of writing one shard."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from demoreel.dataset.column import Column
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import resized
+from demoreel.dataset.field import TEXT_FIELD, Field
+from demoreel.errors import DataError
+from demoreel.formats.pack import jpeg, metadata
+from demoreel.formats.pack.manifest import Encoding, Hole
+from demoreel.formats.pack.shard_writer import ShardWriter
+from demoreel.tools.pack.rows import Piece, Span, read_span, regrouped
+from demoreel.tools.writing.job import Advance, Receipt
+
+_MEASURED_EVERY = 16  # frames, for the PSNR
+
+
+class Encoder(Protocol):
+    """Turns frames [B, H, W, C] into float32 features [B, D], on any thread."""
+
+    batch_size: int
+    description: dict[str, Any]
+
+    def __call__(self, frames: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How one field of the source is stored."""
+
+    key: str
+    stored: Field
+    encoding: Encoding
+    size: tuple[int, int] | None = None
+    quality: int = 0
+    encoder: Encoder | None = None
+
+    def column(self, data: Dataset) -> Column:
+        column = data._source.column(self.key)
+        column.prepare()  # first, since loading can reveal gaps
+        return column if self.size is None else resized(column, self.size)
+
+
+@dataclass(frozen=True)
+class FieldShard:
+    name: str
+    work: int
+    expected_bytes: int
+    data: Dataset
+    treatment: Treatment
+    spans: tuple[Span, ...]
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        treatment, column = self.treatment, self.treatment.column(self.data)
+        holes: list[Hole] = []
+        pieces = self._pieces(column, holes, advance)
+        if (encoder := treatment.encoder) is not None:
+            pieces = (Piece(row, encoder(frames)) for row, frames in regrouped(pieces, encoder.batch_size))
+        writer = ShardWriter(out, treatment.stored, treatment.encoding)
+        errors: list[float] = []
+        for first_row, values in pieces:
+            self._require_fit(values, treatment.stored)
+            if treatment.encoding != "jpeg":
+                writer.add(first_row, values)
+                continue
+            for row, frame in enumerate(values, first_row):
+                writer.add_encoded(row, encoded := jpeg.encode(frame, treatment.quality))
+                if row % _MEASURED_EVERY == 0 or not errors:
+                    errors.append(_squared_error(frame, encoded))
+        shard = replace(writer.finish(PurePosixPath(self.name).name), absent=self._absent(), holes=holes)
+        return {"shard": shard.to_json(), "squared_error": sum(errors), "measured": len(errors)}
+
+    def _pieces(self, column: Column, holes: list[Hole], advance: Advance) -> Iterator[Piece]:
+        row_work = self.work // sum(span.rows for span in self.spans)
+        for source_row, pack_row, rows in self.spans:
+            for row, values in read_span(column, source_row, source_row + rows):
+                place = row - source_row + pack_row
+                if isinstance(values, DataError):
+                    self._require_expected(column, row, values)
+                    hole = holes.pop() if holes and holes[-1].stop == place else Hole(place, place, str(values))
+                    holes.append(hole._replace(stop=place + 1))
+                    advance(row_work)
+                else:
+                    self._require_fit(values, column.field)
+                    yield Piece(place, values)
+                    advance(row_work * len(values))
+
+    def _require_expected(self, column: Column, row: int, fault: DataError) -> None:
+        """A row may be lacking if it is marked absent, or if the source opened as only partly there."""
+        source = self.data._source
+        is_expected = source.missing or np.any(source.column(self.treatment.key).absent(np.array([row])))
+        if not is_expected or isinstance(fault.__cause__, OSError | ImportError):  # those may pass
+            episode = int(column.starts.searchsorted(row, side="right")) - 1
+            raise source.read_error(self.treatment.key, episode, row - column.starts.item(episode), fault) from fault
+
+    def _require_fit(self, values: np.ndarray, field: Field) -> None:
+        if (values.shape[1:], values.dtype) != (field.shape, field.dtype):
+            raise DataError(
+                f"{self.data.path}: a step of {self.treatment.key!r} is {values.dtype} {values.shape[1:]}, but the "
+                f"field is {field.dtype} {field.shape}.{' Frames of mixed sizes need a size.' * field._is_picture}"
+            )
+
+    def _absent(self) -> list[tuple[int, int]]:
+        spans: list[tuple[int, int]] = []
+        column = self.data._source.column(self.treatment.key)
+        for source_row, pack_row, rows in self.spans:
+            if (flags := column.absent(np.arange(source_row, source_row + rows))) is not None:
+                edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)) + pack_row
+                spans += zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True)
+        return spans
+
+
+@dataclass(frozen=True)
+class MetaShard:
+    """The metadata of some episodes, one in each row."""
+
+    name: str
+    work: int
+    expected_bytes: int
+    data: Dataset
+    episodes: range
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        writer = ShardWriter(out, TEXT_FIELD, "json")
+        for position in self.episodes:
+            writer.add_encoded(position, encoded_meta(self.data, position))
+            advance(self.work // len(self.episodes))
+        return {"shard": writer.finish(PurePosixPath(self.name).name).to_json()}
+
+
+def encoded_meta(data: Dataset, position: int) -> bytes:
+    return json.dumps(metadata.to_json(data[position].meta)).encode()
+
+
+def _squared_error(frame: np.ndarray, encoded: bytes) -> float:
+    decoded = np.empty(frame.shape, np.uint8)
+    jpeg.decode_into(encoded, decoded, "The encoder's output")
+    difference = np.subtract(decoded, frame, dtype=np.float32)
+    return float(np.square(difference, out=difference).mean())

@@ -1,0 +1,160 @@
+"""Write a job's parts into a folder, so that it can be stopped at any point and continued.
+
+A part is renamed into place once it is safely on disk, and then gets a receipt. The index comes last.
+"""
+
+import errno
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, as_completed
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from filelock import FileLock, Timeout
+
+from demoreel.storage.cache import digest
+from demoreel.storage.threads import thread_pool, usable_cores
+from demoreel.tools.writing.job import Advance, Job, OutputError, OutputExistsError, Part, Plan, Receipt
+from demoreel.tools.writing.progress import Report, byte_size
+
+_LOCK = ".demoreel.lock"
+_MAX_THREADS = 32
+
+
+def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
+    """Of several processes that call this at once, one writes and the others wait for it."""
+    _require_apart(source, out)
+    if job.is_done(out):
+        return
+    with _naming_write_errors(out):
+        _require_ours(job, out)
+        out.mkdir(parents=True, exist_ok=True)
+        with _locked(out, report):
+            if not job.is_done(out):
+                _write(job, out, report)
+
+
+def _write(job: Job, out: Path, report: Report) -> None:
+    plan, state = job.plan(), out / job.unfinished_name
+    receipts = {part.name: found for part in plan.parts if (found := _receipt(plan, part, out, state)) is not None}
+    waiting = [part for part in plan.parts if part.name not in receipts]
+    kept = {out / name for name in receipts}
+    stale = [*(file for file in job.own_files(out) if file not in kept), *state.glob("*.part")]
+    needed = sum(part.expected_bytes for part in waiting)
+    free = shutil.disk_usage(out).free + sum(file.stat().st_size for file in stale)
+    if needed > free:
+        raise OutputError(
+            f"{out} needs about {byte_size(needed)} of disk, and {byte_size(free)} is free. "
+            "Make room, choose another disk, or write fewer fields or smaller frames."
+        )
+    verb = "Continuing" if receipts else "Replacing" if (out / job.index_name).exists() else "Writing"
+    report.say(f"{verb} {out}: about {byte_size(needed)} to write, with {byte_size(free)} free.")
+    state.mkdir(exist_ok=True)
+    for path in (out / job.index_name, *stale):  # the index first, so that what is left does not open
+        path.unlink(missing_ok=True)
+    with report.progress(sum(part.work for part in waiting)) as advance:
+        receipts |= _write_parts(plan, waiting, out, state, advance)
+    index = plan.index(receipts)
+    with _whole_or_absent(out / job.index_name, state) as file:
+        file.write(index)
+    shutil.rmtree(state)
+
+
+def _write_parts(plan: Plan, parts: Sequence[Part], out: Path, state: Path, advance: Advance) -> dict[str, Receipt]:
+    stopping = threading.Event()
+
+    def advance_or_stop(amount: int) -> None:
+        if stopping.is_set():
+            raise CancelledError
+        advance(amount)
+
+    def write(part: Part) -> tuple[str, Receipt]:
+        with _whole_or_absent(out / part.name, state) as file:
+            receipt, size = part.write(file, advance_or_stop), file.tell()
+        _receipt_path(plan, part, state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
+        return part.name, receipt
+
+    # One more than the cores, as some thread is usually waiting for the disk.
+    with thread_pool(min(usable_cores() + 1, _MAX_THREADS)) as pool:
+        try:
+            return dict(done.result() for done in as_completed([pool.submit(write, part) for part in parts]))
+        finally:
+            stopping.set()
+
+
+def _receipt_path(plan: Plan, part: Part, state: Path) -> Path:
+    return state / f"{digest((plan.key, part.name))}.json"
+
+
+def _receipt(plan: Plan, part: Part, out: Path, state: Path) -> Receipt | None:
+    """None if the part is still to be written. A receipt that was cut off does not parse."""
+    with suppress(OSError, ValueError):
+        stored = json.loads(_receipt_path(plan, part, state).read_bytes())
+        if (out / part.name).stat().st_size == stored["bytes"]:
+            return stored["receipt"]
+    return None
+
+
+@contextmanager
+def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
+    partial = state / f"{digest(str(path))}.part"
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave a receipt for a file of zeros
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(out: Path, report: Report) -> Iterator[None]:
+    lock = FileLock(out / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        report.say(f"Waiting for another process that is writing {out}.")
+        lock.acquire()
+    except NotImplementedError:
+        raise OutputError(f"{out} is on a file system without locks. Write to another, then copy it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _require_apart(source: Path, out: Path) -> None:
+    real_source, real_out = Path(os.path.realpath(source)), Path(os.path.realpath(out))
+    if real_out.is_relative_to(real_source) or Path(os.path.normpath(out)).is_relative_to(os.path.normpath(source)):
+        raise OutputError(f"{out} is in the source, {source}, which is never written to. Choose a path outside it.")
+    if real_source.is_relative_to(real_out):
+        raise OutputExistsError(f"{out} holds the source, {source}. Choose a new folder.")
+
+
+def _require_ours(job: Job, out: Path) -> None:
+    """Asked in the order in which a writer makes them, so that one at work is never taken for a stranger."""
+    if not os.path.lexists(out) or (out.is_dir() and all(child.name == _LOCK for child in out.iterdir())):
+        return
+    if not ((out / job.unfinished_name).exists() or (out / job.index_name).exists()):
+        raise OutputExistsError(f"{out} exists, and demoreel did not make it. Choose a new folder, or remove this one.")
+
+
+@contextmanager
+def _naming_write_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        if error.errno is None:  # a library's own, which is not about this folder
+            raise
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Make room and run the same call again: it continues." if is_full else ""
+        about = f" ({error.filename})" if error.filename else ""
+        raise OutputError(f"{out} cannot be written: {error.strerror}{about}.{advice}") from error

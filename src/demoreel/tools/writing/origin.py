@@ -1,0 +1,64 @@
+"""The dataset that an output is made from, and the fingerprint that tells when it has changed."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError
+from demoreel.formats import opening
+from demoreel.storage.cache import digest
+from demoreel.storage.files import SourceFile, children
+
+_NOT_CONTENT = ("checksums", "format")
+
+
+class Origin:
+    def __init__(self, data: Dataset | str | os.PathLike[str]) -> None:
+        if not isinstance(data, Dataset | str | os.PathLike):
+            raise TypeError(f"Give a path or what demoreel.open returns, not {type(data).__name__}.")
+        self.given = data if isinstance(data, Dataset) else opening.open(data)
+        self._files = self._files_now()
+
+    @cached_property
+    def data(self) -> Dataset:
+        """Opened again, since values that were loaded earlier may be older than the files in the fingerprint."""
+        return copy.copy(self.given)
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `open` that bear on the values."""
+        given = asdict(self.given._reopen.args[1])  # type: ignore[attr-defined]
+        return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the files' names, sizes and times, the options and the selection. No content is read."""
+        options = sorted((name, value) for name, value in self.options.items() if name != "split")
+        return digest((self._files, options, self.given._episodes.tolist(), self.given._fingerprint))
+
+    def require_unchanged(self) -> None:
+        if self._files_now() != self._files:
+            raise DataError(f"{self.given.path} changed while it was being read. Try again once nothing writes to it.")
+
+    def _files_now(self) -> str:
+        root = self.given.path
+        files = [*_files_below(root, set()), *map(SourceFile.at, getattr(self.given._source, "linked_files", ()))]
+        return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
+
+
+def _files_below(path: Path, visited: set[str]) -> Iterator[SourceFile]:
+    """Links are followed, as readers follow them. What cannot be listed or found is no part of what they read."""
+    try:
+        if not path.is_dir():
+            yield SourceFile.at(path)
+        elif (real := os.path.realpath(path)) not in visited:
+            visited.add(real)
+            for child in children(path):
+                yield from _files_below(child, visited)
+    except (DataError, OSError):
+        return
