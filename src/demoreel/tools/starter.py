@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from demoreel.dataset.column import runs
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
 from demoreel.sampling.window import Window
@@ -15,7 +18,7 @@ _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
 _MOST_ACTIONS = 6
 _ACTION = re.compile(r"actions?($|[/._])")
-_OBSERVATION = re.compile(r"obs(ervations?)?[/.]")
+_OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
 # The likeliest first.
 _STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$")
 
@@ -59,8 +62,8 @@ def whole_episodes(data: Dataset, keys: Iterable[str]) -> list[int]:
 def starter_code(data: Dataset, path: str, options: Mapping[str, Any], with_task: bool = False) -> str:
     """Python that opens `path` with `options`, as gave `data`, and loads a batch from it."""
     options = {keyword: value for keyword, value in options.items() if keyword != "checksums"}
-    if "split" not in options and len(training := data._source.splits.get("train", ())) and len(data.splits) > 1:
-        options["split"], data = "train", data.select(training)
+    if "split" not in options and 0 < len(training := data._source.splits.get("train", ())) < len(data):
+        options["split"], data = "train", data.select(list(training))
     keys = starter_fields(data)
     keys += [TASK] if with_task and TASK not in keys and whole_episodes(data, [*keys, TASK]) else []
     arguments = [_quoted(path), *(f"{keyword}={_quoted(value)}" for keyword, value in options.items())]
@@ -81,11 +84,11 @@ def window_code(window: Window) -> str:
 
 def _selection(data: Dataset, keys: Sequence[str]) -> list[str]:
     whole = whole_episodes(data, keys)
-    lacking = sorted(set(range(len(data))).difference(whole))
-    if not lacking:
+    if len(whole) == len(data):
         return []
-    positions = whole if len(whole) <= len(lacking) else f"n for n in range(len(data)) if n not in {lacking}"
-    return [f"data = data.select({positions})  # the others lack data"]
+    spans = [(whole[start], whole[stop - 1] + 1) for start, stop in runs(np.array(whole) - np.arange(len(whole)))]
+    parts = [str(start) if stop == start + 1 else f"*range({start}, {stop})" for start, stop in spans]
+    return [f"data = data.select([{', '.join(parts)}])  # the others lack data"]
 
 
 def _short_name(key: str) -> str:

@@ -1,5 +1,6 @@
 """`demoreel info`."""
 
+import os
 import warnings
 from typing import TYPE_CHECKING
 
@@ -8,9 +9,10 @@ from demoreel.cli.output import jsonable, shape_text, show, show_json, show_tabl
 from demoreel.errors import DataWarning, counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.info import FieldInfo, Info
+    from demoreel.tools.info import Info
 
 _MOST_LINES = 8
+_MOST_KEYS = 4
 _MOST_NAMES = 8
 
 
@@ -36,11 +38,20 @@ def show_info(about: "Info") -> None:
     show(about.path, "bold")
     show_table(None, _overview(about), indent=2)
     show()
-    _show_fields(about)
+    fields = about.fields.items()
+    rows = [[key, shape_text(field.shape), field.dtype, field.kind] for key, field in fields]
+    show_table(["field", "shape", "dtype", "kind"], rows, indent=2)
+    # Apart from the table, where long lists would squeeze the keys.
+    _show_list("Dimension names", _grouped({key: listing(field.names or (), _MOST_NAMES) for key, field in fields}))
     _show_list("Tasks", [f"{task} ({counted(episodes, 'episode')})" for task, episodes in about.tasks.items()])
-    _show_list("Missing", list(map(keywords_as_flags, about.missing)))
-    _show_list("Not read", [f"{key}: {keywords_as_flags(reason)}" for key, reason in about.unread.items()])
-    _show_list("Assumed", list(map(keywords_as_flags, about.assumed)))
+    incomplete = {
+        key: f"incomplete in {field.incomplete_episodes:,} of {counted(about.episodes, 'episode')}"
+        for key, field in fields
+        if field.incomplete_episodes
+    }
+    problems = {"Missing": about.missing + _grouped(incomplete), "Not read": _grouped(about.unread)}
+    for title, lines in {**problems, "Assumed": about.assumed}.items():
+        _show_list(title, [keywords_as_flags(line).replace(about.path + os.sep, "") for line in lines])
 
 
 def show_code(code: str) -> None:
@@ -73,27 +84,12 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
-def _show_fields(about: "Info") -> None:
-    rows = [[key, shape_text(field.shape), field.dtype, field.kind] for key, field in about.fields.items()]
-    show_table(["field", "shape", "dtype", "kind"], rows, indent=2)
-    # Apart from the table, where long lists would squeeze the keys.
-    _show_list("Dimension names", _dimension_names(about.fields))
-    _show_list(
-        "Incomplete fields",
-        [
-            f"{key}: in {field.incomplete_episodes:,} of {counted(about.episodes, 'episode')}"
-            for key, field in about.fields.items()
-            if field.incomplete_episodes
-        ],
-    )
-
-
-def _dimension_names(fields: "dict[str, FieldInfo]") -> list[str]:
-    sharing: dict[tuple[str, ...], list[str]] = {}
-    for key, field in fields.items():
-        if field.names:
-            sharing.setdefault(field.names, []).append(key)
-    return [f"{listing(keys, 4)}: {listing(names, _MOST_NAMES)}" for names, keys in sharing.items()]
+def _grouped(remarks: dict[str, str]) -> list[str]:
+    """A line for each distinct remark, after the keys that share it."""
+    sharing: dict[str, list[str]] = {}
+    for key, remark in remarks.items():
+        sharing.setdefault(remark, []).append(key)
+    return [f"{listing(keys, _MOST_KEYS)}: {remark}" for remark, keys in sharing.items() if remark]
 
 
 def _show_list(title: str, lines: list[str]) -> None:
@@ -101,4 +97,4 @@ def _show_list(title: str, lines: list[str]) -> None:
         rest = [f"and {len(lines) - _MOST_LINES:,} more (--json lists all)"] if len(lines) > _MOST_LINES else []
         show()
         show(title, "bold")
-        show_table(None, [[line] for line in [*lines[:_MOST_LINES], *rest]], indent=2)
+        show_table(None, [["-", line] for line in [*lines[:_MOST_LINES], *rest]], indent=2)
