@@ -101,7 +101,9 @@ def test_readers_that_take_turns_or_run_at_once_do_not_share_a_decoder(tmp_path)
 
 def test_idle_decoders_level_off(tmp_path):
     for width in range(16, 48, 2):
-        assert read(indexed(write_video(tmp_path / f"{width}.mp4", grey_frames([9], (16, width)))), [0]).shape[2] == width
+        assert (
+            read(indexed(write_video(tmp_path / f"{width}.mp4", grey_frames([9], (16, width)))), [0]).shape[2] == width
+        )
     assert len(video_decoder._per_thread.idle) == video_decoder._DECODERS_PER_THREAD
 
 
