@@ -150,6 +150,15 @@ def test_a_bad_zlib_stream(tmp_path, stored):
         dr.open(tmp_path)[0]["x"][0]
 
 
+def test_a_broken_task_in_metadata_is_lost_only_there(tmp_path):
+    episodes = [toy_episode(0) | {"episode_metadata/task": stored} for stored in (np.zeros(1), ["wipe"])]
+    write(tmp_path, TOY_STEPS, {"train": episodes}, {"task": TEXT})
+    broken, whole = dr.open(tmp_path)
+    assert whole.task == "wipe"
+    with pytest.raises(dr.DataError, match="stored as another type"):
+        broken["task"][0]
+
+
 def nested(levels):
     return json.dumps(tensor()).join(['{"featuresDict": {"features": {"a": ' * levels, "}}}" * levels])
 

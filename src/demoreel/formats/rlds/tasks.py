@@ -11,6 +11,7 @@ from demoreel.errors import DataError
 from demoreel.formats.rlds.columns import whole_episodes
 from demoreel.formats.rlds.episodes import Episodes
 from demoreel.formats.rlds.features import Feature
+from demoreel.formats.rlds.records import DamageError
 
 # The last part of a key, best first.
 _NAMES = (
@@ -51,7 +52,10 @@ def _by_preference(features: list[Feature]) -> list[Feature]:
 def _from_metadata(episodes: Episodes, feature: Feature, small: SmallColumns) -> Column:
     def texts() -> Iterator[EpisodeValues]:
         for episode, length in enumerate(episodes.lengths.tolist()):
-            yield np.array([episodes.metadata([feature], episode)[feature.name] or ""] * length, TEXT)
+            try:
+                yield np.array([episodes.metadata([feature], episode)[feature.name] or ""] * length, TEXT)
+            except DamageError as error:
+                yield error
 
     return small.make(TASK, TEXT_FIELD, episodes.starts, texts)
 

@@ -76,7 +76,7 @@ def metadata_value(example: Example, feature: Feature, where: str) -> Any:
             values = decode_rows(feature, example.data(stored), 1, shape, where)
             return values.tolist()[0] if feature.dtype == TEXT or not shape else values[0]
     except DamageError as error:
-        raise DataError(f"{where}: {feature.key!r} cannot be read, as {error}. Copy the file again.") from error
+        raise DamageError(f"{where}: {feature.key!r} cannot be read, as {error}. Copy the file again.") from error
     return None
 
 
