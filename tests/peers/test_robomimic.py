@@ -59,6 +59,7 @@ def test_windows(path, frame_stack, seq_length):
     assert_same_samples(path, "train", frame_stack, seq_length)
 
 
+@pytest.mark.filterwarnings("ignore:These samples span")  # "few" has demos of both the other splits
 @pytest.mark.parametrize("split", ["valid", "few"])
 def test_filter_keys_are_splits(path, split):
     assert set(dr.open(path).splits) == {"train", "valid", "few"}

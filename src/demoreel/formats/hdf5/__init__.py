@@ -1,18 +1,29 @@
-"""HDF5: robomimic, LIBERO, Isaac Lab, ManiSkill, ALOHA, and other layouts by their shape."""
+"""HDF5: robomimic, LIBERO, Isaac Lab, ManiSkill, ALOHA, RoboMME, and other layouts by their shape."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError
 from demoreel.formats.hdf5.finding import files_at, recognizes
+from demoreel.storage.files import SourceFile
 
 __all__ = ["read", "recognizes"]
 
 
 def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.hdf5.reader import read_arrays
-    from demoreel.formats.hdf5.timesteps import holds_timesteps, read_timesteps
+    from demoreel.formats.hdf5.timesteps import read_timesteps
 
     files = files_at(path)
-    if holds_timesteps(files[0]):
-        return read_timesteps(path, files, options)
-    return read_arrays(path, files, options)
+    return (read_timesteps if _have_timesteps(files) else read_arrays)(path, files, options)
+
+
+def _have_timesteps(files: list[SourceFile]) -> bool:
+    """The first file that can be read decides. The reader reports the others."""
+    from demoreel.formats.hdf5.timesteps import holds_timesteps
+
+    for file in files:
+        with suppress(DataError):
+            return holds_timesteps(file)
+    return False

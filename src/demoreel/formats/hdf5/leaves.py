@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5i, h5t, h5z
+from h5py import h5a, h5d, h5i, h5s, h5t, h5z
 
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
@@ -99,7 +99,7 @@ def _located(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
     if layout == h5d.CHUNKED:
         return _chunked(array, properties, leaf, is_plain)
     size = array.get_storage_size()
-    if not size and math.prod(leaf.form.shape):
+    if not size and _step_bytes(leaf.form):
         return leaf
     if layout == h5d.CONTIGUOUS and is_plain and 0 < size == leaf.rows * _step_bytes(leaf.form):
         return Leaf(leaf.form._replace(storage="raw"), leaf.rows, leaf.rows, leaf.rows, [(array.get_offset(), size)])
@@ -115,10 +115,10 @@ def _chunked(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) 
     bands = -(-leaf.rows // height)
     tiles = math.prod(-(-size // side) for size, side in zip(step, tile, strict=True))
     storage = _OWN_PIPELINES.get(tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters())))
-    by_offset = storage is not None and is_plain and tuple(tile) == step and _addresses_are_absolute(array)
+    by_offset = storage is not None and is_plain and tuple(tile) == step and _addresses_are_reliable(array)
     if not tiles or (not by_offset and array.get_num_chunks() == bands * tiles):
         return leaf._replace(written=leaf.rows, chunk_rows=height)
-    chunks = sorted(_stored_chunks(array))
+    chunks = sorted(_stored_chunks(array)) if _lists_chunks_right(array) else []
     counts = Counter(chunk.chunk_offset[0] // height for chunk in chunks)
     whole = next(band for band in range(bands + 1) if band == bands or counts[band] < tiles)
     leaf = leaf._replace(written=min(whole * height, leaf.rows), chunk_rows=height)
@@ -130,9 +130,15 @@ def _chunked(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) 
     return leaf._replace(form=leaf.form._replace(storage=storage), chunks=places)
 
 
-def _addresses_are_absolute(array: h5d.DatasetID) -> bool:
+def _lists_chunks_right(array: h5d.DatasetID) -> bool:
+    """HDF5 gives wrong positions if the only dimension without a limit is not the first."""
+    unlimited = [limit == h5s.UNLIMITED for limit in array.get_space().get_simple_extent_dims(True)]
+    return unlimited[0] or sum(unlimited) != 1
+
+
+def _addresses_are_reliable(array: h5d.DatasetID) -> bool:
     """Versions of HDF5 differ on whether a chunk's address counts the user block."""
-    return h5i.get_file_id(array).get_create_plist().get_userblock() == 0
+    return h5i.get_file_id(array).get_create_plist().get_userblock() == 0 and _lists_chunks_right(array)
 
 
 def _stored_chunks(array: h5d.DatasetID) -> list[Any]:

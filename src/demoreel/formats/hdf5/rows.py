@@ -11,6 +11,7 @@ from demoreel.dataset.column import runs
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.index import Form, Index
+from demoreel.storage.scattered import read_scattered
 
 
 def read_rows(index: Index, leaves: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
@@ -41,8 +42,12 @@ def read_leaf(index: Index, leaf: int, rows: np.ndarray | None = None) -> np.nda
 
 
 def row_bytes(row: Any) -> bytes:
-    """A row that holds an encoded frame, without its padding. Neither JPEG nor PNG ends in a zero."""
-    return (row if isinstance(row, bytes) else row.tobytes()).rstrip(b"\0")
+    """A row that holds an encoded frame, without its padding. Neither JPEG nor PNG ends in a zero, as others may."""
+    from demoreel.media.images import looks_encoded
+
+    data = row if isinstance(row, bytes) else row.tobytes()
+    trimmed = data.rstrip(b"\0")
+    return trimmed if not trimmed or looks_encoded(trimmed) else data
 
 
 def _read_alike(
@@ -69,20 +74,12 @@ def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.
     # A padded window repeats its edge row. Copying it costs less than a read for each repeat.
     is_repeat = np.concatenate([[False], distances == 0])[starts] & (stops - starts == 1)
     starts, stops = starts[~is_repeat], stops[~is_repeat]
-    view, current = memory.reshape(-1).data, -1
-    for holder, address, start, stop, following in zip(
-        holders[starts].tolist(),
-        addresses[starts].tolist(),
-        starts.tolist(),
-        stops.tolist(),
-        [*starts[1:].tolist(), len(out)],
-        strict=True,
-    ):
-        if holder != current:
-            current, file = holder, index.holders[holder].open()
-        file.read_into(address, view[start * size : stop * size])
-        if stop < following:
-            memory[stop:following] = memory[stop - 1]
+    stretches = np.stack([holders[starts], addresses[starts], starts * size, stops * size], axis=1)
+    in_file_order = stretches[np.lexsort((addresses[starts], holders[starts]))]
+    read_scattered(index.holders, in_file_order.tolist(), memory.reshape(-1).data)
+    following = np.append(starts[1:], len(out))
+    for stop, end in np.stack([stops, following], axis=1)[stops < following].tolist():
+        memory[stop:end] = memory[stop - 1]
 
 
 def _grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
