@@ -101,10 +101,11 @@ def test_elsewhere_the_discrete_fields_are_watched(tmp_path):
         file["data/demo_0/actions"] = np.stack([np.sin(steps), np.where(steps < 8, -1, 1)], axis=1)
         file["data/demo_0/dones"] = (steps == 19).astype(int)
         file["data/demo_0/obs/touching"] = steps > 11
-        file["data/demo_0/obs/gripper_qpos"] = np.cos(steps)[:, None]
+        file["data/demo_0/obs/gripper_qpos"] = steps[:, None] * 0.5
         file["data/demo_0/obs/counter"] = steps
-    assert set(run("timeline", tmp_path / "a.hdf5", "--json").json["fields"]) == {"actions[1]", "dones", "obs/touching"}
-    assert spans(tmp_path / "a.hdf5") == [(0, 8), (8, 12), (12, 19), (19, 20)]
+    watched = run("timeline", tmp_path / "a.hdf5", "--json").json["fields"]
+    assert set(watched) == {"actions[1]", "dones", "obs/touching", "obs/gripper_qpos > 4.75"}
+    assert spans(tmp_path / "a.hdf5") == [(0, 8), (8, 10), (10, 12), (12, 19), (19, 20)]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +127,7 @@ def test_mistakes_exit_with_2(robomme, arguments, message):
 
 def test_unreadable_input_exits_with_2(tmp_path):
     assert run("timeline", tmp_path / "none.h5").status == 2
-    outcome = run("timeline", write_values(tmp_path / "a.h5", "pose", [[0.5, 1], [0.7, 2]]))
+    outcome = run("timeline", write_values(tmp_path / "a.h5", "pose", [[0.5, 1], [0.7, 2]]), "--task", "")
     assert outcome.status == 2 and "--field" in outcome.err
 
 

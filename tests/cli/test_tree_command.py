@@ -179,10 +179,10 @@ def test_a_folder_with_a_file_for_each_episode(tmp_path):
 @pytest.mark.parametrize("name", ["rlds", "lerobot_v21", "lerobot_v30"])
 def test_other_formats_show_their_episodes_and_fields(name):
     data = dr.open(FIXTURES / name)
-    root = run("tree", FIXTURES / name, "-e", data[1].id, "-t", 1, "--json").json["root"]
+    root = run("tree", FIXTURES / name, "-e", data[2].id, "-t", 1, "--json").json["root"]
     (episode,) = root["children"]
     assert (root["attributes"]["format"], episode["repeats"]["count"]) == (f"'{data.format}'", len(data))
     fields = {child["name"]: child for child in episode["children"]}
-    assert {key: tuple(field["shape"]) for key, field in fields.items()} == {key: data[1][key].shape for key in data[1]}
-    assert fields["task"]["preview"] == f"step 1: '{data[1]['task'][1]}'"
-    assert set(episode["attributes"]) == set(data[1].meta)
+    assert {key: tuple(field["shape"]) for key, field in fields.items()} == {key: data[2][key].shape for key in data[2]}
+    assert fields["task"]["preview"] == f"step 1: '{data[2]['task'][1]}'"
+    assert set(episode["attributes"]) == set(data[2].meta)

@@ -1,7 +1,7 @@
 """Choose what a timeline watches."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Watch:
     label: str
     keys: tuple[str, ...]
     element: int | None = None
+    above: float | None = None  # watch only whether the value is over this
 
     def track(self, episode: Episode) -> Track:
         values, absent = _read(episode, self.keys[0])
@@ -40,7 +41,8 @@ class Watch:
             values = values.astype(np.result_type(values, other.values))
             values[absent] = other.values[absent]
             absent = absent & other.absent
-        return Track(values if self.element is None else values[:, self.element], absent)
+        values = values if self.element is None else values[:, self.element]
+        return Track(values if self.above is None else values > self.above, absent)
 
 
 def _read(episode: Episode, key: str) -> Track:
@@ -82,9 +84,9 @@ def by_default(data: Dataset) -> list[Watch]:
     """RoboMME's four fields if any is there, and otherwise the discrete ones."""
     if watches := [watch for key in _ROBOMME if (watch := _in_either_place(data, key))]:
         return watches
-    episodes = [data[position] for position in range(0, len(data), -(-len(data) // _EPISODES_TRIED))]
+    episodes = [data[position] for position in range(0, len(data), 1 + len(data) // _EPISODES_TRIED)]
     candidates = [watch for key, field in data.fields.items() for watch in _candidates(key, field)]
-    if watches := [watch for watch in candidates if _is_discrete(watch, episodes)]:
+    if watches := [watch for candidate in candidates if (watch := _discrete(candidate, episodes))]:
         return watches
     small = [repr(key) for key, field in data.fields.items() if is_small(field)]
     raise UnknownNameError(
@@ -114,20 +116,40 @@ def _candidates(key: str, field: Field) -> list[Watch]:
     return [Watch(f"{key}[{name}]", (key,), position) for name, position in grippers]
 
 
-def _is_discrete(watch: Watch, episodes: list[Episode]) -> bool:
-    """Flags always are. Text must mostly stay as it is. Numbers must also have few states, and move between them."""
+def _discrete(watch: Watch, episodes: list[Episode]) -> Watch | None:
+    """The watch if it is discrete. A gripper that moves smoothly is watched for which half of its range it is in."""
     try:
         tracks = [values[~absent] for values, absent in map(watch.track, episodes)]
     except DataError:  # partly there, which opening it has warned of; asking for the field says why
-        return False
-    kind, steps = tracks[0].dtype.kind, sum(map(len, tracks))
-    if kind == "b" or not steps:
-        return kind == "b"
-    changes = sum(int(changed(values[1:], values[:-1]).sum()) for values in tracks)
-    is_steady = changes <= steps / 2
+        return None
+    if _is_discrete(tracks):
+        return watch
+    seen = np.concatenate(tracks)
+    if "grip" in watch.label.lower() and seen.dtype.kind in "iuf" and seen.size == len(seen) > 0:
+        middle = float(f"{(float(seen.min()) + float(seen.max())) / 2:.3g}")
+        if _is_steady(halves := [values > middle for values in tracks]) and _changes(halves):
+            return replace(watch, label=f"{watch.label} > {middle:g}", above=middle)
+    return None
+
+
+def _is_discrete(tracks: list[np.ndarray]) -> bool:
+    """Flags always are. Text must mostly stay as it is. Numbers must also have few states, and move between them."""
+    kind = tracks[0].dtype.kind
+    if kind == "b":
+        return True
     if kind == "O":
-        return is_steady and any(text for values in tracks for text in values.flat)
-    return is_steady and changes > 0 and len(np.unique(np.concatenate(tracks), axis=0)) <= _MOST_STATES
+        return _is_steady(tracks) and any(text for values in tracks for text in values.flat)
+    return (
+        _is_steady(tracks) and _changes(tracks) > 0 and len(np.unique(np.concatenate(tracks), axis=0)) <= _MOST_STATES
+    )
+
+
+def _is_steady(tracks: list[np.ndarray]) -> bool:
+    return 2 * _changes(tracks) <= sum(len(values[1:]) for values in tracks)
+
+
+def _changes(tracks: list[np.ndarray]) -> int:
+    return sum(int(changed(values[1:], values[:-1]).sum()) for values in tracks)
 
 
 def changed(values: np.ndarray, before: np.ndarray, tolerance: float = 0) -> np.ndarray:

@@ -177,9 +177,9 @@ def test_an_empty_episode_and_a_step_that_loops_are_told(path):
     assert data[0]["x"][:].tolist() == [0, 1, 2]
 
 
-def test_a_name_that_is_a_group_in_some_steps_and_a_dataset_in_others(path):
-    episode = dr.open(write_steps(path, {0: {0: {"a": 1.0}, 1: {"a/b": 2.0}, 2: {"a": 3.0}}}))[0]
-    assert_array_equal([episode["a"][:], episode["a/b"][:]], [[1, np.nan, 3], [np.nan, 2, np.nan]])
+def test_none_in_place_of_a_whole_group(path):
+    episode = dr.open(write_steps(path, {0: {n: {"a/b": 2.0} if n % 2 else {"a": "None"} for n in range(4)}}))[0]
+    assert_array_equal(episode["a/b"][:], [np.nan, 2, np.nan, 2])
 
 
 def test_episodes_inside_a_group_for_the_task(path):

@@ -114,13 +114,19 @@ class _Walk:
             for name in names:
                 key = prefix + name
                 if key not in is_group:
-                    with suppress(*H5PY_ERRORS):  # a broken link, which reading the field will report
-                        is_group[key] = isinstance(h5o.open(episode, step + key), h5g.GroupID)
+                    self._learn_kind(episode, step, key)
                 if is_group.get(key):
                     groups.append(key + b"/")
                 else:
                     keys.append(key)
         return keys
+
+    def _learn_kind(self, episode: Any, step: bytes, key: bytes) -> None:
+        """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
+        with suppress(DataError, *H5PY_ERRORS):
+            is_group = isinstance(h5o.open(episode, step + key), h5g.GroupID)
+            if is_group or not Stored().open(episode, step + key).is_none():
+                self._is_group[key] = is_group
 
 
 def _task(episode: Any) -> str:
