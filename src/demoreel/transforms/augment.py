@@ -1,0 +1,240 @@
+"""Random changes to frames, and letterboxing.
+
+Saved loader states rely on each transform turning its random numbers into a change in the way that it does now.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from demoreel.media.colour import Adjustment, adjust_colour
+from demoreel.media.resize import resize_bilinear, resize_nearest
+from demoreel.storage.limits import MAX_IMAGE_PIXELS
+from demoreel.transforms.frames import FrameTransform
+from demoreel.transforms.layout import Spec
+from demoreel.transforms.step import FrameChange, require_choice
+
+Range = float | Sequence[float]  # one number, or (low, high)
+
+
+@dataclass(frozen=True)
+class RandomCrop(FrameTransform):
+    """Cut out a random box and resize it. At deployment: the centre box of the middle scale and ratio.
+
+    Args:
+        size: (height, width) of the result. With none, that of the frames.
+        scale: The box's share of the frame's area.
+        ratio: The box's width over its height, as a multiple of the frame's own. It yields where the box
+            would not fit.
+    """
+
+    size: Sequence[int] | None = None
+    _: KW_ONLY
+    scale: Range = (0.8, 1.0)
+    ratio: Range = 1.0
+    _DRAWS: ClassVar[int] = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size is not None:
+            _size(self.size)
+        self._ranges()
+
+    def _ranges(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        return (
+            _range("scale", self.scale, "above 0 and at most 1", lambda scale: 0 < scale <= 1),
+            _range("ratio", self.ratio, "above 0", lambda ratio: ratio > 0),
+        )
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        height, width, *channels = spec.field.shape
+        size = (height, width) if self.size is None else _size(self.size)
+        resize, (scales, ratios) = _resizer(spec), self._ranges()
+
+        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
+            for_scale, for_ratio, down, across = [0.5] * 4 if random is None else random.tolist()
+            scale = _between(scales, for_scale)
+            ratio = ratios[0] * (ratios[1] / ratios[0]) ** for_ratio
+            ratio = min(max(ratio, scale), 1 / scale)
+            rows, columns = _span(height, scale / ratio, down), _span(width, scale * ratio, across)
+            for slot, frame in enumerate(frames):
+                out[slot] = resize(frame[rows, columns], size)
+
+        return spec.with_field(shape=(*size, *channels)), change
+
+
+@dataclass(frozen=True)
+class RandomFlip(FrameTransform):
+    """Mirror frames, "horizontal" or "vertical", by chance; never at deployment. Actions and states do not change."""
+
+    direction: str = "horizontal"
+    _: KW_ONLY
+    probability: float = 0.5
+    _DRAWS: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("direction", self.direction, ("horizontal", "vertical"))
+        if not (_is_number(self.probability) and 0 <= self.probability <= 1):
+            raise ValueError(f"probability must be a number from 0 to 1, not {self.probability!r}.")
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
+            if random is None or random[0] >= self.probability:
+                out[...] = frames
+            elif self.direction == "vertical":
+                out[...] = frames[:, ::-1]
+            else:
+                for channel in np.ndindex(frames.shape[3:]):  # several times faster than moving whole pixels
+                    out[(..., *channel)] = frames[(..., *channel)][:, :, ::-1]
+
+        return spec, change
+
+
+@dataclass(frozen=True)
+class ColorJitter(FrameTransform):
+    """Change brightness, contrast, saturation and hue, in that order; not at deployment. Depth and labels pass.
+
+    Args:
+        brightness, contrast, saturation: A factor's (low, high), or `x` for (1 - x, 1 + x).
+        hue: (low, high) in turns of the colour wheel, from -0.5 to 0.5, or `x` for (-x, x).
+        white: The value of white in frames that are stored as floats, such as 1 or 255.
+    """
+
+    _: KW_ONLY
+    brightness: Range = 0.0
+    contrast: Range = 0.0
+    saturation: Range = 0.0
+    hue: Range = 0.0
+    white: float | None = None
+    _DRAWS: ClassVar[int] = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._ranges() == [(neutral, neutral) for neutral in Adjustment()]:
+            raise ValueError("ColorJitter would change nothing. Give brightness=, contrast=, saturation= or hue=.")
+        if self.white is not None and not (_is_number(self.white) and self.white > 0):
+            raise ValueError(f"white must be a number above 0, not {self.white!r}.")
+
+    def _ranges(self) -> list[tuple[float, float]]:
+        ranges = []
+        for name, neutral in Adjustment()._asdict().items():
+            value, (least, most) = getattr(self, name), (-0.5, 0.5) if name == "hue" else (0, 100)
+            if _is_number(value) and 0 <= value <= most - neutral:
+                ranges.append((max(least, neutral - value), neutral + value))
+            elif _is_pair(value) and least <= value[0] <= value[1] <= most:
+                ranges.append(value)
+            else:
+                raise ValueError(
+                    f"{name} must be a number from 0 to {most - neutral:g}, or (low, high) within {least} to {most}; "
+                    f"not {value!r}."
+                )
+        return ranges
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        if spec.field.kind != "image":
+            return spec, lambda frames, _, out: np.copyto(out, frames)
+        channels = math.prod(spec.field.shape[2:])
+        if channels > 4:
+            raise ValueError(f"frames of {channels} channels are neither grey nor RGB. Leave that key out.")
+        colours, white, ranges = 3 if channels >= 3 else 1, self._white(spec.field.dtype), self._ranges()
+
+        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
+            if random is None or channels > colours:  # a last channel of alpha or depth is kept
+                out[...] = frames
+            if random is not None:
+                if frames.ndim == 3:
+                    frames, out = frames[..., None], out[..., None]
+                by = Adjustment(*map(_between, ranges, random.tolist()))
+                adjust_colour(frames[..., :colours], by, white, out[..., :colours])
+
+        return spec, change
+
+    def _white(self, dtype: np.dtype) -> float:
+        most = np.iinfo(dtype).max if dtype.kind in "ui" else math.inf
+        if self.white is None and dtype not in (np.uint8, np.uint16):
+            raise ValueError(f"the frames are {dtype}, so their scale is unknown. Give white=1 or white=255.")
+        if self.white is not None and self.white > most:
+            raise ValueError(f"white is {self.white}, but {dtype} frames reach only {most}.")
+        return float(self.white or most)
+
+
+@dataclass(frozen=True)
+class Letterbox(FrameTransform):
+    """Resize to fit (height, width) without distortion, centred. Bars are `fill` in colour; 0 in depth and labels."""
+
+    size: Sequence[int]
+    _: KW_ONLY
+    fill: float | Sequence[float] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _size(self.size)
+        if not all(map(_is_number, self.fill if isinstance(self.fill, tuple) else [self.fill])):
+            raise ValueError(f"fill must be one number, or one per channel, not {self.fill!r}.")
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        height, width, *channels = spec.field.shape
+        full_height, full_width = _size(self.size)
+        inner = (
+            max(1, min(full_height, height * full_width // width)),
+            max(1, min(full_width, width * full_height // height)),
+        )
+        top, left = (full_height - inner[0]) // 2, (full_width - inner[1]) // 2
+        resize, row = _resizer(spec), np.full((full_width, *channels), self._fill(spec), spec.field.dtype)
+
+        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
+            out[...] = row
+            for slot, frame in enumerate(frames):
+                out[slot, top : top + inner[0], left : left + inner[1]] = resize(frame, inner)
+
+        return spec.with_field(shape=(full_height, full_width, *channels)), change
+
+    def _fill(self, spec: Spec) -> np.ndarray:
+        fill, dtype = np.array(self.fill if spec.field.kind == "image" else 0, float, ndmin=1), spec.field.dtype
+        if len(fill) not in (1, channels := math.prod(spec.field.shape[2:])):
+            raise ValueError(f"fill has {len(fill)} numbers, but the frames have {channels} channels.")
+        if dtype.kind in "ui" and (fill != fill.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).any():
+            raise ValueError(f"fill is {self.fill!r}, which {dtype} frames cannot hold.")
+        return fill
+
+
+def _resizer(spec: Spec) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]:
+    return resize_bilinear if spec.field.kind == "image" else resize_nearest
+
+
+def _between(ends: tuple[float, float], random: float) -> float:
+    return ends[0] + (ends[1] - ends[0]) * random
+
+
+def _span(pixels: int, squared_share: float, random: float) -> slice:
+    length = min(pixels, max(1, round(pixels * math.sqrt(squared_share))))
+    start = int(random * (pixels - length + 1))
+    return slice(start, start + length)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(map(_is_number, value))
+
+
+def _range(name: str, value: Any, rule: str, allowed: Callable[[float], bool]) -> tuple[float, float]:
+    ends = (value, value) if _is_number(value) else value
+    if not (_is_pair(ends) and ends[0] <= ends[1] and all(map(allowed, ends))):
+        raise ValueError(f"{name} must be one number or (low, high), {rule}; not {value!r}.")
+    return ends
+
+
+def _size(size: Any) -> tuple[int, int]:
+    if not (_is_pair(size) and all(isinstance(side, int) and side > 0 for side in size)):
+        raise ValueError(f"size must be (height, width) in whole pixels, such as (224, 224), not {size!r}.")
+    if size[0] * size[1] > MAX_IMAGE_PIXELS:
+        raise ValueError(f"size is {size}, and the limit is {MAX_IMAGE_PIXELS:,} pixels.")
+    return size
