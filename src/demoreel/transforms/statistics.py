@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from demoreel.transforms.quantiles import Blocks, RowSample, chunks, exact_quant
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 COUNTS = ("count", "skipped")
-_VALUES_HELD = 1 << 24  # 128 MiB, and as much again while they are sorted
+NAMES = (*COUNTS, "mean", "std", "min", "max", *QUANTILES)
+_VALUES_HELD = 1 << 23  # 64 MiB, and as much again while they are sorted
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -21,6 +22,7 @@ class Stats:
 
     `count` is the number of finite values and `skipped` that of NaNs and infinities, which enter nothing else.
     `std` divides by `count`. A dimension without a finite value has NaN throughout.
+    `notes` says what was measured, such as which sample of frames, and takes no part in equality.
     """
 
     count: np.ndarray | None
@@ -34,8 +36,9 @@ class Stats:
     q50: np.ndarray | None
     q90: np.ndarray | None
     q99: np.ndarray | None
+    notes: Mapping[str, Any]
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, *, notes: Mapping[str, Any] | None = None, **given: Any) -> None:
         """Takes any of the statistics by name, as lists or arrays. A count may be one number for all dimensions."""
         for name in given:
             if name not in NAMES:
@@ -47,6 +50,7 @@ class Stats:
         shape = next(iter(shapes.values()), ())
         for name in NAMES:  # a broadcast view is read-only
             object.__setattr__(self, name, np.broadcast_to(arrays[name], shape) if name in arrays else None)
+        object.__setattr__(self, "notes", dict(notes or {}))
 
     def __getitem__(self, name: str) -> np.ndarray | None:
         if name not in NAMES:
@@ -71,17 +75,19 @@ class Stats:
     def _shape(self) -> tuple[int, ...]:
         return next((array.shape for array in self._known.values()), ())
 
-    def _to_json(self) -> dict[str, Any]:
+    def _noting(self, **notes: Any) -> "Stats":
+        return Stats(notes={**self.notes, **notes}, **self._known)
+
+    def _to_json(self, notes: bool = False) -> dict[str, Any]:
         """Strict JSON: unknown statistics are left out, NaN is null, and an infinity is "inf" or "-inf"."""
-        return {name: _as_lists(array) for name, array in self._known.items()}
+        stored = {name: _as_lists(array) for name, array in self._known.items()}
+        return {**stored, "notes": dict(self.notes)} if notes and self.notes else stored
 
     @classmethod
     def _from_json(cls, stored: Mapping[str, Any]) -> "Stats":
         # A lone null is the NaN of a field that has no axis.
-        return cls(**{name: math.nan if value is None else value for name, value in stored.items()})
-
-
-NAMES = tuple(field.name for field in fields(Stats))
+        given: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
+        return cls(**given)
 
 
 def _no_such_statistic(name: object) -> str:
@@ -108,7 +114,7 @@ def _as_lists(array: np.ndarray) -> Any:
     return values.tolist()
 
 
-class Moments:
+class _Moments:
     """Count, mean, spread and bounds per dimension, pooled from parts by the rule of Chan, Golub and LeVeque."""
 
     def __init__(self, dimensions: int) -> None:
@@ -127,17 +133,13 @@ class Moments:
         centred = chunk - mean[:, None]
         if some_missing:
             centred[missing] = 0
-        squares = np.einsum("dr,dr->d", centred, centred)
-        self.pool(count, mean, squares, np.fmin.reduce(chunk, axis=1), np.fmax.reduce(chunk, axis=1))
-
-    def pool(self, count: np.ndarray, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-        """Take in a part. `squares` is the sum of its squared distances from its own mean."""
         share = count / np.maximum(self.count + count, 1)
         distance = mean - self._mean
-        self._squares += squares + distance * (distance * (self.count * share))
+        self._squares += np.einsum("dr,dr->d", centred, centred) + distance * (distance * (self.count * share))
         self._mean += distance * share
         self.count += count
-        self._min, self._max = np.fmin(self._min, low), np.fmax(self._max, high)
+        self._min = np.fmin(self._min, np.fmin.reduce(chunk, axis=1))
+        self._max = np.fmax(self._max, np.fmax.reduce(chunk, axis=1))
 
     def result(self) -> dict[str, np.ndarray]:
         std = np.sqrt(self._squares / np.where(self.count, self.count, np.nan))
@@ -152,7 +154,7 @@ def measure(blocks: Blocks, shape: tuple[int, ...], quantiles: bool = True, held
     That is once if the rows hold at most `held` values or no quantiles are wanted, and otherwise usually twice.
     """
     dimensions = math.prod(shape)
-    moments, sample = Moments(dimensions), RowSample(max(1, held // max(1, dimensions)))
+    moments, sample = _Moments(dimensions), RowSample(max(1, held // max(1, dimensions)))
     rows = 0
     with np.errstate(over="ignore", invalid="ignore"):  # values whose squares overflow have an infinite spread
         for chunk in chunks(blocks, range(dimensions)):
@@ -164,4 +166,4 @@ def measure(blocks: Blocks, shape: tuple[int, ...], quantiles: bool = True, held
         if quantiles:
             levels = exact_quantiles(blocks, sample, moments.count, list(QUANTILES.values()), held)
             found |= dict(zip(QUANTILES, levels.T, strict=True))
-    return Stats(**{name: array.reshape(shape) for name, array in found.items()})
+    return Stats(notes=None, **{name: array.reshape(shape) for name, array in found.items()})
