@@ -1,6 +1,7 @@
 """info, bench, cache and demo."""
 
 import shutil
+import signal
 import sys
 import threading
 from importlib.util import find_spec
@@ -72,7 +73,7 @@ def test_the_code_that_info_prints_avoids_missing_data(tmp_path, cut, samples):
 
 
 def test_bench_measures_the_windows_asked_for(path):
-    before = set(threading.enumerate()), sys.getswitchinterval()
+    before = set(threading.enumerate()), signal.getsignal(signal.SIGALRM)
     options = "--field camera --size 3x4 --batch-size 5 --threads 1 --seconds 0.05 --json"
     done = run("bench", path, *options.split())
     speed = done.json
@@ -81,7 +82,8 @@ def test_bench_measures_the_windows_asked_for(path):
     assert speed["samples_per_second"] == pytest.approx(speed["samples"] / speed["seconds"])
     assert speed["bytes_per_second"] == pytest.approx(speed["samples_per_second"] * 2 * (3 * 4 * 3 + 1))
     assert list(speed["seconds_per_sample"]) == ["read", "decode", "resize", "transform", "assemble"]
-    assert (set(threading.enumerate()), sys.getswitchinterval()) == before
+    assert sum(speed["seconds_per_sample"].values()) > 0
+    assert (set(threading.enumerate()), signal.getsignal(signal.SIGALRM)) == before
 
 
 def test_bench_leaves_out_incomplete_episodes_and_says_so(path):

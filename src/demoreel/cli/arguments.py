@@ -43,7 +43,7 @@ _OPEN_FLAGS = {
     "task": _Flag("--task", str | None, "TEXT", "The task text, in place of what the files say."),
     "channel_order": _Flag("--channel-order", str | None, "ORDER", "How colour is stored: rgb (assumed) or bgr."),
     "flip": _Flag("--flip", str | None, "WAY", "Turn every frame: vertical, horizontal or both."),
-    "checksums": _Flag("--checksums", bool, None, "RLDS: verify every record's checksum."),
+    "checksums": _Flag("--checksums", bool, None, "Read everything now, and verify the format's checksums."),
     # Not `--episodes`, which would read as a choice among them.
     "episodes": _Flag(
         "--episodes-from",

@@ -1,7 +1,7 @@
 """How many samples a second this machine loads, and where the time goes."""
 
 import math
-import sys
+import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -65,8 +65,11 @@ def measure_stages(samples: Samples, batch_size: int = 64, seconds: float = 1.0)
     """Estimate one thread's seconds per sample in each of `STAGES`, by looking often at what it is doing.
 
     `read` finds, reads and decompresses stored bytes; `decode` is images and video; `assemble` is all the rest.
+    Empty where there is no timer to look with: on Windows, and off the main thread.
     """
     _require_duration(seconds)
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        return {}
     with closing(_endless(Loader(samples, batch_size, threads=0))) as batches, _watched() as spent:
         count, _ = _load_for(batches, seconds)
     return {stage: total / count for stage, total in spent.items()}
@@ -102,26 +105,26 @@ def _load_for(
 
 @contextmanager
 def _watched() -> Iterator[dict[str, float]]:
-    """The seconds that this thread spends in each stage. Timers in the loader would slow every user's training."""
-    spent = dict.fromkeys(STAGES, 0.0)
-    watched, done = threading.get_ident(), threading.Event()
+    """The seconds that the main thread spends in each stage.
 
-    def watch() -> None:
-        before = time.perf_counter()
-        while not done.wait(_LOOK_EVERY_SECONDS):
-            stage, now = _stage(sys._current_frames().get(watched)), time.perf_counter()
-            spent[stage] += now - before
-            before = now
+    Timers in the loader would slow every user's training, and a watching thread would get its turn mostly in the
+    calls that release the GIL. A signal is handled in the very function that it interrupts.
+    """
+    spent, before = dict.fromkeys(STAGES, 0.0), time.perf_counter()
 
-    watcher, usual_interval = threading.Thread(target=watch), sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # or the watcher would get its turn only in calls that release the GIL
-    watcher.start()
+    def look(_: int, frame: FrameType | None) -> None:
+        nonlocal before
+        previous, before = before, time.perf_counter()
+        spent[_stage(frame)] += before - previous
+
+    usual_handler = signal.signal(signal.SIGALRM, look)
+    signal.siginterrupt(signal.SIGALRM, False)  # native readers may not expect a read to be interrupted
+    usual_timer = signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY_SECONDS, _LOOK_EVERY_SECONDS)
     try:
         yield spent
     finally:
-        done.set()
-        watcher.join()
-        sys.setswitchinterval(usual_interval)
+        signal.setitimer(signal.ITIMER_REAL, *usual_timer)
+        signal.signal(signal.SIGALRM, usual_handler)
 
 
 def _stage(frame: FrameType | None) -> str:

@@ -103,7 +103,7 @@ def _show_windows(data: "Dataset", windows: "dict[str, Window]") -> None:
 
 
 def _show_stages(stages: dict[str, float]) -> None:
-    if not (total := sum(stages.values())):  # too short a run for a single look
+    if not (total := sum(stages.values())):  # no timer, or too short a run for a single look
         return
     rows = [
         [stage, f"{spent * 1e6:,.1f}", f"{spent / total:.0%}", "#" * round(_BAR_WIDTH * spent / total)]
