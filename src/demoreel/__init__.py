@@ -1,44 +1,122 @@
 """Open robot demonstration data where it lies, and serve training batches from it.
 
-The names in `__all__` are public. Nothing else is.
+The names in `__all__` are public, as are those in the `__all__` of `demoreel.presets` and `demoreel.compat`.
+Nothing else is.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from demoreel import presets
     from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.episode import Episode
     from demoreel.dataset.field import Field
     from demoreel.errors import DataError, DataWarning
     from demoreel.formats.opening import open
+    from demoreel.sampling.anchors import Anchors, Goal
     from demoreel.sampling.loader import Loader
+    from demoreel.sampling.mix import Mix
+    from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
+    from demoreel.tools.embed.embedding import embed
+    from demoreel.tools.pack.packing import pack
+    from demoreel.tools.stats import stats
+    from demoreel.tools.stats_reading import load_stats
+    from demoreel.tools.stats_writing import save_stats
+    from demoreel.transforms.actions import Relative, Rotation, WrapAngles
+    from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
+    from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
+    from demoreel.transforms.frames import ToFloat
+    from demoreel.transforms.functions import Apply
+    from demoreel.transforms.gripper import Gripper
+    from demoreel.transforms.padding import Fill, Mask
+    from demoreel.transforms.scaling import Normalize, Rescale
+    from demoreel.transforms.statistics import Stats
 
-__all__ = ["DataError", "DataWarning", "Dataset", "Episode", "Field", "Loader", "Samples", "Window", "open"]
+__all__ = [
+    "Anchors",
+    "Apply",
+    "ColorJitter",
+    "Concat",
+    "DataError",
+    "DataWarning",
+    "Dataset",
+    "Drop",
+    "Episode",
+    "Field",
+    "Fill",
+    "Goal",
+    "Gripper",
+    "Letterbox",
+    "Loader",
+    "Mask",
+    "Mix",
+    "Normalize",
+    "RandomCrop",
+    "RandomFlip",
+    "Recipe",
+    "Relative",
+    "Rename",
+    "Rescale",
+    "Rotation",
+    "Samples",
+    "Slice",
+    "Stats",
+    "ToFloat",
+    "Widen",
+    "Window",
+    "WrapAngles",
+    "embed",
+    "load_stats",
+    "open",
+    "pack",
+    "presets",
+    "save_stats",
+    "stats",
+]
 __version__ = "0.1.0"
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
-_MODULES = {
-    "DataError": "errors",
-    "DataWarning": "errors",
-    "Dataset": "dataset.dataset",
-    "Episode": "dataset.episode",
-    "Field": "dataset.field",
-    "Loader": "sampling.loader",
-    "Samples": "sampling.samples",
-    "Window": "sampling.window",
-    "open": "formats.opening",
+_NAMES_IN = {
+    "dataset.dataset": ["Dataset"],
+    "dataset.episode": ["Episode"],
+    "dataset.field": ["Field"],
+    "errors": ["DataError", "DataWarning"],
+    "formats.opening": ["open"],
+    "sampling.anchors": ["Anchors", "Goal"],
+    "sampling.loader": ["Loader"],
+    "sampling.mix": ["Mix"],
+    "sampling.recipe": ["Recipe"],
+    "sampling.samples": ["Samples"],
+    "sampling.window": ["Window"],
+    "tools.embed.embedding": ["embed"],
+    "tools.pack.packing": ["pack"],
+    "tools.stats": ["stats"],
+    "tools.stats_reading": ["load_stats"],
+    "tools.stats_writing": ["save_stats"],
+    "transforms.actions": ["Relative", "Rotation", "WrapAngles"],
+    "transforms.arranging": ["Concat", "Drop", "Rename", "Slice", "Widen"],
+    "transforms.augment": ["ColorJitter", "Letterbox", "RandomCrop", "RandomFlip"],
+    "transforms.frames": ["ToFloat"],
+    "transforms.functions": ["Apply"],
+    "transforms.gripper": ["Gripper"],
+    "transforms.padding": ["Fill", "Mask"],
+    "transforms.scaling": ["Normalize", "Rescale"],
+    "transforms.statistics": ["Stats"],
 }
 
 if not TYPE_CHECKING:  # hidden, or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'demoreel' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"demoreel.{_MODULES[name]}"), name)
-        return value
+        if name in ("compat", "presets"):
+            return import_module(f"demoreel.{name}")
+        for module, names in _NAMES_IN.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"demoreel.{module}"), name)
+                return value
+        raise AttributeError(f"module 'demoreel' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """A list of episodes that share their fields."""
 
 import hashlib
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,8 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, counted
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
 
 
 class Dataset:
@@ -70,6 +73,19 @@ class Dataset:
             which = [position for position, episode in enumerate(self) if which(episode)]
         return Dataset(self._source, self._reopen, self._episodes[checked_positions(which, len(self), "episode")])
 
+    def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """Two views with no episode in common. The second has the share `val` of the episodes, and at least one.
+
+        Which go where depends on the seed and the episodes' ids alone, so it holds for a copy or a pack.
+        """
+        ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
+        distinct = sorted(set(ids), key=lambda name: digest((operator.index(seed), name)))
+        if not 0 < val < 1 or len(distinct) < 2:
+            raise ValueError(f"A split needs val between 0 and 1 and two episodes, not {val!r} and {len(distinct)}.")
+        held_out = set(distinct[: min(max(1, round(val * len(distinct))), len(distinct) - 1)])
+        is_val = np.array([name in held_out for name in ids])
+        return self.select(np.flatnonzero(~is_val)), self.select(np.flatnonzero(is_val))
+
     def __repr__(self) -> str:
         size = f"{counted(len(self), 'episode')}, {counted(int(self._lengths.sum()), 'step')}"
         return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
@@ -83,6 +99,14 @@ class Dataset:
         """Of the episodes' ids and lengths, in order. It survives moving or copying the files."""
         ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
         return hashlib.blake2b(ascii((ids, self._lengths.tolist())).encode(), digest_size=8).hexdigest()
+
+    def _remember(self, name: object, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A JSON result about these episodes, which is cached until the files change."""
+        source = self._source
+        if source.version is None:
+            return build()
+        entry = ("result", name, source.options, digest(self._episodes.tolist()))
+        return Cache(source.path).load(entry, source.version, lambda: Draft(build())).meta
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the way to open the dataset again, not its index or values."""

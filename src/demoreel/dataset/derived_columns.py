@@ -62,11 +62,15 @@ def channels_last(column: Column) -> Column:
     )
 
 
-def resized(column: Column, size: tuple[int, int]) -> Column:
+def resizer(field: Field) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]:
     from demoreel.media.resize import resize_bilinear, resize_nearest
 
+    return resize_bilinear if field.kind == "image" else resize_nearest
+
+
+def resized(column: Column, size: tuple[int, int]) -> Column:
     if column.field.shape[:2] == size and not isinstance(column, DecodedColumn):  # encoded frames can differ in size
         return column
-    resize = resize_bilinear if column.field.kind == "image" else resize_nearest
+    resize = resizer(column.field)
     field = replace(column.field, shape=(*size, *column.field.shape[2:]))
     return _PerFrame(column, field, lambda frame: resize(frame, size))

@@ -10,6 +10,7 @@ import numpy as np
 Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
+STEP = "@step"  # not stored: a window reads it as the number of each step
 
 _SEGMENTATION = re.compile(r"segment|(?<![a-z])(seg|masks?)(?![a-z])")
 _CAMERA = re.compile(r"image|img|rgb|colou?r|cam|pixels")

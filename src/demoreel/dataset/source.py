@@ -1,6 +1,6 @@
 """What a format is given, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,10 @@ class Source:
     missing: list[str] = field(default_factory=list)  # what should be there and is not
     notes: list[str] = field(default_factory=list)  # what the reader assumed
     unread: Mapping[str, str] = field(default_factory=dict)  # stored keys that are not fields, and why
+    # Has a faithful `repr`, which changes when a file that was read does. With None, no result is cached.
+    version: object = None
+    linked_files: Sequence[str] = ()  # files that are read from outside `path`
+    options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
 
     def column(self, key: str) -> Column:
         if key in self.columns:

@@ -37,12 +37,12 @@ def open(
     Args:
         path: A dataset's folder or file, or a folder a little above it.
         split: Keep only this split. With none, every episode.
-        format: "lerobot", "rlds" or "hdf5". With none, it is detected.
+        format: "lerobot", "rlds", "hdf5", "scenes" or "pack". With none, it is detected.
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
         channel_order: The order in which colour frames are stored: "rgb", which is assumed, or "bgr".
         flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
-        checksums: RLDS: read every record now, and verify its checksum.
+        checksums: RLDS and packs: read everything now, and verify its checksums.
         episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
             "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
         length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
@@ -96,4 +96,5 @@ def _read(root: Path, options: OpenOptions) -> Source:
         columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
     if options.task is not None or TASK not in columns:
         columns[TASK] = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))
-    return replace(source, columns=columns, fps=source.fps if options.fps is None else float(options.fps))
+    fps = source.fps if options.fps is None else float(options.fps)
+    return replace(source, columns=columns, fps=fps, options=replace(options, checksums=False))

@@ -11,7 +11,7 @@ from demoreel.errors import DataError, PathNotFoundError, listing, suggestion, u
 from demoreel.storage.files import children, content_file
 
 ENTRY_POINT_GROUP = "demoreel.formats"
-_BUILT_IN = ("lerobot", "rlds", "hdf5")
+_BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "hdf5")
 _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 500
 
@@ -98,5 +98,6 @@ def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
             return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
     return DataError(
         f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
-        "an RLDS folder (with dataset_info.json and .tfrecord shards), and HDF5 files."
+        "an RLDS folder (with dataset_info.json and .tfrecord shards), scene folders (sceneN/meta.json), "
+        "a pack and HDF5 files."
     )

@@ -7,13 +7,16 @@ from collections import deque
 import numpy as np
 
 _WORTH_REUSE_BYTES = 128 << 10  # below this, malloc reuses memory by itself
+# More than a steady loop ever gives back at once. They fill only when a caller drops many batches that it had kept.
+_MAX_SPARES = 64
+_MAX_SPARE_BYTES = 1 << 30
 
 
 class BufferPool:
     """Memory comes back only when the array handed out, and every view or tensor made from it, is gone."""
 
-    def __init__(self, spares: int) -> None:
-        self._spare: deque[np.ndarray] = deque(maxlen=spares)
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_MAX_SPARES)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
@@ -21,14 +24,16 @@ class BufferPool:
             return np.empty(shape, dtype)
         memory = self._take(size)
         # NumPy points every view at the array that stands on the memoryview, so that array outlives them all.
-        lease = np.frombuffer(memory.data, dtype)
+        lease = np.frombuffer(memory.data[:size], dtype)
         weakref.finalize(lease, self._spare.append, memory).atexit = False
         return lease.reshape(shape)
 
     def _take(self, size: int) -> np.ndarray:
-        for _ in range(len(self._spare)):  # other threads only ever append
-            memory = self._spare.popleft()
-            if len(memory) == size:
-                return memory
-            self._spare.append(memory)
-        return np.empty(size, np.uint8)
+        """The spare that came back last is the likeliest to be in the CPU's cache still."""
+        spares = [self._spare.pop() for _ in range(len(self._spare))]  # other threads only ever append
+        fitting = next((spare for spare in spares if size <= len(spare) <= 2 * size), None)
+        room = _MAX_SPARE_BYTES
+        for spare in spares:
+            if spare is not fitting and (room := room - len(spare)) >= 0:
+                self._spare.appendleft(spare)
+        return np.empty(size, np.uint8) if fitting is None else fitting

@@ -1,121 +1,179 @@
-"""Turn sample numbers into a batch: plan each window, then read its rows straight into the batch's arrays."""
+"""Turn anchors into a batch: plan each window, then read its rows straight into the batch's arrays."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.derived_columns import cast, resized
+from demoreel.dataset.episode_columns import rewritten, step_numbers
+from demoreel.dataset.field import STEP
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
-from demoreel.sampling.plan import Anchors, Planner, StepClock
-from demoreel.sampling.window import Window
+from demoreel.sampling.batches import Allocate, Started
+from demoreel.sampling.clocks import Timing
+from demoreel.sampling.cutting import Cut
+from demoreel.sampling.plan import Planner
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
+from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
 
-Batch = dict[str, Any]
-Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
-PAD_SUFFIX = "_is_pad"
 # Handing a read to a thread costs tens of microseconds, so a read is split only while its parts stay this large.
 _MIN_JOB_BYTES = 256 << 10
+# Frames that are still to be transformed are read in groups that stay in the CPU's cache.
+_GROUP_BYTES = 1 << 20
 
 
-class Started(NamedTuple):
-    """A batch that is whole once each of its jobs has run, in any order and on any threads."""
+class Located(NamedTuple):
+    """The samples of a batch. Each array is [B]."""
 
-    batch: Batch
-    jobs: list[Callable[[], None]]
+    episodes: np.ndarray
+    steps: np.ndarray
+    goals: np.ndarray | None
+    draws: Draws
+
+
+class _Planned(NamedTuple):
+    rows: list[np.ndarray]  # [B, slots]; a second one for the steps to interpolate towards
+    is_pad: np.ndarray
 
 
 @dataclass(frozen=True)
 class _Output:
     name: str
-    key: str
+    cut: Cut
     column: Column
-    planner: int
-    has_time_axis: bool
+    plan: int
+    frame_work: list[FrameWork]
+
+    @cached_property
+    def spec(self) -> Spec:
+        return self.frame_work[-1].after if self.frame_work else self.cut.spec.with_field(dtype=self.column.field.dtype)
+
+
+def column_of(source: Source, key: str) -> Column:
+    return step_numbers(source.lengths) if key == STEP and key not in source.columns else source.column(key)
 
 
 class Gatherer:
-    def __init__(self, source: Source, anchors: Anchors, windows: Mapping[str, Window]) -> None:
+    def __init__(
+        self, source: Source, cuts: Iterable[tuple[str, Cut]], pipeline: Pipeline, timing: Callable[[], Timing]
+    ) -> None:
         self._source = source
-        self._anchors = anchors
-        self._planners: list[Planner] = []
+        self._pipeline = pipeline
+        self._planners: list[tuple[Cut, list[Planner]]] = []
         self._outputs: list[_Output] = []
-        self.sample_bytes = 0
-        shared: dict[tuple[Any, ...], int] = {}  # windows with the same offsets over the same rows share one plan
-        for name, window in windows.items():
-            column = _column_for(source, name, window)
-            has_time_axis = isinstance(window.offsets, tuple)
-            if has_time_axis and f"{name}{PAD_SUFFIX}" in windows:
-                raise ValueError(f"The window {name + PAD_SUFFIX!r} has the name of the mask of {name!r}. Rename it.")
-            planner = shared.setdefault((window.offsets, column.starts.tobytes()), len(self._planners))
-            if planner == len(self._planners):
-                self._planners.append(Planner(column.starts, StepClock(np.array(window.offsets, np.int64, ndmin=1))))
-            self._outputs.append(_Output(name, window.field, column, planner, has_time_axis))
-            self.sample_bytes += np.size(window.offsets) * column.field._step_bytes
+        shared: dict[object, int] = {}  # windows that differ only in their field share one plan
+        for name, cut in cuts:
+            column = self._column(name, cut)
+            plan = shared.setdefault((cut.plan_key, column.starts.tobytes()), len(self._planners))
+            if plan == len(self._planners):
+                with explaining(f"The window {name!r}"):
+                    self._planners.append((cut, cut.planners(column.starts, timing)))
+            self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name)))
+        self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field._step_bytes for out in self._outputs)
         for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
 
-    def take(self, samples: np.ndarray, allocate: Allocate = np.empty) -> Batch:
-        batch, jobs = self.start(samples, allocate, 1)
-        for job in jobs:
-            job()
-        return batch
-
-    def start(self, samples: np.ndarray, allocate: Allocate, parts: int) -> Started:
+    def start(self, where: Located, allocate: Allocate, parts: int) -> Started:
         """Fill what comes from memory now. Return each other window as up to `parts` jobs."""
-        episodes, steps = self._anchors.locate(samples)
-        plans = [planner.plan(episodes, steps) for planner in self._planners]
+        size, plans = len(where.steps), [_plan(cut, planners, where) for cut, planners in self._planners]
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
         for output in self._outputs:
-            column, (rows, is_pad) = output.column, plans[output.planner]
-            field = column.field
-            shape = (*(rows.shape if output.has_time_axis else rows.shape[:1]), *field.shape)
-            out = np.empty(shape, field.dtype) if field.kind == "text" else allocate(shape, field.dtype)
-            if column.in_memory:
-                self._read(output, samples, rows, out)
-            elif len(samples):
-                size = -(-len(samples) // max(1, min(parts, out.nbytes // _MIN_JOB_BYTES)))
-                pieces = (slice(start, start + size) for start in range(0, len(samples), size))
-                jobs += [partial(self._read, output, samples[piece], rows[piece], out[piece]) for piece in pieces]
-            batch[output.name] = out.tolist() if field.kind == "text" else out
-            if output.has_time_axis:
-                absent = column.absent(rows)
-                batch[f"{output.name}{PAD_SUFFIX}"] = is_pad.copy() if absent is None else is_pad | absent
-        return Started(batch, jobs)
+            (rows, is_pad), spec = plans[output.plan], output.spec
+            for part in rows:
+                absent = output.column.absent(part)
+                is_pad = is_pad if absent is None else is_pad | absent
+            out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
+            slots = out.reshape(*is_pad.shape, *spec.field.shape)
+            randoms = [work.random(where.draws) for work in output.frame_work]
+            fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, randoms)
+            if output.column.in_memory and size:
+                fill(slice(None))
+            elif size:
+                read_bytes = max(out.nbytes, is_pad.size * output.cut.stored._step_bytes)
+                piece = -(-size // max(1, min(parts, read_bytes // _MIN_JOB_BYTES)))
+                jobs += [partial(fill, slice(start, min(start + piece, size))) for start in range(0, size, piece)]
+            batch[output.name] = out
+            if spec.time:
+                batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
+        return Started(jobs, partial(self._finish, batch, where.draws))
 
-    def _read(self, output: _Output, samples: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-        try:
-            output.column.read(rows.reshape(-1), out.reshape(rows.size, *output.column.field.shape))
-        except Exception as error:
-            position, cause = first_failure(output.column, rows.reshape(-1)) or (0, error)
-            sample = samples[position // rows.shape[1]]
-            episode, step = self._anchors.locate(sample)
-            read_step = rows.flat[position] - output.column.starts[episode]
-            message = (
-                f"Sample {sample} (episode {self._source.ids[episode]}, step {step}) "
-                f"cannot read {output.key!r}{f' at step {read_step}' if read_step != step else ''}"
-            )
-            if isinstance(cause, DataError):
-                raise DataError(f"{message}: {cause}") from cause.__cause__
-            raise RuntimeError(f"{message}: {cause!r}") from cause
+    def _finish(self, batch: Batch, draws: Draws) -> Batch:
+        for output in self._outputs:
+            if output.cut.stored.kind == "text":
+                batch[output.name] = batch[output.name].tolist()
+        return self._pipeline.forward(batch, draws, done_early=True)
+
+    def _fill(
+        self,
+        output: _Output,
+        where: Located,
+        planned: _Planned,
+        out: np.ndarray,
+        randoms: list[np.ndarray | None],
+        piece: slice,
+    ) -> None:
+        if not output.frame_work:
+            self._read(output, where, planned, piece, out[piece])
+            return
+        field, (first, stop, _) = output.column.field, piece.indices(len(out))
+        size = max(1, _GROUP_BYTES // (out.shape[1] * field._step_bytes))
+        read = np.empty((min(size, stop - first), out.shape[1], *field.shape), field.dtype)
+        for start in range(first, stop, size):
+            group = slice(start, min(start + size, stop))
+            frames = read[: group.stop - start]
+            self._read(output, where, planned, group, frames)
+            for work, random in zip(output.frame_work, randoms, strict=True):
+                into = out[group] if work is output.frame_work[-1] else None
+                frames = work.run(frames, None if random is None else random[group], into)
+
+    def _read(self, output: _Output, where: Located, planned: _Planned, piece: slice, out: np.ndarray) -> None:
+        column, following = output.column, np.empty_like(out) if len(planned.rows) > 1 else None
+        for rows, into in zip(planned.rows, (out, following), strict=False):
+            assert into is not None
+            rows = rows[piece]
+            try:
+                column.read(rows.reshape(-1), into.reshape(rows.size, *column.field.shape))
+            except Exception as error:
+                position, cause = first_failure(column, rows.reshape(-1)) or (0, error)
+                message = self._failure(
+                    output, where, (piece.start or 0) + position // rows.shape[1], rows.flat[position]
+                )
+                if isinstance(cause, DataError):
+                    raise DataError(f"{message}: {cause}") from cause.__cause__
+                raise RuntimeError(f"{message}: {cause!r}") from cause
+        output.cut.finish(out, following, planned.is_pad[piece])
+
+    def _failure(self, output: _Output, where: Located, position: int, row: int) -> str:
+        episode, step = where.episodes[position], where.steps[position]
+        read_step = row - output.column.starts[episode]
+        return (
+            f"Sample {where.draws.samples[position]} (episode {self._source.ids[episode]}, step {step}) "
+            f"cannot read {output.cut.window.field!r}{f' at step {read_step}' if read_step != step else ''}"
+        )
+
+    def _column(self, name: str, cut: Cut) -> Column:
+        window = cut.window
+        column = column_of(self._source, window.field)
+        column = column if window.size is None else resized(column, window.size)
+        column = column if window.dtype is None else cast(column, window.dtype)
+        for step in self._pipeline.episode_steps(name):
+            assert step.episode is not None
+            column = rewritten(cast(column, np.promote_types(column.field.dtype, np.float32)), step.episode)
+        return column
 
 
-def _column_for(source: Source, name: str, window: Window) -> Column:
-    column = source.column(window.field)
-    field = column.field
-    if window.size is not None:
-        if not field._is_picture:
-            raise ValueError(
-                f"The window {name!r} has a size, but {window.field!r} holds no frames: it is {field.kind}, "
-                f"of shape {field.shape}."
-            )
-        column = resized(column, window.size)
-    if window.dtype is not None:
-        if field.kind == "text":
-            raise ValueError(f"The window {name!r} has a dtype, but {window.field!r} is text.")
-        column = cast(column, window.dtype)
-    return column
+def _plan(cut: Cut, planners: list[Planner], where: Located) -> _Planned:
+    origins = where.goals if cut.window.origin == "goal" and where.goals is not None else where.steps
+    limits = where.goals if cut.window.until == "goal" else None
+    rows, is_pad = planners[0].plan(where.episodes, origins, limits)
+    if len(planners) == 1:
+        return _Planned([rows], is_pad)
+    following = planners[1].plan(where.episodes, origins, limits)
+    return _Planned([rows, following.rows], is_pad | following.is_pad)

@@ -5,15 +5,18 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from demoreel.sampling.arguments import at_least
+from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.buffers import BufferPool
-from demoreel.sampling.gather import Batch
 from demoreel.sampling.order import ORDER_VERSION, Share, Shuffle
 from demoreel.sampling.prefetch import prefetched
-from demoreel.sampling.samples import Samples
 from demoreel.sampling.torch_support import Device, distributed_rank
 from demoreel.storage.threads import usable_cores
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import Batch
 
 _MAX_DEFAULT_THREADS = 16
 _BATCHES_AHEAD = 2
@@ -40,7 +43,7 @@ class Loader:
 
     def __init__(
         self,
-        samples: Samples,
+        samples: BatchSource,
         batch_size: int = 64,
         *,
         shuffle: bool = True,
@@ -51,19 +54,19 @@ class Loader:
         threads: int | None = None,
         device: Any = None,
     ) -> None:
-        if not isinstance(samples, Samples):
-            raise TypeError(f"Loader takes demoreel.Samples(data, windows), not {type(samples).__name__}.")
+        if not isinstance(samples, BatchSource):
+            raise TypeError(f"Loader takes demoreel.Samples(data, windows) or a Mix, not {type(samples).__name__}.")
         self._samples = samples
-        self._batch_size = _at_least(1, "batch_size", batch_size)
+        self._batch_size = at_least(1, "batch_size", batch_size)
         self._shuffle = bool(shuffle)
         self._seed = operator.index(seed)
         self._drop_last = bool(drop_last)
-        self._rank = None if rank is None else _at_least(0, "rank", rank)
-        self._world_size = None if world_size is None else _at_least(1, "world_size", world_size)
-        self._threads = None if threads is None else _at_least(0, "threads", threads)
+        self._rank = None if rank is None else at_least(0, "rank", rank)
+        self._world_size = None if world_size is None else at_least(1, "world_size", world_size)
+        self._threads = None if threads is None else at_least(0, "threads", threads)
         self._device = None if device is None else Device(device)
         self._place = _Place(0)
-        self._buffers = BufferPool(spares=(_BATCHES_AHEAD + 2) * len(samples._windows))
+        self._buffers = BufferPool()
         if rank is not None and world_size is not None:
             self._share(0)
 
@@ -91,7 +94,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just loaded for that same epoch is kept."""
         if self._place.in_use or self._place.epoch != epoch:
-            self._place = _Place(_at_least(0, "epoch", epoch))
+            self._place = _Place(at_least(0, "epoch", epoch))
 
     @property
     def sampler(self) -> "Loader":
@@ -100,34 +103,42 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """JSON that resumes at the next batch not yet handed out. It is the same on every rank."""
-        return {**self._identity(), "epoch": self._place.epoch, "position": self._place.position}
+        return {
+            **self._settings(),
+            "data": dict(self._data),
+            "epoch": self._place.epoch,
+            "position": self._place.position,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed."""
-        identity = self._identity()
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
         if state["version"] != ORDER_VERSION:
             raise ValueError(f"This loader state has version {state['version']!r}. Upgrade demoreel to load it.")
-        for key, own in identity.items():
+        saved = state.get("data")
+        if not isinstance(saved, Mapping) or not saved.keys() & self._data.keys():
+            raise ValueError("This loader state was saved for other data. Resume with the same samples.")
+        for what, own in self._data.items():
+            if saved.get(what, own) != own:  # a window may have been added since
+                raise ValueError(f"This loader state was saved for other data: the {what} differ.")
+        for key, own in self._settings().items():
             if state.get(key) != own:
                 raise ValueError(
                     f"This state was saved with {key}={state.get(key)!r}, but this loader has {key}={own!r}. "
                     "Resume with the same episodes, shuffle and seed."
                 )
-        epoch, position = (_at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
+        epoch, position = (at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
         if position > len(self._samples):
             raise ValueError(f"The state's position, {position:,}, is past the {len(self._samples):,} samples.")
         self._place = _Place(epoch, position)
 
-    def _identity(self) -> dict[str, Any]:
-        return {
-            "version": ORDER_VERSION,
-            "samples": len(self._samples),
-            "episodes": self._samples._data._fingerprint,
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-        }
+    def _settings(self) -> dict[str, Any]:
+        return {"version": ORDER_VERSION, "samples": len(self._samples), "shuffle": self._shuffle, "seed": self._seed}
+
+    @cached_property
+    def _data(self) -> dict[str, str]:
+        return self._samples._identity()
 
     def _share(self, start: int) -> Share:
         running = distributed_rank()
@@ -143,14 +154,16 @@ class Loader:
         return Share(len(self._samples), start, rank, world_size, self._batch_size, self._drop_last)
 
     def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
-        gatherer = self._samples._gatherer
         order = Shuffle(share.count, self._seed, epoch) if self._shuffle else None
         threads = _default_threads() if self._threads is None else self._threads
         allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
+        started = (
+            self._samples._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads))
+            for samples in share.batches(order)
+        )
         if threads == 0:
-            return (gatherer.take(samples, allocate) for samples in share.batches(order))
-        ahead = min(_BATCHES_AHEAD, max(1, _BYTES_AHEAD // max(1, gatherer.sample_bytes * self._batch_size)))
-        started = (gatherer.start(samples, allocate, threads) for samples in share.batches(order))
+            return (batch.run() for batch in started)
+        ahead = min(_BATCHES_AHEAD, max(1, _BYTES_AHEAD // max(1, self._samples._sample_bytes * self._batch_size)))
         return prefetched(started, threads, ahead)
 
 
@@ -158,9 +171,3 @@ def _default_threads() -> int:
     ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun and accelerate
     sharers = max(1, int(ranks_here)) if ranks_here.isdecimal() else 1
     return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // sharers))
-
-
-def _at_least(least: int, name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)

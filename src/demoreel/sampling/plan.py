@@ -2,21 +2,23 @@
 
 Every loader's windows are a choice at each of four stages:
 
-    anchors   which steps are samples        `Anchors`
+    anchors   which steps are samples        `Stretches`
     clock     which step each slot wants     `Clock`
-    limit     the last step that is real     `last`, one per sample
-    fill      what a slot outside reads      `Fill`
+    limit     the last step that is real     the episode's last, or the sample's goal
+    fill      what a slot outside reads      the edge, or the nearest real slot
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+# What a clock asks for when a slot lies before or after its episode and it cannot say how far.
+BEFORE, AFTER = -1, 2**62
+
 
 @dataclass(frozen=True)
-class Anchors:
+class Stretches:
     """The steps that are samples, as stretches of consecutive steps. Memory grows with stretches, not with steps."""
 
     episodes: np.ndarray  # the episode of each stretch
@@ -24,7 +26,7 @@ class Anchors:
     shifts: np.ndarray  # a sample's number minus its step
 
     @classmethod
-    def of_stretches(cls, episodes: np.ndarray, first_steps: np.ndarray | int, counts: np.ndarray) -> "Anchors":
+    def of(cls, episodes: np.ndarray, first_steps: np.ndarray | int, counts: np.ndarray) -> "Stretches":
         ends = np.cumsum(counts, dtype=np.int64)
         return cls(episodes, ends, ends - counts - first_steps)
 
@@ -38,8 +40,8 @@ class Anchors:
 
 
 class Clock(Protocol):
-    def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        """The step [B, T] that each slot asks for. It may lie outside the episode."""
+    def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The step [B, T] that each slot asks for, which may lie outside the episode, and which slots miss."""
         ...
 
 
@@ -47,17 +49,8 @@ class Clock(Protocol):
 class StepClock:
     offsets: np.ndarray  # [T]
 
-    def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        return origins[:, None] + self.offsets
-
-
-# From the wanted steps [B, T] and the last real step [B, 1], the step [B, T] that each slot reads.
-Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
-
-
-def edge_fill(wanted: np.ndarray, last: np.ndarray) -> np.ndarray:
-    steps = np.maximum(wanted, 0)
-    return np.minimum(steps, last, out=steps)
+    def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, None]:
+        return origins[:, None] + self.offsets, None
 
 
 class Plan(NamedTuple):
@@ -71,11 +64,34 @@ class Planner:
 
     starts: np.ndarray
     clock: Clock
-    fill: Fill = edge_fill
+    hold: bool = False
+    shifts: np.ndarray | None = None  # [W]; the plan then has W * T slots
 
-    def plan(self, episodes: np.ndarray, origins: np.ndarray) -> Plan:
+    def plan(self, episodes: np.ndarray, origins: np.ndarray, limits: np.ndarray | None = None) -> Plan:
+        """All three are [B]. `limits` are the last steps that are real, if not the episodes' own."""
+        if self.shifts is None:
+            return self._plan(episodes, origins, limits)
+        size, count = len(origins), len(self.shifts)
+        shifted = np.maximum(origins[:, None] + self.shifts, 0).reshape(-1)
+        plan = self._plan(episodes.repeat(count), shifted, None if limits is None else limits.repeat(count))
+        return Plan(*(part.reshape(size, count * part.shape[1]) for part in plan))
+
+    def _plan(self, episodes: np.ndarray, origins: np.ndarray, limits: np.ndarray | None) -> Plan:
         first = self.starts[episodes][:, None]
         last = self.starts[episodes + 1][:, None] - first - 1
-        wanted = self.clock.wanted(episodes, origins)
-        steps = self.fill(wanted, last)
-        return Plan(steps + first, steps != wanted)
+        if limits is not None:
+            last = np.minimum(last, limits[:, None])
+        wanted, missed = self.clock.wanted(episodes, origins)
+        steps = np.maximum(wanted, 0)
+        np.minimum(steps, last, out=steps)
+        outside = steps != wanted
+        if self.hold:
+            steps = _held(steps, outside)
+        return Plan(steps + first, outside if missed is None else outside | missed)
+
+
+def _held(steps: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Slots outside read the nearest real slot's step. A window with no real slot keeps the edge."""
+    earliest = np.where(outside, AFTER, steps).min(axis=1, keepdims=True)
+    latest = np.where(outside, BEFORE, steps).max(axis=1, keepdims=True)
+    return np.where(latest == BEFORE, steps, np.minimum(np.maximum(steps, earliest), latest))

@@ -1,11 +1,12 @@
 """Fill the next few batches on threads while the caller works on this one."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 
-from demoreel.sampling.gather import Batch, Started
+from demoreel.sampling.batches import Started
 from demoreel.storage.threads import thread_pool
+from demoreel.transforms.layout import Batch
 
 
 def prefetched(started: Iterator[Started], threads: int, ahead: int) -> Generator[Batch, None, None]:
@@ -13,27 +14,29 @@ def prefetched(started: Iterator[Started], threads: int, ahead: int) -> Generato
 
     An error is raised in its batch's turn, after every batch before it.
     """
-    queue: deque[tuple[Batch, list[Future[None]]]] = deque()
+    queue: deque[tuple[Callable[[], Batch], list[Future[None]]]] = deque()
 
     def finish_first() -> Batch:
-        batch, futures = queue.popleft()
+        finish, futures = queue.popleft()
+        for future in reversed(futures):  # the last to start is likely the last to end, so this thread wakes once
+            future.exception()
         for future in futures:
             future.result()
-        return batch
+        return finish()
 
     with thread_pool(threads) as pool:  # it starts no thread until it is given a job
         while True:
             try:
-                batch, jobs = next(started)
+                jobs, finish = next(started)
             except StopIteration:
                 break
             except Exception:
                 while queue:
                     yield finish_first()
                 raise
-            queue.append((batch, [pool.submit(job) for job in jobs]))
+            queue.append((finish, [pool.submit(job) for job in jobs]))
             if len(queue) > ahead or not jobs:
-                del batch, jobs  # or its memory could not be reused
+                del jobs, finish  # or the batch's memory could not be reused
                 yield finish_first()
         while queue:
             yield finish_first()

@@ -1,83 +1,196 @@
-"""A dataset seen as training samples: one per step, each a set of windows around that step."""
+"""A dataset seen as training samples: one per anchor step, each a set of windows around that step."""
 
-import re
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
+from demoreel.dataset.column import runs
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.positions import checked_position, checked_positions
-from demoreel.errors import DataWarning
-from demoreel.sampling.gather import Batch, Gatherer
-from demoreel.sampling.plan import Anchors
+from demoreel.dataset.positions import checked_position
+from demoreel.errors import DataError
+from demoreel.sampling.anchors import Anchors, Goal
+from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.fitting import Reaching
+from demoreel.sampling.gather import Gatherer, Located, column_of
+from demoreel.sampling.plan import Stretches
+from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.splits import warn_of_mixed_splits
+from demoreel.sampling.timing import timing_of
 from demoreel.sampling.window import Window
+from demoreel.storage.cache import digest
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.functions import Apply
+from demoreel.transforms.layout import Batch
+from demoreel.transforms.pipeline import explaining, label_of
+from demoreel.transforms.step import Transform
 
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
+if TYPE_CHECKING:
+    from demoreel.transforms.statistics import Stats
+
+_ROWS_IN_IDENTITY = 16
 
 
-class Samples:
-    """Samples in episode order, then step order. Also a map-style dataset for torch's DataLoader."""
+class Samples(BatchSource):
+    """Samples in episode order, then step order. Also a map-style dataset for torch's DataLoader.
 
-    def __init__(self, data: Dataset, windows: Mapping[str, Window]) -> None:
+    Args:
+        windows: The windows by the names that they get in a sample. Or a `Recipe`, whose transforms are then used
+            as they were fitted, as validation data needs.
+        transforms: Applied in order, each fitted on what reaches it. A plain function is taken as `Apply(function)`.
+        anchors: Which steps are samples. With none, all.
+        goal: How each sample's goal step is chosen. With none, it is the episode's last.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        windows: Mapping[str, Window] | Recipe,
+        transforms: Iterable[Transform | Callable[[Batch], Batch]] = (),
+        *,
+        anchors: Anchors | None = None,
+        goal: Goal | None = None,
+    ) -> None:
         if not isinstance(data, Dataset):
             raise TypeError(f"Samples takes what demoreel.open returns, not {type(data).__name__}.")
-        if not isinstance(windows, Mapping) or not all(isinstance(window, Window) for window in windows.values()):
-            raise TypeError("Give windows by name, such as {'action': Window('action', offsets=range(8))}.")
-        if not windows:
-            raise ValueError("Give at least one window, such as {'action': Window('action')}.")
-        self.__setstate__((data, dict(windows)))
-        _warn_of_mixed_splits(data)
+        if not isinstance(anchors, Anchors | None) or not isinstance(goal, Goal | None):
+            raise TypeError("anchors takes demoreel.Anchors(...), and goal takes demoreel.Goal(...).")
+        declared = _declared(transforms)
+        self._data, self._anchors, self._goal = data, anchors or Anchors(), goal or Goal()
+        self._timing = cache(partial(timing_of, data))
+        self._goal._column(data._source)
+        self._recipe = self._recipe_of(windows)
+        with explaining("The anchors"):
+            self._use(self._anchors._stretches(data, self._timing))
+        warn_of_mixed_splits(data)
+        self._extend(declared)
 
-    def __getstate__(self) -> tuple[Dataset, dict[str, Window]]:
-        return self._data, self._windows
-
-    def __setstate__(self, state: tuple[Dataset, dict[str, Window]]) -> None:
-        self._data, self._windows = state
-        self._anchors = Anchors.of_stretches(self._data._episodes, 0, self._data._lengths)
-        self._gatherer = Gatherer(self._data._source, self._anchors, self._windows)
+    @property
+    def recipe(self) -> Recipe:
+        """The windows and the fitted transforms, to save for deployment or to use on other data."""
+        return self._recipe
 
     def __len__(self) -> int:
-        return len(self._anchors)
-
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        return self.__getitems__([checked_position(index, len(self), "sample")])[0]
-
-    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        """What torch's DataLoader calls for a batch. It expects a list of samples, to collate."""
-        batch = self.take(indices)
-        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-
-    def take(self, indices: Iterable[int]) -> Batch:
-        """These samples as one batch: arrays with a leading batch axis, and lists for text."""
-        return self._gatherer.take(checked_positions(indices, len(self), "sample"))
+        return len(self._stretches) if self._episode_ends is None else len(self._episode_ends) - 1
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:
         """The episode id and the step of a sample."""
-        episodes, steps = self._anchors.locate(np.array([checked_position(index, len(self), "sample")]))
-        return self._data._source.ids[episodes[0]], steps.item()
+        samples = np.array([checked_position(index, len(self), "sample")])
+        return self._place(samples, self._draws(samples))
 
     def __repr__(self) -> str:
-        return f"<Samples: {len(self):,} of {list(self._windows)} from {str(self._data.path)!r}>"
+        return f"<Samples: {len(self):,} of {list(self._recipe._layout)} from {str(self._data.path)!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds declarations, not values. Filters may be lambdas, so their result stands in for them."""
+        kept = ("_data", "_goal", "_recipe", "_seed", "_epoch")
+        stretches = self._stretches if self._anchors.where else None
+        anchors = replace(self._anchors, where=dict.fromkeys(self._anchors.where or ()))
+        return {**{name: getattr(self, name) for name in kept}, "_anchors": anchors, "_stretches": stretches}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._timing = cache(partial(timing_of, self._data))
+        found = state["_stretches"]
+        self._use(self._anchors._stretches(self._data, self._timing) if found is None else found)
+        self._extend([])
+
+    def _recipe_of(self, windows: Mapping[str, Window] | Recipe) -> Recipe:
+        given = windows.windows if isinstance(windows, Recipe) else windows
+        if not isinstance(given, Mapping) or not all(isinstance(window, Window) for window in given.values()):
+            raise TypeError("Give windows by name, such as {'action': Window('action', offsets=range(8))}.")
+        if not given:
+            raise ValueError("Give at least one window, such as {'action': Window('action')}.")
+        fields = {window.field: column_of(self._data._source, window.field).field for window in given.values()}
+        fps = self._data.fps
+        for name, window in given.items():
+            if window._is_timed:
+                with explaining(f"The window {name!r}"):
+                    fps = 1 / period if (period := self._timing().period) else fps
+        if isinstance(windows, Recipe):
+            return windows._for_fields(fields, fps, self._data.path)
+        return Recipe._of(given, fields, fps)
+
+    def _use(self, stretches: Stretches) -> None:
+        self._stretches, self._episode_ends = stretches, None
+        if self._anchors.one_per_episode:
+            ends = [stretches.ends.item(stop - 1) for _, stop in runs(stretches.episodes)]
+            self._episode_ends = np.unique([0, *ends])
+
+    def _extend(self, transforms: Iterable[Transform]) -> None:
+        for transform in transforms:
+            with explaining(label_of(transform, len(self._recipe.transforms))):
+                transform = transform._fitted(self._reaching())
+            self._recipe = self._recipe._then(transform)
+        cuts = self._recipe._cuts
+        self._gatherer = Gatherer(self._data._source, cuts.items(), self._recipe._pipeline, self._timing)
+
+    def _extended(self, transforms: Iterable[Transform]) -> "Samples":
+        longer = object.__new__(Samples)
+        vars(longer).update(vars(self))
+        longer._extend(transforms)
+        return longer
+
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+        return self._gatherer.start(self._located(self._anchor_numbers(samples, draws), draws), allocate, parts)
+
+    def _anchor_numbers(self, samples: np.ndarray, draws: Draws) -> np.ndarray:
+        ends = self._episode_ends
+        return samples if ends is None else draws.integers("anchor", ends[samples], ends[samples + 1] - 1)
+
+    def _located(self, anchors: np.ndarray, draws: Draws) -> Located:
+        episodes, steps = self._stretches.locate(anchors)
+        goals = self._goal._steps(self._data._source, episodes, steps, draws) if self._recipe._uses_goal else None
+        return Located(episodes, steps, goals, draws)
+
+    def _place(self, samples: np.ndarray, draws: Draws) -> tuple[str, int]:
+        episodes, steps = self._stretches.locate(self._anchor_numbers(samples, draws))
+        return self._data._source.ids[episodes[0]], steps.item()
+
+    @property
+    def _sample_bytes(self) -> int:
+        return self._gatherer.sample_bytes
+
+    def _anchors_digest(self) -> str:
+        """Of positions in the selection, not numbers in the source, which packing changes."""
+        ids, stretches = self._data._source.ids, self._stretches
+        places = [ids[episode] for episode in stretches.episodes.tolist()]
+        return digest((places, stretches.ends.tolist(), stretches.shifts.tolist()))[:16]
+
+    def _identity(self) -> dict[str, str]:
+        identity = {"episodes": self._data._fingerprint, "anchors": self._anchors_digest()}
+        anchors = np.linspace(0, len(self._stretches) - 1, min(_ROWS_IN_IDENTITY, len(self._stretches)), dtype=np.int64)
+        episodes, steps = self._stretches.locate(anchors)
+        for key, field in self._recipe._fields.items():
+            if field.kind == "numeric":
+                column, values = column_of(self._data._source, key), np.empty((len(steps), *field.shape), field.dtype)
+                with suppress(DataError):  # in a gap: the other fields must tell
+                    column.read(column.starts[episodes] + steps, values)
+                    identity[f"values of {key}"] = digest(values.tolist())[:16]
+        return identity
+
+    def _reaching(self) -> Reaching:
+        return Reaching(self)
+
+    def _numeric_keys(self) -> list[str]:
+        layout = self._recipe._layout
+        return [key for key, spec in layout.items() if spec.field.kind == "numeric"]
+
+    def _measure(self, key: str, quantiles: bool = True) -> "Stats":
+        """Of `key` as it comes out, without padding."""
+        with explaining(f"Statistics of {key!r}"):
+            return self._reaching().measure(key, quantiles, padding=False)
 
 
-def _warn_of_mixed_splits(data: Dataset) -> None:
-    splits = {name: np.isin(data._episodes, members) for name, members in data._source.splits.items()}
-    if any(members.all() for name, members in splits.items() if _is_role(name)):
-        return
-    training = [name for name, members in splits.items() if members.any() and _TRAINING.search(name.lower())]
-    validation = [name for name, members in splits.items() if members.any() and _VALIDATION.search(name.lower())]
-    if training and validation:
-        first, second = min(training, key=len), min(validation, key=len)
-        warnings.warn(
-            f"These samples span the splits {first!r} and {second!r} of {data.path}. "
-            f"To keep validation data out of training, open it with split={first!r}.",
-            DataWarning,
-            stacklevel=3,
-        )
-
-
-def _is_role(split: str) -> bool:
-    return bool(_TRAINING.search(split.lower()) or _VALIDATION.search(split.lower()))
+def _declared(transforms: Iterable[Transform | Callable[[Batch], Batch]]) -> list[Transform]:
+    if isinstance(transforms, Transform) or callable(transforms):
+        raise TypeError("transforms is a list, such as [Normalize('action')].")
+    declared = []
+    for transform in transforms:
+        if isinstance(transform, type) or not (isinstance(transform, Transform) or callable(transform)):
+            raise TypeError(f"{transform!r} is neither a transform, such as Normalize('action'), nor a function.")
+        declared.append(transform if isinstance(transform, Transform) else Apply(transform))
+    return declared

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.sampling.gather import Allocate, Batch
+from demoreel.sampling.batches import Allocate
+from demoreel.transforms.layout import Batch
 
 
 def distributed_rank() -> tuple[int, int] | None:
@@ -33,14 +34,17 @@ class Device:
         return _pinned if self._pins else unpinned
 
     def deliver(self, batch: Batch) -> Batch:
-        return {name: self._moved(value) if isinstance(value, np.ndarray) else value for name, value in batch.items()}
+        return {name: self._moved(value) for name, value in batch.items()}
 
-    def _moved(self, array: np.ndarray) -> Any:
+    def _moved(self, array: Any) -> Any:
         import torch
 
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "buifc":
+            return array.to(self._device) if isinstance(array, torch.Tensor) else array
         # Copy from the pinned tensor itself: torch then holds its memory back from reuse until the copy is done.
-        tensor = array.base if isinstance(array.base, torch.Tensor) else torch.from_numpy(array)
-        return tensor.to(self._device, non_blocking=self._pins)
+        if isinstance(array.base, torch.Tensor) and array.base.shape == array.shape:
+            return array.base.to(self._device, non_blocking=self._pins)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self._device)
 
 
 def _pinned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,77 +1,174 @@
 """What to read around each sample's step."""
 
+import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import SupportsIndex
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-_MAX_OFFSET = 2**40  # far past any episode, and safe from overflow
+from demoreel.transforms import rotations
+from demoreel.transforms.layout import Dims
+from demoreel.transforms.step import changed_options, frozen, require_choice
+
+_MAX_OFFSET = 2**30  # far past any episode, and safe from overflow even when multiplied by a stride
+_MAX_SLOTS = 1_000_000
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, repr=False)
 class Window:
-    """One entry of a sample.
+    """One entry of a sample: `field` at `offsets` steps from the sample's own.
 
-    `offsets` count steps from the sample's own. A list gives a time axis and a `<name>_is_pad` mask, which is true
-    where an offset lies outside the episode and the edge step stands in. A single int gives neither.
-    `size` resizes frames to (height, width). `dtype` casts values as `astype` does, without scaling.
+    A list of offsets gives a time axis and a `<name>_is_pad` mask, which is true where a slot lies outside the
+    episode. A single int gives neither.
+
+    Args:
+        size: Resize frames to (height, width).
+        dtype: Cast values as `astype` does, without scaling.
+        stride: Multiplies the offsets.
+        rate: Offsets count hops at this many per second. A hop lands on the closest step that is at least one
+            period from the landing before.
+        seconds: In place of offsets: each slot is the step nearest to this many seconds from the sample's.
+        tolerance: With `seconds`, a slot whose nearest step is more than this many seconds off is padding.
+        fill: What padding holds. "edge": the first or last step. "hold": the nearest real slot of this window.
+            "zero". "neutral": the edge, but past the end zero in the dimensions that are not `absolute`.
+        until: "end" of the episode, or "goal": slots past the sample's goal step are padding.
+        origin: Count from the sample's own step, the "anchor", or from its "goal" step.
+        shift: Move the origin by so many steps, but not before the first. A list adds an axis before time.
+        latency: Read this many steps later. A fraction interpolates: linearly, or along the shortest turn if
+            `rotation` names the form of rotation that the field holds.
     """
 
     field: str
-    offsets: int | tuple[int, ...]
-    size: tuple[int, int] | None
-    dtype: np.dtype | None
+    offsets: int | Sequence[int] = 0
+    _: KW_ONLY
+    size: tuple[int, int] | None = None
+    dtype: Any = None
+    stride: int = 1
+    rate: float | None = None
+    seconds: float | Sequence[float] | None = None
+    tolerance: float | None = None
+    fill: str = "edge"
+    absolute: Dims = ()
+    until: str = "end"
+    origin: str = "anchor"
+    shift: int | Sequence[int] = 0
+    latency: float = 0.0
+    rotation: str | None = None
 
-    def __init__(
-        self,
-        field: str,
-        offsets: int | Iterable[int] = 0,
-        *,
-        size: tuple[int, int] | None = None,
-        dtype: DTypeLike | None = None,
-    ) -> None:
-        if not isinstance(field, str):
-            raise TypeError(f"A window's field is a name such as 'action', not {field!r}.")
-        object.__setattr__(self, "field", field)
-        object.__setattr__(self, "offsets", _checked_offsets(field, offsets))
-        object.__setattr__(self, "size", None if size is None else _checked_size(field, size))
-        object.__setattr__(self, "dtype", None if dtype is None else _checked_dtype(field, dtype))
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, str):
+            raise TypeError(f"A window's field is a name such as 'action', not {self.field!r}.")
+        try:
+            self._settle_types()
+            self._check_values()
+            self._check_combination()
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Window({self.field!r}): {error}") from None
+
+    def __repr__(self) -> str:
+        options = [f"{name}={value!r}" for name, value in self._to_json().items() if name != "field"]
+        return f"Window({', '.join([repr(self.field), *options])})"
+
+    @property
+    def _slots(self) -> np.ndarray:
+        """In steps, hops or seconds. It has no axis if the window has no time axis."""
+        return np.array(self.offsets, np.int64) * self.stride if self.seconds is None else np.array(self.seconds)
+
+    @property
+    def _is_timed(self) -> bool:
+        return self.rate is not None or self.seconds is not None
+
+    def _to_json(self) -> dict[str, Any]:
+        return {**changed_options(self), **({} if self.dtype is None else {"dtype": self.dtype.name})}
+
+    def _settle_types(self) -> None:
+        settled = {
+            "offsets": _one_or_many(self.offsets, _whole, "offsets are whole steps, such as 0 or [-1, 0]"),
+            "shift": _one_or_many(self.shift, _whole, "shift is in whole steps; for a fraction, use latency"),
+            "size": None if self.size is None else _size(self.size),
+            "dtype": None if self.dtype is None else _dtype(self.dtype),
+            "absolute": frozen(self.absolute),
+        }
+        if self.seconds is not None:
+            settled["seconds"] = _one_or_many(self.seconds, _finite, "seconds are numbers, such as [-0.1, 0]")
+        for name, convert in {"stride": _whole, "rate": _finite, "tolerance": _finite, "latency": _finite}.items():
+            if (value := getattr(self, name)) is not None:
+                settled[name] = _converted(convert, value, f"{name} is one {'whole ' * (convert is _whole)}number")
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+
+    def _check_values(self) -> None:
+        require_choice("fill", self.fill, ("edge", "hold", "zero", "neutral"))
+        require_choice("until", self.until, ("end", "goal"))
+        require_choice("origin", self.origin, ("anchor", "goal"))
+        if self.stride < 1 or (self.rate is not None and self.rate <= 0) or (self.tolerance or 0) < 0:
+            raise ValueError("stride and rate must be positive, and tolerance cannot be negative.")
+        if self.rotation is not None:
+            rotations.width_of(self.rotation)
+
+    def _check_combination(self) -> None:
+        no_axis = self._slots.ndim == 0
+        mistakes = {
+            "seconds takes the place of offsets, stride and rate.": self.seconds is not None
+            and (self.offsets, self.stride, self.rate) != (0, 1, None),
+            "tolerance needs a list of seconds, so that a mask can show the misses.": self.tolerance is not None
+            and (self.seconds is None or no_axis),
+            "absolute goes with fill='neutral'.": self.absolute != () and self.fill != "neutral",
+            "a list of shifts needs a list of offsets.": no_axis and isinstance(self.shift, tuple),
+            "latency counts steps, so it cannot go with rate or seconds.": self._is_timed and self.latency != 0,
+            "with rate or seconds, shift cannot be positive.": self._is_timed and np.max(self.shift) > 0,
+        }
+        for message, made in mistakes.items():
+            if made:
+                raise ValueError(message)
 
 
-def _checked_offsets(field: str, offsets: int | Iterable[int]) -> int | tuple[int, ...]:
-    def step(offset: SupportsIndex) -> int:
-        if abs(number := operator.index(offset)) > _MAX_OFFSET:
-            raise ValueError(f"Window({field!r}): the offset {number} is past the limit of {_MAX_OFFSET:,} steps.")
-        return number
+def _whole(value: Any) -> int:
+    return int(_finite(operator.index(value)))
 
+
+def _finite(value: Any) -> float:
+    if isinstance(value, str):
+        raise TypeError
+    if not (math.isfinite(value) and abs(value) <= _MAX_OFFSET):
+        raise ValueError(f"{value} is past the limit of {_MAX_OFFSET:,}.")
+    return float(value)
+
+
+def _converted(convert: Callable[[Any], Any], value: Any, rule: str) -> Any:
     try:
-        if not isinstance(offsets, Iterable) or getattr(offsets, "ndim", 1) == 0:
-            return step(offsets)  # type: ignore[arg-type]
-        steps = tuple(map(step, offsets))
+        return convert(value)
     except TypeError:
-        raise TypeError(f"Window({field!r}): offsets are whole steps, such as 0 or [-1, 0], not {offsets!r}.") from None
-    if not steps:
-        raise ValueError(f"Window({field!r}): offsets is empty. Give at least one step.")
-    return steps
+        raise TypeError(f"{rule}, not {value!r}.") from None
 
 
-def _checked_size(field: str, size: tuple[int, int]) -> tuple[int, int]:
+def _one_or_many(values: Any, convert: Callable[[Any], Any], rule: str) -> Any:
+    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        return _converted(convert, values, rule)
+    if operator.length_hint(values) > _MAX_SLOTS:
+        raise ValueError(f"a window has at most {_MAX_SLOTS:,} slots.")
+    many = _converted(lambda given: tuple(map(convert, given)), values, rule)
+    if not many:
+        raise ValueError("a list of offsets, seconds or shifts is empty. Give at least one.")
+    return many
+
+
+def _size(size: tuple[int, int]) -> tuple[int, int]:
     try:
         height, width = map(operator.index, size)
     except (TypeError, ValueError):
         height = width = 0
     if min(height, width) < 1:
-        raise ValueError(f"Window({field!r}): size is (height, width) in whole pixels, not {size!r}.")
+        raise ValueError(f"size is (height, width) in whole pixels, not {size!r}.")
     return height, width
 
 
-def _checked_dtype(field: str, dtype: DTypeLike) -> np.dtype:
+def _dtype(dtype: Any) -> np.dtype:
     try:
         if np.dtype(dtype).kind in "buif":
             return np.dtype(dtype).newbyteorder("=")
     except TypeError:
         pass
-    raise TypeError(f"Window({field!r}): dtype is a NumPy number type, such as 'float32', not {dtype!r}.")
+    raise TypeError(f"dtype is a NumPy number type, such as 'float32', not {dtype!r}.")

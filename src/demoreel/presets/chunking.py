@@ -1,0 +1,162 @@
+"""Loaders of action-chunking policies that train on one robot."""
+
+from collections.abc import Mapping, Sequence
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.presets.parts import Fields, Size, Transforms, by_step, floats, history, named, observing
+from demoreel.sampling.anchors import Anchors
+from demoreel.sampling.samples import Samples
+from demoreel.sampling.window import Window
+from demoreel.transforms.actions import Relative, Rotation
+from demoreel.transforms.arranging import Concat, Drop
+from demoreel.transforms.padding import Fill, Mask
+from demoreel.transforms.scaling import Normalize
+from demoreel.transforms.step import Transform
+
+_LEROBOT_TOLERANCE_SECONDS = 1e-4
+
+
+def lerobot(
+    data: Dataset,
+    delta_timestamps: Mapping[str, Sequence[float]],
+    others: Fields = (),
+    *,
+    drop_n_last_frames: int = 0,
+    size: Size = None,
+    normalize: str | None = None,
+    transforms: Transforms = (),
+) -> Samples:
+    """LeRobotDataset: for each field, seconds that lie on the frame grid. `others` are read at the step alone."""
+    if data.fps is None:
+        raise ValueError(f"{data.path} has no rate, which delta_timestamps need. Open it with fps=.")
+    windows = observing(data, others, size)
+    for key, deltas in delta_timestamps.items():
+        if off := [d for d in deltas if abs(d - round(d * data.fps) / data.fps) > _LEROBOT_TOLERANCE_SECONDS]:
+            raise ValueError(f"The delta_timestamps {off} of {key!r} are not multiples of 1/{data.fps:g} s.")
+        windows |= observing(data, key, size, [round(delta * data.fps) for delta in deltas])
+    steps = [*by_step(data, windows, normalize), *transforms]
+    return Samples(data, windows, steps, anchors=Anchors(skip_last=drop_n_last_frames))
+
+
+def diffusion_policy(
+    data: Dataset,
+    observations: Fields,
+    action: str = "action",
+    *,
+    horizon: int = 16,
+    pad_before: int = 1,
+    pad_after: int = 7,
+    n_obs_steps: int | None = None,
+    size: Size = None,
+    normalize: str | None = "min_max",
+    transforms: Transforms = (),
+) -> Samples:
+    """Diffusion Policy. The current action is slot `pad_before`. `n_obs_steps` reads only so many observations."""
+    before, after = (min(max(pad, 0), horizon - 1) for pad in (pad_before, pad_after))
+    if before + after >= horizon:
+        raise ValueError("pad_before + pad_after must be below horizon, or samples would lie past an episode's end.")
+    offsets = range(-before, horizon - before)
+    windows = {**observing(data, observations, size, offsets[:n_obs_steps]), "action": Window(action, offsets)}
+    steps = [*by_step(data, windows, normalize), *transforms]
+    return Samples(data, windows, steps, anchors=Anchors(skip_last=horizon - 1 - before - after))
+
+
+def robomimic(
+    data: Dataset,
+    observations: Fields,
+    action: str = "actions",
+    *,
+    frame_stack: int = 1,
+    seq_length: int = 1,
+    pad_frame_stack: bool = True,
+    pad_seq_length: bool = True,
+    goals: Fields = (),
+    size: Size = None,
+    normalize: str | None = None,
+    transforms: Transforms = (),
+) -> Samples:
+    """robomimic's SequenceDataset, with `pad_mask` [T, 1] true where real. `goals` are read as `goal_mode="last"`."""
+    first, last = (0 if pad_frame_stack else frame_stack - 1), (0 if pad_seq_length else seq_length - 1)
+    offsets = range(1 - frame_stack, seq_length)
+    windows = observing(data, observations, size, offsets) | observing(data, goals, size, origin="goal", shift=-last)
+    steps = [*by_step(data, windows, normalize), Mask("action", "pad_mask", last_axis="one"), *transforms]
+    windows["action"] = Window(action, offsets)
+    return Samples(data, windows, steps, anchors=Anchors(skip_first=first, skip_last=last))
+
+
+def act(
+    data: Dataset,
+    observations: Fields,
+    action: str = "action",
+    *,
+    chunk: int = 100,
+    sim: bool = True,
+    size: Size = None,
+    normalize: str | None = "mean_std",
+    transforms: Transforms = (),
+) -> Samples:
+    """ACT: one random step per episode and epoch, and `is_pad`. On a real robot, the chunk starts a step early."""
+    actions = Window(action, range(chunk), shift=0 if sim else -1, fill="zero")
+    windows = {**observing(data, observations, size), "action": actions}
+    steps = [*by_step(data, windows, normalize), Mask("action", "is_pad", true_for="padding"), *transforms]
+    return Samples(data, windows, steps, anchors=Anchors(one_per_episode=True))
+
+
+def umi(
+    data: Dataset,
+    observations: Fields,
+    action: str = "action",
+    *,
+    obs_horizon: int = 2,
+    action_horizon: int = 16,
+    stride: int = 3,
+    latency: float = 0.0,
+    action_padding: bool = False,
+    pose: tuple[str, str] | None = None,
+    size: Size = None,
+    normalize: str | None = "min_max",
+    transforms: Transforms = (),
+) -> Samples:
+    """UMI. Numbers are read `latency` steps after the frames.
+
+    `pose` names the two observations that hold the position and the rotation vector. They then become "pose", which,
+    like the first six dimensions of the action, is made relative to the newest pose and given as position and 6D.
+    """
+    windows, offsets = {}, history(obs_horizon, stride)
+    for name, key in named(observations).items():
+        late = {"latency": latency, "rotation": "rotvec" if pose and name == pose[1] else None}
+        options = late if data.fields[key].kind == "numeric" else {"fill": "hold"}
+        windows |= observing(data, {name: key}, size, offsets, **options)
+    windows["action"] = Window(action, range(action_horizon), stride=stride, fill="hold")
+    keys, posed = floats(data, windows), ("action", "pose") if pose else ()
+    steps: list[Transform] = [Concat(pose, "pose")] if pose else []
+    steps += [Relative(key, "pose", range(6), pose="rotvec") for key in posed]
+    steps += [Rotation(key, "rotvec", "6d", range(3, 6)) for key in posed]
+    for key in dict.fromkeys([*(key for key in keys if key not in (pose or ())), *posed]) if normalize else ():
+        steps.append(Normalize(key, str(normalize), skip=range(3, 9) if key in posed else (), fit_padding=True))
+    anchors = Anchors(skip_last=0 if action_padding else (action_horizon - 1) * stride)
+    return Samples(data, windows, [*steps, *transforms], anchors=anchors)
+
+
+def wholearm(
+    data: Dataset,
+    observations: Fields,
+    state: str,
+    *,
+    freq: float = 20,
+    history_horizon: int = 0,
+    action_horizon: int = 1,
+    action_delta: bool = False,
+    size: Size = None,
+    normalize: str | None = None,
+    transforms: Transforms = (),
+) -> Samples:
+    """AirExo's windows: hops at `freq`, history newest first, and the future values of `state` as the action."""
+    hops = {"rate": freq, "fill": "hold"}
+    windows = observing(data, observations, size, range(0, -history_horizon - 1, -1), **hops)
+    windows["action"] = Window(state, range(1, action_horizon + 1), rate=freq, fill="hold")
+    steps: list[Transform] = [Normalize(key, normalize) for key in floats(data, windows)] if normalize else []
+    if action_delta:
+        windows["action_start"] = Window(state)
+        steps = [Relative("action", "action_start", against="previous"), Fill("action"), Drop("action_start"), *steps]
+    return Samples(data, windows, [*steps, *transforms], anchors=Anchors(min_seconds_left=1 / freq))

@@ -1,0 +1,166 @@
+"""Which steps are samples, and which step is each sample's goal."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError
+from demoreel.sampling.arguments import at_least
+from demoreel.sampling.clocks import Timing
+from demoreel.sampling.plan import Stretches
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.step import require_choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anchors:
+    """The steps that are samples: those that pass every rule given. Windows still reach the other steps.
+
+    Args:
+        skip_first, skip_last: Leave out so many steps at each end of an episode.
+        min_seconds_left: Keep steps that lie at least this long before the episode's last.
+        where: For each field, the value that it must have, or a function from an episode's values [T, ...] to a
+            mask [T].
+        present: Fields that must not be absent or NaN at the step.
+        skip_idle: A field of positions. Steps at which it stands still, within `idle_tolerance`, are left out:
+            those at the "ends" of an episode or "anywhere", as `idle` says.
+        one_per_episode: Each episode is one sample, whose step is drawn anew in each epoch.
+    """
+
+    skip_first: int = 0
+    skip_last: int = 0
+    min_seconds_left: float | None = None
+    where: Mapping[str, Any] | None = None
+    present: str | Sequence[str] = ()
+    skip_idle: str | None = None
+    idle: str = "ends"
+    idle_tolerance: float = 1e-6
+    one_per_episode: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(0, "skip_first", self.skip_first)
+        at_least(0, "skip_last", self.skip_last)
+        require_choice("idle", self.idle, ("ends", "anywhere"))
+        if not ((self.min_seconds_left or 0) >= 0 and self.idle_tolerance >= 0):
+            raise ValueError("min_seconds_left and idle_tolerance cannot be negative.")
+        if not isinstance(self.where, Mapping | None):
+            raise TypeError("where maps fields to values or functions, such as {'info/is_video_demo': False}.")
+        object.__setattr__(self, "present", (self.present,) if isinstance(self.present, str) else tuple(self.present))
+
+    def _stretches(self, data: Dataset, timing: Callable[[], Timing]) -> Stretches:
+        stops = data._lengths - self.skip_last
+        if self.min_seconds_left is not None:
+            stops = np.minimum(stops, timing().steps_before_end(self.min_seconds_left, data._episodes, data._lengths))
+        if not (self.where or self.present or self.skip_idle):
+            return Stretches.of(data._episodes, self.skip_first, (stops - self.skip_first).clip(0))
+        spans = []
+        for episode, stop in zip(data, stops.clip(0), strict=True):
+            kept = self._passing(episode)
+            kept[: self.skip_first] = kept[stop:] = False
+            spans.append(np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2))
+        firsts, ends = np.concatenate([np.empty((0, 2), np.int64), *spans]).T
+        return Stretches.of(data._episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
+
+    def _passing(self, episode: Episode) -> np.ndarray:
+        kept = np.ones(len(episode), bool)
+        for key, condition in (self.where or {}).items():
+            kept &= _meeting(key, episode[key][: len(episode)], condition)
+        for key in self.present:
+            kept &= _present(episode, key)
+        if self.skip_idle is not None:
+            if episode[self.skip_idle].dtype.kind not in "buif":
+                raise ValueError(f"skip_idle needs a field of numbers, and {self.skip_idle!r} is text.")
+            values = episode[self.skip_idle][: len(episode)].reshape(len(episode), -1).astype(np.float64)
+            kept &= _moving(values, self.idle_tolerance, self.idle == "ends")
+        return kept
+
+
+def _meeting(key: str, values: np.ndarray, condition: Any) -> np.ndarray:
+    if callable(condition):
+        mask = np.asarray(condition(values))
+        if mask.dtype != bool or mask.size != len(values):
+            raise ValueError(f"The function for {key!r} must give one bool per step, not {mask.dtype} {mask.shape}.")
+        return mask.reshape(-1)
+    if isinstance(condition, str) != (values.dtype == object) or np.shape(condition) not in ((), values.shape[1:]):
+        raise ValueError(f"{key!r} can never equal {condition!r}. To test for several values, give a function.")
+    condition = np.asarray(condition, values.dtype) if values.dtype.kind == "f" else condition
+    return (values == condition).reshape(len(values), -1).all(axis=1)
+
+
+def _present(episode: Episode, key: str) -> np.ndarray:
+    column, steps = episode._source.column(key), np.arange(len(episode))
+    column.prepare()
+    gap = column.gaps.get(episode._number)
+    kept = steps < (len(steps) if gap is None else gap.first_step)
+    absent = column.absent(column.starts[episode._number] + steps)
+    kept &= True if absent is None else ~absent
+    if column.field.dtype.kind == "f" and column.field.kind == "numeric" and kept.any():
+        kept[kept] = ~np.isnan(episode[key][steps[kept]]).reshape(kept.sum(), -1).any(axis=1)
+    return kept
+
+
+def _moving(values: np.ndarray, tolerance: float, ends_only: bool) -> np.ndarray:
+    """True from the last step before a motion to the first step after it."""
+
+    def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return ((np.abs(first - second) > tolerance) | (np.isnan(first) != np.isnan(second))).any(axis=1)
+
+    if ends_only:  # against the ends themselves, so that a slow drift counts as motion
+        has_left = np.logical_or.accumulate(differ(values[1:], values[:1]))
+        is_under_way = np.logical_or.accumulate(differ(values[:-1], values[-1:])[::-1])[::-1]
+        changes = has_left & is_under_way
+    else:
+        changes = differ(values[1:], values[:-1])
+    return np.append(changes, False) | np.append(False, changes)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Each sample's goal step, for windows with `origin="goal"` or `until="goal"`.
+
+    "last" is the episode's last step. "uniform" draws one, anew in each epoch, from `min_distance` to `max_distance`
+    steps ahead and never past the last. With `field`, the goal is the step number that this field holds.
+    """
+
+    kind: str = "last"
+    min_distance: int = 1
+    max_distance: int | None = None
+    field: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("A goal's kind", self.kind, ("last", "uniform"))
+        at_least(0, "min_distance", self.min_distance)
+        if self.max_distance is not None:
+            at_least(self.min_distance, "max_distance", self.max_distance)
+        if self.kind == "last" and (self.min_distance, self.max_distance) != (1, None):
+            raise ValueError("Distances go with Goal('uniform').")
+        if self.kind == "uniform" and self.field is not None:
+            raise ValueError("A goal is either drawn or read from a field, not both.")
+
+    def _column(self, source: Source) -> Column | None:
+        column = None if self.field is None else source.column(self.field)
+        if column is not None and (column.field.dtype.kind not in "ui" or column.field.shape not in ((), (1,))):
+            raise ValueError(f"A goal's field holds one step number per step, but {self.field!r} is {column.field}.")
+        return column
+
+    def _steps(self, source: Source, episodes: np.ndarray, steps: np.ndarray, draws: Draws) -> np.ndarray:
+        last = source.lengths[episodes] - 1
+        if column := self._column(source):
+            stored = np.empty((len(steps), *column.field.shape), column.field.dtype)
+            column.read(column.starts[episodes] + steps, stored)
+            goals = stored.reshape(-1).astype(np.int64)
+            if (outside := (goals < 0) | (goals > last)).any():
+                at = outside.argmax()
+                cause = DataError(f"it names the goal step {goals[at]}, which the episode does not have.")
+                raise source.read_error(str(self.field), episodes[at], steps[at], cause)
+            return goals
+        if self.kind == "last":
+            return last
+        farthest = last if self.max_distance is None else np.minimum(steps + self.max_distance, last)
+        return draws.integers("goal", np.minimum(steps + self.min_distance, last), farthest)

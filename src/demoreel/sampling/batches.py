@@ -1,0 +1,69 @@
+"""What a loader needs from the samples that it serves."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from demoreel.dataset.positions import checked_position, checked_positions
+from demoreel.sampling.arguments import at_least
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import Batch
+
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
+class Started(NamedTuple):
+    """A batch in the making. Its jobs run in any order and on any threads; then `finish` gives it."""
+
+    jobs: list[Callable[[], None]]
+    finish: Callable[[], Batch]
+
+    def run(self) -> Batch:
+        for job in self.jobs:
+            job()
+        return self.finish()
+
+
+class BatchSource(ABC):
+    """Numbered samples that are read a batch at a time. Also a map-style dataset for torch's DataLoader."""
+
+    _seed = 0
+    _epoch = 0
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+        """Do what is quick now, and split each slow read into at most `parts` jobs."""
+
+    @abstractmethod
+    def _identity(self) -> dict[str, str]:
+        """Digests by name of what these samples are, for loader states. They survive moving or packing the data."""
+
+    @property
+    @abstractmethod
+    def _sample_bytes(self) -> int: ...
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        return self.__getitems__([checked_position(index, len(self), "sample")])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        """What torch's DataLoader calls for a batch. It expects a list of samples, to collate."""
+        batch = self.take(indices)
+        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+    def take(self, indices: Iterable[int]) -> Batch:
+        """These samples as one batch: arrays with a leading batch axis, and lists for text."""
+        samples = checked_positions(indices, len(self), "sample")
+        return self._start(samples, self._draws(samples), np.empty, 1).run()
+
+    def set_epoch(self, epoch: int, seed: int = 0) -> None:
+        """Make indexing draw the goals and augmentations that a `Loader` with this seed draws in this epoch."""
+        self._epoch, self._seed = at_least(0, "epoch", epoch), operator.index(seed)
+
+    def _draws(self, samples: np.ndarray) -> Draws:
+        return Draws(self._seed, self._epoch, samples)

@@ -1,0 +1,134 @@
+"""Samples from several datasets, in set proportions, as one."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from demoreel.dataset.column import starts_of
+from demoreel.dataset.positions import checked_position
+from demoreel.sampling.arguments import at_least
+from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.conforming import DATASET_KEY, conformers
+from demoreel.sampling.order import Shuffle
+from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.samples import Samples
+from demoreel.storage.cache import digest
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import Batch
+
+
+class Mix(BatchSource):
+    """Each dataset keeps its own windows, transforms and statistics; keys of the same name are batched together.
+
+    An epoch holds `length` samples, by default as many as all datasets together, shared out by `weights`. With
+    `balance`, each weight is multiplied by its dataset's size. With no weights, every sample is equally likely.
+    Over the epochs, no sample of a dataset repeats until all its others have been used.
+
+    Vectors are widened with zeros to the widest, and get `<key>_dim_is_pad`. A key that a dataset lacks holds zeros,
+    all padding, and gets `<key>_is_missing`. `dataset_index` says which dataset each sample is from.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Samples],
+        weights: Sequence[float] | None = None,
+        *,
+        balance: bool = False,
+        length: int | None = None,
+    ) -> None:
+        if not isinstance(samples, Sequence) or not samples or not all(isinstance(one, Samples) for one in samples):
+            raise TypeError("Mix takes a list of demoreel.Samples.")
+        sizes = np.array([len(one) for one in samples])
+        shares = np.ones(len(sizes)) if weights is None else np.array(weights, np.float64)
+        if shares.shape != sizes.shape or not (np.isfinite(shares) & (shares >= 0)).all() or not shares.any():
+            raise ValueError(f"Give {len(sizes)} weights, none negative and not all zero, not {weights!r}.")
+        if not sizes[shares > 0].all():
+            raise ValueError(f"{samples[(sizes == 0).argmax()]!r} is empty. Leave it out of the mix.")
+        shares = shares * sizes if balance or weights is None else shares
+        self._shares = shares / shares.sum()
+        self._length = int(sizes[shares > 0].sum()) if length is None else at_least(1, "length", length)
+        extra = conformers([one.recipe._layout for one in samples])
+        self._members = [one._extended(transforms) for one, transforms in zip(samples, extra, strict=True)]
+        self._orders: dict[tuple[int, int], Shuffle] = {}
+        self._counts = _shared_out(self._shares, self._length)
+        if not self._counts[shares > 0].all():
+            least = int(np.ceil(1 / self._shares[shares > 0].min()))
+            raise ValueError(
+                f"An epoch of {self._length:,} samples has no room for the rarest dataset. Give length={least}."
+            )
+        self._starts = starts_of(self._counts)
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        """Each dataset's recipe, with the widening and the masks that the mix adds."""
+        return tuple(member.recipe for member in self._members)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def locate(self, index: SupportsIndex) -> tuple[int, str, int]:
+        """The position of a sample's dataset, its episode id and its step."""
+        samples = np.array([checked_position(index, len(self), "sample")])
+        number, draws = int(self._dataset_of(samples)[0]), self._draws(samples)
+        return number, *self._members[number]._place(self._own_numbers(number, draws), draws)
+
+    def __repr__(self) -> str:
+        return f"<Mix: {len(self):,} samples an epoch, {self._counts.tolist()} from its datasets>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_orders": {}}
+
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+        datasets, started = self._dataset_of(samples), []
+        for number in np.unique(datasets).tolist() or [0]:
+            places = np.flatnonzero(datasets == number)
+            own = draws.part(places)
+            started.append((places, self._members[number]._start(self._own_numbers(number, own), own, allocate, parts)))
+        jobs = [job for _, part in started for job in part.jobs]
+        return Started(jobs, partial(self._merged, datasets, started, allocate))
+
+    def _merged(self, datasets: np.ndarray, started: list[tuple[np.ndarray, Started]], allocate: Allocate) -> Batch:
+        parts = [(places, part.finish()) for places, part in started]
+        batch: Batch = {}
+        for name, first in parts[0][1].items():
+            if isinstance(first, list):
+                texts = {place: text for places, part in parts for place, text in zip(places, part[name], strict=True)}
+                batch[name] = [texts[place] for place in range(len(datasets))]
+                continue
+            first = np.asarray(first)
+            known = [recipe._layout[name].field.dtype for recipe in self.recipes if name in recipe._layout]
+            batch[name] = allocate((len(datasets), *first.shape[1:]), np.result_type(first.dtype, *known))
+            for places, part in parts:
+                batch[name][places] = part[name]
+        return {**batch, DATASET_KEY: datasets}
+
+    def _dataset_of(self, samples: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(samples, side="right") - 1
+
+    def _own_numbers(self, number: int, draws: Draws) -> np.ndarray:
+        """Each epoch takes the next part of one fixed shuffle of the dataset, going round at its end."""
+        size = len(self._members[number])
+        if (number, draws.seed) not in self._orders:
+            self._orders[number, draws.seed] = Shuffle(size, draws.seed, epoch=-1 - number)
+        taken = draws.epoch * int(self._counts[number]) % size
+        return self._orders[number, draws.seed]((draws.samples - self._starts[number] + taken) % size)
+
+    def _identity(self) -> dict[str, str]:
+        identity = {"proportions": digest(self._counts.tolist())[:16]}
+        for number, member in enumerate(self._members):
+            identity |= {f"{what} of dataset {number}": value for what, value in member._identity().items()}
+        return identity
+
+    @property
+    def _sample_bytes(self) -> int:
+        return 2 * max(member._sample_bytes for member in self._members)  # the parts, and the merged batch
+
+
+def _shared_out(shares: np.ndarray, total: int) -> np.ndarray:
+    """Whole counts that add up to `total`. The largest remainders round up."""
+    exact = shares * total
+    counts = np.floor(exact).astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return counts

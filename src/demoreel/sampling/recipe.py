@@ -1,0 +1,127 @@
+"""The windows and fitted transforms of some samples, apart from any data: the same from training to the robot."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from demoreel.dataset.field import Field
+from demoreel.sampling.cutting import Cut
+from demoreel.sampling.given import as_batch, like_given
+from demoreel.sampling.window import Window
+from demoreel.transforms.functions import Apply
+from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout
+from demoreel.transforms.pipeline import Pipeline, Restored, explaining
+from demoreel.transforms.step import Transform
+
+if TYPE_CHECKING:
+    from demoreel.sampling.live import Live
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recipe:
+    """Get one from `Samples.recipe` or `Recipe.load`."""
+
+    _cuts: Mapping[str, Cut]
+    _fps: float | None
+    _pipeline: Pipeline
+    transforms: tuple[Transform, ...] = ()
+
+    @property
+    def windows(self) -> Mapping[str, Window]:
+        return MappingProxyType({name: cut.window for name, cut in self._cuts.items()})
+
+    def apply(self, batch: Mapping[str, Any]) -> Batch:
+        """From windows as they are read, by their names, to what the model gets. Any of them may be left out.
+
+        It takes one sample or a batch. Frames are resized to their window's size, and nothing is drawn at random:
+        augmentations give their plain or centred result.
+        """
+        given, single = as_batch(batch, {name: cut.spec for name, cut in self._cuts.items()}, any_size=True)
+        for name, cut in self._cuts.items():
+            if name in given and cut.stored.kind != "text":
+                with explaining(f"The window {name!r}"):
+                    given[name] = cut.as_read(given[name])
+        return like_given(self._pipeline.forward(given, None, done_early=False), single)
+
+    def invert(self, batch: Mapping[str, Any]) -> Batch:
+        """From the model's units back to the robot's, as NumPy arrays. It takes one sample or a batch.
+
+        Give the model's output together with its inputs, which relative actions are measured from.
+        """
+        given, single = as_batch(batch, self._layout, any_size=False)
+        restored, lost = self._pipeline.backward(given)
+        return Restored(like_given(restored, single), lost)
+
+    def live(self) -> "Live":
+        """A companion for one robot, which keeps the history that the windows need."""
+        from demoreel.sampling.live import Live
+
+        return Live(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, or YAML or TOML if the name ends so. The file is complete or as it was."""
+        from demoreel.sampling.recipe_files import save
+
+        save(self, Path(path).expanduser())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], functions: Sequence[Apply | Callable[[Batch], Batch]] = ()) -> "Recipe":
+        """Read what `save` wrote. A file holds no code, so pass the recipe's own `functions`, if any, in order."""
+        from demoreel.sampling.recipe_files import load
+
+        return load(Path(path).expanduser(), functions)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.__reduce__()[1] == other.__reduce__()[1]
+
+    def __repr__(self) -> str:
+        return f"<Recipe: windows {list(self._cuts)}, transforms {[type(t).__name__ for t in self.transforms]}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe._of, (dict(self.windows), self._fields, self._fps, self.transforms)
+
+    @staticmethod
+    def _of(
+        windows: Mapping[str, Window],
+        fields: Mapping[str, Field],
+        fps: float | None,
+        transforms: Sequence[Transform] = (),
+    ) -> "Recipe":
+        cuts = {}
+        for name, window in windows.items():
+            with explaining(f"The window {name!r}"):
+                cuts[name] = Cut(window, fields[window.field])
+                if not isinstance(name, str) or (cuts[name].spec.time and name + PAD_SUFFIX in windows):
+                    raise ValueError("a name must be a text, and no other window may have the name of its mask.")
+        recipe = Recipe(cuts, fps, Pipeline({name: cut.spec for name, cut in cuts.items()}))
+        for transform in transforms:
+            recipe = recipe._then(transform)
+        return recipe
+
+    def _then(self, transform: Transform) -> "Recipe":
+        return replace(self, _pipeline=self._pipeline.then(transform), transforms=(*self.transforms, transform))
+
+    def _for_fields(self, fields: Mapping[str, Field], fps: float | None, where: object) -> "Recipe":
+        """The same recipe on another dataset, whose numbers must mean the same."""
+        for key, own in self._fields.items():
+            other = fields[key]
+            renamed = own.names and other.names and own.names != other.names
+            if own.kind != other.kind or (not own._is_picture and (own.shape != other.shape or renamed)):
+                raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
+        named = {key: replace(field, names=field.names or self._fields[key].names) for key, field in fields.items()}
+        return Recipe._of(self.windows, named, fps, self.transforms)
+
+    @property
+    def _fields(self) -> dict[str, Field]:
+        return {cut.window.field: cut.stored for cut in self._cuts.values()}
+
+    @property
+    def _layout(self) -> Layout:
+        return self._pipeline.layout
+
+    @property
+    def _uses_goal(self) -> bool:
+        return any("goal" in (cut.window.origin, cut.window.until) for cut in self._cuts.values())

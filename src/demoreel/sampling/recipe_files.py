@@ -1,0 +1,89 @@
+"""A recipe as a file: JSON, YAML or TOML, all with the same content."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import demoreel
+from demoreel.errors import DataError, counted, listing, suggestion
+from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.window import Window
+from demoreel.storage.documents import read_document, write_document
+from demoreel.storage.json_files import expecting_layout
+from demoreel.transforms.functions import Apply
+from demoreel.transforms.layout import Batch, field_from_json, field_to_json
+from demoreel.transforms.padding import OctoActionMask, Presence
+from demoreel.transforms.step import Transform
+
+FORMAT = "demoreel-recipe"
+VERSION = 1
+_ENTRIES = ("format", "version", "fps", "fields", "windows", "transforms")
+_UNLISTED = {kind.__name__: kind for kind in (OctoActionMask, Presence)}
+
+
+def save(recipe: Recipe, path: Path) -> None:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "fps": recipe._fps,
+        "fields": {key: field_to_json(field) for key, field in recipe._fields.items()},
+        "windows": {name: window._to_json() for name, window in recipe.windows.items()},
+        "transforms": [{"type": type(transform).__name__, **transform._to_json()} for transform in recipe.transforms],
+    }
+    write_document(path, document)
+
+
+def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]]) -> Recipe:
+    document = read_document(path)
+    if document.get("format") != FORMAT:
+        raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{FORMAT}".')
+    if document.get("version") != VERSION:
+        raise DataError(
+            f"{path} is a recipe of version {document.get('version')!r}, and this demoreel reads version {VERSION}. "
+            "Upgrade demoreel."
+        )
+    with expecting_layout(path):
+        try:
+            _require_known("entry", document, _ENTRIES)
+            stored = {key: field_from_json(field) for key, field in document["fields"].items()}
+            windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
+            _require_known("field", [window.field for window in windows.values()], list(stored))
+            transforms = list(_transforms(document.get("transforms", []), functions))
+            fps = document.get("fps")
+            if fps is not None and not 0 < fps < float("inf"):
+                raise ValueError(f"fps must be a positive number, not {fps!r}.")
+            return Recipe._of(windows, stored, fps, transforms)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{path}: {error}") from None
+
+
+def _transforms(saved: list[dict[str, Any]], functions: Sequence[Any]) -> Iterator[Transform]:
+    names = [entry["function"] for entry in saved if entry["type"] == Apply.__name__]
+    if len(names) != len(functions):
+        raise ValueError(
+            f"it calls {counted(len(names), 'function')} ({listing(names)}), which a file cannot hold. "
+            f"Pass exactly those, in order, as functions=[...]; {len(functions)} were given."
+        )
+    given = (function if isinstance(function, Apply) else Apply(function) for function in functions)
+    for entry in saved:
+        kind, options = _transform_type(entry["type"]), {key: entry[key] for key in entry if key != "type"}
+        yield next(given)._as_saved(options) if kind is Apply else kind._from_json(_options(kind, options))
+
+
+def _transform_type(name: str) -> type[Transform]:
+    kind = _UNLISTED.get(name) or (getattr(demoreel, name) if name in demoreel.__all__ else None)
+    if not (isinstance(kind, type) and issubclass(kind, Transform)):
+        raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), demoreel.__all__)}")
+    return kind
+
+
+def _options(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    _require_known(f"option of {kind.__name__}", options, [option.name for option in fields(kind)])
+    return dict(options)
+
+
+def _require_known(what: str, names: Any, known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{name!r} is no {what}.{suggestion(str(name), known)} There are {listing(known, 30)}.")

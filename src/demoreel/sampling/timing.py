@@ -1,0 +1,26 @@
+"""Find out how a dataset's steps lie in time."""
+
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError
+from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
+
+
+def timing_of(data: Dataset) -> Timing:
+    """Recorded timestamps if there are any, else the rate."""
+    source = data._source
+    if source.time_key is None:
+        if source.fps is None:
+            raise ValueError(f"{data.path} has neither timestamps nor a rate. Open it with fps=, or count in steps.")
+        return FixedRate(1 / source.fps)
+    episodes = [np.empty(0)] * len(source.ids)
+    for number, episode in zip(data._episodes.tolist(), data, strict=True):
+        times = episodes[number] = np.asarray(episode.timestamps)
+        if (wrong := ~np.isfinite(times) | (np.diff(times, prepend=-np.inf) < 0)).any():
+            step = wrong.argmax()
+            raise DataError(
+                f"{data.path}: {source.time_key!r} of episode {episode.id} runs backwards or is not a number at "
+                f"step {step} ({times[step]}). Leave the episode out with select, or count in steps."
+            )
+    return Timestamps.of(episodes)

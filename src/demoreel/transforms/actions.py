@@ -1,0 +1,163 @@
+"""Action conventions: relative actions, forms of rotation and wrapped angles."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from demoreel.dataset.field import Field
+from demoreel.transforms import rotations
+from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_positions, vector_of
+from demoreel.transforms.step import Reference, Step, Transform, keep, require_choice
+
+# From values and their bases, both [..., dims], new values.
+_Combine = Callable[[np.ndarray, np.ndarray], np.ndarray]
+_Pick = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Relative(Transform):
+    """Express `dims` of `key` relative to the state `to` at the sample's own step. Other dimensions stay absolute.
+
+    Args:
+        to_dims: The matching dimensions of `to`, if they are not the same as `dims`.
+        against: "anchor" measures each slot from that state. "previous" measures it from the slot before.
+        angles: Those of `dims` whose differences are wrapped into [-pi, pi).
+        pose: A form of rotation. `dims` are then a position and such a rotation (or the rotation alone), and are
+            composed instead of subtracted.
+        frame: For poses. "body" gives inverse(X0) X. "world" gives p - p0 and R inverse(R0).
+    """
+
+    key: str
+    to: str
+    dims: Dims | None = None
+    _: KW_ONLY
+    to_dims: Dims | None = None
+    against: str = "anchor"
+    angles: Dims = ()
+    pose: str | None = None
+    frame: str = "body"
+
+    def _bind(self, layout: Layout) -> Step:
+        require_choice("against", self.against, ("anchor", "previous"))
+        require_choice("frame", self.frame, ("body", "world"))
+        spec, state = vector_of(layout, self.key).as_float(), vector_of(layout, self.to)
+        dims = dim_positions(self.key, spec.field, self.dims)
+        base_of, base_shape = self._base_reader(spec, state, len(dims))
+        spread = (-1, *base_shape[:-1], *[1] * (len(spec.time) + 1 - len(base_shape)), len(dims))  # over the slots
+        subtract, add = self._subtraction(spec, dims) if self.pose is None else self._composition(self.pose, len(dims))
+        chained = self.against == "previous" and bool(spec.time)
+
+        def forward(batch: Batch) -> None:
+            values, bases = batch[self.key].astype(spec.field.dtype), base_of(batch[self.to]).reshape(spread)
+            chosen = values[..., dims]
+            if chained:
+                bases = np.concatenate([np.broadcast_to(bases, chosen[..., :1, :].shape), chosen[..., :-1, :]], -2)
+            values[..., dims] = subtract(chosen, bases)
+            batch[self.key] = values
+
+        def undo(batch: Batch, bases: np.ndarray) -> None:
+            values, bases = batch[self.key].astype(spec.field.dtype), bases.reshape(spread).astype(np.float64)
+            for slot in [slice(n, n + 1) for n in range(values.shape[-2])] if chained else [slice(None)]:
+                values[..., slot, dims] = bases = add(values[..., slot, dims], bases)
+            batch[self.key] = values
+
+        exact = self.pose is None and self.angles == ()  # else the same pose or angle, perhaps in other numbers
+        reference = Reference(self.to, base_of, Spec(Field(base_shape, state.field.dtype)), undo)
+        return Step((self.key,), {self.key: spec}, forward, exact=exact, reference=reference)
+
+    def _base_reader(self, spec: Spec, state: Spec, count: int) -> tuple[_Pick, tuple[int, ...]]:
+        """What picks the bases from the state's array, and their shape for one sample."""
+        if self.dims is None and self.to_dims is None and state.width != spec.width:
+            raise ValueError(f"{self.key!r} is {spec.width} wide and {self.to!r} {state.width}. Choose dims.")
+        dims = dim_positions(self.to, state.field, self.dims if self.to_dims is None else self.to_dims)
+        if len(dims) != count:
+            raise ValueError(f"{count} dimensions of {self.key!r} face {len(dims)} of {self.to!r}. Change to_dims.")
+        if len(spec.time) == 2 and state.time == spec.time[:1]:  # a chunk for each step of the history
+            return (lambda values: values[..., dims]), (*state.time, count)
+        if len(state.time) > 1 or (state.time and 0 not in state.offsets):
+            raise ValueError(f"the window of {self.to!r} lacks the sample's own step. Add the offset 0 to it.")
+        now = (slice(None), *([state.offsets.index(0)] if state.time else []))
+        return (lambda values: values[now][:, dims]), (count,)
+
+    def _subtraction(self, spec: Spec, dims: np.ndarray) -> tuple[_Combine, _Combine]:
+        chosen = dim_positions(self.key, spec.field, self.angles)
+        if not np.isin(chosen, dims).all():
+            raise ValueError("angles must be among dims.")
+        angles = np.isin(dims, chosen)
+
+        def subtract(values: np.ndarray, bases: np.ndarray) -> np.ndarray:
+            differences = values - bases
+            if len(chosen):
+                differences[..., angles] = rotations.wrapped(differences[..., angles])
+            return differences
+
+        return subtract, np.add
+
+    def _composition(self, form: str, count: int) -> tuple[_Combine, _Combine]:
+        split = count - rotations.width_of(form)
+        if split not in (0, 3) or self.angles != ():
+            width = rotations.width_of(form)
+            raise ValueError(f"a {form!r} pose takes {width + 3} dims, or {width} without a position, and no angles.")
+
+        def combine(values: np.ndarray, bases: np.ndarray, undo: bool) -> np.ndarray:
+            turn, base = (rotations.to_matrices(part[..., split:], form) for part in (values, bases))
+            base = base if undo else base.swapaxes(-1, -2)
+            position = values[..., :split] if undo else values[..., :split] - bases[..., :split].astype(np.float64)
+            if self.frame == "body" and split:
+                position = (base @ position[..., None])[..., 0]
+            turn = rotations.from_matrices(base @ turn if self.frame == "body" else turn @ base, form)
+            return np.concatenate([position + bases[..., :split] if undo else position, turn], axis=-1)
+
+        return (lambda values, bases: combine(values, bases, False), lambda values, bases: combine(values, bases, True))
+
+
+@dataclass(frozen=True)
+class Rotation(Transform):
+    """Convert the rotation in `dims` of `key`, which lie side by side, from the form `source` to the form `target`."""
+
+    key: str
+    source: str
+    target: str
+    dims: Dims | None = None
+
+    def _bind(self, layout: Layout) -> Step:
+        spec = vector_of(layout, self.key).as_float()
+        dims = dim_positions(self.key, spec.field, self.dims)
+        old, new = rotations.width_of(self.source), rotations.width_of(self.target)
+        if len(dims) != old or (np.diff(dims) != 1).any():
+            raise ValueError(f"{self.source!r} takes {old} dimensions in a row, not {dims.tolist()}. Change dims.")
+        start = int(dims[0])
+
+        def convert(batch: Batch, source: str, target: str) -> None:
+            before, turn, after = np.split(batch[self.key], [start, start + rotations.width_of(source)], axis=-1)
+            turn = rotations.from_matrices(rotations.to_matrices(turn, source), target)
+            batch[self.key] = np.concatenate([before, turn, after], axis=-1).astype(spec.field.dtype)
+
+        names = spec.field.names
+        names = names and (*names[:start], *(f"{self.target}_{start + n}" for n in range(new)), *names[start + old :])
+        return Step(
+            reads=(self.key,),
+            writes={self.key: spec.with_field(shape=(spec.width - old + new,), names=names)},
+            forward=lambda batch: convert(batch, self.source, self.target),
+            backward=lambda batch: convert(batch, self.target, self.source),
+            exact=False,
+        )
+
+
+@dataclass(frozen=True)
+class WrapAngles(Transform):
+    """Bring `dims` of `key`, in radians, into [-pi, pi)."""
+
+    key: str
+    dims: Dims | None = None
+
+    def _bind(self, layout: Layout) -> Step:
+        spec = vector_of(layout, self.key).as_float()
+        dims = dim_positions(self.key, spec.field, self.dims)
+
+        def forward(batch: Batch) -> None:
+            values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
+            values[..., dims] = rotations.wrapped(values[..., dims])
+
+        return Step((self.key,), {self.key: spec}, forward, keep, exact=False)

@@ -1,0 +1,171 @@
+"""Move values between keys: slice, join, rename and widen. Masks go where their values go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from demoreel.transforms.layout import (
+    FILLER_SUFFIX,
+    MASK_SUFFIXES,
+    PAD_SUFFIX,
+    Batch,
+    Dims,
+    Layout,
+    Spec,
+    dim_positions,
+    numbers_of,
+    spec_of,
+    vector_of,
+)
+from demoreel.transforms.step import Step, Transform, keep
+
+
+@dataclass(frozen=True)
+class Slice(Transform):
+    """Keep `dims` of `key`, in that order. With `into`, they go to that new key and `key` stays."""
+
+    key: str
+    dims: Dims
+    into: str | None = None
+
+    def _bind(self, layout: Layout) -> Step:
+        spec, into = _unpadded(vector_of(layout, self.key), self.key), self.into or self.key
+        dims = dim_positions(self.key, spec.field, self.dims)
+        require_free(layout, into, self.key)
+        if not len(dims):
+            raise ValueError("dims is empty.")
+
+        def forward(batch: Batch) -> None:
+            batch[into] = batch[self.key].take(dims, axis=-1)
+            _join_masks(batch, [self.key], into)
+
+        names = spec.field.names and tuple(spec.field.names[dim] for dim in dims)
+        return Step((self.key,), {into: spec.with_field(shape=(len(dims),), names=names)}, forward, exact=False)
+
+
+@dataclass(frozen=True)
+class Concat(Transform):
+    """Join the vectors or single numbers `keys` into one vector. A slot is padding if it is in any of them."""
+
+    keys: Sequence[str]
+    into: str
+
+    def _bind(self, layout: Layout) -> Step:
+        if isinstance(self.keys, str) or not self.keys or len(set(self.keys)) < len(self.keys):
+            raise ValueError("keys is a list of different keys.")
+        specs = {key: _unpadded(numbers_of(layout, key), key) for key in self.keys}
+        require_free(layout, self.into, *self.keys)
+        first = specs[self.keys[0]]
+        for key, spec in specs.items():
+            if len(spec.field.shape) > 1 or spec.time != first.time:
+                raise ValueError(f"{key!r} has the shape {spec.shape}; each must be {(*first.time, 'N')} or lack N.")
+        ends = np.cumsum([spec.width for spec in specs.values()])
+        dtype = np.result_type(*(spec.field.dtype for spec in specs.values()))
+
+        def forward(batch: Batch) -> None:
+            parts = [batch.pop(key) if spec.field.shape else batch.pop(key)[..., None] for key, spec in specs.items()]
+            batch[self.into] = np.concatenate(parts, axis=-1, dtype=dtype, casting="unsafe")
+            _join_masks(batch, self.keys, self.into)
+            for key in specs.keys() - {self.into}:
+                batch.pop(key + PAD_SUFFIX, None)
+
+        def backward(batch: Batch) -> None:
+            parts, is_pad = np.split(batch.pop(self.into), ends[:-1], axis=-1), batch.pop(self.into + PAD_SUFFIX, None)
+            for (key, spec), part in zip(specs.items(), parts, strict=True):
+                batch[key] = part if spec.field.shape else part[..., 0]
+                if is_pad is not None:
+                    batch[key + PAD_SUFFIX] = is_pad
+
+        names = tuple(name for key, spec in specs.items() for name in _names(key, spec))
+        joined = first.with_field(shape=(int(ends[-1]),), dtype=dtype, names=names)
+        return Step(tuple(self.keys), {**dict.fromkeys(self.keys), self.into: joined}, forward, backward)
+
+
+@dataclass(frozen=True)
+class Rename(Transform):
+    key: str
+    into: str
+
+    def _bind(self, layout: Layout) -> Step:
+        spec = spec_of(layout, self.key)
+        require_free(layout, self.into, self.key)
+
+        def move(batch: Batch, old: str, new: str) -> None:
+            for suffix in ("", *MASK_SUFFIXES):
+                if old + suffix in batch:
+                    batch[new + suffix] = batch.pop(old + suffix)
+
+        return Step(
+            reads=(self.key,),
+            writes={self.key: None, self.into: spec},
+            forward=lambda batch: move(batch, self.key, self.into),
+            backward=lambda batch: move(batch, self.into, self.key),
+        )
+
+
+@dataclass(frozen=True)
+class Drop(Transform):
+    """Take `key` out of the batch, once the transforms that need it have run."""
+
+    key: str
+
+    def _bind(self, layout: Layout) -> Step:
+        spec_of(layout, self.key)
+
+        def forward(batch: Batch) -> None:
+            for suffix in ("", *MASK_SUFFIXES):
+                batch.pop(self.key + suffix, None)
+
+        return Step((self.key,), {self.key: None}, forward, keep, exact=False)
+
+
+@dataclass(frozen=True)
+class Widen(Transform):
+    """Add zeros to the vector `key` until it is `width` wide. `<key>_dim_is_pad` [B, width] is true at the filler."""
+
+    key: str
+    width: int
+
+    def _bind(self, layout: Layout) -> Step:
+        spec, mask = vector_of(layout, self.key), self.key + FILLER_SUFFIX
+        if not isinstance(self.width, int) or self.width < spec.width:
+            raise ValueError(f"{self.key!r} is {spec.width} wide, so it does not fit a width of {self.width!r}.")
+
+        def forward(batch: Batch) -> None:
+            narrow = batch[self.key]
+            batch[self.key] = np.zeros((*narrow.shape[:-1], self.width), narrow.dtype)
+            batch[self.key][..., : spec.width] = narrow
+            filler = np.ones((len(narrow), self.width), bool)
+            filler[:, : spec.width] = batch.get(mask, False)
+            batch[mask] = filler
+
+        def backward(batch: Batch) -> None:
+            batch[self.key] = batch[self.key][..., : spec.width]
+            batch.pop(mask, None)
+
+        names = spec.field.names and (*spec.field.names, *(f"filler_{n}" for n in range(spec.width, self.width)))
+        wide = replace(spec.with_field(shape=(self.width,), names=names), has_filler_mask=True)
+        return Step((self.key,), {self.key: wide}, forward, backward)
+
+
+def require_free(layout: Layout, key: str, *replaced: str) -> None:
+    if not isinstance(key, str) or (key.endswith(PAD_SUFFIX) and key.removesuffix(PAD_SUFFIX) in layout):
+        raise ValueError(f"{key!r} cannot be a key: give a text that is not the name of a mask.")
+    if key in layout and key not in replaced:
+        raise ValueError(f"there is a key {key!r} already. Choose another name.")
+
+
+def _unpadded(spec: Spec, key: str) -> Spec:
+    if spec.has_filler_mask:
+        raise ValueError(f"{key!r} has filler dimensions. Put Widen after this transform.")
+    return spec
+
+
+def _names(key: str, spec: Spec) -> Sequence[str]:
+    return spec.field.names or ([key] if spec.width == 1 else [f"{key}_{n}" for n in range(spec.width)])
+
+
+def _join_masks(batch: Batch, keys: Sequence[str], into: str) -> None:
+    if masks := [batch[key + PAD_SUFFIX] for key in keys if key + PAD_SUFFIX in batch]:
+        batch[into + PAD_SUFFIX] = np.logical_or.reduce(masks)

@@ -1,0 +1,96 @@
+"""Transforms that work on one sample's frames at a time, which lets them run in the decode threads."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from demoreel.transforms.layout import Batch, Layout, Spec, spec_of
+from demoreel.transforms.step import FrameChange, Step, Transform, keep
+
+
+@dataclass(frozen=True)
+class FrameTransform(Transform):
+    """All its keys, and all frames of a window, get the same random numbers. `Recipe.invert` leaves frames as given."""
+
+    keys: str | Sequence[str]
+    _DRAWS: ClassVar[int] = 0
+
+    @abstractmethod
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        """What a key of height x width (x channels) frames becomes, and the function that does it."""
+
+    def _bind(self, layout: Layout) -> Step:
+        keys = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
+        if not keys or len(set(keys)) < len(keys):
+            raise ValueError("give each key once, and at least one.")
+        changes = {key: self._change(_frames_of(layout, key)) for key in keys}
+        return Step(
+            reads=keys,
+            writes={key: spec for key, (spec, _) in changes.items()},
+            backward=keep,
+            frames={key: change for key, (_, change) in changes.items()},
+            draws=self._DRAWS,
+        )
+
+
+def _frames_of(layout: Layout, key: str) -> Spec:
+    spec = spec_of(layout, key)
+    if not spec.field._is_picture:
+        raise ValueError(f"{key!r} holds no frames: it is {spec.field.kind}, of shape {spec.field.shape}.")
+    if spec.channels_first:
+        raise ValueError(f"{key!r} is already channels-first. Put ToFloat after the other frame transforms.")
+    return spec
+
+
+@dataclass(frozen=True)
+class ToFloat(FrameTransform):
+    """Frames as float32, channels x height x width.
+
+    Colour stored as integers is scaled to [0, 1]; depth and labels keep their values. Then `(x - mean) / std`,
+    each one number or one per channel.
+    """
+
+    _: KW_ONLY
+    mean: float | Sequence[float] = 0.0
+    std: float | Sequence[float] = 1.0
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        height, width, channels = (*spec.field.shape, 1)[:3]
+        scale, bias = (part.astype(np.float32) for part in self._scale_and_bias(spec))
+
+        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
+            for frame, planes in zip(frames, out, strict=True):  # a frame at a time stays in the CPU's cache
+                np.copyto(planes, frame.reshape(height, width, channels).transpose(2, 0, 1), casting="unsafe")
+                flat = planes.reshape(channels, -1)
+                flat *= scale
+                flat += bias
+
+        after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
+        return replace(after, channels_first=True), change
+
+    def _bind(self, layout: Layout) -> Step:
+        step = super()._bind(layout)
+
+        def backward(batch: Batch) -> None:
+            for key in batch.keys() & step.reads:
+                field = layout[key].field
+                scale, bias = (part[..., None] for part in self._scale_and_bias(layout[key]))
+                frames = np.moveaxis((batch[key] - bias) / scale, -3, -1)
+                if field.dtype.kind in "ui":
+                    frames = frames.round().clip(np.iinfo(field.dtype).min, np.iinfo(field.dtype).max)
+                batch[key] = frames.astype(field.dtype).reshape(*frames.shape[:-3], *field.shape)
+
+        return replace(step, backward=backward)
+
+    def _scale_and_bias(self, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+        """Each [channels, 1]."""
+        field, channels = spec.field, (*spec.field.shape, 1)[2]
+        mean, std = np.array(self.mean, float, ndmin=1), np.array(self.std, float, ndmin=1)
+        if {mean.shape, std.shape} - {(1,), (channels,)} or not (std > 0).all() or not np.isfinite(mean).all():
+            raise ValueError(f"mean and std take one number or {channels}, one per channel, and std is positive.")
+        full = np.iinfo(field.dtype).max if field.kind == "image" and field.dtype.kind in "ui" else 1
+        ones = np.ones((channels, 1))
+        return ones / (full * std[:, None]), ones * (-mean / std)[:, None]

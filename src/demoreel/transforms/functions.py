@@ -1,0 +1,101 @@
+"""A user's own function on the batch."""
+
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT, Field
+from demoreel.transforms.layout import MASK_SUFFIXES, PAD_SUFFIX, Batch, Layout, Spec, spec_of
+from demoreel.transforms.step import Reaching, Step, Transform
+
+
+@dataclass(frozen=True)
+class Apply(Transform):
+    """Call `function(batch)`, which returns the batch, on the thread that loops over the loader.
+
+    With `keys`, it gets just those and their masks, and the other keys pass by. `Recipe.invert` calls `inverse`;
+    without one, it cannot bring back the keys that the function was given.
+    """
+
+    function: Callable[[Batch], Batch]
+    _: KW_ONLY
+    keys: Sequence[str] | None = None
+    inverse: Callable[[Batch], Batch] | None = None
+    _returns: Mapping[str, Spec] | None = field(default=None, repr=False)
+
+    def _fitted(self, reaching: Reaching) -> "Apply":
+        """One trial call shows what the function returns."""
+        given = reaching.example(self._keys(reaching.layout))
+        size = len(next(iter(given.values())))
+        result = self._call(self.function, given, size)
+        masks = {key + suffix for key in result for suffix in MASK_SUFFIXES}
+        specs = {key: _observed(key, result, reaching.layout) for key in result if key not in masks}
+        return replace(self, _returns={key: spec for key, spec in specs.items() if spec is not None})
+
+    def _bind(self, layout: Layout) -> Step:
+        keys, returns, inverse = self._keys(layout), self._returns, self.inverse
+        if returns is None:
+            raise ValueError("what it returns is not known. Take the recipe from Samples, which tries it out.")
+
+        def run(function: Callable[[Batch], Batch], batch: Batch, wanted: Sequence[str]) -> None:
+            names = list(batch) if self.keys is None else [key + end for key in wanted for end in ("", *MASK_SUFFIXES)]
+            given = {name: batch.pop(name) for name in names if name in batch}
+            batch.update(self._call(function, given, len(next(iter(given.values())))))
+
+        return Step(
+            reads=keys,
+            writes={**dict.fromkeys(keys), **returns},
+            forward=lambda batch: run(self.function, batch, keys),
+            backward=None if inverse is None else lambda batch: run(inverse, batch, list(returns)),
+            exact=False,
+            opaque=True,
+        )
+
+    def _keys(self, layout: Layout) -> tuple[str, ...]:
+        keys = tuple(layout) if self.keys is None else (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
+        if not keys:
+            raise ValueError("keys is empty.")
+        for key in keys:
+            spec_of(layout, key)
+        return keys
+
+    def _call(self, function: Callable[[Batch], Batch], given: Batch, size: int) -> Batch:
+        result = function(given)
+        if not isinstance(result, Mapping):
+            raise TypeError(f"{_name(function)} must return the batch, a dict, not {type(result).__name__}.")
+        for key, value in result.items():
+            if isinstance(value, Mapping | str) or not isinstance(value, Sized) or len(value) != size:
+                raise TypeError(f"{_name(function)} returned a {key!r} that is not an array or list over the samples.")
+        return dict(result)
+
+    def _to_json(self) -> dict[str, Any]:
+        returns = {key: spec.to_json() for key, spec in (self._returns or {}).items()}
+        return {"function": _name(self.function), "keys": self.keys, "returns": returns}
+
+    def _as_saved(self, options: Mapping[str, Any]) -> "Apply":
+        """This function, in the place that a recipe file kept for it."""
+        returns = {key: Spec.from_json(spec) for key, spec in options["returns"].items()}
+        return replace(self, keys=options.get("keys"), _returns=returns)
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _observed(key: str, result: Batch, before: Layout) -> Spec | None:
+    """None for what later transforms cannot work on, such as tensors."""
+    values, old = result[key], before.get(key)
+    if isinstance(values, list):
+        values = np.array(values, TEXT)
+        if not all(isinstance(value, str) for value in values.flat):
+            return None
+    if not isinstance(values, np.ndarray):
+        return None
+    if old is not None and values.shape[1:] == old.shape and (values.dtype == TEXT) == (old.field.kind == "text"):
+        return old.with_field(dtype=values.dtype)
+    time = np.shape(result[key + PAD_SUFFIX])[1:] if key + PAD_SUFFIX in result else ()
+    offsets = old.offsets if old is not None and old.time == time else tuple(range(1, time[-1] + 1)) if time else ()
+    shape = values.shape[1 + len(time) :]
+    return Spec(Field(shape, values.dtype, "text" if values.dtype == TEXT else "numeric"), time, offsets)

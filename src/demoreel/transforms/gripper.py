@@ -1,0 +1,61 @@
+"""Gripper rewrites that need the whole episode."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demoreel.transforms.layout import Batch, Dims, Layout, dim_positions, vector_of
+from demoreel.transforms.step import Step, Transform, keep, require_choice
+
+_OPEN, _CLOSED, _COMMAND = 0.95, 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class Gripper(Transform):
+    """Rewrite `dims` of `key` as 1 for open and 0 for closed. It comes before the key's other transforms.
+
+    "binarize": above 0.95 is open and below 0.05 closed. Values between take the next that is decided, and those
+    at the end of an episode take its last value.
+    "absolute": for commands, where above 0.1 closes, below -0.1 opens and the rest holds. An episode starts opposite
+    to its first command, or open. The inverse gives -1 for open and 1 for closed.
+    """
+
+    key: str
+    rule: str
+    dims: Dims = -1
+
+    def _bind(self, layout: Layout) -> Step:
+        require_choice("rule", self.rule, _RULES)
+        spec = vector_of(layout, self.key).as_float()
+        dims = dim_positions(self.key, spec.field, self.dims)
+
+        def episode(values: np.ndarray) -> np.ndarray:
+            values = values.astype(spec.field.dtype)
+            for dim in dims:
+                known = ~np.isnan(values[:, dim])
+                if known.any():
+                    values[known, dim] = _RULES[self.rule](values[known, dim])
+            return values
+
+        def as_commands(batch: Batch) -> None:
+            values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
+            values[..., dims] = 1 - 2 * values[..., dims]
+
+        backward = as_commands if self.rule == "absolute" else keep
+        return Step((self.key,), {self.key: spec}, backward=backward, exact=False, episode=episode)
+
+
+def _binarized(values: np.ndarray) -> np.ndarray:
+    decided = np.flatnonzero((values > _OPEN) | (values < _CLOSED))
+    outcomes = np.append(values[decided] > _OPEN, values[-1])
+    return outcomes[decided.searchsorted(np.arange(len(values)))]
+
+
+def _absolute(commands: np.ndarray) -> np.ndarray:
+    given = np.flatnonzero(np.abs(commands) > _COMMAND)
+    opens = commands[given] < 0
+    states = np.append(not opens[0] if len(given) else True, opens)
+    return states[given.searchsorted(np.arange(len(commands)), side="right")]
+
+
+_RULES = {"binarize": _binarized, "absolute": _absolute}

@@ -1,0 +1,127 @@
+"""What each key of a batch looks like, so that a transform can be checked before any data is read."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import Field
+from demoreel.errors import listing, suggestion
+
+Batch = dict[str, Any]
+# Dimensions of a vector, by position or by name.
+Dims = int | str | Sequence[int | str]
+
+PAD_SUFFIX = "_is_pad"
+FILLER_SUFFIX = "_dim_is_pad"
+MASK_SUFFIXES = (PAD_SUFFIX, FILLER_SUFFIX)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One key of a batch, shaped [B, *time, *field.shape]. With time axes it has a mask, `<key>_is_pad` [B, *time]."""
+
+    field: Field
+    time: tuple[int, ...] = ()
+    offsets: tuple[float, ...] = ()  # of the slots along the last time axis, in the window's own unit
+    channels_first: bool = False
+    has_filler_mask: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.time, *self.field.shape)
+
+    @property
+    def width(self) -> int:
+        return self.field.shape[-1] if self.field.shape else 1
+
+    def with_field(self, **changes: Any) -> "Spec":
+        return replace(self, field=replace(self.field, **changes))
+
+    def as_float(self) -> "Spec":
+        """Float64 stays, and so do integers too wide for float32. The rest becomes float32."""
+        return self.with_field(dtype=np.promote_types(self.field.dtype, np.float32))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "field": field_to_json(self.field)}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Spec":
+        axes = {"time": tuple(value["time"]), "offsets": tuple(value["offsets"])}
+        return cls(**{**value, **axes, "field": field_from_json(value["field"])})
+
+
+Layout = Mapping[str, Spec]
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    names = {} if field.names is None else {"names": list(field.names)}
+    return {"shape": list(field.shape), "dtype": field.dtype.name, "kind": field.kind, **names}
+
+
+def field_from_json(value: Mapping[str, Any]) -> Field:
+    names = tuple(value["names"]) if value.get("names") else None
+    return Field(**{**value, "shape": tuple(value["shape"]), "dtype": np.dtype(value["dtype"]), "names": names})
+
+
+def spec_of(layout: Layout, key: str) -> Spec:
+    if key not in layout:
+        known = listing([repr(other) for other in layout], 30)
+        raise ValueError(f"there is no key {key!r}.{suggestion(str(key), layout)} The keys that reach it are {known}.")
+    return layout[key]
+
+
+def numbers_of(layout: Layout, key: str) -> Spec:
+    spec = spec_of(layout, key)
+    if spec.field.kind != "numeric":
+        hint = " For frames, use ToFloat." if spec.field._is_picture else ""
+        raise ValueError(f"{key!r} is {spec.field.kind}, not numbers.{hint}")
+    return spec
+
+
+def vector_of(layout: Layout, key: str) -> Spec:
+    spec = numbers_of(layout, key)
+    if len(spec.field.shape) != 1:
+        hint = "" if spec.field.shape else f" Concat([{key!r}], {key!r}) makes it a vector of one."
+        raise ValueError(f"a step of {key!r} has the shape {spec.field.shape}, but a vector is needed.{hint}")
+    return spec
+
+
+def dim_positions(key: str, field: Field, dims: Dims | None) -> np.ndarray:
+    """Positions along the field's last axis; all of them for None."""
+    width = field.shape[-1] if field.shape else 1
+    if dims is None:
+        return np.arange(width)
+    positions = [_dim_position(key, field, width, dim) for dim in ([dims] if isinstance(dims, int | str) else dims)]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"{dims!r} names a dimension of {key!r} twice.")
+    return np.array(positions, np.int64)
+
+
+def dim_mask(key: str, field: Field, dims: Dims) -> np.ndarray:
+    """True at `dims`, in the shape of one step."""
+    chosen = np.isin(dim_positions(key, field, None), dim_positions(key, field, dims))
+    return np.broadcast_to(chosen, field.shape) if field.shape else chosen.reshape(())
+
+
+def _dim_position(key: str, field: Field, width: int, dim: int | str) -> int:
+    if isinstance(dim, str):
+        if not field.names:
+            raise ValueError(f"the dimensions of {key!r} have no names, so give positions in place of {dim!r}.")
+        if dim not in field.names:
+            raise ValueError(
+                f"{key!r} has no dimension {dim!r}.{suggestion(dim, field.names)} It has {listing(field.names, 40)}."
+            )
+        return field.names.index(dim)
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise ValueError(f"dimensions are given by position or by name, not as {dim!r}.")
+    if not -width <= dim < width:
+        raise ValueError(f"{key!r} is {width} wide, so it has no dimension {dim}. Positions count from 0.")
+    return dim % width
+
+
+def owner_of(name: str, layout: Container[str]) -> str | None:
+    """The key that an entry of a batch is, or is a mask of."""
+    keys = [name, *(name.removesuffix(suffix) for suffix in MASK_SUFFIXES)]
+    return next((key for key in keys if key in layout), None)

@@ -1,0 +1,158 @@
+"""What padded slots hold, and masks in the forms that models expect."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import Field
+from demoreel.transforms.arranging import require_free
+from demoreel.transforms.layout import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_mask, spec_of
+from demoreel.transforms.step import Step, Transform, keep, require_choice
+
+MISSING_SUFFIX = "_is_missing"
+
+
+def blanking(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
+    """A function that, given values and their mask, writes the fill "zero" or "neutral" into the padded slots."""
+    if fill == "zero":
+        if absolute != ():
+            raise ValueError("absolute goes with the fill 'neutral'.")
+        zero = "" if spec.field.kind == "text" else 0
+        return lambda values, is_pad: values.__setitem__(is_pad, zero)
+    if spec.field.kind != "numeric":
+        raise ValueError(f"the fill 'neutral' is for actions, but {key!r} is {spec.field.kind}.")
+    relative = ~dim_mask(key, spec.field, absolute)
+    ahead = np.array(spec.offsets) >= 0 if spec.time else np.True_  # history before the start keeps the edge
+
+    def blank(values: np.ndarray, is_pad: np.ndarray) -> None:
+        slots = is_pad & ahead
+        values[slots] = np.where(relative, values.dtype.type(0), values[slots])
+
+    return blank
+
+
+@dataclass(frozen=True)
+class Fill(Transform):
+    """Fill the padded slots of `key` as `Window(fill=)` does, but at this point among the transforms."""
+
+    key: str
+    fill: str = "zero"
+    _: KW_ONLY
+    absolute: Dims = ()
+
+    def _bind(self, layout: Layout) -> Step:
+        require_choice("fill", self.fill, ("zero", "neutral"))
+        spec = _windowed(layout, self.key)
+        if spec.field.kind == "text":
+            raise ValueError("text is filled by its Window.")
+        blank = blanking(self.key, spec, self.fill, self.absolute)
+
+        def forward(batch: Batch) -> None:
+            if self.key + PAD_SUFFIX in batch:
+                batch[self.key] = batch[self.key].copy()
+                blank(batch[self.key], batch[self.key + PAD_SUFFIX])
+
+        return Step((self.key,), {self.key: spec}, forward, keep, exact=False)
+
+
+@dataclass(frozen=True)
+class Mask(Transform):
+    """Copy the mask of `key` to the key `into`, true for "real" slots or for "padding".
+
+    `last_axis` adds an axis: "one" of length 1, or "dims" as wide as `key`, where filler counts as padding.
+    """
+
+    key: str
+    into: str
+    _: KW_ONLY
+    true_for: str = "real"
+    last_axis: str | None = None
+
+    def _bind(self, layout: Layout) -> Step:
+        require_choice("true_for", self.true_for, ("real", "padding"))
+        require_choice("last_axis", self.last_axis, (None, "one", "dims"))
+        spec = _windowed(layout, self.key)
+        require_free(layout, self.into)
+        last = {None: (), "one": (1,), "dims": (spec.width,)}[self.last_axis]
+
+        def forward(batch: Batch) -> None:
+            is_pad = batch.get(self.key + PAD_SUFFIX)
+            if is_pad is None:
+                is_pad = np.zeros(np.shape(batch[self.key])[: 1 + len(spec.time)], bool)
+            is_pad = np.repeat(is_pad[..., None], last[0], axis=-1) if last else is_pad
+            if self.last_axis == "dims" and spec.has_filler_mask:
+                is_pad = is_pad | batch[self.key + FILLER_SUFFIX].reshape(-1, *[1] * len(spec.time), spec.width)
+            batch[self.into] = is_pad != (self.true_for == "real")
+
+        return Step((self.key,), {self.into: mask_spec(*spec.time, *last)}, forward, keep)
+
+
+@dataclass(frozen=True)
+class OctoActionMask(Transform):
+    """Octo's mask [B, history, chunk, dims], which counts one step past the goal as real.
+
+    `steps` holds the step numbers of the history, and `goal` that of the goal.
+    """
+
+    key: str
+    steps: str
+    goal: str
+    into: str
+
+    def _bind(self, layout: Layout) -> Step:
+        spec, history = _windowed(layout, self.key), _windowed(layout, self.steps)
+        spec_of(layout, self.goal)
+        offsets = np.add.outer(history.offsets, spec.offsets)[..., None]
+
+        def forward(batch: Batch) -> None:
+            if self.steps in batch and self.goal in batch:
+                ahead = (batch[self.goal] - batch[self.steps][:, -1]).reshape(-1, 1, 1, 1)
+                batch[self.into] = np.repeat(offsets <= ahead + 1, spec.width, axis=-1)
+
+        return Step((self.key,), {self.into: mask_spec(*spec.shape)}, forward, keep)
+
+
+@dataclass(frozen=True)
+class Presence(Transform):
+    """For mixtures: adds `<key>_is_missing`. Given the `spec` of a key that is missing, also zeros, all masked."""
+
+    key: str
+    spec: Spec | None = None
+
+    def _bind(self, layout: Layout) -> Step:
+        flag, spec = self.key + MISSING_SUFFIX, self.spec
+        require_free(layout, flag)
+
+        def forward(batch: Batch) -> None:
+            size = len(next(iter(batch.values())))
+            batch[flag] = np.full(size, spec is not None)
+            if spec is not None:
+                text = spec.field.kind == "text"
+                shape = (size, *spec.shape)
+                batch[self.key] = np.full(shape, "").tolist() if text else np.zeros(shape, spec.field.dtype)
+                if spec.time:
+                    batch[self.key + PAD_SUFFIX] = np.ones((size, *spec.time), bool)
+                if spec.has_filler_mask:
+                    batch[self.key + FILLER_SUFFIX] = np.ones((size, spec.width), bool)
+
+        return Step((), {flag: mask_spec(), **({self.key: spec} if spec else {})}, forward, keep)
+
+    def _to_json(self) -> dict[str, Any]:
+        return {"key": self.key, "spec": self.spec and self.spec.to_json()}
+
+    @classmethod
+    def _from_json(cls, options: dict[str, Any]) -> "Presence":
+        return cls(options["key"], options.get("spec") and Spec.from_json(options["spec"]))
+
+
+def mask_spec(*shape: int) -> Spec:
+    return Spec(Field(shape, np.dtype(bool)))
+
+
+def _windowed(layout: Layout, key: str) -> Spec:
+    spec = spec_of(layout, key)
+    if not spec.time:
+        raise ValueError(f"{key!r} has no time axis, and so no padding. Give its Window a list of offsets.")
+    return spec

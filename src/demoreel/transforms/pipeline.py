@@ -1,0 +1,200 @@
+"""Bind transforms in order, and run their steps forward or backward over a batch."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import MASK_SUFFIXES, Batch, Layout, Spec
+from demoreel.transforms.step import FrameChange, Step, Transform
+
+BASE_SUFFIX = "_base"
+
+
+@dataclass(frozen=True)
+class FrameWork:
+    """One frame step's work on one key."""
+
+    number: int  # the step's place among the transforms, which names its random stream
+    draws: int
+    change: FrameChange
+    after: Spec
+
+    def random(self, draws: Draws | None) -> np.ndarray | None:
+        return draws.uniform(self.number, self.draws) if draws is not None and self.draws else None
+
+    def run(self, frames: np.ndarray, random: np.ndarray | None, out: np.ndarray | None = None) -> np.ndarray:
+        """From [B, T, ...] to [B, T, ...]."""
+        out = np.empty((*frames.shape[:2], *self.after.field.shape), self.after.field.dtype) if out is None else out
+        for sample in range(len(frames)):
+            self.change(frames[sample], None if random is None else random[sample], out[sample])
+        return out
+
+
+class Restored(Batch):
+    """What `Recipe.invert` returns. Asked for a key that could not be brought back, it says why."""
+
+    def __init__(self, batch: Batch, lost: dict[str, str]) -> None:
+        super().__init__(batch)
+        self._lost = lost
+
+    def without(self, names: set[str]) -> "Restored":
+        return Restored({name: value for name, value in self.items() if name not in names}, self._lost)
+
+    def __missing__(self, key: str) -> None:
+        raise KeyError(self._lost.get(key, key))
+
+
+@dataclass(frozen=True)
+class _Bound:
+    number: int
+    label: str
+    step: Step
+    before: Layout
+    base: str | None = None  # the key that carries the step's reference, if later steps would spoil it
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (*self.step.reads, self.step.reference.key) if self.step.reference else self.step.reads
+
+    def touches(self, key: str) -> bool:
+        return key in self.needs or key in self.step.writes
+
+    def frame_work(self, key: str) -> FrameWork:
+        return FrameWork(self.number, self.step.draws, self.step.frames[key], self.step.writes[key] or self.before[key])
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    layout: Layout  # of what comes out
+    _bound: tuple[_Bound, ...] = ()
+
+    def then(self, transform: Transform) -> "Pipeline":
+        label = label_of(transform, len(self._bound))
+        with explaining(label):
+            step = transform._bind(self.layout)
+            if step.episode and any(bound.touches(step.reads[0]) and not bound.step.episode for bound in self._bound):
+                raise ValueError(
+                    f"it needs whole episodes, so put it before the other transforms of {step.reads[0]!r}."
+                )
+        layout = {key: spec for key, spec in {**self.layout, **step.writes}.items() if spec is not None}
+        bound = [*self._bound, _Bound(len(self._bound), label, step, self.layout)]
+        spoilt = {key for key, spec in step.writes.items() if not step.exact or spec is None or step.reference}
+        for earlier in bound:
+            reference = earlier.step.reference
+            if reference and reference.key in spoilt and earlier.base is None:
+                base = _free_name(earlier.step.reads[0] + BASE_SUFFIX, layout)
+                layout[base], bound[earlier.number] = reference.base, replace(earlier, base=base)
+        return Pipeline(layout, tuple(bound))
+
+    def needed_for(self, keys: Iterable[str]) -> tuple[set[str], "Pipeline"]:
+        """The windows that `keys` are made from, and the pipeline of just the steps that make them."""
+        needed, kept = set(keys), []
+        for bound in reversed(self._bound):
+            step = bound.step
+            if made := needed & {*step.writes, bound.base}:
+                kept.append(bound)
+                if not step.frames:  # its keys do not depend on each other
+                    needed = needed - made | {*bound.needs}
+        return needed, Pipeline({key: self.layout[key] for key in keys}, tuple(reversed(kept)))
+
+    def sources_of(self, keys: Iterable[str]) -> set[str]:
+        """The keys that `backward` can turn `keys` into."""
+        sources = set(keys)
+        for bound in reversed(self._bound):
+            if sources & {key for key, spec in bound.step.writes.items() if spec is not None}:
+                sources |= {key for key, spec in bound.step.writes.items() if spec is None}
+        return sources
+
+    @property
+    def numbers(self) -> list[int]:
+        return [bound.number for bound in self._bound]
+
+    def episode_steps(self, key: str) -> list[Step]:
+        return [bound.step for bound in self._bound if bound.step.episode and key in bound.step.reads]
+
+    def early_frame_work(self, key: str) -> list[FrameWork]:
+        """The work on a window's frames that comes before any other step sees them, for the decode threads."""
+        work = []
+        for bound in self._bound:
+            if key in bound.step.frames:
+                work.append(bound.frame_work(key))
+            elif bound.touches(key):
+                break
+        return work
+
+    def forward(self, batch: Batch, draws: Draws | None, done_early: bool) -> Batch:
+        """`done_early`: the episode steps and the early frame work have been done."""
+        for bound in self._bound:
+            step = bound.step
+            if bound.base and step.reference and step.reference.key in batch:
+                batch[bound.base] = step.reference.base_of(batch[step.reference.key])
+            if step.frames:
+                for key in step.frames:
+                    if key in batch and not (done_early and (bound.number, key) in self._early):
+                        batch[key] = _changed_frames(batch[key], bound.before[key], bound.frame_work(key), draws)
+            elif not step.reads or not batch.keys().isdisjoint(step.reads):
+                if step.episode and not done_early:
+                    raise ValueError(f"{bound.label} needs whole episodes. Leave {step.reads[0]!r} out of the input.")
+                _require(batch, bound, () if step.opaque else bound.needs)
+                step.forward(batch)
+        return batch
+
+    def backward(self, batch: Batch) -> tuple[Batch, dict[str, str]]:
+        """The batch, and the keys that were left out of it, with the reason."""
+        lost: dict[str, str] = {}
+        for bound in reversed(self._bound):
+            step, reference = bound.step, bound.step.reference
+            written = [key for key, spec in step.writes.items() if spec is not None and key in batch]
+            if written and reference:
+                _require(batch, bound, [bound.base or reference.key])
+                reference.undo(batch, batch[bound.base] if bound.base else reference.base_of(batch[reference.key]))
+            elif written and step.backward:
+                step.backward(batch)
+            elif step.opaque or any(e.touches(key) for e in self._bound[: bound.number] for key in step.reads):
+                advice = "Give it inverse=, or keys=." if step.opaque else "Put it before the key's other transforms."
+                for key in written:
+                    lost[key] = f"{key!r} cannot be brought back through {bound.label} so it was left out. {advice}"
+                    for suffix in ("", *MASK_SUFFIXES):
+                        batch.pop(key + suffix, None)
+            batch.pop(bound.base or "", None)
+        return batch, lost
+
+    @cached_property
+    def _early(self) -> set[tuple[int, str]]:
+        keys = {key for bound in self._bound for key in bound.step.frames}
+        return {(work.number, key) for key in keys for work in self.early_frame_work(key)}
+
+
+def label_of(transform: Transform, number: int) -> str:
+    subject = getattr(transform, "key", None) or getattr(transform, "keys", None)
+    return f"{type(transform).__name__}({'...' if subject is None else repr(subject)}), transform {number + 1},"
+
+
+@contextmanager
+def explaining(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{label} cannot work: {error}") from error.__cause__
+
+
+def _free_name(name: str, taken: Layout) -> str:
+    return (
+        name if name not in taken else next(f"{name}{n}" for n in range(2, len(taken) + 3) if f"{name}{n}" not in taken)
+    )
+
+
+def _require(batch: Batch, bound: _Bound, keys: Iterable[str]) -> None:
+    for key in keys:
+        if key not in batch:
+            raise ValueError(f"{bound.label} also needs the key {key!r}.")
+
+
+def _changed_frames(frames: np.ndarray, spec: Spec, work: FrameWork, draws: Draws | None) -> np.ndarray:
+    lead = frames.shape[: 1 + len(spec.time)]
+    changed = work.run(frames.reshape(len(frames), int(np.prod(lead[1:])), *spec.field.shape), work.random(draws))
+    return changed.reshape(*lead, *work.after.field.shape)

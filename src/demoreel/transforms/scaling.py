@@ -1,0 +1,153 @@
+"""Shift and scale numbers: by their statistics, or from one stated range to another."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_mask, numbers_of
+from demoreel.transforms.statistics import Stats
+from demoreel.transforms.step import Reaching, Step, Transform, require_choice
+
+_NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
+_NOISE = 1e-6  # a smaller spread counts as none, as does one within the rounding of the values
+_RARELY_MOVES = 1e-4  # quantiles this close, and this small a share of the range, would blow up the rare values
+
+
+@dataclass(frozen=True)
+class Normalize(Transform):
+    """Normalize each dimension of `key`. A constant one is shifted to 0 and not scaled.
+
+    Args:
+        mode: "mean_std" gives (x - mean) / std. "min_max" maps min and max, and "quantile" q01 and q99, to -1 and 1.
+            Where those quantiles all but meet, min and max stand in.
+        skip: Dimensions to leave alone, such as a gripper.
+        clip: True clips results to [-1, 1], and a number to that bound. Clipped values cannot be restored.
+        stats: Statistics to use. With none, they are fitted on the values that reach this transform.
+        fit_padding: Fit on padded slots too.
+    """
+
+    key: str
+    mode: str = "mean_std"
+    _: KW_ONLY
+    skip: Dims = ()
+    clip: bool | float = False
+    stats: Stats | None = None
+    fit_padding: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("Normalize's mode", self.mode, _NEEDED)
+        if isinstance(self.stats, Mapping):
+            object.__setattr__(self, "stats", Stats._from_json(self.stats))
+        if not isinstance(self.stats, Stats | None):
+            raise TypeError(f"stats are one field's, such as demoreel.stats(data)['action'], not {self.stats!r}.")
+        super().__post_init__()
+
+    def _fitted(self, reaching: Reaching) -> "Normalize":
+        if self.stats is not None:
+            return self
+        self._bounds(numbers_of(reaching.layout, self.key))  # mistakes are told before the slow part
+        return replace(self, stats=reaching.measure(self.key, self.mode == "quantile", self.fit_padding))
+
+    def _bind(self, layout: Layout) -> Step:
+        spec = numbers_of(layout, self.key)
+        bounds = self._bounds(spec)
+        centre, spread = self._centre_and_spread(spec)
+        skipped = dim_mask(self.key, spec.field, self.skip)
+        if (unusable := ~(np.isfinite(centre) & np.isfinite(spread) & (spread >= 0)) & ~skipped).any():
+            dims = sorted(set(np.atleast_1d(unusable).nonzero()[-1].tolist()))
+            raise ValueError(f"dimensions {dims} of {self.key!r} have no usable statistics. List them in skip.")
+        constant = spread <= np.maximum(_NOISE, 2 * np.finfo(spec.as_float().field.dtype).eps * np.abs(centre))
+        return _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
+
+    def _bounds(self, spec: Spec) -> tuple[np.ndarray, np.ndarray] | None:
+        skipped = dim_mask(self.key, spec.field, self.skip)
+        if not (isinstance(self.clip, int | float) and self.clip >= 0):
+            raise ValueError(f"clip is True, False or a positive bound, not {self.clip!r}.")
+        bound = np.where(skipped, np.inf, float(self.clip))
+        return (-bound, bound) if self.clip else None
+
+    def _centre_and_spread(self, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
+        if self.stats is None:
+            raise ValueError("it has no statistics. Give stats=, or take the recipe from Samples, which fits them.")
+        first, second = (self._statistic(self.stats, name, spec) for name in _NEEDED[self.mode])
+        if self.mode == "mean_std":
+            return first, second
+        if self.mode == "quantile" and self.stats.min is not None and self.stats.max is not None:
+            least, most = (self._statistic(self.stats, name, spec) for name in _NEEDED["min_max"])
+            narrow = second - first < _RARELY_MOVES * np.minimum(most - least, np.maximum(1, np.abs(first)))
+            first, second = np.where(narrow, least, first), np.where(narrow, most, second)
+        return (first + second) / 2, (second - first) / 2
+
+    def _statistic(self, stats: Stats, name: str, spec: Spec) -> np.ndarray:
+        values = getattr(stats, name)
+        if values is None:
+            raise ValueError(f"the mode {self.mode!r} needs {name}, which these statistics lack.")
+        if values.shape == (1,) and not spec.field.shape:
+            return values[0]
+        if values.shape not in (spec.field.shape, spec.shape):  # the latter has a row for each slot
+            raise ValueError(f"its statistics have the shape {values.shape}, but {self.key!r} has {spec.field.shape}.")
+        return values
+
+    def _to_json(self) -> dict[str, Any]:
+        return {**super()._to_json(), "stats": self.stats and self.stats._to_json()}
+
+
+@dataclass(frozen=True)
+class Rescale(Transform):
+    """Map `dims` of `key` linearly, so that the two values of `source` become the two of `target`.
+
+    For grippers, give each as (open, closed). With `clip`, results stay between the two of `target`.
+    """
+
+    key: str
+    source: tuple[float, float]
+    target: tuple[float, float]
+    dims: Dims | None = None
+    _: KW_ONLY
+    clip: bool = False
+
+    def _bind(self, layout: Layout) -> Step:
+        spec = numbers_of(layout, self.key)
+        for ends in (self.source, self.target):
+            if np.shape(ends) != (2,) or not np.isfinite(ends).all() or ends[0] == ends[1]:
+                raise ValueError(f"source and target are each two different numbers, not {ends!r}.")
+        chosen = dim_mask(self.key, spec.field, range(spec.width) if self.dims is None else self.dims)
+        spread = (self.source[1] - self.source[0]) / (self.target[1] - self.target[0])
+        centre = self.source[0] - self.target[0] * spread
+        bounds = np.where(chosen, min(self.target), -np.inf), np.where(chosen, max(self.target), np.inf)
+        centres, spreads = np.where(chosen, centre, 0), np.where(chosen, spread, 1)
+        return _affine(self.key, spec, centres, spreads, bounds if self.clip else None)
+
+
+def _affine(
+    key: str, spec: Spec, centre: np.ndarray, spread: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None
+) -> Step:
+    """(x - centre) / spread, and its inverse."""
+    spec = spec.as_float()
+    dtype = spec.field.dtype
+    centre, spread = centre.astype(dtype), spread.astype(dtype)
+    low, high = (None, None) if bounds is None else (bound.astype(dtype) for bound in bounds)
+    # NumPy is several times faster over a whole window than over many short rows.
+    window_centre, window_spread = (np.broadcast_to(part, spec.shape).copy() for part in (centre, spread))
+
+    def for_slots(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if values.shape[1:] == spec.shape:
+            return window_centre, window_spread
+        if centre.ndim > len(spec.field.shape):
+            raise ValueError(f"{key!r} has statistics for each slot, so it needs its whole shape, {spec.shape}.")
+        return centre, spread
+
+    def forward(batch: Batch) -> None:
+        shift, scale = for_slots(batch[key])
+        values = batch[key] = np.subtract(batch[key], shift, dtype=dtype)
+        values /= scale
+        if bounds is not None:
+            values.clip(low, high, out=values)
+
+    def backward(batch: Batch) -> None:
+        shift, scale = for_slots(batch[key])
+        batch[key] = np.multiply(batch[key], scale, dtype=dtype) + shift
+
+    return Step((key,), {key: spec}, forward, backward, exact=bounds is None)

@@ -1,0 +1,106 @@
+"""A transform is a declaration. Bound to the layout that reaches it, it gives a step, which does the work."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from demoreel.transforms.layout import Batch, Layout, Spec
+
+if TYPE_CHECKING:
+    from demoreel.transforms.statistics import Stats
+
+# Fills `out` [T, ...] from one sample's frames [T, ...] and its random numbers, which are None at deployment.
+FrameChange = Callable[[np.ndarray, np.ndarray | None, np.ndarray], None]
+
+
+def keep(batch: Batch) -> None:
+    """For a step that has nothing to do in one direction."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Another key, which a step needs in both directions."""
+
+    key: str
+    base_of: Callable[[np.ndarray], np.ndarray]  # the part of that key's array that is needed
+    base: Spec
+    undo: Callable[[Batch, np.ndarray], None]  # given that part
+
+
+@dataclass(frozen=True)
+class Step:
+    """`forward` and `backward` put new arrays into the batch. They never write into the arrays that they find."""
+
+    reads: tuple[str, ...]  # the step is skipped for a batch that has none of them
+    writes: Mapping[str, Spec | None]  # None takes the key away
+    forward: Callable[[Batch], None] = keep
+    # None: values are passed on as they are, but the way back to what the steps before wrote is lost.
+    backward: Callable[[Batch], None] | None = None
+    exact: bool = True  # `backward` restores what `forward` was given
+    opaque: bool = False  # a user's function: it may change any value, and is called with whichever keys there are
+    reference: Reference | None = None  # in place of `backward`
+    # Work that is done ahead of the batch, in place of `forward`:
+    frames: Mapping[str, FrameChange] = field(default_factory=dict)  # on each sample's frames, in the decode threads
+    draws: int = 0  # how many random numbers those get
+    episode: Callable[[np.ndarray], np.ndarray] | None = None  # on each whole episode, before windows are cut
+
+
+class Reaching(Protocol):
+    """The data that reaches a transform."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def measure(self, key: str, quantiles: bool, padding: bool) -> "Stats": ...
+
+    def example(self, keys: Iterable[str]) -> Batch: ...
+
+
+@dataclass(frozen=True)
+class Transform(ABC):
+    """Subclasses are frozen dataclasses whose fields are plain values, which is how recipes store them."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            object.__setattr__(self, option.name, frozen(getattr(self, option.name)))
+
+    @abstractmethod
+    def _bind(self, layout: Layout) -> Step:
+        """Raises ValueError, with a sentence in lower case that says what to change, if it cannot work."""
+
+    def _fitted(self, reaching: Reaching) -> "Transform":
+        """The same transform with what it must learn from the data filled in."""
+        return self
+
+    def _to_json(self) -> dict[str, Any]:
+        return changed_options(self)
+
+    @classmethod
+    def _from_json(cls, options: dict[str, Any]) -> "Transform":
+        return cls(**options)
+
+
+def frozen(value: Any) -> Any:
+    """Ranges, lists and arrays as tuples of Python values, so that options compare, hash and save alike."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
+
+
+def changed_options(declaration: Any) -> dict[str, Any]:
+    """The fields of a dataclass that differ from their defaults. So a default can never change."""
+    values = ((option, getattr(declaration, option.name)) for option in fields(declaration))
+    return {
+        option.name: value
+        for option, value in values
+        if (value is not None if option.default is None else value != option.default)
+    }
+
+
+def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}.")
