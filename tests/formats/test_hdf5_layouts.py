@@ -37,6 +37,7 @@ def summary(data):
         ({"robot0/q": 4, "robot1/q": 4}, {"file": 4}, ["robot0/q", "robot1/q"]),
         ({"action/left": 4, "action/right": 4, "intrinsics": 3}, {"file": 4}, ["action/left", "action/right"]),
         ({"joint_action/vector": 4, "intrinsics": 3}, {"file": 4}, ["joint_action/vector"]),
+        ({"data/demo_0/q": 4}, {"demo_0": 4}, ["q"]),
         ({"q": 4, "dq": 4, "home": 1}, {"file": 4}, ["dq", "q"]),
     ],
 )

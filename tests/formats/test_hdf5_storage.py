@@ -13,7 +13,7 @@ from PIL import Image
 
 import demoreel as dr
 from builders import hdf5
-from demoreel.formats.hdf5 import walk
+from demoreel.formats.hdf5 import columns, walk
 
 SHAPE = (6, 8, 3)
 BY_OFFSET = {
@@ -94,11 +94,13 @@ def test_a_folder_that_grows_walks_only_the_new_file(tmp_path, monkeypatch):
     assert walked == [str(added)]
 
 
-def test_a_chunk_is_inflated_once_in_a_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("size", [None, (3, 4)])
+def test_a_chunk_is_inflated_once_in_a_read(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(columns, "_BLOCK_BYTES", 1)
     path = write_cameras(tmp_path / "d.h5", [(hdf5.frames(7), STORAGE["gzip"])])
     calls, decompress = [], zlib.decompress
     monkeypatch.setattr(zlib, "decompress", lambda data, **options: calls.append(1) or decompress(data, **options))
-    take(path, [0, 4, 1, 5, 0, 2, 3])
+    take(path, [0, 4, 1, 5, 0, 2, 3], size=size)
     assert len(calls) == 2
 
 
@@ -220,6 +222,7 @@ def test_links_are_followed_and_their_targets_watched(tmp_path, storage):
     for seed in (1, 2):
         write_cameras(tmp_path / "parts/a.h5", [(hdf5.frames(3, seed), STORAGE[storage])])
         assert_array_equal(take(tmp_path / "d.h5", [5, 0]), hdf5.frames(3, seed)[[2, 0]])
+    assert dr.open(tmp_path / "d.h5")._source.linked_files == [str(tmp_path / "parts/a.h5")]
 
 
 def test_the_caller_may_have_the_file_open(tmp_path):

@@ -36,9 +36,15 @@ class _Stored(Column):
         episodes, steps = self.locate(rows)
         return self._stored.leaves[episodes], self._stored.first_rows[episodes] + steps
 
-    def _blocks(self, count: int) -> Iterator[slice]:
-        size = max(1, _BLOCK_BYTES // max(1, self.field._step_bytes))
-        return (slice(start, start + size) for start in range(0, count, size))
+    def _blocks(self, leaves: np.ndarray, places: np.ndarray) -> Iterator[slice]:
+        """Rows that share a compressed chunk stay in one block, so that it is decompressed once."""
+        records = self._index.leaves.take(leaves)
+        is_raw = [self._index.forms[number].storage == "raw" for number in records["form"].tolist()]
+        start = 0
+        for _, stop in runs(leaves, places // np.where(is_raw, 1, records["chunk_rows"])):
+            if (stop - start) * self.field._step_bytes >= _BLOCK_BYTES or stop == len(leaves):
+                yield slice(start, stop)
+                start = stop
 
 
 class _Arrays(_Stored):
@@ -46,7 +52,7 @@ class _Arrays(_Stored):
         read_rows(self._index, *self._places(rows), out)
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for block in self._blocks(len(rows)):
+        for block in self._blocks(*self._places(rows)):
             yield from _values(self, rows[block])
 
 
@@ -66,7 +72,7 @@ class _Frames(_Stored, DecodedColumn):
         leaves, places = self._places(rows)
         for start, stop in runs(leaves):
             leaf = leaves.item(start)
-            for block in self._blocks(stop - start):
+            for block in self._blocks(leaves[start:stop], places[start:stop]):
                 yield from ((leaf, row) for row in read_leaf(self._index, leaf, places[start:stop][block]))
 
 

@@ -62,6 +62,11 @@ class Index:
     def rows(self) -> np.ndarray:
         return self.leaves["rows"].copy()
 
+    @property
+    def link_targets(self) -> list[SourceFile]:
+        """Other files that links lead to. For one that is absent, the folder in which it would appear."""
+        return sorted(set(self.holders) - {part.file for part in self.parts})
+
     def form(self, leaf: int) -> Form:
         return self.forms[self.leaves["form"][leaf]]
 
@@ -73,7 +78,7 @@ class Index:
 
     def draft(self) -> Draft:
         meta = {name: getattr(self, name) for name in ("parts", "holders", "forms", "paths", "broken_links")}
-        also_depend_on(meta, sorted(set(self.holders) - {part.file for part in self.parts}))
+        also_depend_on(meta, self.link_targets)
         return Draft(meta, {"leaves": self.leaves, "chunks": self.chunks})
 
     @classmethod

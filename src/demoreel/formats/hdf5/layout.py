@@ -55,9 +55,10 @@ def find_layout(rows: Mapping[str, int], wanted: str | None, where: str) -> Layo
     if not any(_ACTION_KEYS[0].match(path) and count > 0 for path, count in rows.items()):
         if by_keys := _by_keys(rows, _EPISODE_IN_KEY, only_if_keys=True):
             return by_keys
+        fewest = 1 if groups else 2  # a lone group is an episode only if its name or its actions say so
         if not groups:
             groups, outside = _split(rows, _first_part(_is_numbered))
-        if groups and (_hold_actions(groups) or (len(groups) > 1 and not action_keys(outside))):
+        if _hold_actions(groups) or (len(groups) >= fewest and not action_keys(outside)):
             return _one_family(groups, outside, where)
         if by_keys := _by_numbered_actions(rows, where):
             return by_keys
