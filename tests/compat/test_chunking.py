@@ -1,10 +1,14 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+import demoreel as dr
 from demoreel.compat import chunk_act_obs
 
 
@@ -70,3 +74,28 @@ def test_mistakes_are_refused(change, options, message):
 def test_importing_compat_loads_no_framework():
     code = "import sys, demoreel.compat; sys.exit(bool({'torch', 'tensorflow'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@given(st.integers(0, 3), st.integers(1, 3), st.integers(0, 8), st.sets(st.integers(0, 1)), st.booleans())
+def test_samples_from_an_rlds_folder_are_the_same(history, delta, future, absolute, with_goals):
+    data = dr.open(Path(__file__).parents[1] / "fixtures/rlds", split="train")
+    windows = {
+        "state": dr.Window("observation/state", range(-history, 1), stride=delta),
+        "action": dr.Window(
+            "action/world_vector", range(future + 1), fill="neutral", absolute=sorted(absolute), until="goal"
+        ),
+        "goal": dr.Window("@step", origin="goal"),
+    }
+    samples, first = dr.Samples(data, windows, goal=dr.Goal("uniform" if with_goals else "last")), 0
+    for episode in data:
+        batch, actions = samples.take(range(first, first := first + len(episode))), episode["action/world_vector"][:]
+        traj = {
+            "observation": {"state": episode["observation/state"][:]},
+            "action": actions,
+            "task": {"timestep": batch["goal"]} if with_goals else {},
+            "absolute_action_mask": np.isin(np.indices(actions.shape)[1], list(absolute)),
+        }
+        chunked = chunk_act_obs(traj, history, delta, future)
+        np.testing.assert_array_equal(batch["action"], chunked["action"], strict=True)
+        np.testing.assert_array_equal(batch["state"], chunked["observation"]["state"], strict=True)
+        np.testing.assert_array_equal(~batch["state_is_pad"], chunked["observation"]["pad_mask"], strict=True)

@@ -1,0 +1,129 @@
+"""The whole-arm datasets' arguments, said as windows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demoreel.compat.arm_frames import HalfTurn, TorchNearest
+from demoreel.compat.arm_values import BALLS_TASK, FUTURE, LAST_TIME, PAST, SHELF_TASK, SIDES, TIME, Gripper
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError
+from demoreel.sampling.anchors import Anchors
+from demoreel.sampling.samples import Samples
+from demoreel.sampling.window import Window
+from demoreel.transforms.frames import ToFloat
+from demoreel.transforms.layout import Batch
+from demoreel.transforms.step import Transform
+
+IMAGE, FEATURES, DEPTH = "obs/image", "obs/image_rep", "obs/depth"
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_TELEOPERATED_WIDTH, _JOINTS = 39, 7
+
+
+@dataclass(frozen=True)
+class ArmWindows:
+    data: Dataset
+    task: str
+    in_the_wild: bool
+    period: float  # seconds
+    history: int
+    horizon: int
+    size: int | Sequence[int]
+
+    def samples(self, views: Sequence[str]) -> Samples:
+        """`views` are some of IMAGE, FEATURES and DEPTH."""
+        # Times are whole milliseconds, so rounding the period up changes no hop, and leaves nothing to the slack.
+        milliseconds = math.ceil(self.period * 1000)
+
+        def hops(field: str, offsets: range, **options: Any) -> Window:
+            return Window(field, offsets, rate=1000 / milliseconds, fill="hold", **options)
+
+        past, future, time_key = range(0, -self.history - 1, -1), range(self.horizon + 1), self._time_key()
+        windows = {TIME: hops(time_key, future), LAST_TIME: Window(time_key, origin="goal")}
+        for field in [*self._arms(), *(gripper.field for gripper in self.grippers().values())]:
+            windows[PAST + field], windows[FUTURE + field] = hops(field, past), hops(field, future)
+        transforms: list[Transform] = []
+        for view in views:
+            for field in self.cameras(view):
+                options, changes = self._reading(view, field)
+                windows[field] = hops(field, past, **options)
+                transforms += changes
+        return Samples(self.data, windows, transforms, anchors=Anchors(min_seconds_left=milliseconds / 1000))
+
+    def cameras(self, view: str) -> list[str]:
+        """The fields that a view is made from."""
+        fields, name = self.data.fields, "depth" if view == DEPTH else "image"
+        embedded = name == "image" and name in fields and fields[name].kind == "numeric"
+        if view == FEATURES and not embedded:
+            if "image_rep" not in fields:
+                raise DataError(
+                    f"{self.data.path} has no field 'image_rep', which obs_visual_rep=True reads. "
+                    "Run `demoreel embed` on it, and pass the path of the result."
+                )
+            return ["image_rep"]
+        if view == IMAGE and embedded:
+            raise DataError(f"{self.data.path} holds features in place of pictures. Pass obs_visual_rep=True.")
+        return [name, f"{name}_up"] if self.task == SHELF_TASK else [name]
+
+    def grippers(self) -> dict[str, Gripper]:
+        """Those that every chosen scene has. The shelf task needs the left, so a scene without it fails when read."""
+        if self.in_the_wild:
+            return {side: Gripper(f"robot_{side}", _JOINTS) for side in SIDES}
+        needed = "left" if self.task == SHELF_TASK else None
+        return {
+            side: Gripper(f"gripper_{side}", 0)
+            for side in SIDES
+            if side == needed or self._is_in_every_scene(f"gripper_{side}")
+        }
+
+    def _is_in_every_scene(self, field: str) -> bool:
+        column = self.data._source.columns.get(field)
+        lacking = [] if column is None else [scene for scene, gap in column.gaps.items() if gap.first_step == 0]
+        return column is not None and not np.isin(lacking, self.data._episodes).any()
+
+    def _arms(self) -> list[str]:
+        arms, fields = [f"robot_{side}" for side in SIDES], self.data.fields
+        least = _JOINTS + 1 if self.in_the_wild else _TELEOPERATED_WIDTH
+        for side, arm in zip(SIDES, arms, strict=True):
+            if arm not in fields and f"encoder_{side}" in fields:
+                raise DataError(
+                    f"{self.data.path} holds raw exoskeleton angles and no {arm!r}. Map them to the robot's joints "
+                    "with the exoskeleton's calibration first, or read 'encoder_left' through demoreel.Samples."
+                )
+            if len(shape := fields[arm].shape) != 1 or shape[0] < least:
+                hint = "" if self.in_the_wild else " In-the-wild scenes need WholeArmITWDataset."
+                raise DataError(f"{self.data.path} has {arm!r} of shape {shape}, but {least} values are needed.{hint}")
+        return arms
+
+    def _time_key(self) -> str:
+        if (key := self.data._source.time_key) is None:
+            raise DataError(f"{self.data.path} has no timestamps. Pass scene folders, or a pack made from them.")
+        return key
+
+    def _reading(self, view: str, field: str) -> tuple[dict[str, Any], list[Transform]]:
+        """A camera's window options, and the transforms after them."""
+        if view == FEATURES:
+            return {"dtype": np.float32}, []
+        size = _resized(self.data.fields[field].shape, self.size)
+        turn = [HalfTurn(field)] if self.in_the_wild and self.task == BALLS_TASK else []
+        if view == DEPTH:
+            return {}, [TorchNearest(field, size), *turn]
+        return {"size": size}, [*turn, ToFloat(field, mean=_IMAGENET_MEAN, std=_IMAGENET_STD)]
+
+
+def joined_view(raw: Batch, view: str, cameras: list[str]) -> np.ndarray:
+    """[B, T, ...], with a camera axis after time if there are two."""
+    parts = [raw[field][:, :, None] if view == DEPTH else raw[field] for field in cameras]
+    return parts[0] if len(parts) == 1 else np.stack(parts, axis=2)
+
+
+def _resized(shape: tuple[int, ...], size: int | Sequence[int]) -> tuple[int, int]:
+    """As in torchvision, one number is the length of the shorter side."""
+    sides = np.ravel(size).tolist()
+    if len(sides) not in (1, 2) or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise ValueError(f"obs_image_size is (height, width) in whole pixels, not {size!r}.")
+    height, width = sides if len(sides) == 2 else (int(sides[0] * side / min(shape[:2])) for side in shape[:2])
+    return height, width

@@ -1,0 +1,234 @@
+"""AirExo's whole-arm datasets, as windows over scene folders."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, SupportsIndex
+
+import numpy as np
+
+from demoreel.compat.arm_values import ArmValues, Scaling
+from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError, unknown_name
+from demoreel.formats import opening
+from demoreel.formats.scenes import SCENE_NAME
+from demoreel.sampling.arguments import at_least
+from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.prefetch import prefetched
+from demoreel.sampling.samples import Samples
+from demoreel.storage.pickles import load_pickled
+from demoreel.storage.threads import usable_cores
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import Batch
+from demoreel.transforms.step import require_choice
+
+_MAX_FREQ = 20
+_BLOCK_SAMPLES = 64
+
+
+class _Settings(dict[str, Any]):
+    """Read by key or as attributes, like the original's `cfgs`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class WholeArmDataset(BatchSource):
+    """Teleoperated scenes, with the arguments and samples of AirExo's class of this name.
+
+    Indexing gives torch tensors. `take` and `demoreel.Loader` give NumPy batches, and need no torch.
+
+    Args:
+        path: A task's folder of scenes, or what `demoreel.pack` or `demoreel.embed` made of it.
+        task_name: "gather_balls" and "grasp_from_the_curtained_shelf" add combined states and actions.
+        split: "train" for the scenes whose number passes `train_val_filter`, "val" for the others.
+        freq: Hops per second, 20 at most.
+        preload: Read every sample into memory now.
+        history_horizon: Older observations, after the current one.
+        action_horizon: Later states, as actions.
+        obs_visual_rep: Give "obs/image_rep", stored features, in place of "obs/image".
+        action_robot: "joint", or "tcp" as xyz, roll, pitch and yaw.
+        action_delta: Each arm action is the change over its hop.
+        action_gripper_cls: Gripper actions are 1 (open), -1 (close) or 0, for a change below the threshold.
+        norm_stats: {key: {"mean": ..., "std": ...}}, or the path of such a pickle. It is applied last.
+        scene_filter: Which scene numbers to use at all.
+        kwargs: Only kept in `cfgs`.
+    """
+
+    _IN_THE_WILD: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        task_name: str,
+        split: str = "train",
+        freq: float = _MAX_FREQ,
+        preload: bool = False,
+        history_horizon: int = 0,
+        action_horizon: int = 1,
+        obs_visual_rep: bool = False,
+        obs_image_size: int | Sequence[int] = (224, 224),
+        obs_with_depth: bool = False,
+        action_robot: str = "joint",
+        action_delta: bool = False,
+        action_gripper_cls: bool = True,
+        action_gripper_cls_threshold: float = 0.03,
+        norm_stats: Mapping[str, Mapping[str, Any]] | str | os.PathLike[str] | None = None,
+        scene_filter: Callable[[int], object] = lambda number: True,
+        train_val_filter: Callable[[int], object] = lambda number: number % 10 != 0,
+        **kwargs: Any,
+    ) -> None:
+        self._check(split, freq, action_robot)
+        freq = min(freq, _MAX_FREQ)
+        stats = load_pickled(os.fspath(norm_stats)) if isinstance(norm_stats, str | os.PathLike) else norm_stats or {}
+        self.cfgs = _Settings(
+            path=path,
+            task_name=task_name,
+            split=split,
+            freq=freq,
+            tps=1.0 / freq,
+            preload=preload,
+            history_horizon=at_least(0, "history_horizon", history_horizon),
+            action_horizon=at_least(1, "action_horizon", action_horizon),
+            obs_visual_rep=obs_visual_rep,
+            obs_image_size=obs_image_size,
+            obs_with_depth=obs_with_depth,
+            action_robot=action_robot,
+            action_delta=action_delta,
+            action_gripper_cls=action_gripper_cls,
+            action_gripper_cls_threshold=action_gripper_cls_threshold,
+            norm_stats=stats,
+        )
+        self.cfgs.update(kwargs)
+        data = _chosen_scenes(
+            opening.open(path), lambda n: scene_filter(n) and bool(train_val_filter(n)) == (split == "train")
+        )
+        self._windows = windows = ArmWindows(
+            data, task_name, self._IN_THE_WILD, 1.0 / freq, history_horizon, action_horizon, obs_image_size
+        )
+        views = [FEATURES if obs_visual_rep else IMAGE, *([DEPTH] if obs_with_depth else [])]
+        self._cameras = {view: windows.cameras(view) for view in views}
+        self._samples = windows.samples(views)
+        threshold = action_gripper_cls_threshold if action_gripper_cls else None
+        self._values = ArmValues(
+            task_name, self._IN_THE_WILD, windows.grippers(), action_robot == "tcp", action_delta, threshold
+        )
+        self._scalings: dict[str, Scaling] = {}
+        self._memory: Batch | None = None
+        keys = list(self.take([]))
+        self._scalings = {key: Scaling.of(stats[key]) for key in keys if key in stats}
+        if preload:
+            self._memory = self._whole(keys)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
+        batch = self.take(indices)
+        rows = zip(*(tensor.unbind() for tensor in _tensors(batch.values())), strict=True)
+        return [dict(zip(batch, values, strict=True)) for values in rows]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self):,} samples from {str(self._windows.data.path)!r}>"
+
+    def fetch_database(self, fields: Iterable[str] = ()) -> list[Any]:
+        """One tensor [samples, ...] for each of these keys. Pictures are read only if they are among them."""
+        fields = list(fields)
+        whole = self._whole(fields)
+        return _tensors(whole[key] for key in fields)
+
+    def locate(self, index: SupportsIndex) -> tuple[str, int]:
+        """The scene and the step of a sample."""
+        return self._samples.locate(index)
+
+    def _check(self, split: str, freq: float, action_robot: str) -> None:
+        require_choice("split", split, ("train", "val"))
+        require_choice("action_robot", action_robot, ("joint", "tcp"))
+        if self._IN_THE_WILD and action_robot != "joint":
+            raise ValueError("action_robot must be 'joint': in-the-wild scenes record no tcp.")
+        if not freq > 0:
+            raise ValueError(f"freq must be positive, not {freq!r}.")
+
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+        if (memory := self._memory) is None:
+            return self._finished(self._samples._start(samples, draws, allocate, parts))
+        batch = {key: allocate((len(samples), *values.shape[1:]), values.dtype) for key, values in memory.items()}
+
+        def copy() -> None:
+            for key, values in memory.items():
+                values.take(samples, 0, batch[key], "clip")  # the default mode would copy twice
+
+        return Started([copy], lambda: batch)
+
+    def _finished(self, started: Started) -> Started:
+        def finish() -> Batch:
+            raw = started.finish()
+            views = {view: joined_view(raw, view, fields) for view, fields in self._cameras.items() if fields[0] in raw}
+            batch = {**views, **self._values(raw)}
+            return batch | {key: scaling(batch[key]) for key, scaling in self._scalings.items() if key in batch}
+
+        return Started(started.jobs, finish)
+
+    def _whole(self, keys: list[str]) -> Batch:
+        """These keys of every sample."""
+        empty = self.take([])
+        for key in keys:
+            if key not in empty:
+                raise unknown_name("key", key, empty, f"A sample of {type(self).__name__}")
+        if self._memory is not None:
+            return {key: self._memory[key].copy() for key in keys}
+        whole = {key: np.empty((len(self), *empty[key].shape[1:]), empty[key].dtype) for key in keys}
+        source = self._windows.samples([view for view in self._cameras if view in keys])
+        firsts = range(0, len(self), _BLOCK_SAMPLES)
+        for first, batch in zip(firsts, self._blocks(source, firsts), strict=True):
+            for key, values in whole.items():
+                values[first : first + _BLOCK_SAMPLES] = batch[key]
+        return whole
+
+    def _blocks(self, source: Samples, firsts: range) -> Iterator[Batch]:
+        threads = usable_cores()
+        blocks = (np.arange(first, min(first + firsts.step, firsts.stop)) for first in firsts)
+        started = (self._finished(source._start(block, self._draws(block), np.empty, threads)) for block in blocks)
+        return prefetched(started, threads, 1)
+
+    def _identity(self) -> dict[str, str]:
+        return self._samples._identity()
+
+    @property
+    def _sample_bytes(self) -> int:
+        return self._samples._sample_bytes
+
+
+class WholeArmITWDataset(WholeArmDataset):
+    """In-the-wild scenes, whose `robot_left` and `robot_right` hold 7 joints and a gripper position.
+
+    The arguments are those of `WholeArmDataset`. The pictures of "gather_balls" are turned by 180 degrees.
+    """
+
+    _IN_THE_WILD = True
+
+
+def _chosen_scenes(data: Dataset, is_chosen: Callable[[int], object]) -> Dataset:
+    """In string order, as the original lists them."""
+    positions = []
+    for name, position in sorted((episode.id, position) for position, episode in enumerate(data)):
+        if not (match := SCENE_NAME.fullmatch(name)):
+            raise DataError(f"{data.path} has an episode named {name!r}. Pass scene folders, or a pack made from them.")
+        if is_chosen(int(match[1])):
+            positions.append(position)
+    return data.select(positions)
+
+
+def _tensors(arrays: Iterable[np.ndarray]) -> list[Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError(
+            "Samples are torch tensors. Install PyTorch with `pip install torch`, or use take() or demoreel.Loader."
+        ) from error
+    return [torch.from_numpy(array) for array in arrays]
