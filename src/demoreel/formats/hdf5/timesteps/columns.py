@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from demoreel.dataset.column import Column, runs, starts_of
+from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import SmallColumn, as_text, is_small
 from demoreel.errors import DataError
@@ -14,6 +14,7 @@ from demoreel.formats.hdf5.timesteps.layout import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.scattered import read_scattered
 from demoreel.storage.threads import Once
 
 # A row's status. From FAULTY up it numbers the causes that the index lists.
@@ -94,6 +95,7 @@ class _Frames(Column):
     def __init__(self, field: Field, starts: np.ndarray, index: _Index) -> None:
         super().__init__(field, starts)
         self._index = index
+        self._files = [recording.file for recording in index.recordings]
 
     def prepare(self) -> None:
         self._index.entry()
@@ -106,13 +108,10 @@ class _Frames(Column):
         index.require_readable(rows)
         offsets = index.entry().arrays["offsets"][rows]
         files = index.file_starts.searchsorted(rows, side="right") - 1
-        target = out.reshape(-1).view(np.uint8).data
-        for start, stop in runs(files):
-            source = index.recordings[files[start]].file.open()
-            for slot, offset in enumerate(offsets[start:stop].tolist(), start):
-                if offset != THROUGH_H5PY:
-                    source.read_into(offset, target[slot * size : (slot + 1) * size])
         others = offsets == THROUGH_H5PY
+        places = np.arange(len(rows)) * size
+        stretches = np.stack([files, offsets, places, places + size], axis=1)[~others].tolist()
+        read_scattered(self._files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
         if (absent := index.absent(rows)) is not None and absent.any():
             out[absent] = np.nan
             others &= ~absent

@@ -30,7 +30,7 @@ from demoreel.storage.files import SourceFile, natural_key
 _ALL_STEPS_UP_TO = 256
 _SPREAD_STEPS = 32
 # The recorder stores whatever the planner handed it, so this field's type is known to change from step to step.
-_ALWAYS_EVERY_STEP = b"joint_action"
+_KNOWN_TO_VARY = b"joint_action"
 _MAX_STEP_MEMBERS = 10_000
 _MAX_WORDINGS = 10_000
 
@@ -142,12 +142,23 @@ def _task(episode: Any) -> str:
 
 
 def _forms(file_id: Any, steps: list[bytes], key: bytes) -> Counter[Form]:
-    if len(steps) > _ALL_STEPS_UP_TO and not key.endswith(_ALWAYS_EVERY_STEP):
-        spread = np.linspace(0, len(steps) - 1, _SPREAD_STEPS).astype(int).tolist()
-        forms = _forms_in(file_id, [steps[position] for position in spread], key)
+    if len(steps) > _ALL_STEPS_UP_TO:
+        spread = [steps[position] for position in np.linspace(0, len(steps) - 1, _SPREAD_STEPS).astype(int).tolist()]
+        if key.endswith(_KNOWN_TO_VARY):
+            spread += _one_of_each_size(file_id, steps, key)
+        forms = _forms_in(file_id, spread, key)
         if forms.keys() - {NO_VALUE}:
             return forms
     return _forms_in(file_id, steps, key)
+
+
+def _one_of_each_size(file_id: Any, steps: list[bytes], key: bytes) -> list[bytes]:
+    """A size is quicker to ask for than a shape and a dtype, and is enough to tell float64 from float32."""
+    by_size = {}
+    for step in steps:
+        with suppress(*H5PY_ERRORS):
+            by_size[h5d.open(file_id, b"%s/%s" % (step, key)).get_storage_size()] = step
+    return list(by_size.values())
 
 
 def _forms_in(file_id: Any, steps: list[bytes], key: bytes) -> Counter[Form]:
