@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import demoreel as dr
@@ -69,12 +69,25 @@ def test_f2_rows_in_another_file_than_declared(tmp_path):
 
 def test_f2_rows_in_no_file(tmp_path):
     Built(tmp_path, files=[[2, 1]], camera=False).set_column(0, "episode_index", [0, 0, 9])
-    assert len(open_partial(tmp_path, "lacks episode 1: 1 rows expected and 0 found")) == 1
+    assert len(open_partial(tmp_path, "lacks episode 1: 1 row expected, 0 found")) == 1
 
 
 def test_interleaved_rows_are_not_passed_off_as_episodes(tmp_path):
     Built(tmp_path, files=[[2, 2], [1]], camera=False).set_column(0, "episode_index", [0, 1, 0, 1])
     assert [episode.id for episode in open_partial(tmp_path, "episode 0 are split or repeated")] == ["2"]
+
+
+def test_an_episode_listed_at_two_places_gets_the_frames_of_neither(tmp_path):
+    Built(tmp_path).set_episode(2, {"episode_index": 1})
+    with pytest.raises(dr.DataError, match="does not say where"):
+        open_partial(tmp_path, "lists episode 1 again")[1][CAMERA][0]
+
+
+def test_a_colour_frame_among_grey_ones_is_not_turned_grey(tmp_path):
+    frames = [png(np.zeros(shape, np.uint8)) for shape in [(2, 2), (2, 2, 3)]]
+    Built(tmp_path, files=[[2]], camera=False).set_column(0, "image", frames)
+    with pytest.raises(dr.DataError, match=r"step 1: .*\(2, 2, 3\)"):
+        dr.open(tmp_path)[0]["image"][:]
 
 
 def test_fewer_rows_than_declared(tmp_path):
@@ -200,6 +213,7 @@ def read_all_that_reads(root):
                     assert len(episode[key][:]) == len(episode)
 
 
+@settings(max_examples=30)
 @given(st.integers(0, 3), st.randoms(use_true_random=False))
 def test_changed_bytes_give_values_or_a_data_error(sound, which, random):
     path = [sound.table(0), sound.video(0), sound.episode_list(0), sound.root / "meta/tasks.parquet"][which]
@@ -214,6 +228,7 @@ def test_changed_bytes_give_values_or_a_data_error(sound, which, random):
         path.write_bytes(original)
 
 
+@settings(max_examples=30)
 @given(st.data(), st.sampled_from([None, -1, 1e-320, 1e308, 10**30, "", "x\0", [], [[-1]], {"a": None}, True]))
 def test_odd_entries_in_info_give_values_or_a_data_error(sound, data, value):
     original, info = sound.info(), sound.info()

@@ -125,7 +125,8 @@ F21 = f"""
 import os, resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 import demoreel as dr
-loader = dr.Loader(dr.Samples(dr.open(sys.argv[1]), {{"x": dr.Window("{CAMERA}")}}), batch_size=50, shuffle=True, threads=2)
+samples = dr.Samples(dr.open(sys.argv[1]), {{"x": dr.Window("{CAMERA}")}})
+loader = dr.Loader(samples, batch_size=50, shuffle=True, threads=2)
 for _ in range(3):
     frames = sum(len(batch["x"]) for batch in loader)
     print(frames, len(os.listdir("/proc/self/fd")), int(open("/proc/self/statm").read().split()[1]))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -14,6 +14,7 @@ from demoreel.errors import DataError
 from demoreel.media.video_index import Stream, VideoIndex
 
 _DECODERS_PER_THREAD = 8
+_LARGER_THAN_A_FRAME = 16 << 20
 _BT709, _BT601 = 1, 6
 _FULL_RANGE = 2
 _OPTIONS = {
@@ -53,7 +54,7 @@ def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
 
 class _Decoder:
     def __init__(self, stream: Stream) -> None:
-        self._context: Any = av.CodecContext.create(stream.codec, "r")
+        self._context = cast(Any, av.CodecContext.create(stream.codec, "r"))
         self._context.thread_count = 1  # the loader's threads already fill the cores
         self._context.extradata = stream.extradata or None
         self._context.height, self._context.width = stream.height, stream.width
@@ -61,6 +62,9 @@ class _Decoder:
         # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
         self._context.options = {"err_detect": "explode", **_OPTIONS.get(stream.codec, {})}
         self._converters: dict[tuple[int, int], Any] = {}
+        # PyAV allocates each RGB frame anew, and glibc hands such blocks back to the system, at a page fault per
+        # 4 kB, until it has seen a larger one freed. This one is never touched, so it costs nothing.
+        np.empty(_LARGER_THAN_A_FRAME, np.uint8)
 
     def decode(self, video: VideoIndex, frames: list[int]) -> Iterator[np.ndarray]:
         """`frames` ascend, and share their entry."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,10 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
             with expecting_layout(Path(file.path)):
                 for record in _records(file):
                     number = _whole(record["episode_index"])
-                    episodes.setdefault(number, declaration(info, number, record))
+                    episode = declaration(info, number, record)
+                    if episodes.setdefault(number, episode).clips != episode.clips:
+                        missing.append(f"{file.path} lists episode {number} again, at another place in the videos.")
+                        episodes[number] = replace(episode, clips={})
         except DataError as error:
             missing.append(str(error))
     return episodes

@@ -139,7 +139,8 @@ class ImageColumn(_SpilledColumn):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         from demoreel.media.images import decode_image
 
-        return (decode_image(blob, path, self.field.shape[2]) for path, blob in self._blobs(rows))
+        channels = 3 if self.field.shape[2] == 3 else None  # a colour frame must not be made to fit a grey field
+        return (decode_image(blob, path, channels) for path, blob in self._blobs(rows))
 
     def _blobs_of(self, batch: Any, where: str) -> list[bytes]:
         from demoreel.formats.lerobot import tables

@@ -145,7 +145,9 @@ class Placement:
         for path, numbers in lost.items():
             if path in self._by_path and not self._by_path[path].error:
                 expected = sum(self.declared[number].length or 0 for number in numbers)
-                self.missing.append(f"{path} lacks {episode_list(numbers)}: {expected} rows expected and 0 found.")
+                self.missing.append(
+                    f"{path} lacks {episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found."
+                )
         if numbers := sorted(number for numbers in lost.values() for number in numbers):
             self.missing.append(f"No rows can be read of {episode_list(numbers)}.")
         if len(self.declared) < self._info.total_episodes:

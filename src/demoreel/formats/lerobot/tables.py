@@ -80,7 +80,8 @@ def encoded_rows(array: Any) -> list[bytes]:
 
 def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
     """The rows of `array`, masked where floats are null."""
-    rows, sizes, present = len(array), [], None
+    sizes: list[int] = []
+    rows, present = len(array), None
     while isinstance((array := _plain(array)).type, _LISTS):
         lengths = _values(array.value_lengths())[_valid(array)]
         # A level with nothing but nulls does not show its size.
