@@ -1,0 +1,170 @@
+"""`demoreel.stats`: statistics of a dataset's fields, or of what a model is given."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import first_failure, starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import Field
+from demoreel.errors import DataError, DataWarning, counted, unknown_name
+from demoreel.formats.opening import open as open_dataset
+from demoreel.sampling.samples import Samples
+from demoreel.transforms.statistics import COUNTS, Stats, measure
+
+MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
+_BLOCK_BYTES = 4 << 20
+
+
+def stats(
+    data: Dataset | Samples | str | os.PathLike[str],
+    fields: str | Iterable[str] | None = None,
+    *,
+    quantiles: bool = True,
+    images: bool = False,
+    frames: int = 100,
+    seed: int = 0,
+) -> dict[str, Stats]:
+    """Exact statistics per field and dimension, in float64. They are cached until the data changes.
+
+    Args:
+        data: A dataset (a split or selection too) or its path. Or samples, to measure each key as the model
+            gets it: after all transforms, and without padding.
+        fields: What to measure. With none, every numeric field of up to 1,024 values a step.
+        quantiles: False leaves them out, which saves time on large data.
+        images: Also measure every image and depth field. Unless this is set or one is named, no frame is decoded.
+            They are measured per channel, and uint8 colour on a scale of 0 to 1.
+        frames: How many frames of each such field to draw.
+        seed: Decides which frames are drawn.
+    """
+    for name, value, least in (("frames", frames, 1), ("seed", seed, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    keys = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+    if isinstance(data, Samples):
+        if images:
+            raise ValueError("Image statistics are measured on a dataset. Pass the dataset in place of its samples.")
+        return _of_samples(data, keys, quantiles)
+    if isinstance(data, str | os.PathLike):
+        data = open_dataset(data)
+    if not isinstance(data, Dataset):
+        raise TypeError(f"stats takes a dataset, its path or a Samples, not {type(data).__name__}.")
+    found = {}
+    for key in chosen_fields(data, keys, images):
+        found[key], gap = _remembered(data, key, bool(quantiles), int(frames), int(seed))
+        if gap:
+            warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
+    return found
+
+
+def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:
+    numeric = list(samples._numeric_keys())
+    for key in keys or []:
+        if key not in numeric:
+            raise unknown_name("numeric key", key, numeric, "A sample")
+    chosen = numeric if keys is None else keys
+    return {key: _with_totals(samples._measure(key, quantiles), samples._data) for key in chosen}
+
+
+def _with_totals(found: Stats, data: Dataset) -> Stats:
+    return found._noting(episodes=len(data), steps=int(data._lengths.sum()))
+
+
+def chosen_fields(data: Dataset, keys: list[str] | None, images: bool) -> list[str]:
+    if keys is None:
+        keys = [key for key, field in data.fields.items() if _is_plain(field)]
+    if images:
+        keys = [*keys, *(key for key, field in data.fields.items() if field.kind in ("image", "depth"))]
+    for key in keys:
+        if (field := data.fields[key]).dtype.kind not in "buif":
+            held = "text" if field.kind == "text" else field.dtype
+            raise ValueError(f"{key!r} holds {held}, which has no statistics. Choose fields that hold numbers.")
+    return list(dict.fromkeys(keys))
+
+
+def _is_plain(field: Field) -> bool:
+    return field.kind == "numeric" and field.dtype.kind in "buif" and math.prod(field.shape) <= MOST_DIMENSIONS
+
+
+def _remembered(data: Dataset, key: str, quantiles: bool, frames: int, seed: int) -> tuple[Stats, str]:
+    draw = (frames, seed) if data.fields[key]._is_picture else None
+
+    def build() -> dict[str, Any]:
+        rows = _Rows(data, key)
+        found = _of_pixels(rows, quantiles, *draw) if draw else _of_values(rows, quantiles)
+        return {"stats": found._to_json(notes=True), "gap": rows.gap}
+
+    stored = data._remember(("stats", key, quantiles, draw), build)
+    return _with_totals(Stats._from_json(stored["stats"]), data), stored["gap"]
+
+
+class _Rows:
+    """The readable rows of one field in a dataset's episodes, numbered from 0."""
+
+    def __init__(self, data: Dataset, key: str) -> None:
+        self._source, self._key = data._source, key
+        self._column = column = data._source.column(key)
+        self.field = column.field
+        column.prepare()  # which may find more gaps
+        lengths = np.diff(column.starts)
+        readable = lengths.copy()
+        for episode, gap in column.gaps.items():
+            readable[episode] = min(gap.first_step, lengths[episode])
+        lost = (lengths - readable)[data._episodes]
+        self.lost, self.gap = int(lost.sum()), ""
+        if self.lost:
+            first = column.gaps[data._episodes.item(lost.nonzero()[0][0])]
+            self.gap = f"{counted(self.lost, 'unreadable step')}. {first.reason}"
+        self._first_rows = column.starts[data._episodes]
+        self._starts = starts_of(readable[data._episodes])
+
+    def __len__(self) -> int:
+        return self._starts.item(-1)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        size = max(1, _BLOCK_BYTES // max(64, self.field._step_bytes))
+        for start in range(0, len(self), size):
+            rows = self._in_column(np.arange(start, min(start + size, len(self))))
+            out = np.empty((len(rows), *self.field.shape), self.field.dtype)
+            try:
+                self._column.read(rows, out)
+            except DataError as error:
+                position, cause = first_failure(self._column, rows) or (0, error)
+                raise self._read_error(rows.item(position), cause) from cause.__cause__
+            yield out
+
+    def each(self, positions: np.ndarray) -> Iterator[np.ndarray]:
+        rows = np.sort(self._in_column(positions))
+        frames = self._column.each(rows)
+        for row in rows.tolist():
+            try:
+                yield next(frames)
+            except DataError as error:
+                raise self._read_error(row, error) from error.__cause__
+
+    def _in_column(self, positions: np.ndarray) -> np.ndarray:
+        episodes = self._starts.searchsorted(positions, side="right") - 1
+        return self._first_rows[episodes] + positions - self._starts[episodes]
+
+    def _read_error(self, row: int, cause: Exception) -> DataError:
+        episode = int(self._column.starts.searchsorted(row, side="right")) - 1
+        return self._source.read_error(self._key, episode, row - self._column.starts.item(episode), cause)
+
+
+def _of_values(rows: _Rows, quantiles: bool) -> Stats:
+    found: dict[str, Any] = measure(rows.blocks, rows.field.shape, quantiles)._known
+    return Stats(**{**found, "skipped": found["skipped"] + rows.lost})
+
+
+def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
+    drawn = np.random.default_rng(seed).choice(len(rows), min(frames, len(rows)), replace=False)
+    channels = math.prod(rows.field.shape[2:])
+    found = measure(lambda: (frame.reshape(-1, channels) for frame in rows.each(drawn)), (channels,), quantiles)
+    divisor = 255 if rows.field.kind == "image" and rows.field.dtype == np.uint8 else 1
+    scaled = {name: array if name in COUNTS else array / divisor for name, array in found._known.items()}
+    return Stats(notes={"frames": len(drawn), "seed": seed, "divisor": divisor}, **scaled)

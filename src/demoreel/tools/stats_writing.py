@@ -1,0 +1,152 @@
+"""`demoreel.save_stats`: write statistics as demoreel does, or as another tool expects them."""
+
+import io
+import json
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demoreel.errors import listing, suggestion
+from demoreel.storage.outputs import write_whole
+from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION
+from demoreel.transforms.statistics import QUANTILES, Stats
+
+_MOMENTS = ("mean", "std")
+_BOUNDS = ("min", "max")
+_TAILS = ("q01", "q99")
+_LEAST_STD = 0.01  # ACT and AirExo guard their division when they fit, not when they divide
+
+
+class _Layout(NamedTuple):
+    needs: tuple[str, ...]  # statistics
+    takes: tuple[str, ...] = ()  # more statistics, if known
+    keys: tuple[str, ...] = ()  # that the tool looks up by name
+
+
+_LAYOUTS = {
+    "demoreel": _Layout(()),
+    "lerobot": _Layout((*_BOUNDS, *_MOMENTS), tuple(QUANTILES)),
+    "groot": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS)),
+    "openvla": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",)),
+    "octo": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",)),
+    "openpi": _Layout(_MOMENTS, _TAILS, keys=("actions",)),
+    "act": _Layout(_MOMENTS, keys=("action", "qpos")),
+    "airexo": _Layout(_MOMENTS),
+}
+_Arrays = dict[str, dict[str, np.ndarray]]
+
+
+def save_stats(
+    stats: Mapping[str, Stats],
+    path: str | os.PathLike[str],
+    layout: str = "demoreel",
+    *,
+    dataset: str | None = None,
+    mask: Mapping[str, Sequence[bool]] | None = None,
+) -> None:
+    """Write a statistics file, replacing any that is there.
+
+    Args:
+        stats: Under the keys that the tool looks for, such as "action" and "proprio" for OpenVLA.
+        path: The file.
+        layout: "demoreel", "lerobot", "groot", "openvla", "octo", "openpi", "act" or "airexo".
+        dataset: OpenVLA and Octo: the dataset's name. With none, the file lacks that level, as their caches do.
+        mask: OpenVLA and Octo: for a key, which dimensions are normalized.
+    """
+    check_layout(layout, list(stats), dataset)
+    for key, entry in stats.items():
+        if not isinstance(entry, Stats):
+            raise TypeError(f"stats must map each name to a Stats, but {key!r} is a {type(entry).__name__}.")
+    if mask is not None:
+        stats = _with_masks(stats, mask, layout)
+    write_whole(Path(path).expanduser(), _encoded(stats, layout, dataset))
+
+
+def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:
+    """What can be refused before anything is measured."""
+    if layout not in _LAYOUTS:
+        raise ValueError(f"There is no layout {layout!r}.{suggestion(layout, _LAYOUTS)} Use {', '.join(_LAYOUTS)}.")
+    for key in _LAYOUTS[layout].keys:
+        if key not in keys:
+            raise ValueError(f"{layout} looks for {key!r}, but the keys are {listing(keys)}. Rename one to {key!r}.")
+    if dataset is not None and layout not in ("openvla", "octo"):
+        raise ValueError(f"Only the openvla and octo layouts hold a dataset's name, not {layout}.")
+
+
+def _with_masks(stats: Mapping[str, Stats], masks: Mapping[str, Sequence[bool]], layout: str) -> dict[str, Stats]:
+    if layout not in ("openvla", "octo"):
+        raise ValueError(f"Only the openvla and octo layouts hold a mask, not {layout}.")
+    masked = dict(stats)
+    for key, mask in masks.items():
+        if key not in stats:
+            raise ValueError(f"The mask is for {key!r}, but the keys are {listing(list(stats))}.")
+        flags, shape = np.asarray(mask), stats[key]._shape or (1,)
+        if flags.shape != shape or flags.dtype != bool:
+            raise ValueError(f"The mask of {key!r} needs True or False for each dimension, in the shape {shape}.")
+        masked[key] = stats[key]._noting(mask=flags.tolist())
+    return masked
+
+
+def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> bytes:
+    if layout == "demoreel":
+        fields = {key: entry._to_json(notes=True) for key, entry in stats.items()}
+        return _json({"format": OWN_FORMAT, "version": OWN_VERSION, "fields": fields})
+    arrays = {key: _arrays(key, entry, layout) for key, entry in stats.items()}
+    if layout == "lerobot":
+        return _json({key: _for_lerobot(entry, stats[key]) for key, entry in arrays.items()})
+    if layout == "groot":
+        return _json(arrays)
+    if layout == "openpi":
+        return _json({"norm_stats": arrays})
+    if layout in ("openvla", "octo"):
+        tree = _for_openvla(arrays, stats, OCTO_NAMES if layout == "octo" else {})
+        return _json(tree if dataset is None else {dataset: tree})
+    arrays = {key: {**entry, "std": np.maximum(entry["std"], _LEAST_STD)} for key, entry in arrays.items()}
+    if layout == "act":
+        flat = {f"{key}_{name}": array for key, entry in arrays.items() for name, array in entry.items()}
+        return _pickled({name: array.astype(np.float32) for name, array in flat.items()})
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "|O", "fortran_order": False, "shape": ()})
+    return header.getvalue() + _pickled(np.array(arrays, object))
+
+
+def _arrays(key: str, stats: Stats, layout: str) -> dict[str, np.ndarray]:
+    needs, takes, _ = _LAYOUTS[layout]
+    known = stats._known
+    if missing := [name for name in needs if name not in known]:
+        raise ValueError(f"{layout} needs {listing(missing)} of {key!r}. Measure them with demoreel.stats.")
+    arrays = {name: np.array(known[name], ndmin=1) for name in (*needs, *takes) if name in known}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError(f"A dimension of {key!r} has no finite statistics, which {layout} cannot use. Leave it out.")
+    return arrays
+
+
+def _for_lerobot(arrays: dict[str, np.ndarray], stats: Stats) -> dict[str, Any]:
+    count = None if stats.count is None else int(stats.count.max(initial=0))
+    if "frames" in stats.notes:
+        arrays, count = {name: array.reshape(-1, 1, 1) for name, array in arrays.items()}, stats.notes["frames"]
+    return arrays if count is None else {**arrays, "count": [count]}
+
+
+def _for_openvla(arrays: _Arrays, stats: Mapping[str, Stats], names: Mapping[str, str]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, entry in arrays.items():
+        tree[key] = {names.get(name, name): array for name, array in entry.items()}
+        if "mask" in stats[key].notes:
+            tree[key]["mask"] = stats[key].notes["mask"]
+    notes = stats["action"].notes
+    totals = {"num_transitions": notes.get("steps"), "num_trajectories": notes.get("episodes")}
+    return tree | {name: total for name, total in totals.items() if total is not None}
+
+
+def _json(tree: Mapping[str, Any]) -> bytes:
+    return json.dumps(tree, indent=2, allow_nan=False, default=np.ndarray.tolist).encode() + b"\n"
+
+
+def _pickled(value: object) -> bytes:
+    """Under the module name that every NumPy knows, since these tools run on NumPy 1. Protocol 3 has names as lines."""
+    return pickle.dumps(value, 3).replace(b"cnumpy._core.multiarray\n", b"cnumpy.core.multiarray\n")
