@@ -47,6 +47,9 @@ class Column(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do now the loading that the first read would do."""
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of the memory that a long scan has touched. Reads still work."""
+
     @abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous, with `rows`. They come in any order and may repeat."""

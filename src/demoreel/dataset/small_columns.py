@@ -10,7 +10,7 @@ from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry, Pieces
+from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
 from demoreel.storage.threads import Once
 
 SMALL_STEP_BYTES = 1024
@@ -47,6 +47,9 @@ class SmallColumn(Column):
 
     def prepare(self) -> None:
         self._held()
+
+    def release(self) -> None:
+        release_pages(self._held().values)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         held = self._held()

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, PathNotFoundError, listing, suggestion, unknown_name
-from demoreel.storage.files import children, content_file
+from demoreel.errors import DataError, listing, unknown_name
+from demoreel.storage.files import children, content_file, require_existing
 
 ENTRY_POINT_GROUP = "demoreel.formats"
 _BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "hdf5")
@@ -35,7 +35,7 @@ def format_named(name: str) -> Format:
 
 def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
     """The dataset at `path` or the only one a few folders below it, and the name of its format."""
-    _require_existing(path)
+    require_existing(path)
     if wanted is not None:
         format_named(wanted)
     found, level, visited = [], [path], 0
@@ -74,16 +74,6 @@ def _installed_formats() -> dict[str, Format]:
     from importlib.metadata import entry_points
 
     return {point.name: point.load() for point in entry_points(group=ENTRY_POINT_GROUP)}
-
-
-def _require_existing(path: Path) -> None:
-    try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        hint = suggestion(path.name, (child.name for child in children(path.parent))) if path.parent.is_dir() else ""
-        raise PathNotFoundError(f"{path} does not exist.{hint}") from None
-    except (OSError, ValueError) as error:
-        raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
 
 
 def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:

@@ -122,7 +122,8 @@ def umi(
     `pose` names the two observations that hold the position and the rotation vector. They then become "pose", which,
     like the first six dimensions of the action, is made relative to the newest pose and given as position and 6D.
     """
-    windows, offsets = {}, history(obs_horizon, stride)
+    windows: dict[str, Window] = {}
+    offsets = history(obs_horizon, stride)
     for name, key in named(observations).items():
         late = {"latency": latency, "rotation": "rotvec" if pose and name == pose[1] else None}
         options = late if data.fields[key].kind == "numeric" else {"fill": "hold"}

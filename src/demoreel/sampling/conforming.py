@@ -1,14 +1,30 @@
 """The transforms that give the datasets of a mix the same keys and shapes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from demoreel.dataset.field import Field
 from demoreel.transforms.arranging import Widen
-from demoreel.transforms.layout import Layout, Spec
+from demoreel.transforms.layout import Batch, Layout, Spec
 from demoreel.transforms.padding import Presence
-from demoreel.transforms.step import Transform
+from demoreel.transforms.step import Step, Transform, keep
 
 DATASET_KEY = "dataset_index"
+
+
+@dataclass(frozen=True)
+class DatasetIndex(Transform):
+    """Adds the position of the samples' dataset in its mix."""
+
+    index: int
+
+    def _bind(self, layout: Layout) -> Step:
+        def forward(batch: Batch) -> None:
+            batch[DATASET_KEY] = np.full(len(next(iter(batch.values()))), self.index, np.int64)
+
+        return Step((), {DATASET_KEY: Spec(Field((), np.dtype(np.int64)))}, forward, keep)
 
 
 def conformers(layouts: Sequence[Layout]) -> list[list[Transform]]:
@@ -25,7 +41,7 @@ def conformers(layouts: Sequence[Layout]) -> list[list[Transform]]:
                 transforms.append(Widen(key, common.width))
             if len(specs) < len(layouts):
                 transforms.append(Presence(key, None if own else common))
-    return extra
+    return [[*transforms, DatasetIndex(number)] for number, transforms in enumerate(extra)]
 
 
 def _common(key: str, specs: dict[int, Spec]) -> Spec:

@@ -10,7 +10,7 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.positions import checked_position
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started
-from demoreel.sampling.conforming import DATASET_KEY, conformers
+from demoreel.sampling.conforming import conformers
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
@@ -87,22 +87,22 @@ class Mix(BatchSource):
             own = draws.part(places)
             started.append((places, self._members[number]._start(self._own_numbers(number, own), own, allocate, parts)))
         jobs = [job for _, part in started for job in part.jobs]
-        return Started(jobs, partial(self._merged, datasets, started, allocate))
+        return Started(jobs, partial(self._merged, len(samples), started, allocate))
 
-    def _merged(self, datasets: np.ndarray, started: list[tuple[np.ndarray, Started]], allocate: Allocate) -> Batch:
+    def _merged(self, size: int, started: list[tuple[np.ndarray, Started]], allocate: Allocate) -> Batch:
         parts = [(places, part.finish()) for places, part in started]
         batch: Batch = {}
         for name, first in parts[0][1].items():
             if isinstance(first, list):
                 texts = {place: text for places, part in parts for place, text in zip(places, part[name], strict=True)}
-                batch[name] = [texts[place] for place in range(len(datasets))]
+                batch[name] = [texts[place] for place in range(size)]
                 continue
             first = np.asarray(first)
             known = [recipe._layout[name].field.dtype for recipe in self.recipes if name in recipe._layout]
-            batch[name] = allocate((len(datasets), *first.shape[1:]), np.result_type(first.dtype, *known))
+            batch[name] = allocate((size, *first.shape[1:]), np.result_type(first.dtype, *known))
             for places, part in parts:
                 batch[name][places] = part[name]
-        return {**batch, DATASET_KEY: datasets}
+        return batch
 
     def _dataset_of(self, samples: np.ndarray) -> np.ndarray:
         return self._starts.searchsorted(samples, side="right") - 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import demoreel
 from demoreel.errors import DataError, counted, listing, suggestion
+from demoreel.sampling.conforming import DatasetIndex
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.window import Window
 from demoreel.storage.documents import read_document, write_document
@@ -19,7 +20,7 @@ from demoreel.transforms.step import Transform
 FORMAT = "demoreel-recipe"
 VERSION = 1
 _ENTRIES = ("format", "version", "fps", "fields", "windows", "transforms")
-_UNLISTED = {kind.__name__: kind for kind in (OctoActionMask, Presence)}
+_UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Presence)}
 
 
 def save(recipe: Recipe, path: Path) -> None:

@@ -135,3 +135,12 @@ class StoredEntry:
             dtype = descr_to_dtype(ast.literal_eval(description))  # as in a .npy header
             arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         return Entry(self.meta, arrays)
+
+
+def release_pages(array: np.ndarray) -> None:
+    """If an entry's array is mapped, stop counting its pages as this process's. The next read brings them back."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)

@@ -8,7 +8,7 @@ from typing import Any
 
 from demoreel.errors import DataError
 from demoreel.storage import limits
-from demoreel.storage.files import content_file
+from demoreel.storage.files import content_file, require_existing
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outputs import write_whole
 
@@ -20,6 +20,7 @@ _EXPONENT = re.compile(r"^[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$")
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    require_existing(path)
     suffix = path.suffix.lower()
     if suffix not in (*_YAML, ".toml"):
         return read_json(path)

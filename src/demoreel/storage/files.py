@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, PathNotFoundError, suggestion
 
 MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
@@ -151,6 +151,16 @@ def naming_os_errors(path: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise _unreadable(path, error) from error
+
+
+def require_existing(path: Path) -> None:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        hint = suggestion(path.name, (child.name for child in children(path.parent))) if path.parent.is_dir() else ""
+        raise PathNotFoundError(f"{path} does not exist.{hint}") from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
 
 
 def content_file(path: str | Path) -> SourceFile:

@@ -56,6 +56,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         missing=missing,
         notes=_notes(stored, hints, rates, options),
         unread=unread,
+        version=small.depends_on,
         linked_files=[file.path for file in index.link_targets if Path(file.path).is_file()],
     )
 

@@ -22,6 +22,7 @@ from demoreel.formats.lerobot.tasks import IndexedTasks, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import Once
 
 
@@ -29,7 +30,8 @@ def read_dataset(root: Path) -> Source:
     info, cache = read_info(root), Cache(root)
     files = DatasetFiles.of(info)
     small = SmallColumns(cache, "lerobot", files.tables_version())
-    found = cache.load("lerobot", (small.depends_on, files.videos_version()), lambda: _survey(info, files, cache))
+    version, modality = (small.depends_on, files.videos_version()), root / "meta" / "modality.json"
+    found = cache.load("lerobot", version, lambda: _survey(info, files, cache))
     numbers, rows = found.arrays["numbers"], found.arrays["rows"]
     missing, unread = found.meta["missing"], found.meta["unread"]
     tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
@@ -42,7 +44,7 @@ def read_dataset(root: Path) -> Source:
         columns[key] = VideoColumn(field, tables.starts, {at: Gap(*gap) for at, gap in video["gaps"]}, camera)
     columns = {key: columns[key] for key in {**info.features, **columns} if key in columns}
     if len(numbers):
-        _add_slices(root / "meta" / "modality.json", columns, unread, missing)
+        _add_slices(modality, columns, unread, missing)
         _add_task(columns, found, files, tables.starts)
     splits = {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
     return Source(
@@ -59,6 +61,7 @@ def read_dataset(root: Path) -> Source:
         missing=missing,
         notes=found.meta["notes"],
         unread=unread,
+        version=(version, modality.is_file() and SourceFile.at(modality)),
     )
 
 

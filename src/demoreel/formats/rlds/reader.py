@@ -48,6 +48,7 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
         missing=lost_episodes(indexed) + lost_values,
         notes=shard_notes(indexed),
         unread=schema.unread | unread,
+        version=small.depends_on,
     )
 
 
