@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from demoreel.cli.output import byte_size, show, show_json, show_table
-from demoreel.errors import counted
+from demoreel.cli.output import show, show_json, show_table
+from demoreel.errors import byte_size, counted
 
 OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.", show_default=False)]
 FieldsFlag = Annotated[

@@ -50,6 +50,7 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
         missing=[*(line for layout in every for line in layout.damage), *manifest.missing],
         notes=[*manifest.notes, *_changes(manifest)],
         unread=manifest.unread,
+        version=(manifest.key, [layout.files for layout in every]),
     )
 
 

@@ -16,10 +16,11 @@ from typing import IO
 
 from filelock import FileLock, Timeout
 
+from demoreel.errors import byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.threads import thread_pool, usable_cores
 from demoreel.tools.writing.job import Advance, Job, OutputError, OutputExistsError, Part, Plan, Receipt
-from demoreel.tools.writing.progress import Report, byte_size
+from demoreel.tools.writing.progress import Report
 
 _LOCK = ".demoreel.lock"
 _MAX_THREADS = 32
@@ -28,18 +29,20 @@ _MAX_THREADS = 32
 def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
     """Of several processes that call this at once, one writes and the others wait for it."""
     _require_apart(source, out)
-    if job.is_done(out):
+    state = out / job.unfinished_name
+    if job.is_done(out) and not state.exists():
         return
     with _naming_write_errors(out):
         _require_ours(job, out)
         out.mkdir(parents=True, exist_ok=True)
         with _locked(out, report):
             if not job.is_done(out):
-                _write(job, out, report)
+                _write(job, out, state, report)
+            shutil.rmtree(state, ignore_errors=True)  # also after a kill just before this line
 
 
-def _write(job: Job, out: Path, report: Report) -> None:
-    plan, state = job.plan(), out / job.unfinished_name
+def _write(job: Job, out: Path, state: Path, report: Report) -> None:
+    plan = job.plan()
     receipts = {part.name: found for part in plan.parts if (found := _receipt(plan, part, out, state)) is not None}
     waiting = [part for part in plan.parts if part.name not in receipts]
     kept = {out / name for name in receipts}
@@ -61,7 +64,6 @@ def _write(job: Job, out: Path, report: Report) -> None:
     index = plan.index(receipts)
     with _whole_or_absent(out / job.index_name, state) as file:
         file.write(index)
-    shutil.rmtree(state)
 
 
 def _write_parts(plan: Plan, parts: Sequence[Part], out: Path, state: Path, advance: Advance) -> dict[str, Receipt]:

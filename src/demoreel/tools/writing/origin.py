@@ -32,7 +32,7 @@ class Origin:
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
-        given = asdict(self.given._reopen.args[1])  # type: ignore[attr-defined]
+        given = asdict(self.given._source.options)
         return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
 
     @cached_property
@@ -47,7 +47,7 @@ class Origin:
 
     def _files_now(self) -> str:
         root = self.given.path
-        files = [*_files_below(root, set()), *map(SourceFile.at, getattr(self.given._source, "linked_files", ()))]
+        files = [*_files_below(root, set()), *map(SourceFile.at, self.given._source.linked_files)]
         return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
 
 

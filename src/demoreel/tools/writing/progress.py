@@ -47,11 +47,3 @@ class Report:
                     self.say(f"{self.label}: {done / total:.0%}")
 
         return advance
-
-
-def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
