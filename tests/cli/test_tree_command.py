@@ -164,14 +164,15 @@ def test_a_lone_step_stands_for_those_of_other_episodes(tmp_path):
 def test_a_folder_with_a_file_for_each_episode(tmp_path):
     for number, steps in enumerate((3, 4, 6)):
         with h5py.File(tmp_path / f"episode_{number}.hdf5", "w") as file:
-            file["action"] = np.full((steps, 1), number)
+            file["action"] = file["qpos"] = np.full((steps, 1), number)
     assert lines(tmp_path, "-e", "1", "--diff") == [
         "  episode_1.hdf5/",
         "    action  int64 (4, 1)  = [1, 1, 1, 1]",
+        "    qpos  int64 (4, 1)  = [1, 1, 1, 1]",
         "  ... 2 more folded (3 in all, episode_0.hdf5 to episode_2.hdf5)",
         "",
         "The folded ones differ:",
-        "  episode_N.hdf5/action length is 3 to 6, not 4",
+        "  episode_N.hdf5/action length is 3 to 6, not 4 (likewise 1 other)",
         "    at episode_0.hdf5/action, episode_2.hdf5/action",
     ]
 

@@ -15,6 +15,7 @@ class Difference:
     what: str
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    likewise: list[str] = field(default_factory=list)  # other paths whose lengths differ in just the same way
 
 
 class Comparison:
@@ -26,10 +27,15 @@ class Comparison:
         self._lengths: dict[tuple[str, str], tuple[int, list[int]]] = {}
 
     def differences(self) -> list[Difference]:
+        alike: dict[object, Difference] = {}
         for key, (shown, others) in self._lengths.items():
+            first = alike.setdefault((key[1], shown, *others), self._found[key])
+            if first is not self._found[key]:
+                first.likewise.append(self._found.pop(key).path)
+                continue
             low, high = min(others), max(others)
             span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-            self._found[key].what = f"{key[1]} {span}, not {shown:,}"
+            first.what = f"{key[1]} {span}, not {shown:,}"
         return list(self._found.values())
 
     def below(self, shown: Node, group: Item, pattern: Path = (), path: Path = ()) -> None:

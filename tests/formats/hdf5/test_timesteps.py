@@ -137,6 +137,19 @@ def test_frames_that_cannot_be_read_by_offset(path, tmp_path):
         rgb[5]
 
 
+def test_compressed_frames_and_a_virtual_one_whose_source_is_gone(path):
+    write_values(path, "rgb", [None, None])
+    layout = h5py.VirtualLayout(FRAME, "u1")
+    layout[:] = h5py.VirtualSource("gone.h5", "rgb", FRAME)
+    with h5py.File(path, "a") as file:
+        file.create_dataset("episode_0/timestep_0/rgb", data=frame(0, 0), compression="lzf")
+        file.create_virtual_dataset("episode_0/timestep_1/rgb", layout)
+    rgb = dr.open(path)[0]["rgb"]
+    assert_array_equal(rgb[0], frame(0, 0))
+    with pytest.raises(dr.DataError, match="timestep_1/rgb is a virtual dataset"):
+        rgb[1]
+
+
 def test_a_change_behind_an_external_link_is_noticed(path, tmp_path):
     with h5py.File(path, "w") as file:
         file["episode_0"] = h5py.ExternalLink("part.h5", "episode_0")

@@ -80,5 +80,6 @@ def _difference_lines(differences: "list[Difference] | None") -> Iterator[str]:
     yield "The folded ones differ:" if differences else "The folded ones have the same structure as those shown."
     for difference in differences:
         more = difference.count - len(difference.examples)
-        yield f"{_INDENT}{difference.path} {difference.what}"
+        likewise = f" (likewise {counted(len(difference.likewise), 'other')})" if difference.likewise else ""
+        yield f"{_INDENT}{difference.path} {difference.what}{likewise}"
         yield f"{_INDENT * 2}at {', '.join(difference.examples)}{f', and {more:,} more' if more else ''}"

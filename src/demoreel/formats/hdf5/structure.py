@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from demoreel.dataset.small_columns import as_text
-from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
-from demoreel.formats.hdf5.timesteps.layout import as_name, members
+from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
+from demoreel.formats.hdf5.timesteps.layout import as_name, members, opened_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview
 from demoreel.storage.files import SourceFile
 
@@ -23,33 +23,37 @@ _EMPTY = "(empty)"
 @contextmanager
 def outline(file: SourceFile) -> Iterator[Item]:
     """The root group, which can be explored until the block ends."""
-    with opened(file) as handle:
-        yield _item(handle["/"])
+    with opened_for_one_pass(file) as file_id:
+        yield _item(h5py.h5g.open(file_id, b"/"))
 
 
-def _member(group: h5py.Group, name: str) -> Item:
+def _member(group: Any, name: str) -> Item:
     link = None
     try:
         link = _link_target(group, as_name(name))
-        item = _item(group[as_name(name)])
+        item = _item(h5py.h5o.open(group, as_name(name)))
     except H5PY_ERRORS as error:
         return Item("unreadable", link=link, problem="broken link" if link else f"HDF5 cannot read it: {error}")
     return replace(item, link=link) if link else item
 
 
-def _link_target(group: h5py.Group, name: bytes) -> str | None:
-    if group.id.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+def _link_target(group: Any, name: bytes) -> str | None:
+    if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
         return None
-    target = group.id.links.get_val(name)
+    target = group.links.get_val(name)
     return as_text(target) if isinstance(target, bytes) else ":".join(map(as_text, target))
 
 
 def _item(node: Any) -> Item:
-    attributes: dict[str, Any] = {as_text(name): partial(_attribute, node, name) for name in node.attrs}
-    if isinstance(node, h5py.Group):
-        names = [as_text(name) for name in members(node.id)]  # now, so that damage is told of this group alone
-        return Item("group", identity=node.id, members=names.copy, member=partial(_member, node), attributes=attributes)
-    if isinstance(node, h5py.Datatype):
+    """From a low-level identifier, since comparing folded siblings can visit a million of them."""
+    attributes: dict[str, Any] = {}
+    if h5py.h5a.get_num_attrs(node):
+        stored = h5py.HLObject(node).attrs
+        attributes = {as_text(name): partial(_attribute, stored, name) for name in stored}
+    if isinstance(node, h5py.h5g.GroupID):
+        names = [as_text(name) for name in members(node)]  # now, so that damage is told of this group alone
+        return Item("group", identity=node, members=names.copy, member=partial(_member, node), attributes=attributes)
+    if isinstance(node, h5py.h5t.TypeID):
         return Item("datatype", dtype=_dtype_name(node.dtype), attributes=attributes)
     return Item("dataset", node.shape, _dtype_name(node.dtype), attributes=attributes, preview=partial(_values, node))
 
@@ -62,16 +66,17 @@ def _dtype_name(dtype: np.dtype) -> str:
     return "reference" if h5py.check_ref_dtype(dtype) else str(dtype)
 
 
-def _attribute(node: Any, name: str | bytes) -> str:
+def _attribute(attributes: h5py.AttributeManager, name: str | bytes) -> str:
     try:
-        value = node.attrs[name]
+        value = attributes[name]
     except H5PY_ERRORS as error:
         return f"(cannot be read: {error})"
     return _EMPTY if isinstance(value, h5py.Empty) else preview(value)
 
 
-def _values(dataset: h5py.Dataset) -> str:
+def _values(node: Any) -> str:
     try:
+        dataset = h5py.Dataset(node)
         if dataset.shape is None:
             return _EMPTY
         total = math.prod(dataset.shape)

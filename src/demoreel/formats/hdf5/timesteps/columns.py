@@ -9,7 +9,7 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import SmallColumn, as_text, is_small
 from demoreel.errors import DataError
-from demoreel.formats.hdf5.h5_files import opened
+from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.timesteps.layout import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
 from demoreel.storage.cache import Cache
@@ -121,8 +121,8 @@ class _Frames(Column):
     def _read_through_h5py(self, recording: Recording, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
         from demoreel.formats.hdf5.timesteps.stored import Stored
 
-        stored = Stored()
-        with opened(recording.file) as handle:
+        stored, follows_links = Stored(), self._index.entry().meta["also_depends_on"]
+        with (opened if follows_links else opened_apart)(recording.file) as handle:
             for row in np.unique(rows[wanted]).tolist():
                 try:
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)

@@ -13,6 +13,7 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.small_columns import SmallColumn, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, counted, listing
+from demoreel.formats.hdf5.finding import file_names
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
 from demoreel.formats.hdf5.timesteps.columns import column_for
 from demoreel.formats.hdf5.timesteps.forms import Form, field_for
@@ -24,7 +25,6 @@ from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import map_files
 
-VARIANT = "RoboMME (a group per step)"
 STEP_NUMBER = "timestep_number"
 _EPISODES_TRIED = 64
 _NAMES_SHOWN = 4
@@ -50,7 +50,8 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
     cache = Cache(root)
     recordings, missing = _surveyed(files, cache)
     episodes = [(recording, episode) for recording in recordings for episode in recording.episodes]
-    ids = [_prefix(root, files, recording.file) + episode.path for recording, episode in episodes]
+    names = dict(zip(files, file_names(root, files), strict=True))
+    ids = [f"{names[one.file]}/{episode.path}" if len(files) > 1 else episode.path for one, episode in episodes]
     lengths = np.array([episode.steps for _, episode in episodes], np.int64)
     starts = starts_of(lengths)
     numbers = np.concatenate([np.empty(0, np.int64), *(recording.numbers for recording in recordings)])
@@ -71,10 +72,11 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         lengths=lengths,
         columns=columns,
         meta=lambda number: _meta(*episodes[number]),
-        variant=VARIANT,
+        variant="RoboMME",
         missing=missing,
         notes=_duplicate_notes(ids, [episode for _, episode in episodes]) + _gap_notes(ids, starts, numbers),
         unread=unread,
+        linked_files=[file.path for recording in recordings for file in recording.linked],
     )
 
 
@@ -97,10 +99,6 @@ def _surveyed(files: list[SourceFile], cache: Cache) -> tuple[list[Recording], l
         else:
             missing += found.missing or [f"{found.file.path} has no episode_N/timestep_M groups, unlike the others."]
     return recordings, missing
-
-
-def _prefix(root: Path, files: list[SourceFile], file: SourceFile) -> str:
-    return f"{Path(file.path).relative_to(root).with_suffix('').as_posix()}/" if len(files) > 1 else ""
 
 
 def _fields(root: Path, recordings: Sequence[Recording]) -> tuple[dict[str, Field], dict[str, str]]:

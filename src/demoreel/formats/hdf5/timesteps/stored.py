@@ -42,7 +42,9 @@ class Stored:
         fits = self.shape == field.shape or without_leading_ones(self.shape or ()) == without_leading_ones(field.shape)
         if not (fits and self.is_readable and self._is_text == (field.kind == "text")):
             raise DataError(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}")
-        if not self.id.get_storage_size() and field._step_bytes and not self._is_virtual():
+        if not self.id.get_storage_size() and field._step_bytes:
+            if self.id.get_create_plist().get_layout() == h5d.VIRTUAL:  # HDF5 fills in for sources that are missing
+                raise DataError("is a virtual dataset, which is not read in this layout")
             raise DataError("was created but never written")
 
     def offset(self, field: Field) -> int | None:
@@ -74,9 +76,6 @@ class Stored:
 
     def _text(self) -> str:
         return as_text(self._read().item())
-
-    def _is_virtual(self) -> bool:
-        return self.id.get_create_plist().get_layout() == h5d.VIRTUAL
 
 
 def _described(dtype: np.dtype, shape: tuple[int, ...] | None) -> str:
