@@ -61,6 +61,15 @@ def test_order_follows_from_seed_and_epoch(samples):
     assert values(other) == second
 
 
+def test_a_block_shuffle_gives_each_rank_whole_runs_whose_borders_move(tmp_path):
+    samples = dr.Samples(counting(tmp_path, [1000]), {"x": dr.Window("obs")})
+    loader = dr.Loader(samples, 16, rank=1, world_size=2, drop_last=True, shuffle_block=8)
+    epochs = np.array([values(loader) for _ in range(6)]).reshape(6, -1, 8)
+    assert (np.diff(epochs) % 1000 == 1).all()
+    assert abs(np.corrcoef(epochs[0, :, 0], np.arange(62))[0, 1]) < 0.4
+    assert len(set(epochs[:, 0, 0] % 8)) > 1
+
+
 def test_a_loop_left_early_is_followed_by_a_whole_new_epoch(samples):
     loader, whole = dr.Loader(samples, 8), dr.Loader(samples, 8)
     next(iter(loader))
@@ -68,10 +77,11 @@ def test_a_loop_left_early_is_followed_by_a_whole_new_epoch(samples):
     assert values(loader) == values(whole)
 
 
-@given(st.integers(1, 5), st.integers(1, 10), st.booleans())
-def test_ranks_get_equal_disjoint_shares(samples, world_size, batch_size, drop_last):
+@given(st.integers(1, 5), st.integers(1, 10), st.booleans(), st.sampled_from([1, 4, 60]))
+def test_ranks_get_equal_disjoint_shares(samples, world_size, batch_size, drop_last, block):
     loaders = [
-        dr.Loader(samples, batch_size, rank=r, world_size=world_size, drop_last=drop_last) for r in range(world_size)
+        dr.Loader(samples, batch_size, rank=r, world_size=world_size, drop_last=drop_last, shuffle_block=block)
+        for r in range(world_size)
     ]
     shares = [list(loader) for loader in loaders]
     assert {len(share) for share in shares} == {len(loaders[0])}
@@ -92,12 +102,13 @@ def test_resume_is_exact(samples, handed):
     assert values(resumed) == values(loader)
 
 
-def test_resume_with_other_ranks_and_batches_repeats_and_loses_nothing(samples):
-    before = [dr.Loader(samples, 4, rank=rank, world_size=2) for rank in range(2)]
+@pytest.mark.parametrize("block", [1, 4])
+def test_resume_with_other_ranks_and_batches_repeats_and_loses_nothing(samples, block):
+    before = [dr.Loader(samples, 4, rank=rank, world_size=2, shuffle_block=block) for rank in range(2)]
     seen = [value for loader in before for value in values(islice(loader, 1))]
     assert before[0].state_dict() == before[1].state_dict()
     for rank in range(3):
-        after = dr.Loader(samples, 7, rank=rank, world_size=3)
+        after = dr.Loader(samples, 7, rank=rank, world_size=3, shuffle_block=block)
         after.load_state_dict(before[0].state_dict())
         seen += values(after)
     assert sorted(seen) == values(dr.Loader(samples, shuffle=False))

@@ -32,6 +32,7 @@ class BatchSource(ABC):
 
     _seed = 0
     _epoch = 0
+    _lies_in_order = True  # samples with neighbouring numbers are neighbours on disk
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -11,7 +11,7 @@ from typing import Any
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.buffers import BufferPool
-from demoreel.sampling.order import ORDER_VERSION, Share, Shuffle
+from demoreel.sampling.order import ORDER_VERSION, BlockShuffle, Share, Shuffle
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.torch_support import Device, distributed_rank
 from demoreel.storage.threads import usable_cores
@@ -38,7 +38,8 @@ class Loader:
     Ranks get equal, disjoint shares; the fewer than `world_size` samples left over sit that epoch out. When None,
     `rank` and `world_size` come from torch.distributed as a loop starts. `threads` read and decode: by default
     one for each core, divided among the ranks on this machine; with 0, the caller's thread does it all.
-    With `device`, arrays arrive there as torch tensors.
+    With `device`, arrays arrive there as torch tensors. `shuffle_block` above 1 shuffles runs of so many consecutive
+    samples, not single ones: fewer seeks for a slow disk, at the price of batches that are less mixed.
     """
 
     def __init__(
@@ -53,12 +54,16 @@ class Loader:
         world_size: int | None = None,
         threads: int | None = None,
         device: Any = None,
+        shuffle_block: int = 1,
     ) -> None:
         if not isinstance(samples, BatchSource):
             raise TypeError(f"Loader takes demoreel.Samples(data, windows) or a Mix, not {type(samples).__name__}.")
         self._samples = samples
         self._batch_size = at_least(1, "batch_size", batch_size)
         self._shuffle = bool(shuffle)
+        self._block = at_least(1, "shuffle_block", shuffle_block)
+        if self._block > 1 and not (self._shuffle and samples._lies_in_order):
+            raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix.")
         self._seed = operator.index(seed)
         self._drop_last = bool(drop_last)
         self._rank = None if rank is None else at_least(0, "rank", rank)
@@ -126,7 +131,7 @@ class Loader:
             if state.get(key) != own:
                 raise ValueError(
                     f"This state was saved with {key}={state.get(key)!r}, but this loader has {key}={own!r}. "
-                    "Resume with the same episodes, shuffle and seed."
+                    "Resume with the same samples, shuffle and seed."
                 )
         epoch, position = (at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
         if position > len(self._samples):
@@ -134,7 +139,8 @@ class Loader:
         self._place = _Place(epoch, position)
 
     def _settings(self) -> dict[str, Any]:
-        return {"version": ORDER_VERSION, "samples": len(self._samples), "shuffle": self._shuffle, "seed": self._seed}
+        order = {"shuffle": self._shuffle, "shuffle_block": self._block, "seed": self._seed}
+        return {"version": ORDER_VERSION, "samples": len(self._samples), **order}
 
     @cached_property
     def _data(self) -> dict[str, str]:
@@ -151,15 +157,19 @@ class Loader:
             rank = 0
         if rank >= world_size:
             raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
-        return Share(len(self._samples), start, rank, world_size, self._batch_size, self._drop_last)
+        return Share(len(self._samples), start, rank, world_size, self._batch_size, self._drop_last, self._block > 1)
+
+    def _order(self, epoch: int) -> Shuffle | BlockShuffle | None:
+        if self._block > 1:
+            return BlockShuffle(len(self._samples), self._seed, epoch, self._block)
+        return Shuffle(len(self._samples), self._seed, epoch) if self._shuffle else None
 
     def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
-        order = Shuffle(share.count, self._seed, epoch) if self._shuffle else None
         threads = _default_threads() if self._threads is None else self._threads
         allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
         started = (
             self._samples._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads))
-            for samples in share.batches(order)
+            for samples in share.batches(self._order(epoch))
         )
         if threads == 0:
             return (batch.run() for batch in started)

@@ -30,6 +30,8 @@ class Mix(BatchSource):
     all padding, and gets `<key>_is_missing`. `dataset_index` says which dataset each sample is from.
     """
 
+    _lies_in_order = False
+
     def __init__(
         self,
         samples: Sequence[Samples],

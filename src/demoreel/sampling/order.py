@@ -45,9 +45,27 @@ class Shuffle:
         return left * self._side + right
 
 
+class BlockShuffle:
+    """A permutation that keeps runs of `block` consecutive samples together. Their borders move with each epoch."""
+
+    def __init__(self, count: int, seed: int, epoch: int, block: int) -> None:
+        self._count, self._block = count, block
+        self._blocks = Shuffle(count // block, seed, epoch)
+        self._turn = Shuffle(count, seed, epoch)(np.zeros(1, np.int64))
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        blocks, within = np.divmod(positions, self._block)
+        whole = blocks < self._count // self._block  # the short block at the end stays there
+        blocks[whole] = self._blocks(blocks[whole])
+        return (blocks * self._block + within + self._turn) % self._count
+
+
 @dataclass(frozen=True)
 class Share:
-    """What one rank takes of the positions from `start` to `count`: every `world_size`-th, as many as each other."""
+    """What one rank takes of the positions from `start` to `count`: as many as each other rank.
+
+    Of the positions that the ranks use up in one step, it takes every `world_size`-th, or one piece if `in_one_piece`.
+    """
 
     count: int
     start: int
@@ -55,6 +73,7 @@ class Share:
     world_size: int
     batch_size: int
     drop_last: bool
+    in_one_piece: bool = False
 
     @property
     def samples(self) -> int:
@@ -72,7 +91,13 @@ class Share:
         block = self.batch_size * max(1, _BLOCK // self.batch_size)
         for first in range(0, self.samples, block):
             own = np.arange(first, min(first + block, self.samples), dtype=np.int64)
-            positions = self.start + self.rank + self.world_size * own
+            positions = self.start + self._positions(own)
             samples = positions if order is None else order(positions)
             for start in range(0, len(samples), self.batch_size):
                 yield samples[start : start + self.batch_size]
+
+    def _positions(self, own: np.ndarray) -> np.ndarray:
+        if not self.in_one_piece:
+            return self.rank + self.world_size * own
+        before = own - own % self.batch_size  # how many each rank has had in earlier steps
+        return (self.world_size - 1) * before + self.rank * np.minimum(self.batch_size, self.samples - before) + own
