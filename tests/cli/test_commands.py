@@ -1,5 +1,6 @@
 """info, bench, cache and demo."""
 
+import re
 import shutil
 import signal
 import sys
@@ -78,12 +79,22 @@ def test_bench_measures_the_windows_asked_for(path):
     done = run("bench", path, *options.split())
     speed = done.json
     assert (done.err, speed["batch_size"], speed["threads"]) == ("", 5, 1)
-    assert speed["windows"] == {"camera": {"offsets": [-1, 0], "size": [3, 4]}}
+    assert speed["windows"] == {"camera": {"field": "camera", "offsets": [-1, 0], "size": [3, 4]}}
     assert speed["samples_per_second"] == pytest.approx(speed["samples"] / speed["seconds"])
     assert speed["bytes_per_second"] == pytest.approx(speed["samples_per_second"] * 2 * (3 * 4 * 3 + 1))
     assert list(speed["seconds_per_sample"]) == ["read", "decode", "resize", "transform", "assemble"]
     assert sum(speed["seconds_per_sample"].values()) > 0
     assert (set(threading.enumerate()), signal.getsignal(signal.SIGALRM)) == before
+
+
+def test_bench_runs_a_saved_recipe(path, tmp_path):
+    windows = {"chunk": dr.Window("action", offsets=range(3))}
+    samples = dr.Samples(dr.open(path, split="train"), windows, [dr.Normalize("chunk", "mean_std")])
+    samples.recipe.save(tmp_path / "recipe.json")
+    words = ["bench", path, "--recipe", tmp_path / "recipe.json", "--seconds", 0.05]
+    assert list(run(*words, "--json").json["windows"]) == ["chunk"]
+    assert re.search(r"action +3 +2\n", run(*words).out)
+    assert run(*words, "--size", "8x8").status == 2
 
 
 def test_bench_leaves_out_incomplete_episodes_and_says_so(path):

@@ -9,9 +9,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from demoreel.sampling.gather import Batch
 from demoreel.sampling.loader import Loader, _default_threads
 from demoreel.sampling.samples import Samples
+from demoreel.transforms.layout import Batch
 
 STAGES = ("read", "decode", "resize", "transform", "assemble")
 # The innermost call that lies in one of these modules decides the stage. The first match wins.

@@ -2,13 +2,15 @@
 
 import time
 import warnings
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
-from demoreel.cli.output import byte_size, jsonable, note, progress, shape_text, show, show_json, show_table
-from demoreel.errors import DataError, DataWarning, counted
+from demoreel.cli.output import jsonable, note, progress, shape_text, show, show_json, show_table
+from demoreel.errors import DataError, DataWarning, byte_size, counted
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -29,6 +31,9 @@ def bench(
         str | None,
         typer.Option(metavar="HxW", help="Resize frames, or keep them 'stored'. Default: large ones to 224x224."),
     ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Use this saved recipe's windows and transforms instead.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(metavar="N", help="Samples in a batch.")] = 64,
     threads: Annotated[int | None, typer.Option(metavar="N", help="Loader threads. Default: one per core.")] = None,
     seconds: Annotated[float, typer.Option(metavar="NUMBER", help="How long to measure.")] = 3.0,
@@ -38,21 +43,25 @@ def bench(
 
     Loads shuffled batches with two steps of each camera and eight of each action, then says where the time goes.
     """
+    from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench import measure_speed, measure_stages
 
+    if recipe is not None and (fields or size):
+        raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
+    saved = None if recipe is None else Recipe.load(recipe)
     start = time.perf_counter()
     data = path.open()
-    windows = _windows(data, fields, size)
+    windows = _windows(data, fields, size) if saved is None else saved.windows
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
-        samples = Samples(_whole_part(data, windows), windows)
+        samples = Samples(_whole_part(data, windows), windows if saved is None else saved)
     open_seconds = time.perf_counter() - start
     with progress("Loading", seconds * (1 + _PROFILE_SHARE)) as advance:
         speed = measure_speed(samples, batch_size, threads, seconds, advance)
         stages = measure_stages(samples, batch_size, seconds * _PROFILE_SHARE)
     if as_json:
-        loaded = {each.field: {"offsets": each.offsets, "size": each.size} for each in windows.values()}
+        loaded = {name: window._to_json() for name, window in windows.items()}
         show_json({**jsonable(speed), "open_seconds": open_seconds, "seconds_per_sample": stages, "windows": loaded})
     else:
         _show_speed(speed, open_seconds)
@@ -74,7 +83,7 @@ def _windows(data: "Dataset", fields: list[str] | None, size: str | None) -> "di
     return windows
 
 
-def _whole_part(data: "Dataset", windows: "dict[str, Window]") -> "Dataset":
+def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
     from demoreel.tools.starter import whole_episodes
 
     keys = [window.field for window in windows.values()]
@@ -92,12 +101,11 @@ def _show_speed(speed: "Speed", open_seconds: float) -> None:
     show(f"  {open_seconds:.2f} s to open, then {speed.first_batch_seconds:.2f} s to the first batch")
 
 
-def _show_windows(data: "Dataset", windows: "dict[str, Window]") -> None:
+def _show_windows(data: "Dataset", windows: "Mapping[str, Window]") -> None:
     rows = []
     for window in windows.values():
         resized = "" if window.size is None else f" to {shape_text(window.size)}"
-        steps = len(window.offsets) if isinstance(window.offsets, tuple) else 1
-        rows.append([window.field, steps, shape_text(data.fields[window.field].shape) + resized])
+        rows.append([window.field, window._slots.size, shape_text(data.fields[window.field].shape) + resized])
     show()
     show_table(["field", "steps", "shape"], rows, right=[1], indent=2)
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from demoreel.cli.arguments import JsonFlag
-from demoreel.cli.output import byte_size, show, show_json, show_table
-from demoreel.errors import counted, suggestion
+from demoreel.cli.output import show, show_json, show_table
+from demoreel.errors import byte_size, counted, suggestion
 
 if TYPE_CHECKING:
     from demoreel.storage.cache import CachedDataset
