@@ -25,12 +25,12 @@ def ours(transform, random):
 @pytest.mark.parametrize("seed", range(20))
 def test_jitter(seed):
     random = np.random.default_rng(seed).random(4)
-    theirs = functional.adjust_brightness(TENSORS, 0.5 + random[0])
-    theirs = functional.adjust_contrast(theirs, 0.5 + random[1])
-    theirs = functional.adjust_saturation(theirs, 0.5 + random[2])
-    theirs = functional.adjust_hue(theirs, random[3] - 0.5)
+    theirs = functional.adjust_hue(TENSORS, random[0] - 0.5)
+    theirs = functional.adjust_brightness(theirs, 0.5 + random[1])
+    theirs = functional.adjust_contrast(theirs, 0.5 + random[2])
+    theirs = functional.adjust_saturation(theirs, 0.5 + random[3])
     jitter = ColorJitter("image", brightness=0.5, contrast=0.5, saturation=0.5, hue=0.5)
-    np.testing.assert_allclose(ours(jitter, random), theirs.movedim(1, -1).numpy() * 255, rtol=0, atol=0.55)
+    np.testing.assert_allclose(ours(jitter, random), theirs.movedim(1, -1).numpy() * 255, rtol=0, atol=2)
 
 
 @pytest.mark.parametrize("size", [(32, 32), (224, 224)])

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import demoreel as dr
+from builders import toy_format
 from demoreel.dataset.field import Field
 from demoreel.media.resize import resize_bilinear
 from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
@@ -13,6 +15,7 @@ from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Spec
 from demoreel.transforms.pipeline import Pipeline
 
+installed = toy_format.installed
 HEIGHT, WIDTH = 40, 60
 KINDS = {"rgb": "image", "depth": "depth", "labels": "segmentation", "state": "numeric"}
 DEPLOYED = None
@@ -114,11 +117,11 @@ def test_a_flip_mirrors_all_its_keys_or_none(direction, axis):
 
 def jittered_plainly(frame, brightness, contrast, saturation, hue):
     weights = [0.299, 0.587, 0.114]
-    frame = (frame / 255 * brightness).clip(0, 1)
+    hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in frame.reshape(-1, 3) / 255]
+    frame = np.reshape([colorsys.hsv_to_rgb((h + hue) % 1, s, v) for h, s, v in hsv], frame.shape)
+    frame = (frame * brightness).clip(0, 1)
     frame = (frame * contrast + (1 - contrast) * (frame @ weights).mean()).clip(0, 1)
-    frame = (frame * saturation + (1 - saturation) * (frame @ weights)[..., None]).clip(0, 1)
-    hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in frame.reshape(-1, 3)]
-    return np.reshape([colorsys.hsv_to_rgb((h + hue) % 1, s, v) for h, s, v in hsv], frame.shape) * 255
+    return (frame * saturation + (1 - saturation) * (frame @ weights)[..., None]).clip(0, 1) * 255
 
 
 FACTOR = st.sampled_from([0, 1]) | st.floats(0, 3)
@@ -129,8 +132,12 @@ def test_jitter_equals_the_plain_formulas(brightness, contrast, saturation, hue)
     frames = np.random.default_rng(0).integers(0, 256, (1, 2, 12, 12, 3), np.uint8)
     frames[0, 1] = frames[0, 1] // 86 * 100  # greys, and ties between channels
     by = {"brightness": brightness, "contrast": contrast, "saturation": saturation, "hue": hue}
-    ours = run(ColorJitter("rgb", **{name: (value, value) for name, value in by.items()}), {"rgb": frames})["rgb"]
-    np.testing.assert_allclose(ours[0], [jittered_plainly(frame, **by) for frame in frames[0]], rtol=0, atol=0.501)
+    jitter = ColorJitter("rgb", white=255, **{name: (value, value) for name, value in by.items()})
+    expected = [jittered_plainly(frame, **by) for frame in frames[0]]
+    np.testing.assert_allclose(run(jitter, {"rgb": frames.astype(np.float32)})["rgb"][0], expected, rtol=0, atol=0.01)
+    # Whole numbers are rounded after the hue, which the factors magnify, and again at the end.
+    rounding = 0.51 + 0.5 * brightness * max(1, 2 * contrast - 1) * max(1, 2 * saturation - 1)
+    np.testing.assert_allclose(run(jitter, {"rgb": frames})["rgb"][0], expected, rtol=0, atol=rounding)
 
 
 def test_one_number_is_a_spread_about_no_change():
@@ -232,3 +239,28 @@ def test_frames_that_do_not_suit_are_refused_before_any_is_read(transform, shape
     layout = {transform.keys: Spec(Field(shape, np.dtype(dtype), KINDS[transform.keys]))}
     with pytest.raises(ValueError, match=message):
         Pipeline(layout).then(transform)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_large_white_frame_stays_white(dtype):
+    frames = np.full((1, 1, 1080, 1920, 3), np.iinfo(dtype).max, dtype)
+    jitter = ColorJitter("rgb", brightness=(1.3, 1.3), contrast=(0.1, 0.1), saturation=(0.7, 0.7))
+    assert (run(jitter, {"rgb": frames})["rgb"] == frames).all()
+
+
+def test_a_loader_augments_alike_whatever_its_batches_and_threads(tmp_path):
+    toy_format.write(tmp_path / "runs.toy")
+    transforms = [RandomCrop("rgb", (4, 4), scale=(0.3, 1)), RandomFlip("rgb"), ColorJitter("rgb", brightness=0.5)]
+    samples = dr.Samples(
+        dr.open(tmp_path / "runs.toy", split="train"), {"rgb": dr.Window("camera", [-1, 0])}, transforms
+    )
+
+    def epoch(**options):
+        return np.concatenate([batch["rgb"] for batch in dr.Loader(samples, shuffle=False, **options)])
+
+    first = epoch(batch_size=15, threads=1)
+    np.testing.assert_array_equal(epoch(batch_size=4, threads=2), first)
+    np.testing.assert_array_equal(first[0, 0], first[0, 1])  # padding repeats the first frame
+    assert not np.array_equal(epoch(batch_size=15, seed=1), first)
+    samples.recipe.save(tmp_path / "recipe.json")
+    assert list(dr.Recipe.load(tmp_path / "recipe.json").transforms) == transforms

@@ -1,27 +1,29 @@
-"""Change the brightness, contrast, saturation and hue of frames, as torchvision's `adjust_*` functions do.
+"""Change the hue, brightness, contrast and saturation of frames, as torchvision's `adjust_*` functions do.
 
-The work is done in place on float32 planes, where NumPy's loops use SIMD and release the GIL.
+The work is done in place on one plane per channel, where NumPy's loops use SIMD and release the GIL. The hue is
+turned in the frames' own dtype, and the other three fold into one multiplication and one addition.
 """
 
+import math
 import threading
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)
 # Small frames go together, to spend fewer Python calls; large ones alone, to stay near the CPU's cache.
 _PIXELS_AT_ONCE = 1 << 17
-_SPARE_PLANES = 5
 _per_thread = threading.local()
 
 
 class Adjustment(NamedTuple):
-    """Three factors, and a part of a full turn of the colour wheel. They are applied in this order."""
+    """A part of a full turn of the colour wheel, and three factors. They are applied in this order."""
 
+    hue: float = 0.0
     brightness: float = 1.0
     contrast: float = 1.0
     saturation: float = 1.0
-    hue: float = 0.0
 
 
 def adjust_colour(frames: np.ndarray, by: Adjustment, white: float, out: np.ndarray) -> None:
@@ -32,81 +34,81 @@ def adjust_colour(frames: np.ndarray, by: Adjustment, white: float, out: np.ndar
 
 
 def _adjust(frames: np.ndarray, by: Adjustment, white: float, out: np.ndarray) -> None:
-    *shape, channels = frames.shape
-    scratch = _scratch((channels + _SPARE_PLANES) * (frames.size // channels)).reshape(-1, *shape)
-    planes, spare = scratch[:channels], scratch[channels:]
-    # Turning the hue by a third of the wheel only renames the channels.
-    thirds = round(by.hue * 3) if channels == 3 else 0
-    np.copyto(planes, frames.transpose(3, 0, 1, 2), casting="unsafe")
-    _brighten_and_contrast(planes, by.brightness, by.contrast, white)
-    if channels == 3 and by.saturation != 1:
-        _saturate(planes, by.saturation, white, spare[0])
+    count, height, width, channels = frames.shape
+    pictures = _scratch("planes", (channels, count, height, width), frames.dtype)
+    planes = pictures.reshape(channels, count, -1)
+    thirds = round(by.hue * 3)  # a turn by a third of the wheel only renames the channels
+    for channel in range(channels):
+        np.copyto(pictures[(channel + thirds) % channels], frames[..., channel])
     if channels == 3 and by.hue != 0:
-        _turn_hue(planes, by.hue * 6 - thirds * 2, spare)
-    if out.dtype.kind != "f":
-        planes += 0.5
-    for channel, plane in enumerate(planes):
-        np.copyto(out[..., (channel + thirds) % channels], plane, casting="unsafe")
+        _turn_hue(planes, by.hue * 6 - thirds * 2)
+    if (by.brightness, by.contrast, by.saturation) != (1, 1, 1):
+        _change_levels(planes, by, white)
+    for channel in range(channels):
+        np.copyto(out[..., channel], pictures[channel])
 
 
-def _scratch(size: int) -> np.ndarray:
+def _scratch(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Kept between calls, since page faults on fresh memory would cost as much as the work."""
-    if len(getattr(_per_thread, "scratch", ())) < size:
-        _per_thread.scratch = np.empty(size, np.float32)
-    return _per_thread.scratch[:size]
+    kept, size = vars(_per_thread), math.prod(shape) * np.dtype(dtype).itemsize
+    if len(kept.get(name, ())) < size:
+        kept[name] = np.empty(size, np.uint8)
+    return np.ndarray(shape, dtype, kept[name])
 
 
-def _brighten_and_contrast(planes: np.ndarray, brightness: float, contrast: float, white: float) -> None:
-    if brightness > 1:  # clipped beforehand, so that one multiplication serves both
-        planes.clip(0, white / brightness, out=planes)
-    if contrast == 1:
-        if brightness != 1:
-            planes *= brightness
-        return
-    means = planes.reshape(*planes.shape[:2], -1).mean(axis=2)
-    grey = means[0] if len(planes) == 1 else (_GREY[:, None] * means).sum(axis=0)
-    planes *= brightness * contrast
-    planes += (grey * (brightness * (1 - contrast)))[:, None, None]
-    if contrast > 1:
-        planes.clip(0, white, out=planes)
-
-
-def _saturate(planes: np.ndarray, saturation: float, white: float, grey: np.ndarray) -> None:
-    np.einsum("c,cp->p", _GREY * (1 - saturation), planes.reshape(3, -1), out=grey.reshape(-1))
-    planes *= saturation
-    planes += grey
-    if saturation > 1:
-        planes.clip(0, white, out=planes)
-
-
-def _turn_hue(planes: np.ndarray, sixths: float, spare: np.ndarray) -> None:
+def _turn_hue(planes: np.ndarray, sixths: float) -> None:
     """By up to a sixth of the wheel either way: the same as going through HSV, but with no division or branch.
 
-    Angles are counted in sixths times the pixel's chroma (its highest channel less its lowest). A channel is
-    highest within one sixth of its own hue, lowest beyond two, and falls evenly in between.
+    A pixel's highest and lowest values stay. Its channels take turns to travel between the two, a whole way in each
+    sixth. So a channel rises by what is left of the travel once the next has fallen to the lowest, and the reverse.
     """
-    red, green, blue = planes
-    high, low, chroma, angle, other = spare
-    planes.max(axis=0, out=high)
-    planes.min(axis=0, out=low)
-    np.subtract(high, low, out=chroma)
+    work = _scratch("work", (14, *planes.shape[1:]), planes.dtype)
+    room, moves = work[:12].reshape(2, 2, *planes.shape)
+    high, low = planes.max(axis=0, out=work[12]), planes.min(axis=0, out=work[13])
+    np.subtract(high, planes, out=room[0])
+    np.subtract(planes, low, out=room[1])
+    travel = _scaled(np.subtract(high, low, out=high), abs(sixths), low)
 
-    # The angle from red is (high - red) + (green - low) + (blue - low), and is negative on blue's side.
-    np.add(green, blue, out=angle)
-    angle -= red
-    angle -= low
-    angle += chroma
-    np.copysign(angle, np.subtract(green, blue, out=other), out=angle)
-    angle += np.multiply(chroma, sixths, out=other)
+    np.minimum(room[::-1], travel, out=moves)
+    np.subtract(travel, moves, out=moves)
+    shift = 1 if sixths > 0 else 2  # which channel is next
+    np.minimum(room[:, :-shift], moves[:, shift:], out=room[:, :-shift])
+    np.minimum(room[:, -shift:], moves[:, :shift], out=room[:, -shift:])
+    planes += room[0]
+    planes -= room[1]
 
-    # Green and blue are measured from their opposites, at -1 and 1, so that the angle needs no wrapping.
-    np.abs(angle, out=red)
-    np.add(angle, chroma, out=green)
-    np.subtract(angle, chroma, out=blue)
-    both = np.abs(planes[1:], out=planes[1:])
-    both -= np.multiply(chroma, 3, out=other)
-    np.abs(both, out=both)
 
-    np.subtract(np.add(high, chroma, out=other), planes, out=planes)
-    np.minimum(planes, high, out=planes)
-    np.maximum(planes, low, out=planes)
+def _scaled(values: np.ndarray, share: float, out: np.ndarray) -> np.ndarray:
+    product = np.multiply(values, np.float32(share), out=_scratch("product", values.shape, np.float32))
+    if out.dtype.kind != "f":
+        product += 0.5
+    np.copyto(out, product, casting="unsafe")
+    return out
+
+
+def _change_levels(planes: np.ndarray, by: Adjustment, white: float) -> None:
+    """Values that brightness or contrast would push out of range are clipped beforehand, so the three can fold."""
+    work = _scratch("work", (len(planes) + 1, *planes.shape[1:]), np.float32)
+    levels, grey = work[:-1], work[-1]
+    weights = _GREY if len(planes) == 3 else np.ones(1, np.float32)
+    gain, offsets = by.brightness * by.contrast, np.zeros((planes.shape[1], 1), np.float32)
+    rounding = 0.0 if planes.dtype.kind == "f" else 0.5
+
+    np.copyto(levels, planes, casting="unsafe")
+    if by.brightness > 1:
+        levels.clip(0, white / by.brightness, out=levels)
+    if by.contrast != 1:  # about each frame's mean grey
+        sums = np.einsum("c,ct->t", weights, levels.sum(axis=2))
+        offsets[:, 0] = sums * (by.brightness * (1 - by.contrast) / planes.shape[2])
+    if by.contrast > 1 and gain > 0:
+        for frame, offset in enumerate(offsets[:, 0].tolist()):
+            levels[:, frame].clip(-offset / gain, min(white, (white - offset) / gain), out=levels[:, frame])
+    added = offsets + rounding
+    if by.saturation != 1:
+        np.einsum("c,ctp->tp", weights * (gain * (1 - by.saturation)), levels, out=grey)
+        added = np.add(grey, added, out=grey)
+    levels *= gain * by.saturation
+    levels += added
+    if by.saturation > 1:
+        levels.clip(0, white, out=levels)
+    np.copyto(planes, levels, casting="unsafe")

@@ -136,6 +136,7 @@ class _Rows:
             except DataError as error:
                 position, cause = first_failure(self._column, rows) or (0, error)
                 raise self._read_error(rows.item(position), cause) from cause.__cause__
+            self._column.release()  # or a mapped column would end up resident as a whole
             yield out
 
     def each(self, positions: np.ndarray) -> Iterator[np.ndarray]:

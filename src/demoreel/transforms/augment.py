@@ -97,7 +97,7 @@ class RandomFlip(FrameTransform):
 
 @dataclass(frozen=True)
 class ColorJitter(FrameTransform):
-    """Change brightness, contrast, saturation and hue, in that order; not at deployment. Depth and labels pass.
+    """Change hue, brightness, contrast and saturation, in that order; not at deployment. Depth and labels pass.
 
     Args:
         brightness, contrast, saturation: A factor's (low, high), or `x` for (1 - x, 1 + x).
