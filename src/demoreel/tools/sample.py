@@ -1,0 +1,116 @@
+"""One training sample, as the model gets it, with what is needed to show it."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import TASK
+from demoreel.dataset.positions import checked_position
+from demoreel.errors import DataError, DataWarning, counted, unknown_name
+from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.samples import Samples
+from demoreel.sampling.window import Window
+from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
+from demoreel.transforms.layout import FILLER_SUFFIX, PAD_SUFFIX, Batch, Spec
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One key of a sample, with its masks."""
+
+    key: str
+    spec: Spec
+    values: np.ndarray
+    is_pad: np.ndarray | None  # in the shape of the time axes
+    is_filler: np.ndarray | None  # [width]
+    frames: np.ndarray | None  # [slots, height, width, channels], in the stored units again
+
+    @property
+    def range(self) -> tuple[Any, Any] | tuple[None, None]:
+        """Of the finite values, padding included."""
+        return (None, None) if self.spec.field.kind == "text" else finite_range(self.values)
+
+    @property
+    def non_finite(self) -> int:
+        return int((~np.isfinite(self.values)).sum()) if self.values.dtype.kind == "f" else 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    index: int
+    samples: int
+    episode: str
+    step: int
+    episode_steps: int
+    entries: list[Entry]
+
+    @property
+    def title(self) -> str:
+        place = f"episode {self.episode}, step {self.step:,} of {self.episode_steps:,}"
+        return f"Sample {self.index:,} of {self.samples:,}: {place}"
+
+
+def sample_index(data: Dataset, episode: str, step: int) -> int:
+    """The number of a step among all of the dataset's. A negative step counts from the episode's end."""
+    ids = [one.id for one in data]
+    if episode not in ids:
+        raise unknown_name("episode", episode, ids, data.path)
+    position = ids.index(episode)
+    if not -(steps := len(data[position])) <= step < steps:
+        raise IndexError(f"Episode {episode} has {counted(steps, 'step')}, counted from 0, so it has no step {step}.")
+    return starts_of(data._lengths).item(position) + step % steps
+
+
+def one_sample(
+    data: Dataset, recipe: Recipe | None = None, index: int | None = None, *, epoch: int = 0, seed: int = 0
+) -> Sample:
+    """With no recipe, the starter windows. With no index, the first step of the first episode that has the fields.
+
+    Augmentations are those that a `Loader` with this seed draws in this epoch.
+    """
+    starts = starts_of(data._lengths)
+    if index is None:
+        keys = starter_fields(data) if recipe is None else recipe._fields.keys() & data.fields.keys()
+        index = starts.item(next(iter(whole_episodes(data, keys)), 0))
+    index = checked_position(index, starts.item(-1), "sample")
+    position = int(starts.searchsorted(index, side="right")) - 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
+        samples = Samples(data, recipe or _starter(data.select([position])))
+    samples.set_epoch(epoch, seed)
+    values = samples[index]
+    entries = [_entry(key, values, samples.recipe) for key in samples.recipe._layout]
+    return Sample(index, len(samples), *samples.locate(index), len(data[position]), entries)
+
+
+def finite_range(values: np.ndarray) -> tuple[Any, Any] | tuple[None, None]:
+    finite = values[np.isfinite(values)]
+    return (finite.min().item(), finite.max().item()) if finite.size else (None, None)
+
+
+def number_text(value: float) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _starter(episode: Dataset) -> dict[str, Window]:
+    keys = starter_fields(episode)
+    if not keys:
+        raise DataError(f"No field of episode {episode[0].id} in {episode.path} is complete. Choose another episode.")
+    if TASK not in keys and whole_episodes(episode, [TASK]):
+        keys.append(TASK)
+    return starter_windows(episode, keys)
+
+
+def _entry(key: str, sample: Batch, recipe: Recipe) -> Entry:
+    spec, frames = recipe._layout[key], None
+    values = np.asarray(sample[key], spec.field.dtype if spec.field.kind == "text" else None)
+    if spec.field._is_picture:
+        (frames,) = recipe.invert({key: values}).values() if spec.channels_first else [values]
+        one_frame = frames.shape[len(spec.time) :]
+        frames = frames.reshape(-1, *(*one_frame, 1)[:3])
+    is_pad = sample.get(key + PAD_SUFFIX) if spec.time else None
+    return Entry(key, spec, values, is_pad, sample[key + FILLER_SUFFIX] if spec.has_filler_mask else None, frames)
