@@ -1,23 +1,27 @@
 """`demoreel bench`."""
 
+import shlex
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.arguments import _OPEN_FLAGS, DatasetArgument, JsonFlag, parse_size
 from demoreel.cli.output import jsonable, note, progress, shape_text, show, show_json, show_table
 from demoreel.errors import DataError, DataWarning, byte_size, counted
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
+    from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
     from demoreel.tools.bench import Speed
+    from demoreel.tools.bench_pack import PackTrial
 
 _PROFILE_SHARE = 0.3
+_TRIAL_SHARE = 0.5
 _BAR_WIDTH = 24
 
 
@@ -41,11 +45,12 @@ def bench(
 ) -> None:
     """Measure this machine's samples per second.
 
-    Loads shuffled batches with two steps of each camera and eight of each action, then says where the time goes.
+    Loads two steps of each camera and eight of each action. Says where the time goes and what a pack would gain.
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench import measure_speed, measure_stages
+    from demoreel.tools.bench_pack import could_gain
 
     if recipe is not None and (fields or size):
         raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
@@ -57,16 +62,23 @@ def bench(
         warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
         samples = Samples(_whole_part(data, windows), windows if saved is None else saved)
     open_seconds = time.perf_counter() - start
-    with progress("Loading", seconds * (1 + _PROFILE_SHARE)) as advance:
+    trial_seconds = seconds * _TRIAL_SHARE if could_gain(samples) else 0
+    with progress("Loading", seconds * (1 + _PROFILE_SHARE) + trial_seconds) as advance:
         speed = measure_speed(samples, batch_size, threads, seconds, advance)
         stages = measure_stages(samples, batch_size, seconds * _PROFILE_SHARE)
+        advance(seconds * _PROFILE_SHARE)
+        trial = _trial(samples, speed, trial_seconds, advance) if trial_seconds else None
+    gain = None if trial is None else _gain(trial, path, data)
     if as_json:
         loaded = {name: window._to_json() for name, window in windows.items()}
-        show_json({**jsonable(speed), "open_seconds": open_seconds, "seconds_per_sample": stages, "windows": loaded})
+        more = {"open_seconds": open_seconds, "seconds_per_sample": stages, "windows": loaded, "pack": gain}
+        show_json({**jsonable(speed), **more})
     else:
         _show_speed(speed, open_seconds)
-        _show_windows(data, windows)
+        _show_windows(samples)
         _show_stages(stages)
+        if gain is not None:
+            _show_gain(gain)
 
 
 def _windows(data: "Dataset", fields: list[str] | None, size: str | None) -> "dict[str, Window]":
@@ -84,9 +96,10 @@ def _windows(data: "Dataset", fields: list[str] | None, size: str | None) -> "di
 
 
 def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
+    from demoreel.dataset.field import STEP
     from demoreel.tools.starter import whole_episodes
 
-    keys = [window.field for window in windows.values()]
+    keys = [window.field for window in windows.values() if window.field != STEP]
     whole = whole_episodes(data, keys)
     if not whole:
         raise DataError(f"No episode of {data.path} has all of {', '.join(keys)}. Choose others with --field.")
@@ -95,17 +108,48 @@ def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
     return data.select(whole)
 
 
+def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable[[float], None]) -> "PackTrial | None":
+    from demoreel.tools.bench_pack import try_pack
+
+    try:
+        return try_pack(samples, speed, seconds, advance)
+    except (DataError, OSError, ValueError) as error:  # what has been measured still holds
+        note(f"warning: What a pack would gain was not measured. {error}")
+        return None
+
+
+def _gain(trial: "PackTrial", path: DatasetArgument, data: "Dataset") -> dict[str, Any]:
+    words = ["demoreel", "pack", path.path, _pack_path(data.path)]
+    for keyword, value in path.options.items():
+        words += [] if keyword == "checksums" else [_OPEN_FLAGS[keyword].name, str(value)]
+    words += [] if trial.size is None else ["--size", shape_text(trial.size)]
+    words += [word for field in trial.fields for word in ("--field", field)]
+    return {
+        "samples_per_second": trial.samples_per_second,
+        "speed_up": trial.speed_up,
+        "steps_tried": trial.steps,
+        "bytes": trial.bytes_per_step * int(data._lengths.sum()),
+        "command": shlex.join(words),
+    }
+
+
+def _pack_path(source: Path) -> str:
+    """In the working folder, or beside the source if that would be inside it."""
+    name = f"{source.stem if source.is_file() else source.name}.reel"
+    return str(source.parent / name) if Path.cwd().is_relative_to(source.resolve()) else name
+
+
 def _show_speed(speed: "Speed", open_seconds: float) -> None:
     show(f"{speed.samples_per_second:,.0f} samples per second ({byte_size(speed.bytes_per_second)}/s)", "bold")
     show(f"  shuffled batches of {speed.batch_size:,} on {counted(speed.threads, 'thread')}, for {speed.seconds:.1f} s")
     show(f"  {open_seconds:.2f} s to open, then {speed.first_batch_seconds:.2f} s to the first batch")
 
 
-def _show_windows(data: "Dataset", windows: "Mapping[str, Window]") -> None:
-    rows = []
-    for window in windows.values():
+def _show_windows(samples: "Samples") -> None:
+    rows, fields = [], samples.recipe._fields
+    for window in samples.recipe.windows.values():
         resized = "" if window.size is None else f" to {shape_text(window.size)}"
-        rows.append([window.field, window._slots.size, shape_text(data.fields[window.field].shape) + resized])
+        rows.append([window.field, window._slots.size, shape_text(fields[window.field].shape) + resized])
     show()
     show_table(["field", "steps", "shape"], rows, right=[1], indent=2)
 
@@ -120,3 +164,11 @@ def _show_stages(stages: dict[str, float]) -> None:
     show()
     show("Where the time goes, estimated on one thread", "bold")
     show_table(["stage", "us/sample", "share", ""], rows, right=[1, 2], indent=2)
+
+
+def _show_gain(gain: dict[str, Any]) -> None:
+    show()
+    show(f"From a raw pack: {gain['samples_per_second']:,.0f} samples per second, {gain['speed_up']:.1f}x", "bold")
+    show(f"  measured on a temporary pack of {counted(gain['steps_tried'], 'step')}, which fits in memory")
+    show(f"  the whole pack needs about {byte_size(gain['bytes'])} of disk:")
+    show(f"  {gain['command']}")
