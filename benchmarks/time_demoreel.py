@@ -1,0 +1,110 @@
+"""Time demoreel on one workload, in place or on its pack, with default settings."""
+
+import argparse
+import time
+from contextlib import closing
+from pathlib import Path
+
+import gil
+import timing
+import workloads
+
+import demoreel as dr
+
+
+def scenes(path: Path, transformed: bool):
+    return dr.compat.WholeArmDataset(str(path), **workloads.SCENES_OPTIONS)
+
+
+def timesteps(path: Path, transformed: bool):
+    windows = {field: dr.Window(field, offsets) for field, offsets in workloads.TIMESTEPS_OFFSETS.items()}
+    return dr.Samples(dr.open(path), windows)
+
+
+def robomimic(path: Path, transformed: bool, cameras=()):
+    vectors = ["actions", *(f"obs/{name}" for name in workloads.ROBOMIMIC_STATE)]
+    fields = [*vectors, *(f"obs/{name}" for name in cameras)]
+    windows = {field: dr.Window(field, range(workloads.ROBOMIMIC_SEQUENCE)) for field in fields}
+    transforms = []
+    if transformed:
+        transforms.append(dr.Relative("actions", to="obs/robot0_eef_pos", dims=range(3)))
+        transforms += [dr.Normalize(field, "quantile") for field in vectors]
+    return dr.Samples(dr.open(path), windows, transforms=transforms)
+
+
+def rlds(path: Path, transformed: bool):
+    windows = {
+        "image": dr.Window("observation/image", workloads.RLDS_HISTORY, size=None if transformed else workloads.SIZE),
+        "state": dr.Window("observation/state", workloads.RLDS_HISTORY),
+        "action": dr.Window("action", range(workloads.RLDS_CHUNK)),
+        "task": dr.Window("task"),
+    }
+    transforms = []
+    if transformed:  # as Octo does; the crop does the resizing
+        transforms.append(dr.RandomCrop("image", workloads.SIZE, scale=(0.8, 1.0), ratio=(0.9, 1.1)))
+        transforms.append(dr.ColorJitter("image", brightness=0.1, contrast=0.1, saturation=0.1, hue=0.05))
+    return dr.Samples(dr.open(path), windows, transforms=transforms)
+
+
+def lerobot(path: Path, transformed: bool):
+    fields = ["observation.images.top", "observation.images.wrist", "observation.state", "task"]
+    windows = {field: dr.Window(field) for field in fields}
+    windows["action"] = dr.Window("action", range(workloads.LEROBOT_CHUNK))
+    return dr.Samples(dr.open(path), windows)
+
+
+SAMPLES = {
+    "scenes": scenes,
+    "timesteps": timesteps,
+    "robomimic-state": robomimic,
+    "robomimic-image": lambda path, transformed: robomimic(path, transformed, workloads.ROBOMIMIC_CAMERAS),
+    "rlds": rlds,
+    "lerobot": lerobot,
+}
+
+
+def first_pass(loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, float]:
+    """One epoch, or as much as fits in `seconds`, with no warm-up: a second would come from the page cache."""
+    count, read_before, start = 0, timing.megabytes_read(), time.perf_counter()
+    with closing(iter(loader)) as batches:
+        for _ in batches:
+            count += 1
+            if (elapsed := time.perf_counter() - start) > seconds:
+                break
+        read_mb = timing.megabytes_read() - read_before
+    return {
+        "samples_per_s": count * batch_size / elapsed,
+        "read_mb_per_s": read_mb / elapsed,
+        "share_of_epoch": count / len(loader),
+    }
+
+
+def measure(what: str, loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, float]:
+    if what == "first-pass":
+        return first_pass(loader, batch_size, seconds)
+    with closing(timing.endless(loader)) as batches:
+        figures = timing.start(batches, warm_up=what != "first-batch")
+        if what == "speed":
+            figures |= timing.speed(batches, batch_size, seconds)
+        elif what == "gil":
+            figures["gil_share"] = gil.share_held(lambda: next(batches), seconds)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=SAMPLES)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--measure", choices=["speed", "first-batch", "first-pass", "gil"], default="speed")
+    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--transformed", action="store_true", help="add the workload's transforms")
+    args = parser.parse_args()
+    batch_size = workloads.WORKLOADS[args.workload].batch_size
+    samples = SAMPLES[args.workload](args.path, args.transformed)
+    loader = dr.Loader(samples, batch_size, shuffle=True, seed=0, drop_last=True, threads=args.threads)
+    timing.report({**measure(args.measure, loader, batch_size, args.seconds), "epoch_samples": len(samples)})
+
+
+if __name__ == "__main__":
+    main()
