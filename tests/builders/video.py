@@ -31,7 +31,7 @@ def write_video(path, frames, codec="h264", *, fps=30, gop=250, ticks=None, opti
 
     `context` sets attributes of the encoder, such as `pix_fmt`.
     """
-    encoder, defaults = ENCODERS[codec]
+    encoder, defaults = ENCODERS.get(codec, (codec, {}))
     path.parent.mkdir(parents=True, exist_ok=True)
     frames = [av.VideoFrame.from_ndarray(f.copy(), "rgb24") if isinstance(f, np.ndarray) else f for f in frames]
     with av.open(str(path), "w", format="mp4", options=muxer or {}) as container:
@@ -58,6 +58,18 @@ def repeat_first_frame(path, times):
             packet.pts, packet.dts, packet.duration = tick, tick, 1
             out.mux(packet)
     longer.replace(path)
+
+
+def join(path, parts):
+    """Join videos without encoding them again, as LeRobot v3 does."""
+    (names := path.with_suffix(".txt")).write_text("".join(f"file '{part.name}'\n" for part in parts))
+    with av.open(str(names), format="concat") as source, av.open(str(path), "w", format="mp4") as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                out.mux(packet)
+    return path
 
 
 def played(path):

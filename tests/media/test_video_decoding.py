@@ -1,10 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import av
 import numpy as np
 import pytest
 
-from builders.video import ENCODERS, grey_frames, moving_frames, played, write_video
+from builders.video import ENCODERS, grey_frames, join, moving_frames, played, write_video
 from demoreel import DataError
 from demoreel.media import video_decoder
 from demoreel.media.mp4 import declared_frames
@@ -45,6 +46,7 @@ LAYOUTS = {
     "fragments": {"gop": 12, "muxer": {"movflags": "frag_keyframe+empty_moov"}},
     "index first": {"gop": 12, "muxer": {"movflags": "faststart"}},
     "4:4:4": {"gop": 12, "pix_fmt": "yuv444p"},
+    "PNG frames": {"codec": "png", "pix_fmt": "rgb24"},
     "10 bits": {"codec": "av1", "gop": 12, "pix_fmt": "yuv420p10le"},
 }
 
@@ -59,6 +61,17 @@ def test_any_frame_equals_what_playing_the_video_shows(tmp_path, layout):
         np.testing.assert_array_equal(read(video, [frame])[0], shown[frame], err_msg=f"frame {frame}")
     for frames in (range(len(shown)), range(0, len(shown), 7), [3, 3, 20, 2, 2], order):
         np.testing.assert_array_equal(read(video, frames), shown[list(frames)])
+
+
+def test_the_settings_inside_a_joined_video_do_not_reach_the_next_video(tmp_path):
+    parts = [
+        write_video(tmp_path / f"{crf}.mp4", moving_frames(4), gop=2, options={"crf": crf}) for crf in ("30", "18")
+    ]
+    joined = join(tmp_path / "joined.mp4", parts)
+    plain = indexed(parts[0])
+    videos = {parts[0]: plain, joined: replace(indexed(joined), stream=plain.stream)}
+    for path, frame in [(joined, 7), (parts[0], 3), (joined, 5), (joined, 0), (parts[0], 0)]:
+        np.testing.assert_array_equal(read(videos[path], [frame])[0], played(path)[frame])
 
 
 def red_in(matrix, is_full_range):

@@ -12,6 +12,7 @@ from av.video.reformatter import VideoReformatter
 
 from demoreel.errors import DataError
 from demoreel.media.video_index import Stream, VideoIndex
+from demoreel.media.video_units import carries_settings
 
 _DECODERS_PER_THREAD = 8
 _LARGER_THAN_A_FRAME = 16 << 20
@@ -52,15 +53,21 @@ def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
         yield group
 
 
+def _new_context(stream: Stream) -> Any:
+    context = cast(Any, av.CodecContext.create(stream.codec, "r"))
+    context.thread_count = 1  # the loader's threads already fill the cores
+    context.extradata = stream.extradata or None
+    context.height, context.width = stream.height, stream.width
+    context.colorspace, context.color_range = stream.colorspace, stream.color_range
+    # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
+    context.options = {"err_detect": "explode", **_OPTIONS.get(stream.codec, {})}
+    return context
+
+
 class _Decoder:
     def __init__(self, stream: Stream) -> None:
-        self._context = cast(Any, av.CodecContext.create(stream.codec, "r"))
-        self._context.thread_count = 1  # the loader's threads already fill the cores
-        self._context.extradata = stream.extradata or None
-        self._context.height, self._context.width = stream.height, stream.width
-        self._context.colorspace, self._context.color_range = stream.colorspace, stream.color_range
-        # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
-        self._context.options = {"err_detect": "explode", **_OPTIONS.get(stream.codec, {})}
+        self._stream, self._context = stream, _new_context(stream)
+        self._has_other_settings = False
         self._converters: dict[tuple[int, int], Any] = {}
         # PyAV allocates each RGB frame anew, and glibc hands such blocks back to the system, at a page fault per
         # 4 kB, until it has seen a larger one freed. This one is never touched, so it costs nothing.
@@ -84,15 +91,25 @@ class _Decoder:
 
     def _pictures(self, video: VideoIndex, first: int, last: int) -> Iterator[Any]:
         """Each picture carries its packet's number as its `pts`, so that no other can be mistaken for it."""
-        if self._context.is_open:
-            self._context.flush_buffers()
         opened = video.file.open()
         for number in range(first, last + 1):
             packet = av.Packet(video.packet_sizes.item(number))
             opened.read_into(video.packet_offsets.item(number), memoryview(packet))
             packet.pts = number
+            sets_up = carries_settings(memoryview(packet), self._stream.codec, self._stream.extradata)
+            if number == first:
+                packet.is_keyframe = True  # or FFmpeg would add a PNG frame to the one before
+                self._restart(sets_up)
+            self._has_other_settings |= sets_up
             yield from self._context.decode(packet)
         yield from self._context.decode(None)  # what it holds back for reordering
+
+    def _restart(self, is_given_settings: bool) -> None:
+        """Settings from a packet outlast a flush, and would garble a video that relies on those in its header."""
+        if self._has_other_settings and not is_given_settings:
+            self._context, self._has_other_settings = _new_context(self._stream), False
+        elif self._context.is_open:
+            self._context.flush_buffers()
 
     def _to_rgb(self, picture: Any) -> np.ndarray:
         """Older PyAV follows colour tags only if source and target differ, and then keeps them for later frames."""

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import DataError
+from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile
-
-_H264_PLAIN_SLICES = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -90,9 +89,10 @@ def _scan(file: SourceFile) -> Draft:
         if _is_depth(stream):
             raise DataError(f"{file.path} is depth video, which demoreel does not decode.")
         context = stream.codec_context
+        codec, extradata = context.name, context.extradata or b""
         meta = {
-            "codec": context.name,
-            "extradata": (context.extradata or b"").hex(),
+            "codec": codec,
+            "extradata": extradata.hex(),
             "height": stream.height,
             "width": stream.width,
             "colorspace": int(context.colorspace),
@@ -103,7 +103,7 @@ def _scan(file: SourceFile) -> Draft:
             if packet.is_corrupt:  # the file ends inside it
                 break
             if packet.size and packet.pts is not None:
-                is_entry = packet.is_keyframe and (not packets or _stands_alone(packet, context))
+                is_entry = packet.is_keyframe and (not packets or stands_alone(memoryview(packet), codec, extradata))
                 packets.append((packet.pos, packet.size, packet.pts, is_entry, packet.is_discard))
         time_base = float(stream.time_base)
     offsets, sizes, pts, is_key, is_hidden = np.array(packets, np.int64).reshape(-1, 5).T
@@ -123,15 +123,3 @@ def _scan(file: SourceFile) -> Draft:
         "frame_entries": entries.astype(np.int32),
     }
     return Draft(meta, arrays)
-
-
-def _stands_alone(packet: Any, context: Any) -> bool:
-    """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
-    if context.name != "h264" or len(context.extradata or b"") < 5:
-        return True
-    data, at, width = memoryview(packet), 0, (context.extradata[4] & 3) + 1
-    while at + width < len(data):  # each unit is its length, then its type
-        if data[at + width] & 31 in _H264_PLAIN_SLICES:
-            return False
-        at += width + int.from_bytes(data[at : at + width], "big")
-    return True
