@@ -132,3 +132,12 @@ def test_other_subfolders_are_joined_only_on_request(tmp_path):
 
 def test_a_file_is_known_by_its_signature(tmp_path):
     assert len(dr.open(hdf5.aloha(tmp_path / "recording.bin"))) == 1
+
+
+def test_naming_the_format_reads_files_at_every_depth(tmp_path):
+    hdf5.aloha(tmp_path / "lab/success/task/day/take/trajectory.h5")
+    with pytest.raises(dr.DataError, match="folders down, pass format='hdf5'"):
+        dr.open(tmp_path)
+    hdf5.aloha(tmp_path / "home/trajectory.h5")
+    ids = [episode.id for episode in dr.open(tmp_path, format="hdf5")]
+    assert ids == ["home/trajectory", "lab/success/task/day/take/trajectory"]

@@ -13,7 +13,7 @@ from PIL import Image
 
 import demoreel as dr
 from builders import hdf5
-from demoreel.formats.hdf5 import columns, walk
+from demoreel.formats.hdf5 import columns, leaves, walk
 
 SHAPE = (6, 8, 3)
 BY_OFFSET = {
@@ -23,14 +23,27 @@ BY_OFFSET = {
     "growable": {"chunks": (16, *SHAPE), "maxshape": (None, *SHAPE)},
     "gzip": {"chunks": (3, *SHAPE), "compression": "gzip"},
     "shuffled gzip": {"chunks": (2, *SHAPE), "compression": "gzip", "shuffle": True},
-}
-STORAGE = BY_OFFSET | {
     "tiles": {"chunks": (3, 4, 5, 1)},
     "gzip tiles": {"chunks": (2, 4, 5, 2), "compression": "gzip"},
+    "shuffled gzip tiles": {
+        "chunks": (3, 4, 9, 3),
+        "maxshape": (None, 6, 9, 3),
+        "compression": "gzip",
+        "shuffle": True,
+    },
+}
+STORAGE = BY_OFFSET | {
     "growable in width": {"chunks": (2, *SHAPE), "maxshape": (20, 6, None, 3)},
     "lzf": {"chunks": (2, *SHAPE), "compression": "lzf"},
     "checksummed": {"chunks": (2, *SHAPE), "compression": "gzip", "fletcher32": True},
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tiny_tiles_count_as_large():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(leaves, "_SMALLEST_TILE_BYTES", 20)
+        yield
 
 
 def write_cameras(path, cameras, **file_options):
@@ -102,6 +115,29 @@ def test_a_chunk_is_inflated_once_in_a_read(tmp_path, monkeypatch, size):
     monkeypatch.setattr(zlib, "decompress", lambda data, **options: calls.append(1) or decompress(data, **options))
     take(path, [0, 4, 1, 5, 0, 2, 3], size=size)
     assert len(calls) == 2
+
+
+def test_the_tiles_that_h5py_chooses_are_read_without_it(tmp_path, monkeypatch):
+    values = [hdf5.frames(steps, shape=(42, 50, 3)) for steps in (23, 10)]
+    path = write_cameras(tmp_path / "d.h5", [(part, {"compression": "gzip"}) for part in values])
+    dr.open(path)
+    monkeypatch.delattr(h5py, "File")
+    rows = [32, 22, 0, 13, 0, 23, 11]
+    assert_array_equal(take(path, rows), np.concatenate(values)[rows])
+
+
+def test_a_tile_that_is_absent_or_corrupt_is_not_filled_in(tmp_path):
+    path, frames = hdf5.write(tmp_path / "d.h5", {"actions": hdf5.vectors(6)}), hdf5.frames(6)
+    with h5py.File(path, "r+") as file:
+        camera = file.create_dataset("camera", frames.shape, "u1", **STORAGE["gzip tiles"])
+        camera[:4], camera[4:, :4] = frames[:4], frames[4:, :4]
+        camera.id.write_direct_chunk((2, 4, 5, 0), zlib.compress(bytes(80))[:-1] + b"?")
+    with pytest.warns(dr.DataWarning, match="not written from row 4"):
+        camera = dr.open(path)[0]["camera"]
+    assert_array_equal(camera[:2], frames[:2])
+    for step, cause in [(2, "corrupt chunk"), (4, "not written")]:
+        with pytest.raises(dr.DataError, match=cause):
+            camera[step]
 
 
 def test_a_chunk_that_skipped_its_filter(tmp_path):

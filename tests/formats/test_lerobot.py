@@ -144,6 +144,27 @@ def test_images_outlast_a_cleared_cache(pictures, cache):
     np.testing.assert_array_equal(whole(data, IMAGE), frames)
 
 
+def test_a_damaged_copy_of_an_image_is_noticed_when_it_is_read_and_not_before(pictures, cache):
+    root, frames = pictures
+    whole(dr.open(root), IMAGE)
+    (entry,) = (entry for entry in cache.glob("*/*.entry") if png(frames[1]) in entry.read_bytes())
+    damaged = entry.read_bytes().replace(png(frames[1]), png(frames[2]))
+    entry.write_bytes(damaged)
+    images = dr.open(root)[0][IMAGE]
+    np.testing.assert_array_equal(images[0], frames[0])
+    assert entry.read_bytes() == damaged
+    np.testing.assert_array_equal(images[:], frames[:3])
+    assert png(frames[1]) in entry.read_bytes()
+
+
+def test_episode_lists_may_have_any_name(tmp_path):
+    built = Built(tmp_path)
+    for file in range(2):
+        built.episode_list(file).rename(built.episode_list(file).with_name(f"file_{file:03d}.parquet"))
+    data = dr.open(tmp_path)
+    assert (data._source.missing, data[2].meta["length"], len(data[2][CAMERA][:])) == ([], 5, 5)
+
+
 def test_depth_images_keep_their_sixteen_bits(tmp_path):
     depth = np.array([[0, 1], [1234, 65535]], np.uint16)
     Built(tmp_path, files=[[1]], camera=False).set_column(0, "observation.depth", [png(depth)])

@@ -145,3 +145,12 @@ def test_f21_open_files_and_memory_level_off(tmp_path):
     assert frames.tolist() == [600] * 3
     assert open_files.max() < 100
     assert pages[2] < 1.05 * pages[0]
+
+
+def test_episodes_that_claim_the_same_frames_are_reported(tmp_path):
+    built = Built(tmp_path, files=[[3, 4], [5], [3]])
+    built.set_episode(3, {f"{CLIP}/file_index": 0})
+    assert not dr.open(tmp_path)._source.missing
+    built.set_episode(2, {f"{CLIP}/file_index": 0})
+    with pytest.warns(dr.DataWarning, match="puts episodes 0-2 at overlapping places"):
+        dr.open(tmp_path)

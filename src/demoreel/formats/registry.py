@@ -38,6 +38,8 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
     require_existing(path)
     if wanted is not None:
         format_named(wanted)
+    if wanted == "hdf5":
+        return path, wanted  # its reader gathers files from any depth, where this search would find only some
     found, level, visited = [], [path], 0
     for _ in range(_SEARCH_DEPTH + 1):
         below: list[Path] = []
@@ -54,8 +56,8 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:
         return found[0]
-    if wanted is not None and (not found or wanted == "hdf5"):
-        return path, wanted  # its reader says what is lacking, or gathers the files
+    if wanted is not None and not found:
+        return path, wanted  # its reader says what is lacking
     raise _not_one_dataset(path, found)
 
 
@@ -90,4 +92,5 @@ def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
         f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
         "an RLDS folder (with dataset_info.json and .tfrecord shards), scene folders (sceneN/meta.json), "
         "a pack and HDF5 files."
+        + (f" For HDF5 files more than {_SEARCH_DEPTH} folders down, pass format='hdf5'." if path.is_dir() else "")
     )

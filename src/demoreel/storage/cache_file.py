@@ -1,4 +1,4 @@
-"""The layout of one cache entry: named arrays, then a JSON footer, then a checksum of it all."""
+"""The layout of one cache entry: blobs, named arrays, a JSON footer, then a checksum."""
 
 import ast
 import json
@@ -7,7 +7,9 @@ import mmap
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,7 +20,9 @@ from demoreel.storage.files import OpenFile, SourceFile
 
 MAPPED_PAST_BYTES = 64 << 20
 _MAGIC = b"demoreel"
-_TRAILER = struct.Struct("<QI8s")  # footer size, CRC-32 of all that precedes the trailer, magic
+_TRAILER = struct.Struct("<QI8s")  # footer size, CRC-32 of the arrays and the footer, magic
+_BLOBS = "@blobs"  # the array that lists them
+_BLOB = np.dtype([("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
 _ALIGNMENT = 64
 _CHECK_BLOCK = 1 << 20
 
@@ -53,10 +57,14 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Draft:
-    """What to store. Arrays are written in order and `meta` last, so consuming `Pieces` may still add to it."""
+    """What to store. Arrays are written in order and `meta` last, so consuming `Pieces` may still add to it.
+
+    `blobs` are for what is too large to verify whole. They are read one by one, with `StoredEntry.blob`.
+    """
 
     meta: dict[str, Any] = field(default_factory=dict)
     arrays: Mapping[str, np.ndarray | Pieces] = field(default_factory=dict)
+    blobs: Iterable[bytes] = ()
 
     def in_memory(self) -> "Entry":
         arrays = {name: array.joined() if isinstance(array, Pieces) else array for name, array in self.arrays.items()}
@@ -70,14 +78,22 @@ class Draft:
             checksum = zlib.crc32(data, checksum)
             out.write(data)
 
-        for name, array in self.arrays.items():
+        table = np.fromiter(_written(self.blobs, out), _BLOB)
+        blob_bytes = out.tell()
+        for name, array in {**({_BLOBS: table} if len(table) else {}), **self.arrays}.items():
             put(bytes(-out.tell() % _ALIGNMENT))
             layout[name] = [out.tell(), list(map(int, array.shape)), repr(dtype_to_descr(np.dtype(array.dtype)))]
             for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
-        footer = json.dumps({"fingerprint": fingerprint, "layout": layout, "meta": self.meta}).encode()
-        put(footer)
-        out.write(_TRAILER.pack(len(footer), checksum, _MAGIC))
+        footer = {"fingerprint": fingerprint, "blob_bytes": blob_bytes, "layout": layout, "meta": self.meta}
+        put(text := json.dumps(footer).encode())
+        out.write(_TRAILER.pack(len(text), checksum, _MAGIC))
+
+
+def _written(blobs: Iterable[bytes], out: IO[bytes]) -> Iterator[tuple[int, int, int]]:
+    for blob in blobs:
+        yield out.tell(), len(blob), zlib.crc32(blob)
+        out.write(blob)
 
 
 @dataclass(frozen=True)
@@ -88,7 +104,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class StoredEntry:
-    """An entry on disk whose checksum has been verified."""
+    """An entry on disk whose arrays and footer have been verified."""
 
     file: SourceFile
     meta: dict[str, Any]
@@ -110,15 +126,24 @@ class StoredEntry:
             if footer["fingerprint"] != fingerprint:
                 return None
             found, block = 0, memoryview(bytearray(min(end, _CHECK_BLOCK)))
-            for start in range(0, end, _CHECK_BLOCK):
+            for start in range(footer["blob_bytes"], end, _CHECK_BLOCK):
                 opened.read_into(start, block[: end - start])
                 found = zlib.crc32(block[: end - start], found)
             return cls(file, footer["meta"], footer["layout"]) if found == checksum else None
         except (DataError, OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
-    def offset(self, name: str) -> int:
-        return self.layout[name][0]
+    def blob(self, number: int) -> bytearray:
+        """Raises DataError if the entry is gone or the blob is damaged. A damaged entry is removed."""
+        opened = self.file.open()
+        listed = opened.read(self.layout[_BLOBS][0] + number * _BLOB.itemsize, _BLOB.itemsize)
+        offset, size, checksum = np.frombuffer(listed, _BLOB).item()
+        data = opened.read(offset, size)
+        if zlib.crc32(data) != checksum:
+            with suppress(OSError):
+                Path(self.file.path).unlink()
+            raise DataError(f"{self.file.path} is damaged. Run `demoreel cache clear`.")
+        return data
 
     def load(self) -> Entry:
         """Small entries are read into memory. Large ones are mapped, so that ranks and workers share their pages."""

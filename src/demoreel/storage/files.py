@@ -1,5 +1,6 @@
 """Read source files by offset, from any thread, through a bounded pool of descriptors."""
 
+import errno
 import os
 import re
 import threading
@@ -15,6 +16,16 @@ MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
 _MAX_OFFSET = 1 << 62
 _LFS_POINTER = b"version https://git-lfs"
+_PASSING = (
+    errno.EIO,
+    errno.EACCES,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+)
 
 
 class SourceFile(NamedTuple):
@@ -143,6 +154,13 @@ def _unreadable(path: str | Path, error: OSError) -> DataError:
     if isinstance(error, FileNotFoundError):
         return DataError(f"{path} is missing. Finish the download or copy.")
     return DataError(f"{path} cannot be read: {error.strerror or error}.")
+
+
+def lasting(error: DataError) -> DataError:
+    """The error, for the cache to remember. It is raised instead if the system failed, as that may pass."""
+    if isinstance(error.__cause__, OSError) and error.__cause__.errno in _PASSING:
+        raise error
+    return error
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from demoreel.errors import DataError
 from demoreel.formats.hdf5.fields import StoredField, is_channels_first
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf, read_rows, row_bytes
+from demoreel.storage.files import lasting
 
 # Rows that are used one by one are read in blocks of about this size, so that they share reads and chunks.
 _BLOCK_BYTES = 4 << 20
@@ -109,4 +110,4 @@ def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
     try:
         return _values(column, rows)
     except DataError as error:
-        return error
+        return lasting(error)

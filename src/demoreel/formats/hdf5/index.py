@@ -24,7 +24,7 @@ LEAF = np.dtype(
     ]
 )
 CHUNK = np.dtype([("address", "<i8"), ("size", "<i8")])
-Storage = Literal["raw", "gzip", "shuffled gzip", "library"]
+Storage = Literal["raw", "raw tiles", "gzip", "shuffled gzip", "library"]
 
 
 class Form(NamedTuple):
@@ -37,6 +37,7 @@ class Form(NamedTuple):
     names: tuple[str, ...] | None = None
     frame: tuple[tuple[int, ...], str] | None = None  # the shape and dtype that encoded frames decode to
     why_unread: str = ""
+    tile: tuple[int, ...] = ()  # how much of a row one chunk holds. The chunks of the same rows are in C order.
 
 
 class Part(NamedTuple):

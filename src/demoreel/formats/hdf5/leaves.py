@@ -1,8 +1,6 @@
 """Learn from h5py what one array holds and where its bytes lie."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,7 +11,7 @@ from h5py import h5a, h5d, h5i, h5s, h5t, h5z
 
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
-from demoreel.formats.hdf5.index import Form, Storage
+from demoreel.formats.hdf5.index import CHUNK, Form, Storage
 from demoreel.formats.hdf5.rows import row_bytes
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
@@ -21,6 +19,7 @@ from demoreel.storage.files import SourceFile
 _MAX_ROWS = 1 << 48
 _SMALLEST_FRAME_BYTES = 64
 _FRAMES_TRIED = 4
+_SMALLEST_TILE_BYTES = 2048  # HDF5 gets through smaller ones faster, even on one thread
 _VLEN_DESCRIPTOR = np.dtype([("length", "<u4"), ("place", "V12")])
 _OWN_PIPELINES: dict[tuple[int, ...], Storage] = {
     (): "raw",
@@ -34,7 +33,7 @@ class Leaf(NamedTuple):
     rows: int = -1
     written: int = 0
     chunk_rows: int = 1
-    chunks: Sequence[tuple[int, int]] = ()
+    chunks: np.ndarray = np.empty(0, CHUNK)
     empty_frames: int = 0
 
 
@@ -102,7 +101,8 @@ def _located(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
     if not size and _step_bytes(leaf.form):
         return leaf
     if layout == h5d.CONTIGUOUS and is_plain and 0 < size == leaf.rows * _step_bytes(leaf.form):
-        return Leaf(leaf.form._replace(storage="raw"), leaf.rows, leaf.rows, leaf.rows, [(array.get_offset(), size)])
+        whole = np.array([(array.get_offset(), size)], CHUNK)
+        return Leaf(leaf.form._replace(storage="raw"), leaf.rows, leaf.rows, leaf.rows, whole)
     return leaf._replace(written=leaf.rows)
 
 
@@ -111,23 +111,46 @@ def _step_bytes(form: Form) -> int:
 
 
 def _chunked(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) -> Leaf:
-    (height, *tile), step = properties.get_chunk(), array.shape[1:]
-    bands = -(-leaf.rows // height)
-    tiles = math.prod(-(-size // side) for size, side in zip(step, tile, strict=True))
-    storage = _OWN_PIPELINES.get(tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters())))
-    by_offset = storage is not None and is_plain and tuple(tile) == step and _addresses_are_reliable(array)
-    if not tiles or (not by_offset and array.get_num_chunks() == bands * tiles):
-        return leaf._replace(written=leaf.rows, chunk_rows=height)
-    chunks = sorted(_stored_chunks(array)) if _lists_chunks_right(array) else []
-    counts = Counter(chunk.chunk_offset[0] // height for chunk in chunks)
-    whole = next(band for band in range(bands + 1) if band == bands or counts[band] < tiles)
-    leaf = leaf._replace(written=min(whole * height, leaf.rows), chunk_rows=height)
-    size = height * _step_bytes(leaf.form)
-    unusual = any(chunk.filter_mask or any(chunk.chunk_offset[1:]) or chunk.size > 2 * size + 64 for chunk in chunks)
-    if storage is None or not by_offset or unusual or size > limits.MAX_STEP_BYTES:
+    """A band is the chunks that hold the same rows: one, or many tiles."""
+    chunk = properties.get_chunk()
+    bands, *grid = (-(-size // side) for size, side in zip(array.shape, chunk, strict=True))
+    tiles = math.prod(grid)
+    form = _read_by_offset(leaf.form, properties) if is_plain and _addresses_are_reliable(array) else None
+    if not tiles or (form is None and array.get_num_chunks() == bands * tiles):
+        return leaf._replace(written=leaf.rows, chunk_rows=chunk[0])
+    stored = _stored_chunks(array)
+    whole = _whole_bands(stored[:, 3:] // chunk, bands, grid)
+    leaf = leaf._replace(written=min(whole * chunk[0], leaf.rows), chunk_rows=chunk[0])
+    addresses, sizes, skipped_filters = stored[: whole * tiles, :3].T
+    if form is None or skipped_filters.any() or (sizes > 2 * _chunk_bytes(form, chunk[0]) + 64).any():
         return leaf
-    places = [(chunk.byte_offset, chunk.size) for chunk in chunks[:whole]]
-    return leaf._replace(form=leaf.form._replace(storage=storage), chunks=places)
+    return leaf._replace(form=form, chunks=np.rec.fromarrays([addresses, sizes], dtype=CHUNK))
+
+
+def _read_by_offset(form: Form, properties: Any) -> Form | None:
+    """The form with its storage and tile, or None if its chunks are better left to HDF5."""
+    height, *tile = properties.get_chunk()
+    storage = _OWN_PIPELINES.get(tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters())))
+    form = form._replace(tile=(*tile, *form.shape[len(tile) :]))  # an element can be an array itself
+    is_tiled, size = form.tile != form.shape, _chunk_bytes(form, height)
+    if storage is None or size > limits.MAX_STEP_BYTES or (is_tiled and size < _SMALLEST_TILE_BYTES):
+        return None
+    return form._replace(storage="raw tiles" if is_tiled and storage == "raw" else storage)
+
+
+def _chunk_bytes(form: Form, height: int) -> int:
+    return height * math.prod(form.tile) * np.dtype(form.dtype).itemsize
+
+
+def _whole_bands(positions: np.ndarray, bands: int, grid: list[int]) -> int:
+    """How many of the first bands have every tile. `positions` holds each stored chunk's place in the grid."""
+    tiles = math.prod(grid)
+    count = min(bands, len(positions) // tiles)
+    if not count:
+        return 0
+    expected = np.indices((count, *grid)).reshape(len(grid) + 1, -1).T
+    misplaced = np.flatnonzero((positions[: len(expected)] != expected).any(axis=1))
+    return misplaced.item(0) // tiles if len(misplaced) else count
 
 
 def _lists_chunks_right(array: h5d.DatasetID) -> bool:
@@ -141,12 +164,16 @@ def _addresses_are_reliable(array: h5d.DatasetID) -> bool:
     return h5i.get_file_id(array).get_create_plist().get_userblock() == 0 and _lists_chunks_right(array)
 
 
-def _stored_chunks(array: h5d.DatasetID) -> list[Any]:
-    if not hasattr(array, "chunk_iter"):  # HDF5 before 1.12.3
-        return [array.get_chunk_info(number) for number in range(array.get_num_chunks())]
+def _stored_chunks(array: h5d.DatasetID) -> np.ndarray:
+    """A row for each chunk, in C order: its address, its size, the filters that it skipped, and then its offset."""
     chunks: list[Any] = []
-    array.chunk_iter(chunks.append)
-    return chunks
+    if _lists_chunks_right(array):
+        if hasattr(array, "chunk_iter"):
+            array.chunk_iter(chunks.append)
+        else:  # HDF5 before 1.12.3
+            chunks = [array.get_chunk_info(number) for number in range(array.get_num_chunks())]
+    rows = [(address, size, skipped, *offset) for offset, skipped, address, size in sorted(chunks)]
+    return np.array(rows, np.int64).reshape(-1, 3 + array.rank)
 
 
 def _may_be_frames(form: Form) -> bool:
@@ -179,7 +206,8 @@ def _empty_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile, tried: li
     rows, source = range(leaf.written), holder.open()
     if leaf.form.storage == "raw":
         size, height = _step_bytes(leaf.form), leaf.chunk_rows
-        return sum(not any(source.read(leaf.chunks[row // height][0] + row % height * size, 2)) for row in rows)
+        addresses = leaf.chunks["address"].tolist()
+        return sum(not any(source.read(addresses[row // height] + row % height * size, 2)) for row in rows)
     size = array.id.get_storage_size()
     if leaf.form.dtype == "|O" and array.id.get_offset() and size == leaf.rows * _VLEN_DESCRIPTOR.itemsize:
         return int(np.sum(np.frombuffer(source.read(array.id.get_offset(), size), _VLEN_DESCRIPTOR)["length"] == 0))

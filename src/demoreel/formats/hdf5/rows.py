@@ -3,6 +3,8 @@
 import math
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -59,8 +61,8 @@ def _read_alike(
     elif form.storage == "raw":
         _read_raw(index, records["holder"], records["first_chunk"] + bands, within, out)
     else:
-        for chunk, slots in _grouped(records["first_chunk"] + bands):
-            out[slots] = _inflated(index, form, leaves[slots[0]], chunk)[within[slots]]
+        for first_chunk, slots in _grouped(records["first_chunk"] + bands * len(_tiles(form))):
+            out[slots] = _read_band(index, form, leaves[slots[0]], first_chunk, within[slots])
 
 
 def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.ndarray, out: np.ndarray) -> None:
@@ -88,17 +90,42 @@ def _grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((keys.item(order[start]), order[start:stop]) for start, stop in runs(keys[order]))
 
 
-def _inflated(index: Index, form: Form, leaf: int, chunk: int) -> np.ndarray:
-    record, dtype = index.leaves[leaf], np.dtype(form.dtype)
-    shape = (int(record["chunk_rows"]), *form.shape)
-    data = index.holders[record["holder"]].open().read(*index.chunks[chunk].item())
+@lru_cache(64)
+def _tiles(form: Form) -> list[tuple[tuple[slice, ...], ...]]:
+    """For each chunk of a band: its place in the rows, and the part of it that lies inside them."""
+    axes = [
+        [(slice(start, start + side), slice(size - start)) for start in range(0, size, side)]
+        for size, side in zip(form.shape, form.tile, strict=True)
+    ]
+    every_row = [(slice(None), slice(None))]
+    return [tuple(zip(*spans, strict=True)) for spans in product(every_row, *axes)]
+
+
+def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, rows: np.ndarray) -> np.ndarray:
+    """These rows of the chunks that hold them: one chunk, or tiles side by side."""
+    record, tiles = index.leaves[leaf], _tiles(form)
+    file, height, dtype = index.holders[record["holder"]].open(), int(record["chunk_rows"]), np.dtype(form.dtype)
+    first, stop, size = int(rows.min()), int(rows.max()) + 1, math.prod(form.tile) * dtype.itemsize
+    out = np.empty((stop - first, *form.shape), dtype)
+    chunks = index.chunks[first_chunk : first_chunk + len(tiles)].tolist()
     try:
-        memory = np.frombuffer(zlib.decompress(data, bufsize=math.prod(shape) * dtype.itemsize + 1), np.uint8)
-        if form.storage == "shuffled gzip":
-            memory = memory.reshape(dtype.itemsize, -1).T.ravel()
-        return memory.view(dtype).reshape(shape)
+        for (address, stored_size), (place, inside) in zip(chunks, tiles, strict=True):
+            if form.storage == "raw tiles":
+                values = np.frombuffer(file.read(address + first * size, len(out) * size), dtype)
+            else:
+                values = _inflated(file.read(address, stored_size), form, height * size).reshape(height, -1)[first:stop]
+            out[place] = values.reshape(len(out), *form.tile)[inside]
     except (zlib.error, ValueError) as error:
         raise DataError(f"{index.where(leaf)} has a corrupt chunk ({error}). Copy the file again.") from error
+    return out[rows - first]
+
+
+def _inflated(data: bytearray, form: Form, size: int) -> np.ndarray:
+    """The whole chunk, even where its first rows would do: only its end has the checksum."""
+    memory = np.frombuffer(zlib.decompress(data, bufsize=size + 1), np.uint8).reshape(size)
+    if form.storage == "shuffled gzip":
+        memory = memory.reshape(np.dtype(form.dtype).itemsize, -1).T.ravel()
+    return memory.view(form.dtype)
 
 
 def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: np.ndarray, out: np.ndarray) -> None:

@@ -30,7 +30,7 @@ def index_file(file: SourceFile) -> Index:
         list(walk.forms),
         walk.paths,
         np.array(walk.leaves, LEAF),
-        np.array(walk.chunks, CHUNK),
+        np.frombuffer(walk.chunks, CHUNK),
         walk.broken_links,
     )
 
@@ -39,7 +39,7 @@ class _Walk:
     def __init__(self, file: SourceFile) -> None:
         self.paths: list[str] = []
         self.leaves: list[tuple[int, ...]] = []
-        self.chunks: list[tuple[int, int]] = []
+        self.chunks = bytearray()  # of CHUNK records, as tiles can run to millions
         self.forms: dict[Form, int] = {}
         self.holders = {file: 0}
         self.hints: dict[str, dict[str, Any]] = {}
@@ -82,9 +82,10 @@ class _Walk:
     def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
         form = self.forms.setdefault(leaf.form, len(self.forms))
         place = (form, 0, self._number(holder), linked)
-        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, len(self.chunks), leaf.empty_frames, *place))
+        first_chunk = len(self.chunks) // CHUNK.itemsize
+        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, first_chunk, leaf.empty_frames, *place))
         self.paths.append(path)
-        self.chunks += leaf.chunks
+        self.chunks += leaf.chunks.tobytes()
 
     def _number(self, holder: SourceFile) -> int:
         return self.holders.setdefault(holder, len(self.holders))

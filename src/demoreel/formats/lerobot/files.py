@@ -5,11 +5,8 @@ from itertools import chain
 from pathlib import Path
 
 from demoreel.formats.lerobot.info import Info
-from demoreel.formats.lerobot.path_template import PathTemplate
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile
-
-_EPISODE_LISTS = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+from demoreel.storage.files import SourceFile, children
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class DatasetFiles:
         if info.file_per_episode:
             episode_lists = _existing(meta / "episodes.jsonl")
         else:
-            episode_lists = PathTemplate(info.root, _EPISODE_LISTS, ("chunk_index", "file_index")).files()
+            episode_lists = _tables_below(meta / "episodes")
         task_lists = _existing(meta / "tasks.jsonl") + _existing(meta / "tasks.parquet")
         return cls(
             SourceFile.at(meta / "info.json"),
@@ -46,6 +43,14 @@ class DatasetFiles:
 
 def _existing(path: Path) -> list[SourceFile]:
     return [SourceFile.at(path)] if path.is_file() else []
+
+
+def _tables_below(folder: Path) -> list[SourceFile]:
+    """Whatever their names, as LeRobot takes them: early v3 datasets have `file_000.parquet`."""
+    chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
+    return [
+        file for chunk in chunks for path in children(chunk) if path.suffix == ".parquet" for file in _existing(path)
+    ]
 
 
 def _version(files: list[SourceFile]) -> str:

@@ -10,7 +10,7 @@ from demoreel.errors import DataError
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, lasting
 from demoreel.storage.json_files import expecting_layout, read_json_lines
 
 
@@ -49,7 +49,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
                         missing.append(f"{file.path} lists episode {number} again, at another place in the videos.")
                         episodes[number] = replace(episode, clips={})
         except DataError as error:
-            missing.append(str(error))
+            missing.append(str(lasting(error)))
     return episodes
 
 
@@ -96,7 +96,7 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[
                         raise TypeError(f"the task {text!r} is not text")
                     tasks[_whole(record["task_index"])] = text
         except DataError as error:
-            missing.append(str(error))
+            missing.append(str(lasting(error)))
     return tasks
 
 

@@ -78,8 +78,8 @@ def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallC
         episode: Gap(0, f"{tables.files[tables.rows[episode, 0]].path} has no column {key!r} like the other files'.")
         for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist()
     }
-    if found["image_bytes"] is not None:
-        return ImageColumn(key, field, tables, gaps, found["image_bytes"])
+    if found["is_encoded"]:
+        return ImageColumn(key, field, tables, gaps)
     if is_small(field):
         return small.make(key, field, tables.starts, partial(tables.episodes, key, field, gaps), gaps)
     return ArrayColumn(key, field, tables, gaps, found["has_nulls"])

@@ -19,6 +19,7 @@ from demoreel.media.images import decode_image
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import lasting
 from demoreel.storage.threads import map_files
 
 _UNDECLARED = Feature("", (), (), False)
@@ -52,7 +53,7 @@ def survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
                 missing.append(f"info.json declares {key!r}, and no data file has that column.")
                 raise DataError("no data file has that column")
         except DataError as error:
-            meta["unread"][key] = str(error).rstrip(".")
+            meta["unread"][key] = str(lasting(error)).rstrip(".")
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
     if not meta["tasks"]:
@@ -85,7 +86,7 @@ def _survey_column(
         "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
         "lacking": sorted({placement.rows[number].file for number in lacking}),
         "has_nulls": any(key in table.with_nulls for table in holders),
-        "image_bytes": [table.image_bytes.get(key, 0) for table in scanned] if first == "encoded" else None,
+        "is_encoded": first == "encoded",
     }
 
 

@@ -13,8 +13,8 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Pieces, StoredEntry
-from demoreel.storage.files import SourceFile
+from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.files import SourceFile, lasting
 from demoreel.storage.threads import Once
 
 Blob = bytes | bytearray
@@ -41,7 +41,7 @@ class Tables:
                 with tables.parquet(file) as opened:
                     column = tables.whole_column(opened, key)
             except DataError as error:
-                yield from [error] * (stop - start)
+                yield from [lasting(error)] * (stop - start)
                 continue
             for _, first, length in self.rows[start:stop].tolist():
                 try:
@@ -63,9 +63,6 @@ class _SpilledColumn(DecodedColumn):
     @abstractmethod
     def _blobs_of(self, batch: Any, where: str) -> list[bytes]: ...
 
-    @abstractmethod
-    def _total_bytes(self, file: int, rows: int) -> int: ...
-
     def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, Blob]]:
         """The path of each row's file, and the row's bytes."""
         episodes, steps = self.locate(rows)
@@ -78,10 +75,8 @@ class _SpilledColumn(DecodedColumn):
             self._spills.setdefault(file, Once(partial(self._spill, file)))
         if spill := self._spills[file]():
             try:
-                opened = spill.file.open()
-                start, stop = np.frombuffer(opened.read(spill.offset("starts") + 8 * row, 16), np.int64).tolist()
-                return opened.read(spill.offset("bytes") + start, stop - start)
-            except DataError:  # the cache was cleared, and the next read fills it again
+                return spill.blob(row)
+            except DataError:  # the cache was cleared or damaged, and the next read fills it again
                 self._spills[file] = Once(partial(self._spill, file))
         starts = self._group_starts(file)
         group = int(starts.searchsorted(row, side="right")) - 1
@@ -90,33 +85,19 @@ class _SpilledColumn(DecodedColumn):
     def _spill(self, file: int) -> StoredEntry | None:
         source = self._source.files[file]
         return self._source.cache.store(
-            ("rows", self._key, source.path), (source, self.field), lambda: self._draft(file)
+            ("rows", self._key, source.path), (source, self.field), lambda: Draft(blobs=self._unpacked(file, None))
         )
 
-    def _draft(self, file: int) -> Draft:
-        rows = int(self._group_starts(file)[-1])
-        starts = np.zeros(rows + 1, np.int64)
-
-        def blocks() -> Iterator[np.ndarray]:
-            row = 0
-            for blobs in self._batches(file, None):
-                starts[row : row + len(blobs) + 1] = starts[row] + starts_of([len(blob) for blob in blobs])
-                row += len(blobs)
-                yield np.frombuffer(b"".join(blobs), np.uint8)
-
-        pieces = Pieces((self._total_bytes(file, rows),), np.dtype(np.uint8), blocks())
-        return Draft(arrays={"bytes": pieces, "starts": starts})
-
-    def _batches(self, file: int, groups: list[int] | None) -> Iterator[list[bytes]]:
+    def _unpacked(self, file: int, groups: list[int] | None) -> Iterator[bytes]:
         from demoreel.formats.lerobot import tables
 
         source = self._source.files[file]
         with tables.parquet(source) as opened:
             for batch in tables.batches(opened, self._key, groups):
-                yield self._blobs_of(batch, f"{source.path}: {self._key!r}")
+                yield from self._blobs_of(batch, f"{source.path}: {self._key!r}")
 
     def _read_group(self, file: int, group: int) -> list[bytes]:
-        return [blob for blobs in self._batches(file, [group]) for blob in blobs]
+        return list(self._unpacked(file, [group]))
 
     def _read_group_starts(self, file: int) -> np.ndarray:
         from demoreel.formats.lerobot import tables
@@ -126,11 +107,7 @@ class _SpilledColumn(DecodedColumn):
 
 
 class ImageColumn(_SpilledColumn):
-    """PNG, JPEG or TIFF frames. `image_bytes` is their total size in each data file."""
-
-    def __init__(self, key: str, field: Field, source: Tables, gaps: Mapping[int, Gap], image_bytes: list[int]) -> None:
-        super().__init__(key, field, source, gaps)
-        self._image_bytes = image_bytes
+    """PNG, JPEG or TIFF frames."""
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """The frames as stored, empty where the recorder stored none."""
@@ -146,9 +123,6 @@ class ImageColumn(_SpilledColumn):
         from demoreel.formats.lerobot import tables
 
         return tables.encoded_rows(batch)
-
-    def _total_bytes(self, file: int, rows: int) -> int:
-        return self._image_bytes[file]
 
 
 class ArrayColumn(_SpilledColumn):
@@ -170,6 +144,3 @@ class ArrayColumn(_SpilledColumn):
         from demoreel.formats.lerobot import tables
 
         return [row.tobytes() for row in np.asarray(tables.to_numpy(batch, self.field, where))]
-
-    def _total_bytes(self, file: int, rows: int) -> int:
-        return rows * self.field._step_bytes

@@ -13,7 +13,7 @@ from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Declared, declaration
 from demoreel.storage import limits
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, lasting
 
 _EPISODE_INDEX = Field((), np.dtype(np.float64))
 
@@ -52,7 +52,7 @@ def scan_table(info: Info, file: SourceFile) -> Table:
                 table.image_bytes[key], table.empty_images[key] = sum(sizes), sizes.count(0)
             return table
     except DataError as error:
-        return Table(file, str(error))
+        return Table(file, str(lasting(error)))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:

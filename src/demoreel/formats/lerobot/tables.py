@@ -1,6 +1,7 @@
 """Read Parquet files, and turn their columns into NumPy."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,8 @@ def parquet(file: SourceFile) -> Iterator[Any]:
         with pa.OSFile(file.path) as stream:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error
         opened = file.open()
         if file.size < 2 * len(_MAGIC) or opened.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
             raise DataError(

@@ -17,7 +17,7 @@ from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
 from demoreel.media.mp4 import declared_frames
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, lasting
 from demoreel.storage.threads import map_files
 
 _SECONDS = Field((), np.dtype(np.float64))
@@ -50,11 +50,29 @@ def survey_camera(
             file = videos[positions[clip.path]]
             if room < rows.length - 0.5 and (gap := _shortfall(file, clip, rows, info.fps, files, cache)):
                 gaps[episode] = gap
+    numbers = list(placement.rows)
+    if overlapping := _overlapping(clips, info.fps):
+        missing.append(
+            f"The metadata puts {episode_list([numbers[episode] for episode in overlapping])} at overlapping places "
+            f"in the videos of {key!r}, as a faulty merge does. Some of them probably show another episode's frames."
+        )
     if gaps:
-        numbers = list(placement.rows)
         lacking = episode_list([numbers[episode] for episode in gaps])
         missing.append(f"{key!r} lacks frames in {lacking}: {next(iter(gaps.values())).reason}")
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
+
+
+def _overlapping(clips: np.ndarray, fps: float) -> list[int]:
+    """Episodes that share more than one frame with another. Those with the very same span are taken for copies."""
+    found: set[int] = set()
+    latest, (its_file, its_start, its_stop) = -1, (-1, 0.0, 0.0)
+    for episode in np.argsort(clips).tolist():
+        file, start, stop = clips.item(episode)
+        if file == its_file and min(stop, its_stop) - start > 1.5 / fps and (start, stop) != (its_start, its_stop):
+            found |= {latest, episode}
+        if file != its_file or stop > its_stop:
+            latest, (its_file, its_start, its_stop) = episode, (file, start, stop)
+    return sorted(found)
 
 
 def _frames_or_error(file: SourceFile) -> int | str | None:
@@ -62,7 +80,7 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
         file.require_content()
         return declared_frames(file)
     except DataError as error:
-        return str(error)
+        return str(lasting(error))
 
 
 def _frame_size(videos: list[SourceFile]) -> tuple[int, int] | None:
