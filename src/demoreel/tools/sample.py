@@ -109,8 +109,14 @@ def _entry(key: str, sample: Batch, recipe: Recipe) -> Entry:
     spec, frames = recipe._layout[key], None
     values = np.asarray(sample[key], spec.field.dtype if spec.field.kind == "text" else None)
     if spec.field._is_picture:
-        (frames,) = recipe.invert({key: values}).values() if spec.channels_first else [values]
+        frames = _channels_last(key, values, recipe) if spec.channels_first else values
         one_frame = frames.shape[len(spec.time) :]
         frames = frames.reshape(-1, *(*one_frame, 1)[:3])
     is_pad = sample.get(key + PAD_SUFFIX) if spec.time else None
     return Entry(key, spec, values, is_pad, sample[key + FILLER_SUFFIX] if spec.has_filler_mask else None, frames)
+
+
+def _channels_last(key: str, values: np.ndarray, recipe: Recipe) -> np.ndarray:
+    (restored,) = recipe.invert({key: values}).values()  # perhaps under an earlier name
+    # The zeros that a mix adds for a missing camera went through no ToFloat that could be undone.
+    return np.moveaxis(values, -3, -1) if np.may_share_memory(restored, values) else restored

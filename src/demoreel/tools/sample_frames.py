@@ -10,6 +10,7 @@ from demoreel.tools.sample import finite_range, number_text
 # Near to far. Lightness falls all the way, and the end is still told from the black of no reading.
 _DEPTH_COLOURS = np.array([(253, 231, 80), (110, 205, 100), (35, 150, 140), (55, 90, 145), (75, 30, 110)])
 _DEPTH_PERCENTILES = (1, 99)
+_NO_READING = 1e-5  # zero, after the rounding of ToFloat and back
 
 
 class Shown(NamedTuple):
@@ -39,7 +40,7 @@ def _colour(frames: np.ndarray) -> Shown:
 
 
 def _depth(depth: np.ndarray) -> Shown:
-    read = np.isfinite(depth) & (depth != 0)
+    read = np.isfinite(depth) & (np.abs(depth) > _NO_READING)
     if not read.any():
         return Shown(np.zeros((*depth.shape, 3), np.uint8), "no readings")
     near, far = np.percentile(depth[read], _DEPTH_PERCENTILES).tolist()  # a few stray pixels would flatten the rest

@@ -28,10 +28,10 @@ from demoreel.tools.writing.folder import _require_apart
 from demoreel.tools.writing.job import OutputExistsError
 
 _SIGNATURE = ("Software", "demoreel sample")
-_MOST_KEYS, _MOST_FRAMES, _MOST_DIMS, _MOST_POINTS, _MOST_DOTS = 32, 8, 32, 1000, 32
+_MOST_KEYS, _MOST_FRAMES, _MOST_DIMS, _MOST_POINTS, _MOST_DOTS = 32, 8, 48, 1000, 32
 _HEADING, _LINE = 26, 22
 _FRAME_SIDE, _FRAME_GAP, _FRAME_CAPTION = 270, 6, 22
-_CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 58
+_CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 66
 
 
 def check_destination(out: Path, source: Path) -> None:
@@ -80,7 +80,7 @@ def _header(sample: Sample, listed: list[Entry]) -> Block:
     left = 16 + max(widths, default=0)
     for y, entry in zip(rows, listed, strict=True):
         values = entry.values.reshape(-1)[: PAGE_WIDTH // 8].tolist()  # more than a line holds
-        block.text((left, y), "    ".join(map(number_text, values)), 13, room=PAGE_WIDTH - left)
+        block.text((left, y), "    ".join(map(number_text, values)) or '""', 13, room=PAGE_WIDTH - left)
     return block
 
 
