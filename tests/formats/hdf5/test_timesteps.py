@@ -205,3 +205,36 @@ def test_other_layouts_are_not_taken_for_this_one(path):
     with h5py.File(path, "w") as file:
         file["episode_0/actions"] = file["episode_1"] = file["episode_ends"] = np.zeros(3)
     assert not holds_timesteps(SourceFile.at(path))
+
+
+def test_results_are_remembered_until_a_linked_field_changes(path, tmp_path):
+    def remembered(value):
+        return dr.open(path)._remember("result", lambda: {"value": value})["value"]
+
+    write_values(path, "x", [1.0, h5py.ExternalLink("part.h5", "episode_0/timestep_0/x")])
+    with pytest.raises(dr.DataError, match="timestep_1/x"):
+        dr.open(path)[0]["x"][:]
+    assert remembered(0) == 0
+    for value in (2.0, 3.0):
+        write_values(tmp_path / "part.h5", "x", [value])
+        assert [remembered(value), remembered(-1)] == [value, value]
+        assert dr.open(path)[0]["x"][:].tolist() == [1, value]
+
+
+def test_a_few_waypoints_among_many_stand_ins_keep_their_precision(path):
+    values = [np.full(7, 0.1) if step == 101 else np.full(7, np.nan, np.float32) for step in range(300)]
+    assert dr.open(write_values(path, "action/waypoint_action", values))[0]["action/waypoint_action"][101, 0] == 0.1
+
+
+def test_negative_numbers_are_steps_and_any_suffix_is_reported(path):
+    episode = dr.open(write_steps(path, {0: {-1: {"x": 1}, 0: {"x": 2}, "0_retry": {"x": 3}}}))[0]
+    assert (episode["x"][:].tolist(), episode["timestep_number"][:].tolist()) == ([1, 2], [-1, 0])
+    assert episode.meta["duplicate_steps"] == ["timestep_0_retry"]
+
+
+def test_an_unreadable_goal_costs_only_the_task(path):
+    with h5py.File(write_robomme(path), "a") as file:
+        del file["episode_2/setup/task_goal"]
+        file["episode_2/setup/task_goal"] = h5py.SoftLink("/episode_2/setup/task_goal")
+    with pytest.warns(dr.DataWarning, match="episode_2/setup/task_goal cannot be read"):
+        assert [episode.task for episode in dr.open(path)] == [GOALS[0], "", GOALS[0]]

@@ -10,7 +10,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import SmallColumn, as_text, is_small
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
-from demoreel.formats.hdf5.timesteps.layout import as_name
+from demoreel.formats.hdf5.low_level import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
@@ -22,19 +22,20 @@ PRESENT, ABSENT, FAULTY = 0, 1, 2
 THROUGH_H5PY = -1  # in place of an offset: the value is compressed, converted, or in another file
 
 
-def column_for(key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache) -> Column:
-    index = _Index(key, field, recordings, cache)
+def column_for(
+    key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
+) -> Column:
+    index = _Index(key, field, recordings, cache, version)
     return _Values(field, starts, index) if is_small(field) else _Frames(field, starts, index)
 
 
 class _Index:
     """What one pass over a field found: which rows it has, and their values or their offsets."""
 
-    def __init__(self, key: str, field: Field, recordings: Sequence[Recording], cache: Cache) -> None:
+    def __init__(self, key: str, field: Field, recordings: Sequence[Recording], cache: Cache, version: str) -> None:
         self.key, self.recordings, self._field = key, recordings, field
         self.file_starts = starts_of([len(recording.paths) for recording in recordings])
-        files = [(recording.file, recording.linked) for recording in recordings]
-        self.entry: Once[Entry] = Once(lambda: cache.load(("timesteps field", key), (files, field), self._build))
+        self.entry: Once[Entry] = Once(lambda: cache.load(("timesteps field", key), (version, field), self._build))
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self._absent is None else self._absent[rows]
@@ -121,8 +122,8 @@ class _Frames(Column):
     def _read_through_h5py(self, recording: Recording, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
         from demoreel.formats.hdf5.timesteps.stored import Stored
 
-        stored, follows_links = Stored(), self._index.entry().meta["also_depends_on"]
-        with (opened if follows_links else opened_apart)(recording.file) as handle:
+        stored = Stored()
+        with (opened if recording.linked else opened_apart)(recording.file) as handle:
             for row in np.unique(rows[wanted]).tolist():
                 try:
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)

@@ -7,7 +7,8 @@ import h5py
 
 from demoreel.dataset.small_columns import as_text
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
-from demoreel.formats.hdf5.timesteps.layout import DUPLICATE, STEP, as_name, members
+from demoreel.formats.hdf5.low_level import as_name, members
+from demoreel.formats.hdf5.timesteps.layout import DUPLICATE, STEP
 from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile

@@ -9,13 +9,13 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
+from demoreel.formats.hdf5.low_level import as_name, opened_for_one_pass
 from demoreel.formats.hdf5.timesteps.columns import ABSENT, FAULTY, PRESENT, THROUGH_H5PY
-from demoreel.formats.hdf5.timesteps.layout import as_name, file_of, opened_for_one_pass
+from demoreel.formats.hdf5.timesteps.layout import NO_ADDRESS
 from demoreel.formats.hdf5.timesteps.recording import Recording
 from demoreel.formats.hdf5.timesteps.stored import Stored
-from demoreel.storage.cache import also_depend_on
+from demoreel.formats.hdf5.timesteps.twins import Finder
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import SourceFile
 
 
 def gather_values(recordings: Sequence[Recording], key: str, field: Field) -> Draft:
@@ -59,26 +59,22 @@ def _visit(
     """Call `keep` for each row whose value fits the field. Returns the distinct faults, and each row's status."""
     status = np.full(_row_count(recordings), ABSENT, np.int32)
     faults: dict[str, int] = {}
-    linked: set[SourceFile] = set()
     suffix, first_row = b"/" + as_name(key), 0
     for recording in recordings:
-        rows = recording.rows_to_read(key)
+        rows, addresses = recording.listing.places(key)
+        places = zip((rows + first_row).tolist(), recording.paths[rows].tolist(), addresses.tolist(), strict=True)
         with opened_for_one_pass(recording.file) as file_id:
-            stored, file_number = Stored(), file_id.fileno
-            for row, path in zip((rows + first_row).tolist(), recording.paths[rows].tolist(), strict=True):
+            finder = Finder(recording.file, file_id)
+            for row, path, address in places:
                 try:
-                    stored.open(file_id, path + suffix)
-                    if is_linked := stored.id.fileno != file_number:
-                        linked.add(file_of(stored.id))
+                    stored = finder.open(path + suffix, address)
                     if stored.shape is None or (field.kind != "text" and stored.is_none()):
                         continue
                     stored.require_fit(field)
-                    keep(row, stored, is_linked)
+                    keep(row, stored, address == NO_ADDRESS and stored.id.fileno != file_id.fileno)
                     status[row] = PRESENT
                 except (DataError, *H5PY_ERRORS) as error:
                     fault = str(error) if isinstance(error, DataError) else f"cannot be read by HDF5 ({error})"
                     status[row] = FAULTY + faults.setdefault(fault, len(faults))
         first_row += len(recording.paths)
-    meta: dict[str, Any] = {"causes": list(faults)}
-    also_depend_on(meta, linked)
-    return meta, status
+    return {"causes": list(faults)}, status

@@ -2,43 +2,31 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from demoreel.dataset.small_columns import as_text
-from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
+from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
+from demoreel.formats.hdf5.low_level import members
 from demoreel.storage.files import SourceFile, natural_key
 
 EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
-STEP = re.compile(rb"timestep_([0-9]{1,18})")
-DUPLICATE = re.compile(rb"timestep_[0-9]+_dup[0-9]*")
+STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")
+DUPLICATE = re.compile(rb"timestep_[0-9]+_.*", re.DOTALL)  # the recorder's suffix is `_dupK`
+NO_ADDRESS = 0  # of what is reached through a soft or external link, and so may lie in another file
+_HARD_LINK = 0
 _MOST_OUTER_GROUPS = 32
-# Each step is visited once, so HDF5's own cache of megabytes only costs time to fill and to free.
-_METADATA_CACHE_BYTES = 64 << 10
 
 
-def as_name(text: str) -> bytes:
-    """The stored name that `as_text` decoded."""
-    return text.encode(errors="surrogateescape")
+def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
+    """Where the header of each member lies, in the file of the group at `path`."""
+    found: dict[bytes, int] = {}
 
+    def note(name: bytes, link: Any) -> None:
+        found[name] = link.u if link.type == _HARD_LINK else NO_ADDRESS
 
-@contextmanager
-def opened_for_one_pass(file: SourceFile) -> Iterator[Any]:
-    """The file's low-level identifier. That interface is several times faster than h5py's groups and datasets."""
-    with opened(file) as handle:
-        config = handle.id.get_mdc_config()
-        config.set_initial_size = True
-        config.initial_size = config.min_size = _METADATA_CACHE_BYTES
-        handle.id.set_mdc_config(config)
-        yield handle.id
-
-
-def members(group: Any, path: bytes = b".") -> list[bytes]:
-    """The names in the group at `path`, without opening what they lead to."""
-    names: list[bytes] = []
-    group.links.iterate(names.append, obj_name=path)
-    return names
+    group.links.iterate(note, info=True, obj_name=path)
+    return found
 
 
 def episode_paths(file_id: Any) -> list[bytes]:

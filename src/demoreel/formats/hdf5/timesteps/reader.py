@@ -15,12 +15,14 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.hdf5.finding import file_names
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
+from demoreel.formats.hdf5.indexing import installed_filters
+from demoreel.formats.hdf5.low_level import members
 from demoreel.formats.hdf5.timesteps.columns import column_for
 from demoreel.formats.hdf5.timesteps.forms import Form, field_for
-from demoreel.formats.hdf5.timesteps.layout import STEP, episode_paths, members
+from demoreel.formats.hdf5.timesteps.layout import STEP, episode_paths
 from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode, Recording
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache
+from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import map_files
@@ -56,8 +58,10 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
     starts = starts_of(lengths)
     numbers = np.concatenate([np.empty(0, np.int64), *(recording.numbers for recording in recordings)])
     fields, unread = _fields(root, recordings)
+    linked = [file for recording in recordings for file in recording.linked]
+    version = digest((files, linked, installed_filters()))
     columns: dict[str, Column] = {
-        key: column_for(key, field, starts, recordings, cache) for key, field in fields.items()
+        key: column_for(key, field, starts, recordings, cache, version) for key, field in fields.items()
     }
     if STEP_NUMBER in columns:
         columns[f"stored/{STEP_NUMBER}"] = columns.pop(STEP_NUMBER)
@@ -76,7 +80,8 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         missing=missing,
         notes=_duplicate_notes(ids, [episode for _, episode in episodes]) + _gap_notes(ids, starts, numbers),
         unread=unread,
-        linked_files=[file.path for recording in recordings for file in recording.linked],
+        version=version,
+        linked_files=[file.path for file in linked if Path(file.path).is_file()],
     )
 
 

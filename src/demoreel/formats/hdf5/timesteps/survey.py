@@ -1,26 +1,23 @@
 """The first look at a file: its episodes and steps, and which fields each step has. No field is indexed here."""
 
+from array import array
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from h5py import Dataset, h5d, h5g, h5o
+from h5py import Dataset, h5d, h5g, h5l, h5o
 
 from demoreel.dataset.small_columns import as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
+from demoreel.formats.hdf5.low_level import opened_for_one_pass
 from demoreel.formats.hdf5.timesteps.forms import NO_VALUE, Form
-from demoreel.formats.hdf5.timesteps.layout import (
-    DUPLICATE,
-    STEP,
-    episode_paths,
-    file_of,
-    members,
-    opened_for_one_pass,
-)
-from demoreel.formats.hdf5.timesteps.recording import DAMAGED, RecordedEpisode
+from demoreel.formats.hdf5.timesteps.layout import DUPLICATE, NO_ADDRESS, STEP, episode_paths, file_of, member_addresses
+from demoreel.formats.hdf5.timesteps.recording import DAMAGED, Listing, RecordedEpisode
 from demoreel.formats.hdf5.timesteps.stored import Stored
+from demoreel.formats.hdf5.timesteps.twins import Finder
 from demoreel.storage import limits
 from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft
@@ -29,8 +26,8 @@ from demoreel.storage.files import SourceFile, natural_key
 # A field's type is taken from every step that has it if those are few, and otherwise from an even spread of them.
 _ALL_STEPS_UP_TO = 256
 _SPREAD_STEPS = 32
-# The recorder stores whatever the planner handed it, so this field's type is known to change from step to step.
-_KNOWN_TO_VARY = b"joint_action"
+# The recorder stores whatever the planner handed it, or else a stand-in of its own type.
+_KNOWN_TO_VARY = (b"joint_action", b"waypoint_action", b"eef_action")
 _MAX_STEP_MEMBERS = 10_000
 _MAX_WORDINGS = 10_000
 
@@ -41,25 +38,25 @@ def survey(file: SourceFile) -> Draft:
         walk = _Walk(file, file_id)
         for path in episode_paths(file_id):
             walk.add_episode(path)
-        layout_of_step = np.array(walk.layout_of_step, np.int32)
+        layouts, paths = [[as_text(key) for key in layout] for layout in walk.layouts], np.array(walk.paths, "S")
+        listing = Listing(layouts, np.array(walk.layout_of_step, np.int32), np.array(walk.addresses, np.uint64))
         forms = {}
         for key in sorted({key for layout in walk.layouts for key in layout}):
-            holding = [code for layout, code in walk.layouts.items() if key in layout]
-            steps = [walk.paths[row] for row in np.flatnonzero(np.isin(layout_of_step, holding)).tolist()]
-            forms[as_text(key)] = [[*form, count] for form, count in _forms(file_id, steps, key).items()]
-    layouts = [[as_text(key) for key in layout] for layout in walk.layouts]
+            found = _forms(Finder(file, file_id), paths, listing, key)
+            forms[as_text(key)] = [[*form, count] for form, count in found.items()]
     meta = {"episodes": walk.episodes, "layouts": layouts, "forms": forms, "missing": walk.missing}
     also_depend_on(meta, walk.linked)
     arrays = {
-        "paths": np.array(walk.paths, "S"),
+        "paths": paths,
         "numbers": np.array(walk.numbers, np.int64),
-        "layouts": layout_of_step,
+        "layouts": listing.layout_of_row,
+        "addresses": listing.addresses,
     }
     return Draft(meta, arrays)
 
 
 class _Walk:
-    """Lists the names in every step. A step's layout is the set of its fields, and most steps share one."""
+    """Lists the names in every step. A step's layout is the list of its fields, and most steps share one."""
 
     def __init__(self, file: SourceFile, file_id: Any) -> None:
         self._file, self._file_id = file, file_id
@@ -67,21 +64,21 @@ class _Walk:
         self.episodes: list[RecordedEpisode] = []
         self.paths: list[bytes] = []
         self.numbers: list[int] = []
-        self.layouts: dict[frozenset[bytes], int] = {}
+        self.layouts: dict[tuple[bytes, ...], int] = {}
         self.layout_of_step: list[int] = []
+        self.addresses = array("Q")
         self.missing: list[str] = []
         self.linked: set[SourceFile] = set()
 
     def add_episode(self, path: bytes) -> None:
         where = f"{self._file.path}: {as_text(path)}"
+        is_here = self._follow(self._file_id, path)
         try:
             group = h5g.open(self._file_id, path)
-            names = members(group)
+            names = member_addresses(group)
         except H5PY_ERRORS as error:
             self.missing.append(f"{where} cannot be opened as a group ({error}).")
             return
-        if group.fileno != self._file_id.fileno:
-            self.linked.add(file_of(group))
         steps = sorted((int(match[1]), name) for name in names if (match := STEP.fullmatch(name)))
         if not steps:
             self.missing.append(f"{where} has no timestep_N group.")
@@ -89,37 +86,63 @@ class _Walk:
         for number, name in steps:
             self.paths.append(b"%s/%s" % (path, name))
             self.numbers.append(number)
-            self.layout_of_step.append(self._layout(group, name, where))
+            step_is_here = is_here if names[name] != NO_ADDRESS else self._follow(group, name)
+            self.layout_of_step.append(self._layout(group, name, step_is_here, where))
         duplicates = sorted((as_text(name) for name in names if DUPLICATE.fullmatch(name)), key=natural_key)
-        self.episodes.append(RecordedEpisode(as_text(path), len(steps), _task(group), duplicates))
+        self.episodes.append(RecordedEpisode(as_text(path), len(steps), self._task(group, where), duplicates))
 
-    def _layout(self, episode: Any, step: bytes, where: str) -> int:
+    def _follow(self, group: Any, path: bytes) -> bool:
+        """Whether a link stays within the file. If not, the file that it leads to is noted."""
+        try:
+            target = h5o.open(group, path)
+        except H5PY_ERRORS:
+            with suppress(*H5PY_ERRORS):  # a file that is yet to arrive, which keeps this survey from being cached
+                if group.links.get_info(path).type == h5l.TYPE_EXTERNAL:
+                    awaited = Path(self._file.path).parent / as_text(group.links.get_val(path)[0])
+                    self.linked.add(SourceFile.at(awaited) if awaited.exists() else SourceFile(str(awaited), 0, 0, 0))
+            return False
+        if not (is_here := target.fileno == self._file_id.fileno):
+            self.linked.add(file_of(target))
+        return is_here
+
+    def _task(self, episode: Any, where: str) -> str:
+        try:
+            return _first_wording(episode)
+        except H5PY_ERRORS as error:
+            self.missing.append(f"{where}/setup/task_goal cannot be read ({error}).")
+            return ""
+
+    def _layout(self, episode: Any, step: bytes, is_here: bool, where: str) -> int:
         for _ in range(2):
             try:
-                return self.layouts.setdefault(frozenset(self._keys(episode, step + b"/")), len(self.layouts))
+                addresses = self._addresses(episode, step + b"/", is_here)
+                self.addresses.extend(addresses.values())
+                return self.layouts.setdefault(tuple(addresses), len(self.layouts))
             except (DataError, *H5PY_ERRORS) as error:
                 cause = error
                 self._is_group.clear()  # what was a group in earlier steps may be a dataset in this one
         self.missing.append(f"{where}/{as_text(step)} cannot be listed ({cause}).")
         return DAMAGED
 
-    def _keys(self, episode: Any, step: bytes) -> list[bytes]:
-        keys, groups, seen, is_group = [], [b""], 0, self._is_group
+    def _addresses(self, episode: Any, step: bytes, step_is_here: bool) -> dict[bytes, int]:
+        """Of each field in the step."""
+        found, groups, seen, is_group = {}, [(b"", step_is_here)], 0, self._is_group
         while groups:
-            prefix = groups.pop()
-            names = members(episode, step + prefix)
+            prefix, group_is_here = groups.pop()
+            names = member_addresses(episode, step + prefix)
             seen += len(names)
             limits.require_depth("it", prefix.count(b"/"))
             limits.require_within("it", "members", seen, _MAX_STEP_MEMBERS)
-            for name in names:
+            for name, address in names.items():
                 key = prefix + name
+                is_here = group_is_here if address != NO_ADDRESS else self._follow(episode, step + key)
                 if key not in is_group:
                     self._learn_kind(episode, step, key)
                 if is_group.get(key):
-                    groups.append(key + b"/")
+                    groups.append((key + b"/", is_here))
                 else:
-                    keys.append(key)
-        return keys
+                    found[key] = address if is_here else NO_ADDRESS
+        return found
 
     def _learn_kind(self, episode: Any, step: bytes, key: bytes) -> None:
         """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
@@ -129,8 +152,7 @@ class _Walk:
                 self._is_group[key] = is_group
 
 
-def _task(episode: Any) -> str:
-    """The first wording of the goal."""
+def _first_wording(episode: Any) -> str:
     try:
         goal = Dataset(h5d.open(episode, b"setup/task_goal"))
     except KeyError:
@@ -141,32 +163,21 @@ def _task(episode: Any) -> str:
     return wordings if isinstance(wordings, str) else ""
 
 
-def _forms(file_id: Any, steps: list[bytes], key: bytes) -> Counter[Form]:
-    if len(steps) > _ALL_STEPS_UP_TO:
-        spread = [steps[position] for position in np.linspace(0, len(steps) - 1, _SPREAD_STEPS).astype(int).tolist()]
-        if key.endswith(_KNOWN_TO_VARY):
-            spread += _one_of_each_size(file_id, steps, key)
-        forms = _forms_in(file_id, spread, key)
+def _forms(finder: Finder, paths: np.ndarray, listing: Listing, key: bytes) -> Counter[Form]:
+    rows, addresses = listing.places(as_text(key))
+    if len(rows) > _ALL_STEPS_UP_TO and not key.endswith(_KNOWN_TO_VARY):
+        spread = np.linspace(0, len(rows) - 1, _SPREAD_STEPS).astype(int)
+        forms = _forms_in(finder, paths[rows[spread]], addresses[spread], key)
         if forms.keys() - {NO_VALUE}:
             return forms
-    return _forms_in(file_id, steps, key)
+    return _forms_in(finder, paths[rows], addresses, key)
 
 
-def _one_of_each_size(file_id: Any, steps: list[bytes], key: bytes) -> list[bytes]:
-    """A size is quicker to ask for than a shape and a dtype, and is enough to tell float64 from float32."""
-    by_size = {}
-    for step in steps:
-        with suppress(*H5PY_ERRORS):
-            by_size[h5d.open(file_id, b"%s/%s" % (step, key)).get_storage_size()] = step
-    return list(by_size.values())
-
-
-def _forms_in(file_id: Any, steps: list[bytes], key: bytes) -> Counter[Form]:
+def _forms_in(finder: Finder, steps: np.ndarray, addresses: np.ndarray, key: bytes) -> Counter[Form]:
     forms: Counter[Form] = Counter()
-    stored = Stored()
-    for step in steps:
+    for step, address in zip(steps.tolist(), addresses.tolist(), strict=True):
         with suppress(DataError, *H5PY_ERRORS):  # reading that step will say what is wrong with it
-            if stored.open(file_id, b"%s/%s" % (step, key)).is_none():
+            if (stored := finder.open(b"%s/%s" % (step, key), address)).is_none():
                 forms[NO_VALUE] += 1
             elif stored.is_readable:
                 forms[stored.dtype.str, stored.shape or ()] += 1
