@@ -213,3 +213,17 @@ def test_other_tools_scene_folders_are_not_claimed(tmp_path):
     (tmp_path / "scene1/mesh.obj").write_text("v 0 0 0")
     with pytest.raises(dr.DataError, match="not a dataset"):
         dr.open(tmp_path)
+
+
+def test_results_are_remembered_until_a_file_changes(tmp_path):
+    paths = write_scene(tmp_path / "scene1", numbered(3))
+
+    def remembered(value):
+        return dr.open(tmp_path)._remember("result", lambda: {"value": value})["value"]
+
+    assert [remembered(1), remembered(2)] == [1, 1]
+    write_frame(paths[1], {"time": START + 50, **numbered(3)[2]})
+    assert remembered(3) == 3
+    meta = tmp_path / "scene1/meta.json"
+    meta.write_text(meta.read_text().replace("ada", "grace"))
+    assert remembered(4) == 4

@@ -60,6 +60,7 @@ def read_scenes(path: Path) -> Source:
         missing=missing,
         notes=_stray_notes(path, folders),
         unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
+        version=([(scene.meta, scene.fingerprint) for scene in scenes], missing),
     )
 
 

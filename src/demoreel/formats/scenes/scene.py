@@ -21,7 +21,8 @@ class Scene:
     folder: Path
     times: list[int]  # Unix milliseconds
     files: list[SourceFile]
-    fingerprint: str
+    meta: SourceFile
+    fingerprint: str  # of `files`
     faults: dict[int, str]
     layouts: dict[int, dict[str, Layout]]  # by file size
     unread: list[str]
@@ -29,14 +30,14 @@ class Scene:
 
 def survey(folder: Path, cache: Cache) -> Scene:
     """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
-    times = _kept_times(folder / META)
+    meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
     with naming_os_errors(folder), os.scandir(folder) as entries:
         present = {entry.name: entry for entry in entries}
     files = [_frame_file(folder, f"{time}.npy", present) for time in times]
     fingerprint = digest(files)
     found = cache.load(("survey", folder.name), fingerprint, lambda: Draft(_survey(files))).meta
     layouts = {size: {key: Layout.from_json(parts) for key, parts in kind.items()} for size, kind in found["layouts"]}
-    return Scene(folder, times, files, fingerprint, dict(found["faults"]), layouts, found["unread"])
+    return Scene(folder, times, files, meta, fingerprint, dict(found["faults"]), layouts, found["unread"])
 
 
 def _kept_times(path: Path) -> list[int]:
