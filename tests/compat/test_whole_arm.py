@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import demoreel as dr
-from builders.scenes import random_frames, write_scene, write_task
+from builders.scenes import START, random_frames, write_scene, write_task
 from demoreel.compat import WholeArmDataset, WholeArmITWDataset
 
 BALLS, SHELF = "gather_balls", "grasp_from_the_curtained_shelf"
@@ -289,3 +289,40 @@ def test_spawned_workers_with_lambda_filters(task):
     assert len(pickle.dumps(dataset)) < 10_000
     (batch,) = torch.utils.data.DataLoader(dataset, len(dataset), num_workers=1, multiprocessing_context="spawn")
     assert_same(batch, everything(dataset))
+
+
+def test_data_and_timestamps_list_the_frames_of_each_sample(tmp_path):
+    write_scene(tmp_path / "scene1", random_frames(5), [0, 30, 50, 101, 120])
+    dataset, scene = WholeArmDataset(tmp_path, BALLS, history_horizon=1, action_horizon=2), str(tmp_path / "scene1")
+    assert dataset.timestamps == {scene: [START + time for time in (0, 30, 50, 101, 120)]}
+    assert [(one["path"], one["timestamp"] - START) for one in dataset.data] == [(scene, 0), (scene, 30), (scene, 50)]
+    assert [one["history_timestamps"] for one in dataset.data] == [[], [], [START]]
+    assert dataset.data[0]["action_timestamps"] == [START + 50, START + 101]
+    assert dataset.data[2]["action_timestamps"] == [START + 101]
+
+
+def test_changes_that_would_have_no_effect_are_refused(task):
+    dataset = WholeArmDataset(task, BALLS, **SMALL)
+    with pytest.raises(TypeError, match=r"cfgs\.norm_stats"):
+        dataset.cfgs.norm_stats = {"obs/robot_state": {"mean": 1, "std": 2}}
+    for name in ("data", "img_process"):
+        with pytest.raises(AttributeError, match=f"Setting {name}"):
+            setattr(dataset, name, None)
+    dataset.cfgs.note = "mine"
+    assert pickle.loads(pickle.dumps(dataset)).cfgs["note"] == "mine"
+
+
+def test_a_subclass_keeps_its_own_indexing_and_datasets_add_up(task):
+    torch = pytest.importorskip("torch")
+
+    class LastTwo(WholeArmDataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return super().__getitem__(super().__len__() - 2 + index)["action/robot"]
+
+    whole, last_two = WholeArmDataset(task, BALLS, **SMALL), LastTwo(task, BALLS, preload=True, **SMALL)
+    (batch,) = torch.utils.data.DataLoader(last_two, batch_size=2)
+    np.testing.assert_array_equal(batch, everything(whole)["action/robot"][-2:])
+    assert torch.equal((whole + last_two)[len(whole) + 1], batch[1])

@@ -72,6 +72,7 @@ def assert_same(ours, theirs, wraps=False):
 def assert_same_datasets(name, path, options, wraps=False):
     ours, theirs = getattr(compat, name)(str(path), **options), theirs_for(name, path, options)
     assert len(ours) == len(theirs)
+    assert (list(ours.data), ours.timestamps) == (theirs.data, theirs.timestamps)
     expected = [theirs[index] for index in range(len(theirs))]
     for sample, their_sample in zip(ours, expected, strict=True):
         assert_same(sample, their_sample, wraps)

@@ -1,7 +1,8 @@
 """The whole-arm datasets' arguments, said as windows."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.transforms.frames import ToFloat
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.layout import PAD_SUFFIX, Batch
 from demoreel.transforms.step import Transform
 
 IMAGE, FEATURES, DEPTH = "obs/image", "obs/image_rep", "obs/depth"
@@ -35,13 +36,8 @@ class ArmWindows:
 
     def samples(self, views: Sequence[str]) -> Samples:
         """`views` are some of IMAGE, FEATURES and DEPTH."""
-        # Times are whole milliseconds, so rounding the period up changes no hop, and leaves nothing to the slack.
-        milliseconds = math.ceil(self.period * 1000)
-
-        def hops(field: str, offsets: range, **options: Any) -> Window:
-            return Window(field, offsets, rate=1000 / milliseconds, fill="hold", **options)
-
-        past, future, time_key = range(0, -self.history - 1, -1), range(self.horizon + 1), self._time_key()
+        hops, time_key = self._hops, self._time_key()
+        past, future = range(0, -self.history - 1, -1), range(self.horizon + 1)
         windows = {TIME: hops(time_key, future), LAST_TIME: Window(time_key, origin="goal")}
         for field in [*self._arms(), *(gripper.field for gripper in self.grippers().values())]:
             windows[PAST + field], windows[FUTURE + field] = hops(field, past), hops(field, future)
@@ -51,7 +47,19 @@ class ArmWindows:
                 options, changes = self._reading(view, field)
                 windows[field] = hops(field, past, **options)
                 transforms += changes
-        return Samples(self.data, windows, transforms, anchors=Anchors(min_seconds_left=milliseconds / 1000))
+        return self._samples(windows, transforms)
+
+    def scene_times(self, root: str) -> dict[str, list[int]]:
+        return {_scene_path(root, scene.id): _in_milliseconds(scene[self._time_key()][:]) for scene in self.data}
+
+    def sample_times(self, root: str) -> Iterator[dict[str, Any]]:
+        offsets = {"history_timestamps": range(0, -self.history - 1, -1), "action_timestamps": range(self.horizon + 1)}
+        samples = self._samples({key: self._hops(self._time_key(), hops) for key, hops in offsets.items()}, [])
+        batch = samples.take(range(len(samples)))
+        for index in range(len(samples)):
+            times = {key: _in_milliseconds(batch[key][index][~batch[key + PAD_SUFFIX][index]]) for key in offsets}
+            anchor = {"path": _scene_path(root, samples.locate(index)[0]), "timestamp": times["action_timestamps"][0]}
+            yield anchor | {key: landings[1:] for key, landings in times.items()}
 
     def cameras(self, view: str) -> list[str]:
         """The fields that a view is made from."""
@@ -78,6 +86,17 @@ class ArmWindows:
             for side in SIDES
             if side == needed or self._is_in_every_scene(f"gripper_{side}")
         }
+
+    @property
+    def _milliseconds(self) -> int:
+        """Times are whole milliseconds, so rounding the period up changes no hop, and leaves nothing to the slack."""
+        return math.ceil(self.period * 1000)
+
+    def _hops(self, field: str, offsets: range, **options: Any) -> Window:
+        return Window(field, offsets, rate=1000 / self._milliseconds, fill="hold", **options)
+
+    def _samples(self, windows: dict[str, Window], transforms: list[Transform]) -> Samples:
+        return Samples(self.data, windows, transforms, anchors=Anchors(min_seconds_left=self._milliseconds / 1000))
 
     def _is_in_every_scene(self, field: str) -> bool:
         column = self.data._source.columns.get(field)
@@ -118,6 +137,15 @@ def joined_view(raw: Batch, view: str, cameras: list[str]) -> np.ndarray:
     """[B, T, ...], with a camera axis after time if there are two."""
     parts = [raw[field][:, :, None] if view == DEPTH else raw[field] for field in cameras]
     return parts[0] if len(parts) == 1 else np.stack(parts, axis=2)
+
+
+def _scene_path(root: str, name: str) -> str:
+    """Spelt as the original spells it. `Path` would drop a leading "./"."""
+    return os.path.join(root, name)  # noqa: PTH118
+
+
+def _in_milliseconds(seconds: np.ndarray) -> list[int]:
+    return np.rint(seconds * 1000).astype(np.int64).tolist()
 
 
 def _resized(shape: tuple[int, ...], size: int | Sequence[int]) -> tuple[int, int]:

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 
+from demoreel.compat.arm_settings import Settings
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
@@ -24,15 +27,8 @@ from demoreel.transforms.step import require_choice
 
 _MAX_FREQ = 20
 _BLOCK_SAMPLES = 64
-
-
-class _Settings(dict[str, Any]):
-    """Read by key or as attributes, like the original's `cfgs`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+# Setting one of these changes the original's samples.
+_NOT_SETTABLE = ("data", "timestamps", "memory", "img_process", "depth_process")
 
 
 class WholeArmDataset(BatchSource):
@@ -83,7 +79,7 @@ class WholeArmDataset(BatchSource):
         self._check(split, freq, action_robot)
         freq = min(freq, _MAX_FREQ)
         stats = load_pickled(os.fspath(norm_stats)) if isinstance(norm_stats, str | os.PathLike) else norm_stats or {}
-        self.cfgs = _Settings(
+        self.cfgs = Settings(
             path=path,
             task_name=task_name,
             split=split,
@@ -125,16 +121,42 @@ class WholeArmDataset(BatchSource):
     def __len__(self) -> int:
         return len(self._samples)
 
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        # Not by `len(self)`, which a subclass that renumbers the samples overrides.
+        samples = np.array([checked_position(index, len(self._samples), "sample")])
+        return _as_samples(self._start(samples, self._draws(samples), np.empty, 1).run())[0]
+
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        batch = self.take(indices)
-        rows = zip(*(tensor.unbind() for tensor in _tensors(batch.values())), strict=True)
-        return [dict(zip(batch, values, strict=True)) for values in rows]
+        if type(self).__getitem__ is not WholeArmDataset.__getitem__:  # DataLoader would pass a subclass's by
+            return [self[index] for index in indices]
+        return _as_samples(self.take(indices))
+
+    def __add__(self, other: Any) -> Any:
+        from torch.utils.data import ConcatDataset
+
+        parts: list[Any] = [self, other]
+        return ConcatDataset(parts)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NOT_SETTABLE:
+            raise AttributeError(f"Setting {name} would not change the samples. Override __getitem__, or use a Subset.")
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} samples from {str(self._windows.data.path)!r}>"
+
+    @cached_property
+    def timestamps(self) -> dict[str, list[int]]:
+        """The milliseconds of the kept frames, by the path of their scene."""
+        return self._windows.scene_times(self.cfgs.path)
+
+    @cached_property
+    def data(self) -> tuple[dict[str, Any], ...]:
+        """Of each sample: its scene's "path", and its "timestamp", "history_timestamps" and "action_timestamps"."""
+        return tuple(self._windows.sample_times(self.cfgs.path))
 
     def fetch_database(self, fields: Iterable[str] = ()) -> list[Any]:
         """One tensor [samples, ...] for each of these keys. Pictures are read only if they are among them."""
@@ -182,9 +204,10 @@ class WholeArmDataset(BatchSource):
                 raise unknown_name("key", key, empty, f"A sample of {type(self).__name__}")
         if self._memory is not None:
             return {key: self._memory[key].copy() for key in keys}
-        whole = {key: np.empty((len(self), *empty[key].shape[1:]), empty[key].dtype) for key in keys}
+        count = len(self._samples)
+        whole = {key: np.empty((count, *empty[key].shape[1:]), empty[key].dtype) for key in keys}
         source = self._windows.samples([view for view in self._cameras if view in keys])
-        firsts = range(0, len(self), _BLOCK_SAMPLES)
+        firsts = range(0, count, _BLOCK_SAMPLES)
         for first, batch in zip(firsts, self._blocks(source, firsts), strict=True):
             for key, values in whole.items():
                 values[first : first + _BLOCK_SAMPLES] = batch[key]
@@ -222,6 +245,11 @@ def _chosen_scenes(data: Dataset, is_chosen: Callable[[int], object]) -> Dataset
         if is_chosen(int(match[1])):
             positions.append(position)
     return data.select(positions)
+
+
+def _as_samples(batch: Batch) -> list[dict[str, Any]]:
+    rows = zip(*(tensor.unbind() for tensor in _tensors(batch.values())), strict=True)
+    return [dict(zip(batch, values, strict=True)) for values in rows]
 
 
 def _tensors(arrays: Iterable[np.ndarray]) -> list[Any]:
