@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from builders.command_line import run
+from builders.scenes import write_scene
 from builders.timesteps import write_robomme, write_steps, write_values
 
 ORIGINAL = Path(__file__).parents[3] / "shared/reference/inspect_actions.py"
@@ -163,3 +164,15 @@ def test_marks_the_same_steps_as_the_original(tmp_path_factory, stretches, aroun
     ours = runs(path, "-w", window, *([] if around is None else ["-t", around]))
     assert [one["start"] for one in ours] == marked
     assert [one["steps"] - 1 for one in ours if one["steps"] > 1] == skipped
+
+
+def test_a_gripper_with_several_readings_is_watched_by_its_position(tmp_path):
+    positions = [3] * 6 + [90, 200] + [228] * 6
+    frames = [
+        {"gripper_left": np.array([position, step % 3, 1690 + step]), "gripper_vel": np.array([step, -step])}
+        for step, position in enumerate(positions)
+    ]
+    write_scene(tmp_path / "scene1", frames)
+    found = run("timeline", tmp_path, "--json").json
+    assert found["fields"] == ["gripper_left[0]"]
+    assert [one["start"] for one in found["episodes"][0]["runs"]] == [0, 6, 7, 8]

@@ -1,4 +1,5 @@
 import math
+import sys
 from pathlib import Path
 
 import h5py
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import demoreel as dr
 from builders.command_line import run
 from builders.timesteps import write_robomme, write_steps
+from demoreel.cli import main
 from demoreel.formats.hdf5.structure import _first_elements
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -187,3 +189,16 @@ def test_other_formats_show_their_episodes_and_fields(name):
     assert {key: tuple(field["shape"]) for key, field in fields.items()} == {key: data[2][key].shape for key in data[2]}
     assert fields["task"]["preview"] == f"step 1: '{data[2]['task'][1]}'"
     assert set(episode["attributes"]) == set(data[2].meta)
+
+
+def test_in_a_terminal_long_previews_wrap_and_keep_every_digit(tmp_path, monkeypatch, capsys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["group/x"] = -np.arange(1, 5) / 7
+    monkeypatch.setenv("COLUMNS", "70")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    with pytest.raises(SystemExit):
+        main(["tree", str(tmp_path / "a.h5")])
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "    x  float64 (4,)  = [-0.14285714285714285, -0.2857142857142857,",
+        "          -0.42857142857142855, -0.5714285714285714]",
+    ]

@@ -14,6 +14,7 @@ from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
 _ELEMENT = re.compile(r"(.+)\[(.+)\]", re.DOTALL)
+_SPEED = re.compile(r"vel(ocity)?\b", re.IGNORECASE)  # crossing the middle of its range says nothing
 _EPISODES_TRIED = 20
 _MOST_STATES = 8
 
@@ -125,7 +126,12 @@ def _discrete(watch: Watch, episodes: list[Episode]) -> Watch | None:
     if _is_discrete(tracks):
         return watch
     seen = np.concatenate(tracks)
-    if "grip" in watch.label.lower() and seen.dtype.kind in "iuf" and seen.size == len(seen) > 0:
+    if "grip" not in watch.label.lower() or _SPEED.search(watch.label):
+        return None
+    if watch.element is None and seen.ndim == 2 and seen.shape[1] > 1:
+        # By custom the position comes first, before the other finger's or a force, a status and a time.
+        return _discrete(replace(watch, label=f"{watch.label}[0]", element=0), episodes)
+    if seen.dtype.kind in "iuf" and seen.size == len(seen) > 0:
         middle = float(f"{(float(seen.min()) + float(seen.max())) / 2:.3g}")
         if _is_steady(halves := [values > middle for values in tracks]) and _changes(halves):
             return replace(watch, label=f"{watch.label} > {middle:g}", above=middle)

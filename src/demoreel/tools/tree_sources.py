@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError, counted
-from demoreel.formats import opening, registry
+from demoreel.formats import registry
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile, children
+
+if TYPE_CHECKING:
+    from demoreel.dataset.dataset import Dataset
+    from demoreel.dataset.episode import Episode
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
@@ -26,6 +28,8 @@ def root_item(location: str, step: int | None, options: Mapping[str, Any]) -> It
         if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):
             yield stored
         else:
+            from demoreel.formats import opening
+
             yield _dataset_item(opening.open(location, **options), step)
 
 
@@ -57,7 +61,7 @@ def _folder_item(folder: Path, open_files: ExitStack) -> Item:
     return Item("group", identity=folder.resolve(), members=names.copy, member=member)
 
 
-def _dataset_item(data: Dataset, step: int | None) -> Item:
+def _dataset_item(data: "Dataset", step: int | None) -> Item:
     source = data._source
     facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": data.fps, "splits": data.splits}
     facts |= {"notes": source.notes, **{f"not read: {key}": why for key, why in source.unread.items()}}
@@ -71,7 +75,7 @@ def _dataset_item(data: Dataset, step: int | None) -> Item:
     )
 
 
-def _episode_item(episode: Episode, step: int | None) -> Item:
+def _episode_item(episode: "Episode", step: int | None) -> Item:
     try:
         meta = episode.meta
     except DataError as error:
@@ -81,7 +85,7 @@ def _episode_item(episode: Episode, step: int | None) -> Item:
     )
 
 
-def _field_item(episode: Episode, step: int | None, key: str) -> Item:
+def _field_item(episode: "Episode", step: int | None, key: str) -> Item:
     values = episode[key]
 
     def one_step() -> str:

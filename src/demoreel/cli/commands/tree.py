@@ -1,5 +1,8 @@
 """`demoreel tree`."""
 
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from demoreel.tools.tree_nodes import Node, Repeats
 
 _INDENT = "  "
+_NARROWEST_TEXT = 40
 
 
 def tree(
@@ -42,8 +46,16 @@ def tree(
     if as_json:
         show_json(found)
         return
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     for line in (*_lines(found.root, ""), *_difference_lines(found.differences)):
-        print(plain(line))
+        print(_wrapped(plain(line), columns) if columns else plain(line))
+
+
+def _wrapped(line: str, columns: int) -> str:
+    """Long previews continue further in than their name. That keeps the tree's shape, and every digit."""
+    hanging = " " * (len(line) - len(line.lstrip(" "))) + _INDENT * 3
+    width = max(columns, len(hanging) + _NARROWEST_TEXT)
+    return textwrap.fill(line, width, subsequent_indent=hanging, break_on_hyphens=False)
 
 
 def _lines(node: "Node", indent: str) -> Iterator[str]:
