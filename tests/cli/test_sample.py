@@ -211,3 +211,11 @@ def test_it_never_writes_in_the_source_nor_over_another_picture(tmp_path):
         assert message in outcome.err
     assert not (source / "a.png").exists()
     assert (tmp_path / "frame.png").read_bytes() == before
+
+
+def test_it_warns_of_another_rate_but_not_of_mixed_splits(tmp_path):
+    slow = dr.open(FIXTURES / "rlds", split="train", fps=5)
+    dr.Samples(slow, {"state": dr.Window("observation/state", [-1, 0])}).recipe.save(tmp_path / "recipe.json")
+    command = ["sample", FIXTURES / "rlds", "--recipe", tmp_path / "recipe.json", "--fps"]
+    assert run(*command, 5).err == ""
+    assert "counts steps at 5 fps" in run(*command, 30).err

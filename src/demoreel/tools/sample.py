@@ -79,7 +79,9 @@ def one_sample(
     index = checked_position(index, starts.item(-1), "sample")
     position = int(starts.searchsorted(index, side="right")) - 1
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
+        warnings.filterwarnings(
+            "ignore", "These samples span the splits", DataWarning
+        )  # which matters only to training
         samples = Samples(data, recipe or _starter(data.select([position])))
     samples.set_epoch(epoch, seed)
     values = samples[index]
