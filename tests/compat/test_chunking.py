@@ -99,3 +99,9 @@ def test_samples_from_an_rlds_folder_are_the_same(history, delta, future, absolu
         np.testing.assert_array_equal(batch["action"], chunked["action"], strict=True)
         np.testing.assert_array_equal(batch["state"], chunked["observation"]["state"], strict=True)
         np.testing.assert_array_equal(~batch["state_is_pad"], chunked["observation"]["pad_mask"], strict=True)
+
+
+@pytest.mark.parametrize("goals", [2, [[1], [2], [2]]])
+def test_goals_need_one_axis(goals):
+    with pytest.raises(ValueError, match=r"must have the shape \(steps,\)"):
+        chunk_act_obs({"observation": {}, "action": np.ones((3, 2)), "task": {"timestep": goals}})

@@ -326,3 +326,15 @@ def test_a_subclass_keeps_its_own_indexing_and_datasets_add_up(task):
     (batch,) = torch.utils.data.DataLoader(last_two, batch_size=2)
     np.testing.assert_array_equal(batch, everything(whole)["action/robot"][-2:])
     assert torch.equal((whole + last_two)[len(whole) + 1], batch[1])
+
+
+@pytest.mark.parametrize("entry", [{"mean": 0}, {"mean": np.zeros(3), "std": 1}, {"mean": 0, "std": np.ones((5, 14))}])
+def test_statistics_that_do_not_fit_are_named(task, entry):
+    with pytest.raises(ValueError, match=r"norm_stats\['obs/robot_state'\]"):
+        WholeArmDataset(task, BALLS, norm_stats={"obs/robot_state": entry})
+
+
+def test_a_gripper_reading_must_be_a_row(tmp_path):
+    write_scene(tmp_path / "scene1", [{**frame, "gripper_left": 3} for frame in random_frames(3)])
+    with pytest.raises(dr.DataError, match=r"'gripper_left' of shape \(\)"):
+        WholeArmDataset(tmp_path, BALLS)

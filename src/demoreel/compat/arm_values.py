@@ -102,7 +102,7 @@ def _joined(*parts: np.ndarray) -> np.ndarray:
 
 
 def _widths(counts: np.ndarray) -> np.ndarray:
-    return (255 - counts) / 255.0 * _OPEN_WIDTH
+    return (255.0 - counts) / 255.0 * _OPEN_WIDTH
 
 
 def _tcp_poses(readings: np.ndarray) -> np.ndarray:
@@ -135,12 +135,18 @@ class Scaling(NamedTuple):
     std: Any
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any]) -> "Scaling":
+    def of(cls, key: str, entry: Mapping[str, Any], shape: tuple[int, ...]) -> "Scaling":
+        """For values of this shape in one sample."""
+        if "mean" not in entry or "std" not in entry:
+            raise ValueError(f"norm_stats[{key!r}] needs both a 'mean' and a 'std'.")
         # Python numbers stay so, because they leave the arithmetic in float32.
         mean, std = (
             part if type(part) in (int, float) else np.asarray(part.detach().cpu() if hasattr(part, "cpu") else part)
             for part in (entry["mean"], entry["std"])
         )
+        for part in map(np.shape, (mean, std)):
+            if len(part) > len(shape) or any(a not in (1, b) for a, b in zip(part[::-1], shape[::-1], strict=False)):
+                raise ValueError(f"norm_stats[{key!r}] has the shape {part}, which does not fit the key's {shape}.")
         return cls(mean, std + (std == 0))  # a constant dimension is only shifted
 
     def __call__(self, values: np.ndarray) -> np.ndarray:

@@ -81,11 +81,13 @@ class ArmWindows:
         if self.in_the_wild:
             return {side: Gripper(f"robot_{side}", _JOINTS) for side in SIDES}
         needed = "left" if self.task == SHELF_TASK else None
-        return {
-            side: Gripper(f"gripper_{side}", 0)
-            for side in SIDES
-            if side == needed or self._is_in_every_scene(f"gripper_{side}")
-        }
+        sides = [side for side in SIDES if side == needed or self._is_in_every_scene(f"gripper_{side}")]
+        for field in (f"gripper_{side}" for side in sides):
+            if len(shape := self.data.fields[field].shape) != 1 or not shape[0]:
+                raise DataError(
+                    f"{self.data.path} has {field!r} of shape {shape}, but a row, position first, is needed."
+                )
+        return {side: Gripper(f"gripper_{side}", 0) for side in sides}
 
     @property
     def _milliseconds(self) -> int:

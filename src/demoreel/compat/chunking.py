@@ -53,7 +53,10 @@ def _action_chunks(traj: Mapping[str, Any], future: int, arrays: _Arrays) -> Any
     if len(shape := np.shape(traj["action"]) if arrays.module is np else traj["action"].shape) != 2:
         raise ValueError(f"traj['action'] must have the shape (steps, dimensions), not {shape}.")
     steps, task = arrays.steps_of(traj["action"]), traj.get("task", {})
-    goals = (arrays.integers(task["timestep"]) if "timestep" in task else steps[-1:])[:, None]
+    goals = arrays.integers(task["timestep"]) if "timestep" in task else steps[-1:]
+    if arrays.module is np and goals.ndim != 1:
+        raise ValueError(f"traj['task']['timestep'] must have the shape (steps,), not {goals.shape}.")
+    goals = goals[:, None]
     wanted = steps[:, None] + np.arange(future + 1)
     actions = arrays.gather(traj["action"], arrays.module.minimum(wanted, goals))
     kept = (wanted <= goals)[..., None]

@@ -113,10 +113,10 @@ class WholeArmDataset(BatchSource):
         )
         self._scalings: dict[str, Scaling] = {}
         self._memory: Batch | None = None
-        keys = list(self.take([]))
-        self._scalings = {key: Scaling.of(stats[key]) for key in keys if key in stats}
+        shapes = {key: np.shape(values)[1:] for key, values in self.take([]).items()}
+        self._scalings = {key: Scaling.of(key, stats[key], shapes[key]) for key in shapes if key in stats}
         if preload:
-            self._memory = self._whole(keys)
+            self._memory = self._whole(list(shapes))
 
     def __len__(self) -> int:
         return len(self._samples)
