@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from demoreel.errors import DataError, DataWarning
     from demoreel.formats.opening import open
     from demoreel.sampling.anchors import Anchors, Goal
+    from demoreel.sampling.live import Live
     from demoreel.sampling.loader import Loader
     from demoreel.sampling.mix import Mix
     from demoreel.sampling.recipe import Recipe
@@ -50,6 +51,7 @@ __all__ = [
     "Goal",
     "Gripper",
     "Letterbox",
+    "Live",
     "Loader",
     "Mask",
     "Mix",
@@ -86,6 +88,7 @@ _NAMES_IN = {
     "errors": ["DataError", "DataWarning"],
     "formats.opening": ["open"],
     "sampling.anchors": ["Anchors", "Goal"],
+    "sampling.live": ["Live"],
     "sampling.loader": ["Loader"],
     "sampling.mix": ["Mix"],
     "sampling.recipe": ["Recipe"],

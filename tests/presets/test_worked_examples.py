@@ -168,3 +168,32 @@ def test_openpi_fits_on_deltas_with_their_padding_and_then_widens(data):
     assert (batch["action"][..., 0].mean(), batch["action"][..., 0].std()) == pytest.approx((0, 1), abs=1e-6)
     assert not batch["action"][..., 1:].any()
     assert batch["state_dim_is_pad"][0].tolist() == [False, True, True, True]
+
+
+def test_goals_do_not_replace_observations(data):
+    sample = dr.presets.octo(data, ["obs"], goals=["obs"], **RAW)[1]
+    assert (sample["obs"].ravel().tolist(), sample["goal/obs"].tolist()) == ([0, 1], [4])
+    with pytest.raises(ValueError, match="Two windows would be named 'action'"):
+        dr.presets.act(data, ["action"])
+
+
+def test_a_checkpoints_statistics_keep_their_place_in_the_order(data):
+    stats = {"obs": dr.Stats(q01=[0], q99=[8]), "action": dr.Stats(q01=[10], q99=[26])}
+    assert shown(dr.presets.openvla(data, "obs", future_action_window_size=1, stats=stats), "action", [-1]) == "-0.5 0"
+    wide = dict.fromkeys(["state", "action"], dr.Stats(mean=[10, 0], std=[2, 0]))
+    assert (
+        shown(dr.presets.openpi(data, {"state": "obs"}, action_horizon=1, width=2, stats=wide), "action") == "0 0 | 2 0"
+    )
+
+
+def test_actions_of_whole_numbers_are_normalized_and_act_floors_the_spread(tmp_path):
+    data = dataset(tmp_path, [{"action": np.array([[2000], [3000]], np.int16), "obs": [[0], [0.002]]}])
+    assert shown(dr.presets.diffusion_policy(data, "obs", horizon=1), "action") == "-1 | 1"
+    assert abs(dr.presets.act(data, "obs")[0]["obs"].item()) == pytest.approx(0.1)
+
+
+def test_octo_mixes_robots_of_different_widths(tmp_path):
+    members = [dr.presets.octo(arm(tmp_path / str(width), width=width), "state") for width in (7, 14)]
+    mask = dr.Mix(members)[0]["action_pad_mask"]
+    assert (mask.shape, mask[0, 0].tolist()) == ((2, 4, 14), [True] * 7 + [False] * 7)
+    assert "action_pad_mask" not in dr.stats(members[0])

@@ -37,12 +37,17 @@ def test_vectors_are_widened_with_masks_and_filler_enters_no_statistics(tmp_path
 
 def test_a_missing_camera_is_masked(tmp_path):
     data, action = arm(tmp_path, [4], task="wipe"), {"action": dr.Window("action")}
-    seeing = dr.Samples(data, {**action, "wrist": dr.Window("image", [-1, 0]), "text": dr.Window("task")})
+    seeing = dr.Samples(
+        data,
+        {**action, "wrist": dr.Window("image", [-1, 0]), "text": dr.Window("task")},
+        [dr.Mask("wrist", "unseen", true_for="padding")],
+    )
     mix = dr.Mix([dr.Samples(data, action), seeing])
     batch = everything(mix)
     assert batch["dataset_index"].tolist() == [0] * 4 + [1] * 4
     assert batch["wrist_is_missing"].tolist() == [True] * 4 + [False] * 4
     assert batch["wrist_is_pad"][:4].all() and not batch["wrist"][:4].any()
+    assert batch["unseen"][:4].all()
     assert batch["text"] == [""] * 4 + ["wipe"] * 4
     np.testing.assert_array_equal(batch["wrist"][5], seeing[mix.locate(5)[2]]["wrist"])
     mix.recipes[0].save(tmp_path / "recipe.toml")

@@ -44,6 +44,7 @@ def samples(data):
     return dr.Samples(data, WINDOWS, STEPS)
 
 
+@pytest.mark.filterwarnings("ignore:.*different units")
 @given(st.lists(INVERTIBLE, max_size=5), st.sampled_from(["json", "yaml", "toml"]))
 def test_round_trips_through_a_file(data, tmp_path_factory, transforms, suffix):
     samples, raw = dr.Samples(data, WINDOWS, transforms), everything(dr.Samples(data, WINDOWS))
@@ -83,6 +84,8 @@ def test_a_recipe_saved_by_version_1_gives_the_same_values():
 def test_a_recipe_carries_its_statistics_to_validation_data(data, tmp_path):
     recipe = dr.Samples(data[:2], WINDOWS, STEPS).recipe
     assert_same_batch(everything(dr.Samples(data[2:], recipe)), recipe.apply(everything(dr.Samples(data[2:], WINDOWS))))
+    with pytest.warns(dr.DataWarning, match="counts steps at 10 fps, but .* has 30"):
+        dr.Samples(arm(tmp_path / "faster", fps=30), recipe)
     with pytest.raises(ValueError, match="The recipe was made for 'state'"):
         dr.Samples(arm(tmp_path, width=8), recipe)
 
@@ -124,6 +127,50 @@ def test_live_hops_follow_the_times_given(tmp_path):
     live = samples.recipe.live()
     for step, time in enumerate(times):
         assert_same_batch(live.observe({"action": [step]}, time=time, goal={"action": [39]}), samples[step])
+
+
+@pytest.mark.parametrize("jitter", [None, 2e-4])
+def test_live_hops_as_training_did_on_float32_times(tmp_path, jitter):
+    steps = np.arange(1200)
+    data = dataset(tmp_path, [{"action": steps[:, None] * 1.0, "timestamp": (steps / 15).astype(np.float32)}])
+    samples, rng = dr.Samples(data, {"x": dr.Window("action", [-2, -1, 0], rate=15)}), np.random.default_rng(0)
+    live = samples.recipe.live()
+    for step in range(40):
+        time = jitter and step / 15 + rng.normal(0, jitter)
+        assert_same_batch(live.observe({"action": [step]}, time=time), samples[step])
+
+
+def test_live_takes_the_previous_action_and_invents_no_future(data):
+    windows = {"state": dr.Window("state"), "last": dr.Window("action", [-2, -1], fill="zero")}
+    samples, episode = dr.Samples(data, {**windows, "next": dr.Window("state", shift=1)}), data[0]
+    live, action = samples.recipe.live(), np.zeros(7)
+    for step in range(5):
+        inputs = live.observe({"state": episode["state"][step]}, previous={"action": action})
+        assert_same_batch(inputs, {key: value for key, value in samples[step].items() if key != "next"})
+        action = episode["action"][step]
+
+
+def test_live_numbers_are_not_wrapped_and_its_inputs_are_the_callers(tmp_path):
+    counts = np.array([[1], [2]], np.uint8)
+    data, windows = dataset(tmp_path, [{"state": counts, "action": counts}]), dict(list(WINDOWS.items())[1:3])
+    live = dr.Samples(data, windows, [dr.Relative("action", "state")]).recipe.live()
+    inputs = live.observe({"state": [300]})
+    inputs["state"] *= 0
+    assert live.commands({"action": [[1.0]]})["action"].tolist() == [[301]]
+
+
+def test_live_warns_of_a_misspelt_field(samples):
+    with pytest.warns(dr.DataWarning, match="Did you mean 'image'"):
+        samples.recipe.live().observe({"state": np.zeros(7), "imgae": None})
+
+
+def test_validation_samples_keep_anchors_and_statistics_and_are_not_augmented(data):
+    steps, anchors = [dr.Normalize("state"), dr.RandomFlip("image", probability=1)], dr.Anchors(skip_last=3)
+    training = dr.Samples(data[:2], WINDOWS, steps, anchors=anchors)
+    raw = everything(dr.Samples(data[2:], WINDOWS, anchors=anchors))
+    assert_same_batch(everything(training.on(data[2:])), training.recipe.apply(raw))
+    np.testing.assert_array_equal(everything(training.on(data[2:], augment=True))["image"], raw["image"][..., ::-1, :])
+    assert training.recipe.shapes == {"image": (2, 6, 8, 3), "state": (2, 7), "action": (4, 7), "text": ()}
 
 
 def test_a_models_tensors_are_taken_as_they_are(samples):

@@ -123,7 +123,6 @@ def test_goals_from_a_field_or_the_end(tmp_path):
     ("anchors", "steps"),
     [
         (dr.Anchors(skip_first=2, skip_last=5), [2, 3, 4, 5]),
-        (dr.Anchors(skip_last=20), []),
         (dr.Anchors(where={"demo": False}, skip_last=7), [2, 3]),
         (dr.Anchors(where={"action": lambda targets: targets[:, 0] == 1}), [4, 5, 6]),
         (dr.Anchors(present="waypoint"), [0, 9, 10]),
@@ -156,6 +155,29 @@ def test_one_step_per_episode_is_drawn_among_those_allowed(tmp_path):
     assert samples.locate(0) == ("demo_0", drawn[7, 0])
 
 
+def test_an_episode_listed_twice_is_two_samples(tmp_path):
+    data, windows = counting(tmp_path, [3, 4]).select([0, 0, 1]), {"id": dr.Window("@episode")}
+    samples = dr.Samples(data, windows, anchors=dr.Anchors(one_per_episode=True))
+    assert everything(samples)["id"] == ["demo_0", "demo_0", "demo_1"]
+
+
+def test_anchors_that_leave_nothing_warn(tmp_path):
+    with pytest.warns(dr.DataWarning, match="No step of"):
+        assert not len(dr.Samples(counting(tmp_path, [3]), {"x": dr.Window("obs")}, anchors=dr.Anchors(skip_last=3)))
+
+
+def test_nan_is_never_cast_to_a_whole_number(tmp_path):
+    with pytest.raises(dr.DataError, match=r"step 1.*int32 cannot hold"):
+        read(dataset(tmp_path, [{"action": [[1], [np.nan]]}]), dr.Window("action", dtype="int32"))
+
+
+def test_small_matrices_are_not_pictures_and_depth_is(tmp_path):
+    shapes = {"camera_transforms": (2, 4, 4), "depth_cam/K": (3, 3), "action_mask": (4, 7)}
+    episode = {key: np.ones((5, *shape)) for key, shape in {**shapes, "action": (2,)}.items()}
+    fields = dataset(tmp_path, [{**episode, "images_depth/cam_high": np.ones((5, 6, 8), np.uint16)}]).fields
+    assert [fields[key].kind for key in [*shapes, "images_depth/cam_high"]] == [*["numeric"] * 3, "depth"]
+
+
 def test_a_seeded_split_by_episode(tmp_path):
     data = counting(tmp_path, [2] * 20)
     train, val = ([episode.id for episode in part] for part in data.train_val_split(0.2, seed=1))
@@ -185,7 +207,7 @@ def test_samples_that_span_training_and_validation_warn(tmp_path):
         ("action", {"fill": "zeros"}, "fill must be 'edge', 'hold', 'zero' or 'neutral'"),
         ("action", {"rate": 0}, "must be positive"),
         ("action", {"size": (8, 8)}, "not frames"),
-        ("action", {"fill": "neutral", "absolute": [7]}, "is 7 wide"),
+        ("action", {"offsets": [0], "fill": "neutral", "absolute": [7]}, "is 7 wide"),
         ("image", {"size": 224}, r"size is \(height, width\)"),
         ("image", {"latency": 0.5}, "only floats can be interpolated"),
         ("task", {"dtype": "float32"}, "is text"),

@@ -139,7 +139,8 @@ def test_actions_from_future_states_with_the_recorded_gripper(data):
     assert sample.keys() == {"state", "action", "action_is_pad"}
     np.testing.assert_array_equal(sample["action"][0], [*(state[8] - state[7])[:6], action[7, 6]])
     assert sample["action_is_pad"].tolist() == [False, True]
-    np.testing.assert_allclose(samples.recipe.invert(sample)["next"][0], state[8, :6], atol=1e-6)
+    assert samples.recipe.live().observe({"state": state[0], "action": action[0]}).keys() == {"state"}
+    np.testing.assert_allclose(samples.recipe.invert(sample)["next"][0], [*state[8, :6], np.nan], atol=1e-6)
 
 
 def test_frames_as_channels_first_floats_wherever_they_are_made(data):
@@ -165,12 +166,52 @@ def test_a_function_on_the_batch_feeds_later_transforms(data):
     assert "action" in narrow.recipe.invert(everything(narrow))
 
 
-def test_a_slice_of_normalized_values_is_not_passed_off_as_restored(data):
-    samples = dr.Samples(data, WINDOWS, [dr.Normalize("action"), dr.Slice("action", range(3), into="position")])
-    restored = samples.recipe.invert(everything(samples))
-    assert "action" in restored
-    with pytest.raises(KeyError, match="Put it before"):
-        restored["position"]
+@pytest.mark.parametrize(
+    ("transforms", "restored"),
+    [
+        ([dr.Slice("action", [2, 0, 1]), dr.Normalize("action")], [1, 2, 1]),
+        ([dr.Gripper("action", "binarize"), dr.Normalize("action"), dr.Slice("action", [2, 0])], [1, np.nan, 1]),
+        (
+            [
+                dr.Slice("action", slice(2), "arm"),
+                dr.Slice("action", 2, "hand"),
+                dr.Drop("action"),
+                dr.Normalize("arm"),
+            ],
+            [1, 2, 1],
+        ),
+    ],
+)
+def test_slices_go_back_to_their_places(tmp_path, transforms, restored):
+    data = dataset(tmp_path, [{"action": [[1.0, 2, 1], [5, 7, 0]]}])
+    samples = dr.Samples(data, {"action": dr.Window("action")}, transforms)
+    np.testing.assert_allclose(samples.recipe.invert(samples[0])["action"], restored)
+
+
+def test_a_slot_without_a_base_is_padding(tmp_path):
+    values = np.array([[100], [np.nan], [102], [103]])
+    data = dataset(tmp_path, [{"action": values, "state": values}])
+    windows = {"action": dr.Window("action", range(3)), "state": dr.Window("state")}
+    anchored = everything(dr.Samples(data, windows, [dr.Relative("action", "state")]))
+    chained = everything(dr.Samples(data, windows, [dr.Relative("action", "state", against="previous")]))
+    assert anchored["action_is_pad"][1].all()
+    assert chained["action_is_pad"][:2].tolist() == [[False, False, True], [True, True, False]]
+
+
+def test_relative_to_a_state_in_other_units_warns(data):
+    with pytest.warns(dr.DataWarning, match="different units"):
+        dr.Samples(data, WINDOWS, [dr.Normalize("state"), dr.Relative("action", "state")])
+
+
+def test_the_mask_of_loaded_statistics_is_honoured(tmp_path):
+    stats = dr.Stats(mean=[1, 1], std=[2, 2], notes={"mask": [True, False]})
+    assert transformed(tmp_path, [[5, 5]], dr.Normalize("action", stats=stats))[0].tolist() == [[2, 5]]
+    assert dr.Normalize("action", skip=(dim for dim in [1])) == dr.Normalize("action", skip={1})
+
+
+def test_colour_that_was_cast_is_still_scaled(data):
+    plain, cast = (dr.Samples(data, {"x": dr.Window("image", dtype=d)}, [dr.ToFloat("x")]) for d in (None, "float32"))
+    assert_same_batch(cast[0], plain[0])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn
 from demoreel.dataset.field import Field
+from demoreel.errors import DataError
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
@@ -36,6 +37,8 @@ class _Cast(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         stored = np.empty(out.shape, self._inner.field.dtype)
         self._inner.read(rows, stored)
+        if stored.dtype.kind == "f" and out.dtype.kind != "f" and not np.isfinite(stored).all():
+            raise DataError(f"it is absent or not finite, which {out.dtype} cannot hold. Leave it as floats.")
         np.copyto(out, stored, casting="unsafe")
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:

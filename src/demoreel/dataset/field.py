@@ -10,11 +10,14 @@ import numpy as np
 Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
-STEP = "@step"  # not stored: a window reads it as the number of each step
+# Not stored: a window reads these as the number of each step, and the id of its episode.
+STEP, EPISODE = "@step", "@episode"
 
 _SEGMENTATION = re.compile(r"segment|(?<![a-z])(seg|masks?)(?![a-z])")
 _CAMERA = re.compile(r"image|img|rgb|colou?r|cam|pixels")
-_NOT_PIXELS = re.compile(r"point|pcd|cloud|xyz|trinsic|matrix|param|pose")
+_NOT_PIXELS = re.compile(
+    r"point|pcd|cloud|xyz|trinsic|matrix|param|pose|transform|rotat|cam2|2cam|attention|pad_?mask|actions?_mask"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ def array_kind(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Kind:
     has_channels = len(shape) == 3 and shape[2] in (1, 3, 4)
     if not (has_channels or len(shape) == 2) or dtype.kind not in "buif" or _NOT_PIXELS.search(key.lower()):
         return "numeric"
-    kind = picture_kind(key)
+    if dtype.kind == "f" and shape[-2:] in ((3, 3), (3, 4), (4, 4)) and shape[0] <= 8:  # a few small matrices
+        return "numeric"
+    kind = "depth" if "depth" in key.lower() and dtype != np.uint8 and shape[2:] in ((), (1,)) else picture_kind(key)
     named_camera = bool(_CAMERA.search(key.lower()))
     if kind != "image":
         return kind if has_channels or min(shape) >= 2 else "numeric"

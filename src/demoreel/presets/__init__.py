@@ -2,7 +2,8 @@
 
 Most take the same first arguments. `observations` lists fields, or maps the names that they get to fields. `action`
 is a field, whose window is named "action". `size` resizes frames. `normalize` is a mode of `Normalize`, by default
-the original's, or None for raw values. `transforms` come last, for augmentation and `ToFloat`.
+the original's, or None for raw values. `stats`, by window name, are used in place of fitted ones. `goals` are
+named `goal/<field>`. `transforms` come last, for augmentation and `ToFloat`.
 """
 
 from demoreel.presets.chunking import act, diffusion_policy, lerobot, robomimic, umi, wholearm

@@ -1,9 +1,23 @@
 """Loaders of action-chunking policies that train on one robot."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.presets.parts import Fields, Size, Transforms, by_step, floats, history, named, observing
+from demoreel.presets.parts import (
+    Fields,
+    Size,
+    Statistics,
+    Transforms,
+    at_goal,
+    by_step,
+    given,
+    history,
+    joined,
+    named,
+    observing,
+    to_normalize,
+)
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -11,9 +25,11 @@ from demoreel.transforms.actions import Relative, Rotation
 from demoreel.transforms.arranging import Concat, Drop
 from demoreel.transforms.padding import Fill, Mask
 from demoreel.transforms.scaling import Normalize
+from demoreel.transforms.statistics import Stats
 from demoreel.transforms.step import Transform
 
 _LEROBOT_TOLERANCE_SECONDS = 1e-4
+_ACT_LEAST_STD = 0.01
 
 
 def lerobot(
@@ -24,6 +40,7 @@ def lerobot(
     drop_n_last_frames: int = 0,
     size: Size = None,
     normalize: str | None = None,
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """LeRobotDataset: for each field, seconds that lie on the frame grid. `others` are read at the step alone."""
@@ -34,7 +51,7 @@ def lerobot(
         if off := [d for d in deltas if abs(d - round(d * data.fps) / data.fps) > _LEROBOT_TOLERANCE_SECONDS]:
             raise ValueError(f"The delta_timestamps {off} of {key!r} are not multiples of 1/{data.fps:g} s.")
         windows |= observing(data, key, size, [round(delta * data.fps) for delta in deltas])
-    steps = [*by_step(data, windows, normalize), *transforms]
+    steps = [*by_step(data, windows, normalize, stats), *transforms]
     return Samples(data, windows, steps, anchors=Anchors(skip_last=drop_n_last_frames))
 
 
@@ -49,6 +66,7 @@ def diffusion_policy(
     n_obs_steps: int | None = None,
     size: Size = None,
     normalize: str | None = "min_max",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """Diffusion Policy. The current action is slot `pad_before`. `n_obs_steps` reads only so many observations."""
@@ -56,8 +74,8 @@ def diffusion_policy(
     if before + after >= horizon:
         raise ValueError("pad_before + pad_after must be below horizon, or samples would lie past an episode's end.")
     offsets = range(-before, horizon - before)
-    windows = {**observing(data, observations, size, offsets[:n_obs_steps]), "action": Window(action, offsets)}
-    steps = [*by_step(data, windows, normalize), *transforms]
+    windows = joined(observing(data, observations, size, offsets[:n_obs_steps]), action=Window(action, offsets))
+    steps = [*by_step(data, windows, normalize, stats), *transforms]
     return Samples(data, windows, steps, anchors=Anchors(skip_last=horizon - 1 - before - after))
 
 
@@ -73,14 +91,18 @@ def robomimic(
     goals: Fields = (),
     size: Size = None,
     normalize: str | None = None,
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """robomimic's SequenceDataset, with `pad_mask` [T, 1] true where real. `goals` are read as `goal_mode="last"`."""
+    """robomimic's SequenceDataset, with `pad_mask` [T, 1] true where real. Only observations are normalized.
+
+    `goals` are read as with `goal_mode="last"`, where they are the `next_obs` fields.
+    """
     first, last = (0 if pad_frame_stack else frame_stack - 1), (0 if pad_seq_length else seq_length - 1)
     offsets = range(1 - frame_stack, seq_length)
-    windows = observing(data, observations, size, offsets) | observing(data, goals, size, origin="goal", shift=-last)
-    steps = [*by_step(data, windows, normalize), Mask("action", "pad_mask", last_axis="one"), *transforms]
-    windows["action"] = Window(action, offsets)
+    windows = joined(observing(data, observations, size, offsets), at_goal(data, goals, size, -last))
+    steps = [*by_step(data, windows, normalize, stats), Mask("action", "pad_mask", last_axis="one"), *transforms]
+    windows = joined(windows, action=Window(action, offsets))
     return Samples(data, windows, steps, anchors=Anchors(skip_first=first, skip_last=last))
 
 
@@ -93,13 +115,25 @@ def act(
     sim: bool = True,
     size: Size = None,
     normalize: str | None = "mean_std",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """ACT: one random step per episode and epoch, and `is_pad`. On a real robot, the chunk starts a step early."""
     actions = Window(action, range(chunk), shift=0 if sim else -1, fill="zero")
-    windows = {**observing(data, observations, size), "action": actions}
-    steps = [*by_step(data, windows, normalize), Mask("action", "is_pad", true_for="padding"), *transforms]
+    windows = joined(observing(data, observations, size), action=actions)
+    steps = [
+        *map(_with_act_floor, by_step(data, windows, normalize, stats)),
+        Mask("action", "is_pad", true_for="padding"),
+        *transforms,
+    ]
     return Samples(data, windows, steps, anchors=Anchors(one_per_episode=True))
+
+
+def _with_act_floor(normalize: Normalize) -> Normalize:
+    stats = normalize.stats
+    if stats is None or stats.std is None:
+        return normalize
+    return replace(normalize, stats=Stats(notes=stats.notes, **{**stats._known, "std": stats.std.clip(_ACT_LEAST_STD)}))
 
 
 def umi(
@@ -115,6 +149,7 @@ def umi(
     pose: tuple[str, str] | None = None,
     size: Size = None,
     normalize: str | None = "min_max",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """UMI. Numbers are read `latency` steps after the frames.
@@ -128,13 +163,16 @@ def umi(
         late = {"latency": latency, "rotation": "rotvec" if pose and name == pose[1] else None}
         options = late if data.fields[key].kind == "numeric" else {"fill": "hold"}
         windows |= observing(data, {name: key}, size, offsets, **options)
-    windows["action"] = Window(action, range(action_horizon), stride=stride, fill="hold")
-    keys, posed = floats(data, windows), ("action", "pose") if pose else ()
+    windows = joined(windows, action=Window(action, range(action_horizon), stride=stride, fill="hold"))
+    keys, posed = to_normalize(data, windows), ("action", "pose") if pose else ()
     steps: list[Transform] = [Concat(pose, "pose")] if pose else []
     steps += [Relative(key, "pose", range(6), pose="rotvec") for key in posed]
     steps += [Rotation(key, "rotvec", "6d", range(3, 6)) for key in posed]
     for key in dict.fromkeys([*(key for key in keys if key not in (pose or ())), *posed]) if normalize else ():
-        steps.append(Normalize(key, str(normalize), skip=range(3, 9) if key in posed else (), fit_padding=True))
+        own = given(stats, key, windows.get(key, Window(key)))
+        steps.append(
+            Normalize(key, str(normalize), skip=range(3, 9) if key in posed else (), stats=own, fit_padding=True)
+        )
     anchors = Anchors(skip_last=0 if action_padding else (action_horizon - 1) * stride)
     return Samples(data, windows, [*steps, *transforms], anchors=anchors)
 
@@ -150,14 +188,16 @@ def wholearm(
     action_delta: bool = False,
     size: Size = None,
     normalize: str | None = None,
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """AirExo's windows: hops at `freq`, history newest first, and the future values of `state` as the action."""
     hops = {"rate": freq, "fill": "hold"}
     windows = observing(data, observations, size, range(0, -history_horizon - 1, -1), **hops)
-    windows["action"] = Window(state, range(1, action_horizon + 1), rate=freq, fill="hold")
-    steps: list[Transform] = [Normalize(key, normalize) for key in floats(data, windows)] if normalize else []
+    windows = joined(windows, action=Window(state, range(1, action_horizon + 1), rate=freq, fill="hold"))
+    keys = to_normalize(data, windows) if normalize else []
+    steps: list[Transform] = [Normalize(key, str(normalize), stats=given(stats, key, windows[key])) for key in keys]
     if action_delta:
-        windows["action_start"] = Window(state)
+        windows = joined(windows, action_start=Window(state))
         steps = [Relative("action", "action_start", against="previous"), Fill("action"), Drop("action_start"), *steps]
     return Samples(data, windows, [*steps, *transforms], anchors=Anchors(min_seconds_left=1 / freq))

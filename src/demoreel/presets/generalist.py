@@ -4,7 +4,20 @@ from collections.abc import Sequence
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import STEP
-from demoreel.presets.parts import Fields, Size, Transforms, by_step, floats, history, named, observing
+from demoreel.presets.parts import (
+    Fields,
+    Size,
+    Statistics,
+    Transforms,
+    at_goal,
+    by_step,
+    given,
+    history,
+    joined,
+    named,
+    observing,
+    to_normalize,
+)
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -13,7 +26,8 @@ from demoreel.transforms.arranging import Widen
 from demoreel.transforms.layout import Dims
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask
 from demoreel.transforms.scaling import Normalize
-from demoreel.transforms.step import Transform
+from demoreel.transforms.statistics import Stats
+from demoreel.transforms.step import Transform, frozen
 
 
 def octo(
@@ -25,25 +39,35 @@ def octo(
     action_horizon: int = 4,
     goal: Goal | None = None,
     goals: Fields = (),
-    skip: Dims = (),
+    absolute: Dims = (),
     size: Size = None,
     normalize: str | None = "mean_std",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """Octo: a chunk for each step of the history, with `timestep_pad_mask` and `action_pad_mask` true where real.
 
-    `goals` are read at the goal step; Octo trains with `Goal("uniform", 0)`. `skip` lists the action's dimensions
-    that are not normalized.
+    `goals` are read at the goal step; Octo trains with `Goal("uniform", 0)`. The action's `absolute` dimensions,
+    such as the gripper, are not normalized.
     """
     past = history(window_size)
-    windows = observing(data, observations, size, past) | observing(data, goals, size, origin="goal")
-    windows["action"] = Window(action, range(action_horizon), shift=past)
-    windows |= {"timestep": Window(STEP, past), "goal_timestep": Window(STEP, origin="goal")}
+    windows = joined(
+        observing(data, observations, size, past),
+        at_goal(data, goals, size),
+        action=Window(action, range(action_horizon), shift=past),
+        timestep=Window(STEP, past),
+        goal_timestep=Window(STEP, origin="goal"),
+    )
     masks = [
         Mask("timestep", "timestep_pad_mask"),
         OctoActionMask("action", "timestep", "goal_timestep", "action_pad_mask"),
     ]
-    return Samples(data, windows, [*by_step(data, windows, normalize, skip, clip=True), *masks, *transforms], goal=goal)
+    return Samples(
+        data,
+        windows,
+        [*by_step(data, windows, normalize, stats, skip=absolute, clip=True), *masks, *transforms],
+        goal=goal,
+    )
 
 
 def openvla(
@@ -58,6 +82,7 @@ def openvla(
     goals: Fields = (),
     size: Size = None,
     normalize: str | None = "quantile",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """OpenVLA: actions are normalized, then made neutral past the goal. `pad_mask` is true for real observations.
@@ -66,10 +91,13 @@ def openvla(
     the goal step; OpenVLA trains with `Goal("uniform")`.
     """
     past = history(window_size)
-    windows = observing(data, observations, size, past) | observing(data, goals, size, origin="goal")
-    windows["action"] = Window(action, range(past.start, future_action_window_size + 1), until="goal")
-    windows["timestep"] = Window(STEP, past)
-    steps = [*by_step(data, windows, normalize, absolute, clip=True), Fill("action", "neutral", absolute=absolute)]
+    actions = Window(action, range(past.start, future_action_window_size + 1), until="goal")
+    seen = joined(observing(data, observations, size, past), at_goal(data, goals, size))
+    windows = joined(seen, action=actions, timestep=Window(STEP, past))
+    steps = [
+        *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
+        Fill("action", "neutral", absolute=absolute),
+    ]
     return Samples(data, windows, [*steps, Mask("timestep", "pad_mask"), *transforms], goal=goal)
 
 
@@ -83,13 +111,18 @@ def openvla_oft(
     absolute: Dims = (),
     size: Size = None,
     normalize: str | None = "quantile",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """OpenVLA-OFT: as `openvla`, but only steps whose whole chunk is real are samples."""
     past = history(window_size)
-    windows = {**observing(data, observations, size, past), "timestep": Window(STEP, past)}
-    windows["action"] = Window(action, range(past.start, future_action_window_size + 1))
-    steps = [*by_step(data, windows, normalize, absolute, clip=True), Mask("timestep", "pad_mask"), *transforms]
+    actions = Window(action, range(past.start, future_action_window_size + 1))
+    windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
+    steps = [
+        *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
+        Mask("timestep", "pad_mask"),
+        *transforms,
+    ]
     return Samples(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
 
 
@@ -108,8 +141,8 @@ def chunk_act_obs(
 ) -> Samples:
     """What `compat.chunk_act_obs` makes of each episode, straight from a dataset."""
     past = history(backward_windows_size + 1, backward_delta)
-    windows = {**observing(data, observations, size, past), "timestep": Window(STEP, past)}
-    windows["action"] = Window(action, range(forward_window_size + 1), until="goal", fill="neutral", absolute=absolute)
+    actions = Window(action, range(forward_window_size + 1), until="goal", fill="neutral", absolute=absolute)
+    windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
     return Samples(data, windows, [Mask("timestep", "pad_mask"), *transforms], goal=goal)
 
 
@@ -124,6 +157,7 @@ def openpi(
     width: int | None = None,
     size: Size = None,
     normalize: str | None = "mean_std",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """openpi. The action's `delta` dimensions are relative to the observation named `state`.
@@ -131,9 +165,13 @@ def openpi(
     Statistics are fitted after that, padding included. pi0 uses "mean_std" and later models "quantile". With
     `width`, the action and the state are then widened with zeros.
     """
-    windows = {**observing(data, observations, size), "action": Window(action, range(action_horizon))}
-    steps: list[Transform] = [Relative("action", state, delta)] if delta not in ((), []) else []
-    steps += [Normalize(key, normalize, fit_padding=True) for key in floats(data, windows)] if normalize else []
+    windows = joined(observing(data, observations, size), action=Window(action, range(action_horizon)))
+    steps: list[Transform] = [Relative("action", state, dims)] if (dims := frozen(delta)) != () else []
+    for key in to_normalize(data, windows) if normalize else ():
+        own, shape = given(stats, key, windows[key]), data.fields[windows[key].field].shape
+        if own is not None and shape:  # a checkpoint's are as wide as its model
+            own = Stats(notes=None, **{name: values[..., : shape[-1]] for name, values in own._known.items()})
+        steps.append(Normalize(key, str(normalize), stats=own, fit_padding=True))
     steps += [Widen(key, width) for key in (state, "action")] if width else []
     return Samples(data, windows, [*steps, *transforms])
 
@@ -149,6 +187,7 @@ def groot(
     allow_padding: bool = True,
     size: Size = None,
     normalize: str | None = "min_max",
+    stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """GR00T N1 and N1.5; with `allow_padding=False`, the samples of N1.6, which also clips to [-1, 1].
@@ -159,7 +198,8 @@ def groot(
     if unknown := set(not_absolute) - named(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
     for name, key in named(actions).items():
-        windows[name] = Window(key, action_indices, fill="zero" if name in not_absolute else "edge")
-    steps = [*by_step(data, windows, normalize, clip=not allow_padding or normalize == "quantile"), *transforms]
+        windows = joined(windows, {name: Window(key, action_indices, fill="zero" if name in not_absolute else "edge")})
+    clip = not allow_padding or normalize == "quantile"
+    steps = [*by_step(data, windows, normalize, stats, actions=named(actions), clip=clip), *transforms]
     anchors = Anchors(skip_last=0 if allow_padding else max(action_indices) - min(action_indices))
     return Samples(data, windows, steps, anchors=anchors)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from demoreel.dataset.column import starts_of
 from demoreel.sampling.plan import AFTER, BEFORE, Clock, StepClock
 
 _SLACK_SECONDS = 1e-6  # a few times the rounding of Unix time in float64
+_SLACK_STEPS = 1e-3  # of a fixed rate, which may have been measured or rounded
+_EVEN = 0.01
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Timestamps:
     times: np.ndarray
     slack: float  # times that differ by less are equal but for rounding
     period: float  # the usual time between steps
+    is_even: bool  # nearly every step takes that long
 
     @classmethod
     def of(cls, episodes: Sequence[np.ndarray], period: float | None = None) -> "Timestamps":
@@ -30,12 +34,20 @@ class Timestamps:
         if (recorded.astype(np.float32) == recorded).all() and (recorded % 1).any():
             slack = max(slack, 2 * float(np.spacing(np.float32(np.abs(recorded).max()))))
         steps = np.concatenate([np.diff(times) for times in episodes])
-        if period is None:
-            period = float(np.median(steps[steps > 0])) if (steps > 0).any() else 0.0
+        median = float(np.median(steps[steps > 0])) if (steps > 0).any() else 0.0
+        usual = steps[np.abs(steps - median) <= _EVEN * median + slack]
+        if period is None:  # the mean, in which the rounding of each time cancels
+            period = float(usual.mean()) if len(usual) else median
         present = [times for times in episodes if len(times)]
         begins = np.cumsum([0, *(times[-1] - times[0] + 1 for times in present)])
         laid_out = [times - times[0] + begin for times, begin in zip(present, begins, strict=False)]
-        return cls(starts, np.concatenate(laid_out or [recorded]), min(slack, period / 4 or slack), period)
+        return cls(
+            starts,
+            np.concatenate(laid_out or [recorded]),
+            min(slack, period / 4 or slack),
+            period,
+            len(usual) >= (1 - _EVEN) * len(steps),
+        )
 
     def hops(self, rate: float, offsets: np.ndarray) -> Clock:
         lengths, gap = np.diff(self.starts), max(1 / rate - self.slack, self.slack)
@@ -61,12 +73,13 @@ class FixedRate:
     """The same questions, for steps that have a rate and no recorded times."""
 
     period: float
+    is_even: ClassVar[bool] = True
 
     def hops(self, rate: float, offsets: np.ndarray) -> Clock:
         return StepClock(offsets * max(1, self._steps_in(1 / rate)))
 
     def nearest(self, seconds: np.ndarray, tolerance: float | None) -> Clock:
-        steps = np.ceil((seconds - _SLACK_SECONDS) / self.period - 0.5)  # of two as near, the earlier
+        steps = np.ceil(seconds / self.period - 0.5 - _SLACK_STEPS)  # of two as near, the earlier
         off = np.abs(steps * self.period - seconds)
         if tolerance is not None and off.max() > tolerance + _SLACK_SECONDS:
             raise ValueError(
@@ -79,7 +92,7 @@ class FixedRate:
         return (lengths - self._steps_in(seconds)).clip(0)
 
     def _steps_in(self, seconds: float) -> int:
-        return max(0, math.ceil((seconds - _SLACK_SECONDS) / self.period))
+        return max(0, math.ceil(seconds / self.period - _SLACK_STEPS))
 
 
 Timing = Timestamps | FixedRate

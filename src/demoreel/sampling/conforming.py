@@ -37,7 +37,7 @@ def conformers(layouts: Sequence[Layout]) -> list[list[Transform]]:
         common = _common(key, specs)
         for number, transforms in enumerate(extra):
             own = specs.get(number)
-            if own and common.has_filler_mask and (own.width < common.width or not own.has_filler_mask):
+            if own and (own.width < common.width or common.has_filler_mask > own.has_filler_mask):
                 transforms.append(Widen(key, common.width))
             if len(specs) < len(layouts):
                 transforms.append(Presence(key, None if own else common))
@@ -52,7 +52,7 @@ def _common(key: str, specs: dict[int, Spec]) -> Spec:
             raise ValueError(f"{key!r} is {shapes[0]} in dataset {first_number} but {shapes[1]} in {number}. {advice}")
     widest = max(specs.values(), key=lambda spec: spec.width)
     masked = any(spec.has_filler_mask or spec.width < widest.width for spec in specs.values())
-    return replace(widest, has_filler_mask=masked)
+    return replace(widest, has_filler_mask=masked and widest.at_padding is None)
 
 
 def _conflict(first: Spec, second: Spec) -> str:
@@ -62,5 +62,9 @@ def _conflict(first: Spec, second: Spec) -> str:
         return "Give both windows the same number of slots."
     if first.field._is_picture and (first.shape, first.field.dtype) != (second.shape, second.field.dtype):
         return "Give both windows the same size, and both the same transforms."
+    if first.at_padding != second.at_padding:
+        return "Make both masks true for the same thing."
+    if first.at_padding is not None and first.shape[:-1] == second.shape[:-1]:
+        return ""
     vectors = first.field.kind == "numeric" and len(first.field.shape) == len(second.field.shape) == 1
     return "" if vectors or first.shape == second.shape else "Only vectors can be widened to match."

@@ -25,7 +25,7 @@ class Cut:
         self.fraction = window.latency % 1  # of the way to the next step
         slots = window._slots
         time = (*np.shape(window.shift), *slots.shape)
-        self.spec = Spec(self._field(), time, tuple(slots.tolist()) if time else ())
+        self.spec = replace(Spec(stored, time, tuple(slots.tolist()) if time else ()), field=self._field())
         self._blank = None
         if window.fill in ("zero", "neutral"):
             self._blank = blanking(window.field, self.spec, window.fill, window.absolute)
@@ -64,12 +64,9 @@ class Cut:
         """Values [..., *step] from outside a dataset, resized and cast as those from a dataset are."""
         stored, field = self.stored, self.spec.field
         if not stored._is_picture:
-            # Live numbers come as any type. They are not rounded to the whole numbers that the dataset held.
-            whole = self.window.dtype is None and field.dtype.kind != "f" and values.dtype.kind == "f"
-            return values if whole else values.astype(field.dtype)
-        if (values.dtype.kind == "f") != (stored.dtype.kind == "f") or (
-            stored.kind == "image" and values.dtype != stored.dtype
-        ):
+            return _as_numbers(values, field.dtype, self.window.dtype is not None)
+        alike = values.dtype in (stored.dtype, field.dtype)
+        if not alike and (stored.kind == "image" or (values.dtype.kind == "f") != (stored.dtype.kind == "f")):
             raise ValueError(
                 f"its frames are {values.dtype}, but it was made for {stored.dtype}. Their scale may differ."
             )
@@ -98,3 +95,12 @@ class Cut:
         if window.rotation is not None and field.shape != (rotations.width_of(window.rotation),):
             raise ValueError(f"{window.field!r} has the shape {field.shape}, so it is no {window.rotation!r}.")
         return field
+
+
+def _as_numbers(values: np.ndarray, dtype: np.dtype, is_asked_for: bool) -> np.ndarray:
+    """Live numbers come as any type. They are not rounded or wrapped to fit the whole numbers that a dataset held."""
+    if values.dtype.kind not in "buif":
+        raise ValueError(f"it takes numbers, not {values.dtype}.")
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype)
+    return cast if is_asked_for or dtype.kind == "f" or (cast == values).all() else values.astype(np.float64)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import Column, first_failure
+from demoreel.dataset.column import Column, first_failure, starts_of
 from demoreel.dataset.derived_columns import cast, resized
 from demoreel.dataset.episode_columns import rewritten, step_numbers
-from demoreel.dataset.field import STEP
+from demoreel.dataset.field import EPISODE, STEP
+from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.sampling.batches import Allocate, Started
@@ -35,6 +36,7 @@ class Located(NamedTuple):
     steps: np.ndarray
     goals: np.ndarray | None
     draws: Draws
+    augment: bool
 
 
 class _Planned(NamedTuple):
@@ -56,7 +58,9 @@ class _Output:
 
 
 def column_of(source: Source, key: str) -> Column:
-    return step_numbers(source.lengths) if key == STEP and key not in source.columns else source.column(key)
+    if key in (STEP, EPISODE) and key not in source.columns:
+        return step_numbers(source.lengths) if key == STEP else episode_text(source.ids, starts_of(source.lengths))
+    return source.column(key)
 
 
 class Gatherer:
@@ -82,6 +86,7 @@ class Gatherer:
     def start(self, where: Located, allocate: Allocate, parts: int) -> Started:
         """Fill what comes from memory now. Return each other window as up to `parts` jobs."""
         size, plans = len(where.steps), [_plan(cut, planners, where) for cut, planners in self._planners]
+        augmenting = where.draws if where.augment else None
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
         for output in self._outputs:
@@ -91,7 +96,7 @@ class Gatherer:
                 is_pad = is_pad if absent is None else is_pad | absent
             out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
             slots = out.reshape(*is_pad.shape, *spec.field.shape)
-            randoms = [work.random(where.draws) for work in output.frame_work]
+            randoms = [work.random(augmenting) for work in output.frame_work]
             fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, randoms)
             if output.column.in_memory and size:
                 fill(slice(None))
@@ -102,9 +107,9 @@ class Gatherer:
             batch[output.name] = out
             if spec.time:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
-        return Started(jobs, partial(self._finish, batch, where.draws))
+        return Started(jobs, partial(self._finish, batch, augmenting))
 
-    def _finish(self, batch: Batch, draws: Draws) -> Batch:
+    def _finish(self, batch: Batch, draws: Draws | None) -> Batch:
         for output in self._outputs:
             if output.cut.stored.kind == "text":
                 batch[output.name] = batch[output.name].tolist()

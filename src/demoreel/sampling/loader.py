@@ -122,7 +122,7 @@ class Loader:
         if state["version"] != ORDER_VERSION:
             raise ValueError(f"This loader state has version {state['version']!r}. Upgrade demoreel to load it.")
         saved = state.get("data")
-        if not isinstance(saved, Mapping) or not saved.keys() & self._data.keys():
+        if not isinstance(saved, Mapping) or not _comparable(saved, self._data):
             raise ValueError("This loader state was saved for other data. Resume with the same samples.")
         for what, own in self._data.items():
             if saved.get(what, own) != own:  # a window may have been added since
@@ -175,6 +175,12 @@ class Loader:
             return (batch.run() for batch in started)
         ahead = min(_BATCHES_AHEAD, max(1, _BYTES_AHEAD // max(1, self._samples._sample_bytes * self._batch_size)))
         return prefetched(started, threads, ahead)
+
+
+def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:
+    """Whether two identities share an entry, and one of a field's values if both have such."""
+    values = [{what for what in identity if what.startswith("values of ")} for identity in (saved, own)]
+    return bool(values[0] & values[1] if all(values) else saved.keys() & own.keys())
 
 
 def _default_threads() -> int:

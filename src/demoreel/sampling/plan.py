@@ -38,6 +38,12 @@ class Stretches:
         stretches = self.ends.searchsorted(samples, side="right")
         return self.episodes[stretches], samples - self.shifts[stretches]
 
+    def episode_ends(self) -> np.ndarray:
+        """0, and then where the samples of each episode that has any end. An episode may be listed twice in a row."""
+        first_steps = np.append(0, self.ends[:-1]) - self.shifts
+        is_last = (np.diff(self.episodes) != 0) | (np.diff(first_steps) <= 0)
+        return np.unique([0, *self.ends[:-1][is_last], len(self)])
+
 
 class Clock(Protocol):
     def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

@@ -1,6 +1,7 @@
 """The windows and fitted transforms of some samples, apart from any data: the same from training to the robot."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +9,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from demoreel.dataset.field import Field
+from demoreel.errors import DataWarning
 from demoreel.sampling.cutting import Cut
 from demoreel.sampling.given import as_batch, like_given
+from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout
@@ -25,13 +28,18 @@ class Recipe:
     """Get one from `Samples.recipe` or `Recipe.load`."""
 
     _cuts: Mapping[str, Cut]
-    _fps: float | None
+    _pace: Pace
     _pipeline: Pipeline
     transforms: tuple[Transform, ...] = ()
 
     @property
     def windows(self) -> Mapping[str, Window]:
         return MappingProxyType({name: cut.window for name, cut in self._cuts.items()})
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each key in one sample, masks aside: enough to size a model."""
+        return {key: spec.shape for key, spec in self._layout.items()}
 
     def apply(self, batch: Mapping[str, Any]) -> Batch:
         """From windows as they are read, by their names, to what the model gets. Any of them may be left out.
@@ -81,13 +89,13 @@ class Recipe:
         return f"<Recipe: windows {list(self._cuts)}, transforms {[type(t).__name__ for t in self.transforms]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe._of, (dict(self.windows), self._fields, self._fps, self.transforms)
+        return Recipe._of, (dict(self.windows), self._fields, self._pace, self.transforms)
 
     @staticmethod
     def _of(
         windows: Mapping[str, Window],
         fields: Mapping[str, Field],
-        fps: float | None,
+        pace: Pace,
         transforms: Sequence[Transform] = (),
     ) -> "Recipe":
         cuts = {}
@@ -96,7 +104,7 @@ class Recipe:
                 cuts[name] = Cut(window, fields[window.field])
                 if not isinstance(name, str) or (cuts[name].spec.time and name + PAD_SUFFIX in windows):
                     raise ValueError("a name must be a text, and no other window may have the name of its mask.")
-        recipe = Recipe(cuts, fps, Pipeline({name: cut.spec for name, cut in cuts.items()}))
+        recipe = Recipe(cuts, pace, Pipeline({name: cut.spec for name, cut in cuts.items()}))
         for transform in transforms:
             recipe = recipe._then(transform)
         return recipe
@@ -104,15 +112,19 @@ class Recipe:
     def _then(self, transform: Transform) -> "Recipe":
         return replace(self, _pipeline=self._pipeline.then(transform), transforms=(*self.transforms, transform))
 
-    def _for_fields(self, fields: Mapping[str, Field], fps: float | None, where: object) -> "Recipe":
+    def _for_fields(self, fields: Mapping[str, Field], pace: Pace, where: object) -> "Recipe":
         """The same recipe on another dataset, whose numbers must mean the same."""
         for key, own in self._fields.items():
             other = fields[key]
             renamed = own.names and other.names and own.names != other.names
             if own.kind != other.kind or (not own._is_picture and (own.shape != other.shape or renamed)):
                 raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
+        counts_steps = any(cut.spec.time and not cut.window._is_timed for cut in self._cuts.values())
+        if counts_steps and pace.fps and self._pace.fps and abs(pace.fps / self._pace.fps - 1) > 0.05:
+            rates = f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}"
+            warnings.warn(f"{rates}, so its windows span other times.", DataWarning, stacklevel=4)
         named = {key: replace(field, names=field.names or self._fields[key].names) for key, field in fields.items()}
-        return Recipe._of(self.windows, named, fps, self.transforms)
+        return Recipe._of(self.windows, named, pace, self.transforms)
 
     @property
     def _fields(self) -> dict[str, Field]:

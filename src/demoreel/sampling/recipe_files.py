@@ -9,9 +9,9 @@ import demoreel
 from demoreel.errors import DataError, counted, listing, suggestion
 from demoreel.sampling.conforming import DatasetIndex
 from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
 from demoreel.storage.documents import read_document, write_document
-from demoreel.storage.json_files import expecting_layout
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import Batch, field_from_json, field_to_json
 from demoreel.transforms.padding import OctoActionMask, Presence
@@ -19,7 +19,7 @@ from demoreel.transforms.step import Transform
 
 FORMAT = "demoreel-recipe"
 VERSION = 1
-_ENTRIES = ("format", "version", "fps", "fields", "windows", "transforms")
+_ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
 _UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Presence)}
 
 
@@ -27,7 +27,8 @@ def save(recipe: Recipe, path: Path) -> None:
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "fps": recipe._fps,
+        "fps": recipe._pace.fps,
+        "even_steps": recipe._pace.is_even,
         "fields": {key: field_to_json(field) for key, field in recipe._fields.items()},
         "windows": {name: window._to_json() for name, window in recipe.windows.items()},
         "transforms": [{"type": type(transform).__name__, **transform._to_json()} for transform in recipe.transforms],
@@ -39,24 +40,26 @@ def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]]) -> R
     document = read_document(path)
     if document.get("format") != FORMAT:
         raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{FORMAT}".')
-    if document.get("version") != VERSION:
-        raise DataError(
-            f"{path} is a recipe of version {document.get('version')!r}, and this demoreel reads version {VERSION}. "
-            "Upgrade demoreel."
-        )
-    with expecting_layout(path):
-        try:
-            _require_known("entry", document, _ENTRIES)
-            stored = {key: field_from_json(field) for key, field in document["fields"].items()}
-            windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
-            _require_known("field", [window.field for window in windows.values()], list(stored))
-            transforms = list(_transforms(document.get("transforms", []), functions))
-            fps = document.get("fps")
-            if fps is not None and not 0 < fps < float("inf"):
-                raise ValueError(f"fps must be a positive number, not {fps!r}.")
-            return Recipe._of(windows, stored, fps, transforms)
-        except (ValueError, TypeError) as error:
-            raise DataError(f"{path}: {error}") from None
+    if (version := document.get("version")) != VERSION:
+        advice = "Upgrade demoreel." if isinstance(version, int) else "A version is a whole number."
+        raise DataError(f"{path} is a recipe of version {version!r}, and this demoreel reads {VERSION}. {advice}")
+    try:
+        return _recipe(document, functions)
+    except KeyError as error:
+        raise DataError(f"{path} lacks the entry {error}.") from None
+    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
+        raise DataError(f"{path}: {error}") from None
+
+
+def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
+    _require_known("entry", document, _ENTRIES)
+    stored = {key: field_from_json(field) for key, field in document["fields"].items()}
+    windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
+    _require_known("field", [window.field for window in windows.values()], list(stored))
+    pace = Pace(document.get("fps"), document.get("even_steps", True))
+    if not (pace.fps is None or 0 < pace.fps < float("inf")) or not isinstance(pace.is_even, bool):
+        raise ValueError(f"fps is a positive number and even_steps true or false, not {tuple(pace)}.")
+    return Recipe._of(windows, stored, pace, list(_transforms(document.get("transforms", []), functions)))
 
 
 def _transforms(saved: list[dict[str, Any]], functions: Sequence[Any]) -> Iterator[Transform]:

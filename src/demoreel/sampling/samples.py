@@ -1,5 +1,6 @@
 """A dataset seen as training samples: one per anchor step, each a set of windows around that step."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from demoreel.dataset.column import runs
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
-from demoreel.errors import DataError
+from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, Started
 from demoreel.sampling.fitting import Reaching
@@ -19,7 +20,7 @@ from demoreel.sampling.gather import Gatherer, Located, column_of
 from demoreel.sampling.plan import Stretches
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import warn_of_mixed_splits
-from demoreel.sampling.timing import timing_of
+from demoreel.sampling.timing import Pace, timing_of
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import digest
 from demoreel.transforms.draws import Draws
@@ -43,6 +44,7 @@ class Samples(BatchSource):
         transforms: Applied in order, each fitted on what reaches it. A plain function is taken as `Apply(function)`.
         anchors: Which steps are samples. With none, all.
         goal: How each sample's goal step is chosen. With none, it is the episode's last.
+        augment: With False, random changes to frames give what they give at deployment.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Samples(BatchSource):
         *,
         anchors: Anchors | None = None,
         goal: Goal | None = None,
+        augment: bool = True,
     ) -> None:
         if not isinstance(data, Dataset):
             raise TypeError(f"Samples takes what demoreel.open returns, not {type(data).__name__}.")
@@ -60,11 +63,13 @@ class Samples(BatchSource):
             raise TypeError("anchors takes demoreel.Anchors(...), and goal takes demoreel.Goal(...).")
         declared = _declared(transforms)
         self._data, self._anchors, self._goal = data, anchors or Anchors(), goal or Goal()
-        self._timing = cache(partial(timing_of, data))
+        self._augment, self._timing = bool(augment), cache(partial(timing_of, data))
         self._goal._column(data._source)
         self._recipe = self._recipe_of(windows)
         with explaining("The anchors"):
             self._use(self._anchors._stretches(data, self._timing))
+        if len(data) and not len(self):
+            warnings.warn(f"No step of {data.path} passes {self._anchors}.", DataWarning, stacklevel=2)
         warn_of_mixed_splits(data)
         self._extend(declared)
 
@@ -72,6 +77,10 @@ class Samples(BatchSource):
     def recipe(self) -> Recipe:
         """The windows and the fitted transforms, to save for deployment or to use on other data."""
         return self._recipe
+
+    def on(self, data: Dataset, *, augment: bool = False) -> "Samples":
+        """The same samples of other data, such as validation data: the same anchors, goal and fitted statistics."""
+        return Samples(data, self._recipe, anchors=self._anchors, goal=self._goal, augment=augment)
 
     def __len__(self) -> int:
         return len(self._stretches) if self._episode_ends is None else len(self._episode_ends) - 1
@@ -86,7 +95,7 @@ class Samples(BatchSource):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds declarations, not values. Filters may be lambdas, so their result stands in for them."""
-        kept = ("_data", "_goal", "_recipe", "_seed", "_epoch")
+        kept = ("_data", "_goal", "_augment", "_recipe", "_seed", "_epoch")
         stretches = self._stretches if self._anchors.where else None
         anchors = replace(self._anchors, where=dict.fromkeys(self._anchors.where or ()))
         return {**{name: getattr(self, name) for name in kept}, "_anchors": anchors, "_stretches": stretches}
@@ -105,20 +114,19 @@ class Samples(BatchSource):
         if not given:
             raise ValueError("Give at least one window, such as {'action': Window('action')}.")
         fields = {window.field: column_of(self._data._source, window.field).field for window in given.values()}
-        fps = self._data.fps
+        pace = Pace(self._data.fps)
         for name, window in given.items():
             if window._is_timed:
                 with explaining(f"The window {name!r}"):
-                    fps = 1 / period if (period := self._timing().period) else fps
+                    pace = Pace.of(self._timing(), self._data.fps)
         if isinstance(windows, Recipe):
-            return windows._for_fields(fields, fps, self._data.path)
-        return Recipe._of(given, fields, fps)
+            return windows._for_fields(fields, pace, self._data.path)
+        return Recipe._of(given, fields, pace)
 
     def _use(self, stretches: Stretches) -> None:
         self._stretches, self._episode_ends = stretches, None
         if self._anchors.one_per_episode:
-            ends = [stretches.ends.item(stop - 1) for _, stop in runs(stretches.episodes)]
-            self._episode_ends = np.unique([0, *ends])
+            self._episode_ends = stretches.episode_ends()
 
     def _extend(self, transforms: Iterable[Transform]) -> None:
         for transform in transforms:
@@ -144,7 +152,7 @@ class Samples(BatchSource):
     def _located(self, anchors: np.ndarray, draws: Draws) -> Located:
         episodes, steps = self._stretches.locate(anchors)
         goals = self._goal._steps(self._data._source, episodes, steps, draws) if self._recipe._uses_goal else None
-        return Located(episodes, steps, goals, draws)
+        return Located(episodes, steps, goals, draws, self._augment)
 
     def _place(self, samples: np.ndarray, draws: Draws) -> tuple[str, int]:
         episodes, steps = self._stretches.locate(self._anchor_numbers(samples, draws))
@@ -162,10 +170,13 @@ class Samples(BatchSource):
 
     def _identity(self) -> dict[str, str]:
         identity = {"episodes": self._data._fingerprint, "anchors": self._anchors_digest()}
+        if self._recipe._uses_goal:
+            goal = self._goal
+            identity["goals"] = digest((goal.kind, goal.min_distance, goal.max_distance, goal.field))[:16]
         anchors = np.linspace(0, len(self._stretches) - 1, min(_ROWS_IN_IDENTITY, len(self._stretches)), dtype=np.int64)
         episodes, steps = self._stretches.locate(anchors)
         for key, field in self._recipe._fields.items():
-            if field.kind == "numeric":
+            if field.kind == "numeric" and key != STEP:
                 column, values = column_of(self._data._source, key), np.empty((len(steps), *field.shape), field.dtype)
                 with suppress(DataError):  # in a gap: the other fields must tell
                     column.read(column.starts[episodes] + steps, values)
@@ -177,7 +188,7 @@ class Samples(BatchSource):
 
     def _numeric_keys(self) -> list[str]:
         layout = self._recipe._layout
-        return [key for key, spec in layout.items() if spec.field.kind == "numeric"]
+        return [key for key, spec in layout.items() if spec.field.kind == "numeric" and spec.at_padding is None]
 
     def _measure(self, key: str, quantiles: bool = True) -> "Stats":
         """Of `key` as it comes out, without padding."""

@@ -1,10 +1,25 @@
 """Find out how a dataset's steps lie in time."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
+
+
+class Pace(NamedTuple):
+    """What a recipe keeps of its data's timing."""
+
+    fps: float | None
+    is_even: bool = True
+
+    @classmethod
+    def of(cls, timing: Timing, declared_fps: float | None) -> "Pace":
+        if not timing.period or (declared_fps and abs(declared_fps * timing.period - 1) < 1e-3):
+            return cls(declared_fps, timing.is_even)
+        return cls(1 / timing.period, timing.is_even)
 
 
 def timing_of(data: Dataset) -> Timing:

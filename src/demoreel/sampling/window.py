@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.storage.limits import MAX_IMAGE_PIXELS
 from demoreel.transforms import rotations
 from demoreel.transforms.layout import Dims
 from demoreel.transforms.step import changed_options, frozen, require_choice
@@ -80,6 +81,16 @@ class Window:
     def _is_timed(self) -> bool:
         return self.rate is not None or self.seconds is not None
 
+    @property
+    def _lies_ahead(self) -> bool:
+        """Every slot comes after the sample's own step."""
+        return bool(self._slots.min() > 0 if self._is_timed else self._slots.min() + np.min(self.shift) > 0)
+
+    @property
+    def _lies_behind(self) -> bool:
+        last = self._slots.max()
+        return bool(last < 0 if self._is_timed else last + np.max(self.shift) + math.ceil(self.latency) < 0)
+
     def _to_json(self) -> dict[str, Any]:
         return {**changed_options(self), **({} if self.dtype is None else {"dtype": self.dtype.name})}
 
@@ -115,6 +126,8 @@ class Window:
             and (self.offsets, self.stride, self.rate) != (0, 1, None),
             "tolerance needs a list of seconds, so that a mask can show the misses.": self.tolerance is not None
             and (self.seconds is None or no_axis),
+            "a fill of zeros needs a list of offsets, so that a mask can show them.": no_axis
+            and self.fill in ("zero", "neutral"),
             "absolute goes with fill='neutral'.": self.absolute != () and self.fill != "neutral",
             "a list of shifts needs a list of offsets.": no_axis and isinstance(self.shift, tuple),
             "latency counts steps, so it cannot go with rate or seconds.": self._is_timed and self.latency != 0,
@@ -162,6 +175,8 @@ def _size(size: tuple[int, int]) -> tuple[int, int]:
         height = width = 0
     if min(height, width) < 1:
         raise ValueError(f"size is (height, width) in whole pixels, not {size!r}.")
+    if height * width > MAX_IMAGE_PIXELS:
+        raise ValueError(f"size is {size}, and the limit is {MAX_IMAGE_PIXELS:,} pixels.")
     return height, width
 
 

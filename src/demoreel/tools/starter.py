@@ -20,7 +20,7 @@ _MOST_ACTIONS = 6
 _ACTION = re.compile(r"actions?($|[/._])")
 _OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
 # The likeliest first.
-_STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$")
+_STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$", r"^robot(_left)?$")
 
 
 def starter_fields(data: Dataset) -> list[str]:

@@ -1,14 +1,16 @@
 """Action conventions: relative actions, forms of rotation and wrapped angles."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from demoreel.dataset.field import Field
+from demoreel.errors import DataWarning
 from demoreel.transforms import rotations
-from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_positions, vector_of
-from demoreel.transforms.step import Reference, Step, Transform, keep, require_choice
+from demoreel.transforms.layout import PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_positions, vector_of
+from demoreel.transforms.step import Reaching, Reference, Step, Transform, keep, require_choice
 
 # From values and their bases, both [..., dims], new values.
 _Combine = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -17,7 +19,9 @@ _Pick = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Relative(Transform):
-    """Express `dims` of `key` relative to the state `to` at the sample's own step. Other dimensions stay absolute.
+    """Express `dims` of `key` relative to the window `to` at its offset 0. Other dimensions stay absolute.
+
+    A slot whose base is padding or NaN becomes padding.
 
     Args:
         to_dims: The matching dimensions of `to`, if they are not the same as `dims`.
@@ -43,6 +47,8 @@ class Relative(Transform):
         require_choice("frame", self.frame, ("body", "world"))
         spec, state = vector_of(layout, self.key).as_float(), vector_of(layout, self.to)
         dims = dim_positions(self.key, spec.field, self.dims)
+        if not len(dims) or (self.frame == "world" and self.pose is None):
+            raise ValueError("dims cannot be empty, and frame goes with pose.")
         base_of, base_shape = self._base_reader(spec, state, len(dims))
         spread = (-1, *base_shape[:-1], *[1] * (len(spec.time) + 1 - len(base_shape)), len(dims))  # over the slots
         subtract, add = self._subtraction(spec, dims) if self.pose is None else self._composition(self.pose, len(dims))
@@ -55,6 +61,8 @@ class Relative(Transform):
                 bases = np.concatenate([np.broadcast_to(bases, chosen[..., :1, :].shape), chosen[..., :-1, :]], -2)
             values[..., dims] = subtract(chosen, bases)
             batch[self.key] = values
+            if self.key + PAD_SUFFIX in batch:
+                batch[self.key + PAD_SUFFIX] = self._mask(batch, state, bases, chained)
 
         def undo(batch: Batch, bases: np.ndarray) -> None:
             values, bases = batch[self.key].astype(spec.field.dtype), bases.reshape(spread).astype(np.float64)
@@ -65,6 +73,23 @@ class Relative(Transform):
         exact = self.pose is None and self.angles == ()  # else the same pose or angle, perhaps in other numbers
         reference = Reference(self.to, base_of, Spec(Field(base_shape, state.field.dtype)), undo)
         return Step((self.key,), {self.key: spec}, forward, exact=exact, reference=reference)
+
+    def _fitted(self, reaching: Reaching) -> "Relative":
+        key, to = (vector_of(reaching.layout, name) for name in (self.key, self.to))
+        if key.is_normalized != to.is_normalized:
+            advice = "Only one of them has been normalized, so they are in different units. Put Relative first."
+            warnings.warn(f"{self.key!r} is made relative to {self.to!r}. {advice}", DataWarning, stacklevel=4)
+        return self
+
+    def _mask(self, batch: Batch, state: Spec, bases: np.ndarray, chained: bool) -> np.ndarray:
+        own = batch[self.key + PAD_SUFFIX]
+        is_pad = own | np.isnan(bases).any(axis=-1)
+        if chained:
+            is_pad[..., 1:] |= own[..., :-1]
+        if 0 in state.offsets and state.time != own.shape[1:-1] and self.to + PAD_SUFFIX in batch:
+            no_base = batch[self.to + PAD_SUFFIX][:, state.offsets.index(0)]
+            is_pad[no_base, ..., : 1 if chained else None] = True
+        return is_pad
 
     def _base_reader(self, spec: Spec, state: Spec, count: int) -> tuple[_Pick, tuple[int, ...]]:
         """What picks the bases from the state's array, and their shape for one sample."""
@@ -77,8 +102,13 @@ class Relative(Transform):
             return (lambda values: values[..., dims]), (*state.time, count)
         if len(state.time) > 1 or (state.time and 0 not in state.offsets):
             raise ValueError(f"the window of {self.to!r} lacks the sample's own step. Add the offset 0 to it.")
-        now = (slice(None), *([state.offsets.index(0)] if state.time else []))
-        return (lambda values: values[now][:, dims]), (count,)
+
+        def base_of(values: np.ndarray) -> np.ndarray:
+            if values.shape[1:-1] != state.time:
+                raise ValueError(f"{self.to!r} needs its whole shape, {state.shape}, to tell which slot is the base.")
+            return (values[:, state.offsets.index(0)] if state.time else values)[:, dims]
+
+        return base_of, (count,)
 
     def _subtraction(self, spec: Spec, dims: np.ndarray) -> tuple[_Combine, _Combine]:
         chosen = dim_positions(self.key, spec.field, self.angles)

@@ -23,14 +23,17 @@ from demoreel.transforms.step import Step, Transform, keep
 
 @dataclass(frozen=True)
 class Slice(Transform):
-    """Keep `dims` of `key`, in that order. With `into`, they go to that new key and `key` stays."""
+    """Keep `dims` of `key`, in that order. With `into`, they go to that new key and `key` stays.
+
+    The inverse puts them back in their places in `key`. Dimensions that nothing gives are NaN.
+    """
 
     key: str
     dims: Dims
     into: str | None = None
 
     def _bind(self, layout: Layout) -> Step:
-        spec, into = _unpadded(vector_of(layout, self.key), self.key), self.into or self.key
+        spec, into = without_filler(vector_of(layout, self.key), self.key), self.into or self.key
         dims = dim_positions(self.key, spec.field, self.dims)
         require_free(layout, into, self.key)
         if not len(dims):
@@ -40,8 +43,22 @@ class Slice(Transform):
             batch[into] = batch[self.key].take(dims, axis=-1)
             _join_masks(batch, [self.key], into)
 
+        def backward(batch: Batch) -> None:
+            if into not in batch:
+                return
+            part, is_pad = batch.pop(into), batch.pop(into + PAD_SUFFIX, None)
+            whole = np.full((*part.shape[:-1], spec.width), np.nan, np.promote_types(part.dtype, np.float32))
+            whole[..., dims] = part
+            if self.key in batch:  # given itself, or begun by another slice
+                same_slots = batch[self.key].shape == whole.shape and batch[self.key].dtype.kind == "f"
+                whole = np.where(np.isnan(batch[self.key]), whole, batch[self.key]) if same_slots else batch[self.key]
+            elif is_pad is not None:
+                batch[self.key + PAD_SUFFIX] = is_pad
+            batch[self.key] = whole
+
         names = spec.field.names and tuple(spec.field.names[dim] for dim in dims)
-        return Step((self.key,), {into: spec.with_field(shape=(len(dims),), names=names)}, forward, exact=False)
+        writes = {self.key: spec, into: spec.with_field(shape=(len(dims),), names=names)}
+        return Step((self.key,), writes, forward, backward, exact=False)
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class Concat(Transform):
     def _bind(self, layout: Layout) -> Step:
         if isinstance(self.keys, str) or not self.keys or len(set(self.keys)) < len(self.keys):
             raise ValueError("keys is a list of different keys.")
-        specs = {key: _unpadded(numbers_of(layout, key), key) for key in self.keys}
+        specs = {key: without_filler(numbers_of(layout, key), key) for key in self.keys}
         require_free(layout, self.into, *self.keys)
         first = specs[self.keys[0]]
         for key, spec in specs.items():
@@ -65,7 +82,7 @@ class Concat(Transform):
 
         def forward(batch: Batch) -> None:
             parts = [batch.pop(key) if spec.field.shape else batch.pop(key)[..., None] for key, spec in specs.items()]
-            batch[self.into] = np.concatenate(parts, axis=-1, dtype=dtype, casting="unsafe")
+            batch[self.into] = np.concatenate(parts, axis=-1)
             _join_masks(batch, self.keys, self.into)
             for key in specs.keys() - {self.into}:
                 batch.pop(key + PAD_SUFFIX, None)
@@ -128,24 +145,28 @@ class Widen(Transform):
     width: int
 
     def _bind(self, layout: Layout) -> Step:
-        spec, mask = vector_of(layout, self.key), self.key + FILLER_SUFFIX
+        spec, mask = spec_of(layout, self.key), self.key + FILLER_SUFFIX
+        if spec.at_padding is None:
+            vector_of(layout, self.key)
         if not isinstance(self.width, int) or self.width < spec.width:
             raise ValueError(f"{self.key!r} is {spec.width} wide, so it does not fit a width of {self.width!r}.")
 
         def forward(batch: Batch) -> None:
             narrow = batch[self.key]
-            batch[self.key] = np.zeros((*narrow.shape[:-1], self.width), narrow.dtype)
+            batch[self.key] = np.full((*narrow.shape[:-1], self.width), spec.at_padding or 0, narrow.dtype)
             batch[self.key][..., : spec.width] = narrow
-            filler = np.ones((len(narrow), self.width), bool)
-            filler[:, : spec.width] = batch.get(mask, False)
-            batch[mask] = filler
+            if wide.has_filler_mask:
+                filler = np.ones((len(narrow), self.width), bool)
+                filler[:, : spec.width] = batch.get(mask, False)
+                batch[mask] = filler
 
         def backward(batch: Batch) -> None:
             batch[self.key] = batch[self.key][..., : spec.width]
             batch.pop(mask, None)
 
         names = spec.field.names and (*spec.field.names, *(f"filler_{n}" for n in range(spec.width, self.width)))
-        wide = replace(spec.with_field(shape=(self.width,), names=names), has_filler_mask=True)
+        wide = spec.with_field(shape=(*spec.field.shape[:-1], self.width), names=names)
+        wide = replace(wide, has_filler_mask=spec.at_padding is None)
         return Step((self.key,), {self.key: wide}, forward, backward)
 
 
@@ -156,7 +177,7 @@ def require_free(layout: Layout, key: str, *replaced: str) -> None:
         raise ValueError(f"there is a key {key!r} already. Choose another name.")
 
 
-def _unpadded(spec: Spec, key: str) -> Spec:
+def without_filler(spec: Spec, key: str) -> Spec:
     if spec.has_filler_mask:
         raise ValueError(f"{key!r} has filler dimensions. Put Widen after this transform.")
     return spec

@@ -141,7 +141,7 @@ class ColorJitter(FrameTransform):
         channels = math.prod(spec.field.shape[2:])
         if channels > 4:
             raise ValueError(f"frames of {channels} channels are neither grey nor RGB. Leave that key out.")
-        colours, white, ranges = 3 if channels >= 3 else 1, self._white(spec.field.dtype), self._ranges()
+        colours, white, ranges = 3 if channels >= 3 else 1, self._white(spec), self._ranges()
 
         def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
             if random is None or channels > colours:  # a last channel of alpha or depth is kept
@@ -154,13 +154,14 @@ class ColorJitter(FrameTransform):
 
         return spec, change
 
-    def _white(self, dtype: np.dtype) -> float:
+    def _white(self, spec: Spec) -> float:
+        dtype = spec.field.dtype
         most = np.iinfo(dtype).max if dtype.kind in "ui" else math.inf
-        if self.white is None and dtype not in (np.uint8, np.uint16):
+        if self.white is None and spec.white not in (0xFF, 0xFFFF):
             raise ValueError(f"the frames are {dtype}, so their scale is unknown. Give white=1 or white=255.")
         if self.white is not None and self.white > most:
             raise ValueError(f"white is {self.white}, but {dtype} frames reach only {most}.")
-        return float(self.white or most)
+        return float(self.white or spec.white or most)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from demoreel.transforms.layout import Batch, Layout, Spec, spec_of
-from demoreel.transforms.step import FrameChange, Step, Transform, keep
+from demoreel.transforms.step import FrameChange, Step, Transform
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class FrameTransform(Transform):
         return Step(
             reads=keys,
             writes={key: spec for key, (spec, _) in changes.items()},
-            backward=keep,
             frames={key: change for key, (_, change) in changes.items()},
             draws=self._DRAWS,
         )
@@ -69,7 +68,7 @@ class ToFloat(FrameTransform):
                 flat += bias
 
         after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
-        return replace(after, channels_first=True), change
+        return replace(after, channels_first=True, white=None), change
 
     def _bind(self, layout: Layout) -> Step:
         step = super()._bind(layout)
@@ -87,10 +86,10 @@ class ToFloat(FrameTransform):
 
     def _scale_and_bias(self, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
         """Each [channels, 1]."""
-        field, channels = spec.field, (*spec.field.shape, 1)[2]
+        channels = (*spec.field.shape, 1)[2]
         mean, std = np.array(self.mean, float, ndmin=1), np.array(self.std, float, ndmin=1)
         if {mean.shape, std.shape} - {(1,), (channels,)} or not (std > 0).all() or not np.isfinite(mean).all():
             raise ValueError(f"mean and std take one number or {channels}, one per channel, and std is positive.")
-        full = np.iinfo(field.dtype).max if field.kind == "image" and field.dtype.kind in "ui" else 1
+        full = spec.white or 1
         ones = np.ones((channels, 1))
         return ones / (full * std[:, None]), ones * (-mean / std)[:, None]

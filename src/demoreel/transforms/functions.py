@@ -50,7 +50,7 @@ class Apply(Transform):
             forward=lambda batch: run(self.function, batch, keys),
             backward=None if inverse is None else lambda batch: run(inverse, batch, list(returns)),
             exact=False,
-            opaque=True,
+            takes_any=True,
         )
 
     def _keys(self, layout: Layout) -> tuple[str, ...]:

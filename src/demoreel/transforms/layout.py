@@ -2,16 +2,16 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, Kind
 from demoreel.errors import listing, suggestion
 
 Batch = dict[str, Any]
 # Dimensions of a vector, by position or by name.
-Dims = int | str | Sequence[int | str]
+Dims = int | str | slice | Sequence[int | str]
 
 PAD_SUFFIX = "_is_pad"
 FILLER_SUFFIX = "_dim_is_pad"
@@ -27,6 +27,13 @@ class Spec:
     offsets: tuple[float, ...] = ()  # of the slots along the last time axis, in the window's own unit
     channels_first: bool = False
     has_filler_mask: bool = False
+    is_normalized: bool = False
+    white: int | None = None  # of colour that was stored as integers, whatever it has been cast to
+    at_padding: bool | None = None  # for a key that is itself a mask: what it holds at padding
+
+    def __post_init__(self) -> None:
+        if self.white is None and self.field.kind == "image" and self.field.dtype.kind in "ui":
+            object.__setattr__(self, "white", int(np.iinfo(self.field.dtype).max))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,14 +51,17 @@ class Spec:
         return self.with_field(dtype=np.promote_types(self.field.dtype, np.float32))
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "field": field_to_json(self.field)}
+        return {"field": field_to_json(self.field), **{name: getattr(self, name) for name in _SAVED}}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "Spec":
-        axes = {"time": tuple(value["time"]), "offsets": tuple(value["offsets"])}
-        return cls(**{**value, **axes, "field": field_from_json(value["field"])})
+        saved: dict[str, Any] = {name: value[name] for name in _SAVED if name in value}
+        saved |= {name: tuple(own) for name, own in saved.items() if isinstance(own, list)}
+        return cls(field_from_json(value["field"]), **saved)
 
 
+# Recipe files hold these names.
+_SAVED = ("time", "offsets", "channels_first", "has_filler_mask", "is_normalized", "white", "at_padding")
 Layout = Mapping[str, Spec]
 
 
@@ -62,6 +72,8 @@ def field_to_json(field: Field) -> dict[str, Any]:
 
 def field_from_json(value: Mapping[str, Any]) -> Field:
     names = tuple(value["names"]) if value.get("names") else None
+    if value.get("kind", "numeric") not in get_args(Kind):
+        raise ValueError(f"{value['kind']!r} is no kind of field. There are {listing(get_args(Kind))}.")
     return Field(**{**value, "shape": tuple(value["shape"]), "dtype": np.dtype(value["dtype"]), "names": names})
 
 
@@ -93,7 +105,8 @@ def dim_positions(key: str, field: Field, dims: Dims | None) -> np.ndarray:
     width = field.shape[-1] if field.shape else 1
     if dims is None:
         return np.arange(width)
-    positions = [_dim_position(key, field, width, dim) for dim in ([dims] if isinstance(dims, int | str) else dims)]
+    listed = dims if isinstance(dims, Sequence) and not isinstance(dims, str) else [dims]
+    positions = [_dim_position(key, field, width, dim) for dim in listed]
     if len(set(positions)) < len(positions):
         raise ValueError(f"{dims!r} names a dimension of {key!r} twice.")
     return np.array(positions, np.int64)
@@ -105,7 +118,7 @@ def dim_mask(key: str, field: Field, dims: Dims) -> np.ndarray:
     return np.broadcast_to(chosen, field.shape) if field.shape else chosen.reshape(())
 
 
-def _dim_position(key: str, field: Field, width: int, dim: int | str) -> int:
+def _dim_position(key: str, field: Field, width: int, dim: object) -> int:
     if isinstance(dim, str):
         if not field.names:
             raise ValueError(f"the dimensions of {key!r} have no names, so give positions in place of {dim!r}.")

@@ -86,7 +86,9 @@ class Mask(Transform):
                 is_pad = is_pad | batch[self.key + FILLER_SUFFIX].reshape(-1, *[1] * len(spec.time), spec.width)
             batch[self.into] = is_pad != (self.true_for == "real")
 
-        return Step((self.key,), {self.into: mask_spec(*spec.time, *last)}, forward, keep)
+        return Step(
+            (self.key,), {self.into: _mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, keep
+        )
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class OctoActionMask(Transform):
                 ahead = (batch[self.goal] - batch[self.steps][:, -1]).reshape(-1, 1, 1, 1)
                 batch[self.into] = np.repeat(offsets <= ahead + 1, spec.width, axis=-1)
 
-        return Step((self.key,), {self.into: mask_spec(*spec.shape)}, forward, keep)
+        return Step((self.steps, self.goal), {self.into: _mask_spec(spec.shape, False)}, forward, takes_any=True)
 
 
 @dataclass(frozen=True)
@@ -131,13 +133,14 @@ class Presence(Transform):
             if spec is not None:
                 text = spec.field.kind == "text"
                 shape = (size, *spec.shape)
-                batch[self.key] = np.full(shape, "").tolist() if text else np.zeros(shape, spec.field.dtype)
+                blank = np.full(shape, "" if text else spec.at_padding or 0, spec.field.dtype)
+                batch[self.key] = blank.tolist() if text else blank
                 if spec.time:
                     batch[self.key + PAD_SUFFIX] = np.ones((size, *spec.time), bool)
                 if spec.has_filler_mask:
                     batch[self.key + FILLER_SUFFIX] = np.ones((size, spec.width), bool)
 
-        return Step((), {flag: mask_spec(), **({self.key: spec} if spec else {})}, forward, keep)
+        return Step((), {flag: _mask_spec((), True), **({self.key: spec} if spec else {})}, forward, keep)
 
     def _to_json(self) -> dict[str, Any]:
         return {"key": self.key, "spec": self.spec and self.spec.to_json()}
@@ -147,8 +150,8 @@ class Presence(Transform):
         return cls(options["key"], options.get("spec") and Spec.from_json(options["spec"]))
 
 
-def mask_spec(*shape: int) -> Spec:
-    return Spec(Field(shape, np.dtype(bool)))
+def _mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
+    return Spec(Field(shape, np.dtype(bool)), at_padding=at_padding)
 
 
 def _windowed(layout: Layout, key: str) -> Spec:

@@ -45,7 +45,9 @@ class Restored(Batch):
         return Restored({name: value for name, value in self.items() if name not in names}, self._lost)
 
     def __missing__(self, key: str) -> None:
-        raise KeyError(self._lost.get(key, key))
+        raise KeyError(
+            self._lost.get(key, f"There is no {key!r} here. In the robot's units, the keys are {list(self)}.")
+        )
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ class Pipeline:
             step = bound.step
             if made := needed & {*step.writes, bound.base}:
                 kept.append(bound)
-                if not step.frames:  # its keys do not depend on each other
+                if made == {bound.base} and step.reference:
+                    needed = needed - made | {step.reference.key}
+                elif not step.frames:  # its keys do not depend on each other
                     needed = needed - made | {*bound.needs}
         return needed, Pipeline({key: self.layout[key] for key in keys}, tuple(reversed(kept)))
 
@@ -107,6 +111,7 @@ class Pipeline:
         for bound in reversed(self._bound):
             if sources & {key for key, spec in bound.step.writes.items() if spec is not None}:
                 sources |= {key for key, spec in bound.step.writes.items() if spec is None}
+                sources |= set(() if bound.step.takes_any or bound.step.frames else bound.step.reads)
         return sources
 
     @property
@@ -138,8 +143,10 @@ class Pipeline:
                         batch[key] = _changed_frames(batch[key], bound.before[key], bound.frame_work(key), draws)
             elif not step.reads or not batch.keys().isdisjoint(step.reads):
                 if step.episode and not done_early:
-                    raise ValueError(f"{bound.label} needs whole episodes. Leave {step.reads[0]!r} out of the input.")
-                _require(batch, bound, () if step.opaque else bound.needs)
+                    raise ValueError(
+                        f"{bound.label} needs whole episodes, so leave its key out. It suits actions, not inputs."
+                    )
+                _require(batch, bound, () if step.takes_any else bound.needs)
                 step.forward(batch)
         return batch
 
@@ -154,10 +161,9 @@ class Pipeline:
                 reference.undo(batch, batch[bound.base] if bound.base else reference.base_of(batch[reference.key]))
             elif written and step.backward:
                 step.backward(batch)
-            elif step.opaque or any(e.touches(key) for e in self._bound[: bound.number] for key in step.reads):
-                advice = "Give it inverse=, or keys=." if step.opaque else "Put it before the key's other transforms."
+            else:
                 for key in written:
-                    lost[key] = f"{key!r} cannot be brought back through {bound.label} so it was left out. {advice}"
+                    lost[key] = f"{key!r} cannot be brought back through {bound.label} which has no inverse=."
                     for suffix in ("", *MASK_SUFFIXES):
                         batch.pop(key + suffix, None)
             batch.pop(bound.base or "", None)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.transforms.arranging import without_filler
 from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_mask, numbers_of
 from demoreel.transforms.statistics import Stats
-from demoreel.transforms.step import Reaching, Step, Transform, require_choice
+from demoreel.transforms.step import Reaching, Step, Transform, frozen, require_choice
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _NOISE = 1e-6  # a smaller spread counts as none, as does one within the rounding of the values
@@ -22,7 +23,7 @@ class Normalize(Transform):
     Args:
         mode: "mean_std" gives (x - mean) / std. "min_max" maps min and max, and "quantile" q01 and q99, to -1 and 1.
             Where those quantiles all but meet, min and max stand in.
-        skip: Dimensions to leave alone, such as a gripper.
+        skip: Dimensions to leave alone, such as a gripper. With none, those that the mask of loaded `stats` names.
         clip: True clips results to [-1, 1], and a number to that bound. Clipped values cannot be restored.
         stats: Statistics to use. With none, they are fitted on the values that reach this transform.
         fit_padding: Fit on padded slots too.
@@ -39,10 +40,14 @@ class Normalize(Transform):
     def __post_init__(self) -> None:
         require_choice("Normalize's mode", self.mode, _NEEDED)
         if isinstance(self.stats, Mapping):
+            if any(isinstance(entry, Stats) for entry in self.stats.values()):
+                raise TypeError(f"stats are those of one field. Pass stats=found[FIELD], one of {list(self.stats)}.")
             object.__setattr__(self, "stats", Stats._from_json(self.stats))
         if not isinstance(self.stats, Stats | None):
             raise TypeError(f"stats are one field's, such as demoreel.stats(data)['action'], not {self.stats!r}.")
         super().__post_init__()
+        if self.skip == () and self.stats is not None and "mask" in self.stats.notes:
+            object.__setattr__(self, "skip", frozen(np.flatnonzero(np.logical_not(self.stats.notes["mask"]))))
 
     def _fitted(self, reaching: Reaching) -> "Normalize":
         if self.stats is not None:
@@ -59,6 +64,7 @@ class Normalize(Transform):
             dims = sorted(set(np.atleast_1d(unusable).nonzero()[-1].tolist()))
             raise ValueError(f"dimensions {dims} of {self.key!r} have no usable statistics. List them in skip.")
         constant = spread <= np.maximum(_NOISE, 2 * np.finfo(spec.as_float().field.dtype).eps * np.abs(centre))
+        spec = replace(spec, is_normalized=True)
         return _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
 
     def _bounds(self, spec: Spec) -> tuple[np.ndarray, np.ndarray] | None:
@@ -109,9 +115,14 @@ class Rescale(Transform):
     clip: bool = False
 
     def _bind(self, layout: Layout) -> Step:
-        spec = numbers_of(layout, self.key)
+        spec = without_filler(numbers_of(layout, self.key), self.key)
         for ends in (self.source, self.target):
-            if np.shape(ends) != (2,) or not np.isfinite(ends).all() or ends[0] == ends[1]:
+            if (
+                np.shape(ends) != (2,)
+                or np.array(ends).dtype.kind not in "if"
+                or not np.isfinite(ends).all()
+                or ends[0] == ends[1]
+            ):
                 raise ValueError(f"source and target are each two different numbers, not {ends!r}.")
         chosen = dim_mask(self.key, spec.field, range(spec.width) if self.dims is None else self.dims)
         spread = (self.source[1] - self.source[0]) / (self.target[1] - self.target[0])

@@ -1,7 +1,7 @@
 """A transform is a declaration. Bound to the layout that reaches it, it gives a step, which does the work."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -37,10 +37,9 @@ class Step:
     reads: tuple[str, ...]  # the step is skipped for a batch that has none of them
     writes: Mapping[str, Spec | None]  # None takes the key away
     forward: Callable[[Batch], None] = keep
-    # None: values are passed on as they are, but the way back to what the steps before wrote is lost.
-    backward: Callable[[Batch], None] | None = None
+    backward: Callable[[Batch], None] | None = keep  # None: there is no way back
     exact: bool = True  # `backward` restores what `forward` was given
-    opaque: bool = False  # a user's function: it may change any value, and is called with whichever keys there are
+    takes_any: bool = False  # it runs on whichever of `reads` there are
     reference: Reference | None = None  # in place of `backward`
     # Work that is done ahead of the batch, in place of `forward`:
     frames: Mapping[str, FrameChange] = field(default_factory=dict)  # on each sample's frames, in the decode threads
@@ -84,10 +83,16 @@ class Transform(ABC):
 
 
 def frozen(value: Any) -> Any:
-    """Ranges, lists and arrays as tuples of Python values, so that options compare, hash and save alike."""
+    """Ranges, lists, arrays and the like as tuples of Python values, so that options compare, hash and save alike."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
+    if isinstance(value, slice):
+        if value.stop is None or min(value.start or 0, value.stop) < 0:
+            raise ValueError(f"{value} depends on the width. Give both its ends, counted from 0.")
+        value = range(value.start or 0, value.stop, value.step or 1)
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        return value
+    return tuple(map(frozen, sorted(value) if isinstance(value, Set) else value))
 
 
 def changed_options(declaration: Any) -> dict[str, Any]:
