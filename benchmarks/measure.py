@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import disk
@@ -32,7 +33,6 @@ class Measurement:
             self.round()
         for form in self.folders if self.workload.has_frames else ():
             if gil.py_spy():
-                disk.read_through(self.folders[form])
                 self.demoreel(form, "gil", "--measure", "gil", "--threads", 1)
             if disk.CAN_EVICT:
                 self.cold(form)
@@ -55,7 +55,6 @@ class Measurement:
             if self.workload.has_frames:
                 self.threads(form)
         if self.workload.transforms:
-            disk.read_through(self.folders[IN_PLACE])
             self.demoreel("transformed", "speed", "--transformed")
         if self.args.scale and self.workload.larger_folder:
             self.open_twice("larger")
@@ -73,7 +72,6 @@ class Measurement:
             self.results.add(self.name, peer, "speed", best)
 
     def open_twice(self, subject: str) -> None:
-        disk.read_through(self.folder(subject))
         self.empty_cache(subject)
         self.demoreel(subject, "first open", "--measure", "first-batch")
         self.demoreel(subject, "speed")
@@ -85,10 +83,10 @@ class Measurement:
 
     def cold(self, form: str) -> None:
         self.results.add(self.name, form, "disk", {"mb_per_s": disk.sequential_mb_per_s(self.folders[form])})
-        disk.evict(self.folders[form])
-        self.demoreel(form, "cold", "--measure", "first-pass")
+        self.demoreel(form, "cold", "--measure", "first-pass", before=disk.evict)
 
-    def demoreel(self, subject: str, kind: str, *options: object) -> None:
+    def demoreel(self, subject: str, kind: str, *options: object, before: Callable = disk.read_through) -> None:
+        before(self.folder(subject))  # every time, since some systems drop cached pages that are idle for seconds
         command = [sys.executable, HERE / "time_demoreel.py", self.name, self.path(subject)]
         self.record(subject, kind, [*command, "--seconds", self.args.seconds, *options], self.cache(subject))
 
