@@ -191,3 +191,17 @@ def test_a_changed_file_is_noticed(tmp_path):
     shutil.copy(built.video(1), built.video(0))
     assert dr.open(tmp_path)[1]["action"][0].tolist() == [5, 6]
     assert dr.open(tmp_path)[0][CAMERA][0].mean() > 4
+
+
+@pytest.mark.parametrize(("episodes", "error"), [([0, 1], TypeError), ("0:2", ValueError)])
+def test_lerobots_own_way_to_choose_episodes_is_not_ignored(tmp_path, episodes, error):
+    Built(tmp_path, camera=False)
+    with pytest.raises(error, match=r"use dr\.open\(path\)\.select"):
+        dr.open(tmp_path, episodes=episodes)
+
+
+def test_opening_one_file_names_the_folder_to_open(tmp_path):
+    built = Built(tmp_path / "pick")
+    for path in (built.table(0), built.video(0)):
+        with pytest.raises(dr.DataError, match=r"Open its folder, .*pick\.$"):
+            dr.open(path)

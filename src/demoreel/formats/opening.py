@@ -17,6 +17,7 @@ from demoreel.errors import DataError, DataWarning, counted, listing, unknown_na
 from demoreel.formats import registry
 
 _PROBLEMS_SHOWN = 8
+_SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
 
 
 def open(
@@ -54,6 +55,8 @@ def open(
     if "://" in os.fspath(path):
         raise DataError(f"{os.fspath(path).split('://')[0]}:// locations cannot be read. Download the dataset first.")
     root, name = registry.locate(Path(path).expanduser().absolute(), format)
+    if name != "hdf5" and (episodes is not None or length_from is not None):
+        raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
     options = replace(options, format=name)
     source = _read(root, options)
     if split is not None and split not in source.splits:
@@ -77,6 +80,8 @@ def _check(options: OpenOptions) -> None:
         raise ValueError(f"fps must be a positive number, not {options.fps!r}.")
     if options.task is not None and not isinstance(options.task, str):
         raise TypeError(f"task must be a string, not {options.task!r}.")
+    if options.episodes is not None and not isinstance(options.episodes, str):  # LeRobot's keyword takes a list
+        raise TypeError(f"episodes says what makes an episode in an HDF5 file, as a string. {_SELECT}")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):

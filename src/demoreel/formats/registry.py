@@ -1,6 +1,7 @@
 """The known formats, and finding which of them a path holds."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ ENTRY_POINT_GROUP = "demoreel.formats"
 _BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "hdf5")
 _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 500
+_DEEPEST_FILE = 4  # LeRobot's videos
 
 
 class Format(Protocol):
@@ -85,9 +87,10 @@ def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
         return DataError(f"{path} is not one dataset. Open one of those below it: {names}.{joined}")
     if path.is_file():
         content_file(path)
-    for parent in path.parents[:2]:
-        if (name := _recognized(parent, None)) and name != "hdf5":
-            return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
+    for parent in path.parents[:_DEEPEST_FILE]:
+        with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
+            if _recognized(parent, None) not in (None, "hdf5"):
+                return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
     return DataError(
         f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
         "an RLDS folder (with dataset_info.json and .tfrecord shards), scene folders (sceneN/meta.json), "
