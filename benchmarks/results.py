@@ -45,8 +45,9 @@ class Results:
 
     def median(self, name: str, subject: str, kind: str = "speed", figure: str = "samples_per_s") -> float | None:
         """None for what was not measured."""
-        runs = self.workloads[name]["runs"].get(subject, {}).get(kind)
-        return median(run[figure] for run in runs) if runs else None
+        runs = self.workloads[name]["runs"].get(subject, {}).get(kind, [])
+        values = [run[figure] for run in runs if figure in run]
+        return median(values) if values else None
 
     def speed_up(self, name: str, subject: str, peer: str | None = None) -> float | None:
         return ratio(self.median(name, subject), self.median(name, peer or WORKLOADS[name].peers[0]))
