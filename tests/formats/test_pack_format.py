@@ -119,6 +119,11 @@ DAMAGE = {
     "negative length": lambda m: m.update(lengths=[5, -1, 9, 3]),
     "split out of range": lambda m: m["splits"]["valid"].append(4),
     "unknown time key": lambda m: m.update(time_key="clock"),
+    "text as the time key": lambda m: m.update(time_key="task"),
+    "no frame rate": lambda m: m.update(fps=0),
+    "a split out of order": lambda m: m["splits"]["train"].reverse(),
+    "absent rows past the end": lambda m: shard_of(m, "force")["absent"].append([16, 17]),
+    "an encoder that is a name": lambda m: m["fields"]["action"].update(encoder="resnet18"),
     "object dtype": lambda m: m["fields"]["time"].update(dtype="|O"),
     "unknown dtype": lambda m: m["fields"]["time"].update(dtype="<q9"),
     "absurd shape": lambda m: m["fields"]["obs/camera"].update(shape=[60_000, 60_000, 3]),
@@ -168,6 +173,21 @@ def test_checksums_find_a_changed_byte(copy):
     file = file_of(copy, "action")
     overwrite(file, shard_of(manifest_of(copy), "action")["blocks"][0][2], b"\x01")
     with pytest.raises(dr.DataError, match=f"{file.name} is corrupt: its checksum"):
+        dr.open(copy, checksums=True)
+
+
+MISLEADING = {
+    "dtype": lambda m: m["fields"]["action"].update(dtype="<i4"),
+    "shape": lambda m: m["fields"]["action"].update(shape=[1]),
+    "offset": lambda m: shard_of(m, "action").update(blocks=[[0, 16, 368, None]]),
+    "words": lambda m: shard_of(m, "task")["words"].__setitem__(2, 8),
+}
+
+
+@pytest.mark.parametrize("change", MISLEADING.values(), ids=MISLEADING)
+def test_checksums_find_a_manifest_that_misdescribes_a_shard(copy, change):
+    edit(copy, change)
+    with pytest.raises(dr.DataError, match=r"demoreel-pack\.json is corrupt: .* is not laid out as it says"):
         dr.open(copy, checksums=True)
 
 

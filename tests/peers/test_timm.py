@@ -76,6 +76,17 @@ def test_a_second_call_loads_no_model(source, summary, monkeypatch):
     assert str(dr.embed(source, summary["path"])) == summary["path"]
 
 
+def test_other_weights_in_a_models_folder_are_noticed(tmp_path):
+    data = packs.dataset(tmp_path, {"camera": packs.ArrayColumn(packs.frames(3, 32, 32), [3], "image")}, [3])
+    features = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        timm.models.save_for_hf(timm.create_model("test_resnet"), tmp_path / "model", safe_serialization=True)
+        out = dr.embed(data, tmp_path / "out", f"local-dir:{tmp_path / 'model'}", size=(32, 32), device="cpu")
+        features.append(dr.open(out)[0]["camera"][:])
+    assert not np.array_equal(*features)
+
+
 @pytest.mark.parametrize("channels", [(), (1,), (4,)], ids=["flat", "grey", "alpha"])
 def test_grey_is_spread_and_alpha_dropped(tmp_path, channels):
     frames = packs.frames(3, 32, 48, channels)

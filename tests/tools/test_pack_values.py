@@ -179,7 +179,7 @@ def test_frames_of_mixed_sizes_need_a_size(tmp_path):
     data = packs.dataset(tmp_path, {"camera": camera}, missing=["something else"])
     with pytest.raises(dr.DataError, match="mixed sizes need a size"):
         dr.pack(data, tmp_path / "pack", frames="jpeg")
-    assert dr.open(dr.pack(data, tmp_path / "pack", size=(12, 16)))[0]["camera"][:].shape == (5, 12, 16, 3)
+    assert open_partial(dr.pack(data, tmp_path / "pack", size=(12, 16)))[0]["camera"][:].shape == (5, 12, 16, 3)
 
 
 def test_chosen_fields_come_with_the_task_and_timestamps(tmp_path):
@@ -226,3 +226,29 @@ def test_the_command(tmp_path):
     refused = run("pack", source, tmp_path)
     assert (refused.status, refused.out) == (2, "")
     assert "demoreel did not make it" in refused.err
+
+
+def test_the_warning_of_lost_episodes_is_kept_unless_a_choice_was_made(tmp_path):
+    data = packs.dataset(tmp_path, {"x": ArrayColumn(np.arange(16))}, missing=["episode 5 is missing"])
+    with pytest.warns(dr.DataWarning, match="episode 5 is missing"):
+        dr.open(dr.pack(data, tmp_path / "pack"))
+    assert len(dr.open(dr.pack(data[:2], tmp_path / "pack"))) == 2
+
+
+def test_a_fault_that_only_loading_reveals_is_warned_of(tmp_path):
+    class Revealing(ArrayColumn):
+        def prepare(self):
+            self.gaps = {1: Gap(0, "a page is corrupt")}
+
+    with pytest.warns(dr.DataWarning, match="a page is corrupt"):
+        dr.open(dr.pack(packs.dataset(tmp_path, {"x": Revealing(np.arange(16))}), tmp_path / "pack"))
+
+
+def test_a_pack_of_a_pack_tells_what_was_done_to_its_frames(tmp_path):
+    data = packs.dataset(tmp_path, {key: ArrayColumn(packs.frames(16), kind="image") for key in ("a", "b")})
+    lossy = dr.pack(data, tmp_path / "lossy", frames="jpeg", quality=60)
+    (note,) = dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"]))._source.notes
+    assert note.startswith("a was read from JPEG of quality 60, PSNR")
+    features = dr.embed(data, tmp_path / "features", lambda frames: frames[:, 0, 0])
+    (note,) = dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"]))._source.notes
+    assert note.startswith("b is stored as features from")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from demoreel.cli.output import show, show_json, show_table
-from demoreel.errors import byte_size, counted
+from demoreel.errors import byte_size, counted, listing
 
 OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.", show_default=False)]
 FieldsFlag = Annotated[
@@ -31,7 +31,8 @@ def show_pack(folder: Path, as_json: bool) -> None:
         for key, stored in manifest.fields.items()
     }
     if as_json:
-        show_json({"path": folder, "episodes": episodes, "steps": steps, "bytes": size, "fields": fields})
+        counts = {"episodes": episodes, "steps": steps, "bytes": size}
+        show_json({"path": folder, **counts, "fields": fields, "missing": manifest.missing})
         return
     show(f"{folder}: {counted(episodes, 'episode')}, {counted(steps, 'step')}, {byte_size(size)}")
     rows = [
@@ -41,3 +42,5 @@ def show_pack(folder: Path, as_json: bool) -> None:
     ]
     if rows:
         show_table(None, rows, indent=2)
+    if manifest.missing:
+        show(f"Like its source, it is only partly there: {listing(manifest.missing, 1, ' ')}")

@@ -7,6 +7,8 @@ from demoreel.dataset.source import OpenOptions, Source
 MANIFEST = "demoreel-pack.json"
 SHARDS = "shards"
 UNFINISHED = "demoreel-pack.unfinished"
+# For damage that keeps a shard's size, which a second call of `pack` does not notice.
+REMEDY = "Copy it again, or delete it and pack again."
 
 
 def recognizes(path: Path) -> bool:

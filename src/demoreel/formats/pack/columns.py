@@ -9,6 +9,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.errors import DataError
+from demoreel.formats.pack import REMEDY
 from demoreel.formats.pack.jpeg import decode_into
 from demoreel.formats.pack.layout import CODE, Layout, encoded_extents
 from demoreel.formats.pack.manifest import Block
@@ -113,4 +114,4 @@ def _read_words(file: SourceFile, words: Block) -> list[str]:
 
 
 def _corrupt_text(file: SourceFile) -> DataError:
-    return DataError(f"{file.path} is corrupt: its text does not decode. Copy it again, or pack again.")
+    return DataError(f"{file.path} is corrupt: its text does not decode. {REMEDY}")

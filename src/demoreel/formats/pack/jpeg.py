@@ -5,6 +5,7 @@ import simplejpeg
 
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
+from demoreel.formats.pack import REMEDY
 
 _MAX_SIDE = 65_500
 
@@ -28,6 +29,4 @@ def decode_into(data: bytes | memoryview, out: np.ndarray, where: object) -> Non
         if decoded.shape[:2] != out.shape[:2]:
             raise ValueError("it has another size")
     except ValueError as error:
-        raise DataError(
-            f"{where} holds a frame that does not decode ({error}). Copy it again, or pack again."
-        ) from None
+        raise DataError(f"{where} holds a frame that does not decode ({error}). {REMEDY}") from None

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.errors import DataError
-from demoreel.formats.pack import SHARDS
+from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
 from demoreel.storage.files import SourceFile
 from demoreel.storage.scattered import read_scattered
@@ -120,7 +120,7 @@ def encoded_extents(file: SourceFile, blocks: Sequence[Block]) -> np.ndarray:
     parts = [(offsets[start:stop] + block.values_at) for block, start, stop in spans]
     extents = np.concatenate([np.stack([part[:-1], np.diff(part)], axis=1) for part in parts])
     if (extents < 0).any() or (extents > file.size).any() or (extents.sum(axis=1) > file.size).any():
-        raise DataError(f"{file.path} is corrupt: its rows lie outside it. Copy it again, or pack again.")
+        raise DataError(f"{file.path} is corrupt: its rows lie outside it. {REMEDY}")
     return extents
 
 
@@ -153,3 +153,6 @@ def _check_coverage(stored: StoredField, starts: np.ndarray) -> None:
     edges = [0, *(edge for span in spans for edge in span), starts.item(-1)]
     if edges[::2] != edges[1::2] or edges != sorted(edges) or blocks != sorted(blocks) or holes != sorted(holes):
         raise ValueError("a field's blocks do not match the episodes' lengths")
+    absent = [0, *(edge for shard in stored.shards for span in shard.absent for edge in span), starts.item(-1)]
+    if absent != sorted(absent):
+        raise ValueError("a field's absent rows are out of order")

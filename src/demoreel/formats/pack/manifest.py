@@ -1,6 +1,7 @@
 """The manifest: what a pack holds, and where each row lies in its shards."""
 
 import json
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -111,7 +112,7 @@ class StoredField:
             [_count(rows) for rows in stored["rows"]] if "rows" in stored else None,
             {_count(episode): Gap(_count(step), str(reason)) for episode, step, reason in stored.get("gaps", [])},
             stored.get("psnr"),
-            stored.get("encoder"),
+            None if stored.get("encoder") is None else dict(stored["encoder"]),
         )
 
 
@@ -145,6 +146,11 @@ class Manifest:
             return f"JPEG of quality {self.settings.get('quality')}{measured}"
         return stored.encoding
 
+    def changes(self) -> list[str]:
+        """Where the pack's values are not the source's."""
+        changed = (key for key, stored in self.fields.items() if stored.encoding == "jpeg" or stored.encoder)
+        return [f"{key} is stored as {self.how_stored(key)}." for key in changed]
+
     def to_bytes(self) -> bytes:
         """An entry on each line: readable, without a line for every number."""
         fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
@@ -169,6 +175,7 @@ def read_manifest(folder: Path) -> Manifest:
             )
         manifest = _parse(stored)
         _check_episodes(manifest, path)
+        _check_times(manifest)
     return manifest
 
 
@@ -176,7 +183,7 @@ def _parse(stored: dict[str, Any]) -> Manifest:
     return Manifest(
         stored["written_by"],
         stored["key"],
-        dict(stored["source"]),
+        {**stored["source"], "options": dict(stored["source"].get("options", {}))},
         dict(stored["settings"]),
         None if stored["fps"] is None else float(stored["fps"]),
         stored["time_key"],
@@ -200,8 +207,16 @@ def _check_episodes(manifest: Manifest, path: Path) -> None:
     for numbers in (*manifest.splits.values(), *(stored.gaps for stored in fields)):
         if (last := max(numbers, default=-1)) >= episodes:
             raise ValueError(f"there is no episode {last:,}")
-    if manifest.time_key not in (None, *manifest.fields):
-        raise ValueError(f"the time key {manifest.time_key!r} is not a field")
+    if any(members != sorted(set(members)) for members in manifest.splits.values()):
+        raise ValueError("a split's episodes do not ascend")
+
+
+def _check_times(manifest: Manifest) -> None:
+    numeric = [key for key, stored in manifest.fields.items() if stored.field.dtype.kind in "iuf"]
+    if manifest.time_key not in (None, *numeric):
+        raise ValueError(f"the time key {manifest.time_key!r} is not a numeric field")
+    if manifest.fps is not None and not 0 < manifest.fps < math.inf:
+        raise ValueError(f"{manifest.fps} steps per second")
 
 
 def _block(first_row: int, rows: int, values_at: int, offsets_at: int | None) -> Block:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from demoreel.dataset.field import Field
-from demoreel.formats.pack.manifest import Block, Encoding, Shard
+from demoreel.formats.pack.manifest import Block, Encoding, Shard, StoredField
 
 BLOCK_BYTES = 8 << 20
 
@@ -82,6 +82,16 @@ class ShardWriter:
 
     def _write(self, values: Any) -> None:
         self._writer.write_batch(pa.RecordBatch.from_arrays([values], schema=self._schema))
+
+
+def is_described(path: Path, stored: StoredField, shard: Shard) -> bool:
+    """Whether Arrow itself finds the type and the blocks that the manifest claims."""
+    with pa.memory_map(str(path)) as mapped:
+        reader = pa.ipc.open_file(mapped)
+        found = reader.schema.types, [len(reader.get_batch(number)) for number in range(reader.num_record_batches)]
+    if found != ([_arrow_type(stored.field, stored.encoding)], [block.rows for block in shard.blocks]):
+        return False
+    return _locate(path, [block[:2] for block in shard.blocks]) == (shard.blocks, shard.words)
 
 
 class _HashingSink:

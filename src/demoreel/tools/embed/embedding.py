@@ -15,8 +15,10 @@ from demoreel.dataset.field import Field
 from demoreel.tools.embed.encoders import FunctionEncoder, TimmEncoder, behaviour, probe_frames
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
 from demoreel.tools.pack.shards import Encoder, Treatment
-from demoreel.tools.writing.origin import Origin
+from demoreel.tools.writing.origin import Origin, files_digest
 from demoreel.tools.writing.progress import Report
+
+_LOCAL = "local-dir:"
 
 
 def embed(
@@ -55,6 +57,8 @@ def embed(
     if isinstance(encoder, str):
         _require_eight_bits(cameras)
         settings["encoder"] = encoder
+        if encoder.startswith(_LOCAL):  # unlike a published model's, these weights can change under their name
+            settings["weights"] = files_digest(Path(encoder.removeprefix(_LOCAL)))
         # Loaded only if there is work to do.
         treat = partial(_by_timm, cache(partial(TimmEncoder, encoder, size, batch_size, device)))
     else:

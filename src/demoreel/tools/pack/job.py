@@ -12,9 +12,11 @@ from demoreel.dataset.field import TASK
 from demoreel.errors import DataError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
+from demoreel.formats.pack.reader import is_whole
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
+from demoreel.tools.pack.replacing import require_no_loss
 from demoreel.tools.pack.shards import Treatment
 from demoreel.tools.writing.folder import write_folder
 from demoreel.tools.writing.job import OutputExistsError
@@ -46,12 +48,14 @@ class PackJob:
     def is_done(self, out: Path) -> bool:
         try:
             manifest = read_manifest(out)
-            sizes_match = ((out / SHARDS / shard.file).stat().st_size == shard.bytes for shard in manifest.shards())
-            return manifest.key == self._key and all(sizes_match)
+            return manifest.key == self._key and is_whole(out, manifest)
         except NewerPackError as error:
             raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
         except (DataError, OSError):
             return False
+
+    def require_replaceable(self, out: Path) -> None:
+        require_no_loss(out, self._origin.data._source)
 
     def own_files(self, out: Path) -> list[Path]:
         return [file for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)]

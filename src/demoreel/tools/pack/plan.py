@@ -12,7 +12,7 @@ from demoreel import __version__
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT_FIELD
 from demoreel.formats.pack import SHARDS, jpeg
-from demoreel.formats.pack.manifest import Manifest, Shard, StoredField
+from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
 from demoreel.storage.cache import digest
 from demoreel.tools.pack.rows import cut, read_span
 from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
@@ -33,6 +33,8 @@ class PackPlan:
     def __init__(self, origin: Origin, key: str, settings: dict[str, Any], treatments: Sequence[Treatment]) -> None:
         self._origin, self._data = origin, origin.data
         self._pack_key, self._settings = key, settings
+        columns = self._data._source.columns.values()
+        self._known_on_opening = {gap.reason for column in columns for gap in column.gaps.values()}
         encoders = [treatment.encoder.description for treatment in treatments if treatment.encoder]
         self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
         total = sum(self._row_work(treatment) for treatment in treatments) * int(self._data._lengths.sum())
@@ -46,17 +48,17 @@ class PackPlan:
         self._origin.require_unchanged()
         data, source = self._data, self._data._source
         fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
-        is_partial = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
+        missing = self._missing(fields)
         origin = {"path": str(data.path), "format": data.format, "variant": source.variant}
-        return Manifest(
+        manifest = Manifest(
             written_by=f"demoreel {__version__}",
             key=self._pack_key,
             source={**origin, "options": self._origin.options, "fingerprint": self._origin.fingerprint},
             settings=self._settings,
             fps=None if data.fps is None else float(data.fps),
             time_key=source.time_key,
-            missing=source.missing if is_partial else [],
-            notes=source.notes + ([] if is_partial else [f"When it was packed: {line}" for line in source.missing]),
+            missing=missing,
+            notes=source.notes + ([] if missing else [f"When it was packed: {line}" for line in source.missing]),
             unread={
                 **source.unread,
                 **{key: "it was left out of the pack" for key in data.fields if key not in fields},
@@ -66,7 +68,19 @@ class PackPlan:
             lengths=data._lengths.tolist(),
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
-        ).to_bytes()
+        )
+        return (_with_history(manifest, read_manifest(data.path)) if data.format == "pack" else manifest).to_bytes()
+
+    def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
+        """The source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
+        data, source = self._data, self._data._source
+        if not source.missing:  # loading a field can reveal a fault that opening did not
+            reasons = (gap.reason for one in fields.values() for gap in one.gaps.values())
+            return [reason for reason in dict.fromkeys(reasons) if reason not in self._known_on_opening]
+        lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
+        opened = source.ids if source.options.split is None else source.splits[source.options.split]
+        is_everything = len(np.unique(data._episodes)) == len(opened) and len(fields) == len(data.fields)
+        return source.missing if lacks_rows or is_everything else []
 
     def _name(self, stem: str, number: int) -> str:
         """With the key in it, a dataset that was opened before the pack was replaced cannot read the new shards."""
@@ -112,6 +126,22 @@ class PackPlan:
                 if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == _layout_of(treatment):
                     sizes.append(len(jpeg.encode(frames[0], treatment.quality)) + 8)
         return sum(sizes) // len(sizes) if sizes else treatment.stored._step_bytes
+
+
+def _with_history(new: Manifest, earlier: Manifest) -> Manifest:
+    """A pack of a pack still tells what was done to the recording's frames."""
+    before = {key: earlier.fields[key] for key in new.fields if key in earlier.fields}
+    lossy = [key for key, stored in before.items() if stored.encoding == "jpeg"]
+    features = {key: replace(new.fields[key], encoder=one.encoder) for key, one in before.items() if one.encoder}
+    return replace(
+        new,
+        source=new.source | {"options": earlier.source["options"] | new.source["options"]},
+        notes=[
+            *(note for note in new.notes if note not in earlier.changes()),
+            *(f"{key} was read from {earlier.how_stored(key)}." for key in lossy),
+        ],
+        fields=new.fields | features,
+    )
 
 
 def _layout_of(treatment: Treatment) -> tuple[tuple[int, ...], np.dtype]:

@@ -33,15 +33,16 @@ def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
     if job.is_done(out) and not state.exists():
         return
     with _naming_write_errors(out):
-        _require_ours(job, out)
-        out.mkdir(parents=True, exist_ok=True)
-        with _locked(out, report):
+        for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
+            _require_ours(job, spelling)
+        with _made_if_used(out), _locked(out, report):
             if not job.is_done(out):
                 _write(job, out, state, report)
             shutil.rmtree(state, ignore_errors=True)  # also after a kill just before this line
 
 
 def _write(job: Job, out: Path, state: Path, report: Report) -> None:
+    job.require_replaceable(out)
     plan = job.plan()
     receipts = {part.name: found for part in plan.parts if (found := _receipt(plan, part, out, state)) is not None}
     waiting = [part for part in plan.parts if part.name not in receipts]
@@ -116,6 +117,19 @@ def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
+def _made_if_used(out: Path) -> Iterator[None]:
+    """A call that is refused before it has written anything takes back the folders that it made."""
+    made = [folder for folder in (out, *out.parents) if not folder.exists()]
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # not empty, so in use
+            for folder in made:
+                folder.rmdir()
+
+
+@contextmanager
 def _locked(out: Path, report: Report) -> Iterator[None]:
     lock = FileLock(out / _LOCK)
     try:
@@ -128,7 +142,14 @@ def _locked(out: Path, report: Report) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):
+            if _names_in(out) == {_LOCK}:  # while it is held, so that no writer has just taken it
+                (out / _LOCK).unlink()
         lock.release()
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {child.name for child in folder.iterdir()}
 
 
 def _require_apart(source: Path, out: Path) -> None:
@@ -140,10 +161,11 @@ def _require_apart(source: Path, out: Path) -> None:
 
 
 def _require_ours(job: Job, out: Path) -> None:
-    """Asked in the order in which a writer makes them, so that one at work is never taken for a stranger."""
-    if not os.path.lexists(out) or (out.is_dir() and all(child.name == _LOCK for child in out.iterdir())):
+    """From one listing, as a writer at work has one of its two marks there at every moment, but not the same one."""
+    if not os.path.lexists(out):
         return
-    if not ((out / job.unfinished_name).exists() or (out / job.index_name).exists()):
+    names = _names_in(out) if out.is_dir() else None
+    if names is None or (names - {_LOCK} and not names & {job.unfinished_name, job.index_name}):
         raise OutputExistsError(f"{out} exists, and demoreel did not make it. Choose a new folder, or remove this one.")
 
 

@@ -61,6 +61,10 @@ class Job(Protocol):
         """Whether `out` is already this job's whole result. Quick, and it writes nothing."""
         ...
 
+    def require_replaceable(self, out: Path) -> None:
+        """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
+        ...
+
     def own_files(self, out: Path) -> list[Path]:
         """The parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
         ...

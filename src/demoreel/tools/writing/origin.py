@@ -33,6 +33,8 @@ class Origin:
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
         given = asdict(self.given._source.options)
+        if given["fps"] is not None:
+            given["fps"] = float(given["fps"])  # 30, 30.0 and NumPy's 30 are one rate
         return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
 
     @cached_property
@@ -47,8 +49,14 @@ class Origin:
 
     def _files_now(self) -> str:
         root = self.given.path
-        files = [*_files_below(root, set()), *map(SourceFile.at, self.given._source.linked_files)]
-        return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
+        sidecar = [root.with_suffix(".json")] if root.is_file() else []  # such as ManiSkill's, which may come later
+        return files_digest(root, *sidecar, *map(Path, self.given._source.linked_files))
+
+
+def files_digest(root: Path, *others: Path) -> str:
+    """Of the names, sizes and times of the files at or below these paths."""
+    files = [file for path in (root, *others) for file in _files_below(path, set())]
+    return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
 
 
 def _files_below(path: Path, visited: set[str]) -> Iterator[SourceFile]:

@@ -1,0 +1,43 @@
+"""A pack outlives its source, so it may be the only copy of its data. Such a pack is not replaced."""
+
+from pathlib import Path
+
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError
+from demoreel.formats.pack.manifest import Manifest, read_manifest
+from demoreel.tools.writing.job import OutputExistsError
+
+
+def require_no_loss(out: Path, source: Source) -> None:
+    """Refuse if the pack at `out` holds what `source` lacks, and its own source is gone or has lost a part."""
+    try:
+        old = read_manifest(out)
+    except DataError:
+        return
+    made_from = str(old.source.get("path"))
+    is_gone = not Path(made_from).exists()
+    is_depleted = not is_gone and bool(source.missing) and source.path.samefile(made_from)
+    if (is_gone or is_depleted) and (lost := _first_lost(old, source, may_grow=is_depleted)):
+        raise OutputExistsError(
+            f"{out} may be the only copy of {lost}: its source, {made_from}, "
+            f"{'is gone' if is_gone else 'no longer has all of it'}. "
+            "Open the pack as it is, choose another folder, or remove this one."
+        )
+
+
+def _first_lost(old: Manifest, source: Source, may_grow: bool) -> str | None:
+    """Unrelated datasets share ids such as demo_0, so at another path only an episode of equal length is the same."""
+    numbers = {name: number for number, name in enumerate(source.ids)}
+    for name, length in zip(old.ids, old.lengths, strict=True):
+        steps = source.lengths.item(numbers[name]) if name in numbers else -1
+        if steps < length or (steps > length and not may_grow):
+            return f"episode {name}"
+    for key, stored in old.fields.items():
+        if key not in source.columns:
+            return repr(key)
+        gaps = source.columns[key].gaps
+        for position, (name, rows) in enumerate(zip(old.ids, stored.rows or old.lengths, strict=True)):
+            held = stored.gaps[position].first_step if position in stored.gaps else rows
+            if numbers[name] in gaps and gaps[numbers[name]].first_step < held:
+                return f"{key!r} of episode {name}"
+    return None
