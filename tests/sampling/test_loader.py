@@ -203,3 +203,11 @@ def test_cuda_batches_equal_numpys(frames):
         pytest.skip("needs a CUDA device")
     for ours, theirs in zip(list(dr.Loader(frames, 4, device="cuda")), dr.Loader(frames, 4), strict=True):
         assert_same_batch({key: value.cpu().numpy() for key, value in ours.items()}, theirs)
+
+
+def test_a_subclasss_own_indexing_is_what_a_data_loader_gets(tmp_path):
+    class Doubled(dr.Samples):
+        def __getitem__(self, index):
+            return {"x": 2 * super().__getitem__(index)["x"]}
+
+    assert Doubled(counting(tmp_path, [3]), {"x": dr.Window("obs")}).__getitems__([2])[0]["x"] == 4

@@ -89,9 +89,10 @@ class DecodedColumn(Column):
         distinct = sorted(slots)
         for row, value in zip(distinct, self.each(np.array(distinct, np.int64)), strict=True):
             if value.shape != self.field.shape or value.dtype != self.field.dtype:
+                resizing_helps = self.field._is_picture and value.shape[:2] != self.field.shape[:2]
                 raise DataError(
                     f"A step is {value.dtype} {value.shape}, but the field is {self.field.dtype} {self.field.shape}."
-                    + (" Frames of mixed sizes need Window(size=...)." if self.field._is_picture else "")
+                    + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")
                 )
             for slot in slots[row]:
                 out[slot] = value

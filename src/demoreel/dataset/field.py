@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -39,6 +39,11 @@ class Field:
 
 
 TEXT_FIELD = Field((), TEXT, "text")
+
+
+def as_text(value: Any) -> str:
+    """Bytes that are not UTF-8 stay recoverable, through `.encode(errors="surrogateescape")`."""
+    return value if isinstance(value, str) else bytes(value).decode(errors="surrogateescape")
 
 
 def picture_kind(key: str) -> Kind:

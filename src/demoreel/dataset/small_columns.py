@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap
-from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
@@ -20,11 +20,6 @@ EpisodeValues = np.ndarray | DataError
 
 def is_small(field: Field) -> bool:
     return field.kind == "text" or (field._step_bytes <= SMALL_STEP_BYTES and not field._is_picture)
-
-
-def as_text(value: Any) -> str:
-    """Bytes that are not UTF-8 stay recoverable, through `.encode(errors="surrogateescape")`."""
-    return value if isinstance(value, str) else bytes(value).decode(errors="surrogateescape")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 
 PREVIEW_ELEMENTS = 20
 PREVIEW_CHARACTERS = 200

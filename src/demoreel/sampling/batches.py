@@ -50,10 +50,15 @@ class BatchSource(ABC):
     def _sample_bytes(self) -> int: ...
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        return self.__getitems__([checked_position(index, len(self), "sample")])[0]
+        return self._each([checked_position(index, len(self), "sample")])[0]
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
         """What torch's DataLoader calls for a batch. It expects a list of samples, to collate."""
+        if type(self).__getitem__ is not BatchSource.__getitem__:  # DataLoader would pass a subclass's by
+            return [self[index] for index in indices]
+        return self._each(indices)
+
+    def _each(self, indices: list[int]) -> list[dict[str, Any]]:
         batch = self.take(indices)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 

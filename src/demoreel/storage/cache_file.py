@@ -1,6 +1,5 @@
 """The layout of one cache entry: blobs, named arrays, a JSON footer, then a checksum."""
 
-import ast
 import json
 import math
 import mmap
@@ -82,7 +81,7 @@ class Draft:
         blob_bytes = out.tell()
         for name, array in {**({_BLOBS: table} if len(table) else {}), **self.arrays}.items():
             put(bytes(-out.tell() % _ALIGNMENT))
-            layout[name] = [out.tell(), list(map(int, array.shape)), repr(dtype_to_descr(np.dtype(array.dtype)))]
+            layout[name] = [out.tell(), list(map(int, array.shape)), dtype_to_descr(np.dtype(array.dtype))]
             for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
         footer = {"fingerprint": fingerprint, "blob_bytes": blob_bytes, "layout": layout, "meta": self.meta}
@@ -157,7 +156,7 @@ class StoredEntry:
             opened.read_into(0, data.data)
         arrays = {}
         for name, (offset, shape, description) in self.layout.items():
-            dtype = descr_to_dtype(ast.literal_eval(description))  # as in a .npy header
+            dtype = descr_to_dtype(description)
             arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         return Entry(self.meta, arrays)
 

@@ -156,7 +156,7 @@ def _plot(chart: Block, offsets: np.ndarray, values: np.ndarray, is_pad: np.ndar
         chart.text((xs[slot], bottom + 10), number_text(offsets.item(slot)), 10, FAINT, "mm")
     if not (finite := np.isfinite(values)).all():
         chart.text(((left + right) / 2, bottom + 10), f"{(~finite).sum()} not finite", 10, PADDING, "mm")
-    for end in set(finite_range(values)) - {None}:
+    for end in {end for end in finite_range(values) if end is not None}:
         chart.text((left - 5, ys[values == end][0]), number_text(end), 10, FAINT, "rm")
     points = list(zip(xs.tolist(), ys.tolist(), strict=True))
     for slot in np.flatnonzero(finite[1:] & finite[:-1]).tolist():

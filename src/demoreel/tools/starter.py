@@ -17,7 +17,7 @@ _FRAME_SIZE = (224, 224)
 _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
 _MOST_ACTIONS = 6
-_ACTION = re.compile(r"actions?($|[/._])")
+_ACTION = re.compile(r"([a-z]+_)?actions?($|[/._])")
 _OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
 # The likeliest first.
 _STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$", r"^robot(_left)?$")
@@ -31,7 +31,7 @@ def starter_fields(data: Dataset) -> list[str]:
     actions = [key for key in numbers if key in ("action", "actions")] or list(filter(_ACTION.match, numbers))
     others = [key for key in numbers if not _ACTION.match(key)]
     states = [key for pattern in _STATES for key in others if re.search(pattern, key)]
-    states += filter(_OBSERVATION.match, others)
+    states += sorted(filter(_OBSERVATION.match, others), key=lambda key: len(data.fields[key].shape) != 1)
     chosen: list[str] = []
     for key in [*cameras[:_MOST_CAMERAS], *states[:1], *actions[:_MOST_ACTIONS]] or keys[:1]:
         if whole_episodes(data, [*chosen, key]):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.errors import DataError
 from demoreel.storage.files import SourceFile, naming_os_errors
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.field import TASK, TEXT_FIELD
-from demoreel.dataset.small_columns import SmallColumns, as_text, episode_text
+from demoreel.dataset.field import TASK, TEXT_FIELD, as_text
+from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.hdf5.columns import make_column

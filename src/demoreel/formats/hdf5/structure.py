@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
 from demoreel.formats.hdf5.low_level import as_name, members, opened_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.formats.hdf5 import hints
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD
-from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, as_text
+from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, as_text
+from demoreel.dataset.small_columns import EpisodeValues, SmallColumns
 from demoreel.errors import DataError
 from demoreel.formats.rlds.columns import whole_episodes
 from demoreel.formats.rlds.episodes import Episodes

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import TEXT
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import TEXT, as_text
 from demoreel.errors import DataError
 from demoreel.formats.rlds.example import Example, ListKind, decode_varints, split_items
 from demoreel.formats.rlds.features import UNKNOWN, Feature, Shape

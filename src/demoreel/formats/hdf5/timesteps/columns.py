@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.field import Field
-from demoreel.dataset.small_columns import SmallColumn, as_text, is_small
+from demoreel.dataset.field import Field, as_text
+from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.low_level import as_name

@@ -5,7 +5,7 @@ from typing import Any
 
 import h5py
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
 from demoreel.formats.hdf5.low_level import as_name, members
 from demoreel.formats.hdf5.timesteps.layout import DUPLICATE, STEP

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import Field
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import Field, as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
 from demoreel.formats.hdf5.low_level import as_name, opened_for_one_pass

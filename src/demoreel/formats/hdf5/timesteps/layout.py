@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
 from demoreel.formats.hdf5.low_level import members
 from demoreel.storage.files import SourceFile, natural_key

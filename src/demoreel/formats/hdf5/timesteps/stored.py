@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5s, h5t
 
-from demoreel.dataset.field import TEXT, Field
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import TEXT, Field, as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.timesteps.forms import without_leading_ones
 from demoreel.storage import limits

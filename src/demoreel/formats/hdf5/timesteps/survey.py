@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from h5py import Dataset, h5d, h5g, h5l, h5o
 
-from demoreel.dataset.small_columns import as_text
+from demoreel.dataset.field import as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
 from demoreel.formats.hdf5.low_level import opened_for_one_pass
