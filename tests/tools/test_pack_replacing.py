@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import Gap
 from demoreel.tools.pack.job import PackJob
+from demoreel.tools.writing import folder
 
 
 def write_source(path, lengths=(3, 3)):
@@ -95,6 +98,19 @@ def test_a_refused_first_call_leaves_nothing(source, tmp_path, monkeypatch):
         assert list((tmp_path / "empty").iterdir()) == []
 
 
+def test_a_waiting_rank_goes_on_when_the_holder_takes_the_folder_back(source, out, monkeypatch):
+    out.mkdir()
+    holder = FileLock(out / ".demoreel.lock")
+    holder.acquire()
+
+    def give_up(_seconds):
+        holder.release()
+        shutil.rmtree(out)
+
+    monkeypatch.setattr(folder, "time", SimpleNamespace(sleep=give_up))
+    assert_same_dataset(dr.open(dr.pack(source, out)), dr.open(source))
+
+
 def test_a_path_through_a_missing_folder_does_not_hide_a_strangers(source, out, tmp_path):
     out.mkdir()
     (out / "mine").touch()
@@ -106,6 +122,6 @@ def test_a_path_through_a_missing_folder_does_not_hide_a_strangers(source, out, 
 def test_what_was_done_to_the_frames_is_not_silently_undone(source, out, tmp_path, options):
     assert_same_dataset(dr.open(dr.pack(source, out), **options), dr.open(source, **options))
     dr.pack(dr.open(source, **options), out)
-    for folder in (out, dr.pack(out, tmp_path / "again")):
+    for packed in (out, dr.pack(out, tmp_path / "again")):
         with pytest.raises(dr.DataError, match="a second time would undo it"):
-            dr.open(folder, **options)
+            dr.open(packed, **options)

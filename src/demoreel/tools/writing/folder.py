@@ -8,13 +8,14 @@ import json
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, as_completed
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from demoreel.errors import byte_size
 from demoreel.storage.cache import digest
@@ -24,6 +25,7 @@ from demoreel.tools.writing.progress import Report
 
 _LOCK = ".demoreel.lock"
 _MAX_THREADS = 32
+_SECONDS_BETWEEN_TRIES = 0.05
 
 
 def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
@@ -35,7 +37,7 @@ def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
     with _naming_write_errors(out):
         for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
             _require_ours(job, spelling)
-        with _made_if_used(out), _locked(out, report):
+        with _kept_if_used(out), _locked(out, report):
             if not job.is_done(out):
                 _write(job, out, state, report)
             shutil.rmtree(state, ignore_errors=True)  # also after a kill just before this line
@@ -117,10 +119,9 @@ def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _made_if_used(out: Path) -> Iterator[None]:
+def _kept_if_used(out: Path) -> Iterator[None]:
     """A call that is refused before it has written anything takes back the folders that it made."""
     made = [folder for folder in (out, *out.parents) if not folder.exists()]
-    out.mkdir(parents=True, exist_ok=True)
     try:
         yield
     finally:
@@ -132,13 +133,10 @@ def _made_if_used(out: Path) -> Iterator[None]:
 @contextmanager
 def _locked(out: Path, report: Report) -> Iterator[None]:
     lock = FileLock(out / _LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
+    if not _acquired(lock, out):
         report.say(f"Waiting for another process that is writing {out}.")
-        lock.acquire()
-    except NotImplementedError:
-        raise OutputError(f"{out} is on a file system without locks. Write to another, then copy it.") from None
+        while not _acquired(lock, out):
+            time.sleep(_SECONDS_BETWEEN_TRIES)
     try:
         yield
     finally:
@@ -146,6 +144,17 @@ def _locked(out: Path, report: Report) -> Iterator[None]:
             if _names_in(out) == {_LOCK}:  # while it is held, so that no writer has just taken it
                 (out / _LOCK).unlink()
         lock.release()
+
+
+def _acquired(lock: BaseFileLock, out: Path) -> bool:
+    out.mkdir(parents=True, exist_ok=True)  # each time, since a holder that was refused takes the folder back
+    try:
+        lock.acquire(timeout=0)
+    except (Timeout, FileNotFoundError):
+        return False
+    except NotImplementedError:
+        raise OutputError(f"{out} is on a file system without locks. Write to another, then copy it.") from None
+    return True
 
 
 def _names_in(folder: Path) -> set[str]:
