@@ -22,6 +22,14 @@ class UnknownNameError(DataError, KeyError):
         return str(self.args[0])  # KeyError would put the message in quotes
 
 
+class OutputError(DataError, OSError):
+    """An output cannot be written there."""
+
+
+class OutputExistsError(OutputError, FileExistsError):
+    """Something that is not ours to replace is in the way."""
+
+
 def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:
     """Join the first `most` items, and count the rest."""
     rest = [f"and {len(items) - most:,} more"] if len(items) > most else []

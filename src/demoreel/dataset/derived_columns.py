@@ -24,6 +24,9 @@ class _PerFrame(DecodedColumn):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         return map(self._change, self._inner.each(rows))
 
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._inner.absent(rows)
+
 
 class _Cast(Column):
     def __init__(self, inner: Column, dtype: np.dtype) -> None:

@@ -1,9 +1,11 @@
-"""Write a small file so that it is complete or absent."""
+"""Keep outputs apart from their source, and write a small file so that it is complete or absent."""
 
 import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
+
+from demoreel.errors import OutputError, OutputExistsError
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -23,3 +25,11 @@ def write_whole(path: Path, content: bytes) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def require_apart(source: Path, out: Path) -> None:
+    real_source, real_out = Path(os.path.realpath(source)), Path(os.path.realpath(out))
+    if real_out.is_relative_to(real_source) or Path(os.path.normpath(out)).is_relative_to(os.path.normpath(source)):
+        raise OutputError(f"{out} is in the source, {source}, which is never written to. Choose a path outside it.")
+    if real_source.is_relative_to(real_out):
+        raise OutputExistsError(f"{out} holds the source, {source}. Choose a new folder.")

@@ -9,7 +9,8 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from demoreel.dataset.column import runs
-from demoreel.storage.outputs import write_whole
+from demoreel.errors import OutputExistsError
+from demoreel.storage.outputs import require_apart, write_whole
 from demoreel.tools.sample import Entry, Sample, finite_range, number_text
 from demoreel.tools.sample_canvas import (
     FAINT,
@@ -24,8 +25,6 @@ from demoreel.tools.sample_canvas import (
     page,
 )
 from demoreel.tools.sample_frames import shown
-from demoreel.tools.writing.folder import _require_apart
-from demoreel.tools.writing.job import OutputExistsError
 
 _SIGNATURE = ("Software", "demoreel sample")
 _MOST_KEYS, _MOST_FRAMES, _MOST_DIMS, _MOST_POINTS, _MOST_DOTS = 32, 8, 48, 1000, 32
@@ -38,7 +37,7 @@ def check_destination(out: Path, source: Path) -> None:
     """Only a picture that this tool drew is ever replaced."""
     if out.suffix.lower() != ".png":
         raise ValueError(f"The picture is a PNG, so its name must end in .png, unlike {out}.")
-    _require_apart(source, out)
+    require_apart(source, out)
     if (out.exists() or out.is_symlink()) and not _is_ours(out):
         raise OutputExistsError(f"{out} exists and was not drawn by `demoreel sample`. Choose another name.")
 

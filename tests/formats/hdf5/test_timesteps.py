@@ -238,3 +238,10 @@ def test_an_unreadable_goal_costs_only_the_task(path):
         file["episode_2/setup/task_goal"] = h5py.SoftLink("/episode_2/setup/task_goal")
     with pytest.warns(dr.DataWarning, match="episode_2/setup/task_goal cannot be read"):
         assert [episode.task for episode in dr.open(path)] == [GOALS[0], "", GOALS[0]]
+
+
+def test_absent_frames_stay_padding_when_turned(tmp_path):
+    frame = np.ones((20, 20, 3), np.float32)
+    path = write_values(tmp_path / "record.h5", "obs/front_rgb", [frame, None, frame])
+    samples = dr.Samples(dr.open(path, flip="vertical"), {"x": dr.Window("obs/front_rgb", range(3))})
+    assert samples[0]["x_is_pad"].tolist() == [False, True, False]

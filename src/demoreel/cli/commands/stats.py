@@ -45,6 +45,7 @@ def stats(
 
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
+    from demoreel.storage.outputs import require_apart
     from demoreel.tools.stats import chosen_fields
     from demoreel.tools.stats import stats as measured
     from demoreel.tools.stats_writing import check_layout, save_stats
@@ -54,6 +55,8 @@ def stats(
     if out is not None and out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another name, or pass --overwrite.")
     data, layout = path.open(), layout or "demoreel"
+    if out is not None:
+        require_apart(data.path, out)
     names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
     check_layout(layout, list(names.values()), dataset)
     found = measured(data, names, frames=frames, seed=seed)

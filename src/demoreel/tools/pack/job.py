@@ -9,7 +9,7 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
-from demoreel.errors import DataError
+from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
@@ -19,7 +19,6 @@ from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
 from demoreel.tools.pack.replacing import require_no_loss
 from demoreel.tools.pack.shards import Treatment
 from demoreel.tools.writing.folder import write_folder
-from demoreel.tools.writing.job import OutputExistsError
 from demoreel.tools.writing.origin import Origin
 from demoreel.tools.writing.progress import Report
 

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack.manifest import Manifest, read_manifest
-from demoreel.tools.writing.job import OutputExistsError
 
 
 def require_no_loss(out: Path, source: Source) -> None:

@@ -17,10 +17,11 @@ from typing import IO
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from demoreel.errors import byte_size
+from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
+from demoreel.storage.outputs import require_apart
 from demoreel.storage.threads import thread_pool, usable_cores
-from demoreel.tools.writing.job import Advance, Job, OutputError, OutputExistsError, Part, Plan, Receipt
+from demoreel.tools.writing.job import Advance, Job, Part, Plan, Receipt
 from demoreel.tools.writing.progress import Report
 
 _LOCK = ".demoreel.lock"
@@ -30,7 +31,7 @@ _SECONDS_BETWEEN_TRIES = 0.05
 
 def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
     """Of several processes that call this at once, one writes and the others wait for it."""
-    _require_apart(source, out)
+    require_apart(source, out)
     state = out / job.unfinished_name
     if job.is_done(out) and not state.exists():
         return
@@ -159,14 +160,6 @@ def _acquired(lock: BaseFileLock, out: Path) -> bool:
 
 def _names_in(folder: Path) -> set[str]:
     return {child.name for child in folder.iterdir()}
-
-
-def _require_apart(source: Path, out: Path) -> None:
-    real_source, real_out = Path(os.path.realpath(source)), Path(os.path.realpath(out))
-    if real_out.is_relative_to(real_source) or Path(os.path.normpath(out)).is_relative_to(os.path.normpath(source)):
-        raise OutputError(f"{out} is in the source, {source}, which is never written to. Choose a path outside it.")
-    if real_source.is_relative_to(real_out):
-        raise OutputExistsError(f"{out} holds the source, {source}. Choose a new folder.")
 
 
 def _require_ours(job: Job, out: Path) -> None:

@@ -4,18 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from demoreel.errors import DataError
-
 Advance = Callable[[int], None]
 Receipt = dict[str, Any]
-
-
-class OutputError(DataError, OSError):
-    """An output cannot be written there."""
-
-
-class OutputExistsError(OutputError, FileExistsError):
-    """Something that is not ours to replace is in the way."""
 
 
 class Part(Protocol):
