@@ -1,6 +1,7 @@
 """What demoreel raises, and the wording that its messages share."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
 
 
 class DataError(Exception):
@@ -28,6 +29,53 @@ class OutputError(DataError, OSError):
 
 class OutputExistsError(OutputError, FileExistsError):
     """Something that is not ours to replace is in the way."""
+
+
+class Problem(str):
+    """A sentence about damage that also holds its facts, so that `check` need not parse it.
+
+    It goes wherever a string does: in `Source.missing` and `Source.notes`, as the reason of a `Gap`, or as the message
+    of a DataError, and it comes back whole from the cache. `episode` is an id. `numbers` are any JSON values.
+    """
+
+    facts: dict[str, Any]
+
+    def __new__(
+        cls,
+        text: str,
+        code: str | None = None,
+        *,
+        file: object = None,
+        episode: object = None,
+        field: str | None = None,
+        step: SupportsIndex | None = None,
+        **numbers: Any,
+    ) -> "Problem":
+        """If `text` is a Problem itself, its facts are kept, except those given here."""
+        given = {
+            "code": code,
+            "file": None if file is None else str(file),
+            "episode": None if episode is None else str(episode),
+            "field": field,
+            "step": step,
+            **numbers,
+        }
+        problem = super().__new__(cls, text)
+        problem.facts = facts_of(text) | {
+            name: value.tolist() if hasattr(value, "tolist") else value
+            for name, value in given.items()
+            if value is not None
+        }
+        return problem
+
+    def __str__(self) -> str:
+        return self  # so that `str(error)` keeps the facts
+
+
+def facts_of(problem: object) -> dict[str, Any]:
+    """The facts of a Problem, or of an error whose message is one. A plain string has none."""
+    text = str(problem)
+    return text.facts if isinstance(text, Problem) else {}
 
 
 def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:
