@@ -1,0 +1,82 @@
+"""What a field is to a policy, told from the names that recorders use. Targets derive their usual names from it."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import TASK, Field
+
+Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
+
+_OBSERVATIONS = ("observation", "observations", "obs")
+_ACTIONS = ("action", "actions", "action_dict")
+_CAMERA_GROUPS = ("images", "image", "sensor_data")
+_STATES = ("state", "qpos", "agent_pos", "proprio", "robot_state", "joint_state", "joint_pos", "joint_position")
+_NAMED: dict[str, Role] = {
+    **dict.fromkeys(("reward", "rewards", "next.reward"), "reward"),
+    **dict.fromkeys(("done", "dones", "next.done", "is_terminal", "terminated"), "done"),
+}
+_BOOKKEEPING = {
+    "lerobot": ("index", "episode_index", "frame_index", "task_index"),
+    "rlds": ("is_first", "is_last"),
+}
+
+
+class Use(NamedTuple):
+    """`path` is the key's parts without those that only say the role; none for a role's main field.
+
+    So "actions" is ("action", ()), "observations/images/top" is ("observation", ("top",)), and the arm's state is
+    ("observation", ("state",)). Bookkeeping is what the source's format derives from an episode's place and length.
+    """
+
+    role: Role
+    path: tuple[str, ...]
+
+
+def uses(data: Dataset) -> dict[str, Use]:
+    """For every field. Two fields may come out alike, which `distinct` mends once they have names."""
+    found = {key: _use(key, field, data) for key, field in data.fields.items()}
+    vectors = {
+        use.path[-1]: key
+        for key, use in reversed(found.items())
+        if use.role == "observation" and data.fields[key].kind == "numeric" and len(data.fields[key].shape) == 1
+    }
+    state = Use("observation", ("state",))
+    if not any(use.role == "observation" and use.path[0] == "state" for use in found.values()):
+        found |= {vectors[name]: state for name in [name for name in _STATES if name in vectors][:1]}
+    return found
+
+
+def distinct(names: Mapping[str, str], separator: str, taken: tuple[str, ...] = ()) -> dict[str, str]:
+    """Number each name that is taken, repeats an earlier one, or is both a value and a group of others."""
+    used, found = set(taken), {}
+    groups = {name[:at] for name in names.values() for at in range(len(name)) if name[at] == separator}
+    for key, name in names.items():
+        candidate, number = name, 1
+        while candidate in used or candidate in groups:
+            number += 1
+            candidate = f"{name}_{number}"
+        used.add(candidate)
+        found[key] = candidate
+    return found
+
+
+def _use(key: str, field: Field, data: Dataset) -> Use:
+    parts = tuple(part for part in re.split(r"[/.]", key) if part) or ("field",)
+    if key == TASK and field.kind == "text":
+        return Use("task", ())
+    if key == data._source.time_key:
+        return Use("time", parts)
+    if key in _BOOKKEEPING.get(data.format, ()):
+        return Use("bookkeeping", parts)
+    if key in _NAMED and field.shape in ((), (1,)) and field.kind == "numeric":
+        return Use(_NAMED[key], ())
+    if parts[0] in _ACTIONS and not field._is_picture:
+        return Use("action", parts[1:])
+    if parts[0] in _OBSERVATIONS:
+        path = parts[1:] or ("image" if field._is_picture else "state",)
+        return Use("observation", path[1:] if field._is_picture and path[0] in _CAMERA_GROUPS and path[1:] else path)
+    if parts[0] not in ("next", "next_obs") and (field._is_picture or key in _STATES):
+        return Use("observation", parts)
+    return Use("other", parts)

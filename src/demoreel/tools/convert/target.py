@@ -1,0 +1,90 @@
+"""What a format provides in order to be converted to, and what it is given.
+
+The core asks a target for names, applies the user's, has each field placed, and then asks for the output's parts. It
+writes those in a hidden folder, has the target finish it, compares it with the source, and only then moves it into
+place. So a target needs no care for order, locks or half-written files.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from demoreel.dataset.field import Field
+from demoreel.tools.convert.request import Request
+from demoreel.tools.writing.job import Part, Receipt
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Where one field of the source goes."""
+
+    source: str
+    name: str  # what the target's own tool calls it
+    key: str  # its key when demoreel opens the output
+    field: Field  # as demoreel reads it from the output: resized, and perhaps reshaped or widened without loss
+    stored_as: str = ""  # a few words for the printed mapping, such as "av1 video" or "JPEG, copied"
+    lossy: bool = False  # compared by PSNR; everything else must come back exactly
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Something that the output does not hold: a field's key, or words such as "episode metadata"."""
+
+    what: str
+    why: str
+
+
+class Output(Protocol):
+    """Making one reads little and writes nothing, since a dry run makes one too."""
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """Written on threads, each to a file that can also seek and read. Their `expected_bytes` give the size."""
+        ...
+
+    @property
+    def order(self) -> Sequence[int]:
+        """For each episode of the reopened output, its position in the request's dataset."""
+        ...
+
+    @property
+    def left_out(self) -> Sequence[LeftOut]:
+        """Besides fields and extra rows, which the core names: splits or episode metadata, say."""
+        ...
+
+    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
+        """Add the remaining files to `folder`, which holds the parts. It may run again, so it leaves those alone."""
+        ...
+
+
+class Target(Protocol):
+    """Named in the registry as "module:attribute", which is an instance."""
+
+    @property
+    def needs_fps(self) -> bool:
+        """If so, the core refuses a dataset without a rate, and `request.data.fps` is never None."""
+        ...
+
+    @property
+    def options(self) -> Sequence[str]:
+        """Which of "codec", "quality", "keyframe_interval" and "modality" it takes. The core refuses the others."""
+        ...
+
+    @property
+    def entries(self) -> Sequence[str]:
+        """Glob patterns for all that an output holds at its top. A folder that holds more is never overwritten."""
+        ...
+
+    def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
+        """For every field of the source, its usual name here, all distinct; or why it is better left out.
+
+        It is called first, so it also raises ValueError for a bad option, and DataError for data that cannot go here.
+        """
+        ...
+
+    def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
+        """`name` is the default or the user's. Raises ValueError for a name that the format does not allow."""
+        ...
+
+    def output(self, request: Request, fields: Sequence[Mapped]) -> Output: ...
