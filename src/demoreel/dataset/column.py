@@ -65,6 +65,10 @@ class Column(ABC):
         """Which rows the recorder marked as having no value; None if the column has no such rows."""
         return None
 
+    def origin(self, episode: int) -> "tuple[Column, int] | None":
+        """The column that holds this episode's rows, unchanged and whole, and its number there; None if edited."""
+        return self, episode
+
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and step of each row. Raises DataError for a row in a gap."""
         episodes = self.starts.searchsorted(rows, side="right") - 1

@@ -2,8 +2,9 @@
 
 import hashlib
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, SupportsIndex, overload
 
@@ -12,9 +13,11 @@ import numpy as np
 from demoreel.dataset.column import runs
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
+from demoreel.dataset.idle import IDLE_TOLERANCE
+from demoreel.dataset.marks import Marks
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, counted
+from demoreel.errors import DataError, counted, unknown_name
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 
@@ -67,11 +70,67 @@ class Dataset:
     def __iter__(self) -> Iterator[Episode]:
         return (Episode(self._source, episode) for episode in self._episodes.tolist())
 
-    def select(self, which: Iterable[int] | Callable[[Episode], object]) -> "Dataset":
-        """A view of the episodes at these positions, in this order, or of those for which a function is true."""
-        if callable(which):
-            which = [position for position, episode in enumerate(self) if which(episode)]
-        return Dataset(self._source, self._reopen, self._episodes[checked_positions(which, len(self), "episode")])
+    def select(
+        self, which: Iterable[int] | Iterable[str] | Callable[[Episode], object] | str | os.PathLike[str]
+    ) -> "Dataset":
+        """A view of the episodes at these positions or with these ids, in this order, or for which a function is true.
+
+        Given the path of a marks file, it leaves out the episodes marked "drop", and trims the others as marked.
+        """
+        if isinstance(which, str | os.PathLike):
+            from demoreel.dataset.editing import marked
+
+            return marked(self, Marks.load(which))
+        return Dataset(self._source, self._reopen, self._episodes[self._positions(which)])
+
+    def edit(
+        self,
+        *,
+        drop_episodes: Iterable[int] | Iterable[str] | Callable[[Episode], object] | None = None,
+        trim: tuple[int, int] | None = None,
+        trim_idle: str | None = None,
+        idle_tolerance: float = IDLE_TOLERANCE,
+        drop_fields: str | Iterable[str] = (),
+        resample: float | None = None,
+        tasks: Mapping[str, str] | Callable[[str], str] | None = None,
+        channel_order: Mapping[str, str] | None = None,
+        flip: Mapping[str, str] | None = None,
+        rename: Mapping[str, str] | None = None,
+    ) -> "Dataset":
+        """A view with these edits, made in the order below. Nothing is written, and no frame is read.
+
+        Args:
+            drop_episodes: Leave these out: positions, ids, or those for which a function is true.
+            trim: How many steps to cut from the start and from the end of every episode.
+            trim_idle: A field of positions. The ends at which it stands still, within `idle_tolerance`, are cut.
+            drop_fields: Leave these out.
+            resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated or summed,
+                so actions that are deltas no longer add up to the motion.
+            tasks: New task text for old, as a dict or a function.
+            channel_order: For each camera, "bgr" if its red and blue are swapped.
+            flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
+            rename: New field names for old.
+        """
+        from demoreel.dataset import editing
+        from demoreel.dataset.field_edits import DropFields, FixFrames, RenameFields
+
+        data = self
+        if drop_episodes is not None:
+            data = self.select(np.flatnonzero(~np.isin(self._episodes, self._episodes[self._positions(drop_episodes)])))
+        if trim is not None:
+            data = editing.trimmed(data, trim)
+        if trim_idle is not None:
+            data = editing.without_idle_ends(data, trim_idle, idle_tolerance)
+        if dropped := editing.keys(drop_fields):
+            data = editing.view(data, DropFields(dropped))
+        if resample is not None:
+            data = editing.resampled(data, resample)
+        if tasks is not None:
+            data = editing.retasked(data, tasks)
+        if channel_order or flip:
+            fixes = editing.pairs("channel_order", channel_order), editing.pairs("flip", flip)
+            data = editing.view(data, FixFrames(*fixes))
+        return editing.view(data, RenameFields(editing.pairs("rename", rename))) if rename else data
 
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Two views with no episode in common. The second has the share `val` of the episodes, and at least one.
@@ -100,12 +159,38 @@ class Dataset:
         ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
         return hashlib.blake2b(ascii((ids, self._lengths.tolist())).encode(), digest_size=8).hexdigest()
 
+    @property
+    def _paths(self) -> list[Path]:
+        """Of every dataset that is read: more than one after a merge."""
+        return [source.path for source in self._source.merged or [self._source]]
+
+    def _positions(self, which: Iterable[Any] | Callable[[Episode], object]) -> np.ndarray:
+        if isinstance(which, str):
+            raise TypeError(f"Give episode ids in a list: [{which!r}].")
+        if callable(which):
+            return np.array([position for position, episode in enumerate(self) if which(episode)], np.int64)
+        given: Any = which if hasattr(which, "__array__") else list(which)
+        names = [isinstance(item, str) for item in given] if np.asarray(given).dtype.kind in "UO" else []
+        if not any(names):
+            return checked_positions(given, len(self), "episode")
+        if not all(names):
+            raise TypeError("Give either episode ids, which are strings, or positions, not both.")
+        positions = {episode.id: position for position, episode in enumerate(self)}
+        for name in given:
+            if name not in positions:
+                raise unknown_name("episode", str(name), positions, self.path)
+        return np.array([positions[name] for name in given], np.int64)
+
+    def _opener(self) -> Callable[[], "Dataset"]:
+        """Opens these episodes again, and pickles small."""
+        return partial(_unpickle, *self.__reduce__()[1])
+
     def _remember(self, name: object, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A JSON result about these episodes, which is cached until the files change."""
         source = self._source
         if source.version is None:
             return build()
-        entry = ("result", name, source.options, digest(self._episodes.tolist()))
+        entry = ("result", name, source.options, source.edits, digest(self._episodes.tolist()))
         return Cache(source.path).load(entry, source.version, lambda: Draft(build())).meta
 
     def __reduce__(self) -> tuple[Any, ...]:

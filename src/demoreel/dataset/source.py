@@ -47,6 +47,8 @@ class Source:
     version: object = None
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
+    edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened
+    merged: Sequence["Source"] = ()  # the sources that a merge joined; `path` is the first one's
 
     def column(self, key: str) -> Column:
         if key in self.columns:

@@ -9,6 +9,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.idle import IDLE_TOLERANCE, moving
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.sampling.arguments import at_least
@@ -40,7 +41,7 @@ class Anchors:
     present: str | Sequence[str] = ()
     skip_idle: str | None = None
     idle: str = "ends"
-    idle_tolerance: float = 1e-6
+    idle_tolerance: float = IDLE_TOLERANCE
     one_per_episode: bool = False
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class Anchors:
             if episode[self.skip_idle].dtype.kind not in "buif":
                 raise ValueError(f"skip_idle needs a field of numbers, and {self.skip_idle!r} is text.")
             values = episode[self.skip_idle][: len(episode)].reshape(len(episode), -1).astype(np.float64)
-            kept &= _moving(values, self.idle_tolerance, self.idle == "ends")
+            kept &= moving(values, self.idle_tolerance, self.idle == "ends")
         return kept
 
 
@@ -103,21 +104,6 @@ def _present(episode: Episode, key: str) -> np.ndarray:
     if column.field.dtype.kind == "f" and column.field.kind == "numeric" and kept.any():
         kept[kept] = ~np.isnan(episode[key][steps[kept]]).reshape(kept.sum(), -1).any(axis=1)
     return kept
-
-
-def _moving(values: np.ndarray, tolerance: float, ends_only: bool) -> np.ndarray:
-    """True from the last step before a motion to the first step after it."""
-
-    def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return ((np.abs(first - second) > tolerance) | (np.isnan(first) != np.isnan(second))).any(axis=1)
-
-    if ends_only:  # against the ends themselves, so that a slow drift counts as motion
-        has_left = np.logical_or.accumulate(differ(values[1:], values[:1]))
-        is_under_way = np.logical_or.accumulate(differ(values[:-1], values[-1:])[::-1])[::-1]
-        changes = has_left & is_under_way
-    else:
-        changes = differ(values[1:], values[:-1])
-    return np.append(changes, False) | np.append(False, changes)
 
 
 @dataclass(frozen=True)

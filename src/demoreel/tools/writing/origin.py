@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.formats import opening
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, children
+from demoreel.storage.outputs import require_apart
 
 _NOT_CONTENT = ("checksums", "format")
 
@@ -39,18 +41,30 @@ class Origin:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files' names, sizes and times, the options and the selection. No content is read."""
+        """Of the files' names, sizes and times, the options, the selection and the edits. No content is read."""
         options = sorted((name, value) for name, value in self.options.items() if name != "split")
-        return digest((self._files, options, self.given._episodes.tolist(), self.given._fingerprint))
+        edits = filter(None, [self.given._source.edits])
+        return digest((self._files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
+
+    def require_apart(self, out: Path) -> None:
+        """Refuse an output that is in, or holds, any of the datasets that are read."""
+        for path in self.given._paths:
+            require_apart(path, out)
 
     def require_unchanged(self) -> None:
         if self._files_now() != self._files:
-            raise DataError(f"{self.given.path} changed while it was being read. Try again once nothing writes to it.")
+            paths = " or ".join(map(str, self.given._paths))
+            raise DataError(f"{paths} changed while it was being read. Try again once nothing writes to it.")
 
     def _files_now(self) -> str:
-        root = self.given.path
-        sidecar = [root.with_suffix(".json")] if root.is_file() else []  # such as ManiSkill's, which may come later
-        return files_digest(root, *sidecar, *map(Path, self.given._source.linked_files))
+        source = self.given._source
+        return "".join(map(_digest_of_source, source.merged or [source]))
+
+
+def _digest_of_source(source: Source) -> str:
+    root = source.path
+    sidecar = [root.with_suffix(".json")] if root.is_file() else []  # such as ManiSkill's, which may come later
+    return files_digest(root, *sidecar, *map(Path, source.linked_files))
 
 
 def files_digest(root: Path, *others: Path) -> str:

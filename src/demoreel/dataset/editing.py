@@ -1,0 +1,100 @@
+"""Check what a caller asks of `Dataset.edit`, and make the views.
+
+An edit is a small declaration. A view's pickle holds it and the way to open what it was applied to. Episodes keep
+their numbers in the source, so the view has the same selection.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Protocol
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field_edits import Pairs, RewriteTasks, task_texts
+from demoreel.dataset.marks import Marks
+from demoreel.dataset.source import Source
+from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
+from demoreel.errors import unknown_name
+from demoreel.storage.cache import digest
+
+
+class Edit(Protocol):
+    """Pickles, and has a faithful `repr`."""
+
+    def apply(self, data: Dataset) -> Source: ...
+
+
+def view(data: Dataset, edit: Edit) -> Dataset:
+    reopen = partial(_reopened, data._opener(), edit)
+    return Dataset(_applied(data, edit), reopen, None if data._is_whole else data._episodes)
+
+
+def _reopened(opener: Callable[[], Dataset], edit: Edit) -> Source:
+    return _applied(opener(), edit)
+
+
+def _applied(data: Dataset, edit: Edit) -> Source:
+    before = data._source
+    edits = digest((before.edits, data._episodes.tolist(), edit))
+    return replace(edit.apply(data), edits=edits, version=None if before.version is None else (before.version, edits))
+
+
+def marked(data: Dataset, marks: Marks) -> Dataset:
+    marks.require_for(data)
+    data = data.select(lambda episode: marks.get(episode.id).verdict != "drop")
+    spans = []
+    for episode in data:
+        _, start, stop = marks.get(episode.id)
+        if (span := (start or 0, stop or len(episode))) != (0, len(episode)):
+            spans.append((episode._number, *span))
+    return view(data, TrimEach(tuple(spans))) if spans else data
+
+
+def trimmed(data: Dataset, trim: tuple[int, int]) -> Dataset:
+    try:
+        first, last = map(operator.index, trim)
+    except (TypeError, ValueError):
+        first = last = -1
+    if min(first, last) < 0:
+        raise ValueError(f"trim is how many steps to cut from the start and the end, such as (5, 0), not {trim!r}.")
+    return view(data, TrimEnds(first, last)) if first or last else data
+
+
+def without_idle_ends(data: Dataset, key: str, tolerance: float) -> Dataset:
+    if not isinstance(key, str):
+        raise TypeError(f"trim_idle names a field of positions, such as 'observation.state', not {key!r}.")
+    if not tolerance >= 0:
+        raise ValueError(f"The tolerance for idle steps must be 0 or more, not {tolerance!r}.")
+    return view(data, TrimIdle(str(key), float(tolerance)))
+
+
+def resampled(data: Dataset, fps: float) -> Dataset:
+    if not (isinstance(fps, Real) and math.isfinite(fps) and fps > 0):
+        raise ValueError(f"The rate to resample to must be a positive number, not {fps!r}.")
+    return data if fps == data.fps else view(data, Resample(float(fps)))
+
+
+def retasked(data: Dataset, tasks: Mapping[str, str] | Callable[[str], str]) -> Dataset:
+    """A function is called here, once for each text, so it need not pickle."""
+    texts = task_texts(data)
+    given = pairs("tasks", {text: tasks(text) for text in texts} if callable(tasks) else tasks)
+    if unknown := sorted({old for old, _ in given}.difference(texts)):
+        raise unknown_name("task", unknown[0], texts, data.path)
+    changes = tuple((old, new) for old, new in given if old != new)
+    return view(data, RewriteTasks(changes)) if changes else data
+
+
+def keys(given: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(str, [given] if isinstance(given, str) else given))))
+
+
+def pairs(keyword: str, given: Mapping[str, str] | None) -> Pairs:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"{keyword} takes a dict, not {given!r}.")
+    for key, value in (given or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"{keyword} maps strings to strings, not {key!r} to {value!r}.")
+    return tuple(sorted((str(key), str(value)) for key, value in (given or {}).items()))

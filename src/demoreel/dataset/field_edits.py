@@ -1,0 +1,145 @@
+"""Edits that change fields: their names, their text and the way their frames lie."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from demoreel.dataset.column import Column
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
+from demoreel.dataset.edited_meta import reworded, without_statistics
+from demoreel.dataset.field import TASK, TEXT
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class DropFields:
+    keys: tuple[str, ...]
+
+    def apply(self, data: Dataset) -> Source:
+        source = data._source
+        for key in self.keys:
+            _require_not_task(source, key)
+        return replace(
+            _with_columns(source, {key: column for key, column in source.columns.items() if key not in self.keys}),
+            time_key=None if source.time_key in self.keys else source.time_key,
+            unread={**source.unread, **dict.fromkeys(self.keys, "an edit dropped it")},
+        )
+
+
+@dataclass(frozen=True)
+class RenameFields:
+    pairs: Pairs
+
+    def apply(self, data: Dataset) -> Source:
+        source, names = data._source, dict(self.pairs)
+        for old, new in self.pairs:
+            _require_not_task(source, old)
+            if not new:
+                raise ValueError(f"The new name of {old!r} is empty.")
+        keys = [names.get(key, key) for key in source.columns]
+        if taken := [key for key, count in Counter(keys).items() if count > 1]:
+            raise ValueError(f"Two fields of {source.path} would be named {taken[0]!r}. Drop or rename the other.")
+        columns = dict(zip(keys, source.columns.values(), strict=True))
+        return replace(
+            _with_columns(source, columns, *(f"{old} was renamed {new}." for old, new in self.pairs)),
+            time_key=source.time_key and names.get(source.time_key, source.time_key),
+            unread={key: reason for key, reason in source.unread.items() if key not in columns},
+        )
+
+
+@dataclass(frozen=True)
+class FixFrames:
+    channel_orders: Pairs
+    flips: Pairs
+
+    def apply(self, data: Dataset) -> Source:
+        columns, notes = dict(data._source.columns), []
+        for key, order in self.channel_orders:
+            field = data.fields[key]
+            if order not in ("rgb", "bgr"):
+                raise ValueError(f"The channel order of {key!r} must be 'rgb' or 'bgr', not {order!r}.")
+            if field.kind != "image" or field.shape[2:] not in ((3,), (4,)):
+                raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
+            if order == "bgr":
+                columns[key] = red_and_blue_swapped(columns[key])
+                notes.append(f"Red and blue of {key} were swapped.")
+        for key, flip in self.flips:
+            if not data.fields[key]._is_picture:
+                raise ValueError(f"Only frames can be flipped, and {key!r} is {data.fields[key].kind}.")
+            if flip not in FLIPS:
+                raise ValueError(f"The flip of {key!r} must be 'vertical', 'horizontal' or 'both', not {flip!r}.")
+            columns[key] = flipped(columns[key], flip)
+            notes.append(f"{key} was flipped ({flip}).")
+        return _with_columns(data._source, columns, *notes)
+
+
+@dataclass(frozen=True)
+class RewriteTasks:
+    pairs: Pairs
+
+    def apply(self, data: Dataset) -> Source:
+        """Formats repeat the text in fields and metadata of their own. An empty string there need not be the task."""
+        source, texts = data._source, dict(self.pairs)
+        elsewhere = {old: new for old, new in self.pairs if old}
+        columns = {
+            key: _Reworded(column, texts if key == TASK else elsewhere) if column.field.kind == "text" else column
+            for key, column in source.columns.items()
+        }
+        return replace(
+            source,
+            columns=columns,
+            meta=lambda episode: reworded(source.meta(episode), elsewhere),
+            notes=[*source.notes, "Task text was rewritten."],
+        )
+
+
+class _Reworded(Column):
+    def __init__(self, inner: Column, texts: Mapping[str, str]) -> None:
+        super().__init__(inner.field, inner.starts, inner.gaps)
+        self._inner, self._texts = inner, texts
+        self.in_memory = inner.in_memory
+
+    def prepare(self) -> None:
+        self._inner.prepare()
+        self.gaps = self._inner.gaps
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self._inner.read(rows, out)
+        out.flat = np.array([self._texts.get(text, text) for text in out.flat], TEXT)
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._inner.absent(rows)
+
+
+def task_texts(data: Dataset) -> list[str]:
+    """Each text that some readable step has."""
+    column, texts = data._source.column(TASK), dict[str, None]()
+    column.prepare()
+    for episode in data:
+        gap = column.gaps.get(episode._number)
+        try:
+            texts |= dict.fromkeys(episode[TASK][: None if gap is None else gap.first_step].tolist())
+        except DataError as error:
+            raise DataError(f"{error} Drop the episode before rewriting the tasks.") from error
+    return list(texts)
+
+
+def _require_not_task(source: Source, key: str) -> None:
+    source.column(key)
+    if key == TASK:
+        raise ValueError(f"Every dataset has the field {TASK!r}. Its text can be rewritten, but it stays.")
+
+
+def _with_columns(source: Source, columns: Mapping[str, Column], *notes: str) -> Source:
+    return replace(
+        source,
+        columns=columns,
+        meta=lambda episode: without_statistics(source.meta(episode)),
+        notes=[*source.notes, *notes],
+    )

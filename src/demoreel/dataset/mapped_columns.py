@@ -1,0 +1,180 @@
+"""Columns whose rows are rows of others: some steps of each episode, or several columns end to end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
+from demoreel.dataset.field import Field
+from demoreel.storage.threads import Once
+
+
+@dataclass(frozen=True)
+class KeptSteps:
+    """Which steps of each episode stay. They ascend, and lie from `firsts` up to `stops`."""
+
+    before: np.ndarray  # each episode's length
+    firsts: np.ndarray
+    stops: np.ndarray
+    lengths: np.ndarray
+    listed: np.ndarray | None = None  # every episode's steps, end to end, unless they are consecutive
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return starts_of(self.lengths)
+
+    def recorded(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The number that each step had. A field's extra last row is the one at `stops`."""
+        if self.listed is None:
+            return self.firsts[episodes] + steps
+        beyond = steps - self.lengths[episodes]
+        within = self.listed.take(self._starts[episodes] + steps, mode="clip")
+        return np.where(beyond < 0, within, self.stops[episodes] + beyond)
+
+
+class _RowMap(Protocol):
+    inners: Sequence[Column]
+    starts: np.ndarray
+
+    def find(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """Which of `inners` holds each row (None if there is only one), and its number there."""
+        ...
+
+    def gaps(self) -> dict[int, Gap]: ...
+
+    def origin(self, episode: int) -> tuple[Column, int] | None: ...
+
+
+class _Cut:
+    def __init__(self, inner: Column, kept: KeptSteps) -> None:
+        self._inner, self._kept = inner, kept
+        self.inners: Sequence[Column] = [inner]
+        self.starts = starts_of(np.diff(inner.starts) - kept.before + kept.lengths)
+
+    def find(self, rows: np.ndarray) -> tuple[None, np.ndarray]:
+        episodes = self.starts.searchsorted(rows, side="right") - 1
+        return None, self._inner.starts[episodes] + self._kept.recorded(episodes, rows - self.starts[episodes])
+
+    def gaps(self) -> dict[int, Gap]:
+        gaps = {}
+        for episode, gap in self._inner.gaps.items():
+            steps = np.arange(self.starts[episode + 1] - self.starts[episode])
+            readable = int(self._kept.recorded(np.full(len(steps), episode), steps).searchsorted(gap.first_step))
+            if readable < len(steps):
+                gaps[episode] = Gap(readable, gap.reason)
+        return gaps
+
+    def origin(self, episode: int) -> tuple[Column, int] | None:
+        return self._inner.origin(episode) if self._kept.lengths[episode] == self._kept.before[episode] else None
+
+
+class _Join:
+    def __init__(self, inners: Sequence[Column]) -> None:
+        self.inners = inners
+        self.starts = starts_of(np.concatenate([np.diff(inner.starts) for inner in inners]))
+        self._first_episodes = starts_of([len(inner.starts) - 1 for inner in inners])
+        self._first_rows = self.starts[self._first_episodes]
+
+    def find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = self._first_rows.searchsorted(rows, side="right") - 1
+        return owners, rows - self._first_rows[owners]
+
+    def gaps(self) -> dict[int, Gap]:
+        pairs = zip(self._first_episodes.tolist(), self.inners, strict=False)
+        return {first + episode: gap for first, inner in pairs for episode, gap in inner.gaps.items()}
+
+    def origin(self, episode: int) -> tuple[Column, int] | None:
+        owner = int(self._first_episodes.searchsorted(episode, side="right")) - 1
+        return self.inners[owner].origin(episode - self._first_episodes.item(owner))
+
+
+class _Mapped(Column):
+    """A read of a row in a gap is left for the inner column to refuse."""
+
+    def __init__(self, field: Field, row_map: _RowMap) -> None:
+        super().__init__(field, row_map.starts, row_map.gaps())
+        self._map = row_map
+        self._prepared = Once(self._prepare_inners)
+        self.in_memory = all(inner.in_memory for inner in row_map.inners)
+        if all(hasattr(inner, "encoded") for inner in row_map.inners):  # callers ask by looking for it
+            self.encoded = self._encoded
+
+    def prepare(self) -> None:
+        self._prepared()
+
+    def release(self) -> None:
+        for inner in self._map.inners:
+            inner.release()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        for inner, slots, inner_rows in self._by_owner(rows):
+            if len(inner_rows) == len(rows):
+                inner.read(inner_rows, out)
+            else:
+                values = np.empty((len(inner_rows), *out.shape[1:]), out.dtype)
+                inner.read(inner_rows, values)
+                out[slots] = values
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        absent = None
+        for inner, slots, inner_rows in self._by_owner(rows.reshape(-1)):
+            if (flags := inner.absent(inner_rows)) is not None:
+                absent = np.zeros(rows.size, bool) if absent is None else absent
+                absent[slots] = flags
+        return None if absent is None else absent.reshape(rows.shape)
+
+    def origin(self, episode: int) -> tuple[Column, int] | None:
+        return self._map.origin(episode)
+
+    def _prepare_inners(self) -> None:
+        for inner in self._map.inners:
+            inner.prepare()  # which may find more gaps
+        self.gaps = self._map.gaps()
+
+    def _encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        for inner, inner_rows in self._in_order(rows):
+            yield from inner.encoded(inner_rows)  # type: ignore[attr-defined]
+
+    def _by_owner(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray | slice, np.ndarray]]:
+        owners, inner_rows = self._map.find(rows)
+        if owners is None:
+            yield self._map.inners[0], slice(None), inner_rows
+            return
+        for owner in np.unique(owners).tolist():
+            slots = np.flatnonzero(owners == owner)
+            yield self._map.inners[owner], slots, inner_rows[slots]
+
+    def _in_order(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        owners, inner_rows = self._map.find(rows)
+        owners = np.zeros(len(rows), np.int64) if owners is None else owners
+        return ((self._map.inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners))
+
+
+class _Streamed(_Mapped):
+    """Lets the inner column keep its place in a video or a compressed chunk."""
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for inner, inner_rows in self._in_order(rows):
+            yield from inner.each(inner_rows)
+
+
+class _Decoded(_Streamed, DecodedColumn):
+    """Its frames may differ in size, as the inner column's may."""
+
+
+def _mapped(field: Field, row_map: _RowMap) -> Column:
+    if any(isinstance(inner, DecodedColumn) for inner in row_map.inners):
+        return _Decoded(field, row_map)
+    keeps_place = any(type(inner).each is not Column.each for inner in row_map.inners)
+    return (_Streamed if keeps_place else _Mapped)(field, row_map)
+
+
+def cut(column: Column, kept: KeptSteps) -> Column:
+    return _mapped(column.field, _Cut(column, kept))
+
+
+def joined(field: Field, columns: Sequence[Column]) -> Column:
+    return _mapped(field, _Join(columns))

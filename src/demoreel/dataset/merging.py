@@ -1,0 +1,135 @@
+"""`demoreel.merge`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import Field
+from demoreel.dataset.mapped_columns import joined
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, listing
+from demoreel.storage.cache import digest
+
+MERGED = "merged"
+
+
+def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
+    """One view of several datasets' episodes, in order. They must have the same fields and rate: see `Dataset.edit`.
+
+    An episode's id gains its dataset's position, as in "1/demo_3", or its name if you give a dict.
+    """
+    if isinstance(datasets, Dataset | str):
+        raise TypeError("Give the datasets in a list: merge([first, second]).")
+    named = dict(datasets) if isinstance(datasets, Mapping) else {str(n): data for n, data in enumerate(datasets)}
+    if not named:
+        raise ValueError("There is nothing to merge: give at least one dataset.")
+    for name, data in named.items():
+        if not isinstance(data, Dataset):
+            raise TypeError(f"merge takes what demoreel.open returns, not {type(data).__name__}.")
+        if not (isinstance(name, str) and name) or "/" in name:
+            raise ValueError(f"A dataset's name must be a string that is not empty and has no '/', not {name!r}.")
+    firsts = starts_of([len(data._source.ids) for data in named.values()])
+    episodes = np.concatenate([first + data._episodes for first, data in zip(firsts, named.values(), strict=False)])
+    reopen = partial(_reopened, {name: data._opener() for name, data in named.items()})
+    return Dataset(_joined({name: data._source for name, data in named.items()}), reopen, episodes)
+
+
+def merged_id(name: object, episode: str) -> str:
+    return f"{name}/{episode}"
+
+
+def _reopened(openers: Mapping[str, Callable[[], Dataset]]) -> Source:
+    return _joined({name: opener()._source for name, opener in openers.items()})
+
+
+def _joined(named: Mapping[str, Source]) -> Source:
+    parts = list(named.values())
+    first, firsts = parts[0], starts_of([len(part.ids) for part in parts])
+    for other in parts[1:]:
+        _require_alike(first, other)
+
+    def meta(episode: int) -> dict[str, Any]:
+        owner = int(firsts.searchsorted(episode, side="right")) - 1
+        return parts[owner].meta(episode - firsts.item(owner))
+
+    edits = digest([(name, part.edits, part.options) for name, part in named.items()])
+    versions = [(str(part.path), part.version) for part in parts]
+    return Source(
+        format=MERGED,
+        path=first.path,
+        ids=[merged_id(name, episode) for name, part in named.items() for episode in part.ids],
+        lengths=np.concatenate([part.lengths for part in parts]),
+        columns={key: joined(_field(key, parts), [part.columns[key] for part in parts]) for key in first.columns},
+        meta=meta,
+        variant=f"from {', '.join(dict.fromkeys(part.format for part in parts))}",
+        fps=first.fps,
+        time_key=first.time_key,
+        splits=_splits(parts, firsts),
+        missing=list(dict.fromkeys(line for part in parts for line in part.missing)),
+        notes=_notes(named),
+        unread={key: why for part in parts for key, why in part.unread.items()},
+        version=None if any(part.version is None for part in parts) else (versions, edits),
+        linked_files=[file for part in parts for file in part.linked_files],
+        options=_shared_options(parts),
+        edits=edits,
+        merged=[source for part in parts for source in part.merged or [part]],
+    )
+
+
+def _require_alike(first: Source, other: Source) -> None:
+    refusal = f"{first.path} and {other.path} cannot be merged:"
+    sides = (("first", first, other), ("second", other, first))
+    lone = [(side, [repr(key) for key in one.columns if key not in two.columns]) for side, one, two in sides]
+    if found := [f"only the {side} has {listing(keys)}" for side, keys in lone if keys]:
+        raise DataError(f"{refusal} {'; '.join(found)}. Rename or drop those fields.")
+    if first.fps != other.fps:
+        rates = " and ".join("unknown" if one.fps is None else f"{one.fps:.10g} fps" for one in (first, other))
+        advice = "Resample the faster." if first.fps and other.fps else "Give the one that is lacking with fps=..."
+        raise DataError(f"{refusal} their rates are {rates}. {advice}")
+    if first.time_key != other.time_key:
+        raise DataError(f"{refusal} their timestamps are {first.time_key!r} and {other.time_key!r}. Drop that field.")
+
+
+def _field(key: str, parts: list[Source]) -> Field:
+    """Dimension names must agree where they were recorded, and are kept if they were in all."""
+    fields = [part.columns[key].field for part in parts]
+    leader = next((number for number, field in enumerate(fields) if field.names), 0)
+    for part, field in zip(parts, fields, strict=True):
+        if replace(field, names=field.names or fields[leader].names) != fields[leader]:
+            raise DataError(
+                f"{key!r} is {_described(fields[leader])} in {parts[leader].path}, but {_described(field)} in "
+                f"{part.path}. Drop it, or make them agree, before merging."
+            )
+    return next((field for field in fields if not field.names), fields[0])
+
+
+def _described(field: Field) -> str:
+    return f"{field.kind} of {field.dtype} {field.shape}" + (f" named {listing(field.names)}" if field.names else "")
+
+
+def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
+    members: dict[str, list[np.ndarray]] = {}
+    for first, part in zip(firsts, parts, strict=False):
+        for name, episodes in part.splits.items():
+            members.setdefault(name, []).append(first + episodes)
+    return {name: np.concatenate(pieces) for name, pieces in members.items()}
+
+
+def _notes(named: Mapping[str, Source]) -> list[str]:
+    """A note that is not true of every part says of which."""
+    notes = [f"Episodes {merged_id(name, '*')} are from {part.path}." for name, part in named.items()]
+    for name, part in named.items():
+        for note in part.notes:
+            is_shared = all(note in other.notes for other in named.values())
+            notes.append(note if is_shared else f"Of {merged_id(name, '*')}: {note}")
+    return list(dict.fromkeys(notes))
+
+
+def _shared_options(parts: list[Source]) -> OpenOptions:
+    first, *others = (asdict(part.options) for part in parts)
+    return OpenOptions(**{name: value for name, value in first.items() if all(one[name] == value for one in others)})
