@@ -54,7 +54,7 @@ def describe(data: Dataset) -> Info:
         fps=data.fps,
         splits={name: int(np.isin(data._episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
-        tasks=_count_tasks(data),
+        tasks=dict(Counter(filter(None, first_tasks(data))).most_common()),
         missing=list(source.missing),
         unread=dict(source.unread),
         assumed=list(source.notes),
@@ -68,11 +68,12 @@ def _describe_field(data: Dataset, key: str) -> FieldInfo:
     return FieldInfo(field.shape, dtype, field.kind, field.names, incomplete)
 
 
-def _count_tasks(data: Dataset) -> dict[str, int]:
+def first_tasks(data: Dataset) -> list[str]:
+    """The task that each episode starts with; "" where there is none, or it cannot be read."""
     column = data._source.column(TASK)
     column.prepare()  # which may find more gaps
-    unreadable = [episode for episode, gap in column.gaps.items() if gap.first_step == 0]
-    first_rows = column.starts[data._episodes[~np.isin(data._episodes, unreadable)]]
-    texts = np.empty(len(first_rows), TEXT)
-    column.read(first_rows, texts)
-    return dict(Counter(filter(None, texts.tolist())).most_common())
+    readable = ~np.isin(data._episodes, [episode for episode, gap in column.gaps.items() if gap.first_step == 0])
+    texts, tasks = np.empty(readable.sum(), TEXT), np.full(len(data), "", TEXT)
+    column.read(column.starts[data._episodes[readable]], texts)
+    tasks[readable] = texts
+    return tasks.tolist()

@@ -82,7 +82,7 @@ def one_sample(
         warnings.filterwarnings(
             "ignore", "These samples span the splits", DataWarning
         )  # which matters only to training
-        samples = Samples(data, recipe or _starter(data.select([position])))
+        samples = Samples(data, recipe or starter_sample(data.select([position])))
     samples.set_epoch(epoch, seed)
     values = samples[index]
     entries = [_entry(key, values, samples.recipe) for key in samples.recipe._layout]
@@ -98,7 +98,7 @@ def number_text(value: float) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _starter(episode: Dataset) -> dict[str, Window]:
+def starter_sample(episode: Dataset) -> dict[str, Window]:
     keys = starter_fields(episode)
     if not keys:
         raise DataError(f"No field of episode {episode[0].id} in {episode.path} is complete. Choose another episode.")

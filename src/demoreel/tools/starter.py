@@ -23,13 +23,17 @@ _OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
 _STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$", r"^robot(_left)?$")
 
 
+def is_action(key: str) -> bool:
+    return bool(_ACTION.match(key))
+
+
 def starter_fields(data: Dataset) -> list[str]:
     """Fields for a typical policy, leaving out any that would leave no episode whole."""
     keys = [key for key in data.fields if not key.startswith("next") and whole_episodes(data, [key])]
     cameras = [key for key in keys if data.fields[key].kind == "image"]
     numbers = [key for key in keys if data.fields[key].kind == "numeric"]
-    actions = [key for key in numbers if key in ("action", "actions")] or list(filter(_ACTION.match, numbers))
-    others = [key for key in numbers if not _ACTION.match(key)]
+    actions = [key for key in numbers if key in ("action", "actions")] or list(filter(is_action, numbers))
+    others = [key for key in numbers if not is_action(key)]
     states = [key for pattern in _STATES for key in others if re.search(pattern, key)]
     states += sorted(filter(_OBSERVATION.match, others), key=lambda key: len(data.fields[key].shape) != 1)
     chosen: list[str] = []
@@ -48,7 +52,7 @@ def starter_windows(data: Dataset, keys: Sequence[str]) -> dict[str, Window]:
         if field._is_picture:
             window = Window(key, HISTORY, size=_FRAME_SIZE if max(field.shape[:2]) > _RESIZED_PAST else None)
         else:
-            window = Window(key, CHUNK if _ACTION.match(key) else 0)
+            window = Window(key, CHUNK if is_action(key) else 0)
         windows[name if names.count(name) == 1 else key] = window
     return windows
 
@@ -92,7 +96,7 @@ def _selection(data: Dataset, keys: Sequence[str]) -> list[str]:
 
 
 def _short_name(key: str) -> str:
-    return key if _ACTION.match(key) else re.split(r"[/.]", key)[-1] or key
+    return key if is_action(key) else re.split(r"[/.]", key)[-1] or key
 
 
 def _quoted(value: object) -> str:
