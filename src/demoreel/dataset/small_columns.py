@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap
+from demoreel.dataset.column import Column, Gap, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
+from demoreel.storage.files import lasting
 from demoreel.storage.threads import Once
 
 SMALL_STEP_BYTES = 1024
+_BLOCK_BYTES = 4 << 20
 # One episode of a field: its readable rows (masked where the recorder marked them absent), or why there are none.
 EpisodeValues = np.ndarray | DataError
 
@@ -130,3 +132,26 @@ def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues],
         meta["words"] = list(codes)
 
     return Draft(meta, {"values": Pieces((int(starts[-1]), *field.shape), dtype, blocks())})
+
+
+def episode_values(column: Column) -> Iterator[EpisodeValues]:
+    """For `SmallColumns.make`, from a column that reads its source. Many episodes are read at once."""
+    starts, counts = column.starts[:-1], np.diff(column.starts)
+    for episode, gap in column.gaps.items():
+        counts[episode] = gap.first_step
+    for first, last in runs(starts * max(column.field._step_bytes, 64) // _BLOCK_BYTES):
+        rows = [np.arange(start, start + n) for start, n in zip(starts[first:last], counts[first:last], strict=True)]
+        together = _attempt(column, np.concatenate(rows))
+        if isinstance(together, DataError):
+            yield from (_attempt(column, of_episode) for of_episode in rows)
+        else:
+            yield from np.split(together, np.cumsum(counts[first : last - 1]))
+
+
+def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
+    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
+    try:
+        column.read(rows, out)
+    except DataError as error:
+        return lasting(error)
+    return out

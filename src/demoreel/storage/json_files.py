@@ -12,13 +12,13 @@ from demoreel.storage.files import content_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return _parse(_read(path), str(path))
+    return parse_json(_read(path), str(path))
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(_read(path).splitlines(), 1):
         if line.strip():
-            yield _parse(line, f"{path}, line {number},")
+            yield parse_json(line, f"{path}, line {number},")
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _read(path: Path) -> bytearray:
     return file.open().read(0, file.size)
 
 
-def _parse(data: bytearray, where: str) -> dict[str, Any]:
+def parse_json(data: bytearray, where: str) -> dict[str, Any]:
     try:
         value = json.loads(data)  # from bytes, so that a byte order mark is understood
     except RecursionError:

@@ -7,12 +7,12 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, runs
 from demoreel.dataset.derived_columns import channels_last
-from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
+from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small
 from demoreel.errors import DataError
-from demoreel.formats.hdf5.fields import StoredField, is_channels_first
+from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.hdf5.fields import StoredField
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf, read_rows, row_bytes
-from demoreel.storage.files import lasting
 
 # Rows that are used one by one are read in blocks of about this size, so that they share reads and chunks.
 _BLOCK_BYTES = 4 << 20
@@ -23,7 +23,7 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
         return (EncodedFrames if stored.holds == "encoded frames" else _Frames)(index, stored)
     column, field = _Arrays(index, stored), stored.field
     if is_small(field):
-        return small.make(key, field, stored.starts, partial(_episode_values, column), stored.gaps)
+        return small.make(key, field, stored.starts, partial(episode_values, column), stored.gaps)
     return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
 
 
@@ -90,24 +90,3 @@ def _values(column: Column, rows: np.ndarray) -> np.ndarray:
     out = np.empty((len(rows), *column.field.shape), column.field.dtype)
     column.read(rows, out)
     return out
-
-
-def _episode_values(column: Column) -> Iterator[EpisodeValues]:
-    """Many episodes are read at once, as they may share a file or a chunk."""
-    starts, counts = column.starts[:-1], np.diff(column.starts)
-    for episode, gap in column.gaps.items():
-        counts[episode] = gap.first_step
-    for first, last in runs(starts * max(column.field._step_bytes, 64) // _BLOCK_BYTES):
-        rows = [np.arange(start, start + n) for start, n in zip(starts[first:last], counts[first:last], strict=True)]
-        together = _attempt(column, np.concatenate(rows))
-        if isinstance(together, DataError):
-            yield from (_attempt(column, of_episode) for of_episode in rows)
-        else:
-            yield from np.split(together, np.cumsum(counts[first : last - 1]))
-
-
-def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
-    try:
-        return _values(column, rows)
-    except DataError as error:
-        return lasting(error)

@@ -9,12 +9,11 @@ import numpy as np
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.errors import counted
+from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import Episodes, leaves_by_key, place, spread
 from demoreel.formats.hdf5.flat import ENDS_KEYS
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage import limits
-
-_CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,6 @@ def find_fields(index: Index, episodes: Episodes, missing: list[str]) -> tuple[d
         else:
             fields[key] = found
     return fields, unread
-
-
-def is_channels_first(key: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    if len(shape) != 3 or shape[0] not in _CHANNELS or shape[2] in _CHANNELS:
-        return False
-    return array_kind(key, (*shape[1:], shape[0]), dtype) != "numeric"
 
 
 def _field_of(key: str, form: Form) -> Field:

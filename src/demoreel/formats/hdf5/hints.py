@@ -1,34 +1,19 @@
 """The frame rate, task and image convention, in the places where recorders put them."""
 
 import json
-import math
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, positive
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
 
 if TYPE_CHECKING:
     import h5py
 
-# In order of preference.
-TASK_NAMES = (
-    "language_instruction",
-    "natural_language_instruction",
-    "instruction",
-    "task_instruction",
-    "task_description",
-    "language_raw",
-    "language",
-    "lang",
-    "prompt",
-    "current_task",
-    "task",
-)
-_FPS_NAMES = ("fps", "control_freq", "frame_rate")
 _JSON_NAMES = ("env_args", "env_info", "problem_info", "ep_meta")
-NAMES = frozenset((*TASK_NAMES, *_FPS_NAMES, *_JSON_NAMES, "macros_image_convention"))
+NAMES = frozenset((*TASK_NAMES, *FPS_NAMES, *_JSON_NAMES, "macros_image_convention"))
 _ABOUT_THEIR_PARENT = ("meta", "metadata", "info")
 
 
@@ -63,11 +48,11 @@ def inherited(hints: dict[str, dict[str, Any]], group: str) -> dict[str, Any]:
 def _hints(values: dict[str, Any]) -> dict[str, Any]:
     values = {name: _single(value) for name, value in values.items()}
     env_args, env_info, problem, episode = (_parsed(values.get(name)) for name in _JSON_NAMES)
-    rates = [*(values.get(name) for name in _FPS_NAMES), _parsed(env_args.get("env_kwargs")).get("control_freq")]
+    rates = [*(values.get(name) for name in FPS_NAMES), _parsed(env_args.get("env_kwargs")).get("control_freq")]
     rates += [env_info.get("control_freq"), _simulated_rate(_parsed(env_args.get("sim_args")))]
     tasks = [episode.get("lang"), _libero_task(problem), *(values.get(name) for name in TASK_NAMES)]
     found = {
-        "fps": next(filter(None, map(_positive, rates)), None),
+        "fps": next(filter(None, map(positive, rates)), None),
         "task": next((task for task in tasks if isinstance(task, str) and task), None),
         "upside_down": str(values.get("macros_image_convention")) == "opengl",
     }
@@ -85,16 +70,9 @@ def _parsed(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _positive(value: Any) -> float | None:
-    if isinstance(value, int | float | str) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            return float(value) if 0 < float(value) < math.inf else None
-    return None
-
-
 def _simulated_rate(sim_args: dict[str, Any]) -> float | None:
     """Isaac Lab acts once in `decimation` steps of physics."""
-    seconds = (_positive(sim_args.get("dt")) or 0) * (_positive(sim_args.get("decimation")) or 0)
+    seconds = (positive(sim_args.get("dt")) or 0) * (positive(sim_args.get("decimation")) or 0)
     return round(1 / seconds, 9) if seconds else None
 
 

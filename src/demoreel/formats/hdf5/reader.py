@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.field import TASK, TEXT_FIELD, as_text
+from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, counted, listing
+from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, with_task
 from demoreel.formats.hdf5.columns import make_column
 from demoreel.formats.hdf5.episodes import Episodes, find_episodes
 from demoreel.formats.hdf5.fields import StoredField, find_fields
 from demoreel.formats.hdf5.finding import file_names
-from demoreel.formats.hdf5.hints import TASK_NAMES, inherited
+from demoreel.formats.hdf5.hints import inherited
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.indexing import installed_filters, load_index
 from demoreel.formats.hdf5.layout import SPLITS_GROUP
@@ -25,10 +26,6 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile
 
-_TIME_NAMES = ("timestamp", "timestamps", "time")
-# Outside this, the spacing is more likely a count of steps or of milliseconds than of seconds.
-_PLAUSIBLE_SECONDS = (1e-4, 0.99)
-_TIMES_TRIED = 100
 
 
 def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
@@ -71,34 +68,22 @@ def _ids(root: Path, files: list[SourceFile], index: Index, episodes: Episodes) 
 
 
 def _with_task(columns: dict[str, Column], hints: list[dict[str, Any]], episodes: Episodes) -> dict[str, Column]:
-    """A text for each step is preferred to one for the episode."""
-    texts = [key for key, column in columns.items() if column.field == TEXT_FIELD]
-    per_step = [key for name in (TASK, *TASK_NAMES) for key in texts if key.rpartition("/")[2] == name]
-    if per_step:
-        task = columns[per_step[0]]
-    elif any("task" in hint for hint in hints):
-        task = episode_text([hints[n].get("task", "") for n in episodes.block_numbers], starts_of(episodes.lengths))
-    else:
-        return columns
-    if columns.get(TASK, task) is not task:
-        columns = {f"stored/{TASK}" if key == TASK else key: column for key, column in columns.items()}
-    return columns | {TASK: task}
+    tasks = [hints[number].get("task", "") for number in episodes.block_numbers]
+    return with_task(columns, episode_text(tasks, starts_of(episodes.lengths)) if any(tasks) else None)
 
 
 def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
     for key in sorted(stored, key=lambda key: key.count("/")):
         found = stored[key]
-        is_float = found.field.dtype.kind == "f" and found.field.shape in ((), (1,))
-        if key.rpartition("/")[2] in _TIME_NAMES and is_float and not found.gaps:
+        if may_hold_seconds(key, found.field) and not found.gaps:
             counts = np.diff(found.starts)
             longest = counts.argmax()
-            rows = found.first_rows[longest] + np.arange(min(counts[longest], _TIMES_TRIED))
+            rows = found.first_rows[longest] + np.arange(min(counts[longest], TIMES_TRIED))
             try:
                 times = read_leaf(index, found.leaves[longest], rows).reshape(-1)
             except DataError:  # a read of the field will tell
                 continue
-            times = times[np.isfinite(times)]
-            if len(times) > 1 and _PLAUSIBLE_SECONDS[0] <= np.median(np.diff(times)) <= _PLAUSIBLE_SECONDS[1]:
+            if are_seconds(times):
                 return key
     return None
 

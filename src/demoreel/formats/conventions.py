@@ -1,0 +1,65 @@
+"""The names and shapes that recorders use by habit, in formats that declare nothing: HDF5 and Zarr."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column
+from demoreel.dataset.field import TASK, TEXT_FIELD, Field, array_kind
+
+# Each in order of preference.
+TASK_NAMES = (
+    "language_instruction",
+    "natural_language_instruction",
+    "instruction",
+    "task_instruction",
+    "task_description",
+    "language_raw",
+    "language",
+    "lang",
+    "prompt",
+    "current_task",
+    "task",
+)
+FPS_NAMES = ("fps", "control_freq", "frame_rate")
+TIME_NAMES = ("timestamp", "timestamps", "time")
+TIMES_TRIED = 100
+# Outside this, the spacing is more likely a count of steps or of milliseconds than of seconds.
+_PLAUSIBLE_SECONDS = (1e-4, 0.99)
+_CHANNELS = (1, 3, 4)
+
+
+def is_channels_first(key: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    if len(shape) != 3 or shape[0] not in _CHANNELS or shape[2] in _CHANNELS:
+        return False
+    return array_kind(key, (*shape[1:], shape[0]), dtype) != "numeric"
+
+
+def positive(value: Any) -> float | None:
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            return float(value) if 0 < float(value) < math.inf else None
+    return None
+
+
+def may_hold_seconds(key: str, field: Field) -> bool:
+    return key.rpartition("/")[2] in TIME_NAMES and field.dtype.kind == "f" and field.shape in ((), (1,))
+
+
+def are_seconds(times: np.ndarray) -> bool:
+    times = times[np.isfinite(times)]
+    return len(times) > 1 and bool(_PLAUSIBLE_SECONDS[0] <= np.median(np.diff(times)) <= _PLAUSIBLE_SECONDS[1])
+
+
+def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[str, Column]:
+    """A text for each step is preferred to one for the episode."""
+    texts = [key for key, column in columns.items() if column.field == TEXT_FIELD]
+    per_step = [key for name in (TASK, *TASK_NAMES) for key in texts if key.rpartition("/")[2] == name]
+    task = columns[per_step[0]] if per_step else of_episodes
+    if task is None:
+        return columns
+    if columns.get(TASK, task) is not task:
+        columns = {f"stored/{TASK}" if key == TASK else key: column for key, column in columns.items()}
+    return columns | {TASK: task}
