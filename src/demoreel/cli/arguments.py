@@ -52,6 +52,7 @@ _OPEN_FLAGS = {
         "HDF5: what makes an episode: groups ('runs/*'), each file ('/') or last-step flags ('terminals,timeouts').",
     ),
     "length_from": _Flag("--length-from", str | None, "KEY", "HDF5: the array that has one row per step."),
+    "absent_chunks": _Flag("--absent-chunks", str | None, "RULE", "Zarr: absent chunks are missing, or fill."),
 }
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
 _KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")

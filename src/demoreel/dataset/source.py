@@ -24,6 +24,7 @@ class OpenOptions:
     checksums: bool = False
     episodes: str | None = None
     length_from: str | None = None
+    absent_chunks: str | None = None
 
 
 @dataclass(frozen=True)

@@ -32,25 +32,29 @@ def open(
     checksums: bool = False,
     episodes: str | None = None,
     length_from: str | None = None,
+    absent_chunks: str | None = None,
 ) -> Dataset:
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
     Args:
         path: A dataset's folder or file, or a folder a little above it.
         split: Keep only this split. With none, every episode.
-        format: "lerobot", "rlds", "hdf5", "scenes" or "pack". With none, it is detected.
+        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
         channel_order: The order in which colour frames are stored: "rgb", which is assumed, or "bgr".
         flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
-        checksums: RLDS and packs: read everything now, and verify its checksums.
+        checksums: RLDS, Zarr and packs: read everything now, and verify its checksums.
         episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
             "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
         length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
+        absent_chunks: Zarr: whether a chunk that is not there is "missing", or holds the "fill" value. With none, it
+            is missing unless there are signs that the writer left it out.
 
     Raises DataError if nothing is readable, and gives one DataWarning if only a part is.
     """
     options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
+    options = replace(options, absent_chunks=absent_chunks)
     _check(options)
     if "://" in os.fspath(path):
         raise DataError(f"{os.fspath(path).split('://')[0]}:// locations cannot be read. Download the dataset first.")
@@ -82,6 +86,8 @@ def _check(options: OpenOptions) -> None:
         raise TypeError(f"task must be a string, not {options.task!r}.")
     if options.episodes is not None and not isinstance(options.episodes, str):  # LeRobot's keyword takes a list
         raise TypeError(f"episodes says what makes an episode in an HDF5 file, as a string. {_SELECT}")
+    if options.absent_chunks not in (None, "missing", "fill"):
+        raise ValueError(f"absent_chunks must be 'missing' or 'fill', not {options.absent_chunks!r}.")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):

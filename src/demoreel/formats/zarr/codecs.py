@@ -1,0 +1,119 @@
+"""Decode a chunk. Only the codecs named here are ever run: numcodecs has others that unpickle."""
+
+import bz2
+import lzma
+import zlib
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from demoreel.dataset.field import TEXT, as_text
+from demoreel.formats.zarr.framing import claimed_size
+
+TEXT_CODEC = "vlen-utf8"
+_STREAMS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "zlib": lambda _: zlib.decompressobj(),
+    "gzip": lambda _: zlib.decompressobj(16 + zlib.MAX_WBITS),
+    "bz2": lambda _: bz2.BZ2Decompressor(),
+    "lzma": lambda config: (
+        lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=config["filters"])
+        if config.get("format") == lzma.FORMAT_RAW
+        else lzma.LZMADecompressor(memlimit=1 << 30)
+    ),
+}
+_SIZED = ("blosc", "zstd", "lz4")
+_FILTERS = ("shuffle", "delta", "fixedscaleoffset", "quantize", "bitround", "packbits", "astype")
+_CHECKSUMS = ("crc32", "adler32", "fletcher32")
+_PLAIN_IMAGES = ("imagecodecs_jpeg", "imagecodecs_png")
+# The options of each that bear on decoding. The others differ between the copies of these codecs that recorders keep.
+_IMAGES = {"imagecodecs_jpegxl": ("keeporientation",), "imagecodecs_jpeg2k": ("planar",)}
+_PACKAGES = dict.fromkeys((*_SIZED, *_FILTERS, *_CHECKSUMS), "numcodecs") | dict.fromkeys(_IMAGES, "imagecodecs")
+_EXTRAS = {"numcodecs": "zarr", "imagecodecs": "zarr-images"}
+KNOWN = frozenset((TEXT_CODEC, "crc32c", *_STREAMS, *_PLAIN_IMAGES, *_PACKAGES))
+
+
+class Codec(NamedTuple):
+    name: str
+    config: dict[str, Any]
+
+    @property
+    def is_image(self) -> bool:
+        return self.name in (*_IMAGES, *_PLAIN_IMAGES)
+
+
+def installed_packages() -> list[str]:
+    return [package for package in _EXTRAS if find_spec(package)]
+
+
+def lacking(codecs: Iterable[Codec], installed: list[str]) -> str | None:
+    """The end of a sentence about an array, if it takes a package that is not installed."""
+    for codec in codecs:
+        if (package := _PACKAGES.get(codec.name)) and package not in installed:
+            command = f"pip install 'demoreel[{_EXTRAS[package]}]'"
+            return f"is stored with the codec {codec.name}, which needs the package {package}. Run: {command}"
+    return None
+
+
+def decode(codec: Codec, data: Any, most: int, where: str) -> Any:
+    """Bytes or an array, from either. Raises some exception if they are corrupt or stand for over `most` bytes."""
+    if codec.name in _STREAMS:
+        stream = _STREAMS[codec.name](codec.config)
+        decoded = stream.decompress(data, most + 1)
+        if not stream.eof:
+            raise ValueError(f"its {codec.name} stream does not end where the chunk does")
+        return decoded
+    if codec.name == "crc32c":
+        return without_checksum(bytes(data))
+    if codec.name == TEXT_CODEC:
+        return _texts(bytes(data))
+    if codec.is_image:
+        return _image(codec, bytes(data), where)
+    if codec.name in _SIZED:
+        view = memoryview(data).cast("B")
+        if (size := claimed_size(codec.name, lambda at, count: view[at : at + count], len(view)) or 0) > most:
+            raise ValueError(f"it claims {size:,} bytes")
+        return decompressor(codec.name)(data)
+    import numcodecs
+
+    return numcodecs.get_codec({**codec.config, "id": codec.name}).decode(data)
+
+
+@cache
+def decompressor(name: str) -> Callable[..., Any]:
+    """Of a codec whose streams describe themselves. It takes the bytes and, if wanted, where to put the result."""
+    import numcodecs
+
+    return numcodecs.get_codec({"id": name}).decode
+
+
+def without_checksum(data: bytes) -> bytes:
+    if len(data) < 4 or google_crc32c.value(data[:-4]) != int.from_bytes(data[-4:], "little"):
+        raise ValueError("it fails its checksum")
+    return data[:-4]
+
+
+def _texts(data: bytes) -> np.ndarray:
+    """A count, then each text after its length. numcodecs would allocate for the count before checking it."""
+    texts, at = [], 4
+    while at < len(data):
+        start = at + 4
+        at = start + int.from_bytes(data[at:start], "little")
+        texts.append(as_text(data[start:at]))
+    if at != len(data) or len(texts) != int.from_bytes(data[:4], "little"):
+        raise ValueError("its texts do not end where it does")
+    return np.array(texts, TEXT)
+
+
+def _image(codec: Codec, data: bytes, where: str) -> np.ndarray:
+    if codec.name in _PLAIN_IMAGES:
+        from demoreel.media.images import decode_image
+
+        return decode_image(data, where)
+    import imagecodecs
+
+    options = {name: codec.config.get(name) for name in _IMAGES[codec.name]}
+    return getattr(imagecodecs, f"{codec.name.removeprefix('imagecodecs_')}_decode")(data, numthreads=1, **options)

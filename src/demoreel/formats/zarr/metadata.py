@@ -1,0 +1,184 @@
+"""An array's `.zarray` (v2) or `zarr.json` (v3), both put in the same terms."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT
+from demoreel.formats.zarr.codecs import KNOWN, TEXT_CODEC, Codec
+from demoreel.storage import limits
+
+_MAX_CHUNKS = 1 << 25
+_MAX_TILES = 1 << 16
+_PLAIN_V2_TYPE = re.compile(r"[<>|][biufSU][0-9]{1,6}")
+_PLAIN_V3_TYPE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
+_SHARDING = "sharding_indexed"
+
+
+class UnsupportedError(Exception):
+    """A valid array that is not read. The message completes "it is not read, because"."""
+
+
+@dataclass(frozen=True)
+class Shards:
+    shape: tuple[int, ...]
+    index_at_start: bool
+    index_dtype: str
+    has_checksum: bool
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """`chunk` is the unit that is decoded. In a sharded array, a file holds several."""
+
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
+    stored_dtype: np.dtype
+    axes: tuple[int, ...]  # a chunk's bytes hold its transpose by these, in C order
+    codecs: tuple[Codec, ...]  # in the order of encoding
+    fill: Any  # None if the array names no value for absent chunks
+    key_prefix: str
+    separator: str
+    may_omit_chunks: bool
+    shards: Shards | None = None
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return TEXT if self.stored_dtype.kind in "OSU" else np.dtype(self.stored_dtype.newbyteorder("=").str)
+
+    @cached_property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(-(-size // side) for size, side in zip(self.shape, self.chunk, strict=True))
+
+    @cached_property
+    def per_file(self) -> tuple[int, ...]:
+        """How many chunks a file holds along each axis."""
+        held = self.shards.shape if self.shards else self.chunk
+        return tuple(size // side for size, side in zip(held, self.chunk, strict=True))
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.stored_dtype.itemsize
+
+    def key(self, position: tuple[int, ...]) -> str:
+        """The name of the file that holds the chunk at this position of the grid."""
+        numbers = (str(at // count) for at, count in zip(position, self.per_file, strict=True))
+        return self.key_prefix + self.separator.join(numbers)
+
+
+def parse_array(declared: dict[str, Any], where: str) -> ArraySpec:
+    """An array of no dimensions is given one, of length 1. Raises KeyError and the like for malformed metadata."""
+    spec = _from_v2(declared) if declared["zarr_format"] == 2 else _from_v3(declared)
+    held = spec.shards.shape if spec.shards else spec.chunk
+    if not len(spec.shape) == len(spec.chunk) == len(held) or 0 in (*spec.chunk, *held, spec.stored_dtype.itemsize):
+        raise ValueError(f"chunks of {spec.chunk} in an array of {spec.shape}")
+    if any(size % side for size, side in zip(held, spec.chunk, strict=True)):
+        raise ValueError(f"chunks of {spec.chunk} in shards of {held}")
+    if sorted(spec.axes) != list(range(len(spec.shape))) or spec.separator not in (".", "/"):
+        raise ValueError(f"the axes {spec.axes} and the separator {spec.separator!r}")
+    limits.require_step_size(where, spec.shape[1:], spec.stored_dtype.itemsize)
+    limits.require_within(where, "bytes in a chunk", spec.chunk_bytes, limits.MAX_RECORD_BYTES)
+    limits.require_within(where, "chunks", max(spec.grid[0], math.prod(spec.grid), math.prod(spec.per_file)), _MAX_CHUNKS)
+    limits.require_within(where, "chunks side by side", math.prod(spec.grid[1:]), _MAX_TILES)
+    if unknown := [codec.name for codec in spec.codecs if codec.name not in KNOWN]:
+        why = "could run code" if unknown[0] == "pickle" else "is not one that demoreel decodes"
+        raise UnsupportedError(f"its codec {unknown[0]!r} {why}")
+    if spec.stored_dtype.hasobject != any(codec.name == TEXT_CODEC for codec in spec.codecs):
+        raise UnsupportedError("it holds objects that are not text")
+    return spec
+
+
+def _from_v2(declared: dict[str, Any]) -> ArraySpec:
+    name = declared["dtype"]
+    if name != "|O" and not (isinstance(name, str) and _PLAIN_V2_TYPE.fullmatch(name)):
+        raise UnsupportedError(f"its type {name} is neither a number nor text")
+    shape, dtype = _sizes(declared["shape"]), np.dtype(name)
+    configs = [config for config in (*(declared.get("filters") or ()), declared["compressor"]) if config is not None]
+    return ArraySpec(
+        shape,
+        _sizes(declared["chunks"]),
+        dtype,
+        tuple(range(len(shape)))[:: {"C": 1, "F": -1}[declared["order"]]],
+        tuple(Codec(str(config["id"]), {key: config[key] for key in config if key != "id"}) for config in configs),
+        _fill(declared["fill_value"], dtype),
+        key_prefix="",
+        separator=declared.get("dimension_separator") or ".",
+        # zarr-python 2 sorts these keys and writes every chunk. zarr-python 3 does neither.
+        may_omit_chunks=list(declared) != sorted(declared),
+    )
+
+
+def _from_v3(declared: dict[str, Any]) -> ArraySpec:
+    grid, keys = _named(declared["chunk_grid"]), _named(declared["chunk_key_encoding"])
+    if grid.name != "regular" or keys.name not in ("default", "v2") or declared.get("storage_transformers"):
+        raise UnsupportedError("its chunks are not laid out in a regular grid")
+    shape, chunk, shards = _sizes(declared["shape"]), _sizes(grid.config["chunk_shape"]), None
+    codecs = list(map(_named, declared["codecs"]))
+    if [codec.name for codec in codecs] == [_SHARDING]:
+        inner = codecs[0].config
+        shards, chunk, codecs = _shards(chunk, inner), _sizes(inner["chunk_shape"]), list(map(_named, inner["codecs"]))
+    axes, dtype = tuple(range(len(shape))), _v3_dtype(_named(declared["data_type"]))
+    while codecs[0].name == "transpose":
+        order = codecs.pop(0).config["order"]
+        axes = tuple(axes[axis] for axis in order) or axes
+    if any(codec.name == "bytes" and codec.config.get("endian") == "big" for codec in codecs):
+        if codecs[0].name != "bytes":
+            raise UnsupportedError("it is filtered and then stored big-endian")
+        dtype = dtype.newbyteorder(">")
+    separator = keys.config.get("separator", "/" if keys.name == "default" else ".")
+    return ArraySpec(
+        shape,
+        chunk,
+        dtype,
+        axes,
+        tuple(Codec(name.removeprefix("numcodecs."), config) for name, config in codecs if name != "bytes"),
+        _fill(declared["fill_value"], dtype),
+        key_prefix=f"c{separator}" if keys.name == "default" else "",
+        separator=separator,
+        may_omit_chunks=True,
+        shards=shards,
+    )
+
+
+def _shards(shape: tuple[int, ...], config: dict[str, Any]) -> Shards:
+    layout, *rest = map(_named, config["index_codecs"])
+    if layout.name != "bytes" or [codec.name for codec in rest] not in ([], ["crc32c"]):
+        raise UnsupportedError("the index of its shards is encoded in an unknown way")
+    dtype = ">u8" if layout.config.get("endian") == "big" else "<u8"
+    return Shards(shape, config.get("index_location") == "start", dtype, bool(rest))
+
+
+def _v3_dtype(kind: Codec) -> np.dtype:
+    if kind.name in ("string", "variable_length_utf8"):
+        return TEXT
+    if kind.name == "fixed_length_utf32":
+        return np.dtype(f"<U{int(kind.config['length_bytes']) // 4}")
+    if kind.name == "null_terminated_bytes":
+        return np.dtype(f"S{int(kind.config['length_bytes'])}")
+    if not _PLAIN_V3_TYPE.fullmatch(kind.name):
+        raise UnsupportedError(f"its type {kind.name} is neither a number nor text")
+    return np.dtype(kind.name).newbyteorder("<")
+
+
+def _named(entry: Any) -> Codec:
+    if isinstance(entry, str):
+        return Codec(entry, {})
+    return Codec(str(entry["name"]), {key: value for key, value in entry.get("configuration", {}).items() if key != "id"})
+
+
+def _sizes(sizes: list[Any]) -> tuple[int, ...]:
+    if not isinstance(sizes, list) or not all(type(size) is int and 0 <= size < 1 << 48 for size in sizes):
+        raise ValueError(f"the sizes {sizes!r:.80}")
+    return tuple(sizes) or (1,)
+
+
+def _fill(value: Any, dtype: np.dtype) -> Any:
+    if dtype.kind in "OSU":  # bytes are in base 64, and the fill of nearly all text is empty
+        return "" if value in ("", 0, "0") and dtype.kind != "U" else value if dtype.kind != "S" else None
+    if isinstance(value, str) and value.startswith("0x"):
+        return np.frombuffer(bytes.fromhex(value[2:]), dtype.newbyteorder(">")).item()
+    return None if value is None else np.array(float(value) if isinstance(value, str) else value, dtype).item()

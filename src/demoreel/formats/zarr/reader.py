@@ -1,0 +1,119 @@
+"""Open a replay buffer: the arrays under `data/` are fields, and those under `meta/` describe the episodes."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.column import Column, Gap, starts_of
+from demoreel.dataset.small_columns import SmallColumns, episode_text
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import DataError, Problem, facts_of
+from demoreel.formats import conventions
+from demoreel.formats.zarr import DATA, ENDS
+from demoreel.formats.zarr.arrays import Array, Loss
+from demoreel.formats.zarr.codecs import installed_packages, lacking
+from demoreel.formats.zarr.columns import make_column
+from demoreel.formats.zarr.episodes import EpisodeMeta, Episodes, cut, has_steps, read_ends, row_mismatches
+from demoreel.formats.zarr.metadata import parse_array
+from demoreel.formats.zarr.stores import Store, open_store
+from demoreel.formats.zarr.survey import Survey
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Entry
+from demoreel.storage.threads import map_files
+
+
+def read_buffer(path: Path, options: OpenOptions) -> Source:
+    store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
+    version = (store.version, rule, installed)
+    entry = cache.load(("zarr", rule), version, lambda: Survey(store, rule, installed).draft())
+    found, arrays = entry.meta, _arrays(store, entry, installed)
+    if ENDS not in arrays:
+        raise _no_ends(path, found)
+    ends = read_ends(arrays.pop(ENDS))
+    if options.checksums:
+        map_files(Array.verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
+
+    fields = {array.key: array for array in arrays.values() if has_steps(array, ends)}
+    mismatches, misaligned = row_mismatches(fields, ends)
+    unread = {name.removeprefix(DATA): why for name, why in found["unread"].items()}
+    unread |= {key: f"it has {fields.pop(key).spec.shape[0]:,} rows, and not one for each step" for key in misaligned}
+    listed = cut(ends, max((array.spec.shape[0] for array in fields.values()), default=0))
+    lost = {key: [*array.losses, *_lost_tail(array, mismatches.get(key))] for key, array in fields.items()}
+    episodes = listed.readable(list(lost.values()))
+
+    small, attributes = SmallColumns(cache, rule, version), found["attributes"] or {}
+    columns = {key: make_column(array, episodes, episodes.gaps(lost[key]), small) for key, array in fields.items()}
+    descriptions = [array for array in arrays.values() if not has_steps(array, ends)]
+    losses = [_placed(loss, array, listed, ends) for array in arrays.values() for loss in array.losses]
+    rates = (conventions.positive(attributes.get(name)) for name in conventions.FPS_NAMES)
+    return Source(
+        "zarr",
+        path,
+        episodes.ids,
+        episodes.lengths,
+        conventions.with_task(columns, _stated_task(found["attributes"], episodes)),
+        EpisodeMeta(attributes, descriptions, episodes.numbers, len(ends)),
+        variant=f"v{found['version']}",
+        fps=next(filter(None, rates), None),
+        time_key=next((key for key in fields if _holds_seconds(fields[key], columns[key], episodes)), None),
+        missing=[*found["missing"], *mismatches.values(), *losses],
+        notes=[*found["notes"], *(f"{array.where} {array.lacking}" for array in arrays.values() if array.lacking)],
+        unread=unread,
+        version=version,
+    )
+
+
+def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array]:
+    arrays = {}
+    for name, about in entry.meta["arrays"].items():
+        spec, losses = parse_array(about["declared"], name), [Loss(*loss) for loss in about["losses"]]
+        arrays[name] = Array(store, name, spec, entry.arrays[name], lacking(spec.codecs, installed), losses)
+    return arrays
+
+
+def _no_ends(path: Path, found: Mapping[str, Any]) -> DataError:
+    for problem in found["missing"]:
+        if facts_of(problem).get("field") == ENDS:
+            return DataError(problem)
+    if ENDS in found["unread"]:
+        return DataError(f"{path}/{ENDS} is not read, because {found['unread'][ENDS]}.")
+    return DataError(
+        f"{path} has no array {ENDS}. demoreel reads Zarr replay buffers: arrays under data/ that run through all "
+        "episodes, and the row at which each episode ends."
+    )
+
+
+def _lost_tail(array: Array, mismatch: Problem | None) -> list[Loss]:
+    return [] if mismatch is None else [Loss(array.spec.shape[0], 1 << 62, mismatch)]
+
+
+def _placed(loss: Loss, array: Array, episodes: Episodes, ends: np.ndarray) -> Problem:
+    """With the episode and step at which it begins."""
+    if not has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
+        return Problem(loss.reason, field=array.key)
+    first = min(gaps)
+    return Problem(loss.reason, field=array.key, episode=episodes.ids[first], step=gaps[first].first_step)
+
+
+def _stated_task(attributes: dict[str, Any] | None, episodes: Episodes) -> Column | None:
+    count, starts = len(episodes.lengths), starts_of(episodes.lengths)
+    if attributes is None:
+        column = episode_text([""] * count, starts)
+        reason = "The store's attributes may name the task, and cannot be read. Copy them again, or pass task=..."
+        column.gaps = dict.fromkeys(range(count), Gap(0, reason))
+        return column
+    texts = (attributes.get(name) for name in conventions.TASK_NAMES)
+    return next((episode_text([text] * count, starts) for text in texts if isinstance(text, str) and text), None)
+
+
+def _holds_seconds(array: Array, column: Column, episodes: Episodes) -> bool:
+    if not conventions.may_hold_seconds(array.key, column.field) or column.gaps or not len(episodes.lengths):
+        return False
+    longest = episodes.lengths.argmax()
+    start, count = episodes.first_rows.item(longest), min(episodes.lengths.item(longest), conventions.TIMES_TRIED)
+    with suppress(DataError):  # a read of the field will tell
+        return conventions.are_seconds(array.values(start, start + count))
+    return False

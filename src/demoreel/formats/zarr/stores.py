@@ -1,0 +1,176 @@
+"""The files of a store, in a folder or in a zip, each readable by offset."""
+
+import os
+import struct
+import zipfile
+import zlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from demoreel.errors import DataError, Problem
+from demoreel.formats.zarr import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
+from demoreel.storage import limits
+from demoreel.storage.cache import digest
+from demoreel.storage.files import SourceFile, content_file, naming_os_errors
+from demoreel.storage.json_files import parse_json
+
+# A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
+Place = tuple[int, int, int, int, int]
+_METADATA = (V2_ARRAY, V2_ATTRIBUTES, V2_GROUP)
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
+_ENCRYPTED = 1
+
+
+class Member:
+    """One file of a store. `start` is where its bytes begin in `file`."""
+
+    by_offset = True
+
+    def __init__(self, where: str, file: SourceFile, start: int, size: int) -> None:
+        self.where, self.size = where, size
+        self._file, self._start = file, start
+
+    def read(self, offset: int, size: int) -> bytearray:
+        return self._file.open().read(self._start + offset, size)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._file.open().read_into(self._start + offset, out)
+
+    def require_content(self) -> None:
+        self._file.require_content()
+
+
+class _Zipped(Member):
+    """Its checksum is verified whenever it is read whole."""
+
+    def __init__(self, where: str, file: SourceFile, place: Place) -> None:
+        size, header, self._packed_size, self._method, self._checksum = place
+        signature, *lengths = _LOCAL_HEADER.unpack(file.open().read(header, _LOCAL_HEADER.size))
+        super().__init__(where, file, header + _LOCAL_HEADER.size + sum(lengths), size)
+        self.by_offset = self._method == zipfile.ZIP_STORED
+        if signature != b"PK\x03\x04":
+            raise self._corrupt("its header is not where the zip's directory says")
+
+    def read(self, offset: int, size: int) -> bytearray:
+        if self.by_offset and size < self.size:
+            return super().read(offset, size)
+        return self._whole[offset : offset + size]
+
+    def require_content(self) -> None:
+        if not self.size:
+            raise DataError(Problem(f"{self.where} is empty. Zip the store again.", "empty-file", file=self.where))
+
+    @cached_property
+    def _whole(self) -> bytearray:
+        data = super().read(0, self._packed_size)
+        if not self.by_offset:
+            limits.require_within(self.where, "bytes", self.size, limits.MAX_RECORD_BYTES)
+            try:
+                data = bytearray(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1))
+            except zlib.error as error:
+                raise self._corrupt(str(error)) from error
+        if (len(data), zlib.crc32(data)) != (self.size, self._checksum):
+            raise self._corrupt("it fails the zip's checksum")
+        return data
+
+    def _corrupt(self, cause: str) -> DataError:
+        text = f"{self.where} is corrupt: {cause}. Copy the zip again."
+        return DataError(Problem(text, "corrupt-file", file=self.where))
+
+
+class Store(Protocol):
+    path: Path
+    version: object  # changes with any file
+
+    def listing(self) -> dict[str, Place]:
+        """Every file, by its path from the store's root."""
+        ...
+
+    def member(self, name: str, place: Place) -> Member: ...
+
+
+def open_store(path: Path) -> Store:
+    return _Folder(path) if path.is_dir() else _Zip(path)
+
+
+def read_metadata(store: Store, name: str, place: Place) -> dict[str, Any]:
+    member = store.member(name, place)
+    member.require_content()
+    limits.require_within(member.where, "bytes of metadata", member.size, limits.MAX_METADATA_BYTES)
+    return parse_json(member.read(0, member.size), member.where)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._prefix = path, os.path.join(path, "")  # noqa: PTH118
+        self.version: object = digest(sorted(self.listing().items()))
+
+    def listing(self) -> dict[str, Place]:
+        files: dict[str, Place] = {}
+        self._walk("", files, ())
+        return files
+
+    def member(self, name: str, place: Place) -> Member:
+        path = self._prefix + name
+        return Member(path, SourceFile(path, *place[:3]), 0, place[0])
+
+    def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
+        """Every open does this for every chunk, hence plain strings and `os`."""
+        path = self._prefix + folder
+        limits.require_depth(path, len(above))
+        with naming_os_errors(path):
+            status = os.stat(path)  # noqa: PTH116
+            if (identity := (status.st_dev, status.st_ino)) in above:  # a link back up
+                return
+            with os.scandir(path) as entries:
+                visible = [entry for entry in entries if _is_visible(entry.name)]
+            for entry in visible:
+                if entry.is_file():  # which a link to a file that was never downloaded is not
+                    status = entry.stat()
+                    files[folder + entry.name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0, 0)
+                elif entry.is_dir() and (folder or entry.name in ("data", "meta")):
+                    self._walk(f"{folder}{entry.name}/", files, (*above, identity))
+
+
+class _Zip:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, content_file(path)
+        self.version: object = self._file
+
+    def listing(self) -> dict[str, Place]:
+        entries = [entry for entry in self._entries() if all(map(_is_visible, entry.filename.split("/")))]
+        root = self._root([entry.filename for entry in entries])
+        files = {}
+        for entry in entries:  # a name that was written again comes twice, and the last counts
+            if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise DataError(f"{self.path} is encrypted, or compressed other than with deflate. Unzip it.")
+            place = (entry.file_size, entry.header_offset, entry.compress_size, entry.compress_type, entry.CRC)
+            limits.require_within(self.path, "bytes", max(map(abs, place)), limits.MAX_EXPANSION << 40)
+            if entry.filename.startswith(root):
+                files[entry.filename[len(root) :]] = place
+        return files
+
+    def member(self, name: str, place: Place) -> Member:
+        return _Zipped(f"{self.path}/{name}", self._file, place)
+
+    def _entries(self) -> list[zipfile.ZipInfo]:
+        self._file.require_unchanged()
+        try:
+            with naming_os_errors(self.path), zipfile.ZipFile(self.path) as archive:
+                return archive.infolist()
+        except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
+            text = f"{self.path} lacks a zip's directory, as an unfinished write or copy leaves it. Copy it again."
+            raise DataError(Problem(text, "cut-off-file", file=self.path)) from error
+
+    def _root(self, names: list[str]) -> str:
+        """Zipping a store's folder puts the folder's name before every entry."""
+        ends = (f"{ENDS}/{V2_ARRAY}", f"{ENDS}/{V3_NODE}")
+        roots = sorted({name[: name.rindex(ENDS)] for name in names if name.endswith(ends)})
+        if len(roots) > 1 and roots[0]:
+            raise DataError(f"{self.path} holds several stores ({roots[0]}, {roots[1]}). Unzip it, and open one.")
+        return roots[0] if roots else ""
+
+
+def _is_visible(name: str) -> bool:
+    return name in _METADATA or (bool(name) and not name.startswith((".", "__MACOSX")))

@@ -1,0 +1,125 @@
+"""Go through a store's files once: its arrays, where their chunks lie, and what is lost. The result is cached."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT, Field, array_kind
+from demoreel.errors import DataError, Problem
+from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.zarr import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
+from demoreel.formats.zarr.absence import IF_OMITTED, judge_absent
+from demoreel.formats.zarr.arrays import Array
+from demoreel.formats.zarr.codecs import lacking
+from demoreel.formats.zarr.locating import State, locate_chunks
+from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
+from demoreel.formats.zarr.stores import Place, Store, read_metadata
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import lasting, natural_key
+from demoreel.storage.json_files import expecting_layout
+
+_CHUNK_KEY = re.compile(r"(.+?)/(?:c|(?:c[./])?[0-9]+(?:[./][0-9]+)*)")
+
+
+def field_of(name: str, spec: ArraySpec) -> Field:
+    """As it is stored, so that channels may come first."""
+    shape = spec.shape[1:]
+    if spec.dtype == TEXT:
+        return Field(shape, TEXT, "text")
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(name, shape, spec.dtype) else shape
+    return Field(shape, spec.dtype, array_kind(name, seen_as, spec.dtype))
+
+
+class Survey:
+    def __init__(self, store: Store, absent_chunks: str | None, installed: list[str]) -> None:
+        self._store, self._absent_chunks, self._installed = store, absent_chunks, installed
+        self._files = store.listing()
+        self._is_v3 = not any(name.endswith((V2_ARRAY, V2_GROUP)) for name in self._files)
+        self._tables: dict[str, np.ndarray] = {}
+        self._found: dict[str, Any] = {"arrays": {}, "unread": {}, "missing": [], "notes": []}
+
+    def draft(self) -> Draft:
+        declared = self._declared_arrays()
+        for name, files in sorted(self._by_array(declared).items(), key=lambda item: natural_key(item[0])):
+            try:
+                self._add(name, declared.get(name) or self._metadata(name, V2_ARRAY), files)
+            except UnsupportedError as reason:
+                self._found["unread"][name] = str(reason)
+            except DataError as error:
+                self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
+                self._found["missing"].append(Problem(str(lasting(error)), field=name.removeprefix(DATA)))
+        self._found["attributes"] = self._attributes()
+        return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
+
+    def _metadata(self, node: str, v2_name: str) -> dict[str, Any]:
+        name = f"{node}/{V3_NODE if self._is_v3 else v2_name}".lstrip("/")
+        if name not in self._files:
+            where = f"{self._store.path}/{name}"
+            raise DataError(Problem(f"{where} is missing. Finish the download or copy.", "missing-file", file=where))
+        return read_metadata(self._store, name, self._files[name])
+
+    def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
+        """The metadata of each array. It is None if it cannot be read, when the node may be a group as well."""
+        arrays: dict[str, dict[str, Any] | None] = {}
+        suffix = f"/{V3_NODE if self._is_v3 else V2_ARRAY}"
+        for node in [name.removesuffix(suffix) for name in self._files if name.endswith(suffix)]:
+            if node.startswith(("data/", "meta/")):
+                try:
+                    if (declared := self._metadata(node, V2_ARRAY)).get("node_type") != "group":
+                        arrays[node] = declared
+                except DataError:
+                    arrays[node] = None
+        return arrays
+
+    def _by_array(self, declared: Mapping[str, object]) -> dict[str, dict[str, Place]]:
+        """Each array's files. Chunks that belong to no array reveal one that has lost its metadata."""
+        files: dict[str, dict[str, Place]] = defaultdict(dict, {name: {} for name in declared})
+        for name, place in self._files.items():
+            owner = name
+            while owner and not declared.get(owner):
+                owner = owner.rpartition("/")[0]
+            if not owner and (match := _CHUNK_KEY.fullmatch(name)) and match[1].startswith(("data/", "meta/")):
+                owner = match[1]
+            if owner:
+                files[owner][name[len(owner) + 1 :]] = place
+        return files
+
+    def _add(self, name: str, declared: dict[str, Any], files: dict[str, Place]) -> None:
+        where = f"{self._store.path}/{name}/{V3_NODE if self._is_v3 else V2_ARRAY}"
+        with expecting_layout(Path(where)):
+            spec = parse_array(declared, where)
+        if "c" in files and not declared["shape"]:
+            raise UnsupportedError("it is a single value")
+        table, states, damage = locate_chunks(self._store, name, spec, files)
+        array = Array(self._store, name, spec, table, lacking(spec.codecs, self._installed))
+        is_camera = field_of(name, spec).kind == "image"
+        rule = "missing" if name == ENDS else self._absent_chunks
+        is_blank = states.size > 0 and bool((states == State.ABSENT).all())
+        if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
+            reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
+            text = f"{array.where} is left out, as {reason}. {IF_OMITTED}"
+            self._found["notes"].append(Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}"))
+            raise UnsupportedError(f"{reason}. {IF_OMITTED.rstrip('.')}")
+        lost, note = judge_absent(array, states, rule, is_camera)
+        self._found["notes"] += [Problem(note, field=name.removeprefix(DATA))] if note else []
+        self._found["arrays"][name] = {"declared": declared, "losses": sorted([*damage, *lost])}
+        self._tables[name] = table
+
+    def _attributes(self) -> dict[str, Any] | None:
+        """Of the root and its two groups, together. None if some are lost."""
+        attributes: dict[str, Any] | None = {}
+        for group in ("", "data", "meta"):
+            has_own_file = not self._is_v3 and f"{group}/{V2_ATTRIBUTES}".lstrip("/") in self._files
+            for name in (V2_GROUP, V2_ATTRIBUTES)[: 1 + has_own_file]:
+                try:
+                    declared = self._metadata(group, name)
+                    own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
+                    attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
+                except DataError as error:
+                    self._found["missing"].append(str(lasting(error)))
+                    attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
+        return attributes
