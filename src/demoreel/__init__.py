@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.episode import Episode
     from demoreel.dataset.field import Field
+    from demoreel.dataset.merging import merge
     from demoreel.errors import DataError, DataWarning
     from demoreel.formats.opening import open
     from demoreel.sampling.anchors import Anchors, Goal
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
+    from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
     from demoreel.tools.pack.packing import pack
     from demoreel.tools.stats import stats
@@ -70,8 +72,10 @@ __all__ = [
     "Widen",
     "Window",
     "WrapAngles",
+    "diff",
     "embed",
     "load_stats",
+    "merge",
     "open",
     "pack",
     "presets",
@@ -85,6 +89,7 @@ _NAMES_IN = {
     "dataset.dataset": ["Dataset"],
     "dataset.episode": ["Episode"],
     "dataset.field": ["Field"],
+    "dataset.merging": ["merge"],
     "errors": ["DataError", "DataWarning"],
     "formats.opening": ["open"],
     "sampling.anchors": ["Anchors", "Goal"],
@@ -94,6 +99,7 @@ _NAMES_IN = {
     "sampling.recipe": ["Recipe"],
     "sampling.samples": ["Samples"],
     "sampling.window": ["Window"],
+    "tools.diff": ["diff"],
     "tools.embed.embedding": ["embed"],
     "tools.pack.packing": ["pack"],
     "tools.stats": ["stats"],

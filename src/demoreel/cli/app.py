@@ -12,6 +12,7 @@ import typer
 from demoreel import __version__
 from demoreel.cli import commands
 from demoreel.cli.arguments import with_open_flags
+from demoreel.cli.edits import with_edit_flags
 from demoreel.cli.failures import reporting_failures
 
 
@@ -35,7 +36,7 @@ def _application() -> typer.Typer:
     for module in pkgutil.iter_modules(commands.__path__):
         if not module.name.startswith("_"):
             command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-            application.command(module.name)(reporting_failures()(with_open_flags(command)))
+            application.command(module.name)(reporting_failures()(with_open_flags(with_edit_flags(command))))
     return application
 
 

@@ -59,13 +59,16 @@ _KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^
 
 
 def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's `DatasetArgument` parameter, if it has one, into a path argument and the flags of `open`."""
+    """Turn a command's `DatasetArgument` parameter, or its list of them, into path arguments and the flags of `open`."""
     parameters = dict(inspect.signature(command, eval_str=True).parameters)
-    name = next((name for name, parameter in parameters.items() if parameter.annotation is DatasetArgument), None)
+    forms = (DatasetArgument, list[DatasetArgument])
+    name = next((name for name, parameter in parameters.items() if parameter.annotation in forms), None)
     if name is None:
         return command
-    path = typer.Argument(metavar=name.upper(), help="A dataset's folder or file.", show_default=False)
-    parameters[name] = parameters[name].replace(annotation=Annotated[str, path])
+    is_list = parameters[name].annotation is not DatasetArgument
+    about = "A dataset's folder or file." + " Several are merged." * is_list
+    path = typer.Argument(metavar=name.upper() + "..." * is_list, help=about, show_default=False)
+    parameters[name] = parameters[name].replace(annotation=Annotated[list[str] if is_list else str, path])
     for keyword, flag in _OPEN_FLAGS.items():
         option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
         parameters[_PREFIX + keyword] = inspect.Parameter(
@@ -79,7 +82,8 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
         options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
-        command(**{**given, name: DatasetArgument(given[name], options)})
+        datasets = [DatasetArgument(path, options) for path in (given[name] if is_list else [given[name]])]
+        command(**{**given, name: datasets if is_list else datasets[0]})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}

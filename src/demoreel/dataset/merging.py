@@ -15,8 +15,6 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, listing
 from demoreel.storage.cache import digest
 
-MERGED = "merged"
-
 
 def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
     """One view of several datasets' episodes, in order. They must have the same fields and rate: see `Dataset.edit`.
@@ -59,14 +57,15 @@ def _joined(named: Mapping[str, Source]) -> Source:
 
     edits = digest([(name, part.edits, part.options) for name, part in named.items()])
     versions = [(str(part.path), part.version) for part in parts]
+    formats = list(dict.fromkeys(part.format for part in parts))
     return Source(
-        format=MERGED,
+        format=first.format if len(formats) == 1 else "merged",
         path=first.path,
         ids=[merged_id(name, episode) for name, part in named.items() for episode in part.ids],
         lengths=np.concatenate([part.lengths for part in parts]),
         columns={key: joined(_field(key, parts), [part.columns[key] for part in parts]) for key in first.columns},
         meta=meta,
-        variant=f"from {', '.join(dict.fromkeys(part.format for part in parts))}",
+        variant=f"a merge of {len(parts)} datasets" + f" ({listing(formats)})" * (len(formats) > 1),
         fps=first.fps,
         time_key=first.time_key,
         splits=_splits(parts, firsts),

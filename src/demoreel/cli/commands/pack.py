@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.arguments import JsonFlag, parse_size
 from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
+from demoreel.cli.edits import EditedSources
 
 
 def pack(
-    src: DatasetArgument,
+    src: EditedSources,
     out: OutArgument,
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Resize every frame, as in 224x224.")] = None,
     frames: Annotated[str, typer.Option(metavar="raw|jpeg", help="raw is exact and fastest; jpeg is smaller.")] = "raw",

@@ -41,6 +41,7 @@ class PackJob:
         if "://" in os.fspath(out):
             raise ValueError(f"{os.fspath(out).split('://')[0]}:// locations cannot be written. Give a local folder.")
         folder = Path(out).expanduser().absolute()
+        self._origin.require_apart(folder)
         write_folder(self, self._origin.given.path, folder, report)
         return folder
 

@@ -49,7 +49,8 @@ class PackPlan:
         data, source = self._data, self._data._source
         fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
         missing = self._missing(fields)
-        origin = {"path": str(data.path), "format": data.format, "variant": source.variant}
+        origin: dict[str, Any] = {"path": str(data.path), "format": data.format, "variant": source.variant}
+        origin |= {"merged": list(map(str, data._paths))} if source.merged else {}
         manifest = Manifest(
             written_by=f"demoreel {__version__}",
             key=self._pack_key,
@@ -69,7 +70,8 @@ class PackPlan:
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
         )
-        return (_with_history(manifest, read_manifest(data.path)) if data.format == "pack" else manifest).to_bytes()
+        is_of_a_pack = data.format == "pack" and not source.merged
+        return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
 
     def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
         """The source's warning, unless a choice of episodes or fields has left out every row that it lacks."""

@@ -13,15 +13,17 @@ def require_no_loss(out: Path, source: Source) -> None:
         old = read_manifest(out)
     except DataError:
         return
-    made_from = str(old.source.get("path"))
-    is_gone = not Path(made_from).exists()
-    is_depleted = not is_gone and bool(source.missing) and source.path.samefile(made_from)
-    if (is_gone or is_depleted) and (lost := _first_lost(old, source, may_grow=is_depleted)):
-        raise OutputExistsError(
-            f"{out} may be the only copy of {lost}: its source, {made_from}, "
-            f"{'is gone' if is_gone else 'no longer has all of it'}. "
-            "Open the pack as it is, choose another folder, or remove this one."
-        )
+    merged = old.source.get("merged")
+    for made_from in map(str, merged if isinstance(merged, list) else [old.source.get("path")]):
+        is_gone = not Path(made_from).exists()
+        damaged = (one.path for one in source.merged or [source] if one.missing)
+        is_depleted = not is_gone and any(path.samefile(made_from) for path in damaged)
+        if (is_gone or is_depleted) and (lost := _first_lost(old, source, may_grow=is_depleted)):
+            raise OutputExistsError(
+                f"{out} may be the only copy of {lost}: its source, {made_from}, "
+                f"{'is gone' if is_gone else 'no longer has all of it'}. "
+                "Open the pack as it is, choose another folder, or remove this one."
+            )
 
 
 def _first_lost(old: Manifest, source: Source, may_grow: bool) -> str | None:

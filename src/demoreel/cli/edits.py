@@ -1,0 +1,191 @@
+"""The edits as flags, for every command that writes a dataset. A command takes them as one `EditedSources`."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+import typer
+
+from demoreel.cli.arguments import DatasetArgument
+from demoreel.cli.output import note
+from demoreel.errors import counted, listing, unknown_name
+
+if TYPE_CHECKING:
+    from demoreel.dataset.dataset import Dataset
+
+_PREFIX = "edit_"
+_Many = list[str] | None
+
+
+def _flag(name: str, metavar: str | None, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, show_default=False)
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Each is a flag. They are made in this order."""
+
+    keep: Annotated[_Many, _flag("--keep", "ID,...", "Keep only these episodes.")] = None
+    drop: Annotated[_Many, _flag("--drop", "ID,...", "Leave out these episodes.")] = None
+    sound: Annotated[bool, _flag("--sound", None, "Leave out the episodes in which check finds an error.")] = False
+    marks: Annotated[_Many, _flag("--marks", "FILE", "Drop and trim as marked. One file for each source.")] = None
+    trim: Annotated[str | None, _flag("--trim", "FIRST,LAST", "Cut so many steps from each episode's ends.")] = None
+    trim_idle: Annotated[str | None, _flag("--trim-idle", "KEY", "Cut the ends at which this field is still.")] = None
+    idle_tolerance: Annotated[float | None, _flag("--idle-tolerance", "NUMBER", "What counts as still.")] = None
+    drop_fields: Annotated[_Many, _flag("--drop-field", "KEY", "Leave out this field. May be repeated.")] = None
+    resample: Annotated[float | None, _flag("--resample", "FPS", "Leave out steps, down to this rate.")] = None
+    retask: Annotated[_Many, _flag("--retask", "OLD=NEW", "Rewrite this task text. May be repeated.")] = None
+    swap: Annotated[_Many, _flag("--swap-channels", "KEY", "Swap this camera's red and blue. May be repeated.")] = None
+    flip: Annotated[_Many, _flag("--flip-camera", "KEY=WAY", "As --flip, for one camera. May be repeated.")] = None
+    rename: Annotated[_Many, _flag("--rename", "OLD=NEW", "Rename this field. May be repeated.")] = None
+
+
+@dataclass(frozen=True)
+class EditedSources:
+    """One dataset or several, as typed, and the edits that were given as flags."""
+
+    sources: Sequence[DatasetArgument]
+    edits: Edits
+
+    def open(self) -> "Dataset":
+        return edited([source.open() for source in self.sources], self.edits)
+
+
+def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's `EditedSources` parameter, if it has one, into a list of `DatasetArgument` and the flags."""
+    parameters = dict(inspect.signature(command, eval_str=True).parameters)
+    name = next((name for name, parameter in parameters.items() if parameter.annotation is EditedSources), None)
+    if name is None:
+        return command
+    parameters[name] = parameters[name].replace(annotation=list[DatasetArgument])
+    annotations = get_type_hints(Edits, include_extras=True)
+    for edit in fields(Edits):
+        parameters[_PREFIX + edit.name] = inspect.Parameter(
+            _PREFIX + edit.name, inspect.Parameter.KEYWORD_ONLY, default=edit.default, annotation=annotations[edit.name]
+        )
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        edits = Edits(**{key: given.pop(_PREFIX + key) for key in annotations})
+        command(**{**given, name: EditedSources(given[name], edits)})
+
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    return run
+
+
+def edited(sources: Sequence["Dataset"], edits: Edits) -> "Dataset":
+    """Each source is edited and then they are merged, so that edits can make them agree."""
+    from demoreel.dataset.merging import merge
+
+    if edits.marks and len(edits.marks) != len(sources):
+        raise ValueError(f"Give --marks once for each source, in order: {len(sources)} in all, not {len(edits.marks)}.")
+    if edits.idle_tolerance is not None and edits.trim_idle is None:
+        raise ValueError("--idle-tolerance goes with --trim-idle KEY.")
+    parts = _chosen(sources, edits)
+    if edits.sound:
+        parts = [_sound(part) for part in parts]
+    if edits.marks:
+        parts = [part.select(file) for part, file in zip(parts, edits.marks, strict=True)]
+    if not any(map(len, parts)):
+        raise ValueError("These edits leave no episode, so there is nothing to write.")
+    parts = [part.edit(**keywords) for part, keywords in zip(parts, _keywords(parts, edits), strict=True)]
+    return parts[0] if len(parts) == 1 else merge(parts)
+
+
+def _chosen(sources: Sequence["Dataset"], edits: Edits) -> list["Dataset"]:
+    from demoreel.dataset.merging import merged_id
+
+    if not (edits.keep or edits.drop):
+        return list(sources)
+    ids = [[merged_id(n, one.id) if len(sources) > 1 else one.id for one in data] for n, data in enumerate(sources)]
+    every, where = [name for own in ids for name in own], " and ".join(str(data.path) for data in sources)
+    kept = (_episodes(edits.keep, every, where) if edits.keep else set(every)) - _episodes(edits.drop, every, where)
+    return [
+        data.select([position for position, name in enumerate(own) if name in kept])
+        for data, own in zip(sources, ids, strict=True)
+    ]
+
+
+def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
+    from demoreel.tools.naming import named
+
+    known, found = set(ids), set()
+    for word in (word for flag in flags or [] for word in ([flag] if flag in known else flag.split(","))):
+        matches = [word] if word in known else sorted({ids[position] for position in named(word.strip(), ids)})
+        if not matches:
+            raise unknown_name("episode", word, ids, where)
+        if len(matches) > 1:
+            raise ValueError(f"{word!r} could be any of the episodes {listing(matches)}. Give the whole id.")
+        found.add(matches[0])
+    return found
+
+
+def _sound(data: "Dataset") -> "Dataset":
+    from demoreel import check
+
+    sound = check(data).sound()
+    kept = {episode.id for episode in sound}
+    if broken := [episode.id for episode in data if episode.id not in kept]:
+        note(f"Leaving out {counted(len(broken), 'episode')} of {data.path} with errors: {listing(broken)}.")
+    return sound
+
+
+def _keywords(parts: Sequence["Dataset"], edits: Edits) -> list[dict[str, Any]]:
+    """Of `Dataset.edit`, for each source. An edit of a field or a text applies to the sources that have it."""
+    from demoreel.dataset.field_edits import task_texts
+
+    shared: dict[str, Any] = {"trim": _trim(edits.trim), "resample": edits.resample}
+    if edits.idle_tolerance is not None:
+        shared["idle_tolerance"] = edits.idle_tolerance
+    keys = [set(part.fields) for part in parts]
+    texts = [set(task_texts(part)) if edits.retask else set() for part in parts]
+    rename = _pairs("--rename", "OLD=NEW", edits.rename, keys)
+    each = {
+        "drop_fields": _shared_out(dict.fromkeys(edits.drop_fields or [], ""), keys),
+        "tasks": _shared_out(_pairs("--retask", "OLD=NEW", edits.retask, texts), texts),
+        "channel_order": _shared_out(dict.fromkeys(edits.swap or [], "bgr"), keys),
+        "flip": _shared_out(_pairs("--flip-camera", "KEY=WAY", edits.flip, keys), keys),
+        "rename": _shared_out(rename, keys),
+    }
+    return [
+        {
+            **shared,
+            "trim_idle": _before_renaming(edits.trim_idle, own, rename),
+            **{keyword: values[number] for keyword, values in each.items() if values[number]},
+        }
+        for number, own in enumerate(keys)
+    ]
+
+
+def _shared_out(given: dict[str, str], owned: list[set[str]]) -> list[dict[str, str]]:
+    """What no source has goes to all, for `edit` to refuse."""
+    nowhere = set(given).difference(*owned)
+    return [{key: value for key, value in given.items() if key in own or key in nowhere} for own in owned]
+
+
+def _before_renaming(key: str | None, keys: set[str], rename: dict[str, str]) -> str | None:
+    """Sources may call one field by different names, and have only its new name in common."""
+    return key if key in keys else next((old for old, new in rename.items() if new == key and old in keys), key)
+
+
+def _pairs(flag: str, form: str, given: _Many, owned: list[set[str]]) -> dict[str, str]:
+    """Either side may hold "=", so the cut is at the first one that follows a known name."""
+    pairs: dict[str, str] = {}
+    for text in given or []:
+        if not (cuts := [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]):
+            raise ValueError(f"{flag} takes {form}, not {text!r}.")
+        old, new = next((cut for cut in cuts if any(cut[0] in own for own in owned)), cuts[0])
+        if pairs.setdefault(old, new) != new:
+            raise ValueError(f"{flag} gives {old!r} twice: as {pairs[old]!r} and as {new!r}.")
+    return pairs
+
+
+def _trim(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", text)):
+        raise ValueError(f"--trim is how many steps to cut from the start and the end, such as 5,0; not {text!r}.")
+    return int(match[1]), int(match[2])

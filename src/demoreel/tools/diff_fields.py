@@ -1,0 +1,52 @@
+"""Which field of one dataset is which of another."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import TASK
+from demoreel.tools.convert.roles import Use, uses
+
+_TASK_IN_RLDS = "language_instruction"
+
+
+class Matching(NamedTuple):
+    pairs: dict[str, str]
+    only_a: list[str]
+    only_b: list[str]
+    ignored: list[str]
+
+
+def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matching:
+    if given is not None:
+        return Matching(_checked(a, b, given), [], [], [])
+    pairs = {key: key for key in a.fields if key in b.fields}
+    ours, theirs = ({key: use for key, use in uses(data).items() if key not in pairs} for data in (a, b))
+    for key, use in list(ours.items()):
+        other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
+        if other is not None:
+            pairs[key] = other
+            del ours[key], theirs[other]
+    if ours.pop(_TASK_IN_RLDS, None):
+        pairs[_TASK_IN_RLDS] = TASK
+    # Timestamps that only the second has were made from the rate. Those that only the first has are lost.
+    ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
+    ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
+    only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
+    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, ignored)
+
+
+def _meaning(use: Use) -> tuple[str, str]:
+    """Targets join a key's parts in ways of their own."""
+    return use.role, "" if use.role == "time" else "_".join(use.path)
+
+
+def _checked(a: Dataset, b: Dataset, given: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"fields maps keys of the first dataset to keys of the second, not {given!r}.")
+    if not given:
+        raise ValueError("fields is empty. Name the fields to compare, or leave it out to compare all.")
+    for key, other in given.items():
+        a._source.column(key)
+        b._source.column(other)
+    return dict(given)

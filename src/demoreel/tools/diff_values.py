@@ -1,0 +1,229 @@
+"""Compare the values of one field in two datasets."""
+
+import math
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import FLIPS, resizer
+from demoreel.dataset.field import Field
+from demoreel.errors import DataError, counted
+
+MOST_LISTED = 100
+_BLOCK_BYTES = 2 << 20
+_FRAMES_IN_SHARE = 128
+# Compression explains no frame that fits this much better once its red and blue are swapped, or it is turned.
+_BETTER_FIT = 4
+
+Kind = Literal["episodes", "fps", "length", "field", "shape", "rows", "values", "unreadable"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`field`, `episode` (an id) and `step` are the first dataset's, and None where they do not apply."""
+
+    kind: Kind
+    message: str
+    field: str | None = None
+    episode: str | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        places = (("field", self.field), ("episode", self.episode), ("step", self.step))
+        where = ", ".join(f"{name} {value}" for name, value in places if value is not None)
+        return f"{where}: {self.message}" if where else self.message
+
+
+@dataclass
+class Tally:
+    compared: int = 0
+    differing: int = 0
+    unreadable: int = 0
+    measured: int = 0
+    error: float = 0  # summed over the frames measured: the mean square, on a scale of 0 to 1
+    first: dict[int, Difference] = field(default_factory=dict)  # by the episode's position
+
+    def add(self, later: "Tally") -> None:
+        for name in ("compared", "differing", "unreadable", "measured", "error"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        for position, difference in later.first.items():
+            if len(self.first) < MOST_LISTED:
+                self.first.setdefault(position, difference)
+
+
+def psnr_of(error: float) -> float:
+    return -10 * math.log10(error) if error else math.inf
+
+
+class Pair:
+    """A field of `a` and one of `b`. A place numbers the rows that both have in the episodes at `positions`."""
+
+    def __init__(self, a: Dataset, b: Dataset, key: str, other: str, positions: np.ndarray, min_psnr: float) -> None:
+        self.key, self.other = key, other
+        self._a, self._positions, self._min_psnr = a, positions, min_psnr
+        self._columns = a._source.column(key), b._source.column(other)
+        self._first_rows, self._counts = [], []
+        for data, column in zip((a, b), self._columns, strict=True):
+            self._first_rows.append(column.starts[data._episodes[positions]])
+            self._counts.append(np.diff(column.starts)[data._episodes[positions]])
+        self._starts = starts_of(np.minimum(*self._counts))
+        ours, theirs = self._fields = [column.field for column in self._columns]
+        self._are_pictures = ours._is_picture and theirs._is_picture
+        self._is_colour = ours.kind == theirs.kind == "image"
+        self.is_resized = self._are_pictures and ours.shape[:2] != theirs.shape[:2]
+
+    def layout_differences(self) -> Iterator[Difference]:
+        if not self._is_comparable():
+            forms = (f"{one.kind} of {one.dtype} {one.shape}" for one in self._fields)
+            yield Difference("shape", f"It is {' against '.join(forms)}.", self.key)
+        elif len(uneven := np.flatnonzero(self._counts[0] != self._counts[1])):
+            ours, theirs = (counts.item(uneven[0]) for counts in self._counts)
+            message = f"It has {counted(ours, 'row')} against {theirs:,}; {counted(len(uneven), 'episode')} in all."
+            yield Difference("rows", message, self.key, self._a[self._positions[uneven[0]]].id, min(ours, theirs))
+
+    def shares(self, frames: int | None, seed: int) -> list[range | np.ndarray]:
+        """The places to compare, in pieces for threads."""
+        total = self._starts.item(-1) if self._is_comparable() else 0
+        places: range | np.ndarray = range(total)
+        if self._are_pictures and frames is not None and frames < total:
+            edges = np.arange(frames + 1) * total // frames
+            places = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+        step_bytes = max(64, *(one._step_bytes for one in self._fields))
+        size = _FRAMES_IN_SHARE if self._are_pictures else max(1, _BLOCK_BYTES // step_bytes)
+        return [places[start : start + size] for start in range(0, len(places), size)]
+
+    def compare(self, share: range | np.ndarray) -> Tally:
+        places, tally = np.arange(share[0], share[-1] + 1) if isinstance(share, range) else share, Tally()
+        episodes = self._starts.searchsorted(places, side="right") - 1
+        steps = places - self._starts[episodes]
+        rows = [first[episodes] + steps for first in self._first_rows]
+        for column in self._columns:
+            column.prepare()
+        for at, kind, message in (self._one_by_one if self._are_pictures else self._at_once)(rows, tally):
+            position = self._positions.item(episodes[at])
+            tally.differing += 1
+            if position not in tally.first and len(tally.first) < MOST_LISTED:
+                message = message or self._contrast([own[at : at + 1] for own in rows])
+                tally.first[position] = Difference(kind, message, self.key, self._a[position].id, steps.item(at))
+        tally.compared = len(places) - tally.unreadable
+        for column in self._columns:
+            column.release()
+        return tally
+
+    def _is_comparable(self) -> bool:
+        """Formats differ in axes of length 1, and video holds grey as three equal channels."""
+        ours, theirs = self._fields
+        if self._are_pictures:
+            channels = {math.prod(one.shape[2:]) for one in self._fields}
+            return len(channels) == 1 or (self._is_colour and channels == {1, 3})
+        return (ours.kind == "text") == (theirs.kind == "text") and _squeezed(ours) == _squeezed(theirs)
+
+    def _at_once(self, rows: list[np.ndarray], tally: Tally) -> Iterator[tuple[int, Kind, str]]:
+        """The message is left empty, since few of them are shown."""
+        try:
+            ours, theirs = map(_values, self._columns, rows)
+        except DataError:
+            yield from self._one_by_one(rows, tally)
+        else:
+            yield from ((at, "values", "") for at in np.flatnonzero(_unequal(ours, theirs).any(axis=1)).tolist())
+
+    def _one_by_one(self, rows: list[np.ndarray], tally: Tally) -> Iterator[tuple[int, Kind, str]]:
+        for at, (ours, theirs) in enumerate(zip(*map(_each, self._columns, rows), strict=True)):
+            if isinstance(ours, DataError) and isinstance(theirs, DataError):
+                tally.unreadable += 1
+            elif isinstance(ours, DataError):
+                yield at, "unreadable", f"The first cannot be read: {ours}"
+            elif isinstance(theirs, DataError):
+                yield at, "unreadable", f"The second cannot be read: {theirs}"
+            elif message := self._step_difference(ours, theirs, tally):
+                yield at, "values", message
+
+    def _step_difference(self, ours: np.ndarray, theirs: np.ndarray, tally: Tally) -> str:
+        if self._are_pictures and ours.shape[:2] != theirs.shape[:2]:
+            ours = resizer(self._fields[0])(ours, (theirs.shape[0], theirs.shape[1]))
+        if not self._is_colour:
+            return _contrast(ours.reshape(-1), theirs.reshape(-1))
+        ours, theirs = np.broadcast_arrays(np.atleast_3d(ours), np.atleast_3d(theirs))
+        error = _error(ours, theirs)
+        tally.measured += 1
+        tally.error += error
+        return _colour_difference(ours, theirs, error, self._min_psnr) if error else ""
+
+    def _contrast(self, rows: list[np.ndarray]) -> str:
+        return _contrast(*(values[0] for values in map(_values, self._columns, rows)))
+
+
+def _squeezed(field: Field) -> list[int]:
+    return [size for size in field.shape if size != 1]
+
+
+def _values(column: Column, rows: np.ndarray) -> np.ndarray:
+    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
+    column.read(rows, out)
+    return out.reshape(len(rows), math.prod(column.field.shape))
+
+
+def _each(column: Column, rows: np.ndarray) -> Iterator[np.ndarray | DataError]:
+    """Each row, or why it cannot be read. A column takes rows only in ascending order."""
+    for run in np.split(rows, np.flatnonzero(np.diff(rows) <= 0) + 1):
+        done, most = 0, len(run)
+        while done < len(run):
+            try:
+                for value in column.each(run[done : done + most]):
+                    done += 1
+                    yield np.asarray(value, column.field.dtype if column.field.kind == "text" else None)
+                most *= 2
+            except DataError as error:
+                if isinstance(error.__cause__, OSError | ImportError):  # no fault of the data
+                    raise
+                if most == 1:
+                    done += 1
+                    yield error
+                most = 1  # the fault may lie in a later row
+
+
+def _unequal(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    unequal = ours != theirs
+    if {ours.dtype.kind, theirs.dtype.kind} in ({"i", "f"}, {"u", "f"}):  # as floats, large integers run together
+        whole, real = (ours, theirs) if theirs.dtype.kind == "f" else (theirs, ours)
+        with np.errstate(invalid="ignore"):
+            unequal |= real.astype(whole.dtype) != whole
+    return unequal & ((ours == ours) | (theirs == theirs))
+
+
+def _contrast(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """Of one step's values, flat. Empty if they are equal."""
+    if not len(unequal := np.flatnonzero(_unequal(ours, theirs))):
+        return ""
+    short = reprlib.Repr()
+    short.maxstring = 80
+    values = " against ".join(short.repr(own.item(unequal[0])) for own in (ours, theirs))
+    return f"{values}." if len(ours) == 1 else f"{values} at [{unequal[0]}]; {len(unequal):,} of {len(ours):,} differ."
+
+
+def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The mean squared difference, on a scale of 0 to 1. Floats are taken to run up to 1, or else 255."""
+    if ours.dtype.kind == "f" or theirs.dtype.kind == "f":
+        unequal = _unequal(ours, theirs)
+        if not (np.isfinite(ours[unequal]).all() and np.isfinite(theirs[unequal]).all()):
+            return 1.0
+        ours, theirs = (np.nan_to_num(own, posinf=0, neginf=0) for own in (ours, theirs))
+    peak = np.iinfo(ours.dtype).max if ours.dtype.kind == "u" else 255 if ours.max(initial=0) > 1 else 1
+    difference = np.subtract(ours, theirs, dtype=np.float32)
+    return float(np.square(difference, out=difference).mean()) / peak**2
+
+
+def _colour_difference(ours: np.ndarray, theirs: np.ndarray, error: float, min_psnr: float) -> str:
+    """A swap is a difference even above `min_psnr`, since it changes a drab scene little."""
+    message = f"The PSNR is {psnr_of(error):.1f} dB"
+    if ours.shape[2] == 3 and _error(ours[..., ::-1], theirs) * _BETTER_FIT < error:
+        return f"{message}. Red and blue look swapped."
+    if psnr_of(error) >= min_psnr:
+        return ""
+    flips = [name for name, axes in FLIPS.items() if _error(np.flip(ours, axes), theirs) * _BETTER_FIT < error]
+    return f"{message}, below {min_psnr:g}." + (f" It looks flipped ({flips[0]})." if flips else "")
