@@ -53,6 +53,9 @@ _OPEN_FLAGS = {
     ),
     "length_from": _Flag("--length-from", str | None, "KEY", "HDF5: the array that has one row per step."),
     "absent_chunks": _Flag("--absent-chunks", str | None, "RULE", "Zarr: absent chunks are missing, or fill."),
+    "align_to": _Flag("--align-to", str | None, "TOPIC", "ROS: the topic whose messages are the steps."),
+    "align_by": _Flag("--align-by", str | None, "METHOD", "ROS: hold (the default), nearest or interpolate."),
+    "align_tolerance": _Flag("--align-tolerance", float | None, "SECONDS", "ROS: past this, a message is stale."),
 }
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
 _KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")

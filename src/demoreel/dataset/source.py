@@ -25,6 +25,9 @@ class OpenOptions:
     episodes: str | None = None
     length_from: str | None = None
     absent_chunks: str | None = None
+    align_to: str | None = None
+    align_by: str | None = None
+    align_tolerance: float | None = None
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,9 @@ def open(
     episodes: str | None = None,
     length_from: str | None = None,
     absent_chunks: str | None = None,
+    align_to: str | None = None,
+    align_by: str | None = None,
+    align_tolerance: float | None = None,
 ) -> Dataset:
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
@@ -50,17 +53,25 @@ def open(
         length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
         absent_chunks: Zarr: whether a chunk that is not there is "missing", or holds the "fill" value. With none, it
             is missing unless there are signs that the writer left it out.
+        align_to: ROS: the topic whose messages are the steps. With none, steps come at the rate `fps`; without that
+            too, a camera or the joint states are chosen.
+        align_by: ROS: what a step takes from each topic: "hold" (the latest message, and the default), "nearest" or
+            "interpolate".
+        align_tolerance: ROS: how many seconds a message may be from its step. With none, three of its usual gaps.
 
     Raises DataError if nothing is readable, and gives one DataWarning if only a part is.
     """
     options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
     options = replace(options, absent_chunks=absent_chunks)
+    options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
     _check(options)
     if "://" in os.fspath(path):
         raise DataError(f"{os.fspath(path).split('://')[0]}:// locations cannot be read. Download the dataset first.")
     root, name = registry.locate(Path(path).expanduser().absolute(), format)
     if name != "hdf5" and (episodes is not None or length_from is not None):
         raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
+    if name != "ros" and (align_to, align_by, align_tolerance) != (None, None, None):
+        raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
     options = replace(options, format=name)
     source = _read(root, options)
     if split is not None and split not in source.splits:
@@ -88,6 +99,12 @@ def _check(options: OpenOptions) -> None:
         raise TypeError(f"episodes says what makes an episode in an HDF5 file, as a string. {_SELECT}")
     if options.absent_chunks not in (None, "missing", "fill"):
         raise ValueError(f"absent_chunks must be 'missing' or 'fill', not {options.absent_chunks!r}.")
+    if options.align_to is not None and not isinstance(options.align_to, str):
+        raise TypeError(f"align_to names a topic, not {options.align_to!r}. For a rate, give fps.")
+    if options.align_by not in (None, "hold", "nearest", "interpolate"):
+        raise ValueError(f"align_by must be 'hold', 'nearest' or 'interpolate', not {options.align_by!r}.")
+    if options.align_tolerance is not None and not 0 <= options.align_tolerance < math.inf:
+        raise ValueError(f"align_tolerance must be a finite number of seconds, not {options.align_tolerance!r}.")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):

@@ -12,10 +12,11 @@ from demoreel.errors import DataError, listing, unknown_name
 from demoreel.storage.files import children, content_file, require_existing
 
 ENTRY_POINT_GROUP = "demoreel.formats"
-_BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "hdf5")
+_BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "zarr", "ros", "hdf5")
 _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 500
 _DEEPEST_FILE = 4  # LeRobot's videos
+_PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
 
 
 class Format(Protocol):
@@ -51,16 +52,22 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
                 if name := _recognized(candidate, wanted):
                     found.append((candidate, name))
                 elif candidate.is_dir():
-                    below += [child for child in children(candidate) if child.is_dir()]
+                    below += [child for child in children(candidate) if child.is_dir() or _is_zip(child)]
             except (DataError, OSError):
                 if candidate == path:
                     raise
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:
         return found[0]
+    if not found and path.name in _PART_FOLDERS and (name := _recognized(path.parent, wanted)) not in (None, "hdf5", "ros"):  # a stray file makes any folder one
+        return path.parent, str(name)
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
     raise _not_one_dataset(path, found)
+
+
+def _is_zip(path: Path) -> bool:
+    return path.name.lower().endswith(".zarr.zip")
 
 
 def _recognized(path: Path, wanted: str | None) -> str | None:
@@ -89,11 +96,11 @@ def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
         content_file(path)
     for parent in path.parents[:_DEEPEST_FILE]:
         with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
-            if _recognized(parent, None) not in (None, "hdf5"):
+            if _recognized(parent, None) not in (None, "hdf5", "ros"):  # a stray file makes any folder one
                 return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
     return DataError(
         f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
         "an RLDS folder (with dataset_info.json and .tfrecord shards), scene folders (sceneN/meta.json), "
-        "a pack and HDF5 files."
+        "a Zarr replay buffer (with meta/episode_ends), ROS bags, a pack and HDF5 files."
         + (f" For HDF5 files more than {_SEARCH_DEPTH} folders down, pass format='hdf5'." if path.is_dir() else "")
     )

@@ -1,0 +1,109 @@
+"""Which message stands for each step. Pure arithmetic on times, which are integer nanoseconds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demoreel.formats.ros.series import PRESENT, STALE, UNMENTIONED
+
+USUAL_GAPS = 3  # the default tolerance: a message or two may be late or lost
+LEAST_TOLERANCE_SECONDS = 0.1  # a recorder's own hiccups are longer than the gaps of a fast topic
+_UNIT_NORM = 0.01
+
+
+class Rule(NamedTuple):
+    method: str
+    tolerance: float | None  # seconds
+
+    def for_field(self, about: dict[str, Any]) -> "Rule":
+        if about["kind"] == "text":  # it is published when it changes
+            return Rule("hold", np.inf)
+        can_blend = about["kind"] == "numeric" and np.dtype(about["dtype"]).kind == "f"
+        return Rule("nearest", self.tolerance) if self.method == "interpolate" and not can_blend else self
+
+
+class Steps(NamedTuple):
+    times: np.ndarray
+    # If they are the messages of the series' own topic, their numbers. Two messages can have one time.
+    messages: np.ndarray | None = None
+
+
+class Picks(NamedTuple):
+    """For each step: two messages, the weight of the second, and the status."""
+
+    first: np.ndarray
+    second: np.ndarray
+    weight: np.ndarray
+    status: np.ndarray
+
+
+def pick(times: np.ndarray, states: np.ndarray, steps: Steps, rule: Rule) -> Picks:
+    """`times` and `states` have an entry for each message, and at least one message mentions the value."""
+    messages = np.flatnonzero(states != UNMENTIONED)
+    times, last = times[messages], len(messages) - 1
+    if steps.messages is None:
+        before = times.searchsorted(steps.times, side="right") - 1
+    else:
+        before = messages.searchsorted(steps.messages, side="right") - 1
+    first, second = before.clip(0), (before + 1).clip(max=last)
+    age = np.where(before < 0, np.inf, steps.times - times[first])
+    wait = np.where(before == last, np.inf, times[second] - steps.times)
+    weight = np.zeros(len(before))
+    if rule.method == "hold":
+        second, distance = first, age
+    elif rule.method == "nearest":
+        first = second = np.where(wait < age, second, first)
+        distance = np.minimum(age, wait)
+    else:
+        second, distance = np.where(age == 0, first, second), np.where(age == 0, 0, np.maximum(age, wait))
+        np.divide(age, age + wait, weight, where=np.isfinite(distance) & (age > 0))
+    tolerance = _usual_tolerance(times) if rule.tolerance is None else np.round(rule.tolerance * 1e9)
+    first, second = messages[first], messages[second]
+    is_fresh = np.isfinite(distance) & (distance <= tolerance)
+    return Picks(first, second, weight, np.where(is_fresh, np.maximum(states[first], states[second]), STALE))
+
+
+def picks_by_joint(times: np.ndarray, states: np.ndarray, steps: Steps, rule: Rule) -> list[Picks]:
+    """One for all if the joints always come together, else one for each: an arm and its gripper may share a topic."""
+    columns = states.T[:1] if (states == states[:, :1]).all() else states.T
+    return [pick(times, column, steps, rule) for column in columns]
+
+
+def aligned(values: np.ndarray, picks: list[Picks], quaternion: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the status of each step. Floats that are not present are NaN."""
+    parts = np.split(values, len(picks), axis=-1) if len(picks) > 1 else [values]
+    taken = [_take(part, chosen, quaternion) for part, chosen in zip(parts, picks, strict=True)]
+    return np.concatenate(taken, axis=-1), np.max([chosen.status for chosen in picks], axis=0)
+
+
+def _usual_tolerance(times: np.ndarray) -> float:
+    gaps = np.diff(times)
+    usual = float(np.quantile(gaps[gaps > 0], 0.5, method="lower")) if gaps.any() else 0
+    return max(USUAL_GAPS * usual, LEAST_TOLERANCE_SECONDS * 1e9)
+
+
+def _take(values: np.ndarray, picks: Picks, quaternion: int | None) -> np.ndarray:
+    out = values[picks.first]
+    if (between := picks.weight > 0).any():
+        start, stop = out[between].astype(np.float64), values[picks.second[between]].astype(np.float64)
+        weight = picks.weight[between].reshape(-1, *[1] * (values.ndim - 1))
+        with np.errstate(all="ignore"):
+            blend = np.where(start == stop, start, start + weight * (stop - start))
+            if quaternion is not None:
+                part = slice(quaternion, quaternion + 4)
+                blend[..., part] = _slerp(start[..., part], stop[..., part], weight)
+        out[between] = blend
+    if out.dtype.kind == "f":
+        out[picks.status != PRESENT] = np.nan
+    return out
+
+
+def _slerp(start: np.ndarray, stop: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Along the shorter arc. What is no rotation, such as the zeros of an IMU without one, is the nearer of the two."""
+    norms = np.linalg.norm([start, stop], axis=-1, keepdims=True)
+    cosine = (start * stop).sum(axis=-1, keepdims=True) / norms.prod(axis=0)
+    turns = np.arccos(np.abs(cosine).clip(max=1)) / np.pi
+    # sin(w * angle) / sin(angle), through `sinc`, which holds at an angle of 0.
+    first, second = (share * np.sinc(share * turns) / np.sinc(turns) for share in (1 - weight, weight))
+    turned = first * start + second * np.where(cosine < 0, -stop, stop)
+    return np.where((np.abs(norms - 1) < _UNIT_NORM).all(axis=0), turned, np.where(weight > 0.5, stop, start))

@@ -1,0 +1,66 @@
+"""Which files and folders are bags."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from demoreel.errors import DataError
+from demoreel.storage.files import children
+
+METADATA = "metadata.yaml"
+METADATA_KEY = "rosbag2_bagfile_information"
+# `rosbag reindex` leaves the damaged original behind as x.orig.bag.
+SUFFIX = re.compile(r"(?<!\.orig)\.(bag(\.active)?|(mcap|db3)(\.zstd)?)$", re.IGNORECASE)
+_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_FOLDERS_TRIED = 32
+
+
+def recognizes(path: Path) -> bool:
+    if not path.is_dir():
+        return bool(SUFFIX.search(path.name))
+    if has_metadata(path):
+        return True
+    below = children(path)
+    if any(child.suffix.lower() in _HDF5_SUFFIXES for child in below):  # often converted from the bags beside them
+        return False
+    folders = [child for child in below if child.is_dir()][:_FOLDERS_TRIED]
+    return any(map(_is_bag_file, below)) or 2 * sum(map(_holds_one_bag, folders)) > len(folders)
+
+
+def bags_at(path: Path) -> list[Path]:
+    """The bag that `path` is, or those in it and in its subfolders. A ROS 2 bag with metadata is its folder."""
+    if not path.is_dir():
+        return [path]
+    if has_metadata(path):
+        return [path]
+    found = []
+    for child in children(path):
+        if child.is_dir():
+            found += [child] if has_metadata(child) else bag_files(child)
+        elif _is_bag_file(child):
+            found.append(child)
+    if not found:
+        raise DataError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
+    return found
+
+
+def bag_files(folder: Path) -> list[Path]:
+    return list(filter(_is_bag_file, children(folder)))
+
+
+def has_metadata(folder: Path) -> bool:
+    with suppress(OSError):
+        if (folder / METADATA).is_file():
+            with (folder / METADATA).open("rb") as file:
+                return METADATA_KEY.encode() in file.read(1024)
+    return False
+
+
+def _is_bag_file(path: Path) -> bool:
+    return bool(SUFFIX.search(path.name)) and not path.is_dir()
+
+
+def _holds_one_bag(folder: Path) -> bool:
+    with suppress(DataError):
+        return has_metadata(folder) or len(bag_files(folder)) == 1
+    return False
