@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
+    from demoreel.tools.convert.converting import convert
     from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
     from demoreel.tools.pack.packing import pack
@@ -72,6 +73,7 @@ __all__ = [
     "Widen",
     "Window",
     "WrapAngles",
+    "convert",
     "diff",
     "embed",
     "load_stats",
@@ -99,6 +101,7 @@ _NAMES_IN = {
     "sampling.recipe": ["Recipe"],
     "sampling.samples": ["Samples"],
     "sampling.window": ["Window"],
+    "tools.convert.converting": ["convert"],
     "tools.diff": ["diff"],
     "tools.embed.embedding": ["embed"],
     "tools.pack.packing": ["pack"],

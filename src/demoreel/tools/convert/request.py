@@ -32,6 +32,7 @@ class Request:
     data: Dataset
     options: Options
     name: str  # of the output's folder or file
+    parent: str = ""  # the name of the folder around that
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -50,9 +51,8 @@ class Request:
 
     def column(self, key: str) -> Column:
         """The source's own column, with its encoded frames if it has any, unless they have to be resized."""
-        column = self.data._source.column(key)
-        shape = self.field(key).shape
-        return column if shape == column.field.shape else resized(column, (shape[0], shape[1]))
+        column, size = self.data._source.column(key), self.options.size
+        return resized(column, size) if size and column.field._is_picture else column
 
     def rows(self, key: str, position: int) -> np.ndarray:
         """The rows of `column(key)` that are this episode's steps."""

@@ -20,6 +20,7 @@ _NAMED: dict[str, Role] = {
 _BOOKKEEPING = {
     "lerobot": ("index", "episode_index", "frame_index", "task_index"),
     "rlds": ("is_first", "is_last"),
+    "pack": ("episode_index", "frame_index", "task_index", "is_first", "is_last"),
 }
 
 
@@ -68,7 +69,7 @@ def _use(key: str, field: Field, data: Dataset) -> Use:
         return Use("task", ())
     if key == data._source.time_key:
         return Use("time", parts)
-    if key in _BOOKKEEPING.get(data.format, ()):
+    if any(key in _BOOKKEEPING.get(source.format, ()) for source in data._source.merged or [data._source]):
         return Use("bookkeeping", parts)
     if key in _NAMED and field.shape in ((), (1,)) and field.kind == "numeric":
         return Use(_NAMED[key], ())

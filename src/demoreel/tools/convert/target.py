@@ -7,12 +7,22 @@ place. So a target needs no care for order, locks or half-written files.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from demoreel.dataset.field import Field
+from demoreel.errors import listing, suggestion
 from demoreel.tools.convert.request import Request
 from demoreel.tools.writing.job import Part, Receipt
+
+_TARGETS = {
+    "lerobot-v3.0": "demoreel.tools.convert.lerobot:V30",
+    "lerobot-v2.1": "demoreel.tools.convert.lerobot:V21",
+    "rlds": "demoreel.tools.convert.rlds:RLDS",
+    "hdf5": "demoreel.tools.convert.hdf5:HDF5",
+}
+_NEWEST = {"lerobot": "lerobot-v3.0"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Output(Protocol):
 
 
 class Target(Protocol):
-    """Named in the registry as "module:attribute", which is an instance."""
+    """Each is an instance, named in the table above."""
 
     @property
     def needs_fps(self) -> bool:
@@ -88,3 +98,22 @@ class Target(Protocol):
         ...
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output: ...
+
+
+@runtime_checkable
+class FileOutput(Protocol):
+    """An output that is also this is a single file: its only part lays the file out, and others then fill it in."""
+
+    def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
+        """Each writes into `file`, and leaves its own file empty."""
+        ...
+
+
+def load_target(name: str) -> tuple[str, Target]:
+    """The target's full name, and the target."""
+    name = _NEWEST.get(name, name)
+    if name not in _TARGETS:
+        known = [*_NEWEST, *_TARGETS]
+        raise ValueError(f"There is no target {name!r}.{suggestion(str(name), known)} Choose from {listing(known)}.")
+    module, _, attribute = _TARGETS[name].partition(":")
+    return name, getattr(import_module(module), attribute)

@@ -21,7 +21,7 @@ from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import require_apart
 from demoreel.storage.threads import thread_pool, usable_cores
-from demoreel.tools.writing.job import Advance, Job, Part, Plan, Receipt
+from demoreel.tools.writing.job import Advance, Job, Part, Receipt
 from demoreel.tools.writing.progress import Report
 
 _LOCK = ".demoreel.lock"
@@ -35,10 +35,10 @@ def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
     state = out / job.unfinished_name
     if job.is_done(out) and not state.exists():
         return
-    with _naming_write_errors(out):
+    with naming_write_errors(out):
         for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
             _require_ours(job, spelling)
-        with _kept_if_used(out), _locked(out, report):
+        with held(out, report):
             if not job.is_done(out):
                 _write(job, out, state, report)
             shutil.rmtree(state, ignore_errors=True)  # also after a kill just before this line
@@ -47,30 +47,43 @@ def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
 def _write(job: Job, out: Path, state: Path, report: Report) -> None:
     job.require_replaceable(out)
     plan = job.plan()
-    receipts = {part.name: found for part in plan.parts if (found := _receipt(plan, part, out, state)) is not None}
-    waiting = [part for part in plan.parts if part.name not in receipts]
+    receipts, waiting = done_and_waiting(plan.key, plan.parts, out, state)
     kept = {out / name for name in receipts}
     stale = [*(file for file in job.own_files(out) if file not in kept), *state.glob("*.part")]
-    needed = sum(part.expected_bytes for part in waiting)
-    free = shutil.disk_usage(out).free + sum(file.stat().st_size for file in stale)
+    room = require_room(out, waiting, shutil.disk_usage(out).free + sum(file.stat().st_size for file in stale))
+    verb = "Continuing" if receipts else "Replacing" if (out / job.index_name).exists() else "Writing"
+    report.say(f"{verb} {out}: {room}.")
+    state.mkdir(exist_ok=True)
+    for path in (out / job.index_name, *stale):  # the index first, so that what is left does not open
+        path.unlink(missing_ok=True)
+    index = plan.index(receipts | write_waiting(plan.key, waiting, out, state, report))
+    with _whole_or_absent(out / job.index_name, state) as file:
+        file.write(index)
+
+
+def done_and_waiting(key: str, parts: Sequence[Part], out: Path, state: Path) -> tuple[dict[str, Receipt], list[Part]]:
+    """The receipts of the parts that an earlier call wrote under this key, and the other parts."""
+    receipts = {part.name: found for part in parts if (found := _receipt(key, part, out, state)) is not None}
+    return receipts, [part for part in parts if part.name not in receipts]
+
+
+def require_room(out: Path, parts: Sequence[Part], free: int) -> str:
+    """Returns words on how much is needed."""
+    needed = sum(part.expected_bytes for part in parts)
     if needed > free:
         raise OutputError(
             f"{out} needs about {byte_size(needed)} of disk, and {byte_size(free)} is free. "
             "Make room, choose another disk, or write fewer fields or smaller frames."
         )
-    verb = "Continuing" if receipts else "Replacing" if (out / job.index_name).exists() else "Writing"
-    report.say(f"{verb} {out}: about {byte_size(needed)} to write, with {byte_size(free)} free.")
-    state.mkdir(exist_ok=True)
-    for path in (out / job.index_name, *stale):  # the index first, so that what is left does not open
-        path.unlink(missing_ok=True)
-    with report.progress(sum(part.work for part in waiting)) as advance:
-        receipts |= _write_parts(plan, waiting, out, state, advance)
-    index = plan.index(receipts)
-    with _whole_or_absent(out / job.index_name, state) as file:
-        file.write(index)
+    return f"about {byte_size(needed)} to write, with {byte_size(free)} free"
 
 
-def _write_parts(plan: Plan, parts: Sequence[Part], out: Path, state: Path, advance: Advance) -> dict[str, Receipt]:
+def write_waiting(key: str, parts: Sequence[Part], out: Path, state: Path, report: Report) -> dict[str, Receipt]:
+    with report.progress(sum(part.work for part in parts)) as advance:
+        return _write_parts(key, parts, out, state, advance)
+
+
+def _write_parts(key: str, parts: Sequence[Part], out: Path, state: Path, advance: Advance) -> dict[str, Receipt]:
     stopping = threading.Event()
 
     def advance_or_stop(amount: int) -> None:
@@ -80,8 +93,8 @@ def _write_parts(plan: Plan, parts: Sequence[Part], out: Path, state: Path, adva
 
     def write(part: Part) -> tuple[str, Receipt]:
         with _whole_or_absent(out / part.name, state) as file:
-            receipt, size = part.write(file, advance_or_stop), file.tell()
-        _receipt_path(plan, part, state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
+            receipt, size = part.write(file, advance_or_stop), file.seek(0, os.SEEK_END)
+        _receipt_path(key, part, state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
         return part.name, receipt
 
     # One more than the cores, as some thread is usually waiting for the disk.
@@ -92,14 +105,14 @@ def _write_parts(plan: Plan, parts: Sequence[Part], out: Path, state: Path, adva
             stopping.set()
 
 
-def _receipt_path(plan: Plan, part: Part, state: Path) -> Path:
-    return state / f"{digest((plan.key, part.name))}.json"
+def _receipt_path(key: str, part: Part, state: Path) -> Path:
+    return state / f"{digest((key, part.name))}.json"
 
 
-def _receipt(plan: Plan, part: Part, out: Path, state: Path) -> Receipt | None:
+def _receipt(key: str, part: Part, out: Path, state: Path) -> Receipt | None:
     """None if the part is still to be written. A receipt that was cut off does not parse."""
     with suppress(OSError, ValueError):
-        stored = json.loads(_receipt_path(plan, part, state).read_bytes())
+        stored = json.loads(_receipt_path(key, part, state).read_bytes())
         if (out / part.name).stat().st_size == stored["bytes"]:
             return stored["receipt"]
     return None
@@ -109,7 +122,7 @@ def _receipt(plan: Plan, part: Part, out: Path, state: Path) -> Receipt | None:
 def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
     partial = state / f"{digest(str(path))}.part"
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave a receipt for a file of zeros
@@ -117,6 +130,13 @@ def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def held(folder: Path, report: Report) -> Iterator[None]:
+    """Make the folder, and keep other processes out of it."""
+    with _kept_if_used(folder), _locked(folder, report):
+        yield
 
 
 @contextmanager
@@ -172,7 +192,7 @@ def _require_ours(job: Job, out: Path) -> None:
 
 
 @contextmanager
-def _naming_write_errors(out: Path) -> Iterator[None]:
+def naming_write_errors(out: Path) -> Iterator[None]:
     try:
         yield
     except OutputError:

@@ -1,0 +1,89 @@
+"""`demoreel convert`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from demoreel.cli.arguments import JsonFlag, parse_size
+from demoreel.cli.edits import EditedSources
+from demoreel.cli.output import show, show_json
+
+if TYPE_CHECKING:
+    from demoreel.tools.convert.conversion import Conversion
+
+_TARGETS = "lerobot (the newest), lerobot-v3.0, lerobot-v2.1, rlds or hdf5."
+_MAP = "Write this field under this name, or with no NAME leave it out. May be repeated."
+
+
+def convert(
+    src: EditedSources,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write; for hdf5, the file.")],
+    to: Annotated[str, typer.Option(metavar="TARGET", help=_TARGETS)],
+    mapping: Annotated[list[str] | None, typer.Option("--map", metavar="KEY=NAME", help=_MAP)] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the mapping and the expected size.")] = False,
+    size: Annotated[str | None, typer.Option(metavar="HxW", help="Resize every frame, as in 224x224.")] = None,
+    codec: Annotated[str | None, typer.Option(metavar="NAME", help="Of colour frames. Depth stays exact.")] = None,
+    quality: Annotated[int | None, typer.Option(metavar="NUMBER", help="Of that codec.")] = None,
+    keyframe_interval: Annotated[int | None, typer.Option(metavar="FRAMES", help="Of LeRobot's videos.")] = None,
+    modality: Annotated[bool, typer.Option("--modality", help="LeRobot: also write GR00T's modality.json.")] = False,
+    compare_all: Annotated[bool, typer.Option("--compare-all", help="Compare every frame, not a sample.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset of this format at OUT.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a dataset as LeRobot, RLDS or robomimic's HDF5, and prove that nothing was lost.
+
+    Nothing is at OUT until it has been read back and compared with SRC. If it is stopped, the same command continues.
+    Several sources are merged.
+    """
+    from demoreel.tools.convert.converting import checked_options
+    from demoreel.tools.convert.job import ConvertJob
+    from demoreel.tools.writing.origin import Origin
+    from demoreel.tools.writing.progress import Report
+
+    options, data = checked_options(parse_size(size), codec, quality, keyframe_interval, modality), src.open()
+    job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
+    if not as_json:
+        for line in job.planned._lines():
+            show(line)
+    result = job.planned if dry_run else job.write(Report("Converting"), overwrite, compare_all)
+    if as_json:
+        show_json({**_as_json(result), "written": not dry_run})
+    elif not dry_run:
+        show(f"Written and read back: numbers and text equal the source's{_about_frames(result, compare_all)}.")
+        for key, psnr in result.psnr.items():
+            show(f"  {key}: {'identical' if psnr == float('inf') else f'PSNR {psnr:.1f} dB'}")
+
+
+def _parse_mapping(flags: list[str], keys: list[str]) -> dict[str, str | None]:
+    mapping: dict[str, str | None] = {}
+    for text in flags:
+        if "=" not in text:
+            raise ValueError(f"--map takes KEY=NAME, or KEY= to leave a field out; not {text!r}.")
+        key = next((key for key in keys if text.startswith(f"{key}=")), text.partition("=")[0])  # a key may hold "="
+        if key in mapping:
+            raise ValueError(f"--map gives {key!r} twice, and a field has one place.")
+        mapping[key] = text[len(key) + 1 :] or None
+    return mapping
+
+
+def _about_frames(result: "Conversion", compare_all: bool) -> str:
+    if not any(mapped.field._is_picture for mapped in result.fields):
+        return ""
+    return ", and every frame matches" if compare_all else ", and a sample of frames matches"
+
+
+def _as_json(result: "Conversion") -> dict[str, Any]:
+    fields = {
+        mapped.source: {
+            "name": mapped.name,
+            "key": mapped.key,
+            "shape": mapped.field.shape,
+            "dtype": "text" if mapped.field.kind == "text" else mapped.field.dtype.name,
+            "stored_as": mapped.stored_as,
+            "lossy": mapped.lossy,
+            "psnr": result.psnr.get(mapped.source),
+        }
+        for mapped in result.fields
+    }
+    counts = {"episodes": result.episodes, "steps": result.steps, "expected_bytes": result.expected_bytes}
+    return {"path": result.path, "to": result.to, **counts, "fields": fields, "left_out": result.left_out}

@@ -1,0 +1,45 @@
+"""What `convert` returns."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from demoreel.errors import byte_size, counted
+from demoreel.tools.convert.target import LeftOut, Mapped
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Where each field went and what was left out. It prints as a table, and stands for its path in `open`."""
+
+    path: Path
+    to: str
+    episodes: int
+    steps: int
+    expected_bytes: int
+    fields: tuple[Mapped, ...]  # each has .source, .name, .key and .stored_as
+    left_out: tuple[LeftOut, ...]  # each has .what and .why
+    psnr: Mapping[str, float] = field(default_factory=dict)  # of lossy frames once written, by the source's key
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> list[str]:
+        size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
+        rows = [(mapped.source, "->", mapped.name, _form(mapped), mapped.stored_as) for mapped in self.fields]
+        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+        return [
+            f"{self.path}: {self.to}, {size}, about {byte_size(self.expected_bytes)}",
+            *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *["Left out:"][: len(self.left_out)],
+            *(f"  {item.what}: {item.why}" for item in self.left_out),
+        ]
+
+
+def _form(mapped: Mapped) -> str:
+    own = mapped.field
+    return f"{'text' if own.kind == 'text' else own.dtype} {'x'.join(map(str, own.shape))}".rstrip()

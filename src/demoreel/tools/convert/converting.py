@@ -1,0 +1,92 @@
+"""`demoreel.convert`."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.source import Source
+from demoreel.formats import opening
+from demoreel.tools.convert.conversion import Conversion
+from demoreel.tools.convert.job import ConvertJob
+from demoreel.tools.convert.request import Options
+from demoreel.tools.pack.job import checked_size
+from demoreel.tools.writing.origin import Origin
+from demoreel.tools.writing.progress import Report
+
+
+def convert(
+    data: Dataset | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    to: str,
+    *,
+    mapping: Mapping[str, str | None] | None = None,
+    fps: float | None = None,
+    size: tuple[int, int] | None = None,
+    codec: str | None = None,
+    quality: int | None = None,
+    keyframe_interval: int | None = None,
+    modality: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    compare_all: bool = False,
+    progress: bool = True,
+) -> Conversion:
+    """Write a dataset in another tool's format, read it back, and compare it with the source.
+
+    Nothing is at `out` until that comparison has passed. A stopped call continues, and many ranks may call it at once.
+
+    Args:
+        data: A dataset, a view of one, or a path.
+        out: The folder to write; for HDF5, the file.
+        to: "lerobot" (the newest), "lerobot-v3.0", "lerobot-v2.1", "rlds" or "hdf5".
+        mapping: A name in the output by the source's key, in place of the usual one. None leaves a field out.
+        fps: Steps per second, in place of what the files say. LeRobot needs it if they say nothing.
+        size: The (height, width) of every frame. With none, each keeps its own.
+        codec: Of colour frames. Depth and labels always stay exact.
+        quality: Of that codec.
+        keyframe_interval: LeRobot: how many video frames lie between key frames.
+        modality: LeRobot: also write GR00T's modality.json.
+        dry_run: Only work out the mapping and the expected size.
+        overwrite: Replace another dataset of this format at `out`, once the new one has passed.
+        compare_all: Compare every frame instead of a sample. Numbers and text are always compared in full.
+        progress: Tell on stderr the mapping, what is left out, and how far it is.
+    """
+    options = checked_options(size, codec, quality, keyframe_interval, modality)
+    job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, to, mapping or {}, options)
+    report = Report("Converting", quiet=not progress)
+    for line in job.planned._lines():
+        report.say(line)
+    return job.planned if dry_run else job.write(report, overwrite, compare_all)
+
+
+def checked_options(
+    size: tuple[int, int] | None, codec: str | None, quality: int | None, keyframe_interval: int | None, modality: bool
+) -> Options:
+    """Each target checks the ranges, which depend on its codecs."""
+    numbers = _whole("quality", quality), _whole("keyframe_interval", keyframe_interval)
+    return Options(codec, *numbers, checked_size(size), bool(modality))
+
+
+def _whole(name: str, value: Any) -> int | None:
+    if not (value is None or isinstance(value, Integral)):
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    return None if value is None else int(value)
+
+
+def _at_rate(data: Dataset | str | os.PathLike[str], fps: float) -> Dataset:
+    if not isinstance(data, Dataset):
+        return opening.open(data, fps=fps)
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number, not {fps!r}.")
+    reopen = partial(_with_rate, data._reopen, float(fps))
+    return Dataset(_with_rate(lambda: data._source, float(fps)), reopen, data._episodes)
+
+
+def _with_rate(reopen: Callable[[], Source], fps: float) -> Source:
+    source = reopen()
+    return replace(source, fps=fps, options=replace(source.options, fps=fps))

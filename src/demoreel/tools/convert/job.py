@@ -1,0 +1,154 @@
+"""One conversion: planned when it is made, and then written, verified and moved into place."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from demoreel import __version__
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError, OutputExistsError, listing
+from demoreel.formats.hdf5.h5_files import has_signature
+from demoreel.formats.registry import format_named
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import SourceFile
+from demoreel.tools.convert.conversion import Conversion
+from demoreel.tools.convert.mapping import map_fields
+from demoreel.tools.convert.request import Options, Request
+from demoreel.tools.convert.target import FileOutput, Target, load_target
+from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
+from demoreel.tools.writing.origin import Origin, files_digest
+from demoreel.tools.writing.progress import Report
+from demoreel.tools.writing.staging import Stage, staged
+
+_FILE_IN_A_FOLDER = "data.hdf5"
+
+
+class ConvertJob:
+    def __init__(
+        self, origin: Origin, out: str | os.PathLike[str], to: str, mapping: Mapping[str, str | None], options: Options
+    ) -> None:
+        to, self._target = load_target(to)
+        self._origin, self._out = origin, _destination(out, self._target)
+        origin.require_apart(self._out)
+        _require_taken(to, self._target, options)
+        _require_convertible(to, self._target, origin.given)
+        self._request = Request(origin.data, options, self._out.name, self._out.parent.name)
+        fields, left_out = map_fields(self._target, self._request, mapping)
+        self._output = self._target.output(self._request, fields)
+        self._key = digest((__version__, to, origin.fingerprint, options, fields))
+        self.planned = Conversion(
+            path=self._out,
+            to=to,
+            episodes=len(origin.data),
+            steps=sum(self._request.lengths),
+            expected_bytes=sum(part.expected_bytes for part in self._output.parts),
+            fields=tuple(fields),
+            left_out=(*left_out, *self._output.left_out),
+        )
+
+    def write(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:
+        frames = None if compare_all else SAMPLED_FRAMES
+        with staged(self._out, self._key, report) as stage:
+            if (psnr := self._recorded(None)) is not None:
+                stage.discard()
+                report.say(f"{self._out} is already this conversion's output.")
+                return replace(self.planned, psnr=self._verified(self._out, None, report) if compare_all else psnr)
+            self._require_free(overwrite)
+            result = self._write(stage)
+            try:
+                self._origin.require_unchanged()
+                psnr = self._verified(result, frames, report)
+            except MismatchError:
+                stage.discard()
+                raise
+            self._require_free(overwrite)  # again, as hours may have passed
+            stage.publish(result)
+            self._recorded(psnr)
+        return replace(self.planned, psnr=psnr)
+
+    def _write(self, stage: Stage) -> Path:
+        output = self._output
+        receipts, result = stage.write(output.parts), stage.folder
+        if isinstance(output, FileOutput):
+            ((name, receipt),) = receipts.items()
+            result = stage.folder / name
+            stage.write(output.fillers(result, receipt))
+        output.finish(stage.folder, receipts)
+        return result
+
+    def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
+        report.say("Reading it back, to compare it with the source.")
+        return verify(written, self._request, self.planned.fields, self._output.order, frames)
+
+    def _recorded(self, psnr: dict[str, float] | None) -> dict[str, float] | None:
+        """None unless the files at the path are, untouched, what this job wrote. With `psnr`, records that they are.
+
+        The record is in the cache, so that the output holds nothing but its format's own files.
+        """
+        if not self._is_occupied():
+            return None
+        record: dict[str, Any] = {"psnr": psnr}
+        entry = Cache(self._out).load(("converted", self._key), files_digest(self._out), lambda: Draft(record))
+        return entry.meta["psnr"]
+
+    def _is_occupied(self) -> bool:
+        return any(self._out.iterdir()) if self._out.is_dir() else self._out.exists()
+
+    def _require_free(self, overwrite: bool) -> None:
+        out = self._out
+        if not self._is_occupied():
+            return
+        if foreign := _foreign_entries(out, self._target):
+            raise OutputExistsError(
+                f"{out} exists, and is not just a dataset of this format ({listing(foreign, 4)}), so it is never "
+                "replaced. Choose a new path, or remove this one."
+            )
+        if not overwrite:
+            raise OutputExistsError(
+                f"{out} exists, and is not known to be this conversion's output. "
+                "Choose a new path, or ask to overwrite it."
+            )
+
+
+def _destination(out: str | os.PathLike[str], target: Target) -> Path:
+    if "://" in os.fspath(out):
+        raise ValueError(f"{os.fspath(out).split('://')[0]}:// locations cannot be written. Give a local path.")
+    path = Path(os.path.realpath(Path(out).expanduser()))
+    return path / _FILE_IN_A_FOLDER if not target.entries and path.is_dir() else path
+
+
+def _foreign_entries(out: Path, target: Target) -> list[str]:
+    """What replacing `out` would destroy, besides a dataset of the target's format."""
+    if not target.entries:
+        return [] if out.is_file() and has_signature(SourceFile.at(out)) else ["it is not an HDF5 file"]
+    if not out.is_dir():
+        return ["it is a file"]
+    names = sorted(child.name for child in out.iterdir())
+    foreign = [name for name in names if not any(fnmatchcase(name, pattern) for pattern in target.entries)]
+    if foreign:
+        return [f"it holds {listing(foreign, 4)}"]
+    return [] if _is_a_dataset(out) else ["it does not open as one"]
+
+
+def _is_a_dataset(folder: Path) -> bool:
+    """A folder that only holds one named "data", say, is somebody's own."""
+    return any(format_named(name).recognizes(folder) for name in ("lerobot", "rlds"))
+
+
+def _require_taken(to: str, target: Target, options: Options) -> None:
+    given = [name for name, value in asdict(options).items() if value is not None and value is not False]
+    if refused := [name.replace("_", " ") for name in given if name not in ("size", *target.options)]:
+        raise ValueError(f"The target {to} has no option for {' or '.join(refused)}. Leave it out.")
+
+
+def _require_convertible(to: str, target: Target, data: Dataset) -> None:
+    if not len(data):
+        raise ValueError(f"This selection of {data.path} has no episode, so there is nothing to write.")
+    if target.needs_fps and data.fps is None:
+        raise DataError(
+            f"{data.path} does not say how many steps it has per second, and {to} needs that. Give it with fps=..."
+        )

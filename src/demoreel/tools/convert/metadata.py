@@ -1,0 +1,47 @@
+"""An episode's metadata as text and arrays, which is what other formats can hold."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import TEXT
+
+_SOURCE_ID = "source_episode"
+
+
+def with_source_id(episode: Episode) -> dict[str, Any]:
+    """Targets number their episodes anew, so the id is kept here. One from an earlier conversion is older, and stays."""
+    return {_SOURCE_ID: episode.id} | {str(key): value for key, value in episode.meta.items()}
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Numbers or text. Anything else, such as a dict or None, becomes JSON text."""
+    if isinstance(value, str) or (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
+        return np.array(value, TEXT)
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf" and array.itemsize <= 8 and array.size:
+            return array
+    return as_json(value)
+
+
+def as_json(value: Any) -> np.ndarray:
+    return np.array(json.dumps(_plain(value), default=str), TEXT)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes | bytearray) else value
+
+
+def expected_bytes(episode: Episode) -> int:
+    arrays = map(as_array, with_source_id(episode).values())
+    return sum(sum(map(len, array.flat)) if array.dtype == TEXT else array.nbytes for array in arrays)

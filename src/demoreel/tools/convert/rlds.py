@@ -1,0 +1,80 @@
+"""The target `rlds`: a TFDS folder with one record for each episode."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from demoreel.dataset.field import TASK, Field
+from demoreel.formats.rlds import writer
+from demoreel.tools.convert.request import Request
+from demoreel.tools.convert.rlds_frames import CODECS, frames_of
+from demoreel.tools.convert.rlds_output import FLAGS, STEPS, RldsOutput
+from demoreel.tools.convert.roles import Use, distinct, uses
+from demoreel.tools.convert.target import LeftOut, Mapped
+from demoreel.tools.convert.task_text import repeats_task
+
+_INSTRUCTION = "language_instruction"
+
+
+class _Target:
+    needs_fps = False
+    options: Sequence[str] = ("codec", "quality")
+    entries: Sequence[str] = ("dataset_info.json", "features.json", "*.tfrecord-*")
+
+    def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
+        _check_options(request)
+        names: dict[str, str] = {}
+        left_out: dict[str, LeftOut] = {}
+        for key, use in uses(request.data).items():
+            name = _name(use, request.data.fields[key])
+            if key in FLAGS:
+                left_out[key] = LeftOut(key, "it is written anew, from each episode's length")
+            elif use.role == "bookkeeping":
+                left_out[key] = LeftOut(key, "it follows from the order of episodes and steps")
+            elif name != _INSTRUCTION or key == TASK:
+                names[key] = name
+            elif repeats_task(request, key):
+                left_out[key] = LeftOut(key, f"it is the task, which is written as {STEPS}{_INSTRUCTION}")
+            else:
+                names[key] = f"source_{name}"
+        return {**{key: STEPS + name for key, name in distinct(names, "/", FLAGS).items()}, **left_out}
+
+    def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
+        key = name.removeprefix(STEPS)
+        if "" in key.split("/") or not key.isprintable() or key.partition("/")[0] in FLAGS:
+            raise ValueError(f"{name!r} is not a free path within the steps, such as 'steps/observation/wrist_image'.")
+        field = request.field(source)
+        if not writer.holds(field):
+            return LeftOut(source, f"TFDS has no type for {field.dtype}")
+        if not field._step_bytes:
+            return LeftOut(source, "its steps hold no values")
+        frames = frames_of(request, source)
+        if frames is None:
+            return Mapped(source, STEPS + key, key, field)
+        with_channels = replace(field, shape=(*field.shape, 1)[:3])
+        # Even a copied JPEG reads back a little differently, as TensorFlow decodes with the fast transform.
+        return Mapped(source, STEPS + key, key, with_channels, frames.stored_as, lossy=frames.codec == "jpeg")
+
+    def output(self, request: Request, fields: Sequence[Mapped]) -> RldsOutput:
+        return RldsOutput(request, fields)
+
+
+RLDS = _Target()
+
+
+def _check_options(request: Request) -> None:
+    codec, quality = request.options.codec, request.options.quality
+    if codec not in (None, *CODECS):
+        raise ValueError(f"The codec of RLDS frames is 'jpeg' or 'png', not {codec!r}.")
+    if quality is not None and (codec == "png" or not 1 <= quality <= 100):
+        raise ValueError(f"The quality of RLDS frames is that of JPEG, from 1 to 100; PNG has none. Given: {quality}.")
+
+
+def _name(use: Use, field: Field) -> str:
+    if use.role in ("observation", "action"):
+        path = (use.role, *use.path)
+    elif use.role == "done":
+        path = ("is_terminal" if field.dtype == bool and not field.shape else "done",)
+    else:
+        path = {"task": (_INSTRUCTION,), "reward": ("reward",)}.get(use.role, use.path)
+    return "/".join(re.sub(r"[^\w-]", "_", part) for part in path)

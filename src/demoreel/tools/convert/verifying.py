@@ -1,0 +1,125 @@
+"""Read an output back, and compare it with what its source says that it should hold."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from demoreel.dataset.column import Column, runs, starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import resized
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, DataWarning, listing
+from demoreel.formats import opening
+from demoreel.storage.cache import cached_datasets
+from demoreel.tools.convert.request import Request
+from demoreel.tools.convert.target import Mapped
+from demoreel.tools.diff import MIN_PSNR, Comparison, diff
+
+SAMPLED_FRAMES = 64
+_COARSE_FACTOR = 8
+
+
+class MismatchError(DataError):
+    """An output does not hold what was meant to be written."""
+
+
+def verify(
+    written: Path, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
+) -> dict[str, float]:
+    """Returns the PSNR of each lossy field, by its key in the source."""
+    try:
+        return _compare(_reopened(written), request, fields, order, frames)
+    finally:
+        for cached in cached_datasets():  # the path is about to go
+            if cached.is_below(written):
+                cached.clear()
+
+
+def _reopened(written: Path) -> Dataset:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DataWarning)
+        try:
+            return opening.open(written)
+        except DataWarning as warning:
+            raise _mismatch([str(warning)]) from None
+
+
+def _compare(
+    output: Dataset, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
+) -> dict[str, float]:
+    data, positions = request.data, list(order)
+    if sorted(positions) != list(range(len(data))) or len(output) != len(data):
+        raise _mismatch([f"It has {len(output):,} episodes, and its source {len(data):,}."])
+    if lacking := [mapped.key for mapped in fields if mapped.key not in output.fields]:
+        raise _mismatch([f"It has no field {key!r}." for key in lacking])
+    expected = Source(
+        format=data.format,
+        path=data.path,
+        ids=[data[position].id for position in positions],
+        lengths=data._lengths[positions],
+        columns={mapped.key: _Steps(request, mapped.source, positions) for mapped in fields},
+        meta=lambda _: {},
+        fps=data.fps,
+    )
+    if exact := [mapped.key for mapped in fields if not mapped.lossy]:
+        _require_same(_diff(expected, output._source, exact, frames, math.inf))
+    return {mapped.source: _psnr(expected, output._source, mapped.key, frames) for mapped in fields if mapped.lossy}
+
+
+def _psnr(expected: Source, output: Source, key: str, frames: int | None) -> float:
+    """A codec may lose fine detail, such as noise. Swapped colours or another frame still show in a small copy."""
+    found = judged = _diff(expected, output, [key], frames, MIN_PSNR)
+    if found.differences and not found.fields[key].resized:
+        judged = _diff(_coarse(expected, key), _coarse(output, key), [key], frames, MIN_PSNR)
+    _require_same(judged, " If the quality asked for is low, ask for more.")
+    return found.psnr.get(key, math.inf)
+
+
+def _coarse(source: Source, key: str) -> Source:
+    column = source.column(key)
+    height, width = (max(1, side // _COARSE_FACTOR) for side in column.field.shape[:2])
+    return replace(source, columns={key: resized(column, (height, width))})
+
+
+def _diff(expected: Source, output: Source, keys: list[str], frames: int | None, min_psnr: float) -> Comparison:
+    a, b = Dataset(expected, lambda: expected), Dataset(output, lambda: output)
+    return diff(a, b, fields={key: key for key in keys}, frames=frames, min_psnr=min_psnr)
+
+
+def _require_same(found: Comparison, advice: str = "") -> None:
+    """Stricter than `diff`, which passes over another size, and over a step that neither side can read."""
+    if not found.same:
+        raise _mismatch(found.differences, advice)
+    for key, compared in found.fields.items():
+        if compared.resized or compared.unreadable:
+            raise _mismatch([f"{key!r} has {'another size' if compared.resized else 'steps that cannot be read'}."])
+
+
+def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
+    found = listing([str(difference) for difference in differences], 8, "\n  ")
+    return MismatchError(f"The output did not read back as its source, so it was not kept.{advice}\n  {found}")
+
+
+class _Steps(Column):
+    """A field of the source in the output's order of episodes, without rows that follow the last step."""
+
+    def __init__(self, request: Request, key: str, positions: list[int]) -> None:
+        self._inner = request.column(key)
+        super().__init__(self._inner.field, starts_of(request.data._lengths[positions]))
+        self._first_rows = self._inner.starts[request.data._episodes[positions]]
+
+    def release(self) -> None:
+        self._inner.release()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        episodes, steps = self.locate(rows)
+        self._inner.read(self._first_rows[episodes] + steps, out)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        episodes, steps = self.locate(rows)
+        for start, stop in runs(episodes):
+            yield from self._inner.each(self._first_rows[episodes[start]] + steps[start:stop])
