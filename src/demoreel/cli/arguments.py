@@ -62,7 +62,7 @@ _KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^
 
 
 def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn a command's `DatasetArgument` parameter, or its list of them, into path arguments and the flags of `open`."""
+    """Turn a command's `DatasetArgument` parameter, or a list of them, into path arguments and the flags of `open`."""
     parameters = dict(inspect.signature(command, eval_str=True).parameters)
     forms = (DatasetArgument, list[DatasetArgument])
     name = next((name for name, parameter in parameters.items() if parameter.annotation in forms), None)

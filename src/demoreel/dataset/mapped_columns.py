@@ -98,6 +98,7 @@ class _Mapped(Column):
         super().__init__(field, row_map.starts, row_map.gaps())
         self._map = row_map
         self._prepared = Once(self._prepare_inners)
+        self.is_video = any(inner.is_video for inner in row_map.inners)
         self.in_memory = all(inner.in_memory for inner in row_map.inners)
         if all(hasattr(inner, "encoded") for inner in row_map.inners):  # callers ask by looking for it
             self.encoded = self._encoded
