@@ -1,25 +1,32 @@
 """Zarr v2 and v3 replay buffers, as Diffusion Policy and UMI write them, in a folder or a zip. Read without zarr."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
 
 DATA, ENDS = "data/", "meta/episode_ends"
 V2_ARRAY, V2_GROUP, V2_ATTRIBUTES, V3_NODE = ".zarray", ".zgroup", ".zattrs", "zarr.json"
-ZIP_SUFFIX = ".zarr.zip"
 
 
 def recognizes(path: Path) -> bool:
     if path.is_dir():
         return (path / ENDS).is_dir() or (_is_group(path) and not _is_inside_store(path))
     name = path.name.lower()
-    return path.is_file() and (name.endswith(ZIP_SUFFIX) or (name.endswith(".zip") and _zips_a_store(path)))
+    return path.is_file() and (name.endswith(".zarr.zip") or (name.endswith(".zip") and _zips_a_store(path)))
 
 
 def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.zarr.reader import read_buffer
 
     return read_buffer(path, options)
+
+
+def check(source: Source, deep: bool) -> list[str]:
+    """Raises DataError at the first chunk that fails a checksum, which a read of some of its rows cannot verify."""
+    if deep:
+        read(source.path, replace(source.options, checksums=True))
+    return []
 
 
 def _is_group(folder: Path) -> bool:

@@ -14,7 +14,9 @@ from demoreel.storage.files import lasting
 IF_OMITTED = "If its writer left out chunks that hold only the fill value, pass absent_chunks='fill'."
 
 
-def judge_absent(array: Array, states: np.ndarray, rule: str | None, is_camera: bool) -> tuple[list[Loss], Problem | None]:
+def judge_absent(
+    array: Array, states: np.ndarray, rule: str | None, is_camera: bool
+) -> tuple[list[Loss], Problem | None]:
     """The rows that are lost, and a note if any chunk is read as the fill value. `rule` is `open`'s keyword."""
     spec, lost, filled = array.spec, {}, []
     may_guess = rule is None and spec.may_omit_chunks and not is_camera

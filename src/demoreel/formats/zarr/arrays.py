@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.zarr import DATA
 from demoreel.formats.zarr.chunks import Chunk, chunk_type
 from demoreel.formats.zarr.metadata import ArraySpec
@@ -30,7 +30,13 @@ class Array:
     """A chunk that `table` lacks reads as the fill value, so callers keep out of `losses`, which ascend."""
 
     def __init__(
-        self, store: Store, name: str, spec: ArraySpec, table: np.ndarray, lacking: str | None, losses: Sequence[Loss] = ()
+        self,
+        store: Store,
+        name: str,
+        spec: ArraySpec,
+        table: np.ndarray,
+        lacking: str | None,
+        losses: Sequence[Loss] = (),
     ) -> None:
         self.name, self.key, self.where = name, name.removeprefix(DATA), f"{store.path}/{name}"
         self.spec, self.losses = spec, losses
@@ -39,7 +45,7 @@ class Array:
 
     def require_decodable(self) -> None:
         if self.lacking:
-            raise DataError(f"{self.where} {self.lacking}")
+            raise DataError(Problem(f"{self.where} {self.lacking}", "unsupported"))
 
     @cached_property
     def tiles(self) -> list[tuple[int, ...]]:

@@ -57,8 +57,12 @@ def read_ends(array: Array) -> np.ndarray:
     limits.require_within(array.where, "episodes", spec.shape[0], limits.MAX_EPISODE_STEPS)
     if spec.shape[1:] in ((), (1,)) and spec.dtype.kind in "iuf":
         ends = array.values(0, spec.shape[0]).reshape(-1).astype(np.float64)
-        if (np.isfinite(ends) & (ends == ends.round())).all() and (lengths := np.diff(ends, prepend=0)).min(initial=0) >= 0:
-            limits.require_within(array.where, "steps in an episode", int(lengths.max(initial=0)), limits.MAX_EPISODE_STEPS)
+        if (np.isfinite(ends) & (ends == ends.round())).all() and (lengths := np.diff(ends, prepend=0)).min(
+            initial=0
+        ) >= 0:
+            limits.require_within(
+                array.where, "steps in an episode", int(lengths.max(initial=0)), limits.MAX_EPISODE_STEPS
+            )
             return ends.astype(np.int64)
     text = f"{array.where} is not a rising list of row numbers. Restore the array that the recorder wrote."
     raise DataError(Problem(text, "bad-metadata", file=array.where))

@@ -82,7 +82,9 @@ def parse_array(declared: dict[str, Any], where: str) -> ArraySpec:
         raise ValueError(f"the axes {spec.axes} and the separator {spec.separator!r}")
     limits.require_step_size(where, spec.shape[1:], spec.stored_dtype.itemsize)
     limits.require_within(where, "bytes in a chunk", spec.chunk_bytes, limits.MAX_RECORD_BYTES)
-    limits.require_within(where, "chunks", max(spec.grid[0], math.prod(spec.grid), math.prod(spec.per_file)), _MAX_CHUNKS)
+    limits.require_within(
+        where, "chunks", max(spec.grid[0], math.prod(spec.grid), math.prod(spec.per_file)), _MAX_CHUNKS
+    )
     limits.require_within(where, "chunks side by side", math.prod(spec.grid[1:]), _MAX_TILES)
     if unknown := [codec.name for codec in spec.codecs if codec.name not in KNOWN]:
         why = "could run code" if unknown[0] == "pickle" else "is not one that demoreel decodes"
@@ -167,7 +169,9 @@ def _v3_dtype(kind: Codec) -> np.dtype:
 def _named(entry: Any) -> Codec:
     if isinstance(entry, str):
         return Codec(entry, {})
-    return Codec(str(entry["name"]), {key: value for key, value in entry.get("configuration", {}).items() if key != "id"})
+    return Codec(
+        str(entry["name"]), {key: value for key, value in entry.get("configuration", {}).items() if key != "id"}
+    )
 
 
 def _sizes(sizes: list[Any]) -> tuple[int, ...]:

@@ -102,7 +102,9 @@ class Survey:
         if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
             reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
             text = f"{array.where} is left out, as {reason}. {IF_OMITTED}"
-            self._found["notes"].append(Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}"))
+            self._found["notes"].append(
+                Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}")
+            )
             raise UnsupportedError(f"{reason}. {IF_OMITTED.rstrip('.')}")
         lost, note = judge_absent(array, states, rule, is_camera)
         self._found["notes"] += [Problem(note, field=name.removeprefix(DATA))] if note else []
