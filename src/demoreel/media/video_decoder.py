@@ -122,13 +122,13 @@ class _Decoder:
             dst_colorspace=_BT601 if colorspace == _BT709 else _BT709,
             src_color_range=color_range,
             dst_color_range=_FULL_RANGE,
-            **_one_thread_option(),
+            **one_thread_option(),
         )
         return converted.to_ndarray()
 
 
 @cache
-def _one_thread_option() -> dict[str, int]:
+def one_thread_option() -> dict[str, int]:
     """Newer PyAV converts colour on a thread per core unless told not to. Older PyAV has no such option."""
     with suppress(TypeError):
         VideoReformatter().reformat(av.VideoFrame(2, 2, "rgb24"), threads=1)

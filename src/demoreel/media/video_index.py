@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
@@ -58,7 +58,7 @@ class VideoIndex:
 
 def describe(file: SourceFile) -> tuple[int, int, bool]:
     """Height, width, and whether the video holds depth, from the file's header."""
-    with _video_stream(file) as (_, stream):
+    with video_stream(file) as (_, stream):
         return stream.height, stream.width, _is_depth(stream)
 
 
@@ -68,7 +68,7 @@ def _is_depth(stream: Any) -> bool:
 
 
 @contextmanager
-def _video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
+def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
     import av
 
     file.require_unchanged()
@@ -81,11 +81,17 @@ def _video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
             limits.require_within(file.path, "pixels in a frame", stream.height * stream.width, limits.MAX_IMAGE_PIXELS)
             yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise DataError(f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt.") from error
+        raise DataError(
+            Problem(
+                f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt.",
+                "corrupt-file",
+                file=file.path,
+            )
+        ) from error
 
 
 def _scan(file: SourceFile) -> Draft:
-    with _video_stream(file) as (container, stream):
+    with video_stream(file) as (container, stream):
         if _is_depth(stream):
             raise DataError(f"{file.path} is depth video, which demoreel does not decode.")
         context = stream.codec_context
@@ -111,7 +117,13 @@ def _scan(file: SourceFile) -> Draft:
     shown = shown[np.argsort(pts[shown], kind="stable")]
     keys = np.flatnonzero(is_key)
     if not len(shown) or not len(keys):
-        raise DataError(f"{file.path} holds no frame that can be decoded. It is cut off or corrupt.")
+        raise DataError(
+            Problem(
+                f"{file.path} holds no frame that can be decoded. It is cut off or corrupt.",
+                "corrupt-file",
+                file=file.path,
+            )
+        )
     # By display time, not position: in an open GOP, frames stored after a key frame but shown before it
     # depend on the group before.
     entries = keys[(np.searchsorted(pts[keys], pts[shown], side="right") - 1).clip(0)]

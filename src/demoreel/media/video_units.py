@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 _H264_PLAIN_SLICES = {1, 2}
+_HEVC_IDR_SLICES = {19, 20}
 _PARAMETER_SETS = {"h264": {7, 8}, "hevc": {32, 33, 34}}
 # Which byte of the extradata gives the width of a length, and how to shift and mask a header to get the kind.
 _LAYOUTS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
@@ -11,6 +12,11 @@ _LAYOUTS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
 def stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
     """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
     return codec != "h264" or _H264_PLAIN_SLICES.isdisjoint(_kinds(packet, codec, extradata))
+
+
+def starts_afresh(packet: memoryview, codec: str, extradata: bytes) -> bool:
+    """Whether a key frame may follow another video. In HEVC, all but IDR frames go on counting from the last one."""
+    return codec != "hevc" or not _HEVC_IDR_SLICES.isdisjoint(_kinds(packet, codec, extradata))
 
 
 def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap, runs
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError, counted
+from demoreel.errors import DataError, Problem, counted
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
@@ -51,6 +51,8 @@ class Camera:
 
 
 class VideoColumn(DecodedColumn):
+    is_video = True
+
     def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap], camera: Camera) -> None:
         super().__init__(field, starts, gaps)
         self._camera = camera
@@ -71,6 +73,12 @@ class VideoColumn(DecodedColumn):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
             yield from decode_frames(video, frames)
 
+    def clip(self, episode: int) -> tuple[VideoIndex, np.ndarray]:
+        """An episode's video, and the frame there of each step."""
+        _, steps = self.locate(np.arange(*self.starts[episode : episode + 2]))
+        video = self._video(self._camera.clips["file"].item(episode))
+        return video, np.array(self._frames(video, episode, steps))
+
     def _frames(self, video: VideoIndex, episode: int, steps: np.ndarray) -> list[int]:
         _, start, stop = self._camera.clips.item(episode)
         clip = ClipFrames(video, start, stop, self._camera.fps)
@@ -81,8 +89,14 @@ class VideoColumn(DecodedColumn):
         frames = clip.at(timestamps)
         if frames.min() < 0:
             raise DataError(
-                f"{video.file.path} has no frame at {start + timestamps[frames.argmin()]:g} s: "
-                f"it holds {counted(clip.count, 'frame')} for the episode's {counted(length, 'row')}."
+                Problem(
+                    f"{video.file.path} has no frame at {start + timestamps[frames.argmin()]:g} s: "
+                    f"it holds {counted(clip.count, 'frame')} for the episode's {counted(length, 'row')}.",
+                    "short-video",
+                    file=video.file.path,
+                    expected=length,
+                    found=clip.count,
+                )
             )
         return frames.tolist()
 

@@ -1,0 +1,100 @@
+"""Encode RGB frames as an MP4 video, in which frame n is shown at exactly n / fps."""
+
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import IO, Any
+
+import numpy as np
+
+ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
+PIXEL_FORMAT = "yuv420p"
+AV1_PRESET = 12
+_SIDES = range(16, 8193, 2)  # 4:2:0 colour takes pixels in pairs, and the encoders work in blocks of 16
+_SLOWEST, _FASTEST = Fraction(1), Fraction(240)  # SVT-AV1 refuses other rates; they only steer its choices
+_BT601, _LIMITED_RANGE = 6, 1
+_starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
+
+
+@dataclass(frozen=True)
+class Encoding:
+    codec: str
+    crf: int
+    keyframe_interval: int
+
+
+def frame_rate(fps: float) -> Fraction:
+    """Exact for 29.97 and for 30000/1001."""
+    return Fraction(fps).limit_denominator(10_000)
+
+
+def fits_video(height: int, width: int) -> bool:
+    return height in _SIDES and width in _SIDES
+
+
+def has_encoder(codec: str) -> bool:
+    import av
+
+    return ENCODERS[codec] in av.codecs_available
+
+
+def encode_video(
+    out: IO[bytes],
+    clips: Iterable[Iterable[np.ndarray]],
+    size: tuple[int, int],
+    fps: float,
+    encoding: Encoding,
+    threads: int = 1,
+) -> None:
+    """Each clip of frames starts on a key frame, so it can later be cut out without encoding it again."""
+    import av
+    from av.video.frame import PictureType
+    from av.video.reformatter import VideoReformatter
+
+    from demoreel.media.video_decoder import one_thread_option
+
+    tick, converter, number = 1 / frame_rate(fps), VideoReformatter(), 0
+    with av.open(out, "w", format="mp4") as container:
+        stream = _started_stream(container, size, tick, encoding, threads)
+
+        def write(frame: Any) -> None:
+            for packet in stream.encode(frame):
+                packet.duration = 1  # or the last frame would take no time, and readers would miscount the rate
+                container.mux(packet)
+
+        for clip in clips:
+            for step, pixels in enumerate(clip):
+                rgb = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
+                frame = converter.reformat(rgb, format=PIXEL_FORMAT, **one_thread_option())
+                frame.pts, frame.time_base = number, tick
+                frame.pict_type = PictureType.NONE if step else PictureType.I
+                write(frame)
+                number += 1
+        write(None)
+    out.seek(0, os.SEEK_END)
+
+
+def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encoding: Encoding, threads: int) -> Any:
+    os.environ.setdefault("SVT_LOG", "1")  # errors alone; it has no other switch for the banner that it prints
+    rate = min(max(1 / tick, _SLOWEST), _FASTEST)
+    stream = container.add_stream(ENCODERS[encoding.codec], rate, _options(encoding, threads))
+    context = stream.codec_context
+    context.height, context.width = size
+    context.pix_fmt, context.thread_count = PIXEL_FORMAT, threads
+    context.time_base = stream.time_base = tick
+    context.colorspace, context.color_range = _BT601, _LIMITED_RANGE  # untagged, players take large frames for BT.709
+    with _starting:
+        container.start_encoding()
+    return stream
+
+
+def _options(encoding: Encoding, threads: int) -> dict[str, str]:
+    own = {
+        # Its `lp` is a level of parallelism, up to 6.
+        "av1": {"preset": str(AV1_PRESET), "svtav1-params": f"lp={min(threads, 6)}:force-key-frames=1"},
+        "h264": {"forced-idr": "1"},
+        "hevc": {"forced-idr": "1", "x265-params": f"log-level=error:open-gop=0:pools={threads}"},
+    }
+    return {"crf": str(encoding.crf), "g": str(encoding.keyframe_interval), **own[encoding.codec]}

@@ -1,0 +1,86 @@
+"""What the metadata of a LeRobot source says beyond its fields, and is worth keeping."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import read_info
+from demoreel.storage.json_files import read_json
+
+VECTORS = {"state": "observation.state", "action": "action"}
+
+
+class Inherited:
+    """Of a merge, only what all its sources agree on. Of other formats, nothing."""
+
+    def __init__(self, data: Dataset) -> None:
+        sources = list(_sources(data._source))
+        self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
+        self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
+
+    @property
+    def is_lerobot(self) -> bool:
+        return bool(self._roots)
+
+    @property
+    def robot_type(self) -> str | None:
+        return _agreed([info.get("robot_type") for info in self._infos])
+
+    def depth_unit(self, key: str) -> str | None:
+        return _agreed([(info["features"].get(key, {}).get("info") or {}).get("depth_unit") for info in self._infos])
+
+    @cached_property
+    def tasks(self) -> list[str] | None:
+        """The whole list, if it is numbered from 0 without a hole."""
+        lists = _agreed([_tasks(root) for root in self._roots]) or {}
+        return [lists[number] for number in sorted(lists)] if lists and max(lists) == len(lists) - 1 else None
+
+    @cached_property
+    def modality(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """GR00T's modality.json: the entries of each group."""
+        declared = _agreed([_modality(root) for root in self._roots]) or {}
+        return {
+            group: {name: entry for name, entry in entries.items() if isinstance(entry, dict)}
+            for group, entries in declared.items()
+            if isinstance(entries, dict)
+        }
+
+    @cached_property
+    def slices(self) -> dict[str, str]:
+        """For each field that is no more than a name in modality.json, the field that it is a part of."""
+        return {
+            key: entry.get("original_key") or default
+            for group, default in VECTORS.items()
+            for name, entry in self.modality.get(group, {}).items()
+            if (key := f"{group}.{name}") not in self._infos[0]["features"]
+        }
+
+
+def _sources(source: Source) -> Iterator[Source]:
+    if not source.merged:
+        yield source
+    for part in source.merged:
+        yield from _sources(part)
+
+
+def _agreed(values: list[Any]) -> Any:
+    return values[0] if values and all(value == values[0] for value in values) else None
+
+
+def _tasks(root: Path) -> dict[int, str]:
+    from demoreel.formats.lerobot.metadata import declared_tasks
+
+    info = read_info(root)
+    return declared_tasks(info, DatasetFiles.of(info), [])
+
+
+def _modality(root: Path) -> dict[str, Any]:
+    with suppress(DataError):  # there is none, or it is damaged, which opening the dataset has told
+        return read_json(root / "meta" / "modality.json")
+    return {}

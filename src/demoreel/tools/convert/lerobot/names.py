@@ -1,0 +1,93 @@
+"""LeRobot's usual name for each field, and the names that it keeps for itself."""
+
+import re
+
+import numpy as np
+
+from demoreel.dataset.field import TASK, Field
+from demoreel.tools.convert.lerobot.inherited import Inherited
+from demoreel.tools.convert.request import Request
+from demoreel.tools.convert.roles import Use, distinct, uses
+from demoreel.tools.convert.target import LeftOut
+
+TIMESTAMP = "timestamp"
+INDEXES = ("frame_index", "episode_index", "index", "task_index")
+_RESERVED = (*INDEXES, "language_persistent", "language_events")
+_NOT_ALLOWED = re.compile(r"[^\w.\- ]|^\.|\.$")  # a camera's name is also that of a folder
+_NEAR_ENOUGH = 2e-5  # seconds; LeRobot allows a frame to be 1e-4 off, and rounds on the way
+_ROLE_NAMES = {"reward": "next.reward", "done": "next.done", "task": TASK}
+
+
+def default_names(request: Request) -> dict[str, str | LeftOut]:
+    inherited, found = Inherited(request.data), uses(request.data)
+    reasons = {key: why for key, use in found.items() if (why := _why_not(request, inherited, key, use))}
+    names: dict[str, str] = {}
+    for key in sorted(found, key=lambda key: found[key].role not in ("task", "time")):  # they get their names first
+        if key not in reasons:
+            own, usual = _allowed(key.replace("/", ".")), _usual_name(request, key, found[key])
+            keeps_own = (inherited.is_lerobot and found[key].role != "time") or usual in names.values()
+            names[key] = own if keeps_own else usual
+    has_no_grid = not any(name == TIMESTAMP and found[key].role == "time" for key, name in names.items())
+    names = distinct(names, "/", (*_RESERVED, *([TIMESTAMP] if has_no_grid else [])))
+    return {key: LeftOut(key, reasons[key]) if key in reasons else names[key] for key in found}
+
+
+def require_allowed(request: Request, source: str, name: str) -> None:
+    field = request.field(source)
+    if name in _RESERVED:
+        raise ValueError(f"LeRobot keeps the name {name!r} for a column of its own. Give {source!r} another.")
+    if not name or name != _allowed(name):
+        raise ValueError(f"{name!r} cannot name a LeRobot feature. Use letters, digits, '_', '-' and inner dots.")
+    if name == TASK and (field.kind, field.shape) != ("text", ()):
+        raise ValueError(f"LeRobot's {TASK!r} is one text for each step, and {source!r} is not. Give it another name.")
+    if name == TIMESTAMP and not _is_on_grid(request, source):
+        raise ValueError(
+            f"LeRobot's {TIMESTAMP!r} is the step's number divided by the rate, since it finds video frames by it. "
+            f"{source!r} holds other values, so give it another name."
+        )
+
+
+def points_into_tasks(key: str, field: Field) -> bool:
+    """GR00T's annotations are numbers in the list of tasks."""
+    return key.startswith("annotation.") and field.dtype.kind in "iu" and field.shape in ((), (1,))
+
+
+def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str | None:
+    fields = request.data.fields
+    came_from_lerobot = inherited.is_lerobot or ("episode_index" in fields and "task_index" in fields)  # or its pack
+    if use.role == "bookkeeping" or (came_from_lerobot and key in INDEXES):
+        return "steps, episodes and tasks are numbered anew"
+    if (whole := inherited.slices.get(key)) in fields:
+        kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
+        return f"it is a part of {whole!r}; {kept}"
+    if came_from_lerobot and points_into_tasks(key, fields[key]) and inherited.tasks is None:
+        return "its numbers point into a list of tasks that the output does not keep"
+    if fields[key]._is_picture and use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
+        return "LeRobot gives every camera to the policy, and this one shows the next step; give it a name to keep it"
+    return None
+
+
+def _usual_name(request: Request, key: str, use: Use) -> str:
+    if use.role == "time":
+        return TIMESTAMP if _is_on_grid(request, key) else "recorded_timestamp"
+    if use.role in _ROLE_NAMES:
+        return _ROLE_NAMES[use.role]
+    prefix = [use.role] if use.role in ("action", "observation") else []
+    if use.role == "observation" and request.field(key)._is_picture:
+        prefix.append("images")
+    return _allowed(".".join([*prefix, *use.path]))
+
+
+def _allowed(name: str) -> str:
+    return _NOT_ALLOWED.sub("_", name)
+
+
+def _is_on_grid(request: Request, key: str) -> bool:
+    field, fps = request.field(key), float(request.data.fps or 0)
+    if field.shape not in ((), (1,)) or field.dtype not in (np.float32, np.float64):
+        return False
+    for position, length in enumerate(request.lengths):
+        times, grid = request.values(key, position).reshape(-1), np.arange(length) / fps
+        if not ((abs(times - grid) <= _NEAR_ENOUGH) | (times == grid.astype(field.dtype))).all():
+            return False
+    return True
