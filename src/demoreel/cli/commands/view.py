@@ -1,0 +1,62 @@
+"""`demoreel view`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from demoreel.cli.arguments import DatasetArgument
+from demoreel.cli.output import note
+
+
+def view(
+    path: DatasetArgument,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 8642, or any if that is taken.")
+    ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond this machine, a token is needed.")
+    ] = "127.0.0.1",
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A saved recipe, to show what the model sees.")
+    ] = None,
+    marks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where marks are kept. Default: in your data folder.")
+    ] = None,
+    no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
+) -> None:
+    """Watch and curate a dataset in the browser.
+
+    It prints its address, and runs until Ctrl-C. It needs: pip install 'demoreel[view]'
+    """
+    from demoreel.sampling.recipe import Recipe
+    from demoreel.sampling.samples import Samples
+    from demoreel.viewer.marking import MarksFile
+    from demoreel.viewer.server import serve
+    from demoreel.viewer.viewed import Viewed
+
+    loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
+    if loaded is not None:
+        Samples(data[:0], loaded)  # refuses, here and not on every page, a recipe that is for other fields
+    marks_file = MarksFile(data, marks)
+
+    def on_ready(address: str) -> None:
+        print(address, flush=True)
+        note(f"Marks are saved in {marks_file.path}")
+        note("Press Ctrl-C to stop.")
+        if not no_browser:
+            _open_browser(address)
+
+    serve(Viewed(data, path.path, path.options, marks_file, loaded), host, port, on_ready)
+
+
+def _open_browser(address: str) -> None:
+    """Only at a desktop. Elsewhere, Python would start a text browser in the terminal."""
+    import threading
+    import webbrowser
+
+    has_screen = sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
+    if sys.stdout.isatty() and has_screen and "SSH_CONNECTION" not in os.environ:
+        threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()  # some browsers block

@@ -1,0 +1,120 @@
+"""What an episode's page needs, apart from frames: its fields, its clock, its curves and its bands."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import TASK, Field
+from demoreel.errors import DataError, UnknownNameError
+from demoreel.formats.outline import preview
+from demoreel.tools.histograms import dimension_labels
+from demoreel.tools.info import first_tasks
+from demoreel.tools.timeline import timeline
+from demoreel.viewer.viewed import Viewed
+
+_MOST_CURVES = 128  # of one field; wider ones, such as point clouds, are not drawn
+_MOST_CAMERAS = 6  # shown at first
+_MOST_META = 100
+
+
+def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
+    data, episode, ids = viewed.data, viewed.data[position], viewed.ids
+    return {
+        "dataset": data.path.name,
+        "position": position,
+        "episodes": len(data),
+        "id": episode.id,
+        "previous": ids[position - 1] if position else None,
+        "next": ids[position + 1] if position + 1 < len(ids) else None,
+        "length": len(episode),
+        "task": first_tasks(data.select([position]))[0],
+        "meta": _meta(episode),
+        "fps": data.fps,
+        "times": None if "fps" in viewed.open_options else _times(episode),
+        "cameras": _cameras(data),
+        "curves": _curve_fields(viewed),
+        "hasRecipe": viewed.recipe is not None,
+        "mark": viewed.marks.of([episode.id]).get(episode.id, {}),
+        "marksFile": str(viewed.marks.path),
+    }
+
+
+def curves(episode: Episode, key: str) -> tuple[np.ndarray, str | None]:
+    """The values [steps, dimensions] as floats, NaN where there are none; and why, if they could not be read."""
+    column, steps = episode._source.column(key), np.arange(len(episode))
+    if not is_drawable(column.field):
+        raise ValueError(f"{key!r} cannot be drawn as curves.")
+    column.prepare()  # which may find more gaps
+    gap = column.gaps.get(episode._number)
+    steps = steps if gap is None else steps[: gap.first_step]
+    if (absent := column.absent(column.starts[episode._number] + steps)) is not None:
+        steps = steps[~absent]
+    dtype = "<f4" if np.can_cast(column.field.dtype, np.float32) else "<f8"
+    values = np.full((len(episode), math.prod(column.field.shape)), np.nan, dtype)
+    values[steps] = episode[key][steps].reshape(len(steps), values.shape[1])
+    return values, None if gap is None else f"Missing from step {gap.first_step:,} on. {gap.reason}"
+
+
+def bands(one_episode: Dataset) -> list[dict[str, Any]]:
+    """For each discrete value, the steps at which it changes and what it is from there on; None where absent."""
+    try:
+        found = timeline(one_episode)
+    except UnknownNameError:  # nothing here is discrete
+        return []
+    lanes = []
+    for label in found.fields:
+        runs = [run for run in found.episodes[0].runs if label in run.changed]
+        values = [run.values[label] for run in runs]
+        # What never changes is in the curves or the heading already, unless it is a further text.
+        if len(runs) > 1 or (label != TASK and isinstance(values[0], str)):
+            starts, texts = [run.position for run in runs], list(map(_text, values))
+            lanes.append({"label": label, "starts": starts, "texts": texts, "stop": found.episodes[0].steps})
+    return lanes
+
+
+def is_drawable(field: Field) -> bool:
+    return field.kind == "numeric" and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_CURVES
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else preview(value.flat[0] if value.size == 1 else value)
+
+
+def _meta(episode: Episode) -> list[tuple[str, str]]:
+    try:
+        return [(str(name), preview(value)) for name, value in episode.meta.items()][:_MOST_META]
+    except DataError as error:
+        return [("unreadable", str(error))]
+
+
+def _times(episode: Episode) -> list[float] | None:
+    """Seconds from the first step, if the recorded ones can serve as a clock."""
+    with suppress(DataError):
+        times = episode.timestamps
+        if times is not None and np.isfinite(times).all() and (np.diff(times) >= 0).all() and times[-1] > times[0]:
+            return (times - times[0]).round(6).tolist()
+    return None
+
+
+def _cameras(data: Dataset) -> list[dict[str, Any]]:
+    pictures = [(number, key, field) for number, (key, field) in enumerate(data.fields.items()) if field._is_picture]
+    current = [key for _, key, _ in pictures if not key.startswith("next")]  # robomimic stores each frame twice
+    return [
+        {"field": number, "key": key, "size": field.shape[:2], "shown": not current or key in current[:_MOST_CAMERAS]}
+        for number, key, field in pictures
+    ]
+
+
+def _curve_fields(viewed: Viewed) -> list[dict[str, Any]]:
+    """The actions, the state and what the recipe reads come first, and are shown at once."""
+    main = [*reversed(viewed.main_fields), *(viewed.recipe._fields if viewed.recipe else ())]
+    fields = [
+        {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}
+        for number, (key, field) in enumerate(viewed.data.fields.items())
+        if is_drawable(field)
+    ]
+    return sorted(fields, key=lambda field: main.index(field["key"]) if field["shown"] else len(main))

@@ -1,0 +1,83 @@
+"""What the model sees at one step: each key of the sample, and where its windows lie on the curves."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import STEP
+from demoreel.formats.outline import preview
+from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.samples import Samples
+from demoreel.sampling.window import Window
+from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
+from demoreel.tools.sample_frames import shown
+from demoreel.transforms.layout import PAD_SUFFIX
+from demoreel.viewer.episodes import is_drawable
+from demoreel.viewer.frames import as_jpeg
+
+_MOST_FRAMES = 16
+
+
+def sample_at(one_episode: Dataset, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
+    """The facts, and the frames that they list, in order."""
+    entries, jpegs = [], []
+    for entry in one_sample(one_episode, recipe, step).entries:
+        frames, legend, own_jpegs = _frames(entry)
+        entries.append({**_facts(entry), "frames": frames, "legend": legend})
+        jpegs += own_jpegs
+    windows = starter_sample(one_episode) if recipe is None else recipe.windows
+    fields = one_episode.fields
+    drawn = [window for window in windows.values() if window.field in fields and is_drawable(fields[window.field])]
+    chunks = [_chunk(one_episode, window, step) for window in drawn if window._slots.ndim]
+    return {"step": step, "entries": entries, "chunks": chunks}, jpegs
+
+
+def _facts(entry: Entry) -> dict[str, Any]:
+    if entry.spec.field.kind == "text":
+        values = " | ".join(map(preview, dict.fromkeys(entry.values.flat)))
+    else:
+        values = " to ".join(number_text(end) for end in dict.fromkeys(entry.range) if end is not None)
+    return {
+        "key": entry.key,
+        "shape": entry.values.shape,
+        "dtype": "str" if entry.spec.field.kind == "text" else entry.values.dtype.name,
+        "values": values,
+        "nonFinite": entry.non_finite,
+        "isPad": None if entry.is_pad is None else entry.is_pad.reshape(-1).tolist(),
+        "fillerDimensions": 0 if entry.is_filler is None else int(entry.is_filler.sum()),
+    }
+
+
+def _frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
+    if entry.frames is None:
+        return [], "", []
+    slots = range(len(entry.frames))[-_MOST_FRAMES:]
+    colours, legend = shown(entry.frames[slots.start :], entry.spec.field.kind)
+    offsets = entry.spec.offsets or (None,)
+    frames = [
+        {"offset": offsets[slot % len(offsets)], "isPad": entry.is_pad is not None and bool(entry.is_pad.flat[slot])}
+        for slot in slots
+    ]
+    left_out = f"last {len(slots)} of {len(entry.frames):,} frames" if slots.start else ""
+    return frames, ", ".join(filter(None, [left_out, legend])), list(map(as_jpeg, colours))
+
+
+def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:
+    """Before any transform, and so in the curves' units. Of a chunk for each step of a history, the last."""
+    steps = replace(window, field=STEP, dtype=np.float64, fill="edge", absolute=(), rotation=None)
+    sample, slots = Samples(one_episode, {"values": window, "steps": steps})[step], window._slots
+    values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-len(slots) :]
+    is_pad, is_outside, places = (
+        sample[key].reshape(-1)[-len(slots) :] for key in ("values" + PAD_SUFFIX, "steps" + PAD_SUFFIX, "steps")
+    )
+    if not window._is_timed and not is_outside.all():  # padding is drawn where its steps would be, not on the edge
+        places = slots + (places - slots)[~is_outside][0]
+    return {
+        "key": window.field,
+        "steps": places.tolist(),
+        "isPad": is_pad.tolist(),
+        "values": np.where(np.isfinite(values), values.astype(np.float64), None).T.tolist(),  # type: ignore[call-overload]
+    }

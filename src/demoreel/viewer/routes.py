@@ -1,0 +1,136 @@
+"""The viewer's addresses. Those under /api serve the pages of this release, and may change with them.
+
+No address names a file: episodes and fields are asked for by number.
+"""
+
+import json
+import mimetypes
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from flask import Flask, Response, abort, request
+from werkzeug.exceptions import HTTPException
+
+from demoreel.dataset.episode import Episode
+from demoreel.errors import DataError
+from demoreel.tools.histograms import action_histograms
+from demoreel.tools.tree import tree
+from demoreel.viewer import episodes, model_input, overview
+from demoreel.viewer.checking import Checking
+from demoreel.viewer.frames import Cameras
+from demoreel.viewer.guard import Guard, with_safe_headers
+from demoreel.viewer.viewed import Viewed
+
+_LONGEST_RUN = 64
+
+
+def application(viewed: Viewed, guard: Guard) -> Flask:
+    mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which a browser refuses to run
+    app = Flask(__name__)
+    app.before_request(guard.admit)
+    app.after_request(with_safe_headers)
+    for explained in (HTTPException, DataError, OSError, ValueError, IndexError, MemoryError):
+        app.register_error_handler(explained, _failure)
+
+    @app.get("/")
+    @app.get("/episode")
+    def page() -> Response:
+        return app.send_static_file("index.html")
+
+    _add_dataset_routes(app, viewed)
+    _add_episode_routes(app, viewed)
+    return app
+
+
+def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:
+    checking = Checking(viewed.data)
+
+    @app.get("/api/dataset")
+    def dataset() -> Response:
+        return _answer(overview.describe_dataset(viewed))
+
+    @app.get("/api/findings")
+    def findings() -> Response:
+        return _answer(checking.findings(request.args.get("episode")))
+
+    @app.get("/api/histograms")
+    def histograms() -> Response:
+        return _answer([asdict(found) for found in action_histograms(viewed.data)])
+
+    @app.get("/api/tree")
+    def structure() -> Response:
+        return _answer(asdict(tree(viewed.location, open_options=viewed.open_options).root))
+
+
+def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
+    data, cameras = viewed.data, Cameras(viewed.data)
+
+    def field_key() -> str:
+        return list(data.fields)[_number("field", len(data.fields))]
+
+    def step_of(episode: Episode) -> int:
+        return _number("step", len(episode))
+
+    @app.get("/api/episode")
+    def episode() -> Response:
+        return _answer(episodes.describe_episode(viewed, viewed.position_of(request.args["id"])))
+
+    @app.get("/api/episode/<int:position>/bands")
+    def bands(position: int) -> Response:
+        return _answer(episodes.bands(data.select([position])))
+
+    @app.get("/api/episode/<int:position>/curves")
+    def curves(position: int) -> Response:
+        values, problem = episodes.curves(data[position], field_key())
+        return _answer({"bytes": values.itemsize, "problem": problem}, [np.ascontiguousarray(values.T).tobytes()])
+
+    @app.get("/api/episode/<int:position>/frames")
+    def frames(position: int) -> Response:
+        start, count = step_of(data[position]), _number("count", _LONGEST_RUN + 1)
+        run = cameras.run(position, field_key(), range(start, min(start + count, len(data[position]))))
+        return _answer({"legend": run.legend, "problems": run.problems}, run.jpegs)
+
+    @app.get("/api/episode/<int:position>/thumbnail")
+    def thumbnail(position: int) -> Response:
+        return Response(cameras.thumbnail(position, field_key()), mimetype="image/jpeg")
+
+    @app.get("/api/episode/<int:position>/sample")
+    def sample(position: int) -> Response:
+        return _answer(*model_input.sample_at(data.select([position]), viewed.recipe, step_of(data[position])))
+
+    @app.put("/api/episode/<int:position>/mark")
+    def mark(position: int) -> Response:
+        given = request.get_json()
+        if not isinstance(given, dict) or not isinstance(given.get("change"), dict):
+            abort(400, "A mark is sent as a JSON object with a change.")
+        if (given.get("file"), given.get("id")) != (str(viewed.marks.path), data[position].id):
+            abort(409, "The viewer now shows another dataset. Reload this page.")
+        return _answer(viewed.marks.change(data[position], given["change"]))
+
+
+def _number(name: str, limit: int) -> int:
+    number = request.args.get(name, -1, type=int)
+    if not 0 <= number < limit:
+        abort(400, f"{name} must be a whole number from 0 to {limit - 1:,}.")
+    return number
+
+
+def _answer(facts: Any, parts: Sequence[bytes] | None = None) -> Response:
+    """JSON. With `parts`: the size of a JSON header in four bytes, the header, and then the parts that it lists."""
+    if parts is None:
+        return Response(json.dumps(facts, allow_nan=False), mimetype="application/json")
+    header = json.dumps({**facts, "sizes": list(map(len, parts))}, allow_nan=False).encode()
+    return Response(b"".join([struct.pack("<I", len(header)), header, *parts]), mimetype="application/octet-stream")
+
+
+def _failure(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return Response(_valid(error.description), error.code, mimetype="text/plain")
+    return Response(_valid(str(error) or repr(error)), 422, mimetype="text/plain")
+
+
+def _valid(text: str | None) -> bytes:
+    return (text or "").encode(errors="backslashreplace")

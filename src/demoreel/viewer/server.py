@@ -1,0 +1,54 @@
+"""Listen on a port, and serve until the process is told to stop."""
+
+import logging
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+
+try:
+    import waitress
+
+    from demoreel.viewer.guard import Guard
+    from demoreel.viewer.routes import application
+except ModuleNotFoundError as error:
+    raise ImportError(f"The viewer needs {error.name}: pip install 'demoreel[view]'") from error
+
+from demoreel.errors import DataWarning
+from demoreel.viewer.viewed import Viewed
+
+_USUAL_PORT = 8642
+_THREADS = 8  # a browser opens six connections
+_LARGEST_REQUEST = 1 << 16
+
+
+def serve(viewed: Viewed, host: str, port: int | None, on_ready: Callable[[str], None]) -> None:
+    """`on_ready` is given the address to open. With no port, the usual one, or any if that is taken."""
+    with _listening(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        guard = Guard.for_listening(host, address)
+        server = waitress.create_server(
+            application(viewed, guard),
+            sockets=[listener],
+            threads=_THREADS,
+            max_request_body_size=_LARGEST_REQUEST,
+            ident="demoreel",
+        )
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests that wait their turn are no news
+        warnings.simplefilter("ignore", DataWarning)  # said once at the start; tools would repeat them at each request
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the checking process is ended too
+        name = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        on_ready(f"http://{name}:{port}/{'' if guard.token is None else f'?token={guard.token}'}")
+        server.run()
+
+
+def _listening(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, _USUAL_PORT if port is None else port), family=family)
+    except OSError as error:
+        if port is None:
+            return _listening(host, 0)
+        cause = str(error.strerror).partition(" (while")[0]
+        raise OSError(f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port.") from error

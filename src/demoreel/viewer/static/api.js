@@ -1,0 +1,83 @@
+// Talk to the server, and keep the page's address true.
+
+const POLL_MS = 1000;
+const ADDRESS_MS = 350; // Safari refuses more than 100 changes in 30 seconds
+
+export function address(path, query = {}) {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null && value !== ""));
+  return given.size ? `${path}?${given}` : path;
+}
+
+export const episodeAddress = (id, step = null) => address("/episode", { id, step });
+
+let pendingAddress = null;
+
+/** Show this query in the address bar, without a new entry in the history. */
+export function remember(query) {
+  if (pendingAddress === null) setTimeout(flushAddress, ADDRESS_MS);
+  pendingAddress = address(location.pathname, query);
+}
+
+function flushAddress() {
+  if (pendingAddress !== null) history.replaceState(null, "", pendingAddress);
+  pendingAddress = null;
+}
+
+addEventListener("beforeunload", flushAddress);
+
+async function request(path, query, options) {
+  const response = await fetch(address(`/api/${path}`, query), options).catch(() => {
+    throw new Error("The viewer does not answer. Is `demoreel view` still running?");
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response;
+}
+
+export async function getJson(path, query) {
+  return (await request(path, query)).json();
+}
+
+export async function putJson(path, value) {
+  const headers = { "Content-Type": "application/json" };
+  return (await request(path, {}, { method: "PUT", headers, body: JSON.stringify(value), keepalive: true })).json();
+}
+
+/** A JSON header, with the binary `parts` that follow it. */
+export async function getParts(path, query) {
+  const buffer = await (await request(path, query)).arrayBuffer();
+  let end = 4 + new DataView(buffer).getUint32(0, true);
+  const header = JSON.parse(new TextDecoder().decode(buffer.slice(4, end)));
+  return { ...header, parts: header.sizes.map((size) => buffer.slice(end, (end += size))) };
+}
+
+export const asPicture = (jpeg) => createImageBitmap(new Blob([jpeg], { type: "image/jpeg" }));
+
+/** Resolves once the check, which runs in the background, has ended. */
+export async function getFindings(query) {
+  for (;;) {
+    const { done, findings, problem } = await getJson("findings", query);
+    if (problem) throw new Error(problem);
+    if (done) return findings;
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
+}
+
+/** Wrap slow work so that one call runs at a time, and of those that came meanwhile only the last. */
+export function latestOnly(work) {
+  let isBusy = false;
+  let waiting = null;
+  return async (...given) => {
+    waiting = given;
+    if (isBusy) return;
+    isBusy = true;
+    try {
+      while (waiting) {
+        const next = waiting;
+        waiting = null;
+        await work(...next);
+      }
+    } finally {
+      isBusy = false;
+    }
+  };
+}

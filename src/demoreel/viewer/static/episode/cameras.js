@@ -1,0 +1,87 @@
+// The cameras of an episode, which always show the same step.
+
+import { paintPicture } from "../canvas.js";
+import { element, foldable } from "../dom.js";
+import { Frames } from "./frames.js";
+
+class Camera {
+  constructor(episode, { field, key, size: [height, width], shown }) {
+    this.key = key;
+    this.frames = new Frames(episode, field);
+    this.canvas = element("canvas", { role: "img", ariaLabel: key });
+    this.problem = element("p.problem", { hidden: true });
+    this.legend = element("span.faint");
+    const screen = element("div.screen", this.canvas, this.problem);
+    screen.style.aspectRatio = `${width} / ${height}`;
+    const caption = element("figcaption", element("span", { title: key }, key), this.legend);
+    this.element = element("figure.camera", { hidden: !shown }, screen, caption);
+  }
+
+  /** A frame that is not there leaves no picture: the one before must not stand in for it. */
+  show({ picture, problem, legend }) {
+    this.canvas.hidden = !picture;
+    this.problem.hidden = !problem;
+    if (picture) paintPicture(this.canvas, picture);
+    else this.problem.textContent = problem;
+    if (this.legend.textContent !== (legend ?? "")) this.legend.textContent = legend ?? "";
+  }
+}
+
+export class Cameras {
+  onChoice = () => {};
+  #all;
+  #grid;
+
+  constructor(episode) {
+    this.#all = episode.cameras.map((camera) => new Camera(episode, camera));
+    this.#grid = element(
+      "div.cameras",
+      this.#all.map((camera) => camera.element),
+    );
+    const choices = () => this.#all.map((camera) => this.#choice(camera));
+    const isCrowded = this.#all.length > 2 || this.#chosen.length < this.#all.length;
+    this.element = this.#all.length > 0 && element("div", this.#grid, isCrowded && foldable("Choose cameras", choices));
+    this.#arrange();
+  }
+
+  get #chosen() {
+    return this.#all.filter((camera) => !camera.element.hidden);
+  }
+
+  readAhead(step) {
+    for (const camera of this.#chosen) camera.frames.readAhead(step);
+  }
+
+  async load(step) {
+    const frames = await Promise.all(this.#chosen.map(async (camera) => [camera, await camera.frames.load(step)]));
+    return { step, frames };
+  }
+
+  /** `isBehind`: the cursor has moved on meanwhile. */
+  show({ step, frames }, isBehind) {
+    for (const [camera, frame] of frames) camera.show(frame);
+    this.#grid.dataset.step = step;
+    this.#grid.classList.toggle("behind", isBehind);
+  }
+
+  fadeUntilShown() {
+    this.#grid.classList.add("behind");
+  }
+
+  #choice(camera) {
+    const onchange = ({ target }) => {
+      camera.element.hidden = !target.checked;
+      this.#arrange();
+      this.onChoice();
+    };
+    return element(
+      "label.choice",
+      element("input", { type: "checkbox", checked: !camera.element.hidden, onchange }),
+      camera.key,
+    );
+  }
+
+  #arrange() {
+    this.#grid.style.setProperty("--columns", Math.ceil(Math.sqrt(this.#chosen.length)) || 1);
+  }
+}

@@ -1,0 +1,107 @@
+// What the model sees: the sample at the cursor.
+
+import { asPicture, getParts, latestOnly } from "../api.js";
+import { paintPicture } from "../canvas.js";
+import { element, problem } from "../dom.js";
+import { counted, whole } from "../text.js";
+
+const MOST_SLOTS = 64;
+
+export class ModelInput {
+  #episode;
+  #timeline;
+  #chunks = [];
+  #listeners = [];
+  #hasMargins = false;
+  #place = element("span.faint");
+  #body = element("div.entries");
+  #details;
+  #update = latestOnly((step) => this.#load(step));
+
+  constructor(episode, player, timeline) {
+    this.#episode = episode;
+    this.#timeline = timeline;
+    const hint =
+      !episode.hasRecipe &&
+      element("p.faint", "These are the windows that `demoreel info` suggests. For yours, give --recipe.");
+    this.#details = element("details", element("summary", "What the model sees ", this.#place), this.#body, hint);
+    this.#details.open = episode.hasRecipe || sessionStorage.getItem("model") === "true";
+    this.#details.ontoggle = () => {
+      sessionStorage.setItem("model", this.#details.open);
+      this.#update(player.step);
+    };
+    this.element = element("section.panel.model", this.#details);
+    player.onStep((step) => this.#details.open && this.#update(step));
+  }
+
+  toggle() {
+    this.#details.open = !this.#details.open;
+  }
+
+  chunksOf(key) {
+    return this.#chunks.filter((chunk) => chunk.key === key);
+  }
+
+  onChunks(key, listener) {
+    this.#listeners.push({ key, listener });
+  }
+
+  async #load(step) {
+    if (!this.#details.open) return this.#show("", [], []);
+    try {
+      const sample = await getParts(`${this.#episode.route}/sample`, { step });
+      const pictures = await Promise.all(sample.parts.map(asPicture));
+      this.#show(
+        `at step ${whole(step)}`,
+        sample.entries.map((entry) => entryRow(entry, pictures)),
+        sample.chunks,
+      );
+      this.#makeRoom(sample);
+    } catch (error) {
+      this.#show(`at step ${whole(step)}`, [problem(error)], []);
+    }
+  }
+
+  #show(place, rows, chunks) {
+    const keys = new Set([...this.#chunks, ...chunks].map((chunk) => chunk.key));
+    this.#place.textContent = place;
+    this.#body.replaceChildren(...rows);
+    this.#chunks = chunks;
+    for (const { key, listener } of this.#listeners) if (keys.has(key)) listener();
+  }
+
+  /** Once, so that the axis holds still: as much as the windows reach past their step, within reason. */
+  #makeRoom({ step, chunks }) {
+    if (this.#hasMargins || !chunks.length) return;
+    this.#hasMargins = true;
+    const reach = (sign) =>
+      chunks.reduce((most, chunk) => chunk.steps.reduce((far, at) => Math.max(far, sign * (at - step)), most), 0);
+    this.#timeline.setMargins(...[-1, 1].map((sign) => Math.min(Math.ceil(reach(sign)), this.#episode.length)));
+  }
+}
+
+/** Takes its frames from the start of `pictures`. */
+function entryRow(entry, pictures) {
+  const padded = entry.isPad?.filter(Boolean).length;
+  const remarks = [
+    padded && `${whole(padded)} of ${whole(entry.isPad.length)} padding`,
+    entry.fillerDimensions && counted(entry.fillerDimensions, "filler dimension"),
+    entry.nonFinite && `${whole(entry.nonFinite)} not finite`,
+  ];
+  const form = [entry.shape.join("×"), entry.dtype, entry.values, entry.legend].filter(Boolean).join(" · ");
+  const frames = entry.frames.map((frame) => frameFigure(frame, pictures.shift()));
+  const slots = entry.isPad?.length <= MOST_SLOTS && entry.isPad.map((isPad) => element(isPad ? "i.pad" : "i"));
+  return element(
+    frames.length ? "div.entry.pictured" : "div.entry",
+    element("p", element("b", entry.key), " ", element("span.faint", form)),
+    frames.length ? element("div.history", frames) : slots && element("span.slots", slots),
+    element("span.padding", remarks.filter(Boolean).join(", ")),
+  );
+}
+
+function frameFigure({ offset, isPad }, picture) {
+  const canvas = element("canvas");
+  paintPicture(canvas, picture);
+  const caption = [offset !== null && `offset ${offset}`, isPad && "padding"].filter(Boolean).join(": ");
+  return element(isPad ? "figure.pad" : "figure", canvas, element("figcaption", caption));
+}

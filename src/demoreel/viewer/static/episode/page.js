@@ -1,0 +1,77 @@
+// One episode: its cameras and curves under one cursor.
+
+import { episodeAddress, getFindings, getJson, remember } from "../api.js";
+import { definitions, element, foldable, later, panel } from "../dom.js";
+import { findingList } from "../findings.js";
+import { whole } from "../text.js";
+import { bandLanes, findingLane } from "./bands.js";
+import { Cameras } from "./cameras.js";
+import { curveGroups } from "./curves.js";
+import { bindKeys } from "./keys.js";
+import { Marking } from "./marking.js";
+import { ModelInput } from "./model.js";
+import { Player } from "./player.js";
+import { Timeline } from "./timeline.js";
+import { transport } from "./transport.js";
+
+export async function show(body, query) {
+  const episode = await getJson("episode", { id: query.get("id") });
+  episode.route = `episode/${episode.position}`;
+  const cameras = new Cameras(episode);
+  const player = new Player(episode, cameras);
+  const timeline = new Timeline(episode, player);
+  const marking = new Marking(episode, player, timeline);
+  const model = new ModelInput(episode, player, timeline);
+  const open = async (id) => {
+    if (id !== null && (await marking.saved())) location.assign(episodeAddress(id));
+  };
+  const findings = getFindings({ episode: episode.id });
+  timeline.append(
+    later(async () => findingLane(await findings.catch(() => []), timeline), ""),
+    later(async () => bandLanes(await getJson(`${episode.route}/bands`), timeline), ""),
+    curveGroups(episode, timeline, model),
+  );
+  const recorded = foldable("Recorded with this episode", () => definitions(episode.meta));
+  document.title = `${episode.id} · ${episode.dataset}`;
+  body.append(
+    heading(episode, open, marking),
+    element(
+      "main.episode-page",
+      element(
+        "div.watch",
+        episode.task && element("p.task-text", episode.task),
+        cameras.element,
+        model.element,
+        panel(
+          "Findings",
+          later(async () => findingList(await findings, (step) => player.seek(step)), "Checking…"),
+        ),
+        episode.meta.length > 0 && element("section.panel", recorded),
+        element("section.panel", bindKeys({ episode, player, timeline, marking, model, open })),
+      ),
+      element(
+        "section.panel.plots",
+        element("div.pinned", transport(episode, player, timeline), timeline.axis),
+        timeline.element,
+      ),
+    ),
+  );
+  player.onStep((step) => remember({ id: episode.id, step }));
+  player.seek(parseInt(query.get("step")) || 0);
+}
+
+function heading(episode, open, marking) {
+  const neighbour = (id, label, sign) =>
+    element("button", { ariaLabel: label, title: label, disabled: id === null, onclick: () => open(id) }, sign);
+  return element(
+    "header.bar",
+    element("h1", element("a", { href: "/" }, episode.dataset), element("span.faint", " / "), episode.id),
+    element(
+      "nav.tools",
+      neighbour(episode.previous, "Previous episode (P)", "‹"),
+      neighbour(episode.next, "Next episode (N)", "›"),
+      element("span.faint", `${whole(episode.position + 1)} of ${whole(episode.episodes)}`),
+    ),
+    marking.element,
+  );
+}

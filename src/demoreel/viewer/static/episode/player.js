@@ -1,0 +1,95 @@
+// The cursor, and the clock that moves it.
+
+import { latestOnly } from "../api.js";
+
+export const ASSUMED_FPS = 10;
+const STALL_MS = 200; // after a longer wait for frames, play goes on from where it was instead of catching up
+
+export class Player {
+  step = 0;
+  speed = 1;
+  #episode;
+  #cameras;
+  #onStep = [];
+  #onPlaying = [];
+  #run = null; // identifies the loop that is playing
+  #showCameras;
+
+  constructor(episode, cameras) {
+    this.#episode = episode;
+    this.#cameras = cameras;
+    this.#showCameras = latestOnly(async (step) => {
+      const frames = await cameras.load(step);
+      if (!this.isPlaying) cameras.show(frames, step !== this.step);
+    });
+    cameras.onChoice = () => this.isPlaying || this.seek(this.step);
+  }
+
+  get isPlaying() {
+    return this.#run !== null;
+  }
+
+  onStep(listener) {
+    this.#onStep.push(listener);
+  }
+
+  onPlaying(listener) {
+    this.#onPlaying.push(listener);
+  }
+
+  /** Seconds from the first step. */
+  timeOf(step) {
+    return this.#episode.times?.[step] ?? step / (this.#episode.fps ?? ASSUMED_FPS);
+  }
+
+  /** Pause, and move the cursor at once. The cameras follow together. */
+  seek(step) {
+    this.#setRun(null);
+    this.#setStep(Math.max(0, Math.min(step, this.#episode.length - 1)));
+    this.#cameras.fadeUntilShown();
+    this.#showCameras(this.step);
+  }
+
+  toggle() {
+    if (this.isPlaying) return this.seek(this.step);
+    if (this.step === this.#episode.length - 1) this.#setStep(0);
+    this.#setRun({});
+    this.#play(this.#run);
+  }
+
+  /** The cursor moves only when every camera has the frame, so they never part. */
+  async #play(run) {
+    let time = this.timeOf(this.step);
+    let before = null;
+    while (run === this.#run) {
+      const now = await new Promise(requestAnimationFrame);
+      if (before !== null && now - before < STALL_MS) time += ((now - before) / 1000) * this.speed;
+      const step = this.#stepAt(time);
+      if (run === this.#run && (before === null || step !== this.step)) {
+        this.#cameras.readAhead(step);
+        const frames = await this.#cameras.load(step);
+        if (run !== this.#run) return;
+        this.#cameras.show(frames, false);
+        this.#setStep(step);
+      }
+      before = now;
+      if (run === this.#run && step === this.#episode.length - 1) this.#setRun(null);
+    }
+  }
+
+  #stepAt(time) {
+    let step = this.step;
+    while (step + 1 < this.#episode.length && this.timeOf(step + 1) <= time) step += 1;
+    return step;
+  }
+
+  #setStep(step) {
+    this.step = step;
+    for (const listener of this.#onStep) listener(step);
+  }
+
+  #setRun(run) {
+    this.#run = run;
+    for (const listener of this.#onPlaying) listener(this.isPlaying);
+  }
+}

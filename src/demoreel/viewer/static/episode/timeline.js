@@ -1,0 +1,153 @@
+// Lanes that share one axis of steps, one zoom and one cursor.
+
+import { colour, Surface } from "../canvas.js";
+import { element } from "../dom.js";
+import { whole } from "../text.js";
+
+const FEWEST_STEPS = 8;
+const TICK_PIXELS = 70;
+
+export class Timeline {
+  // The steps in view, as fractions: step `s` is a cell from `s` to `s + 1`.
+  from = 0;
+  to;
+  #length;
+  #margins = [0, 0];
+  #trim = {};
+  #player;
+  #surfaces = [];
+  #cursor = element("div.cursor");
+  #cuts = [element("div.cut"), element("div.cut")];
+  #overlay = element("div.overlay", this.#cuts, this.#cursor);
+
+  constructor(episode, player) {
+    this.#player = player;
+    this.to = this.#length = episode.length;
+    this.element = element("div.lanes", this.#overlay);
+    this.axis = this.lane(
+      "step",
+      null,
+      this.surface((...given) => this.#paintAxis(...given)),
+    );
+    this.axis.classList.add("axis");
+    player.onStep((step) => this.#follow(step));
+  }
+
+  append(...lanes) {
+    this.element.append(element("div", lanes));
+  }
+
+  /** A surface that is drawn again when the view moves. */
+  surface(paint) {
+    const surface = new Surface(paint);
+    this.#surfaces.push(surface);
+    return surface;
+  }
+
+  /** A row with a name, the value that `valueAt(step)` gives for the cursor, and surfaces on top of each other. */
+  lane(name, valueAt, ...surfaces) {
+    const value = element("span.value");
+    if (valueAt) {
+      const update = (step) => (value.textContent = valueAt(step));
+      update(this.#player.step);
+      this.#player.onStep(update);
+    }
+    const plot = element(
+      "div.plot",
+      surfaces.map((surface) => surface.canvas),
+    );
+    this.#listen(plot);
+    return element("div.lane", element("div.label", element("span.name", { title: name }, name), value), plot);
+  }
+
+  /** Where a point on the axis lies, in a plot that is `width` wide. */
+  x(point, width = 1) {
+    return ((point - this.from) / (this.to - this.from)) * width;
+  }
+
+  /** Around `centre`, which stays where it is. */
+  zoom(factor, centre = this.#player.step + 0.5) {
+    const span = Math.max((this.to - this.from) / factor, FEWEST_STEPS);
+    this.#view(centre - this.x(centre) * span, span);
+  }
+
+  /** Leave room for so many steps of padding before the episode, and after it. */
+  setMargins(before, after) {
+    const wasWhole = this.to - this.from >= this.#length + this.#margins[0] + this.#margins[1];
+    this.#margins = [before, after];
+    this.#view(this.from, wasWhole ? Infinity : this.to - this.from);
+  }
+
+  setTrim(trim) {
+    this.#trim = trim;
+    this.#place();
+  }
+
+  #view(from, wanted) {
+    const [first, end] = [-this.#margins[0], this.#length + this.#margins[1]];
+    const span = Math.min(wanted, end - first);
+    this.from = Math.max(first, Math.min(from, end - span));
+    this.to = this.from + span;
+    for (const surface of this.#surfaces) surface.redraw();
+    this.#place();
+  }
+
+  #follow(step) {
+    const span = this.to - this.from;
+    if (step + 0.5 < this.from || step + 0.5 > this.to) this.#view(step - span * (step < this.from ? 0.9 : 0.1), span);
+    else this.#place();
+  }
+
+  #place() {
+    const percent = (point) => `${100 * this.x(point)}%`;
+    this.#cursor.style.translate = percent(this.#player.step + 0.5);
+    const spans = [
+      [0, this.#trim.start ?? 0],
+      [this.#trim.stop ?? this.#length, this.#length],
+    ];
+    spans.forEach(([start, stop], side) => {
+      const [left, right] = [start, stop].map((point) => Math.max(this.from, Math.min(point, this.to)));
+      Object.assign(this.#cuts[side].style, { left: percent(left), width: percent(this.from + right - left) });
+    });
+  }
+
+  #listen(plot) {
+    const pointAt = ({ clientX }) => {
+      const { left, width } = plot.getBoundingClientRect();
+      return this.from + Math.max(0, Math.min((clientX - left) / width, 0.9999)) * (this.to - this.from);
+    };
+    const seek = (event) => this.#player.seek(Math.floor(pointAt(event)));
+    plot.onpointerdown = (event) => {
+      if (event.button !== 0) return;
+      plot.setPointerCapture(event.pointerId);
+      if (event.pointerType !== "touch") seek(event); // a finger may be about to scroll
+    };
+    plot.onpointermove = plot.onpointerup = (event) => {
+      if (plot.hasPointerCapture(event.pointerId)) seek(event);
+    };
+    plot.onwheel = (event) => {
+      const span = this.to - this.from;
+      const isZoom = event.ctrlKey || event.metaKey;
+      if (!isZoom && Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
+      event.preventDefault();
+      if (isZoom) this.zoom(Math.exp(-Math.max(-50, Math.min(event.deltaY, 50)) / 100), pointAt(event));
+      else this.#view(this.from + (event.deltaX / plot.clientWidth) * span, span);
+    };
+  }
+
+  #paintAxis(context, width, height) {
+    const least = Math.max(1, ((this.to - this.from) * TICK_PIXELS) / width);
+    const pitch = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(least))).find((one) => one >= least);
+    context.fillStyle = colour("faint");
+    for (
+      let step = Math.max(0, Math.floor(this.from / pitch) * pitch);
+      step < Math.min(this.to, this.#length);
+      step += pitch
+    ) {
+      const x = Math.floor(this.x(step + 0.5, width));
+      context.fillRect(x, height - 6, 1, 6);
+      if (x >= 0 && x + 3 + context.measureText(whole(step)).width <= width)
+        context.fillText(whole(step), x + 3, height / 2);
+    }
+  }
+}

@@ -1,0 +1,53 @@
+// Play, scrub, and choose the speed and the zoom.
+
+import { element } from "../dom.js";
+import { whole } from "../text.js";
+import { ASSUMED_FPS } from "./player.js";
+
+const SPEEDS = [0.25, 0.5, 1, 2, 4];
+
+export function transport(episode, player, timeline) {
+  const hasClock = episode.times !== null || episode.fps !== null;
+  const last = episode.length - 1;
+  const play = element("button.play", { title: "Play or pause (Space)", onclick: () => player.toggle() });
+  const place = element("span.place");
+  const scrubber = element("input.scrubber", { type: "range", min: 0, max: last, ariaLabel: "Step" });
+  scrubber.oninput = () => player.seek(scrubber.valueAsNumber);
+  const speed = element(
+    "select",
+    { ariaLabel: "Speed" },
+    SPEEDS.map((value) => element("option", { value, selected: value === 1 }, `${value}×`)),
+  );
+  speed.onchange = () => {
+    player.speed = Number(speed.value);
+    speed.blur(); // the keys go back to the player
+  };
+  player.onPlaying((isPlaying) => {
+    play.classList.toggle("playing", isPlaying);
+    play.ariaLabel = isPlaying ? "Pause" : "Play";
+  });
+  player.onStep((step) => {
+    scrubber.value = step;
+    place.textContent = `step ${whole(step)} / ${whole(last)}${hasClock ? ` · ${player.timeOf(step).toFixed(2)} s` : ""}`;
+  });
+  const zoom = (sign, label, factor) =>
+    element("button", { ariaLabel: label, title: label, onclick: () => timeline.zoom(factor) }, sign);
+  const assumed = element(
+    "span.badge.warning",
+    { title: "No rate is recorded. If you know it, give --fps." },
+    `${ASSUMED_FPS} fps assumed`,
+  );
+  return element(
+    "div.transport",
+    element(
+      "div.tools",
+      play,
+      place,
+      !hasClock && assumed,
+      speed,
+      zoom("−", "Zoom out (-)", 0.5),
+      zoom("+", "Zoom in (+)", 2),
+    ),
+    scrubber,
+  );
+}

@@ -1,0 +1,182 @@
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import demoreel as dr
+from builders import episodes, lerobot
+from builders.command_line import run
+from builders.viewer import client, parts_of
+from demoreel.media import video_decoder
+from demoreel.tools.histograms import action_histograms
+
+
+def pixels(jpeg):
+    return np.asarray(Image.open(io.BytesIO(jpeg))).astype(int)
+
+
+def number_of(data, key):
+    return list(data.fields).index(key)
+
+
+def frames(viewer, data, key, position, step, count):
+    return parts_of(
+        viewer.get(f"/api/episode/{position}/frames?field={number_of(data, key)}&step={step}&count={count}")
+    )
+
+
+def test_the_overview_lists_each_episode(tmp_path):
+    data = dr.open(lerobot.Built(tmp_path / "data").root)
+    found = client(data).get("/api/dataset").json
+    assert (found["ids"], found["lengths"]) == ([episode.id for episode in data], [3, 4, 5])
+    assert [found["tasks"][number] for number in found["taskNumbers"]] == [episode.task for episode in data]
+    assert found["thumbnailField"] == number_of(data, lerobot.CAMERA)
+
+
+def test_a_run_holds_each_steps_frame_and_passes_the_decoder_once(tmp_path, monkeypatch):
+    data = dr.open(lerobot.Built(tmp_path / "data", files=((5, 20),)).root)
+    calls, decode = [], video_decoder.decode_frames
+    monkeypatch.setattr(video_decoder, "decode_frames", lambda *given: calls.append(given[1]) or decode(*given))
+    header, jpegs = frames(client(data), data, lerobot.CAMERA, 1, 6, 30)
+    assert header["problems"] == [None] * 14
+    np.testing.assert_allclose([pixels(jpeg).mean() for jpeg in jpegs], lerobot.grey(range(11, 25)), atol=2.5)
+    assert calls == [list(range(11, 25))]
+
+
+def test_depth_keeps_one_scale_through_an_episode(tmp_path):
+    depth = np.repeat(np.float32([1, 1.5, 2]), 16 * 16).reshape(3, 16, 16)
+    data = episodes.dataset(tmp_path, [{"action": np.zeros((3, 1)), "depth": depth}])
+    viewer = client(data)
+    alone = [frames(viewer, data, "depth", 0, step, 1) for step in range(3)]
+    assert {header["legend"] for header, _ in alone} == {"yellow 1, purple 2"}
+    colours = [pixels(jpegs[0])[8, 8] for _, jpegs in alone]
+    np.testing.assert_allclose(colours, [(253, 231, 80), (35, 150, 140), (75, 30, 110)], atol=3)
+
+
+def test_a_missing_video_is_an_error_in_place_of_its_frames(tmp_path):
+    built = lerobot.Built(tmp_path / "data")
+    built.video(1).unlink()
+    with pytest.warns(dr.DataWarning):
+        data = dr.open(built.root)
+    viewer = client(data)
+    header, jpegs = frames(viewer, data, lerobot.CAMERA, 2, 0, 2)
+    assert jpegs == [b"", b""]
+    assert all(built.video(1).name in problem for problem in header["problems"])
+    assert frames(viewer, data, lerobot.CAMERA, 1, 0, 2)[0]["problems"] == [None, None]
+
+
+@pytest.mark.parametrize("dtype", ["float32", ">f4", "float64", "int32", "uint8", "bool"])
+def test_curves_keep_their_values(tmp_path, dtype):
+    values = (np.arange(12).reshape(4, 3) + (2**24 + 1) * (dtype in ("float64", "int32"))).astype(dtype)
+    data = episodes.dataset(tmp_path, [{"action": values}])
+    header, (part,) = parts_of(client(data).get(f"/api/episode/0/curves?field={number_of(data, 'action')}"))
+    assert np.frombuffer(part, f"<f{header['bytes']}").reshape(3, 4).T.tolist() == values.tolist()
+
+
+def test_bands_start_where_values_change(tmp_path):
+    own = {"action": np.arange(9.0)[:, None], "gripper": np.arange(9) // 3 % 2, "never": np.zeros(9, bool)}
+    found = client(episodes.dataset(tmp_path, [own])).get("/api/episode/0/bands").json
+    assert found == [{"label": "gripper", "starts": [0, 3, 6], "texts": ["0", "1", "0"], "stop": 9}]
+
+
+def test_the_clock_is_the_recorded_one_unless_a_rate_is_given(tmp_path):
+    built = lerobot.Built(tmp_path / "data", camera=False)
+    built.set_column(1, "timestamp", np.float32([1, 1.25, 1.5, 2, 4]))
+    data = dr.open(built.root)
+    route = f"/api/episode?id={data[2].id}"
+    assert client(data).get(route).json["times"] == [0, 0.25, 0.5, 1, 3]
+    given = client(dr.open(built.root, fps=5), fps=5).get(route).json
+    assert (given["times"], given["fps"]) == (None, 5)
+
+
+@pytest.mark.parametrize(
+    ("window", "steps", "values", "padded"),
+    [
+        ({"offsets": range(4)}, [4, 5, 6, 7], [114, 115, 115, 115], 2),
+        ({"offsets": range(3), "stride": 2, "fill": "zero"}, [4, 6, 8], [114, 0, 0], 2),
+        ({"offsets": [-2, 0], "latency": 0.5}, [2.5, 4.5], [112.5, 114.5], 0),
+        ({"offsets": [0, 1], "shift": [-3, -1]}, [3, 4], [113, 114], 0),
+        ({"seconds": [-0.2, 0.1, 0.5]}, [2, 5, 5], [112, 115, 115], 1),
+    ],
+)
+def test_a_chunk_lies_on_its_steps_in_the_curves_units(tmp_path, window, steps, values, padded):
+    data = episodes.counting(tmp_path, [3, 6], fps=10)
+    samples = dr.Samples(data, {"a": dr.Window("action", **window)}, [dr.Normalize("a", "min_max")])
+    header, _ = parts_of(client(data, samples.recipe).get("/api/episode/1/sample?step=4"))
+    (chunk,), (entry,) = header["chunks"], header["entries"]
+    assert (chunk["steps"], chunk["values"], sum(chunk["isPad"])) == (steps, [values], padded)
+    assert entry["isPad"] == samples[7]["a_is_pad"].reshape(-1).tolist()
+    assert entry["values"].endswith(f"{samples[7]['a'].max():.4g}")
+
+
+def test_a_samples_frames_are_its_history_with_padding_named(tmp_path):
+    data = dr.open(lerobot.Built(tmp_path / "data").root)
+    recipe = dr.Samples(data, {"image": dr.Window(lerobot.CAMERA, [-2, -1, 0], size=(8, 8))}).recipe
+    header, jpegs = parts_of(client(data, recipe).get("/api/episode/1/sample?step=1"))
+    assert [frame["isPad"] for frame in header["entries"][0]["frames"]] == [True, False, False]
+    assert pixels(jpegs[0]).shape == (8, 8, 3)
+    np.testing.assert_allclose([pixels(jpeg).mean() for jpeg in jpegs], lerobot.grey([3, 3, 4]), atol=2.5)
+
+
+def test_histograms_count_the_finite_values(tmp_path):
+    spread = np.random.default_rng(0).normal(size=500)
+    action = np.stack([spread, np.full(500, 2.0), np.full(500, np.nan)], axis=1)
+    action[7, 0] = np.inf
+    data = episodes.dataset(tmp_path, [{"action": action[:200]}, {"action": action[200:]}], {"action": list("xyz")})
+    ((varied, constant, empty),) = [found.dimensions for found in action_histograms(data)]
+    finite = np.delete(spread, 7)
+    assert (varied.label, varied.low, varied.high) == ("x", finite.min(), finite.max())
+    assert varied.counts == np.histogram(finite, 40)[0].tolist()
+    assert (constant.low, constant.high, sum(constant.counts), empty.low) == (2, 2, 500, None)
+
+
+def test_marks_add_up_and_select_takes_them(tmp_path):
+    data, file = episodes.counting(tmp_path, [3, 6, 4]), tmp_path / "marks.json"
+    viewer = client(data)
+
+    def mark(position, change, **others):
+        given = {"file": str(file), "id": data[position].id, "change": change, **others}
+        return viewer.put(f"/api/episode/{position}/mark", json=given)
+
+    mark(0, {"verdict": "drop"})
+    mark(1, {"start": 2})
+    assert mark(1, {"stop": 5}).json == {"verdict": None, "start": 2, "stop": 5}
+    before = file.read_text()
+    refused = [{"start": 5}, {"stop": 7}, {"verdict": "maybe"}, {"start": "1"}, {"length": 1}]
+    assert {mark(1, change).status_code for change in refused} == {422}
+    assert mark(2, {"verdict": "drop"}, file="the marks of an earlier viewer").status_code == 409
+    assert file.read_text() == before
+    assert [episode["obs"][:, 0].tolist() for episode in data.select(file)] == [[102, 103, 104], [200, 201, 202, 203]]
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "episode?id=demo_9",
+        "episode",
+        "episode/9/bands",
+        "episode/0/curves?field=99",
+        "episode/0/frames?field=0&step=0&count=1",
+        "episode/0/frames?field=0&step=0&count=1000",
+        "episode/0/sample?step=-1",
+        "episode/0/sample?step=x",
+    ],
+)
+def test_a_wrong_request_is_explained(tmp_path, route):
+    response = client(episodes.counting(tmp_path, [3])).get(f"/api/{route}")
+    assert (response.status_code in (400, 422), response.mimetype) == (True, "text/plain")
+
+
+def test_the_command_refuses_before_it_listens(tmp_path):
+    root = lerobot.Built(tmp_path / "data", camera=False).root
+    (other := tmp_path / "notes.json").write_text(json.dumps({"mine": 1}))
+    dr.Samples(episodes.counting(tmp_path, [3]), {"obs": dr.Window("obs")}).recipe.save(tmp_path / "recipe.json")
+    for flag, path, cause in [
+        ("--marks", root / "marks.json", "never written to"),
+        ("--marks", other, "not a marks file"),
+        ("--recipe", tmp_path / "recipe.json", "has no field 'obs'"),
+    ]:
+        outcome = run("view", root, flag, path)
+        assert (outcome.status, cause in outcome.err) == (2, True), outcome.err

@@ -1,0 +1,174 @@
+"""The real command, in headless Chromium."""
+
+import json
+import os
+import re
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import demoreel as dr
+from builders import episodes, lerobot
+from builders.command_line import run
+from builders.viewer import running
+
+playwright = pytest.importorskip("playwright.sync_api", reason="The browser tests need: pip install playwright")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+pytestmark = pytest.mark.skipif(BROWSER is None, reason="The browser tests need chromium on the PATH.")
+MARKUP = "<img src=x onerror=alert(1)><b>bold"
+CENTRE = "canvas => canvas.getContext('2d').getImageData(canvas.width / 2, canvas.height / 2, 1, 1).data[0]"
+TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=BROWSER, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on an uncaught error, or on anything that the content security policy had to stop."""
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 720}), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture(scope="module")
+def filmed(tmp_path_factory):
+    """Episodes 0 and 1 have 10 and 30 steps. The video of episode 2 is missing."""
+    folder = tmp_path_factory.mktemp("filmed")
+    built = lerobot.Built(folder / "data", files=((10, 30), (5,)))
+    windows = {"image": dr.Window(lerobot.CAMERA, [-1, 0]), "action": dr.Window("action", range(4))}
+    dr.Samples(dr.open(built.root), windows).recipe.save(folder / "recipe.json")
+    built.video(1).unlink()
+    with running(built.root, "--marks", folder / "marks.json", "--recipe", folder / "recipe.json") as (address, _):
+        yield address, folder / "marks.json"
+
+
+def expect_frame(page, step):
+    """Of episode 1, whose frames are greys that count its rows."""
+    expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
+    assert page.locator(".camera canvas").evaluate(CENTRE) == pytest.approx(lerobot.grey(10 + step), abs=2.5)
+    expect(page.locator(".curves .lane .value").first).to_have_text(str(10 + step))
+
+
+def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
+    page.goto(filmed[0])
+    lengths = page.locator("td.length")
+    expect(lengths).to_have_text([re.compile(f"^{steps}") for steps in (10, 30, 5)])
+    page.get_by_role("button", name="Steps").click()
+    expect(lengths).to_have_text([re.compile(f"^{steps}") for steps in (5, 10, 30)])
+    expect(page.locator(".histograms figcaption")).to_have_text(["x", "y"])
+    expect(page.locator(".tree")).to_contain_text(lerobot.CAMERA)
+    page.get_by_role("searchbox").fill(lerobot.TASKS[1].upper())
+    expect(lengths).to_have_count(1)
+    expect(page.locator("img.thumbnail")).to_have_js_property("naturalWidth", lerobot.SIZE[1])
+    page.locator("td.episode a").click()
+    expect_frame(page, 0)
+
+
+def test_scrubbing_stepping_and_the_address_show_that_steps_frame(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1&step=7")
+    expect_frame(page, 7)
+    page.get_by_role("slider").fill("22")
+    expect_frame(page, 22)
+    for key, step in [("ArrowRight", 23), ("Shift+ArrowLeft", 13), ("End", 29)]:
+        page.keyboard.press(key)
+        expect_frame(page, step)
+    plot = page.locator(".curves .plot").first
+    expect(page.locator(".model")).to_contain_text("at step 29")  # which leaves 3 more steps on the axis
+    plot.click(position={"x": plot.bounding_box()["width"] * 4.5 / 33, "y": 10})
+    expect_frame(page, 4)
+    expect(page).to_have_url(f"{filmed[0]}/episode?id=1&step=4")
+
+
+def test_play_runs_to_the_last_frame(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1")
+    expect_frame(page, 0)
+    page.keyboard.press("Space")
+    expect_frame(page, 29)
+    expect(page.locator("button.play")).to_have_attribute("aria-label", "Play")
+
+
+def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
+    address, file = filmed
+    page.goto(f"{address}/episode?id=1&step=3")
+    expect_frame(page, 3)
+    for key in ["d", "i", "Shift+ArrowRight", "o", "p"]:
+        page.keyboard.press(key)
+    expect(page).to_have_url(re.compile("id=0"))
+    assert json.loads(file.read_text())["episodes"] == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
+    page.goto(address)
+    expect(page.locator("td.mark .badge")).to_have_text(["drop", "trimmed"])
+    page.goto(f"{address}/episode?id=1&step=20")
+    expect_frame(page, 20)
+    page.keyboard.press("i")
+    expect(page.locator(".marking .status")).to_contain_text("Not saved")
+    page.keyboard.press("x")
+    expect(page.locator(".marking .status")).to_have_text("Saved")
+    assert json.loads(file.read_text())["episodes"] == {}
+
+
+def test_the_sample_shows_its_padding(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1")
+    expect(page.locator(".history figcaption")).to_have_text(["offset -1: padding", "offset 0"])
+    page.keyboard.press("End")
+    expect(page.locator(".entry:not(.pictured) .padding")).to_have_text("3 of 4 padding")
+    assert page.locator(".history canvas").first.evaluate(CENTRE) == pytest.approx(lerobot.grey(38), abs=2.5)
+
+
+def test_a_broken_episode_shows_its_error_and_the_rest_works(page, filmed):
+    page.goto(filmed[0])
+    expect(page.locator("tbody tr").last).to_contain_text("no frame")
+    expect(page.locator("tbody tr").last.locator(".findings .badge").first).to_be_visible()
+    page.goto(f"{filmed[0]}/episode?id=2&step=1")
+    expect(page.locator(".camera .problem")).to_contain_text("file-001.mp4")
+    expect(page.locator(".camera canvas")).to_be_hidden()
+    expect(page.locator(".curves .lane .value").first).to_have_text("41")
+    page.keyboard.press("p")
+    expect_frame(page, 0)
+    page.goto(f"{filmed[0]}/episode?id=77")
+    expect(page.get_by_role("alert")).to_contain_text("has no episode '77'")
+
+
+def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page, tmp_path):
+    action = np.zeros((100_000, 2), np.float32)
+    action[54_321, 0], action[70_000, 1] = 1, np.nan
+    own = {"action": action, MARKUP: np.arange(100_000) > 50_000}
+    data = episodes.dataset(tmp_path, [own], {"action": [MARKUP, "b"]})
+    with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as (address, _):
+        page.goto(address)
+        for place in ("td.task", ".histograms", ".tree"):
+            expect(page.locator(place)).to_contain_text(MARKUP)
+        assert page.locator("img, b").count() == 0
+        page.locator("td.episode a").click()
+        for place in (".task-text", ".bands .name[title^='<']", ".curves .name[title^='<']"):
+            expect(page.locator(place)).to_have_text(MARKUP)
+        assert page.locator("img, b").count() == 0
+        expect(page.locator(".marked .lane")).to_be_visible()
+        page.get_by_role("link", name="step 70,000").click()
+        expect(page.locator(".curves .lane .value")).to_have_text(["0", "NaN"])
+        assert page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Needs signals.")
+def test_a_taken_port_is_explained_and_ctrl_c_ends_quietly(page, tmp_path):
+    arguments = episodes.counting(tmp_path, [3]).path, "--marks", tmp_path / "marks.json"
+    with running(*arguments) as (address, process):
+        second = run("view", *arguments, "--port", address.rpartition(":")[2])
+        assert (second.status, "Choose another --host or --port" in second.err) == (2, True)
+        page.goto(f"{address}/episode?id=demo_0")
+        expect(page.locator(".curves .lane").first).to_be_visible()
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+        page.keyboard.press("k")
+        expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
