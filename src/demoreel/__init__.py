@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
+    from demoreel.tools.check.checking import check
+    from demoreel.tools.check.report import Finding, Report
     from demoreel.tools.convert.converting import convert
     from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
@@ -51,6 +53,7 @@ __all__ = [
     "Episode",
     "Field",
     "Fill",
+    "Finding",
     "Goal",
     "Gripper",
     "Letterbox",
@@ -64,6 +67,7 @@ __all__ = [
     "Recipe",
     "Relative",
     "Rename",
+    "Report",
     "Rescale",
     "Rotation",
     "Samples",
@@ -73,6 +77,7 @@ __all__ = [
     "Widen",
     "Window",
     "WrapAngles",
+    "check",
     "convert",
     "diff",
     "embed",
@@ -103,6 +108,8 @@ _NAMES_IN = {
     "sampling.window": ["Window"],
     "tools.convert.converting": ["convert"],
     "tools.diff": ["diff"],
+    "tools.check.checking": ["check"],
+    "tools.check.report": ["Finding", "Report"],
     "tools.embed.embedding": ["embed"],
     "tools.pack.packing": ["pack"],
     "tools.stats": ["stats"],

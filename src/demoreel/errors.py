@@ -36,6 +36,9 @@ class Problem(str):
 
     It goes wherever a string does: in `Source.missing` and `Source.notes`, as the reason of a `Gap`, or as the message
     of a DataError, and it comes back whole from the cache. `episode` is an id. `numbers` are any JSON values.
+
+    A sentence that sums up others has them as `parts`, and `check` reports those in its place. Parts that are the
+    reasons of gaps are left out, as `check` reports every gap. docs/checking.md lists the codes.
     """
 
     facts: dict[str, Any]

@@ -38,6 +38,10 @@ class Column(ABC):
 
     # True if a read is a plain copy from memory, which is not worth a thread.
     in_memory = False
+    # True if a frame is had only by decoding video.
+    is_video = False
+    # True if the values are a slice of another field's.
+    is_slice = False
 
     def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap] | None = None) -> None:
         self.field = field
@@ -68,6 +72,10 @@ class Column(ABC):
     def origin(self, episode: int) -> "tuple[Column, int] | None":
         """The column that holds this episode's rows, unchanged and whole, and its number there; None if edited."""
         return self, episode
+
+    def holes(self) -> Mapping[int, str]:
+        """Rows outside `gaps` that an index shows to be unreadable, and why. Of a run of them, the first is enough."""
+        return {}
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and step of each row. Raises DataError for a row in a gap."""

@@ -1,6 +1,6 @@
 """Columns made from another: turned, resized or cast."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,10 @@ class _PerFrame(DecodedColumn):
         super().__init__(field, inner.starts, inner.gaps)
         self._inner = inner
         self._change = change
+        self.is_video = inner.is_video
+
+    def holes(self) -> Mapping[int, str]:
+        return self._inner.holes()
 
     def prepare(self) -> None:
         self._inner.prepare()

@@ -1,10 +1,28 @@
-"""How a reader reports damage: `Problem(text, code, file=, episode=, field=, step=, **numbers)` in place of a string.
+"""Problems that more than one reader reports."""
 
-Codes for `Source.missing`, gaps and errors: missing-file, empty-file, pointer-file, cut-off-file, corrupt-file,
-missing-shard, missing-chunk, missing-rows, missing-field, changing-field, bad-metadata, empty-episode, empty-frame.
-For `Source.notes`: stale-total, dropped-frames. A plain string gets the code `damaged`, or `assumed` as a note.
-"""
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
 
 from demoreel.errors import Problem
 
-__all__ = ["Problem"]
+__all__ = ["Problem", "mixed_types"]
+
+
+def mixed_types(key: str, stored: Mapping[str, tuple[str, np.dtype]], read_as: np.dtype) -> list[Problem]:
+    """The episodes that store a field in another dtype than most. `stored` has each one's file and dtype, by id."""
+    usual = Counter(dtype for _, dtype in stored.values()).most_common(1)[0][0]
+    return [
+        Problem(
+            f"{file} stores {key!r} as {dtype}, and other episodes have {usual}. It is read as {read_as}.",
+            "mixed-precision" if {dtype.kind, usual.kind} in ({usual.kind}, {"i", "u"}) else "changing-field",
+            file=file,
+            episode=episode,
+            field=key,
+            expected=str(usual),
+            found=str(dtype),
+        )
+        for episode, (file, dtype) in stored.items()
+        if dtype != usual
+    ]

@@ -49,6 +49,7 @@ class Source:
     unread: Mapping[str, str] = field(default_factory=dict)  # stored keys that are not fields, and why
     # Has a faithful `repr`, which changes when a file that was read does. With None, no result is cached.
     version: object = None
+    file_of: Callable[[int], str] | None = None  # the file or folder that holds an episode's numbers
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened

@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swappe
 from demoreel.dataset.field import TASK
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, DataWarning, counted, listing, unknown_name
+from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 
 _PROBLEMS_SHOWN = 8
@@ -79,7 +79,14 @@ def open(
     chosen = None if split is None else source.splits[split]
     if not len(source.ids if chosen is None else chosen):
         what = "no episode" if split is None else f"no episode of the split {split!r}"
-        raise DataError(f"{root} holds {what} with readable steps.{_problem_list(source)}")
+        raise DataError(
+            Problem(
+                f"{root} holds {what} with readable steps.{_problem_list(source)}",
+                "empty-episode",
+                file=root,
+                parts=source.missing or None,
+            )
+        )
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
         warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=2)

@@ -17,10 +17,15 @@ _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 500
 _DEEPEST_FILE = 4  # LeRobot's videos
 _PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
+_NO_HOME = (None, "hdf5", "ros")  # one stray file of these formats makes any folder look like a dataset
 
 
 class Format(Protocol):
-    """A module or an object with these two functions."""
+    """A module or an object with these two functions.
+
+    It may have a third, `check(source, deep)`, which yields a Problem for each fault that reading does not reveal,
+    such as stale metadata. With `deep` it also verifies checksums.
+    """
 
     def recognizes(self, path: Path) -> bool:
         """A quick look at names or first bytes. Damage is for `read` to explain."""
@@ -59,7 +64,11 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:
         return found[0]
-    if not found and path.name in _PART_FOLDERS and (name := _recognized(path.parent, wanted)) not in (None, "hdf5", "ros"):  # a stray file makes any folder one
+    if (
+        not found
+        and path.name in _PART_FOLDERS
+        and (name := _recognized(path.parent, wanted)) not in (None, "hdf5", "ros")
+    ):  # a stray file makes any folder one
         return path.parent, str(name)
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
@@ -96,7 +105,7 @@ def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
         content_file(path)
     for parent in path.parents[:_DEEPEST_FILE]:
         with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
-            if _recognized(parent, None) not in (None, "hdf5", "ros"):  # a stray file makes any folder one
+            if _recognized(parent, None) not in _NO_HOME:
                 return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
     return DataError(
         f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "

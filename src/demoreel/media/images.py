@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 
 _JPEG = b"\xff\xd8\xff"
@@ -24,7 +24,9 @@ def looks_encoded(head: bytes) -> bool:
 
 def require_frame(data: bytes | bytearray, where: object) -> None:
     if not any(data[:MAGIC_BYTES]):
-        raise DataError(f"{where} holds an empty frame: the recorder stored no image for this step.")
+        raise DataError(
+            Problem(f"{where} holds an empty frame: the recorder stored no image for this step.", "empty-frame")
+        )
 
 
 def decode_image(
@@ -47,7 +49,9 @@ def decode_image(
     except (DataError, MemoryError):
         raise
     except Exception as error:  # decoders raise a dozen unrelated types on bad bytes
-        raise DataError(f"{where} holds a frame that does not decode ({error}). It is cut off or corrupt.") from error
+        raise DataError(
+            Problem(f"{where} holds a frame that does not decode ({error}). It is cut off or corrupt.", "corrupt-file")
+        ) from error
 
 
 def _require_size(where: object, height: int, width: int) -> None:

@@ -3,10 +3,12 @@
 import struct
 from collections.abc import Iterator
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage.files import OpenFile, SourceFile
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
+_SAMPLE_TABLE = (b"mdia", b"minf", b"stbl")
+_SIZE_IN_SETTINGS = 40
 _MAX_BOXES = 64  # a plain file has a handful at each level; a fragmented one is told by its first few
 
 
@@ -17,21 +19,49 @@ def declared_frames(file: SourceFile) -> int | None:
     """
     opened = file.open()
     if file.size >= 8 and opened.read(4, 4) not in _FIRST_BOXES:
-        raise DataError(f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.")
+        raise DataError(
+            Problem(
+                f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.",
+                "corrupt-file",
+                file=file.path,
+            )
+        )
     top = dict(_boxes(opened, (0, file.size)))
     if b"moov" not in top:
-        raise DataError(f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.")
+        raise DataError(
+            Problem(
+                f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.",
+                "cut-off-file",
+                file=file.path,
+            )
+        )
     if b"moof" in top:
         return None
-    for kind, track in _boxes(opened, top[b"moov"]):
+    track = _video_track(opened, top[b"moov"])
+    settings = _find(opened, track, *_SAMPLE_TABLE, b"stsd")
+    if settings and int.from_bytes(opened.read(settings[0] + 4, 4), "big") > 1:
+        raise DataError(f"{file.path} changes its codec settings midway. Encode it again with FFmpeg.")
+    sizes = _find(opened, track, *_SAMPLE_TABLE, b"stsz")
+    return int.from_bytes(opened.read(sizes[0] + 8, 4), "big") if sizes else None
+
+
+def declared_size(file: SourceFile) -> tuple[int, int] | None:
+    """Height and width of the first video track, if the header gives them."""
+    opened = file.open()
+    movie = _find(opened, (0, file.size), b"moov")
+    settings = movie and _find(opened, _video_track(opened, movie), *_SAMPLE_TABLE, b"stsd")
+    if settings is None:
+        return None
+    width, height = struct.unpack(">HH", opened.read(settings[0] + _SIZE_IN_SETTINGS, 4))
+    return height, width
+
+
+def _video_track(opened: OpenFile, movie: tuple[int, int]) -> tuple[int, int]:
+    for kind, track in _boxes(opened, movie):
         handler = _find(opened, track, b"mdia", b"hdlr") if kind == b"trak" else None
         if handler and opened.read(handler[0] + 8, 4) == b"vide":
-            settings = _find(opened, track, b"mdia", b"minf", b"stbl", b"stsd")
-            if settings and int.from_bytes(opened.read(settings[0] + 4, 4), "big") > 1:
-                raise DataError(f"{file.path} changes its codec settings midway. Encode it again with FFmpeg.")
-            sizes = _find(opened, track, b"mdia", b"minf", b"stbl", b"stsz")
-            return int.from_bytes(opened.read(sizes[0] + 8, 4), "big") if sizes else None
-    raise DataError(f"{file.path} has no video track.")
+            return track
+    raise DataError(f"{opened.path} has no video track.")
 
 
 def _find(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> tuple[int, int] | None:
@@ -53,6 +83,12 @@ def _boxes(opened: OpenFile, span: tuple[int, int]) -> Iterator[tuple[bytes, tup
         header = 16 if size == 1 else 8
         size = int.from_bytes(opened.read(start + 8, 8), "big") if size == 1 else size or end - start
         if not header <= size <= end - start:
-            raise DataError(f"{opened.path} is cut off, as an unfinished write or copy leaves it. Copy it again.")
+            raise DataError(
+                Problem(
+                    f"{opened.path} is cut off, as an unfinished write or copy leaves it. Copy it again.",
+                    "cut-off-file",
+                    file=opened.path,
+                )
+            )
         yield kind, (start + header, start + size)
         start += size

@@ -17,7 +17,7 @@ from demoreel.storage.cache_file import Draft, Entry, StoredEntry
 from demoreel.storage.files import SourceFile
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
-_REVISION = 4
+_REVISION = 5
 _LABEL = "source"
 _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
 _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part)|{_LABEL}")

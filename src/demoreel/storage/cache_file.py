@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage.files import OpenFile, SourceFile
 
 MAPPED_PAST_BYTES = 64 << 20
@@ -22,6 +22,7 @@ _MAGIC = b"demoreel"
 _TRAILER = struct.Struct("<QI8s")  # footer size, CRC-32 of the arrays and the footer, magic
 _BLOBS = "@blobs"  # the array that lists them
 _BLOB = np.dtype([("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
+_PROBLEM = "\0problem"  # the key of an object that stands for one
 _ALIGNMENT = 64
 _CHECK_BLOCK = 1 << 20
 
@@ -67,7 +68,7 @@ class Draft:
 
     def in_memory(self) -> "Entry":
         arrays = {name: array.joined() if isinstance(array, Pieces) else array for name, array in self.arrays.items()}
-        return Entry(json.loads(json.dumps(self.meta)), arrays)  # through JSON, to equal what a file would give
+        return Entry(_from_json(_to_json(self.meta)), arrays)  # through JSON, to equal what a file would give
 
     def write(self, out: IO[bytes], fingerprint: str) -> None:
         checksum, layout = 0, {}
@@ -85,8 +86,28 @@ class Draft:
             for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
         footer = {"fingerprint": fingerprint, "blob_bytes": blob_bytes, "layout": layout, "meta": self.meta}
-        put(text := json.dumps(footer).encode())
+        put(text := _to_json(footer))
         out.write(_TRAILER.pack(len(text), checksum, _MAGIC))
+
+
+def _to_json(value: Any) -> bytes:
+    return json.dumps(_with_facts(value)).encode()
+
+
+def _with_facts(value: Any) -> Any:
+    """JSON alone would take a Problem for a plain string."""
+    if isinstance(value, Problem):
+        return {_PROBLEM: [value, _with_facts(value.facts)]}
+    if isinstance(value, dict):
+        return {key: _with_facts(item) for key, item in value.items()}
+    return list(map(_with_facts, value)) if isinstance(value, list | tuple) else value
+
+
+def _from_json(text: bytes | bytearray) -> Any:
+    def revived(stored: dict[str, Any]) -> Any:
+        return Problem(stored[_PROBLEM][0], **stored[_PROBLEM][1]) if _PROBLEM in stored else stored
+
+    return json.loads(text, object_hook=revived)
 
 
 def _written(blobs: Iterable[bytes], out: IO[bytes]) -> Iterator[tuple[int, int, int]]:
@@ -121,7 +142,7 @@ class StoredEntry:
             footer_size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
             if magic != _MAGIC or footer_size > end:
                 return None
-            footer = json.loads(opened.read(end - footer_size, footer_size))
+            footer = _from_json(opened.read(end - footer_size, footer_size))
             if footer["fingerprint"] != fingerprint:
                 return None
             found, block = 0, memoryview(bytearray(min(end, _CHECK_BLOCK)))

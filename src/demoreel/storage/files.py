@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from demoreel.errors import DataError, PathNotFoundError, suggestion
+from demoreel.errors import DataError, PathNotFoundError, Problem, suggestion
 
 MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
@@ -41,6 +41,10 @@ class SourceFile(NamedTuple):
     def at(cls, path: str | Path) -> "SourceFile":
         try:
             status = Path(path).stat()
+        except FileNotFoundError as error:
+            if (other := as_spelled(Path(path))) == Path(path):
+                raise _unreadable(path, error) from error
+            return cls.at(other)
         except OSError as error:
             raise _unreadable(path, error) from error
         except ValueError as error:  # metadata can name a file with a null byte
@@ -64,9 +68,21 @@ class SourceFile(NamedTuple):
     def require_content(self) -> None:
         """Refuse the two stand-ins that downloads leave behind: an empty file and a Git LFS pointer."""
         if self.size == 0:
-            raise DataError(f"{self.path} is empty, as an unfinished write or copy leaves it. Copy it again.")
+            raise DataError(
+                Problem(
+                    f"{self.path} is empty, as an unfinished write or copy leaves it. Copy it again.",
+                    "empty-file",
+                    file=self.path,
+                )
+            )
         if len(_LFS_POINTER) < self.size < 1024 and self.open().read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-            raise DataError(f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+            raise DataError(
+                Problem(
+                    f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+                    "pointer-file",
+                    file=self.path,
+                )
+            )
 
     def _require_same(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
@@ -111,8 +127,20 @@ class OpenFile:
 
     def _lacks(self, offset: int, size: int) -> DataError:
         if size < 0 or not 0 <= offset <= _MAX_OFFSET:
-            return DataError(f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.")
-        return DataError(f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.")
+            return DataError(
+                Problem(
+                    f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.",
+                    "corrupt-file",
+                    file=self.path,
+                )
+            )
+        return DataError(
+            Problem(
+                f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.",
+                "cut-off-file",
+                file=self.path,
+            )
+        )
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):
@@ -150,10 +178,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 
 
+def missing_file(path: str | Path) -> Problem:
+    return Problem(f"{path} is missing. Finish the download or copy.", "missing-file", file=path)
+
+
 def _unreadable(path: str | Path, error: OSError) -> DataError:
     if isinstance(error, FileNotFoundError):
-        return DataError(f"{path} is missing. Finish the download or copy.")
-    return DataError(f"{path} cannot be read: {error.strerror or error}.")
+        return DataError(missing_file(path))
+    return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
 
 
 def lasting(error: DataError) -> DataError:
@@ -181,6 +213,12 @@ def require_existing(path: Path) -> None:
         raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
 
 
+def as_spelled(path: Path) -> Path:
+    """The path of a file with a fixed name, or the same with its extension in upper case if only that exists."""
+    other = path.with_suffix(path.suffix.upper()) if path.suffix else path
+    return other if not os.path.lexists(path) and os.path.lexists(other) else path
+
+
 def content_file(path: str | Path) -> SourceFile:
     """The file at `path`, which must exist and hold real content."""
     file = SourceFile.at(path)
@@ -198,5 +236,5 @@ def natural_key(name: str) -> tuple[list[Any], str]:
 def children(folder: Path) -> list[Path]:
     """What a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
     with naming_os_errors(folder):
-        visible = [child for child in folder.iterdir() if not child.name.startswith(".")]
+        visible = [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX"))]
     return sorted(visible, key=lambda child: natural_key(child.name))

@@ -1,12 +1,13 @@
 """Read a dataset's JSON and JSON Lines metadata."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import content_file
 
@@ -17,7 +18,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(_read(path).splitlines(), 1):
-        if line.strip():
+        if line.removeprefix(BOM_UTF8).strip():
             yield parse_json(line, f"{path}, line {number},")
 
 
@@ -29,10 +30,18 @@ def expecting_layout(path: Path) -> Iterator[None]:
     except KeyError as error:
         if isinstance(error, DataError):
             raise
-        raise DataError(f"{path} lacks the entry {error}. Restore the file that the recorder wrote.") from error
+        raise DataError(
+            Problem(
+                f"{path} lacks the entry {error}. Restore the file that the recorder wrote.", "bad-metadata", file=path
+            )
+        ) from error
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise DataError(
-            f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote."
+            Problem(
+                f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote.",
+                "bad-metadata",
+                file=path,
+            )
         ) from error
 
 
@@ -46,9 +55,15 @@ def parse_json(data: bytearray, where: str) -> dict[str, Any]:
     try:
         value = json.loads(data)  # from bytes, so that a byte order mark is understood
     except RecursionError:
-        raise DataError(f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.") from None
+        raise DataError(
+            Problem(f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.", "corrupt-file")
+        ) from None
     except ValueError as error:
-        raise DataError(f"{where} is not valid JSON ({error}). It may be cut off: copy it again.") from error
+        raise DataError(
+            Problem(f"{where} is not valid JSON ({error}). It may be cut off: copy it again.", "corrupt-file")
+        ) from error
     if not isinstance(value, dict):
-        raise DataError(f"{where} holds a JSON {type(value).__name__} where an object belongs.")
+        raise DataError(
+            Problem(f"{where} holds a JSON {type(value).__name__} where an object belongs.", "bad-metadata")
+        )
     return value

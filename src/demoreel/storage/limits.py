@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 
 MAX_DEPTH = 32
 MAX_STEP_BYTES = 1 << 30
@@ -16,7 +16,14 @@ MAX_EXPANSION = 10_000  # ten times what deflate can reach
 
 def require_within(where: object, what: str, claimed: int, limit: int) -> None:
     if not 0 <= claimed <= limit:
-        raise DataError(f"{where} claims {claimed:,} {what}, and the limit is {limit:,}. It is probably corrupt.")
+        raise DataError(
+            Problem(
+                f"{where} claims {claimed:,} {what}, and the limit is {limit:,}. It is probably corrupt.",
+                "corrupt-file",
+                found=claimed,
+                limit=limit,
+            )
+        )
 
 
 def require_depth(where: object, depth: int) -> None:

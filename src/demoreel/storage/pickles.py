@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.pickle_stream import Bytes, Skimmer
@@ -127,9 +127,11 @@ def _naming_damage(where: str) -> Iterator[None]:
     except (DataError, MemoryError):
         raise
     except EOFError:
-        raise DataError(f"{where} is cut off: its pickle has no end. Copy it again.") from None
+        raise DataError(Problem(f"{where} is cut off: its pickle has no end. Copy it again.", "cut-off-file")) from None
     except Exception as error:  # a damaged pickle can raise nearly any type
-        raise DataError(f"{where} is not a readable pickle ({error}). It may be corrupt: copy it again.") from error
+        raise DataError(
+            Problem(f"{where} is not a readable pickle ({error}). It may be corrupt: copy it again.", "corrupt-file")
+        ) from error
 
 
 def _latin1_bytes(text: str, encoding: str) -> bytes:

@@ -1,14 +1,15 @@
 """HDF5: robomimic, LIBERO, Isaac Lab, ManiSkill, ALOHA, RoboMME, and other layouts by their shape."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.finding import files_at, recognizes
 from demoreel.storage.files import SourceFile
 
-__all__ = ["read", "recognizes"]
+__all__ = ["check", "read", "recognizes"]
 
 
 def read(path: Path, options: OpenOptions) -> Source:
@@ -17,6 +18,12 @@ def read(path: Path, options: OpenOptions) -> Source:
 
     files = files_at(path)
     return (read_timesteps if _have_timesteps(files) else read_arrays)(path, files, options)
+
+
+def check(source: Source, deep: bool) -> Iterator[Problem]:
+    from demoreel.formats.hdf5.checks import declared_counts
+
+    return declared_counts(source)
 
 
 def _have_timesteps(files: list[SourceFile]) -> bool:

@@ -1,18 +1,21 @@
 """Find the episodes of indexed files, and how many steps each has."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from demoreel.dataset.source import OpenOptions
-from demoreel.errors import DataError, listing, unknown_name
+from demoreel.errors import DataError, Problem, listing, unknown_name
 from demoreel.formats.hdf5.flat import cut_points
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.layout import action_keys, find_layout
 from demoreel.storage import limits
+from demoreel.storage.files import SourceFile
 
 
 class Block(NamedTuple):
@@ -36,35 +39,50 @@ class Episodes:
     first_rows: np.ndarray
     lengths: np.ndarray
     layout: str
+    ids: list[str]
     missing: list[str]
 
     def block(self, episode: int) -> Block:
         return self.blocks[self.block_numbers[episode]]
 
 
-def find_episodes(index: Index, options: OpenOptions, root: object) -> Episodes:
+def find_episodes(index: Index, options: OpenOptions, root: Path, id_of: Callable[[SourceFile, str], str]) -> Episodes:
+    """`id_of` gives an episode's id from its file and its name there."""
     blocks, layout = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
     kept: list[int] = []
     spans: list[tuple[int, int, int]] = []
     names: list[str] = []
+    ids: list[str] = []
     missing: list[str] = []
     for number, (block, count, stored) in enumerate(zip(blocks, steps.tolist(), written.tolist(), strict=True)):
-        where = place(index, block)
+        where, file = place(index, block), index.parts[block.part].file
         limits.require_within(where, "steps", max(count, 0), limits.MAX_EPISODE_STEPS)
         if stored <= 0:
-            missing.append(f"{where} has no steps" + (": its arrays were never written." if count > 0 else "."))
+            text = f"{where} has no steps" + (": its arrays were never written." if count > 0 else ".")
+            missing.append(Problem(text, "empty-episode", file=file.path, episode=id_of(file, block.name)))
             continue
-        if stored < count:
-            missing.append(f"{where} has room for {count:,} steps, but only the first {stored:,} were written.")
         edges, labels = [0, stored], [block.name]
         if block.flags is not None and (cut := cut_points(index, block.leaves, block.flags, stored, missing)):
             (edges, labels), layout = cut, "flat arrays"
         spans += [(len(kept), start, stop - start) for start, stop in pairwise(edges)]
         names += labels
+        ids += [id_of(file, label) for label in labels]
+        if stored < count:
+            text = f"{where} has room for {count:,} steps, but only the first {stored:,} were written."
+            missing.append(
+                Problem(
+                    text,
+                    "missing-rows",
+                    file=file.path,
+                    episode=ids[-1] if labels else None,
+                    expected=count,
+                    found=stored,
+                )
+            )
         kept.append(number)
     numbers, first_rows, lengths = np.array(spans, np.int64).reshape(-1, 3).T.copy()
-    return Episodes([blocks[n] for n in kept], steps[kept], numbers, names, first_rows, lengths, layout, missing)
+    return Episodes([blocks[n] for n in kept], steps[kept], numbers, names, first_rows, lengths, layout, ids, missing)
 
 
 def place(index: Index, block: Block) -> str:
@@ -123,11 +141,19 @@ def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) 
         block = int(agree.argmin())
         counts = [f"{key} has {count:,}" for key, count in zip(keys, rows[:, block], strict=True) if count >= 0]
         raise DataError(
-            f"{place(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
-            f"Name one that has a row per step, as in length_from={keys[int(rows[:, block].argmax())]!r}."
+            Problem(
+                f"{place(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
+                f"Name one that has a row per step, as in length_from={keys[int(rows[:, block].argmax())]!r}.",
+                "missing-rows",
+                file=index.parts[blocks[block].part].file.path,
+            )
         )
     steps = np.where(agree, least, np.sort(rows, axis=0)[len(keys) // 2])
     for leaf in leaves[0][leaves[0] >= 0][:1]:
         if len(keys) == 1 and (why := index.form(leaf).why_unread):
-            raise DataError(f"{index.where(leaf)} cannot be read, because {why}. Name another with length_from=.")
+            raise DataError(
+                Problem(
+                    f"{index.where(leaf)} cannot be read, because {why}. Name another with length_from=.", "unsupported"
+                )
+            )
     return steps, np.minimum(steps, np.where(leaves >= 0, index.leaves["written"][leaves], 0).max(axis=0))

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
-from demoreel.errors import counted
+from demoreel.dataset.problem import mixed_types
+from demoreel.errors import Problem, counted
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import Episodes, leaves_by_key, place, spread
 from demoreel.formats.hdf5.flat import ENDS_KEYS
@@ -26,6 +28,7 @@ class StoredField:
     first_rows: np.ndarray
     starts: np.ndarray
     gaps: dict[int, Gap]
+    notes: list[Problem]
 
 
 def find_fields(index: Index, episodes: Episodes, missing: list[str]) -> tuple[dict[str, StoredField], dict[str, str]]:
@@ -86,7 +89,7 @@ class _Candidate:
             families[_family(self._key, field)] += forms[number]
         family, count = families.most_common(1)[0]
         if 2 * count < len(self._leaves):
-            return "its shape differs from episode to episode"
+            return Problem("its shape differs from episode to episode", "uneven-field")
         usable = {
             n: fields[n] for n, _ in forms.most_common() if n in fields and _family(self._key, fields[n]) == family
         }
@@ -117,13 +120,11 @@ class _Candidate:
         short = np.flatnonzero(available < counts).tolist()
         reasons = {block: self._shortfall(block, field, matches[block]) for block in blocks[short].tolist()}
         missing += reasons.values()
-        missing += [
-            f"{self._index.where(leaf)} has {counted(count, 'empty frame')}."
-            for leaf, count in self._empty_frames(matches)
-        ]
+        missing += map(self._empty_frames, np.flatnonzero(matches & (self._records["empty_frames"] > 0)).tolist())
         gaps = {episode: Gap(int(available[episode]), reasons[blocks[episode]]) for episode in short}
+        notes = self._mixed_types(usable, field)
         return StoredField(
-            field, self._holds(usable), self._leaves[blocks], episodes.first_rows, starts_of(counts), gaps
+            field, self._holds(usable), self._leaves[blocks], episodes.first_rows, starts_of(counts), gaps, notes
         )
 
     def _holds(self, usable: dict[int, Field]) -> Literal["arrays", "encoded frames", "mixed frames"]:
@@ -132,20 +133,43 @@ class _Candidate:
             return "encoded frames"
         return "arrays" if encoded == {False} and len({f.shape for f in usable.values()}) == 1 else "mixed frames"
 
-    def _empty_frames(self, matches: np.ndarray) -> list[tuple[int, int]]:
-        some = matches & (self._records["empty_frames"] > 0)
-        return list(zip(self._leaves[some].tolist(), self._records["empty_frames"][some].tolist(), strict=True))
+    def _mixed_types(self, usable: dict[int, Field], field: Field) -> list[Problem]:
+        if all(other.dtype == field.dtype for other in usable.values()):
+            return []
+        episodes = self._episodes
+        forms = self._records["form"].tolist()
+        stored = {
+            episode: (self._path(block), usable[forms[block]].dtype)
+            for episode, block in zip(episodes.ids, episodes.block_numbers.tolist(), strict=True)
+            if self._present[block] and forms[block] in usable
+        }
+        return mixed_types(self._key, stored, field.dtype)
 
-    def _shortfall(self, block: int, field: Field, matches: bool) -> str:
+    def _empty_frames(self, block: int) -> Problem:
+        count, episodes = int(self._records["empty_frames"][block]), self._episodes
+        first, stop = episodes.block_numbers.searchsorted((block, block + 1)).tolist()
+        text = f"{self._index.where(self._leaves[block])} has {counted(count, 'empty frame')}."
+        episode = episodes.ids[first] if stop - first == 1 else None
+        return Problem(text, "empty-frame", file=self._path(block), episode=episode, field=self._key, frames=count)
+
+    def _path(self, block: int) -> str:
+        return self._index.parts[self._episodes.blocks[block].part].file.path
+
+    def _shortfall(self, block: int, field: Field, matches: bool) -> Problem:
+        problem = partial(Problem, file=self._path(block))
         if not self._present[block]:
-            return f"{place(self._index, self._episodes.blocks[block])} lacks {self._key!r}, which other episodes have."
+            where = place(self._index, self._episodes.blocks[block])
+            return problem(f"{where} lacks {self._key!r}, which other episodes have.", "missing-field")
         leaf, record = self._leaves[block], self._records[block]
         where, form = self._index.where(leaf), self._index.form(leaf)
         if form.why_unread:
-            return f"{where} cannot be read, because {form.why_unread}."
+            return problem(f"{where} cannot be read, because {form.why_unread}.", "missing-field")
         if not matches:
-            return f"{where} has steps of {form.content} {form.shape}, but the field is {field.kind} {field.shape}."
+            text = f"{where} has steps of {form.content} {form.shape}, but the field is {field.kind} {field.shape}."
+            return problem(text, "changing-field", expected=field.shape, found=form.shape)
+        rows, steps = max(int(record["rows"]), 0), int(self._episodes.block_steps[block])
         if not self._fits[block]:
-            steps = counted(int(self._episodes.block_steps[block]), "step")
-            return f"{where} has {counted(max(int(record['rows']), 0), 'row')} for {steps}."
-        return f"{where} has room for {record['rows']:,} rows, but was not written from row {record['written']:,} on."
+            text = f"{where} has {counted(rows, 'row')} for {counted(steps, 'step')}."
+            return problem(text, "missing-rows" if rows < steps else "wrong-rows", expected=steps, found=rows)
+        text = f"{where} has room for {rows:,} rows, but was not written from row {record['written']:,} on."
+        return problem(text, "missing-rows", expected=rows, found=record["written"])

@@ -1,9 +1,10 @@
 """Which files make up an HDF5 dataset."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile, children
@@ -24,7 +25,7 @@ def files_at(path: Path) -> list[SourceFile]:
         return [SourceFile.at(path)]
     found = _directly_in(path) or _in_numbered_folders(path) or _all_below(path, set(), 0)
     if not found:
-        raise DataError(f"{path} holds no .h5 or .hdf5 file.")
+        raise DataError(Problem(f"{path} holds no .h5 or .hdf5 file.", "unsupported"))
     # A link whose target is gone is listed as an empty file, so that the reader reports it and reads the others.
     return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
 
@@ -35,6 +36,12 @@ def file_names(root: Path, files: list[SourceFile]) -> list[str]:
     names = [file.path[skipped:].replace("\\", "/") for file in files]
     stems = [re.sub(r"\.[^./]+$", "", name) for name in names]
     return stems if len(set(stems)) == len(stems) else names
+
+
+def episode_ids(root: Path, files: list[SourceFile]) -> Callable[[SourceFile, str], str]:
+    """A function from an episode's file and its name there, which may be "", to its id."""
+    stems, in_folder = dict(zip(files, file_names(root, files), strict=True)), root.is_dir()
+    return lambda file, name: f"{stems[file]}/{name}" if in_folder and name else name or stems[file]
 
 
 def _directly_in(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
@@ -32,8 +32,11 @@ def cut_points(
     last = _flagged(index, [leaves[key] for key in keys], steps)
     if (last[:-1] & ~last[1:]).any():
         raise DataError(
-            f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
-            f"Cut it there with episodes={','.join(keys)!r}, or read it as one with episodes='/'."
+            Problem(
+                f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
+                f"Cut it there with episodes={','.join(keys)!r}, or read it as one with episodes='/'.",
+                "unsupported",
+            )
         )
     return None
 
@@ -49,7 +52,12 @@ def _flagged(index: Index, leaves: list[int], steps: int) -> np.ndarray:
     last = np.zeros(steps, bool)
     for leaf in leaves:
         if not _has_value_per_step(index, leaf, steps):
-            raise DataError(f"{index.where(leaf)} cannot mark the ends of episodes: it lacks a flag for each step.")
+            raise DataError(
+                Problem(
+                    f"{index.where(leaf)} cannot mark the ends of episodes: it lacks a flag for each step.",
+                    "unsupported",
+                )
+            )
         last |= read_leaf(index, leaf, np.arange(steps)).reshape(-1) != 0
     return last
 
@@ -73,9 +81,23 @@ def _by_ends(index: Index, leaf: int, steps: int, missing: list[str]) -> Cut:
     limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
     ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
     if not len(ends) or not (ends == np.round(ends)).all() or ends[0] < 0 or (ends[1:] < ends[:-1]).any():
-        raise DataError(f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.")
+        raise DataError(
+            Problem(
+                f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.",
+                "bad-metadata",
+                file=index.file(leaf).path,
+            )
+        )
     if ends[-1] != steps:
-        missing.append(f"{where} ends at row {int(ends[-1]):,}, but the arrays have {steps:,} rows.")
+        missing.append(
+            Problem(
+                f"{where} ends at row {int(ends[-1]):,}, but the arrays have {steps:,} rows.",
+                "wrong-rows",
+                file=index.file(leaf).path,
+                expected=int(ends[-1]),
+                found=steps,
+            )
+        )
     edges = [0, *(min(int(end), steps) for end in ends)]
     filled = [number for number in range(len(ends)) if edges[number] < edges[number + 1]]
     return [*(edges[number] for number in filled), edges[-1]], [f"episode_{number}" for number in filled]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage.files import SourceFile, naming_os_errors
 
 if TYPE_CHECKING:
@@ -60,7 +60,8 @@ def naming_h5py_errors(file: SourceFile) -> Iterator[None]:
     except DataError:
         raise
     except H5PY_ERRORS as error:
-        raise DataError(f"{file.path} {_explain(error)}") from error
+        code, explanation = _explain(error)
+        raise DataError(Problem(f"{file.path} {explanation}", code, file=file.path)) from error
 
 
 @cache
@@ -106,7 +107,13 @@ def _open(file: SourceFile) -> "h5py.File":
     file.require_unchanged()
     file.require_content()
     if not has_signature(file):
-        raise DataError(f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.")
+        raise DataError(
+            Problem(
+                f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.",
+                "corrupt-file",
+                file=file.path,
+            )
+        )
     load_filters()
     try:
         return h5py.File(file.path, "r", locking=False)
@@ -117,12 +124,14 @@ def _open(file: SourceFile) -> "h5py.File":
         return h5py.File(file.path, "r")
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> tuple[str, str]:
+    """A code, and the rest of a sentence about the file."""
     text = str(error)
     if "truncated file" in text:
-        return f"is cut off, as an unfinished write or copy leaves it ({text}). Copy it again."
+        return "cut-off-file", f"is cut off, as an unfinished write or copy leaves it ({text}). Copy it again."
     if "already open for write" in text:
-        return "is still being written, or its recorder died. If nothing is writing it, run `h5clear -s` on a copy."
+        advice = "If nothing is writing it, run `h5clear -s` on a copy."
+        return "cut-off-file", f"is still being written, or its recorder died. {advice}"
     if "plugin" in text or "required filter" in text or "can't open directory" in text:
-        return "is compressed with a filter that is not installed. Run `pip install hdf5plugin`."
-    return f"is damaged: HDF5 cannot read it ({text}). Copy it again."
+        return "unsupported", "is compressed with a filter that is not installed. Run `pip install hdf5plugin`."
+    return "corrupt-file", f"is damaged: HDF5 cannot read it ({text}). Copy it again."

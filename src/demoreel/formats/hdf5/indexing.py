@@ -4,7 +4,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.index import Index
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
@@ -30,7 +30,11 @@ def load_index(root: Path, files: list[SourceFile]) -> tuple[Index, list[str]]:
     readable = [result for result in results if isinstance(result, Index)]
     faults = [str(result) for result in results if isinstance(result, DataError)]
     if not readable:
-        raise DataError(f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}")
+        raise DataError(
+            Problem(
+                f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
+            )
+        )
     return Index.joined(readable), faults
 
 

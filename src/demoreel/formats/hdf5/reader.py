@@ -10,12 +10,12 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, counted, listing
+from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, with_task
 from demoreel.formats.hdf5.columns import make_column
 from demoreel.formats.hdf5.episodes import Episodes, find_episodes
 from demoreel.formats.hdf5.fields import StoredField, find_fields
-from demoreel.formats.hdf5.finding import file_names
+from demoreel.formats.hdf5.finding import episode_ids
 from demoreel.formats.hdf5.hints import inherited
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.indexing import installed_filters, load_index
@@ -27,10 +27,9 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile
 
 
-
 def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
     index, missing = load_index(root, files)
-    episodes = find_episodes(index, options, root)
+    episodes = find_episodes(index, options, root, episode_ids(root, files))
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
     small = SmallColumns(
@@ -42,7 +41,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
     return Source(
         format="hdf5",
         path=root,
-        ids=_ids(root, files, index, episodes),
+        ids=episodes.ids,
         lengths=episodes.lengths,
         columns=_with_task(columns, hints, episodes),
         meta=EpisodeMeta(index, episodes, stored),
@@ -51,20 +50,12 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         time_key=_time_key(index, stored),
         splits=_splits(index, episodes, missing),
         missing=missing,
-        notes=_notes(stored, hints, rates, options),
+        notes=[*_notes(stored, hints, rates, options), *(note for found in stored.values() for note in found.notes)],
         unread=unread,
+        file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
         version=small.depends_on,
         linked_files=[file.path for file in index.link_targets if Path(file.path).is_file()],
     )
-
-
-def _ids(root: Path, files: list[SourceFile], index: Index, episodes: Episodes) -> list[str]:
-    stems, in_folder = dict(zip(files, file_names(root, files), strict=True)), root.is_dir()
-    ids = []
-    for episode, name in enumerate(episodes.names):
-        stem = stems[index.parts[episodes.block(episode).part].file]
-        ids.append(f"{stem}/{name}" if in_folder and name else name or stem)
-    return ids
 
 
 def _with_task(columns: dict[str, Column], hints: list[dict[str, Any]], episodes: Episodes) -> dict[str, Column]:
@@ -103,7 +94,12 @@ def _splits(index: Index, episodes: Episodes, missing: list[str]) -> dict[str, n
             }
             if absent := [name for name in names if (part, name) not in numbers]:
                 missing.append(
-                    f"{index.where(leaf)} lists {counted(len(absent), 'absent episode')}: {listing(absent)}."
+                    Problem(
+                        f"{index.where(leaf)} lists {counted(len(absent), 'absent episode')}: {listing(absent)}.",
+                        "bad-metadata",
+                        file=index.file(leaf).path,
+                        episodes=absent,
+                    )
                 )
     return {name: np.array(sorted(chosen), np.int64) for name, chosen in splits.items()}
 

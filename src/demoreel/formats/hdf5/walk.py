@@ -8,6 +8,7 @@ import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o
 
 from demoreel.dataset.field import as_text
+from demoreel.errors import Problem
 from demoreel.formats.hdf5 import hints
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
@@ -105,7 +106,13 @@ class _Walk:
 
     def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:
         name = as_text(target[0] if isinstance(target, tuple) else target)
-        self.broken_links.append(f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.")
+        self.broken_links.append(
+            Problem(
+                f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.",
+                "missing-file",
+                file=self._file.path,
+            )
+        )
         self._add(f"{path}/", _NOTHING, holder, True)
         if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
             wanted = Path(holder.path).parent / name

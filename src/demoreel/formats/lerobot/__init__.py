@@ -1,24 +1,42 @@
 """LeRobot v2.0, v2.1 and v3.0: Parquet tables, MP4 videos, and metadata that ties them together."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
+from demoreel.storage.files import as_spelled
+
+# With one of these, a folder is a dataset even if its info.json is lost.
+_LISTS = ("episodes.jsonl", "episodes/chunk-000")
 
 
 def recognizes(path: Path) -> bool:
-    return (path / "meta" / "info.json").is_file() or _older_layout(path) is not None
+    return (
+        any(as_spelled(path / "meta" / name).exists() for name in ("info.json", *_LISTS))
+        or _older_layout(path) is not None
+    )
 
 
 def read(path: Path, options: OpenOptions) -> Source:
-    if not (path / "meta" / "info.json").is_file() and (layout := _older_layout(path)):
+    if not as_spelled(path / "meta" / "info.json").is_file() and (layout := _older_layout(path)):
         raise DataError(
-            f"{path} is {layout}, and demoreel reads LeRobot v2.0, v2.1 and v3.0. "
-            "Download a newer revision of the dataset, or convert it with LeRobot 0.3's convert_dataset_v1_to_v2.py."
+            Problem(
+                f"{path} is {layout}, and demoreel reads LeRobot v2.0, v2.1 and v3.0. "
+                "Download a newer revision of the dataset, or convert it with LeRobot 0.3's "
+                "convert_dataset_v1_to_v2.py.",
+                "unsupported",
+            )
         )
     from demoreel.formats.lerobot.reader import read_dataset
 
     return read_dataset(path)
+
+
+def check(source: Source, deep: bool) -> Iterator[Problem]:
+    from demoreel.formats.lerobot.checks import check_dataset
+
+    return check_dataset(source)
 
 
 def _older_layout(path: Path) -> str | None:

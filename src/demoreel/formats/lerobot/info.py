@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.path_template import PathTemplate
 from demoreel.storage import limits
 from demoreel.storage.json_files import expecting_layout, read_json
@@ -59,8 +59,11 @@ def read_info(root: Path) -> Info:
         version = "v" + str(declared["codebase_version"]).removeprefix("v")
         if version not in _VERSIONS:
             raise DataError(
-                f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
-                "Use a revision of the dataset in one of those."
+                Problem(
+                    f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
+                    "Use a revision of the dataset in one of those.",
+                    "unsupported",
+                )
             )
         fps, chunk_size = float(declared["fps"]), int(declared.get("chunks_size") or 1000)
         if not 0 < fps < math.inf or chunk_size < 1:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.files import SourceFile, lasting, missing_file
 from demoreel.storage.json_files import expecting_layout, read_json_lines
 
 
@@ -38,7 +38,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
     episodes: dict[int, Declared] = {}
     if not files.episode_lists:
         name = "episodes.jsonl" if info.file_per_episode else "episodes"
-        missing.append(f"{info.root / 'meta' / name} is missing. Finish the download or copy.")
+        missing.append(missing_file(info.root / "meta" / name))
     for file in files.episode_lists:
         try:
             with expecting_layout(Path(file.path)):
@@ -46,7 +46,14 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
                     number = _whole(record["episode_index"])
                     episode = declaration(info, number, record)
                     if episodes.setdefault(number, episode).clips != episode.clips:
-                        missing.append(f"{file.path} lists episode {number} again, at another place in the videos.")
+                        missing.append(
+                            Problem(
+                                f"{file.path} lists episode {number} again, at another place in the videos.",
+                                "bad-metadata",
+                                file=file.path,
+                                episode=number,
+                            )
+                        )
                         episodes[number] = replace(episode, clips={})
         except DataError as error:
             missing.append(str(lasting(error)))
@@ -83,9 +90,10 @@ def _file_numbers(record: dict[str, Any], prefix: str) -> dict[str, int]:
 def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[int, str]:
     """The text of each task_index."""
     tasks: dict[int, str] = {}
+    ambiguous: set[int] = set()
     if not files.task_lists:
         name = "tasks.jsonl" if info.file_per_episode else "tasks.parquet"
-        missing.append(f"{info.root / 'meta' / name} is missing. Finish the download or copy.")
+        missing.append(missing_file(info.root / "meta" / name))
     for file in files.task_lists:
         try:
             with expecting_layout(Path(file.path)):
@@ -94,14 +102,18 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[
                     text = record["task"] if "task" in record else record["__index_level_0__"]
                     if not isinstance(text, str):
                         raise TypeError(f"the task {text!r} is not text")
-                    tasks[_whole(record["task_index"])] = text
+                    number = _whole(record["task_index"])
+                    if tasks.setdefault(number, text) != text:
+                        ambiguous.add(number)
+                        both = f"{file.path} gives the task_index {number} to both {tasks[number]!r} and {text!r}."
+                        missing.append(Problem(both, "bad-metadata", file=file.path))
         except DataError as error:
             missing.append(str(lasting(error)))
-    return tasks
+    return {number: text for number, text in tasks.items() if number not in ambiguous}
 
 
 def _records(file: SourceFile) -> Iterator[dict[str, Any]]:
-    if file.path.endswith(".jsonl"):
+    if file.path.lower().endswith(".jsonl"):
         yield from read_json_lines(Path(file.path))
         return
     with tables.parquet(file) as opened:

@@ -13,6 +13,8 @@ _VECTORS = {"state": "observation.state", "action": "action"}
 
 
 class _Slice(Column):
+    is_slice = True
+
     def __init__(self, whole: Column, part: slice) -> None:
         names = whole.field.names and whole.field.names[part]
         super().__init__(replace(whole.field, shape=(part.stop - part.start,), names=names), whole.starts, whole.gaps)

@@ -13,7 +13,7 @@ from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TASK, Field, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info, read_info
 from demoreel.formats.lerobot.modality import modality_slices
@@ -22,7 +22,7 @@ from demoreel.formats.lerobot.tasks import IndexedTasks, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, as_spelled
 from demoreel.storage.threads import Once
 
 
@@ -30,7 +30,7 @@ def read_dataset(root: Path) -> Source:
     info, cache = read_info(root), Cache(root)
     files = DatasetFiles.of(info)
     small = SmallColumns(cache, "lerobot", files.tables_version())
-    version, modality = (small.depends_on, files.videos_version()), root / "meta" / "modality.json"
+    version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
     found = cache.load("lerobot", version, lambda: _survey(info, files, cache))
     numbers, rows = found.arrays["numbers"], found.arrays["rows"]
     missing, unread = found.meta["missing"], found.meta["unread"]
@@ -61,6 +61,7 @@ def read_dataset(root: Path) -> Source:
         missing=missing,
         notes=found.meta["notes"],
         unread=unread,
+        file_of=lambda episode: files.data[rows[episode, 0]].path,
         version=(version, modality.is_file() and SourceFile.at(modality)),
     )
 
@@ -75,7 +76,7 @@ def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallC
     shape, dtype, kind, names = found["field"]
     field = Field(tuple(shape), np.dtype(dtype), kind, names and tuple(names))
     gaps = {
-        episode: Gap(0, f"{tables.files[tables.rows[episode, 0]].path} has no column {key!r} like the other files'.")
+        episode: Gap(0, _no_column(tables.files[tables.rows[episode, 0]].path, key))
         for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist()
     }
     if found["is_encoded"]:
@@ -83,6 +84,10 @@ def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallC
     if is_small(field):
         return small.make(key, field, tables.starts, partial(tables.episodes, key, field, gaps), gaps)
     return ArrayColumn(key, field, tables, gaps, found["has_nulls"])
+
+
+def _no_column(path: str, key: str) -> Problem:
+    return Problem(f"{path} has no column {key!r} like the other files'.", "missing-field", file=path)
 
 
 def _one_number(columns: dict[str, Column], key: str) -> Column | None:

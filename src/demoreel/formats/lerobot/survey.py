@@ -1,5 +1,6 @@
 """The slow part of a first open: read the metadata, every table's footer and every video's header, for the cache."""
 
+from bisect import bisect_left
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
-from demoreel.errors import DataError, counted
+from demoreel.dataset.problem import mixed_types
+from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Feature, Info
 from demoreel.formats.lerobot.metadata import declared_episodes, declared_tasks
 from demoreel.formats.lerobot.table_scan import Placement, Table, episode_list, scan_table
-from demoreel.formats.lerobot.video_survey import survey_camera
+from demoreel.formats.lerobot.video_survey import survey_camera, unreadable_videos
 from demoreel.media.images import decode_image
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
@@ -37,6 +39,7 @@ def survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
     arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
     meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
     if not len(rows):
+        missing += unreadable_videos(files)
         return Draft(meta, arrays)
 
     used = [scanned[position] for position in np.unique(rows[:, 0])]
@@ -50,10 +53,17 @@ def survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
             elif key in stored_keys:
                 meta["columns"][key] = _survey_column(key, info, scanned, used, placement, missing)
             else:
-                missing.append(f"info.json declares {key!r}, and no data file has that column.")
+                missing.append(
+                    Problem(
+                        f"info.json declares {key!r}, and no data file has that column.",
+                        "missing-field",
+                        file=files.info.path,
+                        field=key,
+                    )
+                )
                 raise DataError("no data file has that column")
         except DataError as error:
-            meta["unread"][key] = str(lasting(error)).rstrip(".")
+            meta["unread"][key] = Problem(str(lasting(error)).rstrip("."), **facts_of(error))
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
     if not meta["tasks"]:
@@ -71,22 +81,53 @@ def _survey_column(
     holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
     feature = info.features.get(key, _UNDECLARED)
     if first == "encoded":
-        if empty := sum(table.empty_images[key] for table in holders):
+        if empty := sum(len(table.empty_images[key]) for table in holders):
             example = next(table.file.path for table in holders if table.empty_images[key])
-            missing.append(f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.")
+            missing.append(
+                Problem(
+                    f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
+                    parts=_empty_frames(key, scanned, placement),
+                )
+            )
         field = _image_field(key, feature, holders)
     else:
         field = _array_field(key, feature, holders)
+        if len({table.stored[key] for table in holders}) > 1:
+            placement.notes += mixed_types(key, _stored_types(key, scanned, placement), field.dtype)
     limits.require_step_size("it", field.shape, field.dtype.itemsize)
     paths = {table.file.path for table in holders}
     lacking = [number for number, rows in placement.rows.items() if scanned[rows.file].file.path not in paths]
     if lacking:
-        missing.append(f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others.")
+        missing.append(
+            Problem(
+                f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
+            )
+        )
     return {
         "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
         "lacking": sorted({placement.rows[number].file for number in lacking}),
         "has_nulls": any(key in table.with_nulls for table in holders),
         "is_encoded": first == "encoded",
+    }
+
+
+def _empty_frames(key: str, scanned: list[Table], placement: Placement) -> list[Problem]:
+    found = []
+    for number, (file, first, length) in placement.rows.items():
+        path, rows = scanned[file].file.path, scanned[file].empty_images.get(key, [])
+        if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
+            text = f"{path} has {counted(len(own), 'empty frame')}."
+            place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
+            found.append(Problem(text, "empty-frame", **place, frames=len(own)))
+    return found
+
+
+def _stored_types(key: str, scanned: list[Table], placement: Placement) -> dict[str, tuple[str, np.dtype]]:
+    of_episodes = {str(number): scanned[rows.file] for number, rows in placement.rows.items()}
+    return {
+        episode: (table.file.path, np.dtype(table.stored[key]))
+        for episode, table in of_episodes.items()
+        if _family(table.stored.get(key)) == "number"
     }
 
 

@@ -1,6 +1,5 @@
 """Look into the data files: which rows belong to which episode, and what the columns hold."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,12 +7,12 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError, counted, listing
+from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Declared, declaration
 from demoreel.storage import limits
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.files import SourceFile, lasting, missing_file
 
 _EPISODE_INDEX = Field((), np.dtype(np.float64))
 
@@ -36,7 +35,7 @@ class Table:
     episodes: list[tuple[int, int, int]] = field(default_factory=list)  # number, first row, length
     with_nulls: set[str] = field(default_factory=set)
     image_bytes: dict[str, int] = field(default_factory=dict)
-    empty_images: Counter[str] = field(default_factory=Counter)
+    empty_images: dict[str, list[int]] = field(default_factory=dict)  # their rows
 
 
 def scan_table(info: Info, file: SourceFile) -> Table:
@@ -49,10 +48,11 @@ def scan_table(info: Info, file: SourceFile) -> Table:
             table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
             for key in (key for key, held in table.stored.items() if held == "encoded"):
                 sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
-                table.image_bytes[key], table.empty_images[key] = sum(sizes), sizes.count(0)
+                table.image_bytes[key] = sum(sizes)
+                table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
             return table
     except DataError as error:
-        return Table(file, str(lasting(error)))
+        return Table(file, Problem(str(lasting(error)), file=file.path))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
@@ -92,6 +92,7 @@ class Placement:
         self.missing = [table.error for table in scanned if table.error]
         self.notes: list[str] = []
         self._info, self._scanned = info, scanned
+        self._info_path = info.root / "meta" / "info.json"
         self._by_path = {table.file.path: table for table in scanned}
         found: dict[int, list[Rows]] = {}
         for position, table in enumerate(scanned):
@@ -113,9 +114,23 @@ class Placement:
             unknown = Declared("", {}, None, [], {})
             self.declared[number] = declaration(info, number, {}) if info.file_per_episode else unknown
         if admitted:
-            self.missing.append(f"The metadata does not list {episode_list(admitted)}, found in the data files.")
+            self.missing.append(
+                Problem(
+                    f"The metadata does not list {episode_list(admitted)}, found in the data files.",
+                    "bad-metadata",
+                    file=info.root / "meta" / ("episodes.jsonl" if info.file_per_episode else "episodes"),
+                    episodes=len(admitted),
+                )
+            )
         if surplus := numbers[len(admitted) :]:
-            self.notes.append(f"Left out: {episode_list(surplus)}, in the data files but past total_episodes.")
+            self.notes.append(
+                Problem(
+                    f"Left out: {episode_list(surplus)}, in the data files but past total_episodes.",
+                    "stale-total",
+                    file=self._info_path,
+                    expected=info.total_episodes,
+                )
+            )
 
     def _place(self, number: int, episode: Declared, candidates: list[Rows]) -> None:
         as_declared = [rows for rows in candidates if self._path(rows) == episode.data_path]
@@ -125,35 +140,82 @@ class Placement:
         best = [rows for rows in whole if rows in as_declared] or whole or candidates
         if len(best) > 1:
             paths = " and ".join(sorted({self._path(rows) for rows in best})[:2])
-            self.missing.append(f"The rows of episode {number} are split or repeated, in {paths}. It is left out.")
+            self.missing.append(
+                Problem(
+                    f"The rows of episode {number} are split or repeated, in {paths}. It is left out.",
+                    "wrong-rows",
+                    file=self._path(best[0]),
+                    episode=number,
+                )
+            )
             return
         self.rows[number] = rows = best[0]
         if episode.data_path and rows not in as_declared:
+            found = sum(other.length for other in as_declared)
             self.notes.append(
-                f"Episode {number} is declared in {episode.data_path}, with {episode.length} rows expected and "
-                f"{sum(other.length for other in as_declared)} found. It is read from {self._path(rows)}."
+                Problem(
+                    f"Episode {number} is declared in {episode.data_path}, with {episode.length} rows expected and "
+                    f"{found} found. It is read from {self._path(rows)}.",
+                    "wrong-rows",
+                    file=episode.data_path,
+                    episode=number,
+                    expected=episode.length,
+                    found=found,
+                )
             )
         if episode.length not in (None, rows.length):
-            report = self.missing if rows.length < (episode.length or 0) else self.notes
-            report.append(f"Episode {number} declares {episode.length} rows, and {self._path(rows)} has {rows.length}.")
+            is_short = rows.length < (episode.length or 0)
+            report, code = (self.missing, "missing-rows") if is_short else (self.notes, "wrong-rows")
+            report.append(
+                Problem(
+                    f"Episode {number} declares {episode.length} rows, and {self._path(rows)} has {rows.length}.",
+                    code,
+                    file=self._path(rows),
+                    episode=number,
+                    expected=episode.length,
+                    found=rows.length,
+                )
+            )
 
     def _report(self, lost: dict[str, list[int]]) -> None:
         absent = [path for path in lost if path not in self._by_path]
         if absent:
             others = f", as {'is' if len(absent) == 2 else 'are'} {counted(len(absent) - 1, 'other data file')}"
-            self.missing.append(f"{absent[0]} is missing{others if absent[1:] else ''}. Finish the download or copy.")
+            self.missing.append(
+                Problem(
+                    f"{absent[0]} is missing{others if absent[1:] else ''}. Finish the download or copy.",
+                    parts=list(map(missing_file, absent)),
+                )
+            )
         for path, numbers in lost.items():
             if path in self._by_path and not self._by_path[path].error:
                 expected = sum(self.declared[number].length or 0 for number in numbers)
                 self.missing.append(
-                    f"{path} lacks {episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found."
+                    Problem(
+                        f"{path} lacks {episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found.",
+                        "missing-rows",
+                        file=path,
+                        episode=None if numbers[1:] else numbers[0],
+                        expected=expected,
+                        found=0,
+                    )
                 )
         if numbers := sorted(number for numbers in lost.values() for number in numbers):
-            self.missing.append(f"No rows can be read of {episode_list(numbers)}.")
+            self.missing.append(
+                Problem(
+                    f"No rows can be read of {episode_list(numbers)}.", "missing-rows", episodes=list(map(str, numbers))
+                )
+            )
         if len(self.declared) < self._info.total_episodes:
             self.missing.append(
-                f"info.json counts {counted(self._info.total_episodes, 'episode')}, "
-                f"and the other files know of {len(self.declared):,}."
+                Problem(
+                    f"info.json counts {counted(self._info.total_episodes, 'episode')}, "
+                    f"and the other files know of {len(self.declared):,}.",
+                    "stale-total",
+                    file=self._info_path,
+                    expected=self._info.total_episodes,
+                    found=len(self.declared),
+                )
             )
 
     def _path(self, rows: Rows) -> str:

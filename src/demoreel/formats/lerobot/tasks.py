@@ -5,7 +5,7 @@ import numpy as np
 from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.field import TEXT, TEXT_FIELD
 from demoreel.dataset.small_columns import episode_text
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 
 
 class IndexedTasks(Column):
@@ -29,7 +29,13 @@ class IndexedTasks(Column):
         positions = self._known.searchsorted(numbers)
         unknown = self._known.take(positions, mode="clip") != numbers
         if unknown.any():
-            raise DataError(f"{self._where} has no task {numbers[unknown][0]}. Restore the file the recorder wrote.")
+            raise DataError(
+                Problem(
+                    f"{self._where} has no task {numbers[unknown][0]}. Restore the file the recorder wrote.",
+                    "bad-metadata",
+                    file=self._where,
+                )
+            )
         out[...] = self._texts[positions]
 
 
@@ -37,6 +43,8 @@ def listed_tasks(tasks: list[list[str]], starts: np.ndarray, is_indexed: bool) -
     """Without a list of tasks, each episode's own must do. If steps have an index, that takes exactly one."""
     column = episode_text([texts[0] if texts else "" for texts in tasks], starts)
     if is_indexed:
-        unknown = Gap(0, "The list of tasks in meta/ is missing, empty or damaged. Copy it again.")
+        unknown = Gap(
+            0, Problem("The list of tasks in meta/ is missing, empty or damaged. Copy it again.", "bad-metadata")
+        )
         column.gaps = {episode: unknown for episode, texts in enumerate(tasks) if len(texts) != 1}
     return column

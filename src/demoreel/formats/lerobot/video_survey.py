@@ -1,27 +1,31 @@
 """Find each episode's frames of one camera, from the videos' headers."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError, counted
+from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Clip
 from demoreel.formats.lerobot.table_scan import Placement, Rows, episode_list
 from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
-from demoreel.media.mp4 import declared_frames
+from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.files import SourceFile, lasting, missing_file
 from demoreel.storage.threads import map_files
 
 _SECONDS = Field((), np.dtype(np.float64))
-_DEPTH_REFUSED = "it is depth video, which demoreel does not decode: as 8-bit colour its distances would be lost"
+_DEPTH_REFUSED = Problem(
+    "it is depth video, which demoreel does not decode: as 8-bit colour its distances would be lost", "unsupported"
+)
 
 
 def survey_camera(
@@ -33,15 +37,20 @@ def survey_camera(
     videos = files.videos[key]
     positions = {file.path: position for position, file in enumerate(videos)}
     counts = map_files(_frames_or_error, videos, f"Checking {key}")
-    size = _frame_size([file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)])
+    readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)]
+    # If videos differ, one of the declared size decides.
+    as_declared = (file for file in readable if declared_size(file) == info.features[key].frame_size)
+    size = _frame_size(chain(as_declared, readable))
     clips = np.zeros(len(placement.rows), CLIP)
     gaps: dict[int, Gap] = {}
     for episode, (number, rows) in enumerate(placement.rows.items()):
         clip = placement.declared[number].clips.get(key)
         if clip is None:
-            gaps[episode] = Gap(0, "The episode's metadata does not say where in the videos it lies.")
+            gaps[episode] = Gap(
+                0, Problem("The episode's metadata does not say where in the videos it lies.", "bad-metadata")
+            )
         elif clip.path not in positions:
-            gaps[episode] = Gap(0, f"{clip.path} is missing. Finish the download or copy.")
+            gaps[episode] = Gap(0, missing_file(clip.path))
         elif isinstance(count := counts[positions[clip.path]], str):
             gaps[episode] = Gap(0, count)
         else:
@@ -52,14 +61,28 @@ def survey_camera(
                 gaps[episode] = gap
     numbers = list(placement.rows)
     if overlapping := _overlapping(clips, info.fps):
-        missing.append(
+        parts = [_overlap(key, numbers[episode], clips.item(episode), videos) for episode in overlapping]
+        text = (
             f"The metadata puts {episode_list([numbers[episode] for episode in overlapping])} at overlapping places "
             f"in the videos of {key!r}, as a faulty merge does. Some of them probably show another episode's frames."
         )
+        missing.append(Problem(text, parts=parts))
     if gaps:
         lacking = episode_list([numbers[episode] for episode in gaps])
-        missing.append(f"{key!r} lacks frames in {lacking}: {next(iter(gaps.values())).reason}")
+        missing.append(Problem(f"{key!r} lacks frames in {lacking}: {next(iter(gaps.values())).reason}", parts=[]))
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
+
+
+def unreadable_videos(files: DatasetFiles) -> list[str]:
+    """For a dataset with no readable table, whose videos are usually lost for the same reason."""
+    videos = [file for of_camera in files.videos.values() for file in of_camera]
+    return [found for found in map_files(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
+
+
+def _overlap(key: str, number: int, clip: tuple[int, float, float], videos: list[SourceFile]) -> Problem:
+    file, start, stop = clip
+    text = f"The metadata puts the episode at {start:g} to {stop:g} s of {videos[file].path}, which overlaps another."
+    return Problem(text, "wrong-rows", file=videos[file].path, episode=number, field=key, start=start, stop=stop)
 
 
 def _overlapping(clips: np.ndarray, fps: float) -> list[int]:
@@ -80,10 +103,10 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
         file.require_content()
         return declared_frames(file)
     except DataError as error:
-        return str(lasting(error))
+        return Problem(str(lasting(error)), file=file.path)
 
 
-def _frame_size(videos: list[SourceFile]) -> tuple[int, int] | None:
+def _frame_size(videos: Iterable[SourceFile]) -> tuple[int, int] | None:
     for file in videos:
         try:
             height, width, is_depth = describe(file)
@@ -104,13 +127,20 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
     frames = ClipFrames(video, clip.start, clip.stop, fps)
     if frames.count == rows.length:
         return None
-    matched = np.flatnonzero(frames.at(_timestamps(files.data[rows.file], rows, fps)) >= 0)
-    if len(matched) == rows.length:
+    is_matched = frames.at(_timestamps(files.data[rows.file], rows, fps)) >= 0
+    if is_matched.all():
         return None
     reason = f"{file.path} holds {counted(frames.count, 'frame')} for the episode's {counted(rows.length, 'row')}."
     if clip.start:
         reason += f" The episode starts at {clip.start:g} s, and the video is {video.duration:g} s long."
-    return Gap(int(matched.max(initial=-1)) + 1, reason)
+    numbers: dict[str, Any] = {
+        "expected": rows.length,
+        "found": frames.count,
+        "start": clip.start,
+        "video_seconds": video.duration,
+    }
+    problem = Problem(reason, "short-video", file=file.path, step=is_matched.argmin(), **numbers)
+    return Gap(int(np.flatnonzero(is_matched).max(initial=-1)) + 1, problem)
 
 
 def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:

@@ -1,8 +1,11 @@
 """demoreel's own format: Arrow shards and a JSON manifest. docs/formats/pack.md specifies it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import Problem
+from demoreel.storage.files import as_spelled
 
 MANIFEST = "demoreel-pack.json"
 SHARDS = "shards"
@@ -12,10 +15,21 @@ REMEDY = "Copy it again, or delete it and pack again."
 
 
 def recognizes(path: Path) -> bool:
-    return (path / MANIFEST).is_file() or (path / UNFINISHED).is_dir()
+    return (
+        as_spelled(path / MANIFEST).is_file()
+        or (path / UNFINISHED).is_dir()
+        or any(path.glob(f"{SHARDS}/meta-00000-*.arrow"))
+    )
 
 
 def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.pack.reader import read_pack
 
     return read_pack(path, options)
+
+
+def check(source: Source, deep: bool) -> Iterator[Problem]:
+    if deep:
+        from demoreel.formats.pack.reader import wrong_checksums
+
+        yield from wrong_checksums(source.path)

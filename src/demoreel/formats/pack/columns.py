@@ -46,6 +46,14 @@ class _RawColumn(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._layout.read_raw(rows, out)
 
+    def holes(self) -> dict[int, str]:
+        starts = self.starts  # a hole can run on into later episodes
+        return {
+            row: reason
+            for start, stop, reason in self._layout.holes
+            for row in (start, *starts[(start < starts) & (starts < stop)].tolist())
+        }
+
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._absent_edges.searchsorted(rows, side="right") % 2 == 1 if len(self._absent_edges) else None
 

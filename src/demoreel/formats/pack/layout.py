@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from demoreel.dataset.column import Gap, starts_of
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
 from demoreel.storage.files import SourceFile
@@ -94,7 +94,15 @@ class Layout:
             file = SourceFile.at(path)
             if file.size != shard.bytes:
                 file.require_content()
-                raise DataError(f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again.")
+                raise DataError(
+                    Problem(
+                        f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again.",
+                        "cut-off-file",
+                        file=path,
+                        expected=shard.bytes,
+                        found=file.size,
+                    )
+                )
         except DataError as error:
             self.damage.append(str(error))
             for block in shard.blocks:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import TEXT, Field, Kind
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
@@ -163,15 +163,22 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists() and (folder / UNFINISHED).exists():
         raise DataError(
-            f"{folder} is an unfinished pack: it is still being written, or the writing was stopped. "
-            "Run the same pack or embed call again, and it continues."
+            Problem(
+                f"{folder} is an unfinished pack: it is still being written, or the writing was stopped. "
+                "Run the same pack or embed call again, and it continues.",
+                "missing-file",
+                file=path,
+            )
         )
     stored = read_json(path)
     with expecting_layout(path):
         if (version := _count(stored["version"])) > VERSION:
             raise NewerPackError(
-                f"{folder} is a pack of format version {version}, and this demoreel reads up to version {VERSION}. "
-                "Upgrade it: pip install --upgrade demoreel"
+                Problem(
+                    f"{folder} is a pack of format version {version}, and this demoreel reads up to version {VERSION}. "
+                    "Upgrade it: pip install --upgrade demoreel",
+                    "unsupported",
+                )
             )
         manifest = _parse(stored)
         _check_episodes(manifest, path)

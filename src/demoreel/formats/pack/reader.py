@@ -1,6 +1,7 @@
 """Open a pack. The manifest says where every buffer lies, so no Arrow library is needed."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
 from demoreel.formats.pack.columns import column_of
 from demoreel.formats.pack.jpeg import fits_jpeg
@@ -55,6 +56,20 @@ def is_whole(folder: Path, manifest: Manifest) -> bool:
     return not any(layout.damage for layout in (meta, *layouts.values()))
 
 
+def wrong_checksums(folder: Path) -> Iterator[Problem]:
+    """A problem for each episode that has rows in a corrupt shard."""
+    from demoreel.formats.pack.verifying import corrupt_shards
+
+    manifest = read_manifest(folder)
+    meta, layouts = _layouts(folder, manifest)
+    keys = {layout: key for key, layout in layouts.items()}
+    for layout, shard, problem in corrupt_shards(folder, [meta, *keys]):
+        ends = [(block.first_row, block.first_row + block.rows - 1) for block in shard.blocks]
+        spans = (layout.starts.searchsorted(ends, side="right") - 1).tolist()
+        episodes = sorted({episode for first, last in spans for episode in range(first, last + 1)})
+        yield from [Problem(problem, episode=manifest.ids[n], field=keys.get(layout)) for n in episodes] or [problem]
+
+
 def _layouts(folder: Path, manifest: Manifest) -> tuple[Layout, dict[str, Layout]]:
     """Of the metadata, and of each field."""
     with expecting_layout(folder / MANIFEST):
@@ -87,5 +102,9 @@ def _require_not_applied(folder: Path, manifest: Manifest, options: OpenOptions)
     for name, value in (("flip", options.flip), ("channel_order", options.channel_order)):
         if value not in (None, "rgb") and value == applied.get(name):
             raise DataError(
-                f"{folder} was packed with {name}={value!r}, and a second time would undo it. Open it without {name}."
+                Problem(
+                    f"{folder} was packed with {name}={value!r}, and a second time would undo it. "
+                    f"Open it without {name}.",
+                    "unsupported",
+                )
             )

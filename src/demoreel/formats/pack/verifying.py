@@ -3,10 +3,10 @@
 import hashlib
 from pathlib import Path
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.layout import Layout
-from demoreel.formats.pack.manifest import Shard, StoredField
+from demoreel.formats.pack.manifest import Shard
 from demoreel.formats.pack.shard_writer import is_described
 from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import map_files
@@ -15,15 +15,23 @@ _HASHED_AT_ONCE = 1 << 20
 
 
 def verify(folder: Path, layouts: list[Layout]) -> None:
-    def check(found: tuple[StoredField, SourceFile, Shard]) -> None:
-        stored, file, shard = found
-        if _sha256(file) != shard.sha256:
-            raise DataError(f"{file.path} is corrupt: its checksum is wrong. {REMEDY}")
-        if not is_described(Path(file.path), stored, shard):
-            raise DataError(f"{folder / MANIFEST} is corrupt: {shard.file} is not laid out as it says. {REMEDY}")
+    for _, _, problem in corrupt_shards(folder, layouts):
+        raise DataError(problem)
 
-    shards = [(one.stored, *pair) for one in layouts for pair in zip(one.files, one.shards, strict=True)]
-    map_files(check, shards, "Verifying checksums")
+
+def corrupt_shards(folder: Path, layouts: list[Layout]) -> list[tuple[Layout, Shard, Problem]]:
+    def check(found: tuple[Layout, SourceFile, Shard]) -> Problem | None:
+        layout, file, shard = found
+        if _sha256(file) != shard.sha256:
+            return Problem(f"{file.path} is corrupt: its checksum is wrong. {REMEDY}", "bad-checksum", file=file.path)
+        if not is_described(Path(file.path), layout.stored, shard):
+            text = f"{folder / MANIFEST} is corrupt: {shard.file} is not laid out as it says. {REMEDY}"
+            return Problem(text, "bad-metadata", file=folder / MANIFEST)
+        return None
+
+    shards = [(one, *pair) for one in layouts for pair in zip(one.files, one.shards, strict=True)]
+    problems = map_files(check, shards, "Verifying checksums")
+    return [(layout, shard, problem) for (layout, _, shard), problem in zip(shards, problems, strict=True) if problem]
 
 
 def _sha256(file: SourceFile) -> str:

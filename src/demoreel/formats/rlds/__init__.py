@@ -1,18 +1,27 @@
 """RLDS: episodes as TFDS writes them, one TFRecord each. Read without TensorFlow."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import Problem
+from demoreel.storage.files import as_spelled
 
 
 def recognizes(path: Path) -> bool:
-    """Hugging Face datasets have a dataset_info.json too, so that alone is not enough."""
-    return (path / "dataset_info.json").is_file() and (
-        (path / "features.json").is_file() or any(path.glob("*.tfrecord*"))
-    )
+    """Any two of its three kinds of file. Hugging Face datasets have a dataset_info.json too, so one is not enough."""
+    described = sum(as_spelled(path / name).is_file() for name in ("dataset_info.json", "features.json"))
+    return described == 2 or (described == 1 and any(path.glob("*.tfrecord*")))
 
 
 def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.rlds.reader import read_rlds
 
     return read_rlds(path, options)
+
+
+def check(source: Source, deep: bool) -> Iterator[Problem]:
+    if deep:
+        from demoreel.formats.rlds.checks import wrong_checksums
+
+        yield from wrong_checksums(source)

@@ -7,7 +7,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.rlds.episodes import Episodes
 from demoreel.formats.rlds.example import parse_header
 from demoreel.formats.rlds.features import UNKNOWN, Shape
@@ -84,7 +84,7 @@ def _indexed_shape(episodes: Episodes, number: int) -> Shape:
     feature = episodes.features[number]
     seen = [shape for shard in episodes.shards for shape in shard.shapes.get(feature.key, ())]
     if any(shape is None or shape != seen[0] for shape in seen):
-        raise UnevenError("its shape is not the same in every step")
+        raise UnevenError(Problem("its shape is not the same in every step", "uneven-field"))
     return tuple(seen[0]) if seen else feature.shape
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.errors import Problem
 from demoreel.formats.rlds.example import Example, StoredList
 from demoreel.formats.rlds.features import UNKNOWN, Feature
 from demoreel.formats.rlds.records import DamageError, ShardReader
@@ -43,13 +44,16 @@ class ShardIndex:
 
 def build_index(file: SourceFile, features: list[Feature]) -> Draft:
     reader, builder = ShardReader(file), _Builder(features)
-    problems, records = [], 0
+    problems: list[str] = []
+    records = 0
     try:
         for start, size in reader.records():
             try:
                 builder.add(Example(reader.read, start, size), records, start, size)
             except DamageError as error:
-                problems.append(f"{file.path}: record {records} is not a readable episode, as {error}.")
+                problems.append(
+                    Problem(f"{file.path}: record {records} is not a readable episode, as {error}.", "corrupt-file")
+                )
             records += 1
     except DamageError as error:
         problems.append(str(error))

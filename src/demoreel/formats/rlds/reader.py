@@ -34,13 +34,14 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
     episodes = Episodes([index for _, index in readable], schema.steps)
     if options.checksums:
         map_files(lambda index: ShardReader(index.file).verify(), episodes.shards, "Verifying checksums")
-    gaps, lost_values = feature_gaps(episodes)
+    ids = [shard.episode_id(record) for shard, index in readable for record in index.episodes[:, RECORD].tolist()]
+    gaps, lost_values = feature_gaps(episodes, ids)
     small = SmallColumns(cache, options.split, digest((schema, [index.file for index in episodes.shards])))
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
     return Source(
         format="rlds",
         path=path,
-        ids=[shard.episode_id(record) for shard, index in readable for record in index.episodes[:, RECORD].tolist()],
+        ids=ids,
         lengths=episodes.lengths,
         columns=columns,
         meta=partial(episodes.metadata, schema.metadata),
@@ -48,6 +49,7 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
         missing=lost_episodes(indexed) + lost_values,
         notes=shard_notes(indexed),
         unread=schema.unread | unread,
+        file_of=lambda episode: episodes.place(episode)[0].file.path,
         version=small.depends_on,
     )
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import google_crc32c
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 
@@ -49,19 +49,27 @@ class ShardReader:
             size = self._record_size(offset, number) if start <= self._file.size else 0
             offset = start + size + _FOOTER.size
             if offset > self._file.size:
-                raise _CutOffError(f"{path} is cut off: it ends inside record {number}. Copy it again.")
+                raise _CutOffError(
+                    Problem(f"{path} is cut off: it ends inside record {number}. Copy it again.", "cut-off-file")
+                )
             yield start, size
             number += 1
 
     def verify(self) -> None:
-        """Read every whole record, and raise DataError at the first whose checksum is wrong."""
+        """Raise DataError at the first record whose checksum is wrong."""
+        for _, problem in self.wrong_checksums():
+            raise DamageError(problem)
+
+    def wrong_checksums(self) -> Iterator[tuple[int, Problem]]:
+        """Read every whole record, and give the number of each that is not as it was written."""
         with suppress(_CutOffError):  # that is missing data, which the index reports
             for number, (start, size) in enumerate(self.records()):
                 crc, stop = 0, start + size
                 for at in range(start, stop, _CHECK_BLOCK):
                     crc = google_crc32c.extend(crc, bytes(self.read(at, min(_CHECK_BLOCK, stop - at))))
                 if (masked(crc),) != _FOOTER.unpack(self.read(stop, _FOOTER.size)):
-                    raise DamageError(f"{self._file.path}: record {number} fails its checksum. Copy the file again.")
+                    text = f"{self._file.path}: record {number} fails its checksum. Copy the file again."
+                    yield number, Problem(text, "bad-checksum", file=self._file.path)
 
     def _record_size(self, offset: int, number: int) -> int:
         header = bytes(self.read(offset, _HEADER.size))
@@ -69,8 +77,15 @@ class ShardReader:
         where = f"{self._file.path}: record {number}"
         if checksum != masked(google_crc32c.value(header[:8])):
             if offset == 0 and header.startswith(b"\x1f\x8b"):
-                raise DamageError(f"{self._file.path} is compressed, so it cannot be read by offset. Run gunzip on it.")
-            raise DamageError(f"{where} has a length that fails its checksum. Copy the file again.")
+                raise DamageError(
+                    Problem(
+                        f"{self._file.path} is compressed, so it cannot be read by offset. Run gunzip on it.",
+                        "unsupported",
+                    )
+                )
+            raise DamageError(
+                Problem(f"{where} has a length that fails its checksum. Copy the file again.", "corrupt-file")
+            )
         try:
             limits.require_within(where, "bytes", size, limits.MAX_RECORD_BYTES)
         except DataError as error:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage.json_files import expecting_layout, read_json
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -28,11 +28,20 @@ def read_splits(path: Path) -> dict[str, list[Shard]]:
     with expecting_layout(path):
         if (file_format := info.get("fileFormat") or "tfrecord") != "tfrecord":
             raise DataError(
-                f"{path} declares shards in the {file_format} format, and only tfrecord is read. "
-                "Prepare the dataset with file_format='tfrecord'."
+                Problem(
+                    f"{path} declares shards in the {file_format} format, and only tfrecord is read. "
+                    "Prepare the dataset with file_format='tfrecord'.",
+                    "unsupported",
+                )
             )
         if not info.get("splits"):
-            raise DataError(f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again.")
+            raise DataError(
+                Problem(
+                    f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again.",
+                    "bad-metadata",
+                    file=path,
+                )
+            )
         return {str(split["name"]): _shards(path.parent, info["name"], split) for split in info["splits"]}
 
 

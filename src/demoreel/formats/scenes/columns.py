@@ -25,6 +25,14 @@ class LargeColumn(DecodedColumn):
     def prepare(self) -> None:
         self._index.prepare()
 
+    def holes(self) -> dict[int, str]:
+        starts = enumerate(self.starts[:-1].tolist())
+        return {
+            start + step: fault
+            for scene, start in starts
+            for step, fault in self._index.values(scene, self._key).faults.items()
+        }
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         buffer = np.empty(0, np.uint8)
         scenes = self.starts.searchsorted(rows, side="right") - 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import TEXT
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.pickled_arrays import Extent, PickledArray
@@ -92,7 +92,7 @@ def frame_or_fault(file: SourceFile) -> Frame | str:
     except DataError as error:
         if isinstance(error.__cause__, OSError) and file.size != ABSENT:
             raise
-        return str(error)
+        return Problem(str(error), file=file.path)
 
 
 def _walk(values: dict[Any, Any], prefix: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:

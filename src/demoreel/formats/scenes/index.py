@@ -9,6 +9,7 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import is_small
+from demoreel.errors import Problem
 from demoreel.formats.scenes.frame import Layout, frame_or_fault
 from demoreel.formats.scenes.scene import Scene
 from demoreel.storage.cache import Cache
@@ -40,13 +41,17 @@ class Index:
 def misfit(path: str, key: str, layout: Layout | None, field: Field) -> str | None:
     """Why a frame cannot give this field, or None if it can. Pictures may differ in height and width."""
     if layout is None:
-        return f"{path} has no value for {key!r}."
+        return Problem(f"{path} has no value for {key!r}.", "missing-field", file=path)
     free = 2 if field._is_picture else 0
     if len(layout.axes) == len(field.shape) and layout.shape[free:] == field.shape[free:]:
         same_kind = layout.dtype.kind == field.dtype.kind
         if np.can_cast(layout.dtype, field.dtype) and (same_kind or field.kind == "numeric"):
             return None
-    return f"{path} has {key!r} as {layout.dtype} {layout.shape}, but other frames as {field.dtype} {field.shape}."
+    return Problem(
+        f"{path} has {key!r} as {layout.dtype} {layout.shape}, but other frames as {field.dtype} {field.shape}.",
+        "changing-field",
+        file=path,
+    )
 
 
 def _load(scene: Scene, fields: Mapping[str, Field], cache: Cache) -> dict[str, Values]:

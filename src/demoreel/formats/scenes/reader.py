@@ -10,7 +10,7 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind
 from demoreel.dataset.small_columns import SmallColumn, SmallColumns, is_small
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, counted
+from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.scenes import META, scene_folders
 from demoreel.formats.scenes.columns import LargeColumn, small_column
 from demoreel.formats.scenes.frame import Layout
@@ -60,6 +60,7 @@ def read_scenes(path: Path) -> Source:
         missing=missing,
         notes=_stray_notes(path, folders),
         unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
+        file_of=lambda scene: str(scenes[scene].folder),
         version=([(scene.meta, scene.fingerprint) for scene in scenes], missing),
     )
 
@@ -69,12 +70,20 @@ def _readable_scene(folder: Path, cache: Cache) -> Scene | str:
     try:
         scene = survey(folder, cache)
     except DataError as error:
-        return f"{folder.name} is left out: {error}"
-    return scene if scene.layouts else f"{folder.name} is left out, as no frame is readable: {scene.faults[0]}"
+        return Problem(f"{folder.name} is left out: {error}", parts=[Problem(str(error), episode=folder.name)])
+    if scene.layouts:
+        return scene
+    text = f"{folder.name} is left out, as no frame is readable: {scene.faults[0]}"
+    return Problem(text, parts=_placed(scene, scene.faults))
 
 
 def _summary(scene: Scene, faults: dict[int, str]) -> str:
-    return f"{scene.folder.name}, {len(faults):,} of {counted(len(scene.times), 'frame')}: {faults[min(faults)]}"
+    text = f"{scene.folder.name}, {len(faults):,} of {counted(len(scene.times), 'frame')}: {faults[min(faults)]}"
+    return Problem(text, parts=_placed(scene, faults))
+
+
+def _placed(scene: Scene, faults: dict[int, str]) -> list[Problem]:
+    return [Problem(fault, episode=scene.folder.name, step=step) for step, fault in faults.items()]
 
 
 def _fields(scenes: list[Scene]) -> dict[str, Field]:

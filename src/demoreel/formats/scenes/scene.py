@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.scenes import META
 from demoreel.formats.scenes.frame import ABSENT, Layout, frame_or_fault
 from demoreel.storage.cache import Cache, digest
@@ -32,7 +32,7 @@ def survey(folder: Path, cache: Cache) -> Scene:
     """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
     meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
     with naming_os_errors(folder), os.scandir(folder) as entries:
-        present = {entry.name: entry for entry in entries}
+        present = {entry.name.lower(): entry for entry in entries}
     files = [_frame_file(folder, f"{time}.npy", present) for time in times]
     fingerprint = digest(files)
     found = cache.load(("survey", folder.name), fingerprint, lambda: Draft(_survey(files))).meta
@@ -50,7 +50,9 @@ def _kept_times(path: Path) -> list[int]:
             raise ValueError(f"start_time is {start!r} and stop_time is {stop!r}")
     kept = sorted(time for time in times if start <= time <= stop)
     if not kept:
-        raise DataError(f"{path} lists no frame between its start_time and stop_time.")
+        raise DataError(
+            Problem(f"{path} lists no frame between its start_time and stop_time.", "empty-episode", file=path)
+        )
     return kept
 
 

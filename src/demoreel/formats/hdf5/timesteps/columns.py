@@ -8,7 +8,7 @@ import numpy as np
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import Field, as_text
 from demoreel.dataset.small_columns import SmallColumn, is_small
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem, facts_of
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.low_level import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
@@ -50,10 +50,20 @@ class _Index:
             raise self.fault(row, f"has no value, and {what} has no NaN to stand for that")
         raise self.fault(row, self.entry().meta["causes"][status - FAULTY])
 
+    def holes(self) -> dict[int, str]:
+        status, causes = self.entry().arrays["status"], self.entry().meta["causes"]
+        return {
+            row: str(self.fault(row, causes[status[row] - FAULTY])) for row in np.flatnonzero(status >= FAULTY).tolist()
+        }
+
     def fault(self, row: int, cause: object) -> DataError:
         recording, path = self.place(row)
         return DataError(
-            f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
+            Problem(
+                f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field.",
+                facts_of(cause).get("code"),
+                file=recording.file.path,
+            )
         )
 
     def place(self, row: int) -> tuple[Recording, bytes]:
@@ -100,6 +110,9 @@ class _Frames(Column):
 
     def prepare(self) -> None:
         self._index.entry()
+
+    def holes(self) -> dict[int, str]:
+        return self._index.holes()
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._index.absent(rows)

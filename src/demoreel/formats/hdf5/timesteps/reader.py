@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.small_columns import SmallColumn, episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, counted, listing
+from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.hdf5.finding import file_names
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
 from demoreel.formats.hdf5.indexing import installed_filters
@@ -50,10 +50,11 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
     if options.episodes is not None or options.length_from is not None:
         raise ValueError(f"{root} has a group for every step, which leaves no use for episodes=... or length_from=...")
     cache = Cache(root)
-    recordings, missing = _surveyed(files, cache)
-    episodes = [(recording, episode) for recording in recordings for episode in recording.episodes]
     names = dict(zip(files, file_names(root, files), strict=True))
-    ids = [f"{names[one.file]}/{episode.path}" if len(files) > 1 else episode.path for one, episode in episodes]
+    prefixes = {file: f"{name}/" if len(files) > 1 else "" for file, name in names.items()}
+    recordings, missing = _surveyed(prefixes, cache)
+    episodes = [(recording, episode) for recording in recordings for episode in recording.episodes]
+    ids = [prefixes[one.file] + episode.path for one, episode in episodes]
     lengths = np.array([episode.steps for _, episode in episodes], np.int64)
     starts = starts_of(lengths)
     numbers = np.concatenate([np.empty(0, np.int64), *(recording.numbers for recording in recordings)])
@@ -78,14 +79,18 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         meta=lambda number: _meta(*episodes[number]),
         variant="RoboMME",
         missing=missing,
-        notes=_duplicate_notes(ids, [episode for _, episode in episodes]) + _gap_notes(ids, starts, numbers),
+        notes=_duplicate_notes(ids, episodes) + _gap_notes(ids, starts, numbers),
         unread=unread,
+        file_of=lambda number: episodes[number][0].file.path,
         version=version,
         linked_files=[file.path for file in linked if Path(file.path).is_file()],
     )
 
 
-def _surveyed(files: list[SourceFile], cache: Cache) -> tuple[list[Recording], list[str]]:
+def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recording], list[str]]:
+    """`prefixes` has, for each file, what the ids of its episodes start with."""
+    files = list(prefixes)
+
     def attempt(file: SourceFile) -> Recording | DataError:
         try:
             return Recording.of(file, cache)
@@ -98,11 +103,16 @@ def _surveyed(files: list[SourceFile], cache: Cache) -> tuple[list[Recording], l
     for found in map_files(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
         if isinstance(found, DataError):
             missing.append(str(found))
-        elif found.episodes:
+            continue
+        file = found.file
+        missing += [
+            Problem(one, file=file.path, episode=prefixes[file] + facts_of(one)["episode"]) for one in found.missing
+        ]
+        if found.episodes:
             recordings.append(found)
-            missing += found.missing
-        else:
-            missing += found.missing or [f"{found.file.path} has no episode_N/timestep_M groups, unlike the others."]
+        elif not found.missing:
+            text = f"{file.path} has no episode_N/timestep_M groups, unlike the others."
+            missing.append(Problem(text, "empty-episode", file=file.path))
     return recordings, missing
 
 
@@ -127,19 +137,29 @@ def _meta(recording: Recording, episode: RecordedEpisode) -> dict[str, Any]:
     return episode_meta(recording.file, episode)
 
 
-def _duplicate_notes(ids: list[str], episodes: list[RecordedEpisode]) -> list[str]:
-    paths = [f"{id_}/{name}" for id_, episode in zip(ids, episodes, strict=True) for name in episode.duplicates]
-    if not paths:
-        return []
-    return [f"Not read as steps: {counted(len(paths), 'duplicate group')} ({listing(paths, _NAMES_SHOWN)})."]
+def _duplicate_notes(ids: list[str], episodes: list[tuple[Recording, RecordedEpisode]]) -> list[str]:
+    paths, parts = [], []
+    for id_, (recording, episode) in zip(ids, episodes, strict=True):
+        if names := episode.duplicates:
+            paths += [f"{id_}/{name}" for name in names]
+            parts.append(
+                Problem(_not_read(names), "duplicate-step", file=recording.file.path, episode=id_, groups=names)
+            )
+    return [Problem(_not_read(paths), parts=parts)] if paths else []
+
+
+def _not_read(groups: list[str]) -> str:
+    return f"Not read as steps: {counted(len(groups), 'duplicate group')} ({listing(groups, _NAMES_SHOWN)})."
 
 
 def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[str]:
     rows = np.setdiff1d(np.flatnonzero(np.diff(numbers) != 1) + 1, starts, assume_unique=True)
-    places = [
-        f"{ids[episode]} from {numbers[row - 1]} to {numbers[row]}"
-        for row, episode in zip(rows.tolist(), (starts.searchsorted(rows) - 1).tolist(), strict=True)
-    ]
-    if not places:
-        return []
-    return [f"Step numbers jump ({listing(places, _NAMES_SHOWN)}). The steps on either side are read as neighbours."]
+    places, parts = [], []
+    for row, episode in zip(rows.tolist(), (starts.searchsorted(rows) - 1).tolist(), strict=True):
+        jump = f"from {numbers[row - 1]} to {numbers[row]}"
+        places.append(f"{ids[episode]} {jump}")
+        parts.append(
+            Problem(f"Step numbers jump {jump}.", "dropped-frames", episode=ids[episode], step=row - starts[episode])
+        )
+    text = f"Step numbers jump ({listing(places, _NAMES_SHOWN)}). The steps on either side are read as neighbours."
+    return [Problem(text, parts=parts)] if places else []

@@ -7,7 +7,7 @@ import numpy as np
 from h5py import h5d, h5s, h5t
 
 from demoreel.dataset.field import TEXT, Field, as_text
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.timesteps.forms import without_leading_ones
 from demoreel.storage import limits
 
@@ -40,11 +40,13 @@ class Stored:
     def require_fit(self, field: Field) -> None:
         fits = self.shape == field.shape or without_leading_ones(self.shape or ()) == without_leading_ones(field.shape)
         if not (fits and self.is_readable and self._is_text == (field.kind == "text")):
-            raise DataError(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}")
+            raise DataError(
+                Problem(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
+            )
         if not self.id.get_storage_size() and field._step_bytes:
             if self.id.get_create_plist().get_layout() == h5d.VIRTUAL:  # HDF5 fills in for sources that are missing
-                raise DataError("is a virtual dataset, which is not read in this layout")
-            raise DataError("was created but never written")
+                raise DataError(Problem("is a virtual dataset, which is not read in this layout", "unsupported"))
+            raise DataError(Problem("was created but never written", "missing-rows"))
 
     def offset(self, field: Field) -> int | None:
         """Where the bytes lie, if they are the field's values just as they are."""

@@ -10,7 +10,7 @@ import numpy as np
 from h5py import Dataset, h5d, h5g, h5l, h5o
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
 from demoreel.formats.hdf5.low_level import opened_for_one_pass
 from demoreel.formats.hdf5.timesteps.forms import NO_VALUE, Form
@@ -77,19 +77,21 @@ class _Walk:
             group = h5g.open(self._file_id, path)
             names = member_addresses(group)
         except H5PY_ERRORS as error:
-            self.missing.append(f"{where} cannot be opened as a group ({error}).")
+            self.missing.append(
+                Problem(f"{where} cannot be opened as a group ({error}).", "corrupt-file", episode=as_text(path))
+            )
             return
         steps = sorted((int(match[1]), name) for name in names if (match := STEP.fullmatch(name)))
         if not steps:
-            self.missing.append(f"{where} has no timestep_N group.")
+            self.missing.append(Problem(f"{where} has no timestep_N group.", "empty-episode", episode=as_text(path)))
             return
         for number, name in steps:
             self.paths.append(b"%s/%s" % (path, name))
             self.numbers.append(number)
             step_is_here = is_here if names[name] != NO_ADDRESS else self._follow(group, name)
-            self.layout_of_step.append(self._layout(group, name, step_is_here, where))
+            self.layout_of_step.append(self._layout(group, name, step_is_here, as_text(path)))
         duplicates = sorted((as_text(name) for name in names if DUPLICATE.fullmatch(name)), key=natural_key)
-        self.episodes.append(RecordedEpisode(as_text(path), len(steps), self._task(group, where), duplicates))
+        self.episodes.append(RecordedEpisode(as_text(path), len(steps), self._task(group, as_text(path)), duplicates))
 
     def _follow(self, group: Any, path: bytes) -> bool:
         """Whether a link stays within the file. If not, the file that it leads to is noted."""
@@ -105,14 +107,14 @@ class _Walk:
             self.linked.add(file_of(target))
         return is_here
 
-    def _task(self, episode: Any, where: str) -> str:
+    def _task(self, episode: Any, name: str) -> str:
         try:
             return _first_wording(episode)
         except H5PY_ERRORS as error:
-            self.missing.append(f"{where}/setup/task_goal cannot be read ({error}).")
+            self._corrupt(name, f"setup/task_goal cannot be read ({error})")
             return ""
 
-    def _layout(self, episode: Any, step: bytes, is_here: bool, where: str) -> int:
+    def _layout(self, episode: Any, step: bytes, is_here: bool, name: str) -> int:
         for _ in range(2):
             try:
                 addresses = self._addresses(episode, step + b"/", is_here)
@@ -121,8 +123,11 @@ class _Walk:
             except (DataError, *H5PY_ERRORS) as error:
                 cause = error
                 self._is_group.clear()  # what was a group in earlier steps may be a dataset in this one
-        self.missing.append(f"{where}/{as_text(step)} cannot be listed ({cause}).")
+        self._corrupt(name, f"{as_text(step)} cannot be listed ({cause})")
         return DAMAGED
+
+    def _corrupt(self, episode: str, what: str) -> None:
+        self.missing.append(Problem(f"{self._file.path}: {episode}/{what}.", "corrupt-file", episode=episode))
 
     def _addresses(self, episode: Any, step: bytes, step_is_here: bool) -> dict[bytes, int]:
         """Of each field in the step."""

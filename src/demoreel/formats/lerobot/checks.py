@@ -1,0 +1,145 @@
+"""Compare what a dataset's metadata declares with what its tables and videos hold."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.blocks import Block, blocks_of
+from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, Problem, listing
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import Feature, Info, read_info
+from demoreel.formats.lerobot.metadata import Declared, declared_episodes, declared_tasks
+from demoreel.formats.lerobot.stored_statistics import stale_statistics
+from demoreel.media.mp4 import declared_size
+from demoreel.storage.json_files import read_json
+
+
+def check_dataset(source: Source) -> Iterator[Problem]:
+    info = read_info(source.path)
+    files = DatasetFiles.of(info)
+    damage: list[str] = []  # which the reader has reported
+    declared, tasks = declared_episodes(info, files, damage), declared_tasks(info, files, damage)
+    if not damage and declared.keys() >= set(map(int, source.ids)):
+        yield from _stale_totals(info, files, declared, len(tasks))
+    yield from _declared_types(source, info, files)
+    yield from _frame_sizes(source, files, declared)
+    yield from _numbering(source, info, declared)
+    if source.options.task is None:
+        yield from _conflicting_tasks(source, declared, set(tasks.values()))
+    yield from stale_statistics(source, info, is_whole=len(source.ids) == len(declared) and not damage)
+
+
+def _stale_totals(info: Info, files: DatasetFiles, declared: dict[int, Declared], tasks: int) -> Iterator[Problem]:
+    path = files.info.path
+    stated = read_json(info.root / "meta" / "info.json")
+    counts = {"total_tasks": tasks}
+    if len(declared) > info.total_episodes:  # the reader reports the opposite
+        counts["total_episodes"] = len(declared)
+    if all(episode.length is not None for episode in declared.values()):
+        counts["total_frames"] = sum(episode.length or 0 for episode in declared.values())
+    if info.file_per_episode:
+        counts["total_videos"] = len(declared) * len(info.video_paths)
+    for name, found in counts.items():
+        if isinstance(total := stated.get(name), int | float) and total != found:
+            text = f"{path} has {name} = {total:,}, and the lists in meta/ make it {found:,}."
+            yield Problem(text, "stale-total", file=path, expected=total, found=found)
+    end = max(declared, default=-1) + 1
+    for name, span in info.splits.items():
+        if span.stop > end:
+            text = f"{path} gives the split {name!r} episodes {span.start}:{span.stop}, and the last is {end - 1}."
+            yield Problem(text, "stale-total", file=path, expected=span.stop, found=end)
+
+
+def _declared_types(source: Source, info: Info, files: DatasetFiles) -> Iterator[Problem]:
+    for key, feature in info.features.items():
+        if key in source.columns and (difference := _difference(feature, source.columns[key].field)):
+            expected, found = difference
+            text = f"{files.info.path} declares {expected}, and the files hold {found}."
+            yield Problem(text, "declared-type", file=files.info.path, field=key, expected=expected, found=found)
+
+
+def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
+    """What is declared and what is stored, if they differ."""
+    if feature.dtype in ("image", "video"):
+        sizes = feature.frame_size, field.shape[:2]
+        expected, found = (f"frames of {'x'.join(map(str, size))}" for size in sizes)
+        return (expected, found) if field._is_picture and expected != found else None
+    if field.kind == "text":
+        return None
+    with suppress(TypeError, ValueError, SyntaxError):  # not a name that NumPy knows
+        if np.dtype(feature.dtype) != field.dtype:
+            return feature.dtype, str(field.dtype)
+    if feature.shape == field.shape or math.prod(feature.shape) == math.prod(field.shape) == 1:
+        return None
+    return f"the shape {feature.shape}", str(field.shape)
+
+
+def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declared]) -> Iterator[Problem]:
+    for key, videos in files.videos.items():
+        sizes: dict[str, tuple[int, int]] = {}
+        for video in videos:
+            with suppress(DataError):
+                sizes |= {video.path: size} if (size := declared_size(video)) else {}
+        if key not in source.columns or len(set(sizes.values())) < 2:
+            continue
+        usual = source.columns[key].field.shape[:2]
+        for number, episode in declared.items():
+            path = episode.clips[key].path if key in episode.clips else ""
+            if (size := sizes.get(path, usual)) != usual:
+                text = f"{path} has frames of {size[0]}x{size[1]}, and other videos have {usual[0]}x{usual[1]}."
+                yield Problem(text, "changing-field", file=path, episode=number, field=key, expected=usual, found=size)
+
+
+def _numbering(source: Source, info: Info, declared: dict[int, Declared]) -> Iterator[Problem]:
+    """LeRobot's own loader finds an episode's videos and neighbouring rows through these columns."""
+    numbers = np.array(source.ids, np.int64)
+    yield from _misnumbered(source, "episode_index", numbers, 0, "the file's name says")
+    if not info.file_per_episode:
+        stated = [declared[n].record.get("dataset_from_index") if n in declared else None for n in numbers.tolist()]
+        firsts = np.array([first if isinstance(first, int | float) else np.nan for first in stated])
+        yield from _misnumbered(source, "index", firsts, 1, "dataset_from_index in meta/episodes makes it")
+    for block in _blocks(source, "frame_index"):
+        skips = np.flatnonzero(block.follows & (np.diff(block.numbers[:, 0]) > 1)) + 1
+        for row, *_ in block.by_episode(skips):
+            before, after = block.values[row - 1 : row + 1, 0].tolist()
+            yield Problem(
+                f"It skips from {before} to {after}.", "dropped-frames", **_place(source, "frame_index", block, row)
+            )
+
+
+def _misnumbered(source: Source, key: str, firsts: np.ndarray, stride: int, claim: str) -> Iterator[Problem]:
+    for block in _blocks(source, key):
+        expected = firsts[block.episodes] + stride * block.steps
+        for row, *_ in block.by_episode(np.flatnonzero(np.isfinite(expected) & (block.numbers[:, 0] != expected))):
+            wanted, found = int(expected[row]), block.values[row, 0]
+            text = f"It is {found}, and {claim} {wanted}."
+            yield Problem(text, "wrong-rows", **_place(source, key, block, row), expected=wanted, found=found)
+
+
+def _conflicting_tasks(source: Source, declared: dict[int, Declared], known: set[str]) -> Iterator[Problem]:
+    """A text that was reworded in the list of tasks is no conflict: the old wording is then not in that list."""
+    for block in _blocks(source, TASK) if "task_index" in source.columns else ():
+        for row in block.edges[:-1].tolist():
+            episode, text = declared.get(int(source.ids[block.episodes[row]])), block.values[row, 0]
+            if episode and episode.tasks and text not in episode.tasks and known.issuperset(episode.tasks):
+                message = (
+                    f"Its task_index means {text!r}, and its metadata says {listing(list(map(repr, episode.tasks)))}."
+                )
+                yield Problem(
+                    message, "conflicting-task", **_place(source, TASK, block, row), expected=episode.tasks, found=text
+                )
+
+
+def _blocks(source: Source, key: str) -> Iterator[Block]:
+    column = source.columns.get(key)
+    if column and math.prod(column.field.shape) == 1 and (column.field.kind == "text") == (key == TASK):
+        yield from (found for found in blocks_of(column, np.arange(len(source.ids))) if isinstance(found, Block))
+
+
+def _place(source: Source, key: str, block: Block, row: int) -> dict[str, Any]:
+    return {"episode": source.ids[block.episodes[row]], "field": key, "step": block.steps[row]}

@@ -1,0 +1,26 @@
+"""Verify every record's checksum."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, Problem
+from demoreel.formats.rlds.records import ShardReader
+from demoreel.formats.rlds.shards import Shard, read_splits
+from demoreel.storage.files import content_file
+from demoreel.storage.threads import map_files
+
+
+def wrong_checksums(source: Source) -> Iterator[Problem]:
+    splits = read_splits(source.path / "dataset_info.json")
+    shards = [shard for name, shards in splits.items() if source.options.split in (None, name) for shard in shards]
+    for problems in map_files(_of_shard, shards, "Verifying checksums"):
+        yield from problems
+
+
+def _of_shard(shard: Shard) -> list[Problem]:
+    problems = []
+    with suppress(DataError):  # a lost shard or broken framing, which the reader has reported
+        for record, problem in ShardReader(content_file(shard.path)).wrong_checksums():
+            problems.append(Problem(problem, episode=shard.episode_id(record)))
+    return problems

@@ -1,0 +1,133 @@
+"""`demoreel.check`."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
+from demoreel.formats import registry
+from demoreel.formats.opening import open as open_dataset
+from demoreel.tools.check import damage, episodes, frames, motion, values
+from demoreel.tools.check.report import Report, named_file
+from demoreel.tools.check.subject import Subject
+
+_OF_VALUES = (
+    values.non_finite,
+    values.constant_dimensions,
+    values.clock,
+    motion.discontinuities,
+    motion.idle_ends,
+    motion.action_lag,
+    episodes.duplicates,
+    episodes.unusual_lengths,
+    episodes.empty_tasks,
+)
+
+
+def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options: Any) -> Report:
+    """Find what is broken or suspect. `check(path).sound()` gives the episodes that have no error.
+
+    Args:
+        data: A dataset (a split or selection too) or its path. One that is too damaged to open gets findings too.
+        deep: Decode every frame and verify checksums. Otherwise no video is decoded, and only a sample of stills.
+        options: With a path, the keywords of `open`.
+
+    Raises DataError if the path is no dataset that demoreel reads.
+    """
+    if isinstance(data, Dataset):
+        if options:
+            raise TypeError(f"This dataset is open already, so {', '.join(options)} must be given to open.")
+        return _examined(data, deep, deep)
+    if not isinstance(data, str | os.PathLike):
+        raise TypeError(f"check takes a dataset or its path, not {type(data).__name__}.")
+    checksums = bool(options.pop("checksums", False)) or deep  # `open` would stop at the first that is wrong
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # the findings say it
+            opened = open_dataset(data, **options)
+    except DataError as error:
+        return _unopened(Path(data).expanduser().absolute(), options.get("format"), error)
+    return _examined(opened, deep, checksums)
+
+
+def _unopened(path: Path, format: str | None, error: DataError) -> Report:
+    """Raises `error` unless it is about damage to a dataset."""
+    problems = list(damage.coded([damage.from_error(error)])) or [Problem(str(error), "damaged")]
+    if isinstance(error, UnknownNameError) or all(one.facts["code"] == "unsupported" for one in problems):
+        raise error
+    try:
+        root, _ = registry.locate(path, format)
+    except DataError:
+        raise error from None
+    report = Report(root, None, problems)
+    if report.findings[0].severity != "error":
+        return Report(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")])
+    return report
+
+
+def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
+    subject = Subject(data)
+    with np.errstate(all="ignore"):  # the values may be anything
+        lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
+        for examine in _OF_VALUES:
+            lines += examine(subject)
+        lines += frames.large_fields(subject, deep)
+    numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
+    problems = _relevant(subject, _merged(list(damage.coded(lines))))
+    return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
+
+
+def _of_format(subject: Subject, checksums: bool) -> Iterator[str]:
+    if subject.source.edits:  # what the files declare does not describe it
+        return
+    own = getattr(registry.format_named(subject.source.format), "check", None)
+    try:
+        yield from own(subject.source, checksums) if own else ()
+    except DataError as error:
+        yield str(error)
+
+
+def _relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
+    """Those about the episodes examined. Of a selection, the files' other faults are left out."""
+    source = subject.source
+    chosen = {source.ids[episode] for episode in subject.episodes.tolist()}
+    others = set(source.ids) - chosen
+    opened = source.ids if source.options.split is None else source.splits[source.options.split]
+    for problem in problems:
+        episode = problem.facts.get("episode")
+        if episode in chosen or (episode not in others and len(chosen) == len(opened)):
+            yield problem
+
+
+def _with_file(subject: Subject, numbers: dict[str, int], problem: Problem) -> Problem:
+    source, facts = subject.source, problem.facts
+    file = facts.get("file") or named_file(problem, source.path)
+    is_video = facts.get("field") in source.columns and source.columns[facts["field"]].is_video
+    if file is None and source.file_of and facts.get("episode") in numbers and not is_video:
+        file = source.file_of(numbers[facts["episode"]])
+    return Problem(problem, file=file)
+
+
+def _merged(problems: list[Problem]) -> Iterator[Problem]:
+    """A file's fault is met on opening, and again in each field of each episode that it touches."""
+    placed = {problem for problem in problems if "episode" in problem.facts}
+    alike: dict[tuple[object, ...], list[Problem]] = defaultdict(list)
+    for problem in problems:
+        code, episode, field = map(problem.facts.get, ("code", "episode", "field"))
+        if code == "unsupported":  # once for a field, not for each episode
+            alike[code, field or problem].append(problem)
+        elif episode is not None or problem not in placed:
+            alike[episode, problem, None if "file" in problem.facts else field].append(problem)
+    for group in alike.values():
+        facts = {name: value for problem in reversed(group) for name, value in problem.facts.items()}
+        if len(fields := sorted({one.facts["field"] for one in group if "field" in one.facts})) > 1:
+            facts |= {"field": None, "fields": fields}
+        if facts["code"] == "unsupported":
+            facts |= {"episode": None, "step": None}
+        yield Problem(group[0][:], **facts)

@@ -1,0 +1,71 @@
+"""What cannot be read: what the reader reported on opening, and what a read of the small fields adds."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from demoreel.dataset.blocks import Failure, blocks_of
+from demoreel.errors import DataError, Problem, facts_of
+from demoreel.tools.check.codes import CODES
+from demoreel.tools.check.subject import Subject, is_action
+
+
+def coded(lines: Iterable[str], otherwise: str = "damaged") -> Iterator[Problem]:
+    """Each sentence or its parts, with a known code."""
+    for line in lines:
+        facts = facts_of(line)
+        if "parts" in facts:
+            yield from coded(facts["parts"], otherwise)
+        else:
+            yield Problem(line, None if facts.get("code") in CODES else otherwise)
+
+
+def from_error(error: Exception) -> Problem:
+    """A missing codec says nothing about the data."""
+    lacks_package = isinstance(error, ImportError) or isinstance(error.__cause__, ImportError)
+    return Problem(str(error), "unsupported" if lacks_package else None)
+
+
+def reported(subject: Subject) -> Iterator[Problem]:
+    source = subject.source
+    yield from coded(source.missing)
+    yield from coded(source.notes, "assumed")
+    for key, why in source.unread.items():
+        if code := facts_of(why).get("code"):
+            code = "changing-field" if code == "uneven-field" and is_action(key) else code
+            yield Problem(f"It is not read, because {why}.", **{**facts_of(why), "code": code, "field": key})
+
+
+def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
+    source = subject.source
+    for key, column in source.columns.items():
+        if column.is_slice:
+            continue
+        try:
+            column.prepare()
+            places = list(_lost_places(subject, key))
+        except (DataError, ImportError) as error:
+            subject.unreadable.add(key)
+            places = [(episode, 0, from_error(error)) for episode in subject.episodes.tolist()]
+        for episode, step, reason in places:
+            yield Problem(reason, episode=source.ids[episode], field=key, step=facts_of(reason).get("step", step))
+    for episode in subject.episodes[: None if deep else 1].tolist():
+        try:
+            source.meta(episode)
+        except DataError as error:
+            yield Problem(str(error))  # for no episode: its steps can still be trained on
+
+
+def _lost_places(subject: Subject, key: str) -> Iterator[tuple[int, int, str]]:
+    """An episode, a step, and why the field cannot be read there."""
+    column = subject.source.columns[key]
+    for episode, gap in column.gaps.items():
+        yield episode, *gap
+    if key in subject.scanned:
+        failures = (found for found in blocks_of(column, subject.episodes) if isinstance(found, Failure))
+        yield from ((episode, step, from_error(error)) for episode, step, error in failures)
+    elif holes := column.holes():
+        rows = np.array(sorted(holes))
+        episodes, firsts = np.unique(column.starts.searchsorted(rows, side="right") - 1, return_index=True)
+        for episode, row in zip(episodes.tolist(), rows[firsts].tolist(), strict=True):
+            yield episode, row - column.starts.item(episode), holes[row]

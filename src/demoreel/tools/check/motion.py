@@ -1,0 +1,140 @@
+"""How the robot moves: jumps, idle ends, and how far the state trails the action."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from demoreel.dataset.blocks import Block
+from demoreel.errors import Problem, counted
+from demoreel.tools.check.rotations import sign_flips, wraps
+from demoreel.tools.check.subject import Subject, is_action
+
+# A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
+# and a multiple of the steps two before and two after. The last spares fast but smooth motion.
+_JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
+_FEWEST_MOVES = 10
+_ABRUPT_BY_NATURE = re.compile(
+    r"grip|finger|hand|thumb|jaw|vel|twist|speed|acc|force|torque|effort|wrench|current|contact|waypoint|goal",
+    re.IGNORECASE,
+)
+_STILL_WITHIN = 1e-3  # of each dimension's range
+_FEWEST_STILL = 3
+_LAGS = range(-5, 16)
+_FEWEST_PAIRS = 30
+_MOST_PAIRS = 20_000
+_TRACKS_WITHIN = 0.05  # the share of its variance by which a state may differ from the action that it follows
+_CLEARLY_BETTER = 0.8
+
+
+def discontinuities(subject: Subject) -> Iterator[Problem]:
+    for key in filter(subject.is_float, subject.signals):
+        known = subject.stats(key)._known
+        for block in subject.blocks(key):
+            follows = block.follows[:, None]
+            flipped = sign_flips(block.numbers, key) & follows
+            wrapped = wraps(block.numbers, known["min"], known["max"]) & follows
+            yield from _flagged(subject, key, block, flipped, "quaternion-flip", "The quaternion changes sign")
+            yield from _flagged(subject, key, block, wrapped, "angle-wrap", "The angle wraps")
+            if subject.is_robots(key) and not _ABRUPT_BY_NATURE.search(key):
+                yield from _jumps(subject, key, block, follows & ~flipped & ~wrapped)
+
+
+def _flagged(subject: Subject, key: str, block: Block, flags: np.ndarray, code: str, what: str) -> Iterator[Problem]:
+    for rows in block.by_episode(np.flatnonzero(flags.any(axis=1)) + 1):
+        which = np.flatnonzero(flags[rows[0] - 1]).tolist()
+        text = f"{what} in {subject.dimensions(key, which)}.{_repeats(rows)}"
+        yield subject.problem(text, code, key, block, rows[0], dimensions=which, steps=len(rows))
+
+
+def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> Iterator[Problem]:
+    sizes = np.nan_to_num(np.where(is_motion, abs(np.diff(block.numbers, axis=0)), 0))
+    padded = np.pad(sizes, ((2, 2), (0, 0)))
+    is_jump = (sizes > _JUMP_OF_RANGE * subject.span(key)) & (
+        sizes > _JUMP_OF_NEAR * np.maximum(padded[:-4], padded[4:])
+    )
+    names, brisk = subject.source.columns[key].field.names or (), {}
+    for at in np.flatnonzero(is_jump.any(axis=0)).tolist():
+        moves = sizes[sizes[:, at] > 0, at]
+        # A dimension that mostly rests, as a switch or a keyboard's command does, moves by nothing but jumps.
+        is_smooth = len(moves) >= max(_FEWEST_MOVES, len(sizes) / 2)
+        is_smooth &= not (at < len(names) and _ABRUPT_BY_NATURE.search(names[at]))
+        brisk[at] = float(np.quantile(moves, 0.9, method="lower")) if is_smooth else np.inf
+        is_jump[:, at] &= sizes[:, at] > _JUMP_OF_BRISK * brisk[at]
+    for rows in block.by_episode(np.flatnonzero(is_jump.any(axis=1)) + 1):
+        at = int(is_jump[rows[0] - 1].argmax())
+        before, after = block.numbers[rows[0] - 1 : rows[0] + 1, at]
+        text = (
+            f"It goes from {before:.4g} to {after:.4g} in {subject.dimensions(key, [at])}, "
+            f"where nine steps in ten move by {brisk[at]:.2g} or less.{_repeats(rows)}"
+        )
+        yield subject.problem(
+            text, "jump", key, block, rows[0], dimension=at, size=abs(after - before), usual=brisk[at], steps=len(rows)
+        )
+
+
+def _repeats(rows: np.ndarray) -> str:
+    return f" That happens {len(rows):,} times in the episode." if len(rows) > 1 else ""
+
+
+def idle_ends(subject: Subject) -> Iterator[Problem]:
+    if (key := subject.action) is None or not (subject.span(key) > 0).any():
+        return
+    within = _STILL_WITHIN * np.nan_to_num(subject.span(key))
+    for block in subject.blocks(key):
+        firsts, counts = block.edges[:-1], np.diff(block.edges)
+        starts = _still_steps(block.numbers, counts, within)
+        ends = _still_steps(block.numbers[::-1], counts[::-1], within)[::-1]
+        for at in np.flatnonzero(np.maximum(starts, ends) >= _FEWEST_STILL).tolist():
+            start, end = int(starts[at]), int(ends[at])
+            text = f"It stands still for {counted(start, 'step')} at the start and {end:,} at the end."
+            text = "It stands still throughout." if start == counts[at] - 1 else text
+            yield subject.problem(text, "idle", key, block, firsts[at], start=start, end=end)
+
+
+def _still_steps(values: np.ndarray, counts: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """For episodes of `counts` rows, how many rows after the first stay near it."""
+    firsts = counts.cumsum() - counts
+    is_near = (abs(values - values[firsts].repeat(counts, 0)) <= within).all(axis=1)
+    first_moved = np.minimum.reduceat(np.where(is_near, len(values), np.arange(len(values))), firsts)
+    return (np.minimum(first_moved - firsts, counts) - 1).clip(0)
+
+
+def action_lag(subject: Subject) -> Iterator[Problem]:
+    columns = subject.source.columns
+    states = [key for key in subject.signals if subject.is_robots(key) and "action" not in key.lower()]
+    for action in filter(is_action, subject.signals):
+        alike = [key for key in states if columns[key].field.shape == columns[action].field.shape]
+        fits = [(*fit, state) for state in alike if (fit := _best_lag(subject, action, state))]
+        if fits:
+            error, lag, state = min(fits)
+            seconds = f" ({abs(lag) / subject.source.fps:.2g} s)" if subject.source.fps else ""
+            text = f"{state!r} {'trails' if lag > 0 else 'leads'} it by {counted(abs(lag), 'step')}{seconds}."
+            if lag == 0:
+                text = f"It equals {state!r} at the same step, so a policy can learn to copy its input."
+            if lag or error == 0:
+                yield Problem(text, "action-lag", field=action, state=state, steps=lag)
+
+
+def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | None:
+    """The error and the lag at which the state matches the action best, if it clearly does."""
+    ours, theirs = next(subject.blocks(action), None), next(subject.blocks(state), None)
+    moving = (subject.span(action) > 0) & (subject.span(state) > 0)
+    if ours is None or theirs is None or not moving.any():
+        return None
+    wanted, places = (block.episodes.astype(np.int64) << 32 | block.steps for block in (ours, theirs))
+    wanted = wanted[:_MOST_PAIRS]
+    rows = places.searchsorted(wanted + _LAGS[0])  # the state's row at the first lag, if all the lags are there
+    is_whole = places.take(rows + len(_LAGS) - 1, mode="clip") == wanted + _LAGS[-1]
+    is_whole &= (rows + len(_LAGS) <= len(places)) & (ours.steps[:_MOST_PAIRS] >= -_LAGS[0])
+    if is_whole.sum() < _FEWEST_PAIRS:
+        return None
+    targets, reached = ours.numbers[:_MOST_PAIRS][is_whole][:, moving], theirs.numbers[:, moving]
+    variance = subject.stats(action)._known["std"][moving] ** 2
+    errors = [
+        float(np.median((reached[rows[is_whole] + shift] - targets).var(axis=0) / variance))
+        for shift in range(len(_LAGS))
+    ]
+    best = int(np.argmin(errors))
+    is_clear = errors[best] < min(_TRACKS_WITHIN, _CLEARLY_BETTER * errors[0], _CLEARLY_BETTER * errors[-1])
+    return (errors[best], _LAGS[best]) if is_clear else None

@@ -1,0 +1,87 @@
+"""What `check` returns."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.errors import DataError, Problem, counted
+from demoreel.storage.files import natural_key
+from demoreel.tools.check.codes import CODES, Severity
+
+_PLACE = ("code", "file", "episode", "field", "step")
+_RANKS = {code: rank for rank, code in enumerate(CODES)}
+_LONGEST_PATH = 400
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is broken or suspect. `episode` is an id. What it does not concern is None."""
+
+    code: str
+    severity: Severity
+    message: str
+    file: str
+    episode: str | None
+    field: str | None
+    step: int | None
+    numbers: dict[str, Any]
+    cause: str
+    remedy: str
+
+
+class Report:
+    """`findings` has errors first, then warnings, then notes, and those of one code together."""
+
+    def __init__(self, path: Path, data: Dataset | None, problems: Iterable[Problem]) -> None:
+        self._path, self._data = path, data
+        self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
+
+    def sound(self) -> Dataset:
+        """The episodes that have no error. Raises DataError if the dataset does not open."""
+        if self._data is None:
+            raise DataError(f"{self._path} does not open, so it has no sound episodes. {self.findings[0].message}")
+        broken = {finding.episode for finding in self.findings if finding.severity == "error"}
+        return self._data.select(lambda episode: episode.id not in broken)
+
+    def __repr__(self) -> str:
+        return f"<Report {str(self._path)!r}: {self._tally()}>"
+
+    def _tally(self) -> str:
+        counts = Counter(finding.severity for finding in self.findings)
+        return ", ".join(counted(counts[severity], severity) for severity in get_args(Severity))
+
+
+def _finding(problem: Problem, root: Path) -> Finding:
+    code, file, episode, field, step = map(problem.facts.get, _PLACE)
+    severity, cause, remedy = CODES[str(code)]
+    numbers = {name: value for name, value in problem.facts.items() if name not in _PLACE}
+    file = file or named_file(problem, root) or str(root)
+    return Finding(
+        str(code), severity, _placed(problem, episode, field, step), file, episode, field, step, numbers, cause, remedy
+    )
+
+
+def _order(finding: Finding) -> tuple[Any, ...]:
+    return _RANKS[finding.code], finding.field or "", natural_key(finding.episode or ""), finding.step or 0
+
+
+def named_file(text: str, root: Path) -> str | None:
+    """The first path at or below `root` that a sentence names. It may hold spaces if it exists."""
+    if (start := text.find(str(root))) < 0:
+        return None
+    tail = text[start + len(str(root)) :][:_LONGEST_PATH]
+    paths = [f"{root}{tail[: end.start()]}" for end in re.finditer(r"[:,.]?(\s|$)", tail)]
+    return next(filter(os.path.isfile, paths), paths[0])
+
+
+def _placed(text: str, episode: str | None, field: str | None, step: int | None) -> str:
+    """A message that can be read alone."""
+    parts = [episode and f"Episode {episode}", field and repr(field), step is not None and f"step {step}"]
+    if not (place := ", ".join(part for part in parts if part)):
+        return text[:]
+    return f"{place}: " + re.sub(r"^(It|Its|The|No|Time|For|Step)\b", lambda word: word[0].lower(), text)
