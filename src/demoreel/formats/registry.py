@@ -64,11 +64,7 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:
         return found[0]
-    if (
-        not found
-        and path.name in _PART_FOLDERS
-        and (name := _recognized(path.parent, wanted)) not in (None, "hdf5", "ros")
-    ):  # a stray file makes any folder one
+    if not found and path.name in _PART_FOLDERS and (name := _recognized(path.parent, wanted)) not in _NO_HOME:
         return path.parent, str(name)
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
