@@ -13,7 +13,7 @@ _SOURCE_ID = "source_episode"
 
 
 def with_source_id(episode: Episode) -> dict[str, Any]:
-    """Targets number their episodes anew, so the id is kept here. One from an earlier conversion is older, and stays."""
+    """Targets number their episodes anew, so the id is kept here. One from an earlier conversion stays."""
     return {_SOURCE_ID: episode.id} | {str(key): value for key, value in episode.meta.items()}
 
 

@@ -55,7 +55,9 @@ class RldsOutput:
 
     def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         splits = {
-            split: [(len(shard.positions), receipts[shard.name]["bytes"]) for shard in self.parts if shard.split == split]
+            split: [
+                (len(shard.positions), receipts[shard.name]["bytes"]) for shard in self.parts if shard.split == split
+            ]
             for split in self._splits
         }
         (folder / "features.json").write_bytes(self._records.features_json())
@@ -75,7 +77,9 @@ def _disjoint_splits(request: Request) -> tuple[dict[str, list[int]], list[LeftO
         if taken.isdisjoint(request.splits[name]):
             taken.update(request.splits[name])
         else:
-            left_out[name] = LeftOut(f"the split {name!r}", "it shares episodes with another, which RLDS does not allow")
+            left_out[name] = LeftOut(
+                f"the split {name!r}", "it shares episodes with another, which RLDS does not allow"
+            )
     kept = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_" for name in request.splits if name not in left_out}
     names = distinct(kept, "/", taken=("all",))  # TFDS's name for the union
     splits = {names[name]: request.splits[name] for name in kept}
@@ -134,7 +138,9 @@ class _Records:
         """A number of steps at a time, and their bytes."""
         if mapped.name in self._frames:
             return ((1, writer.items([data])) for data in self._frames[mapped.name].of_episode(position))
-        return ((len(rows), writer.encode_rows(feature, rows)) for rows in self._request.pieces(mapped.source, position))
+        return (
+            (len(rows), writer.encode_rows(feature, rows)) for rows in self._request.pieces(mapped.source, position)
+        )
 
 
 def _metadata_features(data: Dataset) -> dict[str, tuple[Feature, bool]]:
@@ -150,7 +156,10 @@ def _metadata_features(data: Dataset) -> dict[str, tuple[Feature, bool]]:
     for key, counts in forms.items():
         ((form, count),) = counts.most_common(1)
         is_json = count < len(data)
-        features[key] = writer.tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form), is_json
+        features[key] = (
+            writer.tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form),
+            is_json,
+        )
     return features
 
 

@@ -1,7 +1,6 @@
 """Read an output back, and compare it with what its source says that it should hold."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from demoreel.dataset.column import Column, runs, starts_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, DataWarning, listing
+from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert.request import Request
@@ -32,26 +31,19 @@ def verify(
 ) -> dict[str, float]:
     """Returns the PSNR of each lossy field, by its key in the source."""
     try:
-        return _compare(_reopened(written), request, fields, order, frames)
+        return _compare(opening.open(written), request, fields, order, frames)
     finally:
         for cached in cached_datasets():  # the path is about to go
             if cached.is_below(written):
                 cached.clear()
 
 
-def _reopened(written: Path) -> Dataset:
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DataWarning)
-        try:
-            return opening.open(written)
-        except DataWarning as warning:
-            raise _mismatch([str(warning)]) from None
-
-
 def _compare(
     output: Dataset, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
 ) -> dict[str, float]:
     data, positions = request.data, list(order)
+    if output._source.missing:
+        raise _mismatch(output._source.missing)
     if sorted(positions) != list(range(len(data))) or len(output) != len(data):
         raise _mismatch([f"It has {len(output):,} episodes, and its source {len(data):,}."])
     if lacking := [mapped.key for mapped in fields if mapped.key not in output.fields]:

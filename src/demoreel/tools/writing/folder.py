@@ -168,7 +168,11 @@ def _locked(out: Path, report: Report) -> Iterator[None]:
 
 
 def _acquired(lock: BaseFileLock, out: Path) -> bool:
-    out.mkdir(parents=True, exist_ok=True)  # each time, since a holder that was refused takes the folder back
+    try:
+        out.mkdir(parents=True, exist_ok=True)  # each time, since a holder may take the folder back
+    except FileExistsError:  # and may do so between mkdir's attempt and its look at what is there
+        if os.path.lexists(out) and not out.is_dir():
+            raise
     try:
         lock.acquire(timeout=0)
     except (Timeout, FileNotFoundError):

@@ -47,7 +47,7 @@ class Stage:
         self.discard()
 
     def discard(self, but: str | None = None) -> None:
-        for child in self._workshop.iterdir():
+        for child in self._workshop.glob("*"):
             if child.is_dir() and child.name != but:
                 shutil.rmtree(child)
 
