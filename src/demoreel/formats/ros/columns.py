@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Aligned:
 
         def blocks() -> Iterator[np.ndarray]:
             codes: dict[str, int] = {}
-            for episode, (start, stop) in enumerate(zip(starts[:-1], starts[1:], strict=True)):
+            for episode, (start, stop) in enumerate(pairwise(starts)):
                 if episode in self.gaps:
                     yield np.zeros((stop - start, *shape), dtype)  # never served
                     continue

@@ -40,7 +40,9 @@ def explaining_damage(file: SourceFile) -> Iterator[None]:
     try:
         yield
     except EOFError:
-        text = f"{file.path} is cut off, as an interrupted recording or copy leaves it. Copy it again, if there is more."
+        text = (
+            f"{file.path} is cut off, as an interrupted recording or copy leaves it. Copy it again, if there is more."
+        )
         raise DataError(Problem(text, "cut-off-file", file=file.path, size=file.size)) from None
     except ValueError as error:
         text = f"{file.path} is not a sound bag: {error}. Copy it again."

@@ -14,7 +14,7 @@ MAGIC = b"SQLite format 3\0"
 def whole_pages(file: Region) -> tuple[int, bool]:
     """How many bytes SQLite may be shown, as it would fill a page that is cut with zeros; and whether that is all."""
     header = file.read(0, 100)
-    page = max(512, int.from_bytes(header[16:18], "big") if header[16:18] != b"\0\1" else 1 << 16)
+    page = max(512, int.from_bytes(header[16:18], "big") if bytes(header[16:18]) != b"\0\1" else 1 << 16)
     size = file.size - file.size % page
     return size, size == file.size >= page * int.from_bytes(header[28:32], "big")
 
@@ -35,7 +35,9 @@ def messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
                 "SELECT id, name, type, serialization_format FROM topics"
             )
         }
-        for row, topic, time, data in database.execute("SELECT id, topic_id, timestamp, data FROM messages ORDER BY id"):
+        for row, topic, time, data in database.execute(
+            "SELECT id, topic_id, timestamp, data FROM messages ORDER BY id"
+        ):
             if not (isinstance(row, int) and isinstance(time, int) and time >= 0 and isinstance(data, bytes)):
                 raise ValueError(f"its message {row} is malformed")
             yield Region.of(data).message(channels.get(topic), time, 0, len(data))._replace(row=row)

@@ -15,8 +15,20 @@ from demoreel.storage import limits
 DATA_START = "@data"  # where the array `data` starts in the message
 TEXT = "O"
 _CODES = {
-    **{"bool": "?", "char": "B", "octet": "B", "byte": "B", "float32": "f", "float64": "d"},
-    **{"int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
+    "bool": "?",
+    "char": "B",
+    "octet": "B",
+    "byte": "B",
+    "float32": "f",
+    "float64": "d",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
 }
 _GEOMETRY = ("Vector3", "Point", "Point32", "Quaternion", "Pose", "Transform", "Twist", "Accel", "Wrench")
 _VECTORS = {f"geometry_msgs/msg/{name}" for name in _GEOMETRY}
@@ -49,7 +61,7 @@ class Decoder:
     def decode(self, data: memoryview) -> dict[str, Any]:
         """Arrays are views of `data`. Raises ValueError if it does not fit the definition."""
         head, values = _CDR_HEAD * self._is_cdr, {DATA_START: 0}
-        if self._is_cdr and data[:2] not in (b"\0\0", b"\0\1"):
+        if self._is_cdr and bytes(data[:2]) not in (b"\0\0", b"\0\1"):
             raise ValueError("it is not plain CDR")
         try:
             end = head + self._steps[data[1] if self._is_cdr else 1](data[head:], 0, values)
@@ -124,7 +136,7 @@ class _Compiler:
         """The code and the names of the numbers, if the type is a pose, a twist, a quaternion or the like."""
         if name not in _VECTORS and sorted(key for key, _ in members) != list("wxyz"):
             return None
-        flat = []
+        flat: list[tuple[str, Any]] = []
         for key, (kind, about) in members:
             inner = self._types.get(about, []) if kind == NAME else []
             flat += [(f"{key}.{part}", described) for part, described in inner] or [(key, (kind, about))]

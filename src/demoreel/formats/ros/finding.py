@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from demoreel.errors import DataError
+from demoreel.storage import limits
 from demoreel.storage.files import children
 
 METADATA = "metadata.yaml"
@@ -28,19 +29,22 @@ def recognizes(path: Path) -> bool:
 
 
 def bags_at(path: Path) -> list[Path]:
-    """The bag that `path` is, or those in it and in its subfolders. A ROS 2 bag with metadata is its folder."""
-    if not path.is_dir():
-        return [path]
-    if has_metadata(path):
-        return [path]
-    found = []
-    for child in children(path):
-        if child.is_dir():
-            found += [child] if has_metadata(child) else bag_files(child)
-        elif _is_bag_file(child):
-            found.append(child)
-    if not found:
+    """The bag that `path` is, or all those below it. A ROS 2 bag with metadata is its folder."""
+    if not (found := _bags_below(path, set(), 0) if path.is_dir() else [path]):
         raise DataError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
+    return found
+
+
+def _bags_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
+    limits.require_depth(folder, depth)
+    if folder.resolve() in seen:
+        return []
+    seen.add(folder.resolve())
+    if has_metadata(folder):
+        return [folder]
+    found = []
+    for child in children(folder):
+        found += _bags_below(child, seen, depth + 1) if child.is_dir() else [child] * _is_bag_file(child)
     return found
 
 
@@ -62,5 +66,5 @@ def _is_bag_file(path: Path) -> bool:
 
 def _holds_one_bag(folder: Path) -> bool:
     with suppress(DataError):
-        return has_metadata(folder) or len(bag_files(folder)) == 1
+        return has_metadata(folder) or (len(bag_files(folder)) == 1 and not any(map(has_metadata, children(folder))))
     return False

@@ -27,9 +27,9 @@ from demoreel.storage.threads import map_files
 
 _TIME_KEY = "timestamp"
 _TAKES = {
-    "hold": "takes each topic's latest message (align_by='hold')",
-    "nearest": "takes each topic's nearest message (align_by='nearest')",
-    "interpolate": "interpolates floats, and takes the nearest of the rest (align_by='interpolate')",
+    "hold": "takes each topic's latest message",
+    "nearest": "takes each topic's nearest message",
+    "interpolate": "interpolates floats, and takes the nearest of the rest",
 }
 
 
@@ -155,11 +155,12 @@ def _meta(survey: Survey, times: np.ndarray) -> dict[str, Any]:
 def _notes(alignment: Alignment, timeline: Timeline) -> list[str]:
     (method, tolerance), facts = alignment.rule, timeline.entry.meta
     steps = f"come {alignment.fps:g} times a second" if alignment.fps else f"are the messages of /{alignment.topic}"
-    usual = f"{USUAL_GAPS} of its usual gaps (at least {LEAST_TOLERANCE_SECONDS:g} s)"
+    usual = f"{USUAL_GAPS} of its topic's usual gaps (at least {LEAST_TOLERANCE_SECONDS:g} s)"
     notes = [
         f"Steps {steps}, by the recorder's clock. To choose others, give align_to=... or fps=...",
-        f"A step {_TAKES[method]}, within {usual if tolerance is None else f'{tolerance:g} s'} "
-        "(align_tolerance=...). Past that, a value is stale, and counts as absent.",
+        f"With align_by={method!r}, a step {_TAKES[method]}.",
+        f"A value is stale, and counts as absent, past {usual if tolerance is None else f'{tolerance:g} s'}. "
+        "To change that, give align_tolerance=...",
     ]
     if facts["left_out"]:
         notes.append(

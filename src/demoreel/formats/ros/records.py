@@ -1,4 +1,4 @@
-"""What the three containers share. Their readers raise EOFError where a file is cut off and ValueError if it is corrupt.
+"""What the three containers share. They raise EOFError where a file is cut off, and ValueError if it is corrupt.
 
 They are read front to back, without their indexes, which an interrupted recording lacks.
 """

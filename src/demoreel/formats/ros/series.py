@@ -146,7 +146,9 @@ class Frames:
         if not self._counts:
             return None
         if not self._looks:
-            raise UnreadableError(f"its frames, of the format {next(iter(self._counts)).encoding[:60]!r}, do not decode")
+            raise UnreadableError(
+                f"its frames, of the format {next(iter(self._counts)).encoding[:60]!r}, do not decode"
+            )
         usual = max(self._looks, key=self._counts.__getitem__)
         shape, dtype = self._looks[usual]
         kind = picture_kind(self._topic)

@@ -76,6 +76,8 @@ def _survey(bag: Bag) -> Draft:
 
 def _damage(bag: Bag, topic: Topic) -> str:
     count, total = len(topic.damaged), len(topic.times)
-    text = f"{bag.path}: {count:,} of {counted(total, 'message')} of /{topic.name} cannot be read: {topic.first_damage}."
+    text = (
+        f"{bag.path}: {count:,} of {counted(total, 'message')} of /{topic.name} cannot be read: {topic.first_damage}."
+    )
     code = "empty-frame" if topic.first_damage.endswith("empty") else "corrupt-file"
     return Problem(text, code, file=bag.path, damaged=count, messages=total)

@@ -1,0 +1,137 @@
+"""Write bags with the writers of `rosbags`: `write(folder / "x", "mcap", [Sent("/topic", seconds, "type", {...})])`."""
+
+import io
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from rosbags import rosbag1, rosbag2
+from rosbags.interfaces import Nodetype
+from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+
+START_NS = 1_700_000_000 * 10**9
+KINDS = ("bag", "bag bz2", "bag lz4", "db3", "db3 message", "db3 file", "mcap", "mcap storage", "mcap file")
+CUSTOM = {
+    "lab/msg/Part": "uint8 id\nfloat64[] weights\nstring label\n",
+    "lab/msg/Reading": (
+        "bool ok\nfloat64 level\nstring note\nint16[3] counts\nbuiltin_interfaces/Duration age\nint8 mode\n"
+        "lab/Part[] parts\nuint64 ticks\ngeometry_msgs/Pose[] goals\nfloat32[] spare\n"
+    ),
+}
+
+
+class Sent(NamedTuple):
+    topic: str
+    seconds: float
+    type: str
+    values: dict | bytes  # members that are left out are zero or empty
+
+
+@cache
+def typestore(is_ros1):
+    store = get_typestore(Stores.ROS1_NOETIC if is_ros1 else Stores.ROS2_HUMBLE)
+    for name, text in CUSTOM.items():
+        store.register(get_types_from_msg(text, name))
+    return store
+
+
+def build(store, description, value):
+    kind, about = description
+    if kind == Nodetype.NAME:
+        members = store.fielddefs[about][1]
+        assert (value or {}).keys() <= dict(members).keys()
+        return store.types[about](*(build(store, inner, (value or {}).get(key)) for key, inner in members))
+    if kind == Nodetype.BASE:
+        return value if value is not None else "" if about[0] == "string" else 0
+    element, length = about
+    items = value if value is not None else [None] * (length if kind == Nodetype.ARRAY else 0)
+    if element[0] == Nodetype.BASE and element[1][0] != "string":
+        return np.array(items if value is not None else [0] * len(items), element[1][0])
+    return [build(store, element, item) for item in items]
+
+
+def write(path, kind, messages, little_endian=True):
+    """`kind` is one of KINDS. Returns the bag's path, which for ROS 1 has `.bag` added."""
+    container, _, compression = kind.partition(" ")
+    store = typestore(container == "bag")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if container == "bag":
+        writer = rosbag1.Writer(path := path.with_name(f"{path.name}.bag"))
+        writer.chunk_threshold = 4000
+        if compression:
+            writer.set_compression(writer.CompressionFormat[compression.upper()])
+    else:
+        plugin = rosbag2.StoragePlugin.MCAP if container == "mcap" else rosbag2.StoragePlugin.SQLITE3
+        writer = rosbag2.Writer(path, version=9, storage_plugin=plugin)
+        if compression:
+            writer.set_compression(rosbag2.CompressionMode[compression.upper()], rosbag2.CompressionFormat.ZSTD)
+    with writer:
+        connections = {}
+        for topic, seconds, name, data in messages:
+            name = name.replace("/", "/msg/")
+            if (topic, name) not in connections:
+                connections[topic, name] = writer.add_connection(topic, name, typestore=store)
+            if isinstance(data, dict):
+                message = build(store, (Nodetype.NAME, name), data)
+                if container == "bag":
+                    data = store.serialize_ros1(message, name)
+                else:
+                    data = store.serialize_cdr(message, name, little_endian=little_endian)
+            writer.write(connections[topic, name], START_NS + round(seconds * 1e9), data)
+    return path
+
+
+def number(topic, seconds, value, type="Float64"):
+    return Sent(topic, seconds, f"std_msgs/{type}", {"data": value})
+
+
+def joints(seconds, names, position, **more):
+    return Sent("/joint_states", seconds, "sensor_msgs/JointState", {"name": names, "position": position, **more})
+
+
+def pose(position, orientation):
+    return {
+        "position": dict(zip("xyz", position, strict=True)),
+        "orientation": dict(zip("xyzw", orientation, strict=True)),
+    }
+
+
+def image(topic, seconds, pixels, encoding="rgb8", padding=0):
+    rows = np.ascontiguousarray(pixels).reshape(len(pixels), -1).view(np.uint8)
+    rows = np.pad(rows, [(0, 0), (0, padding)], constant_values=99)
+    values = {"height": len(pixels), "width": pixels.shape[1], "encoding": encoding, "step": rows.shape[1]}
+    values |= {"is_bigendian": int(pixels.dtype.byteorder == ">"), "data": rows.reshape(-1)}
+    return Sent(topic, seconds, "sensor_msgs/Image", values)
+
+
+def compressed(topic, seconds, data, form):
+    return Sent(topic, seconds, "sensor_msgs/CompressedImage", {"format": form, "data": np.frombuffer(data, np.uint8)})
+
+
+def encoded(pixels, form="PNG"):
+    Image.fromarray(pixels).save(out := io.BytesIO(), form)
+    return out.getvalue()
+
+
+def frame(step, shape=(12, 16, 3)):
+    return np.random.default_rng(step).integers(0, 256, shape, np.uint8)
+
+
+def demonstration(steps=20, first=0, shape=(12, 16, 3)):
+    """Cameras at 10 Hz, and joints at 50 Hz whose positions are the time and its negative."""
+    messages = []
+    for step in range(first, first + steps):
+        messages.append(joints(step / 10, ["b", "a"], [-step / 10, step / 10]))
+        messages.append(compressed("/wrist/compressed", step / 10, encoded(frame(step + 1000)), "png"))
+        messages.append(image("/top", step / 10, frame(step, shape)))
+        messages += [joints(time, ["a", "b"], [time, -time]) for time in step / 10 + np.arange(1, 5) / 50]
+    return messages
+
+
+def assert_demonstration(episode, first=0, shape=(12, 16, 3)):
+    steps = first + np.arange(len(episode))
+    np.testing.assert_allclose(episode.timestamps, (steps - first) / 10, atol=1e-9)
+    np.testing.assert_allclose(episode["joint_states/position"][:], np.stack([steps, -steps], 1) / 10)
+    np.testing.assert_array_equal(episode["top"][:], [frame(step, shape) for step in steps])
+    np.testing.assert_array_equal(episode["wrist/compressed"][:], [frame(step + 1000) for step in steps])

@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation, Slerp
+
+pytest.importorskip("rosbags")
+
+import demoreel as dr
+from builders import hdf5, ros
+from demoreel.formats.ros.alignment import Rule, Steps, aligned, pick
+from demoreel.formats.ros.series import PRESENT
+
+NAN = np.nan
+
+
+def clock(times):
+    return [ros.number("/clock_ticks", time, float(time)) for time in times]
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_bag(messages, **options):
+        return dr.open(ros.write(tmp_path / "x", "mcap", sorted(messages, key=lambda sent: sent.seconds)), **options)
+
+    return open_bag
+
+
+@pytest.mark.parametrize(
+    ("method", "tolerance", "expected"),
+    [
+        ("hold", 3, [NAN, 10, 10, 10, 50, NAN]),
+        ("hold", 2, [NAN, 10, 10, NAN, 50, NAN]),
+        ("nearest", 3, [10, 10, 10, 50, 50, NAN]),
+        ("interpolate", 3, [NAN, 10, 20, 40, 50, NAN]),
+        ("interpolate", 2, [NAN, 10, NAN, NAN, 50, NAN]),
+    ],
+)
+def test_methods_and_the_mask_of_stale_values(opened, method, tolerance, expected):
+    messages = [*clock([0, 2, 3, 5, 6, 10]), ros.number("/x", 2, 10.0), ros.number("/x", 6, 50.0)]
+    data = opened(messages, align_to="/clock_ticks", align_by=method, align_tolerance=tolerance)
+    np.testing.assert_array_equal(data[0]["x/data"][:], expected)
+    batch = dr.Samples(data, {"x": dr.Window("x/data", offsets=range(6))})[0]
+    assert batch["x_is_pad"].tolist() == np.isnan(expected).tolist()
+    assert f"/x at {np.isnan(expected).sum()}" in data._source.notes[-1]
+
+
+@given(
+    st.lists(st.integers(0, 30), min_size=1, max_size=8, unique=True).map(sorted),
+    st.sampled_from(["hold", "nearest", "interpolate"]),
+    st.integers(0, 12),
+)
+def test_alignment_matches_its_definition(times, method, tolerance):
+    def expected(step):
+        near = [time for time in times if abs(time - step) <= tolerance]
+        before, after = [time for time in near if time <= step], [time for time in near if time >= step]
+        if method == "interpolate":
+            return np.interp(step, times, np.square(times)) if before and after else NAN
+        return min(before if method == "hold" else near, key=lambda time: abs(time - step), default=NAN) ** 2
+
+    steps, states = np.arange(-2, 33), np.full(len(times), PRESENT)
+    picks = pick(np.array(times) * 10**9, states, Steps(steps * 10**9), Rule(method, tolerance))
+    np.testing.assert_allclose(aligned(np.square(times, dtype=float), [picks], None)[0], list(map(expected, steps)))
+
+
+def test_a_rate_gives_even_steps(opened):
+    data = opened(clock([0, 0.3, 1]), fps=4, align_by="interpolate")
+    assert data.fps == 4
+    assert data[0].timestamps.tolist() == [0, 0.25, 0.5, 0.75, 1]
+    np.testing.assert_allclose(data[0]["clock_ticks/data"][:], data[0].timestamps)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rotations_are_interpolated_along_the_shorter_arc(opened, sign):
+    ends = Rotation.from_rotvec([[0.3, 0, 0.1], [0, 2.5, 0.4]])
+    poses = [ros.pose([0, 0, 0], ends.as_quat()[0]), ros.pose([4, 0, 0], sign * ends.as_quat()[1])]
+    messages = [ros.Sent("/tool", time, "geometry_msgs/Pose", pose) for time, pose in enumerate(poses)]
+    messages += [ros.Sent("/imu", time, "sensor_msgs/Imu", {}) for time in (0, 1)]
+    episode = opened(messages, fps=4, align_by="interpolate")[0]
+    found = episode["tool"][:]
+    assert found[:, 0].tolist() == [0, 1, 2, 3, 4]
+    np.testing.assert_allclose(np.linalg.norm(found[:, 3:], axis=1), 1)
+    errors = (Rotation.from_quat(found[:, 3:]) * Slerp([0, 1], ends)(episode.timestamps).inv()).magnitude()
+    assert errors.max() < 1e-9
+    assert not episode["imu/orientation"][:].any()
+
+
+def test_integers_frames_and_text_are_never_blended(opened):
+    messages = [ros.number("/mode", time, 10 * time, "Int32") for time in (0, 1)]
+    messages += [ros.image("/eye", time, np.full((2, 2), time, np.float32), "32FC1") for time in (0, 1)]
+    messages += [ros.number("/say", time, text, "String") for time, text in enumerate(["reach", "lift"])]
+    episode = opened(messages, fps=3, align_by="interpolate")[0]
+    assert episode["mode/data"][:].tolist() == [0, 0, 10, 10]
+    assert episode["eye"][:, 0, 0, 0].tolist() == [0, 0, 1, 1]
+    assert episode["say/data"][:].tolist() == ["reach", "reach", "reach", "lift"]
+
+
+def test_the_default_tolerance_follows_each_topics_pace(opened):
+    slow = [ros.number("/slow", time, 1.0) for time in (0, 2, 4, 6, 8)]
+    stalled = [ros.number("/stalled", time / 2, 1.0) for time in (0, 1, 2, 3, 16)]
+    episode = opened([*clock(range(9)), *slow, *stalled, ros.number("/say", 0, "lift", "String")])[0]
+    assert not np.isnan(episode["slow/data"][:]).any()
+    assert np.flatnonzero(np.isnan(episode["stalled/data"][:])).tolist() == [4, 5, 6, 7]
+    assert episode["say/data"][8] == "lift"
+
+
+def test_stale_integers_and_frames_are_refused_and_can_be_left_out(opened, tmp_path):
+    messages = clock(range(5))
+    for time in (0, 1, 4):
+        messages += [ros.number("/mode", time, time, "Int32"), ros.image("/eye", time, ros.frame(time))]
+        messages.append(ros.image("/depth", time, np.ones((2, 2), np.float32), "32FC1"))
+    data = opened(messages, align_to="clock_ticks/data", align_tolerance=0.5)
+    for one in (data, dr.open(dr.pack(data, tmp_path / "x.reel", frames="raw"))):
+        for key in ("mode/data", "eye"):
+            with pytest.raises(dr.DataError, match=r"step 2: .*has no message in time.*has no NaN"):
+                one[0][key][:]
+        np.testing.assert_array_equal(one[0]["depth"][:, 0, 0, 0], [1, 1, NAN, NAN, 1])
+        windows = {"mode": dr.Window("mode/data"), "eye": dr.Window("eye")}
+        batch = dr.Samples(one, windows, anchors=dr.Anchors(present="eye")).take([0, 1, 2])
+        assert batch["mode"].tolist() == [0, 1, 4]
+        np.testing.assert_array_equal(batch["eye"][2], ros.frame(4))
+
+
+def test_an_episode_starts_once_its_topics_have(opened):
+    late = [ros.number("/late", time / 10, 1.0) for time in range(3, 30)]
+    much_later = [ros.number("/much_later", time / 10, 1.0) for time in range(20, 30)]
+    data = opened([*clock(np.arange(30) / 10), *late, *much_later])
+    np.testing.assert_array_equal(data[0]["clock_ticks/data"][:], np.arange(3, 30) / 10)
+    assert np.isnan(data[0]["much_later/data"][:]).sum() == 17
+    assert data[0].meta["start_time_ns"] == ros.START_NS + 3 * 10**8
+    assert "Left out: 3 steps" in data._source.notes[3]
+
+
+def test_messages_are_put_in_order_and_those_of_one_time_stay_apart(tmp_path):
+    messages = [ros.number("/x", time, float(value)) for time, value in [(1, 2), (0, 1), (1, 3), (2, 4)]]
+    assert dr.open(ros.write(tmp_path / "x", "bag", messages))[0]["x/data"][:].tolist() == [1, 2, 3, 4]
+
+
+def test_bags_that_differ_are_named(tmp_path):
+    for name in "ab":
+        ros.write(tmp_path / name, "bag", [*clock([0, 1]), ros.joints(0, ["a", "b"], [1, 2])])
+    ros.write(tmp_path / "c", "bag", [*clock([0, 1]), ros.joints(0, ["a", "z"], [1, 2])])
+    ros.write(tmp_path / "d", "bag", clock([0, 1]))
+    ros.write(tmp_path / "e", "bag", [ros.number("/x", 0, 1.0)])
+    with pytest.warns(dr.DataWarning, match="e.bag has no message of /clock_ticks"):
+        data = dr.open(tmp_path)
+    assert data[1]["joint_states/position"][0].tolist() == [1, 2]
+    for position, cause in [(2, r"c.bag has .* of a, z, but other bags"), (3, "d.bag has no")]:
+        with pytest.raises(dr.DataError, match=cause):
+            data[position]["joint_states/position"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"align_to": "/clock_tick"}, dr.DataError, "Did you mean '/clock_ticks'"),
+        ({"align_to": 30}, TypeError, "For a rate, give fps"),
+        ({"align_by": "linear"}, ValueError, "'hold', 'nearest' or 'interpolate'"),
+        ({"align_tolerance": -1}, ValueError, "number of seconds"),
+        ({"fps": 1e9}, dr.DataError, "the limit is"),
+    ],
+)
+def test_mistaken_keywords(opened, options, error, message):
+    with pytest.raises(error, match=message):
+        opened(clock([0, 1]), **options)
+
+
+def test_other_formats_refuse_the_keywords(tmp_path):
+    hdf5.write(tmp_path / "x.h5", {"action": np.zeros((3, 2))})
+    with pytest.raises(ValueError, match="are for ROS bags"):
+        dr.open(tmp_path / "x.h5", align_by="hold")

@@ -1,0 +1,191 @@
+import struct
+
+import numpy as np
+import pytest
+
+pytest.importorskip("rosbags")
+
+import demoreel as dr
+from builders import ros
+from demoreel.formats.ros.decoder import Decoder
+from demoreel.formats.ros.definitions import UnreadableError
+from demoreel.formats.ros.records import Channel
+
+NAN = np.nan
+RGB = ros.frame(0, (4, 6, 3))
+DEPTH = np.arange(24, dtype=np.uint16).reshape(4, 6) * 1000
+
+
+@pytest.fixture(params=["bag", "mcap"])
+def opened(request, tmp_path):
+    return lambda messages, **options: dr.open(ros.write(tmp_path / "x", request.param, messages), **options)
+
+
+def test_joints_are_ordered_by_name_and_unused_effort_spoils_nothing(opened):
+    """Known fault F20."""
+    effort = [NAN, NAN]
+    data = opened(
+        [ros.joints(0, ["a", "b"], [1, 2], effort=effort), ros.joints(1, ["b", "a"], [20, 10], effort=effort)]
+    )
+    assert data.fields["joint_states/position"].names == ("a", "b")
+    assert data[0]["joint_states/position"][:].tolist() == [[1, 2], [10, 20]]
+    batch = dr.Samples(data, {"x": dr.Window("joint_states/position", offsets=[0])}).take([0, 1])
+    assert not batch["x_is_pad"].any()
+    assert "joint_states/velocity" not in data.fields
+
+
+def test_an_arm_and_its_gripper_may_share_a_topic(opened):
+    arm = [ros.joints(time, ["j10", "j2"], [time + 10, time + 2], velocity=[1, 2]) for time in (0, 1, 2)]
+    gripper = [ros.joints(time, ["finger"], [-time]) for time in (0.5, 1.5)]
+    data = opened(arm + gripper)
+    assert data.fields["joint_states/position"].names == ("finger", "j2", "j10")
+    expected = [[-0.5, 2, 10], [-0.5, 3, 11], [-1.5, 3, 11], [-1.5, 4, 12]]
+    assert data[0]["joint_states/position"][:].tolist() == expected
+    assert data[0]["joint_states/velocity"][:].tolist() == [[2, 1]] * 4
+
+
+def test_values_that_cannot_be_matched_to_joints_are_absent(opened):
+    given = [(["a", "b"], [1, 2]), (["a", "b"], [3]), (["a", "a"], [4, 5]), (["a", "b"], []), (["b", "a"], [7, 6])]
+    data = opened([ros.joints(time, *pair) for time, pair in enumerate(given)])
+    np.testing.assert_array_equal(data[0]["joint_states/position"][:], [[1, 2], *[[NAN, NAN]] * 3, [6, 7]])
+
+
+def test_trajectories_are_ordered_like_joint_states(opened):
+    def command(time, names, positions):
+        points = [{"positions": positions, "time_from_start": {"sec": 1, "nanosec": 500_000_000}}]
+        return ros.Sent("/command", time, "trajectory_msgs/JointTrajectory", {"joint_names": names, "points": points})
+
+    data = opened([command(0, ["b", "a"], [2, 1]), command(1, ["a", "b"], [3, 4])])
+    assert data[0]["command/points/positions"][:].tolist() == [[[1, 2]], [[3, 4]]]
+    assert data[0]["command/points/time_from_start"][:].tolist() == [[1.5], [1.5]]
+
+
+def test_poses_twists_and_wrenches_are_vectors(opened):
+    force = {"force": {"x": 1, "z": 3}, "torque": {"y": 5}}
+    data = opened(
+        [
+            ros.Sent("/tool", 0, "geometry_msgs/PoseStamped", {"pose": ros.pose([1, 2, 3], [0, 0, 0.6, 0.8])}),
+            ros.Sent("/cmd_vel", 0, "geometry_msgs/Twist", {"linear": {"x": 1}, "angular": {"z": 6}}),
+            ros.Sent("/ft", 0, "geometry_msgs/WrenchStamped", {"header": {"frame_id": "tcp"}, "wrench": force}),
+            ros.Sent("/raw", 0, "std_msgs/Float32MultiArray", {"data": [1, 2]}),
+        ]
+    )
+    assert {key: data[0][key][0].tolist() for key in list(data.fields)[:-2]} == {
+        "cmd_vel": [1, 0, 0, 0, 0, 6],
+        "ft/wrench": [1, 0, 3, 0, 5, 0],
+        "raw/data": [1, 2],
+        "tool/pose": [1, 2, 3, 0, 0, 0.6, 0.8],
+    }
+    assert data.fields["tool/pose"].names[2:4] == ("position.z", "orientation.x")
+    assert data.fields["raw/data"].dtype == np.float32
+
+
+@pytest.mark.parametrize(("kind", "little_endian"), [("bag", True), ("db3", True), ("mcap", False)])
+@pytest.mark.parametrize("note", ["", "é", "four", "seven.."])  # each shifts the padding of what follows
+def test_a_type_that_only_the_bag_defines_is_flattened(tmp_path, kind, little_endian, note):
+    parts = [{"id": 200, "weights": [0.5], "label": note}, {"id": 2, "weights": [1.5], "label": "b"}]
+    values = {"ok": True, "level": 0.25, "note": note, "counts": [1, -2, 3], "age": {"sec": -2, "nanosec": 250_000_000}}
+    values |= {"mode": -3, "parts": parts, "ticks": 2**64 - 1, "goals": [ros.pose([1, 2, 3], [0, 0, 0, 1])]}
+    episode = dr.open(ros.write(tmp_path / "x", kind, [ros.Sent("/r", 0, "lab/Reading", values)], little_endian))[0]
+    assert {key[2:]: (episode[key][:].tolist()[0], episode[key].dtype) for key in episode if key[:2] == "r/"} == {
+        "ok": (True, bool),
+        "level": (0.25, np.float64),
+        "note": (note, object),
+        "counts": ([1, -2, 3], np.int16),
+        "age": (-1.75, np.float64),
+        "mode": (-3, np.int8),
+        "parts/id": ([200, 2], np.uint8),
+        "parts/weights": ([[0.5], [1.5]], np.float64),
+        "parts/label": ([note, "b"], object),
+        "ticks": (2**64 - 1, np.uint64),
+        "goals": ([[1, 2, 3, 0, 0, 0, 1]], np.float64),
+    }
+
+
+def test_a_definition_may_be_idl():
+    text = "module lab { module msg { struct Grip { boolean shut; double width; }; }; };"
+    text = f"{'=' * 80}\nIDL: lab/msg/Grip\n{text}"
+    values = Decoder(Channel("/g", "lab/msg/Grip", "cdr", text)).decode(
+        memoryview(struct.pack("<xBxx?7xd", 1, True, 0.5))
+    )
+    assert (values["shut"], values["width"]) == (True, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "definition", "reason"),
+    [("ros1", "lab/Loop inner", "nested too deeply"), ("ros1", "= 3", "does not parse"), ("protobuf", "", "protobuf")],
+)
+def test_unusable_definitions_say_why(encoding, definition, reason):
+    with pytest.raises(UnreadableError, match=reason):
+        Decoder(Channel("/x", "lab/Loop", encoding, definition))
+
+
+@pytest.mark.parametrize(
+    ("messages", "key", "reason"),
+    [
+        ([ros.number("/x", n, [0] * n, "Float64MultiArray") for n in (1, 2)], "x/data", "its length changes"),
+        ([ros.number("/x", 0, [0] * 3000, "Float64MultiArray")], "x/data", "larger than the limit"),
+        ([ros.number("/x", 0, 1.0), ros.number("/x", 1, 1, "Int64")], "x", "differing types"),
+        ([ros.Sent("/tf", 0, "tf2_msgs/TFMessage", b"")], "tf", "differing frames"),
+        ([ros.image("/x", 0, RGB[..., 0], "bayer_rggb8")], "x", "bayer_rggb8"),
+        ([ros.compressed("/x", 0, b"\0\0\0\1video", "h264")], "x", "h264"),
+    ],
+)
+def test_what_is_not_read_says_why(tmp_path, messages, key, reason):
+    data = dr.open(ros.write(tmp_path / "x", "db3", [*messages, ros.number("/other", 0, 1.0)]))
+    with pytest.raises(dr.DataError, match=reason):
+        data.fields[key]
+
+
+def raw(pixels, encoding, padding=0):
+    return ros.image("/eye", 0, pixels, encoding, padding)
+
+
+def packed(pixels, form, head=b""):
+    return ros.compressed("/eye", 0, head + ros.encoded(pixels), form)
+
+
+RED_AND_WHITE = np.uint8([[[254, 0, 0]] * 2, [[255, 255, 255]] * 2])
+PICTURES = {
+    "padded rows": (raw(RGB, "rgb8", 2), RGB, "image"),
+    "bgr8": (raw(RGB[..., ::-1], "bgr8"), RGB, "image"),
+    "rgba8": (raw(RGB[..., [0, 1, 2, 0]], "rgba8"), RGB, "image"),
+    "bgra8": (raw(RGB[..., [2, 1, 0, 0]], "bgra8"), RGB, "image"),
+    "mono8": (raw(RGB[..., 0], "mono8"), RGB[..., :1], "image"),
+    "big-endian mono16": (raw(DEPTH.astype(">u2"), "mono16"), DEPTH[..., None], "image"),
+    "16UC1": (raw(DEPTH, "16UC1"), DEPTH[..., None], "depth"),
+    "32FC1": (raw(np.float32(DEPTH), "32FC1"), np.float32(DEPTH)[..., None], "depth"),
+    "uyvy": (raw(np.uint8([[[90, 81], [240, 81]], [[128, 235]] * 2]), "yuv422"), RED_AND_WHITE, "image"),
+    "yuyv": (raw(np.uint8([[[81, 90], [81, 240]], [[235, 128]] * 2]), "yuv422_yuy2"), RED_AND_WHITE, "image"),
+    "png": (packed(RGB, "rgb8; png compressed bgr8"), RGB, "image"),
+    "png of swapped colours": (packed(RGB[..., ::-1], "rgb8; png compressed rgb8"), RGB, "image"),
+    "depth png": (packed(DEPTH, "16UC1; compressedDepth png", bytes(12)), DEPTH[..., None], "depth"),
+    "inverse depth": (
+        packed(np.uint16([[0, 3, 6]]), "32FC1; compressedDepth", struct.pack("<iff", 0, 8, 2)),
+        np.float32([[[NAN], [8], [2]]]),
+        "depth",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_pictures_in_their_usual_encodings(opened, name):
+    message, expected, kind = PICTURES[name]
+    data = opened([message])
+    assert data.fields["eye"].kind == kind
+    np.testing.assert_array_equal(data[0]["eye"][0], expected, strict=True)
+
+
+def test_jpeg_is_rgb(opened):
+    orange = np.full((16, 16, 3), [250, 120, 10], np.uint8)
+    data = opened([ros.compressed("/eye", 0, ros.encoded(orange, "JPEG"), "bgr8; jpeg compressed bgr8")])
+    np.testing.assert_allclose(data[0]["eye"][0], orange, atol=3)
+
+
+def test_frames_of_mixed_sizes_need_a_size(opened):
+    data = opened(
+        [ros.image("/eye", time, np.full((size, size, 3), size, np.uint8)) for time, size in enumerate([4, 8])]
+    )
+    with pytest.raises(dr.DataError, match="mixed sizes"):
+        data[0]["eye"][:]
+    assert dr.Samples(data, {"x": dr.Window("eye", size=(4, 4))}).take([0, 1])["x"][:, 0, 0, 0].tolist() == [4, 8]
