@@ -33,7 +33,7 @@ def joined(path, cuts, fps=30):
 @pytest.mark.parametrize("codec", ENCODERS)
 def test_colours_come_back(tmp_path, codec):
     colours = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255], [200, 120, 40]], np.uint8)
-    frames = np.broadcast_to(colours[:, None, None], (len(colours), 32, 48, 3))
+    frames = np.broadcast_to(colours[:, None, None], (len(colours), 64, 80, 3))
     video = encoded(tmp_path / "a.mp4", [frames], codec)
     np.testing.assert_allclose(np.stack(list(decode_frames(video, range(len(frames))))), frames.astype(int), atol=4)
 
@@ -68,6 +68,11 @@ def test_whole_videos_join_without_a_changed_pixel(tmp_path, codec):
     video = joined(tmp_path / "joined.mp4", cuts, fps=12)
     np.testing.assert_array_equal(played(tmp_path / "joined.mp4"), np.concatenate([played(path) for path in paths]))
     np.testing.assert_allclose(video.frame_times, np.arange(24) / 12)
+
+
+@pytest.mark.parametrize("codec", ENCODERS)
+def test_a_video_may_be_a_single_frame(tmp_path, codec):
+    assert encoded(tmp_path / "a.mp4", [grey_frames([9])], codec).frame_times.tolist() == [0]
 
 
 def test_frames_that_need_others_cannot_be_cut(tmp_path):

@@ -12,7 +12,8 @@ import numpy as np
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
 PIXEL_FORMAT = "yuv420p"
 AV1_PRESET = 12
-_SIDES = range(16, 8193, 2)  # 4:2:0 colour takes pixels in pairs, and the encoders work in blocks of 16
+_LEAST_SIDES = {"av1": 16, "h264": 16, "hevc": 64}  # x265 writes past its buffers on narrower frames
+_LONGEST_SIDE = 8192
 _SLOWEST, _FASTEST = Fraction(1), Fraction(240)  # SVT-AV1 refuses other rates; they only steer its choices
 _BT601, _LIMITED_RANGE = 6, 1
 _starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
@@ -30,8 +31,9 @@ def frame_rate(fps: float) -> Fraction:
     return Fraction(fps).limit_denominator(10_000)
 
 
-def fits_video(height: int, width: int) -> bool:
-    return height in _SIDES and width in _SIDES
+def allowed_sides(codec: str) -> range:
+    """Of a frame. They are even, since 4:2:0 colour takes pixels in pairs."""
+    return range(_LEAST_SIDES[codec], _LONGEST_SIDE + 1, 2)
 
 
 def has_encoder(codec: str) -> bool:
@@ -95,6 +97,7 @@ def _options(encoding: Encoding, threads: int) -> dict[str, str]:
         # Its `lp` is a level of parallelism, up to 6.
         "av1": {"preset": str(AV1_PRESET), "svtav1-params": f"lp={min(threads, 6)}:force-key-frames=1"},
         "h264": {"forced-idr": "1"},
-        "hevc": {"forced-idr": "1", "x265-params": f"log-level=error:open-gop=0:pools={threads}"},
+        # With B-frames, it leaves the decoding times of a video of one or two frames unset.
+        "hevc": {"forced-idr": "1", "x265-params": f"log-level=error:open-gop=0:bframes=0:pools={threads}"},
     }
     return {"crf": str(encoding.crf), "g": str(encoding.keyframe_interval), **own[encoding.codec]}

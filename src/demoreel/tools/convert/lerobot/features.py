@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.field import TASK, Field
 from demoreel.errors import suggestion
 from demoreel.formats.lerobot.table_columns import ImageColumn
-from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, PIXEL_FORMAT, Encoding, fits_video, has_encoder
+from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, PIXEL_FORMAT, Encoding, allowed_sides, has_encoder
 from demoreel.tools.convert.lerobot.copying import CopiedClip, copied_clips, origins
 from demoreel.tools.convert.lerobot.layout import Layout
 from demoreel.tools.convert.request import Options, Request
@@ -114,14 +114,16 @@ def _fits_grey_image(field: Field) -> bool:
 
 
 def _as_video(request: Request, picture: Feature) -> Feature | None:
-    options, (height, width, _) = request.options, picture.field.shape
+    options = request.options
     is_tuned = options.quality is not None or options.keyframe_interval is not None
     if options.codec == "png" or (options.codec is None and not is_tuned and _has_images(request, picture.source)):
         return None
     clips = () if is_tuned else copied_clips(request, picture.source)
-    if clips and options.codec in (None, codec := clips[0].setup.codec):
-        return replace(picture, storage="video", stored_as=f"{codec} video, copied", clips=clips)
-    if picture.field.kind != "image" or not fits_video(height, width):
+    if clips and options.codec in (None, clips[0].setup.codec):
+        return replace(picture, storage="video", stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
+    if picture.field.kind != "image" or not all(
+        side in allowed_sides(_codec(options)) for side in picture.field.shape[:2]
+    ):
         return None
     encoding = _encoding(options)
     return replace(picture, storage="video", stored_as=f"{encoding.codec} video, CRF {encoding.crf}", encoding=encoding)
@@ -133,7 +135,8 @@ def _as_image(request: Request, picture: Feature) -> Feature:
         return replace(picture, storage="image", stored_as="images, copied", keeps_bytes=True)
     stored_as = "TIFF images" if field.dtype.kind == "f" else "PNG images"
     if field.kind == "image" and field.shape[2] == 3 and request.options.codec != "png":
-        stored_as += ", as video needs even sides of 16 to 8,192"
+        sides = allowed_sides(codec := _codec(request.options))
+        stored_as += f", as {codec} needs even sides of {sides[0]} to {sides[-1]:,}"
     return replace(picture, storage="image", stored_as=stored_as)
 
 
@@ -142,8 +145,12 @@ def _has_images(request: Request, source: str) -> bool:
     return all(origin and isinstance(origin[0], ImageColumn) for origin in origins(request, source))
 
 
+def _codec(options: Options) -> str:
+    return options.codec or "av1"
+
+
 def _encoding(options: Options) -> Encoding:
-    codec = options.codec or "av1"
+    codec = _codec(options)
     if not has_encoder(codec):
         others = ", ".join(other for other in _CODECS if other == "png" or has_encoder(other))
         raise ValueError(f"The installed PyAV cannot encode {codec}. Run `pip install -U av`, or choose from {others}.")
