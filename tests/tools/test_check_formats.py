@@ -266,3 +266,18 @@ def test_no_sound_specimen_has_an_error():
             assert not [
                 one.message for one in dr.check(SPECIMENS / specimen["open"]).findings if one.severity == "error"
             ]
+
+
+def test_a_merge_keeps_the_findings_of_its_parts_and_an_edit_makes_no_statistics_stale(tmp_path):
+    Built(tmp_path / "a", [[3], [5]], camera=False).set_episode(1, {"data/file_index": 0})
+    Built(tmp_path / "b", [[3], [5]], camera=False)
+    assert sound(dr.merge({name: dr.open(tmp_path / name) for name in "ab"})) == ["a/0", "b/0", "b/1"]
+    (tmp_path / "b/meta/stats.json").write_text(json.dumps({"action": {"min": [0, -7]}}))
+    assert not found(dr.open(tmp_path / "b").edit(trim=(1, 1)), "stale-statistics")
+
+
+def test_every_field_of_a_wrong_declared_type_has_its_own_finding(tmp_path):
+    built = Built(tmp_path, camera=False)
+    for key in ("action", "timestamp"):
+        built.set_feature(key, dtype="float64")
+    assert [one.field for one in found(tmp_path, "declared-type")] == ["action", "timestamp"]

@@ -190,3 +190,18 @@ def test_findings_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch):
         "duplicate-episode",
         "idle",
     ]
+
+
+def test_a_late_step_that_the_next_ones_make_up_for_is_not_lost(tmp_path):
+    times = np.cumsum([10] * 9 + [20, 2, 8] + [10] * 9) / 1000
+    assert not found(dataset(tmp_path, [{"action": smooth(21), "timestamp": times}]), "dropped-frames")
+
+
+def test_a_finger_that_snaps_shut_among_the_joints_is_no_jump(tmp_path):
+    finger = smooth(200, 1, seed=1) / 200 + 0.01 * (np.arange(200) > 60)[:, None]
+    assert not found(dataset(tmp_path, [{"action": np.column_stack([smooth(200) * 3, finger])}]), "jump")
+
+
+def test_a_camera_that_is_always_black_is_one_finding(tmp_path):
+    data = dataset(tmp_path, [{"action": smooth(9, seed=n), "image": hdf5.frames(9) * 0} for n in range(3)])
+    assert places(found(data, "black-camera")) == [(None, "image", None)]

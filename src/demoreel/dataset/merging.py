@@ -12,7 +12,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, listing
+from demoreel.errors import DataError, Problem, facts_of, listing
 from demoreel.storage.cache import digest
 
 
@@ -39,6 +39,13 @@ def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
 
 def merged_id(name: object, episode: str) -> str:
     return f"{name}/{episode}"
+
+
+def _with_merged_ids(name: str, line: str) -> Problem:
+    """So that `check` puts a reader's findings on the right episodes."""
+    episode, parts = map(facts_of(line).get, ("episode", "parts"))
+    parts = parts and [_with_merged_ids(name, part) for part in parts]
+    return Problem(line, episode=episode and merged_id(name, episode), parts=parts)
 
 
 def _reopened(openers: Mapping[str, Callable[[], Dataset]]) -> Source:
@@ -69,7 +76,9 @@ def _joined(named: Mapping[str, Source]) -> Source:
         fps=first.fps,
         time_key=first.time_key,
         splits=_splits(parts, firsts),
-        missing=list(dict.fromkeys(line for part in parts for line in part.missing)),
+        missing=list(
+            dict.fromkeys(_with_merged_ids(name, line) for name, part in named.items() for line in part.missing)
+        ),
         notes=_notes(named),
         unread={key: why for part in parts for key, why in part.unread.items()},
         version=None if any(part.version is None for part in parts) else (versions, edits),
@@ -125,7 +134,8 @@ def _notes(named: Mapping[str, Source]) -> list[str]:
     for name, part in named.items():
         for note in part.notes:
             is_shared = all(note in other.notes for other in named.values())
-            notes.append(note if is_shared else f"Of {merged_id(name, '*')}: {note}")
+            text = note if is_shared else f"Of {merged_id(name, '*')}: {note}"
+            notes.append(_with_merged_ids(name, Problem(text, **facts_of(note))))
     return list(dict.fromkeys(notes))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
-from demoreel.dataset.problem import mixed_types
+from demoreel.dataset.mixed_types import mixed_types
 from demoreel.errors import Problem, counted
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import Episodes, leaves_by_key, place, spread

@@ -81,7 +81,7 @@ def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
 
 def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declared]) -> Iterator[Problem]:
     for key, videos in files.videos.items():
-        sizes: dict[str, tuple[int, int]] = {}
+        sizes: dict[str, tuple[int, ...]] = {}
         for video in videos:
             with suppress(DataError):
                 sizes |= {video.path: size} if (size := declared_size(video)) else {}

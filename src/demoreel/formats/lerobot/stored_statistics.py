@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
+from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, counted
@@ -26,11 +27,7 @@ def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pro
     per_episode, overall = (as_spelled(info.root / "meta" / name) for name in ("episodes_stats.jsonl", "stats.json"))
     if not (expected := per_episode if info.version == "v2.1" else overall).is_file():
         yield Problem(f"{expected} is missing.", "no-statistics", file=expected)
-    keys = [
-        key
-        for key in info.features
-        if key in source.columns and is_small(field := source.columns[key].field) and field.kind == "numeric"
-    ]
+    keys = [key for key in info.features if key in source.columns and _is_vector(source.columns[key].field)]
     try:
         if expected == per_episode and per_episode.is_file():  # LeRobot then ignores a stats.json that is left over
             yield from _of_episodes(source, per_episode, keys)
@@ -38,6 +35,11 @@ def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pro
             yield from _of_dataset(source, overall, stored, keys)
     except DataError as error:
         yield Problem(str(error))
+
+
+def _is_vector(field: Field) -> bool:
+    """LeRobot's releases differ in the axes over which they measure a matrix."""
+    return field.kind == "numeric" and len(field.shape) <= 1 and is_small(field)
 
 
 def _of_dataset(source: Source, path: Path, stored: Mapping[str, Any], keys: list[str]) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
-from demoreel.dataset.problem import mixed_types
+from demoreel.dataset.mixed_types import mixed_types
 from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles

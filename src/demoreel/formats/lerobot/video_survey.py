@@ -61,7 +61,7 @@ def survey_camera(
                 gaps[episode] = gap
     numbers = list(placement.rows)
     if overlapping := _overlapping(clips, info.fps):
-        parts = [_overlap(key, numbers[episode], clips.item(episode), videos) for episode in overlapping]
+        parts = [_overlap(key, numbers[episode], clips[episode], videos) for episode in overlapping]
         text = (
             f"The metadata puts {episode_list([numbers[episode] for episode in overlapping])} at overlapping places "
             f"in the videos of {key!r}, as a faulty merge does. Some of them probably show another episode's frames."
@@ -79,8 +79,8 @@ def unreadable_videos(files: DatasetFiles) -> list[str]:
     return [found for found in map_files(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
 
 
-def _overlap(key: str, number: int, clip: tuple[int, float, float], videos: list[SourceFile]) -> Problem:
-    file, start, stop = clip
+def _overlap(key: str, number: int, clip: Any, videos: list[SourceFile]) -> Problem:
+    file, start, stop = clip.item()
     text = f"The metadata puts the episode at {start:g} to {stop:g} s of {videos[file].path}, which overlaps another."
     return Problem(text, "wrong-rows", file=videos[file].path, episode=number, field=key, start=start, stop=stop)
 

@@ -14,6 +14,7 @@ from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.tools.check import damage, episodes, frames, motion, values
+from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.report import Report, named_file
 from demoreel.tools.check.subject import Subject
 
@@ -123,7 +124,8 @@ def _merged(problems: list[Problem]) -> Iterator[Problem]:
         if code == "unsupported":  # once for a field, not for each episode
             alike[code, field or problem].append(problem)
         elif episode is not None or problem not in placed:
-            alike[episode, problem, None if "file" in problem.facts else field].append(problem)
+            spans_fields = "file" in problem.facts and CODES[str(code)].severity == "error"
+            alike[episode, problem, None if spans_fields else field].append(problem)
     for group in alike.values():
         facts = {name: value for problem in reversed(group) for name, value in problem.facts.items()}
         if len(fields := sorted({one.facts["field"] for one in group if "field" in one.facts})) > 1:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -32,8 +33,17 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
             affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field._step_bytes)
             count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
             episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
-        for problems in map_files(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}"):
-            yield from problems
+        found = map_files(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
+        if len(found) > 1 and all(map(_is_all_black, found)):
+            text = f"It is black in every frame read, of {counted(len(found), 'episode')}."
+            yield Problem(text, "black-camera", field=key, episodes=len(found))
+        else:
+            yield from chain.from_iterable(found)
+
+
+def _is_all_black(problems: list[Problem]) -> bool:
+    facts = problems[0].facts if len(problems) == 1 else {}
+    return facts.get("code") == "black-camera" and facts["frames"] == facts["read"]
 
 
 def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:

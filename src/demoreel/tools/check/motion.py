@@ -13,6 +13,7 @@ from demoreel.tools.check.subject import Subject, is_action
 # A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
 # and a multiple of the steps two before and two after. The last spares fast but smooth motion.
 _JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
+_JUMP_OF_WIDEST = 0.05  # of the field's largest range, which spares fingers and joints that only tremble
 _FEWEST_MOVES = 10
 _ABRUPT_BY_NATURE = re.compile(
     r"grip|finger|hand|thumb|jaw|vel|twist|speed|acc|force|torque|effort|wrench|current|contact|waypoint|goal",
@@ -49,10 +50,10 @@ def _flagged(subject: Subject, key: str, block: Block, flags: np.ndarray, code: 
 
 def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> Iterator[Problem]:
     sizes = np.nan_to_num(np.where(is_motion, abs(np.diff(block.numbers, axis=0)), 0))
+    span = np.nan_to_num(subject.span(key))
+    least = np.maximum(_JUMP_OF_RANGE * span, _JUMP_OF_WIDEST * span.max())
     padded = np.pad(sizes, ((2, 2), (0, 0)))
-    is_jump = (sizes > _JUMP_OF_RANGE * subject.span(key)) & (
-        sizes > _JUMP_OF_NEAR * np.maximum(padded[:-4], padded[4:])
-    )
+    is_jump = (sizes > least) & (sizes > _JUMP_OF_NEAR * np.maximum(padded[:-4], padded[4:]))
     names, brisk = subject.source.columns[key].field.names or (), {}
     for at in np.flatnonzero(is_jump.any(axis=0)).tolist():
         moves = sizes[sizes[:, at] > 0, at]

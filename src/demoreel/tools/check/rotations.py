@@ -33,7 +33,7 @@ def sign_flips(values: np.ndarray, key: str) -> np.ndarray:
     width = values.shape[1]
     is_unit = ~(abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).any(axis=0)
     if width != 4 and not _ROTATION.search(key):  # three zeros and a gripper at 1 or -1 have length 1 too
-        is_unit &= _sums((abs(values) > _UNIT_WITHIN).any(axis=0, keepdims=True), 4)[0] > 1
+        is_unit &= _sums(np.atleast_2d((abs(values) > _UNIT_WITHIN).any(axis=0)), 4)[0] > 1
     return _spread(is_unit & (_sums(values[1:] * values[:-1], 4) < _OPPOSED), 4, width)
 
 

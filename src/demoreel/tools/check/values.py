@@ -10,6 +10,7 @@ from demoreel.tools.check.subject import Subject, is_action
 
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
+_HURRIED_BELOW = 0.85  # times the median
 _FEWEST_INTERVALS = 4
 
 
@@ -62,7 +63,7 @@ def clock(subject: Subject) -> Iterator[Problem]:
         for start, stop in np.array(list(pairwise(block.edges)))[is_uneven].tolist():
             own = intervals[start:stop]
             usual = np.nanmedian(own)
-            late = np.flatnonzero(own > _DROPPED_PAST * usual)
+            late = _not_made_up(own, usual)
             if len(late) and usual > 0 and len(own) > _FEWEST_INTERVALS:
                 worst, lost = late[own[late].argmax()], int((np.round(own[late] / usual) - 1).sum())
                 text = (
@@ -72,3 +73,11 @@ def clock(subject: Subject) -> Iterator[Problem]:
                 yield subject.problem(
                     text, "dropped-frames", key, block, start + worst, seconds=own[worst], usual=usual, steps=lost
                 )
+
+
+def _not_made_up(intervals: np.ndarray, usual: float) -> np.ndarray:
+    """The long intervals, less those after which short ones catch up: those messages were late, not lost."""
+    is_hurried = intervals < _HURRIED_BELOW * usual
+    firsts = np.flatnonzero(~is_hurried)
+    net = np.add.reduceat(intervals - usual * is_hurried, firsts)
+    return firsts[net > _DROPPED_PAST * usual]

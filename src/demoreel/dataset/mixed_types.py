@@ -1,4 +1,4 @@
-"""Problems that more than one reader reports."""
+"""A field that episodes store in different dtypes, which readers widen to one."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,8 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from demoreel.errors import Problem
-
-__all__ = ["Problem", "mixed_types"]
 
 
 def mixed_types(key: str, stored: Mapping[str, tuple[str, np.dtype]], read_as: np.dtype) -> list[Problem]:
