@@ -1,5 +1,6 @@
 import math
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,6 +90,8 @@ def test_swapped_colours_are_found_in_a_drab_scene_and_flips_are_named(compare):
     found = compare(drab, drab[..., ::-1], "image")
     assert found.psnr["x"] > 35
     assert "swapped" in found.differences[0].message
+    rounded = packs.frames(16, channels=(1,)) + np.array([1, 0, 0], "u1")
+    assert compare(rounded, rounded[..., ::-1], "image").same
     assert "flipped (vertical)" in compare(drab, drab[:, ::-1], "image").differences[0].message
 
 
@@ -168,3 +171,14 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 20e6  # of 400 MB read
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("target", ["lerobot-v3.0", "rlds", "hdf5"])
+def test_an_edited_merge_equals_its_conversion(tmp_path, target):
+    data = dr.open(Path(__file__).parents[1] / "fixtures" / "lerobot_v30")
+    data = data.edit(drop_fields=[key for key, field in data.fields.items() if field.kind == "image"])
+    view = dr.merge([data[:1].edit(trim=(1, 0)), data[2:].edit(tasks=str.upper)])
+    out = dr.convert(view, tmp_path / ("out.hdf5" if target == "hdf5" else "out"), to=target, progress=False)
+    found = dr.diff(view, dr.open(out))
+    assert found.differences == []
+    assert {"action", "task", "timestamp"} <= found.fields.keys()

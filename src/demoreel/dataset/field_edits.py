@@ -111,7 +111,7 @@ class _Reworded(Column):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._inner.read(rows, out)
-        out.flat = np.array([self._texts.get(text, text) for text in out.flat], TEXT)
+        out[...] = np.array([self._texts.get(text, text) for text in out.flat], TEXT).reshape(out.shape)
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._inner.absent(rows)

@@ -38,7 +38,7 @@ class Comparison:
         differences: One for each field and episode, at its first step that differs; the first 100 for each field.
         psnr: For each colour field, over the frames compared, in dB. Infinite if they are identical.
         fields: What was compared.
-        ignored: Fields of only one dataset that its format derives, such as `frame_index`.
+        ignored: Fields that a format derives, such as `frame_index`, and that were not compared.
     """
 
     differences: list[Difference]

@@ -8,6 +8,7 @@ from demoreel.dataset.field import TASK
 from demoreel.tools.convert.roles import Use, uses
 
 _TASK_IN_RLDS = "language_instruction"
+_MOVED_TIME = "recorded_timestamp"
 
 
 class Matching(NamedTuple):
@@ -20,11 +21,13 @@ class Matching(NamedTuple):
 def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matching:
     if given is not None:
         return Matching(_checked(a, b, given), [], [], [])
-    pairs = {key: key for key in a.fields if key in b.fields}
-    ours, theirs = ({key: use for key, use in uses(data).items() if key not in pairs} for data in (a, b))
+    ours, theirs = uses(a), uses(b)
+    pairs = _by_name(a, b, ours)
+    ours = {key: use for key, use in ours.items() if key not in pairs}
+    theirs = {key: use for key, use in theirs.items() if key not in pairs.values()}
     for key, use in list(ours.items()):
         other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
-        if other is not None:
+        if other is not None and use.role != "bookkeeping":
             pairs[key] = other
             del ours[key], theirs[other]
     if ours.pop(_TASK_IN_RLDS, None):
@@ -33,7 +36,17 @@ def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matchin
     ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
     ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
     only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
-    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, ignored)
+    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
+
+
+def _by_name(a: Dataset, b: Dataset, ours: Mapping[str, Use]) -> dict[str, str]:
+    """A conversion counts the steps of a selection or an edit anew, and moves times that are off its even ones."""
+    is_recounted = any(data._source.edits or not data._is_whole for data in (a, b))
+    shared = (key for key in a.fields if key in b.fields)
+    pairs = {key: key for key in shared if not (is_recounted and ours[key].role == "bookkeeping")}
+    if a._source.time_key is not None and _MOVED_TIME in b.fields and _MOVED_TIME not in a.fields:
+        pairs[a._source.time_key] = _MOVED_TIME
+    return pairs
 
 
 def _meaning(use: Use) -> tuple[str, str]:

@@ -19,6 +19,7 @@ _BLOCK_BYTES = 2 << 20
 _FRAMES_IN_SHARE = 128
 # Compression explains no frame that fits this much better once its red and blue are swapped, or it is turned.
 _BETTER_FIT = 4
+_ROUNDING_PSNR = 42  # above it, a codec's rounding of a flat grey can pass for a swap
 
 Kind = Literal["episodes", "fps", "length", "field", "shape", "rows", "values", "unreadable"]
 
@@ -220,10 +221,11 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 def _colour_difference(ours: np.ndarray, theirs: np.ndarray, error: float, min_psnr: float) -> str:
     """A swap is a difference even above `min_psnr`, since it changes a drab scene little."""
-    message = f"The PSNR is {psnr_of(error):.1f} dB"
-    if ours.shape[2] == 3 and _error(ours[..., ::-1], theirs) * _BETTER_FIT < error:
+    psnr = psnr_of(error)
+    message = f"The PSNR is {psnr:.1f} dB"
+    if ours.shape[2] == 3 and psnr < _ROUNDING_PSNR and _error(ours[..., ::-1], theirs) * _BETTER_FIT < error:
         return f"{message}. Red and blue look swapped."
-    if psnr_of(error) >= min_psnr:
+    if psnr >= min_psnr:
         return ""
     flips = [name for name, axes in FLIPS.items() if _error(np.flip(ours, axes), theirs) * _BETTER_FIT < error]
     return f"{message}, below {min_psnr:g}." + (f" It looks flipped ({flips[0]})." if flips else "")

@@ -62,7 +62,7 @@ def _show(found: "Comparison") -> None:
     ]
     show_table(["field", "in B", "steps", "result"], rows, right=[2])
     if found.ignored:
-        show(f"Not compared, since one format derives them: {listing(found.ignored)}")
+        show(f"Not compared, since a format derives them: {listing(found.ignored)}")
     seen: Counter[object] = Counter()
     for difference in found.differences:
         seen[group := (difference.field, difference.kind)] += 1
