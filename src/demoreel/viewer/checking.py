@@ -1,7 +1,6 @@
 """Run `check` in a process of its own, where it holds up neither a page nor playback."""
 
 import multiprocessing
-import os
 import signal
 import threading
 import warnings
@@ -12,8 +11,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
 from demoreel.storage.threads import Once
 
-_SHOWN = ("code", "severity", "message", "episode", "field", "step")
-_NICENESS = 10
+_SHOWN = ("code", "severity", "message", "episode", "step", "cause", "remedy")
 
 
 class Checking:
@@ -46,18 +44,12 @@ class Checking:
 
 
 def _check(server: Connection) -> None:
-    from demoreel import check
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both, and the server ends this process
-    if hasattr(os, "nice"):
-        os.nice(_NICENESS)
+    from demoreel.tools.check.checking import check
+
     warnings.simplefilter("ignore")
     try:
         found = check(server.recv()).findings
-        server.send({"findings": [{name: _plain(getattr(one, name)) for name in _SHOWN} for one in found]})
+        server.send({"findings": [{name: getattr(one, name) for name in _SHOWN} for one in found]})
     except (DataError, OSError, ValueError, MemoryError) as error:
         server.send({"problem": str(error)})
-
-
-def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, str) else value

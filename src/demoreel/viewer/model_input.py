@@ -79,5 +79,5 @@ def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:
         "key": window.field,
         "steps": places.tolist(),
         "isPad": is_pad.tolist(),
-        "values": np.where(np.isfinite(values), values.astype(np.float64), None).T.tolist(),  # type: ignore[call-overload]
+        "values": np.ma.masked_invalid(values.astype(np.float64)).T.tolist(),  # None where not finite
     }

@@ -36,9 +36,10 @@ export const badges = (findings) => byCode(findings).map(badge);
 export function findingList(findings, seek = null) {
   if (!findings.length) return element("p.faint", "Nothing found.");
   const listed = (group) => [
+    element("p.finding.faint", `${group[0].cause} ${group[0].remedy}`),
     group.slice(0, MOST_LISTED).map((finding) => element("p.finding", place(finding, seek), finding.message)),
     group.length > MOST_LISTED &&
-      element("p.faint", `${whole(group.length - MOST_LISTED)} more; \`demoreel check\` lists all.`),
+      element("p.faint", `${whole(group.length - MOST_LISTED)} more; demoreel check lists all.`),
   ];
   return byCode(findings).map((group) => foldable(badge(group), () => listed(group), seek !== null));
 }

@@ -23,7 +23,7 @@ export class ModelInput {
     this.#timeline = timeline;
     const hint =
       !episode.hasRecipe &&
-      element("p.faint", "These are the windows that `demoreel info` suggests. For yours, give --recipe.");
+      element("p.faint", "These are the windows that demoreel info suggests. For yours, give --recipe.");
     this.#details = element("details", element("summary", "What the model sees ", this.#place), this.#body, hint);
     this.#details.open = episode.hasRecipe || sessionStorage.getItem("model") === "true";
     this.#details.ontoggle = () => {

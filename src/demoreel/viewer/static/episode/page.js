@@ -61,11 +61,12 @@ export async function show(body, query) {
 }
 
 function heading(episode, open, marking) {
+  const name = /^\d+$/.test(episode.id) ? `episode ${episode.id}` : episode.id;
   const neighbour = (id, label, sign) =>
     element("button", { ariaLabel: label, title: label, disabled: id === null, onclick: () => open(id) }, sign);
   return element(
     "header.bar",
-    element("h1", element("a", { href: "/" }, episode.dataset), element("span.faint", " / "), episode.id),
+    element("h1", element("a", { href: "/" }, episode.dataset), element("span.faint", " / "), name),
     element(
       "nav.tools",
       neighbour(episode.previous, "Previous episode (P)", "‹"),

@@ -10,7 +10,8 @@ export function transport(episode, player, timeline) {
   const hasClock = episode.times !== null || episode.fps !== null;
   const last = episode.length - 1;
   const play = element("button.play", { title: "Play or pause (Space)", onclick: () => player.toggle() });
-  const place = element("span.place");
+  const place = element("span");
+  const time = element("span.time.faint");
   const scrubber = element("input.scrubber", { type: "range", min: 0, max: last, ariaLabel: "Step" });
   scrubber.oninput = () => player.seek(scrubber.valueAsNumber);
   const speed = element(
@@ -28,7 +29,8 @@ export function transport(episode, player, timeline) {
   });
   player.onStep((step) => {
     scrubber.value = step;
-    place.textContent = `step ${whole(step)} / ${whole(last)}${hasClock ? ` · ${player.timeOf(step).toFixed(2)} s` : ""}`;
+    place.textContent = `step ${whole(step)} / ${whole(last)}`;
+    if (hasClock) time.textContent = ` · ${player.timeOf(step).toFixed(2)} s`;
   });
   const zoom = (sign, label, factor) =>
     element("button", { ariaLabel: label, title: label, onclick: () => timeline.zoom(factor) }, sign);
@@ -42,7 +44,7 @@ export function transport(episode, player, timeline) {
     element(
       "div.tools",
       play,
-      place,
+      element("span.place", place, time),
       !hasClock && assumed,
       speed,
       zoom("−", "Zoom out (-)", 0.5),

@@ -45,7 +45,8 @@ export class EpisodeList {
     this.#sort = Object.keys(COLUMNS).find((name) => [name, `-${name}`].includes(sort)) ?? "episode";
     this.#search = element("input", {
       type: "search",
-      placeholder: "Search ids, tasks, findings and marks",
+      placeholder: "Search",
+      title: "Search ids, tasks, findings and marks",
       ariaLabel: "Search episodes",
       value: query.get("q") ?? "",
       oninput: () => this.#turnTo(0),
