@@ -149,6 +149,11 @@ class Dataset:
         size = f"{counted(len(self), 'episode')}, {counted(int(self._lengths.sum()), 'step')}"
         return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
 
+    def _repr_html_(self) -> str:
+        from demoreel.tools.notebook import dataset_html
+
+        return dataset_html(self)
+
     @cached_property
     def _lengths(self) -> np.ndarray:
         return self._source.lengths[self._episodes]

@@ -1,7 +1,9 @@
 """One episode, and its fields as lazy arrays."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,28 @@ class Episode:
         key = self._source.time_key
         return None if key is None else self[key][: len(self)].astype(np.float64).reshape(-1)
 
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        fields: str | Iterable[str] | None = None,
+        fps: float | None = None,
+        overwrite: bool = False,
+        progress: bool = False,
+    ) -> Path:
+        """Write a video of the cameras, the curves and the task, and return its path. It is complete or absent.
+
+        Args:
+            path: An .mp4 or .gif outside the dataset.
+            fields: The cameras and numeric fields to draw. By default every camera, a state and the actions.
+            fps: Steps per second, in place of the dataset's. It is needed if no rate or times are recorded.
+            overwrite: Replace a file at `path`.
+            progress: Show on stderr how far it is.
+        """
+        from demoreel.tools.export import export
+
+        return export(self, path, fields=fields, fps=fps, overwrite=overwrite, progress=progress)
+
     def __len__(self) -> int:
         return self._source.lengths.item(self._number)
 
@@ -57,6 +81,11 @@ class Episode:
 
     def __repr__(self) -> str:
         return f"<Episode {self.id!r}: {counted(len(self), 'step')}>"
+
+    def _repr_html_(self) -> str:
+        from demoreel.tools.notebook import episode_html
+
+        return episode_html(self)
 
 
 class LazyArray:

@@ -1,0 +1,144 @@
+"""Write an episode as an MP4 or a GIF of its cameras and curves."""
+
+import os
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from demoreel.dataset.episode import Episode
+from demoreel.errors import DataError, DataWarning, OutputError, OutputExistsError, listing
+from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
+from demoreel.storage.outputs import require_apart
+from demoreel.storage.threads import usable_cores
+from demoreel.tools.charts import Chart, charts_of, curve_keys
+from demoreel.tools.export_gif import Gif
+from demoreel.tools.export_picture import Pictures
+from demoreel.tools.watching import alone, camera_keys, curves, is_drawable, recorded_times
+from demoreel.tools.writing.progress import Report
+
+_MOST_CAMERAS, _MOST_CHARTS = 24, 16
+_SLOWEST, _FASTEST = 0.001, 10_000
+_CRF, _KEYFRAME_INTERVAL, _MOST_THREADS = 20, 60, 4
+_CHOOSE = "Choose what to draw with `fields` (--field)."
+
+
+def export(
+    episode: Episode,
+    path: str | os.PathLike[str],
+    *,
+    fields: str | Iterable[str] | None = None,
+    fps: float | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Path:
+    """`Episode.export` describes the arguments."""
+    out, report = Path(path).expanduser(), Report("Exporting", quiet=not progress)
+    _require_destination(episode, out, overwrite)
+    rate, times = _clock(episode, fps)
+    cameras, numbers = _chosen(episode, fields)
+    pictures = Pictures(episode, cameras, _charts(episode, numbers), times)
+    gif = Gif(pictures, len(episode), rate) if out.suffix.lower() == ".gif" else None
+    with _whole_or_absent(out) as file, report.progress(len(gif.steps if gif else episode)) as advance:
+        if gif:
+            gif.write(file, advance)
+        else:
+            _write_mp4(file, pictures, len(episode), rate, advance)
+        _require_destination(episode, out, overwrite)  # something may have come there meanwhile
+    return out
+
+
+def _require_destination(episode: Episode, out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() not in (".mp4", ".gif"):
+        raise ValueError(f"An export's name must end in .mp4 or .gif, and {out} does not.")
+    for source in (*alone(episode)._paths, *map(Path, episode._source.linked_files)):
+        require_apart(source, out)
+    if out.exists() and not out.is_file():
+        raise OutputExistsError(f"{out} exists and is not a plain file. Give the name of a file to write.")
+    if os.path.lexists(out) and not overwrite:
+        raise OutputExistsError(f"{out} exists. Choose another name, or replace it with overwrite=True (--overwrite).")
+
+
+def _clock(episode: Episode, fps: float | None) -> tuple[float, np.ndarray]:
+    """The rate to play at, and the time to show at each step."""
+    times = recorded_times(episode) if fps is None else None
+    rate = episode._source.fps if fps is None else float(fps)
+    if rate is None:
+        if times is None:
+            raise ValueError(f"{episode._source.path} does not record its rate. Give the steps per second as fps=...")
+        rate = (len(times) - 1) / times.item(-1)
+    if not _SLOWEST <= rate <= _FASTEST:
+        raise ValueError(f"The rate must be from {_SLOWEST} to {_FASTEST:,} steps per second, not {rate:g}.")
+    return rate, np.arange(len(episode)) / rate if times is None else times
+
+
+def _chosen(episode: Episode, fields: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
+    """The keys of the cameras, and of the curves."""
+    data = alone(episode)
+    if fields is None:
+        fields = [*camera_keys(data), *curve_keys(data)]
+    keys = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
+    cameras = [key for key in keys if data.fields[key]._is_picture]
+    numbers = [key for key in keys if key not in cameras]
+    for key in numbers:
+        if not is_drawable(field := data.fields[key]):
+            raise ValueError(f"{key!r} is {field.kind} {field.shape}. Only frames, and up to 128 numbers, are drawn.")
+    if not keys or len(cameras) > _MOST_CAMERAS:
+        found = f"{len(cameras):,} cameras, and the limit is {_MOST_CAMERAS}" if keys else "no cameras or curves"
+        raise ValueError(f"The export would have {found}. {_CHOOSE}")
+    for key in keys:
+        column = episode._source.column(key)
+        if (gap := column.gaps.get(episode._number)) and gap.first_step < len(episode):
+            error = episode._source.read_error(key, episode._number, gap.first_step, DataError(gap.reason))
+            raise DataError(f"{str(error).rstrip('.')}. {_CHOOSE}")
+    return cameras, numbers
+
+
+def _charts(episode: Episode, keys: list[str]) -> list[Chart]:
+    charts = []
+    for key in keys:
+        values, gap = curves(episode, key)
+        if gap:
+            raise DataError(f"Cannot read {key!r} of episode {episode.id}. {gap.rstrip('.')}. {_CHOOSE}")
+        charts += charts_of(episode, key, values)
+    if left_out := [chart.title for chart in charts[_MOST_CHARTS:]]:
+        message = f"An export holds {_MOST_CHARTS} charts, so it leaves out {listing(left_out, 3)}. {_CHOOSE}"
+        warnings.warn(message, DataWarning, stacklevel=4)
+    return charts[:_MOST_CHARTS]
+
+
+def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, advance: Callable[[int], None]) -> None:
+    def frames() -> Iterator[np.ndarray]:
+        for picture in pictures.each(np.arange(length)):
+            yield picture
+            advance(1)
+
+    if not has_encoder("h264"):
+        raise OutputError(
+            "This build of PyAV cannot write H.264. Install its wheel with `pip install av`, or use .gif."
+        )
+    encoding = Encoding("h264", _CRF, _KEYFRAME_INTERVAL)
+    encode_video(file, [frames()], pictures.size, fps, encoding, min(usable_cores(), _MOST_THREADS))
+
+
+@contextmanager
+def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
+    partial = out.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(out)
+    except OSError as error:
+        if error.errno is None:  # ours, or a library's own
+            raise
+        raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
