@@ -2,36 +2,32 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError
-from demoreel.storage import limits
+from demoreel.storage import limits, syntax
 from demoreel.storage.files import content_file, require_existing
-from demoreel.storage.json_files import read_json
 from demoreel.storage.outputs import write_whole
 
 _YAML = (".yaml", ".yml")
 _MAX_BYTES = 64 << 20
 _MAX_VALUES = 10_000_000  # YAML's aliases can make a small file stand for a huge one
 _NUMBER_LIST = re.compile(r"\[\n(?:\s*(?:[-+.\de]+|null),?\n)+\s*\]")
-_EXPONENT = re.compile(r"^[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$")
+_PARSERS = {"JSON": syntax.from_json, "YAML": syntax.from_yaml, "TOML": syntax.from_toml}
 
 
 def read_document(path: Path) -> dict[str, Any]:
     require_existing(path)
-    suffix = path.suffix.lower()
-    if suffix not in (*_YAML, ".toml"):
-        return read_json(path)
     file = content_file(path)
     limits.require_within(path, "bytes", file.size, _MAX_BYTES)
-    data = bytes(file.open().read(0, file.size))
+    language = "YAML" if path.suffix.lower() in _YAML else "TOML" if path.suffix.lower() == ".toml" else "JSON"
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        document = _from_yaml(text) if suffix in _YAML else _from_toml(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not valid {suffix[1:].upper()}: {error}") from None
+        document = _PARSERS[language](syntax.decoded(bytes(file.open().read(0, file.size))))
+    except ValueError as error:
+        raise DataError(f"{path} is not valid {language}: {error}.") from None
+    except RecursionError:
+        raise DataError(f"{path} is nested past the limit of {limits.MAX_DEPTH} levels.") from None
     if not isinstance(document, dict):
         raise DataError(f"{path} holds a {type(document).__name__} where a mapping belongs.")
     _require_modest(path, document)
@@ -68,27 +64,6 @@ def _without_null(value: Any) -> Any:
         if value is None
         else value
     )
-
-
-def _from_yaml(text: str) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):  # type: ignore[misc]
-        """Reads 1e-3 as a number, which YAML 1.1 does not."""
-
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(" ".join(str(error).split())) from None
-
-
-def _from_toml(text: str) -> Any:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    return tomllib.loads(text)
 
 
 def _require_modest(path: Path, document: dict[str, Any]) -> None:
