@@ -1,7 +1,9 @@
 """Sizes past which a file's claims are refused, before any time or memory is spent on them."""
 
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 from demoreel.errors import DataError, Problem
 
@@ -36,3 +38,9 @@ def require_step_size(where: object, shape: Sequence[int], item_bytes: int) -> N
     if min(sizes) < 0:
         raise DataError(f"{where} claims steps of the shape {tuple(sizes[:-1])}. It is probably corrupt.")
     require_within(where, "bytes per step", math.prod(sizes), MAX_STEP_BYTES)
+
+
+def require_characters(array: Any) -> None:
+    """NumPy turns any four bytes of a text array into a character, and Python fails on one past Unicode's last."""
+    if array.dtype.kind == "U" and array.ravel().view(f"{array.dtype.str[0]}u4").max(initial=0) > sys.maxunicode:
+        raise ValueError("a text holds a number that is no character")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demoreel.storage import limits
 from demoreel.storage.pickle_stream import Bytes
 
 _PLAIN_DTYPE = re.compile(r"[biufcSUO][0-9]{1,9}")
@@ -83,6 +84,7 @@ class PickledArray:
             return self.dtype.type()
         stored = np.frombuffer(payload_bytes(self.payload, source), self.dtype).reshape(self.shape)
         array = stored.transpose(self.axes).astype(self.dtype.newbyteorder("="), order="C")
+        limits.require_characters(stored)
         return array[()] if self.is_scalar else array
 
 

@@ -1,0 +1,170 @@
+"""What is fuzzed. Each function takes a folder and yields cases: sound bytes, and a function that reads such bytes.
+
+On any bytes that function returns or raises DataError, and it asserts that whatever it can verify is true.
+"""
+
+import io
+import itertools
+import os
+import random
+import warnings
+import zipfile
+import zlib
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+import demoreel as dr
+from builders import rlds, scenes, video
+from builders import zarr as zarr_builder
+from demoreel.formats.rlds.records import ShardReader
+from demoreel.formats.scenes.frame import NOT_RAW, Frame
+from demoreel.media.mp4 import declared_frames
+from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.files import SourceFile
+from fuzz.mutation import mutated
+
+_clock = itertools.count(10**18, 10**9)
+
+
+def _written(path, data):
+    """With a new time, as two writes within one tick of the clock would look like one file."""
+    path.write_bytes(data)
+    os.utime(path, ns=(next(_clock),) * 2)
+    return SourceFile.at(path)
+
+
+def _read_everything(path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dr.DataWarning)
+        data = dr.open(path)
+    for episode in data:
+        with suppress(dr.DataError):
+            assert isinstance(episode.meta, dict)
+        for key in episode:
+            with suppress(dr.DataError):
+                assert episode[key][:16].shape == (min(16, len(episode[key])), *data.fields[key].shape)
+
+
+def _read_with(root, file, data):
+    sound = file.read_bytes()
+    _written(file, data)
+    try:
+        _read_everything(root)
+    finally:
+        file.write_bytes(sound)
+
+
+def tfrecord(folder):
+    records = [b"", b"short", bytes(range(256)), b"x" * 5000]
+
+    def read(data):
+        reader = ShardReader(_written(folder / "shard", data))
+        reader.verify()
+        for start, size in reader.records():
+            assert bytes(reader.read(start, size)) in records
+
+    for chosen in (records[:3], records):
+        yield b"".join(map(rlds.record, chosen)), read
+
+
+def protobuf(folder):
+    steps = {
+        **rlds.TOY_STEPS,
+        "count": rlds.tensor("int64"),
+        "open": rlds.tensor("int32", -1),
+        "wide": rlds.tensor("float64", 200, encoding="zlib"),
+        "language_instruction": rlds.TEXT,
+    }
+    episode = rlds.toy_episode(0, 2) | {
+        "steps/count": np.array([-1, 300]),
+        "steps/open": np.arange(6),
+        "steps/wide": [zlib.compress(bytes(1600))] * 2,
+        "steps/language_instruction": ["lift"] * 2,
+        "episode_metadata/file": ["a.npy"],
+    }
+    (shard,) = rlds.write(folder, steps, {"train": [episode]}, {"file": rlds.TEXT})
+    yield rlds.example(episode), lambda data: _read_with(folder, shard, rlds.record(data))
+
+
+def pickles(folder):
+    values = {
+        "image": np.arange(1200, dtype=np.uint8).reshape(20, 20, 3),
+        "nested": {"turned": np.arange(6.0).reshape(2, 3).T, "texts": np.array(["a", "bc"]), "list": [[1, 2], [3, 4]]},
+        "scalar": np.float32(0.5),
+        "objects": np.array(["a", None], object),
+    }
+
+    def read(data):
+        frame = Frame(_written(folder / "frame.npy", data))
+        for key, layout in frame.layouts.items():
+            value = frame.value(key)
+            assert value.shape == layout.shape
+            if frame.offset(key) != NOT_RAW:
+                stored = np.ndarray(layout.stored_shape, layout.stored_dtype, data, frame.offset(key))
+                np.testing.assert_array_equal(stored.transpose(layout.axes), value)
+
+    for protocol, keys in itertools.product((2, 3, 4, 5), (list(values), list(values)[1:])):
+        scenes.write_frame(folder / "sound.npy", {key: values[key] for key in keys}, protocol)
+        yield (folder / "sound.npy").read_bytes(), read
+
+
+def mp4(folder):
+    def read(data):
+        assert (declared_frames(_written(folder / "video.mp4", data)) or 0) >= 0
+
+    for flags in ("", "faststart", "frag_keyframe+empty_moov"):
+        frames, muxer = video.grey_frames([0, 50, 100], (16, 16)), {"movflags": flags} if flags else {}
+        yield video.write_video(folder / "sound.mp4", frames, "mpeg4", muxer=muxer).read_bytes(), read
+
+
+def cache(folder):
+    arrays = {"values": np.arange(12.0).reshape(4, 3), "records": np.ones(2, [("a", "<i8"), ("b", "u1")])}
+    draft = Draft({"words": ["a", "b"], "count": 3}, arrays, [b"first", b"second blob"])
+    draft.write(sound := io.BytesIO(), "fingerprint")
+
+    def read(data):
+        if stored := StoredEntry.verified(_written(folder / "cached.entry", data).path, "fingerprint"):
+            entry = stored.load()
+            assert entry.meta == draft.meta
+            for name, values in arrays.items():
+                np.testing.assert_array_equal(entry.arrays[name], values, strict=True)
+            assert [stored.blob(number) for number in range(2)] == draft.blobs
+
+    yield sound.getvalue(), read
+
+
+def zarr(folder):
+    arrays = {"action": zarr_builder.actions(), "img": np.arange(12 * 432, dtype="u2").reshape(12, 12, 12, 3) // 50}
+    small_blocks = zarr_builder.BLOSC | {"cname": "zstd", "blocksize": 1024}
+    for name, storage in {
+        "v2": {"codec": small_blocks, "chunk": 12},
+        "v3": {"codec": {"id": "zstd"}, "version": 3, "chunk": 12},
+        "sharded": {"version": 3, "chunk": 4, "shard": 12},
+    }.items():
+        root = zarr_builder.write_buffer(folder / name, arrays, **storage)
+        for file in sorted(root.glob("*/*/**/*")):
+            if file.is_file():
+                yield file.read_bytes(), partial(_read_with, root, file)
+    archive = zarr_builder.zipped(folder / "v2", folder / "v2.zarr.zip", compression=zipfile.ZIP_DEFLATED)
+    for _ in range(4):
+        yield archive.read_bytes(), partial(_read_with, archive, archive)
+
+
+TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr)}
+
+
+def trials(name, folder, first=0):
+    """Without end: a trial's number, which is its seed, and a function that runs it."""
+    cases = list(TARGETS[name](folder))
+    for sound, read in cases:
+        read(sound)
+
+    def run(number):
+        rng = random.Random(number)
+        sound, read = rng.choice(cases)
+        with suppress(dr.DataError):
+            read(mutated(sound, rng))
+
+    return ((number, partial(run, number)) for number in itertools.count(first))
