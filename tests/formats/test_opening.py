@@ -63,8 +63,9 @@ def test_the_only_dataset_below_a_folder_is_found_and_two_are_listed(tmp_path):
 
     add("first")
     assert dr.open(tmp_path).path == tmp_path / "first" / "1.0"
+    assert dr.open(tmp_path / "first" / "1.0" / "meta").path == tmp_path / "first" / "1.0"
     with pytest.raises(dr.DataError, match="part of a dataset"):
-        dr.open(tmp_path / "first" / "1.0" / "meta")
+        dr.open(tmp_path / "first" / "1.0" / "meta" / "episodes")
     add("second")
     with pytest.raises(dr.DataError, match=r"not one dataset.*first.*second"):
         dr.open(tmp_path)

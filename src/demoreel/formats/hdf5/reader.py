@@ -22,6 +22,7 @@ from demoreel.formats.hdf5.indexing import installed_filters, load_index
 from demoreel.formats.hdf5.layout import SPLITS_GROUP
 from demoreel.formats.hdf5.meta import EpisodeMeta
 from demoreel.formats.hdf5.rows import read_leaf
+from demoreel.formats.numbering import numbering_notes
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile
@@ -50,7 +51,11 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         time_key=_time_key(index, stored),
         splits=_splits(index, episodes, missing),
         missing=missing,
-        notes=[*_notes(stored, hints, rates, options), *(note for found in stored.values() for note in found.notes)],
+        notes=[
+            *_notes(stored, hints, rates, options),
+            *(note for found in stored.values() for note in found.notes),
+            *numbering_notes(file.path for file in files),
+        ],
         unread=unread,
         file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
         version=small.depends_on,

@@ -1,12 +1,12 @@
 """The files of a dataset, as they are now. What is cached about the dataset depends on these."""
 
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 
 from demoreel.formats.lerobot.info import Info
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile, children
+from demoreel.storage.files import SourceFile, as_spelled, children
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,26 @@ class DatasetFiles:
         return _version(list(chain.from_iterable(self.videos.values())))
 
 
+def next_episode_list(info: Info) -> Path:
+    """In v3: the first name in LeRobot's order that no list of episodes has."""
+    places = (divmod(number, info.chunk_size) for number in count())
+    paths = (info.root / f"meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet" for chunk, file in places)
+    return next(path for path in paths if not as_spelled(path).exists())
+
+
 def _existing(path: Path) -> list[SourceFile]:
-    return [SourceFile.at(path)] if path.is_file() else []
+    return [SourceFile.at(path)] if as_spelled(path).is_file() else []
 
 
 def _tables_below(folder: Path) -> list[SourceFile]:
     """Whatever their names, as LeRobot takes them: early v3 datasets have `file_000.parquet`."""
     chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
     return [
-        file for chunk in chunks for path in children(chunk) if path.suffix == ".parquet" for file in _existing(path)
+        file
+        for chunk in chunks
+        for path in children(chunk)
+        if path.suffix.lower() == ".parquet"
+        for file in _existing(path)
     ]
 
 

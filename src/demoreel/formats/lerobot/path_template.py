@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from string import Formatter
 
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, as_spelled
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
 
@@ -25,7 +25,8 @@ class PathTemplate:
             raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
 
     def path(self, **numbers: int) -> str:
-        return str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)
+        path = str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)
+        return path if os.path.lexists(path) else str(as_spelled(Path(path)))
 
     def numbers(self, file: SourceFile) -> dict[str, int]:
         """What fills the blanks for one of `files()`."""
@@ -51,7 +52,9 @@ class PathTemplate:
 def _expression(part: str, numbers: tuple[str, ...]) -> re.Pattern[str]:
     expression = ""
     for literal, name, style, conversion in Formatter().parse(part):
-        expression += re.escape(literal)
+        stem, dot, extension = literal.rpartition(".")
+        either_case = f"{re.escape(stem + dot)}(?:{re.escape(extension)}|{re.escape(extension.upper())})"
+        expression += either_case if dot and name is None else re.escape(literal)
         if name is None:
             continue
         if name not in numbers or conversion or not _NUMBER_FORMAT.fullmatch(style or ""):

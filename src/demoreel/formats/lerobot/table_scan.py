@@ -9,6 +9,7 @@ from demoreel.dataset.column import runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.lerobot import tables
+from demoreel.formats.lerobot.files import next_episode_list
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Declared, declaration
 from demoreel.storage import limits
@@ -114,9 +115,10 @@ class Placement:
             unknown = Declared("", {}, None, [], {})
             self.declared[number] = declaration(info, number, {}) if info.file_per_episode else unknown
         if admitted:
+            lost = "" if info.file_per_episode else f" Their list may be lost: there is no {next_episode_list(info)}."
             self.missing.append(
                 Problem(
-                    f"The metadata does not list {episode_list(admitted)}, found in the data files.",
+                    f"The metadata does not list {episode_list(admitted)}, found in the data files.{lost}",
                     "bad-metadata",
                     file=info.root / "meta" / ("episodes.jsonl" if info.file_per_episode else "episodes"),
                     episodes=len(admitted),

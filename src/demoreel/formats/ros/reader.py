@@ -13,6 +13,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, listing
+from demoreel.formats.numbering import numbering_notes
 from demoreel.formats.ros.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS, Rule
 from demoreel.formats.ros.bag import Bag, lost_metadata
 from demoreel.formats.ros.columns import Aligned, Episodes, ValueColumn
@@ -35,7 +36,8 @@ _TAKES = {
 
 def read_bags(root: Path, options: OpenOptions) -> Source:
     cache, paths = Cache(root), bags_at(root)
-    surveys, missing = _surveyed(paths, cache)
+    names = _ids(root, paths)
+    surveys, missing = _surveyed(names, cache)
     missing += lost_metadata(root, paths)
     if not surveys:
         return Source("ros", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=missing)
@@ -45,7 +47,7 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         surveys = [survey for survey in surveys if topic in survey.topics]
     version = digest(([survey.bag for survey in surveys], REVISION))
     timeline = Timeline(cache.load(("steps", alignment), version, partial(plan, surveys, alignment)))
-    episodes, ids = Episodes(surveys, alignment, timeline, cache, version), _ids(root, surveys)
+    episodes, ids = Episodes(surveys, alignment, timeline, cache, version), [names[one.bag.path] for one in surveys]
     columns: dict[str, Column] = {}
     for key in dict.fromkeys(key for survey in surveys for key in survey.fields):
         field, gaps = _field(key, surveys, ids)
@@ -65,13 +67,13 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         fps=timeline.rate(),
         time_key=_TIME_KEY,
         missing=missing,
-        notes=_notes(alignment, timeline),
+        notes=[*_notes(alignment, timeline), *numbering_notes(map(str, paths))],
         unread={key: why for one in surveys for key, why in one.facts["unread"].items() if key not in columns},
         version=version,
     )
 
 
-def _surveyed(paths: Sequence[Path], cache: Cache) -> tuple[list[Survey], list[str]]:
+def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[str]]:
     """The bags that have fields, and all that is wrong."""
 
     def attempt(path: Path) -> Survey | str:
@@ -81,11 +83,12 @@ def _surveyed(paths: Sequence[Path], cache: Cache) -> tuple[list[Survey], list[s
             return str(lasting(error))
 
     surveys, missing = [], []
-    for found in map_files(attempt, paths, "Reading bags"):
+    for found in map_files(attempt, list(ids), "Reading bags"):
         if isinstance(found, str):
             missing.append(found)
             continue
-        missing += found.facts["problems"]
+        episode = ids[found.bag.path] if found.fields else None
+        missing += [Problem(problem, episode=episode) for problem in found.facts["problems"]]
         if found.fields:
             surveys.append(found)
         elif reasons := [f"{key!r}, because {why}" for key, why in found.facts["unread"].items()]:
@@ -109,11 +112,10 @@ def _alignment(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> A
     return Alignment(default_topic(surveys), None, rule)
 
 
-def _ids(root: Path, surveys: Sequence[Survey]) -> list[str]:
-    paths = [survey.bag.path for survey in surveys]
+def _ids(root: Path, paths: Sequence[Path]) -> dict[Path, str]:
     names = [path.name if path == root else path.relative_to(root).as_posix() for path in paths]
     stems = [SUFFIX.sub("", name) for name in names]
-    return stems if len(set(stems)) == len(stems) else names
+    return dict(zip(paths, stems if len(set(stems)) == len(stems) else names, strict=True))
 
 
 def _field(key: str, surveys: Sequence[Survey], ids: list[str]) -> tuple[Field, dict[int, Gap]]:

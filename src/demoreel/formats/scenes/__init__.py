@@ -29,5 +29,5 @@ def scene_folders(path: Path) -> list[Path]:
 
 def _looks_recorded(folder: Path) -> bool:
     """Other tools name folders `scene1` too."""
-    names = [child.name for child in folder.iterdir() if not child.name.startswith(".")]
+    names = [child.name.lower() for child in folder.iterdir() if not child.name.startswith(".")]
     return names == [META] or any(map(_FRAME_NAME.fullmatch, names))

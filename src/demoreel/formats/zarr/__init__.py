@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.storage.files import SourceFile, as_spelled
 
 DATA, ENDS = "data/", "meta/episode_ends"
 V2_ARRAY, V2_GROUP, V2_ATTRIBUTES, V3_NODE = ".zarray", ".zgroup", ".zattrs", "zarr.json"
@@ -30,7 +31,7 @@ def check(source: Source, deep: bool) -> list[str]:
 
 
 def _is_group(folder: Path) -> bool:
-    return (folder / V2_GROUP).is_file() or (folder / V3_NODE).is_file()
+    return (folder / V2_GROUP).is_file() or as_spelled(folder / V3_NODE).is_file()
 
 
 def _is_inside_store(folder: Path) -> bool:
@@ -39,8 +40,6 @@ def _is_inside_store(folder: Path) -> bool:
 
 def _zips_a_store(path: Path) -> bool:
     """The first entries' names tell, even in a zip that is cut off. Failing that, the last of its directory do."""
-    from demoreel.storage.files import SourceFile
-
     file = SourceFile.at(path)
     size = min(file.size, 1 << 20)
     ends = (file.open().read(offset, size) for offset in (0, file.size - size))

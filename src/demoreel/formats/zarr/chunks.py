@@ -138,6 +138,5 @@ def _without_ones(shape: tuple[int, ...] | list[int]) -> list[int]:
 
 
 def _as_texts(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "U" and values.view(values.dtype.str[0] + "u4").max() > 0x10FFFF:
-        raise ValueError("it is not text")
+    limits.require_characters(values)
     return np.array([as_text(text) for text in values.tolist()], TEXT)

@@ -12,7 +12,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.zarr import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile, content_file, naming_os_errors
+from demoreel.storage.files import SourceFile, as_spelled, content_file, naming_os_errors
 from demoreel.storage.json_files import parse_json
 
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
@@ -112,7 +112,7 @@ class _Folder:
         return files
 
     def member(self, name: str, place: Place) -> Member:
-        path = self._prefix + name
+        path = str(as_spelled(self.path / name)) if name.endswith(V3_NODE) else self._prefix + name
         return Member(path, SourceFile(path, *place[:3]), 0, place[0])
 
     def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
@@ -128,7 +128,8 @@ class _Folder:
             for entry in visible:
                 if entry.is_file():  # which a link to a file that was never downloaded is not
                     status = entry.stat()
-                    files[folder + entry.name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0, 0)
+                    name = V3_NODE if entry.name == "zarr.JSON" else entry.name
+                    files[folder + name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0, 0)
                 elif entry.is_dir() and (folder or entry.name in ("data", "meta")):
                     self._walk(f"{folder}{entry.name}/", files, (*above, identity))
 
