@@ -20,7 +20,13 @@ _MOST_ACTIONS = 6
 _ACTION = re.compile(r"([a-z]+_)?actions?($|[/._])")
 _OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
 # The likeliest first.
-_STATES = (r"(^|[/.])(state|proprio)$", r"qpos$|joint_pos(itions?)?$", r"eef_pos$", r"states?$", r"^robot(_left)?$")
+_STATES = (
+    r"(^|[/.])(state|proprio)$",
+    r"qpos$|joint_(states/)?pos(itions?)?$",
+    r"eef_pos$",
+    r"states?$",
+    r"^robot(_left)?$",
+)
 
 
 def is_action(key: str) -> bool:
@@ -37,7 +43,7 @@ def starter_fields(data: Dataset) -> list[str]:
     states = [key for pattern in _STATES for key in others if re.search(pattern, key)]
     states += sorted(filter(_OBSERVATION.match, others), key=lambda key: len(data.fields[key].shape) != 1)
     chosen: list[str] = []
-    for key in [*cameras[:_MOST_CAMERAS], *states[:1], *actions[:_MOST_ACTIONS]] or keys[:1]:
+    for key in [*cameras[:_MOST_CAMERAS], *states[:1], *actions[:_MOST_ACTIONS]] or (numbers or keys)[:1]:
         if whole_episodes(data, [*chosen, key]):
             chosen.append(key)
     return chosen

@@ -129,7 +129,7 @@ class _Rows:
     def blocks(self) -> Iterator[np.ndarray]:
         size = max(1, _BLOCK_BYTES // max(64, self.field._step_bytes))
         for start in range(0, len(self), size):
-            rows = self._in_column(np.arange(start, min(start + size, len(self))))
+            rows = self._with_values(self._in_column(np.arange(start, min(start + size, len(self)))))
             out = np.empty((len(rows), *self.field.shape), self.field.dtype)
             try:
                 self._column.read(rows, out)
@@ -140,13 +140,18 @@ class _Rows:
             yield out
 
     def each(self, positions: np.ndarray) -> Iterator[np.ndarray]:
-        rows = np.sort(self._in_column(positions))
+        rows = self._with_values(np.sort(self._in_column(positions)))
         frames = self._column.each(rows)
         for row in rows.tolist():
             try:
                 yield next(frames)
             except DataError as error:
                 raise self._read_error(row, error) from error.__cause__
+
+    def _with_values(self, rows: np.ndarray) -> np.ndarray:
+        """Absent floats read as NaN, but absent integers cannot be read."""
+        absent = None if self.field.dtype.kind == "f" else self._column.absent(rows)
+        return rows if absent is None else rows[~absent]
 
     def _in_column(self, positions: np.ndarray) -> np.ndarray:
         episodes = self._starts.searchsorted(positions, side="right") - 1
@@ -159,7 +164,7 @@ class _Rows:
 
 def _of_values(rows: _Rows, quantiles: bool) -> Stats:
     found: dict[str, Any] = measure(rows.blocks, rows.field.shape, quantiles)._known
-    return Stats(**{**found, "skipped": found["skipped"] + rows.lost})
+    return Stats(**{**found, "skipped": len(rows) - found["count"] + rows.lost})
 
 
 def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
