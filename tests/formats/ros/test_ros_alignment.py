@@ -70,6 +70,11 @@ def test_a_rate_gives_even_steps(opened):
     np.testing.assert_allclose(data[0]["clock_ticks/data"][:], data[0].timestamps)
 
 
+@pytest.mark.parametrize(("times", "fps"), [([0, 1, 2.9, 3, 4, 5], 1), ([0, 1, 2, 3, 9, 10], None), ([0], None)])
+def test_the_rate_is_measured_through_jitter(opened, times, fps):
+    assert opened(clock(times)).fps == fps
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rotations_are_interpolated_along_the_shorter_arc(opened, sign):
     ends = Rotation.from_rotvec([[0.3, 0, 0.1], [0, 2.5, 0.4]])
@@ -115,6 +120,9 @@ def test_stale_integers_and_frames_are_refused_and_can_be_left_out(opened, tmp_p
             with pytest.raises(dr.DataError, match=r"step 2: .*has no message in time.*has no NaN"):
                 one[0][key][:]
         np.testing.assert_array_equal(one[0]["depth"][:, 0, 0, 0], [1, 1, NAN, NAN, 1])
+        measured = dr.stats(one, ["mode/data"], images=True)
+        assert (measured["mode/data"].count, measured["mode/data"].skipped) == (3, 2)
+        assert measured["eye"].count.tolist() == [3 * 12 * 16] * 3
         windows = {"mode": dr.Window("mode/data"), "eye": dr.Window("eye")}
         batch = dr.Samples(one, windows, anchors=dr.Anchors(present="eye")).take([0, 1, 2])
         assert batch["mode"].tolist() == [0, 1, 4]

@@ -125,6 +125,7 @@ def test_info_states_the_alignment_and_takes_its_flags(tmp_path):
     path = ros.write(tmp_path / "x", "mcap", ros.demonstration())
     told = " ".join(run("info", path).out.split())
     assert "Steps are the messages of /top" in told and "--align-by hold" in told and "usual gaps" in told
+    assert 'dr.Window("joint_states/position")' in told
     flags = ["--align-to", "/joint_states", "--align-by", "nearest", "--align-tolerance", "0.5"]
     about = run("info", path, *flags, "--json").json
     assert (about["steps"], about["fps"]) == (100, 50)

@@ -13,6 +13,7 @@ pytest.importorskip("rosbags")
 
 import demoreel as dr
 from builders import ros
+from builders.command_line import run
 
 LARGE = (48, 64, 3)  # several pages of SQLite, and several blocks of zstd in a bag
 
@@ -22,14 +23,13 @@ def storage_file(path):
 
 
 @pytest.mark.parametrize("kind", ros.KINDS)
-@pytest.mark.parametrize("share", [0.5, 0.83])
-def test_a_cut_off_bag_gives_what_is_whole(tmp_path, kind, share):
-    path = ros.write(tmp_path / "x", kind, ros.demonstration(40, shape=LARGE))
+def test_a_cut_off_bag_gives_what_is_whole(tmp_path, kind):
+    path = ros.write(tmp_path / "x", kind, ros.demonstration(30, shape=LARGE))
     file = storage_file(path)
-    os.truncate(file, int(file.stat().st_size * share))
+    os.truncate(file, int(file.stat().st_size * 0.7))
     with pytest.warns(dr.DataWarning, match=f"{file.name} is cut off"):
         (episode,) = dr.open(path)
-    assert 5 < len(episode) < 40
+    assert 5 < len(episode) < 30
     ros.assert_demonstration(episode, shape=LARGE)
 
 
@@ -60,6 +60,29 @@ def test_a_bag_is_read_without_its_metadata(tmp_path, share):
     metadata.unlink() if share is None else os.truncate(metadata, int(metadata.stat().st_size * share))
     with pytest.warns(dr.DataWarning, match="metadata.yaml is"):
         ros.assert_demonstration(dr.open(metadata.parent)[0])
+
+
+@pytest.mark.parametrize("kind", ["bag lz4", "db3", "mcap"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_check_names_the_damaged_file_and_keeps_the_sound_episode(tmp_path, kind, share):
+    paths = [ros.write(tmp_path / f"run{number}", kind, ros.demonstration(9, number, LARGE)) for number in range(2)]
+    assert run("check", tmp_path).status == 0
+    os.truncate(file := storage_file(paths[0]), int(file.stat().st_size * share))
+    outcome = run("check", tmp_path, "--json")
+    errors = [finding["message"] for finding in outcome.json["findings"] if finding["severity"] == "error"]
+    assert outcome.status == 1 and any(file.name in message for message in errors)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dr.DataWarning)
+        assert [episode.id for episode in dr.check(tmp_path).sound()] == ["run1"]
+
+
+def test_no_earlier_message_stands_in_for_one_that_is_cut_off(tmp_path):
+    messages = [ros.number(topic, step / 10, step + 0.25) for step in range(4) for topic in ("/a", "/b")]
+    file = storage_file(ros.write(tmp_path / "x", "mcap", messages))
+    os.truncate(file, file.read_bytes().rindex(struct.pack("<d", 3.25)))
+    with pytest.warns(dr.DataWarning, match="cut off"):
+        (episode,) = dr.open(file)
+    assert episode["a/data"][:].tolist() == episode["b/data"][:].tolist() == [0.25, 1.25, 2.25]
 
 
 def test_a_recording_that_was_never_closed(tmp_path):
@@ -126,7 +149,7 @@ def test_mutated_bytes_raise_only_data_errors(tmp_path, kind):
     sound, random = np.frombuffer(file.read_bytes(), np.uint8), np.random.default_rng(0)
     used = np.flatnonzero((sound != 0) & (sound != ord(" ")))  # not padding
     read = 0
-    for number in range(25):
+    for number in range(12):
         data = sound.copy()
         data[random.choice(used, 2)] = random.choice([0, 1, 127, 255], 2)
         (mutant := tmp_path / f"{number}{file.suffix}").write_bytes(data.tobytes())

@@ -35,6 +35,7 @@ class Scan:
     bag: Bag
     problems: list[str] = field(default_factory=list)
     kind: str = ""
+    ends_early: bool = False
     declared: dict[str, Any] = field(default_factory=dict)
 
     def messages(self) -> Iterator[tuple[int, Message]]:
@@ -53,6 +54,7 @@ class Scan:
                     yield numbers[name], message
             except DataError as error:
                 self.problems.append(str(lasting(error)))
+                self.ends_early = bool(count)
                 if count and (later := names[position + 1 :]):
                     text = f"{self.bag.path} is read up to the damage, without its last {counted(len(later), 'file')}."
                     self.problems.append(Problem(text, "missing-rows", file=self.bag.path / later[0]))

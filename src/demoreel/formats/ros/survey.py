@@ -14,7 +14,7 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 
 # Raise this with any change to what a survey holds or how steps are aligned.
-REVISION = 1
+REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def _survey(bag: Bag) -> Draft:
     custom = scan.declared.get("custom_data")
     facts = {
         "kind": scan.kind,
+        "ends_early": scan.ends_early,
         "topics": {name: {"type": topic.type, "count": len(topic.times)} for name, topic in sorted(topics.items())},
         "fields": fields,
         "unread": unread,

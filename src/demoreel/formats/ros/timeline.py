@@ -20,6 +20,7 @@ from demoreel.storage.cache_file import Draft, Entry
 
 RAGGED_END_SECONDS = 1
 _EVEN_SHARE = 0.9
+_STEADY = 0.01  # between the mean and the median of the gaps
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ class Timeline:
         return (times - times[self.starts[:-1]].repeat(np.diff(self.starts))) / 1e9
 
     def rate(self) -> float | None:
-        """Steps per second, to three digits, if nearly all steps take about as long."""
+        """Steps per second, to three digits, if nearly all steps take about as long, or their jitter cancels."""
         gaps = np.delete(np.diff(self.entry.arrays["times"]), self.starts[1:-1] - 1)
         median = np.median(gaps) if len(gaps) else 0
-        usual = gaps[np.abs(gaps - median) < median / 2]
+        is_steady = len(gaps) and abs(gaps.mean() - median) < _STEADY * median
+        usual = gaps if is_steady else gaps[np.abs(gaps - median) < median / 2]
         return float(f"{1e9 / usual.mean():.3g}") if len(usual) > _EVEN_SHARE * len(gaps) else None
 
 
@@ -99,7 +101,7 @@ def plan(surveys: Sequence[Survey], alignment: Alignment) -> Draft:
         entry = survey.load()
         times = _every_step(survey, entry, alignment)
         stale: dict[str, np.ndarray] = {}
-        first, stop = 0, len(times)
+        first, stop = 0, _steps_before_damage(survey, entry, times) if survey.facts["ends_early"] else len(times)
         for key, about in survey.fields.items():
             for picks in alignment.picks(entry, key, times, 0):
                 is_stale = picks.status == STALE
@@ -123,6 +125,13 @@ def _every_step(survey: Survey, entry: Entry, alignment: Alignment) -> np.ndarra
     count = int((end - begin + 1) * alignment.fps / 1e9) + 1
     limits.require_within(survey.bag.path, f"steps at {alignment.fps:g} fps", count, limits.MAX_EPISODE_STEPS)
     return begin + (np.arange(count) * 1e9 / alignment.fps).round().astype(np.int64)
+
+
+def _steps_before_damage(survey: Survey, entry: Entry, times: np.ndarray) -> int:
+    """After a running topic's last message, the one that a step should take may be among those that are lost."""
+    lasts = [entry.arrays[f"times {about['topic']}"].item(-1) for about in survey.fields.values()]
+    end = min(last for last in lasts if max(lasts) - last <= RAGGED_END_SECONDS * 1e9)
+    return int(times.searchsorted(end, side="right"))
 
 
 def _without_ragged_ends(times: np.ndarray, is_stale: np.ndarray, first: int, stop: int) -> tuple[int, int]:
