@@ -84,7 +84,7 @@ def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declar
         sizes: dict[str, tuple[int, ...]] = {}
         for video in videos:
             with suppress(DataError):
-                sizes |= {video.path: size} if (size := declared_size(video)) else {}
+                sizes |= {video.path: found} if (found := declared_size(video)) else {}
         if key not in source.columns or len(set(sizes.values())) < 2:
             continue
         usual = source.columns[key].field.shape[:2]

@@ -52,7 +52,7 @@ _WARNINGS = {
     "non-finite-value": ("A sensor dropped out, or is not in use.", "Leave out the episode, field or dimension."),
     "constant-dimension": (
         "An unused joint or a dead sensor.",
-        "Drop it with Slice, or use a Normalize that is safe for it, as demoreel's is.",
+        "Drop it with Slice. demoreel's Normalize copes with it; others may divide by zero.",
     ),
     "dropped-frames": ("The recorder fell behind.", "Use windows in seconds, or leave out the episode."),
     "duplicate-step": ("The recorder wrote a step twice.", "Nothing here, as the copy is not read. Other tools may."),
