@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 FRAMES = (np.arange(STEPS * 8 * 10 * 3).reshape(STEPS, 8, 10, 3) // 7 % 256).astype("u1")
 NUMBERS = RNG.normal(size=(STEPS, 3, 5))
 TEXTS = np.repeat(["lift", "café", ""], np.diff([0, *ENDS]))
-DONE = np.isin(np.arange(STEPS), [3, 11])  # its second and third chunks of 3 rows hold only the fill value
+DONE = np.isin(np.arange(STEPS), [3, 11])  # its first and third chunks of 3 rows hold only the fill value
 
 
 def with_zarr_2(store):

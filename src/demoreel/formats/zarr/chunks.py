@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class Chunk:
     def values(self) -> np.ndarray:
         spec, shape = self._spec, [self._spec.chunk[axis] for axis in self._spec.axes]
         most = limits.MAX_STEP_BYTES if spec.stored_dtype.hasobject else spec.chunk_bytes * _WIDEST_FILTER + 1024
-        data = self._read(0, self._size)
+        data: Any = self._read(0, self._size)
         with self._naming_damage():
             for codec in reversed(spec.codecs):
                 data = decode(codec, data, most, self._member.where)
