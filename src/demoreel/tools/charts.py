@@ -1,7 +1,9 @@
 """An episode's numbers as lines, ready for any pen."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 
@@ -57,14 +59,15 @@ def curve_keys(one_episode: Dataset) -> list[str]:
     return keys if any(map(is_action, keys)) else [*keys, *list(filter(is_action, drawable))[:1]]
 
 
-def charts_of(episode: Episode, key: str, values: np.ndarray) -> list[Chart]:
-    labels, together = dimension_labels(episode._source.column(key).field), len(COLOURS)
-    firsts = range(0, len(labels), together)
+def charts_of(episode: Episode, values: Mapping[str, np.ndarray]) -> list[Chart]:
+    """Wide fields take turns, so that the same joints of a state and an action are next to each other."""
+    parts = [_parts(key, dimension_labels(episode._source.column(key).field), own) for key, own in values.items()]
+    return [chart for turn in zip_longest(*parts) for chart in turn if chart is not None]
+
+
+def _parts(key: str, labels: list[str], values: np.ndarray) -> list[Chart]:
+    spans = [slice(first, first + len(COLOURS)) for first in range(0, len(labels), len(COLOURS))]
     return [
-        Chart(
-            key if len(firsts) == 1 else f"{key} ({number} of {len(firsts)})",
-            labels[first : first + together],
-            values[:, first : first + together],
-        )
-        for number, first in enumerate(firsts, 1)
+        Chart(key if len(spans) == 1 else f"{key} ({number} of {len(spans)})", labels[span], values[:, span])
+        for number, span in enumerate(spans, 1)
     ]

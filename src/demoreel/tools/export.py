@@ -80,7 +80,7 @@ def _chosen(episode: Episode, fields: str | Iterable[str] | None) -> tuple[list[
     """The keys of the cameras, and of the curves."""
     data = alone(episode)
     if fields is None:
-        fields = [*camera_keys(data), *curve_keys(data)]
+        fields = _without_missing(episode, [*camera_keys(data), *curve_keys(data)])
     keys = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
     cameras = [key for key in keys if data.fields[key]._is_picture]
     numbers = [key for key in keys if key not in cameras]
@@ -90,21 +90,27 @@ def _chosen(episode: Episode, fields: str | Iterable[str] | None) -> tuple[list[
     if not keys or len(cameras) > _MOST_CAMERAS:
         found = f"{len(cameras):,} cameras, and the limit is {_MOST_CAMERAS}" if keys else "no cameras or curves"
         raise ValueError(f"The export would have {found}. {_CHOOSE}")
-    for key in keys:
-        column = episode._source.column(key)
-        if (gap := column.gaps.get(episode._number)) and gap.first_step < len(episode):
-            error = episode._source.read_error(key, episode._number, gap.first_step, DataError(gap.reason))
-            raise DataError(f"{str(error).rstrip('.')}. {_CHOOSE}")
     return cameras, numbers
 
 
+def _without_missing(episode: Episode, keys: list[str]) -> list[str]:
+    """Fields with no step at all are left out. If that is all of them, they stay, for the read to explain."""
+    gaps = {key: episode._source.column(key).gaps.get(episode._number) for key in keys}
+    missing = {key: gap.reason for key, gap in gaps.items() if gap and gap.first_step == 0}
+    if len(missing) == len(keys):
+        return keys
+    for key, reason in missing.items():
+        warnings.warn(f"The export leaves out {key!r}: {reason}", DataWarning, stacklevel=5)
+    return [key for key in keys if key not in missing]
+
+
 def _charts(episode: Episode, keys: list[str]) -> list[Chart]:
-    charts = []
+    values = {}
     for key in keys:
-        values, gap = curves(episode, key)
+        values[key], gap = curves(episode, key)
         if gap:
-            raise DataError(f"Cannot read {key!r} of episode {episode.id}. {gap.rstrip('.')}. {_CHOOSE}")
-        charts += charts_of(episode, key, values)
+            raise DataError(f"Cannot read {key!r} of episode {episode.id}. {gap}")
+    charts = charts_of(episode, values)
     if left_out := [chart.title for chart in charts[_MOST_CHARTS:]]:
         message = f"An export holds {_MOST_CHARTS} charts, so it leaves out {listing(left_out, 3)}. {_CHOOSE}"
         warnings.warn(message, DataWarning, stacklevel=4)

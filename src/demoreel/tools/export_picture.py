@@ -15,10 +15,10 @@ from demoreel.tools.charts import COLOURS, Chart
 from demoreel.tools.sample import number_text
 from demoreel.tools.sample_canvas import FAINT, INK, RULE, SCALE, Block, text_width
 from demoreel.tools.sample_frames import shown
-from demoreel.tools.watching import NotRecorded, colour_scale, each_frame
+from demoreel.tools.watching import NotRecorded, colour_scale, each_frame, title_of
 
 # In points.
-_WIDTH, _MARGIN, _GAP, _HEADER, _LINE = 640, 12, 10, 40, 13
+_WIDTH, _MARGIN, _GAP, _HEADER, _LINE, _CAPTION = 640, 12, 10, 40, 13, 23
 _INNER = _WIDTH - 2 * _MARGIN
 _HALF = (_INNER - _GAP) // 2
 _TALLEST_CAMERA, _PLOT_HEIGHT, _AXIS = 280, 84, 42
@@ -45,7 +45,7 @@ class Pictures:
         self._episode, self._times, self._tasks = episode, times, _tasks(episode)
         self._cameras = dict(zip(cameras, _camera_boxes(episode, cameras), strict=True))
         self._scales = {key: colour_scale(episode, key) for key in cameras}
-        below = max((box.top + box.height + _LINE + _GAP for box in self._cameras.values()), default=_HEADER)
+        below = max((box.top + box.height + _CAPTION + _GAP for box in self._cameras.values()), default=_HEADER)
         bottoms = [below, _HEADER if len(cameras) == 1 else below]  # a lone camera has charts beside it
         placed = []
         for chart in charts:
@@ -78,7 +78,7 @@ class Pictures:
         block, name = Block(_WIDTH, _HEADER), f"Episode {self._episode.id}"
         task = self._tasks[step] if step < len(self._tasks) else ""
         block.text((_MARGIN, 14), task or name, _LARGE, room=_INNER)
-        block.text((_MARGIN, 29), f"{name} of " * bool(task) + self._episode._source.path.name, _SMALL, FAINT, room=440)
+        block.text((_MARGIN, 29), f"{name} of " * bool(task) + title_of(self._episode._source), _SMALL, FAINT, room=440)
         clock = f"step {step:,} / {len(self._episode) - 1:,}     {self._times[step]:.2f} s"
         block.text((_WIDTH - _MARGIN, 29), clock, _SMALL, anchor="rm")
         return block
@@ -96,7 +96,7 @@ class Pictures:
             pixels[:] = (resize_bilinear if is_blended else resize_nearest)(colours[0], pixels.shape[:2])
         if key not in self._captions or self._captions[key][0] != legend:
             self._captions[key] = legend, _caption(key, legend, box.width)
-        Box(box.left, box.top + box.height, box.width, 2 * _LINE - 3).of(picture)[:] = self._captions[key][1]
+        Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
 
 
 def _tasks(episode: Episode) -> np.ndarray:
@@ -116,7 +116,7 @@ def _camera_boxes(episode: Episode, keys: Sequence[str]) -> list[Box]:
         height, width = episode._source.column(key).field.shape[:2]
         zoom = min(cell / width, _TALLEST_CAMERA / height)
         sizes.append((max(1, round(zoom * width)), max(1, round(zoom * height))))
-    down = max((height for _, height in sizes), default=0) + 2 * _LINE
+    down = max((height for _, height in sizes), default=0) + _CAPTION + 3
     return [
         Box(_MARGIN + number % across * (cell + _GAP), _HEADER + number // across * down, *size)
         for number, size in enumerate(sizes)
@@ -124,7 +124,7 @@ def _camera_boxes(episode: Episode, keys: Sequence[str]) -> list[Box]:
 
 
 def _caption(key: str, legend: str, width: int) -> np.ndarray:
-    block, name = Block(width, 2 * _LINE - 3), key[-width:]
+    block, name = Block(width, _CAPTION), key[-width:]
     while len(name) > 4 and text_width(name, _SMALL) > width:  # cameras' names differ at the end
         name = "..." + name[4:]
     block.text((0, 7), name, _SMALL, room=width)

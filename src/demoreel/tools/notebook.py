@@ -1,8 +1,9 @@
 """What a dataset and an episode look like in a notebook. Whatever cannot be read shows its error in place."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -14,7 +15,17 @@ from demoreel.tools import notebook_html as html
 from demoreel.tools.charts import charts_of, curve_keys
 from demoreel.tools.info import first_tasks
 from demoreel.tools.sample_frames import shown
-from demoreel.tools.watching import alone, camera_keys, colour_scale, curves, each_frame, recorded_times, spread
+from demoreel.tools.starter import whole_episodes
+from demoreel.tools.watching import (
+    alone,
+    camera_keys,
+    colour_scale,
+    curves,
+    each_frame,
+    recorded_times,
+    spread,
+    title_of,
+)
 
 _EPISODES, _FRAMES, _MOST_CAMERAS, _MOST_CHARTS = 10, 5, 6, 8
 _MOST_FIELDS, _MOST_LINES, _MOST_NAMES, _MOST_PROBLEMS = 50, 10, 8, 3
@@ -24,7 +35,7 @@ _FIELDS_UNFOLDED = 12
 def dataset_html(data: Dataset) -> str:
     source = data._source
     return html.page(
-        html.heading(data.path.name, _dataset_facts(data)),
+        html.heading(title_of(source), _dataset_facts(data)),
         *map(html.problem, source.missing[:_MOST_PROBLEMS]),
         html.more(len(source.missing) - _MOST_PROBLEMS, "missing"),
         _episode_cards(data),
@@ -74,7 +85,7 @@ def _episode_facts(episode: Episode) -> Iterator[str]:
     elif (times := recorded_times(episode)) is not None:
         yield f"{times[-1]:,.1f} s"
     yield _rate(source.fps)
-    yield source.path.name
+    yield title_of(source)
 
 
 def _rate(fps: float | None) -> str:
@@ -82,7 +93,9 @@ def _rate(fps: float | None) -> str:
 
 
 def _episode_cards(data: Dataset) -> str:
-    camera, positions = next(iter(camera_keys(data)), None), spread(len(data), _EPISODES).tolist()
+    positions = spread(len(data), _EPISODES).tolist()
+    there = (key for key in camera_keys(data) if whole_episodes(data.select(positions), [key]))
+    camera = next(chain(there, camera_keys(data)), None)
     cards = [_episode_card(data[position], position, camera) for position in positions]
     remarks = [f"{len(cards)} of {len(data):,} episodes, evenly spaced." if len(cards) < len(data) else ""]
     remarks += [f"Middle frames of {camera}." if camera and cards else ""]
@@ -108,7 +121,7 @@ def _pictures(
     kind, legend = episode._source.column(key).field.kind, None
     for frame in each_frame(episode, key, steps):
         if isinstance(frame, str):
-            pictures.append(html.problem(frame))
+            pictures.append(html.problem(frame.replace(f"{episode._source.path}{os.sep}", "")))  # a card is narrow
         else:
             colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), kind, scale)
             pictures.append(html.thumbnail(colours[0]))
@@ -124,7 +137,7 @@ def _filmstrip(episode: Episode, key: str) -> str:
 
 
 def _charts(episode: Episode) -> str:
-    charts, problems = [], []
+    readable, problems = {}, []
     for key in curve_keys(alone(episode)):
         try:
             values, gap = curves(episode, key)
@@ -132,7 +145,9 @@ def _charts(episode: Episode) -> str:
             problems.append(str(error))
         else:
             problems += [f"{key}: {gap}"] if gap else []
-            charts += charts_of(episode, key, values) if not gap or np.isfinite(values).any() else []
+            if not gap or np.isfinite(values).any():
+                readable[key] = values
+    charts = charts_of(episode, readable)
     drawn = html.row(map(html.chart, charts[:_MOST_CHARTS]), 14)
     return html.element("div", drawn, html.more(len(charts) - _MOST_CHARTS, "charts"), *map(html.problem, problems))
 

@@ -18,6 +18,7 @@ THUMBNAIL_SIDE = 160
 _QUALITY = 75
 _MOST_LETTERS, _MOST_ERROR_LETTERS = 160, 500
 _CHART_WIDTH, _CHART_HEIGHT, _CHART_COLUMNS = 400, 90, 100
+_SVG_UNITS = 2  # to a pixel, so that whole numbers will do
 _RULE = "1px solid #8885"
 _CELL = f"text-align:left;vertical-align:top;padding:2px 16px 2px 0;border:0;border-top:{_RULE};max-width:32em"
 
@@ -104,14 +105,14 @@ def chart(drawn: Chart) -> Html:
 
 
 def _svg(drawn: Chart) -> str:
-    paths = []
+    paths, size = [], _SVG_UNITS * np.array([_CHART_WIDTH, _CHART_HEIGHT])
     for dimension in range(len(drawn.labels)):
-        lines = [(line * (_CHART_WIDTH, _CHART_HEIGHT)).round(1) for line in drawn.lines(dimension, _CHART_COLUMNS)]
+        lines = [(line * size).round().astype(int) for line in drawn.lines(dimension, _CHART_COLUMNS)]
         # With "h0", a lone point shows as a dot.
-        moves = "".join(f"M{' '.join(f'{number:g}' for number in line.flat)}h0" for line in lines)
+        moves = "".join(f"M{' '.join(map(str, line.flat))}h0" for line in lines)
         paths.append(f'<path stroke="{COLOURS[dimension]}" d="{moves}"/>')
-    box = f"-3 -3 {_CHART_WIDTH + 6} {_CHART_HEIGHT + 6}"
-    pen = 'fill="none" stroke-width="1.4" stroke-linecap="round" stroke-linejoin="round"'
+    box = f"-6 -6 {size[0] + 12} {size[1] + 12}"
+    pen = 'fill="none" stroke-width="3" stroke-linecap="round" stroke-linejoin="round"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{box}" {pen}>{"".join(paths)}</svg>'
 
 

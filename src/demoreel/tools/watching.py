@@ -1,6 +1,7 @@
 """An episode for the eye: its frames, curves and clock, with a reason in the place of whatever is not there."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ import simplejpeg
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
+from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.media.resize import resize_bilinear
 
@@ -25,6 +27,12 @@ class NotRecorded(str):
 def alone(episode: Episode) -> Dataset:
     """For the tools that take a dataset. It does not pickle."""
     return Dataset(episode._source, lambda: episode._source, np.array([episode._number]))
+
+
+def title_of(source: Source) -> str:
+    """A folder such as RLDS's `1.0.0` says little without the one above it."""
+    paths = [one.path for one in source.merged or [source]]
+    return " + ".join("/".join(path.parts[-2:]) if re.fullmatch(r"[0-9.]+", path.name) else path.name for path in paths)
 
 
 def camera_keys(data: Dataset) -> list[str]:
@@ -106,7 +114,9 @@ def recorded_times(episode: Episode) -> np.ndarray | None:
     """Seconds from the first step, if the recorded ones can serve as a clock and `open` was given no rate."""
     with suppress(DataError):
         times = episode.timestamps if episode._source.options.fps is None else None
-        if times is not None and np.isfinite(times).all() and (np.diff(times) >= 0).all() and times[-1] > times[0]:
+        if times is None or len(times) < len(episode) or not np.isfinite(times).all():
+            return None
+        if (np.diff(times) >= 0).all() and times[-1] > times[0]:
             return times - times[0]
     return None
 
