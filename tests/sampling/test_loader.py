@@ -144,8 +144,8 @@ def test_a_later_batch_never_overwrites_an_earlier_one_or_its_slices(frames):
 
 
 def test_memory_is_reused_once_dropped_and_prefetch_is_bounded(frames):
-    loader = dr.Loader(frames, 2, threads=2)
-    assert len({batch["image"].ctypes.data for _ in range(3) for batch in loader}) <= 5
+    loader = dr.Loader(frames, 4, threads=2)
+    assert len({batch["image"].ctypes.data for _ in range(3) for batch in loader}) <= 7
 
 
 @pytest.mark.parametrize("leave", [StopIteration, KeyboardInterrupt])

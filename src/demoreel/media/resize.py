@@ -12,8 +12,7 @@ try:
 except ImportError:  # it has no wheel for Arm Linux
     cykooz_resizer = None
 
-# The resizer copies its input twice, holding the GIL. From this size on, it pays to shrink the height in place first.
-_LARGE_FRAME_BYTES = 1 << 20
+_LARGE_FRAME_BYTES = 512 << 10
 _per_thread = threading.local()
 
 
@@ -38,34 +37,65 @@ def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 class _Resizer:
-    """One thread's cykooz resizer, with the output images that it last used."""
+    """One thread's cykooz resizer. Its own images copy their pixels while they hold the GIL, which suits small frames.
+
+    Large ones are shown to it without a copy as Pillow images, in the modes that can map memory: one byte or four.
+    """
 
     def __init__(self) -> None:
         fir: Any = cykooz_resizer
-        self._image = fir.ImageData
-        self._pixel_types = (fir.PixelType.U8, fir.PixelType.U8x2, fir.PixelType.U8x3, fir.PixelType.U8x4)
         self._resizer = fir.Resizer()
         self._options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear), use_alpha=False)
-        self._output = lru_cache(maxsize=4)(fir.ImageData)
-        self._grey_output = lru_cache(maxsize=4)(Image.new)
+        self._image, self._output = fir.ImageData, lru_cache(maxsize=4)(fir.ImageData)
+        self._pixel_types = (fir.PixelType.U8, fir.PixelType.U8x2, fir.PixelType.U8x3, fir.PixelType.U8x4)
+        self._kept: dict[str, np.ndarray] = {}
 
     def resize(self, frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-        height, width, channels = frame.shape
-        if frame.nbytes >= _LARGE_FRAME_BYTES and size[0] < height:
-            height, pixels = size[0], self._shortened(frame, size[0])
-        else:
-            pixels = np.ascontiguousarray(frame).tobytes()  # alone, `tobytes` is slow on a flipped frame
-        pixel_type = self._pixel_types[channels - 1]
-        out = self._output(size[1], size[0], pixel_type)
-        self._resizer.resize(self._image(width, height, pixel_type, pixels), out, self._options)
-        return np.frombuffer(out.get_buffer(), np.uint8)
+        frame, (height, width, channels) = np.ascontiguousarray(frame), frame.shape
+        if channels != 3 or frame.nbytes < _LARGE_FRAME_BYTES:
+            pixel_type = self._pixel_types[channels - 1]
+            out = self._output(size[1], size[0], pixel_type)
+            self._resizer.resize(self._image(width, height, pixel_type, frame.tobytes()), out, self._options)
+            return np.frombuffer(out.get_buffer(), np.uint8)
+        if 2 * height >= 3 * size[0]:
+            # The vertical pass treats every channel alike, so it can see the frame as a wide grey one.
+            short = self._into(frame.reshape(height, -1, 1), self._scratch("short", size[0], width * 3, 1))
+            frame = short.reshape(size[0], width, 3)
+        wide = _widened(frame, self._scratch("wide", len(frame), width, 4))
+        return _narrowed(self._into(wide, self._scratch("resized", *size, 4)))
 
-    def _shortened(self, frame: np.ndarray, height: int) -> bytes:
-        """The vertical pass treats every channel alike, so it can see the frame as a wide grey one, without a copy."""
-        grey = Image.fromarray(np.ascontiguousarray(frame).reshape(len(frame), -1))
-        out = self._grey_output("L", (grey.width, height))
-        self._resizer.resize_pil(grey, out, self._options)
-        return out.tobytes()
+    def _into(self, pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
+        self._resizer.resize_pil(_as_image(pixels), _as_image(out), self._options)
+        return out
+
+    def _scratch(self, name: str, height: int, width: int, channels: int) -> np.ndarray:
+        if len(self._kept.get(name, ())) < height * width * channels:
+            self._kept[name] = np.empty(height * width * channels, np.uint8)
+        return np.ndarray((height, width, channels), np.uint8, self._kept[name])
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
+    height, width, channels = pixels.shape
+    mode = "L" if channels == 1 else "CMYK"  # four channels, none of them taken for alpha
+    image = Image.frombuffer(mode, (width, height), pixels.data, "raw", mode, 0, 1)  # type: ignore[arg-type]
+    image.readonly = 0  # or it would be copied before it is written to
+    return image
+
+
+def _widened(frame: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Four bytes for each pixel of three, moved as one word. The fourth is the next pixel's first, and is not used."""
+    pixels = out.reshape(-1, 4)
+    pixels.view(np.uint32)[:-1, 0] = np.ndarray(len(pixels) - 1, np.uint32, frame, strides=(3,))
+    pixels[-1, :3] = frame[-1, -1]
+    return out
+
+
+def _narrowed(frame: np.ndarray) -> np.ndarray:
+    """The reverse. Words are written in order, so each one's fourth byte is overwritten by the next."""
+    words = frame.reshape(-1).view(np.uint32)
+    out = np.empty(3 * len(words) + 1, np.uint8)
+    np.ndarray(len(words), np.uint32, out, strides=(3,))[:] = words
+    return out[:-1]
 
 
 def _with_pillow(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:

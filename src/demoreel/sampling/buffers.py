@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-_WORTH_REUSE_BYTES = 128 << 10  # below this, malloc reuses memory by itself
+_WORTH_REUSE_BYTES = 512 << 10  # below this, malloc reuses memory as well and for less
 # More than a steady loop ever gives back at once. They fill only when a caller drops many batches that it had kept.
 _MAX_SPARES = 64
 _MAX_SPARE_BYTES = 1 << 30

@@ -19,14 +19,13 @@ from demoreel.sampling.batches import Allocate, Started
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.cutting import Cut
 from demoreel.sampling.plan import Planner
+from demoreel.sampling.splitting import Splitter
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
 from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
 
-# Handing a read to a thread costs tens of microseconds, so a read is split only while its parts stay this large.
-_MIN_JOB_BYTES = 256 << 10
 # Frames that are still to be transformed are read in groups that stay in the CPU's cache.
-_GROUP_BYTES = 1 << 20
+_GROUP_BYTES = 4 << 20
 
 
 class Located(NamedTuple):
@@ -51,6 +50,7 @@ class _Output:
     column: Column
     plan: int
     frame_work: list[FrameWork]
+    splitter: Splitter
 
     @cached_property
     def spec(self) -> Spec:
@@ -78,7 +78,7 @@ class Gatherer:
             if plan == len(self._planners):
                 with explaining(f"The window {name!r}"):
                     self._planners.append((cut, cut.planners(column.starts, timing)))
-            self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name)))
+            self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name), Splitter()))
         self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field._step_bytes for out in self._outputs)
         for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
@@ -101,9 +101,7 @@ class Gatherer:
             if output.column.in_memory and size:
                 fill(slice(None))
             elif size:
-                read_bytes = max(out.nbytes, is_pad.size * output.cut.stored._step_bytes)
-                piece = -(-size // max(1, min(parts, read_bytes // _MIN_JOB_BYTES)))
-                jobs += [partial(fill, slice(start, min(start + piece, size))) for start in range(0, size, piece)]
+                jobs += output.splitter.jobs(fill, size, parts)
             batch[output.name] = out
             if spec.time:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()

@@ -19,8 +19,8 @@ from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
 _MAX_DEFAULT_THREADS = 16
-_BATCHES_AHEAD = 2
 _BYTES_AHEAD = 1 << 30
+_SMALL_BYTES_AHEAD = 128 << 20
 
 
 @dataclass
@@ -173,8 +173,13 @@ class Loader:
         )
         if threads == 0:
             return (batch.run() for batch in started)
-        ahead = min(_BATCHES_AHEAD, max(1, _BYTES_AHEAD // max(1, self._samples._sample_bytes * self._batch_size)))
-        return prefetched(started, threads, ahead)
+        return prefetched(started, threads, _batches_ahead(self._samples._sample_bytes * self._batch_size, threads))
+
+
+def _batches_ahead(batch_bytes: int, threads: int) -> int:
+    """Two, or one of huge batches. A small batch may be one job, so it takes more of those to occupy the threads."""
+    batch_bytes = max(1, batch_bytes)
+    return max(1, min(2, _BYTES_AHEAD // batch_bytes), min(threads + 2, _SMALL_BYTES_AHEAD // batch_bytes))
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:

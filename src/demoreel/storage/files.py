@@ -47,11 +47,16 @@ class SourceFile(NamedTuple):
             raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def open(self) -> "OpenFile":
-        """The pooled descriptor, which stays open while the result is referenced."""
+    def open(self, recheck: bool = True) -> "OpenFile":
+        """The pooled descriptor, which stays open while the result is referenced.
+
+        Without `recheck`, one that is open already is trusted: for files that are replaced, never edited.
+        """
         try:  # not `naming_os_errors`, which would double the cost of a call made for every frame
             opened = _pool.get(self)
-            self._require_same(os.fstat(opened.descriptor))
+            if recheck or not opened.is_checked:
+                self._require_same(os.fstat(opened.descriptor))
+                opened.is_checked = True
         except OSError as error:
             raise _unreadable(self.path, error) from error
         return opened
@@ -77,6 +82,7 @@ class OpenFile:
     """Reads use `pread`, not a memory map: a file that shrinks then gives an error instead of SIGBUS."""
 
     descriptor = -1
+    is_checked = False
 
     def __init__(self, path: str) -> None:
         self.path = path

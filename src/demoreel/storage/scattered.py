@@ -1,45 +1,50 @@
 """Read many stretches of many files at once, so that a cold disk is bound by its bandwidth and not its latency."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
-from demoreel.storage.files import SourceFile
+import numpy as np
 
-# The file's number, the offset in it, and the start and stop of the place that the bytes go to.
-Stretch = Sequence[int]
-_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
+from demoreel.storage.batched_reads import MOST_READS, read_cached
+from demoreel.storage.files import SourceFile
+from demoreel.storage.threads import usable_cores
+
+# Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
+Stretches = np.ndarray | Sequence[Sequence[int]]
+_FILES_AT_ONCE = min(16, max(4, 128 // usable_cores()))  # that each thread holds open, beside the pool
 _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read-ahead size
 
 
-def read_scattered(files: Sequence[SourceFile], stretches: Sequence[Stretch], out: memoryview) -> None:
+def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memoryview, recheck: bool = True) -> None:
     """Fill parts of `out`, a view of bytes. Stretches of one file should be next to each other in the list."""
-    waiting = stretches[_read_while_cached(files, stretches, out) :]
+    table, memory = np.asarray(stretches, np.int64).reshape(-1, 4), np.frombuffer(out, np.uint8)
+    waiting: list[list[int]] = []
+    for numbers, group in _groups(table):
+        opened = {number: files[number].open(recheck) for number in dict.fromkeys(numbers)}
+        descriptors = np.array([opened[number].descriptor for number in numbers], np.int64)
+        waiting += group[~read_cached(descriptors, group[:, 1:], memory)].tolist()
     if len(waiting) > 1 and hasattr(os, "posix_fadvise"):
         _request(files, waiting)
-    for number, group in groupby(waiting, itemgetter(0)):
-        opened = files[number].open()
-        for _, offset, start, stop in group:
-            opened.read_into(offset, out[start:stop])
+    for number, own in groupby(waiting, itemgetter(0)):
+        file = files[number].open()
+        for _, offset, start, stop in own:
+            file.read_into(offset, out[start:stop])
 
 
-def _read_while_cached(files: Sequence[SourceFile], stretches: Sequence[Stretch], out: memoryview) -> int:
-    """Read up to the first stretch that would wait for the disk, and return how many were read."""
-    done = 0
-    if _NO_WAIT:
-        with suppress(OSError):  # it would wait, or the file system cannot tell
-            for number, group in groupby(stretches, itemgetter(0)):
-                opened = files[number].open()
-                for _, offset, start, stop in group:
-                    if os.preadv(opened.descriptor, [out[start:stop]], offset, _NO_WAIT) < stop - start:
-                        return done
-                    done += 1
-    return done
+def _groups(table: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+    """As many stretches as one call takes, with their files' numbers."""
+    for first in range(0, len(table), MOST_READS):
+        block = table[first : first + MOST_READS]
+        numbers = block[:, 0].tolist()
+        edges = [0, *(at for at in range(1, len(numbers)) if numbers[at] != numbers[at - 1])][::_FILES_AT_ONCE]
+        for start, stop in zip(edges, [*edges[1:], len(numbers)], strict=True):
+            yield numbers[start:stop], block[start:stop]
 
 
-def _request(files: Sequence[SourceFile], stretches: Sequence[Stretch]) -> None:
+def _request(files: Sequence[SourceFile], stretches: list[list[int]]) -> None:
     """Have the kernel start on all of them now."""
     with suppress(OSError):
         for number, group in groupby(stretches, itemgetter(0)):

@@ -10,6 +10,9 @@ import numpy as np
 from demoreel.transforms.layout import Batch, Layout, Spec, spec_of
 from demoreel.transforms.step import FrameChange, Step, Transform
 
+# Few calls, as each takes the GIL again, on few enough values to stay in the CPU's cache.
+_VALUES_AT_ONCE = 640_000
+
 
 @dataclass(frozen=True)
 class FrameTransform(Transform):
@@ -59,13 +62,15 @@ class ToFloat(FrameTransform):
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         height, width, channels = (*spec.field.shape, 1)[:3]
         scale, bias = (part.astype(np.float32) for part in self._scale_and_bias(spec))
+        together = max(1, _VALUES_AT_ONCE // (height * width * channels))
 
         def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
-            for frame, planes in zip(frames, out, strict=True):  # a frame at a time stays in the CPU's cache
-                np.copyto(planes, frame.reshape(height, width, channels).transpose(2, 0, 1), casting="unsafe")
-                flat = planes.reshape(channels, -1)
-                flat *= scale
-                flat += bias
+            for start in range(0, len(frames), together):
+                pixels = frames[start : start + together].reshape(-1, height * width, channels)
+                planes = out[start : start + together].reshape(-1, channels, height * width)
+                np.copyto(planes, pixels.transpose(0, 2, 1), casting="unsafe")
+                planes *= scale
+                planes += bias
 
         after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
         return replace(after, channels_first=True, white=None), change

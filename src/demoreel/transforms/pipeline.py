@@ -29,8 +29,11 @@ class FrameWork:
     def run(self, frames: np.ndarray, random: np.ndarray | None, out: np.ndarray | None = None) -> np.ndarray:
         """From [B, T, ...] to [B, T, ...]."""
         out = np.empty((*frames.shape[:2], *self.after.field.shape), self.after.field.dtype) if out is None else out
-        for sample in range(len(frames)):
-            self.change(frames[sample], None if random is None else random[sample], out[sample])
+        if random is None:  # all samples are treated alike
+            self.change(frames.reshape(-1, *frames.shape[2:]), None, out.reshape(-1, *out.shape[2:]))
+        else:
+            for sample in range(len(frames)):
+                self.change(frames[sample], random[sample], out[sample])
         return out
 
 

@@ -78,7 +78,7 @@ def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.
     starts, stops = starts[~is_repeat], stops[~is_repeat]
     stretches = np.stack([holders[starts], addresses[starts], starts * size, stops * size], axis=1)
     in_file_order = stretches[np.lexsort((addresses[starts], holders[starts]))]
-    read_scattered(index.holders, in_file_order.tolist(), memory.reshape(-1).data)
+    read_scattered(index.holders, in_file_order, memory.reshape(-1).data)
     following = np.append(starts[1:], len(out))
     for stop, end in np.stack([stops, following], axis=1)[stops < following].tolist():
         memory[stop:end] = memory[stop - 1]

@@ -1,6 +1,7 @@
 """The indexed episodes of a dataset, numbered through its shards, and the bytes of their features."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +13,10 @@ from demoreel.formats.rlds.features import Feature
 from demoreel.formats.rlds.index import FIRST_ROW, LENGTH, OFFSET, SIZE, ShardIndex
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.rlds.values import metadata_value
+from demoreel.storage.files import SourceFile
+from demoreel.storage.scattered import read_scattered
+
+_BYTES_AT_ONCE = 2 << 20
 
 
 class Episodes:
@@ -40,14 +45,26 @@ class Episodes:
         """The stored bytes of each step, and the path they came from."""
         numbers = self.shard_starts.searchsorted(episodes, side="right") - 1
         positions = episodes - self.shard_starts[numbers]
-        current = None
+        stretches, end = [], 0
         for number, position, step in zip(numbers.tolist(), positions.tolist(), steps.tolist(), strict=True):
             shard = self.shards[number]
-            if shard is not current:
-                current, opened = shard, shard.file.open()
             start, stop = self._step_span(shard, feature, position, step)
             offset = shard.episodes.item(position, OFFSET) + shard.lists.item(position, feature, 0)
-            yield opened.read(offset + start, stop - start), opened.path
+            stretches.append((number, offset + start, end, end := end + stop - start))
+            if end >= _BYTES_AT_ONCE:
+                yield from self._read(stretches)
+                stretches, end = [], 0
+        yield from self._read(stretches)
+
+    def _read(self, stretches: list[tuple[int, int, int, int]]) -> Iterator[tuple[bytearray, str]]:
+        """Together, so that a cold disk has many reads in flight."""
+        data = bytearray(stretches[-1][3] if stretches else 0)
+        read_scattered(self._files, stretches, memoryview(data))
+        return ((data[start:stop], self._files[number].path) for number, _, start, stop in stretches)
+
+    @cached_property
+    def _files(self) -> list[SourceFile]:
+        return [shard.file for shard in self.shards]
 
     def metadata(self, features: list[Feature], episode: int) -> dict[str, Any]:
         shard, position = self.place(episode)
