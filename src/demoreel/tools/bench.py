@@ -18,7 +18,7 @@ STAGES = ("read", "decode", "resize", "transform", "assemble")
 _STAGE_OF_MODULE = {
     "demoreel.media.resize": "resize",
     "demoreel.media": "decode",
-    "demoreel.storage.files": "read",
+    "demoreel.storage": "read",
     "demoreel.formats": "read",
     "demoreel.dataset.small_columns": "read",
     "demoreel.dataset.derived_columns": "transform",
