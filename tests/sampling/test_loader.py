@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import demoreel as dr
 from builders import hdf5
-from builders.episodes import arm, assert_same_batch, counting, everything
+from builders.episodes import arm, assert_same_batch, counting, dataset, everything
 from demoreel.sampling.order import Shuffle
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -211,3 +211,20 @@ def test_a_subclasss_own_indexing_is_what_a_data_loader_gets(tmp_path):
             return {"x": 2 * super().__getitem__(index)["x"]}
 
     assert Doubled(counting(tmp_path, [3]), {"x": dr.Window("obs")}).__getitems__([2])[0]["x"] == 4
+
+
+def test_batches_made_together_equal_those_made_alone_and_fail_in_their_turn(tmp_path):
+    values = np.arange(300.0)[:, None]
+    values[201] = np.nan
+    data, windows = (
+        dataset(tmp_path, [{"action": values}]),
+        {"x": dr.Window("action", range(3)), "t": dr.Window("task")},
+    )
+    samples = dr.Samples(data, windows, [dr.Normalize("x")])
+    for together, alone in zip(list(dr.Loader(samples, 2)), dr.Loader(samples, 2, threads=0), strict=True):
+        assert_same_batch(together, alone)
+    seen = []
+    with pytest.raises(dr.DataError, match="step 201"):
+        seen.extend(dr.Loader(dr.Samples(data, {"x": dr.Window("action", dtype="int32")}), 2, shuffle=False))
+    assert len(seen) == 100
+    assert not loader_threads()

@@ -49,6 +49,11 @@ class BatchSource(ABC):
     @abstractmethod
     def _sample_bytes(self) -> int: ...
 
+    @property
+    def _is_quick(self) -> bool:
+        """All comes from memory, and no user's function is called, so batches can be joined and made on any thread."""
+        return False
+
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         return self._each([checked_position(index, len(self), "sample")])[0]
 

@@ -1,12 +1,13 @@
 """Reuse the memory of large batches, since faulting in fresh pages costs more than filling them."""
 
 import math
+import threading
 import weakref
 from collections import deque
 
 import numpy as np
 
-_WORTH_REUSE_BYTES = 512 << 10  # below this, malloc reuses memory as well and for less
+_WORTH_REUSE_BYTES = 256 << 10  # below this, malloc reuses memory as well and for less
 # More than a steady loop ever gives back at once. They fill only when a caller drops many batches that it had kept.
 _MAX_SPARES = 64
 _MAX_SPARE_BYTES = 1 << 30
@@ -17,12 +18,17 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=_MAX_SPARES)
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return BufferPool, ()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if size < _WORTH_REUSE_BYTES:
             return np.empty(shape, dtype)
-        memory = self._take(size)
+        with self._lock:
+            memory = self._take(size)
         # NumPy points every view at the array that stands on the memoryview, so that array outlives them all.
         lease = np.frombuffer(memory.data[:size], dtype)
         weakref.finalize(lease, self._spare.append, memory).atexit = False
@@ -30,7 +36,7 @@ class BufferPool:
 
     def _take(self, size: int) -> np.ndarray:
         """The spare that came back last is the likeliest to be in the CPU's cache still."""
-        spares = [self._spare.pop() for _ in range(len(self._spare))]  # other threads only ever append
+        spares = [self._spare.pop() for _ in range(len(self._spare))]  # meanwhile, finalizers only ever append
         fitting = next((spare for spare in spares if size <= len(spare) <= 2 * size), None)
         room = _MAX_SPARE_BYTES
         for spare in spares:

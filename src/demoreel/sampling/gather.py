@@ -80,6 +80,7 @@ class Gatherer:
                     self._planners.append((cut, cut.planners(column.starts, timing)))
             self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name), Splitter()))
         self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field._step_bytes for out in self._outputs)
+        self.in_memory = all(output.column.in_memory for output in self._outputs)
         for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
 

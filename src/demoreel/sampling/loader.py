@@ -5,12 +5,15 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.buffers import BufferPool
+from demoreel.sampling.bundles import bundled
 from demoreel.sampling.order import ORDER_VERSION, BlockShuffle, Share, Shuffle
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.torch_support import Device, distributed_rank
@@ -166,6 +169,9 @@ class Loader:
 
     def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
         threads = _default_threads() if self._threads is None else self._threads
+        batch_bytes = self._samples._sample_bytes * self._batch_size
+        if threads and self._samples._is_quick:
+            return bundled(partial(self._whole, epoch), share.batches(self._order(epoch)), batch_bytes, threads)
         allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
         started = (
             self._samples._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads))
@@ -173,7 +179,10 @@ class Loader:
         )
         if threads == 0:
             return (batch.run() for batch in started)
-        return prefetched(started, threads, _batches_ahead(self._samples._sample_bytes * self._batch_size, threads))
+        return prefetched(started, threads, _batches_ahead(batch_bytes, threads))
+
+    def _whole(self, epoch: int, samples: np.ndarray) -> Batch:
+        return self._samples._start(samples, Draws(self._seed, epoch, samples), self._buffers.allocate, 1).run()
 
 
 def _batches_ahead(batch_bytes: int, threads: int) -> int:

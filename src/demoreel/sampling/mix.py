@@ -124,6 +124,10 @@ class Mix(BatchSource):
         return identity
 
     @property
+    def _is_quick(self) -> bool:
+        return all(member._is_quick for member in self._members)
+
+    @property
     def _sample_bytes(self) -> int:
         return 2 * max(member._sample_bytes for member in self._members)  # the parts, and the merged batch
 

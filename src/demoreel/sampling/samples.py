@@ -162,6 +162,10 @@ class Samples(BatchSource):
     def _sample_bytes(self) -> int:
         return self._gatherer.sample_bytes
 
+    @property
+    def _is_quick(self) -> bool:
+        return self._gatherer.in_memory and not any(isinstance(step, Apply) for step in self._recipe.transforms)
+
     def _anchors_digest(self) -> str:
         """Of positions in the selection, not numbers in the source, which packing changes."""
         ids, stretches = self._data._source.ids, self._stretches

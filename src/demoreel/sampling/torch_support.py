@@ -44,7 +44,8 @@ class Device:
         # Copy from the pinned tensor itself: torch then holds its memory back from reuse until the copy is done.
         if isinstance(array.base, torch.Tensor) and array.base.shape == array.shape:
             return array.base.to(self._device, non_blocking=self._pins)
-        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self._device)
+        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        return (tensor.pin_memory() if self._pins else tensor).to(self._device, non_blocking=self._pins)
 
 
 def _pinned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -83,7 +83,8 @@ class Relative(Transform):
 
     def _mask(self, batch: Batch, state: Spec, bases: np.ndarray, chained: bool) -> np.ndarray:
         own = batch[self.key + PAD_SUFFIX]
-        is_pad = own | np.isnan(bases).any(axis=-1)
+        unknown = np.isnan(bases)
+        is_pad = own | unknown.any(axis=-1) if unknown.any() else own.copy()
         if chained:
             is_pad[..., 1:] |= own[..., :-1]
         if 0 in state.offsets and state.time != own.shape[1:-1] and self.to + PAD_SUFFIX in batch:
