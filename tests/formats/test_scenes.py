@@ -227,3 +227,9 @@ def test_results_are_remembered_until_a_file_changes(tmp_path):
     meta = tmp_path / "scene1/meta.json"
     meta.write_text(meta.read_text().replace("ada", "grace"))
     assert remembered(4) == 4
+
+
+def test_keys_that_would_be_one_field_are_refused(tmp_path):
+    write_scene(tmp_path / "scene1", numbered(2, **{"a/b": 1.0, "a": {"b": 2.0}}))
+    with pytest.raises(dr.DataError, match="would both be the field 'a/b'"):
+        dr.open(tmp_path)

@@ -48,6 +48,8 @@ class Frame:
         for count, (key, value) in enumerate(_walk(self._pickled.outline, "", file.path, 1)):
             limits.require_within(file.path, "keys", count, _MAX_KEYS)
             if value is not None and not isinstance(value, dict):
+                if key in self._values:
+                    raise DataError(f"{file.path} has two values that would both be the field {key!r}. Rename one.")
                 self._add(key, value, file.path)
 
     def offset(self, key: str) -> int:
