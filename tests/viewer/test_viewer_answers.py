@@ -81,6 +81,15 @@ def test_bands_start_where_values_change(tmp_path):
     assert found == [{"label": "gripper", "starts": [0, 3, 6], "texts": ["0", "1", "0"], "stop": 9}]
 
 
+def test_bands_add_the_flags_that_robommes_timeline_leaves_out(tmp_path):
+    own = {"action": np.zeros((8, 1)), "info/is_video_demo": np.arange(8) < 2, "is_gripper_close": np.arange(8) > 4}
+    found = client(episodes.dataset(tmp_path, [own])).get("/api/episode/0/bands").json
+    assert {lane["label"]: lane["starts"] for lane in found} == {
+        "info/is_video_demo": [0, 2],
+        "is_gripper_close": [0, 5],
+    }
+
+
 def test_the_clock_is_the_recorded_one_unless_a_rate_is_given(tmp_path):
     built = lerobot.Built(tmp_path / "data", camera=False)
     built.set_column(1, "timestamp", np.float32([1, 1.25, 1.5, 2, 4]))

@@ -21,7 +21,11 @@ expect.set_options(timeout=30_000)
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="The browser tests need chromium on the PATH.")
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
-CENTRE = "canvas => canvas.getContext('2d').getImageData(canvas.width / 2, canvas.height / 2, 1, 1).data[0]"
+CENTRE = """canvas => {
+    const context = new OffscreenCanvas(1, 1).getContext('2d');
+    context.drawImage(canvas, -canvas.width / 2, -canvas.height / 2);
+    return context.getImageData(0, 0, 1, 1).data[0];
+}"""
 TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
 
 
@@ -97,6 +101,7 @@ def test_play_runs_to_the_last_frame(page, filmed):
     page.keyboard.press("Space")
     expect_frame(page, 29)
     expect(page.locator("button.play")).to_have_attribute("aria-label", "Play")
+    expect(page).to_have_url(re.compile("step=29$"))
 
 
 def test_marks_from_the_keyboard_are_in_the_file(page, filmed):

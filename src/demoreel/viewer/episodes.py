@@ -8,12 +8,13 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
-from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.field import Field
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.tools.histograms import dimension_labels
 from demoreel.tools.info import first_tasks
-from demoreel.tools.timeline import timeline
+from demoreel.tools.starter import is_action
+from demoreel.tools.timeline import Timeline, timeline
 from demoreel.viewer.viewed import Viewed
 
 _MOST_CURVES = 128  # of one field; wider ones, such as point clouds, are not drawn
@@ -62,18 +63,28 @@ def curves(episode: Episode, key: str) -> tuple[np.ndarray, str | None]:
 def bands(one_episode: Dataset) -> list[dict[str, Any]]:
     """For each discrete value, the steps at which it changes and what it is from there on; None where absent."""
     try:
-        found = timeline(one_episode)
+        lanes = _lanes(timeline(one_episode))
     except UnknownNameError:  # nothing here is discrete
         return []
-    lanes = []
+    watched = {lane["label"] for lane in lanes}
+    for key, field in one_episode.fields.items():  # RoboMME's usual four leave out its subgoals and its gripper
+        if key not in watched and field.dtype.kind in "bO" and field.shape == ():
+            with suppress(DataError):
+                lanes += [lane for lane in _lanes(timeline(one_episode, fields=[key])) if _is_steady(lane)]
+    return [lane for lane in lanes if len(lane["starts"]) > 1]
+
+
+def _lanes(found: Timeline) -> list[dict[str, Any]]:
+    (episode,), lanes = found.episodes, []
     for label in found.fields:
-        runs = [run for run in found.episodes[0].runs if label in run.changed]
-        values = [run.values[label] for run in runs]
-        # What never changes is in the curves or the heading already, unless it is a further text.
-        if len(runs) > 1 or (label != TASK and isinstance(values[0], str)):
-            starts, texts = [run.position for run in runs], list(map(_text, values))
-            lanes.append({"label": label, "starts": starts, "texts": texts, "stop": found.episodes[0].steps})
+        runs = [run for run in episode.runs if label in run.changed]
+        starts, texts = [run.position for run in runs], [_text(run.values[label]) for run in runs]
+        lanes.append({"label": label, "starts": starts, "texts": texts, "stop": episode.steps})
     return lanes
+
+
+def _is_steady(lane: dict[str, Any]) -> bool:
+    return 2 * len(lane["starts"]) <= lane["stop"]
 
 
 def is_drawable(field: Field) -> bool:
@@ -111,7 +122,8 @@ def _cameras(data: Dataset) -> list[dict[str, Any]]:
 
 def _curve_fields(viewed: Viewed) -> list[dict[str, Any]]:
     """The actions, the state and what the recipe reads come first, and are shown at once."""
-    main = [*reversed(viewed.main_fields), *(viewed.recipe._fields if viewed.recipe else ())]
+    main = sorted(viewed.main_fields, key=lambda key: not is_action(key))
+    main += viewed.recipe._fields if viewed.recipe else ()
     fields = [
         {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}
         for number, (key, field) in enumerate(viewed.data.fields.items())

@@ -46,11 +46,11 @@ export class Surface {
     if (!this.#size?.width) return;
     this.#isStale = false;
     const { canvas } = this;
-    const { width, height } = this.#size;
-    const [columns, rows] = [width, height].map((side) => Math.round(side * devicePixelRatio));
+    const [columns, rows] = [this.#size.width, this.#size.height].map((side) => Math.round(side * devicePixelRatio));
+    const [width, height] = [columns / devicePixelRatio, rows / devicePixelRatio];
     if (canvas.width !== columns || canvas.height !== rows) Object.assign(canvas, { width: columns, height: rows });
     const context = canvas.getContext("2d");
-    context.setTransform(columns / width, 0, 0, rows / height, 0, 0);
+    context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
     context.clearRect(0, 0, width, height);
     context.font = "11px system-ui, sans-serif";
     context.textBaseline = "middle";
@@ -62,6 +62,5 @@ export class Surface {
 export function paintPicture(canvas, picture) {
   const { width, height } = picture;
   if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-  canvas.getContext("2d").drawImage(picture, 0, 0);
-  picture.close();
+  canvas.getContext("bitmaprenderer", { alpha: false }).transferFromImageBitmap(picture); // without a copy
 }

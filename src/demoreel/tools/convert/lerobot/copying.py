@@ -53,4 +53,4 @@ def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
 
 def _clip(column: VideoColumn, episode: int) -> CopiedClip | None:
     cut = Cut.of(*column.clip(episode))
-    return cut and CopiedClip(column, episode, cut.setup, cut.size, cut.delay)
+    return None if cut is None else CopiedClip(column, episode, cut.setup, cut.size, cut.delay)

@@ -53,6 +53,7 @@ class Feature:
 
     def _video_info(self, fps: float) -> dict[str, Any]:
         height, width, channels = self.field.shape
+        how: dict[str, Any]
         if self.encoding is None:
             how = {"codec": self.clips[0].setup.codec, "pix_fmt": self.clips[0].pixel_format()}
         else:
@@ -84,7 +85,7 @@ def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feat
     if not field._is_picture:
         return replace(plain, stored_as="the list of tasks") if name == TASK else plain
     picture = replace(plain, field=replace(field, shape=(*field.shape, 1)[:3]))
-    is_colour = (field.dtype, field.shape[2:]) == (np.uint8, (3,))
+    is_colour = field.dtype == np.uint8 and field.shape[2:] == (3,)
     if is_colour and (video := _as_video(request, picture)):
         return video
     if is_colour or (layout.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)):

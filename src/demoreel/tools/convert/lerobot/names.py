@@ -56,7 +56,7 @@ def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str 
     fields = request.data.fields
     came_from_lerobot = inherited.is_lerobot or ("episode_index" in fields and "task_index" in fields)  # or its pack
     if use.role == "bookkeeping" or (came_from_lerobot and key in INDEXES):
-        return "steps, episodes and tasks are numbered anew"
+        return "the output numbers its steps, episodes and tasks anew"
     if (whole := inherited.slices.get(key)) in fields:
         kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
@@ -72,7 +72,7 @@ def _usual_name(request: Request, key: str, use: Use) -> str:
         return TIMESTAMP if _is_on_grid(request, key) else "recorded_timestamp"
     if use.role in _ROLE_NAMES:
         return _ROLE_NAMES[use.role]
-    prefix = [use.role] if use.role in ("action", "observation") else []
+    prefix: list[str] = [use.role] if use.role in ("action", "observation") else []
     if use.role == "observation" and request.field(key)._is_picture:
         prefix.append("images")
     return _allowed(".".join([*prefix, *use.path]))

@@ -18,16 +18,20 @@ function bandLane({ label, starts, texts, stop }, timeline) {
   const distinct = [...new Set(texts)].filter((text) => text !== null && !OFF.has(text));
   const hues = new Map(distinct.map((text, place) => [text, HUES[place % HUES.length]]));
   const surface = timeline.surface((context, width, height) => {
+    const brief = new Set(); // drawn last and strongly, or their neighbours would hide them
     for (let run = runAt(starts, timeline.from); run < starts.length && starts[run] < timeline.to; run++) {
       const text = texts[run];
       if (text === null) continue;
       const [left, right] = [starts[run], starts[run + 1] ?? stop].map((point) => timeline.x(point, width));
       const room = Math.min(right, width) - Math.max(left, 0);
+      if (room < 3 && hues.has(text)) brief.add(Math.round(left));
       context.fillStyle = hues.has(text) ? `hsl(${hues.get(text)} ${colour("band")})` : colour("wash");
       context.fillRect(Math.max(left, 0), 3, room > 4 ? room - 1 : Math.max(room, 1), height - 6);
       context.fillStyle = colour("ink");
       if (room > 24) context.fillText(fitted(context, text, room - 10), Math.max(left, 0) + 5, height / 2);
     }
+    context.fillStyle = colour("accent");
+    for (const x of brief) context.fillRect(Math.min(x, width - 2), 3, 2, height - 6);
   });
   return timeline.lane(label, (step) => texts[runAt(starts, step)] ?? "absent", surface);
 }

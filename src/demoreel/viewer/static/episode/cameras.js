@@ -12,7 +12,7 @@ class Camera {
     this.problem = element("p.problem", { hidden: true });
     this.legend = element("span.faint");
     const screen = element("div.screen", this.canvas, this.problem);
-    screen.style.aspectRatio = `${width} / ${height}`;
+    screen.style.setProperty("--ratio", width / height);
     const caption = element("figcaption", element("span", { title: key }, key), this.legend);
     this.element = element("figure.camera", { hidden: !shown }, screen, caption);
   }
@@ -82,6 +82,8 @@ export class Cameras {
   }
 
   #arrange() {
-    this.#grid.style.setProperty("--columns", Math.ceil(Math.sqrt(this.#chosen.length)) || 1);
+    const columns = Math.ceil(Math.sqrt(this.#chosen.length)) || 1;
+    this.#grid.style.setProperty("--columns", columns);
+    this.#grid.style.setProperty("--rows", Math.ceil(this.#chosen.length / columns) || 1);
   }
 }

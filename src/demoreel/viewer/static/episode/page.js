@@ -33,10 +33,11 @@ export async function show(body, query) {
   );
   const recorded = foldable("Recorded with this episode", () => definitions(episode.meta));
   document.title = `${episode.id} · ${episode.dataset}`;
+  body.classList.add("one-screen");
   body.append(
     heading(episode, open, marking),
     element(
-      "main.episode-page",
+      episode.cameras.length ? "main.episode-page" : "main.episode-page.no-cameras",
       element(
         "div.watch",
         episode.task && element("p.task-text", episode.task),
@@ -56,7 +57,9 @@ export async function show(body, query) {
       ),
     ),
   );
-  player.onStep((step) => remember({ id: episode.id, step }));
+  const rememberUnlessPlaying = () => player.isPlaying || remember({ id: episode.id, step: player.step });
+  player.onStep(rememberUnlessPlaying);
+  player.onPlaying(rememberUnlessPlaying);
   player.seek(parseInt(query.get("step")) || 0);
 }
 

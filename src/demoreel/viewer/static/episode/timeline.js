@@ -11,6 +11,7 @@ export class Timeline {
   // The steps in view, as fractions: step `s` is a cell from `s` to `s + 1`.
   from = 0;
   to;
+  onMargins = () => {};
   #length;
   #margins = [0, 0];
   #trim = {};
@@ -46,9 +47,11 @@ export class Timeline {
 
   /** A row with a name, the value that `valueAt(step)` gives for the cursor, and surfaces on top of each other. */
   lane(name, valueAt, ...surfaces) {
-    const value = element("span.value");
+    const text = new Text(); // changed in place, which is cheaper than a new one at each step
+    const value = element("span.value", text);
     if (valueAt) {
-      const update = (step) => (value.textContent = valueAt(step));
+      const update = (step) => (text.data = valueAt(step));
+      value.onpointerenter = () => (value.title = text.data); // in case it is cut short
       update(this.#player.step);
       this.#player.onStep(update);
     }
@@ -75,6 +78,7 @@ export class Timeline {
   setMargins(before, after) {
     const wasWhole = this.to - this.from >= this.#length + this.#margins[0] + this.#margins[1];
     this.#margins = [before, after];
+    this.onMargins(before, after);
     this.#view(this.from, wasWhole ? Infinity : this.to - this.from);
   }
 
@@ -99,15 +103,15 @@ export class Timeline {
   }
 
   #place() {
-    const percent = (point) => `${100 * this.x(point)}%`;
-    this.#cursor.style.translate = percent(this.#player.step + 0.5);
+    const share = (point) => `${100 * this.x(point)}cqw`;
+    this.#cursor.style.translate = share(this.#player.step + 0.5);
     const spans = [
       [0, this.#trim.start ?? 0],
       [this.#trim.stop ?? this.#length, this.#length],
     ];
     spans.forEach(([start, stop], side) => {
       const [left, right] = [start, stop].map((point) => Math.max(this.from, Math.min(point, this.to)));
-      Object.assign(this.#cuts[side].style, { left: percent(left), width: percent(this.from + right - left) });
+      Object.assign(this.#cuts[side].style, { left: share(left), width: share(this.from + right - left) });
     });
   }
 

@@ -10,9 +10,10 @@ export function transport(episode, player, timeline) {
   const hasClock = episode.times !== null || episode.fps !== null;
   const last = episode.length - 1;
   const play = element("button.play", { title: "Play or pause (Space)", onclick: () => player.toggle() });
-  const place = element("span");
-  const time = element("span.time.faint");
+  const [place, time] = [new Text(), new Text()];
   const scrubber = element("input.scrubber", { type: "range", min: 0, max: last, ariaLabel: "Step" });
+  // With the same margins as the axis, it stays in line with the cursor.
+  timeline.onMargins = (before, after) => Object.assign(scrubber, { min: -before, max: last + after });
   scrubber.oninput = () => player.seek(scrubber.valueAsNumber);
   const speed = element(
     "select",
@@ -29,8 +30,8 @@ export function transport(episode, player, timeline) {
   });
   player.onStep((step) => {
     scrubber.value = step;
-    place.textContent = `step ${whole(step)} / ${whole(last)}`;
-    if (hasClock) time.textContent = ` · ${player.timeOf(step).toFixed(2)} s`;
+    place.data = `step ${whole(step)} / ${whole(last)}`;
+    if (hasClock) time.data = ` · ${player.timeOf(step).toFixed(2)} s`;
   });
   const zoom = (sign, label, factor) =>
     element("button", { ariaLabel: label, title: label, onclick: () => timeline.zoom(factor) }, sign);
@@ -44,7 +45,7 @@ export function transport(episode, player, timeline) {
     element(
       "div.tools",
       play,
-      element("span.place", place, time),
+      element("span.place", place, element("span.time.faint", time)),
       !hasClock && assumed,
       speed,
       zoom("−", "Zoom out (-)", 0.5),

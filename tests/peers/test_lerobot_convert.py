@@ -1,0 +1,131 @@
+"""The installed LeRobot opens what `convert` writes in its version: 0.6 reads v3.0, and 0.3 reads v2.1."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lerobot.datasets.lerobot_dataset import CODEBASE_VERSION, LeRobotDataset
+from synthetic import frames
+
+import demoreel as dr
+from builders import episodes
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TARGET, FPS, CAMERA = f"lerobot-{CODEBASE_VERSION}", 20, "observation.images.top"
+LENGTHS = [7, 3, 9, 1, 2, 2, 3, 2, 2, 3, 2, 3, 18]
+only_v3 = pytest.mark.skipif(CODEBASE_VERSION != "v3.0", reason="for the newest LeRobot")
+
+
+def recording(folder, extras=True):
+    rng, recorded = np.random.default_rng(0), []
+    for length in LENGTHS:
+        usual = {
+            "action": rng.normal(size=(length, 4)),
+            "obs/qpos": rng.normal(size=(length, 4)).astype(np.float32),
+            "obs/images/top": frames(rng, length, 64, 96),
+        }
+        unusual = {
+            "obs/images/odd": frames(rng, length, 9, 15),
+            "obs/grey_image": frames(rng, length, 16, 16)[..., :1],
+            "obs/depth": np.tile(np.uint16([[0, 1], [1234, 65535]]), (length, 1, 1)),
+            "obs/far_depth": rng.random((length, 2, 2), np.float32),
+            "obs/image_age": rng.random((length, 1), np.float32),
+            "obs/pose": rng.normal(size=(length, 2, 3)).astype(np.float32),
+            "dones": np.arange(length) == length - 1,
+            "note": np.array([f"étape {step}".encode() for step in range(length)]),
+        }
+        recorded.append(usual | unusual if extras else usual)
+    return episodes.dataset(folder, recorded, fps=FPS, task="öffne die Tür")
+
+
+def load(conversion, **options):
+    return LeRobotDataset("local/converted", root=conversion.path, **options)
+
+
+def assert_gives_the_source(conversion, source, **options):
+    theirs, ours = load(conversion, **options), dr.open(conversion)
+    steps = [(number, step) for number, episode in enumerate(source) for step in range(len(episode))]
+    assert (len(theirs), theirs.num_episodes, theirs.fps) == (len(steps), len(source), source.fps)
+    for index, (number, step) in enumerate(steps):
+        item = theirs[index]
+        assert (item["index"], item["episode_index"], item["frame_index"]) == (index, number, step)
+        for field in conversion.fields:
+            right, given = source[number][field.source][step], item[field.name]
+            if field.name in theirs.meta.camera_keys:
+                given = given.movedim(0, -1) if field.field.kind == "depth" else (given.movedim(0, -1) * 255).round()
+            if field.lossy:  # as near to the source as the codec allows, and exactly the frame that was verified
+                assert np.abs(given.numpy() - right).mean() < 8
+                right = ours[number][field.key][step]
+            if isinstance(given, torch.Tensor):  # LeRobot gives float64 as float32
+                given, right = given.numpy().ravel(), np.ravel(right).astype(given.numpy().dtype, casting="same_kind")
+            np.testing.assert_array_equal(given, right, err_msg=f"{field.name} of item {index}")
+
+
+@pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "png"])
+def test_lerobot_gives_the_sources_values(tmp_path, codec):
+    source = recording(tmp_path)
+    interval = {"h264": 6, "hevc": 6}.get(codec)  # long enough for B-frames
+    conversion = dr.convert(source, tmp_path / "out", TARGET, codec=codec, keyframe_interval=interval)
+    assert_gives_the_source(conversion, source)
+
+
+@pytest.mark.parametrize("fixture", ["v21", "v30", "v30_h264", "v30_hevc"])
+def test_lerobot_gives_copied_frames_exactly(tmp_path, fixture):
+    source = dr.open(FIXTURES / f"lerobot_{fixture}").select([4, 0, 2, 1, 3, 1, 3, 1, 1, 3, 2, 2, 2])
+    conversion = dr.convert(source, tmp_path / "out", TARGET)
+    assert not any(field.lossy for field in conversion.fields)
+    assert_gives_the_source(conversion, source)
+
+
+def test_lerobot_cuts_windows_from_chosen_episodes(tmp_path):
+    source = recording(tmp_path, extras=False)
+    conversion = dr.convert(source, tmp_path / "out", TARGET)
+    theirs = load(conversion, episodes=[0, 1], delta_timestamps={"action": [0, 1 / FPS], CAMERA: [-1 / FPS, 0]})
+    item = theirs[9]
+    assert (item["action_is_pad"].tolist(), item[CAMERA].shape) == ([False, True], (2, 3, 64, 96))
+    np.testing.assert_array_equal(item["action"], source[1]["action"][[2, 2]].astype(np.float32))
+    actions = np.concatenate([episode["action"][:] for episode in source])
+    np.testing.assert_allclose(theirs.meta.stats["action"]["std"], actions.std(axis=0))
+
+
+@only_v3
+def test_lerobots_other_decoder_finds_each_frame(tmp_path):
+    source = recording(tmp_path, extras=False)
+    assert_gives_the_source(dr.convert(source, tmp_path / "out", TARGET), source, video_backend="pyav")
+
+
+@only_v3
+def test_lerobots_own_tools_edit_it(tmp_path):
+    from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets
+
+    source = recording(tmp_path, extras=False)
+    theirs = load(dr.convert(source, tmp_path / "out", TARGET))
+    fewer = delete_episodes(theirs, [1, 12], tmp_path / "fewer", "local/fewer")
+    merged = merge_datasets([theirs, fewer], "local/merged", tmp_path / "merged")
+    assert len(merged) == 2 * sum(LENGTHS) - LENGTHS[1] - LENGTHS[12]
+    np.testing.assert_array_equal(merged[sum(LENGTHS) + 7]["observation.state"], source[2]["obs/qpos"][0])
+
+
+@only_v3
+def test_act_trains_on_it(tmp_path):
+    from lerobot.policies.act.configuration_act import ACTConfig
+    from lerobot.policies.factory import make_policy, make_pre_post_processors
+
+    conversion = dr.convert(recording(tmp_path, extras=False), tmp_path / "out", TARGET)
+    small = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
+    config = ACTConfig(chunk_size=4, n_action_steps=4, pretrained_backbone_weights=None, device="cpu", **small)
+    dataset = load(conversion, delta_timestamps={"action": [step / FPS for step in config.action_delta_indices]})
+    torch.manual_seed(0)
+    policy = make_policy(config, ds_meta=dataset.meta).train()
+    prepare, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
+    assert set(config.input_features) == {CAMERA, "observation.state"}
+
+    optimizer, losses = torch.optim.AdamW(policy.parameters(), 1e-3), []
+    for batch in torch.utils.data.DataLoader(dataset, batch_size=8, shuffle=True):
+        loss, _ = policy(prepare(batch))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert np.isfinite(losses).all() and np.mean(losses[-3:]) < np.mean(losses[:3])
