@@ -14,7 +14,8 @@ from demoreel.tools.convert import rlds_output
 
 def records(builder, split):
     in_shard_order = tfds.ReadConfig(interleave_cycle_length=1)
-    return tfds.as_numpy(builder.as_dataset(split=split, read_config=in_shard_order))
+    found = tfds.as_numpy(builder.as_dataset(split=split, read_config=in_shard_order))
+    return [{**record, "steps": list(record["steps"])} for record in found]
 
 
 def stacked(record, key):

@@ -11,7 +11,7 @@ import demoreel as dr
 SPECIMENS = Path(__file__).parents[4] / "shared" / "specimens"
 MANIFEST = SPECIMENS / "manifest.json"
 LISTED = json.loads(MANIFEST.read_text())["specimens"] if MANIFEST.exists() else []
-_MOST_STEPS = 400
+_MOST_BYTES, _MOST_STEPS = 100 << 20, 40
 
 
 @pytest.mark.parametrize("to", ["rlds", "hdf5"])
@@ -21,7 +21,8 @@ def test_a_sound_specimen(tmp_path, path, to):
         data = dr.open(SPECIMENS / path)
     except ImportError as error:
         pytest.skip(str(error))
-    if any(field._is_picture and field.shape[0] > 128 for field in data.fields.values()):  # to keep this quick
+    step_bytes = sum(field._step_bytes for field in data.fields.values())
+    if step_bytes * sum(map(len, data)) > _MOST_BYTES:  # to keep this quick
         data = data[-1:].edit(trim=(0, max(0, len(data[-1]) - _MOST_STEPS)))
     result = dr.convert(data, tmp_path / "out", to)
     written = dr.open(result)

@@ -88,6 +88,13 @@ def test_usual_names(tmp_path, out, to, expected):
     assert names(dr.convert(data, out, to)) == dict(zip(keys, expected, strict=True))
 
 
+def test_in_rlds_a_whole_keeps_its_name_beside_its_parts(tmp_path, out):
+    keys = ["action.arm", "observation.state", "observation.state.arm"]
+    data = with_action(tmp_path, {key: ArrayColumn(np.zeros((STEPS, 2))) for key in keys})
+    written = [mapped.key for mapped in dr.convert(data, out, "rlds", dry_run=True).fields]
+    assert written[1:] == ["action", "action_dict/arm", "observation/state", "observation/state_arm"]
+
+
 @both
 def test_the_mapping_can_be_overridden(tmp_path, out, to):
     result = dr.convert(every_kind(tmp_path), out, to, mapping={"half": "extra/half", "obs/touch": None})
@@ -183,6 +190,7 @@ def test_rlds_to_rlds_keeps_keys_and_frames(out):
     source = dr.open(FIXTURES / "rlds")
     result = dr.convert(source, out, "rlds", compare_all=True)
     assert set(dr.open(out).fields) == set(source.fields)
+    assert [mapped.source for mapped in result.fields if mapped.lossy] == ["observation/jpeg"]
     assert set(left_out(result)) == {"is_first", "is_last", "language_instruction"}
     for key in ("observation/jpeg", "observation/png", "observation/depth_uint16"):
         assert stored_frames(out, key, 8) == stored_frames(source.path, key, 8)

@@ -1,7 +1,7 @@
 """The target `rlds`: a TFDS folder with one record for each episode."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from demoreel.dataset.field import TASK, Field
@@ -26,7 +26,8 @@ class _Target:
         names: dict[str, str] = {}
         left_out: dict[str, LeftOut] = {}
         for key, use in uses(request.data).items():
-            name = _name(use, request.data.fields[key])
+            keeps_own = request.data.format == "rlds" and key != TASK
+            name = key if keeps_own else _name(use, request.data.fields[key])
             if key in FLAGS:
                 left_out[key] = LeftOut(key, "it is written anew, from each episode's length")
             elif use.role == "bookkeeping":
@@ -37,7 +38,8 @@ class _Target:
                 left_out[key] = LeftOut(key, f"it is the task, which is written as {STEPS}{_INSTRUCTION}")
             else:
                 names[key] = f"source_{name}"
-        return {**{key: STEPS + name for key, name in distinct(names, "/", FLAGS).items()}, **left_out}
+        names = distinct({key: _beside_its_whole(name, names.values()) for key, name in names.items()}, "/", FLAGS)
+        return {**{key: STEPS + name for key, name in names.items()}, **left_out}
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
         key = name.removeprefix(STEPS)
@@ -68,6 +70,14 @@ def _check_options(request: Request) -> None:
         raise ValueError(f"The codec of RLDS frames is 'jpeg' or 'png', not {codec!r}.")
     if quality is not None and (codec == "png" or not 1 <= quality <= 100):
         raise ValueError(f"The quality of RLDS frames is that of JPEG, from 1 to 100; PNG has none. Given: {quality}.")
+
+
+def _beside_its_whole(name: str, names: Iterable[str]) -> str:
+    """A feature cannot be a group too. The whole keeps the usual name, and its parts go beside it."""
+    whole = min((other for other in names if name.startswith(f"{other}/")), key=len, default=None)
+    if whole is None:
+        return name
+    return ("action_dict/" if whole == "action" else f"{whole}_") + name[len(whole) + 1 :]
 
 
 def _name(use: Use, field: Field) -> str:

@@ -72,7 +72,7 @@ def frames_of(request: Request, key: str) -> Frames | None:
     if not jpeg.fits_jpeg(field):
         return Frames(request, key, "png", stored == "png")
     asked = options.codec or ("jpeg" if options.quality else None)
-    codec = asked or stored or "jpeg"
+    codec = asked or stored or ("png" if request.data.format == "rlds" else "jpeg")  # so a repair loses nothing
     return Frames(request, key, codec, codec == stored and options.quality is None)
 
 
