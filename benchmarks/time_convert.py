@@ -1,8 +1,8 @@
 """Time HDF5 to LeRobot v3.0: demoreel's `convert` against LeRobot's own `add_frame` and `save_episode`.
 
 Run it with LeRobot's Python. Both write the same features with LeRobot's default video settings (AV1, CRF 30, a key
-frame in every two, preset 12), each in a fresh process. demoreel's time includes indexing the source and reading the
-output back; neither time includes imports.
+frame in every two, preset 12), each in a fresh process. demoreel's time includes its imports, indexing the source and
+reading the output back. LeRobot's includes none of these.
 """
 
 import argparse

@@ -70,7 +70,8 @@ def test_lerobot_gives_the_sources_values(tmp_path, codec):
     assert_gives_the_source(conversion, source)
 
 
-@pytest.mark.parametrize("fixture", ["v21", "v30", "v30_h264", "v30_hevc"])
+# LeRobot 0.3 seeks for every frame, and misses those before an open group's key frame, in the HEVC source too.
+@pytest.mark.parametrize("fixture", ["v21", "v30", "v30_h264", pytest.param("v30_hevc", marks=only_v3)])
 def test_lerobot_gives_copied_frames_exactly(tmp_path, fixture):
     source = dr.open(FIXTURES / f"lerobot_{fixture}").select([4, 0, 2, 1, 3, 1, 3, 1, 1, 3, 2, 2, 2])
     conversion = dr.convert(source, tmp_path / "out", TARGET)
