@@ -14,6 +14,8 @@ START_NS = 1_700_000_000 * 10**9
 KINDS = ("bag", "bag bz2", "bag lz4", "db3", "db3 message", "db3 file", "mcap", "mcap storage", "mcap file")
 CUSTOM = {
     "lab/msg/Part": "uint8 id\nfloat64[] weights\nstring label\n",
+    "lab/msg/Command": "string[] joint_names\nfloat64[] positions\nint16[] efforts\nfloat64 speed\n",
+    "lab/msg/Impedance": "string[] joint_names\nfloat64[] positions\nfloat64[] gains\n",
     "lab/msg/Reading": (
         "bool ok\nfloat64 level\nstring note\nint16[3] counts\nbuiltin_interfaces/Duration age\nint8 mode\n"
         "lab/Part[] parts\nuint64 ticks\ngeometry_msgs/Pose[] goals\nfloat32[] spare\n"

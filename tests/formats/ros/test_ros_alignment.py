@@ -177,3 +177,9 @@ def test_other_formats_refuse_the_keywords(tmp_path):
     hdf5.write(tmp_path / "x.h5", {"action": np.zeros((3, 2))})
     with pytest.raises(ValueError, match="are for ROS bags"):
         dr.open(tmp_path / "x.h5", align_by="hold")
+
+
+@pytest.mark.parametrize("sent_at", [0.8, 4.1])
+def test_a_rare_command_near_an_end_cuts_no_steps(tmp_path, sent_at):
+    messages = [*clock(np.arange(50) / 10), ros.number("/release", sent_at, True, "Bool")]
+    assert len(dr.open(ros.write(tmp_path / "x", "mcap", messages))[0]) == 50

@@ -189,3 +189,24 @@ def test_frames_of_mixed_sizes_need_a_size(opened):
     with pytest.raises(dr.DataError, match="mixed sizes"):
         data[0]["eye"][:]
     assert dr.Samples(data, {"x": dr.Window("eye", size=(4, 4))}).take([0, 1])["x"][:, 0, 0, 0].tolist() == [4, 8]
+
+
+def test_the_arrays_of_one_message_never_end_in_differing_orders_of_joints(opened):
+    both = {"joint_names": ["b", "a"], "positions": [2, 1]}
+    command = ros.Sent("/known", 0, "lab/Command", {**both, "efforts": [20, 10], "speed": 3})
+    data = opened([command, ros.Sent("/other", 0, "lab/Impedance", {**both, "gains": [200, 100]})])
+    assert {key: np.asarray(data[0][key][0]).tolist() for key in data.fields if "/" in key} == {
+        "known/positions": [1, 2],
+        "known/efforts": [10, 20],
+        "known/speed": 3,
+        "other/joint_names": ["b", "a"],
+        "other/positions": [2, 1],
+        "other/gains": [200, 100],
+    }
+
+
+def test_a_compressed_bayer_mosaic_is_not_taken_for_a_grey_picture(opened):
+    mosaic = ros.compressed("/raw", 0, ros.encoded(RGB[..., 0]), "bayer_rggb8; png compressed ")
+    colour = ros.compressed("/colour", 0, ros.encoded(RGB), "bayer_rggb8; png compressed bgr8")
+    data = opened([mosaic, colour])
+    assert "raw" not in data.fields and np.array_equal(data[0]["colour"][0], RGB)

@@ -47,6 +47,7 @@ class Leaf(NamedTuple):
     dtype: str
     names: tuple[str, ...] | None = None
     quaternion: int | None = None  # where one starts on the last axis
+    is_array: bool = False  # false for a lone value beside arrays in a list, as a trajectory point's time is
 
 
 class Decoder:
@@ -181,7 +182,7 @@ class _Compiler:
         return step
 
     def _array(self, path: str, code: str, fixed: int | None) -> _Step:
-        self.leaves[path] = Leaf(code)
+        self.leaves[path] = Leaf(code, is_array=True)
         dtype, align, length = np.dtype(self._order + code), self._alignment(code), self._length(fixed)
 
         def step(data: memoryview, at: int, out: dict[str, Any]) -> int:
@@ -199,6 +200,8 @@ class _Compiler:
         before = set(self.leaves)
         inner, length = self.member(path, element, depth + 1), self._length(fixed)
         paths = [key for key in self.leaves if key not in before]
+        if not any(self.leaves[key].is_array for key in paths):
+            self.leaves.update({key: self.leaves[key]._replace(is_array=True) for key in paths})
 
         def step(data: memoryview, at: int, out: dict[str, Any]) -> int:
             size, at = length(data, at)

@@ -30,6 +30,8 @@ class Layout(NamedTuple):
         """Raises ValueError unless `size` bytes hold such a frame."""
         if not size:
             raise ValueError("the frame is empty")
+        if self.encoding.startswith("bayer") and not re.search("compressed (bgr|rgb)", self.encoding):
+            raise UnreadableError(f"its frames have the encoding {self.encoding[:40]!r}")
         if self.height:
             dtype, channels = self._pixel()
             fits = 0 < self.width * channels * dtype.itemsize <= self.row_bytes and self.height * self.row_bytes == size

@@ -14,7 +14,7 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 
 # Raise this with any change to what a survey holds or how steps are aligned.
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def _survey(bag: Bag) -> Draft:
             fields[key] = {**series.about, "topic": name}
             arrays[f"values {key}"], arrays[f"states {key}"] = series.values, series.states
         unread |= topic.unread
+    damage = [_damage(bag, topic) for topic in topics.values() if topic.damaged]
     custom = scan.declared.get("custom_data")
     facts = {
         "kind": scan.kind,
@@ -69,10 +70,22 @@ def _survey(bag: Bag) -> Draft:
         "topics": {name: {"type": topic.type, "count": len(topic.times)} for name, topic in sorted(topics.items())},
         "fields": fields,
         "unread": unread,
-        "problems": scan.problems + [_damage(bag, topic) for topic in topics.values() if topic.damaged],
+        "problems": scan.problems + damage + _clock_resets(bag, list(topics.values())),
         "custom_data": {str(key): str(value) for key, value in custom.items()} if isinstance(custom, dict) else {},
     }
     return Draft(facts, arrays)
+
+
+def _clock_resets(bag: Bag, topics: list[Topic]) -> list[str]:
+    """A reset shows in most topics. In one alone, a script wrote one publisher's messages after another's."""
+    resets = [topic.clock_reset() for topic in topics if len(topic.times) > 1]
+    if np.count_nonzero(resets) <= max(1, len(resets) / 2):
+        return []
+    text = (
+        f"{bag.path}: the recorder's clock goes back by {max(resets):.3g} s, so the steps mix messages from before "
+        "and after that. Leave out the episode with `select`."
+    )
+    return [Problem(text, "time-backwards", file=bag.path, seconds=max(resets))]
 
 
 def _damage(bag: Bag, topic: Topic) -> str:

@@ -136,7 +136,9 @@ def _steps_before_damage(survey: Survey, entry: Entry, times: np.ndarray) -> int
 
 def _without_ragged_ends(times: np.ndarray, is_stale: np.ndarray, first: int, stop: int) -> tuple[int, int]:
     """A recorder joins and leaves its topics one by one, so nearly every bag starts with some of them missing."""
-    if len(fresh := np.flatnonzero(~is_stale)):
+    inner = is_stale[np.minimum(times - times[:1], times[-1:] - times) > RAGGED_END_SECONDS * 1e9]
+    is_running = 2 * inner.sum() <= len(inner)  # a command that is sent now and then says nothing of the recorder
+    if is_running and len(fresh := np.flatnonzero(~is_stale)):
         if times[fresh[0]] - times[0] <= RAGGED_END_SECONDS * 1e9:
             first = max(first, fresh.item(0))
         if times[-1] - times[fresh[-1]] <= RAGGED_END_SECONDS * 1e9:

@@ -1,5 +1,6 @@
 """Gather a topic's messages into a series for each of its values."""
 
+import re
 from array import array
 from typing import Any
 
@@ -15,7 +16,8 @@ _PICTURES = {
     "sensor_msgs/msg/Image": {"height": "I", "width": "I", "encoding": TEXT, "is_bigendian": "B", "step": "I"},
     "sensor_msgs/msg/CompressedImage": {"format": TEXT},
 }
-_PER_JOINT = ("position", "velocity", "effort", "positions", "velocities", "accelerations", "displacements")
+_PER_JOINT = re.compile(r"(.*/)?((position|effort|acceleration|displacement)s?|velocity|velocities)")
+_DISORDER_SECONDS = 1  # a recorder's threads store messages a little out of order
 _REPORTS = (
     "rosgraph_msgs/msg/Log",
     "rosgraph_msgs/msg/Clock",
@@ -33,6 +35,18 @@ _NOT_READ = {
 
 def key_of(topic: str, path: str = "") -> str:
     return f"{topic}/{path}".strip("/")
+
+
+def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
+    """The arrays to put in the order of the joints' names.
+
+    None if a value beside them may be by joint too, as gains are: it would stay behind in the message's order.
+    """
+    arrays = {path for path, leaf in leaves.items() if leaf.is_array and path != names}
+    known = {path for path in arrays if _PER_JOINT.fullmatch(path) and leaves[path].dtype != TEXT}
+    known -= {path for path in known if leaves[path].names}
+    # A controller's state has a second set of joints, with names of its own.
+    return known if all(path.startswith("multi_dof_") for path in arrays - known) else set()
 
 
 class Topic:
@@ -86,6 +100,14 @@ class Topic:
             self.unread[self.name] = "its messages do not decode" if self.damaged else "its messages hold no values"
         return times[order], found
 
+    def clock_reset(self) -> float:
+        """By how many seconds the stored times go back into those before them, or 0. Sorting then mixes two runs."""
+        times = np.frombuffer(self.times, np.int64)
+        for at in np.flatnonzero(np.diff(times) < -_DISORDER_SECONDS * 1e9)[:1] + 1:
+            if ((times[at:] > times[:at].min()) & (times[at:] < times[at - 1])).any():
+                return float(times[at - 1] - times[at]) / 1e9
+        return 0
+
     def _prepare(self, channel: Channel) -> None:
         if self.type in _NOT_READ:
             raise UnreadableError(_NOT_READ[self.type])
@@ -95,13 +117,8 @@ class Topic:
             self._frames = Frames(self.name)
             return
         names = "name" if self.type == JOINT_STATE else "joint_names"
-        self._per_joint = {
-            path
-            for path, leaf in leaves.items()
-            if path.rpartition("/")[2] in _PER_JOINT and leaf.dtype in "fd" and not leaf.names
-        }
-        if dtypes.get(names) == TEXT and self._per_joint:
-            self._joint_names = names
+        if dtypes.get(names) == TEXT and (per_joint := _per_joint(leaves, names)):
+            self._joint_names, self._per_joint = names, per_joint
         self._parts = {path: Values(leaf) for path, leaf in leaves.items() if path != self._joint_names}
 
     def _decoder(self, channel: Channel) -> Decoder:
