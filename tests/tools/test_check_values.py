@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import demoreel as dr
-from builders import hdf5, timesteps
+from builders import hdf5, lerobot, timesteps
 from builders.episodes import dataset
 from demoreel.dataset import blocks
 from demoreel.tools.check.codes import CODES
@@ -205,3 +205,33 @@ def test_a_finger_that_snaps_shut_among_the_joints_is_no_jump(tmp_path):
 def test_a_camera_that_is_always_black_is_one_finding(tmp_path):
     data = dataset(tmp_path, [{"action": smooth(9, seed=n), "image": hdf5.frames(9) * 0} for n in range(3)])
     assert places(found(data, "black-camera")) == [(None, "image", None)]
+
+
+def test_an_unnamed_gripper_with_a_noisy_sensor_is_no_jump_and_a_sensor_that_fails_once_is(tmp_path):
+    episodes = []
+    for n in range(4):
+        gripper = (np.arange(200) > 90)[:, None] + smooth(200, 1, seed=n) / 200
+        episodes.append({"state": np.column_stack([smooth(200, seed=n), gripper]), "action": smooth(200, seed=9 + n)})
+    episodes[1]["action"][100:, 0] += 999
+    assert places(found(dataset(tmp_path, episodes), "jump")) == [("demo_1", "action", 100)]
+
+
+def test_a_goal_picture_is_not_frozen_and_logits_are_no_action(tmp_path):
+    logits = np.where(smooth(80) > 0, 0, -np.inf)
+    episode = {"action": smooth(80), "goal_image": hdf5.frames(1).repeat(80, 0), "action_logits": logits}
+    findings = dr.check(dataset(tmp_path, [episode])).findings
+    assert [finding.code for finding in findings if finding.severity != "note"] == ["non-finite-value"]
+
+
+@pytest.mark.parametrize("lost", [None, [1.0, None]])
+def test_a_null_action_is_an_error_as_pandas_writes_nan_so(tmp_path, lost):
+    built = lerobot.Built(tmp_path / "data", camera=False)
+    built.set_column(1, "action", [[1.0, 2], [1.0, 3], lost, [2.0, 2], lost])
+    (finding,) = found(built.root, "non-finite-action")
+    assert (*places([finding]), finding.numbers) == (("2", "action", 2), {"steps": 2})
+    assert finding.file == str(built.table(1))
+
+
+def test_a_row_out_of_order_is_not_also_lost_steps(tmp_path):
+    data = dataset(tmp_path, [{"action": smooth(8), "timestamp": np.array([0, 1, 2, 1, 4, 5, 6, 7]) / 10}])
+    assert found(data, "time-backwards") and not found(data, "dropped-frames")

@@ -20,6 +20,7 @@ from demoreel.tools.check.subject import Subject
 
 _OF_VALUES = (
     values.non_finite,
+    values.absent_actions,
     values.constant_dimensions,
     values.clock,
     motion.discontinuities,
@@ -80,7 +81,7 @@ def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
             lines += examine(subject)
         lines += frames.large_fields(subject, deep)
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
-    problems = _relevant(subject, _merged(list(damage.coded(lines))))
+    problems = _relevant(subject, _merged(list(damage.sparing_rare_fields(subject, damage.coded(lines)))))
     return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 

@@ -46,6 +46,7 @@ _WARNINGS = {
     "declared-type": ("The writer did not keep to its declaration.", "Correct it for tools that trust it."),
     "mixed-precision": (_SETTINGS, "Give Window(dtype=...) to choose one type."),
     "uneven-field": (_SETTINGS, "The field is not read. To use it, split the dataset by its shape."),
+    "rare-field": (_SETTINGS, "Do not train on the field, or select the episodes that have it."),
     "stale-statistics": (_EDITED, "Measure again with `demoreel stats`. demoreel's Normalize does not use the file."),
     "no-statistics": ("The file was not written or not copied.", "Only other tools need it: see `demoreel stats`."),
     "conflicting-task": ("A merge did not renumber the tasks.", "Correct the task_index, which gives the text read."),

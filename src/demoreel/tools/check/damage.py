@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from demoreel.dataset.blocks import Failure, blocks_of
-from demoreel.errors import DataError, Problem, facts_of
+from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.subject import Subject, is_action
+
+_UNDECLARED = ("ros", "hdf5")  # formats in which nothing says what fields an episode should have
 
 
 def coded(lines: Iterable[str], otherwise: str = "damaged") -> Iterator[Problem]:
@@ -34,6 +36,19 @@ def reported(subject: Subject) -> Iterator[Problem]:
         if code := facts_of(why).get("code"):
             code = "changing-field" if code == "uneven-field" and is_action(key) else code
             yield Problem(f"It is not read, because {why}.", **{**facts_of(why), "code": code, "field": key})
+
+
+def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
+    """One bag with an extra topic does not make all the others broken."""
+    source, rare = subject.source, set()
+    for key, column in source.columns.items() if source.format in _UNDECLARED else ():
+        lacking = sum(facts_of(gap.reason).get("code") == "missing-field" for gap in column.gaps.values())
+        if 2 * lacking > len(source.ids) and not is_action(key):
+            rare.add(key)
+            found = len(source.ids) - lacking
+            text = f"It is in only {found:,} of the {counted(len(source.ids), 'episode')}."
+            yield Problem(text, "rare-field", field=key, expected=len(source.ids), found=found)
+    yield from (one for one in problems if one.facts["code"] != "missing-field" or one.facts.get("field") not in rare)
 
 
 def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:

@@ -1,6 +1,7 @@
 """Look at frames and other large values: a sample of those that are cheap, or with `deep` all of them."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ _CODEC_MEAN, _CODEC_MOST = 0.25, 8  # by how much the copies of one frame differ
 _FROZEN_SECONDS, _FROZEN_STEPS = 2, 30
 _FEWEST_STEPS = 5  # of an episode that is frozen throughout
 _MOVED_PAST = 0.1  # of an action dimension's range
+_STILL_BY_NATURE = re.compile(r"goal|target|reference|initial|first_frame", re.IGNORECASE)
 
 
 def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
@@ -34,11 +36,20 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
             count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
             episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
         found = map_files(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
+        yield from _stale_frames(subject, key)
         if len(found) > 1 and all(map(_is_all_black, found)):
             text = f"It is black in every frame read, of {counted(len(found), 'episode')}."
             yield Problem(text, "black-camera", field=key, episodes=len(found))
         else:
             yield from chain.from_iterable(found)
+
+
+def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
+    """In a bag, a frame is absent because the camera sent none in time, and not because a recorder marked it so."""
+    if subject.source.format == "ros" and subject.source.columns[key].field._is_picture:
+        for episode, step, count in subject.absences(key):
+            text = f"It has no frame in time for {counted(count, 'step')}."
+            yield Problem(text, "dropped-frames", episode=episode, field=key, step=step, steps=count)
 
 
 def _is_all_black(problems: list[Problem]) -> bool:
@@ -69,6 +80,7 @@ class _Watch:
 
     def __init__(self, subject: Subject, key: str, episode: int) -> None:
         self._subject, self._episode, self._column = subject, episode, subject.source.columns[key]
+        self._should_move = not _STILL_BY_NATURE.search(key)
         self._seen = 0
         self._black: list[int] = []
         self._runs: list[list[int]] = []  # steps that show the same picture
@@ -101,7 +113,7 @@ class _Watch:
             yield Problem(text, "black-camera", step=self._black[0], frames=len(self._black), read=self._seen)
         fps = self._subject.source.fps
         shortest = min(_FROZEN_SECONDS * fps if fps else _FROZEN_STEPS, steps)
-        for first, *_, last in (run for run in self._runs if len(run) > 2):
+        for first, *_, last in (run for run in self._runs if len(run) > 2 and self._should_move):
             if last - first + 1 >= max(shortest, _FEWEST_STEPS) and self._robot_moves(first, last):
                 text = f"The picture does not change from step {first} to {last}, while the action does."
                 yield Problem(text, "frozen-camera", step=first, steps=last - first + 1)

@@ -15,6 +15,7 @@ from demoreel.tools.check.subject import Subject, is_action
 _JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
 _JUMP_OF_WIDEST = 0.05  # of the field's largest range, which spares fingers and joints that only tremble
 _FEWEST_MOVES = 10
+_AT_END_WITHIN, _SWITCH_SHARE = 0.02, 0.98  # a switch is this near an end of its range in this share of the steps
 _ABRUPT_BY_NATURE = re.compile(
     r"grip|finger|hand|thumb|jaw|vel|twist|speed|acc|force|torque|effort|wrench|current|contact|waypoint|goal",
     re.IGNORECASE,
@@ -62,6 +63,8 @@ def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> I
         is_smooth &= not (at < len(names) and _ABRUPT_BY_NATURE.search(names[at]))
         brisk[at] = float(np.quantile(moves, 0.9, method="lower")) if is_smooth else np.inf
         is_jump[:, at] &= sizes[:, at] > _JUMP_OF_BRISK * brisk[at]
+    for at in np.flatnonzero(is_jump.any(axis=0)).tolist():
+        is_jump[:, at] &= not _is_switch(block, at, is_jump[:, at])
     for rows in block.by_episode(np.flatnonzero(is_jump.any(axis=1)) + 1):
         at = int(is_jump[rows[0] - 1].argmax())
         before, after = block.numbers[rows[0] - 1 : rows[0] + 1, at]
@@ -72,6 +75,15 @@ def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> I
         yield subject.problem(
             text, "jump", key, block, rows[0], dimension=at, size=abs(after - before), usual=brisk[at], steps=len(rows)
         )
+
+
+def _is_switch(block: Block, at: int, is_jump: np.ndarray) -> bool:
+    """A gripper with no name and a noisy sensor: it dwells at both ends of its range, and changes in most episodes."""
+    values = block.numbers[:, at]
+    shares = (values - np.nanmin(values)) / (np.nanmax(values) - np.nanmin(values))
+    low, high = (shares < _AT_END_WITHIN).mean(), (shares > 1 - _AT_END_WITHIN).mean()
+    changing = len(np.unique(block.episodes[1:][is_jump]))
+    return bool(low + high >= _SWITCH_SHARE and min(low, high) > 1 - _SWITCH_SHARE and 2 * changing >= len(block.edges))
 
 
 def _repeats(rows: np.ndarray) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.small_columns import is_small
-from demoreel.errors import Problem, listing
+from demoreel.errors import DataError, Problem, listing
 from demoreel.transforms.statistics import Stats, measure
 
 
@@ -18,12 +19,14 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.IGNORECASE)
 
 
+MAIN_ACTIONS = ("action", "actions")
 _ACTION = _words("action")
 _NOT_THIS_STEPS = re.compile(r"obs(ervations?)?[/.]|next|(.*[/._])?(prev(ious)?|last)_action", re.IGNORECASE)
 _ROBOT = _words("state|proprio|qpos|joint|pos|position|pose|eef|ee|tcp|quat|orientation|robot|gripper|arm|command")
 _BOOKKEEPING = _words(
     "index|idx|id|number|timestamp|time|stamp|reward|discount|done|terminal|terminated?|truncated|timeout|success|is|has"
     "|mask|pad|valid|annotation|embedding|language|intrinsic|extrinsic|calibration|covariance|next|info|compress"
+    "|logit|prob|logp|logprob"
 )
 # What a simulator saves in order to restore a scene. It is not trained on, and objects at rest make it constant.
 _SIMULATOR = re.compile(r"(env_|sim_|initial_)states?($|/)|states($|/)")
@@ -66,9 +69,7 @@ class Subject:
     def action(self) -> str | None:
         """The field that tells best whether the robot moves."""
         keys = list(filter(is_action, self.signals))
-        return max(
-            keys, key=lambda key: (key in ("action", "actions"), self.stats(key)._known["count"].sum()), default=None
-        )
+        return max(keys, key=lambda key: (key in MAIN_ACTIONS, self.stats(key)._known["count"].sum()), default=None)
 
     def is_float(self, key: str) -> bool:
         return self.source.columns[key].field.dtype.kind == "f"
@@ -81,6 +82,15 @@ class Subject:
         """Of the episodes in which the field can be read."""
         if key not in self.unreadable:
             yield from (one for one in blocks_of(self.source.columns[key], self.episodes) if isinstance(one, Block))
+
+    def absences(self, key: str) -> Iterator[tuple[str, int, int]]:
+        """The id of each episode with steps that are marked as absent, the first such step, and their count."""
+        column = self.source.columns[key]
+        for episode in [] if key in self.unreadable else np.setdiff1d(self.episodes, list(column.gaps)).tolist():
+            with suppress(DataError):  # which is a finding of its own
+                absent = column.absent(np.arange(*column.starts[episode : episode + 2]))
+                if absent is not None and absent.any():
+                    yield self.source.ids[episode], int(absent.argmax()), int(absent.sum())
 
     def stats(self, key: str) -> Stats:
         """Of the finite values, with the dimensions in one row."""

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from demoreel.errors import Problem, counted
-from demoreel.tools.check.subject import Subject, is_action
+from demoreel.tools.check.subject import MAIN_ACTIONS, Subject, is_action
 
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
@@ -17,7 +17,9 @@ _FEWEST_INTERVALS = 4
 def non_finite(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.numeric):
         # A sensor that is never there is one finding, not one for each episode.
-        unused = [] if is_action(key) else _never_finite(subject, key)
+        unused = _never_finite(subject, key)
+        if is_action(key) and not _is_unused_part(subject, key, unused):
+            unused = []
         if unused:
             text = f"No value of {subject.dimensions(key, unused)} is finite."
             yield Problem(text, "non-finite-value", field=key, dimensions=unused)
@@ -30,6 +32,22 @@ def non_finite(subject: Subject) -> Iterator[Problem]:
                 text = f"It is {block.values[rows[0], at]} in {subject.dimensions(key, [at])}."
                 text += f" In all, {len(rows):,} steps are not finite." if len(rows) > 1 else ""
                 yield subject.problem(text, code, key, block, rows[0], dimension=at, steps=len(rows))
+
+
+def absent_actions(subject: Subject) -> Iterator[Problem]:
+    """pandas writes NaN as null. Only the action itself is needed at every step, and a waypoint beside it is not."""
+    for key in filter(MAIN_ACTIONS.__contains__, subject.numeric):
+        for episode, step, count in subject.absences(key):
+            text = "It has no value." + (f" In all, {count:,} steps have none." if count > 1 else "")
+            yield Problem(text, "non-finite-action", episode=episode, field=key, step=step, steps=count)
+
+
+def _is_unused_part(subject: Subject, key: str, never_finite: list[int]) -> bool:
+    """Such as the efforts of a command that gives only positions."""
+    parent, is_part, _ = key.rpartition("/")
+    siblings = [other for other in subject.signals if other.rpartition("/")[0] == parent and subject.is_float(other)]
+    is_empty = len(never_finite) == len(subject.span(key))
+    return bool(is_part) and is_empty and any(subject.stats(other)._known["count"].any() for other in siblings)
 
 
 def _never_finite(subject: Subject, key: str) -> list[int]:
@@ -64,7 +82,7 @@ def clock(subject: Subject) -> Iterator[Problem]:
             own = intervals[start:stop]
             usual = np.nanmedian(own)
             late = _not_made_up(own, usual)
-            if len(late) and usual > 0 and len(own) > _FEWEST_INTERVALS:
+            if len(late) and usual > 0 and len(own) > _FEWEST_INTERVALS and not (own < 0).any():
                 worst, lost = late[own[late].argmax()], int((np.round(own[late] / usual) - 1).sum())
                 text = (
                     f"{own[worst]:.3g} s pass before this step, where {usual:.3g} s is usual. "
