@@ -35,7 +35,7 @@ def fuzz(name, trials, seconds):
             place = type(error), traceback.extract_tb(error.__traceback__)[-1][:2]
             if place not in places:
                 places.add(place)
-                print(f"{name}, trial {number}:", *traceback.format_exception(error, limit=-4), sep="\n")
+                print(f"{name}, trial {number}:\n", *traceback.format_exception(error, limit=-4), flush=True)
     faulthandler.cancel_dump_traceback_later()
     print(f"{name}: {count:,} trials, {len(places)} kinds of failure", flush=True)
     return len(places)
