@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -176,6 +177,13 @@ def test_marks_add_up_and_select_takes_them(tmp_path):
 def test_a_wrong_request_is_explained(tmp_path, route):
     response = client(episodes.counting(tmp_path, [3])).get(f"/api/{route}")
     assert (response.status_code in (400, 422), response.mimetype) == (True, "text/plain")
+
+
+def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "waitress", None)
+    monkeypatch.delitem(sys.modules, "demoreel.viewer.server", raising=False)
+    outcome = run("view", tmp_path)
+    assert (outcome.status, outcome.err) == (2, "error: The viewer needs waitress: pip install 'demoreel[view]'\n")
 
 
 def test_the_command_refuses_before_it_listens(tmp_path):

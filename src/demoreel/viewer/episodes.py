@@ -1,23 +1,19 @@
-"""What an episode's page needs, apart from frames: its fields, its clock, its curves and its bands."""
+"""What an episode's page needs, apart from frames and curves: its fields, its clock and its bands."""
 
-import math
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
-from demoreel.dataset.field import Field
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.tools.histograms import dimension_labels
 from demoreel.tools.info import first_tasks
 from demoreel.tools.starter import is_action
 from demoreel.tools.timeline import Timeline, timeline
+from demoreel.tools.watching import camera_keys, is_drawable, recorded_times, title_of
 from demoreel.viewer.viewed import Viewed
 
-_MOST_CURVES = 128  # of one field; wider ones, such as point clouds, are not drawn
 _MOST_CAMERAS = 6  # shown at first
 _MOST_META = 100
 
@@ -25,7 +21,7 @@ _MOST_META = 100
 def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
     data, episode, ids = viewed.data, viewed.data[position], viewed.ids
     return {
-        "dataset": data.path.name,
+        "dataset": title_of(data._source),
         "position": position,
         "episodes": len(data),
         "id": episode.id,
@@ -35,29 +31,13 @@ def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
         "task": first_tasks(data.select([position]))[0],
         "meta": _meta(episode),
         "fps": data.fps,
-        "times": None if "fps" in viewed.open_options else _times(episode),
+        "times": None if (times := recorded_times(episode)) is None else times.round(6).tolist(),
         "cameras": _cameras(data),
         "curves": _curve_fields(viewed),
         "hasRecipe": viewed.recipe is not None,
         "mark": viewed.marks.of([episode.id]).get(episode.id, {}),
         "marksFile": str(viewed.marks.path),
     }
-
-
-def curves(episode: Episode, key: str) -> tuple[np.ndarray, str | None]:
-    """The values [steps, dimensions] as floats, NaN where there are none; and why, if they could not be read."""
-    column, steps = episode._source.column(key), np.arange(len(episode))
-    if not is_drawable(column.field):
-        raise ValueError(f"{key!r} cannot be drawn as curves.")
-    column.prepare()  # which may find more gaps
-    gap = column.gaps.get(episode._number)
-    steps = steps if gap is None else steps[: gap.first_step]
-    if (absent := column.absent(column.starts[episode._number] + steps)) is not None:
-        steps = steps[~absent]
-    dtype = "<f4" if np.can_cast(column.field.dtype, np.float32) else "<f8"
-    values = np.full((len(episode), math.prod(column.field.shape)), np.nan, dtype)
-    values[steps] = episode[key][steps].reshape(len(steps), values.shape[1])
-    return values, None if gap is None else f"Missing from step {gap.first_step:,} on. {gap.reason}"
 
 
 def bands(one_episode: Dataset) -> list[dict[str, Any]]:
@@ -87,10 +67,6 @@ def _is_steady(lane: dict[str, Any]) -> bool:
     return 2 * len(lane["starts"]) <= lane["stop"]
 
 
-def is_drawable(field: Field) -> bool:
-    return field.kind == "numeric" and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_CURVES
-
-
 def _text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else preview(value.flat[0] if value.size == 1 else value)
 
@@ -102,21 +78,12 @@ def _meta(episode: Episode) -> list[tuple[str, str]]:
         return [("unreadable", str(error))]
 
 
-def _times(episode: Episode) -> list[float] | None:
-    """Seconds from the first step, if the recorded ones can serve as a clock."""
-    with suppress(DataError):
-        times = episode.timestamps
-        if times is not None and np.isfinite(times).all() and (np.diff(times) >= 0).all() and times[-1] > times[0]:
-            return (times - times[0]).round(6).tolist()
-    return None
-
-
 def _cameras(data: Dataset) -> list[dict[str, Any]]:
-    pictures = [(number, key, field) for number, (key, field) in enumerate(data.fields.items()) if field._is_picture]
-    current = [key for _, key, _ in pictures if not key.startswith("next")]  # robomimic stores each frame twice
+    first = camera_keys(data)[:_MOST_CAMERAS]
     return [
-        {"field": number, "key": key, "size": field.shape[:2], "shown": not current or key in current[:_MOST_CAMERAS]}
-        for number, key, field in pictures
+        {"field": number, "key": key, "size": field.shape[:2], "shown": key in first}
+        for number, (key, field) in enumerate(data.fields.items())
+        if field._is_picture
     ]
 
 

@@ -14,9 +14,9 @@ from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
 from demoreel.tools.sample_frames import shown
+from demoreel.tools.watching import as_jpeg, is_drawable
 from demoreel.transforms.layout import PAD_SUFFIX
-from demoreel.viewer.episodes import is_drawable
-from demoreel.viewer.frames import as_jpeg
+from demoreel.viewer.frames import LONGEST_SIDE
 
 _MOST_FRAMES = 16
 
@@ -62,7 +62,7 @@ def _frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
         for slot in slots
     ]
     left_out = f"last {len(slots)} of {len(entry.frames):,} frames" if slots.start else ""
-    return frames, ", ".join(filter(None, [left_out, legend])), list(map(as_jpeg, colours))
+    return frames, ", ".join(filter(None, [left_out, legend])), [as_jpeg(one, LONGEST_SIDE) for one in colours]
 
 
 def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:

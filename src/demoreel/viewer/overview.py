@@ -5,13 +5,14 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.tools.info import describe, first_tasks
+from demoreel.tools.watching import title_of
 from demoreel.viewer.viewed import Viewed
 
 
 def describe_dataset(viewed: Viewed) -> dict[str, Any]:
     data, about = viewed.data, describe(viewed.data)
     return {
-        "name": data.path.name,
+        "name": title_of(data._source),
         "about": {**asdict(about), "tasks": len(about.tasks)},
         "ids": viewed.ids,
         "lengths": data._lengths.tolist(),
