@@ -9,6 +9,10 @@ def without_statistics(meta: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in meta.items() if str(key).partition("/")[0] != "stats"}
 
 
+def with_rate(meta: dict[str, Any], fps: float) -> dict[str, Any]:
+    return meta | {"fps": fps} if "fps" in meta else meta
+
+
 def reworded(value: Any, texts: Mapping[str, str]) -> Any:
     """With each string that is one of `texts` replaced, at any depth."""
     if isinstance(value, dict):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.edited_meta import without_statistics
+from demoreel.dataset.edited_meta import with_rate, without_statistics
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.idle import moving
 from demoreel.dataset.mapped_columns import KeptSteps, cut
@@ -88,7 +88,8 @@ class Resample:
         lengths = np.array([len(own) for own in steps], np.int64)
         kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
         note = f"It was resampled to {self.fps:g} fps by leaving out steps. Actions that are deltas were not summed."
-        return replace(_with_steps(source, kept, note), fps=self.fps)
+        fewer = _with_steps(source, kept, note)
+        return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
 
 
 def _seconds(data: Dataset, episode: Episode) -> np.ndarray:

@@ -220,12 +220,15 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def _colour_difference(ours: np.ndarray, theirs: np.ndarray, error: float, min_psnr: float) -> str:
-    """A swap is a difference even above `min_psnr`, since it changes a drab scene little."""
+    """A swap or a flip is a difference even above `min_psnr`, since it changes a drab scene little."""
     psnr = psnr_of(error)
     message = f"The PSNR is {psnr:.1f} dB"
     if ours.shape[2] == 3 and psnr < _ROUNDING_PSNR and _error(ours[..., ::-1], theirs) * _BETTER_FIT < error:
         return f"{message}. Red and blue look swapped."
-    if psnr >= min_psnr:
+    if psnr >= max(min_psnr, _ROUNDING_PSNR):
         return ""
-    flips = [name for name, axes in FLIPS.items() if _error(np.flip(ours, axes), theirs) * _BETTER_FIT < error]
-    return f"{message}, below {min_psnr:g}." + (f" It looks flipped ({flips[0]})." if flips else "")
+    message += f", below {min_psnr:g}." if psnr < min_psnr else "."
+    for name, axes in FLIPS.items():
+        if _error(np.flip(ours, axes), theirs) * _BETTER_FIT < error:
+            return f"{message} It looks flipped ({name})."
+    return message if psnr < min_psnr else ""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from demoreel import __version__
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError, OutputExistsError, listing
-from demoreel.formats.hdf5.h5_files import has_signature
+from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.registry import format_named
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
@@ -124,14 +125,28 @@ def _destination(out: str | os.PathLike[str], target: Target) -> Path:
 def _foreign_entries(out: Path, target: Target) -> list[str]:
     """What replacing `out` would destroy, besides a dataset of the target's format."""
     if not target.entries:
-        return [] if out.is_file() and has_signature(SourceFile.at(out)) else ["it is not an HDF5 file"]
+        return [] if out.is_file() and _holds_demos(SourceFile.at(out)) else ["it is not an HDF5 file of demos"]
     if not out.is_dir():
         return ["it is a file"]
-    names = sorted(child.name for child in out.iterdir())
-    foreign = [name for name in names if not any(fnmatchcase(name, pattern) for pattern in target.entries)]
+    names = sorted(
+        path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_symlink() or not path.is_dir()
+    )
+    foreign = [name for name in names if not any(_matches(name, pattern) for pattern in target.entries)]
     if foreign:
         return [f"it holds {listing(foreign, 4)}"]
     return [] if _is_a_dataset(out) else ["it does not open as one"]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A star spans folders, so a pattern for the top must be kept from matching below it."""
+    return fnmatchcase(name, pattern) and ("/" in name) == ("/" in pattern)
+
+
+def _holds_demos(file: SourceFile) -> bool:
+    """Model weights, say, are HDF5 too."""
+    with suppress(DataError), opened(file) as handle:
+        return "data" in handle and set(handle) <= {"data", "mask"} and "total" in handle["data"].attrs
+    return False
 
 
 def _is_a_dataset(folder: Path) -> bool:

@@ -83,7 +83,7 @@ class Target(Protocol):
 
     @property
     def entries(self) -> Sequence[str]:
-        """Glob patterns for all that an output holds at its top. A folder that holds more is never overwritten."""
+        """Glob patterns for the paths of all files in an output. A folder that holds more is never overwritten."""
         ...
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats import opening
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, children
@@ -47,9 +47,16 @@ class Origin:
         return digest((self._files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
 
     def require_apart(self, out: Path) -> None:
-        """Refuse an output that is in, or holds, any of the datasets that are read."""
+        """Refuse an output that is in, or holds, any of the datasets that are read, or a file that they link to."""
         for path in self.given._paths:
             require_apart(path, out)
+        if not out.exists():
+            return
+        real_out = os.path.realpath(out)
+        for root in (*self.given._paths, *map(Path, self.given._source.linked_files)):
+            for file in _files_below(root, set()):
+                if Path(os.path.realpath(file.path)).is_relative_to(real_out):
+                    raise OutputExistsError(f"{out} holds {file.path}, which the source links to. Choose a new path.")
 
     def require_unchanged(self) -> None:
         if self._files_now() != self._files:

@@ -13,7 +13,7 @@ from demoreel.tools.convert.target import LeftOut, Mapped, Output
 class LeRobot:
     needs_fps = True
     options = ("codec", "quality", "keyframe_interval", "modality")
-    entries = ("data", "meta", "videos")
+    entries = ("data/*.parquet", "meta/*.json", "meta/*.jsonl", "meta/*.parquet", "videos/*.mp4")
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
