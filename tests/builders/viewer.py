@@ -27,9 +27,9 @@ def parts_of(response):
 
 
 @contextmanager
-def running(*arguments):
+def running(*arguments, port=0):
     """Yields the address, without its last slash, and the process."""
-    command = [sys.executable, "-m", "demoreel", "view", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-m", "demoreel", "view", *map(str, arguments), "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = process.stdout.readline().strip()

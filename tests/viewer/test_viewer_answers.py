@@ -46,6 +46,21 @@ def test_a_run_holds_each_steps_frame_and_passes_the_decoder_once(tmp_path, monk
     assert calls == [list(range(11, 25))]
 
 
+def test_a_short_field_does_not_borrow_the_next_episodes_rows(tmp_path):
+    def own(grey):
+        image = np.full((4, 16, 16, 3), grey, np.uint8)
+        return {"action": np.zeros((4, 1)), "image": image, "state": np.full((4, 1), grey, np.float32)}
+
+    data = episodes.dataset(tmp_path, [own(50), own(200)])
+    for key in ("image", "state"):  # the fourth row now belongs to the next episode
+        data._source.column(key).starts = np.array([0, 3, 8])
+    viewer = client(data)
+    header, jpegs = frames(viewer, data, "image", 0, 2, 2)
+    assert (pixels(jpegs[0]).mean(), jpegs[1], bool(header["problems"][1])) == (50, b"", True)
+    _, (part,) = parts_of(viewer.get(f"/api/episode/0/curves?field={number_of(data, 'state')}"))
+    np.testing.assert_array_equal(np.frombuffer(part, "<f4"), [50, 50, 50, np.nan])
+
+
 def test_depth_keeps_one_scale_through_an_episode(tmp_path):
     depth = np.repeat(np.float32([1, 1.5, 2]), 16 * 16).reshape(3, 16, 16)
     data = episodes.dataset(tmp_path, [{"action": np.zeros((3, 1)), "depth": depth}])

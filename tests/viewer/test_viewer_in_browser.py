@@ -26,6 +26,7 @@ CENTRE = """canvas => {
     context.drawImage(canvas, -canvas.width / 2, -canvas.height / 2);
     return context.getImageData(0, 0, 1, 1).data[0];
 }"""
+AT_ONCE = "keys => keys.forEach(key => document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true})))"
 TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
 
 
@@ -108,7 +109,7 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     address, file = filmed
     page.goto(f"{address}/episode?id=1&step=3")
     expect_frame(page, 3)
-    for key in ["d", "i", "Shift+ArrowRight", "o", "p"]:
+    for key in ["x", "d", "i", "Shift+ArrowRight", "o", "p"]:
         page.keyboard.press(key)
     expect(page).to_have_url(re.compile("id=0"))
     assert json.loads(file.read_text())["episodes"] == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
@@ -121,6 +122,34 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     page.keyboard.press("x")
     expect(page.locator(".marking .status")).to_have_text("Saved")
     assert json.loads(file.read_text())["episodes"] == {}
+
+
+def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1")
+    expect_frame(page, 0)
+    page.evaluate(AT_ONCE, ["x", "k", "p", "d"])
+    expect(page).to_have_url(re.compile("id=0"))
+    assert json.loads(filmed[1].read_text())["episodes"]["1"] == {"length": 30, "verdict": "keep"}
+
+
+def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1&step=3")
+    expect_frame(page, 3)
+    page.evaluate(AT_ONCE, ["x", "o", "End", "i", "d", "p"])
+    expect(page.locator("button.drop")).to_have_attribute("aria-pressed", "true")
+    expect(page.locator(".marking .status")).to_contain_text("Not saved")
+    page.keyboard.press("p")
+    expect(page).to_have_url(re.compile("id=0"))
+
+
+def test_a_page_of_an_earlier_viewer_shows_no_frame_of_the_next(page, tmp_path):
+    first, second = (episodes.arm(tmp_path / f"{seed}.hdf5", seed=seed).path for seed in range(2))
+    with running(first, "--marks", tmp_path / "marks.json") as (address, _):
+        page.goto(f"{address}/episode?id=demo_0")
+        expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
+    with running(second, "--marks", tmp_path / "marks.json", port=address.rpartition(":")[2]):
+        page.keyboard.press("End")
+        expect(page.locator(".camera .problem")).to_contain_text("Reload this page")
 
 
 def test_the_sample_shows_its_padding(page, filmed):

@@ -6,6 +6,7 @@ No address names a file: episodes and fields are asked for by number.
 import json
 import mimetypes
 import struct
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -26,6 +27,7 @@ from demoreel.viewer.guard import Guard, with_safe_headers
 from demoreel.viewer.viewed import Viewed
 
 _LONGEST_RUN = 64
+_SERVER_HEADER = "Demoreel-Server"
 
 
 def application(viewed: Viewed, guard: Guard) -> Flask:
@@ -41,9 +43,25 @@ def application(viewed: Viewed, guard: Guard) -> Flask:
     def page() -> Response:
         return app.send_static_file("index.html")
 
+    _refuse_earlier_pages(app)
     _add_dataset_routes(app, viewed)
     _add_episode_routes(app, viewed)
     return app
+
+
+def _refuse_earlier_pages(app: Flask) -> None:
+    """A page left open by an earlier viewer on this port would show this dataset's frames beside its own curves."""
+    name = uuid.uuid4().hex
+
+    @app.before_request
+    def compare() -> None:
+        if request.headers.get(_SERVER_HEADER, "") not in ("", name):
+            abort(409, "The viewer has been started again, and may show other data. Reload this page.")
+
+    @app.after_request
+    def sign(response: Response) -> Response:
+        response.headers[_SERVER_HEADER] = name
+        return response
 
 
 def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:

@@ -1,5 +1,6 @@
 // Talk to the server, and keep the page's address true.
 
+const SERVER_HEADER = "Demoreel-Server";
 const POLL_MS = 1000;
 const ADDRESS_MS = 350; // Safari refuses more than 100 changes in 30 seconds
 
@@ -25,11 +26,15 @@ function flushAddress() {
 
 addEventListener("beforeunload", flushAddress);
 
+let serverName = ""; // of the server that this page first heard from
+
 async function request(path, query, options) {
-  const response = await fetch(address(`/api/${path}`, query), options).catch(() => {
+  const headers = { ...options?.headers, [SERVER_HEADER]: serverName };
+  const response = await fetch(address(`/api/${path}`, query), { ...options, headers }).catch(() => {
     throw new Error("The viewer does not answer. Is `demoreel view` still running?");
   });
   if (!response.ok) throw new Error(await response.text());
+  serverName = response.headers.get(SERVER_HEADER);
   return response;
 }
 

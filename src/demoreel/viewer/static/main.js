@@ -2,6 +2,9 @@
 
 import { element, problem } from "./dom.js";
 
+// After Back, a page that the browser has kept would show the marks as they were.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
 try {
   const page = await import(location.pathname === "/episode" ? "./episode/page.js" : "./overview/page.js");
   await page.show(document.body, new URLSearchParams(location.search));

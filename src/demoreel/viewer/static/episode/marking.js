@@ -9,7 +9,10 @@ export class Marking {
   #player;
   #timeline;
   #mark;
-  #saving = Promise.resolve(true);
+  #saving = Promise.resolve();
+  #waiting = 0; // changes that the server has not answered
+  #failure = null; // kept until the next key that is pressed with it in view
+  #isLeaving = false;
   #status = element("span.status.faint", { role: "status" });
   #buttons;
 
@@ -27,6 +30,7 @@ export class Marking {
     this.#status.title = episode.marksFile;
     this.element = element("div.tools.marking", this.#status, Object.values(this.#buttons));
     this.#show(episode.mark, "");
+    addEventListener("beforeunload", (event) => this.#waiting > 0 && event.preventDefault());
   }
 
   /** The same verdict again takes it back. */
@@ -44,25 +48,31 @@ export class Marking {
     this.#change(() => ({ verdict: null, start: null, stop: null }));
   }
 
-  /** Resolves once every change is saved. It is false, once, if the last was not, so that the error is seen. */
-  async saved() {
-    const saving = this.#saving;
-    const isSaved = await saving;
-    if (saving === this.#saving) this.#saving = Promise.resolve(true);
-    return isSaved;
+  /** Go to `address` once every change is saved. If one was not, stay this once, so that the error is seen. */
+  async leaveFor(address) {
+    if (this.#isLeaving) return;
+    this.#isLeaving = true;
+    await this.#saving;
+    if (this.#failure === null) return location.assign(address);
+    this.#failure = null;
+    this.#isLeaving = false;
   }
 
   #change(make) {
+    if (this.#isLeaving) return; // the key was meant for the next episode
+    if (this.#waiting === 0) this.#failure = null;
+    this.#waiting += 1;
     const { route, id, marksFile } = this.#episode;
     this.#saving = this.#saving.then(async () => {
       try {
         this.#show(await putJson(`${route}/mark`, { file: marksFile, id, change: make() }), "Saved");
-        return true;
       } catch (error) {
-        this.#status.textContent = `Not saved. ${error.message}`;
-        this.#status.classList.add("unsaved");
-        return false;
+        this.#failure = error.message;
       }
+      this.#waiting -= 1;
+      if (this.#failure === null) return;
+      this.#status.textContent = `Not saved. ${this.#failure}`;
+      this.#status.classList.add("unsaved");
     });
   }
 

@@ -22,9 +22,7 @@ export async function show(body, query) {
   const timeline = new Timeline(episode, player);
   const marking = new Marking(episode, player, timeline);
   const model = new ModelInput(episode, player, timeline);
-  const open = async (id) => {
-    if (id !== null && (await marking.saved())) location.assign(episodeAddress(id));
-  };
+  const open = (id) => id !== null && marking.leaveFor(episodeAddress(id));
   const findings = getFindings({ episode: episode.id });
   timeline.append(
     later(async () => findingLane(await findings.catch(() => []), timeline), ""),

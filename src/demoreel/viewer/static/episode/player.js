@@ -52,7 +52,7 @@ export class Player {
 
   toggle() {
     if (this.isPlaying) return this.seek(this.step);
-    if (this.step === this.#episode.length - 1) this.#setStep(0);
+    if (this.step === this.#episode.length - 1) this.seek(0);
     this.#setRun({});
     this.#play(this.#run);
   }

@@ -40,8 +40,6 @@ export async function show(body, query) {
       ),
     ),
   );
-  // Back from an episode, a page that the browser has kept would show the marks as they were.
-  addEventListener("pageshow", (event) => event.persisted && location.reload());
 }
 
 function heading({ name, about }) {
