@@ -9,9 +9,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _cache_apart_from_the_users(tmp_path_factory):
+def _apart_from_the_users_cache_and_terminal(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEMOREEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("COLUMNS", raising=False)
         yield
 
 

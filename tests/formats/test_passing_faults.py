@@ -20,7 +20,7 @@ def fail_on(patch, suffix):
     read, open_table = OpenFile._read_some, pa.OSFile
     patch.setattr(OpenFile, "_read_some", lambda file, *at: (fail if file.path.endswith(suffix) else read)(file, *at))
     patch.setattr(pa, "OSFile", lambda path: (fail if path.endswith(suffix) else open_table)(path))
-    patch.setattr("demoreel.storage.scattered._NO_WAIT", 0)
+    patch.setattr("demoreel.storage.batched_reads._take_queue", lambda: None)
 
 
 @pytest.mark.parametrize("suffix", ["000001.parquet", "000001.mp4", "episodes.jsonl", "tasks.jsonl"])

@@ -22,10 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):  # a dataset's text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
-    _application()(list(arguments) or ["--help"], prog_name="demoreel")
+    _application(arguments)(list(arguments) or ["--help"], prog_name="demoreel")
 
 
-def _application() -> typer.Typer:
+def _application(arguments: Sequence[str]) -> typer.Typer:
+    """Only a command that is named gets its flags, as building all of them would take a fifth of the start-up."""
     application = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
@@ -36,7 +37,10 @@ def _application() -> typer.Typer:
     for module in pkgutil.iter_modules(commands.__path__):
         if not module.name.startswith("_"):
             command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-            application.command(module.name)(reporting_failures()(with_open_flags(with_edit_flags(command))))
+            if module.name in arguments:
+                application.command(module.name)(reporting_failures()(with_open_flags(with_edit_flags(command))))
+            else:
+                application.command(module.name, help=command.__doc__)(lambda: None)
     return application
 
 

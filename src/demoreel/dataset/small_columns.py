@@ -16,7 +16,6 @@ from demoreel.storage.threads import Once
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20
-_WORTH_PREFETCH_ROWS, _WORTH_PREFETCH_BYTES = 512, 2 << 20
 # One episode of a field: its readable rows (masked where the recorder marked them absent), or why there are none.
 EpisodeValues = np.ndarray | DataError
 
@@ -54,7 +53,6 @@ class SmallColumn(Column):
         if self.gaps:
             self.locate(rows)
         if held.words is None:
-            _prefetch(held.values, rows)
             held.values.take(rows, 0, out, "wrap")  # rows are in range; the default mode would copy `out` twice
         else:
             out[...] = held.words[held.values[rows]]
@@ -72,12 +70,6 @@ class SmallColumn(Column):
                 absent[start:stop] = True
         words = np.array(entry.meta["words"], TEXT) if self.field.kind == "text" else None
         return _Held(values, words, absent)
-
-
-def _prefetch(values: np.ndarray, rows: np.ndarray) -> None:
-    """Touch the rows of a large array first. The CPU then waits for many cache misses at once, not one by one."""
-    if len(rows) >= _WORTH_PREFETCH_ROWS and values.nbytes >= _WORTH_PREFETCH_BYTES:
-        values.reshape(-1).take(rows[::2] * (values.size // len(values)))
 
 
 def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
