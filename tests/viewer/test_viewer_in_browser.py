@@ -203,6 +203,6 @@ def test_a_taken_port_is_explained_and_ctrl_c_ends_quietly(page, tmp_path):
         page.goto(f"{address}/episode?id=demo_0")
         expect(page.locator(".curves .lane").first).to_be_visible()
         process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate()[1]
+        assert "Traceback" not in process.communicate(timeout=60)[1]
         page.keyboard.press("k")
         expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
