@@ -123,7 +123,7 @@ def test_a_damaged_pack_is_made_again(source, out, pattern):
 
 def test_a_fault_names_its_step_and_the_next_call_reads_only_the_rest(tmp_path, out, monkeypatch):
     monkeypatch.setattr(plan, "MIN_SHARD_BYTES", 7 * 8)
-    monkeypatch.setattr(folder, "_MAX_THREADS", 1)
+    monkeypatch.setattr("demoreel.tools.writing.parts._MAX_THREADS", 1)
     column = ArrayColumn(np.arange(16), faults=[14])
     data = packs.dataset(tmp_path, {"x": column})
     with pytest.raises(dr.DataError, match="'x' of episode run_3, step 1: row 14 is torn"):
@@ -279,7 +279,7 @@ def test_a_long_episode_is_not_held_in_memory(tmp_path, out, monkeypatch):
     monkeypatch.setattr(plan, "MIN_SHARD_BYTES", 1 << 30)
     values = np.broadcast_to(frames(1, 128, 128), (1000, 128, 128, 3))
     data = packs.dataset(tmp_path, {"camera": ArrayColumn(values, [1000], "image")}, [1000])
-    monkeypatch.setattr(folder, "_MAX_THREADS", 1)
+    monkeypatch.setattr("demoreel.tools.writing.parts._MAX_THREADS", 1)
     tracemalloc.start()
     try:
         dr.pack(data, out)
@@ -290,8 +290,8 @@ def test_a_long_episode_is_not_held_in_memory(tmp_path, out, monkeypatch):
 
 
 def test_a_shard_can_be_written_from_its_pickle_alone(source, out, tmp_path, monkeypatch):
-    parts, write_parts = [], folder._write_parts
-    monkeypatch.setattr(folder, "_write_parts", lambda *given: parts.extend(given[1]) or write_parts(*given))
+    parts, write_parts = [], folder.write_parts
+    monkeypatch.setattr(folder, "write_parts", lambda *given: parts.extend(given[0]) or write_parts(*given))
     dr.pack(source, out, size=(8, 8), frames="jpeg")
     assert len(parts) == 4
     for part in pickle.loads(pickle.dumps(parts)):

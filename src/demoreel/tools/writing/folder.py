@@ -7,11 +7,10 @@ import errno
 import json
 import os
 import shutil
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, as_completed
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -20,12 +19,11 @@ from filelock import BaseFileLock, FileLock, Timeout
 from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import require_apart
-from demoreel.storage.threads import thread_pool, usable_cores
 from demoreel.tools.writing.job import Advance, Job, Part, Receipt
+from demoreel.tools.writing.parts import write_parts
 from demoreel.tools.writing.progress import Report
 
 _LOCK = ".demoreel.lock"
-_MAX_THREADS = 32
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
@@ -79,30 +77,20 @@ def require_room(out: Path, parts: Sequence[Part], free: int) -> str:
 
 
 def write_waiting(key: str, parts: Sequence[Part], out: Path, state: Path, report: Report) -> dict[str, Receipt]:
-    with report.progress(sum(part.work for part in parts)) as advance:
-        return _write_parts(key, parts, out, state, advance)
+    return write_parts(parts, _Folder(key, out, state), report)
 
 
-def _write_parts(key: str, parts: Sequence[Part], out: Path, state: Path, advance: Advance) -> dict[str, Receipt]:
-    stopping = threading.Event()
+@dataclass(frozen=True)
+class _Folder:
+    key: str
+    out: Path
+    state: Path
 
-    def advance_or_stop(amount: int) -> None:
-        if stopping.is_set():
-            raise CancelledError
-        advance(amount)
-
-    def write(part: Part) -> tuple[str, Receipt]:
-        with _whole_or_absent(out / part.name, state) as file:
-            receipt, size = part.write(file, advance_or_stop), file.seek(0, os.SEEK_END)
-        _receipt_path(key, part, state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
-        return part.name, receipt
-
-    # One more than the cores, as some thread is usually waiting for the disk.
-    with thread_pool(min(usable_cores() + 1, _MAX_THREADS)) as pool:
-        try:
-            return dict(done.result() for done in as_completed([pool.submit(write, part) for part in parts]))
-        finally:
-            stopping.set()
+    def write(self, part: Part, advance: Advance) -> Receipt:
+        with _whole_or_absent(self.out / part.name, self.state) as file:
+            receipt, size = part.write(file, advance), file.seek(0, os.SEEK_END)
+        _receipt_path(self.key, part, self.state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
+        return receipt
 
 
 def _receipt_path(key: str, part: Part, state: Path) -> Path:
