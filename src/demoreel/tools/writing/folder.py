@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def _receipt(key: str, part: Part, out: Path, state: Path) -> Receipt | None:
 
 @contextmanager
 def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
-    partial = state / f"{digest(str(path))}.part"
+    partial = state / f"{uuid.uuid4().hex}.part"  # two workers may be writing the same part
     try:
         with partial.open("w+b") as file:
             yield file
