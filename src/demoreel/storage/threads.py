@@ -34,21 +34,34 @@ def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
 def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
     """Do per-file work on a few threads. If it takes long, show progress on the terminal."""
     results: list[Result] = []
-    with thread_pool(min(threads, usable_cores())) as pool, ExitStack() as stack:
-        quiet_until, progress = time.monotonic() + _QUIET_SECONDS, None
+    with thread_pool(min(threads, usable_cores())) as pool, progress_if_slow(label, len(items)) as advance:
         for result in pool.map(work, items):
             results.append(result)
-            if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
-                from rich.console import Console
-                from rich.markup import escape
-                from rich.progress import Progress
-
-                bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-                progress = stack.enter_context(bar)
-                progress.add_task(escape("".join(filter(str.isprintable, label))), total=len(items))
-            if progress is not None:
-                progress.update(progress.task_ids[0], completed=len(results))
+            advance(1)
     return results
+
+
+@contextmanager
+def progress_if_slow(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that one thread calls with each amount done."""
+    quiet_until, done, progress = time.monotonic() + _QUIET_SECONDS, 0, None
+
+    def advance(amount: int) -> None:
+        nonlocal done, progress
+        done += amount
+        if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.markup import escape
+            from rich.progress import Progress
+
+            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            progress = stack.enter_context(bar)
+            progress.add_task(escape("".join(filter(str.isprintable, label))), total=total)
+        if progress is not None:
+            progress.update(progress.task_ids[0], completed=done)
+
+    with ExitStack() as stack:
+        yield advance
 
 
 class Once(Generic[Result]):
