@@ -1,7 +1,6 @@
 """Batches of samples, epoch after epoch: shuffled, shared among ranks, prefetched and resumable."""
 
 import operator
-import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.buffers import BufferPool
 from demoreel.sampling.bundles import bundled
-from demoreel.sampling.order import ORDER_VERSION, BlockShuffle, Share, Shuffle
+from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
+from demoreel.sampling.parts import checked_owner, count_parts, part_of, ranks_on_this_node
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.torch_support import Device, distributed_rank
 from demoreel.storage.threads import usable_cores
@@ -33,6 +33,7 @@ class _Place:
     epoch: int
     position: int = 0
     in_use: bool = False  # a loop has begun here, so the next loop is the next epoch
+    parts: int | None = None  # in mid-epoch with `own_shards`: the position holds only for so many
 
 
 class Loader:
@@ -43,6 +44,9 @@ class Loader:
     one for each core, divided among the ranks on this machine; with 0, the caller's thread does it all.
     With `device`, arrays arrive there as torch tensors. `shuffle_block` above 1 shuffles runs of so many consecutive
     samples, not single ones: fewer seeks for a slow disk, at the price of batches that are less mixed.
+
+    With `own_shards="rank"` or `"node"`, each rank or node keeps to one stretch of the samples in every epoch, and
+    shuffles only that, so its cache stays warm. A number says how many consecutive ranks make a node.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Loader:
         threads: int | None = None,
         device: Any = None,
         shuffle_block: int = 1,
+        own_shards: str | int | None = None,
     ) -> None:
         if not isinstance(samples, BatchSource):
             raise TypeError(f"Loader takes demoreel.Samples(data, windows) or a Mix, not {type(samples).__name__}.")
@@ -67,6 +72,7 @@ class Loader:
         self._block = at_least(1, "shuffle_block", shuffle_block)
         if self._block > 1 and not (self._shuffle and samples._lies_in_order):
             raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix.")
+        self._owner = checked_owner(own_shards)
         self._seed = operator.index(seed)
         self._drop_last = bool(drop_last)
         self._rank = None if rank is None else at_least(0, "rank", rank)
@@ -76,25 +82,29 @@ class Loader:
         self._place = _Place(0)
         self._buffers = BufferPool()
         if rank is not None and world_size is not None:
-            self._share(0)
+            part_of(samples, 0, self._share().parts)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return len(self._share(0))
+        return len(self._share())
 
     def __iter__(self) -> Generator[Batch, None, None]:
         place = _Place(self._place.epoch + 1) if self._place.in_use else self._place
-        share = self._share(place.position)
+        share = self._share(place)
         if not len(self):  # or `while True: yield from loader` would spin for ever
             raise ValueError(
                 f"{len(self._samples):,} samples give no batch with batch_size={self._batch_size}, "
-                f"drop_last={self._drop_last} and world_size={share.world_size}."
+                f"drop_last={self._drop_last} and world_size={share.world_size * share.parts}."
             )
         self._place, place.in_use = place, True
         with closing(self._batches(share, place.epoch)) as batches:
             for handed in range(1, len(share) + 1):
                 ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
                 place.position = share.position_after(handed)
+                if self._owner is not None:
+                    place.parts = share.parts
+                    if handed == len(share):  # the end of an epoch is the same place for any number of parts
+                        place.position, place.parts = len(self._samples), None
                 yield ready.pop()  # no reference stays here, so its memory is reused once the caller drops it
         if self._place is place:
             self._place = _Place(place.epoch + 1)
@@ -116,14 +126,21 @@ class Loader:
             "data": dict(self._data),
             "epoch": self._place.epoch,
             "position": self._place.position,
+            **({} if self._owner is None else {"parts": self._place.parts}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed."""
+        """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed.
+
+        With `own_shards`, a state saved in mid-epoch needs as many parts (ranks, or nodes) as there were.
+        """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
-        if state["version"] != ORDER_VERSION:
+        if state["version"] != (PARTS_VERSION if "parts" in state else ORDER_VERSION):
             raise ValueError(f"This loader state has version {state['version']!r}. Upgrade demoreel to load it.")
+        if ("parts" in state) != (self._owner is not None):
+            how = "with" if self._owner is None else "without"
+            raise ValueError(f"This state was saved {how} own_shards, which changes the order. Resume {how} it.")
         saved = state.get("data")
         if not isinstance(saved, Mapping) or not _comparable(saved, self._data):
             raise ValueError("This loader state was saved for other data. Resume with the same samples.")
@@ -139,17 +156,35 @@ class Loader:
         epoch, position = (at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
         if position > len(self._samples):
             raise ValueError(f"The state's position, {position:,}, is past the {len(self._samples):,} samples.")
-        self._place = _Place(epoch, position)
+        place = _Place(epoch, position)
+        if self._owner is not None and 0 < position < len(self._samples):
+            place.parts = at_least(1, "The state's parts", state["parts"])
+            if self._world_size is not None or distributed_rank():  # if not, the loop's start tells
+                self._share(place)
+        self._place = place
 
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffle, "shuffle_block": self._block, "seed": self._seed}
-        return {"version": ORDER_VERSION, "samples": len(self._samples), **order}
+        version = ORDER_VERSION if self._owner is None else PARTS_VERSION
+        return {"version": version, "samples": len(self._samples), **order}
 
     @cached_property
     def _data(self) -> dict[str, str]:
         return self._samples._identity()
 
-    def _share(self, start: int) -> Share:
+    def _share(self, place: _Place | None = None) -> Share:
+        rank, world_size = self._ranks()
+        parts = 1 if self._owner is None else count_parts(self._owner, world_size)
+        if place is not None and place.parts not in (None, parts):
+            raise ValueError(
+                f"This state was saved in mid-epoch with own_shards in {place.parts} parts, and there are now {parts}. "
+                f"Resume with {place.parts}, or skip the state and start the next epoch: set_epoch({place.epoch + 1})."
+            )
+        ranks, count, start = world_size // parts, len(self._samples) // parts, place.position // parts if place else 0
+        part, rank = divmod(rank, ranks)
+        return Share(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
+
+    def _ranks(self) -> tuple[int, int]:
         running = distributed_rank()
         if running is None and self._rank is None and (self._world_size or 1) > 1:
             raise ValueError(f"world_size={self._world_size} needs a rank, as torch.distributed is not running.")
@@ -160,29 +195,27 @@ class Loader:
             rank = 0
         if rank >= world_size:
             raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
-        return Share(len(self._samples), start, rank, world_size, self._batch_size, self._drop_last, self._block > 1)
-
-    def _order(self, epoch: int) -> Shuffle | BlockShuffle | None:
-        if self._block > 1:
-            return BlockShuffle(len(self._samples), self._seed, epoch, self._block)
-        return Shuffle(len(self._samples), self._seed, epoch) if self._shuffle else None
+        return rank, world_size
 
     def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
         threads = _default_threads() if self._threads is None else self._threads
-        batch_bytes = self._samples._sample_bytes * self._batch_size
-        if threads and self._samples._is_quick:
-            return bundled(partial(self._whole, epoch), share.batches(self._order(epoch)), batch_bytes, threads)
+        source, numbers = part_of(self._samples, share.part, share.parts)
+        # Parts of one size would otherwise be shuffled alike.
+        seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
+        batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
+        batch_bytes = source._sample_bytes * self._batch_size
+        if threads and source._is_quick:
+            return bundled(partial(self._whole, source, epoch), batches, batch_bytes, threads)
         allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
         started = (
-            self._samples._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads))
-            for samples in share.batches(self._order(epoch))
+            source._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads)) for samples in batches
         )
         if threads == 0:
             return (batch.run() for batch in started)
         return prefetched(started, threads, _batches_ahead(batch_bytes, threads))
 
-    def _whole(self, epoch: int, samples: np.ndarray) -> Batch:
-        return self._samples._start(samples, Draws(self._seed, epoch, samples), self._buffers.allocate, 1).run()
+    def _whole(self, source: BatchSource, epoch: int, samples: np.ndarray) -> Batch:
+        return source._start(samples, Draws(self._seed, epoch, samples), self._buffers.allocate, 1).run()
 
 
 def _batches_ahead(batch_bytes: int, threads: int) -> int:
@@ -198,6 +231,4 @@ def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:
 
 
 def _default_threads() -> int:
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun and accelerate
-    sharers = max(1, int(ranks_here)) if ranks_here.isdecimal() else 1
-    return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // sharers))
+    return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // (ranks_on_this_node() or 1)))

@@ -9,6 +9,7 @@ import numpy as np
 
 # Saved loader states are positions in this order. To change it, add a version and keep this one.
 ORDER_VERSION = 1
+PARTS_VERSION = 2  # of states whose ranks keep to their own parts, which older releases must refuse
 _ROUNDS = 8
 _MIN_SIDE = 16
 _BLOCK = 16_384
@@ -21,7 +22,7 @@ class Shuffle:
     amount that depends on the other. The amounts come from SHAKE-256, so no NumPy release can change them.
     """
 
-    def __init__(self, count: int, seed: int, epoch: int) -> None:
+    def __init__(self, count: int, seed: int | str, epoch: int) -> None:
         self._count = count
         self._side = max(_MIN_SIDE, math.isqrt(max(count, 1) - 1) + 1)
         stream = hashlib.shake_256(f"demoreel order {ORDER_VERSION} {count} {seed} {epoch}".encode())
@@ -48,7 +49,7 @@ class Shuffle:
 class BlockShuffle:
     """A permutation that keeps runs of `block` consecutive samples together. Their borders move with each epoch."""
 
-    def __init__(self, count: int, seed: int, epoch: int, block: int) -> None:
+    def __init__(self, count: int, seed: int | str, epoch: int, block: int) -> None:
         self._count, self._block = count, block
         self._blocks = Shuffle(count // block, seed, epoch)
         self._turn = Shuffle(count, seed, epoch)(np.zeros(1, np.int64))
@@ -60,11 +61,20 @@ class BlockShuffle:
         return (blocks * self._block + within + self._turn) % self._count
 
 
+def order_of(samples: range, seed: int | str | None, epoch: int, block: int = 1) -> Callable[[np.ndarray], np.ndarray]:
+    """From positions to these samples. With no seed they stay in order."""
+    if seed is None:
+        return lambda positions: samples.start + samples.step * positions
+    shuffle = BlockShuffle(len(samples), seed, epoch, block) if block > 1 else Shuffle(len(samples), seed, epoch)
+    return lambda positions: samples.start + samples.step * shuffle(positions)
+
+
 @dataclass(frozen=True)
 class Share:
     """What one rank takes of the positions from `start` to `count`: as many as each other rank.
 
     Of the positions that the ranks use up in one step, it takes every `world_size`-th, or one piece if `in_one_piece`.
+    If the samples are cut into `parts`, all numbers are of the ranks that share the part `part`.
     """
 
     count: int
@@ -74,6 +84,8 @@ class Share:
     batch_size: int
     drop_last: bool
     in_one_piece: bool = False
+    part: int = 0
+    parts: int = 1
 
     @property
     def samples(self) -> int:
@@ -84,15 +96,14 @@ class Share:
         return -(-self.samples // self.batch_size)
 
     def position_after(self, batches: int) -> int:
-        """How far the ranks together have come when each has been handed so many batches."""
-        return self.start + self.world_size * min(batches * self.batch_size, self.samples)
+        """How far the ranks of all parts have come when each has been handed so many batches."""
+        return self.parts * (self.start + self.world_size * min(batches * self.batch_size, self.samples))
 
-    def batches(self, order: Callable[[np.ndarray], np.ndarray] | None) -> Iterator[np.ndarray]:
+    def batches(self, order: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
         block = self.batch_size * max(1, _BLOCK // self.batch_size)
         for first in range(0, self.samples, block):
             own = np.arange(first, min(first + block, self.samples), dtype=np.int64)
-            positions = self.start + self._positions(own)
-            samples = positions if order is None else order(positions)
+            samples = order(self.start + self._positions(own))
             for start in range(0, len(samples), self.batch_size):
                 yield samples[start : start + self.batch_size]
 
