@@ -54,7 +54,7 @@ class _Target:
         return Mapped(source, name, name, field)
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
-        return _Output(request, fields)
+        return _Output(request, fields, metadata.left_out(request.data[0]))
 
 
 HDF5 = _Target()
@@ -78,7 +78,7 @@ def _name(key: str, use: Use, field: Field) -> str:
 class _Output:
     request: Request
     fields: Sequence[Mapped]
-    left_out: Sequence[LeftOut] = ()
+    left_out: Sequence[LeftOut]
 
     @property
     def parts(self) -> Sequence[Part]:

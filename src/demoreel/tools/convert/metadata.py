@@ -1,6 +1,7 @@
 """An episode's metadata as text and arrays, which is what other formats can hold."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,28 @@ import numpy as np
 
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import TEXT
+from demoreel.errors import listing
+from demoreel.tools.convert.target import LeftOut
 
 _SOURCE_ID = "source_episode"
+# Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.
+_PLACE = re.compile(
+    r"dataset_(from|to)_index|(data|meta/episodes|videos/.+)/(chunk|file)_index|videos/.+/(from|to)_timestamp"
+)
 
 
 def with_source_id(episode: Episode) -> dict[str, Any]:
     """Targets number their episodes anew, so the id is kept here. One from an earlier conversion stays."""
-    return {_SOURCE_ID: episode.id} | {str(key): value for key, value in episode.meta.items()}
+    kept = {str(key): value for key, value in episode.meta.items() if not _PLACE.fullmatch(str(key))}
+    if {"episode_index", "length"} <= kept.keys():  # LeRobot's count, which trimming and resampling leave behind
+        kept["length"] = len(episode)
+    return {_SOURCE_ID: episode.id} | kept
+
+
+def left_out(episode: Episode) -> list[LeftOut]:
+    places = [key for key in map(str, episode.meta) if _PLACE.fullmatch(key)]
+    why = "it tells where an episode lies in LeRobot's files, and would be wrong here"
+    return [LeftOut(f"episode metadata ({listing(places, 3)})", why)] if places else []
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -16,10 +16,12 @@ from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import Mapped
+from demoreel.tools.convert.timing import mistimed
 from demoreel.tools.diff import MIN_PSNR, Comparison, diff
 
 SAMPLED_FRAMES = 64
 _COARSE_FACTOR = 8
+_ADVICE = " If the quality asked for is low, ask for more."
 
 
 class MismatchError(DataError):
@@ -67,8 +69,20 @@ def _psnr(expected: Source, output: Source, key: str, frames: int | None) -> flo
     found = judged = _diff(expected, output, [key], frames, MIN_PSNR)
     if found.differences and not found.fields[key].resized:
         judged = _diff(_coarse(expected, key), _coarse(output, key), [key], frames, MIN_PSNR)
-    _require_same(judged, " If the quality asked for is low, ask for more.")
+    _require_same(judged, _ADVICE)
+    _require_in_step(expected, output, key, frames)
     return found.psnr.get(key, math.inf)
+
+
+def _require_in_step(expected: Source, output: Source, key: str, frames: int | None) -> None:
+    column = expected.column(key)
+    first: dict[int, str] = {}
+    for rows in mistimed(column, output.column(key), frames):
+        (episode, _), (step, later) = column.locate(np.array(rows))
+        where = f"field {key}, episode {expected.ids[episode]}, steps {step} to {later}"
+        first.setdefault(episode, f"{where}: It does not move as the source does, so it looks frozen, early or late.")
+    if first:
+        raise _mismatch(list(first.values()), _ADVICE)
 
 
 def _coarse(source: Source, key: str) -> Source:
