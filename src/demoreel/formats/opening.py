@@ -15,6 +15,7 @@ from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
+from demoreel.storage.locations import as_path, look_again
 
 _PROBLEMS_SHOWN = 8
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
@@ -40,7 +41,8 @@ def open(
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
     Args:
-        path: A dataset's folder or file, or a folder a little above it.
+        path: A dataset's folder or file, or a folder a little above it. It may be remote: s3://, gs://,
+            hf://datasets/OWNER/NAME or https://.
         split: Keep only this split. With none, every episode.
         format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
         fps: Steps per second, in place of what the files say.
@@ -65,9 +67,8 @@ def open(
     options = replace(options, absent_chunks=absent_chunks)
     options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
     _check(options)
-    if "://" in os.fspath(path):
-        raise DataError(f"{os.fspath(path).split('://')[0]}:// locations cannot be read. Download the dataset first.")
-    root, name = registry.locate(Path(path).expanduser().absolute(), format)
+    look_again(path)
+    root, name = registry.locate(as_path(path), format)
     if name != "hdf5" and (episodes is not None or length_from is not None):
         raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
     if name != "ros" and (align_to, align_by, align_tolerance) != (None, None, None):
@@ -90,7 +91,7 @@ def open(
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
         warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=2)
-    return Dataset(source, partial(_read, root, replace(options, checksums=False)), chosen)
+    return Dataset(source, partial(_read_again, root, replace(options, checksums=False)), chosen)
 
 
 def _problem_list(source: Source) -> str:
@@ -116,6 +117,11 @@ def _check(options: OpenOptions) -> None:
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):
         raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
+
+
+def _read_again(root: Path, options: OpenOptions) -> Source:
+    look_again(root)
+    return _read(root, options)
 
 
 def _read(root: Path, options: OpenOptions) -> Source:

@@ -6,11 +6,13 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from demoreel.errors import DataError, PathNotFoundError, Problem, suggestion
+from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.streams import Stream
 
 MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
@@ -29,7 +31,10 @@ _PASSING = (
 
 
 class SourceFile(NamedTuple):
-    """A file as it was when first seen. Reading it after it has changed is an error, since offsets may have moved."""
+    """A file as it was when first seen. Reading it after it has changed is an error, since offsets may have moved.
+
+    A remote one has its version in place of the times.
+    """
 
     path: str
     size: int
@@ -39,17 +44,18 @@ class SourceFile(NamedTuple):
 
     @classmethod
     def at(cls, path: str | Path) -> "SourceFile":
+        place = as_path(path) if is_remote(path) else Path(path)
         try:
-            status = Path(path).stat()
+            status = place.stat()
         except FileNotFoundError as error:
-            if (other := as_spelled(Path(path))) == Path(path):
-                raise _unreadable(path, error) from error
+            if (other := as_spelled(place)) == place:
+                raise _unreadable(place, error) from error
             return cls.at(other)
         except OSError as error:
-            raise _unreadable(path, error) from error
+            raise _unreadable(place, error) from error
         except ValueError as error:  # metadata can name a file with a null byte
             raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
-        return cls(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def open(self, recheck: bool = True) -> "OpenFile":
         """The pooled descriptor, which stays open while the result is referenced.
@@ -59,16 +65,36 @@ class SourceFile(NamedTuple):
         try:  # not `naming_os_errors`, which would double the cost of a call made for every frame
             opened = _pool.get(self)
             if recheck or not opened.is_checked:
-                self._require_same(os.fstat(opened.descriptor))
+                opened.require_version(self)
                 opened.is_checked = True
         except OSError as error:
             raise _unreadable(self.path, error) from error
         return opened
 
+    @contextmanager
+    def stream(self) -> Iterator[IO[bytes]]:
+        """For libraries. If a read fails, that is the error which comes out, whatever the library makes of it."""
+        with Stream(self.path, self.size, self.open().read_into) as stream:
+            try:
+                yield cast(IO[bytes], stream)
+            finally:
+                if stream.failure is not None:
+                    raise stream.failure
+
+    @contextmanager
+    def path_or_stream(self) -> Iterator[str | IO[bytes]]:
+        """For libraries that are faster by path, which only a local file has."""
+        if is_remote(self.path):
+            with self.stream() as stream:
+                yield stream
+        else:
+            self.require_unchanged()
+            yield self.path
+
     def require_unchanged(self) -> None:
         """For libraries that open the file by its path."""
         with naming_os_errors(self.path):
-            self._require_same(Path(self.path).stat())
+            self._require_same(as_path(self.path).stat())
 
     def require_content(self) -> None:
         """Refuse the two stand-ins that downloads leave behind: an empty file and a Git LFS pointer."""
@@ -91,7 +117,7 @@ class SourceFile(NamedTuple):
 
     def _require_same(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise DataError(f"{self.path} has changed since the dataset was opened. Open the dataset again.")
+            raise changed_file(self.path)
 
 
 class OpenFile:
@@ -109,12 +135,16 @@ class OpenFile:
         if self.descriptor >= 0:
             close(self.descriptor)
 
+    def require_version(self, file: SourceFile) -> None:
+        file._require_same(os.fstat(self.descriptor))
+
+    def size(self) -> int:
+        with naming_os_errors(self.path):
+            return os.fstat(self.descriptor).st_size
+
     def read(self, offset: int, size: int) -> bytearray:
-        if not 0 <= size <= _ALLOCATED_ON_TRUST:
-            with naming_os_errors(self.path):
-                file_size = os.fstat(self.descriptor).st_size
-            if not 0 <= size <= file_size - int(offset):
-                raise self._lacks(offset, size)
+        if not 0 <= size <= _ALLOCATED_ON_TRUST and not 0 <= size <= self.size() - int(offset):
+            raise self.lacks(offset, size)
         data = bytearray(size)
         self.read_into(offset, memoryview(data))
         return data
@@ -122,16 +152,16 @@ class OpenFile:
     def read_into(self, offset: int, out: memoryview) -> None:
         """Fill all of `out`, which is contiguous."""
         if not 0 <= offset <= _MAX_OFFSET:  # Linux would take -1 to mean the current position
-            raise self._lacks(offset, out.nbytes)
+            raise self.lacks(offset, out.nbytes)
         try:
             while (done := self._read_some(offset, out)) < out.nbytes:
                 if done == 0:
-                    raise self._lacks(offset, out.nbytes)
+                    raise self.lacks(offset, out.nbytes)
                 offset, out = offset + done, out.cast("B")[done:]
         except OSError as error:
             raise _unreadable(self.path, error) from error
 
-    def _lacks(self, offset: int, size: int) -> DataError:
+    def lacks(self, offset: int, size: int) -> DataError:
         if size < 0 or not 0 <= offset <= _MAX_OFFSET:
             return DataError(
                 Problem(
@@ -171,7 +201,7 @@ class _Pool:
             if file in self._files:
                 self._files.move_to_end(file)
                 return self._files[file]
-        opened = OpenFile(file.path)  # outside the lock: opening can be slow on a network disk
+        opened = _opened(file)  # outside the lock: opening can be slow on a network disk
         with self._lock:
             self._files[file] = opened
             if len(self._files) > MAX_OPEN_FILES:
@@ -179,9 +209,21 @@ class _Pool:
         return opened
 
 
+def _opened(file: SourceFile) -> OpenFile:
+    if not is_remote(file.path):
+        return OpenFile(file.path)
+    from demoreel.storage.remote.file import RemoteFile
+
+    return RemoteFile(file)
+
+
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+
+
+def changed_file(path: str) -> DataError:
+    return DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
 
 
 def missing_file(path: str | Path) -> Problem:
@@ -213,16 +255,29 @@ def require_existing(path: Path) -> None:
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
-        hint = suggestion(path.name, (child.name for child in children(path.parent))) if path.parent.is_dir() else ""
-        raise PathNotFoundError(f"{path} does not exist.{hint}") from None
+        raise PathNotFoundError(f"{path} does not exist.{_hint(path)}") from None
     except (OSError, ValueError) as error:
         raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
+
+
+def _hint(path: Path) -> str:
+    if str(path).startswith(("http:", "https:")):
+        return " If it is a folder, its server must show an index of it."
+    with suppress(DataError):
+        if path.parent.is_dir():
+            return suggestion(path.name, (child.name for child in children(path.parent)))
+    return ""
 
 
 def as_spelled(path: Path) -> Path:
     """The path of a file with a fixed name, or the same with its extension in upper case if only that exists."""
     other = path.with_suffix(path.suffix.upper()) if path.suffix else path
-    return other if not os.path.lexists(path) and os.path.lexists(other) else path
+    return other if not is_named(path) and is_named(other) else path
+
+
+def is_named(path: str | Path) -> bool:
+    """Whether its folder has that name, if only as a broken link."""
+    return as_path(path).exists() if is_remote(path) else os.path.lexists(path)
 
 
 def content_file(path: str | Path) -> SourceFile:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
 from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import is_remote
 from demoreel.storage.threads import usable_cores
 
 # Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
@@ -21,6 +23,8 @@ _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read
 def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memoryview, recheck: bool = True) -> None:
     """Fill parts of `out`, a view of bytes. Stretches of one file should be next to each other in the list."""
     table, memory = np.asarray(stretches, np.int64).reshape(-1, 4), np.frombuffer(out, np.uint8)
+    if len(table) and is_remote(files[table.item(0)].path):
+        return _read_remote(files, table.tolist(), out)
     waiting: list[list[int]] = []
     for numbers, group in _groups(table):
         opened = {number: files[number].open(recheck) for number in dict.fromkeys(numbers)}
@@ -32,6 +36,13 @@ def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memor
         file = files[number].open()
         for _, offset, start, stop in own:
             file.read_into(offset, out[start:stop])
+
+
+def _read_remote(files: Sequence[SourceFile], stretches: list[list[int]], out: memoryview) -> None:
+    from demoreel.storage.remote.file import RemoteFile, read_all
+
+    opened = {number: cast(RemoteFile, files[number].open()) for number in {stretch[0] for stretch in stretches}}
+    read_all((opened[number], offset, out[start:stop]) for number, offset, start, stop in stretches)
 
 
 def _groups(table: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:

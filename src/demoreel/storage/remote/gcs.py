@@ -1,0 +1,32 @@
+"""Google Cloud Storage, through gcsfs."""
+
+from typing import Any
+
+import aiohttp
+from gcsfs.core import GCSFileSystem  # the package's default class also asks a second service about each bucket
+
+from demoreel.storage.remote import retries
+from demoreel.storage.remote.path import RemotePath
+from demoreel.storage.remote.services import Entry, Service, event_loop
+from demoreel.storage.remote.web import require_range
+
+
+class Gcs(Service):
+    advice_on_credentials = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+
+    def __init__(self) -> None:
+        super().__init__()
+        patience = aiohttp.ClientTimeout(sock_connect=retries.SILENT_SECONDS, sock_read=retries.SILENT_SECONDS)
+        self.fs = GCSFileSystem(
+            loop=event_loop(), requests_timeout=patience, use_listings_cache=False, skip_instance_cache=True
+        )
+
+    def _version(self, info: dict[str, Any]) -> str:
+        return str(info["generation"])
+
+    async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
+        """A generation that has been replaced is either still served or not found."""
+        address, asked = self.fs.url(self.key(path)), {"Range": f"bytes={start}-{stop - 1}"}
+        headers, data = await self.fs._call("GET", f"{address}&generation={entry.version}", headers=asked)
+        require_range(headers.get("Content-Range"), entry, start, stop)
+        return data

@@ -1,0 +1,49 @@
+"""What is where. A folder is listed once, which answers for all its files, and is remembered until `forget`."""
+
+import os
+from typing import TYPE_CHECKING
+
+from demoreel.storage.remote.retries import RefusedError
+from demoreel.storage.remote.services import Entry, service_for
+
+if TYPE_CHECKING:
+    from demoreel.storage.remote.path import RemotePath
+
+_entries: dict["RemotePath", Entry | None] = {}
+_listings: dict["RemotePath", dict[str, Entry]] = {}
+_UNKNOWN = Entry(-1)
+
+
+def entry(path: "RemotePath") -> Entry | None:
+    """None if nothing is there."""
+    if (known := _entries.get(path, _UNKNOWN)) is not _UNKNOWN:
+        return known
+    service = service_for(path)
+    # Only below a folder that was asked for: those above it may be huge, or closed to this user.
+    if path.names and (path.parent in _listings or any(_entries.get(above) for above in path.parents)):
+        try:
+            found = listing(path.parent).get(path.name) if path.parent.is_dir() else None
+            if found is not None or service.lists_everything:
+                return found
+        except RefusedError:
+            pass  # a file may be readable in a folder that cannot be listed
+    _entries[path] = found = service.entry(path)
+    return found
+
+
+def listing(folder: "RemotePath") -> dict[str, Entry]:
+    if (known := _listings.get(folder)) is None:
+        _listings[folder] = known = service_for(folder).listing(folder)
+    return known
+
+
+def forget(location: str | os.PathLike[str]) -> None:
+    """Of the location, what is below it, and the folders above it."""
+    from demoreel.storage.remote.path import RemotePath
+
+    path = RemotePath.parse(os.fspath(location))
+    for remembered in (_entries, _listings):
+        for other in list(remembered):
+            if other.is_relative_to(path) or path.is_relative_to(other):
+                remembered.pop(other, None)
+    service_for(path).forget(path)

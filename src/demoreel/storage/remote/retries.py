@@ -1,0 +1,90 @@
+"""One rule for every service: which failures may pass, how long to keep trying, and what the user is then told."""
+
+import asyncio
+import errno
+import random
+import re
+from collections.abc import Iterator
+
+from demoreel.errors import DataError, Problem
+from demoreel.storage.remote.secrets import without_secrets
+
+TRIES = 8
+FIRST_PAUSE_SECONDS = 0.1  # doubled at each try, so about 13 s in all
+SILENT_SECONDS = 30  # without a byte, after which a request is given up
+REQUEST_SECONDS = 600  # for a request that trickles, or that a client keeps repeating by itself
+
+_PASSING_STATUSES = (408, 425, 429)
+_PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")  # S3's, with 400
+# Four HTTP libraries have no common base for these, and importing them all to name their classes is slow.
+_BROKEN_CONNECTION = re.compile(r"Connect|Timeout|Payload|Incomplete|Transport|Protocol|HTTPClient|ResponseParser")
+_jitter = random.SystemRandom()  # the shared generator is the training script's
+
+
+class StatusError(Exception):
+    """A reply that is not the one asked for."""
+
+    def __init__(self, status: int, reason: str | None = None) -> None:
+        super().__init__(reason or "")
+        self.status = status
+
+
+class BrokenReplyError(ConnectionError):
+    """A reply with other bytes than were asked for."""
+
+
+class RefusedError(DataError):
+    """The service does not let this user do that."""
+
+
+class ReplacedError(Exception):
+    """The object is no longer the version that was listed."""
+
+
+def pauses() -> Iterator[float]:
+    """Before each further try. They vary, so that ranks do not all come back at once."""
+    return (FIRST_PAUSE_SECONDS * 2**number * _jitter.uniform(0.5, 1.5) for number in range(TRIES - 1))
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind a client's error."""
+    for cause in _causes(error):
+        reply = getattr(cause, "response", None)
+        in_reply = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
+        for status in (in_reply, getattr(reply, "status_code", None), *map(vars(cause).get, ("status", "code"))):
+            if isinstance(status, int) and status >= 300:
+                return status
+    return None
+
+
+def may_pass(error: BaseException) -> bool:
+    if (status := status_of(error)) is not None:
+        codes = " ".join(map(str, _causes(error)))
+        return status >= 500 or status in _PASSING_STATUSES or any(code in codes for code in _PASSING_CODES)
+    if isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO)):
+        return True  # s3fs's words for 503 and 500, where it drops the cause
+    kinds = [kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__]
+    return any(map(_BROKEN_CONNECTION.search, kinds)) and not any("Certificate" in kind for kind in kinds)
+
+
+def explained(location: object, error: Exception, advice_on_credentials: str) -> DataError:
+    """Raise it outside the `except`: a client's own error quotes addresses, and a traceback would show them."""
+    status, kind = status_of(error), DataError
+    said = without_secrets(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
+    said = "no reply in time" if isinstance(error, TimeoutError | asyncio.TimeoutError) else said
+    said = said if status is None else f"HTTP {status}, {said}"
+    if may_pass(error):
+        text = f"{location} cannot be reached: {TRIES} tries failed ({said}). Check the address and the network."
+    elif status in (401, 403) or isinstance(error, PermissionError) or "Forbidden" in said:
+        kind, text = RefusedError, f"{location} is closed to you ({said}). {advice_on_credentials}"
+    else:
+        text = f"{location} cannot be used: {said}."
+    failure = kind(Problem(text, "unreadable-file", file=location))
+    failure.__cause__ = OSError(errno.EIO, said)  # by which the cache knows not to remember it as damage
+    return failure
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -1,0 +1,191 @@
+"""What every service offers, and this process's one connection to each."""
+
+import asyncio
+import hashlib
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from demoreel.errors import DataError
+from demoreel.storage.remote import retries
+from demoreel.storage.threads import Once
+
+if TYPE_CHECKING:
+    from demoreel.storage.remote.path import RemotePath
+
+Result = TypeVar("Result")
+MOST_REQUESTS = 64  # at once, to one service from one process
+# The module and class, and the extra that they need.
+_SERVICES = {
+    "s3": ("s3", "S3", "s3"),
+    "gs": ("gcs", "Gcs", "gcs"),
+    "hf": ("hub", "Hub", "hub"),
+    "http": ("web", "Web", "remote"),
+    "https": ("web", "Web", "remote"),
+}
+
+
+class Entry(NamedTuple):
+    size: int = 0
+    version: str = ""  # differs whenever the content does: an ETag, a generation or a blob's hash
+    is_folder: bool = False
+    has_ranges: bool = True
+
+    @property
+    def stamp(self) -> int:
+        """The version as a number, which takes the place of a local file's time."""
+        return int.from_bytes(hashlib.blake2b(self.version.encode(), digest_size=7).digest(), "little")
+
+
+FOLDER = Entry(is_folder=True)
+
+
+class Service(ABC):
+    """A subclass makes `fs`, the fsspec file system, with its listing cache and, where it can, its retries off."""
+
+    fs: Any
+    advice_on_credentials: str
+    lists_everything = True
+
+    def __init__(self) -> None:
+        self._slots = asyncio.Semaphore(MOST_REQUESTS)
+
+    def key(self, location: str | os.PathLike[str]) -> str:
+        """Its path in `fs`."""
+        return os.fspath(location).partition("://")[2]
+
+    def entry(self, path: "RemotePath") -> Entry | None:
+        try:
+            return self._entry_of(self.call(path, lambda: self.fs.info(self.key(path))))
+        except FileNotFoundError:
+            return None
+
+    def listing(self, folder: "RemotePath") -> dict[str, Entry]:
+        try:
+            listed = self.call(folder, lambda: self.fs.ls(self.key(folder), detail=True))
+        except FileNotFoundError:
+            return {}
+        prefix = f"{self.key(folder)}/"
+        # Some tools leave an empty object with a folder's name. So folders come last, and take its place.
+        in_order = sorted(listed, key=lambda info: info["type"] == "directory")
+        found = {info["name"][len(prefix) :].rstrip("/"): self._entry_of(info) for info in in_order}
+        return {name: one for name, one in found.items() if name not in ("", ".", "..") and "/" not in name}
+
+    def forget(self, path: "RemotePath") -> None:
+        self.fs.invalidate_cache()
+
+    async def read(self, path: "RemotePath", entry: Entry, start: int, stop: int) -> bytes:
+        """Exactly those bytes, of exactly that version. Raises ReplacedError if it is gone."""
+
+        async def attempt() -> bytes:
+            data = await self._read(path, entry, start, stop)
+            if len(data) != stop - start:
+                raise retries.BrokenReplyError(f"{len(data):,} bytes came in place of {stop - start:,}")
+            return data
+
+        try:
+            return await self.call_async(path, attempt)
+        except FileNotFoundError:
+            pass
+        raise retries.ReplacedError
+
+    def call(self, location: object, action: Callable[[], Result]) -> Result:
+        """Repeats `action` while it fails in a way that may pass. FileNotFoundError and FileExistsError get out."""
+        pauses = retries.pauses()
+        while True:
+            try:
+                return action()
+            except Exception as error:
+                outcome = self._pause_or_failure(location, error, next(pauses, None))
+            if isinstance(outcome, Exception):
+                raise outcome
+            time.sleep(outcome)
+
+    async def call_async(self, location: object, action: Callable[[], Awaitable[Result]]) -> Result:
+        pauses = retries.pauses()
+        while True:
+            try:
+                async with self._slots:
+                    return await asyncio.wait_for(action(), retries.REQUEST_SECONDS)
+            except Exception as error:
+                outcome = self._pause_or_failure(location, error, next(pauses, None))
+            if isinstance(outcome, Exception):
+                raise outcome
+            await asyncio.sleep(outcome)
+
+    def _pause_or_failure(self, location: object, error: Exception, pause: float | None) -> float | Exception:
+        if isinstance(error, DataError | retries.ReplacedError):
+            return error
+        if retries.may_pass(error) or self._recovers_from(error):
+            if pause is not None:
+                return pause
+        elif isinstance(error, FileNotFoundError | FileExistsError):
+            return (FileExistsError if isinstance(error, FileExistsError) else FileNotFoundError)(str(location))
+        return retries.explained(location, error, self.advice_on_credentials)
+
+    def _recovers_from(self, error: Exception) -> bool:
+        """Whether something has been changed so that another try is worth it."""
+        return False
+
+    def _entry_of(self, info: dict[str, Any]) -> Entry:
+        return FOLDER if info["type"] == "directory" else Entry(int(info["size"]), self._version(info))
+
+    def _version(self, info: dict[str, Any]) -> str:
+        raise NotImplementedError
+
+    @abstractmethod
+    async def _read(self, path: "RemotePath", entry: Entry, start: int, stop: int) -> bytes: ...
+
+
+def service_for(location: str | os.PathLike[str]) -> Service:
+    return _connections.services[os.fspath(location).partition(":")[0]]()
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """On a thread of its own, where every request is made."""
+    return _connections.loop()
+
+
+def started(work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    return asyncio.run_coroutine_threadsafe(work, event_loop())
+
+
+def disconnect() -> None:
+    """The next request connects anew, with the credentials and endpoints that are set by then."""
+    global _connections
+    _former.append(_connections)  # a forked child must not close them: the sockets are its parent's too
+    _connections = _Connections()
+
+
+class _Connections:
+    def __init__(self) -> None:
+        self.loop = Once(_running_loop)
+        self.services = {scheme: Once(_connector(scheme)) for scheme in _SERVICES}
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="requests of demoreel", daemon=True).start()
+    return loop
+
+
+def _connector(scheme: str) -> Callable[[], Service]:
+    module, name, extra = _SERVICES[scheme]
+
+    def connect() -> Service:
+        try:
+            return getattr(import_module(f"demoreel.storage.remote.{module}"), name)()
+        except ModuleNotFoundError as error:
+            raise ImportError(f"{scheme}:// locations need {error.name}: pip install 'demoreel[{extra}]'") from error
+
+    return connect
+
+
+_connections, _former = _Connections(), list[_Connections]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=disconnect)
