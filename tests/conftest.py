@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from builders.remote import gcs, hub, remote_servers, s3, store, web  # noqa: F401  (fixtures)
+
 # Seeded and quick: the same examples on every run, and no deadline on a noisy machine.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
