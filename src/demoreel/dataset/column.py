@@ -51,6 +51,10 @@ class Column(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do now the loading that the first read would do."""
 
+    def build_index(self) -> None:
+        """Put in the cache now all that later reads would, but for copies of frames."""
+        self.prepare()
+
     def release(self) -> None:  # noqa: B027
         """Let go of the memory that a long scan has touched. Reads still work."""
 

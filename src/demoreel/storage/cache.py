@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import platformdirs
 
@@ -23,12 +23,31 @@ _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
 _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part)|{_LABEL}")
 
 
+class Supplier(Protocol):
+    """Takes part in building entries, while an index is built or imported."""
+
+    def supply(self, dataset: str, name: object) -> Draft | None:
+        """The entry from elsewhere, or None to have it built."""
+
+    def cannot_store(self, dataset: str, error: Exception) -> None: ...
+
+
+# For the whole process, as readers work on many threads.
+entry_suppliers: list[Supplier] = []
+entry_watchers: list[Callable[[StoredEntry], None]] = []  # each is shown every entry that is found or built
+
+
 def cache_folder() -> Path:
     chosen = os.environ.get("DEMOREEL_CACHE")
     try:
         return Path(chosen or platformdirs.user_cache_dir("demoreel")).expanduser().absolute()
     except RuntimeError:  # a user with no home, as in some containers, gets a cache that cannot be written
         return Path(os.devnull, "demoreel")
+
+
+def release() -> str:
+    """Entries of one release mean the same on every machine."""
+    return f"{__version__} (index revision {_REVISION})"
 
 
 def digest(value: object) -> str:
@@ -42,8 +61,8 @@ class Cache:
     """
 
     def __init__(self, dataset: Path) -> None:
-        self._dataset = dataset
-        self._folder = cache_folder() / f"dataset-{digest(str(dataset))}"
+        self.dataset = dataset
+        self.folder = cache_folder() / f"dataset-{digest(str(dataset))}"
 
     def load(self, name: object, depends_on: object, build: Callable[[], Draft]) -> Entry:
         """The entry, built now if need be, and kept only in memory if the cache cannot be written."""
@@ -54,21 +73,40 @@ class Cache:
 
     def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         """The entry on disk, built now if need be. None if the cache cannot be written."""
-        path = self._folder / f"{digest(name)}.entry"
-        fingerprint = digest((__version__, _REVISION, name, depends_on))
-        if stored := _current(path, fingerprint):
-            return stored
+        stored = self.find(name, depends_on) or self._built(name, depends_on, build)
+        if stored:
+            for watcher in tuple(entry_watchers):
+                watcher(replace(stored, key=(str(self.dataset), name)))
+        return stored
+
+    def find(self, name: object, depends_on: object) -> StoredEntry | None:
+        """The entry, if it is on disk and still holds."""
+        return _current(*self._place(name, depends_on))
+
+    def entry_files(self) -> list[Path]:
+        """Those on disk now, but for copies of frames, which are no part of an index."""
+        return [path for path in sorted(self.folder.glob("*.entry")) if StoredEntry.is_without_blobs(str(path))]
+
+    def _place(self, name: object, depends_on: object) -> tuple[Path, str]:
+        return self.folder / f"{digest(name)}.entry", digest((__version__, _REVISION, name, depends_on))
+
+    def _built(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         from filelock import FileLock
 
+        path, fingerprint = self._place(name, depends_on)
+        dataset, suppliers = str(self.dataset), tuple(entry_suppliers)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / _LABEL).write_bytes(os.fsencode(self._dataset))
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / _LABEL).write_bytes(os.fsencode(dataset))
             with FileLock(path.with_suffix(".lock")):  # of many ranks, one builds and the others wait
                 if stored := _current(path, fingerprint):
                     return stored
-                _write(path, build(), fingerprint)
+                supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
+                _write(path, supplied or build(), fingerprint)
                 return _current(path, fingerprint)
-        except (OSError, NotImplementedError):  # the latter: a file system without locks
+        except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
+            for supplier in suppliers:
+                supplier.cannot_store(dataset, error)
             return None
 
 

@@ -25,6 +25,7 @@ _BLOB = np.dtype([("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
 _PROBLEM = "\0problem"  # the key of an object that stands for one
 _ALIGNMENT = 64
 _CHECK_BLOCK = 1 << 20
+_UNREADABLE = (DataError, OSError, ValueError, KeyError, TypeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Draft:
 
     def in_memory(self) -> "Entry":
         arrays = {name: array.joined() if isinstance(array, Pieces) else array for name, array in self.arrays.items()}
-        return Entry(_from_json(_to_json(self.meta)), arrays)  # through JSON, to equal what a file would give
+        return Entry(from_json(to_json(self.meta)), arrays)  # through JSON, to equal what a file would give
 
     def write(self, out: IO[bytes], fingerprint: str) -> None:
         checksum, layout = 0, {}
@@ -86,11 +87,11 @@ class Draft:
             for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
         footer = {"fingerprint": fingerprint, "blob_bytes": blob_bytes, "layout": layout, "meta": self.meta}
-        put(text := _to_json(footer))
+        put(text := to_json(footer))
         out.write(_TRAILER.pack(len(text), checksum, _MAGIC))
 
 
-def _to_json(value: Any) -> bytes:
+def to_json(value: Any) -> bytes:
     return json.dumps(_with_facts(value)).encode()
 
 
@@ -103,7 +104,7 @@ def _with_facts(value: Any) -> Any:
     return list(map(_with_facts, value)) if isinstance(value, list | tuple) else value
 
 
-def _from_json(text: bytes | bytearray) -> Any:
+def from_json(text: bytes | bytearray) -> Any:
     def revived(stored: dict[str, Any]) -> Any:
         return Problem(stored[_PROBLEM][0], **stored[_PROBLEM][1]) if _PROBLEM in stored else stored
 
@@ -129,20 +130,20 @@ class StoredEntry:
     file: SourceFile
     meta: dict[str, Any]
     layout: dict[str, list[Any]]
+    key: tuple[str, object] = ("", None)  # the dataset and the name that it was asked for by
+
+    @property
+    def has_blobs(self) -> bool:
+        return _BLOBS in self.layout
 
     @classmethod
     def verified(cls, path: str, fingerprint: str) -> "StoredEntry | None":
         """None if the file is absent, damaged, or made from other sources."""
         try:
             file = SourceFile.at(path)
-            end = file.size - _TRAILER.size
-            if end < 0:
-                return None
             opened = OpenFile(path)  # not pooled: Windows cannot replace a stale entry while it is open
-            footer_size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
-            if magic != _MAGIC or footer_size > end:
-                return None
-            footer = _from_json(opened.read(end - footer_size, footer_size))
+            end = file.size - _TRAILER.size
+            footer, checksum = _footer(opened, end)
             if footer["fingerprint"] != fingerprint:
                 return None
             found, block = 0, memoryview(bytearray(min(end, _CHECK_BLOCK)))
@@ -150,8 +151,16 @@ class StoredEntry:
                 opened.read_into(start, block[: end - start])
                 found = zlib.crc32(block[: end - start], found)
             return cls(file, footer["meta"], footer["layout"]) if found == checksum else None
-        except (DataError, OSError, ValueError, KeyError, TypeError, RecursionError):
+        except _UNREADABLE:
             return None
+
+    @staticmethod
+    def is_without_blobs(path: str) -> bool:
+        """From the footer alone. False for a file that is no entry."""
+        try:
+            return _BLOBS not in _footer(OpenFile(path), SourceFile.at(path).size - _TRAILER.size)[0]["layout"]
+        except _UNREADABLE:
+            return False
 
     def blob(self, number: int) -> bytearray:
         """Raises DataError if the entry is gone or the blob is damaged. A damaged entry is removed."""
@@ -180,6 +189,14 @@ class StoredEntry:
             dtype = descr_to_dtype(description)
             arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         return Entry(self.meta, arrays)
+
+
+def _footer(opened: OpenFile, end: int) -> tuple[Any, int]:
+    """The footer that stops at `end`, and the entry's checksum."""
+    size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
+    if magic != _MAGIC or size > end:
+        raise ValueError("no cache entry")
+    return from_json(opened.read(end - size, size)), checksum
 
 
 def release_pages(array: np.ndarray) -> None:
