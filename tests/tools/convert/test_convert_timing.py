@@ -53,6 +53,6 @@ def test_places_in_lerobot_files_are_named_and_left_out(tmp_path, to, is_packed)
     data = dr.open(dr.pack(data, tmp_path / "pack")) if is_packed else data
     done = dr.convert(data.edit(trim=(1, 0)), tmp_path / "out", to)
     meta = dr.open(done)[1].meta
-    assert set(meta) - {"num_samples", "fps", "ep_meta"} == {"source_episode", "episode_index", "tasks", "length"}
-    assert meta["length"] == 3
+    assert not [key for key in meta if "/" in key]
+    assert (meta["source_episode"], meta["length"]) == ("1", 3)
     assert any("data/file_index" in item.what for item in done.left_out)
