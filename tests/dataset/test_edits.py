@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 from fractions import Fraction
 
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import demoreel as dr
-from builders import episodes, packs
+from builders import episodes, hdf5, packs
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
@@ -171,6 +172,32 @@ def test_task_text_is_rewritten_wherever_it_is_repeated(tmp_path):
     assert episode["task"][:].tolist() == ["drop", "drop", "wait", "place"]
     assert episode["instruction"][:].tolist() == ["drop", "drop", "", "place"]
     assert episode.meta == {"tasks": ["drop", "place"], "note": ""}
+
+
+@pytest.mark.parametrize("target", [None, "pack", "lerobot", "rlds", "hdf5"])
+def test_task_text_is_rewritten_inside_json(tmp_path, target):
+    stored = {
+        "ep_meta": json.dumps({"lang": "pick the café", "layout": 3}),
+        "problem_info": json.dumps({"language_instruction": '"pick the café"'}),
+        "env_args": '{"name":  "pick the café up", "limit": NaN}',
+        "broken": '{"lang": ',
+    }
+    path = hdf5.write(tmp_path / "in.hdf5", {"data/demo_0/actions": np.zeros((3, 2))}, {"data/demo_0": stored})
+    data = dr.open(path, fps=10).edit(tasks={"pick the café": "lift"})
+    if target is not None:
+        out = tmp_path / ("out.hdf5" if target == "hdf5" else "out")
+        data = dr.open(dr.pack(data, out) if target == "pack" else dr.convert(data, out, target))
+    meta = data[0].meta
+    assert json.loads(meta["ep_meta"]) == {"lang": "lift", "layout": 3}
+    assert json.loads(meta["problem_info"]) == {"language_instruction": '"lift"'}
+    assert (meta["env_args"], meta["broken"]) == (stored["env_args"], stored["broken"])
+
+
+@pytest.mark.parametrize("dtype", [TEXT, "U4"])
+def test_task_text_is_rewritten_in_arrays_of_metadata(tmp_path, dtype):
+    columns = {"task": ArrayColumn(np.array(["pick"], TEXT), [1], "text")}
+    data = packs.dataset(tmp_path, columns, [1], meta=lambda episode: {"goals": np.array(["pick", "drop"], dtype)})
+    assert data.edit(tasks={"pick": "pick it up"})[0].meta["goals"].tolist() == ["pick it up", "drop"]
 
 
 def test_metadata_and_splits_stay_true(tmp_path):
