@@ -174,7 +174,7 @@ def test_task_text_is_rewritten_wherever_it_is_repeated(tmp_path):
     assert episode.meta == {"tasks": ["drop", "place"], "note": ""}
 
 
-@pytest.mark.parametrize("target", [None, "pack", "lerobot", "rlds", "hdf5"])
+@pytest.mark.parametrize("target", [None, "pack", "rlds", "hdf5"])  # LeRobot holds no such metadata
 def test_task_text_is_rewritten_inside_json(tmp_path, target):
     stored = {
         "ep_meta": json.dumps({"lang": "pick the café", "layout": 3}),
