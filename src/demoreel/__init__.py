@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from demoreel.sampling.window import Window
     from demoreel.tools.check.checking import check
     from demoreel.tools.check.report import Finding, Report
+    from demoreel.tools.cluster.connecting import on_ray
+    from demoreel.tools.cluster.samples import ray_dataset
     from demoreel.tools.convert.converting import convert
     from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
@@ -83,9 +85,11 @@ __all__ = [
     "embed",
     "load_stats",
     "merge",
+    "on_ray",
     "open",
     "pack",
     "presets",
+    "ray_dataset",
     "save_stats",
     "stats",
 ]
@@ -106,6 +110,8 @@ _NAMES_IN = {
     "sampling.recipe": ["Recipe"],
     "sampling.samples": ["Samples"],
     "sampling.window": ["Window"],
+    "tools.cluster.connecting": ["on_ray"],
+    "tools.cluster.samples": ["ray_dataset"],
     "tools.convert.converting": ["convert"],
     "tools.diff": ["diff"],
     "tools.check.checking": ["check"],
