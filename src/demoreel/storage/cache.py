@@ -87,6 +87,11 @@ class Cache:
         """Those on disk now, but for copies of frames, which are no part of an index."""
         return [path for path in sorted(self.folder.glob("*.entry")) if StoredEntry.is_without_blobs(str(path))]
 
+    def made_folder(self) -> Path:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _LABEL).write_bytes(os.fsencode(self.dataset))
+        return self.folder
+
     def _place(self, name: object, depends_on: object) -> tuple[Path, str]:
         return self.folder / f"{digest(name)}.entry", digest((__version__, _REVISION, name, depends_on))
 
@@ -96,8 +101,7 @@ class Cache:
         path, fingerprint = self._place(name, depends_on)
         dataset, suppliers = str(self.dataset), tuple(entry_suppliers)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / _LABEL).write_bytes(os.fsencode(dataset))
+            self.made_folder()
             with FileLock(path.with_suffix(".lock")):  # of many ranks, one builds and the others wait
                 if stored := _current(path, fingerprint):
                     return stored
