@@ -48,6 +48,13 @@ def test_large_frames(backend, size, turn):
     np.testing.assert_allclose(resize_bilinear(frame, size), by_definition(frame, size), rtol=0, atol=1.5)
 
 
+def test_large_frames_of_changing_shapes_give_the_very_pixels_of_the_small_frames_way(monkeypatch):
+    frames = [noise(*shape, 3, seed=seed) for seed, shape in enumerate([(90, 70), (90, 70), (130, 99), (20, 33)])]
+    small = [resize_bilinear(frame, (24, 31)) for frame in frames]
+    monkeypatch.setattr(resize, "_LARGE_FRAME_BYTES", 0)
+    np.testing.assert_array_equal([resize_bilinear(frame, (24, 31)) for frame in frames], small)
+
+
 @pytest.mark.parametrize(("dtype", "scale", "error"), [(np.float32, 1 / 255, 1e-5), (np.uint16, 257, 0.51)])
 def test_deep_pixels_keep_their_dtype_and_range(dtype, scale, error):
     frame = (noise(20, 30, 3).astype(float) * scale).astype(dtype)

@@ -1,11 +1,14 @@
 """Resize frames shaped height x width, or height x width x channels."""
 
+import math
 import threading
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from demoreel.media.pixels import narrowed, widened
 
 try:
     import cykooz_resizer
@@ -48,7 +51,7 @@ class _Resizer:
         self._options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear), use_alpha=False)
         self._image, self._output = fir.ImageData, lru_cache(maxsize=4)(fir.ImageData)
         self._pixel_types = (fir.PixelType.U8, fir.PixelType.U8x2, fir.PixelType.U8x3, fir.PixelType.U8x4)
-        self._kept: dict[str, np.ndarray] = {}
+        self._short, self._wide, self._resized = _Canvas(), _Canvas(), _Canvas()
 
     def resize(self, frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         frame, (height, width, channels) = np.ascontiguousarray(frame), frame.shape
@@ -59,19 +62,30 @@ class _Resizer:
             return np.frombuffer(out.get_buffer(), np.uint8)
         if 2 * height >= 3 * size[0]:
             # The vertical pass treats every channel alike, so it can see the frame as a wide grey one.
-            short = self._into(frame.reshape(height, -1, 1), self._scratch("short", size[0], width * 3, 1))
-            frame = short.reshape(size[0], width, 3)
-        wide = _widened(frame, self._scratch("wide", len(frame), width, 4))
-        return _narrowed(self._into(wide, self._scratch("resized", *size, 4)))
+            short = self._short.shaped(size[0], width * 3, 1)
+            self._resizer.resize_pil(_as_image(frame.reshape(height, -1, 1)), short.image, self._options)
+            frame = short.pixels.reshape(size[0], width, 3)
+        wide, resized = self._wide.shaped(len(frame), width, 4), self._resized.shaped(*size, 4)
+        widened(frame, wide.pixels)
+        self._resizer.resize_pil(wide.image, resized.image, self._options)
+        return narrowed(resized.pixels)
 
-    def _into(self, pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
-        self._resizer.resize_pil(_as_image(pixels), _as_image(out), self._options)
-        return out
 
-    def _scratch(self, name: str, height: int, width: int, channels: int) -> np.ndarray:
-        if len(self._kept.get(name, ())) < height * width * channels:
-            self._kept[name] = np.empty(height * width * channels, np.uint8)
-        return np.ndarray((height, width, channels), np.uint8, self._kept[name])
+class _Canvas:
+    """Memory that is kept from frame to frame, seen both as an array and as a Pillow image."""
+
+    image: Image.Image
+
+    def __init__(self) -> None:
+        self._memory = self.pixels = np.empty(0, np.uint8)
+
+    def shaped(self, *shape: int) -> "_Canvas":
+        if self.pixels.shape != shape:
+            if len(self._memory) < math.prod(shape):
+                self._memory = np.empty(math.prod(shape), np.uint8)
+            pixels = np.ndarray(shape, np.uint8, self._memory)
+            self.pixels, self.image = pixels, _as_image(pixels)
+        return self
 
 
 def _as_image(pixels: np.ndarray) -> Image.Image:
@@ -80,22 +94,6 @@ def _as_image(pixels: np.ndarray) -> Image.Image:
     image = Image.frombuffer(mode, (width, height), pixels.data, "raw", mode, 0, 1)  # type: ignore[arg-type]
     image.readonly = 0  # or it would be copied before it is written to
     return image
-
-
-def _widened(frame: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Four bytes for each pixel of three, moved as one word. The fourth is the next pixel's first, and is not used."""
-    pixels = out.reshape(-1, 4)
-    pixels.view(np.uint32)[:-1, 0] = np.ndarray(len(pixels) - 1, np.uint32, frame, strides=(3,))
-    pixels[-1, :3] = frame[-1, -1]
-    return out
-
-
-def _narrowed(frame: np.ndarray) -> np.ndarray:
-    """The reverse. Words are written in order, so each one's fourth byte is overwritten by the next."""
-    words = frame.reshape(-1).view(np.uint32)
-    out = np.empty(3 * len(words) + 1, np.uint8)
-    np.ndarray(len(words), np.uint32, out, strides=(3,))[:] = words
-    return out[:-1]
 
 
 def _with_pillow(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
