@@ -143,7 +143,8 @@ def test_a_later_batch_never_overwrites_an_earlier_one_or_its_slices(frames):
     np.testing.assert_array_equal(kept, everything(frames)["image"][1::4, 1, :5])
 
 
-def test_memory_is_reused_once_dropped_and_prefetch_is_bounded(frames):
+def test_memory_is_reused_once_dropped_and_prefetch_is_bounded(frames, monkeypatch):
+    monkeypatch.setattr("demoreel.sampling.feeding._BUNDLE_BATCHES", 1)  # test_feeding.py has it for bundles
     loader = dr.Loader(frames, 4, threads=2)
     assert len({batch["image"].ctypes.data for _ in range(3) for batch in loader}) <= 7
 

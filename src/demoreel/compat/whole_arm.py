@@ -16,7 +16,7 @@ from demoreel.errors import DataError, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.sampling.arguments import at_least
-from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.samples import Samples
 from demoreel.storage.pickles import load_pickled
@@ -225,6 +225,10 @@ class WholeArmDataset(BatchSource):
     @property
     def _sample_bytes(self) -> int:
         return self._samples._sample_bytes
+
+    @property
+    def _traits(self) -> Traits:
+        return self._samples._traits
 
 
 class WholeArmITWDataset(WholeArmDataset):

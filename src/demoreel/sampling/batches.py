@@ -13,18 +13,27 @@ from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+Job = Callable[[], None]
 
 
 class Started(NamedTuple):
     """A batch in the making. Its jobs run in any order and on any threads; then `finish` gives it."""
 
-    jobs: list[Callable[[], None]]
+    jobs: list[Job]
     finish: Callable[[], Batch]
 
     def run(self) -> Batch:
         for job in self.jobs:
             job()
         return self.finish()
+
+
+class Traits(NamedTuple):
+    """What decides how a source's batches are best made."""
+
+    can_join: bool = False  # no user's function sees a batch, so several can be made as one, and on any thread
+    in_memory: bool = False  # nothing is read from a file
+    is_remote: bool = False
 
 
 class BatchSource(ABC):
@@ -50,9 +59,8 @@ class BatchSource(ABC):
     def _sample_bytes(self) -> int: ...
 
     @property
-    def _is_quick(self) -> bool:
-        """All comes from memory, and no user's function is called, so batches can be joined and made on any thread."""
-        return False
+    def _traits(self) -> Traits:
+        return Traits()
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         return self._each([checked_position(index, len(self), "sample")])[0]

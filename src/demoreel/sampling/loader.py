@@ -7,23 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
-from demoreel.sampling.buffers import BufferPool
-from demoreel.sampling.bundles import bundled
+from demoreel.sampling.feeding import Feeder
 from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
-from demoreel.sampling.parts import checked_owner, count_parts, part_of, ranks_on_this_node
-from demoreel.sampling.prefetch import prefetched
+from demoreel.sampling.parts import checked_owner, count_parts, part_of
 from demoreel.sampling.torch_support import Device, distributed_rank
-from demoreel.storage.threads import usable_cores
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
-
-_MAX_DEFAULT_THREADS = 16
-_BYTES_AHEAD = 1 << 30
-_SMALL_BYTES_AHEAD = 128 << 20
 
 
 @dataclass
@@ -77,10 +68,10 @@ class Loader:
         self._drop_last = bool(drop_last)
         self._rank = None if rank is None else at_least(0, "rank", rank)
         self._world_size = None if world_size is None else at_least(1, "world_size", world_size)
-        self._threads = None if threads is None else at_least(0, "threads", threads)
+        threads = None if threads is None else at_least(0, "threads", threads)
         self._device = None if device is None else Device(device)
         self._place = _Place(0)
-        self._buffers = BufferPool()
+        self._feeder = Feeder(self._batch_size, threads, self._device)
         if rank is not None and world_size is not None:
             part_of(samples, 0, self._share().parts)
 
@@ -198,37 +189,14 @@ class Loader:
         return rank, world_size
 
     def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
-        threads = _default_threads() if self._threads is None else self._threads
         source, numbers = part_of(self._samples, share.part, share.parts)
         # Parts of one size would otherwise be shuffled alike.
         seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
         batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
-        batch_bytes = source._sample_bytes * self._batch_size
-        if threads and source._is_quick:
-            return bundled(partial(self._whole, source, epoch), batches, batch_bytes, threads)
-        allocate = self._buffers.allocate if self._device is None else self._device.allocator(self._buffers.allocate)
-        started = (
-            source._start(samples, Draws(self._seed, epoch, samples), allocate, max(1, threads)) for samples in batches
-        )
-        if threads == 0:
-            return (batch.run() for batch in started)
-        return prefetched(started, threads, _batches_ahead(batch_bytes, threads))
-
-    def _whole(self, source: BatchSource, epoch: int, samples: np.ndarray) -> Batch:
-        return source._start(samples, Draws(self._seed, epoch, samples), self._buffers.allocate, 1).run()
-
-
-def _batches_ahead(batch_bytes: int, threads: int) -> int:
-    """Two, or one of huge batches. A small batch may be one job, so it takes more of those to occupy the threads."""
-    batch_bytes = max(1, batch_bytes)
-    return max(1, min(2, _BYTES_AHEAD // batch_bytes), min(threads + 2, _SMALL_BYTES_AHEAD // batch_bytes))
+        return self._feeder.batches(source, batches, partial(Draws, self._seed, epoch))
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:
     """Whether two identities share an entry, and one of a field's values if both have such."""
     values = [{what for what in identity if what.startswith("values of ")} for identity in (saved, own)]
     return bool(values[0] & values[1] if all(values) else saved.keys() & own.keys())
-
-
-def _default_threads() -> int:
-    return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // (ranks_on_this_node() or 1)))

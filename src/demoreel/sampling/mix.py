@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.positions import checked_position
 from demoreel.sampling.arguments import at_least
-from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.conforming import conformers
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
@@ -124,8 +124,9 @@ class Mix(BatchSource):
         return identity
 
     @property
-    def _is_quick(self) -> bool:
-        return all(member._is_quick for member in self._members)
+    def _traits(self) -> Traits:
+        can_join, in_memory, is_remote = zip(*(member._traits for member in self._members), strict=True)
+        return Traits(all(can_join), all(in_memory), any(is_remote))
 
     @property
     def _sample_bytes(self) -> int:

@@ -3,20 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
+from typing import TypeVar
 
-from demoreel.sampling.batches import Started
+from demoreel.sampling.batches import Job
 from demoreel.storage.threads import thread_pool
-from demoreel.transforms.layout import Batch
+
+Made = TypeVar("Made")
 
 
-def prefetched(started: Iterator[Started], threads: int, ahead: int) -> Generator[Batch, None, None]:
+def prefetched(
+    started: Iterator[tuple[list[Job], Callable[[], Made]]], threads: int, ahead: int
+) -> Generator[Made, None, None]:
     """Finish batches in order, at most `ahead` of the one handed out. Closing the generator ends its threads.
 
     An error is raised in its batch's turn, after every batch before it.
     """
-    queue: deque[tuple[Callable[[], Batch], list[Future[None]]]] = deque()
+    queue: deque[tuple[Callable[[], Made], list[Future[None]]]] = deque()
 
-    def finish_first() -> Batch:
+    def finish_first() -> Made:
         finish, futures = queue.popleft()
         for future in reversed(futures):  # the last to start is likely the last to end, so this thread wakes once
             future.exception()

@@ -14,7 +14,7 @@ from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.anchors import Anchors, Goal
-from demoreel.sampling.batches import Allocate, BatchSource, Started
+from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.fitting import Reaching
 from demoreel.sampling.gather import Gatherer, Located, column_of
 from demoreel.sampling.plan import Stretches
@@ -23,6 +23,7 @@ from demoreel.sampling.splits import warn_of_mixed_splits
 from demoreel.sampling.timing import Pace, timing_of
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import digest
+from demoreel.storage.locations import is_remote
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import Batch
@@ -163,8 +164,9 @@ class Samples(BatchSource):
         return self._gatherer.sample_bytes
 
     @property
-    def _is_quick(self) -> bool:
-        return self._gatherer.in_memory and not any(isinstance(step, Apply) for step in self._recipe.transforms)
+    def _traits(self) -> Traits:
+        can_join = not any(isinstance(step, Apply) for step in self._recipe.transforms)
+        return Traits(can_join, self._gatherer.in_memory, any(map(is_remote, self._data._paths)))
 
     def _anchors_digest(self) -> str:
         """Of positions in the selection, not numbers in the source, which packing changes."""

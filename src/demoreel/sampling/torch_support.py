@@ -41,11 +41,23 @@ class Device:
 
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "buifc":
             return array.to(self._device) if isinstance(array, torch.Tensor) else array
-        # Copy from the pinned tensor itself: torch then holds its memory back from reuse until the copy is done.
-        if isinstance(array.base, torch.Tensor) and array.base.shape == array.shape:
-            return array.base.to(self._device, non_blocking=self._pins)
-        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        tensor = _tensor_of(np.require(array, requirements=["C", "W"]))
         return (tensor.pin_memory() if self._pins else tensor).to(self._device, non_blocking=self._pins)
+
+
+def _tensor_of(array: np.ndarray) -> Any:
+    """Part of a tensor comes as a view of that tensor: only so does torch keep pinned memory until it is copied."""
+    import torch
+
+    tensor, whole = torch.from_numpy(array), array.base
+    while isinstance(whole, np.ndarray):
+        whole = whole.base
+    if not isinstance(whole, torch.Tensor) or not array.size:
+        return tensor
+    if whole.dtype != tensor.dtype or not whole.is_contiguous():
+        return tensor.clone()
+    first = (tensor.data_ptr() - whole.data_ptr()) // array.itemsize
+    return whole.view(-1)[first : first + array.size].view(array.shape)
 
 
 def _pinned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

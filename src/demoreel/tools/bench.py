@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from demoreel.sampling.loader import Loader, _default_threads
+from demoreel.sampling.feeding import default_threads
+from demoreel.sampling.loader import Loader
 from demoreel.sampling.samples import Samples
 from demoreel.transforms.layout import Batch
 
@@ -48,7 +49,7 @@ def measure_speed(
 ) -> Speed:
     """Load shuffled batches for about `seconds` after a warm-up. `advance` hears of the timed seconds as they pass."""
     _require_duration(seconds)
-    threads = _default_threads() if threads is None else threads
+    threads = default_threads(samples) if threads is None else threads
     with closing(_endless(Loader(samples, batch_size, threads=threads))) as batches:
         start = time.perf_counter()
         first = next(batches)
