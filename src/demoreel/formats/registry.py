@@ -10,6 +10,7 @@ from typing import Protocol, cast
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, listing, unknown_name
 from demoreel.storage.files import children, content_file, require_existing
+from demoreel.storage.locations import is_remote
 
 ENTRY_POINT_GROUP = "demoreel.formats"
 _BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "zarr", "ros", "hdf5")
@@ -43,6 +44,8 @@ def format_named(name: str) -> Format:
 
 def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
     """The dataset at `path` or the only one a few folders below it, and the name of its format."""
+    if is_remote(path) and not path.exists() and wanted in (None, "pack") and _recognized(path, "pack"):
+        return path, "pack"  # on a web server that lists no folders: its manifest names every file
     require_existing(path)
     if wanted is not None:
         format_named(wanted)
@@ -59,7 +62,7 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
                 elif candidate.is_dir():
                     below += [child for child in children(candidate) if child.is_dir() or _is_zip(child)]
             except (DataError, OSError):
-                if candidate == path:
+                if candidate == path or is_remote(path):  # or a failed request could hide one of two datasets
                     raise
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:

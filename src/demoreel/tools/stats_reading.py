@@ -11,6 +11,7 @@ from demoreel.errors import DataError, PathNotFoundError, listing, unknown_name
 from demoreel.storage import limits
 from demoreel.storage.files import content_file
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
+from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.statistics import NAMES, Stats
 
@@ -42,7 +43,8 @@ def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> d
 
     Keys and values are the file's own, and a statistic that it lacks is None. No code in a pickle is run.
     """
-    file = _find(Path(path).expanduser())
+    look_again(path)
+    file = _find(as_path(path))
     with expecting_layout(file):
         tree = _read(file)
         if tree.get("format") == OWN_FORMAT:
@@ -150,7 +152,7 @@ def _episode_columns(files: list[Path]) -> dict[str, dict[str, list[Any]]]:
     columns: dict[str, dict[str, list[Any]]] = {}
     for file in files:
         try:
-            with pq.ParquetFile(content_file(file).path) as table:
+            with content_file(file).path_or_stream() as source, pq.ParquetFile(source) as table:
                 wanted = [name for name in table.schema_arrow.names if name.startswith("stats/")]
                 values = table.read([name for name in wanted if name.rpartition("/")[2] in _POOLABLE]).to_pydict()
         except (pa.ArrowException, OSError) as error:

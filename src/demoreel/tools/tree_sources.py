@@ -11,6 +11,7 @@ from demoreel.formats import registry
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile, children
+from demoreel.storage.locations import as_path, look_again
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -22,8 +23,8 @@ _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 @contextmanager
 def root_item(location: str, step: int | None, options: Mapping[str, Any]) -> Iterator[Item]:
     """With keywords of `open`, even an HDF5 file is shown as the dataset that they make of it."""
-    path = Path(location).expanduser().absolute()
-    may_be_raw = options.keys() <= {"format"} and "://" not in location
+    look_again(location)
+    path, may_be_raw = as_path(location), options.keys() <= {"format"}
     with ExitStack() as open_files:
         if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):
             yield stored

@@ -136,7 +136,7 @@ def _gain(trial: "PackTrial", path: DatasetArgument, data: "Dataset") -> dict[st
 def _pack_path(source: Path) -> str:
     """In the working folder, or beside the source if that would be inside it."""
     name = f"{source.stem if source.is_file() else source.name}.reel"
-    return str(source.parent / name) if Path.cwd().is_relative_to(source.resolve()) else name
+    return str(source.parent / name) if Path.cwd().is_relative_to(str(source.resolve())) else name
 
 
 def _show_speed(speed: "Speed", open_seconds: float) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import DataError, Problem
 from demoreel.storage.files import SourceFile, naming_os_errors
+from demoreel.storage.locations import is_remote
+from demoreel.storage.streams import Stream
 
 if TYPE_CHECKING:
     import h5py
@@ -34,7 +35,8 @@ def has_signature(file: SourceFile) -> bool:
 @contextmanager
 def opened(file: SourceFile) -> Iterator["h5py.File"]:
     """The file, read-only and not locked. What h5py raises inside the block becomes a DataError that names it."""
-    with naming_h5py_errors(file), _open(file) as handle:
+    _require_hdf5(file)
+    with opened_apart(file) if is_remote(file.path) else _opened_by_path(file) as handle:
         yield handle
 
 
@@ -49,8 +51,25 @@ def opened_apart(file: SourceFile) -> Iterator["h5py.File"]:
 
     load_filters()
     file.require_unchanged()
-    with naming_h5py_errors(file), Path(file.path).open("rb", buffering=0) as raw, h5py.File(raw, "r") as handle:
+    with naming_h5py_errors(file), file.stream() as stream, h5py.File(stream, "r") as handle:
+        _refuse_links(cast(Stream, stream))
         yield handle
+
+
+def _refuse_links(stream: Stream) -> None:
+    """Asked for another file, h5py gives HDF5 the same stream again, and so wrong values under the same names.
+
+    It shows as a second look for the signature.
+    """
+    read_into = stream.read_into
+
+    def read_unless_reopening(offset: int, out: memoryview) -> None:
+        if (offset, len(out)) == (0, len(_SIGNATURE)):
+            text = f"{stream.name} links to other HDF5 files, which is followed only on a local disk. Download them."
+            raise DataError(Problem(text, "unsupported", file=stream.name))
+        read_into(offset, out)
+
+    stream.read_into = read_unless_reopening
 
 
 @contextmanager
@@ -101,9 +120,7 @@ def attributes(node: "h5py.HLObject") -> dict[str, Any]:
     return found
 
 
-def _open(file: SourceFile) -> "h5py.File":
-    import h5py
-
+def _require_hdf5(file: SourceFile) -> None:
     file.require_unchanged()
     file.require_content()
     if not has_signature(file):
@@ -114,6 +131,17 @@ def _open(file: SourceFile) -> "h5py.File":
                 file=file.path,
             )
         )
+
+
+@contextmanager
+def _opened_by_path(file: SourceFile) -> Iterator["h5py.File"]:
+    with naming_h5py_errors(file), _open(file) as handle:
+        yield handle
+
+
+def _open(file: SourceFile) -> "h5py.File":
+    import h5py
+
     load_filters()
     try:
         return h5py.File(file.path, "r", locking=False)

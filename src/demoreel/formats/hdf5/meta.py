@@ -9,6 +9,7 @@ from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
 from demoreel.formats.hdf5.index import Index
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import as_path
 
 MAX_META_ARRAY_BYTES = 1 << 20
 _MANISKILL_PREFIX = "traj_"
@@ -35,7 +36,7 @@ class EpisodeMeta:
                         meta[key] = plain(array[()])
         if block.name.startswith(_MANISKILL_PREFIX):
             if block.part not in self._sidecars:
-                self._sidecars[block.part] = _sidecar(Path(index.parts[block.part].file.path).with_suffix(".json"))
+                self._sidecars[block.part] = _sidecar(as_path(index.parts[block.part].file.path).with_suffix(".json"))
             meta |= deepcopy(self._sidecars[block.part].get(block.name, {}))
         return meta
 

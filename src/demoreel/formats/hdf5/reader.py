@@ -26,6 +26,7 @@ from demoreel.formats.numbering import numbering_notes
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import as_path
 
 
 def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
@@ -59,7 +60,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         unread=unread,
         file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
         version=small.depends_on,
-        linked_files=[file.path for file in index.link_targets if Path(file.path).is_file()],
+        linked_files=[file.path for file in index.link_targets if as_path(file.path).is_file()],
     )
 
 

@@ -15,6 +15,7 @@ from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
 from demoreel.formats.hdf5.leaves import Leaf, describe
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import as_path, is_remote
 
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100
@@ -67,6 +68,8 @@ class _Walk:
                 continue
             if kind == h5l.TYPE_HARD:
                 self._child(child, path, holder, linked)
+            elif is_remote(holder.path):  # where no link to another file is followed
+                self._child(child, path, holder, True)
             else:
                 self._child(child, path, SourceFile.at(Path(as_text(h5f.get_name(child))).absolute()), True)
 
@@ -115,5 +118,5 @@ class _Walk:
         )
         self._add(f"{path}/", _NOTHING, holder, True)
         if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
-            wanted = Path(holder.path).parent / name
+            wanted = as_path(holder.path).parent / name
             self._number(SourceFile.at(next(place for place in (wanted, *wanted.parents) if place.exists())))

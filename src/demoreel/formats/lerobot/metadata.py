@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError, Problem
@@ -12,6 +11,7 @@ from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
 from demoreel.storage.files import SourceFile, lasting, missing_file
 from demoreel.storage.json_files import expecting_layout, read_json_lines
+from demoreel.storage.locations import as_path
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
         missing.append(missing_file(info.root / "meta" / name))
     for file in files.episode_lists:
         try:
-            with expecting_layout(Path(file.path)):
+            with expecting_layout(as_path(file.path)):
                 for record in _records(file):
                     number = _whole(record["episode_index"])
                     episode = declaration(info, number, record)
@@ -96,7 +96,7 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[
         missing.append(missing_file(info.root / "meta" / name))
     for file in files.task_lists:
         try:
-            with expecting_layout(Path(file.path)):
+            with expecting_layout(as_path(file.path)):
                 for record in _records(file):
                     # pandas stores an index without a name under the second key.
                     text = record["task"] if "task" in record else record["__index_level_0__"]
@@ -114,7 +114,7 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[
 
 def _records(file: SourceFile) -> Iterator[dict[str, Any]]:
     if file.path.lower().endswith(".jsonl"):
-        yield from read_json_lines(Path(file.path))
+        yield from read_json_lines(as_path(file.path))
         return
     with tables.parquet(file) as opened:
         keys = [key for key in opened.schema_arrow.names if not key.startswith("stats/")]

@@ -3,10 +3,12 @@
 import os
 import re
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from string import Formatter
 
 from demoreel.storage.files import SourceFile, as_spelled
+from demoreel.storage.locations import as_path, is_remote, scanned
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
 
@@ -25,24 +27,27 @@ class PathTemplate:
             raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
 
     def path(self, **numbers: int) -> str:
+        if is_remote(self._root):
+            return str(as_spelled(self._root / "/".join(self._parts).format(**numbers)))
         path = str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)
         return path if os.path.lexists(path) else str(as_spelled(Path(path)))
 
     def numbers(self, file: SourceFile) -> dict[str, int]:
         """What fills the blanks for one of `files()`."""
-        names = Path(file.path).parts[-len(self._levels) :]
+        names = as_path(file.path).parts[-len(self._levels) :]
         matches = (level.fullmatch(name) for level, name in zip(self._levels, names, strict=True))
         return {key: int(value) for match in matches if match for key, value in match.groupdict().items()}
 
     def files(self) -> list[SourceFile]:
-        """Those that exist, in order. Every open does this for every file, hence plain strings and `os`."""
+        """Those that exist, in order. Every open does this for every file, hence no `Path`."""
         paths = [str(self._root)]
         for level in self._levels:
-            paths = [folder + os.sep + name for folder in paths for name in _names(folder) if level.fullmatch(name)]
+            entries = [entry for folder in paths for entry in _entries(folder) if level.fullmatch(entry.name)]
+            paths = [entry.path for entry in entries]
         files = []
-        for path in paths:
+        for path, entry in zip(paths, entries, strict=True):
             try:
-                status = os.stat(path)  # noqa: PTH116
+                status = entry.stat()
             except OSError:  # a link to a file that was never downloaded
                 continue
             files.append(SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -63,7 +68,7 @@ def _expression(part: str, numbers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(expression)
 
 
-def _names(folder: str) -> list[str]:
-    with suppress(OSError):  # whatever should be in it is reported as missing
-        return sorted(os.listdir(folder))  # noqa: PTH208
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(OSError), scanned(folder) as entries:  # whatever should be in it is reported as missing
+        return sorted(entries, key=attrgetter("name"))
     return []

@@ -24,9 +24,8 @@ _NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bh
 def parquet(file: SourceFile) -> Iterator[Any]:
     """The open file. Whatever goes wrong in reading it names it."""
     file.require_content()
-    file.require_unchanged()
     try:
-        with pa.OSFile(file.path) as stream:
+        with file.path_or_stream() as source, pa.input_stream(source, compression=None) as stream:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:

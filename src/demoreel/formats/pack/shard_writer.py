@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -10,6 +9,8 @@ import pyarrow as pa
 
 from demoreel.dataset.field import Field
 from demoreel.formats.pack.manifest import Block, Encoding, Shard, StoredField
+from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import is_remote
 
 BLOCK_BYTES = 8 << 20
 
@@ -50,7 +51,8 @@ class ShardWriter:
             self._write(self._per_row(pa.DictionaryArray.from_arrays(_plain_array(pa.int32(), codes), words), rows))
         self._writer.close()
         self._sink.out.flush()
-        blocks, dictionary = _locate(Path(self._sink.out.name), self._blocks)
+        with pa.memory_map(str(self._sink.out.name)) as mapped:
+            blocks, dictionary = _locate(mapped, self._blocks)
         return Shard(name, self._sink.out.tell(), self._sink.hash.hexdigest(), blocks, dictionary)
 
     def _append(self, first_row: int, rows: int, data: np.ndarray) -> None:
@@ -84,14 +86,20 @@ class ShardWriter:
         self._writer.write_batch(pa.RecordBatch.from_arrays([values], schema=self._schema))
 
 
-def is_described(path: Path, stored: StoredField, shard: Shard) -> bool:
+def is_described(file: SourceFile, stored: StoredField, shard: Shard) -> bool:
     """Whether Arrow itself finds the type and the blocks that the manifest claims."""
-    with pa.memory_map(str(path)) as mapped:
+    with _mapped(file) as mapped:
         reader = pa.ipc.open_file(mapped)
         found = reader.schema.types, [len(reader.get_batch(number)) for number in range(reader.num_record_batches)]
-    if found != ([_arrow_type(stored.field, stored.encoding)], [block.rows for block in shard.blocks]):
-        return False
-    return _locate(path, [block[:2] for block in shard.blocks]) == (shard.blocks, shard.words)
+        if found != ([_arrow_type(stored.field, stored.encoding)], [block.rows for block in shard.blocks]):
+            return False
+        return _locate(mapped, [block[:2] for block in shard.blocks]) == (shard.blocks, shard.words)
+
+
+def _mapped(file: SourceFile) -> Any:
+    if is_remote(file.path):
+        return pa.BufferReader(file.open().read(0, file.size))
+    return pa.memory_map(file.path)
 
 
 class _HashingSink:
@@ -132,28 +140,28 @@ def _binary_array(offsets: np.ndarray, data: Any) -> Any:
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def _locate(path: Path, written: list[tuple[int, int]]) -> tuple[list[Block], Block | None]:
+def _locate(mapped: Any, written: list[tuple[int, int]]) -> tuple[list[Block], Block | None]:
     """Where Arrow put each block and the dictionary: read from a memory map, its arrays point into the file."""
     blocks, words = [], None
-    with pa.memory_map(str(path)) as mapped:
-        whole = mapped.read_buffer()
-        reader = pa.ipc.open_file(whole)
+    mapped.seek(0)
+    whole = mapped.read_buffer()
+    reader = pa.ipc.open_file(whole)
 
-        def offset(buffer: Any) -> int:
-            if not buffer:
-                return 0
-            if not 0 < buffer.address - whole.address < whole.size:
-                raise AssertionError(f"Arrow copied a buffer of {path}, so its place in the file is unknown.")
-            return buffer.address - whole.address
+    def offset(buffer: Any) -> int:
+        if not buffer:
+            return 0
+        if not 0 < buffer.address - whole.address < whole.size:
+            raise AssertionError("Arrow copied a buffer, so its place in the file is unknown.")
+        return buffer.address - whole.address
 
-        def block(first_row: int, rows: int, array: Any) -> Block:
-            *_, offsets, values = array.buffers()
-            return Block(first_row, rows, offset(values), offset(offsets) if array.type == pa.large_binary() else None)
+    def block(first_row: int, rows: int, array: Any) -> Block:
+        *_, offsets, values = array.buffers()
+        return Block(first_row, rows, offset(values), offset(offsets) if array.type == pa.large_binary() else None)
 
-        for number, (first_row, rows) in enumerate(written):
-            items = reader.get_batch(number).column(0)
-            items = items.values if pa.types.is_fixed_size_list(items.type) else items
-            if pa.types.is_dictionary(items.type):
-                words, items = block(0, len(items.dictionary), items.dictionary), items.indices
-            blocks.append(block(first_row, rows, items))
+    for number, (first_row, rows) in enumerate(written):
+        items = reader.get_batch(number).column(0)
+        items = items.values if pa.types.is_fixed_size_list(items.type) else items
+        if pa.types.is_dictionary(items.type):
+            words, items = block(0, len(items.dictionary), items.dictionary), items.indices
+        blocks.append(block(first_row, rows, items))
     return blocks, words

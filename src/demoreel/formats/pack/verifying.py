@@ -8,8 +8,8 @@ from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.layout import Layout
 from demoreel.formats.pack.manifest import Shard
 from demoreel.formats.pack.shard_writer import is_described
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile
-from demoreel.storage.threads import map_files
 
 _HASHED_AT_ONCE = 1 << 20
 
@@ -24,13 +24,13 @@ def corrupt_shards(folder: Path, layouts: list[Layout]) -> list[tuple[Layout, Sh
         layout, file, shard = found
         if _sha256(file) != shard.sha256:
             return Problem(f"{file.path} is corrupt: its checksum is wrong. {REMEDY}", "bad-checksum", file=file.path)
-        if not is_described(Path(file.path), layout.stored, shard):
+        if not is_described(file, layout.stored, shard):
             text = f"{folder / MANIFEST} is corrupt: {shard.file} is not laid out as it says. {REMEDY}"
             return Problem(text, "bad-metadata", file=folder / MANIFEST)
         return None
 
     shards = [(one, *pair) for one in layouts for pair in zip(one.files, one.shards, strict=True)]
-    problems = map_files(check, shards, "Verifying checksums")
+    problems = map_shards(check, shards, "Verifying checksums")
     return [(layout, shard, problem) for (layout, _, shard), problem in zip(shards, problems, strict=True) if problem]
 
 

@@ -12,6 +12,7 @@ from demoreel.formats.ros.finding import METADATA, METADATA_KEY, SUFFIX, bag_fil
 from demoreel.formats.ros.records import Message
 from demoreel.storage.documents import read_document
 from demoreel.storage.files import SourceFile, lasting, natural_key
+from demoreel.storage.locations import as_path
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Bag:
     @classmethod
     def at(cls, path: Path) -> "Bag":
         paths = bag_files(path) if path.is_dir() else [path]
-        others = [path / METADATA, *(Path(f"{file}{containers.LOG_SUFFIX}") for file in paths)]
+        others = [path / METADATA, *(as_path(f"{file}{containers.LOG_SUFFIX}") for file in paths)]
         files = [SourceFile.at(file) for file in paths if not path.is_dir() or file.exists()]
         return cls(path, files, [SourceFile.at(other) for other in others if other.exists()])
 
@@ -40,7 +41,7 @@ class Scan:
 
     def messages(self) -> Iterator[tuple[int, Message]]:
         """Each with the number of its file."""
-        numbers, count = {Path(file.path).name: number for number, file in enumerate(self.bag.files)}, 0
+        numbers, count = {as_path(file.path).name: number for number, file in enumerate(self.bag.files)}, 0
         names = self._names(list(numbers))
         for position, name in enumerate(names):
             try:

@@ -12,6 +12,7 @@ from demoreel.formats.ros import database, mcap, ros1
 from demoreel.formats.ros.records import NOWHERE, ZSTD_MAGIC, Message, Region, unpacked, zstd_blocks
 from demoreel.storage import limits
 from demoreel.storage.files import OpenFile, SourceFile, naming_os_errors
+from demoreel.storage.locations import as_path, is_remote
 
 _KINDS = {ros1.MAGIC: "ROS 1", mcap.MAGIC: "MCAP", database.MAGIC: "ROS 2 SQLite", ZSTD_MAGIC: "zstd"}
 LOG_SUFFIX = "-wal"
@@ -27,7 +28,7 @@ def messages(file: SourceFile) -> Iterator[Message]:
     """In the order stored. Where the file is damaged, DataError follows the last that is whole."""
     file.require_content()
     with explaining_damage(file), naming_os_errors(file.path):
-        for message in _stored(Path(file.path), Region(file.open().read, file.size), False):
+        for message in _stored(as_path(file.path), Region(file.open().read, file.size), False):
             # ROS 2 can compress each message. No CDR starts like that.
             if message.channel.encoding == "cdr" and message.data[:4] == ZSTD_MAGIC:
                 data = unpacked(message.data, "zstd", limits.MAX_STEP_BYTES)
@@ -79,19 +80,24 @@ def _from_zstd(path: Path, size: int) -> Iterator[Message]:
 
 def _from_database(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
     size, is_whole = database.whole_pages(file)
-    log = Path(f"{path}{LOG_SUFFIX}")  # holds the last messages, if the recorder was killed
+    log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
     has_log = log.is_file() and log.stat().st_size > 0
-    if is_whole and not has_log:
+    if is_whole and not has_log and not is_remote(path):  # SQLite reads only local files
         yield from database.messages(path, is_own_copy)
         return
     with _scratch_file() as copy, suppress(*(() if is_whole else (ValueError,))):
-        shutil.copyfile(path, copy)
+        _copy(path, copy)
         os.truncate(copy, size)
         if has_log:
-            shutil.copyfile(log, f"{copy}{LOG_SUFFIX}")
+            _copy(log, Path(f"{copy}{LOG_SUFFIX}"))
         yield from map(_unplaced, database.messages(copy, True))
     if not is_whole:
         raise EOFError
+
+
+def _copy(path: Path, copy: Path) -> None:
+    with path.open("rb") as source, copy.open("wb") as out:
+        shutil.copyfileobj(source, out)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
-from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from demoreel.formats.ros.survey import REVISION, Survey
 from demoreel.formats.ros.topic import key_of
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.locations import as_path
 from demoreel.storage.scattered import read_scattered
 from demoreel.storage.threads import Once
 
@@ -102,7 +102,7 @@ class _Camera:
             return
         file.require_unchanged()
         if all(place.row != NOWHERE for place in places):
-            messages: Iterator[bytes | bytearray] = database.rows(Path(file.path), [place.row for place in places])
+            messages: Iterator[bytes | bytearray] = database.rows(as_path(file.path), [place.row for place in places])
         else:
             messages = (self._spilled(place.number) for place in places)
         with explaining_damage(file):

@@ -23,8 +23,8 @@ from demoreel.formats.ros.survey import REVISION, Survey
 from demoreel.formats.ros.timeline import RAGGED_END_SECONDS, Alignment, Timeline, default_topic, named_topic, plan
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import lasting
-from demoreel.storage.threads import map_files
 
 _TIME_KEY = "timestamp"
 _TAKES = {
@@ -83,7 +83,7 @@ def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[st
             return str(lasting(error))
 
     surveys, missing = [], []
-    for found in map_files(attempt, list(ids), "Reading bags"):
+    for found in map_shards(attempt, list(ids), "Reading bags"):
         if isinstance(found, str):
             missing.append(found)
             continue

@@ -14,6 +14,7 @@ from demoreel.formats.scenes.frame import Layout, frame_or_fault
 from demoreel.formats.scenes.scene import Scene
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.executors import cache_by_cluster
 from demoreel.storage.threads import Once, map_files
 
 
@@ -32,7 +33,11 @@ class Index:
     def __init__(self, scenes: list[Scene], fields: Mapping[str, Field], cache: Cache) -> None:
         self.scenes = scenes
         self._loads = [Once(partial(_load, scene, fields, cache)) for scene in scenes]
-        self.prepare = Once(lambda: map_files(Once.__call__, self._loads, "Indexing scenes"))
+        self.prepare = Once(partial(self._load_all, fields, cache))
+
+    def _load_all(self, fields: Mapping[str, Field], cache: Cache) -> None:
+        cache_by_cluster(partial(_load, fields=fields, cache=cache), self.scenes, "Indexing scenes")
+        map_files(Once.__call__, self._loads, "Indexing scenes")
 
     def values(self, scene: int, key: str) -> Values:
         return self._loads[scene]()[key]

@@ -18,9 +18,9 @@ from demoreel.formats.scenes.index import Index, misfit
 from demoreel.formats.scenes.scene import Scene, survey
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import children
 from demoreel.storage.json_files import read_json
-from demoreel.storage.threads import map_files
 
 _TIME_KEY = "timestamp"
 
@@ -30,7 +30,7 @@ def read_scenes(path: Path) -> Source:
     if not folders:
         raise DataError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
     cache = Cache(path)
-    surveyed = map_files(partial(_readable_scene, cache=cache), folders, "Listing scenes")
+    surveyed = map_shards(partial(_readable_scene, cache=cache), folders, "Listing scenes")
     scenes = [scene for scene in surveyed if isinstance(scene, Scene)]
     missing = [problem for problem in surveyed if isinstance(problem, str)]
     missing += [_summary(scene, scene.faults) for scene in scenes if scene.faults]

@@ -12,6 +12,7 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile, naming_os_errors
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import scanned
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Scene:
 def survey(folder: Path, cache: Cache) -> Scene:
     """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
     meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
-    with naming_os_errors(folder), os.scandir(folder) as entries:
+    with naming_os_errors(folder), scanned(folder) as entries:
         present = {entry.name.lower(): entry for entry in entries}
     files = [_frame_file(folder, f"{time}.npy", present) for time in times]
     fingerprint = digest(files)

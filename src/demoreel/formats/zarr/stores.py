@@ -14,6 +14,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, as_spelled, content_file, naming_os_errors
 from demoreel.storage.json_files import parse_json
+from demoreel.storage.locations import as_path, is_remote, scanned
 
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
 Place = tuple[int, int, int, int, int]
@@ -103,7 +104,7 @@ def read_metadata(store: Store, name: str, place: Place) -> dict[str, Any]:
 
 class _Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self._prefix = path, os.path.join(path, "")  # noqa: PTH118
+        self.path, self._prefix = path, f"{path}/" if is_remote(path) else os.path.join(path, "")  # noqa: PTH118
         self.version: object = digest(sorted(self.listing().items()))
 
     def listing(self) -> dict[str, Place]:
@@ -116,14 +117,14 @@ class _Folder:
         return Member(path, SourceFile(path, *place[:3]), 0, place[0])
 
     def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
-        """Every open does this for every chunk, hence plain strings and `os`."""
+        """Every open does this for every chunk, hence plain strings."""
         path = self._prefix + folder
         limits.require_depth(path, len(above))
         with naming_os_errors(path):
-            status = os.stat(path)  # noqa: PTH116
+            status = as_path(path).stat()
             if (identity := (status.st_dev, status.st_ino)) in above:  # a link back up
                 return
-            with os.scandir(path) as entries:
+            with scanned(path) as entries:
                 visible = [entry for entry in entries if _is_visible(entry.name)]
             for entry in visible:
                 if entry.is_file():  # which a link to a file that was never downloaded is not
@@ -156,9 +157,8 @@ class _Zip:
         return _Zipped(f"{self.path}/{name}", self._file, place)
 
     def _entries(self) -> list[zipfile.ZipInfo]:
-        self._file.require_unchanged()
         try:
-            with naming_os_errors(self.path), zipfile.ZipFile(self.path) as archive:
+            with naming_os_errors(self.path), self._file.path_or_stream() as source, zipfile.ZipFile(source) as archive:
                 return archive.infolist()
         except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
             text = f"{self.path} lacks a zip's directory, as an unfinished write or copy leaves it. Copy it again."

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from demoreel.formats.zarr.stores import Place, Store, read_metadata
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import lasting, natural_key
 from demoreel.storage.json_files import expecting_layout
+from demoreel.storage.locations import as_path
 
 _CHUNK_KEY = re.compile(r"(.+?)/(?:c|(?:c[./])?[0-9]+(?:[./][0-9]+)*)")
 
@@ -90,7 +90,7 @@ class Survey:
 
     def _add(self, name: str, declared: dict[str, Any], files: dict[str, Place]) -> None:
         where = f"{self._store.path}/{name}/{V3_NODE if self._is_v3 else V2_ARRAY}"
-        with expecting_layout(Path(where)):
+        with expecting_layout(as_path(where)):
             spec = parse_array(declared, where)
         if "c" in files and not declared["shape"]:
             raise UnsupportedError("it is a single value")

@@ -62,7 +62,7 @@ class Blocks:
         try:
             if not _shared.take_room(self._folder, self._limit, len(data) + 2 * _TABLE_BYTES):
                 return False
-            with open(path, "r+b", opener=_creating) as file:  # noqa: PTH123
+            with open(path, "r+b", opener=_creating) as file:
                 file.seek(_place(first))
                 file.write(data)
                 file.seek(first % BLOCKS_IN_SEGMENT * _RECORD_BYTES)

@@ -11,13 +11,18 @@ from demoreel.storage.remote.services import Entry, Service, event_loop
 from demoreel.storage.remote.web import require_range
 
 
+class _FileSystem(GCSFileSystem):  # type: ignore[misc]
+    # Without its own six tries, which no setting switches off.
+    _request = getattr(GCSFileSystem._request, "__wrapped__", GCSFileSystem._request)
+
+
 class Gcs(Service):
     advice_on_credentials = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
 
     def __init__(self) -> None:
         super().__init__()
         patience = aiohttp.ClientTimeout(sock_connect=retries.SILENT_SECONDS, sock_read=retries.SILENT_SECONDS)
-        self.fs = GCSFileSystem(
+        self.fs = _FileSystem(
             loop=event_loop(), requests_timeout=patience, use_listings_cache=False, skip_instance_cache=True
         )
 

@@ -1,6 +1,10 @@
 """Datasets on the Hugging Face Hub. A branch is pinned to one commit when it is opened, so it cannot change midway."""
 
 import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,9 +16,10 @@ from demoreel.errors import DataError
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import retries, web
 from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Service
+from demoreel.storage.remote.services import FOLDER, Entry, Result, Service
 
 _REPOSITORY_NAMES = 2  # its owner's and its own
+_PAGES_OF_PATIENCE = 4
 
 
 class Hub(Service):
@@ -57,6 +62,9 @@ class Hub(Service):
                 self._addresses[folder / name, entry.version] = address
         return entries
 
+    def call(self, location: object, action: Callable[[], Result]) -> Result:
+        return super().call(location, partial(_in_bounded_time, action))
+
     def forget(self, path: RemotePath) -> None:
         self._commits.pop(path.names[:_REPOSITORY_NAMES], None)
 
@@ -90,3 +98,17 @@ class Hub(Service):
             if reply.url.origin() != URL(address).origin():
                 self._redirects[address] = reply.url
             return await web.range_of(reply, entry, start, stop)
+
+
+def _in_bounded_time(action: Callable[[], Result]) -> Result:
+    """The client lists folders with no timeout, and takes none."""
+    outcome: Future[Result] = Future()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=act, daemon=True).start()
+    return outcome.result(_PAGES_OF_PATIENCE * retries.SILENT_SECONDS)

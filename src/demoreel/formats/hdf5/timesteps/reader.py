@@ -25,6 +25,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import as_path
 from demoreel.storage.threads import map_files
 
 STEP_NUMBER = "timestep_number"
@@ -43,7 +44,7 @@ def holds_timesteps(file: SourceFile) -> bool:
                         return Draft({"holds": True})
         return Draft({"holds": False})
 
-    return Cache(Path(file.path)).load("holds timesteps", file, look).meta["holds"]
+    return Cache(as_path(file.path)).load("holds timesteps", file, look).meta["holds"]
 
 
 def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
@@ -83,7 +84,7 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         unread=unread,
         file_of=lambda number: episodes[number][0].file.path,
         version=version,
-        linked_files=[file.path for file in linked if Path(file.path).is_file()],
+        linked_files=[file.path for file in linked if as_path(file.path).is_file()],
     )
 
 

@@ -3,7 +3,6 @@
 from array import array
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile, natural_key
+from demoreel.storage.locations import as_path
 
 # A field's type is taken from every step that has it if those are few, and otherwise from an even spread of them.
 _ALL_STEPS_UP_TO = 256
@@ -100,7 +100,7 @@ class _Walk:
         except H5PY_ERRORS:
             with suppress(*H5PY_ERRORS):  # a file that is yet to arrive, which keeps this survey from being cached
                 if group.links.get_info(path).type == h5l.TYPE_EXTERNAL:
-                    awaited = Path(self._file.path).parent / as_text(group.links.get_val(path)[0])
+                    awaited = as_path(self._file.path).parent / as_text(group.links.get_val(path)[0])
                     self.linked.add(SourceFile.at(awaited) if awaited.exists() else SourceFile(str(awaited), 0, 0, 0))
             return False
         if not (is_here := target.fileno == self._file_id.fileno):
