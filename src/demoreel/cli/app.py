@@ -11,7 +11,7 @@ import typer
 
 from demoreel import __version__
 from demoreel.cli import commands
-from demoreel.cli.arguments import with_open_flags
+from demoreel.cli.arguments import with_open_flags, with_optional_values
 from demoreel.cli.edits import with_edit_flags
 from demoreel.cli.failures import reporting_failures
 
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):  # a dataset's text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
-    _application(arguments)(list(arguments) or ["--help"], prog_name="demoreel")
+    _application(arguments)(with_optional_values(arguments) or ["--help"], prog_name="demoreel")
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:

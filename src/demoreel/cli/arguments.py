@@ -4,7 +4,8 @@ import functools
 import inspect
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+RayFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--ray",
+        metavar="[ADDRESS]",
+        help="Do the work on a Ray cluster. With no HOST:PORT, on the one that Ray finds, or a new one here.",
+        show_default=False,
+    ),
+]
+_RAY_ADDRESS = re.compile(r"auto|local|ray://.*|[^/\s]+:[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,24 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
     return run
+
+
+def with_optional_values(arguments: Sequence[str]) -> list[str]:
+    """Typer has no flag whose value may be left out, so a `--ray` that no address follows is given an empty one."""
+    given = list(arguments)
+    for at, word in enumerate(given[: given.index("--") if "--" in given else None]):
+        if word == "--ray" and not _RAY_ADDRESS.fullmatch("".join(given[at + 1 : at + 2])):
+            given[at] = "--ray="
+    return given
+
+
+def running_on(ray: str | None) -> AbstractContextManager[None]:
+    """For the value of a `RayFlag`."""
+    if ray is None:
+        return nullcontext()
+    from demoreel.tools.cluster.connecting import on_ray
+
+    return on_ray(ray or None)
 
 
 def keywords_as_flags(message: str) -> str:

@@ -24,8 +24,8 @@ class Shards(Generic[Item, Result]):
 
     work: Callable[[Item, Advance], Result]
     items: Sequence[Item]
-    output: Path | None = None  # a folder of ours where the work writes, which every machine must see
-    wants_gpu: Callable[[Item], bool] = lambda _: False
+    output: Path | None = None  # the passing state of what the work writes: a folder that every machine must see
+    wants_gpu: bool = False  # one for each piece of work, if the cluster has any
 
 
 class Executor(Protocol):

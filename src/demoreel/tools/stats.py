@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -15,6 +16,8 @@ from demoreel.dataset.field import Field
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.sampling.samples import Samples
+from demoreel.storage.executors import map_shards
+from demoreel.storage.threads import Result
 from demoreel.transforms.statistics import COUNTS, Stats, measure
 
 MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
@@ -54,9 +57,10 @@ def stats(
         data = open_dataset(data)
     if not isinstance(data, Dataset):
         raise TypeError(f"stats takes a dataset, its path or a Samples, not {type(data).__name__}.")
-    found = {}
-    for key in chosen_fields(data, keys, images):
-        found[key], gap = _remembered(data, key, bool(quantiles), int(frames), int(seed))
+    found, keys = {}, chosen_fields(data, keys, images)
+    of_field = partial(_remembered, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
+    for key, (measured, gap) in zip(keys, _of_each(of_field, keys), strict=True):
+        found[key] = measured
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
     return found
@@ -68,7 +72,13 @@ def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> di
         if key not in numeric:
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
-    return {key: _with_totals(samples._measure(key, quantiles), samples._data) for key in chosen}
+    found = _of_each(lambda key: _with_totals(samples._measure(key, quantiles), samples._data), chosen)
+    return dict(zip(chosen, found, strict=True))
+
+
+def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
+    """A cluster takes a field as a whole, so that its sums are added up in the same order as here."""
+    return map_shards(measure_key, keys, "Measuring", threads=0)
 
 
 def _with_totals(found: Stats, data: Dataset) -> Stats:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, JsonFlag, keywords_as_flags
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, keywords_as_flags, running_on
 from demoreel.cli.failures import FOUND_ERRORS
 from demoreel.cli.output import show, show_json, show_table
 from demoreel.errors import counted
@@ -22,12 +22,14 @@ def check(
     path: DatasetArgument,
     deep: Annotated[bool, typer.Option("--deep", help="Decode every frame and verify checksums.")] = False,
     show_all: Annotated[bool, typer.Option("--all", help="Show every finding, not the first few of a kind.")] = False,
+    ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find what is broken or suspect. Exits with 1 if there is an error."""
     from demoreel.tools.check.checking import check
 
-    report = check(path.path, deep, **path.options)
+    with running_on(ray):
+        report = check(path.path, deep, **path.options)
     episodes = 0 if report._data is None else len(report._data)
     sound = [] if report._data is None else [episode.id for episode in report.sound()]
     has_errors = any(finding.severity == "error" for finding in report.findings)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import JsonFlag, parse_size
+from demoreel.cli.arguments import JsonFlag, RayFlag, parse_size, running_on
 from demoreel.cli.edits import EditedSources
 from demoreel.cli.output import show, show_json
 
@@ -28,6 +28,7 @@ def convert(
     modality: Annotated[bool, typer.Option("--modality", help="LeRobot: also write GR00T's modality.json.")] = False,
     compare_all: Annotated[bool, typer.Option("--compare-all", help="Compare every frame, not a sample.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset of this format at OUT.")] = False,
+    ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a dataset as LeRobot, RLDS or robomimic's HDF5, and prove that nothing was lost.
@@ -40,12 +41,14 @@ def convert(
     from demoreel.tools.writing.origin import Origin
     from demoreel.tools.writing.progress import Report
 
-    options, data = checked_options(parse_size(size), codec, quality, keyframe_interval, modality), src.open()
-    job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
-    if not as_json:
-        for line in job.planned._lines():
-            show(line)
-    result = job.planned if dry_run else job.write(Report("Converting"), overwrite, compare_all)
+    options = checked_options(parse_size(size), codec, quality, keyframe_interval, modality)
+    with running_on(ray):
+        data = src.open()
+        job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
+        if not as_json:
+            for line in job.planned._lines():
+                show(line)
+        result = job.planned if dry_run else job.write(Report("Converting"), overwrite, compare_all)
     if as_json:
         show_json({**_as_json(result), "written": not dry_run})
     elif not dry_run:

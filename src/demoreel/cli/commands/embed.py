@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, parse_size, running_on
 from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
 
 
@@ -16,6 +16,7 @@ def embed(
     fields: FieldsFlag = None,
     batch_size: Annotated[int, typer.Option(metavar="N", help="The most frames encoded at once.")] = 64,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cpu. By default, a GPU if any.")] = None,
+    ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a pack with a frozen encoder's features in place of frames.
@@ -25,4 +26,6 @@ def embed(
     from demoreel.tools.embed import embedding
 
     options: dict[str, Any] = {"size": parse_size(size), "fields": fields or None, "batch_size": batch_size}
-    show_pack(embedding.embed(src.open(), out, encoder, device=device, **options), as_json)
+    with running_on(ray):
+        written = embedding.embed(src.open(), out, encoder, device=device, **options)
+    show_pack(written, as_json)

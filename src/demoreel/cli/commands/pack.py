@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import JsonFlag, parse_size
+from demoreel.cli.arguments import JsonFlag, RayFlag, parse_size, running_on
 from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
 from demoreel.cli.edits import EditedSources
 
@@ -16,6 +16,7 @@ def pack(
     frames: Annotated[str, typer.Option(metavar="raw|jpeg", help="raw is exact and fastest; jpeg is smaller.")] = "raw",
     quality: Annotated[int, typer.Option(metavar="1-100", help="Of JPEG frames.")] = 95,
     fields: FieldsFlag = None,
+    ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a dataset in the fastest form for training.
@@ -25,4 +26,6 @@ def pack(
     from demoreel.tools.pack import packing
 
     options: dict[str, Any] = {"size": parse_size(size), "frames": frames, "quality": quality, "fields": fields or None}
-    show_pack(packing.pack(src.open(), out, **options), as_json)
+    with running_on(ray):
+        written = packing.pack(src.open(), out, **options)
+    show_pack(written, as_json)

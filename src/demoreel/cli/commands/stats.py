@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, JsonFlag
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, running_on
 from demoreel.cli.output import note, show, show_json, show_table
 from demoreel.errors import counted, listing, suggestion
 
@@ -39,6 +39,7 @@ def stats(
         str | None, typer.Option(metavar="NAME", help="The dataset's name in an openvla or octo file.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure exact statistics of each numeric field.
@@ -54,12 +55,13 @@ def stats(
         raise ValueError("--layout, --rename, --dataset and --overwrite are about a file. Name it with --out.")
     if out is not None and out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists. Choose another name, or pass --overwrite.")
-    data, layout = path.open(), layout or "demoreel"
-    if out is not None:
-        require_apart(data.path, out)
-    names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
-    check_layout(layout, list(names.values()), dataset)
-    found = measured(data, names, frames=frames, seed=seed)
+    with running_on(ray):
+        data, layout = path.open(), layout or "demoreel"
+        if out is not None:
+            require_apart(data.path, out)
+        names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
+        check_layout(layout, list(names.values()), dataset)
+        found = measured(data, names, frames=frames, seed=seed)
     if out is not None:
         save_stats({names[key]: entry for key, entry in found.items()}, out, layout, dataset=dataset)
         note(f"Wrote {out}")

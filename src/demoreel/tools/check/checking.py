@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
@@ -75,6 +76,7 @@ def _unopened(path: Path, format: str | None, error: DataError) -> Report:
 
 def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
     subject = Subject(data)
+    prepare_for_cluster(data, data.fields)
     with np.errstate(all="ignore"):  # the values may be anything
         lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
         for examine in _OF_VALUES:

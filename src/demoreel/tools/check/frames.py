@@ -11,7 +11,7 @@ import numpy as np
 
 from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError, Problem, counted
-from demoreel.storage.threads import map_files
+from demoreel.storage.executors import map_shards
 from demoreel.tools.check.damage import from_error
 from demoreel.tools.check.subject import Subject
 
@@ -35,7 +35,7 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
             affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field._step_bytes)
             count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
             episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
-        found = map_files(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
+        found = map_shards(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
         yield from _stale_frames(subject, key)
         if len(found) > 1 and all(map(_is_all_black, found)):
             text = f"It is black in every frame read, of {counted(len(found), 'episode')}."
@@ -59,6 +59,7 @@ def _is_all_black(problems: list[Problem]) -> bool:
 
 def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:
     column = subject.source.columns[key]
+    column.prepare()  # on another machine, its gaps are not all known yet
     start, stop = column.starts[episode : episode + 2].tolist()
     count = min(stop - start, column.gaps[episode].first_step) if episode in column.gaps else stop - start
     steps = np.arange(count) if deep or not count else np.unique(np.multiply(_SAMPLED_AT, count - 1).astype(int))

@@ -11,6 +11,7 @@ import numpy as np
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.small_columns import is_small
+from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, listing
 from demoreel.transforms.statistics import Stats, measure
 
@@ -39,10 +40,15 @@ def is_action(key: str) -> bool:
 
 class Subject:
     def __init__(self, data: Dataset) -> None:
-        self.source = data._source
+        self.data = data
         self.episodes = np.unique(data._episodes)
         self.unreadable: set[str] = set()  # fields that fail as a whole
         self._stats: dict[str, Stats] = {}
+
+    @property
+    def source(self) -> Source:
+        """Not an attribute, so that a subject can be pickled."""
+        return self.data._source
 
     @cached_property
     def scanned(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The two kinds of encoder: the caller's own function, and a pretrained model from timm."""
 
+import copy
 import hashlib
 import threading
 from collections.abc import Callable
@@ -10,9 +11,13 @@ import numpy as np
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, suggestion
 
+_ON_DEVICE = ("_model", "_mean", "_std")
+
 
 class FunctionEncoder:
     """Calls are made one at a time, so the function need not be thread-safe."""
+
+    wants_gpu = True  # for all that is known
 
     def __init__(self, function: Callable[[np.ndarray], Any], batch_size: int) -> None:
         self._function = function
@@ -57,7 +62,7 @@ class TimmEncoder:
             import torch
         except ImportError as error:
             raise ImportError(f"The encoder {name!r} needs timm: pip install 'demoreel[embed]'") from error
-        self._device = _device(device)
+        self._wanted, self._device, self.wants_gpu = device, _device(device), device != "cpu"
         self._model = _pretrained(name).eval().requires_grad_(False).to(self._device)
         config = timm.data.resolve_model_data_config(self._model)
         self.size: tuple[int, int] = size or tuple(config["input_size"][1:])
@@ -74,6 +79,14 @@ class TimmEncoder:
             "mean": list(config["mean"]),
             "std": list(config["std"]),
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With its weights, so that no other machine downloads them. Each chooses a device of its own."""
+        return vars(self) | {name: copy.deepcopy(getattr(self, name)).cpu() for name in _ON_DEVICE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        device = _device(state["_wanted"])
+        vars(self).update(state, _device=device, **{name: state[name].to(device) for name in _ON_DEVICE})
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         import torch

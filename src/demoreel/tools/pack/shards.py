@@ -27,6 +27,7 @@ class Encoder(Protocol):
 
     batch_size: int
     description: dict[str, Any]
+    wants_gpu: bool
 
     def __call__(self, frames: np.ndarray) -> np.ndarray: ...
 
@@ -56,6 +57,10 @@ class FieldShard:
     data: Dataset
     treatment: Treatment
     spans: tuple[Span, ...]
+
+    @property
+    def wants_gpu(self) -> bool:
+        return self.treatment.encoder is not None and self.treatment.encoder.wants_gpu
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         treatment, column = self.treatment, self.treatment.column(self.data)

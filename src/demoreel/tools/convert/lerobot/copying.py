@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.video_column import VideoColumn
 from demoreel.media.video_copy import Cut, Setup
-from demoreel.media.video_index import video_stream
-from demoreel.storage.threads import map_files
+from demoreel.media.video_index import VideoIndex, video_stream
+from demoreel.storage.executors import map_shards
 from demoreel.tools.convert.request import Request
 
 
@@ -16,14 +20,15 @@ from demoreel.tools.convert.request import Request
 class CopiedClip:
     """One episode of a camera. It holds no index of packets, since all episodes' would be large."""
 
-    column: VideoColumn
-    episode: int
+    request: Request  # not the column, which cannot be sent to another machine
+    key: str
+    position: int
     setup: Setup
     size: int
     delay: int
 
     def cut(self) -> Cut:
-        video, frames = self.column.clip(self.episode)
+        video, frames = _video_and_frames(self.request, self.key, self.position)
         if (cut := Cut.of(video, frames)) is None:
             raise DataError(f"{video.file.path} changed while it was being read. Try again once nothing writes to it.")
         return cut
@@ -41,16 +46,21 @@ def origins(request: Request, key: str) -> Iterator[tuple[Column, int] | None]:
 
 def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
     """All episodes or none, because LeRobot declares one codec for a camera."""
-    found = list(origins(request, key))
-    videos = [(origin[0], origin[1]) for origin in found if origin and isinstance(origin[0], VideoColumn)]
-    if len(videos) < len(found):
+    if not all(origin and isinstance(origin[0], VideoColumn) for origin in origins(request, key)):
         return ()
-    clips = [clip for clip in map_files(lambda video: _clip(*video), videos, f"Finding key frames of {key}") if clip]
+    found = map_shards(partial(_measured, request, key), range(len(request.data)), f"Finding key frames of {key}")
+    clips = [CopiedClip(request, key, position, *clip) for position, clip in enumerate(found) if clip]
     kinds = {(clip.setup.codec, clip.setup.stream.height, clip.setup.stream.width) for clip in clips}
     is_uniform = len(kinds) == 1 and kinds.pop()[1:] == request.field(key).shape[:2]
-    return tuple(clips) if len(clips) == len(videos) and is_uniform else ()
+    return tuple(clips) if len(clips) == len(found) and is_uniform else ()
 
 
-def _clip(column: VideoColumn, episode: int) -> CopiedClip | None:
-    cut = Cut.of(*column.clip(episode))
-    return None if cut is None else CopiedClip(column, episode, cut.setup, cut.size, cut.delay)
+def _measured(request: Request, key: str, position: int) -> tuple[Setup, int, int] | None:
+    cut = Cut.of(*_video_and_frames(request, key, position))
+    return None if cut is None else (cut.setup, cut.size, cut.delay)
+
+
+def _video_and_frames(request: Request, key: str, position: int) -> tuple[VideoIndex, np.ndarray]:
+    origin = request.column(key).origin(request.data._episodes.item(position))
+    column, episode = cast(tuple[VideoColumn, int], origin)
+    return column.clip(episode)

@@ -1,0 +1,75 @@
+"""`demoreel.on_ray`."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from demoreel.storage.executors import using
+
+_HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
+_SECONDS_TO_ANSWER = 10
+
+
+@contextmanager
+def on_ray(address: str | None = None) -> Iterator[None]:
+    """Within this block, `open`, `pack`, `convert`, `embed`, `stats` and `check` do their heavy work on Ray.
+
+    Their results are those of a local run. Every node needs this release of demoreel, and must see the source and the
+    output under the same paths.
+
+    Args:
+        address: The cluster's, such as "head:6379". With none: the cluster that this process is connected to, or else
+            the one that `ray.init()` finds, or else a new one on this machine.
+
+    A connection that the block made is closed at its end.
+    """
+    is_ours = connect(address)
+    import ray
+
+    from demoreel.tools.cluster.executor import RayExecutor
+
+    try:
+        with using(RayExecutor()):
+            yield
+    finally:
+        if is_ours:
+            ray.shutdown()
+
+
+def connect(address: str | None) -> bool:
+    """Whether a connection had to be made."""
+    if not (address in (None, "auto", "local") or (isinstance(address, str) and _host_and_port(address))):
+        raise ValueError(f"A Ray address is HOST:PORT, ray://HOST:PORT, 'auto' or 'local', not {address!r}.")
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("This needs Ray: pip install 'demoreel[ray]'") from error
+    if ray.is_initialized():
+        if address not in (None, "auto") and address != (current := ray.get_runtime_context().gcs_address):
+            raise ValueError(
+                f"This process is connected to Ray at {current}, not {address}. Give no address to use it."
+            )
+        return False
+    _require_answer(address or os.environ.get("RAY_ADDRESS", ""))
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Workers' output would land in stdout, among a command's results.
+    ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    return True
+
+
+def _host_and_port(address: str) -> tuple[str, int] | None:
+    match = _HOST_AND_PORT.fullmatch(address)
+    return (match[1], int(match[2])) if match and int(match[2]) < 1 << 16 else None
+
+
+def _require_answer(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    if place := _host_and_port(address):
+        try:
+            socket.create_connection(place, _SECONDS_TO_ANSWER).close()
+        except OSError as error:
+            cause = error.strerror or "No answer"
+            raise ConnectionError(f"Ray cannot be reached at {address}: {cause}. Is its head node up?") from None
