@@ -1,6 +1,5 @@
 """`demoreel cache`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,37 +16,45 @@ _ACTIONS = ("list", "clear")
 
 def cache(
     action: Annotated[str, typer.Argument(metavar="ACTION", help="list or clear.")] = "list",
-    path: Annotated[
-        Path | None, typer.Argument(metavar="PATH", help="Only the datasets at or below this path.")
-    ] = None,
+    path: Annotated[str | None, typer.Argument(metavar="PATH", help="Only the datasets at or below this path.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List or clear the cache of indexes.
+    """List or clear the cache: indexes, and the blocks that were read of remote files.
 
-    Clearing is always safe: a dataset is indexed again when it is next opened. DEMOREEL_CACHE sets the folder.
+    Clearing is always safe: what is needed is made or fetched again. DEMOREEL_CACHE sets the folder, and
+    DEMOREEL_CACHE_LIMIT the room for remote blocks (default: 50GB). Those are cleared only if no path is given.
     """
     from demoreel.storage.cache import cache_folder, cached_datasets
+    from demoreel.storage.locations import as_path
+    from demoreel.storage.remote.quota import blocks_folder, kept_files, size_limit
 
     if action not in _ACTIONS:
         raise ValueError(f"The cache's actions are 'list' and 'clear', not {action!r}.{suggestion(action, _ACTIONS)}")
     datasets = sorted(cached_datasets(), key=lambda dataset: dataset.source)
-    if path is not None:
-        datasets = [dataset for dataset in datasets if dataset.is_below(path)]
+    below = None if path is None else as_path(path)
+    if below is not None:
+        datasets = [dataset for dataset in datasets if dataset.is_below(below)]
+    blocks = kept_files(blocks_folder()) if below is None else []
     if action == "clear":
         for dataset in datasets:
             dataset.clear()
-    size = sum(dataset.size for dataset in datasets)
+        for file in blocks:
+            file.path.unlink(missing_ok=True)
+    size, remote_size = sum(dataset.size for dataset in datasets), sum(file.size for file in blocks)
     summary = f"{counted(len(datasets), 'dataset')}, {byte_size(size)}"
+    if blocks:
+        summary += f", and {byte_size(remote_size)} of remote files (at most {byte_size(size_limit())})"
     if as_json:
         listed = [{"path": dataset.source, "bytes": dataset.size} for dataset in datasets]
-        show_json({"folder": cache_folder(), "bytes": size, "datasets": listed})
-    elif not datasets:
-        show(f"Nothing is cached{'' if path is None else f' for {path}'} in {cache_folder()}")
+        show_json({"folder": cache_folder(), "bytes": size, "remote_bytes": remote_size, "datasets": listed})
+    elif not datasets and not blocks:
+        show(f"Nothing is cached{'' if below is None else f' for {below}'} in {cache_folder()}")
     elif action == "clear":
         show(f"Cleared {summary}, from {cache_folder()}")
     else:
-        show_table(["size", "dataset"], map(_row, datasets), right=[0])
-        show()
+        if datasets:
+            show_table(["size", "dataset"], map(_row, datasets), right=[0])
+            show()
         show(f"{summary}, in {cache_folder()}")
 
 

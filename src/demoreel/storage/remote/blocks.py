@@ -12,17 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from demoreel.errors import DataError
-from demoreel.storage.cache import cache_folder, digest
+from demoreel.storage.cache import digest
 from demoreel.storage.files import MAX_OPEN_FILES, OpenFile, SourceFile
-from demoreel.storage.remote.quota import Quota, size_limit
+from demoreel.storage.remote.quota import Quota, blocks_folder, size_limit
 
 BLOCK_BYTES = 256 << 10
 BLOCKS_IN_SEGMENT = 64
 _TABLE_BYTES, _RECORD_BYTES = 4096, 8
-
-
-def blocks_folder() -> Path:
-    return cache_folder() / "blocks"
 
 
 class _Segment(OpenFile):

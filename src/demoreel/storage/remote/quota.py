@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from demoreel.storage.cache import cache_folder
+
 LIMIT_VARIABLE = "DEMOREEL_CACHE_LIMIT"
 _USUAL_LIMIT = 50 * 10**9
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -25,6 +27,10 @@ class Kept(NamedTuple):
     used_ns: int
     size: int
     path: Path
+
+
+def blocks_folder() -> Path:
+    return cache_folder() / "blocks"
 
 
 def size_limit() -> int:
