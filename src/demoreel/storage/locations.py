@@ -24,6 +24,11 @@ def as_path(location: str | os.PathLike[str]) -> Path:
     return cast(Path, RemotePath.parse(os.fspath(location)))
 
 
+def shown(location: str | os.PathLike[str]) -> str:
+    """As it was typed, but for a password or a signature. This process still sends those when it reads there."""
+    return str(as_path(location)) if is_remote(location) else os.fspath(location)
+
+
 def look_again(location: str | os.PathLike[str]) -> None:
     """Remote folders are listed once and remembered. After this, they are seen as they are now."""
     if is_remote(location):

@@ -7,6 +7,7 @@ from typing import Any
 from demoreel.errors import UnknownNameError, listing
 from demoreel.formats.outline import Item
 from demoreel.storage.limits import MAX_DEPTH
+from demoreel.storage.locations import shown
 from demoreel.tools.naming import named
 from demoreel.tools.tree_differences import Comparison, Difference
 from demoreel.tools.tree_nodes import Family, Node, Repeats, families
@@ -40,7 +41,7 @@ def tree(
     """
     if depth is not None and depth < 0:
         raise ValueError(f"The depth cannot be negative, and {depth} is.")
-    location = os.fspath(path)
+    location = shown(path)
     with root_item(location, step, open_options or {}) as item:
         builder = _Builder({"episodes": episode, "steps": step}, depth, unfold)
         root = builder.node(item, location, (), in_episode=False)
