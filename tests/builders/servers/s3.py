@@ -130,7 +130,8 @@ def _weed(folder):
         process = subprocess.Popen(
             ["/bin/sh", "-c", _TETHER, "sh", shutil.which("weed"), "server", *flags],
             cwd=folder,
-            env={"HOME": str(folder), "TMPDIR": str(folder)},
+            # One volume for a bucket, not seven. The first write still waits about 15 s for a new master to settle.
+            env={"HOME": str(folder), "TMPDIR": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
