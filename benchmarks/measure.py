@@ -52,6 +52,7 @@ class Measurement:
             self.peer(peer)
         for form in self.folders:
             self.open_twice(form)
+            self.bare_loop(form)
             if self.workload.has_frames:
                 self.threads(form)
         if self.workload.transforms:
@@ -75,6 +76,12 @@ class Measurement:
         self.empty_cache(subject)
         self.demoreel(subject, "first open", "--measure", "first-batch")
         self.demoreel(subject, "speed")
+
+    def bare_loop(self, form: str) -> None:
+        if form == IN_PLACE:
+            disk.read_through(self.folder(form))
+        command = [sys.executable, HERE / "time_bare.py", self.name, self.path(IN_PLACE), "--form", form]
+        self.record(form, "bare loop", [*command, "--seconds", self.args.seconds], self.cache(IN_PLACE))
 
     def threads(self, form: str) -> None:
         self.demoreel(form, "1 thread", "--threads", 1)

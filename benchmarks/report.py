@@ -42,6 +42,17 @@ def speed(results: Results, name: str) -> Rows:
             }
 
 
+def bare_loops(results: Results, name: str) -> Rows:
+    """Share of a bare loop
+
+    Samples per second. The loops of `benchmarks/time_bare.py` do only a batch's heavy part, check nothing and drop
+    the result. They map their files, and in place of a pack they have its frames in the process's own memory.
+    """
+    for form in forms_of(name):
+        ours, bare = results.median(name, form), results.median(name, form, "bare loop")
+        yield {"data": form, "demoreel": count(ours), "bare loop": count(bare), "share": share(ratio(ours, bare))}
+
+
 def start_and_memory(results: Results, name: str) -> Rows:
     """Time to the first batch, and peak memory
 
@@ -145,7 +156,7 @@ def not_warm(results: Results, name: str) -> Rows:
 def markdown(results: Results) -> str:
     """Each table's docstring is its heading and its note."""
     parts = []
-    for table in (speed, start_and_memory, packing, threads, cold, scale, not_warm):
+    for table in (speed, bare_loops, start_and_memory, packing, threads, cold, scale, not_warm):
         if rows := [{"workload": name, **row} for name in results.names() for row in table(results, name)]:
             heading, _, *note = map(str.strip, table.__doc__.strip().splitlines())
             lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]

@@ -1,8 +1,8 @@
 """Compare demoreel with the loaders that people use today: print Markdown tables, and draw the chart.
 
-Run this with a Python that has demoreel, torch and py-spy. Datasets missing from DATA are written first: 6.5 GB, and
-16 GB more for --scale, which wants 16 GB of memory to spare. Packs take up to 7 GB there for a while. The peers have
-environments of their own, which `tests/peers/run` creates. Add to them:
+Run this with a Python that has demoreel, torch, py-spy and opencv-python-headless. Datasets missing from DATA are
+written first: 6.5 GB, and 16 GB more for --scale, which wants 16 GB of memory to spare. Packs take up to 7 GB there for
+a while. The peers have environments of their own, which `tests/peers/run` creates. Add to them:
 
     .venv-lerobot/bin/python -m pip install scikit-image lancedb
     .venv-lerobot/bin/python -m pip install --no-deps lerobot-lancedb==0.3.1
