@@ -312,6 +312,21 @@ def test_changes_that_would_have_no_effect_are_refused(task):
     assert pickle.loads(pickle.dumps(dataset)).cfgs["note"] == "mine"
 
 
+def test_a_subclass_that_only_shortens_is_read_in_whole_batches(task, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class FirstThree(WholeArmDataset):
+        def __len__(self):
+            return 3
+
+    first_three, taken = FirstThree(task, BALLS, **SMALL), []
+    take = first_three.take
+    monkeypatch.setattr(first_three, "take", lambda indices: taken.append(list(indices)) or take(indices))
+    (batch,) = torch.utils.data.DataLoader(first_three, batch_size=4)
+    assert taken == [[0, 1, 2]]
+    assert torch.equal(batch["action/robot"][2], WholeArmDataset(task, BALLS, **SMALL)[2]["action/robot"])
+
+
 def test_a_subclass_keeps_its_own_indexing_and_datasets_add_up(task):
     torch = pytest.importorskip("torch")
 

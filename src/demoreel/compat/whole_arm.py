@@ -11,7 +11,6 @@ from demoreel.compat.arm_settings import Settings
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
@@ -121,16 +120,6 @@ class WholeArmDataset(BatchSource):
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        # Not by `len(self)`, which a subclass that renumbers the samples overrides.
-        samples = np.array([checked_position(index, len(self._samples), "sample")])
-        return _as_samples(self._start(samples, self._draws(samples), np.empty, 1).run())[0]
-
-    def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        if type(self).__getitem__ is not WholeArmDataset.__getitem__:  # DataLoader would pass a subclass's by
-            return [self[index] for index in indices]
-        return _as_samples(self.take(indices))
-
     def __add__(self, other: Any) -> Any:
         from torch.utils.data import ConcatDataset
 
@@ -175,6 +164,13 @@ class WholeArmDataset(BatchSource):
             raise ValueError("action_robot must be 'joint': in-the-wild scenes record no tcp.")
         if not freq > 0:
             raise ValueError(f"freq must be positive, not {freq!r}.")
+
+    @property
+    def _readable_count(self) -> int:
+        return len(self._samples)
+
+    def _as_samples(self, batch: Batch) -> list[dict[str, Any]]:
+        return super()._as_samples(dict(zip(batch, _tensors(batch.values()), strict=True)))
 
     def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
         if (memory := self._memory) is None:
@@ -249,11 +245,6 @@ def _chosen_scenes(data: Dataset, is_chosen: Callable[[int], object]) -> Dataset
         if is_chosen(int(match[1])):
             positions.append(position)
     return data.select(positions)
-
-
-def _as_samples(batch: Batch) -> list[dict[str, Any]]:
-    rows = zip(*(tensor.unbind() for tensor in _tensors(batch.values())), strict=True)
-    return [dict(zip(batch, values, strict=True)) for values in rows]
 
 
 def _tensors(arrays: Iterable[np.ndarray]) -> list[Any]:

@@ -62,22 +62,26 @@ class BatchSource(ABC):
     def _traits(self) -> Traits:
         return Traits()
 
+    @property
+    def _readable_count(self) -> int:
+        """How many samples can be read. A user's subclass that renumbers them may give another `len`."""
+        return len(self)
+
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        return self._each([checked_position(index, len(self), "sample")])[0]
+        return self._as_samples(self.take([checked_position(index, self._readable_count, "sample")]))[0]
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
         """What torch's DataLoader calls for a batch. It expects a list of samples, to collate."""
         if type(self).__getitem__ is not BatchSource.__getitem__:  # DataLoader would pass a subclass's by
             return [self[index] for index in indices]
-        return self._each(indices)
+        return self._as_samples(self.take(indices))
 
-    def _each(self, indices: list[int]) -> list[dict[str, Any]]:
-        batch = self.take(indices)
+    def _as_samples(self, batch: Batch) -> list[dict[str, Any]]:
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
     def take(self, indices: Iterable[int]) -> Batch:
         """These samples as one batch: arrays with a leading batch axis, and lists for text."""
-        samples = checked_positions(indices, len(self), "sample")
+        samples = checked_positions(indices, self._readable_count, "sample")
         return self._start(samples, self._draws(samples), np.empty, 1).run()
 
     def set_epoch(self, epoch: int, seed: int = 0) -> None:
