@@ -182,3 +182,38 @@ def test_an_edited_merge_equals_its_conversion(tmp_path, target):
     found = dr.diff(view, dr.open(out))
     assert found.differences == []
     assert {"action", "task", "timestamp"} <= found.fields.keys()
+
+
+def interleaved(folder, lengths=(3, 3, 3, 3), ids=("a", "b", "c", "d"), **changes):
+    actions = ArrayColumn(np.arange(sum(lengths), dtype="f4")[:, None], lengths)
+    splits = {"train": np.array([0, 2]), "valid": np.array([1, 3])}
+    return packs.dataset(folder, {"action": actions}, lengths, ids=list(ids), fps=10, splits=splits, **changes)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3, 3, 3), (2, 5, 3, 4)])
+def test_episodes_that_rlds_stores_by_split_are_paired_with_their_source(tmp_path, lengths):
+    data = interleaved(tmp_path, lengths)
+    out = dr.open(dr.convert(data, tmp_path / "out", "rlds", progress=False))
+    assert [episode.meta["source_episode"] for episode in out] == ["a", "c", "b", "d"]
+    found = dr.diff(data, out)
+    assert (found.differences, found.reordered, found.fields["action"].compared) == ([], True, sum(lengths))
+    assert dr.diff(out, data, fields={"action": "action"}).same
+    assert not dr.diff(out, out).reordered
+    assert places(dr.diff(data.select([1, 3]), out)) == [("episodes", None, None, None)]
+    data._source.column("action").values[lengths[0] + 1] = -1
+    assert places(dr.diff(data, out)) == [("values", "action", "b", 1)]
+
+
+def test_repeated_source_ids_are_paired_too(tmp_path):
+    data = interleaved(tmp_path, (2, 5, 3, 4), meta=lambda episode: {"source_episode": "abba"[episode]})
+    assert dr.diff(data, dr.convert(data, tmp_path / "out", "rlds", progress=False)).same
+
+
+def test_new_ids_that_look_like_the_recorded_ones_do_not_mislead(tmp_path):
+    earlier = interleaved(tmp_path, meta=lambda episode: {"source_episode": "acbd"[episode]})
+    found = dr.diff(earlier, interleaved(tmp_path))
+    assert (found.same, found.reordered) == (True, False)
+
+
+def test_another_order_that_no_conversion_recorded_is_a_difference(tmp_path):
+    assert not dr.diff(interleaved(tmp_path), interleaved(tmp_path)[::-1]).same

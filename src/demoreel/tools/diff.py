@@ -4,7 +4,8 @@ import math
 import operator
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.errors import counted
 from demoreel.formats import opening
 from demoreel.storage.threads import map_files, usable_cores
+from demoreel.tools.diff_episodes import paired_by_source
 from demoreel.tools.diff_fields import Matching, matching
 from demoreel.tools.diff_values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
 FRAMES = 256
 MIN_PSNR = 25.0
+_FRAMES_FOR_EACH_MOTION = 4  # each look at motion reads nine frames
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,14 @@ class Comparison:
         psnr: For each colour field, over the frames compared, in dB. Infinite if they are identical.
         fields: What was compared.
         ignored: Fields that a format derives, such as `frame_index`, and that were not compared.
+        reordered: Episodes were paired by the `source_episode` in their metadata, and not by position.
     """
 
     differences: list[Difference]
     psnr: dict[str, float]
     fields: dict[str, FieldComparison]
     ignored: list[str]
+    reordered: bool = False
 
     @property
     def same(self) -> bool:
@@ -60,10 +65,11 @@ def diff(
     min_psnr: float = MIN_PSNR,
     seed: int = 0,
 ) -> Comparison:
-    """Compare two datasets, episode by episode in order, in bounded memory.
+    """Compare two datasets, episode by episode, in bounded memory.
 
     Numbers and text must be equal at every step, in whatever dtype; NaN equals NaN. Of the frames compared, depth and
-    labels must be equal, and colour close. Ids, splits and metadata are not compared.
+    labels must be equal, and colour close and in step. Ids, splits and metadata are not compared. Episodes are paired
+    by position, unless a conversion has recorded that it changed their order.
 
     Args:
         fields: Compare only these keys of `a`, each with this key of `b`. With none, all are matched by name, and then
@@ -77,6 +83,27 @@ def diff(
     if not min_psnr >= 0:
         raise ValueError(f"min_psnr must be 0 or more, not {min_psnr}.")
     a, b = (data if isinstance(data, Dataset) else opening.open(data) for data in (a, b))
+    compare = partial(compare_in_order, fields=fields, frames=frames, min_psnr=min_psnr, seed=seed, motion=True)
+    if (paired := paired_by_source(a, b)) is None:
+        return compare(a, b)
+    found = compare(*paired)
+    # A format that holds no metadata numbers its episodes anew, and those ids can pass for the recorded ones.
+    if not found.same and np.array_equal(a._lengths, b._lengths) and (by_position := compare(a, b)).same:
+        return by_position
+    return replace(found, reordered=True)
+
+
+def compare_in_order(
+    a: Dataset,
+    b: Dataset,
+    *,
+    fields: Mapping[str, str] | None,
+    frames: int | None,
+    min_psnr: float,
+    seed: int = 0,
+    motion: bool = False,
+) -> Comparison:
+    """`diff`, with episodes paired by position."""
     matched, count = matching(a, b, fields), min(len(a), len(b))
     aligned = np.flatnonzero(a._lengths[:count] == b._lengths[:count])
     pairs = [Pair(a, b, key, other, aligned, min_psnr) for key, other in matched.pairs.items()]
@@ -87,7 +114,10 @@ def diff(
         tallies[pair.key].add(tally)
     differences = [*_of_episodes(a, b), *_of_lone_fields(matched)]
     for pair in pairs:
-        differences += [*pair.layout_differences(), *tallies[pair.key].first.values()]
+        tally = tallies[pair.key]
+        if motion and tally.error:
+            pair.compare_motion(frames and math.ceil(frames / _FRAMES_FOR_EACH_MOTION), tally)
+        differences += [*pair.layout_differences(), *(tally.first[position] for position in sorted(tally.first))]
     return Comparison(
         differences,
         {key: psnr_of(tally.error / tally.measured) for key, tally in tallies.items() if tally.measured},

@@ -13,6 +13,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, resizer
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, counted
+from demoreel.tools.diff_motion import mistimed, white_of
 
 MOST_LISTED = 100
 _BLOCK_BYTES = 2 << 20
@@ -116,6 +117,15 @@ class Pair:
             column.release()
         return tally
 
+    def compare_motion(self, places: int | None, tally: Tally) -> None:
+        """Adds to the `tally` of all shares. Episodes that are known to differ are not looked at again."""
+        unsure = np.flatnonzero(~np.isin(self._positions, list(tally.first)))
+        first_rows = [rows[unsure] for rows in self._first_rows]
+        for episode, step, message in mistimed(self._columns, first_rows, np.diff(self._starts)[unsure], places):
+            position = self._positions.item(unsure[episode])
+            difference = Difference("values", message, self.key, self._a[position].id, step)
+            tally.add(Tally(differing=1, first={position: difference}))
+
     def _is_comparable(self) -> bool:
         """Formats differ in axes of length 1, and video holds grey as three equal channels."""
         ours, theirs = self._fields
@@ -208,15 +218,14 @@ def _contrast(ours: np.ndarray, theirs: np.ndarray) -> str:
 
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The mean squared difference, on a scale of 0 to 1. Floats are taken to run up to 1, or else 255."""
+    """The mean squared difference, on a scale of 0 to 1."""
     if ours.dtype.kind == "f" or theirs.dtype.kind == "f":
         unequal = _unequal(ours, theirs)
         if not (np.isfinite(ours[unequal]).all() and np.isfinite(theirs[unequal]).all()):
             return 1.0
         ours, theirs = (np.nan_to_num(own, posinf=0, neginf=0) for own in (ours, theirs))
-    peak = np.iinfo(ours.dtype).max if ours.dtype.kind == "u" else 255 if ours.max(initial=0) > 1 else 1
     difference = np.subtract(ours, theirs, dtype=np.float32)
-    return float(np.square(difference, out=difference).mean()) / peak**2
+    return float(np.square(difference, out=difference).mean()) / white_of(ours) ** 2
 
 
 def _colour_difference(ours: np.ndarray, theirs: np.ndarray, error: float, min_psnr: float) -> str:

@@ -31,10 +31,10 @@ def spoil(monkeypatch, shown_at):
 
 
 @pytest.mark.parametrize("compare_all", [False, True])
-@pytest.mark.parametrize(("fault", "speed"), [("frozen", 3), ("frozen", 0.5), ("late", 3)])
+@pytest.mark.parametrize(("fault", "speed"), [("frozen", 3), ("frozen", 0.5), ("late", 3), ("late", 1)])
 def test_a_frozen_or_late_video_is_caught(tmp_path, monkeypatch, fault, speed, compare_all):
     spoil(monkeypatch, FAULTS[fault])
-    with pytest.raises(dr.DataError, match=r"(?s)did not read back.*episode demo_0, steps \d+ to \d+.*frozen"):
+    with pytest.raises(dr.DataError, match=r"(?s)did not read back.*episode demo_0, step \d+.*frozen"):
         dr.convert(still_scene(tmp_path, speed), tmp_path / "out", "lerobot", codec="h264", compare_all=compare_all)
     assert not (tmp_path / "out").exists()
 

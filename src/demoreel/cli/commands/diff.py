@@ -61,6 +61,8 @@ def _show(found: "Comparison") -> None:
         for key, one in found.fields.items()
     ]
     show_table(["field", "in B", "steps", "result"], rows, right=[2])
+    if found.reordered:
+        show("The episodes are in another order. They were paired by the source_episode in their metadata.")
     if found.ignored:
         show(f"Not compared, since a format derives them: {listing(found.ignored)}")
     seen: Counter[object] = Counter()

@@ -11,8 +11,8 @@ from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import TEXT
 from demoreel.errors import listing
 from demoreel.tools.convert.target import LeftOut
+from demoreel.tools.diff_episodes import SOURCE_ID
 
-_SOURCE_ID = "source_episode"
 # Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.
 _PLACE = re.compile(
     r"dataset_(from|to)_index|(data|meta/episodes|videos/.+)/(chunk|file)_index|videos/.+/(from|to)_timestamp"
@@ -24,7 +24,7 @@ def with_source_id(episode: Episode) -> dict[str, Any]:
     kept = {str(key): value for key, value in episode.meta.items() if not _PLACE.fullmatch(str(key))}
     if {"episode_index", "length"} <= kept.keys():  # LeRobot's count, which trimming and resampling leave behind
         kept["length"] = len(episode)
-    return {_SOURCE_ID: episode.id} | kept
+    return {SOURCE_ID: episode.id} | kept
 
 
 def left_out(episode: Episode) -> list[LeftOut]:

@@ -16,8 +16,9 @@ from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import Mapped
-from demoreel.tools.convert.timing import mistimed
-from demoreel.tools.diff import MIN_PSNR, Comparison, diff
+from demoreel.tools.diff import MIN_PSNR, Comparison, compare_in_order
+from demoreel.tools.diff_motion import mistimed
+from demoreel.tools.diff_values import Difference
 
 SAMPLED_FRAMES = 64
 _COARSE_FACTOR = 8
@@ -75,14 +76,10 @@ def _psnr(expected: Source, output: Source, key: str, frames: int | None) -> flo
 
 
 def _require_in_step(expected: Source, output: Source, key: str, frames: int | None) -> None:
-    column = expected.column(key)
-    first: dict[int, str] = {}
-    for rows in mistimed(column, output.column(key), frames):
-        (episode, _), (step, later) = column.locate(np.array(rows))
-        where = f"field {key}, episode {expected.ids[episode]}, steps {step} to {later}"
-        first.setdefault(episode, f"{where}: It does not move as the source does, so it looks frozen, early or late.")
-    if first:
-        raise _mismatch(list(first.values()), _ADVICE)
+    columns = expected.column(key), output.column(key)
+    if found := mistimed(columns, [column.starts for column in columns], expected.lengths, frames):
+        differences = [Difference("values", text, key, expected.ids[episode], step) for episode, step, text in found]
+        raise _mismatch(differences, _ADVICE)
 
 
 def _coarse(source: Source, key: str) -> Source:
@@ -93,7 +90,7 @@ def _coarse(source: Source, key: str) -> Source:
 
 def _diff(expected: Source, output: Source, keys: list[str], frames: int | None, min_psnr: float) -> Comparison:
     a, b = Dataset(expected, lambda: expected), Dataset(output, lambda: output)
-    return diff(a, b, fields={key: key for key in keys}, frames=frames, min_psnr=min_psnr)
+    return compare_in_order(a, b, fields={key: key for key in keys}, frames=frames, min_psnr=min_psnr)
 
 
 def _require_same(found: Comparison, advice: str = "") -> None:
