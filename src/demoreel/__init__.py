@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from demoreel.tools.convert.converting import convert
     from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
+    from demoreel.tools.index.indexing import index
     from demoreel.tools.pack.packing import pack
     from demoreel.tools.stats import stats
     from demoreel.tools.stats_reading import load_stats
@@ -83,6 +84,7 @@ __all__ = [
     "convert",
     "diff",
     "embed",
+    "index",
     "load_stats",
     "merge",
     "on_ray",
@@ -117,6 +119,7 @@ _NAMES_IN = {
     "tools.check.checking": ["check"],
     "tools.check.report": ["Finding", "Report"],
     "tools.embed.embedding": ["embed"],
+    "tools.index.indexing": ["index"],
     "tools.pack.packing": ["pack"],
     "tools.stats": ["stats"],
     "tools.stats_reading": ["load_stats"],

@@ -1,0 +1,1 @@
+"""Build a dataset's index ahead of training, and share it as one file."""

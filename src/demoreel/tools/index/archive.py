@@ -1,0 +1,112 @@
+"""An exported index: a ZIP file of JSON and of the bytes of plain arrays. Nothing in it is ever run."""
+
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from demoreel.errors import DataError
+from demoreel.storage.cache_file import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
+from demoreel.storage.files import SourceFile
+from demoreel.tools.index.identity import Present, Recorded
+
+VERSION = 1
+_HEADER = "index.json"
+_KIND = "demoreel index"
+_BLOCK_BYTES = 4 << 20
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError, RuntimeError, OSError)
+
+
+class DamagedError(Exception):
+    """Not a DataError: readers would take that for damage to the dataset, and remember it."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """What an index was made from. Every version of the file has `kind`, `version` and `release` beside these."""
+
+    root: str
+    options: dict[str, Any]
+    environment: list[str]  # whatever else decides what its entries hold
+    files: dict[str, Recorded]
+    linked: list[SourceFile]  # wherever they lie
+    entries: list[str]
+
+
+def write_archive(out: IO[bytes], release: str, header: Header, entries: list[StoredEntry]) -> None:
+    with zipfile.ZipFile(out, "w") as archive:
+        about = {"kind": _KIND, "version": VERSION, "release": release, **asdict(header)}
+        archive.writestr(_HEADER, json.dumps(about), zipfile.ZIP_DEFLATED)
+        for number, stored in enumerate(entries):
+            layout = [[name, shape, dtype] for name, (_, shape, dtype) in stored.layout.items()]
+            archive.writestr(f"{number}/entry.json", to_json([stored.meta, layout]), zipfile.ZIP_DEFLATED)
+            for position, array in enumerate(stored.load().arrays.values()):
+                with archive.open(f"{number}/{position}", "w", force_zip64=True) as member:
+                    data = array.reshape(-1).view(np.uint8)
+                    for start in range(0, len(data), _BLOCK_BYTES):
+                        member.write(data[start : start + _BLOCK_BYTES].data)
+                        release_pages(array)
+
+
+class Archive:
+    """Raises DamagedError for whatever cannot be read. ZIP's checksums cover every byte that is used."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        with _reading():
+            self._zip = zipfile.ZipFile(stream)
+            self._about = json.loads(self._zip.read(_HEADER))
+            if self._about["kind"] != _KIND:
+                raise ValueError("it is another kind of file")
+            self.version, self.release = self._about["version"], str(self._about["release"])
+
+    def header(self) -> Header:
+        """Only of a file of this version."""
+        about = self._about
+        with _reading():
+            files = {
+                name: Recorded(Present(SourceFile(*file), place), *checksums)
+                for name, ((file, place), *checksums) in dict(about["files"]).items()
+            }
+            linked = [SourceFile(*file) for file in about["linked"]]
+            options, entries = dict(about["options"]), list(map(str, about["entries"]))
+            return Header(str(about["root"]), options, list(about["environment"]), files, linked, entries)
+
+    def draft(self, number: int) -> Draft:
+        """Large arrays are read as they are written."""
+        with _reading():
+            meta, layout = from_json(self._zip.read(f"{number}/entry.json"))
+            arrays = {
+                name: self._array(f"{number}/{position}", tuple(shape), descr_to_dtype(dtype))
+                for position, (name, shape, dtype) in enumerate(layout)
+            }
+            return Draft(dict(meta), arrays)
+
+    def _array(self, member: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | Pieces:
+        size = math.prod(shape) * dtype.itemsize
+        if self._zip.getinfo(member).file_size != size:
+            raise ValueError("an array has the wrong size")
+        if size <= _BLOCK_BYTES or not shape:
+            return np.frombuffer(self._zip.read(member), dtype).reshape(shape)
+        row_bytes = size // shape[0]
+
+        def blocks() -> Iterator[np.ndarray]:
+            with _reading(), self._zip.open(member) as file:
+                while data := file.read(max(1, _BLOCK_BYTES // row_bytes) * row_bytes):
+                    yield np.frombuffer(data, dtype).reshape(-1, *shape[1:])
+
+        return Pieces(shape, dtype, blocks())
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (*_UNREADABLE, DataError) as error:
+        raise DamagedError(str(error)) from error

@@ -1,0 +1,214 @@
+"""`demoreel.index`: build now what a training run would build as it goes, and export or import the result."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.preparing import prepare_for_cluster
+from demoreel.dataset.source import OpenOptions
+from demoreel.errors import DataError, DataWarning, OutputError
+from demoreel.formats import opening, registry
+from demoreel.storage.cache import cache_folder, release
+from demoreel.storage.executors import cluster
+from demoreel.storage.files import SourceFile, content_file
+from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.outputs import output_path, require_apart, written_whole
+from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
+from demoreel.tools.index.entries import Collector, Offer
+from demoreel.tools.index.identity import SUFFIX, Present, files_of, recorded, require_same
+
+Location = str | os.PathLike[str]
+_APPLIED_LATER = ("task", "channel_order", "flip", "checksums")  # keywords of `open` that no entry depends on
+
+
+@dataclass(frozen=True)
+class Indexed:
+    path: str
+    episodes: int
+    steps: int
+    entries: int
+    bytes: int  # of the entries
+    built: int  # how many entries this process built from the data
+    imported: int
+    compared_bytes: int  # of the data, read to prove that it is a copy
+    exported: str | None
+
+
+def index(
+    path: Location,
+    *,
+    export: Location | None = None,
+    import_from: Location | None = None,
+    for_copies: bool | None = None,
+    trust_copy: bool = False,
+    **options: Any,
+) -> Indexed:
+    """Put a dataset's whole index in the cache: where its frames lie, and the values of its small fields.
+
+    Args:
+        export: Also write it to this file, whose name ends in ".index".
+        import_from: Take it from such a file, not from the data. One made from other data raises DataError. One from
+            another release gives a DataWarning, and the index is built.
+        for_copies: Whether the export has a checksum of every file, so that it holds for a copy of the dataset too.
+            That reads all the data once. With none: yes for a local dataset, and no for a remote one.
+        trust_copy: Take a copied file for the same, without reading it all, if its size, its modification time and
+            16 sampled blocks are. A change elsewhere in it would go unnoticed.
+        options: The keywords of `open` that training will use. An import brings its own.
+    """
+    if (for_copies is not None and export is None) or (trust_copy and import_from is None):
+        raise ValueError("--for-copies goes with an export, and --trust-copy with an import.")
+    if import_from is not None and cluster() is not None:
+        raise ValueError(
+            "An import fills this machine's cache, and leaves a cluster nothing to do. Run it without Ray."
+        )
+    given = asdict(OpenOptions(**options))
+    given = {name: value for name, value in given.items() if value is not None and name not in _APPLIED_LATER}
+    with ExitStack() as stack:
+        archive = None if import_from is None else stack.enter_context(_opened(import_from))
+        header = archive and _usable_header(archive, as_path(str(import_from)), given)
+        root, name = registry.locate(as_path(path), given.get("format") or (header and header.options.get("format")))
+        out = None if export is None else _checked_output(root, export)
+        wanted = {**(header.options if header else {}), **given, "format": name}
+        files = files_of(root) if header or out else {}
+        offer, compared = None, 0
+        if archive and header:
+            compared = _require_same_data(header, root, files, trust_copy, as_path(str(import_from)))
+            offer = Offer.of(archive, header, str(root), files)
+        collector = Collector(str(root), offer)
+        with collector.collecting(), _undone_unless_unchanged(collector, root, files):
+            data = _build(root, {**wanted, "checksums": options.get("checksums", False)})
+    if collector.failure is not None:
+        raise OutputError(f"The cache in {cache_folder()} cannot be written ({collector.failure}). Set DEMOREEL_CACHE.")
+    if out is not None:
+        _export(out, collector, root, wanted, files, not is_remote(root) if for_copies is None else for_copies)
+    entries = collector.entries
+    return Indexed(
+        path=str(root),
+        episodes=len(data),
+        steps=int(data._lengths.sum()),
+        entries=len(entries),
+        bytes=sum(stored.file.size for stored in entries.values()),
+        built=len(collector.built & entries.keys()),
+        imported=len(collector.imported & entries.keys()),
+        compared_bytes=compared,
+        exported=None if out is None else str(out),
+    )
+
+
+def _build(root: Path, options: dict[str, Any]) -> Dataset:
+    data = _built(root, options)
+    if data.format == "rlds" and "split" not in options:  # which gathers the small fields of each split apart
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # the whole has given it
+            for split, members in data._source.splits.items():
+                if len(members):
+                    _built(root, {**options, "split": split, "checksums": False})
+    return data
+
+
+def _built(root: Path, options: dict[str, Any]) -> Dataset:
+    data = opening.open(root, **options)
+    prepare_for_cluster(data, data._source.columns)
+    for key, column in data._source.columns.items():
+        try:
+            column.build_index()
+        except ImportError as error:  # a run that does not read this field will not mind
+            warnings.warn(f"{key!r} is not indexed: {error}", DataWarning, stacklevel=4)
+    return data
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Archive]:
+    file = content_file(as_path(location))
+    try:
+        with file.stream() as stream:
+            yield Archive(stream)
+    except DamagedError as error:
+        raise DataError(f"{file.path} is not a readable index ({error}). Copy or export it again.") from error
+
+
+def _usable_header(archive: Archive, file: Path, given: dict[str, Any]) -> Header | None:
+    """None, after a warning, if its entries would mean something else here."""
+    header = archive.header() if (archive.version, archive.release) == (VERSION, release()) else None
+    if header is None:
+        why = f"by demoreel {archive.release}, and this is {release()}"
+    elif header.environment != (here := _environment(header.options.get("format"))):
+        why = f"with {' and '.join(header.environment) or 'no decoders'}, and here is {' and '.join(here) or 'none'}"
+    elif not header.options.keys() <= asdict(OpenOptions()).keys():
+        raise DamagedError("it names options that do not exist")
+    else:
+        for name, value in given.items():
+            if (theirs := header.options.get(name)) != value and (name, theirs) != ("split", None):
+                raise DataError(f"{file} was exported with {name}={theirs!r}, not {value!r}. Import it as it was made.")
+        return header
+    warnings.warn(f"{file} was exported {why}. The index is built from the data instead.", DataWarning, stacklevel=3)
+    return None
+
+
+def _environment(format_name: object) -> list[str]:
+    """What a format's entries depend on, beside the release, the files and the options."""
+    if format_name == "hdf5":
+        from demoreel.formats.hdf5.indexing import installed_filters
+
+        return ["hdf5plugin"] * installed_filters()
+    if format_name == "zarr":
+        from demoreel.formats.zarr.codecs import installed_packages
+
+        return installed_packages()
+    if format_name == "ros":
+        from demoreel.formats.ros.survey import REVISION
+
+        return [f"ROS reader {REVISION}"]
+    return []
+
+
+def _require_same_data(header: Header, root: Path, files: dict[str, Present], trust_copy: bool, file: Path) -> int:
+    try:
+        for other in header.linked:  # a link may name its target by an absolute path, so nothing here may move
+            if header.root != str(root) or SourceFile.at(other.path) != other:
+                raise DataError(
+                    f"it has a link to {other.path}, so it holds only where it was made, for the same files"
+                )
+        return require_same(header.files, files, trust_copy)
+    except DataError as error:
+        raise DataError(
+            f"{file} is not an index of {root}: {str(error).rstrip('.')}. Index this data without importing."
+        ) from error
+
+
+@contextmanager
+def _undone_unless_unchanged(collector: Collector, root: Path, files: dict[str, Present]) -> Iterator[None]:
+    """What was imported for a file that changed meanwhile would pass for an index of its new content."""
+    try:
+        yield
+    finally:
+        if files and files_of(root) != files:
+            for stored in collector.entries.values():
+                with suppress(OSError):
+                    Path(stored.file.path).unlink()
+            raise DataError(f"{root} changed while it was being indexed. Try again once nothing writes to it.")
+
+
+def _checked_output(root: Path, export: Location) -> Path:
+    out = output_path(export)
+    if out.suffix != SUFFIX:  # which keeps a slip from replacing another kind of file
+        raise ValueError(f"The name of an exported index ends in {SUFFIX}, and {out} does not.")
+    require_apart(root, out)
+    return out
+
+
+def _export(
+    out: Path, collector: Collector, root: Path, options: dict[str, Any], files: dict[str, Present], for_copies: bool
+) -> None:
+    entries = dict(sorted(collector.entries.items()))
+    linked = {SourceFile(*other) for stored in entries.values() for other in stored.meta.get("also_depends_on", [])}
+    with _undone_unless_unchanged(collector, root, files if for_copies else {}):
+        records = recorded(files, for_copies)
+    header = Header(str(root), options, _environment(options["format"]), records, sorted(linked), list(entries))
+    with written_whole(out) as stream:
+        write_archive(stream, release(), header, list(entries.values()))
