@@ -31,6 +31,10 @@ class OutputExistsError(OutputError, FileExistsError):
     """Something that is not ours to replace is in the way."""
 
 
+class ClusterError(RuntimeError):
+    """A cluster cannot do the work. It is no DataError, which readers and `check` would take for damage."""
+
+
 class Problem(str):
     """A sentence about damage that also holds its facts, so that `check` need not parse it.
 

@@ -11,7 +11,7 @@ import typer
 
 from demoreel.cli.arguments import keywords_as_flags
 from demoreel.cli.output import note
-from demoreel.errors import DataError, DataWarning
+from demoreel.errors import ClusterError, DataError, DataWarning
 
 FOUND_ERRORS = 1
 BAD_INPUT = 2
@@ -20,7 +20,7 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 # The library refuses a bad argument with ValueError or IndexError, and a missing extra with ImportError.
-_EXPLAINED = (DataError, OSError, ValueError, IndexError, ImportError, MemoryError)
+_EXPLAINED = (DataError, ClusterError, OSError, ValueError, IndexError, ImportError, MemoryError)
 
 
 @contextmanager

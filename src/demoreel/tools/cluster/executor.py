@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from demoreel import __version__
-from demoreel.errors import DataError, DataWarning
+from demoreel.errors import ClusterError, DataWarning
 from demoreel.storage.executors import Advance, Shards
 from demoreel.storage.outputs import write_whole
 from demoreel.storage.threads import Item, Result
@@ -100,11 +100,11 @@ def _outcome(task: Any) -> Outcome:
         return ray.get(task)
     except RayTaskError as error:  # `run_task` returns the work's errors, so it could not start
         cause = str(error.cause).strip().splitlines()[-1:]
-        raise ImportError(
+        raise ClusterError(
             f"A Ray worker cannot run demoreel: {''.join(cause)}\n  Install demoreel {__version__} on every node."
         ) from None
     except RayError as error:
-        raise DataError(
+        raise ClusterError(
             f"Ray gave up on a shard ({type(error).__name__}). Its worker or node died each time, perhaps for lack of "
             "memory; Ray's logs tell. The same call continues from what is done."
         ) from None

@@ -15,11 +15,10 @@ from ray import cloudpickle
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.dataset import Dataset
-from demoreel.errors import DataError
+from demoreel.errors import ClusterError, DataError
 from demoreel.storage.cache import Cache, digest, release
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote, look_again
-from demoreel.storage.threads import Once
 from demoreel.tools.cluster.entries import Parcel, Parcels, unpack
 
 _LOCK = type(threading.Lock())
@@ -44,8 +43,6 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if isinstance(value, Cache):  # whose folder is another on each machine
             self.datasets[value.dataset] = None
             return Cache, (value.dataset,)
-        if isinstance(value, Once):  # made here for all, not by each worker
-            return _made, (value(),)
         if isinstance(value, _LOCK):
             return threading.Lock, ()
         if isinstance(value, BaseException) and value.__cause__:  # which tells a passing fault from a lasting one
@@ -81,10 +78,6 @@ def _caused(reduced: tuple[Any, ...], cause: BaseException) -> BaseException:
     return error
 
 
-def _made(value: object) -> Once:
-    return Once(lambda: value)
-
-
 def _state_of(data: Dataset) -> str:
     return digest([(source.version, source.missing) for source in data._source.merged or [data._source]])
 
@@ -93,9 +86,9 @@ def _reopened(reopen: Callable[[], Dataset], state: str) -> Dataset:
     try:
         data = reopen()
     except DataError as error:
-        raise DataError(f"{this_node()} cannot open the source: {error}\n  {_SAME_PLACE}") from error
+        raise ClusterError(f"{this_node()} cannot open the source: {error}\n  {_SAME_PLACE}") from error
     if _state_of(data) != state:
-        raise DataError(
+        raise ClusterError(
             f"{this_node()} finds {data.path} to be other than it was when it was opened. If it has changed, open it "
             f"again.\n  {_SAME_PLACE} It needs the same extras of demoreel too."
         )
@@ -124,7 +117,7 @@ class _Cargo:
                 if not (path.exists() or path.is_symlink()):
                     raise DataError(f"It has no {path}.")
         except (DataError, OSError) as error:
-            raise DataError(f"{this_node()} does not see the source. {error}\n  {_SAME_PLACE}") from error
+            raise ClusterError(f"{this_node()} does not see the source. {error}\n  {_SAME_PLACE}") from error
 
 
 @dataclass(frozen=True)
@@ -141,7 +134,7 @@ class Shipment:
         try:
             pickler.dump(value)
         except (TypeError, pickle.PicklingError) as error:
-            raise ValueError(
+            raise ClusterError(
                 f"This work cannot be sent to Ray, since a function in it does not pickle: {error}"
             ) from error
         files, paths = ([], []) if pickler.holds_a_dataset else _witnesses(pickler)  # opening it tells more
@@ -151,7 +144,7 @@ class Shipment:
 
     def opened(self) -> "Opened":
         if self.release != release():
-            raise ImportError(f"{this_node()} has demoreel {release()}, not {self.release}. Install the same on all.")
+            raise ClusterError(f"{this_node()} has demoreel {release()}, not {self.release}. Install the same on all.")
         with _opening:
             if self.name not in _opened:
                 _opened.clear()

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from demoreel.errors import DataError, DataWarning, OutputError
+from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
 from demoreel.storage import cache
 from demoreel.storage.cache_file import StoredEntry
 from demoreel.storage.locations import look_again
@@ -65,7 +65,7 @@ def run_task(shipment: Shipment, positions: range, marker: Path | None, board: A
                 results = [work(items[position], advance) for position in positions]
         except Exception as error:
             failure = portable(error)
-            if not isinstance(error, DataError):  # a fault in code, whose place matters
+            if not isinstance(error, DataError | ClusterError):  # a fault in code, whose place matters
                 failure.__notes__ = [f"{this_node()} raised it:\n{traceback.format_exc()}"]  # type: ignore[attr-defined]
     said = [str(one.message) for one in caught if issubclass(one.category, DataWarning)]
     return Outcome(pickled((results, failure, said)), done, parcels)

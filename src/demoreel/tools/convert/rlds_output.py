@@ -104,6 +104,10 @@ class _Records:
             for mapped in fields
         ]
 
+    def __getstate__(self) -> dict[str, object]:
+        self._metadata()  # here, or each worker would go through all episodes
+        return vars(self)
+
     def step_bytes(self) -> int:
         """From the first steps of a few episodes."""
         positions = np.unique(np.linspace(0, len(self._request.data) - 1, _EPISODES_MEASURED).astype(int)).tolist()

@@ -28,6 +28,10 @@ class Steps:
         self._first_tasks = first_tasks
         self._task_numbers = Once(self._number_tasks)
 
+    def __getstate__(self) -> dict[str, object]:
+        self._task_numbers()  # here, or each worker would go through all episodes
+        return vars(self)
+
     def tasks(self) -> list[str]:
         return [
             *self._first_tasks,
