@@ -37,10 +37,10 @@ def decode_image(
     With `channels`, 8-bit pixels are converted to that many; without, they stay as stored. Deeper pixels always
     stay as stored. `fast_dct` selects the JPEG transform that TensorFlow uses, in place of Pillow's and OpenCV's.
     """
-    require_frame(data, where)
     try:
         if data.startswith(_JPEG) and channels in (None, 1, 3):
             return _decode_jpeg(data, where, channels, fast_dct)
+        require_frame(data, where)
         if data.startswith(_PNG) and (stored := _PNG_CHANNELS.get(data[25])):
             bits = data[24]
             if bits == 16 or (bits == 8 and channels in (None, stored)):

@@ -16,6 +16,7 @@ except ImportError:  # it has no wheel for Arm Linux
     cykooz_resizer = None
 
 _LARGE_FRAME_BYTES = 512 << 10
+_BYTE = np.dtype(np.uint8)
 _per_thread = threading.local()
 
 
@@ -29,14 +30,15 @@ def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Antialiased, as torchvision's is."""
     if frame.shape[:2] == size:
         return frame
-    channels = frame.reshape(*frame.shape[:2], -1)
-    if frame.dtype == np.uint8 and channels.shape[2] <= 4 and cykooz_resizer is not None:
-        if not hasattr(_per_thread, "resizer"):
-            _per_thread.resizer = _Resizer()
-        resized = _per_thread.resizer.resize(channels, size)
-    else:
-        resized = _with_pillow(channels, size)
-    return resized.reshape(*size, *frame.shape[2:])
+    if frame.ndim != 3:
+        return resize_bilinear(frame.reshape(*frame.shape[:2], -1), size).reshape(*size, *frame.shape[2:])
+    if frame.dtype != _BYTE or frame.shape[2] > 4 or cykooz_resizer is None:
+        return _with_pillow(frame, size)
+    try:
+        resizer: _Resizer = _per_thread.resizer
+    except AttributeError:
+        resizer = _per_thread.resizer = _Resizer()
+    return resizer.resize(frame, size)
 
 
 class _Resizer:
@@ -59,7 +61,7 @@ class _Resizer:
             pixel_type = self._pixel_types[channels - 1]
             out = self._output(size[1], size[0], pixel_type)
             self._resizer.resize(self._image(width, height, pixel_type, frame.tobytes()), out, self._options)
-            return np.frombuffer(out.get_buffer(), np.uint8)
+            return np.ndarray((*size, channels), _BYTE, out.get_buffer())
         if 2 * height >= 3 * size[0]:
             # The vertical pass treats every channel alike, so it can see the frame as a wide grey one.
             short = self._short.shaped(size[0], width * 3, 1)
