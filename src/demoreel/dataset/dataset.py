@@ -16,7 +16,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.idle import IDLE_TOLERANCE
 from demoreel.dataset.marks import Marks
 from demoreel.dataset.positions import checked_position, checked_positions
-from demoreel.dataset.source import Source
+from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, unknown_name
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
@@ -137,7 +137,7 @@ class Dataset:
 
         Which go where depends on the seed and the episodes' ids alone, so it holds for a copy or a pack.
         """
-        ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
+        ids = self._ids
         distinct = sorted(set(ids), key=lambda name: digest((operator.index(seed), name)))
         if not 0 < val < 1 or len(distinct) < 2:
             raise ValueError(f"A split needs val between 0 and 1 and two episodes, not {val!r} and {len(distinct)}.")
@@ -154,6 +154,19 @@ class Dataset:
 
         return dataset_html(self)
 
+    @property
+    def _ids(self) -> list[str]:
+        return [self._source.ids[episode] for episode in self._episodes.tolist()]
+
+    @property
+    def _declared(self) -> Catalog | None:
+        """What the metadata says of these episodes, if they are not indexed yet."""
+        return None
+
+    def _first(self) -> "Dataset":
+        """The first episode alone, indexed."""
+        return self[:1]
+
     @cached_property
     def _lengths(self) -> np.ndarray:
         return self._source.lengths[self._episodes]
@@ -161,8 +174,8 @@ class Dataset:
     @cached_property
     def _fingerprint(self) -> str:
         """Of the episodes' ids and lengths, in order. It survives moving or copying the files."""
-        ids = [self._source.ids[episode] for episode in self._episodes.tolist()]
-        return hashlib.blake2b(ascii((ids, self._lengths.tolist())).encode(), digest_size=8).hexdigest()
+        lengths = self._lengths.tolist()
+        return hashlib.blake2b(ascii((self._ids, lengths)).encode(), digest_size=8).hexdigest()
 
     @property
     def _paths(self) -> list[Path]:
@@ -180,7 +193,7 @@ class Dataset:
             return checked_positions(given, len(self), "episode")
         if not all(names):
             raise TypeError("Give either episode ids, which are strings, or positions, not both.")
-        positions = {episode.id: position for position, episode in enumerate(self)}
+        positions = {name: position for position, name in enumerate(self._ids)}
         for name in given:
             if name not in positions:
                 raise unknown_name("episode", str(name), positions, self.path)

@@ -111,7 +111,8 @@ def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues],
 
     def blocks() -> Iterator[np.ndarray]:
         codes: dict[str, int] = {}
-        for episode, (start, stop, values) in enumerate(zip(starts[:-1], starts[1:], episodes, strict=True)):
+        rows = starts.tolist()
+        for episode, (start, stop, values) in enumerate(zip(rows[:-1], rows[1:], episodes, strict=True)):
             readable = min(gaps[episode].first_step, stop - start) if episode in gaps else stop - start
             if isinstance(values, DataError):
                 meta["faults"].append((episode, str(values)))
@@ -128,7 +129,8 @@ def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues],
                     numbers = [codes.setdefault(as_text(text), len(codes)) for text in values.flat]
                     values = np.array(numbers, dtype).reshape(values.shape)
                 yield values
-            yield np.zeros((stop - start - readable, *field.shape), dtype)  # in a gap, so never served
+            if readable < stop - start:
+                yield np.zeros((stop - start - readable, *field.shape), dtype)  # in a gap, so never served
         meta["words"] = list(codes)
 
     return Draft(meta, {"values": Pieces((int(starts[-1]), *field.shape), dtype, blocks())})

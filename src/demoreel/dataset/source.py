@@ -1,7 +1,7 @@
 """What a format is given, and what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +64,29 @@ class Source:
 
     def read_error(self, key: str, episode: int, step: int, cause: Exception) -> DataError:
         return DataError(f"Cannot read {key!r} of episode {self.ids[episode]}, step {step}: {cause}")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The episodes that a dataset's metadata declares, before its data is looked at."""
+
+    format: str
+    path: Path
+    ids: list[str]
+    splits: Mapping[str, np.ndarray]
+    # Only the episodes with these ids, which are in order. None if the files are not as declared.
+    read: Callable[[Sequence[str]], Source | None]
+    lengths: np.ndarray | None = None
+    tasks: list[str] | None = None
+    variant: str = ""
+    fps: float | None = None
+
+    def of(self, episodes: np.ndarray) -> "Catalog":
+        numbers = episodes.tolist()
+        return replace(
+            self,
+            ids=[self.ids[number] for number in numbers],
+            splits={name: np.flatnonzero(np.isin(episodes, members)) for name, members in self.splits.items()},
+            lengths=None if self.lengths is None else self.lengths[episodes],
+            tasks=self.tasks and [self.tasks[number] for number in numbers],
+        )

@@ -3,19 +3,22 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
 from demoreel.dataset.field import TASK
 from demoreel.dataset.small_columns import episode_text
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
-from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.locations import as_path, is_remote, look_again
 
 _PROBLEMS_SHOWN = 8
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
@@ -61,7 +64,8 @@ def open(
             "interpolate".
         align_tolerance: ROS: how many seconds a message may be from its step. With none, three of its usual gaps.
 
-    Raises DataError if nothing is readable, and gives one DataWarning if only a part is.
+    Raises DataError if nothing is readable, and gives one DataWarning if only a part is. A large remote RLDS or
+    LeRobot dataset opens from its metadata, and gives those when it is indexed.
     """
     options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
     options = replace(options, absent_chunks=absent_chunks)
@@ -74,7 +78,18 @@ def open(
     if name != "ros" and (align_to, align_by, align_tolerance) != (None, None, None):
         raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
     options = replace(options, format=name)
-    source = _read(root, options)
+    catalog = _catalog(root, options) if is_remote(root) and not checksums else None
+    if catalog is not None and split is not None and split not in catalog.splits:
+        raise unknown_name("split", split, catalog.splits, root)
+    if catalog is None or not len(chosen := np.arange(len(catalog.ids)) if split is None else catalog.splits[split]):
+        return _open_all(root, options)
+    from demoreel.dataset.unindexed import Unindexed
+
+    return Unindexed(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options))
+
+
+def _open_all(root: Path, options: OpenOptions) -> Dataset:
+    source, split = _read(root, options), options.split
     if split is not None and split not in source.splits:
         raise unknown_name("split", split, source.splits, root)
     chosen = None if split is None else source.splits[split]
@@ -90,8 +105,33 @@ def open(
         )
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
-        warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=2)
+        warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=3)
     return Dataset(source, partial(_read_again, root, replace(options, checksums=False)), chosen)
+
+
+def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog | None:
+    """For a dataset that is better left unindexed for now."""
+    read = getattr(registry.format_named(str(options.format)), "catalog", None)
+    catalog: Catalog | None = read and read(root, options, always)
+    if catalog is not None and options.task is not None:
+        catalog = replace(catalog, tasks=[options.task] * len(catalog.ids))
+    return catalog if catalog is None or options.fps is None else replace(catalog, fps=float(options.fps))
+
+
+def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Dataset | None:
+    if (source := catalog.read(ids)) is None:
+        return None
+    if source.missing:
+        warnings.warn(f"{catalog.path} is only partly there.{_problem_list(source)}", DataWarning, stacklevel=2)
+    return Dataset(_as_told(source, options), partial(_read_some_again, catalog.path, options, ids))
+
+
+def _read_some_again(root: Path, options: OpenOptions, ids: Sequence[str]) -> Source:
+    look_again(root)
+    catalog = _catalog(root, options, always=True)
+    if catalog is None or not set(ids) <= set(catalog.ids) or (source := catalog.read(ids)) is None:
+        raise DataError(f"{root} holds other episodes than when it was opened. Open the dataset again.")
+    return _as_told(source, options)
 
 
 def _problem_list(source: Source) -> str:
@@ -125,7 +165,10 @@ def _read_again(root: Path, options: OpenOptions) -> Source:
 
 
 def _read(root: Path, options: OpenOptions) -> Source:
-    source = registry.format_named(str(options.format)).read(root, options)
+    return _as_told(registry.format_named(str(options.format)).read(root, options), options)
+
+
+def _as_told(source: Source, options: OpenOptions) -> Source:
     columns = dict(source.columns)
     for key, column in source.columns.items():
         field = column.field

@@ -13,14 +13,15 @@ import platformdirs
 
 from demoreel import __version__
 from demoreel.errors import DataError
-from demoreel.storage.cache_file import Draft, Entry, StoredEntry
+from demoreel.storage.cache_file import MAPPED_PAST_BYTES, Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import as_path, is_remote
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
 _REVISION = 5
 _LABEL = "source"
 _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
-_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part)|{_LABEL}")
+_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part|seal)|{_LABEL}")
 
 
 class Supplier(Protocol):
@@ -73,15 +74,15 @@ class Cache:
 
     def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         """The entry on disk, built now if need be. None if the cache cannot be written."""
-        stored = self.find(name, depends_on) or self._built(name, depends_on, build)
+        stored = _current(*self._place(name, depends_on)) or self._built(name, depends_on, build)
         if stored:
             for watcher in tuple(entry_watchers):
                 watcher(replace(stored, key=(str(self.dataset), name)))
         return stored
 
-    def find(self, name: object, depends_on: object) -> StoredEntry | None:
-        """The entry, if it is on disk and still holds."""
-        return _current(*self._place(name, depends_on))
+    def has(self, name: object) -> bool:
+        """Whether an entry of this name was built here, though it may no longer hold."""
+        return os.path.isfile(self._place(name, None)[0])  # noqa: PTH113  # which, unlike Path's, never raises
 
     def entry_files(self) -> list[Path]:
         """Those on disk now, but for copies of frames, which are no part of an index."""
@@ -133,7 +134,11 @@ def _write(path: Path, draft: Draft, fingerprint: str) -> None:
     try:
         with partial.open("wb") as out:
             draft.write(out, fingerprint)
+        is_large = partial.stat().st_size > MAPPED_PAST_BYTES
         partial.replace(path)
+        if is_large and not draft.blobs:
+            with suppress(DataError):  # cleared by another process
+                seal(SourceFile.at(path))
     finally:
         partial.unlink(missing_ok=True)
 
@@ -148,6 +153,8 @@ class CachedDataset:
 
     def is_below(self, path: Path) -> bool:
         """Whether the dataset is, or was, at or below `path`."""
+        if is_remote(self.source) or is_remote(path):
+            return is_remote(self.source) == is_remote(path) and as_path(self.source).is_relative_to(as_path(path))
         return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(path.expanduser()))
 
     def clear(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -138,7 +139,7 @@ class StoredEntry:
 
     @classmethod
     def verified(cls, path: str, fingerprint: str) -> "StoredEntry | None":
-        """None if the file is absent, damaged, or made from other sources."""
+        """None if the file is absent, damaged, or made from other sources. One that is sealed is not read through."""
         try:
             file = SourceFile.at(path)
             opened = OpenFile(path)  # not pooled: Windows cannot replace a stale entry while it is open
@@ -146,11 +147,18 @@ class StoredEntry:
             footer, checksum = _footer(opened, end)
             if footer["fingerprint"] != fingerprint:
                 return None
+            stored = cls(file, footer["meta"], footer["layout"])
+            if _is_sealed(file):
+                return stored
             found, block = 0, memoryview(bytearray(min(end, _CHECK_BLOCK)))
             for start in range(footer["blob_bytes"], end, _CHECK_BLOCK):
                 opened.read_into(start, block[: end - start])
                 found = zlib.crc32(block[: end - start], found)
-            return cls(file, footer["meta"], footer["layout"]) if found == checksum else None
+            if found != checksum:
+                return None
+            if end - footer["blob_bytes"] > MAPPED_PAST_BYTES:
+                seal(file)
+            return stored
         except _UNREADABLE:
             return None
 
@@ -189,6 +197,24 @@ class StoredEntry:
             dtype = descr_to_dtype(description)
             arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         return Entry(self.meta, arrays)
+
+
+def seal(file: SourceFile) -> None:
+    """Note that a large entry is sound and on the disk, to spare each rank of each run from reading gigabytes.
+
+    Any write to the entry changes its times, which breaks the seal.
+    """
+    with suppress(OSError):
+        with Path(file.path).open("r+b") as opened:
+            os.fsync(opened.fileno())  # or a power cut could leave zeros under the seal
+        Path(file.path).with_suffix(".seal").write_text(repr(file[1:]))
+
+
+def _is_sealed(file: SourceFile) -> bool:
+    with suppress(OSError):
+        if file.size > MAPPED_PAST_BYTES:
+            return Path(file.path).with_suffix(".seal").read_bytes() == repr(file[1:]).encode()
+    return False
 
 
 def _footer(opened: OpenFile, end: int) -> tuple[Any, int]:

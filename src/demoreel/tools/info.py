@@ -1,12 +1,20 @@
 """What a dataset is, without reading its frames."""
 
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT
+from demoreel.dataset.source import Catalog
+from demoreel.errors import DataError
+
+_NOT_INDEXED = (
+    "It is not indexed yet, so the counts are those that its metadata declares, and the fields are the first "
+    "episode's. `demoreel index` looks at every file."
+)
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,8 @@ class Info:
     format: str
     variant: str
     episodes: int
-    steps: int
-    lengths: Lengths | None  # None without episodes
+    steps: int | None  # None if they are not counted yet
+    lengths: Lengths | None  # None without episodes, or without a count
     fps: float | None
     splits: dict[str, int]  # how many of these episodes each holds
     fields: dict[str, FieldInfo]
@@ -43,6 +51,9 @@ class Info:
 
 
 def describe(data: Dataset) -> Info:
+    if (declared := data._declared) is not None:
+        with suppress(DataError):  # the first episode is lost, and all have been indexed to make sure
+            return _as_declared(declared, describe(data._first()))
     source, lengths = data._source, data._lengths
     return Info(
         path=str(data.path),
@@ -50,15 +61,35 @@ def describe(data: Dataset) -> Info:
         variant=source.variant,
         episodes=len(data),
         steps=int(lengths.sum()),
-        lengths=Lengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max())) if len(data) else None,
+        lengths=_spread(lengths),
         fps=data.fps,
         splits={name: int(np.isin(data._episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
-        tasks=dict(Counter(filter(None, first_tasks(data))).most_common()),
+        tasks=_counted(first_tasks(data)),
         missing=list(source.missing),
         unread=dict(source.unread),
         assumed=list(source.notes),
     )
+
+
+def _as_declared(catalog: Catalog, first: Info) -> Info:
+    return replace(
+        first,
+        episodes=len(catalog.ids),
+        steps=None if catalog.lengths is None else int(catalog.lengths.sum()),
+        lengths=None if catalog.lengths is None else _spread(catalog.lengths),
+        splits={name: len(members) for name, members in catalog.splits.items()},
+        tasks=_counted(catalog.tasks or []),
+        assumed=[_NOT_INDEXED, *first.assumed],
+    )
+
+
+def _spread(lengths: np.ndarray) -> Lengths | None:
+    return Lengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max())) if len(lengths) else None
+
+
+def _counted(tasks: list[str]) -> dict[str, int]:
+    return dict(Counter(filter(None, tasks)).most_common())
 
 
 def _describe_field(data: Dataset, key: str) -> FieldInfo:

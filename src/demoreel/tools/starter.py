@@ -72,8 +72,10 @@ def whole_episodes(data: Dataset, keys: Iterable[str]) -> list[int]:
 def starter_code(data: Dataset, path: str, options: Mapping[str, Any], with_task: bool = False) -> str:
     """Python that opens `path` with `options`, as gave `data`, and loads a batch from it."""
     options = {keyword: value for keyword, value in options.items() if keyword != "checksums"}
-    if "split" not in options and 0 < len(training := data._source.splits.get("train", ())) < len(data):
+    splits = (data._declared or data._source).splits
+    if "split" not in options and 0 < len(training := splits.get("train", ())) < len(data):
         options["split"], data = "train", data.select(list(training))
+    data = data._first() if data._declared else data
     keys = starter_fields(data)
     keys += [TASK] if with_task and TASK not in keys and whole_episodes(data, [*keys, TASK]) else []
     arguments = [_quoted(path), *(f"{keyword}={_quoted(value)}" for keyword, value in options.items())]

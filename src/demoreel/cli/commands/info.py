@@ -18,15 +18,17 @@ _MOST_NAMES = 8
 
 def info(path: DatasetArgument, as_json: JsonFlag = False) -> None:
     """Say what a dataset holds, and how to load it."""
-    from demoreel.tools.info import describe
+    from demoreel.tools.info import describe, first_tasks
     from demoreel.tools.starter import starter_code
 
     with warnings.catch_warnings():
         if not as_json:  # the text has its own list of what is missing
             warnings.filterwarnings("ignore", "(?s).* is only partly there", DataWarning)
         data = path.open()
-    about = describe(data)
-    code = starter_code(data, path.path, path.options, with_task=bool(about.tasks))
+        about = describe(data)
+    code = starter_code(
+        data, path.path, path.options, with_task=bool(about.tasks or (data._declared and first_tasks(data._first())[0]))
+    )
     if as_json:
         show_json({**jsonable(about), "code": code})
     else:
@@ -70,12 +72,18 @@ def _overview(about: "Info") -> list[tuple[str, str]]:
     rows = [
         ("format", f"{about.format} ({about.variant})" if about.variant else about.format),
         ("episodes", episodes),
-        ("steps", f"{about.steps:,}" + (f" ({_duration(about.steps / about.fps)})" if about.fps else "")),
+        ("steps", _steps(about.steps, about.fps)),
         ("fps", f"{about.fps:g}" if about.fps else "not recorded (give --fps if you know it)"),
     ]
     if splits := [f"{name} ({episodes:,})" for name, episodes in about.splits.items() if episodes]:
         rows.append(("splits", listing(splits)))
     return rows
+
+
+def _steps(steps: int | None, fps: float | None) -> str:
+    if steps is None:
+        return "not counted yet"
+    return f"{steps:,} ({_duration(steps / fps)})" if fps else f"{steps:,}"
 
 
 def _duration(seconds: float) -> str:

@@ -8,8 +8,8 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.index import Index
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile
-from demoreel.storage.threads import map_files
 
 
 def load_index(root: Path, files: list[SourceFile]) -> tuple[Index, list[str]]:
@@ -20,7 +20,7 @@ def load_index(root: Path, files: list[SourceFile]) -> tuple[Index, list[str]]:
     results: list[Index | DataError] = []
 
     def whole() -> Draft:
-        results[:] = map_files(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
+        results[:] = map_shards(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
         return Index.joined([_raising(result) for result in results]).draft()
 
     # Each file has its own entry, so that a folder that grows is not walked again. This one spares loading them all.

@@ -54,6 +54,12 @@ def describe(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     return leaf
 
 
+def is_plain_numbers(leaf: Leaf) -> bool:
+    """Whether it lies in one piece, and none of its values had a say in what it is."""
+    form = leaf.form
+    return (form.content, form.storage, len(leaf.chunks)) == ("numbers", "raw", 1) and not _may_be_frames(form)
+
+
 def _unread(why: str) -> Form:
     return Form("unread", why_unread=why)
 

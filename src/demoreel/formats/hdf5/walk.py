@@ -1,5 +1,8 @@
 """Build the index of one file by visiting each of its groups and arrays."""
 
+import struct
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +14,24 @@ from demoreel.dataset.field import as_text
 from demoreel.errors import Problem
 from demoreel.formats.hdf5 import hints
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
+from demoreel.formats.hdf5.headers import Group, Headers, Pattern
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
-from demoreel.formats.hdf5.leaves import Leaf, describe
+from demoreel.formats.hdf5.leaves import Leaf, describe, is_plain_numbers
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
 
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100
+_MOST_PATTERNS = 8
+_CHUNK = struct.Struct("<qq")
 _NOTHING = Leaf(Form("unread"))
 
 
 def index_file(file: SourceFile) -> Index:
     walk = _Walk(file)
     with opened(file) as handle:
-        walk.group(handle["/"].id, "", file, False)
+        walk.root(handle)
     return Index(
         [Part(file, 0, len(walk.paths), walk.hints)],
         list(walk.holders),
@@ -35,6 +41,10 @@ def index_file(file: SourceFile) -> Index:
         np.frombuffer(walk.chunks, CHUNK),
         walk.broken_links,
     )
+
+
+def _member(parent: Callable[[], Any], name: bytes) -> Any:
+    return h5o.open(parent(), name)
 
 
 class _Walk:
@@ -48,10 +58,59 @@ class _Walk:
         self.broken_links: list[str] = []
         self._file = file
         self._visits = 0
-        self._groups: set[tuple[str, int]] = set()
+        self._groups: set[tuple[str, object]] = set()
+        self._patterns: dict[bytes, list[tuple[Pattern, Form, int]]] = {}  # by name: a form, and the bytes of a row
+
+    def root(self, handle: h5py.File) -> None:
+        root, creation = handle["/"].id, handle.id.get_create_plist()
+        if not creation.get_userblock() and creation.get_sizes() == (8, 8):
+            headers, address = Headers(self._file), h5g.get_objinfo(root).objno[0]
+            if plain := headers.group(address, headers.peek(address)):
+                self._plain_group(headers, plain, address, "", lambda: root)
+                return
+        self.group(root, "", self._file, False)
+
+    def _plain_group(
+        self, headers: Headers, group: Group, address: int, prefix: str, open_group: Callable[[], Any]
+    ) -> None:
+        """The same as `group` finds, but HDF5 opens only what the headers leave open."""
+        self._require_no_loop(address, prefix, self._file)
+        own = cache(open_group)
+        if not hints.NAMES.isdisjoint(map(as_text, group.attributes)):
+            self._note(prefix, hints.of_group(h5py.Group(own())))
+        if not group.members and prefix:
+            self._add(prefix, _NOTHING, self._file, False)
+        for name, place in group.members:
+            path, header = prefix + as_text(name), headers.peek(place)
+            if self._added_twin(name, path, header):
+                continue
+            if inner := headers.group(place, header):
+                self._plain_group(headers, inner, place, f"{path}/", partial(_member, own, name))
+            elif leaf := self._child(_member(own, name), path, self._file, False):
+                self._learn(name, leaf, headers.pattern(place, header), header)
+
+    def _added_twin(self, name: bytes, path: str, header: bytearray) -> bool:
+        for pattern, form, row_bytes in self._patterns.get(name, ()):
+            if found := pattern.match(header):
+                rows, address, size = found
+                if size == rows * row_bytes and 0 < address <= self._file.size - size:
+                    number, first_chunk = self.forms[form], len(self.chunks) // CHUNK.itemsize
+                    self.leaves.append((rows, rows, rows, first_chunk, 0, number, 0, 0, False))
+                    self.paths.append(path)
+                    self.chunks += _CHUNK.pack(address, size)
+                    return True
+        return False
+
+    def _learn(self, name: bytes, leaf: Leaf, pattern: Pattern | None, header: bytearray) -> None:
+        """If its header alone gives what HDF5 has said of this array, it does so for others of the same name."""
+        known = self._patterns.setdefault(name, [])
+        if pattern and len(known) < _MOST_PATTERNS and is_plain_numbers(leaf) and as_text(name) not in hints.NAMES:
+            address, size = leaf.chunks.item(0)
+            if pattern.match(header) == (leaf.rows, address, size):
+                known.append((pattern, leaf.form, size // leaf.rows))
 
     def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
-        self._require_no_loop(group, prefix, holder)
+        self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
         self._note(prefix, hints.of_group(h5py.Group(group)))
         links: list[tuple[bytes, int]] = []
         group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
@@ -73,7 +132,7 @@ class _Walk:
             else:
                 self._child(child, path, SourceFile.at(Path(as_text(h5f.get_name(child))).absolute()), True)
 
-    def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> None:
+    def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> Leaf | None:
         if isinstance(child, h5g.GroupID):
             self.group(child, f"{path}/", holder, linked)
         elif isinstance(child, h5d.DatasetID):
@@ -82,6 +141,8 @@ class _Walk:
             group, _, name = path.rpartition("/")
             if name in hints.NAMES and leaf.form.content != "unread" and leaf.rows <= 1 and not leaf.form.shape:
                 self._note(group, hints.of_array(name, h5py.Dataset(child)))
+            return leaf
+        return None
 
     def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
         form = self.forms.setdefault(leaf.form, len(self.forms))
@@ -99,11 +160,11 @@ class _Walk:
             subject = hints.subject(group.rstrip("/"))
             self.hints[subject] = found | self.hints.get(subject, {})
 
-    def _require_no_loop(self, group: h5g.GroupID, prefix: str, holder: SourceFile) -> None:
+    def _require_no_loop(self, address: object, prefix: str, holder: SourceFile) -> None:
         limits.require_depth(self._file.path, prefix.count("/"))
         self._number(holder)
         self._visits += 1
-        self._groups.add((holder.path, h5g.get_objinfo(group).objno))
+        self._groups.add((holder.path, address))
         limit = MAX_VISITS_PER_GROUP * len(self._groups)
         limits.require_within(self._file.path, "paths to groups that link to each other", self._visits, limit)
 

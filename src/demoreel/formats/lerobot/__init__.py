@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, Problem
 from demoreel.storage.files import as_spelled
 
@@ -31,6 +31,12 @@ def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.lerobot.reader import read_dataset
 
     return read_dataset(path)
+
+
+def catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+    from demoreel.formats.lerobot.catalog import read_catalog
+
+    return read_catalog(path, always) if as_spelled(path / "meta" / "info.json").is_file() else None
 
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:

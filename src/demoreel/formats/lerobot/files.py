@@ -1,6 +1,6 @@
 """The files of a dataset, as they are now. What is cached about the dataset depends on these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
@@ -19,6 +19,11 @@ class DatasetFiles:
 
     @classmethod
     def of(cls, info: Info) -> "DatasetFiles":
+        videos = {key: template.files() for key, template in info.video_paths.items()}
+        return replace(cls.of_metadata(info), data=info.data_path.files(), videos=videos)
+
+    @classmethod
+    def of_metadata(cls, info: Info) -> "DatasetFiles":
         meta = info.root / "meta"
         if info.file_per_episode:
             episode_lists = _existing(meta / "episodes.jsonl")
@@ -29,8 +34,8 @@ class DatasetFiles:
             SourceFile.at(meta / "info.json"),
             episode_lists,
             task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
-            info.data_path.files(),
-            {key: template.files() for key, template in info.video_paths.items()},
+            data=[],
+            videos={},
         )
 
     def tables_version(self) -> str:

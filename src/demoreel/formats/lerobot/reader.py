@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,13 +25,23 @@ from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile, as_spelled
 from demoreel.storage.threads import Once
 
+if TYPE_CHECKING:
+    from demoreel.formats.lerobot.metadata import Declared
+
+SURVEY = "lerobot"  # its name in the cache
+
 
 def read_dataset(root: Path) -> Source:
-    info, cache = read_info(root), Cache(root)
-    files = DatasetFiles.of(info)
-    small = SmallColumns(cache, "lerobot", files.tables_version())
+    info = read_info(root)
+    return source_of(info, DatasetFiles.of(info))
+
+
+def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None" = None) -> Source:
+    """With `only`, of just those episodes, and `files` are theirs."""
+    root, cache, name = info.root, Cache(info.root), SURVEY if only is None else (SURVEY, list(only))
+    small = SmallColumns(cache, name, (name, files.tables_version()))
     version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
-    found = cache.load("lerobot", version, lambda: _survey(info, files, cache))
+    found = cache.load(name, version, lambda: _survey(info, files, cache, only))
     numbers, rows = found.arrays["numbers"], found.arrays["rows"]
     missing, unread = found.meta["missing"], found.meta["unread"]
     tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
@@ -46,18 +56,17 @@ def read_dataset(root: Path) -> Source:
     if len(numbers):
         _add_slices(modality, columns, unread, missing)
         _add_task(columns, found, files, tables.starts)
-    splits = {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
     return Source(
         "lerobot",
         root,
         ids=list(map(str, numbers.tolist())),
         lengths=rows[:, 2].copy(),
         columns=columns,
-        meta=_episode_meta(info, files, numbers),
+        meta=_episode_meta(info, files, numbers, only),
         variant=info.version,
         fps=info.fps,
         time_key=None if timestamps is None else "timestamp",
-        splits=splits,
+        splits=split_members(info, numbers),
         missing=missing,
         notes=found.meta["notes"],
         unread=unread,
@@ -66,10 +75,14 @@ def read_dataset(root: Path) -> Source:
     )
 
 
-def _survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
+def split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
+
+
+def _survey(info: Info, files: DatasetFiles, cache: Cache, only: "dict[int, Declared] | None") -> Draft:
     from demoreel.formats.lerobot.survey import survey
 
-    return survey(info, files, cache)
+    return survey(info, files, cache, only)
 
 
 def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallColumns) -> Column:
@@ -116,11 +129,13 @@ def _add_task(columns: dict[str, Column], found: Entry, files: DatasetFiles, sta
         columns[TASK] = listed_tasks(found.meta["episode_tasks"], starts, is_indexed=task_index is not None)
 
 
-def _episode_meta(info: Info, files: DatasetFiles, numbers: np.ndarray) -> Callable[[int], dict[str, Any]]:
+def _episode_meta(
+    info: Info, files: DatasetFiles, numbers: np.ndarray, only: "dict[int, Declared] | None"
+) -> Callable[[int], dict[str, Any]]:
     def load() -> dict[int, dict[str, Any]]:
         from demoreel.formats.lerobot.metadata import declared_episodes
 
-        return {number: episode.record for number, episode in declared_episodes(info, files, []).items()}
+        return {number: episode.record for number, episode in (only or declared_episodes(info, files, [])).items()}
 
     records = Once(load)
     return lambda episode: copy.deepcopy(records().get(numbers.item(episode), {}))

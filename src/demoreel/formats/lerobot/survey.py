@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,25 +15,30 @@ from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Feature, Info
-from demoreel.formats.lerobot.metadata import declared_episodes, declared_tasks
+from demoreel.formats.lerobot.metadata import Declared, declared_episodes, declared_tasks
 from demoreel.formats.lerobot.table_scan import Placement, Table, episode_list, scan_table
 from demoreel.formats.lerobot.video_survey import survey_camera, unreadable_videos
 from demoreel.media.images import decode_image
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import lasting
-from demoreel.storage.threads import map_files
 
 _UNDECLARED = Feature("", (), (), False)
 _TRIES = 8
 
 
-def survey(info: Info, files: DatasetFiles, cache: Cache) -> Draft:
+def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declared] | None = None) -> Draft:
     """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
     missing: list[str] = []
-    declared = declared_episodes(info, files, missing)
-    scanned = map_files(partial(scan_table, info), files.data, "Reading tables")
+    declared = only or declared_episodes(info, files, missing)
+    scanned = map_shards(partial(scan_table, info), files.data, "Reading tables")
+    if only:  # the others are not amiss for being left out
+        scanned = [
+            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in scanned
+        ]
+        info = replace(info, total_episodes=len(only))
     placement = Placement(info, scanned, declared)
     missing += placement.missing
     rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)

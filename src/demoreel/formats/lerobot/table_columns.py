@@ -43,11 +43,24 @@ class Tables:
             except DataError as error:
                 yield from [lasting(error)] * (stop - start)
                 continue
-            for _, first, length in self.rows[start:stop].tolist():
-                try:
-                    yield tables.to_numpy(column.slice(first, length), field, f"{file.path}: {key!r}")
-                except DataError as error:
-                    yield error
+            yield from _converted(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
+
+
+def _converted(column: Any, spans: list[list[int]], field: Field, where: str) -> Iterator[EpisodeValues]:
+    """The rows of each first row and length: all in one go, unless that fails, which may be one episode's fault."""
+    from demoreel.formats.lerobot import tables
+
+    start, stop = min(first for first, _ in spans), max(map(sum, spans))
+    try:
+        values = tables.to_numpy(column.slice(start, stop - start), field, where)
+    except DataError as error:
+        if len(spans) == 1:
+            yield error
+        else:
+            for span in spans:
+                yield from _converted(column, [span], field, where)
+    else:
+        yield from (values[first - start : first - start + length] for first, length in spans)
 
 
 class _SpilledColumn(DecodedColumn):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from demoreel.dataset.field import Field
 from demoreel.errors import DataError, Problem, counted
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
-from demoreel.storage.files import SourceFile
+from demoreel.storage.executors import cache_by_cluster
+from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.threads import map_files
 
 # An episode's video, and its span there in seconds.
 CLIP = np.dtype([("file", np.int64), ("start", np.float64), ("stop", np.float64)])
@@ -61,6 +63,15 @@ class VideoColumn(DecodedColumn):
             lambda file: VideoIndex.of(camera.files[file], camera.cache)
         )
 
+    def build_index(self) -> None:
+        camera = self._camera
+        if camera.timestamps is not None:
+            camera.timestamps.build_index()
+        used = np.unique(np.delete(camera.clips["file"], [at for at, gap in self.gaps.items() if not gap.first_step]))
+        videos, index = [camera.files[file] for file in used.tolist()], partial(_index_video, camera.cache)
+        cache_by_cluster(index, videos, "Indexing videos")
+        map_files(index, videos, "Indexing videos")
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         from demoreel.media.video_decoder import decode_frames
 
@@ -107,3 +118,10 @@ class VideoColumn(DecodedColumn):
         out = np.empty((len(steps), *column.field.shape), column.field.dtype)
         column.read(self.starts[episode] + steps, out)
         return out.astype(np.float64).reshape(-1)
+
+
+def _index_video(cache: Cache, file: SourceFile) -> None:
+    try:
+        VideoIndex.of(file, cache)
+    except DataError as error:
+        lasting(error)  # damage is for a read of the video to report

@@ -19,8 +19,8 @@ from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile, lasting, missing_file
-from demoreel.storage.threads import map_files
 
 _SECONDS = Field((), np.dtype(np.float64))
 _DEPTH_REFUSED = Problem(
@@ -36,7 +36,7 @@ def survey_camera(
         raise DataError(_DEPTH_REFUSED)
     videos = files.videos[key]
     positions = {file.path: position for position, file in enumerate(videos)}
-    counts = map_files(_frames_or_error, videos, f"Checking {key}")
+    counts = map_shards(_frames_or_error, videos, f"Checking {key}")
     readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)]
     # If videos differ, one of the declared size decides.
     as_declared = (file for file in readable if declared_size(file) == info.features[key].frame_size)
@@ -76,7 +76,7 @@ def survey_camera(
 def unreadable_videos(files: DatasetFiles) -> list[str]:
     """For a dataset with no readable table, whose videos are usually lost for the same reason."""
     videos = [file for of_camera in files.videos.values() for file in of_camera]
-    return [found for found in map_files(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
+    return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
 
 
 def _overlap(key: str, number: int, clip: Any, videos: list[SourceFile]) -> Problem:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
 from demoreel.storage.files import as_spelled
 
@@ -18,6 +18,12 @@ def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.rlds.reader import read_rlds
 
     return read_rlds(path, options)
+
+
+def catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+    from demoreel.formats.rlds.catalog import read_catalog
+
+    return read_catalog(path, options, always)
 
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:

@@ -7,14 +7,14 @@ from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.rlds.shards import Shard, read_splits
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import content_file
-from demoreel.storage.threads import map_files
 
 
 def wrong_checksums(source: Source) -> Iterator[Problem]:
     splits = read_splits(source.path / "dataset_info.json")
     shards = [shard for name, shards in splits.items() if source.options.split in (None, name) for shard in shards]
-    for problems in map_files(_of_shard, shards, "Verifying checksums"):
+    for problems in map_shards(_of_shard, shards, "Verifying checksums"):
         yield from problems
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,14 +43,16 @@ class ShardIndex:
         return cls(file, **parts)
 
 
-def build_index(file: SourceFile, features: list[Feature]) -> Draft:
+def build_index(file: SourceFile, features: list[Feature], only: list[int] | None = None) -> Draft:
+    """With `only`, which ascends, of other records just the lengths are read, and nothing past the last."""
     reader, builder = ShardReader(file), _Builder(features)
     problems: list[str] = []
     records = 0
     try:
-        for start, size in reader.records():
+        for start, size in islice(reader.records(), only[-1] + 1 if only else None):
             try:
-                builder.add(Example(reader.read, start, size), records, start, size)
+                if only is None or records in only:
+                    builder.add(Example(reader.read, start, size), records, start, size)
             except DamageError as error:
                 problems.append(
                     Problem(f"{file.path}: record {records} is not a readable episode, as {error}.", "corrupt-file")

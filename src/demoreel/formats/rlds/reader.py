@@ -1,5 +1,6 @@
 """Open an RLDS folder: index the shards that are asked for, and give each step feature a column."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,23 +21,32 @@ from demoreel.formats.rlds.shards import Shard, read_splits
 from demoreel.formats.rlds.tasks import task_column
 from demoreel.formats.rlds.values import UnevenError
 from demoreel.storage.cache import Cache, digest
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import content_file
-from demoreel.storage.threads import map_files
 
 
 def read_rlds(path: Path, options: OpenOptions) -> Source:
     splits = read_splits(path / "dataset_info.json")
     schema = read_schema(path / "features.json")
-    cache = Cache(path)
-    wanted = [shard for name, shards in splits.items() if options.split in (None, name) for shard in shards]
-    indexed = _index_shards(wanted, schema.steps, cache)
+    names = [name for name in splits if options.split in (None, name)]
+    indexed = _index_shards([shard for name in names for shard in splits[name]], schema.steps, Cache(path))
     readable = [(shard, index) for shard, index in indexed if isinstance(index, ShardIndex)]
-    episodes = Episodes([index for _, index in readable], schema.steps)
     if options.checksums:
-        map_files(lambda index: ShardReader(index.file).verify(), episodes.shards, "Verifying checksums")
+        map_shards(
+            lambda file: ShardReader(file).verify(), [index.file for _, index in readable], "Verifying checksums"
+        )
+    source = source_of(path, schema, list(splits), readable, variant=names)
+    return replace(source, missing=lost_episodes(indexed) + source.missing, notes=shard_notes(indexed))
+
+
+def source_of(
+    path: Path, schema: Schema, splits: list[str], readable: list[tuple[Shard, ShardIndex]], variant: list[str]
+) -> Source:
+    """`variant` says which episodes were asked for: the names of splits, or ids."""
+    episodes = Episodes([index for _, index in readable], schema.steps)
     ids = [shard.episode_id(record) for shard, index in readable for record in index.episodes[:, RECORD].tolist()]
     gaps, lost_values = feature_gaps(episodes, ids)
-    small = SmallColumns(cache, options.split, digest((schema, [index.file for index in episodes.shards])))
+    small = SmallColumns(Cache(path), variant, digest((schema, variant, [index.file for index in episodes.shards])))
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
     return Source(
         format="rlds",
@@ -45,9 +55,8 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
         lengths=episodes.lengths,
         columns=columns,
         meta=partial(episodes.metadata, schema.metadata),
-        splits=_split_members(list(splits), readable),
-        missing=lost_episodes(indexed) + lost_values,
-        notes=shard_notes(indexed),
+        splits=_split_members(splits, readable),
+        missing=lost_values,
         unread=schema.unread | unread,
         file_of=lambda episode: episodes.place(episode)[0].file.path,
         version=small.depends_on,
@@ -66,7 +75,7 @@ def _index_shards(shards: list[Shard], features: list[Feature], cache: Cache) ->
         except DataError as error:
             return error
 
-    return list(zip(shards, map_files(index, shards, "Indexing shards"), strict=True))
+    return list(zip(shards, map_shards(index, shards, "Indexing shards"), strict=True))
 
 
 def _columns(

@@ -24,9 +24,9 @@ from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode, Recording
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
-from demoreel.storage.threads import map_files
 
 STEP_NUMBER = "timestep_number"
 _EPISODES_TRIED = 64
@@ -101,7 +101,7 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
             return error
 
     recordings, missing = [], []
-    for found in map_files(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
+    for found in map_shards(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
         if isinstance(found, DataError):
             missing.append(str(found))
             continue

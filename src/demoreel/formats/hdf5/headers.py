@@ -1,0 +1,157 @@
+"""Read the plainest groups and arrays from their headers, which is many times faster than having HDF5 open each.
+
+These are the version 1 headers and symbol tables that h5py writes by default. Anything else, and anything that looks
+amiss, is left to HDF5.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from demoreel.errors import DataError
+from demoreel.storage.files import SourceFile
+
+_HEADER = struct.Struct("<BxH4xI4x")  # version, messages, and the size of the first block of them
+_MESSAGE = struct.Struct("<HHB3x")  # kind, size, flags
+_TWO_NUMBERS = struct.Struct("<QQ")
+_HEAP = struct.Struct("<5s3xQ8xQ")  # signature and version, the size of the names, their address
+_TREE = struct.Struct("<5sBH16x")  # signature and kind, level, children; then keys and children in turn
+_NODE = struct.Struct("<5sxH")  # signature and version, symbols
+_SYMBOL = struct.Struct("<QQI20x")  # where its name is, its header's address, its kind
+_ATTRIBUTE_NAME = struct.Struct("<BxH4x")  # version, the size of the name that follows
+_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME = 0, 1, 3, 5, 8, 12, 16, 17, 18
+_OF_GROUPS = {_NOTHING, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME}
+_OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _ATTRIBUTE, _TIME}
+_SHARED, _SOFT_LINK, _CONTIGUOUS = 2, 2, b"\3\1"
+_MOST_BYTES = 16 << 20
+_PEEK_BYTES = 512
+_UNREADABLE = (DataError, ValueError, struct.error)
+
+
+class Group(NamedTuple):
+    members: list[tuple[bytes, int]]  # names, in order, and the addresses of their headers
+    attributes: list[bytes]
+
+
+class Pattern(NamedTuple):
+    """The header of a contiguous array, but for the numbers in which two arrays of one form differ."""
+
+    layout: struct.Struct  # fixed bytes in turn with: rows, most rows, address, size, and any time
+    fixed: tuple[Any, ...]
+
+    def match(self, header: bytearray) -> tuple[int, int, int] | None:
+        """The rows, address and size of the array with this header, if it is of this form."""
+        if len(header) < self.layout.size:
+            return None
+        parts = self.layout.unpack_from(header)
+        rows, most_rows, address, size = parts[1:8:2]
+        return (rows, address, size) if parts[::2] == self.fixed and 0 < rows <= most_rows else None
+
+
+class Headers:
+    """Only for a file whose addresses are offsets of 8 bytes."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self._opened, self._size = file.open(), file.size
+
+    def peek(self, address: int) -> bytearray:
+        """The bytes from `address`: all of a usual header. Nothing, if that is outside the file."""
+        size = min(_PEEK_BYTES, self._size - address)
+        return self._opened.read(address, size) if size > 0 else bytearray()
+
+    def group(self, address: int, header: bytearray) -> Group | None:
+        """None for any other object, and for a group with a link that is not a hard one."""
+        try:
+            messages = self._messages(address, header, _OF_GROUPS)
+            ((tree, heap),) = [_TWO_NUMBERS.unpack(body) for kind, _, body in messages if kind == _SYMBOLS]
+            attributes = [_attribute_name(body) for kind, _, body in messages if kind == _ATTRIBUTE]
+            return Group(self._members(tree, heap), attributes)
+        except _UNREADABLE:
+            return None
+
+    def pattern(self, address: int, header: bytearray) -> Pattern | None:
+        try:
+            messages = self._messages(address, header, _OF_ARRAYS)
+            ((space_at, space),) = [(at, body) for kind, at, body in messages if kind == _SPACE]
+            ((layout_at, layout),) = [(at, body) for kind, at, body in messages if kind == _LAYOUT]
+            version, rank, has_limits = space[:3]
+        except _UNREADABLE:
+            return None
+        end = _HEADER.size + _HEADER.unpack_from(header)[2]
+        if (version, has_limits) != (1, 1) or not 8 < 8 + 16 * rank <= len(space) or end > len(header):
+            return None
+        if layout[:2] != _CONTIGUOUS or len(layout) < 2 + _TWO_NUMBERS.size or layout_at < space_at:
+            return None
+        numbers = [(space_at + 8, "Q"), (space_at + 8 + 8 * rank, "Q"), (layout_at + 2, "Q"), (layout_at + 10, "Q")]
+        numbers += [(at + 4, "I") for kind, at, body in messages if kind == _TIME and at > layout_at and len(body) == 8]
+        codes, stop = "<", 0
+        for at, code in numbers:
+            codes, stop = f"{codes}{at - stop}s{code}", at + struct.calcsize(f"<{code}")
+        parts = struct.Struct(f"{codes}{end - stop}s")
+        return Pattern(parts, parts.unpack_from(header)[::2])
+
+    def _read(self, address: int, size: int) -> bytearray:
+        if size > _MOST_BYTES or address + size > self._size:
+            raise ValueError("outside the file")
+        return self._opened.read(address, size)
+
+    def _part(self, address: int, peeked: bytearray, start: int, size: int) -> bytearray:
+        return peeked[start : start + size] if start + size <= len(peeked) else self._read(address + start, size)
+
+    def _messages(self, address: int, header: bytearray, kinds: set[int]) -> list[tuple[int, int, bytearray]]:
+        """The kind of each, where its body is from the header's start, and that body."""
+        version, count, size = _HEADER.unpack_from(header)
+        if version != 1:
+            raise ValueError("a later header")
+        messages: list[tuple[int, int, bytearray]] = []
+        blocks = [self._part(address, header, _HEADER.size, size)]
+        for block in blocks:
+            at = 0
+            while at < len(block):
+                kind, size, flags = _MESSAGE.unpack_from(block, at)
+                start, at = at + _MESSAGE.size, at + _MESSAGE.size + size
+                if kind not in kinds or flags & _SHARED or at > len(block) or len(messages) == count:
+                    raise ValueError("another message")
+                messages.append((kind, _HEADER.size + start, block[start:at]))
+                if kind == _MORE:
+                    blocks.append(self._read(*_TWO_NUMBERS.unpack(block[start:at])))
+                    if sum(map(len, blocks)) > _MOST_BYTES:
+                        raise ValueError("too many messages")
+        return messages
+
+    def _members(self, tree: int, heap: int) -> list[tuple[bytes, int]]:
+        start = self.peek(heap)
+        signature, size, address = _HEAP.unpack_from(start)
+        if signature != b"HEAP\0":
+            raise ValueError("no heap")
+        names = bytes(self._part(heap, start, address - heap, size) if address > heap else self._read(address, size))
+        members: list[tuple[bytes, int]] = []
+        self._gather(tree, None, names, members)
+        return members
+
+    def _gather(self, tree: int, expected_level: int | None, names: bytes, members: list[tuple[bytes, int]]) -> None:
+        """Levels fall and names rise, so a tree that leads back into itself ends here too."""
+        start = self.peek(tree)
+        signature, level, count = _TREE.unpack_from(start)
+        if signature != b"TREE\0" or expected_level not in (None, level) or not count:
+            raise ValueError("no tree")
+        for _, child in _TWO_NUMBERS.iter_unpack(self._part(tree, start, _TREE.size, count * _TWO_NUMBERS.size)):
+            if level:
+                self._gather(child, level - 1, names, members)
+                continue
+            node = self.peek(child)
+            signature, count = _NODE.unpack_from(node)
+            if signature != b"SNOD\1" or not count:
+                raise ValueError("no symbols")
+            for at, address, kind in _SYMBOL.iter_unpack(self._part(child, node, _NODE.size, count * _SYMBOL.size)):
+                name = names[at : names.index(0, min(at, len(names)))]
+                if kind >= _SOFT_LINK or name <= (members[-1][0] if members else b"") or b"/" in name:
+                    raise ValueError("another symbol")
+                members.append((name, address))
+
+
+def _attribute_name(body: bytearray) -> bytes:
+    version, size = _ATTRIBUTE_NAME.unpack_from(body)
+    if version not in (1, 2, 3):
+        raise ValueError("a later attribute")
+    start = _ATTRIBUTE_NAME.size + (version == 3)  # which has a byte for its encoding
+    return bytes(body[start : start + size]).partition(b"\0")[0]
