@@ -75,13 +75,10 @@ def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
     assert started == sizes
 
 
-def test_remote_data_gets_threads_to_wait_on_whatever_the_cores(data, monkeypatch):
-    monkeypatch.setattr(feeding, "usable_cores", lambda: 2)
-    local, remote = dr.Samples(data, WINDOWS), dr.Samples(data, {"image": WINDOWS["image"]})
-    assert feeding.default_threads(local) < 4
+def test_a_mix_knows_that_it_has_remote_data(data, monkeypatch):
+    remote = dr.Samples(data, {"image": WINDOWS["image"]})
     monkeypatch.setattr("demoreel.sampling.samples.is_remote", lambda path: True)
     assert dr.Mix([remote])._traits == Traits(can_join=True, is_remote=True)
-    assert feeding.default_threads(remote) == 16
 
 
 def test_a_slice_of_a_tensors_memory_is_delivered_as_a_view_of_that_tensor():

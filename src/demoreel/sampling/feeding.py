@@ -12,7 +12,7 @@ from demoreel.sampling.bundles import Bundler, Start
 from demoreel.sampling.parts import ranks_on_this_node
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.torch_support import Device
-from demoreel.storage.threads import usable_cores
+from demoreel.storage.threads import WAITING_JOBS, usable_cores
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
@@ -25,9 +25,7 @@ _IN_MEMORY_BUNDLE_BYTES = 8 << 20  # transforms pass over these again and again,
 _BUNDLE_BATCHES = 64
 
 
-def default_threads(source: BatchSource) -> int:
-    if source._traits.is_remote:  # threads that wait for the network use no core
-        return _MAX_DEFAULT_THREADS
+def default_threads() -> int:
     return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // (ranks_on_this_node() or 1)))
 
 
@@ -43,7 +41,7 @@ class Feeder:
         self, source: BatchSource, batches: Iterator[np.ndarray], draws: Callable[[np.ndarray], Draws]
     ) -> Generator[Batch, None, None]:
         """In order. Closing the generator ends its threads."""
-        threads = default_threads(source) if self._threads is None else self._threads
+        threads = default_threads() if self._threads is None else self._threads
         traits, batch_bytes = source._traits, max(1, source._sample_bytes * self._batch_size)
         allocate = self._buffers.allocate
         if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device
@@ -54,15 +52,16 @@ class Feeder:
 
         if threads == 0:
             return (start(samples).run() for samples in batches)
+        waiting = WAITING_JOBS if traits.is_remote else 0
         if not traits.can_join:
-            return prefetched(map(start, batches), threads, _ahead(batch_bytes, threads))
+            return prefetched(map(start, batches), threads, _ahead(batch_bytes, threads + waiting), waiting)
         if traits.in_memory:
             most, threads = _most(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
             bundles = Bundler(seconds_each=0).bundles(partial(_as_one_job, start), batches, most)
             return _flattened(prefetched(bundles, threads, threads))
         most = _most(batch_bytes, _BUNDLE_BYTES)
         bundles = self._bundler.bundles(start, batches, most)
-        return _flattened(prefetched(bundles, threads, _ahead(most * batch_bytes, threads)))
+        return _flattened(prefetched(bundles, threads, _ahead(most * batch_bytes, threads + waiting), waiting))
 
 
 def _most(batch_bytes: int, bundle_bytes: int) -> int:

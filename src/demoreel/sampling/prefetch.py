@@ -12,7 +12,7 @@ Made = TypeVar("Made")
 
 
 def prefetched(
-    started: Iterator[tuple[list[Job], Callable[[], Made]]], threads: int, ahead: int
+    started: Iterator[tuple[list[Job], Callable[[], Made]]], threads: int, ahead: int, waiting: int = 0
 ) -> Generator[Made, None, None]:
     """Finish batches in order, at most `ahead` of the one handed out. Closing the generator ends its threads.
 
@@ -28,7 +28,7 @@ def prefetched(
             future.result()
         return finish()
 
-    with thread_pool(threads) as pool:  # it starts no thread until it is given a job
+    with thread_pool(threads, waiting) as pool:  # it starts no thread until it is given a job
         while True:
             try:
                 jobs, finish = next(started)

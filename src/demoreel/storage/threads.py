@@ -5,15 +5,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeVar
 from weakref import WeakSet
+
+from demoreel.storage.turns import TurnTakingPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREAD_NAME = "demoreel"
 _QUIET_SECONDS = 2
+WAITING_JOBS = 16
 
 
 def usable_cores() -> int:
@@ -21,9 +24,12 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool that, however it is left, drops its waiting work and ends its threads."""
-    pool = ThreadPoolExecutor(threads, _THREAD_NAME)
+def thread_pool(threads: int, waiting: int = 0) -> Iterator[Executor]:
+    """A pool that, however it is left, drops its waiting work and ends its threads.
+
+    Beside those at work, up to `waiting` jobs may be waiting for the network.
+    """
+    pool = TurnTakingPool(threads, waiting, _THREAD_NAME) if waiting else ThreadPoolExecutor(threads, _THREAD_NAME)
     try:
         yield pool
     finally:
@@ -34,7 +40,8 @@ def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
 def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
     """Do per-file work on a few threads. If it takes long, show progress on the terminal."""
     results: list[Result] = []
-    with thread_pool(min(threads, usable_cores())) as pool, progress_if_slow(label, len(items)) as advance:
+    waiting = WAITING_JOBS if threads > 1 else 0
+    with thread_pool(min(threads, usable_cores()), waiting) as pool, progress_if_slow(label, len(items)) as advance:
         for result in pool.map(work, items):
             results.append(result)
             advance(1)

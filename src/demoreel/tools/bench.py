@@ -49,7 +49,7 @@ def measure_speed(
 ) -> Speed:
     """Load shuffled batches for about `seconds` after a warm-up. `advance` hears of the timed seconds as they pass."""
     _require_duration(seconds)
-    threads = default_threads(samples) if threads is None else threads
+    threads = default_threads() if threads is None else threads
     with closing(_endless(Loader(samples, batch_size, threads=threads))) as batches:
         start = time.perf_counter()
         first = next(batches)

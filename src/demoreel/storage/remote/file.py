@@ -4,7 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import NamedTuple
 
 from demoreel.storage.files import OpenFile, SourceFile, changed_file
@@ -13,6 +13,7 @@ from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.retries import ReplacedError
 from demoreel.storage.remote.services import Entry, Service, service_for, started
+from demoreel.storage.turns import waiting_for_network
 
 _BLOCKS_IN_REQUEST = 16  # a request never crosses a multiple of this, and so stays within a segment
 _MOST_AHEAD = 64
@@ -63,7 +64,7 @@ class RemoteFile(OpenFile):
                 request = _Request(span.start, started(self._fetch(service, entry, span)))
                 found |= dict.fromkeys(span, request)
                 _pending.requests.update({(self.file, block): request for block in span})
-        return found
+        return {block: found[block] for block in blocks}
 
     def _following(self, blocks: list[int]) -> range:
         """The longer a file has been read from front to back, the more is fetched ahead."""
@@ -113,6 +114,9 @@ def read_all(reads: Iterable[tuple[RemoteFile, int, memoryview]], may_read_ahead
 
 def _fill(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> None:
     requests = [file.request(sorted({one.block for one in own}), may_read_ahead) for file, own in absent.items()]
+    if unanswered := {one.data for own in requests for one in own.values() if not one.data.done()}:
+        with waiting_for_network():
+            wait(unanswered, return_when=FIRST_EXCEPTION)
     for own, pieces in zip(requests, absent.values(), strict=True):
         for block, start, out in pieces:
             first, data = own[block]
