@@ -111,7 +111,7 @@ def _open_all(root: Path, options: OpenOptions) -> Dataset:
 
 def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog | None:
     """For a dataset that is better left unindexed for now."""
-    read = getattr(registry.format_named(str(options.format)), "catalog", None)
+    read = getattr(registry.format_named(str(options.format)), "declared", None)
     catalog: Catalog | None = read and read(root, options, always)
     if catalog is not None and options.task is not None:
         catalog = replace(catalog, tasks=[options.task] * len(catalog.ids))

@@ -33,7 +33,7 @@ def read(path: Path, options: OpenOptions) -> Source:
     return read_dataset(path)
 
 
-def catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+def declared(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
     from demoreel.formats.lerobot.catalog import read_catalog
 
     return read_catalog(path, always) if as_spelled(path / "meta" / "info.json").is_file() else None

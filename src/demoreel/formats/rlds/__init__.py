@@ -20,7 +20,7 @@ def read(path: Path, options: OpenOptions) -> Source:
     return read_rlds(path, options)
 
 
-def catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+def declared(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
     from demoreel.formats.rlds.catalog import read_catalog
 
     return read_catalog(path, options, always)
