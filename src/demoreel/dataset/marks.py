@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from demoreel.errors import DataError, PathNotFoundError, counted
 from demoreel.storage.json_files import read_json
-from demoreel.storage.outputs import write_whole
+from demoreel.storage.outputs import output_path, write_whole
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -90,7 +90,7 @@ class Marks:
             entry = {"length": length, **{key: value for key, value in mark._asdict().items() if value is not None}}
             lines.append(f"\n  {json.dumps(name)}: {json.dumps(entry)}")
         text = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},\n "episodes": {{{",".join(lines)}\n }}\n}}\n'
-        write_whole(Path(path).expanduser(), text.encode())
+        write_whole(output_path(path), text.encode())
 
     def require_for(self, data: "Dataset") -> None:
         """Refuse marks that were made for other data. They may name episodes outside a selection or split."""

@@ -1,10 +1,9 @@
 """Write an episode as an MP4 or a GIF of its cameras and curves."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +12,9 @@ import numpy as np
 from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError, DataWarning, OutputError, OutputExistsError, listing
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
-from demoreel.storage.outputs import require_apart
+from demoreel.storage.files import is_named
+from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.outputs import output_path, require_apart, written_whole
 from demoreel.storage.threads import usable_cores
 from demoreel.tools.charts import Chart, charts_of, curve_keys
 from demoreel.tools.export_gif import Gif
@@ -37,7 +38,7 @@ def export(
     progress: bool = False,
 ) -> Path:
     """`Episode.export` describes the arguments."""
-    out, report = Path(path).expanduser(), Report("Exporting", quiet=not progress)
+    out, report = output_path(path), Report("Exporting", quiet=not progress)
     _require_destination(episode, out, overwrite)
     rate, times = _clock(episode, fps)
     cameras, numbers = _chosen(episode, fields)
@@ -55,11 +56,12 @@ def export(
 def _require_destination(episode: Episode, out: Path, overwrite: bool) -> None:
     if out.suffix.lower() not in (".mp4", ".gif"):
         raise ValueError(f"An export's name must end in .mp4 or .gif, and {out} does not.")
-    for source in (*alone(episode)._paths, *map(Path, episode._source.linked_files)):
+    for source in (*alone(episode)._paths, *map(as_path, episode._source.linked_files)):
         require_apart(source, out)
+    look_again(out)
     if out.exists() and not out.is_file():
         raise OutputExistsError(f"{out} exists and is not a plain file. Give the name of a file to write.")
-    if os.path.lexists(out) and not overwrite:
+    if is_named(out) and not overwrite:
         raise OutputExistsError(f"{out} exists. Choose another name, or replace it with overwrite=True (--overwrite).")
 
 
@@ -133,18 +135,10 @@ def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, adv
 
 @contextmanager
 def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
-    partial = out.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w+b") as file:
+        with written_whole(out) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(out)
     except OSError as error:
         if error.errno is None:  # ours, or a library's own
             raise
         raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()

@@ -62,7 +62,7 @@ def _is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
-        with Image.open(path, formats=["PNG"]) as image:
+        with path.open("rb") as file, Image.open(file, formats=["PNG"]) as image:
             return image.info.get(_SIGNATURE[0]) == _SIGNATURE[1]
     except (OSError, ValueError, Image.DecompressionBombError):
         return False

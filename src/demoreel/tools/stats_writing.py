@@ -5,13 +5,12 @@ import json
 import os
 import pickle
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demoreel.errors import listing, suggestion
-from demoreel.storage.outputs import write_whole
+from demoreel.storage.outputs import output_path, write_whole
 from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION
 from demoreel.transforms.statistics import QUANTILES, Stats
 
@@ -63,7 +62,7 @@ def save_stats(
             raise TypeError(f"stats must map each name to a Stats, but {key!r} is a {type(entry).__name__}.")
     if mask is not None:
         stats = _with_masks(stats, mask, layout)
-    write_whole(Path(path).expanduser(), _encoded(stats, layout, dataset))
+    write_whole(output_path(path), _encoded(stats, layout, dataset))
 
 
 def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:

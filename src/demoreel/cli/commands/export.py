@@ -1,6 +1,5 @@
 """`demoreel export`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 def export(
     path: DatasetArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The .mp4 or .gif to write.", show_default=False)],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The .mp4 or .gif to write.", show_default=False)],
     episode: Annotated[
         str | None, typer.Option(metavar="ID", help="Its id, or the number that ends it. Default: the first.")
     ] = None,

@@ -26,7 +26,7 @@ def sample(
     step: Annotated[int | None, typer.Option(metavar="S", help="A step of that episode; -1 is its last.")] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Augment as a Loader with this seed does.")] = 0,
     epoch: Annotated[int, typer.Option(metavar="N", min=0, help="Augment as in this epoch.")] = 0,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the frames and the action chunk.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE.png", help="Draw the frames and the action chunk.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show one training sample as the model gets it.
@@ -34,6 +34,7 @@ def sample(
     A table of its keys, shapes, ranges and padding; with --out, also a picture.
     """
     from demoreel.sampling.recipe import Recipe
+    from demoreel.storage.outputs import output_path
     from demoreel.tools.sample import one_sample, sample_index
     from demoreel.tools.sample_picture import check_destination, save_picture
 
@@ -43,12 +44,12 @@ def sample(
         raise ValueError("--step counts within an episode. Name it with --episode.")
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if out is not None:
-        check_destination(out := out.expanduser(), data.path)
+        check_destination(output_path(out), data.path)
     if episode is not None:
         index = sample_index(data, episode, step or 0)
     found = one_sample(data, loaded, index, epoch=epoch, seed=seed)
     if out is not None:
-        save_picture(found, out)
+        save_picture(found, output_path(out))
         note(f"Wrote {out}")
     if as_json:
         place = {name: value for name, value in vars(found).items() if name != "entries"}

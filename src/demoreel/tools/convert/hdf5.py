@@ -15,11 +15,13 @@ from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.formats.hdf5 import writer
 from demoreel.tools.convert import metadata
+from demoreel.tools.convert.hdf5_pieces import Skeleton
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
 from demoreel.tools.convert.target import LeftOut, Mapped
 from demoreel.tools.convert.task_text import has_task
 from demoreel.tools.writing.job import Advance, Part, Receipt
+from demoreel.tools.writing.staging import ITSELF
 
 _FILLERS = 64
 _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES = 4 << 20, 256 << 20
@@ -31,6 +33,7 @@ class _Target:
     needs_fps = False
     options: Sequence[str] = ()
     entries: Sequence[str] = ()
+    opened_by = ITSELF
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         found = uses(request.data)
@@ -88,8 +91,19 @@ class _Output:
     def order(self) -> Sequence[int]:
         return range(len(self.request.data))
 
+    @property
+    def skeleton(self) -> Skeleton:
+        return Skeleton(self.parts[0], self.request, self._numeric)
+
+    @property
+    def _numeric(self) -> list[Mapped]:
+        return [mapped for mapped in self.fields if mapped.field.dtype != TEXT]
+
+    def pieces(self, skeleton: Path, receipt: Receipt) -> Sequence[Part]:
+        return self.skeleton.pieces(skeleton, receipt)
+
     def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
-        numeric = [mapped for mapped in self.fields if mapped.field.dtype != TEXT]
+        numeric = self._numeric
         before = starts_of(self.request.lengths) * sum(mapped.field._step_bytes for mapped in numeric)
         share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
         return [

@@ -2,28 +2,30 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from demoreel import __version__
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.registry import format_named
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import is_remote
+from demoreel.storage.outputs import output_path, real_path
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
 from demoreel.tools.convert.request import Options, Request
 from demoreel.tools.convert.target import FileOutput, Target, load_target
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
-from demoreel.tools.writing.origin import Origin, files_digest
+from demoreel.tools.writing.bucket_staging import BucketStage, staged_in_bucket
+from demoreel.tools.writing.origin import Origin
 from demoreel.tools.writing.progress import Report
-from demoreel.tools.writing.staging import Stage, staged
+from demoreel.tools.writing.staging import ITSELF, Stage, staged
 
 _FILE_IN_A_FOLDER = "data.hdf5"
 
@@ -38,6 +40,7 @@ class ConvertJob:
         _require_taken(to, self._target, options)
         _require_convertible(to, self._target, origin.given)
         self._request = Request(origin.data, options, self._out.name, self._out.parent.name)
+        prepare_for_cluster(origin.data, origin.data.fields)
         fields, left_out = map_fields(self._target, self._request, mapping)
         self._output = self._target.output(self._request, fields)
         self._key = digest((__version__, to, origin.fingerprint, options, fields))
@@ -53,12 +56,12 @@ class ConvertJob:
 
     def write(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:
         frames = None if compare_all else SAMPLED_FRAMES
-        with staged(self._out, self._key, report) as stage:
-            if (psnr := self._recorded(None)) is not None:
+        with self._staged(report) as stage:
+            if (psnr := stage.recorded()) is not None:
                 stage.discard()
                 report.say(f"{self._out} is already this conversion's output.")
                 return replace(self.planned, psnr=self._verified(self._out, None, report) if compare_all else psnr)
-            self._require_free(overwrite)
+            self._require_free(stage, overwrite)
             result = self._write(stage)
             try:
                 self._origin.require_unchanged()
@@ -66,44 +69,37 @@ class ConvertJob:
             except MismatchError:
                 stage.discard()
                 raise
-            self._require_free(overwrite)  # again, as hours may have passed
-            stage.publish(result)
-            self._recorded(psnr)
+            self._require_free(stage, overwrite)  # again, as hours may have passed
+            stage.publish(result, psnr)
         return replace(self.planned, psnr=psnr)
 
-    def _write(self, stage: Stage) -> Path:
+    def _staged(self, report: Report) -> AbstractContextManager[Stage | BucketStage]:
+        if is_remote(self._out):
+            return staged_in_bucket(self._out, self._key, self._target.opened_by, report)
+        return staged(self._out, self._key, report)
+
+    def _write(self, stage: Stage | BucketStage) -> Path:
         output = self._output
-        receipts, result = stage.write(output.parts), stage.folder
-        if isinstance(output, FileOutput):
-            ((name, receipt),) = receipts.items()
-            result = stage.folder / name
-            stage.write(output.fillers(result, receipt))
-        output.finish(stage.folder, receipts)
-        return result
+        if not isinstance(output, FileOutput):
+            receipts = stage.write(output.parts)
+            stage.add(lambda folder: output.finish(folder, receipts))
+            return stage.folder
+        if isinstance(stage, BucketStage):
+            ((name, receipt),) = stage.write([output.skeleton]).items()
+            return stage.join(output.pieces(stage.folder / name, receipt), _FILE_IN_A_FOLDER)
+        ((name, receipt),) = stage.write(output.parts).items()
+        stage.write(output.fillers(stage.folder / name, receipt))
+        return stage.folder / name
 
     def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
         report.say("Reading it back, to compare it with the source.")
         return verify(written, self._request, self.planned.fields, self._output.order, frames)
 
-    def _recorded(self, psnr: dict[str, float] | None) -> dict[str, float] | None:
-        """None unless the files at the path are, untouched, what this job wrote. With `psnr`, records that they are.
-
-        The record is in the cache, so that the output holds nothing but its format's own files.
-        """
-        if not self._is_occupied():
-            return None
-        record: dict[str, Any] = {"psnr": psnr}
-        entry = Cache(self._out).load(("converted", self._key), files_digest(self._out), lambda: Draft(record))
-        return entry.meta["psnr"]
-
-    def _is_occupied(self) -> bool:
-        return any(self._out.iterdir()) if self._out.is_dir() else self._out.exists()
-
-    def _require_free(self, overwrite: bool) -> None:
+    def _require_free(self, stage: Stage | BucketStage, overwrite: bool) -> None:
         out = self._out
-        if not self._is_occupied():
+        if (names := stage.occupants()) is None:
             return
-        if foreign := _foreign_entries(out, self._target):
+        if foreign := _foreign_entries(out, names, self._target):
             raise OutputExistsError(
                 f"{out} exists, and is not just a dataset of this format ({listing(foreign, 4)}), so it is never "
                 "replaced. Choose a new path, or remove this one."
@@ -116,21 +112,16 @@ class ConvertJob:
 
 
 def _destination(out: str | os.PathLike[str], target: Target) -> Path:
-    if "://" in os.fspath(out):
-        raise ValueError(f"{os.fspath(out).split('://')[0]}:// locations cannot be written. Give a local path.")
-    path = Path(os.path.realpath(Path(out).expanduser()))
+    path = real_path(output_path(out))
     return path / _FILE_IN_A_FOLDER if not target.entries and path.is_dir() else path
 
 
-def _foreign_entries(out: Path, target: Target) -> list[str]:
-    """What replacing `out` would destroy, besides a dataset of the target's format."""
+def _foreign_entries(out: Path, names: list[str], target: Target) -> list[str]:
+    """What replacing `out`, which holds these files, would destroy besides a dataset of the target's format."""
     if not target.entries:
         return [] if out.is_file() and _holds_demos(SourceFile.at(out)) else ["it is not an HDF5 file of demos"]
-    if not out.is_dir():
+    if ITSELF in names:
         return ["it is a file"]
-    names = sorted(
-        path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_symlink() or not path.is_dir()
-    )
     foreign = [name for name in names if not any(_matches(name, pattern) for pattern in target.entries)]
     if foreign:
         return [f"it holds {listing(foreign, 4)}"]

@@ -20,6 +20,7 @@ class _Target:
     needs_fps = False
     options: Sequence[str] = ("codec", "quality")
     entries: Sequence[str] = ("dataset_info.json", "features.json", "*.tfrecord-*")
+    opened_by = "dataset_info.json"
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)

@@ -64,7 +64,7 @@ class Output(Protocol):
         ...
 
     def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        """Add the remaining files to `folder`, which holds the parts. It may run again, so it leaves those alone."""
+        """Add the remaining files to `folder`, which may hold the parts. It may run again, so it leaves those alone."""
         ...
 
 
@@ -84,6 +84,11 @@ class Target(Protocol):
     @property
     def entries(self) -> Sequence[str]:
         """Glob patterns for the paths of all files in an output. A folder that holds more is never overwritten."""
+        ...
+
+    @property
+    def opened_by(self) -> str:
+        """The file without which no reader opens an output. Where files arrive one by one, it comes last."""
         ...
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
@@ -106,6 +111,15 @@ class FileOutput(Protocol):
 
     def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
         """Each writes into `file`, and leaves its own file empty."""
+        ...
+
+    @property
+    def skeleton(self) -> Part:
+        """For a place where a file cannot be filled in: what that only part writes, without the room that it leaves."""
+        ...
+
+    def pieces(self, skeleton: Path, receipt: Receipt) -> Sequence[Part]:
+        """Joined in this order, they are the file."""
         ...
 
 

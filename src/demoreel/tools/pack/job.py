@@ -9,15 +9,19 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
+from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
+from demoreel.storage.locations import is_remote
+from demoreel.storage.outputs import output_path
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
-from demoreel.tools.pack.replacing import require_no_loss
+from demoreel.tools.pack.replacing import raise_if_unreachable, require_no_loss
 from demoreel.tools.pack.shards import Treatment
+from demoreel.tools.writing.bucket import write_bucket
 from demoreel.tools.writing.folder import write_folder
 from demoreel.tools.writing.origin import Origin
 from demoreel.tools.writing.progress import Report
@@ -38,11 +42,9 @@ class PackJob:
         self._key = digest((VERSION, origin.fingerprint, settings))
 
     def write(self, out: str | os.PathLike[str], report: Report) -> Path:
-        if "://" in os.fspath(out):
-            raise ValueError(f"{os.fspath(out).split('://')[0]}:// locations cannot be written. Give a local folder.")
-        folder = Path(out).expanduser().absolute()
+        folder = output_path(out).absolute()
         self._origin.require_apart(folder)
-        write_folder(self, self._origin.given.path, folder, report)
+        (write_bucket if is_remote(folder) else write_folder)(self, folder, report)
         return folder
 
     def is_done(self, out: Path) -> bool:
@@ -51,7 +53,8 @@ class PackJob:
             return manifest.key == self._key and is_whole(out, manifest)
         except NewerPackError as error:
             raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
-        except (DataError, OSError):
+        except (DataError, OSError) as error:
+            raise_if_unreachable(out, error)
             return False
 
     def require_replaceable(self, out: Path) -> None:
@@ -62,7 +65,9 @@ class PackJob:
 
     def plan(self) -> PackPlan:
         data, size = self._origin.data, self._settings["size"]
-        treatments = [self._treat(_lossless(data, key, size)) for key in self._settings["fields"] or data.fields]
+        keys = self._settings["fields"] or data.fields
+        prepare_for_cluster(data, keys)
+        treatments = [self._treat(_lossless(data, key, size)) for key in keys]
         return PackPlan(self._origin, self._key, self._settings, treatments)
 
 

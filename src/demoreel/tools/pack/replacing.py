@@ -5,25 +5,51 @@ from pathlib import Path
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack.manifest import Manifest, read_manifest
+from demoreel.storage.files import lasting
+from demoreel.storage.locations import as_path, is_remote, look_again
 
 
 def require_no_loss(out: Path, source: Source) -> None:
     """Refuse if the pack at `out` holds what `source` lacks, and its own source is gone or has lost a part."""
     try:
         old = read_manifest(out)
-    except DataError:
+    except DataError as error:
+        raise_if_unreachable(out, error)
         return
+    if _first_lost(old, source, may_grow=False) is None:
+        return  # without a look at its source, which may be far away
     merged = old.source.get("merged")
     for made_from in map(str, merged if isinstance(merged, list) else [old.source.get("path")]):
-        is_gone = not Path(made_from).exists()
+        is_gone = not _is_there(made_from)
         damaged = (one.path for one in source.merged or [source] if one.missing)
-        is_depleted = not is_gone and any(path.samefile(made_from) for path in damaged)
+        is_depleted = not is_gone and any(_is_same(path, made_from) for path in damaged)
         if (is_gone or is_depleted) and (lost := _first_lost(old, source, may_grow=is_depleted)):
             raise OutputExistsError(
                 f"{out} may be the only copy of {lost}: its source, {made_from}, "
                 f"{'is gone' if is_gone else 'no longer has all of it'}. "
                 "Open the pack as it is, choose another folder, or remove this one."
             )
+
+
+def raise_if_unreachable(out: Path, error: Exception) -> None:
+    """A pack that the network fails to deliver is not a damaged one, which may be replaced."""
+    if is_remote(out) and isinstance(error, DataError):
+        lasting(error)
+
+
+def _is_there(location: str) -> bool:
+    """One that this user cannot reach counts as gone."""
+    try:
+        look_again(location)
+        path = as_path(location)
+        # Some stores keep a folder that has been emptied.
+        return any(path.iterdir()) if is_remote(path) and path.is_dir() else path.exists()
+    except (DataError, ImportError):
+        return False
+
+
+def _is_same(path: Path, other: str) -> bool:
+    return str(path) == other if is_remote(path) or is_remote(other) else path.samefile(other)
 
 
 def _first_lost(old: Manifest, source: Source, may_grow: bool) -> str | None:

@@ -19,18 +19,16 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
-from demoreel.storage.outputs import require_apart
 from demoreel.tools.writing.job import Advance, Job, Part, Receipt
 from demoreel.tools.writing.parts import write_parts
 from demoreel.tools.writing.progress import Report
 
-_LOCK = ".demoreel.lock"
+LOCK = ".demoreel.lock"
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
-def write_folder(job: Job, source: Path, out: Path, report: Report) -> None:
+def write_folder(job: Job, out: Path, report: Report) -> None:
     """Of several processes that call this at once, one writes and the others wait for it."""
-    require_apart(source, out)
     state = out / job.unfinished_name
     if job.is_done(out) and not state.exists():
         return
@@ -142,7 +140,7 @@ def _kept_if_used(out: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(out: Path, report: Report) -> Iterator[None]:
-    lock = FileLock(out / _LOCK)
+    lock = FileLock(out / LOCK)
     if not _acquired(lock, out):
         report.say(f"Waiting for another process that is writing {out}.")
         while not _acquired(lock, out):
@@ -151,8 +149,8 @@ def _locked(out: Path, report: Report) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            if _names_in(out) == {_LOCK}:  # while it is held, so that no writer has just taken it
-                (out / _LOCK).unlink()
+            if _names_in(out) == {LOCK}:  # while it is held, so that no writer has just taken it
+                (out / LOCK).unlink()
         lock.release()
 
 
@@ -180,8 +178,12 @@ def _require_ours(job: Job, out: Path) -> None:
     if not os.path.lexists(out):
         return
     names = _names_in(out) if out.is_dir() else None
-    if names is None or (names - {_LOCK} and not names & {job.unfinished_name, job.index_name}):
-        raise OutputExistsError(f"{out} exists, and demoreel did not make it. Choose a new folder, or remove this one.")
+    if names is None or (names - {LOCK} and not names & {job.unfinished_name, job.index_name}):
+        raise not_ours(out)
+
+
+def not_ours(out: Path) -> OutputExistsError:
+    return OutputExistsError(f"{out} exists, and demoreel did not make it. Choose a new folder, or remove this one.")
 
 
 @contextmanager

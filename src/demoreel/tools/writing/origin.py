@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats import opening
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, children
-from demoreel.storage.outputs import require_apart
+from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.outputs import real_path, require_apart
+from demoreel.storage.remote.retries import RefusedError
+from demoreel.storage.remote.uploads import at_once
 
 _NOT_CONTENT = ("checksums", "format")
 
@@ -50,12 +54,12 @@ class Origin:
         """Refuse an output that is in, or holds, any of the datasets that are read, or a file that they link to."""
         for path in self.given._paths:
             require_apart(path, out)
-        if not out.exists():
+        if is_remote(out) or not out.exists():  # nothing links into a bucket
             return
-        real_out = os.path.realpath(out)
-        for root in (*self.given._paths, *map(Path, self.given._source.linked_files)):
-            for file in _files_below(root, set()):
-                if Path(os.path.realpath(file.path)).is_relative_to(real_out):
+        real_out = real_path(out)
+        for root in (*self.given._paths, *map(as_path, self.given._source.linked_files)):
+            for file in () if is_remote(root) else _files_below(root, set()):
+                if real_path(file.path).is_relative_to(real_out):
                     raise OutputExistsError(f"{out} holds {file.path}, which the source links to. Choose a new path.")
 
     def require_unchanged(self) -> None:
@@ -71,13 +75,33 @@ class Origin:
 def _digest_of_source(source: Source) -> str:
     root = source.path
     sidecar = [root.with_suffix(".json")] if root.is_file() else []  # such as ManiSkill's, which may come later
-    return files_digest(root, *sidecar, *map(Path, source.linked_files))
+    return files_digest(root, *sidecar, *map(as_path, source.linked_files))
 
 
 def files_digest(root: Path, *others: Path) -> str:
-    """Of the names, sizes and times of the files at or below these paths."""
-    files = [file for path in (root, *others) for file in _files_below(path, set())]
+    """Of the names, sizes and times, or remote versions, of the files at or below these paths."""
+    for path in (root, *others):
+        look_again(path)
+    each = (_objects_below(path) if is_remote(path) else _files_below(path, set()) for path in (root, *others))
+    files = list(chain.from_iterable(each))
     return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
+
+
+def _objects_below(root: Path) -> Iterator[SourceFile]:
+    """A service that fails raises, as a fingerprint that lacked files would have a sound output replaced."""
+
+    def look(path: Path) -> tuple[list[Path], list[SourceFile]]:
+        try:
+            inside = children(path) if path.is_dir() else [path]
+            return [one for one in inside if one.is_dir()], [SourceFile.at(one) for one in inside if one.is_file()]
+        except RefusedError:  # such as a file beside the one that a link is signed for
+            return [], []
+
+    level = [root]
+    while level:
+        found = at_once(look, level)
+        level = [folder for folders, _ in found for folder in folders]
+        yield from (file for _, files in found for file in files)
 
 
 def _files_below(path: Path, visited: set[str]) -> Iterator[SourceFile]:

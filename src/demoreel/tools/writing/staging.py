@@ -5,16 +5,20 @@ This is for other tools' formats. Their readers know no mark for "unfinished", s
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from demoreel.errors import OutputError
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft
 from demoreel.tools.writing.folder import done_and_waiting, held, naming_write_errors, require_room, write_waiting
 from demoreel.tools.writing.job import Part, Receipt
+from demoreel.tools.writing.origin import files_digest
 from demoreel.tools.writing.progress import Report
 
-_SUFFIX = ".demoreel-unfinished"
+ITSELF = "."  # the name within an output that is a single file
 
 
 class Stage:
@@ -36,8 +40,20 @@ class Stage:
             folder.mkdir(parents=True, exist_ok=True)
         return receipts | write_waiting(self._key, waiting, self.folder, self._state, self._report)
 
-    def publish(self, result: Path) -> None:
-        """Move `folder`, or a file in it, into place. Whatever is there goes."""
+    def add(self, write: Callable[[Path], None]) -> None:
+        """Add to `folder` the small files that `write` puts in the local folder that it is given."""
+        write(self.folder)
+
+    def occupants(self) -> list[str] | None:
+        """The names of the files that publishing would destroy. None if the place is free."""
+        out = self._out
+        if not out.is_dir():
+            return [ITSELF] if out.exists() else None
+        files = (path for path in out.rglob("*") if path.is_symlink() or not path.is_dir())
+        return sorted(path.relative_to(out).as_posix() for path in files) if any(out.iterdir()) else None
+
+    def publish(self, result: Path, record: Any) -> None:
+        """Move `folder`, or a file in it, into place. Whatever is there goes. `record` is JSON, for `recorded`."""
         for file in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())  # or a power cut could leave a file of zeros in an output that looks whole
@@ -45,6 +61,16 @@ class Stage:
             self._out.rename(self._workshop / "replaced")
         result.replace(self._out)
         self.discard()
+        self._cached(record)
+
+    def recorded(self) -> Any:
+        """None unless the files in place are, untouched, what was published under this key."""
+        return self._cached(None) if self.occupants() else None
+
+    def _cached(self, record: Any) -> Any:
+        """The record is in the cache, so that the output holds nothing but its format's own files."""
+        version, draft = files_digest(self._out), Draft({"record": record})
+        return Cache(self._out).load(("published", self._key), version, lambda: draft).meta["record"]
 
     def discard(self, but: str | None = None) -> None:
         for child in self._workshop.glob("*"):
@@ -52,12 +78,16 @@ class Stage:
                 shutil.rmtree(child)
 
 
+def workshop_of(out: Path) -> Path:
+    return out.with_name(f".{out.name}.demoreel-unfinished")
+
+
 @contextmanager
 def staged(out: Path, key: str, report: Report) -> Iterator[Stage]:
     """Of several processes that call this at once, one enters and the others wait for it."""
     if os.path.ismount(out) or out == Path.cwd():
         raise OutputError(f"{out} is a mount point or the current folder, which cannot be replaced. Give a path in it.")
-    workshop = out.with_name(f".{out.name}{_SUFFIX}")
+    workshop = workshop_of(out)
     try:
         with naming_write_errors(out), held(workshop, report):
             yield Stage(workshop, out, key, report)

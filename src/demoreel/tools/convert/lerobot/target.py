@@ -14,6 +14,7 @@ class LeRobot:
     needs_fps = True
     options = ("codec", "quality", "keyframe_interval", "modality")
     entries = ("data/*.parquet", "meta/*.json", "meta/*.jsonl", "meta/*.parquet", "videos/*.mp4")
+    opened_by = "meta/info.json"
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout

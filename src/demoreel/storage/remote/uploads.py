@@ -1,0 +1,142 @@
+"""Write to a bucket. An object arrives whole and checked, or not at all. Nothing here answers from memory."""
+
+import hashlib
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from io import BytesIO
+from pathlib import Path
+from typing import IO, NamedTuple, TypeVar
+
+from demoreel.errors import DataError, OutputError
+from demoreel.storage.remote.services import Service, service_for
+from demoreel.storage.threads import thread_pool
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+CHUNK_BYTES = 8 << 20  # held in memory for one request. S3 wants 5 MiB or more, and GCS a multiple of 256 KiB.
+MD5_TAG = "demoreel-md5"
+ABSENT = ""  # the version of an object that is not there
+_REQUESTS_AT_ONCE = 16
+_BUCKETS = {"s3": "s3_uploads:S3Bucket", "gs": "gcs_uploads:GcsBucket"}
+
+
+class Stored(NamedTuple):
+    size: int
+    version: str
+    md5: str = ""  # known only for what `upload` wrote, and not in listings
+
+
+class Bucket(ABC):
+    """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @abstractmethod
+    def objects(self, folder: Path) -> Iterator[tuple[str, Stored]]:
+        """At any depth, by their path within `folder`."""
+
+    @abstractmethod
+    def head(self, path: Path) -> Stored | None: ...
+
+    @abstractmethod
+    def read(self, path: Path) -> bytes | None: ...
+
+    @abstractmethod
+    def delete(self, path: Path) -> None:
+        """It need not be there."""
+
+    @abstractmethod
+    def abandon_uploads(self, folder: Path, is_ours: Callable[[str], bool]) -> None:
+        """Free what killed processes had sent of their large objects. `is_ours` is given a path within `folder`."""
+
+    @abstractmethod
+    def _put(self, path: Path, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
+        """Returns the new version."""
+
+    @abstractmethod
+    def _join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None: ...
+
+    def upload(self, path: Path, content: IO[bytes] | bytes, over: str | None = None, md5: str = "") -> Stored:
+        """With `over`, only that version is replaced. Finding the same content there counts as success."""
+        file = BytesIO(content) if isinstance(content, bytes) else content
+        md5, size = md5 or md5_of(file), file.seek(0, 2)
+        try:
+            return Stored(size, self._put(path, file, size, md5, over), md5)
+        except (FileExistsError, FileNotFoundError) as error:
+            if (found := self.head(path)) is not None and found.md5 == md5:
+                return found  # it was only the reply to an earlier try that was lost
+            if isinstance(error, FileExistsError) or over:
+                raise FileExistsError(f"{path} was written by another process meanwhile.") from None
+        raise OutputError(f"{path} cannot be written: its bucket does not exist, or the upload was cancelled.")
+
+    def join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None:
+        """Have the service copy objects, given with their sizes, into one. All but the last hold a chunk or more."""
+        try:
+            self._join(path, sources)
+        except FileNotFoundError:
+            raise OutputError(f"{path} cannot be written: a part of it is gone. Run the same call again.") from None
+        if (found := self.head(path)) is None or found.size != sum(size for _, size in sources):
+            self.delete(path)
+            raise OutputError(f"{path} was not copied whole within its bucket. Run the same call again.")
+
+    def _call(self, path: Path, request: Callable[[], Result]) -> Result:
+        try:
+            return self._service.call(path, request)
+        except DataError as error:
+            raise OutputError(error.args[0]) from error.__cause__
+
+
+def bucket_of(path: Path) -> Bucket:
+    service = service_for(path)  # first, as it names the extra to install
+    module, _, name = _BUCKETS[str(path).partition(":")[0]].partition(":")
+    return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service)
+
+
+def bucket_and_key(path: Path) -> tuple[str, str]:
+    bucket, _, key = str(path).partition("://")[2].partition("/")
+    return bucket, key
+
+
+def prefix_of(folder: Path) -> str:
+    return f"{key}/" if (key := bucket_and_key(folder)[1]) else ""
+
+
+def no_bucket(path: Path) -> OutputError:
+    return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
+
+
+def md5_of(file: IO[bytes]) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    file.seek(0)
+    while block := file.read(1 << 20):
+        md5.update(block)
+    return md5.hexdigest()
+
+
+def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with thread_pool(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
+
+
+@contextmanager
+def spool(path: Path) -> Iterator[IO[bytes]]:
+    """A local file to make an object in. It has no name, so a killed process leaves nothing."""
+    with naming_spool_errors(path), tempfile.TemporaryFile() as file:
+        yield file
+
+
+@contextmanager
+def naming_spool_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # ours, or a library's own
+            raise
+        raise OutputError(
+            f"{path} cannot be made in {tempfile.gettempdir()}, from where it is uploaded: {error.strerror}. "
+            "Make room, or name another folder in TMPDIR, and run the same call again."
+        ) from error
