@@ -37,7 +37,7 @@ class Cameras:
                 jpegs.append(b"")
             else:
                 colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), field.kind, scale)
-                jpegs.append(as_jpeg(colours[0], longest_side))
+                jpegs.append(as_jpeg(colours[0], min(longest_side, LONGEST_SIDE)))
         return Run(jpegs, problems, legend)
 
     def thumbnail(self, position: int, key: str) -> bytes:

@@ -11,8 +11,12 @@ import platformdirs
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.marks import Mark, Marks
+from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
+from demoreel.storage.locations import is_remote, shown
 from demoreel.storage.outputs import require_apart
+
+_SECONDS_TO_SAVE = 2
 
 
 class MarksFile:
@@ -20,6 +24,8 @@ class MarksFile:
 
     def __init__(self, data: Dataset, path: Path | None = None) -> None:
         """Refuses a path inside the dataset, and a file that holds anything but this dataset's marks."""
+        if path is not None and is_remote(path):
+            raise OutputError(f"Marks are kept on this machine, not at {shown(path)}. Give --marks a local file.")
         self.path = _usual_path(data.path) if path is None else path.expanduser().absolute()
         self._data, self._lock = data, threading.Lock()
         require_apart(data.path, self.path)
@@ -39,6 +45,10 @@ class MarksFile:
             marks.set(episode.id, len(episode), **change)
             marks.save(self.path)
         return marks.get(episode.id)._asdict()
+
+    def close(self) -> None:
+        """Lets a mark that is being saved reach the disk, and holds back any other."""
+        self._lock.acquire(timeout=_SECONDS_TO_SAVE)
 
     def _load(self) -> Marks:
         marks = Marks.load(self.path) if self.path.exists() else Marks()

@@ -1,14 +1,13 @@
 """What the model sees at one step: each key of the sample, and where its windows lie on the curves."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.field import STEP
 from demoreel.formats.outline import preview
+from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -67,17 +66,29 @@ def _frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
 
 def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:
     """Before any transform, and so in the curves' units. Of a chunk for each step of a history, the last."""
-    steps = replace(window, field=STEP, dtype=np.float64, fill="edge", absolute=(), rotation=None)
-    sample, slots = Samples(one_episode, {"values": window, "steps": steps})[step], window._slots
-    values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-len(slots) :]
-    is_pad, is_outside, places = (
-        sample[key].reshape(-1)[-len(slots) :] for key in ("values" + PAD_SUFFIX, "steps" + PAD_SUFFIX, "steps")
-    )
-    if not window._is_timed and not is_outside.all():  # padding is drawn where its steps would be, not on the edge
-        places = slots + (places - slots)[~is_outside][0]
+    samples, count = Samples(one_episode, {"values": window}), len(window._slots)
+    sample = samples[step]
+    values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-count:]
+    origin = len(samples) - 1 if window.origin == "goal" else step
     return {
         "key": window.field,
-        "steps": places.tolist(),
-        "isPad": is_pad.tolist(),
+        "origin": origin,
+        "steps": _places(samples, window, max(0, origin + int(np.ravel(window.shift)[-1]))).tolist(),
+        "isPad": sample["values" + PAD_SUFFIX].reshape(-1)[-count:].tolist(),
         "values": np.ma.masked_invalid(values.astype(np.float64)).T.tolist(),  # None where not finite
     }
+
+
+def _places(samples: Samples, window: Window, origin: int) -> np.ndarray:
+    """The step of each slot. Padding lies where its steps would be if the episode went on at its usual pace."""
+    slots, length, episode = window._slots, len(samples), samples._data[0]._number
+    if not window._is_timed:
+        return origin + slots + window.latency
+
+    def on(timing: Timing) -> np.ndarray:
+        clock = timing.nearest(slots, None) if window.rate is None else timing.hops(window.rate, slots)
+        return clock.wanted(np.array([episode]), np.array([origin]))[0][0]
+
+    timing = samples._timing()
+    places, evenly = on(timing), on(FixedRate(timing.period or 1))
+    return np.select([places < 0, places >= length], [evenly.clip(max=-1), evenly.clip(min=length)], places)

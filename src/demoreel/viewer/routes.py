@@ -22,7 +22,7 @@ from demoreel.tools.histograms import action_histograms
 from demoreel.tools.tree import tree
 from demoreel.viewer import episodes, model_input, overview
 from demoreel.viewer.checking import Checking
-from demoreel.viewer.frames import Cameras
+from demoreel.viewer.frames import LONGEST_SIDE, Cameras
 from demoreel.viewer.guard import Guard, with_safe_headers
 from demoreel.viewer.viewed import Viewed
 
@@ -109,7 +109,8 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
     @app.get("/api/episode/<int:position>/frames")
     def frames(position: int) -> Response:
         start, count = step_of(data[position]), _number("count", _LONGEST_RUN + 1)
-        run = cameras.run(position, field_key(), range(start, min(start + count, len(data[position]))))
+        steps = range(start, min(start + count, len(data[position])))
+        run = cameras.run(position, field_key(), steps, request.args.get("side", LONGEST_SIDE, type=int))
         return _answer({"legend": run.legend, "problems": run.problems}, run.jpegs)
 
     @app.get("/api/episode/<int:position>/thumbnail")

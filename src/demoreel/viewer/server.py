@@ -1,9 +1,9 @@
 """Listen on a port, and serve until the process is told to stop."""
 
 import logging
+import os
 import signal
 import socket
-import sys
 import warnings
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ _LARGEST_REQUEST = 1 << 16
 
 
 def serve(viewed: Viewed, host: str, port: int | None, on_ready: Callable[[str], None]) -> None:
-    """`on_ready` is given the address to open. With no port, the usual one, or any if that is taken."""
+    """Ends only with the process. `on_ready` is given the address. With no port, the usual one, or any free one."""
     with _listening(host, port) as listener:
         address, port = listener.getsockname()[:2]
         guard = Guard.for_listening(host, address)
@@ -37,10 +37,22 @@ def serve(viewed: Viewed, host: str, port: int | None, on_ready: Callable[[str],
         )
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # requests that wait their turn are no news
         warnings.simplefilter("ignore", DataWarning)  # said once at the start; tools would repeat them at each request
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the checking process is ended too
+        _end_on_signals(viewed)
         name = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         on_ready(f"http://{name}:{port}/{'' if guard.token is None else f'?token={guard.token}'}")
         server.run()
+
+
+def _end_on_signals(viewed: Viewed) -> None:
+    """At once. An exception could be swallowed where it lands, and an orderly exit waits for every stalled read."""
+
+    def end(*_: object) -> None:
+        viewed.marks.close()
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, end)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is for a script's background jobs
+        signal.signal(signal.SIGINT, end)
 
 
 def _listening(host: str, port: int | None) -> socket.socket:

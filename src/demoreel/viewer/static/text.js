@@ -1,6 +1,6 @@
 // Numbers as text.
 
-export const whole = (number) => number.toLocaleString("en");
+export const whole = new Intl.NumberFormat("en").format;
 
 export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 

@@ -4,15 +4,24 @@ import { paintPicture } from "../canvas.js";
 import { element, foldable } from "../dom.js";
 import { Frames } from "./frames.js";
 
+const SIDE_PITCH = 16; // a slight change of the window keeps the frames in hand
+
 class Camera {
   constructor(episode, { field, key, size: [height, width], shown }) {
     this.key = key;
-    this.frames = new Frames(episode, field);
+    this.stills = this.film = new Frames(episode, field);
     this.canvas = element("canvas", { role: "img", ariaLabel: key });
     this.problem = element("p.problem", { hidden: true });
     this.legend = element("span.faint");
     const screen = element("div.screen", this.canvas, this.problem);
     screen.style.setProperty("--ratio", width / height);
+    // While they move, frames come no larger than they are shown: a fraction of the bytes, and of the decoding.
+    new ResizeObserver(([{ contentRect }]) => {
+      const pixels = Math.max(contentRect.width, contentRect.height, 1) * devicePixelRatio;
+      const side = Math.ceil(pixels / SIDE_PITCH) * SIDE_PITCH;
+      if (side >= Math.max(width, height)) this.film = this.stills;
+      else if (side !== this.film.side) this.film = new Frames(episode, field, side);
+    }).observe(screen);
     const caption = element("figcaption", element("span", { title: key }, key), this.legend);
     this.element = element("figure.camera", { hidden: !shown }, screen, caption);
   }
@@ -22,7 +31,7 @@ class Camera {
     this.canvas.hidden = !picture;
     this.problem.hidden = !problem;
     if (picture) paintPicture(this.canvas, picture);
-    else this.problem.textContent = problem;
+    else this.problem.textContent = problem ?? "";
     if (this.legend.textContent !== (legend ?? "")) this.legend.textContent = legend ?? "";
   }
 }
@@ -49,11 +58,12 @@ export class Cameras {
   }
 
   readAhead(step) {
-    for (const camera of this.#chosen) camera.frames.readAhead(step);
+    for (const camera of this.#chosen) camera.film.readAhead(step);
   }
 
-  async load(step) {
-    const frames = await Promise.all(this.#chosen.map(async (camera) => [camera, await camera.frames.load(step)]));
+  /** `from`: "stills", which have their full size, or "film". */
+  async load(step, from) {
+    const frames = await Promise.all(this.#chosen.map(async (camera) => [camera, await camera[from].load(step)]));
     return { step, frames };
   }
 
@@ -71,6 +81,7 @@ export class Cameras {
   #choice(camera) {
     const onchange = ({ target }) => {
       camera.element.hidden = !target.checked;
+      camera.show({}); // what it last showed is of another step
       this.#arrange();
       this.onChoice();
     };

@@ -23,7 +23,12 @@ async function lanes(episode, { field, key, names }, timeline, model) {
     const chunks = timeline.surface((...given) => {
       for (const chunk of model.chunksOf(key)) curve.paintChunk(chunk, chunk.values[dimension], ...given);
     });
-    model.onChunks(key, () => chunks.redraw());
+    const update = () => {
+      chunks.canvas.hidden = !model.chunksOf(key).length; // even an empty canvas is a layer to blend at each step
+      chunks.redraw();
+    };
+    update();
+    model.onChunks(key, update);
     const made = timeline.lane(name, (step) => numberText(values[step]), line, chunks);
     made.title = curve.low <= curve.high ? `${numberText(curve.low)} to ${numberText(curve.high)}` : "no finite value";
     return made;

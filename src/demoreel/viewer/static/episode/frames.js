@@ -2,19 +2,21 @@
 
 import { asPicture, getParts } from "../api.js";
 
-const FIRST_RUN = 8; // short, so that play starts soon
-const RUN = 30;
+const SHORTEST_RUN = 8; // so that play starts soon
+const LONGEST_RUN = 30;
 const MOST_KEPT = 600;
 
 export class Frames {
   #episode;
-  #field;
+  #query;
   #kept = new Map(); // step -> promise of { jpeg, problem, legend }, the oldest first
   #isReadingAhead = false;
 
-  constructor(episode, field) {
+  /** Larger frames are shrunk to `side` pixels, if it is given. */
+  constructor(episode, field, side = null) {
+    this.side = side;
     this.#episode = episode;
-    this.#field = field;
+    this.#query = { field, side };
   }
 
   /** Resolves to { picture, legend } or to { problem }. */
@@ -28,19 +30,20 @@ export class Frames {
     }
   }
 
-  /** Keep a run in hand beyond `step`. The server decodes each run of a video in one pass. */
+  /** Keep frames in hand beyond `step`. The server decodes each run of a video in one pass. */
   async readAhead(step) {
     let start = step;
-    while (start <= step + RUN && this.#kept.has(start)) start += 1;
-    if (this.#isReadingAhead || start > step + RUN || start >= this.#episode.length) return;
+    while (start <= step + 2 * LONGEST_RUN && this.#kept.has(start)) start += 1;
+    if (this.#isReadingAhead || start > step + 2 * LONGEST_RUN || start >= this.#episode.length) return;
     this.#isReadingAhead = true;
-    const count = start - step < 2 ? FIRST_RUN : RUN;
+    // No more than are in hand, so that they last until these have come.
+    const count = Math.max(SHORTEST_RUN, Math.min(start - step, LONGEST_RUN));
     await this.#fetch(start, Math.min(count, this.#episode.length - start));
     this.#isReadingAhead = false;
   }
 
   #fetch(start, count) {
-    const run = getParts(`${this.#episode.route}/frames`, { field: this.#field, step: start, count });
+    const run = getParts(`${this.#episode.route}/frames`, { ...this.#query, step: start, count });
     const steps = Array.from({ length: count }, (_, place) => start + place);
     steps.forEach((step, place) => {
       const frame = run.then(

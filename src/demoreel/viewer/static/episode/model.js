@@ -70,12 +70,12 @@ export class ModelInput {
     for (const { key, listener } of this.#listeners) if (keys.has(key)) listener();
   }
 
-  /** Once, so that the axis holds still: as much as the windows reach past their step, within reason. */
-  #makeRoom({ step, chunks }) {
+  /** Once, so that the axis holds still: as much as the windows reach past their origin, within reason. */
+  #makeRoom({ chunks }) {
     if (this.#hasMargins || !chunks.length) return;
     this.#hasMargins = true;
-    const reach = (sign) =>
-      chunks.reduce((most, chunk) => chunk.steps.reduce((far, at) => Math.max(far, sign * (at - step)), most), 0);
+    const offsets = chunks.flatMap(({ steps, origin }) => steps.map((step) => step - origin));
+    const reach = (sign) => offsets.reduce((far, offset) => Math.max(far, sign * offset), 0);
     this.#timeline.setMargins(...[-1, 1].map((sign) => Math.min(Math.ceil(reach(sign)), this.#episode.length)));
   }
 }

@@ -4,6 +4,8 @@ import { latestOnly } from "../api.js";
 
 export const ASSUMED_FPS = 10;
 const STALL_MS = 200; // after a longer wait for frames, play goes on from where it was instead of catching up
+const LAG_MS = 200; // up to so far behind the clock, it catches up without leaving out a step
+const EARLY_MS = 4; // so much too soon is on time: else a rate that divides the screen's would waver between two frames
 
 export class Player {
   step = 0;
@@ -19,7 +21,7 @@ export class Player {
     this.#episode = episode;
     this.#cameras = cameras;
     this.#showCameras = latestOnly(async (step) => {
-      const frames = await cameras.load(step);
+      const frames = await cameras.load(step, "stills");
       if (!this.isPlaying) cameras.show(frames, step !== this.step);
     });
     cameras.onChoice = () => this.isPlaying || this.seek(this.step);
@@ -59,21 +61,27 @@ export class Player {
 
   /** The cursor moves only when every camera has the frame, so they never part. */
   async #play(run) {
+    const last = this.#episode.length - 1;
     let time = this.timeOf(this.step);
     let before = null;
-    while (run === this.#run) {
-      const now = await new Promise(requestAnimationFrame);
-      if (before !== null && now - before < STALL_MS) time += ((now - before) / 1000) * this.speed;
-      const step = this.#stepAt(time);
-      if (run === this.#run && (before === null || step !== this.step)) {
-        this.#cameras.readAhead(step);
-        const frames = await this.#cameras.load(step);
+    for (let step = Math.min(this.step + 1, last); run === this.#run; ) {
+      // Decoded before it is due, so that frames, cursor and values change in one repaint.
+      this.#cameras.readAhead(step);
+      const frames = await this.#cameras.load(step, "film");
+      do {
+        // Even an animation frame in which nothing changes has a cost, so none is asked for before it is of use.
+        const dueAt = (before ?? 0) + Math.min((1000 * (this.timeOf(step) - time)) / this.speed, STALL_MS / 2);
+        const wait = dueAt - performance.now() - EARLY_MS;
+        if (wait > 0) await new Promise((resolve) => setTimeout(resolve, wait));
+        const now = await new Promise(requestAnimationFrame);
         if (run !== this.#run) return;
-        this.#cameras.show(frames, false);
-        this.#setStep(step);
-      }
-      before = now;
-      if (run === this.#run && step === this.#episode.length - 1) this.#setRun(null);
+        if (before !== null && now - before < STALL_MS) time += ((now - before) / 1000) * this.speed;
+        before = now;
+      } while (time + (EARLY_MS / 1000) * this.speed < this.timeOf(step));
+      this.#cameras.show(frames, false);
+      this.#setStep(step);
+      if (step === last) return this.seek(last);
+      step = Math.max(step + 1, this.#stepAt(time - (LAG_MS / 1000) * this.speed));
     }
   }
 

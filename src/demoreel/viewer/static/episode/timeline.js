@@ -99,12 +99,16 @@ export class Timeline {
   #follow(step) {
     const span = this.to - this.from;
     if (step + 0.5 < this.from || step + 0.5 > this.to) this.#view(step - span * (step < this.from ? 0.9 : 0.1), span);
-    else this.#place();
+    else this.#placeCursor();
+  }
+
+  #placeCursor() {
+    this.#cursor.style.translate = `${100 * this.x(this.#player.step + 0.5)}%`;
   }
 
   #place() {
-    const share = (point) => `${100 * this.x(point)}cqw`;
-    this.#cursor.style.translate = share(this.#player.step + 0.5);
+    this.#placeCursor();
+    const share = (point) => `${100 * this.x(point)}%`;
     const spans = [
       [0, this.#trim.start ?? 0],
       [this.#trim.stop ?? this.#length, this.#length],
