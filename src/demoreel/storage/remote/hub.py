@@ -1,6 +1,5 @@
 """Datasets on the Hugging Face Hub. A branch is pinned to one commit when it is opened, so it cannot change midway."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,7 +12,6 @@ from huggingface_hub.utils import build_hf_headers
 from yarl import URL
 
 from demoreel.errors import DataError
-from demoreel.storage.locations import as_path
 from demoreel.storage.remote import retries, web
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.services import FOLDER, Entry, Result, Service
@@ -30,14 +28,8 @@ class Hub(Service):
         self.fs, self._web = HfFileSystem(skip_instance_cache=True), web.web_file_system()
         self._headers = build_hf_headers()
         self._commits: dict[tuple[str, ...], str] = {}
-        self._addresses: dict[tuple[RemotePath, str], str] = {}
         # The Hub counts the requests that it redirects, and not those to where they lead.
         self._redirects: dict[str, URL] = {}
-
-    def key(self, location: str | os.PathLike[str]) -> str:
-        names = as_path(location).parts[1:]
-        repository, commit = self._pinned(names[:_REPOSITORY_NAMES])
-        return "/".join([f"datasets/{repository}@{commit}", *names[_REPOSITORY_NAMES:]])
 
     def entry(self, path: RemotePath) -> Entry | None:
         if path.anchor != "hf://datasets":
@@ -47,20 +39,21 @@ class Hub(Service):
         if len(path.names) > _REPOSITORY_NAMES:
             return self.listing(path.parent).get(path.name)
         try:
-            self.call(path, lambda: self.key(path))
+            self.call(path, lambda: self._pinned(path.names))
         except FileNotFoundError:
             return None
         return FOLDER
 
     def listing(self, folder: RemotePath) -> dict[str, Entry]:
-        entries = super().listing(folder)
-        if entries:
-            repository, commit = self._pinned(folder.names[:_REPOSITORY_NAMES])
-            for name, entry in entries.items():
-                inside = "/".join([*folder.names[_REPOSITORY_NAMES:], name])
-                address = hf_hub_url(repository, inside, repo_type="dataset", revision=commit)
-                self._addresses[folder / name, entry.version] = address
-        return entries
+        """Of one commit, even if the branch is pinned anew meanwhile."""
+        try:
+            repository, commit = self.call(folder, lambda: self._pinned(folder.names[:_REPOSITORY_NAMES]))
+        except FileNotFoundError:
+            return {}
+        inside = folder.names[_REPOSITORY_NAMES:]
+        entries = self._listing_at(folder, "/".join([f"datasets/{repository}@{commit}", *inside]))
+        address = partial(hf_hub_url, repository, repo_type="dataset", revision=commit)
+        return {name: entry._replace(address=address("/".join([*inside, name]))) for name, entry in entries.items()}
 
     def call(self, location: object, action: Callable[[], Result]) -> Result:
         return super().call(location, partial(_in_bounded_time, action))
@@ -86,7 +79,7 @@ class Hub(Service):
         return str(info["blob_id"])
 
     async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
-        address, asked = self._addresses[path, entry.version], {"Range": f"bytes={start}-{stop - 1}"}
+        address, asked = entry.address, {"Range": f"bytes={start}-{stop - 1}"}
         if (redirect := self._redirects.get(address)) is not None:
             async with web.get(self._web, redirect, asked) as reply:
                 if not 400 <= reply.status < 500:

@@ -19,8 +19,11 @@ def entry(path: "RemotePath") -> Entry | None:
     if (known := _entries.get(path, _UNKNOWN)) is not _UNKNOWN:
         return known
     service = service_for(path)
+    known_above = [] if path.parent in _listings else [one for one in map(_entries.get, path.parents) if one]
+    if not all(one.is_folder for one in known_above):
+        return None
     # Only below a folder that was asked for: those above it may be huge, or closed to this user.
-    if path.names and (path.parent in _listings or any(_entries.get(above) for above in path.parents)):
+    if path.names and (path.parent in _listings or known_above):
         try:
             found = listing(path.parent).get(path.name) if path.parent.is_dir() else None
             if found is not None or service.lists_everything:

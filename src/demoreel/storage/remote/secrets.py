@@ -17,17 +17,28 @@ _kept: dict[str, Secret] = {}
 
 
 def keep(location: str, secret: Secret) -> None:
-    """It is then sent for that location and those below it, and for no other."""
+    """A query is then sent for that location and those below it, and a password also for the files beside it."""
     if secret != NO_SECRET:
         _kept[location] = secret
 
 
+def is_beside_signed(location: str) -> bool:
+    """A signed link opens one file. Whether a sidecar exists beside it cannot be asked."""
+    folder = location.rpartition("/")[0]
+    beside = (secret for other, secret in list(_kept.items()) if other.rpartition("/")[0] == folder)
+    return not held_for(location)[1].query and any(secret.query for secret in beside)
+
+
 def held_for(location: str) -> tuple[str, Secret]:
     """The secret, and the location that it was given with."""
-    while _kept and "/" in location:
-        if location in _kept:
-            return location, _kept[location]
-        location = location.rpartition("/")[0]
+    above = location
+    while _kept and "/" in above:
+        if above in _kept:
+            return above, _kept[above]
+        above = above.rpartition("/")[0]
+    for other, secret in list(_kept.items()):
+        if other.rpartition("/")[0] == location.rpartition("/")[0] and other.count("/") > 2:
+            return location, secret._replace(query="")
     return "", NO_SECRET
 
 

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     version: str = ""  # differs whenever the content does: an ETag, a generation or a blob's hash
     is_folder: bool = False
     has_ranges: bool = True
+    address: str = ""  # of this very version, where it has one
 
     @property
     def stamp(self) -> int:
@@ -66,14 +67,16 @@ class Service(ABC):
             return None
 
     def listing(self, folder: "RemotePath") -> dict[str, Entry]:
+        return self._listing_at(folder, self.key(folder))
+
+    def _listing_at(self, folder: "RemotePath", key: str) -> dict[str, Entry]:
         try:
-            listed = self.call(folder, lambda: self.fs.ls(self.key(folder), detail=True))
+            listed = self.call(folder, lambda: self.fs.ls(key, detail=True))
         except FileNotFoundError:
             return {}
-        prefix = f"{self.key(folder)}/"
         # Some tools leave an empty object with a folder's name. So folders come last, and take its place.
         in_order = sorted(listed, key=lambda info: info["type"] == "directory")
-        found = {info["name"][len(prefix) :].rstrip("/"): self._entry_of(info) for info in in_order}
+        found = {info["name"][len(key) + 1 :].rstrip("/"): self._entry_of(info) for info in in_order}
         return {name: one for name, one in found.items() if name not in ("", ".", "..") and "/" not in name}
 
     def forget(self, path: "RemotePath") -> None:

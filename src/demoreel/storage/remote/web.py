@@ -48,6 +48,8 @@ class Web(Service):
             async with self._get(path, {"Range": "bytes=0-0"}) as reply:
                 if reply.status in (404, 410) or (reply.status == 403 and reply.url.path.endswith("/")):
                     return None  # the latter is a folder that the server does not list
+                if 400 <= reply.status <= 403 and secrets.is_beside_signed(str(path)):
+                    return None
                 if reply.status == 416:
                     return Entry()
                 require_success(reply)
