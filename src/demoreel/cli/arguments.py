@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from demoreel.storage.locations import shown
+
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
 
@@ -29,7 +31,7 @@ _RAY_ADDRESS = re.compile(r"auto|local|ray://.*|[^/\s]+:[0-9]+")
 
 @dataclass(frozen=True)
 class DatasetArgument:
-    """A path as typed, and the keywords of `open` that were given as flags."""
+    """A path as typed but for any secret, and the keywords of `open` that were given as flags."""
 
     path: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -96,7 +98,7 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
         options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
-        datasets = [DatasetArgument(path, options) for path in (given[name] if is_list else [given[name]])]
+        datasets = [DatasetArgument(shown(path), options) for path in (given[name] if is_list else [given[name]])]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]

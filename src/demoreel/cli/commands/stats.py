@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -30,7 +29,7 @@ def stats(
     images: Annotated[bool, typer.Option("--images", help="Also measure cameras, from a sample of frames.")] = False,
     frames: Annotated[int, typer.Option(metavar="N", min=1, help="The size of that sample.")] = 100,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Decides that sample.")] = 0,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a statistics file.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a statistics file.")] = None,
     layout: Annotated[str | None, typer.Option(metavar="TOOL", help=_LAYOUT_HELP)] = None,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="KEY=NAME", help="A field's name in that file. May be repeated.")
@@ -46,25 +45,26 @@ def stats(
 
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
-    from demoreel.storage.outputs import require_apart
+    from demoreel.storage.outputs import output_path, require_apart
     from demoreel.tools.stats import chosen_fields
     from demoreel.tools.stats import stats as measured
     from demoreel.tools.stats_writing import check_layout, save_stats
 
     if out is None and (layout or rename or dataset or overwrite):
         raise ValueError("--layout, --rename, --dataset and --overwrite are about a file. Name it with --out.")
-    if out is not None and out.exists() and not overwrite:
-        raise FileExistsError(f"{out} exists. Choose another name, or pass --overwrite.")
+    file = None if out is None else output_path(out)
+    if file is not None and file.exists() and not overwrite:
+        raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     with running_on(ray):
         data, layout = path.open(), layout or "demoreel"
-        if out is not None:
-            require_apart(data.path, out)
+        if file is not None:
+            require_apart(data.path, file)
         names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
         check_layout(layout, list(names.values()), dataset)
         found = measured(data, names, frames=frames, seed=seed)
-    if out is not None:
-        save_stats({names[key]: entry for key, entry in found.items()}, out, layout, dataset=dataset)
-        note(f"Wrote {out}")
+    if file is not None:
+        save_stats({names[key]: entry for key, entry in found.items()}, file, layout, dataset=dataset)
+        note(f"Wrote {file}")
     if as_json:
         show_json({key: _as_json(entry) for key, entry in found.items()})
     else:

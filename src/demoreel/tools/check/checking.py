@@ -14,6 +14,7 @@ from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
+from demoreel.storage.locations import as_path, is_remote
 from demoreel.tools.check import damage, episodes, frames, motion, values
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.report import Report, named_file
@@ -41,7 +42,7 @@ def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options:
         deep: Decode every frame and verify checksums. Otherwise no video is decoded, and only a sample of stills.
         options: With a path, the keywords of `open`.
 
-    Raises DataError if the path is no dataset that demoreel reads.
+    Raises DataError if the path is no dataset that demoreel reads, or if a remote service fails.
     """
     if isinstance(data, Dataset):
         if options:
@@ -55,13 +56,14 @@ def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options:
             warnings.simplefilter("ignore", DataWarning)  # the findings say it
             opened = open_dataset(data, **options)
     except DataError as error:
-        return _unopened(Path(data).expanduser().absolute(), options.get("format"), error)
+        return _unopened(as_path(data), options.get("format"), error)
     return _examined(opened, deep, checksums)
 
 
 def _unopened(path: Path, format: str | None, error: DataError) -> Report:
     """Raises `error` unless it is about damage to a dataset."""
     problems = list(damage.coded([damage.from_error(error)])) or [Problem(str(error), "damaged")]
+    _require_served(problems)
     if isinstance(error, UnknownNameError) or all(one.facts["code"] == "unsupported" for one in problems):
         raise error
     try:
@@ -82,9 +84,17 @@ def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
         for examine in _OF_VALUES:
             lines += examine(subject)
         lines += frames.large_fields(subject, deep)
+    _require_served(damage.coded(lines))
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
     problems = _relevant(subject, _merged(list(damage.sparing_rare_fields(subject, damage.coded(lines)))))
     return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
+
+
+def _require_served(problems: Iterable[Problem]) -> None:
+    """A service that fails or refuses says nothing about the data, so no episode may be dropped for it."""
+    for problem in problems:
+        if problem.facts["code"] == "unreadable-file" and is_remote(problem.facts.get("file", "")):
+            raise DataError(problem)
 
 
 def _of_format(subject: Subject, checksums: bool) -> Iterator[str]:
