@@ -154,19 +154,6 @@ def test_frames_as_channels_first_floats_wherever_they_are_made(data):
     np.testing.assert_array_equal(early.recipe.invert(everything(early))["image"], frames, strict=True)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (7, 5), (300, 400)])
-def test_rgb_bytes_become_the_very_floats_that_plain_arithmetic_gives(tmp_path, size):
-    frames = np.random.default_rng(0).integers(256, size=(3, *size, 3), dtype=np.uint8)
-    mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-    data = dataset(tmp_path, [{"action": np.zeros((3, 2)), "image": np.tile(frames[:, :1, :1], (1, 32, 32, 1))}])
-    samples = dr.Samples(data, {"x": dr.Window("image", size=size)}, [dr.ToFloat("x", mean=mean, std=std)])
-    _, change = dr.ToFloat("x", mean=mean, std=std)._change(samples.recipe._cuts["x"].spec)
-    for view in (frames, frames[:, ::-1, ::-1]):
-        change(view, None, out := np.empty((3, 3, *size), np.float32))
-        expected = view.astype(np.float32) * np.float32(1 / (255 * std)) + np.float32(-mean / std)
-        np.testing.assert_array_equal(out, np.moveaxis(expected, -1, 1), strict=True)
-
-
 def test_a_function_on_the_batch_feeds_later_transforms(data):
     def speed(batch):
         return {**batch, "speed": np.linalg.norm(np.diff(batch["state"], axis=1), axis=-1)}

@@ -7,14 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from demoreel.media.pixels import widened
 from demoreel.transforms.layout import Batch, Layout, Spec, spec_of
 from demoreel.transforms.step import FrameChange, Step, Transform
 
 # Few calls, as each takes the GIL again, on few enough values to stay in the CPU's cache.
 _VALUES_AT_ONCE = 640_000
-_CHANNEL_UNITS = np.array([[1], [1 << 8], [1 << 16]], np.float32)
-_CHANNEL_MASKS = 255 * _CHANNEL_UNITS.astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,8 @@ class ToFloat(FrameTransform):
             for start in range(0, len(frames), together):
                 pixels = frames[start : start + together].reshape(-1, height * width, channels)
                 planes = out[start : start + together].reshape(-1, channels, height * width)
-                _scale_into_planes(pixels, scale, planes)
+                np.copyto(planes, pixels.transpose(0, 2, 1), casting="unsafe")
+                planes *= scale
                 planes += bias
 
         after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
@@ -100,14 +98,3 @@ class ToFloat(FrameTransform):
         full = spec.white or 1
         ones = np.ones((channels, 1))
         return ones / (full * std[:, None]), ones * (-mean / std)[:, None]
-
-
-def _scale_into_planes(pixels: np.ndarray, scale: np.ndarray, planes: np.ndarray) -> None:
-    """From [frames, pixels, channels] to [frames, channels, pixels]."""
-    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
-        # NumPy picks bytes out one by one, but masks many words at once. Powers of two then cancel exactly.
-        np.bitwise_and(widened(pixels)[:, None], _CHANNEL_MASKS, out=planes, casting="unsafe")
-        planes *= scale / _CHANNEL_UNITS
-    else:
-        np.copyto(planes, pixels.transpose(0, 2, 1), casting="unsafe")
-        planes *= scale
