@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,8 @@ from demoreel.sampling.cutting import Cut
 from demoreel.sampling.given import as_batch, like_given
 from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
+from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.outputs import output_path
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout
 from demoreel.transforms.pipeline import Pipeline, Restored, explaining
@@ -73,14 +74,15 @@ class Recipe:
         """Write JSON, or YAML or TOML if the name ends so. The file is complete or as it was."""
         from demoreel.sampling.recipe_files import save
 
-        save(self, Path(path).expanduser())
+        save(self, output_path(path))
 
     @staticmethod
     def load(path: str | os.PathLike[str], functions: Sequence[Apply | Callable[[Batch], Batch]] = ()) -> "Recipe":
         """Read what `save` wrote. A file holds no code, so pass the recipe's own `functions`, if any, in order."""
         from demoreel.sampling.recipe_files import load
 
-        return load(Path(path).expanduser(), functions)
+        look_again(path)
+        return load(as_path(path), functions)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self.__reduce__()[1] == other.__reduce__()[1]
