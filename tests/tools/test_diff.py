@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -217,3 +219,14 @@ def test_new_ids_that_look_like_the_recorded_ones_do_not_mislead(tmp_path):
 
 def test_another_order_that_no_conversion_recorded_is_a_difference(tmp_path):
     assert not dr.diff(interleaved(tmp_path), interleaved(tmp_path)[::-1]).same
+
+
+def test_named_slices_that_a_conversion_leaves_out_are_no_difference(tmp_path):
+    root = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "lerobot_v21", tmp_path / "in")
+    (root / "meta" / "modality.json").write_text(json.dumps({"action": {"first": {"start": 0, "end": 1}}}))
+    data = dr.open(root)
+    data = data.edit(drop_fields=[key for key, field in data.fields.items() if field.kind == "image"])
+    out = dr.open(dr.convert(data, tmp_path / "out", "lerobot", progress=False))
+    assert "action.first" in data.fields.keys() - out.fields.keys()
+    for found in (dr.diff(data, out), dr.diff(out, data)):
+        assert (found.differences, "action.first" in found.ignored) == ([], True)

@@ -35,6 +35,8 @@ def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matchin
     # Timestamps that only the second has were made from the rate. Those that only the first has are lost.
     ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
     ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
+    # GR00T's named slices repeat values of another field, which is compared or reported itself.
+    ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data._source.column(key).is_slice]
     only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
     return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
 
