@@ -193,3 +193,25 @@ def test_only_what_demoreel_wrote_is_listed_and_cleared(load, cache, tmp_path):
         dataset.clear()
     assert sorted(file for file in cache.rglob("*") if file.is_file()) == sorted(foreign)
     assert load() == 2
+
+
+def test_a_large_entry_is_read_through_only_once_it_has_been_touched(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_file, "MAPPED_PAST_BYTES", 1000)
+    checked, crc32 = [], cache_file.zlib.crc32
+
+    def load():
+        checked.clear()
+        entry = Cache(tmp_path).load("index", 1, lambda: Draft({}, {"values": np.arange(1000)}))
+        np.testing.assert_array_equal(entry.arrays["values"], np.arange(1000))
+        return bool(checked)
+
+    monkeypatch.setattr(cache_file.zlib, "crc32", lambda *arguments: checked.append(1) or crc32(*arguments))
+    assert (load(), load()) == (True, False)
+    (path,) = cache.glob("*/*.entry")
+    os.utime(path, (5, 5))
+    assert (load(), load()) == (True, False)
+    with path.open("r+b") as file:
+        file.write(b"damage")
+    assert (load(), load()) == (True, False)
+    next(cached_datasets()).clear()
+    assert not path.parent.exists()

@@ -13,12 +13,14 @@ import platformdirs
 
 from demoreel import __version__
 from demoreel.errors import DataError
-from demoreel.storage.cache_file import MAPPED_PAST_BYTES, Draft, Entry, StoredEntry, seal
+from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
 _REVISION = 5
+# A key of `meta`, true if the arrays hold times of files. An imported index cannot carry those over to a copy.
+HOLDS_FILE_TIMES = "holds_file_times"
 _LABEL = "source"
 _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
 _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part|seal)|{_LABEL}")
@@ -134,9 +136,8 @@ def _write(path: Path, draft: Draft, fingerprint: str) -> None:
     try:
         with partial.open("wb") as out:
             draft.write(out, fingerprint)
-        is_large = partial.stat().st_size > MAPPED_PAST_BYTES
         partial.replace(path)
-        if is_large and not draft.blobs:
+        if not draft.blobs:
             with suppress(DataError):  # cleared by another process
                 seal(SourceFile.at(path))
     finally:

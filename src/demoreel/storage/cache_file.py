@@ -156,7 +156,7 @@ class StoredEntry:
                 found = zlib.crc32(block[: end - start], found)
             if found != checksum:
                 return None
-            if end - footer["blob_bytes"] > MAPPED_PAST_BYTES:
+            if not stored.has_blobs:
                 seal(file)
             return stored
         except _UNREADABLE:
@@ -204,6 +204,8 @@ def seal(file: SourceFile) -> None:
 
     Any write to the entry changes its times, which breaks the seal.
     """
+    if file.size <= MAPPED_PAST_BYTES:
+        return
     with suppress(OSError):
         with Path(file.path).open("r+b") as opened:
             os.fsync(opened.fileno())  # or a power cut could leave zeros under the seal

@@ -23,7 +23,7 @@ _OF_GROUPS = {_NOTHING, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME}
 _OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _ATTRIBUTE, _TIME}
 _SHARED, _SOFT_LINK, _CONTIGUOUS = 2, 2, b"\3\1"
 _MOST_BYTES = 16 << 20
-_PEEK_BYTES = 512
+_PEEK_BYTES, _AHEAD_BYTES = 512, 8192
 _UNREADABLE = (DataError, ValueError, struct.error)
 
 
@@ -52,11 +52,15 @@ class Headers:
 
     def __init__(self, file: SourceFile) -> None:
         self._opened, self._size = file.open(), file.size
+        self._start, self._block = 0, bytearray()  # read ahead, as a group's parts mostly lie together
 
     def peek(self, address: int) -> bytearray:
         """The bytes from `address`: all of a usual header. Nothing, if that is outside the file."""
-        size = min(_PEEK_BYTES, self._size - address)
-        return self._opened.read(address, size) if size > 0 else bytearray()
+        at = address - self._start
+        if not 0 <= at <= len(self._block) - _PEEK_BYTES:
+            size = min(_AHEAD_BYTES, self._size - address)
+            self._start, at, self._block = address, 0, self._opened.read(address, size) if size > 0 else bytearray()
+        return self._block[at : at + _PEEK_BYTES]
 
     def group(self, address: int, header: bytearray) -> Group | None:
         """None for any other object, and for a group with a link that is not a hard one."""

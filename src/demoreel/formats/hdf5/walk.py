@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,11 @@ from demoreel.formats.hdf5.leaves import Leaf, describe, is_plain_numbers
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.threads import Once
 
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100
-_MOST_PATTERNS = 8
+_MOST_PATTERNS = 16
 _CHUNK = struct.Struct("<qq")
 _NOTHING = Leaf(Form("unread"))
 
@@ -75,7 +76,7 @@ class _Walk:
     ) -> None:
         """The same as `group` finds, but HDF5 opens only what the headers leave open."""
         self._require_no_loop(address, prefix, self._file)
-        own = cache(open_group)
+        own = Once(open_group)
         if not hints.NAMES.isdisjoint(map(as_text, group.attributes)):
             self._note(prefix, hints.of_group(h5py.Group(own())))
         if not group.members and prefix:

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from string import Formatter
@@ -25,8 +27,9 @@ class PathTemplate:
         self._levels = [_expression(part, numbers) for part in self._parts]
         if not self._parts or f"{{{numbers[-1]}" not in self._pattern:
             raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
+        self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
 
-    def path(self, **numbers: int) -> str:
+    def _path(self, **numbers: int) -> str:
         if is_remote(self._root):
             return str(as_spelled(self._root / "/".join(self._parts).format(**numbers)))
         path = str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)

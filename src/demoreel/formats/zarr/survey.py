@@ -17,6 +17,7 @@ from demoreel.formats.zarr.codecs import lacking
 from demoreel.formats.zarr.locating import State, locate_chunks
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
 from demoreel.formats.zarr.stores import Place, Store, read_metadata
+from demoreel.storage.cache import HOLDS_FILE_TIMES
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import lasting, natural_key
 from demoreel.storage.json_files import expecting_layout
@@ -53,6 +54,7 @@ class Survey:
                 self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
                 self._found["missing"].append(Problem(str(lasting(error)), field=name.removeprefix(DATA)))
         self._found["attributes"] = self._attributes()
+        self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
         return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
 
     def _metadata(self, node: str, v2_name: str) -> dict[str, Any]:

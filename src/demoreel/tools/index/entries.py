@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from demoreel.errors import Problem
-from demoreel.storage.cache import digest, entry_suppliers, entry_watchers
+from demoreel.storage.cache import HOLDS_FILE_TIMES, digest, entry_suppliers, entry_watchers
 from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.files import SourceFile
 from demoreel.tools.index.archive import Archive, Header
@@ -38,6 +38,8 @@ class Offer:
             return None
         try:
             draft = self.archive.draft(self.numbers[key])
+            if draft.meta.get(HOLDS_FILE_TIMES) and any(then[1:] != now[1:] for then, now in self.moved.items()):
+                return None
             return replace(draft, meta=self._carried(draft.meta))
         except _TiedError:
             return None
