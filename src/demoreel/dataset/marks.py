@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from demoreel.errors import DataError, PathNotFoundError, counted
 from demoreel.storage.json_files import read_json
+from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, write_whole
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class Marks:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Marks":
-        file, marks = Path(path).expanduser(), cls()
+        look_again(path)
+        file, marks = as_path(path) if is_remote(path) else Path(path).expanduser(), cls()
         if not file.is_file():
             raise PathNotFoundError(f"There is no marks file at {file}.")
         stored = read_json(file)

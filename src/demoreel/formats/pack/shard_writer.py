@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import mmap
 from typing import IO, Any
 
 import numpy as np
@@ -51,7 +52,8 @@ class ShardWriter:
             self._write(self._per_row(pa.DictionaryArray.from_arrays(_plain_array(pa.int32(), codes), words), rows))
         self._writer.close()
         self._sink.out.flush()
-        with pa.memory_map(str(self._sink.out.name)) as mapped:
+        # By its descriptor, as a file that is made for an upload has no name.
+        with pa.BufferReader(mmap.mmap(self._sink.out.fileno(), 0, access=mmap.ACCESS_READ)) as mapped:
             blocks, dictionary = _locate(mapped, self._blocks)
         return Shard(name, self._sink.out.tell(), self._sink.hash.hexdigest(), blocks, dictionary)
 
