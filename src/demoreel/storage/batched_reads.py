@@ -11,13 +11,14 @@ import platform
 import sys
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 MOST_READS = 256
 # io_setup, io_submit and io_getevents. The C library does not wrap them.
 _CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(platform.machine()) if sys.platform == "linux" else None
-_RWF_NOWAIT = 8
+_RWF_NOWAIT, _F_GET_SEALS = 8, 1034
 # Of `struct iocb` and `struct io_event`, as 64-bit words on a little-endian machine.
 _REQUEST_WORDS, _EVENT_WORDS = 8, 4
 _ID, _FLAGS, _DESCRIPTOR, _ADDRESS, _SIZE, _OFFSET = range(6)
@@ -38,15 +39,16 @@ class _Queue:
             raise OSError(ctypes.get_errno(), "io_setup is refused.")
         self._context = context.value
         self._requests = np.zeros((MOST_READS, _REQUEST_WORDS), np.int64)
-        self._requests[:, _ID], self._requests[:, _FLAGS] = np.arange(MOST_READS), _RWF_NOWAIT << 32
+        self._requests[:, _ID] = np.arange(MOST_READS)
         self._pointers = self._requests.ctypes.data + self._requests.strides[0] * np.arange(MOST_READS, dtype=np.int64)
         self._events = np.zeros((MOST_READS, _EVENT_WORDS), np.int64)
         self._pointers_at, self._events_at = self._pointers.ctypes.data, self._events.ctypes.data
 
     def read(
-        self, descriptors: np.ndarray, offsets: np.ndarray, addresses: np.ndarray, sizes: np.ndarray
+        self, descriptors: np.ndarray, offsets: np.ndarray, addresses: np.ndarray, sizes: np.ndarray, flags: int
     ) -> np.ndarray:
         requests, done = self._requests[: len(sizes)], np.zeros(len(sizes), bool)
+        requests[:, _FLAGS] = flags << 32
         requests[:, _DESCRIPTOR] = descriptors << 32  # the low half is the operation, and 0 is a read
         requests[:, _ADDRESS], requests[:, _SIZE], requests[:, _OFFSET] = addresses, sizes, offsets
         waiting = self._syscall(self._submit, self._context, len(sizes), self._pointers_at, 0, 0)
@@ -77,9 +79,23 @@ def read_cached(descriptors: np.ndarray, stretches: np.ndarray, out: np.ndarray)
     queue = _take_queue()
     if queue is None:
         return np.zeros(len(starts), bool)
-    done = queue.read(descriptors, offsets, out.ctypes.data + starts, stops - starts)
+    read = partial(queue.read, descriptors, offsets, out.ctypes.data + starts, stops - starts)
+    done = read(_RWF_NOWAIT)
+    if len(done) and not done[0] and _lies_in_memory(descriptors.item(0)):
+        done = read(0)
     _idle.append(queue)  # not after an interrupt, which may have left events in it
     return done
+
+
+def _lies_in_memory(descriptor: int) -> bool:
+    """As in /dev/shm, which refuses to promise that a read will not wait, though none does."""
+    import fcntl
+
+    try:  # only such files have seals
+        fcntl.fcntl(descriptor, _F_GET_SEALS)
+    except OSError:
+        return False
+    return True
 
 
 def _take_queue() -> _Queue | None:
