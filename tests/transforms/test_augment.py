@@ -140,6 +140,22 @@ def test_jitter_equals_the_plain_formulas(brightness, contrast, saturation, hue)
     np.testing.assert_allclose(run(jitter, {"rgb": frames})["rgb"][0], expected, rtol=0, atol=rounding)
 
 
+@pytest.mark.parametrize("factors", [(1.1, 0.9, 1.1), (0.7, 1.4, 0.6), (3, 3, 3), (0.01, 100, 1), (100, 0, 0)])
+def test_without_a_hue_bytes_are_rounded_once(factors):
+    frames = np.random.default_rng(0).integers(0, 256, (1, 2, 24, 24, 3), np.uint8)
+    frames[0, :, 0, :2] = [[0], [255]]
+    by = dict(zip(["brightness", "contrast", "saturation"], factors, strict=True))
+    jitter = ColorJitter("rgb", **{name: (value, value) for name, value in by.items()})
+    expected = [jittered_plainly(frame, hue=0, **by) for frame in frames[0]]
+    np.testing.assert_allclose(run(jitter, {"rgb": frames})["rgb"][0], expected, rtol=0, atol=0.51)
+
+
+def test_the_mean_of_a_large_frame_does_not_drift():
+    frames = np.full((1, 1, 1080, 1920, 3), 253.3, np.float32)
+    flat = run(ColorJitter("rgb", contrast=(0, 0), white=255), {"rgb": frames})["rgb"]
+    assert [flat.min(), flat.max()] == pytest.approx([253.3, 253.3], abs=0.01)
+
+
 def test_one_number_is_a_spread_about_no_change():
     frames = np.full((400, 1, 1, 1, 3), 100, np.uint8)
     for spread, ends in [(0.2, [80, 120]), (1.5, [0, 250])]:

@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)
 # Small frames go together, to spend fewer Python calls; large ones alone, to stay near the CPU's cache.
 _PIXELS_AT_ONCE = 1 << 17
+# Added to a float32 from 0 to 256, it puts the whole part in a byte of its own, which saves a pass to convert it.
+_BYTE_BIAS, _WHOLE_BYTE = 2.0**15, 1 if np.little_endian else 2
 _per_thread = threading.local()
 
 
@@ -34,18 +36,17 @@ def adjust_colour(frames: np.ndarray, by: Adjustment, white: float, out: np.ndar
 
 
 def _adjust(frames: np.ndarray, by: Adjustment, white: float, out: np.ndarray) -> None:
-    count, height, width, channels = frames.shape
-    pictures = _scratch("planes", (channels, count, height, width), frames.dtype)
-    planes = pictures.reshape(channels, count, -1)
+    channels = frames.shape[3]
+    planes = _scratch("planes", (channels, *frames.shape[:3]), frames.dtype)
     thirds = round(by.hue * 3)  # a turn by a third of the wheel only renames the channels
     for channel in range(channels):
-        np.copyto(pictures[(channel + thirds) % channels], frames[..., channel])
+        np.copyto(planes[(channel + thirds) % channels], frames[..., channel])
     if channels == 3 and by.hue != 0:
         _turn_hue(planes, by.hue * 6 - thirds * 2)
     if (by.brightness, by.contrast, by.saturation) != (1, 1, 1):
-        _change_levels(planes, by, white)
+        planes = _changed_levels(planes, by, white)
     for channel in range(channels):
-        np.copyto(out[..., channel], pictures[channel])
+        np.copyto(out[..., channel], planes[channel], casting="unsafe")
 
 
 def _scratch(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -79,36 +80,41 @@ def _turn_hue(planes: np.ndarray, sixths: float) -> None:
 
 
 def _scaled(values: np.ndarray, share: float, out: np.ndarray) -> np.ndarray:
-    product = np.multiply(values, np.float32(share), out=_scratch("product", values.shape, np.float32))
+    product = _scratch("product", values.shape, np.float32)
+    np.copyto(product, values, casting="unsafe")  # twice as fast as a multiplication that converts
+    product *= share
     if out.dtype.kind != "f":
         product += 0.5
     np.copyto(out, product, casting="unsafe")
     return out
 
 
-def _change_levels(planes: np.ndarray, by: Adjustment, white: float) -> None:
+def _changed_levels(planes: np.ndarray, by: Adjustment, white: float) -> np.ndarray:
     """Values that brightness or contrast would push out of range are clipped beforehand, so the three can fold."""
-    work = _scratch("work", (len(planes) + 1, *planes.shape[1:]), np.float32)
+    channels, count, height, width = planes.shape
+    work = _scratch("work", (channels + 1, count, height, width), np.float32)
     levels, grey = work[:-1], work[-1]
-    weights = _GREY if len(planes) == 3 else np.ones(1, np.float32)
-    gain, offsets = by.brightness * by.contrast, np.zeros((planes.shape[1], 1), np.float32)
+    weights = _GREY if channels == 3 else np.ones(1, np.float32)
+    gain, offsets = by.brightness * by.contrast, np.zeros(count)
     rounding = 0.0 if planes.dtype.kind == "f" else 0.5
+    bias = _BYTE_BIAS if planes.dtype == np.uint8 else 0.0
 
     np.copyto(levels, planes, casting="unsafe")
     if by.brightness > 1:
         levels.clip(0, white / by.brightness, out=levels)
     if by.contrast != 1:  # about each frame's mean grey
-        sums = np.einsum("c,ct->t", weights, levels.sum(axis=2))
-        offsets[:, 0] = sums * (by.brightness * (1 - by.contrast) / planes.shape[2])
+        rows = np.einsum("cthw->tch", levels)  # faster than `sum`, but in float32 only exact enough for a row
+        offsets = np.einsum("tch,c->t", rows, weights, dtype=float)
+        offsets *= by.brightness * (1 - by.contrast) / (height * width)
     if by.contrast > 1 and gain > 0:
-        for frame, offset in enumerate(offsets[:, 0].tolist()):
+        for frame, offset in enumerate(offsets.tolist()):
             levels[:, frame].clip(-offset / gain, min(white, (white - offset) / gain), out=levels[:, frame])
-    added = offsets + rounding
+    added = (offsets + (bias + rounding)).astype(np.float32)[:, None, None]
     if by.saturation != 1:
-        np.einsum("c,ctp->tp", weights * (gain * (1 - by.saturation)), levels, out=grey)
+        np.einsum("c,cthw->thw", weights * (gain * (1 - by.saturation)), levels, out=grey)
         added = np.add(grey, added, out=grey)
     levels *= gain * by.saturation
     levels += added
     if by.saturation > 1:
-        levels.clip(0, white, out=levels)
-    np.copyto(planes, levels, casting="unsafe")
+        levels.clip(bias, bias + white, out=levels)
+    return levels.view(np.uint8)[..., _WHOLE_BYTE::4] if bias else levels
