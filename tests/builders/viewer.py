@@ -1,19 +1,29 @@
 """The viewer's application without a socket, and the viewer as users run it."""
 
 import json
-import os
-import signal
 import struct
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
 from demoreel.viewer.routes import application
 from demoreel.viewer.viewed import Viewed
 
-_SECONDS_TO_END = 60
+PATIENCE = 60  # seconds
+# What a script starts in the background ignores Ctrl-C, and passes that on. A preexec_fn could deadlock among threads.
+_AS_AT_A_TERMINAL = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "pthread_sigmask"):
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+runpy.run_module("demoreel", run_name="__main__")
+"""
 
 
 def client(data, recipe=None, guard=None, **open_options):
@@ -30,25 +40,33 @@ def parts_of(response):
     return header, [response.data[end : (end := end + size)] for size in header["sizes"]]
 
 
+class Running(NamedTuple):
+    address: str  # without its last slash
+    process: subprocess.Popen
+    errors: Path
+
+
 @contextmanager
 def running(*arguments, port=0):
-    """Yields the address, without its last slash, and the process."""
-    command = [sys.executable, "-m", "demoreel", "view", *map(str, arguments), "--port", str(port)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes, preexec_fn=_heed_signals if os.name == "posix" else None) as process:
+    """Its output goes to files: a pipe that is full, or that stays silent, would block for ever."""
+    command = [sys.executable, "-c", _AS_AT_A_TERMINAL, "view", *map(str, arguments), "--port", str(port)]
+    with tempfile.TemporaryDirectory() as folder:
+        output, errors = Path(folder, "output"), Path(folder, "errors")
+        with output.open("w") as stdout, errors.open("w") as stderr:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
         try:
-            address = process.stdout.readline().strip()
-            assert address.startswith("http://127.0.0.1:"), process.communicate(timeout=_SECONDS_TO_END)
-            yield address.rstrip("/"), process
+            until(lambda: output.read_text().endswith("\n") or process.poll() is not None)
+            assert output.read_text().startswith("http://127.0.0.1:"), errors.read_text()
+            yield Running(output.read_text().strip().rstrip("/"), process, errors)
         finally:
-            process.terminate()
-            try:
-                process.wait(_SECONDS_TO_END)
-            finally:
-                process.kill()
+            process.kill()
+            process.wait(PATIENCE)
 
 
-def _heed_signals():
-    """As at a terminal. What a script starts in the background ignores Ctrl-C, and passes that on to its children."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+def until(find):
+    """What `find` returns, once that is true."""
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        assert time.monotonic() < deadline, f"Waited {PATIENCE} s in vain."
+        time.sleep(0.05)
+    return found

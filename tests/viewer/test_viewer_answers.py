@@ -46,6 +46,13 @@ def test_a_run_holds_each_steps_frame_and_passes_the_decoder_once(tmp_path, monk
     assert calls == [list(range(11, 25))]
 
 
+def test_frames_shrink_to_the_side_asked_for_and_never_grow(tmp_path):
+    data = episodes.arm(tmp_path, camera=(48, 64))
+    route = f"/api/episode/0/frames?field={number_of(data, 'image')}&step=0&count=1&side="
+    shapes = [pixels(parts_of(client(data).get(f"{route}{side}"))[1][0]).shape for side in (32, 640)]
+    assert shapes == [(24, 32, 3), (48, 64, 3)]
+
+
 def test_a_short_field_does_not_borrow_the_next_episodes_rows(tmp_path):
     def own(grey):
         image = np.full((4, 16, 16, 3), grey, np.uint8)
@@ -123,7 +130,14 @@ def test_the_clock_is_the_recorded_one_unless_a_rate_is_given(tmp_path):
         ({"offsets": range(3), "stride": 2, "fill": "zero"}, [4, 6, 8], [114, 0, 0], 2),
         ({"offsets": [-2, 0], "latency": 0.5}, [2.5, 4.5], [112.5, 114.5], 0),
         ({"offsets": [0, 1], "shift": [-3, -1]}, [3, 4], [113, 114], 0),
-        ({"seconds": [-0.2, 0.1, 0.5]}, [2, 5, 5], [112, 115, 115], 1),
+        ({"seconds": [-0.2, 0.1, 0.5]}, [2, 5, 9], [112, 115, 115], 1),
+        ({"offsets": [-3, 0, 1], "rate": 5}, [-2, 4, 6], [110, 114, 115], 2),
+        ({"offsets": [2, 3, 4]}, [6, 7, 8], [115, 115, 115], 3),
+        ({"offsets": [-6, -5], "fill": "zero"}, [-2, -1], [0, 0], 2),
+        ({"offsets": [0, 1], "shift": 3}, [7, 8], [115, 115], 2),
+        ({"offsets": [-1, 0], "shift": -9}, [-1, 0], [110, 110], 1),
+        ({"offsets": [0, 1], "origin": "goal"}, [5, 6], [115, 115], 1),
+        ({"offsets": [1, 2], "latency": 1.5}, [6.5, 7.5], [115, 115], 2),
     ],
 )
 def test_a_chunk_lies_on_its_steps_in_the_curves_units(tmp_path, window, steps, values, padded):
@@ -134,6 +148,15 @@ def test_a_chunk_lies_on_its_steps_in_the_curves_units(tmp_path, window, steps, 
     assert (chunk["steps"], chunk["values"], sum(chunk["isPad"])) == (steps, [values], padded)
     assert entry["isPad"] == samples[7]["a_is_pad"].reshape(-1).tolist()
     assert entry["values"].endswith(f"{samples[7]['a'].max():.4g}")
+
+
+def test_a_chunk_in_seconds_follows_uneven_times_and_goes_on_past_the_end(tmp_path):
+    built = lerobot.Built(tmp_path / "data", camera=False)
+    built.set_column(1, "timestamp", np.float32([0, 0.1, 0.2, 0.6, 0.7]))
+    data = dr.open(built.root)
+    recipe = dr.Samples(data, {"a": dr.Window("action", seconds=[-0.3, 0.5, 1])}).recipe
+    (chunk,) = parts_of(client(data, recipe).get("/api/episode/2/sample?step=1"))[0]["chunks"]
+    assert (chunk["steps"], chunk["isPad"]) == ([-2, 3, 11], [True, False, True])
 
 
 def test_a_samples_frames_are_its_history_with_padding_named(tmp_path):
@@ -207,6 +230,7 @@ def test_the_command_refuses_before_it_listens(tmp_path):
     dr.Samples(episodes.counting(tmp_path, [3]), {"obs": dr.Window("obs")}).recipe.save(tmp_path / "recipe.json")
     for flag, path, cause in [
         ("--marks", root / "marks.json", "never written to"),
+        ("--marks", "s3://bucket/marks.json", "not at s3://bucket/marks.json"),
         ("--marks", other, "not a marks file"),
         ("--recipe", tmp_path / "recipe.json", "has no field 'obs'"),
     ]:

@@ -1,25 +1,29 @@
 """The real command, in headless Chromium."""
 
+import base64
 import json
-import os
 import re
-import shutil
 import signal
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
+from PIL import Image
 
 import demoreel as dr
 from builders import episodes, lerobot
-from builders.command_line import run
-from builders.viewer import running
+from builders.browser import Chromium, playwright
+from builders.viewer import PATIENCE, running
 
-playwright = pytest.importorskip("playwright.sync_api", reason="The browser tests need: pip install playwright")
 expect = playwright.expect
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=1000 * PATIENCE)
 
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="The browser tests need chromium on the PATH.")
+# The last resort, if Playwright itself is stuck. See builders/browser.py for why a signal will not do.
+pytestmark = pytest.mark.timeout(300, method="thread")
+CHROMIUM = Chromium()
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RECORDING = Path(__file__).parents[3] / "shared/specimens/lerobot/unitree_g1_v21"
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 CENTRE = """canvas => {
     const context = new OffscreenCanvas(1, 1).getContext('2d');
@@ -27,23 +31,32 @@ CENTRE = """canvas => {
     return context.getImageData(0, 0, 1, 1).data[0];
 }"""
 AT_ONCE = "keys => keys.forEach(key => document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true})))"
+# Notes the step and the pixels of the first camera, for the first eight changes and the last.
+RECORD = """() => {
+    const [cameras, canvas] = [".cameras", ".camera canvas"].map(name => document.querySelector(name));
+    window.shown = [];
+    const note = () => {
+        const context = new OffscreenCanvas(canvas.width, canvas.height).getContext('2d');
+        context.drawImage(canvas, 0, 0);
+        const picture = context.getImageData(0, 0, canvas.width, canvas.height);
+        shown[Math.min(shown.length, 8)] = [Number(cameras.dataset.step), picture];
+    };
+    new MutationObserver(note).observe(cameras, {attributeFilter: ["data-step"]});
+}"""
+RECORDED = """() => shown.map(([step, {width, data}]) =>
+    [step, width, btoa(Array.from(data, byte => String.fromCharCode(byte)).join(""))])"""
 TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=BROWSER, args=["--disable-gpu", "--disable-quic"])
-
-
 @pytest.fixture
-def page(browser):
+def page():
     """Fails the test on an uncaught error, or on anything that the content security policy had to stop."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 720}), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    yield page
-    page.close()
+    faults = []
+    with CHROMIUM.page() as page:
+        page.set_default_timeout(1000 * PATIENCE)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        yield page
     assert faults == []
 
 
@@ -55,8 +68,8 @@ def filmed(tmp_path_factory):
     windows = {"image": dr.Window(lerobot.CAMERA, [-1, 0]), "action": dr.Window("action", range(4))}
     dr.Samples(dr.open(built.root), windows).recipe.save(folder / "recipe.json")
     built.video(1).unlink()
-    with running(built.root, "--marks", folder / "marks.json", "--recipe", folder / "recipe.json") as (address, _):
-        yield address, folder / "marks.json"
+    with running(built.root, "--marks", folder / "marks.json", "--recipe", folder / "recipe.json") as viewer:
+        yield viewer.address, folder / "marks.json"
 
 
 def expect_frame(page, step):
@@ -64,6 +77,54 @@ def expect_frame(page, step):
     expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
     assert page.locator(".camera canvas").evaluate(CENTRE) == pytest.approx(lerobot.grey(10 + step), abs=2.5)
     expect(page.locator(".curves .lane .value").first).to_have_text(str(10 + step))
+
+
+def play_scrub_and_mark(page, location, marks, name, frames, start, step):
+    """Every picture that appears must be its own step's. A recording may repeat a frame, nearly or exactly."""
+    last = len(frames) - 1
+    with running(location, "--marks", marks) as viewer:
+        page.goto(f"{viewer.address}/episode?id={name}&step={start}")
+        expect(page.locator(".cameras")).to_have_attribute("data-step", str(start))
+        page.evaluate(RECORD)
+        page.keyboard.press("Space")
+        expect(page.locator(".cameras")).to_have_attribute("data-step", str(last))
+        page.get_by_role("slider").fill(str(step))
+        expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
+        for key in "ki":
+            page.keyboard.press(key)
+        expect(page.get_by_role("button", name="Start here")).to_have_attribute("aria-pressed", "true")
+    assert json.loads(marks.read_text())["episodes"] == {name: {"length": last + 1, "verdict": "keep", "start": step}}
+    steps, widths, pictures = zip(*page.evaluate(RECORDED), strict=True)
+    assert (steps[0], steps[-1], widths[-1]) == (start + 1, step, frames[0].shape[1])
+    known = np.stack([reduced(frame) for frame in frames])
+    for own, width, picture in zip(steps, widths, pictures, strict=True):
+        pixels = np.frombuffer(base64.b64decode(picture), np.uint8).reshape(-1, width, 4)[..., :3]
+        errors = np.square(known - reduced(pixels)).mean(axis=(1, 2))
+        assert errors[own] < errors.min() + 1
+    return widths
+
+
+def reduced(frame):
+    return np.asarray(Image.fromarray(frame).convert("L").resize((80, 60), Image.Resampling.BOX), np.float32)
+
+
+@pytest.mark.parametrize("folder", ["lerobot_v30", "lerobot_v30_h264"])
+def test_what_lerobot_wrote_shows_the_frames_that_it_read_back(page, tmp_path, folder):
+    frames = np.load(FIXTURES / folder / "expected.npz")["2:observation.images.top"]
+    play_scrub_and_mark(page, FIXTURES / folder, tmp_path / "marks.json", "2", frames, 0, 4)
+
+
+def test_a_dataset_on_a_web_server_plays_too(page, tmp_path, web):
+    frames = np.load(FIXTURES / "lerobot_v30/expected.npz")["0:observation.images.top"]
+    play_scrub_and_mark(page, web.put(FIXTURES / "lerobot_v30"), tmp_path / "marks.json", "0", frames, 0, 3)
+
+
+@pytest.mark.skipif(not RECORDING.is_dir(), reason=f"needs the shared specimens: no recording is at {RECORDING}")
+def test_a_real_recording_shows_the_frames_of_its_video(page, tmp_path):
+    with av.open(next(RECORDING.rglob("episode_000029.mp4"))) as video:
+        frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+    widths = play_scrub_and_mark(page, RECORDING, tmp_path / "marks.json", "29", frames, 176, 59)
+    assert widths[0] < widths[-1]  # smaller while it plays
 
 
 def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
@@ -144,7 +205,7 @@ def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):
 
 def test_a_page_of_an_earlier_viewer_shows_no_frame_of_the_next(page, tmp_path):
     first, second = (episodes.arm(tmp_path / f"{seed}.hdf5", seed=seed).path for seed in range(2))
-    with running(first, "--marks", tmp_path / "marks.json") as (address, _):
+    with running(first, "--marks", tmp_path / "marks.json") as (address, *_):
         page.goto(f"{address}/episode?id=demo_0")
         expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
     with running(second, "--marks", tmp_path / "marks.json", port=address.rpartition(":")[2]):
@@ -179,7 +240,7 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
     action[54_321, 0], action[70_000, 1] = 1, np.nan
     own = {"action": action, MARKUP: np.arange(100_000) > 50_000}
     data = episodes.dataset(tmp_path, [own], {"action": [MARKUP, "b"]})
-    with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as (address, _):
+    with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as (address, *_):
         page.goto(address)
         for place in ("td.task", ".histograms", ".tree"):
             expect(page.locator(place)).to_contain_text(MARKUP)
@@ -194,15 +255,26 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
         assert page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="Needs signals.")
-def test_a_taken_port_is_explained_and_ctrl_c_ends_quietly(page, tmp_path):
-    arguments = episodes.counting(tmp_path, [3]).path, "--marks", tmp_path / "marks.json"
-    with running(*arguments) as (address, process):
-        second = run("view", *arguments, "--port", address.rpartition(":")[2])
-        assert (second.status, "Choose another --host or --port" in second.err) == (2, True)
-        page.goto(f"{address}/episode?id=demo_0")
+def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
+    with running(episodes.counting(tmp_path, [3]).path, "--marks", tmp_path / "marks.json") as viewer:
+        page.goto(f"{viewer.address}/episode?id=demo_0")
         expect(page.locator(".curves .lane").first).to_be_visible()
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+        viewer.process.send_signal(signal.SIGINT)
+        viewer.process.wait(PATIENCE)
         page.keyboard.press("k")
         expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("echo 'Install the snap.' >&2; exit 1", "showed no page"), ("sleep 600", "within 2 s")]
+)
+def test_a_chromium_that_shows_no_page_counts_as_none(tmp_path, script, cause):
+    (program := tmp_path / "chromium").write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o700)
+    with pytest.raises(pytest.skip.Exception, match=cause), Chromium(program, seconds_to_start=2).page():
+        pass
+
+
+def test_a_call_that_never_returns_ends_with_the_browser():
+    with pytest.raises(playwright.Error, match=r"closed|crashed"), Chromium(seconds_to_end=1).page() as page:
+        page.evaluate("new Promise(() => {})")

@@ -22,6 +22,10 @@ class Viewed:
     marks: MarksFile
     recipe: Recipe | None = None
 
+    def __post_init__(self) -> None:
+        """Pages name episodes by position, which may move until a large remote dataset is indexed."""
+        _ = self.data._lengths
+
     @cached_property
     def main_fields(self) -> list[str]:
         """The likeliest cameras, state and actions."""

@@ -6,6 +6,7 @@ import { element, problem } from "../dom.js";
 import { counted, whole } from "../text.js";
 
 const MOST_SLOTS = 64;
+const REST = 5; // in play, it rests so many times as long as a sample took, which leaves the cameras their time
 
 export class ModelInput {
   #episode;
@@ -16,7 +17,13 @@ export class ModelInput {
   #place = element("span.faint");
   #body = element("div.entries");
   #details;
-  #update = latestOnly((step) => this.#load(step));
+  #restsUntil = 0;
+  #update = latestOnly(async (step) => {
+    const start = performance.now();
+    this.#restsUntil = Infinity;
+    await this.#load(step);
+    this.#restsUntil = performance.now() + REST * (performance.now() - start);
+  });
 
   constructor(episode, player, timeline) {
     this.#episode = episode;
@@ -31,7 +38,8 @@ export class ModelInput {
       this.#update(player.step);
     };
     this.element = element("section.panel.model", this.#details);
-    player.onStep((step) => this.#details.open && this.#update(step));
+    const isResting = () => player.isPlaying && performance.now() < this.#restsUntil;
+    player.onStep((step) => this.#details.open && !isResting() && this.#update(step));
   }
 
   toggle() {
