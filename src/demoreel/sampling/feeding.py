@@ -20,7 +20,7 @@ _MAX_DEFAULT_THREADS = 16
 _IN_MEMORY_THREADS = 2  # more would wait for the GIL
 _BYTES_AHEAD = 1 << 30
 _SMALL_BYTES_AHEAD = 128 << 20
-_BUNDLE_BYTES = 40 << 20
+_BUNDLE_BYTES = 32 << 20
 _IN_MEMORY_BUNDLE_BYTES = 8 << 20  # transforms pass over these again and again, so they should stay in the CPU's cache
 _BUNDLE_BATCHES = 64
 
@@ -70,7 +70,7 @@ def _most(batch_bytes: int, bundle_bytes: int) -> int:
 
 def _ahead(each_bytes: int, threads: int) -> int:
     """Two, or one of huge batches. A small batch may be one job, so it takes more of those to occupy the threads."""
-    return max(1, min(2, _BYTES_AHEAD // each_bytes), min(threads + 2, _SMALL_BYTES_AHEAD // each_bytes))
+    return max(1, min(2, _BYTES_AHEAD // each_bytes), min(threads + 1, _SMALL_BYTES_AHEAD // each_bytes))
 
 
 def _as_one_job(start: Start, samples: np.ndarray) -> Started:
