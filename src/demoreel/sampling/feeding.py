@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from demoreel.sampling.batches import BatchSource, Started
+from demoreel.sampling.batches import Allocate, BatchSource, Started
 from demoreel.sampling.buffers import BufferPool
 from demoreel.sampling.bundles import Bundler, Start
 from demoreel.sampling.parts import ranks_on_this_node
@@ -43,7 +43,7 @@ class Feeder:
         """In order. Closing the generator ends its threads."""
         threads = default_threads() if self._threads is None else self._threads
         traits, batch_bytes = source._traits, max(1, source._sample_bytes * self._batch_size)
-        allocate = self._buffers.allocate
+        allocate: Allocate = self._buffers.allocate
         if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device
             allocate = self._device.allocator(allocate)
 
