@@ -28,6 +28,12 @@ def varied(path, demos, track_times=False, **settings):
             demo.create_dataset("actions", data=hdf5.vectors(steps, seed=number), track_times=track_times)
             demo["obs/widths"] = np.ones((steps, 2 + number % 3), ("<f4", ">f4", "<i4")[number % 5 % 3])
             demo["obs/é" if number == 9 else "obs/count"] = np.arange(steps)
+            demo.create_dataset("gzip", data=hdf5.vectors(50 * steps), compression="gzip", shuffle=number % 2)
+            demo.create_dataset("lzf", data=hdf5.vectors(steps), compression="lzf", maxshape=(None, 3))
+            if number % 10 == 0:
+                demo.create_dataset("tiles", data=np.ones((30 * steps, 700)), chunks=(1 + number % 3, 400))
+            demo.create_dataset("growing", data=hdf5.vectors(steps), chunks=(2, 3), maxshape=(None, 3))
+            demo["growing"].resize(steps + 5 * (number % 50 == 7), axis=0)  # some have rows that were never written
             demo.attrs["num_samples"] = steps
         file["data/demo_1"].attrs.update({"task": "wipe", "long": np.arange(900)})
         file["data/demo_2/actions"].attrs["names"] = ["x", "y", "z"]
@@ -48,7 +54,7 @@ def test_the_index_is_the_same_as_by_hdf5_alone(tmp_path, monkeypatch, settings)
     expected, described, describe = indexed(path, monkeypatch), [], walk.describe
     monkeypatch.setattr(walk, "describe", lambda *arguments: described.append(1) or describe(*arguments))
     assert indexed(path) == expected
-    assert len(described) < 60 if settings.keys() <= {"track_times"} else len(described) > 900
+    assert len(described) < 80 if settings.keys() <= {"track_times"} else len(described) > 900
 
 
 def test_a_damaged_twin_is_left_to_hdf5(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ amiss, is left to HDF5.
 """
 
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from demoreel.errors import DataError
@@ -18,10 +19,11 @@ _TREE = struct.Struct("<5sBH16x")  # signature and kind, level, children; then k
 _NODE = struct.Struct("<5sxH")  # signature and version, symbols
 _SYMBOL = struct.Struct("<QQI20x")  # where its name is, its header's address, its kind
 _ATTRIBUTE_NAME = struct.Struct("<BxH4x")  # version, the size of the name that follows
-_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME = 0, 1, 3, 5, 8, 12, 16, 17, 18
+_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _FILTERS = 0, 1, 3, 5, 8, 11  # kinds of message
+_ATTRIBUTE, _MORE, _SYMBOLS, _TIME = 12, 16, 17, 18
 _OF_GROUPS = {_NOTHING, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME}
-_OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _ATTRIBUTE, _TIME}
-_SHARED, _SOFT_LINK, _CONTIGUOUS = 2, 2, b"\3\1"
+_OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _FILTERS, _ATTRIBUTE, _TIME}
+_SHARED, _SOFT_LINK, _CONTIGUOUS, _CHUNKED = 2, 2, b"\3\1", b"\3\2"
 _MOST_BYTES = 16 << 20
 _PEEK_BYTES, _AHEAD_BYTES = 512, 8192
 _UNREADABLE = (DataError, ValueError, struct.error)
@@ -33,18 +35,19 @@ class Group(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """The header of a contiguous array, but for the numbers in which two arrays of one form differ."""
+    """The header of an array, but for the numbers in which two arrays of one form differ."""
 
-    layout: struct.Struct  # fixed bytes in turn with: rows, most rows, address, size, and any time
+    layout: struct.Struct  # fixed bytes in turn with: rows, most rows, address, extent, and any time
     fixed: tuple[Any, ...]
+    is_chunked: bool
 
-    def match(self, header: bytearray) -> tuple[int, int, int] | None:
-        """The rows, address and size of the array with this header, if it is of this form."""
+    def match(self, header: bytearray) -> tuple[int, int, bytes] | None:
+        """If an array is of this form: its rows, and the address and size of its bytes, or its tree and chunk shape."""
         if len(header) < self.layout.size:
             return None
         parts = self.layout.unpack_from(header)
-        rows, most_rows, address, size = parts[1:8:2]
-        return (rows, address, size) if parts[::2] == self.fixed and 0 < rows <= most_rows else None
+        rows, most_rows, address, extent = parts[1:8:2]
+        return (rows, address, extent) if parts[::2] == self.fixed and 0 < rows <= most_rows else None
 
 
 class Headers:
@@ -83,15 +86,30 @@ class Headers:
         end = _HEADER.size + _HEADER.unpack_from(header)[2]
         if (version, has_limits) != (1, 1) or not 8 < 8 + 16 * rank <= len(space) or end > len(header):
             return None
-        if layout[:2] != _CONTIGUOUS or len(layout) < 2 + _TWO_NUMBERS.size or layout_at < space_at:
+        is_chunked = layout[:3] == _CHUNKED + bytes([rank % 255 + 1])  # an element's size counts as a dimension
+        skipped, extent = (3, 4 * rank) if is_chunked else (2, 8)
+        if not (is_chunked or layout[:2] == _CONTIGUOUS) or len(layout) < skipped + 8 + extent or layout_at < space_at:
             return None
-        numbers = [(space_at + 8, "Q"), (space_at + 8 + 8 * rank, "Q"), (layout_at + 2, "Q"), (layout_at + 10, "Q")]
+        numbers = [(space_at + 8, "Q"), (space_at + 8 + 8 * rank, "Q")]
+        numbers += [(layout_at + skipped, "Q"), (layout_at + skipped + 8, f"{extent}s")]
         numbers += [(at + 4, "I") for kind, at, body in messages if kind == _TIME and at > layout_at and len(body) == 8]
         codes, stop = "<", 0
         for at, code in numbers:
             codes, stop = f"{codes}{at - stop}s{code}", at + struct.calcsize(f"<{code}")
         parts = struct.Struct(f"{codes}{end - stop}s")
-        return Pattern(parts, parts.unpack_from(header)[::2])
+        return Pattern(parts, parts.unpack_from(header)[::2], is_chunked)
+
+    def chunks(self, tree: int, rank: int) -> list[tuple[int, ...]] | None:
+        """Of each: its size, the filters that it skipped, its first place on each axis, a zero, and its address."""
+        found: list[tuple[int, ...]] = []
+        try:
+            for chunk in self._tree(tree, b"TREE\1", f"<II{rank + 2}Q"):
+                if chunk[-2] or (found and chunk[2:-1] <= found[-1][2:-1]):
+                    return None
+                found.append(chunk)
+        except _UNREADABLE:
+            return None
+        return found
 
     def _read(self, address: int, size: int) -> bytearray:
         if size > _MOST_BYTES or address + size > self._size:
@@ -129,19 +147,7 @@ class Headers:
             raise ValueError("no heap")
         names = bytes(self._part(heap, start, address - heap, size) if address > heap else self._read(address, size))
         members: list[tuple[bytes, int]] = []
-        self._gather(tree, None, names, members)
-        return members
-
-    def _gather(self, tree: int, expected_level: int | None, names: bytes, members: list[tuple[bytes, int]]) -> None:
-        """Levels fall and names rise, so a tree that leads back into itself ends here too."""
-        start = self.peek(tree)
-        signature, level, count = _TREE.unpack_from(start)
-        if signature != b"TREE\0" or expected_level not in (None, level) or not count:
-            raise ValueError("no tree")
-        for _, child in _TWO_NUMBERS.iter_unpack(self._part(tree, start, _TREE.size, count * _TWO_NUMBERS.size)):
-            if level:
-                self._gather(child, level - 1, names, members)
-                continue
+        for _, child in self._tree(tree, b"TREE\0", "<QQ"):
             node = self.peek(child)
             signature, count = _NODE.unpack_from(node)
             if signature != b"SNOD\1" or not count:
@@ -151,6 +157,18 @@ class Headers:
                 if kind >= _SOFT_LINK or name <= (members[-1][0] if members else b"") or b"/" in name:
                     raise ValueError("another symbol")
                 members.append((name, address))
+        return members
+
+    def _tree(
+        self, address: int, kind: bytes, entry: str, wanted_level: int | None = None
+    ) -> Iterator[tuple[int, ...]]:
+        """Each key and child of the lowest level. Callers stop where keys fail to rise, which ends any cycle."""
+        start = self.peek(address)
+        signature, level, count = _TREE.unpack_from(start)
+        if signature != kind or wanted_level not in (None, level) or not count:
+            raise ValueError("no tree")
+        for found in struct.iter_unpack(entry, self._part(address, start, _TREE.size, count * struct.calcsize(entry))):
+            yield from self._tree(found[-1], kind, entry, level - 1) if level else (found,)
 
 
 def _attribute_name(body: bytearray) -> bytes:

@@ -54,10 +54,11 @@ def describe(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     return leaf
 
 
-def is_plain_numbers(leaf: Leaf) -> bool:
-    """Whether it lies in one piece, and none of its values had a say in what it is."""
-    form = leaf.form
-    return (form.content, form.storage, len(leaf.chunks)) == ("numbers", "raw", 1) and not _may_be_frames(form)
+def is_plain_numbers(array: h5d.DatasetID, leaf: Leaf) -> bool:
+    """Whether its bytes are as NumPy holds them, and none of its values had a say in what it is."""
+    element, is_plain = _form_of_type(array.get_type().encode())
+    is_plain = is_plain and not element.shape and leaf.form.content == "numbers" and not _may_be_frames(leaf.form)
+    return is_plain and leaf.rows > 0 and step_bytes(leaf.form) > 0 and _lists_chunks_right(array)
 
 
 def _unread(why: str) -> Form:
@@ -104,15 +105,15 @@ def _located(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
     if layout == h5d.CHUNKED:
         return _chunked(array, properties, leaf, is_plain)
     size = array.get_storage_size()
-    if not size and _step_bytes(leaf.form):
+    if not size and step_bytes(leaf.form):
         return leaf
-    if layout == h5d.CONTIGUOUS and is_plain and 0 < size == leaf.rows * _step_bytes(leaf.form):
+    if layout == h5d.CONTIGUOUS and is_plain and 0 < size == leaf.rows * step_bytes(leaf.form):
         whole = np.array([(array.get_offset(), size)], CHUNK)
         return Leaf(leaf.form._replace(storage="raw"), leaf.rows, leaf.rows, leaf.rows, whole)
     return leaf._replace(written=leaf.rows)
 
 
-def _step_bytes(form: Form) -> int:
+def step_bytes(form: Form) -> int:
     return math.prod(form.shape) * np.dtype(form.dtype).itemsize
 
 
@@ -121,22 +122,32 @@ def _chunked(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) 
     chunk = properties.get_chunk()
     bands, *grid = (-(-size // side) for size, side in zip(array.shape, chunk, strict=True))
     tiles = math.prod(grid)
-    form = _read_by_offset(leaf.form, properties) if is_plain and _addresses_are_reliable(array) else None
+    by_offset = is_plain and _addresses_are_reliable(array)
+    form = read_by_offset(leaf.form, chunk, filters_of(properties)) if by_offset else None
     if not tiles or (form is None and array.get_num_chunks() == bands * tiles):
         return leaf._replace(written=leaf.rows, chunk_rows=chunk[0])
     stored = _stored_chunks(array)
     whole = _whole_bands(stored[:, 3:] // chunk, bands, grid)
     leaf = leaf._replace(written=min(whole * chunk[0], leaf.rows), chunk_rows=chunk[0])
     addresses, sizes, skipped_filters = stored[: whole * tiles, :3].T
-    if form is None or skipped_filters.any() or (sizes > 2 * _chunk_bytes(form, chunk[0]) + 64).any():
+    if form is None or skipped_filters.any() or (sizes > largest_chunk(form, chunk[0])).any():
         return leaf
     return leaf._replace(form=form, chunks=np.rec.fromarrays([addresses, sizes], dtype=CHUNK))
 
 
-def _read_by_offset(form: Form, properties: Any) -> Form | None:
+def filters_of(properties: Any) -> tuple[int, ...]:
+    return tuple(properties.get_filter(number)[0] for number in range(properties.get_nfilters()))
+
+
+def largest_chunk(form: Form, height: int) -> int:
+    """The most bytes that one can take in the file."""
+    return 2 * _chunk_bytes(form, height) + 64
+
+
+def read_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> Form | None:
     """The form with its storage and tile, or None if its chunks are better left to HDF5."""
-    height, *tile = properties.get_chunk()
-    storage = _OWN_PIPELINES.get(tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters())))
+    height, *tile = chunk
+    storage = _OWN_PIPELINES.get(filters)
     form = form._replace(tile=(*tile, *form.shape[len(tile) :]))  # an element can be an array itself
     is_tiled, size = form.tile != form.shape, _chunk_bytes(form, height)
     if storage is None or size > limits.MAX_STEP_BYTES or (is_tiled and size < _SMALLEST_TILE_BYTES):
@@ -183,11 +194,11 @@ def _stored_chunks(array: h5d.DatasetID) -> np.ndarray:
 
 
 def _may_be_frames(form: Form) -> bool:
-    if _step_bytes(form) > limits.MAX_STEP_BYTES:
+    if step_bytes(form) > limits.MAX_STEP_BYTES:
         return False
     if form.content == "numbers":
-        return form.dtype == "|u1" and form.shape[1:] in ((), (1,)) and _step_bytes(form) >= _SMALLEST_FRAME_BYTES
-    return not form.shape and (form.dtype == "|O" or _step_bytes(form) >= _SMALLEST_FRAME_BYTES)
+        return form.dtype == "|u1" and form.shape[1:] in ((), (1,)) and step_bytes(form) >= _SMALLEST_FRAME_BYTES
+    return not form.shape and (form.dtype == "|O" or step_bytes(form) >= _SMALLEST_FRAME_BYTES)
 
 
 def _as_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile) -> Leaf:
@@ -211,7 +222,7 @@ def _as_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile) -> Leaf:
 def _empty_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile, tried: list[int]) -> int:
     rows, source = range(leaf.written), holder.open()
     if leaf.form.storage == "raw":
-        size, height = _step_bytes(leaf.form), leaf.chunk_rows
+        size, height = step_bytes(leaf.form), leaf.chunk_rows
         addresses = leaf.chunks["address"].tolist()
         return sum(not any(source.read(addresses[row // height] + row % height * size, 2)) for row in rows)
     size = array.id.get_storage_size()

@@ -1,6 +1,5 @@
 """Build the index of one file by visiting each of its groups and arrays."""
 
-import struct
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,10 @@ from demoreel.dataset.field import as_text
 from demoreel.errors import Problem
 from demoreel.formats.hdf5 import hints
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
-from demoreel.formats.hdf5.headers import Group, Headers, Pattern
+from demoreel.formats.hdf5.headers import Group, Headers
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
-from demoreel.formats.hdf5.leaves import Leaf, describe, is_plain_numbers
+from demoreel.formats.hdf5.leaves import Leaf, describe
+from demoreel.formats.hdf5.models import Models, Whole
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
@@ -24,14 +24,12 @@ from demoreel.storage.threads import Once
 
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100
-_MOST_PATTERNS = 16
-_CHUNK = struct.Struct("<qq")
 _NOTHING = Leaf(Form("unread"))
 
 
 def index_file(file: SourceFile) -> Index:
-    walk = _Walk(file)
     with opened(file) as handle:
+        walk = _Walk(file)
         walk.root(handle)
     return Index(
         [Part(file, 0, len(walk.paths), walk.hints)],
@@ -60,20 +58,19 @@ class _Walk:
         self._file = file
         self._visits = 0
         self._groups: set[tuple[str, object]] = set()
-        self._patterns: dict[bytes, list[tuple[Pattern, Form, int]]] = {}  # by name: a form, and the bytes of a row
+        self._headers = Headers(file)
+        self._models = Models(self._headers, file.size)
 
     def root(self, handle: h5py.File) -> None:
         root, creation = handle["/"].id, handle.id.get_create_plist()
         if not creation.get_userblock() and creation.get_sizes() == (8, 8):
-            headers, address = Headers(self._file), h5g.get_objinfo(root).objno[0]
-            if plain := headers.group(address, headers.peek(address)):
-                self._plain_group(headers, plain, address, "", lambda: root)
+            address = h5g.get_objinfo(root).objno[0]
+            if plain := self._headers.group(address, self._headers.peek(address)):
+                self._plain_group(plain, address, "", lambda: root)
                 return
         self.group(root, "", self._file, False)
 
-    def _plain_group(
-        self, headers: Headers, group: Group, address: int, prefix: str, open_group: Callable[[], Any]
-    ) -> None:
+    def _plain_group(self, group: Group, address: int, prefix: str, open_group: Callable[[], Any]) -> None:
         """The same as `group` finds, but HDF5 opens only what the headers leave open."""
         self._require_no_loop(address, prefix, self._file)
         own = Once(open_group)
@@ -82,33 +79,21 @@ class _Walk:
         if not group.members and prefix:
             self._add(prefix, _NOTHING, self._file, False)
         for name, place in group.members:
-            path, header = prefix + as_text(name), headers.peek(place)
-            if self._added_twin(name, path, header):
-                continue
-            if inner := headers.group(place, header):
-                self._plain_group(headers, inner, place, f"{path}/", partial(_member, own, name))
-            elif leaf := self._child(_member(own, name), path, self._file, False):
-                self._learn(name, leaf, headers.pattern(place, header), header)
+            path, header = prefix + as_text(name), self._headers.peek(place)
+            if array := self._models.describe(name, header):
+                self._add_whole(path, array)
+            elif inner := self._headers.group(place, header):
+                self._plain_group(inner, place, f"{path}/", partial(_member, own, name))
+            else:
+                child = _member(own, name)
+                if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in hints.NAMES:
+                    self._models.learn(name, child, leaf, place, header)
 
-    def _added_twin(self, name: bytes, path: str, header: bytearray) -> bool:
-        for pattern, form, row_bytes in self._patterns.get(name, ()):
-            if found := pattern.match(header):
-                rows, address, size = found
-                if size == rows * row_bytes and 0 < address <= self._file.size - size:
-                    number, first_chunk = self.forms[form], len(self.chunks) // CHUNK.itemsize
-                    self.leaves.append((rows, rows, rows, first_chunk, 0, number, 0, 0, False))
-                    self.paths.append(path)
-                    self.chunks += _CHUNK.pack(address, size)
-                    return True
-        return False
-
-    def _learn(self, name: bytes, leaf: Leaf, pattern: Pattern | None, header: bytearray) -> None:
-        """If its header alone gives what HDF5 has said of this array, it does so for others of the same name."""
-        known = self._patterns.setdefault(name, [])
-        if pattern and len(known) < _MOST_PATTERNS and is_plain_numbers(leaf) and as_text(name) not in hints.NAMES:
-            address, size = leaf.chunks.item(0)
-            if pattern.match(header) == (leaf.rows, address, size):
-                known.append((pattern, leaf.form, size // leaf.rows))
+    def _add_whole(self, path: str, array: Whole) -> None:
+        form, first_chunk = self.forms.setdefault(array.form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
+        self.leaves.append((array.rows, array.rows, array.chunk_rows, first_chunk, 0, form, 0, 0, False))
+        self.paths.append(path)
+        self.chunks += array.chunks
 
     def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
         self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
