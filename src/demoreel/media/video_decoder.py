@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import av
@@ -13,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 from demoreel.errors import DataError
 from demoreel.media.video_index import Stream, VideoIndex
 from demoreel.media.video_units import carries_settings
+from demoreel.storage.scattered import Span, looking_ahead
 
 _DECODERS_PER_THREAD = 8
 _LARGER_THAN_A_FRAME = 16 << 20
@@ -32,7 +33,7 @@ def decode_frames(video: VideoIndex, frames: Sequence[int]) -> Iterator[np.ndarr
     try:
         # Taken out while in use: one that fails is never put back, and two readers never share one.
         decoder = idle.pop(video.stream, None) or _Decoder(video.stream)
-        for group in _passes(video, frames):
+        for group in looking_ahead(video.file.path, _passes(video, frames), partial(_packets, video)):
             yield from decoder.decode(video, group)
     except av.FFmpegError as error:
         raise DataError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
@@ -51,6 +52,12 @@ def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
         group.append(frame)
     if group:
         yield group
+
+
+def _packets(video: VideoIndex, group: list[int]) -> list[Span]:
+    first, last = video.frame_entries.item(group[0]), int(video.frame_packets[group].max())
+    start = video.packet_offsets.item(first)
+    return [(video.file, start, video.packet_offsets.item(last) + video.packet_sizes.item(last) - start)]
 
 
 def _new_context(stream: Stream) -> Any:

@@ -1,10 +1,11 @@
 """Read many stretches of many files at once, so that a cold disk is bound by its bandwidth and not its latency."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
-from demoreel.storage.threads import usable_cores
+from demoreel.storage.threads import Item, usable_cores
 
 # Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
 Stretches = np.ndarray | Sequence[Sequence[int]]
+Span = tuple[SourceFile, int, int]  # with an offset and a size
 _FILES_AT_ONCE = min(16, max(4, 128 // usable_cores()))  # that each thread holds open, beside the pool
 _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read-ahead size
 
@@ -36,6 +38,15 @@ def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memor
         file = files[number].open()
         for _, offset, start, stop in own:
             file.read_into(offset, out[start:stop])
+
+
+def looking_ahead(place: str | Path, items: Iterable[Item], spans: Callable[[Item], Iterable[Span]]) -> Iterable[Item]:
+    """For a loop that reads each item's spans in turn. If `place` is remote, those of the next are on their way."""
+    if not is_remote(place):
+        return items
+    from demoreel.storage.remote.file import requesting_ahead
+
+    return requesting_ahead(items, spans)
 
 
 def _read_remote(files: Sequence[SourceFile], stretches: list[list[int]], out: memoryview) -> None:

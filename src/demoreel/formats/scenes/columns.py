@@ -10,6 +10,7 @@ from demoreel.dataset.small_columns import EpisodeValues, SmallColumns
 from demoreel.errors import DataError
 from demoreel.formats.scenes.frame import NOT_RAW, Frame
 from demoreel.formats.scenes.index import Index
+from demoreel.storage.scattered import Span, looking_ahead
 
 Faults = Mapping[int, str]  # why a step cannot be read
 
@@ -36,7 +37,8 @@ class LargeColumn(DecodedColumn):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         buffer = np.empty(0, np.uint8)
         scenes = self.starts.searchsorted(rows, side="right") - 1
-        for scene, step in zip(scenes.tolist(), (rows - self.starts[scenes]).tolist(), strict=True):
+        steps = zip(scenes.tolist(), (rows - self.starts[scenes]).tolist(), strict=True)
+        for scene, step in looking_ahead(self._index.scenes[0].folder, steps, self._span):
             values, file = self._index.values(scene, self._key), self._index.scenes[scene].files[step]
             if step in values.faults:
                 raise DataError(values.faults[step])
@@ -50,6 +52,11 @@ class LargeColumn(DecodedColumn):
                 file.open().read_into(offset, buffer.data.cast("B"))
                 value = buffer.transpose(layout.axes)
             yield value.astype(self.field.dtype, copy=False)
+
+    def _span(self, place: tuple[int, int]) -> list[Span]:
+        scene, step = place
+        offset = self._index.values(scene, self._key).rows.item(step, 0)
+        return [(self._index.scenes[scene].files[step], offset, self.field._step_bytes)]
 
 
 class _WithFaults(Column):

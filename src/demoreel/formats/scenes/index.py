@@ -15,6 +15,7 @@ from demoreel.formats.scenes.scene import Scene
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.executors import cache_by_cluster
+from demoreel.storage.scattered import looking_ahead
 from demoreel.storage.threads import Once, map_files
 
 
@@ -81,7 +82,9 @@ def _build(scene: Scene, fields: Mapping[str, Field]) -> Draft:
     }
     layouts: dict[str, dict[Layout, int]] = {key: {} for key in fields}
     faults: dict[str, list[tuple[int, str]]] = {key: [] for key in fields}
-    for step, file in enumerate(scene.files):
+    for step, file in enumerate(
+        looking_ahead(scene.folder, scene.files, lambda file: [(file, 0, 1), (file, file.size - 1, 1)])
+    ):
         if isinstance(frame := frame_or_fault(file), str):
             for key in fields:
                 faults[key].append((step, frame))

@@ -12,10 +12,12 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.zarr import DATA
 from demoreel.formats.zarr.chunks import Chunk, chunk_type
 from demoreel.formats.zarr.metadata import ArraySpec
-from demoreel.formats.zarr.stores import Store
+from demoreel.formats.zarr.stores import Place, Store
+from demoreel.storage.scattered import Span, looking_ahead
 
 # A row of a chunk table: the chunk's number in the grid, its offset and size in its file, and the file's `Place`.
 TABLE_WIDTH = 8
+_SMALL_CHUNK_BYTES = 1 << 20
 
 
 class Loss(NamedTuple):
@@ -53,13 +55,24 @@ class Array:
         return list(product(*map(range, self.spec.grid[1:])))
 
     def chunk(self, band: int, tile: int) -> Chunk | None:
+        if (stored := self._stored(band, tile)) is None:
+            return None
+        member = self._store.member(*stored[:2])
+        return chunk_type(self.spec, member)(self.spec, member, *stored[2:])
+
+    def _stored(self, band: int, tile: int) -> tuple[str, Place, int, int] | None:
+        """The chunk's file, and its offset and size there."""
         number = band * len(self.tiles) + tile
         at = self._numbers.searchsorted(number)
         if at == len(self._numbers) or self._numbers[at] != number:
             return None
         _, offset, size, *place = self._table[at].tolist()
-        member = self._store.member(f"{self.name}/{self.spec.key((band, *self.tiles[tile]))}", tuple(place))
-        return chunk_type(self.spec, member)(self.spec, member, offset, size)
+        return f"{self.name}/{self.spec.key((band, *self.tiles[tile]))}", tuple(place), offset, size
+
+    def _small_chunks(self, row: int) -> list[Span]:
+        """Of a large chunk, only a part may be needed."""
+        chunks = filter(None, (self._stored(row // self.spec.chunk[0], tile) for tile in range(len(self.tiles))))
+        return [self._store.span(*chunk) for chunk in chunks if chunk[-1] <= _SMALL_CHUNK_BYTES]
 
     def inside(self, tile: int) -> tuple[slice, ...]:
         """The part of a chunk's row that lies within the array."""
@@ -72,7 +85,10 @@ class Array:
         order = np.argsort(rows, kind="stable")
         bands, within = np.divmod(rows[order], self.spec.chunk[0])
         count, band = np.arange(len(rows)), None
-        for start, stop in runs(bands, within - count, order - count):
+        each_run = runs(bands, within - count, order - count)
+        for start, stop in looking_ahead(
+            self.where, each_run, lambda run: self._small_chunks(rows.item(order[run[0]]))
+        ):
             if bands[start] != band:
                 band = bands.item(start)
                 chunks = self._band(band)
@@ -81,7 +97,7 @@ class Array:
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         self.require_decodable()
         out, band = np.empty((1, *self.spec.shape[1:]), self.spec.dtype), None
-        for row in rows.tolist():
+        for row in looking_ahead(self.where, rows.tolist(), self._small_chunks):
             if row // self.spec.chunk[0] != band:
                 band = row // self.spec.chunk[0]
                 chunks = self._band(band)

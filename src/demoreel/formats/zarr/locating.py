@@ -15,6 +15,7 @@ from demoreel.formats.zarr.codecs import without_checksum
 from demoreel.formats.zarr.metadata import ArraySpec
 from demoreel.formats.zarr.stores import Member, Place, Store
 from demoreel.storage.files import lasting
+from demoreel.storage.scattered import Span, looking_ahead
 
 _NO_CHUNK = 2**64 - 1
 
@@ -38,7 +39,11 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
     pattern = re.compile(re.escape(spec.key_prefix) + numbers)
     states, rows, damage = np.zeros(math.prod(spec.grid), np.uint8), [], []
     strides = [math.prod(spec.grid[axis + 1 :]) for axis in range(len(spec.grid))]
-    for key, place in files.items():
+
+    def head(file: tuple[str, Place]) -> list[Span]:
+        return [store.span(f"{name}/{file[0]}", file[1], 0, 1)] if spec.shards is None else []
+
+    for key, place in looking_ahead(store.path, files.items(), head):
         if not (match := pattern.fullmatch(key)):
             continue
         corner = [int(at) * count for at, count in zip(match.groups(), spec.per_file, strict=True)]

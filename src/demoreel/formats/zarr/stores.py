@@ -15,6 +15,7 @@ from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, as_spelled, content_file, naming_os_errors
 from demoreel.storage.json_files import parse_json
 from demoreel.storage.locations import as_path, is_remote, scanned
+from demoreel.storage.scattered import Span
 
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
 Place = tuple[int, int, int, int, int]
@@ -90,6 +91,10 @@ class Store(Protocol):
 
     def member(self, name: str, place: Place) -> Member: ...
 
+    def span(self, name: str, place: Place, offset: int, size: int) -> Span:
+        """About where those bytes of a member lie, known without a read."""
+        ...
+
 
 def open_store(path: Path) -> Store:
     return _Folder(path) if path.is_dir() else _Zip(path)
@@ -115,6 +120,9 @@ class _Folder:
     def member(self, name: str, place: Place) -> Member:
         path = str(as_spelled(self.path / name)) if name.endswith(V3_NODE) else self._prefix + name
         return Member(path, SourceFile(path, *place[:3]), 0, place[0])
+
+    def span(self, name: str, place: Place, offset: int, size: int) -> Span:
+        return SourceFile(self._prefix + name, *place[:3]), offset, size
 
     def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
         """Every open does this for every chunk, hence plain strings."""
@@ -155,6 +163,9 @@ class _Zip:
 
     def member(self, name: str, place: Place) -> Member:
         return _Zipped(f"{self.path}/{name}", self._file, place)
+
+    def span(self, name: str, place: Place, offset: int, size: int) -> Span:
+        return self._file, place[1] + offset, min(size, place[2]) + _LOCAL_HEADER.size + len(name)
 
     def _entries(self) -> list[zipfile.ZipInfo]:
         try:

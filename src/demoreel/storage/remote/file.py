@@ -2,23 +2,27 @@
 
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, cast
 
+from demoreel.errors import DataError
 from demoreel.storage.files import OpenFile, SourceFile, changed_file
 from demoreel.storage.remote import listings
 from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.retries import ReplacedError
 from demoreel.storage.remote.services import Entry, Service, service_for, started
+from demoreel.storage.threads import Item
 from demoreel.storage.turns import waiting_for_network
 
 _BLOCKS_IN_REQUEST = 16  # a request never crosses a multiple of this, and so stays within a segment
 _MOST_AHEAD = 64
 _SKIP_IN_SEQUENCE = 2  # blocks that a reader may jump, and still count as going from front to back
 _BLOCKS_IN_ROUND = 512  # that one read has in memory at a time
+_ITEMS_AHEAD = 32
 _BLOCKS_HELD = 256  # in memory, of those that the disk would not take
 
 
@@ -110,6 +114,23 @@ def read_all(reads: Iterable[tuple[RemoteFile, int, memoryview]], may_read_ahead
                     _fill(absent, may_read_ahead)
                     absent, blocks = {}, set()
     _fill(absent, may_read_ahead)
+
+
+def requesting_ahead(
+    items: Iterable[Item], spans: Callable[[Item], Iterable[tuple[SourceFile, int, int]]]
+) -> Iterator[Item]:
+    requested: deque[Item] = deque()
+    for item in items:
+        with suppress(DataError):  # the read itself will say so
+            for file, offset, size in spans(item):
+                first, end = offset // BLOCK_BYTES, -(-min(offset + size, file.size) // BLOCK_BYTES)
+                opened, blocks = cast(RemoteFile, file.open()), range(first, end)[:_BLOCKS_IN_REQUEST]
+                if offset >= 0 and (absent := [block for block in blocks if not opened.blocks.has(block)]):
+                    opened.request(absent, may_read_ahead=False)
+        requested.append(item)
+        if len(requested) > _ITEMS_AHEAD:
+            yield requested.popleft()
+    yield from requested
 
 
 def _fill(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> None:
