@@ -39,7 +39,7 @@ class Chromium:
             pytest.skip(self._absence)
         if self._has_hung:
             pytest.fail("Chromium had to be killed in an earlier test.")
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
             launcher = Path(folder, "launch")  # tells the process number, which Playwright keeps to itself
             launcher.write_text(f'#!/bin/sh\necho $$ > "$0.pid"\nexec {shlex.quote(str(self._program))} "$@"\n')
             launcher.chmod(0o700)
@@ -47,7 +47,8 @@ class Chromium:
                 driver = stack.enter_context(playwright.sync_playwright())
                 stack.callback(_kill, launcher)  # a browser that is asked to close may not
                 with self._killed_after(self._seconds_to_start, launcher):
-                    browser = driver.chromium.launch(executable_path=launcher, args=_FLAGS, timeout=0)
+                    environment = {**os.environ, "TMPDIR": folder}  # for what a killed browser leaves behind
+                    browser = driver.chromium.launch(executable_path=launcher, args=_FLAGS, env=environment, timeout=0)
                     page = browser.new_page(viewport={"width": 1280, "height": 720})
                     page.evaluate("new Promise(requestAnimationFrame)")
             except playwright.Error as error:

@@ -14,7 +14,7 @@ from PIL import Image
 import demoreel as dr
 from builders import episodes, lerobot
 from builders.browser import Chromium, playwright
-from builders.viewer import PATIENCE, running
+from builders.viewer import PATIENCE, running, until
 
 expect = playwright.expect
 expect.set_options(timeout=1000 * PATIENCE)
@@ -164,6 +164,22 @@ def test_play_runs_to_the_last_frame(page, filmed):
     expect_frame(page, 29)
     expect(page.locator("button.play")).to_have_attribute("aria-label", "Play")
     expect(page).to_have_url(re.compile("step=29$"))
+
+
+def test_play_waits_for_late_frames_and_shows_each_with_its_step(page, filmed):
+    page.goto(f"{filmed[0]}/episode?id=1")
+    expect_frame(page, 0)
+    held = []
+    page.route(re.compile("/frames"), lambda route: route.continue_() if held else held.append(route))
+    page.keyboard.press("Space")
+    until(lambda: page.wait_for_timeout(500) or held)  # longer than five steps take
+    expect_frame(page, 0)
+    page.evaluate(RECORD)
+    held[0].continue_()
+    expect_frame(page, 29)
+    shown = {step: base64.b64decode(picture)[0] for step, _, picture in page.evaluate(RECORDED)}
+    assert min(shown) == 1
+    assert list(shown.values()) == pytest.approx([lerobot.grey(10 + step) for step in shown], abs=2.5)
 
 
 def test_marks_from_the_keyboard_are_in_the_file(page, filmed):

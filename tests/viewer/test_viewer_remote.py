@@ -44,6 +44,15 @@ def test_every_store_shows_what_the_local_copy_does(store, tmp_path):
     assert lerobot.CAMERA in remote["tree"].text
 
 
+def test_a_dataset_that_opens_unindexed_is_shown_whole(web, tmp_path, monkeypatch):
+    monkeypatch.setattr("demoreel.formats.lerobot.catalog.COSTLY_BYTES", 0)
+    location = web.put(lerobot.Built(tmp_path / "data").root)
+    assert dr.open(location)._declared is not None
+    found = answers(*viewer_of(location))
+    assert (found["dataset"].json["about"]["steps"], found["dataset"].json["lengths"]) == (12, [3, 4, 5])
+    assert found["findings"].json["problem"] is None
+
+
 @pytest.mark.parametrize("way", ["with_password", "with_signature"])
 def test_no_secret_reaches_a_page_or_the_marks(web, tmp_path, way):
     location = getattr(web, way)(web.put(episodes.arm(tmp_path).path))
