@@ -63,6 +63,18 @@ def test_any_frame_equals_what_playing_the_video_shows(tmp_path, layout):
         np.testing.assert_array_equal(read(video, frames), shown[list(frames)])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_span_has_the_times_and_frames_of_the_whole_video(tmp_path, layout):
+    path = write_video(tmp_path / "a.mp4", moving_frames(40), **layout)
+    shown, file, cache = played(path), SourceFile.at(path), Cache(tmp_path)
+    firsts = range(0, len(shown) - 3, 2)
+    spans = [VideoIndex.of_span(file, cache, (first - 0.5) / 30, (first + 3.5) / 30) for first in firsts]
+    for first, span in zip(firsts, spans, strict=True):
+        np.testing.assert_array_equal(span.frame_times, indexed(path).frame_times[first : first + 4])
+        np.testing.assert_array_equal(read(span, range(4)), shown[first : first + 4])
+    assert len(spans[-1].packet_sizes) < 20 or set(indexed(path).frame_entries) == {0}
+
+
 def test_the_settings_inside_a_joined_video_do_not_reach_the_next_video(tmp_path):
     parts = [
         write_video(tmp_path / f"{crf}.mp4", moving_frames(4), gop=2, options={"crf": crf}) for crf in ("30", "18")

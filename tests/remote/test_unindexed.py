@@ -116,3 +116,9 @@ def test_rows_that_are_declared_in_the_wrong_file_are_found(tmp_path, web):
     built = lerobot.Built(tmp_path / "data")
     built.set_episode(2, {"data/file_index": 0})
     np.testing.assert_array_equal(dr.open(web.put(built.root))[2]["action"][:, 0], np.arange(7, 12))
+
+
+def test_the_folders_of_other_episodes_are_not_even_listed(tmp_path, web, monkeypatch):
+    monkeypatch.setattr(lerobot_catalog, "COSTLY_FILES", 1)
+    data = dr.open(web.put(KINDS["v2.1"][0](tmp_path / "data")))
+    assert (len(data), [one for one in web.traffic.requests if "chunk-000" in one.target]) == (6, [])

@@ -1,10 +1,12 @@
 """Find where each frame of a video lies, and which packets it takes to decode it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import dropwhile, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +14,10 @@ from demoreel.errors import DataError, Problem
 from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import SourceFile
+from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.files import SourceFile, lasting
+
+_NEVER = -(1 << 62)
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,27 @@ class VideoIndex:
 
     @classmethod
     def of(cls, file: SourceFile, cache: Cache) -> "VideoIndex":
-        entry = cache.load(("video", file.path), file, lambda: _scan(file))
+        return cls._stored(file, cache.load(("video", file.path), file, lambda: _scan(file)))
+
+    @classmethod
+    def of_span(cls, file: SourceFile, cache: Cache, start: float, stop: float) -> "VideoIndex":
+        """Holds at least the frames between these times, and reads little else. Numbers count within it."""
+        if stop < math.inf and not cache.has(("video", file.path)):
+            try:
+                name = ("video", file.path, start, stop)
+                return cls._stored(file, cache.load(name, file, lambda: _scan(file, (start, stop))))
+            except DataError as error:
+                lasting(error)  # the whole video tells what is amiss
+        return cls.of(file, cache)
+
+    @classmethod
+    def _stored(cls, file: SourceFile, entry: Entry) -> "VideoIndex":
         return cls(file, Stream(**{**entry.meta, "extradata": bytes.fromhex(entry.meta["extradata"])}), **entry.arrays)
 
     @cached_property
     def frame_interval(self) -> float:
         """The mean number of seconds between frames; 0 if there is only one."""
-        return self.frame_times.item(-1) / max(1, len(self.frame_times) - 1)
+        return (self.frame_times.item(-1) - self.frame_times.item(0)) / max(1, len(self.frame_times) - 1)
 
     @property
     def duration(self) -> float:
@@ -89,7 +107,56 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
         ) from error
 
 
-def _scan(file: SourceFile) -> Draft:
+class _Packet(NamedTuple):
+    offset: int
+    size: int
+    shown_at: int
+    decoded_at: int  # never later than it, or any packet after it, is shown
+    is_entry: bool
+    is_hidden: bool
+
+
+def _packets(container: Any, stream: Any, is_at_start: bool = True) -> Iterator[_Packet]:
+    codec, extradata = stream.codec_context.name, stream.codec_context.extradata or b""
+    for packet in container.demux(stream):
+        if packet.is_corrupt:  # the file ends inside it
+            break
+        if packet.size and packet.pts is not None:
+            is_entry = packet.is_keyframe and (is_at_start or stands_alone(memoryview(packet), codec, extradata))
+            decoded_at = _NEVER if packet.dts is None else packet.dts
+            yield _Packet(packet.pos, packet.size, packet.pts, decoded_at, is_entry, packet.is_discard)
+            is_at_start = False
+
+
+def _first_time(packets: Iterator[_Packet]) -> int:
+    times: list[int] = []
+    for packet in packets:
+        times += [] if packet.is_hidden else [packet.shown_at]
+        if times and packet.decoded_at >= min(times):
+            break
+    return min(times, default=0)
+
+
+def _packets_around(
+    file: SourceFile, container: Any, stream: Any, origin: int, first: float, last: float
+) -> list[_Packet]:
+    """From an entry that is shown no later than `first`, to the last packet that may be shown by `last`."""
+
+    def needed(packets: Iterator[_Packet]) -> list[_Packet]:
+        return list(takewhile(lambda packet: packet.decoded_at <= last, packets))
+
+    back = 0.0
+    while first - back > origin:
+        container.seek(int(first - back), stream=stream)
+        packets = needed(dropwhile(lambda packet: not packet.is_entry, _packets(container, stream, is_at_start=False)))
+        if packets and packets[0].shown_at <= first:
+            return packets
+        back = 4 * back + 0.1 / float(stream.time_base)
+    with video_stream(file) as opened:  # anew, as a seek would pass over what an edit list hides
+        return needed(_packets(*opened))
+
+
+def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
     with video_stream(file) as (container, stream):
         if _is_depth(stream):
             raise DataError(f"{file.path} is depth video, which demoreel does not decode.")
@@ -103,16 +170,17 @@ def _scan(file: SourceFile) -> Draft:
             "colorspace": int(context.colorspace),
             "color_range": int(context.color_range),
         }
-        packets: list[tuple[int, ...]] = []
-        for packet in container.demux(stream):
-            if packet.is_corrupt:  # the file ends inside it
-                break
-            if packet.size and packet.pts is not None:
-                is_entry = packet.is_keyframe and (not packets or stands_alone(memoryview(packet), codec, extradata))
-                packets.append((packet.pos, packet.size, packet.pts, is_entry, packet.is_discard))
         time_base = float(stream.time_base)
-    offsets, sizes, pts, is_key, is_hidden = np.array(packets, np.int64).reshape(-1, 5).T
-    shown = np.flatnonzero(is_hidden == 0)  # an edit list hides packets that are only there to be decoded from
+        origin, first, last = None, -math.inf, math.inf
+        if span is None:
+            packets = list(_packets(container, stream))
+        else:
+            origin = _first_time(_packets(container, stream))
+            first, last = (origin + seconds / time_base for seconds in span)
+            packets = _packets_around(file, container, stream, origin, first, last)
+    offsets, sizes, pts, _, is_key, is_hidden = np.array(packets, np.int64).reshape(-1, 6).T
+    # An edit list hides packets that are only there to be decoded from.
+    shown = np.flatnonzero((is_hidden == 0) & (first <= pts) & (pts <= last))
     shown = shown[np.argsort(pts[shown], kind="stable")]
     keys = np.flatnonzero(is_key)
     if not len(shown) or not len(keys):
@@ -129,7 +197,7 @@ def _scan(file: SourceFile) -> Draft:
     arrays = {
         "packet_offsets": offsets,
         "packet_sizes": sizes.astype(np.int32),
-        "frame_times": (pts[shown] - pts[shown[0]]) * time_base,
+        "frame_times": (pts[shown] - (pts[shown[0]] if origin is None else origin)) * time_base,
         "frame_packets": shown.astype(np.int32),
         "frame_entries": entries.astype(np.int32),
     }

@@ -20,20 +20,22 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     """Unless `always`, None if a survey is cheap or done, or if the metadata is unsound, which an open must report."""
     if not always and Cache(root).has(SURVEY):
         return None
-    from demoreel.formats.lerobot.metadata import declared_episodes
+    from demoreel.formats.lerobot.metadata import declaration, declared_episodes
 
     info, faults = read_info(root), list[str]()
     listed = DatasetFiles.of_metadata(info)
-    declared = dict(sorted(declared_episodes(info, listed, faults).items()))
+    cameras = {key: template.as_written() for key, template in info.video_paths.items()}
+    as_written = replace(info, data_path=info.data_path.as_written(), video_paths=cameras)
+    declared = dict(sorted(declared_episodes(as_written, listed, faults).items()))
     lengths = [episode.length or 0 for episode in declared.values()]
     tables = {episode.data_path for episode in declared.values()}
     videos = {clip.path for episode in declared.values() for clip in episode.clips.values()}
     is_sound = not faults and all(lengths) and len(declared) == info.total_episodes
-    if not always and not (is_sound and _is_costly(tables, len(videos))):
+    if not always and not (is_sound and _is_costly(tables | videos)):
         return None
 
     def read(ids: Sequence[str]) -> Source | None:
-        chosen = {int(name): declared[int(name)] for name in ids}
+        chosen = {number: declaration(info, number, declared[number].record) for number in map(int, ids)}
         files = replace(
             listed,
             data=_present(episode.data_path for episode in chosen.values()),
@@ -61,9 +63,12 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     )
 
 
-def _is_costly(tables: set[str], videos: int) -> bool:
-    """A survey looks at every file, and reads all of the frames that lie in tables."""
-    return len(tables) + videos > COSTLY_FILES or sum(file.size for file in _present(tables)) > COSTLY_BYTES
+def _is_costly(paths: set[str]) -> bool:
+    """A few files are looked at, so that an open reports one that is missing."""
+    if len(paths) > COSTLY_FILES:
+        return True
+    sizes = [file.size for file in _present(paths) if file.size]
+    return len(sizes) == len(paths) and sum(sizes) > COSTLY_BYTES
 
 
 def _present(paths: Iterable[str]) -> list[SourceFile]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path, PureWindowsPath
@@ -28,6 +29,12 @@ class PathTemplate:
         if not self._parts or f"{{{numbers[-1]}" not in self._pattern:
             raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
         self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
+
+    def as_written(self) -> "PathTemplate":
+        """One whose `path` does not look for another spelling, which takes a listing of each remote folder."""
+        plain = copy(self)
+        plain.path = (f"{self._root}/".replace("{", "{{").replace("}", "}}") + "/".join(self._parts)).format
+        return plain
 
     def _path(self, **numbers: int) -> str:
         if is_remote(self._root):

@@ -50,7 +50,7 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
     timestamps = _one_number(columns, "timestamp")
     for key, video in found.meta["cameras"].items():
         field = Field((*video["size"], 3), np.dtype(np.uint8), picture_kind(key))
-        camera = Camera(files.videos[key], found.arrays[f"clips/{key}"], info.fps, timestamps, cache)
+        camera = Camera(files.videos[key], found.arrays[f"clips/{key}"], info.fps, timestamps, cache, only is not None)
         columns[key] = VideoColumn(field, tables.starts, {at: Gap(*gap) for at, gap in video["gaps"]}, camera)
     columns = {key: columns[key] for key in {**info.features, **columns} if key in columns}
     if len(numbers):

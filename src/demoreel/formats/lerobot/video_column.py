@@ -50,6 +50,7 @@ class Camera:
     fps: float
     timestamps: Column | None
     cache: Cache
+    is_glanced_at: bool = False  # only a few episodes are read, so a video is not indexed beyond their clips
 
 
 class VideoColumn(DecodedColumn):
@@ -62,6 +63,7 @@ class VideoColumn(DecodedColumn):
         self._video: Callable[[int], VideoIndex] = lru_cache(max(2, kept))(
             lambda file: VideoIndex.of(camera.files[file], camera.cache)
         )
+        self._span: Callable[[int], VideoIndex] = lru_cache(_INDEXED_FILES)(self._index_span)
 
     def build_index(self) -> None:
         camera = self._camera
@@ -77,8 +79,9 @@ class VideoColumn(DecodedColumn):
 
         episodes, steps = self.locate(rows)
         files = self._camera.clips["file"][episodes]
-        for start, stop in runs(files):
-            video = self._video(files.item(start))
+        index, numbers = (self._span, episodes) if self._camera.is_glanced_at else (self._video, files)
+        for start, stop in runs(numbers):
+            video = index(numbers.item(start))
             frames: list[int] = []
             for first, end in runs(episodes[start:stop]):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
@@ -89,6 +92,11 @@ class VideoColumn(DecodedColumn):
         _, steps = self.locate(np.arange(*self.starts[episode : episode + 2]))
         video = self._video(self._camera.clips["file"].item(episode))
         return video, np.array(self._frames(video, episode, steps))
+
+    def _index_span(self, episode: int) -> VideoIndex:
+        camera = self._camera
+        file, start, stop = camera.clips.item(episode)
+        return VideoIndex.of_span(camera.files[file], camera.cache, start - 1 / camera.fps, stop + 1 / camera.fps)
 
     def _frames(self, video: VideoIndex, episode: int, steps: np.ndarray) -> list[int]:
         _, start, stop = self._camera.clips.item(episode)

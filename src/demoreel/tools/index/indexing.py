@@ -16,7 +16,7 @@ from demoreel.formats import opening, registry
 from demoreel.storage.cache import cache_folder, release
 from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_apart, written_whole
 from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
 from demoreel.tools.index.entries import Collector, Offer
@@ -68,16 +68,19 @@ def index(
         )
     given = asdict(OpenOptions(**options))
     given = {name: value for name, value in given.items() if value is not None and name not in _APPLIED_LATER}
+    file = as_path(import_from or "")
+    look_again(path)
+    look_again(file)
     with ExitStack() as stack:
-        archive = None if import_from is None else stack.enter_context(_opened(import_from))
-        header = archive and _usable_header(archive, as_path(str(import_from)), given)
-        root, name = registry.locate(as_path(path), given.get("format") or (header and header.options.get("format")))
+        archive = None if import_from is None else stack.enter_context(_opened(file))
+        header = None if archive is None else _usable_header(archive, file, given)
+        wanted = {**(header.options if header else {}), **given}
+        root, wanted["format"] = registry.locate(as_path(path), wanted.get("format"))
         out = None if export is None else _checked_output(root, export)
-        wanted = {**(header.options if header else {}), **given, "format": name}
         files = files_of(root) if header or out else {}
         offer, compared = None, 0
         if archive and header:
-            compared = _require_same_data(header, root, files, trust_copy, as_path(str(import_from)))
+            compared = _require_same_data(header, root, files, trust_copy, file)
             offer = Offer.of(archive, header, str(root), files)
         collector = Collector(str(root), offer)
         with collector.collecting(), _undone_unless_unchanged(collector, root, files):
@@ -123,8 +126,8 @@ def _built(root: Path, options: dict[str, Any]) -> Dataset:
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[Archive]:
-    file = content_file(as_path(location))
+def _opened(location: Path) -> Iterator[Archive]:
+    file = content_file(location)
     try:
         with file.stream() as stream:
             yield Archive(stream)
