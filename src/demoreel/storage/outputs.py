@@ -61,7 +61,8 @@ def _renamed(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _uploaded(path: Path) -> Iterator[IO[bytes]]:
-    from demoreel.storage.remote.uploads import bucket_of, spool
+    from demoreel.storage.remote.spool import spool
+    from demoreel.storage.remote.uploads import bucket_of
 
     with spool(path) as file:
         yield file

@@ -1,10 +1,8 @@
 """Write to a bucket. An object arrives whole and checked, or not at all. Nothing here answers from memory."""
 
 import hashlib
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from importlib import import_module
 from io import BytesIO
 from pathlib import Path
@@ -120,23 +118,3 @@ def md5_of(file: IO[bytes]) -> str:
 def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     with thread_pool(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, items))
-
-
-@contextmanager
-def spool(path: Path) -> Iterator[IO[bytes]]:
-    """A local file to make an object in. It has no name, so a killed process leaves nothing."""
-    with naming_spool_errors(path), tempfile.TemporaryFile() as file:
-        yield file
-
-
-@contextmanager
-def naming_spool_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:  # ours, or a library's own
-            raise
-        raise OutputError(
-            f"{path} cannot be made in {tempfile.gettempdir()}, from where it is uploaded: {error.strerror}. "
-            "Make room, or name another folder in TMPDIR, and run the same call again."
-        ) from error

@@ -42,7 +42,7 @@ def convert(
 
     Args:
         data: A dataset, a view of one, or a path.
-        out: The folder to write; for HDF5, the file.
+        out: The folder to write; for HDF5, the file. It may be in a bucket (s3://, gs://).
         to: "lerobot" (the newest), "lerobot-v3.0", "lerobot-v2.1", "rlds" or "hdf5".
         mapping: A name in the output by the source's key, in place of the usual one. None leaves a field out.
         fps: Steps per second, in place of what the files say. LeRobot needs it if they say nothing.

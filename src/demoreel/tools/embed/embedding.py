@@ -38,7 +38,7 @@ def embed(
 
     Args:
         data: A dataset, a selection of one, or a path.
-        out: The folder to write.
+        out: The folder to write, here or in a bucket (s3://, gs://).
         encoder: The name of a pretrained timm model, or a function from NumPy frames [B, H, W, C] as stored to an
             array or tensor [B, D].
         size: Resize frames to this (height, width) first. With none, a timm model gets the size it was trained on.

@@ -32,7 +32,7 @@ def pack(
 
     Args:
         data: A dataset, a selection of one, or a path.
-        out: The folder to write.
+        out: The folder to write, here or in a bucket (s3://, gs://).
         size: The (height, width) of every frame. With none, each keeps its own.
         frames: "raw" is exactly what `Window(size=size)` gives. "jpeg" is smaller and slower, and changes pixels
             slightly; depth and labels stay exact.

@@ -8,11 +8,13 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, cast
 
-from demoreel.errors import OutputExistsError, byte_size
+from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import look_again
-from demoreel.storage.remote.uploads import ABSENT, at_once, bucket_of, md5_of, spool
+from demoreel.storage.remote.spool import spool
+from demoreel.storage.remote.uploads import ABSENT, at_once, bucket_of, md5_of
 from demoreel.tools.writing.folder import LOCK, not_ours
 from demoreel.tools.writing.job import Advance, Job, Part, Receipt
 from demoreel.tools.writing.lease import Lease, leased
@@ -32,11 +34,11 @@ class BucketParts:
 
     def write(self, part: Part, advance: Advance) -> Receipt:
         path, bucket = self.out / part.name, bucket_of(self.out)
-        with spool(path) as file:
+        with spool(path, part.expected_bytes) as file:
             receipt, md5 = part.write(file, advance), md5_of(file)
             bucket.upload(self._receipt_path(part, md5), json.dumps(receipt).encode())
             try:
-                bucket.upload(path, file, over=ABSENT, md5=md5)
+                bucket.upload(path, cast(IO[bytes], _Stoppable(file, advance)), over=ABSENT, md5=md5)
             except FileExistsError:
                 if (earlier := self._receipt(part)) is None:
                     raise OutputExistsError(f"{path} has appeared, and this call did not make it.") from None
@@ -59,6 +61,21 @@ class BucketParts:
 
     def _receipt_path(self, part: Part, md5: str) -> Path:
         return self.state / f"{digest((self.key, part.name, md5))}.json"
+
+
+@dataclass(frozen=True)
+class _Stoppable:
+    """A file for an upload, which then ends at its next chunk once it is time to stop."""
+
+    file: IO[bytes]
+    advance: Advance
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        self.advance(0)
+        return self.file.read(size)
 
 
 def write_bucket(job: Job, out: Path, report: Report) -> None:
@@ -97,7 +114,7 @@ def _write(job: Job, out: Path, state: Path, lease: Lease, report: Report) -> No
     content = plan.index(receipts | write_parts(waiting, destination, report))
     names = {part.name for part in plan.parts}
     if gone := sorted(names - dict(bucket.objects(out)).keys()):
-        raise OutputExistsError(f"Something else has removed {out / gone[0]}. Run the same call again: it continues.")
+        raise OutputError(f"Something else has removed {out / gone[0]}. Run the same call again: it continues.")
     bucket.abandon_uploads(out, names.__contains__)
     lease.confirm()
     bucket.upload(index, content)

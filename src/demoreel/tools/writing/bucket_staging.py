@@ -14,7 +14,8 @@ from typing import Any
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import look_again
-from demoreel.storage.remote.uploads import Stored, at_once, bucket_of, naming_spool_errors
+from demoreel.storage.remote.spool import naming_spool_errors
+from demoreel.storage.remote.uploads import Stored, at_once, bucket_of
 from demoreel.tools.writing.bucket import BucketParts, holds_objects, to_upload
 from demoreel.tools.writing.folder import LOCK
 from demoreel.tools.writing.job import Part, Receipt
