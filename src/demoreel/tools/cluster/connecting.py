@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from demoreel.errors import ClusterError
 from demoreel.storage.executors import using
 
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
@@ -24,7 +25,7 @@ def on_ray(address: str | None = None) -> Iterator[None]:
         address: The cluster's, such as "head:6379". With none: the cluster that this process is connected to, or else
             the one that `ray.init()` finds, or else a new one on this machine.
 
-    A connection that the block made is closed at its end.
+    A connection that the block made is closed at its end. A failure of the cluster itself raises RuntimeError.
     """
     is_ours = connect(address)
     import ray
@@ -55,8 +56,10 @@ def connect(address: str | None) -> bool:
         return False
     _require_answer(address or os.environ.get("RAY_ADDRESS", ""))
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Workers' output would land in stdout, among a command's results.
-    ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    try:  # workers' output would land in stdout, among a command's results
+        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (RuntimeError, OSError) as error:  # such as for another version of Ray or Python
+        raise ClusterError(f"Ray cannot be used: {error}") from error
     return True
 
 
@@ -72,4 +75,4 @@ def _require_answer(address: str) -> None:
             socket.create_connection(place, _SECONDS_TO_ANSWER).close()
         except OSError as error:
             cause = error.strerror or "No answer"
-            raise ConnectionError(f"Ray cannot be reached at {address}: {cause}. Is its head node up?") from None
+            raise ClusterError(f"Ray cannot be reached at {address}: {cause}. Is its head node up?") from None

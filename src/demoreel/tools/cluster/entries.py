@@ -5,16 +5,18 @@ As in the cache itself, any fault here costs time, never a result: an entry is v
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import ray
 from filelock import FileLock
 
-from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache import Cache, digest, entry_watchers
+from demoreel.storage.cache_file import StoredEntry
+from demoreel.storage.files import SourceFile
 
 _PIECE_BYTES = 64 << 20
 _TAIL_BYTES = 32  # which hold the entry's checksum
@@ -38,22 +40,45 @@ class Parcels:
         self._known = {(parcel.dataset, parcel.name): parcel for parcel in known}
 
     def all_of(self, dataset: Path) -> list[Parcel]:
-        files = Cache(dataset).entry_files()
-        self.new(dataset, files)
-        return [parcel for file in files if (parcel := self._known.get((dataset, file.name)))]
+        return [parcel for file in Cache(dataset).entry_files() if (parcel := self.of(dataset, file))]
 
-    def new(self, dataset: Path, files: Iterable[Path]) -> list[Parcel]:
-        """Of those files that are not known yet."""
-        made = []
-        for path in files:
-            with suppress(OSError), path.open("rb") as file:
-                stamp, known = _stamp(file), self._known.get((dataset, path.name))
-                if known is None or known.stamp != stamp:
-                    file.seek(0)
-                    pieces = [ray.put(file.read(_PIECE_BYTES)) for _ in range(0, stamp[0], _PIECE_BYTES)]
-                    made.append(Parcel(dataset, path.name, stamp, pieces))
-                    self._known[dataset, path.name] = made[-1]
-        return made
+    def of(self, dataset: Path, path: Path) -> Parcel | None:
+        with suppress(OSError), path.open("rb") as file:
+            stamp, known = _stamp(file), self._known.get((dataset, path.name))
+            if known is None or known.stamp != stamp:
+                file.seek(0)
+                pieces = [ray.put(file.read(_PIECE_BYTES)) for _ in range(0, stamp[0], _PIECE_BYTES)]
+                self._known[dataset, path.name] = Parcel(dataset, path.name, stamp, pieces)
+            return self._known[dataset, path.name]
+        return None
+
+
+Used = list[tuple[StoredEntry, Parcel]]
+
+
+@contextmanager
+def collecting(datasets: Iterable[Path], parcels: Parcels) -> Iterator[Used]:
+    """On a worker. Once the block is left, the list holds the entries of these datasets that were used in it."""
+    seen: list[StoredEntry] = []
+    used: Used = []
+    entry_watchers.append(watch := seen.append)
+    try:
+        yield used
+    finally:
+        entry_watchers.remove(watch)
+    by_name = {str(dataset): dataset for dataset in datasets}
+    for path, entry in {entry.file.path: entry for entry in seen if not entry.has_blobs}.items():
+        if entry.key[0] in by_name and (parcel := parcels.of(by_name[entry.key[0]], Path(path))):
+            used.append((entry, parcel))
+
+
+def adopt(used: Used) -> None:
+    """On the driver. It is then as if they had been used here, so that an export of the index holds them."""
+    unpack(parcel for _, parcel in used)
+    for entry, parcel in used if entry_watchers else ():
+        if _holds(path := Cache(parcel.dataset).folder / parcel.name, parcel):
+            for watcher in tuple(entry_watchers):
+                watcher(replace(entry, file=SourceFile.at(path)))
 
 
 def unpack(parcels: Iterable[Parcel]) -> None:

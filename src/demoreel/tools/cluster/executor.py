@@ -17,7 +17,7 @@ from demoreel.errors import ClusterError, DataWarning
 from demoreel.storage.executors import Advance, Shards
 from demoreel.storage.outputs import write_whole
 from demoreel.storage.threads import Item, Result
-from demoreel.tools.cluster.entries import Parcels, unpack
+from demoreel.tools.cluster.entries import Parcels, adopt
 from demoreel.tools.cluster.shipping import Shipment
 from demoreel.tools.cluster.worker import Board, Outcome, run_task
 
@@ -37,7 +37,7 @@ class RayExecutor:
     def run(self, shards: Shards[Item, Result], advance: Advance) -> list[Result]:
         if not shards.items:
             return []
-        resources, count = ray.cluster_resources(), len(shards.items)  # type: ignore[no-untyped-call]
+        resources, count = ray.cluster_resources(), len(shards.items)
         gpus = resources.get("GPU", 0) if shards.wants_gpu else 0
         task = self._on_gpu if gpus else self._on_cpu
         size = math.ceil(count / (gpus * _TASKS_FOR_A_GPU or max(_MOST_TASKS, 4 * resources.get("CPU", 0))))
@@ -87,7 +87,7 @@ def _gathered(running: dict[Any, int], progress: _Progress, stops_at_once: bool)
                 failures[start] = failure
             for message in said:
                 warnings.warn(message, DataWarning, stacklevel=2)
-            unpack(outcome.parcels)
+            adopt(outcome.entries)
             progress.note(start, outcome.done)
         progress.look()
     if failures:

@@ -1,5 +1,6 @@
 """Pack work up for other machines, with the indexes that it needs and the means to tell that they see its files."""
 
+import inspect
 import io
 import os
 import pickle
@@ -7,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,6 +24,7 @@ from demoreel.storage.locations import is_remote, look_again
 from demoreel.tools.cluster.entries import Parcel, Parcels, unpack
 
 _LOCK = type(threading.Lock())
+_MEMO: Any = type(lru_cache(abs))
 _SAME_PLACE = "Every node must see the source under the same path: on a shared disk, or in a bucket that it may read."
 
 
@@ -45,6 +48,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return Cache, (value.dataset,)
         if isinstance(value, _LOCK):
             return threading.Lock, ()
+        if isinstance(value, _MEMO) and inspect.ismethod(value.__wrapped__):  # one object's own, which has no name
+            return _memo, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, BaseException) and value.__cause__:  # which tells a passing fault from a lasting one
             return _caused, (value.__reduce__(), portable(value.__cause__))
         if isinstance(value, Column):
@@ -76,6 +81,10 @@ def _caused(reduced: tuple[Any, ...], cause: BaseException) -> BaseException:
         error.__setstate__(reduced[2])
     error.__cause__ = cause
     return error
+
+
+def _memo(method: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(method)
 
 
 def _state_of(data: Dataset) -> str:
@@ -134,9 +143,7 @@ class Shipment:
         try:
             pickler.dump(value)
         except (TypeError, pickle.PicklingError) as error:
-            raise ClusterError(
-                f"This work cannot be sent to Ray, since a function in it does not pickle: {error}"
-            ) from error
+            raise ClusterError(f"This work cannot be sent to Ray, as part of it does not pickle: {error}") from error
         files, paths = ([], []) if pickler.holds_a_dataset else _witnesses(pickler)  # opening it tells more
         entries = [parcel for dataset in pickler.datasets for parcel in parcels.all_of(dataset)]
         cargo = _Cargo(out.getvalue(), list(pickler.datasets), entries, files, paths)

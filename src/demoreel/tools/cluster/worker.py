@@ -3,19 +3,15 @@
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
-from demoreel.storage import cache
-from demoreel.storage.cache_file import StoredEntry
 from demoreel.storage.locations import look_again
-from demoreel.tools.cluster.entries import Parcel
-from demoreel.tools.cluster.shipping import Opened, Shipment, pickled, portable, this_node
+from demoreel.tools.cluster.entries import Used, collecting
+from demoreel.tools.cluster.shipping import Shipment, pickled, portable, this_node
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
@@ -26,7 +22,7 @@ class Outcome:
 
     content: bytes  # the results, the error or None, and the warnings
     done: int
-    parcels: list[Parcel]
+    entries: Used
 
 
 class Board:
@@ -53,7 +49,8 @@ def run_task(shipment: Shipment, positions: range, marker: Path | None, board: A
             reported_at = time.monotonic()
             board.report.remote(positions.start, done)
 
-    results, failure, parcels = [], None, []
+    results, failure = [], None
+    used: Used = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         try:
@@ -61,14 +58,14 @@ def run_task(shipment: Shipment, positions: range, marker: Path | None, board: A
                 _require_seen(marker)
             opened = shipment.opened()
             work, items = opened.value
-            with _collecting_entries(opened, parcels):
+            with collecting(opened.datasets, opened.parcels) as used:
                 results = [work(items[position], advance) for position in positions]
         except Exception as error:
             failure = portable(error)
             if not isinstance(error, DataError | ClusterError):  # a fault in code, whose place matters
-                failure.__notes__ = [f"{this_node()} raised it:\n{traceback.format_exc()}"]  # type: ignore[attr-defined]
+                vars(failure)["__notes__"] = [f"{this_node()} raised it:\n{traceback.format_exc()}"]
     said = [str(one.message) for one in caught if issubclass(one.category, DataWarning)]
-    return Outcome(pickled((results, failure, said)), done, parcels)
+    return Outcome(pickled((results, failure, said)), done, used)
 
 
 @lru_cache(1)
@@ -84,18 +81,3 @@ def _require_seen(marker: Path) -> None:
             f"{this_node()} does not see {marker.parent}{cause}\n  "
             "Write to a disk that all nodes share, or to a bucket that they may all write to."
         )
-
-
-@contextmanager
-def _collecting_entries(opened: Opened, parcels: list[Parcel]) -> Iterator[None]:
-    """Adds the cache entries that the work used and that the driver lacks."""
-    used: list[StoredEntry] = []
-    cache.entry_watchers.append(watch := used.append)
-    try:
-        yield
-    finally:
-        cache.entry_watchers.remove(watch)
-    files = {Path(entry.file.path) for entry in used if not entry.has_blobs}
-    for dataset in opened.datasets:
-        folder = cache.Cache(dataset).folder
-        parcels += opened.parcels.new(dataset, [file for file in files if file.parent == folder])
