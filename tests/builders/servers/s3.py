@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from builders.servers.server import Reply, serving
 from builders.servers.store import Store
@@ -77,6 +78,10 @@ class S3(Store):
 
     def answer(self, request):
         """Pass a request on as it is, Host included, so that its signature holds."""
+        if "Range" not in request.headers and ";range;" in request.headers.get("Authorization", ""):
+            # The fault "whole" has taken a header that was signed.
+            found = self.client.get_object(**self._object(unquote(request.path[1:])))
+            return Reply(200, {"ETag": found["ETag"]}, found["Body"].read())
         try:
             return self._forward(request)
         except (OSError, http.client.HTTPException):  # the kept connection has been closed

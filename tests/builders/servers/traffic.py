@@ -65,6 +65,7 @@ class Traffic:
         """Drop every rule, and hang up on the requests that are stalled."""
         with self._lock:
             self._rules = []
+            self.stalled = 0  # requests that are being kept waiting
             self._healed.set()
             self._healed = threading.Event()
 
@@ -95,8 +96,13 @@ class Traffic:
         with self._lock:
             self._in_flight -= 1
 
-    def stall(self, longest=120):
+    def stall(self, longest=60):
         with self._lock:
-            healed, ruled = self._healed, bool(self._rules)
-        if ruled:
-            healed.wait(longest)
+            healed = self._healed
+            if not self._rules:
+                return
+            self.stalled += 1
+        healed.wait(longest)
+        with self._lock:
+            if healed is self._healed:
+                self.stalled -= 1
