@@ -55,7 +55,7 @@ def make_lerobot(root: Path) -> None:
     (root / "meta" / "info.json").write_text(json.dumps(info))
 
 
-def make_hdf5(path: Path, demos: int, steps: int, keys: tuple[str, ...]) -> None:
+def make_hdf5(path: Path, demos: int, steps: int, keys: tuple[str, ...], compression: str | None = None) -> None:
     import h5py
     import numpy as np
 
@@ -63,7 +63,8 @@ def make_hdf5(path: Path, demos: int, steps: int, keys: tuple[str, ...]) -> None
     with h5py.File(path, "w") as file:
         for number in range(demos):
             for key in keys:
-                file[f"data/demo_{number}/{key}"] = rng.standard_normal((steps, WIDTH), np.float32)
+                values = rng.standard_normal((steps, WIDTH), np.float32)
+                file.create_dataset(f"data/demo_{number}/{key}", data=values, compression=compression)
             file[f"data/demo_{number}"].attrs["num_samples"] = steps
 
 
@@ -80,7 +81,8 @@ def make(folder: Path, name: str) -> Path:
         elif name == "rows.hdf5":
             make_hdf5(unfinished, 1000, 10_000, ("actions",))
         else:
-            make_hdf5(unfinished, 10_000, 20, ("actions", "states", "obs/joints", "obs/pose", "obs/object"))
+            keys = ("actions", "states", "obs/joints", "obs/pose", "obs/object")
+            make_hdf5(unfinished, 10_000, 20, keys, "gzip" if name == "gzip.hdf5" else None)
         unfinished.rename(path)
     return path
 
@@ -112,11 +114,11 @@ def work(job: str, path: Path, began: float) -> dict[str, float]:
     return figures | memory()
 
 
-JOBS = {"lerobot": "train", "pack": "train", "rows.hdf5": "stats", "episodes.hdf5": "open"}
+JOBS = {"lerobot": "train", "pack": "train", "rows.hdf5": "stats", "episodes.hdf5": "open", "gzip.hdf5": "open"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the datasets and their caches: 25 GB for all")
+    parser.add_argument("folder", type=Path, help="for the datasets and their caches: 20 GB for all")
     parser.add_argument("datasets", nargs="*", help=f"some of {', '.join(JOBS)}; by default all")
     parser.add_argument("--keep-cache", action="store_true", help="leave out the run with an empty cache")
     parser.add_argument("--repeats", type=int, default=3, help="of the run with a filled cache")

@@ -1,6 +1,7 @@
 """Large remote datasets open from their metadata. Here, every size counts as large."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,31 +95,50 @@ def test_a_split_is_opened_alone(tmp_path, web):
         dr.open(location, split="test")
 
 
-def test_views_keep_their_episodes_when_one_turns_out_to_be_lost(tmp_path, web, monkeypatch):
+def test_a_large_view_has_the_whole_dataset_indexed(tmp_path, web, monkeypatch):
     monkeypatch.setattr(unindexed, "FEW_EPISODES", 2)
-    data = dr.open(web.put(toy(tmp_path / "data", (3, 0, 5, 6, 7, 8))))
-    view = data.select([3, 1, 2])
-    assert (len(data), data[2].id, len(data[2])) == (6, "train/2", 5)
-    with pytest.warns(dr.DataWarning, match="its files hold 5"), pytest.raises(dr.DataError, match="steps: train/1"):
-        data[1]
-    with pytest.warns(dr.DataWarning, match="leaves them out"):
-        assert [(episode.id, len(episode)) for episode in view] == [("train/3", 6), ("train/2", 5)]
-    assert (sum(map(len, data.train_val_split())), len(data), data[1].id) == (5, 5, "train/2")
+    view = dr.open(location := web.put(toy(tmp_path / "data"))).select([3, 1, 2])
+    assert [(episode.id, len(episode)) for episode in view] == [("train/3", 6), ("train/1", 4), ("train/2", 5)]
+    assert "33 steps" in repr(dr.open(location))
 
 
-def test_a_missing_shard_is_reported_at_once(tmp_path, web):
-    next(toy(tmp_path / "data").glob("*train.tfrecord-00000*")).unlink()
+@pytest.mark.parametrize("use", [lambda data: data[1], lambda data: (len(data), list(data))])
+def test_positions_never_move_under_a_caller_who_has_had_them(tmp_path, web, use):
+    data = dr.open(location := web.put(toy(tmp_path / "data", (3, 0, 5, 6, 7, 8))))
+    for _ in range(2):
+        with pytest.raises(dr.DataError, match=r"declares 6 episodes, and its files hold 5, without train/1.*Open it"):
+            use(data)
+    data = dr.open(location)
+    assert (len(data), data[1].id) == (5, "train/2")
+
+
+def test_a_lost_episode_is_no_error_for_a_caller_who_has_had_no_position(tmp_path, web):
+    data = dr.open(web.put(toy(tmp_path / "data", (0, 4, 5, 6, 7, 8))), split="train")
+    assert "action" in data.fields
+    assert (len(dr.Samples(data, {"action": dr.Window("action")})), len(data)) == (15, 3)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_missing_or_empty_file_is_reported_at_once(tmp_path, web, kind, damage):
+    write, own = KINDS[kind]
+    path = write(tmp_path / "data")
+    damage(next(file for file in path.rglob(f"*{own}*") if "meta" not in file.parts and file.suffix != ".mp4"))
     with pytest.warns(dr.DataWarning, match="only partly there"):
-        assert dr.open(web.put(tmp_path / "data"))[0].id == "train/2"
+        assert len(dr.open(web.put(path))) == len(dr.open(path)) < 6
+
+
+def test_a_shard_that_is_cut_off_is_reported_at_once(tmp_path, web):
+    shards = sorted((path := toy(tmp_path / "data")).glob("*train.tfrecord*"))
+    size = sum(shard.stat().st_size for shard in shards) - 4 * 16
+    rlds.edit_json(path / "dataset_info.json", lambda info: info["splits"][0].update(numBytes=str(size)))
+    assert "not indexed" in repr(dr.open(web.put(path)))
+    shards[0].write_bytes(shards[0].read_bytes()[:-1])
+    with pytest.warns(dr.DataWarning, match="is cut off"):
+        assert len(dr.open(web.put(path))) == 5
 
 
 def test_rows_that_are_declared_in_the_wrong_file_are_found(tmp_path, web):
     built = lerobot.Built(tmp_path / "data")
     built.set_episode(2, {"data/file_index": 0})
     np.testing.assert_array_equal(dr.open(web.put(built.root))[2]["action"][:, 0], np.arange(7, 12))
-
-
-def test_the_folders_of_other_episodes_are_not_even_listed(tmp_path, web, monkeypatch):
-    monkeypatch.setattr(lerobot_catalog, "COSTLY_FILES", 1)
-    data = dr.open(web.put(KINDS["v2.1"][0](tmp_path / "data")))
-    assert (len(data), [one for one in web.traffic.requests if "chunk-000" in one.target]) == (6, [])

@@ -1,7 +1,6 @@
 """A large remote dataset, of which only the metadata is read until more is needed."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -14,37 +13,70 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
-from demoreel.errors import DataError, DataWarning, counted, listing
+from demoreel.errors import DataError, counted, listing
 from demoreel.storage.threads import Once
 
 FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the cache then keeps for every view
 _VIEWS_KEPT = 16
 
 
-class Unindexed(Dataset):
-    """One episode, or a view of a few, is indexed alone. Anything else indexes them all, and this is then that dataset.
-
-    Until then, positions are those of the catalog. Views go by ids, so they keep their episodes if positions move.
+class Reader:
+    """Indexes the `expected` episodes of a catalog, or some of them. A dataset and its views share one.
 
     Args:
-        chosen: Positions in the catalog. With `is_all`, they are all that `read_all` is expected to give.
         read_some: A dataset of the episodes with these ids, or None if the files are not as the catalog says.
     """
 
     def __init__(
         self,
         catalog: Catalog,
-        chosen: np.ndarray,
+        expected: np.ndarray,
         read_all: Callable[[], Dataset],
         read_some: Callable[[Sequence[str]], Dataset | None],
-        is_all: bool = True,
     ) -> None:
-        self._catalog, self._chosen, self._is_all = catalog, chosen, is_all
-        self._read_all = Once(partial(_compared, catalog, chosen, read_all)) if is_all else read_all
-        self._read_some = read_some
+        self.catalog, self.expected = catalog, expected
+        self.is_relied_on = False  # a caller has had a count or a position from the catalog
+        self._read_all, self._read_some = Once(read_all), read_some
+
+    def ids(self, chosen: np.ndarray) -> list[str]:
+        return [self.catalog.ids[number] for number in chosen.tolist()]
+
+    def all(self) -> Dataset:
+        found = self._read_all()
+        if self.is_relied_on and found._ids != self.ids(self.expected):
+            raise self._not_as_declared(found)
+        return found
+
+    def some(self, chosen: np.ndarray) -> Dataset:
+        few = self.ids(np.unique(chosen))
+        found = (self._read_some(few) if 0 < len(few) <= FEW_EPISODES else None) or self.all()
+        if not set(few) <= set(found._ids):
+            raise self._not_as_declared(found)
+        return found.select(self.ids(chosen))
+
+    def _not_as_declared(self, found: Dataset) -> DataError:
+        declared = self.ids(self.expected)
+        there = set(found._ids)
+        lost = [name for name in declared if name not in there]
+        return DataError(
+            f"{self.catalog.path} declares {counted(len(declared), 'episode')}, and its files hold {len(found):,}"
+            f"{f', without {listing(lost)}' if lost else ''}. So counts and positions taken from it do not hold. "
+            "Open it again: it is indexed now."
+        )
+
+
+class Unindexed(Dataset):
+    """One episode, or a view of a few, is indexed alone. Anything else indexes them all, and this is then that dataset.
+
+    `chosen` are positions in the catalog. With none, it is the whole dataset.
+    """
+
+    def __init__(self, reader: Reader, chosen: np.ndarray | None = None) -> None:
+        self._reader, self._catalog = reader, reader.catalog
+        self._chosen = reader.expected if chosen is None else chosen
+        self._read = Once(reader.all if chosen is None else partial(reader.some, chosen))
         self._found: Dataset | None = None
-        self._indexed = Once(self._index)
-        self._one = lru_cache(_VIEWS_KEPT)(lambda position: self._view(np.array([position]))._indexed())
+        self._one = lru_cache(_VIEWS_KEPT)(lambda position: reader.some(self._chosen[position : position + 1]))
 
     @cached_property
     def _source(self) -> Source:  # type: ignore[override]
@@ -81,13 +113,16 @@ class Unindexed(Dataset):
     @property
     def fields(self) -> Mapping[str, Field]:
         """Until all are indexed, the first episode's."""
-        if self._found is None and len(self):
+        if self._found is None and len(self._chosen):
             with suppress(DataError):  # that one is lost
                 return self._first().fields
         return super().fields
 
     def __len__(self) -> int:
-        return len(self._chosen if self._found is None else self._found)
+        if self._found is not None:
+            return len(self._found)
+        self._reader.is_relied_on = True
+        return len(self._chosen)
 
     def __getitem__(self, position: Any) -> Any:
         if self._found is not None or isinstance(position, slice | str):
@@ -97,7 +132,8 @@ class Unindexed(Dataset):
     def select(self, which: Iterable[Any] | Callable[[Any], object] | str | os.PathLike[str]) -> Dataset:
         if self._found is not None or callable(which) or isinstance(which, str | os.PathLike):
             return self._indexed().select(which)
-        return self._view(self._positions(which))
+        self._reader.is_relied_on = True
+        return Unindexed(self._reader, self._chosen[self._positions(which)])
 
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Of the episodes that are really there, so that it is the same in every run."""
@@ -117,7 +153,7 @@ class Unindexed(Dataset):
 
     @property
     def _ids(self) -> list[str]:
-        return super()._ids if self._found is not None else [self._catalog.ids[one] for one in self._chosen.tolist()]
+        return super()._ids if self._found is not None else self._reader.ids(self._chosen)
 
     @property
     def _declared(self) -> Catalog | None:
@@ -126,28 +162,6 @@ class Unindexed(Dataset):
     def _first(self) -> Dataset:
         return self._one(0) if self._found is None else super()._first()
 
-    def _view(self, positions: np.ndarray) -> "Unindexed":
-        return Unindexed(self._catalog, self._chosen[positions], self._read_all, self._read_some, is_all=False)
-
-    def _index(self) -> Dataset:
-        self._found = found = self._read_all() if self._is_all else self._read_chosen()
+    def _indexed(self) -> Dataset:
+        self._found = found = self._read()
         return found
-
-    def _read_chosen(self) -> Dataset:
-        few = [self._catalog.ids[one] for one in np.unique(self._chosen).tolist()]
-        found = (self._read_some(few) if 0 < len(few) <= FEW_EPISODES else None) or self._read_all()
-        wanted, there = self._ids, set(found._ids)
-        if lost := [name for name in wanted if name not in there]:
-            text = f"{self.path} declares episodes that have no readable steps: {listing(lost)}."
-            if len(lost) == len(wanted):
-                raise DataError(f"{text} Open it again for positions that count only the others.")
-            warnings.warn(f"{text} The view leaves them out.", DataWarning, stacklevel=2)
-        return found.select([name for name in wanted if name in there])
-
-
-def _compared(catalog: Catalog, chosen: np.ndarray, read_all: Callable[[], Dataset]) -> Dataset:
-    found = read_all()
-    if found._ids != [catalog.ids[one] for one in chosen.tolist()]:
-        text = f"{catalog.path} declares {counted(len(chosen), 'episode')}, and its files hold {len(found):,}."
-        warnings.warn(f"{text} Positions in the indexed dataset count only those.", DataWarning, stacklevel=2)
-    return found

@@ -83,9 +83,9 @@ def open(
         raise unknown_name("split", split, catalog.splits, root)
     if catalog is None or not len(chosen := np.arange(len(catalog.ids)) if split is None else catalog.splits[split]):
         return _open_all(root, options)
-    from demoreel.dataset.unindexed import Unindexed
+    from demoreel.dataset.unindexed import Reader, Unindexed
 
-    return Unindexed(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options))
+    return Unindexed(Reader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options)))
 
 
 def _open_all(root: Path, options: OpenOptions) -> Dataset:

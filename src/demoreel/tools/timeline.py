@@ -63,6 +63,7 @@ def timeline(
     if window < 0:
         raise ValueError(f"The window must be 0 or more steps, not {window}.")
     chosen = _chosen(data, episodes)
+    data = chosen if data._declared else data  # the other episodes are not indexed just to choose fields
     watches = [asked_for(data, text) for text in dict.fromkeys(fields)] or by_default(data)
     unfolded = range(0) if around is None else range(around - window, around + window + 1)
     folded = []
@@ -75,7 +76,7 @@ def timeline(
 
 
 def _chosen(data: Dataset, wanted: Sequence[str]) -> Dataset:
-    ids, positions = [episode.id for episode in data], []
+    ids, positions = data._ids, []
     for name in wanted:
         if not (found := named(name, ids)):
             raise unknown_name("episode", name, ids, data.path)

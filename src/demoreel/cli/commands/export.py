@@ -39,7 +39,7 @@ def _episode(data: "Dataset", wanted: str | None) -> "Episode":
 
     if wanted is None:
         return data[0]
-    ids = [episode.id for episode in data]
+    ids = data._ids
     found = [ids.index(wanted)] if wanted in ids else named(wanted, ids)
     if not found:
         raise unknown_name("episode", wanted, ids, data.path)

@@ -71,11 +71,11 @@ class Models:
             return None
         if [one[2:-2] for one in stored] != list(product(*map(range, repeat(0), shape, chunk))):
             return None
+        if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
+            return None
         form, largest = _form_of_chunks(model.form, chunk, model.filters)
         if form is None or any(one[0] > largest or one[1] for one in stored):
             return Whole(model.form, rows, chunk[0], b"")
-        if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
-            return None
         return Whole(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
 
 

@@ -1,6 +1,7 @@
 """The episodes that meta/ declares, and reading a few of them without a look at the others' files."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from demoreel.formats.lerobot.info import read_info
 from demoreel.formats.lerobot.reader import SURVEY, source_of, split_members
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile, is_named
+from demoreel.storage.locations import scanned
+from demoreel.storage.threads import map_files
 
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20
+_SMALLEST_FILE_BYTES = 256  # more than a Git LFS pointer
 
 
 def read_catalog(root: Path, always: bool) -> Catalog | None:
-    """Unless `always`, None if a survey is cheap or done, or if the metadata is unsound, which an open must report."""
+    """Unless `always`, None if a survey is cheap or done, or if anything looks amiss, which an open must report."""
     if not always and Cache(root).has(SURVEY):
         return None
     from demoreel.formats.lerobot.metadata import declaration, declared_episodes
@@ -31,7 +35,7 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     tables = {episode.data_path for episode in declared.values()}
     videos = {clip.path for episode in declared.values() for clip in episode.clips.values()}
     is_sound = not faults and all(lengths) and len(declared) == info.total_episodes
-    if not always and not (is_sound and _is_costly(tables | videos)):
+    if not always and not (is_sound and _is_whole_and_costly(tables | videos)):
         return None
 
     def read(ids: Sequence[str]) -> Source | None:
@@ -63,12 +67,18 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     )
 
 
-def _is_costly(paths: set[str]) -> bool:
-    """A few files are looked at, so that an open reports one that is missing."""
-    if len(paths) > COSTLY_FILES:
-        return True
-    sizes = [file.size for file in _present(paths) if file.size]
-    return len(sizes) == len(paths) and sum(sizes) > COSTLY_BYTES
+def _is_whole_and_costly(paths: set[str]) -> bool:
+    """From the listings of their folders, which take no read of a file."""
+    folders = sorted({path.rpartition("/")[0] for path in paths})
+    listed = {path: size for sizes in map_files(_sizes_in, folders, "Listing files") for path, size in sizes.items()}
+    sizes = [listed.get(path, 0) for path in paths]
+    return min(sizes, default=0) >= _SMALLEST_FILE_BYTES and (len(sizes) > COSTLY_FILES or sum(sizes) > COSTLY_BYTES)
+
+
+def _sizes_in(folder: str) -> dict[str, int]:
+    with suppress(OSError), scanned(folder) as entries:
+        return {entry.path: entry.stat().st_size for entry in entries}
+    return {}
 
 
 def _present(paths: Iterable[str]) -> list[SourceFile]:

@@ -31,7 +31,7 @@ class PathTemplate:
         self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
 
     def as_written(self) -> "PathTemplate":
-        """One whose `path` does not look for another spelling, which takes a listing of each remote folder."""
+        """One whose `path` does not look for another spelling, which would list remote folders one after another."""
         plain = copy(self)
         plain.path = (f"{self._root}/".replace("{", "{{").replace("}", "}}") + "/".join(self._parts)).format
         return plain

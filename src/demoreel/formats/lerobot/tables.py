@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,23 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bhiqBHIQefd"}
 
 
+@lru_cache(2)
+def _footer_of(file: SourceFile) -> dict[str, Any]:
+    """A place to keep it: a file is opened once for each column, and a footer of many row groups is slow to parse."""
+    return {}
+
+
 @contextmanager
 def parquet(file: SourceFile) -> Iterator[Any]:
     """The open file. Whatever goes wrong in reading it names it."""
     file.require_content()
     try:
         with file.path_or_stream() as source, pa.input_stream(source, compression=None) as stream:
-            yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+            settings = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+            footer = _footer_of(file)
+            opened = pq.ParquetFile(stream, metadata=footer.get("parsed"), **settings)
+            footer["parsed"] = opened.metadata
+            yield opened
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise DataError(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error

@@ -20,11 +20,12 @@ from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.threads import map_files
 
 COSTLY_BYTES = 32 << 20
+_FRAMING_BYTES = 16  # around each record, which TFDS leaves out of its count
 _MOST_EPISODES = 1 << 24
 
 
 def read_catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
-    """Unless `always`, None if indexing is cheap or done, or if shards are missing, which an open must report."""
+    """Unless `always`, None if indexing is cheap or done, or if a shard is lost or cut off, which an open reports."""
     splits = read_splits(path / "dataset_info.json")
     wanted = {name: shards if options.split in (None, name) else [] for name, shards in splits.items()}
     shards, cache = [shard for own in wanted.values() for shard in own if shard.episodes], Cache(path)
@@ -44,6 +45,11 @@ def _is_costly(shards: list[Shard], cache: Cache) -> bool:
     except DataError:
         return False
     sizes = [file.size for file in files]
+    for split, declared in {shard.split: shard.split_bytes for shard in shards}.items():
+        own = [(size, shard.episodes) for size, shard in zip(sizes, shards, strict=True) if shard.split == split]
+        size, records = map(sum, zip(*own, strict=True))
+        if declared not in (0, size, size - records * _FRAMING_BYTES):
+            return False
     return all(sizes) and sum(sizes) > COSTLY_BYTES and not all(cache.has(("shard", file.path)) for file in files)
 
 

@@ -16,6 +16,7 @@ class Shard(NamedTuple):
     split: str
     first_episode: int  # within the split, by the declared lengths, so that ids do not move when a shard is lost
     episodes: int
+    split_bytes: int = 0  # of the records of all the split's shards; 0 if it is not declared
 
     def episode_id(self, record: int) -> str:
         if record < self.episodes:
@@ -50,10 +51,11 @@ def _shards(folder: Path, dataset: str, split: dict[str, Any]) -> list[Shard]:
     if min(lengths, default=0) < 0:
         raise ValueError(f"a shard of {min(lengths)} episodes")
     template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
+    size = int(declared) if (declared := str(split.get("numBytes"))).isdecimal() and len(declared) < 20 else 0
     shards, first = [], 0
     for number, length in enumerate(lengths):
         name = _file_name(template, dataset, split["name"], number, len(lengths))
-        shards.append(Shard(str(folder / name), str(split["name"]), first, length))
+        shards.append(Shard(str(folder / name), str(split["name"]), first, length, size))
         first += length
     if len({shard.path for shard in shards}) < len(shards):
         raise ValueError(f"a filepathTemplate, {template!r}, that gives its shards one name")
