@@ -28,7 +28,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def large(tmp_path_factory):
-    """`large(name, seed)` is the folder of that dataset of `remote_data`, or of its "long" episode. Do not change it."""
+    """`large(name, seed)` is the folder of that dataset of `remote_data`, or of "long". Do not change it."""
 
     @cache
     def build(name, seed=0):

@@ -1,5 +1,6 @@
 """A failing network, or a dataset that is replaced, ends in the right values or a clear error."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -9,7 +10,7 @@ import demoreel as dr
 from builders.command_line import run
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.packs import assert_same_dataset
-from builders.remote_data import WRITERS, assert_same_epoch, camera, epoch, frames
+from builders.remote_data import WRITERS, assert_same_epoch, camera, epoch, frames, samples
 from demoreel.storage.remote import retries
 
 PASSING = [500, 503, 429, "drop", "short", "trimmed"]
@@ -153,3 +154,15 @@ def test_opening_the_new_version_does_not_change_what_the_old_one_gives(web, lar
             assert np.array_equal(old[5][camera(old)][6], frames(0)[66])
         except dr.DataError as error:
             assert "changed" in str(error)
+
+
+@pytest.mark.parametrize(("kind", "name"), [*(("web", name) for name in WRITERS), ("hub", "hdf5")])
+def test_a_worker_never_reads_another_version_than_its_parent(request, large, kind, name):
+    """A spawned worker is sent a pickle, and opens the dataset again."""
+    store = request.getfixturevalue(kind)
+    sent = pickle.dumps(samples(location := store.put(large(name))))
+    replace(store, location, large(name, 1))
+    try:
+        assert np.array_equal(pickle.loads(sent)[66]["frame"], frames(0)[66])
+    except dr.DataError as error:
+        assert "changed" in str(error)

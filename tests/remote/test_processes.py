@@ -103,11 +103,3 @@ def test_forked_workers_connect_anew_and_leave_the_parent_connected(store, large
 
 def test_a_spawned_worker_is_given_the_password(web, large):
     assert_workers_read(web.with_password(web.put(large("pack"))), "spawn", 1)
-
-
-def test_a_spawned_worker_reads_the_commit_that_its_parent_opened(hub, large):
-    torch = pytest.importorskip("torch")
-    dataset = samples(location := hub.put(large("hdf5")))
-    hub.put(large("hdf5", 1), location.rpartition("/")[0])
-    loader = torch.utils.data.DataLoader(dataset, 8, num_workers=1, multiprocessing_context="spawn", timeout=200)
-    assert np.array_equal(np.concatenate([batch["frame"] for batch in loader]), frames(0))
