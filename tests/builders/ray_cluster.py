@@ -1,7 +1,7 @@
 """A real Ray cluster of two nodes on this machine, kept off the network.
 
-Left alone, Ray reports usage, asks three cloud metadata addresses where it runs (even with reports off), and finds its
-own address by aiming a socket at a public one. The variables below stop each, and where the machine allows it, all
+Left alone, Ray reports usage and asks cloud metadata addresses where it runs, both even with reports off, and finds
+its own address by aiming a socket at a public one. The settings below stop each, and where the machine allows it, all
 runs in a network namespace that holds only loopback.
 """
 
@@ -53,6 +53,7 @@ def run_isolated(command, seconds):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: a node's address is 127.0.0.1, with no search
             "RAY_TMPDIR": name,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # or it would report that reports are off
             # On a loaded machine, slow is not dead.
             "RAY_health_check_failure_threshold": "100",
             "RAY_memory_monitor_refresh_ms": "0",
