@@ -17,9 +17,9 @@ def fail(*_):
 
 
 def fail_on(patch, suffix):
-    read, open_table = OpenFile._read_some, pa.OSFile
+    read, open_table = OpenFile._read_some, pa.input_stream
     patch.setattr(OpenFile, "_read_some", lambda file, *at: (fail if file.path.endswith(suffix) else read)(file, *at))
-    patch.setattr(pa, "OSFile", lambda path: (fail if path.endswith(suffix) else open_table)(path))
+    patch.setattr(pa, "input_stream", lambda path, **how: fail() if path.endswith(suffix) else open_table(path, **how))
     patch.setattr("demoreel.storage.batched_reads._take_queue", lambda: None)
 
 

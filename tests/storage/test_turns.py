@@ -1,9 +1,10 @@
 import threading
+from concurrent.futures import CancelledError
 
 import pytest
 
 from demoreel.storage.threads import thread_pool
-from demoreel.storage.turns import waiting_for_network
+from demoreel.storage.turns import TurnTakingPool, waiting_for_network
 
 PATIENCE = 60
 
@@ -62,3 +63,10 @@ def test_an_error_reaches_its_caller_and_leaving_drops_what_has_not_started():
         dropped.add_done_callback(lambda _: released.set())
         assert started.wait(PATIENCE)
     assert (running.result(), dropped.cancelled()) == (True, True)
+
+
+def test_a_job_that_no_thread_can_take_is_not_waited_for():
+    pool = TurnTakingPool(1, 1, "test")
+    pool._pool.shutdown()  # as when the interpreter ends
+    with pytest.raises(CancelledError):
+        pool.submit(int).result(10)

@@ -5,9 +5,10 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from demoreel import __version__
 from demoreel.cli import commands
@@ -25,9 +26,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _application(arguments)(with_optional_values(arguments) or ["--help"], prog_name="demoreel")
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A complaint about usage quotes the arguments, and an address may hold a password or a signature."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if "://" in str(message := vars(error).get("message")):
+                from demoreel.storage.remote.secrets import without_secrets
+
+                vars(error)["message"] = without_secrets(str(message))
+            raise
+
+
 def _application(arguments: Sequence[str]) -> typer.Typer:
     """Only a command that is named gets its flags, as building all of them would take a fifth of the start-up."""
     application = typer.Typer(
+        cls=_Commands,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,

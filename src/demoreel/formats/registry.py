@@ -11,6 +11,7 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, listing, unknown_name
 from demoreel.storage.files import children, content_file, require_existing
 from demoreel.storage.locations import is_remote
+from demoreel.storage.outages import failing_on_outage
 
 ENTRY_POINT_GROUP = "demoreel.formats"
 _BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "zarr", "ros", "hdf5")
@@ -57,7 +58,9 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
         for candidate in level[: _SEARCH_FOLDERS - visited]:
             visited += 1
             try:
-                if name := _recognized(candidate, wanted):
+                with failing_on_outage(path):
+                    name = _recognized(candidate, wanted)
+                if name:
                     found.append((candidate, name))
                 elif candidate.is_dir():
                     below += [child for child in children(candidate) if child.is_dir() or _is_zip(child)]

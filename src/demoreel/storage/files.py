@@ -223,7 +223,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def changed_file(path: str) -> DataError:
-    return DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
+    error = DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
+    if is_remote(path):  # where a version comes back with its content, so that this is not `lasting`
+        error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    return error
 
 
 def missing_file(path: str | Path) -> Problem:

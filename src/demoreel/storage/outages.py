@@ -25,7 +25,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def failing_on_outage(location: str | os.PathLike[str] = "") -> Iterator[None]:
     """If a request for anything at or below `location` fails in the block, that error comes out, caught or not."""
-    _guards.add(guard := _Guard(os.fspath(location)))
+    _guards.add(guard := _Guard(f"{location}/" if location else ""))
     try:
         yield
     except Exception:
@@ -40,7 +40,7 @@ def failing_on_outage(location: str | os.PathLike[str] = "") -> Iterator[None]:
 @contextmanager
 def requesting(location: str) -> Iterator[None]:
     """Around each use of a service. Work that is bound to fail ends at once, without the tries for each other file."""
-    guards = [guard for guard in tuple(_guards) if location.startswith(guard.prefix)]
+    guards = [guard for guard in tuple(_guards) if f"{location}/".startswith(guard.prefix)]
     for guard in guards:
         if guard.failure is not None:
             raise guard.failure

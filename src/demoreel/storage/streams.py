@@ -11,7 +11,7 @@ class Stream(io.RawIOBase):
 
     def __init__(self, name: str, size: int, read_into: Callable[[int, memoryview], None]) -> None:
         self.name, self.read_into = name, read_into
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self._size, self._position = size, 0
 
     def readable(self) -> bool:
@@ -32,7 +32,7 @@ class Stream(io.RawIOBase):
         try:
             if out:
                 self.read_into(self._position, out)
-        except Exception as error:
+        except BaseException as error:  # Ctrl-C too
             self.failure = self.failure or error
             raise
         self._position += len(out)

@@ -21,6 +21,7 @@ class TurnTakingPool(Executor):
         self._pool = ThreadPoolExecutor(threads + waiting, name)
         self._free_turns, self._free_threads = threads, threads + waiting
         self._queue: deque[tuple[Future, Callable[[], Any]]] = deque()
+        self._is_shut = False
         self._lock = threading.RLock()  # the garbage collector can shut a pool down from within
 
     def submit(self, work: Callable[..., Any], /, *args: Any, **options: Any) -> Future:
@@ -30,8 +31,9 @@ class TurnTakingPool(Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
-        """Jobs that have not started are always dropped."""
+        """Jobs that have not started are always dropped, and those that wait for the network give up."""
         with self._lock:
+            self._is_shut = True
             while self._queue:
                 self._queue.popleft()[0].cancel()
         self._pool.shutdown(wait)
@@ -41,9 +43,11 @@ class TurnTakingPool(Executor):
             self._free_turns, self._free_threads = self._free_turns + turns, self._free_threads + threads
             while self._queue and self._free_turns > 0 and self._free_threads > 0:
                 self._free_turns, self._free_threads = self._free_turns - 1, self._free_threads - 1
+                future, job = self._queue.popleft()
                 try:
-                    self._pool.submit(self._run, *self._queue.popleft())
+                    self._pool.submit(self._run, future, job)
                 except RuntimeError:  # the interpreter is ending
+                    future.cancel()
                     self.shutdown(wait=False)
 
     def _run(self, future: Future, job: Callable[[], Any]) -> None:
@@ -55,6 +59,17 @@ class TurnTakingPool(Executor):
             future.set_exception(error)
         finally:
             self._count(1, 1)
+
+
+class Abandoned(BaseException):
+    """Ends a job whose result nobody waits for. It is no Exception, which a reader might take for damage."""
+
+
+def require_wanted() -> None:
+    """For long waits, which would otherwise hold up Ctrl-C."""
+    pool: TurnTakingPool | None = getattr(_this_thread, "pool", None)
+    if pool is not None and pool._is_shut:
+        raise Abandoned
 
 
 @contextmanager

@@ -63,15 +63,17 @@ def _folder_item(folder: Path, open_files: ExitStack) -> Item:
 
 
 def _dataset_item(data: "Dataset", step: int | None) -> Item:
-    source = data._source
+    source = data._declared or data._source  # a large remote dataset is not indexed for this
     facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": data.fps, "splits": data.splits}
-    facts |= {"notes": source.notes, **{f"not read: {key}": why for key, why in source.unread.items()}}
-    episodes = {episode.id: episode for episode in data}
+    if data._declared is None:
+        unread = {f"not read: {key}": why for key, why in data._source.unread.items()}
+        facts |= {"notes": data._source.notes, **unread}
+    positions = {name: position for position, name in enumerate(data._ids)}
     return Item(
         "group",
         holds_episodes=True,
-        members=lambda: list(episodes),
-        member=lambda name: _episode_item(episodes[name], step),
+        members=lambda: list(positions),
+        member=lambda name: _episode_item(data[positions[name]], step),
         attributes=_previews({name: value for name, value in facts.items() if value}),
     )
 

@@ -10,8 +10,6 @@ import pyarrow as pa
 
 from demoreel.dataset.field import Field
 from demoreel.formats.pack.manifest import Block, Encoding, Shard, StoredField
-from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote
 
 BLOCK_BYTES = 8 << 20
 
@@ -88,20 +86,14 @@ class ShardWriter:
         self._writer.write_batch(pa.RecordBatch.from_arrays([values], schema=self._schema))
 
 
-def is_described(file: SourceFile, stored: StoredField, shard: Shard) -> bool:
-    """Whether Arrow itself finds the type and the blocks that the manifest claims."""
-    with _mapped(file) as mapped:
+def is_described(content: Any, stored: StoredField, shard: Shard) -> bool:
+    """Whether Arrow itself finds the type and the blocks that the manifest claims in a mapped file."""
+    with pa.BufferReader(content) as mapped:
         reader = pa.ipc.open_file(mapped)
         found = reader.schema.types, [len(reader.get_batch(number)) for number in range(reader.num_record_batches)]
         if found != ([_arrow_type(stored.field, stored.encoding)], [block.rows for block in shard.blocks]):
             return False
         return _locate(mapped, [block[:2] for block in shard.blocks]) == (shard.blocks, shard.words)
-
-
-def _mapped(file: SourceFile) -> Any:
-    if is_remote(file.path):
-        return pa.BufferReader(file.open().read(0, file.size))
-    return pa.memory_map(file.path)
 
 
 class _HashingSink:

@@ -15,9 +15,11 @@ from demoreel.formats.zarr.codecs import without_checksum
 from demoreel.formats.zarr.metadata import ArraySpec
 from demoreel.formats.zarr.stores import Member, Place, Store
 from demoreel.storage.files import lasting
+from demoreel.storage.locations import is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 
 _NO_CHUNK = 2**64 - 1
+_LEAST_TRUSTED = 1024  # a smaller file may be a Git LFS pointer
 
 
 class State(IntEnum):
@@ -40,8 +42,15 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
     states, rows, damage = np.zeros(math.prod(spec.grid), np.uint8), [], []
     strides = [math.prod(spec.grid[axis + 1 :]) for axis in range(len(spec.grid))]
 
+    # A look at the header of each remote chunk would fetch most of the store. A read tells if one is cut off.
+    trusts_sizes = is_remote(store.path) and spec.shards is None
+
+    def is_trusted(size: int) -> bool:
+        return trusts_sizes and size >= _LEAST_TRUSTED and (bool(spec.codecs) or size == spec.chunk_bytes)
+
     def head(file: tuple[str, Place]) -> list[Span]:
-        return [store.span(f"{name}/{file[0]}", file[1], 0, 1)] if spec.shards is None else []
+        key, place = file
+        return [store.span(f"{name}/{key}", place, 0, 1)] if spec.shards is None and not is_trusted(place[0]) else []
 
     for key, place in looking_ahead(store.path, files.items(), head):
         if not (match := pattern.fullmatch(key)):
@@ -50,7 +59,7 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
         if not (held := _held(spec, corner, strides)):  # left behind when the array was made shorter
             continue
         try:
-            spans = _spans(spec, store.member(f"{name}/{key}", place))
+            spans = [[0, place[0]]] if is_trusted(place[0]) else _spans(spec, store.member(f"{name}/{key}", place))
         except DataError as error:
             states[list(held.values())] = State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])

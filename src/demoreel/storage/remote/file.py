@@ -5,18 +5,19 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
 from demoreel.storage.files import OpenFile, SourceFile, changed_file
+from demoreel.storage.outages import requesting
 from demoreel.storage.remote import listings
 from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.retries import ReplacedError
-from demoreel.storage.remote.services import Entry, Service, service_for, started
+from demoreel.storage.remote.services import Entry, Service, event_loop, has_left_if_stuck, service_for, started
 from demoreel.storage.threads import Item
-from demoreel.storage.turns import waiting_for_network
+from demoreel.storage.turns import require_wanted, waiting_for_network
 
 _BLOCKS_IN_REQUEST = 16  # a request never crosses a multiple of this, and so stays within a segment
 _MOST_AHEAD = 64
@@ -24,6 +25,7 @@ _SKIP_IN_SEQUENCE = 2  # blocks that a reader may jump, and still count as going
 _BLOCKS_IN_ROUND = 512  # that one read has in memory at a time
 _ITEMS_AHEAD = 32
 _BLOCKS_HELD = 256  # in memory, of those that the disk would not take
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class _Request(NamedTuple):
@@ -86,7 +88,7 @@ class RemoteFile(OpenFile):
                 is_held |= not self.blocks.keep(part.start, piece)
             return data
         except ReplacedError:
-            raise changed_file(self.path) from None
+            raise changed_file(self.path)  # noqa: B904  # it has a cause of its own
         finally:
             _pending.end([(self.file, block) for block in span], is_held)
 
@@ -134,15 +136,34 @@ def requesting_ahead(
 
 
 def _fill(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> None:
-    requests = [file.request(sorted({one.block for one in own}), may_read_ahead) for file, own in absent.items()]
-    if unanswered := {one.data for own in requests for one in own.values() if not one.data.done()}:
-        with waiting_for_network():
-            wait(unanswered, return_when=FIRST_EXCEPTION)
+    if not absent:
+        return
+    with requesting(next(iter(absent)).path):  # one call reads one dataset
+        requests = _answered(absent, may_read_ahead)
     for own, pieces in zip(requests, absent.values(), strict=True):
         for block, start, out in pieces:
             first, data = own[block]
             start += (block - first) * BLOCK_BYTES
             out[:] = memoryview(data.result())[start : start + len(out)]
+
+
+def _answered(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> list[dict[int, _Request]]:
+    """Each file's requests, by block. The first failure among them is raised."""
+    loop = event_loop()
+    requests = [file.request(sorted({one.block for one in own}), may_read_ahead) for file, own in absent.items()]
+    replies = {one.data for own in requests for one in own.values()}
+    with nullcontext() if all(reply.done() for reply in replies) else waiting_for_network():
+        while True:
+            arrived, replies = wait(replies, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
+            for reply in arrived:
+                reply.result()
+            if not replies:
+                return requests
+            require_wanted()
+            if has_left_if_stuck(loop):
+                break
+    _pending.reset()
+    return _answered(absent, may_read_ahead)
 
 
 def _pieces(offset: int, out: memoryview) -> Iterator[_Piece]:

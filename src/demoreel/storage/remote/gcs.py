@@ -6,9 +6,9 @@ import aiohttp
 from gcsfs.core import GCSFileSystem  # the package's default class also asks a second service about each bucket
 
 from demoreel.storage.remote import retries
+from demoreel.storage.remote.http_client import require_range
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.services import Entry, Service, event_loop
-from demoreel.storage.remote.web import require_range
 
 
 class _FileSystem(GCSFileSystem):  # type: ignore[misc]

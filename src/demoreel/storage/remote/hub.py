@@ -1,23 +1,23 @@
 """Datasets on the Hugging Face Hub. A branch is pinned to one commit when it is opened, so it cannot change midway."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import json
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, HfFileSystem, hf_hub_url
+from huggingface_hub import HfApi, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 from yarl import URL
 
 from demoreel.errors import DataError
-from demoreel.storage.remote import retries, web
+from demoreel.storage.files import changed_file
+from demoreel.storage.remote import retries
+from demoreel.storage.remote.http_client import Client, range_of, require_success
 from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Result, Service
+from demoreel.storage.remote.services import FOLDER, Entry, Service, started
 
 _REPOSITORY_NAMES = 2  # its owner's and its own
-_PAGES_OF_PATIENCE = 4
+_commits: dict[tuple[str, ...], str] = {}  # apart from the connection, so that a forked worker keeps them
 
 
 class Hub(Service):
@@ -25,9 +25,8 @@ class Hub(Service):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fs, self._web = HfFileSystem(skip_instance_cache=True), web.web_file_system()
-        self._headers = build_hf_headers()
-        self._commits: dict[tuple[str, ...], str] = {}
+        self._api, self._web, self._headers = HfApi(), Client(), build_hf_headers()
+        self.fs = self._web.fs
         # The Hub counts the requests that it redirects, and not those to where they lead.
         self._redirects: dict[str, URL] = {}
 
@@ -36,72 +35,79 @@ class Hub(Service):
             raise DataError(f"{path} is no dataset's location. Write it as hf://datasets/OWNER/NAME.")
         if len(path.names) < _REPOSITORY_NAMES:
             return None
-        if len(path.names) > _REPOSITORY_NAMES:
-            return self.listing(path.parent).get(path.name)
         try:
+            if len(path.names) > _REPOSITORY_NAMES:
+                return self._listing(path.parent).get(path.name)
             self.call(path, lambda: self._pinned(path.names))
         except FileNotFoundError:
             return None
         return FOLDER
 
     def listing(self, folder: RemotePath) -> dict[str, Entry]:
-        """Of one commit, even if the branch is pinned anew meanwhile."""
         try:
-            repository, commit = self.call(folder, lambda: self._pinned(folder.names[:_REPOSITORY_NAMES]))
-        except FileNotFoundError:
-            return {}
-        inside = folder.names[_REPOSITORY_NAMES:]
-        entries = self._listing_at(folder, "/".join([f"datasets/{repository}@{commit}", *inside]))
-        address = partial(hf_hub_url, repository, repo_type="dataset", revision=commit)
-        return {name: entry._replace(address=address("/".join([*inside, name]))) for name, entry in entries.items()}
+            return self._listing(folder)
+        except FileNotFoundError:  # it was there, and Git has no empty folders
+            raise changed_file(str(folder))  # noqa: B904  # it has a cause of its own
 
-    def call(self, location: object, action: Callable[[], Result]) -> Result:
-        return super().call(location, partial(_in_bounded_time, action))
+    def _listing(self, folder: RemotePath) -> dict[str, Entry]:
+        """Of one commit, even if the branch is pinned anew meanwhile."""
+        repository, commit = self.call(folder, lambda: self._pinned(folder.names[:_REPOSITORY_NAMES]))
+        inside = folder.names[_REPOSITORY_NAMES:]
+        tree = f"{self._api.endpoint}/api/datasets/{repository}/tree/{commit}/{quote('/'.join(inside), safe='')}"
+        address = partial(hf_hub_url, repository, repo_type="dataset", revision=commit)
+        return {
+            one["path"].rpartition("/")[2]: FOLDER
+            if one["type"] == "directory"
+            else Entry(int(one["size"]), one["oid"], address=address(one["path"]))
+            for one in started(self._tree(folder, URL(tree.rstrip("/"), encoded=True))).result()
+        }
+
+    async def _tree(self, folder: RemotePath, first: URL) -> list[dict[str, Any]]:
+        """Not by the client, which lists with no timeout, and with minutes of tries of its own."""
+
+        async def page(address: URL) -> tuple[list[dict[str, Any]], URL | None]:
+            async with self._web.get(address, self._headers if address.origin() == first.origin() else {}) as reply:
+                if reply.status == 404:
+                    raise FileNotFoundError
+                require_success(reply)
+                try:
+                    return json.loads(await reply.read()), reply.links.get("next", {}).get("url")
+                except ValueError:
+                    raise retries.BrokenReplyError("a listing came that is not JSON") from None
+
+        entries, following = await self.call_async(folder, partial(page, first))
+        while following is not None:
+            more, following = await self.call_async(folder, partial(page, following))
+            entries += more
+        return entries
 
     def forget(self, path: RemotePath) -> None:
-        self._commits.pop(path.names[:_REPOSITORY_NAMES], None)
+        _commits.pop(path.names[:_REPOSITORY_NAMES], None)
 
     def _pinned(self, names: tuple[str, ...]) -> tuple[str, str]:
         repository, _, revision = "/".join(names).partition("@")
-        if (commit := self._commits.get(names)) is None:
+        if (commit := _commits.get(names)) is None:
             try:
-                info = HfApi().dataset_info(
+                info = self._api.dataset_info(
                     repository, revision=unquote(revision) or None, expand=["sha"], timeout=retries.SILENT_SECONDS
                 )
             except Exception as error:
                 if retries.status_of(error) == 404:
                     raise FileNotFoundError from None
                 raise
-            self._commits[names] = commit = str(info.sha)
+            _commits[names] = commit = str(info.sha)
         return repository, commit
-
-    def _version(self, info: dict[str, Any]) -> str:
-        return str(info["blob_id"])
 
     async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
         address, asked = entry.address, {"Range": f"bytes={start}-{stop - 1}"}
         if (redirect := self._redirects.get(address)) is not None:
-            async with web.get(self._web, redirect, asked) as reply:
+            async with self._web.get(redirect, asked) as reply:
                 if not 400 <= reply.status < 500:
-                    web.require_success(reply)
-                    return await web.range_of(reply, entry, start, stop)
+                    require_success(reply)
+                    return await range_of(reply, entry, start, stop)
             self._redirects.pop(address, None)  # its signature has run out
-        async with web.get(self._web, URL(address, encoded=True), {**self._headers, **asked}) as reply:
-            web.require_success(reply)
+        async with self._web.get(URL(address, encoded=True), {**self._headers, **asked}) as reply:
+            require_success(reply)
             if reply.url.origin() != URL(address).origin():
                 self._redirects[address] = reply.url
-            return await web.range_of(reply, entry, start, stop)
-
-
-def _in_bounded_time(action: Callable[[], Result]) -> Result:
-    """The client lists folders with no timeout, and takes none."""
-    outcome: Future[Result] = Future()
-
-    def act() -> None:
-        try:
-            outcome.set_result(action())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=act, daemon=True).start()
-    return outcome.result(_PAGES_OF_PATIENCE * retries.SILENT_SECONDS)
+            return await range_of(reply, entry, start, stop)

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from demoreel.storage.outages import requesting
 from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.services import Entry, service_for
 
@@ -16,6 +17,18 @@ _UNKNOWN = Entry(-1)
 
 def entry(path: "RemotePath") -> Entry | None:
     """None if nothing is there."""
+    if (siblings := _listings.get(path.parent)) and path.names and (found := siblings.get(path.name)):
+        return found
+    with requesting(str(path)):
+        return _entry(path)
+
+
+def listing(folder: "RemotePath") -> dict[str, Entry]:
+    with requesting(str(folder)):
+        return _listing(folder)
+
+
+def _entry(path: "RemotePath") -> Entry | None:
     if (known := _entries.get(path, _UNKNOWN)) is not _UNKNOWN:
         return known
     service = service_for(path)
@@ -25,7 +38,8 @@ def entry(path: "RemotePath") -> Entry | None:
     # Only below a folder that was asked for: those above it may be huge, or closed to this user.
     if path.names and (path.parent in _listings or known_above):
         try:
-            found = listing(path.parent).get(path.name) if path.parent.is_dir() else None
+            above = _entry(path.parent)
+            found = _listing(path.parent).get(path.name) if above is not None and above.is_folder else None
             if found is not None or service.lists_everything:
                 return found
         except RefusedError:
@@ -34,7 +48,7 @@ def entry(path: "RemotePath") -> Entry | None:
     return found
 
 
-def listing(folder: "RemotePath") -> dict[str, Entry]:
+def _listing(folder: "RemotePath") -> dict[str, Entry]:
     if (known := _listings.get(folder)) is None:
         _listings[folder] = known = service_for(folder).listing(folder)
     return known

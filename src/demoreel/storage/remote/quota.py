@@ -17,7 +17,7 @@ _USUAL_LIMIT = 50 * 10**9
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9]+\.blocks")
 # A process takes room a share at a time. What is over `_FULL` is for the shares that others have not yet used.
-_SHARES, _LARGEST_SHARE = 128, 64 << 20
+_SHARES, _LARGEST_SHARE = 1024, 64 << 20
 _FULL, _AFTER_CLEARING = 0.9, 0.75
 _LEFT_FREE = 10**9
 _LOCK_SECONDS = 10

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from demoreel.errors import DataError, Problem
 from demoreel.storage.remote.secrets import without_secrets
@@ -13,20 +13,22 @@ TRIES = 8
 FIRST_PAUSE_SECONDS = 0.1  # doubled at each try, so about 13 s in all
 SILENT_SECONDS = 30  # without a byte, after which a request is given up
 REQUEST_SECONDS = 600  # for a request that trickles, or that a client keeps repeating by itself
+LONGEST_PAUSE_SECONDS = 310  # that a service may ask for. The Hub counts requests over five minutes.
 
 _PASSING_STATUSES = (408, 425, 429)
 _PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")  # S3's, with 400
 # Four HTTP libraries have no common base for these, and importing them all to name their classes is slow.
 _BROKEN_CONNECTION = re.compile(r"Connect|Timeout|Payload|Incomplete|Transport|Protocol|HTTPClient|ResponseParser")
+_RATE_LIMIT_RESET = re.compile(r"\br=0;\s*t=([0-9]{1,9})")
 _jitter = random.SystemRandom()  # the shared generator is the training script's
 
 
 class StatusError(Exception):
     """A reply that is not the one asked for."""
 
-    def __init__(self, status: int, reason: str | None = None) -> None:
+    def __init__(self, status: int, reason: str | None = None, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(reason or "")
-        self.status = status
+        self.status, self.headers = status, headers
 
 
 class BrokenReplyError(ConnectionError):
@@ -44,6 +46,16 @@ class ReplacedError(Exception):
 def pauses() -> Iterator[float]:
     """Before each further try. They vary, so that ranks do not all come back at once."""
     return (FIRST_PAUSE_SECONDS * 2**number * _jitter.uniform(0.5, 1.5) for number in range(TRIES - 1))
+
+
+def pause_asked(error: BaseException) -> float:
+    """The seconds for which a service that limits requests wants to be left alone, or 0."""
+    for cause in _causes(error):
+        headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+        reset = _RATE_LIMIT_RESET.search(headers.get("RateLimit", ""))
+        if (seconds := reset[1] if reset else headers.get("Retry-After", "")).isdecimal():
+            return min(float(seconds), LONGEST_PAUSE_SECONDS) + _jitter.uniform(0, 10 * FIRST_PAUSE_SECONDS)
+    return 0
 
 
 def status_of(error: BaseException) -> int | None:

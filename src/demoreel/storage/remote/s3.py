@@ -7,9 +7,9 @@ import s3fs
 from botocore.exceptions import NoCredentialsError
 
 from demoreel.storage.remote import retries
+from demoreel.storage.remote.http_client import require_range
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.services import MOST_REQUESTS, Entry, Service, event_loop
-from demoreel.storage.remote.web import require_range
 
 
 class S3(Service):
@@ -23,6 +23,7 @@ class S3(Service):
         """Public buckets need no credentials, but botocore must be told that."""
         if isinstance(error, NoCredentialsError) and not self.fs.anon:
             self.fs = _file_system(anon=True)
+            self.advice_on_credentials = f"No credentials were found. {self.advice_on_credentials}"
         return isinstance(error, NoCredentialsError)
 
     def _version(self, info: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """What every service offers, and this process's one connection to each."""
 
 import asyncio
+import gc
 import hashlib
 import os
 import threading
@@ -8,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 MOST_REQUESTS = 64  # at once, to one service from one process
+_STUCK_SECONDS = 2
 # The module and class, and the extra that they need.
 _SERVICES = {
     "s3": ("s3", "S3", "s3"),
@@ -62,17 +65,23 @@ class Service(ABC):
 
     def entry(self, path: "RemotePath") -> Entry | None:
         try:
-            return self._entry_of(self.call(path, lambda: self.fs.info(self.key(path))))
+            found = self._entry_of(self.call(path, lambda: self.fs.info(self.key(path))))
         except FileNotFoundError:
             return None
+        except retries.RefusedError:  # S3 will not say that a key is absent to one who may list only some folders
+            if self.listing(path):
+                return FOLDER
+            raise
+        if found.size == 0 and not found.is_folder:
+            with suppress(retries.RefusedError):
+                return FOLDER if self.listing(path) else found
+        return found
 
     def listing(self, folder: "RemotePath") -> dict[str, Entry]:
-        return self._listing_at(folder, self.key(folder))
-
-    def _listing_at(self, folder: "RemotePath", key: str) -> dict[str, Entry]:
+        key = self.key(folder)
         try:
             listed = self.call(folder, lambda: self.fs.ls(key, detail=True))
-        except FileNotFoundError:
+        except FileNotFoundError:  # which is also how the clients speak of an empty folder
             return {}
         # Some tools leave an empty object with a folder's name. So folders come last, and take its place.
         in_order = sorted(listed, key=lambda info: info["type"] == "directory")
@@ -126,7 +135,7 @@ class Service(ABC):
             return error
         if retries.may_pass(error) or self._recovers_from(error):
             if pause is not None:
-                return pause
+                return max(pause, retries.pause_asked(error))
         elif isinstance(error, FileNotFoundError | FileExistsError):
             return (FileExistsError if isinstance(error, FileExistsError) else FileNotFoundError)(str(location))
         return retries.explained(location, error, self.advice_on_credentials)
@@ -156,6 +165,25 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 def started(work: Coroutine[Any, Any, Result]) -> Future[Result]:
     return asyncio.run_coroutine_threadsafe(work, event_loop())
+
+
+def has_left_if_stuck(loop: asyncio.AbstractEventLoop) -> bool:
+    """Connect anew if the garbage collector has halted that loop, and say whether it had.
+
+    Freeing an object of h5py takes its lock, which a thread that reads HDF5 holds while it waits for the loop.
+    The new loop cannot be halted likewise, as no collection starts while one is under way.
+    """
+    is_running = threading.Event()
+    loop.call_soon_threadsafe(is_running.set)
+    if is_running.wait(_STUCK_SECONDS):
+        return False
+    collections = gc.get_stats()
+    gc.collect(0)  # does nothing during another collection
+    if gc.get_stats() != collections:
+        return False
+    if loop is event_loop():
+        disconnect()
+    return True
 
 
 def disconnect() -> None:

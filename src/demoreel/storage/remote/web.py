@@ -1,28 +1,30 @@
-"""Web servers. fsspec's own reads take any reply for the range asked for, and any failure for a missing file."""
+"""Web servers, whose folders are their index pages."""
 
 import asyncio
 import os
-import re
-from base64 import b64encode
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from html import unescape
+from contextlib import suppress
+from functools import cache
+from html.parser import HTMLParser
 from typing import Any
-from urllib.parse import quote, unquote, urljoin
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
-import aiohttp
-from fsspec.config import conf
-from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from demoreel.errors import DataError, Problem, byte_size
 from demoreel.storage.remote import retries, secrets
+from demoreel.storage.remote.http_client import (
+    Client,
+    at_most,
+    authorization_from_netrc,
+    basic_authorization,
+    range_of,
+    require_success,
+)
 from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Service, event_loop, started
+from demoreel.storage.remote.services import FOLDER, Entry, Service, started
 
 _LARGEST_WITHOUT_RANGES = 256 << 20  # as it is then read whole
 _LARGEST_INDEX = 64 << 20
-_LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*["']([^"'?#]+)["']""", re.IGNORECASE)
 
 
 class Web(Service):
@@ -31,7 +33,8 @@ class Web(Service):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fs = web_file_system()
+        self._client, self._from_netrc = Client(), cache(authorization_from_netrc)
+        self.fs = self._client.fs
 
     def key(self, location: str | os.PathLike[str]) -> str:
         return os.fspath(location)
@@ -55,7 +58,7 @@ class Web(Service):
                 require_success(reply)
                 if reply.status == 206:
                     await reply.read()  # or the connection is not used again
-                return FOLDER if reply.content_type == "text/html" else _file_entry(path, reply)
+                return FOLDER if _is_index(path, reply) else _file_entry(path, reply)
 
         return await self.call_async(path, attempt)
 
@@ -63,11 +66,10 @@ class Web(Service):
         async def attempt() -> list[str]:
             async with self._get(folder, {}, "/") as reply:
                 require_success(reply)
-                page, base = await _at_most(reply, _LARGEST_INDEX), str(reply.url.with_query(None))
-            links = (urljoin(base, unescape(link)) for link in _LINK.findall(page.decode(errors="replace")))
-            return [link[len(base) :] for link in links if link.startswith(base)]
+                page = await at_most(reply, _LARGEST_INDEX)
+                return _Index(str(reply.url), page.decode(errors="replace")).below
 
-        links = {unquote(link.rstrip("/")): link for link in await self.call_async(folder, attempt)}
+        links = {link.rstrip("/"): link for link in await self.call_async(folder, attempt)}
         names = [name for name in links if name not in ("", ".", "..") and "/" not in name]
         files = [name for name in names if not links[name].endswith("/")]
         entries = await asyncio.gather(*(self._entry(folder / name) for name in files))
@@ -89,57 +91,36 @@ class Web(Service):
                 raise retries.ReplacedError
             return await range_of(reply, entry, start, stop)
 
-    @asynccontextmanager
-    async def _get(self, path: RemotePath, headers: dict[str, str], ending: str = "") -> AsyncIterator[Any]:
+    def _get(self, path: RemotePath, headers: dict[str, str], ending: str = "") -> Any:
         user, password, query = secrets.held_for(str(path))[1]
-        address = "/".join([path.anchor, *(quote(name, safe="@:,=+") for name in path.names)]) + ending
-        if user or password:
-            headers = {**headers, "Authorization": f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}"}
-        async with get(self.fs, URL(f"{address}?{query}" if query else address, encoded=True), headers) as reply:
-            yield reply
+        text = "/".join([path.anchor, *(quote(name, safe="@:,=+") for name in path.names)]) + ending
+        address = URL(f"{text}?{query}" if query else text, encoded=True)
+        authorization = basic_authorization(user, password) if user or password else self._from_netrc(address.host)
+        return self._client.get(address, authorization | headers)
 
 
-def web_file_system() -> Any:
-    patience = aiohttp.ClientTimeout(sock_connect=retries.SILENT_SECONDS, sock_read=retries.SILENT_SECONDS)
-    # `trust_env` is for proxies and ~/.netrc.
-    settings = {"timeout": patience, "trust_env": True, **conf.get("http", {}).get("client_kwargs", {})}
-    return HTTPFileSystem(loop=event_loop(), client_kwargs=settings, skip_instance_cache=True)
+class _Index(HTMLParser):
+    """The paths that the links of a page lead to, from its own, and decoded."""
+
+    def __init__(self, address: str, page: str) -> None:
+        super().__init__()
+        self._address, self._own = address, urlsplit(address)
+        self.below: list[str] = []
+        self.feed(page)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            with suppress(ValueError):  # it is no address
+                target = urlsplit(urljoin(self._address, link))
+                folder, path = unquote(self._own.path).rstrip("/") + "/", unquote(target.path)
+                if target.netloc == self._own.netloc and path.startswith(folder):
+                    self.below.append(path.removeprefix(folder))
 
 
-@asynccontextmanager
-async def get(fs: Any, address: URL, headers: dict[str, str]) -> AsyncIterator[Any]:
-    """Redirects are followed. aiohttp leaves `Authorization` behind when one leads to another server."""
-    headers = {**fs.kwargs.get("headers", {}), **headers, "Accept-Encoding": "identity"}  # offsets are the file's
-    async with (await fs.set_session()).get(address, **{**fs.kwargs, "headers": headers}) as reply:
-        yield reply
-
-
-def require_success(reply: Any) -> None:
-    if reply.status not in (200, 206):
-        raise retries.StatusError(reply.status, reply.reason)
-
-
-async def range_of(reply: Any, entry: Entry, start: int, stop: int) -> bytes:
-    require_range(reply.headers.get("Content-Range"), entry, start, stop)
-    return await _at_most(reply, stop - start)
-
-
-def require_range(content_range: str | None, entry: Entry, start: int, stop: int) -> None:
-    """A reply that names no range holds the whole file."""
-    span, _, size = (content_range or f"bytes 0-{entry.size - 1}/{entry.size}").partition("/")
-    if size not in (str(entry.size), "*"):
-        raise retries.ReplacedError
-    if span != f"bytes {start}-{stop - 1}":
-        raise retries.BrokenReplyError(f"{span} came in place of bytes {start}-{stop - 1}")
-
-
-async def _at_most(reply: Any, size: int) -> bytes:
-    pieces, left = [], size
-    async for piece in reply.content.iter_any():
-        if (left := left - len(piece)) < 0:
-            raise retries.BrokenReplyError(f"more than {size:,} bytes came")
-        pieces.append(piece)
-    return b"".join(pieces)
+def _is_index(path: RemotePath, reply: Any) -> bool:
+    """Servers send a folder's address on to one with a slash. A page that they do not is a file, if it can be one."""
+    is_page_file = reply.status == 206 or path.suffix.lower() in (".html", ".htm")
+    return bool(reply.content_type == "text/html" and (reply.url.path.endswith("/") or not is_page_file))
 
 
 def _file_entry(path: RemotePath, reply: Any) -> Entry:

@@ -1,0 +1,81 @@
+"""Ranged GET requests. fsspec's own take any reply for the range asked for, and any failure for a missing file."""
+
+import netrc
+import os
+from base64 import b64encode
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from fsspec.config import conf
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from demoreel.storage.remote import retries
+from demoreel.storage.remote.services import Entry, event_loop
+
+
+class Client:
+    """Without aiohttp's `trust_env`, which refuses to send a token to any host that ~/.netrc also covers."""
+
+    def __init__(self) -> None:
+        patience = aiohttp.ClientTimeout(sock_connect=retries.SILENT_SECONDS, sock_read=retries.SILENT_SECONDS)
+        # A signed address that is quoted anew no longer matches its signature.
+        settings = {"timeout": patience, "requote_redirect_url": False, **conf.get("http", {}).get("client_kwargs", {})}
+        self.fs = HTTPFileSystem(loop=event_loop(), client_kwargs=settings, skip_instance_cache=True)
+        self._proxy = cache(_proxy)
+
+    @asynccontextmanager
+    async def get(self, address: URL, headers: dict[str, str]) -> AsyncIterator[Any]:
+        """Redirects are followed. aiohttp leaves `Authorization` behind when one leads to another server."""
+        headers = {**self.fs.kwargs.get("headers", {}), **headers, "Accept-Encoding": "identity"}  # as offsets are
+        options = {"proxy": self._proxy(address.scheme, address.host), **self.fs.kwargs, "headers": headers}
+        async with (await self.fs.set_session()).get(address, **options) as reply:
+            yield reply
+
+
+def _proxy(scheme: str, host: str) -> str | None:
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def basic_authorization(user: str, password: str) -> dict[str, str]:
+    return {"Authorization": f"Basic {b64encode(f'{user}:{password}'.encode()).decode()}"}
+
+
+def authorization_from_netrc(host: str) -> dict[str, str]:
+    with suppress(OSError, ValueError, netrc.NetrcParseError):
+        if found := netrc.netrc(os.environ.get("NETRC")).authenticators(host):
+            return basic_authorization(found[0] or found[1] or "", found[2] or "")
+    return {}
+
+
+def require_success(reply: Any) -> None:
+    if reply.status not in (200, 206):
+        raise retries.StatusError(reply.status, reply.reason, reply.headers)
+
+
+async def range_of(reply: Any, entry: Entry, start: int, stop: int) -> bytes:
+    require_range(reply.headers.get("Content-Range"), entry, start, stop)
+    return await at_most(reply, stop - start)
+
+
+def require_range(content_range: str | None, entry: Entry, start: int, stop: int) -> None:
+    """A reply that names no range holds the whole file."""
+    span, _, size = (content_range or f"bytes 0-{entry.size - 1}/{entry.size}").partition("/")
+    if size not in (str(entry.size), "*"):
+        raise retries.ReplacedError
+    if span != f"bytes {start}-{stop - 1}":
+        raise retries.BrokenReplyError(f"{span} came in place of bytes {start}-{stop - 1}")
+
+
+async def at_most(reply: Any, size: int) -> bytes:
+    pieces, left = [], size
+    async for piece in reply.content.iter_any():
+        if (left := left - len(piece)) < 0:
+            raise retries.BrokenReplyError(f"more than {size:,} bytes came")
+        pieces.append(piece)
+    return b"".join(pieces)
