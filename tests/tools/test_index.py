@@ -121,6 +121,26 @@ def test_other_files_are_refused_by_name(tmp_path, new_machine, change, message)
     assert message in " ".join(refused.err.split())
 
 
+def test_hidden_files_count_unless_they_are_litter(tmp_path, new_machine):
+    path = BUILDERS["zarr-v2"](tmp_path / "data")
+    dr.index(path, export=tmp_path / "a.index")
+    (path / ".DS_Store").write_text("litter")
+    new_machine()
+    assert dr.index(path, import_from=tmp_path / "a.index").built == 0
+    described = next(file for file in path.rglob(".zarray") if "<f4" in file.read_text())
+    described.write_text(described.read_text().replace("<f4", "<i4"))
+    with pytest.raises(dr.DataError, match=r"\.zarray is different in content"):
+        dr.index(path, import_from=tmp_path / "a.index")
+
+
+def test_the_log_beside_a_sqlite_bag_counts(tmp_path, new_machine):
+    bag = next(BUILDERS["ros2-sqlite"](tmp_path / "data").rglob("*.db3"))
+    dr.index(bag, export=tmp_path / "a.index")
+    Path(f"{bag}-wal").write_bytes(b"more messages")
+    with pytest.raises(dr.DataError, match="-wal is not in the index"):
+        dr.index(bag, import_from=tmp_path / "a.index")
+
+
 def test_a_recorded_text_that_holds_the_old_path_is_kept(tmp_path, new_machine):
     text = f"{tmp_path / 'first' / 'a.hdf5'} was recorded here"
     path = hdf5.write(tmp_path / "first" / "a.hdf5", {"actions": np.ones((2, 3)), "note": np.array([text] * 2, "S")})

@@ -5,18 +5,22 @@ that was indexed and is untouched, which takes no read, or if its content has th
 """
 
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from demoreel.errors import DataError, counted
+from demoreel.formats.ros.containers import LOG_SUFFIX
 from demoreel.storage import limits
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import SourceFile, children, naming_os_errors
+from demoreel.storage.files import SourceFile, naming_os_errors
 from demoreel.storage.locations import is_remote, look_again
 
 SUFFIX = ".index"
-_NEVER_READ = (SUFFIX, ".md")
+# What no reader looks at. Other hidden files count: Zarr's metadata is in them.
+_NEVER_READ = re.compile(r"\._.*|\.git.*|\.nfs.*|\.cache|\.DS_Store|\.ipynb_checkpoints|__MACOSX")
+_NEVER_READ_FILES = (SUFFIX, ".md")
 _BLOCK_BYTES = 4 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
@@ -39,7 +43,11 @@ class Recorded(NamedTuple):
 def files_of(root: Path) -> dict[str, Present]:
     """By their names below `root`; "" if that is a file itself."""
     look_again(root)
-    return dict(_below(root, "", ()))
+    files = dict(_below(root, "", ()))
+    if "" in files:  # the one file that is read from beside another: a SQLite bag's log
+        look_again(log := root.with_name(root.name + LOG_SUFFIX))
+        files |= _below(log, LOG_SUFFIX, ())
+    return files
 
 
 def _below(path: Path, name: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Present]]:
@@ -48,8 +56,9 @@ def _below(path: Path, name: str, above: tuple[Path, ...]) -> Iterator[tuple[str
         if path.is_file():  # which a link to a file that was never downloaded is not
             yield name, Present(SourceFile.at(path), str(path) if is_remote(path) else path.stat().st_ino)
         elif path.is_dir() and (real := path.resolve()) not in above:  # not a link back up
-            for child in children(path):
-                if child.suffix.lower() not in _NEVER_READ or child.is_dir():
+            for child in sorted(path.iterdir()):
+                is_note = child.suffix.lower() in _NEVER_READ_FILES and not child.is_dir()
+                if not is_note and not _NEVER_READ.fullmatch(child.name):
                     yield from _below(child, f"{name}/{child.name}".lstrip("/"), (*above, real))
 
 
