@@ -1,8 +1,8 @@
 """Pages in headless Chromium, for which no test can wait for ever.
 
-Many of Playwright's calls, such as `new_page`, `evaluate` and `close`, have no timeout. Nor can they be interrupted:
-after an exception from a signal handler, which is how pytest-timeout ends a test, the next call never returns. They do
-end, with an error, when the browser dies. So each page has a browser of its own, which a timer kills.
+Many of Playwright's calls, such as `new_page`, `evaluate` and `close`, have no timeout, and pytest-timeout interrupts
+only the first that hangs in a test. All end, with an error, when the browser dies. So each page has a browser of its
+own, which a timer kills.
 """
 
 import os
@@ -16,8 +16,14 @@ from pathlib import Path
 
 import pytest
 
-playwright = pytest.importorskip("playwright.sync_api", reason="The browser tests need: pip install playwright")
+from builders.viewer import PATIENCE
 
+playwright = pytest.importorskip("playwright.sync_api", reason="The browser tests need: pip install playwright")
+expect = playwright.expect
+expect.set_options(timeout=1000 * PATIENCE)
+
+# For when Playwright itself is stuck. After a signal, the tear-down would wait for it again.
+LAST_RESORT = pytest.mark.timeout(300, method="thread")
 _NAMES = ["chromium", "chromium-browser", "google-chrome"]
 _FLAGS = [
     *("--disable-gpu", "--disable-background-networking", "--disable-component-update"),
@@ -26,7 +32,7 @@ _FLAGS = [
 
 
 class Chromium:
-    def __init__(self, program=None, seconds_to_start=60, seconds_to_end=120):
+    def __init__(self, program=None, seconds_to_start=PATIENCE, seconds_to_end=2 * PATIENCE):
         self._program = program or next(filter(None, map(shutil.which, _NAMES)), None)
         self._seconds_to_start, self._seconds_to_end = seconds_to_start, seconds_to_end
         self._has_worked = self._has_hung = False
@@ -58,6 +64,7 @@ class Chromium:
                 self._absence = f"The browser tests need a Chromium that works. {self._program} showed no page {cause}."
                 pytest.skip(self._absence)
             self._has_worked = True
+            page.set_default_timeout(1000 * PATIENCE)
             with self._killed_after(self._seconds_to_end, launcher):
                 yield page
 

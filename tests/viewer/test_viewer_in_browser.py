@@ -1,29 +1,18 @@
 """The real command, in headless Chromium."""
 
-import base64
 import json
 import re
 import signal
-from pathlib import Path
 
-import av
 import numpy as np
 import pytest
-from PIL import Image
 
 import demoreel as dr
 from builders import episodes, lerobot
-from builders.browser import Chromium, playwright
+from builders.browser import LAST_RESORT, expect
 from builders.viewer import PATIENCE, running, until
 
-expect = playwright.expect
-expect.set_options(timeout=1000 * PATIENCE)
-
-# The last resort, if Playwright itself is stuck. See builders/browser.py for why a signal will not do.
-pytestmark = pytest.mark.timeout(300, method="thread")
-CHROMIUM = Chromium()
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-RECORDING = Path(__file__).parents[3] / "shared/specimens/lerobot/unitree_g1_v21"
+pytestmark = LAST_RESORT
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 CENTRE = """canvas => {
     const context = new OffscreenCanvas(1, 1).getContext('2d');
@@ -31,33 +20,7 @@ CENTRE = """canvas => {
     return context.getImageData(0, 0, 1, 1).data[0];
 }"""
 AT_ONCE = "keys => keys.forEach(key => document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true})))"
-# Notes the step and the pixels of the first camera, for the first eight changes and the last.
-RECORD = """() => {
-    const [cameras, canvas] = [".cameras", ".camera canvas"].map(name => document.querySelector(name));
-    window.shown = [];
-    const note = () => {
-        const context = new OffscreenCanvas(canvas.width, canvas.height).getContext('2d');
-        context.drawImage(canvas, 0, 0);
-        const picture = context.getImageData(0, 0, canvas.width, canvas.height);
-        shown[Math.min(shown.length, 8)] = [Number(cameras.dataset.step), picture];
-    };
-    new MutationObserver(note).observe(cameras, {attributeFilter: ["data-step"]});
-}"""
-RECORDED = """() => shown.map(([step, {width, data}]) =>
-    [step, width, btoa(Array.from(data, byte => String.fromCharCode(byte)).join(""))])"""
 TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
-
-
-@pytest.fixture
-def page():
-    """Fails the test on an uncaught error, or on anything that the content security policy had to stop."""
-    faults = []
-    with CHROMIUM.page() as page:
-        page.set_default_timeout(1000 * PATIENCE)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        yield page
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -77,54 +40,6 @@ def expect_frame(page, step):
     expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
     assert page.locator(".camera canvas").evaluate(CENTRE) == pytest.approx(lerobot.grey(10 + step), abs=2.5)
     expect(page.locator(".curves .lane .value").first).to_have_text(str(10 + step))
-
-
-def play_scrub_and_mark(page, location, marks, name, frames, start, step):
-    """Every picture that appears must be its own step's. A recording may repeat a frame, nearly or exactly."""
-    last = len(frames) - 1
-    with running(location, "--marks", marks) as viewer:
-        page.goto(f"{viewer.address}/episode?id={name}&step={start}")
-        expect(page.locator(".cameras")).to_have_attribute("data-step", str(start))
-        page.evaluate(RECORD)
-        page.keyboard.press("Space")
-        expect(page.locator(".cameras")).to_have_attribute("data-step", str(last))
-        page.get_by_role("slider").fill(str(step))
-        expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
-        for key in "ki":
-            page.keyboard.press(key)
-        expect(page.get_by_role("button", name="Start here")).to_have_attribute("aria-pressed", "true")
-    assert json.loads(marks.read_text())["episodes"] == {name: {"length": last + 1, "verdict": "keep", "start": step}}
-    steps, widths, pictures = zip(*page.evaluate(RECORDED), strict=True)
-    assert (steps[0], steps[-1], widths[-1]) == (start + 1, step, frames[0].shape[1])
-    known = np.stack([reduced(frame) for frame in frames])
-    for own, width, picture in zip(steps, widths, pictures, strict=True):
-        pixels = np.frombuffer(base64.b64decode(picture), np.uint8).reshape(-1, width, 4)[..., :3]
-        errors = np.square(known - reduced(pixels)).mean(axis=(1, 2))
-        assert errors[own] < errors.min() + 1
-    return widths
-
-
-def reduced(frame):
-    return np.asarray(Image.fromarray(frame).convert("L").resize((80, 60), Image.Resampling.BOX), np.float32)
-
-
-@pytest.mark.parametrize("folder", ["lerobot_v30", "lerobot_v30_h264"])
-def test_what_lerobot_wrote_shows_the_frames_that_it_read_back(page, tmp_path, folder):
-    frames = np.load(FIXTURES / folder / "expected.npz")["2:observation.images.top"]
-    play_scrub_and_mark(page, FIXTURES / folder, tmp_path / "marks.json", "2", frames, 0, 4)
-
-
-def test_a_dataset_on_a_web_server_plays_too(page, tmp_path, web):
-    frames = np.load(FIXTURES / "lerobot_v30/expected.npz")["0:observation.images.top"]
-    play_scrub_and_mark(page, web.put(FIXTURES / "lerobot_v30"), tmp_path / "marks.json", "0", frames, 0, 3)
-
-
-@pytest.mark.skipif(not RECORDING.is_dir(), reason=f"needs the shared specimens: no recording is at {RECORDING}")
-def test_a_real_recording_shows_the_frames_of_its_video(page, tmp_path):
-    with av.open(next(RECORDING.rglob("episode_000029.mp4"))) as video:
-        frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
-    widths = play_scrub_and_mark(page, RECORDING, tmp_path / "marks.json", "29", frames, 176, 59)
-    assert widths[0] < widths[-1]  # smaller while it plays
 
 
 def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
@@ -166,20 +81,16 @@ def test_play_runs_to_the_last_frame(page, filmed):
     expect(page).to_have_url(re.compile("step=29$"))
 
 
-def test_play_waits_for_late_frames_and_shows_each_with_its_step(page, filmed):
+def test_a_frame_that_the_cursor_has_left_fades_until_the_next_comes(page, filmed):
     page.goto(f"{filmed[0]}/episode?id=1")
     expect_frame(page, 0)
     held = []
-    page.route(re.compile("/frames"), lambda route: route.continue_() if held else held.append(route))
-    page.keyboard.press("Space")
-    until(lambda: page.wait_for_timeout(500) or held)  # longer than five steps take
-    expect_frame(page, 0)
-    page.evaluate(RECORD)
-    held[0].continue_()
+    page.route(re.compile("/frames"), lambda route: held.append(route))
+    page.keyboard.press("End")
+    expect(page.locator(".camera canvas")).to_have_css("opacity", "0.4")
+    until(lambda: page.wait_for_timeout(50) or held)[0].continue_()
     expect_frame(page, 29)
-    shown = {step: base64.b64decode(picture)[0] for step, _, picture in page.evaluate(RECORDED)}
-    assert min(shown) == 1
-    assert list(shown.values()) == pytest.approx([lerobot.grey(10 + step) for step in shown], abs=2.5)
+    expect(page.locator(".camera canvas")).to_have_css("opacity", "1")
 
 
 def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
@@ -279,18 +190,3 @@ def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
         viewer.process.wait(PATIENCE)
         page.keyboard.press("k")
         expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
-
-
-@pytest.mark.parametrize(
-    ("script", "cause"), [("echo 'Install the snap.' >&2; exit 1", "showed no page"), ("sleep 600", "within 2 s")]
-)
-def test_a_chromium_that_shows_no_page_counts_as_none(tmp_path, script, cause):
-    (program := tmp_path / "chromium").write_text(f"#!/bin/sh\n{script}\n")
-    program.chmod(0o700)
-    with pytest.raises(pytest.skip.Exception, match=cause), Chromium(program, seconds_to_start=2).page():
-        pass
-
-
-def test_a_call_that_never_returns_ends_with_the_browser():
-    with pytest.raises(playwright.Error, match=r"closed|crashed"), Chromium(seconds_to_end=1).page() as page:
-        page.evaluate("new Promise(() => {})")

@@ -4,6 +4,7 @@ import { paintPicture } from "../canvas.js";
 import { element, foldable } from "../dom.js";
 import { Frames } from "./frames.js";
 
+const FADE_AFTER_MS = 250;
 const SIDE_PITCH = 16; // a slight change of the window keeps the frames in hand
 
 class Camera {
@@ -40,6 +41,7 @@ export class Cameras {
   onChoice = () => {};
   #all;
   #grid;
+  #fading = null;
 
   constructor(episode) {
     this.#all = episode.cameras.map((camera) => new Camera(episode, camera));
@@ -71,11 +73,15 @@ export class Cameras {
   show({ step, frames }, isBehind) {
     for (const [camera, frame] of frames) camera.show(frame);
     this.#grid.dataset.step = step;
-    this.#grid.classList.toggle("behind", isBehind);
+    if (isBehind) return;
+    clearTimeout(this.#fading);
+    this.#fading = null;
+    this.#grid.classList.remove("behind");
   }
 
+  /** By a timer: a transition with a delay would cost each jump its animation frames, although few ever fade. */
   fadeUntilShown() {
-    this.#grid.classList.add("behind");
+    this.#fading ??= setTimeout(() => this.#grid.classList.add("behind"), FADE_AFTER_MS);
   }
 
   #choice(camera) {

@@ -47,9 +47,10 @@ export class Player {
   /** Pause, and move the cursor at once. The cameras follow together. */
   seek(step) {
     this.#setRun(null);
-    this.#setStep(Math.max(0, Math.min(step, this.#episode.length - 1)));
+    const wanted = Math.max(0, Math.min(step, this.#episode.length - 1));
+    this.#showCameras(wanted); // first, so that the server works while the page does
     this.#cameras.fadeUntilShown();
-    this.#showCameras(this.step);
+    this.#setStep(wanted);
   }
 
   toggle() {
