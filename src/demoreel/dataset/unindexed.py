@@ -14,6 +14,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, listing
+from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.threads import Once
 
 FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the cache then keeps for every view
@@ -114,7 +115,7 @@ class Unindexed(Dataset):
     def fields(self) -> Mapping[str, Field]:
         """Until all are indexed, the first episode's."""
         if self._found is None and len(self._chosen):
-            with suppress(DataError):  # that one is lost
+            with failing_on_outage(self.path), suppress(DataError):  # that one is lost
                 return self._first().fields
         return super().fields
 

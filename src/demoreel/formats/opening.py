@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,10 @@ from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
+from demoreel.storage.cache import digest
+from demoreel.storage.files import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.outages import failing_on_outage
 
 _PROBLEMS_SHOWN = 8
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
@@ -106,32 +109,50 @@ def _open_all(root: Path, options: OpenOptions) -> Dataset:
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
         warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=3)
-    return Dataset(source, partial(_read_again, root, replace(options, checksums=False)), chosen)
+    return Dataset(source, _reopener(source, partial(_read_again, root, replace(options, checksums=False))), chosen)
 
 
 def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog | None:
     """For a dataset that is better left unindexed for now."""
     read = getattr(registry.format_named(str(options.format)), "declared", None)
-    catalog: Catalog | None = read and read(root, options, always)
+    with failing_on_outage(root):
+        catalog: Catalog | None = read and read(root, options, always)
     if catalog is not None and options.task is not None:
         catalog = replace(catalog, tasks=[options.task] * len(catalog.ids))
     return catalog if catalog is None or options.fps is None else replace(catalog, fps=float(options.fps))
 
 
 def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Dataset | None:
-    if (source := catalog.read(ids)) is None:
+    if (source := _read_some(catalog, options, ids)) is None:
         return None
     if source.missing:
         warnings.warn(f"{catalog.path} is only partly there.{_problem_list(source)}", DataWarning, stacklevel=2)
-    return Dataset(_as_told(source, options), partial(_read_some_again, catalog.path, options, ids))
+    return Dataset(source, _reopener(source, partial(_read_some_again, catalog.path, options, ids)))
+
+
+def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:
+    with failing_on_outage(catalog.path):
+        source = catalog.read(ids)
+    return None if source is None else _as_told(source, options)
+
+
+def _reopener(source: Source, read_again: Callable[[], Source]) -> Callable[[], Source]:
+    """A worker must not read a newer version of remote data than its parent."""
+    return partial(_same_version, read_again, digest(source.version)) if is_remote(source.path) else read_again
+
+
+def _same_version(read_again: Callable[[], Source], version: str) -> Source:
+    if digest((source := read_again()).version) != version:
+        raise changed_file(str(source.path))
+    return source
 
 
 def _read_some_again(root: Path, options: OpenOptions, ids: Sequence[str]) -> Source:
     look_again(root)
     catalog = _catalog(root, options, always=True)
-    if catalog is None or not set(ids) <= set(catalog.ids) or (source := catalog.read(ids)) is None:
+    if catalog is None or not set(ids) <= set(catalog.ids) or (source := _read_some(catalog, options, ids)) is None:
         raise DataError(f"{root} holds other episodes than when it was opened. Open the dataset again.")
-    return _as_told(source, options)
+    return source
 
 
 def _problem_list(source: Source) -> str:
@@ -165,7 +186,8 @@ def _read_again(root: Path, options: OpenOptions) -> Source:
 
 
 def _read(root: Path, options: OpenOptions) -> Source:
-    return _as_told(registry.format_named(str(options.format)).read(root, options), options)
+    with failing_on_outage(root):
+        return _as_told(registry.format_named(str(options.format)).read(root, options), options)
 
 
 def _as_told(source: Source, options: OpenOptions) -> Source:

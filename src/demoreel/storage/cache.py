@@ -16,6 +16,7 @@ from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.outages import failing_on_outage
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
 _REVISION = 5
@@ -72,7 +73,8 @@ class Cache:
         if stored := self.store(name, depends_on, build):
             with suppress(OSError, DataError):  # cleared by another process since it was verified
                 return stored.load()
-        return build().in_memory()
+        with failing_on_outage(self.dataset):
+            return build().in_memory()
 
     def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         """The entry on disk, built now if need be. None if the cache cannot be written."""
@@ -109,7 +111,7 @@ class Cache:
                 if stored := _current(path, fingerprint):
                     return stored
                 supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
-                _write(path, supplied or build(), fingerprint)
+                _write(self.dataset, path, lambda: supplied or build(), fingerprint)
                 return _current(path, fingerprint)
         except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
             for supplier in suppliers:
@@ -131,11 +133,13 @@ def _current(path: Path, fingerprint: str) -> StoredEntry | None:
         return None
 
 
-def _write(path: Path, draft: Draft, fingerprint: str) -> None:
+def _write(dataset: Path, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
     partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
     try:
-        with partial.open("wb") as out:
-            draft.write(out, fingerprint)
+        with failing_on_outage(dataset):  # a draft may read the source as it is written
+            draft = build()
+            with partial.open("wb") as out:
+                draft.write(out, fingerprint)
         partial.replace(path)
         if not draft.blobs:
             with suppress(DataError):  # cleared by another process

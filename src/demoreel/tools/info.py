@@ -10,6 +10,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.source import Catalog
 from demoreel.errors import DataError
+from demoreel.storage.outages import failing_on_outage
 
 _NOT_INDEXED = (
     "It is not indexed yet, so the counts are those that its metadata declares, and the fields are the first "
@@ -52,7 +53,8 @@ class Info:
 
 def describe(data: Dataset) -> Info:
     if (declared := data._declared) is not None:
-        with suppress(DataError):  # the first episode is lost, and all have been indexed to make sure
+        # If the first episode is lost, all have been indexed to make sure.
+        with failing_on_outage(data.path), suppress(DataError):
             return _as_declared(declared, describe(data._first()))
     source, lengths = data._source, data._lengths
     return Info(
