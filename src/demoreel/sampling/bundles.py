@@ -21,8 +21,8 @@ _ENOUGH_SECONDS = 0.1
 class Bundler:
     """Learns how long a sample takes, so that slow batches are left alone however small they are."""
 
-    def __init__(self, seconds_each: float = math.inf) -> None:
-        self._seconds_each = seconds_each
+    def __init__(self) -> None:
+        self._seconds_each = math.inf
 
     def bundles(self, start: Start, batches: Iterator[np.ndarray], most: int) -> Iterator[Bundle]:
         """Join up to `most` of these lists of samples. A finished bundle gives its batches, as slices of its arrays."""

@@ -57,7 +57,7 @@ class Feeder:
             return prefetched(map(start, batches), threads, _ahead(batch_bytes, threads + waiting), waiting)
         if traits.in_memory:
             most, threads = _most(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
-            bundles = Bundler(seconds_each=0).bundles(partial(_as_one_job, start), batches, most)
+            bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most)
             return _flattened(prefetched(bundles, threads, threads))
         most = _most(batch_bytes, _BUNDLE_BYTES)
         bundles = self._bundler.bundles(start, batches, most)
