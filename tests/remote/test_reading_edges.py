@@ -6,11 +6,13 @@ import time
 import warnings
 from contextlib import suppress
 
+import h5py
 import numpy as np
 import pytest
 
 import demoreel as dr
-from builders import hdf5, zarr
+from builders import hdf5, timesteps, zarr
+from builders.command_line import run
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.servers.server import Reply, file_reply, serving
 from builders.servers.traffic import Traffic
@@ -265,11 +267,21 @@ def test_a_chunk_of_zarr_is_not_fetched_to_open_it_and_never_read_cut_off(web, t
         data[1]["img"][5]
 
 
+def test_external_storage_is_not_read_from_this_machine(web, tmp_path):
+    np.array([123456, 654321], "<i8").tofile(local := tmp_path / "local.bin")
+    path = timesteps.write_values(tmp_path / "steps.h5", "count", [np.array([1, 2]), np.array([3, 4]), None])
+    with h5py.File(path, "a") as file:
+        file.create_dataset("episode_0/timestep_2/count", (2,), "<i8", external=[(str(local), 0, 16)])
+    counts = dr.open(location := web.put(path))[0]["count"]
+    assert counts[1].tolist() == [3, 4]
+    with pytest.raises(dr.DataError, match="external storage"):
+        counts[2]
+    assert "(stored in other files)" in run("tree", location, "--step", "2").out
+
+
 @pytest.mark.parametrize("user_block", [0, 512])
 def test_a_link_to_another_file_is_refused(web, tmp_path, user_block):
     """h5py would follow it into the same stream, where that name holds other values."""
-    import h5py
-
     hdf5.write(tmp_path / "data" / "other.bin", {"data/demo_0/actions": hdf5.vectors(4, seed=1)})
     with h5py.File(tmp_path / "data" / "demos.hdf5", "w", userblock_size=user_block) as file:
         file["data/demo_0/actions"] = hdf5.vectors(4)

@@ -8,6 +8,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile, children
+from demoreel.storage.locations import as_path, is_remote
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
 _NUMBER = re.compile(r"[0-9]+")
@@ -32,8 +33,12 @@ def files_at(path: Path) -> list[SourceFile]:
 
 def file_names(root: Path, files: list[SourceFile]) -> list[str]:
     """What each file is called in episode ids: its path from the root, with a suffix only if that is needed."""
-    skipped = len(str(root if root.is_dir() else root.parent).rstrip("/\\")) + 1
-    names = [file.path[skipped:].replace("\\", "/") for file in files]
+    folder = root if root.is_dir() else root.parent
+    if is_remote(root):  # a web address holds some characters escaped
+        names = [as_path(file.path).relative_to(folder).as_posix() for file in files]
+    else:
+        skipped = len(str(folder).rstrip("/\\")) + 1
+        names = [file.path[skipped:].replace("\\", "/") for file in files]
     stems = [re.sub(r"\.[^./]+$", "", name) for name in names]
     return stems if len(set(stems)) == len(stems) else names
 

@@ -82,6 +82,8 @@ def _values(node: Any) -> str:
         total = math.prod(dataset.shape)
         if not total:
             return "[]"
+        if dataset.external:  # HDF5 would look on this machine, wherever the file is
+            return "(stored in other files)"
         # HDF5 unpacks a compressed chunk whole, however little of it is asked for.
         is_packed = dataset.chunks and dataset.id.get_create_plist().get_nfilters()
         cost = max(math.prod(dataset.chunks) if is_packed else 0, min(total, PREVIEW_ELEMENTS))

@@ -70,6 +70,8 @@ class Stored:
     def _read(self) -> np.ndarray:
         shape = self.shape or ()
         limits.require_within("it", "bytes", math.prod(shape) * self._read_dtype.itemsize, limits.MAX_STEP_BYTES)
+        if self.id.get_create_plist().get_external_count():  # HDF5 would look on this machine, wherever the file is
+            raise DataError(Problem("has external storage, which is not read", "unsupported"))
         values = np.zeros(shape, self._read_dtype)
         if values.size:
             self.id.read(h5s.ALL, h5s.ALL, values, self._memory_type)
