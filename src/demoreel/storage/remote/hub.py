@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, hf_hub_url
+from huggingface_hub import HfApi
 from huggingface_hub.utils import build_hf_headers
 from yarl import URL
 
@@ -54,11 +54,11 @@ class Hub(Service):
         repository, commit = self.call(folder, lambda: self._pinned(folder.names[:_REPOSITORY_NAMES]))
         inside = folder.names[_REPOSITORY_NAMES:]
         tree = f"{self._api.endpoint}/api/datasets/{repository}/tree/{commit}/{quote('/'.join(inside), safe='')}"
-        address = partial(hf_hub_url, repository, repo_type="dataset", revision=commit)
+        files = f"{self._api.endpoint}/datasets/{repository}/resolve/{commit}/"
         return {
             one["path"].rpartition("/")[2]: FOLDER
             if one["type"] == "directory"
-            else Entry(int(one["size"]), one["oid"], address=address(one["path"]))
+            else Entry(int(one["size"]), one["oid"], address=files + quote(one["path"]))
             for one in started(self._tree(folder, URL(tree.rstrip("/"), encoded=True))).result()
         }
 
