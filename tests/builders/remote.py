@@ -56,10 +56,12 @@ class Servers:
                 _point_client_at(found, patch)
             found.traffic.reset()
             self._in_use += 1
+            earlier = len(found.names)
             try:
                 yield found
             finally:
                 self._in_use -= 1
+                found.traffic.retired.update(found.names[earlier:])
                 found.traffic.reset()
 
     def _isolate(self, patch):

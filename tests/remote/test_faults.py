@@ -23,7 +23,8 @@ def impatient(monkeypatch, reconnected):
 
 def test_an_epoch_outlasts_faults_in_its_reads(store, large):
     location = store.put(large("long"))
-    rules = [store.traffic.fail(fault, times=1, ranged=True, after=1) for fault in [*PASSING, "whole"]]
+    faults = enumerate([*PASSING, "whole"])  # in two runs, so that no read comes near its last try
+    rules = [store.traffic.fail(fault, times=1, ranged=True, after=1 + number // 4) for number, fault in faults]
     assert_same_epoch(location, large("long"))
     assert all(rule.hits for rule in rules)
 

@@ -73,7 +73,7 @@ def test_the_reads_of_a_batch_are_in_flight_together(web, large, name):
     samples = dr.Samples(data, {"frame": dr.Window(camera(data))})
     samples[0]
     web.traffic.forget()
-    web.traffic.latency = 0.5
+    web.traffic.company = 3
     rows = [18, 42, 66, 90]
     assert np.array_equal(samples.take(rows)["frame"], frames(0)[rows])
     assert web.traffic.most_at_once >= 3

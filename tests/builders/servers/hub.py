@@ -146,7 +146,7 @@ class Hub(Store):
         if not _is_large(path):
             target = f"/api/resolve-cache/datasets/{name}/{sha}/{quote(path, safe='')}"
             return Reply(307, headers | {"Location": target, "X-Linked-Etag": f'"{blob.oid}"'})
-        target = f"{self.cdn}/{blob.sha256}/{quote(path)}?Expires=4102444800&Signature={SIGNATURE}"
+        target = f"{self.cdn}/{blob.sha256}/{name}/{quote(path)}?Expires=4102444800&Signature={SIGNATURE}"
         return Reply(
             302, headers | {"Location": target, "X-Linked-Etag": f'"{blob.sha256}"', "X-Linked-Size": blob.size}
         )

@@ -112,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             if exchange.fault in ("drop", "lost", "short", "stall", "stall-body"):
                 self.close_connection = True
         finally:
-            traffic.end()
+            traffic.end(exchange)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
 

@@ -13,10 +13,12 @@ class Store:
         self.traffic = Traffic()
         self.environment = {}  # what a client needs to find this store, and be let in
         self.secrets = []  # what must never be shown or stored
+        self.names = []  # of the locations that `fresh` has given
 
     def fresh(self):
         """A location with nothing at it, which no process has seen."""
-        return f"{self.root}/t{uuid.uuid4().hex[:10]}"
+        self.names.append(name := f"t{uuid.uuid4().hex[:10]}")
+        return f"{self.root}/{name}"
 
     def put(self, path, parent=None):
         """Copy a file or folder, under its own name, into `parent` or a fresh location. Returns where it is."""

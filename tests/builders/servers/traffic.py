@@ -4,6 +4,7 @@ import random
 import re
 import threading
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 # A number is a reply with that status. "drop" hangs up unanswered, and "lost" does so after the server has acted.
 # "short" hangs up halfway through the body, and "trimmed" sends half of it with a Content-Length to match.
@@ -19,6 +20,7 @@ class Exchange:
     fault: int | str | None = None
     status: int | None = None
     bytes: int = 0  # of the reply's body
+    is_counted: bool = False
 
 
 @dataclass
@@ -44,8 +46,10 @@ class Rule:
 
 class Traffic:
     def __init__(self):
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._in_flight = 0
+        # Locations of tests that are over. Their reads ahead may still arrive, and are neither counted nor spoilt.
+        self.retired = set()
         self._healed = threading.Event()
         self.reset()
 
@@ -76,6 +80,7 @@ class Traffic:
 
     def reset(self):
         self.latency = 0.0  # seconds added to each request
+        self.company = 0  # requests are held until this many have been in flight at once
         self.heal()
         self.forget()
 
@@ -86,15 +91,21 @@ class Traffic:
     def begin(self, method, target, range):
         exchange = Exchange(method, target, range)
         with self._lock:
+            if not self.retired.isdisjoint(re.findall(r"\w+", unquote(target))):
+                return exchange
+            exchange.is_counted = True
             exchange.fault = next((rule.fault for rule in self._rules if rule.strikes(exchange)), None)
             self.requests.append(exchange)
             self._in_flight += 1
             self.most_at_once = max(self.most_at_once, self._in_flight)
+            if self.company:
+                self._lock.notify_all()
+                self._lock.wait_for(lambda: self.most_at_once >= self.company, 20)
         return exchange
 
-    def end(self):
+    def end(self, exchange):
         with self._lock:
-            self._in_flight -= 1
+            self._in_flight -= exchange.is_counted
 
     def stall(self, longest=60):
         with self._lock:
