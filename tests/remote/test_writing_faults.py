@@ -161,7 +161,17 @@ def test_the_read_back_is_of_the_bucket(s3, source, monkeypatch):
     assert contents(s3, place) == before
 
 
-@pytest.mark.parametrize("to", ["pack", "rlds"])
+def test_an_outage_while_reading_back_costs_no_part(s3, source):
+    s3.traffic.fail(503, match="^GET .*unfinished.*tfrecord", ranged=True)
+    with pytest.raises(dr.DataError, match="cannot be reached") as failure:
+        write(source, out := f"{s3.fresh()}/out", "rlds")
+    assert "did not read back" not in str(failure.value)
+    s3.traffic.reset()
+    assert len(dr.open(write(source, out, "rlds"))) == 3
+    assert not [one for one in changes(s3) if one.startswith("PUT") and "unfinished" in one and "tfrecord" in one]
+
+
+@pytest.mark.parametrize(("bucket", "to"), [("s3", "pack"), ("s3", "rlds"), ("gcs", "pack")], indirect=["bucket"])
 def test_many_callers_write_one_output_once(bucket, source, tmp_path, monkeypatch, to):
     monkeypatch.setattr(lease, "SECONDS_UNTIL_ABANDONED", 250)
     monkeypatch.setattr(lease, "_LONGEST_PAUSE", 0.2)

@@ -22,7 +22,11 @@ def source(tmp_path):
     return hdf5.robomimic(tmp_path / "in" / "demo.hdf5")
 
 
-@pytest.mark.parametrize("to", ["pack", *TARGETS])
+@pytest.mark.parametrize(
+    ("bucket", "to"),
+    [*(("s3", to) for to in ["pack", *TARGETS]), ("gcs", "pack"), ("gcs", "lerobot")],
+    indirect=["bucket"],
+)
 def test_the_output_equals_a_local_one_and_a_second_call_is_free(bucket, tmp_path, monkeypatch, to):
     source, place = Built(tmp_path / "in").root, bucket.fresh()
     want = local_contents(write(source, tmp_path / "out", to))
@@ -72,12 +76,14 @@ def test_the_commands(s3, source, to):
     assert (done.status, done.json["path"], done.json["episodes"]) == (0, out, 3), done.err
 
 
-def test_a_pack_is_replaced_when_its_source_or_options_change(s3, source, tmp_path):
+def test_a_pack_is_replaced_when_its_source_options_or_shards_change(s3, source, tmp_path):
     dr.pack(source, out := s3.fresh())
     s3.write(f"{out}/shards/notes.txt", b"mine")
     dr.pack(source, out, size=(4, 4))
     assert dr.open(out).fields["obs/agentview_image"].shape == (4, 4, 3)
     hdf5.robomimic(source, lengths=(2, 2))
+    dr.pack(source, out)
+    s3.delete(s3.files(f"{out}/shards")[0])
     dr.pack(source, out)
     assert contents(s3, out) == local_contents(dr.pack(source, tmp_path / "out")) | {"shards/notes.txt": b"mine"}
 
@@ -126,7 +132,7 @@ def test_the_source_is_never_written_to(s3, tmp_path, to):
     assert not changes(s3)
 
 
-@pytest.mark.parametrize("to", ["pack", *TARGETS])
+@pytest.mark.parametrize("to", ["pack", "lerobot", "rlds", "hdf5"])
 def test_a_remote_source_gives_the_same_output(s3, tmp_path, to):
     location = s3.put(local := Built(tmp_path / "in").root)
     got, want = write(location, tmp_path / "a" / "out", to), write(local, tmp_path / "b" / "out", to)

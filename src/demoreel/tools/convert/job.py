@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -16,6 +16,7 @@ from demoreel.formats.registry import format_named
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
+from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, real_path
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
@@ -93,7 +94,10 @@ class ConvertJob:
 
     def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
         report.say("Reading it back, to compare it with the source.")
-        return verify(written, self._request, self.planned.fields, self._output.order, frames)
+        with ExitStack() as guards:  # a failed request must not pass for a mismatch, which discards the parts
+            for path in (written, *self._request.data._paths):
+                guards.enter_context(failing_on_outage(path))
+            return verify(written, self._request, self.planned.fields, self._output.order, frames)
 
     def _require_free(self, stage: Stage | BucketStage, overwrite: bool) -> None:
         out = self._out
@@ -135,7 +139,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _holds_demos(file: SourceFile) -> bool:
     """Model weights, say, are HDF5 too."""
-    with suppress(DataError), opened(file) as handle:
+    with failing_on_outage(file.path), suppress(DataError), opened(file) as handle:
         return "data" in handle and set(handle) <= {"data", "mask"} and "total" in handle["data"].attrs
     return False
 

@@ -13,6 +13,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 from demoreel.formats.pack import jpeg
+from demoreel.storage.files import lasting
 from demoreel.tools.convert.request import Request
 
 CODECS = ("jpeg", "png")
@@ -80,10 +81,12 @@ def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
     """Each row's file. From the first that cannot be had, they are empty."""
     done = 0
     if hasattr(column, "encoded"):
-        with suppress(DataError):
+        try:
             for data in column.encoded(rows):
                 done += 1
                 yield bytes(data)
+        except DataError as error:
+            lasting(error)  # a request that failed is no reason to encode frames again
     yield from [b""] * (len(rows) - done)
 
 

@@ -19,7 +19,7 @@ from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote
 from demoreel.storage.outputs import output_path
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
-from demoreel.tools.pack.replacing import raise_if_unreachable, require_no_loss
+from demoreel.tools.pack.replacing import require_no_loss
 from demoreel.tools.pack.shards import Treatment
 from demoreel.tools.writing.bucket import write_bucket
 from demoreel.tools.writing.folder import write_folder
@@ -53,8 +53,7 @@ class PackJob:
             return manifest.key == self._key and is_whole(out, manifest)
         except NewerPackError as error:
             raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
-        except (DataError, OSError) as error:
-            raise_if_unreachable(out, error)
+        except (DataError, OSError):
             return False
 
     def require_replaceable(self, out: Path) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack.manifest import Manifest, read_manifest
-from demoreel.storage.files import lasting
 from demoreel.storage.locations import as_path, is_remote, look_again
 
 
@@ -13,8 +12,7 @@ def require_no_loss(out: Path, source: Source) -> None:
     """Refuse if the pack at `out` holds what `source` lacks, and its own source is gone or has lost a part."""
     try:
         old = read_manifest(out)
-    except DataError as error:
-        raise_if_unreachable(out, error)
+    except DataError:
         return
     if _first_lost(old, source, may_grow=False) is None:
         return  # without a look at its source, which may be far away
@@ -29,12 +27,6 @@ def require_no_loss(out: Path, source: Source) -> None:
                 f"{'is gone' if is_gone else 'no longer has all of it'}. "
                 "Open the pack as it is, choose another folder, or remove this one."
             )
-
-
-def raise_if_unreachable(out: Path, error: Exception) -> None:
-    """A pack that the network fails to deliver is not a damaged one, which may be replaced."""
-    if is_remote(out) and isinstance(error, DataError):
-        lasting(error)
 
 
 def _is_there(location: str) -> bool:

@@ -13,6 +13,7 @@ from typing import IO, cast
 from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import look_again
+from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.remote.spool import spool
 from demoreel.storage.remote.uploads import ABSENT, at_once, bucket_of, md5_of
 from demoreel.tools.writing.folder import LOCK, not_ours
@@ -84,8 +85,8 @@ def write_bucket(job: Job, out: Path, report: Report) -> None:
 
     def is_done() -> bool:
         look_again(out)
-        job.own_files(out)  # a listing that fails must raise here, and not pass for missing parts
-        return job.is_done(out)
+        with failing_on_outage(out):  # or a sound output would be replaced as a damaged one
+            return out.is_dir() and job.is_done(out)  # once it is known for a folder, one listing tells of all parts
 
     _require_ours(job, out)
     try:
@@ -100,7 +101,8 @@ def write_bucket(job: Job, out: Path, report: Report) -> None:
 
 
 def _write(job: Job, out: Path, state: Path, lease: Lease, report: Report) -> None:
-    job.require_replaceable(out)
+    with failing_on_outage(out):
+        job.require_replaceable(out)
     plan, bucket, index = job.plan(), bucket_of(out), out / job.index_name
     present = {file.relative_to(out).as_posix() for file in job.own_files(out)}
     destination = BucketParts(plan.key, out, state)

@@ -12,6 +12,7 @@ from demoreel.errors import DataError
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.json_files import read_json
+from demoreel.storage.outages import failing_on_outage
 
 VECTORS = {"state": "observation.state", "action": "action"}
 
@@ -81,6 +82,6 @@ def _tasks(root: Path) -> dict[int, str]:
 
 
 def _modality(root: Path) -> dict[str, Any]:
-    with suppress(DataError):  # there is none, or it is damaged, which opening the dataset has told
+    with failing_on_outage(root), suppress(DataError):  # there is none, or it is damaged, as opening has told
         return read_json(root / "meta" / "modality.json")
     return {}
