@@ -274,8 +274,10 @@ def _dying_in_the_camera_shard(monkeypatch, deaths, times):
 def test_a_worker_killed_in_mid_pack_is_replaced(toy, tmp_path, monkeypatch):
     expected = content(dr.pack(toy, tmp_path / "local", progress=False))
     _dying_in_the_camera_shard(monkeypatch, tmp_path / "deaths", times=1)
-    with dr.on_ray():
-        assert content(dr.pack(toy, tmp_path / "spread", progress=False)) == expected
+    outcome = run("pack", toy, tmp_path / "spread", "--ray", "--json")
+
+    assert outcome.json["episodes"] == 8  # and Ray's notice of the death is not among the results
+    assert content(tmp_path / "spread") == expected
     assert len(list((tmp_path / "deaths").iterdir())) == 1
 
 
@@ -325,6 +327,18 @@ def test_a_pack_from_and_to_s3(bucket, toy, tmp_path):
     assert stored(spread) == stored(local)
     assert readable_values(spread) == readable_values(toy) != {}
     assert len(dr.open(converted)) == 8
+
+
+def test_a_request_that_fails_on_a_worker_is_not_taken_for_damage(bucket, toy):
+    if bucket is None:
+        pytest.skip("needs s3fs, and SeaweedFS's `weed` on the PATH")
+    source = bucket.put(toy)
+    bucket.traffic.fail(403, times=1000, match="^GET .*tfrecord-00001")
+    try:
+        with dr.on_ray(), pytest.raises(dr.DataError, match=r"tfrecord-00001\S* is closed to you"):
+            dr.stats(source)
+    finally:
+        bucket.traffic.heal()
 
 
 def _rows_of(dataset):

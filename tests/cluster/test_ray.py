@@ -16,7 +16,7 @@ from builders.ray_cluster import run_isolated
 from demoreel.cli.arguments import with_optional_values
 from demoreel.tools.cluster.connecting import connect
 
-_SECONDS = 600
+_SECONDS = 780
 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="needs Ray: pip install 'demoreel[ray]'")

@@ -5,6 +5,7 @@ import pytest
 import demoreel as dr
 from builders import rlds
 from builders.command_line import run
+from demoreel.storage.locations import look_again
 
 
 @pytest.mark.parametrize("refused", ["dataset_info", "tfrecord-00001"])
@@ -27,3 +28,13 @@ def test_a_password_is_not_repeated_in_the_advice(web, tmp_path):
 
     assert outcome.status == 1 and "dr.check(" in outcome.out
     assert not [secret for secret in web.secrets if secret in outcome.out + outcome.err]
+
+
+def test_a_shard_that_cannot_be_fetched_is_not_called_sound(web, tmp_path):
+    rlds.write_toy(tmp_path / "toy")
+    data = dr.open(web.put(tmp_path / "toy"))
+    web.traffic.fail(403, times=1000)
+    look_again(data.path)
+
+    with pytest.raises(dr.DataError, match="is closed to you"):
+        dr.check(data, deep=True)

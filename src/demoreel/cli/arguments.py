@@ -4,8 +4,9 @@ import functools
 import inspect
 import re
 import shlex
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -115,13 +116,16 @@ def with_optional_values(arguments: Sequence[str]) -> list[str]:
     return given
 
 
-def running_on(ray: str | None) -> AbstractContextManager[None]:
-    """For the value of a `RayFlag`."""
+@contextmanager
+def running_on(ray: str | None) -> Iterator[None]:
+    """For the value of a `RayFlag`. Ray tells of dead workers on stdout, so meanwhile that leads to stderr."""
     if ray is None:
-        return nullcontext()
+        yield
+        return
     from demoreel.tools.cluster.connecting import on_ray
 
-    return on_ray(ray or None)
+    with redirect_stdout(sys.stderr), on_ray(ray or None):
+        yield
 
 
 def keywords_as_flags(message: str) -> str:

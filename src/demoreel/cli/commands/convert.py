@@ -1,5 +1,7 @@
 """`demoreel convert`."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -42,12 +44,14 @@ def convert(
     from demoreel.tools.writing.progress import Report
 
     options = checked_options(parse_size(size), codec, quality, keyframe_interval, modality)
+    stdout = sys.stdout
     with running_on(ray):
         data = src.open()
         job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
         if not as_json:
-            for line in job.planned._lines():
-                show(line)
+            with redirect_stdout(stdout):
+                for line in job.planned._lines():
+                    show(line)
         result = job.planned if dry_run else job.write(Report("Converting"), overwrite, compare_all)
     if as_json:
         show_json({**_as_json(result), "written": not dry_run})

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.outages import failing_on_outage
 from demoreel.tools.check import damage, episodes, frames, motion, values
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.report import Report, named_file
@@ -78,13 +80,14 @@ def _unopened(path: Path, format: str | None, error: DataError) -> Report:
 
 def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
     subject = Subject(data)
-    prepare_for_cluster(data, data.fields)
-    with np.errstate(all="ignore"):  # the values may be anything
+    with ExitStack() as guards, np.errstate(all="ignore"):  # the values may be anything
+        for path in data._paths:
+            guards.enter_context(failing_on_outage(path))
+        prepare_for_cluster(data, data.fields)
         lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
         for examine in _OF_VALUES:
             lines += examine(subject)
         lines += frames.large_fields(subject, deep)
-    _require_served(damage.coded(lines))
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
     problems = _relevant(subject, _merged(list(damage.sparing_rare_fields(subject, damage.coded(lines)))))
     return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))

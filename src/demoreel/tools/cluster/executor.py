@@ -13,8 +13,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from demoreel import __version__
-from demoreel.errors import ClusterError, DataWarning
+from demoreel.errors import ClusterError, DataError, DataWarning
 from demoreel.storage.executors import Advance, Shards
+from demoreel.storage.outages import requesting
 from demoreel.storage.outputs import write_whole
 from demoreel.storage.threads import Item, Result
 from demoreel.tools.cluster.entries import Parcels, adopt
@@ -49,7 +50,13 @@ class RayExecutor:
             stack.callback(_stop, running)
             for start in range(0, count, size):
                 running[task.remote(shipment, range(count)[start : start + size], marker, board)] = start
-            return _gathered(running, _Progress(advance, board), stops_at_once=shards.output is not None)
+            try:
+                return _gathered(running, _Progress(advance, board), stops_at_once=shards.output is not None)
+            except DataError as error:
+                # A worker's failed request counts as one of this process, so that no reader here works around it.
+                if shipment.remote and isinstance(error.__cause__, OSError):
+                    stack.enter_context(requesting(shipment.remote))
+                raise
 
 
 class _Progress:

@@ -136,6 +136,7 @@ class Shipment:
     release: str
     name: str
     cargo: Any
+    remote: str | None  # a remote location that the work reads
 
     @classmethod
     def of(cls, value: object, parcels: Parcels) -> "Shipment":
@@ -147,7 +148,8 @@ class Shipment:
         files, paths = ([], []) if pickler.holds_a_dataset else _witnesses(pickler)  # opening it tells more
         entries = [parcel for dataset in pickler.datasets for parcel in parcels.all_of(dataset)]
         cargo = _Cargo(out.getvalue(), list(pickler.datasets), entries, files, paths)
-        return cls(release(), uuid.uuid4().hex, ray.put(cargo))
+        read = [*map(str, [*pickler.datasets, *paths]), *(file.path for file in files)]
+        return cls(release(), uuid.uuid4().hex, ray.put(cargo), next(filter(is_remote, read), None))
 
     def opened(self) -> "Opened":
         if self.release != release():

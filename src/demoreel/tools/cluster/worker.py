@@ -3,6 +3,7 @@
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
 from demoreel.storage.locations import look_again
+from demoreel.storage.outages import failing_on_outage
 from demoreel.tools.cluster.entries import Used, collecting
 from demoreel.tools.cluster.shipping import Shipment, pickled, portable, this_node
 
@@ -58,7 +60,9 @@ def run_task(shipment: Shipment, positions: range, marker: Path | None, board: A
                 _require_seen(marker)
             opened = shipment.opened()
             work, items = opened.value
-            with collecting(opened.datasets, opened.parcels) as used:
+            # The driver's own guard does not reach here. Writers deal with their failed requests themselves.
+            guard = failing_on_outage() if marker is None else nullcontext()
+            with guard, collecting(opened.datasets, opened.parcels) as used:
                 results = [work(items[position], advance) for position in positions]
         except Exception as error:
             failure = portable(error)
