@@ -99,6 +99,15 @@ def test_a_replaced_object_is_not_remembered_as_damage(web):
         lasting(raised.value)
 
 
+def test_a_block_that_arrives_after_the_cache_was_looked_at_is_not_fetched_again(web):
+    web.write(location := f"{web.fresh()}/file", b"content")
+    opened = SourceFile.at(location).open()
+    opened.read(0, 7)
+    web.traffic.forget()
+    assert opened.request([0], may_read_ahead=False)[0].data.result(60) == b"content"
+    assert not web.traffic.requests
+
+
 def test_a_collection_on_the_thread_of_requests_does_not_deadlock_with_h5py(web, reconnected, monkeypatch):
     """A thread that reads HDF5 holds h5py's lock, which freeing any of its objects needs."""
     monkeypatch.setattr(services, "_STUCK_SECONDS", 0.05)

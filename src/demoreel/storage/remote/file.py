@@ -64,13 +64,24 @@ class RemoteFile(OpenFile):
         elif may_read_ahead and (self.file, blocks[-1]) not in _pending.requests:
             wanted.update(block for block in self._following(blocks) if not self.blocks.has(block))
         with _pending.lock:
-            found = {block: known for block in wanted if (known := _pending.requests.get((self.file, block)))}
+            found = {block: known for block in wanted if (known := self._on_its_way(block))}
             absent = sorted(wanted - found.keys())
             for span in _spans(absent) if entry.has_ranges else [range(self._count)] * bool(absent):
                 request = _Request(span.start, started(self._fetch(service, entry, span)))
                 found |= dict.fromkeys(span, request)
                 _pending.requests.update({(self.file, block): request for block in span})
         return {block: found[block] for block in blocks}
+
+    def _on_its_way(self, block: int) -> _Request | None:
+        """Or arrived since the cache was looked at. It is kept before it stops being pending, so none is missed."""
+        if (known := _pending.requests.get((self.file, block))) or not self.blocks.has(block):
+            return known
+        data = bytearray(min(BLOCK_BYTES, self.file.size - block * BLOCK_BYTES))
+        if not self.blocks.read_into(block, 0, memoryview(data)):
+            return None
+        arrived: Future[bytes] = Future()
+        arrived.set_result(bytes(data))
+        return _Request(block, arrived)
 
     def _following(self, blocks: list[int]) -> range:
         """The longer a file has been read from front to back, the more is fetched ahead."""
