@@ -20,7 +20,7 @@ _MAX_DEFAULT_THREADS = 16
 _IN_MEMORY_THREADS = 2  # more would wait for the GIL
 _BYTES_AHEAD = 1 << 30
 _SMALL_BYTES_AHEAD = 128 << 20
-_BUNDLE_BYTES = 32 << 20
+_BUNDLE_BYTES = 64 << 20
 _IN_MEMORY_BUNDLE_BYTES = 8 << 20  # transforms pass over these again and again, so they should stay in the CPU's cache
 _BUNDLE_BATCHES = 64
 

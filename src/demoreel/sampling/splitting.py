@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 # Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
-_LEAST_JOB_SECONDS = 0.01
+_LEAST_JOB_SECONDS = 0.004
 
 
 class Splitter:
