@@ -157,6 +157,8 @@ def test_leaving_a_pool_does_not_wait_for_a_silent_server(web):
         job = pool.submit(file.open().read, 0, 7)
         until(lambda: rule.hits)
     assert not isinstance(job.exception(0), Exception | None)
+    web.traffic.heal()
+    assert file.open().read(0, 7) == b"content"
 
 
 def test_an_index_page_is_read_as_a_browser_would(serve):
