@@ -11,6 +11,7 @@ _WORTH_REUSE_BYTES = 256 << 10  # below this, malloc reuses memory as well and f
 # More than a steady loop ever gives back at once. They fill only when a caller drops many batches that it had kept.
 _MAX_SPARES = 64
 _MAX_SPARE_BYTES = 1 << 30
+_ROUNDED_BELOW_BYTES = 64 << 20
 _LINE_BYTES = 64
 
 
@@ -43,11 +44,13 @@ class BufferPool:
         for spare in spares:
             if spare is not fitting and (room := room - len(spare)) >= 0:
                 self._spare.appendleft(spare)
-        return _aligned(size) if fitting is None else fitting
+        return _fresh(size) if fitting is None else fitting
 
 
-def _aligned(size: int) -> np.ndarray:
+def _fresh(size: int) -> np.ndarray:
     """Starts on a cache line, so that no wide store falls across two."""
+    if size < _ROUNDED_BELOW_BYTES:  # so that bundles of other lengths can use it; pages never touched cost nothing
+        size = 1 << (size - 1).bit_length()
     memory = np.empty(size + _LINE_BYTES, np.uint8)
     first = -memory.ctypes.data % _LINE_BYTES
     return memory[first : first + size]
