@@ -1,5 +1,8 @@
 """What is read from headers must be what HDF5 says."""
 
+import struct
+from contextlib import suppress
+
 import h5py
 import numpy as np
 import pytest
@@ -19,6 +22,11 @@ def indexed(path, monkeypatch=None):
             return indexed(path)
     found = walk.index_file(SourceFile.at(path))
     return found.parts, found.forms, found.paths, found.leaves.tolist(), found.chunks.tolist(), found.broken_links
+
+
+def indexed_or_refused(path, monkeypatch=None):
+    with suppress(DataError):
+        return indexed(path, monkeypatch)
 
 
 def varied(path, demos, track_times=False, **settings):
@@ -65,13 +73,18 @@ def test_a_damaged_twin_is_left_to_hdf5(tmp_path, monkeypatch):
     rows, address = header + 32, whole.index(offset.to_bytes(8, "little"), header)
     for at, value in [(rows, 4), (rows, 0), (address, len(whole)), (address + 8, 40), (address, 2**64 - 1)]:
         path.write_bytes(whole[:at] + value.to_bytes(8, "little") + whole[at + 8 :])
-        results = []
-        for by_hdf5 in (None, monkeypatch):
-            try:
-                results.append(indexed(path, by_hdf5))
-            except DataError:
-                results.append(None)
-        assert results[0] == results[1]
+        assert indexed_or_refused(path) == indexed_or_refused(path, monkeypatch)
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}])
+def test_a_twin_with_a_damaged_chunk_shape_is_left_to_hdf5(tmp_path, monkeypatch, storage):
+    with h5py.File(path := tmp_path / "a.hdf5", "w") as file:
+        for number in range(2):
+            file.create_dataset(f"demo_{number}/actions", data=np.ones((5, 3)), chunks=(5, 3), **storage)
+    before, _, after = path.read_bytes().rpartition(struct.pack("<III", 5, 3, 8))
+    for chunk in [(5, 259), (261, 3)]:
+        path.write_bytes(before + struct.pack("<III", *chunk, 8) + after)
+        assert indexed_or_refused(path) == indexed_or_refused(path, monkeypatch)
 
 
 def test_a_tree_that_leads_back_into_itself_is_left_to_hdf5(tmp_path):
@@ -84,3 +97,14 @@ def test_a_tree_that_leads_back_into_itself_is_left_to_hdf5(tmp_path):
     path.write_bytes(content)
     headers = Headers(SourceFile.at(path))
     assert headers.group(root, headers.peek(root)) is None
+
+
+def test_an_attribute_whose_name_has_lost_its_end_is_left_to_hdf5(tmp_path):
+    path = hdf5.write(tmp_path / "a.hdf5", {"actions": np.ones((3, 2))})
+    with h5py.File(path, "a") as file:
+        file.attrs["fps"], root = 3, h5py.h5o.get_info(file["/"].id).addr
+    for name, expected in [(b"fps\0", [b"fps"]), (b"fps\1", None)]:
+        path.write_bytes(path.read_bytes().replace(b"fps\0", name))
+        headers = Headers(SourceFile.at(path))
+        group = headers.group(root, headers.peek(root))
+        assert (group and group.attributes) == expected

@@ -13,11 +13,16 @@ import zlib
 from contextlib import suppress
 from functools import partial
 
+import h5py
 import numpy as np
 
 import demoreel as dr
 from builders import rlds, scenes, video
 from builders import zarr as zarr_builder
+from demoreel.formats.hdf5.headers import Headers
+from demoreel.formats.hdf5.index import CHUNK
+from demoreel.formats.hdf5.leaves import describe, step_bytes
+from demoreel.formats.hdf5.models import Models
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.scenes.frame import NOT_RAW, Frame
 from demoreel.media.mp4 import declared_frames
@@ -152,7 +157,48 @@ def zarr(folder):
         yield archive.read_bytes(), partial(_read_with, archive, archive)
 
 
-TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr)}
+def hdf5(folder):
+    """HDF5 itself sees only the sound file, as damage can crash it."""
+    storage = {"plain": {}, "chunked": {"chunks": (2, 3)}, "gzip": {"compression": "gzip", "track_times": True}}
+    with h5py.File(folder / "sound.hdf5", "w") as file:
+        for number, name in itertools.product(range(2), storage):
+            file.create_dataset(f"demo_{number}/{name}", data=np.ones((3 + number, 3)), **storage[name])
+        file["demo_1"].attrs.update({"task": "wipe", "long": np.arange(20)})
+    sound = SourceFile.at(folder / "sound.hdf5")
+    taught = Models(headers := Headers(sound), sound.size)
+    with h5py.File(sound.path) as file:
+        root = h5py.h5o.get_info(file["/"].id).addr
+        for name, array in file["demo_0"].items():
+            address = h5py.h5o.get_info(array.id).addr
+            taught.learn(name.encode(), array.id, describe(array.id, sound, name), address, headers.peek(address))
+
+    def arrays_in(headers, models, address, depth=0):
+        group = headers.group(address, headers.peek(address)) if depth < 2 else None
+        for name, place in group.members if group else ():
+            headers.pattern(place, headers.peek(place))
+            yield from filter(None, [models.describe(name, headers.peek(place))])
+            yield from arrays_in(headers, models, place, depth + 1)
+
+    def read(data):
+        models = Models(headers := Headers(_written(folder / "a.hdf5", data)), len(data))
+        models._by_name = taught._by_name
+        arrays = list(arrays_in(headers, models, root))
+        assert len(arrays) == 6 or data != whole
+        for array in arrays:
+            chunks = np.frombuffer(array.chunks, CHUNK).tolist()
+            assert (array.form.shape, array.form.dtype) == ((3,), "<f8")
+            assert all(0 < address <= len(data) - size for address, size in chunks)
+            if array.form.storage == "raw" and not array.form.tile:
+                assert chunks[0][1] == array.rows * step_bytes(array.form)
+            elif chunks:
+                assert (len(chunks), array.form.tile) == (-(-array.rows // array.chunk_rows), (3,))
+                assert array.form.storage == "gzip" or {size for _, size in chunks} == {24 * array.chunk_rows}
+
+    whole = (folder / "sound.hdf5").read_bytes()
+    yield whole, read
+
+
+TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr, hdf5)}
 
 
 def trials(name, folder, first=0):

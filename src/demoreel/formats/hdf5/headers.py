@@ -47,6 +47,8 @@ class Pattern(NamedTuple):
             return None
         parts = self.layout.unpack_from(header)
         rows, most_rows, address, extent = parts[1:8:2]
+        if self.is_chunked and int.from_bytes(extent[:4], "little") > most_rows:  # which HDF5 refuses
+            return None
         return (rows, address, extent) if parts[::2] == self.fixed and 0 < rows <= most_rows else None
 
 
@@ -176,4 +178,7 @@ def _attribute_name(body: bytearray) -> bytes:
     if version not in (1, 2, 3):
         raise ValueError("a later attribute")
     start = _ATTRIBUTE_NAME.size + (version == 3)  # which has a byte for its encoding
-    return bytes(body[start : start + size]).partition(b"\0")[0]
+    name = bytes(body[start : start + size])
+    if name.index(0) != size - 1:
+        raise ValueError("a name of another size")
+    return name[:-1]

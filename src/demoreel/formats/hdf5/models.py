@@ -4,6 +4,7 @@ import math
 import struct
 from functools import lru_cache
 from itertools import product, repeat
+from operator import gt
 from typing import Any, NamedTuple
 
 from demoreel.formats.hdf5.headers import Headers, Pattern
@@ -67,6 +68,11 @@ class Models:
         if not stored or not all(chunk):
             return None
         shape = (rows, *model.form.shape)
+        if any(map(gt, chunk[1:], shape[1:])):  # damage, unless that axis may grow
+            return None
+        unfiltered_bytes = math.prod(chunk) * model.row_bytes // math.prod(model.form.shape)
+        if not model.filters and any(one[0] != unfiltered_bytes for one in stored):
+            return None
         if len(stored) != math.prod([-(-size // side) for size, side in zip(shape, chunk, strict=True)]):
             return None
         if [one[2:-2] for one in stored] != list(product(*map(range, repeat(0), shape, chunk))):
