@@ -75,6 +75,16 @@ def test_a_node_is_as_large_as_torchrun_says(samples, monkeypatch):
             dr.Loader(samples, own_shards=wrong)
 
 
+@pytest.mark.parametrize("here", [2, 4])
+def test_nodes_of_different_sizes_are_refused_though_each_divides_the_ranks(samples, monkeypatch, here):
+    for name, value in {"WORLD_SIZE": 8, "GROUP_WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": here}.items():  # 2, 2 and 4
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match=f"nodes of one size, and this one has {here} of the 8 ranks on 3 nodes"):
+        ranks(samples, 8, "node")
+    monkeypatch.setenv("GROUP_WORLD_SIZE", str(8 // here))
+    assert list(map(values, ranks(samples, 8, "node"))) == list(map(values, ranks(samples, 8, here)))
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 def test_resume_is_exact_and_holds_while_the_number_of_parts_does(samples, other, mixed):
     source = dr.Mix([samples, other]) if mixed else samples

@@ -12,8 +12,28 @@ from demoreel.transforms.draws import Draws
 
 
 def ranks_on_this_node() -> int | None:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun and accelerate
-    return max(1, int(ranks)) if ranks.isdecimal() else None
+    return _launched("LOCAL_WORLD_SIZE")
+
+
+def _launched(name: str) -> int | None:
+    """A count that torchrun or accelerate has set."""
+    count = os.environ.get(name, "")
+    return max(1, int(count)) if count.isdecimal() else None
+
+
+def _ranks_on_each_node() -> int:
+    ranks, nodes, in_all = ranks_on_this_node(), _launched("GROUP_WORLD_SIZE"), _launched("WORLD_SIZE")
+    if ranks is None:
+        raise ValueError(
+            "own_shards='node' needs LOCAL_WORLD_SIZE, which torchrun sets. "
+            "Give the number of ranks on each node instead, as in own_shards=8."
+        )
+    if nodes and in_all and ranks * nodes != in_all:  # each node would cut the samples in its own way
+        raise ValueError(
+            f"own_shards='node' needs nodes of one size, and this one has {ranks} of the {in_all} ranks on {nodes} "
+            "nodes. Use own_shards='rank'."
+        )
+    return ranks
 
 
 def checked_owner(owner: str | int | None) -> str | int | None:
@@ -28,12 +48,7 @@ def checked_owner(owner: str | int | None) -> str | int | None:
 def count_parts(owner: str | int, world_size: int) -> int:
     if owner == "rank" or world_size == 1:
         return world_size
-    ranks = owner if isinstance(owner, int) else ranks_on_this_node()
-    if ranks is None:
-        raise ValueError(
-            "own_shards='node' needs LOCAL_WORLD_SIZE, which torchrun sets. "
-            "Give the number of ranks on each node instead, as in own_shards=8."
-        )
+    ranks = owner if isinstance(owner, int) else _ranks_on_each_node()
     if world_size % ranks:
         raise ValueError(f"own_shards needs nodes of one size, and {world_size} ranks make no nodes of {ranks} each.")
     return world_size // ranks
