@@ -142,3 +142,45 @@ def test_rows_that_are_declared_in_the_wrong_file_are_found(tmp_path, web):
     built = lerobot.Built(tmp_path / "data")
     built.set_episode(2, {"data/file_index": 0})
     np.testing.assert_array_equal(dr.open(web.put(built.root))[2]["action"][:, 0], np.arange(7, 12))
+
+
+def test_episodes_that_claim_the_same_frames_are_reported_at_once(tmp_path, web):
+    built = lerobot.Built(tmp_path / "data")
+    built.set_episode(2, {f"videos/{lerobot.CAMERA}/file_index": 0})
+    with pytest.warns(dr.DataWarning, match="overlapping places"):
+        dr.open(web.put(built.root))
+
+
+def test_a_pointer_in_place_of_a_shard_is_reported_at_once(tmp_path, web):
+    shard = next((path := toy(tmp_path / "data")).glob("*train.tfrecord-00001*"))
+    shard.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5000\n")
+    with pytest.warns(dr.DataWarning, match="Git LFS pointer"):
+        assert len(dr.open(web.put(path))) == 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_commands_that_look_at_one_episode_index_no_other(tmp_path, web, kind):
+    write, own = KINDS[kind]
+    location = web.put(path := write(tmp_path / "data"))
+    local = dr.open(path)
+    dr.Samples(local[:1], {"action": dr.Window("action", [0, 1])}).recipe.save(tmp_path / "recipe.json")
+    chosen = ["--episode", local[3].id]
+    for more in (["--step", -2], ["--recipe", web.put(tmp_path / "recipe.json")]):
+        expected = run("sample", path, *chosen, *more, "--json").json
+        assert run("sample", location, *chosen, *more, "--json").json == expected | {"index": None, "samples": None}
+    assert f"Sample of episode {local[3].id}, step 0 of 6" in run("sample", location, *chosen).out
+    assert run("tree", location, *chosen).status == run("timeline", location, *chosen, "-f", "task").status == 0
+    assert run("export", location, tmp_path / "a.mp4", *chosen, "--fps", 5).status == 0
+    assert {own in name for name in data_read(web)} == {True}
+    assert run("sample", location, "--json").json["keys"] == run("sample", path, "--json").json["keys"]
+    assert "not indexed yet" in repr(dr.open(location))
+
+
+def test_an_augmented_sample_is_the_one_that_a_loader_gives(tmp_path, web):
+    local = dr.open(path := KINDS["v3.0"][0](tmp_path / "data"))
+    samples = dr.Samples(
+        local, {"frame": dr.Window(lerobot.CAMERA)}, transforms=[dr.ColorJitter("frame", brightness=0.5)]
+    )
+    samples.recipe.save(tmp_path / "recipe.json")
+    flags = ["--episode", 3, "--recipe", tmp_path / "recipe.json", "--json"]
+    assert run("sample", web.put(path), *flags).json == run("sample", path, *flags).json

@@ -10,6 +10,8 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, UnknownNameError, unknown_name
 
+SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
+
 
 @dataclass(frozen=True)
 class OpenOptions:

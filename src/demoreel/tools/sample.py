@@ -1,7 +1,7 @@
 """One training sample, as the model gets it, with what is needed to show it."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Sample:
-    index: int
-    samples: int
+    index: int | None  # None, like `samples`, if the other episodes are not indexed
+    samples: int | None
     episode: str
     step: int
     episode_steps: int
@@ -51,10 +51,22 @@ class Sample:
     @property
     def title(self) -> str:
         place = f"episode {self.episode}, step {self.step:,} of {self.episode_steps:,}"
-        return f"Sample {self.index:,} of {self.samples:,}: {place}"
+        return f"Sample of {place}" if self.index is None else f"Sample {self.index:,} of {self.samples:,}: {place}"
 
 
-def sample_index(data: Dataset, episode: str, step: int) -> int:
+def sample_at(
+    data: Dataset, recipe: Recipe | None, episode: str | None, step: int = 0, *, epoch: int = 0, seed: int = 0
+) -> Sample:
+    """With no episode, the first sample. Other episodes are indexed only if random draws need the sample's number."""
+    is_random = recipe is not None and (recipe._uses_goal or recipe._pipeline.is_random)
+    if is_alone := data._declared is not None and not is_random:
+        data = data._first() if episode is None else data.select([episode])
+    index = None if episode is None else _sample_index(data, episode, step)
+    found = one_sample(data, recipe, index, epoch=epoch, seed=seed)
+    return replace(found, index=None, samples=None) if is_alone else found
+
+
+def _sample_index(data: Dataset, episode: str, step: int) -> int:
     """The number of a step among all of the dataset's. A negative step counts from the episode's end."""
     ids = [one.id for one in data]
     if episode not in ids:

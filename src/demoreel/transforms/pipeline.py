@@ -121,6 +121,10 @@ class Pipeline:
     def numbers(self) -> list[int]:
         return [bound.number for bound in self._bound]
 
+    @property
+    def is_random(self) -> bool:
+        return any(bound.step.draws for bound in self._bound)
+
     def episode_steps(self, key: str) -> list[Step]:
         return [bound.step for bound in self._bound if bound.step.episode and key in bound.step.reads]
 

@@ -1,6 +1,5 @@
 """`demoreel sample`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,7 +18,7 @@ _FRAME_CELLS = 25
 def sample(
     path: DatasetArgument,
     recipe: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A saved recipe. Default: the windows that `info` suggests.")
+        str | None, typer.Option(metavar="FILE", help="A saved recipe. Default: the windows that `info` suggests.")
     ] = None,
     index: Annotated[int | None, typer.Option(metavar="N", help="The sample's number. Default: the first.")] = None,
     episode: Annotated[str | None, typer.Option(metavar="ID", help="In place of --index: an episode's id.")] = None,
@@ -35,7 +34,7 @@ def sample(
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.storage.outputs import output_path
-    from demoreel.tools.sample import one_sample, sample_index
+    from demoreel.tools.sample import one_sample, sample_at
     from demoreel.tools.sample_picture import check_destination, save_picture
 
     if index is not None and (episode is not None or step is not None):
@@ -45,9 +44,10 @@ def sample(
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if out is not None:
         check_destination(output_path(out), data.path)
-    if episode is not None:
-        index = sample_index(data, episode, step or 0)
-    found = one_sample(data, loaded, index, epoch=epoch, seed=seed)
+    if index is None:
+        found = sample_at(data, loaded, episode, step or 0, epoch=epoch, seed=seed)
+    else:
+        found = one_sample(data, loaded, index, epoch=epoch, seed=seed)
     if out is not None:
         save_picture(found, output_path(out))
         note(f"Wrote {out}")

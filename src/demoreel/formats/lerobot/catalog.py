@@ -4,20 +4,24 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from demoreel.dataset.source import Catalog, Source
+from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.formats.lerobot.reader import SURVEY, source_of, split_members
+from demoreel.formats.lerobot.video_column import CLIP
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile, is_named
 from demoreel.storage.locations import scanned
 from demoreel.storage.threads import map_files
 
+if TYPE_CHECKING:
+    from demoreel.formats.lerobot.metadata import Declared
+
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20
-_SMALLEST_FILE_BYTES = 256  # more than a Git LFS pointer
 
 
 def read_catalog(root: Path, always: bool) -> Catalog | None:
@@ -35,6 +39,7 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     tables = {episode.data_path for episode in declared.values()}
     videos = {clip.path for episode in declared.values() for clip in episode.clips.values()}
     is_sound = not faults and all(lengths) and len(declared) == info.total_episodes
+    is_sound = is_sound and not any(_share_frames(declared.values(), key, info.fps) for key in info.video_paths)
     if not always and not (is_sound and _is_whole_and_costly(tables | videos)):
         return None
 
@@ -67,12 +72,22 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     )
 
 
+def _share_frames(episodes: "Iterable[Declared]", camera: str, fps: float) -> bool:
+    """A look at one of them would not show it."""
+    from demoreel.formats.lerobot.video_survey import overlapping_clips
+
+    files: dict[str, int] = {}
+    clips = (episode.clips[camera] for episode in episodes if camera in episode.clips)
+    places = [(files.setdefault(clip.path, len(files)), clip.start, clip.stop) for clip in clips]
+    return bool(overlapping_clips(np.array(places, CLIP), fps))
+
+
 def _is_whole_and_costly(paths: set[str]) -> bool:
     """From the listings of their folders, which take no read of a file."""
     folders = sorted({path.rpartition("/")[0] for path in paths})
     listed = {path: size for sizes in map_files(_sizes_in, folders, "Listing files") for path, size in sizes.items()}
     sizes = [listed.get(path, 0) for path in paths]
-    return min(sizes, default=0) >= _SMALLEST_FILE_BYTES and (len(sizes) > COSTLY_FILES or sum(sizes) > COSTLY_BYTES)
+    return min(sizes, default=0) >= SMALLEST_FILE_BYTES and (len(sizes) > COSTLY_FILES or sum(sizes) > COSTLY_BYTES)
 
 
 def _sizes_in(folder: str) -> dict[str, int]:

@@ -60,7 +60,7 @@ def survey_camera(
             if room < rows.length - 0.5 and (gap := _shortfall(file, clip, rows, info.fps, files, cache)):
                 gaps[episode] = gap
     numbers = list(placement.rows)
-    if overlapping := _overlapping(clips, info.fps):
+    if overlapping := overlapping_clips(clips, info.fps):
         parts = [_overlap(key, numbers[episode], clips[episode], videos) for episode in overlapping]
         text = (
             f"The metadata puts {episode_list([numbers[episode] for episode in overlapping])} at overlapping places "
@@ -85,7 +85,7 @@ def _overlap(key: str, number: int, clip: Any, videos: list[SourceFile]) -> Prob
     return Problem(text, "wrong-rows", file=videos[file].path, episode=number, field=key, start=start, stop=stop)
 
 
-def _overlapping(clips: np.ndarray, fps: float) -> list[int]:
+def overlapping_clips(clips: np.ndarray, fps: float) -> list[int]:
     """Episodes that share more than one frame with another. Those with the very same span are taken for copies."""
     found: set[int] = set()
     latest, (its_file, its_start, its_stop) = -1, (-1, 0.0, 0.0)

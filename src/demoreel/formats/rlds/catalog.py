@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.source import Catalog, OpenOptions, Source
+from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, OpenOptions, Source
 from demoreel.errors import DataError
 from demoreel.formats.rlds.features import Schema, read_schema
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
@@ -50,7 +50,8 @@ def _is_costly(shards: list[Shard], cache: Cache) -> bool:
         size, records = map(sum, zip(*own, strict=True))
         if declared not in (0, size, size - records * _FRAMING_BYTES):
             return False
-    return all(sizes) and sum(sizes) > COSTLY_BYTES and not all(cache.has(("shard", file.path)) for file in files)
+    is_whole = min(sizes, default=0) >= SMALLEST_FILE_BYTES
+    return is_whole and sum(sizes) > COSTLY_BYTES and not all(cache.has(("shard", file.path)) for file in files)
 
 
 def _read_some(path: Path, splits: dict[str, list[Shard]], schema: Schema, ids: Sequence[str]) -> Source | None:
