@@ -32,8 +32,9 @@ _SECONDS_TO_STOP = 10
 class RayExecutor:
     def __init__(self) -> None:
         self._parcels = Parcels()
-        self._on_cpu = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_task)
-        self._on_gpu = ray.remote(num_cpus=1, num_gpus=1, max_retries=_RETRIES)(run_task)
+        # By default, Ray was seen to queue shards on a busy node for ten seconds while another stood idle.
+        options = {"num_cpus": 1, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD"}
+        self._on_cpu, self._on_gpu = (ray.remote(num_gpus=gpus, **options)(run_task) for gpus in (0, 1))
 
     def run(self, shards: Shards[Item, Result], advance: Advance) -> list[Result]:
         if not shards.items:
