@@ -185,10 +185,11 @@ def test_an_export_of_another_release_is_reported_and_rebuilt(tmp_path, new_mach
         assert (taken.imported, taken.built) == (0, taken.entries)
 
 
-def test_the_header_of_version_1_is_read():
+def test_a_file_of_version_1_is_read():
     with (FIXTURES / "index_v1.index").open("rb") as file:
         stored = archive.Archive(file)
         assert (stored.version, stored.header().options, len(stored.header().entries)) == (1, {"format": "hdf5"}, 3)
+        assert (stored.draft(1).meta, stored.draft(2).arrays["values"].tolist()) == ({"holds": False}, [[1, 1], [1, 1]])
 
 
 def test_a_damaged_export_is_refused_and_leaves_no_wrong_value(tmp_path, new_machine, monkeypatch):
