@@ -87,11 +87,12 @@ class GcsBucket(Bucket):
         at_once(self.delete, groups)
 
     def _json(self, method: str, path: Path, address: str, **given: Any) -> Any:
-        return self._call(path, lambda: self._service.fs.call(method, address, json_out=True, **given))
+        return json.loads(self._ask(method, path, address, **given)[1])
 
     def _ask(self, method: str, path: Path, address: str, **given: Any) -> tuple[Any, bytes]:
         """The reply's headers and body."""
-        return self._call(path, lambda: self._service.fs.call(method, address, **given))
+        seconds = uploads.patience(given.get("data"))
+        return self._call(path, lambda: self._service.fs.call(method, address, timeout=seconds, **given))
 
 
 def _address(path: Path) -> str:

@@ -54,6 +54,7 @@ def _file_system(**options: Any) -> Any:
     settings = {
         "max_pool_connections": MOST_REQUESTS,
         "read_timeout": retries.SILENT_SECONDS,
+        "request_checksum_calculation": "when_required",  # uploads carry an MD5, and many stores refuse botocore's CRC
         "retries": {"total_max_attempts": 1},
         **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
     }

@@ -77,11 +77,12 @@ class S3Bucket(Bucket):
             self._ask("copy_object", path, CopySource=_address(sources[0][0]))
             return
         most = max(COPIED_BYTES, -(-total // _MOST_PARTS))
-        spans = [
-            {"CopySource": _address(source), "CopySourceRange": f"bytes={start}-{stop - 1}"}
+        spans = [  # S3 refuses a range of a source of 5 MB or less, even one that is all of it
+            {"CopySource": _address(source), "CopySourceRange": f"bytes={start}-{stop - 1}" if size > most else None}
             for source, size in sources
             for start, stop in _even_spans(size, most)
         ]
+        earlier = self.head(path)
         with self._in_parts(path) as upload:
 
             def copy(index: int) -> Any:
@@ -89,8 +90,11 @@ class S3Bucket(Bucket):
                 return reply["CopyPartResult"]
 
             replies = at_once(copy, range(len(spans)))
-            with suppress(FileNotFoundError):  # as after a reply that was lost. The caller looks at the result.
+            try:
                 self._complete(path, upload, replies)
+            except FileNotFoundError:  # either the reply to an earlier try was lost, or the upload was cancelled
+                if self.head(path) in (None, earlier):
+                    raise
 
     @contextmanager
     def _in_parts(self, path: Path, **given: Any) -> Iterator[str]:
@@ -112,7 +116,7 @@ class S3Bucket(Bucket):
 
         def request() -> Any:
             try:
-                return self._service.fs.call_s3(method, **asked)
+                return self._service.fs.call_s3(method, timeout=uploads.patience(asked.get("Body")), **asked)
             except OSError as error:
                 status, conditions = retries.status_of(error), asked.keys() & _CONDITIONS
                 if not conditions or status not in (409, 412, 501):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, OutputError
+from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Service, service_for
 from demoreel.storage.threads import thread_pool
 
@@ -18,6 +19,7 @@ CHUNK_BYTES = 8 << 20  # held in memory for one request. S3 wants 5 MiB or more,
 MD5_TAG = "demoreel-md5"
 ABSENT = ""  # the version of an object that is not there
 _REQUESTS_AT_ONCE = 16
+_LEAST_BYTES_A_SECOND = 16 << 10
 _BUCKETS = {"s3": "s3_uploads:S3Bucket", "gs": "gcs_uploads:GcsBucket"}
 
 
@@ -105,6 +107,11 @@ def prefix_of(folder: Path) -> str:
 
 def no_bucket(path: Path) -> OutputError:
     return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
+
+
+def patience(body: bytes | None) -> float:
+    """The seconds that a request may take. The clients' own limit starts only once the service has taken the body."""
+    return retries.REQUEST_SECONDS if body is None else retries.SILENT_SECONDS + len(body) / _LEAST_BYTES_A_SECOND
 
 
 def md5_of(file: IO[bytes]) -> str:
