@@ -16,7 +16,7 @@ from builders import hdf5
 from builders.buckets import bucket, changes, contents, local_contents, write  # noqa: F401  (a fixture)
 from demoreel.formats.rlds import writer as rlds_writer
 from demoreel.storage.locations import as_path
-from demoreel.storage.remote import s3_uploads, uploads
+from demoreel.storage.remote import retries, s3_uploads, services, uploads
 from demoreel.tools.writing import lease
 from demoreel.tools.writing.bucket import BucketParts
 from demoreel.tools.writing.progress import Report
@@ -269,3 +269,74 @@ def test_a_store_without_conditional_writes_is_written_to_all_the_same(s3):
     s3.traffic.fail(501, times=1, match="^PUT")
     uploads.bucket_of(path).upload(path, b"content", over=uploads.ABSENT)
     assert s3.read(str(path)) == b"content"
+
+
+def test_an_upload_that_the_service_never_takes_is_given_up(s3, monkeypatch):
+    path = as_path(f"{s3.fresh()}/file")
+    uploads.bucket_of(path).head(path)  # connected, with the client's usual patience
+    monkeypatch.setattr(retries, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(retries, "TRIES", 2)
+    s3.traffic.fail("stall", match="^PUT")
+    with pytest.raises(dr.DataError, match=r"2 tries failed \(no reply in time"):
+        uploads.bucket_of(path).upload(path, b"content")
+
+
+def test_an_upload_carries_no_checksum_but_its_md5(s3):
+    """Over HTTPS, botocore would send its CRC in a chunked encoding that many stores do not know."""
+    path, sent = as_path(f"{s3.fresh()}/file"), []
+    uploads.bucket_of(path).head(path)
+    events = services.service_for(path).fs.s3.meta.events
+    events.register("before-send.s3.PutObject", note := lambda request, **_: sent.extend(request.headers))
+    try:
+        uploads.bucket_of(path).upload(path, b"content")
+    finally:
+        events.unregister("before-send.s3.PutObject", note)
+    assert [name for name in map(str.lower, sent) if "checksum" in name or name == "content-md5"] == ["content-md5"]
+
+
+def two_pieces(s3):
+    place = as_path(s3.fresh())
+    s3.write(f"{place}/first", bytes(5 << 20))
+    s3.write(f"{place}/last", b"new")
+    return place / "whole", [(place / "first", 5 << 20), (place / "last", 3)]
+
+
+def test_a_join_asks_for_no_range_of_a_small_piece_and_outlasts_a_lost_reply(s3, monkeypatch):
+    """Amazon's S3 refuses such a range, though SeaweedFS does not."""
+    (path, pieces), ranges, ask = two_pieces(s3), [], s3_uploads.S3Bucket._ask
+    monkeypatch.setattr(
+        s3_uploads.S3Bucket,
+        "_ask",
+        lambda *given, **more: ranges.append(more.get("CopySourceRange")) or ask(*given, **more),
+    )
+    s3.traffic.fail("lost", times=1, match="^POST .*uploadId")
+    uploads.bucket_of(path).join(path, pieces)
+    assert s3.read(str(path)) == bytes(5 << 20) + b"new"
+    assert not any(ranges)
+
+
+@pytest.mark.parametrize("ending", [b"old", b"older"])
+def test_a_cancelled_join_neither_passes_for_done_nor_costs_the_old_file(s3, monkeypatch, ending):
+    (path, pieces), complete = two_pieces(s3), s3_uploads.S3Bucket._complete
+    s3.write(str(path), old := bytes(5 << 20) + ending)
+
+    def cancelled_first(self, path, upload, replies):
+        s3.client.abort_multipart_upload(**s3._object(str(path)), UploadId=upload)
+        return complete(self, path, upload, replies)
+
+    monkeypatch.setattr(s3_uploads.S3Bucket, "_complete", cancelled_first)
+    with pytest.raises(dr.DataError, match="Run the same call again"):
+        uploads.bucket_of(path).join(path, pieces)
+    assert s3.read(str(path)) == old
+
+
+def test_what_a_killed_call_has_completed_is_not_free_for_another_format(s3, source, monkeypatch):
+    out = f"{s3.fresh()}/out"
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        kill_after(patch, s3, "/out/dataset_info.json")
+        write(source, out, "rlds")
+    before = contents(s3, out)
+    monkeypatch.setattr(lease, "SECONDS_UNTIL_ABANDONED", 0)
+    with pytest.raises(FileExistsError, match="never replaced"):
+        write(source, out, "lerobot-v2.1")
+    assert "dataset_info.json" in before and contents(s3, out) == before

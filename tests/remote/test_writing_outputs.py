@@ -1,5 +1,6 @@
 """What is written to a bucket, or from a remote source, is what a local run writes, and destroys nothing."""
 
+import shutil
 import tempfile
 
 import numpy as np
@@ -130,6 +131,19 @@ def test_the_source_is_never_written_to(s3, tmp_path, to):
         with pytest.raises(dr.DataError, match=r"is in the source|holds the source"):
             write(location, out, to)
     assert not changes(s3)
+
+
+@pytest.mark.parametrize("bucket", ["gcs"], indirect=True)  # whose objects are files, as those of a mounted bucket are
+def test_a_pack_is_not_replaced_by_way_of_another_name_for_it(bucket, source, tmp_path):
+    before = contents(bucket, location := str(dr.pack(source, bucket.fresh())))
+    mounted = bucket.folder / location.removeprefix(f"{bucket.root}/")
+    for data, out in ((mounted, location), (location, mounted)):
+        with pytest.raises(FileExistsError, match="by another name"):
+            dr.pack(data, out, size=(4, 4))
+        assert local_contents(mounted) == before
+    (mounted / ".demoreel.lock").unlink(missing_ok=True)
+    dr.pack(shutil.copytree(mounted, tmp_path / "copy"), location, size=(4, 4))
+    assert dr.open(location).fields["obs/agentview_image"].shape == (4, 4, 3)
 
 
 @pytest.mark.parametrize("to", ["pack", "lerobot", "rlds", "hdf5"])

@@ -295,7 +295,7 @@ def test_a_shard_can_be_written_from_its_pickle_alone(source, out, tmp_path, mon
     dr.pack(source, out, size=(8, 8), frames="jpeg")
     assert len(parts) == 4
     for part in pickle.loads(pickle.dumps(parts)):
-        with (tmp_path / "alone").open("wb") as file:
+        with (tmp_path / "alone").open("w+b") as file:
             part.write(file, lambda amount: None)
         assert (tmp_path / "alone").read_bytes() == (out / part.name).read_bytes()
 

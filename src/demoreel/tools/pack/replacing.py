@@ -1,11 +1,13 @@
 """A pack outlives its source, so it may be the only copy of its data. Such a pack is not replaced."""
 
+import uuid
 from pathlib import Path
 
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.outputs import remove, write_whole
 
 
 def require_no_loss(out: Path, source: Source) -> None:
@@ -14,6 +16,7 @@ def require_no_loss(out: Path, source: Source) -> None:
         old = read_manifest(out)
     except DataError:
         return
+    _require_another(out, source)
     if _first_lost(old, source, may_grow=False) is None:
         return  # without a look at its source, which may be far away
     merged = old.source.get("merged")
@@ -27,6 +30,19 @@ def require_no_loss(out: Path, source: Source) -> None:
                 f"{'is gone' if is_gone else 'no longer has all of it'}. "
                 "Open the pack as it is, choose another folder, or remove this one."
             )
+
+
+def _require_another(out: Path, source: Source) -> None:
+    """One pack can have two unrelated names, as when its bucket is also mounted or served on the web."""
+    if not (packs := [one.path for one in source.merged or [source] if one.format == "pack"]):
+        return
+    write_whole(marker := out / f"{uuid.uuid4().hex}.marker", b"Does the source show this file too?\n")
+    try:
+        for path in packs:
+            if _is_there(str(path / marker.name)):
+                raise OutputExistsError(f"{out} is the source, {path}, by another name. Choose a new folder.")
+    finally:
+        remove(marker)
 
 
 def _is_there(location: str) -> bool:

@@ -60,7 +60,6 @@ class BucketStage:
                     self._bucket.upload(self.folder / name, file)
 
     def join(self, parts: Sequence[Part], name: str) -> Path:
-        """Write the parts, and make of them one file in `folder`."""
         self.write(parts)
         present = dict(self._bucket.objects(self.folder))
         self._bucket.join(self.folder / name, [(self.folder / one.name, present[one.name].size) for one in parts])
@@ -68,7 +67,7 @@ class BucketStage:
 
     def occupants(self) -> list[str] | None:
         found, journal = self._objects_at(self._out), self._json(self._workshop / _JOURNAL)
-        if journal and (journal["key"] == self._key or self._last not in found):
+        if journal and (journal["key"] == self._key or journal["last"] not in found):
             old, new = journal["old"], journal["new"]
             if all(old.get(name) == one.version or new.get(name) == one.size for name, one in found.items()):
                 return None
@@ -77,12 +76,11 @@ class BucketStage:
 
     def publish(self, result: Path, record: Any) -> None:
         bucket, old, new = self._bucket, self._objects_at(self._out), self._objects_at(result)
-        versions, sizes = (
-            {name: one.version for name, one in old.items()},
-            {name: one.size for name, one in new.items()},
-        )
+        versions = {name: one.version for name, one in old.items()}
+        sizes = {name: one.size for name, one in new.items()}
+        journal = {"key": self._key, "last": self._last, "old": versions, "new": sizes}
         self._confirm()
-        bucket.upload(self._workshop / _JOURNAL, json.dumps({"key": self._key, "old": versions, "new": sizes}).encode())
+        bucket.upload(self._workshop / _JOURNAL, json.dumps(journal).encode())
 
         def copy(name: str) -> None:
             bucket.join(self._out / name, [(result / name, sizes[name])])
