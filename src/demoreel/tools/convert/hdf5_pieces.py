@@ -1,4 +1,4 @@
-"""Make an HDF5 file as a row of pieces, for a bucket, where a file cannot be filled in and may not fit on the disk.
+"""Make an HDF5 file as a row of pieces, for a bucket or a cluster, where one file cannot be filled in place.
 
 The layout is stored once without the room for its arrays. Each piece is a stretch of that with the arrays put in.
 """

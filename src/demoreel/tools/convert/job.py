@@ -14,6 +14,7 @@ from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.registry import format_named
 from demoreel.storage.cache import digest
+from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
 from demoreel.storage.outages import failing_on_outage
@@ -85,7 +86,8 @@ class ConvertJob:
             receipts = stage.write(output.parts)
             stage.add(lambda folder: output.finish(folder, receipts))
             return stage.folder
-        if isinstance(stage, BucketStage):
+        # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
+        if is_remote(self._out) or cluster() is not None:
             ((name, receipt),) = stage.write([output.skeleton]).items()
             return stage.join(output.pieces(stage.folder / name, receipt), _FILE_IN_A_FOLDER)
         ((name, receipt),) = stage.write(output.parts).items()

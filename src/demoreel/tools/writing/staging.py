@@ -19,6 +19,7 @@ from demoreel.tools.writing.origin import files_digest
 from demoreel.tools.writing.progress import Report
 
 ITSELF = "."  # the name within an output that is a single file
+_COPIED_AT_ONCE = 1 << 20
 
 
 class Stage:
@@ -43,6 +44,17 @@ class Stage:
     def add(self, write: Callable[[Path], None]) -> None:
         """Add to `folder` the small files that `write` puts in the local folder that it is given."""
         write(self.folder)
+
+    def join(self, parts: Sequence[Part], name: str) -> Path:
+        """Write the parts, and make of them one file in `folder`."""
+        (self.folder / name).unlink(missing_ok=True)
+        self.write(parts)
+        require_room(self._out, parts, shutil.disk_usage(self._workshop).free)
+        with (self.folder / name).open("wb") as whole:
+            for part in parts:
+                with (self.folder / part.name).open("rb") as piece:
+                    shutil.copyfileobj(piece, whole, _COPIED_AT_ONCE)
+        return self.folder / name
 
     def occupants(self) -> list[str] | None:
         """The names of the files that publishing would destroy. None if the place is free."""
