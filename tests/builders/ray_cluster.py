@@ -17,6 +17,7 @@ from typing import NamedTuple
 import pytest
 
 from builders.servers.isolation import isolated_environment
+from demoreel.tools.cluster.connecting import without_usage_reporter
 
 _MARK = "DEMOREEL_TEST_RAY_IS_ISOLATED"
 _NETWORK = ["unshare", "--map-root-user", "--net"]
@@ -46,6 +47,7 @@ def run_isolated(command, seconds):
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # so no metadata address is asked
         inherited = isolated_environment(home)
         environment = {name: value for name, value in inherited.items() if not name.startswith(("RAY_", "PYTEST_"))}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of Ray's many processes may compile all of Ray
         environment |= {
             _MARK: "1",
             "HOME": name,
@@ -88,7 +90,7 @@ def two_nodes(folder):
     cluster, caches = Cluster(), [folder / "cache-0", folder / "cache-1"]
     try:
         for number, cache in enumerate(caches):
-            with pytest.MonkeyPatch.context() as patch:
+            with pytest.MonkeyPatch.context() as patch, without_usage_reporter():
                 patch.setenv("DEMOREEL_CACHE", str(cache))
                 of_head = {} if number else {"include_dashboard": False, "no_monitor": True}
                 cluster.add_node(False, num_cpus=1, num_gpus=number, node_ip_address="127.0.0.1", **of_head)

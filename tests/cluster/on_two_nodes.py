@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -394,18 +393,12 @@ def test_a_command_connects_by_address_and_prints_only_its_result(toy, nodes):
     assert json.loads(done.stdout) == json.loads(run("stats", toy, "--json").out)
 
 
-def test_a_command_starts_and_ends_a_ray_of_its_own(toy, tmp_path):
-    done = _command("pack", toy, tmp_path / "spread", "--json", "--ray", "local")
+def test_a_command_starts_and_ends_a_ray_of_its_own_that_has_no_usage_reporter(toy, tmp_path):
+    (own := Path(os.environ["RAY_TMPDIR"], "o")).mkdir()
+    done = _command("pack", toy, tmp_path / "spread", "--json", "--ray", "local", RAY_TMPDIR=str(own))
 
     assert done.returncode == 0, done.stderr
+    logs = {file.name for file in own.glob("ray/session_latest/logs/*")}
+    assert "raylet.out" in logs and "dashboard.log" not in logs
     assert json.loads(done.stdout)["episodes"] == 8
     assert content(tmp_path / "spread") == content(dr.pack(toy, tmp_path / "local", progress=False))
-
-
-def test_an_address_at_which_nothing_listens_fails_at_once(toy):
-    with socket.socket() as ours:
-        ours.bind(("127.0.0.1", 0))
-        done = _command("check", toy, "--ray", address := f"127.0.0.1:{ours.getsockname()[1]}")
-
-    assert done.returncode == 2
-    assert done.stderr.startswith(f"error: Ray cannot be reached at {address}: Connection refused.")

@@ -1,6 +1,7 @@
 """Runs the cases beside this file, which share one cluster, in a process that is kept off the network."""
 
 import os
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -60,6 +61,17 @@ def test_without_ray_the_error_names_the_extra(tmp_path, monkeypatch):
 def test_what_is_no_address_is_refused(address):
     with pytest.raises(ValueError, match="HOST:PORT"), dr.on_ray(address):
         pass
+
+
+def test_an_address_at_which_nothing_listens_fails_at_once(tmp_path, monkeypatch):
+    rlds.write_toy(tmp_path)
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=bool))
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        outcome = run("check", tmp_path, "--ray", address := f"127.0.0.1:{ours.getsockname()[1]}")
+
+    assert outcome.status == 2
+    assert outcome.err.startswith(f"error: Ray cannot be reached at {address}: ")
 
 
 def test_usage_reports_are_off_before_ray_starts(monkeypatch):

@@ -4,8 +4,10 @@ import logging
 import os
 import re
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 from demoreel.errors import ClusterError
 from demoreel.storage.executors import using
@@ -55,12 +57,27 @@ def connect(address: str | None) -> bool:
             )
         return False
     _require_answer(address or os.environ.get("RAY_ADDRESS", ""))
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:  # workers' output would land in stdout, among a command's results
-        ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        with without_usage_reporter():
+            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     except (RuntimeError, OSError) as error:  # such as for another version of Ray or Python
         raise ClusterError(f"Ray cannot be used: {error}") from error
     return True
+
+
+@contextmanager
+def without_usage_reporter() -> Iterator[None]:
+    """Unless the user has asked for reports, a Ray that is started in the block lacks the process that makes them.
+
+    With no dashboard that is all that the API server does. Even with reports off, it asks the metadata addresses of
+    three clouds where it runs, and Ray has no setting against that. Ray goes on likewise if the server fails to start.
+    """
+    services = sys.modules.get("ray._private.services")
+    if os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") != "0" or not hasattr(services, "start_api_server"):
+        yield
+        return
+    with mock.patch.object(services, "start_api_server", return_value=(None, None)):
+        yield
 
 
 def _host_and_port(address: str) -> tuple[str, int] | None:
