@@ -116,7 +116,7 @@ class S3Bucket(Bucket):
 
         def request() -> Any:
             try:
-                return self._service.fs.call_s3(method, timeout=uploads.patience(asked.get("Body")), **asked)
+                return self._service.fs.call_s3(method, timeout=uploads.patience(given.get("Body")), **asked)
             except OSError as error:
                 status, conditions = retries.status_of(error), asked.keys() & _CONDITIONS
                 if not conditions or status not in (409, 412, 501):
