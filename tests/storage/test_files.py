@@ -7,7 +7,8 @@ import pytest
 
 from demoreel import DataError
 from demoreel.storage import limits
-from demoreel.storage.files import MAX_OPEN_FILES, SourceFile, children, content_file, natural_key
+from demoreel.storage.files import MAX_OPEN_FILES, SourceFile, content_file
+from demoreel.storage.folders import children, natural_key
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
 
 CONTENT = bytes(range(200))

@@ -11,7 +11,7 @@ from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 from demoreel.storage.threads import Once
 
 SMALL_STEP_BYTES = 1024

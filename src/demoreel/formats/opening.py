@@ -19,7 +19,7 @@ from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.storage.cache import digest
-from demoreel.storage.files import changed_file
+from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 

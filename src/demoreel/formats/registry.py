@@ -9,7 +9,8 @@ from typing import Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, listing, unknown_name
-from demoreel.storage.files import children, content_file, require_existing
+from demoreel.storage.files import content_file
+from demoreel.storage.folders import children, require_existing
 from demoreel.storage.locations import is_remote
 from demoreel.storage.outages import failing_on_outage
 

@@ -15,7 +15,8 @@ from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.file_errors import lasting
+from demoreel.storage.files import SourceFile
 
 _NEVER = -(1 << 62)
 

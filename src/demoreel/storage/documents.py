@@ -7,7 +7,8 @@ from typing import Any
 
 from demoreel.errors import DataError
 from demoreel.storage import limits, syntax
-from demoreel.storage.files import content_file, require_existing
+from demoreel.storage.files import content_file
+from demoreel.storage.folders import require_existing
 from demoreel.storage.outputs import write_whole
 
 _YAML = (".yaml", ".yml")

@@ -1,16 +1,16 @@
 """Read source files by offset, from any thread, through a bounded pool of descriptors."""
 
-import errno
 import os
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from demoreel.errors import DataError, PathNotFoundError, Problem, suggestion
+from demoreel.errors import DataError, Problem
+from demoreel.storage.file_errors import changed_file, naming_os_errors, unreadable
+from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.streams import Stream
 
@@ -18,16 +18,6 @@ MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
 _MAX_OFFSET = 1 << 62
 _LFS_POINTER = b"version https://git-lfs"
-_PASSING = (
-    errno.EIO,
-    errno.EACCES,
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.ENOMEM,
-    errno.ESTALE,
-    errno.ETIMEDOUT,
-    errno.ENOTCONN,
-)
 
 
 class SourceFile(NamedTuple):
@@ -49,10 +39,10 @@ class SourceFile(NamedTuple):
             status = place.stat()
         except FileNotFoundError as error:
             if (other := as_spelled(place)) == place:
-                raise _unreadable(place, error) from error
+                raise unreadable(place, error) from error
             return cls.at(other)
         except OSError as error:
-            raise _unreadable(place, error) from error
+            raise unreadable(place, error) from error
         except ValueError as error:  # metadata can name a file with a null byte
             raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -68,7 +58,7 @@ class SourceFile(NamedTuple):
                 opened.require_version(self)
                 opened.is_checked = True
         except OSError as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
         return opened
 
     @contextmanager
@@ -159,7 +149,7 @@ class OpenFile:
                     raise self.lacks(offset, out.nbytes)
                 offset, out = offset + done, out.cast("B")[done:]
         except OSError as error:
-            raise _unreadable(self.path, error) from error
+            raise unreadable(self.path, error) from error
 
     def lacks(self, offset: int, size: int) -> DataError:
         if size < 0 or not 0 <= offset <= _MAX_OFFSET:
@@ -222,83 +212,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 
 
-def changed_file(path: str) -> DataError:
-    error = DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
-    if is_remote(path):  # where a version comes back with its content, so that this is not `lasting`
-        error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-    return error
-
-
-def missing_file(path: str | Path) -> Problem:
-    return Problem(f"{path} is missing. Finish the download or copy.", "missing-file", file=path)
-
-
-def _unreadable(path: str | Path, error: OSError) -> DataError:
-    if isinstance(error, FileNotFoundError):
-        return DataError(missing_file(path))
-    return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
-
-
-def lasting(error: DataError) -> DataError:
-    """The error, for the cache to remember. It is raised instead if the system failed, as that may pass."""
-    if isinstance(error.__cause__, OSError) and error.__cause__.errno in _PASSING:
-        raise error
-    return error
-
-
-@contextmanager
-def naming_os_errors(path: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _unreadable(path, error) from error
-
-
-def require_existing(path: Path) -> None:
-    try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        raise PathNotFoundError(f"{path} does not exist.{_hint(path)}") from None
-    except (OSError, ValueError) as error:
-        raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
-
-
-def _hint(path: Path) -> str:
-    if str(path).startswith(("http:", "https:")):
-        return " If it is a folder, its server must show an index of it."
-    with suppress(DataError):
-        if path.parent.is_dir():
-            return suggestion(path.name, (child.name for child in children(path.parent)))
-    return ""
-
-
-def as_spelled(path: Path) -> Path:
-    """The path of a file with a fixed name, or the same with its extension in upper case if only that exists."""
-    other = path.with_suffix(path.suffix.upper()) if path.suffix else path
-    return other if not is_named(path) and is_named(other) else path
-
-
-def is_named(path: str | Path) -> bool:
-    """Whether its folder has that name, if only as a broken link."""
-    return as_path(path).exists() if is_remote(path) else os.path.lexists(path)
-
-
 def content_file(path: str | Path) -> SourceFile:
     """The file at `path`, which must exist and hold real content."""
     file = SourceFile.at(path)
     file.require_content()
     return file
-
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts `demo_2` before `demo_10`."""
-    parts: list[Any] = re.split(r"([0-9]{1,600})", name)  # `int` refuses very long numbers
-    parts[1::2] = map(int, parts[1::2])
-    return parts, name
-
-
-def children(folder: Path) -> list[Path]:
-    """What a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
-    with naming_os_errors(folder):
-        visible = [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX"))]
-    return sorted(visible, key=lambda child: natural_key(child.name))

@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError, DataWarning, OutputError, OutputExistsError, listing
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
-from demoreel.storage.files import is_named
+from demoreel.storage.folders import is_named
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path, require_apart, written_whole
 from demoreel.storage.threads import usable_cores

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from demoreel.formats.outline import Item
-from demoreel.storage.files import natural_key
+from demoreel.storage.folders import natural_key
 
 _NUMBERED = re.compile(r"(.*?)[0-9]+(\.[A-Za-z][A-Za-z0-9]*)?", re.DOTALL)
 _DUPLICATE = re.compile(r"(timestep_)[0-9]+_dup[0-9]*")

@@ -10,7 +10,8 @@ from demoreel.errors import DataError, counted
 from demoreel.formats import registry
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.formats.outline import Item, preview
-from demoreel.storage.files import SourceFile, children
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, look_again
 
 if TYPE_CHECKING:

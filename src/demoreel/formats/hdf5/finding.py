@@ -7,7 +7,8 @@ from pathlib import Path
 from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.storage import limits
-from demoreel.storage.files import SourceFile, children
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, is_remote
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf")

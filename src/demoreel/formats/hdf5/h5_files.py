@@ -9,7 +9,8 @@ import numpy as np
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import DataError, Problem
-from demoreel.storage.files import SourceFile, naming_os_errors
+from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
 from demoreel.storage.streams import Stream
 

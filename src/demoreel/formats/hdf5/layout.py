@@ -8,7 +8,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from demoreel.errors import DataError, listing
-from demoreel.storage.files import natural_key
+from demoreel.storage.folders import natural_key
 
 _EPISODE = r"(?:demo|demonstration|episode|eps?|traj|trajectory|rollout|run|trial)[_\- ]?[0-9]+"
 _EPISODE_GROUP = re.compile(_EPISODE, re.IGNORECASE)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, Problem
-from demoreel.storage.files import as_spelled
+from demoreel.storage.folders import as_spelled
 
 # With one of these, a folder is a dataset even if its info.json is lost.
 _LISTS = ("episodes.jsonl", "episodes/chunk-000")

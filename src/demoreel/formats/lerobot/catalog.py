@@ -14,7 +14,8 @@ from demoreel.formats.lerobot.info import read_info
 from demoreel.formats.lerobot.reader import SURVEY, source_of, split_members
 from demoreel.formats.lerobot.video_column import CLIP
 from demoreel.storage.cache import Cache
-from demoreel.storage.files import SourceFile, is_named
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import is_named
 from demoreel.storage.locations import scanned
 from demoreel.storage.threads import map_files
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from demoreel.formats.lerobot.info import Info
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile, as_spelled, children
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import as_spelled, children
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
-from demoreel.storage.files import SourceFile, lasting, missing_file
+from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json_lines
 from demoreel.storage.locations import as_path
 

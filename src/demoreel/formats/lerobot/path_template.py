@@ -10,7 +10,8 @@ from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from string import Formatter
 
-from demoreel.storage.files import SourceFile, as_spelled
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import as_path, is_remote, scanned
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")

@@ -22,7 +22,8 @@ from demoreel.formats.lerobot.tasks import IndexedTasks, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.files import SourceFile, as_spelled
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import as_spelled
 from demoreel.storage.threads import Once
 
 if TYPE_CHECKING:

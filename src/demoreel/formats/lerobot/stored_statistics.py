@@ -13,7 +13,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.lerobot.info import Info
-from demoreel.storage.files import as_spelled
+from demoreel.storage.folders import as_spelled
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
 
 # A stored figure may be off by a share of the dimension's range, and by a share of its magnitude. The second allows

@@ -23,7 +23,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 
 _UNDECLARED = Feature("", (), (), False)
 _TRIES = 8

@@ -14,7 +14,8 @@ from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.file_errors import lasting
+from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import Once
 
 Blob = bytes | bytearray

@@ -13,7 +13,8 @@ from demoreel.formats.lerobot.files import next_episode_list
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Declared, declaration
 from demoreel.storage import limits
-from demoreel.storage.files import SourceFile, lasting, missing_file
+from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.files import SourceFile
 
 _EPISODE_INDEX = Field((), np.dtype(np.float64))
 

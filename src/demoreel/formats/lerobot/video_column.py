@@ -12,7 +12,8 @@ from demoreel.errors import DataError, Problem, counted
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.executors import cache_by_cluster
-from demoreel.storage.files import SourceFile, lasting
+from demoreel.storage.file_errors import lasting
+from demoreel.storage.files import SourceFile
 from demoreel.storage.threads import map_files
 
 # An episode's video, and its span there in seconds.

@@ -20,7 +20,8 @@ from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import SourceFile, lasting, missing_file
+from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.files import SourceFile
 
 _SECONDS = Field((), np.dtype(np.float64))
 _DEPTH_REFUSED = Problem(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
-from demoreel.storage.files import as_spelled
+from demoreel.storage.folders import as_spelled
 
 
 def recognizes(path: Path) -> bool:

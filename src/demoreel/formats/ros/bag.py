@@ -11,7 +11,9 @@ from demoreel.formats.ros import containers
 from demoreel.formats.ros.finding import METADATA, METADATA_KEY, SUFFIX, bag_files
 from demoreel.formats.ros.records import Message
 from demoreel.storage.documents import read_document
-from demoreel.storage.files import SourceFile, lasting, natural_key
+from demoreel.storage.file_errors import lasting
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import as_path
 
 

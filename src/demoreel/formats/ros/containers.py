@@ -11,7 +11,8 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.ros import database, mcap, ros1
 from demoreel.formats.ros.records import NOWHERE, ZSTD_MAGIC, Message, Region, unpacked, zstd_blocks
 from demoreel.storage import limits
-from demoreel.storage.files import OpenFile, SourceFile, naming_os_errors
+from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.locations import as_path, is_remote
 
 _KINDS = {ros1.MAGIC: "ROS 1", mcap.MAGIC: "MCAP", database.MAGIC: "ROS 2 SQLite", ZSTD_MAGIC: "zstd"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from demoreel.errors import DataError
 from demoreel.storage import limits
-from demoreel.storage.files import children
+from demoreel.storage.folders import children
 
 METADATA = "metadata.yaml"
 METADATA_KEY = "rosbag2_bagfile_information"

@@ -24,7 +24,7 @@ from demoreel.formats.ros.timeline import RAGGED_END_SECONDS, Alignment, Timelin
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 
 _TIME_KEY = "timestamp"
 _TAKES = {

@@ -15,7 +15,7 @@ from demoreel.formats.ros.definitions import UnreadableError
 from demoreel.formats.ros.pictures import Layout
 from demoreel.formats.ros.records import Message
 from demoreel.storage import limits
-from demoreel.storage.files import natural_key
+from demoreel.storage.folders import natural_key
 
 # What a message says of a value. The steps that take it have the same status, or are STALE. The worst is the greatest.
 PRESENT, EMPTY, STALE, DAMAGED, UNMENTIONED = range(5)

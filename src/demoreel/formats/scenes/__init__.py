@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.storage.files import children
+from demoreel.storage.folders import children
 
 SCENE_NAME = re.compile(r"scene([0-9]+)")
 META = "meta.json"

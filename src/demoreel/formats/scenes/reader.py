@@ -19,7 +19,7 @@ from demoreel.formats.scenes.scene import Scene, survey
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import children
+from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
 
 _TIME_KEY = "timestamp"

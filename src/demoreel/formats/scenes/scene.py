@@ -10,7 +10,8 @@ from demoreel.formats.scenes import META
 from demoreel.formats.scenes.frame import ABSENT, Layout, frame_or_fault
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import SourceFile, naming_os_errors
+from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import scanned
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.storage.files import SourceFile, as_spelled
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import as_spelled
 
 DATA, ENDS = "data/", "meta/episode_ends"
 V2_ARRAY, V2_GROUP, V2_ATTRIBUTES, V3_NODE = ".zarray", ".zgroup", ".zattrs", "zarr.json"

@@ -9,7 +9,7 @@ from demoreel.dataset.column import runs
 from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.zarr.arrays import Array, Loss
 from demoreel.formats.zarr.locating import State
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 
 IF_OMITTED = "If its writer left out chunks that hold only the fill value, pass absent_chunks='fill'."
 

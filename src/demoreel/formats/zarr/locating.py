@@ -14,7 +14,7 @@ from demoreel.formats.zarr.chunks import Chunk
 from demoreel.formats.zarr.codecs import without_checksum
 from demoreel.formats.zarr.metadata import ArraySpec
 from demoreel.formats.zarr.stores import Member, Place, Store
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 from demoreel.storage.locations import is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 

@@ -12,7 +12,9 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.zarr import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile, as_spelled, content_file, naming_os_errors
+from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.files import SourceFile, content_file
+from demoreel.storage.folders import as_spelled
 from demoreel.storage.json_files import parse_json
 from demoreel.storage.locations import as_path, is_remote, scanned
 from demoreel.storage.scattered import Span

@@ -19,7 +19,8 @@ from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_ar
 from demoreel.formats.zarr.stores import Place, Store, read_metadata
 from demoreel.storage.cache import HOLDS_FILE_TIMES
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import lasting, natural_key
+from demoreel.storage.file_errors import lasting
+from demoreel.storage.folders import natural_key
 from demoreel.storage.json_files import expecting_layout
 from demoreel.storage.locations import as_path
 

@@ -9,7 +9,8 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
-from demoreel.storage.files import OpenFile, SourceFile, changed_file
+from demoreel.storage.file_errors import changed_file
+from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.outages import requesting
 from demoreel.storage.remote import listings
 from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks

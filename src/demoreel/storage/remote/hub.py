@@ -10,7 +10,7 @@ from huggingface_hub.utils import build_hf_headers
 from yarl import URL
 
 from demoreel.errors import DataError
-from demoreel.storage.files import changed_file
+from demoreel.storage.file_errors import changed_file
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.http_client import Client, range_of, require_success
 from demoreel.storage.remote.path import RemotePath

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError, Problem, counted
-from demoreel.storage.files import natural_key
+from demoreel.storage.folders import natural_key
 from demoreel.tools.check.codes import CODES, Severity
 
 _PLACE = ("code", "file", "episode", "field", "step")

@@ -13,7 +13,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 from demoreel.formats.pack import jpeg
-from demoreel.storage.files import lasting
+from demoreel.storage.file_errors import lasting
 from demoreel.tools.convert.request import Request
 
 CODECS = ("jpeg", "png")

@@ -14,7 +14,8 @@ from demoreel.dataset.source import Source
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats import opening
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile, children
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import real_path, require_apart
 from demoreel.storage.remote.retries import RefusedError

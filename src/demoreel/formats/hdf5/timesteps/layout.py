@@ -8,7 +8,8 @@ from typing import Any
 from demoreel.dataset.field import as_text
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
 from demoreel.formats.hdf5.low_level import members
-from demoreel.storage.files import SourceFile, natural_key
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
 
 EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
 STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")

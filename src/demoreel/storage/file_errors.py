@@ -1,0 +1,53 @@
+"""Say why a file cannot be read, and tell a fault that may pass from damage."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from demoreel.errors import DataError, Problem
+from demoreel.storage.locations import is_remote
+
+_PASSING = (
+    errno.EIO,
+    errno.EACCES,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+)
+
+
+def changed_file(path: str) -> DataError:
+    error = DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
+    if is_remote(path):  # where a version comes back with its content, so that this is not `lasting`
+        error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+    return error
+
+
+def missing_file(path: str | Path) -> Problem:
+    return Problem(f"{path} is missing. Finish the download or copy.", "missing-file", file=path)
+
+
+def unreadable(path: str | Path, error: OSError) -> DataError:
+    if isinstance(error, FileNotFoundError):
+        return DataError(missing_file(path))
+    return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
+
+
+def lasting(error: DataError) -> DataError:
+    """The error, for the cache to remember. It is raised instead if the system failed, as that may pass."""
+    if isinstance(error.__cause__, OSError) and error.__cause__.errno in _PASSING:
+        raise error
+    return error
+
+
+@contextmanager
+def naming_os_errors(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(path, error) from error
