@@ -113,10 +113,11 @@ class S3Bucket(Bucket):
 
     def _ask(self, method: str, path: Path, **given: Any) -> Any:
         asked = {name: value for name, value in (_address(path) | given).items() if value is not None}
+        seconds = uploads.patience(given.get("Body"))
 
         def request() -> Any:
             try:
-                return self._service.fs.call_s3(method, timeout=uploads.patience(given.get("Body")), **asked)
+                return self._service.fs.call_s3(method, timeout=seconds, **asked)
             except OSError as error:
                 status, conditions = retries.status_of(error), asked.keys() & _CONDITIONS
                 if not conditions or status not in (409, 412, 501):
