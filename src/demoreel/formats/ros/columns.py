@@ -10,7 +10,6 @@ import numpy as np
 
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import Field
-from demoreel.dataset.small_columns import SmallColumn
 from demoreel.errors import DataError, Problem
 from demoreel.formats.ros.alignment import aligned
 from demoreel.formats.ros.series import DAMAGED, EMPTY, PRESENT, STALE, Place
@@ -97,16 +96,3 @@ class Aligned:
         if self.field.kind == "text":
             values = np.array([codes.setdefault(word, len(codes)) for word in about["words"]], np.int32)[values]
         return values, status
-
-
-class ValueColumn(SmallColumn):
-    def __init__(self, source: Aligned) -> None:
-        super().__init__(source.field, source.episodes.timeline.starts, source.entry, source.gaps)
-        self._source = source
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._source.require_readable(rows)
-        super().read(rows, out)
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._source.absent(rows)

@@ -10,13 +10,14 @@ import numpy as np
 
 from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.field import Field
+from demoreel.dataset.marked_columns import MarkedColumn
 from demoreel.dataset.small_columns import SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.numbering import numbering_notes
 from demoreel.formats.ros.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS, Rule
 from demoreel.formats.ros.bag import Bag, lost_metadata
-from demoreel.formats.ros.columns import Aligned, Episodes, ValueColumn
+from demoreel.formats.ros.columns import Aligned, Episodes
 from demoreel.formats.ros.finding import SUFFIX, bags_at
 from demoreel.formats.ros.frames import FrameColumn
 from demoreel.formats.ros.survey import REVISION, Survey
@@ -52,7 +53,8 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
     for key in dict.fromkeys(key for survey in surveys for key in survey.fields):
         field, gaps = _field(key, surveys, ids)
         missing += [gap.reason for gap in gaps.values()]
-        column = (FrameColumn if field._is_picture else ValueColumn)(Aligned(key, field, episodes, gaps))
+        aligned, starts = Aligned(key, field, episodes, gaps), episodes.timeline.starts
+        column = FrameColumn(aligned) if field._is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
         columns[f"stored/{key}" if key == _TIME_KEY else key] = column
     seconds = Field((), np.dtype(np.float64))
     columns[_TIME_KEY] = SmallColumn(seconds, timeline.starts, lambda: Entry({}, {"values": timeline.seconds()}))

@@ -7,7 +7,8 @@ import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import Field, as_text
-from demoreel.dataset.small_columns import SmallColumn, is_small
+from demoreel.dataset.marked_columns import MarkedColumn
+from demoreel.dataset.small_columns import is_small
 from demoreel.errors import DataError, Problem, facts_of
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.low_level import as_name
@@ -26,7 +27,7 @@ def column_for(
     key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
 ) -> Column:
     index = _Index(key, field, recordings, cache, version)
-    return _Values(field, starts, index) if is_small(field) else _Frames(field, starts, index)
+    return MarkedColumn(field, starts, index) if is_small(field) else _Frames(field, starts, index)
 
 
 class _Index:
@@ -85,19 +86,6 @@ class _Index:
         from demoreel.formats.hdf5.timesteps.indexing import gather_values, locate_frames
 
         return (gather_values if is_small(self._field) else locate_frames)(self.recordings, self.key, self._field)
-
-
-class _Values(SmallColumn):
-    def __init__(self, field: Field, starts: np.ndarray, index: _Index) -> None:
-        super().__init__(field, starts, index.entry)
-        self._index = index
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._index.require_readable(rows)
-        super().read(rows, out)
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._index.absent(rows)
 
 
 class _Frames(Column):
