@@ -86,15 +86,17 @@ def test_the_settings_inside_a_joined_video_do_not_reach_the_next_video(tmp_path
         np.testing.assert_array_equal(read(videos[path], [frame])[0], played(path)[frame])
 
 
-def red_in(matrix, is_full_range):
+def red_in(matrix, is_full_range, bits=8):
     """RGB (200, 40, 60) as a YUV frame, by the standards' formulas."""
     red, green, blue = np.array([200, 40, 60]) / 255
     kr, kb = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}[matrix]
     luma = kr * red + (1 - kr - kb) * green + kb * blue
     chroma = np.array([(blue - luma) / (2 - 2 * kb), (red - luma) / (2 - 2 * kr)])
     values = [255 * luma, *(128 + 255 * chroma)] if is_full_range else [16 + 219 * luma, *(128 + 224 * chroma)]
-    planes = np.round(values).astype(np.uint8).repeat([64 * 64, 32 * 32, 32 * 32])
-    return av.VideoFrame.from_ndarray(planes.reshape(96, 64), "yuv420p")
+    frame = av.VideoFrame(64, 64, "yuv420p" if bits == 8 else f"yuv420p{bits}le")
+    for plane, value in zip(frame.planes, values, strict=True):
+        np.frombuffer(plane, "u1" if bits == 8 else "<u2")[:] = round(value * 2 ** (bits - 8))
+    return frame
 
 
 @pytest.mark.parametrize("is_full_range", [False, True], ids=["limited", "full"])
@@ -105,6 +107,14 @@ def test_colour_tags_are_followed(tmp_path, codec, matrix, tag, is_full_range):
     frames = [red_in(matrix, is_full_range) for _ in range(6)]
     path = write_video(tmp_path / "a.mp4", frames, codec, muxer={"movflags": "write_colr"}, **tags)
     np.testing.assert_allclose(read(indexed(path), [1]).mean((0, 1, 2)), [200, 40, 60], atol=3)
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "av1"])
+def test_ten_bit_colour_is_scaled_to_bytes_and_not_tone_mapped(tmp_path, codec):
+    tags = {"colorspace": 9, "color_range": 1, "color_primaries": 9, "color_trc": 18}  # BT.2020 HLG, as phones record
+    frames = [red_in("bt2020", False, bits=10) for _ in range(4)]
+    path = write_video(tmp_path / "a.mp4", frames, codec, pix_fmt="yuv420p10le", **tags)
+    np.testing.assert_allclose(read(indexed(path), [1]).mean((0, 1, 2)), [200, 40, 60], atol=2)
 
 
 def test_ascending_frames_decode_each_packet_once(tmp_path, monkeypatch):
