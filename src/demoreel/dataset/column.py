@@ -77,6 +77,10 @@ class Column(ABC):
         """The column that holds this episode's rows, unchanged and whole, and its number there; None if edited."""
         return self, episode
 
+    def uncut(self, episode: int) -> "tuple[Column, int]":
+        """The column that holds this episode with the steps that edits have left out, and its number there."""
+        return self, episode
+
     def holes(self) -> Mapping[int, str]:
         """Rows outside `gaps` that an index shows to be unreadable, and why. Of a run of them, the first is enough."""
         return {}

@@ -47,6 +47,8 @@ class _RowMap(Protocol):
 
     def origin(self, episode: int) -> tuple[Column, int] | None: ...
 
+    def uncut(self, episode: int) -> tuple[Column, int]: ...
+
 
 class _Cut:
     def __init__(self, inner: Column, kept: KeptSteps) -> None:
@@ -70,6 +72,9 @@ class _Cut:
     def origin(self, episode: int) -> tuple[Column, int] | None:
         return self._inner.origin(episode) if self._kept.lengths[episode] == self._kept.before[episode] else None
 
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        return self._inner.uncut(episode)
+
 
 class _Join:
     def __init__(self, inners: Sequence[Column]) -> None:
@@ -87,8 +92,16 @@ class _Join:
         return {first + episode: gap for first, inner in pairs for episode, gap in inner.gaps.items()}
 
     def origin(self, episode: int) -> tuple[Column, int] | None:
+        inner, number = self._owner(episode)
+        return inner.origin(number)
+
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        inner, number = self._owner(episode)
+        return inner.uncut(number)
+
+    def _owner(self, episode: int) -> tuple[Column, int]:
         owner = int(self._first_episodes.searchsorted(episode, side="right")) - 1
-        return self.inners[owner].origin(episode - self._first_episodes.item(owner))
+        return self.inners[owner], episode - self._first_episodes.item(owner)
 
 
 class _Mapped(Column):
@@ -129,6 +142,9 @@ class _Mapped(Column):
 
     def origin(self, episode: int) -> tuple[Column, int] | None:
         return self._map.origin(episode)
+
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        return self._map.uncut(episode)
 
     def _prepare_inners(self) -> None:
         for inner in self._map.inners:

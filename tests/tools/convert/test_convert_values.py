@@ -191,7 +191,7 @@ def test_rlds_to_rlds_keeps_keys_and_frames(out):
     result = dr.convert(source, out, "rlds", compare_all=True)
     assert set(dr.open(out).fields) == set(source.fields)
     assert [mapped.source for mapped in result.fields if mapped.lossy] == ["observation/jpeg"]
-    assert set(left_out(result)) == {"is_first", "is_last", "language_instruction"}
+    assert set(left_out(result)) == {"language_instruction"}
     for key in ("observation/jpeg", "observation/png", "observation/depth_uint16"):
         assert stored_frames(out, key, 8) == stored_frames(source.path, key, 8)
 

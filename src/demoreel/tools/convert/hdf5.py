@@ -15,6 +15,7 @@ from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.formats.hdf5 import writer
 from demoreel.tools.convert import metadata
+from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.hdf5_pieces import Skeleton
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
@@ -38,7 +39,7 @@ class _Target:
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         found = uses(request.data)
         left_out = {
-            key: LeftOut(key, "it follows from the order of episodes and steps")
+            key: LeftOut(key, why_unusual(request, key) or "it follows from the order of episodes and steps")
             for key, use in found.items()
             if use.role == "bookkeeping"
         }

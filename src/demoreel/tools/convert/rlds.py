@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from demoreel.dataset.field import TASK, Field
 from demoreel.formats.rlds import writer
+from demoreel.tools.convert.flags import FLAGS, is_flag, mapped_flag
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import CODECS, frames_of
-from demoreel.tools.convert.rlds_output import FLAGS, STEPS, RldsOutput
+from demoreel.tools.convert.rlds_output import STEPS, RldsOutput
 from demoreel.tools.convert.roles import Use, distinct, uses
 from demoreel.tools.convert.target import LeftOut, Mapped
 from demoreel.tools.convert.task_text import repeats_task
@@ -25,12 +26,15 @@ class _Target:
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)
         names: dict[str, str] = {}
+        flags: dict[str, str] = {}
         left_out: dict[str, LeftOut] = {}
         for key, use in uses(request.data).items():
             keeps_own = request.data.format == "rlds" and key != TASK
             name = key if keeps_own else _name(use, request.data.fields[key])
-            if key in FLAGS:
-                left_out[key] = LeftOut(key, "it is written anew, from each episode's length")
+            if is_flag(key, request.data.fields[key]):
+                flags[key] = key
+            elif key in FLAGS:
+                names[key] = f"source_{key}"
             elif use.role == "bookkeeping":
                 left_out[key] = LeftOut(key, "it follows from the order of episodes and steps")
             elif name != _INSTRUCTION or key == TASK:
@@ -40,10 +44,12 @@ class _Target:
             else:
                 names[key] = f"source_{name}"
         names = distinct({key: _beside_its_whole(name, names.values()) for key, name in names.items()}, "/", FLAGS)
-        return {**{key: STEPS + name for key, name in names.items()}, **left_out}
+        return {**{key: STEPS + name for key, name in (names | flags).items()}, **left_out}
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
         key = name.removeprefix(STEPS)
+        if key == source and is_flag(key, request.field(key)):
+            return mapped_flag(request, key, STEPS + key)
         if "" in key.split("/") or not key.isprintable() or key.partition("/")[0] in FLAGS:
             raise ValueError(f"{name!r} is not a free path within the steps, such as 'steps/observation/wrist_image'.")
         field = request.field(source)

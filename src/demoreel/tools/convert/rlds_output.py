@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -16,6 +16,7 @@ from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
 from demoreel.storage.threads import Once
 from demoreel.tools.convert import metadata
+from demoreel.tools.convert.flags import FLAGS, MovedFlag, usual
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import frames_of
 from demoreel.tools.convert.roles import distinct
@@ -23,7 +24,6 @@ from demoreel.tools.convert.target import LeftOut, Mapped
 from demoreel.tools.writing.job import Advance, Receipt
 
 STEPS = "steps/"
-FLAGS = ("is_first", "is_last")
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")
 _VERSION = re.compile(r"(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}")
 _SHARDS = 64
@@ -95,7 +95,8 @@ class _Records:
     def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
         self._request, self._fields = request, fields
         self._frames = {mapped.name: found for mapped in fields if (found := frames_of(request, mapped.source))}
-        self._flags = [Feature(STEPS + name, np.dtype(bool)) for name in FLAGS]
+        stored = {mapped.key for mapped in fields}
+        self._new_flags = {key: Feature(STEPS + key, np.dtype(bool)) for key in FLAGS if key not in stored}
         self._metadata = Once(lambda: _metadata_features(request.data))
         self.features = [
             Feature(mapped.name, mapped.field.dtype, mapped.field.shape, "image")
@@ -113,13 +114,14 @@ class _Records:
         positions = np.unique(np.linspace(0, len(self._request.data) - 1, _EPISODES_MEASURED).astype(int)).tolist()
         pairs = list(zip(self._fields, self.features, strict=True))
         firsts = [next(self._encoded(*pair, position)) for position in positions for pair in pairs]
-        return int(sum(sum(map(len, chunks)) / steps for steps, chunks in firsts) / len(positions)) + len(FLAGS)
+        stored = sum(sum(map(len, chunks)) / steps for steps, chunks in firsts) / len(positions)
+        return int(stored) + len(self._new_flags)
 
     def features_json(self) -> bytes:
         formats = {name: frames.codec for name, frames in self._frames.items()}
         notes = {mapped.name: ", ".join(mapped.field.names) for mapped in self._fields if mapped.field.names}
         about_episodes = [feature for feature, _ in self._metadata().values()]
-        return writer.features_json([*self.features, *self._flags, *about_episodes], formats, notes)
+        return writer.features_json([*self.features, *self._new_flags.values(), *about_episodes], formats, notes)
 
     def write(self, out: IO[bytes], position: int, advance: Advance) -> int:
         episode, size, lists = self._request.data[position], 0, []
@@ -131,8 +133,8 @@ class _Records:
                 writer.require_fits(size := size + sum(map(len, chunks)), where)
                 advance(steps)
             lists.append((feature, values))
-        for flag, step in zip(self._flags, (0, len(episode) - 1), strict=True):
-            lists.append((flag, writer.encode_rows(flag, np.arange(len(episode)) == step)))
+        for key, flag in self._new_flags.items():
+            lists.append((flag, writer.encode_rows(flag, usual(key, len(episode)))))
         meta = metadata.with_source_id(episode)
         for key, (feature, is_json) in self._metadata().items():
             value = metadata.as_json(meta.get(key)) if is_json else metadata.as_array(meta[key])
@@ -143,9 +145,11 @@ class _Records:
         """A number of steps at a time, and their bytes."""
         if mapped.name in self._frames:
             return ((1, writer.items([data])) for data in self._frames[mapped.name].of_episode(position))
-        return (
-            (len(rows), writer.encode_rows(feature, rows)) for rows in self._request.pieces(mapped.source, position)
-        )
+        if isinstance(mapped, MovedFlag):
+            pieces: Iterable[np.ndarray] = [mapped.values(self._request, position)]
+        else:
+            pieces = self._request.pieces(mapped.source, position)
+        return ((len(rows), writer.encode_rows(feature, rows)) for rows in pieces)
 
 
 def _metadata_features(data: Dataset) -> dict[str, tuple[Feature, bool]]:

@@ -10,10 +10,12 @@ import numpy as np
 from demoreel.dataset.column import Column, runs, starts_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
+from demoreel.dataset.field import Field
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
+from demoreel.tools.convert.flags import MovedFlag
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import Mapped
 from demoreel.tools.diff import MIN_PSNR, Comparison, compare_in_order
@@ -56,7 +58,7 @@ def _compare(
         path=data.path,
         ids=[data[position].id for position in positions],
         lengths=data._lengths[positions],
-        columns={mapped.key: _Steps(request, mapped.source, positions) for mapped in fields},
+        columns={mapped.key: _expected(request, mapped, positions) for mapped in fields},
         meta=lambda _: {},
         fps=data.fps,
     )
@@ -105,6 +107,21 @@ def _require_same(found: Comparison, advice: str = "") -> None:
 def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
     found = listing([str(difference) for difference in differences], 8, "\n  ")
     return MismatchError(f"The output did not read back as its source, so it was not kept.{advice}\n  {found}")
+
+
+def _expected(request: Request, mapped: Mapped, positions: list[int]) -> Column:
+    if isinstance(mapped, MovedFlag):
+        return _Held(mapped.field, [mapped.values(request, position) for position in positions])
+    return _Steps(request, mapped.source, positions)
+
+
+class _Held(Column):
+    def __init__(self, field: Field, episodes: list[np.ndarray]) -> None:
+        super().__init__(field, starts_of([len(values) for values in episodes]))
+        self._values = np.concatenate(episodes)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self._values.take(rows, axis=0, out=out)
 
 
 class _Steps(Column):

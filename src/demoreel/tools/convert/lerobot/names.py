@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from demoreel.dataset.field import TASK, Field
+from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.lerobot.inherited import Inherited
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
@@ -56,7 +57,7 @@ def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str 
     fields = request.data.fields
     came_from_lerobot = inherited.is_lerobot or ("episode_index" in fields and "task_index" in fields)  # or its pack
     if use.role == "bookkeeping" or (came_from_lerobot and key in INDEXES):
-        return "the output numbers its steps, episodes and tasks anew"
+        return why_unusual(request, key) or "the output numbers its steps, episodes and tasks anew"
     if (whole := inherited.slices.get(key)) in fields:
         kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
