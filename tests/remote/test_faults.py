@@ -167,3 +167,20 @@ def test_a_worker_never_reads_another_version_than_its_parent(request, large, ki
         assert np.array_equal(pickle.loads(sent)[66]["frame"], frames(0)[66])
     except dr.DataError as error:
         assert "changed" in str(error)
+
+
+@pytest.mark.parametrize("match", [r"/o\?", "/o/.*json$|/o/[^?]*$", "alt=media"], ids=["listing", "info", "read"])
+def test_a_request_that_gcs_calls_cancelled_is_tried_again(gcs, small, match):
+    location = gcs.put(small("rlds"))
+    rule = gcs.traffic.fail(499, times=2, match=match)
+    assert_same_dataset(dr.open(location), dr.open(small("rlds")))
+    assert rule.hits
+
+
+@pytest.mark.parametrize("status", [202, 299, 300, 308, 399, 418, 499, 599])
+@pytest.mark.parametrize("match", ["", "alt=media"], ids=["listing", "read"])
+def test_any_other_status_from_gcs_is_named(gcs, small, status, match):
+    location = gcs.put(small("rlds"))
+    gcs.traffic.fail(status, match=match)
+    with pytest.raises(dr.DataError, match=f"cannot be (reached|used).*HTTP {status}"):
+        dr.open(location)

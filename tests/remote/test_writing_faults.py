@@ -340,3 +340,12 @@ def test_what_a_killed_call_has_completed_is_not_free_for_another_format(s3, sou
     with pytest.raises(FileExistsError, match="never replaced"):
         write(source, out, "lerobot-v2.1")
     assert "dataset_info.json" in before and contents(s3, out) == before
+
+
+@pytest.mark.parametrize("bucket", ["gcs"], indirect=True)
+@pytest.mark.parametrize("match", ["^GET .*alt=media", "^GET [^?]*$", "^POST .*upload", "rewriteTo", "^PUT", "^DELETE"])
+def test_a_request_that_gcs_calls_cancelled_does_not_pass_for_done(bucket, source, tmp_path, match):
+    rule = bucket.traffic.fail(499, times=2, match=match)
+    write(source, f"{(place := bucket.fresh())}/out", "rlds")
+    assert rule.hits and not [name for name in contents(bucket, place) if "unfinished" in name]
+    assert contents(bucket, f"{place}/out") == local_contents(write(source, tmp_path / "out", "rlds"))

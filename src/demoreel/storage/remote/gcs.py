@@ -10,10 +10,19 @@ from demoreel.storage.remote.http_client import require_range
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.services import Entry, Service, event_loop
 
+_OTHER_SUCCESSES = {("GET", 206), ("DELETE", 204), ("POST", 201), ("PUT", 201), ("PUT", 308)}  # 308 asks for more
+# Without its own six tries, which no setting switches off.
+_request_once = getattr(GCSFileSystem._request, "__wrapped__", GCSFileSystem._request)
+
 
 class _FileSystem(GCSFileSystem):  # type: ignore[misc]
-    # Without its own six tries, which no setting switches off.
-    _request = getattr(GCSFileSystem._request, "__wrapped__", GCSFileSystem._request)
+    async def _request(self, method: str, *given: Any, **more: Any) -> Any:
+        """gcsfs takes 499, and any status below 400, for success: an empty listing, say, or a file's content."""
+        status, headers, *_ = reply = await _request_once(self, method, *given, **more)
+        if status != 200 and (method.upper(), status) not in _OTHER_SUCCESSES:
+            reason = "the request was cancelled" if status == 499 else "which is no answer to the request"
+            raise retries.StatusError(status, reason, headers)
+        return reply
 
 
 class Gcs(Service):

@@ -15,7 +15,7 @@ SILENT_SECONDS = 30  # without a byte, after which a request is given up
 REQUEST_SECONDS = 600  # for a request that trickles, or that a client keeps repeating by itself
 LONGEST_PAUSE_SECONDS = 310  # that a service may ask for. The Hub counts requests over five minutes.
 
-_PASSING_STATUSES = (408, 425, 429)
+_PASSING_STATUSES = (408, 425, 429, 499)
 _PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")  # S3's, with 400
 # Four HTTP libraries have no common base for these, and importing them all to name their classes is slow.
 _BROKEN_CONNECTION = re.compile(r"Connect|Timeout|Payload|Incomplete|Transport|Protocol|HTTPClient|ResponseParser")
@@ -61,6 +61,8 @@ def pause_asked(error: BaseException) -> float:
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind a client's error."""
     for cause in _causes(error):
+        if isinstance(cause, StatusError):
+            return cause.status
         reply = getattr(cause, "response", None)
         in_reply = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
         for status in (in_reply, getattr(reply, "status_code", None), *map(vars(cause).get, ("status", "code"))):
