@@ -184,3 +184,28 @@ def test_an_augmented_sample_is_the_one_that_a_loader_gives(tmp_path, web):
     samples.recipe.save(tmp_path / "recipe.json")
     flags = ["--episode", 3, "--recipe", tmp_path / "recipe.json", "--json"]
     assert run("sample", web.put(path), *flags).json == run("sample", path, *flags).json
+
+
+def findings(data, **options):
+    return [(one.code, one.episode, one.field, one.numbers) for one in dr.check(data, **options).findings]
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_check_of_a_selection_finds_what_a_local_one_does(tmp_path, web, version):
+    built = lerobot.Built(tmp_path / "data", ((3, 4), (5, 6), (7, 8)), version)
+    built.set_info(total_frames=99)
+    local, location = dr.open(built.root), web.put(built.root)
+    for view in (lambda data: data[3:4], lambda data: data[3:4].edit(trim=(1, 0)), lambda data: dr.merge([data[3:4]])):
+        assert findings(view(dr.open(location))) == findings(view(local))
+    assert {KINDS[version][1] in name for name in data_read(web)} == {True}
+    of_all = findings(dr.open(location)[:])
+    assert of_all == findings(local) and "stale-total" in [code for code, *_ in of_all]
+
+
+def test_a_deep_check_of_a_selection_verifies_only_its_own_shards(tmp_path, web):
+    for shard in (path := toy(tmp_path / "data")).glob("*.tfrecord*"):
+        content = shard.read_bytes()
+        shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    found = findings(dr.open(web.put(path))[3:4], deep=True)
+    assert found == findings(dr.open(path)[3:4], deep=True) and "train/3" in [episode for _, episode, *_ in found]
+    assert {KINDS["rlds"][1] in name for name in data_read(web)} == {True}

@@ -84,6 +84,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
         version=None if any(part.version is None for part in parts) else (versions, edits),
         linked_files=[file for part in parts for file in part.linked_files],
         options=_shared_options(parts),
+        is_excerpt=any(part.is_excerpt for part in parts),
         edits=edits,
         merged=[source for part in parts for source in part.merged or [part]],
     )

@@ -54,6 +54,7 @@ class Source:
     file_of: Callable[[int], str] | None = None  # the file or folder that holds an episode's numbers
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
+    is_excerpt: bool = False  # it holds only some episodes of a catalog, so it tells nothing of the whole
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened
     merged: Sequence["Source"] = ()  # the sources that a merge joined; `path` is the first one's
 

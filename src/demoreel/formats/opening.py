@@ -133,7 +133,7 @@ def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Da
 def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:
     with failing_on_outage(catalog.path):
         source = catalog.read(ids)
-    return None if source is None else _as_told(source, options)
+    return None if source is None else _as_told(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
 
 
 def _reopener(source: Source, read_again: Callable[[], Source]) -> Callable[[], Source]:

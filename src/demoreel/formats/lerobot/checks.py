@@ -80,9 +80,12 @@ def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
 
 
 def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declared]) -> Iterator[Problem]:
+    own = {
+        clip.path for number in map(int, source.ids) if number in declared for clip in declared[number].clips.values()
+    }
     for key, videos in files.videos.items():
         sizes: dict[str, tuple[int, ...]] = {}
-        for video in videos:
+        for video in (video for video in videos if video.path in own or not source.is_excerpt):
             with suppress(DataError):
                 sizes |= {video.path: found} if (found := declared_size(video)) else {}
         if key not in source.columns or len(set(sizes.values())) < 2:

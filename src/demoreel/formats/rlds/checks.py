@@ -14,6 +14,9 @@ from demoreel.storage.files import content_file
 def wrong_checksums(source: Source) -> Iterator[Problem]:
     splits = read_splits(source.path / "dataset_info.json")
     shards = [shard for name, shards in splits.items() if source.options.split in (None, name) for shard in shards]
+    if source.is_excerpt:  # or a check of a few episodes would download all
+        ids = set(source.ids)
+        shards = [shard for shard in shards if not ids.isdisjoint(map(shard.episode_id, range(shard.episodes)))]
     for problems in map_shards(_of_shard, shards, "Verifying checksums"):
         yield from problems
 

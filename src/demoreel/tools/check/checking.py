@@ -116,9 +116,10 @@ def _relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem
     chosen = {source.ids[episode] for episode in subject.episodes.tolist()}
     others = set(source.ids) - chosen
     opened = source.ids if source.options.split is None else source.splits[source.options.split]
+    is_whole = len(chosen) == len(opened) and not source.is_excerpt
     for problem in problems:
         episode = problem.facts.get("episode")
-        if episode in chosen or (episode not in others and len(chosen) == len(opened)):
+        if episode in chosen or (is_whole and episode not in others):
             yield problem
 
 
