@@ -10,7 +10,7 @@ import demoreel as dr
 from builders import hdf5
 from builders.buckets import TARGETS, bucket, changes, contents, local_contents, write  # noqa: F401  (a fixture)
 from builders.command_line import run
-from builders.lerobot import Built
+from builders.lerobot import CAMERA, Built
 from builders.packs import assert_same_dataset
 from demoreel.dataset.marks import Marks
 from demoreel.storage.remote import s3_uploads, uploads
@@ -43,12 +43,57 @@ def test_the_output_equals_a_local_one_and_a_second_call_is_free(bucket, tmp_pat
     assert not changes(bucket)
 
 
-def test_features_are_written_too(s3, source, tmp_path):
-    def colour(frames):
-        return frames.mean(axis=(1, 2))
+def colour(frames):
+    return frames.mean(axis=(1, 2))
 
+
+def test_features_are_written_too(s3, source, tmp_path):
     dr.embed(source, out := s3.fresh(), colour)
     assert contents(s3, out) == local_contents(dr.embed(source, tmp_path / "out", colour))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_features_of_a_remote_source_are_those_of_its_frames(store, tmp_path, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr("demoreel.formats.lerobot.catalog.COSTLY_BYTES", 0)
+    location = store.put(local := Built(tmp_path / "in").root)
+    for name, data, expected in [("few", dr.open(location)[1:], dr.open(local)[1:]), ("all", location, dr.open(local))]:
+        manifest = (out := dr.embed(data, tmp_path / name, colour)) / "demoreel-pack.json"
+        for episode, own in zip(dr.open(out), expected, strict=True):
+            np.testing.assert_array_equal(episode[CAMERA][:], colour(own[CAMERA][:]).astype("f4"), strict=True)
+            np.testing.assert_array_equal(episode["action"][:], own["action"][:], strict=True)
+        stamp = manifest.stat().st_mtime_ns
+        dr.embed(data, out, colour)
+        assert manifest.stat().st_mtime_ns == stamp
+
+
+def test_features_go_from_a_bucket_to_a_bucket(bucket, source, tmp_path):
+    out = dr.embed(bucket.put(source), bucket.fresh(), colour)
+    assert_same_dataset(dr.open(out), dr.open(dr.embed(source, tmp_path / "out", colour)))
+
+
+@pytest.mark.parametrize("flags", [[], ["--layout", "act", "--rename", "observations/qpos=qpos"]])
+def test_statistics_go_from_a_bucket_to_a_bucket(bucket, tmp_path, flags):
+    source = hdf5.aloha(tmp_path / "in" / "episode_0.hdf5")
+    location, out, local = bucket.put(source.parent), f"{bucket.fresh()}/stats", tmp_path / "stats"
+    assert run("stats", source, "--out", local, *flags).status == 0
+    assert f"Wrote {out}" in run("stats", location, "--out", out, *flags).err
+    assert bucket.read(out) == local.read_bytes()
+    bucket.write(out, b"older")
+    assert "pass --overwrite" in run("stats", location, "--out", out, *flags).err
+    assert bucket.read(out) == b"older"
+    assert run("stats", location, "--out", out, "--overwrite", *flags).status == 0
+    assert bucket.read(out) == local.read_bytes()
+
+
+def test_statistics_that_have_no_place_in_a_bucket_are_refused(bucket, source):
+    location, place = bucket.put(source), bucket.fresh()
+    bucket.write(f"{place}/folder/file", b"kept")
+    refusals = {location: "is in the source", f"{place}/folder": "not a plain file", bucket.root: "holds the source"}
+    for out, why in refusals.items():
+        outcome = run("stats", location, "--out", out, "--overwrite")
+        assert outcome.status == 2 and why in outcome.err, outcome.err
+    assert (contents(bucket, place), bucket.read(location)) == ({"folder/file": b"kept"}, source.read_bytes())
 
 
 def test_a_large_hdf5_file_is_joined_from_pieces(bucket, tmp_path, monkeypatch):
