@@ -103,7 +103,8 @@ class S3Bucket(Bucket):
             yield upload
         except BaseException:
             with suppress(OutputError, FileNotFoundError):
-                self._ask("abort_multipart_upload", path, UploadId=upload)
+                # Unguarded: the upload is this process's own, whoever has the output now.
+                S3Bucket(self._service)._ask("abort_multipart_upload", path, UploadId=upload)
             raise
 
     def _complete(self, path: Path, upload: str, replies: Sequence[Any], **condition: str) -> str:

@@ -15,6 +15,7 @@ from demoreel.storage.threads import thread_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Guard = Callable[[], None]
 CHUNK_BYTES = 8 << 20  # held in memory for one request. S3 wants 5 MiB or more, and GCS a multiple of 256 KiB.
 MD5_TAG = "demoreel-md5"
 ABSENT = ""  # the version of an object that is not there
@@ -30,10 +31,13 @@ class Stored(NamedTuple):
 
 
 class Bucket(ABC):
-    """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError."""
+    """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError.
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    `guard` is called before each try, and raises OutputError if no more may be sent.
+    """
+
+    def __init__(self, service: Service, guard: Guard | None = None) -> None:
+        self._service, self._guard = service, guard
 
     @abstractmethod
     def objects(self, folder: Path) -> Iterator[tuple[str, Stored]]:
@@ -84,16 +88,21 @@ class Bucket(ABC):
             raise OutputError(f"{path} was not copied whole within its bucket. Run the same call again.")
 
     def _call(self, path: Path, request: Callable[[], Result]) -> Result:
+        def guarded() -> Result:
+            if self._guard is not None:
+                self._guard()
+            return request()
+
         try:
-            return self._service.call(path, request)
+            return self._service.call(path, guarded)
         except DataError as error:
             raise OutputError(error.args[0]) from error.__cause__
 
 
-def bucket_of(path: Path) -> Bucket:
+def bucket_of(path: Path, guard: Guard | None = None) -> Bucket:
     service = service_for(path)  # first, as it names the extra to install
     module, _, name = _BUCKETS[str(path).partition(":")[0]].partition(":")
-    return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service)
+    return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service, guard)
 
 
 def bucket_and_key(path: Path) -> tuple[str, str]:

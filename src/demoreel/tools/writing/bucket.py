@@ -37,6 +37,7 @@ class BucketParts:
         path, bucket = self.out / part.name, bucket_of(self.out)
         with spool(path, part.expected_bytes) as file:
             receipt, md5 = part.write(file, advance), md5_of(file)
+            advance(0)  # which raises if it is time to stop
             bucket.upload(self._receipt_path(part, md5), json.dumps(receipt).encode())
             try:
                 bucket.upload(path, cast(IO[bytes], _Stoppable(file, advance)), over=ABSENT, md5=md5)
@@ -81,7 +82,7 @@ class _Stoppable:
 
 def write_bucket(job: Job, out: Path, report: Report) -> None:
     """Of several processes that call this at once, on any machines, one writes and the others wait for it."""
-    state, bucket = out / job.unfinished_name, bucket_of(out)
+    state = out / job.unfinished_name
 
     def is_done() -> bool:
         look_again(out)
@@ -95,7 +96,7 @@ def write_bucket(job: Job, out: Path, report: Report) -> None:
                 return
             if not is_done():
                 _write(job, out, state, lease, report)
-            at_once(bucket.delete, [state / name for name, _ in bucket.objects(state)])
+            at_once(lease.bucket.delete, [state / name for name, _ in lease.bucket.objects(state)])
     finally:
         look_again(out)
 
@@ -103,7 +104,7 @@ def write_bucket(job: Job, out: Path, report: Report) -> None:
 def _write(job: Job, out: Path, state: Path, lease: Lease, report: Report) -> None:
     with failing_on_outage(out):
         job.require_replaceable(out)
-    plan, bucket, index = job.plan(), bucket_of(out), out / job.index_name
+    plan, bucket, index = job.plan(), lease.bucket, out / job.index_name
     present = {file.relative_to(out).as_posix() for file in job.own_files(out)}
     destination = BucketParts(plan.key, out, state)
     receipts, waiting = destination.done_and_waiting(plan.parts, present)
@@ -113,12 +114,12 @@ def _write(job: Job, out: Path, state: Path, lease: Lease, report: Report) -> No
     destination.begin()
     bucket.delete(index)  # first, so that what is left does not open
     at_once(bucket.delete, [out / name for name in present - receipts.keys()])
-    content = plan.index(receipts | write_parts(waiting, destination, report))
+    content = plan.index(receipts | write_parts(waiting, destination, report, lease.require_held))
     names = {part.name for part in plan.parts}
     if gone := sorted(names - dict(bucket.objects(out)).keys()):
         raise OutputError(f"Something else has removed {out / gone[0]}. Run the same call again: it continues.")
-    bucket.abandon_uploads(out, names.__contains__)
     lease.confirm()
+    bucket.abandon_uploads(out, names.__contains__)
     bucket.upload(index, content)
 
 

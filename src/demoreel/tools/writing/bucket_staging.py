@@ -15,7 +15,7 @@ from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import look_again
 from demoreel.storage.remote.spool import naming_spool_errors
-from demoreel.storage.remote.uploads import Stored, at_once, bucket_of
+from demoreel.storage.remote.uploads import Bucket, Stored, at_once, bucket_of
 from demoreel.tools.writing.bucket import BucketParts, holds_objects, to_upload
 from demoreel.tools.writing.folder import LOCK
 from demoreel.tools.writing.job import Part, Receipt
@@ -32,11 +32,15 @@ class BucketStage:
 
     def __init__(self, out: Path, key: str, last: str, report: Report) -> None:
         self._out, self._key, self._last, self._report = out, key, last, report
-        self._workshop, self._bucket = workshop_of(out), bucket_of(out)
+        self._workshop = workshop_of(out)
         self._record = out.with_name(f".{out.name}.demoreel-done")  # not in the cache, which other machines lack
         self.folder = self._workshop / key / "output"
         self._parts = BucketParts(key, self.folder, self._workshop / key / "state")
         self._lease: Lease | None = None
+
+    @property
+    def _bucket(self) -> Bucket:
+        return bucket_of(self._out) if self._lease is None else self._lease.bucket
 
     def write(self, parts: Sequence[Part]) -> dict[str, Receipt]:
         self._confirm()
@@ -45,9 +49,10 @@ class BucketStage:
         receipts, waiting = self._parts.done_and_waiting(parts, present)
         if any(part.expected_bytes for part in waiting):
             self._report.say(f"{'Continuing' if receipts else 'Writing'} {self._out}: {to_upload(waiting)}.")
+        self._held().require_held()
         self._parts.begin()
         at_once(self._bucket.delete, [self.folder / part.name for part in waiting if part.name in present])
-        receipts |= write_parts(waiting, self._parts, self._report)
+        receipts |= write_parts(waiting, self._parts, self._report, self._held().require_held)
         look_again(self.folder)
         return receipts
 
@@ -116,9 +121,12 @@ class BucketStage:
         return not holds_objects(self._workshop) and self.recorded() is not None
 
     def _confirm(self) -> None:
+        self._held().confirm()
+
+    def _held(self) -> Lease:
         if self._lease is None:
             raise OutputError(f"{self._out} changed while it was being looked at. Run the same call again.")
-        self._lease.confirm()
+        return self._lease
 
     def _identity(self) -> str:
         return digest((self._key, sorted((name, *one[:2]) for name, one in self._objects_at(self._out).items())))

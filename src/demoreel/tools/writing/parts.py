@@ -1,6 +1,6 @@
 """Have many parts written at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -25,12 +25,20 @@ class Destination(Protocol):
         ...
 
 
-def write_parts(parts: Sequence[Part], destination: Destination, report: Report) -> dict[str, Receipt]:
+def write_parts(
+    parts: Sequence[Part], destination: Destination, report: Report, guard: Callable[[], None] = lambda: None
+) -> dict[str, Receipt]:
+    """`guard` is called whenever a part advances, and raises to stop them all."""
     # One more than the cores, as some thread usually waits for the disk.
     executor = cluster() or Threads(min(usable_cores() + 1, _MAX_THREADS))
     shards = Shards(
         destination.write, parts, destination.state, any(getattr(part, "wants_gpu", False) for part in parts)
     )
     with report.progress(sum(part.work for part in parts)) as advance:
-        receipts = executor.run(shards, advance)
+
+        def guarded(amount: int) -> None:
+            guard()
+            advance(amount)
+
+        receipts = executor.run(shards, guarded)
     return {part.name: receipt for part, receipt in zip(parts, receipts, strict=True)}
