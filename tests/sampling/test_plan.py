@@ -1,5 +1,7 @@
 """The vectorized planner against naive loops."""
 
+import pickle
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,3 +111,13 @@ def test_float32_rounding_does_not_lengthen_a_hop():
     steps = np.arange(61_000)
     wanted, _ = Timestamps.of([times]).hops(10, np.array([1, 2])).wanted(np.zeros_like(steps), steps)
     np.testing.assert_array_equal(wanted, steps[:, None] + [3, 6])
+
+
+@given(st.lists(st.sampled_from([0, 0, 1, 2, 3, 40, 150, 1000]), min_size=1, max_size=30).filter(any))
+def test_many_samples_are_located_among_stretches_of_any_lengths(counts):
+    places = [(episode, 3 + step) for episode, count in enumerate(counts) for step in range(count)]
+    stretches = Stretches.of(np.arange(len(counts)), 3, np.array(counts))
+    pickled = pickle.dumps(stretches)
+    samples = np.random.default_rng(0).permutation(len(places) + 500) % len(places)
+    assert list(zip(*stretches.locate(samples), strict=True)) == [places[sample] for sample in samples]
+    assert pickle.dumps(stretches) == pickled

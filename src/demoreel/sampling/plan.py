@@ -9,12 +9,14 @@ Every loader's windows are a choice at each of four stages:
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 # What a clock asks for when a slot lies before or after its episode and it cannot say how far.
 BEFORE, AFTER = -1, 2**62
+_FEW_SAMPLES = 128  # a binary search finds so many sooner than the guide's several calls do
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,29 @@ class Stretches:
 
     def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode [B] and step [B] of `samples` [B]."""
-        stretches = self.ends.searchsorted(samples, side="right")
+        stretches = self._search(samples) if len(samples) <= _FEW_SAMPLES else self._look_up(samples)
         return self.episodes[stretches], samples - self.shifts[stretches]
+
+    def _search(self, samples: np.ndarray) -> np.ndarray:
+        return self.ends.searchsorted(samples, side="right")
+
+    def _look_up(self, samples: np.ndarray) -> np.ndarray:
+        """Unlike a search of shuffled samples, this takes no more steps as the stretches grow in number."""
+        bits, guide = self._guide
+        stretches = guide[samples >> bits]
+        stretches += self.ends[stretches] <= samples
+        further = np.flatnonzero(self.ends[stretches] <= samples)  # past a stretch that is shorter than most
+        stretches[further] = self._search(samples[further])
+        return stretches
+
+    @cached_property
+    def _guide(self) -> tuple[int, np.ndarray]:
+        """The stretch of every `2**bits`-th sample. There are at most two of those to a stretch."""
+        bits = max(1, len(self) // len(self.ends)).bit_length() - 1
+        return bits, self._search(np.arange(0, len(self), 1 << bits))
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, ...]]:
+        return Stretches, (self.episodes, self.ends, self.shifts)  # without the guide
 
     def episode_ends(self) -> np.ndarray:
         """0, and then where the samples of each episode that has any end. An episode may be listed twice in a row."""
