@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import Field
+from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DataError
 
 
@@ -61,6 +62,10 @@ class Column(ABC):
     @abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous, with `rows`. They come in any order and may repeat."""
+
+    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
+        """A new array [B, T, ...] of these rows; None if the column has no quicker way than `read`."""
+        return None
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Ascending `rows` one at a time, for work that is done per frame. Each is valid until the next is taken."""

@@ -26,9 +26,9 @@ class MarkedColumn(SmallColumn):
         super().__init__(field, starts, marked.entry, gaps)
         self._marked = marked
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def _require_readable(self, rows: np.ndarray) -> None:
         self._marked.require_readable(rows)
-        super().read(rows, out)
+        super()._require_readable(rows)
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._marked.absent(rows)

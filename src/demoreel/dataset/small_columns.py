@@ -8,6 +8,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, Gap, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
+from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
@@ -50,12 +51,22 @@ class SmallColumn(Column):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         held = self._held()
-        if self.gaps:
-            self.locate(rows)
+        self._require_readable(rows)
         if held.words is None:
             held.values.take(rows, 0, out, "wrap")  # rows are in range; the default mode would copy `out` twice
         else:
             out[...] = held.words[held.values[rows]]
+
+    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
+        held = self._held()
+        if held.words is not None or not held.values.size:
+            return None
+        self._require_readable(runs.rows.reshape(-1))
+        return runs.copied_from(held.values).astype(self.field.dtype, copy=False)
+
+    def _require_readable(self, rows: np.ndarray) -> None:
+        if self.gaps:
+            self.locate(rows)
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         absent = self._held().absent

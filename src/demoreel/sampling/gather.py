@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from demoreel.dataset.column import Column, first_failure, starts_of
 from demoreel.dataset.derived_columns import cast, resized
 from demoreel.dataset.episode_columns import rewritten, step_numbers
 from demoreel.dataset.field import EPISODE, STEP
+from demoreel.dataset.row_runs import RowRuns
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
@@ -41,6 +43,7 @@ class Located(NamedTuple):
 class _Planned(NamedTuple):
     rows: list[np.ndarray]  # [B, slots]; a second one for the steps to interpolate towards
     is_pad: np.ndarray
+    runs: RowRuns | None = None
 
 
 @dataclass(frozen=True)
@@ -91,18 +94,19 @@ class Gatherer:
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
         for output in self._outputs:
-            (rows, is_pad), spec = plans[output.plan], output.spec
+            (rows, is_pad, runs), spec = plans[output.plan], output.spec
             for part in rows:
                 absent = output.column.absent(part)
                 is_pad = is_pad if absent is None else is_pad | absent
-            out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
-            slots = out.reshape(*is_pad.shape, *spec.field.shape)
-            randoms = [work.random(augmenting) for work in output.frame_work]
-            fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, randoms)
-            if output.column.in_memory and size:
-                fill(slice(None))
-            elif size:
-                jobs += output.splitter.jobs(fill, size, parts)
+            if (out := _read_runs(output, runs, is_pad)) is None:
+                out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
+                slots = out.reshape(*is_pad.shape, *spec.field.shape)
+                randoms = [work.random(augmenting) for work in output.frame_work]
+                fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, randoms)
+                if output.column.in_memory and size:
+                    fill(slice(None))
+                elif size:
+                    jobs += output.splitter.jobs(fill, size, parts)
             batch[output.name] = out
             if spec.time:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
@@ -173,11 +177,19 @@ class Gatherer:
         return column
 
 
+def _read_runs(output: _Output, runs: RowRuns | None, is_pad: np.ndarray) -> np.ndarray | None:
+    with suppress(DataError):  # the read by rows fails too, and names the sample
+        if runs is not None and not output.frame_work and (out := output.column.read_runs(runs)) is not None:
+            output.cut.finish(out, None, is_pad)
+            return out
+    return None
+
+
 def _plan(cut: Cut, planners: list[Planner], where: Located) -> _Planned:
     origins = where.goals if cut.window.origin == "goal" and where.goals is not None else where.steps
     limits = where.goals if cut.window.until == "goal" else None
     rows, is_pad = planners[0].plan(where.episodes, origins, limits)
     if len(planners) == 1:
-        return _Planned([rows], is_pad)
+        return _Planned([rows], is_pad, RowRuns.of(rows) if planners[0].is_consecutive else None)
     following = planners[1].plan(where.episodes, origins, limits)
     return _Planned([rows, following.rows], is_pad | following.is_pad)

@@ -29,10 +29,10 @@ class _WholeColumn(SmallColumn):
         super().__init__(layout.stored.field, layout.starts, partial(_load_whole, key, layout, cache), layout.gaps)
         self._layout = layout
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def _require_readable(self, rows: np.ndarray) -> None:
         if self._layout.holes:
             self._layout.blocks_of(rows)
-        super().read(rows, out)
+        super()._require_readable(rows)
 
 
 class _RawColumn(Column):

@@ -1,0 +1,111 @@
+"""A large batch copies windows of consecutive steps in one piece. It must give what small batches give."""
+
+import numpy as np
+import pytest
+
+import demoreel as dr
+from builders import packs, timesteps
+from builders.episodes import assert_same_batch, counting, dataset
+from demoreel.dataset.row_runs import RowRuns
+
+LENGTHS = [300, 2, 450, 1, 280]
+BATCH = 2000
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    seen, copy = [], RowRuns.copied_from
+    monkeypatch.setattr(RowRuns, "copied_from", lambda runs, values: seen.append(runs) or copy(runs, values))
+    return seen
+
+
+def shuffled(samples):
+    return np.random.default_rng(0).permutation(BATCH) % len(samples)
+
+
+def assert_equals_small_batches(samples):
+    order = shuffled(samples)
+    small = [samples.take(part) for part in np.split(order, 20)]
+    whole = samples.take(order)
+    assert_same_batch(whole, {key: np.concatenate([part[key] for part in small]) for key in small[0]})
+    assert all(values.flags.c_contiguous and values.flags.writeable for values in whole.values())
+
+
+def test_the_values_are_the_recorded_ones(tmp_path, copies):
+    samples = dr.Samples(counting(tmp_path, LENGTHS), {"x": dr.Window("obs", range(-2, 6))})
+    places = [(episode, step) for episode, length in enumerate(LENGTHS) for step in range(length)]
+    order = shuffled(samples)
+    wanted = [
+        [100 * episode + min(max(step + offset, 0), LENGTHS[episode] - 1) for offset in range(-2, 6)]
+        for episode, step in (places[sample] for sample in order)
+    ]
+    assert samples.take(order)["x"][..., 0].tolist() == wanted
+    assert len(copies) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "in_one_piece"),
+    [
+        ({"offsets": range(-7, 1), "fill": "hold"}, True),
+        ({"offsets": range(3, 11), "fill": "zero"}, True),
+        ({"offsets": range(8), "latency": 2}, True),
+        ({"offsets": range(8), "latency": 0.5}, False),
+        ({"offsets": range(8), "stride": 2}, False),
+        ({"offsets": range(8), "shift": [0, 1]}, False),
+        ({"offsets": range(8, 0, -1)}, False),
+        ({"offsets": [0, 2, 1, 3, 3, 5]}, False),  # its ends are as far apart as those of a run
+        ({"offsets": range(500)}, False),  # all are padded
+    ],
+)
+def test_every_kind_of_window(tmp_path, copies, options, in_one_piece):
+    data = counting(tmp_path, LENGTHS).select([4, 1, 2])
+    assert_equals_small_batches(dr.Samples(data, {"x": dr.Window("obs", **options)}))
+    assert len(copies) == in_one_piece
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("?", ()), ("u1", (3,)), (">f4", (2,)), ("f2", ()), ("i8", (2, 5))])
+def test_every_kind_of_number(tmp_path, copies, dtype, shape):
+    rng = np.random.default_rng(0)
+    episodes = [{"x": rng.integers(3, size=(n, *shape)).astype(dtype), "action": np.ones((n, 1))} for n in LENGTHS]
+    assert_equals_small_batches(dr.Samples(dataset(tmp_path, episodes), {"x": dr.Window("x", range(8))}))
+    assert len(copies) == 1
+
+
+def test_text(tmp_path):
+    samples = dr.Samples(counting(tmp_path, LENGTHS, task="stack"), {"x": dr.Window("task", range(8))})
+    assert samples.take(shuffled(samples))["x"] == [["stack"] * 8] * BATCH
+
+
+def test_a_row_marked_as_absent_is_padding(tmp_path, copies):
+    values = [None if step == 50 else np.full(2, float(step)) for step in range(100)]
+    data = dr.open(timesteps.write_values(tmp_path / "record.h5", "x", values))
+    samples = dr.Samples(data, {"x": dr.Window("x", range(8), fill="zero")})
+    batch = samples.take([48] * BATCH)
+    assert batch["x"][-1, :, 0].tolist() == [48, 49, 0, 51, 52, 53, 54, 55]
+    assert batch["x_is_pad"][-1].nonzero()[0].tolist() == [2]
+    assert len(copies) == 1
+
+
+def with_a_refused_row(folder):
+    return dr.open(timesteps.write_values(folder / "record.h5", "x", [None if n == 50 else n for n in range(100)]))
+
+
+def packed(folder, **damage):
+    column = packs.ArrayColumn(np.arange(100.0), [100], **damage)
+    dr.pack(packs.dataset(folder, {"x": column}, [100], missing=["some rows"]), folder / "pack")
+    return packs.open_partial(folder / "pack")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_refused_row,
+        lambda folder: packed(folder, faults=[50]),
+        lambda folder: packed(folder, gaps={0: packs.Gap(50, "it is cut off")}),
+    ],
+)
+def test_an_unreadable_row_inside_a_window_is_never_served(tmp_path, make):
+    samples = dr.Samples(make(tmp_path), {"x": dr.Window("x", range(8))})
+    assert samples.take([42] * BATCH)["x"][-1].tolist() == list(range(42, 50))
+    with pytest.raises(dr.DataError, match=r"Sample 47 \(episode .*, step 47\) cannot read 'x' at step 50"):
+        samples.take([42] * BATCH + [47])
