@@ -71,6 +71,13 @@ def test_every_kind_of_number(tmp_path, copies, dtype, shape):
     assert len(copies) == 1
 
 
+@pytest.mark.parametrize("width", [0, 1000])
+def test_empty_and_huge_results_are_left_to_the_pooled_path(width):
+    runs = RowRuns.of(np.arange(1000)[:, None] + np.arange(50))
+    assert runs.copied_from(np.zeros((1050, width), np.uint8)) is None
+    assert runs.copied_from(np.zeros((1050, 2), np.uint8)).shape == (1000, 50, 2)
+
+
 def test_text(tmp_path):
     samples = dr.Samples(counting(tmp_path, LENGTHS, task="stack"), {"x": dr.Window("task", range(8))})
     assert samples.take(shuffled(samples))["x"] == [["stack"] * 8] * BATCH

@@ -28,10 +28,12 @@ class RowRuns:
         firsts[padded] = 0
         return cls(rows, padded, firsts) if len(padded) <= _MOST_PADDED * count else None
 
-    def copied_from(self, values: np.ndarray) -> np.ndarray:
-        """The same as `values[self.rows]`, for numbers."""
+    def copied_from(self, values: np.ndarray) -> np.ndarray | None:
+        """The same as `values[self.rows]`, for numbers. None if that is empty, or too large for malloc to reuse."""
+        length, row_bytes = self.rows.shape[1], values[:1].nbytes
+        if not 0 < self.rows.size * row_bytes < _MALLOC_KEEPS_BYTES:
+            return None
         _let_malloc_reuse_memory()
-        length, row_bytes = self.rows.shape[1], values[0].nbytes
         memory = values.ravel().view(np.uint8)
         every_run = np.ndarray(len(values) - length + 1, f"V{length * row_bytes}", memory.data, strides=row_bytes)
         out = every_run[self.firsts].view(values.dtype).reshape(*self.rows.shape, *values.shape[1:])
@@ -44,6 +46,6 @@ def _let_malloc_reuse_memory() -> None:
     """Indexing cannot fill a pooled buffer, and fresh pages would halve its speed.
 
     glibc hands large blocks back to the system until it has seen a larger one freed: see M_MMAP_THRESHOLD in
-    mallopt(3). This one is never touched, so it costs nothing.
+    mallopt(3). From then on, in the whole process, each thread's heap may keep twice that size unused.
     """
     np.empty(_MALLOC_KEEPS_BYTES, np.uint8)

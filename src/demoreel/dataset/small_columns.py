@@ -59,10 +59,10 @@ class SmallColumn(Column):
 
     def read_runs(self, runs: RowRuns) -> np.ndarray | None:
         held = self._held()
-        if held.words is not None or not held.values.size:
+        if held.values.dtype != self.field.dtype:  # as with text, which is held as numbers
             return None
         self._require_readable(runs.rows.reshape(-1))
-        return runs.copied_from(held.values).astype(self.field.dtype, copy=False)
+        return runs.copied_from(held.values)
 
     def _require_readable(self, rows: np.ndarray) -> None:
         if self.gaps:
