@@ -54,11 +54,13 @@ class Measurement:
             self.open_twice(form)
             self.bare_loop(form)
             if self.workload.has_frames:
-                self.threads(form)
+                self.in_turns(form, "threads")
         if self.workload.transforms:
             self.demoreel("transformed", "speed", "--transformed")
         if self.args.scale and self.workload.larger_folder:
             self.open_twice("larger")
+            disk.read_through(self.folder("larger"))
+            self.in_turns(IN_PLACE, "scale", "--larger", self.path("larger"))
 
     def peer(self, peer: str) -> None:
         """The first round tries no workers and one per core. The faster counts, and later rounds use it."""
@@ -83,10 +85,10 @@ class Measurement:
         command = [sys.executable, HERE / "time_bare.py", self.name, self.path(IN_PLACE), "--form", form]
         self.record(form, "bare loop", [*command, "--seconds", self.args.seconds], self.cache(IN_PLACE))
 
-    def threads(self, form: str) -> None:
-        self.demoreel(form, "1 thread", "--threads", 1)
-        if CORES != 2:  # where two is the default, the main run has measured it
-            self.demoreel(form, "2 threads", "--threads", 2)
+    def in_turns(self, form: str, kind: str, *options: object) -> None:
+        disk.read_through(self.folder(form))
+        command = [sys.executable, HERE / "time_ratio.py", self.name, self.path(form), "--seconds", self.args.seconds]
+        self.record(form, kind, [*command, *options], self.cache(form))
 
     def cold(self, form: str) -> None:
         self.results.add(self.name, form, "disk", {"mb_per_s": disk.sequential_mb_per_s(self.folders[form])})

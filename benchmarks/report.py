@@ -89,18 +89,18 @@ def packing(results: Results, name: str) -> Rows:
 def threads(results: Results, name: str) -> Rows:
     """Threads and the GIL
 
-    Samples per second. The GIL's share is of wall time with one loader thread, from one run in which
+    Samples per second. The two loaders take short turns in one process, and the ratio is the median over pairs of
+    turns. The GIL's share is of wall time with one loader thread, from one run in which
     `py-spy record --gil --nonblocking` looks 500 times a second. That work cannot overlap, so at a share of 10% no
     number of cores gives more than ten times one thread's speed.
     """
     for form in forms_of(name) if WORKLOADS[name].has_frames else ():
-        one = results.median(name, form, "1 thread")
-        two = results.median(name, form, "2 threads") or results.median(name, form)
+        figure = partial(results.median, name, form, "threads")
         yield {
             "data": form,
-            "1 thread": count(one),
-            "2 threads": count(two),
-            "ratio": times(ratio(two, one)),
+            "1 thread": count(figure("first_per_s")),
+            "2 threads": count(figure("second_per_s")),
+            "ratio": times(figure("ratio")),
             "GIL held": _cell("{:.1%}", results.median(name, form, "gil", "gil_share")),
         }
 
@@ -127,14 +127,15 @@ def cold(results: Results, name: str) -> Rows:
 def scale(results: Results, name: str) -> Rows:
     """Ten times the episodes
 
-    In place, on a warm page cache. The larger dataset holds ten copies of each episode.
+    In place, on a warm page cache. The larger dataset holds ten copies of each episode. The speeds are from two
+    loaders that take turns, as for the threads.
     """
     small, large = partial(results.median, name, IN_PLACE), partial(results.median, name, "larger")
     if large() is not None:
         yield {
-            "samples/s": count(small()),
-            "at 10x": count(large()),
-            "ratio": times(ratio(large(), small())),
+            "samples/s": count(small("scale", "first_per_s")),
+            "at 10x": count(small("scale", "second_per_s")),
+            "ratio": times(small("scale", "ratio")),
             "first open at 10x": seconds(large("first open", "first_batch_s")),
             "later opens at 10x": seconds(large("speed", "first_batch_s")),
             "memory": megabytes(small("speed", "peak_mb")),

@@ -63,6 +63,11 @@ SAMPLES = {
 }
 
 
+def loader_of(workload: str, samples, threads: int | None, seed: int = 0) -> dr.Loader:
+    batch_size = workloads.WORKLOADS[workload].batch_size
+    return dr.Loader(samples, batch_size, shuffle=True, seed=seed, drop_last=True, threads=threads)
+
+
 def first_pass(loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, float]:
     """One epoch, or as much as fits in `seconds`, with no warm-up: a second would come from the page cache."""
     count, read_before, start = 0, timing.megabytes_read(), time.perf_counter()
@@ -102,7 +107,7 @@ def main() -> None:
     args = parser.parse_args()
     batch_size = workloads.WORKLOADS[args.workload].batch_size
     samples = SAMPLES[args.workload](args.path, args.transformed)
-    loader = dr.Loader(samples, batch_size, shuffle=True, seed=0, drop_last=True, threads=args.threads)
+    loader = loader_of(args.workload, samples, args.threads)
     timing.report({**measure(args.measure, loader, batch_size, args.seconds), "epoch_samples": len(samples)})
 
 
