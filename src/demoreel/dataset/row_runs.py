@@ -8,7 +8,7 @@ import numpy as np
 _LEAST_LENGTH = 4
 _LEAST_ROWS = 8192  # fewer do not repay the further calls
 _MOST_PADDED = 0.25
-_MALLOC_KEEPS_BYTES = 30 << 20
+_MALLOC_KEEPS_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
