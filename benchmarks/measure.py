@@ -52,9 +52,10 @@ class Measurement:
             self.peer(peer)
         for form in self.folders:
             self.open_twice(form)
-            self.bare_loop(form)
+            self.bare_loop(form, "bare loop")
             if self.workload.has_frames:
                 self.in_turns(form, "threads")
+                self.bare_loop(form, "bare threads", "--ratio")
         if self.workload.transforms:
             self.demoreel("transformed", "speed", "--transformed")
         if self.args.scale and self.workload.larger_folder:
@@ -79,11 +80,11 @@ class Measurement:
         self.demoreel(subject, "first open", "--measure", "first-batch")
         self.demoreel(subject, "speed")
 
-    def bare_loop(self, form: str) -> None:
+    def bare_loop(self, form: str, kind: str, *options: object) -> None:
         if form == IN_PLACE:
             disk.read_through(self.folder(form))
         command = [sys.executable, HERE / "time_bare.py", self.name, self.path(IN_PLACE), "--form", form]
-        self.record(form, "bare loop", [*command, "--seconds", self.args.seconds], self.cache(IN_PLACE))
+        self.record(form, kind, [*command, "--seconds", self.args.seconds, *options], self.cache(IN_PLACE))
 
     def in_turns(self, form: str, kind: str, *options: object) -> None:
         disk.read_through(self.folder(form))

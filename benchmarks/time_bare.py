@@ -10,6 +10,7 @@ import pickletools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import av
@@ -185,6 +186,7 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="the dataset, never its pack")
     parser.add_argument("--form", default=IN_PLACE, help='"in place", "raw pack" or "jpeg pack"')
     parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--ratio", action="store_true", help="compare two threads with one")
     args = parser.parse_args()
     if args.form not in forms_of(args.workload):
         parser.error(f"--form is one of {forms_of(args.workload)}")
@@ -192,7 +194,11 @@ def main() -> None:
     np.empty(30 << 20, np.uint8)  # once glibc has seen this freed, it stops handing smaller blocks back to the system
     workload, batch = WORKLOADS[args.workload], LOOPS[args.workload](args.path, args.form)
     threads = CORES if workload.has_frames else 1  # small arrays hold the GIL
-    timing.report({"samples_per_s": samples_per_second(batch, workload.batch_size, threads, args.seconds)})
+    speed = partial(samples_per_second, batch, workload.batch_size)
+    if args.ratio:
+        timing.report(timing.in_turns([partial(speed, 1), partial(speed, 2)], args.seconds))
+    else:
+        timing.report({"samples_per_s": speed(threads, args.seconds)})
 
 
 if __name__ == "__main__":

@@ -1,17 +1,15 @@
-"""Time two loaders in short turns in one process, so that the machine's drift has little part in their ratio."""
+"""Time two loaders in turns in one process: two threads against one, or a larger dataset against a smaller."""
 
 import argparse
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import timing
 from time_demoreel import SAMPLES, loader_of
 from workloads import WORKLOADS
 
 import demoreel as dr
-
-TURNS = 4
 
 
 def speed_of(loader: dr.Loader, batch_size: int, seconds: float) -> float:
@@ -32,14 +30,8 @@ def main() -> None:
         loader_of(args.workload, SAMPLES[args.workload](path, False), threads, seed)
         for seed, (path, threads) in enumerate(sides)
     ]
-    batch_size, turn = WORKLOADS[args.workload].batch_size, args.seconds / TURNS
-    for loader in loaders:  # its first buffers are fresh memory
-        speed_of(loader, batch_size, turn / 2)
-    pairs = []
-    for direction in [1, -1] * (TURNS // 2):  # each goes first as often as the other
-        pairs.append([speed_of(loader, batch_size, turn) for loader in loaders[::direction]][::direction])
-    first, second = map(median, zip(*pairs, strict=True))
-    timing.report({"first_per_s": first, "second_per_s": second, "ratio": median(b / a for a, b in pairs)})
+    batch_size = WORKLOADS[args.workload].batch_size
+    timing.report(timing.in_turns([partial(speed_of, loader, batch_size) for loader in loaders], args.seconds))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from statistics import median
 
 WARM_UP_BATCHES = 4  # drains what was prefetched while the loader started
+TURNS = 4
 
 
 def endless(loader: Iterable[object]) -> Iterator[object]:
@@ -30,6 +32,17 @@ def speed(batches: Iterator[object], batch_size: int, seconds: float, together: 
             next(batches)
         count += batch_size * together
     return {"samples_per_s": count / elapsed, "read_mb_per_s": (megabytes_read() - read_before) / elapsed}
+
+
+def in_turns(sides: list[Callable[[float], float]], seconds: float) -> dict[str, float]:
+    """Compare two speeds, each timed for `seconds` in all. In short turns, the machine's drift has little part."""
+    turn, pairs = seconds / TURNS, []
+    for side in sides:  # its first buffers are fresh memory
+        side(turn / 2)
+    for direction in [1, -1] * (TURNS // 2):  # each goes first as often as the other
+        pairs.append([side(turn) for side in sides[::direction]][::direction])
+    first, second = map(median, zip(*pairs, strict=True))
+    return {"first_per_s": first, "second_per_s": second, "ratio": median(b / a for a, b in pairs)}
 
 
 def megabytes_read() -> float:
