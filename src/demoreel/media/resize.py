@@ -16,6 +16,7 @@ except ImportError:  # it has no wheel for Arm Linux
     cykooz_resizer = None
 
 _LARGE_FRAME_BYTES = 512 << 10
+_PAGE_BYTES = 4096
 _BYTE = np.dtype(np.uint8)
 _per_thread = threading.local()
 
@@ -60,7 +61,7 @@ class _Resizer:
         if channels != 3 or frame.nbytes < _LARGE_FRAME_BYTES:
             pixel_type = self._pixel_types[channels - 1]
             out = self._output(size[1], size[0], pixel_type)
-            self._resizer.resize(self._image(width, height, pixel_type, frame.tobytes()), out, self._options)
+            self._resizer.resize(self._image(width, height, pixel_type, _padded_bytes(frame)), out, self._options)
             return np.ndarray((*size, channels), _BYTE, out.get_buffer())
         if 2 * height >= 3 * size[0]:
             # The vertical pass treats every channel alike, so it can see the frame as a wide grey one.
@@ -71,6 +72,15 @@ class _Resizer:
         widened(frame, wide.pixels)
         self._resizer.resize_pil(wide.image, resized.image, self._options)
         return narrowed(resized.pixels)
+
+
+def _padded_bytes(frame: np.ndarray) -> bytes:
+    """Ends in mid-page. The resizer copies it, often to the very next block of memory.
+
+    For a frame of whole pages, such as 256x256, that copy would start 16 bytes further into a page than its source,
+    which makes `memcpy` over ten times slower on AMD's Zen 3.
+    """
+    return b"".join((frame.data, bytes((_PAGE_BYTES // 2 - frame.nbytes) % _PAGE_BYTES)))
 
 
 class _Canvas:

@@ -58,9 +58,9 @@ class Episodes:
 
     def _read(self, stretches: list[tuple[int, int, int, int]]) -> Iterator[tuple[bytearray, str]]:
         """Together, so that a cold disk has many reads in flight."""
-        data = bytearray(stretches[-1][3] if stretches else 0)
-        read_scattered(self._files, stretches, memoryview(data))
-        return ((data[start:stop], self._files[number].path) for number, _, start, stop in stretches)
+        data = np.empty(stretches[-1][3] if stretches else 0, np.uint8).data  # a bytearray is zeroed under the GIL
+        read_scattered(self._files, stretches, data)
+        return ((bytearray(data[start:stop]), self._files[number].path) for number, _, start, stop in stretches)
 
     @cached_property
     def _files(self) -> list[SourceFile]:
