@@ -90,9 +90,9 @@ def threads(results: Results, name: str) -> Rows:
     """Threads and the GIL
 
     Samples per second. The two loaders take short turns in one process, and the ratio is the median over pairs of
-    turns. The bare loop, timed in the same way, shows what the machine's second core gives. The GIL's share is of wall
-    time with one loader thread, from one run in which `py-spy record --gil --nonblocking` looks 500 times a second.
-    That work cannot overlap, so at a share of 10% no number of cores gives more than ten times one thread's speed.
+    turns. The bare loop is timed in the same way. The GIL's share is of wall time with one loader thread, from one run
+    in which `py-spy record --gil --nonblocking` looks 500 times a second. That work cannot overlap, so at a share of
+    10% no number of cores gives more than ten times one thread's speed.
     """
     for form in forms_of(name) if WORKLOADS[name].has_frames else ():
         figure = partial(results.median, name, form, "threads")

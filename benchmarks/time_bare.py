@@ -36,7 +36,8 @@ def resized(frame):
     if not hasattr(local, "resizer"):
         local.resizer = fir.Resizer()
         local.options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear))
-    whole = fir.ImageData(frame.shape[1], frame.shape[0], fir.PixelType.U8x3, frame.tobytes())
+    padded = b"".join((frame.data, bytes(2048)))  # as demoreel.media.resize does, and for its reason
+    whole = fir.ImageData(frame.shape[1], frame.shape[0], fir.PixelType.U8x3, padded)
     local.resizer.resize(whole, out := fir.ImageData(*SIZE, fir.PixelType.U8x3), local.options)
     return np.frombuffer(out.get_buffer(), np.uint8).reshape(*SIZE, 3)
 
