@@ -55,6 +55,12 @@ def test_large_frames_of_changing_shapes_give_the_very_pixels_of_the_small_frame
     np.testing.assert_array_equal([resize_bilinear(frame, (24, 31)) for frame in frames], small)
 
 
+def test_frames_of_as_many_bytes_keep_their_own_pixels():
+    for seed, shape in enumerate([(64, 48, 4), (64, 64, 3), (32, 128, 3), (96, 128, 1), (64, 64, 3)]):
+        frame = noise(*shape, seed=seed)
+        np.testing.assert_allclose(resize_bilinear(frame, (20, 20)), by_definition(frame, (20, 20)), rtol=0, atol=1.5)
+
+
 @pytest.mark.parametrize(("dtype", "scale", "error"), [(np.float32, 1 / 255, 1e-5), (np.uint16, 257, 0.51)])
 def test_deep_pixels_keep_their_dtype_and_range(dtype, scale, error):
     frame = (noise(20, 30, 3).astype(float) * scale).astype(dtype)

@@ -1,5 +1,6 @@
 """Resize frames shaped height x width, or height x width x channels."""
 
+import io
 import math
 import threading
 from functools import lru_cache
@@ -53,6 +54,7 @@ class _Resizer:
         self._resizer = fir.Resizer()
         self._options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear), use_alpha=False)
         self._image, self._output = fir.ImageData, lru_cache(maxsize=4)(fir.ImageData)
+        self._stream = lru_cache(maxsize=4)(_padded_stream)
         self._pixel_types = (fir.PixelType.U8, fir.PixelType.U8x2, fir.PixelType.U8x3, fir.PixelType.U8x4)
         self._short, self._wide, self._resized = _Canvas(), _Canvas(), _Canvas()
 
@@ -61,7 +63,7 @@ class _Resizer:
         if channels != 3 or frame.nbytes < _LARGE_FRAME_BYTES:
             pixel_type = self._pixel_types[channels - 1]
             out = self._output(size[1], size[0], pixel_type)
-            self._resizer.resize(self._image(width, height, pixel_type, _padded_bytes(frame)), out, self._options)
+            self._resizer.resize(self._image(width, height, pixel_type, self._as_bytes(frame)), out, self._options)
             return np.ndarray((*size, channels), _BYTE, out.get_buffer())
         if 2 * height >= 3 * size[0]:
             # The vertical pass treats every channel alike, so it can see the frame as a wide grey one.
@@ -73,14 +75,20 @@ class _Resizer:
         self._resizer.resize_pil(wide.image, resized.image, self._options)
         return narrowed(resized.pixels)
 
+    def _as_bytes(self, frame: np.ndarray) -> bytes:
+        """`tobytes` would copy under the GIL. NumPy copies without it, and a BytesIO gives its bytes as they lie."""
+        stream = self._stream(frame.nbytes)
+        np.ndarray(frame.shape, _BYTE, stream.getbuffer())[...] = frame
+        return stream.getvalue()
 
-def _padded_bytes(frame: np.ndarray) -> bytes:
-    """Ends in mid-page. The resizer copies it, often to the very next block of memory.
+
+def _padded_stream(size: int) -> io.BytesIO:
+    """Ends in mid-page. The resizer copies its bytes, often to the very next block of memory.
 
     For a frame of whole pages, such as 256x256, that copy would start 16 bytes further into a page than its source,
     which makes `memcpy` over ten times slower on AMD's Zen 3.
     """
-    return b"".join((frame.data, bytes((_PAGE_BYTES // 2 - frame.nbytes) % _PAGE_BYTES)))
+    return io.BytesIO(bytes(size + (_PAGE_BYTES // 2 - size) % _PAGE_BYTES))
 
 
 class _Canvas:
