@@ -43,8 +43,9 @@ def test_bilinear_is_antialiased(backend, stored, size, channels):
 
 @pytest.mark.parametrize("size", [(50, 70), (50, 701), (640, 30)])
 @pytest.mark.parametrize("turn", [np.asarray, np.flipud, np.fliplr])
-def test_large_frames(backend, size, turn):
-    frame = turn(noise(601, 701, 3))
+@pytest.mark.parametrize("channels", [3, 4])
+def test_large_frames(backend, size, turn, channels):
+    frame = turn(noise(601, 701, channels))
     np.testing.assert_allclose(resize_bilinear(frame, size), by_definition(frame, size), rtol=0, atol=1.5)
 
 

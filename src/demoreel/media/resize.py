@@ -54,7 +54,7 @@ class _Resizer:
         self._resizer = fir.Resizer()
         self._options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear), use_alpha=False)
         self._image, self._output = fir.ImageData, lru_cache(maxsize=4)(fir.ImageData)
-        self._stream = lru_cache(maxsize=4)(_padded_stream)
+        self._kept_stream = lru_cache(maxsize=4)(_padded_stream)
         self._pixel_types = (fir.PixelType.U8, fir.PixelType.U8x2, fir.PixelType.U8x3, fir.PixelType.U8x4)
         self._short, self._wide, self._resized = _Canvas(), _Canvas(), _Canvas()
 
@@ -77,7 +77,7 @@ class _Resizer:
 
     def _as_bytes(self, frame: np.ndarray) -> bytes:
         """`tobytes` would copy under the GIL. NumPy copies without it, and a BytesIO gives its bytes as they lie."""
-        stream = self._stream(frame.nbytes)
+        stream = (self._kept_stream if frame.nbytes < _LARGE_FRAME_BYTES else _padded_stream)(frame.nbytes)
         np.ndarray(frame.shape, _BYTE, stream.getbuffer())[...] = frame
         return stream.getvalue()
 
