@@ -46,7 +46,7 @@ def bare_loops(results: Results, name: str) -> Rows:
     """Share of a bare loop
 
     Samples per second. The loops of `benchmarks/time_bare.py` do only a batch's heavy part, check nothing and drop
-    the result. They map their files, and in place of a pack they have its frames in the process's own memory.
+    the result. They map HDF5 files, and have encoded frames, and those of a pack, in the process's own memory.
     """
     for form in forms_of(name):
         ours, bare = results.median(name, form), results.median(name, form, "bare loop")
@@ -129,7 +129,7 @@ def scale(results: Results, name: str) -> Rows:
     """Ten times the episodes
 
     In place, on a warm page cache. The larger dataset holds ten copies of each episode. The speeds are from two
-    loaders that take turns, as for the threads.
+    loaders that take turns, and the ratio is the median over pairs of turns, so it need not be their quotient.
     """
     small, large = partial(results.median, name, IN_PLACE), partial(results.median, name, "larger")
     if large() is not None:

@@ -1,7 +1,7 @@
 """Time a bare loop on one workload: an estimate of the ceiling for a loader.
 
-A loop does only the heavy part of a batch, on one thread for each core, and drops the result. It checks nothing, maps
-its files, and keeps no order. In place of a pack, it has its frames in the process's own memory.
+A loop does only the heavy part of a batch, on one thread for each core, and drops the result. It checks nothing, and
+keeps no order. It maps HDF5 files, and has encoded frames, and those of a pack, in the process's own memory.
 """
 
 import argparse
