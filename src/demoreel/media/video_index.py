@@ -92,7 +92,7 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
 
     try:
         # The format is named so that a playlist posing as a video cannot make FFmpeg open other files or hosts.
-        with file.path_or_stream() as source, av.open(source, format="mp4", metadata_errors="ignore") as container:
+        with file.path_or_stream() as source, av.open(source, format="mp4") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise DataError(f"{file.path} has no video track that FFmpeg can decode.")
             stream = container.streams.video[0]
