@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import dropwhile, takewhile
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class VideoIndex:
 def describe(file: SourceFile) -> tuple[int, int, bool]:
     """Height, width, and whether the video holds depth, from the file's header."""
     with video_stream(file) as (_, stream):
-        return stream.height, stream.width, _is_depth(stream)
+        return stream.codec_context.height, stream.codec_context.width, _is_depth(stream)
 
 
 def _is_depth(stream: Any) -> bool:
@@ -91,12 +91,12 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
     import av
 
     try:
-        # The format is named so that a playlist posing as a video cannot make FFmpeg open other files or hosts.
-        with file.path_or_stream() as source, av.open(source, format="mp4") as container:
+        with file.path_or_stream() as source, _open_mp4(source) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise DataError(f"{file.path} has no video track that FFmpeg can decode.")
             stream = container.streams.video[0]
-            limits.require_within(file.path, "pixels in a frame", stream.height * stream.width, limits.MAX_IMAGE_PIXELS)
+            pixels = stream.codec_context.height * stream.codec_context.width
+            limits.require_within(file.path, "pixels in a frame", pixels, limits.MAX_IMAGE_PIXELS)
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise DataError(
@@ -106,6 +106,20 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
                 file=file.path,
             )
         ) from error
+
+
+def _open_mp4(source: str | IO[bytes]) -> Any:
+    """The format is named so that a playlist posing as a video cannot make FFmpeg open other files or hosts."""
+    import av
+
+    open_mp4: Any = partial(av.open, source, format="mp4")
+    try:
+        return open_mp4()
+    except UnicodeDecodeError:
+        # A tag is not UTF-8. PyAV 19 accepts that and has no such keyword, but LeRobot 0.6 needs PyAV 15.
+        if not isinstance(source, str):
+            source.seek(0)
+        return open_mp4(metadata_errors="ignore")
 
 
 class _Packet(NamedTuple):
@@ -166,8 +180,8 @@ def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
         meta = {
             "codec": codec,
             "extradata": extradata.hex(),
-            "height": stream.height,
-            "width": stream.width,
+            "height": context.height,
+            "width": context.width,
             "colorspace": int(context.colorspace),
             "color_range": int(context.color_range),
         }
