@@ -95,7 +95,7 @@ __all__ = [
     "save_stats",
     "stats",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
 _NAMES_IN = {
