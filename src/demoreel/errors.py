@@ -1,6 +1,7 @@
 """What demoreel raises, and the wording that its messages share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 
@@ -83,6 +84,16 @@ def facts_of(problem: object) -> dict[str, Any]:
     """The facts of a Problem, or of an error whose message is one. A plain string has none."""
     text = str(problem)
     return text.facts if isinstance(text, Problem) else {}
+
+
+@contextmanager
+def needing_extra(extra: str, subject: str) -> Iterator[None]:
+    """Put this around optional imports. Its error names the package that is really missing, and how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise ImportError(f"{subject} needs {package}: pip install 'demoreel[{extra}]'", name=package) from error
 
 
 def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:

@@ -54,7 +54,7 @@ def test_without_ray_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     outcome = run("stats", tmp_path, "--ray")
 
-    assert (outcome.status, outcome.err) == (2, "error: This needs Ray: pip install 'demoreel[ray]'\n")
+    assert (outcome.status, outcome.err) == (2, "error: Work on a cluster needs ray: pip install 'demoreel[ray]'\n")
 
 
 @pytest.mark.parametrize("address", ["head", "head:99999", "http://head:8265", 6379])

@@ -128,7 +128,9 @@ def test_a_corrupt_chunk_spoils_only_its_rows(tmp_path):
         data[1]["actions"][0]
 
 
-def test_a_filter_that_is_not_installed_names_the_package(path):
+@pytest.mark.parametrize(("is_installed", "advice"), [(False, "pip install hdf5plugin"), (True, "hdf5plugin lacks")])
+def test_a_filter_that_is_not_installed_names_the_package(path, monkeypatch, is_installed, advice):
+    monkeypatch.setattr("demoreel.formats.hdf5.h5_files.find_spec", lambda name: is_installed)
     with h5py.File(path, "r+") as file:
         for demo in file["data"].values():
             shape = (len(demo["actions"]), 6, 8, 3)
@@ -136,7 +138,7 @@ def test_a_filter_that_is_not_installed_names_the_package(path):
             array.id.write_direct_chunk((0, 0, 0, 0), b"compressed")
     episode = dr.open(path)[0]
     assert_array_equal(episode[CAMERA][:], hdf5.frames(4))
-    with pytest.raises(dr.DataError, match="pip install hdf5plugin"):
+    with pytest.raises(dr.DataError, match=advice):
         episode["wrist"][0]
 
 

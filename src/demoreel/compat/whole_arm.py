@@ -11,7 +11,7 @@ from demoreel.compat.arm_settings import Settings
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
 from demoreel.dataset.dataset import Dataset
-from demoreel.errors import DataError, unknown_name
+from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.sampling.arguments import at_least
@@ -248,10 +248,6 @@ def _chosen_scenes(data: Dataset, is_chosen: Callable[[int], object]) -> Dataset
 
 
 def _tensors(arrays: Iterable[np.ndarray]) -> list[Any]:
-    try:
+    with needing_extra("torch", "Unlike take() and demoreel.Loader, a sample of tensors"):
         import torch
-    except ImportError as error:
-        raise ImportError(
-            "Samples are torch tensors. Install PyTorch with `pip install torch`, or use take() or demoreel.Loader."
-        ) from error
     return [torch.from_numpy(array) for array in arrays]

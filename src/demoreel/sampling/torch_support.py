@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.errors import needing_extra
 from demoreel.sampling.batches import Allocate
 from demoreel.transforms.layout import Batch
 
@@ -21,10 +22,8 @@ class Device:
     """Delivers batches as tensors. For CUDA they are filled in pinned memory and copied without blocking."""
 
     def __init__(self, device: Any) -> None:
-        try:
+        with needing_extra("torch", "Loader(device=...)"):
             import torch
-        except ImportError as error:
-            raise ImportError("Loader(device=...) needs PyTorch. Install it with `pip install torch`.") from error
         self._device = torch.device(device)
         self._pins = self._device.type == "cuda"
         if self._pins and not torch.cuda.is_available():

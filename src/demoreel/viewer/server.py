@@ -7,16 +7,14 @@ import socket
 import warnings
 from collections.abc import Callable
 
-try:
+from demoreel.errors import DataWarning, needing_extra
+from demoreel.viewer.viewed import Viewed
+
+with needing_extra("view", "The viewer"):
     import waitress
 
     from demoreel.viewer.guard import Guard
     from demoreel.viewer.routes import application
-except ModuleNotFoundError as error:
-    raise ImportError(f"The viewer needs {error.name}: pip install 'demoreel[view]'") from error
-
-from demoreel.errors import DataWarning
-from demoreel.viewer.viewed import Viewed
 
 _USUAL_PORT = 8642
 _THREADS = 8  # a browser opens six connections

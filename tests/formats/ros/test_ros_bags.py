@@ -2,6 +2,8 @@ import json
 import pickle
 import shutil
 import sqlite3
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -132,17 +134,29 @@ def test_info_states_the_alignment_and_takes_its_flags(tmp_path):
     assert "nearest message" in about["assumed"][1] and "past 0.5 s" in about["assumed"][2]
 
 
-def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
-    path = ros.write(tmp_path / "x", "bag", ros.demonstration(1))
-    monkeypatch.setattr("demoreel.formats.ros.find_spec", lambda name: None)
-    outcome = run("info", path)
-    assert outcome.status == 2 and "pip install 'demoreel[ros]'" in " ".join(outcome.err.split())
+@pytest.mark.parametrize(
+    ("kind", "package"),
+    [("bag", "rosbags"), ("bag lz4", "lz4"), ("mcap storage", "zstandard"), ("db3 file", "zstandard")],
+)
+def test_a_missing_package_is_named_with_its_install_command(tmp_path, kind, package):
+    path = ros.write(tmp_path / "x", kind, ros.demonstration(1))
+    script = f"import sys; sys.modules[{package!r}] = None; from demoreel.cli import main; main(sys.argv[1:])"
+    done = subprocess.run([sys.executable, "-c", script, "info", path], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert f"needs {package}: pip install 'demoreel[ros]'" in " ".join(done.stderr.split())
+
+
+def test_a_bag_needs_no_package_for_a_compression_that_it_does_not_use(tmp_path, monkeypatch):
+    path = ros.write(tmp_path / "x", "bag bz2", ros.demonstration(2))
+    for package in ("zstandard", "lz4", "lz4.frame"):
+        monkeypatch.setitem(sys.modules, package, None)
+    ros.assert_demonstration(dr.open(path)[0])
 
 
 @pytest.mark.skipif(not SPECIMENS.is_dir(), reason="needs the shared specimens")
 def test_real_bags_hold_the_messages_that_their_own_tools_count():
     specimens = json.loads((SPECIMENS / "manifest.json").read_text())["specimens"]
-    bags = [specimen for specimen in specimens if specimen["format"] == "rosbag"]
+    bags = [specimen for specimen in specimens if specimen["format"] == "rosbag" and "topics" in specimen["truth"]]
     assert bags
     for specimen in bags:
         topics = {name: topic for name, topic in specimen["truth"]["topics"].items() if topic["count"]}

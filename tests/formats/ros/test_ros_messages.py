@@ -111,6 +111,53 @@ def test_a_definition_may_be_idl():
     assert (values["shut"], values["width"]) == (True, 0.5)
 
 
+IDL_OF_ROSBAG2 = """\
+================================================================================
+IDL: lab/msg/Grip
+// generated from rosidl_adapter/resource/msg.idl.em
+
+#include "builtin_interfaces/msg/Time.idl"
+  #include <lab/msg/Finger.idl>
+
+module lab {
+  module msg {
+    typedef double double__2[2];
+    module Grip_Constants {
+      const uint8 OPEN = 1;
+    };
+    @verbatim (language="comment", text=
+      "#1 of the grippers, see" "\\n"
+      "https://example.org/grip")
+    struct Grip {
+      builtin_interfaces::msg::Time since;
+
+      @default (value=0.0)
+      double__2 range;
+
+      sequence<lab::msg::Finger, 5> fingers;
+    };
+  };
+};
+
+================================================================================
+IDL: lab/msg/Finger
+#ifndef LAB__MSG__FINGER__IDL
+#define LAB__MSG__FINGER__IDL
+module lab { module msg { struct Finger { float force; }; }; };
+#endif
+
+================================================================================
+IDL: builtin_interfaces/msg/Time
+module builtin_interfaces { module msg { struct Time { int32 sec; uint32 nanosec; }; }; };
+"""
+
+
+def test_an_idl_definition_may_include_others():
+    message = struct.pack("<xBxxiIddIff", 1, 2, 500_000_000, 0.25, 0.75, 2, 3, 4)
+    values = Decoder(Channel("/g", "lab/msg/Grip", "cdr", IDL_OF_ROSBAG2)).decode(memoryview(message))
+    assert (values["since"], values["range"].tolist(), values["fingers/force"]) == (2.5, [0.25, 0.75], [3, 4])
+
+
 @pytest.mark.parametrize(
     ("encoding", "definition", "reason"),
     [("ros1", "lab/Loop inner", "nested too deeply"), ("ros1", "= 3", "does not parse"), ("protobuf", "", "protobuf")],

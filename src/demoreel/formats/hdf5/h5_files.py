@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -162,5 +163,7 @@ def _explain(error: Exception) -> tuple[str, str]:
         advice = "If nothing is writing it, run `h5clear -s` on a copy."
         return "cut-off-file", f"is still being written, or its recorder died. {advice}"
     if "plugin" in text or "required filter" in text or "can't open directory" in text:
+        if find_spec("hdf5plugin"):
+            return "unsupported", "is compressed with a filter that hdf5plugin lacks. Add it to HDF5_PLUGIN_PATH."
         return "unsupported", "is compressed with a filter that is not installed. Run `pip install hdf5plugin`."
     return "corrupt-file", f"is damaged: HDF5 cannot read it ({text}). Copy it again."

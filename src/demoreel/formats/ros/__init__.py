@@ -1,6 +1,5 @@
 """ROS 1 bags, ROS 2 bags (SQLite or MCAP) and plain MCAP files. A bag is an episode, and a folder of them a dataset."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
@@ -10,8 +9,6 @@ __all__ = ["read", "recognizes"]
 
 
 def read(path: Path, options: OpenOptions) -> Source:
-    if not all(map(find_spec, ("rosbags", "lz4", "zstandard"))):
-        raise ImportError(f"{path} is a ROS recording, which needs rosbags: pip install 'demoreel[ros]'")
     from demoreel.formats.ros.reader import read_bags
 
     return read_bags(path, options)

@@ -4,6 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
+from demoreel.errors import needing_extra
 from demoreel.formats.ros.records import Channel
 
 # Each type's members, as a name and a description in the form of `rosbags`.
@@ -11,6 +12,8 @@ Types = dict[str, list[tuple[str, Any]]]
 BASE, NAME, ARRAY, SEQUENCE = range(1, 5)
 _MAX_CHARACTERS = 1 << 20
 _IDL_PART = re.compile(r"^={80}\nIDL: .*\n", re.MULTILINE)
+# A bag holds every included file as a part of its own, and `rosbags` has no preprocessor.
+_DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 
 
 class UnreadableError(Exception):
@@ -23,7 +26,8 @@ def full_name(type_name: str) -> str:
 
 
 def types_of(channel: Channel) -> Types:
-    from rosbags.typesys import TypesysError, get_types_from_idl, get_types_from_msg
+    with needing_extra("ros", "Reading a ROS bag"):
+        from rosbags.typesys import TypesysError, get_types_from_idl, get_types_from_msg
 
     name, text = full_name(channel.type), channel.definition
     if channel.encoding not in ("ros1", "cdr"):
@@ -34,7 +38,7 @@ def types_of(channel: Channel) -> Types:
         return {name: []} if channel.encoding == "ros1" else _standard_types()
     try:
         if _IDL_PART.match(text) or re.search(r"^\s*module\s+\w+\s*\{", text, re.MULTILINE):
-            parsed = [get_types_from_idl(part) for part in _IDL_PART.split(text) if part.strip()]
+            parsed = [get_types_from_idl(part) for part in _IDL_PART.split(_DIRECTIVE.sub("", text)) if part.strip()]
         else:
             parsed = [get_types_from_msg(text, name)]
     except TypesysError:

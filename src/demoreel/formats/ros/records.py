@@ -7,6 +7,7 @@ import bz2
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from demoreel.errors import needing_extra
 from demoreel.storage import limits
 
 NOWHERE = -1
@@ -70,13 +71,16 @@ class Region(NamedTuple):
 
 def unpacked(data: memoryview, compression: str, most: int) -> bytes:
     """Up to about `most` bytes of what `data` stands for."""
-    import lz4.frame
-
     if compression == "zstd":
         return b"".join(zstd_blocks(data, most))
-    if compression not in ("bz2", "lz4"):
+    if compression == "bz2":
+        decompressor = bz2.BZ2Decompressor()
+    elif compression == "lz4":
+        with needing_extra("ros", "A bag that is compressed with lz4"):
+            import lz4.frame
+        decompressor = lz4.frame.LZ4FrameDecompressor()
+    else:
         raise ValueError(f"a chunk has the unknown compression {compression[:20]!r}")
-    decompressor = bz2.BZ2Decompressor() if compression == "bz2" else lz4.frame.LZ4FrameDecompressor()
     try:
         return decompressor.decompress(bytes(data), most)
     except (OSError, RuntimeError) as error:
@@ -85,7 +89,8 @@ def unpacked(data: memoryview, compression: str, most: int) -> bytes:
 
 def zstd_blocks(source: Any, most: int) -> Iterator[bytes]:
     """`source` is bytes or a file."""
-    import zstandard
+    with needing_extra("ros", "A bag that is compressed with zstd"):
+        import zstandard
 
     reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
     try:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, needing_extra
 from demoreel.storage.remote import retries
 from demoreel.storage.threads import Once
 
@@ -209,10 +209,8 @@ def _connector(scheme: str) -> Callable[[], Service]:
     module, name, extra = _SERVICES[scheme]
 
     def connect() -> Service:
-        try:
+        with needing_extra(extra, f"Access to {scheme}:// locations"):
             return getattr(import_module(f"demoreel.storage.remote.{module}"), name)()
-        except ModuleNotFoundError as error:
-            raise ImportError(f"{scheme}:// locations need {error.name}: pip install 'demoreel[{extra}]'") from error
 
     return connect
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
-from demoreel.errors import ClusterError
+from demoreel.errors import ClusterError, needing_extra
 from demoreel.storage.executors import using
 
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?([^/\s]+?)\]?:([0-9]{1,5})")
@@ -46,10 +46,8 @@ def connect(address: str | None) -> bool:
     """Whether a connection had to be made."""
     if not (address in (None, "auto", "local") or (isinstance(address, str) and _host_and_port(address))):
         raise ValueError(f"A Ray address is HOST:PORT, ray://HOST:PORT, 'auto' or 'local', not {address!r}.")
-    try:
+    with needing_extra("ray", "Work on a cluster"):
         import ray
-    except ImportError as error:
-        raise ImportError("This needs Ray: pip install 'demoreel[ray]'") from error
     if ray.is_initialized():
         if address not in (None, "auto") and address != (current := ray.get_runtime_context().gcs_address):
             raise ValueError(

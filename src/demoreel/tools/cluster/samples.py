@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from demoreel.errors import needing_extra
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.order import Shuffle
@@ -33,8 +34,9 @@ def ray_dataset(samples: Samples | Mix, *, shuffle: bool = False) -> "ray.data.D
     """
     if not isinstance(samples, Samples | Mix):
         raise TypeError(f"ray_dataset takes a Samples or a Mix, not {type(samples).__name__}.")
+    with needing_extra("ray", "ray_dataset"):
+        import ray.data
     connect(None)
-    import ray.data
 
     from demoreel.tools.cluster.shipping import Shipment
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError, suggestion
+from demoreel.errors import DataError, needing_extra, suggestion
 
 _ON_DEVICE = ("_model", "_mean", "_std")
 
@@ -57,11 +57,9 @@ class TimmEncoder:
     """The model's pooled features, of whole frames that are normalized as its training data was."""
 
     def __init__(self, name: str, size: tuple[int, int] | None, batch_size: int, device: str | None) -> None:
-        try:
+        with needing_extra("embed", f"The encoder {name!r}"):
             import timm
             import torch
-        except ImportError as error:
-            raise ImportError(f"The encoder {name!r} needs timm: pip install 'demoreel[embed]'") from error
         self._wanted, self._device, self.wants_gpu = device, _device(device), device != "cpu"
         self._model = _pretrained(name).eval().requires_grad_(False).to(self._device)
         config = timm.data.resolve_model_data_config(self._model)
