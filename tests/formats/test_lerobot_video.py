@@ -3,14 +3,18 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import demoreel as dr
 from builders.lerobot import CAMERA, SIZE, Built, grey
 from builders.video import grey_frames, repeat_first_frame, write_video
+from demoreel.media import video_decoder
+from demoreel.media.video_index import VideoIndex
 
 CLIP = f"videos/{CAMERA}"
 
@@ -147,10 +151,70 @@ def test_f21_open_files_and_memory_level_off(tmp_path):
     assert pages[2] < 1.05 * pages[0]
 
 
-def test_episodes_that_claim_the_same_frames_are_reported(tmp_path):
-    built = Built(tmp_path, files=[[3, 4], [5], [3]])
-    built.set_episode(3, {f"{CLIP}/file_index": 0})
-    assert not dr.open(tmp_path)._source.missing
-    built.set_episode(2, {f"{CLIP}/file_index": 0})
-    with pytest.warns(dr.DataWarning, match="puts episodes 0-2 at overlapping places"):
-        dr.open(tmp_path)
+def errors(data):
+    return [(one.code, one.episode, one.step) for one in dr.check(data).findings if one.severity == "error"]
+
+
+@pytest.mark.parametrize("codec", ["h264", "av1"])
+@pytest.mark.parametrize(("dropped", "place"), [(2, ("0", 2)), (4, ("0", 4)), (5, ("1", 0)), (13, ("2", 3))])
+@pytest.mark.filterwarnings("ignore::demoreel.DataWarning")
+def test_a_frame_dropped_inside_a_shared_video_is_found_without_decoding(tmp_path, monkeypatch, codec, dropped, place):
+    kept = np.delete(np.arange(15), dropped).tolist()
+    rewrite(Built(tmp_path, files=[[5, 5, 5]]).video(0), kept, codec=codec, ticks=kept)
+    data = dr.open(tmp_path)
+    samples = dr.Samples(data, {"x": dr.Window(CAMERA)})
+    assert shown(samples.take(kept)["x"]) == kept
+    with pytest.raises(dr.DataError, match="4 frames for the episode's 5 rows"):
+        samples[dropped]
+    monkeypatch.setattr(video_decoder, "decode_frames", None)
+    assert errors(data) == [("short-video", *place)]
+
+
+def test_frames_that_an_edit_list_hides_are_found_missing(tmp_path):
+    rewrite(Built(tmp_path, files=[[6]], version="v2.1").video(0), range(6), ticks=range(-2, 4))
+    assert errors(tmp_path) == [("short-video", "0", 4)]
+
+
+@pytest.mark.parametrize("name", ["lerobot_v21", "lerobot_v30", "lerobot_v30_h264", "lerobot_v30_hevc"])
+def test_sound_videos_are_checked_by_their_headers_alone(monkeypatch, name):
+    monkeypatch.setattr(VideoIndex, "of", None)
+    assert not errors(Path(__file__).parents[1] / "fixtures" / name)
+
+
+@pytest.mark.parametrize(
+    ("episode", "claim", "refused"),
+    [
+        (2, {"file_index": 0}, "012"),
+        (3, {"file_index": 0}, "03"),
+        (1, {"from_timestamp": 2 / 30, "to_timestamp": 6 / 30}, "01"),
+    ],
+    ids=["across two", "the very same span", "by one frame"],
+)
+def test_episodes_that_claim_the_same_frames_are_refused(tmp_path, episode, claim, refused):
+    Built(tmp_path, files=[[3, 4], [5], [3]]).set_episode(episode, {f"{CLIP}/{key}": claim[key] for key in claim})
+    with pytest.warns(dr.DataWarning, match="overlaps another"):
+        data = dr.open(tmp_path)
+    assert errors(data) == [("wrong-rows", number, 0) for number in refused]
+    for one in data:
+        if one.id in refused:
+            with pytest.raises(dr.DataError, match="overlaps another"):
+                one[CAMERA][0]
+        else:
+            assert shown(one[CAMERA][:]) == one["action"][:, 0].tolist()
+
+
+def test_a_repeated_episode_may_share_its_frames_and_an_end_may_be_a_frame_late(tmp_path):
+    built = Built(tmp_path, files=[[2, 4], [2]])
+    built.set_episode(0, {f"{CLIP}/to_timestamp": 3 / 30})
+    built.set_episode(2, {f"{CLIP}/file_index": 0, f"{CLIP}/to_timestamp": 3 / 30})
+    built.set_column(1, "action", [[0, 0], [1, -1]], pa.list_(pa.float32(), 2))
+    assert [shown(episode[CAMERA][:]) for episode in dr.open(tmp_path)] == [[0, 1], [2, 3, 4, 5], [0, 1]]
+
+
+def test_episodes_that_claim_the_same_rows_get_their_own(tmp_path):
+    built = Built(tmp_path, files=[[2, 2]], camera=False)
+    built.set_column(0, "index", range(4))
+    for episode in range(2):
+        built.set_episode(episode, {"dataset_from_index": 0, "dataset_to_index": 2})
+    assert [episode["action"][:, 0].tolist() for episode in dr.open(tmp_path)] == [[0, 1], [2, 3]]
+    assert errors(tmp_path) == [("wrong-rows", "1", 0)]

@@ -147,7 +147,7 @@ def test_rows_that_are_declared_in_the_wrong_file_are_found(tmp_path, web):
 def test_episodes_that_claim_the_same_frames_are_reported_at_once(tmp_path, web):
     built = lerobot.Built(tmp_path / "data")
     built.set_episode(2, {f"videos/{lerobot.CAMERA}/file_index": 0})
-    with pytest.warns(dr.DataWarning, match="overlapping places"):
+    with pytest.warns(dr.DataWarning, match="overlaps another"):
         dr.open(web.put(built.root))
 
 

@@ -3,6 +3,8 @@
 import struct
 from collections.abc import Iterator
 
+import numpy as np
+
 from demoreel.errors import DataError, Problem
 from demoreel.storage.files import OpenFile, SourceFile
 
@@ -54,6 +56,41 @@ def declared_size(file: SourceFile) -> tuple[int, int] | None:
         return None
     width, height = struct.unpack(">HH", opened.read(settings[0] + _SIZE_IN_SETTINGS, 4))
     return height, width
+
+
+def steady_times(file: SourceFile) -> np.ndarray | None:
+    """The time of each frame in seconds, if the header shows that they are evenly spaced and that none is hidden."""
+    opened, count = file.open(), declared_frames(file)
+    movie = _find(opened, (0, file.size), b"moov")
+    if movie is None or not count or count > file.size:
+        return None
+    track = _video_track(opened, movie)
+    ticks, movie_ticks = _ticks(opened, track, b"mdia", b"mdhd"), _ticks(opened, movie, b"mvhd")
+    # Runs of frames that last equally long. The last frame's length moves no other.
+    durations = _short_table(opened, _find(opened, track, *_SAMPLE_TABLE, b"stts"), ">II")
+    if not (ticks and movie_ticks and durations) or durations[0][0] < count - 1:
+        return None
+    interval = durations[0][1] / ticks
+    if edit_list := _find(opened, track, b"edts", b"elst"):
+        edits = _short_table(opened, edit_list, ">Qq4x" if opened.read(edit_list[0], 1)[0] else ">Ii4x")
+        if len(edits) != 1 or edits[0][0] / movie_ticks < (count - 0.5) * interval:
+            return None
+    return np.arange(count) * interval
+
+
+def _ticks(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> int:
+    """The ticks in a second of a movie's or a track's clock. Version 1 of a header has wider dates before them."""
+    header = _find(opened, span, *kinds)
+    if header is None:
+        return 0
+    return int.from_bytes(opened.read(header[0] + (20 if opened.read(header[0], 1)[0] else 12), 4), "big")
+
+
+def _short_table(opened: OpenFile, box: tuple[int, int] | None, row: str) -> list[tuple[int, ...]]:
+    """The rows of a box that has one or two, and otherwise none."""
+    if box is None or box[1] - box[0] - 8 not in (struct.calcsize(row), 2 * struct.calcsize(row)):
+        return []
+    return list(struct.iter_unpack(row, opened.read(box[0] + 8, box[1] - box[0] - 8)))
 
 
 def _video_track(opened: OpenFile, movie: tuple[int, int]) -> tuple[int, int]:

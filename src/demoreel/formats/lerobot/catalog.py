@@ -39,12 +39,14 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     lengths = [episode.length or 0 for episode in declared.values()]
     tables = {episode.data_path for episode in declared.values()}
     videos = {clip.path for episode in declared.values() for clip in episode.clips.values()}
-    is_sound = not faults and all(lengths) and len(declared) == info.total_episodes
-    is_sound = is_sound and not any(_share_frames(declared.values(), key, info.fps) for key in info.video_paths)
+    sharing = {number for key in info.video_paths for number in _sharing_frames(declared, key, info.fps)}
+    is_sound = not faults and not sharing and all(lengths) and len(declared) == info.total_episodes
     if not always and not (is_sound and _is_whole_and_costly(tables | videos)):
         return None
 
     def read(ids: Sequence[str]) -> Source | None:
+        if not sharing.isdisjoint(map(int, ids)):
+            return None
         chosen = {number: declaration(info, number, declared[number].record) for number in map(int, ids)}
         files = replace(
             listed,
@@ -73,14 +75,15 @@ def read_catalog(root: Path, always: bool) -> Catalog | None:
     )
 
 
-def _share_frames(episodes: "Iterable[Declared]", camera: str, fps: float) -> bool:
-    """A look at one of them would not show it."""
+def _sharing_frames(declared: "dict[int, Declared]", camera: str, fps: float) -> list[int]:
+    """The episodes that claim another's frames, which a look at only one of them would not show."""
     from demoreel.formats.lerobot.video_survey import overlapping_clips
 
     files: dict[str, int] = {}
-    clips = (episode.clips[camera] for episode in episodes if camera in episode.clips)
-    places = [(files.setdefault(clip.path, len(files)), clip.start, clip.stop) for clip in clips]
-    return bool(overlapping_clips(np.array(places, CLIP), fps))
+    numbers = [number for number, episode in declared.items() if camera in episode.clips]
+    clips = (declared[number].clips[camera] for number in numbers)
+    places = np.array([(files.setdefault(clip.path, len(files)), clip.start, clip.stop) for clip in clips], CLIP)
+    return [numbers[at] for at in overlapping_clips(places, [declared[n].length or 0 for n in numbers], fps)]
 
 
 def _is_whole_and_costly(paths: set[str]) -> bool:

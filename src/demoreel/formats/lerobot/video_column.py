@@ -9,6 +9,7 @@ import numpy as np
 from demoreel.dataset.column import Column, DecodedColumn, Gap, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, Problem, counted
+from demoreel.media.mp4 import steady_times
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.executors import cache_by_cluster
@@ -26,12 +27,13 @@ _INDEXED_FILES = 4096
 class ClipFrames:
     """The frames of a video that belong to one episode."""
 
-    def __init__(self, video: VideoIndex, start: float, stop: float, fps: float) -> None:
+    def __init__(self, frame_times: np.ndarray, start: float, stop: float, fps: float) -> None:
         self._start = start
-        self._half_frame = min(1 / fps, video.frame_interval or 1 / fps) / 2
-        self.first, end = video.frame_times.searchsorted((start - self._half_frame, stop - self._half_frame)).tolist()
+        interval = (frame_times.item(-1) - frame_times.item(0)) / max(1, len(frame_times) - 1)
+        self._half_frame = min(1 / fps, interval or 1 / fps) / 2
+        self.first, end = frame_times.searchsorted((start - self._half_frame, stop - self._half_frame)).tolist()
         self.count = end - self.first
-        self._times = video.frame_times[self.first : end]
+        self._times = frame_times[self.first : end]
 
     def at(self, timestamps: np.ndarray) -> np.ndarray:
         """The frame shown at each of an episode's timestamps, or -1 where none is within half a frame."""
@@ -88,6 +90,14 @@ class VideoColumn(DecodedColumn):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
             yield from decode_frames(video, frames)
 
+    def holes(self) -> dict[int, str]:
+        by_video: dict[int, list[int]] = {}
+        for episode, file in enumerate(self._camera.clips["file"].tolist()):
+            if episode not in self.gaps or self.gaps[episode].first_step:
+                by_video.setdefault(file, []).append(episode)
+        found = map_files(self._holes_in, list(by_video.values()), "Counting frames")
+        return {row: reason for holes in found for row, reason in holes.items()}
+
     def clip(self, episode: int) -> tuple[VideoIndex, np.ndarray]:
         """An episode's video, and the frame there of each step."""
         _, steps = self.locate(np.arange(*self.starts[episode : episode + 2]))
@@ -100,25 +110,51 @@ class VideoColumn(DecodedColumn):
         return VideoIndex.of_span(camera.files[file], camera.cache, start - 1 / camera.fps, stop + 1 / camera.fps)
 
     def _frames(self, video: VideoIndex, episode: int, steps: np.ndarray) -> list[int]:
-        _, start, stop = self._camera.clips.item(episode)
-        clip = ClipFrames(video, start, stop, self._camera.fps)
-        length = self.starts.item(episode + 1) - self.starts.item(episode)
-        if clip.count == length:  # counting is exact, and recorded times are often shifted or rounded
-            return (clip.first + steps).tolist()
-        timestamps = self._timestamps(episode, steps)
-        frames = clip.at(timestamps)
+        frames = self._match(video.frame_times, episode, steps)
         if frames.min() < 0:
-            raise DataError(
-                Problem(
-                    f"{video.file.path} has no frame at {start + timestamps[frames.argmin()]:g} s: "
-                    f"it holds {counted(clip.count, 'frame')} for the episode's {counted(length, 'row')}.",
-                    "short-video",
-                    file=video.file.path,
-                    expected=length,
-                    found=clip.count,
-                )
-            )
+            raise DataError(self._no_frame(video, episode, steps.item(frames.argmin())))
         return frames.tolist()
+
+    def _match(self, frame_times: np.ndarray, episode: int, steps: np.ndarray) -> np.ndarray:
+        """The frame of each step, or -1 where it has none."""
+        _, start, stop = self._camera.clips.item(episode)
+        clip = ClipFrames(frame_times, start, stop, self._camera.fps)
+        if clip.count == self._length(episode):  # counting is exact, and recorded times are often shifted or rounded
+            return clip.first + steps
+        return clip.at(self._timestamps(episode, steps))
+
+    def _no_frame(self, video: VideoIndex, episode: int, step: int) -> Problem:
+        _, start, stop = self._camera.clips.item(episode)
+        count, length = ClipFrames(video.frame_times, start, stop, self._camera.fps).count, self._length(episode)
+        return Problem(
+            f"{video.file.path} has no frame at {start + self._timestamps(episode, np.array([step])).item():g} s: "
+            f"it holds {counted(count, 'frame')} for the episode's {counted(length, 'row')}.",
+            "short-video",
+            file=video.file.path,
+            expected=length,
+            found=count,
+        )
+
+    def _length(self, episode: int) -> int:
+        return self.starts.item(episode + 1) - self.starts.item(episode)
+
+    def _holes_in(self, episodes: list[int]) -> dict[int, str]:
+        """For the episodes of one video. It is indexed only if its header leaves doubt that each step has a frame."""
+        file, holes = self._camera.clips["file"].item(episodes[0]), dict[int, str]()
+        steady = steady_times(self._camera.files[file])
+        for episode in episodes:
+            gap = self.gaps.get(episode)
+            steps = np.arange(gap.first_step if gap else self._length(episode))
+            try:
+                if steady is not None and self._match(steady, episode, steps).min() >= 0:
+                    continue
+                video = self._span(episode) if self._camera.is_glanced_at else self._video(file)
+                lost = steps[self._match(video.frame_times, episode, steps) < 0].tolist()
+                reasons = {step: gap.reason if gap else self._no_frame(video, episode, step) for step in lost}
+            except DataError as error:
+                reasons = dict.fromkeys(steps.tolist(), str(lasting(error)))
+            holes |= {self.starts.item(episode) + step: reason for step, reason in reasons.items()}
+        return holes
 
     def _timestamps(self, episode: int, steps: np.ndarray) -> np.ndarray:
         column = self._camera.timestamps

@@ -1,7 +1,8 @@
 """Find each episode's frames of one camera, from the videos' headers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -61,16 +62,12 @@ def survey_camera(
             if room < rows.length - 0.5 and (gap := _shortfall(file, clip, rows, info.fps, files, cache)):
                 gaps[episode] = gap
     numbers = list(placement.rows)
-    if overlapping := overlapping_clips(clips, info.fps):
-        parts = [_overlap(key, numbers[episode], clips[episode], videos) for episode in overlapping]
-        text = (
-            f"The metadata puts {episode_list([numbers[episode] for episode in overlapping])} at overlapping places "
-            f"in the videos of {key!r}, as a faulty merge does. Some of them probably show another episode's frames."
-        )
-        missing.append(Problem(text, parts=parts))
+    places = list(placement.rows.values())
+    shared = overlapping_clips(clips, [rows.length for rows in places], info.fps, partial(_are_copies, files, places))
+    gaps |= {episode: Gap(0, _overlap(clips[episode], videos)) for episode in shared}
     if gaps:
-        lacking = episode_list([numbers[episode] for episode in gaps])
-        missing.append(Problem(f"{key!r} lacks frames in {lacking}: {next(iter(gaps.values())).reason}", parts=[]))
+        lacking = episode_list([numbers[episode] for episode in sorted(gaps)])
+        missing.append(Problem(f"{key!r} lacks frames in {lacking}: {gaps[min(gaps)].reason}", parts=[]))
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
 
 
@@ -80,23 +77,41 @@ def unreadable_videos(files: DatasetFiles) -> list[str]:
     return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
 
 
-def _overlap(key: str, number: int, clip: Any, videos: list[SourceFile]) -> Problem:
+def _overlap(clip: Any, videos: list[SourceFile]) -> Problem:
     file, start, stop = clip.item()
-    text = f"The metadata puts the episode at {start:g} to {stop:g} s of {videos[file].path}, which overlaps another."
-    return Problem(text, "wrong-rows", file=videos[file].path, episode=number, field=key, start=start, stop=stop)
+    text = (
+        f"The metadata puts the episode at {start:g} to {stop:g} s of {videos[file].path}, which overlaps another, "
+        "as after a faulty merge. Nothing tells whose frames those are. Correct the places in meta/episodes."
+    )
+    return Problem(text, "wrong-rows", file=videos[file].path, start=start, stop=stop)
 
 
-def overlapping_clips(clips: np.ndarray, fps: float) -> list[int]:
-    """Episodes that share more than one frame with another. Those with the very same span are taken for copies."""
+def overlapping_clips(
+    clips: np.ndarray, lengths: list[int], fps: float, are_copies: Callable[[int, int], bool] | None = None
+) -> list[int]:
+    """The episodes that claim a frame that another does. Those that `are_copies` may have the very same span."""
     found: set[int] = set()
-    latest, (its_file, its_start, its_stop) = -1, (-1, 0.0, 0.0)
+    latest, its_file, its_stop = -1, -1, 0.0
     for episode in np.argsort(clips).tolist():
         file, start, stop = clips.item(episode)
-        if file == its_file and min(stop, its_stop) - start > 1.5 / fps and (start, stop) != (its_start, its_stop):
-            found |= {latest, episode}
+        if (stop - start) * fps < lengths[episode] + 1.5:  # some writers put the end a frame late
+            stop = min(stop, start + lengths[episode] / fps)
+        if file == its_file and min(stop, its_stop) - start > 0.5 / fps:
+            is_copy = clips[episode] == clips[latest] and are_copies and are_copies(latest, episode)
+            found |= set() if is_copy else {latest, episode}
         if file != its_file or stop > its_stop:
-            latest, (its_file, its_start, its_stop) = episode, (file, start, stop)
+            latest, its_file, its_stop = episode, file, stop
     return sorted(found)
+
+
+def _are_copies(files: DatasetFiles, places: list[Rows], *episodes: int) -> bool:
+    """Whether two episodes hold the same numbers, as when one is repeated to give it more weight or another task."""
+    held = []
+    for file, first, length in (places[episode] for episode in episodes):
+        with suppress(DataError), tables.parquet(files.data[file]) as opened:
+            keys = [key for key in opened.schema_arrow.names if key.startswith(("action", "observation"))]
+            held += [opened.read(keys, use_threads=False).slice(first, length)] if keys else []
+    return len(held) == 2 and held[0].equals(held[1])
 
 
 def _frames_or_error(file: SourceFile) -> int | str | None:
@@ -125,7 +140,7 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
         video = VideoIndex.of(file, cache)
     except DataError as error:
         return Gap(0, str(error))
-    frames = ClipFrames(video, clip.start, clip.stop, fps)
+    frames = ClipFrames(video.frame_times, clip.start, clip.stop, fps)
     if frames.count == rows.length:
         return None
     is_matched = frames.at(_timestamps(files.data[rows.file], rows, fps)) >= 0
