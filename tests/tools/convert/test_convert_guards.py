@@ -41,7 +41,13 @@ def test_hdf5_that_holds_no_demos_is_not_replaced(data, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["lerobot", "lerobot-v2.1", "rlds"])
-@pytest.mark.parametrize("name", ["data/raw.bag", "meta/notes.md", "old/a.tfrecord-0"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("data/raw.bag", "data/mine.parquet", "videos/overlay.mp4", "old/a.tfrecord-0", "a.tfrecord-00000-of-00001"),
+        *("meta/notes.md", "meta/labels.jsonl", "meta/modality.json"),
+    ],
+)
 def test_an_extra_file_deep_in_a_dataset_is_not_destroyed(data, tmp_path, to, name):
     out = dr.convert(data, tmp_path / "out", to).path
     (out / name).parent.mkdir(exist_ok=True)

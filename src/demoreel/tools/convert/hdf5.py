@@ -3,7 +3,7 @@
 import json
 import math
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +33,10 @@ _MAIN_NAMES = {"action": "actions", "reward": "rewards", "done": "dones", "task"
 class _Target:
     needs_fps = False
     options: Sequence[str] = ()
-    entries: Sequence[str] = ()
     opened_by = ITSELF
+
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+        return ()
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         found = uses(request.data)
@@ -58,7 +60,7 @@ class _Target:
         return Mapped(source, name, name, field)
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
-        return _Output(request, fields, metadata.left_out(request.data[0]))
+        return _Output(request, fields, [*metadata.left_out(request.data[0]), *request.extras.left_out()])
 
 
 HDF5 = _Target()

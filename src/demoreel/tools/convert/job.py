@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from demoreel import __version__
@@ -12,7 +11,6 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
-from demoreel.formats.registry import format_named
 from demoreel.storage.cache import digest
 from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile
@@ -105,10 +103,10 @@ class ConvertJob:
         out = self._out
         if (names := stage.occupants()) is None:
             return
-        if foreign := _foreign_entries(out, names, self._target):
+        if foreign := _foreign_entries(out, names, self._target, self._request):
             raise OutputExistsError(
                 f"{out} exists, and is not just a dataset of this format ({listing(foreign, 4)}), so it is never "
-                "replaced. Choose a new path, or remove this one."
+                "replaced. Choose a new path, or move that away."
             )
         if not overwrite:
             raise OutputExistsError(
@@ -119,24 +117,20 @@ class ConvertJob:
 
 def _destination(out: str | os.PathLike[str], target: Target) -> Path:
     path = real_path(output_path(out))
-    return path / _FILE_IN_A_FOLDER if not target.entries and path.is_dir() else path
+    return path / _FILE_IN_A_FOLDER if target.opened_by == ITSELF and path.is_dir() else path
 
 
-def _foreign_entries(out: Path, names: list[str], target: Target) -> list[str]:
+def _foreign_entries(out: Path, names: list[str], target: Target, request: Request) -> list[str]:
     """What replacing `out`, which holds these files, would destroy besides a dataset of the target's format."""
-    if not target.entries:
+    if target.opened_by == ITSELF:
         return [] if out.is_file() and _holds_demos(SourceFile.at(out)) else ["it is not an HDF5 file of demos"]
     if ITSELF in names:
         return ["it is a file"]
-    foreign = [name for name in names if not any(_matches(name, pattern) for pattern in target.entries)]
-    if foreign:
-        return [f"it holds {listing(foreign, 4)}"]
-    return [] if _is_a_dataset(out) else ["it does not open as one"]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """A star spans folders, so a pattern for the top must be kept from matching below it."""
-    return fnmatchcase(name, pattern) and ("/" in name) == ("/" in pattern)
+    with failing_on_outage(out), suppress(DataError):
+        own = target.own_files(request, out, names)
+        foreign = [name for name in names if name not in own]
+        return [f"it holds {listing(foreign, 4)}"] if foreign else []
+    return ["it does not open as one"]
 
 
 def _holds_demos(file: SourceFile) -> bool:
@@ -144,11 +138,6 @@ def _holds_demos(file: SourceFile) -> bool:
     with failing_on_outage(file.path), suppress(DataError), opened(file) as handle:
         return "data" in handle and set(handle) <= {"data", "mask"} and "total" in handle["data"].attrs
     return False
-
-
-def _is_a_dataset(folder: Path) -> bool:
-    """A folder that only holds one named "data", say, is somebody's own."""
-    return any(format_named(name).recognizes(folder) for name in ("lerobot", "rlds"))
 
 
 def _require_taken(to: str, target: Target, options: Options) -> None:

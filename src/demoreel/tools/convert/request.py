@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 from demoreel.tools.pack.rows import read_span
+
+if TYPE_CHECKING:
+    from demoreel.tools.convert.extras import Extras
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Request:
         """The positions in each of the source's splits that has any. They may overlap, and need not cover all."""
         members = {name: np.isin(self.data._episodes, numbers) for name, numbers in self.data._source.splits.items()}
         return {name: np.flatnonzero(is_in).tolist() for name, is_in in members.items() if is_in.any()}
+
+    @cached_property
+    def extras(self) -> "Extras":
+        from demoreel.tools.convert.extras import Extras
+
+        return Extras(self.data)
 
     def field(self, key: str) -> Field:
         """At the size asked for."""

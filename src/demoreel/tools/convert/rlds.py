@@ -1,11 +1,13 @@
 """The target `rlds`: a TFDS folder with one record for each episode."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from demoreel.dataset.field import TASK, Field
 from demoreel.formats.rlds import writer
+from demoreel.formats.rlds.shards import read_splits
 from demoreel.tools.convert.flags import FLAGS, is_flag, mapped_flag
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import CODECS, frames_of
@@ -20,8 +22,11 @@ _INSTRUCTION = "language_instruction"
 class _Target:
     needs_fps = False
     options: Sequence[str] = ("codec", "quality")
-    entries: Sequence[str] = ("dataset_info.json", "features.json", "*.tfrecord-*")
     opened_by = "dataset_info.json"
+
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+        shards = {shard.path for split in read_splits(folder / self.opened_by).values() for shard in split}
+        return {self.opened_by, "features.json", *(name for name in names if str(folder / name) in shards)}
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)

@@ -38,7 +38,7 @@ class RldsOutput:
         self._name = _dataset_name(request.parent if is_versioned else request.name)
         self._records = _Records(request, fields)
         self._splits, self.left_out = _disjoint_splits(request)
-        self.left_out += metadata.left_out(request.data[0])
+        self.left_out += [*metadata.left_out(request.data[0]), *request.extras.left_out()]
         if request.data.fps is not None:
             self.left_out.append(LeftOut(f"the rate, {request.data.fps:g} per second", "RLDS has no place for it"))
         self.order = [position for positions in self._splits.values() for position in positions]

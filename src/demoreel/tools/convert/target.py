@@ -5,7 +5,7 @@ writes those in a hidden folder, has the target finish it, compares it with the 
 place. So a target needs no care for order, locks or half-written files.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -82,13 +82,15 @@ class Target(Protocol):
         ...
 
     @property
-    def entries(self) -> Sequence[str]:
-        """Glob patterns for the paths of all files in an output. A folder that holds more is never overwritten."""
-        ...
-
-    @property
     def opened_by(self) -> str:
         """The file without which no reader opens an output. Where files arrive one by one, it comes last."""
+        ...
+
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+        """Those of the files in `folder` that overwriting may delete. Raises DataError if it is no such dataset.
+
+        They are what its own metadata declares, and copies of the source's extras. A single file has none.
+        """
         ...
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:

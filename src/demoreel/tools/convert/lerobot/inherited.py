@@ -1,18 +1,17 @@
 """What the metadata of a LeRobot source says beyond its fields, and is worth keeping."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage
+from demoreel.tools.convert.extras import single_sources
 
 VECTORS = {"state": "observation.state", "action": "action"}
 
@@ -21,7 +20,7 @@ class Inherited:
     """Of a merge, only what all its sources agree on. Of other formats, nothing."""
 
     def __init__(self, data: Dataset) -> None:
-        sources = list(_sources(data._source))
+        sources = list(single_sources(data._source))
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
         self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
 
@@ -32,6 +31,14 @@ class Inherited:
     @property
     def robot_type(self) -> str | None:
         return _agreed([info.get("robot_type") for info in self._infos])
+
+    @property
+    def fps(self) -> float | None:
+        return _agreed([float(info["fps"]) for info in self._infos])
+
+    @property
+    def feature_names(self) -> set[str]:
+        return {name for info in self._infos for name in info["features"]}
 
     def depth_unit(self, key: str) -> str | None:
         return _agreed([(info["features"].get(key, {}).get("info") or {}).get("depth_unit") for info in self._infos])
@@ -61,13 +68,6 @@ class Inherited:
             for name, entry in self.modality.get(group, {}).items()
             if (key := f"{group}.{name}") not in self._infos[0]["features"]
         }
-
-
-def _sources(source: Source) -> Iterator[Source]:
-    if not source.merged:
-        yield source
-    for part in source.merged:
-        yield from _sources(part)
 
 
 def _agreed(values: list[Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from demoreel.errors import listing
 from demoreel.storage.threads import usable_cores
+from demoreel.tools.convert.lerobot.carrying import Carried
 from demoreel.tools.convert.lerobot.data_files import DataFile, row_bytes
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.inherited import Inherited
@@ -34,6 +35,7 @@ class LeRobotOutput:
         self._request, self._layout, self._inherited = request, layout, Inherited(request.data)
         keeps_task_numbers = any(points_into_tasks(feature.source, feature.field) for feature in features)
         self._steps = Steps(request, features, (keeps_task_numbers and self._inherited.tasks) or [])
+        self._carried = Carried(self._steps, self._inherited)
         self._data = self._data_files()
         self._videos = {one.name: self._video_files(one) for one in features if one.storage == "video"}
         self.order = range(len(request.lengths))
@@ -51,7 +53,7 @@ class LeRobotOutput:
         rewritten = _REWRITTEN_META if self._inherited.is_lerobot else ()
         if keys := [key for key in map(str, data[0].meta) if not key.startswith(rewritten)]:
             found.append(LeftOut(f"episode metadata ({listing(keys, 5)})", "LeRobot has no place for it"))
-        return found
+        return [*found, *self._carried.left_out()]
 
     def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         colours: dict[str, list[Receipt]] = {}
@@ -65,7 +67,8 @@ class LeRobotOutput:
         _write_json(meta / "stats.json", statistics.of_all())
         if self._request.options.modality:
             _write_json(meta / "modality.json", modality(steps.features, self._inherited))
-        _write_json(meta / "info.json", self._info())
+        _write_json(meta / "info.json", self._info() | self._carried.entries)
+        self._carried.write(folder, (meta / "info.json").read_bytes())
 
     def _data_files(self) -> list[DataFile]:
         steps, layout = self._steps, self._layout

@@ -1,8 +1,14 @@
 """LeRobot as a target of `convert`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
+from demoreel.formats.lerobot.files import DatasetFiles
+from demoreel.formats.lerobot.info import read_info
+from demoreel.storage.locations import as_path
+from demoreel.tools.convert.extras import LEROBOT_META, with_info
 from demoreel.tools.convert.lerobot import names
+from demoreel.tools.convert.lerobot.carrying import MODALITY
 from demoreel.tools.convert.lerobot.features import Feature, feature_of, require_sound
 from demoreel.tools.convert.lerobot.layout import Layout
 from demoreel.tools.convert.lerobot.output import LeRobotOutput
@@ -13,11 +19,24 @@ from demoreel.tools.convert.target import LeftOut, Mapped, Output
 class LeRobot:
     needs_fps = True
     options = ("codec", "quality", "keyframe_interval", "modality")
-    entries = ("data/*.parquet", "meta/*.json", "meta/*.jsonl", "meta/*.parquet", "videos/*.mp4")
     opened_by = "meta/info.json"
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+        files = DatasetFiles.of(read_info(folder))
+        declared = {as_path(file.path) for group in (files.data, *files.videos.values()) for file in group}
+
+        def is_own(name: str) -> bool:
+            if folder / name in declared or LEROBOT_META.fullmatch(name):
+                return True
+            if name == MODALITY and request.options.modality:  # people write it by hand, so only if a new one is asked
+                return True
+            original = request.extras.content(name)
+            return original is not None and original == with_info(name, (folder / name).read_bytes())
+
+        return set(filter(is_own, names))
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         require_sound(request.options)

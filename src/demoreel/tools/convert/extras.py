@@ -1,0 +1,91 @@
+"""What a source holds besides its episodes, such as its licence. An output carries each, or names it as left out."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, listing
+from demoreel.storage.folders import children
+from demoreel.storage.json_files import read_json
+from demoreel.storage.outages import failing_on_outage
+from demoreel.tools.convert.target import LeftOut
+
+NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
+# The files under meta/, and the entries of info.json, that every conversion to LeRobot works out anew.
+LEROBOT_META = re.compile(
+    r"meta/(info\.json|stats\.json|tasks\.(jsonl|parquet)|episodes(_stats)?\.jsonl|episodes/[^/]+/[^/]+\.parquet)",
+    re.IGNORECASE,
+)
+_LEROBOT_INFO = re.compile(
+    r"codebase_version|robot_type|total_(episodes|frames|tasks|videos|chunks)|chunks_size|fps|splits|features"
+    r"|(data|video)_(path|files_size_in_mb)"
+)
+# The copy of info.json that LeRobot puts into a dataset's README.
+_INFO_IN_README = re.compile(rb'(?<=```json)\s*\{\s*"codebase_version"[^`]*(?=```)')
+
+
+class Extras:
+    """`files` and `entries` (of LeRobot's info.json) hold, by name, what each of the merged sources has, or None."""
+
+    def __init__(self, data: Dataset) -> None:
+        sources = list(single_sources(data._source))
+        self.files: dict[str, list[Path | None]] = _side_by_side([_files(source) for source in sources])
+        self.entries: dict[str, list[Any]] = _side_by_side([_entries(source) for source in sources])
+
+    def content(self, name: str, info: bytes = b"") -> bytes | None:
+        """A file as all the sources have it, or None if they differ. A README then quotes `info`."""
+        if not (paths := self.files.get(name)) or not all(path and path.is_file() for path in paths):
+            return None
+        contents = {with_info(name, path.read_bytes(), info) for path in paths if path}
+        return contents.pop() if len(contents) == 1 else None
+
+    def left_out(self, carried: Collection[str] = (), why: str = "only episodes are converted") -> Iterator[LeftOut]:
+        if files := [name for name in self.files if name not in carried]:
+            yield LeftOut(f"the source's {listing(files, 20)}", why)
+        if entries := [repr(name) for name in self.entries if name not in carried]:
+            yield LeftOut(f"{listing(entries, 20)} of the source's info.json", why)
+
+
+def with_info(name: str, content: bytes, info: bytes = b"") -> bytes:
+    """The content of a file, with `info` in place of any info.json that it quotes."""
+    return _INFO_IN_README.sub(lambda _: b"\n" + info, content) if NOTICE.fullmatch(name) else content
+
+
+def single_sources(source: Source) -> Iterator[Source]:
+    if not source.merged:
+        yield source
+    for part in source.merged:
+        yield from single_sources(part)
+
+
+def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [other.get(name) for other in each] for one in each for name in one}
+
+
+def _files(source: Source) -> dict[str, Path]:
+    """A folder beside LeRobot's own counts as one entry. Of other formats, only the notices are known to be extra."""
+    root = source.path
+    with failing_on_outage(root), suppress(DataError):  # such as a web server that shows no index
+        top = children(root) if root.is_dir() else []
+        if source.format != "lerobot":
+            return {path.name: path for path in top if NOTICE.fullmatch(path.name) and path.is_file()}
+        info = read_json(root / "meta" / "info.json")
+        own = {"meta", "videos", *(str(info.get(key)).partition("/")[0] for key in ("data_path", "video_path"))}
+        beside = [path for path in top if path.name not in own and (not path.is_dir() or children(path))]
+        named = {path.relative_to(root).as_posix(): path for path in (*beside, *_files_below(root / "meta"))}
+        return {name: path for name, path in named.items() if not LEROBOT_META.fullmatch(name)}
+    return {}
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    for child in children(folder):
+        yield from _files_below(child) if child.is_dir() else [child]
+
+
+def _entries(source: Source) -> dict[str, Any]:
+    info = read_json(source.path / "meta" / "info.json") if source.format == "lerobot" else {}
+    return {name: value for name, value in info.items() if value is not None and not _LEROBOT_INFO.fullmatch(name)}

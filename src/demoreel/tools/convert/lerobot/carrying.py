@@ -1,0 +1,62 @@
+"""Decide which of a source's extra files, and entries of info.json, are still true of the output."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demoreel.tools.convert.extras import NOTICE
+from demoreel.tools.convert.lerobot.inherited import Inherited
+from demoreel.tools.convert.lerobot.steps import Steps
+from demoreel.tools.convert.target import LeftOut
+
+MODALITY = "meta/modality.json"
+_ALWAYS_TRUE = ("tools",)  # the functions that a policy may call, which depend on no episode
+_TABLE_OF = {"subtask_index": "meta/subtasks.parquet"}  # the texts that a column's numbers stand for
+
+
+class Carried:
+    """What demoreel cannot read may refer to any episode, step, task or field, so it goes only into a whole copy."""
+
+    def __init__(self, steps: Steps, inherited: Inherited) -> None:
+        self._extras, self._has_modality = steps.request.extras, steps.request.options.modality
+        files, entries = self._extras.files, self._extras.entries
+        is_copy = bool(files or entries) and inherited.is_lerobot and _is_whole_copy(steps, inherited)
+        tables = [_TABLE_OF.get(one.name) for one in steps.features if one.name == one.source]
+        self._files = [
+            name
+            for name in files
+            if NOTICE.fullmatch(name) or name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
+            if self._extras.content(name) is not None
+        ]
+        self.entries: dict[str, Any] = {
+            name: values[0]
+            for name, values in entries.items()
+            if (is_copy or name in _ALWAYS_TRUE) and all(value == values[0] for value in values)
+        }
+
+    def left_out(self) -> Iterator[LeftOut]:
+        if MODALITY in self._extras.files and not self._has_modality:
+            yield LeftOut(f"the source's {MODALITY}", "it is written only with modality=True (--modality)")
+        why = "it may not be true of the output. Copy it if it is"
+        yield from self._extras.left_out({*self._files, *self.entries, MODALITY}, why)
+
+    def write(self, folder: Path, info: bytes) -> None:
+        for name in self._files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self._extras.content(name, info) or b"")
+
+
+def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
+    """Whether every episode, step, task and field keeps its number or name, and frames their size."""
+    request, data = steps.request, steps.request.data
+    names = {one.name for one in steps.features if one.source in (one.name, "")}
+    return (
+        not (data._source.edits or data._source.missing or request.options.size)
+        and np.array_equal(data._episodes, np.arange(len(data._source.ids)))
+        and data._ids == [str(number) for number in range(len(data))]
+        and names >= inherited.feature_names
+        and inherited.fps == data.fps
+        and (inherited.tasks or [])[: len(steps.tasks())] == steps.tasks()
+    )
