@@ -14,6 +14,7 @@ import pytest
 import demoreel as dr
 from builders import toy_format
 from builders.command_line import run
+from demoreel.media import video_decoder
 from demoreel.tools import bench
 from demoreel.tools.demo import dataset as demo_dataset
 
@@ -153,6 +154,15 @@ def test_the_demo_runs_twice_and_its_code_runs(cache, short_demo):
     batch = pasted(second.out)["batch"]
     assert (batch["camera_image"].shape, batch["actions"].shape) == ((64, 2, 128, 128, 3), (64, 8, 4))
     assert batch["task"][0].startswith("reach for the")
+
+
+def test_the_demo_loads_from_video_and_leaves_its_folder_one_dataset(tmp_path, short_demo, monkeypatch):
+    decoded, decode = [], video_decoder._Decoder.decode
+    monkeypatch.setattr(video_decoder._Decoder, "decode", lambda *given: decoded.append(1) or decode(*given))
+    done = run("demo", tmp_path)
+    assert (done.status, bool(decoded), "Decoded" in done.out) == (0, True, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["reach.hdf5"]
+    assert "obs/camera_image" in dr.open(tmp_path, split="train").fields
 
 
 def test_the_demo_draws_frames_on_a_colour_terminal(tmp_path, short_demo, monkeypatch):

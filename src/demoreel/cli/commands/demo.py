@@ -12,11 +12,14 @@ from demoreel.cli.output import console, progress, shape_text, show, show_table
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
+    from demoreel.sampling.samples import Samples
+    from demoreel.tools.bench import Speed
 
 _CAMERA = "obs/camera_image"
 _FRAME_CELLS = 25
 _MOST_FRAMES = 4
-_SECONDS = 1.0
+_SECONDS = 0.5
+_VIDEO_EPISODES = 4
 
 
 def demo(
@@ -26,7 +29,7 @@ def demo(
 ) -> None:
     """Make a small dataset, inspect it and load batches from it.
 
-    A simulated arm reaches for things on a table, in front of a camera.
+    A simulated arm reaches for things on a table, in front of a camera. Batches come from HDF5, and then from video.
     """
     from demoreel.formats.opening import open
     from demoreel.tools.demo.dataset import EPISODES, demo_dataset
@@ -40,6 +43,7 @@ def demo(
     _show_episode(data)
     show_code(starter_code(data, str(path), {}, with_task=True))
     _load_batches(open(path, split="train"))
+    _load_video(data)
     _suggest(path)
 
 
@@ -56,14 +60,18 @@ def _show_episode(data: "Dataset") -> None:
         show(filmstrip(episode[_CAMERA][steps], _FRAME_CELLS))
 
 
-def _load_batches(data: "Dataset") -> None:
+def _measure(data: "Dataset") -> tuple["Samples", "Speed"]:
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench import measure_speed
     from demoreel.tools.starter import starter_fields, starter_windows
 
     samples = Samples(data, starter_windows(data, [*starter_fields(data), "task"]))
     with progress("Loading batches", _SECONDS) as advance:
-        speed = measure_speed(samples, seconds=_SECONDS, advance=advance)
+        return samples, measure_speed(samples, seconds=_SECONDS, advance=advance)
+
+
+def _load_batches(data: "Dataset") -> None:
+    samples, speed = _measure(data)
     rows = [
         [name, len(values), "str"] if isinstance(values, list) else [name, shape_text(values.shape), values.dtype]
         for name, values in samples.take(range(speed.batch_size)).items()
@@ -71,6 +79,22 @@ def _load_batches(data: "Dataset") -> None:
     show()
     show(f"Loaded {speed.samples:,} shuffled samples, at {speed.samples_per_second:,.0f} a second. A batch:", "bold")
     show_table(None, rows, indent=2)
+
+
+def _load_video(data: "Dataset") -> None:
+    """Convert a few episodes to LeRobot, which encodes their frames and compares them, and load batches from that."""
+    from tempfile import TemporaryDirectory
+
+    from demoreel.formats.opening import open
+    from demoreel.tools.convert.converting import convert
+
+    few = data.select(range(min(_VIDEO_EPISODES, len(data))))
+    # Not beside the recording: its folder must open as one dataset. Windows cannot delete a file that is still open.
+    with TemporaryDirectory(prefix="demoreel-", ignore_cleanup_errors=True) as folder:
+        _, speed = _measure(open(convert(few, Path(folder, "reach"), "lerobot", progress=False)))
+    show()
+    show(f"Converted {len(few)} episodes to LeRobot, with the camera as AV1 video.", "bold")
+    show(f"  Decoded {speed.samples:,} shuffled samples from it, at {speed.samples_per_second:,.0f} a second.")
 
 
 def _suggest(path: Path) -> None:
