@@ -29,6 +29,16 @@ def shown(location: str | os.PathLike[str]) -> str:
     return str(as_path(location)) if is_remote(location) else os.fspath(location)
 
 
+def revision_of(location: str | os.PathLike[str]) -> tuple[str, str] | None:
+    """For a location on the Hub, the branch or tag that is being read, and its commit."""
+    if not is_remote(location):
+        return None
+    from demoreel.storage.remote.path import RemotePath
+    from demoreel.storage.remote.services import service_for
+
+    return service_for(location).revision(RemotePath.parse(os.fspath(location)))
+
+
 def look_again(location: str | os.PathLike[str]) -> None:
     """Remote folders are listed once and remembered. After this, they are seen as they are now."""
     if is_remote(location):

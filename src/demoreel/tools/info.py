@@ -10,6 +10,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.source import Catalog
 from demoreel.errors import DataError
+from demoreel.storage.locations import revision_of
 from demoreel.storage.outages import failing_on_outage
 
 _NOT_INDEXED = (
@@ -37,6 +38,8 @@ class Lengths:
 @dataclass(frozen=True)
 class Info:
     path: str
+    revision: str | None  # on the Hub: the branch or tag that was opened
+    commit: str | None
     format: str
     variant: str
     episodes: int
@@ -57,8 +60,11 @@ def describe(data: Dataset) -> Info:
         with failing_on_outage(data.path), suppress(DataError):
             return _as_declared(declared, describe(data._first()))
     source, lengths = data._source, data._lengths
+    revision, commit = revision_of(data.path) or (None, None)
     return Info(
         path=str(data.path),
+        revision=revision,
+        commit=commit,
         format=data.format,
         variant=source.variant,
         episodes=len(data),

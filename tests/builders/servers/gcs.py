@@ -1,10 +1,11 @@
 """A stand-in for the part of Google Cloud Storage's JSON API that gcsfs reads with. Anyone may read."""
 
+import gzip
 import re
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from builders.servers.server import file_reply, json_reply, serving
+from builders.servers.server import Reply, file_reply, json_reply, serving
 from builders.servers.store import FolderStore
 
 BUCKET, PAGE = "robots", 1000
@@ -43,6 +44,7 @@ class Gcs(FolderStore):
             "etag": f"e{generation}",
             "timeCreated": "2024-01-01T00:00:00.000Z",
             "updated": "2024-01-01T00:00:00.000Z",
+            **({"contentEncoding": "gzip"} if self.folder / name in self.gzipped else {}),
         }
 
     def _object(self, request, name):
@@ -54,7 +56,13 @@ class Gcs(FolderStore):
             return _error(412, "A precondition did not hold.")
         if query.get("alt") != "media":
             return json_reply(self._describe(name))
-        return file_reply(request, self.folder / name, {"x-goog-generation": generation, "ETag": f"e{generation}"})
+        path, headers = self.folder / name, {"x-goog-generation": generation, "ETag": f"e{generation}"}
+        if path in self.gzipped:
+            headers["x-goog-stored-content-encoding"] = "gzip"
+            if "gzip" not in request.headers.get("Accept-Encoding", ""):  # it is unpacked, and Range is ignored
+                return Reply(200, headers, gzip.decompress(path.read_bytes()))
+            headers["Content-Encoding"] = "gzip"
+        return file_reply(request, path, headers)
 
     def _list(self, query):
         prefix, entries = query.get("prefix", ""), set()

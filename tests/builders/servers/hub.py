@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub's dataset repositories, as far as huggingface_hub reads them.
 
 Every write is a commit. Text files redirect within the Hub, and the others to a signed address on a second server.
+An address that was asked for with a Range holds for that range alone.
 """
 
 import hashlib
@@ -32,7 +33,8 @@ class Blob(NamedTuple):
 class Repository:
     private: bool = True
     commits: dict = field(default_factory=dict)  # each the blobs by path
-    refs: dict = field(default_factory=dict)
+    refs: dict = field(default_factory=dict)  # branches
+    tags: dict = field(default_factory=dict)
 
     @property
     def head(self):
@@ -58,6 +60,10 @@ def _entry(name, blob):
         return {"type": "directory", "oid": hashlib.sha1(name.encode()).hexdigest(), "size": 0, "path": name}
     large = {"lfs": {"oid": blob.sha256, "size": blob.size, "pointerSize": 132}} if _is_large(name) else {}
     return {"type": "file", "oid": blob.oid, "size": blob.size, "path": name, **large}
+
+
+def _refs(kind, commits):
+    return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": sha} for name, sha in commits.items()]
 
 
 def _with_folders(blobs):
@@ -119,7 +125,7 @@ class Hub(Store):
             return _error(401, None, "Invalid credentials in Authorization header")
         if not (repository and repository.commits) or (repository.private and not token):
             return _error(404, "RepoNotFound", "Repository not found") if token else _error(401, None, "Sign in.")
-        if (sha := repository.refs.get(revision, revision)) not in repository.commits:
+        if (sha := (repository.refs | repository.tags).get(revision, revision)) not in repository.commits:
             return _error(404, "RevisionNotFound", f"Invalid rev id: {revision}")
         blobs = repository.commits[sha]
         match verb:
@@ -127,8 +133,8 @@ class Hub(Store):
                 siblings = {} if "expand" in request.query else {"siblings": [{"rfilename": file} for file in blobs]}
                 return json_reply({"id": name, "sha": sha, "private": repository.private, **siblings})
             case "refs":
-                refs = [{"name": k, "ref": f"refs/heads/{k}", "targetCommit": v} for k, v in repository.refs.items()]
-                return json_reply({"branches": refs, "converts": [], "tags": []})
+                branches, tags = _refs("heads", repository.refs), _refs("tags", repository.tags)
+                return json_reply({"branches": branches, "converts": [], "tags": tags})
             case "commits":
                 shas = list(repository.commits)
                 notes = {"authors": [], "date": _DATE, "title": "Upload", "message": ""}
@@ -147,6 +153,8 @@ class Hub(Store):
             target = f"/api/resolve-cache/datasets/{name}/{sha}/{quote(path, safe='')}"
             return Reply(307, headers | {"Location": target, "X-Linked-Etag": f'"{blob.oid}"'})
         target = f"{self.cdn}/{blob.sha256}/{name}/{quote(path)}?Expires=4102444800&Signature={SIGNATURE}"
+        if "Range" in request.headers:
+            target += "&" + urlencode({"Range": request.headers["Range"]})
         return Reply(
             302, headers | {"Location": target, "X-Linked-Etag": f'"{blob.sha256}"', "X-Linked-Size": blob.size}
         )
@@ -169,6 +177,8 @@ class Hub(Store):
             return Reply(400, body=b"The Hub's token was sent to another host.")
         if request.query.get("Signature") != SIGNATURE:
             return Reply(403)
+        if request.query.get("Range") not in (None, request.headers.get("Range")):
+            return Reply(403, body=b"Auth failed: invalid range")
         # The tag is not the one that the listing gives, which a client cannot count on.
         sha256 = request.path.split("/")[1]
         return file_reply(request, self.folder / sha256, {"ETag": f'"{sha256[::-1]}"'})

@@ -1,5 +1,6 @@
 """What every server here offers a test, behind the back of the code under test: none of it counts as traffic."""
 
+import gzip
 import uuid
 from pathlib import Path
 
@@ -51,6 +52,7 @@ class FolderStore(Store):
         super().__init__()
         self.folder = Path(folder)
         self._versions = {}
+        self.gzipped = set()  # paths of the files that are stored with Content-Encoding: gzip
 
     def _path(self, location):
         return self.folder / location.removeprefix(self.root).lstrip("/")
@@ -64,6 +66,13 @@ class FolderStore(Store):
         (draft := self.folder / f".{uuid.uuid4().hex}").write_bytes(data)
         self._versions[path] = self.version(path) + 1
         draft.replace(path)
+        self.gzipped.discard(path)
+
+    def gzip(self, location):
+        """Store each file at or below `location` with Content-Encoding: gzip, as `gsutil cp -Z` does."""
+        for file in self.files(location):
+            self.write(file, gzip.compress(self.read(file)))
+            self.gzipped.add(self._path(file))
 
     def read(self, location):
         return self._path(location).read_bytes()

@@ -60,6 +60,8 @@ class Web(FolderStore):
         modified = 1_700_000_000 + self.version(path)
         known = {"ETag": f'"{path.stat().st_size:x}-{modified:x}"', "Last-Modified": formatdate(modified, usegmt=True)}
         headers = {name: known[name] for name in self.validators}
+        if path in self.gzipped:
+            headers["Content-Encoding"] = "gzip"
         asked = request.headers if self.conditions else {}
         if asked.get("If-Match", "*") not in ("*", headers.get("ETag")):
             return Reply(412)

@@ -75,6 +75,8 @@ def _overview(about: "Info") -> list[tuple[str, str]]:
         ("steps", _steps(about.steps, about.fps)),
         ("fps", f"{about.fps:g}" if about.fps else "not recorded (give --fps if you know it)"),
     ]
+    if about.commit is not None:
+        rows.insert(0, ("revision", f"{about.revision} (commit {about.commit[:7]})"))
     if splits := [f"{name} ({episodes:,})" for name, episodes in about.splits.items() if episodes]:
         rows.append(("splits", listing(splits)))
     return rows

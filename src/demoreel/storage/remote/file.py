@@ -56,7 +56,7 @@ class RemoteFile(OpenFile):
 
     def request(self, blocks: list[int], may_read_ahead: bool) -> dict[int, _Request]:
         """For ascending blocks that are not in the cache. Those already on their way are not asked for again."""
-        entry, service = listings.entry(self._location), service_for(self._location)
+        entry, service = listings.sized_entry(self._location), service_for(self._location)
         if entry is None or (entry.size, entry.stamp) != (self.file.size, self.file.modified_ns):
             raise changed_file(self.path)
         wanted = set(blocks)

@@ -4,7 +4,7 @@ import netrc
 import os
 from base64 import b64encode
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import cache
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
@@ -14,8 +14,11 @@ from fsspec.config import conf
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
+from demoreel.errors import DataError, Problem, byte_size
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Entry, event_loop
+
+LARGEST_WITHOUT_RANGES = 256 << 20  # as it is then read whole
 
 
 class Client:
@@ -26,18 +29,22 @@ class Client:
         # A signed address that is quoted anew no longer matches its signature.
         settings = {"timeout": patience, "requote_redirect_url": False, **conf.get("http", {}).get("client_kwargs", {})}
         self.fs = HTTPFileSystem(loop=event_loop(), client_kwargs=settings, skip_instance_cache=True)
-        self._proxy = cache(_proxy)
+        self._proxy = cache(proxy_for)
+
+    def get(self, address: URL, headers: dict[str, str]) -> AbstractAsyncContextManager[Any]:
+        """Redirects are followed. aiohttp leaves `Authorization` behind when one leads to another server."""
+        return self.request("GET", address, headers)
 
     @asynccontextmanager
-    async def get(self, address: URL, headers: dict[str, str]) -> AsyncIterator[Any]:
-        """Redirects are followed. aiohttp leaves `Authorization` behind when one leads to another server."""
+    async def request(self, method: str, address: URL, headers: dict[str, str], **more: Any) -> AsyncIterator[Any]:
         headers = {**self.fs.kwargs.get("headers", {}), **headers, "Accept-Encoding": "identity"}  # as offsets are
-        options = {"proxy": self._proxy(address.scheme, address.host), **self.fs.kwargs, "headers": headers}
-        async with (await self.fs.set_session()).get(address, **options) as reply:
+        options = {"proxy": self._proxy(address.scheme, address.host), **self.fs.kwargs, "headers": headers, **more}
+        async with (await self.fs.set_session()).request(method, address, **options) as reply:
             yield reply
 
 
-def _proxy(scheme: str, host: str) -> str | None:
+def proxy_for(scheme: str, host: str) -> str | None:
+    """As `https_proxy`, `http_proxy` and `no_proxy` say."""
     proxy = None if proxy_bypass(host) else getproxies().get(scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
@@ -79,3 +86,14 @@ async def at_most(reply: Any, size: int) -> bytes:
             raise retries.BrokenReplyError(f"more than {size:,} bytes came")
         pieces.append(piece)
     return b"".join(pieces)
+
+
+async def decoded(reply: Any, location: object) -> bytes:
+    """The content of a file that is stored with a `Content-Encoding`, which the server or aiohttp undoes."""
+    require_success(reply)
+    try:
+        return await at_most(reply, LARGEST_WITHOUT_RANGES)
+    except retries.BrokenReplyError:
+        most = byte_size(LARGEST_WITHOUT_RANGES)
+    why = f"it is stored with a Content-Encoding, so it comes only whole, and it has over {most}"
+    raise DataError(Problem(f"{location} is not read: {why}. Store it without one.", "unsupported", file=location))

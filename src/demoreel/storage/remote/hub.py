@@ -1,6 +1,8 @@
 """Datasets on the Hugging Face Hub. A branch is pinned to one commit when it is opened, so it cannot change midway."""
 
+import asyncio
 import json
+import re
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,10 +16,13 @@ from demoreel.storage.file_errors import changed_file
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.http_client import Client, range_of, require_success
 from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Service, started
+from demoreel.storage.remote.services import FOLDER, Entry, Revision, Service, started
 
 _REPOSITORY_NAMES = 2  # its owner's and its own
-_commits: dict[tuple[str, ...], str] = {}  # apart from the connection, so that a forked worker keeps them
+_LEROBOT_VERSION = re.compile(r"v(2\.[01]|3\.0)(?:\.([0-9]+))?")
+_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+_LINK_REFUSED = (400, 401, 403, 404, 410)
+_revisions: dict[tuple[str, ...], Revision] = {}  # apart from the connection, so that a forked worker keeps them
 
 
 class Hub(Service):
@@ -28,7 +33,7 @@ class Hub(Service):
         self._api, self._web, self._headers = HfApi(), Client(), build_hf_headers()
         self.fs = self._web.fs
         # The Hub counts the requests that it redirects, and not those to where they lead.
-        self._redirects: dict[str, URL] = {}
+        self._links: dict[str, asyncio.Task[URL]] = {}
 
     def entry(self, path: RemotePath) -> Entry | None:
         if path.anchor != "hf://datasets":
@@ -38,7 +43,7 @@ class Hub(Service):
         try:
             if len(path.names) > _REPOSITORY_NAMES:
                 return self._listing(path.parent).get(path.name)
-            self.call(path, lambda: self._pinned(path.names))
+            self.revision(path)
         except FileNotFoundError:
             return None
         return FOLDER
@@ -51,63 +56,125 @@ class Hub(Service):
 
     def _listing(self, folder: RemotePath) -> dict[str, Entry]:
         """Of one commit, even if the branch is pinned anew meanwhile."""
-        repository, commit = self.call(folder, lambda: self._pinned(folder.names[:_REPOSITORY_NAMES]))
-        inside = folder.names[_REPOSITORY_NAMES:]
-        tree = f"{self._api.endpoint}/api/datasets/{repository}/tree/{commit}/{quote('/'.join(inside), safe='')}"
+        repository, commit = _named(folder)[0], self.revision(folder).commit
         files = f"{self._api.endpoint}/datasets/{repository}/resolve/{commit}/"
         return {
             one["path"].rpartition("/")[2]: FOLDER
             if one["type"] == "directory"
             else Entry(int(one["size"]), one["oid"], address=files + quote(one["path"]))
-            for one in started(self._tree(folder, URL(tree.rstrip("/"), encoded=True))).result()
+            for one in started(self._tree(folder, commit, "/".join(folder.names[_REPOSITORY_NAMES:]))).result()
         }
 
-    async def _tree(self, folder: RemotePath, first: URL) -> list[dict[str, Any]]:
+    async def _tree(self, path: RemotePath, commit: str, folder: str) -> list[dict[str, Any]]:
         """Not by the client, which lists with no timeout, and with minutes of tries of its own."""
-
-        async def page(address: URL) -> tuple[list[dict[str, Any]], URL | None]:
-            async with self._web.get(address, self._headers if address.origin() == first.origin() else {}) as reply:
-                if reply.status == 404:
-                    raise FileNotFoundError
-                require_success(reply)
-                try:
-                    return json.loads(await reply.read()), reply.links.get("next", {}).get("url")
-                except ValueError:
-                    raise retries.BrokenReplyError("a listing came that is not JSON") from None
-
-        entries, following = await self.call_async(folder, partial(page, first))
+        first = self._in_api(path, f"tree/{commit}/{quote(folder, safe='')}".rstrip("/"))
+        entries, following = await self.call_async(path, partial(self._page, first))
         while following is not None:
-            more, following = await self.call_async(folder, partial(page, following))
+            more, following = await self.call_async(path, partial(self._page, following))
             entries += more
         return entries
 
-    def forget(self, path: RemotePath) -> None:
-        _commits.pop(path.names[:_REPOSITORY_NAMES], None)
-
-    def _pinned(self, names: tuple[str, ...]) -> tuple[str, str]:
-        repository, _, revision = "/".join(names).partition("@")
-        if (commit := _commits.get(names)) is None:
+    async def _page(self, address: URL) -> tuple[Any, URL | None]:
+        """A JSON reply, and the address of its next page."""
+        async with self._web.get(address, self._headers_for(address)) as reply:
+            if reply.status == 404:
+                raise FileNotFoundError
+            require_success(reply)
             try:
-                info = self._api.dataset_info(
-                    repository, revision=unquote(revision) or None, expand=["sha"], timeout=retries.SILENT_SECONDS
+                return json.loads(await reply.read()), reply.links.get("next", {}).get("url")
+            except ValueError:
+                raise retries.BrokenReplyError("a listing came that is not JSON") from None
+
+    def _in_api(self, path: RemotePath, page: str) -> URL:
+        return URL(f"{self._api.endpoint}/api/datasets/{_named(path)[0]}/{page}", encoded=True)
+
+    def _headers_for(self, address: URL) -> dict[str, str]:
+        """The token goes to the Hub alone."""
+        return self._headers if address.origin() == URL(self._api.endpoint).origin() else {}
+
+    def forget(self, path: RemotePath) -> None:
+        _revisions.pop(path.names[:_REPOSITORY_NAMES], None)
+
+    def revision(self, path: RemotePath) -> Revision:
+        if (known := _revisions.get(names := path.names[:_REPOSITORY_NAMES])) is None:
+            asked = _named(path)[1]
+            _revisions[names] = known = self._pinned(path, asked) if asked else self._default_revision(path)
+        return known
+
+    def _default_revision(self, path: RemotePath) -> Revision:
+        """The version tag of a LeRobot dataset, which is what LeRobot trains on. For any other repository, `main`."""
+        version = started(self._lerobot_version(path))
+        try:
+            main = self._pinned(path, "main")
+            name = version.result()
+        finally:
+            version.cancel()
+        if name is None:
+            return main
+        tagged = self._pinned(path, name)
+        try:
+            meta = started(self._tree(path, tagged.commit, "meta")).result()
+        except FileNotFoundError:
+            return main
+        return tagged if any(one["path"] == "meta/info.json" for one in meta) else main
+
+    async def _lerobot_version(self, path: RemotePath) -> str | None:
+        """The branch or tag named after the newest version of the format. "v3.0" itself goes before any "v3.0.1"."""
+        try:
+            refs, _ = await self.call_async(path, partial(self._page, self._in_api(path, "refs")))
+        except FileNotFoundError:
+            return None
+        names = (_LEROBOT_VERSION.fullmatch(ref["name"]) for ref in refs["branches"] + refs["tags"])
+        newest = max(filter(None, names), key=lambda name: (name[1], not name[2], int(name[2] or 0)), default=None)
+        return None if newest is None else newest[0]
+
+    def _pinned(self, path: RemotePath, name: str) -> Revision:
+        def ask() -> Any:
+            try:
+                return self._api.dataset_info(
+                    _named(path)[0], revision=name, expand=["sha"], timeout=retries.SILENT_SECONDS
                 )
             except Exception as error:
                 if retries.status_of(error) == 404:
                     raise FileNotFoundError from None
                 raise
-            _commits[names] = commit = str(info.sha)
-        return repository, commit
 
-    async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
-        address, asked = entry.address, {"Range": f"bytes={start}-{stop - 1}"}
-        if (redirect := self._redirects.get(address)) is not None:
-            async with self._web.get(redirect, asked) as reply:
-                if not 400 <= reply.status < 500:
+        return Revision(name, str(self.call(path, ask).sha))
+
+    async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int, is_renewed: bool = False) -> bytes:
+        if (asking := self._links.get(entry.address)) is None:  # reads that start together share one request
+            asking = self._links[entry.address] = asyncio.create_task(self._link(URL(entry.address, encoded=True)))
+        try:
+            link = await asyncio.shield(asking)
+        except Exception:
+            self._drop(entry, asking)
+            raise
+        async with self._web.get(link, {**self._headers_for(link), "Range": f"bytes={start}-{stop - 1}"}) as reply:
+            if is_renewed or reply.status not in _LINK_REFUSED:
+                require_success(reply)
+                return await range_of(reply, entry, start, stop)
+        self._drop(entry, asking)  # its signature has run out
+        return await self._read(path, entry, start, stop, is_renewed=True)
+
+    def _drop(self, entry: Entry, asking: asyncio.Task[URL]) -> None:
+        if self._links.get(entry.address) is asking:  # if not, another read has asked anew
+            del self._links[entry.address]
+
+    async def _link(self, address: URL) -> URL:
+        """Where a file's bytes are. It is asked for with no `Range`, as the link would hold for that range alone."""
+        for _ in range(_MOST_REDIRECTS):
+            async with self._web.request("HEAD", address, self._headers, allow_redirects=False) as reply:
+                if reply.status not in _REDIRECTS or "Location" not in reply.headers:
                     require_success(reply)
-                    return await range_of(reply, entry, start, stop)
-            self._redirects.pop(address, None)  # its signature has run out
-        async with self._web.get(URL(address, encoded=True), {**self._headers, **asked}) as reply:
-            require_success(reply)
-            if reply.url.origin() != URL(address).origin():
-                self._redirects[address] = reply.url
-            return await range_of(reply, entry, start, stop)
+                    return address
+                target = address.join(URL(reply.headers["Location"], encoded=True))
+                if target.origin() != address.origin() or "X-Linked-Etag" in reply.headers:
+                    return target
+                address = target  # the repository has been renamed
+        raise retries.StatusError(reply.status, "too many redirects")
+
+
+def _named(path: RemotePath) -> tuple[str, str]:
+    """The repository, and the revision after its "@" if there is one."""
+    repository, _, revision = "/".join(path.names[:_REPOSITORY_NAMES]).partition("@")
+    return repository, unquote(revision)

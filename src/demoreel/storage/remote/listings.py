@@ -3,8 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
+from demoreel.storage.file_errors import changed_file
 from demoreel.storage.outages import requesting
-from demoreel.storage.remote.retries import RefusedError
+from demoreel.storage.remote.retries import RefusedError, ReplacedError
 from demoreel.storage.remote.services import Entry, service_for
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 _entries: dict["RemotePath", Entry | None] = {}
 _listings: dict["RemotePath", dict[str, Entry]] = {}
+_decoded_sizes: dict[tuple["RemotePath", str], int] = {}  # of one version, so they are never forgotten
 _UNKNOWN = Entry(-1)
 
 
@@ -21,6 +23,19 @@ def entry(path: "RemotePath") -> Entry | None:
         return found
     with requesting(str(path)):
         return _entry(path)
+
+
+def sized_entry(path: "RemotePath") -> Entry | None:
+    """As `entry`, but a file that is stored with a Content-Encoding has the size of its content, and no ranges."""
+    if (found := entry(path)) is None or not found.is_encoded:
+        return found
+    if (path, found.version) not in _decoded_sizes:
+        with requesting(str(path)):
+            try:
+                _decoded_sizes[path, found.version] = service_for(path).decoded_size(path, found)
+            except ReplacedError:
+                raise changed_file(str(path))  # noqa: B904  # it has a cause of its own
+    return found._replace(size=_decoded_sizes[path, found.version], has_ranges=False)
 
 
 def listing(folder: "RemotePath") -> dict[str, Entry]:

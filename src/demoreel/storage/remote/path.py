@@ -148,7 +148,7 @@ class RemotePath:
         return False
 
     def stat(self) -> Status:
-        if (found := listings.entry(self)) is None:
+        if (found := listings.sized_entry(self)) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         return Status(found.size, found.stamp, hash(self))
 

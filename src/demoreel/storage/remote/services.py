@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     is_folder: bool = False
     has_ranges: bool = True
     address: str = ""  # of this very version, where it has one
+    is_encoded: bool = False  # stored with a Content-Encoding: only reading it all tells its true size
 
     @property
     def stamp(self) -> int:
@@ -47,6 +48,13 @@ class Entry(NamedTuple):
 
 
 FOLDER = Entry(is_folder=True)
+
+
+class Revision(NamedTuple):
+    """The state of a repository that is being read."""
+
+    name: str  # a branch, a tag or a commit
+    commit: str
 
 
 class Service(ABC):
@@ -91,11 +99,21 @@ class Service(ABC):
     def forget(self, path: "RemotePath") -> None:
         self.fs.invalidate_cache()
 
+    def revision(self, path: "RemotePath") -> Revision | None:
+        """None where there are no repositories."""
+        return None
+
+    def decoded_size(self, path: "RemotePath", entry: Entry) -> int:
+        """Raises ReplacedError if that version is gone."""
+        with suppress(FileNotFoundError):
+            return len(started(self.call_async(path, lambda: self._decoded(path, entry))).result())
+        raise retries.ReplacedError
+
     async def read(self, path: "RemotePath", entry: Entry, start: int, stop: int) -> bytes:
         """Exactly those bytes, of exactly that version. Raises ReplacedError if it is gone."""
 
         async def attempt() -> bytes:
-            data = await self._read(path, entry, start, stop)
+            data = await (self._decoded(path, entry) if entry.is_encoded else self._read(path, entry, start, stop))
             if len(data) != stop - start:
                 raise retries.BrokenReplyError(f"{len(data):,} bytes came in place of {stop - start:,}")
             return data
@@ -148,6 +166,10 @@ class Service(ABC):
         return FOLDER if info["type"] == "directory" else Entry(int(info["size"]), self._version(info))
 
     def _version(self, info: dict[str, Any]) -> str:
+        raise NotImplementedError
+
+    async def _decoded(self, path: "RemotePath", entry: Entry) -> bytes:
+        """The whole content of an entry that `is_encoded`."""
         raise NotImplementedError
 
     @abstractmethod

@@ -13,17 +13,18 @@ from yarl import URL
 from demoreel.errors import DataError, Problem, byte_size
 from demoreel.storage.remote import retries, secrets
 from demoreel.storage.remote.http_client import (
+    LARGEST_WITHOUT_RANGES,
     Client,
     at_most,
     authorization_from_netrc,
     basic_authorization,
+    decoded,
     range_of,
     require_success,
 )
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.services import FOLDER, Entry, Service, started
 
-_LARGEST_WITHOUT_RANGES = 256 << 20  # as it is then read whole
 _LARGEST_INDEX = 64 << 20
 
 
@@ -56,7 +57,7 @@ class Web(Service):
                 if reply.status == 416:
                     return Entry()
                 require_success(reply)
-                if reply.status == 206:
+                if reply.status == 206 and not _is_encoded(reply):
                     await reply.read()  # or the connection is not used again
                 return FOLDER if _is_index(path, reply) else _file_entry(path, reply)
 
@@ -77,19 +78,19 @@ class Web(Service):
         return {name: entry for name, entry in found.items() if entry is not None}
 
     async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
-        if not entry.version:
-            why = "its server gives neither ETag nor Last-Modified, so a change to it would go unnoticed"
-            raise DataError(Problem(f"{path} is not read: {why}. Download it.", "unsupported", file=path))
-        if not entry.has_ranges and entry.size > _LARGEST_WITHOUT_RANGES:
+        _require_versioned(path, entry)
+        if not entry.has_ranges and entry.size > LARGEST_WITHOUT_RANGES:
             why = f"its server does not send ranges, and it has {byte_size(entry.size)}"
             raise DataError(Problem(f"{path} is not read: {why}. Download it.", "unsupported", file=path))
         async with self._get(path, {"Range": f"bytes={start}-{stop - 1}"}) as reply:
-            if reply.status in (404, 410, 416):
-                raise retries.ReplacedError
-            require_success(reply)
-            if _version(reply) != entry.version:
-                raise retries.ReplacedError
+            _require_same_version(reply, entry)
             return await range_of(reply, entry, start, stop)
+
+    async def _decoded(self, path: RemotePath, entry: Entry) -> bytes:
+        _require_versioned(path, entry)
+        async with self._get(path, {}) as reply:
+            _require_same_version(reply, entry)
+            return await decoded(reply, path)
 
     def _get(self, path: RemotePath, headers: dict[str, str], ending: str = "") -> Any:
         user, password, query = secrets.held_for(str(path))[1]
@@ -124,11 +125,32 @@ def _is_index(path: RemotePath, reply: Any) -> bool:
 
 
 def _file_entry(path: RemotePath, reply: Any) -> Entry:
+    if _is_encoded(reply):
+        return Entry(version=_version(reply), is_encoded=True)
     has_ranges = reply.status == 206
     size = reply.headers.get("Content-Range", "").partition("/")[2] if has_ranges else str(reply.content_length)
     if not size.isdecimal():
         raise DataError(Problem(f"{path} is not read: its server does not say its size.", "unsupported", file=path))
     return Entry(int(size), _version(reply), has_ranges=has_ranges)
+
+
+def _is_encoded(reply: Any) -> bool:
+    """Requests ask for no encoding, so this is how the file is stored. Google undoes it, and says so in a header."""
+    return "gzip" in (reply.headers.get("Content-Encoding"), reply.headers.get("X-Goog-Stored-Content-Encoding"))
+
+
+def _require_versioned(path: RemotePath, entry: Entry) -> None:
+    if not entry.version:
+        why = "its server gives neither ETag nor Last-Modified, so a change to it would go unnoticed"
+        raise DataError(Problem(f"{path} is not read: {why}. Download it.", "unsupported", file=path))
+
+
+def _require_same_version(reply: Any, entry: Entry) -> None:
+    if reply.status in (404, 410, 416):
+        raise retries.ReplacedError
+    require_success(reply)
+    if _version(reply) != entry.version:
+        raise retries.ReplacedError
 
 
 def _version(reply: Any) -> str:
