@@ -243,7 +243,8 @@ def test_a_source_that_workers_cannot_see_is_not_taken_for_a_damaged_one(kind, t
 
 def test_a_source_that_workers_see_otherwise_is_refused(toy):
     data = dr.open(toy)
-    os.utime(next(toy.glob("*tfrecord*")), (1, 1))
+    shard = next(toy.glob("*tfrecord*"))
+    shard.write_bytes(shard.read_bytes()[:-1] + bytes([shard.read_bytes()[-1] ^ 1]))  # in its last checksum
     with dr.on_ray(), pytest.raises(ClusterError, match="other than it was"):
         dr.stats(data)
 

@@ -1,6 +1,6 @@
 """What a format is given, and what it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, UnknownNameError, unknown_name
+from demoreel.storage.files import SourceFile
+from demoreel.storage.snapshot import Snapshot
 
 SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
 
@@ -51,9 +53,11 @@ class Source:
     unread: Mapping[str, str] = field(default_factory=dict)  # stored keys that are not fields, and why
     # Has a faithful `repr`, which changes when a file that was read does. With None, no result is cached.
     version: object = None
+    files: Callable[[], Iterable[SourceFile]] = tuple  # lists the files that `version` stands for
     file_of: Callable[[int], str] | None = None  # the file or folder that holds an episode's numbers
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
+    snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since
     is_excerpt: bool = False  # it holds only some episodes of a catalog, so it tells nothing of the whole
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened
     merged: Sequence["Source"] = ()  # the sources that a merge joined; `path` is the first one's

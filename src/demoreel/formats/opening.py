@@ -18,10 +18,10 @@ from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
-from demoreel.storage.cache import digest
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
+from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
@@ -76,10 +76,7 @@ def open(
     _check(options)
     look_again(path)
     root, name = registry.locate(as_path(path), format)
-    if name != "hdf5" and (episodes is not None or length_from is not None):
-        raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
-    if name != "ros" and (align_to, align_by, align_tolerance) != (None, None, None):
-        raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
+    _require_for_format(options, root, name)
     options = replace(options, format=name)
     catalog = _catalog(root, options) if is_remote(root) and not checksums else None
     if catalog is not None and split is not None and split not in catalog.splits:
@@ -137,12 +134,13 @@ def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> So
 
 
 def _reopener(source: Source, read_again: Callable[[], Source]) -> Callable[[], Source]:
-    """A worker must not read a newer version of remote data than its parent."""
-    return partial(_same_version, read_again, digest(source.version)) if is_remote(source.path) else read_again
+    """A pickle, and so a worker, a pack or a conversion, must not read other data than was opened."""
+    return read_again if source.snapshot is None else partial(_read_the_same, read_again, source.snapshot.identity)
 
 
-def _same_version(read_again: Callable[[], Source], version: str) -> Source:
-    if digest((source := read_again()).version) != version:
+def _read_the_same(read_again: Callable[[], Source], then: Identity) -> Source:
+    source = read_again()
+    if source.snapshot is None or not source.snapshot.holds_the_same_as(then):
         raise changed_file(str(source.path))
     return source
 
@@ -180,6 +178,21 @@ def _check(options: OpenOptions) -> None:
         raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
 
 
+def _require_for_format(options: OpenOptions, root: Path, name: str) -> None:
+    """A format would ignore another's option, and the caller would believe that it had been applied."""
+    if name != "hdf5" and (options.episodes is not None or options.length_from is not None):
+        raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
+    if name != "ros" and (options.align_to, options.align_by, options.align_tolerance) != (None, None, None):
+        raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
+    if name != "zarr" and options.absent_chunks is not None:
+        raise ValueError(f"absent_chunks=... is for Zarr stores, and {root} is {name}. Leave it out.")
+    if name in ("hdf5", "lerobot", "ros", "scenes") and options.checksums:
+        raise ValueError(
+            f"checksums=... is for RLDS, Zarr and packs, and {root} is {name}. To read all of it, run "
+            "`demoreel check --deep`."
+        )
+
+
 def _read_again(root: Path, options: OpenOptions) -> Source:
     look_again(root)
     return _read(root, options)
@@ -203,4 +216,5 @@ def _as_told(source: Source, options: OpenOptions) -> Source:
     if options.task is not None or TASK not in columns:
         columns[TASK] = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))
     fps = source.fps if options.fps is None else float(options.fps)
-    return replace(source, columns=columns, fps=fps, options=replace(options, checksums=False))
+    snapshot = None if source.version is None else Snapshot(source.path, options.split, source.version, source.files)
+    return replace(source, columns=columns, fps=fps, options=replace(options, checksums=False), snapshot=snapshot)

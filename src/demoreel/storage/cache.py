@@ -24,7 +24,7 @@ _REVISION = 5
 HOLDS_FILE_TIMES = "holds_file_times"
 _LABEL = "source"
 _OWN_FOLDER = re.compile(r"dataset-[0-9a-f]{32}")
-_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|lock|part|seal)|{_LABEL}")
+_OWN_FILE = re.compile(rf"[0-9a-f]{{32}}\.(entry|local|lock|part|seal)|{_LABEL}")
 
 
 class Supplier(Protocol):
@@ -62,10 +62,11 @@ class Cache:
     """The entries of one dataset. Each has a name, and holds for as long as `depends_on` stays the same.
 
     `depends_on` is any value with a faithful `repr`: the `SourceFile`s read, and the options that matter.
+    Without `is_portable`, entries describe the files on this disk, and never travel to another machine.
     """
 
-    def __init__(self, dataset: Path) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Path, is_portable: bool = True) -> None:
+        self.dataset, self._is_portable = dataset, is_portable
         self.folder = cache_folder() / f"dataset-{digest(str(dataset))}"
 
     def load(self, name: object, depends_on: object, build: Callable[[], Draft]) -> Entry:
@@ -79,7 +80,7 @@ class Cache:
     def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         """The entry on disk, built now if need be. None if the cache cannot be written."""
         stored = _current(*self._place(name, depends_on)) or self._built(name, depends_on, build)
-        if stored:
+        if stored and self._is_portable:
             for watcher in tuple(entry_watchers):
                 watcher(replace(stored, key=(str(self.dataset), name)))
         return stored
@@ -93,18 +94,19 @@ class Cache:
         return [path for path in sorted(self.folder.glob("*.entry")) if StoredEntry.is_without_blobs(str(path))]
 
     def made_folder(self) -> Path:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may hold data that others may not read
         (self.folder / _LABEL).write_bytes(os.fsencode(self.dataset))
         return self.folder
 
     def _place(self, name: object, depends_on: object) -> tuple[Path, str]:
-        return self.folder / f"{digest(name)}.entry", digest((__version__, _REVISION, name, depends_on))
+        suffix = "entry" if self._is_portable else "local"
+        return self.folder / f"{digest(name)}.{suffix}", digest((__version__, _REVISION, name, depends_on))
 
     def _built(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         from filelock import FileLock
 
         path, fingerprint = self._place(name, depends_on)
-        dataset, suppliers = str(self.dataset), tuple(entry_suppliers)
+        dataset, suppliers = str(self.dataset), tuple(entry_suppliers) if self._is_portable else ()
         try:
             self.made_folder()
             with FileLock(path.with_suffix(".lock")):  # of many ranks, one builds and the others wait

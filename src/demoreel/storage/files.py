@@ -1,12 +1,14 @@
 """Read source files by offset, from any thread, through a bounded pool of descriptors."""
 
+import errno
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from weakref import WeakValueDictionary
 
 from demoreel.errors import DataError, Problem
 from demoreel.storage.file_errors import changed_file, naming_os_errors, unreadable
@@ -14,10 +16,17 @@ from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.streams import Stream
 
+if TYPE_CHECKING:
+    from demoreel.storage.snapshot import Snapshot
+
 MAX_OPEN_FILES = 64
 _ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
 _MAX_OFFSET = 1 << 62
 _LFS_POINTER = b"version https://git-lfs"
+
+snapshots: "WeakValueDictionary[int, Snapshot]" = WeakValueDictionary()  # of the datasets that are open
+# For each file that was touched without harm: its status-change time since, and its attributes.
+_excused: "dict[SourceFile, tuple[int, str]]" = {}
 
 
 class SourceFile(NamedTuple):
@@ -29,7 +38,7 @@ class SourceFile(NamedTuple):
     path: str
     size: int
     modified_ns: int
-    # Tools that restore the modification time cannot restore this one, so the cache is keyed on it too.
+    # The status-change time. Tools that restore the modification time, as `cp -p` does, cannot restore this one.
     touched_ns: int
 
     @classmethod
@@ -47,16 +56,11 @@ class SourceFile(NamedTuple):
             raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def open(self, recheck: bool = True) -> "OpenFile":
-        """The pooled descriptor, which stays open while the result is referenced.
-
-        Without `recheck`, one that is open already is trusted: for files that are replaced, never edited.
-        """
+    def open(self) -> "OpenFile":
+        """The pooled descriptor, which stays open while the result is referenced."""
         try:  # not `naming_os_errors`, which would double the cost of a call made for every frame
             opened = _pool.get(self)
-            if recheck or not opened.is_checked:
-                opened.require_version(self)
-                opened.is_checked = True
+            opened.require_version(self)
         except OSError as error:
             raise unreadable(self.path, error) from error
         return opened
@@ -86,6 +90,13 @@ class SourceFile(NamedTuple):
         with naming_os_errors(self.path):
             self._require_same(as_path(self.path).stat())
 
+    def accept_copy(self) -> None:
+        """On another machine, take the file under this path for this one, if it has the size and modification time."""
+        if (here := SourceFile.at(self.path))[:3] != self[:3]:
+            raise DataError(f"Its {self.path} has another size or time.")
+        if here != self:
+            _excused[self] = here.touched_ns, ""
+
     def require_content(self) -> None:
         """Refuse the two stand-ins that downloads leave behind: an empty file and a Git LFS pointer."""
         if self.size == 0:
@@ -105,16 +116,41 @@ class SourceFile(NamedTuple):
                 )
             )
 
-    def _require_same(self, status: os.stat_result) -> None:
+    def _require_same(self, status: os.stat_result, opened: "OpenFile | None" = None) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise changed_file(self.path)
+        if status.st_ctime_ns != self.touched_ns and os.name == "posix":  # Windows gives the time of creation
+            touched_ns, attributes = _excused.get(self, (None, None))
+            if status.st_ctime_ns != touched_ns:
+                self._require_only_touched(status, opened or OpenFile(self.path), attributes)
+                _excused[self] = status.st_ctime_ns, attributes_of(status)
+
+    def _require_only_touched(self, status: os.stat_result, opened: "OpenFile", attributes: str | None) -> None:
+        """The status-change time alone has moved, as it does with both `chmod` and `cp -p`. Refuse the second."""
+        alive = list(filter(None, (reference() for reference in snapshots.valuerefs())))  # safe among threads
+        for snapshot in alive:
+            if (is_same := snapshot.has_same_content(self, opened)) is not None:
+                if not is_same:
+                    raise changed_file(self.path)
+                return
+        before = attributes or next(filter(None, (snapshot.usual_attributes(self) for snapshot in alive)), None)
+        # With no name left, the file was deleted or replaced, and its descriptor still gives the old bytes.
+        if status.st_nlink and before in (None, attributes_of(status)):
+            raise DataError(
+                f"{self.path} was touched since the dataset was opened. It has its old size and modification time, "
+                "but may hold other data, as after `cp -p`. Open the dataset again."
+            ) from OSError(errno.ESTALE, os.strerror(errno.ESTALE))  # so that the cache does not take it for damage
+
+
+def attributes_of(status: os.stat_result) -> str:
+    """What `chmod`, `chown` and `ln` change."""
+    return f"{status.st_mode:o} {status.st_uid}:{status.st_gid} {status.st_nlink}"
 
 
 class OpenFile:
     """Reads use `pread`, not a memory map: a file that shrinks then gives an error instead of SIGBUS."""
 
     descriptor = -1
-    is_checked = False
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -126,7 +162,7 @@ class OpenFile:
             close(self.descriptor)
 
     def require_version(self, file: SourceFile) -> None:
-        file._require_same(os.fstat(self.descriptor))
+        file._require_same(os.fstat(self.descriptor), self)
 
     def size(self) -> int:
         with naming_os_errors(self.path):

@@ -22,14 +22,14 @@ _FILES_AT_ONCE = min(16, max(4, 128 // usable_cores()))  # that each thread hold
 _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read-ahead size
 
 
-def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memoryview, recheck: bool = True) -> None:
+def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memoryview) -> None:
     """Fill parts of `out`, a view of bytes. Stretches of one file should be next to each other in the list."""
     table, memory = np.asarray(stretches, np.int64).reshape(-1, 4), np.frombuffer(out, np.uint8)
     if len(table) and is_remote(files[table.item(0)].path):
         return _read_remote(files, table.tolist(), out)
     waiting: list[list[int]] = []
     for numbers, group in _groups(table):
-        opened = {number: files[number].open(recheck) for number in dict.fromkeys(numbers)}
+        opened = {number: files[number].open() for number in dict.fromkeys(numbers)}
         descriptors = np.array([opened[number].descriptor for number in numbers], np.int64)
         waiting += group[~read_cached(descriptors, group[:, 1:], memory)].tolist()
     if len(waiting) > 1 and hasattr(os, "posix_fadvise"):

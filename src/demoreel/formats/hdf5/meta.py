@@ -2,12 +2,12 @@
 
 from collections.abc import Container
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
 from demoreel.formats.hdf5.index import Index
+from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import as_path
 
@@ -19,6 +19,9 @@ class EpisodeMeta:
     def __init__(self, index: Index, episodes: Episodes, fields: Container[str]) -> None:
         self._index, self._episodes, self._fields = index, episodes, fields
         self._sidecars: dict[int, dict[str, dict[str, Any]]] = {}
+        parts = {block.part for block in episodes.blocks if block.name.startswith(_MANISKILL_PREFIX)}
+        beside = {part: as_path(index.parts[part].file.path).with_suffix(".json") for part in sorted(parts)}
+        self.sidecar_files = {part: SourceFile.at(path) for part, path in beside.items() if path.is_file()}
 
     def __call__(self, episode: int) -> dict[str, Any]:
         """Attributes from the file's root down to the episode's group, and its small arrays that are not fields."""
@@ -34,9 +37,9 @@ class EpisodeMeta:
                     is_written = index.leaves["written"][leaf] >= index.rows[leaf] and array.id.get_storage_size()
                     if is_written and array.nbytes <= MAX_META_ARRAY_BYTES:
                         meta[key] = plain(array[()])
-        if block.name.startswith(_MANISKILL_PREFIX):
+        if block.name.startswith(_MANISKILL_PREFIX) and block.part in self.sidecar_files:
             if block.part not in self._sidecars:
-                self._sidecars[block.part] = _sidecar(as_path(index.parts[block.part].file.path).with_suffix(".json"))
+                self._sidecars[block.part] = _sidecar(self.sidecar_files[block.part])
             meta |= deepcopy(self._sidecars[block.part].get(block.name, {}))
         return meta
 
@@ -45,9 +48,10 @@ def _encoded(path: str) -> bytes:
     return path.encode(errors="surrogateescape")
 
 
-def _sidecar(path: Path) -> dict[str, dict[str, Any]]:
+def _sidecar(file: SourceFile) -> dict[str, dict[str, Any]]:
     """By group name, what ManiSkill writes beside its file: each episode's entry, with those that all share."""
-    shared = read_json(path) if path.is_file() else {}
+    file.require_unchanged()
+    shared = read_json(path := as_path(file.path))
     if "env_info" not in shared:
         return {}
     with expecting_layout(path):

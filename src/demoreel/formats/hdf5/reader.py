@@ -40,13 +40,14 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited(index.parts[block.part].hints, block.group) for block in episodes.blocks]
     rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
+    meta = EpisodeMeta(index, episodes, stored)
     return Source(
         format="hdf5",
         path=root,
         ids=episodes.ids,
         lengths=episodes.lengths,
         columns=_with_task(columns, hints, episodes),
-        meta=EpisodeMeta(index, episodes, stored),
+        meta=meta,
         variant=episodes.layout,
         fps=rates[0] if len(rates) == 1 else None,
         time_key=_time_key(index, stored),
@@ -59,7 +60,8 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         ],
         unread=unread,
         file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
-        version=small.depends_on,
+        version=(small.depends_on, meta.sidecar_files),
+        files=lambda: [*index.holders, *meta.sidecar_files.values()],
         linked_files=[file.path for file in index.link_targets if as_path(file.path).is_file()],
     )
 

@@ -39,6 +39,10 @@ class DatasetFiles:
             videos={},
         )
 
+    def every(self) -> list[SourceFile]:
+        videos = chain.from_iterable(self.videos.values())
+        return [self.info, *self.episode_lists, *self.task_lists, *self.data, *videos]
+
     def tables_version(self) -> str:
         """Changes with any file but a video."""
         return _version([self.info, *self.episode_lists, *self.task_lists, *self.data])

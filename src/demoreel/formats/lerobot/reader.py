@@ -57,6 +57,7 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
     if len(numbers):
         _add_slices(modality, columns, unread, missing)
         _add_task(columns, found, files, tables.starts)
+    modalities = [SourceFile.at(modality)] if modality.is_file() else []
     return Source(
         "lerobot",
         root,
@@ -72,7 +73,8 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
         notes=found.meta["notes"],
         unread=unread,
         file_of=lambda episode: files.data[rows[episode, 0]].path,
-        version=(version, modality.is_file() and SourceFile.at(modality)),
+        version=(version, modalities),
+        files=lambda: [*files.every(), *modalities],
     )
 
 

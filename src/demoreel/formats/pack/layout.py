@@ -56,7 +56,7 @@ class Layout:
         edges = is_edge.nonzero()[0]
         firsts, places = edges[:-1], (edges * self.row_bytes).tolist()
         stretches = zip(files[firsts].tolist(), offsets[firsts].tolist(), places, places[1:], strict=False)
-        read_scattered(self.files, sorted(stretches), out.reshape(-1).view(np.uint8).data, recheck=False)
+        read_scattered(self.files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
 
     def read_encoded(self, rows: np.ndarray) -> list[tuple[SourceFile, memoryview]]:
         """The file and the bytes of each of these rows, which differ in size."""
@@ -67,7 +67,7 @@ class Layout:
             offset, size = self._extents[file]()[place].tolist()
             stretches.append((file, offset, end, end := end + size))
         data = np.empty(end, np.uint8).data
-        read_scattered(self.files, stretches, data, recheck=False)
+        read_scattered(self.files, stretches, data)
         return [(self.files[file], data[start:stop]) for file, _, start, stop in stretches]
 
     def blocks_of(self, rows: np.ndarray) -> np.ndarray:

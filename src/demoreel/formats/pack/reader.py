@@ -31,7 +31,7 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
         from demoreel.formats.pack.verifying import verify
 
         verify(folder, every)
-    cache = Cache(folder)
+    cache, files = Cache(folder), [SourceFile.at(folder / MANIFEST), *(file for one in every for file in one.files)]
     return Source(
         format="pack",
         path=folder,
@@ -46,7 +46,8 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
         missing=[*(line for layout in every for line in layout.damage), *manifest.missing],
         notes=[*manifest.notes, *manifest.changes()],
         unread=manifest.unread,
-        version=(SourceFile.at(folder / MANIFEST), [layout.files for layout in every]),
+        version=files,
+        files=lambda: files,
     )
 
 

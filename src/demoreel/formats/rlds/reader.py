@@ -22,7 +22,7 @@ from demoreel.formats.rlds.tasks import task_column
 from demoreel.formats.rlds.values import UnevenError
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.executors import map_shards
-from demoreel.storage.files import content_file
+from demoreel.storage.files import SourceFile, content_file
 
 
 def read_rlds(path: Path, options: OpenOptions) -> Source:
@@ -47,6 +47,7 @@ def source_of(
     ids = [shard.episode_id(record) for shard, index in readable for record in index.episodes[:, RECORD].tolist()]
     gaps, lost_values = feature_gaps(episodes, ids)
     small = SmallColumns(Cache(path), variant, digest((schema, variant, [index.file for index in episodes.shards])))
+    features = SourceFile.at(path / "features.json")
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
     return Source(
         format="rlds",
@@ -59,7 +60,8 @@ def source_of(
         missing=lost_values,
         unread=schema.unread | unread,
         file_of=lambda episode: episodes.place(episode)[0].file.path,
-        version=small.depends_on,
+        version=(small.depends_on, features),
+        files=lambda: [features, *(index.file for index in episodes.shards)],
     )
 
 

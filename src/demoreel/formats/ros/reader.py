@@ -72,6 +72,7 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         notes=[*_notes(alignment, timeline), *numbering_notes(map(str, paths))],
         unread={key: why for one in surveys for key, why in one.facts["unread"].items() if key not in columns},
         version=version,
+        files=lambda: (file for one in surveys for file in (*one.bag.files, *one.bag.companions)),
     )
 
 

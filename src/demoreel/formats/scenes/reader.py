@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,14 +56,20 @@ def read_scenes(path: Path) -> Source:
         [scene.folder.name for scene in scenes],
         lengths,
         columns,
-        lambda scene: read_json(scenes[scene].folder / META),
+        lambda scene: _meta(scenes[scene]),
         time_key=_TIME_KEY,
         missing=missing,
         notes=_stray_notes(path, folders),
         unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
         file_of=lambda scene: str(scenes[scene].folder),
         version=([(scene.meta, scene.fingerprint) for scene in scenes], missing),
+        files=lambda: (file for scene in scenes for file in (scene.meta, *scene.files)),
     )
+
+
+def _meta(scene: Scene) -> dict[str, Any]:
+    scene.meta.require_unchanged()
+    return read_json(scene.folder / META)
 
 
 def _readable_scene(folder: Path, cache: Cache) -> Scene | str:

@@ -63,6 +63,7 @@ def read_buffer(path: Path, options: OpenOptions) -> Source:
         notes=[*found["notes"], *(f"{array.where} {array.lacking}" for array in arrays.values() if array.lacking)],
         unread=unread,
         version=version,
+        files=store.files,
     )
 
 

@@ -91,6 +91,10 @@ class Store(Protocol):
         """Every file, by its path from the store's root."""
         ...
 
+    def files(self) -> list[SourceFile]:
+        """The files on disk that hold the store."""
+        ...
+
     def member(self, name: str, place: Place) -> Member: ...
 
     def span(self, name: str, place: Place, offset: int, size: int) -> Span:
@@ -118,6 +122,9 @@ class _Folder:
         files: dict[str, Place] = {}
         self._walk("", files, ())
         return files
+
+    def files(self) -> list[SourceFile]:
+        return [SourceFile(self._prefix + name, *place[:3]) for name, place in self.listing().items()]
 
     def member(self, name: str, place: Place) -> Member:
         path = str(as_spelled(self.path / name)) if name.endswith(V3_NODE) else self._prefix + name
@@ -162,6 +169,9 @@ class _Zip:
             if entry.filename.startswith(root):
                 files[entry.filename[len(root) :]] = place
         return files
+
+    def files(self) -> list[SourceFile]:
+        return [self._file]
 
     def member(self, name: str, place: Place) -> Member:
         return _Zipped(f"{self.path}/{name}", self._file, place)

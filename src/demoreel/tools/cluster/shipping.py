@@ -88,14 +88,16 @@ def _memo(method: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..
 
 
 def _state_of(data: Dataset) -> str:
-    return digest([(source.version, source.missing) for source in data._source.merged or [data._source]])
+    """What a node that lacks a decoder would see otherwise. Reopening itself refuses files that have changed."""
+    return digest([(source.missing, source.unread) for source in data._source.merged or [data._source]])
 
 
 def _reopened(reopen: Callable[[], Dataset], state: str) -> Dataset:
     try:
         data = reopen()
     except DataError as error:
-        raise ClusterError(f"{this_node()} cannot open the source: {error}\n  {_SAME_PLACE}") from error
+        fault = "cannot open the source, or finds it other than it was"
+        raise ClusterError(f"{this_node()} {fault}: {error}\n  {_SAME_PLACE}") from error
     if _state_of(data) != state:
         raise ClusterError(
             f"{this_node()} finds {data.path} to be other than it was when it was opened. If it has changed, open it "
@@ -120,8 +122,7 @@ class _Cargo:
         """An indexer would take a file that it cannot see for a missing one, and the dataset would open without it."""
         try:
             for file in self.files:
-                if SourceFile.at(file.path)[:3] != file[:3]:
-                    raise DataError(f"Its {file.path} has another size or time.")
+                file.accept_copy()
             for path in self.paths:
                 if not (path.exists() or path.is_symlink()):
                     raise DataError(f"It has no {path}.")

@@ -22,6 +22,7 @@ from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once
 
 _NOT_CONTENT = ("checksums", "format")
+_Listing = list[tuple[str, int, int, int]]  # each file's name, size and times
 
 
 class Origin:
@@ -29,12 +30,9 @@ class Origin:
         if not isinstance(data, Dataset | str | os.PathLike):
             raise TypeError(f"Give a path or what demoreel.open returns, not {type(data).__name__}.")
         self.given = data if isinstance(data, Dataset) else opening.open(data)
-        self._files = self._files_now()
-
-    @cached_property
-    def data(self) -> Dataset:
-        """Opened again, since values that were loaded earlier may be older than the files in the fingerprint."""
-        return copy.copy(self.given)
+        self._listed = self._files_now()
+        # This opens it again, which refuses files that have changed. So the fingerprint is of what was given.
+        self.data = copy.copy(self.given)
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -49,7 +47,8 @@ class Origin:
         """Of the files' names, sizes and times, the options, the selection and the edits. No content is read."""
         options = sorted((name, value) for name, value in self.options.items() if name != "split")
         edits = filter(None, [self.given._source.edits])
-        return digest((self._files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
+        files = "".join(map(digest, self._listed))
+        return digest((files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
 
     def require_apart(self, out: Path) -> None:
         """Refuse an output that is in, or holds, any of the datasets that are read, or a file that they link to."""
@@ -64,28 +63,42 @@ class Origin:
                     raise OutputExistsError(f"{out} holds {file.path}, which the source links to. Choose a new path.")
 
     def require_unchanged(self) -> None:
-        if self._files_now() != self._files:
+        if (now := self._files_now()) != self._listed and not self._is_only_touched(now):
             paths = " or ".join(map(str, self.given._paths))
             raise DataError(f"{paths} changed while it was being read. Try again once nothing writes to it.")
 
-    def _files_now(self) -> str:
+    def _is_only_touched(self, now: list[_Listing]) -> bool:
+        """Whether nothing but status-change times differ, and the content is the same, as after `chmod`."""
+        if [file[:3] for file in chain(*now)] != [file[:3] for file in chain(*self._listed)]:
+            return False
+        try:
+            copy.copy(self.data)
+        except DataError:
+            return False
+        return True
+
+    def _files_now(self) -> list[_Listing]:
         source = self.given._source
-        return "".join(map(_digest_of_source, source.merged or [source]))
+        return list(map(_listing_of_source, source.merged or [source]))
 
 
-def _digest_of_source(source: Source) -> str:
+def _listing_of_source(source: Source) -> _Listing:
     root = source.path
     sidecar = [root.with_suffix(".json")] if root.is_file() else []  # such as ManiSkill's, which may come later
-    return files_digest(root, *sidecar, *map(as_path, source.linked_files))
+    return _listing(root, *sidecar, *map(as_path, source.linked_files))
 
 
 def files_digest(root: Path, *others: Path) -> str:
     """Of the names, sizes and times, or remote versions, of the files at or below these paths."""
+    return digest(_listing(root, *others))
+
+
+def _listing(root: Path, *others: Path) -> _Listing:
     for path in (root, *others):
         look_again(path)
     each = (_objects_below(path) if is_remote(path) else _files_below(path, set()) for path in (root, *others))
     files = list(chain.from_iterable(each))
-    return digest([(os.path.relpath(file.path, root), *file[1:]) for file in files])
+    return [(os.path.relpath(file.path, root), *file[1:]) for file in files]
 
 
 def _objects_below(root: Path) -> Iterator[SourceFile]:

@@ -84,6 +84,7 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         unread=unread,
         file_of=lambda number: episodes[number][0].file.path,
         version=version,
+        files=lambda: [*files, *linked],
         linked_files=[file.path for file in linked if as_path(file.path).is_file()],
     )
 

@@ -1,0 +1,154 @@
+"""Tell whether a dataset's files still hold what they held when it was opened.
+
+Sizes and times alone cannot tell. `cp -p` replaces a file's content and keeps both, while a copy on another machine has
+the same content under other times. The status-change time (ctime) moves with every write, but also with `chmod`, a new
+hard link or a backup. So the first open of a dataset takes checksums, within a fixed budget, and they decide whenever
+the times leave a doubt.
+"""
+
+import hashlib
+import os
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from demoreel.errors import DataError
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import OpenFile, SourceFile, attributes_of, snapshots
+from demoreel.storage.locations import is_remote
+
+BLOCK_BYTES = 16 << 10
+MAX_FILES = 1024  # that get a checksum
+MAX_BLOCKS = 1024  # over all files, so a dataset of up to 16 MiB is read whole
+_MAX_SPREAD = 64  # blocks of one file that is not read whole, as each costs a seek
+_LANDMARKS = 4
+
+
+class Identity(NamedTuple):
+    """A summary of a dataset's files that is small enough for a pickle. The strings are digests."""
+
+    stamps: str  # of every file's name, size and both times
+    newest_ns: int = 0  # the latest status change
+    content: str = ""  # of every file's name and size, and of the checksums
+    is_whole: bool = False  # the checksums cover every byte
+    modified: str = ""  # of the modification times
+    unchecked: str = ""  # of the stamps of the files that have no checksum
+    attributes: str = ""  # of the modes, owners and link counts of those that have one
+    landmarks: tuple[str, ...] = ()  # a copy shares none of these with its original
+
+
+class Snapshot:
+    """The files of a dataset as they were when it was opened. While it is alive, reads of them consult it.
+
+    Args:
+        variant: Tells apart the openings of one dataset that read different files, such as its splits.
+        version: Has a faithful `repr`, which changes with the size or a time of any of the files.
+        files: Lists them. It is called only if the cache does not know this version.
+    """
+
+    def __init__(self, root: Path, variant: object, version: object, files: Callable[[], Iterable[SourceFile]]) -> None:
+        self._root, self._files = root, files
+        if is_remote(root):  # the service gives each object a version, which leaves no doubt
+            self.identity = Identity(digest(version))
+            return
+        cache = Cache(root, is_portable=False)
+        self._found = cache.load(("snapshot", variant), version, lambda: Draft(_survey(root, self._listed()))).meta
+        *facts, landmarks = self._found["identity"]
+        self.identity = Identity._make((*facts, tuple(landmarks)))
+        snapshots[id(self)] = self
+
+    def holds_the_same_as(self, then: Identity) -> bool:
+        """Whether these files are the ones that `then` describes, or a copy of them. More may have been added."""
+        now = self.identity
+        if now.stamps == then.stamps or is_remote(self._root):
+            return now.stamps == then.stamps
+        if now.content != then.content:
+            return _stamps(file for file in self._listed() if file.touched_ns <= then.newest_ns) == then.stamps
+        if now.is_whole or set(now.landmarks).isdisjoint(then.landmarks):
+            return True
+        # These are the very same files, and the checksums have gaps. So the times count too.
+        return now.modified == then.modified and (now.unchecked == then.unchecked or now.attributes != then.attributes)
+
+    def has_same_content(self, file: SourceFile, opened: OpenFile) -> bool | None:
+        """Compare an open file with the checksum of `file`. Returns None if it has none."""
+        if file not in self._checksums:
+            return None
+        blocks, checksum = self._checksums[file]
+        return _checksum(opened, file.size, blocks) == checksum
+
+    def usual_attributes(self, file: SourceFile) -> str | None:
+        """The attributes that a file without a checksum is taken to have had: those that all the others shared."""
+        usual: str | None = self._found["usual_attributes"]
+        return usual if Path(file.path).is_relative_to(self._root) else None
+
+    @cached_property
+    def _checksums(self) -> dict[SourceFile, tuple[int, str]]:
+        return {SourceFile(*file): (blocks, checksum) for *file, blocks, checksum in self._found["checksums"]}
+
+    def _listed(self) -> list[SourceFile]:
+        return sorted({file for file in self._files() if file.size > 0})
+
+
+def _survey(root: Path, files: list[SourceFile]) -> dict[str, Any]:
+    checksums: dict[SourceFile, tuple[int, str]] = {}
+    attributes, landmarks = [], []
+    for file, blocks in _shares(files):
+        with suppress(DataError, OSError):  # a read of the file will tell
+            opened = OpenFile(file.path)  # not pooled, or these would push out the files in use
+            opened.require_version(file)
+            checksums[file] = blocks, _checksum(opened, file.size, blocks)
+            attributes.append(attributes_of(status := os.fstat(opened.descriptor)))
+            landmarks.append(f"{status.st_ino} {file.size}")
+    del landmarks[_LANDMARKS:]
+    with suppress(OSError):  # the folder above stays even if every file is written anew
+        landmarks.append(f"{root.parent.stat().st_ino} {platform.node()}")
+    unchecked = [file for file in files if file not in checksums]
+    identity = Identity(
+        stamps=_stamps(files),
+        newest_ns=max((file.touched_ns for file in files), default=0),
+        content=digest(([file[:2] for file in files], list(checksums.values()))),
+        is_whole=not unchecked and all(blocks >= _blocks_in(file.size) for file, (blocks, _) in checksums.items()),
+        modified=digest([file.modified_ns for file in files]),
+        unchecked=_stamps(unchecked),
+        attributes=digest(attributes),
+        landmarks=tuple(landmarks),
+    )
+    return {
+        "identity": identity,
+        "checksums": [(*file, *found) for file, found in checksums.items()],
+        "usual_attributes": attributes[0] if unchecked and len(set(attributes)) == 1 else None,
+    }
+
+
+def _shares(files: list[SourceFile]) -> Iterator[tuple[SourceFile, int]]:
+    """The files that get a checksum, and of how many blocks. What a small file leaves over goes to the larger ones."""
+    count, left = min(len(files), MAX_FILES), MAX_BLOCKS
+    chosen = sorted((files[number * len(files) // count] for number in range(count)), key=lambda file: file.size)
+    for done, file in enumerate(chosen):
+        share, whole = max(1, left // (count - done)), _blocks_in(file.size)
+        yield file, (blocks := whole if whole <= share else min(share, _MAX_SPREAD))
+        left -= blocks
+
+
+def _checksum(opened: OpenFile, size: int, blocks: int) -> str:
+    """Of the whole file if `blocks` cover it, and otherwise of the middle block of each of that many equal parts."""
+    if blocks >= _blocks_in(size):
+        spans = [(start, min(64 * BLOCK_BYTES, size - start)) for start in range(0, size, 64 * BLOCK_BYTES)]
+    else:
+        spans = [((size * (2 * part + 1) // blocks - BLOCK_BYTES) // 2, BLOCK_BYTES) for part in range(blocks)]
+    found = hashlib.sha256()
+    for span in spans:
+        found.update(opened.read(*span))
+    return found.hexdigest()[:16]
+
+
+def _blocks_in(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+def _stamps(files: Iterable[SourceFile]) -> str:
+    return digest(list(map(tuple, files)))  # plain tuples print several times faster
