@@ -298,7 +298,7 @@ def test_unchanged_frames_can_still_be_copied_or_resized(tmp_path):
     assert frames[:, 0, 0, 0].tolist() == [1, 2, 4, 5, 6]
     turned = data.edit(flip={"camera": "both"}).edit(trim=(0, 0))
     for changed in (turned, dr.merge([data, turned])):
-        assert not hasattr(changed._source.column("camera"), "encoded")
+        assert not changed._source.column("camera").is_encoded
         assert changed._source.column("camera").origin(changed[-1]._number)[0] is not camera
 
 

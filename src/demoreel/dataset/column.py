@@ -1,7 +1,7 @@
 """The one seam between formats and everything else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -43,11 +43,23 @@ class Column(ABC):
     is_video = False
     # True if the values are a slice of another field's.
     is_slice = False
+    # True if `each` may give frames of other sizes than the field's, which `read` refuses.
+    sizes_vary = False
 
     def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap] | None = None) -> None:
         self.field = field
         self.starts = starts
         self.gaps = dict(gaps or {})
+
+    @property
+    def keeps_place(self) -> bool:
+        """True if `each` is the best way through many rows, since it keeps its place in a video or a chunk."""
+        return type(self).each is not Column.each
+
+    @property
+    def is_encoded(self) -> bool:
+        """True if the column can give `encoded` rows."""
+        return type(self).encoded is not Column.encoded
 
     def prepare(self) -> None:  # noqa: B027
         """Do now the loading that the first read would do."""
@@ -74,6 +86,10 @@ class Column(ABC):
             self.read(rows[position : position + 1], out)
             yield out[0]
 
+    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        """The JPEG or PNG file of each row, as it is stored. Only a column that `is_encoded` has them."""
+        raise NotImplementedError
+
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         """Which rows the recorder marked as having no value; None if the column has no such rows."""
         return None
@@ -87,7 +103,7 @@ class Column(ABC):
         return self, episode
 
     def holes(self) -> Mapping[int, str]:
-        """Rows outside `gaps` that an index shows to be unreadable, and why. Of a run of them, the first is enough."""
+        """Every row outside `gaps` that an index shows to be unreadable, and why."""
         return {}
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,23 +120,127 @@ class Column(ABC):
 class DecodedColumn(Column):
     """A column whose rows are costly and come one at a time. A read decodes each distinct row once."""
 
+    sizes_vary = True
+
     @abstractmethod
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]: ...
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        slots: dict[int, list[int]] = {}
-        for slot, row in enumerate(rows.tolist()):
-            slots.setdefault(row, []).append(slot)
-        distinct = sorted(slots)
-        for row, value in zip(distinct, self.each(np.array(distinct, np.int64)), strict=True):
-            if value.shape != self.field.shape or value.dtype != self.field.dtype:
-                resizing_helps = self.field._is_picture and value.shape[:2] != self.field.shape[:2]
-                raise DataError(
-                    f"A step is {value.dtype} {value.shape}, but the field is {self.field.dtype} {self.field.shape}."
-                    + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")
-                )
-            for slot in slots[row]:
-                out[slot] = value
+        read_through_each(self, rows, out)
+
+
+class WrappedColumn(Column):
+    """Another column with the same values, under another `field` if one is given. It forwards every ability.
+
+    A subclass overrides only what it changes. One that changes values extends `ChangedColumn` instead, since the fast
+    paths that this class forwards would hand out the inner column's values.
+    """
+
+    def __init__(self, inner: Column, field: Field | None = None) -> None:
+        self.inner = inner
+        self.field = field or inner.field
+        self.starts = inner.starts
+        self.in_memory = inner.in_memory
+        self.is_video = inner.is_video
+        self.is_slice = inner.is_slice
+        self.sizes_vary = inner.sizes_vary
+
+    def __init_subclass__(cls) -> None:
+        if cls.read is not WrappedColumn.read and cls.origin is WrappedColumn.origin:
+            raise TypeError(f"{cls.__name__} reads values of its own, so it must extend ChangedColumn.")
+
+    @property
+    def gaps(self) -> dict[int, Gap]:  # type: ignore[override]
+        return self.inner.gaps  # not a copy, because loading may find more
+
+    @property
+    def keeps_place(self) -> bool:
+        return self.inner.keeps_place
+
+    @property
+    def is_encoded(self) -> bool:
+        return self.inner.is_encoded
+
+    def prepare(self) -> None:
+        self.inner.prepare()
+
+    def build_index(self) -> None:
+        self.inner.build_index()
+
+    def release(self) -> None:
+        self.inner.release()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+
+    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
+        return self.inner.read_runs(runs)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return self.inner.each(rows)
+
+    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        return self.inner.encoded(rows)
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self.inner.absent(rows)
+
+    def origin(self, episode: int) -> tuple[Column, int] | None:
+        return self.inner.origin(episode)
+
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        return self.inner.uncut(episode)
+
+    def holes(self) -> Mapping[int, str]:
+        return self.inner.holes()
+
+
+class ChangedColumn(WrappedColumn):
+    """Another column's rows with other values. It has the same damage, but offers no way to the stored values.
+
+    `change` takes rows [N, ...] of the inner column and returns the same rows of `field`, without writing to its input.
+    """
+
+    def __init__(self, inner: Column, change: Callable[[np.ndarray], np.ndarray], field: Field | None = None) -> None:
+        super().__init__(inner, field)
+        self.change = change
+        self.is_slice = False
+
+    @property
+    def is_encoded(self) -> bool:
+        return False
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        stored = np.empty((len(rows), *self.inner.field.shape), self.inner.field.dtype)
+        self.inner.read(rows, stored)
+        out[...] = self.change(stored)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for row in self.inner.each(rows):
+            yield self.change(row[None] if isinstance(row, np.ndarray) else np.array([row], self.inner.field.dtype))[0]
+
+    read_runs = Column.read_runs
+    encoded = Column.encoded
+    origin = Column.origin
+    uncut = Column.uncut
+
+
+def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+    """Do a `read` by taking each distinct row once from `column.each`."""
+    field = column.field
+    slots: dict[int, list[int]] = {}
+    for slot, row in enumerate(rows.tolist()):
+        slots.setdefault(row, []).append(slot)
+    distinct = sorted(slots)
+    for row, value in zip(distinct, column.each(np.array(distinct, np.int64)), strict=True):
+        if value.shape != field.shape or value.dtype != field.dtype:
+            resizing_helps = field._is_picture and value.shape[:2] != field.shape[:2]
+            raise DataError(
+                f"A step is {value.dtype} {value.shape}, but the field is {field.dtype} {field.shape}."
+                + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")
+            )
+        for slot in slots[row]:
+            out[slot] = value
 
 
 def first_failure(column: Column, rows: np.ndarray) -> tuple[int, Exception] | None:

@@ -1,59 +1,42 @@
 """Columns made from another: turned, resized or cast."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn
+from demoreel.dataset.column import ChangedColumn, Column, read_through_each
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
-class _PerFrame(DecodedColumn):
+class _PerFrame(ChangedColumn):
+    """Changes one frame at a time, so that a batch is never held twice and its frames may differ in size."""
+
     def __init__(self, inner: Column, field: Field, change: Callable[[np.ndarray], np.ndarray]) -> None:
-        super().__init__(field, inner.starts, inner.gaps)
-        self._inner = inner
-        self._change = change
-        self.is_video = inner.is_video
+        super().__init__(inner, change, field)
+        self.in_memory = False
 
-    def holes(self) -> Mapping[int, str]:
-        return self._inner.holes()
-
-    def prepare(self) -> None:
-        self._inner.prepare()
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        return map(self._change, self._inner.each(rows))
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._inner.absent(rows)
-
-
-class _Cast(Column):
-    def __init__(self, inner: Column, dtype: np.dtype) -> None:
-        super().__init__(replace(inner.field, dtype=dtype), inner.starts, inner.gaps)
-        self._inner = inner
-        self.in_memory = inner.in_memory
-
-    def prepare(self) -> None:
-        self._inner.prepare()
+    @property
+    def keeps_place(self) -> bool:
+        return True
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        stored = np.empty(out.shape, self._inner.field.dtype)
-        self._inner.read(rows, stored)
-        if stored.dtype.kind == "f" and out.dtype.kind != "f" and not np.isfinite(stored).all():
-            raise DataError(f"it is absent or not finite, which {out.dtype} cannot hold. Leave it as floats.")
-        np.copyto(out, stored, casting="unsafe")
+        read_through_each(self, rows, out)
 
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._inner.absent(rows)
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(self.change, self.inner.each(rows))
 
 
 def cast(column: Column, dtype: np.dtype) -> Column:
-    return column if column.field.dtype == dtype else _Cast(column, dtype)
+    def change(stored: np.ndarray) -> np.ndarray:
+        if stored.dtype.kind == "f" and dtype.kind != "f" and not np.isfinite(stored).all():
+            raise DataError(f"it is absent or not finite, which {dtype} cannot hold. Leave it as floats.")
+        return stored.astype(dtype)
+
+    return column if column.field.dtype == dtype else ChangedColumn(column, change, replace(column.field, dtype=dtype))
 
 
 def flipped(column: Column, flip: str) -> Column:
@@ -79,8 +62,10 @@ def resizer(field: Field) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 
 
 def resized(column: Column, size: tuple[int, int]) -> Column:
-    if column.field.shape[:2] == size and not isinstance(column, DecodedColumn):  # encoded frames can differ in size
+    if column.field.shape[:2] == size and not column.sizes_vary:
         return column
     resize = resizer(column.field)
     field = replace(column.field, shape=(*size, *column.field.shape[2:]))
-    return _PerFrame(column, field, lambda frame: resize(frame, size))
+    result = _PerFrame(column, field, lambda frame: resize(frame, size))
+    result.sizes_vary = False
+    return result

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, starts_of
 from demoreel.dataset.field import Field
 from demoreel.storage.threads import Once
 
@@ -16,33 +16,33 @@ class _StepNumbers(Column):
         out[...] = self.locate(rows)[1]
 
 
-class _Rewritten(Column):
-    in_memory = True
+class _Rewritten(ChangedColumn):
+    """Its `change` is given whole episodes."""
 
     def __init__(self, inner: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> None:
         inner.prepare()  # which may find more gaps
-        super().__init__(inner.field, inner.starts, inner.gaps)
-        self._inner = inner
-        self._values = Once(lambda: self._rewrite_all(rewrite))
+        super().__init__(inner, rewrite)
+        self.in_memory = True
+        self._values = Once(self._rewrite_all)
 
     def prepare(self) -> None:
         self._values()
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        values = self._values()
         if self.gaps:
             self.locate(rows)
-        self._values().take(rows, 0, out, "clip")
+        values.take(rows, 0, out, "clip")
 
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._inner.absent(rows)
+    each = Column.each
 
-    def _rewrite_all(self, rewrite: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _rewrite_all(self) -> np.ndarray:
         values = np.zeros((self.starts[-1], *self.field.shape), self.field.dtype)
         for episode, (start, stop) in enumerate(zip(self.starts[:-1], self.starts[1:], strict=True)):
             stop = min(stop, start + self.gaps[episode].first_step) if episode in self.gaps else stop
             if start < stop:
-                self._inner.read(np.arange(start, stop), values[start:stop])
-                values[start:stop] = rewrite(values[start:stop])
+                self.inner.read(np.arange(start, stop), values[start:stop])
+                values[start:stop] = self.change(values[start:stop])
         return values
 
 

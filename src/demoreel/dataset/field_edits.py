@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
 from demoreel.dataset.edited_meta import reworded, without_statistics
@@ -88,7 +88,9 @@ class RewriteTasks:
         source, texts = data._source, dict(self.pairs)
         elsewhere = {old: new for old, new in self.pairs if old}
         columns = {
-            key: _Reworded(column, texts if key == TASK else elsewhere) if column.field.kind == "text" else column
+            key: _reworded_column(column, texts if key == TASK else elsewhere)
+            if column.field.kind == "text"
+            else column
             for key, column in source.columns.items()
         }
         return replace(
@@ -99,22 +101,10 @@ class RewriteTasks:
         )
 
 
-class _Reworded(Column):
-    def __init__(self, inner: Column, texts: Mapping[str, str]) -> None:
-        super().__init__(inner.field, inner.starts, inner.gaps)
-        self._inner, self._texts = inner, texts
-        self.in_memory = inner.in_memory
-
-    def prepare(self) -> None:
-        self._inner.prepare()
-        self.gaps = self._inner.gaps
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._inner.read(rows, out)
-        out[...] = np.array([self._texts.get(text, text) for text in out.flat], TEXT).reshape(out.shape)
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._inner.absent(rows)
+def _reworded_column(column: Column, texts: Mapping[str, str]) -> Column:
+    return ChangedColumn(
+        column, lambda old: np.array([texts.get(text, text) for text in old.flat], TEXT).reshape(old.shape)
+    )
 
 
 def task_texts(data: Dataset) -> list[str]:

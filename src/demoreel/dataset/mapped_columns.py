@@ -1,13 +1,13 @@
-"""Columns whose rows are rows of others: some steps of each episode, or several columns end to end."""
+"""Columns whose rows are rows of others: some steps or episodes of one, or several end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
+from demoreel.dataset.column import Column, Gap, runs, starts_of
 from demoreel.dataset.field import Field
 from demoreel.storage.threads import Once
 
@@ -104,6 +104,29 @@ class _Join:
         return self.inners[owner], episode - self._first_episodes.item(owner)
 
 
+class _Leading:
+    def __init__(self, inner: Column, episodes: np.ndarray, lengths: np.ndarray) -> None:
+        self._inner, self._episodes, self._lengths = inner, episodes, lengths
+        self.inners: Sequence[Column] = [inner]
+        self.starts = starts_of(lengths)
+        self._shifts = inner.starts[episodes] - self.starts[:-1]
+
+    def find(self, rows: np.ndarray) -> tuple[None, np.ndarray]:
+        return None, rows + self._shifts[self.starts.searchsorted(rows, side="right") - 1]
+
+    def gaps(self) -> dict[int, Gap]:
+        gaps = enumerate(map(self._inner.gaps.get, self._episodes.tolist()))
+        return {episode: gap for episode, gap in gaps if gap and gap.first_step < self._lengths[episode]}
+
+    def origin(self, episode: int) -> tuple[Column, int] | None:
+        number = self._episodes.item(episode)
+        is_whole = self._lengths[episode] == self._inner.starts[number + 1] - self._inner.starts[number]
+        return self._inner.origin(number) if is_whole else None
+
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        return self._inner.uncut(self._episodes.item(episode))
+
+
 class _Mapped(Column):
     """A read of a row in a gap is left for the inner column to refuse."""
 
@@ -113,11 +136,23 @@ class _Mapped(Column):
         self._prepared = Once(self._prepare_inners)
         self.is_video = any(inner.is_video for inner in row_map.inners)
         self.in_memory = all(inner.in_memory for inner in row_map.inners)
-        if all(hasattr(inner, "encoded") for inner in row_map.inners):  # callers ask by looking for it
-            self.encoded = self._encoded
+        self.is_slice = all(inner.is_slice for inner in row_map.inners)
+        self.sizes_vary = any(inner.sizes_vary for inner in row_map.inners)
+
+    @property
+    def keeps_place(self) -> bool:
+        return any(inner.keeps_place for inner in self._map.inners)
+
+    @property
+    def is_encoded(self) -> bool:
+        return all(inner.is_encoded for inner in self._map.inners)
 
     def prepare(self) -> None:
         self._prepared()
+
+    def build_index(self) -> None:
+        for inner in self._map.inners:
+            inner.build_index()
 
     def release(self) -> None:
         for inner in self._map.inners:
@@ -131,6 +166,26 @@ class _Mapped(Column):
                 values = np.empty((len(inner_rows), *out.shape[1:]), out.dtype)
                 inner.read(inner_rows, values)
                 out[slots] = values
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for inner, inner_rows in self._in_order(rows):
+            yield from inner.each(inner_rows)
+
+    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        for inner, inner_rows in self._in_order(rows):
+            yield from inner.encoded(inner_rows)
+
+    def holes(self) -> Mapping[int, str]:
+        theirs = {inner: inner.holes() for inner in self._map.inners}
+        holes: dict[int, str] = {}
+        if any(theirs.values()):
+            rows = np.arange(self.starts[-1])
+            for inner, slots, inner_rows in self._by_owner(rows):
+                lost = np.isin(inner_rows, list(theirs[inner]))
+                holes |= zip(
+                    rows[slots][lost].tolist(), map(theirs[inner].__getitem__, inner_rows[lost].tolist()), strict=True
+                )
+        return holes
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         absent = None
@@ -151,10 +206,6 @@ class _Mapped(Column):
             inner.prepare()  # which may find more gaps
         self.gaps = self._map.gaps()
 
-    def _encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
-        for inner, inner_rows in self._in_order(rows):
-            yield from inner.encoded(inner_rows)  # type: ignore[attr-defined]
-
     def _by_owner(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray | slice, np.ndarray]]:
         owners, inner_rows = self._map.find(rows)
         if owners is None:
@@ -167,31 +218,18 @@ class _Mapped(Column):
     def _in_order(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         owners, inner_rows = self._map.find(rows)
         owners = np.zeros(len(rows), np.int64) if owners is None else owners
-        return ((self._map.inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners))
-
-
-class _Streamed(_Mapped):
-    """Lets the inner column keep its place in a video or a compressed chunk."""
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for inner, inner_rows in self._in_order(rows):
-            yield from inner.each(inner_rows)
-
-
-class _Decoded(_Streamed, DecodedColumn):
-    """Its frames may differ in size, as the inner column's may."""
-
-
-def _mapped(field: Field, row_map: _RowMap) -> Column:
-    if any(isinstance(inner, DecodedColumn) for inner in row_map.inners):
-        return _Decoded(field, row_map)
-    keeps_place = any(type(inner).each is not Column.each for inner in row_map.inners)
-    return (_Streamed if keeps_place else _Mapped)(field, row_map)
+        turns = np.cumsum(np.diff(inner_rows, prepend=0) < 0)  # an inner column is owed ascending rows
+        return ((self._map.inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, turns))
 
 
 def cut(column: Column, kept: KeptSteps) -> Column:
-    return _mapped(column.field, _Cut(column, kept))
+    return _Mapped(column.field, _Cut(column, kept))
 
 
 def joined(field: Field, columns: Sequence[Column]) -> Column:
-    return _mapped(field, _Join(columns))
+    return _Mapped(field, _Join(columns))
+
+
+def leading(column: Column, episodes: np.ndarray, lengths: np.ndarray) -> Column:
+    """The first `lengths` rows of these `episodes`, which may come in any order."""
+    return _Mapped(column.field, _Leading(column, episodes, lengths))

@@ -1,14 +1,15 @@
 """What a pack would gain, measured on a small one that is thrown away."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, starts_of
+from demoreel.dataset.column import starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.formats import opening
 from demoreel.sampling.samples import Samples
@@ -90,45 +91,14 @@ def _head(data: Dataset, keys: Sequence[str], steps: int) -> Dataset:
     starts = starts_of(data._lengths)
     starts = np.append(starts[starts < steps], steps)
     episodes, whole = data._episodes[: len(starts) - 1], data._source
-    heads = {key: _FramesHead if data.fields[key]._is_picture else _Head for key in keys}
     source = Source(
         format=whole.format,
         path=whole.path,
         ids=[whole.ids[episode] for episode in episodes.tolist()],
         lengths=np.diff(starts),
-        columns={key: head(whole.column(key), episodes, starts) for key, head in heads.items()},
+        columns={key: leading(whole.column(key), episodes, np.diff(starts)) for key in keys},
         meta=lambda episode: {},
         fps=whole.fps,
         time_key=whole.time_key if whole.time_key in keys else None,
     )
     return Dataset(source, lambda: source)
-
-
-class _Head(Column):
-    """The leading rows of some episodes of another column."""
-
-    def __init__(self, inner: Column, episodes: np.ndarray, starts: np.ndarray) -> None:
-        super().__init__(inner.field, starts)
-        self._inner = inner
-        self._shifts = inner.starts[episodes] - starts[:-1]
-
-    def prepare(self) -> None:
-        self._inner.prepare()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._inner.read(self._inner_rows(rows), out)
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._inner.absent(self._inner_rows(rows))
-
-    def _inner_rows(self, rows: np.ndarray) -> np.ndarray:
-        return rows + self._shifts[self.locate(rows)[0]]
-
-
-class _FramesHead(_Head, DecodedColumn):
-    """Keeps its place in a video, and passes on frames of mixed sizes for the pack to resize."""
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for episode_rows in np.split(rows, rows.searchsorted(self.starts[1:-1])):  # episodes may not ascend
-            if len(episode_rows):
-                yield from self._inner.each(self._inner_rows(episode_rows))

@@ -6,38 +6,26 @@ from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.storage.json_files import expecting_layout, read_json
 
 _VECTORS = {"state": "observation.state", "action": "action"}
 
 
-class _Slice(Column):
-    is_slice = True
-
+class _Slice(ChangedColumn):
     def __init__(self, whole: Column, part: slice) -> None:
-        names = whole.field.names and whole.field.names[part]
-        super().__init__(replace(whole.field, shape=(part.stop - part.start,), names=names), whole.starts, whole.gaps)
-        self._whole, self._part = whole, part
-        self.in_memory = whole.in_memory
-
-    def prepare(self) -> None:
-        self._whole.prepare()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        out[...] = self._values(rows)
+        field = replace(
+            whole.field, shape=(part.stop - part.start,), names=whole.field.names and whole.field.names[part]
+        )
+        super().__init__(whole, lambda values: (values if whole.field.shape else values[:, None])[:, part], field)
+        self.is_slice = True
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        absent = self._whole.absent(rows)
+        absent = self.inner.absent(rows)
         if absent is None:
             return None
-        return absent & np.isnan(self._values(rows.reshape(-1))).any(axis=1).reshape(rows.shape)
-
-    def _values(self, rows: np.ndarray) -> np.ndarray:
-        field = self._whole.field
-        values = np.empty((len(rows), *field.shape), field.dtype)
-        self._whole.read(rows, values)
-        return (values if field.shape else values[:, None])[:, self._part]
+        self.read(rows.reshape(-1), values := np.empty((rows.size, *self.field.shape), self.field.dtype))
+        return absent & np.isnan(values).any(axis=1).reshape(rows.shape)
 
 
 def modality_slices(path: Path, columns: Mapping[str, Column]) -> tuple[dict[str, Column], dict[str, str]]:

@@ -2,30 +2,23 @@
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap
+from demoreel.dataset.column import ChangedColumn, Column, Gap
 from demoreel.dataset.field import TEXT, TEXT_FIELD
 from demoreel.dataset.small_columns import episode_text
 from demoreel.errors import DataError, Problem
 
 
-class IndexedTasks(Column):
+class IndexedTasks(ChangedColumn):
     """Follows task_index, so the text can change within an episode. `tasks` ascend by index."""
 
-    in_memory = True
-
     def __init__(self, task_index: Column, tasks: list[tuple[int, str]], where: str) -> None:
-        super().__init__(TEXT_FIELD, task_index.starts, task_index.gaps)
-        self._task_index, self._where = task_index, where
+        super().__init__(task_index, self._texts_of, TEXT_FIELD)
+        self._where = where
         self._known = np.array([number for number, _ in tasks], np.int64)
         self._texts = np.array([text for _, text in tasks], TEXT)
 
-    def prepare(self) -> None:
-        self._task_index.prepare()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        field = self._task_index.field
-        numbers = np.empty(len(rows), field.dtype)
-        self._task_index.read(rows, numbers.reshape(len(rows), *field.shape))
+    def _texts_of(self, numbers: np.ndarray) -> np.ndarray:
+        numbers = numbers.reshape(-1)
         positions = self._known.searchsorted(numbers)
         unknown = self._known.take(positions, mode="clip") != numbers
         if unknown.any():
@@ -36,7 +29,7 @@ class IndexedTasks(Column):
                     file=self._where,
                 )
             )
-        out[...] = self._texts[positions]
+        return self._texts[positions]
 
 
 def listed_tasks(tasks: list[list[str]], starts: np.ndarray, is_indexed: bool) -> Column:

@@ -47,12 +47,7 @@ class _RawColumn(Column):
         self._layout.read_raw(rows, out)
 
     def holes(self) -> dict[int, str]:
-        starts = self.starts  # a hole can run on into later episodes
-        return {
-            row: reason
-            for start, stop, reason in self._layout.holes
-            for row in (start, *starts[(start < starts) & (starts < stop)].tolist())
-        }
+        return {row: reason for start, stop, reason in self._layout.holes for row in range(start, stop)}
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._absent_edges.searchsorted(rows, side="right") % 2 == 1 if len(self._absent_edges) else None

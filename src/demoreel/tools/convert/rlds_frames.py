@@ -80,7 +80,7 @@ def frames_of(request: Request, key: str) -> Frames | None:
 def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
     """Each row's file. From the first that cannot be had, they are empty."""
     done = 0
-    if hasattr(column, "encoded"):
+    if column.is_encoded:
         try:
             for data in column.encoded(rows):
                 done += 1

@@ -1,16 +1,17 @@
 """Read an output back, and compare it with what its source says that it should hold."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.column import Column, runs, starts_of
+from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
+from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
@@ -112,7 +113,8 @@ def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
 def _expected(request: Request, mapped: Mapped, positions: list[int]) -> Column:
     if isinstance(mapped, MovedFlag):
         return _Held(mapped.field, [mapped.values(request, position) for position in positions])
-    return _Steps(request, mapped.source, positions)
+    data = request.data  # rows that follow the last step are not written
+    return leading(request.column(mapped.source), data._episodes[positions], data._lengths[positions])
 
 
 class _Held(Column):
@@ -122,24 +124,3 @@ class _Held(Column):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._values.take(rows, axis=0, out=out)
-
-
-class _Steps(Column):
-    """A field of the source in the output's order of episodes, without rows that follow the last step."""
-
-    def __init__(self, request: Request, key: str, positions: list[int]) -> None:
-        self._inner = request.column(key)
-        super().__init__(self._inner.field, starts_of(request.data._lengths[positions]))
-        self._first_rows = self._inner.starts[request.data._episodes[positions]]
-
-    def release(self) -> None:
-        self._inner.release()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        episodes, steps = self.locate(rows)
-        self._inner.read(self._first_rows[episodes] + steps, out)
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        episodes, steps = self.locate(rows)
-        for start, stop in runs(episodes):
-            yield from self._inner.each(self._first_rows[episodes[start]] + steps[start:stop])

@@ -60,7 +60,7 @@ def read_span(column: Column, start: int, stop: int) -> Iterator[tuple[int, np.n
 
 
 def _pieces(column: Column, start: int, stop: int) -> Iterator[np.ndarray]:
-    if type(column).each is not Column.each:  # it keeps its place in a video or a compressed chunk
+    if column.keeps_place:
         yield from (value[None] for value in column.each(np.arange(start, stop)))
         return
     field = column.field

@@ -1,0 +1,52 @@
+"""Columns around columns."""
+
+import numpy as np
+import pytest
+
+from builders.packs import ArrayColumn
+from demoreel.dataset.column import ChangedColumn, Column, Gap, WrappedColumn
+from demoreel.dataset.mapped_columns import KeptSteps, _Mapped, cut, joined, leading
+
+MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate"}
+
+
+class Torn(ArrayColumn):
+    def prepare(self):
+        self.gaps = {1: Gap(3, "torn")}
+
+    def holes(self):
+        return {0: "first", 1: "second", 5: "later"}
+
+
+@pytest.mark.parametrize("kind", [WrappedColumn, _Mapped])
+def test_no_member_of_a_column_is_forgotten(kind):
+    inner = ArrayColumn(np.arange(8), [4, 4])
+    column = WrappedColumn(inner) if kind is WrappedColumn else joined(inner.field, [inner])
+    unmapped = {"read_runs"} if kind is _Mapped else set()  # consecutive rows need not be so in the inner column
+    assert MEMBERS - set(vars(kind)) - set(vars(column)) == unmapped
+
+
+def test_changed_values_keep_the_damage_and_lose_the_fast_paths():
+    inner = Torn(np.arange(8), [4, 4])
+    same, doubled = WrappedColumn(inner), ChangedColumn(inner, lambda values: 2 * values)
+    assert (same.origin(0), doubled.origin(0)) == ((inner, 0), (doubled, 0))
+    assert [int(value) for value in doubled.each(np.array([2, 3]))] == [4, 6]
+    for column in (same, doubled):
+        column.prepare()
+        assert (column.gaps, column.holes()) == ({1: Gap(3, "torn")}, inner.holes())
+
+
+def test_a_transparent_wrapper_cannot_read_other_values():
+    with pytest.raises(TypeError, match="ChangedColumn"):
+
+        class Zeros(WrappedColumn):
+            def read(self, rows, out):
+                out[...] = 0
+
+
+def test_holes_follow_their_rows():
+    inner = Torn(np.arange(8), [4, 4])
+    trimmed = cut(inner, KeptSteps(*np.array([[4, 4], [1, 1], [4, 4], [3, 3]])))
+    assert trimmed.holes() == {0: "second", 3: "later"}
+    assert joined(inner.field, [trimmed, trimmed]).holes() == {0: "second", 3: "later", 6: "second", 9: "later"}
+    assert leading(inner, np.array([1, 0]), np.array([2, 1])).holes() == {1: "later", 2: "first"}
