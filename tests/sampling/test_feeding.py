@@ -1,12 +1,16 @@
 import math
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import demoreel as dr
 from builders import hdf5
-from builders.episodes import arm, assert_same_batch
-from demoreel.sampling import bundles, feeding, torch_support
+from builders.episodes import arm, assert_same_batch, dataset
+from demoreel.sampling import bundles, cores, feeding, torch_support
 from demoreel.sampling.batches import Started, Traits
 from demoreel.sampling.bundles import Bundler
 
@@ -87,3 +91,77 @@ def test_a_slice_of_a_tensors_memory_is_delivered_as_a_view_of_that_tensor():
     part = torch_support._tensor_of(whole.numpy()[1:3, :, None])
     assert torch.equal(part, whole[1:3, :, None])
     assert part.untyped_storage().data_ptr() == whole.data_ptr()
+
+
+LIGHTNING = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": 0, "LOCAL_RANK": 1, "WORLD_SIZE": 4}
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": 1, "SLURM_CPUS_ON_NODE": 24}
+
+
+@pytest.mark.parametrize(
+    ("variables", "running", "bound_to", "threads"),
+    [
+        ({}, None, 12, 12),
+        ({"LOCAL_WORLD_SIZE": 4, "WORLD_SIZE": 8}, (0, 8), 24, 6),
+        ({"LOCAL_WORLD_SIZE": 8}, None, 4, 1),
+        (LIGHTNING, None, 48, 12),
+        ({"MASTER_ADDR": "localhost"}, (1, 6), 48, 8),  # spawned ranks are told no count
+        (LIGHTNING | {"MASTER_ADDR": "node0", "WORLD_SIZE": 16}, (1, 16), 48, 6),  # by the eight GPUs
+        (LIGHTNING | {"MASTER_ADDR": "node0"}, (1, 4), 48, 12),
+        (SRUN, (5, 11), 24, 6),
+        (SRUN | {"SLURM_NODEID": 2}, (9, 11), 24, 8),
+        (SRUN | {"LOCAL_WORLD_SIZE": 4}, (5, 11), 6, 6),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "LOCAL_WORLD_SIZE": 8}, (0, 16), 24, 3),  # srun torchrun
+        (LIGHTNING | {"SLURM_STEP_TASKS_PER_NODE": 1}, (1, 4), 24, 6),  # in an interactive job
+        ({"SLURM_NTASKS": 4, "SLURM_TASKS_PER_NODE": 4}, None, 12, 12),  # a batch script without srun is one process
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": 8}, None, 24, 6),  # bound to a socket
+        ({"MPI_LOCALNRANKS": 4}, None, 12, 12),
+        ({"MPI_LOCALNRANKS": 4}, None, 48, 12),
+    ],
+)
+def test_ranks_share_the_cores_under_every_launcher(monkeypatch, variables, running, bound_to, threads):
+    machine = SimpleNamespace(
+        environ={name: str(value) for name, value in variables.items()}, sched_getaffinity=lambda pid: range(48)
+    )
+    monkeypatch.setattr(cores, "os", machine)
+    monkeypatch.setattr(cores, "usable_cores", lambda: bound_to)
+    monkeypatch.setattr(cores, "distributed_rank", lambda: running)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 8)))
+    assert feeding.default_threads() == threads
+
+
+@pytest.mark.parametrize("holder", ["os.kept = loops", "sys.kept = sys.modules[__name__]"])
+def test_the_exit_is_quiet_with_loops_still_held(data, holder):
+    script = f"""
+import os, sys, demoreel as dr
+data = dr.open(sys.argv[1])
+windows = [{{"x": dr.Window(key)}} for key in ("image", "state")]
+sources = [dr.Samples(data, one, transforms) for one in windows for transforms in ([], [lambda batch: batch])]
+loops = [iter(dr.Loader(samples, 2, threads=threads)) for samples in sources for threads in (0, 2)]
+print(len(list(map(next, loops))))
+{holder}
+"""
+    ended = subprocess.run([sys.executable, "-c", script, os.fspath(data.path)], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "8\n", "")
+
+
+@pytest.mark.parametrize(
+    ("stored", "largest", "served"),
+    [("u1", 255, "uint8"), ("u2", 2**16 - 1, "int32"), ("u4", 2**32 - 1, "int64"), ("u8", 2**63 - 1, "int64")],
+)
+def test_unsigned_tensors_keep_their_values_and_can_be_computed_with(tmp_path, stored, largest, served):
+    torch = pytest.importorskip("torch")
+    depth = np.zeros((3, 40, 40), stored)
+    depth[1, 2, 3] = largest
+    samples = dr.Samples(dataset(tmp_path, [{"action": np.zeros((3, 2)), "depth": depth}]), {"x": dr.Window("depth")})
+    (batch,) = dr.Loader(samples, 3, shuffle=False, device="cpu")
+    assert batch["x"].dtype == getattr(torch, served)
+    assert batch["x"].tolist() == depth.tolist()
+    assert (batch["x"].max().item(), (batch["x"] > 0).sum().item()) == (largest, 1)
+    assert next(iter(dr.Loader(samples, 3)))["x"].dtype == stored
+
+
+def test_an_integer_too_large_for_torch_is_refused(tmp_path):
+    pytest.importorskip("torch")
+    data = dataset(tmp_path, [{"action": np.zeros((3, 2)), "hash": np.full((3, 1), 2**63, np.uint64)}])
+    with pytest.raises(ValueError, match=f"'x' holds {2**63}"):
+        next(iter(dr.Loader(dr.Samples(data, {"x": dr.Window("hash")}), 3, device="cpu")))

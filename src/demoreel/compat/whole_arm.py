@@ -16,10 +16,10 @@ from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
+from demoreel.sampling.cores import cores_of_this_rank
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.samples import Samples
 from demoreel.storage.pickles import load_pickled
-from demoreel.storage.threads import usable_cores
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 from demoreel.transforms.step import require_choice
@@ -210,7 +210,7 @@ class WholeArmDataset(BatchSource):
         return whole
 
     def _blocks(self, source: Samples, firsts: range) -> Iterator[Batch]:
-        threads = usable_cores()
+        threads = cores_of_this_rank()
         blocks = (np.arange(first, min(first + firsts.step, firsts.stop)) for first in firsts)
         started = (self._finished(source._start(block, self._draws(block), np.empty, threads)) for block in blocks)
         return prefetched(started, threads, 1)

@@ -9,10 +9,10 @@ import numpy as np
 from demoreel.sampling.batches import Allocate, BatchSource, Started
 from demoreel.sampling.buffers import BufferPool
 from demoreel.sampling.bundles import Bundler, Start
-from demoreel.sampling.parts import ranks_on_this_node
+from demoreel.sampling.cores import cores_of_this_rank
 from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.torch_support import Device
-from demoreel.storage.threads import WAITING_JOBS, usable_cores
+from demoreel.storage.threads import WAITING_JOBS
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
@@ -26,7 +26,7 @@ _BUNDLE_BATCHES = 64
 
 
 def default_threads() -> int:
-    return min(_MAX_DEFAULT_THREADS, max(1, usable_cores() // (ranks_on_this_node() or 1)))
+    return min(_MAX_DEFAULT_THREADS, cores_of_this_rank())
 
 
 class Feeder:

@@ -33,8 +33,9 @@ class Loader:
     Ranks get equal, disjoint shares; the fewer than `world_size` samples left over sit that epoch out. When None,
     `rank` and `world_size` come from torch.distributed as a loop starts. `threads` read and decode: by default
     one for each core, divided among the ranks on this machine; with 0, the caller's thread does it all.
-    With `device`, arrays arrive there as torch tensors. `shuffle_block` above 1 shuffles runs of so many consecutive
-    samples, not single ones: fewer seeks for a slow disk, at the price of batches that are less mixed.
+    With `device`, arrays arrive there as torch tensors: uint16 as int32, and uint32 and uint64 as int64.
+    `shuffle_block` above 1 shuffles runs of so many consecutive samples, not single ones: fewer seeks for a slow disk,
+    at the price of batches that are less mixed.
 
     With `own_shards="rank"` or `"node"`, each rank or node keeps to one stretch of the samples in every epoch, and
     shuffles only that, so its cache stays warm. A number says how many consecutive ranks make a node.

@@ -1,28 +1,17 @@
 """Cut the samples into parts that stay the same in every epoch, so that a rank or a node reads only its own files."""
 
-import os
-
 import numpy as np
 
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
+from demoreel.sampling.cores import launched
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.order import Shuffle
 from demoreel.transforms.draws import Draws
 
 
-def ranks_on_this_node() -> int | None:
-    return _launched("LOCAL_WORLD_SIZE")
-
-
-def _launched(name: str) -> int | None:
-    """A count that torchrun or accelerate has set."""
-    count = os.environ.get(name, "")
-    return max(1, int(count)) if count.isdecimal() else None
-
-
 def _ranks_on_each_node() -> int:
-    ranks, nodes, in_all = ranks_on_this_node(), _launched("GROUP_WORLD_SIZE"), _launched("WORLD_SIZE")
+    ranks, nodes, in_all = launched("LOCAL_WORLD_SIZE"), launched("GROUP_WORLD_SIZE"), launched("WORLD_SIZE")
     if ranks is None:
         raise ValueError(
             "own_shards='node' needs LOCAL_WORLD_SIZE, which torchrun sets. "

@@ -33,7 +33,7 @@ class Device:
         return _pinned if self._pins else unpinned
 
     def deliver(self, batch: Batch) -> Batch:
-        return {name: self._moved(value) for name, value in batch.items()}
+        return {name: self._moved(_signed(name, value)) for name, value in batch.items()}
 
     def _moved(self, array: Any) -> Any:
         import torch
@@ -42,6 +42,18 @@ class Device:
             return array.to(self._device) if isinstance(array, torch.Tensor) else array
         tensor = _tensor_of(np.require(array, requirements=["C", "W"]))
         return (tensor.pin_memory() if self._pins else tensor).to(self._device, non_blocking=self._pins)
+
+
+def _signed(name: str, array: Any) -> Any:
+    """torch can hardly compute with unsigned integers other than uint8, so they get a signed type that holds them."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "u" or array.itemsize == 1:
+        return array
+    if array.itemsize == 8 and (largest := int(array.max(initial=0))) > np.iinfo(np.int64).max:
+        raise ValueError(
+            f"{name!r} holds {largest}, and the largest integer that torch computes with is 2**63 - 1. "
+            "Leave that window out, convert it in a transform, or load without device=."
+        )
+    return array.astype(np.int32 if array.itemsize == 2 else np.int64)
 
 
 def _tensor_of(array: np.ndarray) -> Any:

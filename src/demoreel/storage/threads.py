@@ -30,11 +30,14 @@ def thread_pool(threads: int, waiting: int = 0) -> Iterator[Executor]:
     Beside those at work, up to `waiting` jobs may be waiting for the network.
     """
     pool = TurnTakingPool(threads, waiting, _THREAD_NAME) if waiting else ThreadPoolExecutor(threads, _THREAD_NAME)
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
     try:
         yield pool
     finally:
-        # The garbage collector can close an abandoned loop from a pool's own thread, which cannot wait for itself.
-        pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+        # A loop that is still held at exit is closed after its threads have ended, when `threading` no longer works.
+        if not is_finalizing():
+            # The garbage collector can close an abandoned loop from a pool's own thread, which cannot wait for itself.
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
 
 
 def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
