@@ -32,15 +32,17 @@ _RAY_ADDRESS = re.compile(r"auto|local|ray://.*|[^/\s]+:[0-9]+")
 
 @dataclass(frozen=True)
 class DatasetArgument:
-    """A path as typed but for any secret, and the keywords of `open` that were given as flags."""
+    """A path as typed but for any secret, the keywords of `open` that were given as flags, and a description's file."""
 
     path: str
     options: dict[str, Any] = field(default_factory=dict)
+    description: str | None = None
 
     def open(self) -> "Dataset":
         from demoreel.formats.opening import open
 
-        return open(self.path, **self.options)
+        data = open(self.path, **self.options)
+        return data if self.description is None else data.describe(self.description)
 
 
 class _Flag(NamedTuple):
@@ -55,7 +57,7 @@ _OPEN_FLAGS = {
     "format": _Flag("--format", str | None, "NAME", "Read as this format instead of detecting it."),
     "fps": _Flag("--fps", float | None, "NUMBER", "Steps per second, in place of what the files say."),
     "task": _Flag("--task", str | None, "TEXT", "The task text, in place of what the files say."),
-    "channel_order": _Flag("--channel-order", str | None, "ORDER", "How colour is stored: rgb (assumed) or bgr."),
+    "channel_order": _Flag("--channel-order", str | None, "ORDER", "How every camera is stored: rgb or bgr."),
     "flip": _Flag("--flip", str | None, "WAY", "Turn every frame: vertical, horizontal or both."),
     "checksums": _Flag("--checksums", bool, None, "Read everything now, and verify the format's checksums."),
     # Not `--episodes`, which would read as a choice among them.
@@ -71,6 +73,7 @@ _OPEN_FLAGS = {
     "align_by": _Flag("--align-by", str | None, "METHOD", "ROS: hold (the default), nearest or interpolate."),
     "align_tolerance": _Flag("--align-tolerance", float | None, "SECONDS", "ROS: past this, a message is stale."),
 }
+_DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
 _KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
 
@@ -86,7 +89,7 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     about = "A dataset's folder or file." + " Several are merged." * is_list
     path = typer.Argument(metavar=name.upper() + "..." * is_list, help=about, show_default=False)
     parameters[name] = parameters[name].replace(annotation=Annotated[list[str] if is_list else str, path])
-    for keyword, flag in _OPEN_FLAGS.items():
+    for keyword, flag in {**_OPEN_FLAGS, "description": _DESCRIBE}.items():
         option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
         parameters[_PREFIX + keyword] = inspect.Parameter(
             _PREFIX + keyword,
@@ -99,7 +102,9 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
         options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
-        datasets = [DatasetArgument(shown(path), options) for path in (given[name] if is_list else [given[name]])]
+        description = given.pop(_PREFIX + "description")
+        paths = given[name] if is_list else [given[name]]
+        datasets = [DatasetArgument(shown(path), options, description) for path in paths]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
 from demoreel.dataset.idle import IDLE_TOLERANCE
 from demoreel.dataset.marks import Marks
+from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, unknown_name
@@ -41,7 +42,7 @@ class Dataset:
 
     @property
     def fps(self) -> float | None:
-        """Steps per second, if the files or `open(fps=)` give it."""
+        """Steps per second, if the files, the table of recorders or the user give it."""
         return self._source.fps
 
     @property
@@ -52,6 +53,11 @@ class Dataset:
     @property
     def fields(self) -> Mapping[str, Field]:
         return _Fields(self._source)
+
+    @property
+    def roles(self) -> Roles:
+        """The keys of the `action`, the `state` and the `cameras`, each a tuple that is empty where it is not known."""
+        return self._source.meaning.roles
 
     def __len__(self) -> int:
         return len(self._episodes)
@@ -107,7 +113,7 @@ class Dataset:
             resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated or summed,
                 so actions that are deltas no longer add up to the motion.
             tasks: New task text for old, as a dict or a function.
-            channel_order: For each camera, "bgr" if its red and blue are swapped.
+            channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
             flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
             rename: New field names for old.
         """
@@ -131,6 +137,50 @@ class Dataset:
             fixes = editing.pairs("channel_order", channel_order), editing.pairs("flip", flip)
             data = editing.view(data, FixFrames(*fixes))
         return editing.view(data, RenameFields(editing.pairs("rename", rename))) if rename else data
+
+    def describe(
+        self,
+        file: str | os.PathLike[str] | None = None,
+        *,
+        action: str | Iterable[str] | None = None,
+        state: str | Iterable[str] | None = None,
+        cameras: str | Iterable[str] | None = None,
+        instruction: str | None = None,
+        fps: float | None = None,
+        channel_order: Mapping[str, str] | None = None,
+        units: Mapping[str, str] | None = None,
+        names: Mapping[str, Iterable[str]] | None = None,
+        dimensions: Mapping[str, str] | None = None,
+        deltas: Mapping[str, Iterable[int] | Iterable[str]] | None = None,
+    ) -> "Dataset":
+        """A view in which the data means what you say, in place of what demoreel knew or assumed.
+
+        A key may be a pattern, such as "images/*". What you leave out stays as it was.
+
+        Args:
+            file: A JSON, YAML or TOML file of these keywords, as `save_description` writes. The keywords override it.
+            action: The fields that make up the command, in order.
+            state: The fields that make up the robot's own state, in order.
+            cameras: The frames that a policy sees.
+            instruction: The field of text that becomes the task.
+            fps: Steps per second.
+            channel_order: For each camera, the order in which it is stored: "rgb" or "bgr". It is served as RGB.
+            units: For each field, "m", "mm", "rad" or "deg". No value is converted.
+            names: For each field, the names of its dimensions.
+            dimensions: For each field, what its dimensions are, such as "delta xyz, delta rotvec, position gripper".
+            deltas: For each field, the numbers or names of the dimensions that hold a change in one step.
+        """
+        from demoreel.dataset import editing
+
+        stated = {"action": action, "state": state, "cameras": cameras, "instruction": instruction, "fps": fps}
+        for_fields = {"channel_order": channel_order, "units": units, "names": names, "dimensions": dimensions}
+        return editing.with_description(self, file, {**stated, **for_fields, "deltas": deltas})
+
+    def save_description(self, path: str | os.PathLike[str]) -> None:
+        """Write all that is known of the data's meaning to a new file for `describe`: JSON, or YAML or TOML by name."""
+        from demoreel.dataset.description_files import save_description
+
+        save_description(self, path)
 
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Two views with no episode in common. The second has the share `val` of the episodes, and at least one.

@@ -6,18 +6,21 @@ their numbers in the source, so the view has the same selection.
 
 import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Protocol
+from typing import Any, Protocol
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.field_edits import Pairs, RewriteTasks, task_texts
+from demoreel.dataset.description import Description
+from demoreel.dataset.description_files import load_description
+from demoreel.dataset.field_edits import Describe, Pairs, RewriteTasks, task_texts
 from demoreel.dataset.marks import Marks
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
-from demoreel.errors import unknown_name
+from demoreel.errors import DataError, unknown_name
 from demoreel.storage.cache import digest
 
 
@@ -51,6 +54,18 @@ def marked(data: Dataset, marks: Marks) -> Dataset:
         if (span := (start or 0, stop or len(episode))) != (0, len(episode)):
             spans.append((episode._number, *span))
     return view(data, TrimEach(tuple(spans))) if spans else data
+
+
+def with_description(data: Dataset, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Dataset:
+    """The file is read here, so a pickle does not depend on it."""
+    if file is not None:
+        from_file = load_description(file)
+        try:
+            data = view(data, Describe(from_file, "user"))
+        except (KeyError, ValueError) as error:
+            raise DataError(f"{os.fspath(file)} does not fit this dataset. {error}") from None
+    stated = Description.parse(keywords)
+    return data if stated == Description() else view(data, Describe(stated, "user"))
 
 
 def trimmed(data: Dataset, trim: tuple[int, int]) -> Dataset:

@@ -2,14 +2,17 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimensions
+
 Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
+UNITS = ("m", "mm", "rad", "deg")
 # Not stored: a window reads these as the number of each step, and the id of its episode.
 STEP, EPISODE = "@step", "@episode"
 
@@ -22,12 +25,23 @@ _NOT_PIXELS = re.compile(
 
 @dataclass(frozen=True)
 class Field:
-    """The shape and dtype of one step, what kind of thing it is, and the names of its dimensions if recorded."""
+    """What one step of a field is.
+
+    Attributes:
+        shape: The shape of one step.
+        dtype: The dtype that it is stored in.
+        kind: "numeric", "text", "image", "depth" or "segmentation".
+        names: The name of each dimension, if they are known.
+        unit: "m", "mm", "rad" or "deg", if it is known and the same for all its values.
+        dimensions: The meaning of each dimension, if any is known: its `motion` and its `part`.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     kind: Kind = "numeric"
     names: tuple[str, ...] | None = None
+    unit: str | None = None
+    dimensions: Dimensions | None = field(default=None, compare=False, repr=False)
 
     @property
     def _is_picture(self) -> bool:

@@ -8,13 +8,25 @@ import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
+from demoreel.dataset.derived_columns import FLIPS, flipped
+from demoreel.dataset.description import Description, described, has_colour, with_stored_order
 from demoreel.dataset.edited_meta import reworded, without_statistics
 from demoreel.dataset.field import TASK, TEXT
+from demoreel.dataset.guesses import with_guesses
+from demoreel.dataset.meaning import Origin
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 
 Pairs = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Describe:
+    description: Description
+    origin: Origin
+
+    def apply(self, data: Dataset) -> Source:
+        return described(data._source, self.description, self.origin)
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class DropFields:
             _require_not_task(source, key)
         return replace(
             _with_columns(source, {key: column for key, column in source.columns.items() if key not in self.keys}),
+            meaning=source.meaning.rekeyed(lambda key: None if key in self.keys else key),
             time_key=None if source.time_key in self.keys else source.time_key,
             unread={**source.unread, **dict.fromkeys(self.keys, "an edit dropped it")},
         )
@@ -46,11 +59,13 @@ class RenameFields:
         if taken := [key for key, count in Counter(keys).items() if count > 1]:
             raise ValueError(f"Two fields of {source.path} would be named {taken[0]!r}. Drop or rename the other.")
         columns = dict(zip(keys, source.columns.values(), strict=True))
-        return replace(
+        renamed = replace(
             _with_columns(source, columns, *(f"{old} was renamed {new}." for old, new in self.pairs)),
+            meaning=source.meaning.rekeyed(lambda key: names.get(key, key)),
             time_key=source.time_key and names.get(source.time_key, source.time_key),
             unread={key: reason for key, reason in source.unread.items() if key not in columns},
         )
+        return with_guesses(renamed)  # a new name may tell a role that the old one did not
 
 
 @dataclass(frozen=True)
@@ -59,16 +74,17 @@ class FixFrames:
     flips: Pairs
 
     def apply(self, data: Dataset) -> Source:
-        columns, notes = dict(data._source.columns), []
+        source, notes = data._source, []
         for key, order in self.channel_orders:
             field = data.fields[key]
             if order not in ("rgb", "bgr"):
                 raise ValueError(f"The channel order of {key!r} must be 'rgb' or 'bgr', not {order!r}.")
-            if field.kind != "image" or field.shape[2:] not in ((3,), (4,)):
+            if not has_colour(field):
                 raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
+            source = with_stored_order(source, key, order)
             if order == "bgr":
-                columns[key] = red_and_blue_swapped(columns[key])
                 notes.append(f"Red and blue of {key} were swapped.")
+        columns = dict(source.columns)
         for key, flip in self.flips:
             if not data.fields[key]._is_picture:
                 raise ValueError(f"Only frames can be flipped, and {key!r} is {data.fields[key].kind}.")
@@ -76,7 +92,7 @@ class FixFrames:
                 raise ValueError(f"The flip of {key!r} must be 'vertical', 'horizontal' or 'both', not {flip!r}.")
             columns[key] = flipped(columns[key], flip)
             notes.append(f"{key} was flipped ({flip}).")
-        return _with_columns(data._source, columns, *notes)
+        return _with_columns(source, columns, *notes)
 
 
 @dataclass(frozen=True)

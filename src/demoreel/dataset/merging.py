@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import joined
+from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, facts_of, listing
 from demoreel.storage.cache import digest
@@ -73,6 +76,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
         columns={key: joined(_field(key, parts), [part.columns[key] for part in parts]) for key in first.columns},
         meta=meta,
         variant=f"a merge of {len(parts)} datasets" + f" ({listing(formats)})" * (len(formats) > 1),
+        meaning=merged_meaning([part.meaning for part in parts]),
         fps=first.fps,
         time_key=first.time_key,
         splits=_splits(parts, firsts),
@@ -105,20 +109,39 @@ def _require_alike(first: Source, other: Source) -> None:
 
 
 def _field(key: str, parts: list[Source]) -> Field:
-    """Dimension names must agree where they were recorded, and are kept if they were in all."""
+    """The parts must agree in all that they know of a field. Names and a unit are kept if every part has them."""
     fields = [part.columns[key].field for part in parts]
-    leader = next((number for number, field in enumerate(fields) if field.names), 0)
-    for part, field in zip(parts, fields, strict=True):
-        if replace(field, names=field.names or fields[leader].names) != fields[leader]:
+    distinct = {(field, field.dimensions): part for field, part in zip(fields, parts, strict=True)}
+    for ((one, _), first), ((other, _), second) in combinations(distinct.items(), 2):
+        if not _agree(one, other):
             raise DataError(
-                f"{key!r} is {_described(fields[leader])} in {parts[leader].path}, but {_described(field)} in "
-                f"{part.path}. Drop it, or make them agree, before merging."
+                f"{key!r} is {_described(one)} in {first.path}, but {_described(other)} in {second.path}. "
+                "Drop it, or make them agree, before merging."
             )
-    return next((field for field in fields if not field.names), fields[0])
+    known = zip(*(field.dimensions for field in fields if field.dimensions), strict=True)
+    return replace(
+        fields[0],
+        names=fields[0].names if all(field.names for field in fields) else None,
+        unit=fields[0].unit if all(field.unit for field in fields) else None,
+        dimensions=tuple(reduce(Dimension.completed_by, own) for own in known) or None,
+    )
+
+
+def _agree(one: Field, other: Field) -> bool:
+    if replace(one, names=one.names or other.names, unit=one.unit or other.unit) != replace(
+        other, names=other.names or one.names, unit=other.unit or one.unit
+    ):
+        return False
+    return not any(map(Dimension.contradicts, one.dimensions or (), other.dimensions or ()))
 
 
 def _described(field: Field) -> str:
-    return f"{field.kind} of {field.dtype} {field.shape}" + (f" named {listing(field.names)}" if field.names else "")
+    words = [f"{field.kind} of {field.dtype} {field.shape}", field.unit and f"in {field.unit}"]
+    words += [
+        field.names and f"named {listing(field.names)}",
+        field.dimensions and f"({format_dimensions(field.dimensions)})",
+    ]
+    return " ".join(word for word in words if isinstance(word, str))
 
 
 def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:

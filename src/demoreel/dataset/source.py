@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column
+from demoreel.dataset.meaning import Meaning
 from demoreel.errors import DataError, UnknownNameError, unknown_name
 from demoreel.storage.files import SourceFile
 from demoreel.storage.snapshot import Snapshot
@@ -45,6 +46,8 @@ class Source:
     columns: Mapping[str, Column]
     meta: Callable[[int], dict[str, Any]]
     variant: str = ""  # the version or layout within the format
+    name: str = ""  # what the dataset calls itself, if its format has a place for that
+    meaning: Meaning = field(default_factory=Meaning)  # a reader gives what the files state, and `open` the rest
     fps: float | None = None
     time_key: str | None = None  # the field that holds seconds
     splits: Mapping[str, np.ndarray] = field(default_factory=dict)  # ascending episode numbers

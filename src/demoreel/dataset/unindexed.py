@@ -11,6 +11,7 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, listing
@@ -105,7 +106,7 @@ class Unindexed(Dataset):
 
     @property
     def fps(self) -> float | None:
-        return self._catalog.fps
+        return self._catalog.fps or self._representative()._source.fps  # which the table of recorders may give
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -113,11 +114,11 @@ class Unindexed(Dataset):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """Until all are indexed, the first episode's."""
-        if self._found is None and len(self._chosen):
-            with failing_on_outage(self.path), suppress(DataError):  # that one is lost
-                return self._first().fields
-        return super().fields
+        return super().fields if (shown := self._representative()) is self else shown.fields
+
+    @property
+    def roles(self) -> Roles:
+        return self._representative()._source.meaning.roles
 
     def __len__(self) -> int:
         if self._found is not None:
@@ -162,6 +163,13 @@ class Unindexed(Dataset):
 
     def _first(self) -> Dataset:
         return self._one(0) if self._found is None else super()._first()
+
+    def _representative(self) -> Dataset:
+        """What tells the fields and their meaning: the first episode, until all are indexed."""
+        if self._found is None and len(self._chosen):
+            with failing_on_outage(self.path), suppress(DataError):  # that one is lost
+                return self._first()
+        return self
 
     def _indexed(self) -> Dataset:
         self._found = found = self._read()

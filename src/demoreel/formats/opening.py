@@ -10,14 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.column import starts_of
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.derived_columns import FLIPS, flipped, red_and_blue_swapped
-from demoreel.dataset.field import TASK
-from demoreel.dataset.small_columns import episode_text
+from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
+from demoreel.formats.interpreting import interpret
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
@@ -53,7 +51,8 @@ def open(
         format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
-        channel_order: The order in which colour frames are stored: "rgb", which is assumed, or "bgr".
+        channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
+            files or the table of recorders say otherwise. Frames are served as RGB either way.
         flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
         checksums: RLDS, Zarr and packs: read everything now, and verify its checksums.
         episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
@@ -130,7 +129,7 @@ def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Da
 def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:
     with failing_on_outage(catalog.path):
         source = catalog.read(ids)
-    return None if source is None else _as_told(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
+    return None if source is None else _completed(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
 
 
 def _reopener(source: Source, read_again: Callable[[], Source]) -> Callable[[], Source]:
@@ -200,21 +199,9 @@ def _read_again(root: Path, options: OpenOptions) -> Source:
 
 def _read(root: Path, options: OpenOptions) -> Source:
     with failing_on_outage(root):
-        return _as_told(registry.format_named(str(options.format)).read(root, options), options)
+        return _completed(registry.format_named(str(options.format)).read(root, options), options)
 
 
-def _as_told(source: Source, options: OpenOptions) -> Source:
-    columns = dict(source.columns)
-    for key, column in source.columns.items():
-        field = column.field
-        if options.channel_order == "bgr" and field.kind == "image" and field.shape[2:] in ((3,), (4,)):
-            columns[key] = red_and_blue_swapped(columns[key])
-        if options.flip is not None and field._is_picture:
-            columns[key] = flipped(columns[key], options.flip)
-    if TASK in columns and (columns[TASK].field.kind, columns[TASK].field.shape) != ("text", ()):
-        columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
-    if options.task is not None or TASK not in columns:
-        columns[TASK] = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))
-    fps = source.fps if options.fps is None else float(options.fps)
+def _completed(source: Source, options: OpenOptions) -> Source:
     snapshot = None if source.version is None else Snapshot(source.path, options.split, source.version, source.files)
-    return replace(source, columns=columns, fps=fps, options=replace(options, checksums=False), snapshot=snapshot)
+    return interpret(replace(source, snapshot=snapshot), options)

@@ -12,7 +12,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.tools.histograms import dimension_labels
 from demoreel.tools.sample import finite_range
-from demoreel.tools.starter import is_action, starter_fields
+from demoreel.tools.starter import starter_fields
 from demoreel.tools.watching import is_drawable
 
 # Of middle lightness, so that they show on white and on black.
@@ -53,10 +53,10 @@ class Chart:
 
 
 def curve_keys(one_episode: Dataset) -> list[str]:
-    """The likeliest state and actions. Broken actions are among them, so that their absence is explained."""
+    """The state and the actions. Broken actions are among them, so that their absence is explained."""
     drawable = [key for key, field in one_episode.fields.items() if is_drawable(field)]
     keys = [key for key in starter_fields(one_episode) if key in drawable]
-    return keys if any(map(is_action, keys)) else [*keys, *list(filter(is_action, drawable))[:1]]
+    return list(dict.fromkeys([*keys, *(key for key in one_episode.roles.action if key in drawable)]))
 
 
 def charts_of(episode: Episode, values: Mapping[str, np.ndarray]) -> list[Chart]:

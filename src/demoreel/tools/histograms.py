@@ -9,7 +9,6 @@ import numpy as np
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
-from demoreel.tools.starter import is_action
 from demoreel.tools.stats import _Rows
 
 _BINS = 40
@@ -38,7 +37,7 @@ def action_histograms(data: Dataset) -> list[FieldHistograms]:
     return [
         _of_field(data, key)
         for key, field in data.fields.items()
-        if is_action(key) and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_DIMENSIONS
+        if key in data.roles.action and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_DIMENSIONS
     ]
 
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.description import description_of
+from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import TASK, TEXT
+from demoreel.dataset.meaning import Origin, Roles
 from demoreel.dataset.source import Catalog
 from demoreel.errors import DataError
-from demoreel.storage.locations import revision_of
+from demoreel.storage.locations import is_remote, revision_of
 from demoreel.storage.outages import failing_on_outage
 
 _NOT_INDEXED = (
@@ -25,7 +28,16 @@ class FieldInfo:
     dtype: str
     kind: str
     names: tuple[str, ...] | None
+    unit: str | None
     incomplete_episodes: int  # those known to lack some of this field's rows
+
+
+@dataclass(frozen=True)
+class FactInfo:
+    fact: str  # a keyword of `Dataset.describe`
+    field: str | None
+    value: object
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,9 @@ class Info:
     steps: int | None  # None if they are not counted yet
     lengths: Lengths | None  # None without episodes, or without a count
     fps: float | None
+    recorder: str | None
+    roles: Roles
+    meaning: list[FactInfo]
     splits: dict[str, int]  # how many of these episodes each holds
     fields: dict[str, FieldInfo]
     tasks: dict[str, int]  # how many episodes start with each, the commonest first
@@ -71,6 +86,9 @@ def describe(data: Dataset) -> Info:
         steps=int(lengths.sum()),
         lengths=_spread(lengths),
         fps=data.fps,
+        recorder=source.meaning.recorder,
+        roles=data.roles,
+        meaning=_facts(data if is_remote(data.path) else with_evidence(data)),  # which would fetch every action
         splits={name: int(np.isin(data._episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
         tasks=_counted(first_tasks(data)),
@@ -92,6 +110,18 @@ def _as_declared(catalog: Catalog, first: Info) -> Info:
     )
 
 
+def _facts(data: Dataset) -> list[FactInfo]:
+    """What is known of the meaning, but for the names of dimensions, which the fields have."""
+    stated, origins = description_of(data._source).to_json(), data._source.meaning.origins
+    stated.pop("names", None)
+    return [
+        FactInfo(name, key or None, value, origins[name, key])
+        for name, entry in stated.items()
+        for key, value in (entry.items() if isinstance(entry, dict) else [("", entry)])
+        if (name, key) in origins
+    ]
+
+
 def _spread(lengths: np.ndarray) -> Lengths | None:
     return Lengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max())) if len(lengths) else None
 
@@ -104,7 +134,7 @@ def _describe_field(data: Dataset, key: str) -> FieldInfo:
     field, gaps = data.fields[key], data._source.column(key).gaps
     incomplete = int(np.isin(data._episodes, list(gaps)).sum())
     dtype = "str" if field.kind == "text" else str(field.dtype)
-    return FieldInfo(field.shape, dtype, field.kind, field.names, incomplete)
+    return FieldInfo(field.shape, dtype, field.kind, field.names, field.unit, incomplete)
 
 
 def first_tasks(data: Dataset) -> list[str]:

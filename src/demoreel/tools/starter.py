@@ -1,4 +1,4 @@
-"""A first guess at what to train on, from the fields' names and kinds: cameras, state, actions and the task."""
+"""What to train on at first, by the dataset's roles, as windows and as code to paste."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,8 @@ import numpy as np
 from demoreel.dataset.column import runs
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
+from demoreel.dataset.guesses import is_named_action, is_signal
+from demoreel.errors import listing
 from demoreel.sampling.window import Window
 
 HISTORY = (-1, 0)
@@ -16,51 +18,62 @@ CHUNK = range(8)
 _FRAME_SIZE = (224, 224)
 _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
-_MOST_ACTIONS = 6
-_ACTION = re.compile(r"([a-z]+_)?actions?($|[/._])")
-_OBSERVATION = re.compile(r"obs(ervations?)?($|[/.])")
-# The likeliest first.
-_STATES = (
-    r"(^|[/.])(state|proprio)$",
-    r"qpos$|joint_(states/)?pos(itions?)?$",
-    r"eef_pos$",
-    r"states?$",
-    r"^robot(_left)?$",
-)
-
-
-def is_action(key: str) -> bool:
-    return bool(_ACTION.match(key))
+_MOST_CANDIDATES = 8
+_STORAGE_WORDS = ("rgb", "colors", "compressed", "data", "vector", "position")
 
 
 def starter_fields(data: Dataset) -> list[str]:
-    """Fields for a typical policy, leaving out any that would leave no episode whole."""
-    keys = [key for key in data.fields if not key.startswith("next") and whole_episodes(data, [key])]
-    cameras = [key for key in keys if data.fields[key].kind == "image"]
-    numbers = [key for key in keys if data.fields[key].kind == "numeric"]
-    actions = [key for key in numbers if key in ("action", "actions")] or list(filter(is_action, numbers))
-    others = [key for key in numbers if not is_action(key)]
-    states = [key for pattern in _STATES for key in others if re.search(pattern, key)]
-    states += sorted(filter(_OBSERVATION.match, others), key=lambda key: len(data.fields[key].shape) != 1)
+    """The cameras, the state and the action, leaving out any that would leave no episode whole.
+
+    A dataset with none of these gives one field, so that there is something to load.
+    """
+    roles = data.roles
+    cameras = [key for key in roles.cameras if whole_episodes(data, [key])][:_MOST_CAMERAS]
     chosen: list[str] = []
-    for key in [*cameras[:_MOST_CAMERAS], *states[:1], *actions[:_MOST_ACTIONS]] or (numbers or keys)[:1]:
-        if whole_episodes(data, [*chosen, key]):
-            chosen.append(key)
-    return chosen
+    for keys in (roles.action, roles.state, *([camera] for camera in cameras)):
+        if whole_episodes(data, [*chosen, *keys]):  # all the parts of a role, or none
+            chosen += keys
+    if chosen:
+        return [key for key in dict.fromkeys([*cameras, *roles.state, *roles.action]) if key in chosen]
+    readable = [key for key in data.fields if whole_episodes(data, [key])]
+    return sorted(readable, key=lambda key: (data.fields[key].kind == "text", not is_signal(key)))[:1]
 
 
 def starter_windows(data: Dataset, keys: Sequence[str]) -> dict[str, Window]:
     """A chunk of each action, a short history of each camera with large frames resized, and one step of the rest."""
-    names = [_short_name(key) for key in keys]
+    roles = data.roles
+    names = [key if key in roles.action else "state" if (key,) == roles.state else _short_name(key) for key in keys]
     windows = {}
     for key, name in zip(keys, names, strict=True):
         field = data.fields[key]
         if field._is_picture:
             window = Window(key, HISTORY, size=_FRAME_SIZE if max(field.shape[:2]) > _RESIZED_PAST else None)
         else:
-            window = Window(key, CHUNK if is_action(key) else 0)
+            window = Window(key, CHUNK if key in roles.action else 0)
         windows[name if names.count(name) == 1 else key] = window
+    if data._source.meaning.action_is_next_state:
+        for key in (key for key in roles.state if key in keys):
+            name = "action" if len(roles.state) == 1 else f"action/{key}"
+            windows[name] = Window(key, range(CHUNK.start + 1, CHUNK.stop + 1))
     return windows
+
+
+def open_questions(data: Dataset) -> list[str]:
+    """A question for the action and for the state, where it is not known and some field could be it."""
+    roles = data.roles
+    taken = {*roles.action, *roles.state, data._source.time_key}
+    numbers = [key for key, field in data.fields.items() if field.kind == "numeric" and len(field.shape) <= 1]
+    free = [key for key in numbers if key not in taken and is_signal(key) and all(data.fields[key].shape)]
+    commands = list(filter(is_named_action, free))
+    candidates = {"action": commands or free, "state": [key for key in free if key not in commands]}
+    if data._source.meaning.action_is_next_state:
+        del candidates["action"]
+    return [
+        f"Which fields are the {role}? Choose among {listing([_quoted(key) for key in keys], _MOST_CANDIDATES)}, "
+        f"and add: data = data.describe({role}=[...])"
+        for role, keys in candidates.items()
+        if keys and not getattr(roles, role)
+    ]
 
 
 def whole_episodes(data: Dataset, keys: Iterable[str]) -> list[int]:
@@ -69,8 +82,10 @@ def whole_episodes(data: Dataset, keys: Iterable[str]) -> list[int]:
     return [position for position, episode in enumerate(data._episodes.tolist()) if episode not in lacking]
 
 
-def starter_code(data: Dataset, path: str, options: Mapping[str, Any], with_task: bool = False) -> str:
-    """Python that opens `path` with `options`, as gave `data`, and loads a batch from it."""
+def starter_code(
+    data: Dataset, path: str, options: Mapping[str, Any], with_task: bool = False, description: str | None = None
+) -> str:
+    """Python that opens `path` with `options` and the file `description`, as gave `data`, and loads a batch from it."""
     options = {keyword: value for keyword, value in options.items() if keyword != "checksums"}
     splits = (data._declared or data._source).splits
     if "split" not in options and 0 < len(training := splits.get("train", ())) < len(data):
@@ -79,7 +94,9 @@ def starter_code(data: Dataset, path: str, options: Mapping[str, Any], with_task
     keys = starter_fields(data)
     keys += [TASK] if with_task and TASK not in keys and whole_episodes(data, [*keys, TASK]) else []
     arguments = [_quoted(path), *(f"{keyword}={_quoted(value)}" for keyword, value in options.items())]
-    lines = ["import demoreel as dr", "", f"data = dr.open({', '.join(arguments)})", *_selection(data, keys)]
+    described = "" if description is None else f".describe({_quoted(description)})"
+    lines = ["import demoreel as dr", "", f"data = dr.open({', '.join(arguments)}){described}"]
+    lines += [*(f"# {question}" for question in open_questions(data)), *_selection(data, keys)]
     lines.append("samples = dr.Samples(data, {")
     lines += [f"    {_quoted(name)}: {window_code(window)}," for name, window in starter_windows(data, keys).items()]
     return "\n".join([*lines, "})", "batch = next(iter(dr.Loader(samples, batch_size=64)))"])
@@ -88,7 +105,9 @@ def starter_code(data: Dataset, path: str, options: Mapping[str, Any], with_task
 def window_code(window: Window) -> str:
     arguments = [_quoted(window.field)]
     if isinstance(offsets := window.offsets, tuple):
-        arguments.append(f"offsets={f'range({len(offsets)})' if offsets == tuple(CHUNK) else list(offsets)}")
+        is_chunk = len(offsets) > len(HISTORY) and offsets == tuple(range(offsets[0], offsets[-1] + 1))
+        bounds = f"{offsets[0]}, " * bool(offsets[0]) + str(offsets[-1] + 1)
+        arguments.append(f"offsets={f'range({bounds})' if is_chunk else list(offsets)}")
     if window.size is not None:
         arguments.append(f"size={window.size}")
     return f"dr.Window({', '.join(arguments)})"
@@ -104,7 +123,10 @@ def _selection(data: Dataset, keys: Sequence[str]) -> list[str]:
 
 
 def _short_name(key: str) -> str:
-    return key if is_action(key) else re.split(r"[/.]", key)[-1] or key
+    """The last part of a key that says more than how a value is stored, such as "head_camera" for "head_camera/rgb"."""
+    parts = [part for part in re.split(r"[/.]", key) if part]
+    telling = [part for part in parts if part not in _STORAGE_WORDS]
+    return (telling or parts or [key])[-1]
 
 
 def _quoted(value: object) -> str:

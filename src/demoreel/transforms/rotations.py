@@ -1,19 +1,13 @@
 """Rotations in each of the forms that robot data stores them in, as vectors along the last axis."""
 
-import re
-
 import numpy as np
 
-# Lower-case Euler axes stay fixed and upper-case ones turn with the body, as in SciPy. Angles are radians.
-_WIDTHS = {"quat_xyzw": 4, "quat_wxyz": 4, "rotvec": 3, "matrix": 9, "6d": 6, "6d_columns": 6}
-_EULER = re.compile(r"euler_(?!.*(.)\1)([xyz]{3}|[XYZ]{3})")
+from demoreel.dataset.dimensions import rotation_width
 
 
 def width_of(form: str) -> int:
-    if form in _WIDTHS:
-        return _WIDTHS[form]
-    if isinstance(form, str) and _EULER.fullmatch(form):
-        return 3
+    if width := rotation_width(form):
+        return width
     raise ValueError(
         f"{form!r} is not a form of rotation. Choose 'quat_xyzw' or 'quat_wxyz' (the order must be stated), "
         "'euler_xyz' (roll, pitch and yaw about fixed axes; any order; capitals turn with the body), 'rotvec', "
@@ -44,7 +38,7 @@ def from_matrices(matrices: np.ndarray, form: str) -> np.ndarray:
     """[..., 3, 3] to float64 [..., width]. Quaternions have w >= 0. At gimbal lock, the third Euler angle is 0."""
     if form in ("matrix", "6d", "6d_columns"):
         rows = matrices.swapaxes(-1, -2) if form == "6d_columns" else matrices
-        return rows.reshape(*matrices.shape[:-2], 9)[..., : _WIDTHS[form]]
+        return rows.reshape(*matrices.shape[:-2], 9)[..., : width_of(form)]
     usable = np.isfinite(matrices).all(axis=(-1, -2))
     values = np.full((*usable.shape, width_of(form)), np.nan)
     if usable.any():

@@ -9,7 +9,6 @@ from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.tools.histograms import dimension_labels
 from demoreel.tools.info import first_tasks
-from demoreel.tools.starter import is_action
 from demoreel.tools.timeline import Timeline, timeline
 from demoreel.tools.watching import camera_keys, is_drawable, recorded_times, title_of
 from demoreel.viewer.viewed import Viewed
@@ -89,7 +88,7 @@ def _cameras(data: Dataset) -> list[dict[str, Any]]:
 
 def _curve_fields(viewed: Viewed) -> list[dict[str, Any]]:
     """The actions, the state and what the recipe reads come first, and are shown at once."""
-    main = sorted(viewed.main_fields, key=lambda key: not is_action(key))
+    main = sorted(viewed.main_fields, key=lambda key: key not in viewed.data.roles.action)
     main += viewed.recipe._fields if viewed.recipe else ()
     fields = [
         {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}

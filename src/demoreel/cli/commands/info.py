@@ -2,21 +2,35 @@
 
 import os
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, keywords_as_flags
 from demoreel.cli.output import jsonable, shape_text, show, show_json, show_table
 from demoreel.errors import DataWarning, counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.info import Info
+    from demoreel.tools.info import FactInfo, FieldInfo, Info
 
 _MOST_LINES = 8
 _MOST_KEYS = 4
 _MOST_NAMES = 8
+_ORIGINS = {
+    "names": "assumed from names",
+    "values": "assumed from the values",
+    "table": "known of this recorder",
+    "files": "in the files",
+    "user": "your word",
+}
+_SAVE = "Write what is known of the data's meaning to a new JSON, YAML or TOML file, to edit and give to --describe."
 
 
-def info(path: DatasetArgument, as_json: JsonFlag = False) -> None:
+def info(
+    path: DatasetArgument,
+    save_description: Annotated[str | None, typer.Option(metavar="FILE", help=_SAVE, show_default=False)] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Say what a dataset holds, and how to load it."""
     from demoreel.tools.info import describe, first_tasks
     from demoreel.tools.starter import starter_code
@@ -26,9 +40,10 @@ def info(path: DatasetArgument, as_json: JsonFlag = False) -> None:
             warnings.filterwarnings("ignore", "(?s).* is only partly there", DataWarning)
         data = path.open()
         about = describe(data)
-    code = starter_code(
-        data, path.path, path.options, with_task=bool(about.tasks or (data._declared and first_tasks(data._first())[0]))
-    )
+    with_task = bool(about.tasks or (data._declared and first_tasks(data._first())[0]))
+    code = starter_code(data, path.path, path.options, with_task, path.description)
+    if save_description is not None:
+        data.save_description(save_description)
     if as_json:
         show_json({**jsonable(about), "code": code})
     else:
@@ -41,8 +56,12 @@ def show_info(about: "Info") -> None:
     show_table(None, _overview(about), indent=2)
     show()
     fields = about.fields.items()
-    rows = [[key, shape_text(field.shape), field.dtype, field.kind] for key, field in fields]
+    rows = [
+        [key, shape_text(field.shape), field.dtype, field.kind + f" ({field.unit})" * bool(field.unit)]
+        for key, field in fields
+    ]
     show_table(["field", "shape", "dtype", "kind"], rows, indent=2)
+    _show_meaning(about)
     # Apart from the table, where long lists would squeeze the keys.
     _show_list("Dimension names", _grouped({key: listing(field.names or (), _MOST_NAMES) for key, field in fields}))
     _show_list("Tasks", [f"{task} ({counted(episodes, 'episode')})" for task, episodes in about.tasks.items()])
@@ -63,6 +82,42 @@ def show_code(code: str) -> None:
         show(line, "cyan")
 
 
+def _show_meaning(about: "Info") -> None:
+    """The roles, and the facts about the fields that a policy takes. --json has those of every field."""
+    facts = {(fact.fact, fact.field): fact for fact in about.meaning}
+    rows = []
+    for role, keys in about.roles._asdict().items():
+        stated = facts.get((role, None))
+        absent = "none" if stated or role == "cameras" else "not known"
+        rows.append([role, listing(keys, _MOST_NAMES) or absent, _ORIGINS[stated.origin] if stated else ""])
+        sharing: dict[tuple[str, str], list[str]] = {}
+        for key in keys:
+            if remark := _remark(
+                facts.get(("channel_order", key)) or facts.get(("dimensions", key)), about.fields[key]
+            ):
+                sharing.setdefault(remark, []).append(key)
+        for (text, origin), shared in sharing.items():
+            rows.append(["", text if len(shared) == len(keys) else f"{listing(shared, _MOST_KEYS)}: {text}", origin])
+    for (name, key_or_none), fact in facts.items():
+        if name == "fps":
+            rows.append(["rate", f"{fact.value:g} fps", _ORIGINS[fact.origin]])
+        elif name == "units":
+            rows.append(["unit", f"{key_or_none}: {fact.value}", _ORIGINS[fact.origin]])
+    show()
+    show("Meaning", "bold")
+    show_table(None, [[name, text + f" ({origin})" * bool(origin)] for name, text, origin in rows], indent=2)
+
+
+def _remark(fact: "FactInfo | None", field: "FieldInfo") -> tuple[str, str] | None:
+    """A field's colour order or dimensions in words, and where that came from."""
+    if fact is None:
+        has_colour = field.kind == "image" and field.shape[2:] in ((3,), (4,))
+        return ("RGB; if red and blue look swapped, give --channel-order bgr", "assumed") if has_colour else None
+    if fact.fact == "channel_order":
+        return "RGB" if fact.value == "rgb" else "recorded as BGR, served as RGB", _ORIGINS[fact.origin]
+    return listing(str(fact.value).split(", "), _MOST_NAMES), _ORIGINS[fact.origin]
+
+
 def _overview(about: "Info") -> list[tuple[str, str]]:
     episodes = f"{about.episodes:,}"
     if (lengths := about.lengths) and lengths.min == lengths.max:
@@ -71,6 +126,7 @@ def _overview(about: "Info") -> list[tuple[str, str]]:
         episodes += f", of {lengths.min:,} to {lengths.max:,} steps (median {lengths.median:,.0f})"
     rows = [
         ("format", f"{about.format} ({about.variant})" if about.variant else about.format),
+        *([("recorder", about.recorder)] if about.recorder else []),
         ("episodes", episodes),
         ("steps", _steps(about.steps, about.fps)),
         ("fps", f"{about.fps:g}" if about.fps else "not recorded (give --fps if you know it)"),

@@ -116,17 +116,12 @@ def _notes(
     stored: dict[str, StoredField], hints: list[dict[str, Any]], rates: list[float], options: OpenOptions
 ) -> list[str]:
     notes = []
-    if any(found.field.kind == "image" for found in stored.values()):
-        if options.channel_order is None:
-            notes.append(
-                "Colour frames are assumed to be RGB. If red and blue look swapped, as in JPEG frames from ALOHA's "
-                "recorder, pass channel_order='bgr'."
-            )
-        if options.flip is None and any("upside_down" in hint for hint in hints):
-            notes.append(
-                "Frames follow OpenGL's convention, so they are upside down. They are served as stored: "
-                "flip='vertical' sets them upright, and flip='both' gives them a half turn."
-            )
+    has_camera = any(found.field.kind == "image" for found in stored.values())
+    if has_camera and options.flip is None and any("upside_down" in hint for hint in hints):
+        notes.append(
+            "Frames follow OpenGL's convention, so they are upside down. They are served as stored: "
+            "flip='vertical' sets them upright, and flip='both' gives them a half turn."
+        )
     if len(rates) > 1 and options.fps is None:
         notes.append(f"Episodes differ in frame rate ({listing([f'{rate:g}' for rate in rates])}), so none is given.")
     return notes

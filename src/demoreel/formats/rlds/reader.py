@@ -17,7 +17,7 @@ from demoreel.formats.rlds.features import Feature, Schema, read_schema
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
 from demoreel.formats.rlds.losses import Indexed, feature_gaps, lost_episodes, shard_notes
 from demoreel.formats.rlds.records import ShardReader
-from demoreel.formats.rlds.shards import Shard, read_splits
+from demoreel.formats.rlds.shards import Shard, read_name, read_splits
 from demoreel.formats.rlds.tasks import task_column
 from demoreel.formats.rlds.values import UnevenError
 from demoreel.storage.cache import Cache, digest
@@ -51,6 +51,7 @@ def source_of(
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
     return Source(
         format="rlds",
+        name=read_name(path / "dataset_info.json"),
         path=path,
         ids=ids,
         lengths=episodes.lengths,

@@ -46,6 +46,11 @@ def read_splits(path: Path) -> dict[str, list[Shard]]:
         return {str(split["name"]): _shards(path.parent, info["name"], split) for split in info["splits"]}
 
 
+def read_name(path: Path) -> str:
+    """What the dataset calls itself, which is how Open X-Embodiment's datasets are known."""
+    return str(read_json(path).get("name", ""))
+
+
 def _shards(folder: Path, dataset: str, split: dict[str, Any]) -> list[Shard]:
     lengths = [int(length) for length in split.get("shardLengths", [])]
     if min(lengths, default=0) < 0:

@@ -1,0 +1,357 @@
+"""Statements about what a dataset means, from the user, the table of recorders or a guess, and applying them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any, TypeVar
+
+from demoreel.dataset.column import Column, WrappedColumn
+from demoreel.dataset.derived_columns import red_and_blue_swapped
+from demoreel.dataset.dimensions import Dimension, Dimensions, format_dimensions, parse_dimensions
+from demoreel.dataset.field import TASK, TEXT_FIELD, UNITS, Field
+from demoreel.dataset.meaning import MIXED, ORIGINS, Fact, Meaning, Origin, Roles, is_swapped_unasked
+from demoreel.dataset.source import Source
+from demoreel.errors import listing, suggestion
+
+_RATE_SLACK = 0.05
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Description:
+    """The checked keywords of `Dataset.describe`, which explains them. What is None or empty is not stated."""
+
+    action: tuple[str, ...] | None = None
+    state: tuple[str, ...] | None = None
+    cameras: tuple[str, ...] | None = None
+    instruction: str | None = None
+    fps: float | None = None
+    channel_order: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    dimensions: Mapping[str, Dimensions] = field(default_factory=dict)
+    deltas: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(stated: Mapping[str, Any]) -> "Description":
+        """Check keywords or the entries of a file. Raises ValueError or TypeError, naming the entry."""
+        known = [one.name for one in fields(Description)]
+        checked = {}
+        for name, value in stated.items():
+            if name not in known:
+                raise ValueError(
+                    f"A description has no entry {name!r}.{suggestion(str(name), known)} It has {listing(known)}."
+                )
+            if value is not None:
+                checked[name] = _PARSERS[name](name, value)
+        return Description(**checked)
+
+    def to_json(self) -> dict[str, Any]:
+        """The entries that `parse` reads back."""
+        stated = vars(self) | {"dimensions": {key: format_dimensions(own) for key, own in self.dimensions.items()}}
+        return {name: value for name, value in stated.items() if value not in (None, {})}
+
+
+def description_of(source: Source) -> Description:
+    """All that is known of a source's meaning."""
+    known = {key: column.field for key, column in source.columns.items() if not column.is_slice}
+    meaning = source.meaning
+    return Description(
+        *meaning.roles,
+        fps=source.fps,
+        channel_order={key: order for key, order in meaning.channel_order.items() if order != MIXED},
+        units={key: own.unit for key, own in known.items() if own.unit},
+        names={key: own.names for key, own in known.items() if own.names and len(own.names) == math.prod(own.shape)},
+        dimensions={key: own.dimensions for key, own in known.items() if own.dimensions},
+    )
+
+
+def facts_stated(description: Description) -> list[Fact]:
+    """What a description speaks of."""
+    facts = []
+    for name, value in vars(description).items():
+        facts += [(name, key) for key in value] if isinstance(value, Mapping) else [(name, "")] if value else []
+    return facts
+
+
+def described(source: Source, description: Description, origin: Origin) -> Source:
+    """The source with these facts, except where it has them from a higher authority.
+
+    The user's statements must fit the fields, or they raise. Others that do not fit are passed over, since a recorder's
+    datasets differ in their keys and widths.
+    """
+    statement = _Statement(source, origin)
+    for role in Roles._fields:
+        if (patterns := getattr(description, role)) is not None:
+            statement.attempt(statement.set_role, role, patterns)
+    if description.instruction is not None:
+        statement.attempt(statement.set_instruction, description.instruction)
+    if description.fps is not None:
+        statement.attempt(statement.set_rate, description.fps)
+    for stated, state in (
+        (description.channel_order, statement.set_channel_order),
+        (description.units, statement.set_unit),
+        (description.names, statement.set_names),
+        (description.dimensions, statement.set_dimensions),
+        (description.deltas, statement.set_deltas),
+    ):
+        for pattern, value in stated.items():  # type: ignore[attr-defined]
+            statement.attempt(statement.set_each, state, pattern, value)
+    return statement.result()
+
+
+def with_stored_order(source: Source, key: str, order: str) -> Source:
+    """The source after `open` or `edit` was told a camera's colour order.
+
+    The word is about the frames as they would be without the table of recorders, so a script that corrects a known
+    recorder's colours by itself does not undo the table's correction.
+    """
+    meaning = source.meaning
+    if not is_swapped_unasked(meaning, key):
+        if order == "rgb" and key in meaning.channel_order:
+            return source
+        if meaning.channel_order.get(key) == MIXED:
+            return replace(source, columns={**source.columns, key: red_and_blue_swapped(source.columns[key])})
+        order = "rgb" if meaning.channel_order.get(key) == "bgr" else order
+    return described(source, Description(channel_order={key: order}), "user")
+
+
+def has_colour(field: Field) -> bool:
+    """Whether a field's frames have a red and a blue channel."""
+    return field.kind == "image" and field.shape[2:] in ((3,), (4,))
+
+
+def meaning_to_json(source: Source) -> dict[str, Any]:
+    """A source's meaning with the origin of each fact, for an output to keep. `with_saved_meaning` restores it."""
+    meaning = source.meaning
+    return {
+        **replace(description_of(source), fps=None, names={}).to_json(),
+        "channel_order": dict(meaning.channel_order),
+        "recorder": meaning.recorder,
+        "action_is_next_state": meaning.action_is_next_state,
+        "origins": [[name, key, origin] for (name, key), origin in meaning.origins.items()],
+    }
+
+
+def with_saved_meaning(source: Source, saved: Mapping[str, Any]) -> Source:
+    """A source that demoreel wrote, with the meaning that it saved. Its frames are in true colour already.
+
+    Facts that do not fit are passed over, as another tool may have changed the fields since. Raises KeyError, TypeError
+    or ValueError if `saved` is not what `meaning_to_json` gives.
+    """
+    stated = Description.parse({name: saved.get(name) for name in (*Roles._fields, "units", "dimensions")})
+    restored = described(source, stated, "files")
+    origins = {(str(name), str(key)): ORIGINS[ORIGINS.index(origin)] for name, key, origin in saved["origins"]}
+    meaning = Meaning(
+        restored.meaning.roles,
+        {str(key): str(order) for key, order in saved["channel_order"].items()},
+        bool(saved["action_is_next_state"]),
+        saved["recorder"] and str(saved["recorder"]),
+        {**restored.meaning.origins, **origins},
+    )
+    return replace(restored, meaning=meaning.rekeyed(lambda key: key if key in source.columns else None))
+
+
+def with_field(column: Column, field: Field) -> Column:
+    """The same values under another field."""
+    return WrappedColumn(column.inner if type(column) is WrappedColumn else column, field)
+
+
+class _Statement:
+    """A source while the facts of one description are set, one at a time."""
+
+    def __init__(self, source: Source, origin: Origin) -> None:
+        self._source, self._origin = source, origin
+        self._columns, self._fps = dict(source.columns), source.fps
+        self._roles = source.meaning.roles._asdict()
+        self._orders = dict(source.meaning.channel_order)
+        self._origins = dict(source.meaning.origins)
+
+    def result(self) -> Source:
+        roles = Roles(**self._roles)
+        meaning = replace(self._source.meaning, roles=roles, channel_order=self._orders, origins=self._origins)
+        return replace(self._source, columns=self._columns, fps=self._fps, meaning=meaning)
+
+    def attempt(self, state: Callable[..., None], *arguments: Any) -> None:
+        try:
+            state(*arguments)
+        except (KeyError, ValueError):
+            if self._origin == "user":
+                raise
+
+    def set_each(self, state: Callable[[str, Any], None], pattern: str, value: Any) -> None:
+        for key in self._matching(pattern):
+            self.attempt(state, key, value)
+
+    def set_role(self, role: str, patterns: Sequence[str]) -> None:
+        keys = tuple(dict.fromkeys(key for pattern in patterns for key in self._matching(pattern)))
+        for key in keys:
+            own = self._columns[key].field
+            if not (own._is_picture if role == "cameras" else own.kind == "numeric"):
+                wanted = "frames" if role == "cameras" else "numbers"
+                raise ValueError(f"{role} takes fields of {wanted}, and {key!r} is {own.kind} {own.shape}.")
+        if self._take((role, "")):
+            self._roles[role] = keys
+            for other, own_keys in self._roles.items():  # a lesser claim on the same field gives way
+                if other != role and self._origins.get((other, "")) != self._origin and self._may_replace((other, "")):
+                    self._roles[other] = tuple(key for key in own_keys if key not in keys)
+            if role == "action" and keys:
+                self._source = replace(self._source, meaning=replace(self._source.meaning, action_is_next_state=False))
+
+    def set_instruction(self, key: str) -> None:
+        if (own := self._source.column(key).field) != TEXT_FIELD:
+            raise ValueError(f"The instruction is one text for each step, and {key!r} is {own.kind} {own.shape}.")
+        if self._take(("instruction", "")):
+            self._columns[TASK] = self._columns[key]
+
+    def set_rate(self, fps: float) -> None:
+        source = self._source
+        if source.time_key and source.fps and abs(fps / source.fps - 1) > _RATE_SLACK:
+            raise ValueError(
+                f"{source.path} has timestamps and {source.fps:g} steps per second, not {fps:g}. "
+                "To lower the rate, resample it."
+            )
+        if self._take(("fps", "")):
+            self._fps = fps
+
+    def set_channel_order(self, key: str, order: str) -> None:
+        if not has_colour(own := self._columns[key].field):
+            raise ValueError(f"Only colour frames have a channel order, and {key!r} is {own.kind} {own.shape}.")
+        if (before := self._orders.get(key, "rgb")) == MIXED:
+            raise ValueError(
+                f"The merged datasets stored {key!r} in different colour orders, and each is corrected already. "
+                "Give the order of a dataset before it is merged."
+            )
+        if self._take(("channel_order", key)):
+            self._orders[key] = order
+            if order != before:
+                self._columns[key] = red_and_blue_swapped(self._columns[key])
+
+    def set_unit(self, key: str, unit: str) -> None:
+        if (kind := self._columns[key].field.kind) not in ("numeric", "depth"):
+            raise ValueError(f"Only numbers and depth have a unit, and {key!r} is {kind}.")
+        if self._take(("units", key)):
+            self._change(key, unit=unit)
+
+    def set_names(self, key: str, names: tuple[str, ...]) -> None:
+        self._require_width(key, len(names), "names")
+        if self._take(("names", key)):
+            self._change(key, names=names)
+
+    def set_dimensions(self, key: str, dimensions: Dimensions) -> None:
+        """The user's word stands alone. Other statements fill in what a higher authority left open."""
+        self._require_width(key, len(dimensions), "dimensions")
+        known = self._columns[key].field.dimensions
+        takes = self._take(("dimensions", key))
+        if known and self._origin != "user":
+            pairs = zip(dimensions, known, strict=True) if takes else zip(known, dimensions, strict=True)
+            dimensions = tuple(first.completed_by(second) for first, second in pairs)
+        if takes or self._origins["dimensions", key] != "user":
+            self._change(key, dimensions=dimensions)
+
+    def set_deltas(self, key: str, which: tuple[int | str, ...]) -> None:
+        """Exactly these dimensions are deltas. The others are positions, unless they are known to be velocities."""
+        own = self._columns[key].field
+        self._require_width(key, width := math.prod(own.shape), "deltas")
+        places = {
+            **{name: at for at, name in enumerate(own.names or ())},
+            **{at: at % width for at in range(-width, width)},
+        }
+        if unknown := [one for one in which if one not in places]:
+            named = f", named {listing(own.names)}" if own.names else ""
+            raise ValueError(f"{key!r} has no dimension {unknown[0]!r}. It has {width}{named}.")
+        deltas = {places[one] for one in which}
+        dimensions = [
+            known._replace(motion="delta" if at in deltas else "velocity" if known.motion == "velocity" else "position")
+            for at, known in enumerate(own.dimensions or [Dimension()] * width)
+        ]
+        self.set_dimensions(key, tuple(dimensions))
+
+    def _matching(self, pattern: str) -> list[str]:
+        """The key itself, or those that a pattern with `*` matches."""
+        keys = [] if pattern in self._columns else [key for key in self._columns if fnmatchcase(key, pattern)]
+        if not keys:
+            self._source.column(pattern)
+        return keys or [pattern]
+
+    def _may_replace(self, fact: Fact) -> bool:
+        return self._source.meaning.yields_to(self._origin, fact)
+
+    def _take(self, fact: Fact) -> bool:
+        if takes := self._may_replace(fact):
+            self._origins[fact] = self._origin
+        return takes
+
+    def _change(self, key: str, **facts: Any) -> None:
+        column = self._columns[key]
+        self._columns[key] = with_field(column, replace(column.field, **facts))
+
+    def _require_width(self, key: str, count: int, what: str) -> None:
+        own = self._columns[key].field
+        if own.kind != "numeric":
+            raise ValueError(f"{what} is for fields of numbers, and {key!r} is {own.kind}.")
+        if count != math.prod(own.shape):
+            raise ValueError(f"{key!r} has {math.prod(own.shape)} dimensions, and {what} gives {count}.")
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} takes text, not {value!r}.")
+    return str(value)
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} takes a list of names, not {value!r}.")
+    return tuple(_text(name, one) for one in ([value] if isinstance(value, str) else value))
+
+
+def _rate(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
+def _one_of(choices: Sequence[str]) -> Callable[[str, Any], str]:
+    def parse(name: str, value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {listing([repr(choice) for choice in choices])}, not {value!r}.")
+        return str(value)
+
+    return parse
+
+
+def _dimensions(name: str, value: Any) -> Dimensions:
+    return parse_dimensions(", ".join(_texts(name, value)))
+
+
+def _places(name: str, value: Any) -> tuple[int | str, ...]:
+    try:
+        given = [value] if isinstance(value, str | int) else list(value)
+        return tuple(str(one) if isinstance(one, str) else operator.index(one) for one in given)
+    except TypeError:
+        raise TypeError(f"{name} takes the numbers or names of dimensions, such as range(6), not {value!r}.") from None
+
+
+def _for_each_key(parse: Callable[[str, Any], _T]) -> Callable[[str, Any], dict[str, _T]]:
+    def parse_all(name: str, value: Any) -> dict[str, _T]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{name} takes a dict with an entry for each field, not {value!r}.")
+        return {_text(name, key): parse(f"{name} of {key!r}", one) for key, one in value.items()}
+
+    return parse_all
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(Roles._fields, _texts),
+    "instruction": _text,
+    "fps": _rate,
+    "channel_order": _for_each_key(_one_of(("rgb", "bgr"))),
+    "units": _for_each_key(_one_of(UNITS)),
+    "names": _for_each_key(_texts),
+    "dimensions": _for_each_key(_dimensions),
+    "deltas": _for_each_key(_places),
+}

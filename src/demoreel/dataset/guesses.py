@@ -1,0 +1,190 @@
+"""What the names and shapes of fields suggest. Nothing else in demoreel guesses a role or a motion from a name.
+
+A guess is made only where one reading fits. Otherwise the role stays empty, and `info` asks.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from demoreel.dataset.description import Description, described
+from demoreel.dataset.dimensions import AXES, Dimension, Dimensions
+from demoreel.dataset.field import Field
+from demoreel.dataset.meaning import Roles
+from demoreel.dataset.source import Source
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_ACTION = _words("action actions")
+_COMMAND = _words("command commands cmd control ctrl")
+_OBSERVATION = _words("obs observation observations")
+_STATE = _words("state proprio proprioception")
+_JOINT = _words("joint joints qpos qvel")
+_HAND = _words("eef ee tcp cartesian endpose pose")
+_GRIPPER = _words("gripper grippers grip finger fingers")
+_POSITION = _words("pos position positions qpos")
+_VELOCITY = _words("vel velocity velocities qvel speed twist")
+_DELTA = _words("delta deltas displacement")
+_ROTATION = _words("quat quaternion ori orientation rot rotation euler rpy rotvec")
+_FORCE = _words("effort efforts torque torques force forces current wrench acc acceleration")
+# Words by which the forms of one command differ.
+_FORM = _POSITION | _VELOCITY | _DELTA | _FORCE | _words("abs absolute rel relative target raw processed normalized")
+_ANOTHER_STEP = _words("next prev previous last goal initial")
+_NOT_A_SIGNAL = _words(
+    "index idx id timestamp time stamp reward rewards discount done dones terminal terminate terminated truncated "
+    "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "
+    "calibration covariance info infos compress logit logits prob logp logprob skip camera cam temp temps temperature temperatures voltage"
+)
+_NOT_THE_ROBOT = _words("env environment sim object objects cube target desired")
+_WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "joint_state", "proprioception")
+_UNIT_SUFFIX = re.compile(r"[_./](mm|rad|deg)$")
+_ANGLE_NAMES = _words("roll pitch yaw rx ry rz qx qy qz qw")
+
+
+def with_guesses(source: Source) -> Source:
+    """The source with guesses for the roles that it has no word on, and for its fields' units and dimensions."""
+    return described(described(source, _guess_roles(source), "names"), _guess_fields(source), "names")
+
+
+def _guess_roles(source: Source) -> Description:
+    fields = {key: column.field for key, column in source.columns.items() if not column.is_slice}
+    known = source.meaning.roles
+    vectors = [key for key, field in fields.items() if _is_vector(field) and is_signal(key) and key != source.time_key]
+    action = known.action or _action([key for key in vectors if key not in known.state])
+    state = _state([key for key in vectors if key not in action and not is_named_action(key)])
+    cameras = [key for key, field in fields.items() if field.kind == "image" and not words_of(key) & _ANOTHER_STEP]
+    guessed = Roles(tuple(action), tuple(state), tuple(cameras))
+    return Description(*(None if own else keys or None for own, keys in zip(known, guessed, strict=True)))
+
+
+def _guess_fields(source: Source) -> Description:
+    units, dimensions = {}, {}
+    for key, column in source.columns.items():
+        if (suffix := _UNIT_SUFFIX.search(key)) and column.field.kind in ("numeric", "depth"):
+            units[key] = suffix[1]
+        if _is_vector(column.field) and is_signal(key) and any(map(any, found := _dimensions(key, column.field))):
+            dimensions[key] = found
+    return Description(units=units, dimensions=dimensions)
+
+
+def words_of(name: str) -> frozenset[str]:
+    """The lower-case words of a key or a dimension's name, in any of the usual spellings."""
+    return frozenset(word.lower() for word in _WORD.findall(name))
+
+
+def is_signal(key: str) -> bool:
+    """Whether a key may name what a policy senses or does at this step, as against bookkeeping and calibration."""
+    return not words_of(key) & (_NOT_A_SIGNAL | _ANOTHER_STEP)
+
+
+def is_named_action(key: str) -> bool:
+    """Whether a key names a command in any form. Under "obs", an action is the previous step's."""
+    words = words_of(key)
+    return bool(words & _ACTION) and is_signal(key) and not words & _OBSERVATION and "robot_state" not in key
+
+
+def _is_vector(field: Field) -> bool:
+    return field.kind == "numeric" and len(field.shape) <= 1 and all(field.shape) and field.dtype.kind in "buif"
+
+
+def _last_part(key: str) -> str:
+    return re.split(r"[/.]", key)[-1].lower()
+
+
+def _action(keys: Sequence[str]) -> list[str]:
+    if whole := [key for key in keys if key.lower() in _ACTION]:
+        return whole[:1]
+    parts = [key for key in keys if is_named_action(key)]
+    parts = parts or [key for key in keys if words_of(key) & _COMMAND and not words_of(key) & _OBSERVATION]
+    return [] if _are_forms_of_one(parts) else parts
+
+
+def _are_forms_of_one(keys: Sequence[str]) -> bool:
+    """Whether some of these fields say the same thing in two ways, so that they are not the parts of one vector."""
+    words = [words_of(key) for key in keys]
+    if any(own & _JOINT for own in words) and any(own & _HAND and not own & _JOINT for own in words):
+        return True
+    spelled = [(own - _FORM, tuple(re.findall(r"[0-9]+", key))) for own, key in zip(words, keys, strict=True)]
+    return len(set(spelled)) < len(keys)
+
+
+def _state(keys: Sequence[str]) -> list[str]:
+    words = {key: words_of(key) for key in keys}
+    is_simulator = {key: bool(own & _NOT_THE_ROBOT) or key.split("/")[0] == "states" for key, own in words.items()}
+    own = [key for key in keys if not is_simulator[key] and not words[key] & _COMMAND]
+    for name in _WHOLE_STATES:
+        if whole := [key for key in own if _last_part(key) == name and not words[key] & (_GRIPPER | _HAND)]:
+            return whole if len(whole) == 1 else _joints_first(whole, words) or whole
+    parts = [key for key in own if re.match(r"(obs(ervations?)?[/.])?(robot_)?state[/.]", key)]
+    if parts and not _are_forms_of_one(parts):
+        return parts
+    steady = [key for key in parts or own if not words[key] & (_VELOCITY | _FORCE)]
+    chosen = _hand_and_grippers(steady, words) if not parts else []
+    return chosen or _joints_first(steady, words) or [key for key in keys if key in (*_OBSERVATION, "states")][:1]
+
+
+def _hand_and_grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
+    """The position and orientation of each hand and then the grippers, which is the state of robomimic's policies."""
+    hands = [key for key in keys if words[key] & {"eef", "ee"} and "site" not in words[key]]
+    places = [key for key in hands if words[key] & _POSITION]
+    turns = [key for key in hands if words[key] & _ROTATION]
+    if not places or len(places) != len(turns) or _are_forms_of_one(places):
+        return []
+    return [key for pair in zip(places, turns, strict=True) for key in pair] + _grippers(keys, words)
+
+
+def _joints_first(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
+    """The joints' positions and then the grippers. With no joints, the hand's pose stands for them."""
+    arms = [key for key in keys if not words[key] & (_GRIPPER | {"sin", "cos"})]
+    joints = [key for key in arms if words[key] & _JOINT] or [key for key in arms if words[key] & _HAND]
+    return joints + _grippers(keys, words) if joints and not _are_forms_of_one(joints) else []
+
+
+def _grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
+    return [key for key in keys if words[key] & _GRIPPER and not words[key] & (_HAND | {"to", "matrix"})]
+
+
+def _dimensions(key: str, field: Field) -> Dimensions:
+    width, words = math.prod(field.shape), words_of(key)
+    whole = Dimension(_motion(words), _part(words))
+    if width == len(AXES) and whole.part is None and words & (_HAND | {"world"}) and not words & _FORCE:
+        shared = tuple(whole._replace(part=axis) for axis in AXES)
+    else:
+        shared = (whole,) * width
+    if not field.names or len(field.names) != width:
+        return shared
+    return tuple(_named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True))
+
+
+def _named_dimension(name: str) -> Dimension:
+    words = words_of(name)
+    if (short := name.lower()).startswith("d") and short[1:] in {*AXES, *_ANGLE_NAMES}:  # "dx", "droll"
+        return Dimension("delta", _named_dimension(short[1:]).part)
+    rest = words - _HAND - _POSITION - _DELTA - _VELOCITY - {"left", "right", "translation", "linear"}
+    part = _part(words - _ROTATION)  # "thumb_rotation" is a joint, as is "wrist_roll"
+    if part is None and len(rest) == 1 and rest <= set(AXES):
+        part = min(rest)
+    elif part is None and rest and rest <= {*_ROTATION, *_ANGLE_NAMES, *AXES, "w"}:
+        part = "rotation"
+    return Dimension(_motion(words), part)
+
+
+def _motion(words: frozenset[str]) -> str | None:
+    """A key with "rel" tells nothing: it may be measured from the last step, the first, or another object."""
+    if words & _DELTA:
+        return "delta"
+    if words & _VELOCITY:
+        return "velocity"
+    return "position" if words & _POSITION and not words & {"rel", "relative"} else None
+
+
+def _part(words: frozenset[str]) -> str | None:
+    if words & _GRIPPER and not words & (_HAND | {"to"}):
+        return "gripper"
+    if words & _JOINT:
+        return "joint"
+    return "rotation" if words & _ROTATION or "angular" in words else None

@@ -1,0 +1,75 @@
+"""The one step that gives a source its meaning, after any reader and whatever the format."""
+
+from dataclasses import replace
+
+from demoreel.dataset.column import starts_of
+from demoreel.dataset.derived_columns import flipped
+from demoreel.dataset.description import (
+    Description,
+    described,
+    description_of,
+    facts_stated,
+    has_colour,
+    with_stored_order,
+)
+from demoreel.dataset.field import TASK, TEXT_FIELD
+from demoreel.dataset.guesses import with_guesses
+from demoreel.dataset.meaning import Fact, Origin
+from demoreel.dataset.small_columns import episode_text
+from demoreel.dataset.source import OpenOptions, Source
+from demoreel.formats.recorders import recognize
+
+
+def interpret(source: Source, options: OpenOptions) -> Source:
+    """Complete what a reader found with the keywords of `open`, the table of recorders and guesses from names.
+
+    The higher authorities go first, and the lower ones fill in what is still open.
+    """
+    # An output of demoreel's holds corrected frames, so a recorder's signature in it must not correct them again.
+    recorders = [] if source.meaning.origins else recognize(source)
+    source = _with_options(_as_declared(source), options)
+    for recorder in recorders:
+        meaning = replace(
+            source.meaning,
+            recorder=recorder.name or source.meaning.recorder,
+            action_is_next_state=recorder.action_is_next_state or source.meaning.action_is_next_state,
+        )
+        source = replace(source, meaning=meaning, notes=[*source.notes, *filter(None, [recorder.note])])
+        source = described(source, recorder.description, "table")
+    return _with_task(with_guesses(source), options)
+
+
+def _as_declared(source: Source) -> Source:
+    """Whatever a reader states comes from the files."""
+    stated: dict[Fact, Origin] = dict.fromkeys(facts_stated(description_of(source)), "files")
+    return replace(source, meaning=replace(source.meaning, origins={**stated, **source.meaning.origins}))
+
+
+def _with_options(source: Source, options: OpenOptions) -> Source:
+    for key in [key for key, column in source.columns.items() if has_colour(column.field)]:
+        if options.channel_order == "bgr":
+            source = described(source, Description(channel_order={key: "bgr"}), "user")
+        elif options.channel_order == "rgb" and key not in source.meaning.channel_order:
+            source = with_stored_order(source, key, "rgb")
+    columns, origins = dict(source.columns), dict(source.meaning.origins)
+    if options.flip is not None:
+        columns |= {key: flipped(column, options.flip) for key, column in columns.items() if column.field._is_picture}
+    if TASK in columns and columns[TASK].field != TEXT_FIELD:
+        columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
+    if options.fps is not None:
+        origins["fps", ""] = "user"
+    return replace(
+        source,
+        columns=columns,
+        fps=source.fps if options.fps is None else float(options.fps),
+        meaning=replace(source.meaning, origins=origins),
+        options=replace(options, checksums=False),
+    )
+
+
+def _with_task(source: Source, options: OpenOptions) -> Source:
+    """Every dataset has the field of the task, if only with empty text."""
+    if options.task is None and TASK in source.columns:
+        return source
+    task = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))
+    return replace(source, columns={**source.columns, TASK: task})
