@@ -41,7 +41,7 @@ def test_info_as_json(path):
     assert about["lengths"] == {"min": 3, "median": 4.5, "max": 7}
     assert (about["splits"], about["tasks"]) == ({"train": 3, "val": 1}, {"stack": 2, "pour": 1})
     camera = {"shape": [6, 8, 3], "dtype": "uint8", "kind": "image", "names": None, "incomplete_episodes": 0}
-    assert about["fields"]["camera"] == camera
+    assert about["fields"]["camera"] == {**camera, "unit": None}
 
 
 def test_info_counts_only_the_split_asked_for(path):

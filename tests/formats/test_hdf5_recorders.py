@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders import hdf5
+from builders.command_line import run
 from demoreel.tools.demo.recording import record
 
 
@@ -133,7 +134,8 @@ def test_f8_padded_jpeg_frames_in_either_channel_order(tmp_path, stored, order):
     data = dr.open(hdf5.aloha(tmp_path / "episode_0.hdf5", jpegs=jpegs), channel_order=order)
     red = np.full((2, 16, 24, 3), (255, 0, 0))
     np.testing.assert_allclose(data[0]["observations/images/cam_high"][:], red, atol=3)
-    assert any("assumed to be RGB" in note for note in data._source.notes) == (order is None)
+    shown = run("info", data.path, *(["--channel-order", order] if order else [])).out
+    assert ("if red and blue look swapped" in shown) == (order is None)
     assert data[0].meta["compress_len"].tolist() == [[len(jpegs[0]), len(jpegs[1])]]
 
 
