@@ -195,9 +195,10 @@ class _Statement:
                 raise ValueError(f"{role} takes fields of {wanted}, and {key!r} is {own.kind} {own.shape}.")
         if self._take((role, "")):
             self._roles[role] = keys
-            for other, own_keys in self._roles.items():  # a lesser claim on the same field gives way
-                if other != role and self._origins.get((other, "")) != self._origin and self._may_replace((other, "")):
-                    self._roles[other] = tuple(key for key in own_keys if key not in keys)
+            for other, own_keys in self._roles.items():  # a guess that took one of these fields was wrong
+                if self._origins.get((other, "")) == "names" != self._origin and not set(keys).isdisjoint(own_keys):
+                    self._roles[other] = ()
+                    del self._origins[other, ""]
             if role == "action" and keys:
                 self._source = replace(self._source, meaning=replace(self._source.meaning, action_is_next_state=False))
 
@@ -277,11 +278,8 @@ class _Statement:
             self._source.column(pattern)
         return keys or [pattern]
 
-    def _may_replace(self, fact: Fact) -> bool:
-        return self._source.meaning.yields_to(self._origin, fact)
-
     def _take(self, fact: Fact) -> bool:
-        if takes := self._may_replace(fact):
+        if takes := self._source.meaning.yields_to(self._origin, fact):
             self._origins[fact] = self._origin
         return takes
 

@@ -26,7 +26,7 @@ class Describe:
     origin: Origin
 
     def apply(self, data: Dataset) -> Source:
-        return described(data._source, self.description, self.origin)
+        return with_guesses(described(data._source, self.description, self.origin))
 
 
 @dataclass(frozen=True)

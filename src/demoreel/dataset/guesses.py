@@ -37,7 +37,8 @@ _ANOTHER_STEP = _words("next prev previous last goal initial")
 _NOT_A_SIGNAL = _words(
     "index idx id timestamp time stamp reward rewards discount done dones terminal terminate terminated truncated "
     "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "
-    "calibration covariance info infos compress logit logits prob logp logprob skip camera cam temp temps temperature temperatures voltage"
+    "calibration covariance info infos compress logit logits prob logp logprob skip camera cam "
+    "temp temps temperature temperatures voltage"
 )
 _NOT_THE_ROBOT = _words("env environment sim object objects cube target desired")
 _WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "joint_state", "proprioception")
