@@ -1,6 +1,7 @@
 """Write small MP4 files, and read them the plain way."""
 
 import os
+import struct
 from fractions import Fraction
 
 import av
@@ -76,3 +77,12 @@ def played(path):
     """Every frame, as FFmpeg's own demuxer and decoder give them from front to back."""
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def tag_rotation(path, degrees, mirrored=False):
+    """Give a video the display matrix that `ffmpeg -display_rotation` would: players turn it counterclockwise."""
+    cos, sin = (round(65536 * f(np.radians(degrees))) for f in (np.cos, np.sin))
+    flip = -1 if mirrored else 1
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, flip * cos, -sin, 0, flip * sin, cos)
+    path.write_bytes(data)

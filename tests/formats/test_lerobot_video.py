@@ -1,5 +1,7 @@
 """Which frame belongs to which row."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,8 +14,9 @@ import pytest
 
 import demoreel as dr
 from builders.lerobot import CAMERA, SIZE, Built, grey
-from builders.video import grey_frames, repeat_first_frame, write_video
+from builders.video import grey_frames, moving_frames, played, repeat_first_frame, tag_rotation, write_video
 from demoreel.media import video_decoder
+from demoreel.media.resize import resize_bilinear
 from demoreel.media.video_index import VideoIndex
 
 CLIP = f"videos/{CAMERA}"
@@ -114,15 +117,118 @@ def test_a_camera_without_files_stays_a_field(tmp_path):
         data[2][CAMERA][0]
 
 
-@pytest.mark.parametrize("mark", [{"info": {"is_depth_map": True}}, {"video_info": {"video.is_depth_map": True}}, {}])
-def test_f10_depth_video_is_refused_by_name(tmp_path, mark):
-    built = Built(tmp_path, files=[[6]])
+def write_depth(built, codes, pixel_format="gray12le", given_as="gray12le"):
+    frames = [av.VideoFrame.from_ndarray(np.full((64, 64), code, np.uint16), given_as) for code in codes]
+    options = {"x265-params": "log-level=none:pools=none:bframes=0:lossless=1"}
+    write_video(built.video(0), frames, "hevc", pix_fmt=pixel_format, options=options)
+
+
+@pytest.mark.parametrize(
+    ("version", "mark", "is_12_bit"),
+    [
+        ("v3.0", {"info": {"is_depth_map": True}}, False),
+        ("v3.0", {"video_info": {"video.is_depth_map": True}}, False),
+        ("v3.0", {}, True),
+        ("v2.1", {"info": {"video.is_depth_map": True}}, True),
+    ],
+)
+def test_depth_video_on_an_unknown_scale_is_refused_by_name(tmp_path, version, mark, is_12_bit):
+    built = Built(tmp_path, files=[[6]], version=version)
     built.set_feature(CAMERA, **mark)
-    if not mark:
-        frames = [av.VideoFrame.from_ndarray(np.full((64, 64), 1234, np.uint16), "gray16le") for _ in range(6)]
-        write_video(built.video(0), frames, "hevc", pix_fmt="gray12le")
+    if is_12_bit:
+        write_depth(built, [1234] * 6)
     with pytest.raises(dr.DataError, match=f"'{CAMERA}' is not read as a field, because it is depth video"):
         dr.open(tmp_path)[0][CAMERA]
+
+
+@pytest.mark.parametrize(
+    ("declared", "distances"),
+    [
+        ({}, np.float32([0.01, 2.0027, 10])),
+        ({"depth_unit": "mm"}, np.uint16([10, 2003, 10000])),
+        ({"video.use_log": False, "video.depth_min": 1, "video.depth_max": 4}, np.float32([1, 2.0011, 4])),
+    ],
+)
+def test_depth_video_gives_distances_on_its_declared_scale(tmp_path, declared, distances):
+    built = Built(tmp_path, files=[[3]])
+    built.set_feature(CAMERA, info={"is_depth_map": True, **declared})
+    write_depth(built, [0, 1367, 4095])
+    data = dr.open(tmp_path)
+    assert (data.fields[CAMERA].kind, data.fields[CAMERA].shape) == ("depth", (64, 64, 1))
+    np.testing.assert_allclose(data[0][CAMERA][:][:, 5, 5, 0], distances, atol=1e-3, strict=True)
+
+
+def test_a_colour_video_among_depth_videos_gives_no_distances(tmp_path):
+    built = Built(tmp_path, files=[[2], [2]])
+    built.set_feature(CAMERA, shape=[64, 64, 1], info={"is_depth_map": True})
+    write_depth(built, [0, 1])
+    with pytest.raises(dr.DataError, match=r"file-001\.mp4 has yuv420p pixels, unlike"):
+        dr.open(tmp_path)[1][CAMERA][0]
+
+
+def test_behavior_1k_has_depth_on_its_own_scale_sparse_numbers_and_a_column_of_no_fixed_width(tmp_path):
+    built, depth = Built(tmp_path, files=[[2, 2]], version="v2.1", camera=False), "observation.images.depth.head"
+    built.set_feature("observation.task_info", dtype="float32", shape=[None])
+    built.set_feature(depth, dtype="video", shape=[64, 64, 3], info={"video.is_depth_map": True})
+    name = "task-{episode_chunk:04d}/episode_{episode_index:08d}"
+    paths = {"data_path": f"data/{name}.parquet", "video_path": f"videos/{{video_key}}/{name}.mp4"}
+    built.set_info(robot_type="R1Pro", chunks_size=10000, **paths)
+    for file, number in enumerate([10, 10010]):
+        built.set_column(file, "observation.task_info", [[0.5] * (3 + file)] * 2)
+        built.set_column(file, "episode_index", [number] * 2)
+        write_depth(built, [3050, 16383], "yuv420p10le", "gray16le")
+        for old, template in zip([built.table(file), built.video(0)], paths.values(), strict=True):
+            os.renames(old, tmp_path / template.format(episode_chunk=file, episode_index=number, video_key=depth))
+    lines = [json.dumps({"episode_index": number, "length": 2}) for number in (10, 10010)]
+    (tmp_path / "meta/episodes.jsonl").write_text("\n".join(lines))
+
+    data = dr.open(tmp_path, split="train")
+    assert [episode.id for episode in data] == ["10", "10010"] and not errors(data)
+    np.testing.assert_allclose(data[1][depth][:][:, 5, 5, 0], [1, 10], rtol=0.01)
+    with pytest.raises(dr.DataError, match="no fixed width: some steps have 3 values, and others 4"):
+        data[0]["observation.task_info"]
+    (tmp_path / "data/task-0000/episode_00000010.parquet").unlink()
+    with pytest.warns(dr.DataWarning):
+        assert dr.open(tmp_path).fields["observation.task_info"].shape == (4,)
+
+
+def turned(root, degrees, mirrored=False):
+    """A dataset whose video has a rotation tag, and its frames as a player shows them."""
+    built = Built(root, files=[[2, 2]])
+    write_video(built.video(0), moving_frames(4, (32, 64)), gop=2, options={"bf": "0"})
+    frames = np.rot90(played(built.video(0)), degrees // 90, axes=(1, 2))
+    tag_rotation(built.video(0), degrees, mirrored)
+    return dr.open(root), frames[:, :, ::-1] if mirrored else frames
+
+
+def every_frame(data, **window):
+    return dr.Samples(data, {"x": dr.Window(CAMERA, **window)}).take(range(4))["x"]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_video_with_a_rotation_tag_is_turned(tmp_path, degrees, mirrored):
+    data, frames = turned(tmp_path, degrees, mirrored)
+    assert data.fields[CAMERA].shape == frames.shape[1:] and not errors(data)
+    np.testing.assert_array_equal(every_frame(data), frames)
+
+
+def test_a_turned_video_stays_turned_when_resized_packed_and_converted(tmp_path):
+    data, frames = turned(tmp_path / "source", 90)
+    np.testing.assert_array_equal(every_frame(data, size=(32, 16))[3], resize_bilinear(frames[3].copy(), (32, 16)))
+    assert np.abs(every_frame(dr.open(dr.pack(data, tmp_path / "pack"))) - frames.astype(int)).mean() < 8
+    for to in ("lerobot-v3.0", "lerobot-v2.1"):
+        copied = dr.convert(data, tmp_path / to, to)
+        assert "h264 video, copied" in [field.stored_as for field in copied.fields]
+        np.testing.assert_array_equal(every_frame(dr.open(copied)), frames)
+    encoded = dr.convert(data, tmp_path / "encoded", "lerobot", codec="h264", quality=95)
+    assert np.abs(played(next(encoded.path.rglob("file-000.mp4"))) - frames[:2].astype(int)).mean() < 8
+
+
+def test_videos_that_are_turned_differently_are_not_joined_by_copying(tmp_path):
+    (first, frames), (second, others) = turned(tmp_path / "a", 90), turned(tmp_path / "b", 270)
+    out = dr.open(dr.convert(dr.merge([first, second] * 8), tmp_path / "out", "lerobot"))
+    np.testing.assert_array_equal(np.concatenate([one[CAMERA][:] for one in out]), np.concatenate([frames, others] * 8))
 
 
 F21 = f"""

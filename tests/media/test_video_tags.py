@@ -23,7 +23,7 @@ def test_a_tag_that_is_not_utf_8_changes_no_frame(tmp_path, request, tag, is_rem
     path.write_bytes(before + "Café".encode("latin-1").ljust(len(tag), b"\xff") + after)
     file = SourceFile.at(f"{request.getfixturevalue('web').put(path.parent)}/a.mp4" if is_remote else path)
 
-    assert describe(file)[:2] == (64, 64)
+    assert describe(file)[0] == (64, 64)
     video = VideoIndex.of(file, Cache(tmp_path))
     np.testing.assert_array_equal([frame.copy() for frame in decode_frames(video, range(6))], expected)
 

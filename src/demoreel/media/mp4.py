@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,24 @@ from demoreel.storage.files import OpenFile, SourceFile
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
 _SAMPLE_TABLE = (b"mdia", b"minf", b"stbl")
-_SIZE_IN_SETTINGS = 40
+_SIZE_IN_SETTINGS, _MATRIX_IN_TRACK, _MATRIX_IN_MOVIE = 40, 40, 36  # bytes into their boxes
 _MAX_BOXES = 64  # a plain file has a handful at each level; a fragmented one is told by its first few
+
+
+class Orientation(NamedTuple):
+    """How stored frames are turned to be shown, as the display matrix or "rotation tag" of an MP4 file asks."""
+
+    is_transposed: bool = False
+    # After that, -1 reverses the rows or the columns.
+    row_step: int = 1
+    column_step: int = 1
+
+    def size(self, height: int, width: int) -> tuple[int, int]:
+        return (width, height) if self.is_transposed else (height, width)
+
+    def turn(self, frame: np.ndarray) -> np.ndarray:
+        turned = (frame.swapaxes(0, 1) if self.is_transposed else frame)[:: self.row_step, :: self.column_step]
+        return frame if self == (False, 1, 1) else np.ascontiguousarray(turned)
 
 
 def declared_frames(file: SourceFile) -> int | None:
@@ -48,14 +65,34 @@ def declared_frames(file: SourceFile) -> int | None:
 
 
 def declared_size(file: SourceFile) -> tuple[int, int] | None:
-    """Height and width of the first video track, if the header gives them."""
+    """Height and width of the first video track as it is shown, if the header gives them."""
     opened = file.open()
     movie = _find(opened, (0, file.size), b"moov")
     settings = movie and _find(opened, _video_track(opened, movie), *_SAMPLE_TABLE, b"stsd")
     if settings is None:
         return None
     width, height = struct.unpack(">HH", opened.read(settings[0] + _SIZE_IN_SETTINGS, 4))
-    return height, width
+    return declared_orientation(file).size(height, width)
+
+
+def declared_orientation(file: SourceFile) -> Orientation:
+    """The orientation of the first video track. An angle in between counts as the nearest quarter turn."""
+    opened = file.open()
+    if (movie := _find(opened, (0, file.size), b"moov")) is None:
+        return Orientation()
+    of_track = _matrix(opened, _find(opened, _video_track(opened, movie), b"tkhd"), _MATRIX_IN_TRACK)
+    of_movie = _matrix(opened, _find(opened, movie, b"mvhd"), _MATRIX_IN_MOVIE)
+    (a, b), (c, d) = (of_track @ of_movie).tolist()  # the pixel (x, y) is shown at (a x + c y, b x + d y)
+    is_transposed = abs(b) > abs(a)
+    return Orientation(is_transposed, *(-1 if factor < 0 else 1 for factor in ((b, c) if is_transposed else (d, a))))
+
+
+def _matrix(opened: OpenFile, header: tuple[int, int] | None, offset: int) -> np.ndarray:
+    """The part of a header's display matrix that turns and mirrors. Version 1 has 12 more bytes of dates before it."""
+    if header is None:
+        return np.eye(2)
+    start = header[0] + offset + (12 if opened.read(header[0], 1)[0] else 0)
+    return np.frombuffer(opened.read(start, 24), ">i4").reshape(2, 3)[:, :2].astype(float)
 
 
 def steady_times(file: SourceFile) -> np.ndarray | None:

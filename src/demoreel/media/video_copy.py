@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from demoreel.media.mp4 import Orientation
 from demoreel.media.video_encoder import frame_rate
 from demoreel.media.video_index import Stream, VideoIndex, video_stream
 from demoreel.media.video_units import carries_settings, starts_afresh
@@ -19,11 +20,17 @@ class Setup(NamedTuple):
     """Clips can be joined if theirs are equal."""
 
     stream: Stream
+    orientation: Orientation
     in_packets: bool  # the clip brings settings that replace the header's, also for clips after it
 
     @property
     def codec(self) -> str:
         return _CODECS[self.stream.codec]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width at which frames are shown."""
+        return self.orientation.size(self.stream.height, self.stream.width)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Cut:
         head = memoryview(video.file.open().read(video.packet_offsets.item(first), video.packet_sizes.item(first)))
         if not starts_afresh(head, stream.codec, stream.extradata):
             return None
-        setup = Setup(stream, carries_settings(head, stream.codec, stream.extradata))
+        setup = Setup(stream, video.orientation, carries_settings(head, stream.codec, stream.extradata))
         return cls(video, range(first, first + len(frames)), shown_at, frozenset(keys.tolist()), setup)
 
     @property

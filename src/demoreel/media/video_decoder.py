@@ -11,6 +11,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from demoreel.errors import DataError
+from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import Stream, VideoIndex
 from demoreel.media.video_units import carries_settings
 from demoreel.storage.scattered import Span, looking_ahead
@@ -27,14 +28,17 @@ _OPTIONS = {
 _per_thread = threading.local()
 
 
-def decode_frames(video: VideoIndex, frames: Sequence[int]) -> Iterator[np.ndarray]:
-    """The RGB pixels of `frames`. While they ascend, those that share a key frame are decoded in one pass."""
+def decode_frames(video: VideoIndex, frames: Sequence[int], depth: DepthScale | None = None) -> Iterator[np.ndarray]:
+    """The RGB pixels of `frames`, or with `depth` their distances, turned as a player shows them.
+
+    While the frames ascend, those that share a key frame are decoded in one pass.
+    """
     idle: dict[Stream, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
     try:
         # Taken out while in use: one that fails is never put back, and two readers never share one.
         decoder = idle.pop(video.stream, None) or _Decoder(video.stream)
         for group in looking_ahead(video.file.path, _passes(video, frames), partial(_packets, video)):
-            yield from decoder.decode(video, group)
+            yield from decoder.decode(video, group, depth)
     except av.FFmpegError as error:
         raise DataError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
     idle[video.stream] = decoder
@@ -80,7 +84,7 @@ class _Decoder:
         # 4 kB, until it has seen a larger one freed. This one is never touched, so it costs nothing.
         np.empty(_LARGER_THAN_A_FRAME, np.uint8)
 
-    def decode(self, video: VideoIndex, frames: list[int]) -> Iterator[np.ndarray]:
+    def decode(self, video: VideoIndex, frames: list[int], depth: DepthScale | None) -> Iterator[np.ndarray]:
         """`frames` ascend, and share their entry."""
         packets = [video.frame_packets.item(frame) for frame in frames]
         done = 0
@@ -88,7 +92,7 @@ class _Decoder:
             if picture.pts == packets[done]:
                 if picture.is_corrupt:
                     break
-                pixels = self._to_rgb(picture)
+                pixels = video.orientation.turn(self._pixels(picture, depth, video.file.path))
                 while picture.pts == packets[done]:
                     yield pixels
                     done += 1
@@ -117,6 +121,15 @@ class _Decoder:
             self._context, self._has_other_settings = _new_context(self._stream), False
         elif self._context.is_open:
             self._context.flush_buffers()
+
+    def _pixels(self, picture: Any, depth: DepthScale | None, path: str) -> np.ndarray:
+        stored = picture.format.name
+        if depth is not None and depth.fits(stored):
+            return depth.distances(picture.reformat(format=depth.pixel_format, **one_thread_option()).to_ndarray())
+        if depth is None and not holds_depth(stored):
+            return self._to_rgb(picture)
+        kind = "colour" if depth is None else "depth"
+        raise DataError(f"{path} has {stored} pixels, unlike the camera's other videos, which hold {kind}.")
 
     def _to_rgb(self, picture: Any) -> np.ndarray:
         """Older PyAV follows colour tags only if source and target differ, and then keeps them for later frames."""

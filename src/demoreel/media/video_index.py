@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from demoreel.errors import DataError, Problem
+from demoreel.media.mp4 import Orientation, declared_orientation
 from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
@@ -40,6 +41,7 @@ class VideoIndex:
 
     file: SourceFile
     stream: Stream
+    orientation: Orientation
     packet_offsets: np.ndarray
     packet_sizes: np.ndarray
     frame_times: np.ndarray  # seconds after the first frame
@@ -63,7 +65,8 @@ class VideoIndex:
 
     @classmethod
     def _stored(cls, file: SourceFile, entry: Entry) -> "VideoIndex":
-        return cls(file, Stream(**{**entry.meta, "extradata": bytes.fromhex(entry.meta["extradata"])}), **entry.arrays)
+        stream = Stream(**{**entry.meta["stream"], "extradata": bytes.fromhex(entry.meta["stream"]["extradata"])})
+        return cls(file, stream, Orientation(*entry.meta["orientation"]), **entry.arrays)
 
     @cached_property
     def frame_interval(self) -> float:
@@ -75,15 +78,11 @@ class VideoIndex:
         return self.frame_times.item(-1) + self.frame_interval
 
 
-def describe(file: SourceFile) -> tuple[int, int, bool]:
-    """Height, width, and whether the video holds depth, from the file's header."""
+def describe(file: SourceFile) -> tuple[tuple[int, int], str]:
+    """The height and width at which frames are shown, and FFmpeg's name of their pixel format, from the header."""
     with video_stream(file) as (_, stream):
-        return stream.codec_context.height, stream.codec_context.width, _is_depth(stream)
-
-
-def _is_depth(stream: Any) -> bool:
-    """One channel of 10 to 16 bits is how recorders store distances."""
-    return (stream.codec_context.pix_fmt or "").startswith("gray1")
+        context = stream.codec_context
+        return declared_orientation(file).size(context.height, context.width), context.pix_fmt or ""
 
 
 @contextmanager
@@ -173,8 +172,6 @@ def _packets_around(
 
 def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
     with video_stream(file) as (container, stream):
-        if _is_depth(stream):
-            raise DataError(f"{file.path} is depth video, which demoreel does not decode.")
         context = stream.codec_context
         codec, extradata = context.name, context.extradata or b""
         meta = {
@@ -216,4 +213,4 @@ def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
         "frame_packets": shown.astype(np.int32),
         "frame_entries": entries.astype(np.int32),
     }
-    return Draft(meta, arrays)
+    return Draft({"stream": meta, "orientation": list(declared_orientation(file))}, arrays)

@@ -1,5 +1,6 @@
 """The files of a dataset, as they are now. What is cached about the dataset depends on these."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
@@ -15,6 +16,7 @@ class DatasetFiles:
     info: SourceFile
     episode_lists: list[SourceFile]
     task_lists: list[SourceFile]
+    text_lists: dict[str, SourceFile]  # such as meta/subtasks.parquet, under the name "subtask"
     data: list[SourceFile]
     videos: dict[str, list[SourceFile]]
 
@@ -30,22 +32,25 @@ class DatasetFiles:
             episode_lists = _existing(meta / "episodes.jsonl")
         else:
             episode_lists = _tables_below(meta / "episodes")
-        task_lists = _existing(meta / "tasks.jsonl") + _existing(meta / "tasks.parquet")
+        task_lists = _lists_of(meta, "task")
+        numbered = {key.removesuffix("_index") for key in info.features if re.fullmatch(r"\w+_index", key)}
+        names = sorted({"subtask", *numbered} - {"task", "episode", "frame"})
         return cls(
             SourceFile.at(meta / "info.json"),
             episode_lists,
             task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
+            {name: file for name in names for file in _lists_of(meta, name)},
             data=[],
             videos={},
         )
 
     def every(self) -> list[SourceFile]:
         videos = chain.from_iterable(self.videos.values())
-        return [self.info, *self.episode_lists, *self.task_lists, *self.data, *videos]
+        return [self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data, *videos]
 
     def tables_version(self) -> str:
         """Changes with any file but a video."""
-        return _version([self.info, *self.episode_lists, *self.task_lists, *self.data])
+        return _version([self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data])
 
     def videos_version(self) -> str:
         return _version(list(chain.from_iterable(self.videos.values())))
@@ -56,6 +61,10 @@ def next_episode_list(info: Info) -> Path:
     places = (divmod(number, info.chunk_size) for number in count())
     paths = (info.root / f"meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet" for chunk, file in places)
     return next(path for path in paths if not as_spelled(path).exists())
+
+
+def _lists_of(meta: Path, name: str) -> list[SourceFile]:
+    return _existing(meta / f"{name}s.jsonl") + _existing(meta / f"{name}s.parquet")
 
 
 def _existing(path: Path) -> list[SourceFile]:

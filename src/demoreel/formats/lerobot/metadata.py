@@ -9,6 +9,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
+from demoreel.formats.lerobot.path_template import PathTemplate
 from demoreel.storage.file_errors import lasting, missing_file
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json_lines
@@ -63,54 +64,58 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
 
 def declaration(info: Info, number: int, record: dict[str, Any]) -> Declared:
     length = None if record.get("length") is None else _whole(record["length"])
-    if info.file_per_episode:
-        blanks = {"episode_chunk": number // info.chunk_size, "episode_index": number}
-        data_path = info.data_path.path(**blanks)
-        clips = {key: Clip(template.path(**blanks)) for key, template in info.video_paths.items()}
-    else:
-        data_path = info.data_path.path(**_file_numbers(record, "data"))
-        clips = {key: clip for key in info.video_paths if (clip := _shared_clip(info, key, record, length))}
+    data_path = _path(info, info.data_path, number, record, "data")
+    clips = {key: clip for key in info.video_paths if (clip := _clip(info, key, number, record, length))}
     tasks = record.get("tasks") or []
     tasks = [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
     return Declared(data_path, clips, length, tasks, record)
 
 
-def _shared_clip(info: Info, key: str, record: dict[str, Any], length: int | None) -> Clip | None:
-    start, stop = (record.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
+def _clip(info: Info, key: str, number: int, record: dict[str, Any], length: int | None) -> Clip | None:
+    template, prefix = info.video_paths[key], f"videos/{key}"
+    start, stop = record.get(f"{prefix}/from_timestamp"), record.get(f"{prefix}/to_timestamp")
+    if info.file_per_episode or (template.is_per_episode and start is None):
+        return Clip(_path(info, template, number, record, prefix))
     if stop is None and start is not None and length is not None:
         stop = start + length / info.fps
     if start is None or stop is None or not 0 <= start <= stop < math.inf:
         return None
-    return Clip(info.video_paths[key].path(**_file_numbers(record, f"videos/{key}")), float(start), float(stop))
+    return Clip(_path(info, template, number, record, prefix), float(start), float(stop))
 
 
-def _file_numbers(record: dict[str, Any], prefix: str) -> dict[str, int]:
-    return {name: _whole(record[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+def _path(info: Info, template: PathTemplate, number: int, record: dict[str, Any], prefix: str) -> str:
+    if template.is_per_episode:
+        return template.path(chunk=number // info.chunk_size, file=number)
+    return template.path(chunk=_whole(record[f"{prefix}/chunk_index"]), file=_whole(record[f"{prefix}/file_index"]))
 
 
 def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[int, str]:
     """The text of each task_index."""
-    tasks: dict[int, str] = {}
-    ambiguous: set[int] = set()
     if not files.task_lists:
         name = "tasks.jsonl" if info.file_per_episode else "tasks.parquet"
         missing.append(missing_file(info.root / "meta" / name))
-    for file in files.task_lists:
-        try:
-            with expecting_layout(as_path(file.path)):
-                for record in _records(file):
-                    # pandas stores an index without a name under the second key.
-                    text = record["task"] if "task" in record else record["__index_level_0__"]
-                    if not isinstance(text, str):
-                        raise TypeError(f"the task {text!r} is not text")
-                    number = _whole(record["task_index"])
-                    if tasks.setdefault(number, text) != text:
-                        ambiguous.add(number)
-                        both = f"{file.path} gives the task_index {number} to both {tasks[number]!r} and {text!r}."
-                        missing.append(Problem(both, "bad-metadata", file=file.path))
-        except DataError as error:
-            missing.append(str(lasting(error)))
-    return {number: text for number, text in tasks.items() if number not in ambiguous}
+    return declared_texts(files.task_lists[0], "task", missing) if files.task_lists else {}
+
+
+def declared_texts(file: SourceFile, name: str, missing: list[str]) -> dict[int, str]:
+    """The text of each number in a list of tasks, of subtasks or of whatever else `name` is."""
+    texts: dict[int, str] = {}
+    ambiguous: set[int] = set()
+    try:
+        with expecting_layout(as_path(file.path)):
+            for record in _records(file):
+                # pandas stores an index without a name under the second key.
+                text = record[name] if name in record else record["__index_level_0__"]
+                if not isinstance(text, str):
+                    raise TypeError(f"the {name} {text!r} is not text")
+                number = _whole(record[f"{name}_index"])
+                if texts.setdefault(number, text) != text:
+                    ambiguous.add(number)
+                    both = f"{file.path} gives the {name}_index {number} to both {texts[number]!r} and {text!r}."
+                    missing.append(Problem(both, "bad-metadata", file=file.path))
+    except DataError as error:
+        missing.append(str(lasting(error)))
+    return {number: text for number, text in texts.items() if number not in ambiguous}
 
 
 def _records(file: SourceFile) -> Iterator[dict[str, Any]]:

@@ -15,20 +15,27 @@ from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import as_path, is_remote, scanned
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
+_NUMBER_NAME = re.compile(r"chunk|file|episode|index|idx|num|^(ep|id?|n)$")
 
 
 class PathTemplate:
-    """Raises ValueError for a pattern that has other blanks than `numbers`, or that leads out of `root`."""
+    """A pattern with a blank for the number of a file, and perhaps for those of its chunk and its camera's key.
 
-    def __init__(self, root: Path, pattern: str, numbers: tuple[str, ...], video_key: str = "") -> None:
+    Hand-made datasets give these other names, so they are told by their places and renamed to `chunk` and `file`.
+    Raises ValueError for a pattern with any more blanks, or that leads out of `root`.
+
+    Attributes:
+        is_per_episode: The number of a file is that of its one episode. Otherwise the episode's metadata gives it.
+    """
+
+    def __init__(self, root: Path, pattern: str, video_key: str = "", *, is_shared: bool, episodes: int) -> None:
         self._root = root
-        self._pattern = pattern.replace("{video_key}", video_key.replace("{", "{{").replace("}", "}}"))
+        self._pattern, file_blank = _with_usual_blanks(pattern, video_key)
         if PureWindowsPath(self._pattern).anchor or ".." in PureWindowsPath(self._pattern).parts:
             raise ValueError(f"the path {self._pattern!r} leads out of the dataset's folder")
         self._parts = [part for part in self._pattern.split("/") if part not in ("", ".")]
-        self._levels = [_expression(part, numbers) for part in self._parts]
-        if not self._parts or f"{{{numbers[-1]}" not in self._pattern:
-            raise ValueError(f"the path {self._pattern!r} lacks {{{numbers[-1]}}}")
+        self._levels = list(map(_expression, self._parts))
+        self.is_per_episode = not is_shared or ("episode" in file_blank and len(self.files()) == episodes)
         self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
 
     def as_written(self) -> "PathTemplate":
@@ -65,17 +72,33 @@ class PathTemplate:
         return files
 
 
-def _expression(part: str, numbers: tuple[str, ...]) -> re.Pattern[str]:
+def _with_usual_blanks(pattern: str, video_key: str) -> tuple[str, str]:
+    """The pattern with the camera filled in and its numbers renamed, and the name that the file's number had."""
+    pieces = list(Formatter().parse(pattern))
+    blanks = [(name, style or "", conversion) for _, name, style, conversion in pieces if name is not None]
+    if not all(name.isidentifier() and _NUMBER_FORMAT.fullmatch(style) and not how for name, style, how in blanks):
+        raise ValueError(f"the path {pattern!r} has a blank that is not a plain name, such as {{file_index:03d}}")
+    cameras = {name for name, style, _ in blanks if video_key and not style and not _NUMBER_NAME.search(name)}
+    numbers = list(dict.fromkeys(name for name, *_ in blanks if name not in cameras))
+    numbers.sort(key=lambda name: "chunk" not in name)
+    if len(cameras) > 1 or len(numbers) not in (1, 2) or "chunk" in numbers[-1]:
+        raise ValueError(f"the path {pattern!r} needs a blank for its file, and has room for its chunk and its camera")
+    text = ""
+    for literal, name, style, _ in pieces:
+        text += (literal + (video_key if name in cameras else "")).replace("{", "{{").replace("}", "}}")
+        if name in numbers:
+            text += f"{{{'file' if name == numbers[-1] else 'chunk'}:{style}}}"
+    return text, numbers[-1]
+
+
+def _expression(part: str) -> re.Pattern[str]:
     expression = ""
-    for literal, name, style, conversion in Formatter().parse(part):
+    for literal, name, *_ in Formatter().parse(part):
         stem, dot, extension = literal.rpartition(".")
         either_case = f"{re.escape(stem + dot)}(?:{re.escape(extension)}|{re.escape(extension.upper())})"
         expression += either_case if dot and name is None else re.escape(literal)
-        if name is None:
-            continue
-        if name not in numbers or conversion or not _NUMBER_FORMAT.fullmatch(style or ""):
-            raise ValueError(f"the path {part!r} has a blank that is not one of {', '.join(numbers)}")
-        expression += "[0-9]+" if f"<{name}>" in expression else f"(?P<{name}>[0-9]+)"
+        if name is not None:
+            expression += "[0-9]+" if f"<{name}>" in expression else f"(?P<{name}>[0-9]+)"
     return re.compile(expression)
 
 

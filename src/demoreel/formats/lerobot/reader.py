@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
-from demoreel.dataset.field import TASK, Field, picture_kind
+from demoreel.dataset.field import TASK, TEXT_FIELD, Field, picture_kind
+from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info, read_info
+from demoreel.formats.lerobot.language import PERSISTENT, SUBTASK, active_subtasks
 from demoreel.formats.lerobot.modality import modality_slices
 from demoreel.formats.lerobot.table_columns import ArrayColumn, ImageColumn, Tables
-from demoreel.formats.lerobot.tasks import IndexedTasks, listed_tasks
+from demoreel.formats.lerobot.tasks import NO_TEXT, IndexedTexts, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
+from demoreel.media.video_depth import DepthScale
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
@@ -47,16 +50,21 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
     missing, unread = found.meta["missing"], found.meta["unread"]
     tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
 
-    columns = {key: _table_column(key, column, tables, small) for key, column in found.meta["columns"].items()}
+    units = {key: feature.unit for key, feature in info.features.items()}
+    stored = found.meta["columns"]
+    columns = {key: _table_column(key, stored[key], units.get(key), tables, small) for key in stored}
     timestamps = _one_number(columns, "timestamp")
     for key, video in found.meta["cameras"].items():
-        field = Field((*video["size"], 3), np.dtype(np.uint8), picture_kind(key))
-        camera = Camera(files.videos[key], found.arrays[f"clips/{key}"], info.fps, timestamps, cache, only is not None)
+        depth, clips = info.features[key].depth_scale, found.arrays[f"clips/{key}"]
+        field = _video_field(key, video["size"], depth)
+        camera = Camera(files.videos[key], clips, info.fps, timestamps, cache, only is not None, depth)
         columns[key] = VideoColumn(field, tables.starts, {at: Gap(*gap) for at, gap in video["gaps"]}, camera)
     columns = {key: columns[key] for key in {**info.features, **columns} if key in columns}
     if len(numbers):
         _add_slices(modality, columns, unread, missing)
         _add_task(columns, found, files, tables.starts)
+        _add_numbered_texts(columns, found, files)
+        _add_subtask(columns, timestamps, small)
     modalities = [SourceFile.at(modality)] if modality.is_file() else []
     return Source(
         "lerobot",
@@ -79,6 +87,9 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
 
 
 def split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
+    """A lone split from 0 to the count of episodes holds them all, even if their numbers skip, as in BEHAVIOR-1K."""
+    if list(info.splits.values()) == [range(info.total_episodes)] and len(numbers) <= info.total_episodes:
+        return {name: np.arange(len(numbers)) for name in info.splits}
     return {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
 
 
@@ -88,9 +99,15 @@ def _survey(info: Info, files: DatasetFiles, cache: Cache, only: "dict[int, Decl
     return survey(info, files, cache, only)
 
 
-def _table_column(key: str, found: dict[str, Any], tables: Tables, small: SmallColumns) -> Column:
+def _video_field(key: str, size: list[int], depth: DepthScale | None) -> Field:
+    if depth is None:
+        return Field((*size, 3), np.dtype(np.uint8), picture_kind(key))
+    return Field((*size, 1), depth.dtype, "depth", unit=depth.unit)
+
+
+def _table_column(key: str, found: dict[str, Any], unit: str | None, tables: Tables, small: SmallColumns) -> Column:
     shape, dtype, kind, names = found["field"]
-    field = Field(tuple(shape), np.dtype(dtype), kind, names and tuple(names))
+    field = Field(tuple(shape), np.dtype(dtype), kind, names and tuple(names), unit)
     gaps = {
         episode: Gap(0, _no_column(tables.files[tables.rows[episode, 0]].path, key))
         for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist()
@@ -127,9 +144,26 @@ def _add_task(columns: dict[str, Column], found: Entry, files: DatasetFiles, sta
     if task_index and found.meta["tasks"]:
         if TASK in columns:
             columns[f"stored/{TASK}"] = columns.pop(TASK)
-        columns[TASK] = IndexedTasks(task_index, found.meta["tasks"], files.task_lists[0].path)
+        columns[TASK] = IndexedTexts(task_index, found.meta["tasks"], TASK, files.task_lists[0].path)
     elif TASK not in columns and "episode_tasks" in found.meta:
         columns[TASK] = listed_tasks(found.meta["episode_tasks"], starts, is_indexed=task_index is not None)
+
+
+def _add_numbered_texts(columns: dict[str, Column], found: Entry, files: DatasetFiles) -> None:
+    """Give each column such as subtask_index a field with its texts, unless a stored column has that key."""
+    for key, name in found.meta["numbered"].items():
+        if (text := text_key(key, columns[key].field)) and text not in columns:
+            file = files.task_lists[0] if name == TASK else files.text_lists[name]
+            texts = found.meta["tasks"] if name == TASK else found.meta["lists"][name]
+            columns[text] = IndexedTexts(columns[key], [(NO_TEXT, ""), *texts], name, file.path)
+
+
+def _add_subtask(columns: dict[str, Column], timestamps: Column | None, small: SmallColumns) -> None:
+    messages = columns.get(PERSISTENT)
+    if messages and messages.field == TEXT_FIELD and timestamps and SUBTASK not in columns:
+        columns[SUBTASK] = small.make(
+            SUBTASK, TEXT_FIELD, messages.starts, partial(active_subtasks, messages, timestamps)
+        )
 
 
 def _episode_meta(

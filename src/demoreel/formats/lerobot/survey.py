@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
+from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
 from demoreel.dataset.mixed_types import mixed_types
 from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Feature, Info
-from demoreel.formats.lerobot.metadata import Declared, declared_episodes, declared_tasks
+from demoreel.formats.lerobot.metadata import Declared, declared_episodes, declared_tasks, declared_texts
 from demoreel.formats.lerobot.table_scan import Placement, Table, episode_list, scan_table
+from demoreel.formats.lerobot.tasks import list_name
 from demoreel.formats.lerobot.video_survey import survey_camera, unreadable_videos
 from demoreel.media.images import decode_image
 from demoreel.storage import limits
@@ -72,9 +73,27 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
             meta["unread"][key] = Problem(str(lasting(error)).rstrip("."), **facts_of(error))
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
+    meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
     if not meta["tasks"]:
         meta["episode_tasks"] = [placement.declared[number].tasks for number in placement.rows]
     return Draft(meta, arrays)
+
+
+def _numbered_texts(
+    meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
+    lists = {name: sorted(declared_texts(file, name, missing).items()) for name, file in files.text_lists.items()}
+    numbered = {}
+    for key in meta["columns"].keys() - {"task_index"}:
+        name = list_name(key, meta["columns"])
+        # An annotation that goes past the end of the list is a number of another kind.
+        is_task = (
+            name == TASK and meta["tasks"] and all(one.highest.get(key, 0) <= meta["tasks"][-1][0] for one in used)
+        )
+        if is_task or name in lists:
+            numbered[key] = name
+    return lists, dict(sorted(numbered.items()))
 
 
 def _survey_column(
@@ -96,6 +115,8 @@ def _survey_column(
                 )
             )
         field = _image_field(key, feature, holders)
+    elif any(key in table.with_messages for table in holders):
+        field = TEXT_FIELD
     else:
         field = _array_field(key, feature, holders)
         if len({table.stored[key] for table in holders}) > 1:
@@ -144,6 +165,8 @@ def _family(stored: str | None) -> str | None:
 def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
     """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
     dtype = np.result_type(*{str(table.stored[key]) for table in holders})
+    if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
+        _require_one_width(key, holders)
     shapes: list[tuple[int, ...]] = []
     for table in holders[:_TRIES]:
         with suppress(DataError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
@@ -153,6 +176,16 @@ def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
             break
     shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
     return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
+
+
+def _require_one_width(key: str, holders: list[Table]) -> None:
+    widths: set[int] = set()
+    for table in holders:
+        with suppress(DataError), tables.parquet(table.file) as opened:
+            widths |= tables.row_lengths(tables.whole_column(opened, key))
+        if len(widths) > 1:
+            text = f"it has no fixed width: some steps have {min(widths)} values, and others {max(widths)}"
+            raise DataError(Problem(text, "uneven-field"))
 
 
 def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import next_episode_list
@@ -36,6 +36,8 @@ class Table:
     stored: dict[str, str | None] = field(default_factory=dict)  # each column's `tables.storage_of`
     episodes: list[tuple[int, int, int]] = field(default_factory=list)  # number, first row, length
     with_nulls: set[str] = field(default_factory=set)
+    with_messages: set[str] = field(default_factory=set)
+    highest: dict[str, float] = field(default_factory=dict)  # of GR00T's annotations, as the footer has it
     image_bytes: dict[str, int] = field(default_factory=dict)
     empty_images: dict[str, list[int]] = field(default_factory=dict)  # their rows
 
@@ -44,10 +46,14 @@ def scan_table(info: Info, file: SourceFile) -> Table:
     try:
         with tables.parquet(file) as opened:
             table = Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
+            table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
+            table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
             if len(table.stored) < len(opened.schema_arrow):
                 raise DataError(f"{file.path} has two columns of one name. Write it again.")
             table.episodes = _episodes_in(info, file, opened)
             table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
+            if any(key.startswith("annotation.") for key in table.stored):
+                table.highest = _highest(opened.metadata)
             for key in (key for key, held in table.stored.items() if held == "encoded"):
                 sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
                 table.image_bytes[key] = sum(sizes)
@@ -63,7 +69,7 @@ def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, i
     if rows != sum(opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)):
         raise DataError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
     if info.file_per_episode:
-        return [(info.data_path.numbers(file)["episode_index"], 0, rows)] if rows else []
+        return [(info.data_path.numbers(file)["file"], 0, rows)] if rows else []
     column = opened.schema_arrow.field("episode_index") if "episode_index" in opened.schema_arrow.names else None
     if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
         raise DataError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
@@ -83,6 +89,16 @@ def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
             if counts is None or not counts.has_null_count or counts.null_count:
                 leaves.add(chunk.path_in_schema)
     return {key for key in keys for leaf in leaves if leaf == key or leaf.startswith(f"{key}.list.")}
+
+
+def _highest(metadata: Any) -> dict[str, float]:
+    highest: dict[str, float] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            key, found = chunk.path_in_schema.partition(".list.")[0], chunk.statistics
+            if key.startswith("annotation.") and found and found.has_min_max and isinstance(found.max, int):
+                highest[key] = max(found.max, highest.get(key, found.max))
+    return highest
 
 
 class Placement:

@@ -5,14 +5,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from demoreel.dataset.field import TEXT, Field
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
 from demoreel.errors import DataError, Problem
+from demoreel.formats.lerobot.language import MEMBERS, messages_as_text
 from demoreel.storage.files import SourceFile
 
 _MAGIC = b"PAR1"
@@ -60,7 +62,30 @@ def parquet(file: SourceFile) -> Iterator[Any]:
 
 
 def whole_column(opened: Any, key: str) -> Any:
+    if holds_messages(opened.schema_arrow.field(key)):
+        return _message_texts(opened, key)
     return opened.read([key], use_threads=False).column(key).combine_chunks()
+
+
+def holds_messages(column: Any) -> bool:
+    """Whether a column of a schema is one of LeRobot's language columns. With no message at all, it has no type."""
+    return column.name in MEMBERS and (isinstance(column.type, _LISTS) or pa.types.is_null(column.type))
+
+
+def _message_texts(opened: Any, key: str) -> Any:
+    """Most steps repeat the list of the step before, so only those that differ are turned into text."""
+    numbers: dict[str, int] = {}
+    codes: list[int] = []
+    previous = None
+    for row in chain.from_iterable(batches(opened, key)):
+        if previous is None or not row.equals(previous):
+            try:
+                number = numbers.setdefault(messages_as_text(row.as_py(), key), len(numbers))
+            except (ValueError, TypeError) as error:
+                raise pa.ArrowInvalid(f"{key!r} holds no list of messages: {error}") from error
+        codes.append(number)
+        previous = row
+    return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32()), pa.array(numbers, pa.large_string()))
 
 
 def batches(opened: Any, key: str, groups: list[int] | None = None) -> Iterator[Any]:
@@ -94,6 +119,12 @@ def step_shape(array: Any) -> tuple[int, ...] | None:
     return tuple(shape)
 
 
+def row_lengths(array: Any) -> set[int]:
+    """How many values the rows of a column of lists have."""
+    array = _plain(array)
+    return set(_values(array.value_lengths())[_valid(array)].tolist()) if isinstance(array.type, _LISTS) else set()
+
+
 def encoded_rows(array: Any) -> list[bytes]:
     """The bytes of each image, empty where there are none."""
     if pa.types.is_struct(array.type):
@@ -103,6 +134,8 @@ def encoded_rows(array: Any) -> list[bytes]:
 
 def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
     """The rows of `array`, masked where floats are null."""
+    if isinstance(array.type, pa.DictionaryType) and field == TEXT_FIELD and not array.null_count:
+        return to_numpy(array.dictionary, field, where)[_values(array.indices)]  # each long text is held once
     sizes: list[int] = []
     rows, present = len(array), None
     while isinstance((array := _plain(array)).type, _LISTS):

@@ -10,6 +10,7 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, Problem, counted
 from demoreel.media.mp4 import steady_times
+from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.executors import cache_by_cluster
@@ -54,6 +55,7 @@ class Camera:
     timestamps: Column | None
     cache: Cache
     is_glanced_at: bool = False  # only a few episodes are read, so a video is not indexed beyond their clips
+    depth: DepthScale | None = None
 
 
 class VideoColumn(DecodedColumn):
@@ -61,7 +63,7 @@ class VideoColumn(DecodedColumn):
 
     def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap], camera: Camera) -> None:
         super().__init__(field, starts, gaps)
-        self._camera = camera
+        self._camera, self.depth = camera, camera.depth
         kept = min(_INDEXED_FILES, _INDEXED_FRAMES * len(camera.files) // max(1, int(starts[-1])))
         self._video: Callable[[int], VideoIndex] = lru_cache(max(2, kept))(
             lambda file: VideoIndex.of(camera.files[file], camera.cache)
@@ -88,7 +90,7 @@ class VideoColumn(DecodedColumn):
             frames: list[int] = []
             for first, end in runs(episodes[start:stop]):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
-            yield from decode_frames(video, frames)
+            yield from decode_frames(video, frames, self.depth)
 
     def holes(self) -> dict[int, str]:
         by_video: dict[int, list[int]] = {}

@@ -18,6 +18,7 @@ from demoreel.formats.lerobot.metadata import Clip
 from demoreel.formats.lerobot.table_scan import Placement, Rows, episode_list
 from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
 from demoreel.media.mp4 import declared_frames, declared_size
+from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
 from demoreel.storage.executors import map_shards
@@ -25,8 +26,10 @@ from demoreel.storage.file_errors import lasting, missing_file
 from demoreel.storage.files import SourceFile
 
 _SECONDS = Field((), np.dtype(np.float64))
-_DEPTH_REFUSED = Problem(
-    "it is depth video, which demoreel does not decode: as 8-bit colour its distances would be lost", "unsupported"
+_UNKNOWN_SCALE = Problem(
+    "it is depth video, and nothing says what distances its pixels stand for. demoreel reads LeRobot's 12-bit depth, "
+    "which info.json marks with is_depth_map, and BEHAVIOR-1K's",
+    "unsupported",
 )
 
 
@@ -34,15 +37,16 @@ def survey_camera(
     key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[str]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
-    if info.features[key].is_depth:
-        raise DataError(_DEPTH_REFUSED)
+    depth = info.features[key].depth_scale
+    if info.features[key].is_depth and depth is None:
+        raise DataError(_UNKNOWN_SCALE)
     videos = files.videos[key]
     positions = {file.path: position for position, file in enumerate(videos)}
     counts = map_shards(_frames_or_error, videos, f"Checking {key}")
     readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)]
     # If videos differ, one of the declared size decides.
     as_declared = (file for file in readable if declared_size(file) == info.features[key].frame_size)
-    size = _frame_size(chain(as_declared, readable))
+    size = _frame_size(chain(as_declared, readable), depth)
     clips = np.zeros(len(placement.rows), CLIP)
     gaps: dict[int, Gap] = {}
     for episode, (number, rows) in enumerate(placement.rows.items()):
@@ -122,15 +126,15 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
         return Problem(str(lasting(error)), file=file.path)
 
 
-def _frame_size(videos: Iterable[SourceFile]) -> tuple[int, int] | None:
+def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:
     for file in videos:
         try:
-            height, width, is_depth = describe(file)
+            size, pixel_format = describe(file)
         except DataError:  # reading it says so
             continue
-        if is_depth:
-            raise DataError(_DEPTH_REFUSED)
-        return height, width
+        if holds_depth(pixel_format) if depth is None else not depth.fits(pixel_format):
+            raise DataError(_UNKNOWN_SCALE)
+        return size
     return None
 
 

@@ -50,7 +50,7 @@ def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
         return ()
     found = map_shards(partial(_measured, request, key), range(len(request.data)), f"Finding key frames of {key}")
     clips = [CopiedClip(request, key, position, *clip) for position, clip in enumerate(found) if clip]
-    kinds = {(clip.setup.codec, clip.setup.stream.height, clip.setup.stream.width) for clip in clips}
+    kinds = {(clip.setup.codec, *clip.setup.size) for clip in clips}
     is_uniform = len(kinds) == 1 and kinds.pop()[1:] == request.field(key).shape[:2]
     return tuple(clips) if len(clips) == len(found) and is_uniform else ()
 
