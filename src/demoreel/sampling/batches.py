@@ -1,19 +1,19 @@
 """What a loader needs from the samples that it serves."""
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 
 from demoreel.dataset.positions import checked_position, checked_positions
-from demoreel.sampling.arguments import at_least
+from demoreel.sampling.epochs import Epochs
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Job = Callable[[], None]
+Source = TypeVar("Source", bound="BatchSource")
 
 
 class Started(NamedTuple):
@@ -39,9 +39,16 @@ class Traits(NamedTuple):
 class BatchSource(ABC):
     """Numbered samples that are read a batch at a time. Also a map-style dataset for torch's DataLoader."""
 
-    _seed = 0
-    _epoch = 0
+    _epochs: Epochs
     _lies_in_order = True  # samples with neighbouring numbers are neighbours on disk
+
+    def __new__(cls: type[Source], *args: Any, **options: Any) -> Source:
+        source = super().__new__(cls)
+        source._epochs = Epochs()
+        return source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_epochs": self._epochs.copy()}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -84,9 +91,15 @@ class BatchSource(ABC):
         samples = checked_positions(indices, self._readable_count, "sample")
         return self._start(samples, self._draws(samples), np.empty, 1).run()
 
-    def set_epoch(self, epoch: int, seed: int = 0) -> None:
-        """Make indexing draw the goals and augmentations that a `Loader` with this seed draws in this epoch."""
-        self._epoch, self._seed = at_least(0, "epoch", epoch), operator.index(seed)
+    def set_epoch(self, epoch: int | None = None, seed: int | None = None) -> None:
+        """Make indexing draw the goals and augmentations that a `Loader` with this seed draws in this epoch.
+
+        Args:
+            epoch: It holds until the next call. With none, each pass of torch's DataLoader is the next epoch, and
+                indexing outside a DataLoader gives epoch 0.
+            seed: With none, it stays as it is. At first it is 0.
+        """
+        self._epochs.choose(epoch, seed)
 
     def _draws(self, samples: np.ndarray) -> Draws:
-        return Draws(self._seed, self._epoch, samples)
+        return Draws(*self._epochs.current(), samples)

@@ -80,7 +80,7 @@ class Mix(BatchSource):
         return f"<Mix: {len(self):,} samples an epoch, {self._counts.tolist()} from its datasets>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_orders": {}}
+        return {**super().__getstate__(), "_orders": {}}
 
     def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
         datasets, started = self._dataset_of(samples), []

@@ -96,10 +96,11 @@ class Samples(BatchSource):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds declarations, not values. Filters may be lambdas, so their result stands in for them."""
-        kept = ("_data", "_goal", "_augment", "_recipe", "_seed", "_epoch")
+        kept = ("_data", "_goal", "_augment", "_recipe")
         stretches = self._stretches if self._anchors.where else None
         anchors = replace(self._anchors, where=dict.fromkeys(self._anchors.where or ()))
-        return {**{name: getattr(self, name) for name in kept}, "_anchors": anchors, "_stretches": stretches}
+        state = {name: getattr(self, name) for name in kept}
+        return {**state, "_epochs": self._epochs.copy(), "_anchors": anchors, "_stretches": stretches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -139,7 +140,7 @@ class Samples(BatchSource):
 
     def _extended(self, transforms: Iterable[Transform]) -> "Samples":
         longer = object.__new__(Samples)
-        vars(longer).update(vars(self))
+        vars(longer).update(vars(self), _epochs=self._epochs.copy())
         longer._extend(transforms)
         return longer
 

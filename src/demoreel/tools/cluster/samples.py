@@ -41,7 +41,7 @@ def ray_dataset(samples: Samples | Mix, *, shuffle: bool = False) -> "ray.data.D
     from demoreel.tools.cluster.shipping import Shipment
 
     count, cores = len(samples), ray.cluster_resources().get("CPU", 1)
-    order = Shuffle(count, samples._seed, samples._epoch) if shuffle else None
+    order = Shuffle(count, *samples._epochs.current()) if shuffle else None
     shipment = Shipment.of((samples, order), _parcels(ray.get_runtime_context().worker.worker_id))
     blocks = max(1, min(count, max(math.ceil(count / _rows_at_once(samples)), 2 * int(cores))))
     positions = ray.data.range(count, override_num_blocks=blocks)
