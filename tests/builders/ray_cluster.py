@@ -6,7 +6,6 @@ runs in a network namespace that holds only loopback.
 """
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 import pytest
 
+from builders.processes import tethered
 from builders.servers.isolation import isolated_environment
 from demoreel.tools.cluster.connecting import without_usage_reporter
 
@@ -62,17 +62,13 @@ def run_isolated(command, seconds):
             "RAY_raylet_start_wait_time_s": "180",
             "RAY_worker_register_timeout_seconds": "180",
         }
-        with (home / "output").open("wb") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            process = subprocess.Popen([*_namespace(), *command], env=environment, start_new_session=True, **streams)
-        try:
+        status = None
+        with (
+            (home / "output").open("wb") as output,
+            tethered([*_namespace(), *command], env=environment, stdout=output, stderr=output) as process,
+            suppress(subprocess.TimeoutExpired),
+        ):
             status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait(30)
         return status, (home / "output").read_text(errors="replace")
 
 

@@ -2,11 +2,8 @@
 
 import http.client
 import json
-import os
 import shutil
-import signal
 import socket
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
+from builders.processes import tethered
 from builders.servers.server import Reply, serving
 from builders.servers.store import Store
 
@@ -27,8 +25,6 @@ _IDENTITIES = [
     },
     {"name": "anonymous", "actions": [f"Read:{PUBLIC_BUCKET}", f"List:{PUBLIC_BUCKET}"]},
 ]
-# Ends the server when its input closes, so that it cannot outlive a test run that is killed.
-_TETHER = 'exec 3<&0; (read -r _ <&3; kill -9 $$) & exec "$@"'
 _HOP_HEADERS = ("connection", "expect", "transfer-encoding")
 
 
@@ -131,24 +127,16 @@ def _weed(folder):
         "s3.port.iceberg": 0,
     }
     flags = [f"-{name}={value}" for name, value in options.items()]
-    with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(
-            ["/bin/sh", "-c", _TETHER, "sh", shutil.which("weed"), "server", *flags],
-            cwd=folder,
-            # One volume for a bucket, not seven. The first write still waits about 15 s for a new master to settle.
-            env={"HOME": str(folder), "TMPDIR": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+    # One volume for a bucket, not seven. The first write still waits about 15 s for a new master to settle.
+    environment = {"HOME": str(folder), "TMPDIR": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    command = [shutil.which("weed"), "server", *flags]
     try:
-        yield process, ports["s3.port"]
+        with (
+            (folder / "log").open("wb") as log,
+            tethered(command, cwd=folder, env=environment, stdout=log, stderr=log) as weed,
+        ):
+            yield weed, ports["s3.port"]
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.stdin.close()
-        process.wait(30)
         for port in ports.values():
             for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 left.unlink(missing_ok=True)
