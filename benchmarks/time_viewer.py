@@ -122,7 +122,7 @@ def play(browser: Browser, path: Path, speed: str = "1") -> dict[str, float]:
 
 def long_plot(browser: Browser, path: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache, viewer(browser, path, cache) as (page, address, *_):
-        page.goto(f"{address}episode?id=demo_0")
+        page.goto(address.replace("/?", "/episode?id=demo_0&"))
         page.locator(".curves .lane").nth(2 * DIMENSIONS - 1).wait_for()
         gaps = np.diff(page.evaluate(ZOOM))
     return {"redraws_per_s": 1000 / gaps.mean(), "longest_gap_ms": gaps.max()}
@@ -131,7 +131,7 @@ def long_plot(browser: Browser, path: Path) -> dict[str, float]:
 def _open_episode(page: Page, address: str, path: Path) -> int:
     """Returns its length at the first frame, and so while the check in the background is still at work."""
     episode = dr.open(path)[0]
-    page.goto(f"{address}episode?id={episode.id}")
+    page.goto(address.replace("/?", f"/episode?id={episode.id}&"))
     page.locator(".cameras[data-step='0']").wait_for()
     return len(episode)
 

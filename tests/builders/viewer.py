@@ -29,7 +29,15 @@ runpy.run_module("demoreel", run_name="__main__")
 def client(data, recipe=None, guard=None, **open_options):
     marks = MarksFile(data, data.path.with_name("marks.json"))
     viewed = Viewed(data, str(data.path), open_options, marks, recipe)
-    return application(viewed, guard or Guard.for_listening("127.0.0.1", "127.0.0.1")).test_client()
+    return application(viewed, guard).test_client() if guard else client_of(viewed)
+
+
+def client_of(viewed):
+    """One that sends the token."""
+    guard = Guard.for_listening("127.0.0.1", "127.0.0.1")
+    client = application(viewed, guard).test_client()
+    client.environ_base["HTTP_AUTHORIZATION"] = f"token {guard.token}"
+    return client
 
 
 def parts_of(response):
@@ -41,9 +49,13 @@ def parts_of(response):
 
 
 class Running(NamedTuple):
-    address: str  # without its last slash
+    address: str  # without its last slash and the token
     process: subprocess.Popen
     errors: Path
+    token: str
+
+    def at(self, route="/"):
+        return f"{self.address}{route}{'&' if '?' in route else '?'}token={self.token}"
 
 
 @contextmanager
@@ -57,7 +69,8 @@ def running(*arguments, port=0):
         try:
             until(lambda: output.read_text().endswith("\n") or process.poll() is not None)
             assert output.read_text().startswith("http://127.0.0.1:"), errors.read_text()
-            yield Running(output.read_text().strip().rstrip("/"), process, errors)
+            address, token = output.read_text().strip().split("/?token=")
+            yield Running(address, process, errors, token)
         finally:
             process.kill()
             process.wait(PATIENCE)

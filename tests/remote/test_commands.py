@@ -92,7 +92,7 @@ def test_view(web, small, tmp_path):
     location = web.with_password(web.put(small("lerobot-v3.0")))
     with (
         viewer.running(location, "--no-browser", "--marks", tmp_path / "marks.json") as running,
-        urllib.request.urlopen(f"{running.address}/api/dataset", timeout=60) as reply,
+        urllib.request.urlopen(running.at("/api/dataset"), timeout=60) as reply,
     ):
         text = reply.read().decode()
     assert web.root in text

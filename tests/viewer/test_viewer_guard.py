@@ -57,16 +57,27 @@ def test_a_link_from_elsewhere_opens_a_page_and_nothing_else(data):
     assert viewer.get("/api/dataset", headers={"Origin": "http://localhost"}).status_code == 200
 
 
-def test_a_token_is_needed_exactly_beyond_loopback():
-    assert [Guard.for_listening("localhost", address).token for address in ("127.0.0.1", "::1")] == [None, None]
-    tokens = {Guard.for_listening(address, address).token for address in ("0.0.0.0", "::", "192.0.2.1", "192.0.2.1")}
-    assert len(tokens) == 4
+def test_every_viewer_has_a_token_of_its_own():
+    addresses = ("127.0.0.1", "127.0.0.1", "::1", "0.0.0.0", "::", "192.0.2.1")
+    tokens = {Guard.for_listening(address, address).token for address in addresses}
+    assert len(tokens) == 6
     assert min(map(len, tokens)) >= 32
 
 
-def test_the_token_becomes_a_cookie_and_leaves_the_address(data):
-    guard = Guard.for_listening("0.0.0.0", "0.0.0.0")
+def test_a_browsers_cookie_opens_the_pages_and_no_data(data):
+    guard = Guard.for_listening("127.0.0.1", "127.0.0.1")
     viewer = client(data, guard=guard)
+    entered = viewer.get(f"/?token={guard.token}", headers={"Accept": "text/html,*/*"})
+    assert (entered.location, guard.token in entered.headers["Set-Cookie"]) == (f"/#token={guard.token}", False)
+    assert [viewer.get(route, buffered=True).status_code for route in ROUTES] == [200, 200, 403, 403, 403]
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
+def test_the_token_becomes_a_cookie_and_leaves_the_address(data, address):
+    guard = Guard.for_listening(address, address)
+    viewer, marks = client(data, guard=guard), data.path.with_name("marks.json")
+    mark = {"file": str(marks), "id": "demo_0", "change": {"verdict": "drop"}}
+    assert (viewer.put("/api/episode/0/mark", json=mark).status_code, marks.exists()) == (403, False)
     assert {viewer.get(route).status_code for route in [*ROUTES, "/?token=", "/?token=wrong", "/?token=é"]} == {403}
     entered = viewer.get(f"/episode?id=demo_1&token={guard.token}")
     assert (entered.status_code, entered.location) == (302, "/episode?id=demo_1")

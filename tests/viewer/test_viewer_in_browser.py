@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import demoreel as dr
 from builders import episodes, lerobot
 from builders.browser import LAST_RESORT, expect
 from builders.viewer import PATIENCE, running, until
+from demoreel.cli.commands import view
 
 pytestmark = LAST_RESORT
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
@@ -32,7 +34,7 @@ def filmed(tmp_path_factory):
     dr.Samples(dr.open(built.root), windows).recipe.save(folder / "recipe.json")
     built.video(1).unlink()
     with running(built.root, "--marks", folder / "marks.json", "--recipe", folder / "recipe.json") as viewer:
-        yield viewer.address, folder / "marks.json"
+        yield viewer, folder / "marks.json"
 
 
 def expect_frame(page, step):
@@ -43,7 +45,7 @@ def expect_frame(page, step):
 
 
 def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
-    page.goto(filmed[0])
+    page.goto(filmed[0].at())
     lengths = page.locator("td.length")
     expect(lengths).to_have_text([re.compile(f"^{steps}") for steps in (10, 30, 5)])
     page.get_by_role("button", name="Steps").click()
@@ -58,7 +60,7 @@ def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
 
 
 def test_scrubbing_stepping_and_the_address_show_that_steps_frame(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1&step=7")
+    page.goto(filmed[0].at("/episode?id=1&step=7"))
     expect_frame(page, 7)
     page.get_by_role("slider").fill("22")
     expect_frame(page, 22)
@@ -69,11 +71,11 @@ def test_scrubbing_stepping_and_the_address_show_that_steps_frame(page, filmed):
     expect(page.locator(".model")).to_contain_text("at step 29")  # which leaves 3 more steps on the axis
     plot.click(position={"x": plot.bounding_box()["width"] * 4.5 / 33, "y": 10})
     expect_frame(page, 4)
-    expect(page).to_have_url(f"{filmed[0]}/episode?id=1&step=4")
+    expect(page).to_have_url(f"{filmed[0].address}/episode?id=1&step=4")
 
 
 def test_play_runs_to_the_last_frame(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1")
+    page.goto(filmed[0].at("/episode?id=1"))
     expect_frame(page, 0)
     page.keyboard.press("Space")
     expect_frame(page, 29)
@@ -82,7 +84,7 @@ def test_play_runs_to_the_last_frame(page, filmed):
 
 
 def test_a_frame_that_the_cursor_has_left_fades_until_the_next_comes(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1")
+    page.goto(filmed[0].at("/episode?id=1"))
     expect_frame(page, 0)
     held = []
     page.route(re.compile("/frames"), lambda route: held.append(route))
@@ -94,16 +96,16 @@ def test_a_frame_that_the_cursor_has_left_fades_until_the_next_comes(page, filme
 
 
 def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
-    address, file = filmed
-    page.goto(f"{address}/episode?id=1&step=3")
+    viewer, file = filmed
+    page.goto(viewer.at("/episode?id=1&step=3"))
     expect_frame(page, 3)
     for key in ["x", "d", "i", "Shift+ArrowRight", "o", "p"]:
         page.keyboard.press(key)
     expect(page).to_have_url(re.compile("id=0"))
     assert json.loads(file.read_text())["episodes"] == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
-    page.goto(address)
+    page.goto(viewer.at())
     expect(page.locator("td.mark .badge")).to_have_text(["drop", "trimmed"])
-    page.goto(f"{address}/episode?id=1&step=20")
+    page.goto(viewer.at("/episode?id=1&step=20"))
     expect_frame(page, 20)
     page.keyboard.press("i")
     expect(page.locator(".marking .status")).to_contain_text("Not saved")
@@ -113,7 +115,7 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
 
 
 def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1")
+    page.goto(filmed[0].at("/episode?id=1"))
     expect_frame(page, 0)
     page.evaluate(AT_ONCE, ["x", "k", "p", "d"])
     expect(page).to_have_url(re.compile("id=0"))
@@ -121,7 +123,7 @@ def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(pag
 
 
 def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1&step=3")
+    page.goto(filmed[0].at("/episode?id=1&step=3"))
     expect_frame(page, 3)
     page.evaluate(AT_ONCE, ["x", "o", "End", "i", "d", "p"])
     expect(page.locator("button.drop")).to_have_attribute("aria-pressed", "true")
@@ -132,16 +134,16 @@ def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):
 
 def test_a_page_of_an_earlier_viewer_shows_no_frame_of_the_next(page, tmp_path):
     first, second = (episodes.arm(tmp_path / f"{seed}.hdf5", seed=seed).path for seed in range(2))
-    with running(first, "--marks", tmp_path / "marks.json") as (address, *_):
-        page.goto(f"{address}/episode?id=demo_0")
+    with running(first, "--marks", tmp_path / "marks.json") as viewer:
+        page.goto(viewer.at("/episode?id=demo_0"))
         expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
-    with running(second, "--marks", tmp_path / "marks.json", port=address.rpartition(":")[2]):
+    with running(second, "--marks", tmp_path / "marks.json", port=viewer.address.rpartition(":")[2]):
         page.keyboard.press("End")
-        expect(page.locator(".camera .problem")).to_contain_text("Reload this page")
+        expect(page.locator(".camera .problem")).to_contain_text("has been started again")
 
 
 def test_the_sample_shows_its_padding(page, filmed):
-    page.goto(f"{filmed[0]}/episode?id=1")
+    page.goto(filmed[0].at("/episode?id=1"))
     expect(page.locator(".history figcaption")).to_have_text(["offset -1: padding", "offset 0"])
     page.keyboard.press("End")
     expect(page.locator(".entry:not(.pictured) .padding")).to_have_text("3 of 4 padding")
@@ -149,16 +151,16 @@ def test_the_sample_shows_its_padding(page, filmed):
 
 
 def test_a_broken_episode_shows_its_error_and_the_rest_works(page, filmed):
-    page.goto(filmed[0])
+    page.goto(filmed[0].at())
     expect(page.locator("tbody tr").last).to_contain_text("no frame")
     expect(page.locator("tbody tr").last.locator(".findings .badge").first).to_be_visible()
-    page.goto(f"{filmed[0]}/episode?id=2&step=1")
+    page.goto(filmed[0].at("/episode?id=2&step=1"))
     expect(page.locator(".camera .problem")).to_contain_text("file-001.mp4")
     expect(page.locator(".camera canvas")).to_be_hidden()
     expect(page.locator(".curves .lane .value").first).to_have_text("41")
     page.keyboard.press("p")
     expect_frame(page, 0)
-    page.goto(f"{filmed[0]}/episode?id=77")
+    page.goto(filmed[0].at("/episode?id=77"))
     expect(page.get_by_role("alert")).to_contain_text("has no episode '77'")
 
 
@@ -167,8 +169,8 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
     action[54_321, 0], action[70_000, 1] = 1, np.nan
     own = {"action": action, MARKUP: np.arange(100_000) > 50_000}
     data = episodes.dataset(tmp_path, [own], {"action": [MARKUP, "b"]})
-    with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as (address, *_):
-        page.goto(address)
+    with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as viewer:
+        page.goto(viewer.at())
         for place in ("td.task", ".histograms", ".tree"):
             expect(page.locator(place)).to_contain_text(MARKUP)
         assert page.locator("img, b").count() == 0
@@ -184,9 +186,27 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
 
 def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
     with running(episodes.counting(tmp_path, [3]).path, "--marks", tmp_path / "marks.json") as viewer:
-        page.goto(f"{viewer.address}/episode?id=demo_0")
+        page.goto(viewer.at("/episode?id=demo_0"))
         expect(page.locator(".curves .lane").first).to_be_visible()
         viewer.process.send_signal(signal.SIGINT)
         viewer.process.wait(PATIENCE)
         page.keyboard.press("k")
         expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
+
+
+def test_the_browser_is_let_in_through_a_private_file_and_its_cookie_gives_no_data(page, filmed, monkeypatch):
+    def open_in_browser(location):
+        assert viewer.token not in location
+        assert Path(location.removeprefix("file://")).parent.stat().st_mode & 0o77 == 0
+        page.goto(location, wait_until="commit")
+        expect(page.locator("td.episode a")).to_have_count(3)
+
+    viewer = filmed[0]
+    monkeypatch.setattr("webbrowser.open", open_in_browser)
+    monkeypatch.setattr(view, "_SECONDS_FOR_BROWSER", 0)
+    view._send_browser_to(viewer.at())
+    assert viewer.token not in page.url
+    page.reload()
+    until(lambda: page.locator("img.thumbnail").first.evaluate("image => image.naturalWidth"))
+    assert viewer.token not in str(page.context.cookies())
+    assert page.evaluate("fetch('/api/dataset').then(response => response.status)") == 403

@@ -37,7 +37,7 @@ def play_scrub_and_mark(page, location, marks, name, frames, start, step):
     """Every picture that appears must be its own step's. A recording may repeat a frame, nearly or exactly."""
     last = len(frames) - 1
     with running(location, "--marks", marks) as viewer:
-        page.goto(f"{viewer.address}/episode?id={name}&step={start}")
+        page.goto(viewer.at(f"/episode?id={name}&step={start}"))
         expect(page.locator(".cameras")).to_have_attribute("data-step", str(start))
         page.evaluate(RECORD)
         page.keyboard.press("Space")
@@ -84,7 +84,7 @@ def test_a_real_recording_shows_the_frames_of_its_video(page, tmp_path):
 def test_play_waits_for_late_frames_and_shows_each_with_its_step(page, tmp_path):
     root = lerobot.Built(tmp_path / "data", files=((30,),)).root
     with running(root, "--marks", tmp_path / "marks.json") as viewer:
-        page.goto(f"{viewer.address}/episode?id=0")
+        page.goto(viewer.at("/episode?id=0"))
         expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
         held = []
         page.route(re.compile("/frames"), lambda route: route.continue_() if held else held.append(route))

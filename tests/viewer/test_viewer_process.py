@@ -45,7 +45,7 @@ def test_a_signal_ends_it_quietly_while_a_read_is_stuck(tmp_path, web, name):
     with running(location, "--marks", tmp_path / "marks.json") as viewer:
         stall = web.traffic.fail("stall")
         with closing(HTTPConnection(viewer.address.removeprefix("http://"), timeout=PATIENCE)) as connection:
-            connection.request("GET", f"/api/episode/0/thumbnail?field={camera}")
+            connection.request("GET", f"/api/episode/0/thumbnail?field={camera}&token={viewer.token}")
             until(lambda: stall.hits)
             viewer.process.send_signal(getattr(signal, name))
             assert viewer.process.wait(PATIENCE) == 0

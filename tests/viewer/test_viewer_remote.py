@@ -6,10 +6,8 @@ import pytest
 
 import demoreel as dr
 from builders import episodes, lerobot
-from builders.viewer import until
-from demoreel.viewer.guard import Guard
+from builders.viewer import client_of, until
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.routes import application
 from demoreel.viewer.viewed import Viewed
 
 
@@ -21,7 +19,7 @@ def _own_data_folder(tmp_path, monkeypatch):
 def viewer_of(location):
     data = dr.open(location)
     viewed = Viewed(data, str(location), {}, MarksFile(data))
-    return application(viewed, Guard.for_listening("127.0.0.1", "127.0.0.1")).test_client(), viewed
+    return client_of(viewed), viewed
 
 
 def answers(viewer, viewed):

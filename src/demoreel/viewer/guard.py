@@ -1,4 +1,4 @@
-"""Who may talk to the viewer: its own pages, under a name of this machine, and from elsewhere only with the token."""
+"""Who may talk to the viewer: its own pages, under a name of this machine, and only with the token."""
 
 import hashlib
 import hmac
@@ -6,7 +6,7 @@ import ipaddress
 import re
 import secrets
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
 from flask import abort, redirect, request
@@ -27,15 +27,16 @@ _HEADERS = {
 @dataclass(frozen=True)
 class Guard:
     names: frozenset[str]
-    token: str | None = None
+    is_loopback: bool
+    token: str = field(default_factory=lambda: secrets.token_urlsafe(24), repr=False)
 
     @classmethod
     def for_listening(cls, host: str, address: str) -> "Guard":
         """For a server that was asked for `host`, and so listens on the IP address `address`."""
         names = {"localhost", host.lower()}
         if ipaddress.ip_address(address).is_loopback:
-            return cls(frozenset(names))
-        return cls(frozenset({*names, socket.gethostname().lower()}), secrets.token_urlsafe(24))
+            return cls(frozenset(names), True)
+        return cls(frozenset({*names, socket.gethostname().lower()}), False)
 
     def admit(self) -> Response | None:
         """Runs before each request, and ends those that are refused."""
@@ -47,7 +48,7 @@ class Guard:
         is_link = request.endpoint == "page" and request.headers.get("Sec-Fetch-Dest") == "document"
         if (is_foreign and not is_link) or (origin is not None and origin.lower().partition("://")[2] != host):
             abort(403, "The viewer answers only its own pages.")
-        return None if self.token is None else self._require(self.token)
+        return self._require_token()
 
     def _is_own(self, host: str) -> bool:
         """Any port will do, since a tunnel changes it. Another site can point a name here, but not an IP address."""
@@ -55,19 +56,29 @@ class Guard:
             return False
         name = match[1] or match[2]
         try:
-            return ipaddress.ip_address(name).is_loopback or self.token is not None
+            return ipaddress.ip_address(name).is_loopback or not self.is_loopback
         except ValueError:
             return name in self.names
 
-    def _require(self, token: str) -> Response | None:
-        # Browsers share cookies between ports, so each viewer's has a name of its own.
-        cookie = f"demoreel-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
-        if request.endpoint == "page" and _equal(request.args.get("token", ""), token):
+    def _require_token(self) -> Response | None:
+        """The token comes in the query, or as "Authorization: token ...", or in a cookie.
+
+        A browser sends its cookies to every port of a machine, and so to other users' servers. So its cookie opens
+        only the pages, which hold no data, and they keep the token in the storage of their own port.
+        """
+        for_pages = hashlib.sha256(self.token.encode()).hexdigest()
+        cookie = f"demoreel-{for_pages[:8]}"  # each viewer's has a name of its own
+        if request.endpoint == "page" and _equal(request.args.get("token", ""), self.token):
             rest = urlencode({name: value for name, value in request.args.items() if name != "token"})
-            response = redirect(f"{request.path}?{rest}" if rest else request.path)
-            response.set_cookie(cookie, token, httponly=True, samesite="Lax")
+            is_browser = "text/html" in request.headers.get("Accept", "")
+            response = redirect(request.path + f"?{rest}" * bool(rest) + f"#token={self.token}" * is_browser)
+            response.set_cookie(cookie, for_pages if is_browser else self.token, httponly=True, samesite="Lax")
             return response
-        if not _equal(request.cookies.get(cookie, ""), token):
+        in_cookie = request.cookies.get(cookie, "")
+        in_header = request.headers.get("Authorization", "").removeprefix("token ")
+        if any(_equal(given, self.token) for given in (in_header, in_cookie, request.args.get("token", ""))):
+            return None
+        if request.endpoint not in ("page", "static") or not _equal(in_cookie, for_pages):
             abort(403, "This viewer needs its token. Open the address that it printed.")
         return None
 

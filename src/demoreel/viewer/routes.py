@@ -33,6 +33,7 @@ _SERVER_HEADER = "Demoreel-Server"
 def application(viewed: Viewed, guard: Guard) -> Flask:
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which a browser refuses to run
     app = Flask(__name__)
+    _refuse_earlier_pages(app)  # first, since their token is the earlier viewer's too
     app.before_request(guard.admit)
     app.after_request(with_safe_headers)
     for explained in (HTTPException, DataError, OSError, ValueError, IndexError, MemoryError):
@@ -43,7 +44,6 @@ def application(viewed: Viewed, guard: Guard) -> Flask:
     def page() -> Response:
         return app.send_static_file("index.html")
 
-    _refuse_earlier_pages(app)
     _add_dataset_routes(app, viewed)
     _add_episode_routes(app, viewed)
     return app
@@ -56,7 +56,7 @@ def _refuse_earlier_pages(app: Flask) -> None:
     @app.before_request
     def compare() -> None:
         if request.headers.get(_SERVER_HEADER, "") not in ("", name):
-            abort(409, "The viewer has been started again, and may show other data. Reload this page.")
+            abort(409, "The viewer has been started again, and may show other data. Open the address that it printed.")
 
     @app.after_request
     def sign(response: Response) -> Response:

@@ -37,7 +37,7 @@ def serve(viewed: Viewed, host: str, port: int | None, on_ready: Callable[[str],
         warnings.simplefilter("ignore", DataWarning)  # said once at the start; tools would repeat them at each request
         _end_on_signals(viewed)
         name = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        on_ready(f"http://{name}:{port}/{'' if guard.token is None else f'?token={guard.token}'}")
+        on_ready(f"http://{name}:{port}/?token={guard.token}")
         server.run()
 
 

@@ -10,6 +10,8 @@ import typer
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
 
+_SECONDS_FOR_BROWSER = 60  # to start, and to read the file that sends it to the viewer
+
 
 def view(
     path: DatasetArgument,
@@ -17,7 +19,7 @@ def view(
         int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 8642, or any if that is taken.")
     ] = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond this machine, a token is needed.")
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Default: this machine only.")
     ] = "127.0.0.1",
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A saved recipe, to show what the model sees.")
@@ -29,7 +31,7 @@ def view(
 ) -> None:
     """Watch and curate a dataset in the browser.
 
-    It prints its address, and runs until Ctrl-C. It needs: pip install 'demoreel[view]'
+    It prints its address, which holds a secret token, and runs until Ctrl-C. It needs: pip install 'demoreel[view]'
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
@@ -55,8 +57,21 @@ def view(
 def _open_browser(address: str) -> None:
     """Only at a desktop. Elsewhere, Python would start a text browser in the terminal."""
     import threading
-    import webbrowser
 
     has_screen = sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
     if sys.stdout.isatty() and has_screen and "SSH_CONNECTION" not in os.environ:
-        threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()  # some browsers block
+        threading.Thread(target=_send_browser_to, args=(address,), daemon=True).start()  # some browsers block
+
+
+def _send_browser_to(address: str) -> None:
+    """By way of a private file, as Jupyter does, since every user of the machine can read a command line."""
+    import html
+    import tempfile
+    import time
+    import webbrowser
+
+    with tempfile.TemporaryDirectory(prefix="demoreel-") as folder:
+        page, link = Path(folder, "open.html"), html.escape(address)
+        page.write_text(f'<meta http-equiv="refresh" content="0;url={link}"><a href="{link}">Open the viewer</a>')
+        webbrowser.open(page.as_uri())
+        time.sleep(_SECONDS_FOR_BROWSER)

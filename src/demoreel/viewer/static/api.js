@@ -4,6 +4,14 @@ const SERVER_HEADER = "Demoreel-Server";
 const POLL_MS = 1000;
 const ADDRESS_MS = 350; // Safari refuses more than 100 changes in 30 seconds
 
+// The server hands over the token once, after the "#". Unlike a cookie, this storage is not shared between ports.
+const handedOver = new URLSearchParams(location.hash.slice(1)).get("token");
+if (handedOver) {
+  localStorage.setItem("token", handedOver);
+  history.replaceState(null, "", location.pathname + location.search);
+}
+export const token = localStorage.getItem("token");
+
 export function address(path, query = {}) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null && value !== ""));
   return given.size ? `${path}?${given}` : path;
@@ -29,7 +37,7 @@ addEventListener("beforeunload", flushAddress);
 let serverName = ""; // of the server that this page first heard from
 
 async function request(path, query, options) {
-  const headers = { ...options?.headers, [SERVER_HEADER]: serverName };
+  const headers = { ...options?.headers, [SERVER_HEADER]: serverName, Authorization: `token ${token}` };
   const response = await fetch(address(`/api/${path}`, query), { ...options, headers }).catch(() => {
     throw new Error("The viewer does not answer. Is `demoreel view` still running?");
   });

@@ -1,6 +1,6 @@
 // The episodes as a table that sorts and searches. Only one page of it is ever in the document.
 
-import { address, episodeAddress, remember } from "../api.js";
+import { address, episodeAddress, remember, token } from "../api.js";
 import { element } from "../dom.js";
 import { badges, gravity, grouped } from "../findings.js";
 import { duration, whole } from "../text.js";
@@ -139,7 +139,7 @@ export class EpisodeList {
     if (field === null) return null;
     const image = element("img.thumbnail", { alt: "", loading: "lazy", fetchPriority: "low" });
     image.onerror = () => image.replaceWith(element("span.thumbnail.faint", "no frame"));
-    image.src = address(`/api/episode/${position}/thumbnail`, { field });
+    image.src = address(`/api/episode/${position}/thumbnail`, { field, token });
     return image;
   }
 }
