@@ -13,6 +13,7 @@ from demoreel.sampling.feeding import Feeder
 from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
 from demoreel.sampling.parts import checked_owner, count_parts, part_of
 from demoreel.sampling.torch_support import Device, distributed_rank
+from demoreel.storage.documents import version_fault
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
@@ -128,8 +129,10 @@ class Loader:
         """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+        if fault := version_fault(state["version"], PARTS_VERSION):
+            raise ValueError(f"This loader state {fault}")
         if state["version"] != (PARTS_VERSION if "parts" in state else ORDER_VERSION):
-            raise ValueError(f"This loader state has version {state['version']!r}. Upgrade demoreel to load it.")
+            raise ValueError(f"This loader state was altered: version {PARTS_VERSION}, and no other, has 'parts'.")
         if ("parts" in state) != (self._owner is not None):
             how = "with" if self._owner is None else "without"
             raise ValueError(f"This state was saved {how} own_shards, which changes the order. Resume {how} it.")

@@ -2,13 +2,16 @@
 
 import json
 import re
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError
 from demoreel.storage import limits, syntax
+from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import content_file
 from demoreel.storage.folders import require_existing
+from demoreel.storage.locations import as_path
 from demoreel.storage.outputs import write_whole
 
 _YAML = (".yaml", ".yml")
@@ -18,13 +21,17 @@ _NUMBER_LIST = re.compile(r"\[\n(?:\s*(?:[-+.\de]+|null),?\n)+\s*\]")
 _PARSERS = {"JSON": syntax.from_json, "YAML": syntax.from_yaml, "TOML": syntax.from_toml}
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path, language: str | None = None) -> dict[str, Any]:
+    """Without a `language`, the file's name tells it."""
     require_existing(path)
     file = content_file(path)
     limits.require_within(path, "bytes", file.size, _MAX_BYTES)
-    language = "YAML" if path.suffix.lower() in _YAML else "TOML" if path.suffix.lower() == ".toml" else "JSON"
+    with naming_os_errors(path):
+        data = as_path(file.path).read_bytes()  # in one go, since another process may replace the file at any time
+    suffix = path.suffix.lower()
+    language = language or ("YAML" if suffix in _YAML else "TOML" if suffix == ".toml" else "JSON")
     try:
-        document = _PARSERS[language](syntax.decoded(bytes(file.open().read(0, file.size))))
+        document = _PARSERS[language](syntax.decoded(data))
     except ValueError as error:
         raise DataError(f"{path} is not valid {language}: {error}.") from None
     except RecursionError:
@@ -33,6 +40,20 @@ def read_document(path: Path) -> dict[str, Any]:
         raise DataError(f"{path} holds a {type(document).__name__} where a mapping belongs.")
     _require_modest(path, document)
     return document
+
+
+def version_fault(version: object, newest: int) -> str | None:
+    """Why one of demoreel's own files cannot be read, as a sentence without its subject. None if it can."""
+    if version is None:
+        return f'lacks its format version, such as "version": {newest}.'
+    if isinstance(version, bool) or not isinstance(version, Integral) or int(version) < 1:
+        return f"has the version {version!r}. A version is a whole number from 1, without quotes."
+    if int(version) > newest:
+        return (
+            f"has format version {version}, and this demoreel reads up to version {newest}. "
+            "Upgrade demoreel: pip install --upgrade demoreel"
+        )
+    return None
 
 
 def write_document(path: Path, document: dict[str, Any]) -> None:

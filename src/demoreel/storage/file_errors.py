@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from demoreel.errors import DataError, Problem
-from demoreel.storage.locations import is_remote
 
 _PASSING = (
     errno.EIO,
@@ -21,10 +20,10 @@ _PASSING = (
 )
 
 
-def changed_file(path: str) -> DataError:
-    error = DataError(f"{path} has changed since the dataset was opened. Open the dataset again.")
-    if is_remote(path):  # where a version comes back with its content, so that this is not `lasting`
-        error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+def changed_file(path: str, is_certain: bool = True) -> DataError:
+    verb, doubt = ("has changed", "") if is_certain else ("was touched", ", and may hold other data, as after `cp -p`")
+    error = DataError(f"{path} {verb} since the dataset was opened{doubt}. Open the dataset again.")
+    error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))  # a change is no damage, so it is not `lasting`
     return error
 
 

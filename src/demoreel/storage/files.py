@@ -1,6 +1,5 @@
 """Read source files by offset, from any thread, through a bounded pool of descriptors."""
 
-import errno
 import os
 import threading
 from collections import OrderedDict
@@ -136,10 +135,7 @@ class SourceFile(NamedTuple):
         before = attributes or next(filter(None, (snapshot.usual_attributes(self) for snapshot in alive)), None)
         # With no name left, the file was deleted or replaced, and its descriptor still gives the old bytes.
         if status.st_nlink and before in (None, attributes_of(status)):
-            raise DataError(
-                f"{self.path} was touched since the dataset was opened. It has its old size and modification time, "
-                "but may hold other data, as after `cp -p`. Open the dataset again."
-            ) from OSError(errno.ESTALE, os.strerror(errno.ESTALE))  # so that the cache does not take it for damage
+            raise changed_file(self.path, is_certain=False)
 
 
 def attributes_of(status: os.stat_result) -> str:

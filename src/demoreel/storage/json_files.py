@@ -10,6 +10,7 @@ from typing import Any
 from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import content_file
+from demoreel.storage.syntax import json_slip
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -59,9 +60,8 @@ def parse_json(data: bytearray, where: str) -> dict[str, Any]:
             Problem(f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.", "corrupt-file")
         ) from None
     except ValueError as error:
-        raise DataError(
-            Problem(f"{where} is not valid JSON ({error}). It may be cut off: copy it again.", "corrupt-file")
-        ) from error
+        cause = json_slip(error) if isinstance(error, json.JSONDecodeError) else f"{error}. Copy it again"
+        raise DataError(Problem(f"{where} is not valid JSON: {cause}.", "corrupt-file")) from error
     if not isinstance(value, dict):
         raise DataError(
             Problem(f"{where} holds a JSON {type(value).__name__} where an object belongs.", "bad-metadata")

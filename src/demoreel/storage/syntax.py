@@ -26,8 +26,7 @@ def from_json(text: str) -> Any:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        advice = "JSON takes double quotes, and no comments or trailing commas"
-        raise SlipError(error.lineno, f"{error.msg.removesuffix(' at')} (column {error.colno}). {advice}") from None
+        raise json_slip(error) from None
     keys: list[set[str]] = []  # of each object that is open
     for token in _JSON_TOKEN.finditer(text):
         if token[0] == "{":
@@ -39,6 +38,18 @@ def from_json(text: str) -> Any:
                 raise _repeated(_line_at(text, token.start()), key)
             keys[-1].add(key)
     return document
+
+
+def json_slip(error: json.JSONDecodeError) -> SlipError:
+    """The cause in plain words. Python's own are those of its parser, and differ between versions."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip("\0 \t\r\n")
+    if not rest or error.msg.startswith("Unterminated string"):
+        return SlipError(error.lineno, "it ends too early. It is cut off, or lacks a closing bracket or quote")
+    if "trailing comma" in error.msg or (before.endswith(",") and rest[0] in "]}"):
+        line = _line_at(error.doc, error.pos if rest[0] == "," else len(before))
+        return SlipError(line, "there is a trailing comma, which JSON does not allow. Remove it")
+    advice = "JSON takes double quotes, commas between entries, and no comments"
+    return SlipError(error.lineno, f"{error.msg.removesuffix(' at')} (column {error.colno}). {advice}")
 
 
 def from_yaml(text: str) -> Any:

@@ -9,8 +9,9 @@ import numpy as np
 
 from demoreel.errors import DataError, PathNotFoundError, listing, unknown_name
 from demoreel.storage import limits
+from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.files import content_file
-from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
+from demoreel.storage.json_files import expecting_layout, read_json_lines
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.statistics import NAMES, Stats
@@ -76,14 +77,12 @@ def _read(file: Path) -> _Tree:
         return _pooled_fields(_episode_lines(file))
     if content_file(file).open().read(0, 1).startswith((b"\x80", b"\x93")):  # how a pickle and a .npy file begin
         return load_pickled(file)
-    return read_json(file)
+    return read_document(file, "JSON")
 
 
 def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
-    if tree["version"] != OWN_VERSION:
-        raise DataError(
-            f"{file} has version {tree['version']!r}, and this demoreel reads {OWN_VERSION}. Upgrade demoreel."
-        )
+    if fault := version_fault(tree.get("version"), OWN_VERSION):
+        raise DataError(f"{file} {fault}")
     return {key: Stats._from_json(entry) for key, entry in tree["fields"].items()}
 
 

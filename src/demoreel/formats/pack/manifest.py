@@ -16,6 +16,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
+from demoreel.storage.documents import version_fault
 from demoreel.storage.json_files import expecting_layout, read_json
 
 VERSION = 1
@@ -172,14 +173,10 @@ def read_manifest(folder: Path) -> Manifest:
         )
     stored = read_json(path)
     with expecting_layout(path):
-        if (version := _count(stored["version"])) > VERSION:
-            raise NewerPackError(
-                Problem(
-                    f"{folder} is a pack of format version {version}, and this demoreel reads up to version {VERSION}. "
-                    "Upgrade it: pip install --upgrade demoreel",
-                    "unsupported",
-                )
-            )
+        if fault := version_fault(version := stored.get("version"), VERSION):
+            if type(version) is int and version > VERSION:
+                raise NewerPackError(Problem(f"The pack {folder} {fault}", "unsupported"))
+            raise DataError(Problem(f"{path} {fault}", "bad-metadata", file=path))
         manifest = _parse(stored)
         _check_episodes(manifest, path)
         _check_times(manifest)

@@ -14,7 +14,9 @@ from numpy.lib.format import descr_to_dtype
 
 from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
+from demoreel.storage.documents import version_fault
 from demoreel.storage.files import SourceFile
+from demoreel.storage.json_files import parse_json
 from demoreel.tools.index.identity import Present, Recorded
 
 VERSION = 1
@@ -61,10 +63,12 @@ class Archive:
     def __init__(self, stream: IO[bytes]) -> None:
         with _reading():
             self._zip = zipfile.ZipFile(stream)
-            self._about = json.loads(self._zip.read(_HEADER))
+            self._about = parse_json(bytearray(self._zip.read(_HEADER)), f"its {_HEADER}")
             if self._about["kind"] != _KIND:
                 raise ValueError("it is another kind of file")
             self.version, self.release = self._about["version"], str(self._about["release"])
+            if type(self.version) is not int:  # a newer one is only reported
+                raise ValueError(f"it {version_fault(self.version, VERSION)}")
 
     def header(self) -> Header:
         """Only of a file of this version."""
