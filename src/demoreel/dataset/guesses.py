@@ -33,7 +33,7 @@ _ROTATION = _words("quat quaternion ori orientation rot rotation euler rpy rotve
 _FORCE = _words("effort efforts torque torques force forces current wrench acc acceleration")
 # Words by which the forms of one command differ.
 _FORM = _POSITION | _VELOCITY | _DELTA | _FORCE | _words("abs absolute rel relative target raw processed normalized")
-_ANOTHER_STEP = _words("next prev previous last goal initial")
+_ANOTHER_STEP = _words("next prev previous last goal initial waypoint")
 _NOT_A_SIGNAL = _words(
     "index idx id timestamp time stamp reward rewards discount done dones terminal terminate terminated truncated "
     "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "

@@ -20,13 +20,14 @@ from demoreel.errors import DataError
 from demoreel.sampling.batches import Allocate, Started
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.cutting import Cut
-from demoreel.sampling.plan import Planner
+from demoreel.sampling.plan import Planner, Stretches
 from demoreel.sampling.splitting import Splitter
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
 from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
 
 # Frames that are still to be transformed are read in groups that stay in the CPU's cache.
+_SAMPLES_PLANNED = 1 << 14
 _GROUP_BYTES = 4 << 20
 
 
@@ -175,6 +176,29 @@ class Gatherer:
             assert step.episode is not None
             column = rewritten(cast(column, np.promote_types(column.field.dtype, np.float32)), step.episode)
         return column
+
+
+def without_absent_values(
+    stretches: Stretches, source: Source, cuts: Iterable[Cut], timing: Callable[[], Timing]
+) -> Stretches:
+    """The samples whose windows reach no action or state that the recorder marked as absent, which would be NaN."""
+    roles = source.meaning.roles
+    for cut in cuts:
+        if cut.window.field not in (*roles.action, *roles.state) or cut.window.fill in ("zero", "neutral"):
+            continue
+        column = source.column(cut.window.field)
+        if not len(stretches) or column.absent(column.starts[stretches.episodes]) is None:  # no row is marked
+            continue
+        planners, kept = cut.planners(column.starts, timing), np.ones(len(stretches), bool)
+        for start in range(0, len(kept), _SAMPLES_PLANNED):
+            samples = np.arange(start, min(start + _SAMPLES_PLANNED, len(kept)))
+            episodes, steps = stretches.locate(samples)
+            where = Located(episodes, steps, source.lengths[episodes] - 1, Draws(0, 0, samples), False)
+            for rows in _plan(cut, planners, where).rows:
+                if (absent := column.absent(rows)) is not None:
+                    kept[samples] &= ~absent.any(axis=1)
+        stretches = stretches if kept.all() else stretches.only(kept)
+    return stretches
 
 
 def _read_runs(output: _Output, runs: RowRuns | None, is_pad: np.ndarray) -> np.ndarray | None:

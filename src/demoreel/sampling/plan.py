@@ -40,6 +40,12 @@ class Stretches:
         stretches = self._search(samples) if len(samples) <= _FEW_SAMPLES else self._look_up(samples)
         return self.episodes[stretches], samples - self.shifts[stretches]
 
+    def only(self, kept: np.ndarray) -> "Stretches":
+        """The samples for which the mask `kept` is true."""
+        samples = np.flatnonzero(kept)
+        firsts = np.flatnonzero((np.diff(samples, prepend=-2) > 1) | np.isin(samples, self.ends))
+        return Stretches.of(*self.locate(samples[firsts]), np.diff(firsts, append=len(samples)))
+
     def _search(self, samples: np.ndarray) -> np.ndarray:
         return self.ends.searchsorted(samples, side="right")
 

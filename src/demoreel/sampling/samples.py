@@ -16,7 +16,7 @@ from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.fitting import Reaching
-from demoreel.sampling.gather import Gatherer, Located, column_of
+from demoreel.sampling.gather import Gatherer, Located, column_of, without_absent_values
 from demoreel.sampling.plan import Stretches
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import warn_of_mixed_splits
@@ -70,7 +70,11 @@ class Samples(BatchSource):
         with explaining("The anchors"):
             self._use(self._anchors._stretches(data, self._timing))
         if len(data) and not len(self):
-            warnings.warn(f"No step of {data.path} passes {self._anchors}.", DataWarning, stacklevel=2)
+            warnings.warn(
+                f"No step of {data.path} passes {self._anchors} and has its action and state.",
+                DataWarning,
+                stacklevel=2,
+            )
         warn_of_mixed_splits(data)
         self._extend(declared)
 
@@ -126,6 +130,7 @@ class Samples(BatchSource):
         return Recipe._of(given, fields, pace)
 
     def _use(self, stretches: Stretches) -> None:
+        stretches = without_absent_values(stretches, self._data._source, self._recipe._cuts.values(), self._timing)
         self._stretches, self._episode_ends = stretches, None
         if self._anchors.one_per_episode:
             self._episode_ends = stretches.episode_ends()

@@ -66,7 +66,10 @@ def test_batches_hold_the_right_frames_and_survive_pickling(path):
 @pytest.mark.parametrize("no_value", [None, "None", np.bytes_("None"), np.full(8, np.nan), h5py.Empty("f4")])
 def test_absent_floats_are_nan_and_padding(path, no_value):
     data = dr.open(write_values(path, "action/joint_action", [no_value, joints(0, 1), no_value, joints(0, 3)]))
-    sample = dr.Samples(data, {"a": dr.Window("action/joint_action", offsets=range(5))})[0]
+    windows = {"a": dr.Window("action/joint_action", offsets=range(5))}
+    as_action = dr.Samples(data.describe(action="action/joint_action"), windows)
+    assert as_action.locate(0)[1] == 3 and np.isfinite(as_action[0]["a"]).all()
+    sample = dr.Samples(data.describe(action=[]), windows)[0]
     assert sample["a_is_pad"].tolist() == [True, False, True, False, True]
     assert np.isnan(sample["a"][[0, 2]]).all()
     assert_array_equal(sample["a"][[1, 3]], [joints(0, 1), joints(0, 3)])

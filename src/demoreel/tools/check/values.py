@@ -36,7 +36,7 @@ def non_finite(subject: Subject) -> Iterator[Problem]:
 
 def absent_actions(subject: Subject) -> Iterator[Problem]:
     """pandas writes NaN as null. Only the action itself is needed at every step, and a waypoint beside it is not."""
-    for key in filter(MAIN_ACTIONS.__contains__, subject.numeric):
+    for key in filter({*MAIN_ACTIONS, *subject.data.roles.action}.__contains__, subject.numeric):
         for episode, step, count in subject.absences(key):
             text = "It has no value." + (f" In all, {count:,} steps have none." if count > 1 else "")
             yield Problem(text, "non-finite-action", episode=episode, field=key, step=step, steps=count)
