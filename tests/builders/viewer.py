@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from builders.processes import tethered
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
 from demoreel.viewer.routes import application
@@ -64,16 +65,15 @@ def running(*arguments, port=0):
     command = [sys.executable, "-c", _AS_AT_A_TERMINAL, "view", *map(str, arguments), "--port", str(port)]
     with tempfile.TemporaryDirectory() as folder:
         output, errors = Path(folder, "output"), Path(folder, "errors")
-        with output.open("w") as stdout, errors.open("w") as stderr:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
-        try:
+        with (
+            output.open("w") as stdout,
+            errors.open("w") as stderr,
+            tethered(command, stdout=stdout, stderr=stderr) as process,
+        ):
             until(lambda: output.read_text().endswith("\n") or process.poll() is not None)
             assert output.read_text().startswith("http://127.0.0.1:"), errors.read_text()
             address, token = output.read_text().strip().split("/?token=")
             yield Running(address, process, errors, token)
-        finally:
-            process.kill()
-            process.wait(PATIENCE)
 
 
 def until(find):
