@@ -71,10 +71,19 @@ def test_one_pass_if_all_fits_and_two_if_not(kind):
     assert_like_numpy(stats, values)
 
 
+@pytest.mark.parametrize("rows", [20_000, 200_000])
+def test_ten_times_the_rows_take_no_more_passes_where_few_rows_fit(rows):
+    """The room is that of a thousand dimensions, and each row comes 16 times, as it does through a window."""
+    values = np.random.default_rng(0).normal(size=(rows // 16, 2)).cumsum(axis=0).repeat(16, axis=0)
+    assert_like_numpy(measure(passes := Passes(values), (2,), held=2 * 8388), values)
+    assert passes.made == 2
+
+
 def test_a_bracket_that_misses_costs_passes_but_not_exactness(monkeypatch):
-    monkeypatch.setattr(quantiles, "_SIGMAS", 0.5)
-    passes = Passes(np.random.default_rng(0).normal(size=(30_000, 2)))
-    assert_like_numpy(measure(passes, (2,), held=20_000), passes.values)
+    monkeypatch.setattr(quantiles, "_SIGMAS", 0)
+    monkeypatch.setattr(quantiles, "_CHUNK_VALUES", 8000)
+    passes = Passes(np.random.default_rng(0).normal(size=(77_777, 8)))
+    assert_like_numpy(measure(passes, (8,), held=80_000), passes.values)
     assert passes.made > 2
 
 

@@ -1,6 +1,6 @@
 """Exact quantiles of more values than memory holds.
 
-A random sample brackets each wanted rank between two values. The next pass counts what lies outside or on the
+The first pass brackets each wanted rank between two values. The next pass counts what lies outside or on the
 bracket's ends, and keeps what lies inside: all of it if it fits, or else a sample that gives a tighter bracket.
 Chance decides only how many passes are made, never the result.
 """
@@ -46,10 +46,71 @@ def _without_infinities(chunk: np.ndarray) -> np.ndarray:
     return chunk
 
 
-class RowSample:
-    """Keeps all rows (the last axis) while they fit, and from then on each with the same chance."""
+class Sketch:
+    """Keeps all rows (the last axis) while they fit, and from then on every so many in sorted order.
 
-    def __init__(self, capacity: int, seed: int = 0) -> None:
+    This is the summary of Munro and Paterson, with random offsets. It places a rank tens of times more closely than a
+    random sample of its size, which is what lets a second pass suffice when there is room for few rows.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.seen = 0
+        self._capacity = capacity
+        self._waiting: list[np.ndarray] = []
+        self._by_weight: dict[int, np.ndarray] = {}  # each value stands for this many
+        self._variance = 0.0  # at most, of a rank that is read from the sketch
+        self._random = np.random.default_rng(0)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.seen <= self._capacity
+
+    def add(self, chunk: np.ndarray) -> None:
+        self.seen += chunk.shape[1]
+        self._waiting.append(chunk.copy())
+        if sum(part.shape[1] for part in self._waiting) > self._capacity:
+            self._summarize()
+
+    def take_sorted(self) -> np.ndarray:
+        """Hand over the rows that are not yet summarized, ascending with NaN last, and let go of them."""
+        values, self._waiting = np.concatenate(self._waiting, axis=1), []
+        values.sort(axis=1)
+        return values
+
+    def take_brackets(self, ranks: np.ndarray) -> Iterator[list[_Ends]]:
+        """For each dimension, two values that almost surely enclose each of its `ranks` and the rank after it."""
+        if self._waiting:
+            self._summarize()
+        parts, self._by_weight = self._by_weight, {}
+        weights = np.concatenate([np.full(part.shape[1], weight) for weight, part in parts.items()])
+        margin = _SIGMAS * math.sqrt(self._variance)
+        for dimension, own in enumerate(ranks):
+            values = np.concatenate([part[dimension] for part in parts.values()])
+            order = values.argsort(kind="stable")[: np.count_nonzero(~np.isnan(values))]
+            up_to, ends = weights[order].cumsum(), np.concatenate([[-math.inf], values[order], [math.inf]])
+            lows, highs = ends[up_to.searchsorted(own - margin)], ends[up_to.searchsorted(own + 2 + margin) + 1]
+            yield list(zip(lows.tolist(), highs.tolist(), strict=True))
+
+    def _summarize(self) -> None:
+        values, stride = self.take_sorted(), 4
+        while values.shape[1] > stride * max(self._capacity // 2, 16):
+            stride *= 2
+        values, weight = self._every(stride, values, 1), stride
+        while weight in self._by_weight:
+            values = np.concatenate([values, self._by_weight.pop(weight)], axis=1)
+            values.sort(axis=1)
+            values, weight = self._every(2, values, weight), 2 * weight
+        self._by_weight[weight] = values
+
+    def _every(self, stride: int, values: np.ndarray, weight: int) -> np.ndarray:
+        self._variance += (stride * weight) ** 2 / 4
+        return values[:, self._random.integers(stride) :: stride].copy()
+
+
+class _Sample:
+    """Keeps all values while they fit, and from then on each with the same chance."""
+
+    def __init__(self, capacity: int, seed: int) -> None:
         self.seen = 0
         self._capacity, self._seed = capacity, seed
         self._parts: list[np.ndarray] = []
@@ -83,7 +144,7 @@ class RowSample:
 
 
 def exact_quantiles(
-    blocks: Blocks, sample: RowSample, counts: np.ndarray, levels: Sequence[float], held: int
+    blocks: Blocks, sample: Sketch, counts: np.ndarray, levels: Sequence[float], held: int
 ) -> np.ndarray:
     """Quantiles [dimensions, levels] by NumPy's linear rule, given a first pass's `sample` and finite `counts`."""
     if not counts.any():
@@ -93,13 +154,13 @@ def exact_quantiles(
     lower = positions.astype(np.int64)
     ranks = np.stack([lower, np.minimum(lower + 1, last)], axis=-1)
 
-    # Very many dimensions go in groups, since a sample of a few rows brackets nothing.
+    # Very many dimensions go in groups, since a sketch of a few rows brackets nothing.
     group = len(counts) if sample.is_complete else max(1, held // min(sample.seen, 4 * _LEAST_ROWS))
     found = np.empty(ranks.shape)
     for start in range(0, len(counts), group):
         dimensions = range(start, min(start + group, len(counts)))
         if group < len(counts):
-            sample = RowSample(held // len(dimensions))
+            sample = Sketch(held // len(dimensions))
             for chunk in chunks(blocks, dimensions):
                 sample.add(chunk)
         part = slice(start, dimensions.stop)
@@ -110,18 +171,24 @@ def exact_quantiles(
 
 
 def _select(
-    blocks: Blocks, dimensions: range, sample: RowSample, counts: np.ndarray, ranks: np.ndarray, held: int
+    blocks: Blocks, dimensions: range, sample: Sketch, counts: np.ndarray, ranks: np.ndarray, held: int
 ) -> np.ndarray:
     """The values at `ranks` [dimensions, levels, 2]."""
     if sample.is_complete:
         return np.take_along_axis(sample.take_sorted(), ranks.reshape(len(ranks), -1), 1).reshape(ranks.shape)
     found = np.full(ranks.shape, np.nan)
-    searches = _first_brackets(sample, counts, ranks)
+    searches = {
+        (dimension, level, side): ends
+        for dimension, own in enumerate(sample.take_brackets(ranks[..., 0]))
+        for level, ends in enumerate(own if counts[dimension] else ())
+        for side in (0, 1)
+    }
+    least_rows = max(_LEAST_ROWS, min(held // len(dimensions), 4 * _LEAST_ROWS))
     for attempt in range(1, _MOST_PASSES):
         distinct = {(slot[0], ends) for slot, ends in searches.items()}
         capacity = max(_LEAST_ROWS, held // max(1, len(distinct)))
-        brackets = {(dimension, ends): _Bracket(ends, RowSample(capacity, attempt)) for dimension, ends in distinct}
-        for chunk in chunks(blocks, dimensions, _LEAST_ROWS) if brackets else ():
+        brackets = {(dimension, ends): _Bracket(ends, _Sample(capacity, attempt)) for dimension, ends in distinct}
+        for chunk in chunks(blocks, dimensions, least_rows) if brackets else ():
             for (dimension, _), bracket in brackets.items():
                 bracket.add(chunk[dimension])
         for slot, ends in list(searches.items()):
@@ -136,17 +203,6 @@ def _select(
     raise DataError("The values changed while their quantiles were measured. Try again once nothing writes to them.")
 
 
-def _first_brackets(sample: RowSample, counts: np.ndarray, ranks: np.ndarray) -> dict[tuple[int, int, int], _Ends]:
-    values = sample.take_sorted().reshape(len(counts), -1)
-    searches = {}
-    for dimension in np.flatnonzero(counts).tolist():
-        finite = values[dimension, : values[dimension].searchsorted(np.nan)]
-        for level, rank in enumerate(ranks[dimension, :, 0].tolist()):
-            ends = _around(finite, rank / counts.item(dimension), (-math.inf, math.inf))
-            searches[dimension, level, 0] = searches[dimension, level, 1] = ends
-    return searches
-
-
 def _around(sample: np.ndarray, share: float, outer: _Ends) -> _Ends:
     """Two values of a sorted sample that almost surely enclose the point with `share` of all values below it."""
     share = max(share, 0)
@@ -158,7 +214,7 @@ def _around(sample: np.ndarray, share: float, outer: _Ends) -> _Ends:
 class _Bracket:
     """One pass over one dimension. Values equal to an end are only counted, so ties take no memory."""
 
-    def __init__(self, ends: _Ends, inside: RowSample) -> None:
+    def __init__(self, ends: _Ends, inside: _Sample) -> None:
         self._low, self._high = ends
         self._inside = inside
         self._sorted: np.ndarray | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import suggestion
-from demoreel.transforms.quantiles import Blocks, RowSample, chunks, exact_quantiles
+from demoreel.transforms.quantiles import Blocks, Sketch, chunks, exact_quantiles
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 COUNTS = ("count", "skipped")
@@ -154,7 +154,7 @@ def measure(blocks: Blocks, shape: tuple[int, ...], quantiles: bool = True, held
     That is once if the rows hold at most `held` values or no quantiles are wanted, and otherwise usually twice.
     """
     dimensions = math.prod(shape)
-    moments, sample = _Moments(dimensions), RowSample(max(1, held // max(1, dimensions)))
+    moments, sample = _Moments(dimensions), Sketch(max(1, held // max(1, dimensions)))
     rows = 0
     with np.errstate(over="ignore", invalid="ignore"):  # values whose squares overflow have an infinite spread
         for chunk in chunks(blocks, range(dimensions)):
