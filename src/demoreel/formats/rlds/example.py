@@ -13,6 +13,7 @@ _LENGTH_DELIMITED = 2
 _MAX_HEADER_BYTES = 6  # a tag, and the length of anything under 2 GiB
 _MAX_VARINT_BYTES = 10
 _MAX_REPEAT_BYTES = 1 << 20
+_SCANNED_BYTES = 1 << 18
 
 
 class ListKind(IntEnum):
@@ -29,6 +30,31 @@ class StoredList(NamedTuple):
     kind: int
     start: int
     stop: int
+
+
+class VarintEnds:
+    """Where the numbers of a packed list end. As an array, that would take eight bytes for each pixel of a camera."""
+
+    def __init__(self, data: bytearray) -> None:
+        raw = np.frombuffer(data, np.uint8)
+        _require_whole_varints(raw)
+        self._blocks = [raw[start : start + _SCANNED_BYTES] for start in range(0, len(raw), _SCANNED_BYTES)]
+        self._count = sum(int(np.count_nonzero(block < 0x80)) for block in self._blocks)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, every: slice) -> np.ndarray:
+        """Takes only slices of the form `first::step`."""
+        found, first = [np.empty(0, np.int64)], every.start
+        for number, block in enumerate(self._blocks):
+            ends = np.flatnonzero(block < 0x80)
+            found.append(ends[first :: every.step] + (number * _SCANNED_BYTES + 1))
+            first += len(found[-1]) * every.step - len(ends)
+        return np.concatenate(found)
+
+
+ValueEnds = np.ndarray | range | VarintEnds
 
 
 class Example:
@@ -60,13 +86,13 @@ class Example:
     def integers(self, key: str) -> np.ndarray:
         return decode_varints(self.data(self.find(key, ListKind.INTEGERS)))
 
-    def value_ends(self, stored: StoredList) -> np.ndarray | range:
+    def value_ends(self, stored: StoredList) -> ValueEnds:
         """Where each value ends, counted from the list's start."""
         size = stored.stop - stored.start
         if stored.kind == ListKind.BYTES:
             return _item_ends(self.read, stored.start, stored.stop)
         if stored.kind == ListKind.INTEGERS:
-            return _varint_ends(np.frombuffer(self.data(stored), np.uint8))
+            return VarintEnds(self.data(stored))
         if size % 4:
             raise DamageError("it ends inside a number")
         return range(4, size + 1, 4)
@@ -94,7 +120,8 @@ def split_items(data: bytearray) -> list[bytearray]:
 
 def decode_varints(data: bytearray) -> np.ndarray:
     raw = np.frombuffer(data, np.uint8)
-    ends = _varint_ends(raw)
+    _require_whole_varints(raw)
+    ends = np.flatnonzero(raw < 0x80) + 1
     if len(ends) == len(raw):
         return raw.astype(np.int64)
     sizes = np.diff(ends, prepend=0)
@@ -106,10 +133,9 @@ def decode_varints(data: bytearray) -> np.ndarray:
     return values
 
 
-def _varint_ends(raw: np.ndarray) -> np.ndarray:
+def _require_whole_varints(raw: np.ndarray) -> None:
     if len(raw) and raw[-1] >= 0x80:
         raise DamageError("it ends inside a number")
-    return (raw < 0x80).nonzero()[0] + 1
 
 
 def _fields(read: Read, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

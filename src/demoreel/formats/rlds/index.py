@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.formats.rlds.example import Example, StoredList
+from demoreel.formats.rlds.example import Example, StoredList, ValueEnds
 from demoreel.formats.rlds.features import UNKNOWN, Feature
 from demoreel.formats.rlds.records import DamageError, ShardReader
 from demoreel.formats.rlds.values import UnevenError, stored_shape
@@ -19,7 +19,7 @@ from demoreel.storage.files import SourceFile
 # The columns of `ShardIndex.episodes`.
 RECORD, OFFSET, SIZE, LENGTH, FIRST_ROW = range(5)
 _EMPTY_ITEM_BYTES = 2  # only its header
-_Found = tuple[StoredList, np.ndarray | range]  # a list, and where each of its values ends
+_Found = tuple[StoredList, ValueEnds]  # a list, and where each of its values ends
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Builder:
                     return length
         raise DamageError("no feature that features.json declares tells its number of steps")
 
-    def _check(self, example: Example, number: int, length: int, value_ends: np.ndarray | range) -> np.ndarray | None:
+    def _check(self, example: Example, number: int, length: int, value_ends: ValueEnds) -> np.ndarray | None:
         """Check that a list holds `length` steps. Return where each ends, if the feature needs that."""
         feature, count = self._features[number], len(value_ends)
         shape = stored_shape(example, feature, length, count)
