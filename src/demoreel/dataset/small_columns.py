@@ -38,9 +38,15 @@ class SmallColumn(Column):
     in_memory = True
 
     def __init__(
-        self, field: Field, starts: np.ndarray, load: Callable[[], Entry], gaps: Mapping[int, Gap] | None = None
+        self,
+        field: Field,
+        starts: np.ndarray,
+        load: Callable[[], Entry],
+        gaps: Mapping[int, Gap] | None = None,
+        holes: Mapping[int, str] | None = None,
     ) -> None:
         super().__init__(field, starts, gaps)
+        self._holes = holes or {}
         self._held = Once(lambda: self._hold(load()))
 
     def prepare(self) -> None:
@@ -64,7 +70,12 @@ class SmallColumn(Column):
         self._require_readable(runs.rows.reshape(-1))
         return runs.copied_from(held.values)
 
+    def holes(self) -> Mapping[int, str]:
+        return self._holes
+
     def _require_readable(self, rows: np.ndarray) -> None:
+        if self._holes and (fault := next(filter(None, map(self._holes.get, rows.tolist())), None)):
+            raise DataError(fault)
         if self.gaps:
             self.locate(rows)
 
@@ -108,12 +119,13 @@ class SmallColumns:
         starts: np.ndarray,
         episodes: Callable[[], Iterable[EpisodeValues]],
         gaps: Mapping[int, Gap] | None = None,
+        holes: Mapping[int, str] | None = None,
     ) -> SmallColumn:
         def load() -> Entry:
             name, depends_on = ("values", self.variant, key), (self.depends_on, field)
             return self.cache.load(name, depends_on, lambda: _gather(field, starts, episodes(), gaps or {}))
 
-        return SmallColumn(field, starts, load, gaps)
+        return SmallColumn(field, starts, load, gaps, holes)
 
 
 def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues], gaps: Mapping[int, Gap]) -> Draft:

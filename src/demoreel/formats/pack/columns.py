@@ -47,7 +47,9 @@ class _RawColumn(Column):
         self._layout.read_raw(rows, out)
 
     def holes(self) -> dict[int, str]:
-        return {row: reason for start, stop, reason in self._layout.holes for row in range(start, stop)}
+        holes = {row: reason for start, stop, reason in self._layout.holes for row in range(start, stop)}
+        absent = self.absent(rows := np.array(list(holes), np.int64))  # which is no damage
+        return holes if absent is None else {row: holes[row] for row in rows[~absent].tolist()}
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._absent_edges.searchsorted(rows, side="right") % 2 == 1 if len(self._absent_edges) else None

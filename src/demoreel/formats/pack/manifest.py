@@ -5,14 +5,14 @@ import math
 import operator
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from dataclasses import field as attribute
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import TEXT, Field, Kind
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DataError, Problem, facts_of
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
@@ -156,6 +156,12 @@ class Manifest:
         """An entry on each line: readable, without a line for every number."""
         fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
         entries = {"format": "demoreel-pack", "version": VERSION, **vars(self), "meta": self.meta.to_json()}
+        reasons = [gap.reason for stored in self.fields.values() for gap in stored.gaps.values()]
+        if self.missing or reasons:
+            entries["problems"] = {
+                "missing": [_stored_facts(line) for line in self.missing],
+                "gaps": {reason: _stored_facts(reason, ("code", "file")) for reason in reasons},
+            }
         lines = [f' "{name}": {json.dumps(value)},\n' for name, value in entries.items() if name != "fields"]
         return f'{{\n{"".join(lines)} "fields": {{\n{fields}\n }}\n}}\n'.encode()
 
@@ -177,7 +183,7 @@ def read_manifest(folder: Path) -> Manifest:
             if type(version) is int and version > VERSION:
                 raise NewerPackError(Problem(f"The pack {folder} {fault}", "unsupported"))
             raise DataError(Problem(f"{path} {fault}", "bad-metadata", file=path))
-        manifest = _parse(stored)
+        manifest = _with_facts(_parse(stored), stored.get("problems"))
         _check_episodes(manifest, path)
         _check_times(manifest)
     return manifest
@@ -200,6 +206,39 @@ def _parse(stored: dict[str, Any]) -> Manifest:
         StoredField.from_json(stored["meta"]),
         {key: StoredField.from_json(one) for key, one in stored["fields"].items()},
     )
+
+
+def _stored_facts(line: str, names: tuple[str, ...] = ("code", "file", "episode", "field")) -> dict[str, Any]:
+    """What `check` needs in order to report a fault of the source in its pack as well."""
+    facts = facts_of(line)
+    stored = {name: facts[name] for name in names if name in facts}
+    if "parts" in facts and "episode" in names:
+        stored["parts"] = [[part, _stored_facts(part)] for part in facts["parts"]]
+    return stored
+
+
+def _problem(text: str, facts: dict[str, Any]) -> Problem:
+    code, file, episode, field = (facts.get(name) and str(facts[name]) for name in ("code", "file", "episode", "field"))
+    parts = [_problem(*part) for part in facts["parts"]] if "parts" in facts else None
+    return Problem(str(text), code, file=file, episode=episode, field=field, parts=parts)
+
+
+def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest:
+    if problems is None:
+        return manifest
+    missing: list[str] = [_problem(*line) for line in zip(manifest.missing, problems["missing"], strict=True)]
+    facts = {
+        part: _stored_facts(part, ("code", "file")) for line in missing for part in facts_of(line).get("parts", [line])
+    }
+    facts |= problems["gaps"]
+    for stored in manifest.fields.values():
+        for episode, (step, reason) in stored.gaps.items():
+            stored.gaps[episode] = Gap(step, _problem(reason, facts.get(reason, {})))
+        for shard in stored.shards:
+            shard.holes[:] = [
+                hole._replace(reason=_problem(hole.reason, facts.get(hole.reason, {}))) for hole in shard.holes
+            ]
+    return replace(manifest, missing=missing)
 
 
 def _check_episodes(manifest: Manifest, path: Path) -> None:

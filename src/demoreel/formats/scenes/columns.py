@@ -59,41 +59,25 @@ class LargeColumn(DecodedColumn):
         return [(self._index.scenes[scene].files[step], offset, self.field._step_bytes)]
 
 
-class _WithFaults(Column):
-    """A small column in which some rows must never be served."""
-
-    in_memory = True
-
-    def __init__(self, inner: Column, faults: Sequence[Faults]) -> None:
-        super().__init__(inner.field, inner.starts, _gaps(faults, inner.starts))
-        self._inner = inner
-        self._faults = {
-            start + step: fault
-            for start, steps in zip(inner.starts.tolist(), faults, strict=False)
-            for step, fault in steps.items()
-        }
-
-    def prepare(self) -> None:
-        self._inner.prepare()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        if fault := next(filter(None, map(self._faults.get, rows.tolist())), None):
-            raise DataError(fault)
-        self._inner.read(rows, out)
-
-
 def small_column(
     key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults], small: SmallColumns
 ) -> Column:
+    gaps = _gaps(faults, starts)
+    firsts = zip(starts.tolist(), faults, strict=False)
+    holes = {start + step: fault for start, steps in firsts for step, fault in steps.items()}
+
     def scenes() -> Iterator[EpisodeValues]:
         index.prepare()
         for scene, known in enumerate(faults):
             values = index.values(scene, key)
             unforeseen = [fault for step, fault in values.faults.items() if step not in known]
-            yield DataError(unforeseen[0]) if unforeseen else values.rows
+            yield (
+                DataError(unforeseen[0])
+                if unforeseen
+                else values.rows[: gaps[scene].first_step if scene in gaps else None]
+            )
 
-    column = small.make(key, field, starts, scenes)
-    return _WithFaults(column, faults) if any(faults) else column
+    return small.make(key, field, starts, scenes, gaps, holes)
 
 
 def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
