@@ -73,17 +73,17 @@ def readable_values(path):
         warnings.simplefilter("ignore", dr.DataWarning)
         for episode in dr.open(path):
             for key in episode:
-                values |= {(episode.id, key, step): value for step, value in _readable_steps(episode[key])}
+                values |= {(episode.id, key, step): value for step, value in readable_steps(episode[key], _comparable)}
     return values
 
 
-def _readable_steps(field):
+def readable_steps(field, convert):
     with suppress(dr.DataError):
-        return list(enumerate(map(_comparable, field[:])))
+        return list(enumerate(map(convert, field[:])))
     steps = []
     for step in range(len(field)):
         with suppress(dr.DataError):
-            steps.append((step, _comparable(field[step])))
+            steps.append((step, convert(field[step])))
     return steps
 
 

@@ -18,6 +18,7 @@ STEP, EPISODE = "@step", "@episode"
 
 _SEGMENTATION = re.compile(r"segment|(?<![a-z])(seg|masks?)(?![a-z])")
 _CAMERA = re.compile(r"image|img|rgb|colou?r|cam|pixels")
+_MODALITY_FOLDER = re.compile(r"(depth|seg|segmentation)s?(_?(image|img|map|frame|mask)s?)?")
 _NOT_PIXELS = re.compile(
     r"point|pcd|cloud|xyz|trinsic|matrix|param|pose|transform|rotat|cam2|2cam|attention|pad_?mask|actions?_mask"
 )
@@ -62,7 +63,10 @@ def as_text(value: Any) -> str:
 
 def picture_kind(key: str) -> Kind:
     """The kind of a field that is known to hold pictures. The most specific part of its key decides."""
-    for part in reversed(re.split(r"[/.]", key.lower())):
+    parts = re.split(r"[/.]", key.lower())
+    if len(parts) > 1 and _MODALITY_FOLDER.fullmatch(parts[-2]) and not re.search(r"rgb|colou?r", parts[-1]):
+        parts.pop()  # in depth_images/camera_top, the last part says only which camera it is
+    for part in reversed(parts):
         if "depth" in part and not re.search(r"rgb|colou?r", part):
             return "depth"
         if _SEGMENTATION.search(part):

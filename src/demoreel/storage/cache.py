@@ -19,7 +19,7 @@ from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.outages import failing_on_outage
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
-_REVISION = 6
+_REVISION = 7
 # A key of `meta`, true if the arrays hold times of files. An imported index cannot carry those over to a copy.
 HOLDS_FILE_TIMES = "holds_file_times"
 _LABEL = "source"

@@ -1,7 +1,7 @@
 """Columns over the arrays of HDF5 files."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from demoreel.errors import DataError
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.fields import StoredField
 from demoreel.formats.hdf5.index import Index
-from demoreel.formats.hdf5.rows import read_leaf, read_rows, row_bytes
+from demoreel.formats.hdf5.rows import raw_colours, read_band, read_leaf, read_rows, row_bytes
+from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
 
 # Rows that are used one by one are read in blocks of about this size, so that they share reads and chunks.
 _BLOCK_BYTES = 4 << 20
+# A read of fewer rows than this is taken for a shuffled sample, which would not repay putting tiles together.
+_FEWEST_SCANNED = 4
+_LARGEST_BAND_BYTES = 4 << 30  # HDF5's own limit for one chunk
 
 
 def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns) -> Column:
@@ -31,6 +35,49 @@ class _Stored(Column):
     def __init__(self, index: Index, stored: StoredField) -> None:
         super().__init__(stored.field, stored.starts, stored.gaps)
         self._index, self._stored = index, stored
+        self._bands = LargeChunks[np.ndarray]()
+
+    @cached_property
+    def _large_leaves(self) -> frozenset[int]:
+        """The leaves in which to read one row is to unpack many others."""
+        leaves = self._stored.leaves[self._stored.leaves >= 0]
+        heights = self._index.leaves["chunk_rows"][leaves]
+        row_size = max(1, self.field._step_bytes)
+        large = leaves[(heights > max(1, LARGE_CHUNK_BYTES // row_size)) & (heights <= _LARGEST_BAND_BYTES // row_size)]
+        forms = {leaf: self._index.form(leaf) for leaf in np.unique(large).tolist()}
+        return frozenset(
+            leaf for leaf, form in forms.items() if form.content == "numbers" and not form.storage.startswith("raw")
+        )
+
+    def _by_band(
+        self, leaves: np.ndarray, places: np.ndarray
+    ) -> Iterator[tuple[slice, Callable[[], np.ndarray] | None, np.ndarray]]:
+        """Stretches of one leaf's rows. One that lies in a large chunk comes with its values, and its rows in them."""
+        for start, stop in runs(leaves):
+            leaf, own = leaves.item(start), places[start:stop]
+            if leaf not in self._large_leaves:
+                yield slice(start, stop), None, own
+                continue
+            form, record = self._index.form(leaf), self._index.leaves[leaf]
+            height = int(record["chunk_rows"])
+            for first, last in runs(own // height):
+                band, within, values = own.item(first) // height, own[first:last] % height, None
+                if form.tile == form.shape or last - first >= _FEWEST_SCANNED or (leaf, band) in self._bands:
+                    unpack = partial(read_band, self._index, leaf, band)
+                    written = min(height, int(record["written"]) - band * height)
+                    values = self._bands.share((leaf, band), unpack, within, written)
+                yield slice(start + first, start + last), values, within
+
+    def _as_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each row's leaf, and the row as that holds it."""
+        leaves, places = self._places(rows)
+        for stretch, band, within in self._by_band(leaves, places):
+            leaf, own = leaves.item(stretch.start), places[stretch]
+            if band:
+                yield from ((leaf, band()[row, ...].copy()) for row in within.tolist())  # a view would pin the chunk
+            else:
+                for block in self._blocks(leaves[stretch], own):
+                    yield from ((leaf, row) for row in read_leaf(self._index, leaf, own[block]))
 
     def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The leaf of each row, and its row there."""
@@ -50,11 +97,21 @@ class _Stored(Column):
 
 class _Arrays(_Stored):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        read_rows(self._index, *self._places(rows), out)
+        leaves, places = self._places(rows)
+        if not self._large_leaves:
+            read_rows(self._index, leaves, places, out)
+            return
+        order = np.lexsort((places, leaves))
+        for stretch, band, within in self._by_band(leaves[order], places[order]):
+            slots = order[stretch]
+            out[slots] = band()[within] if band else read_leaf(self._index, leaves.item(slots[0]), places[slots])
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for block in self._blocks(*self._places(rows)):
-            yield from _values(self, rows[block])
+        if self._large_leaves:
+            yield from (np.asarray(row, self.field.dtype) for _, row in self._as_stored(rows))
+        else:
+            for block in self._blocks(*self._places(rows)):
+                yield from _values(self, rows[block])
 
 
 class _Frames(_Stored, DecodedColumn):
@@ -66,21 +123,18 @@ class _Frames(_Stored, DecodedColumn):
         for leaf, row in self._as_stored(rows):
             if self._index.form(leaf).frame is None:
                 yield row.astype(self.field.dtype, copy=False)
+            elif (frame := raw_colours(self._index.paths[leaf], row)) is not None:
+                yield frame
             else:
                 yield decode_image(row_bytes(row), self._index.where(leaf), self.field.shape[2])
-
-    def _as_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        leaves, places = self._places(rows)
-        for start, stop in runs(leaves):
-            leaf = leaves.item(start)
-            for block in self._blocks(leaves[start:stop], places[start:stop]):
-                yield from ((leaf, row) for row in read_leaf(self._index, leaf, places[start:stop][block]))
 
 
 class EncodedFrames(_Frames):
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """Each row's JPEG or PNG file, without padding."""
         for leaf, row in self._as_stored(rows):
+            if raw_colours(self._index.paths[leaf], row) is not None:
+                raise DataError(f"{self._index.where(leaf)} holds a frame as raw pixels, and not as a file.")
             if not (data := row_bytes(row)):
                 raise DataError(f"{self._index.where(leaf)} holds an empty frame: the recorder stored no image.")
             yield data

@@ -1,7 +1,9 @@
 """Find the episodes of indexed files, and how many steps each has."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,8 +16,11 @@ from demoreel.errors import DataError, Problem, listing, unknown_name
 from demoreel.formats.hdf5.flat import cut_points
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.layout import action_keys, find_layout
+from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
+
+_ROBOHIVE_GROUP = re.compile(r"Trial[0-9]+")
 
 
 class Block(NamedTuple):
@@ -41,6 +46,7 @@ class Episodes:
     layout: str
     ids: list[str]
     missing: list[str]
+    padded: list[int]  # the leaves whose last row is a placeholder
 
     def block(self, episode: int) -> Block:
         return self.blocks[self.block_numbers[episode]]
@@ -50,6 +56,12 @@ def find_episodes(index: Index, options: OpenOptions, root: Path, id_of: Callabl
     """`id_of` gives an episode's id from its file and its name there."""
     blocks, layout = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
+    padded = {
+        number: leaf for number, block in enumerate(blocks) if (leaf := _padded_actions(index, block)) is not None
+    }
+    for number, leaf in padded.items():
+        steps[number] = min(steps[number], index.rows[leaf] - 1)
+        written[number] = min(written[number], steps[number])
     kept: list[int] = []
     spans: list[tuple[int, int, int]] = []
     names: list[str] = []
@@ -82,7 +94,18 @@ def find_episodes(index: Index, options: OpenOptions, root: Path, id_of: Callabl
             )
         kept.append(number)
     numbers, first_rows, lengths = np.array(spans, np.int64).reshape(-1, 3).T.copy()
-    return Episodes([blocks[n] for n in kept], steps[kept], numbers, names, first_rows, lengths, layout, ids, missing)
+    return Episodes(
+        [blocks[n] for n in kept],
+        steps[kept],
+        numbers,
+        names,
+        first_rows,
+        lengths,
+        layout,
+        ids,
+        missing,
+        list(padded.values()),
+    )
 
 
 def place(index: Index, block: Block) -> str:
@@ -118,6 +141,17 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
             blocks.append(Block(number, name, group, leaves, flags))
         kind = kind if layout.kind == "file" else layout.kind
     return blocks, {"groups": "a group per episode", "keys": "numbered keys", "file": "a file per episode"}[kind]
+
+
+def _padded_actions(index: Index, block: Block) -> int | None:
+    """The leaf of the actions if their last row is NaN, as RoboHive writes beside a trial's final observation."""
+    if not _ROBOHIVE_GROUP.fullmatch(block.name) or (leaf := block.leaves.get("actions")) is None:
+        return None
+    form, rows = index.form(leaf), index.rows[leaf]
+    if form.content == "numbers" and np.dtype(form.dtype).kind == "f" and 1 < rows <= index.leaves["written"][leaf]:
+        with suppress(DataError):  # a read of the field will tell
+            return leaf if np.isnan(read_leaf(index, leaf, np.array([rows - 1]))).all() else None
+    return None
 
 
 def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) -> tuple[np.ndarray, np.ndarray]:

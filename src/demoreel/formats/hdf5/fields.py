@@ -10,11 +10,12 @@ import numpy as np
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.mixed_types import mixed_types
-from demoreel.errors import Problem, counted
+from demoreel.errors import Problem, counted, facts_of
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import Episodes, leaves_by_key, place, spread
 from demoreel.formats.hdf5.flat import ENDS_KEYS
 from demoreel.formats.hdf5.index import Form, Index
+from demoreel.formats.hdf5.meta import MAX_META_ARRAY_BYTES
 from demoreel.storage import limits
 
 
@@ -38,19 +39,35 @@ def find_fields(index: Index, episodes: Episodes, missing: list[str]) -> tuple[d
     for key, leaves in leaves_by_key(episodes.blocks).items():
         found: StoredField | str = f"only {len(leaves):,} of {blocks:,} episodes have it"
         if key in ENDS_KEYS:
-            found = "it marks where episodes end"
-        elif 2 * len(leaves) >= blocks:
+            unread[key] = "it marks where episodes end"
+            continue
+        if 2 * len(leaves) >= blocks:
             found = _Candidate(index, episodes, key, spread(leaves, blocks), is_cut).settle(missing)
         if isinstance(found, str):
-            unread[key] = found
+            is_loss = not facts_of(found).get("code") and _is_loss(index, key, leaves, episodes.block_steps)
+            unread[key] = Problem(found, "unread-field") if is_loss else found
         else:
             fields[key] = found
     return fields, unread
 
 
+def _is_loss(index: Index, key: str, leaves: dict[int, int], steps: np.ndarray) -> bool:
+    """Whether an array that is no field is more than a setting, for which the episodes' meta is the right place."""
+    records, steps = index.leaves[list(leaves.values())], steps[list(leaves)]
+    for number in np.unique(records["form"]).tolist():
+        form, rows = index.forms[number], max(1, int(records["rows"][records["form"] == number].max()))
+        if form.why_unread or rows * (field := _field_of(key, form))._step_bytes > MAX_META_ARRAY_BYTES:
+            return True
+        if field._is_picture and len(field.shape) == 3 and rows > 1:
+            return True
+    return bool(np.ptp(steps) and np.ptp(records["rows"]) and (2 * records["rows"] > steps).all())
+
+
 def _field_of(key: str, form: Form) -> Field:
     if form.frame is not None:
-        return Field(form.frame[0], np.dtype(form.frame[1]), picture_kind(key))
+        shape, dtype = form.frame[0], np.dtype(form.frame[1])
+        kind = array_kind(key, shape, dtype)
+        return Field(shape, dtype, picture_kind(key) if kind == "numeric" else kind)
     if form.content == "text":
         return Field(form.shape, TEXT, "text")
     shape, dtype = form.shape, np.dtype(form.dtype).newbyteorder("=")
@@ -73,6 +90,8 @@ class _Candidate:
         self._index, self._episodes, self._key, self._leaves = index, episodes, key, leaves
         self._present = leaves >= 0
         self._records = index.leaves[leaves]
+        if episodes.padded:
+            self._records["rows"] -= np.isin(leaves, episodes.padded)
         self._extra = np.where(self._present, self._records["rows"] - episodes.block_steps, -1)
         self._fits = (self._extra == 0) | ((self._extra == 1) & ~is_cut)
 
@@ -83,7 +102,10 @@ class _Candidate:
         if not fields:
             return self._index.forms[next(iter(forms))].why_unread
         if not self._has_row_per_step():
-            return "it does not have one row per step (if small, it is in each episode's meta)"
+            block = int((self._present & ~self._fits).argmax())
+            rows, steps = int(self._records["rows"][block]), int(self._episodes.block_steps[block])
+            found = f"{counted(rows, 'row')} for {counted(steps, 'step')}; " if rows >= 0 else ""
+            return f"it does not have one row per step ({found}if small, it is in each episode's meta)"
         families: Counter[object] = Counter()
         for number, field in fields.items():
             families[_family(self._key, field)] += forms[number]

@@ -147,10 +147,22 @@ def _by_numbered_actions(rows: Mapping[str, int], where: str) -> Layout | None:
     actions = [path for episode in episodes for key, path in episode.paths.items() if _ACTION_KEYS[0].match(key)]
     if len(actions) < 2:
         return None
-    if len({rows[path] for path in actions}) == 1 and "/" not in actions[0]:  # they could be joints, or robots
+    if len({rows[path] for path in actions}) == 1 and "/" not in actions[0] and not _stand_alone(episodes, rows):
         pattern = _NUMBER.sub("*", actions[0])
         raise _ambiguous(where, f"has arrays {pattern} of one length, which may or may not be episodes", [pattern])
     return numbered
+
+
+def _stand_alone(episodes: list[EpisodeKeys], rows: Mapping[str, int]) -> bool:
+    """Whether each number has the same arrays, more than its actions, and none with as many rows is shared by all.
+
+    If not, the numbers could be those of joints, or of robots in one scene.
+    """
+    numbered = {path for episode in episodes for path in episode.paths.values()}
+    steps = next(rows[path] for one in episodes for key, path in one.paths.items() if _ACTION_KEYS[0].match(key))
+    is_shared = any(count >= steps for path, count in rows.items() if path not in numbered)
+    keys = episodes[0].paths.keys()
+    return not is_shared and len(action_keys(keys)) < len(keys) and all(one.paths.keys() == keys for one in episodes)
 
 
 def _refuse_unnumbered_groups(paths: Iterable[str], where: str) -> None:

@@ -9,10 +9,11 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5i, h5s, h5t, h5z
 
+from demoreel.dataset.field import as_text
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
 from demoreel.formats.hdf5.index import CHUNK, Form, Storage
-from demoreel.formats.hdf5.rows import row_bytes
+from demoreel.formats.hdf5.rows import raw_colours, row_bytes
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 
@@ -207,7 +208,10 @@ def _as_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile) -> Leaf:
 
     tried = sorted({*range(min(_FRAMES_TRIED, leaf.written)), leaf.written // 2, leaf.written - 1})
     for row in tried:
-        data = row_bytes(array[row])
+        stored = array[row]
+        if (frame := raw_colours(as_text(array.name or ""), stored)) is not None:
+            return leaf._replace(form=leaf.form._replace(content="frames", frame=(frame.shape, frame.dtype.str)))
+        data = row_bytes(stored)
         if data and not looks_encoded(data) and leaf.form.content != "frames":
             return leaf
         if data:

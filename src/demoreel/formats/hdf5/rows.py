@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -14,6 +15,9 @@ from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage.scattered import read_scattered
+
+_RAW_COLOUR_SHAPES = {math.prod(shape): shape for shape in ((480, 640, 3), (720, 1280, 3))}
+_FILE_ENDS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of JPEG and of PNG
 
 
 def read_rows(index: Index, leaves: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
@@ -43,6 +47,17 @@ def read_leaf(index: Index, leaf: int, rows: np.ndarray | None = None) -> np.nda
     return out
 
 
+def read_band(index: Index, leaf: int, band: int) -> np.ndarray:
+    """All the written rows of the chunks that lie side by side at `band`, without a second copy of them."""
+    form, record = index.form(leaf), index.leaves[leaf]
+    first = band * int(record["chunk_rows"])
+    stop = min(first + int(record["chunk_rows"]), int(record["written"]))
+    if form.storage == "library":
+        with _file_of(index, np.array([leaf])) as file:
+            return file[index.paths[leaf].encode(errors="surrogateescape")][first:stop]
+    return _read_band(index, form, leaf, record["first_chunk"] + band * len(_tiles(form)), 0, stop - first)
+
+
 def row_bytes(row: Any) -> bytes:
     """A row that holds an encoded frame, without its padding. Neither JPEG nor PNG ends in a zero, as others may."""
     from demoreel.media.images import looks_encoded
@@ -50,6 +65,19 @@ def row_bytes(row: Any) -> bytes:
     data = row if isinstance(row, bytes) else row.tobytes()
     trimmed = data.rstrip(b"\0")
     return trimmed if not trimmed or looks_encoded(trimmed) else data
+
+
+def raw_colours(path: str, row: Any) -> np.ndarray | None:
+    """The frame in a row that holds pixels in place of a file, as some of RoboMIND's do. None for any other row.
+
+    The pixels are what OpenCV's decoder gives for the files beside them, so they are turned to match what ours gives.
+    """
+    from demoreel.media.images import looks_encoded
+
+    if "rgb_images/" not in path or not isinstance(row, np.ndarray) or row.size not in _RAW_COLOUR_SHAPES:
+        return None
+    is_file = looks_encoded(row[:16].tobytes()) and row_bytes(row).endswith(_FILE_ENDS)
+    return None if is_file else np.ascontiguousarray(row.reshape(_RAW_COLOUR_SHAPES[row.size])[..., ::-1])
 
 
 def _read_alike(
@@ -62,7 +90,8 @@ def _read_alike(
         _read_raw(index, records["holder"], records["first_chunk"] + bands, within, out)
     else:
         for first_chunk, slots in _grouped(records["first_chunk"] + bands * len(_tiles(form))):
-            out[slots] = _read_band(index, form, leaves[slots[0]], first_chunk, within[slots])
+            first, stop = int(within[slots].min()), int(within[slots].max()) + 1
+            out[slots] = _read_band(index, form, leaves[slots[0]], first_chunk, first, stop)[within[slots] - first]
 
 
 def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.ndarray, out: np.ndarray) -> None:
@@ -101,11 +130,11 @@ def _tiles(form: Form) -> list[tuple[tuple[slice, ...], ...]]:
     return [tuple(zip(*spans, strict=True)) for spans in product(every_row, *axes)]
 
 
-def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, rows: np.ndarray) -> np.ndarray:
-    """These rows of the chunks that hold them: one chunk, or tiles side by side."""
+def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int, stop: int) -> np.ndarray:
+    """Rows `first` to `stop` of the chunks that hold them: one chunk, or tiles side by side."""
     record, tiles = index.leaves[leaf], _tiles(form)
     file, height, dtype = index.holders[record["holder"]].open(), int(record["chunk_rows"]), np.dtype(form.dtype)
-    first, stop, size = int(rows.min()), int(rows.max()) + 1, math.prod(form.tile) * dtype.itemsize
+    size = math.prod(form.tile) * dtype.itemsize
     out = np.empty((stop - first, *form.shape), dtype)
     chunks = index.chunks[first_chunk : first_chunk + len(tiles)].tolist()
     try:
@@ -114,32 +143,39 @@ def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, rows: np.n
                 values = np.frombuffer(file.read(address + first * size, len(out) * size), dtype)
             else:
                 values = _inflated(file.read(address, stored_size), form, height * size).reshape(height, -1)[first:stop]
+            if form.tile == form.shape:
+                return values.reshape(out.shape)
             out[place] = values.reshape(len(out), *form.tile)[inside]
     except (zlib.error, ValueError) as error:
         raise DataError(f"{index.where(leaf)} has a corrupt chunk ({error}). Copy the file again.") from error
-    return out[rows - first]
+    return out
 
 
 def _inflated(data: bytearray, form: Form, size: int) -> np.ndarray:
     """The whole chunk, even where its first rows would do: only its end has the checksum."""
-    memory = np.frombuffer(zlib.decompress(data, bufsize=size + 1), np.uint8).reshape(size)
+    memory = np.frombuffer(zlib.decompress(data, bufsize=size), np.uint8).reshape(size)  # at any other size it copies
     if form.storage == "shuffled gzip":
         memory = memory.reshape(np.dtype(form.dtype).itemsize, -1).T.ravel()
     return memory.view(form.dtype)
 
 
 def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: np.ndarray, out: np.ndarray) -> None:
-    for part, in_part in _grouped(index.leaves["part"][leaves]):
-        records = index.leaves.take(leaves[in_part])
-        for holder in np.unique(records["holder"]):
-            index.holders[holder].require_unchanged()
-        with (opened if records["linked"].any() else opened_apart)(index.parts[part].file) as file:
+    for _, in_part in _grouped(index.leaves["part"][leaves]):
+        with _file_of(index, leaves[in_part]) as file:
             for leaf, in_leaf in _grouped(leaves[in_part]):
                 array = file[index.paths[leaf].encode(errors="surrogateescape")]
                 slots = in_part[in_leaf]
                 for span in _spans(slots[np.argsort(rows[slots])], rows, bands):
                     first, last = rows.item(span[0]), rows.item(span[-1])
                     out[span] = array[first : last + 1][rows[span] - first]
+
+
+def _file_of(index: Index, leaves: np.ndarray) -> AbstractContextManager[Any]:
+    """The file of leaves that are all in one part, opened with h5py."""
+    records = index.leaves.take(leaves)
+    for holder in np.unique(records["holder"]):
+        index.holders[holder].require_unchanged()
+    return (opened if records["linked"].any() else opened_apart)(index.file(leaves.item(0)))
 
 
 def _spans(slots: np.ndarray, rows: np.ndarray, bands: np.ndarray) -> list[np.ndarray]:

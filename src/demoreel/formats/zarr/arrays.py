@@ -1,7 +1,7 @@
 """Read rows of an indexed array. A band is the chunks that lie side by side and hold the same rows."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.errors import DataError, Problem
+from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
 from demoreel.formats.zarr import DATA
 from demoreel.formats.zarr.chunks import Chunk, chunk_type
 from demoreel.formats.zarr.metadata import ArraySpec
@@ -44,6 +45,7 @@ class Array:
         self.spec, self.losses = spec, losses
         self.lacking = lacking  # the package that decoding takes, if it is not installed
         self._store, self._table, self._numbers = store, table, np.ascontiguousarray(table[:, 0])
+        self._large = LargeChunks[list[Chunk | None]]()
 
     def require_decodable(self) -> None:
         if self.lacking:
@@ -91,8 +93,8 @@ class Array:
         ):
             if bands[start] != band:
                 band = bands.item(start)
-                chunks = self._band(band)
-            self._fill(chunks, within.item(start), out[order[start] : order[start] + stop - start])
+                chunks = self._band(band, rows)
+            self._fill(chunks(), within.item(start), out[order[start] : order[start] + stop - start])
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         self.require_decodable()
@@ -100,8 +102,8 @@ class Array:
         for row in looking_ahead(self.where, rows.tolist(), self._small_chunks):
             if row // self.spec.chunk[0] != band:
                 band = row // self.spec.chunk[0]
-                chunks = self._band(band)
-            self._fill(chunks, row % self.spec.chunk[0], out)
+                chunks = self._band(band, rows)
+            self._fill(chunks(), row % self.spec.chunk[0], out)
             yield out[0]
 
     def values(self, start: int, stop: int) -> np.ndarray:
@@ -115,8 +117,15 @@ class Array:
             if chunk := self.chunk(*divmod(number, len(self.tiles))):
                 _ = chunk.values
 
-    def _band(self, band: int) -> list[Chunk | None]:
-        return [self.chunk(band, tile) for tile in range(len(self.tiles))]
+    def _band(self, band: int, rows: np.ndarray) -> Callable[[], list[Chunk | None]]:
+        """Gives the band's chunks to a read of `rows`. Large ones that can only be decoded whole are shared."""
+        spec, chunks = self.spec, [self.chunk(band, tile) for tile in range(len(self.tiles))]
+        is_large = spec.chunk[0] > 1 and spec.chunk_bytes * len(chunks) > LARGE_CHUNK_BYTES
+        if not is_large or any(chunk and type(chunk) is not Chunk for chunk in chunks):
+            return lambda: chunks
+        height, first = spec.chunk[0], band * spec.chunk[0]
+        within = rows[rows // height == band] - first
+        return self._large.share(band, partial(_decoded, chunks), within, min(height, spec.shape[0] - first))
 
     def _fill(self, chunks: list[Chunk | None], first_row: int, out: np.ndarray) -> None:
         sides = self.spec.chunk[1:]
@@ -131,3 +140,9 @@ class Array:
                 out[place] = whole[(slice(None), *self.inside(tile))]
             else:
                 out[place] = self.spec.fill
+
+
+def _decoded(chunks: list[Chunk | None]) -> list[Chunk | None]:
+    for chunk in filter(None, chunks):
+        _ = chunk.values
+    return chunks

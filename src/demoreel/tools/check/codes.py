@@ -46,6 +46,10 @@ _WARNINGS = {
     "declared-type": ("The writer did not keep to its declaration.", "Correct it for tools that trust it."),
     "mixed-precision": (_SETTINGS, "Give Window(dtype=...) to choose one type."),
     "uneven-field": (_SETTINGS, "The field is not read. To use it, split the dataset by its shape."),
+    "unread-field": (
+        "The array does not line up with the steps, or has an unusual type.",
+        "If you need it, repair the file.",
+    ),
     "rare-field": (_SETTINGS, "Do not train on the field, or select the episodes that have it."),
     "stale-statistics": (_EDITED, "Measure again with `demoreel stats`. demoreel's Normalize does not use the file."),
     "no-statistics": ("The file was not written or not copied.", "Only other tools need it: see `demoreel stats`."),

@@ -6,10 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import Field, as_text
 from demoreel.dataset.marked_columns import MarkedColumn
 from demoreel.dataset.small_columns import is_small
 from demoreel.errors import DataError, Problem, facts_of
+from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.low_level import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
@@ -27,7 +29,10 @@ def column_for(
     key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
 ) -> Column:
     index = _Index(key, field, recordings, cache, version)
-    return MarkedColumn(field, starts, index) if is_small(field) else _Frames(field, starts, index)
+    if is_small(field):
+        return MarkedColumn(field, starts, index)
+    column = _Frames(field, starts, index)
+    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
 
 
 class _Index:

@@ -7,6 +7,7 @@ import numpy as np
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind
 from demoreel.dataset.small_columns import is_small
+from demoreel.formats.conventions import is_channels_first
 
 # A dtype's `str` and a shape. The recorder's mark for no value has a form of its own.
 Form = tuple[str, tuple[int, ...]]
@@ -32,6 +33,7 @@ def field_for(key: str, forms: Counter[Form]) -> Field:
     commonest = np.dtype(variants.most_common(1)[0][0][0])
     if commonest == TEXT:
         return Field(shape, TEXT, "text")
-    field = Field(shape, commonest, array_kind(key, shape, commonest))
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, commonest) else shape
+    field = Field(shape, commonest, array_kind(key, seen_as, commonest))
     # One odd frame should not widen a whole camera.
     return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field
