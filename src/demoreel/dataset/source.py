@@ -58,6 +58,8 @@ class Source:
     version: object = None
     files: Callable[[], Iterable[SourceFile]] = tuple  # lists the files that `version` stands for
     file_of: Callable[[int], str] | None = None  # the file or folder that holds an episode's numbers
+    # Where steps are made at a chosen rate, as from a bag: a checksum of an episode that is the same at every rate.
+    recording: Callable[[int], str] | None = None
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
     snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since

@@ -93,6 +93,11 @@ class Snapshot:
         return sorted({file for file in self._files() if file.size > 0})
 
 
+def sampled_checksum(file: SourceFile) -> str:
+    """Tell one recording from another by its size and a few blocks. Marks files hold this, so it must never change."""
+    return f"{file.size} {_checksum(file.open(), file.size, 8)}"
+
+
 def _survey(root: Path, files: list[SourceFile]) -> dict[str, Any]:
     checksums: dict[SourceFile, tuple[int, str]] = {}
     attributes, landmarks = [], []
