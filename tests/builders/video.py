@@ -7,6 +7,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from demoreel.media.thread_priority import keeping_priority
+
 os.environ.setdefault("SVT_LOG", "0")
 
 ENCODERS = {
@@ -40,6 +42,8 @@ def write_video(path, frames, codec="h264", *, fps=30, gop=250, ticks=None, opti
         settings = {"height": frames[0].height, "width": frames[0].width, "pix_fmt": "yuv420p", "thread_count": 1}
         for name, value in (settings | context).items():
             setattr(stream.codec_context, name, value)
+        with keeping_priority():
+            container.start_encoding()
         for frame, tick in zip(frames, range(len(frames)) if ticks is None else ticks, strict=True):
             frame.pts, frame.time_base = tick, Fraction(1, fps)
             container.mux(stream.encode(frame))
