@@ -61,6 +61,10 @@ class Column(ABC):
         """True if the column can give `encoded` rows."""
         return type(self).encoded is not Column.encoded
 
+    def is_encoded_in(self, episode: int) -> bool:
+        """True if this episode's frames are stored as JPEG or PNG, whatever the others' are."""
+        return self.is_encoded
+
     def prepare(self) -> None:  # noqa: B027
         """Do now the loading that the first read would do."""
 

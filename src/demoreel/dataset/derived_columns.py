@@ -43,9 +43,27 @@ def flipped(column: Column, flip: str) -> Column:
     return _PerFrame(column, column.field, lambda frame: np.flip(frame, FLIPS[flip]))
 
 
-def red_and_blue_swapped(column: Column) -> Column:
+def red_and_blue_swapped(column: Column) -> ChangedColumn:
     order = [2, 1, 0, 3][: column.field.shape[2]]
     return _PerFrame(column, column.field, lambda frame: frame[..., order])
+
+
+class ColoursByEpisode(_PerFrame):
+    """A camera whose episodes differ in their stored order, which `orders` gives: "rgb", "bgr" or "unknown".
+
+    Reading an episode of unknown order raises DataError with the text `refusal`.
+    """
+
+    def __init__(self, inner: Column, orders: np.ndarray, refusal: str) -> None:
+        super().__init__(inner, inner.field, red_and_blue_swapped(inner).change)
+        self._orders, self._refusal = orders, refusal
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        orders = self._orders[self.locate(rows)[0]].tolist()
+        for order, frame in zip(orders, self.inner.each(rows), strict=True):
+            if order == "unknown":
+                raise DataError(self._refusal)
+            yield self.change(frame) if order == "bgr" else frame
 
 
 def channels_last(column: Column) -> Column:

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from demoreel.dataset.column import Column, WrappedColumn
-from demoreel.dataset.derived_columns import red_and_blue_swapped
+from demoreel.dataset.derived_columns import ColoursByEpisode, red_and_blue_swapped
 from demoreel.dataset.dimensions import Dimension, Dimensions, format_dimensions, parse_dimensions
 from demoreel.dataset.field import TASK, TEXT_FIELD, UNITS, Field
 from demoreel.dataset.meaning import MIXED, ORIGINS, Fact, Meaning, Origin, Roles, is_swapped_unasked
@@ -221,10 +221,12 @@ class _Statement:
     def set_channel_order(self, key: str, order: str) -> None:
         if not has_colour(own := self._columns[key].field):
             raise ValueError(f"Only colour frames have a channel order, and {key!r} is {own.kind} {own.shape}.")
+        if isinstance(column := self._columns[key], ColoursByEpisode) and self._origin == "user":
+            self._columns[key], self._orders[key] = column.inner, "rgb"
         if (before := self._orders.get(key, "rgb")) == MIXED:
             raise ValueError(
-                f"The merged datasets stored {key!r} in different colour orders, and each is corrected already. "
-                "Give the order of a dataset before it is merged."
+                f"The episodes stored {key!r} in different colour orders, and each is corrected already. "
+                "Give the order of a dataset when it is opened, before it is merged or edited."
             )
         if self._take(("channel_order", key)):
             self._orders[key] = order

@@ -1,9 +1,12 @@
 """The one step that gives a source its meaning, after any reader and whatever the format."""
 
 from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.derived_columns import flipped
+from demoreel.dataset.derived_columns import ColoursByEpisode, flipped
 from demoreel.dataset.description import (
     Description,
     described,
@@ -14,10 +17,11 @@ from demoreel.dataset.description import (
 )
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.guesses import with_guesses
-from demoreel.dataset.meaning import Fact, Origin
+from demoreel.dataset.meaning import MIXED, Fact, Origin
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.formats.recorders import recognize
+from demoreel.errors import listing
+from demoreel.formats.recorders import FITS, MISSES, UNSURE, Recorder, recognize
 
 
 def interpret(source: Source, options: OpenOptions) -> Source:
@@ -28,7 +32,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
     # An output of demoreel's holds corrected frames, so a recorder's signature in it must not correct them again.
     recorders = [] if source.meaning.origins else recognize(source)
     source = _with_options(_as_declared(source), options)
-    for recorder in recorders:
+    for recorder in [recorder for recorder, fit in recorders if MISSES not in fit and FITS in fit]:
         meaning = replace(
             source.meaning,
             recorder=recorder.name or source.meaning.recorder,
@@ -36,7 +40,48 @@ def interpret(source: Source, options: OpenOptions) -> Source:
         )
         source = replace(source, meaning=meaning, notes=[*source.notes, *filter(None, [recorder.note])])
         source = described(source, recorder.description, "table")
+    for key in [key for key, column in source.columns.items() if recorders and has_colour(column.field)]:
+        if source.meaning.yields_to("table", ("channel_order", key)):
+            source = _with_true_colours(source, key, _stored_orders(recorders, key, len(source.ids)))
     return _with_task(with_guesses(source), options)
+
+
+def _stored_orders(recorders: list[tuple[Recorder, np.ndarray]], key: str, episodes: int) -> np.ndarray:
+    """For each episode, the order in which the table says that it stores a camera, or "" if it says nothing."""
+    orders = np.full(episodes, "", "U7")
+    for recorder, fit in recorders:
+        for pattern, order in recorder.channel_order.items():
+            if fnmatchcase(key, pattern):
+                orders[(fit == UNSURE) & (orders == "")] = "unknown"
+                orders[fit == FITS] = order
+    return orders
+
+
+def _with_true_colours(source: Source, key: str, orders: np.ndarray) -> Source:
+    """Each episode is served as it would be if its file were opened alone. One of unknown order is refused."""
+    column = source.columns[key]
+    has_frames = np.ones(len(orders), bool)
+    has_frames[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = False
+    if not (found := {order for order in ("", "rgb", "bgr", "unknown") if order in orders[has_frames]}) - {""}:
+        return source
+    if found in ({"bgr"}, {"rgb"}, {"rgb", ""}):
+        return described(source, Description(channel_order={key: max(found)}), "table")
+    refusal = (
+        f"Files like these store {key!r} as RGB or as BGR, and nothing in this one tells which. Open the files of one "
+        "robot at a time, or give the order: channel_order='rgb' or 'bgr' (--channel-order)."
+    )
+    meaning = replace(
+        source.meaning,
+        channel_order={**source.meaning.channel_order, key: MIXED},
+        origins={**source.meaning.origins, ("channel_order", key): "table"},
+    )
+    unknown = [source.ids[episode] for episode in np.flatnonzero((orders == "unknown") & has_frames)]
+    return replace(
+        source,
+        columns={**source.columns, key: ColoursByEpisode(column, orders, refusal)},
+        meaning=meaning,
+        notes=[*source.notes, *([f"Frames of {listing(unknown)} are not served. {refusal}"] if unknown else [])],
+    )
 
 
 def _as_declared(source: Source) -> Source:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from demoreel.errors import DataError, Problem
@@ -12,12 +13,13 @@ from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, is_remote
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
+_ROBOMIND_FOLDER = "success_episodes"
 _NUMBER = re.compile(r"[0-9]+")
 
 
 def recognizes(path: Path) -> bool:
     if path.is_dir():
-        return bool(_directly_in(path) or _in_numbered_folders(path))
+        return bool(_directly_in(path) or _in_numbered_folders(path) or _is_robomind(path))
     return path.is_file() and (path.suffix.lower() in _SUFFIXES or has_signature(SourceFile.at(path)))
 
 
@@ -62,6 +64,20 @@ def _in_numbered_folders(folder: Path) -> list[Path]:
     found = [file for child in subfolders for file in _directly_in(child)]
     patterns = {_NUMBER.sub("/", file.parent.name) for file in found}
     return found if len(patterns) == 1 and "/" in patterns.pop() else []
+
+
+def _is_robomind(folder: Path) -> bool:
+    """Whether this is a robot's, a task's or a split's folder in <robot>/<task>/success_episodes/<split>/."""
+
+    def is_task(place: Path) -> bool:
+        return any(child.name == _ROBOMIND_FOLDER for child in children(place))
+
+    subfolders = [child for child in children(folder) if child.is_dir()]
+    if _ROBOMIND_FOLDER in (folder.name, folder.parent.name, *(child.name for child in subfolders)):
+        return True
+    with suppress(DataError):  # a subfolder that cannot be listed is for the search to pass over
+        return bool(subfolders) and all(map(is_task, subfolders))
+    return False
 
 
 def _all_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
