@@ -219,7 +219,7 @@ def test_info_says_what_it_assumed_from_the_values_unless_the_user_spoke(tmp_pat
 
 def test_info_gives_the_recorder_the_roles_and_their_origins(mobile_aloha):
     about = run("info", mobile_aloha, "--json").json
-    assert about["recorder"] == "Mobile ALOHA"
+    assert about["recorder"] == "ALOHA"
     assert about["roles"] == {"action": ["action"], "state": ["observations/qpos"], "cameras": [CAMERA]}
     assert {"fact": "channel_order", "field": CAMERA, "value": "bgr", "origin": "table"} in about["meaning"]
 

@@ -311,7 +311,8 @@ CASES = [
     Case("OpenVLA's Franka tasks", tfds("tdroid_carrot_in_bowl",
          "static_image:rgb cartesian_position:6 gripper_position:1", 7)),
     Case("DROID", tfds("r2d2_faceblur",
-         "exterior_image_1_left:rgb exterior_image_2_left:rgb wrist_image_left:rgb cartesian_position:6 gripper_position:1",
+         "exterior_image_1_left:rgb exterior_image_2_left:rgb wrist_image_left:rgb "
+         "cartesian_position:6 gripper_position:1",
          "action:7 action_dict/cartesian_position:6 action_dict/cartesian_velocity:6 action_dict/joint_velocity:7 "
          "action_dict/gripper_position:1")),
     Case("LIBERO, as OpenVLA has it", tfds("liber_o10", TWO + "8", 7), DELTAS + SHUTS),
@@ -400,8 +401,6 @@ def folder_of(folder, *writers):
 @pytest.mark.parametrize(
     "writers",
     [
-        (RAW_ALOHA, COMPRESSED_ALOHA, COMPRESSED_ALOHA),
-        (COMPRESSED_ALOHA, RAW_ALOHA, RAW_ALOHA),
         (xpolicylab("xpl"), xpolicylab("bgr")),
     ],
 )

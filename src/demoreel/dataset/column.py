@@ -165,6 +165,9 @@ class WrappedColumn(Column):
     def is_encoded(self) -> bool:
         return self.inner.is_encoded
 
+    def is_encoded_in(self, episode: int) -> bool:
+        return self.inner.is_encoded_in(episode)
+
     def prepare(self) -> None:
         self.inner.prepare()
 
@@ -224,6 +227,7 @@ class ChangedColumn(WrappedColumn):
             yield self.change(row[None] if isinstance(row, np.ndarray) else np.array([row], self.inner.field.dtype))[0]
 
     read_runs = Column.read_runs
+    is_encoded_in = Column.is_encoded_in
     encoded = Column.encoded
     origin = Column.origin
     uncut = Column.uncut
