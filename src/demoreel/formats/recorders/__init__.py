@@ -169,8 +169,8 @@ def recognize(source: Source) -> list[tuple[Recorder, np.ndarray]]:
     if source.version is None:
         found = look().in_memory()
     else:
-        name = "recorders", source.ids[0], len(source.ids), list(source.columns)
-        found = Cache(source.path).load(name, (source.version, source.name, digest(table)), look)
+        name = "recorders", len(source.ids), list(source.columns)
+        found = Cache(source.path).load(name, (source.version, source.name, source.ids[0], digest(table)), look)
     return [(Recorder.parse(entry), found.arrays[str(n)].copy()) for n, entry in enumerate(found.meta["entries"])]
 
 
