@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import demoreel as dr
+from builders import episodes
 from builders.lerobot import Built
+from demoreel.dataset.dimensions import format_dimensions
 
 ANNOTATED = Path(__file__).parents[1] / "fixtures" / "lerobot_v30_annotated"
 NEAR, FAR, EXACT = (f"observation.images.{name}" for name in ("near", "far", "exact"))
@@ -82,3 +84,132 @@ def test_each_column_that_points_into_the_tasks_has_its_text(tmp_path):
     data = with_task_columns(tmp_path, ["tidy up", "good"])
     texts = {key: data[1][key][0] for key, field in data.fields.items() if field.kind == "text"}
     assert texts == {"task": "place", "coarse_task": "tidy up", "quality": "good", "annotation.valid.text": "good"}
+
+
+def convert(data, out, to="lerobot-v3.0", **options):
+    return dr.convert(data, out, to, progress=False, **options)
+
+
+def features(conversion):
+    return json.loads((conversion.path / "meta/info.json").read_text())["features"]
+
+
+def packed(data, out):
+    return dr.open(dr.pack(data, out, progress=False))
+
+
+def test_depth_and_language_are_converted_without_loss(tmp_path):
+    out = convert(dr.merge([dr.open(ANNOTATED)[2:], dr.open(ANNOTATED)[:2]]), tmp_path / "out")
+    assert_as_lerobot_reads(dr.open(out), np.roll(np.arange(16), 6))
+    source = json.loads((ANNOTATED / "meta/info.json").read_text())["features"]
+    assert {key: one["dtype"] for key, one in features(out).items()} == {key: source[key]["dtype"] for key in source}
+
+    again = convert(dr.open(out), tmp_path / "again")
+    assert {field.name: field.stored_as for field in again.fields}[NEAR] == "hevc video, copied, in mm"
+    assert_as_lerobot_reads(dr.open(again), np.roll(np.arange(16), 6))
+
+
+def test_depth_and_language_go_through_version_2(tmp_path):
+    assert_as_lerobot_reads(older := dr.open(convert(dr.open(ANNOTATED), tmp_path / "older", "lerobot-v2.1")))
+    assert_as_lerobot_reads(dr.open(newer := convert(older, tmp_path / "newer")))
+    assert features(newer)["language_events"]["dtype"] == "language"
+
+
+@pytest.mark.parametrize(
+    "edit", [{"trim": (2, 0)}, {"trim": (0, 2)}, {"resample": 10}, {"resample": 20}], ids=lambda edit: str(edit)
+)
+def test_messages_hold_for_the_same_steps_after_an_edit(tmp_path, edit):
+    data = dr.open(ANNOTATED).edit(drop_fields=[NEAR, FAR, EXACT, "action"], **edit)
+    out = dr.open(convert(data, tmp_path / "out"))
+    assert whole(out, "subtask").tolist() == whole(data, "subtask").tolist()
+    assert "gieße ein" in whole(out, "subtask")
+
+
+@pytest.mark.parametrize(
+    ("value", "stated", "unit"),
+    [
+        (np.float32(0.75), None, "m"),
+        (np.uint16(750), None, "mm"),
+        (np.float32(750), None, "mm"),
+        (np.float32(75), "mm", "mm"),
+    ],
+)
+def test_converted_depth_declares_its_unit(tmp_path, value, stated, unit):
+    data = episodes.dataset(tmp_path, [{"action": np.zeros((2, 2)), "obs/depth": np.full((2, 5, 6), value)}], fps=10)
+    out = convert(data.describe(units={"obs/depth": stated}) if stated else data, tmp_path / "out")
+    key = "observation.images.depth"
+    assert features(out)[key]["info"] == {"is_depth_map": True, "depth_unit": unit}
+    assert (dr.open(out).fields[key].unit, dr.open(out)[0][key][0].max()) == (unit, value)
+
+
+def test_depth_in_two_units_does_not_merge():
+    data = dr.open(ANNOTATED)
+    with pytest.raises(dr.DataError, match=r"in m .*in mm"):
+        dr.merge([data, data.describe(units={FAR: "mm"})])
+
+
+@pytest.mark.parametrize("through", ["nothing", "a pack", "lerobot-v3.0", "lerobot-v2.1", "a pack, then lerobot"])
+def test_merged_subtask_numbers_keep_their_texts(tmp_path, through):
+    data = dr.merge(
+        [with_subtasks(tmp_path / name, texts.split()) for name, texts in [("a", "reach grasp"), ("b", "lift reach")]]
+    )
+    data = packed(data, tmp_path / "pack") if "pack" in through else data
+    if "lerobot" in through:
+        data = dr.open(convert(data, tmp_path / "out", through.split()[-1]))
+        listed = pq.read_table(tmp_path / "out/meta/subtasks.parquet").to_pydict()
+        assert listed == {"subtask_index": [0, 1, 2], "subtask": ["reach", "grasp", "lift"]}
+        assert "subtask" not in pq.read_schema(next((tmp_path / "out/data").rglob("*.parquet"))).names
+    assert whole(data, "subtask").tolist() == ["reach", "grasp", "grasp", "", "lift", "reach", "reach", ""]
+    assert whole(data, "subtask_index").tolist() == [0, 1, 1, -1, 2, 0, 0, -1]
+
+
+def test_an_output_with_subtasks_can_be_overwritten(tmp_path):
+    convert(with_subtasks(tmp_path / "a", ["reach", "grasp"]), tmp_path / "out")
+    out = convert(with_subtasks(tmp_path / "b", ["lift", "drop"]), tmp_path / "out", overwrite=True)
+    assert dr.open(out)[0]["subtask"][0] == "lift"
+
+
+def test_merged_columns_that_point_into_the_tasks_keep_their_texts(tmp_path):
+    parts = [with_task_columns(tmp_path / "a", ["tidy up", "good"]), with_task_columns(tmp_path / "b", ["cook", "bad"])]
+    out = convert(dr.merge(parts).edit(drop_fields=["annotation.age"]), tmp_path / "out")
+    tasks = pq.read_table(out.path / "meta/tasks.parquet")["task"].to_pylist()
+    keys = ["task_index", "coarse_task_index", "quality_index", "annotation.valid"]
+    assert [[tasks[episode[key][0]] for key in keys] for episode in dr.open(out)] == [
+        [task, goal, quality, quality]
+        for goal, quality in [("tidy up", "good"), ("cook", "bad")]
+        for task in ("pick", "place")
+    ]
+
+
+def test_a_number_that_stands_for_several_texts_is_not_changed_by_a_merge(tmp_path):
+    for name, texts in (("a", "wxyz"), ("b", "abcd")):
+        built = Built(tmp_path / name, files=[[2, 2]], camera=False)
+        built.set_column(0, "stage_index", [0, 1, 0, 1])
+        built.set_column(0, "stage", list(texts))
+    assert whole(dr.merge([dr.open(tmp_path / name) for name in "ab"]), "stage_index").tolist() == [0, 1] * 4
+
+
+def test_modality_tells_what_dimensions_mean(tmp_path):
+    built = Built(tmp_path, files=[[2]], camera=False)
+    built.set_column(0, "action", [[0.0] * 12] * 2)
+    entries = {
+        "eef": {"start": 0, "end": 3, "absolute": False},
+        "turn": {"start": 3, "end": 6, "absolute": False, "rotation_type": "axis_angle"},
+        "gripper": {"start": 6, "end": 7, "absolute": True},
+        "base": {"start": 7, "end": 11, "rotation_type": "quaternion"},
+        "mode": {"start": 11, "end": 12},
+    }
+    (tmp_path / "meta/modality.json").write_text(json.dumps({"action": entries}))
+    fields = dr.open(tmp_path).fields
+    assert (
+        format_dimensions(fields["action"].dimensions) == "3 delta, delta rotvec, position gripper, 4 rotation, unknown"
+    )
+    assert format_dimensions(fields["action.turn"].dimensions) == "delta rotvec"
+
+
+def test_a_written_modality_lists_a_gripper_of_one_value(tmp_path):
+    built = Built(tmp_path / "source", files=[[2]], camera=False)
+    built.set_column(0, "action.gripper", [0.0, 1.0])
+    out = convert(dr.open(built.root), tmp_path / "out", "lerobot-v2.1", modality=True)
+    listed = json.loads((out.path / "meta/modality.json").read_text())["action"]
+    assert listed["gripper"] == {"start": 0, "end": 1, "original_key": "action.gripper"}

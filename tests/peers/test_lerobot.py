@@ -1,11 +1,19 @@
 """Samples equal LeRobotDataset's items, bit for bit, on datasets that LeRobot writes."""
 
+import shutil
+from pathlib import Path
+
+import cv2
 import numpy as np
 import pytest
+import torch
 import write_lerobot
+from lerobot.datasets.depth_utils import dequantize_depth
 from write_lerobot import FPS, IMAGE, VIDEO
 
 import demoreel as dr
+from builders.video import tag_rotation
+from demoreel.media.video_depth import DepthScale
 
 PLAIN = ["observation.pose", "next.reward", "next.done", "note", "task", "timestamp", "frame_index", "index"]
 OFFSETS = {
@@ -53,3 +61,22 @@ def test_an_epoch_of_the_loader_holds_each_of_lerobots_frames_once(folder):
     indices = np.concatenate([batch["index"] for batch in batches])
     assert sorted(indices) == list(range(len(frames)))
     np.testing.assert_array_equal(np.concatenate([batch["frame"] for batch in batches]), frames[indices])
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_a_rotation_tag_turns_frames_as_in_lerobot_and_opencv(tmp_path, degrees):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "lerobot_v30_h264", root := tmp_path / "source")
+    for path in (videos := sorted(root.rglob("*.mp4"))):
+        tag_rotation(path, degrees)
+    ours = dr.open(root)[0][VIDEO][0]
+    for folder in (root, dr.convert(dr.open(root), tmp_path / "copy", "lerobot").path):
+        np.testing.assert_array_equal(ours, write_lerobot.as_numpy(write_lerobot.load(folder)[0])[VIDEO])
+    np.testing.assert_allclose(ours, cv2.VideoCapture(str(videos[0])).read()[1][..., ::-1].astype(int), atol=3)
+
+
+@pytest.mark.parametrize("unit", ["m", "mm"])
+@pytest.mark.parametrize("scale", [(0.01, 10.0, 3.5, True), (0.2, 3.0, 0.0, True), (0.0, 80.0, 3.5, False)])
+def test_every_depth_code_gives_lerobots_distance(scale, unit):
+    codes = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    theirs = dequantize_depth(torch.from_numpy(codes), *scale, output_unit=unit, output_channel_last=True)
+    np.testing.assert_allclose(DepthScale(*scale, unit=unit).distances(codes), theirs, rtol=0, atol=2e-6)

@@ -1,5 +1,6 @@
 """The installed LeRobot opens what `convert` writes in its version: 0.6 reads v3.0, and 0.3 reads v2.1."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,7 @@ def assert_gives_the_source(conversion, source, **options):
             right, given = source[number][field.source][step], item[field.name]
             if field.name in theirs.meta.camera_keys:
                 given = given.movedim(0, -1) if field.field.kind == "depth" else (given.movedim(0, -1) * 255).round()
+                right = right * np.float32(1000) if field.field.unit == "m" else right  # LeRobot gives millimetres
             if field.lossy:  # as near to the source as the codec allows, and exactly the frame that was verified
                 assert np.abs(given.numpy() - right).mean() < 8
                 right = ours[number][field.key][step]
@@ -94,6 +96,22 @@ def test_lerobot_cuts_windows_from_chosen_episodes(tmp_path):
 def test_lerobots_other_decoder_finds_each_frame(tmp_path):
     source = recording(tmp_path, extras=False)
     assert_gives_the_source(dr.convert(source, tmp_path / "out", TARGET), source, video_backend="pyav")
+
+
+@only_v3
+@pytest.mark.parametrize("conversions", [1, 2], ids=["encoded", "copied"])
+def test_lerobot_gives_the_depth_and_language_of_its_own_recording(tmp_path, conversions):
+    data = source = dr.open(FIXTURES / "lerobot_v30_annotated")
+    for number in range(conversions):
+        data = dr.open(conversion := dr.convert(data, tmp_path / str(number), TARGET))
+    own = LeRobotDataset("local/annotated", root=source.path)
+    for unit in ("m", "mm"):
+        theirs = load(conversion, depth_output_unit=unit)
+        for key in (key for key in theirs.meta.depth_keys if source.fields[key].unit == unit):
+            given = np.stack([theirs[index][key].movedim(0, -1) for index in range(len(theirs))])
+            np.testing.assert_allclose(given, np.concatenate([episode[key][:] for episode in source]), atol=1e-6)
+    for index, key in product(range(len(own)), ("language_persistent", "language_events")):
+        assert theirs[index][key] == own.get_raw_item(index)[key]
 
 
 @only_v3

@@ -195,6 +195,8 @@ def test_a_sources_modality_and_the_tasks_that_it_points_to_are_kept(tmp_path):
     assert (episode.task, tasks[episode["annotation.human.other"][0]]) == ("place", "pick")
 
 
-def test_annotations_whose_list_of_tasks_is_gone_are_left_out(tmp_path):
-    packed = dr.pack(groot(tmp_path / "source"), tmp_path / "pack", progress=False)
-    assert "list of tasks" in left_out(convert(packed, tmp_path / "out"))["annotation.human.other"]
+def test_annotations_keep_their_texts_through_a_pack_and_are_left_out_without_them(tmp_path):
+    packed = dr.open(dr.pack(groot(tmp_path / "source"), tmp_path / "pack", progress=False))
+    assert dr.open(convert(packed, tmp_path / "out"))[1]["annotation.human.other.text"][0] == "pick"
+    bare = packed.edit(drop_fields=["annotation.human.other.text"])
+    assert "list of tasks" in left_out(convert(bare, tmp_path / "bare"))["annotation.human.other"]

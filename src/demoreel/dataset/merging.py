@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import starts_of
+from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.meaning import merged_meaning
+from demoreel.dataset.numbered_texts import numbered_texts, renumbered
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, facts_of, listing
 from demoreel.storage.cache import digest
@@ -73,7 +74,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
         path=first.path,
         ids=[merged_id(name, episode) for name, part in named.items() for episode in part.ids],
         lengths=np.concatenate([part.lengths for part in parts]),
-        columns={key: joined(_field(key, parts), [part.columns[key] for part in parts]) for key in first.columns},
+        columns=_columns(parts),
         meta=meta,
         variant=f"a merge of {len(parts)} datasets" + f" ({listing(formats)})" * (len(formats) > 1),
         meaning=merged_meaning([part.meaning for part in parts]),
@@ -92,6 +93,14 @@ def _joined(named: Mapping[str, Source]) -> Source:
         edits=edits,
         merged=[source for part in parts for source in part.merged or [part]],
     )
+
+
+def _columns(parts: list[Source]) -> dict[str, Column]:
+    """Each dataset numbers its tasks and subtasks for itself, so a number that means another text is changed."""
+    fields = {key: _field(key, parts) for key in parts[0].columns}
+    columns = {key: [part.columns[key] for part in parts] for key in fields}
+    columns |= {key: renumbered(columns[key], columns[text]) for key, text in numbered_texts(fields).items()}
+    return {key: joined(field, columns[key]) for key, field in fields.items()}
 
 
 def _require_alike(first: Source, other: Source) -> None:

@@ -10,9 +10,11 @@ import numpy as np
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.edited_meta import with_rate, without_statistics
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import TEXT_FIELD
 from demoreel.dataset.idle import moving
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
+from demoreel.dataset.timed_messages import PERSISTENT, Restamped
 from demoreel.errors import DataError, counted, listing
 
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
@@ -88,7 +90,7 @@ class Resample:
         lengths = np.array([len(own) for own in steps], np.int64)
         kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
         note = f"It was resampled to {self.fps:g} fps by leaving out steps. Actions that are deltas were not summed."
-        fewer = _with_steps(source, kept, note)
+        fewer = _with_steps(source, kept, note, self.fps)
         return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
 
 
@@ -119,8 +121,10 @@ def _trimmed(source: Source, spans: dict[int, tuple[int, int]], note: str) -> So
     return _with_steps(source, KeptSteps(source.lengths, firsts, stops, stops - firsts), note)
 
 
-def _with_steps(source: Source, kept: KeptSteps, note: str) -> Source:
+def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = None) -> Source:
     columns = {key: cut(column, kept) for key, column in source.columns.items()}
+    if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
+        columns[PERSISTENT] = Restamped(columns[PERSISTENT], kept, source.fps, fps or source.fps)
     meta = _recounting(source.meta, kept)
     return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, note])
 

@@ -44,6 +44,10 @@ class DepthScale:
         """From codes [height, width] to distances [height, width, 1]."""
         return self._table.take(codes, mode="clip")[..., None]
 
+    def codes(self, distances: np.ndarray) -> np.ndarray:
+        """The inverse of `distances`, for values that it gave."""
+        return self._table.searchsorted(distances[..., 0]).astype(np.uint16)
+
     @cached_property
     def _table(self) -> np.ndarray:
         """Each step is rounded to float32, as in LeRobot, so that millimetres round the same way."""

@@ -1,4 +1,4 @@
-"""Encode RGB frames as an MP4 video, in which frame n is shown at exactly n / fps."""
+"""Encode RGB or depth frames as an MP4 video, in which frame n is shown at exactly n / fps."""
 
 import os
 import threading
@@ -9,8 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from demoreel.media.video_depth import DepthScale
+
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
-PIXEL_FORMAT = "yuv420p"
 AV1_PRESET = 12
 _LEAST_SIDES = {"av1": 16, "h264": 16, "hevc": 64}  # x265 writes past its buffers on narrower frames
 _LONGEST_SIDE = 8192
@@ -21,9 +22,16 @@ _starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
 
 @dataclass(frozen=True)
 class Encoding:
+    """With `depth`, frames are distances on that scale. Their codes are stored exactly, which takes HEVC."""
+
     codec: str
     crf: int
     keyframe_interval: int
+    depth: DepthScale | None = None
+
+    @property
+    def pixel_format(self) -> str:
+        return self.depth.pixel_format if self.depth else "yuv420p"
 
 
 def frame_rate(fps: float) -> Fraction:
@@ -68,8 +76,11 @@ def encode_video(
 
         for clip in clips:
             for step, pixels in enumerate(clip):
-                rgb = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
-                frame = converter.reformat(rgb, format=PIXEL_FORMAT, **one_thread_option())
+                if encoding.depth:
+                    frame = av.VideoFrame.from_ndarray(encoding.depth.codes(pixels), encoding.pixel_format)
+                else:
+                    rgb = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
+                    frame = converter.reformat(rgb, format=encoding.pixel_format, **one_thread_option())
                 frame.pts, frame.time_base = number, tick
                 frame.pict_type = PictureType.NONE if step else PictureType.I
                 write(frame)
@@ -84,9 +95,10 @@ def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encod
     stream = container.add_stream(ENCODERS[encoding.codec], rate, _options(encoding, threads))
     context = stream.codec_context
     context.height, context.width = size
-    context.pix_fmt, context.thread_count = PIXEL_FORMAT, threads
+    context.pix_fmt, context.thread_count = encoding.pixel_format, threads
     context.time_base = stream.time_base = tick
-    context.colorspace, context.color_range = _BT601, _LIMITED_RANGE  # untagged, players take large frames for BT.709
+    if not encoding.depth:  # untagged, players take large frames for BT.709
+        context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
     with _starting:
         container.start_encoding()
     return stream
@@ -100,4 +112,6 @@ def _options(encoding: Encoding, threads: int) -> dict[str, str]:
         # With B-frames, it leaves the decoding times of a video of one or two frames unset.
         "hevc": {"forced-idr": "1", "x265-params": f"log-level=error:open-gop=0:bframes=0:pools={threads}"},
     }
+    if encoding.depth:
+        own["hevc"] |= {"preset": "ultrafast", "x265-params": own["hevc"]["x265-params"] + ":lossless=1"}
     return {"crf": str(encoding.crf), "g": str(encoding.keyframe_interval), **own[encoding.codec]}

@@ -13,9 +13,10 @@ import numpy as np
 from demoreel.dataset.column import Column, runs
 from demoreel.dataset.field import TEXT
 from demoreel.dataset.small_columns import EpisodeValues, episode_values
+from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.errors import DataError, Problem
 
-PERSISTENT, EVENTS, SUBTASK = "language_persistent", "language_events", "subtask"
+EVENTS, SUBTASK = "language_events", "subtask"
 # The members of a message, in LeRobot's order.
 MEMBERS = {
     PERSISTENT: ("role", "content", "style", "timestamp", "camera", "tool_calls"),
@@ -33,6 +34,15 @@ def messages_as_text(messages: Iterable[Message] | None, key: str) -> str:
         if calls := message["tool_calls"]:
             message["tool_calls"] = [json.loads(call) if isinstance(call, str) else call for call in calls]
     return json.dumps(loaded, ensure_ascii=False)
+
+
+def stored_messages(text: str) -> list[Message]:
+    """The inverse of `messages_as_text`. In Parquet, each tool call is JSON text of its own."""
+    messages = json.loads(text)
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [json.dumps(call, ensure_ascii=False) for call in calls]
+    return messages
 
 
 def active_subtasks(persistent: Column, timestamps: Column) -> Iterator[EpisodeValues]:

@@ -14,10 +14,11 @@ from demoreel.dataset.field import TASK, TEXT_FIELD, Field, picture_kind
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import Source
+from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info, read_info
-from demoreel.formats.lerobot.language import PERSISTENT, SUBTASK, active_subtasks
+from demoreel.formats.lerobot.language import SUBTASK, active_subtasks
 from demoreel.formats.lerobot.modality import modality_slices
 from demoreel.formats.lerobot.table_columns import ArrayColumn, ImageColumn, Tables
 from demoreel.formats.lerobot.tasks import NO_TEXT, IndexedTexts, listed_tasks

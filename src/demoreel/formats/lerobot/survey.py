@@ -175,6 +175,8 @@ def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
         if feature.shape in shapes or () in shapes:
             break
     shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
+    if dtype != TEXT and (feature.is_depth or feature.unit) and len(shape) > 1 and shape[2:] in ((), (1,)):
+        return Field(shape, dtype, "depth")
     return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
 
 

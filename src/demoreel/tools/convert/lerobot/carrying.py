@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.dataset.field import TASK
 from demoreel.tools.convert.extras import NOTICE
 from demoreel.tools.convert.lerobot.inherited import Inherited
 from demoreel.tools.convert.lerobot.steps import Steps
+from demoreel.tools.convert.lerobot.text_lists import source_list
 from demoreel.tools.convert.target import LeftOut
 
 MODALITY = "meta/modality.json"
 _ALWAYS_TRUE = ("tools",)  # the functions that a policy may call, which depend on no episode
-_TABLE_OF = {"subtask_index": "meta/subtasks.parquet"}  # the texts that a column's numbers stand for
 
 
 class Carried:
@@ -23,12 +24,20 @@ class Carried:
         self._extras, self._has_modality = steps.request.extras, steps.request.options.modality
         files, entries = self._extras.files, self._extras.entries
         is_copy = bool(files or entries) and inherited.is_lerobot and _is_whole_copy(steps, inherited)
-        tables = [_TABLE_OF.get(one.name) for one in steps.features if one.name == one.source]
+        # The source's own list of subtasks may say more than the one that is written, so it is kept if it still fits.
+        numbered = [one.name.removesuffix("_index") for one in steps.features if one.name == one.source]
+        tables = {table: name for name in numbered for table in files if table.rpartition(".")[0] == f"meta/{name}s"}
+        written = steps.lists() if tables else {}
+        self._rewritten = [
+            table
+            for table, name in tables.items()
+            if name in written and written[name] != source_list(steps.request, name)
+        ]
         self._files = [
             name
             for name in files
             if NOTICE.fullmatch(name) or name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
-            if self._extras.content(name) is not None
+            if name not in self._rewritten and self._extras.content(name) is not None
         ]
         self.entries: dict[str, Any] = {
             name: values[0]
@@ -40,7 +49,7 @@ class Carried:
         if MODALITY in self._extras.files and not self._has_modality:
             yield LeftOut(f"the source's {MODALITY}", "it is written only with modality=True (--modality)")
         why = "it may not be true of the output. Copy it if it is"
-        yield from self._extras.left_out({*self._files, *self.entries, MODALITY}, why)
+        yield from self._extras.left_out({*self._files, *self._rewritten, *self.entries, MODALITY}, why)
 
     def write(self, folder: Path, info: bytes) -> None:
         for name in self._files:
@@ -58,5 +67,5 @@ def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
         and data._ids == [str(number) for number in range(len(data))]
         and names >= inherited.feature_names
         and inherited.fps == data.fps
-        and (inherited.tasks or [])[: len(steps.tasks())] == steps.tasks()
+        and (source_list(request, TASK) or [])[: len(steps.tasks())] == steps.tasks()
     )

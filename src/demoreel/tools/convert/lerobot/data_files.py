@@ -10,6 +10,8 @@ from typing import IO, Any, cast
 
 import numpy as np
 
+from demoreel.errors import DataError
+from demoreel.formats.lerobot.language import MEMBERS, stored_messages
 from demoreel.formats.lerobot.table_columns import ImageColumn
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours
@@ -70,6 +72,8 @@ class DataFile:
                 colours.add(values)
             if feature.storage == "values":
                 yield _nested(values)
+            elif feature.storage == "messages":
+                yield _messages(values, _type_of(feature))
             else:
                 images = map(_encoded, values) if stored is None else islice(stored, len(values))
                 yield pa.array([{"bytes": bytes(image)} for image in images], _type_of(feature))
@@ -110,6 +114,9 @@ def _type_of(feature: Feature) -> Any:
 
     if feature.storage == "image":
         return pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    if feature.storage == "messages":
+        types = {"timestamp": pa.float32(), "tool_calls": pa.list_(pa.string())}
+        return pa.list_(pa.struct([(member, types.get(member, pa.string())) for member in MEMBERS[feature.name]]))
     return _nested(np.empty((0, *feature.field.shape), feature.field.dtype)).type
 
 
@@ -123,6 +130,17 @@ def _nested(values: np.ndarray) -> Any:
     for size in reversed(values.shape[1:]):
         array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
     return array
+
+
+def _messages(texts: np.ndarray, kind: Any) -> Any:
+    import pyarrow as pa
+
+    positions: dict[str, int] = {}
+    rows = [positions.setdefault(text, len(positions)) for text in texts.tolist()]
+    try:
+        return pa.array(list(map(stored_messages, positions)), kind).take(rows)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DataError(f"A language column holds text that is no list of messages ({error}). Rename it.") from error
 
 
 def _encoded(frame: np.ndarray) -> bytes:

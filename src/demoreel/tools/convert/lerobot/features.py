@@ -7,61 +7,79 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.field import TASK, TEXT_FIELD, Field
+from demoreel.dataset.numbered_texts import text_key
 from demoreel.errors import suggestion
+from demoreel.formats.lerobot.info import DEPTH_ENTRIES
+from demoreel.formats.lerobot.language import MEMBERS
 from demoreel.formats.lerobot.table_columns import ImageColumn
-from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, PIXEL_FORMAT, Encoding, allowed_sides, has_encoder
+from demoreel.formats.lerobot.video_column import VideoColumn
+from demoreel.media.video_depth import DepthScale
+from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Encoding, allowed_sides, has_encoder
 from demoreel.tools.convert.lerobot.copying import CopiedClip, copied_clips, origins
 from demoreel.tools.convert.lerobot.layout import Layout
+from demoreel.tools.convert.lerobot.text_lists import NUMBER, listed_texts
 from demoreel.tools.convert.request import Options, Request
 from demoreel.tools.convert.target import LeftOut, Mapped
 
 _CODECS = (*ENCODERS, "png")
 _DEFAULT_QUALITY, _DEFAULT_KEYFRAME_INTERVAL = 40, 2  # with AV1, these are LeRobot's own
 _MOST_AXES = 5
+_FARTHEST_METRES = 100
 _LONGEST_KEYFRAME_INTERVAL = 10_000
 
 
 @dataclass(frozen=True)
 class Feature:
-    """`field` is as stored. A video has an `encoding` or `clips`; an image is encoded unless it `keeps_bytes`."""
+    """One feature of the output, whose `field` is as stored.
+
+    A video has an `encoding` or `clips`, and a `depth` scale if it holds distances. An image is encoded unless it
+    `keeps_bytes`. "messages" are one of LeRobot's language columns, and a text that is "listed" is stored as numbers
+    in a list of texts.
+    """
 
     source: str
     name: str
     field: Field
-    storage: Literal["values", "image", "video"] = "values"
+    storage: Literal["values", "image", "video", "messages", "listed"] = "values"
     stored_as: str = ""
     encoding: Encoding | None = None
     clips: tuple[CopiedClip, ...] = ()
     keeps_bytes: bool = False
+    depth: DepthScale | None = None
 
     @property
     def mapped(self) -> Mapped:
-        return Mapped(self.source, self.name, self.name, self.field, self.stored_as, lossy=self.encoding is not None)
+        key = (self.storage == "listed" and text_key(self.name, NUMBER)) or self.name
+        is_lossy = self.encoding is not None and self.depth is None
+        return Mapped(self.source, self.name, key, self.field, self.stored_as, lossy=is_lossy)
 
-    def declaration(self, layout: Layout, fps: float, depth_unit: str | None) -> dict[str, Any]:
+    def declaration(self, layout: Layout, fps: float) -> dict[str, Any]:
         field = self.field
+        if self.storage == "messages":
+            return {"dtype": "language", "shape": (1,), "names": None}
+        is_depth = field.kind == "depth" and field.shape[2:] in ((), (1,))
+        info: dict[str, Any] = {"depth_unit": field.unit} if is_depth and field.unit else {}
         if self.storage == "values":
             dtype = "string" if field.kind == "text" else field.dtype.name
-            return {"dtype": dtype, "shape": field.shape or (1,), "names": field.names}
-        declared = {"dtype": self.storage, "shape": field.shape, "names": ["height", "width", "channels"]}
-        if self.storage == "video":
-            return declared | {"info": self._video_info(fps) | {layout.depth_flag: False}}
-        if field.kind == "depth" and field.shape[2] == 1:
-            return declared | {"info": {layout.depth_flag: True, "depth_unit": depth_unit}}
-        return declared
+            declared = {"dtype": dtype, "shape": field.shape or (1,), "names": field.names}
+        else:
+            declared = {"dtype": self.storage, "shape": field.shape, "names": ["height", "width", "channels"]}
+            info |= self._video_info(fps) if self.storage == "video" else {}
+            info |= {layout.depth_flag: is_depth} if info else {}
+        return declared | ({"info": info} if info else {})
 
     def _video_info(self, fps: float) -> dict[str, Any]:
         height, width, channels = self.field.shape
         how: dict[str, Any]
-        if self.encoding is None:
+        if (encoding := self.encoding) is None:
             how = {"codec": self.clips[0].setup.codec, "pix_fmt": self.clips[0].pixel_format()}
         else:
-            codec, crf, interval = self.encoding.codec, self.encoding.crf, self.encoding.keyframe_interval
-            preset = AV1_PRESET if codec == "av1" else None
-            how = {"codec": codec, "pix_fmt": PIXEL_FORMAT, "g": interval, "crf": crf, "preset": preset}
+            how = {"codec": encoding.codec, "pix_fmt": encoding.pixel_format, "g": encoding.keyframe_interval}
+            how |= {"crf": encoding.crf, "preset": AV1_PRESET if encoding.codec == "av1" else None}
         entries = {"height": height, "width": width, "channels": channels, "fps": fps, **how}
-        return {f"video.{name}": value for name, value in entries.items()} | {"has_audio": False}
+        scale = {name: getattr(self.depth, member) for member, name in DEPTH_ENTRIES.items() if self.depth}
+        return {f"video.{name}": value for name, value in entries.items()} | {"has_audio": False} | scale
 
 
 def require_sound(options: Options) -> None:
@@ -82,13 +100,22 @@ def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feat
     if why := _why_not(field):
         return LeftOut(source, why)
     plain = Feature(source, name, _as_values(field))
+    if name == TASK:
+        return replace(plain, stored_as="the list of tasks")
+    if name in MEMBERS and layout.knows_language:
+        return replace(plain, storage="messages", stored_as="lists of messages")
+    if field == TEXT_FIELD and text_key(name, NUMBER) and source in listed_texts(request).values():
+        return replace(plain, storage="listed", stored_as="numbers in a list of texts")
     if not field._is_picture:
-        return replace(plain, stored_as="the list of tasks") if name == TASK else plain
+        return plain
     picture = replace(plain, field=replace(field, shape=(*field.shape, 1)[:3]))
     is_colour = field.dtype == np.uint8 and field.shape[2:] == (3,)
     if is_colour and (video := _as_video(request, picture)):
         return video
-    if is_colour or (layout.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)):
+    is_grey = layout.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)
+    if is_grey and field.kind == "depth":
+        return _as_depth(request, picture)
+    if is_colour or is_grey:
         return _as_image(request, picture)
     return replace(plain, stored_as="arrays")
 
@@ -128,6 +155,35 @@ def _as_video(request: Request, picture: Feature) -> Feature | None:
         return None
     encoding = _encoding(options)
     return replace(picture, storage="video", stored_as=f"{encoding.codec} video, CRF {encoding.crf}", encoding=encoding)
+
+
+def _as_depth(request: Request, picture: Feature) -> Feature:
+    """Depth is never stored with loss. So only what came from LeRobot's own video, on one scale, is video again."""
+    unit = picture.field.unit or _likely_unit(request, picture)
+    picture = replace(picture, field=replace(picture.field, unit=unit))
+    column = request.data._source.column(picture.source)
+    holders = {column.uncut(episode)[0] for episode in request.data._episodes.tolist()}
+    scale, *others = {holder.depth if isinstance(holder, VideoColumn) else None for holder in holders}
+    feature = None
+    if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options.codec != "png":
+        video, clips = replace(picture, storage="video", depth=scale), copied_clips(request, picture.source)
+        if clips and not any(clip.delay for clip in clips):  # LeRobot fails to seek to reordered frames of HEVC
+            feature = replace(video, stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
+        elif has_encoder("hevc") and all(side in allowed_sides("hevc") for side in picture.field.shape[:2]):
+            interval = int(request.options.keyframe_interval or _DEFAULT_KEYFRAME_INTERVAL)
+            feature = replace(video, stored_as="lossless hevc video", encoding=Encoding("hevc", 0, interval, scale))
+    feature = feature or _as_image(request, picture)
+    is_assumed = request.field(picture.source).unit is None
+    return replace(feature, stored_as=f"{feature.stored_as}, {'taken to be ' * is_assumed}in {unit}")
+
+
+def _likely_unit(request: Request, depth: Feature) -> Literal["m", "mm"]:
+    """LeRobot's recorder takes whole numbers for millimetres and floats for metres. No scene is 100 m away, though."""
+    if depth.field.dtype.kind != "f":
+        return "mm"
+    frame = next(request.pieces(depth.source, 0))[0]
+    measured = frame[np.isfinite(frame) & (frame > 0)]
+    return "mm" if len(measured) and np.median(measured) > _FARTHEST_METRES else "m"
 
 
 def _as_image(request: Request, picture: Feature) -> Feature:

@@ -38,6 +38,7 @@ class Layout(Protocol):
     depth_flag: str  # its name in a camera's info
     shares_files: bool
     knows_one_channel: bool  # whether its LeRobot reads grey and depth images rightly
+    knows_language: bool  # whether it has language columns
 
     def blanks(self, file: int) -> dict[str, int]:
         """What fills the two paths."""
@@ -57,6 +58,7 @@ class FilePerEpisode:
     depth_flag = "video.is_depth_map"
     shares_files = False
     knows_one_channel = False  # it takes 16-bit pixels for signed, and demands statistics of three channels
+    knows_language = False
 
     def blanks(self, file: int) -> dict[str, int]:
         return {"episode_chunk": file // CHUNK_SIZE, "episode_index": file}
@@ -80,6 +82,7 @@ class SharedFiles:
     depth_flag = "is_depth_map"
     shares_files = True
     knows_one_channel = True
+    knows_language = True
 
     def blanks(self, file: int) -> dict[str, int]:
         return {"chunk_index": file // CHUNK_SIZE, "file_index": file % CHUNK_SIZE}
@@ -88,7 +91,7 @@ class SharedFiles:
         return {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}  # LeRobot's, for what it adds later
 
     def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
-        _write_task_table(meta / "tasks.parquet", tasks)
+        write_text_table(meta, "task", tasks)
         records = (self._record(episode, fps) for episode in episodes)
         _write_records(meta / "episodes" / "chunk-000" / "file-000.parquet", records)
 
@@ -112,18 +115,19 @@ def _line(record: dict[str, Any]) -> str:
     return json.dumps(record) + "\n"
 
 
-def _write_task_table(path: Path, tasks: Sequence[str]) -> None:
-    """LeRobot reads it with pandas, and takes the text from the frame's index."""
+def write_text_table(meta: Path, name: str, texts: Sequence[str]) -> None:
+    """Write the list of tasks or subtasks. LeRobot reads it with pandas, and takes the text from the frame's index."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    types = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
+    types = {f"{name}_index": ("int64", "int64"), name: ("unicode", "object")}
     columns = [
-        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
-        for name, (kind, dtype) in types.items()
+        {"name": column, "field_name": column, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
+        for column, (kind, dtype) in types.items()
     ]
-    pandas = json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})
-    pq.write_table(pa.table({"task_index": range(len(tasks)), "task": tasks}, metadata={"pandas": pandas}), path)
+    pandas = json.dumps({"index_columns": [name], "column_indexes": [], "columns": columns})
+    arrays = [pa.array(range(len(texts)), pa.int64()), pa.array(texts, pa.string())]
+    pq.write_table(pa.table(arrays, list(types), metadata={"pandas": pandas}), meta / f"{name}s.parquet")
 
 
 def _write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:

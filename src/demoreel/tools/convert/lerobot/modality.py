@@ -1,5 +1,6 @@
 """Make GR00T's meta/modality.json, which names the vectors, cameras and texts that its policies read."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def modality(features: Sequence[Feature], inherited: Inherited) -> dict[str, _En
     made = {
         "state": _vectors(features, "observation"),
         "action": _vectors(features, "action"),
-        "video": _entries([one for one in features if one.storage == "video"], "observation.images"),
+        "video": _entries([one for one in features if one.storage == "video" and not one.depth], "observation.images"),
         "annotation": {"human.task_description": {_KEY: "task_index"}},
     }
     names = {feature.source: feature.name for feature in features} | {"task_index": "task_index"}
@@ -34,11 +35,11 @@ def _vectors(features: Sequence[Feature], prefix: str) -> _Entries:
     vectors = [
         one
         for one in features
-        if one.name.split(".")[0] == prefix and one.field.kind == "numeric" and len(one.field.shape) == 1
+        if one.name.split(".")[0] == prefix and one.field.kind == "numeric" and len(one.field.shape) <= 1
     ]
     entries = _entries(vectors, prefix)
     return {
-        name: {"start": 0, "end": one.field.shape[0], **entries[name]}
+        name: {"start": 0, "end": math.prod(one.field.shape), **entries[name]}
         for name, one in zip(entries, vectors, strict=True)
     }
 

@@ -1,19 +1,24 @@
 """LeRobot's usual name for each field, and the names that it keeps for itself."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
-from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.field import TASK, TEXT_FIELD, Field
+from demoreel.dataset.numbered_texts import text_key
+from demoreel.dataset.timed_messages import PERSISTENT
+from demoreel.formats.lerobot.language import MEMBERS, SUBTASK
+from demoreel.formats.lerobot.tasks import list_name
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.lerobot.inherited import Inherited
+from demoreel.tools.convert.lerobot.text_lists import has_lerobots_columns, listed_texts, source_list
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
 from demoreel.tools.convert.target import LeftOut
 
 TIMESTAMP = "timestamp"
 INDEXES = ("frame_index", "episode_index", "index", "task_index")
-_RESERVED = (*INDEXES, "language_persistent", "language_events")
 _NOT_ALLOWED = re.compile(r"[^\w.\- ]|^\.|\.$")  # a camera's name is also that of a folder
 _NEAR_ENOUGH = 2e-5  # seconds; LeRobot allows a frame to be 1e-4 off, and rounds on the way
 _ROLE_NAMES = {"reward": "next.reward", "done": "next.done", "task": TASK}
@@ -21,21 +26,24 @@ _ROLE_NAMES = {"reward": "next.reward", "done": "next.done", "task": TASK}
 
 def default_names(request: Request) -> dict[str, str | LeftOut]:
     inherited, found = Inherited(request.data), uses(request.data)
+    listed = listed_texts(request)
     reasons = {key: why for key, use in found.items() if (why := _why_not(request, inherited, key, use))}
-    names: dict[str, str] = {}
+    reasons |= {key: f"the output numbers the texts of {text!r} anew, under this name" for key, text in listed.items()}
+    names = {text: key for key, text in listed.items()}
     for key in sorted(found, key=lambda key: found[key].role not in ("task", "time")):  # they get their names first
-        if key not in reasons:
+        if key not in reasons and key not in names:
             own, usual = _allowed(key.replace("/", ".")), _usual_name(request, key, found[key])
             keeps_own = (inherited.is_lerobot and found[key].role != "time") or usual in names.values()
             names[key] = own if keeps_own else usual
     has_no_grid = not any(name == TIMESTAMP and found[key].role == "time" for key, name in names.items())
-    names = distinct(names, "/", (*_RESERVED, *([TIMESTAMP] if has_no_grid else [])))
+    language = [key for key in MEMBERS if request.data.fields.get(key) != TEXT_FIELD]
+    names = distinct(names, "/", (*INDEXES, *language, *([TIMESTAMP] if has_no_grid else [])))
     return {key: LeftOut(key, reasons[key]) if key in reasons else names[key] for key in found}
 
 
 def require_allowed(request: Request, source: str, name: str) -> None:
     field = request.field(source)
-    if name in _RESERVED:
+    if name in INDEXES or (name in MEMBERS and (source, field) != (name, TEXT_FIELD)):
         raise ValueError(f"LeRobot keeps the name {name!r} for a column of its own. Give {source!r} another.")
     if not name or name != _allowed(name):
         raise ValueError(f"{name!r} cannot name a LeRobot feature. Use letters, digits, '_', '-' and inner dots.")
@@ -48,21 +56,22 @@ def require_allowed(request: Request, source: str, name: str) -> None:
         )
 
 
-def points_into_tasks(key: str, field: Field) -> bool:
-    """GR00T's annotations are numbers in the list of tasks."""
-    return key.startswith("annotation.") and field.dtype.kind in "iu" and field.shape in ((), (1,))
+def points_into_tasks(key: str, fields: Mapping[str, Field]) -> bool:
+    """Whether a field's numbers are in the list of tasks, as GR00T's annotations are."""
+    return key in fields and key != "task_index" and bool(text_key(key, fields[key])) and list_name(key, fields) == TASK
 
 
 def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str | None:
     fields = request.data.fields
-    came_from_lerobot = inherited.is_lerobot or ("episode_index" in fields and "task_index" in fields)  # or its pack
-    if use.role == "bookkeeping" or (came_from_lerobot and key in INDEXES):
+    if use.role == "bookkeeping" or (key in INDEXES and has_lerobots_columns(request)):
         return why_unusual(request, key) or "the output numbers its steps, episodes and tasks anew"
     if (whole := inherited.slices.get(key)) in fields:
         kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
-    if came_from_lerobot and points_into_tasks(key, fields[key]) and inherited.tasks is None:
+    if points_into_tasks(key, fields) and has_lerobots_columns(request) and source_list(request, TASK) is None:
         return "its numbers point into a list of tasks that the output does not keep"
+    if key == SUBTASK and PERSISTENT in fields and "subtask_index" not in fields and key not in inherited.feature_names:
+        return f"it is read from {PERSISTENT!r}; give it a name to store it as a column too"
     if fields[key]._is_picture and use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
         return "LeRobot gives every camera to the policy, and this one shows the next step; give it a name to keep it"
     return None

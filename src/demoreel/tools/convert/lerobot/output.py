@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from demoreel.dataset.field import TASK
 from demoreel.errors import listing
 from demoreel.storage.threads import usable_cores
 from demoreel.tools.convert.lerobot.carrying import Carried
 from demoreel.tools.convert.lerobot.data_files import DataFile, row_bytes
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.inherited import Inherited
-from demoreel.tools.convert.lerobot.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place
+from demoreel.tools.convert.lerobot.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
 from demoreel.tools.convert.lerobot.modality import modality
-from demoreel.tools.convert.lerobot.names import points_into_tasks
 from demoreel.tools.convert.lerobot.statistics import Statistics
 from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.convert.lerobot.video_files import VideoFile
@@ -33,8 +33,7 @@ _REWRITTEN_META = ("episode_index", "tasks", "length", "dataset_", "data/", "vid
 class LeRobotOutput:
     def __init__(self, request: Request, layout: Layout, features: Sequence[Feature]) -> None:
         self._request, self._layout, self._inherited = request, layout, Inherited(request.data)
-        keeps_task_numbers = any(points_into_tasks(feature.source, feature.field) for feature in features)
-        self._steps = Steps(request, features, (keeps_task_numbers and self._inherited.tasks) or [])
+        self._steps = Steps(request, features)
         self._carried = Carried(self._steps, self._inherited)
         self._data = self._data_files()
         self._videos = {one.name: self._video_files(one) for one in features if one.storage == "video"}
@@ -64,6 +63,9 @@ class LeRobotOutput:
         statistics = Statistics(steps, colours)
         meta.mkdir(exist_ok=True)
         self._layout.write_lists(meta, steps.tasks(), self._episodes(statistics), steps.fps)
+        for name, texts in steps.lists().items():
+            if name != TASK:
+                write_text_table(meta, name, texts)
         _write_json(meta / "stats.json", statistics.of_all())
         if self._request.options.modality:
             _write_json(meta / "modality.json", modality(steps.features, self._inherited))
@@ -133,9 +135,7 @@ class LeRobotOutput:
             "splits": self._splits(),
             "data_path": layout.data_path,
             "video_path": layout.video_path if self._videos else None,
-            "features": {
-                one.name: one.declaration(layout, fps, inherited.depth_unit(one.source)) for one in steps.features
-            },
+            "features": {one.name: one.declaration(layout, fps) for one in steps.features},
         }
 
 

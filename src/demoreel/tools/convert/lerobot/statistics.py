@@ -70,7 +70,7 @@ class Statistics:
         return _of_counts(np.asarray(counts), sum(episode["count"][0] for episode in self._colours[name]))
 
     def _of_values(self, feature: Feature, episodes: Sequence[int]) -> Entry:
-        steps, is_depth = self._steps, feature.storage == "image"
+        steps, is_depth = self._steps, feature.storage != "values"
 
         def blocks() -> Iterator[np.ndarray]:
             for episode in episodes:
@@ -96,7 +96,7 @@ def sampled_frames(steps: Steps, feature: Feature, episode: int) -> Iterator[np.
 
 
 def _is_measured(feature: Feature) -> bool:
-    if feature.storage != "values":
+    if feature.storage in ("image", "video"):
         return True
     # LeRobot refuses statistics under a name with "image" in it unless they are shaped like a camera's.
     field = feature.field

@@ -26,7 +26,8 @@ class LeRobot:
 
     def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         files = DatasetFiles.of(read_info(folder))
-        declared = {as_path(file.path) for group in (files.data, *files.videos.values()) for file in group}
+        groups = (files.data, list(files.text_lists.values()), *files.videos.values())
+        declared = {as_path(file.path) for group in groups for file in group}
 
         def is_own(name: str) -> bool:
             if folder / name in declared or LEROBOT_META.fullmatch(name):

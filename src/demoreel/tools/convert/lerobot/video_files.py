@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.media.video_copy import Cut, join_cuts
 from demoreel.media.video_encoder import encode_video
 from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.statistics import Colours, sampled_frames
+from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours, sampled_frames
 from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.writing.job import Advance, Receipt
 
@@ -39,25 +39,28 @@ class VideoFile:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         camera, (height, width, channels) = self.camera, self.camera.field.shape
-        colours = Colours(channels)
+        colours = Colours(channels) if counts_colours(camera) else None
         if camera.encoding is None:
             cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
             join_cuts(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
         else:
             clips = (self._frames(episode, colours, advance) for episode in self.episodes)
             encode_video(out, clips, (height, width), self.steps.fps, camera.encoding, self.threads)
-        return {camera.name: colours.receipt()}
+        return {camera.name: colours.receipt()} if colours else {}
 
-    def _frames(self, episode: int, colours: Colours, advance: Advance) -> Iterator[np.ndarray]:
+    def _frames(self, episode: int, colours: Colours | None, advance: Advance) -> Iterator[np.ndarray]:
         for frames in self.steps.pieces(self.camera, episode):
-            colours.add(frames)
+            if colours:
+                colours.add(frames)
             yield from frames
             advance(frames.nbytes)
-        colours.end_episode()
+        if colours:
+            colours.end_episode()
 
-    def _cut(self, episode: int, colours: Colours, advance: Advance) -> Cut:
-        for frame in sampled_frames(self.steps, self.camera, episode):
-            colours.add(frame[None])
-        colours.end_episode()
+    def _cut(self, episode: int, colours: Colours | None, advance: Advance) -> Cut:
+        if colours:
+            for frame in sampled_frames(self.steps, self.camera, episode):
+                colours.add(frame[None])
+            colours.end_episode()
         advance(self.steps.lengths[episode] * self.camera.field._step_bytes)
         return self.camera.clips[episode].cut()
