@@ -103,6 +103,15 @@ def test_a_pass_that_is_left_early_counts_as_one(samples, options):
     assert values(loader) == epoch(samples, 1)
 
 
+@pytest.mark.parametrize("options", [{}, FORKED], ids=["alone", "forked"])
+def test_an_iterator_that_is_replaced_unread_takes_no_epoch(samples, options):
+    """Lightning does that when it reloads its loaders."""
+    loader = DataLoader(samples, 2, **options)
+    unread = iter(loader)
+    assert [values(loader), values(loader)] == [epoch(samples, 0), epoch(samples, 1)]
+    del unread
+
+
 @WAYS
 def test_other_loaders_make_no_loader_skip_an_epoch(data, samples, options):
     """A mix that skipped epochs would never serve some of its samples."""

@@ -13,12 +13,14 @@ import operator
 import os
 import sys
 from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.heap import BufferWrapper
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from demoreel.sampling.arguments import at_least
 
-_CHOICE_BYTES = 1024
+_COUNT_BYTES, _CHOICE_BYTES = 8, 1024
 
 
 class Epochs:
@@ -60,7 +62,7 @@ class Epochs:
         """For a copy of the source. It counts for itself, unless it is on its way to a DataLoader's worker."""
         other = Epochs()
         other.seed, other.chosen = self.seed, self.chosen
-        if (iterator := _starting_workers()) is not None and _is_spawning():
+        if (iterator := _starting_workers()) is not None and get_spawning_popen() is not None:
             self._prepare_workers(iterator)
             other._first_in_worker, other._link = self._first_in_worker, self._link
         return other
@@ -72,15 +74,23 @@ class Epochs:
         """The epoch of this iterator's pass. `is_read` says that the pass is known to read this source."""
         if (epoch := self._of_iterator.get(iterator)) is None:
             if (link := self._own_link()) is not None:
-                self._unused = max(self._unused, link.unused.value)
-            epoch = self._unused
-            if not iterator._persistent_workers:  # they count their later passes themselves
-                with suppress(TypeError):  # a list serves as a sampler too, and takes no weak reference
-                    epoch = self._next_of_sampler.get(iterator._index_sampler, epoch)
-                    self._next_of_sampler[iterator._index_sampler] = epoch + 1
+                self._unused = max(self._unused, link.unused[0])
+            # Persistent workers count their later passes themselves.
+            epoch = self._unused if iterator._persistent_workers else self._next_of(iterator._index_sampler)
             self._of_iterator[iterator] = epoch
         if is_read:
             self._unused = max(self._unused, epoch + 1)
+        return epoch
+
+    def _next_of(self, sampler: Any) -> int:
+        """Take the next epoch of the loader that has this sampler."""
+        for earlier in list(self._of_iterator):
+            if earlier._index_sampler is sampler and not earlier._num_yielded:
+                return self._of_iterator.pop(earlier)  # Lightning makes an iterator, and replaces it unread
+        epoch = self._unused
+        with suppress(TypeError):  # a list serves as a sampler too, and takes no weak reference
+            epoch = self._next_of_sampler.get(sampler, epoch)
+            self._next_of_sampler[sampler] = epoch + 1
         return epoch
 
     def _prepare_workers(self, iterator: Any) -> None:
@@ -96,7 +106,7 @@ class Epochs:
         first = (worker.seed - worker.id) % 2**31 if self._first_in_worker is None else self._first_in_worker
         if (number := _fetchers.number_of(fetcher)) != self._pass_in_worker and (link := self._link) is not None:
             self._pass_in_worker = number
-            link.unused.value = max(link.unused.value, first + number + 1)
+            link.unused[0] = max(link.unused[0], first + number + 1)
             if number:  # for its first pass, a worker has what was chosen when it started
                 self.chosen, self.seed = link.receive()
         return first + number
@@ -107,20 +117,26 @@ class Epochs:
 
 
 class _Link:
-    """Memory that a process shares with its DataLoaders' workers."""
+    """Memory that a process shares with its DataLoaders' workers: a count, and then the choice as text.
+
+    It is no `RawValue`, whose type cannot be sent by a pickler that was at work before the first one was made.
+    """
 
     def __init__(self) -> None:
-        from multiprocessing.sharedctypes import RawArray, RawValue
+        self.owner, self._memory = os.getpid(), BufferWrapper(_COUNT_BYTES + _CHOICE_BYTES)
+        self.unused[0] = 0
 
-        self.owner = os.getpid()
-        self.unused: Any = RawValue("q", 0)  # workers raise it: only they know whether their pass reads this source
-        self._choice: Any = RawArray("c", _CHOICE_BYTES)  # for persistent workers. As text, since a seed has any size.
+    @property
+    def unused(self) -> memoryview:
+        """One number: the first epoch not yet used. Only workers know for sure that their pass reads this source."""
+        return self._memory.create_memoryview()[:_COUNT_BYTES].cast("q")
 
     def send(self, epoch: int | None, seed: int) -> None:
-        self._choice.value = json.dumps([epoch, seed]).encode()
+        """For persistent workers."""
+        self._memory.create_memoryview()[_COUNT_BYTES:] = json.dumps([epoch, seed]).encode().ljust(_CHOICE_BYTES)
 
     def receive(self) -> tuple[int | None, int]:
-        epoch, seed = json.loads(self._choice.value)
+        epoch, seed = json.loads(bytes(self._memory.create_memoryview()[_COUNT_BYTES:]))
         return epoch, seed
 
 
@@ -150,12 +166,6 @@ def _starting_workers() -> Any:
     if (data := sys.modules.get("torch.utils.data")) is None or data.get_worker_info() is not None:
         return None
     return _caller("__init__", data.dataloader._BaseDataLoaderIter)
-
-
-def _is_spawning() -> bool:
-    from multiprocessing.context import get_spawning_popen
-
-    return get_spawning_popen() is not None
 
 
 def _holds(dataset: Any, epochs: Epochs) -> bool:
