@@ -15,6 +15,7 @@ KINDS = ("bag", "bag bz2", "bag lz4", "db3", "db3 message", "db3 file", "mcap", 
 CUSTOM = {
     "lab/msg/Part": "uint8 id\nfloat64[] weights\nstring label\n",
     "lab/msg/Command": "string[] joint_names\nfloat64[] positions\nint16[] efforts\nfloat64 speed\n",
+    "lab/msg/Single": "string name\nfloat32 cmd\n",
     "lab/msg/Impedance": "string[] joint_names\nfloat64[] positions\nfloat64[] gains\n",
     "lab/msg/Reading": (
         "bool ok\nfloat64 level\nstring note\nint16[3] counts\nbuiltin_interfaces/Duration age\nint8 mode\n"
@@ -92,6 +93,16 @@ def joints(seconds, names, position, **more):
     return Sent("/joint_states", seconds, "sensor_msgs/JointState", {"name": names, "position": position, **more})
 
 
+def stamped(sent, seconds):
+    """The message with a header that says that it was made at `seconds`, on the recorder's clock."""
+    stamp = dict(zip(("sec", "nanosec"), divmod(START_NS + round(seconds * 1e9), 10**9), strict=True))
+    return sent._replace(values={**sent.values, "header": {"stamp": stamp}})
+
+
+def in_order(messages):
+    return sorted(messages, key=lambda sent: sent.seconds)
+
+
 def pose(position, orientation):
     return {
         "position": dict(zip("xyz", position, strict=True)),
@@ -124,10 +135,10 @@ def demonstration(steps=20, first=0, shape=(12, 16, 3)):
     """Cameras at 10 Hz, and joints at 50 Hz whose positions are the time and its negative."""
     messages = []
     for step in range(first, first + steps):
-        messages.append(joints(step / 10, ["b", "a"], [-step / 10, step / 10]))
+        messages.append(joints(step / 10, ["a", "b"], [step / 10, -step / 10]))
         messages.append(compressed("/wrist/compressed", step / 10, encoded(frame(step + 1000)), "png"))
         messages.append(image("/top", step / 10, frame(step, shape)))
-        messages += [joints(time, ["a", "b"], [time, -time]) for time in step / 10 + np.arange(1, 5) / 50]
+        messages += [joints(time, ["b", "a"], [-time, time]) for time in step / 10 + np.arange(1, 5) / 50]
     return messages
 
 

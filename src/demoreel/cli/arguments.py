@@ -71,7 +71,9 @@ _OPEN_FLAGS = {
     "absent_chunks": _Flag("--absent-chunks", str | None, "RULE", "Zarr: absent chunks are missing, or fill."),
     "align_to": _Flag("--align-to", str | None, "TOPIC", "ROS: the topic whose messages are the steps."),
     "align_by": _Flag("--align-by", str | None, "METHOD", "ROS: hold (the default), nearest or interpolate."),
-    "align_tolerance": _Flag("--align-tolerance", float | None, "SECONDS", "ROS: past this, a message is stale."),
+    "align_tolerance": _Flag(
+        "--align-tolerance", list[str] | None, "[TOPIC=]SECONDS", "ROS: past this, a message is stale. Repeatable."
+    ),
 }
 _DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
@@ -104,6 +106,8 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
         options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
         description = given.pop(_PREFIX + "description")
         paths = given[name] if is_list else [given[name]]
+        if "align_tolerance" in options:
+            options["align_tolerance"] = _parse_tolerances(options["align_tolerance"])
         datasets = [DatasetArgument(shown(path), options, description) for path in paths]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
@@ -141,6 +145,18 @@ def keywords_as_flags(message: str) -> str:
         return flag.name if flag.type is bool else f"{flag.name} {shlex.quote(value)}"
 
     return _KEYWORD.sub(as_flag, message)
+
+
+def _parse_tolerances(given: list[str]) -> float | dict[str, float]:
+    """The value of `align_tolerance` from its flags. A number without a topic is for all other topics."""
+    from demoreel.dataset.source import Tolerances
+
+    pairs = [part.rpartition("=") for part in ",".join(given).split(",")]
+    try:
+        found = Tolerances({topic or "*": float(seconds) for topic, _, seconds in pairs})
+    except ValueError:
+        raise ValueError(f"--align-tolerance takes SECONDS or TOPIC=SECONDS, not {','.join(given)!r}.") from None
+    return found["*"] if list(found) == ["*"] else found
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:

@@ -16,6 +16,17 @@ from demoreel.storage.snapshot import Snapshot
 SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
 
 
+class Tolerances(dict[str, float]):
+    """Seconds for each topic, in a form that can be hashed. It is never changed once made."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __str__(self) -> str:
+        """As the command line takes it."""
+        return ",".join(f"{topic}={seconds}" for topic, seconds in self.items())
+
+
 @dataclass(frozen=True)
 class OpenOptions:
     """The keywords of `open`, which describes them."""
@@ -32,7 +43,12 @@ class OpenOptions:
     absent_chunks: str | None = None
     align_to: str | None = None
     align_by: str | None = None
-    align_tolerance: float | None = None
+    align_tolerance: float | Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.align_tolerance, Mapping):
+            pairs = sorted((topic, float(seconds)) for topic, seconds in self.align_tolerance.items())
+            object.__setattr__(self, "align_tolerance", Tolerances(pairs))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ def open(
     absent_chunks: str | None = None,
     align_to: str | None = None,
     align_by: str | None = None,
-    align_tolerance: float | None = None,
+    align_tolerance: float | Mapping[str, float] | None = None,
 ) -> Dataset:
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
@@ -64,7 +64,8 @@ def open(
             too, a camera or the joint states are chosen.
         align_by: ROS: what a step takes from each topic: "hold" (the latest message, and the default), "nearest" or
             "interpolate".
-        align_tolerance: ROS: how many seconds a message may be from its step. With none, three of its usual gaps.
+        align_tolerance: ROS: how many seconds a message may be from its step, or a dict with that for some
+            topics. With none, three of its topic's usual gaps.
 
     Raises DataError if nothing is readable, and gives one DataWarning if only a part is. A large remote RLDS or
     LeRobot dataset opens from its metadata, and gives those when it is indexed.
@@ -169,8 +170,10 @@ def _check(options: OpenOptions) -> None:
         raise TypeError(f"align_to names a topic, not {options.align_to!r}. For a rate, give fps.")
     if options.align_by not in (None, "hold", "nearest", "interpolate"):
         raise ValueError(f"align_by must be 'hold', 'nearest' or 'interpolate', not {options.align_by!r}.")
-    if options.align_tolerance is not None and not 0 <= options.align_tolerance < math.inf:
-        raise ValueError(f"align_tolerance must be a finite number of seconds, not {options.align_tolerance!r}.")
+    tolerance = options.align_tolerance
+    for seconds in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise ValueError(f"align_tolerance must be a finite number of seconds, not {seconds!r}.")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ pytest.importorskip("rosbags")
 
 import demoreel as dr
 from builders import hdf5, ros
+from builders.command_line import run
 from demoreel.formats.ros.alignment import Rule, Steps, aligned, pick
 from demoreel.formats.ros.series import PRESENT
 
@@ -21,7 +24,7 @@ def clock(times):
 @pytest.fixture
 def opened(tmp_path):
     def open_bag(messages, **options):
-        return dr.open(ros.write(tmp_path / "x", "mcap", sorted(messages, key=lambda sent: sent.seconds)), **options)
+        return dr.open(ros.write(tmp_path / "x", "mcap", ros.in_order(messages)), **options)
 
     return open_bag
 
@@ -165,6 +168,9 @@ def test_bags_that_differ_are_named(tmp_path):
         ({"align_to": 30}, TypeError, "For a rate, give fps"),
         ({"align_by": "linear"}, ValueError, "'hold', 'nearest' or 'interpolate'"),
         ({"align_tolerance": -1}, ValueError, "number of seconds"),
+        ({"align_tolerance": {"/clock_ticks": -1}}, ValueError, "number of seconds"),
+        ({"align_tolerance": {"/clock_tick": 1}}, dr.DataError, "Did you mean '/clock_ticks'"),
+        ({"align_tolerance": {"/clock_ticks": 1, "clock_ticks/data": 2}}, ValueError, "more than one"),
         ({"fps": 1e9}, dr.DataError, "the limit is"),
     ],
 )
@@ -183,3 +189,102 @@ def test_other_formats_refuse_the_keywords(tmp_path):
 def test_a_rare_command_near_an_end_cuts_no_steps(tmp_path, sent_at):
     messages = [*clock(np.arange(50) / 10), ros.number("/release", sent_at, True, "Bool")]
     assert len(dr.open(ros.write(tmp_path / "x", "mcap", messages))[0]) == 50
+
+
+def test_each_topic_may_have_its_own_tolerance(opened):
+    messages = [*clock(range(6)), *(ros.number(topic, time, 1.0) for topic in ("/a", "/b", "/c") for time in (0, 5))]
+    data = opened(messages, align_tolerance={"/b": 2, "a/data": 1})
+    for one in (data, pickle.loads(pickle.dumps(data))):
+        assert [np.isnan(one[0][f"{topic}/data"][:]).sum() for topic in "abc"] == [3, 2, 0]
+    same, other = (dr.open(data.path, align_tolerance={"a/data": 1, "/b": b})._source.options for b in (2.0, 3))
+    assert len({data._source.options, same, other}) == 2
+    assert repr(data._source.options) == repr(same) != repr(other)
+    for flags in (["/a=1,/b=2,3"], ["/a=1", "--align-tolerance", "3", "--align-tolerance", "/b=2"]):
+        about = run("info", data.path, "--align-tolerance", *flags, "--json").json
+        assert "/a at 3, /b at 2, /c at 1" in about["assumed"][-1]
+    assert "align_tolerance={'/a': 1.0}" in run("info", data.path, "--align-tolerance", "/a=1").out.replace('"', "'")
+    assert run("info", data.path, "--align-tolerance", "/a=soon").status == 2
+
+
+def camera_that_stalls(stamp):
+    """Frames at 10 Hz, of which those of the second second reach the recorder together. Joints hold their own time."""
+    messages = [ros.joints(tick / 50, ["a"], [tick / 5]) for tick in range(151)]
+    for step in range(30):
+        frame = ros.image("/eye", 2 if 10 <= step < 20 else step / 10, ros.frame(step))
+        messages.append(frame if stamp(step) is None else ros.stamped(frame, stamp(step)))
+    return messages
+
+
+def test_frames_that_are_received_together_take_the_joints_of_their_stamps(opened):
+    data = opened(camera_that_stalls(lambda step: step / 10))
+    assert data[0]["joint_states/position"][:, 0].tolist() == list(range(30))
+    np.testing.assert_array_equal(data[0]["eye"][:], [ros.frame(step) for step in range(30)])
+    assert data.fps == 10 and "stamps in the headers of /eye" in data._source.notes[0]
+
+
+UNSOUND_STAMPS = {
+    "none": lambda step: None,
+    "some": lambda step: step / 10 if step % 7 else None,
+    "of a clock that is ahead": lambda step: step / 10 + 3,
+    "of a clock that is behind": lambda step: step / 10 - 3,
+    "of a slow clock": lambda step: step / 30,
+    "that stand still": lambda step: min(step, 25) / 10,
+    "of whole seconds": lambda step: step // 10,
+    "that go back": lambda step: step / 10 - 0.6 * (step > 22),
+}
+
+
+@pytest.mark.parametrize("name", UNSOUND_STAMPS)
+def test_unsound_stamps_give_way_to_the_times_of_receipt(opened, name):
+    joints = opened(camera_that_stalls(UNSOUND_STAMPS[name]))[0]["joint_states/position"]
+    assert joints[:, 0].tolist() == [*range(10), *[20] * 10, *range(20, 30)]
+
+
+def test_equal_stamps_meet_to_the_nanosecond_whatever_the_latency(opened):
+    times = [step / 30 + 1e-9 for step in range(30)]
+    messages = [ros.stamped(ros.image("/eye", time + 0.08, ros.frame(0)), time) for time in times]
+    messages += [ros.stamped(ros.joints(time + 0.002, ["a"], [step]), time) for step, time in enumerate(times)]
+    assert opened(messages)[0]["joint_states/position"][:, 0].tolist() == list(range(30))
+
+
+@pytest.mark.parametrize("kind", ["bag", "bag lz4", "db3", "mcap"])
+@pytest.mark.parametrize(("start", "steps"), [(0, 20), (0, 6), (100, 20)])
+def test_each_run_of_a_clock_that_was_reset_is_an_episode(tmp_path, kind, start, steps):
+    first = [sent._replace(seconds=sent.seconds + start) for sent in ros.demonstration(steps)]
+    second = [sent._replace(seconds=sent.seconds - 5) for sent in ros.demonstration(8, first=50)]
+    data = dr.open(ros.write(tmp_path / "x", kind, first + second))
+    assert [(episode.id, len(episode)) for episode in data] == [("x/run_0", steps), ("x/run_1", 8)]
+    ros.assert_demonstration(data[0])
+    ros.assert_demonstration(data[1], first=50)
+    assert data[1].meta["topics"]["/top"]["count"] == 8
+
+
+def test_a_reset_shows_in_a_lone_topic_and_one_late_message_is_none(tmp_path):
+    assert [len(one) for one in dr.open(ros.write(tmp_path / "a", "bag", clock([0, 1, 2, 3, 0, 1, 2])))] == [4, 3]
+    assert len(dr.open(ros.write(tmp_path / "b", "bag", clock([0, 2, 3, 4, 1, 5, 6])))) == 1
+
+
+def test_runs_that_cannot_be_told_apart_are_refused(tmp_path):
+    messages = [ros.number(topic, time, 1.0) for topic in ("/a", "/b") for time in [*range(4), *range(4)]]
+    with pytest.raises(dr.DataError, match=r"clock goes back by 3 s.*a bag of its own"):
+        dr.open(ros.write(tmp_path / "x", "bag", messages))
+
+
+def battery(rate):
+    return [ros.Sent("/battery", tick / rate, "sensor_msgs/BatteryState", {"voltage": 12}) for tick in range(3 * rate)]
+
+
+def tool(times):
+    return [ros.Sent("/tool", time, "geometry_msgs/Pose", ros.pose([time, 0, 0], [0, 0, 0, 1])) for time in times]
+
+
+@pytest.mark.parametrize("battery_rate", [1, 15, 50])
+def test_without_camera_and_joints_the_steps_are_an_even_topic_of_the_robot(opened, battery_rate):
+    data = opened([*battery(battery_rate), *tool(np.arange(60) / 20)])
+    assert data.fps == 20 and "messages of /tool" in data._source.notes[0]
+
+
+def test_without_an_even_topic_the_steps_are_asked_for(opened, tmp_path):
+    with pytest.raises(dr.DataError, match=r"steps are not clear. Give fps=\.\.\., or align_to=.*/tool \(6\)"):
+        opened([*battery(2), *tool([0, 0.1, 0.2, 1, 2.4, 2.5])])
+    assert len(dr.open(tmp_path / "x", align_to="/tool")[0]) == 6

@@ -161,3 +161,14 @@ def test_real_bags_hold_the_messages_that_their_own_tools_count():
     for specimen in bags:
         topics = {name: topic for name, topic in specimen["truth"]["topics"].items() if topic["count"]}
         assert dr.open(SPECIMENS / specimen["open"])[0].meta["topics"] == topics
+
+
+@pytest.mark.skipif(not SPECIMENS.is_dir(), reason="needs the shared specimens")
+def test_every_frame_of_a_real_realsense_bag_is_read():
+    specimens = json.loads((SPECIMENS / "manifest.json").read_text())["specimens"]
+    ((path, truth),) = [(SPECIMENS / one["open"], one["truth"]) for one in specimens if "realsense" in one["path"]]
+    colour, key = dr.open(path)[0]["device_0/sensor_1/Color_0/image/data"][:], "device_0/sensor_0/Depth_0/image/data"
+    depth = dr.open(path, align_to=key)[0][key][:]
+    assert (len(colour), len(depth)) == (truth["colour_frames"], truth["depth_frames"])
+    np.testing.assert_allclose(colour[2].mean((0, 1)), truth["third_colour_frame_mean_rgb"], atol=1e-3)
+    np.testing.assert_allclose(depth[2].mean(), truth["third_depth_frame_mean"], atol=1e-3)

@@ -5,6 +5,8 @@ import pytest
 
 pytest.importorskip("rosbags")
 
+from rosbags.interfaces import Nodetype
+
 import demoreel as dr
 from builders import ros
 from demoreel.formats.ros.decoder import Decoder
@@ -21,7 +23,7 @@ def opened(request, tmp_path):
     return lambda messages, **options: dr.open(ros.write(tmp_path / "x", request.param, messages), **options)
 
 
-def test_joints_are_ordered_by_name_and_unused_effort_spoils_nothing(opened):
+def test_joints_are_matched_by_name_and_unused_effort_spoils_nothing(opened):
     """Known fault F20."""
     effort = [NAN, NAN]
     data = opened(
@@ -34,14 +36,34 @@ def test_joints_are_ordered_by_name_and_unused_effort_spoils_nothing(opened):
     assert "joint_states/velocity" not in data.fields
 
 
+def test_joints_keep_the_order_of_the_first_message_like_the_unnamed_command_beside_them(opened):
+    names = ["pan", "lift", "elbow", "gripper"]
+    messages = [ros.joints(0, names, [1, 2, 3, 4]), ros.joints(1, names[::-1], [8, 7, 6, 5], velocity=[4, 3, 2, 1])]
+    messages += [ros.number("/arm/commands", time, np.arange(2, 6) + 4 * time, "Float64MultiArray") for time in (0, 1)]
+    data = opened(ros.in_order(messages))
+    assert data.fields["joint_states/position"].names == data.fields["joint_states/velocity"].names == tuple(names)
+    assert data[0]["joint_states/velocity"][1].tolist() == [1, 2, 3, 4]
+    windows = {"state": dr.Window("joint_states/position"), "action": dr.Window("arm/commands/data", offsets=[0])}
+    batch = dr.Samples(data, windows, [dr.Relative("action", "state")]).take([0, 1])
+    assert batch["action"].tolist() == [[[1] * 4]] * 2
+
+
+def test_later_bags_are_matched_to_the_first_by_name(tmp_path):
+    for bag, names in enumerate(["cab", "bca", "bca"]):
+        ros.write(tmp_path / str(bag), "bag", [ros.joints(0, list(names), list(map(ord, names)))])
+    data = dr.open(tmp_path)
+    assert data.fields["joint_states/position"].names == tuple("cab")
+    assert [episode["joint_states/position"][0].tolist() for episode in data] == [list(b"cab")] * 3
+
+
 def test_an_arm_and_its_gripper_may_share_a_topic(opened):
     arm = [ros.joints(time, ["j10", "j2"], [time + 10, time + 2], velocity=[1, 2]) for time in (0, 1, 2)]
     gripper = [ros.joints(time, ["finger"], [-time]) for time in (0.5, 1.5)]
     data = opened(arm + gripper)
-    assert data.fields["joint_states/position"].names == ("finger", "j2", "j10")
-    expected = [[-0.5, 2, 10], [-0.5, 3, 11], [-1.5, 3, 11], [-1.5, 4, 12]]
+    assert data.fields["joint_states/position"].names == ("j10", "j2", "finger")
+    expected = [[10, 2, -0.5], [11, 3, -0.5], [11, 3, -1.5], [12, 4, -1.5]]
     assert data[0]["joint_states/position"][:].tolist() == expected
-    assert data[0]["joint_states/velocity"][:].tolist() == [[2, 1]] * 4
+    assert data[0]["joint_states/velocity"][:].tolist() == [[1, 2]] * 4
 
 
 def test_values_that_cannot_be_matched_to_joints_are_absent(opened):
@@ -50,14 +72,19 @@ def test_values_that_cannot_be_matched_to_joints_are_absent(opened):
     np.testing.assert_array_equal(data[0]["joint_states/position"][:], [[1, 2], *[[NAN, NAN]] * 3, [6, 7]])
 
 
-def test_trajectories_are_ordered_like_joint_states(opened):
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_trajectory_of_one_point_is_a_vector_of_named_joints(opened, count):
     def command(time, names, positions):
-        points = [{"positions": positions, "time_from_start": {"sec": 1, "nanosec": 500_000_000}}]
+        points = [{"positions": positions, "time_from_start": {"sec": 1, "nanosec": 500_000_000}}] * count
         return ros.Sent("/command", time, "trajectory_msgs/JointTrajectory", {"joint_names": names, "points": points})
 
     data = opened([command(0, ["b", "a"], [2, 1]), command(1, ["a", "b"], [3, 4])])
-    assert data[0]["command/points/positions"][:].tolist() == [[[1, 2]], [[3, 4]]]
-    assert data[0]["command/points/time_from_start"][:].tolist() == [[1.5], [1.5]]
+    positions, seconds = (
+        data[0][f"command/points/{member}"][:].tolist() for member in ("positions", "time_from_start")
+    )
+    assert data.fields["command/points/positions"].names == ("b", "a")
+    assert positions == ([[2, 1], [4, 3]] if count == 1 else [[[2, 1]] * 2, [[4, 3]] * 2])
+    assert seconds == ([1.5, 1.5] if count == 1 else [[1.5, 1.5]] * 2)
 
 
 def test_poses_twists_and_wrenches_are_vectors(opened):
@@ -243,13 +270,49 @@ def test_the_arrays_of_one_message_never_end_in_differing_orders_of_joints(opene
     command = ros.Sent("/known", 0, "lab/Command", {**both, "efforts": [20, 10], "speed": 3})
     data = opened([command, ros.Sent("/other", 0, "lab/Impedance", {**both, "gains": [200, 100]})])
     assert {key: np.asarray(data[0][key][0]).tolist() for key in data.fields if "/" in key} == {
-        "known/positions": [1, 2],
-        "known/efforts": [10, 20],
+        "known/positions": [2, 1],
+        "known/efforts": [20, 10],
         "known/speed": 3,
         "other/joint_names": ["b", "a"],
         "other/positions": [2, 1],
         "other/gains": [200, 100],
     }
+
+
+def impedance(seconds, names):
+    values = {"joint_names": list(names), "positions": list(names.encode()), "gains": list(names.encode())}
+    return ros.Sent("/stiff", seconds, "lab/Impedance", values)
+
+
+def test_arrays_that_cannot_be_matched_by_name_are_not_served_in_differing_orders(tmp_path):
+    data = dr.open(ros.write(tmp_path / "x", "bag", [impedance(0, "ab"), impedance(1, "ba"), ros.number("/x", 0, 1.0)]))
+    for key in ("stiff/positions", "stiff/gains"):
+        with pytest.raises(dr.DataError, match="joints in differing orders"):
+            data.fields[key]
+    for bag, names in enumerate(["ab", "ab", "ba"]):
+        ros.write(tmp_path / "many" / str(bag), "bag", [impedance(0, names)])
+    with pytest.warns(dr.DataWarning), pytest.raises(dr.DataError, match=r"of b, a, but other bags as .* of a, b"):
+        dr.open(tmp_path / "many")[2]["stiff/gains"][0]
+
+
+def realsense(topic, pixels, encoding, scale):
+    """The RealSense SDK appends the metres in a unit of depth, and leaves that out of the definition."""
+    sent, store = ros.image(topic, 0, pixels, encoding), ros.typestore(True)
+    message = ros.build(store, (Nodetype.NAME, "sensor_msgs/msg/Image"), sent.values)
+    return sent._replace(
+        values=bytes(store.serialize_ros1(message, "sensor_msgs/msg/Image")) + struct.pack("<f", scale)
+    )
+
+
+def test_frames_of_the_realsense_sdk_are_read(tmp_path):
+    messages = [
+        realsense("/Color_0/image/data", RGB, "rgb8", 0),
+        realsense("/Depth_0/image/data", DEPTH, "mono16", 1e-3),
+    ]
+    data = dr.open(ros.write(tmp_path / "x", "bag", messages))
+    np.testing.assert_array_equal(data[0]["Color_0/image/data"][0], RGB)
+    np.testing.assert_array_equal(data[0]["Depth_0/image/data"][0], DEPTH[..., None])
+    assert (data.fields["Depth_0/image/data"].kind, data.fields["Depth_0/image/data"].unit) == ("depth", "mm")
 
 
 def test_a_compressed_bayer_mosaic_is_not_taken_for_a_grey_picture(opened):

@@ -14,12 +14,13 @@ _UNIT_NORM = 0.01
 class Rule(NamedTuple):
     method: str
     tolerance: float | None  # seconds
+    holds_in_pauses: bool = False  # between two messages, the earlier stands in where none is within the tolerance
 
     def for_field(self, about: dict[str, Any]) -> "Rule":
         if about["kind"] == "text":  # it is published when it changes
             return Rule("hold", np.inf)
         can_blend = about["kind"] == "numeric" and np.dtype(about["dtype"]).kind == "f"
-        return Rule("nearest", self.tolerance) if self.method == "interpolate" and not can_blend else self
+        return self._replace(method="nearest") if self.method == "interpolate" and not can_blend else self
 
 
 class Steps(NamedTuple):
@@ -38,8 +39,11 @@ class Picks(NamedTuple):
 
 
 def pick(times: np.ndarray, states: np.ndarray, steps: Steps, rule: Rule) -> Picks:
-    """`times` and `states` have an entry for each message, and at least one message mentions the value."""
+    """`times` and `states` have an entry for each message."""
     messages = np.flatnonzero(states != UNMENTIONED)
+    if not len(messages):
+        nothing = np.zeros(len(steps.times), np.int64)
+        return Picks(nothing, nothing, np.zeros(len(nothing)), np.full(len(nothing), STALE))
     times, last = times[messages], len(messages) - 1
     if steps.messages is None:
         before = times.searchsorted(steps.times, side="right") - 1
@@ -58,8 +62,12 @@ def pick(times: np.ndarray, states: np.ndarray, steps: Steps, rule: Rule) -> Pic
         second, distance = np.where(age == 0, first, second), np.where(age == 0, 0, np.maximum(age, wait))
         np.divide(age, age + wait, weight, where=np.isfinite(distance) & (age > 0))
     tolerance = _usual_tolerance(times) if rule.tolerance is None else np.round(rule.tolerance * 1e9)
-    first, second = messages[first], messages[second]
     is_fresh = np.isfinite(distance) & (distance <= tolerance)
+    if rule.holds_in_pauses:
+        is_held = ~is_fresh & (before >= 0) & (before < last)
+        first, second = np.where(is_held, before, first), np.where(is_held, before, second)
+        weight[is_held], is_fresh[is_held] = 0, True
+    first, second = messages[first], messages[second]
     return Picks(first, second, weight, np.where(is_fresh, np.maximum(states[first], states[second]), STALE))
 
 

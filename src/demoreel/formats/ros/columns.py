@@ -90,9 +90,13 @@ class Aligned:
 
     def _episode(self, episode: int, codes: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
         survey = self.episodes.surveys[episode]
-        entry, about = survey.load(), survey.fields[self.key]
-        picks = self.episodes.alignment.picks(entry, self.key, *self.episodes.timeline.steps(episode))
-        values, status = aligned(entry.arrays[f"values {self.key}"], picks, about.get("quaternion"))
+        arrays, about, alignment = survey.load(), survey.fields[self.key], self.episodes.alignment
+        picks = alignment.picks(survey, arrays, self.key, *self.episodes.timeline.steps(episode))
+        values, status = aligned(arrays[f"values {self.key}"], picks, about.get("quaternion"))
+        if about.get("has_joints") and self.field.names:  # another bag may name them in another order
+            values = values[..., [about["names"].index(name) for name in self.field.names]]
+        if self.key in alignment.action and values.dtype.kind == "f":  # ros2_control's way to give no command
+            status[(status == PRESENT) & np.isnan(values).reshape(len(values), -1).any(axis=1)] = EMPTY
         if self.field.kind == "text":
             values = np.array([codes.setdefault(word, len(codes)) for word in about["words"]], np.int32)[values]
         return values, status

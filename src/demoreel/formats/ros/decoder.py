@@ -13,6 +13,8 @@ from demoreel.formats.ros.records import Channel
 from demoreel.storage import limits
 
 DATA_START = "@data"  # where the array `data` starts in the message
+STAMP = "@stamp"  # of the header, in nanoseconds
+DEPTH_SCALE = "@scale"  # metres for each unit of depth, which the RealSense SDK appends to every Image that it records
 TEXT = "O"
 _CODES = {
     "bool": "?",
@@ -53,6 +55,7 @@ class Leaf(NamedTuple):
 class Decoder:
     def __init__(self, channel: Channel) -> None:
         self._is_cdr = channel.encoding == "cdr"
+        self._may_have_scale = not self._is_cdr and full_name(channel.type) == "sensor_msgs/msg/Image"
         types, self._steps = types_of(channel), []
         for order in "><":  # as CDR numbers them
             compiler = _Compiler(types, order, self._is_cdr)
@@ -61,14 +64,17 @@ class Decoder:
 
     def decode(self, data: memoryview) -> dict[str, Any]:
         """Arrays are views of `data`. Raises ValueError if it does not fit the definition."""
-        head, values = _CDR_HEAD * self._is_cdr, {DATA_START: 0}
+        head = _CDR_HEAD * self._is_cdr
+        values: dict[str, Any] = {DATA_START: 0}
         if self._is_cdr and bytes(data[:2]) not in (b"\0\0", b"\0\1"):
             raise ValueError("it is not plain CDR")
         try:
             end = head + self._steps[data[1] if self._is_cdr else 1](data[head:], 0, values)
         except struct.error:
             raise ValueError("it is shorter than its definition") from None
-        if not 0 <= len(data) - end <= 3 * self._is_cdr:  # CDR may be padded to four bytes
+        if self._may_have_scale and len(data) - end == 4:
+            (values[DEPTH_SCALE],) = struct.unpack_from("<f", data, end)
+        elif not 0 <= len(data) - end <= 3 * self._is_cdr:  # CDR may be padded to four bytes
             raise ValueError("its size does not fit its definition")
         values[DATA_START] += head
         return values
@@ -160,11 +166,14 @@ class _Compiler:
     def _seconds(self, path: str, codes: str) -> _Step:
         self.leaves[path] = Leaf("d")
         unpack, align = struct.Struct(self._order + codes).unpack_from, self._alignment("i")
+        is_stamp = path == "header/stamp"
 
         def step(data: memoryview, at: int, out: dict[str, Any]) -> int:
             at += -at % align
             seconds, nanoseconds = unpack(data, at)
             out[path] = seconds + nanoseconds / 1e9
+            if is_stamp:
+                out[STAMP] = seconds * 10**9 + nanoseconds
             return at + 8
 
         return step

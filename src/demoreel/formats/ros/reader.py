@@ -1,7 +1,8 @@
 """From bags to episodes and columns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,23 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap
+from demoreel.dataset.derived_columns import red_and_blue_swapped
+from demoreel.dataset.description import has_colour
 from demoreel.dataset.field import Field
 from demoreel.dataset.marked_columns import MarkedColumn
+from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, listing
+from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.numbering import numbering_notes
-from demoreel.formats.ros.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS, Rule
+from demoreel.formats.ros.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
 from demoreel.formats.ros.bag import Bag, lost_metadata
 from demoreel.formats.ros.columns import Aligned, Episodes
 from demoreel.formats.ros.finding import SUFFIX, bags_at
 from demoreel.formats.ros.frames import FrameColumn
+from demoreel.formats.ros.roles import action_and_state, dimensions_of, is_named_command
 from demoreel.formats.ros.survey import REVISION, Survey
-from demoreel.formats.ros.timeline import RAGGED_END_SECONDS, Alignment, Timeline, default_topic, named_topic, plan
+from demoreel.formats.ros.timeline import OTHER_TOPICS, Alignment, Timeline, default_topic, named_topic, plan
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.executors import map_shards
@@ -37,8 +42,7 @@ _TAKES = {
 
 def read_bags(root: Path, options: OpenOptions) -> Source:
     cache, paths = Cache(root), bags_at(root)
-    names = _ids(root, paths)
-    surveys, missing = _surveyed(names, cache)
+    surveys, missing = _surveyed(names := _ids(root, paths), cache)
     missing += lost_metadata(root, paths)
     if not surveys:
         return Source("ros", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=missing)
@@ -48,14 +52,19 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         surveys = [survey for survey in surveys if topic in survey.topics]
     version = digest(([survey.bag for survey in surveys], REVISION))
     timeline = Timeline(cache.load(("steps", alignment), version, partial(plan, surveys, alignment)))
-    episodes, ids = Episodes(surveys, alignment, timeline, cache, version), [names[one.bag.path] for one in surveys]
+    episodes, ids = Episodes(surveys, alignment, timeline, cache, version), [_id(one, names) for one in surveys]
     columns: dict[str, Column] = {}
+    orders: dict[str, str] = {}
     for key in dict.fromkeys(key for survey in surveys for key in survey.fields):
         field, gaps = _field(key, surveys, ids)
         missing += [gap.reason for gap in gaps.values()]
         aligned, starts = Aligned(key, field, episodes, gaps), episodes.timeline.starts
         column = FrameColumn(aligned) if field._is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
-        columns[f"stored/{key}" if key == _TIME_KEY else key] = column
+        name = f"stored/{key}" if key == _TIME_KEY else key
+        if has_colour(field):
+            sound = next(survey for episode, survey in enumerate(surveys) if episode not in gaps)
+            orders[name] = sound.fields[key]["channel_order"]
+        columns[name] = red_and_blue_swapped(column) if orders.get(name) == "bgr" else column
     seconds = Field((), np.dtype(np.float64))
     columns[_TIME_KEY] = SmallColumn(seconds, timeline.starts, lambda: Entry({}, {"values": timeline.seconds()}))
     return Source(
@@ -69,9 +78,10 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         fps=timeline.rate(),
         time_key=_TIME_KEY,
         missing=missing,
-        notes=[*_notes(alignment, timeline), *numbering_notes(map(str, paths))],
+        notes=[*_notes(surveys, alignment, timeline), *numbering_notes(map(str, paths))],
         unread={key: why for one in surveys for key, why in one.facts["unread"].items() if key not in columns},
         version=version,
+        meaning=_meaning(surveys, alignment, columns, orders),
         files=lambda: (file for one in surveys for file in (*one.bag.files, *one.bag.companions)),
     )
 
@@ -79,21 +89,23 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
 def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[str]]:
     """The bags that have fields, and all that is wrong."""
 
-    def attempt(path: Path) -> Survey | str:
+    def attempt(path: Path) -> list[Survey] | str:
         try:
             return Survey.of(Bag.at(path), cache)
         except DataError as error:
-            return str(lasting(error))
+            is_reset = facts_of(error).get("code") == "time-backwards"  # the file is whole, and its episode is not
+            return Problem(str(lasting(error)), episode=ids[path] if is_reset else None)
 
     surveys, missing = [], []
-    for found in map_shards(attempt, list(ids), "Reading bags"):
-        if isinstance(found, str):
-            missing.append(found)
+    for runs in map_shards(attempt, list(ids), "Reading bags"):
+        if isinstance(runs, str):
+            missing.append(runs)
             continue
-        episode = ids[found.bag.path] if found.fields else None
+        usable, found = [run for run in runs if run.fields], runs[-1]
+        episode = _id(usable[-1], ids) if usable else None
         missing += [Problem(problem, episode=episode) for problem in found.facts["problems"]]
-        if found.fields:
-            surveys.append(found)
+        if usable:
+            surveys += usable
         elif reasons := [f"{key!r}, because {why}" for key, why in found.facts["unread"].items()]:
             missing.append(_left_out(found, f"has no topic that is read: {listing(reasons, 4, '; ')}"))
         elif not found.facts["problems"]:
@@ -102,17 +114,31 @@ def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[st
 
 
 def _left_out(survey: Survey, cause: str) -> str:
-    return Problem(f"{survey.bag.path} {cause}. It is left out.", "empty-episode", file=survey.bag.path)
+    run = f", in run {survey.run} of its clock," if len(survey.facts["runs"]) > 1 else ""
+    return Problem(f"{survey.bag.path}{run} {cause}. It is left out.", "empty-episode", file=survey.bag.path)
 
 
 def _alignment(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> Alignment:
-    tolerance = None if options.align_tolerance is None else float(options.align_tolerance)
-    rule = Rule(options.align_by or "hold", tolerance)
+    action, state = action_and_state(surveys)
+    topic, fps = None, None
     if options.align_to is not None:
-        return Alignment(named_topic(root, surveys, options.align_to), None, rule)
-    if options.fps is not None:
-        return Alignment(None, float(options.fps), rule)
-    return Alignment(default_topic(surveys), None, rule)
+        topic = named_topic(root, surveys, options.align_to)
+    elif options.fps is not None:
+        fps = float(options.fps)
+    else:
+        topic = default_topic(root, surveys, action)
+    return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, surveys, options), action, state)
+
+
+def _tolerances(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> dict[str, float]:
+    given, found = options.align_tolerance, dict[str, float]()
+    for name, seconds in (
+        {} if given is None else given if isinstance(given, Mapping) else {OTHER_TOPICS: given}
+    ).items():
+        topic = name if name == OTHER_TOPICS else named_topic(root, surveys, name)
+        if found.setdefault(topic, float(seconds)) != seconds:
+            raise ValueError(f"align_tolerance gives more than one number of seconds for /{topic}.")
+    return dict(sorted(found.items()))
 
 
 def _ids(root: Path, paths: Sequence[Path]) -> dict[Path, str]:
@@ -121,57 +147,88 @@ def _ids(root: Path, paths: Sequence[Path]) -> dict[Path, str]:
     return dict(zip(paths, stems if len(set(stems)) == len(stems) else names, strict=True))
 
 
+def _id(survey: Survey, names: Mapping[Path, str]) -> str:
+    return names[survey.bag.path] + (f"/run_{survey.run}" if len(survey.facts["runs"]) > 1 else "")
+
+
 def _field(key: str, surveys: Sequence[Survey], ids: list[str]) -> tuple[Field, dict[int, Gap]]:
-    """As most bags have it, and a gap for each of the others. Only pictures may differ, in height and width."""
-    found = {episode: _as_field(survey.fields[key]) for episode, survey in enumerate(surveys) if key in survey.fields}
-    ((usual, _),) = Counter(found.values()).most_common(1)
+    """As the first of the bags that have it as most do, and a gap for each of the others.
+
+    Bags may differ in the height and width of their pictures, and in the order of joints that are matched by name.
+    """
+    found = {episode: survey.fields[key] for episode, survey in enumerate(surveys) if key in survey.fields}
+    likenesses = {episode: _likeness(about) for episode, about in found.items()}
+    ((likeness, _),) = Counter(likenesses.values()).most_common(1)
+    alike = [about for episode, about in found.items() if likenesses[episode] == likeness]
+    ((shape, _),) = Counter(tuple(about["shape"]) for about in alike).most_common(1)
     gaps = {}
     for episode, survey in enumerate(surveys):
-        path, field = survey.bag.path, found.get(episode)
-        if field is None:
+        path = survey.bag.path
+        if episode not in found:
             why = survey.facts["unread"].get(key, "no message holds it")
             text, code = f"{path} has no {key!r}, because {why}.", "missing-field"
-        elif _likeness(field) != _likeness(usual):
-            text, code = f"{path} has {key!r} as {_look(field)}, but other bags as {_look(usual)}.", "changing-field"
+        elif likenesses[episode] != likeness:
+            text = f"{path} has {key!r} as {_look(found[episode])}, but other bags as {_look(alike[0])}."
+            code = "changing-field"
         else:
             continue
         gaps[episode] = Gap(0, Problem(text, code, file=path, episode=ids[episode], field=key))
-    return usual, gaps
+    return replace(_as_field(alike[0]), shape=shape, dimensions=dimensions_of(key, alike[0])), gaps
 
 
 def _as_field(about: dict[str, Any]) -> Field:
     names = tuple(about["names"]) if about["names"] else None
-    return Field(tuple(about["shape"]), np.dtype(about["dtype"]), about["kind"], names)
+    return Field(tuple(about["shape"]), np.dtype(about["dtype"]), about["kind"], names, about.get("unit"))
 
 
-def _likeness(field: Field) -> object:
-    return (field.shape[2:], field.dtype) if field._is_picture else field
+def _likeness(about: dict[str, Any]) -> object:
+    field = _as_field(about)
+    if field._is_picture:
+        return field.shape[2:], field.dtype, about["unit"], about["channel_order"]
+    names = frozenset(field.names or ()) if about["has_joints"] else field.names
+    return field.shape, field.dtype, field.kind, names, tuple(about.get("beside", ()))
 
 
-def _look(field: Field) -> str:
-    return f"{field.dtype} {field.shape}" + (f" of {listing(field.names)}" if field.names else "")
+def _look(about: dict[str, Any]) -> str:
+    field, names = _as_field(about), about["names"] or about.get("beside")
+    details = [f"of {listing(names)}" if names else None, about.get("unit"), about.get("channel_order")]
+    return " ".join(filter(None, [f"{field.dtype} {field.shape}", *details]))
+
+
+def _meaning(
+    surveys: Sequence[Survey], alignment: Alignment, columns: Mapping[str, Column], orders: dict[str, str]
+) -> Meaning:
+    action, state = (tuple(key for key in keys if key in columns) for keys in (alignment.action, alignment.state))
+    meaning = Meaning(Roles(action, state), orders)
+    # Topics that are named like commands and were found to be none must not be guessed to be the action after all.
+    is_settled = not action and any(is_named_command(topic) for survey in surveys for topic in survey.topics)
+    return replace(meaning, origins={("action", ""): "files"}) if is_settled else meaning
 
 
 def _meta(survey: Survey, times: np.ndarray) -> dict[str, Any]:
-    topics = {f"/{name}": dict(about) for name, about in survey.topics.items()}
+    topics = {f"/{name}": {"type": about["type"], "count": about["count"]} for name, about in survey.topics.items()}
     return {**survey.facts["custom_data"], "start_time_ns": times.item(0), "topics": topics}
 
 
-def _notes(alignment: Alignment, timeline: Timeline) -> list[str]:
-    (method, tolerance), facts = alignment.rule, timeline.entry.meta
+def _notes(surveys: Sequence[Survey], alignment: Alignment, timeline: Timeline) -> list[str]:
+    facts, tolerances = timeline.entry.meta, dict(alignment.tolerances)
     steps = f"come {alignment.fps:g} times a second" if alignment.fps else f"are the messages of /{alignment.topic}"
+    stamped = sorted({f"/{name}" for one in surveys for name, about in one.topics.items() if about["is_stamped"]})
+    stamps = f"the stamps in the headers of {listing(stamped, 4)}, and otherwise " if stamped else ""
     usual = f"{USUAL_GAPS} of its topic's usual gaps (at least {LEAST_TOLERANCE_SECONDS:g} s)"
+    limit = f"{tolerances.pop(OTHER_TOPICS):g} s" if OTHER_TOPICS in tolerances else usual
+    limit += "".join(f", or {seconds:g} s for /{topic}" for topic, seconds in tolerances.items())
+    limit += ". A commanded target holds until the next" * bool(alignment.action and not alignment.tolerances)
     notes = [
-        f"Steps {steps}, by the recorder's clock. To choose others, give align_to=... or fps=...",
-        f"With align_by={method!r}, a step {_TAKES[method]}.",
-        f"A value is stale, and counts as absent, past {usual if tolerance is None else f'{tolerance:g} s'}. "
-        "To change that, give align_tolerance=...",
+        f"Steps {steps}. To choose others, give align_to=... or fps=... Times are {stamps}those of receipt.",
+        f"With align_by={alignment.method!r}, a step {_TAKES[alignment.method]}.",
+        f"A value is stale, and counts as absent, past {limit}. To change that, give align_tolerance=...",
     ]
     if facts["left_out"]:
-        notes.append(
-            f"Left out: {counted(facts['left_out'], 'step')} within {RAGGED_END_SECONDS} s of a bag's start or end, "
-            "where some topic has not begun or has ended."
-        )
+        count = counted(facts["left_out"], "step")
+        notes.append(f"Left out: {count} at a bag's start or end, where some topic has not begun or has ended.")
+    if reset := [survey.bag.path.name for survey in surveys if survey.run == 1]:
+        notes.append(f"The recorder's clock was reset in {listing(reset)}, so each of its runs is an episode.")
     if stale := [f"/{topic} at {count:,}" for topic, count in facts["stale"].items()]:
         notes.append(f"Stale, of {counted(int(timeline.starts[-1]), 'step')}: {listing(stale)}.")
     return notes

@@ -1,8 +1,10 @@
 """Gather one value of a topic over all its messages."""
 
 import math
+import re
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,17 +12,18 @@ import numpy as np
 
 from demoreel.dataset.field import picture_kind
 from demoreel.errors import DataError
-from demoreel.formats.ros.decoder import DATA_START, TEXT, Leaf
+from demoreel.formats.ros.decoder import DATA_START, DEPTH_SCALE, TEXT, Leaf
 from demoreel.formats.ros.definitions import UnreadableError
 from demoreel.formats.ros.pictures import Layout
 from demoreel.formats.ros.records import Message
 from demoreel.storage import limits
-from demoreel.storage.folders import natural_key
 
 # What a message says of a value. The steps that take it have the same status, or are STALE. The worst is the greatest.
 PRESENT, EMPTY, STALE, DAMAGED, UNMENTIONED = range(5)
 MAX_VALUE_BYTES = 16 << 10
 _DECODES_TRIED = 16
+_DEPTH_UNITS = {"16UC": "mm", "32FC": "m"}  # as REP 118 sets them
+_NO_DISTANCE = re.compile(r"(?<![a-z])ir(?![a-z])|infra|thermal|confidence|disparity", re.IGNORECASE)
 
 
 class Series(NamedTuple):
@@ -49,7 +52,7 @@ class _Group:
 
 
 class Values:
-    """Numbers or text. Where messages name their joints, the last axis is put in the order of the names."""
+    """Numbers or text. Where messages name their joints, they are matched by name along the last axis."""
 
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
@@ -79,14 +82,14 @@ class Values:
         group.numbers.append(number)
         group.data += values.tobytes()
 
-    def finish(self, count: int) -> Series | None:
-        """None if every message leaves it empty."""
+    def finish(self, count: int, order: Iterable[str]) -> Series | None:
+        """None if every message leaves it empty. `order` has all the joints of the topic."""
         if self._shape is None:
             if self._has_misfits:
                 raise UnreadableError("no message has one value for each of its joints")
             return None
         filled = {joints: group for joints, group in self._groups.items() if group.numbers}
-        names = sorted({name for joints in filled for name in joints}, key=natural_key)
+        names = list(filter({name for joints in filled for name in joints}.__contains__, order))
         if names and () in filled:
             raise UnreadableError("only some messages name their joints")
         positions, width = {name: position for position, name in enumerate(names)}, len(names) or 1
@@ -107,6 +110,7 @@ class Values:
             "dtype": np.dtype(self._leaf.dtype).str,
             "kind": "text" if self._leaf.dtype == TEXT else "numeric",
             "names": names or self._leaf.names,
+            "has_joints": bool(names),
             "quaternion": self._leaf.quaternion,
             "words": list(self._words),
         }
@@ -125,6 +129,7 @@ class Frames:
         self._layouts: dict[Layout, int] = {}
         self._counts: Counter[Layout] = Counter()
         self._looks: dict[Layout, tuple[tuple[int, ...], np.dtype]] = {}
+        self._scales: set[float] = set()
 
     def add(self, number: int, values: dict[str, Any], file: int, message: Message) -> None:
         """Raises ValueError if the message does not hold a frame."""
@@ -135,6 +140,8 @@ class Frames:
         start, size = values[DATA_START], len(values["data"])
         layout.require_size(size if layout.height or "format" in values else 0)
         self._counts[layout] += 1
+        if scale := values.get(DEPTH_SCALE):
+            self._scales.add(scale)
         if layout not in self._looks and self._counts[layout] <= _DECODES_TRIED:
             with suppress(DataError):
                 frame = layout.decode(message.data[start : start + size], self._topic)
@@ -151,13 +158,21 @@ class Frames:
             )
         usual = max(self._looks, key=self._counts.__getitem__)
         shape, dtype = self._looks[usual]
-        kind = picture_kind(self._topic)
-        if shape[2] > 1 and kind == "depth":  # coloured, for people to look at
-            kind = "image"
-        elif shape[2] == 1 and kind == "image" and usual.encoding.upper().startswith(("16UC", "32FC")):
-            kind = "depth"
+        kind, unit = self._kind_and_unit(usual, shape[2])
         found = np.frombuffer(self._places, np.int64).reshape(-1, len(Place._fields))
         places, states = np.zeros((count, found.shape[1]), np.int64), np.full((count, 1), UNMENTIONED, np.uint8)
         places[found[:, 0]], states[found[:, 0]] = found, PRESENT
         about = {"shape": shape, "dtype": dtype.str, "kind": kind, "names": None, "layouts": list(self._layouts)}
+        # OpenCV's types name no colours. cv_bridge gives them to a frame that it passes through, which is BGR.
+        about |= {"unit": unit, "channel_order": "bgr" if usual.encoding in ("8UC3", "8UC4") else "rgb"}
         return Series(about, places, states)
+
+    def _kind_and_unit(self, layout: Layout, channels: int) -> tuple[str, str | None]:
+        kind, unit = picture_kind(self._topic), _DEPTH_UNITS.get(layout.encoding[:4].upper())
+        if channels > 1:
+            return "image" if kind == "depth" else kind, None  # depth that is coloured for people to look at
+        if self._scales:
+            return "depth", "mm" if np.allclose(list(self._scales), 0.001) else None
+        if kind == "segmentation" or not unit:
+            return kind, None
+        return "depth", None if _NO_DISTANCE.search(self._topic) else unit

@@ -2,22 +2,25 @@
 
 import re
 from array import array
-from typing import Any
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.formats.ros.decoder import TEXT, Decoder, Leaf, decoder_for
+from demoreel.formats.ros.clocks import NO_STAMP, Stored, sound_stamps
+from demoreel.formats.ros.decoder import STAMP, TEXT, Decoder, Leaf, decoder_for
 from demoreel.formats.ros.definitions import UnreadableError, full_name
 from demoreel.formats.ros.records import Channel, Message
 from demoreel.formats.ros.series import DAMAGED, Frames, Series, Values
 
 JOINT_STATE = "sensor_msgs/msg/JointState"
+JOINT_TRAJECTORY = "trajectory_msgs/msg/JointTrajectory"
 _PICTURES = {
     "sensor_msgs/msg/Image": {"height": "I", "width": "I", "encoding": TEXT, "is_bigendian": "B", "step": "I"},
     "sensor_msgs/msg/CompressedImage": {"format": TEXT},
 }
 _PER_JOINT = re.compile(r"(.*/)?((position|effort|acceleration|displacement)s?|velocity|velocities)")
-_DISORDER_SECONDS = 1  # a recorder's threads store messages a little out of order
 _REPORTS = (
     "rosgraph_msgs/msg/Log",
     "rosgraph_msgs/msg/Clock",
@@ -38,7 +41,7 @@ def key_of(topic: str, path: str = "") -> str:
 
 
 def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
-    """The arrays to put in the order of the joints' names.
+    """The arrays whose values are matched to the joints by name.
 
     None if a value beside them may be by joint too, as gains are: it would stay behind in the message's order.
     """
@@ -49,10 +52,20 @@ def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
     return known if all(path.startswith("multi_dof_") for path in arrays - known) else set()
 
 
+class Gathered(NamedTuple):
+    """A topic's messages, run by run of the recorder's clock, and within each run in order of time."""
+
+    times: np.ndarray
+    series: dict[str, Series]  # by key
+    edges: list[int]  # where each run begins, and then the total
+    is_stamped: list[bool]  # for each run, whether the times are the headers' stamps
+
+
 class Topic:
     def __init__(self, channel: Channel) -> None:
         self.name, self.type = key_of(channel.topic), full_name(channel.type)
-        self.times = array("q")
+        self.times = array("q")  # of receipt
+        self._numbers, self._stamps, self._publishers = array("q"), array("q"), array("q")
         self.unread: dict[str, str] = {}  # by key
         self.damaged: list[int] = []
         self.first_damage = ""
@@ -62,18 +75,23 @@ class Topic:
         self._frames: Frames | None = None
         self._joint_names: str | None = None  # the member that holds them
         self._per_joint: set[str] = set()
+        self._orders: dict[tuple[str, ...], int] = {}  # each list of joints as it first came, and its publisher
         try:
             self._prepare(channel)
         except UnreadableError as reason:
             self._give_up(reason)
 
-    def add(self, file: int, message: Message) -> None:
+    def add(self, number_in_bag: int, file: int, message: Message) -> None:
         number = len(self.times)
         self.times.append(message.time)
+        self._numbers.append(number_in_bag)
+        self._stamps.append(NO_STAMP)
+        self._publishers.append(0)
         if not (self._parts or self._frames):
             return
         try:
             values = self._decoder(message.channel).decode(message.data)
+            self._stamps[number] = values.get(STAMP, NO_STAMP)
             if self._frames:
                 self._frames.add(number, values, file, message)
             else:
@@ -84,29 +102,48 @@ class Topic:
             self.damaged.append(number)
             self.first_damage = self.first_damage or str(error)
 
-    def finish(self) -> tuple[np.ndarray, dict[str, Series]]:
-        """The times in ascending order, and the series in that order by their keys."""
-        times, found = np.frombuffer(self.times, np.int64), {}
-        order = times.argsort(kind="stable")
-        parts: dict[str, Any] = {"": self._frames} if self._frames else self._parts
-        for path, part in parts.items():
+    def stored(self) -> list[Stored]:
+        """For each publisher, as far as the joints that it names tell: a script may write one after the other."""
+        numbers, times, publishers = (np.array(part) for part in (self._numbers, self.times, self._publishers))
+        return [Stored(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
+
+    def finish(self, resets: Sequence[int]) -> Gathered:
+        """`resets` are the numbers in the bag of the messages that begin a new run."""
+        times, stamps = np.array(self.times, np.int64), np.frombuffer(self._stamps, np.int64)
+        edges = [0, *np.searchsorted(self._numbers, resets).tolist(), len(times)]
+        order, is_stamped = np.empty(len(times), np.int64), []
+        for start, stop in pairwise(edges):
+            if (sound := sound_stamps(times[start:stop], stamps[start:stop])) is not None:
+                times[start:stop] = sound
+            is_stamped.append(sound is not None)
+            order[start:stop] = start + times[start:stop].argsort(kind="stable")
+        found = {}
+        for path in [""] if self._frames else self._parts:
             try:
-                if series := part.finish(len(times)):
+                if series := self._frames.finish(len(times)) if self._frames else self._values(path):
                     series.states[self.damaged] = DAMAGED
                     found[key_of(self.name, path)] = Series(series.about, series.values[order], series.states[order])
             except UnreadableError as reason:
                 self.unread[key_of(self.name, path)] = str(reason)
         if not (found or self.unread):
             self.unread[self.name] = "its messages do not decode" if self.damaged else "its messages hold no values"
-        return times[order], found
+        return Gathered(times[order], found, edges, is_stamped)
 
-    def clock_reset(self) -> float:
-        """By how many seconds the stored times go back into those before them, or 0. Sorting then mixes two runs."""
-        times = np.frombuffer(self.times, np.int64)
-        for at in np.flatnonzero(np.diff(times) < -_DISORDER_SECONDS * 1e9)[:1] + 1:
-            if ((times[at:] > times[:at].min()) & (times[at:] < times[at - 1])).any():
-                return float(times[at - 1] - times[at]) / 1e9
-        return 0
+    def _values(self, path: str) -> Series | None:
+        joints = dict.fromkeys(name for order in self._orders for name in order)
+        if (series := self._parts[path].finish(len(self.times), joints)) is None:
+            return None
+        about, values, states = series
+        shape, leaf = about["shape"], self._leaves[path]
+        if path not in self._per_joint and leaf.is_array and shape[-1] in map(len, self._orders) and not leaf.names:
+            if len(self._orders) > 1:
+                raise UnreadableError(
+                    "its messages name their joints in differing orders, which it may or may not follow"
+                )
+            about["beside"] = list(joints)
+        if self.type == JOINT_TRAJECTORY and path.startswith("points/") and shape[0] == 1:
+            return Series({**about, "shape": shape[1:]}, values[:, 0], states)
+        return series
 
     def _prepare(self, channel: Channel) -> None:
         if self.type in _NOT_READ:
@@ -116,10 +153,13 @@ class Topic:
         if self.type in _PICTURES and dtypes == {**_PICTURES[self.type], "data": "B"}:
             self._frames = Frames(self.name)
             return
-        names = "name" if self.type == JOINT_STATE else "joint_names"
-        if dtypes.get(names) == TEXT and (per_joint := _per_joint(leaves, names)):
-            self._joint_names, self._per_joint = names, per_joint
-        self._parts = {path: Values(leaf) for path, leaf in leaves.items() if path != self._joint_names}
+        members = ("name", "names", "joint_names") if "Joint" in self.type else ("joint_names",)
+        lists = [path for path, leaf in leaves.items() if leaf.dtype == TEXT and leaf.is_array]
+        self._joint_names = min((path for path in lists if path.split("/")[-1] in members), key=len, default=None)
+        if self._joint_names == ("name" if self.type == JOINT_STATE else "joint_names"):
+            self._per_joint = _per_joint(leaves, self._joint_names)
+        hidden = self._joint_names if self._per_joint else None
+        self._parts = {path: Values(leaf) for path, leaf in leaves.items() if path != hidden}
 
     def _decoder(self, channel: Channel) -> Decoder:
         if channel not in self._decoders:
@@ -131,6 +171,10 @@ class Topic:
     def _add_values(self, number: int, values: dict[str, Any]) -> None:
         names = values[self._joint_names] if self._joint_names else ()
         joints = tuple(map(str, names)) if isinstance(names, list) else ()
+        if joints:
+            if joints not in self._orders:
+                self._orders[joints] = hash(frozenset(joints))
+            self._publishers[number] = self._orders[joints]
         for path, part in list(self._parts.items()):
             try:
                 part.add(number, values[path], joints if path in self._per_joint else ())
