@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from demoreel.media.thread_priority import keeping_priority
 from demoreel.media.video_depth import DepthScale
 
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
@@ -99,7 +100,7 @@ def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encod
     context.time_base = stream.time_base = tick
     if not encoding.depth:  # untagged, players take large frames for BT.709
         context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
-    with _starting:
+    with _starting, keeping_priority():
         container.start_encoding()
     return stream
 
