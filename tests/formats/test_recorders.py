@@ -401,6 +401,8 @@ def folder_of(folder, *writers):
 @pytest.mark.parametrize(
     "writers",
     [
+        (RAW_ALOHA, COMPRESSED_ALOHA, COMPRESSED_ALOHA),
+        (COMPRESSED_ALOHA, RAW_ALOHA, RAW_ALOHA),
         (xpolicylab("xpl"), xpolicylab("bgr")),
     ],
 )

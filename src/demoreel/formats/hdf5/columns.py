@@ -117,6 +117,10 @@ class _Arrays(_Stored):
 class _Frames(_Stored, DecodedColumn):
     """Frames that are encoded in some episodes, or not all of one size."""
 
+    def is_encoded_in(self, episode: int) -> bool:
+        leaf = self._stored.leaves.item(episode)
+        return leaf >= 0 and self._index.form(leaf).frame is not None
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         from demoreel.media.images import decode_image
 
