@@ -64,6 +64,9 @@ def test_at_every_moment_of_replacing_it_is_old_or_new_or_does_not_open(s3, sour
     write(dr.open(source)[1:], out, to, **{} if to == "pack" else {"overwrite": True})
     assert seen[0] != seen[-1]
     for number, moment in enumerate(seen):
+        if to == "pack":
+            assert any(moment.items() >= whole.items() for whole in (seen[0], seen[-1]))
+            continue
         if OPENED_BY[to] in moment:
             assert {name: one for name, one in moment.items() if "unfinished" not in name} in (seen[0], seen[-1])
             continue

@@ -128,7 +128,7 @@ def test_a_pack_is_replaced_when_its_source_options_or_shards_change(s3, source,
     dr.pack(source, out, size=(4, 4))
     assert dr.open(out).fields["obs/agentview_image"].shape == (4, 4, 3)
     hdf5.robomimic(source, lengths=(2, 2))
-    dr.pack(source, out)
+    dr.pack(source, out, overwrite=True)
     s3.delete(s3.files(f"{out}/shards")[0])
     dr.pack(source, out)
     assert contents(s3, out) == local_contents(dr.pack(source, tmp_path / "out")) | {"shards/notes.txt": b"mine"}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import h5py
@@ -11,8 +12,11 @@ from filelock import FileLock
 
 import demoreel as dr
 from builders import packs
+from builders.buckets import local_contents
+from builders.command_line import run
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import Gap
+from demoreel.formats.pack import jpeg
 from demoreel.tools.pack.job import PackJob
 from demoreel.tools.writing import folder
 
@@ -125,3 +129,101 @@ def test_what_was_done_to_the_frames_is_not_silently_undone(source, out, tmp_pat
     for packed in (out, dr.pack(out, tmp_path / "again")):
         with pytest.raises(dr.DataError, match="a second time would undo it"):
             dr.open(packed, **options)
+
+
+def aloha(folder, numbers, seed=0):
+    """Episodes of one length, a file each, with JPEG frames."""
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["action"], file["observations/qpos"] = np.random.default_rng([seed, number]).random((2, 4, 3))
+            encoded = [np.frombuffer(jpeg.encode(frame, 90), np.uint8) for frame in frames(4, 16, 16)]
+            file.create_dataset("observations/images/top", (4,), h5py.vlen_dtype(np.uint8))[:] = encoded
+    return folder
+
+
+def change(file, key, value):
+    with h5py.File(file, "r+") as opened:
+        if value is None:
+            del opened[key]
+        else:
+            opened[key][2] = value
+
+
+def tear_a_frame(source):
+    change(source / "episode_1.hdf5", "observations/images/top", np.frombuffer(b"\xff\xd8\xff torn", np.uint8))
+
+
+def as_release_one_wrote_it(out):
+    manifest = json.loads((out / "demoreel-pack.json").read_text())
+    del manifest["source"]["files"]
+    (out / "demoreel-pack.json").write_text(json.dumps(manifest))
+
+
+@pytest.fixture(params=["current", "0.1.0"])
+def packed(request, tmp_path, out):
+    dr.pack(source := aloha(tmp_path / "aloha", range(3)), out)
+    if request.param == "0.1.0":
+        as_release_one_wrote_it(out)
+    return source
+
+
+def test_a_damaged_source_costs_no_pack(packed, out):
+    before = local_contents(out)
+    tear_a_frame(packed)
+    with pytest.raises(dr.DataError, match="episode_1, step 2"):
+        dr.pack(packed, out)
+    for data, fields in [(dr.open(packed).select([0, 2]), None), (packed, ["action"])]:
+        with pytest.raises(FileExistsError, match=r"only copy of 'observations/images/top' of episode episode_1"):
+            dr.pack(data, out, fields=fields)
+    assert local_contents(out).items() >= before.items()
+    assert len(dr.open(out, checksums=True)[1]["observations/images/top"][:]) == 4
+
+
+@pytest.mark.parametrize(
+    ("loss", "named"),
+    [
+        (lambda source: [(source / f"episode_{n}.hdf5").unlink() for n in (1, 2)], "episode episode_"),
+        (lambda source: aloha(source, [1], seed=1), "episode episode_1, whose id another recording has taken"),
+        (lambda source: [change(file, "observations/qpos", None) for file in source.iterdir()], "'observations/qpos'"),
+    ],
+)
+def test_a_pack_loses_what_its_source_has_lost_only_on_request(packed, out, loss, named):
+    before = local_contents(out)
+    loss(packed)
+    with pytest.raises(FileExistsError, match=f"only copy of {named}"):
+        dr.pack(packed, out)
+    assert run("pack", packed, out).status == 2 and local_contents(out) == before
+    assert run("pack", packed, out, "--overwrite").status == 0
+    assert_same_dataset(dr.open(out), dr.open(packed))
+
+
+def test_a_pack_follows_a_source_that_grows_or_is_corrected_and_any_choice_from_it(packed, out):
+    change(aloha(packed, [3]) / "episode_0.hdf5", "action", np.zeros(3))
+    assert_same_dataset(dr.open(dr.pack(dr.open(packed)[1:], out)), dr.open(packed)[1:])
+    aloha(packed, [4])
+    for name in ("first", "second"):
+        assert name in dr.open(dr.pack(dr.open(packed).edit(rename={"action": name}), out)).fields
+
+
+def test_metadata_that_the_source_has_lost_keeps_the_pack(source, out):
+    source.with_suffix(".json").write_text(json.dumps({"env_info": {}, "episodes": [{"episode_id": 0, "seed": 7}]}))
+    dr.pack(source, out)
+    source.with_suffix(".json").unlink()
+    with pytest.raises(FileExistsError, match=r"only copy of the metadata .*'seed' of episode traj_0"):
+        dr.pack(source, out)
+
+
+def test_shards_whose_manifest_is_damaged_are_not_replaced_by_other_data(source, out):
+    (dr.pack(source, out) / "demoreel-pack.json").write_text("{")
+    with pytest.raises(FileExistsError, match="manifest cannot be read"):
+        dr.pack(dr.open(source)[:1], out)
+    assert len(dr.open(dr.pack(dr.open(source)[:1], out, overwrite=True))) == 1
+
+
+def test_the_pack_of_the_first_release_is_known_for_the_only_copy(source, out):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "pack_v1", out)
+    with pytest.raises(FileExistsError, match="only copy of episode run_0"):
+        dr.pack(source, out)
+    assert_same_dataset(dr.open(dr.pack(source, out, overwrite=True)), dr.open(source))
+    assert len(list((out / "shards").iterdir())) == 4

@@ -179,11 +179,12 @@ def test_killed_at_any_point_it_leaves_a_whole_pack_or_none_and_continues(source
         try:
             dr.open(target, checksums=True)
         except dr.DataError as error:
+            assert start == "fresh"
             refused += "unfinished pack" in str(error)
         else:
             assert (target / "demoreel-pack.json").read_bytes() in manifests
         assert contents(dr.pack(source, target)) == whole
-    assert refused > 10
+    assert refused > 10 or start == "replacing"
 
 
 EIGHT_RANKS = """
@@ -224,7 +225,7 @@ def test_too_little_disk_is_refused_before_the_old_pack_is_touched(source, out, 
     before = contents(dr.pack(source, out))
     usage = shutil.disk_usage(out)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(OSError, match=r"needs about 4\.5\d? MB of disk, and 12\d kB is free"):
+    with pytest.raises(OSError, match=r"needs about 4\.5\d? MB of disk, and 100 kB is free"):
         dr.pack(source, out, size=(500, 500))
     assert contents(out) == before
 

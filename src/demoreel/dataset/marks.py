@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from demoreel.errors import DataError, PathNotFoundError, counted
 from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import as_path, is_remote, look_again
-from demoreel.storage.outputs import output_path, write_whole
+from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -92,7 +92,9 @@ class Marks:
             entry = {"length": length, **{key: value for key, value in mark._asdict().items() if value is not None}}
             lines.append(f"\n  {json.dumps(name)}: {json.dumps(entry)}")
         text = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},\n "episodes": {{{",".join(lines)}\n }}\n}}\n'
-        write_whole(output_path(path), text.encode())
+        out = output_path(path)
+        require_replaceable(out, "a marks file", lambda file: read_json(file).get("format") == FORMAT)
+        write_whole(out, text.encode())
 
     def require_for(self, data: "Dataset") -> None:
         """Refuse marks that were made for other data. They may name episodes outside a selection or split."""

@@ -12,6 +12,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
 from demoreel.storage.documents import read_document, write_document
+from demoreel.storage.outputs import require_replaceable
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import Batch, field_from_json, field_to_json
 from demoreel.transforms.padding import OctoActionMask, Presence
@@ -33,6 +34,7 @@ def save(recipe: Recipe, path: Path) -> None:
         "windows": {name: window._to_json() for name, window in recipe.windows.items()},
         "transforms": [{"type": type(transform).__name__, **transform._to_json()} for transform in recipe.transforms],
     }
+    require_replaceable(path, "a recipe", lambda file: read_document(file).get("format") == FORMAT)
     write_document(path, document)
 
 

@@ -17,6 +17,7 @@ from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.outages import failing_on_outage
+from demoreel.storage.outputs import remove, renamed_into
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
 _REVISION = 7
@@ -137,17 +138,13 @@ def _current(path: Path, fingerprint: str) -> StoredEntry | None:
 
 def _write(dataset: Path, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
     partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
-    try:
-        with failing_on_outage(dataset):  # a draft may read the source as it is written
-            draft = build()
-            with partial.open("wb") as out:
-                draft.write(out, fingerprint)
-        partial.replace(path)
-        if not draft.blobs:
-            with suppress(DataError):  # cleared by another process
-                seal(SourceFile.at(path))
-    finally:
-        partial.unlink(missing_ok=True)
+    # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
+    with renamed_into(path, partial, durable=False) as out, failing_on_outage(dataset):
+        draft = build()
+        draft.write(out, fingerprint)
+    if not draft.blobs:
+        with suppress(DataError):  # cleared by another process
+            seal(SourceFile.at(path))
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,7 @@ class CachedDataset:
 
     def clear(self) -> None:
         for file in _own_files(self.folder):
-            file.unlink(missing_ok=True)
+            remove(file)
         with suppress(OSError):  # someone else's file is in it
             self.folder.rmdir()
 

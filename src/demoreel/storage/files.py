@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakValueDictionary
@@ -157,6 +158,10 @@ class OpenFile:
         if self.descriptor >= 0:
             close(self.descriptor)
 
+    @cached_property
+    def real_path(self) -> str:
+        return self.path if is_remote(self.path) else os.path.realpath(self.path)
+
     def require_version(self, file: SourceFile) -> None:
         file._require_same(os.fstat(self.descriptor), self)
 
@@ -230,6 +235,14 @@ class _Pool:
                 self._files.popitem(last=False)
         return opened
 
+    def drop(self, real_paths: list[str]) -> None:
+        folders = tuple(path.rstrip(os.sep) + os.sep for path in real_paths)
+        with self._lock:
+            for file in [
+                file for file, opened in self._files.items() if (opened.real_path + os.sep).startswith(folders)
+            ]:
+                del self._files[file]
+
 
 def _opened(file: SourceFile) -> OpenFile:
     if not is_remote(file.path):
@@ -242,6 +255,11 @@ def _opened(file: SourceFile) -> OpenFile:
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+
+
+def close_files_at(*paths: Path) -> None:
+    """Close the pooled files at or below these local paths. Windows neither deletes nor renames an open file."""
+    _pool.drop([os.path.realpath(path) for path in paths])
 
 
 def content_file(path: str | Path) -> SourceFile:

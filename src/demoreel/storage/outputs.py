@@ -1,14 +1,21 @@
-"""Say where an output may go, keep it apart from its source, and write a file so that it is complete or absent."""
+"""The rule that every output follows, and the one way in which a file comes into place.
+
+The old output stays whole until the new one is complete. Nothing else is deleted. No file of a source is a target.
+What exists nowhere else is replaced only when the user asks.
+"""
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from demoreel.errors import OutputError, OutputExistsError
+from demoreel.errors import DataError, OutputExistsError
+from demoreel.storage.files import close_files_at
+from demoreel.storage.folders import is_named
 from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.outages import failing_on_outage
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")
 _INSTEAD = {"hf": "Write to a local path, then publish that with `hf upload --repo-type dataset`."}
@@ -25,6 +32,99 @@ def output_path(location: str | os.PathLike[str]) -> Path:
     return as_path(location)
 
 
+def require_apart(sources: Iterable[Path], out: Path) -> None:
+    """Refuse an output that is, is in, or holds any of `sources`, or anything that a link in them leads to."""
+    outs = _names_of(out)
+    around = {key for name in outs for place in (name, *name.parents) for key in _keys(place)}
+    itself = {key for name in outs for key in _keys(name)}
+    folders: set[Path] = set()  # each is looked at once, as a source can be very many links into one
+    for source in sources:
+        for path in (source, *_links_below(source, set())):
+            what = f"the source, {source}" if path is source else f"{path}, which the source links to"
+            for name in _names_of(path):
+                if not around.isdisjoint(_keys(name)):
+                    raise OutputExistsError(f"{out} is in {what}. A source is never written to: choose another path.")
+                while (name := name.parent) not in folders:
+                    folders.add(name)
+                    if not itself.isdisjoint(_keys(name)):
+                        raise OutputExistsError(f"{out} holds {what}. Choose a new folder.")
+
+
+def _names_of(path: Path) -> set[Path]:
+    """The path as it is spelled, each link on the way from there, and where it ends."""
+    if is_remote(path):
+        return {as_path(path)}
+    names, hops = {Path(os.path.abspath(path)), real_path(path)}, set()  # noqa: PTH100  # which follows no link
+    while os.path.islink(path) and (path := real_path(path.parent) / path.name) not in hops:  # noqa: PTH114
+        hops.add(path)
+        path = path.parent / path.readlink()
+    return names | hops
+
+
+def _keys(path: Path) -> list[object]:
+    """The inode also finds a hard link, a second mount, and another spelling where case does not count."""
+    with suppress(OSError):
+        if not is_remote(path) and (status := path.lstat()).st_ino:
+            return [str(path), (status.st_dev, status.st_ino)]
+    return [str(path)]
+
+
+def _links_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Linked folders are entered, as readers enter them, and hidden ones are not. A broken link counts too."""
+    if is_remote(folder) or (real := real_path(folder)) in visited:
+        return
+    visited.add(real)
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in list(entries):
+            with suppress(OSError):  # such as a link to itself
+                if entry.is_dir() and entry.name.startswith("."):
+                    continue
+                if entry.is_symlink():
+                    yield Path(entry.path)
+                if entry.is_dir():
+                    yield from _links_below(Path(entry.path), visited)
+
+
+def require_unaliased(out: Path, source: Path, folder: Path, as_source_sees_it: Path) -> None:
+    """Refuse an output that is its source by an unrelated name, as when a bucket is also mounted or served on the web.
+
+    It shows when a file that is put into `folder` turns up at the same place beside the source.
+    """
+    write_whole(marker := folder / f"{uuid.uuid4().hex}.marker", b"Does the source show this file too?\n")
+    try:
+        look_again(as_source_sees_it)
+        is_same = False
+        with suppress(DataError):  # a source that this user may read, but not list
+            is_same = (as_source_sees_it / marker.name).exists()
+    finally:
+        remove(marker)
+    if is_same:
+        raise OutputExistsError(f"{out} is the source, {source}, by another name. Choose a new path.")
+
+
+def require_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
+    """Refuse a file at `path` unless it is empty or an earlier output, for which `is_of_kind` is true.
+
+    `kind` names such a file, as in "a recipe". `is_of_kind` may raise DataError in place of returning False.
+    """
+    look_again(path)
+    if not is_named(path):
+        return
+    with failing_on_outage(path), suppress(DataError):
+        if path.is_file() and (not path.stat().st_size or is_of_kind(path)):
+            return
+    raise OutputExistsError(f"{path} exists and is not {kind}, so it is not replaced. Choose another name.")
+
+
+def require_free(path: Path, overwrite: bool) -> None:
+    """For a file that nothing shows to be an earlier output: refuse it unless the user has asked to overwrite it."""
+    look_again(path)
+    if path.exists() and not path.is_file():
+        raise OutputExistsError(f"{path} exists and is not a plain file. Give the name of a file to write.")
+    if is_named(path) and not overwrite:
+        raise OutputExistsError(f"{path} exists. Choose another name, or pass --overwrite (overwrite=True).")
+
+
 def write_whole(path: Path, content: bytes) -> None:
     with written_whole(path) as file:
         file.write(content)
@@ -34,26 +134,31 @@ def write_whole(path: Path, content: bytes) -> None:
 def written_whole(path: Path) -> Iterator[IO[bytes]]:
     """Makes missing folders, and replaces a file that is there only once the new one is safely stored."""
     path = output_path(path) if is_remote(path) else path
-    if path.exists() and not path.is_file():
-        raise FileExistsError(f"{path} exists and is not a plain file. Give the name of a file to write.")
-    with (_uploaded if is_remote(path) else _renamed)(path) as file:
-        yield file
-
-
-@contextmanager
-def _renamed(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+    require_free(path, overwrite=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w+b") as file:
+        with _uploaded(path) if is_remote(path) else renamed_into(path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         if error.errno is None:  # ours, or a library's own
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error  # under the name that the user gave
+
+
+@contextmanager
+def renamed_into(path: Path, partial: Path | None = None, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Write a local file under the name `partial`, by default a hidden one beside `path`, and then rename it.
+
+    So a hard link to the old file keeps its content. Without `durable`, a power cut may leave a file of zeros.
+    """
+    partial = partial or path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w+b") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        move(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -70,9 +175,16 @@ def _uploaded(path: Path) -> Iterator[IO[bytes]]:
     look_again(path)
 
 
+def move(path: Path, to: Path) -> None:
+    """Rename a local file or folder. A file at `to` is replaced."""
+    close_files_at(path, to)
+    path.replace(to)
+
+
 def remove(path: Path) -> None:
     """A file, if it is there."""
     if not is_remote(path):
+        close_files_at(path)
         path.unlink(missing_ok=True)
         return
     from demoreel.storage.remote.uploads import bucket_of
@@ -81,19 +193,6 @@ def remove(path: Path) -> None:
     look_again(path)
 
 
-def require_apart(source: Path, out: Path) -> None:
-    real_source, real_out = real_path(source), real_path(out)
-    is_spelled_within = not is_remote(out) and Path(os.path.normpath(out)).is_relative_to(os.path.normpath(source))
-    if is_within(real_out, real_source) or is_spelled_within:
-        raise OutputError(f"{out} is in the source, {source}, which is never written to. Choose a path outside it.")
-    if is_within(real_source, real_out):
-        raise OutputExistsError(f"{out} holds the source, {source}. Choose a new folder.")
-
-
 def real_path(location: str | Path) -> Path:
     """With links followed."""
     return as_path(location) if is_remote(location) else Path(os.path.realpath(location))
-
-
-def is_within(path: Path, folder: Path) -> bool:
-    return is_remote(path) == is_remote(folder) and path.is_relative_to(folder)

@@ -10,11 +10,10 @@ from typing import IO
 import numpy as np
 
 from demoreel.dataset.episode import Episode
-from demoreel.errors import DataError, DataWarning, OutputError, OutputExistsError, listing
+from demoreel.dataset.locations import locations_of
+from demoreel.errors import DataError, DataWarning, OutputError, listing
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
-from demoreel.storage.folders import is_named
-from demoreel.storage.locations import as_path, look_again
-from demoreel.storage.outputs import output_path, require_apart, written_whole
+from demoreel.storage.outputs import output_path, require_apart, require_free, written_whole
 from demoreel.storage.threads import usable_cores
 from demoreel.tools.charts import Chart, charts_of, curve_keys
 from demoreel.tools.export_gif import Gif
@@ -56,13 +55,8 @@ def export(
 def _require_destination(episode: Episode, out: Path, overwrite: bool) -> None:
     if out.suffix.lower() not in (".mp4", ".gif"):
         raise ValueError(f"An export's name must end in .mp4 or .gif, and {out} does not.")
-    for source in (*alone(episode)._paths, *map(as_path, episode._source.linked_files)):
-        require_apart(source, out)
-    look_again(out)
-    if out.exists() and not out.is_file():
-        raise OutputExistsError(f"{out} exists and is not a plain file. Give the name of a file to write.")
-    if is_named(out) and not overwrite:
-        raise OutputExistsError(f"{out} exists. Choose another name, or replace it with overwrite=True (--overwrite).")
+    require_apart(locations_of(episode._source), out)
+    require_free(out, overwrite)
 
 
 def _clock(episode: Episode, fps: float | None) -> tuple[float, np.ndarray]:

@@ -9,8 +9,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from demoreel.dataset.column import runs
-from demoreel.errors import OutputExistsError
-from demoreel.storage.outputs import require_apart, write_whole
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import locations_of
+from demoreel.storage.outputs import require_apart, require_replaceable, write_whole
 from demoreel.tools.sample import Entry, Sample, finite_range, number_text
 from demoreel.tools.sample_canvas import (
     FAINT,
@@ -33,13 +34,12 @@ _FRAME_SIDE, _FRAME_GAP, _FRAME_CAPTION = 270, 6, 22
 _CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 66
 
 
-def check_destination(out: Path, source: Path) -> None:
+def check_destination(out: Path, data: Dataset) -> None:
     """Only a picture that this tool drew is ever replaced."""
     if out.suffix.lower() != ".png":
         raise ValueError(f"The picture is a PNG, so its name must end in .png, unlike {out}.")
-    require_apart(source, out)
-    if (out.exists() or out.is_symlink()) and not _is_ours(out):
-        raise OutputExistsError(f"{out} exists and was not drawn by `demoreel sample`. Choose another name.")
+    require_apart(locations_of(data), out)
+    require_replaceable(out, "a picture drawn by `demoreel sample`", _is_ours)
 
 
 def save_picture(sample: Sample, out: Path) -> None:
@@ -59,8 +59,6 @@ def picture(sample: Sample) -> Image.Image:
 
 
 def _is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
     try:
         with path.open("rb") as file, Image.open(file, formats=["PNG"]) as image:
             return image.info.get(_SIGNATURE[0]) == _SIGNATURE[1]

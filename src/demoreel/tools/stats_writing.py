@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.errors import listing, suggestion
-from demoreel.storage.outputs import output_path, write_whole
-from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION
+from demoreel.errors import OutputExistsError, listing, suggestion
+from demoreel.storage.outputs import output_path, require_replaceable, write_whole
+from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION, load_stats
 from demoreel.transforms.statistics import QUANTILES, Stats
 
 _MOMENTS = ("mean", "std")
@@ -46,8 +46,9 @@ def save_stats(
     *,
     dataset: str | None = None,
     mask: Mapping[str, Sequence[bool]] | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Write a statistics file, replacing any that is there.
+    """Write a statistics file, replacing an earlier one.
 
     Args:
         stats: Under the keys that the tool looks for, such as "action" and "proprio" for OpenVLA.
@@ -55,6 +56,7 @@ def save_stats(
         layout: "demoreel", "lerobot", "groot", "openvla", "octo", "openpi", "act" or "airexo".
         dataset: OpenVLA and Octo: the dataset's name. With none, the file lacks that level, as their caches do.
         mask: OpenVLA and Octo: for a key, which dimensions are normalized.
+        overwrite: Also replace a file that holds no statistics, or a LeRobot dataset's own.
     """
     check_layout(layout, list(stats), dataset)
     for key, entry in stats.items():
@@ -62,7 +64,12 @@ def save_stats(
             raise TypeError(f"stats must map each name to a Stats, but {key!r} is a {type(entry).__name__}.")
     if mask is not None:
         stats = _with_masks(stats, mask, layout)
-    write_whole(output_path(path), _encoded(stats, layout, dataset))
+    out, content = output_path(path), _encoded(stats, layout, dataset)
+    if not overwrite:
+        if out.parent.name == "meta" and out.exists() and out.with_name("info.json").exists():
+            raise OutputExistsError(f"{out} is part of a dataset. Choose another path, or pass overwrite=True.")
+        require_replaceable(out, "a statistics file", load_stats)
+    write_whole(out, content)
 
 
 def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:

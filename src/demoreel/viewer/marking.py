@@ -10,6 +10,7 @@ import platformdirs
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.locations import locations_of
 from demoreel.dataset.marks import Mark, Marks
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
@@ -28,7 +29,7 @@ class MarksFile:
             raise OutputError(f"Marks are kept on this machine, not at {shown(path)}. Give --marks a local file.")
         self.path = _usual_path(data.path) if path is None else path.expanduser().absolute()
         self._data, self._lock = data, threading.Lock()
-        require_apart(data.path, self.path)
+        require_apart(locations_of(data), self.path)
         self._load()
 
     def of(self, ids: Iterable[str]) -> dict[str, dict[str, Any]]:

@@ -18,7 +18,7 @@ def test_a_file_that_the_source_links_to_is_not_replaced(data, tmp_path):
     with h5py.File(tmp_path / "links.hdf5", "w") as file:
         for name in ("data/demo_0", "data/demo_1"):
             file[name] = h5py.ExternalLink(real.name, name)
-    with pytest.raises(FileExistsError, match="the source links to"):
+    with pytest.raises(FileExistsError, match=r"is in the source, .*real\.hdf5"):
         dr.convert(dr.open(tmp_path / "links.hdf5")[:1], real, "hdf5", overwrite=True)
     assert len(dr.open(real)) == 2
 

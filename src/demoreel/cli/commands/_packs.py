@@ -13,6 +13,9 @@ FieldsFlag = Annotated[
     list[str] | None,
     typer.Option("--field", metavar="KEY", help="Keep only this field, the task and timestamps. May be repeated."),
 ]
+OverwriteFlag = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a pack at OUT even if it holds data that its source has lost.")
+]
 
 
 def show_pack(folder: Path, as_json: bool) -> None:

@@ -26,6 +26,7 @@ def cache(
     """
     from demoreel.storage.cache import cache_folder, cached_datasets
     from demoreel.storage.locations import as_path
+    from demoreel.storage.outputs import remove
     from demoreel.storage.remote.quota import blocks_folder, kept_files, size_limit
 
     if action not in _ACTIONS:
@@ -39,7 +40,7 @@ def cache(
         for dataset in datasets:
             dataset.clear()
         for file in blocks:
-            file.path.unlink(missing_ok=True)
+            remove(file.path)
     size, remote_size = sum(dataset.size for dataset in datasets), sum(file.size for file in blocks)
     summary = f"{counted(len(datasets), 'dataset')}, {byte_size(size)}"
     if blocks:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, parse_size, running_on
-from demoreel.cli.commands._packs import FieldsFlag, OutArgument, show_pack
+from demoreel.cli.commands._packs import FieldsFlag, OutArgument, OverwriteFlag, show_pack
 
 
 def embed(
@@ -16,6 +16,7 @@ def embed(
     fields: FieldsFlag = None,
     batch_size: Annotated[int, typer.Option(metavar="N", help="The most frames encoded at once.")] = 64,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as cpu. By default, a GPU if any.")] = None,
+    overwrite: OverwriteFlag = False,
     ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -27,5 +28,5 @@ def embed(
 
     options: dict[str, Any] = {"size": parse_size(size), "fields": fields or None, "batch_size": batch_size}
     with running_on(ray):
-        written = embedding.embed(src.open(), out, encoder, device=device, **options)
+        written = embedding.embed(src.open(), out, encoder, device=device, overwrite=overwrite, **options)
     show_pack(written, as_json)

@@ -43,7 +43,7 @@ def sample(
         raise ValueError("--step counts within an episode. Name it with --episode.")
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if out is not None:
-        check_destination(output_path(out), data.path)
+        check_destination(output_path(out), data)
     if index is None:
         found = sample_at(data, loaded, episode, step or 0, epoch=epoch, seed=seed)
     else:

@@ -45,7 +45,8 @@ def stats(
 
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
-    from demoreel.storage.outputs import output_path, require_apart
+    from demoreel.dataset.locations import locations_of
+    from demoreel.storage.outputs import output_path, require_apart, require_free
     from demoreel.tools.stats import chosen_fields
     from demoreel.tools.stats import stats as measured
     from demoreel.tools.stats_writing import check_layout, save_stats
@@ -53,17 +54,17 @@ def stats(
     if out is None and (layout or rename or dataset or overwrite):
         raise ValueError("--layout, --rename, --dataset and --overwrite are about a file. Name it with --out.")
     file = None if out is None else output_path(out)
-    if file is not None and file.exists() and not overwrite:
-        raise FileExistsError(f"{file} exists. Choose another name, or pass --overwrite.")
     with running_on(ray):
         data, layout = path.open(), layout or "demoreel"
         if file is not None:
-            require_apart(data.path, file)
+            require_apart(locations_of(data), file)
+            require_free(file, overwrite)
         names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
         check_layout(layout, list(names.values()), dataset)
         found = measured(data, names, frames=frames, seed=seed)
     if file is not None:
-        save_stats({names[key]: entry for key, entry in found.items()}, file, layout, dataset=dataset)
+        require_free(file, overwrite)  # something may have come there meanwhile
+        save_stats({names[key]: entry for key, entry in found.items()}, file, layout, dataset=dataset, overwrite=True)
         note(f"Wrote {file}")
     if as_json:
         show_json({key: _as_json(entry) for key, entry in found.items()})

@@ -17,6 +17,7 @@ from filelock import FileLock
 from demoreel.storage.cache import Cache, digest, entry_watchers
 from demoreel.storage.cache_file import StoredEntry
 from demoreel.storage.files import SourceFile
+from demoreel.storage.outputs import renamed_into
 
 _PIECE_BYTES = 64 << 20
 _TAIL_BYTES = 32  # which hold the entry's checksum
@@ -97,14 +98,10 @@ def unpack(parcels: Iterable[Parcel]) -> None:
 
 
 def _write(parcel: Parcel, partial: Path, path: Path) -> None:
-    try:
-        with suppress(ray.exceptions.RayError):  # the worker that held it has died
-            with partial.open("wb") as file:
-                for piece in parcel.pieces:
-                    file.write(ray.get(piece))
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # The worker that held it may have died.
+    with suppress(ray.exceptions.RayError), renamed_into(path, partial, durable=False) as file:
+        for piece in parcel.pieces:
+            file.write(ray.get(piece))
 
 
 def _holds(path: Path, parcel: Parcel) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, listing
 from demoreel.storage.folders import children
@@ -53,13 +54,6 @@ class Extras:
 def with_info(name: str, content: bytes, info: bytes = b"") -> bytes:
     """The content of a file, with `info` in place of any info.json that it quotes."""
     return _INFO_IN_README.sub(lambda _: b"\n" + info, content) if NOTICE.fullmatch(name) else content
-
-
-def single_sources(source: Source) -> Iterator[Source]:
-    if not source.merged:
-        yield source
-    for part in source.merged:
-        yield from single_sources(part)
 
 
 def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from demoreel import __version__
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
@@ -16,7 +17,7 @@ from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
 from demoreel.storage.outages import failing_on_outage
-from demoreel.storage.outputs import output_path, real_path
+from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
 from demoreel.tools.convert.request import Options, Request
@@ -25,7 +26,7 @@ from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, veri
 from demoreel.tools.writing.bucket_staging import BucketStage, staged_in_bucket
 from demoreel.tools.writing.origin import Origin
 from demoreel.tools.writing.progress import Report
-from demoreel.tools.writing.staging import ITSELF, Stage, staged
+from demoreel.tools.writing.staging import ITSELF, Stage, staged, workshop_of
 
 _FILE_IN_A_FOLDER = "data.hdf5"
 
@@ -36,7 +37,7 @@ class ConvertJob:
     ) -> None:
         to, self._target = load_target(to)
         self._origin, self._out = origin, _destination(out, self._target)
-        origin.require_apart(self._out)
+        require_apart(locations_of(origin.given), self._out)
         _require_taken(to, self._target, options)
         _require_convertible(to, self._target, origin.given)
         self._request = Request(origin.data, options, self._out.name, self._out.parent.name)
@@ -113,6 +114,9 @@ class ConvertJob:
                 f"{out} exists, and is not known to be this conversion's output. "
                 "Choose a new path, or ask to overwrite it."
             )
+        for path in self._origin.given._paths:  # the marker is beside the output, so not in a source
+            if path.name == out.name and (is_remote(path) or is_remote(out)):
+                require_unaliased(out, path, workshop_of(out), workshop_of(path))
 
 
 def _destination(out: str | os.PathLike[str], target: Target) -> Path:

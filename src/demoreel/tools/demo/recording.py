@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import h5py
 import numpy as np
 
+from demoreel.storage.outputs import renamed_into
 from demoreel.tools.demo.render import render
 from demoreel.tools.demo.simulator import CONTROL_HZ, JOINT_NAMES, POSITION_NAMES, Simulator, expert_actions
 
@@ -31,15 +31,10 @@ def record(path: Path, episodes: int = 24, seed: int = 0, on_episode: Callable[[
     if episodes < 1:
         raise ValueError(f"A recording needs at least 1 episode; got {episodes}.")
     _refuse_to_replace(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the destination, because a rename is atomic only within one file system.
-    with TemporaryDirectory(prefix=".demoreel-", dir=path.parent) as folder:
-        unfinished = Path(folder) / "recording.partial"
-        with h5py.File(unfinished, "w") as file:
+    with renamed_into(path) as stream:
+        with h5py.File(stream, "w") as file:
             _write_dataset(file, episodes, seed, on_episode)
-        # Another program may have taken the name meanwhile.
-        _refuse_to_replace(path)
-        unfinished.rename(path)
+        _refuse_to_replace(path)  # another program may have taken the name meanwhile
 
 
 def _refuse_to_replace(path: Path) -> None:

@@ -30,6 +30,7 @@ def embed(
     fields: Iterable[str] | None = None,
     batch_size: int = 64,
     device: str | None = None,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
     """Write a pack in which each camera's key holds float32 features [D], and return the path for `open`.
@@ -45,6 +46,7 @@ def embed(
         fields: Keep only these, besides the task and the timestamps.
         batch_size: The most frames that the encoder gets at once.
         device: Where a timm model runs. With none, on a GPU if there is one.
+        overwrite: Replace the pack at `out` even if it holds data that its source no longer has.
         progress: Tell on stderr how much disk it needs and how far it is.
     """
     if not (isinstance(encoder, str) or callable(encoder)):
@@ -66,7 +68,9 @@ def embed(
         function.description["size"] = size
         settings["encoder"] = behaviour(function, [probe_frames(_at_size(one, size)) for one in cameras.values()])
         treat = partial(_as_features, function)
-    job = PackJob(origin, settings, lambda lossless: treat(lossless) if lossless.key in cameras else lossless)
+    job = PackJob(
+        origin, settings, lambda lossless: treat(lossless) if lossless.key in cameras else lossless, overwrite
+    )
     return job.write(out, Report("Embedding", quiet=not progress))
 
 

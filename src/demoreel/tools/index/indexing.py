@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, DataWarning, OutputError
@@ -17,7 +18,7 @@ from demoreel.storage.cache import cache_folder, release
 from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import as_path, is_remote, look_again
-from demoreel.storage.outputs import output_path, require_apart, written_whole
+from demoreel.storage.outputs import output_path, require_apart, require_replaceable, written_whole
 from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
 from demoreel.tools.index.entries import Collector, Offer
 from demoreel.tools.index.identity import SUFFIX, Present, files_of, recorded, require_same
@@ -88,6 +89,7 @@ def index(
     if collector.failure is not None:
         raise OutputError(f"The cache in {cache_folder()} cannot be written ({collector.failure}). Set DEMOREEL_CACHE.")
     if out is not None:
+        require_apart(locations_of(data), out)
         _export(out, collector, root, wanted, files, not is_remote(root) if for_copies is None else for_copies)
     entries = collector.entries
     return Indexed(
@@ -201,8 +203,14 @@ def _checked_output(root: Path, export: Location) -> Path:
     out = output_path(export)
     if out.suffix != SUFFIX:  # which keeps a slip from replacing another kind of file
         raise ValueError(f"The name of an exported index ends in {SUFFIX}, and {out} does not.")
-    require_apart(root, out)
+    require_apart([root], out)
+    require_replaceable(out, "an index of demoreel", _is_index)  # TensorFlow's checkpoints end in .index too
     return out
+
+
+def _is_index(path: Path) -> bool:
+    with _opened(path):
+        return True
 
 
 def _export(

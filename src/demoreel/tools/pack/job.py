@@ -3,12 +3,14 @@
 import operator
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
+from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
@@ -16,13 +18,15 @@ from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifes
 from demoreel.formats.pack.reader import is_whole
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import is_remote
-from demoreel.storage.outputs import output_path
+from demoreel.storage.locations import is_remote, look_again
+from demoreel.storage.outages import failing_on_outage
+from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
 from demoreel.tools.pack.replacing import require_no_loss
 from demoreel.tools.pack.shards import Treatment
 from demoreel.tools.writing.bucket import write_bucket
 from demoreel.tools.writing.folder import write_folder
+from demoreel.tools.writing.job import Plan
 from demoreel.tools.writing.origin import Origin
 from demoreel.tools.writing.progress import Report
 
@@ -33,34 +37,62 @@ class PackJob:
     index_name = MANIFEST
     unfinished_name = UNFINISHED
 
-    def __init__(self, origin: Origin, settings: dict[str, Any], treat: Callable[[Treatment], Treatment]) -> None:
+    def __init__(
+        self, origin: Origin, settings: dict[str, Any], treat: Callable[[Treatment], Treatment], overwrite: bool
+    ) -> None:
         if not len(origin.given):
             raise ValueError(f"This selection of {origin.given.path} has no episode, so there is nothing to write.")
         self._origin = origin
         self._settings = settings
         self._treat = treat
+        self._overwrite = overwrite
         self._key = digest((VERSION, origin.fingerprint, settings))
 
     def write(self, out: str | os.PathLike[str], report: Report) -> Path:
         folder = output_path(out).absolute()
-        self._origin.require_apart(folder)
+        for path in (folder, folder / SHARDS):  # which may be a link to another disk
+            require_apart(locations_of(self._origin.given), path)
         (write_bucket if is_remote(folder) else write_folder)(self, folder, report)
         return folder
 
     def is_done(self, out: Path) -> bool:
-        try:
-            manifest = read_manifest(out)
-            return manifest.key == self._key and is_whole(out, manifest)
-        except NewerPackError as error:
-            raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
-        except (DataError, OSError):
-            return False
+        look_again(out)
+        # A failed request must not pass for damage, or a sound pack would be replaced.
+        with failing_on_outage(out):
+            try:  # once it is known for a folder, one listing tells of all shards
+                return out.is_dir() and (manifest := read_manifest(out)).key == self._key and is_whole(out, manifest)
+            except NewerPackError as error:
+                raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
+            except (DataError, OSError):
+                return False
 
-    def require_replaceable(self, out: Path) -> None:
-        require_no_loss(out, self._origin.data._source)
+    def require_replaceable(self, out: Path, plan: Plan) -> None:
+        data = self._origin.data
+        with failing_on_outage(out):
+            if not (out / MANIFEST).exists():
+                return
+            try:
+                is_whole(out, old := read_manifest(out))
+            except DataError as error:
+                if not self._overwrite and _shards_in(out) - {part.name for part in plan.parts}:
+                    raise OutputExistsError(
+                        f"{out} holds the shards of another pack, which may be the only copy of its data, and its "
+                        f"manifest cannot be read: {error}\n  "
+                        "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
+                    ) from None
+                return
+            for source in single_sources(data._source):
+                if source.format == "pack":
+                    require_unaliased(out, source.path, out, source.path)
+            if not self._overwrite and old.key != self._key:
+                require_no_loss(out, data, self._settings["fields"] or data.fields)
 
-    def own_files(self, out: Path) -> list[Path]:
-        return [file for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)]
+    def unused_parts(self, out: Path) -> set[str]:
+        look_again(out)
+        with failing_on_outage(out), suppress(DataError):  # a manifest that cannot be read may use any
+            used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()
+            return _shards_in(out) - {f"{SHARDS}/{shard.file}" for shard in used}
+        return set()
 
     def plan(self) -> PackPlan:
         data, size = self._origin.data, self._settings["size"]
@@ -68,6 +100,10 @@ class PackJob:
         prepare_for_cluster(data, keys)
         treatments = [self._treat(_lossless(data, key, size)) for key in keys]
         return PackPlan(self._origin, self._key, self._settings, treatments)
+
+
+def _shards_in(out: Path) -> set[str]:
+    return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
 
 
 def chosen_fields(data: Dataset, fields: Iterable[str] | None) -> list[str] | None:

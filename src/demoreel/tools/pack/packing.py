@@ -23,12 +23,13 @@ def pack(
     quality: int = 95,
     fields: Iterable[str] | None = None,
     *,
+    overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
     """Write a dataset in the fastest form for training, and return the path for `open`.
 
     A second call is free, a stopped one continues, and many ranks may call it at once. A pack at `out` that was made
-    from other data or with other options is replaced. Nothing else ever is.
+    from other data or with other options is replaced once the new one is complete, unless data would be lost with it.
 
     Args:
         data: A dataset, a selection of one, or a path.
@@ -38,6 +39,7 @@ def pack(
             slightly; depth and labels stay exact.
         quality: Of JPEG frames, from 1 to 100.
         fields: Keep only these, besides the task and the timestamps.
+        overwrite: Replace the pack at `out` even if it holds data that its source no longer has.
         progress: Tell on stderr how much disk it needs and how far it is.
     """
     if frames not in ("raw", "jpeg"):
@@ -56,4 +58,4 @@ def pack(
         is_jpeg = frames == "jpeg" and fits_jpeg(lossless.stored)
         return replace(lossless, encoding="jpeg", quality=int(quality)) if is_jpeg else lossless
 
-    return PackJob(origin, settings, treat).write(out, Report("Packing", quiet=not progress))
+    return PackJob(origin, settings, treat, overwrite).write(out, Report("Packing", quiet=not progress))

@@ -14,6 +14,7 @@ from demoreel.dataset.field import TEXT_FIELD
 from demoreel.formats.pack import SHARDS, jpeg
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
 from demoreel.storage.cache import digest
+from demoreel.tools.pack.replacing import source_files
 from demoreel.tools.pack.rows import cut, read_span
 from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
 from demoreel.tools.writing.job import Part, Receipt
@@ -45,12 +46,14 @@ class PackPlan:
         self.parts = shards
 
     def index(self, receipts: Mapping[str, Receipt]) -> bytes:
+        files = source_files(self._data)
         self._origin.require_unchanged()
         data, source = self._data, self._data._source
         fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
         missing = self._missing(fields)
         origin: dict[str, Any] = {"path": str(data.path), "format": data.format, "variant": source.variant}
         origin |= {"merged": list(map(str, data._paths))} if source.merged else {}
+        origin |= {"files": files}
         manifest = Manifest(
             written_by=f"demoreel {__version__}",
             key=self._pack_key,

@@ -1,26 +1,27 @@
 """Write a job's parts into a bucket, so that it can be stopped at any point and continued.
 
-A part is made in a local file and uploaded after its receipt, which is named by the part's checksum. No upload
-replaces a part. So whichever of two writers wins, the object leads to the receipt that is true of it.
+A part is made in a local file and uploaded after its receipt, which is named by the part's checksum. An upload
+replaces only the version that was there before the job began. So whichever of two writers wins, the object leads to the
+receipt that is true of it.
 """
 
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
 from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import look_again
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.remote.spool import spool
 from demoreel.storage.remote.uploads import ABSENT, at_once, bucket_of, md5_of
 from demoreel.tools.writing.folder import LOCK, not_ours
-from demoreel.tools.writing.job import Advance, Job, Part, Receipt
+from demoreel.tools.writing.job import Advance, Job, Part, Plan, Receipt
 from demoreel.tools.writing.lease import Lease, leased
 from demoreel.tools.writing.parts import write_parts
 from demoreel.tools.writing.progress import Report
+from demoreel.tools.writing.transaction import write_in_place
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class BucketParts:
     key: str
     out: Path
     state: Path
+    replaced: Mapping[str, str] = field(default_factory=dict)  # the versions of parts that are to be written again
 
     def begin(self) -> None:
         """A folder exists only while something is in it."""
@@ -40,7 +42,8 @@ class BucketParts:
             advance(0)  # which raises if it is time to stop
             bucket.upload(self._receipt_path(part, md5), json.dumps(receipt).encode())
             try:
-                bucket.upload(path, cast(IO[bytes], _Stoppable(file, advance)), over=ABSENT, md5=md5)
+                over = self.replaced.get(part.name, ABSENT)
+                bucket.upload(path, cast(IO[bytes], _Stoppable(file, advance)), over=over, md5=md5)
             except FileExistsError:
                 if (earlier := self._receipt(part)) is None:
                     raise OutputExistsError(f"{path} has appeared, and this call did not make it.") from None
@@ -84,43 +87,59 @@ def write_bucket(job: Job, out: Path, report: Report) -> None:
     """Of several processes that call this at once, on any machines, one writes and the others wait for it."""
     state = out / job.unfinished_name
 
-    def is_done() -> bool:
-        look_again(out)
-        with failing_on_outage(out):  # or a sound output would be replaced as a damaged one
-            return out.is_dir() and job.is_done(out)  # once it is known for a folder, one listing tells of all parts
+    def is_needless() -> bool:
+        return not holds_objects(state) and job.is_done(out)
 
     _require_ours(job, out)
     try:
-        with leased(out / LOCK, out, lambda: not holds_objects(state) and is_done(), report) as lease:
-            if lease is None:
-                return
-            if not is_done():
-                _write(job, out, state, lease, report)
-            at_once(lease.bucket.delete, [state / name for name, _ in lease.bucket.objects(state)])
+        with leased(out / LOCK, out, is_needless, report) as lease:
+            if lease is not None:
+                write_in_place(job, out, _Place(out, state, lease), report)
     finally:
         look_again(out)
 
 
-def _write(job: Job, out: Path, state: Path, lease: Lease, report: Report) -> None:
-    with failing_on_outage(out):
-        job.require_replaceable(out)
-    plan, bucket, index = job.plan(), lease.bucket, out / job.index_name
-    present = {file.relative_to(out).as_posix() for file in job.own_files(out)}
-    destination = BucketParts(plan.key, out, state)
-    receipts, waiting = destination.done_and_waiting(plan.parts, present)
-    verb = "Continuing" if receipts else "Replacing" if bucket.head(index) else "Writing"
-    report.say(f"{verb} {out}: {to_upload(waiting)}.")
-    lease.confirm()
-    destination.begin()
-    bucket.delete(index)  # first, so that what is left does not open
-    at_once(bucket.delete, [out / name for name in present - receipts.keys()])
-    content = plan.index(receipts | write_parts(waiting, destination, report, lease.require_held))
-    names = {part.name for part in plan.parts}
-    if gone := sorted(names - dict(bucket.objects(out)).keys()):
-        raise OutputError(f"Something else has removed {out / gone[0]}. Run the same call again: it continues.")
-    lease.confirm()
-    bucket.abandon_uploads(out, names.__contains__)
-    bucket.upload(index, content)
+@dataclass(frozen=True)
+class _Place:
+    out: Path
+    state: Path
+    lease: Lease
+
+    def done_and_waiting(self, plan: Plan) -> tuple[dict[str, Receipt], list[Part]]:
+        return BucketParts(plan.key, self.out, self.state).done_and_waiting(plan.parts, self._versions())
+
+    def begin(self, waiting: Sequence[Part], leftovers: Collection[str]) -> str:
+        self.lease.confirm()
+        BucketParts("", self.out, self.state).begin()
+        return to_upload(waiting)
+
+    def remove(self, names: Collection[str]) -> None:
+        if names:
+            self.lease.confirm()
+            at_once(self.lease.bucket.delete, [self.out / name for name in names])
+
+    def write(self, plan: Plan, waiting: Sequence[Part], report: Report) -> dict[str, Receipt]:
+        there = self._versions()
+        replaced = {part.name: there[part.name] for part in waiting if part.name in there}
+        destination = BucketParts(plan.key, self.out, self.state, replaced)
+        return write_parts(waiting, destination, report, self.lease.require_held)
+
+    def commit(self, plan: Plan, index_name: str, index: bytes) -> None:
+        names = {part.name for part in plan.parts}
+        if gone := sorted(names - self._versions().keys()):
+            raise OutputError(
+                f"Something else has removed {self.out / gone[0]}. Run the same call again: it continues."
+            )
+        self.lease.confirm()
+        self.lease.bucket.abandon_uploads(self.out, names.__contains__)
+        self.lease.bucket.upload(self.out / index_name, index)
+
+    def end(self) -> None:
+        bucket = self.lease.bucket
+        at_once(bucket.delete, [self.state / name for name, _ in bucket.objects(self.state)])
+
+    def _versions(self) -> dict[str, str]:
+        return {name: stored.version for name, stored in self.lease.bucket.objects(self.out)}
 
 
 def to_upload(parts: Sequence[Part]) -> str:

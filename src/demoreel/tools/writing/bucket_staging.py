@@ -108,8 +108,10 @@ class BucketStage:
     def discard(self, but: str | None = None) -> None:
         if self._lease is None:
             return
-        # The journal is needed for as long as the output may be half in place.
-        kept = {LOCK, but, None if self.recorded() is not None else _JOURNAL}
+        kept = {LOCK, but}
+        # While the output may be half in place, the journal is needed, and what was being copied is its whole copy.
+        if self.recorded() is None and (journal := self._json(self._workshop / _JOURNAL)):
+            kept |= {_JOURNAL, None if journal["key"] == self._key else journal["key"]}
         names = [name for name, _ in self._bucket.objects(self._workshop) if name.partition("/")[0] not in kept]
         if names:
             self._confirm()

@@ -9,19 +9,20 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from demoreel.errors import OutputError, OutputExistsError, byte_size
 from demoreel.storage.cache import digest
-from demoreel.tools.writing.job import Advance, Job, Part, Receipt
+from demoreel.storage.outputs import remove, renamed_into
+from demoreel.tools.writing.job import Advance, Job, Part, Plan, Receipt
 from demoreel.tools.writing.parts import write_parts
 from demoreel.tools.writing.progress import Report
+from demoreel.tools.writing.transaction import write_in_place
 
 LOCK = ".demoreel.lock"
 _SECONDS_BETWEEN_TRIES = 0.05
@@ -36,26 +37,39 @@ def write_folder(job: Job, out: Path, report: Report) -> None:
         for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
             _require_ours(job, spelling)
         with held(out, report):
-            if not job.is_done(out):
-                _write(job, out, state, report)
-            shutil.rmtree(state, ignore_errors=True)  # also after a kill just before this line
+            write_in_place(job, out, _Place(out, state), report)
 
 
-def _write(job: Job, out: Path, state: Path, report: Report) -> None:
-    job.require_replaceable(out)
-    plan = job.plan()
-    receipts, waiting = done_and_waiting(plan.key, plan.parts, out, state)
-    kept = {out / name for name in receipts}
-    stale = [*(file for file in job.own_files(out) if file not in kept), *state.glob("*.part")]
-    room = require_room(out, waiting, shutil.disk_usage(out).free + sum(file.stat().st_size for file in stale))
-    verb = "Continuing" if receipts else "Replacing" if (out / job.index_name).exists() else "Writing"
-    report.say(f"{verb} {out}: {room}.")
-    state.mkdir(exist_ok=True)
-    for path in (out / job.index_name, *stale):  # the index first, so that what is left does not open
-        path.unlink(missing_ok=True)
-    index = plan.index(receipts | write_waiting(plan.key, waiting, out, state, report))
-    with _whole_or_absent(out / job.index_name, state) as file:
-        file.write(index)
+@dataclass(frozen=True)
+class _Place:
+    out: Path
+    state: Path
+
+    def done_and_waiting(self, plan: Plan) -> tuple[dict[str, Receipt], list[Part]]:
+        return done_and_waiting(plan.key, plan.parts, self.out, self.state)
+
+    def begin(self, waiting: Sequence[Part], leftovers: Collection[str]) -> str:
+        partials = list(self.state.glob("*.part"))
+        freed = sum(file.stat().st_size for file in (*partials, *(self.out / name for name in leftovers)))
+        room = require_room(self.out, waiting, shutil.disk_usage(self.out).free + freed)
+        self.state.mkdir(exist_ok=True)
+        for partial in partials:
+            remove(partial)
+        return room
+
+    def remove(self, names: Collection[str]) -> None:
+        for name in names:
+            remove(self.out / name)
+
+    def write(self, plan: Plan, waiting: Sequence[Part], report: Report) -> dict[str, Receipt]:
+        return write_waiting(plan.key, waiting, self.out, self.state, report)
+
+    def commit(self, plan: Plan, index_name: str, index: bytes) -> None:
+        with renamed_into(self.out / index_name, _partial_in(self.state)) as file:
+            file.write(index)
+
+    def end(self) -> None:
+        shutil.rmtree(self.state, ignore_errors=True)
 
 
 def done_and_waiting(key: str, parts: Sequence[Part], out: Path, state: Path) -> tuple[dict[str, Receipt], list[Part]]:
@@ -70,7 +84,8 @@ def require_room(out: Path, parts: Sequence[Part], free: int) -> str:
     if needed > free:
         raise OutputError(
             f"{out} needs about {byte_size(needed)} of disk, and {byte_size(free)} is free. "
-            "Make room, choose another disk, or write fewer fields or smaller frames."
+            "Make room, choose another disk, or write fewer fields or smaller frames. "
+            "An earlier output keeps its room until the new one is complete."
         )
     return f"about {byte_size(needed)} to write, with {byte_size(free)} free"
 
@@ -86,7 +101,7 @@ class _Folder:
     state: Path
 
     def write(self, part: Part, advance: Advance) -> Receipt:
-        with _whole_or_absent(self.out / part.name, self.state) as file:
+        with renamed_into(self.out / part.name, _partial_in(self.state)) as file:
             receipt, size = part.write(file, advance), file.seek(0, os.SEEK_END)
         _receipt_path(self.key, part, self.state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
         return receipt
@@ -105,18 +120,8 @@ def _receipt(key: str, part: Part, out: Path, state: Path) -> Receipt | None:
     return None
 
 
-@contextmanager
-def _whole_or_absent(path: Path, state: Path) -> Iterator[IO[bytes]]:
-    partial = state / f"{uuid.uuid4().hex}.part"  # two workers may be writing the same part
-    try:
-        with partial.open("w+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave a receipt for a file of zeros
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _partial_in(state: Path) -> Path:
+    return state / f"{uuid.uuid4().hex}.part"  # two workers may be writing the same part
 
 
 @contextmanager
@@ -148,10 +153,16 @@ def _locked(out: Path, report: Report) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
+        is_refused = False
+        try:
             if _names_in(out) == {LOCK}:  # while it is held, so that no writer has just taken it
                 (out / LOCK).unlink()
+        except OSError as error:
+            is_refused = isinstance(error, PermissionError)
         lock.release()
+        if is_refused:  # Windows deletes no open file, so there it cannot go while another writer has it either
+            with suppress(OSError):
+                (out / LOCK).unlink()
 
 
 def _acquired(lock: BaseFileLock, out: Path) -> bool:

@@ -51,12 +51,12 @@ class Job(Protocol):
         """Whether `out` is already this job's whole result. Quick, and it writes nothing."""
         ...
 
-    def require_replaceable(self, out: Path) -> None:
+    def plan(self) -> Plan: ...
+
+    def require_replaceable(self, out: Path, plan: Plan) -> None:
         """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
         ...
 
-    def own_files(self, out: Path) -> list[Path]:
-        """The parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
+    def unused_parts(self, out: Path) -> set[str]:
+        """The parts that jobs of this kind have left in `out`, and its index does not use. Nothing else is deleted."""
         ...
-
-    def plan(self) -> Plan: ...

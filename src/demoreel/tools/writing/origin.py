@@ -11,13 +11,12 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, OutputExistsError
+from demoreel.errors import DataError
 from demoreel.formats import opening
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, is_remote, look_again
-from demoreel.storage.outputs import real_path, require_apart
 from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once
 
@@ -49,18 +48,6 @@ class Origin:
         edits = filter(None, [self.given._source.edits])
         files = "".join(map(digest, self._listed))
         return digest((files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
-
-    def require_apart(self, out: Path) -> None:
-        """Refuse an output that is in, or holds, any of the datasets that are read, or a file that they link to."""
-        for path in self.given._paths:
-            require_apart(path, out)
-        if is_remote(out) or not out.exists():  # nothing links into a bucket
-            return
-        real_out = real_path(out)
-        for root in (*self.given._paths, *map(as_path, self.given._source.linked_files)):
-            for file in () if is_remote(root) else _files_below(root, set()):
-                if real_path(file.path).is_relative_to(real_out):
-                    raise OutputExistsError(f"{out} holds {file.path}, which the source links to. Choose a new path.")
 
     def require_unchanged(self) -> None:
         if (now := self._files_now()) != self._listed and not self._is_only_touched(now):

@@ -5,6 +5,7 @@ This is for other tools' formats. Their readers know no mark for "unfinished", s
 
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import Any
 from demoreel.errors import OutputError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import close_files_at
+from demoreel.storage.outputs import move, remove
 from demoreel.tools.writing.folder import done_and_waiting, held, naming_write_errors, require_room, write_waiting
 from demoreel.tools.writing.job import Part, Receipt
 from demoreel.tools.writing.origin import files_digest
 from demoreel.tools.writing.progress import Report
 
 ITSELF = "."  # the name within an output that is a single file
+_SET_ASIDE = "replaced"
 _COPIED_AT_ONCE = 1 << 20
 
 
@@ -47,7 +51,7 @@ class Stage:
 
     def join(self, parts: Sequence[Part], name: str) -> Path:
         """Write the parts, and make of them one file in `folder`."""
-        (self.folder / name).unlink(missing_ok=True)
+        remove(self.folder / name)
         self.write(parts)
         require_room(self._out, parts, shutil.disk_usage(self._workshop).free)
         with (self.folder / name).open("wb") as whole:
@@ -69,11 +73,20 @@ class Stage:
         for file in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())  # or a power cut could leave a file of zeros in an output that looks whole
-        if self._out.is_dir():  # which a rename does not replace
-            self._out.rename(self._workshop / "replaced")
-        result.replace(self._out)
+        try:
+            if self._out.is_dir():  # which a rename does not replace
+                move(self._out, self._workshop / _SET_ASIDE)
+            move(result, self._out)
+        finally:
+            self.settle()
         self.discard()
         self._cached(record)
+
+    def settle(self) -> None:
+        """Put back an old output that was set aside, unless the new one has taken its place. A kill can leave one."""
+        if (old := self._workshop / _SET_ASIDE).exists():
+            # Renamed before it is deleted, so that half of it is never put back.
+            move(old, self._workshop / uuid.uuid4().hex if self._out.exists() else self._out)
 
     def recorded(self) -> Any:
         """None unless the files in place are, untouched, what was published under this key."""
@@ -87,6 +100,7 @@ class Stage:
     def discard(self, but: str | None = None) -> None:
         for child in self._workshop.glob("*"):
             if child.is_dir() and child.name != but:
+                close_files_at(child)
                 shutil.rmtree(child)
 
 
@@ -102,7 +116,8 @@ def staged(out: Path, key: str, report: Report) -> Iterator[Stage]:
     workshop = workshop_of(out)
     try:
         with naming_write_errors(out), held(workshop, report):
-            yield Stage(workshop, out, key, report)
+            (stage := Stage(workshop, out, key, report)).settle()
+            yield stage
     finally:
         with suppress(OSError):  # not empty, so there is something to continue
             workshop.rmdir()

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import single_sources
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage
-from demoreel.tools.convert.extras import single_sources
 
 VECTORS = {"state": "observation.state", "action": "action"}
 

@@ -1,0 +1,28 @@
+"""List every place that a dataset reads, so that no output is written over one."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.source import Source
+from demoreel.storage.locations import as_path
+
+
+def locations_of(data: Dataset | Source) -> list[Path]:
+    """The path of each merged source, and the files that are read from outside it, such as ManiSkill's JSON."""
+    if isinstance(data, Dataset) and data._declared is not None:  # a remote folder, which would be indexed for this
+        return [data.path]
+    found = []
+    for source in single_sources(data._source if isinstance(data, Dataset) else data):
+        found += [source.path, *map(as_path, source.linked_files)]
+        if source.linked_files or not source.path.is_dir():  # a folder holds the others, and they can be very many
+            found += [as_path(file.path) for file in source.files()]
+    return list(dict.fromkeys(found))
+
+
+def single_sources(source: Source) -> Iterator[Source]:
+    """The source itself, or all that were merged into it."""
+    if not source.merged:
+        yield source
+    for part in source.merged:
+        yield from single_sources(part)
