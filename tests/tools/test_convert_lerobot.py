@@ -77,7 +77,8 @@ def test_a_name_that_would_break_the_output_is_refused(tmp_path, name):
 def test_every_kind_of_value_comes_back(tmp_path, to):
     rng = np.random.default_rng(0)
     fields = {
-        "action": np.array([[0.1, np.nan], [np.inf, -0.0], [1e300, 5]]),
+        "action": np.array([[0.1, 2], [np.inf, -0.0], [1e300, 5]]),
+        "force": np.array([[0.1, np.nan], [np.inf, -0.0], [1e300, 5]]),
         "one": np.arange(3, dtype=np.int16)[:, None],
         "half": rng.normal(size=(3, 2)).astype(np.float16),
         "large": np.array([0, 1, 2**63 - 1]),
@@ -92,6 +93,12 @@ def test_every_kind_of_value_comes_back(tmp_path, to):
     assert (out.fps, out[1].task, out.fields["action"].names) == (12.5, "öffne", ("x", "y"))
     assert whole(out, "index").tolist() == list(range(6))
     np.testing.assert_array_equal(out[1]["timestamp"][:], np.float32([0, 0.08, 0.16]))
+
+
+def test_an_action_that_holds_nan_is_refused(tmp_path):
+    data = episodes.dataset(tmp_path, [{"action": np.array([[0, 1], [2, np.nan]])}], fps=10, task="wipe")
+    with pytest.raises(dr.DataError, match=r"'action' is absent or NaN in 1 step \(demo_0 from step 1\)"):
+        convert(data, tmp_path / "out")
 
 
 @both

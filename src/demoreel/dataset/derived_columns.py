@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, read_through_each
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, order_by_name
 from demoreel.errors import DataError
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
@@ -37,6 +37,23 @@ def cast(column: Column, dtype: np.dtype) -> Column:
         return stored.astype(dtype)
 
     return column if column.field.dtype == dtype else ChangedColumn(column, change, replace(column.field, dtype=dtype))
+
+
+def ordered_like(column: Column, wanted: Field) -> Column:
+    """The column in the order and shape of `wanted`, if that names the same dimensions. Otherwise it is unchanged.
+
+    The shapes may differ by an axis of one, as a trajectory of one point does from a vector.
+    """
+    field = column.field
+    order = order_by_name(field.names, wanted.names)
+    is_vector = order is not None and {field.shape, wanted.shape} <= {(len(order),), (1, len(order))}
+    if order is None or (field.names, field.shape) == (wanted.names, wanted.shape):
+        return column
+    if field.shape[-1:] != (len(order),) or not (is_vector or field.shape == wanted.shape):
+        return column
+    dimensions = field.dimensions and tuple(field.dimensions[place] for place in order) if is_vector else None
+    ordered = replace(field, shape=wanted.shape, names=wanted.names, dimensions=dimensions)
+    return ChangedColumn(column, lambda rows: rows[..., order].reshape(len(rows), *wanted.shape), ordered)
 
 
 def flipped(column: Column, flip: str) -> Column:

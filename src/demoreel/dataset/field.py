@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -54,6 +55,14 @@ class Field:
 
 
 TEXT_FIELD = Field((), TEXT, "text")
+
+
+def order_by_name(names: Sequence[str] | None, wanted: Sequence[str] | None) -> list[int] | None:
+    """Where each of the `wanted` names is among `names`, or None unless both have the same ones, each once."""
+    if not names or not wanted or sorted(wanted) != sorted(set(names)) or len(names) != len(wanted):
+        return None
+    places = {name: place for place, name in enumerate(names)}
+    return [places[name] for name in wanted]
 
 
 def as_text(value: Any) -> str:

@@ -54,7 +54,7 @@ class Reaching:
         if any(isinstance(transform, Apply) for transform in transforms):  # a function may change and keep its name
             return build()
         recipe = (
-            [(name, samples.recipe.windows[name]) for name in sorted(windows)],
+            [(name, samples.recipe.windows[name], samples.recipe._cuts[name].stored) for name in sorted(windows)],
             [(type(transform).__name__, transform._to_json()) for transform in transforms],
         )
         name = ("statistics", key, quantiles, padding, recipe, samples._anchors_digest(), samples._goal)

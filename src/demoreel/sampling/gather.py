@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure, starts_of
-from demoreel.dataset.derived_columns import cast, resized
+from demoreel.dataset.derived_columns import cast, ordered_like, resized
 from demoreel.dataset.episode_columns import rewritten, step_numbers
 from demoreel.dataset.field import EPISODE, STEP
 from demoreel.dataset.row_runs import RowRuns
@@ -169,7 +169,7 @@ class Gatherer:
 
     def _column(self, name: str, cut: Cut) -> Column:
         window = cut.window
-        column = column_of(self._source, window.field)
+        column = ordered_like(column_of(self._source, window.field), cut.stored)
         column = column if window.size is None else resized(column, window.size)
         column = column if window.dtype is None else cast(column, window.dtype)
         for step in self._pipeline.episode_steps(name):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, DataWarning
@@ -119,7 +120,10 @@ class Samples(BatchSource):
             raise TypeError("Give windows by name, such as {'action': Window('action', offsets=range(8))}.")
         if not given:
             raise ValueError("Give at least one window, such as {'action': Window('action')}.")
-        fields = {window.field: column_of(self._data._source, window.field).field for window in given.values()}
+        columns = {window.field: column_of(self._data._source, window.field) for window in given.values()}
+        if isinstance(windows, Recipe):  # a model goes on getting its joints in the order that it was trained on
+            columns = {key: ordered_like(column, windows._fields[key]) for key, column in columns.items()}
+        fields = {key: column.field for key, column in columns.items()}
         pace = Pace(self._data.fps)
         for name, window in given.items():
             if window._is_timed:
@@ -189,7 +193,8 @@ class Samples(BatchSource):
         episodes, steps = self._stretches.locate(anchors)
         for key, field in self._recipe._fields.items():
             if field.kind == "numeric" and key != STEP:
-                column, values = column_of(self._data._source, key), np.empty((len(steps), *field.shape), field.dtype)
+                column = ordered_like(column_of(self._data._source, key), field)
+                values = np.empty((len(steps), *field.shape), field.dtype)
                 with suppress(DataError):  # in a gap: the other fields must tell
                     column.read(column.starts[episodes] + steps, values)
                     identity[f"values of {key}"] = digest(values.tolist())[:16]

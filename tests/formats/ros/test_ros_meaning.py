@@ -167,3 +167,22 @@ def test_no_sample_reaches_an_absent_action(opened, tmp_path):
 def test_a_command_that_holds_nan_is_absent(opened):
     commands = [ros.number("/command", step / 10, np.nan if step == 1 else step) for step in range(4)]
     assert dr.Samples(opened(commands), {"x": dr.Window("command/data")}).take(range(3))["x"].tolist() == [0, 2, 3]
+
+
+@pytest.mark.parametrize("to", ["lerobot", "rlds", "hdf5"])
+def test_an_absent_action_is_an_error_and_is_never_converted(opened, tmp_path, to):
+    data = opened(demonstration(PAUSED), align_tolerance=0.5, task="wipe")
+    errors = [(one.code, one.field, one.step) for one in dr.check(data).findings if one.severity == "error"]
+    assert errors == [("non-finite-action", ACTION, 20)]
+    with pytest.raises(dr.DataError, match=r"absent or NaN in 10 steps \(x from step 20\).*align_tolerance"):
+        dr.convert(data, tmp_path / "out", to, progress=False)
+    assert not (tmp_path / "out").exists()
+    held = dr.open(data.path, task="wipe", align_tolerance={"/arm_controller/commands": 2})
+    assert dr.convert(held, tmp_path / "out", to, dry_run=True, progress=False).steps == 45
+
+
+def test_a_field_that_the_user_makes_the_action_is_held_to_the_same_rule(opened, tmp_path):
+    data = opened(demonstration(range(15, 60), "/teleop"), task="wipe")
+    with pytest.raises(dr.DataError, match="absent or NaN in 15 steps"):
+        dr.convert(data, tmp_path / "out", "lerobot", mapping={"teleop/data": "action"}, progress=False)
+    assert len(dr.Samples(data.describe(action="teleop/data"), {"action": dr.Window("teleop/data")})) == 45

@@ -50,9 +50,32 @@ def _place(target: Target, request: Request, key: str, name: str | LeftOut) -> M
             f"{key!r} lacks steps in {counted(len(broken), 'episode')} ({ids}): {reason}\n  "
             "Drop those episodes or that field, and convert the rest."
         )
+    if key in request.data.roles.action or name in ("action", "actions"):
+        _require_whole_action(request, key)
     if column.field.dtype.kind not in "fc" and (absent := _absent_steps(request, key)):
         return LeftOut(key, f"it is marked absent in {counted(absent, 'step')}, and only floats have a value for that")
     return target.place(request, key, name)
+
+
+def _require_whole_action(request: Request, key: str) -> None:
+    """One NaN in an action makes the loss NaN, and no trainer masks it."""
+    column, lacking = request.data._source.column(key), {}
+    for position, episode in enumerate(request.data._episodes.tolist()):
+        if column.field.dtype.kind == "f":
+            absent = np.isnan(request.values(key, position)).any(axis=tuple(range(1, 1 + len(column.field.shape))))
+        else:
+            absent = column.absent(request.rows(key, position))
+        if len(steps := np.flatnonzero([] if absent is None else absent)):
+            lacking[request.data._source.ids[episode]] = steps
+    if lacking:
+        places = listing([f"{id} from step {steps[0]}" for id, steps in lacking.items()], 4)
+        is_bag = request.data.format == "ros"
+        raise DataError(
+            f"The action {key!r} is absent or NaN in {counted(sum(map(len, lacking.values())), 'step')} ({places}). "
+            "Trim those steps, leave out that field, or convert only the sound episodes."
+            + " If the last command stayed in force, widen align_tolerance=... for its topic."
+            * is_bag
+        )
 
 
 def _broken_episodes(request: Request, column: Column) -> list[int]:
