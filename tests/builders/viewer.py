@@ -41,6 +41,12 @@ def client_of(viewed):
     return client
 
 
+def saved_marks(file):
+    """By episode, without the checksums."""
+    stored = json.loads(file.read_text())["episodes"]
+    return {name: {key: value for key, value in mark.items() if key != "content"} for name, mark in stored.items()}
+
+
 def parts_of(response):
     """The header and the parts of a binary answer."""
     assert response.status_code == 200, response.text

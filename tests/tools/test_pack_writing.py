@@ -59,7 +59,7 @@ def test_a_second_call_is_free(source, out, capsys, monkeypatch):
     assert "to write" in capsys.readouterr().err
     monkeypatch.setattr(PackJob, "plan", lambda _: pytest.fail("planned"))
     monkeypatch.setattr(folder, "FileLock", lambda _: pytest.fail("locked, which a read-only pack forbids"))
-    assert dr.pack(dr.open(source, checksums=True), out, quality=50) == out  # neither bears on the values
+    assert dr.pack(dr.open(source, format="hdf5"), out, quality=50) == out  # neither bears on the values
     assert (snapshot(out), capsys.readouterr().err) == (before, "")
 
 
@@ -83,7 +83,9 @@ def test_a_changed_source_is_noticed_even_through_a_dataset_opened_earlier(sourc
     data[0]["actions"][:]
     earlier = dr.open(dr.pack(data, out))
     os.utime(write_source(source, first=7.0), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert dr.open(dr.pack(data, out))[0]["actions"][0, 0] == 7
+    with pytest.raises(dr.DataError, match="has changed since"):
+        dr.pack(data, out)
+    assert dr.open(dr.pack(source, out, overwrite=True))[0]["actions"][0, 0] == 7
     with pytest.raises(dr.DataError, match="is missing"):
         earlier[0]["actions"][0]
 

@@ -1,6 +1,5 @@
 """The real command, in headless Chromium."""
 
-import json
 import re
 import signal
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 import demoreel as dr
 from builders import episodes, lerobot
 from builders.browser import LAST_RESORT, expect
-from builders.viewer import PATIENCE, running, until
+from builders.viewer import PATIENCE, running, saved_marks, until
 from demoreel.cli.commands import view
 
 pytestmark = LAST_RESORT
@@ -102,7 +101,7 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     for key in ["x", "d", "i", "Shift+ArrowRight", "o", "p"]:
         page.keyboard.press(key)
     expect(page).to_have_url(re.compile("id=0"))
-    assert json.loads(file.read_text())["episodes"] == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
+    assert saved_marks(file) == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
     page.goto(viewer.at())
     expect(page.locator("td.mark .badge")).to_have_text(["drop", "trimmed"])
     page.goto(viewer.at("/episode?id=1&step=20"))
@@ -111,7 +110,7 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     expect(page.locator(".marking .status")).to_contain_text("Not saved")
     page.keyboard.press("x")
     expect(page.locator(".marking .status")).to_have_text("Saved")
-    assert json.loads(file.read_text())["episodes"] == {}
+    assert saved_marks(file) == {}
 
 
 def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(page, filmed):
@@ -119,7 +118,7 @@ def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(pag
     expect_frame(page, 0)
     page.evaluate(AT_ONCE, ["x", "k", "p", "d"])
     expect(page).to_have_url(re.compile("id=0"))
-    assert json.loads(filmed[1].read_text())["episodes"]["1"] == {"length": 30, "verdict": "keep"}
+    assert saved_marks(filmed[1])["1"] == {"length": 30, "verdict": "keep"}
 
 
 def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):

@@ -1,7 +1,6 @@
 """In headless Chromium, each picture that is shown is that of its step."""
 
 import base64
-import json
 import re
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from PIL import Image
 
 from builders import lerobot
 from builders.browser import LAST_RESORT, expect
-from builders.viewer import running, until
+from builders.viewer import running, saved_marks, until
 
 pytestmark = LAST_RESORT
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -47,7 +46,7 @@ def play_scrub_and_mark(page, location, marks, name, frames, start, step):
         for key in "ki":
             page.keyboard.press(key)
         expect(page.get_by_role("button", name="Start here")).to_have_attribute("aria-pressed", "true")
-    assert json.loads(marks.read_text())["episodes"] == {name: {"length": last + 1, "verdict": "keep", "start": step}}
+    assert saved_marks(marks) == {name: {"length": last + 1, "verdict": "keep", "start": step}}
     steps, widths, pictures = zip(*page.evaluate(RECORDED), strict=True)
     assert (steps[0], steps[-1], widths[-1]) == (start + 1, step, frames[0].shape[1])
     known = np.stack([reduced(frame) for frame in frames])

@@ -1,22 +1,40 @@
-"""Verdicts and trim points by episode, kept in a small file outside the dataset."""
+"""Verdicts and trim points by episode, kept in a small file outside the dataset.
 
+An id and a length do not say which episode was meant: files get renumbered, and many datasets have a `demo_0` of 400
+steps. So a mark also holds checksums of its episode's content, and goes to the episode that has them.
+"""
+
+import hashlib
 import json
+import math
 import operator
 import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from demoreel.errors import DataError, PathNotFoundError, counted
-from demoreel.storage.json_files import read_json
+import numpy as np
+
+from demoreel.dataset.episode import Episode
+from demoreel.dataset.small_columns import is_small
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, PathNotFoundError, counted, listing
+from demoreel.storage.documents import read_document, version_fault
+from demoreel.storage.file_errors import lasting
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
-if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
-
 FORMAT = "demoreel-marks"
-VERSION = 1
+VERSION = 2
+_FIELDS_KEPT = 3
+_FIELDS_TRIED = 8  # each may cost a pass over the dataset
+_MOTION = re.compile(r"action|state|qpos|joint|proprio")
+_BOOKKEEPING = re.compile(r"index|stamp|(?<![a-z])(id|idx|time|step|episode)(?![a-z])")  # renumbering changes these
 
 
 class Mark(NamedTuple):
@@ -27,10 +45,23 @@ class Mark(NamedTuple):
     stop: int | None = None
 
 
+@dataclass(frozen=True)
+class _Entry:
+    """One line of the file. Those of version 1, and those that scripts write, have only a length and a mark."""
+
+    length: int
+    mark: Mark
+    content: Mapping[str, str] = field(default_factory=dict)  # a checksum for each of a few fields
+    recording: str = ""  # of a bag: a checksum that holds at any rate
+    times: Mapping[str, int] = field(default_factory=dict)  # of a bag: when `start` and `stop` were, in nanoseconds
+
+
 class Marks:
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[int, Mark]] = {}  # with each episode's length
+        self._entries: dict[str, _Entry] = {}
+        self._at_this_rate: dict[str, Mark] = {}  # for the entries that were made on a bag at another rate
         self._name = "The marks"
+        self.set_aside: list[str] = []  # the ids whose entries stay in the file, and are not applied
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Marks":
@@ -38,21 +69,16 @@ class Marks:
         file, marks = as_path(path) if is_remote(path) else Path(path).expanduser(), cls()
         if not file.is_file():
             raise PathNotFoundError(f"There is no marks file at {file}.")
-        stored = read_json(file)
-        if stored.get("format") != FORMAT or type(stored.get("version")) is not int:
-            raise DataError(f'{file} is not a marks file: it lacks "format": "{FORMAT}" or a version.')
-        if stored["version"] > VERSION:
-            raise DataError(
-                f"{file} has format version {stored['version']}, and this demoreel reads up to version {VERSION}. "
-                "Upgrade it: pip install --upgrade demoreel"
-            )
+        stored = read_document(file, "JSON")
+        if stored.get("format") != FORMAT:
+            raise DataError(f'{file} is not a marks file: it lacks "format": "{FORMAT}".')
+        if fault := version_fault(stored.get("version"), VERSION):
+            raise DataError(f"{file} {fault}")
         if not isinstance(stored.get("episodes"), dict):
             raise DataError(f'{file} lacks "episodes", an object with an entry for each marked episode.')
         for name, entry in stored["episodes"].items():
-            if not isinstance(entry, dict) or "length" not in entry or entry.keys() - {"length", *Mark._fields}:
-                raise DataError(f"{file}: episode {name} needs a length, and may have a verdict, a start and a stop.")
             try:
-                marks.set(name, **entry)
+                marks._add(name, entry)
             except ValueError as error:
                 raise DataError(f"{file}: {error}") from None
         marks._name = f"The marks in {file}"
@@ -60,7 +86,9 @@ class Marks:
 
     def get(self, id: str) -> Mark:
         """All None for an episode that has no mark."""
-        return self._entries[id][1] if id in self._entries else Mark()
+        if id not in self._entries or id in self.set_aside:
+            return Mark()
+        return self._at_this_rate.get(id, self._entries[id].mark)
 
     def set(
         self,
@@ -70,7 +98,7 @@ class Marks:
         start: int | EllipsisType | None = ...,
         stop: int | EllipsisType | None = ...,
     ) -> None:
-        """Mark an episode of `length` steps. What is left out stays as it is, and None clears."""
+        """Mark an episode of `length` steps by its id alone. What is left out stays as it is, and None clears."""
         old, length = self.get(id), _whole_number(id, "length", length)
         verdict = old.verdict if verdict is ... else verdict
         start = old.start if start is ... else None if start is None else _whole_number(id, "start", start)
@@ -80,32 +108,247 @@ class Marks:
         first, end = start or 0, length if stop is None else stop
         if not 0 <= first < end <= length:
             raise ValueError(f"Episode {id} has {counted(length, 'step')}, so it cannot run from {first} to {end}.")
+        self._at_this_rate.pop(id, None)
         if (mark := Mark(verdict, start, stop)) == Mark():
             self._entries.pop(id, None)
         else:
-            self._entries[id] = length, mark
+            self._entries[id] = _Entry(length, mark)
+
+    def change(self, contents: "Contents", episode: Episode, change: Mapping[str, Any]) -> None:
+        """Like `set`, and the mark then knows its episode by content. Call `follow` first."""
+        if (name := episode.id) in self.set_aside:
+            raise ValueError(
+                f"Episode {name} has a mark in steps of another rate. Open the bag at that rate, or remove its line."
+            )
+        old, was_converted = self._entries.get(name), name in self._at_this_rate
+        self.set(name, len(episode), **change)
+        if name not in self._entries:
+            return
+        mark = self._entries[name].mark
+        if old and was_converted and change.keys() == {"verdict"}:  # its trim stays as exact as it was made
+            self._entries[name] = replace(old, mark=old.mark._replace(verdict=mark.verdict))
+            self._at_this_rate[name] = mark
+        else:
+            self._entries[name] = contents.entry(episode._number, mark)
+
+    def follow(self, contents: "Contents", may_set_aside: bool = False) -> None:
+        """Move each mark to the id that its episode has in this dataset. Refuses marks that were made for other data.
+
+        With `may_set_aside`, a mark without checksums that does not fit a bag's rate is kept and not applied.
+        """
+        source, entries = contents.source, dict[str, _Entry]()
+        for name, entry in self._entries.items():
+            found = contents.episodes_with(name, entry)
+            is_by_id = name in contents.numbers and not (entry.content or entry.recording)
+            if len(found) == 1 and source.ids[found[0]] not in entries:
+                name = source.ids[found[0]]
+                if not contents.has_same_steps(found[0], entry):
+                    self._at_this_rate[name] = self._converted(name, entry, contents.times(found[0]))
+            elif found:
+                alike = listing([source.ids[number] for number in found])
+                raise DataError(
+                    f"{self._name} cannot tell which episode of {source.path} was marked as {name}, since {alike} "
+                    "would fit more than once. Remove its line, and mark it again."
+                )
+            elif may_set_aside and source.recording and is_by_id and name not in entries:
+                self.set_aside.append(name)
+            elif name in contents.numbers or not _lacks_other_splits(source):
+                raise self._for_other_data(name, entry, contents)
+            entries[name] = entry
+        self._entries = entries
+
+    def require_for(self, data: Any) -> None:
+        self.follow(Contents(data._source))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """An episode on each line, so that the file reads and merges well under version control."""
-        lines = []
-        for name, (length, mark) in self._entries.items():
-            entry = {"length": length, **{key: value for key, value in mark._asdict().items() if value is not None}}
-            lines.append(f"\n  {json.dumps(name)}: {json.dumps(entry)}")
-        text = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},\n "episodes": {{{",".join(lines)}\n }}\n}}\n'
+        lines, version = [], 1  # the oldest that can hold them
+        for name, entry in self._entries.items():
+            mark = {key: value for key, value in entry.mark._asdict().items() if value is not None}
+            known = {key: value for key in ("content", "recording", "times") if (value := getattr(entry, key))}
+            lines.append(f"\n  {json.dumps(name)}: {json.dumps({'length': entry.length, **mark, **known})}")
+            version = VERSION if known else version
+        text = f'{{\n "format": "{FORMAT}",\n "version": {version},\n "episodes": {{{",".join(lines)}\n }}\n}}\n'
         out = output_path(path)
-        require_replaceable(out, "a marks file", lambda file: read_json(file).get("format") == FORMAT)
+        require_replaceable(out, "a marks file", lambda file: read_document(file, "JSON").get("format") == FORMAT)
         write_whole(out, text.encode())
 
-    def require_for(self, data: "Dataset") -> None:
-        """Refuse marks that were made for other data. They may name episodes outside a selection or split."""
-        lengths = dict(zip(data._source.ids, data._source.lengths.tolist(), strict=True))
-        for name, (length, _) in self._entries.items():
-            if lengths.get(name) != length:
-                found = f"has {counted(lengths[name], 'step')} in" if name in lengths else "is not in"
-                raise DataError(
-                    f"{self._name} are for other data: episode {name}, of {counted(length, 'step')}, {found} "
-                    f"{data.path}. Use them with the dataset that was marked."
-                )
+    def _add(self, name: str, stored: Any) -> None:
+        given = dict(stored) if isinstance(stored, dict) else {}
+        content, recording, times = given.pop("content", {}), given.pop("recording", ""), given.pop("times", {})
+        if "length" not in given or given.keys() - {"length", *Mark._fields}:
+            raise ValueError(f"episode {name} needs a length, and may have a verdict, a start and a stop.")
+        if not (_maps_to(content, str) and isinstance(recording, str) and _maps_to(times, int)):
+            raise ValueError(f"the content, recording or times of episode {name} are not as the viewer wrote them.")
+        self.set(name, **given)
+        if name in self._entries:
+            self._entries[name] = replace(self._entries[name], content=content, recording=recording, times=times)
+
+    def _converted(self, name: str, entry: _Entry, times: np.ndarray) -> Mark:
+        """The mark for the same bag at another rate: the steps stay that lie in the stretch of time that was kept."""
+        verdict, start, stop = entry.mark
+        ends = [start or None, None if stop == entry.length else stop]
+        if all(step is None or str(step) in entry.times for step in ends):
+            start, stop = (None if step is None else int(times.searchsorted(entry.times[str(step)])) for step in ends)
+            if (start or 0) < (len(times) if stop is None else stop):
+                return Mark(verdict, start, stop)
+        if verdict == "drop":
+            return Mark(verdict)
+        raise DataError(
+            f"{self._name} trim episode {name} in steps of another rate, and no steps of this rate are known to "
+            "correspond. Open the bag as it was marked, or remove that trim."
+        )
+
+    def _for_other_data(self, name: str, entry: _Entry, contents: "Contents") -> DataError:
+        source, number = contents.source, contents.numbers.get(name)
+        if number is None:
+            found = "is not in"
+        elif source.lengths[number] != entry.length:
+            found = f"has {counted(source.lengths.item(number), 'step')} in"
+        else:
+            found = f"has other values of {listing(list(entry.content))} in"
+        advice = "opened at the same rate" if source.recording else "or remove that episode's line"
+        return DataError(
+            f"{self._name} are for other data: episode {name}, of {counted(entry.length, 'step')}, {found} "
+            f"{source.path}. Use them with the dataset that was marked, {advice}."
+        )
+
+
+class Contents:
+    """Tells the episodes of a source apart by their values. Each checksum is taken once.
+
+    A checksum does not depend on names, units, the order of dimensions or colours, flips, or a cast to float32.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.numbers = {name: number for number, name in enumerate(source.ids)}
+        self._checksums: dict[tuple[int, str], str | None] = {}
+        self._recordings: dict[int, str] = {}
+        self._groups: dict[tuple[int, str], dict[str | None, list[int]]] = {}
+
+    def entry(self, number: int, mark: Mark) -> _Entry:
+        """A frame is decoded only if the numbers stand still, or are the same in another episode."""
+        length = self.source.lengths.item(number)
+        readable = (key for key in self._numeric[:_FIELDS_TRIED] if self._checksum(number, key))
+        moving = list(islice((key for key in readable if self._moves(number, key)), _FIELDS_KEPT))
+        content = self._content(number, moving or self._numeric[:_FIELDS_KEPT])
+        if not moving or len(self._matches(length, content)) > 1:
+            content |= self._content(number, self._large[:1])
+        if not (recording := self._recording(number)):
+            return _Entry(length, mark, content)
+        times = self.times(number)
+        ends = {str(step): times.item(step) for step in (mark.start, mark.stop) if step and step < length}
+        return _Entry(length, mark, content, recording, ends)
+
+    def episodes_with(self, name: str, entry: _Entry) -> list[int]:
+        """The episodes that an entry may be for. If the one that has its id fits, that is the only one."""
+        own = [self.numbers[name]] if name in self.numbers else []
+        fitting = [number for number in own if self.has_same_steps(number, entry)]
+        if fitting and (not entry.content or self._content(fitting[0], self._shared(entry.content))):
+            return fitting
+        if found := self._matches(entry.length, entry.content) or fitting:  # the latter is too damaged to compare
+            return found
+        for numbers in (own, range(len(self.numbers))) if entry.recording else ():
+            if found := [number for number in numbers if self._recording(number) == entry.recording]:
+                break
+        return found
+
+    def has_same_steps(self, number: int, entry: _Entry) -> bool:
+        """Fields that were dropped, or have been damaged since, are left out of the comparison."""
+        if self.source.lengths[number] != entry.length:
+            return False
+        if entry.content and not self._shared(entry.content):  # they may have been renamed
+            return any(self._checksum(number, key) in entry.content.values() for key in self._numeric)
+        return all(self._checksum(number, key) in (entry.content[key], None) for key in self._shared(entry.content))
+
+    def times(self, number: int) -> np.ndarray:
+        """Of the steps of a bag, in nanoseconds."""
+        episode = Episode(self.source, number)
+        seconds = episode.timestamps
+        assert seconds is not None
+        return np.asarray(episode.meta["start_time_ns"] + np.rint(seconds * 1e9).astype(np.int64))
+
+    def _recording(self, number: int) -> str:
+        """Empty unless the episode is a bag from which no edit has left out steps."""
+        source = self.source
+        if source.recording is None or source.time_key is None or not source.columns[source.time_key].origin(number):
+            return ""
+        if number not in self._recordings:
+            self._recordings[number] = source.recording(number)
+        return self._recordings[number]
+
+    def _shared(self, content: Mapping[str, str]) -> list[str]:
+        return [key for key in content if key in self.source.columns]
+
+    @cached_property
+    def _numeric(self) -> list[str]:
+        """The small fields of numbers, with those first that tell the most."""
+        fields = {
+            key: column.field
+            for key, column in self.source.columns.items()
+            if is_small(column.field) and column.field.dtype.kind in "fiu" and not column.is_slice
+            if key != self.source.time_key and not _BOOKKEEPING.search(key.lower())
+        }
+        return sorted(
+            fields,
+            key=lambda key: (fields[key].dtype.kind != "f", not _MOTION.search(key), -math.prod(fields[key].shape)),
+        )
+
+    @cached_property
+    def _large(self) -> list[str]:
+        """Cameras first."""
+        fields = {key: column.field for key, column in self.source.columns.items() if not is_small(column.field)}
+        return sorted(fields, key=lambda key: fields[key].kind != "image")
+
+    def _content(self, number: int, keys: list[str]) -> dict[str, str]:
+        return {key: checksum for key in keys if (checksum := self._checksum(number, key))}
+
+    def _matches(self, length: int, content: Mapping[str, str]) -> list[int]:
+        """Every episode of this length that has the checksums, of those fields that the source has."""
+        if not (shared := self._shared(content)):
+            return []
+        if (length, first := shared[0]) not in self._groups:
+            groups: dict[str | None, list[int]] = {}
+            for number in np.flatnonzero(self.source.lengths == length).tolist():
+                groups.setdefault(self._checksum(number, first), []).append(number)
+            self._groups[length, first] = groups
+        alike = self._groups[length, first].get(content[first], [])
+        return [number for number in alike if all(self._checksum(number, key) == content[key] for key in shared)]
+
+    def _moves(self, number: int, key: str) -> bool:
+        values = self._values(number, key)
+        return bool((values != values[0]).any())
+
+    def _checksum(self, number: int, key: str) -> str | None:
+        """None if the field cannot be read."""
+        if (number, key) not in self._checksums:
+            try:
+                checksum = hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
+            except DataError as error:
+                lasting(error)  # raises unless it is damage
+                checksum = None
+            self._checksums[number, key] = checksum
+        return self._checksums[number, key]
+
+    def _values(self, number: int, key: str) -> np.ndarray:
+        """Each step's values in ascending order. Of a large field, only the middle step's."""
+        episode, stored = Episode(self.source, number), self.source.columns[key].field
+        if stored.dtype.kind not in "buif":
+            raise DataError(f"{key!r} holds no numbers.")
+        values = episode[key][slice(len(episode)) if is_small(stored) else [len(episode) // 2]]
+        with np.errstate(over="ignore"):
+            numbers = np.nan_to_num(values.reshape(len(values), -1).astype("<f4"))
+        return np.sort(numbers + np.float32(0), axis=1)  # adding turns -0 into 0
+
+
+def _lacks_other_splits(source: Source) -> bool:
+    """Whether only one split was read, so that marks may be for episodes that the source does not list."""
+    return source.options.split is not None and any(not len(members) for members in source.splits.values())
+
+
+def _maps_to(value: object, kind: type) -> bool:
+    return isinstance(value, dict) and all(type(inner) is kind for inner in value.values())
 
 
 def _whole_number(episode: str, what: str, value: int) -> int:

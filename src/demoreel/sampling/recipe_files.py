@@ -11,7 +11,7 @@ from demoreel.sampling.conforming import DatasetIndex
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
-from demoreel.storage.documents import read_document, write_document
+from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.outputs import require_replaceable
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import Batch, field_from_json, field_to_json
@@ -42,9 +42,8 @@ def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]]) -> R
     document = read_document(path)
     if document.get("format") != FORMAT:
         raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{FORMAT}".')
-    if (version := document.get("version")) != VERSION:
-        advice = "Upgrade demoreel." if isinstance(version, int) else "A version is a whole number."
-        raise DataError(f"{path} is a recipe of version {version!r}, and this demoreel reads {VERSION}. {advice}")
+    if fault := version_fault(document.get("version"), VERSION):
+        raise DataError(f"{path} {fault}")
     try:
         return _recipe(document, functions)
     except KeyError as error:

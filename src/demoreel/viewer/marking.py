@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.locations import locations_of
-from demoreel.dataset.marks import Mark, Marks
+from demoreel.dataset.marks import Contents, Mark, Marks
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote, shown
@@ -28,9 +29,10 @@ class MarksFile:
         if path is not None and is_remote(path):
             raise OutputError(f"Marks are kept on this machine, not at {shown(path)}. Give --marks a local file.")
         self.path = _usual_path(data.path) if path is None else path.expanduser().absolute()
-        self._data, self._lock = data, threading.Lock()
+        self._is_usual = path is None
+        self._contents, self._lock = Contents(data._source), threading.Lock()
         require_apart(locations_of(data), self.path)
-        self._load()
+        self.set_aside = self._load().set_aside
 
     def of(self, ids: Iterable[str]) -> dict[str, dict[str, Any]]:
         """Of those episodes that have one."""
@@ -41,9 +43,10 @@ class MarksFile:
         """The episode's whole mark, once it is on disk."""
         if change.keys() - Mark._fields:
             raise ValueError("A mark has a verdict, a start and a stop, and nothing else.")
-        with self._lock:
+        self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
+        with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):  # the second is for other viewers
             marks = self._load()
-            marks.set(episode.id, len(episode), **change)
+            marks.change(self._contents, episode, change)
             marks.save(self.path)
         return marks.get(episode.id)._asdict()
 
@@ -53,7 +56,7 @@ class MarksFile:
 
     def _load(self) -> Marks:
         marks = Marks.load(self.path) if self.path.exists() else Marks()
-        marks.require_for(self._data)
+        marks.follow(self._contents, may_set_aside=True)
         return marks
 
 

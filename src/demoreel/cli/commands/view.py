@@ -9,6 +9,7 @@ import typer
 
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
+from demoreel.errors import listing
 
 _SECONDS_FOR_BROWSER = 60  # to start, and to read the file that sends it to the viewer
 
@@ -47,6 +48,10 @@ def view(
     def on_ready(address: str) -> None:
         print(address, flush=True)
         note(f"Marks are saved in {marks_file.path}")
+        if marks_file.set_aside:
+            note(
+                f"The marks of {listing(marks_file.set_aside)} were made at another rate. They are kept, and not shown."
+            )
         note("Press Ctrl-C to stop.")
         if not no_browser:
             _open_browser(address)

@@ -31,6 +31,7 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.executors import map_shards
 from demoreel.storage.file_errors import lasting
+from demoreel.storage.snapshot import sampled_checksum
 
 _TIME_KEY = "timestamp"
 _TAKES = {
@@ -83,6 +84,7 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         version=version,
         meaning=_meaning(surveys, alignment, columns, orders),
         files=lambda: (file for one in surveys for file in (*one.bag.files, *one.bag.companions)),
+        recording=lambda episode: _recording(surveys[episode]),
     )
 
 
@@ -203,6 +205,10 @@ def _meaning(
     # Topics that are named like commands and were found to be none must not be guessed to be the action after all.
     is_settled = not action and any(is_named_command(topic) for survey in surveys for topic in survey.topics)
     return replace(meaning, origins={("action", ""): "files"}) if is_settled else meaning
+
+
+def _recording(survey: Survey) -> str:
+    return digest((list(map(sampled_checksum, survey.bag.files)), survey.run))[:12]
 
 
 def _meta(survey: Survey, times: np.ndarray) -> dict[str, Any]:
