@@ -42,7 +42,8 @@ def _reopened(opener: Callable[[], Dataset], edit: Edit) -> Source:
 def _applied(data: Dataset, edit: Edit) -> Source:
     before = data._source
     edits = digest((before.edits, data._episodes.tolist(), edit))
-    return replace(edit.apply(data), edits=edits, version=None if before.version is None else (before.version, edits))
+    version = None if before.version is None else (before.version, edits)
+    return replace(edit.apply(data), edits=edits, version=version, originals=before.as_opened)
 
 
 def marked(data: Dataset, marks: Marks) -> Dataset:

@@ -15,7 +15,7 @@ from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.meaning import Origin
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem, facts_of
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -64,6 +64,7 @@ class RenameFields:
             meaning=source.meaning.rekeyed(lambda key: names.get(key, key)),
             time_key=source.time_key and names.get(source.time_key, source.time_key),
             unread={key: reason for key, reason in source.unread.items() if key not in columns},
+            missing=[_with_renamed_field(line, names) for line in source.missing],
         )
         return with_guesses(renamed)  # a new name may tell a role that the old one did not
 
@@ -134,6 +135,13 @@ def task_texts(data: Dataset) -> list[str]:
         except DataError as error:
             raise DataError(f"{error} Drop the episode before rewriting the tasks.") from error
     return list(texts)
+
+
+def _with_renamed_field(line: str, names: Mapping[str, str]) -> Problem:
+    """So that `check` puts a reader's findings on the right field."""
+    field, parts = map(facts_of(line).get, ("field", "parts"))
+    parts = parts and [_with_renamed_field(part, names) for part in parts]
+    return Problem(line, field=field and names.get(field), parts=parts)
 
 
 def _require_not_task(source: Source, key: str) -> None:

@@ -52,6 +52,16 @@ def _with_merged_ids(name: str, line: str) -> Problem:
     return Problem(line, episode=episode and merged_id(name, episode), parts=parts)
 
 
+def _distinct(lines: Iterable[str]) -> list[str]:
+    """Two views of one dataset report a fault in the same words, but each for episodes of its own."""
+    return list({(line, _episodes_of(line)): line for line in lines}.values())
+
+
+def _episodes_of(line: str) -> tuple[object, ...]:
+    facts = facts_of(line)
+    return facts.get("episode"), *map(_episodes_of, facts.get("parts", ()))
+
+
 def _reopened(openers: Mapping[str, Callable[[], Dataset]]) -> Source:
     return _joined({name: opener()._source for name, opener in openers.items()})
 
@@ -81,9 +91,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
         fps=first.fps,
         time_key=first.time_key,
         splits=_splits(parts, firsts),
-        missing=list(
-            dict.fromkeys(_with_merged_ids(name, line) for name, part in named.items() for line in part.missing)
-        ),
+        missing=_distinct(_with_merged_ids(name, line) for name, part in named.items() for line in part.missing),
         notes=_notes(named),
         unread={key: why for part in parts for key, why in part.unread.items()},
         version=None if any(part.version is None for part in parts) else (versions, edits),
@@ -91,6 +99,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
         options=_shared_options(parts),
         is_excerpt=any(part.is_excerpt for part in parts),
         edits=edits,
+        originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
         merged=[source for part in parts for source in part.merged or [part]],
     )
 
@@ -169,7 +178,7 @@ def _notes(named: Mapping[str, Source]) -> list[str]:
             is_shared = all(note in other.notes for other in named.values())
             text = note if is_shared else f"Of {merged_id(name, '*')}: {note}"
             notes.append(_with_merged_ids(name, Problem(text, **facts_of(note))))
-    return list(dict.fromkeys(notes))
+    return _distinct(notes)
 
 
 def _shared_options(parts: list[Source]) -> OpenOptions:

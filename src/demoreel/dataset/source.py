@@ -82,6 +82,12 @@ class Source:
     is_excerpt: bool = False  # it holds only some episodes of a catalog, so it tells nothing of the whole
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened
     merged: Sequence["Source"] = ()  # the sources that a merge joined; `path` is the first one's
+    # What it was edited or merged from: each source as it was opened, and what was put before its episodes' ids.
+    originals: Sequence[tuple[str, "Source"]] = ()
+
+    @property
+    def as_opened(self) -> Sequence[tuple[str, "Source"]]:
+        return self.originals or [("", self)]
 
     def column(self, key: str) -> Column:
         if key in self.columns:

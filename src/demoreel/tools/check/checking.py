@@ -12,6 +12,7 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.preparing import prepare_for_cluster
+from demoreel.dataset.source import Source
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
@@ -101,11 +102,18 @@ def _require_served(problems: Iterable[Problem]) -> None:
 
 
 def _of_format(subject: Subject, checksums: bool) -> Iterator[str]:
-    if subject.source.edits:  # what the files declare does not describe it
-        return
-    own = getattr(registry.format_named(subject.source.format), "check", None)
+    """What the files declare does not describe an edited view, so of that it inherits only the errors."""
+    for lead, source in subject.source.as_opened:
+        for problem in damage.coded(_of_files(source, checksums)):
+            if not subject.source.edits or CODES[problem.facts["code"]].severity == "error":
+                episode = problem.facts.get("episode")
+                yield damage.without_stale_step(subject, Problem(problem, episode=episode and lead + episode))
+
+
+def _of_files(source: Source, checksums: bool) -> Iterator[str]:
+    own = getattr(registry.format_named(source.format), "check", None)
     try:
-        yield from own(subject.source, checksums) if own else ()
+        yield from own(source, checksums) if own else ()
     except DataError as error:
         yield str(error)
 

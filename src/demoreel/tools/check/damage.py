@@ -28,10 +28,17 @@ def from_error(error: Exception) -> Problem:
     return Problem(str(error), "unsupported" if lacks_package else None)
 
 
+def without_stale_step(subject: Subject, problem: Problem) -> Problem:
+    """A reader numbers steps as they were recorded. After a cut, only the columns know where the fault lies."""
+    if "step" not in problem.facts or problem.facts.get("episode") not in subject.cut:
+        return problem
+    return Problem(problem[:], **problem.facts | {"step": None})
+
+
 def reported(subject: Subject) -> Iterator[Problem]:
     source = subject.source
-    yield from coded(source.missing)
-    yield from coded(source.notes, "assumed")
+    for problem in (*coded(source.missing), *coded(source.notes, "assumed")):
+        yield without_stale_step(subject, problem)
     for key, why in source.unread.items():
         if code := facts_of(why).get("code"):
             code = "changing-field" if code == "uneven-field" and is_action(key) else code
@@ -41,7 +48,8 @@ def reported(subject: Subject) -> Iterator[Problem]:
 def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
     """One bag with an extra topic does not make all the others broken."""
     source, rare = subject.source, set()
-    for key, column in source.columns.items() if source.format in _UNDECLARED else ():
+    formats = {one.variant.removeprefix("from ") if one.format == "pack" else one.format for _, one in source.as_opened}
+    for key, column in source.columns.items() if formats.issubset(_UNDECLARED) else ():
         lacking = sum(facts_of(gap.reason).get("code") == "missing-field" for gap in column.gaps.values())
         if 2 * lacking > len(source.ids) and not is_action(key):
             rare.add(key)
@@ -63,7 +71,8 @@ def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
             subject.unreadable.add(key)
             places = [(episode, 0, from_error(error)) for episode in subject.episodes.tolist()]
         for episode, step, reason in places:
-            yield Problem(reason, episode=source.ids[episode], field=key, step=facts_of(reason).get("step", step))
+            problem = without_stale_step(subject, Problem(reason, episode=source.ids[episode], field=key))
+            yield Problem(problem, step=problem.facts.get("step", step))
     for episode in subject.episodes[: None if deep else 1].tolist():
         try:
             source.meta(episode)

@@ -51,6 +51,17 @@ class Subject:
         return self.data._source
 
     @cached_property
+    def cut(self) -> set[str]:
+        """The ids of the episodes from which edits have left out steps."""
+        recorded = {
+            lead + episode: length
+            for lead, source in self.source.originals
+            for episode, length in zip(source.ids, source.lengths.tolist(), strict=True)
+        }
+        steps = zip(self.source.ids, self.source.lengths.tolist(), strict=True)
+        return {episode for episode, length in steps if recorded.get(episode, length) != length}
+
+    @cached_property
     def scanned(self) -> list[str]:
         """The fields that are read whole, even by the default pass."""
         columns = self.source.columns.items()
