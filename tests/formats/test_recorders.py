@@ -387,6 +387,17 @@ def test_swapping_on_the_command_line_still_gives_red(tmp_path):
         assert is_red(dr.open(tmp_path / f"pack{number}"))
 
 
+def test_a_conversion_that_keeps_a_datasets_name_is_not_corrected_again(tmp_path):
+    source = tfds("utaustin_mutex", SWAPPED + "24", 7)(tmp_path / "published")
+    dr.convert(source, tmp_path / "utaustin_mutex", "rlds")
+    assert is_red(dr.open(tmp_path / "utaustin_mutex"))
+
+
+def test_a_remote_dataset_has_the_same_colours(tmp_path, web):
+    folder_of(tmp_path / "mixed", xpolicylab("xpl"), xpolicylab("bgr"))
+    assert is_red(dr.open(web.put(tmp_path / "mixed")))
+
+
 def test_placeholders_are_no_cameras(tmp_path):
     data = dr.open(tfds("bridge_dataset", "image_0:rgb image_1:rgb state:7", 7)(tmp_path))
     assert (data.roles.cameras, data.fps) == (("observation/image_0",), 5)
@@ -411,6 +422,7 @@ def test_episodes_that_were_stored_in_different_orders_are_each_served_right(wri
     key = data.roles.cameras[0]
     for view in (data, pickle.loads(pickle.dumps(data)), dr.merge([data, data]), data[1:]):
         assert is_red(view)
+    assert "look swapped" not in run("info", data.path).out
     samples = dr.Samples(data, {"frame": dr.Window(key, size=(8, 8))})
     assert all(samples[n]["frame"][..., 0].min() > 200 for n in range(len(samples)))
 

@@ -114,6 +114,7 @@ def _facts(data: Dataset) -> list[FactInfo]:
     """What is known of the meaning, but for the names of dimensions, which the fields have."""
     stated, origins = description_of(data._source).to_json(), data._source.meaning.origins
     stated.pop("names", None)
+    stated["channel_order"] = dict(data._source.meaning.channel_order)  # a description leaves out those that are mixed
     return [
         FactInfo(name, key or None, value, origins[name, key])
         for name, entry in stated.items()

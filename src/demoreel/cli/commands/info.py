@@ -114,7 +114,8 @@ def _remark(fact: "FactInfo | None", field: "FieldInfo") -> tuple[str, str] | No
         has_colour = field.kind == "image" and field.shape[2:] in ((3,), (4,))
         return ("RGB; if red and blue look swapped, give --channel-order bgr", "assumed") if has_colour else None
     if fact.fact == "channel_order":
-        return "RGB" if fact.value == "rgb" else "recorded as BGR, served as RGB", _ORIGINS[fact.origin]
+        texts = {"rgb": "RGB", "bgr": "recorded as BGR, served as RGB"}
+        return texts.get(str(fact.value), "RGB where an episode's order is known"), _ORIGINS[fact.origin]
     return listing(str(fact.value).split(", "), _MOST_NAMES), _ORIGINS[fact.origin]
 
 

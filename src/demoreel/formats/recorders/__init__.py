@@ -48,7 +48,7 @@ class Signature:
         equal: Keys of fields that hold the same values.
         within: For some fields, a bound on the size of all their dimensions, which holds at most steps.
         meta: For some entries of the episodes' metadata, a regular expression that is found in its text.
-        unless: A signature that the files do not have.
+        unless: Signatures that the files do not have.
     """
 
     name: list[str] = field(default_factory=list)
@@ -62,11 +62,11 @@ class Signature:
     equal: list[str] = field(default_factory=list)
     within: dict[str, float] = field(default_factory=dict)
     meta: dict[str, str] = field(default_factory=dict)
-    unless: "Signature | None" = None
+    unless: list["Signature"] = field(default_factory=list)
 
     @staticmethod
     def parse(stated: Mapping[str, Any]) -> "Signature":
-        return Signature(**{**stated, "unless": Signature.parse(stated["unless"]) if "unless" in stated else None})
+        return Signature(**{**stated, "unless": [Signature.parse(other) for other in stated.get("unless", ())]})
 
     def fit(self, source: Source, meta: Callable[[int], dict[str, Any] | None]) -> np.ndarray:
         """MISSES, UNSURE or FITS for each episode. `meta` gives an episode's metadata, or None if it is unreadable."""
@@ -99,8 +99,8 @@ class Signature:
         for pattern, text in self.marked.items():
             look = partial(_has_mark, _columns(source, pattern), text.encode())
             yield np.array(map_files(look, range(len(source.ids)), "Reading frame headers"))
-        if self.unless:
-            yield FITS - self.unless.fit(source, meta)
+        for other in self.unless:
+            yield FITS - other.fit(source, meta)
 
     def _has_keys(self, source: Source, named: list[str]) -> bool:
         if self.name and source.name not in self.name:
