@@ -214,7 +214,6 @@ def test_an_option_of_another_format_is_refused(tmp_path, name):
     data = dr.open(path := BUILDERS[name](tmp_path / "data"))
     for option, value, formats in [
         ("absent_chunks", "fill", "zarr"),
-        ("checksums", True, "rlds zarr pack"),
         ("episodes", "/", "hdf5"),
         ("length_from", "action", "hdf5"),
         ("align_to", "/camera", "ros"),
@@ -224,3 +223,16 @@ def test_an_option_of_another_format_is_refused(tmp_path, name):
         if data.format not in formats:
             with pytest.raises(ValueError, match=f"{option}=.*is {data.format}"):
                 dr.open(path, **{option: value})
+
+
+def test_checksums_are_verified_in_a_format_whose_reader_leaves_them_to_reads(tmp_path):
+    path = hdf5.aloha(tmp_path / "episode_0.hdf5", compression="gzip")
+    dr.open(path, checksums=True)
+    with h5py.File(path) as file:
+        chunk = file["observations/images/cam_high"].id.get_chunk_info(0)
+    content = bytearray(path.read_bytes())
+    content[chunk.byte_offset + chunk.size - 1] ^= 1
+    path.write_bytes(content)
+    dr.open(path)
+    with pytest.raises(dr.DataError, match="corrupt chunk"):
+        dr.open(path, checksums=True)

@@ -56,3 +56,8 @@ def test_a_slip_is_named(tmp_path, load, cause):
         load(tmp_path, SLIPS[cause])
     assert str(tmp_path) in (message := str(refused.value))
     assert [named for named in (*SLIPS, "Upgrade") if named in message] == [cause]
+
+
+@pytest.mark.parametrize("load", [statistics, recipe])
+def test_a_version_may_have_a_decimal_point(tmp_path, load):
+    load(tmp_path, lambda text: re.sub(r'"version": ?(\d+)', r'"version": \1.0', text, count=1))

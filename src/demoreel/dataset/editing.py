@@ -17,7 +17,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import Description
 from demoreel.dataset.description_files import load_description
 from demoreel.dataset.field_edits import Describe, Pairs, RewriteTasks, task_texts
-from demoreel.dataset.marks import Marks
+from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
 from demoreel.errors import DataError, unknown_name
@@ -47,7 +47,7 @@ def _applied(data: Dataset, edit: Edit) -> Source:
 
 
 def marked(data: Dataset, marks: Marks) -> Dataset:
-    marks.require_for(data)
+    marks.follow(Contents(data._source))
     data = data.select(lambda episode: marks.get(episode.id).verdict != "drop")
     spans = []
     for episode in data:

@@ -157,9 +157,6 @@ class Marks:
             entries[name] = entry
         self._entries = entries
 
-    def require_for(self, data: Any) -> None:
-        self.follow(Contents(data._source))
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """An episode on each line, so that the file reads and merges well under version control."""
         lines, version = [], 1  # the oldest that can hold them

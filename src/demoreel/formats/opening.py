@@ -3,13 +3,16 @@
 import math
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from demoreel.dataset.column import Column
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
@@ -20,8 +23,10 @@ from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
+from demoreel.storage.threads import map_files
 
 _PROBLEMS_SHOWN = 8
+_VERIFIED_BY_READING = ("hdf5", "lerobot", "ros", "scenes")  # the other readers verify their checksums themselves
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
 
 
@@ -54,7 +59,7 @@ def open(
         channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
             files or the table of recorders say otherwise. Frames are served as RGB either way.
         flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
-        checksums: RLDS, Zarr and packs: read everything now, and verify its checksums.
+        checksums: Read everything now, and verify the checksums that the format has.
         episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
             "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
         length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
@@ -188,11 +193,6 @@ def _require_for_format(options: OpenOptions, root: Path, name: str) -> None:
         raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
     if name != "zarr" and options.absent_chunks is not None:
         raise ValueError(f"absent_chunks=... is for Zarr stores, and {root} is {name}. Leave it out.")
-    if name in ("hdf5", "lerobot", "ros", "scenes") and options.checksums:
-        raise ValueError(
-            f"checksums=... is for RLDS, Zarr and packs, and {root} is {name}. To read all of it, run "
-            "`demoreel check --deep`."
-        )
 
 
 def _read_again(root: Path, options: OpenOptions) -> Source:
@@ -202,7 +202,20 @@ def _read_again(root: Path, options: OpenOptions) -> Source:
 
 def _read(root: Path, options: OpenOptions) -> Source:
     with failing_on_outage(root):
-        return _completed(registry.format_named(str(options.format)).read(root, options), options)
+        source = registry.format_named(str(options.format)).read(root, options)
+        if options.checksums and source.format in _VERIFIED_BY_READING:
+            map_files(_read_through, list(source.columns.values()), "Reading everything")
+        return _completed(source, options)
+
+
+def _read_through(column: Column) -> None:
+    """Raises DataError at a row that does not decode. Rows that are known to be missing are left to the warning."""
+    for episode, (start, stop) in enumerate(pairwise(column.starts.tolist())):
+        rows = np.arange(start, stop)[: column.gaps[episode].first_step if episode in column.gaps else None]
+        if not column.in_memory:
+            deque(column.each(rows), maxlen=0)
+        elif len(rows):
+            column.read(rows, np.empty((len(rows), *column.field.shape), column.field.dtype))
 
 
 def _completed(source: Source, options: OpenOptions) -> Source:

@@ -58,7 +58,8 @@ def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
     windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
     _require_known("field", [window.field for window in windows.values()], list(stored))
     pace = Pace(document.get("fps"), document.get("even_steps", True))
-    if not (pace.fps is None or 0 < pace.fps < float("inf")) or not isinstance(pace.is_even, bool):
+    is_rate = pace.fps is None or (isinstance(pace.fps, int | float) and 0 < pace.fps < float("inf"))
+    if not is_rate or not isinstance(pace.is_even, bool):
         raise ValueError(f"fps is a positive number and even_steps true or false, not {tuple(pace)}.")
     return Recipe._of(windows, stored, pace, list(_transforms(document.get("transforms", []), functions)))
 

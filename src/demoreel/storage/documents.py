@@ -2,9 +2,10 @@
 
 import json
 import re
-from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from demoreel.errors import DataError
 from demoreel.storage import limits, syntax
@@ -46,9 +47,9 @@ def version_fault(version: object, newest: int) -> str | None:
     """Why one of demoreel's own files cannot be read, as a sentence without its subject. None if it can."""
     if version is None:
         return f'lacks its format version, such as "version": {newest}.'
-    if isinstance(version, bool) or not isinstance(version, Integral) or int(version) < 1:
+    if isinstance(version, bool) or not isinstance(version, int | float | np.integer) or version % 1 or version < 1:
         return f"has the version {version!r}. A version is a whole number from 1, without quotes."
-    if int(version) > newest:
+    if version > newest:
         return (
             f"has format version {version}, and this demoreel reads up to version {newest}. "
             "Upgrade demoreel: pip install --upgrade demoreel"

@@ -83,7 +83,13 @@ def _read(file: Path) -> _Tree:
 def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
     if fault := version_fault(tree.get("version"), OWN_VERSION):
         raise DataError(f"{file} {fault}")
-    return {key: Stats._from_json(entry) for key, entry in tree["fields"].items()}
+    found = {}
+    for key, entry in tree["fields"].items():
+        try:
+            found[key] = Stats._from_json(entry)
+        except ValueError as error:
+            raise DataError(f"{file}, in the field {key!r}: {error}") from None
+    return found
 
 
 def _one_dataset(tree: _Tree, dataset: str | None, file: Path) -> _Tree:
