@@ -74,7 +74,7 @@ class PackJob:
             try:
                 is_whole(out, old := read_manifest(out))
             except DataError as error:
-                if not self._overwrite and _shards_in(out) - {part.name for part in plan.parts}:
+                if not self._overwrite and self.own_parts(out) - {part.name for part in plan.parts}:
                     raise OutputExistsError(
                         f"{out} holds the shards of another pack, which may be the only copy of its data, and its "
                         f"manifest cannot be read: {error}\n  "
@@ -87,11 +87,15 @@ class PackJob:
             if not self._overwrite and old.key != self._key:
                 require_no_loss(out, data, self._settings["fields"] or data.fields)
 
+    def own_parts(self, out: Path) -> set[str]:
+        look_again(out)
+        return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
+
     def unused_parts(self, out: Path) -> set[str]:
         look_again(out)
         with failing_on_outage(out), suppress(DataError):  # a manifest that cannot be read may use any
             used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()
-            return _shards_in(out) - {f"{SHARDS}/{shard.file}" for shard in used}
+            return self.own_parts(out) - {f"{SHARDS}/{shard.file}" for shard in used}
         return set()
 
     def plan(self) -> PackPlan:
@@ -100,10 +104,6 @@ class PackJob:
         prepare_for_cluster(data, keys)
         treatments = [self._treat(_lossless(data, key, size)) for key in keys]
         return PackPlan(self._origin, self._key, self._settings, treatments)
-
-
-def _shards_in(out: Path) -> set[str]:
-    return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
 
 
 def chosen_fields(data: Dataset, fields: Iterable[str] | None) -> list[str] | None:

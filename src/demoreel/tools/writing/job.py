@@ -57,6 +57,10 @@ class Job(Protocol):
         """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
         ...
 
+    def own_parts(self, out: Path) -> set[str]:
+        """The names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
+        ...
+
     def unused_parts(self, out: Path) -> set[str]:
-        """The parts that jobs of this kind have left in `out`, and its index does not use. Nothing else is deleted."""
+        """Those of them that the index in `out` does not use."""
         ...

@@ -35,7 +35,9 @@ class Place(Protocol):
 
 
 def write_in_place(job: Job, out: Path, place: Place, report: Report) -> None:
-    if not job.is_done(out):
+    if job.is_done(out):
+        place.remove(job.unused_parts(out))  # which a kill after the commit has left
+    else:
         plan = job.plan()
         job.require_replaceable(out, plan)
         receipts, waiting = place.done_and_waiting(plan)
@@ -44,5 +46,5 @@ def write_in_place(job: Job, out: Path, place: Place, report: Report) -> None:
         report.say(f"{verb} {out}: {place.begin(waiting, leftovers)}.")
         place.remove(leftovers)
         place.commit(plan, job.index_name, plan.index(receipts | place.write(plan, waiting, report)))
-    place.remove(job.unused_parts(out))  # also after a kill just before this line
+        place.remove(job.own_parts(out) - {part.name for part in plan.parts})
     place.end()
