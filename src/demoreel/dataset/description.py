@@ -71,7 +71,7 @@ def description_of(source: Source) -> Description:
 
 def facts_stated(description: Description) -> list[Fact]:
     """What a description speaks of."""
-    facts = []
+    facts: list[Fact] = []
     for name, value in vars(description).items():
         facts += [(name, key) for key in value] if isinstance(value, Mapping) else [(name, "")] if value else []
     return facts
@@ -98,7 +98,7 @@ def described(source: Source, description: Description, origin: Origin) -> Sourc
         (description.dimensions, statement.set_dimensions),
         (description.deltas, statement.set_deltas),
     ):
-        for pattern, value in stated.items():  # type: ignore[attr-defined]
+        for pattern, value in stated.items():
             statement.attempt(statement.set_each, state, pattern, value)
     return statement.result()
 
@@ -259,10 +259,8 @@ class _Statement:
         """Exactly these dimensions are deltas. The others are positions, unless they are known to be velocities."""
         own = self._columns[key].field
         self._require_width(key, width := math.prod(own.shape), "deltas")
-        places = {
-            **{name: at for at, name in enumerate(own.names or ())},
-            **{at: at % width for at in range(-width, width)},
-        }
+        places: dict[int | str, int] = {at: at % width for at in range(-width, width)}
+        places.update((name, at) for at, name in enumerate(own.names or ()))
         if unknown := [one for one in which if one not in places]:
             named = f", named {listing(own.names)}" if own.names else ""
             raise ValueError(f"{key!r} has no dimension {unknown[0]!r}. It has {width}{named}.")

@@ -58,8 +58,8 @@ def _guess_roles(source: Source) -> Description:
     action = known.action or _action([key for key in vectors if key not in known.state])
     state = _state([key for key in vectors if key not in action and not is_named_action(key)])
     cameras = [key for key, field in fields.items() if field.kind == "image" and not words_of(key) & _ANOTHER_STEP]
-    guessed = Roles(tuple(action), tuple(state), tuple(cameras))
-    return Description(*(None if own else keys or None for own, keys in zip(known, guessed, strict=True)))
+    guessed = zip(Roles._fields, known, (action, state, cameras), strict=True)
+    return Description.parse({role: keys for role, own, keys in guessed if keys and not own})
 
 
 def _guess_fields(source: Source) -> Description:

@@ -154,12 +154,10 @@ def _agree(one: Field, other: Field) -> bool:
 
 
 def _described(field: Field) -> str:
-    words = [f"{field.kind} of {field.dtype} {field.shape}", field.unit and f"in {field.unit}"]
-    words += [
-        field.names and f"named {listing(field.names)}",
-        field.dimensions and f"({format_dimensions(field.dimensions)})",
-    ]
-    return " ".join(word for word in words if isinstance(word, str))
+    unit = f" in {field.unit}" if field.unit else ""
+    names = f" named {listing(field.names)}" if field.names else ""
+    dimensions = f" ({format_dimensions(field.dimensions)})" if field.dimensions else ""
+    return f"{field.kind} of {field.dtype} {field.shape}{unit}{names}{dimensions}"
 
 
 def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
