@@ -143,6 +143,10 @@ def test_a_frame_tells_apart_episodes_with_the_same_numbers(tmp_path):
     file = marked(episodes.dataset(tmp_path / "a.hdf5", same), tmp_path / "marks.json", at0={"verdict": "drop"})
     swapped = episodes.dataset(tmp_path / "b.hdf5", same[::-1], channel_order="bgr", flip="both")
     assert spans(swapped.select(file)) == [("demo_0", 4)]
+    lossy = dr.open(dr.pack(tmp_path / "a.hdf5", tmp_path / "pack", frames="jpeg"))
+    assert spans(lossy.select(file)) == [("demo_1", 4)]
+    with pytest.raises(dr.DataError, match="other data"):
+        episodes.dataset(tmp_path / "c.hdf5", same[1:]).select(file)
 
 
 def test_a_damaged_episode_can_be_marked(tmp_path):

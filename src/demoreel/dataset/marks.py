@@ -240,24 +240,31 @@ class Contents:
 
     def episodes_with(self, name: str, entry: _Entry) -> list[int]:
         """The episodes that an entry may be for. If the one that has its id fits, that is the only one."""
-        own = [self.numbers[name]] if name in self.numbers else []
+        own, shared = [self.numbers[name]] if name in self.numbers else [], self._shared(entry.content)
         fitting = [number for number in own if self.has_same_steps(number, entry)]
-        if fitting and (not entry.content or self._content(fitting[0], self._shared(entry.content))):
+        readable = self._content(fitting[0], shared) if fitting else {}
+        if fitting and readable.items() <= entry.content.items() and len(readable) == len(shared):
             return fitting
-        if found := self._matches(entry.length, entry.content) or fitting:  # the latter is too damaged to compare
+        if found := self._matches(entry.length, entry.content):
             return found
+        # It is too damaged to compare in full, or only its frame differs, as in a pack of JPEG or resized frames.
+        is_repacked = self.source.format == "pack" and not readable.keys().isdisjoint(self._numeric)
+        if fitting and (is_repacked or readable.items() <= entry.content.items()):
+            return fitting
         for numbers in (own, range(len(self.numbers))) if entry.recording else ():
             if found := [number for number in numbers if self._recording(number) == entry.recording]:
                 break
         return found
 
     def has_same_steps(self, number: int, entry: _Entry) -> bool:
-        """Fields that were dropped, or have been damaged since, are left out of the comparison."""
+        """Whether the length and the small fields fit. Fields that were dropped or are damaged are not compared."""
         if self.source.lengths[number] != entry.length:
             return False
-        if entry.content and not self._shared(entry.content):  # they may have been renamed
+        if not entry.content:
+            return not entry.recording or self._recording(number) in ("", entry.recording)
+        if not (shared := self._shared(entry.content)):  # they may have been renamed
             return any(self._checksum(number, key) in entry.content.values() for key in self._numeric)
-        return all(self._checksum(number, key) in (entry.content[key], None) for key in self._shared(entry.content))
+        return all(self._checksum(number, key) in (entry.content[key], None) for key in shared if key in self._numeric)
 
     def times(self, number: int) -> np.ndarray:
         """Of the steps of a bag, in nanoseconds."""
@@ -287,10 +294,12 @@ class Contents:
             if is_small(column.field) and column.field.dtype.kind in "fiu" and not column.is_slice
             if key != self.source.time_key and not _BOOKKEEPING.search(key.lower())
         }
-        return sorted(
+        ranked = sorted(
             fields,
             key=lambda key: (fields[key].dtype.kind != "f", not _MOTION.search(key), -math.prod(fields[key].shape)),
         )
+        action = [key for key in ranked if "action" in key][:1]  # which a pack of only some fields is sure to have
+        return list(dict.fromkeys([*action, *ranked]))
 
     @cached_property
     def _large(self) -> list[str]:
