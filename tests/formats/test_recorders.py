@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import demoreel as dr
-from builders import hdf5, rlds, scenes, timesteps, zarr
+from builders import hdf5, lerobot, rlds, scenes, timesteps, zarr
 from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.source import OpenOptions
@@ -99,6 +99,18 @@ def robomme(folder):
     )
     steps = {n: {"info/is_video_demo": False, **{key: own[n] for key, own in values.items()}} for n in range(STEPS)}
     return timesteps.write_steps(folder / "record.h5", {0: steps})
+
+
+def table(layout):
+    """A LeRobot dataset."""
+
+    def write(folder):
+        built = lerobot.Built(folder, files=[[STEPS]], camera=False)
+        for key, values in arrays(layout).items():
+            built.set_column(0, key, list(map(lerobot.png, values)) if values.ndim == 4 else values.tolist())
+        return folder
+
+    return write
 
 
 def buffer(layout):
@@ -316,6 +328,10 @@ CASES = [
          "action:7 action_dict/cartesian_position:6 action_dict/cartesian_velocity:6 action_dict/joint_velocity:7 "
          "action_dict/gripper_position:1")),
     Case("LIBERO, as OpenVLA has it", tfds("liber_o10", TWO + "8", 7), DELTAS + SHUTS),
+    Case("BEHAVIOR-1K", table("action:23 observation.state:256 observation.images.rgb.head:rgb"),
+         "velocity x, velocity y, velocity rotation, 11 position joints, position gripper, 7 position joints, "
+         "position gripper"),
+    Case("Galaxea", table("coarse_task_index:1 action:1 action.left_arm:6 observation.state.left_arm:6")),
 ]
 # fmt: on
 TABLES = sorted(path.stem for path in Path(recorders.__file__).parent.glob("*.toml"))

@@ -25,7 +25,7 @@ from demoreel.formats.hdf5.leaves import describe, step_bytes
 from demoreel.formats.hdf5.models import Models
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.scenes.frame import NOT_RAW, Frame
-from demoreel.media.mp4 import declared_frames
+from demoreel.media.mp4 import declared_frames, declared_size, steady_times
 from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.files import SourceFile
 from fuzz.mutation import mutated
@@ -117,7 +117,9 @@ def pickles(folder):
 
 def mp4(folder):
     def read(data):
-        assert (declared_frames(_written(folder / "video.mp4", data)) or 0) >= 0
+        count = declared_frames(file := _written(folder / "video.mp4", data))
+        assert (times := steady_times(file)) is None or len(times) == count
+        assert min(declared_size(file) or [0]) >= 0
 
     for flags in ("", "faststart", "frag_keyframe+empty_moov"):
         frames, muxer = video.grey_frames([0, 50, 100], (16, 16)), {"movflags": flags} if flags else {}

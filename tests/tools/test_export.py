@@ -6,6 +6,7 @@ from PIL import Image, ImageSequence
 import demoreel as dr
 from builders import episodes, lerobot, toy_format
 from builders.command_line import run
+from builders.video import tag_rotation, write_video
 from demoreel.tools import export_gif, export_picture
 from demoreel.tools.charts import Chart
 from demoreel.tools.watching import NotRecorded, each_frame
@@ -39,6 +40,15 @@ def test_each_step_has_its_own_frame_at_its_time(tmp_path):
     frames, times = decoded(data[1].export(tmp_path / "new" / "out.mp4"))
     assert frames[:, ROW, LEFT, 0].tolist() == pytest.approx(lerobot.grey(range(3, 9)).tolist(), abs=2.5)
     assert times == pytest.approx(np.arange(6) / 30)
+
+
+def test_a_video_with_a_rotation_tag_is_exported_turned(tmp_path):
+    stored = np.zeros((2, 32, 32, 3), np.uint8)
+    stored[:, :16] = 200
+    tag_rotation(write_video(lerobot.Built(tmp_path / "data", files=[[2]]).video(0), stored), 90)
+    row = decoded(dr.open(tmp_path / "data")[0].export(tmp_path / "out.mp4", fields=lerobot.CAMERA))[0][0, ROW, :, 0]
+    bright = np.flatnonzero(abs(row - 200.0) < 10)
+    assert len(bright) > 50 and bright.max() < len(row) * 0.55  # the top has become the left
 
 
 def test_cameras_are_side_by_side_and_depth_has_one_scale(tmp_path):

@@ -9,6 +9,7 @@ from PIL import Image
 import demoreel as dr
 from builders import episodes, lerobot
 from builders.command_line import run
+from builders.video import tag_rotation
 from builders.viewer import client, parts_of
 from demoreel.media import video_decoder
 from demoreel.tools.histograms import action_histograms
@@ -26,6 +27,12 @@ def frames(viewer, data, key, position, step, count):
     return parts_of(
         viewer.get(f"/api/episode/{position}/frames?field={number_of(data, key)}&step={step}&count={count}")
     )
+
+
+def test_a_video_with_a_rotation_tag_is_shown_turned(tmp_path):
+    tag_rotation(lerobot.Built(tmp_path / "data", files=[[2, 2]]).video(0), 90)
+    data = dr.open(tmp_path / "data")
+    assert pixels(frames(client(data), data, lerobot.CAMERA, 1, 0, 1)[1][0]).shape == (32, 16, 3)
 
 
 def test_the_overview_lists_each_episode(tmp_path):

@@ -8,8 +8,6 @@ from typing import Any
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import single_sources
 from demoreel.errors import DataError
-from demoreel.formats.lerobot.files import DatasetFiles
-from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage
 
@@ -40,15 +38,6 @@ class Inherited:
     def feature_names(self) -> set[str]:
         return {name for info in self._infos for name in info["features"]}
 
-    def depth_unit(self, key: str) -> str | None:
-        return _agreed([(info["features"].get(key, {}).get("info") or {}).get("depth_unit") for info in self._infos])
-
-    @cached_property
-    def tasks(self) -> list[str] | None:
-        """The whole list, if it is numbered from 0 without a hole."""
-        lists = _agreed([_tasks(root) for root in self._roots]) or {}
-        return [lists[number] for number in sorted(lists)] if lists and max(lists) == len(lists) - 1 else None
-
     @cached_property
     def modality(self) -> dict[str, dict[str, dict[str, Any]]]:
         """GR00T's modality.json: the entries of each group."""
@@ -72,13 +61,6 @@ class Inherited:
 
 def _agreed(values: list[Any]) -> Any:
     return values[0] if values and all(value == values[0] for value in values) else None
-
-
-def _tasks(root: Path) -> dict[int, str]:
-    from demoreel.formats.lerobot.metadata import declared_tasks
-
-    info = read_info(root)
-    return declared_tasks(info, DatasetFiles.of(info), [])
 
 
 def _modality(root: Path) -> dict[str, Any]:
