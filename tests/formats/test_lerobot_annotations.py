@@ -80,6 +80,15 @@ def test_a_subtask_index_has_its_text(tmp_path):
         with_subtasks(tmp_path / "b", ["reach"])[0]["subtask"][1]
 
 
+def test_a_file_of_subtasks_in_another_layout_is_no_damage(tmp_path):
+    built = Built(tmp_path, files=[[2]], camera=False)
+    (tmp_path / "meta/subtasks.jsonl").write_text('{"episode_index": 0, "spans": [[0, 2, "reach"]]}')
+    assert "subtask" not in dr.open(tmp_path).fields
+    built.set_column(0, "subtask_index", [0, 1])
+    with pytest.raises(dr.DataError, match=r"no list of texts: .*subtasks\.jsonl"):
+        dr.open(tmp_path)[0]["subtask"]
+
+
 def test_each_column_that_points_into_the_tasks_has_its_text(tmp_path):
     data = with_task_columns(tmp_path, ["tidy up", "good"])
     texts = {key: data[1][key][0] for key, field in data.fields.items() if field.kind == "text"}
@@ -107,6 +116,14 @@ def test_depth_and_language_are_converted_without_loss(tmp_path):
     again = convert(dr.open(out), tmp_path / "again")
     assert {field.name: field.stored_as for field in again.fields}[NEAR] == "hevc video, copied, in mm"
     assert_as_lerobot_reads(dr.open(again), np.roll(np.arange(16), 6))
+
+
+def test_depth_and_language_are_packed_without_loss(tmp_path):
+    data = dr.open(ANNOTATED)
+    pack = packed(data, tmp_path / "pack")
+    for key in (NEAR, FAR, EXACT, *LANGUAGE):
+        np.testing.assert_array_equal(whole(pack, key), whole(data, key), strict=True)
+    assert features(convert(pack, tmp_path / "out"))["language_persistent"]["dtype"] == "language"
 
 
 def test_depth_and_language_go_through_version_2(tmp_path):

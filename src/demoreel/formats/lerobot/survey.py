@@ -83,7 +83,15 @@ def _numbered_texts(
     meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
-    lists = {name: sorted(declared_texts(file, name, missing).items()) for name, file in files.text_lists.items()}
+    lists = {}
+    for name, file in files.text_lists.items():
+        if f"{name}_index" in meta["columns"]:
+            faults: list[str] = []
+            if (texts := declared_texts(file, name, faults)) or not faults:
+                lists[name] = sorted(texts.items())
+                missing += faults
+            elif name not in meta["columns"]:  # other tools use such names for files of their own
+                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].rstrip('.')}", "unsupported")
     numbered = {}
     for key in meta["columns"].keys() - {"task_index"}:
         name = list_name(key, meta["columns"])
