@@ -37,8 +37,6 @@ class _Request(NamedTuple):
 class RemoteFile(OpenFile):
     """Every byte is of the version that was listed when the dataset was opened."""
 
-    is_checked = True
-
     def __init__(self, file: SourceFile) -> None:
         self.path, self.file, self.blocks = file.path, file, Blocks(file)
         self._location = RemotePath.parse(file.path)
