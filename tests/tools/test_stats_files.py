@@ -164,7 +164,7 @@ def test_real_files(place, key, width):
         ("stats.json", '{"action": {"mean": [1, 2], "std": [1]}}', "one shape"),
         ("stats.json", '{"action": {"mean": "high"}}', "array of numbers"),
         ("stats.json", '{"a":' * 50 + "1" + "}" * 50, "nesting"),
-        ("stats.json", '{"format": "demoreel-stats", "version": 2}', "Upgrade"),
+        ("stats.json", '{"format": "demoreel-stats", "version": 3}', "Upgrade"),
         ("stats.json", '{"format": "demoreel-stats", "version": 1}', "lacks the entry 'fields'"),
         ("episodes_stats.jsonl", '{"episode_index": 0}', "lacks the entry 'stats'"),
         ("file-000.parquet", "PAR1 and no more", "Parquet"),

@@ -1,22 +1,27 @@
 """Show a transform the data that reaches it, reading only the windows that it depends on."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from demoreel.dataset.field import Field, order_by_name
+from demoreel.errors import listing
 from demoreel.sampling.gather import Gatherer
+from demoreel.storage.folders import natural_key
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout, numbers_of, owner_of
-from demoreel.transforms.statistics import Stats, measure
+from demoreel.transforms.statistics import V1_KEY, Stats, measure
 
 if TYPE_CHECKING:
     from demoreel.sampling.samples import Samples
 
 _BLOCK_BYTES = 8 << 20
 _EXAMPLE_SAMPLES = 2
+_JOINTS_OF_A_BAG = re.compile(r".*/((position|effort|acceleration|displacement)s?|velocity|velocities)")
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,42 @@ class Reaching:
         name = ("statistics", key, quantiles, padding, recipe, samples._anchors_digest(), samples._goal)
         return Stats._from_json(samples._data._remember(name, lambda: build()._to_json()))
 
+    def matched(self, key: str, stats: Stats) -> Stats:
+        """Given statistics with their dimensions in the order of those of `key`, if both name the same."""
+        field = numbers_of(self.layout, key).field
+        names = (
+            self._names_in_version_1(key, stats.notes[V1_KEY]) if V1_KEY in stats.notes else stats.notes.get("names")
+        )
+        if (order := order_by_name(names, field.names)) is None or stats._shape[-1:] != (len(order),):
+            return stats
+        shape = field.shape if stats._shape == (1, *field.shape) else stats._shape  # of a trajectory of one point
+        if order == sorted(order) and shape == stats._shape:
+            return stats
+        if "mask" in stats.notes:
+            raise ValueError(
+                f"its statistics have a mask, and their dimensions are in another order: {listing(names)}."
+            )
+        ordered = {name: values[..., order].reshape(shape) for name, values in stats._known.items()}
+        return Stats(notes={name: note for name, note in stats.notes.items() if name != V1_KEY}, **ordered)._named(
+            field.names
+        )
+
+    def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:
+        """Files of version 1 name no dimensions, and the release that wrote them sorted a bag's joints by name."""
+        recipe, source = self.samples.recipe, self.samples._data._source
+        if not any("ros" in (part.format, part.variant.removeprefix("from ")) for part in source.merged or [source]):
+            return None
+        fields = [recipe._cuts[name].stored for name in recipe._pipeline.needed_for([key])[0]]
+        joints, names = [own for own in map(_joints, fields) if own], self.layout[key].field.names
+        if _JOINTS_OF_A_BAG.fullmatch(measured_key) and names and list(names) in joints:
+            return sorted(names, key=natural_key)
+        if any(own != sorted(own, key=natural_key) for own in joints):
+            raise ValueError(
+                f"the statistics of {measured_key!r} are from demoreel 0.1, which sorted a bag's joints by name, and "
+                "they cannot be matched to the joints in their own order. Measure them again, or use the saved recipe."
+            )
+        return None
+
     @property
     def _anchors(self) -> int:
         if not len(self.samples._stretches):
@@ -74,3 +115,9 @@ class Reaching:
 
     def _batch(self, gatherer: Gatherer, anchors: np.ndarray) -> Batch:
         return gatherer.start(self.samples._located(anchors, Draws(0, 0, anchors)), np.empty, 1).run()
+
+
+def _joints(field: Field) -> list[str]:
+    """The names of a field's dimensions, unless they are the axes of a pose, a twist or the like."""
+    names = list(field.names or ())
+    return [] if all(name.rpartition(".")[2] in ("x", "y", "z", "w") for name in names) else names

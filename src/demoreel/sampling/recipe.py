@@ -18,6 +18,7 @@ from demoreel.storage.outputs import output_path
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout
 from demoreel.transforms.pipeline import Pipeline, Restored, explaining
+from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.step import Transform
 
 if TYPE_CHECKING:
@@ -112,7 +113,11 @@ class Recipe:
         return recipe
 
     def _then(self, transform: Transform) -> "Recipe":
-        return replace(self, _pipeline=self._pipeline.then(transform), transforms=(*self.transforms, transform))
+        pipeline = self._pipeline.then(transform)
+        if isinstance(transform, Normalize) and transform.stats is not None:
+            # With their names, statistics that are taken out of the recipe still go to the right dimensions.
+            transform = replace(transform, stats=transform.stats._named(self._layout[transform.key].field.names))
+        return replace(self, _pipeline=pipeline, transforms=(*self.transforms, transform))
 
     def _for_fields(self, fields: Mapping[str, Field], pace: Pace, where: object) -> "Recipe":
         """The same recipe on another dataset, whose numbers must mean the same."""

@@ -60,7 +60,7 @@ def stats(
     found, keys = {}, chosen_fields(data, keys, images)
     of_field = partial(_remembered, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
     for key, (measured, gap) in zip(keys, _of_each(of_field, keys), strict=True):
-        found[key] = measured
+        found[key] = measured._named(None if data.fields[key]._is_picture else data.fields[key].names)
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
     return found
@@ -73,7 +73,7 @@ def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> di
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
     found = _of_each(lambda key: _with_totals(samples._measure(key, quantiles), samples._data), chosen)
-    return dict(zip(chosen, found, strict=True))
+    return {key: own._named(samples.recipe._layout[key].field.names) for key, own in zip(chosen, found, strict=True)}
 
 
 def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:

@@ -14,10 +14,10 @@ from demoreel.storage.files import content_file
 from demoreel.storage.json_files import expecting_layout, read_json_lines
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.pickles import load_pickled
-from demoreel.transforms.statistics import NAMES, Stats
+from demoreel.transforms.statistics import NAMES, V1_KEY, Stats
 
 OWN_FORMAT = "demoreel-stats"
-OWN_VERSION = 1
+OWN_VERSION = 2
 OCTO_NAMES = {"q01": "p01", "q99": "p99"}
 _OUR_NAMES = {**{name: name for name in NAMES}, **{theirs: ours for ours, theirs in OCTO_NAMES.items()}}
 _POOLABLE = ("count", "mean", "std", "min", "max")
@@ -89,7 +89,7 @@ def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
             found[key] = Stats._from_json(entry)
         except ValueError as error:
             raise DataError(f"{file}, in the field {key!r}: {error}") from None
-    return found
+    return {key: entry._noting(**{V1_KEY: key}) if tree["version"] == 1 else entry for key, entry in found.items()}
 
 
 def _one_dataset(tree: _Tree, dataset: str | None, file: Path) -> _Tree:

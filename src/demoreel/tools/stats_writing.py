@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.errors import OutputExistsError, listing, suggestion
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION, load_stats
-from demoreel.transforms.statistics import QUANTILES, Stats
+from demoreel.transforms.statistics import QUANTILES, V1_KEY, Stats
 
 _MOMENTS = ("mean", "std")
 _BOUNDS = ("min", "max")
@@ -100,7 +100,12 @@ def _with_masks(stats: Mapping[str, Stats], masks: Mapping[str, Sequence[bool]],
 def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> bytes:
     if layout == "demoreel":
         fields = {key: entry._to_json(notes=True) for key, entry in stats.items()}
-        return _json({"format": OWN_FORMAT, "version": OWN_VERSION, "fields": fields})
+        is_version_1 = bool(stats) and all(entry.notes.get(V1_KEY) == key for key, entry in stats.items())
+        for entry in fields.values() if is_version_1 else ():  # such a file is written back as it was
+            del entry["notes"][V1_KEY]
+            if not entry["notes"]:
+                del entry["notes"]
+        return _json({"format": OWN_FORMAT, "version": 1 if is_version_1 else OWN_VERSION, "fields": fields})
     arrays = {key: _arrays(key, entry, layout) for key, entry in stats.items()}
     if layout == "lerobot":
         return _json({key: _for_lerobot(entry, stats[key]) for key, entry in arrays.items()})

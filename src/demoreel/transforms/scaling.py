@@ -51,7 +51,7 @@ class Normalize(Transform):
 
     def _fitted(self, reaching: Reaching) -> "Normalize":
         if self.stats is not None:
-            return self
+            return replace(self, stats=reaching.matched(self.key, self.stats))
         self._bounds(numbers_of(reaching.layout, self.key))  # mistakes are told before the slow part
         return replace(self, stats=reaching.measure(self.key, self.mode == "quantile", self.fit_padding))
 

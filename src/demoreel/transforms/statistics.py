@@ -1,7 +1,7 @@
 """The statistics of one field, and how they are measured."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from demoreel.transforms.quantiles import Blocks, Sketch, chunks, exact_quantile
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 COUNTS = ("count", "skipped")
+# The note on an entry of a file of version 1, which has no names of dimensions. It holds the entry's key.
+V1_KEY = "version_1_key"
 NAMES = (*COUNTS, "mean", "std", "min", "max", *QUANTILES)
 _VALUES_HELD = 1 << 23  # 64 MiB, and as much again while they are sorted
 
@@ -77,6 +79,10 @@ class Stats:
 
     def _noting(self, **notes: Any) -> "Stats":
         return Stats(notes={**self.notes, **notes}, **self._known)
+
+    def _named(self, names: Sequence[str] | None) -> "Stats":
+        """With a note of what the dimensions on the last axis are called, if they have names."""
+        return self._noting(names=list(names)) if names and self._shape[-1:] == (len(names),) else self
 
     def _to_json(self, notes: bool = False) -> dict[str, Any]:
         """Strict JSON: unknown statistics are left out, NaN is null, and an infinity is "inf" or "-inf"."""
