@@ -13,8 +13,8 @@ from builders import episodes
 FIXTURES = Path(__file__).with_name("fixtures")
 SLIPS = {
     "trailing comma": lambda text: re.sub(r"\s*}\s*$", ",\n}", text),
-    "'1'. A version is a whole number": lambda text: re.sub(r'"version": ?1\b', '"version": "1"', text, count=1),
-    "True. A version is a whole number": lambda text: re.sub(r'"version": ?1\b', '"version": true', text, count=1),
+    "'1'. A version is a whole number": lambda text: re.sub(r'"version": ?\d+', '"version": "1"', text, count=1),
+    "True. A version is a whole number": lambda text: re.sub(r'"version": ?\d+', '"version": true', text, count=1),
     "no comments": lambda text: text.replace("{", "{ // mine\n", 1),
     "cut off": lambda text: text.rstrip()[:-1],
 }

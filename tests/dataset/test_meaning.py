@@ -190,6 +190,10 @@ def test_one_order_for_a_merge_of_two_orders_is_refused(mobile_aloha):
         merged.edit(channel_order={CAMERA: "bgr"})
 
 
+def shown_by_values(data):
+    return format_dimensions(with_evidence(data).columns["action"].field.dimensions or ())
+
+
 def moving_arm(path, action_of):
     rng, recorded = np.random.default_rng(0), []
     for _ in range(4):
@@ -208,13 +212,13 @@ def moving_arm(path, action_of):
     ],
 )
 def test_values_show_a_motion_only_when_they_are_clear(tmp_path, action_of, expected):
-    assert dimensions(with_evidence(moving_arm(tmp_path, action_of)), "action") == expected
+    assert shown_by_values(moving_arm(tmp_path, action_of)) == expected
 
 
 def test_info_says_what_it_assumed_from_the_values_unless_the_user_spoke(tmp_path):
     data = moving_arm(tmp_path, lambda state, rng: np.diff(state, axis=0))
     assert "3 delta (assumed from the values)" in run("info", data.path).out
-    assert dimensions(with_evidence(data.describe(deltas={"action": []})), "action") == "3 position"
+    assert shown_by_values(data.describe(deltas={"action": []})) == "3 position"
 
 
 def test_info_gives_the_recorder_the_roles_and_their_origins(mobile_aloha):

@@ -1,9 +1,10 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import demoreel as dr
@@ -44,10 +45,14 @@ def samples(data):
     return dr.Samples(data, WINDOWS, STEPS)
 
 
-@pytest.mark.filterwarnings("ignore:.*different units")
 @given(st.lists(INVERTIBLE, max_size=5), st.sampled_from(["json", "yaml", "toml"]))
 def test_round_trips_through_a_file(data, tmp_path_factory, transforms, suffix):
-    samples, raw = dr.Samples(data, WINDOWS, transforms), everything(dr.Samples(data, WINDOWS))
+    assume(sum(isinstance(one, dr.Rescale) for one in transforms) < 2)  # twice is past float32's precision
+    try:
+        samples, raw = dr.Samples(data, WINDOWS, transforms), everything(dr.Samples(data, WINDOWS))
+    except ValueError as error:
+        assume(not re.search("different units|deltas already", str(error)))  # orders that make no sense
+        raise
     path = tmp_path_factory.getbasetemp() / f"recipe.{suffix}"
     samples.recipe.save(path)
     recipe, batch = dr.Recipe.load(path), everything(samples)
@@ -84,7 +89,7 @@ def test_a_recipe_saved_by_version_1_gives_the_same_values():
 def test_a_recipe_carries_its_statistics_to_validation_data(data, tmp_path):
     recipe = dr.Samples(data[:2], WINDOWS, STEPS).recipe
     assert_same_batch(everything(dr.Samples(data[2:], recipe)), recipe.apply(everything(dr.Samples(data[2:], WINDOWS))))
-    with pytest.warns(dr.DataWarning, match="counts steps at 10 fps, but .* has 30"):
+    with pytest.raises(ValueError, match=r"counts steps at 10 fps, but .* has 30"):
         dr.Samples(arm(tmp_path / "faster", fps=30), recipe)
     with pytest.raises(ValueError, match="The recipe was made for 'state'"):
         dr.Samples(arm(tmp_path, width=8), recipe)
@@ -122,7 +127,11 @@ def test_live_observations_become_the_samples_of_training(data, history):
 def test_live_hops_follow_the_times_given(tmp_path):
     times = np.cumsum(np.random.default_rng(0).uniform(0.02, 0.07, 40))
     data = dataset(tmp_path, [{"action": np.arange(40.0)[:, None], "timestamp": times}])
-    windows = {"hops": dr.Window("action", [0, -1, -2], rate=10), "near": dr.Window("action", seconds=[-0.2, 0])}
+    windows = {
+        "hops": dr.Window("action", [0, -1, -2], hop_rate=10),
+        "ticks": dr.Window("action", [0, -1, -2], rate=10),
+        "near": dr.Window("action", seconds=[-0.2, 0]),
+    }
     samples = dr.Samples(data, {**windows, "goal": dr.Window("action", origin="goal")})
     live = samples.recipe.live()
     for step, time in enumerate(times):
@@ -213,7 +222,7 @@ def test_functions_are_passed_in_again(data, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved: saved.update(version=2), "version 2.*Upgrade"),
+        (lambda saved: saved.update(version=3), "version 3.*Upgrade"),
         (lambda saved: saved.pop("format"), "not a recipe"),
         (lambda saved: saved.update(transform=[]), "Did you mean 'transforms'"),
         (lambda saved: saved["windows"]["state"].update(offset=[0]), "Did you mean 'offsets'"),

@@ -59,7 +59,7 @@ def uneven(path, times=(0, 0.049, 0.098, 0.147, 0.3, 0.35)):
 
 
 def test_hops_over_uneven_timestamps(tmp_path):
-    window = dr.Window("action", [1, 2, 3], rate=20, fill="hold")
+    window = dr.Window("action", [1, 2, 3], hop_rate=20, fill="hold")
     values, is_pad = read(uneven(tmp_path), window, anchors=dr.Anchors(min_seconds_left=0.05))
     assert values == [[2, 4, 5], [3, 4, 5], [4, 5, 5], [4, 5, 5], [5, 5, 5]]
     assert is_pad.sum(axis=1).tolist() == [0, 0, 1, 1, 2]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, dataset, everything
-from demoreel.transforms import rotations
+from demoreel.dataset import rotations
 
 MODES = ["mean_std", "min_max", "quantile"]
 FORMS = ["quat_xyzw", "quat_wxyz", "rotvec", "matrix", "6d", "6d_columns", "euler_xyz", "euler_XYZ", "euler_zyz"]
@@ -198,8 +198,8 @@ def test_a_slot_without_a_base_is_padding(tmp_path):
     assert chained["action_is_pad"][:2].tolist() == [[False, False, True], [True, True, False]]
 
 
-def test_relative_to_a_state_in_other_units_warns(data):
-    with pytest.warns(dr.DataWarning, match="different units"):
+def test_relative_to_a_state_in_other_units_is_refused(data):
+    with pytest.raises(ValueError, match="different units"):
         dr.Samples(data, WINDOWS, [dr.Normalize("state"), dr.Relative("action", "state")])
 
 

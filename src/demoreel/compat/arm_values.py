@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demoreel.dataset.rotations import wrapped
 from demoreel.transforms.layout import PAD_SUFFIX, Batch
-from demoreel.transforms.rotations import wrapped
 
 SIDES = ("left", "right")
 BALLS_TASK = "gather_balls"

@@ -95,7 +95,7 @@ class ArmWindows:
         return math.ceil(self.period * 1000)
 
     def _hops(self, field: str, offsets: range, **options: Any) -> Window:
-        return Window(field, offsets, rate=1000 / self._milliseconds, fill="hold", **options)
+        return Window(field, offsets, hop_rate=1000 / self._milliseconds, fill="hold", **options)
 
     def _samples(self, windows: dict[str, Window], transforms: list[Transform]) -> Samples:
         return Samples(self.data, windows, transforms, anchors=Anchors(min_seconds_left=self._milliseconds / 1000))

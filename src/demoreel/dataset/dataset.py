@@ -110,8 +110,8 @@ class Dataset:
             trim: How many steps to cut from the start and from the end of every episode.
             trim_idle: A field of positions. The ends at which it stands still, within `idle_tolerance`, are cut.
             drop_fields: Leave these out.
-            resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated or summed,
-                so actions that are deltas no longer add up to the motion.
+            resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated, and
+                actions that are deltas are added up.
             tasks: New task text for old, as a dict or a function.
             channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
             flip: For each camera, "vertical", "horizontal" or "both" (a half turn).

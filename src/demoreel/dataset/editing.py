@@ -62,11 +62,11 @@ def with_description(data: Dataset, file: str | os.PathLike[str] | None, keyword
     if file is not None:
         from_file = load_description(file)
         try:
-            data = view(data, Describe(from_file, "user"))
+            data = view(data, Describe(from_file))
         except (KeyError, ValueError) as error:
             raise DataError(f"{os.fspath(file)} does not fit this dataset. {error}") from None
     stated = Description.parse(keywords)
-    return data if stated == Description() else view(data, Describe(stated, "user"))
+    return data if stated == Description() else view(data, Describe(stated))
 
 
 def trimmed(data: Dataset, trim: tuple[int, int]) -> Dataset:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.description import Description
+from demoreel.dataset.description import Description, described
 from demoreel.dataset.dimensions import Dimension
-from demoreel.dataset.editing import view
-from demoreel.dataset.field_edits import Describe
+from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.storage.outages import failing_on_outage
 
@@ -23,8 +22,8 @@ _CLEAR = 0.9  # a correlation; the readings must also differ by the margin
 _MARGIN = 0.2
 
 
-def with_evidence(data: Dataset) -> Dataset:
-    """A view whose actions have the motions that their values clearly show, where no higher authority knows them."""
+def with_evidence(data: Dataset) -> Source:
+    """The data's source, whose actions have the motions that their values clearly show, where they were not known."""
     source = data._source
     open_keys = [
         key
@@ -33,10 +32,10 @@ def with_evidence(data: Dataset) -> Dataset:
         or not any(known.motion for known in source.columns[key].field.dimensions or ())
     ]
     if not open_keys or not source.meaning.roles.state:
-        return data
+        return source
     found = data._remember(("motions", open_keys, source.meaning.roles), lambda: _motions(data, open_keys))
     dimensions = {key: tuple(map(Dimension, motions)) for key, motions in found.items() if any(motions)}
-    return view(data, Describe(Description(dimensions=dimensions), "values")) if dimensions else data
+    return described(source, Description(dimensions=dimensions), "values")
 
 
 def _motions(data: Dataset, keys: list[str]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from demoreel.dataset.description import Description, described, has_colour, wit
 from demoreel.dataset.edited_meta import reworded, without_statistics
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
-from demoreel.dataset.meaning import Origin
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, facts_of
 
@@ -23,10 +22,9 @@ Pairs = tuple[tuple[str, str], ...]
 @dataclass(frozen=True)
 class Describe:
     description: Description
-    origin: Origin
 
     def apply(self, data: Dataset) -> Source:
-        return with_guesses(described(data._source, self.description, self.origin))
+        return with_guesses(described(data._source, self.description, "user"))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.deltas import accumulated
 from demoreel.dataset.edited_meta import with_rate, without_statistics
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import TEXT_FIELD
@@ -89,7 +90,10 @@ class Resample:
             )
         lengths = np.array([len(own) for own in steps], np.int64)
         kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
-        note = f"It was resampled to {self.fps:g} fps by leaving out steps. Actions that are deltas were not summed."
+        summed = accumulated(data, steps)
+        note = f"It was resampled to {self.fps:g} fps by leaving out steps."
+        note += f" The deltas of {listing(list(summed))} were added up." * bool(summed)
+        source = replace(source, columns={**source.columns, **summed})
         fewer = _with_steps(source, kept, note, self.fps)
         return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
 

@@ -192,9 +192,9 @@ def wholearm(
     transforms: Transforms = (),
 ) -> Samples:
     """AirExo's windows: hops at `freq`, history newest first, and the future values of `state` as the action."""
-    hops = {"rate": freq, "fill": "hold"}
+    hops = {"hop_rate": freq, "fill": "hold"}
     windows = observing(data, observations, size, range(0, -history_horizon - 1, -1), **hops)
-    windows = joined(windows, action=Window(state, range(1, action_horizon + 1), rate=freq, fill="hold"))
+    windows = joined(windows, action=Window(state, range(1, action_horizon + 1), hop_rate=freq, fill="hold"))
     keys = to_normalize(data, windows) if normalize else []
     steps: list[Transform] = [Normalize(key, str(normalize), stats=given(stats, key, windows[key])) for key in keys]
     if action_delta:

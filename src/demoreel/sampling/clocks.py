@@ -49,6 +49,13 @@ class Timestamps:
             len(usual) >= (1 - _EVEN) * len(steps),
         )
 
+    @property
+    def rate(self) -> float:
+        """Steps per second: the usual rate, or the mean one where jitter makes that higher."""
+        lengths = np.diff(self.starts)
+        firsts, lasts = self.starts[:-1][lengths > 0], self.starts[1:][lengths > 0] - 1
+        return max(1 / self.period, float((lasts - firsts).sum() / (self.times[lasts] - self.times[firsts]).sum()))
+
     def hops(self, rate: float, offsets: np.ndarray) -> Clock:
         lengths, gap = np.diff(self.starts), max(1 / rate - self.slack, self.slack)
         nowhere = len(self.times)
@@ -74,6 +81,10 @@ class FixedRate:
 
     period: float
     is_even: ClassVar[bool] = True
+
+    @property
+    def rate(self) -> float:
+        return 1 / self.period
 
     def hops(self, rate: float, offsets: np.ndarray) -> Clock:
         return StepClock(offsets * max(1, self._steps_in(1 / rate)))

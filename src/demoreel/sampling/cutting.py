@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from demoreel.dataset import rotations
 from demoreel.dataset.derived_columns import resizer
 from demoreel.dataset.field import Field
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import Clock, Planner, StepClock
 from demoreel.sampling.window import Window
-from demoreel.transforms import rotations
 from demoreel.transforms.layout import Spec
 from demoreel.transforms.padding import blanking
 
@@ -40,10 +40,8 @@ class Cut:
         """One, or two if the window lies between steps."""
         window, slots = self.window, self.window._slots.reshape(-1)
         clocks: list[Clock]
-        if window.seconds is not None:
-            clocks = [timing().nearest(slots, window.tolerance)]
-        elif window.rate is not None:
-            clocks = [timing().hops(window.rate, slots)]
+        if window._is_timed:
+            clocks = [clock_of(window, timing(), window.tolerance)]
         else:
             clocks = [
                 StepClock(slots + late) for late in sorted({math.floor(window.latency), math.ceil(window.latency)})
@@ -95,6 +93,14 @@ class Cut:
         if window.rotation is not None and field.shape != (rotations.width_of(window.rotation),):
             raise ValueError(f"{window.field!r} has the shape {field.shape}, so it is no {window.rotation!r}.")
         return field
+
+
+def clock_of(window: Window, timing: Timing, tolerance: float | None) -> Clock:
+    """The clock of a window that counts in time."""
+    slots = window._slots.reshape(-1)
+    if window.hop_rate is not None:
+        return timing.hops(window.hop_rate, slots)
+    return timing.nearest(slots if window.rate is None else slots / window.rate, tolerance)
 
 
 def _as_numbers(values: np.ndarray, dtype: np.dtype, is_asked_for: bool) -> np.ndarray:

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.dimensions import Dimensions
+from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import Field, order_by_name
 from demoreel.errors import listing
 from demoreel.sampling.gather import Gatherer
@@ -33,6 +36,15 @@ class Reaching:
     @property
     def layout(self) -> Layout:
         return self.samples.recipe._layout
+
+    def dimensions(self, key: str) -> Dimensions | None:
+        """The meaning of a key's dimensions, with what the data's values show of them."""
+        recipe, shown = self.samples.recipe, with_evidence(self.samples._data).columns
+        fields = {
+            name: ordered_like(shown[name], field).field if name in shown else field
+            for name, field in recipe._fields.items()
+        }
+        return recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._layout[key].field.dimensions
 
     def example(self, keys: Iterable[str]) -> Batch:
         keys = list(keys)

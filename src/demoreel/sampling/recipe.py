@@ -1,14 +1,13 @@
 """The windows and fitted transforms of some samples, apart from any data: the same from training to the robot."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import Field
-from demoreel.errors import DataWarning
 from demoreel.sampling.cutting import Cut
 from demoreel.sampling.given import as_batch, like_given
 from demoreel.sampling.timing import Pace
@@ -126,10 +125,17 @@ class Recipe:
             renamed = own.names and other.names and own.names != other.names
             if own.kind != other.kind or (not own._is_picture and (own.shape != other.shape or renamed)):
                 raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
+            if own.unit and other.unit and own.unit != other.unit:
+                raise ValueError(f"The recipe was made for {key!r} in {own.unit}, but {where} has it in {other.unit}.")
+            if any(map(Dimension.contradicts, own.dimensions or (), other.dimensions or ())):
+                made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
+                raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")
         counts_steps = any(cut.spec.time and not cut.window._is_timed for cut in self._cuts.values())
         if counts_steps and pace.fps and self._pace.fps and abs(pace.fps / self._pace.fps - 1) > 0.05:
-            rates = f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}"
-            warnings.warn(f"{rates}, so its windows span other times.", DataWarning, stacklevel=4)
+            raise ValueError(
+                f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}, so its windows "
+                "would span other times. Resample the data, or make the windows with rate=."
+            )
         named = {key: replace(field, names=field.names or self._fields[key].names) for key, field in fields.items()}
         return Recipe._of(self.windows, named, pace, self.transforms)
 

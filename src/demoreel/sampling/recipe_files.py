@@ -1,7 +1,7 @@
 """A recipe as a file: JSON, YAML or TOML, all with the same content."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from demoreel.transforms.padding import OctoActionMask, Presence
 from demoreel.transforms.step import Transform
 
 FORMAT = "demoreel-recipe"
-VERSION = 1
+VERSION = 2
 _ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
 _UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Presence)}
 
@@ -56,6 +56,8 @@ def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
     _require_known("entry", document, _ENTRIES)
     stored = {key: field_from_json(field) for key, field in document["fields"].items()}
     windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
+    if document["version"] == 1:  # in which `rate` counted hops
+        windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
     _require_known("field", [window.field for window in windows.values()], list(stored))
     pace = Pace(document.get("fps"), document.get("even_steps", True))
     is_rate = pace.fps is None or (isinstance(pace.fps, int | float) and 0 < pace.fps < float("inf"))

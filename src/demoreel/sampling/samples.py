@@ -19,6 +19,7 @@ from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.fitting import Reaching
 from demoreel.sampling.gather import Gatherer, Located, column_of, without_absent_values
 from demoreel.sampling.plan import Stretches
+from demoreel.sampling.rates import require_no_skipped_deltas, require_recorded
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import warn_of_mixed_splits
 from demoreel.sampling.timing import Pace, timing_of
@@ -126,9 +127,12 @@ class Samples(BatchSource):
         fields = {key: column.field for key, column in columns.items()}
         pace = Pace(self._data.fps)
         for name, window in given.items():
-            if window._is_timed:
-                with explaining(f"The window {name!r}"):
+            with explaining(f"The window {name!r}"):
+                if window._is_timed:
                     pace = Pace.of(self._timing(), self._data.fps)
+                    require_recorded(window, self._timing())
+                if not isinstance(windows, Recipe):  # a model goes on getting what it was trained on
+                    require_no_skipped_deltas(window, self._data, self._timing)
         if isinstance(windows, Recipe):
             return windows._for_fields(fields, pace, self._data.path)
         return Recipe._of(given, fields, pace)

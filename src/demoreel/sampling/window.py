@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.dataset import rotations
 from demoreel.storage.limits import MAX_IMAGE_PIXELS
-from demoreel.transforms import rotations
 from demoreel.transforms.layout import Dims
 from demoreel.transforms.step import changed_options, frozen, require_choice
 
@@ -28,8 +28,10 @@ class Window:
         size: Resize frames to (height, width).
         dtype: Cast values as `astype` does, without scaling.
         stride: Multiplies the offsets.
-        rate: Offsets count hops at this many per second. A hop lands on the closest step that is at least one
-            period from the landing before.
+        rate: Offsets count ticks at this many per second, which must not be more than the data has. Each slot is the
+            step nearest to its tick.
+        hop_rate: In place of `rate`: offsets count hops, each to the closest step that is at least one period from
+            the landing before. So the slots come more slowly than this, unless the period is a whole number of steps.
         seconds: In place of offsets: each slot is the step nearest to this many seconds from the sample's.
         tolerance: With `seconds`, a slot whose nearest step is more than this many seconds off is padding.
         fill: What padding holds. "edge": the first or last step. "hold": the nearest real slot of this window.
@@ -48,6 +50,7 @@ class Window:
     dtype: Any = None
     stride: int = 1
     rate: float | None = None
+    hop_rate: float | None = None
     seconds: float | Sequence[float] | None = None
     tolerance: float | None = None
     fill: str = "edge"
@@ -74,12 +77,12 @@ class Window:
 
     @property
     def _slots(self) -> np.ndarray:
-        """In steps, hops or seconds. It has no axis if the window has no time axis."""
+        """In steps, ticks, hops or seconds. It has no axis if the window has no time axis."""
         return np.array(self.offsets, np.int64) * self.stride if self.seconds is None else np.array(self.seconds)
 
     @property
     def _is_timed(self) -> bool:
-        return self.rate is not None or self.seconds is not None
+        return (self.rate, self.hop_rate, self.seconds) != (None, None, None)
 
     @property
     def _lies_ahead(self) -> bool:
@@ -104,7 +107,8 @@ class Window:
         }
         if self.seconds is not None:
             settled["seconds"] = _one_or_many(self.seconds, _finite, "seconds are numbers, such as [-0.1, 0]")
-        for name, convert in {"stride": _whole, "rate": _finite, "tolerance": _finite, "latency": _finite}.items():
+        numbers = dict.fromkeys(("rate", "hop_rate", "tolerance", "latency"), _finite)
+        for name, convert in {"stride": _whole, **numbers}.items():
             if (value := getattr(self, name)) is not None:
                 settled[name] = _converted(convert, value, f"{name} is one {'whole ' * (convert is _whole)}number")
         for name, value in settled.items():
@@ -114,7 +118,8 @@ class Window:
         require_choice("fill", self.fill, ("edge", "hold", "zero", "neutral"))
         require_choice("until", self.until, ("end", "goal"))
         require_choice("origin", self.origin, ("anchor", "goal"))
-        if self.stride < 1 or (self.rate is not None and self.rate <= 0) or (self.tolerance or 0) < 0:
+        rates = [rate for rate in (self.rate, self.hop_rate) if rate is not None]
+        if min([self.stride, *rates]) <= 0 or (self.tolerance or 0) < 0:
             raise ValueError("stride and rate must be positive, and tolerance cannot be negative.")
         if self.rotation is not None:
             rotations.width_of(self.rotation)
@@ -123,7 +128,8 @@ class Window:
         no_axis = self._slots.ndim == 0
         mistakes = {
             "seconds takes the place of offsets, stride and rate.": self.seconds is not None
-            and (self.offsets, self.stride, self.rate) != (0, 1, None),
+            and (self.offsets, self.stride, self.rate, self.hop_rate) != (0, 1, None, None),
+            "give rate or hop_rate, not both.": None not in (self.rate, self.hop_rate),
             "tolerance needs a list of seconds, so that a mask can show the misses.": self.tolerance is not None
             and (self.seconds is None or no_axis),
             "a fill of zeros needs a list of offsets, so that a mask can show them.": no_axis

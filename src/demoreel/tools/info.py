@@ -11,7 +11,7 @@ from demoreel.dataset.description import description_of
 from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.meaning import Origin, Roles
-from demoreel.dataset.source import Catalog
+from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError
 from demoreel.storage.locations import is_remote, revision_of
 from demoreel.storage.outages import failing_on_outage
@@ -88,7 +88,7 @@ def describe(data: Dataset) -> Info:
         fps=data.fps,
         recorder=source.meaning.recorder,
         roles=data.roles,
-        meaning=_facts(data if is_remote(data.path) else with_evidence(data)),  # which would fetch every action
+        meaning=_facts(source if is_remote(data.path) else with_evidence(data)),  # which would fetch every action
         splits={name: int(np.isin(data._episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
         tasks=_counted(first_tasks(data)),
@@ -110,11 +110,11 @@ def _as_declared(catalog: Catalog, first: Info) -> Info:
     )
 
 
-def _facts(data: Dataset) -> list[FactInfo]:
+def _facts(source: Source) -> list[FactInfo]:
     """What is known of the meaning, but for the names of dimensions, which the fields have."""
-    stated, origins = description_of(data._source).to_json(), data._source.meaning.origins
+    stated, origins = description_of(source).to_json(), source.meaning.origins
     stated.pop("names", None)
-    stated["channel_order"] = dict(data._source.meaning.channel_order)  # a description leaves out those that are mixed
+    stated["channel_order"] = dict(source.meaning.channel_order)  # a description leaves out those that are mixed
     return [
         FactInfo(name, key or None, value, origins[name, key])
         for name, entry in stated.items()

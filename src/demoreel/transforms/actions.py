@@ -1,14 +1,13 @@
 """Action conventions: relative actions, forms of rotation and wrapped angles."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from demoreel.dataset import rotations
+from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
-from demoreel.errors import DataWarning
-from demoreel.transforms import rotations
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_positions, vector_of
 from demoreel.transforms.step import Reaching, Reference, Step, Transform, keep, require_choice
 
@@ -72,13 +71,25 @@ class Relative(Transform):
 
         exact = self.pose is None and self.angles == ()  # else the same pose or angle, perhaps in other numbers
         reference = Reference(self.to, base_of, Spec(Field(base_shape, state.field.dtype)), undo)
-        return Step((self.key,), {self.key: spec}, forward, exact=exact, reference=reference)
+        known = list(spec.field.dimensions or [Dimension()] * spec.width)
+        for dim in dims.tolist():
+            known[dim] = known[dim]._replace(motion="delta" if self.against == "previous" else None)
+        relative = spec.with_field(dimensions=tuple(known))
+        return Step((self.key,), {self.key: relative}, forward, exact=exact, reference=reference)
 
     def _fitted(self, reaching: Reaching) -> "Relative":
         key, to = (vector_of(reaching.layout, name) for name in (self.key, self.to))
         if key.is_normalized != to.is_normalized:
-            advice = "Only one of them has been normalized, so they are in different units. Put Relative first."
-            warnings.warn(f"{self.key!r} is made relative to {self.to!r}. {advice}", DataWarning, stacklevel=4)
+            raise ValueError(
+                f"only one of {self.key!r} and {self.to!r} has been normalized, so they are in different units. "
+                "Put Relative first."
+            )
+        known, dims = reaching.dimensions(self.key), dim_positions(self.key, key.field, self.dims).tolist()
+        if deltas := [dim for dim in dims if known and known[dim].motion == "delta"]:
+            raise ValueError(
+                f"the dimensions {deltas} of {self.key!r} are deltas already, so no state can be taken from them. "
+                "Leave them out of dims. If they are positions, say so with data.describe(deltas=...)."
+            )
         return self
 
     def _mask(self, batch: Batch, state: Spec, bases: np.ndarray, chained: bool) -> np.ndarray:
@@ -167,9 +178,11 @@ class Rotation(Transform):
 
         names = spec.field.names
         names = names and (*names[:start], *(f"{self.target}_{start + n}" for n in range(new)), *names[start + old :])
+        known = spec.field.dimensions or (Dimension(),) * spec.width
+        known = (*known[:start], *[Dimension(known[start].motion, self.target)] * new, *known[start + old :])
         return Step(
             reads=(self.key,),
-            writes={self.key: spec.with_field(shape=(spec.width - old + new,), names=names)},
+            writes={self.key: spec.with_field(shape=(spec.width - old + new,), names=names, dimensions=known)},
             forward=lambda batch: convert(batch, self.source, self.target),
             backward=lambda batch: convert(batch, self.target, self.source),
             exact=False,

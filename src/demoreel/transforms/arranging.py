@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.layout import (
     FILLER_SUFFIX,
     MASK_SUFFIXES,
@@ -57,7 +58,8 @@ class Slice(Transform):
             batch[self.key] = whole
 
         names = spec.field.names and tuple(spec.field.names[dim] for dim in dims)
-        writes = {self.key: spec, into: spec.with_field(shape=(len(dims),), names=names)}
+        known = spec.field.dimensions and tuple(spec.field.dimensions[dim] for dim in dims)
+        writes = {self.key: spec, into: spec.with_field(shape=(len(dims),), names=names, dimensions=known)}
         return Step((self.key,), writes, forward, backward, exact=False)
 
 
@@ -95,7 +97,9 @@ class Concat(Transform):
                     batch[key + PAD_SUFFIX] = is_pad
 
         names = tuple(name for key, spec in specs.items() for name in _names(key, spec))
-        joined = first.with_field(shape=(int(ends[-1]),), dtype=dtype, names=names)
+        known = tuple(one for spec in specs.values() for one in spec.field.dimensions or [Dimension()] * spec.width)
+        unit = first.field.unit if len({spec.field.unit for spec in specs.values()}) == 1 else None
+        joined = first.with_field(shape=(int(ends[-1]),), dtype=dtype, names=names, unit=unit, dimensions=known)
         return Step(tuple(self.keys), {**dict.fromkeys(self.keys), self.into: joined}, forward, backward)
 
 
@@ -165,7 +169,8 @@ class Widen(Transform):
             batch.pop(mask, None)
 
         names = spec.field.names and (*spec.field.names, *(f"filler_{n}" for n in range(spec.width, self.width)))
-        wide = spec.with_field(shape=(*spec.field.shape[:-1], self.width), names=names)
+        known = spec.field.dimensions and (*spec.field.dimensions, *[Dimension()] * (self.width - spec.width))
+        wide = spec.with_field(shape=(*spec.field.shape[:-1], self.width), names=names, dimensions=known)
         wide = replace(wide, has_filler_mask=spec.at_padding is None)
         return Step((self.key,), {self.key: wide}, forward, backward)
 

@@ -1,11 +1,13 @@
 """What each key of a batch looks like, so that a transform can be checked before any data is read."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 
+from demoreel.dataset.dimensions import format_dimensions, parse_dimensions
 from demoreel.dataset.field import Field, Kind
 from demoreel.errors import listing, suggestion
 
@@ -66,15 +68,24 @@ Layout = Mapping[str, Spec]
 
 
 def field_to_json(field: Field) -> dict[str, Any]:
-    names = {} if field.names is None else {"names": list(field.names)}
-    return {"shape": list(field.shape), "dtype": field.dtype.name, "kind": field.kind, **names}
+    known = {
+        "names": field.names and list(field.names),
+        "unit": field.unit,
+        "dimensions": field.dimensions and format_dimensions(field.dimensions),
+    }
+    stated = {name: value for name, value in known.items() if value}
+    return {"shape": list(field.shape), "dtype": field.dtype.name, "kind": field.kind, **stated}
 
 
 def field_from_json(value: Mapping[str, Any]) -> Field:
     names = tuple(value["names"]) if value.get("names") else None
     if value.get("kind", "numeric") not in get_args(Kind):
         raise ValueError(f"{value['kind']!r} is no kind of field. There are {listing(get_args(Kind))}.")
-    return Field(**{**value, "shape": tuple(value["shape"]), "dtype": np.dtype(value["dtype"]), "names": names})
+    shape, dimensions = tuple(value["shape"]), parse_dimensions(value["dimensions"]) if "dimensions" in value else None
+    if dimensions and len(dimensions) != math.prod(shape):
+        raise ValueError(f"{value['dimensions']!r} are {len(dimensions)} dimensions, for a field of shape {shape}.")
+    settled = {"shape": shape, "dtype": np.dtype(value["dtype"]), "names": names, "dimensions": dimensions}
+    return Field(**{**value, **settled})
 
 
 def spec_of(layout: Layout, key: str) -> Spec:

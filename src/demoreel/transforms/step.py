@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimensions
 from demoreel.transforms.layout import Batch, Layout, Spec
 
 if TYPE_CHECKING:
@@ -56,6 +57,10 @@ class Reaching(Protocol):
     def measure(self, key: str, quantiles: bool, padding: bool) -> "Stats": ...
 
     def matched(self, key: str, stats: "Stats") -> "Stats": ...
+
+    def dimensions(self, key: str) -> Dimensions | None:
+        """The meaning of a key's dimensions, with what the data's values show of them."""
+        ...
 
     def example(self, keys: Iterable[str]) -> Batch: ...
 

@@ -8,6 +8,7 @@ import numpy as np
 from demoreel.dataset.dataset import Dataset
 from demoreel.formats.outline import preview
 from demoreel.sampling.clocks import FixedRate, Timing
+from demoreel.sampling.cutting import clock_of
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -86,7 +87,7 @@ def _places(samples: Samples, window: Window, origin: int) -> np.ndarray:
         return origin + slots + window.latency
 
     def on(timing: Timing) -> np.ndarray:
-        clock = timing.nearest(slots, None) if window.rate is None else timing.hops(window.rate, slots)
+        clock = clock_of(window, timing, None)
         return clock.wanted(np.array([episode]), np.array([origin]))[0][0]
 
     timing = samples._timing()

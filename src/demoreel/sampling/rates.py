@@ -1,0 +1,33 @@
+"""Refuse a window whose rate the data cannot truly give."""
+
+from collections.abc import Callable
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.deltas import delta_actions
+from demoreel.sampling.clocks import Timing
+from demoreel.sampling.window import Window
+
+_SLACK = 0.02  # of a rate that was measured, or that is 29.97 and called 30
+
+
+def require_recorded(window: Window, timing: Timing) -> None:
+    """Above the data's rate, slots would repeat steps as if time had passed."""
+    if window.rate is not None and timing.period and window.rate / window.stride > (1 + _SLACK) * timing.rate:
+        raise ValueError(
+            f"rate={window.rate:g} is above the data's {timing.rate:.4g} steps per second, so it would need values "
+            "that were never recorded. Choose a lower rate."
+        )
+
+
+def require_no_skipped_deltas(window: Window, data: Dataset, timing: Callable[[], Timing]) -> None:
+    """A slower window of deltas would hold only a part of the motion. Offsets that skip steps are taken as meant."""
+    rate = window.rate or window.hop_rate
+    if window._slots.size < 2 or (rate is None and window.stride == 1):
+        return
+    steps = window.stride * (1 if rate is None or not timing().period else timing().rate / rate)
+    if steps > 1 + _SLACK and window.field in delta_actions(data):
+        lower = "FPS" if rate is None else f"{rate / window.stride:g}"
+        raise ValueError(
+            f"{window.field!r} holds deltas, and one in {steps:.3g} steps would give only that share of the motion. "
+            f"Use data.edit(resample={lower}), which adds them up."
+        )
