@@ -90,7 +90,7 @@ class Reaching:
             return stats
         if "mask" in stats.notes:
             raise ValueError(
-                f"its statistics have a mask, and their dimensions are in another order: {listing(names)}."
+                f"its statistics have a mask, and their dimensions are in another order: {listing(names or ())}."
             )
         ordered = {name: values[..., order].reshape(shape) for name, values in stats._known.items()}
         return Stats(notes={name: note for name, note in stats.notes.items() if name != V1_KEY}, **ordered)._named(
