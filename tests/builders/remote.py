@@ -78,7 +78,7 @@ class Servers:
 
 def _point_client_at(hub, patch):
     """huggingface_hub reads its variables once, at import."""
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, file_download, hf_api
 
     settings = {
         "ENDPOINT": hub.address,
@@ -90,7 +90,8 @@ def _point_client_at(hub, patch):
         "HF_TOKEN_PATH": os.environ["HF_HOME"] + "/token",
     }
     for name, value in settings.items():
-        patch.setattr(constants, name, value, raising=False)
+        for module in (constants, file_download):  # older releases copy them into the second
+            patch.setattr(module, name, value, raising=False)
     patch.setattr(hf_api.api, "endpoint", hub.address)
 
 
