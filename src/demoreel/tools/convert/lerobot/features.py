@@ -62,7 +62,7 @@ class Feature:
         info: dict[str, Any] = {"depth_unit": field.unit} if is_depth and field.unit else {}
         if self.storage == "values":
             dtype = "string" if field.kind == "text" else field.dtype.name
-            declared = {"dtype": dtype, "shape": field.shape or (1,), "names": field.names}
+            declared: dict[str, Any] = {"dtype": dtype, "shape": field.shape or (1,), "names": field.names}
         else:
             declared = {"dtype": self.storage, "shape": field.shape, "names": ["height", "width", "channels"]}
             info |= self._video_info(fps) if self.storage == "video" else {}
