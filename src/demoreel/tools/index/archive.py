@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ class Archive:
     """Raises DamagedError for whatever cannot be read. ZIP's checksums cover every byte that is used."""
 
     def __init__(self, stream: IO[bytes]) -> None:
+        # Entries are read on many threads, and early Python 3.12 and 3.13 lose their place in a shared ZipFile.
+        self._lock = threading.Lock()
         with _reading():
             self._zip = zipfile.ZipFile(stream)
             self._about = parse_json(bytearray(self._zip.read(_HEADER)), f"its {_HEADER}")
@@ -84,7 +87,7 @@ class Archive:
 
     def draft(self, number: int) -> Draft:
         """Large arrays are read as they are written."""
-        with _reading():
+        with _reading(), self._lock:
             meta, layout = from_json(self._zip.read(f"{number}/entry.json"))
             arrays = {
                 name: self._array(f"{number}/{position}", tuple(shape), descr_to_dtype(dtype))
@@ -101,11 +104,17 @@ class Archive:
         row_bytes = size // shape[0]
 
         def blocks() -> Iterator[np.ndarray]:
-            with _reading(), self._zip.open(member) as file:
-                while data := file.read(max(1, _BLOCK_BYTES // row_bytes) * row_bytes):
+            with _reading(), self._lock:
+                file = self._zip.open(member)
+            with _reading(), file:
+                while data := self._read(file, max(1, _BLOCK_BYTES // row_bytes) * row_bytes):
                     yield np.frombuffer(data, dtype).reshape(-1, *shape[1:])
 
         return Pieces(shape, dtype, blocks())
+
+    def _read(self, member: IO[bytes], size: int) -> bytes:
+        with self._lock:
+            return member.read(size)
 
 
 @contextmanager
