@@ -66,7 +66,7 @@ def test_another_tools_file_is_written_but_not_over_an_existing_one(path, tmp_pa
         (["--field", "actoin"], "Did you mean 'action'"),
         (["--field", "task"], "holds text"),
         (["--layout", "octo"], "--out"),
-        (["--out", "new.json", "--layout", "openpi"], "'actions'"),
+        (["--field", "state", "--out", "new.json", "--layout", "openpi"], "'actions'"),
         (["--out", "new.json", "--rename", "state"], "KEY=NAME"),
         (["--out", "new.json", "--rename", "stat=x"], "Did you mean 'state'"),
         (["--out", "new.json", "--rename", "state=action"], "same name"),

@@ -158,13 +158,14 @@ def _dimensions(key: str, field: Field) -> Dimensions:
         shared = (whole,) * width
     if not field.names or len(field.names) != width:
         return shared
-    return tuple(_named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True))
+    return tuple(named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True))
 
 
-def _named_dimension(name: str) -> Dimension:
+def named_dimension(name: str) -> Dimension:
+    """What the name of one dimension spells out."""
     words = words_of(name)
     if (short := name.lower()).startswith("d") and short[1:] in {*AXES, *_ANGLE_NAMES}:  # "dx", "droll"
-        return Dimension("delta", _named_dimension(short[1:]).part)
+        return Dimension("delta", named_dimension(short[1:]).part)
     rest = words - _HAND - _POSITION - _DELTA - _VELOCITY - {"left", "right", "translation", "linear"}
     part = _part(words - _ROTATION)  # "thumb_rotation" is a joint, as is "wrist_roll"
     if part is None and len(rest) == 1 and rest <= set(AXES):

@@ -1,45 +1,65 @@
 """Loaders of policies that train on many robots."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import STEP
 from demoreel.presets.parts import (
     Fields,
+    Keys,
     Size,
     Statistics,
     Transforms,
+    assembled,
     at_goal,
     by_step,
     given,
     history,
+    inputs,
     joined,
+    keys_of,
+    listed,
     named,
     observing,
+    over,
+    sensed,
     to_normalize,
+    width_of,
 )
+from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
-from demoreel.sampling.samples import Samples
+from demoreel.sampling.samples import Samples, _declared
 from demoreel.sampling.window import Window
-from demoreel.transforms.actions import Relative
-from demoreel.transforms.arranging import Widen
+from demoreel.tools.stats import action_mask, side_by_side
+from demoreel.tools.stats import stats as measured
+from demoreel.transforms.actions import Relative, Rotation
+from demoreel.transforms.arranging import Slice, Widen
+from demoreel.transforms.augment import Letterbox, size_within
+from demoreel.transforms.functions import Apply
+from demoreel.transforms.gripper import Gripper
 from demoreel.transforms.layout import Dims
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask
-from demoreel.transforms.scaling import Normalize
+from demoreel.transforms.scaling import Normalize, Rescale
 from demoreel.transforms.statistics import Stats
 from demoreel.transforms.step import Transform, frozen
+
+_SAMPLES_TRIED = 8
 
 
 def octo(
     data: Dataset,
-    observations: Fields,
-    action: str = "action",
+    observations: Fields | None = None,
+    action: Keys | None = None,
     *,
     window_size: int = 2,
     action_horizon: int = 4,
     goal: Goal | None = None,
     goals: Fields = (),
-    absolute: Dims = (),
+    absolute: Dims | None = None,
+    rewrite: bool | None = None,
     size: Size = None,
     normalize: str | None = "mean_std",
     stats: Statistics = None,
@@ -48,13 +68,16 @@ def octo(
     """Octo: a chunk for each step of the history, with `timestep_pad_mask` and `action_pad_mask` true where real.
 
     `goals` are read at the goal step; Octo trains with `Goal("uniform", 0)`. The action's `absolute` dimensions,
-    such as the gripper, are not normalized.
+    by default its gripper, are not normalized. The action of a dataset that Octo knows is rewritten as Octo does it,
+    unless `rewrite` is False.
     """
+    data, observations, action = _as_loaded("octo", data, observations, action, rewrite, stats)
+    absolute = _absolute("octo", data, action, stats) if absolute is None else absolute
     past = history(window_size)
     windows = joined(
         observing(data, observations, size, past),
         at_goal(data, goals, size),
-        action=Window(action, range(action_horizon), shift=past),
+        action=over(action, range(action_horizon), shift=past),
         timestep=Window(STEP, past),
         goal_timestep=Window(STEP, origin="goal"),
     )
@@ -62,22 +85,19 @@ def octo(
         Mask("timestep", "timestep_pad_mask"),
         OctoActionMask("action", "timestep", "goal_timestep", "action_pad_mask"),
     ]
-    return Samples(
-        data,
-        windows,
-        [*by_step(data, windows, normalize, stats, skip=absolute, clip=True), *masks, *transforms],
-        goal=goal,
-    )
+    steps = [*by_step(data, windows, normalize, stats, skip=absolute, clip=True), *masks]
+    return _followed_by(assembled(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla(
     data: Dataset,
-    observations: Fields,
-    action: str = "action",
+    observations: Fields | None = None,
+    action: Keys | None = None,
     *,
     window_size: int = 1,
     future_action_window_size: int = 0,
-    absolute: Dims = (),
+    absolute: Dims | None = None,
+    rewrite: bool | None = None,
     goal: Goal | None = None,
     goals: Fields = (),
     size: Size = None,
@@ -87,49 +107,123 @@ def openvla(
 ) -> Samples:
     """OpenVLA: actions are normalized, then made neutral past the goal. `pad_mask` is true for real observations.
 
-    The action's `absolute` dimensions, such as the gripper, are neither normalized nor zeroed. `goals` are read at
-    the goal step; OpenVLA trains with `Goal("uniform")`.
+    The action's `absolute` dimensions, by default its gripper, are neither normalized nor zeroed. `goals` are read at
+    the goal step; OpenVLA trains with `Goal("uniform")`. The action of a dataset that OpenVLA knows is rewritten as
+    OpenVLA does it, unless `rewrite` is False.
     """
+    data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
+    absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
-    actions = Window(action, range(past.start, future_action_window_size + 1), until="goal")
+    actions = over(action, range(past.start, future_action_window_size + 1), until="goal")
     seen = joined(observing(data, observations, size, past), at_goal(data, goals, size))
     windows = joined(seen, action=actions, timestep=Window(STEP, past))
     steps = [
         *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
         Fill("action", "neutral", absolute=absolute),
+        Mask("timestep", "pad_mask"),
     ]
-    return Samples(data, windows, [*steps, Mask("timestep", "pad_mask"), *transforms], goal=goal)
+    return _followed_by(assembled(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla_oft(
     data: Dataset,
-    observations: Fields,
-    action: str = "action",
+    observations: Fields | None = None,
+    action: Keys | None = None,
     *,
     window_size: int = 1,
     future_action_window_size: int = 7,
-    absolute: Dims = (),
+    absolute: Dims | None = None,
+    rewrite: bool | None = None,
     size: Size = None,
     normalize: str | None = "quantile",
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
     """OpenVLA-OFT: as `openvla`, but only steps whose whole chunk is real are samples."""
+    data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
+    absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
-    actions = Window(action, range(past.start, future_action_window_size + 1))
+    actions = over(action, range(past.start, future_action_window_size + 1))
     windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
     steps = [
         *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
         Mask("timestep", "pad_mask"),
-        *transforms,
     ]
-    return Samples(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
+    samples = assembled(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
+    return _followed_by(samples, transforms, rewrite)
+
+
+def _as_loaded(
+    loader: str,
+    data: Dataset,
+    observations: Fields | None,
+    action: Keys | None,
+    rewrite: bool | None,
+    stats: Statistics,
+) -> tuple[Dataset, Fields, Keys]:
+    """The dataset's own action is the loader's rewritten one, if it has one. Any other field stays as it is stored."""
+    is_own = action is None or listed(action) in (data.roles.action, (FIELDS[loader],))
+    if rewrite or (rewrite is None and is_own and rewrite_of(data, loader)):
+        if not is_own:
+            raise ValueError(f"rewrite=True makes the action from the dataset's own. Leave out {action!r}.")
+        stored, data, action = data, with_rewrites(data, [FIELDS[loader]]), FIELDS[loader]
+        if stats and "action" in stats and stats["action"].skipped is not None:  # which demoreel measured
+            _require_not_of_stored(stats["action"], stored, data, loader)
+    return data, *inputs(data, observations, action)
+
+
+def _require_not_of_stored(own: Stats, stored: Dataset, rewritten: Dataset, loader: str) -> None:
+    """Statistics of the stored action will do only where the rewrite leaves all that is normalized as it is."""
+    before = side_by_side(list(measured(stored, stored.roles.action).values()))
+    if own == before:
+        key = FIELDS[loader]
+        after, mask = measured(rewritten, key)[key]._known["mean"], action_mask(rewritten, [key], loader)
+        if after.shape != before._shape or (after != before._known["mean"])[mask].any():
+            raise ValueError(
+                f"stats are those of the stored action of {stored.path}, and the preset rewrites it as its original "
+                "does. Leave stats out, or pass rewrite=False."
+            )
+
+
+def _absolute(loader: str, data: Dataset, action: Keys, stats: Statistics) -> Dims:
+    """Those that a statistics file for the loader masks. A checkpoint's statistics have the last word."""
+    if (own := given(stats, "action", over(action))) is not None and "mask" in own.notes:
+        mask = own.notes["mask"]
+    elif own is not None and own.skipped is None:  # another tool's, which normalized everything
+        mask = []
+    else:
+        mask = action_mask(data, listed(action), loader)
+    return [at for at, is_normalized in enumerate(mask) if not is_normalized]
+
+
+def _followed_by(samples: Samples, transforms: Transforms, rewrite: bool | None) -> Samples:
+    """With the caller's transforms, unless one of them may do by hand what the rewrite has done."""
+    is_unasked = rewrite is None and any(key in FIELDS.values() for key in samples.recipe._fields)
+    for transform in _declared(transforms):
+        if is_unasked and _changes_action(samples, transform):
+            raise ValueError(
+                f"The preset rewrites the action of {samples._data._source.meaning.recorder} as its original does, "
+                f"and your {type(transform).__name__} changes the action too. If it does that job by hand, remove it, "
+                "or pass rewrite=False. To have both, pass rewrite=True."
+            )
+        samples = samples._extended([transform])
+    return samples
+
+
+def _changes_action(samples: Samples, transform: Transform) -> bool:
+    if isinstance(transform, Gripper | Rescale | Rotation | Slice):
+        return transform.key == "action"
+    if not isinstance(transform, Apply) or "action" not in samples.recipe._layout:
+        return False
+    after = samples._extended([transform])
+    tried = np.linspace(0, len(samples) - 1, min(len(samples), _SAMPLES_TRIED), dtype=np.int64)
+    return not np.array_equal(samples.take(tried)["action"], after.take(tried).get("action", ()), equal_nan=True)
 
 
 def chunk_act_obs(
     data: Dataset,
-    observations: Fields,
-    action: str = "action",
+    observations: Fields | None = None,
+    action: Keys | None = None,
     *,
     backward_windows_size: int = 0,
     backward_delta: int = 1,
@@ -140,16 +234,20 @@ def chunk_act_obs(
     transforms: Transforms = (),
 ) -> Samples:
     """What `compat.chunk_act_obs` makes of each episode, straight from a dataset."""
+    observations, action = inputs(data, observations, action)
     past = history(backward_windows_size + 1, backward_delta)
-    actions = Window(action, range(forward_window_size + 1), until="goal", fill="neutral", absolute=absolute)
+    actions = over(action, range(forward_window_size + 1), until="goal")
+    fill = [Fill("action", "neutral", absolute=absolute)]
+    if len(keys_of(actions)) == 1:
+        actions, fill = replace(actions, fill="neutral", absolute=absolute), []
     windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
-    return Samples(data, windows, [Mask("timestep", "pad_mask"), *transforms], goal=goal)
+    return assembled(data, windows, [*fill, Mask("timestep", "pad_mask"), *transforms], goal=goal)
 
 
 def openpi(
     data: Dataset,
-    observations: Fields,
-    action: str = "action",
+    observations: Fields | None = None,
+    action: Keys | None = None,
     *,
     action_horizon: int = 50,
     state: str = "state",
@@ -163,23 +261,31 @@ def openpi(
     """openpi. The action's `delta` dimensions are relative to the observation named `state`.
 
     Statistics are fitted after that, padding included. pi0 uses "mean_std" and later models "quantile". With
-    `width`, the action and the state are then widened with zeros.
+    `width`, the action and the state are then widened with zeros. Frames keep their proportions within `size`,
+    between black bars.
     """
-    windows = joined(observing(data, observations, size), action=Window(action, range(action_horizon)))
+    action = inputs(data, observations, action)[1]
+    seen = observing(data, sensed(data, state) if observations is None else observations, size)
+    windows = joined(seen, action=over(action, range(action_horizon)))
     steps: list[Transform] = [Relative("action", state, dims)] if (dims := frozen(delta)) != () else []
+    for name, window in seen.items():
+        if window.size and (inner := size_within(data.fields[window.field].shape, window.size)) != window.size:
+            windows[name] = replace(window, size=inner)
+            steps.append(Letterbox(name, window.size))
     for key in to_normalize(data, windows) if normalize else ():
-        own, shape = given(stats, key, windows[key]), data.fields[windows[key].field].shape
+        own, keys = given(stats, key, windows[key]), keys_of(windows[key])
+        shape = (width_of(data, keys),) if keys[1:] else data.fields[keys[0]].shape
         if own is not None and shape:  # a checkpoint's are as wide as its model
             own = Stats(notes=None, **{name: values[..., : shape[-1]] for name, values in own._known.items()})
         steps.append(Normalize(key, str(normalize), stats=own, fit_padding=True))
     steps += [Widen(key, width) for key in (state, "action")] if width else []
-    return Samples(data, windows, [*steps, *transforms])
+    return assembled(data, windows, [*steps, *transforms])
 
 
 def groot(
     data: Dataset,
-    observations: Fields,
-    actions: Fields = "action",
+    observations: Fields | None = None,
+    actions: Fields | None = None,
     *,
     observation_indices: Sequence[int] = (0,),
     action_indices: Sequence[int] = range(16),
@@ -194,12 +300,14 @@ def groot(
 
     `actions` keep their names, such as those of `modality.json`. Those in `not_absolute` are padded with zeros.
     """
-    windows = observing(data, observations, size, observation_indices)
+    if actions is None:
+        actions = {"action": inputs(data, observations, None)[1]}
+    windows = observing(data, sensed(data) if observations is None else observations, size, observation_indices)
     if unknown := set(not_absolute) - named(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
     for name, key in named(actions).items():
-        windows = joined(windows, {name: Window(key, action_indices, fill="zero" if name in not_absolute else "edge")})
+        windows = joined(windows, {name: over(key, action_indices, fill="zero" if name in not_absolute else "edge")})
     clip = not allow_padding or normalize == "quantile"
     steps = [*by_step(data, windows, normalize, stats, actions=named(actions), clip=clip), *transforms]
     anchors = Anchors(skip_last=0 if allow_padding else max(action_indices) - min(action_indices))
-    return Samples(data, windows, steps, anchors=anchors)
+    return assembled(data, windows, steps, anchors=anchors)

@@ -1,24 +1,105 @@
 """What the presets share."""
 
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.errors import listing
+from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
+from demoreel.tools.stats import side_by_side
 from demoreel.tools.stats import stats as measured
+from demoreel.transforms.arranging import Concat
 from demoreel.transforms.layout import Batch, Dims
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.statistics import Stats
 from demoreel.transforms.step import Transform
 
-Fields = str | Sequence[str] | Mapping[str, str]
+Keys = str | Sequence[str]  # several are the parts of one vector
+Fields = str | Sequence[str] | Mapping[str, Keys]
 Size = tuple[int, int] | None
 Transforms = Sequence[Transform | Callable[[Batch], Batch]]
 Statistics = Mapping[str, Stats] | None
 Windows = dict[str, Window]
 
 
-def named(fields: Fields) -> dict[str, str]:
+@dataclass(frozen=True, repr=False)
+class _OverParts(Window):
+    """The same window over several fields, of which `field` is the first. `assembled` reads each and joins them."""
+
+    parts: tuple[str, ...] = ()
+
+
+def over(keys: Keys, offsets: int | Sequence[int] = 0, **options: Any) -> Window:
+    """A window over one field, or over several as one vector."""
+    parts = listed(keys)
+    return _OverParts(parts[0], offsets, parts, **options) if parts[1:] else Window(parts[0], offsets, **options)
+
+
+def keys_of(window: Window) -> tuple[str, ...]:
+    return window.parts if isinstance(window, _OverParts) else (window.field,)
+
+
+def listed(keys: Keys) -> tuple[str, ...]:
+    if not keys:
+        raise ValueError("Give a field, or a list of at least one.")
+    return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def width_of(data: Dataset, keys: Keys) -> int:
+    return sum(math.prod(data.fields[key].shape) for key in listed(keys))
+
+
+def assembled(data: Dataset, windows: Windows, steps: Transforms, **options: Any) -> Samples:
+    """The samples, in which the parts of a vector are joined first. So a recipe takes and returns the parts."""
+    plain: Windows = {}
+    joins = []
+    for name, window in windows.items():
+        if isinstance(window, _OverParts):
+            shared = {one.name: getattr(window, one.name) for one in fields(Window)}
+            names = {key: key if key not in {*windows, *plain} - {name} else f"{name}/{key}" for key in window.parts}
+            plain |= {own: Window(**{**shared, "field": key}) for key, own in names.items()}
+            joins.append(Concat(list(names.values()), name))
+        else:
+            plain[name] = window
+    return Samples(data, plain, [*joins, *steps], **options)
+
+
+def inputs(
+    data: Dataset, observations: Fields | None, action: Keys | None, usual: str = "action"
+) -> tuple[Fields, Keys]:
+    """The observations and the action, where the roles stand in for what the caller left out.
+
+    A caller who lists the observations is naming fields. Then the action is the field that the original calls `usual`,
+    if there is one and the user has described no other.
+    """
+    if action is None:
+        is_described = data._source.meaning.origins.get(("action", "")) == "user"
+        is_usual = observations is not None and usual in data.fields and not is_described
+        action = usual if is_usual else role(data, "action")
+    return sensed(data) if observations is None else observations, action
+
+
+def sensed(data: Dataset, state: str = "state") -> dict[str, Keys]:
+    """Each camera under its key, and the state."""
+    cameras: dict[str, Keys] = {key: key for key in data.roles.cameras}
+    return cameras if cameras and not data.roles.state else {**cameras, state: role(data, "state")}
+
+
+def role(data: Dataset, name: str) -> tuple[str, ...]:
+    keys: tuple[str, ...] = getattr(data.roles, name)
+    if not keys:
+        numbers = [key for key, field in data.fields.items() if field.kind == "numeric"]
+        raise ValueError(
+            f"The {name} of {data.path} is not known. Give the preset its fields, or say which they are with "
+            f"data.describe({name}=[...]). The fields of numbers are {listing(numbers, 30)}."
+        )
+    return keys
+
+
+def named(fields: Fields) -> dict[str, Keys]:
     fields = [fields] if isinstance(fields, str) else fields
     return dict(fields) if isinstance(fields, Mapping) else {field: field for field in fields}
 
@@ -26,10 +107,10 @@ def named(fields: Fields) -> dict[str, str]:
 def observing(data: Dataset, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any) -> Windows:
     """The same window over each field. Text stays one string per sample."""
     windows = {}
-    for name, key in named(fields).items():
-        field = data.fields[key]
-        own = Window(key, offsets, size=size if field._is_picture else None, **options)
-        windows[name] = Window(key) if field.kind == "text" else own
+    for name, keys in named(fields).items():
+        field = data.fields[listed(keys)[0]]
+        own = over(keys, offsets, size=size if field._is_picture else None, **options)
+        windows[name] = over(keys) if field.kind == "text" else own
     return windows
 
 
@@ -48,19 +129,26 @@ def joined(*parts: Windows, **more: Window) -> Windows:
 
 def to_normalize(data: Dataset, windows: Windows, actions: Container[str] = ("action",)) -> list[str]:
     """Actions, and observations that are floats. Not frames, text, flags, counters or the time."""
-    fields = {name: data.fields.get(window.field) for name, window in windows.items()}
-    numbers = {name: field for name, field in fields.items() if field and field.kind == "numeric"}
-    floats = [name for name, field in numbers.items() if field.dtype.kind == "f" or name in actions]
-    return [name for name in floats if windows[name].field != data._source.time_key]
+    return [
+        name
+        for name, window in windows.items()
+        if any(
+            field and field.kind == "numeric" and (field.dtype.kind == "f" or name in actions)
+            for field in map(data.fields.get, set(keys_of(window)) - {data._source.time_key})
+        )
+    ]
 
 
 def given(stats: Statistics, name: str, window: Window) -> Stats | None:
     """A window's entry among the caller's statistics, by its name or its field's."""
     if stats is None:
         return None
-    if name not in stats and window.field not in stats:
+    has_fields = all(key in stats for key in keys_of(window))
+    if name not in stats and not has_fields:
         raise ValueError(f"stats has nothing for {name!r}. Give a dict by window name; this one has {list(stats)}.")
-    return stats[name if name in stats else window.field]
+    if name in stats and not (has_fields and isinstance(window, _OverParts)):  # or a field has the window's name
+        return stats[name]
+    return side_by_side([stats[key] for key in keys_of(window)])
 
 
 def by_step(
@@ -76,8 +164,8 @@ def by_step(
     """Normalize with statistics in which each step counts once, however the windows overlap. `skip` is the actions'."""
     names = to_normalize(data, windows, actions) if mode else []
     if names and stats is None:
-        stats = measured(data, list(dict.fromkeys(windows[name].field for name in names)))
-        stats = {name: stats[windows[name].field] for name in names}
+        found = measured(data, list(dict.fromkeys(key for name in names for key in keys_of(windows[name]))))
+        stats = {name: side_by_side([found[key] for key in keys_of(windows[name])]) for name in names}
     clip = clip and mode != "mean_std"
     return [
         Normalize(

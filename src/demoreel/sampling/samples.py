@@ -14,6 +14,7 @@ from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, DataWarning
+from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.fitting import Reaching
@@ -65,6 +66,7 @@ class Samples(BatchSource):
         if not isinstance(anchors, Anchors | None) or not isinstance(goal, Goal | None):
             raise TypeError("anchors takes demoreel.Anchors(...), and goal takes demoreel.Goal(...).")
         declared = _declared(transforms)
+        data = with_rewrites(data, [window.field for window in _windows_of(windows).values()])
         self._data, self._anchors, self._goal = data, anchors or Anchors(), goal or Goal()
         self._augment, self._timing = bool(augment), cache(partial(timing_of, data))
         self._goal._column(data._source)
@@ -116,11 +118,7 @@ class Samples(BatchSource):
         self._extend([])
 
     def _recipe_of(self, windows: Mapping[str, Window] | Recipe) -> Recipe:
-        given = windows.windows if isinstance(windows, Recipe) else windows
-        if not isinstance(given, Mapping) or not all(isinstance(window, Window) for window in given.values()):
-            raise TypeError("Give windows by name, such as {'action': Window('action', offsets=range(8))}.")
-        if not given:
-            raise ValueError("Give at least one window, such as {'action': Window('action')}.")
+        given = _windows_of(windows)
         columns = {window.field: column_of(self._data._source, window.field) for window in given.values()}
         if isinstance(windows, Recipe):  # a model goes on getting its joints in the order that it was trained on
             columns = {key: ordered_like(column, windows._fields[key]) for key, column in columns.items()}
@@ -215,6 +213,15 @@ class Samples(BatchSource):
         """Of `key` as it comes out, without padding."""
         with explaining(f"Statistics of {key!r}"):
             return self._reaching().measure(key, quantiles, padding=False)
+
+
+def _windows_of(windows: Mapping[str, Window] | Recipe) -> Mapping[str, Window]:
+    given = windows.windows if isinstance(windows, Recipe) else windows
+    if not isinstance(given, Mapping) or not all(isinstance(window, Window) for window in given.values()):
+        raise TypeError("Give windows by name, such as {'action': Window('action', offsets=range(8))}.")
+    if not given:
+        raise ValueError("Give at least one window, such as {'action': Window('action')}.")
+    return given
 
 
 def _declared(transforms: Iterable[Transform | Callable[[Batch], Batch]]) -> list[Transform]:

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,12 +12,15 @@ import numpy as np
 
 from demoreel.dataset.column import first_failure, starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
+from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
 from demoreel.sampling.samples import Samples
 from demoreel.storage.executors import map_shards
 from demoreel.storage.threads import Result
+from demoreel.tools.stats_writing import mask_of, may_have_gripper
 from demoreel.transforms.statistics import COUNTS, Stats, measure
 
 MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
@@ -64,6 +67,29 @@ def stats(
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
     return found
+
+
+def side_by_side(parts: Sequence[Stats]) -> Stats:
+    """The statistics of the vector that joins several fields."""
+    if len(parts) == 1:
+        return parts[0]
+    shared = [name for name in parts[0]._known if all(name in part._known for part in parts)]
+    totals = {name: total for name, total in parts[0].notes.items() if name in ("episodes", "steps")}
+    return Stats(
+        notes=totals, **{name: np.concatenate([part._known[name].ravel() for part in parts]) for name in shared}
+    )
+
+
+def action_mask(data: Dataset, keys: Sequence[str], loader: str) -> list[bool]:
+    """Which dimensions of the action that joins these fields Octo or OpenVLA normalizes."""
+    if list(keys) == [FIELDS[loader]] and (rewrite := rewrite_of(data, loader)):
+        width = data.fields[keys[0]].shape[0]
+        return [at not in rewrite.grippers and at - width not in rewrite.grippers for at in range(width)]
+    fields = [data.fields[key] for key in keys]
+    known = [one for field in fields for one in field.dimensions or [Dimension()] * math.prod(field.shape)]
+    if len(fields[0].shape) > 1 or not may_have_gripper(known):
+        return [True] * len(known)
+    return mask_of(side_by_side(list(stats(data, keys).values())), known, loader)
 
 
 def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.guesses import named_dimension
+from demoreel.dataset.meaning import Roles
 from demoreel.errors import OutputExistsError, listing, suggestion
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION, load_stats
+from demoreel.transforms.scaling import is_constant, quantile_ends
 from demoreel.transforms.statistics import QUANTILES, V1_KEY, Stats
 
 _MOMENTS = ("mean", "std")
@@ -24,16 +29,17 @@ class _Layout(NamedTuple):
     needs: tuple[str, ...]  # statistics
     takes: tuple[str, ...] = ()  # more statistics, if known
     keys: tuple[str, ...] = ()  # that the tool looks up by name
+    roles: tuple[str, ...] = ()  # its names for the action and the state
 
 
 _LAYOUTS = {
     "demoreel": _Layout(()),
     "lerobot": _Layout((*_BOUNDS, *_MOMENTS), tuple(QUANTILES)),
     "groot": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS)),
-    "openvla": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",)),
-    "octo": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",)),
-    "openpi": _Layout(_MOMENTS, _TAILS, keys=("actions",)),
-    "act": _Layout(_MOMENTS, keys=("action", "qpos")),
+    "openvla": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
+    "octo": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
+    "openpi": _Layout(_MOMENTS, _TAILS, keys=("actions",), roles=("actions", "state")),
+    "act": _Layout(_MOMENTS, keys=("action", "qpos"), roles=("action", "qpos")),
     "airexo": _Layout(_MOMENTS),
 }
 _Arrays = dict[str, dict[str, np.ndarray]]
@@ -55,13 +61,18 @@ def save_stats(
         path: The file.
         layout: "demoreel", "lerobot", "groot", "openvla", "octo", "openpi", "act" or "airexo".
         dataset: OpenVLA and Octo: the dataset's name. With none, the file lacks that level, as their caches do.
-        mask: OpenVLA and Octo: for a key, which dimensions are normalized.
+        mask: OpenVLA and Octo: for a key, which dimensions are normalized. By default, all but the gripper of a
+            measured action.
         overwrite: Also replace a file that holds no statistics, or a LeRobot dataset's own.
     """
     check_layout(layout, list(stats), dataset)
     for key, entry in stats.items():
         if not isinstance(entry, Stats):
             raise TypeError(f"stats must map each name to a Stats, but {key!r} is a {type(entry).__name__}.")
+    if layout in ("openvla", "octo") and _is_measured(action := stats["action"]) and "mask" not in action.notes:
+        names = action.notes.get("names", [""] * math.prod(action._shape))
+        if len(action._shape) == 1 and action.min is not None and action.max is not None:
+            mask = {"action": mask_of(action, list(map(named_dimension, names)), layout), **(mask or {})}
     if mask is not None:
         stats = _with_masks(stats, mask, layout)
     out, content = output_path(path), _encoded(stats, layout, dataset)
@@ -70,6 +81,16 @@ def save_stats(
             raise OutputExistsError(f"{out} is part of a dataset. Choose another path, or pass overwrite=True.")
         require_replaceable(out, "a statistics file", load_stats)
     write_whole(out, content)
+
+
+def with_roles(roles: Roles, entries: Mapping[str, tuple[str, ...]], layout: str) -> dict[str, tuple[str, ...]]:
+    """The fields of each entry of a file, with the action and the state under the names that the tool looks for.
+
+    An entry of such a name stays, if it is a field that was renamed so.
+    """
+    names = _LAYOUTS[layout].roles if layout in _LAYOUTS else ()
+    own = zip(names, (roles.action, roles.state), strict=False)
+    return {**entries, **{name: keys for name, keys in own if keys and entries.get(name, (name,)) == (name,)}}
 
 
 def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:
@@ -81,6 +102,60 @@ def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:
             raise ValueError(f"{layout} looks for {key!r}, but the keys are {listing(keys)}. Rename one to {key!r}.")
     if dataset is not None and layout not in ("openvla", "octo"):
         raise ValueError(f"Only the openvla and octo layouts hold a dataset's name, not {layout}.")
+
+
+def may_have_gripper(dimensions: Sequence[Dimension]) -> bool:
+    """Whether `mask_of` has any use for the statistics."""
+    return bool(_grippers(dimensions))
+
+
+def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list[bool]:
+    """Which dimensions of an action Octo or OpenVLA normalizes: all but the grippers.
+
+    A gripper whose values leave [-1, 1] is normalized too, as the models can put out no others. OpenVLA-OFT also
+    normalizes the grippers of an action of joints.
+    """
+    mask = [True] * len(dimensions)
+    if layout == "octo" or not any(one.part == "joint" for one in dimensions):
+        least, most = action._known["min"].ravel(), action._known["max"].ravel()
+        for at in _grippers(dimensions):
+            is_switch = least[at] in (-1, 0) and most[at] == 1
+            mask[at] = not (is_switch or (dimensions[at].part == "gripper" and -1 <= least[at] <= most[at] <= 1))
+    return mask
+
+
+def _grippers(dimensions: Sequence[Dimension]) -> list[int]:
+    """With none known, both tools take the last of seven dimensions for one."""
+    known = [at for at, one in enumerate(dimensions) if one.part == "gripper"]
+    return known or ([6] if len(dimensions) == 7 and dimensions[6].part is None else [])
+
+
+def _is_measured(stats: Stats) -> bool:
+    """By demoreel. What was loaded from another tool's file is written back as it was."""
+    return stats.skipped is not None
+
+
+def _as_trained(stats: Stats, layout: str) -> dict[str, np.ndarray]:
+    """The statistics with which the other tool's formula gives what `Normalize` does.
+
+    That has guards which they lack: the bounds stand in for quantiles that all but meet, and a constant is not scaled.
+    """
+    known = stats._known
+    if not _is_measured(stats) or "frames" in stats.notes or not all(np.isfinite(own).all() for own in known.values()):
+        return known
+    if {*_TAILS, *_BOUNDS} <= known.keys():
+        known["q01"], known["q99"] = quantile_ends(known["q01"], known["q99"], known["min"], known["max"])
+    if layout == "openpi":  # the others put a constant at 0 by themselves
+        if {*_MOMENTS} <= known.keys():
+            known["std"] = np.where(is_constant(known["mean"], known["std"], np.float32), 1, known["std"])
+        if {*_TAILS} <= known.keys():
+            centre, spread = (known["q01"] + known["q99"]) / 2, (known["q99"] - known["q01"]) / 2
+            flat = is_constant(centre, spread, np.float32)
+            known["q01"], known["q99"] = (
+                np.where(flat, centre - 1, known["q01"]),
+                np.where(flat, centre + 1, known["q99"]),
+            )
+    return known
 
 
 def _with_masks(stats: Mapping[str, Stats], masks: Mapping[str, Sequence[bool]], layout: str) -> dict[str, Stats]:
@@ -126,8 +201,8 @@ def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> by
 
 
 def _arrays(key: str, stats: Stats, layout: str) -> dict[str, np.ndarray]:
-    needs, takes, _ = _LAYOUTS[layout]
-    known = stats._known
+    needs, takes, *_ = _LAYOUTS[layout]
+    known = _as_trained(stats, layout)
     if missing := [name for name in needs if name not in known]:
         raise ValueError(f"{layout} needs {listing(missing)} of {key!r}. Measure them with demoreel.stats.")
     arrays = {name: np.array(known[name], ndmin=1) for name in (*needs, *takes) if name in known}

@@ -179,12 +179,9 @@ class Letterbox(FrameTransform):
             raise ValueError(f"fill must be one number, or one per channel, not {self.fill!r}.")
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
-        height, width, *channels = spec.field.shape
+        channels = spec.field.shape[2:]
         full_height, full_width = _size(self.size)
-        inner = (
-            max(1, min(full_height, height * full_width // width)),
-            max(1, min(full_width, width * full_height // height)),
-        )
+        inner = size_within(spec.field.shape, (full_height, full_width))
         top, left = (full_height - inner[0]) // 2, (full_width - inner[1]) // 2
         resize, row = _resizer(spec), np.full((full_width, *channels), self._fill(spec), spec.field.dtype)
 
@@ -202,6 +199,12 @@ class Letterbox(FrameTransform):
         if dtype.kind in "ui" and (fill != fill.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).any():
             raise ValueError(f"fill is {self.fill!r}, which {dtype} frames cannot hold.")
         return fill
+
+
+def size_within(shape: Sequence[int], size: tuple[int, int]) -> tuple[int, int]:
+    """The largest height and width that fit `size` and have the proportions of frames of this shape."""
+    height, width = shape[:2]
+    return max(1, min(size[0], height * size[1] // width)), max(1, min(size[1], width * size[0] // height))
 
 
 def _resizer(spec: Spec) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]:

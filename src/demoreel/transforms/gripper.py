@@ -25,7 +25,7 @@ class Gripper(Transform):
     dims: Dims = -1
 
     def _bind(self, layout: Layout) -> Step:
-        require_choice("rule", self.rule, _RULES)
+        require_choice("rule", self.rule, RULES)
         spec = vector_of(layout, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
 
@@ -34,7 +34,7 @@ class Gripper(Transform):
             for dim in dims:
                 known = ~np.isnan(values[:, dim])
                 if known.any():
-                    values[known, dim] = _RULES[self.rule](values[known, dim])
+                    values[known, dim] = RULES[self.rule](values[known, dim])
             return values
 
         def as_commands(batch: Batch) -> None:
@@ -58,4 +58,4 @@ def _absolute(commands: np.ndarray) -> np.ndarray:
     return states[given.searchsorted(np.arange(len(commands)), side="right")]
 
 
-_RULES = {"binarize": _binarized, "absolute": _absolute}
+RULES = {"binarize": _binarized, "absolute": _absolute}

@@ -63,7 +63,7 @@ class Normalize(Transform):
         if (unusable := ~(np.isfinite(centre) & np.isfinite(spread) & (spread >= 0)) & ~skipped).any():
             dims = sorted(set(np.atleast_1d(unusable).nonzero()[-1].tolist()))
             raise ValueError(f"dimensions {dims} of {self.key!r} have no usable statistics. List them in skip.")
-        constant = spread <= np.maximum(_NOISE, 2 * np.finfo(spec.as_float().field.dtype).eps * np.abs(centre))
+        constant = is_constant(centre, spread, spec.as_float().field.dtype)
         spec = replace(spec, is_normalized=True)
         return _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
 
@@ -82,8 +82,7 @@ class Normalize(Transform):
             return first, second
         if self.mode == "quantile" and self.stats.min is not None and self.stats.max is not None:
             least, most = (self._statistic(self.stats, name, spec) for name in _NEEDED["min_max"])
-            narrow = second - first < _RARELY_MOVES * np.minimum(most - least, np.maximum(1, np.abs(first)))
-            first, second = np.where(narrow, least, first), np.where(narrow, most, second)
+            first, second = quantile_ends(first, second, least, most)
         return (first + second) / 2, (second - first) / 2
 
     def _statistic(self, stats: Stats, name: str, spec: Spec) -> np.ndarray:
@@ -130,6 +129,19 @@ class Rescale(Transform):
         bounds = np.where(chosen, min(self.target), -np.inf), np.where(chosen, max(self.target), np.inf)
         centres, spreads = np.where(chosen, centre, 0), np.where(chosen, spread, 1)
         return _affine(self.key, spec, centres, spreads, bounds if self.clip else None)
+
+
+def quantile_ends(
+    q01: np.ndarray, q99: np.ndarray, least: np.ndarray, most: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values that become -1 and 1: the quantiles, or the bounds where those all but meet."""
+    narrow = q99 - q01 < _RARELY_MOVES * np.minimum(most - least, np.maximum(1, np.abs(q01)))
+    return np.where(narrow, least, q01), np.where(narrow, most, q99)
+
+
+def is_constant(centre: np.ndarray, spread: np.ndarray, dtype: Any) -> np.ndarray:
+    """Where a spread is too small to scale by, for values of this type of float."""
+    return np.less_equal(spread, np.maximum(_NOISE, 2 * np.finfo(dtype).eps * np.abs(centre)))
 
 
 def _affine(

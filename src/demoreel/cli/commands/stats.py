@@ -37,6 +37,9 @@ def stats(
     dataset: Annotated[
         str | None, typer.Option(metavar="NAME", help="The dataset's name in an openvla or octo file.")
     ] = None,
+    as_stored: Annotated[
+        bool, typer.Option("--no-rewrite", help="In such a file, the stored action, not the tool's rewrite of it.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
     ray: RayFlag = None,
     as_json: JsonFlag = False,
@@ -46,13 +49,16 @@ def stats(
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
     from demoreel.dataset.locations import locations_of
+    from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
     from demoreel.storage.outputs import output_path, require_apart, require_free
-    from demoreel.tools.stats import chosen_fields
+    from demoreel.tools.stats import action_mask, chosen_fields, side_by_side
     from demoreel.tools.stats import stats as measured
-    from demoreel.tools.stats_writing import check_layout, save_stats
+    from demoreel.tools.stats_writing import check_layout, save_stats, with_roles
 
-    if out is None and (layout or rename or dataset or overwrite):
-        raise ValueError("--layout, --rename, --dataset and --overwrite are about a file. Name it with --out.")
+    if out is None and (layout or rename or dataset or as_stored or overwrite):
+        raise ValueError(
+            "--layout, --rename, --dataset, --no-rewrite and --overwrite are about a file. Name it with --out."
+        )
     file = None if out is None else output_path(out)
     with running_on(ray):
         data, layout = path.open(), layout or "demoreel"
@@ -60,11 +66,20 @@ def stats(
             require_apart(locations_of(data), file)
             require_free(file, overwrite)
         names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
-        check_layout(layout, list(names.values()), dataset)
-        found = measured(data, names, frames=frames, seed=seed)
+        entries = {name: (key,) for key, name in names.items()}
+        if not field:
+            entries = with_roles(data.roles, entries, layout)
+        check_layout(layout, list(entries), dataset)
+        mask = None
+        if layout in FIELDS:
+            if not as_stored and entries["action"] == data.roles.action and rewrite_of(data, layout):
+                data, entries["action"] = with_rewrites(data, [FIELDS[layout]]), (FIELDS[layout],)
+            mask = {"action": action_mask(data, entries["action"], layout)}
+        found = measured(data, [*names, *(key for keys in entries.values() for key in keys)], frames=frames, seed=seed)
     if file is not None:
         require_free(file, overwrite)  # something may have come there meanwhile
-        save_stats({names[key]: entry for key, entry in found.items()}, file, layout, dataset=dataset, overwrite=True)
+        joined = {name: side_by_side([found[key] for key in keys]) for name, keys in entries.items()}
+        save_stats(joined, file, layout, dataset=dataset, mask=mask, overwrite=True)
         note(f"Wrote {file}")
     if as_json:
         show_json({key: _as_json(entry) for key, entry in found.items()})

@@ -136,7 +136,7 @@ class Recorder:
 
     @staticmethod
     def parse(entry: Mapping[str, Any]) -> "Recorder":
-        facts = dict(entry)
+        facts = {key: value for key, value in entry.items() if key != "rewrite"}  # which only presets ask for
         return Recorder(
             name=facts.pop("name", None),
             signature=Signature.parse(facts.pop("match")),

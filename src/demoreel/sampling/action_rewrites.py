@@ -1,0 +1,215 @@
+"""The actions that Octo and OpenVLA train on, which their loaders make from the stored ones in a way of each dataset.
+
+A window names such an action as the field "@octo_action" or "@openvla_action". So a recipe gets it on any data that
+it is used with, and a recipe that names the stored action goes on getting that.
+
+The table of recorders holds each way as `rewrite.octo`, `rewrite.openvla` or `rewrite.both`, with the attributes of
+`Rewrite`. Its `action` is a list of phrases, as in "state 0:6 change, action 6 clip invert". A phrase is "zeros N",
+"ones N", or values followed by any of the words in `_CHANGES`. The values are a field or the joined fields of the role
+"action" or "state", with one dimension or a range of them if not all are meant.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from demoreel.dataset.column import Column, Gap, starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.editing import view
+from demoreel.dataset.episode_columns import rewritten
+from demoreel.dataset.field import Field
+from demoreel.dataset.mapped_columns import KeptSteps, cut
+from demoreel.dataset.source import Source
+from demoreel.errors import counted, listing
+from demoreel.formats.recorders import entries_of
+from demoreel.transforms.gripper import RULES
+
+FIELDS = {"octo": "@octo_action", "openvla": "@openvla_action"}
+_TITLES = {"octo": "Octo", "openvla": "OpenVLA"}
+_CONSTANTS = {"zeros": 0, "ones": 1}
+_ROLES = ("action", "state")
+_WAY_OUT = "To train on the action as it is stored, give the preset rewrite=False."
+
+
+def _euler(quaternions: np.ndarray) -> np.ndarray:
+    """Angles about the fixed x, y and z axes. As in the originals, a quaternion of zeros gives no turn."""
+    x, y, z, w = quaternions.T
+    roll = np.arctan2(2 * (w * x + y * z), 1 - 2 * (x * x + y * y))
+    yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
+    return np.stack([roll, np.arcsin((2 * (w * y - x * z)).clip(-1, 1)), yaw], axis=1)
+
+
+def _by_rule(rule: str, values: np.ndarray) -> np.ndarray:
+    """As `Gripper` does it, which leaves a NaN where it is."""
+    return np.where(np.isnan(values), values, np.apply_along_axis(RULES[rule], 0, values))
+
+
+# Each takes an episode's values [T, N].
+_CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "clip": lambda values: values.clip(0, 1),
+    "invert": lambda values: 1 - values,
+    "binarize": partial(_by_rule, "binarize"),
+    "hold": partial(_by_rule, "absolute"),
+    "change": lambda values: np.diff(values, axis=0, append=values[-1:]),  # the last step has none, and is left out
+    "euler": _euler,
+}
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """How one loader makes one dataset's action. As an edit, it adds that loader's field.
+
+    Attributes:
+        stored: The keys of the action and of the state in the dataset as it was published.
+        action: The phrases.
+        skip: How many steps are left out at the start of each episode.
+        every: Only every so many steps are kept.
+        grippers: The dimensions that the loader does not normalize.
+    """
+
+    loader: str
+    stored: tuple[tuple[str, ...], ...]
+    action: str
+    skip: int = 0
+    every: int = 1
+    grippers: tuple[int, ...] = (-1,)
+
+    def apply(self, data: Dataset) -> Source:
+        source, phrases = data._source, [phrase.split() for phrase in self.action.split(",")]
+        last = int(any("change" in words for words in phrases))
+        if short := [episode.id for episode in data if len(episode) <= self.skip + last * self.every]:
+            raise ValueError(
+                f"{_TITLES[self.loader]} leaves out steps at the ends of each episode of {data.path}, and nothing "
+                f"is left of {counted(len(short), 'episode')}: {listing(short)}. Select the others."
+            )
+        source = _with_steps(source, self.skip, 0, self.every)
+        parts = [self._part(source, words) for words in phrases]
+        source = replace(source, columns={**source.columns, FIELDS[self.loader]: _in_memory(source, parts)})
+        return _with_steps(source, 0, last, 1)
+
+    def _part(self, source: Source, words: list[str]) -> "_Part":
+        name, *rest = words
+        if name in _CONSTANTS:
+            return _Part([], int(rest[0]), lambda none: np.full((len(none), int(rest[0])), _CONSTANTS[name]))
+        columns = [source.columns[key] for key in self._keys(source, name)]
+        start, stop = 0, (width := sum(math.prod(column.field.shape) for column in columns))
+        if rest and rest[0] not in _CHANGES:
+            first, _, end = rest.pop(0).partition(":")
+            start, stop = int(first), int(end or int(first) + 1)
+        if not start < stop <= width:
+            raise self._refusal(source, f"from {stop or 'the'} dimensions of its {name}, and this has {width}")
+
+        def make(values: np.ndarray) -> np.ndarray:
+            part = values[:, start:stop]
+            for word in rest:
+                part = _CHANGES[word](part).astype(np.float32)
+            return part
+
+        return _Part(columns, stop - start - rest.count("euler"), make, "change" in rest)
+
+    def _keys(self, source: Source, name: str) -> Iterable[str]:
+        """A conversion joins and renames the fields of a role, and may respell other keys."""
+        if name not in _ROLES:
+            if keys := [key for key in source.columns if key.replace(".", "/").removeprefix("observation/") == name]:
+                return keys[:1]
+            raise self._refusal(source, f"from {name!r}, which is not among these fields")
+        own: tuple[str, ...] = getattr(source.meaning.roles, name)
+        stored = self.stored[_ROLES.index(name)]
+        if own != stored and source.meaning.origins.get((name, "")) == "user":
+            raise self._refusal(source, f"from {listing(stored)}, but you described another {name}")
+        return own
+
+    def _refusal(self, source: Source, cause: str) -> ValueError:
+        recorder = source.meaning.recorder
+        return ValueError(f"{source.path}: {_TITLES[self.loader]} makes the action of {recorder} {cause}. {_WAY_OUT}")
+
+
+def rewrite_of(data: Dataset, loader: str) -> Rewrite | None:
+    """None if the loader has no way for this dataset. Raises ValueError for a merge of datasets that differ in it."""
+    source = data._source
+    found = _of_recorder(source.meaning.recorder, loader)
+    if found is None and any(_of_recorder(part.meaning.recorder, loader) for _, part in source.originals):
+        raise ValueError(
+            f"{_TITLES[loader]} rewrites each dataset's action in its own way, and this is a merge of different "
+            f"ones. Make samples of each, and join those with Mix. {_WAY_OUT}"
+        )
+    return found
+
+
+def with_rewrites(data: Dataset, keys: Iterable[str]) -> Dataset:
+    """A view that has the rewritten actions among `keys`, and only the steps that their loader keeps."""
+    wanted = set(keys)
+    for loader, key in FIELDS.items():
+        if key in wanted and key not in data._source.columns:
+            if (rewrite := rewrite_of(data, loader)) is None:
+                raise ValueError(
+                    f"{key!r} is the action that {_TITLES[loader]} makes of a dataset that it knows, and {data.path} "
+                    "is not known to be one. Use the dataset as it was published, or a pack or conversion of it."
+                )
+            data = view(data, rewrite)
+    return data
+
+
+def _of_recorder(name: str | None, loader: str) -> Rewrite | None:
+    for entry in entries_of("rlds") if name else ():
+        ways = entry.get("rewrite", {})
+        if entry.get("name") == name and (way := ways.get(loader, ways.get("both"))):
+            stored = tuple(tuple(entry[role]) for role in _ROLES)
+            return Rewrite(loader, stored, **{**way, "grippers": tuple(way.get("grippers", Rewrite.grippers))})
+    return None
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some dimensions of the action. `make` takes an episode's values of `columns`, side by side."""
+
+    columns: list[Column]
+    width: int
+    make: Callable[[np.ndarray], np.ndarray]
+    needs_next_step: bool = False
+
+
+class _SideBySide(Column):
+    """The parts as one vector of float32. It is read an episode at a time, by `rewritten`."""
+
+    def __init__(self, parts: list[_Part], starts: np.ndarray) -> None:
+        self._parts = parts
+        super().__init__(Field((sum(part.width for part in parts),), np.dtype(np.float32)), starts)
+
+    def prepare(self) -> None:
+        for part in self._parts:
+            for column in part.columns:
+                column.prepare()
+                for episode, gap in column.gaps.items():
+                    own = Gap(max(0, gap.first_step - part.needs_next_step), gap.reason)
+                    self.gaps[episode] = min(own, self.gaps.get(episode, own))
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """`rows` are all the readable rows of one episode, in order."""
+        episode, made = self.locate(rows[:1])[0].item(), []
+        for part in self._parts:
+            steps = min(len(rows) + part.needs_next_step, self.starts[episode + 1] - self.starts[episode])
+            values = [np.empty((steps, *column.field.shape), column.field.dtype) for column in part.columns]
+            for column, own in zip(part.columns, values, strict=True):
+                column.read(column.starts[episode] + np.arange(steps), own)
+            flat = [np.empty((steps, 0)), *(own.reshape(steps, -1) for own in values)]
+            made.append(part.make(np.concatenate(flat, axis=1).astype(np.float32))[: len(rows)])
+        out[...] = np.concatenate(made, axis=1)
+
+
+def _in_memory(source: Source, parts: list[_Part]) -> Column:
+    return rewritten(_SideBySide(parts, starts_of(source.lengths)), lambda values: values)
+
+
+def _with_steps(source: Source, first: int, last: int, every: int) -> Source:
+    if (first, last, every) == (0, 0, 1):
+        return source
+    # An episode outside the selection may be too short to lose any.
+    steps = [np.arange(first, n - last, every) if n > first + last else np.arange(n) for n in source.lengths.tolist()]
+    lengths = np.array(list(map(len, steps)), np.int64)
+    kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
+    columns = {key: cut(column, kept) for key, column in source.columns.items()}
+    return replace(source, lengths=lengths, columns=columns, fps=source.fps and source.fps / every)
