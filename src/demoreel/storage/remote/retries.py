@@ -18,7 +18,9 @@ LONGEST_PAUSE_SECONDS = 310  # that a service may ask for. The Hub counts reques
 _PASSING_STATUSES = (408, 425, 429, 499)
 _PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")  # S3's, with 400
 # Four HTTP libraries have no common base for these, and importing them all to name their classes is slow.
-_BROKEN_CONNECTION = re.compile(r"Connect|Timeout|Payload|Incomplete|Transport|Protocol|HTTPClient|ResponseParser")
+_BROKEN_CONNECTION = re.compile(
+    r"Connect|Timeout|Payload|Incomplete|Chunked|Transport|Protocol|HTTPClient|ResponseParser"
+)
 _RATE_LIMIT_RESET = re.compile(r"\br=0;\s*t=([0-9]{1,9})")
 _jitter = random.SystemRandom()  # the shared generator is the training script's
 
