@@ -20,7 +20,11 @@ def assert_same_report(command, location, local):
     got, want = (run(command[0], path, *command[1:], "--json") for path in (location, local))
     assert want.status in (0, 1), want.err
     assert got.status == want.status, got.err
-    assert json.loads(got.out.replace(location, str(local))) == want.json
+    report = json.loads(got.out.replace(location, str(local)))
+    if command == ["info"] and location.startswith("hf://"):  # only the Hub has revisions
+        assert (report["revision"], len(report["commit"])) == ("main", 40)
+        report |= {"revision": None, "commit": None}
+    assert report == want.json
 
 
 @pytest.mark.parametrize("name", BUILDERS)
