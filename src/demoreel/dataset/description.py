@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column, WrappedColumn
 from demoreel.dataset.derived_columns import ColoursByEpisode, red_and_blue_swapped
 from demoreel.dataset.dimensions import Dimension, Dimensions, format_dimensions, parse_dimensions
 from demoreel.dataset.field import TASK, TEXT_FIELD, UNITS, Field
-from demoreel.dataset.meaning import MIXED, ORIGINS, Fact, Meaning, Origin, Roles, is_swapped_unasked
+from demoreel.dataset.meaning import MIXED, Fact, Origin, Roles, is_swapped_unasked
 from demoreel.dataset.source import Source
 from demoreel.errors import listing, suggestion
 
@@ -124,37 +124,6 @@ def has_colour(field: Field) -> bool:
     return field.kind == "image" and field.shape[2:] in ((3,), (4,))
 
 
-def meaning_to_json(source: Source) -> dict[str, Any]:
-    """A source's meaning with the origin of each fact, for an output to keep. `with_saved_meaning` restores it."""
-    meaning = source.meaning
-    return {
-        **replace(description_of(source), fps=None, names={}).to_json(),
-        "channel_order": dict(meaning.channel_order),
-        "recorder": meaning.recorder,
-        "action_is_next_state": meaning.action_is_next_state,
-        "origins": [[name, key, origin] for (name, key), origin in meaning.origins.items()],
-    }
-
-
-def with_saved_meaning(source: Source, saved: Mapping[str, Any]) -> Source:
-    """A source that demoreel wrote, with the meaning that it saved. Its frames are in true colour already.
-
-    Facts that do not fit are passed over, as another tool may have changed the fields since. Raises KeyError, TypeError
-    or ValueError if `saved` is not what `meaning_to_json` gives.
-    """
-    stated = Description.parse({name: saved.get(name) for name in (*Roles._fields, "units", "dimensions")})
-    restored = described(source, stated, "files")
-    origins = {(str(name), str(key)): ORIGINS[ORIGINS.index(origin)] for name, key, origin in saved["origins"]}
-    meaning = Meaning(
-        restored.meaning.roles,
-        {str(key): str(order) for key, order in saved["channel_order"].items()},
-        bool(saved["action_is_next_state"]),
-        saved["recorder"] and str(saved["recorder"]),
-        {**restored.meaning.origins, **origins},
-    )
-    return replace(restored, meaning=meaning.rekeyed(lambda key: key if key in source.columns else None))
-
-
 def with_field(column: Column, field: Field) -> Column:
     """The same values under another field."""
     return WrappedColumn(column.inner if type(column) is WrappedColumn else column, field)
@@ -221,6 +190,8 @@ class _Statement:
     def set_channel_order(self, key: str, order: str) -> None:
         if not has_colour(own := self._columns[key].field):
             raise ValueError(f"Only colour frames have a channel order, and {key!r} is {own.kind} {own.shape}.")
+        if key in self._source.meaning.corrected:
+            return
         if isinstance(column := self._columns[key], ColoursByEpisode) and self._origin == "user":
             self._columns[key], self._orders[key] = column.inner, "rgb"
         if (before := self._orders.get(key, "rgb")) == MIXED:

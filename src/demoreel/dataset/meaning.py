@@ -41,6 +41,8 @@ class Meaning:
         action_is_next_state: The recorder stores no action, and its own trainers predict the state of the next step.
         recorder: The name of the known recorder or dataset that the files match.
         origins: Where each fact came from. A reader leaves it empty, unless it restores a meaning that demoreel saved.
+        is_restored: demoreel wrote these files, so the table of recorders does not apply to them.
+        corrected: The cameras whose colours were corrected before it wrote them. No statement swaps them again.
     """
 
     roles: Roles = field(default_factory=Roles)
@@ -48,6 +50,8 @@ class Meaning:
     action_is_next_state: bool = False
     recorder: str | None = None
     origins: Mapping[Fact, Origin] = field(default_factory=dict)
+    is_restored: bool = False
+    corrected: frozenset[str] = frozenset()
 
     def yields_to(self, origin: Origin, fact: Fact) -> bool:
         """Whether a statement from `origin` replaces what is known of `fact`."""
@@ -59,6 +63,7 @@ class Meaning:
             self,
             roles=Roles._make(tuple(filter(None, map(new_key, keys))) for keys in self.roles),
             channel_order={new: order for key, order in self.channel_order.items() if (new := new_key(key))},
+            corrected=frozenset(filter(None, map(new_key, self.corrected))),
             origins={
                 (name, new): origin
                 for (name, key), origin in self.origins.items()
@@ -92,9 +97,12 @@ def merged_meaning(meanings: Sequence[Meaning]) -> Meaning:
         all(meaning.action_is_next_state for meaning in meanings),
         recorders.pop() if len(recorders) == 1 else None,
         origins,
+        corrected=frozenset.intersection(*(meaning.corrected for meaning in meanings)),
     )
 
 
 def is_swapped_unasked(meaning: Meaning, key: str) -> bool:
     """Whether demoreel swaps this camera's red and blue because it knows the recorder, and not on the user's word."""
+    if key in meaning.corrected:
+        return True
     return meaning.channel_order.get(key, "rgb") != "rgb" and meaning.origins.get(("channel_order", key)) != "user"

@@ -30,7 +30,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
     The higher authorities go first, and the lower ones fill in what is still open.
     """
     # An output of demoreel's holds corrected frames, so a recorder's signature in it must not correct them again.
-    recorders = [] if source.meaning.origins else recognize(source)
+    recorders = [] if source.meaning.is_restored else recognize(source)
     source = _with_options(_as_declared(source), options)
     for recorder in [recorder for recorder, fit in recorders if MISSES not in fit and FITS in fit]:
         meaning = replace(

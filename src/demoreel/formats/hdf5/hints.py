@@ -8,12 +8,13 @@ import numpy as np
 
 from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, positive
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
+from demoreel.formats.saved_meaning import ATTRIBUTE
 
 if TYPE_CHECKING:
     import h5py
 
 _JSON_NAMES = ("env_args", "env_info", "problem_info", "ep_meta")
-NAMES = frozenset((*TASK_NAMES, *FPS_NAMES, *_JSON_NAMES, "macros_image_convention"))
+NAMES = frozenset((*TASK_NAMES, *FPS_NAMES, *_JSON_NAMES, "macros_image_convention", ATTRIBUTE))
 _ABOUT_THEIR_PARENT = ("meta", "metadata", "info")
 
 
@@ -55,6 +56,7 @@ def _hints(values: dict[str, Any]) -> dict[str, Any]:
         "fps": next(filter(None, map(positive, rates)), None),
         "task": next((task for task in tasks if isinstance(task, str) and task), None),
         "upside_down": str(values.get("macros_image_convention")) == "opengl",
+        "meaning": str(values.get(ATTRIBUTE, "")),
     }
     return {name: value for name, value in found.items() if value}
 

@@ -7,6 +7,7 @@ from typing import Any
 from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
 from demoreel.formats.hdf5.index import Index
+from demoreel.formats.saved_meaning import ATTRIBUTE
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import as_path
@@ -31,6 +32,7 @@ class EpisodeMeta:
         with opened(index.parts[block.part].file) as file:
             for depth in range(len(names) + 1):
                 meta |= attributes(file[_encoded("/" + "/".join(names[:depth]))])
+            meta.pop(ATTRIBUTE, None)
             for key, leaf in block.leaves.items():
                 if key not in self._fields and not index.form(leaf).why_unread:
                     array = file[_encoded(index.paths[leaf])]

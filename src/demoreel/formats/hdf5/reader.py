@@ -1,5 +1,6 @@
 """Read HDF5 files whose arrays have one row per step."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,14 @@ from demoreel.formats.hdf5.layout import SPLITS_GROUP
 from demoreel.formats.hdf5.meta import EpisodeMeta
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.formats.numbering import numbering_notes
+from demoreel.formats.saved_meaning import CHECKED_STEPS, Saved, checksum, with_saved_meaning
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
+
+_OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
 
 
 def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
@@ -41,7 +46,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
     hints = [inherited(index.parts[block.part].hints, block.group) for block in episodes.blocks]
     rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
     meta = EpisodeMeta(index, episodes, stored)
-    return Source(
+    source = Source(
         format="hdf5",
         path=root,
         ids=episodes.ids,
@@ -64,6 +69,46 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         files=lambda: [*index.holders, *meta.sidecar_files.values()],
         linked_files=[file.path for file in index.link_targets if as_path(file.path).is_file()],
     )
+    return _with_saved_meaning(source, index, episodes, stored, [hint.get("meaning") for hint in hints])
+
+
+def _with_saved_meaning(
+    source: Source, index: Index, episodes: Episodes, stored: dict[str, StoredField], texts: list[str | None]
+) -> Source:
+    """`texts` has what demoreel saved for each block. Of a folder, every file must be as written, and mean the same."""
+    if not texts or not all(texts):
+        return source
+    parts = np.array([block.part for block in episodes.blocks])[episodes.block_numbers]
+    by_part = {block.part: str(text) for block, text in zip(episodes.blocks, texts, strict=True)}
+
+    def holds(first: Saved, part: int) -> bool:
+        saved, numbers = json.loads(by_part[part]), np.flatnonzero(parts == part)
+        if saved["episodes"] != len(numbers) or any(saved.get(name) != first[name] for name in first.keys() - _OWN):
+            return False
+        return all(
+            _checksum(index, stored[key], numbers[[0, -1]]) in (own, None) for key, own in saved["checksums"].items()
+        )
+
+    def is_unchanged(first: Saved) -> bool:
+        name = ("as written", digest(source.ids))
+        found = Cache(source.path).load(
+            name, source.version, lambda: Draft({"is": all(holds(first, part) for part in by_part)})
+        )
+        return bool(found.meta["is"])
+
+    return with_saved_meaning(source, str(texts[0]), source.path, is_unchanged)
+
+
+def _checksum(index: Index, found: StoredField, episodes: np.ndarray) -> str | None:
+    """Of the first steps of these episodes. None if they are damaged, which a read of them will tell."""
+    if found.gaps:
+        return None
+    counts = np.diff(found.starts).clip(max=CHECKED_STEPS)
+    try:
+        values = [read_leaf(index, found.leaves[n], found.first_rows[n] + np.arange(counts[n])) for n in episodes]
+    except DataError:
+        return None
+    return checksum(b"".join(own.tobytes() for own in values))
 
 
 def _with_task(columns: dict[str, Column], hints: list[dict[str, Any]], episodes: Episodes) -> dict[str, Column]:

@@ -14,9 +14,10 @@ from h5py import h5d, h5p, h5s, h5t
 from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DataError
 from demoreel.formats.hdf5.layout import SPLITS_GROUP
+from demoreel.formats.saved_meaning import ATTRIBUTE
 
 # They describe the source's file, and are worked out again for this one.
-_RECOUNTED = ("total", "num_samples", "fps")
+_RECOUNTED = ("total", "num_samples", "fps", ATTRIBUTE)
 # robomimic's training script reads this even if it runs no simulator.
 _NO_ENVIRONMENT = json.dumps({"env_name": "", "type": None, "env_kwargs": {}})
 
@@ -34,7 +35,7 @@ def holds(field: Field) -> bool:
 
 
 def lay_out(
-    out: IO[bytes], demos: Iterable[Demo], masks: Mapping[str, Sequence[int]], fps: float | None
+    out: IO[bytes], demos: Iterable[Demo], masks: Mapping[str, Sequence[int]], fps: float | None, meaning: str
 ) -> list[list[int]]:
     """Write all but the numbers. Returns, for each demo, the offset of each of its arrays."""
     rate = {} if fps is None else {"fps": fps}
@@ -49,6 +50,7 @@ def lay_out(
             offsets.append([_reserve(group, name, demo.steps, field) for name, field in demo.arrays.items()])
             total += demo.steps
         data.attrs.update({"total": total, "env_args": data["demo_0"].attrs.get("env_args", _NO_ENVIRONMENT), **rate})
+        data.attrs[ATTRIBUTE] = meaning
         for name, numbers in masks.items():
             file[SPLITS_GROUP + name] = np.array([f"demo_{number}" for number in numbers], "S")
     return offsets

@@ -23,6 +23,7 @@ from demoreel.formats.lerobot.modality import modality_slices
 from demoreel.formats.lerobot.table_columns import ArrayColumn, ImageColumn, Tables
 from demoreel.formats.lerobot.tasks import NO_TEXT, IndexedTexts, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
+from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
@@ -67,7 +68,7 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
         _add_numbered_texts(columns, found, files)
         _add_subtask(columns, timestamps, small)
     modalities = [SourceFile.at(modality)] if modality.is_file() else []
-    return Source(
+    source = Source(
         "lerobot",
         root,
         ids=list(map(str, numbers.tolist())),
@@ -85,6 +86,7 @@ def source_of(info: Info, files: DatasetFiles, only: "dict[int, Declared] | None
         version=(version, modalities),
         files=lambda: [*files.every(), *modalities],
     )
+    return with_meaning_file(source, root / "meta" / FILE, info.total_episodes)
 
 
 def split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:

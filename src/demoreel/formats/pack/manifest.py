@@ -133,6 +133,7 @@ class Manifest:
     lengths: list[int]
     meta: StoredField
     fields: dict[str, StoredField]
+    meaning: dict[str, Any] | None = None  # packs of release 0.1.0 have none
 
     def shards(self) -> Iterator[Shard]:
         for stored in (self.meta, *self.fields.values()):
@@ -205,6 +206,7 @@ def _parse(stored: dict[str, Any]) -> Manifest:
         list(map(_count, stored["lengths"])),
         StoredField.from_json(stored["meta"]),
         {key: StoredField.from_json(one) for key, one in stored["fields"].items()},
+        stored.get("meaning"),
     )
 
 

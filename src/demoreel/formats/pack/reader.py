@@ -16,6 +16,7 @@ from demoreel.formats.pack.columns import column_of
 from demoreel.formats.pack.jpeg import fits_jpeg
 from demoreel.formats.pack.layout import Layout
 from demoreel.formats.pack.manifest import Manifest, StoredField, read_manifest
+from demoreel.formats.saved_meaning import with_saved_meaning
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
@@ -32,7 +33,7 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
 
         verify(folder, every)
     cache, files = Cache(folder), [SourceFile.at(folder / MANIFEST), *(file for one in every for file in one.files)]
-    return Source(
+    source = Source(
         format="pack",
         path=folder,
         ids=manifest.ids,
@@ -49,6 +50,7 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
         version=files,
         files=lambda: files,
     )
+    return source if manifest.meaning is None else with_saved_meaning(source, manifest.meaning, folder / MANIFEST)
 
 
 def is_whole(folder: Path, manifest: Manifest) -> bool:

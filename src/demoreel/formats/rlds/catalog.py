@@ -69,4 +69,4 @@ def _read_some(path: Path, splits: dict[str, list[Shard]], schema: Schema, ids: 
     indexed = list(zip(records, map_files(index, list(records), "Indexing episodes"), strict=True))
     if any(found.episodes[:, RECORD].tolist() != records[shard] for shard, found in indexed):
         return None
-    return source_of(path, schema, list(splits), indexed, variant=list(ids))
+    return source_of(path, schema, splits, indexed, variant=list(ids))

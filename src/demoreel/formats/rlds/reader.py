@@ -20,6 +20,7 @@ from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.rlds.shards import Shard, read_name, read_splits
 from demoreel.formats.rlds.tasks import task_column
 from demoreel.formats.rlds.values import UnevenError
+from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile, content_file
@@ -35,12 +36,16 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
         map_shards(
             lambda file: ShardReader(file).verify(), [index.file for _, index in readable], "Verifying checksums"
         )
-    source = source_of(path, schema, list(splits), readable, variant=names)
-    return replace(source, missing=lost_episodes(indexed) + source.missing, notes=shard_notes(indexed))
+    source = source_of(path, schema, splits, readable, variant=names)
+    return replace(source, missing=lost_episodes(indexed) + source.missing, notes=shard_notes(indexed) + source.notes)
 
 
 def source_of(
-    path: Path, schema: Schema, splits: list[str], readable: list[tuple[Shard, ShardIndex]], variant: list[str]
+    path: Path,
+    schema: Schema,
+    splits: dict[str, list[Shard]],
+    readable: list[tuple[Shard, ShardIndex]],
+    variant: list[str],
 ) -> Source:
     """`variant` says which episodes were asked for: the names of splits, or ids."""
     episodes = Episodes([index for _, index in readable], schema.steps)
@@ -49,7 +54,7 @@ def source_of(
     small = SmallColumns(Cache(path), variant, digest((schema, variant, [index.file for index in episodes.shards])))
     features = SourceFile.at(path / "features.json")
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
-    return Source(
+    source = Source(
         format="rlds",
         name=read_name(path / "dataset_info.json"),
         path=path,
@@ -57,13 +62,14 @@ def source_of(
         lengths=episodes.lengths,
         columns=columns,
         meta=partial(episodes.metadata, schema.metadata),
-        splits=_split_members(splits, readable),
+        splits=_split_members(list(splits), readable),
         missing=lost_values,
         unread=schema.unread | unread,
         file_of=lambda episode: episodes.place(episode)[0].file.path,
         version=(small.depends_on, features),
         files=lambda: [features, *(index.file for index in episodes.shards)],
     )
+    return with_meaning_file(source, path / FILE, sum(shard.episodes for own in splits.values() for shard in own))
 
 
 def _index_shards(shards: list[Shard], features: list[Feature], cache: Cache) -> Indexed:

@@ -18,7 +18,8 @@ from demoreel.tools.convert.target import LeftOut
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
 # The files under meta/, and the entries of info.json, that every conversion to LeRobot works out anew.
 LEROBOT_META = re.compile(
-    r"meta/(info\.json|stats\.json|tasks\.(jsonl|parquet)|episodes(_stats)?\.jsonl|episodes/[^/]+/[^/]+\.parquet)",
+    r"meta/(info\.json|stats\.json|tasks\.(jsonl|parquet)|episodes(_stats)?\.jsonl|episodes/[^/]+/[^/]+\.parquet"
+    r"|demoreel-meaning\.json)",
     re.IGNORECASE,
 )
 _LEROBOT_INFO = re.compile(

@@ -14,11 +14,13 @@ import numpy as np
 from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.formats.hdf5 import writer
+from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
 from demoreel.tools.convert import metadata
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.hdf5_pieces import Skeleton
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
+from demoreel.tools.convert.saving import saved_meaning
 from demoreel.tools.convert.target import LeftOut, Mapped
 from demoreel.tools.convert.task_text import has_task
 from demoreel.tools.writing.job import Advance, Part, Receipt
@@ -140,8 +142,21 @@ class _Layout:
         request = self.request
         splits = distinct({name: name.replace("/", "_") for name in request.splits}, "/")
         masks = {splits[name]: positions for name, positions in request.splits.items()}
-        offsets = writer.lay_out(out, self._demos(advance), masks, request.data.fps)
+        meaning = json.dumps(saved_meaning(request, self.fields, self._checksums()))
+        offsets = writer.lay_out(out, self._demos(advance), masks, request.data.fps, meaning)
         return {"token": uuid.uuid4().hex, "offsets": offsets}
+
+    def _checksums(self) -> dict[str, str]:
+        """Of the first steps of the first and the last demo, for the fields of numbers of which something is known."""
+        request, roles, found = self.request, self.request.data.roles, {}
+        for mapped in self.fields:
+            field = mapped.field
+            if field.kind == "numeric" and (
+                field.unit or field.dimensions or mapped.source in roles.action + roles.state
+            ):
+                ends = (request.values(mapped.source, position) for position in (0, len(request.data) - 1))
+                found[mapped.key] = checksum(b"".join(values[:CHECKED_STEPS].tobytes() for values in ends))
+        return found
 
     def _demos(self, advance: Advance) -> Iterator[writer.Demo]:
         for position, episode in enumerate(self.request.data):

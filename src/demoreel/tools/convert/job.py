@@ -12,6 +12,7 @@ from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
+from demoreel.formats.saved_meaning import FILE
 from demoreel.storage.cache import digest
 from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile
@@ -21,6 +22,7 @@ from demoreel.storage.outputs import output_path, real_path, require_apart, requ
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
 from demoreel.tools.convert.request import Options, Request
+from demoreel.tools.convert.saving import saved_meaning, split_receipts, with_checksums, write_meaning
 from demoreel.tools.convert.target import FileOutput, Target, load_target
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
 from demoreel.tools.writing.bucket_staging import BucketStage, staged_in_bucket
@@ -82,8 +84,14 @@ class ConvertJob:
     def _write(self, stage: Stage | BucketStage) -> Path:
         output = self._output
         if not isinstance(output, FileOutput):
-            receipts = stage.write(output.parts)
-            stage.add(lambda folder: output.finish(folder, receipts))
+            receipts, checksums = split_receipts(stage.write(with_checksums(output.parts)))
+            saved = saved_meaning(self._request, self.planned.fields, checksums)
+
+            def finish(folder: Path) -> None:
+                output.finish(folder, receipts)
+                write_meaning((folder / self._target.opened_by).with_name(FILE), saved)
+
+            stage.add(finish)
             return stage.folder
         # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
         if is_remote(self._out) or cluster() is not None:

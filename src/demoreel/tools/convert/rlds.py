@@ -8,6 +8,7 @@ from pathlib import Path
 from demoreel.dataset.field import TASK, Field
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.shards import read_splits
+from demoreel.formats.saved_meaning import FILE
 from demoreel.tools.convert.flags import FLAGS, is_flag, mapped_flag
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import CODECS, frames_of
@@ -26,7 +27,7 @@ class _Target:
 
     def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         shards = {shard.path for split in read_splits(folder / self.opened_by).values() for shard in split}
-        return {self.opened_by, "features.json", *(name for name in names if str(folder / name) in shards)}
+        return {self.opened_by, "features.json", FILE, *(name for name in names if str(folder / name) in shards)}
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)

@@ -40,7 +40,12 @@ class RldsOutput:
         self._splits, self.left_out = _disjoint_splits(request)
         self.left_out += [*metadata.left_out(request.data[0]), *request.extras.left_out()]
         if request.data.fps is not None:
-            self.left_out.append(LeftOut(f"the rate, {request.data.fps:g} per second", "RLDS has no place for it"))
+            self.left_out.append(
+                LeftOut(
+                    f"the rate, {request.data.fps:g} per second",
+                    "RLDS has no place for it, so only demoreel reads it back",
+                )
+            )
         self.order = [position for positions in self._splits.values() for position in positions]
         self.parts = list(self._shards(request))
 

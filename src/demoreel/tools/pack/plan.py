@@ -4,15 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from demoreel import __version__
 from demoreel.dataset.column import Gap, starts_of
+from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT_FIELD
+from demoreel.dataset.meaning import Fact
 from demoreel.formats.pack import SHARDS, jpeg
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
+from demoreel.formats.saved_meaning import meaning_to_json
 from demoreel.storage.cache import digest
 from demoreel.tools.pack.replacing import source_files
 from demoreel.tools.pack.rows import cut, read_span
@@ -72,9 +75,21 @@ class PackPlan:
             lengths=data._lengths.tolist(),
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
+            meaning=self._meaning(fields),
         )
         is_of_a_pack = data.format == "pack" and not source.merged
         return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
+
+    def _meaning(self, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+        """Features stand under a camera's key, but are no camera, and must not be guessed to be the state."""
+        source = self._data._source
+        frames_gone = {key for key, stored in fields.items() if stored.encoder}
+        meaning = source.meaning.rekeyed(lambda key: key if key in fields and key not in frames_gone else None)
+        if frames_gone:
+            settled: dict[Fact, Literal["files"]] = {(role, ""): "files" for role in ("action", "state")}
+            meaning = replace(meaning, origins={**settled, **meaning.origins})
+        columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
+        return meaning_to_json(replace(source, columns=columns, meaning=meaning))
 
     def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
         """The source's warning, unless a choice of episodes or fields has left out every row that it lacks."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, OutputExistsError, listing
@@ -96,8 +97,9 @@ def _losses(
             if _lacks_steps(ours, position, theirs, number, must_read=key not in keys or number not in episodes):
                 yield f"{key!r} of episode {name}"
     motion = [key for key, ours in held.columns.items() if _is_motion(ours) and not old.fields[key].encoder]
+    motions = [(held.columns[key], ordered_like(source.columns[key], held.columns[key].field)) for key in motion]
     for position, number, name in pairs:
-        if _is_another_recording(((held.columns[key], source.columns[key]) for key in motion), position, number):
+        if _is_another_recording(motions, position, number):
             yield f"episode {name}, whose id another recording has taken"
         with suppress(DataError):  # the pack has lost them too
             if lost := [repr(key) for key in held.meta(position).keys() - _meta_keys(source, number)]:

@@ -1,6 +1,7 @@
 """The dataset that an output is made from, and the fingerprint that tells when it has changed."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.formats import opening
+from demoreel.formats.saved_meaning import meaning_to_json
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
@@ -43,11 +45,15 @@ class Origin:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files' names, sizes and times, the options, the selection and the edits. No content is read."""
+        """Of the files' names, sizes and times, the options, the selection, the edits and the meaning.
+
+        No content is read. The meaning is in it because it decides values, such as colours and the order of joints.
+        """
         options = sorted((name, value) for name, value in self.options.items() if name != "split")
         edits = filter(None, [self.given._source.edits])
         files = "".join(map(digest, self._listed))
-        return digest((files, options, self.given._episodes.tolist(), self.given._fingerprint, *edits))
+        meaning = json.dumps(meaning_to_json(self.given._source), sort_keys=True)
+        return digest((files, options, self.given._episodes.tolist(), self.given._fingerprint, meaning, *edits))
 
     def require_unchanged(self) -> None:
         if (now := self._files_now()) != self._listed and not self._is_only_touched(now):

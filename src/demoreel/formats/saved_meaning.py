@@ -1,0 +1,166 @@
+"""The meaning that demoreel saves in its outputs, and that their readers restore. docs/meaning.md specifies it.
+
+Other tools edit datasets and know nothing of this record. So it also tells what was written, and is believed only while
+that is still there.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, get_args
+
+from demoreel.dataset.description import Description, described, description_of, with_field
+from demoreel.dataset.field import Field, Kind
+from demoreel.dataset.meaning import ORIGINS, Meaning, Roles
+from demoreel.dataset.source import Source
+from demoreel.errors import DataError, Problem
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.documents import version_fault
+from demoreel.storage.files import SourceFile
+from demoreel.storage.json_files import read_json
+
+VERSION = 1
+FILE = "demoreel-meaning.json"
+ATTRIBUTE = "demoreel_meaning"  # of an HDF5 file's group of demos
+CHECKED_STEPS = 64  # at the start of an HDF5 file's first and last demo
+# A Parquet file ends with the range of each column, and a TFRecord file with the checksum of its last episode.
+_TAIL_BYTES = 16 << 10
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError, RecursionError)
+
+Saved = Mapping[str, Any]
+
+
+def meaning_to_json(source: Source) -> dict[str, Any]:
+    """A source's meaning with the origin of each fact. The output is to hold its frames as they are served."""
+    meaning = source.meaning
+    return {
+        "format": "demoreel-meaning",
+        "version": VERSION,
+        **description_of(source).to_json(),
+        "channel_order": dict(sorted(meaning.channel_order.items())),
+        "recorder": meaning.recorder,
+        "action_is_next_state": meaning.action_is_next_state,
+        "origins": sorted([name, key, origin] for (name, key), origin in meaning.origins.items()),
+        "fields": {key: [column.field.kind, math.prod(column.field.shape)] for key, column in source.columns.items()},
+    }
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def tail_checksum(file: IO[bytes]) -> str:
+    """Of a file's size and its last bytes."""
+    size = file.seek(0, 2)
+    file.seek(max(0, size - _TAIL_BYTES))
+    return checksum(b"%d " % size + file.read())
+
+
+def with_meaning_file(source: Source, path: Path, episodes: int) -> Source:
+    """A folder's source with the meaning that is saved at `path`, if any is. Its metadata declares `episodes`."""
+    if not path.is_file():
+        return source
+    file, files = SourceFile.at(path), source.files
+    source = replace(source, version=(source.version, file), files=lambda: [*files(), file])
+    try:
+        saved = read_json(path)
+    except DataError as error:
+        if isinstance(error.__cause__, OSError):  # a failed read says nothing about the file
+            raise
+        saved = {}
+    return with_saved_meaning(source, saved, path, lambda saved: _has_files(source.path, saved, episodes))
+
+
+def _has_files(root: Path, saved: Saved, episodes: int) -> bool:
+    """A file that is not there, as in a partial download, is no sign of a change."""
+    names = [name for name in saved["checksums"] if not Path(name).anchor and ".." not in Path(name).parts]
+    files = {name: SourceFile.at(root / name) for name in names if (root / name).is_file()}
+
+    def tails() -> Draft:
+        found = {}
+        for name, file in files.items():
+            with file.stream() as stream:
+                found[name] = tail_checksum(stream)
+        return Draft(found)
+
+    if saved["episodes"] != episodes:
+        return False
+    return bool(Cache(root).load("tails", files, tails).meta.items() <= saved["checksums"].items())
+
+
+def with_saved_meaning(
+    source: Source, saved: Saved | str, where: Path | str, is_unchanged: Callable[[Saved], bool] = lambda _: True
+) -> Source:
+    """A source that demoreel wrote, with the meaning that it saved at `where`, which may be given as JSON text.
+
+    If the data has changed since, all that is kept is which cameras were corrected, as they must not be again.
+    """
+    source = replace(source, meaning=replace(source.meaning, is_restored=True))
+    try:
+        record = json.loads(saved) if isinstance(saved, str) else saved
+        if fault := version_fault(record["version"], VERSION):
+            return _with_fault(source, f"The meaning in {where} {fault}", where)
+        source = _with_colours(source, record)
+        if all(_fits(source, record, key) for key in record["fields"]) and is_unchanged(record):
+            return _with_facts(source, record)
+    except _MALFORMED:
+        return _with_fault(source, f"The meaning in {where} is damaged, and is not used. Copy the file again.", where)
+    note = f"The data has changed since demoreel wrote it, so the meaning in {where} is not used."
+    return replace(source, notes=[*source.notes, note])
+
+
+def _with_fault(source: Source, text: str, where: Path | str) -> Source:
+    return replace(source, missing=[*source.missing, Problem(text, "bad-metadata", file=where)])
+
+
+def _fits(source: Source, saved: Saved, key: str) -> bool:
+    """Whether a field has the size that it was written with, and the files give it no other names or unit."""
+    if key not in source.columns:
+        return False
+    field = source.columns[key].field
+    return (
+        math.prod(field.shape) == saved["fields"][key][1]
+        and (not field.names or list(field.names) == list(saved.get("names", {}).get(key, field.names)))
+        and field.unit in (None, saved.get("units", {}).get(key))
+    )
+
+
+def _origins(saved: Saved) -> dict[tuple[str, str], Any]:
+    return {(str(name), str(key)): ORIGINS[ORIGINS.index(origin)] for name, key, origin in saved["origins"]}
+
+
+def _with_colours(source: Source, saved: Saved) -> Source:
+    orders = {str(key): str(order) for key, order in saved["channel_order"].items() if key in source.columns}
+    meaning = replace(
+        source.meaning,
+        channel_order=orders,
+        corrected=frozenset(key for key, order in orders.items() if order != "rgb"),
+        origins={(name, key): by for (name, key), by in _origins(saved).items() if name == "channel_order"},
+    )
+    return replace(source, meaning=meaning)
+
+
+def _with_facts(source: Source, saved: Saved) -> Source:
+    columns = dict(source.columns)
+    for key, (kind, _) in saved["fields"].items():  # a reader of plain arrays can only guess which are frames
+        if kind != (field := columns[key].field).kind and _may_be(field, kind):
+            columns[key] = with_field(columns[key], replace(field, kind=kind))
+    stated = {name: saved.get(name) for name in (*Roles._fields, "units", "names", "dimensions")}
+    stated["fps"] = None if source.fps else saved.get("fps")
+    restored = described(replace(source, columns=columns), Description.parse(stated), "files")
+    meaning: Meaning = replace(
+        restored.meaning,
+        action_is_next_state=bool(saved["action_is_next_state"]),
+        recorder=saved["recorder"] and str(saved["recorder"]),
+        origins=_origins(saved),
+    )
+    return replace(restored, meaning=meaning)
+
+
+def _may_be(field: Field, kind: str) -> bool:
+    kinds: Sequence[str] = get_args(Kind)
+    return kind in kinds and "text" not in (kind, field.kind) and len(field.shape) in (2, 3)
