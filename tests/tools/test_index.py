@@ -253,6 +253,7 @@ def test_a_remote_dataset_is_imported_without_reading_its_data(tmp_path, new_mac
     of_data = [
         one for one in web.traffic.requests if any(part in one.target for part in ("tfrecord", ".parquet", ".mp4"))
     ]
+    of_data = [one for one in of_data if one.status != 404]  # the page for an optional file that is not there
     assert sum(one.bytes for one in of_data) <= len(of_data)  # a web server tells a file's size with its first byte
     assert readable_values(location) == expected
     name = next(file for file in path.rglob("*") if "tfrecord" in file.name or file.suffix == ".mp4")
