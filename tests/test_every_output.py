@@ -65,7 +65,12 @@ SAVED = {
     "recipe.json": lambda data, out, n, force: dr.Samples(data, {f"a{n}": dr.Window("actions")}).recipe.save(out),
     "marks.json": save_marks,
 }
-GUARDED = FOLDERS | FILES | {"viewer.json": lambda data, out, n, force: MarksFile(data, Path(out))}
+GUARDED = {
+    **FOLDERS,
+    **FILES,
+    "viewer.json": lambda data, out, n, force: MarksFile(data, Path(out)),
+    "meaning.yaml": lambda data, out, n, force: data.save_description(out),
+}
 EVERY = FOLDERS | FILES | SAVED
 
 
@@ -239,16 +244,43 @@ def test_a_conversion_that_is_stopped_between_its_two_renames_gets_the_old_one_b
     move = staging.move
 
     def killed_after_the_first(path, to):
-        if path != out:
+        if to == out:
             raise KeyboardInterrupt
         move(path, to)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(staging, "exchange", lambda one, other: False)  # as on NFS
         patch.setattr(staging, "move", killed_after_the_first)
         dr.convert(data[:1], out, "rlds", overwrite=True)
     with pytest.raises(FileExistsError, match="ask to overwrite"):
         dr.convert(data[1:], out, "rlds")
     assert local_contents(out) == old
+
+
+def test_a_conversion_takes_the_place_of_another_in_one_step(data, tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    if not staging.exchange(tmp_path / "a", tmp_path / "b"):
+        pytest.skip("needs a file system that swaps two folders")
+    out, move = dr.convert(data, tmp_path / "out", "rlds").path, staging.move
+
+    def watched(path, to):
+        move(path, to)
+        assert len(dr.open(out))
+
+    monkeypatch.setattr(staging, "move", watched)
+    dr.convert(data[:1], out, "rlds", overwrite=True)
+    assert (len(dr.open(out)), list(tmp_path.glob(".out*"))) == (1, [])
+
+
+def test_a_description_replaces_nothing_and_stays_out_of_its_source(data, place):
+    data.save_description(out := f"{place.root}/meaning.json")
+    before = place.held(), local_contents(data.path.parent)
+    with pytest.raises(FileExistsError, match="exists"):
+        data.describe(units={"actions": "rad"}).save_description(out)
+    for source, name in [(data, "demo.json"), (dr.open(data.path.parent), "meaning.json")]:
+        with pytest.raises(FileExistsError, match="is in the source"):
+            source.save_description(data.path.with_name(name))
+    assert (place.held(), local_contents(data.path.parent)) == before
 
 
 @pytest.fixture

@@ -4,7 +4,9 @@ The old output stays whole until the new one is complete. Nothing else is delete
 What exists nowhere else is replaced only when the user asks.
 """
 
+import ctypes
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _INSTEAD = {"hf": "Write to a local path, then publish that with `hf upload --repo-type dataset`."}
 
 
@@ -179,6 +182,13 @@ def move(path: Path, to: Path) -> None:
     """Rename a local file or folder. A file at `to` is replaced."""
     close_files_at(path, to)
     path.replace(to)
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two local folders in one step. Returns False where that cannot be done: on NFS, or outside Linux."""
+    close_files_at(one, other)
+    call = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return call is not None and not call(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
 
 
 def remove(path: Path) -> None:

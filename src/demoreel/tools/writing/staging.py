@@ -15,7 +15,7 @@ from demoreel.errors import OutputError
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import close_files_at
-from demoreel.storage.outputs import move, remove
+from demoreel.storage.outputs import exchange, move, remove
 from demoreel.tools.writing.folder import done_and_waiting, held, naming_write_errors, require_room, write_waiting
 from demoreel.tools.writing.job import Part, Receipt
 from demoreel.tools.writing.origin import files_digest
@@ -73,14 +73,22 @@ class Stage:
         for file in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())  # or a power cut could leave a file of zeros in an output that looks whole
-        try:
-            if self._out.is_dir():  # which a rename does not replace
-                move(self._out, self._workshop / _SET_ASIDE)
+        if self._out.is_dir():  # which a rename does not replace
+            self._replace_folder(result)
+        else:
             move(result, self._out)
-        finally:
-            self.settle()
         self.discard()
         self._cached(record)
+
+    def _replace_folder(self, result: Path) -> None:
+        # Away from the receipts first, or a later call could take the old output's files for finished parts.
+        move(result, new := self._workshop / uuid.uuid4().hex)
+        if not exchange(new, self._out):
+            try:
+                move(self._out, self._workshop / _SET_ASIDE)
+                move(new, self._out)
+            finally:
+                self.settle()
 
     def settle(self) -> None:
         """Put back an old output that was set aside, unless the new one has taken its place. A kill can leave one."""
