@@ -162,6 +162,48 @@ def test_a_file_without_a_checksum_is_excused_by_its_attributes_alone(tmp_path, 
         pickle.loads(pickled)
 
 
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("most_files", [1, snapshot.MAX_FILES])
+def test_an_overwrite_that_no_checksum_sees_is_refused_and_indexed_again(tmp_path, name, most_files, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_FILES", most_files)
+    monkeypatch.setattr(snapshot, "BLOCK_BYTES", 2)
+    monkeypatch.setattr(snapshot, "MAX_BLOCKS", 1)
+    path = BUILDERS[name](tmp_path / "data")
+    read, unread = dr.open(path), dr.open(path)
+    old, pickled = values_of(read), pickle.dumps(read)
+    for file in sorted(read._source.files(), key=lambda file: -file.size)[:3]:
+        content = bytearray((file := tmp_path / file.path).read_bytes())
+        content[len(content) * 2 // 3] ^= 1
+        overwrite_keeping_times(file, content)
+    assert values_of(read).items() <= old.items()
+    assert values_of(unread).items() <= old.items()
+    with pytest.raises(dr.DataError):
+        pickle.loads(pickled)
+    cached = readable_values(path)
+    monkeypatch.setenv("DEMOREEL_CACHE", str(tmp_path / "empty cache"))
+    assert cached == readable_values(path)
+
+
+@pytest.mark.parametrize("how", ["chmod", "link"])
+def test_a_large_file_is_excused_by_its_blocks_and_attributes(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(snapshot, "BLOCK_BYTES", 2)
+    data = dr.open(folder := record(tmp_path / "data"))
+    old, pickled = values_of(data), pickle.dumps(data)
+    touch(folder, how)
+    assert values_of(data) == values_of(pickle.loads(pickled)) == old
+
+
+def test_an_overwrite_that_brings_another_mode_is_no_chmod(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_FILES", 1)
+    data = dr.open(folder := record(tmp_path / "data"))
+    overwrite_keeping_times(folder / "episode_2.hdf5", hdf5.aloha(tmp_path / "again.hdf5", seed=9).read_bytes())
+    (folder / "episode_2.hdf5").chmod(0o600)
+    with pytest.raises(dr.DataError, match="was touched"):
+        data[2]["observations/images/cam_high"][0]
+    with pytest.raises(dr.DataError, match="has changed since"):
+        pickle.loads(pickle.dumps(data))
+
+
 def test_a_selection_outlasts_added_episodes(tmp_path):
     view = dr.open(folder := record(tmp_path / "data"))[:2]
     after_a_tick(folder / "episode_2.hdf5")

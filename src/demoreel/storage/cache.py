@@ -20,7 +20,7 @@ from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import remove, renamed_into
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
-_REVISION = 7
+_REVISION = 8
 # A key of `meta`, true if the arrays hold times of files. An imported index cannot carry those over to a copy.
 HOLDS_FILE_TIMES = "holds_file_times"
 _LABEL = "source"

@@ -128,14 +128,9 @@ class SourceFile(NamedTuple):
     def _require_only_touched(self, status: os.stat_result, opened: "OpenFile", attributes: str | None) -> None:
         """The status-change time alone has moved, as it does with both `chmod` and `cp -p`. Refuse the second."""
         alive = list(filter(None, (reference() for reference in snapshots.valuerefs())))  # safe among threads
-        for snapshot in alive:
-            if (is_same := snapshot.has_same_content(self, opened)) is not None:
-                if not is_same:
-                    raise changed_file(self.path)
-                return
-        before = attributes or next(filter(None, (snapshot.usual_attributes(self) for snapshot in alive)), None)
+        verdicts = [snapshot.is_only_touched(self, opened, attributes) for snapshot in alive]
         # With no name left, the file was deleted or replaced, and its descriptor still gives the old bytes.
-        if status.st_nlink and before in (None, attributes_of(status)):
+        if status.st_nlink and not any(verdicts):
             raise changed_file(self.path, is_certain=False)
 
 

@@ -2,8 +2,8 @@
 
 Sizes and times alone cannot tell. `cp -p` replaces a file's content and keeps both, while a copy on another machine has
 the same content under other times. The status-change time (ctime) moves with every write, but also with `chmod`, a new
-hard link or a backup. So the first open of a dataset takes checksums, within a fixed budget, and they decide whenever
-the times leave a doubt.
+hard link or a backup. So the first open of a dataset takes checksums, within a fixed budget. One that covers a whole file
+decides. Any other file is trusted only if a new mode, owner or link count explains why its time has moved.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from demoreel.errors import DataError
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile, attributes_of, snapshots
 from demoreel.storage.locations import is_remote
 
@@ -36,8 +37,8 @@ class Identity(NamedTuple):
     content: str = ""  # of every file's name and size, and of the checksums
     is_whole: bool = False  # the checksums cover every byte
     modified: str = ""  # of the modification times
-    unchecked: str = ""  # of the stamps of the files that have no checksum
-    attributes: str = ""  # of the modes, owners and link counts of those that have one
+    unchecked: str = ""  # of the stamps of the files that no checksum covers whole
+    attributes: str = ""  # of the modes, owners and link counts of those that have a checksum
     landmarks: tuple[str, ...] = ()  # a copy shares none of these with its original
 
 
@@ -73,21 +74,26 @@ class Snapshot:
         # These are the very same files, and the checksums have gaps. So the times count too.
         return now.modified == then.modified and (now.unchecked == then.unchecked or now.attributes != then.attributes)
 
-    def has_same_content(self, file: SourceFile, opened: OpenFile) -> bool | None:
-        """Compare an open file with the checksum of `file`. Returns None if it has none."""
-        if file not in self._checksums:
-            return None
-        blocks, checksum = self._checksums[file]
-        return _checksum(opened, file.size, blocks) == checksum
+    def is_only_touched(self, file: SourceFile, opened: OpenFile, last_seen: str | None) -> bool:
+        """Whether a file is shown to hold what it held, though its status-change time has moved.
 
-    def usual_attributes(self, file: SourceFile) -> str | None:
-        """The attributes that a file without a checksum is taken to have had: those that all the others shared."""
-        usual: str | None = self._found["usual_attributes"]
-        return usual if Path(file.path).is_relative_to(self._root) else None
+        `last_seen` are its attributes after an earlier touch. Raises DataError if its content is seen to differ.
+        """
+        now = attributes_of(status := os.fstat(opened.descriptor))
+        if file in self._checksums:
+            blocks, checksum, before = self._checksums[file]
+            if _checksum(opened, file.size, blocks) != checksum:
+                raise changed_file(file.path)
+            return blocks >= _blocks_in(file.size) or now != (last_seen or before)
+        usual = self._found["usual_attributes"]  # those that all the files with a checksum shared
+        if not Path(file.path).is_relative_to(self._root) or (last_seen or usual) in (None, now):
+            return False
+        # `cp -p` can bring another mode or owner too, but only `chmod -R` or `chown -R` gives them to other files.
+        return any(_access(other.path) == (status.st_mode, status.st_uid, status.st_gid) for other in self._checksums)
 
     @cached_property
-    def _checksums(self) -> dict[SourceFile, tuple[int, str]]:
-        return {SourceFile(*file): (blocks, checksum) for *file, blocks, checksum in self._found["checksums"]}
+    def _checksums(self) -> dict[SourceFile, tuple[int, str, str]]:
+        return {SourceFile(*found[:4]): tuple(found[4:]) for found in self._found["checksums"]}
 
     def _listed(self) -> list[SourceFile]:
         return sorted({file for file in self._files() if file.size > 0})
@@ -111,12 +117,12 @@ def _survey(root: Path, files: list[SourceFile]) -> dict[str, Any]:
     del landmarks[_LANDMARKS:]
     with suppress(OSError):  # the folder above stays even if every file is written anew
         landmarks.append(f"{root.parent.stat().st_ino} {platform.node()}")
-    unchecked = [file for file in files if file not in checksums]
+    unchecked = [file for file in files if file not in checksums or checksums[file][0] < _blocks_in(file.size)]
     identity = Identity(
         stamps=_stamps(files),
         newest_ns=max((file.touched_ns for file in files), default=0),
         content=digest(([file[:2] for file in files], list(checksums.values()))),
-        is_whole=not unchecked and all(blocks >= _blocks_in(file.size) for file, (blocks, _) in checksums.items()),
+        is_whole=not unchecked,
         modified=digest([file.modified_ns for file in files]),
         unchecked=_stamps(unchecked),
         attributes=digest(attributes),
@@ -124,8 +130,8 @@ def _survey(root: Path, files: list[SourceFile]) -> dict[str, Any]:
     )
     return {
         "identity": identity,
-        "checksums": [(*file, *found) for file, found in checksums.items()],
-        "usual_attributes": attributes[0] if unchecked and len(set(attributes)) == 1 else None,
+        "checksums": [(*file, *checksums[file], one) for file, one in zip(checksums, attributes, strict=True)],
+        "usual_attributes": attributes[0] if len(set(attributes)) == 1 else None,
     }
 
 
@@ -149,6 +155,12 @@ def _checksum(opened: OpenFile, size: int, blocks: int) -> str:
     for span in spans:
         found.update(opened.read(*span))
     return found.hexdigest()[:16]
+
+
+def _access(path: str) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        return (status := Path(path).stat()).st_mode, status.st_uid, status.st_gid
+    return None
 
 
 def _blocks_in(size: int) -> int:
