@@ -2,8 +2,8 @@
 
 Sizes and times alone cannot tell. `cp -p` replaces a file's content and keeps both, while a copy on another machine has
 the same content under other times. The status-change time (ctime) moves with every write, but also with `chmod`, a new
-hard link or a backup. So the first open of a dataset takes checksums, within a fixed budget. One that covers a whole file
-decides. Any other file is trusted only if a new mode, owner or link count explains why its time has moved.
+hard link or a backup. So the first open of a dataset takes checksums, within a fixed budget. One that covers a whole
+file decides. Any other file is trusted only if a new mode, owner or link count explains why its time has moved.
 """
 
 import hashlib
