@@ -8,6 +8,7 @@ import pytest
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, counting, dataset, everything
+from demoreel.dataset.dimensions import parse_dimensions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -129,3 +130,175 @@ def test_a_mix_that_cannot_work_says_why(tmp_path, window, options, message):
     data = arm(tmp_path)
     with pytest.raises(ValueError, match=message):
         dr.Mix([dr.Samples(data, {"x": dr.Window("image")}), dr.Samples(data, {"x": window})], **options)
+
+
+OPENS = "gripper closed=0 open=1"
+POSE = "delta xyz, delta rotvec, position gripper closed=0 open=1"
+JOINTS = "{} position joints, position gripper closed=0 open=1"
+
+
+def robot(path, said, transforms=(), unit=None, first=1):
+    """One step whose action counts from `first`. `said` is its width, its names, its dimensions, or the last two."""
+    said = said if isinstance(said, tuple) else (said,)
+    names, phrases = (next((one for one in said if isinstance(one, kind)), None) for kind in (list, str))
+    width = len(names or parse_dimensions(phrases)) if names or phrases else said[0]
+    data = dataset(path, [{"action": np.arange(first, first + width, dtype=np.float32)[None]}])
+    facts = {"names": names, "dimensions": phrases, "units": unit}
+    data = data.describe(**{fact: {"action": value} for fact, value in facts.items() if value})
+    return dr.Samples(data, {"action": dr.Window("action", [0])}, transforms)
+
+
+def rows(mix):
+    """Each dataset's action as a text such as "12.3", with a dot for filler."""
+    batch = everything(mix)
+    filler = batch.get("action_dim_is_pad", np.zeros_like(batch["action"][:, 0], bool))
+    assert not batch["action"][:, 0][filler].any()
+    return [
+        "".join("." if is_filler else f"{int(value):x}" for value, is_filler in zip(*pair, strict=True))
+        for pair in zip(batch["action"][:, 0], filler, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("robots", "expected"),
+    [
+        ([["a", "b", "c"], ["c", "b", "a"]], "123 321"),
+        ([["b", "c"], ["a", "b", "c"]], ".12 123"),
+        ([["a", "b", "c"], ["a", "d", "c"]], "123. 1.32"),
+        ([["a", "b"], ["c", "d"], ["d", "c"]], "12.. ..12 ..21"),
+        ([3, ["c", "b", "a"], 2], "123 123 12."),
+        ([["j0", "j1", "j2"], ["j1", "j2"], ["motor_0", "motor_1"], ["a", "b"]], "123 12. 12. 12."),
+        ([["joint1", "joint2", "joint10"], ["joint1", "joint10", "joint2"]], "123 132"),
+        ([(["waist", "elbow", "gripper"], JOINTS.format(2)), (["pan", "jaw"], JOINTS.format(1))], "123 1.2"),
+        ([(["pan", "lift"], "2 joints"), (["pan", "roll"], "2 joints")], "12. 1.2"),
+        ([JOINTS.format(7), POSE, JOINTS.format(6)], "12345678...... .......7123456 123456.7......"),
+        ([f"{JOINTS.format(3)}, {JOINTS.format(3)}", f"{JOINTS.format(2)}, {JOINTS.format(2)}"], "12345678 12.345.6"),
+        (["2 position joints", "2 delta joints", "2 joints"], "12.. ..12 12.."),
+        (["x, quat_xyzw", "x, quat_wxyz", "3 rotation"], "12345....... 1....2345... .........123"),
+        (["x, rotvec", "3 rotation"], "1234 .123"),
+        (["x, gripper closed=0 open=1", "x, gripper closed=1 open=0"], "12. 1.2"),
+    ],
+)
+def test_dimensions_that_differ_never_share_a_column(tmp_path, robots, expected):
+    members = [robot(tmp_path / str(number), said) for number, said in enumerate(robots)]
+    mix = dr.Mix(members)
+    assert rows(mix) == expected.split()
+    mix.save_recipes(tmp_path / "mix.json")
+    for number, member in enumerate(members):
+        recipe = dr.Recipe.load(tmp_path / "mix.json", dataset=number)
+        assert_same_batch(recipe.apply(member[0]), mix[number])
+        np.testing.assert_array_equal(recipe.invert(mix[number])["action"], member[0]["action"])
+    assert [row.rstrip(".") for row in rows(dr.Mix(members, by_position=True))] == [
+        "123456789"[: member.recipe.shapes["action"][1]] for member in members
+    ]
+
+
+def test_a_mix_of_equal_or_unnamed_fields_does_no_more_work(tmp_path):
+    joined = [[dr.Slice("action", [0], key), dr.Concat(["action", key], "action")] for key in ("grip", "hand")]
+    for number, members in enumerate([[(POSE,)] * 2, [(["a", "b"],)] * 2, [(2, steps) for steps in joined]]):
+        members = [robot(tmp_path / f"{number}_{n}", *one) for n, one in enumerate(members)]
+        assert [len(recipe.transforms) - len(members[0].recipe.transforms) for recipe in dr.Mix(members).recipes] == [
+            1,
+            1,
+        ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "width"),
+    [
+        (("2 joints", (), "rad"), ("2 joints", (), "deg"), 4),
+        (("2 joints", [dr.Normalize("action")], "rad"), ("2 joints", [dr.Normalize("action")], "deg"), 2),
+        ((OPENS,), ("gripper closed=1 open=-1", [dr.Rescale("action", (1, -1), (0, 1))]), 1),
+        ((OPENS,), ("gripper closed=1 open=0", [lambda batch: {**batch, "action": 1 - batch["action"]}]), 1),
+        ((OPENS, [dr.Normalize("action")]), ("gripper closed=0 open=90", [dr.Normalize("action")]), 1),
+        ((OPENS, [dr.Normalize("action")]), ("gripper closed=90 open=0", [dr.Normalize("action")]), 2),
+        (("quat_xyzw", [dr.Rotation("action", "quat_xyzw", "rotvec")]), ("rotvec",), 3),
+        (("2 position joints",), ("2 position joints", [dr.Relative("action", "action")]), 4),
+    ],
+)
+def test_columns_follow_what_the_transforms_make_of_the_values(tmp_path, first, second, width):
+    assert dr.Mix([robot(tmp_path / "a", *first), robot(tmp_path / "b", *second)])[0]["action"].shape == (1, width)
+
+
+@pytest.mark.parametrize(
+    "own", [dr.Slice("action", [2, 1, 0]), lambda batch: {**batch, "action": batch["action"][..., ::-1]}]
+)
+def test_a_script_that_reorders_by_itself_is_not_undone(tmp_path, own):
+    mix = dr.Mix([robot(tmp_path / "a", ["a", "b", "c"]), robot(tmp_path / "b", ["c", "b", "a"], [own])])
+    assert rows(mix) == ["123", "321"]
+
+
+def test_filler_gives_way_and_masks_move_with_their_dimensions(tmp_path):
+    steps = [dr.Widen("action", 5), dr.Mask("action", "real", last_axis="dims"), dr.Rename("real", "loss_mask")]
+    blind = dr.Samples(counting(tmp_path / "c", [1]), {"obs": dr.Window("obs")})
+    mix = dr.Mix([robot(tmp_path / "a", "2 joints, gripper", steps), robot(tmp_path / "b", "gripper, x", steps), blind])
+    assert rows(mix) == ["123..", "..12.", "....."]
+    batch = everything(mix)
+    np.testing.assert_array_equal(batch["loss_mask"][:, 0], ~batch["action_dim_is_pad"])
+    assert mix.recipes[1].invert(mix[1])["action"].tolist() == [[1, 2]]
+
+
+def test_the_values_tell_targets_from_deltas(tmp_path):
+    state = np.random.default_rng(0).normal(size=(300, 2)).cumsum(axis=0)
+    actions = {"targets": state[1:], "deltas": np.diff(state, axis=0)}
+    datasets = [dataset(tmp_path / name, [{"state": state[:-1], "action": own}]) for name, own in actions.items()]
+    mix = dr.Mix([dr.Samples(data, {"action": dr.Window("action")}) for data in datasets])
+    assert mix.take([0, -1])["action_dim_is_pad"].tolist() == [[False, False, True, True], [True, True, False, False]]
+
+
+def test_depth_in_different_units_is_refused(tmp_path):
+    data = dataset(tmp_path, [{"action": np.zeros((2, 1)), "depth": np.ones((2, 4, 4), np.float32)}])
+    members = [dr.Samples(data.describe(units={"depth": unit}), {"depth": dr.Window("depth")}) for unit in ("m", "mm")]
+    with pytest.raises(ValueError, match="'depth' is in m in dataset 0 but in mm in 1"):
+        dr.Mix(members)
+
+
+def named_arms(path):
+    names = [["a", "b", "c"], ["c", "a"]]
+    return [arm(path / str(len(own)), width=len(own), names={"action": own, "state": own}) for own in names]
+
+
+def mix_of_named_arms(datasets):
+    windows = {"action": dr.Window("action", [0, 1]), "state": dr.Window("state"), "image": dr.Window("image")}
+    steps = [dr.Relative("action", "state"), dr.Normalize("action"), dr.RandomFlip("image", probability=1)]
+    return dr.Mix([dr.Samples(data[:2], windows, steps) for data in datasets], [1, 3], length=400)
+
+
+def test_the_validation_twin_keeps_weights_columns_and_statistics(tmp_path):
+    datasets = named_arms(tmp_path)
+    mix = mix_of_named_arms(datasets)
+    twin = pickle.loads(pickle.dumps(mix)).on([data[2:] for data in datasets])
+    assert twin.recipes == mix.recipes
+    assert np.bincount(everything(twin)["dataset_index"]).tolist() == [6, 18]
+    _, _, step = twin.locate(-1)
+    np.testing.assert_array_equal(twin[-1]["image"], datasets[1][2]["image"][step])
+    np.testing.assert_allclose(twin.recipes[1].invert(twin[-1])["action"][0], datasets[1][2]["action"][step], atol=1e-5)
+    with pytest.raises(ValueError, match="a dataset for each of the 2"):
+        mix.on(datasets[0])
+    with pytest.raises(ValueError, match="recipes of one mix in its order"):
+        dr.Mix([dr.Samples(data, recipe) for data, recipe in zip(datasets, mix.recipes, strict=True)][::-1])
+
+
+def test_the_recipes_of_a_mix_saved_by_version_1_give_the_same_values(tmp_path):
+    datasets, path = named_arms(tmp_path), FIXTURES / "mix_recipes_v1.json"
+    again = [dr.Samples(data[:2], dr.Recipe.load(path, dataset=number)) for number, data in enumerate(datasets)]
+    loaded, fitted = everything(dr.Mix(again, [1, 3], length=400)), everything(mix_of_named_arms(datasets))
+    assert loaded.keys() == fitted.keys()
+    for key, values in fitted.items():
+        np.testing.assert_allclose(loaded[key], values, atol=1e-5)
+    for dataset_number in (None, 2):
+        with pytest.raises(dr.DataError, match=r"dataset=\): 0 for 'data.hdf5', 1 for"):
+            dr.Recipe.load(path, dataset=dataset_number)
+
+
+@pytest.mark.parametrize("name", ["mix.json", "mix.yaml", "mix.toml"])
+def test_the_recipes_of_a_mix_replace_only_their_like(tmp_path, name):
+    mix, path = mix_of_named_arms(named_arms(tmp_path)), tmp_path / name
+    mix.save_recipes(path)
+    mix.save_recipes(path)
+    assert dr.Recipe.load(path, dataset=1) == mix.recipes[1]
+    with pytest.raises(FileExistsError, match="is not a recipe"):
+        mix.recipes[0].save(path)
+    mix.recipes[0].save(path.with_stem("one"))
+    with pytest.raises(FileExistsError, match="is not the recipes of a mix"):
+        mix.save_recipes(path.with_stem("one"))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-MOTIONS = ("position", "delta", "velocity")
+MOTIONS = ("position", "delta", "velocity", "relative")
 AXES = ("x", "y", "z")
 _PARTS = ("joint", *AXES, "rotation", "gripper", "other")
 # Lower-case Euler axes stay fixed and upper-case ones turn with the body, as in SciPy. Angles are radians.
@@ -24,7 +24,8 @@ class Dimension(NamedTuple):
     """The meaning of one dimension. Whatever is not known is None.
 
     Attributes:
-        motion: "position" for an absolute value or target, "delta" for a change in one step, or "velocity".
+        motion: "position" for an absolute value or target, "delta" for a change in one step, "velocity", or
+            "relative" for a target that is measured from a sample's state.
         part: "joint", an axis of a translation ("x", "y", "z"), "gripper" or "other". A dimension of a rotation has the
             name of its form, such as "quat_xyzw", or "rotation" if the form or the scale is not known.
         closed: The value that shuts a gripper.

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from demoreel.dataset.derived_columns import ordered_like
-from demoreel.dataset.dimensions import Dimensions
 from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import Field, order_by_name
 from demoreel.errors import listing
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from demoreel.sampling.samples import Samples
 
 _BLOCK_BYTES = 8 << 20
-_EXAMPLE_SAMPLES = 2
+_EXAMPLES_AT = (1, 2)  # in thirds of the samples, since a robot stands still at the start
 _JOINTS_OF_A_BAG = re.compile(r".*/((position|effort|acceleration|displacement)s?|velocity|velocities)")
 
 
@@ -37,18 +36,22 @@ class Reaching:
     def layout(self) -> Layout:
         return self.samples.recipe._layout
 
-    def dimensions(self, key: str) -> Dimensions | None:
-        """The meaning of a key's dimensions, with what the data's values show of them."""
-        recipe, shown = self.samples.recipe, with_evidence(self.samples._data).columns
+    def meaning(self, key: str) -> Field:
+        """A key's field, with what the data's values show of its dimensions. Names that a transform made up are ""."""
+        recipe, data = self.samples.recipe, self.samples._data
+        sources = {recipe._cuts[name].window.field for name in recipe._pipeline.needed_for([key])[0]}
+        shown = {} if sources.isdisjoint(data.roles.action) else with_evidence(data).columns
         fields = {
             name: ordered_like(shown[name], field).field if name in shown else field
             for name, field in recipe._fields.items()
         }
-        return recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._layout[key].field.dimensions
+        found = recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._layout[key].field
+        stored = {name for field in fields.values() for name in field.names or ()}
+        return replace(found, names=found.names and tuple(name if name in stored else "" for name in found.names))
 
     def example(self, keys: Iterable[str]) -> Batch:
         keys = list(keys)
-        batch = self._batch(self._gatherer(keys), np.arange(min(_EXAMPLE_SAMPLES, self._anchors)))
+        batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchors // 3))
         return {name: values for name, values in batch.items() if owner_of(name, self.layout) in keys}
 
     def measure(self, key: str, quantiles: bool, padding: bool) -> Stats:

@@ -1,5 +1,6 @@
 """Samples from several datasets, in set proportions, as one."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, SupportsIndex
@@ -7,6 +8,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.positions import checked_position
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
@@ -15,6 +17,7 @@ from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.storage.cache import digest
+from demoreel.storage.outputs import output_path
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
@@ -26,8 +29,10 @@ class Mix(BatchSource):
     `balance`, each weight is multiplied by its dataset's size. With no weights, every sample is equally likely.
     Over the epochs, no sample of a dataset repeats until all its others have been used.
 
-    Vectors are widened with zeros to the widest, and get `<key>_dim_is_pad`. A key that a dataset lacks holds zeros,
-    all padding, and gets `<key>_is_missing`. `dataset_index` says which dataset each sample is from.
+    The dimensions of vectors are lined up by name and meaning, and those that are known to differ get columns of their
+    own. With `by_position`, each stays where it is, whatever it means. Columns that a dataset lacks hold zeros, and
+    `<key>_dim_is_pad` is true at them. A key that a dataset lacks holds zeros, all padding, and gets
+    `<key>_is_missing`. `dataset_index` says which dataset each sample is from.
     """
 
     _lies_in_order = False
@@ -39,6 +44,7 @@ class Mix(BatchSource):
         *,
         balance: bool = False,
         length: int | None = None,
+        by_position: bool = False,
     ) -> None:
         if not isinstance(samples, Sequence) or not samples or not all(isinstance(one, Samples) for one in samples):
             raise TypeError("Mix takes a list of demoreel.Samples.")
@@ -48,10 +54,11 @@ class Mix(BatchSource):
             raise ValueError(f"Give {len(sizes)} weights, none negative and not all zero, not {weights!r}.")
         if not sizes[shares > 0].all():
             raise ValueError(f"{samples[(sizes == 0).argmax()]!r} is empty. Leave it out of the mix.")
+        self._weights, self._balance = None if weights is None else shares.tolist(), balance
         shares = shares * sizes if balance or weights is None else shares
         self._shares = shares / shares.sum()
         self._length = int(sizes[shares > 0].sum()) if length is None else at_least(1, "length", length)
-        extra = conformers([one.recipe._layout for one in samples])
+        extra = conformers([one._reaching() for one in samples], by_position)
         self._members = [one._extended(transforms) for one, transforms in zip(samples, extra, strict=True)]
         self._orders: dict[tuple[int, int], Shuffle] = {}
         self._counts = _shared_out(self._shares, self._length)
@@ -64,8 +71,25 @@ class Mix(BatchSource):
 
     @property
     def recipes(self) -> tuple[Recipe, ...]:
-        """Each dataset's recipe, with the widening and the masks that the mix adds."""
+        """Each dataset's recipe, with the columns and the masks that the mix gives it."""
         return tuple(member.recipe for member in self._members)
+
+    def save_recipes(self, path: str | os.PathLike[str]) -> None:
+        """Write all the recipes as one JSON, YAML or TOML file. `Recipe.load(path, dataset=n)` reads one of them."""
+        from demoreel.sampling.recipe_files import save_mix
+
+        save_mix([(member._data.path.name, member.recipe) for member in self._members], output_path(path))
+
+    def on(self, datasets: Sequence[Dataset], *, augment: bool = False, length: int | None = None) -> "Mix":
+        """The same mix of other data, such as validation data, with one dataset for each of its own.
+
+        The weights, the columns and the fitted statistics stay the same. An epoch holds `length` samples, by default as
+        many as the new datasets together.
+        """
+        if isinstance(datasets, Dataset) or len(datasets) != len(self._members):
+            raise ValueError(f"Give a list with a dataset for each of the {len(self._members)} in the mix, in order.")
+        members = [member.on(data, augment=augment) for member, data in zip(self._members, datasets, strict=True)]
+        return Mix(members, self._weights, balance=self._balance, length=length)
 
     def __len__(self) -> int:
         return self._length

@@ -77,12 +77,20 @@ class Recipe:
         save(self, output_path(path))
 
     @staticmethod
-    def load(path: str | os.PathLike[str], functions: Sequence[Apply | Callable[[Batch], Batch]] = ()) -> "Recipe":
-        """Read what `save` wrote. A file holds no code, so pass the recipe's own `functions`, if any, in order."""
+    def load(
+        path: str | os.PathLike[str],
+        functions: Sequence[Apply | Callable[[Batch], Batch]] = (),
+        *,
+        dataset: int | None = None,
+    ) -> "Recipe":
+        """Read what `save` wrote, or the recipe at the position `dataset` of those that `Mix.save_recipes` wrote.
+
+        A file holds no code, so pass the recipe's own `functions`, if any, in order.
+        """
         from demoreel.sampling.recipe_files import load
 
         look_again(path)
-        return load(as_path(path), functions)
+        return load(as_path(path), functions, dataset)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self.__reduce__()[1] == other.__reduce__()[1]

@@ -1,13 +1,14 @@
-"""A recipe as a file: JSON, YAML or TOML, all with the same content."""
+"""A recipe, or those of a mix, as a file: JSON, YAML or TOML, all with the same content."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import demoreel
 from demoreel.errors import DataError, counted, listing, suggestion
-from demoreel.sampling.conforming import DatasetIndex
+from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
@@ -20,12 +21,38 @@ from demoreel.transforms.step import Transform
 
 FORMAT = "demoreel-recipe"
 VERSION = 2
+MIX_FORMAT = "demoreel-mix-recipes"
+MIX_VERSION = 1
 _ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
-_UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Presence)}
+_UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Place, Presence)}
 
 
 def save(recipe: Recipe, path: Path) -> None:
-    document = {
+    _write(path, "a recipe", _to_json(recipe))
+
+
+def save_mix(recipes: Sequence[tuple[str, Recipe]], path: Path) -> None:
+    """Each recipe comes with its dataset's name, by which people tell them apart."""
+    datasets = [{"name": name, "recipe": _to_json(recipe)} for name, recipe in recipes]
+    _write(path, "the recipes of a mix", {"format": MIX_FORMAT, "version": MIX_VERSION, "datasets": datasets})
+
+
+def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]], dataset: int | None) -> Recipe:
+    document = read_document(path)
+    with _naming(path):
+        if document.get("format") == MIX_FORMAT:
+            document = _of_dataset(path, document, dataset)
+        elif dataset is not None:
+            raise DataError(f"{path} does not hold the recipes of a mix. Leave dataset= out.")
+        if document.get("format") != FORMAT:
+            raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{FORMAT}".')
+        if fault := version_fault(document.get("version"), VERSION):
+            raise DataError(f"{path} {fault}")
+        return _recipe(document, functions)
+
+
+def _to_json(recipe: Recipe) -> dict[str, Any]:
+    return {
         "format": FORMAT,
         "version": VERSION,
         "fps": recipe._pace.fps,
@@ -34,18 +61,29 @@ def save(recipe: Recipe, path: Path) -> None:
         "windows": {name: window._to_json() for name, window in recipe.windows.items()},
         "transforms": [{"type": type(transform).__name__, **transform._to_json()} for transform in recipe.transforms],
     }
-    require_replaceable(path, "a recipe", lambda file: read_document(file).get("format") == FORMAT)
+
+
+def _write(path: Path, kind: str, document: dict[str, Any]) -> None:
+    require_replaceable(path, kind, lambda file: read_document(file).get("format") == document["format"])
     write_document(path, document)
 
 
-def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]]) -> Recipe:
-    document = read_document(path)
-    if document.get("format") != FORMAT:
-        raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{FORMAT}".')
-    if fault := version_fault(document.get("version"), VERSION):
+def _of_dataset(path: Path, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
+    if fault := version_fault(document.get("version"), MIX_VERSION):
         raise DataError(f"{path} {fault}")
+    _require_known("entry", document, ("format", "version", "datasets"))
+    if dataset not in range(len(document["datasets"])):
+        choices = listing([f"{number} for {entry['name']!r}" for number, entry in enumerate(document["datasets"])], 60)
+        raise DataError(f"{path} holds the recipes of a mix. Choose one with Recipe.load(path, dataset=): {choices}.")
+    return dict(document["datasets"][dataset]["recipe"])
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return _recipe(document, functions)
+        yield
+    except DataError:
+        raise
     except KeyError as error:
         raise DataError(f"{path} lacks the entry {error}.") from None
     except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:

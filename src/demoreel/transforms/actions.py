@@ -1,14 +1,15 @@
 """Action conventions: relative actions, forms of rotation and wrapped angles."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
 from demoreel.dataset import rotations
-from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.dimensions import Dimension, rotation_width
 from demoreel.dataset.field import Field
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_positions, vector_of
+from demoreel.transforms.pairing import components_of, paired_by_name
 from demoreel.transforms.step import Reaching, Reference, Step, Transform, keep, require_choice
 
 # From values and their bases, both [..., dims], new values.
@@ -23,7 +24,7 @@ class Relative(Transform):
     A slot whose base is padding or NaN becomes padding.
 
     Args:
-        to_dims: The matching dimensions of `to`, if they are not the same as `dims`.
+        to_dims: The matching dimensions of `to`. With none, those of the same names, or without names the same `dims`.
         against: "anchor" measures each slot from that state. "previous" measures it from the slot before.
         angles: Those of `dims` whose differences are wrapped into [-pi, pi).
         pose: A form of rotation. `dims` are then a position and such a rotation (or the rotation alone), and are
@@ -73,7 +74,7 @@ class Relative(Transform):
         reference = Reference(self.to, base_of, Spec(Field(base_shape, state.field.dtype)), undo)
         known = list(spec.field.dimensions or [Dimension()] * spec.width)
         for dim in dims.tolist():
-            known[dim] = known[dim]._replace(motion="delta" if self.against == "previous" else None)
+            known[dim] = known[dim]._replace(motion="delta" if self.against == "previous" else "relative")
         relative = spec.with_field(dimensions=tuple(known))
         return Step((self.key,), {self.key: relative}, forward, exact=exact, reference=reference)
 
@@ -84,12 +85,41 @@ class Relative(Transform):
                 f"only one of {self.key!r} and {self.to!r} has been normalized, so they are in different units. "
                 "Put Relative first."
             )
-        known, dims = reaching.dimensions(self.key), dim_positions(self.key, key.field, self.dims).tolist()
-        if deltas := [dim for dim in dims if known and known[dim].motion == "delta"]:
+        own, state = reaching.meaning(self.key), reaching.meaning(self.to)
+        dims = dim_positions(self.key, key.field, self.dims).tolist()
+        if deltas := [dim for dim in dims if own.dimensions and own.dimensions[dim].motion == "delta"]:
             raise ValueError(
                 f"the dimensions {deltas} of {self.key!r} are deltas already, so no state can be taken from them. "
                 "Leave them out of dims. If they are positions, say so with data.describe(deltas=...)."
             )
+        if own.unit and state.unit and own.unit != state.unit:
+            raise ValueError(f"{self.key!r} is in {own.unit} and {self.to!r} in {state.unit}. Rescale one of them.")
+        if self.pose is not None:
+            _require_radians(self.key, key.field, dims[-rotations.width_of(self.pose) :], self.pose)
+        elif self.angles != ():
+            _require_radians(self.key, key.field)
+        return self if self.to_dims is not None else self._paired(own, state, dims)
+
+    def _paired(self, own: Field, state: Field, dims: list[int]) -> "Relative":
+        """With `to_dims` where the names ask for another pairing than by position. A recipe keeps what is found."""
+        named = paired_by_name(own.names or [""] * own.shape[0], state.names or ())
+        by_name = [named[dim] for dim in dims]
+        if None not in by_name:
+            is_in_place = by_name == dims and own.shape == state.shape
+            return self if is_in_place else replace(self, to_dims=tuple(by_name))
+        ours, theirs = components_of(own), components_of(state)
+        facing = dim_positions(self.to, state, self.dims).tolist()
+        for dim, other in zip(dims, facing, strict=False):
+            is_elsewhere = named[dim] is not None or other in named
+            # A command may open a gripper by other numbers than its sensor reads, and is a motion of another kind.
+            one, base = (replace(one, meaning=Dimension(part=one.meaning.part)) for one in (ours[dim], theirs[other]))
+            is_named = one.name in one.fellows and base.name in base.fellows
+            if named[dim] != other and (is_elsewhere or is_named or one.means_other_than(base)):
+                raise ValueError(
+                    f"{_called(own, dim)} of {self.key!r} would be measured from {_called(state, other)} of "
+                    f"{self.to!r}. Say which dimensions match with to_dims=, or name them alike with "
+                    "data.describe(names=...)."
+                )
         return self
 
     def _mask(self, batch: Batch, state: Spec, bases: np.ndarray, chained: bool) -> np.ndarray:
@@ -163,6 +193,11 @@ class Rotation(Transform):
     target: str
     dims: Dims | None = None
 
+    def _fitted(self, reaching: Reaching) -> "Rotation":
+        field = vector_of(reaching.layout, self.key).field
+        _require_radians(self.key, field, dim_positions(self.key, field, self.dims).tolist(), self.source)
+        return self
+
     def _bind(self, layout: Layout) -> Step:
         spec = vector_of(layout, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
@@ -196,6 +231,10 @@ class WrapAngles(Transform):
     key: str
     dims: Dims | None = None
 
+    def _fitted(self, reaching: Reaching) -> "WrapAngles":
+        _require_radians(self.key, vector_of(reaching.layout, self.key).field)
+        return self
+
     def _bind(self, layout: Layout) -> Step:
         spec = vector_of(layout, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
@@ -205,3 +244,23 @@ class WrapAngles(Transform):
             values[..., dims] = rotations.wrapped(values[..., dims])
 
         return Step((self.key,), {self.key: spec}, forward, keep, exact=False)
+
+
+def _require_radians(key: str, field: Field, dims: Sequence[int] = (), form: str | None = None) -> None:
+    """Refuse angles that are known to be in degrees, and `dims` that are known to hold another `form` of rotation."""
+    if field.unit == "deg":
+        raise ValueError(
+            f"{key!r} is in degrees, and it takes radians. Put Rescale({key!r}, (0, 180), (0, np.pi)) first."
+        )
+    for known in [field.dimensions[dim].part for dim in dims] if field.dimensions else []:
+        if known != form and rotation_width(known):
+            raise ValueError(
+                f"{key!r} holds a rotation as {known!r}, not as {form!r}. Give that form, or correct it with "
+                "data.describe(dimensions=...)."
+            )
+
+
+def _called(field: Field, dim: int) -> str:
+    """Such as "dimension 3 (elbow, joint)"."""
+    known = ", ".join(filter(None, [field.names and field.names[dim], field.dimensions and field.dimensions[dim].part]))
+    return f"dimension {dim}" + f" ({known})" * bool(known)

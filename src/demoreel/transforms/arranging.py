@@ -171,7 +171,7 @@ class Widen(Transform):
         names = spec.field.names and (*spec.field.names, *(f"filler_{n}" for n in range(spec.width, self.width)))
         known = spec.field.dimensions and (*spec.field.dimensions, *[Dimension()] * (self.width - spec.width))
         wide = spec.with_field(shape=(*spec.field.shape[:-1], self.width), names=names, dimensions=known)
-        wide = replace(wide, has_filler_mask=spec.at_padding is None)
+        wide = replace(wide, has_filler_mask=spec.at_padding is None, real_width=spec.real_width or spec.width)
         return Step((self.key,), {self.key: wide}, forward, backward)
 
 

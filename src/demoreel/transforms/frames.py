@@ -73,6 +73,7 @@ class ToFloat(FrameTransform):
                 planes += bias
 
         after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
+        after = after if (self.mean, self.std) == (0, 1) else after.with_field(unit=None)
         return replace(after, channels_first=True, white=None), change
 
     def _bind(self, layout: Layout) -> Step:

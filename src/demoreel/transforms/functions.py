@@ -1,11 +1,14 @@
 """A user's own function on the batch."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import TEXT, Field
 from demoreel.transforms.layout import MASK_SUFFIXES, PAD_SUFFIX, Batch, Layout, Spec, spec_of
 from demoreel.transforms.step import Reaching, Step, Transform
@@ -29,9 +32,9 @@ class Apply(Transform):
         """One trial call shows what the function returns."""
         given = reaching.example(self._keys(reaching.layout))
         size = len(next(iter(given.values())))
-        result = self._call(self.function, given, size)
+        result = self._call(self.function, deepcopy(given), size)
         masks = {key + suffix for key in result for suffix in MASK_SUFFIXES}
-        specs = {key: _observed(key, result, reaching.layout) for key in result if key not in masks}
+        specs = {key: _observed(key, given, result, reaching.layout) for key in result if key not in masks}
         return replace(self, _returns={key: spec for key, spec in specs.items() if spec is not None})
 
     def _bind(self, layout: Layout) -> Step:
@@ -84,7 +87,7 @@ def _name(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
 
 
-def _observed(key: str, result: Batch, before: Layout) -> Spec | None:
+def _observed(key: str, given: Batch, result: Batch, before: Layout) -> Spec | None:
     """None for what later transforms cannot work on, such as tensors."""
     values, old = result[key], before.get(key)
     if isinstance(values, list):
@@ -94,8 +97,29 @@ def _observed(key: str, result: Batch, before: Layout) -> Spec | None:
     if not isinstance(values, np.ndarray):
         return None
     if old is not None and values.shape[1:] == old.shape and (values.dtype == TEXT) == (old.field.kind == "text"):
-        return old.with_field(dtype=values.dtype)
+        field = _traced(old.field, given[key], values) if key in given and values.dtype != TEXT else old.field
+        return replace(old, field=replace(field, dtype=values.dtype))
     time = np.shape(result[key + PAD_SUFFIX])[1:] if key + PAD_SUFFIX in result else ()
     offsets = old.offsets if old is not None and old.time == time else tuple(range(1, time[-1] + 1)) if time else ()
     shape = values.shape[1 + len(time) :]
     return Spec(Field(shape, values.dtype, "text" if values.dtype == TEXT else "numeric"), time, offsets)
+
+
+def _traced(field: Field, before: np.ndarray, after: np.ndarray) -> Field:
+    """What still holds of a field after a function. A dimension that was only moved takes its name along."""
+    same = partial(np.allclose, rtol=1e-3, atol=0, equal_nan=True)  # a cast changes nothing
+    if same(before, after):
+        return field
+    if len(field.shape) != 1 or not (field.names or field.dimensions):
+        return replace(field, unit=None, dimensions=None)
+    places = range(field.shape[0])
+    origins = [next((old for old in (new, *places) if same(before[..., old], after[..., new])), None) for new in places]
+    order = [new if old is None else old for new, old in enumerate(origins)]
+    order = order if sorted(order) == list(places) else list(places)
+    known = [
+        one if old == origin and (old == new or not one.is_rotation) else Dimension()
+        for new, (old, origin) in enumerate(zip(order, origins, strict=True))
+        for one in [field.dimensions[old] if field.dimensions else Dimension()]
+    ]
+    names = field.names and tuple(field.names[old] for old in order)
+    return replace(field, names=names, unit=None if None in origins else field.unit, dimensions=tuple(known))

@@ -30,6 +30,7 @@ class Spec:
     channels_first: bool = False
     has_filler_mask: bool = False
     is_normalized: bool = False
+    real_width: int | None = None  # of a vector that was widened: how many dimensions come before the filler
     white: int | None = None  # of colour that was stored as integers, whatever it has been cast to
     at_padding: bool | None = None  # for a key that is itself a mask: what it holds at padding
 
@@ -63,7 +64,7 @@ class Spec:
 
 
 # Recipe files hold these names.
-_SAVED = ("time", "offsets", "channels_first", "has_filler_mask", "is_normalized", "white", "at_padding")
+_SAVED = ("time", "offsets", "channels_first", "has_filler_mask", "is_normalized", "real_width", "white", "at_padding")
 Layout = Mapping[str, Spec]
 
 

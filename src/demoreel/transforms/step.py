@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from demoreel.dataset.dimensions import Dimensions
+from demoreel.dataset.field import Field
 from demoreel.transforms.layout import Batch, Layout, Spec
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class Reaching(Protocol):
 
     def matched(self, key: str, stats: "Stats") -> "Stats": ...
 
-    def dimensions(self, key: str) -> Dimensions | None:
-        """The meaning of a key's dimensions, with what the data's values show of them."""
+    def meaning(self, key: str) -> Field:
+        """A key's field, with what the data's values show of its dimensions. Names that a transform made up are ""."""
         ...
 
     def example(self, keys: Iterable[str]) -> Batch: ...
