@@ -168,11 +168,6 @@ def test_live_numbers_are_not_wrapped_and_its_inputs_are_the_callers(tmp_path):
     assert live.commands({"action": [[1.0]]})["action"].tolist() == [[301]]
 
 
-def test_live_warns_of_a_misspelt_field(samples):
-    with pytest.warns(dr.DataWarning, match="Did you mean 'image'"):
-        samples.recipe.live().observe({"state": np.zeros(7), "imgae": None})
-
-
 def test_validation_samples_keep_anchors_and_statistics_and_are_not_augmented(data):
     steps, anchors = [dr.Normalize("state"), dr.RandomFlip("image", probability=1)], dr.Anchors(skip_last=3)
     training = dr.Samples(data[:2], WINDOWS, steps, anchors=anchors)
@@ -198,6 +193,10 @@ def test_a_models_tensors_are_taken_as_they_are(samples):
         (lambda recipe: recipe.apply({"state": np.zeros((3, 2, 7)), "action": np.zeros((4, 7))}), "same number"),
         (lambda recipe: recipe.apply({"image": np.zeros((2, 9, 9, 3))}), "float64, but it was made for uint8"),
         (lambda recipe: recipe.live().observe({"joints": [0]}), "none of the recipe's fields: image, state"),
+        (
+            lambda recipe: recipe.live().observe({"state": np.zeros(7), "imgae": None}),
+            "'imgae', and its 'image' is not",
+        ),
         (lambda recipe: recipe.live().observe({"state": [0]}), r"has the shape \(7,\), not \(1,\)"),
     ],
 )

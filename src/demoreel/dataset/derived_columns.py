@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, read_through_each
-from demoreel.dataset.field import Field, order_by_name
+from demoreel.dataset.field import MIXED_FLIP, Field, order_by_name
 from demoreel.errors import DataError
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
@@ -57,7 +57,10 @@ def ordered_like(column: Column, wanted: Field) -> Column:
 
 
 def flipped(column: Column, flip: str) -> Column:
-    return _PerFrame(column, column.field, lambda frame: np.flip(frame, FLIPS[flip]))
+    before = column.field.flip
+    axes = set(FLIPS[flip]) ^ set(FLIPS.get(before or "", ()))
+    in_all = before if before == MIXED_FLIP else next((name for name, own in FLIPS.items() if set(own) == axes), None)
+    return _PerFrame(column, replace(column.field, flip=in_all), lambda frame: np.flip(frame, FLIPS[flip]))
 
 
 def red_and_blue_swapped(column: Column) -> ChangedColumn:

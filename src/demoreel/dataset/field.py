@@ -14,6 +14,8 @@ Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
 UNITS = ("m", "mm", "rad", "deg")
+# What stands for the flip of a merge whose datasets differ in it, and for that of a recipe which does not record it.
+MIXED_FLIP, UNKNOWN_FLIP = "mixed", "unknown"
 # Not stored: a window reads these as the number of each step, and the id of its episode.
 STEP, EPISODE = "@step", "@episode"
 
@@ -36,6 +38,8 @@ class Field:
         names: The name of each dimension, if they are known.
         unit: "m", "mm", "rad" or "deg", if it is known and the same for all its values.
         dimensions: The meaning of each dimension, if any is known: its `motion` and its `part`.
+        flip: How its frames were turned since they were recorded: "vertical", "horizontal", "both" or None. It is
+            "mixed" in a merge whose datasets differ in this.
     """
 
     shape: tuple[int, ...]
@@ -44,6 +48,7 @@ class Field:
     names: tuple[str, ...] | None = None
     unit: str | None = None
     dimensions: Dimensions | None = field(default=None, compare=False, repr=False)
+    flip: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def _is_picture(self) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.dimensions import Dimension, format_dimensions
-from demoreel.dataset.field import Field
+from demoreel.dataset.edited_meta import without_statistics
+from demoreel.dataset.field import MIXED_FLIP, Field
 from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
@@ -23,7 +25,8 @@ from demoreel.storage.cache import digest
 def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
     """One view of several datasets' episodes, in order. They must have the same fields and rate: see `Dataset.edit`.
 
-    An episode's id gains its dataset's position, as in "1/demo_3", or its name if you give a dict.
+    An episode's id gains its dataset's position, as in "1/demo_3", or its name if you give a dict. Dimensions
+    that have the same names in another order are put in the first dataset's.
     """
     if isinstance(datasets, Dataset | str):
         raise TypeError("Give the datasets in a list: merge([first, second]).")
@@ -71,6 +74,7 @@ def _joined(named: Mapping[str, Source]) -> Source:
     first, firsts = parts[0], starts_of([len(part.ids) for part in parts])
     for other in parts[1:]:
         _require_alike(first, other)
+    parts = [_in_order_of(parts, part) for part in parts]
 
     def meta(episode: int) -> dict[str, Any]:
         owner = int(firsts.searchsorted(episode, side="right")) - 1
@@ -100,8 +104,19 @@ def _joined(named: Mapping[str, Source]) -> Source:
         is_excerpt=any(part.is_excerpt for part in parts),
         edits=edits,
         originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
-        merged=[source for part in parts for source in part.merged or [part]],
+        merged=[source for part in named.values() for source in part.merged or [part]],
     )
+
+
+def _in_order_of(parts: list[Source], part: Source) -> Source:
+    """The part with its dimensions in the order of the first part that names them, where the names are the same."""
+    ordered = {}
+    for key, column in part.columns.items():
+        wanted = next((field for one in parts if (field := one.columns[key].field).names), column.field)
+        ordered[key] = ordered_like(column, wanted)
+    if all(ordered[key] is column for key, column in part.columns.items()):
+        return part
+    return replace(part, columns=ordered, meta=lambda episode: without_statistics(part.meta(episode)))
 
 
 def _columns(parts: list[Source]) -> dict[str, Column]:
@@ -141,6 +156,7 @@ def _field(key: str, parts: list[Source]) -> Field:
         fields[0],
         names=fields[0].names if all(field.names for field in fields) else None,
         unit=fields[0].unit if all(field.unit for field in fields) else None,
+        flip=fields[0].flip if len({field.flip for field in fields}) == 1 else MIXED_FLIP,
         dimensions=tuple(reduce(Dimension.completed_by, own) for own in known) or None,
     )
 

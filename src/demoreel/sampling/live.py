@@ -1,43 +1,60 @@
 """Use a recipe on a running robot: observations in, model inputs out; model output in, commands out."""
 
-import warnings
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Container, Mapping
 from difflib import get_close_matches
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.field import STEP, TEXT
-from demoreel.errors import DataWarning, listing
+from demoreel.dataset.derived_columns import FLIPS
+from demoreel.dataset.field import EPISODE, MIXED_FLIP, STEP, TEXT, UNKNOWN_FLIP, Field
+from demoreel.dataset.guesses import is_named_action
+from demoreel.errors import listing, suggestion
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
-from demoreel.sampling.cutting import Cut
+from demoreel.sampling.cutting import Cut, clock_of
 from demoreel.sampling.given import as_array, as_batch, like_given
 from demoreel.sampling.window import Window
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, owner_of
 from demoreel.transforms.pipeline import Restored, explaining
+from demoreel.transforms.scaling import Normalize
 
 if TYPE_CHECKING:
     from demoreel.sampling.recipe import Recipe
 
 _EPISODE = np.zeros(1, np.int64)
-_JITTER_STEPS = 0.25
+# All three are in steps of the training data.
+_JITTER = 0.4  # an observation that is off by less is on time
+_MISSED = 0.75  # a step that has no observation this near was missed
+_LONGEST_HISTORY = 100_000
+_OTHER_RATE = 1.5  # uneven observations that come so many times faster or slower are not at the data's rate
+
+
+class _Steps(NamedTuple):
+    """The history as the steps that a dataset would hold, the last of which is the present."""
+
+    observations: np.ndarray  # which one stands for each step
+    off: np.ndarray  # how far it is from that step's time, in steps
+    times: np.ndarray | None  # in seconds, if times are given
 
 
 class Live:
     """What `Recipe.live` returns. Call `observe` at every step, even those on which the model is not asked."""
 
-    def __init__(self, recipe: "Recipe") -> None:
+    def __init__(self, recipe: "Recipe", flip: bool | None, clip: bool) -> None:
         self._recipe = recipe
         self._cuts = _inputs_of(recipe)
+        self._turns = _checked_flip(flip, {cut.window.field: cut.stored for cut in self._cuts.values()})
+        self._clips = _clips_of(recipe) if clip else None
         self.reset()
 
     def reset(self) -> None:
         """Begin a new episode."""
         self._history: list[Batch] = []  # by window name; older steps are dropped once no window reaches them
-        self._times: list[float] = []
-        self._given_time: float | None = None
-        self._step = 0
+        self._times: list[float] = []  # of the history, in seconds since the episode began
+        self._began: float | None = None
+        self._count = 0
         self._inputs: Batch | None = None
 
     def observe(
@@ -50,95 +67,192 @@ class Live:
     ) -> Batch:
         """From one step's values, by the dataset's field names, to one sample, as training would have made it.
 
-        It holds the windows whose field is given and that do not lie wholly in the future.
+        It holds the windows whose field is given and that do not lie wholly in the future. A vector whose dimensions
+        have names may be a dict by those names.
 
         Args:
-            time: In seconds, for windows that count in time. Without it, steps come at the dataset's rate.
+            time: In seconds. With it, observations may come at any rate, and each step of a history is the observation
+                nearest to its time. Without it, they are taken to come at the dataset's rate.
             previous: Values of the step before, such as its action, for windows that lie wholly in the past.
             goal: Values for windows with `origin="goal"`.
         """
+        elapsed, (fps, is_even) = self._elapsed(time), self._recipe._pace
+        step = int(elapsed * fps + _JITTER) if elapsed is not None and fps and is_even else self._count
         late = self._by_window(previous or {}, lambda window: window._lies_behind)
-        now = self._by_window({**observation, STEP: self._step}, lambda window: window.origin == "anchor") | late
-        self._check(observation, now, time)
+        given = {**observation, STEP: step}
+        now = self._by_window(given, lambda window: window.origin == "anchor", late) | late
+        goals = self._by_window(goal or {}, lambda window: window.origin == "goal")
+        self._require_same_fields(now)
         if self._history:
             self._history[-1] |= late
         self._history.append(now)
-        self._keep_time(time)
-        batch: Batch = {}
-        oldest = min(self._cut(batch, name, [step[name] for step in self._history]) for name in now)
-        for name, value in self._by_window(goal or {}, lambda window: window.origin == "goal").items():
-            self._cut(batch, name, [value])
-        # One more is kept, so that a window that is padded stays so and one that is not stays so too.
-        del self._history[: max(0, oldest - 1)], self._times[: max(0, oldest - 1)]
-        self._step += 1
+        if elapsed is not None:
+            self._began = self._began if self._times else time
+            self._times.append(elapsed)
+        self._count += 1
+        self._inputs = None
+        batch = self._windows(goals)
         inputs = like_given(self._recipe._pipeline.forward(batch, None, done_early=False), single=True)
         layout = self._recipe._layout
         numbers = [key for key in inputs if key in layout and layout[key].field.kind == "numeric"]
-        self._inputs = {key: np.array(inputs[key]) for key in numbers}  # copies: the caller may work in place
+        kept = {key: np.array(inputs[key]) for key in numbers}  # copies: the caller may work in place
+        for key, values in kept.items():
+            _require_finite(f"After the transforms, {key!r}", values, layout[key].field)
+        self._inputs = kept
         return inputs
 
     def commands(self, output: Mapping[str, Any]) -> Batch:
         """The model's `output` for the latest observation, such as {"action": chunk}, in the robot's units."""
         if self._inputs is None:
             raise ValueError("Call observe before commands.")
-        as_batch(output, self._recipe._layout, any_size=False)
-        wanted = self._recipe._pipeline.sources_of(output)
-        restored = self._recipe.invert({**{k: v for k, v in self._inputs.items() if k not in wanted}, **output})
-        assert isinstance(restored, Restored)
-        inputs = self._recipe._pipeline.sources_of(self._inputs) - wanted
-        return restored.without({name for name in restored if owner_of(name, inputs)})
+        layout, pipeline = self._recipe._layout, self._recipe._pipeline
+        as_batch(output, layout, any_size=False)
+        keys = [key for key in output if key in layout and layout[key].field.kind == "numeric"]
+        numbers = {key: as_array(output[key]) for key in keys}
+        for key, values in numbers.items():
+            _require_finite(f"The model's {key!r}", values, layout[key].field)
+            if self._clips is not None and self._clips.keys().isdisjoint(pipeline.undoing(key)):
+                raise ValueError(
+                    f"clip=True needs the range of {key!r}, which a recipe keeps only in a Normalize whose statistics "
+                    "have a min and a max."
+                )
+        restored = self._inverted(output, self._inputs)
+        if unusable := [key for key in restored if _not_finite(restored[key]).any()]:
+            # What a Slice left out is NaN for any output, and so also for this arbitrary one.
+            other = {key: np.random.default_rng(0).uniform(0.1, 0.9, values.shape) for key, values in numbers.items()}
+            left_out = self._inverted({**output, **other}, self._inputs)
+            for key in unusable:
+                if (_not_finite(restored[key]) > _not_finite(left_out[key])).any():
+                    raise ValueError(
+                        f"The model's output gives NaN or infinity in {key!r}, as a rotation of zeros does."
+                    )
+        return restored
 
-    def _by_window(self, values: Mapping[str, Any], takes: Callable[[Window], bool]) -> Batch:
-        found = {}
-        for name, cut in self._cuts.items():
-            if cut.window.field in values and takes(cut.window):
+    def times(self, key: str) -> np.ndarray:
+        """For each slot of the window `key`, such as a chunk of commands, its seconds after the latest observation."""
+        cut, (fps, is_even) = self._cut_of(key), self._recipe._pace
+        window, slots = cut.window, cut.window._slots.reshape(-1)
+        if window.origin == "goal" or (not fps and (not window._is_timed or window.shift != 0)):
+            raise ValueError(f"{key!r} has no times: it counts from a goal, or in steps of data that had no rate.")
+        period = 1 / fps if fps else 0
+        if not window._is_timed:
+            seconds = (slots + window.latency) * period
+        elif fps and is_even:  # the times of the steps that training read, which may be beside those that it asked for
+            seconds = clock_of(window, FixedRate(period), None).wanted(_EPISODE, _EPISODE)[0][0] * period
+        else:
+            seconds = slots / (window.rate or window.hop_rate or 1)
+        return np.add.outer(np.multiply(window.shift, period), seconds).reshape(cut.spec.time)
+
+    def names(self, key: str) -> tuple[str, ...] | None:
+        """The names of the dimensions of the window `key`, in the order that `commands` gives them, if it has any."""
+        return self._cut_of(key).stored.names
+
+    def _cut_of(self, key: str) -> Cut:
+        cuts = self._recipe._cuts
+        if key not in cuts:
+            raise ValueError(
+                f"The recipe has no window {key!r}.{suggestion(str(key), cuts)} It has {listing(list(cuts))}."
+            )
+        return cuts[key]
+
+    def _inverted(self, output: Mapping[str, Any], seen: Batch) -> Restored:
+        pipeline = self._recipe._pipeline
+        wanted = pipeline.sources_of(output)
+        given = {**{key: values for key, values in seen.items() if key not in wanted}, **output}
+        batch, single = as_batch(given, self._recipe._layout, any_size=False)
+        commanded = {number for key in output for number in pipeline.undoing(key)}  # the robot's state is never clipped
+        clips = {number: clip for number, clip in (self._clips or {}).items() if number in commanded}
+        batch, lost = pipeline.backward(batch, clips)
+        inputs = pipeline.sources_of(seen) - wanted
+        return Restored(
+            {name: own for name, own in like_given(batch, single).items() if not owner_of(name, inputs)}, lost
+        )
+
+    def _elapsed(self, time: float | None) -> float | None:
+        elapsed = None if time is None else float(time - (time if self._began is None else self._began))
+        is_forward = elapsed is None or (self._times or [0])[-1] <= elapsed < np.inf
+        if not is_forward or (self._history and (time is None) != (self._began is None)):
+            raise ValueError("Give a time with every observation or with none, and let it not run backwards.")
+        return elapsed
+
+    def _by_window(
+        self, values: Mapping[str, Any], takes: Callable[[Window], bool], known: Container[str] = ()
+    ) -> Batch:
+        """The values for the windows that `takes` chooses. Those in `known` need none."""
+        cuts, found = {name: cut for name, cut in self._cuts.items() if takes(cut.window)}, {}
+        for name, cut in cuts.items():
+            if cut.window.field in values:
                 with explaining(f"The window {name!r}"):
-                    found[name] = _one_step(cut, values[cut.window.field])
+                    found[name] = _one_step(cut, values[cut.window.field], self._turns)
+        if not self._history or found.keys() != self._history[-1].keys():
+            spare = {key: value for key, value in values.items() if key not in (*self._recipe._fields, STEP)}
+            for name, cut in cuts.items():
+                if name not in found and name not in known:
+                    _require_not_misnamed(cut, spare)
         return found
 
-    def _check(self, observation: Mapping[str, Any], now: Batch, time: float | None) -> None:
-        fields = list(self._recipe._fields)
+    def _require_same_fields(self, now: Batch) -> None:
         if all(self._cuts[name].window.field == STEP for name in now):
-            raise ValueError(f"The observation has none of the recipe's fields: {listing(fields)}.")
-        if not self._history:
-            for name in observation.keys() - set(fields):
-                if near := get_close_matches(str(name), set(fields) - observation.keys(), 1, cutoff=0.8):
-                    warnings.warn(f"The recipe has no field {name!r}. Did you mean {near[0]!r}?", DataWarning, 3)
-            return
-        if changed := sorted({self._cuts[name].window.field for name in now.keys() ^ self._history[-1].keys()}):
+            raise ValueError(f"The observation has none of the recipe's fields: {listing(list(self._recipe._fields))}.")
+        before = self._history[-1] if self._history else now
+        if changed := sorted({self._cuts[name].window.field for name in now.keys() ^ before.keys()}):
             raise ValueError(f"Every observation of an episode needs the same fields, but {changed} came or went.")
-        if (time is None) != (self._given_time is None) or not (time or 0) >= (self._given_time or 0):
-            raise ValueError("Give a time with every observation or with none, and let it not run backwards.")
 
-    def _keep_time(self, time: float | None) -> None:
-        """If training saw even steps, a clock's jitter is taken out, or a hop would now and then skip a step."""
-        if time is not None:
-            passed, (fps, is_even) = time - (time if self._given_time is None else self._given_time), self._recipe._pace
-            if fps and is_even and (steps := round(passed * fps)) and abs(passed * fps - steps) < _JITTER_STEPS:
-                passed = steps / fps
-            self._times.append((self._times[-1] if self._times else 0) + passed)
-        self._given_time = time
+    def _windows(self, goals: Batch) -> Batch:
+        """Cut every window, and forget the observations that none will reach again."""
+        batch: Batch = {}
+        oldest = len(self._history)
+        histories = {is_timed: self._steps(is_timed) for is_timed in (False, True)}
+        for name in self._history[-1]:
+            steps = histories[self._cuts[name].window._is_timed]
+            first = self._cut(batch, name, self._history, steps)
+            # Two more are kept, so that a window that is padded stays so and one that is not stays so too.
+            oldest = min(oldest, int(steps.observations[first - 2]) if first > 2 else 0)
+        for name in goals:
+            self._cut(batch, name, [goals], _Steps(_EPISODE, np.zeros(1), np.zeros(1) if self._times else None))
+        del self._history[:oldest], self._times[:oldest]
+        return batch
 
-    def _cut(self, batch: Batch, name: str, steps: list[np.ndarray]) -> int:
-        """Add the window that ends at the last of `steps`. Returns the oldest step that it may need again."""
-        cut, origin = self._recipe._cuts[name], np.array([len(steps) - 1])
+    def _steps(self, is_timed: bool) -> _Steps:
+        """Steps lie at the data's rate, back from now. If the data's were uneven, the observations can be the steps."""
+        count, (fps, is_even), times = len(self._history), self._recipe._pace, np.array(self._times)
+        observed = _Steps(np.arange(count), np.zeros(count), times if self._times else None)
+        if not fps or len(times) < 2:
+            return observed
+        if not is_even and (is_timed or 1 / _OTHER_RATE < times[-1] * fps / (self._count - 1) < _OTHER_RATE):
+            return observed
+        seconds = np.arange(int(min((times[-1] - times[0]) * fps + _JITTER, _LONGEST_HISTORY)) + 1) / fps
+        wanted = times[-1] - seconds[::-1]
+        later = times.searchsorted(wanted, side="right").clip(max=count - 1)
+        earlier = (later - 1).clip(0)
+        nearest = np.where(wanted - times[earlier] < times[later] - wanted, earlier, later)
+        return _Steps(nearest, np.abs(times[nearest] - wanted) * fps, seconds)
+
+    def _cut(self, batch: Batch, name: str, history: list[Batch], steps: _Steps) -> int:
+        """Add the window that ends at the last of `steps`. Returns the oldest of them that it may need again."""
+        cut, count = self._cuts[name], len(steps.observations)
         with explaining(f"The window {name!r}"):
-            planners = cut.planners(np.array([0, len(steps)]), partial(self._timing, len(steps)))
-        plans = [planner.plan(_EPISODE, origin) for planner in planners]
-        values, *following = (np.stack([steps[row] for row in plan.rows[0]])[None] for plan in plans)
-        is_pad = np.logical_or.reduce([plan.is_pad for plan in plans])
+            planners = cut.planners(np.array([0, count]), partial(self._timing, steps))
+        plans = [planner.plan(_EPISODE, np.array([count - 1])) for planner in planners]
+        values, *following = (
+            np.stack([history[at][name] for at in steps.observations[plan.rows[0]]])[None] for plan in plans
+        )
+        outside = np.logical_or.reduce([plan.is_pad for plan in plans])
+        tolerance, fps = cut.window.tolerance, self._recipe._pace.fps
+        furthest = _MISSED if tolerance is None or not fps else max(_JITTER, tolerance * fps)
+        is_pad = outside | np.logical_or.reduce([steps.off[plan.rows] > furthest for plan in plans])
         cut.finish(values, following[0] if following else None, is_pad)
         values = values.reshape(1, *cut.spec.shape)
         batch[name] = values.tolist() if values.dtype == TEXT else values
         if cut.spec.time:
             batch[name + PAD_SUFFIX] = is_pad.reshape(1, *cut.spec.time)
         past = np.tile(cut.window._slots.reshape(-1) < 0, is_pad.size // cut.window._slots.size)
-        return 0 if is_pad[0, past].any() else int(plans[0].rows.min())
+        return 0 if outside[0, past].any() else int(plans[0].rows.min())
 
-    def _timing(self, steps: int) -> Timing:
+    def _timing(self, steps: _Steps) -> Timing:
         fps = self._recipe._pace.fps
-        if self._times:
-            return Timestamps.of([np.array(self._times[-steps:], np.float64)], fps and 1 / fps)
+        if steps.times is not None:
+            return Timestamps.of([steps.times], fps and 1 / fps)
         if fps is None:
             raise ValueError("the recipe knows no rate. Give each observation its time.")
         return FixedRate(1 / fps)
@@ -152,11 +266,99 @@ def _inputs_of(recipe: "Recipe") -> dict[str, Cut]:
     return {name: cut for name, cut in recipe._cuts.items() if name in needed}
 
 
-def _one_step(cut: Cut, value: Any) -> np.ndarray:
+def _checked_flip(flip: bool | None, fields: Mapping[str, Field]) -> bool:
+    """Whether to turn frames. Nothing in a frame shows whether the caller has turned it, so the caller must say."""
+    if not isinstance(flip, bool | None):
+        raise TypeError(f"flip is True or False, not {flip!r}. The recipe knows which way each camera was turned.")
+    for key, field in fields.items():
+        if field.flip == MIXED_FLIP and flip is not False:
+            raise ValueError(
+                f"{key!r} was turned with flip= in only some of the merged datasets. Give frames the way up that "
+                "training saw them, and call live(flip=False)."
+            )
+        if field.flip in FLIPS and flip is None:
+            raise ValueError(
+                f"Training saw {key!r} turned by flip={field.flip!r}. Call live(flip=True) to give frames as the "
+                "camera does, or live(flip=False) if you turn them yourself."
+            )
+        if field.flip == UNKNOWN_FLIP and flip:
+            raise ValueError(
+                f"This recipe is from demoreel 0.1, which did not record how {key!r} was turned. Turn the frames "
+                "yourself, and leave flip= out."
+            )
+    return bool(flip)
+
+
+def _clips_of(recipe: "Recipe") -> dict[int, Callable[[Batch], None]]:
+    """By the number of each `Normalize` that knows its range, what holds its key to that range."""
+
+    def clip(key: str, least: np.ndarray, most: np.ndarray, batch: Batch) -> None:
+        if key in batch:  # comparisons, so that a NaN among the values or the bounds changes nothing
+            values = batch[key]
+            batch[key] = np.where(values < least, least, np.where(values > most, most, values)).astype(values.dtype)
+
+    return {
+        number: partial(clip, step.key, step.stats.min, step.stats.max)
+        for number, step in enumerate(recipe.transforms)
+        if isinstance(step, Normalize) and step.stats and step.stats.min is not None and step.stats.max is not None
+    }
+
+
+def _require_not_misnamed(cut: Cut, spare: Mapping[str, Any]) -> None:
+    """Refuse to leave a window out if a value that the recipe has no use for looks meant for it."""
+    window, field = cut.window, cut.stored
+    if window.field in (STEP, EPISODE) or not spare:
+        return
+    meant = get_close_matches(window.field, map(str, spare), 1, cutoff=0.8)
+    is_predicted = window._slots.max() > 0 or is_named_action(window.field)
+    meant += [] if is_predicted else [key for key, value in spare.items() if _looks_like(value, field)]
+    if meant:
+        raise ValueError(
+            f"The recipe has no field {meant[0]!r}, and its {window.field!r} is not given. Give values by the "
+            f"dataset's field names, or leave {meant[0]!r} out if it is something else."
+        )
+
+
+def _looks_like(value: Any, field: Field) -> bool:
+    if isinstance(value, Mapping):  # joints by name, or cameras that are kept in a dict of their own
+        return any(
+            name in (field.names or ()) or _looks_like(inner, field) for name, inner in value.items() if field.shape
+        )
+    if field.kind == "text" or isinstance(value, str):
+        return field.kind == "text" and isinstance(value, str)
+    shape = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
+    return len(shape) >= len(field.shape) if field._is_picture else bool(shape) and shape == field.shape
+
+
+def _one_step(cut: Cut, value: Any, turns: bool) -> np.ndarray:
     """A copy, since drivers reuse their buffers."""
-    stored = cut.stored
+    stored, key = cut.stored, cut.window.field
+    if isinstance(value, Mapping):
+        if not stored.names or len(set(stored.names)) != math.prod(stored.shape):
+            raise ValueError(f"the dimensions of {key!r} have no names, so give an array in the dataset's order.")
+        if lacking := [name for name in stored.names if name not in value]:
+            raise ValueError(f"{key!r} lacks {listing(lacking)}. It has {listing([str(name) for name in value], 40)}.")
+        value = np.reshape([as_array(value[name]).item() for name in stored.names], stored.shape)
     values = np.array(value, TEXT) if stored.kind == "text" else np.array(as_array(value))
     free = 2 if stored._is_picture else 0
     if values.ndim != len(stored.shape) or values.shape[free:] != stored.shape[free:]:
-        raise ValueError(f"one step of {cut.window.field!r} has the shape {stored.shape}, not {values.shape}.")
+        raise ValueError(f"one step of {key!r} has the shape {stored.shape}, not {values.shape}.")
+    if stored.kind != "depth":  # in which NaN is the usual mark of a pixel without a reading
+        _require_finite(repr(key), values, stored)
+    if turns and stored.flip:
+        values = np.ascontiguousarray(np.flip(values, FLIPS[stored.flip]))
     return values if stored.kind == "text" else cut.as_read(values)
+
+
+def _not_finite(values: Any) -> np.ndarray:
+    is_float = isinstance(values, np.ndarray | np.floating) and values.dtype.kind == "f"
+    return ~np.isfinite(values) if is_float else np.zeros((), bool)
+
+
+def _require_finite(subject: str, values: np.ndarray, field: Field) -> None:
+    if (wrong := _not_finite(values)).any():
+        dims = np.unique(wrong.nonzero()[-1]).tolist() if len(field.shape) == 1 else []
+        where = listing(
+            [field.names[dim] if len(field.names or ()) > dim and field.names else str(dim) for dim in dims]
+        )
+        raise ValueError(f"{subject} holds NaN or infinity{f' in the dimensions {where}' if dims else ''}.")

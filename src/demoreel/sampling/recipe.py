@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from demoreel.dataset.dimensions import Dimension, format_dimensions
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
 from demoreel.sampling.cutting import Cut
 from demoreel.sampling.given import as_batch, like_given
 from demoreel.sampling.timing import Pace
@@ -64,11 +64,17 @@ class Recipe:
         restored, lost = self._pipeline.backward(given)
         return Restored(like_given(restored, single), lost)
 
-    def live(self) -> "Live":
-        """A companion for one robot, which keeps the history that the windows need."""
+    def live(self, *, flip: bool | None = None, clip: bool = False) -> "Live":
+        """A companion for one robot, which keeps the history that the windows need.
+
+        Args:
+            flip: Needed if the training data's frames were turned with `flip=`. True takes frames as the camera gives
+                them and turns them in the same way. False takes frames that you have turned already.
+            clip: Hold commands between the least and the greatest value that their `Normalize` saw in training.
+        """
         from demoreel.sampling.live import Live
 
-        return Live(self)
+        return Live(self, flip, clip)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, or YAML or TOML if the name ends so. The file is complete or as it was."""
@@ -135,6 +141,12 @@ class Recipe:
                 raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
             if own.unit and other.unit and own.unit != other.unit:
                 raise ValueError(f"The recipe was made for {key!r} in {own.unit}, but {where} has it in {other.unit}.")
+            if own.flip != other.flip and {own.flip, other.flip}.isdisjoint({MIXED_FLIP, UNKNOWN_FLIP}):
+                raise ValueError(
+                    f"The recipe was made for {key!r} with flip={own.flip!r}, but {where} has flip={other.flip!r}. "
+                    "Open it in the same way. If its frames lie the same way already, use "
+                    "Samples(data, recipe.windows, recipe.transforms)."
+                )
             if any(map(Dimension.contradicts, own.dimensions or (), other.dimensions or ())):
                 made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
                 raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")

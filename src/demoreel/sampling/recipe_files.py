@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import demoreel
+from demoreel.dataset.field import UNKNOWN_FLIP
 from demoreel.errors import DataError, counted, listing, suggestion
 from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
@@ -82,8 +83,6 @@ def _of_dataset(path: Path, document: dict[str, Any], dataset: int | None) -> di
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except DataError:
-        raise
     except KeyError as error:
         raise DataError(f"{path} lacks the entry {error}.") from None
     except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
@@ -94,7 +93,8 @@ def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
     _require_known("entry", document, _ENTRIES)
     stored = {key: field_from_json(field) for key, field in document["fields"].items()}
     windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
-    if document["version"] == 1:  # in which `rate` counted hops
+    if document["version"] == 1:  # in which `rate` counted hops, and nothing tells how frames were turned
+        stored = {key: replace(own, flip=UNKNOWN_FLIP) if own._is_picture else own for key, own in stored.items()}
         windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
     _require_known("field", [window.field for window in windows.values()], list(stored))
     pace = Pace(document.get("fps"), document.get("even_steps", True))

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.derived_columns import FLIPS, resizer
+from demoreel.dataset.derived_columns import FLIPS, ordered_like, resizer
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, counted
 from demoreel.tools.diff_motion import mistimed, white_of
@@ -63,12 +63,15 @@ def psnr_of(error: float) -> float:
 
 
 class Pair:
-    """A field of `a` and one of `b`. A place numbers the rows that both have in the episodes at `positions`."""
+    """A field of `a` and one of `b`. A place numbers the rows that both have in the episodes at `positions`.
+
+    Dimensions that have the same names in another order are compared by name.
+    """
 
     def __init__(self, a: Dataset, b: Dataset, key: str, other: str, positions: np.ndarray, min_psnr: float) -> None:
         self.key, self.other = key, other
         self._a, self._positions, self._min_psnr = a, positions, min_psnr
-        self._columns = a._source.column(key), b._source.column(other)
+        self._columns = a._source.column(key), ordered_like(b._source.column(other), a.fields[key])
         self._first_rows, self._counts = [], []
         for data, column in zip((a, b), self._columns, strict=True):
             self._first_rows.append(column.starts[data._episodes[positions]])

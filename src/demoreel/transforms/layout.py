@@ -7,8 +7,9 @@ from typing import Any, get_args
 
 import numpy as np
 
+from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.dimensions import format_dimensions, parse_dimensions
-from demoreel.dataset.field import Field, Kind
+from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field, Kind
 from demoreel.errors import listing, suggestion
 
 Batch = dict[str, Any]
@@ -72,6 +73,7 @@ def field_to_json(field: Field) -> dict[str, Any]:
     known = {
         "names": field.names and list(field.names),
         "unit": field.unit,
+        "flip": field.flip,
         "dimensions": field.dimensions and format_dimensions(field.dimensions),
     }
     stated = {name: value for name, value in known.items() if value}
@@ -82,6 +84,8 @@ def field_from_json(value: Mapping[str, Any]) -> Field:
     names = tuple(value["names"]) if value.get("names") else None
     if value.get("kind", "numeric") not in get_args(Kind):
         raise ValueError(f"{value['kind']!r} is no kind of field. There are {listing(get_args(Kind))}.")
+    if value.get("flip") not in (None, *FLIPS, MIXED_FLIP, UNKNOWN_FLIP):
+        raise ValueError(f"{value['flip']!r} is no flip. There are {listing(list(FLIPS))}.")
     shape, dimensions = tuple(value["shape"]), parse_dimensions(value["dimensions"]) if "dimensions" in value else None
     if dimensions and len(dimensions) != math.prod(shape):
         raise ValueError(f"{value['dimensions']!r} are {len(dimensions)} dimensions, for a field of shape {shape}.")

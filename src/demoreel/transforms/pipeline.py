@@ -1,6 +1,6 @@
 """Bind transforms in order, and run their steps forward or backward over a batch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,9 +43,6 @@ class Restored(Batch):
     def __init__(self, batch: Batch, lost: dict[str, str]) -> None:
         super().__init__(batch)
         self._lost = lost
-
-    def without(self, names: set[str]) -> "Restored":
-        return Restored({name: value for name, value in self.items() if name not in names}, self._lost)
 
     def __missing__(self, key: str) -> None:
         raise KeyError(
@@ -110,12 +107,20 @@ class Pipeline:
 
     def sources_of(self, keys: Iterable[str]) -> set[str]:
         """The keys that `backward` can turn `keys` into."""
-        sources = set(keys)
+        return self._way_back(keys)[0]
+
+    def undoing(self, key: str) -> list[int]:
+        """The numbers of the transforms that `backward` undoes for `key`."""
+        return self._way_back([key])[1]
+
+    def _way_back(self, keys: Iterable[str]) -> tuple[set[str], list[int]]:
+        sources, numbers = set(keys), []
         for bound in reversed(self._bound):
             if sources & {key for key, spec in bound.step.writes.items() if spec is not None}:
+                numbers.append(bound.number)
                 sources |= {key for key, spec in bound.step.writes.items() if spec is None}
                 sources |= set(() if bound.step.takes_any or bound.step.frames else bound.step.reads)
-        return sources
+        return sources, numbers
 
     @property
     def numbers(self) -> list[int]:
@@ -157,8 +162,13 @@ class Pipeline:
                 step.forward(batch)
         return batch
 
-    def backward(self, batch: Batch) -> tuple[Batch, dict[str, str]]:
-        """The batch, and the keys that were left out of it, with the reason."""
+    def backward(
+        self, batch: Batch, after: Mapping[int, Callable[[Batch], None]] | None = None
+    ) -> tuple[Batch, dict[str, str]]:
+        """The batch, and the keys that were left out of it, with the reason.
+
+        `after` has functions to call on the batch once the transform with that number is undone.
+        """
         lost: dict[str, str] = {}
         for bound in reversed(self._bound):
             step, reference = bound.step, bound.step.reference
@@ -174,6 +184,8 @@ class Pipeline:
                     for suffix in ("", *MASK_SUFFIXES):
                         batch.pop(key + suffix, None)
             batch.pop(bound.base or "", None)
+            if after and bound.number in after:
+                after[bound.number](batch)
         return batch, lost
 
     @cached_property

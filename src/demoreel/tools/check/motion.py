@@ -9,6 +9,7 @@ from demoreel.dataset.blocks import Block
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.rotations import sign_flips, wraps
 from demoreel.tools.check.subject import Subject, is_action
+from demoreel.transforms.pairing import paired_by_name
 
 # A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
 # and a multiple of the steps two before and two after. The last spares fast but smooth motion.
@@ -132,7 +133,11 @@ def action_lag(subject: Subject) -> Iterator[Problem]:
 def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | None:
     """The error and the lag at which the state matches the action best, if it clearly does."""
     ours, theirs = next(subject.blocks(action), None), next(subject.blocks(state), None)
-    moving = (subject.span(action) > 0) & (subject.span(state) > 0)
+    own, other = (subject.source.columns[key].field for key in (action, state))
+    named = paired_by_name(own.names or (), other.names or ())
+    by_name = [place for place in named if place is not None]
+    order = by_name if len(by_name) == len(subject.span(action)) else slice(None)
+    moving = (subject.span(action) > 0) & (subject.span(state)[order] > 0)
     if ours is None or theirs is None or not moving.any():
         return None
     wanted, places = (block.episodes.astype(np.int64) << 32 | block.steps for block in (ours, theirs))
@@ -142,7 +147,7 @@ def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | 
     is_whole &= (rows + len(_LAGS) <= len(places)) & (ours.steps[:_MOST_PAIRS] >= -_LAGS[0])
     if is_whole.sum() < _FEWEST_PAIRS:
         return None
-    targets, reached = ours.numbers[:_MOST_PAIRS][is_whole][:, moving], theirs.numbers[:, moving]
+    targets, reached = ours.numbers[:_MOST_PAIRS][is_whole][:, moving], theirs.numbers[:, order][:, moving]
     variance = subject.stats(action)._known["std"][moving] ** 2
     errors = [
         float(np.median((reached[rows[is_whole] + shift] - targets).var(axis=0) / variance))

@@ -1,0 +1,164 @@
+"""What a robot can get wrong: keys, NaN, its rate, the way up of its cameras and the order of its joints."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import demoreel as dr
+from builders.episodes import arm, assert_same_batch, dataset
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+JOINTS = ["pan", "lift", "grip"]
+WINDOWS = {"top": dr.Window("image"), "state": dr.Window("state", [-1, 0]), "action": dr.Window("action", range(4))}
+FRAME, STATE = np.zeros((12, 16, 3), np.uint8), np.ones(3)
+
+
+def opened(path, **options):
+    return arm(path, width=3, fps=10, names={"state": JOINTS, "action": JOINTS}, **options)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return opened(tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        ({"state": STATE, "cam_high": FRAME}, "no field 'cam_high', and its 'image' is not given"),
+        ({"state": STATE, "top": FRAME}, "no field 'top'"),
+        ({"state": STATE, "cameras": {"front": FRAME}}, "no field 'cameras'"),
+        ({"qpos": STATE, "image": FRAME}, "no field 'qpos', and its 'state' is not given"),
+        ({"state": [0, np.nan, 0], "image": FRAME}, "'state' holds NaN or infinity in the dimensions lift"),
+        ({"state": [np.inf, 0, 0], "image": FRAME}, "in the dimensions pan"),
+        ({"state": {"pan": 0, "lift": 0, "jaw": 0}, "image": FRAME}, "'state' lacks grip"),
+    ],
+)
+def test_a_bad_observation_is_refused_and_leaves_no_trace(data, observation, message):
+    live = dr.Samples(data, WINDOWS).recipe.live()
+    for step in range(2):
+        with pytest.raises(ValueError, match=message):
+            live.observe(observation)
+        inputs = live.observe({"state": STATE, "image": FRAME, "velocity": STATE, "side": FRAME, "battery": 0.9})
+        assert inputs["state"].tolist() == [[1, 1, 1]] * 2
+        assert inputs["state_is_pad"].tolist() == [step == 0, False]
+
+
+def test_commands_are_never_nan_but_for_what_a_slice_left_out(tmp_path):
+    data, windows = arm(tmp_path, width=5), {"state": dr.Window("state"), "action": dr.Window("action")}
+    steps = [dr.Slice("action", range(4)), dr.Rotation("action", "quat_xyzw", "6d")]
+    live = dr.Samples(data, windows, steps).recipe.live()
+    live.observe({"state": np.zeros(5)})
+    np.testing.assert_allclose(live.commands({"action": [1.0, 0, 0, 0, 1, 0]})["action"], [0, 0, 0, 1, np.nan])
+    with pytest.raises(ValueError, match="The model's 'action' holds NaN"):
+        live.commands({"action": [np.nan, 0, 0, 0, 1, 0]})
+    with pytest.raises(ValueError, match="gives NaN or infinity in 'action'"):
+        live.commands({"action": np.zeros(6)})
+
+
+@pytest.mark.parametrize("rate", [10, 20, 30, 50])
+@pytest.mark.parametrize(
+    "history",
+    [{"offsets": [-3, -1, 0]}, {"offsets": [-2, -1, 0], "hop_rate": 4}, {"offsets": [-1, 0], "rate": 4}],
+)
+def test_faster_observations_give_the_history_of_training(tmp_path, rate, history):
+    data = dataset(tmp_path, [{"action": np.arange(30.0)[:, None] / 10}], fps=10)
+    samples = dr.Samples(data, {"x": dr.Window("action", **history), "step": dr.Window("@step")})
+    live, rng = samples.recipe.live(), np.random.default_rng(0)
+    for tick in range(3 * rate):
+        inputs = live.observe({"action": [tick / rate]}, time=1.7e9 + tick / rate + rng.uniform(-2e-3, 2e-3))
+        if tick * 10 % rate == 0:
+            assert_same_batch(inputs, samples[tick * 10 // rate])
+        elif tick > rate:
+            np.testing.assert_allclose(np.diff(inputs["x"], axis=0), np.diff(samples[20]["x"], axis=0))
+    assert len(live._history) <= rate
+
+
+def test_a_step_that_was_not_observed_is_masked(tmp_path):
+    data = dataset(tmp_path, [{"action": np.zeros((5, 1))}], fps=10)
+    live = dr.Samples(data, {"x": dr.Window("action", [-2, -1, 0])}).recipe.live()
+    masks = [live.observe({"action": [step]}, time=step / 10)["x_is_pad"].tolist() for step in (0, 1, 2, 4, 5, 6)]
+    assert masks[2:] == [[False] * 3, [False, True, False], [True, False, False], [False] * 3]
+    for time in (0.5, np.nan, None):
+        with pytest.raises(ValueError, match="not run backwards"):
+            live.observe({"action": [0]}, time=time)
+
+
+TURNED = {
+    "opened": lambda path: opened(path, flip="vertical"),
+    "edited": lambda path: opened(path).edit(flip={"image": "both"}),
+    "twice": lambda path: opened(path, flip="both").edit(flip={"image": "vertical"}).edit(trim=(0, 1)),
+    "merged": lambda path: dr.merge([opened(path, flip="horizontal")] * 2),
+    "pickled": lambda path: pickle.loads(pickle.dumps(opened(path, flip="both"))),
+}
+
+
+@pytest.mark.parametrize("way", TURNED)
+def test_frames_are_turned_once_and_only_when_the_caller_says_who_does_it(data, tmp_path, way):
+    turned = TURNED[way](tmp_path)
+    samples = dr.Samples(turned, {"top": dr.Window("image", size=(5, 7))})
+    samples.recipe.save(tmp_path / "recipe.json")
+    recipe = dr.Recipe.load(tmp_path / "recipe.json")
+    with pytest.raises(ValueError, match=r"Training saw 'image' turned .* live\(flip=True\) .* live\(flip=False\)"):
+        recipe.live()
+    assert_same_batch(recipe.live(flip=True).observe({"image": data[0]["image"][0]}), samples[0])
+    assert_same_batch(recipe.live(flip=False).observe({"image": turned[0]["image"][0]}), samples[0])
+    with pytest.raises(ValueError, match=r"made for 'image' with flip='\w+', but .* has flip=None"):
+        samples.on(data)
+
+
+def test_frames_are_not_turned_where_the_way_is_not_known(data, tmp_path):
+    windows, turned = {"top": dr.Window("image")}, opened(tmp_path, flip="both")
+    assert dr.Samples(turned.edit(flip={"image": "both"}), windows).recipe.live()
+    with pytest.raises(ValueError, match="only some of the merged"):
+        dr.Samples(dr.merge([data, turned]), windows).recipe.live(flip=True)
+    released = dr.Recipe.load(FIXTURES / "recipe_v1" / "recipe.json")
+    assert released.live()
+    with pytest.raises(ValueError, match="did not record how"):
+        released.live(flip=True)
+
+
+def test_joints_are_taken_by_name(data):
+    live = dr.Samples(data, WINDOWS).recipe.live()
+    assert live.observe({"state": {"grip": 3, "head": 9, "pan": 1, "lift": 2}})["state"][-1].tolist() == [1, 2, 3]
+    assert live.names("action") == ("pan", "lift", "grip")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offsets": range(3), "stride": 2},
+        {"offsets": range(3), "rate": 4},
+        {"offsets": range(3), "hop_rate": 4},
+        {"seconds": [0, 0.22]},
+        {"offsets": [0, 1], "shift": [-1, 0]},
+        {"offsets": 1, "latency": 0.5},
+    ],
+)
+def test_each_slot_has_the_time_that_it_had_in_training(tmp_path, options):
+    data = dataset(tmp_path, [{"action": np.arange(20.0) / 10}], fps=10)
+    samples = dr.Samples(data, {"action": dr.Window("action", **options)})
+    np.testing.assert_allclose(samples.recipe.live().times("action"), samples[5]["action"] - 0.5, atol=1e-12)
+
+
+def test_commands_are_held_to_the_trained_range(data):
+    recorded = np.concatenate([episode["action"][:] for episode in data])
+    live = dr.Samples(data, WINDOWS, [dr.Normalize("action", "quantile")]).recipe.live(clip=True)
+    live.observe({"state": STATE})
+    held = live.commands({"action": [[-50.0] * 3, [50.0] * 3]})["action"]
+    np.testing.assert_array_equal(held, [recorded.min(axis=0), recorded.max(axis=0)])
+
+    steps = [dr.Relative("action", "state"), dr.Normalize("action"), dr.Normalize("state")]
+    recipe = dr.Samples(data, WINDOWS, steps).recipe
+    live = recipe.live(clip=True)
+    live.observe({"state": [100, 100, 100]})  # far outside, and still the base of the commands
+    np.testing.assert_allclose(
+        live.commands({"action": [[50.0] * 3]})["action"][0], 100 + recipe.transforms[1].stats.max, 1e-5
+    )
+
+    live = dr.Samples(data, WINDOWS, [dr.Normalize("state")]).recipe.live(clip=True)
+    live.observe({"state": STATE})
+    with pytest.raises(ValueError, match="clip=True needs the range of 'action'"):
+        live.commands({"action": np.zeros((1, 3))})
