@@ -34,7 +34,7 @@ def test_splits_and_metadata_follow_their_episodes(tmp_path):
         ({"y": ArrayColumn(np.zeros((16, 2)))}, {}, "only the first has 'x'; only the second has 'y'"),
         ({"x": ArrayColumn(np.zeros((16, 3)))}, {}, r"float64 \(2,\) named a, b in .*one.*float64 \(3,\) in .*two"),
         ({"x": ArrayColumn(np.zeros((16, 2), "f4"))}, {}, "float64.*float32"),
-        ({"x": ArrayColumn(np.zeros((16, 2)), names=("b", "a"))}, {}, "named a, b.*named b, a"),
+        ({"x": ArrayColumn(np.zeros((16, 2)), names=("b", "c"))}, {}, "named a, b.*named b, c"),
         ({"x": ArrayColumn(np.zeros((16, 2)))}, {"fps": 10.0}, "unknown and 10 fps"),
     ],
 )
