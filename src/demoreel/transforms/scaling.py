@@ -1,11 +1,12 @@
 """Shift and scale numbers: by their statistics, or from one stated range to another."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.arranging import without_filler
 from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_mask, numbers_of
 from demoreel.transforms.statistics import Stats
@@ -65,6 +66,8 @@ class Normalize(Transform):
             raise ValueError(f"dimensions {dims} of {self.key!r} have no usable statistics. List them in skip.")
         constant = is_constant(centre, spread, spec.as_float().field.dtype)
         spec = replace(spec, is_normalized=True)
+        # Each dataset is scaled in its own way, so all that stays of a gripper's convention is its direction.
+        spec = _rescaled(spec, ~skipped, lambda closed, opened: (-1, 1) if closed < opened else (1, -1))
         return _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
 
     def _bounds(self, spec: Spec) -> tuple[np.ndarray, np.ndarray] | None:
@@ -128,6 +131,8 @@ class Rescale(Transform):
         centre = self.source[0] - self.target[0] * spread
         bounds = np.where(chosen, min(self.target), -np.inf), np.where(chosen, max(self.target), np.inf)
         centres, spreads = np.where(chosen, centre, 0), np.where(chosen, spread, 1)
+        low, high = sorted(self.target) if self.clip else (-np.inf, np.inf)
+        spec = _rescaled(spec, chosen, lambda *ends: ((np.array(ends) - centre) / spread).clip(low, high).round(9))
         return _affine(self.key, spec, centres, spreads, bounds if self.clip else None)
 
 
@@ -142,6 +147,15 @@ def quantile_ends(
 def is_constant(centre: np.ndarray, spread: np.ndarray, dtype: Any) -> np.ndarray:
     """Where a spread is too small to scale by, for values of this type of float."""
     return np.less_equal(spread, np.maximum(_NOISE, 2 * np.finfo(dtype).eps * np.abs(centre)))
+
+
+def _rescaled(spec: Spec, chosen: np.ndarray, new_ends: Callable[[float, float], Iterable[float]]) -> Spec:
+    """The spec once its `chosen` dimensions are scaled. `new_ends` converts a gripper's closed and open values."""
+    known = list(spec.field.dimensions or ())
+    for place, one in enumerate(known):
+        if chosen.flat[place] and one.closed is not None and one.open is not None:
+            known[place] = Dimension(one.motion, one.part, *map(float, new_ends(one.closed, one.open)))
+    return spec.with_field(dimensions=tuple(known) or None, unit=None if chosen.any() else spec.field.unit)
 
 
 def _affine(
