@@ -212,6 +212,8 @@ def test_a_mix_of_equal_or_unnamed_fields_does_no_more_work(tmp_path):
         ((OPENS,), ("gripper closed=1 open=0", [lambda batch: {**batch, "action": 1 - batch["action"]}]), 1),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=0 open=90", [dr.Normalize("action")]), 1),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=90 open=0", [dr.Normalize("action")]), 2),
+        ((OPENS,), ("gripper closed=1 open=-1", [dr.Gripper("action", "absolute")]), 1),
+        ((OPENS,), ("gripper closed=1 open=0", [dr.Gripper("action", "binarize")]), 2),
         (("quat_xyzw", [dr.Rotation("action", "quat_xyzw", "rotvec")]), ("rotvec",), 3),
         (("2 position joints",), ("2 position joints", [dr.Relative("action", "action")]), 4),
     ],
@@ -297,6 +299,8 @@ def test_the_recipes_of_a_mix_replace_only_their_like(tmp_path, name):
     mix.save_recipes(path)
     mix.save_recipes(path)
     assert dr.Recipe.load(path, dataset=1) == mix.recipes[1]
+    with pytest.raises(FileExistsError, match="A source is never written to"):
+        mix.save_recipes(tmp_path / "2" / "data.hdf5")
     with pytest.raises(FileExistsError, match="is not a recipe"):
         mix.recipes[0].save(path)
     mix.recipes[0].save(path.with_stem("one"))

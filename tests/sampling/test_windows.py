@@ -191,9 +191,21 @@ def test_samples_that_span_training_and_validation_warn(tmp_path):
 
     path, windows = robomimic(tmp_path / "a.hdf5", splits={"train": [0, 1], "valid": [2]}), {"a": dr.Window("actions")}
     with pytest.warns(dr.DataWarning, match="span the splits 'train' and 'valid'") as caught:
-        dr.Samples(dr.open(path), windows, [dr.Normalize("a")])
+        spanning = dr.Samples(dr.open(path), windows, [dr.Normalize("a")])
     assert [warning.filename for warning in caught] == [__file__]
-    assert len(dr.Samples(dr.open(path, split="train"), windows)) == 10
+    training, validation = dr.Samples(dr.open(path, split="train"), windows), dr.open(path, split="valid")
+    assert len(training) == 10
+    assert len(training.on(validation))
+    with pytest.raises(ValueError, match="training samples hold demo_2 of the split 'valid'"):
+        spanning.on(validation)
+
+
+def test_options_that_would_misread_a_known_field_are_refused(tmp_path):
+    data = arm(tmp_path).describe(dimensions={"state": "position xyz, position quat_xyzw", "action": "7 delta joints"})
+    with pytest.raises(ValueError, match=r"holds a rotation \(quat_xyzw\), which cannot be interpolated"):
+        dr.Samples(data, {"state": dr.Window("state", latency=0.5)})
+    with pytest.raises(ValueError, match="skip_idle takes positions, but 'action' holds deltas"):
+        dr.Samples(data, {"state": dr.Window("state")}, anchors=dr.Anchors(skip_idle="action"))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Anchors:
         object.__setattr__(self, "present", (self.present,) if isinstance(self.present, str) else tuple(self.present))
 
     def _stretches(self, data: Dataset, timing: Callable[[], Timing]) -> Stretches:
-        known = data.fields[self.skip_idle].dimensions if self.skip_idle in data.fields else None
+        known = data.fields[self.skip_idle].dimensions if self.skip_idle and self.skip_idle in data.fields else None
         if any(one.motion in ("delta", "velocity") for one in known or ()):
             raise ValueError(
                 f"skip_idle takes positions, but {self.skip_idle!r} holds deltas or velocities, which do not change "

@@ -9,6 +9,7 @@ import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
@@ -17,7 +18,7 @@ from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.storage.cache import digest
-from demoreel.storage.outputs import output_path
+from demoreel.storage.outputs import output_path, require_apart
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
 
@@ -78,7 +79,9 @@ class Mix(BatchSource):
         """Write all the recipes as one JSON, YAML or TOML file. `Recipe.load(path, dataset=n)` reads one of them."""
         from demoreel.sampling.recipe_files import save_mix
 
-        save_mix([(member._data.path.name, member.recipe) for member in self._members], output_path(path))
+        out = output_path(path)
+        require_apart([place for member in self._members for place in locations_of(member._data)], out)
+        save_mix([(member._data.path.name, member.recipe) for member in self._members], out)
 
     def on(self, datasets: Sequence[Dataset], *, augment: bool = False, length: int | None = None) -> "Mix":
         """The same mix of other data, such as validation data, with one dataset for each of its own.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.deltas import delta_actions
+from demoreel.dataset.field import Field
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.window import Window
 
@@ -30,4 +31,14 @@ def require_no_skipped_deltas(window: Window, data: Dataset, timing: Callable[[]
         raise ValueError(
             f"{window.field!r} holds deltas, and one in {steps:.3g} steps would give only that share of the motion. "
             f"Use data.edit(resample={lower}), which adds them up."
+        )
+
+
+def require_no_blended_rotations(window: Window, field: Field) -> None:
+    """A straight line between the numbers of two orientations is no turn, and is far off where they wrap."""
+    forms = [one.part for one in field.dimensions or () if one.is_rotation and one.motion not in ("delta", "velocity")]
+    if forms and window.latency % 1 and window.rotation is None:
+        raise ValueError(
+            f"{window.field!r} holds a rotation ({forms[0]}), which cannot be interpolated number by number. "
+            "Give a whole latency, or for a field that is only a rotation, its form as rotation=."
         )

@@ -20,9 +20,9 @@ from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.fitting import Reaching
 from demoreel.sampling.gather import Gatherer, Located, column_of, without_absent_values
 from demoreel.sampling.plan import Stretches
-from demoreel.sampling.rates import require_no_skipped_deltas, require_recorded
+from demoreel.sampling.rates import require_no_blended_rotations, require_no_skipped_deltas, require_recorded
 from demoreel.sampling.recipe import Recipe
-from demoreel.sampling.splits import warn_of_mixed_splits
+from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
 from demoreel.sampling.timing import Pace, timing_of
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import digest
@@ -89,7 +89,9 @@ class Samples(BatchSource):
 
     def on(self, data: Dataset, *, augment: bool = False) -> "Samples":
         """The same samples of other data, such as validation data: the same anchors, goal and fitted statistics."""
-        return Samples(data, self._recipe, anchors=self._anchors, goal=self._goal, augment=augment)
+        twin = Samples(data, self._recipe, anchors=self._anchors, goal=self._goal, augment=augment)
+        require_held_out(data, self._data)
+        return twin
 
     def __len__(self) -> int:
         return len(self._stretches) if self._episode_ends is None else len(self._episode_ends) - 1
@@ -131,6 +133,7 @@ class Samples(BatchSource):
                     require_recorded(window, self._timing())
                 if not isinstance(windows, Recipe):  # a model goes on getting what it was trained on
                     require_no_skipped_deltas(window, self._data, self._timing)
+                    require_no_blended_rotations(window, fields[window.field])
         if isinstance(windows, Recipe):
             return windows._for_fields(fields, pace, self._data.path)
         return Recipe._of(given, fields, pace)

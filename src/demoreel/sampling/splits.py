@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from demoreel.dataset.dataset import Dataset
-from demoreel.errors import DataWarning
+from demoreel.errors import DataWarning, listing
 
 TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
@@ -26,6 +26,23 @@ def warn_of_mixed_splits(data: Dataset) -> None:
             DataWarning,
             stacklevel=3,
         )
+
+
+def require_held_out(data: Dataset, trained_on: Dataset) -> None:
+    """Refuse episodes of a validation split that are also among those of training."""
+    splits = [name for name in data._source.splits if VALIDATION.search(name.lower()) and _is_only_in(data, name)]
+    if not splits or data.path != trained_on.path or _is_only_in(trained_on, splits[0]):
+        return
+    own, seen = ({one._source.ids[number] for number in one._episodes.tolist()} for one in (data, trained_on))
+    if leaked := sorted(own & seen):
+        raise ValueError(
+            f"The training samples hold {listing(leaked)} of the split {splits[0]!r} of {data.path}, so a loss on it "
+            "would not be a validation loss. Make them from the training split: open it with split=."
+        )
+
+
+def _is_only_in(data: Dataset, split: str) -> bool:
+    return bool(np.isin(data._episodes, data._source.splits.get(split, ())).all())
 
 
 def _is_role(split: str) -> bool:

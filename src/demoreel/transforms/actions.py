@@ -103,8 +103,8 @@ class Relative(Transform):
     def _paired(self, own: Field, state: Field, dims: list[int]) -> "Relative":
         """With `to_dims` where the names ask for another pairing than by position. A recipe keeps what is found."""
         named = paired_by_name(own.names or [""] * own.shape[0], state.names or ())
-        by_name = [named[dim] for dim in dims]
-        if None not in by_name:
+        by_name = [place for dim in dims if (place := named[dim]) is not None]
+        if len(by_name) == len(dims):
             is_in_place = by_name == dims and own.shape == state.shape
             return self if is_in_place else replace(self, to_dims=tuple(by_name))
         ours, theirs = components_of(own), components_of(state)
@@ -262,5 +262,6 @@ def _require_radians(key: str, field: Field, dims: Sequence[int] = (), form: str
 
 def _called(field: Field, dim: int) -> str:
     """Such as "dimension 3 (elbow, joint)"."""
-    known = ", ".join(filter(None, [field.names and field.names[dim], field.dimensions and field.dimensions[dim].part]))
+    name, part = field.names[dim] if field.names else None, field.dimensions[dim].part if field.dimensions else None
+    known = ", ".join(filter(None, [name, part]))
     return f"dimension {dim}" + f" ({known})" * bool(known)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.layout import Batch, Dims, Layout, dim_positions, vector_of
 from demoreel.transforms.step import Step, Transform, keep, require_choice
 
@@ -42,7 +43,18 @@ class Gripper(Transform):
             values[..., dims] = 1 - 2 * values[..., dims]
 
         backward = as_commands if self.rule == "absolute" else keep
+        known = enumerate(spec.field.dimensions or ())
+        meanings = tuple(_rewritten(one, self.rule) if dim in dims else one for dim, one in known)
+        spec = spec.with_field(dimensions=meanings or None)
         return Step((self.key,), {self.key: spec}, backward=backward, exact=False, episode=episode)
+
+
+def _rewritten(known: Dimension, rule: str) -> Dimension:
+    """A gripper that is known to run the other way than the rule takes it comes out with 1 for closed."""
+    if known.closed is None or known.open is None:
+        return Dimension(part=known.part)
+    is_reversed = (known.closed > known.open) == (rule == "binarize")
+    return Dimension("position", "gripper", closed=float(is_reversed), open=float(not is_reversed))
 
 
 def _binarized(values: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ class Component:
     Attributes:
         name: Its name, or "". A name that counts is given as its stem and its rank among those with that stem.
         meaning: Its motion, part and gripper convention.
-        unit: That of its field.
+        unit: That of its field. A gripper's convention takes the place of one.
         in_rotation: For a dimension of a rotation, its place in that rotation and the rotation's width.
         fellows: The names, other than those that count, of its vector's dimensions that have the same part.
     """
@@ -73,7 +73,7 @@ def components_of(field: Field) -> tuple[Component, ...]:
         size = rotation_width(first.part) or len(rest) + 1
         in_rotation += [(place % size, size) if first.is_rotation else None for place in range(len(rest) + 1)]
     return tuple(
-        Component(name, meaning, field.unit, place, shared[meaning.part])
+        Component(name, meaning, field.unit if meaning.closed is None else None, place, shared[meaning.part])
         for name, meaning, place in zip(_ranked(names), meanings, in_rotation, strict=True)
     )
 

@@ -155,7 +155,8 @@ def _rescaled(spec: Spec, chosen: np.ndarray, new_ends: Callable[[float, float],
     for place, one in enumerate(known):
         if chosen.flat[place] and one.closed is not None and one.open is not None:
             known[place] = Dimension(one.motion, one.part, *map(float, new_ends(one.closed, one.open)))
-    return spec.with_field(dimensions=tuple(known) or None, unit=None if chosen.any() else spec.field.unit)
+    keeps_unit = all(known and known[place].part == "gripper" for place in np.flatnonzero(chosen))
+    return spec.with_field(dimensions=tuple(known) or None, unit=spec.field.unit if keeps_unit else None)
 
 
 def _affine(
