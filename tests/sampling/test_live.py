@@ -109,6 +109,15 @@ def test_frames_are_turned_once_and_only_when_the_caller_says_who_does_it(data, 
         samples.on(data)
 
 
+@pytest.mark.parametrize("to", ["pack", "hdf5", "lerobot-v3.0", "rlds"])
+def test_an_output_remembers_how_its_frames_were_turned(tmp_path, to):
+    turned, out = opened(tmp_path / "in", camera=(32, 32), task="lift", flip="vertical"), tmp_path / f"out.{to}"
+    dr.pack(turned, out, size=(16, 16)) if to == "pack" else dr.convert(turned, out, to=to)
+    written = dr.open(out)
+    with pytest.raises(ValueError, match="turned by flip='vertical'"):
+        dr.Samples(written, {"top": dr.Window(written.roles.cameras[0])}).recipe.live()
+
+
 def test_frames_are_not_turned_where_the_way_is_not_known(data, tmp_path):
     windows, turned = {"top": dr.Window("image")}, opened(tmp_path, flip="both")
     assert dr.Samples(turned.edit(flip={"image": "both"}), windows).recipe.live()

@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, get_args
 
+from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.description import Description, described, description_of, with_field
-from demoreel.dataset.field import Field, Kind
+from demoreel.dataset.field import MIXED_FLIP, Field, Kind
 from demoreel.dataset.meaning import ORIGINS, Meaning, Roles
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem
@@ -42,6 +43,7 @@ def meaning_to_json(source: Source) -> dict[str, Any]:
         "version": VERSION,
         **description_of(source).to_json(),
         "channel_order": dict(sorted(meaning.channel_order.items())),
+        "flips": {key: column.field.flip for key, column in source.columns.items() if column.field.flip},
         "recorder": meaning.recorder,
         "action_is_next_state": meaning.action_is_next_state,
         "origins": sorted([name, key, origin] for (name, key), origin in meaning.origins.items()),
@@ -104,13 +106,25 @@ def with_saved_meaning(
         record = json.loads(saved) if isinstance(saved, str) else saved
         if fault := version_fault(record["version"], VERSION):
             return _with_fault(source, f"The meaning in {where} {fault}", where)
-        source = _with_colours(source, record)
+        source = with_flips(_with_colours(source, record), record.get("flips", {}))
         if all(_fits(source, record, key) for key in record["fields"]) and is_unchanged(record):
             return _with_facts(source, record)
     except _MALFORMED:
         return _with_fault(source, f"The meaning in {where} is damaged, and is not used. Copy the file again.", where)
     note = f"The data has changed since demoreel wrote it, so the meaning in {where} is not used."
     return replace(source, notes=[*source.notes, note])
+
+
+def with_flips(source: Source, flips: Mapping[str, str]) -> Source:
+    """A source that knows how its stored frames were turned, which a robot's frames must be too."""
+    if not set(flips.values()) <= {*FLIPS, MIXED_FLIP}:
+        raise ValueError(f"{dict(flips)} are not all flips.")
+    turned = {
+        key: with_field(column, replace(column.field, flip=flips[key]))
+        for key, column in source.columns.items()
+        if key in flips and column.field._is_picture
+    }
+    return replace(source, columns={**source.columns, **turned})
 
 
 def _with_fault(source: Source, text: str, where: Path | str) -> Source:
