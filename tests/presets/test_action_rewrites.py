@@ -17,6 +17,7 @@ from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from builders.open_x import LAYOUTS, STEPS, episode
 from demoreel.formats.recorders import entries_of
+from demoreel.viewer.model_input import sample_at
 
 ORIGINALS = json.loads(Path(__file__).with_name("open_x_actions.json").read_text())
 ONE_STEP = {"octo": {"window_size": 1, "action_horizon": 1}, "openvla": {}}
@@ -155,3 +156,15 @@ def test_openvla_s_formula_with_the_written_file_gives_the_rewritten_action(tmp_
     )
     assert written["mask"].tolist() == [True] * 6 + [False]
     np.testing.assert_allclose(actions(dr.presets.openvla(data, [], stats=dr.load_stats(file))), trained, atol=1e-6)
+
+
+def test_the_tools_that_take_a_recipe_show_the_rewritten_action(tmp_path):
+    data, file = published(tmp_path, BRIDGE, episodes=2), tmp_path / "recipe.json"
+    recipe = dr.presets.openvla(data, normalize=None).recipe
+    recipe.save(file)
+    shown = run("sample", data.path, "--recipe", file, "--episode", data[0].id, "--step", -1, "--json").json
+    assert shown["keys"]["action"]["values"] == original(BRIDGE)[-1:]
+    assert run("bench", data.path, "--recipe", file, "--seconds", 0.05).status == 0
+    for step, kept in ((0, 0), (2, 1), (STEPS - 1, -1)):
+        entry = next(one for one in sample_at(data[:1], recipe, step)[0]["entries"] if one["key"] == "action")
+        assert entry["values"] == f"{min(original(BRIDGE)[kept]):g} to {max(original(BRIDGE)[kept]):g}"

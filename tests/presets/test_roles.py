@@ -8,6 +8,7 @@ import pytest
 import demoreel as dr
 from builders.command_line import run
 from builders.episodes import assert_same_batch, dataset, everything
+from builders.lerobot import Built
 
 PRESETS = sorted(set(dr.presets.__all__) - {"lerobot"})
 RANDOM = np.random.default_rng(0)
@@ -66,6 +67,17 @@ def test_openpi_pads_frames_between_black_bars(parts):
     np.testing.assert_array_equal(frame, np.pad(FRAMES[0], ((2, 2), (0, 0), (0, 0))))
     rows = dr.presets.openpi(parts, size=(224, 224))[0]["image"].any(axis=(1, 2))
     assert np.flatnonzero(rows)[[0, -1]].tolist() == [28, 195]
+
+
+def test_groot_pads_with_zeros_what_modality_json_calls_not_absolute(tmp_path):
+    root = Built(tmp_path, camera=False).root
+    entries = {"move": {"start": 0, "end": 1, "absolute": False}, "hold": {"start": 1, "end": 2}}
+    (root / "meta/modality.json").write_text(json.dumps({"action": entries}))
+    data, keys = dr.open(root), ["action.move", "action.hold", "action"]
+    sample, last = dr.presets.groot(data, [], keys, normalize=None)[-1], data[-1]["action"][-1].tolist()
+    assert last[0] != 0
+    assert [sample[key][1].tolist() for key in keys] == [[0], last[1:2], [0, *last[1:]]]
+    assert dr.presets.groot(data, [], keys, not_absolute=(), normalize=None)[-1]["action"][1].tolist() == last
 
 
 def test_lerobot_gives_float32_and_int64(tmp_path):

@@ -6,7 +6,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import Description, description_of
 from demoreel.dataset.locations import locations_of
 from demoreel.errors import DataError, OutputExistsError
-from demoreel.storage.documents import read_document, write_document
+from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path, require_apart
 
@@ -20,9 +20,8 @@ def load_description(location: str | os.PathLike[str]) -> Description:
     document = read_document(path := as_path(location))
     if (kind := document.pop("format", FORMAT)) != FORMAT:
         raise DataError(f"{path} is not a description: its format is {kind!r}.")
-    if (version := document.pop("version", VERSION)) != VERSION:
-        advice = "Upgrade demoreel." if isinstance(version, int) else "A version is a whole number, without quotes."
-        raise DataError(f"{path} is a description of version {version!r}, and this demoreel reads {VERSION}. {advice}")
+    if fault := version_fault(document.pop("version", VERSION), VERSION):
+        raise DataError(f"{path} {fault}")
     try:
         return Description.parse(document)
     except (TypeError, ValueError) as error:

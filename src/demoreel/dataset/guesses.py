@@ -97,7 +97,7 @@ def _last_part(key: str) -> str:
 
 
 def _action(keys: Sequence[str]) -> list[str]:
-    if whole := [key for key in keys if key.lower() in _ACTION]:
+    if whole := list(filter(is_whole_action, keys)):
         return whole[:1]
     parts = [key for key in keys if is_named_action(key)]
     parts = parts or [key for key in keys if words_of(key) & _COMMAND and not words_of(key) & _OBSERVATION]
@@ -190,3 +190,50 @@ def _part(words: frozenset[str]) -> str | None:
     if words & _JOINT:
         return "joint"
     return "rotation" if words & _ROTATION or "angular" in words else None
+
+
+def _any_word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.IGNORECASE)
+
+
+def _anywhere(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+class Hint:
+    """What a name may mean, for tools that also look at fields with no role and at dimensions with no known meaning.
+
+    These are generous, unlike the guesses above: a wrong hint costs one needless look, and a missed one hides a fault.
+    Each is a pattern to `search` a key or a dimension's name with.
+    """
+
+    ACTION = _any_word("action")
+    ANOTHER_STEP = _anywhere(r"^(obs(ervations?)?[/.]|next|(.*[/._])?(prev(ious)?|last)_action)")
+    ROBOT = _any_word(
+        "action|state|proprio|qpos|joint|pos|position|pose|eef|ee|tcp|quat|orientation|robot|gripper|arm|command"
+    )
+    BOOKKEEPING = _any_word(
+        "index|idx|id|number|timestamp|time|stamp|reward|discount|done|terminal|terminated?|truncated|timeout|success"
+        "|is|has|mask|pad|valid|annotation|embedding|language|intrinsic|extrinsic|calibration|covariance|next|info"
+        "|compress|logit|prob|logp|logprob"
+    )
+    # What a simulator saves in order to restore a scene. It is not trained on, and objects at rest make it constant.
+    SIMULATOR = re.compile(r"^((env_|sim_|initial_)states?|states)($|/)")
+    ABRUPT = _anywhere(
+        "grip|finger|hand|thumb|jaw|vel|twist|speed|acc|force|torque|effort|wrench|current|contact|waypoint|goal"
+    )
+    ROTATION = _anywhere("quat|orient|rot|pose")
+    GRIPPER = _anywhere("grip")
+    SPEED = _anywhere(r"vel(ocity)?\b")
+    TASK = _anywhere("task_index|instruction")
+    STILL_PICTURE = _anywhere("goal|target|reference|initial|first_frame")
+
+
+def is_whole_action(key: str) -> bool:
+    """Whether a key names the action itself, and not a part or another form of it."""
+    return key.lower() in _ACTION
+
+
+def may_be_action(key: str) -> bool:
+    """Whether a key may name a command of this step. It is a hint, and so holds for more than `is_named_action`."""
+    return bool(Hint.ACTION.search(key)) and not Hint.ANOTHER_STEP.search(key) and not Hint.BOOKKEEPING.search(key)

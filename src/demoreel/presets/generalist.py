@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -289,7 +290,7 @@ def groot(
     *,
     observation_indices: Sequence[int] = (0,),
     action_indices: Sequence[int] = range(16),
-    not_absolute: Sequence[str] = (),
+    not_absolute: Sequence[str] | None = None,
     allow_padding: bool = True,
     size: Size = None,
     normalize: str | None = "min_max",
@@ -298,16 +299,37 @@ def groot(
 ) -> Samples:
     """GR00T N1 and N1.5; with `allow_padding=False`, the samples of N1.6, which also clips to [-1, 1].
 
-    `actions` keep their names, such as those of `modality.json`. Those in `not_absolute` are padded with zeros.
+    `actions` keep their names, such as those of `modality.json`. Those in `not_absolute` are padded with zeros. By
+    default, so is every slice of an action that the file calls not absolute.
     """
     if actions is None:
         actions = {"action": inputs(data, observations, None)[1]}
     windows = observing(data, sensed(data) if observations is None else observations, size, observation_indices)
-    if unknown := set(not_absolute) - named(actions).keys():
+    if unknown := set(not_absolute or ()) - named(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
     for name, key in named(actions).items():
-        windows = joined(windows, {name: over(key, action_indices, fill="zero" if name in not_absolute else "edge")})
+        fill = (
+            _fill_by_modality(data, key) if not_absolute is None else {"fill": "zero"} if name in not_absolute else {}
+        )
+        windows = joined(windows, {name: over(key, action_indices, **fill)})
     clip = not allow_padding or normalize == "quantile"
     steps = [*by_step(data, windows, normalize, stats, actions=named(actions), clip=clip), *transforms]
     anchors = Anchors(skip_last=0 if allow_padding else max(action_indices) - min(action_indices))
     return assembled(data, windows, steps, anchors=anchors)
+
+
+def _fill_by_modality(data: Dataset, keys: Keys) -> dict[str, Any]:
+    """The options of a window that pads with zeros where `modality.json`, the source of all slices, has a change."""
+    source, (key, *others) = data._source, listed(keys)
+    is_stated = source.column(key).is_slice or source.meaning.origins.get(("dimensions", key)) in ("files", "user")
+    if others or not is_stated or not any(column.is_slice for column in source.columns.values()):
+        return {}
+    known = data.fields[key].dimensions or ()
+    absolute = [at for at, one in enumerate(known) if one.motion not in ("delta", "velocity")]
+    return (
+        {}
+        if len(absolute) == len(known)
+        else {"fill": "neutral", "absolute": absolute}
+        if absolute
+        else {"fill": "zero"}
+    )

@@ -10,7 +10,7 @@ The table of recorders holds each way as `rewrite.octo`, `rewrite.openvla` or `r
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -151,6 +151,14 @@ def with_rewrites(data: Dataset, keys: Iterable[str]) -> Dataset:
                 )
             data = view(data, rewrite)
     return data
+
+
+def nearest_kept(one_episode: Dataset, keys: Collection[str], step: int) -> int:
+    """The number that a stored step has in `with_rewrites`. For one that is left out, that of a step beside it."""
+    for loader, key in FIELDS.items():
+        if key in keys and 0 <= step < len(one_episode[0]) and (rewrite := rewrite_of(one_episode, loader)):
+            return min(max(0, step - rewrite.skip) // rewrite.every, len(with_rewrites(one_episode, keys)[0]) - 1)
+    return step
 
 
 def _of_recorder(name: str | None, loader: str) -> Rewrite | None:

@@ -12,6 +12,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.formats import opening
+from demoreel.sampling.action_rewrites import FIELDS
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
@@ -34,7 +35,8 @@ class PackTrial:
 
 
 def could_gain(samples: Samples) -> bool:
-    return samples._data.format != "pack" and bool(_frame_windows(samples))
+    is_rewritten = any(key in samples._data.fields for key in FIELDS.values())  # a pack holds the stored action
+    return samples._data.format != "pack" and not is_rewritten and bool(_frame_windows(samples))
 
 
 def try_pack(

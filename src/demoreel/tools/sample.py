@@ -11,6 +11,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
 from demoreel.dataset.positions import checked_position
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
+from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -61,6 +62,7 @@ def sample_at(
     is_random = recipe is not None and (recipe._uses_goal or recipe._pipeline.is_random)
     if is_alone := data._declared is not None and not is_random:
         data = data._first() if episode is None else data.select([episode])
+    data = with_rewrites(data, recipe._fields if recipe else ())
     index = None if episode is None else _sample_index(data, episode, step)
     found = one_sample(data, recipe, index, epoch=epoch, seed=seed)
     return replace(found, index=None, samples=None) if is_alone else found
@@ -84,6 +86,7 @@ def one_sample(
 
     Augmentations are those that a `Loader` with this seed draws in this epoch.
     """
+    data = with_rewrites(data, recipe._fields if recipe else ())
     starts = starts_of(data._lengths)
     if index is None:
         keys = starter_fields(data) if recipe is None else recipe._fields.keys() & data.fields.keys()

@@ -9,12 +9,12 @@ import numpy as np
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
+from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
 from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
 _ELEMENT = re.compile(r"(.+)\[(.+)\]", re.DOTALL)
-_SPEED = re.compile(r"vel(ocity)?\b", re.IGNORECASE)  # crossing the middle of its range says nothing
 _EPISODES_TRIED = 20
 _MOST_STATES = 8
 
@@ -34,6 +34,7 @@ class Watch:
     keys: tuple[str, ...]
     element: int | None = None
     above: float | None = None  # watch only whether the value is over this
+    is_opening: bool = False  # of a gripper, which is worth watching even if it moves smoothly
 
     def track(self, episode: Episode) -> Track:
         values, absent = _read(episode, self.keys[0])
@@ -86,7 +87,9 @@ def by_default(data: Dataset) -> list[Watch]:
     if watches := [watch for key in _ROBOMME if (watch := _in_either_place(data, key))]:
         return watches
     episodes = [data[position] for position in range(0, len(data), 1 + len(data) // _EPISODES_TRIED)]
-    candidates = [watch for key, field in data.fields.items() for watch in _candidates(key, field)]
+    candidates = [
+        watch for key, field in data.fields.items() for watch in _candidates(key, field, key in data.roles.action)
+    ]
     if watches := [watch for candidate in candidates if (watch := _discrete(candidate, episodes))]:
         return watches
     small = [repr(key) for key, field in data.fields.items() if is_small(field)]
@@ -104,17 +107,28 @@ def _in_either_place(data: Dataset, key: str) -> Watch | None:
     return Watch(keys[0], tuple(keys)) if keys else None
 
 
-def _candidates(key: str, field: Field) -> list[Watch]:
+def _candidates(key: str, field: Field, is_action: bool) -> list[Watch]:
     if not is_small(field):
         return []
-    if field.dtype.kind in "bO" or field.shape in ((), (1,)) or "grip" in key.lower():
-        return [Watch(key, (key,))]
+    known = dict(enumerate(field.dimensions or ()))
+
+    def is_gripper(name: str, at: int) -> bool:
+        return (at in known and known[at].part == "gripper") or bool(Hint.GRIPPER.search(name))
+
+    def is_opening(name: str, at: int) -> bool:
+        """For a speed, crossing the middle of its range says nothing."""
+        is_speed = (at in known and known[at].motion == "velocity") or Hint.SPEED.search(name)
+        return is_gripper(name, at) and not is_speed
+
+    if field.dtype.kind in "bO" or field.shape in ((), (1,)) or Hint.GRIPPER.search(key):
+        return [Watch(key, (key,), is_opening=is_opening(key, 0))]
     if len(field.shape) != 1 or not field.shape[0]:
         return []
-    grippers = [(name, position) for position, name in enumerate(field.names or ()) if "grip" in name.lower()]
-    if not grippers and "action" in key.lower():  # by custom, the gripper comes last
-        grippers = [(str(field.shape[0] - 1), field.shape[0] - 1)]
-    return [Watch(f"{key}[{name}]", (key,), position) for name, position in grippers]
+    names = field.names or tuple(map(str, range(field.shape[0])))
+    grippers = [(f"{key}[{name}]", at) for at, name in enumerate(names) if is_gripper(name, at)]
+    if not grippers and (is_action or Hint.ACTION.search(key)):  # by custom, the gripper comes last
+        grippers = [(f"{key}[{field.shape[0] - 1}]", field.shape[0] - 1)]
+    return [Watch(label, (key,), at, is_opening=is_opening(label, at)) for label, at in grippers]
 
 
 def _discrete(watch: Watch, episodes: list[Episode]) -> Watch | None:
@@ -126,7 +140,7 @@ def _discrete(watch: Watch, episodes: list[Episode]) -> Watch | None:
     if _is_discrete(tracks):
         return watch
     seen = np.concatenate(tracks)
-    if "grip" not in watch.label.lower() or _SPEED.search(watch.label):
+    if not watch.is_opening:
         return None
     if watch.element is None and seen.ndim == 2 and seen.shape[1] > 1:
         # By custom the position comes first, before the other finger's or a force, a status and a time.

@@ -29,6 +29,7 @@ def tree(
     unfold: bool = False,
     compare: bool = False,
     open_options: dict[str, Any] | None = None,
+    description: str | None = None,
 ) -> Tree:
     """Describe any HDF5 file, or a dataset of any format.
 
@@ -42,7 +43,7 @@ def tree(
     if depth is not None and depth < 0:
         raise ValueError(f"The depth cannot be negative, and {depth} is.")
     location = shown(path)
-    with root_item(location, step, open_options or {}) as item:
+    with root_item(location, step, open_options or {}, description) as item:
         builder = _Builder({"episodes": episode, "steps": step}, depth, unfold)
         root = builder.node(item, location, (), in_episode=False)
         builder.require_choices_used(location)

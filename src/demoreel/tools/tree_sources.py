@@ -22,17 +22,17 @@ _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
 
 @contextmanager
-def root_item(location: str, step: int | None, options: Mapping[str, Any]) -> Iterator[Item]:
-    """With keywords of `open`, even an HDF5 file is shown as the dataset that they make of it."""
+def root_item(location: str, step: int | None, options: Mapping[str, Any], description: str | None) -> Iterator[Item]:
+    """With keywords of `open` or a description, even an HDF5 file is shown as the dataset that they make of it."""
     look_again(location)
-    path, may_be_raw = as_path(location), options.keys() <= {"format"}
+    path, may_be_raw = as_path(location), options.keys() <= {"format"} and description is None
     with ExitStack() as open_files:
         if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):
             yield stored
         else:
             from demoreel.formats import opening
 
-            yield _dataset_item(opening.open(location, **options), step)
+            yield _dataset_item(opening.open(location, **options).describe(description), step)
 
 
 def _as_stored(path: Path, wanted: str | None, open_files: ExitStack) -> Item | None:

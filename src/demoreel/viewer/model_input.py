@@ -7,6 +7,7 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.formats.outline import preview
+from demoreel.sampling.action_rewrites import nearest_kept
 from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.cutting import clock_of
 from demoreel.sampling.recipe import Recipe
@@ -24,7 +25,8 @@ _MOST_FRAMES = 16
 def sample_at(one_episode: Dataset, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
     """The facts, and the frames that they list, in order."""
     entries, jpegs = [], []
-    for entry in one_sample(one_episode, recipe, step).entries:
+    index = step if recipe is None else nearest_kept(one_episode, recipe._fields, step)
+    for entry in one_sample(one_episode, recipe, index).entries:
         frames, legend, own_jpegs = _frames(entry)
         entries.append({**_facts(entry), "frames": frames, "legend": legend})
         jpegs += own_jpegs

@@ -81,7 +81,9 @@ def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/tree")
     def structure() -> Response:
-        return _answer(asdict(tree(viewed.location, open_options=viewed.open_options).root))
+        return _answer(
+            asdict(tree(viewed.location, open_options=viewed.open_options, description=viewed.description).root)
+        )
 
 
 def _add_episode_routes(app: Flask, viewed: Viewed) -> None:

@@ -21,6 +21,7 @@ class Viewed:
     open_options: dict[str, Any]
     marks: MarksFile
     recipe: Recipe | None = None
+    description: str | None = None  # the file that `data` was described with
 
     def __post_init__(self) -> None:
         """Pages name episodes by position, which may move until a large remote dataset is indexed."""

@@ -97,9 +97,11 @@ def _windows(data: "Dataset", fields: list[str] | None, size: str | None) -> "di
 
 def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
     from demoreel.dataset.field import STEP
+    from demoreel.sampling.action_rewrites import with_rewrites
     from demoreel.tools.starter import whole_episodes
 
     keys = [window.field for window in windows.values() if window.field != STEP]
+    data = with_rewrites(data, keys)
     whole = whole_episodes(data, keys)
     if not whole:
         raise DataError(f"No episode of {data.path} has all of {', '.join(keys)}. Choose others with --field.")
@@ -122,6 +124,7 @@ def _gain(trial: "PackTrial", path: DatasetArgument, data: "Dataset") -> dict[st
     words = ["demoreel", "pack", path.path, _pack_path(data.path)]
     for keyword, value in path.options.items():
         words += [] if keyword == "checksums" else [_OPEN_FLAGS[keyword].name, str(value)]
+    words += [] if path.description is None else ["--describe", path.description]
     words += [] if trial.size is None else ["--size", shape_text(trial.size)]
     words += [word for field in trial.fields for word in ("--field", field)]
     return {

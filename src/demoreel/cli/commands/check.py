@@ -26,10 +26,10 @@ def check(
     as_json: JsonFlag = False,
 ) -> None:
     """Find what is broken or suspect. Exits with 1 if there is an error."""
-    from demoreel.tools.check.checking import check
+    from demoreel.tools.check.checking import check_path
 
     with running_on(ray):
-        report = check(path.path, deep, **path.options)
+        report = check_path(path.path, deep, path.options, path.description)
     episodes = 0 if report._data is None else len(report._data)
     sound = [] if report._data is None else [episode.id for episode in report.sound()]
     has_errors = any(finding.severity == "error" for finding in report.findings)
@@ -40,7 +40,11 @@ def check(
         show(f"{report._tally()} in {counted(episodes, 'episode')}." if episodes else "It does not open.", "bold")
         if has_errors and sound:
             arguments = [repr(path.path), *(f"{name}={value!r}" for name, value in path.options.items())]
-            call = f"dr.check({', '.join(arguments)}{', deep=True' if deep else ''}).sound()"
+            is_for_checksums = path.description is not None and "checksums" in path.options
+            if path.description is not None:
+                arguments = [one for one in arguments if one != "checksums=True"]  # at which `open` would stop
+                arguments = [f"dr.open({', '.join(arguments)}).describe({path.description!r})"]
+            call = f"dr.check({', '.join(arguments)}{', deep=True' if deep or is_for_checksums else ''}).sound()"
             show(f"To train on the {counted(len(sound), 'episode')} with no error: data = {call}")
         if episodes and not deep:
             show("No video was decoded, and only a sample of stills. --deep reads everything.", "dim")

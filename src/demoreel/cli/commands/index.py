@@ -30,6 +30,8 @@ def index(
     from demoreel.tools.index import indexing
 
     with running_on(ray):
+        if path.description is not None and import_from is None:
+            path.open()  # an index holds for every description, but one that does not fit is told now
         done = indexing.index(
             path.path,
             export=export,
@@ -38,6 +40,8 @@ def index(
             trust_copy=trust_copy,
             **path.options,
         )
+    if path.description is not None and import_from is not None:
+        path.open()  # only now, since opening builds what the import brings
     if as_json:
         show_json(jsonable(done))
         return

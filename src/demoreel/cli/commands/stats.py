@@ -66,7 +66,7 @@ def stats(
             require_apart(locations_of(data), file)
             require_free(file, overwrite)
         names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
-        entries = {name: (key,) for key, name in names.items()}
+        entries: dict[str, tuple[str, ...]] = {name: (key,) for key, name in names.items()}
         if not field:
             entries = with_roles(data.roles, entries, layout)
         check_layout(layout, list(entries), dataset)

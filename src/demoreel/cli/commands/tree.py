@@ -41,7 +41,14 @@ def tree(
     from demoreel.tools.tree import tree as describe
 
     found = describe(
-        path.path, episode=episode, step=step, depth=depth, unfold=unfold, compare=compare, open_options=path.options
+        path.path,
+        episode=episode,
+        step=step,
+        depth=depth,
+        unfold=unfold,
+        compare=compare,
+        open_options=path.options,
+        description=path.description,
     )
     if as_json:
         show_json(found)

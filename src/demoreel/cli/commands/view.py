@@ -56,7 +56,7 @@ def view(
         if not no_browser:
             _open_browser(address)
 
-    serve(Viewed(data, path.path, path.options, marks_file, loaded), host, port, on_ready)
+    serve(Viewed(data, path.path, path.options, marks_file, loaded, path.description), host, port, on_ready)
 
 
 def _open_browser(address: str) -> None:

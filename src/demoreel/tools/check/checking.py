@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -53,14 +53,22 @@ def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options:
         return _examined(data, deep, deep)
     if not isinstance(data, str | os.PathLike):
         raise TypeError(f"check takes a dataset or its path, not {type(data).__name__}.")
+    return check_path(data, deep, options)
+
+
+def check_path(
+    path: str | os.PathLike[str], deep: bool, options: Mapping[str, Any], description: str | None = None
+) -> Report:
+    """Check what `open` makes of a path with these keywords, as the file `description` describes it."""
+    options = dict(options)
     checksums = bool(options.pop("checksums", False)) or deep  # `open` would stop at the first that is wrong
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the findings say it
-            opened = open_dataset(data, **options)
+            opened = open_dataset(path, **options)
     except DataError as error:
-        return _unopened(as_path(data), options.get("format"), error)
-    return _examined(opened, deep, checksums)
+        return _unopened(as_path(path), options.get("format"), error)
+    return _examined(opened.describe(description), deep, checksums)
 
 
 def _unopened(path: Path, format: str | None, error: DataError) -> Report:

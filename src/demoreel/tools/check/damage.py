@@ -7,7 +7,7 @@ import numpy as np
 from demoreel.dataset.blocks import Failure, blocks_of
 from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.tools.check.codes import CODES
-from demoreel.tools.check.subject import Subject, is_action
+from demoreel.tools.check.subject import Subject
 
 _UNDECLARED = ("ros", "hdf5")  # formats in which nothing says what fields an episode should have
 
@@ -41,7 +41,7 @@ def reported(subject: Subject) -> Iterator[Problem]:
         yield without_stale_step(subject, problem)
     for key, why in source.unread.items():
         if code := facts_of(why).get("code"):
-            code = "changing-field" if code == "uneven-field" and is_action(key) else code
+            code = "changing-field" if code == "uneven-field" and subject.is_action(key) else code
             yield Problem(f"It is not read, because {why}.", **{**facts_of(why), "code": code, "field": key})
 
 
@@ -51,7 +51,7 @@ def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterat
     formats = {one.variant.removeprefix("from ") if one.format == "pack" else one.format for _, one in source.as_opened}
     for key, column in source.columns.items() if formats.issubset(_UNDECLARED) else ():
         lacking = sum(facts_of(gap.reason).get("code") == "missing-field" for gap in column.gaps.values())
-        if 2 * lacking > len(source.ids) and not is_action(key):
+        if 2 * lacking > len(source.ids) and not subject.is_action(key):
             rare.add(key)
             found = len(source.ids) - lacking
             text = f"It is in only {found:,} of the {counted(len(source.ids), 'episode')}."

@@ -1,7 +1,6 @@
 """Episodes as wholes: copies, splits that overlap, odd lengths and missing instructions."""
 
 import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,13 +10,13 @@ import numpy as np
 
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import TASK
+from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
 from demoreel.sampling.splits import TRAINING, VALIDATION
 from demoreel.tools.check.subject import Subject
 
 _UNUSUAL_PAST = 3  # times the median length, or its reciprocal
 _FEWEST_TO_COMPARE = 5
-_HOLDS_TASKS = re.compile(r"task_index|instruction", re.IGNORECASE)
 
 
 def duplicates(subject: Subject) -> Iterator[Problem]:
@@ -119,5 +118,5 @@ def empty_tasks(subject: Subject) -> Iterator[Problem]:
         yield from (
             Problem("It has no task text, and others do.", "empty-task", episode=one, field=TASK) for one in empty
         )
-    elif empty and any(map(_HOLDS_TASKS.search, subject.source.columns)):
+    elif empty and any(map(Hint.TASK.search, subject.source.columns)):
         yield Problem("The task text of every episode is empty.", "empty-task", field=TASK)

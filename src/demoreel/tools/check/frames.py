@@ -1,7 +1,6 @@
 """Look at frames and other large values: a sample of those that are cheap, or with `deep` all of them."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -10,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
 from demoreel.storage.executors import map_shards
 from demoreel.tools.check.damage import from_error
@@ -23,7 +23,6 @@ _CODEC_MEAN, _CODEC_MOST = 0.25, 8  # by how much the copies of one frame differ
 _FROZEN_SECONDS, _FROZEN_STEPS = 2, 30
 _FEWEST_STEPS = 5  # of an episode that is frozen throughout
 _MOVED_PAST = 0.1  # of an action dimension's range
-_STILL_BY_NATURE = re.compile(r"goal|target|reference|initial|first_frame", re.IGNORECASE)
 
 
 def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
@@ -81,7 +80,7 @@ class _Watch:
 
     def __init__(self, subject: Subject, key: str, episode: int) -> None:
         self._subject, self._episode, self._column = subject, episode, subject.source.columns[key]
-        self._should_move = not _STILL_BY_NATURE.search(key)
+        self._should_move = not Hint.STILL_PICTURE.search(key)
         self._seen = 0
         self._black: list[int] = []
         self._runs: list[list[int]] = []  # steps that show the same picture

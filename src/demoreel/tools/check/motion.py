@@ -1,14 +1,14 @@
 """How the robot moves: jumps, idle ends, and how far the state trails the action."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from demoreel.dataset.blocks import Block
+from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.rotations import sign_flips, wraps
-from demoreel.tools.check.subject import Subject, is_action
+from demoreel.tools.check.subject import Subject
 from demoreel.transforms.pairing import paired_by_name
 
 # A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
@@ -17,10 +17,6 @@ _JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
 _JUMP_OF_WIDEST = 0.05  # of the field's largest range, which spares fingers and joints that only tremble
 _FEWEST_MOVES = 10
 _AT_END_WITHIN, _SWITCH_SHARE = 0.02, 0.98  # a switch is this near an end of its range in this share of the steps
-_ABRUPT_BY_NATURE = re.compile(
-    r"grip|finger|hand|thumb|jaw|vel|twist|speed|acc|force|torque|effort|wrench|current|contact|waypoint|goal",
-    re.IGNORECASE,
-)
 _STILL_WITHIN = 1e-3  # of each dimension's range
 _FEWEST_STILL = 3
 _LAGS = range(-5, 16)
@@ -32,15 +28,17 @@ _CLEARLY_BETTER = 0.8
 
 def discontinuities(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.signals):
-        known = subject.stats(key)._known
+        known, field = subject.stats(key)._known, subject.source.columns[key].field
+        is_rotation = bool(Hint.ROTATION.search(key)) or any(one.is_rotation for one in field.dimensions or ())
+        may_jump = ~subject.abrupt(key) & subject.is_robots(key)
         for block in subject.blocks(key):
             follows = block.follows[:, None]
-            flipped = sign_flips(block.numbers, key) & follows
-            wrapped = wraps(block.numbers, known["min"], known["max"]) & follows
+            flipped = sign_flips(block.numbers, is_rotation) & follows
+            wrapped = wraps(block.numbers, known["min"], known["max"], field.unit) & follows
             yield from _flagged(subject, key, block, flipped, "quaternion-flip", "The quaternion changes sign")
             yield from _flagged(subject, key, block, wrapped, "angle-wrap", "The angle wraps")
-            if subject.is_robots(key) and not _ABRUPT_BY_NATURE.search(key):
-                yield from _jumps(subject, key, block, follows & ~flipped & ~wrapped)
+            if may_jump.any():
+                yield from _jumps(subject, key, block, follows & ~flipped & ~wrapped & may_jump)
 
 
 def _flagged(subject: Subject, key: str, block: Block, flags: np.ndarray, code: str, what: str) -> Iterator[Problem]:
@@ -56,12 +54,11 @@ def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> I
     least = np.maximum(_JUMP_OF_RANGE * span, _JUMP_OF_WIDEST * span.max())
     padded = np.pad(sizes, ((2, 2), (0, 0)))
     is_jump = (sizes > least) & (sizes > _JUMP_OF_NEAR * np.maximum(padded[:-4], padded[4:]))
-    names, brisk = subject.source.columns[key].field.names or (), {}
+    brisk = {}
     for at in np.flatnonzero(is_jump.any(axis=0)).tolist():
         moves = sizes[sizes[:, at] > 0, at]
         # A dimension that mostly rests, as a switch or a keyboard's command does, moves by nothing but jumps.
         is_smooth = len(moves) >= max(_FEWEST_MOVES, len(sizes) / 2)
-        is_smooth &= not (at < len(names) and _ABRUPT_BY_NATURE.search(names[at]))
         brisk[at] = float(np.quantile(moves, 0.9, method="lower")) if is_smooth else np.inf
         is_jump[:, at] &= sizes[:, at] > _JUMP_OF_BRISK * brisk[at]
     for at in np.flatnonzero(is_jump.any(axis=0)).tolist():
@@ -116,9 +113,11 @@ def _still_steps(values: np.ndarray, counts: np.ndarray, within: np.ndarray) -> 
 
 def action_lag(subject: Subject) -> Iterator[Problem]:
     columns = subject.source.columns
-    states = [key for key in subject.signals if subject.is_robots(key) and "action" not in key.lower()]
-    for action in filter(is_action, subject.signals):
+    states = [key for key in subject.signals if subject.is_robots(key) and not Hint.ACTION.search(key)]
+    for action in filter(subject.is_action, subject.signals):
         alike = [key for key in states if columns[key].field.shape == columns[action].field.shape]
+        if action in (parts := subject.data.roles.action):
+            alike = [key for key in alike if key not in parts]
         fits = [(*fit, state) for state in alike if (fit := _best_lag(subject, action, state))]
         if fits:
             error, lag, state = min(fits)

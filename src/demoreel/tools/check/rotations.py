@@ -1,22 +1,21 @@
 """Tell large changes in a rotation's numbers that are no motion: wraps and sign flips."""
 
-import re
-
 import numpy as np
 
-_PERIODS = (2 * np.pi, 360.0)
+_PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
 _SLACK = 0.01  # the share of a turn by which an angle may leave its range
 _LARGEST_STEP = 0.08  # the share of a turn that an angle may move while it wraps
 _UNIT_WITHIN = 0.002
 _OPPOSED = -0.9  # a cosine
-_ROTATION = re.compile(r"quat|orient|rot|pose", re.IGNORECASE)
 
 
-def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
     """Whether each dimension wraps from each row to the next. `low` and `high` are its bounds over the dataset."""
     sizes = abs(np.diff(values, axis=0))
     found = np.zeros(sizes.shape, bool)
-    for period in _PERIODS:
+    if unit not in (None, *_PERIODS):
+        return found
+    for period in [_PERIODS[unit]] if unit else _PERIODS.values():
         slack = _SLACK * period
         is_angle = (np.maximum(-low, high) <= period / 2 + slack) | ((low >= -slack) & (high <= period + slack))
         found |= is_angle & (sizes > (1 - _LARGEST_STEP) * period)
@@ -28,11 +27,11 @@ def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return found | (_spread(turns & (_sums(found, 3) == 0), 3, values.shape[1]) & (sizes > _LARGEST_STEP))
 
 
-def sign_flips(values: np.ndarray, key: str) -> np.ndarray:
+def sign_flips(values: np.ndarray, is_rotation: bool) -> np.ndarray:
     """Whether each dimension is of a quaternion that changes sign from each row to the next."""
     width = values.shape[1]
     is_unit = ~(abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).any(axis=0)
-    if width != 4 and not _ROTATION.search(key):  # three zeros and a gripper at 1 or -1 have length 1 too
+    if width != 4 and not is_rotation:  # three zeros and a gripper at 1 or -1 have length 1 too
         is_unit &= _sums(np.atleast_2d((abs(values) > _UNIT_WITHIN).any(axis=0)), 4)[0] > 1
     return _spread(is_unit & (_sums(values[1:] * values[:-1], 4) < _OPPOSED), 4, width)
 

@@ -1,6 +1,9 @@
-"""The episodes under examination, and what their fields are for, as far as the names tell."""
+"""The episodes under examination, and what their fields are for.
 
-import re
+The dataset's meaning decides. Fields that it does not speak of are examined too, as their names hint.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,32 +13,14 @@ import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, listing
 from demoreel.transforms.statistics import Stats, measure
 
-
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.IGNORECASE)
-
-
-MAIN_ACTIONS = ("action", "actions")
-_ACTION = _words("action")
-_NOT_THIS_STEPS = re.compile(r"obs(ervations?)?[/.]|next|(.*[/._])?(prev(ious)?|last)_action", re.IGNORECASE)
-_ROBOT = _words("state|proprio|qpos|joint|pos|position|pose|eef|ee|tcp|quat|orientation|robot|gripper|arm|command")
-_BOOKKEEPING = _words(
-    "index|idx|id|number|timestamp|time|stamp|reward|discount|done|terminal|terminated?|truncated|timeout|success|is|has"
-    "|mask|pad|valid|annotation|embedding|language|intrinsic|extrinsic|calibration|covariance|next|info|compress"
-    "|logit|prob|logp|logprob"
-)
-# What a simulator saves in order to restore a scene. It is not trained on, and objects at rest make it constant.
-_SIMULATOR = re.compile(r"(env_|sim_|initial_)states?($|/)|states($|/)")
 _MOST_NAMED = 8
-
-
-def is_action(key: str) -> bool:
-    return bool(_ACTION.search(key)) and not _NOT_THIS_STEPS.match(key) and not _BOOKKEEPING.search(key)
 
 
 class Subject:
@@ -68,7 +53,8 @@ class Subject:
         return [
             key
             for key, column in columns
-            if not column.is_slice and (is_small(column.field) or (is_action(key) and column.field.kind == "numeric"))
+            if not column.is_slice
+            and (is_small(column.field) or (self.is_action(key) and column.field.kind == "numeric"))
         ]
 
     @cached_property
@@ -79,21 +65,59 @@ class Subject:
     @cached_property
     def signals(self) -> list[str]:
         """The numeric fields that a policy may be trained on."""
-        keys = [key for key in self.numeric if not (_BOOKKEEPING.search(key) or _SIMULATOR.match(key))]
+        stated = (*self._stated("action"), *self._stated("state"))
+        keys = [
+            key
+            for key in self.numeric
+            if key in stated or not (Hint.BOOKKEEPING.search(key) or Hint.SIMULATOR.search(key))
+        ]
         return [key for key in keys if key != self.source.time_key and (self.is_float(key) or self.is_robots(key))]
 
     @cached_property
     def action(self) -> str | None:
         """The field that tells best whether the robot moves."""
-        keys = list(filter(is_action, self.signals))
-        return max(keys, key=lambda key: (key in MAIN_ACTIONS, self.stats(key)._known["count"].sum()), default=None)
+        keys = list(filter(self.is_action, self.signals))
+        if self.source.meaning.origins.get(("action", "")) == "user":
+            keys = [key for key in keys if key in self.data.roles.action] or keys
+        return max(
+            keys,
+            key=lambda key: (is_whole_action(key), may_be_action(key), self.stats(key)._known["count"].sum()),
+            default=None,
+        )
+
+    def is_action(self, key: str) -> bool:
+        """Whether the field is a part of the action, or may be another form of it."""
+        return key in self.data.roles.action or may_be_action(key)
+
+    def _stated(self, role: str) -> tuple[str, ...]:
+        """The fields of a role, unless they are a guess."""
+        return () if self.source.meaning.origins.get((role, "")) == "names" else getattr(self.data.roles, role)
 
     def is_float(self, key: str) -> bool:
         return self.source.columns[key].field.dtype.kind == "f"
 
     def is_robots(self, key: str) -> bool:
         """Whether the field is an action, or the robot's own state."""
-        return bool(_ACTION.search(key) or _ROBOT.search(key))
+        return key in (*self.data.roles.action, *self.data.roles.state) or bool(Hint.ROBOT.search(key))
+
+    def abrupt(self, key: str) -> np.ndarray:
+        """Which dimensions change abruptly by nature, as grippers, speeds and forces do."""
+        field = self.source.columns[key].field
+        names = (*(field.names or ()), *[""] * math.prod(field.shape))[: math.prod(field.shape)]
+        hinted = [bool(Hint.ABRUPT.search(key) or Hint.ABRUPT.search(name)) for name in names]
+        origins = self.source.meaning.origins
+        is_described = origins.get(("dimensions", key)) == "user"
+        # An environment's whole observation holds speeds too, in places that nothing tells.
+        is_mixed = not (Hint.ROBOT.search(key) or self.is_action(key) or origins.get(("state", "")) == "user")
+        for at, known in enumerate(field.dimensions or [Dimension()] * len(hinted)):
+            if known.part == "gripper" or known.motion == "velocity":
+                # A gripper among a robot's joints is spared only once its values show it to be a switch.
+                hinted[at] |= is_described or not Hint.ROBOT.search(key)
+            elif is_described and known.part:
+                hinted[at] = False
+            elif is_mixed and known.motion is None:
+                hinted[at] = True
+        return np.array(hinted, bool)
 
     def blocks(self, key: str) -> Iterator[Block]:
         """Of the episodes in which the field can be read."""

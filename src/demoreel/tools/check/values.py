@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from demoreel.dataset.guesses import is_whole_action
 from demoreel.errors import Problem, counted
-from demoreel.tools.check.subject import MAIN_ACTIONS, Subject, is_action
+from demoreel.tools.check.subject import Subject
 
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
@@ -18,12 +19,12 @@ def non_finite(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.numeric):
         # A sensor that is never there is one finding, not one for each episode.
         unused = _never_finite(subject, key)
-        if is_action(key) and not _is_unused_part(subject, key, unused):
+        if subject.is_action(key) and not _is_unused_part(subject, key, unused):
             unused = []
         if unused:
             text = f"No value of {subject.dimensions(key, unused)} is finite."
             yield Problem(text, "non-finite-value", field=key, dimensions=unused)
-        code = "non-finite-action" if is_action(key) else "non-finite-value"
+        code = "non-finite-action" if subject.is_action(key) else "non-finite-value"
         for block in subject.blocks(key):
             is_bad = ~np.isfinite(block.values)
             is_bad[:, unused] = False
@@ -36,7 +37,7 @@ def non_finite(subject: Subject) -> Iterator[Problem]:
 
 def absent_actions(subject: Subject) -> Iterator[Problem]:
     """pandas writes NaN as null. Only the action itself is needed at every step, and a waypoint beside it is not."""
-    for key in filter({*MAIN_ACTIONS, *subject.data.roles.action}.__contains__, subject.numeric):
+    for key in [key for key in subject.numeric if key in subject.data.roles.action or is_whole_action(key)]:
         for episode, step, count in subject.absences(key):
             text = "It has no value." + (f" In all, {count:,} steps have none." if count > 1 else "")
             yield Problem(text, "non-finite-action", episode=episode, field=key, step=step, steps=count)
