@@ -57,6 +57,9 @@ FILES = {
     "episode.mp4": lambda data, out, n, force: data[n].export(out, overwrite=force),
     "episode.gif": lambda data, out, n, force: data[n].export(out, overwrite=force),
     "sample.png": lambda data, out, n, force: command("sample", data.path, "--index", n, "--out", out),
+    "mix.json": lambda data, out, n, force: dr.Mix([dr.Samples(data, {f"a{n}": dr.Window("actions")})]).save_recipes(
+        out
+    ),
     "data.index": lambda data, out, n, force: dr.index(data.path, export=out, for_copies=bool(n)),
 }
 # These are not told of a dataset, so they know their own kind of file instead.

@@ -86,7 +86,7 @@ def test_cameras_are_this_steps_colour_frames(tmp_path):
 def test_names_of_dimensions_tell_their_meaning(tmp_path):
     names = ["dx", "dy", "dz", "droll", "wrist_roll.pos", "thumb_rotation", "gripper.pos"]
     data = with_shapes(tmp_path, {"action": (7,)}, names={"action": names})
-    assert dimensions(data, "action") == "delta xyz, delta rotation, position, unknown, position gripper"
+    assert dimensions(data, "action") == "delta xyz, delta rotation, position joint, unknown, position gripper"
 
 
 def test_the_users_word_wins_in_a_view_and_in_its_pickle(lab):

@@ -137,13 +137,13 @@ POSE = "delta xyz, delta rotvec, position gripper closed=0 open=1"
 JOINTS = "{} position joints, position gripper closed=0 open=1"
 
 
-def robot(path, said, transforms=(), unit=None, first=1):
-    """One step whose action counts from `first`. `said` is its width, its names, its dimensions, or the last two."""
+def robot(path, said, transforms=(), unit=None):
+    """One step whose action counts from 1. `said` is its width, its names, its dimensions, or the last two."""
     said = said if isinstance(said, tuple) else (said,)
     names, phrases = (next((one for one in said if isinstance(one, kind)), None) for kind in (list, str))
     width = len(names or parse_dimensions(phrases)) if names or phrases else said[0]
-    data = dataset(path, [{"action": np.arange(first, first + width, dtype=np.float32)[None]}])
-    facts = {"names": names, "dimensions": phrases, "units": unit}
+    data = dataset(path, [{"action": np.arange(1, width + 1, dtype=np.float32)[None]}], names and {"action": names})
+    facts = {"dimensions": phrases, "units": unit}
     data = data.describe(**{fact: {"action": value} for fact, value in facts.items() if value})
     return dr.Samples(data, {"action": dr.Window("action", [0])}, transforms)
 
@@ -170,6 +170,8 @@ def rows(mix):
         ([["j0", "j1", "j2"], ["j1", "j2"], ["motor_0", "motor_1"], ["a", "b"]], "123 12. 12. 12."),
         ([["joint1", "joint2", "joint10"], ["joint1", "joint10", "joint2"]], "123 132"),
         ([(["waist", "elbow", "gripper"], JOINTS.format(2)), (["pan", "jaw"], JOINTS.format(1))], "123 1.2"),
+        ([["waist", "elbow", "wrist_angle", "gripper"], ["shoulder_pan.pos", "gripper.pos"]], "1234 1..2"),
+        ([["shoulder", "elbow"], ["wrist_x", "wrist_roll"]], "12.. ..12"),
         ([(["pan", "lift"], "2 joints"), (["pan", "roll"], "2 joints")], "12. 1.2"),
         ([JOINTS.format(7), POSE, JOINTS.format(6)], "12345678...... .......7123456 123456.7......"),
         ([f"{JOINTS.format(3)}, {JOINTS.format(3)}", f"{JOINTS.format(2)}, {JOINTS.format(2)}"], "12345678 12.345.6"),

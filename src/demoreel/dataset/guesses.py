@@ -24,6 +24,7 @@ _COMMAND = _words("command commands cmd control ctrl")
 _OBSERVATION = _words("obs observation observations")
 _STATE = _words("state proprio proprioception")
 _JOINT = _words("joint joints qpos qvel")
+_LIMB = _words("shoulder elbow forearm wrist waist hip knee ankle")
 _HAND = _words("eef ee tcp cartesian endpose pose")
 _GRIPPER = _words("gripper grippers grip finger fingers")
 _POSITION = _words("pos position positions qpos")
@@ -158,7 +159,11 @@ def _dimensions(key: str, field: Field) -> Dimensions:
         shared = (whole,) * width
     if not field.names or len(field.names) != width:
         return shared
-    return tuple(named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True))
+    known = [named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True)]
+    if words & _HAND or any(words_of(name) & {*AXES, *_HAND} for name in field.names):  # "wrist_roll" of a wrist's pose
+        return tuple(known)
+    joints = [Dimension(part="joint" if words_of(name) & _LIMB else None) for name in field.names]
+    return tuple(map(Dimension.completed_by, known, joints))
 
 
 def named_dimension(name: str) -> Dimension:
