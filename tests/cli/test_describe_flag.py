@@ -84,3 +84,20 @@ def test_the_command_that_bench_prints_keeps_the_description(path):
     words = shlex.split(command)
     assert run(*words[1:]).status == 0
     np.testing.assert_array_equal(dr.open(words[3])[0]["view"][0], dr.open(path)[0]["view"][0][..., ::-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "deltas: {drive: [true, false, false]}", "numbers or names of dimensions"),
+        ("a.yaml", "dimensions: {drive: 2 joints, gripper}", "in quotes"),
+        ("a.yaml", "names: {drive: [x, y, on]}", "in quotes"),
+        ("a.yaml", "version: 0", "whole number from 1"),
+        ("a.toml", 'units.observation.state = "rad"', "has dots in quotes"),
+        ("a.json", '{"dimensions": {"drive": "3 elbows"}}', "dimensions of 'drive': '3 elbows'"),
+    ],
+)
+def test_a_slip_in_a_file_written_by_hand_is_named(path, tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    status, _, err = run("info", path, "--describe", name)
+    assert (status, name in err, cause in " ".join(err.split())) == (2, True, True)

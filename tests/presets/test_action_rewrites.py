@@ -94,6 +94,24 @@ def test_other_data_a_saved_recipe_and_a_pickle_get_the_rewrite_once(tmp_path):
     np.testing.assert_array_equal(actions(dr.Samples(data[:1], of_stored)), episode(BRIDGE)["action"])
 
 
+@pytest.mark.parametrize("name", [BRIDGE, RT_1, "droid"])
+@pytest.mark.parametrize("output", ["pack", "lerobot-v3.0", "rlds"])
+def test_a_pack_or_conversion_is_rewritten_too(tmp_path, name, output):
+    data, out = published(tmp_path, name).edit(tasks={"": "wipe"}), tmp_path / "copy"
+    if output == "pack":
+        dr.pack(data, out)
+    else:
+        dr.convert(data.edit(drop_fields=data.roles.cameras) if data.roles.cameras else data, out, output)
+    np.testing.assert_allclose(served(dr.open(out)), original(name), atol=2e-5)
+
+
+def test_a_mix_of_rewritten_actions_shares_their_columns(tmp_path):
+    members = [dr.presets.openvla(published(tmp_path, name), [], normalize=None) for name in (BRIDGE, LIBERO, RT_1)]
+    mix = dr.Mix(members)
+    known = [step for name in (BRIDGE, LIBERO, RT_1) for step in original(name)]
+    assert all(step in known for step in actions(mix).tolist())
+
+
 def flip(batch):
     batch["action"][..., 6] = 1 - batch["action"][..., 6].clip(0, 1)
     return batch

@@ -102,6 +102,12 @@ def test_openvla_s_formula_with_the_written_file_gives_the_gripper_back(tmp_path
         np.testing.assert_allclose(trained if is_masked else (trained + 1) / 2 * (high - low) + low, action[:, 6])
 
 
+@pytest.mark.parametrize(("gripper", "served"), [([0, 1, 1], [0, 1]), ([-1, 1, 1], [-(2**0.5), 0.5**0.5])])
+def test_octo_leaves_alone_only_a_gripper_in_its_own_range(tmp_path, gripper, served):
+    data = dataset(tmp_path, [{"action": np.column_stack([VALUES[:, :6], np.resize(gripper, 60)]), "state": VALUES}])
+    np.testing.assert_allclose(dr.presets.octo(data)[0]["action"][-1, :2, 6], served, atol=1e-6)
+
+
 @pytest.mark.parametrize("mode", ["quantile", "mean_std"])
 def test_openpi_s_formula_with_the_written_file_gives_what_training_saw(tmp_path, mode):
     rare = np.arange(300) == 7

@@ -268,7 +268,8 @@ class _Statement:
 
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{name} takes text, not {value!r}.")
+        advice = " In YAML, put words such as no and on in quotes." * isinstance(value, bool)
+        raise TypeError(f"{name} takes text, not {value!r}.{advice}")
     return str(value)
 
 
@@ -294,12 +295,20 @@ def _one_of(choices: Sequence[str]) -> Callable[[str, Any], str]:
 
 
 def _dimensions(name: str, value: Any) -> Dimensions:
-    return parse_dimensions(", ".join(_texts(name, value)))
+    if value is None:  # as YAML reads what follows a comma in {arm: 6 joints, gripper}
+        raise TypeError(f"{name} is empty. Put a list of phrases in quotes, as in 'delta xyz, gripper'.")
+    text = ", ".join(_texts(name, value))
+    try:
+        return parse_dimensions(text)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _places(name: str, value: Any) -> tuple[int | str, ...]:
     try:
         given = [value] if isinstance(value, str | int) else list(value)
+        if any(isinstance(one, bool) for one in given):  # a mask would be read as the numbers 0 and 1
+            raise TypeError
         return tuple(str(one) if isinstance(one, str) else operator.index(one) for one in given)
     except TypeError:
         raise TypeError(f"{name} takes the numbers or names of dimensions, such as range(6), not {value!r}.") from None
@@ -309,6 +318,8 @@ def _for_each_key(parse: Callable[[str, Any], _T]) -> Callable[[str, Any], dict[
     def parse_all(name: str, value: Any) -> dict[str, _T]:
         if not isinstance(value, Mapping):
             raise TypeError(f"{name} takes a dict with an entry for each field, not {value!r}.")
+        if nested := [key for key, one in value.items() if isinstance(one, Mapping)]:
+            raise TypeError(f"{name} of {nested[0]!r} is a table. In TOML, put a key that has dots in quotes.")
         return {_text(name, key): parse(f"{name} of {key!r}", one) for key, one in value.items()}
 
     return parse_all

@@ -113,7 +113,7 @@ class Rewrite:
     def _keys(self, source: Source, name: str) -> Iterable[str]:
         """A conversion joins and renames the fields of a role, and may respell other keys."""
         if name not in _ROLES:
-            if keys := [key for key in source.columns if key.replace(".", "/").removeprefix("observation/") == name]:
+            if keys := [key for key in source.columns if _plain(key) == _plain(name)]:
                 return keys[:1]
             raise self._refusal(source, f"from {name!r}, which is not among these fields")
         own: tuple[str, ...] = getattr(source.meaning.roles, name)
@@ -125,6 +125,11 @@ class Rewrite:
     def _refusal(self, source: Source, cause: str) -> ValueError:
         recorder = source.meaning.recorder
         return ValueError(f"{source.path}: {_TITLES[self.loader]} makes the action of {recorder} {cause}. {_WAY_OUT}")
+
+
+def _plain(key: str) -> str:
+    """DROID's "action_dict/x" is "action/x" in its raw recordings, and "action.x" in LeRobot."""
+    return key.replace(".", "/").replace("action_dict/", "action/")
 
 
 def rewrite_of(data: Dataset, loader: str) -> Rewrite | None:

@@ -112,15 +112,15 @@ def may_have_gripper(dimensions: Sequence[Dimension]) -> bool:
 def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list[bool]:
     """Which dimensions of an action Octo or OpenVLA normalizes: all but the grippers.
 
-    A gripper whose values leave [-1, 1] is normalized too, as the models can put out no others. OpenVLA-OFT also
-    normalizes the grippers of an action of joints.
+    A gripper is left as it is only if its values suit the model: within [0, 1] for Octo, and [-1, 1] for OpenVLA.
+    OpenVLA-OFT also normalizes the grippers of an action of joints.
     """
     mask = [True] * len(dimensions)
     if layout == "octo" or not any(one.part == "joint" for one in dimensions):
         least, most = action._known["min"].ravel(), action._known["max"].ravel()
         for at in _grippers(dimensions):
-            is_switch = least[at] in (-1, 0) and most[at] == 1
-            mask[at] = not (is_switch or (dimensions[at].part == "gripper" and -1 <= least[at] <= most[at] <= 1))
+            is_gripper = dimensions[at].part == "gripper" or (least[at] in (-1, 0) and most[at] == 1)
+            mask[at] = not (is_gripper and (0 if layout == "octo" else -1) <= least[at] <= most[at] <= 1)
     return mask
 
 
