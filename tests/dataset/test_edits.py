@@ -110,13 +110,13 @@ def test_any_chain_of_edits_equals_plain_indexing(tmp_path, lengths, edits):
 
 def test_idle_ends_are_cut_from_every_field_and_a_still_episode_stays(tmp_path):  # F19
     targets = [np.array(own, np.float32)[:, None] for own in ([0, 0, 0, 0, 1, 2, 3, 3, 3], [5, 5, 5])]
-    data = episodes.dataset(tmp_path, [{"action": own, "step": np.arange(len(own))} for own in targets])
+    data = episodes.dataset(tmp_path, [{"action": own, "mark": np.arange(len(own))} for own in targets])
     moving, still = data.edit(trim_idle="action")
-    assert (moving["action"][:, 0].tolist(), moving["step"][:].tolist()) == ([0, 1, 2, 3], [3, 4, 5, 6])
+    assert (moving["action"][:, 0].tolist(), moving["mark"][:].tolist()) == ([0, 1, 2, 3], [3, 4, 5, 6])
     assert len(still) == 3
-    assert data.edit(trim_idle="action", idle_tolerance=1)[0]["step"][:].tolist() == [4, 5]
-    samples = dr.Samples(data, {"step": dr.Window("step")}, anchors=dr.Anchors(skip_idle="action"))
-    assert episodes.everything(samples)["step"].tolist() == [3, 4, 5, 6]
+    assert data.edit(trim_idle="action", idle_tolerance=1)[0]["mark"][:].tolist() == [4, 5]
+    samples = dr.Samples(data, {"mark": dr.Window("mark")}, anchors=dr.Anchors(skip_idle="action"))
+    assert episodes.everything(samples)["mark"].tolist() == [3, 4, 5, 6]
 
 
 def timed(folder, times, fps=None):

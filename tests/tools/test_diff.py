@@ -140,7 +140,7 @@ def test_fields_are_matched_by_their_usual_names_unless_given(tmp_path):
             key: ArrayColumn(own, kind="image" if own.ndim == 4 else "numeric")
             for key, own in zip(keys, values, strict=False)
         }
-        return packs.dataset(tmp_path, columns, **changes)
+        return packs.dataset(tmp_path, columns, **changes).describe(state=keys[1])
 
     a = dataset(["actions", "observations/qpos", "observations/images/top"])
     keys = ["action", "observation.state", "observation.images.top", "index", "timestamp"]

@@ -1,5 +1,6 @@
 """Edits that change fields: their names, their text and the way their frames lie."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, facts_of
 
 Pairs = tuple[tuple[str, str], ...]
+_EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(_[0-9]+)?$")
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,12 @@ class RewriteTasks:
             else column
             for key, column in source.columns.items()
         }
+        stale = [key for key, column in columns.items() if column.field.kind == "numeric" and _EMBEDDING.search(key)]
         return replace(
             source,
-            columns=columns,
+            columns={key: column for key, column in columns.items() if key not in stale},
+            meaning=source.meaning.rekeyed(lambda key: None if key in stale else key),
+            unread={**source.unread, **dict.fromkeys(stale, "it is an embedding of task text that was rewritten")},
             meta=lambda episode: reworded(source.meta(episode), elsewhere),
             notes=[*source.notes, "Task text was rewritten."],
         )

@@ -15,6 +15,7 @@ from demoreel.dataset.field import TEXT_FIELD
 from demoreel.dataset.idle import moving
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
+from demoreel.dataset.step_fields import with_kept_steps
 from demoreel.dataset.timed_messages import PERSISTENT, Restamped
 from demoreel.errors import DataError, counted, listing
 
@@ -126,7 +127,10 @@ def _trimmed(source: Source, spans: dict[int, tuple[int, int]], note: str) -> So
 
 
 def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = None) -> Source:
-    columns = {key: cut(column, kept) for key, column in source.columns.items()}
+    columns = {
+        key: cut(column, kept) if key == source.time_key else with_kept_steps(key, column, kept)
+        for key, column in source.columns.items()
+    }
     if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
         columns[PERSISTENT] = Restamped(columns[PERSISTENT], kept, source.fps, fps or source.fps)
     meta = _recounting(source.meta, kept)

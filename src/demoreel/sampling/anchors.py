@@ -11,6 +11,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.idle import IDLE_TOLERANCE, moving
 from demoreel.dataset.source import Source
+from demoreel.dataset.step_fields import is_stale_as_goal
 from demoreel.errors import DataError
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.clocks import Timing
@@ -140,6 +141,13 @@ class Goal:
         if column is not None and (column.field.dtype.kind not in "ui" or column.field.shape not in ((), (1,))):
             raise ValueError(f"A goal's field holds one step number per step, but {self.field!r} is {column.field}.")
         return column
+
+    def _require_usable(self, source: Source) -> None:
+        if (column := self._column(source)) and source.edits and is_stale_as_goal(str(self.field), column):
+            raise ValueError(
+                f"{self.field!r} counts the steps from before a trim or a resample. "
+                "Rename it to 'goal_step' before that edit, which then renumbers it."
+            )
 
     def _steps(self, source: Source, episodes: np.ndarray, steps: np.ndarray, draws: Draws) -> np.ndarray:
         last = source.lengths[episodes] - 1

@@ -69,7 +69,7 @@ class Samples(BatchSource):
         data = with_rewrites(data, [window.field for window in _windows_of(windows).values()])
         self._data, self._anchors, self._goal = data, anchors or Anchors(), goal or Goal()
         self._augment, self._timing = bool(augment), cache(partial(timing_of, data))
-        self._goal._column(data._source)
+        self._goal._require_usable(data._source)
         self._recipe = self._recipe_of(windows)
         with explaining("The anchors"):
             self._use(self._anchors._stretches(data, self._timing))

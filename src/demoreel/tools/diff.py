@@ -14,7 +14,7 @@ from demoreel.errors import counted
 from demoreel.formats import opening
 from demoreel.storage.threads import map_files, usable_cores
 from demoreel.tools.diff_episodes import paired_by_source
-from demoreel.tools.diff_fields import Matching, matching
+from demoreel.tools.diff_fields import Matching, as_converted, matching
 from demoreel.tools.diff_values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
 FRAMES = 256
@@ -83,6 +83,8 @@ def diff(
     if not min_psnr >= 0:
         raise ValueError(f"min_psnr must be 0 or more, not {min_psnr}.")
     a, b = (data if isinstance(data, Dataset) else opening.open(data) for data in (a, b))
+    if fields is None:
+        a, b = as_converted(a, b), as_converted(b, a)
     compare = partial(compare_in_order, fields=fields, frames=frames, min_psnr=min_psnr, seed=seed, motion=True)
     if (paired := paired_by_source(a, b)) is None:
         return compare(a, b)

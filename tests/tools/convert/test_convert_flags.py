@@ -44,18 +44,17 @@ def test_stored_flags_are_kept(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "expected", "moved"),
+    ("edit", "expected"),
     [
-        ({"trim": (1, 1)}, [([0], [3]), ([0], []), ([], [1])], {"is_first", "is_last"}),
-        ({"trim": (0, 2)}, [([0], [3]), ([0], []), ([], [2])], {"is_last"}),
-        ({"resample": 5}, [([0], [2]), ([0], []), ([], [1])], {"is_last"}),
-        ({"tasks": {"": "wave"}}, STORED, set()),
+        ({"trim": (1, 1)}, [([0], [3]), ([0], []), ([], [1])]),
+        ({"trim": (0, 2)}, [([0], [3]), ([0], []), ([], [2])]),
+        ({"resample": 5}, [([0], [2]), ([0], []), ([], [1])]),
+        ({"tasks": {"": "wave"}}, STORED),
     ],
 )
-def test_a_flag_moves_with_its_end_and_the_mapping_says_so(data, tmp_path, edit, expected, moved):
-    result = dr.convert(data.edit(**edit), tmp_path / "out", "rlds")
-    assert (flagged(result), set(notes(result))) == (expected, moved)
-    assert ("moved to the new last step in 1 episode" in str(result)) == bool(moved)
+def test_a_flag_moves_with_its_end_in_every_output(data, tmp_path, edit, expected):
+    assert flagged(dr.convert(data.edit(**edit), tmp_path / "out", "rlds")) == expected
+    assert flagged(dr.pack(data.edit(**edit), tmp_path / "pack")) == expected
 
 
 def test_flags_move_through_merges_and_repeated_trims(data, tmp_path):

@@ -93,4 +93,5 @@ def _as_json(result: "Conversion") -> dict[str, Any]:
         for mapped in result.fields
     }
     counts = {"episodes": result.episodes, "steps": result.steps, "expected_bytes": result.expected_bytes}
-    return {"path": result.path, "to": result.to, **counts, "fields": fields, "left_out": result.left_out}
+    remarks = {"left_out": result.left_out, "lacking": result.lacking}
+    return {"path": result.path, "to": result.to, **counts, "fields": fields, **remarks}

@@ -8,6 +8,8 @@ from pathlib import Path
 from demoreel.errors import byte_size, counted
 from demoreel.tools.convert.target import LeftOut, Mapped
 
+_WIDEST = 56  # a joined vector's long name does not widen the whole table
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -21,6 +23,7 @@ class Conversion:
     fields: tuple[Mapped, ...]  # each has .source, .name, .key and .stored_as
     left_out: tuple[LeftOut, ...]  # each has .what and .why
     psnr: Mapping[str, float] = field(default_factory=dict)  # of lossy frames once written, by the source's key
+    lacking: tuple[str, ...] = ()  # what the target's trainer needs and the output does not have
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -31,12 +34,14 @@ class Conversion:
     def _lines(self) -> list[str]:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
         rows = [(mapped.source, "->", mapped.name, _form(mapped), mapped.stored_as) for mapped in self.fields]
-        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+        widths = [min(max(map(len, cells)), _WIDEST) for cells in zip(*rows, strict=True)]
         return [
             f"{self.path}: {self.to}, {size}, about {byte_size(self.expected_bytes)}",
             *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
             *["Left out:"][: len(self.left_out)],
             *(f"  {item.what}: {item.why}" for item in self.left_out),
+            *["Lacking for training:"][: len(self.lacking)],
+            *(f"  {line}" for line in self.lacking),
         ]
 
 

@@ -45,7 +45,7 @@ def convert(
         out: The folder to write; for HDF5, the file. It may be in a bucket (s3://, gs://).
         to: "lerobot" (the newest), "lerobot-v3.0", "lerobot-v2.1", "rlds" or "hdf5".
         mapping: A name in the output by the source's key, in place of the usual one. None leaves a field out.
-        fps: Steps per second, in place of what the files say. LeRobot needs it if they say nothing.
+        fps: Steps per second, which LeRobot needs if the files do not say. It cannot contradict their timestamps.
         size: The (height, width) of every frame. With none, each keeps its own.
         codec: Of colour frames. Depth and labels always stay exact.
         quality: Of that codec.

@@ -1,27 +1,14 @@
 """RLDS's flags on an episode's first and last step. They are data: one that was cut short has no `is_last`."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, counted
 from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import Mapped
 
 _ENDS = {"is_first": 0, "is_last": -1}
 FLAGS = tuple(_ENDS)
-
-
-@dataclass(frozen=True)
-class MovedFlag(Mapped):
-    """A flag as it is stored, and set on the new end too where an edit has cut off the end that it was on."""
-
-    def values(self, request: Request, position: int) -> np.ndarray:
-        values = request.values(self.source, position)
-        values[_ENDS[self.source]] |= _moves(request, self.source, position)
-        return values
 
 
 def is_flag(key: str, field: Field) -> bool:
@@ -35,13 +22,6 @@ def usual(key: str, length: int) -> np.ndarray:
     return values
 
 
-def mapped_flag(request: Request, key: str, name: str) -> Mapped:
-    if not (count := sum(_moves(request, key, position) for position in range(len(request.data)))):
-        return Mapped(key, name, key, request.field(key))
-    moved = f"moved to the new {key.removeprefix('is_')} step in {counted(count, 'episode')}"
-    return MovedFlag(key, name, key, request.field(key), moved)
-
-
 def why_unusual(request: Request, key: str) -> str | None:
     """For a target without such a flag: what is lost with it, if it was not recorded as usual."""
     if not is_flag(key, request.field(key)):
@@ -50,14 +30,6 @@ def why_unusual(request: Request, key: str) -> str | None:
     count = sum(values is not None and not np.array_equal(values, usual(key, len(values))) for values in recorded)
     lost = f"in {counted(count, 'episode')} it does not mark just the {key.removeprefix('is_')} step"
     return f"the target has no such flag, and {lost}; give it a name to keep it" if count else None
-
-
-def _moves(request: Request, key: str, position: int) -> bool:
-    column, episode = request.column(key), request.data._episodes.item(position)
-    if column.origin(episode) is not None or request.values(key, position)[_ENDS[key]]:
-        return False
-    recorded = _recorded(*column.uncut(episode))
-    return recorded is None or bool(recorded[_ENDS[key]])  # an end that is lost to damage is taken to be as usual
 
 
 def _recorded(column: Column, episode: int) -> np.ndarray | None:

@@ -12,12 +12,14 @@ from typing import IO, Any
 import numpy as np
 
 from demoreel.dataset.column import runs, starts_of
+from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.formats.hdf5 import writer
 from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
 from demoreel.tools.convert import metadata
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.hdf5_pieces import Skeleton
+from demoreel.tools.convert.lacking import lacking_vectors
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.roles import Use, distinct, uses
 from demoreel.tools.convert.saving import saved_meaning
@@ -39,6 +41,19 @@ class _Target:
 
     def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         return ()
+
+    def vectors(self, data: Dataset) -> Mapping[str, str]:
+        """robomimic's policies take several observations, so a state that is in its layout stays as it is."""
+        is_laid_out = all(map(_is_robomimics, data.roles.state))
+        return {"action": "actions"} | ({} if is_laid_out else {"state": "obs/state"})
+
+    def needs_rgb(self, camera: Field) -> bool:
+        return False
+
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
+        yield from lacking_vectors(request, fields, {"action": "actions"})
+        if not any(mapped.name.startswith("obs/") for mapped in fields):
+            yield "There is nothing under 'obs', where robomimic looks for observations. Map one (--map KEY=obs/state)."
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         found = uses(request.data)
@@ -68,10 +83,15 @@ class _Target:
 HDF5 = _Target()
 
 
+def _is_robomimics(key: str) -> bool:
+    """Whether it is an observation in robomimic's layout, or the simulator's state, which it replays."""
+    return key == "states" or (key.count("/") == 1 and key.startswith("obs/"))
+
+
 def _name(key: str, use: Use, field: Field) -> str:
     """robomimic takes every array directly in `obs` for an observation, and no group."""
     path = "_".join(use.path)
-    if use.role == "observation" and key.count("/") == 1 and key.startswith("obs/"):
+    if use.role == "observation" and _is_robomimics(key) and use.path != ("source_state",):
         return key
     if use.role == "observation":
         # HDF5 has no mark for pictures, so where the shape does not tell, the name must.

@@ -23,7 +23,9 @@ from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
 from demoreel.tools.convert.request import Options, Request
 from demoreel.tools.convert.saving import saved_meaning, split_receipts, with_checksums, write_meaning
-from demoreel.tools.convert.target import FileOutput, Target, load_target
+from demoreel.tools.convert.target import FileOutput, LeftOut, Target, load_target
+from demoreel.tools.convert.timing import require_true_rate
+from demoreel.tools.convert.vectors import for_training
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
 from demoreel.tools.writing.bucket_staging import BucketStage, staged_in_bucket
 from demoreel.tools.writing.origin import Origin
@@ -42,9 +44,15 @@ class ConvertJob:
         require_apart(locations_of(origin.given), self._out)
         _require_taken(to, self._target, options)
         _require_convertible(to, self._target, origin.given)
-        self._request = Request(origin.data, options, self._out.name, self._out.parent.name)
+        require_true_rate(origin.data)
+        cameras = {key: origin.data.fields[key] for key in origin.data.roles.cameras}
+        to_rgb = [key for key, field in cameras.items() if self._target.needs_rgb(field) and mapping.get(key, key)]
+        data = for_training(origin.data, self._target.vectors(origin.data), mapping, to_rgb)
+        self._request = Request(data, options, self._out.name, self._out.parent.name)
         prepare_for_cluster(origin.data, origin.data.fields)
         fields, left_out = map_fields(self._target, self._request, mapping)
+        if with_alpha := [key for key in to_rgb if cameras[key].shape[2:] == (4,)]:
+            left_out.append(LeftOut(f"the alpha of {listing(with_alpha)}", "a camera has three channels here"))
         self._output = self._target.output(self._request, fields)
         self._key = digest((__version__, to, origin.fingerprint, options, fields))
         self.planned = Conversion(
@@ -55,6 +63,7 @@ class ConvertJob:
             expected_bytes=sum(part.expected_bytes for part in self._output.parts),
             fields=tuple(fields),
             left_out=(*left_out, *self._output.left_out),
+            lacking=tuple(self._target.lacking(self._request, fields)),
         )
 
     def write(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:

@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, Field
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.shards import read_splits
 from demoreel.formats.saved_meaning import FILE
-from demoreel.tools.convert.flags import FLAGS, is_flag, mapped_flag
+from demoreel.tools.convert.flags import FLAGS, is_flag
+from demoreel.tools.convert.lacking import lacking_vectors
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import CODECS, frames_of
 from demoreel.tools.convert.rlds_output import STEPS, RldsOutput
@@ -28,6 +30,17 @@ class _Target:
     def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         shards = {shard.path for split in read_splits(folder / self.opened_by).values() for shard in split}
         return {self.opened_by, "features.json", FILE, *(name for name in names if str(folder / name) in shards)}
+
+    def vectors(self, data: Dataset) -> Mapping[str, str]:
+        """The loaders of an RLDS dataset know it by its own keys."""
+        return {} if data.format == "rlds" else {"action": f"{STEPS}action", "state": f"{STEPS}observation/state"}
+
+    def needs_rgb(self, camera: Field) -> bool:
+        return False
+
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterable[str]:
+        has_parts = request.data.format == "rlds" and request.data.roles.action
+        return () if has_parts else lacking_vectors(request, fields, {"action": f"{STEPS}action"})
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)
@@ -55,7 +68,7 @@ class _Target:
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
         key = name.removeprefix(STEPS)
         if key == source and is_flag(key, request.field(key)):
-            return mapped_flag(request, key, STEPS + key)
+            return Mapped(key, STEPS + key, key, request.field(key))
         if "" in key.split("/") or not key.isprintable() or key.partition("/")[0] in FLAGS:
             raise ValueError(f"{name!r} is not a free path within the steps, such as 'steps/observation/wrist_image'.")
         field = request.field(source)

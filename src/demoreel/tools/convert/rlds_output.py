@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -16,7 +16,7 @@ from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
 from demoreel.storage.threads import Once
 from demoreel.tools.convert import metadata
-from demoreel.tools.convert.flags import FLAGS, MovedFlag, usual
+from demoreel.tools.convert.flags import FLAGS, usual
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import frames_of
 from demoreel.tools.convert.roles import distinct
@@ -150,10 +150,7 @@ class _Records:
         """A number of steps at a time, and their bytes."""
         if mapped.name in self._frames:
             return ((1, writer.items([data])) for data in self._frames[mapped.name].of_episode(position))
-        if isinstance(mapped, MovedFlag):
-            pieces: Iterable[np.ndarray] = [mapped.values(self._request, position)]
-        else:
-            pieces = self._request.pieces(mapped.source, position)
+        pieces = self._request.pieces(mapped.source, position)
         return ((len(rows), writer.encode_rows(feature, rows)) for rows in pieces)
 
 

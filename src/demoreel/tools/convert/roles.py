@@ -1,4 +1,7 @@
-"""What a field is to a policy, told from the names that recorders use. Targets derive their usual names from it."""
+"""What a field is to a policy, from which targets derive their usual names.
+
+The dataset's roles say which fields are the action, the state and the cameras. Other keys are only spelled anew.
+"""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +15,6 @@ Role = Literal["action", "observation", "reward", "done", "task", "time", "bookk
 _OBSERVATIONS = ("observation", "observations", "obs")
 _ACTIONS = ("action", "actions", "action_dict")
 _CAMERA_GROUPS = ("images", "image", "sensor_data")
-_STATES = ("state", "qpos", "agent_pos", "proprio", "robot_state", "joint_state", "joint_pos", "joint_position")
 _NAMED: dict[str, Role] = {
     **dict.fromkeys(("reward", "rewards", "next.reward"), "reward"),
     **dict.fromkeys(("done", "dones", "next.done", "is_terminal", "terminated"), "done"),
@@ -35,17 +37,19 @@ class Use(NamedTuple):
     path: tuple[str, ...]
 
 
+MAIN = {"action": Use("action", ()), "state": Use("observation", ("state",))}
+
+
 def uses(data: Dataset) -> dict[str, Use]:
-    """For every field. Two fields may come out alike, which `distinct` mends once they have names."""
+    """For every field. Two fields may come out alike, which `distinct` mends once they have names.
+
+    A field that is spelled like the action or the state, while another has that role, steps aside.
+    """
     found = {key: _use(key, field, data) for key, field in data.fields.items()}
-    vectors = {
-        use.path[-1]: key
-        for key, use in reversed(found.items())
-        if use.role == "observation" and data.fields[key].kind == "numeric" and len(data.fields[key].shape) == 1
-    }
-    state = Use("observation", ("state",))
-    if not any(use.role == "observation" and use.path[0] == "state" for use in found.values()):
-        found |= {vectors[name]: state for name in [name for name in _STATES if name in vectors][:1]}
+    for role, main in MAIN.items():
+        if len(keys := getattr(data.roles, role)) == 1:
+            aside = Use("other", ("source_action",)) if role == "action" else Use("observation", ("source_state",))
+            found = {key: main if key in keys else aside if use == main else use for key, use in found.items()}
     return found
 
 
@@ -78,6 +82,6 @@ def _use(key: str, field: Field, data: Dataset) -> Use:
     if parts[0] in _OBSERVATIONS:
         path = parts[1:] or ("image" if field._is_picture else "state",)
         return Use("observation", path[1:] if field._is_picture and path[0] in _CAMERA_GROUPS and path[1:] else path)
-    if parts[0] not in ("next", "next_obs") and (field._is_picture or key in _STATES):
+    if key in data.roles.cameras + data.roles.state or (field._is_picture and parts[0] not in ("next", "next_obs")):
         return Use("observation", parts)
     return Use("other", parts)

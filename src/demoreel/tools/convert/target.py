@@ -5,12 +5,13 @@ writes those in a hidden folder, has the target finish it, compares it with the 
 place. So a target needs no care for order, locks or half-written files.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.errors import listing, suggestion
 from demoreel.tools.convert.request import Request
@@ -91,6 +92,18 @@ class Target(Protocol):
 
         They are what its own metadata declares, and copies of the source's extras. A single file has none.
         """
+        ...
+
+    def vectors(self, data: Dataset) -> Mapping[str, str]:
+        """The roles, of "action" and "state", that this dataset is to have as one vector here, with its name."""
+        ...
+
+    def needs_rgb(self, camera: Field) -> bool:
+        """Whether such frames are a camera here only once they have three channels."""
+        ...
+
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterable[str]:
+        """Sentences on what would keep the format's own trainer from training on the output."""
         ...
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:

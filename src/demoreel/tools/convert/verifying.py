@@ -5,18 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import Column
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
-from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
-from demoreel.tools.convert.flags import MovedFlag
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import Mapped
 from demoreel.tools.diff import MIN_PSNR, Comparison, compare_in_order
@@ -111,16 +107,5 @@ def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
 
 
 def _expected(request: Request, mapped: Mapped, positions: list[int]) -> Column:
-    if isinstance(mapped, MovedFlag):
-        return _Held(mapped.field, [mapped.values(request, position) for position in positions])
     data = request.data  # rows that follow the last step are not written
     return leading(request.column(mapped.source), data._episodes[positions], data._lengths[positions])
-
-
-class _Held(Column):
-    def __init__(self, field: Field, episodes: list[np.ndarray]) -> None:
-        super().__init__(field, starts_of([len(values) for values in episodes]))
-        self._values = np.concatenate(episodes)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._values.take(rows, axis=0, out=out)

@@ -11,16 +11,19 @@ from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.formats.lerobot.language import MEMBERS, SUBTASK
 from demoreel.formats.lerobot.tasks import list_name
 from demoreel.tools.convert.flags import why_unusual
-from demoreel.tools.convert.lerobot.inherited import Inherited
+from demoreel.tools.convert.lerobot.inherited import VECTORS, Inherited
 from demoreel.tools.convert.lerobot.text_lists import has_lerobots_columns, listed_texts, source_list
 from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.roles import Use, distinct, uses
+from demoreel.tools.convert.roles import MAIN, Use, distinct, uses
 from demoreel.tools.convert.target import LeftOut
+from demoreel.tools.convert.timing import is_grid_of_trimmed
+from demoreel.tools.convert.vectors import is_made
 
 TIMESTAMP = "timestamp"
 INDEXES = ("frame_index", "episode_index", "index", "task_index")
 _NOT_ALLOWED = re.compile(r"[^\w.\- ]|^\.|\.$")  # a camera's name is also that of a folder
 _NEAR_ENOUGH = 2e-5  # seconds; LeRobot allows a frame to be 1e-4 off, and rounds on the way
+_ALL_CAMERAS = "LeRobot gives every camera to the policy"
 _ROLE_NAMES = {"reward": "next.reward", "done": "next.done", "task": TASK}
 
 
@@ -30,10 +33,19 @@ def default_names(request: Request) -> dict[str, str | LeftOut]:
     reasons = {key: why for key, use in found.items() if (why := _why_not(request, inherited, key, use))}
     reasons |= {key: f"the output numbers the texts of {text!r} anew, under this name" for key, text in listed.items()}
     names = {text: key for key, text in listed.items()}
+    # A LeRobot source keeps its names, unless a vector is made for a role or the user has given it to another field.
+    meaning = request.data._source.meaning
+    moved = {
+        key: VECTORS[role]
+        for role, main in MAIN.items()
+        for key, use in found.items()
+        if use == main and (is_made(request.data, key) or meaning.origins.get((role, "")) == "user")
+    }
     for key in sorted(found, key=lambda key: found[key].role not in ("task", "time")):  # they get their names first
         if key not in reasons and key not in names:
             own, usual = _allowed(key.replace("/", ".")), _usual_name(request, key, found[key])
-            keeps_own = (inherited.is_lerobot and found[key].role != "time") or usual in names.values()
+            is_moved = key in moved or found[key].role == "time" or own in moved.values()
+            keeps_own = (inherited.is_lerobot and not is_moved) or usual in names.values()
             names[key] = own if keeps_own else usual
     has_no_grid = not any(name == TIMESTAMP and found[key].role == "time" for key, name in names.items())
     language = [key for key in MEMBERS if request.data.fields.get(key) != TEXT_FIELD]
@@ -65,6 +77,8 @@ def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str 
     fields = request.data.fields
     if use.role == "bookkeeping" or (key in INDEXES and has_lerobots_columns(request)):
         return why_unusual(request, key) or "the output numbers its steps, episodes and tasks anew"
+    if use.role == "time" and not _is_on_grid(request, key) and is_grid_of_trimmed(request.data):
+        return "the output counts time from each episode's new first step"
     if (whole := inherited.slices.get(key)) in fields:
         kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
@@ -72,8 +86,11 @@ def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str 
         return "its numbers point into a list of tasks that the output does not keep"
     if key == SUBTASK and PERSISTENT in fields and "subtask_index" not in fields and key not in inherited.feature_names:
         return f"it is read from {PERSISTENT!r}; give it a name to store it as a column too"
-    if fields[key]._is_picture and use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
-        return "LeRobot gives every camera to the policy, and this one shows the next step; give it a name to keep it"
+    if fields[key]._is_picture and key not in request.data.roles.cameras:
+        if use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
+            return f"{_ALL_CAMERAS}, and this one shows the next step; give it a name to keep it"
+        if fields[key].kind == "image" and request.data._source.meaning.origins.get(("cameras", "")) == "user":
+            return f"{_ALL_CAMERAS}, and this one is not among those described; give it a name to keep it"
     return None
 
 

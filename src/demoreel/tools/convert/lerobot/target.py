@@ -1,15 +1,21 @@
 """LeRobot as a target of `convert`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.field import Field
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.locations import as_path
 from demoreel.tools.convert.extras import LEROBOT_META, with_info
+from demoreel.tools.convert.lacking import lacking_cameras, lacking_vectors
 from demoreel.tools.convert.lerobot import names
 from demoreel.tools.convert.lerobot.carrying import MODALITY
 from demoreel.tools.convert.lerobot.features import Feature, feature_of, require_sound
+from demoreel.tools.convert.lerobot.inherited import VECTORS
 from demoreel.tools.convert.lerobot.layout import Layout
 from demoreel.tools.convert.lerobot.output import LeRobotOutput
 from demoreel.tools.convert.request import Request
@@ -38,6 +44,19 @@ class LeRobot:
             return original is not None and original == with_info(name, (folder / name).read_bytes())
 
         return set(filter(is_own, names))
+
+    def vectors(self, data: Dataset) -> Mapping[str, str]:
+        return VECTORS
+
+    def needs_rgb(self, camera: Field) -> bool:
+        channels = (*camera.shape, 1)[2]
+        return camera.dtype == np.uint8 and (channels == 4 or (channels == 1 and not self._layout.knows_one_channel))
+
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
+        yield from lacking_vectors(request, fields, VECTORS)
+        features = (feature_of(request, self._layout, one.source, one.name) for one in fields if one.field._is_picture)
+        pictures = [one.name for one in features if isinstance(one, Feature) and one.storage != "values"]
+        yield from lacking_cameras(request, fields, pictures)
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         require_sound(request.options)

@@ -1,0 +1,146 @@
+"""Give a dataset the fields that a target's trainer asks for: one action, one state, and cameras in three colours.
+
+The new fields are in a view of the dataset, so they are written and compared like any other.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from demoreel.dataset.column import ChangedColumn, Column, Gap, starts_of
+from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.field import Field
+from demoreel.dataset.meaning import ORIGINS
+from demoreel.dataset.source import Source
+
+
+def for_training(
+    data: Dataset, vectors: Mapping[str, str], chosen: Mapping[str, str | None], to_rgb: Collection[str] = ()
+) -> Dataset:
+    """A view in which each role of `vectors` is one field, and the cameras `to_rgb` have three channels.
+
+    `vectors` has the target's name for the "action" and the "state", and `chosen` the user's names. A role's parts stay
+    fields, and one that the user leaves out is no part of it. Where the user gives that name to a field, none is made.
+    """
+    left_out = {key for key, name in chosen.items() if name is None}
+    given = [*chosen.values(), *(f"steps/{name}" for name in chosen.values())]
+    parts = {
+        role: None if name in given else [key for key in getattr(data.roles, role) if key not in left_out]
+        for role, name in vectors.items()
+    }
+    change = partial(_changed, parts, tuple(to_rgb))
+    return Dataset(
+        change(data._source), partial(_reopened, data._reopen, change), None if data._is_whole else data._episodes
+    )
+
+
+def is_made(data: Dataset, key: str) -> bool:
+    """Whether `for_training` made this field from others."""
+    return isinstance(data._source.columns[key], _Joined)
+
+
+def _reopened(reopen: Callable[[], Source], change: Callable[[Source], Source]) -> Source:
+    return change(reopen())
+
+
+def _changed(parts: Mapping[str, Sequence[str] | None], to_rgb: Sequence[str], source: Source) -> Source:
+    meaning, columns = source.meaning, {**source.columns, **{key: _as_rgb(source.columns[key]) for key in to_rgb}}
+    roles, origins = meaning.roles._asdict(), dict(meaning.origins)
+    for role, keys in parts.items():
+        ahead = role == "action" and keys == [] and meaning.action_is_next_state
+        if ahead:
+            keys = parts.get("state") or meaning.roles.state
+            origins[role, ""] = origins.get(("state", ""), "table")
+        roles[role] = tuple(keys or ())
+        if not keys:
+            origins.pop((role, ""), None)
+        elif ahead or len(keys) > 1 or columns[keys[0]].is_slice:
+            key = " + ".join(keys) + (" at the next step" if ahead else "" if len(keys) > 1 else " as a vector")
+            columns[key] = _Joined({part: columns[part] for part in keys}, source.lengths, ahead)
+            roles[role] = (key,)
+            for fact in ("units", "names", "dimensions"):
+                if known := [origins[fact, part] for part in keys if (fact, part) in origins]:
+                    origins[fact, key] = max(known, key=ORIGINS.index)
+    lacks_action = meaning.action_is_next_state and not roles["action"] and parts.get("action", []) is not None
+    meaning = replace(
+        meaning, roles=meaning.roles._replace(**roles), origins=origins, action_is_next_state=lacks_action
+    )
+    return replace(source, columns=columns, meaning=meaning)
+
+
+def _as_rgb(column: Column) -> Column:
+    """Grey is spread over three channels, and alpha is dropped."""
+
+    def change(frames: np.ndarray) -> np.ndarray:
+        frames = frames.reshape(*frames.shape[:3], -1)
+        return frames[..., :3] if frames.shape[3] > 3 else frames.repeat(3, axis=3)
+
+    return ChangedColumn(column, change, replace(column.field, shape=(*column.field.shape[:2], 3)))
+
+
+class _Joined(Column):
+    """Fields side by side, in a dtype that holds them all. With `ahead`, a step has the values of the next one.
+
+    The last step then has its own, which as a command means to stay.
+    """
+
+    def __init__(self, parts: Mapping[str, Column], lengths: np.ndarray, ahead: bool) -> None:
+        super().__init__(_joined_field({key: column.field for key, column in parts.items()}), starts_of(lengths))
+        self._parts, self._ahead = list(parts.values()), int(ahead)
+        self.in_memory = all(part.in_memory for part in self._parts)
+        self._find_gaps()
+
+    def prepare(self) -> None:
+        for part in self._parts:
+            part.prepare()
+        self._find_gaps()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        start = 0
+        for part in self._parts:
+            own, width = self._rows_of(part, rows), math.prod(part.field.shape)
+            absent = part.absent(own) if part.field.dtype.kind != "f" and out.dtype.kind == "f" else None
+            present = np.ones(len(rows), bool) if absent is None else ~absent
+            part.read(own[present], values := np.empty((present.sum(), *part.field.shape), part.field.dtype))
+            out[present, start : start + width] = values.reshape(len(values), width)
+            if absent is not None:
+                out[absent, start : start + width] = np.nan
+            start += width
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        marks = [own for part in self._parts if (own := part.absent(self._rows_of(part, rows))) is not None]
+        return np.logical_or.reduce(marks) if marks else None
+
+    def _rows_of(self, part: Column, rows: np.ndarray) -> np.ndarray:
+        episodes = self.starts.searchsorted(rows, side="right") - 1
+        wanted = part.starts[episodes] + rows - self.starts[episodes] + self._ahead
+        return np.minimum(wanted, part.starts[episodes + 1] - 1)
+
+    def _find_gaps(self) -> None:
+        found = sorted(((gap, episode) for part in self._parts for episode, gap in part.gaps.items()), reverse=True)
+        self.gaps = {episode: Gap(max(0, gap.first_step - self._ahead), gap.reason) for gap, episode in found}
+
+
+def _joined_field(parts: Mapping[str, Field]) -> Field:
+    """Dimensions keep their names if all have one and no two are alike. Otherwise each begins with its field's key."""
+    names: list[str] = []
+    own: list[str] = []
+    dimensions: list[Dimension] = []
+    for key, field in parts.items():
+        width = math.prod(field.shape)
+        named = field.names if field.names and len(field.names) == width else ()
+        own += named
+        names += [key] if width == 1 and not named else [f"{key}.{name}" for name in named or range(width)]
+        dimensions += field.dimensions or [Dimension()] * width
+    units = {field.unit for field in parts.values()}
+    return Field(
+        (len(names),),
+        np.result_type(*(field.dtype for field in parts.values())),
+        names=tuple(own if len(set(own)) == len(names) else names),
+        unit=units.pop() if len(units) == 1 else None,
+        dimensions=tuple(dimensions) if any(map(any, dimensions)) else None,
+    )
