@@ -129,17 +129,9 @@ class Hub(Service):
         return None if newest is None else newest[0]
 
     def _pinned(self, path: RemotePath, name: str) -> Revision:
-        def ask() -> Any:
-            try:
-                return self._api.dataset_info(
-                    _named(path)[0], revision=name, expand=["sha"], timeout=retries.SILENT_SECONDS
-                )
-            except Exception as error:
-                if retries.status_of(error) == 404:
-                    raise FileNotFoundError from None
-                raise
-
-        return Revision(name, str(self.call(path, ask).sha))
+        address = self._in_api(path, f"revision/{quote(name, safe='')}?expand=sha")
+        about, _ = started(self.call_async(path, partial(self._page, address))).result()
+        return Revision(name, str(about["sha"]))
 
     async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int, is_renewed: bool = False) -> bytes:
         if (asking := self._links.get(entry.address)) is None:  # reads that start together share one request
