@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 import demoreel as dr
-from builders import packs
+from builders import hdf5, packs
 from builders.buckets import local_contents
 from builders.command_line import run
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
@@ -227,3 +228,39 @@ def test_the_pack_of_the_first_release_is_known_for_the_only_copy(source, out):
         dr.pack(source, out)
     assert_same_dataset(dr.open(dr.pack(source, out, overwrite=True)), dr.open(source))
     assert len(list((out / "shards").iterdir())) == 4
+
+
+def record(file, motion, frames):
+    values = np.random.default_rng(motion).random((8, 14), "f4") * (motion is not None)
+    pixels = np.random.default_rng(frames).integers(0, 256, (8, 16, 24, 3), "u1")
+    hdf5.write(file, {"action": values, "observations/qpos": values, "observations/images/cam_high": pixels})
+    return dr.open(file.parent, fps=10)
+
+
+@pytest.mark.parametrize("motion", [0, None])
+@pytest.mark.parametrize("options", [{}, {"size": (8, 8)}, {"frames": "jpeg", "quality": 50}])
+def test_an_episode_recorded_again_with_other_frames_alone_keeps_the_pack(tmp_path, out, motion, options):
+    file = tmp_path / "in" / "episode_0.hdf5"
+    dr.pack(record(file, motion, 0), out, **options)
+    dr.pack(record(file, motion, 0).edit(flip={"observations/images/cam_high": "both"}), out, **options)
+    dr.pack(record(file, motion, 0), out, **options)
+    before = local_contents(out)
+    with pytest.raises(FileExistsError, match="cam_high' of episode episode_0, whose frames are others"):
+        dr.pack(record(file, motion, 1), out, **options)
+    assert local_contents(out) == before
+
+
+@pytest.mark.parametrize("edit", [{"trim": (2, 1)}, {"resample": 5}])
+def test_a_pack_of_fewer_steps_is_found_in_a_source_that_was_written_again(tmp_path, out, edit):
+    file = tmp_path / "in" / "episode_0.hdf5"
+    dr.pack(record(file, 0, 0).edit(**edit), out)
+    for other in [(1, 0), (0, 1)]:
+        with pytest.raises(FileExistsError, match="only copy"):
+            dr.pack(record(file, *other), out)
+    assert len(dr.open(dr.pack(record(file, 0, 0).edit(trim=(5, 0)), out))[0]) == 3
+
+
+def test_added_files_free_a_pack_of_any_edit(tmp_path, out):
+    dr.pack(record(tmp_path / "in" / "episode_0.hdf5", 0, 0).edit(rename={"action": "command"}), out)
+    time.sleep(0.011)  # the kernel's clock for files moves in steps
+    assert len(dr.open(dr.pack(record(tmp_path / "in" / "episode_1.hdf5", 1, 1), out))) == 2

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,25 +11,27 @@ import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.dataset import Dataset
-from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.derived_columns import ordered_like, resized
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
+from demoreel.formats.pack import jpeg
 from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.formats.pack.reader import read_pack
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import real_path
 from demoreel.tools.pack.rows import read_span
-from demoreel.tools.writing.origin import files_digest
+from demoreel.tools.writing.origin import files_record, still_holds
 
 _WAY_OUT = "Open the pack as it is, choose another folder, or replace it anyway with overwrite=True (--overwrite)."
 _STEPS_COMPARED = 32  # of an episode, to tell two recordings apart
+_FRAMES_COMPARED = 3
 
 
-def source_files(data: Dataset) -> dict[str, str]:
-    """For the manifest: a digest of the files at each place that is read, which shows later that none has changed."""
-    return {str(path): files_digest(path) for path in locations_of(data)}
+def source_files(data: Dataset) -> dict[str, tuple[str, int]]:
+    """For the manifest: a record of the files at each place that is read, which shows later that none has changed."""
+    return {str(path): files_record(path) for path in locations_of(data)}
 
 
 def require_no_loss(out: Path, data: Dataset, packed: Collection[str]) -> None:
@@ -58,9 +61,9 @@ def require_no_loss(out: Path, data: Dataset, packed: Collection[str]) -> None:
 
 def _is_untouched(recorded: object) -> bool:
     """Packs of release 0.1.0 have no such record. A source that cannot be reached counts as changed."""
-    with suppress(DataError, ImportError):
+    with suppress(DataError, ImportError, TypeError):
         return isinstance(recorded, dict) and all(
-            files_digest(as_path(path)) == then and _is_there(path) for path, then in recorded.items()
+            still_holds(as_path(path), *then) and _is_there(path) for path, then in recorded.items()
         )
     return False
 
@@ -81,8 +84,8 @@ def _losses(
     """
     numbers = {name: number for number, name in enumerate(source.ids)}
     for name, length in zip(held.ids, held.lengths.tolist(), strict=True):
-        steps = source.lengths.item(numbers[name]) if name in numbers else -1
-        if steps < length or (steps > length and not may_grow):
+        there = source.lengths.item(numbers[name]) if name in numbers else -1
+        if there < length or (there > length and not may_grow):
             yield f"episode {name}"
             return
     pairs = [(position, numbers[name], name) for position, name in enumerate(held.ids)]
@@ -98,9 +101,15 @@ def _losses(
                 yield f"{key!r} of episode {name}"
     motion = [key for key, ours in held.columns.items() if _is_motion(ours) and not old.fields[key].encoder]
     motions = [(held.columns[key], ordered_like(source.columns[key], held.columns[key].field)) for key in motion]
+    cameras = [key for key, ours in held.columns.items() if ours.field._is_picture]
     for position, number, name in pairs:
-        if _is_another_recording(motions, position, number):
+        if (steps := _same_steps(motions, position, number, held.lengths.item(position))) is None:
             yield f"episode {name}, whose id another recording has taken"
+            return
+        for key in cameras:
+            quality = old.settings["quality"] if old.fields[key].encoding == "jpeg" else None
+            if _has_other_frames(held.columns[key], position, source.columns[key], number, steps, quality):
+                yield f"{key!r} of episode {name}, whose frames are others in the source"
         with suppress(DataError):  # the pack has lost them too
             if lost := [repr(key) for key in held.meta(position).keys() - _meta_keys(source, number)]:
                 yield f"the metadata {listing(sorted(lost))} of episode {name}"
@@ -143,21 +152,64 @@ def _is_motion(column: Column) -> bool:
     return column.field.kind == "numeric" and column.field.dtype.kind == "f" and _size(column) > 1
 
 
-def _is_another_recording(motions: Iterable[tuple[Column, Column]], position: int, number: int) -> bool:
-    """Recorders reuse the names of deleted files, often at one length. After a correction, some motion is the same."""
-    differs = False
+def _same_steps(motions: Iterable[tuple[Column, Column]], position: int, number: int, length: int) -> np.ndarray | None:
+    """Pair some steps of a packed episode with those of its source, as [N, 2]. None if it is another recording.
+
+    Recorders reuse the names of deleted files, often at one length. After a correction, some motion is the same. After
+    a trim or a resampling, it is at other steps.
+    """
+    spread, differs = np.arange(0, length, length // _STEPS_COMPARED + 1), False
     for ours, theirs in motions:
         with suppress(DataError):  # `_lacks_steps` tells of that
             held, rows = _rows(ours, position), _rows(theirs, number)
-            count = min(len(held), len(rows))
-            steps = np.arange(0, count, count // _STEPS_COMPARED + 1)
+            steps = spread[spread < min(len(held), len(rows))]
             before = _values(ours, held[steps])
             if np.array_equal(before, np.broadcast_to(before[:1], before.shape), equal_nan=True):
                 continue  # what stands still tells nothing
             if np.array_equal(before, _values(theirs, rows[steps]), equal_nan=True):
-                return False
+                return np.stack([steps, steps], axis=1)
+            places = defaultdict(list)
+            for place, values in enumerate(_values(theirs, rows)):
+                places[values.tobytes()].append(place)
+            found = [places[values.tobytes()] for values in before]
+            unique = np.array([(step, *at) for step, at in zip(steps, found, strict=True) if len(at) == 1])
+            if all(found) and len(unique) > 1 and (np.diff(unique[:, 1]) >= 0).all():
+                return unique
             differs = True
-    return differs
+    return None if differs else np.stack([spread, spread], axis=1)
+
+
+def _has_other_frames(
+    ours: Column, position: int, theirs: Column, number: int, steps: np.ndarray, quality: int | None
+) -> bool:
+    """Pack a few frames again, at the pack's size and JPEG `quality`, and compare them. `steps` pairs the two."""
+    if not theirs.field._is_picture:
+        return True
+    height, width = ours.field.shape[:2]
+    fitted, held, rows = resized(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)
+    steps = steps[(steps[:, 0] < len(held)) & (steps[:, 1] < len(rows))]
+    for step, other in steps[:: len(steps) // _FRAMES_COMPARED + 1]:
+        with suppress(DataError):  # `_lacks_steps` tells of that
+            stored, frame = _values(ours, held[[step]])[0], _values(fitted, rows[[other]])[0]
+            if not any(_is_packed_as(one, stored, quality, fitted is not theirs) for one in _orientations(frame)):
+                return True
+    return False
+
+
+def _orientations(frame: np.ndarray) -> Iterator[np.ndarray]:
+    """A pack may have been made with another flip or order of colours."""
+    for turned in (frame, frame[::-1], frame[:, ::-1], frame[::-1, ::-1]):
+        yield from (turned, turned[..., ::-1])
+
+
+def _is_packed_as(frame: np.ndarray, stored: np.ndarray, quality: int | None, is_resized: bool) -> bool:
+    if (frame.shape, frame.dtype) != (stored.shape, stored.dtype):
+        return False
+    if quality is not None:
+        jpeg.decode_into(jpeg.encode(frame, quality), frame := np.empty_like(stored), "The encoder's output")
+    if stored.dtype == np.uint8 and (quality is not None or is_resized):  # which other versions may round otherwise
+        return bool(np.abs(np.subtract(frame, stored, dtype=np.int16)).mean() < 1)
+    return np.array_equal(frame, stored, equal_nan=True)
 
 
 def _values(column: Column, rows: np.ndarray) -> np.ndarray:

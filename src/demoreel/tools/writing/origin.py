@@ -86,6 +86,17 @@ def files_digest(root: Path, *others: Path) -> str:
     return digest(_listing(root, *others))
 
 
+def files_record(root: Path) -> tuple[str, int]:
+    """For `still_holds`: a digest of the files at or below a path, and the latest status change among them."""
+    files = _listing(root)
+    return digest(files), max((touched_ns for *_, touched_ns in files), default=0)
+
+
+def still_holds(root: Path, then: str, newest_ns: int) -> bool:
+    """Whether every file of a record is as it was. On a disk, more may have been added."""
+    return digest([file for file in _listing(root) if is_remote(root) or file[-1] <= newest_ns]) == then
+
+
 def _listing(root: Path, *others: Path) -> _Listing:
     for path in (root, *others):
         look_again(path)
