@@ -333,6 +333,21 @@ def test_a_cancelled_join_neither_passes_for_done_nor_costs_the_old_file(s3, mon
     assert s3.read(str(path)) == old
 
 
+def test_a_half_copied_conversion_outlives_another_that_fails(s3, source, tmp_path, monkeypatch):
+    out = f"{s3.fresh()}/out"
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        kill_after(patch, s3, "/out/features.json")
+        write(source, out, "rlds")
+    assert "dataset_info.json" not in contents(s3, out)
+    monkeypatch.setattr(lease, "SECONDS_UNTIL_ABANDONED", 0)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        kill_after(patch, s3, "/output/dataset_info.json")
+        write(dr.open(source)[:1], out, "rlds")
+    monkeypatch.setattr(BucketParts, "write", lambda *_: pytest.fail("A finished part was written again."))
+    write(source, out, "rlds")
+    assert contents(s3, out) == local_contents(write(source, tmp_path / "out", "rlds"))
+
+
 def test_what_a_killed_call_has_completed_is_not_free_for_another_format(s3, source, monkeypatch):
     out = f"{s3.fresh()}/out"
     with monkeypatch.context() as patch, pytest.raises(Killed):

@@ -14,6 +14,7 @@ from builders.lerobot import CAMERA, Built
 from builders.packs import assert_same_dataset
 from demoreel.dataset.marks import Marks
 from demoreel.storage.remote import s3_uploads, uploads
+from demoreel.tools.writing import lease
 
 # ruff: noqa: F811
 
@@ -189,6 +190,20 @@ def test_a_pack_is_not_replaced_by_way_of_another_name_for_it(bucket, source, tm
     (mounted / ".demoreel.lock").unlink(missing_ok=True)
     dr.pack(shutil.copytree(mounted, tmp_path / "copy"), location, size=(4, 4))
     assert dr.open(location).fields["obs/agentview_image"].shape == (4, 4, 3)
+
+
+@pytest.mark.parametrize("bucket", ["gcs"], indirect=True)
+@pytest.mark.parametrize("to", ["lerobot", "hdf5"])
+def test_a_conversion_does_not_replace_its_source_by_way_of_a_mount(bucket, source, tmp_path, monkeypatch, to):
+    monkeypatch.setattr(lease, "SECONDS_UNTIL_ABANDONED", 0)  # a local lock's file shows in the bucket
+    write(source, location := f"{bucket.fresh()}/out", to)
+    before, mounted = contents(bucket, location), bucket.folder / location.removeprefix(f"{bucket.root}/")
+    for data, out in ((mounted, location), (location, mounted)):
+        with pytest.raises(FileExistsError, match="by another name"):
+            write(dr.open(data)[:1], out, to, overwrite=True)
+        assert local_contents(mounted) == before
+    write(dr.open(write(source, tmp_path / "out", to))[:1], location, to, overwrite=True)
+    assert len(dr.open(location)) == 1
 
 
 @pytest.mark.parametrize("to", ["pack", "lerobot", "rlds", "hdf5"])
