@@ -115,8 +115,6 @@ CASES |= {
     "corrupt message": ("ros1", corrupt_message),
     "short video": ("lerobot-v3.0", shorten_video),
 }
-# These faults are in what the files say of their values, and a pack holds only the values.
-OF_THE_FILES = ("overstated steps", "wrong checksum")
 
 
 class View:
@@ -192,7 +190,7 @@ def test_a_view_has_the_values_and_errors_of_its_dataset(tmp_path, case):
             for episode in (view.ids(one.episode) if one.episode else [None])
         }
         found = {(one.code, one.episode, one.field, one.step) for one in errors_of(view.data, deep)}
-        if found != expected and not (label == "pack" and case in OF_THE_FILES):
+        if found != expected:
             faults.append((label, "lacks", expected - found, "adds", found - expected))
     assert not faults, "\n".join(map(str, faults))
     assert harm or "pack" in seen

@@ -234,6 +234,22 @@ def test_the_deep_check_verifies_every_records_checksum(tmp_path):
     assert len(sound(tmp_path, checksums=True)) == 4
 
 
+def test_a_pack_keeps_the_errors_that_only_its_sources_files_show(tmp_path):
+    for shard in rlds.write_toy(records := tmp_path / "records")[1:]:
+        shard.write_bytes(shard.read_bytes()[:-1] + bytes([shard.read_bytes()[-1] ^ 1]))
+    with h5py.File(demos := hdf5.robomimic(tmp_path / "demo.hdf5"), "r+") as file:
+        file["data/demo_1"].attrs["num_samples"] = 9
+    for name, data, code, episodes in [
+        ("rlds", records, "bad-checksum", ["train/3", "train/5"]),
+        ("pack", tmp_path / "rlds", "bad-checksum", ["train/3", "train/5"]),
+        ("merge", dr.merge([dr.open(demos)] * 2)[:4], "missing-rows", ["0/demo_1"]),
+        ("sound", dr.check(demos).sound(), "missing-rows", []),
+    ]:
+        out = dr.pack(data, tmp_path / name)
+        assert [one.episode for one in found(out, code)] == episodes
+        assert set(sound(out)).isdisjoint(episodes)
+
+
 def test_the_deep_check_verifies_a_packs_shards(tmp_path):
     shard = next(shutil.copytree(FIXTURES / "pack_v1", tmp_path / "pack").glob("shards/00-action*"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")

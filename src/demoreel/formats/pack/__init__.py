@@ -29,7 +29,9 @@ def read(path: Path, options: OpenOptions) -> Source:
 
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:
-    if deep:
-        from demoreel.formats.pack.reader import wrong_checksums
+    from demoreel.formats.pack.manifest import read_manifest
+    from demoreel.formats.pack.reader import wrong_checksums
 
+    yield from read_manifest(source.path).errors
+    if deep:
         yield from wrong_checksums(source.path)

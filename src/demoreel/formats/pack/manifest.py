@@ -134,6 +134,7 @@ class Manifest:
     meta: StoredField
     fields: dict[str, StoredField]
     meaning: dict[str, Any] | None = None  # packs of release 0.1.0 have none
+    errors: list[Problem] = attribute(default_factory=list)  # that `check` found in the source's files
 
     def shards(self) -> Iterator[Shard]:
         for stored in (self.meta, *self.fields.values()):
@@ -158,10 +159,12 @@ class Manifest:
         fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
         entries = {"format": "demoreel-pack", "version": VERSION, **vars(self), "meta": self.meta.to_json()}
         reasons = [gap.reason for stored in self.fields.values() for gap in stored.gaps.values()]
-        if self.missing or reasons:
+        del entries["errors"]
+        if self.missing or reasons or self.errors:
             entries["problems"] = {
                 "missing": [_stored_facts(line) for line in self.missing],
                 "gaps": {reason: _stored_facts(reason, ("code", "file")) for reason in reasons},
+                "errors": [[error, _stored_facts(error)] for error in self.errors],
             }
         lines = [f' "{name}": {json.dumps(value)},\n' for name, value in entries.items() if name != "fields"]
         return f'{{\n{"".join(lines)} "fields": {{\n{fields}\n }}\n}}\n'.encode()
@@ -240,7 +243,7 @@ def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest
             shard.holes[:] = [
                 hole._replace(reason=_problem(hole.reason, facts.get(hole.reason, {}))) for hole in shard.holes
             ]
-    return replace(manifest, missing=missing)
+    return replace(manifest, missing=missing, errors=[_problem(*error) for error in problems.get("errors", [])])
 
 
 def _check_episodes(manifest: Manifest, path: Path) -> None:

@@ -102,6 +102,19 @@ def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
     return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 
+def errors_in_files(data: Dataset) -> list[Problem]:
+    """The errors that only the files show, such as a wrong checksum. A pack records them, as it outlives the files.
+
+    A remote source's checksums are not verified, which would download it a second time.
+    """
+    subject = Subject(data)
+    with ExitStack() as guards:
+        for path in data._paths:
+            guards.enter_context(failing_on_outage(path))
+        problems = list(_relevant(subject, _of_format(subject, checksums=not any(map(is_remote, data._paths)))))
+    return [problem for problem in problems if CODES[problem.facts["code"]].severity == "error"]
+
+
 def _require_served(problems: Iterable[Problem]) -> None:
     """A service that fails or refuses says nothing about the data, so no episode may be dropped for it."""
     for problem in problems:
@@ -119,7 +132,10 @@ def _of_format(subject: Subject, checksums: bool) -> Iterator[str]:
 
 
 def _of_files(source: Source, checksums: bool) -> Iterator[str]:
-    own = getattr(registry.format_named(source.format), "check", None)
+    try:
+        own = getattr(registry.format_named(source.format), "check", None)
+    except UnknownNameError:  # no reader made it, so it has no files
+        return
     try:
         yield from own(source, checksums) if own else ()
     except DataError as error:

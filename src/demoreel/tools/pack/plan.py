@@ -17,6 +17,7 @@ from demoreel.formats.pack import SHARDS, jpeg
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
 from demoreel.formats.saved_meaning import meaning_to_json
 from demoreel.storage.cache import digest
+from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.pack.replacing import source_files
 from demoreel.tools.pack.rows import cut, read_span
 from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
@@ -49,7 +50,7 @@ class PackPlan:
         self.parts = shards
 
     def index(self, receipts: Mapping[str, Receipt]) -> bytes:
-        files = source_files(self._data)
+        files, errors = source_files(self._data), errors_in_files(self._data)
         self._origin.require_unchanged()
         data, source = self._data, self._data._source
         fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
@@ -76,6 +77,7 @@ class PackPlan:
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
             meaning=self._meaning(fields),
+            errors=[error for error in errors if error.facts.get("field") not in data.fields.keys() - fields.keys()],
         )
         is_of_a_pack = data.format == "pack" and not source.merged
         return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
