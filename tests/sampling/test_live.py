@@ -1,5 +1,6 @@
 """What a robot can get wrong: keys, NaN, its rate, the way up of its cameras and the order of its joints."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, dataset
+from demoreel.formats.pack import MANIFEST
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 JOINTS = ["pan", "lift", "grip"]
@@ -116,6 +118,16 @@ def test_an_output_remembers_how_its_frames_were_turned(tmp_path, to):
     written = dr.open(out)
     with pytest.raises(ValueError, match="turned by flip='vertical'"):
         dr.Samples(written, {"top": dr.Window(written.roles.cameras[0])}).recipe.live()
+
+
+@pytest.mark.parametrize("way", ["opened", "edited"])
+def test_a_pack_that_saved_no_meaning_still_tells_its_flip(tmp_path, way):
+    turned, out = TURNED[way](tmp_path / "in"), tmp_path / "out.reel"
+    dr.pack(turned, out)
+    manifest = json.loads((out / MANIFEST).read_text())
+    del manifest["meaning"]
+    (out / MANIFEST).write_text(json.dumps(manifest))
+    assert dr.open(out).fields["image"].flip == turned.fields["image"].flip
 
 
 def test_frames_are_not_turned_where_the_way_is_not_known(data, tmp_path):

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.derived_columns import FLIPS
+from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
@@ -16,7 +18,7 @@ from demoreel.formats.pack.columns import column_of
 from demoreel.formats.pack.jpeg import fits_jpeg
 from demoreel.formats.pack.layout import Layout
 from demoreel.formats.pack.manifest import Manifest, StoredField, read_manifest
-from demoreel.formats.saved_meaning import with_saved_meaning
+from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
@@ -50,7 +52,20 @@ def read_pack(folder: Path, options: OpenOptions) -> Source:
         version=files,
         files=lambda: files,
     )
-    return source if manifest.meaning is None else with_saved_meaning(source, manifest.meaning, folder / MANIFEST)
+    if manifest.meaning is None:
+        return with_flips(source, _flips_without_meaning(manifest))
+    return with_saved_meaning(source, manifest.meaning, folder / MANIFEST)
+
+
+def _flips_without_meaning(manifest: Manifest) -> dict[str, str]:
+    """A pack of release 0.1.0 has the flip of `open` among its options, and that of an edit in a note."""
+    flips = {}
+    for key in manifest.fields:
+        ways = [way for way in FLIPS if way == manifest.source["options"].get("flip")]
+        ways += [way for way in FLIPS if f"{key} was flipped ({way})." in manifest.notes]
+        if ways:
+            flips[key] = ways[0] if len(ways) == 1 else MIXED_FLIP
+    return flips
 
 
 def is_whole(folder: Path, manifest: Manifest) -> bool:
