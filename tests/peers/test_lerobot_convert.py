@@ -56,6 +56,8 @@ def assert_gives_the_source(conversion, source, **options):
             if field.name in theirs.meta.camera_keys:
                 given = given.movedim(0, -1) if field.field.kind == "depth" else (given.movedim(0, -1) * 255).round()
                 right = right * np.float32(1000) if field.field.unit == "m" else right  # LeRobot gives millimetres
+            if field.field.kind == "image":  # v2.1 holds a grey camera in three channels
+                right = np.broadcast_to(right, field.field.shape)
             if field.lossy:  # as near to the source as the codec allows, and exactly the frame that was verified
                 assert np.abs(given.numpy() - right).mean() < 8
                 right = ours[number][field.key][step]

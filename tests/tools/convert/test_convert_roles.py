@@ -1,5 +1,7 @@
 """Roles decide what is written: one action, one state, and every camera."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, frames
 from demoreel.dataset.meaning import Meaning, Roles
+from demoreel.tools.convert.vectors import for_training
 
 LENGTHS = [4, 3]
 ROWS = np.arange(7)
@@ -49,6 +52,12 @@ def test_parts_become_one_vector_and_stay(data, tmp_path, to):
         np.testing.assert_array_equal(theirs["source_action"][:], ours["action"][:], strict=True)
     assert dr.diff(data, output).same
     assert not dr.diff(data.describe(state=["grip", "left"]), output).same
+
+
+def test_a_joined_vector_can_be_sent_to_another_machine(data, tmp_path):
+    view = for_training(dr.open(dr.pack(data, tmp_path / "pack"))[1:], {"action": "action"}, {})
+    sent = pickle.loads(pickle.dumps(view))
+    np.testing.assert_array_equal(sent[0]["action + grip"][:], joined(data[1], data.roles.action))
 
 
 def test_the_users_names_win(data, tmp_path):
