@@ -276,6 +276,13 @@ def test_a_frame_dropped_inside_a_shared_video_is_found_without_decoding(tmp_pat
     assert errors(data) == [("short-video", *place)]
 
 
+def test_a_pack_knows_a_dropped_frame_for_what_it_is(tmp_path):
+    rewrite(Built(tmp_path / "in", files=[[5]]).video(0), [0, 1, 3, 4], ticks=[0, 1, 3, 4])
+    with pytest.warns(dr.DataWarning):
+        packed = dr.pack(tmp_path / "in", tmp_path / "pack")
+    assert errors(tmp_path / "in") == errors(packed) == [("short-video", "0", 2)]
+
+
 def test_frames_that_an_edit_list_hides_are_found_missing(tmp_path):
     rewrite(Built(tmp_path, files=[[6]], version="v2.1").video(0), range(6), ticks=range(-2, 4))
     assert errors(tmp_path) == [("short-video", "0", 4)]

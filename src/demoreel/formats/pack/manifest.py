@@ -159,6 +159,7 @@ class Manifest:
         fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
         entries = {"format": "demoreel-pack", "version": VERSION, **vars(self), "meta": self.meta.to_json()}
         reasons = [gap.reason for stored in self.fields.values() for gap in stored.gaps.values()]
+        reasons += [hole.reason for shard in self.shards() for hole in shard.holes if facts_of(hole.reason)]
         del entries["errors"]
         if self.missing or reasons or self.errors:
             entries["problems"] = {

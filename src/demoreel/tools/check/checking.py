@@ -122,7 +122,7 @@ def _require_served(problems: Iterable[Problem]) -> None:
             raise DataError(problem)
 
 
-def _of_format(subject: Subject, checksums: bool) -> Iterator[str]:
+def _of_format(subject: Subject, checksums: bool) -> Iterator[Problem]:
     """What the files declare does not describe an edited view, so of that it inherits only the errors."""
     for lead, source in subject.source.as_opened:
         for problem in damage.coded(_of_files(source, checksums)):

@@ -13,6 +13,7 @@ from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT_FIELD
 from demoreel.dataset.meaning import Fact
+from demoreel.errors import Problem
 from demoreel.formats.pack import SHARDS, jpeg
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
 from demoreel.formats.saved_meaning import meaning_to_json
@@ -174,4 +175,10 @@ def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str
     own = [receipts[part.name] for part in parts]
     error, measured = (sum(receipt.get(name, 0) for receipt in own) for name in ("squared_error", "measured"))
     psnr = round(10 * math.log10(255**2 * measured / error), 1) if error else None
-    return replace(stored, shards=[Shard.from_json(receipt["shard"]) for receipt in own], psnr=psnr)
+    return replace(stored, shards=list(map(_shard_of, own)), psnr=psnr)
+
+
+def _shard_of(receipt: Receipt) -> Shard:
+    shard = Shard.from_json(receipt["shard"])
+    holes = zip(shard.holes, receipt.get("facts", []), strict=True)
+    return replace(shard, holes=[hole._replace(reason=Problem(hole.reason, **facts)) for hole, facts in holes])

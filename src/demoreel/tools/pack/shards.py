@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import TEXT_FIELD, Field
-from demoreel.errors import DataError
+from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Encoding, Hole
 from demoreel.formats.pack.shard_writer import ShardWriter
@@ -80,7 +80,8 @@ class FieldShard:
                 if row % _MEASURED_EVERY == 0 or not errors:
                     errors.append(_squared_error(frame, encoded))
         shard = replace(writer.finish(PurePosixPath(self.name).name), absent=self._absent(), holes=holes)
-        return {"shard": shard.to_json(), "squared_error": sum(errors), "measured": len(errors)}
+        facts = [facts_of(hole.reason) for hole in holes]  # which a reason loses as JSON
+        return {"shard": shard.to_json(), "facts": facts, "squared_error": sum(errors), "measured": len(errors)}
 
     def _pieces(self, column: Column, holes: list[Hole], advance: Advance) -> Iterator[Piece]:
         row_work = self.work // sum(span.rows for span in self.spans)
