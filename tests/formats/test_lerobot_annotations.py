@@ -143,19 +143,21 @@ def test_messages_hold_for_the_same_steps_after_an_edit(tmp_path, edit):
 
 
 @pytest.mark.parametrize(
-    ("value", "stated", "unit"),
+    ("value", "unit"),
     [
-        (np.float32(0.75), None, "m"),
-        (np.uint16(750), None, "mm"),
-        (np.float32(750), None, "mm"),
-        (np.float32(75), "mm", "mm"),
+        (np.float32(0.75), "m"),
+        (np.float32(75), "mm"),
+        (np.uint16(750), "mm"),
+        (np.float32(0.75), None),
+        (np.uint16(7500), None),
     ],
 )
-def test_converted_depth_declares_its_unit(tmp_path, value, stated, unit):
+def test_converted_depth_declares_its_unit_and_guesses_none(tmp_path, value, unit):
     data = episodes.dataset(tmp_path, [{"action": np.zeros((2, 2)), "obs/depth": np.full((2, 5, 6), value)}], fps=10)
-    out = convert(data.describe(units={"obs/depth": stated}) if stated else data, tmp_path / "out")
+    out = convert(data.describe(units={"obs/depth": unit}) if unit else data, tmp_path / "out")
     key = "observation.images.depth"
-    assert features(out)[key]["info"] == {"is_depth_map": True, "depth_unit": unit}
+    assert features(out)[key]["info"] == {"is_depth_map": True} | ({"depth_unit": unit} if unit else {})
+    assert dr.open(out).fields[key].kind == "depth"
     assert (dr.open(out).fields[key].unit, dr.open(out)[0][key][0].max()) == (unit, value)
 
 

@@ -25,7 +25,6 @@ from demoreel.tools.convert.target import LeftOut, Mapped
 _CODECS = (*ENCODERS, "png")
 _DEFAULT_QUALITY, _DEFAULT_KEYFRAME_INTERVAL = 40, 2  # with AV1, these are LeRobot's own
 _MOST_AXES = 5
-_FARTHEST_METRES = 100
 _LONGEST_KEYFRAME_INTERVAL = 10_000
 
 
@@ -66,7 +65,7 @@ class Feature:
         else:
             declared = {"dtype": self.storage, "shape": field.shape, "names": ["height", "width", "channels"]}
             info |= self._video_info(fps) if self.storage == "video" else {}
-            info |= {layout.depth_flag: is_depth} if info else {}
+            info |= {layout.depth_flag: is_depth} if info or is_depth else {}
         return declared | ({"info": info} if info else {})
 
     def _video_info(self, fps: float) -> dict[str, Any]:
@@ -159,8 +158,7 @@ def _as_video(request: Request, picture: Feature) -> Feature | None:
 
 def _as_depth(request: Request, picture: Feature) -> Feature:
     """Depth is never stored with loss. So only what came from LeRobot's own video, on one scale, is video again."""
-    unit = picture.field.unit or _likely_unit(request, picture)
-    picture = replace(picture, field=replace(picture.field, unit=unit))
+    unit = picture.field.unit
     column = request.data._source.column(picture.source)
     holders = {column.uncut(episode)[0] for episode in request.data._episodes.tolist()}
     scale, *others = {holder.depth if isinstance(holder, VideoColumn) else None for holder in holders}
@@ -173,17 +171,8 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
             interval = int(request.options.keyframe_interval or _DEFAULT_KEYFRAME_INTERVAL)
             feature = replace(video, stored_as="lossless hevc video", encoding=Encoding("hevc", 0, interval, scale))
     feature = feature or _as_image(request, picture)
-    is_assumed = request.field(picture.source).unit is None
-    return replace(feature, stored_as=f"{feature.stored_as}, {'taken to be ' * is_assumed}in {unit}")
-
-
-def _likely_unit(request: Request, depth: Feature) -> Literal["m", "mm"]:
-    """LeRobot's recorder takes whole numbers for millimetres and floats for metres. No scene is 100 m away, though."""
-    if depth.field.dtype.kind != "f":
-        return "mm"
-    frame = next(request.pieces(depth.source, 0))[0]
-    measured = frame[np.isfinite(frame) & (frame > 0)]
-    return "mm" if len(measured) and np.median(measured) > _FARTHEST_METRES else "m"
+    in_unit = f"in {unit}" if unit else "with no unit: describe(units=...) gives one"
+    return replace(feature, stored_as=f"{feature.stored_as}, {in_unit}")
 
 
 def _as_image(request: Request, picture: Feature) -> Feature:
