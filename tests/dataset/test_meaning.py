@@ -67,6 +67,12 @@ def dimensions(data, key):
         # Neither a gripper alone nor a calibration is the state.
         ("action obs/gripper_qpos obs/camera_pose obs/intrinsics", "action", ""),
         ("action cube_pose rewards", "action", ""),
+        # Settings are no commands, and two sources of a command are not its parts.
+        ("control_mode control_freq joint_positions", "", "joint_positions"),
+        ("left_action right_action action_noise action_type qpos", "left_action right_action", "qpos"),
+        ("human_action policy_action qpos", "", "qpos"),
+        ("leader/joint_pos follower/joint_pos", "", "follower/joint_pos"),
+        ("action target_joint_pos current_joint_pos joint_current", "action", "current_joint_pos"),
     ],
 )
 def test_roles_are_guessed_only_where_one_reading_fits(tmp_path, keys, action, state):
@@ -87,6 +93,29 @@ def test_names_of_dimensions_tell_their_meaning(tmp_path):
     names = ["dx", "dy", "dz", "droll", "wrist_roll.pos", "thumb_rotation", "gripper.pos"]
     data = with_shapes(tmp_path, {"action": (7,)}, names={"action": names})
     assert dimensions(data, "action") == "delta xyz, delta rotation, position joint, unknown, position gripper"
+
+
+@pytest.mark.parametrize(
+    ("key", "width", "expected"),
+    [
+        ("delta_ee_pos", 3, "delta xyz"),
+        ("delta_ee_axis_angle", 3, "3 delta rotation"),
+        ("delta_eef_aa", 3, "3 delta"),
+        ("ee_ang_vel", 3, "3 velocity rotation"),
+        ("ee_lin_vel", 3, "velocity xyz"),
+        ("ee_pose", 3, ""),
+        ("ee_pos_quat", 7, "7 position"),
+        ("delta_joint_pos", 8, "8 delta"),
+    ],
+)
+def test_a_key_gives_a_part_only_if_it_holds_for_every_dimension(tmp_path, key, width, expected):
+    assert dimensions(with_shapes(tmp_path, {key: (width,)}), key) == expected
+
+
+@pytest.mark.parametrize(("key", "width"), [("action/delta_ee_axis_angle", 3), ("action/delta_joint_pos", 8)])
+def test_no_rotation_or_gripper_is_summed_on_the_word_of_a_key(tmp_path, key, width):
+    with pytest.raises(ValueError, match="cannot be added up"):
+        with_shapes(tmp_path, {key: (width,)}, fps=20).edit(resample=10)
 
 
 def test_the_users_word_wins_in_a_view_and_in_its_pickle(lab):
@@ -213,6 +242,17 @@ def moving_arm(path, action_of):
 )
 def test_values_show_a_motion_only_when_they_are_clear(tmp_path, action_of, expected):
     assert shown_by_values(moving_arm(tmp_path, action_of)) == expected
+
+
+@pytest.mark.parametrize(("is_delta", "expected"), [(True, "2 delta"), (False, "")])
+def test_a_delta_is_known_beside_velocities_in_the_state(tmp_path, is_delta, expected):
+    """On a circle, each coordinate also goes with the other's change, and is no delta for that."""
+    angles = np.arange(202) / 10
+    places = np.stack([np.sin(angles), np.cos(angles)], axis=1)
+    changes = np.diff(places, axis=0)
+    state = np.concatenate([places[1:-1], 20 * changes[:-1]], axis=1)
+    data = episodes.dataset(tmp_path, [{"state": state, "action": changes[1:] if is_delta else places[2:]}])
+    assert shown_by_values(data) == expected
 
 
 def test_info_says_what_it_assumed_from_the_values_unless_the_user_spoke(tmp_path):

@@ -60,8 +60,8 @@ def _require_exact(key: str, field: Field, data: Dataset) -> None:
     raise ValueError(
         f"{key!r} of {data.path} holds deltas ({format_dimensions(dimensions)}), so leaving out steps would lose "
         f"motion. They cannot be added up, because {cause}. Say what they are, as in "
-        f"describe(dimensions={{{key!r}: 'delta xyz, delta rotvec, position gripper'}}) or '7 delta joints'; "
-        "or drop the field, and train on the state with Relative."
+        f"describe(dimensions={{{key!r}: 'delta xyz, delta rotvec, position gripper'}}) or '7 delta joints', "
+        "with 'velocity' for 'delta' if they are speeds; or drop the field, and train on the state with Relative."
     )
 
 

@@ -67,21 +67,33 @@ def _classify(episodes: list[tuple[np.ndarray, np.ndarray]]) -> list[str | None]
     """For each dimension of the actions: "position" if it has the values of some dimension of the state, "delta" if it
     goes with one's change from step to step, and None if neither is clear.
 
-    A command of velocity also counts as a delta, since the values cannot tell the two apart.
+    A command of velocity also counts as a delta, since the values cannot tell the two apart. Where the state holds
+    velocities, a delta goes with both a value and a change, and is known by having the size of the change.
     """
-    as_position, as_delta = [], []
+    as_position, as_delta, as_step = [], [], []
     for lag in _LAGS:
         usable = [(actions, states) for actions, states in episodes if len(actions) > lag + 1]
         actions = np.concatenate([actions[: -lag - 1] for actions, _ in usable])
         later = np.concatenate([states[lag + 1 :] for _, states in usable])
         changes = np.concatenate([np.diff(states, axis=0)[lag:] for _, states in usable])
         as_position.append(np.abs(_correlations(actions, later)).max(axis=1))
-        as_delta.append(np.abs(_correlations(actions, changes)).max(axis=1))
-    position, delta = np.max(as_position, axis=0), np.max(as_delta, axis=0)
+        with_changes = np.abs(_correlations(actions, changes))
+        as_delta.append(with_changes.max(axis=1))
+        as_step.append((with_changes * _are_alike_in_size(actions, changes)).max(axis=1))
+    position, delta, step = (np.max(found, axis=0) for found in (as_position, as_delta, as_step))
+    is_position = (position > _CLEAR) & (position > delta + _MARGIN)
+    is_delta = (step > _CLEAR) | ((delta > _CLEAR) & (delta > position + _MARGIN))
     return [
-        "position" if own > _CLEAR and own > other + _MARGIN else "delta" if other > _CLEAR > own + _MARGIN else None
-        for own, other in zip(position.tolist(), delta.tolist(), strict=True)
+        "delta" if changes else "position" if holds else None
+        for holds, changes in zip(is_position, is_delta, strict=True)
     ]
+
+
+def _are_alike_in_size(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each column of `first` and each of `second`, whether neither is more than twice the other on average."""
+    finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
+    own, other = np.abs(first[finite]).sum(axis=0)[:, None], np.abs(second[finite]).sum(axis=0)
+    return np.asarray((own < 2 * other) & (other < 2 * own))
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:

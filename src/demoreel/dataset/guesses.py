@@ -31,19 +31,24 @@ _POSITION = _words("pos position positions qpos")
 _VELOCITY = _words("vel velocity velocities qvel speed twist")
 _DELTA = _words("delta deltas displacement")
 _ROTATION = _words("quat quaternion ori orientation rot rotation euler rpy rotvec")
+_TRANSLATION = _POSITION | _words("translation trans xyz vector linear lin")
 _FORCE = _words("effort efforts torque torques force forces current wrench acc acceleration")
-# Words by which the forms of one command differ.
-_FORM = _POSITION | _VELOCITY | _DELTA | _FORCE | _words("abs absolute rel relative target raw processed normalized")
+# Words by which the forms of one command differ: in what it measures, in who gave it, and in how far it got.
+_FORM = _POSITION | _VELOCITY | _DELTA | _FORCE
+_FORM |= _words("abs absolute rel relative target raw processed normalized")
+_FORM |= _words("human policy expert teleop commanded applied executed sent clipped noisy")
 _ANOTHER_STEP = _words("next prev previous last goal initial waypoint")
 _NOT_A_SIGNAL = _words(
     "index idx id timestamp time stamp reward rewards discount done dones terminal terminate terminated truncated "
     "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "
     "calibration covariance info infos compress logit logits prob logp logprob skip camera cam "
-    "temp temps temperature temperatures voltage"
+    "temp temps temperature temperatures voltage "
+    "mode type flag freq frequency hz fps noise scale std gain gains kp kd option options version tf"
 )
-_NOT_THE_ROBOT = _words("env environment sim object objects cube target desired")
+_NOT_THE_ROBOT = _words("env environment sim object objects cube target desired leader master gello")
 _WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "joint_state", "proprioception")
 _UNIT_SUFFIX = re.compile(r"[_./](mm|rad|deg)$")
+_QUATERNION_WIDTH = 4
 _ANGLE_NAMES = _words("roll pitch yaw rx ry rz qx qy qz qw")
 
 
@@ -124,9 +129,14 @@ def _state(keys: Sequence[str]) -> list[str]:
     parts = [key for key in own if re.match(r"(obs(ervations?)?[/.])?(robot_)?state[/.]", key)]
     if parts and not _are_forms_of_one(parts):
         return parts
-    steady = [key for key in parts or own if not words[key] & (_VELOCITY | _FORCE)]
+    # In "current_joint_pos", the first word is no electric current.
+    steady = [key for key in parts or own if not words[key] & (_VELOCITY | _FORCE) or _is_current_pose(words[key])]
     chosen = _hand_and_grippers(steady, words) if not parts else []
     return chosen or _joints_first(steady, words) or [key for key in keys if key in (*_OBSERVATION, "states")][:1]
+
+
+def _is_current_pose(words: frozenset[str]) -> bool:
+    return words & (_VELOCITY | _FORCE) == {"current"} and bool(words & (_POSITION | _ROTATION | {"pose"}))
 
 
 def _hand_and_grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
@@ -153,12 +163,15 @@ def _grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[
 def _dimensions(key: str, field: Field) -> Dimensions:
     width, words = math.prod(field.shape), words_of(key)
     whole = Dimension(_motion(words), _part(words))
-    if width == len(AXES) and whole.part is None and words & (_HAND | {"world"}) and not words & _FORCE:
+    if whole.part == "rotation" and words & _POSITION and width > _QUATERNION_WIDTH:  # as in "ee_pos_quat"
+        whole = whole._replace(part=None)
+    if width == len(AXES) and whole.part is None and words & (_HAND | {"world"}) and words & _TRANSLATION:
         shared = tuple(whole._replace(part=axis) for axis in AXES)
     else:
         shared = (whole,) * width
     if not field.names or len(field.names) != width:
-        return shared
+        # Deltas of known parts are added up in resampling, and a vector of joints often ends with a gripper's target.
+        return (Dimension("delta"),) * width if whole == Dimension("delta", "joint") and width > 1 else shared
     known = [named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True)]
     if words & _HAND or any(words_of(name) & {*AXES, *_HAND} for name in field.names):  # "wrist_roll" of a wrist's pose
         return tuple(known)
@@ -194,7 +207,8 @@ def _part(words: frozenset[str]) -> str | None:
         return "gripper"
     if words & _JOINT:
         return "joint"
-    return "rotation" if words & _ROTATION or "angular" in words else None
+    is_hands_angle = words & _HAND and words & {"ang", "angle", "angles"}
+    return "rotation" if words & _ROTATION or "angular" in words or is_hands_angle else None
 
 
 def _any_word(pattern: str) -> re.Pattern[str]:
