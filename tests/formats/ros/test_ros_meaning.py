@@ -71,6 +71,22 @@ def test_a_target_pose_beside_the_joint_targets_of_galaxea_is_no_part_of_the_act
     assert roles[:2] == (("motion_target/target_joint_state_arm_left/position",), ("hdas/feedback_arm_left/position",))
 
 
+def test_settings_and_distances_are_no_part_of_the_action(opened):
+    others = [
+        ros.Sent(topic, step / 10, *TOPICS["/gripper/command"])
+        for topic in ("/target_distance", "/speed_scaling/command")
+        for step in range(3)
+    ]
+    assert opened([*sent(["/joint_states", "/arm_controller/commands"]), *others]).roles.action == (ACTION,)
+
+
+def test_info_does_not_dwell_on_a_cameras_options(opened):
+    option = ros.Sent("/sensor/option/Gain/value", 0, *TOPICS["/gripper/command"])
+    data = opened([option, *(ros.image("/eye", step / 10, ros.frame(0)) for step in range(9))])
+    shown = run("info", data.path).out
+    assert "Which fields" not in shown and "Stale, of" not in shown
+
+
 def test_commands_to_one_joint_after_another_are_no_action(opened):
     commands = [
         ros.Sent("/commands/single", time, "lab/Single", {"name": name, "cmd": 1}) for time, name in enumerate("aba")

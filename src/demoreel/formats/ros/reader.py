@@ -235,6 +235,9 @@ def _notes(surveys: Sequence[Survey], alignment: Alignment, timeline: Timeline) 
         notes.append(f"Left out: {count} at a bag's start or end, where some topic has not begun or has ended.")
     if reset := [survey.bag.path.name for survey in surveys if survey.run == 1]:
         notes.append(f"The recorder's clock was reset in {listing(reset)}, so each of its runs is an episode.")
-    if stale := [f"/{topic} at {count:,}" for topic, count in facts["stale"].items()]:
+    # A setting that is sent once, such as a camera's gain, is stale nearly always, and would crowd out the rest.
+    repeated = {name for one in surveys for name, about in one.topics.items() if about["count"] > 1}
+    repeated |= {one.fields[key]["topic"] for one in surveys for key in alignment.action if key in one.fields}
+    if stale := [f"/{topic} at {count:,}" for topic, count in facts["stale"].items() if topic in repeated]:
         notes.append(f"Stale, of {counted(int(timeline.starts[-1]), 'step')}: {listing(stale)}.")
     return notes

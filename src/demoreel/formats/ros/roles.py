@@ -14,8 +14,11 @@ from demoreel.formats.ros.topic import JOINT_STATE, JOINT_TRAJECTORY
 
 _COMMAND = {"action", "actions", "cmd", "cmds", "command", "commands", "commanded", "desired", "setpoint", "target"}
 # These report on a command, or on something else that is called a target.
-_REPORT = {"ack", "detected", "error", "feedback", "marker", "object", "result", "status"}
-_NO_MOTION = {"camera", "exposure", "led", "leds", "light", "lights", "mode", "record", "reset", "sound"}
+_REPORT = {"ack", "detected", "distance", "error", "feedback", "marker", "object", "result", "status"}
+_NO_MOTION = {
+    *("camera", "exposure", "led", "leds", "light", "lights", "mode", "record", "reset", "sound"),
+    *("fps", "gain", "gains", "override", "scale", "scaling", "temperature"),
+}
 _LEADER = {"gello", "leader", "master"}
 _GRIPPER = {"claw", "finger", "gripper", "hand"}
 # Where a command's value lies in its message, the likeliest first. "" is the whole message, as of a Twist.
