@@ -17,6 +17,7 @@ from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.source import OpenOptions
 from demoreel.formats import recorders, registry
+from demoreel.tools.starter import starter_code
 
 RED, BLUE, STEPS = (255, 0, 0), (0, 0, 255), 4
 
@@ -117,6 +118,19 @@ def buffer(layout):
     def write(folder):
         zarr.write_buffer(folder / "replay.zarr", arrays(layout), ends=[STEPS])
         return folder
+
+    return write
+
+
+def umi_export(pose_dtype):
+    """The frames are declared as JPEG XL. A test that decodes them must write them as such."""
+
+    def write(folder):
+        poses = arrays("robot0_demo_start_pose:6 robot0_demo_end_pose:6")
+        values = arrays(f"{UMI} camera0_rgb:bgr") | {key: own.astype(pose_dtype) for key, own in poses.items()}
+        root = zarr.write_buffer(folder / "replay.zarr", values, ends=[STEPS], chunk=1)
+        zarr.edit_json(root / "data/camera0_rgb/.zarray", compressor={"id": "imagecodecs_jpegxl"})
+        return root
 
     return write
 
@@ -240,6 +254,8 @@ CASES = [
     Case(None, file(f"action:7 observations/qpos:7 observations/qvel:7 {CAM_HIGH}:rgb.jpg", compress=True)),
     Case("ALOHA", file(f"{ALOHA} {CAM_HIGH}:rgb.jpg", compress=True)),
     Case(None, file("observations/images/front:rgb action:7 observations/qpos:7*2", sim=False)),
+    Case(None, file("observations/images/front:rgb action:7 observations/qpos:7", sim=True)),
+    Case(None, file("observations/images/front:rgb action:8 observations/qpos:8", sim=False)),
     Case(None, file("observations/images/front:rgb action:7 observations/qpos:7 observations/qvel:7", sim=False)),
 
     Case("Diffusion Policy's Push-T", buffer("action:2 state:5 keypoint:18 n_contacts:1 img:rgb"),
@@ -247,6 +263,7 @@ CASES = [
     Case("Diffusion Policy's real robot",
          buffer("action:6 robot_eef_pose:6 robot_eef_pose_vel:6 robot_joint:6 stage:1")),
     Case("UMI", buffer(f"{UMI} camera0_rgb:rgb"), ""),
+    Case("UMI", buffer(f"{UMI} robot0_demo_start_pose:6 robot0_demo_end_pose:6 camera0_rgb:rgb")),
     Case("UMI", buffer(f"{UMI} {UMI.replace('robot0', 'robot1')}")),
     Case("AirExo", scene("robot_left:39 robot_right:39 gripper_left:7")),
     Case("AirExo, in the wild", scene("encoder_left:8 encoder_right:8")),
@@ -365,7 +382,7 @@ def test_a_recorders_files_mean_what_it_meant(case, tmp_path):
 def test_every_fact_of_the_table_fits_some_case(tmp_path):
     """A fact that does not fit a dataset is passed over, so a slip in a key or a count would go unseen."""
     sources = []
-    for number, case in enumerate(CASES):
+    for number, case in enumerate([*CASES, Case("UMI", umi_export("float32"))]):
         (folder := tmp_path / str(number)).mkdir()
         root, name = registry.locate(case.write(folder), None)
         source = registry.format_named(name).read(root, OpenOptions())
@@ -474,6 +491,24 @@ def test_an_unknown_order_is_refused_until_the_user_gives_it(tmp_path):
         told = dr.open(path, channel_order=order), data.edit(channel_order={key: order})
         for view in (*told, data.describe(channel_order={key: order})):
             assert colours(view, key) == [colour]
+
+
+def test_what_may_be_fastumis_export_to_zarr_is_not_served_as_umis_colours(tmp_path):
+    frame = pytest.importorskip("imagecodecs").jpegxl_encode(np.full((16, 16, 3), BLUE, np.uint8))
+    umi, path = (umi_export(dtype)(tmp_path / dtype) for dtype in ("float64", "float32"))
+    for root in (umi, path):
+        for step in range(STEPS):
+            (root / f"data/camera0_rgb/{step}.0.0.0").write_bytes(frame)
+    assert colours(dr.open(umi), "camera0_rgb") == [BLUE]
+    with pytest.raises(dr.DataError, match="channel_order="):
+        dr.open(path)[0]["camera0_rgb"][0]
+    assert is_red(dr.open(path, channel_order="bgr"))
+
+
+def test_starter_code_makes_no_samples_of_robommes_conditioning_video(tmp_path):
+    data, names = dr.open(path := timesteps.write_robomme(tmp_path / "record.h5", {0: range(6)})), {}
+    exec(starter_code(data, str(path), {}), names)
+    assert len(names["samples"]) == (~data[0]["info/is_video_demo"][:]).sum() == 4
 
 
 def test_robomind_opens_at_any_level_and_wherever_a_file_is_moved(tmp_path):

@@ -45,6 +45,8 @@ class Column(ABC):
     is_slice = False
     # True if `each` may give frames of other sizes than the field's, which `read` refuses.
     sizes_vary = False
+    # The name of the Zarr codec that is applied last, by which a recorder may be known.
+    codec: str | None = None
 
     def __init__(self, field: Field, starts: np.ndarray, gaps: Mapping[int, Gap] | None = None) -> None:
         self.field = field

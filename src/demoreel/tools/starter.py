@@ -19,6 +19,7 @@ _FRAME_SIZE = (224, 224)
 _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
 _MOST_CANDIDATES = 8
+_VIDEO_DEMO = "info/is_video_demo"  # RoboMME's policies see those steps, and are not trained to act on them
 _STORAGE_WORDS = ("rgb", "colors", "compressed", "data", "vector", "position")
 
 
@@ -99,7 +100,11 @@ def starter_code(
     lines += [*(f"# {question}" for question in open_questions(data)), *_selection(data, keys)]
     lines.append("samples = dr.Samples(data, {")
     lines += [f"    {_quoted(name)}: {window_code(window)}," for name, window in starter_windows(data, keys).items()]
-    return "\n".join([*lines, "})", "batch = next(iter(dr.Loader(samples, batch_size=64)))"])
+    if _VIDEO_DEMO in data.fields:
+        lines.append(f"}}, anchors=dr.Anchors(where={{{_quoted(_VIDEO_DEMO)}: False}}))  # not the conditioning video")
+    else:
+        lines.append("})")
+    return "\n".join([*lines, "batch = next(iter(dr.Loader(samples, batch_size=64)))"])
 
 
 def window_code(window: Window) -> str:

@@ -42,6 +42,7 @@ class Signature:
         lacks: Keys that it does not store.
         only: It has no fields but those that the signature names.
         widths: The number of dimensions of some vectors, or the width of some frames.
+        stored_as: The dtype of some fields, or their Zarr codec.
         encoded: Keys of frames that are stored as JPEG or PNG.
         raw: Keys of frames that are not.
         marked: For some encoded frames, a text in the header of an episode's first one.
@@ -56,6 +57,7 @@ class Signature:
     lacks: list[str] = field(default_factory=list)
     only: bool = False
     widths: dict[str, int] = field(default_factory=dict)
+    stored_as: dict[str, str] = field(default_factory=dict)
     encoded: list[str] = field(default_factory=list)
     raw: list[str] = field(default_factory=list)
     marked: dict[str, str] = field(default_factory=dict)
@@ -79,6 +81,7 @@ class Signature:
     def _tests(self, source: Source, meta: Callable[[int], dict[str, Any] | None]) -> Iterator[np.ndarray | int]:
         """The cheap tests come first, so that most datasets are told apart without a read."""
         named = [*self.fields, *self.widths, *self.encoded, *self.raw, *self.marked, *self.equal, *self.within]
+        named += self.stored_as
         yield FITS * self._has_keys(source, named)
         for pattern in named:  # a pattern needs only one of its fields in an episode
             if present := [_presence(column) for column in _columns(source, pattern)]:
@@ -111,6 +114,11 @@ class Signature:
             and not any(_among(stored, pattern) for pattern in self.lacks)
             and (not self.only or set(stored) <= {TASK, *named})
             and all(_width(column) == width for key, width in self.widths.items() for column in _columns(source, key))
+            and all(
+                stored_as in (column.field.dtype.name, column.codec)
+                for key, stored_as in self.stored_as.items()
+                for column in _columns(source, key)
+            )
         )
 
 

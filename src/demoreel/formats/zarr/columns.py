@@ -18,6 +18,7 @@ class _Rows(Column):
     def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
         super().__init__(field_of(array.name, array.spec), starts, gaps)
         self._array, self._first_rows = array, first_rows
+        self.codec = array.spec.codecs[-1].name if array.spec.codecs else None
 
     def prepare(self) -> None:
         self._array.require_decodable()
