@@ -204,6 +204,17 @@ def test_an_overwrite_that_brings_another_mode_is_no_chmod(tmp_path, monkeypatch
         pickle.loads(pickle.dumps(data))
 
 
+def test_an_earlier_opening_excuses_no_file_of_a_later_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_FILES", 1)
+    earlier = dr.open(folder := record(tmp_path / "data"))
+    touch(folder, "chmod")
+    later = dr.open(folder)
+    overwrite_keeping_times(folder / "episode_2.hdf5", hdf5.aloha(tmp_path / "again.hdf5", seed=9).read_bytes())
+    with pytest.raises(dr.DataError, match="was touched"):
+        later[2]["observations/images/cam_high"][0]
+    assert len(earlier)
+
+
 def test_a_selection_outlasts_added_episodes(tmp_path):
     view = dr.open(folder := record(tmp_path / "data"))[:2]
     after_a_tick(folder / "episode_2.hdf5")

@@ -86,7 +86,8 @@ class Snapshot:
                 raise changed_file(file.path)
             return blocks >= _blocks_in(file.size) or now != (last_seen or before)
         usual = self._found["usual_attributes"]  # those that all the files with a checksum shared
-        if not Path(file.path).is_relative_to(self._root) or (last_seen or usual) in (None, now):
+        is_ours = Path(file.path).is_relative_to(self._root) and file.touched_ns <= self.identity.newest_ns
+        if not is_ours or (last_seen or usual) in (None, now):
             return False
         # `cp -p` can bring another mode or owner too, but only `chmod -R` or `chown -R` gives them to other files.
         return any(_access(other.path) == (status.st_mode, status.st_uid, status.st_gid) for other in self._checksums)
