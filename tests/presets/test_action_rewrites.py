@@ -16,6 +16,7 @@ from builders import rlds
 from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from builders.open_x import LAYOUTS, STEPS, episode
+from demoreel.formats.pack.manifest import MANIFEST
 from demoreel.formats.recorders import entries_of
 from demoreel.viewer.model_input import sample_at
 
@@ -110,6 +111,29 @@ def test_a_mix_of_rewritten_actions_shares_their_columns(tmp_path):
     mix = dr.Mix(members)
     known = [step for name in (BRIDGE, LIBERO, RT_1) for step in original(name)]
     assert all(step in known for step in actions(mix).tolist())
+
+
+def test_a_rewritten_action_is_known_to_hold_a_hands_deltas(tmp_path):
+    data = published(tmp_path, BRIDGE)
+    joints = dr.presets.octo(published(tmp_path, "berkeley_mvp_converted_externally_to_rlds"), [])
+    assert dr.Mix([dr.presets.octo(data, []), joints]).recipes[0].shapes["action"][-1] == 7 + 6 + 1
+    with pytest.raises(ValueError, match="holds deltas, and one in 2 steps"):
+        dr.Samples(data, {"action": dr.Window("@octo_action", range(2), stride=2)})
+    with pytest.raises(ValueError, match="are deltas already"):
+        dr.presets.octo(data, normalize=None, transforms=[dr.Relative("action", "state", range(6))])
+
+
+@pytest.mark.parametrize("folder", [BRIDGE, "kitchen"])
+def test_a_pack_without_a_meaning_does_not_miss_its_rewrite_in_silence(tmp_path, folder):
+    published(tmp_path, BRIDGE).path.rename(tmp_path / folder)
+    dr.pack(dr.open(tmp_path / folder), tmp_path / "pack")
+    rlds.edit_json(tmp_path / "pack" / MANIFEST, lambda manifest: manifest.pop("meaning"))
+    data = dr.open(tmp_path / "pack")
+    if folder == BRIDGE:
+        with pytest.raises(ValueError, match=r"seems to hold BridgeData V2.*Pack the dataset again.*rewrite=False"):
+            served(data)
+    as_stored = served(data, rewrite=False if folder == BRIDGE else None)
+    np.testing.assert_array_equal(as_stored, episode(BRIDGE)["action"])
 
 
 def flip(batch):

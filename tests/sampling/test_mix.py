@@ -178,6 +178,11 @@ def rows(mix):
         (["2 position joints", "2 delta joints", "2 joints"], "12.. ..12 12.."),
         (["x, quat_xyzw", "x, quat_wxyz", "3 rotation"], "12345....... 1....2345... .........123"),
         (["x, rotvec", "3 rotation"], "1234 .123"),
+        ([POSE, [f"j{number}" for number in range(6)]], "1234567...... .......123456"),
+        ([POSE, 6], "1234567...... .......123456"),
+        ([7, POSE], "1234567...... ......7123456"),
+        ([POSE, "6 delta, position"], "1234567 1234567"),
+        ([(["x", "y"], "delta x, delta y"), ["x", "y"]], "12 12"),
         (["x, gripper closed=0 open=1", "x, gripper closed=1 open=0"], "12. 1.2"),
     ],
 )
@@ -193,6 +198,17 @@ def test_dimensions_that_differ_never_share_a_column(tmp_path, robots, expected)
     assert [row.rstrip(".") for row in rows(dr.Mix(members, by_position=True))] == [
         "123456789"[: member.recipe.shapes["action"][1]] for member in members
     ]
+
+
+def test_a_state_for_other_columns_is_refused(tmp_path):
+    members = [robot(tmp_path / "a", POSE), robot(tmp_path / "b", 6)]
+    in_place, lined_up = dr.Loader(dr.Mix(members, by_position=True)), dr.Loader(mix := dr.Mix(members))
+    with pytest.raises(ValueError, match=r"other columns.*by_position=True"):
+        lined_up.load_state_dict(in_place.state_dict())
+    with pytest.raises(ValueError, match=r"other columns.*the same datasets"):
+        in_place.load_state_dict(lined_up.state_dict())
+    again = dr.Mix([dr.Samples(one._data, recipe) for one, recipe in zip(members, mix.recipes, strict=True)])
+    dr.Loader(again).load_state_dict(lined_up.state_dict())
 
 
 def test_a_mix_of_equal_or_unnamed_fields_does_no_more_work(tmp_path):
@@ -212,6 +228,8 @@ def test_a_mix_of_equal_or_unnamed_fields_does_no_more_work(tmp_path):
         (("2 joints", [dr.Normalize("action")], "rad"), ("2 joints", [dr.Normalize("action")], "deg"), 2),
         ((OPENS,), ("gripper closed=1 open=-1", [dr.Rescale("action", (1, -1), (0, 1))]), 1),
         ((OPENS,), ("gripper closed=1 open=0", [lambda batch: {**batch, "action": 1 - batch["action"]}]), 1),
+        ((POSE,), (POSE, [lambda batch: {**batch, "action": batch["action"] / 20}]), 7),
+        ((POSE,), (6, [lambda batch: {**batch, "action": batch["action"] / 20}]), 13),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=0 open=90", [dr.Normalize("action")]), 1),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=90 open=0", [dr.Normalize("action")]), 2),
         ((OPENS,), ("gripper closed=1 open=-1", [dr.Gripper("action", "absolute")]), 1),

@@ -112,6 +112,21 @@ def test_a_window_that_would_skip_deltas_is_refused(reaching, slower):
     np.testing.assert_array_equal(dr.Samples(data, windows)[0]["action"], data[0]["action"][:4])
 
 
+def test_seconds_that_would_skip_deltas_are_refused(reaching):
+    data = reaching()
+    with pytest.raises(ValueError, match=r"holds deltas, and one in 4 steps.*resample=5"):
+        dr.Samples(data, {"action": dr.Window("action", seconds=[0, 0.2, 0.4])})
+    assert first_slots(data, dr.Window("action", seconds=[0, 0.05])) == data[0]["action"][:2].ravel().tolist()
+    assert first_slots(data, dr.Window("action", [0, 4])) == data[0]["action"][:5:4].ravel().tolist()
+
+
+def test_a_recipe_does_not_skip_the_deltas_of_faster_data(reaching):
+    data = reaching().describe(dimensions={"action": POSE.format("rotvec")})
+    samples = dr.Samples(data.edit(resample=5), {"action": dr.Window("action", range(4), rate=5)})
+    with pytest.raises(ValueError, match=r"holds deltas, and one in 4 steps.*resample=5"):
+        samples.on(data)
+
+
 def test_relative_refuses_deltas_wherever_transforms_have_put_them(reaching):
     data, windows = reaching(), {"action": dr.Window("action", range(4)), "state": dr.Window("state")}
     with pytest.raises(ValueError, match=r"\[0, 1, 2.*\] of 'action' are deltas already"):

@@ -13,17 +13,20 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
 
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.dimensions import Dimensions, parse_dimensions
 from demoreel.dataset.editing import view
 from demoreel.dataset.episode_columns import rewritten
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
 from demoreel.errors import counted, listing
+from demoreel.formats.pack.manifest import read_manifest
 from demoreel.formats.recorders import entries_of
 from demoreel.transforms.gripper import RULES
 
@@ -31,6 +34,8 @@ FIELDS = {"octo": "@octo_action", "openvla": "@openvla_action"}
 _TITLES = {"octo": "Octo", "openvla": "OpenVLA"}
 _CONSTANTS = {"zeros": 0, "ones": 1}
 _ROLES = ("action", "state")
+# The one action space that both loaders bring every hand into, whatever its own scale and form of rotation.
+_HAND = parse_dimensions("delta xyz, 3 delta rotation, position gripper")
 _WAY_OUT = "To train on the action as it is stored, give the preset rewrite=False."
 
 
@@ -141,7 +146,23 @@ def rewrite_of(data: Dataset, loader: str) -> Rewrite | None:
             f"{_TITLES[loader]} rewrites each dataset's action in its own way, and this is a merge of different "
             f"ones. Make samples of each, and join those with Mix. {_WAY_OUT}"
         )
+    for _, part in source.as_opened if found is None else ():
+        _require_no_unrecorded_way(part, loader)
     return found
+
+
+def _require_no_unrecorded_way(source: Source, loader: str) -> None:
+    """A pack without a meaning does not say which dataset it holds, but TFDS names a dataset's folder after it."""
+    if (source.format, source.variant) != ("pack", "from rlds") or source.meaning.recorder:
+        return
+    manifest = read_manifest(source.path)
+    folders = set(PurePath(str(manifest.source.get("path"))).parts[-3:]) if manifest.meaning is None else set()
+    for entry in entries_of("rlds"):
+        if folders.intersection(entry["match"].get("name", ())) and _of_recorder(entry.get("name"), loader):
+            raise ValueError(
+                f"{source.path} seems to hold {entry['name']}, whose action {_TITLES[loader]} rewrites, but demoreel "
+                f"0.1 packed it without what the rewrite needs to know. Pack the dataset again. {_WAY_OUT}"
+            )
 
 
 def with_rewrites(data: Dataset, keys: Iterable[str]) -> Dataset:
@@ -188,9 +209,9 @@ class _Part:
 class _SideBySide(Column):
     """The parts as one vector of float32. It is read an episode at a time, by `rewritten`."""
 
-    def __init__(self, parts: list[_Part], starts: np.ndarray) -> None:
+    def __init__(self, parts: list[_Part], field: Field, starts: np.ndarray) -> None:
         self._parts = parts
-        super().__init__(Field((sum(part.width for part in parts),), np.dtype(np.float32)), starts)
+        super().__init__(field, starts)
 
     def prepare(self) -> None:
         for part in self._parts:
@@ -214,7 +235,17 @@ class _SideBySide(Column):
 
 
 def _in_memory(source: Source, parts: list[_Part]) -> Column:
-    return rewritten(_SideBySide(parts, starts_of(source.lengths)), lambda values: values)
+    width = sum(part.width for part in parts)
+    field = Field((width,), np.dtype(np.float32), dimensions=_dimensions(source, width))
+    return rewritten(_SideBySide(parts, field, starts_of(source.lengths)), lambda values: values)
+
+
+def _dimensions(source: Source, width: int) -> Dimensions | None:
+    """An action of another width than a hand's keeps its joints, and only its gripper's convention may change."""
+    if width == len(_HAND):
+        return _HAND
+    stored = [one for key in source.meaning.roles.action for one in source.columns[key].field.dimensions or ()]
+    return tuple(one._replace(closed=None, open=None) for one in stored) if len(stored) == width else None
 
 
 def _with_steps(source: Source, first: int, last: int, every: int) -> Source:

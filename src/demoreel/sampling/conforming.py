@@ -10,6 +10,7 @@ from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.field import Field
 from demoreel.sampling.fitting import Reaching
 from demoreel.transforms.arranging import Rename, Widen
+from demoreel.transforms.functions import Apply
 from demoreel.transforms.layout import FILLER_SUFFIX, Batch, Layout, Spec, spec_of
 from demoreel.transforms.padding import Mask, OctoActionMask, Presence
 from demoreel.transforms.pairing import components_of, lined_up
@@ -119,7 +120,8 @@ def _columns(key: str, specs: dict[int, Spec], members: Sequence[Reaching]) -> d
         return {}
     fields = {number: members[number].meaning(key) for number in specs}
     if first.field.kind == "numeric" and len(first.field.shape) == 1:
-        columns = lined_up([components_of(fields[number])[: spec.real_width] for number, spec in specs.items()])
+        vectors = {number: components_of(fields[number], _was_delta(members[number], key)) for number in specs}
+        columns = lined_up([vectors[number][: spec.real_width] for number, spec in specs.items()])
         return {} if all(own == list(range(len(own))) for own in columns) else dict(zip(specs, columns, strict=True))
     for (number, one), (other_number, other) in combinations(fields.items(), 2):
         ours, theirs = (
@@ -131,6 +133,16 @@ def _columns(key: str, specs: dict[int, Spec], members: Sequence[Reaching]) -> d
                 "Convert one with a transform, or give different things different names."
             )
     return {}
+
+
+def _was_delta(member: Reaching, key: str) -> bool:
+    """Whether a user's function has a part in making `key` from deltas, as when it brings them to a common scale."""
+    recipe = member.samples.recipe
+    windows, pipeline = recipe._pipeline.needed_for([key])
+    if not any(isinstance(recipe.transforms[number], Apply) for number in pipeline.numbers):
+        return False
+    windows = {key} & windows or windows  # a function that is given every key most likely makes each from itself
+    return any(one.motion == "delta" for name in windows for one in recipe._cuts[name].stored.dimensions or ())
 
 
 def _meaning(field: Field) -> str:

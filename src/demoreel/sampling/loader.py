@@ -10,6 +10,7 @@ from typing import Any
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.feeding import Feeder
+from demoreel.sampling.mix import COLUMNS
 from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
 from demoreel.sampling.parts import checked_owner, count_parts, part_of
 from demoreel.sampling.torch_support import Device, distributed_rank
@@ -139,6 +140,12 @@ class Loader:
         saved = state.get("data")
         if not isinstance(saved, Mapping) or not _comparable(saved, self._data):
             raise ValueError("This loader state was saved for other data. Resume with the same samples.")
+        if saved.get(COLUMNS) != self._data.get(COLUMNS):
+            how = "with the same datasets, descriptions and transforms" if COLUMNS in saved else "with by_position=True"
+            raise ValueError(
+                f"This loader state was saved for a mix whose dimensions were in other columns. Make the Mix {how}, "
+                "or from its saved recipes."
+            )
         for what, own in self._data.items():
             if saved.get(what, own) != own:  # a window may have been added since
                 raise ValueError(f"This loader state was saved for other data: the {what} differ.")

@@ -13,7 +13,7 @@ from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
-from demoreel.sampling.conforming import conformers
+from demoreel.sampling.conforming import Place, conformers
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
@@ -21,6 +21,8 @@ from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import Batch
+
+COLUMNS = "columns"  # an entry of a loader's state, if the mix has moved any dimension
 
 
 class Mix(BatchSource):
@@ -146,6 +148,9 @@ class Mix(BatchSource):
 
     def _identity(self) -> dict[str, str]:
         identity = {"proportions": digest(self._counts.tolist())[:16]}
+        places = [[step._to_json() for step in one.transforms if isinstance(step, Place)] for one in self.recipes]
+        if any(places):
+            identity[COLUMNS] = digest(places)[:16]
         for number, member in enumerate(self._members):
             identity |= {f"{what} of dataset {number}": value for what, value in member._identity().items()}
         return identity

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.deltas import delta_actions
 from demoreel.dataset.field import Field
@@ -22,15 +24,20 @@ def require_recorded(window: Window, timing: Timing) -> None:
 
 def require_no_skipped_deltas(window: Window, data: Dataset, timing: Callable[[], Timing]) -> None:
     """A slower window of deltas would hold only a part of the motion. Offsets that skip steps are taken as meant."""
-    rate = window.rate or window.hop_rate
-    if window._slots.size < 2 or (rate is None and window.stride == 1):
+    slots, rate = window._slots, window.rate or window.hop_rate
+    if slots.size < 2:
+        return
+    if window.seconds is not None and (closest := np.diff(np.unique(slots))).size:
+        rate = 1 / closest.min()
+    if rate is None and window.stride == 1:
         return
     steps = window.stride * (1 if rate is None or not timing().period else timing().rate / rate)
     if steps > 1 + _SLACK and window.field in delta_actions(data):
-        lower = "FPS" if rate is None else f"{rate / window.stride:g}"
+        lower = f"{fps / window.stride:.4g}" if (fps := rate or data.fps) else "FPS"
         raise ValueError(
             f"{window.field!r} holds deltas, and one in {steps:.3g} steps would give only that share of the motion. "
-            f"Use data.edit(resample={lower}), which adds them up."
+            f"Read every step{' with stride=1' * (rate is None)}, or use data.edit(resample={lower}), which adds them "
+            "up. If you do mean single steps, give them as offsets."
         )
 
 

@@ -151,7 +151,7 @@ class Recipe:
                 made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
                 raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")
         counts_steps = any(cut.spec.time and not cut.window._is_timed for cut in self._cuts.values())
-        if counts_steps and pace.fps and self._pace.fps and abs(pace.fps / self._pace.fps - 1) > 0.05:
+        if counts_steps and pace.differs_from(self._pace):
             raise ValueError(
                 f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}, so its windows "
                 "would span other times. Resample the data, or make the windows with rate=."

@@ -131,7 +131,8 @@ class Samples(BatchSource):
                 if window._is_timed:
                     pace = Pace.of(self._timing(), self._data.fps)
                     require_recorded(window, self._timing())
-                if not isinstance(windows, Recipe):  # a model goes on getting what it was trained on
+                # A model goes on getting what it was trained on, but deltas at another rate are not that.
+                if not isinstance(windows, Recipe) or (window._is_timed and pace.differs_from(windows._pace)):
                     require_no_skipped_deltas(window, self._data, self._timing)
                     require_no_blended_rotations(window, fields[window.field])
         if isinstance(windows, Recipe):

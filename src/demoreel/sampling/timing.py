@@ -21,6 +21,10 @@ class Pace(NamedTuple):
             return cls(declared_fps, timing.is_even)
         return cls(1 / timing.period, timing.is_even)
 
+    def differs_from(self, other: "Pace") -> bool:
+        """Whether both rates are known, and are further apart than two measurements of one rate would be."""
+        return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
+
 
 def timing_of(data: Dataset) -> Timing:
     """Recorded timestamps if there are any, else the rate."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from demoreel.dataset.dimensions import Dimension, rotation_width
+from demoreel.dataset.dimensions import AXES, Dimension, rotation_width
 from demoreel.dataset.field import Field
 from demoreel.storage.folders import natural_key
 
@@ -27,6 +27,7 @@ class Component:
         unit: That of its field. A gripper's convention takes the place of one.
         in_rotation: For a dimension of a rotation, its place in that rotation and the rotation's width.
         fellows: The names, other than those that count, of its vector's dimensions that have the same part.
+        was_delta: A function made it from an action of deltas, so that its meaning is lost but likely the same.
     """
 
     name: str | tuple[str, int]
@@ -34,10 +35,16 @@ class Component:
     unit: str | None
     in_rotation: tuple[int, int] | None
     fellows: frozenset[str]
+    was_delta: bool = False
 
     def differs_from(self, other: "Component") -> bool:
-        """Whether the two are known to be different things, or one thing in different conventions."""
-        return self.means_other_than(other) or self._is_named_other_than(other)
+        """Whether the two are different things, or one thing in different conventions, and so cannot share a column."""
+        return (
+            self.means_other_than(other)
+            or self._is_named_other_than(other)
+            or self._is_hand_delta_unlike(other)
+            or other._is_hand_delta_unlike(self)
+        )
 
     def means_other_than(self, other: "Component") -> bool:
         if self.meaning.contradicts(other.meaning) or len({self.unit, other.unit} - {None}) > 1:
@@ -49,6 +56,13 @@ class Component:
             )
         return len({self.meaning.part, other.meaning.part} - {None}) > 1
 
+    def _is_hand_delta_unlike(self, other: "Component") -> bool:
+        """Most actions of unknown meaning are joint targets, so a hand's delta needs a sign that the other is one."""
+        if self.meaning.motion != "delta" or not (self.meaning.part in AXES or self.meaning.is_rotation):
+            return False
+        is_named_alike = self.name == other.name and self.name in self.fellows
+        return not (other.meaning.motion == "delta" or other.was_delta or is_named_alike)
+
     def _is_named_other_than(self, other: "Component") -> bool:
         """Two robots call their joints differently, which is no difference unless they have names in common."""
         if self.name == other.name or self.name not in self.fellows or other.name not in other.fellows:
@@ -57,7 +71,7 @@ class Component:
         return not is_one_part or not self.fellows.isdisjoint(other.fellows)
 
 
-def components_of(field: Field) -> tuple[Component, ...]:
+def components_of(field: Field, was_delta: bool = False) -> tuple[Component, ...]:
     """One for each dimension of a vector or a single number. An empty name is no name."""
     width = field.shape[-1] if field.shape else 1
     names = field.names if field.names and len(field.names) == width else ("",) * width
@@ -73,7 +87,7 @@ def components_of(field: Field) -> tuple[Component, ...]:
         size = rotation_width(first.part) or len(rest) + 1
         in_rotation += [(place % size, size) if first.is_rotation else None for place in range(len(rest) + 1)]
     return tuple(
-        Component(name, meaning, field.unit if meaning.closed is None else None, place, shared[meaning.part])
+        Component(name, meaning, field.unit if meaning.closed is None else None, place, shared[meaning.part], was_delta)
         for name, meaning, place in zip(_ranked(names), meanings, in_rotation, strict=True)
     )
 
@@ -134,7 +148,7 @@ def _places(vector: Sequence[Component], columns: list[list[tuple[int, Component
     for own in range(len(vector)):
         take(own, [own, *by_place.get(own, [])])
     for own, component in enumerate(vector):
-        if not component.name and not any(component.meaning):  # one of its own vector has moved into its place
+        if not component.name and not any(component.meaning) and own not in free:  # one of its own has taken its place
             take(own, sorted(free))
     new = iter(range(len(columns), len(columns) + len(vector)))
     return [places[own] if own in places else next(new) for own in range(len(vector))]
