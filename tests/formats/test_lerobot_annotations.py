@@ -33,7 +33,8 @@ def assert_as_lerobot_reads(data, rows=slice(None)):
         assert whole(data, key).tolist() == as_lerobot_reads(key)[rows].tolist()
     for key in (NEAR, FAR, EXACT):  # an exponential in float32 may differ in its last bit
         ours, theirs = whole(data, key), as_lerobot_reads(key)[rows]
-        np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, atol=1e-6 * (key == FAR), strict=True)
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, atol=1e-6 * (key == FAR))
 
 
 def test_depth_and_language_read_as_in_lerobot():

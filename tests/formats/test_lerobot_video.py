@@ -155,7 +155,9 @@ def test_depth_video_gives_distances_on_its_declared_scale(tmp_path, declared, d
     write_depth(built, [0, 1367, 4095])
     data = dr.open(tmp_path)
     assert (data.fields[CAMERA].kind, data.fields[CAMERA].shape) == ("depth", (64, 64, 1))
-    np.testing.assert_allclose(data[0][CAMERA][:][:, 5, 5, 0], distances, atol=1e-3, strict=True)
+    found = data[0][CAMERA][:][:, 5, 5, 0]
+    assert (found.shape, found.dtype) == (distances.shape, distances.dtype)
+    np.testing.assert_allclose(found, distances, atol=1e-3)
 
 
 def test_a_colour_video_among_depth_videos_gives_no_distances(tmp_path):

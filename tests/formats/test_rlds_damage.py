@@ -216,7 +216,7 @@ def test_a_corrupt_cache_is_rebuilt(tmp_path, cache, damage):
     write_toy(tmp_path)
     numbers(dr.open(tmp_path))
     entries = list(cache.rglob("*.entry"))
-    assert len(entries) == 4  # three shards and the actions
+    assert len(entries) == 5  # three shards, the actions and the recorder
     for entry in entries:
         entry.write_bytes(damage(entry.read_bytes()))
     assert numbers(dr.open(tmp_path)) == [0, 1, 2, 3, 4, 5]

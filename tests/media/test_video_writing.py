@@ -30,6 +30,12 @@ def joined(path, cuts, fps=30):
     return indexed(path)
 
 
+def test_tiny_frames_are_encoded_whatever_the_threads(tmp_path):
+    with (tmp_path / "a.mp4").open("w+b") as out:
+        encode_video(out, [np.full((3, 16, 16, 3), 90, np.uint8)], (16, 16), 10, Encoding("av1", 20, 2), threads=4)
+    np.testing.assert_allclose(np.stack(list(decode_frames(indexed(tmp_path / "a.mp4"), range(3)))), 90, atol=4)
+
+
 @pytest.mark.parametrize("codec", ENCODERS)
 def test_colours_come_back(tmp_path, codec):
     colours = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255], [200, 120, 40]], np.uint8)

@@ -15,6 +15,7 @@ from demoreel.media.video_depth import DepthScale
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
 AV1_PRESET = 12
 _LEAST_SIDES = {"av1": 16, "h264": 16, "hevc": 64}  # x265 writes past its buffers on narrower frames
+_LEAST_SIDE_FOR_THREADS = 64  # on several threads, SVT-AV1 3.0 divides by zero on tiny frames
 _LONGEST_SIDE = 8192
 _SLOWEST, _FASTEST = Fraction(1), Fraction(240)  # SVT-AV1 refuses other rates; they only steer its choices
 _BT601, _LIMITED_RANGE = 6, 1
@@ -92,6 +93,7 @@ def encode_video(
 
 def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encoding: Encoding, threads: int) -> Any:
     os.environ.setdefault("SVT_LOG", "1")  # errors alone; it has no other switch for the banner that it prints
+    threads = threads if min(size) >= _LEAST_SIDE_FOR_THREADS else 1
     rate = min(max(1 / tick, _SLOWEST), _FASTEST)
     stream = container.add_stream(ENCODERS[encoding.codec], rate, _options(encoding, threads))
     context = stream.codec_context

@@ -32,5 +32,7 @@ def test_a_sound_specimen(tmp_path, path, to):
         assert episode.task == source.task
         for mapped in result.fields:
             if mapped.field.kind == "numeric":
-                np.testing.assert_array_equal(episode[mapped.key][:], source[mapped.source][: len(source)], strict=True)
+                parts = [source[key][: len(source)] for key in mapped.source.split(" + ")]
+                expected = np.column_stack(parts) if parts[1:] else parts[0]
+                np.testing.assert_array_equal(episode[mapped.key][:], expected, strict=True)
     assert [finding for finding in dr.check(written).findings if finding.severity == "error"] == []
