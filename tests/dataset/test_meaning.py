@@ -190,6 +190,16 @@ def test_a_merge_keeps_the_users_roles_and_claims_no_unit_that_a_part_lacks(lab)
     assert dr.merge([described, lab.describe(action="grip")]).roles.action == ()
 
 
+def test_a_merge_adds_up_no_part_that_is_not_known_to_hold_deltas(lab):
+    plain = lab.describe(action="arm", fps=20)
+    deltas, targets = (plain.describe(dimensions={"arm": f"6 {motion} joints"}) for motion in ("delta", "position"))
+    with pytest.raises(ValueError, match="cannot be added up"):
+        dr.merge([plain, deltas]).edit(resample=10)
+    summed = dr.merge([deltas, deltas]).edit(resample=10)
+    np.testing.assert_allclose(summed[0]["arm"][0], lab[0]["arm"][:2].sum(axis=0), rtol=1e-6)
+    assert dimensions(dr.merge([plain, targets]), "arm") == "6 joints"
+
+
 def test_a_script_that_corrects_a_known_recorders_colours_still_gets_them_right(mobile_aloha):
     plain = dr.open(mobile_aloha)
     views = [

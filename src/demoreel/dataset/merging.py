@@ -151,14 +151,25 @@ def _field(key: str, parts: list[Source]) -> Field:
                 f"{key!r} is {_described(one)} in {first.path}, but {_described(other)} in {second.path}. "
                 "Drop it, or make them agree, before merging."
             )
-    known = zip(*(field.dimensions for field in fields if field.dimensions), strict=True)
+    width = max(len(field.dimensions or ()) for field in fields)
+    known = zip(*(field.dimensions or [Dimension()] * width for field in fields), strict=True)
     return replace(
         fields[0],
         names=fields[0].names if all(field.names for field in fields) else None,
         unit=fields[0].unit if all(field.unit for field in fields) else None,
         flip=fields[0].flip if len({field.flip for field in fields}) == 1 else MIXED_FLIP,
-        dimensions=tuple(reduce(Dimension.completed_by, own) for own in known) or None,
+        dimensions=tuple(map(_shared_meaning, known)) or None,
     )
+
+
+def _shared_meaning(meanings: tuple[Dimension, ...]) -> Dimension:
+    """One part's motion is not claimed for another. Deltas of some parts stay bare deltas, which are neither added up
+    nor left out in silence.
+    """
+    known = reduce(Dimension.completed_by, meanings)
+    if all(one.motion for one in meanings):
+        return known
+    return Dimension("delta") if known.motion == "delta" else known._replace(motion=None)
 
 
 def _agree(one: Field, other: Field) -> bool:
