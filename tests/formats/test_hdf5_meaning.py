@@ -77,6 +77,13 @@ def test_the_action_beside_a_trials_final_observation_is_no_step(tmp_path):
     assert last["a_is_pad"].tolist() == [False, True]
 
 
+def test_a_second_open_reads_no_trials_last_action(tmp_path, monkeypatch):
+    path = hdf5.write(tmp_path / "d.h5", {"Trial0/actions": np.float32([[1], [2], [np.nan]])})
+    assert len(dr.open(path)[0]) == 2
+    monkeypatch.delattr("demoreel.formats.hdf5.episodes._ends_with_nan")
+    assert len(dr.open(path)[0]) == 2
+
+
 def test_numbered_arrays_of_one_length_are_episodes_unless_they_share_one(tmp_path):
     arrays = {f"{key}_{number}": hdf5.vectors(4) for key in ("actions", "states") for number in range(3)}
     assert [len(episode) for episode in dr.open(hdf5.write(tmp_path / "a.h5", arrays))] == [4, 4, 4]

@@ -3,9 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +14,13 @@ from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, Problem, listing, unknown_name
 from demoreel.formats.hdf5.flat import cut_points
 from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.indexing import installed_filters
 from demoreel.formats.hdf5.layout import action_keys, find_layout
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.file_errors import lasting
 from demoreel.storage.files import SourceFile
 
 _ROBOHIVE_GROUP = re.compile(r"Trial[0-9]+")
@@ -56,9 +59,7 @@ def find_episodes(index: Index, options: OpenOptions, root: Path, id_of: Callabl
     """`id_of` gives an episode's id from its file and its name there."""
     blocks, layout = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
-    padded = {
-        number: leaf for number, block in enumerate(blocks) if (leaf := _padded_actions(index, block)) is not None
-    }
+    padded = _padded_actions(index, blocks, root)
     for number, leaf in padded.items():
         steps[number] = min(steps[number], index.rows[leaf] - 1)
         written[number] = min(written[number], steps[number])
@@ -143,15 +144,31 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
     return blocks, {"groups": "a group per episode", "keys": "numbered keys", "file": "a file per episode"}[kind]
 
 
-def _padded_actions(index: Index, block: Block) -> int | None:
-    """The leaf of the actions if their last row is NaN, as RoboHive writes beside a trial's final observation."""
-    if not _ROBOHIVE_GROUP.fullmatch(block.name) or (leaf := block.leaves.get("actions")) is None:
-        return None
+def _padded_actions(index: Index, blocks: list[Block], root: Path) -> dict[int, int]:
+    """The leaf of each block whose actions end with NaN, as RoboHive writes beside a trial's final observation."""
+    trials = {
+        number: block.leaves["actions"]
+        for number, block in enumerate(blocks)
+        if _ROBOHIVE_GROUP.fullmatch(block.name) and "actions" in block.leaves
+    }
+    if not trials:
+        return {}
+    found = Cache(root).load(
+        ("padded actions", digest(list(trials.values()))),
+        digest((index.holders, installed_filters())),
+        lambda: Draft({"padded": [_ends_with_nan(index, leaf) for leaf in trials.values()]}),
+    )
+    return dict(compress(trials.items(), found.meta["padded"]))
+
+
+def _ends_with_nan(index: Index, leaf: int) -> bool:
     form, rows = index.form(leaf), index.rows[leaf]
     if form.content == "numbers" and np.dtype(form.dtype).kind == "f" and 1 < rows <= index.leaves["written"][leaf]:
-        with suppress(DataError):  # a read of the field will tell
-            return leaf if np.isnan(read_leaf(index, leaf, np.array([rows - 1]))).all() else None
-    return None
+        try:
+            return bool(np.isnan(read_leaf(index, leaf, np.array([rows - 1]))).all())
+        except DataError as error:  # a read of the field will tell of damage, and a passing fault must not be cached
+            lasting(error)
+    return False
 
 
 def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) -> tuple[np.ndarray, np.ndarray]:
