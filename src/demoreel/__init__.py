@@ -2,6 +2,9 @@
 
 The names in `__all__` are public, as are those in the `__all__` of `demoreel.presets` and `demoreel.compat`.
 Nothing else is.
+
+The examples assume `import demoreel as dr` and `import numpy as np`. Their "demos.hdf5" has 4 episodes of 20 steps at
+10 steps a second, with an "image" [48, 64, 3], a "state" [7] and an "action" [7], which is the next state.
 """
 
 from importlib import import_module

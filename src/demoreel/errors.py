@@ -6,11 +6,26 @@ from typing import Any, SupportsIndex
 
 
 class DataError(Exception):
-    """Data cannot be read. The message names the file, episode or field, the cause and what to do."""
+    """Data cannot be read or written. The message names the file, episode or field, the cause and what to do.
+
+    Where one fits, it is also a built-in error: `FileNotFoundError` for a path, or `KeyError` for a name.
+
+    Examples:
+        >>> try:
+        ...     dr.open("demos.hdf5")[0]["actoin"]
+        ... except dr.DataError as error:
+        ...     print("Failed:", error)
+        Failed: ... has no field 'actoin'. Did you mean 'action'? ...
+    """
 
 
 class DataWarning(UserWarning):
-    """A dataset is usable, but part of it is missing or its use looks like a mistake."""
+    """A dataset is usable, but part of it is missing or its use looks like a mistake.
+
+    Examples:
+        >>> import warnings
+        >>> warnings.simplefilter("error", dr.DataWarning)  # stop, in place of training on part of a dataset
+    """
 
 
 class PathNotFoundError(DataError, FileNotFoundError):

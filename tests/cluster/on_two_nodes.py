@@ -19,6 +19,7 @@ import ray
 import demoreel as dr
 from builders import lerobot, rlds
 from builders.command_line import run
+from builders.docstrings import ON_RAY, run_examples, write_datasets
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.ray_cluster import two_nodes
 from demoreel.errors import ClusterError, OutputError
@@ -379,6 +380,12 @@ def test_another_address_than_the_connected_one_is_refused(nodes):
     with pytest.raises(ValueError, match="is connected to Ray at"), dr.on_ray("local"):
         pass
     assert ray.is_initialized()
+
+
+@pytest.mark.parametrize("function", ON_RAY)
+def test_the_example_in_the_docstring_runs(function, tmp_path):
+    write_datasets(tmp_path)
+    run_examples(function, tmp_path)
 
 
 def _command(*arguments, **variables):

@@ -23,12 +23,28 @@ class _Arrays(NamedTuple):
 def chunk_act_obs(
     traj: Mapping[str, Any], backward_windows_size: int = 0, backward_delta: int = 1, forward_window_size: int = 0
 ) -> dict[str, Any]:
-    """Give each of a trajectory's T steps its observation history and its action chunk. `traj` is left unchanged.
+    """Give each of a trajectory's T steps its history of observations and its chunk of actions.
 
-    Each array under "observation" becomes [T, backward_windows_size + 1, ...]: oldest first, `backward_delta`
-    steps apart, and the first step where "observation"/"pad_mask" is false. "action" becomes
-    [T, forward_window_size + 1, D]. Past the goal, which is "task"/"timestep" [T] or else the last step, the
-    dimensions that "absolute_action_mask" [T, D] marks repeat the goal's action and the others are 0.
+    Args:
+        traj: NumPy arrays or TensorFlow tensors, which are left unchanged: "observation", a dict of arrays [T, ...],
+            and "action" [T, D]. It may hold each step's goal step as `traj["task"]["timestep"]` [T], without which the
+            goal is the last step, and "absolute_action_mask" [T, D].
+        backward_windows_size: How many older observations come before the current one.
+        backward_delta: How many steps lie from one observation to the next.
+        forward_window_size: How many actions follow the current one.
+
+    Returns:
+        The trajectory with each observation as [T, backward_windows_size + 1, ...], oldest first. Before the start, the
+            first step repeats and the observation "pad_mask" is false. "action" is [T, forward_window_size + 1, D].
+            Past the goal, its absolute dimensions repeat the goal's action and the others are 0.
+
+    Raises:
+        ValueError: If a size is negative, an array has the wrong shape, or a goal lies outside the trajectory.
+
+    Examples:
+        >>> traj = {"observation": {"state": np.array([10, 11, 12])}, "action": np.zeros((3, 7))}
+        >>> dr.compat.chunk_act_obs(traj, backward_windows_size=1)["observation"]["state"].tolist()
+        [[10, 10], [10, 11], [11, 12]]
     """
     sizes = {
         "backward_windows_size": backward_windows_size,

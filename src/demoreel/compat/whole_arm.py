@@ -39,17 +39,33 @@ class WholeArmDataset(BatchSource):
         path: A task's folder of scenes, or what `demoreel.pack` or `demoreel.embed` made of it.
         task_name: "gather_balls" and "grasp_from_the_curtained_shelf" add combined states and actions.
         split: "train" for the scenes whose number passes `train_val_filter`, "val" for the others.
-        freq: Hops per second, 20 at most.
+        freq: Hops per second, 20 at most. Each hop goes to the first frame that is at least `1 / freq` seconds away.
         preload: Read every sample into memory now.
-        history_horizon: Older observations, after the current one.
-        action_horizon: Later states, as actions.
+        history_horizon: How many older observations follow the current one.
+        action_horizon: How many later states are given as actions.
         obs_visual_rep: Give "obs/image_rep", stored features, in place of "obs/image".
+        obs_image_size: The (height, width) to resize frames to, or one number for the shorter side.
+        obs_with_depth: Also give "obs/depth".
         action_robot: "joint", or "tcp" as xyz, roll, pitch and yaw.
         action_delta: Each arm action is the change over its hop.
         action_gripper_cls: Gripper actions are 1 (open), -1 (close) or 0, for a change below the threshold.
+        action_gripper_cls_threshold: That threshold, on AirExo's scale of widths from 0 to 0.85.
         norm_stats: {key: {"mean": ..., "std": ...}}, or the path of such a pickle. It is applied last.
-        scene_filter: Which scene numbers to use at all.
-        kwargs: Only kept in `cfgs`.
+        scene_filter: A function that is true for the numbers of the scenes to use at all.
+        train_val_filter: A function that is true for the numbers of the training scenes.
+        **kwargs: These are only kept in `cfgs`.
+
+    Attributes:
+        cfgs: The settings, to read by key or as attributes.
+
+    Raises:
+        ValueError: If an argument is out of range.
+        DataError: If the path holds no scenes that can be read.
+
+    Examples:
+        >>> dataset = dr.compat.WholeArmDataset("scenes", "gather_balls", history_horizon=1, action_horizon=20)
+        >>> dataset.take([0, 1])["obs/image"].shape, dataset.locate(0)
+        ((2, 2, 3, 224, 224), ('scene1', 0))
     """
 
     _IN_THE_WILD: ClassVar[bool] = False
@@ -148,13 +164,39 @@ class WholeArmDataset(BatchSource):
         return tuple(self._windows.sample_times(self.cfgs.path))
 
     def fetch_database(self, fields: Iterable[str] = ()) -> list[Any]:
-        """One tensor [samples, ...] for each of these keys. Pictures are read only if they are among them."""
+        """Read some keys of every sample at once. Pictures are read only if they are among them.
+
+        Args:
+            fields: Keys of a sample.
+
+        Returns:
+            One torch tensor [samples, ...] for each key.
+
+        Raises:
+            DataError: If a sample has no such key.
+
+        Examples:
+            >>> dataset = dr.compat.WholeArmDataset("scenes", "gather_balls", action_horizon=20)
+            >>> [actions] = dataset.fetch_database(["action/robot"])
+            >>> actions.shape
+            torch.Size([12, 20, 14])
+        """
         fields = list(fields)
         whole = self._whole(fields)
         return _tensors(whole[key] for key in fields)
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:
-        """The scene and the step of a sample."""
+        """Find where a sample comes from.
+
+        Args:
+            index: The sample's number.
+
+        Returns:
+            The name of its scene, and its step in that scene.
+
+        Raises:
+            IndexError: If there is no such sample.
+        """
         return self._samples.locate(index)
 
     def _check(self, split: str, freq: float, action_robot: str) -> None:
@@ -231,6 +273,11 @@ class WholeArmITWDataset(WholeArmDataset):
     """In-the-wild scenes, whose `robot_left` and `robot_right` hold 7 joints and a gripper position.
 
     The arguments are those of `WholeArmDataset`. The pictures of "gather_balls" are turned by 180 degrees.
+
+    Examples:
+        >>> dataset = dr.compat.WholeArmITWDataset("wild_scenes", "gather_balls", action_horizon=20)
+        >>> dataset.take([0])["action/robot"].shape
+        (1, 20, 14)
     """
 
     _IN_THE_WILD = True

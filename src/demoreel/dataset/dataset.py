@@ -24,7 +24,20 @@ from demoreel.storage.cache_file import Draft
 
 
 class Dataset:
-    """What `demoreel.open` returns. Index it or loop over it for episodes."""
+    """A sequence of episodes that share their fields. Get one from `demoreel.open`.
+
+    `data[3]` is an `Episode`, `data[:10]` is a dataset of the first ten, and a loop gives each episode in turn. Methods
+    that return a dataset return a view, which reads the same files and copies nothing.
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> len(data), data.fps, data.fields["action"].shape
+        (4, 10.0, (7,))
+        >>> data.roles
+        Roles(action=('action',), state=('state',), cameras=('image',))
+        >>> data[0]
+        <Episode 'demo_0': 20 steps>
+    """
 
     def __init__(self, source: Source, reopen: Callable[[], Source], episodes: np.ndarray | None = None) -> None:
         self._source = source
@@ -34,10 +47,12 @@ class Dataset:
 
     @property
     def path(self) -> Path:
+        """The file or folder that was opened; after a merge, that of the first dataset."""
         return self._source.path
 
     @property
     def format(self) -> str:
+        """The name of the format, such as "lerobot" or "hdf5"."""
         return self._source.format
 
     @property
@@ -52,6 +67,7 @@ class Dataset:
 
     @property
     def fields(self) -> Mapping[str, Field]:
+        """The `Field` of each key, which gives the shape, dtype and meaning of one step."""
         return _Fields(self._source)
 
     @property
@@ -79,9 +95,25 @@ class Dataset:
     def select(
         self, which: Iterable[int] | Iterable[str] | Callable[[Episode], object] | str | os.PathLike[str]
     ) -> "Dataset":
-        """A view of the episodes at these positions or with these ids, in this order, or for which a function is true.
+        """Choose some of the episodes.
 
-        Given the path of a marks file, it leaves out the episodes marked "drop", and trims the others as marked.
+        Args:
+            which: Positions or ids, in the order wanted, or a function that is true for each episode to keep. Or the
+                path of a marks file from the viewer: episodes marked "drop" are left out, and others trimmed as marked.
+
+        Returns:
+            A view of those episodes.
+
+        Raises:
+            IndexError: If a position is out of range.
+            DataError: If an id is unknown, or the marks are for other data.
+
+        Examples:
+            >>> data = dr.open("demos.hdf5")
+            >>> [episode.id for episode in data.select([2, 0])]
+            ['demo_2', 'demo_0']
+            >>> len(data.select(lambda episode: "cube" in episode.task))
+            4
         """
         if isinstance(which, str | os.PathLike):
             from demoreel.dataset.editing import marked
@@ -103,7 +135,7 @@ class Dataset:
         flip: Mapping[str, str] | None = None,
         rename: Mapping[str, str] | None = None,
     ) -> "Dataset":
-        """A view with these edits, made in the order below. Nothing is written, and no frame is read.
+        """Trim, resample or correct the data, in the order of the arguments. Nothing is written, and no frame is read.
 
         Args:
             drop_episodes: Leave these out: positions, ids, or those for which a function is true.
@@ -116,6 +148,19 @@ class Dataset:
             channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
             flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
             rename: New field names for old.
+            idle_tolerance: The largest change in one step, in the units of `trim_idle`, that counts as standing still.
+
+        Returns:
+            A view with the edits, to train on, pack or convert.
+
+        Raises:
+            DataError: If an episode or a field does not exist.
+            ValueError: If an edit cannot be made, such as a trim that would leave nothing of an episode.
+
+        Examples:
+            >>> data = dr.open("demos.hdf5").edit(drop_episodes=["demo_1"], trim=(5, 0), rename={"image": "top"})
+            >>> len(data), data[0]["top"].shape
+            (3, (15, 48, 64, 3))
         """
         from demoreel.dataset import editing
         from demoreel.dataset.field_edits import DropFields, FixFrames, RenameFields
@@ -153,7 +198,7 @@ class Dataset:
         dimensions: Mapping[str, str] | None = None,
         deltas: Mapping[str, Iterable[int] | Iterable[str]] | None = None,
     ) -> "Dataset":
-        """A view in which the data means what you say, in place of what demoreel knew or assumed.
+        """Say what the data means, in place of what demoreel knew or assumed.
 
         A key may be a pattern, such as "images/*". What you leave out stays as it was.
 
@@ -169,6 +214,18 @@ class Dataset:
             names: For each field, the names of its dimensions.
             dimensions: For each field, what its dimensions are, such as "delta xyz, delta rotvec, position gripper".
             deltas: For each field, the numbers or names of the dimensions that hold a change in one step.
+
+        Returns:
+            A view with that meaning, which presets, mixes and conversions follow.
+
+        Raises:
+            DataError: If a key matches no field, or the file cannot be read.
+            ValueError: If a value does not fit its field.
+
+        Examples:
+            >>> data = dr.open("demos.hdf5").describe(names={"state": ["x", "y", "z", "rx", "ry", "rz", "gripper"]})
+            >>> data.fields["state"].names
+            ('x', 'y', 'z', 'rx', 'ry', 'rz', 'gripper')
         """
         from demoreel.dataset import editing
 
@@ -177,15 +234,40 @@ class Dataset:
         return editing.with_description(self, file, {**stated, **for_fields, "deltas": deltas})
 
     def save_description(self, path: str | os.PathLike[str]) -> None:
-        """Write all that is known of the data's meaning to a new file for `describe`: JSON, or YAML or TOML by name."""
+        """Write all that is known of the data's meaning to a file, which you can correct and pass to `describe`.
+
+        Args:
+            path: The file to write. It is JSON, or YAML or TOML if its name ends so.
+
+        Raises:
+            DataError: If the file exists or cannot be written.
+
+        Examples:
+            >>> dr.open("demos.hdf5").describe(fps=30).save_description("meaning.json")
+            >>> dr.open("demos.hdf5").describe("meaning.json").fps
+            30.0
+        """
         from demoreel.dataset.description_files import save_description
 
         save_description(self, path)
 
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Two views with no episode in common. The second has the share `val` of the episodes, and at least one.
+        """Split the episodes into a set for training and one for validation.
 
-        Which go where depends on the seed and the episodes' ids alone, so it holds for a copy or a pack.
+        Args:
+            val: The share of the episodes to hold out, between 0 and 1. Each set gets at least one.
+            seed: With the episodes' ids, it alone decides the split, so a copy or a pack is split in the same way.
+
+        Returns:
+            The training view and the validation view, which have no episode in common.
+
+        Raises:
+            ValueError: If `val` is not between 0 and 1, or there are fewer than two episodes.
+
+        Examples:
+            >>> train, val = dr.open("demos.hdf5").train_val_split(val=0.25)
+            >>> len(train), len(val)
+            (3, 1)
         """
         ids = self._ids
         distinct = sorted(set(ids), key=lambda name: digest((operator.index(seed), name)))

@@ -17,7 +17,18 @@ _ITERATION_BLOCK_BYTES = 32 << 20
 
 
 class Episode:
-    """`episode[key]` is that field over the episode's steps. Nothing is read until it is indexed."""
+    """One demonstration. Get one by indexing a `Dataset`.
+
+    `len(episode)` is its number of steps, T. `episode[key]` is that field as an array [T, ...] that reads only the
+    steps that you index.
+
+    Examples:
+        >>> episode = dr.open("demos.hdf5")[0]
+        >>> episode.id, episode.task, len(episode)
+        ('demo_0', 'lift the cube', 20)
+        >>> episode["image"][2:5].shape
+        (3, 48, 64, 3)
+    """
 
     def __init__(self, source: Source, number: int) -> None:
         self._source = source
@@ -25,6 +36,7 @@ class Episode:
 
     @property
     def id(self) -> str:
+        """The episode's name in its dataset, such as "demo_3"."""
         return self._source.ids[self._number]
 
     @property
@@ -52,7 +64,7 @@ class Episode:
         overwrite: bool = False,
         progress: bool = False,
     ) -> Path:
-        """Write a video of the cameras, the curves and the task, and return its path. It is complete or absent.
+        """Write a video of the cameras, the curves and the task. The file is complete or absent.
 
         Args:
             path: An .mp4 or .gif outside the dataset.
@@ -60,6 +72,16 @@ class Episode:
             fps: Steps per second, in place of the dataset's. It is needed if no rate or times are recorded.
             overwrite: Replace a file at `path`.
             progress: Show on stderr how far it is.
+
+        Returns:
+            The path of the video.
+
+        Raises:
+            DataError: If the episode cannot be read, or the file exists or cannot be written.
+
+        Examples:
+            >>> dr.open("demos.hdf5")[0].export("demo.mp4").name
+            'demo.mp4'
         """
         from demoreel.tools.export import export
 
@@ -89,7 +111,15 @@ class Episode:
 
 
 class LazyArray:
-    """One field of one episode. Indexed like a NumPy array, it reads just the steps asked for."""
+    """One field of one episode, as `episode[key]` gives it.
+
+    Indexed like a NumPy array, it reads just the steps asked for. `np.asarray` reads them all.
+
+    Attributes:
+        shape: The number of rows, followed by the shape of one step.
+        dtype: The dtype of the values.
+        ndim: The number of axes.
+    """
 
     def __init__(self, source: Source, episode: int, key: str) -> None:
         self._source, self._episode, self._key = source, episode, key

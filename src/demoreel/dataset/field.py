@@ -40,6 +40,11 @@ class Field:
         dimensions: The meaning of each dimension, if any is known: its `motion` and its `part`.
         flip: How its frames were turned since they were recorded: "vertical", "horizontal", "both" or None. It is
             "mixed" in a merge whose datasets differ in this.
+
+    Examples:
+        >>> field = dr.open("demos.hdf5").fields["image"]
+        >>> field.kind, field.shape, field.dtype.name
+        ('image', (48, 64, 3), 'uint8')
     """
 
     shape: tuple[int, ...]

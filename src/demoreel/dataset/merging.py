@@ -23,10 +23,23 @@ from demoreel.storage.cache import digest
 
 
 def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
-    """One view of several datasets' episodes, in order. They must have the same fields and rate: see `Dataset.edit`.
+    """Join the episodes of several datasets, in order. To train on datasets whose fields differ, use `Mix`.
 
-    An episode's id gains its dataset's position, as in "1/demo_3", or its name if you give a dict. Dimensions
-    that have the same names in another order are put in the first dataset's.
+    Dimensions that have the same names in another order are put in the first dataset's order.
+
+    Args:
+        datasets: Datasets with the same fields and rate, in a list or in a dict by name.
+
+    Returns:
+        One view of them all. An episode's id gains its dataset's position or name, as in "1/demo_3".
+
+    Raises:
+        DataError: If the datasets differ in their fields or their rate.
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> [episode.id for episode in dr.merge({"monday": data[:2], "tuesday": data[3:]})]
+        ['monday/demo_0', 'monday/demo_1', 'tuesday/demo_3']
     """
     if isinstance(datasets, Dataset | str):
         raise TypeError("Give the datasets in a list: merge([first, second]).")

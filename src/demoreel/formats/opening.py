@@ -72,8 +72,21 @@ def open(
         align_tolerance: ROS: how many seconds a message may be from its step, or a dict with that for some
             topics. With none, three of its topic's usual gaps.
 
-    Raises DataError if nothing is readable, and gives one DataWarning if only a part is. A large remote RLDS or
-    LeRobot dataset opens from its metadata, and gives those when it is indexed.
+    Returns:
+        The dataset. Its values and frames are read when they are asked for.
+
+    Raises:
+        DataError: If the path does not exist or nothing in it is readable.
+        ValueError: If an option has a value that it does not take.
+
+    Warns:
+        DataWarning: Once, if only a part is readable. A large remote RLDS or LeRobot dataset opens from its metadata,
+            so this warning and that error may come later, when it is indexed.
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> data.format, len(data), sorted(data.fields)
+        ('hdf5', 4, ['action', 'image', 'state', 'task'])
     """
     options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
     options = replace(options, absent_chunks=absent_chunks)

@@ -50,9 +50,28 @@ def lerobot(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """LeRobotDataset: for each field, seconds that lie on the frame grid. `others` are read at the step alone.
+    """Make the samples of LeRobotDataset. As there, numbers come as float32 or int64, however they are stored.
 
-    As there, numbers come as float32 or int64, however they are stored.
+    Args:
+        data: The dataset, in any format.
+        delta_timestamps: For each field, the seconds from the sample's step at which it is read.
+        others: Fields that are read at the step alone.
+        drop_n_last_frames: How many steps at the end of each episode are not samples.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples under the fields' keys, with `<key>_is_pad` true at padding.
+
+    Raises:
+        ValueError: If the dataset has no rate, or a time is not a whole number of steps.
+
+    Examples:
+        >>> sample = dr.presets.lerobot(dr.open("demos.hdf5"), {"action": [0, 0.1, 0.2]}, ["state"])[0]
+        >>> sample["state"].shape, sample["action"].shape
+        ((7,), (3, 7))
     """
     if data.fps is None:
         raise ValueError(f"{data.path} has no rate, which delta_timestamps need. Open it with fps=.")
@@ -83,7 +102,31 @@ def diffusion_policy(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """Diffusion Policy. The current action is slot `pad_before`. `n_obs_steps` reads only so many observations."""
+    """Make the samples of Diffusion Policy.
+
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        horizon: How many consecutive steps a sample holds.
+        pad_before: How many of them may lie before an episode's start. The current action is at this slot.
+        pad_after: How many of them may lie past its end.
+        n_obs_steps: Read the observations of only the first so many steps. With none, of all.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with observations [n_obs_steps, ...] and "action" [horizon, D].
+
+    Raises:
+        ValueError: If `pad_before + pad_after` is not below `horizon`.
+
+    Examples:
+        >>> dr.presets.diffusion_policy(dr.open("demos.hdf5"), n_obs_steps=2).recipe.shapes
+        {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (16, 7)}
+    """
     observations, action = inputs(data, observations, action)
     before, after = (min(max(pad, 0), horizon - 1) for pad in (pad_before, pad_after))
     if before + after >= horizon:
@@ -109,9 +152,29 @@ def robomimic(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """robomimic's SequenceDataset, with `pad_mask` [T, 1] true where real. Only observations are normalized.
+    """Make the samples of robomimic's SequenceDataset. Only observations are normalized.
 
-    `goals` are read as with `goal_mode="last"`, where they are the `next_obs` fields.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        frame_stack: How many steps of history a sample holds, counting its own.
+        seq_length: How many steps it holds from its own on.
+        pad_frame_stack: Keep samples whose history begins before the episode.
+        pad_seq_length: Keep samples that run past the episode's end.
+        goals: Fields to read at the goal step, which are named `goal/<field>`. With the `next_obs` fields, this is
+            `goal_mode="last"`.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples of T = frame_stack - 1 + seq_length steps, with `pad_mask` [T, 1] true where a step is real.
+
+    Examples:
+        >>> dr.presets.robomimic(dr.open("demos.hdf5"), ["state"], seq_length=10).recipe.shapes
+        {'state': (10, 7), 'action': (10, 7), 'pad_mask': (10, 1)}
     """
     observations, action = inputs(data, observations, action, "actions")
     first, last = (0 if pad_frame_stack else frame_stack - 1), (0 if pad_seq_length else seq_length - 1)
@@ -134,7 +197,27 @@ def act(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """ACT: one random step per episode and epoch, and `is_pad`. On a real robot, the chunk starts a step early."""
+    """Make the samples of ACT: one for each episode, at a step that is drawn anew in each epoch.
+
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        chunk: How many actions a sample holds.
+        sim: False is for a real robot, whose chunk starts a step early.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with one step's observations, "action" [chunk, D] and `is_pad` [chunk].
+
+    Examples:
+        >>> samples = dr.presets.act(dr.open("demos.hdf5"), chunk=10)
+        >>> len(samples), samples[0]["action"].shape
+        (4, (10, 7))
+    """
     observations, action = inputs(data, observations, action)
     actions = over(action, range(chunk), shift=0 if sim else -1, fill="zero")
     windows = joined(observing(data, observations, size), action=actions)
@@ -169,10 +252,30 @@ def umi(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """UMI. Numbers are read `latency` steps after the frames.
+    """Make the samples of UMI, for one arm.
 
-    `pose` names the two observations that hold the position and the rotation vector. They then become "pose", which,
-    like the first six dimensions of the action, is made relative to the newest pose and given as position and 6D.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        obs_horizon: How many observations a sample holds, ending with its own.
+        action_horizon: How many actions it holds.
+        stride: How many steps lie from one observation or action to the next.
+        latency: How many steps after the frames the other observations are read. A fraction interpolates.
+        action_padding: Keep samples whose actions run past the episode's end.
+        pose: The names of the two observations that hold the position and the rotation vector. They become "pose". It
+            and the action's first six dimensions are made relative to the newest pose, as position and 6D rotation.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with observations [obs_horizon, ...] and "action" [action_horizon, D].
+
+    Examples:
+        >>> dr.presets.umi(dr.open("demos.hdf5"), action_horizon=4).recipe.shapes
+        {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (4, 7)}
     """
     observations, action = inputs(data, observations, action)
     windows: dict[str, Window] = {}
@@ -209,7 +312,28 @@ def wholearm(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """AirExo's windows: hops at `freq`, history newest first, and the future values of `state` as the action."""
+    """Make AirExo's samples, in which the action is the future of the state.
+
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        state: The field whose future values are the action, or several to join. With none, the dataset's state.
+        freq: Hops per second. Each hop goes to the closest step that is at least `1 / freq` seconds away.
+        history_horizon: How many older observations follow the current one.
+        action_horizon: How many hops ahead the action reaches.
+        action_delta: Give each action as the change over its hop.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with observations [history_horizon + 1, ...], newest first, and "action" [action_horizon, D].
+
+    Examples:
+        >>> dr.presets.wholearm(dr.open("demos.hdf5"), freq=5, action_horizon=3)[0]["action"][:, 0].tolist()
+        [0.5, 1.0, 1.5]
+    """
     observations, state = inputs(data, observations, role(data, "state") if state is None else state)
     hops = {"hop_rate": freq, "fill": "hold"}
     windows = observing(data, observations, size, range(0, -history_horizon - 1, -1), **hops)

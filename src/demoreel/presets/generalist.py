@@ -66,11 +66,35 @@ def octo(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """Octo: a chunk for each step of the history, with `timestep_pad_mask` and `action_pad_mask` true where real.
+    """Make the samples of Octo, which hold a chunk of actions for each step of the history.
 
-    `goals` are read at the goal step; Octo trains with `Goal("uniform", 0)`. The action's `absolute` dimensions,
-    by default its gripper, are not normalized. The action of a dataset that Octo knows is rewritten as Octo does it,
-    unless `rewrite` is False.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        window_size: How many steps of history a sample holds, ending with its own.
+        action_horizon: How many actions a chunk holds.
+        goal: How the goal step is chosen. With none, it is the last. Octo trains with `Goal("uniform", 0)`.
+        goals: Fields to read at the goal step, which are named `goal/<field>`.
+        absolute: The action's dimensions that are not normalized. With none, its gripper.
+        rewrite: Whether the action is rewritten as the original does it. With none, it is if the original knows the
+            dataset.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with "action" [window_size, action_horizon, D]. `timestep_pad_mask` and `action_pad_mask` are true where
+            a slot is real.
+
+    Raises:
+        ValueError: If the rewrite conflicts with the `action`, `stats` or `transforms` given.
+
+    Examples:
+        >>> sample = dr.presets.octo(dr.open("demos.hdf5"))[0]
+        >>> sample["action"].shape, sample["timestep_pad_mask"].tolist()
+        ((2, 4, 7), [False, True])
     """
     data, observations, action = _as_loaded("octo", data, observations, action, rewrite, stats)
     absolute = _absolute("octo", data, action, stats) if absolute is None else absolute
@@ -106,11 +130,35 @@ def openvla(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """OpenVLA: actions are normalized, then made neutral past the goal. `pad_mask` is true for real observations.
+    """Make the samples of OpenVLA, whose actions are normalized and then made neutral past the goal.
 
-    The action's `absolute` dimensions, by default its gripper, are neither normalized nor zeroed. `goals` are read at
-    the goal step; OpenVLA trains with `Goal("uniform")`. The action of a dataset that OpenVLA knows is rewritten as
-    OpenVLA does it, unless `rewrite` is False.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        window_size: How many steps of history a sample holds, ending with its own.
+        future_action_window_size: How many actions it holds after those steps.
+        absolute: The action's dimensions that are neither normalized nor zeroed. With none, its gripper.
+        rewrite: Whether the action is rewritten as the original does it. With none, it is if the original knows the
+            dataset.
+        goal: How the goal step is chosen. With none, it is the last. OpenVLA trains with `Goal("uniform")`.
+        goals: Fields to read at the goal step, which are named `goal/<field>`.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with "action" [window_size + future_action_window_size, D], and `pad_mask` [window_size], which is true
+            where an observation is real.
+
+    Raises:
+        ValueError: If the rewrite conflicts with the `action`, `stats` or `transforms` given.
+
+    Examples:
+        >>> sample = dr.presets.openvla(dr.open("demos.hdf5"), {"image": "image", "instruction": "task"})[0]
+        >>> sample["image"].shape, sample["instruction"], sample["action"].shape
+        ((1, 48, 64, 3), 'lift the cube', (1, 7))
     """
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
@@ -140,7 +188,33 @@ def openvla_oft(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """OpenVLA-OFT: as `openvla`, but only steps whose whole chunk is real are samples."""
+    """Make the samples of OpenVLA-OFT, which leaves out the steps whose chunk would run past the episode's end.
+
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        window_size: How many steps of history a sample holds, ending with its own.
+        future_action_window_size: How many actions it holds after those steps.
+        absolute: The action's dimensions that are not normalized. With none, its gripper.
+        rewrite: Whether the action is rewritten as the original does it. With none, it is if the original knows the
+            dataset.
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with the same keys and shapes as those of `openvla`.
+
+    Raises:
+        ValueError: If the rewrite conflicts with the `action`, `stats` or `transforms` given.
+
+    Examples:
+        >>> samples = dr.presets.openvla_oft(dr.open("demos.hdf5"))
+        >>> len(samples), samples[0]["action"].shape
+        (52, (8, 7))
+    """
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
@@ -234,7 +308,28 @@ def chunk_act_obs(
     size: Size = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """What `compat.chunk_act_obs` makes of each episode, straight from a dataset."""
+    """Make the windows that `compat.chunk_act_obs` makes of each episode, straight from a dataset.
+
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        backward_windows_size: How many older observations come before the current one.
+        backward_delta: How many steps lie from one observation to the next.
+        forward_window_size: How many actions follow the current one.
+        absolute: The action's dimensions that keep their value past the goal. The others are 0 there.
+        goal: How the goal step is chosen. With none, it is the last.
+        size: The (height, width) to resize frames to.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with "action" [forward_window_size + 1, D], and `pad_mask` true where an observation is real.
+
+    Examples:
+        >>> sample = dr.presets.chunk_act_obs(dr.open("demos.hdf5"), backward_windows_size=1, forward_window_size=3)[0]
+        >>> sample["action"].shape, sample["pad_mask"].tolist()
+        ((4, 7), [False, True])
+    """
     observations, action = inputs(data, observations, action)
     past = history(backward_windows_size + 1, backward_delta)
     actions = over(action, range(forward_window_size + 1), until="goal")
@@ -259,11 +354,27 @@ def openpi(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """openpi. The action's `delta` dimensions are relative to the observation named `state`.
+    """Make the samples of openpi. Statistics are fitted after actions are made relative, and include padding.
 
-    Statistics are fitted after that, padding included. pi0 uses "mean_std" and later models "quantile". With
-    `width`, the action and the state are then widened with zeros. Frames keep their proportions within `size`,
-    between black bars.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        action: The field of the action, or several to join. With none, the dataset's.
+        action_horizon: How many actions a sample holds.
+        state: The name of the observation that is the robot's state.
+        delta: The action's dimensions to make relative to that state.
+        width: Widen the action and the state with zeros to so many dimensions, after normalizing.
+        size: The (height, width) of frames, which keep their proportions between black bars.
+        normalize: A mode of `Normalize`, or None for raw values. pi0 uses "mean_std", and later models "quantile".
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with one step's observations and "action" [action_horizon, D].
+
+    Examples:
+        >>> dr.presets.openpi(dr.open("demos.hdf5"), delta=range(6), width=32, size=(224, 224)).recipe.shapes
+        {'image': (224, 224, 3), 'state': (32,), 'action': (50, 32)}
     """
     action = inputs(data, observations, action)[1]
     seen = observing(data, sensed(data, state) if observations is None else observations, size)
@@ -297,10 +408,30 @@ def groot(
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """GR00T N1 and N1.5; with `allow_padding=False`, the samples of N1.6, which also clips to [-1, 1].
+    """Make the samples of GR00T N1 and N1.5, or of N1.6.
 
-    `actions` keep their names, such as those of `modality.json`. Those in `not_absolute` are padded with zeros. By
-    default, so is every slice of an action that the file calls not absolute.
+    Args:
+        data: The dataset, in any format.
+        observations: The fields to observe, or a dict of them by name. With none, the cameras and the state.
+        actions: Fields that keep their names, such as those of `modality.json`. With none, the dataset's action.
+        observation_indices: The steps from the sample's own at which observations are read.
+        action_indices: The steps at which actions are read.
+        not_absolute: The actions that are padded with zeros. With none, those that `modality.json` calls not absolute.
+        allow_padding: False gives the samples of N1.6: only whole chunks, with values clipped to [-1, 1].
+        size: The (height, width) to resize frames to.
+        normalize: A mode of `Normalize`, or None for raw values.
+        stats: Statistics by window name, in place of measured ones.
+        transforms: More transforms, which come last.
+
+    Returns:
+        Samples with a slot for each of those steps.
+
+    Raises:
+        ValueError: If `not_absolute` names something that is not among the actions.
+
+    Examples:
+        >>> dr.presets.groot(dr.open("demos.hdf5")).recipe.shapes
+        {'image': (1, 48, 64, 3), 'state': (1, 7), 'action': (16, 7)}
     """
     if actions is None:
         actions = {"action": inputs(data, observations, None)[1]}

@@ -22,17 +22,27 @@ from demoreel.transforms.step import require_choice
 
 @dataclass(frozen=True, kw_only=True)
 class Anchors:
-    """The steps that are samples: those that pass every rule given. Windows still reach the other steps.
+    """Rules for which steps are samples. A step must pass them all. Windows still reach the other steps.
 
     Args:
-        skip_first, skip_last: Leave out so many steps at each end of an episode.
+        skip_first: Leave out so many steps at the start of each episode.
+        skip_last: Leave out so many steps at the end of each episode.
         min_seconds_left: Keep steps that lie at least this long before the episode's last.
-        where: For each field, the value that it must have, or a function from an episode's values [T, ...] to a
-            mask [T].
+        where: For each field, the value that it must have, or a function from an episode's values [T, ...] to a mask
+            [T].
         present: Fields that must not be absent or NaN at the step.
-        skip_idle: A field of positions. Steps at which it stands still, within `idle_tolerance`, are left out:
-            those at the "ends" of an episode or "anywhere", as `idle` says.
+        skip_idle: A field of positions. Steps at which it stands still are left out.
+        idle: Whether those are left out only at the "ends" of an episode, or "anywhere".
+        idle_tolerance: The largest change in one step, in that field's units, that counts as standing still.
         one_per_episode: Each episode is one sample, whose step is drawn anew in each epoch.
+
+    Raises:
+        ValueError: If a number is negative, or `idle` is unknown.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> len(dr.Samples(data, windows)), len(dr.Samples(data, windows, anchors=dr.Anchors(skip_last=3)))
+        (80, 68)
     """
 
     skip_first: int = 0
@@ -115,10 +125,22 @@ def _present(episode: Episode, key: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Goal:
-    """Each sample's goal step, for windows with `origin="goal"` or `until="goal"`.
+    """How each sample's goal step is chosen, for windows with `origin="goal"` or `until="goal"`.
 
-    "last" is the episode's last step. "uniform" draws one, anew in each epoch, from `min_distance` to `max_distance`
-    steps ahead and never past the last. With `field`, the goal is the step number that this field holds.
+    Args:
+        kind: "last" is the episode's last step. "uniform" draws a step anew in each epoch, never past the last.
+        min_distance: The fewest steps ahead that "uniform" draws.
+        max_distance: The most steps ahead that it draws. With none, up to the episode's end.
+        field: In place of a kind, a field that holds the number of each step's goal step.
+
+    Raises:
+        ValueError: If distances are given without "uniform", or a field with it.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"goal": dr.Window("@step", origin="goal")}
+        >>> samples = dr.Samples(data, windows, goal=dr.Goal("uniform", min_distance=5, max_distance=10))
+        >>> 5 <= int(samples[0]["goal"]) <= 10
+        True
     """
 
     kind: str = "last"

@@ -87,7 +87,18 @@ class BatchSource(ABC):
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
     def take(self, indices: Iterable[int]) -> Batch:
-        """These samples as one batch: arrays with a leading batch axis, and lists for text."""
+        """Read several samples as one batch.
+
+        Args:
+            indices: The numbers of B samples.
+
+        Returns:
+            A dict of NumPy arrays [B, ...], with a list of B strings for text.
+
+        Raises:
+            IndexError: If there is no such sample.
+            DataError: If a step cannot be read.
+        """
         samples = checked_positions(indices, self._readable_count, "sample")
         return self._start(samples, self._draws(samples), np.empty, 1).run()
 

@@ -40,7 +40,21 @@ class _Steps(NamedTuple):
 
 
 class Live:
-    """What `Recipe.live` returns. Call `observe` at every step, even those on which the model is not asked."""
+    """Turns one robot's observations into a model's inputs, and its outputs into commands. Get one from `Recipe.live`.
+
+    Call `observe` at every step, even those on which the model is not asked.
+
+    Examples:
+        >>> windows = {"state": dr.Window("state", [-1, 0]), "action": dr.Window("action", range(4))}
+        >>> live = dr.Samples(dr.open("demos.hdf5"), windows, [dr.Relative("action", "state")]).recipe.live()
+        >>> live.reset()
+        >>> live.observe({"state": np.full(7, 2.0)})["state"].shape
+        (2, 7)
+        >>> live.commands({"action": np.full((4, 7), 0.5)})["action"][:, 0].tolist()
+        [2.5, 2.5, 2.5, 2.5]
+        >>> live.times("action").round(3).tolist(), live.names("action")
+        ([0.0, 0.1, 0.2, 0.3], None)
+    """
 
     def __init__(self, recipe: "Recipe", flip: bool | None, clip: bool) -> None:
         self._recipe = recipe
@@ -65,16 +79,23 @@ class Live:
         previous: Mapping[str, Any] | None = None,
         goal: Mapping[str, Any] | None = None,
     ) -> Batch:
-        """From one step's values, by the dataset's field names, to one sample, as training would have made it.
-
-        It holds the windows whose field is given and that do not lie wholly in the future. A vector whose dimensions
-        have names may be a dict by those names.
+        """Take in one step, and make the sample that training would have made at it.
 
         Args:
+            observation: The step's values, by the dataset's field names. A vector whose dimensions have names may be a
+                dict by those names.
             time: In seconds. With it, observations may come at any rate, and each step of a history is the observation
                 nearest to its time. Without it, they are taken to come at the dataset's rate.
             previous: Values of the step before, such as its action, for windows that lie wholly in the past.
             goal: Values for windows with `origin="goal"`.
+
+        Returns:
+            One sample, with no batch axis. It holds the windows whose field is given and that do not lie wholly in the
+                future.
+
+        Raises:
+            ValueError: If a value has the wrong shape or is not finite, time runs backwards, or the fields differ from
+                those of the step before.
         """
         elapsed, (fps, is_even) = self._elapsed(time), self._recipe._pace
         step = int(elapsed * fps + _JITTER) if elapsed is not None and fps and is_even else self._count
@@ -102,7 +123,17 @@ class Live:
         return inputs
 
     def commands(self, output: Mapping[str, Any]) -> Batch:
-        """The model's `output` for the latest observation, such as {"action": chunk}, in the robot's units."""
+        """Turn the model's output for the latest observation into the robot's units.
+
+        Args:
+            output: What the model predicted, by key, such as `{"action": chunk}`.
+
+        Returns:
+            NumPy arrays by window name, with the transforms undone.
+
+        Raises:
+            ValueError: If nothing was observed yet, or the output has the wrong shape or is not finite.
+        """
         if self._inputs is None:
             raise ValueError("Call observe before commands.")
         layout, pipeline = self._recipe._layout, self._recipe._pipeline
@@ -129,7 +160,17 @@ class Live:
         return restored
 
     def times(self, key: str) -> np.ndarray:
-        """For each slot of the window `key`, such as a chunk of commands, its seconds after the latest observation."""
+        """Tell when each slot of a window, such as a chunk of commands, is due.
+
+        Args:
+            key: The window's name.
+
+        Returns:
+            For each slot, the seconds after the latest observation.
+
+        Raises:
+            ValueError: If the window is unknown, counts from a goal, or counts steps of data that had no rate.
+        """
         cut, (fps, is_even) = self._cut_of(key), self._recipe._pace
         window, slots = cut.window, cut.window._slots.reshape(-1)
         if window.origin == "goal" or (not fps and (not window._is_timed or window.shift != 0)):
@@ -144,7 +185,17 @@ class Live:
         return np.add.outer(np.multiply(window.shift, period), seconds).reshape(cut.spec.time)
 
     def names(self, key: str) -> tuple[str, ...] | None:
-        """The names of the dimensions of the window `key`, in the order that `commands` gives them, if it has any."""
+        """Tell what the dimensions of a window are called.
+
+        Args:
+            key: The window's name.
+
+        Returns:
+            The names, in the order that `commands` gives the dimensions, or None if they have none.
+
+        Raises:
+            ValueError: If the window is unknown.
+        """
         return self._cut_of(key).stored.names
 
     def _cut_of(self, key: str) -> Cut:

@@ -30,17 +30,41 @@ class _Place:
 
 
 class Loader:
-    """Each loop over a loader is one epoch. Its order depends on `seed` and the epoch's number alone.
+    """Serve samples in batches, which threads read and decode ahead of the training loop.
 
-    Ranks get equal, disjoint shares; the fewer than `world_size` samples left over sit that epoch out. When None,
-    `rank` and `world_size` come from torch.distributed as a loop starts. `threads` read and decode: by default
-    one for each core, divided among the ranks on this machine; with 0, the caller's thread does it all.
-    With `device`, arrays arrive there as torch tensors: uint16 as int32, and uint32 and uint64 as int64.
-    `shuffle_block` above 1 shuffles runs of so many consecutive samples, not single ones: fewer seeks for a slow disk,
-    at the price of batches that are less mixed.
+    Each loop over a loader is one epoch, whose order depends on `seed` and the epoch's number alone. A batch is a dict
+    of arrays [B, ...], with lists for text. Ranks get equal, disjoint shares of an epoch, and the fewer than
+    `world_size` samples that are left over sit it out.
 
-    With `own_shards="rank"` or `"node"`, each rank or node keeps to one stretch of the samples in every epoch, and
-    shuffles only that, so its cache stays warm. A number says how many consecutive ranks make a node.
+    Args:
+        samples: A `Samples`, a `Mix` or a dataset of `demoreel.compat`.
+        batch_size: The number of samples in a batch on this rank, B.
+        shuffle: Whether each epoch has a random order.
+        seed: Decides the order, the goals and the augmentations. Give every rank the same one.
+        drop_last: Leave out an epoch's last batch if it is short.
+        rank: This process's number. With none, it comes from torch.distributed as a loop starts, or else is 0.
+        world_size: The number of processes. With none, it comes from there too, or else is 1.
+        threads: How many threads read and decode. With none, the cores are divided among this machine's ranks. With 0,
+            the caller's thread does it all.
+        device: A torch device, on which arrays then arrive as tensors: uint16 as int32, and uint32 and uint64 as int64.
+            With none, they are NumPy arrays.
+        shuffle_block: Shuffle runs of so many consecutive samples. A slow disk seeks less, and batches are less mixed.
+        own_shards: With "rank" or "node", each of those keeps to one stretch of the samples in every epoch and shuffles
+            only that, so its cache stays warm. A number says how many consecutive ranks make a node.
+
+    Raises:
+        ValueError: If an option is out of range, or a loop starts that would give no batch.
+
+    Examples:
+        >>> samples = dr.Samples(dr.open("demos.hdf5"), {"action": dr.Window("action", range(8))})
+        >>> loader = dr.Loader(samples, batch_size=32)
+        >>> loader.set_epoch(5)
+        >>> next(iter(loader))["action"].shape
+        (32, 8, 7)
+        >>> resumed = dr.Loader(samples, batch_size=32)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [len(batch["action"]) for batch in resumed]
+        [32, 16]
     """
 
     def __init__(
@@ -104,7 +128,11 @@ class Loader:
             self._place = _Place(place.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next loop's epoch. A position just loaded for that same epoch is kept."""
+        """Choose the next loop's epoch. A position just loaded for that same epoch is kept.
+
+        Args:
+            epoch: Its number, from 0. Without this call, each loop is the epoch after the last.
+        """
         if self._place.in_use or self._place.epoch != epoch:
             self._place = _Place(at_least(0, "epoch", epoch))
 
@@ -114,7 +142,11 @@ class Loader:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON that resumes at the next batch not yet handed out. It is the same on every rank."""
+        """Note the loader's position, for a checkpoint.
+
+        Returns:
+            A small dict, fit for JSON, that resumes at the next batch not yet handed out. It is the same on every rank.
+        """
         return {
             **self._settings(),
             "data": dict(self._data),
@@ -127,6 +159,12 @@ class Loader:
         """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed.
 
         With `own_shards`, a state saved in mid-epoch needs as many parts (ranks, or nodes) as there were.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: If the state was saved for other samples, another seed or another way of shuffling.
         """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")

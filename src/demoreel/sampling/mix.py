@@ -26,16 +26,41 @@ COLUMNS = "columns"  # an entry of a loader's state, if the mix has moved any di
 
 
 class Mix(BatchSource):
-    """Each dataset keeps its own windows, transforms and statistics; keys of the same name are batched together.
+    """Samples from several datasets, in chosen proportions. It is used as `Samples` are.
 
-    An epoch holds `length` samples, by default as many as all datasets together, shared out by `weights`. With
-    `balance`, each weight is multiplied by its dataset's size. With no weights, every sample is equally likely.
-    Over the epochs, no sample of a dataset repeats until all its others have been used.
+    Each dataset keeps its own windows, transforms and statistics, and keys of the same name are batched together.
+    `dataset_index` says which dataset a sample is from. Over the epochs, no sample of a dataset repeats until all its
+    others have been used.
 
-    The dimensions of vectors are lined up by name and meaning, and those that are known to differ get columns of their
-    own. With `by_position`, each stays where it is, whatever it means. Columns that a dataset lacks hold zeros, and
-    `<key>_dim_is_pad` is true at them. A key that a dataset lacks holds zeros, all padding, and gets
-    `<key>_is_missing`. `dataset_index` says which dataset each sample is from.
+    Columns that a dataset lacks hold zeros, and `<key>_dim_is_pad` is true at them. A key that it lacks holds zeros,
+    all padding, and gets `<key>_is_missing`.
+
+    Args:
+        samples: The samples of each dataset.
+        weights: Each dataset's share of an epoch, on any scale. With none, every sample is equally likely.
+        balance: Multiply each weight by its dataset's size.
+        length: The number of samples in an epoch. With none, as many as all datasets have together.
+        by_position: Leave each dimension of a vector where it is, whatever it means. Otherwise dimensions are lined up
+            by name and meaning, and those that are known to differ get columns of their own.
+
+    Raises:
+        ValueError: If the weights do not fit, a dataset is empty, or an epoch has no room for the rarest dataset.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> mix = dr.Mix([dr.Samples(data[:1], windows), dr.Samples(data[1:3], windows)], weights=[3, 1])
+        >>> mix
+        <Mix: 60 samples an epoch, [45, 15] from its datasets>
+        >>> mix.set_epoch(3)
+        >>> mix.take([0, 59])["dataset_index"].tolist()
+        [0, 1]
+        >>> mix.locate(0)[:2]
+        (0, 'demo_0')
+        >>> len(mix.on([data[3:], data[3:]]))
+        40
+        >>> mix.save_recipes("recipes.json")
+        >>> dr.Recipe.load("recipes.json", dataset=1) == mix.recipes[1]
+        True
     """
 
     _lies_in_order = False
@@ -78,7 +103,14 @@ class Mix(BatchSource):
         return tuple(member.recipe for member in self._members)
 
     def save_recipes(self, path: str | os.PathLike[str]) -> None:
-        """Write all the recipes as one JSON, YAML or TOML file. `Recipe.load(path, dataset=n)` reads one of them."""
+        """Write all the recipes to one file, from which `Recipe.load(path, dataset=n)` reads one.
+
+        Args:
+            path: The file to write. It is JSON, or YAML or TOML if its name ends so.
+
+        Raises:
+            DataError: If the file cannot be written, or may not replace what is there.
+        """
         from demoreel.sampling.recipe_files import save_mix
 
         out = output_path(path)
@@ -86,10 +118,18 @@ class Mix(BatchSource):
         save_mix([(member._data.path.name, member.recipe) for member in self._members], out)
 
     def on(self, datasets: Sequence[Dataset], *, augment: bool = False, length: int | None = None) -> "Mix":
-        """The same mix of other data, such as validation data, with one dataset for each of its own.
+        """Make the same mix of other data, such as validation data.
 
-        The weights, the columns and the fitted statistics stay the same. An epoch holds `length` samples, by default as
-        many as the new datasets together.
+        Args:
+            datasets: One dataset for each of the mix's own, in order.
+            augment: Whether frames are changed at random, as in training.
+            length: The number of samples in an epoch. With none, as many as the new datasets have together.
+
+        Returns:
+            A mix with the same weights, columns and fitted statistics.
+
+        Raises:
+            ValueError: If the number of datasets differs, or one does not fit its recipe.
         """
         if isinstance(datasets, Dataset) or len(datasets) != len(self._members):
             raise ValueError(f"Give a list with a dataset for each of the {len(self._members)} in the mix, in order.")
@@ -100,7 +140,17 @@ class Mix(BatchSource):
         return self._length
 
     def locate(self, index: SupportsIndex) -> tuple[int, str, int]:
-        """The position of a sample's dataset, its episode id and its step."""
+        """Find where a sample of the current epoch comes from.
+
+        Args:
+            index: The sample's number.
+
+        Returns:
+            The position of its dataset in the mix, the id of its episode, and its step.
+
+        Raises:
+            IndexError: If there is no such sample.
+        """
         samples = np.array([checked_position(index, len(self), "sample")])
         number, draws = int(self._dataset_of(samples)[0]), self._draws(samples)
         return number, *self._members[number]._place(self._own_numbers(number, draws), draws)

@@ -26,7 +26,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """Get one from `Samples.recipe` or `Recipe.load`."""
+    """The windows and fitted transforms that turn a robot's values into a model's, and back.
+
+    Get one from `Samples.recipe`, save it with the checkpoint, and `load` it where the policy runs.
+
+    Attributes:
+        transforms: The transforms in order, with the statistics that they were fitted to.
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> windows = {"state": dr.Window("state"), "action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Normalize("state", "min_max")]).recipe.save("recipe.json")
+        >>> recipe = dr.Recipe.load("recipe.json")
+        >>> recipe.shapes
+        {'state': (7,), 'action': (4, 7)}
+        >>> inputs = recipe.apply({"state": data[0]["state"][0]})
+        >>> inputs["state"][:2].tolist(), recipe.invert(inputs)["state"][:2].tolist()
+        ([-1.0, -1.0], [0.0, 0.0])
+        >>> recipe.live().times("action").round(3).tolist()
+        [0.0, 0.1, 0.2, 0.3]
+    """
 
     _cuts: Mapping[str, Cut]
     _pace: Pace
@@ -35,18 +54,27 @@ class Recipe:
 
     @property
     def windows(self) -> Mapping[str, Window]:
+        """The windows, by the names that they have before any transform."""
         return MappingProxyType({name: cut.window for name, cut in self._cuts.items()})
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each key in one sample, masks aside: enough to size a model."""
+        """The shape of each key in one sample, masks aside, which is enough to size a model."""
         return {key: spec.shape for key, spec in self._layout.items()}
 
     def apply(self, batch: Mapping[str, Any]) -> Batch:
-        """From windows as they are read, by their names, to what the model gets. Any of them may be left out.
+        """Turn windows as they are read into what the model gets.
 
-        It takes one sample or a batch. Frames are resized to their window's size, and nothing is drawn at random:
-        augmentations give their plain or centred result.
+        Frames are resized to their window's size. Augmentations give their plain or centred result.
+
+        Args:
+            batch: One sample or a batch, by window name. Any window may be left out.
+
+        Returns:
+            The transformed sample or batch.
+
+        Raises:
+            ValueError: If a value does not have its window's shape.
         """
         given, single = as_batch(batch, {name: cut.spec for name, cut in self._cuts.items()}, any_size=True)
         for name, cut in self._cuts.items():
@@ -56,28 +84,48 @@ class Recipe:
         return like_given(self._pipeline.forward(given, None, done_early=False), single)
 
     def invert(self, batch: Mapping[str, Any]) -> Batch:
-        """From the model's units back to the robot's, as NumPy arrays. It takes one sample or a batch.
+        """Undo the transforms, from the model's units back to the robot's.
 
-        Give the model's output together with its inputs, which relative actions are measured from.
+        Args:
+            batch: One sample or a batch: the model's output, and the inputs that relative actions are measured from.
+
+        Returns:
+            NumPy arrays by window name. A key that went through a function with no inverse is left out.
+
+        Raises:
+            ValueError: If a value does not have the shape that the model gets.
         """
         given, single = as_batch(batch, self._layout, any_size=False)
         restored, lost = self._pipeline.backward(given)
         return Restored(like_given(restored, single), lost)
 
     def live(self, *, flip: bool | None = None, clip: bool = False) -> "Live":
-        """A companion for one robot, which keeps the history that the windows need.
+        """Prepare to run a policy on one robot, step by step.
 
         Args:
             flip: Needed if the training data's frames were turned with `flip=`. True takes frames as the camera gives
                 them and turns them in the same way. False takes frames that you have turned already.
             clip: Hold commands between the least and the greatest value that their `Normalize` saw in training.
+
+        Returns:
+            A `Live`, which keeps the history that the windows need.
+
+        Raises:
+            ValueError: If `flip` is needed and not given.
         """
         from demoreel.sampling.live import Live
 
         return Live(self, flip, clip)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, or YAML or TOML if the name ends so. The file is complete or as it was."""
+        """Write the recipe to a file, which is then complete or as it was.
+
+        Args:
+            path: The file to write. It is JSON, or YAML or TOML if its name ends so.
+
+        Raises:
+            DataError: If the file cannot be written, or may not replace what is there.
+        """
         from demoreel.sampling.recipe_files import save
 
         save(self, output_path(path))
@@ -89,9 +137,18 @@ class Recipe:
         *,
         dataset: int | None = None,
     ) -> "Recipe":
-        """Read what `save` wrote, or the recipe at the position `dataset` of those that `Mix.save_recipes` wrote.
+        """Read a recipe that `save` or `Mix.save_recipes` wrote.
 
-        A file holds no code, so pass the recipe's own `functions`, if any, in order.
+        Args:
+            path: The file.
+            functions: The recipe's own functions, if it has any, in order. A file holds no code.
+            dataset: In the file of a mix, the position of the dataset whose recipe to read.
+
+        Returns:
+            The recipe, as it was fitted.
+
+        Raises:
+            DataError: If the file cannot be read, or is not a recipe.
         """
         from demoreel.sampling.recipe_files import load
 

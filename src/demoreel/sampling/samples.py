@@ -40,15 +40,31 @@ _ROWS_IN_IDENTITY = 16
 
 
 class Samples(BatchSource):
-    """Samples in episode order, then step order. Also a map-style dataset for torch's DataLoader.
+    """The training samples of a dataset, one for each step, in the order of episodes and then of steps.
+
+    `samples[i]` is a dict of NumPy arrays and text. Pass the samples to `Loader`, or to torch's DataLoader.
 
     Args:
+        data: The dataset, or a view of one.
         windows: The windows by the names that they get in a sample. Or a `Recipe`, whose transforms are then used
             as they were fitted, as validation data needs.
         transforms: Applied in order, each fitted on what reaches it. A plain function is taken as `Apply(function)`.
         anchors: Which steps are samples. With none, all.
         goal: How each sample's goal step is chosen. With none, it is the episode's last.
         augment: With False, random changes to frames give what they give at deployment.
+
+    Raises:
+        DataError: If a window names a field that does not exist.
+        ValueError: If a window or a transform does not fit the data.
+
+    Examples:
+        >>> windows = {"image": dr.Window("image", [-1, 0]), "action": dr.Window("action", range(8))}
+        >>> samples = dr.Samples(dr.open("demos.hdf5"), windows, [dr.Normalize("action")])
+        >>> len(samples), samples[0]["image"].shape, samples.locate(25)
+        (80, (2, 48, 64, 3), ('demo_1', 5))
+        >>> samples.set_epoch(3)
+        >>> samples.take([0, 25])["action"].shape
+        (2, 8, 7)
     """
 
     def __init__(
@@ -88,7 +104,24 @@ class Samples(BatchSource):
         return self._recipe
 
     def on(self, data: Dataset, *, augment: bool = False) -> "Samples":
-        """The same samples of other data, such as validation data: the same anchors, goal and fitted statistics."""
+        """Make the same samples of other data, such as validation data.
+
+        Args:
+            data: A dataset with the same fields.
+            augment: Whether frames are changed at random, as in training.
+
+        Returns:
+            Samples with the same windows, anchors, goal and fitted statistics.
+
+        Raises:
+            ValueError: If a field differs in shape or meaning, or the rate differs.
+
+        Examples:
+            >>> train, val = dr.open("demos.hdf5").train_val_split(0.25)
+            >>> samples = dr.Samples(train, {"action": dr.Window("action")}, [dr.Normalize("action")])
+            >>> len(samples), len(samples.on(val))
+            (60, 20)
+        """
         twin = Samples(data, self._recipe, anchors=self._anchors, goal=self._goal, augment=augment)
         require_held_out(data, self._data)
         return twin
@@ -97,7 +130,17 @@ class Samples(BatchSource):
         return len(self._stretches) if self._episode_ends is None else len(self._episode_ends) - 1
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:
-        """The episode id and the step of a sample."""
+        """Find where a sample comes from.
+
+        Args:
+            index: The sample's number.
+
+        Returns:
+            The id of its episode, and its step in that episode.
+
+        Raises:
+            IndexError: If there is no such sample.
+        """
         samples = np.array([checked_position(index, len(self), "sample")])
         return self._place(samples, self._draws(samples))
 

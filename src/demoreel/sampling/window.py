@@ -19,12 +19,14 @@ _MAX_SLOTS = 1_000_000
 
 @dataclass(frozen=True, repr=False)
 class Window:
-    """One entry of a sample: `field` at `offsets` steps from the sample's own.
+    """One entry of a sample: the values of a field at some steps around the sample's own step, its anchor.
 
-    A list of offsets gives a time axis and a `<name>_is_pad` mask, which is true where a slot lies outside the
-    episode. A single int gives neither.
+    A list of T offsets gives an array [T, ...] of T slots, and a mask `<name>_is_pad` [T], which is true where a slot
+    lies outside the episode. A single int gives neither the time axis nor the mask.
 
     Args:
+        field: The key of the field. "@step" reads the step's number, and "@episode" the episode's id.
+        offsets: Steps from the anchor, such as `[-1, 0]` for a history or `range(8)` for a chunk of actions.
         size: Resize frames to (height, width).
         dtype: Cast values as `astype` does, without scaling.
         stride: Multiplies the offsets.
@@ -41,6 +43,16 @@ class Window:
         shift: Move the origin by so many steps, but not before the first. A list adds an axis before time.
         latency: Read this many steps later. A fraction interpolates: linearly, or along the shortest turn if
             `rotation` names the form of rotation that the field holds.
+        absolute: With `fill="neutral"`, the dimensions that keep their last value, such as a gripper.
+        rotation: The form of rotation that the field holds, such as "rotvec", for a fractional `latency`.
+
+    Raises:
+        ValueError: If an option is out of range, or two cannot go together.
+
+    Examples:
+        >>> sample = dr.Samples(dr.open("demos.hdf5"), {"step": dr.Window("@step", [-2, 0, 2])})[1]
+        >>> sample["step"].tolist(), sample["step_is_pad"].tolist()
+        ([0, 1, 3], [True, False, False])
     """
 
     field: str

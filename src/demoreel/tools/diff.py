@@ -24,13 +24,21 @@ _FRAMES_FOR_EACH_MOTION = 4  # each look at motion reads nine frames
 
 @dataclass(frozen=True)
 class FieldComparison:
-    """The field of `b` that one of `a` was compared with, and counts of steps."""
+    """How one field of the first dataset compared with its match in the second.
+
+    Attributes:
+        other: The key of the field in the second dataset.
+        compared: How many steps were compared.
+        differing: How many of them differ.
+        unreadable: How many steps could be read in neither dataset.
+        resized: Whether the first dataset's frames were resized to the second's.
+    """
 
     other: str
     compared: int
     differing: int
-    unreadable: int  # in both, so there was nothing to compare
-    resized: bool  # the frames of `a` were resized to those of `b`
+    unreadable: int
+    resized: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Comparison:
 
     @property
     def same(self) -> bool:
+        """Whether no difference was found."""
         return not self.differences
 
 
@@ -72,11 +81,24 @@ def diff(
     by position, unless a conversion has recorded that it changed their order.
 
     Args:
+        a: The first dataset, or its path.
+        b: The dataset to compare it with, or its path.
         fields: Compare only these keys of `a`, each with this key of `b`. With none, all are matched by name, and then
             by the names that formats usually give them.
         frames: How many frames of each camera to compare, spread over the dataset. None compares all.
         min_psnr: A colour frame differs if its PSNR is lower, in dB.
         seed: Chooses the frames.
+
+    Returns:
+        What differs, and what was compared.
+
+    Raises:
+        DataError: If a path does not open, or a key in `fields` does not exist.
+
+    Examples:
+        >>> found = dr.diff("demos.hdf5", "broken.hdf5")
+        >>> found.same, [(one.field, one.episode, one.step) for one in found.differences]
+        (False, [('action', 'demo_1', 5)])
     """
     if frames is not None and operator.index(frames) < 1:
         raise ValueError(f"frames must be at least 1, not {frames}.")

@@ -27,7 +27,15 @@ Kind = Literal["episodes", "fps", "length", "field", "shape", "rows", "values", 
 
 @dataclass(frozen=True)
 class Difference:
-    """`field`, `episode` (an id) and `step` are the first dataset's, and None where they do not apply."""
+    """One place at which two datasets differ, as the first dataset names it.
+
+    Attributes:
+        kind: "episodes", "fps", "length", "field", "shape", "rows", "values" or "unreadable".
+        message: What differs, in words.
+        field: The key of the field concerned, or None.
+        episode: The id of the episode concerned, or None.
+        step: The first step that differs, or None.
+    """
 
     kind: Kind
     message: str

@@ -36,7 +36,7 @@ def stats(
     frames: int = 100,
     seed: int = 0,
 ) -> dict[str, Stats]:
-    """Exact statistics per field and dimension, in float64. They are cached until the data changes.
+    """Measure exact statistics for each field and dimension, in float64. They are cached until the data changes.
 
     Args:
         data: A dataset (a split or selection too) or its path. Or samples, to measure each key as the model
@@ -47,6 +47,20 @@ def stats(
             They are measured per channel, and uint8 colour on a scale of 0 to 1.
         frames: How many frames of each such field to draw.
         seed: Decides which frames are drawn.
+
+    Returns:
+        The `Stats` of each field, by its key.
+
+    Raises:
+        DataError: If a field does not exist, or a step is corrupt.
+
+    Warns:
+        DataWarning: If steps are left out because the files lack them.
+
+    Examples:
+        >>> found = dr.stats("demos.hdf5")
+        >>> found["state"].mean[:2].tolist(), found["state"].max[:2].tolist()
+        ([2.375, 1.5], [4.75, 3.0])
     """
     for name, value, least in (("frames", frames, 1), ("seed", seed, 0)):
         if not isinstance(value, Integral) or value < least:

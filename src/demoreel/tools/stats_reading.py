@@ -38,11 +38,22 @@ _Tree = Mapping[str, Any]
 def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> dict[str, Stats]:
     """Read a statistics file of demoreel, LeRobot, GR00T, OpenVLA, Octo, openpi, ACT or AirExo.
 
+    No code in a pickle is run.
+
     Args:
         path: The file, or a dataset's or checkpoint's folder that holds it. Its layout is detected.
         dataset: Which dataset to take, where an OpenVLA or Octo file holds several.
 
-    Keys and values are the file's own, and a statistic that it lacks is None. No code in a pickle is run.
+    Returns:
+        The `Stats` under the file's own keys. A statistic that the file lacks is None.
+
+    Raises:
+        DataError: If there is no such file, or it holds no statistics in a known layout.
+
+    Examples:
+        >>> dr.save_stats({"action": dr.Stats(mean=[0.5], std=[2])}, "stats.json")
+        >>> dr.load_stats("stats.json")
+        {'action': Stats(mean=[0.5], std=[2.])}
     """
     look_again(path)
     file = _find(as_path(path))

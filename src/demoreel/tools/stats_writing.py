@@ -64,6 +64,16 @@ def save_stats(
         mask: OpenVLA and Octo: for a key, which dimensions are normalized. By default, all but the gripper of a
             measured action.
         overwrite: Also replace a file that holds no statistics, or a LeRobot dataset's own.
+
+    Raises:
+        ValueError: If the layout is unknown, or needs a key or a statistic that is not given.
+        DataError: If the file cannot be written, or may not replace what is there.
+
+    Examples:
+        >>> found = dr.stats("demos.hdf5")
+        >>> dr.save_stats({"actions": found["action"], "state": found["state"]}, "norm_stats.json", "openpi")
+        >>> sorted(dr.load_stats("norm_stats.json"))
+        ['actions', 'state']
     """
     check_layout(layout, list(stats), dataset)
     for key, entry in stats.items():

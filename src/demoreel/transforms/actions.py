@@ -24,12 +24,23 @@ class Relative(Transform):
     A slot whose base is padding or NaN becomes padding.
 
     Args:
+        key: The key of the sample to change.
+        to: The key of the state to measure from.
+        dims: The dimensions to make relative, by position or name. With none, all.
         to_dims: The matching dimensions of `to`. With none, those of the same names, or without names the same `dims`.
         against: "anchor" measures each slot from that state. "previous" measures it from the slot before.
         angles: Those of `dims` whose differences are wrapped into [-pi, pi).
         pose: A form of rotation. `dims` are then a position and such a rotation (or the rotation alone), and are
             composed instead of subtracted.
         frame: For poses. "body" gives inverse(X0) X. "world" gives p - p0 and R inverse(R0).
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> windows = {"state": dr.Window("state"), "action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows)[8]["action"][:, 0].tolist()
+        [2.25, 2.5, 2.75, 3.0]
+        >>> dr.Samples(data, windows, [dr.Relative("action", to="state", dims=range(3))])[8]["action"][:, 0].tolist()
+        [0.25, 0.5, 0.75, 1.0]
     """
 
     key: str
@@ -186,7 +197,20 @@ class Relative(Transform):
 
 @dataclass(frozen=True)
 class Rotation(Transform):
-    """Convert the rotation in `dims` of `key`, which lie side by side, from the form `source` to the form `target`."""
+    """Convert a rotation within a vector to another form. The vector grows or shrinks around it.
+
+    Args:
+        key: The key of the sample to change.
+        source: The form that it has: "quat_xyzw", "quat_wxyz", "rotvec", "matrix", "6d", "6d_columns", or Euler angles
+            such as "euler_xyz" (fixed axes) or "euler_XYZ" (moving axes). Angles are in radians.
+        target: The form that it gets.
+        dims: The dimensions that hold it, which lie side by side. With none, all.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Rotation("action", "rotvec", "6d", dims=[3, 4, 5])])[0]["action"].shape
+        (4, 10)
+    """
 
     key: str
     source: str
@@ -226,7 +250,18 @@ class Rotation(Transform):
 
 @dataclass(frozen=True)
 class WrapAngles(Transform):
-    """Bring `dims` of `key`, in radians, into [-pi, pi)."""
+    """Bring angles in radians into [-pi, pi).
+
+    Args:
+        key: The key of the sample to change.
+        dims: The dimensions that are angles, by position or name. With none, all.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> recipe = dr.Samples(data, windows, [dr.WrapAngles("action", dims=[3, 4, 5])]).recipe
+        >>> recipe.apply({"action": np.full((4, 7), 4.0)})["action"][0].round(2)
+        array([ 4.  ,  4.  ,  4.  , -2.28, -2.28, -2.28,  4.  ], dtype=float32)
+    """
 
     key: str
     dims: Dims | None = None

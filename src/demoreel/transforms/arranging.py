@@ -24,9 +24,17 @@ from demoreel.transforms.step import Step, Transform, keep
 
 @dataclass(frozen=True)
 class Slice(Transform):
-    """Keep `dims` of `key`, in that order. With `into`, they go to that new key and `key` stays.
+    """Keep some dimensions of a vector. The inverse puts them back in their places, with NaN in the others.
 
-    The inverse puts them back in their places in `key`. Dimensions that nothing gives are NaN.
+    Args:
+        key: The key of the sample to change.
+        dims: The dimensions to keep, by position or name, in the order wanted.
+        into: A new key for them, so that `key` stays as it is.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Slice("action", [0, 1, 2], into="xyz")]).recipe.shapes
+        {'action': (4, 7), 'xyz': (4, 3)}
     """
 
     key: str
@@ -65,7 +73,17 @@ class Slice(Transform):
 
 @dataclass(frozen=True)
 class Concat(Transform):
-    """Join the vectors or single numbers `keys` into one vector. A slot is padding if it is in any of them."""
+    """Join vectors or single numbers into one vector. A slot is padding if it is in any of them.
+
+    Args:
+        keys: The keys to join, in order, which then leave the sample. They need the same number of slots.
+        into: The key of the joined vector.
+
+    Examples:
+        >>> windows = {"state": dr.Window("state"), "last_action": dr.Window("action", -1)}
+        >>> dr.Samples(dr.open("demos.hdf5"), windows, [dr.Concat(["state", "last_action"], "proprio")]).recipe.shapes
+        {'proprio': (14,)}
+    """
 
     keys: Sequence[str]
     into: str
@@ -105,6 +123,18 @@ class Concat(Transform):
 
 @dataclass(frozen=True)
 class Rename(Transform):
+    """Give a key of the sample, and its masks, another name.
+
+    Args:
+        key: The name that it has.
+        into: The name that it gets.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> sorted(dr.Samples(data, windows, [dr.Rename("action", "actions")])[0])
+        ['actions', 'actions_is_pad']
+    """
+
     key: str
     into: str
 
@@ -127,7 +157,17 @@ class Rename(Transform):
 
 @dataclass(frozen=True)
 class Drop(Transform):
-    """Take `key` out of the batch, once the transforms that need it have run."""
+    """Take a key and its masks out of the sample, once the transforms that need it have run.
+
+    Args:
+        key: The key to take out.
+
+    Examples:
+        >>> data = dr.open("demos.hdf5")
+        >>> windows = {"state": dr.Window("state"), "action": dr.Window("action", range(4))}
+        >>> sorted(dr.Samples(data, windows, [dr.Relative("action", "state"), dr.Drop("state")])[0])
+        ['action', 'action_base', 'action_is_pad']
+    """
 
     key: str
 
@@ -143,7 +183,18 @@ class Drop(Transform):
 
 @dataclass(frozen=True)
 class Widen(Transform):
-    """Add zeros to the vector `key` until it is `width` wide. `<key>_dim_is_pad` [B, width] is true at the filler."""
+    """Add zeros to the end of a vector, and a mask `<key>_dim_is_pad` [width] that is true at them.
+
+    Args:
+        key: The key of the sample to change.
+        width: The number of dimensions that it gets, which is at least as many as it has.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> sample = dr.Samples(data, windows, [dr.Widen("action", 9)])[0]
+        >>> sample["action"].shape, sample["action_dim_is_pad"][6:].tolist()
+        ((4, 9), [False, True, True])
+    """
 
     key: str
     width: int

@@ -23,13 +23,19 @@ Range = float | Sequence[float]  # one number, or (low, high)
 
 @dataclass(frozen=True)
 class RandomCrop(FrameTransform):
-    """Cut out a random box and resize it. At deployment: the centre box of the middle scale and ratio.
+    """Cut a random box out of frames and resize it. At deployment it is the centre box of the middle scale and ratio.
 
     Args:
-        size: (height, width) of the result. With none, that of the frames.
-        scale: The box's share of the frame's area.
-        ratio: The box's width over its height, as a multiple of the frame's own. It yields where the box
-            would not fit.
+        keys: One key of frames, or several. All of them, and every frame of a window, get the same change.
+        size: The (height, width) of the result. With none, that of the frames.
+        scale: The box's share of the frame's area, as (low, high) or one number.
+        ratio: The box's width over its height, as a multiple of the frame's own: (low, high) or one number. It yields
+            where the box would not fit.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"image": dr.Window("image")}
+        >>> dr.Samples(data, windows, [dr.RandomCrop("image", (32, 32), scale=(0.8, 1.0))])[0]["image"].shape
+        (32, 32, 3)
     """
 
     size: Sequence[int] | None = None
@@ -69,7 +75,19 @@ class RandomCrop(FrameTransform):
 
 @dataclass(frozen=True)
 class RandomFlip(FrameTransform):
-    """Mirror frames, "horizontal" or "vertical", by chance; never at deployment. Actions and states do not change."""
+    """Mirror frames by chance, but never at deployment. Actions and states do not change with them.
+
+    Args:
+        keys: One key of frames, or several. All of them, and every frame of a window, get the same change.
+        direction: "horizontal" swaps left and right, and "vertical" top and bottom.
+        probability: The chance that a sample is mirrored.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"image": dr.Window("image")}
+        >>> image = dr.Samples(data, windows, [dr.RandomFlip("image", probability=1)])[0]["image"]
+        >>> np.array_equal(image, data[0]["image"][0, :, ::-1])
+        True
+    """
 
     direction: str = "horizontal"
     _: KW_ONLY
@@ -97,12 +115,22 @@ class RandomFlip(FrameTransform):
 
 @dataclass(frozen=True)
 class ColorJitter(FrameTransform):
-    """Change hue, brightness, contrast and saturation, in that order; not at deployment. Depth and labels pass.
+    """Change hue, brightness, contrast and saturation at random, in that order, but never at deployment.
 
     Args:
-        brightness, contrast, saturation: A factor's (low, high), or `x` for (1 - x, 1 + x).
+        keys: One key of frames, or several. All of them, and every frame of a window, get the same change. Depth and
+            labels pass unchanged.
+        brightness: The (low, high) of a factor, or `x` for (1 - x, 1 + x).
+        contrast: A factor, given in the same way.
+        saturation: A factor, given in the same way.
         hue: (low, high) in turns of the colour wheel, from -0.5 to 0.5, or `x` for (-x, x).
         white: The value of white in frames that are stored as floats, such as 1 or 255.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"image": dr.Window("image")}
+        >>> image = dr.Samples(data, windows, [dr.ColorJitter("image", brightness=0.2, hue=0.05)])[0]["image"]
+        >>> image.dtype.name, np.array_equal(image, data[0]["image"][0])
+        ('uint8', False)
     """
 
     _: KW_ONLY
@@ -166,7 +194,19 @@ class ColorJitter(FrameTransform):
 
 @dataclass(frozen=True)
 class Letterbox(FrameTransform):
-    """Resize to fit (height, width) without distortion, centred. Bars are `fill` in colour; 0 in depth and labels."""
+    """Resize frames without distortion, and centre them between bars.
+
+    Args:
+        keys: One key of frames, or several. All of them, and every frame of a window, get the same change.
+        size: The (height, width) of the result.
+        fill: The colour of the bars, as one number or one for each channel. In depth and labels they are 0.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"image": dr.Window("image")}
+        >>> image = dr.Samples(data, windows, [dr.Letterbox("image", (32, 32), fill=128)])[0]["image"]
+        >>> image.shape, image[0, 0].tolist()
+        ((32, 32, 3), [128, 128, 128])
+    """
 
     size: Sequence[int]
     _: KW_ONLY

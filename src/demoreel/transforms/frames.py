@@ -49,10 +49,20 @@ def _frames_of(layout: Layout, key: str) -> Spec:
 
 @dataclass(frozen=True)
 class ToFloat(FrameTransform):
-    """Frames as float32, channels x height x width.
+    """Turn frames [H, W, C] into float32 [C, H, W], as most models take them.
 
-    Colour stored as integers is scaled to [0, 1]; depth and labels keep their values. Then `(x - mean) / std`,
-    each one number or one per channel.
+    Colour that is stored as integers is scaled to [0, 1], while depth and labels keep their values.
+
+    Args:
+        keys: One key of frames, or several.
+        mean: What is subtracted after that scaling, as one number or one for each channel.
+        std: What the result is then divided by, given in the same way.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"image": dr.Window("image")}
+        >>> image = dr.Samples(data, windows, [dr.ToFloat("image")])[0]["image"]
+        >>> image.shape, image.dtype.name
+        ((3, 48, 64), 'float32')
     """
 
     _: KW_ONLY

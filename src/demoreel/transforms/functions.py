@@ -16,10 +16,20 @@ from demoreel.transforms.step import Reaching, Step, Transform
 
 @dataclass(frozen=True)
 class Apply(Transform):
-    """Call `function(batch)`, which returns the batch, on the thread that loops over the loader.
+    """Run your own function on each batch, on the thread that loops over the loader.
 
-    With `keys`, it gets just those and their masks, and the other keys pass by. `Recipe.invert` calls `inverse`;
-    without one, it cannot bring back the keys that the function was given.
+    It is also called once when the samples are built, to learn what it returns.
+
+    Args:
+        function: It takes a dict of arrays [B, ...], with lists for text, and returns such a dict.
+        keys: The keys that it gets, with their masks, while the others pass by. With none, all.
+        inverse: What `Recipe.invert` calls to undo it. Without one, the keys that it was given cannot be restored.
+
+    Examples:
+        >>> def shout(batch):
+        ...     return {"task": [text.upper() for text in batch["task"]]}
+        >>> dr.Samples(dr.open("demos.hdf5"), {"task": dr.Window("task")}, [dr.Apply(shout, keys=["task"])])[0]
+        {'task': 'LIFT THE CUBE'}
     """
 
     function: Callable[[Batch], Batch]

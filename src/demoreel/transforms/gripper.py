@@ -13,12 +13,22 @@ _OPEN, _CLOSED, _COMMAND = 0.95, 0.05, 0.1
 
 @dataclass(frozen=True)
 class Gripper(Transform):
-    """Rewrite `dims` of `key` as 1 for open and 0 for closed. It comes before the key's other transforms.
+    """Rewrite a gripper's action as 1 for open and 0 for closed. It comes before the key's other transforms.
 
-    "binarize": above 0.95 is open and below 0.05 closed. Values between take the next that is decided, and those
-    at the end of an episode take its last value.
-    "absolute": for commands, where above 0.1 closes, below -0.1 opens and the rest holds. An episode starts opposite
-    to its first command, or open. The inverse gives -1 for open and 1 for closed.
+    Args:
+        key: The key of the sample to change.
+        rule: With "binarize", above 0.95 is open and below 0.05 closed. Values between take the next that is decided,
+            and those at the end of an episode take its last value. "absolute" is for commands in which above 0.1
+            closes, below -0.1 opens and the rest holds. An episode then starts opposite to its first command, or open,
+            and the inverse gives -1 for open and 1 for closed.
+        dims: The dimensions that are grippers, by position or name.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows)[8]["action"][:, -1].tolist()
+        [1.0, 0.5, 0.0, 0.0]
+        >>> dr.Samples(data, windows, [dr.Gripper("action", "binarize")])[8]["action"][:, -1].tolist()
+        [1.0, 0.0, 0.0, 0.0]
     """
 
     key: str

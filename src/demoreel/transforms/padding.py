@@ -35,7 +35,18 @@ def blanking(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.nd
 
 @dataclass(frozen=True)
 class Fill(Transform):
-    """Fill the padded slots of `key` as `Window(fill=)` does, but at this point among the transforms."""
+    """Fill padded slots as `Window(fill=)` does, but at this point among the transforms, such as after `Normalize`.
+
+    Args:
+        key: The key of the sample to change.
+        fill: "zero" zeroes all padding. "neutral" zeroes only that past the end, and not in `absolute`.
+        absolute: With "neutral", the dimensions that keep their value, such as a gripper.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Fill("action", "zero")])[18]["action"][:, 0].tolist()
+        [4.75, 5.0, 0.0, 0.0]
+    """
 
     key: str
     fill: str = "zero"
@@ -59,9 +70,19 @@ class Fill(Transform):
 
 @dataclass(frozen=True)
 class Mask(Transform):
-    """Copy the mask of `key` to the key `into`, true for "real" slots or for "padding".
+    """Copy a window's padding mask to a new key, in the form that a model expects.
 
-    `last_axis` adds an axis: "one" of length 1, or "dims" as wide as `key`, where filler counts as padding.
+    Args:
+        key: The key whose mask is copied.
+        into: The key of the copy.
+        true_for: Whether it is true for "real" slots or for "padding".
+        last_axis: With none, it is [T]. "one" makes it [T, 1], and "dims" [T, D], in which the zeros that `Widen` added
+            count as padding.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Mask("action", "valid")])[18]["valid"].tolist()
+        [True, True, False, False]
     """
 
     key: str

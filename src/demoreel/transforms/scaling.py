@@ -22,12 +22,19 @@ class Normalize(Transform):
     """Normalize each dimension of `key`. A constant one is shifted to 0 and not scaled.
 
     Args:
+        key: The key of the sample to change.
         mode: "mean_std" gives (x - mean) / std. "min_max" maps min and max, and "quantile" q01 and q99, to -1 and 1.
             Where those quantiles all but meet, min and max stand in.
         skip: Dimensions to leave alone, such as a gripper. With none, those that the mask of loaded `stats` names.
         clip: True clips results to [-1, 1], and a number to that bound. Clipped values cannot be restored.
         stats: Statistics to use. With none, they are fitted on the values that reach this transform.
         fit_padding: Fit on padded slots too.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"state": dr.Window("state")}
+        >>> samples = dr.Samples(data, windows, [dr.Normalize("state", "min_max", skip=[6])])
+        >>> samples.take([0, 19])["state"][:, 0].tolist()
+        [-1.0, 1.0]
     """
 
     key: str
@@ -104,9 +111,19 @@ class Normalize(Transform):
 
 @dataclass(frozen=True)
 class Rescale(Transform):
-    """Map `dims` of `key` linearly, so that the two values of `source` become the two of `target`.
+    """Map values linearly, so that the two numbers of `source` become the two of `target`.
 
-    For grippers, give each as (open, closed). With `clip`, results stay between the two of `target`.
+    Args:
+        key: The key of the sample to change.
+        source: Two values as they are, such as a gripper's (open, closed).
+        target: What those two become.
+        dims: The dimensions to map, by position or name. With none, all.
+        clip: Keep the results between the two numbers of `target`.
+
+    Examples:
+        >>> data, windows = dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))}
+        >>> dr.Samples(data, windows, [dr.Rescale("action", (0, 1), (0, 80), dims=-1)])[8]["action"][:, -1].tolist()
+        [80.0, 40.0, 0.0, 0.0]
     """
 
     key: str

@@ -20,11 +20,36 @@ _VALUES_HELD = 1 << 23  # 64 MiB, and as much again while they are sorted
 
 @dataclass(frozen=True, eq=False, init=False)
 class Stats:
-    """Statistics per dimension: each a float64 array (int64 for the counts) of the field's shape, or None if unknown.
+    """The statistics of one field. Get them from `stats` or `load_stats`, or state your own.
 
-    `count` is the number of finite values and `skipped` that of NaNs and infinities, which enter nothing else.
-    `std` divides by `count`. A dimension without a finite value has NaN throughout.
-    `notes` says what was measured, such as which sample of frames, and takes no part in equality.
+    Each is an array in the shape of one step, or None if it is unknown. Counts are int64 and the rest float64. A
+    dimension without a finite value has NaN throughout.
+
+    Args:
+        notes: What was measured.
+        **given: Any of the statistics by name, as lists or arrays. A count may be one number for all dimensions.
+
+    Attributes:
+        count: The number of finite values.
+        skipped: The number of NaNs and infinities, which enter nothing else.
+        mean: The mean.
+        std: The standard deviation, which divides by `count`.
+        min: The least value.
+        max: The greatest value.
+        q01: The 1st percentile.
+        q10: The 10th percentile.
+        q50: The median.
+        q90: The 90th percentile.
+        q99: The 99th percentile.
+        notes: What was measured, such as which sample of frames. It takes no part in equality.
+
+    Raises:
+        ValueError: If the statistics differ in shape.
+
+    Examples:
+        >>> own = dr.Stats(mean=[0, 1], std=[2, 2])
+        >>> own.mean.tolist(), own.q99
+        ([0.0, 1.0], None)
     """
 
     count: np.ndarray | None

@@ -38,14 +38,22 @@ _OF_VALUES = (
 
 
 def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options: Any) -> Report:
-    """Find what is broken or suspect. `check(path).sound()` gives the episodes that have no error.
+    """Find what is broken or suspect in a dataset.
 
     Args:
         data: A dataset (a split or selection too) or its path. One that is too damaged to open gets findings too.
         deep: Decode every frame and verify checksums. Otherwise no video is decoded, and only a sample of stills.
-        options: With a path, the keywords of `open`.
+        **options: With a path, the keywords of `open`.
 
-    Raises DataError if the path is no dataset that demoreel reads, or if a remote service fails.
+    Returns:
+        The findings, and a way to keep only the episodes that have no error.
+
+    Raises:
+        DataError: If the path is no dataset that demoreel reads, or a remote service fails.
+
+    Examples:
+        >>> [one.code for one in dr.check("broken.hdf5").findings if one.severity == "error"]
+        ['non-finite-action']
     """
     if isinstance(data, Dataset):
         if options:

@@ -20,7 +20,25 @@ _LONGEST_PATH = 400
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is broken or suspect. `episode` is an id. What it does not concern is None."""
+    """One thing that `check` found to be broken or suspect.
+
+    Attributes:
+        code: The kind of fault, under a name that stays the same in every release.
+        severity: "error" if it is provably broken, "warning" if it is probably harmful, or "note".
+        message: The place and the fault, in a sentence whose wording may change.
+        file: The file at fault, or else the dataset's path.
+        episode: The id of the episode concerned, or None.
+        field: The key of the field concerned, or None.
+        step: The first step concerned, or None.
+        numbers: The figures behind the message, such as "expected" and "found".
+        cause: The likely cause.
+        remedy: What to do about it.
+
+    Examples:
+        >>> finding = dr.check("broken.hdf5").findings[0]
+        >>> finding.code, finding.episode, finding.field, finding.step
+        ('non-finite-action', 'demo_1', 'action', 5)
+    """
 
     code: str
     severity: Severity
@@ -35,14 +53,32 @@ class Finding:
 
 
 class Report:
-    """`findings` has errors first, then warnings, then notes, and those of one code together."""
+    """What `check` found in a dataset.
+
+    Attributes:
+        findings: Each `Finding`: errors first, then warnings, then notes, with those of one code together.
+
+    Examples:
+        >>> report = dr.check("broken.hdf5")
+        >>> [finding.episode for finding in report.findings if finding.severity == "error"]
+        ['demo_1']
+        >>> [episode.id for episode in report.sound()]
+        ['demo_0', 'demo_2', 'demo_3']
+    """
 
     def __init__(self, path: Path, data: Dataset | None, problems: Iterable[Problem]) -> None:
         self._path, self._data = path, data
         self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
 
     def sound(self) -> Dataset:
-        """The episodes that have no error. Raises DataError if the dataset does not open."""
+        """Leave out the episodes that have an error in any field.
+
+        Returns:
+            A view of the other episodes.
+
+        Raises:
+            DataError: If the dataset is too damaged to open.
+        """
         if self._data is None:
             raise DataError(f"{self._path} does not open, so it has no sound episodes. {self.findings[0].message}")
         broken = {finding.episode for finding in self.findings if finding.severity == "error"}

@@ -23,11 +23,20 @@ def on_ray(address: str | None = None) -> Iterator[None]:
     Their results are those of a local run. Every node needs this release of demoreel, and must see the source and the
     output under the same paths.
 
+    A connection that the block made is closed at its end.
+
     Args:
         address: The cluster's, such as "head:6379". With none: the cluster that this process is connected to, or else
             the one that `ray.init()` finds, or else a new one on this machine.
 
-    A connection that the block made is closed at its end. A failure of the cluster itself raises RuntimeError.
+    Raises:
+        RuntimeError: If the cluster itself fails.
+
+    Examples:
+        >>> with dr.on_ray():
+        ...     found = dr.stats("demos.hdf5")
+        >>> found["action"].mean.shape
+        (7,)
     """
     is_ours = connect(address)
     import ray

@@ -24,13 +24,21 @@ _BLOCK_BYTES = 32 << 20
 
 
 def ray_dataset(samples: Samples | Mix, *, shuffle: bool = False) -> "ray.data.Dataset":
-    """One epoch as a lazy Ray Data dataset, with a row for each sample. The values are those of `samples.take`.
+    """Serve one epoch as a lazy Ray Data dataset.
+
+    Unless this process is connected to Ray, it connects as `on_ray()` does, and stays so.
 
     Args:
         samples: Their `set_epoch(epoch, seed)` decides the goals, the augmentations and the shuffled order.
         shuffle: Give the rows in the order of a shuffling `Loader`. No data is moved for that.
 
-    Unless this process is connected to Ray, it connects as `on_ray()` does, and stays so.
+    Returns:
+        A dataset with a row for each sample, whose values are those of `samples.take`.
+
+    Examples:
+        >>> samples = dr.Samples(dr.open("demos.hdf5"), {"action": dr.Window("action", range(4))})
+        >>> [batch["action"].shape for batch in dr.ray_dataset(samples).iter_batches(batch_size=64)]
+        [(64, 4, 7), (16, 4, 7)]
     """
     if not isinstance(samples, Samples | Mix):
         raise TypeError(f"ray_dataset takes a Samples or a Mix, not {type(samples).__name__}.")

@@ -13,17 +13,29 @@ _WIDEST = 56  # a joined vector's long name does not widen the whole table
 
 @dataclass(frozen=True)
 class Conversion:
-    """Where each field went and what was left out. It prints as a table, and stands for its path in `open`."""
+    """What `convert` wrote, or would write. It prints as a table, and stands for its path in `open`.
+
+    Attributes:
+        path: The output's folder or file.
+        to: The output's format.
+        episodes: How many episodes it holds.
+        steps: How many steps it holds.
+        expected_bytes: An estimate of its size, made before writing.
+        fields: Where each field went.
+        left_out: What the output does not hold, and why.
+        psnr: For each camera that was stored with loss, by the source's key, its PSNR in dB once written.
+        lacking: What the format's trainer needs and the output does not have.
+    """
 
     path: Path
     to: str
     episodes: int
     steps: int
     expected_bytes: int
-    fields: tuple[Mapped, ...]  # each has .source, .name, .key and .stored_as
-    left_out: tuple[LeftOut, ...]  # each has .what and .why
-    psnr: Mapping[str, float] = field(default_factory=dict)  # of lossy frames once written, by the source's key
-    lacking: tuple[str, ...] = ()  # what the target's trainer needs and the output does not have
+    fields: tuple[Mapped, ...]
+    left_out: tuple[LeftOut, ...]
+    psnr: Mapping[str, float] = field(default_factory=dict)
+    lacking: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

@@ -55,6 +55,20 @@ def convert(
         overwrite: Replace another dataset of this format at `out`, once the new one has passed.
         compare_all: Compare every frame instead of a sample. Numbers and text are always compared in full.
         progress: Tell on stderr the mapping, what is left out, and how far it is.
+
+    Returns:
+        Where each field went and what was left out. `open` takes it in place of the path.
+
+    Raises:
+        DataError: If the source cannot be read, `out` may not be replaced, or the output fails the comparison.
+        ValueError: If `to` is unknown, or an option does not fit it.
+
+    Examples:
+        >>> result = dr.convert("demos.hdf5", "demos_rlds", "rlds", codec="png", progress=False)
+        >>> {one.source: one.key for one in result.fields}["image"]
+        'observation/image'
+        >>> dr.open(result).format
+        'rlds'
     """
     options = checked_options(size, codec, quality, keyframe_interval, modality)
     job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, to, mapping or {}, options)

@@ -28,19 +28,33 @@ _NEWEST = {"lerobot": "lerobot-v3.0"}
 
 @dataclass(frozen=True)
 class Mapped:
-    """Where one field of the source goes."""
+    """Where one field of the source goes in a conversion.
+
+    Attributes:
+        source: Its key in the source.
+        name: What the target's own tool calls it.
+        key: Its key when demoreel opens the output.
+        field: The field as it is read from the output: resized, and perhaps reshaped or widened without loss.
+        stored_as: A few words on its encoding, such as "av1 video" or "JPEG, copied".
+        lossy: Whether it is compared by PSNR. Everything else must come back exactly.
+    """
 
     source: str
-    name: str  # what the target's own tool calls it
-    key: str  # its key when demoreel opens the output
-    field: Field  # as demoreel reads it from the output: resized, and perhaps reshaped or widened without loss
-    stored_as: str = ""  # a few words for the printed mapping, such as "av1 video" or "JPEG, copied"
-    lossy: bool = False  # compared by PSNR; everything else must come back exactly
+    name: str
+    key: str
+    field: Field
+    stored_as: str = ""
+    lossy: bool = False
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Something that the output does not hold: a field's key, or words such as "episode metadata"."""
+    """Something that a conversion's output does not hold.
+
+    Attributes:
+        what: A field's key, or words such as "episode metadata".
+        why: The reason.
+    """
 
     what: str
     why: str

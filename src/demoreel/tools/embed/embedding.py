@@ -33,7 +33,7 @@ def embed(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Write a pack in which each camera's key holds float32 features [D], and return the path for `open`.
+    """Run a frozen encoder over every frame once, and write a pack in which each camera holds float32 features [D].
 
     As with `pack`, a second call is free, a stopped one continues, and a pack that was made otherwise is replaced.
 
@@ -48,6 +48,19 @@ def embed(
         device: Where a timm model runs. With none, on a GPU if there is one.
         overwrite: Replace the pack at `out` even if it holds data that its source no longer has.
         progress: Tell on stderr how much disk it needs and how far it is.
+
+    Returns:
+        The path of the pack, for `open`.
+
+    Raises:
+        DataError: If the source cannot be read, or `out` cannot be written or may not be replaced.
+
+    Examples:
+        >>> def mean_colour(frames):
+        ...     return frames.mean(axis=(1, 2))
+        >>> path = dr.embed("demos.hdf5", "features.reel", mean_colour, progress=False)
+        >>> dr.open(path)[0]["image"].shape
+        (20, 3)
     """
     if not (isinstance(encoder, str) or callable(encoder)):
         raise TypeError(f"encoder is a timm model's name or a function, not {type(encoder).__name__}.")

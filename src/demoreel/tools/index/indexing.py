@@ -29,14 +29,28 @@ _APPLIED_LATER = ("task", "channel_order", "flip", "checksums")  # keywords of `
 
 @dataclass(frozen=True)
 class Indexed:
+    """What `index` put in the cache.
+
+    Attributes:
+        path: The dataset's path.
+        episodes: How many episodes it has.
+        steps: How many steps it has.
+        entries: How many entries of the cache make up the index.
+        bytes: The size of those entries.
+        built: How many entries this process built from the data.
+        imported: How many it took from `import_from`.
+        compared_bytes: How much of the data was read to prove that it is a copy.
+        exported: The file that was written, or None.
+    """
+
     path: str
     episodes: int
     steps: int
     entries: int
-    bytes: int  # of the entries
-    built: int  # how many entries this process built from the data
+    bytes: int
+    built: int
     imported: int
-    compared_bytes: int  # of the data, read to prove that it is a copy
+    compared_bytes: int
     exported: str | None
 
 
@@ -52,6 +66,7 @@ def index(
     """Put a dataset's whole index in the cache: where its frames lie, and the values of its small fields.
 
     Args:
+        path: The dataset's folder or file, as `open` takes it.
         export: Also write it to this file, whose name ends in ".index".
         import_from: Take it from such a file, not from the data. One made from other data raises DataError. One from
             another release gives a DataWarning, and the index is built.
@@ -59,7 +74,18 @@ def index(
             That reads all the data once. With none: yes for a local dataset, and no for a remote one.
         trust_copy: Take a copied file for the same, without reading it all, if its size, its modification time and
             16 sampled blocks are. A change elsewhere in it would go unnoticed.
-        options: The keywords of `open` that training will use. An import brings its own.
+        **options: The keywords of `open` that training will use. An import brings its own.
+
+    Returns:
+        The size of the index, and how much of it was built or imported.
+
+    Raises:
+        DataError: If the dataset does not open, the import is of other data, or the cache cannot be written.
+
+    Examples:
+        >>> result = dr.index("demos.hdf5", export="demos.index")
+        >>> result.episodes, result.steps
+        (4, 80)
     """
     if (for_copies is not None and export is None) or (trust_copy and import_from is None):
         raise ValueError("--for-copies goes with an export, and --trust-copy with an import.")

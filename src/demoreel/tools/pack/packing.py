@@ -26,7 +26,7 @@ def pack(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Write a dataset in the fastest form for training, and return the path for `open`.
+    """Write a dataset as a pack, which is demoreel's own format and the fastest to train on.
 
     A second call is free, a stopped one continues, and many ranks may call it at once. A pack at `out` that was made
     from other data or with other options is replaced once the new one is complete, unless data would be lost with it.
@@ -41,6 +41,17 @@ def pack(
         fields: Keep only these, besides the task and the timestamps.
         overwrite: Replace the pack at `out` even if it holds data that its source no longer has.
         progress: Tell on stderr how much disk it needs and how far it is.
+
+    Returns:
+        The path of the pack, for `open`.
+
+    Raises:
+        DataError: If the source cannot be read, or `out` cannot be written or may not be replaced.
+
+    Examples:
+        >>> path = dr.pack("demos.hdf5", "demos.reel", size=(24, 32), progress=False)
+        >>> dr.open(path).fields["image"].shape
+        (24, 32, 3)
     """
     if frames not in ("raw", "jpeg"):
         raise ValueError(f"frames must be 'raw' or 'jpeg', not {frames!r}.")
