@@ -37,7 +37,8 @@ def recording(folder, extras=True):
             "note": np.array([f"étape {step}".encode() for step in range(length)]),
         }
         recorded.append(usual | unusual if extras else usual)
-    return episodes.dataset(folder, recorded, fps=FPS, task="öffne die Tür")
+    data = episodes.dataset(folder, recorded, fps=FPS, task="öffne die Tür")
+    return data.describe(units={"obs/far_depth": "m"}) if extras else data  # the other depth has no unit
 
 
 def load(conversion, **options):
