@@ -141,6 +141,7 @@ class Dataset:
             drop_episodes: Leave these out: positions, ids, or those for which a function is true.
             trim: How many steps to cut from the start and from the end of every episode.
             trim_idle: A field of positions. The ends at which it stands still, within `idle_tolerance`, are cut.
+            idle_tolerance: The largest change in one step, in the units of `trim_idle`, that counts as standing still.
             drop_fields: Leave these out.
             resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated, and
                 actions that are deltas are added up.
@@ -148,7 +149,6 @@ class Dataset:
             channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
             flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
             rename: New field names for old.
-            idle_tolerance: The largest change in one step, in the units of `trim_idle`, that counts as standing still.
 
         Returns:
             A view with the edits, to train on, pack or convert.

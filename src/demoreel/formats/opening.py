@@ -76,8 +76,8 @@ def open(
         The dataset. Its values and frames are read when they are asked for.
 
     Raises:
-        DataError: If the path does not exist or nothing in it is readable.
-        ValueError: If an option has a value that it does not take.
+        DataError: If the path, the format or the split is unknown, or nothing is readable.
+        ValueError: If another option has a value that it does not take.
 
     Warns:
         DataWarning: Once, if only a part is readable. A large remote RLDS or LeRobot dataset opens from its metadata,

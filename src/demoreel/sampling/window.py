@@ -38,12 +38,12 @@ class Window:
         tolerance: With `seconds`, a slot whose nearest step is more than this many seconds off is padding.
         fill: What padding holds. "edge": the first or last step. "hold": the nearest real slot of this window.
             "zero". "neutral": the edge, but past the end zero in the dimensions that are not `absolute`.
+        absolute: With `fill="neutral"`, the dimensions that keep their last value, such as a gripper.
         until: "end" of the episode, or "goal": slots past the sample's goal step are padding.
         origin: Count from the sample's own step, the "anchor", or from its "goal" step.
         shift: Move the origin by so many steps, but not before the first. A list adds an axis before time.
         latency: Read this many steps later. A fraction interpolates: linearly, or along the shortest turn if
             `rotation` names the form of rotation that the field holds.
-        absolute: With `fill="neutral"`, the dimensions that keep their last value, such as a gripper.
         rotation: The form of rotation that the field holds, such as "rotvec", for a fractional `latency`.
 
     Raises:

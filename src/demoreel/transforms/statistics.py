@@ -31,7 +31,7 @@ class Stats:
 
     Attributes:
         count: The number of finite values.
-        skipped: The number of NaNs and infinities, which enter nothing else.
+        skipped: The number of NaNs, infinities and absent values, which enter nothing else.
         mean: The mean.
         std: The standard deviation, which divides by `count`.
         min: The least value.
