@@ -183,3 +183,10 @@ def test_commands_are_held_to_the_trained_range(data):
     live.observe({"state": STATE})
     with pytest.raises(ValueError, match="clip=True needs the range of 'action'"):
         live.commands({"action": np.zeros((1, 3))})
+
+
+@pytest.mark.parametrize("action", ["action/joint_position", "target"])
+def test_a_spare_value_that_resembles_the_action_is_passed_over(tmp_path, action):
+    data = dataset(tmp_path, [{action: np.zeros((4, 3)), "observation/pose": np.ones((4, 2))}])
+    live = dr.Samples(data, {"state": dr.Window("observation/pose"), "action": dr.Window(action)}).recipe.live()
+    assert list(live.observe({"observation/pose": np.ones(2), "observation/joint_position": np.ones(3)})) == ["state"]

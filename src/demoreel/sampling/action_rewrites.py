@@ -36,7 +36,7 @@ _CONSTANTS = {"zeros": 0, "ones": 1}
 _ROLES = ("action", "state")
 # The one action space that both loaders bring every hand into, whatever its own scale and form of rotation.
 _HAND = parse_dimensions("delta xyz, 3 delta rotation, position gripper")
-_WAY_OUT = "To train on the action as it is stored, give the preset rewrite=False."
+_WAY_OUT = "For the action as it is stored, give the preset rewrite=False, or `stats` --no-rewrite."
 
 
 def _euler(quaternions: np.ndarray) -> np.ndarray:

@@ -239,7 +239,7 @@ class Live:
             spare = {key: value for key, value in values.items() if key not in (*self._recipe._fields, STEP)}
             for name, cut in cuts.items():
                 if name not in found and name not in known:
-                    _require_not_misnamed(cut, spare)
+                    _require_not_misnamed(name, cut, spare)
         return found
 
     def _require_same_fields(self, now: Batch) -> None:
@@ -355,13 +355,14 @@ def _clips_of(recipe: "Recipe") -> dict[int, Callable[[Batch], None]]:
     }
 
 
-def _require_not_misnamed(cut: Cut, spare: Mapping[str, Any]) -> None:
+def _require_not_misnamed(name: str, cut: Cut, spare: Mapping[str, Any]) -> None:
     """Refuse to leave a window out if a value that the recipe has no use for looks meant for it."""
     window, field = cut.window, cut.stored
-    if window.field in (STEP, EPISODE) or not spare:
+    is_action = is_named_action(name) or is_named_action(window.field)
+    if window.field in (STEP, EPISODE) or not spare or (is_action and not window._lies_behind):  # the model's to give
         return
     meant = get_close_matches(window.field, map(str, spare), 1, cutoff=0.8)
-    is_predicted = window._slots.max() > 0 or is_named_action(window.field)
+    is_predicted = window._slots.max() > 0 or is_action
     meant += [] if is_predicted else [key for key, value in spare.items() if _looks_like(value, field)]
     if meant:
         raise ValueError(
