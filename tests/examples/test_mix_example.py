@@ -18,10 +18,10 @@ def test_each_dataset_is_masked_and_restored_in_its_own_way(monkeypatch, capsys)
     printed = capsys.readouterr().out
 
     assert re.findall(r"(\w+) at (\d+) Hz: (\d+)", printed) == [("rlds", "5", "11"), ("lerobot", "30", "31")]
-    assert re.search(r"action +\(42, 4, 4\)", printed)
+    assert re.search(r"action +\(42, 4, 7\)", printed)  # a hand's three deltas, apart from the other four
     assert re.findall(r"masked: (.*)", printed) == [
-        "cameras ['wrist'], action dimensions [3]",
-        "cameras ['scene'], action dimensions []",
+        "cameras ['wrist'], action dimensions [0 1 2 3]",
+        "cameras ['scene'], action dimensions [4 5 6]",
     ]
     restored = [np.array(line.split(), float) for line in re.findall(r"as recorded: (.*)", printed)]
     for action, (path, key) in zip(restored, [(RLDS, "action/world_vector"), (LEROBOT, "action")], strict=True):
