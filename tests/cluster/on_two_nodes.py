@@ -17,7 +17,7 @@ import pytest
 import ray
 
 import demoreel as dr
-from builders import lerobot, rlds
+from builders import lerobot, manual, rlds
 from builders.command_line import run
 from builders.docstrings import ON_RAY, run_examples, write_datasets
 from builders.every_format import BUILDERS, files_in, readable_values
@@ -410,3 +410,8 @@ def test_a_command_starts_and_ends_a_ray_of_its_own_that_has_no_usage_reporter(t
     assert "raylet.out" in logs and "dashboard.log" not in logs
     assert json.loads(done.stdout)["episodes"] == 8
     assert content(tmp_path / "spread") == content(dr.pack(toy, tmp_path / "local", progress=False))
+
+
+@pytest.mark.parametrize("page", manual.ON_RAY)
+def test_the_manual_s_python_blocks_run(page, request):
+    manual.run_page(page, request)

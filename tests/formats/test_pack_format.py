@@ -84,7 +84,7 @@ def test_plain_pyarrow_reads_every_encoding(tmp_path):
 
 def test_the_specification_s_example_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "formats" / "pack.md").read_text()
-    shutil.copytree(VERSION_1, tmp_path / "bridge.reel")
+    shutil.copytree(VERSION_1, tmp_path / "my_pack.reel")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(page.split("```python")[1].split("```")[0], names)
