@@ -1,6 +1,5 @@
 site_name: demoreel
 site_description: Open robot demonstration data in any format, and serve training batches from it, fast.
-use_directory_urls: false  # so that the built site also opens from a folder
 hooks: [docs/hooks.py]
 exclude_docs: |
   hooks.py
@@ -18,7 +17,7 @@ validation:
 theme:
   name: material
   font: false  # the pages load nothing from other sites
-  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight, toc.follow]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, toc.integrate]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default

@@ -204,13 +204,17 @@ _OPTIONAL = {"tensorflow", "tensorflow_datasets", "torch"}
 def run_page(page, request):
     """Run the page in a folder of its own, and return the names that it defined."""
     folder = request.getfixturevalue("tmp_path")
-    request.getfixturevalue("monkeypatch").chdir(folder)
+    patch = request.getfixturevalue("monkeypatch")
+    patch.chdir(folder)
     names = {"__name__": "__main__", **_BROUGHT.get(page, {})}
     for block in blocks_of(page):
         line = len(block) - len(block.lstrip("\n"))
         for package in _OPTIONAL.intersection(_packages_of(block)):
             if not find_spec(package):
                 pytest.skip(f"{page} needs {package} from line {line} on. The blocks before it passed")
+            if package == "tensorflow_datasets":  # or it would look in Google's bucket, and for a metadata address
+                patch.setenv("NO_GCE_CHECK", "true")
+                patch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
         for name in DATASETS.keys() & set(re.findall(r'"([\w.]+)["/]', block)):
             _copy_of(name, folder, request)
         block = _REMOTE.sub(lambda found: _stand_in_for(found[0], folder, request), block)
