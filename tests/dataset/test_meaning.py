@@ -265,6 +265,12 @@ def test_a_delta_is_known_beside_velocities_in_the_state(tmp_path, is_delta, exp
     assert shown_by_values(data) == expected
 
 
+def test_a_target_that_falls_to_zero_at_once_is_no_delta(tmp_path):
+    """While it is not zero it is falling, so it goes with its own change."""
+    state = np.append([1, 1, 0.5], np.zeros(18))[:, None]
+    assert "delta" not in shown_by_values(episodes.dataset(tmp_path, [{"state": state[:-1], "action": state[1:]}] * 4))
+
+
 def test_info_says_what_it_assumed_from_the_values_unless_the_user_spoke(tmp_path):
     data = moving_arm(tmp_path, lambda state, rng: np.diff(state, axis=0))
     assert "3 delta (assumed from the values)" in run("info", data.path).out

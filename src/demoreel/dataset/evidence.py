@@ -68,7 +68,7 @@ def _classify(episodes: list[tuple[np.ndarray, np.ndarray]]) -> list[str | None]
     goes with one's change from step to step, and None if neither is clear.
 
     A command of velocity also counts as a delta, since the values cannot tell the two apart. Where the state holds
-    velocities, a delta goes with both a value and a change, and is known by having the size of the change.
+    velocities, a delta goes with both a value and a change, and is known by having the sign and size of the change.
     """
     as_position, as_delta, as_step = [], [], []
     for lag in _LAGS:
@@ -77,8 +77,8 @@ def _classify(episodes: list[tuple[np.ndarray, np.ndarray]]) -> list[str | None]
         later = np.concatenate([states[lag + 1 :] for _, states in usable])
         changes = np.concatenate([np.diff(states, axis=0)[lag:] for _, states in usable])
         as_position.append(np.abs(_correlations(actions, later)).max(axis=1))
-        with_changes = np.abs(_correlations(actions, changes))
-        as_delta.append(with_changes.max(axis=1))
+        with_changes = _correlations(actions, changes)
+        as_delta.append(np.abs(with_changes).max(axis=1))
         as_step.append((with_changes * _are_alike_in_size(actions, changes)).max(axis=1))
     position, delta, step = (np.max(found, axis=0) for found in (as_position, as_delta, as_step))
     is_position = (position > _CLEAR) & (position > delta + _MARGIN)
