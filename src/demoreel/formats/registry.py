@@ -38,10 +38,12 @@ class Format(Protocol):
 
 
 def format_named(name: str) -> Format:
-    known = dict(_formats())
-    if name not in known:
-        raise unknown_name("format", name, known, "demoreel")
-    return known[name]
+    """Installed formats are looked up only for a name that is not built in, as that takes a tenth of a quick `open`."""
+    if name in _BUILT_IN:
+        return cast(Format, import_module(f"demoreel.formats.{name}"))
+    if name not in (installed := _installed_formats()):
+        raise unknown_name("format", name, [*_BUILT_IN, *installed], "demoreel")
+    return installed[name]
 
 
 def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
@@ -88,7 +90,7 @@ def _recognized(path: Path, wanted: str | None) -> str | None:
 
 def _formats() -> Iterator[tuple[str, Format]]:
     for name in _BUILT_IN:
-        yield name, cast(Format, import_module(f"demoreel.formats.{name}"))
+        yield name, format_named(name)
     yield from _installed_formats().items()
 
 
