@@ -159,7 +159,12 @@ def test_both_nodes_work_and_each_worker_opens_the_dataset_once_from_the_drivers
             return forbid, ()
 
     def forbid():
-        caching._write, allowed = lambda *_: pytest.fail("A worker built an entry."), caching._write
+        def write(dataset, path, *rest):
+            if path.suffix != ".local":  # the snapshot describes a node's own disk, so each node must take one
+                pytest.fail("A worker built an entry.")
+            allowed(dataset, path, *rest)
+
+        caching._write, allowed = write, caching._write
         return allowed
 
     def work(allowed, data, episode):
