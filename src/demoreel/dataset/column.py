@@ -150,6 +150,7 @@ class WrappedColumn(Column):
         self.is_video = inner.is_video
         self.is_slice = inner.is_slice
         self.sizes_vary = inner.sizes_vary
+        self.codec = inner.codec
 
     def __init_subclass__(cls) -> None:
         if cls.read is not WrappedColumn.read and cls.origin is WrappedColumn.origin:

@@ -138,6 +138,8 @@ class _Mapped(Column):
         self.in_memory = all(inner.in_memory for inner in row_map.inners)
         self.is_slice = all(inner.is_slice for inner in row_map.inners)
         self.sizes_vary = any(inner.sizes_vary for inner in row_map.inners)
+        codecs = {inner.codec for inner in row_map.inners}
+        self.codec = codecs.pop() if len(codecs) == 1 else None
 
     @property
     def keeps_place(self) -> bool:
