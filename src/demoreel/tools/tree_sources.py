@@ -65,7 +65,7 @@ def _folder_item(folder: Path, open_files: ExitStack) -> Item:
 
 def _dataset_item(data: "Dataset", step: int | None) -> Item:
     source = data._declared or data._source  # a large remote dataset is not indexed for this
-    facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": data.fps, "splits": data.splits}
+    facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": source.fps, "splits": data.splits}
     if data._declared is None:
         unread = {f"not read: {key}": why for key, why in data._source.unread.items()}
         facts |= {"notes": data._source.notes, **unread}
