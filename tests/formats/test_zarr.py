@@ -1,5 +1,6 @@
 import pickle
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -209,6 +210,21 @@ def test_checksums_find_a_changed_byte_in_a_zip(tmp_path):
     path.write_bytes(path.read_bytes().replace(frame, frame[::-1]))
     with pytest.raises(dr.DataError, match=r"img/1\.0\.0\.0 is corrupt.*checksum"):
         dr.open(path, checksums=True)
+
+
+@pytest.mark.parametrize("codec", [None, {"id": "zlib", "level": 0}], ids=["read in parts", "read whole"])
+def test_a_pack_does_not_hide_a_changed_byte_in_a_zip(tmp_path, codec):
+    path = built.zipped(built.write_buffer(tmp_path / "buffer", codec=codec), tmp_path / "buffer.zarr.zip")
+    with zipfile.ZipFile(path) as archive:
+        chunk = archive.read("data/img/1.0.0.0")
+    path.write_bytes(path.read_bytes().replace(chunk, chunk[:20] + bytes([chunk[20] ^ 1]) + chunk[21:]))
+    if codec:
+        with pytest.raises(dr.DataError, match="fails the zip's checksum"):
+            dr.pack(path, tmp_path / "out", progress=False)
+    else:
+        with warnings.catch_warnings(action="ignore", category=dr.DataWarning):
+            findings = dr.check(dr.pack(path, tmp_path / "out", progress=False)).findings
+        assert any("fails the zip's checksum" in finding.message for finding in findings)
 
 
 def test_a_changed_chunk_is_noticed(tmp_path):

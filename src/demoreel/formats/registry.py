@@ -27,7 +27,8 @@ class Format(Protocol):
     """A module or an object with these two functions.
 
     It may have a third, `check(source, deep)`, which yields a Problem for each fault that reading does not reveal,
-    such as stale metadata. With `deep` it also verifies checksums.
+    such as stale metadata. With `deep` it also verifies checksums. If that repeats work of a read,
+    `check_before_reading` stands in for it when every value is about to be read.
     """
 
     def recognizes(self, path: Path) -> bool:

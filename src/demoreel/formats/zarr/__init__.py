@@ -31,6 +31,16 @@ def check(source: Source, deep: bool) -> list[str]:
     return []
 
 
+def check_before_reading(source: Source, deep: bool) -> list[str]:
+    """As `check`, for a caller that goes on to read every value, so that no chunk is decoded twice."""
+    from demoreel.formats.zarr.arrays import Array
+    from demoreel.formats.zarr.reader import read_buffer
+
+    if deep:
+        read_buffer(source.path, replace(source.options, checksums=True), Array.verify_what_reads_skip)
+    return []
+
+
 def _is_group(folder: Path) -> bool:
     return (folder / V2_GROUP).is_file() or as_spelled(folder / V3_NODE).is_file()
 

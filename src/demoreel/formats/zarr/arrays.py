@@ -117,6 +117,16 @@ class Array:
             if chunk := self.chunk(*divmod(number, len(self.tiles))):
                 _ = chunk.values
 
+    def verify_what_reads_skip(self) -> None:
+        """Check the zip's checksum of each chunk that is read in parts. Any other chunk is verified by reading it."""
+        for number in self._numbers.tolist():
+            if stored := self._stored(*divmod(number, len(self.tiles))):
+                member = self._store.member(*stored[:2])
+                if not member.has_checksum:  # then no file of this store has one
+                    return
+                if chunk_type(self.spec, member) is not Chunk:
+                    member.read(*stored[2:])
+
     def _band(self, band: int, rows: np.ndarray) -> Callable[[], list[Chunk | None]]:
         """Gives the band's chunks to a read of `rows`. Large ones that can only be decoded whole are shared."""
         spec, chunks = self.spec, [self.chunk(band, tile) for tile in range(len(self.tiles))]

@@ -1,6 +1,6 @@
 """Open a replay buffer: the arrays under `data/` are fields, and those under `meta/` describe the episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from demoreel.storage.cache_file import Entry
 from demoreel.storage.threads import map_files
 
 
-def read_buffer(path: Path, options: OpenOptions) -> Source:
+def read_buffer(path: Path, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
     store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
     version = (store.version, rule, installed)
     entry = cache.load(("zarr", rule), version, lambda: Survey(store, rule, installed).draft())
@@ -34,7 +34,7 @@ def read_buffer(path: Path, options: OpenOptions) -> Source:
         raise _no_ends(path, found)
     ends = read_ends(arrays.pop(ENDS))
     if options.checksums:
-        map_files(Array.verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
+        map_files(verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
 
     fields = {array.key: array for array in arrays.values() if has_steps(array, ends)}
     mismatches, misaligned = row_mismatches(fields, ends)

@@ -30,6 +30,7 @@ class Member:
     """One file of a store. `start` is where its bytes begin in `file`."""
 
     by_offset = True
+    has_checksum = False
 
     def __init__(self, where: str, file: SourceFile, start: int, size: int) -> None:
         self.where, self.size = where, size
@@ -47,6 +48,8 @@ class Member:
 
 class _Zipped(Member):
     """Its checksum is verified whenever it is read whole."""
+
+    has_checksum = True
 
     def __init__(self, where: str, file: SourceFile, place: Place) -> None:
         size, header, self._packed_size, self._method, self._checksum = place

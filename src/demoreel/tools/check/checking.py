@@ -119,7 +119,8 @@ def errors_in_files(data: Dataset) -> list[Problem]:
     with ExitStack() as guards:
         for path in data._paths:
             guards.enter_context(failing_on_outage(path))
-        problems = list(_relevant(subject, _of_format(subject, checksums=not any(map(is_remote, data._paths)))))
+        checksums = not any(map(is_remote, data._paths))
+        problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
     return [problem for problem in problems if CODES[problem.facts["code"]].severity == "error"]
 
 
@@ -130,20 +131,23 @@ def _require_served(problems: Iterable[Problem]) -> None:
             raise DataError(problem)
 
 
-def _of_format(subject: Subject, checksums: bool) -> Iterator[Problem]:
+def _of_format(subject: Subject, checksums: bool, will_read: bool = False) -> Iterator[Problem]:
     """What the files declare does not describe an edited view, so of that it inherits only the errors."""
     for lead, source in subject.source.as_opened:
-        for problem in damage.coded(_of_files(source, checksums)):
+        for problem in damage.coded(_of_files(source, checksums, will_read)):
             if not subject.source.edits or CODES[problem.facts["code"]].severity == "error":
                 episode = problem.facts.get("episode")
                 yield damage.without_stale_step(subject, Problem(problem, episode=episode and lead + episode))
 
 
-def _of_files(source: Source, checksums: bool) -> Iterator[str]:
+def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[str]:
     try:
-        own = getattr(registry.format_named(source.format), "check", None)
+        reader = registry.format_named(source.format)
     except UnknownNameError:  # no reader made it, so it has no files
         return
+    own = getattr(reader, "check", None)
+    if will_read:
+        own = getattr(reader, "check_before_reading", own)
     try:
         yield from own(source, checksums) if own else ()
     except DataError as error:
