@@ -199,7 +199,8 @@ def test_the_index_is_built_by_workers_and_lands_in_the_drivers_cache(kind, tmp_
 
     assert outcome.status == 0, outcome.err
     assert outcome.json["entries"] == local["entries"]
-    assert local["built"] - len(built) >= 3  # what is left joins the files' own entries
+    on_driver = [file for _, file, *_ in built if file.suffix != ".local"]  # a snapshot is no part of the index
+    assert local["built"] - len(on_driver) >= 3  # what is left joins the files' own entries
     assert run("index", path, "--json").json["built"] == 0
 
 
