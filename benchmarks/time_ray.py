@@ -25,8 +25,8 @@ def main() -> None:
 
 def measure(path: Path, episodes: int | None, rounds: int, folder: Path) -> None:
     import demoreel as dr
-    from demoreel.storage.executors import map_shards
-    from demoreel.tools.cluster.connecting import connect
+    from demoreel.cluster.connecting import connect
+    from demoreel.runtime.executors import map_shards
 
     data = dr.open(path)[:episodes]
     jobs = {

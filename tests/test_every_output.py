@@ -21,8 +21,8 @@ from builders.command_line import run
 from builders.lerobot import Built
 from builders.packs import frames
 from demoreel.dataset.marks import Marks
+from demoreel.output import staging
 from demoreel.storage.remote import uploads
-from demoreel.tools.writing import staging
 from demoreel.viewer.marking import MarksFile
 
 

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from demoreel import presets
+    from demoreel.cluster.connecting import on_ray
+    from demoreel.cluster.samples import ray_dataset
     from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.episode import Episode
     from demoreel.dataset.field import Field
     from demoreel.dataset.merging import merge
     from demoreel.errors import DataError, DataWarning
     from demoreel.formats.opening import open
+    from demoreel.loading.loader import Loader
     from demoreel.sampling.anchors import Anchors, Goal
     from demoreel.sampling.live import Live
-    from demoreel.sampling.loader import Loader
     from demoreel.sampling.mix import Mix
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
     from demoreel.tools.check.checking import check
     from demoreel.tools.check.report import Finding, Report
-    from demoreel.tools.cluster.connecting import on_ray
-    from demoreel.tools.cluster.samples import ray_dataset
     from demoreel.tools.convert.converting import convert
     from demoreel.tools.diff import diff
     from demoreel.tools.embed.embedding import embed
@@ -110,13 +110,13 @@ _NAMES_IN = {
     "formats.opening": ["open"],
     "sampling.anchors": ["Anchors", "Goal"],
     "sampling.live": ["Live"],
-    "sampling.loader": ["Loader"],
+    "loading.loader": ["Loader"],
     "sampling.mix": ["Mix"],
     "sampling.recipe": ["Recipe"],
     "sampling.samples": ["Samples"],
     "sampling.window": ["Window"],
-    "tools.cluster.connecting": ["on_ray"],
-    "tools.cluster.samples": ["ray_dataset"],
+    "cluster.connecting": ["on_ray"],
+    "cluster.samples": ["ray_dataset"],
     "tools.convert.converting": ["convert"],
     "tools.diff": ["diff"],
     "tools.check.checking": ["check"],

@@ -17,7 +17,7 @@ import pytest
 
 from builders.processes import tethered
 from builders.servers.isolation import isolated_environment
-from demoreel.tools.cluster.connecting import without_usage_reporter
+from demoreel.cluster.connecting import without_usage_reporter
 
 _MARK = "DEMOREEL_TEST_RAY_IS_ISOLATED"
 _NETWORK = ["unshare", "--map-root-user", "--net"]

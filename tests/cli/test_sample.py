@@ -8,10 +8,10 @@ from PIL import Image, ImageColor
 import demoreel as dr
 from builders import episodes
 from builders.command_line import run
-from demoreel.tools import sample_canvas
+from demoreel.render import canvas
+from demoreel.render.frames import shown
+from demoreel.render.sample_picture import picture
 from demoreel.tools.sample import one_sample
-from demoreel.tools.sample_frames import shown
-from demoreel.tools.sample_picture import picture
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -106,7 +106,7 @@ def test_the_picture_has_the_frames_and_marks_only_padding(tmp_path):
         assert run("sample", path, "--index", step, "--out", tmp_path / "new/sample.png").status == 0
         with Image.open(tmp_path / "new/sample.png") as image:
             assert [at for at, colour in enumerate(colours) if pixels_of(image, colour) > 10_000] == [step - 1, step]
-            tinted.append(pixels_of(image, sample_canvas.PADDING_TINT))
+            tinted.append(pixels_of(image, canvas.PADDING_TINT))
     key, *others = tinted  # the first has the colour only in its key
     assert others[0] == key
     assert (others[2] - key) / (others[1] - key) == pytest.approx(3.1, abs=0.3)  # 6 slots against 2
@@ -154,7 +154,7 @@ def test_every_kind_of_key_is_drawn_at_a_bounded_size(tmp_path):
     }
     image = picture(one_sample(data, dr.Samples(data, windows).recipe))
     assert image.height < 5000
-    assert pixels_of(image, sample_canvas.REAL) > 0
+    assert pixels_of(image, canvas.REAL) > 0
 
 
 def test_frames_are_drawn_in_a_colour_terminal(data, monkeypatch):

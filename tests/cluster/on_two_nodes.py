@@ -22,11 +22,11 @@ from builders.command_line import run
 from builders.docstrings import ON_RAY, run_examples, write_datasets
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.ray_cluster import two_nodes
+from demoreel.cluster.entries import Parcels
+from demoreel.cluster.shipping import Shipment
 from demoreel.errors import ClusterError, OutputError
+from demoreel.runtime.executors import Shards, cluster, map_shards
 from demoreel.storage import cache as caching
-from demoreel.storage.executors import Shards, cluster, map_shards
-from demoreel.tools.cluster.entries import Parcels
-from demoreel.tools.cluster.shipping import Shipment
 from demoreel.tools.pack.shards import FieldShard
 
 _PATIENCE = 120
@@ -292,7 +292,7 @@ def test_a_shard_that_kills_every_worker_leaves_a_pack_that_does_not_open_and_ca
     toy, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("demoreel.tools.cluster.executor._RETRIES", 1)
+        patch.setattr("demoreel.cluster.executor._RETRIES", 1)
         _dying_in_the_camera_shard(patch, tmp_path / "deaths", times=100)
         with dr.on_ray(), pytest.raises(ClusterError, match="Ray gave up on a shard"):
             dr.pack(toy, tmp_path / "spread", progress=False)

@@ -15,7 +15,7 @@ from builders import rlds
 from builders.command_line import run
 from builders.ray_cluster import run_isolated
 from demoreel.cli.arguments import with_optional_values
-from demoreel.tools.cluster.connecting import connect
+from demoreel.cluster.connecting import connect
 
 _SECONDS = 780
 

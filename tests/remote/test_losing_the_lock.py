@@ -8,11 +8,11 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.buckets import bucket, contents, local_contents, write  # noqa: F401  (a fixture)
+from demoreel.output import bucket_staging, lease, parts
+from demoreel.output.bucket import BucketParts
+from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import uploads
-from demoreel.tools.writing import bucket_staging, lease, parts
-from demoreel.tools.writing.bucket import BucketParts
-from demoreel.tools.writing.progress import Report
 
 # ruff: noqa: F811
 QUIET = Report("", quiet=True)

@@ -16,13 +16,13 @@ from builders.command_line import run
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.servers.server import Reply, file_reply, serving
 from builders.servers.traffic import Traffic
+from demoreel.runtime.threads import thread_pool
 from demoreel.storage.file_errors import lasting
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.remote import retries, services
 from demoreel.storage.remote.file import RemoteFile
-from demoreel.storage.threads import thread_pool
 
 PAGE = {"Content-Type": "text/html"}
 

@@ -15,11 +15,11 @@ import demoreel as dr
 from builders import hdf5
 from builders.buckets import bucket, changes, contents, local_contents, write  # noqa: F401  (a fixture)
 from demoreel.formats.rlds import writer as rlds_writer
+from demoreel.output import lease
+from demoreel.output.bucket import BucketParts
+from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import retries, s3_uploads, services, uploads
-from demoreel.tools.writing import lease
-from demoreel.tools.writing.bucket import BucketParts
-from demoreel.tools.writing.progress import Report
 
 # ruff: noqa: F811
 OPENED_BY = {"pack": "demoreel-pack.json", "lerobot-v2.1": "meta/info.json", "rlds": "dataset_info.json", "hdf5": ""}
@@ -103,7 +103,7 @@ def test_a_killed_call_is_continued(s3, source, tmp_path, monkeypatch, to, momen
 def test_a_pack_whose_process_dies_is_refused_by_name_and_continued(s3, source, tmp_path, monkeypatch):
     code = """
 import os, sys, demoreel as dr
-from demoreel.tools.writing import bucket, parts
+from demoreel.output import bucket, parts
 parts._MAX_THREADS, write = 1, bucket.BucketParts.write
 bucket.BucketParts.write = lambda *given: os._exit(9) if "image" in given[1].name else write(*given)
 dr.pack(*sys.argv[1:])

@@ -13,8 +13,8 @@ from builders.command_line import run
 from builders.lerobot import CAMERA, Built
 from builders.packs import assert_same_dataset
 from demoreel.dataset.marks import Marks
+from demoreel.output import lease
 from demoreel.storage.remote import s3_uploads, uploads
-from demoreel.tools.writing import lease
 
 # ruff: noqa: F811
 

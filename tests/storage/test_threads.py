@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from demoreel.storage import threads
-from demoreel.storage.threads import Once, map_files
+from demoreel.runtime import threads
+from demoreel.runtime.threads import Once, map_files
 
 
 def test_results_keep_their_order():

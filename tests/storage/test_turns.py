@@ -3,8 +3,8 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from demoreel.storage.threads import thread_pool
-from demoreel.storage.turns import TurnTakingPool, waiting_for_network
+from demoreel.runtime.io_pool import TurnTakingPool, waiting_for_network
+from demoreel.runtime.threads import thread_pool
 
 PATIENCE = 60
 

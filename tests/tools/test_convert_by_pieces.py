@@ -3,7 +3,7 @@
 import demoreel as dr
 from builders import hdf5
 from demoreel.formats.hdf5 import writer
-from demoreel.storage.executors import Threads, using
+from demoreel.runtime.executors import Threads, using
 from demoreel.storage.remote import uploads
 
 

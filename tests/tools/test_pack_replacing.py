@@ -18,8 +18,8 @@ from builders.command_line import run
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import Gap
 from demoreel.formats.pack import jpeg
+from demoreel.output import folder
 from demoreel.tools.pack.job import PackJob
-from demoreel.tools.writing import folder
 
 
 def write_source(path, lengths=(3, 3)):

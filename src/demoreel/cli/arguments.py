@@ -131,7 +131,7 @@ def running_on(ray: str | None) -> Iterator[None]:
     if ray is None:
         yield
         return
-    from demoreel.tools.cluster.connecting import on_ray
+    from demoreel.cluster.connecting import on_ray
 
     with redirect_stdout(sys.stderr), on_ray(ray or None):
         yield

@@ -14,10 +14,10 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
+from demoreel.loading.cores import cores_of_this_rank
+from demoreel.loading.prefetch import prefetched
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
-from demoreel.sampling.cores import cores_of_this_rank
-from demoreel.sampling.prefetch import prefetched
 from demoreel.sampling.samples import Samples
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.draws import Draws

@@ -282,7 +282,7 @@ class Dataset:
         return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
 
     def _repr_html_(self) -> str:
-        from demoreel.tools.notebook import dataset_html
+        from demoreel.render.notebook import dataset_html
 
         return dataset_html(self)
 

@@ -83,7 +83,7 @@ class Episode:
             >>> dr.open("demos.hdf5")[0].export("demo.mp4").name
             'demo.mp4'
         """
-        from demoreel.tools.export import export
+        from demoreel.render.export import export
 
         return export(self, path, fields=fields, fps=fps, overwrite=overwrite, progress=progress)
 
@@ -105,7 +105,7 @@ class Episode:
         return f"<Episode {self.id!r}: {counted(len(self), 'step')}>"
 
     def _repr_html_(self) -> str:
-        from demoreel.tools.notebook import episode_html
+        from demoreel.render.notebook import episode_html
 
         return episode_html(self)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, starts_of
 from demoreel.dataset.field import Field
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 
 
 class _StepNumbers(Column):

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, Gap, runs, starts_of
 from demoreel.dataset.field import Field
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 
 
 @dataclass(frozen=True)

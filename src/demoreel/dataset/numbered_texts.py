@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.column import ChangedColumn, Column, runs
 from demoreel.dataset.field import TEXT_FIELD, Field
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 
 
 def text_key(key: str, field: Field) -> str | None:

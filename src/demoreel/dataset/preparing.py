@@ -6,7 +6,7 @@ from functools import partial
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
-from demoreel.storage.executors import cache_by_cluster, cluster
+from demoreel.runtime.executors import cache_by_cluster, cluster
 
 
 def prepare_for_cluster(data: Dataset, keys: Iterable[str]) -> None:

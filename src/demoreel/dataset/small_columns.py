@@ -10,10 +10,10 @@ from demoreel.dataset.column import Column, Gap, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DataError
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
 from demoreel.storage.file_errors import lasting
-from demoreel.storage.threads import Once
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20

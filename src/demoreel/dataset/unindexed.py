@@ -15,8 +15,8 @@ from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, listing
+from demoreel.runtime.threads import Once
 from demoreel.storage.outages import failing_on_outage
-from demoreel.storage.threads import Once
 
 FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the cache then keeps for every view
 _VIEWS_KEPT = 16

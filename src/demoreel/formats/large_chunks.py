@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 
 Values = TypeVar("Values")
 # Scans read blocks of at least this size, so a smaller chunk is unpacked twice at most.

@@ -19,11 +19,11 @@ from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
+from demoreel.runtime.threads import map_files
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
-from demoreel.storage.threads import map_files
 
 _PROBLEMS_SHOWN = 8
 _VERIFIED_BY_READING = ("hdf5", "lerobot", "ros", "scenes")  # the other readers verify their checksums themselves

@@ -10,10 +10,10 @@ from typing import cast
 
 import numpy as np
 
+from demoreel.runtime.threads import Item, usable_cores
 from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
-from demoreel.storage.threads import Item, usable_cores
 
 # Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
 Stretches = np.ndarray | Sequence[Sequence[int]]

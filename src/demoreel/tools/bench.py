@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from demoreel.sampling.feeding import default_threads
-from demoreel.sampling.loader import Loader
+from demoreel.loading.feeding import default_threads
+from demoreel.loading.loader import Loader
 from demoreel.sampling.samples import Samples
 from demoreel.transforms.layout import Batch
 

@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.derived_columns import resized
 from demoreel.errors import DataError
-from demoreel.storage.threads import map_files, usable_cores
+from demoreel.runtime.threads import map_files, usable_cores
 
 _SHRINK = 4  # which removes the noise and the fine detail that a codec may drop
 # A codec may put off a small change for a step or two, so it takes this many moves in a row, or one long gap.

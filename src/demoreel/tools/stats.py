@@ -16,10 +16,10 @@ from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
+from demoreel.runtime.executors import map_shards
+from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
 from demoreel.sampling.samples import Samples
-from demoreel.storage.executors import map_shards
-from demoreel.storage.threads import Result
 from demoreel.tools.stats_writing import mask_of, may_have_gripper
 from demoreel.transforms.statistics import COUNTS, Stats, measure
 

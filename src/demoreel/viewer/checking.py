@@ -9,7 +9,7 @@ from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 
 _SHOWN = ("code", "severity", "message", "episode", "step", "cause", "remedy")
 _NICENESS = 5  # behind play, yet not starved on a busy machine

@@ -7,10 +7,10 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
-from demoreel.tools.histograms import dimension_labels
+from demoreel.render.display import camera_keys, is_drawable, recorded_times, title_of
+from demoreel.render.histograms import dimension_labels
 from demoreel.tools.info import first_tasks
 from demoreel.tools.timeline import Timeline, timeline
-from demoreel.tools.watching import camera_keys, is_drawable, recorded_times, title_of
 from demoreel.viewer.viewed import Viewed
 
 _MOST_CAMERAS = 6  # shown at first

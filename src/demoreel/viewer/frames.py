@@ -7,8 +7,8 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
-from demoreel.tools.sample_frames import shown
-from demoreel.tools.watching import as_jpeg, colour_scale, each_frame
+from demoreel.render.display import as_jpeg, colour_scale, each_frame
+from demoreel.render.frames import shown
 
 LONGEST_SIDE, _THUMBNAIL_SIDE = 1280, 192
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.formats.outline import preview
+from demoreel.render.display import as_jpeg, is_drawable
+from demoreel.render.frames import shown
 from demoreel.sampling.action_rewrites import nearest_kept
 from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.cutting import clock_of
@@ -14,8 +16,6 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
-from demoreel.tools.sample_frames import shown
-from demoreel.tools.watching import as_jpeg, is_drawable
 from demoreel.transforms.layout import PAD_SUFFIX
 from demoreel.viewer.frames import LONGEST_SIDE
 

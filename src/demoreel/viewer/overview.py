@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
+from demoreel.render.display import title_of
 from demoreel.tools.info import describe, first_tasks
-from demoreel.tools.watching import title_of
 from demoreel.viewer.viewed import Viewed
 
 

@@ -17,8 +17,8 @@ from werkzeug.exceptions import HTTPException
 
 from demoreel.dataset.episode import Episode
 from demoreel.errors import DataError
-from demoreel.tools import watching
-from demoreel.tools.histograms import action_histograms
+from demoreel.render import display
+from demoreel.render.histograms import action_histograms
 from demoreel.tools.tree import tree
 from demoreel.viewer import episodes, model_input, overview
 from demoreel.viewer.checking import Checking
@@ -105,7 +105,7 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/episode/<int:position>/curves")
     def curves(position: int) -> Response:
-        values, problem = watching.curves(data[position], field_key())
+        values, problem = display.curves(data[position], field_key())
         return _answer({"bytes": values.itemsize, "problem": problem}, [np.ascontiguousarray(values.T).tobytes()])
 
     @app.get("/api/episode/<int:position>/frames")

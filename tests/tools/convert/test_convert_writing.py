@@ -15,10 +15,10 @@ from builders.packs import ArrayColumn, frames
 from demoreel.formats.hdf5 import writer as hdf5_writer
 from demoreel.formats.pack import jpeg
 from demoreel.formats.rlds import writer as rlds_writer
+from demoreel.output import progress
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert import hdf5 as hdf5_target
 from demoreel.tools.convert import rlds_output
-from demoreel.tools.writing import progress
 
 both = pytest.mark.parametrize("to", ["rlds", "hdf5"])
 
@@ -38,7 +38,7 @@ def out(tmp_path):
 def small_parts(monkeypatch):
     monkeypatch.setattr(hdf5_target, "_LEAST_FILLER_BYTES", 1)
     monkeypatch.setattr(rlds_output, "_LEAST_SHARD_BYTES", 1)
-    monkeypatch.setattr("demoreel.tools.writing.parts._MAX_THREADS", 1)
+    monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
 
 
 def snapshot(path):
@@ -221,7 +221,7 @@ def test_a_source_that_changes_meanwhile_gives_no_output(tmp_path, out):
 @both
 def test_memory_is_flat_and_progress_is_shown(tmp_path, to, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.05)
-    monkeypatch.setattr("demoreel.tools.writing.parts._MAX_THREADS", 1)
+    monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
     monkeypatch.setattr("demoreel.tools.diff.usable_cores", lambda: 1)
 
     def peak(episodes):

@@ -32,10 +32,10 @@ def sample(
 
     A table of its keys, shapes, ranges and padding; with --out, also a picture.
     """
+    from demoreel.render.sample_picture import check_destination, save_picture
     from demoreel.sampling.recipe import Recipe
     from demoreel.storage.outputs import output_path
     from demoreel.tools.sample import one_sample, sample_at
-    from demoreel.tools.sample_picture import check_destination, save_picture
 
     if index is not None and (episode is not None or step is not None):
         raise ValueError("Choose the sample with --index, or with --episode and --step, but not both ways.")
@@ -112,7 +112,7 @@ def _padding(entry: "Entry") -> str:
 
 def _show_frames(entry: "Entry") -> None:
     from demoreel.cli.pictures import can_show_pictures, filmstrip
-    from demoreel.tools.sample_frames import shown
+    from demoreel.render.frames import shown
 
     if entry.frames is not None and can_show_pictures():
         fitting = max(1, (console().width - 1) // (_FRAME_CELLS + 1))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.index import Index
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile
 
 

@@ -17,10 +17,10 @@ from demoreel.formats.hdf5.headers import Group, Headers
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
 from demoreel.formats.hdf5.leaves import Leaf, describe
 from demoreel.formats.hdf5.models import Models, Whole
+from demoreel.runtime.threads import Once
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
-from demoreel.storage.threads import Once
 
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100

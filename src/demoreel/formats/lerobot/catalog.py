@@ -13,11 +13,11 @@ from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.formats.lerobot.reader import SURVEY, source_of, split_members
 from demoreel.formats.lerobot.video_column import CLIP
+from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import is_named
 from demoreel.storage.locations import scanned
-from demoreel.storage.threads import map_files
 
 if TYPE_CHECKING:
     from demoreel.formats.lerobot.metadata import Declared

@@ -25,11 +25,11 @@ from demoreel.formats.lerobot.tasks import NO_TEXT, IndexedTexts, listed_tasks
 from demoreel.formats.lerobot.video_column import Camera, VideoColumn
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import as_spelled
-from demoreel.storage.threads import Once
 
 if TYPE_CHECKING:
     from demoreel.formats.lerobot.metadata import Declared

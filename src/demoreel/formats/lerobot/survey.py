@@ -20,10 +20,10 @@ from demoreel.formats.lerobot.table_scan import Placement, Table, episode_list, 
 from demoreel.formats.lerobot.tasks import list_name
 from demoreel.formats.lerobot.video_survey import survey_camera, unreadable_videos
 from demoreel.media.images import decode_image
+from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.executors import map_shards
 from demoreel.storage.file_errors import lasting
 
 _UNDECLARED = Feature("", (), (), False)

@@ -12,11 +12,11 @@ from demoreel.dataset.column import DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DataError
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.file_errors import lasting
 from demoreel.storage.files import SourceFile
-from demoreel.storage.threads import Once
 
 Blob = bytes | bytearray
 

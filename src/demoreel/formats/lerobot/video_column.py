@@ -12,11 +12,11 @@ from demoreel.errors import DataError, Problem, counted
 from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
+from demoreel.runtime.executors import cache_by_cluster
+from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
-from demoreel.storage.executors import cache_by_cluster
 from demoreel.storage.file_errors import lasting
 from demoreel.storage.files import SourceFile
-from demoreel.storage.threads import map_files
 
 # An episode's video, and its span there in seconds.
 CLIP = np.dtype([("file", np.int64), ("start", np.float64), ("stop", np.float64)])

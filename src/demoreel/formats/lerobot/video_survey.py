@@ -20,8 +20,8 @@ from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import VideoIndex, describe
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
-from demoreel.storage.executors import map_shards
 from demoreel.storage.file_errors import lasting, missing_file
 from demoreel.storage.files import SourceFile
 

@@ -12,9 +12,9 @@ from demoreel.dataset.column import Gap, starts_of
 from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
+from demoreel.runtime.threads import Once
 from demoreel.storage.files import SourceFile
 from demoreel.storage.scattered import read_scattered
-from demoreel.storage.threads import Once
 
 CODE = np.dtype("<i4")
 _OFFSET = np.dtype("<i8")

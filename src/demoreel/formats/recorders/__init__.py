@@ -21,10 +21,10 @@ from demoreel.dataset.description import Description
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
+from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import lasting
-from demoreel.storage.threads import map_files
 
 # How an episode fits a signature. It is UNSURE if it has lost the very field that would tell.
 MISSES, UNSURE, FITS = range(3)

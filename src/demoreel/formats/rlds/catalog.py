@@ -14,10 +14,10 @@ from demoreel.formats.rlds.features import Schema, read_schema
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
 from demoreel.formats.rlds.reader import source_of
 from demoreel.formats.rlds.shards import Shard, read_splits
+from demoreel.runtime.threads import map_files
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.threads import map_files
 
 COSTLY_BYTES = 32 << 20
 _FRAMING_BYTES = 16  # around each record, which TFDS leaves out of its count

@@ -7,7 +7,7 @@ from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.rlds.shards import Shard, read_splits
-from demoreel.storage.executors import map_shards
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.files import content_file
 
 

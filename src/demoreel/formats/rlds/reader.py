@@ -21,8 +21,8 @@ from demoreel.formats.rlds.shards import Shard, read_name, read_splits
 from demoreel.formats.rlds.tasks import task_column
 from demoreel.formats.rlds.values import UnevenError
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
-from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile, content_file
 
 

@@ -15,9 +15,9 @@ from demoreel.formats.ros.alignment import aligned
 from demoreel.formats.ros.series import DAMAGED, EMPTY, PRESENT, STALE, Place
 from demoreel.formats.ros.survey import Survey
 from demoreel.formats.ros.timeline import Alignment, Timeline
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces
-from demoreel.storage.threads import Once
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ from demoreel.formats.ros.records import NOWHERE
 from demoreel.formats.ros.series import Place
 from demoreel.formats.ros.survey import REVISION, Survey
 from demoreel.formats.ros.topic import key_of
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.locations import as_path
 from demoreel.storage.scattered import read_scattered
-from demoreel.storage.threads import Once
 
 
 class FrameColumn(DecodedColumn):

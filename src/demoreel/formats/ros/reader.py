@@ -27,9 +27,9 @@ from demoreel.formats.ros.frames import FrameColumn
 from demoreel.formats.ros.roles import action_and_state, dimensions_of, is_named_command
 from demoreel.formats.ros.survey import REVISION, Survey
 from demoreel.formats.ros.timeline import OTHER_TOPICS, Alignment, Timeline, default_topic, named_topic, plan
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
-from demoreel.storage.executors import map_shards
 from demoreel.storage.file_errors import lasting
 from demoreel.storage.snapshot import sampled_checksum
 

@@ -12,11 +12,11 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.errors import Problem
 from demoreel.formats.scenes.frame import Layout, frame_or_fault
 from demoreel.formats.scenes.scene import Scene
+from demoreel.runtime.executors import cache_by_cluster
+from demoreel.runtime.threads import Once, map_files
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.executors import cache_by_cluster
 from demoreel.storage.scattered import looking_ahead
-from demoreel.storage.threads import Once, map_files
 
 
 @dataclass(frozen=True)

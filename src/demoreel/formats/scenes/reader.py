@@ -17,9 +17,9 @@ from demoreel.formats.scenes.columns import LargeColumn, small_column
 from demoreel.formats.scenes.frame import Layout
 from demoreel.formats.scenes.index import Index, misfit
 from demoreel.formats.scenes.scene import Scene, survey
+from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
-from demoreel.storage.executors import map_shards
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
 

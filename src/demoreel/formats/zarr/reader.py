@@ -20,9 +20,9 @@ from demoreel.formats.zarr.episodes import EpisodeMeta, Episodes, cut, has_steps
 from demoreel.formats.zarr.metadata import parse_array
 from demoreel.formats.zarr.stores import Store, open_store
 from demoreel.formats.zarr.survey import Survey
+from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
-from demoreel.storage.threads import map_files
 
 
 def read_buffer(path: Path, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:

@@ -9,6 +9,8 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
+from demoreel.runtime.io_pool import require_wanted, waiting_for_network
+from demoreel.runtime.threads import Item
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.outages import requesting
@@ -17,8 +19,6 @@ from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks
 from demoreel.storage.remote.path import RemotePath
 from demoreel.storage.remote.retries import ReplacedError
 from demoreel.storage.remote.services import Entry, Service, event_loop, has_left_if_stuck, service_for, started
-from demoreel.storage.threads import Item
-from demoreel.storage.turns import require_wanted, waiting_for_network
 
 _BLOCKS_IN_REQUEST = 16  # a request never crosses a multiple of this, and so stays within a segment
 _MOST_AHEAD = 64

@@ -14,8 +14,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, needing_extra
+from demoreel.runtime.threads import Once
 from demoreel.storage.remote import retries
-from demoreel.storage.threads import Once
 
 if TYPE_CHECKING:
     from demoreel.storage.remote.path import RemotePath

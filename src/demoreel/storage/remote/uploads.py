@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, OutputError
+from demoreel.runtime.threads import thread_pool
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Service, service_for
-from demoreel.storage.threads import thread_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

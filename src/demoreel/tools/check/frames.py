@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
-from demoreel.storage.executors import map_shards
+from demoreel.runtime.executors import map_shards
 from demoreel.tools.check.damage import from_error
 from demoreel.tools.check.subject import Subject
 

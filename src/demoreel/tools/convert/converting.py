@@ -11,12 +11,12 @@ from typing import Any
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
 from demoreel.formats import opening
+from demoreel.output.origin import Origin
+from demoreel.output.progress import Report
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.job import ConvertJob
 from demoreel.tools.convert.request import Options
 from demoreel.tools.pack.job import checked_size
-from demoreel.tools.writing.origin import Origin
-from demoreel.tools.writing.progress import Report
 
 
 def convert(

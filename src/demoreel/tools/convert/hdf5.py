@@ -16,6 +16,8 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.formats.hdf5 import writer
 from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
+from demoreel.output.job import Advance, Part, Receipt
+from demoreel.output.staging import ITSELF
 from demoreel.tools.convert import metadata
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.hdf5_pieces import Skeleton
@@ -25,8 +27,6 @@ from demoreel.tools.convert.roles import Use, distinct, uses
 from demoreel.tools.convert.saving import saved_meaning
 from demoreel.tools.convert.target import LeftOut, Mapped
 from demoreel.tools.convert.task_text import has_task
-from demoreel.tools.writing.job import Advance, Part, Receipt
-from demoreel.tools.writing.staging import ITSELF
 
 _FILLERS = 64
 _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES = 4 << 20, 256 << 20

@@ -13,8 +13,12 @@ from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.saved_meaning import FILE
+from demoreel.output.bucket_staging import BucketStage, staged_in_bucket
+from demoreel.output.origin import Origin
+from demoreel.output.progress import Report
+from demoreel.output.staging import ITSELF, Stage, staged, workshop_of
+from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import digest
-from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
 from demoreel.storage.outages import failing_on_outage
@@ -27,10 +31,6 @@ from demoreel.tools.convert.target import FileOutput, LeftOut, Target, load_targ
 from demoreel.tools.convert.timing import require_true_rate
 from demoreel.tools.convert.vectors import for_training
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
-from demoreel.tools.writing.bucket_staging import BucketStage, staged_in_bucket
-from demoreel.tools.writing.origin import Origin
-from demoreel.tools.writing.progress import Report
-from demoreel.tools.writing.staging import ITSELF, Stage, staged, workshop_of
 
 _FILE_IN_A_FOLDER = "data.hdf5"
 

@@ -14,14 +14,14 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
-from demoreel.storage.threads import Once
+from demoreel.output.job import Advance, Receipt
+from demoreel.runtime.threads import Once
 from demoreel.tools.convert import metadata
 from demoreel.tools.convert.flags import FLAGS, usual
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.rlds_frames import frames_of
 from demoreel.tools.convert.roles import distinct
 from demoreel.tools.convert.target import LeftOut, Mapped
-from demoreel.tools.writing.job import Advance, Receipt
 
 STEPS = "steps/"
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")

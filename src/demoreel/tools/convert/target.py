@@ -14,8 +14,8 @@ from typing import Protocol, runtime_checkable
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.errors import listing, suggestion
+from demoreel.output.job import Part, Receipt
 from demoreel.tools.convert.request import Request
-from demoreel.tools.writing.job import Part, Receipt
 
 _TARGETS = {
     "lerobot-v3.0": "demoreel.tools.convert.lerobot:V30",

@@ -12,11 +12,11 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.output.origin import Origin, files_digest
+from demoreel.output.progress import Report
 from demoreel.tools.embed.encoders import FunctionEncoder, TimmEncoder, behaviour, probe_frames
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
 from demoreel.tools.pack.shards import Encoder, Treatment
-from demoreel.tools.writing.origin import Origin, files_digest
-from demoreel.tools.writing.progress import Report
 
 _LOCAL = "local-dir:"
 

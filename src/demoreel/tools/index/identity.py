@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from demoreel.errors import DataError, counted
 from demoreel.formats.ros.containers import LOG_SUFFIX
+from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
-from demoreel.storage.executors import map_shards
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote, look_again

@@ -14,8 +14,8 @@ from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
+from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import cache_folder, release
-from demoreel.storage.executors import cluster
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_apart, require_replaceable, written_whole

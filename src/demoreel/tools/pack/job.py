@@ -16,6 +16,11 @@ from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
+from demoreel.output.bucket import write_bucket
+from demoreel.output.folder import write_folder
+from demoreel.output.job import Plan
+from demoreel.output.origin import Origin
+from demoreel.output.progress import Report
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote, look_again
@@ -24,11 +29,6 @@ from demoreel.storage.outputs import output_path, require_apart, require_unalias
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
 from demoreel.tools.pack.replacing import require_no_loss
 from demoreel.tools.pack.shards import Treatment
-from demoreel.tools.writing.bucket import write_bucket
-from demoreel.tools.writing.folder import write_folder
-from demoreel.tools.writing.job import Plan
-from demoreel.tools.writing.origin import Origin
-from demoreel.tools.writing.progress import Report
 
 
 class PackJob:

@@ -9,10 +9,10 @@ from typing import Literal
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.formats.pack.jpeg import fits_jpeg
+from demoreel.output.origin import Origin
+from demoreel.output.progress import Report
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
 from demoreel.tools.pack.shards import Treatment
-from demoreel.tools.writing.origin import Origin
-from demoreel.tools.writing.progress import Report
 
 
 def pack(

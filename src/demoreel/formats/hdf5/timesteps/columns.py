@@ -15,10 +15,10 @@ from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.h5_files import opened, opened_apart
 from demoreel.formats.hdf5.low_level import as_name
 from demoreel.formats.hdf5.timesteps.recording import Recording
+from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.scattered import read_scattered
-from demoreel.storage.threads import Once
 
 # A row's status. From FAULTY up it numbers the causes that the index lists.
 PRESENT, ABSENT, FAULTY = 0, 1, 2

@@ -21,10 +21,10 @@ from demoreel.formats.hdf5.timesteps.columns import column_for
 from demoreel.formats.hdf5.timesteps.forms import Form, field_for
 from demoreel.formats.hdf5.timesteps.layout import STEP, episode_paths
 from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode, Recording
+from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.executors import map_shards
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 

@@ -12,7 +12,7 @@ from demoreel.errors import DataError
 from demoreel.formats.lerobot.video_column import VideoColumn
 from demoreel.media.video_copy import Cut, Setup
 from demoreel.media.video_index import VideoIndex, video_stream
-from demoreel.storage.executors import map_shards
+from demoreel.runtime.executors import map_shards
 from demoreel.tools.convert.request import Request
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.language import MEMBERS, stored_messages
 from demoreel.formats.lerobot.table_columns import ImageColumn
+from demoreel.output.job import Advance, Receipt
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours
 from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.pack.rows import Piece, regrouped
-from demoreel.tools.writing.job import Advance, Receipt
 
 _ROW_GROUP_BYTES = 16 << 20
 _PNG_LEVEL = 3  # higher levels take twice the time to save a few percent

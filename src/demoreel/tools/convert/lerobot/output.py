@@ -8,7 +8,8 @@ from typing import Any
 
 from demoreel.dataset.field import TASK
 from demoreel.errors import listing
-from demoreel.storage.threads import usable_cores
+from demoreel.output.job import Receipt
+from demoreel.runtime.threads import usable_cores
 from demoreel.tools.convert.lerobot.carrying import Carried
 from demoreel.tools.convert.lerobot.data_files import DataFile, row_bytes
 from demoreel.tools.convert.lerobot.features import Feature
@@ -20,7 +21,6 @@ from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.convert.lerobot.video_files import VideoFile
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import LeftOut
-from demoreel.tools.writing.job import Receipt
 
 _DATA_FILE_BYTES = 100 << 20
 _VIDEO_FILE_PIXEL_BYTES = 8 << 30  # a minute or two of encoding

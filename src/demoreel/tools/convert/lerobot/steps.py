@@ -9,7 +9,7 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.tasks import list_name
-from demoreel.storage.threads import Once
+from demoreel.runtime.threads import Once
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.names import INDEXES, TIMESTAMP, points_into_tasks
 from demoreel.tools.convert.lerobot.text_lists import NUMBER, TextList, source_list, texts_in_order

@@ -9,10 +9,10 @@ import numpy as np
 
 from demoreel.media.video_copy import Cut, join_cuts
 from demoreel.media.video_encoder import encode_video
+from demoreel.output.job import Advance, Receipt
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours, sampled_frames
 from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.writing.job import Advance, Receipt
 
 # Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
 _KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10

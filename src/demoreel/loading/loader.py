@@ -1,0 +1,251 @@
+"""Batches of samples, epoch after epoch: shuffled, shared among ranks, prefetched and resumable."""
+
+import operator
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from demoreel.loading.feeding import Feeder
+from demoreel.loading.own_shards import checked_owner, count_parts, part_of
+from demoreel.loading.torch_support import Device, distributed_rank
+from demoreel.sampling.arguments import at_least
+from demoreel.sampling.batches import BatchSource
+from demoreel.sampling.mix import COLUMNS
+from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
+from demoreel.storage.documents import version_fault
+from demoreel.transforms.draws import Draws
+from demoreel.transforms.layout import Batch
+
+
+@dataclass
+class _Place:
+    """The next batch to hand out, as a position in an epoch's global order."""
+
+    epoch: int
+    position: int = 0
+    in_use: bool = False  # a loop has begun here, so the next loop is the next epoch
+    parts: int | None = None  # in mid-epoch with `own_shards`: the position holds only for so many
+
+
+class Loader:
+    """Serve samples in batches, which threads read and decode ahead of the training loop.
+
+    Each loop over a loader is one epoch, whose order depends on `seed` and the epoch's number alone. A batch is a dict
+    of arrays [B, ...], with lists for text. Ranks get equal, disjoint shares of an epoch, and the fewer than
+    `world_size` samples that are left over sit it out.
+
+    Args:
+        samples: A `Samples`, a `Mix` or a dataset of `demoreel.compat`.
+        batch_size: The number of samples in a batch on this rank, B.
+        shuffle: Whether each epoch has a random order.
+        seed: Decides the order, the goals and the augmentations. Give every rank the same one.
+        drop_last: Leave out an epoch's last batch if it is short.
+        rank: This process's number. With none, it comes from torch.distributed as a loop starts, or else is 0.
+        world_size: The number of processes. With none, it comes from there too, or else is 1.
+        threads: How many threads read and decode. With none, the cores are divided among this machine's ranks. With 0,
+            the caller's thread does it all.
+        device: A torch device, on which arrays then arrive as tensors: uint16 as int32, and uint32 and uint64 as int64.
+            With none, they are NumPy arrays.
+        shuffle_block: Shuffle runs of so many consecutive samples. A slow disk seeks less, and batches are less mixed.
+        own_shards: With "rank" or "node", each of those keeps to one stretch of the samples in every epoch and shuffles
+            only that, so its cache stays warm. A number says how many consecutive ranks make a node.
+
+    Raises:
+        ValueError: If an option is out of range, or a loop starts that would give no batch.
+
+    Examples:
+        >>> samples = dr.Samples(dr.open("demos.hdf5"), {"action": dr.Window("action", range(8))})
+        >>> loader = dr.Loader(samples, batch_size=32)
+        >>> loader.set_epoch(5)
+        >>> next(iter(loader))["action"].shape
+        (32, 8, 7)
+        >>> resumed = dr.Loader(samples, batch_size=32)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [len(batch["action"]) for batch in resumed]
+        [32, 16]
+    """
+
+    def __init__(
+        self,
+        samples: BatchSource,
+        batch_size: int = 64,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int | None = None,
+        device: Any = None,
+        shuffle_block: int = 1,
+        own_shards: str | int | None = None,
+    ) -> None:
+        if not isinstance(samples, BatchSource):
+            raise TypeError(f"Loader takes demoreel.Samples(data, windows) or a Mix, not {type(samples).__name__}.")
+        self._samples = samples
+        self._batch_size = at_least(1, "batch_size", batch_size)
+        self._shuffle = bool(shuffle)
+        self._block = at_least(1, "shuffle_block", shuffle_block)
+        if self._block > 1 and not (self._shuffle and samples._lies_in_order):
+            raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix.")
+        self._owner = checked_owner(own_shards)
+        self._seed = operator.index(seed)
+        self._drop_last = bool(drop_last)
+        self._rank = None if rank is None else at_least(0, "rank", rank)
+        self._world_size = None if world_size is None else at_least(1, "world_size", world_size)
+        threads = None if threads is None else at_least(0, "threads", threads)
+        self._device = None if device is None else Device(device)
+        self._place = _Place(0)
+        self._feeder = Feeder(self._batch_size, threads, self._device)
+        if rank is not None and world_size is not None:
+            part_of(samples, 0, self._share().parts)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return len(self._share())
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        place = _Place(self._place.epoch + 1) if self._place.in_use else self._place
+        share = self._share(place)
+        if not len(self):  # or `while True: yield from loader` would spin for ever
+            raise ValueError(
+                f"{len(self._samples):,} samples give no batch with batch_size={self._batch_size}, "
+                f"drop_last={self._drop_last} and world_size={share.world_size * share.parts}."
+            )
+        self._place, place.in_use = place, True
+        with closing(self._batches(share, place.epoch)) as batches:
+            for handed in range(1, len(share) + 1):
+                ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
+                place.position = share.position_after(handed)
+                if self._owner is not None:
+                    place.parts = share.parts
+                    if handed == len(share):  # the end of an epoch is the same place for any number of parts
+                        place.position, place.parts = len(self._samples), None
+                yield ready.pop()  # no reference stays here, so its memory is reused once the caller drops it
+        if self._place is place:
+            self._place = _Place(place.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. A position just loaded for that same epoch is kept.
+
+        Args:
+            epoch: Its number, from 0. Without this call, each loop is the epoch after the last.
+        """
+        if self._place.in_use or self._place.epoch != epoch:
+            self._place = _Place(at_least(0, "epoch", epoch))
+
+    @property
+    def sampler(self) -> "Loader":
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Note the loader's position, for a checkpoint.
+
+        Returns:
+            A small dict, fit for JSON, that resumes at the next batch not yet handed out. It is the same on every rank.
+        """
+        return {
+            **self._settings(),
+            "data": dict(self._data),
+            "epoch": self._place.epoch,
+            "position": self._place.position,
+            **({} if self._owner is None else {"parts": self._place.parts}),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop finish the saved epoch. The batch size and the number of ranks may have changed.
+
+        With `own_shards`, a state saved in mid-epoch needs as many parts (ranks, or nodes) as there were.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: If the state was saved for other samples, another seed or another way of shuffling.
+        """
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+        if fault := version_fault(state["version"], PARTS_VERSION):
+            raise ValueError(f"This loader state {fault}")
+        if state["version"] != (PARTS_VERSION if "parts" in state else ORDER_VERSION):
+            raise ValueError(f"This loader state was altered: version {PARTS_VERSION}, and no other, has 'parts'.")
+        if ("parts" in state) != (self._owner is not None):
+            how = "with" if self._owner is None else "without"
+            raise ValueError(f"This state was saved {how} own_shards, which changes the order. Resume {how} it.")
+        saved = state.get("data")
+        if not isinstance(saved, Mapping) or not _comparable(saved, self._data):
+            raise ValueError("This loader state was saved for other data. Resume with the same samples.")
+        if saved.get(COLUMNS) != self._data.get(COLUMNS):
+            how = "with the same datasets, descriptions and transforms" if COLUMNS in saved else "with by_position=True"
+            raise ValueError(
+                f"This loader state was saved for a mix whose dimensions were in other columns. Make the Mix {how}, "
+                "or from its saved recipes."
+            )
+        for what, own in self._data.items():
+            if saved.get(what, own) != own:  # a window may have been added since
+                raise ValueError(f"This loader state was saved for other data: the {what} differ.")
+        for key, own in self._settings().items():
+            if state.get(key) != own:
+                raise ValueError(
+                    f"This state was saved with {key}={state.get(key)!r}, but this loader has {key}={own!r}. "
+                    "Resume with the same samples, shuffle and seed."
+                )
+        epoch, position = (at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
+        if position > len(self._samples):
+            raise ValueError(f"The state's position, {position:,}, is past the {len(self._samples):,} samples.")
+        place = _Place(epoch, position)
+        if self._owner is not None and 0 < position < len(self._samples):
+            place.parts = at_least(1, "The state's parts", state["parts"])
+            if self._world_size is not None or distributed_rank():  # if not, the loop's start tells
+                self._share(place)
+        self._place = place
+
+    def _settings(self) -> dict[str, Any]:
+        order = {"shuffle": self._shuffle, "shuffle_block": self._block, "seed": self._seed}
+        version = ORDER_VERSION if self._owner is None else PARTS_VERSION
+        return {"version": version, "samples": len(self._samples), **order}
+
+    @cached_property
+    def _data(self) -> dict[str, str]:
+        return self._samples._identity()
+
+    def _share(self, place: _Place | None = None) -> Share:
+        rank, world_size = self._ranks()
+        parts = 1 if self._owner is None else count_parts(self._owner, world_size)
+        if place is not None and place.parts not in (None, parts):
+            raise ValueError(
+                f"This state was saved in mid-epoch with own_shards in {place.parts} parts, and there are now {parts}. "
+                f"Resume with {place.parts}, or skip the state and start the next epoch: set_epoch({place.epoch + 1})."
+            )
+        ranks, count, start = world_size // parts, len(self._samples) // parts, place.position // parts if place else 0
+        part, rank = divmod(rank, ranks)
+        return Share(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
+
+    def _ranks(self) -> tuple[int, int]:
+        running = distributed_rank()
+        if running is None and self._rank is None and (self._world_size or 1) > 1:
+            raise ValueError(f"world_size={self._world_size} needs a rank, as torch.distributed is not running.")
+        rank, world_size = running or (0, 1)
+        rank = rank if self._rank is None else self._rank
+        world_size = world_size if self._world_size is None else self._world_size
+        if self._rank is None and world_size == 1:  # every rank was asked to load everything
+            rank = 0
+        if rank >= world_size:
+            raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
+        return rank, world_size
+
+    def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
+        source, numbers = part_of(self._samples, share.part, share.parts)
+        # Parts of one size would otherwise be shuffled alike.
+        seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
+        batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
+        return self._feeder.batches(source, batches, partial(Draws, self._seed, epoch))
+
+
+def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:
+    """Whether two identities share an entry, and one of a field's values if both have such."""
+    values = [{what for what in identity if what.startswith("values of ")} for identity in (saved, own)]
+    return bool(values[0] & values[1] if all(values) else saved.keys() & own.keys())

@@ -1,0 +1,1 @@
+"""Draw episodes and samples as pictures, videos and notebook cells."""

@@ -1,0 +1,1 @@
+"""How work runs: on threads, beside waits for the network, or through an executor."""

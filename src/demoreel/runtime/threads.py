@@ -1,0 +1,103 @@
+"""Thread helpers that the readers and the loader share."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Generic, TypeVar
+from weakref import WeakSet
+
+from demoreel.runtime.io_pool import TurnTakingPool
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_THREAD_NAME = "demoreel"
+_QUIET_SECONDS = 2
+WAITING_JOBS = 16
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def thread_pool(threads: int, waiting: int = 0) -> Iterator[Executor]:
+    """A pool that, however it is left, drops its waiting work and ends its threads.
+
+    Beside those at work, up to `waiting` jobs may be waiting for the network.
+    """
+    pool = TurnTakingPool(threads, waiting, _THREAD_NAME) if waiting else ThreadPoolExecutor(threads, _THREAD_NAME)
+    is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
+    try:
+        yield pool
+    finally:
+        # A loop that is still held at exit is closed after its threads have ended, when `threading` no longer works.
+        if not is_finalizing():
+            # The garbage collector can close an abandoned loop from a pool's own thread, which cannot wait for itself.
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_THREAD_NAME), cancel_futures=True)
+
+
+def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
+    """Do per-file work on a few threads. If it takes long, show progress on the terminal."""
+    results: list[Result] = []
+    waiting = WAITING_JOBS if threads > 1 else 0
+    with thread_pool(min(threads, usable_cores()), waiting) as pool, progress_if_slow(label, len(items)) as advance:
+        for result in pool.map(work, items):
+            results.append(result)
+            advance(1)
+    return results
+
+
+@contextmanager
+def progress_if_slow(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that one thread calls with each amount done."""
+    quiet_until, done, progress = time.monotonic() + _QUIET_SECONDS, 0, None
+
+    def advance(amount: int) -> None:
+        nonlocal done, progress
+        done += amount
+        if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.markup import escape
+            from rich.progress import Progress
+
+            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            progress = stack.enter_context(bar)
+            progress.add_task(escape("".join(filter(str.isprintable, label))), total=total)
+        if progress is not None:
+            progress.update(progress.task_ids[0], completed=done)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+class Once(Generic[Result]):
+    """A value made on first use, by one thread while the others wait."""
+
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make = make
+        self._made: list[Result] = []
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Result:
+        if not self._made:
+            _being_made.add(self)
+            with self._lock:
+                if not self._made:
+                    self._made.append(self._make())
+            _being_made.discard(self)
+        return self._made[0]
+
+
+def _release_locks() -> None:
+    """A forked worker has no copy of the thread that was making a value."""
+    for once in _being_made:
+        once._lock = threading.Lock()
+
+
+_being_made: WeakSet[Once] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_locks)
