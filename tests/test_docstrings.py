@@ -13,7 +13,7 @@ from builders.docstrings import ON_RAY, run_examples, write_datasets
 from demoreel.dataset.episode import LazyArray
 from demoreel.dataset.meaning import Roles
 from demoreel.tools.convert.conversion import Conversion, LeftOut, Mapped
-from demoreel.tools.diff import Comparison, Difference, FieldComparison
+from demoreel.tools.diff.compare import Comparison, Difference, FieldComparison
 from demoreel.tools.index.indexing import Indexed
 
 # Public because a public function returns them. They share that function's example.

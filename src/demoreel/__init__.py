@@ -30,13 +30,13 @@ if TYPE_CHECKING:
     from demoreel.tools.check.checking import check
     from demoreel.tools.check.report import Finding, Report
     from demoreel.tools.convert.converting import convert
-    from demoreel.tools.diff import diff
+    from demoreel.tools.diff.compare import diff
     from demoreel.tools.embed.embedding import embed
     from demoreel.tools.index.indexing import index
     from demoreel.tools.pack.packing import pack
-    from demoreel.tools.stats import stats
-    from demoreel.tools.stats_reading import load_stats
-    from demoreel.tools.stats_writing import save_stats
+    from demoreel.tools.stats.compute import stats
+    from demoreel.tools.stats.load import load_stats
+    from demoreel.tools.stats.save import save_stats
     from demoreel.transforms.actions import Relative, Rotation, WrapAngles
     from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
     from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
@@ -118,15 +118,15 @@ _NAMES_IN = {
     "cluster.connecting": ["on_ray"],
     "cluster.samples": ["ray_dataset"],
     "tools.convert.converting": ["convert"],
-    "tools.diff": ["diff"],
+    "tools.diff.compare": ["diff"],
     "tools.check.checking": ["check"],
     "tools.check.report": ["Finding", "Report"],
     "tools.embed.embedding": ["embed"],
     "tools.index.indexing": ["index"],
     "tools.pack.packing": ["pack"],
-    "tools.stats": ["stats"],
-    "tools.stats_reading": ["load_stats"],
-    "tools.stats_writing": ["save_stats"],
+    "tools.stats.compute": ["stats"],
+    "tools.stats.load": ["load_stats"],
+    "tools.stats.save": ["save_stats"],
     "transforms.actions": ["Relative", "Rotation", "WrapAngles"],
     "transforms.arranging": ["Concat", "Drop", "Rename", "Slice", "Widen"],
     "transforms.augment": ["ColorJitter", "Letterbox", "RandomCrop", "RandomFlip"],

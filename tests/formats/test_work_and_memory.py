@@ -11,8 +11,9 @@ from builders import hdf5, rlds, zarr
 from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays, chunks
-from demoreel.tools import diff_values, stats
+from demoreel.tools.diff import values as diff_values
 from demoreel.tools.pack import plan
+from demoreel.tools.stats import compute
 
 STEPS = 48
 FRAMES = hdf5.frames(STEPS, shape=(32, 48, 3))
@@ -52,7 +53,7 @@ SCANS = {
     "pack": (lambda data, out: dr.pack(data, out, frames="raw", progress=False), 2),
     "check": (lambda data, out: dr.check(data, deep=True), 2),
     "stats": (lambda data, out: dr.stats(data, ["camera"], images=True), 1),
-    "blocks": (lambda data, out: list(stats._Rows(data, "features").blocks()), 1),
+    "blocks": (lambda data, out: list(compute._Rows(data, "features").blocks()), 1),
     "convert": (lambda data, out: dr.convert(data, out.with_suffix(".hdf5"), "hdf5", progress=False), 4),  # it verifies
 }
 
@@ -69,7 +70,7 @@ def test_a_scan_unpacks_a_large_chunk_once(tmp_path, monkeypatch, store, scan):
     block = 8 * FRAMES[0].nbytes
     for module in (columns, arrays):
         monkeypatch.setattr(module, "LARGE_CHUNK_BYTES", block)
-    for module in (columns, stats, diff_values):
+    for module in (columns, compute, diff_values):
         monkeypatch.setattr(module, "_BLOCK_BYTES", block)
     monkeypatch.setattr(plan, "MIN_SHARD_BYTES", block)
     path, tiles = STORES[store](tmp_path, count)

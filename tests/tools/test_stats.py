@@ -8,8 +8,8 @@ import pytest
 import demoreel as dr
 from builders import toy_format
 from demoreel.storage.files import SourceFile
-from demoreel.tools import stats as stats_module
-from demoreel.tools.stats import stats
+from demoreel.tools.stats import compute as stats_module
+from demoreel.tools.stats.compute import stats
 
 installed = toy_format.installed
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import demoreel as dr
-from demoreel.tools.stats import stats
-from demoreel.tools.stats_reading import load_stats
-from demoreel.tools.stats_writing import save_stats
+from demoreel.tools.stats.compute import stats
+from demoreel.tools.stats.load import load_stats
+from demoreel.tools.stats.save import save_stats
 from demoreel.transforms.statistics import Stats, measure
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

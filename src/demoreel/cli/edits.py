@@ -110,7 +110,7 @@ def _chosen(sources: Sequence["Dataset"], edits: Edits) -> list["Dataset"]:
 
 
 def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
-    from demoreel.tools.naming import named
+    from demoreel.tools.episode_names import named
 
     known, found = set(ids), set()
     for word in (word for flag in flags or [] for word in ([flag] if flag in known else flag.split(","))):

@@ -34,8 +34,8 @@ from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.samples import Samples, _declared
 from demoreel.sampling.window import Window
-from demoreel.tools.stats import action_mask, side_by_side
-from demoreel.tools.stats import stats as measured
+from demoreel.tools.stats.compute import action_mask, side_by_side
+from demoreel.tools.stats.compute import stats as measured
 from demoreel.transforms.actions import Relative, Rotation
 from demoreel.transforms.arranging import Slice, Widen
 from demoreel.transforms.augment import Letterbox, size_within

@@ -9,8 +9,8 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.errors import listing
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
-from demoreel.tools.stats import side_by_side
-from demoreel.tools.stats import stats as measured
+from demoreel.tools.stats.compute import side_by_side
+from demoreel.tools.stats.compute import stats as measured
 from demoreel.transforms.arranging import Concat
 from demoreel.transforms.layout import Batch, Dims
 from demoreel.transforms.scaling import Normalize

@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
-from demoreel.tools.stats import _Rows
+from demoreel.tools.stats.compute import _Rows
 
 _BINS = 40
 _MOST_DIMENSIONS = 128

@@ -18,8 +18,8 @@ from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.sampling.batches import Allocate, Started
+from demoreel.sampling.bound_window import Cut
 from demoreel.sampling.clocks import Timing
-from demoreel.sampling.cutting import Cut
 from demoreel.sampling.plan import Planner, Stretches
 from demoreel.sampling.splitting import Splitter
 from demoreel.transforms.draws import Draws

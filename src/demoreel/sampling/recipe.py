@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
-from demoreel.sampling.cutting import Cut
-from demoreel.sampling.given import as_batch, like_given
+from demoreel.sampling.bound_window import Cut
 from demoreel.sampling.timing import Pace
+from demoreel.sampling.validation import as_batch, like_given
 from demoreel.sampling.window import Window
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path

@@ -10,8 +10,8 @@ from demoreel.formats.outline import preview
 from demoreel.render.display import as_jpeg, is_drawable
 from demoreel.render.frames import shown
 from demoreel.sampling.action_rewrites import nearest_kept
+from demoreel.sampling.bound_window import clock_of
 from demoreel.sampling.clocks import FixedRate, Timing
-from demoreel.sampling.cutting import clock_of
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window

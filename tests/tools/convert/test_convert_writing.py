@@ -222,7 +222,7 @@ def test_a_source_that_changes_meanwhile_gives_no_output(tmp_path, out):
 def test_memory_is_flat_and_progress_is_shown(tmp_path, to, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.05)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
-    monkeypatch.setattr("demoreel.tools.diff.usable_cores", lambda: 1)
+    monkeypatch.setattr("demoreel.tools.diff.compare.usable_cores", lambda: 1)
 
     def peak(episodes):
         lengths = [50] * episodes

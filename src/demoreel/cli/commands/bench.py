@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
-    from demoreel.tools.bench import Speed
-    from demoreel.tools.bench_pack import PackTrial
+    from demoreel.tools.bench.loader import Speed
+    from demoreel.tools.bench.pack import PackTrial
 
 _PROFILE_SHARE = 0.3
 _TRIAL_SHARE = 0.5
@@ -49,8 +49,8 @@ def bench(
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench import measure_speed, measure_stages
-    from demoreel.tools.bench_pack import could_gain
+    from demoreel.tools.bench.loader import measure_speed, measure_stages
+    from demoreel.tools.bench.pack import could_gain
 
     if recipe is not None and (fields or size):
         raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
@@ -111,7 +111,7 @@ def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
 
 
 def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable[[float], None]) -> "PackTrial | None":
-    from demoreel.tools.bench_pack import try_pack
+    from demoreel.tools.bench.pack import try_pack
 
     try:
         return try_pack(samples, speed, seconds, advance)

@@ -13,7 +13,7 @@ from demoreel.cli.output import console, progress, shape_text, show, show_table
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench import Speed
+    from demoreel.tools.bench.loader import Speed
 
 _CAMERA = "obs/camera_image"
 _FRAME_CELLS = 25
@@ -62,7 +62,7 @@ def _show_episode(data: "Dataset") -> None:
 
 def _measure(data: "Dataset") -> tuple["Samples", "Speed"]:
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench import measure_speed
+    from demoreel.tools.bench.loader import measure_speed
     from demoreel.tools.starter import starter_fields, starter_windows
 
     samples = Samples(data, starter_windows(data, [*starter_fields(data), "task"]))

@@ -12,7 +12,7 @@ from demoreel.cli.output import jsonable, show, show_json, show_table
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.diff import Comparison, FieldComparison
+    from demoreel.tools.diff.compare import Comparison, FieldComparison
 
 _SHOWN_FOR_EACH_FIELD = 3
 
@@ -37,7 +37,7 @@ def diff(
 
     The exit status is 1 if they differ. Flags that describe a dataset, such as --split, are for A.
     """
-    from demoreel.tools import diff as tool
+    from demoreel.tools.diff import compare as tool
 
     if frames not in (None, "all") and not str(frames).isdecimal():
         raise ValueError(f"--frames is a number or all, not {frames!r}.")

@@ -35,7 +35,7 @@ def export(
 
 
 def _episode(data: "Dataset", wanted: str | None) -> "Episode":
-    from demoreel.tools.naming import named
+    from demoreel.tools.episode_names import named
 
     if wanted is None:
         return data[0]

@@ -51,9 +51,9 @@ def stats(
     from demoreel.dataset.locations import locations_of
     from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
     from demoreel.storage.outputs import output_path, require_apart, require_free
-    from demoreel.tools.stats import action_mask, chosen_fields, side_by_side
-    from demoreel.tools.stats import stats as measured
-    from demoreel.tools.stats_writing import check_layout, save_stats, with_roles
+    from demoreel.tools.stats.compute import action_mask, chosen_fields, side_by_side
+    from demoreel.tools.stats.compute import stats as measured
+    from demoreel.tools.stats.save import check_layout, save_stats, with_roles
 
     if out is None and (layout or rename or dataset or as_stored or overwrite):
         raise ValueError(
@@ -106,7 +106,7 @@ def _as_json(found: "Stats") -> dict[str, Any]:
 
 
 def _show(data: "Dataset", found: "dict[str, Stats]", all_asked: bool) -> None:
-    from demoreel.tools.stats import MOST_DIMENSIONS
+    from demoreel.tools.stats.compute import MOST_DIMENSIONS
 
     show(f"{data.path}: {counted(len(data), 'episode')}, {counted(int(data._lengths.sum()), 'step')}")
     show()

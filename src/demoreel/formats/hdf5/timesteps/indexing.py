@@ -10,10 +10,10 @@ from demoreel.errors import DataError
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
 from demoreel.formats.hdf5.low_level import as_name, opened_for_one_pass
 from demoreel.formats.hdf5.timesteps.columns import ABSENT, FAULTY, PRESENT, THROUGH_H5PY
+from demoreel.formats.hdf5.timesteps.header_templates import Finder
 from demoreel.formats.hdf5.timesteps.layout import NO_ADDRESS
 from demoreel.formats.hdf5.timesteps.recording import Recording
 from demoreel.formats.hdf5.timesteps.stored import Stored
-from demoreel.formats.hdf5.timesteps.twins import Finder
 from demoreel.storage.cache_file import Draft
 
 

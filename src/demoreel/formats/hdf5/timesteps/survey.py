@@ -13,10 +13,10 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, plain
 from demoreel.formats.hdf5.low_level import opened_for_one_pass
 from demoreel.formats.hdf5.timesteps.forms import NO_VALUE, Form
+from demoreel.formats.hdf5.timesteps.header_templates import Finder
 from demoreel.formats.hdf5.timesteps.layout import DUPLICATE, NO_ADDRESS, STEP, episode_paths, file_of, member_addresses
 from demoreel.formats.hdf5.timesteps.recording import DAMAGED, Listing, RecordedEpisode
 from demoreel.formats.hdf5.timesteps.stored import Stored
-from demoreel.formats.hdf5.timesteps.twins import Finder
 from demoreel.storage import limits
 from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft

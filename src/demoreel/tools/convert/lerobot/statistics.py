@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.output.job import Receipt
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.stats import MOST_DIMENSIONS
+from demoreel.tools.stats.compute import MOST_DIMENSIONS
 from demoreel.transforms.statistics import QUANTILES, measure
 
 Entry = dict[str, Any]

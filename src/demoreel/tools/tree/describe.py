@@ -8,10 +8,10 @@ from demoreel.errors import UnknownNameError, listing
 from demoreel.formats.outline import Item
 from demoreel.storage.limits import MAX_DEPTH
 from demoreel.storage.locations import shown
-from demoreel.tools.naming import named
-from demoreel.tools.tree_differences import Comparison, Difference
-from demoreel.tools.tree_nodes import Family, Node, Repeats, families
-from demoreel.tools.tree_sources import root_item
+from demoreel.tools.episode_names import named
+from demoreel.tools.tree.differences import Comparison, Difference
+from demoreel.tools.tree.nodes import Family, Node, Repeats, families
+from demoreel.tools.tree.sources import root_item
 
 
 @dataclass(frozen=True)

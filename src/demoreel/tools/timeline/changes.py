@@ -11,8 +11,8 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.errors import unknown_name
 from demoreel.formats.hdf5.timesteps.reader import STEP_NUMBER
-from demoreel.tools.naming import named
-from demoreel.tools.timeline_fields import Track, asked_for, by_default, changed
+from demoreel.tools.episode_names import named
+from demoreel.tools.timeline.fields import Track, asked_for, by_default, changed
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from demoreel.formats.outline import Item
-from demoreel.tools.tree_nodes import Node, families, gathered
+from demoreel.tools.tree.nodes import Node, families, gathered
 
 _EXAMPLES = 5
 Path = tuple[str, ...]

@@ -16,7 +16,7 @@ from demoreel.sampling.action_rewrites import FIELDS
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
-from demoreel.tools.bench import Speed, measure_speed
+from demoreel.tools.bench.loader import Speed, measure_speed
 from demoreel.tools.pack.job import chosen_fields
 from demoreel.tools.pack.packing import pack
 

@@ -13,7 +13,7 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, ordered_like, resizer
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, counted
-from demoreel.tools.diff_motion import mistimed, white_of
+from demoreel.tools.diff.motion import mistimed, white_of
 
 MOST_LISTED = 100
 _BLOCK_BYTES = 2 << 20

@@ -13,9 +13,9 @@ from demoreel.dataset.dataset import Dataset
 from demoreel.errors import counted
 from demoreel.formats import opening
 from demoreel.runtime.threads import map_files, usable_cores
-from demoreel.tools.diff_episodes import paired_by_source
-from demoreel.tools.diff_fields import Matching, as_converted, matching
-from demoreel.tools.diff_values import MOST_LISTED, Difference, Pair, Tally, psnr_of
+from demoreel.tools.diff.episodes import paired_by_source
+from demoreel.tools.diff.fields import Matching, as_converted, matching
+from demoreel.tools.diff.values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
 FRAMES = 256
 MIN_PSNR = 25.0

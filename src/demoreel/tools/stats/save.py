@@ -15,7 +15,7 @@ from demoreel.dataset.guesses import named_dimension
 from demoreel.dataset.meaning import Roles
 from demoreel.errors import OutputExistsError, listing, suggestion
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
-from demoreel.tools.stats_reading import OCTO_NAMES, OWN_FORMAT, OWN_VERSION, load_stats
+from demoreel.tools.stats.load import OCTO_NAMES, OWN_FORMAT, OWN_VERSION, load_stats
 from demoreel.transforms.scaling import is_constant, quantile_ends
 from demoreel.transforms.statistics import QUANTILES, V1_KEY, Stats
 

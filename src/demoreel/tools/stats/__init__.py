@@ -1,0 +1,1 @@
+"""Compute a dataset's statistics, and read and write them in the layouts of other tools."""

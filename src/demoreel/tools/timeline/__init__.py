@@ -1,0 +1,1 @@
+"""Show where an episode's values change."""

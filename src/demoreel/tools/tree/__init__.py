@@ -1,0 +1,1 @@
+"""Show the raw structure of a dataset or an HDF5 file."""
