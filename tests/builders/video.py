@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from demoreel.media.thread_priority import keeping_priority
+from demoreel.media.video_encoder import keeping_priority
 
 os.environ.setdefault("SVT_LOG", "0")
 

@@ -16,7 +16,7 @@ import simplejpeg
 import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, open_partial
-from demoreel.formats.pack import columns
+from demoreel.formats.pack import reader
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "pack_v1"
 
@@ -208,7 +208,7 @@ def test_a_shard_that_shrinks_after_opening_raises(copy):
 
 
 def test_long_fields_come_through_the_cache(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(columns, "MAPPED_PAST_BYTES", 0)
+    monkeypatch.setattr(reader, "MAPPED_PAST_BYTES", 0)
     for _ in range(2):
         packs.assert_same_dataset(open_partial(VERSION_1), packs.dataset(tmp_path), lossy=["obs/camera"])
     assert len(list(cache.glob("*/*.entry"))) == 7

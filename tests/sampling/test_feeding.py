@@ -10,8 +10,9 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.episodes import arm, assert_same_batch, dataset
-from demoreel.loading import bundles, cores, feeding, torch_support
-from demoreel.loading.bundles import Bundler
+from demoreel.loading import cores, feeding, torch_support
+from demoreel.loading import feeding as bundles
+from demoreel.loading.feeding import Bundler
 from demoreel.sampling.batches import Started, Traits
 
 WINDOWS = {"image": dr.Window("image", [-1, 0]), "state": dr.Window("state"), "task": dr.Window("task")}

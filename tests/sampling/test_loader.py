@@ -217,7 +217,7 @@ def test_a_subclasss_own_indexing_is_what_a_data_loader_gets(tmp_path):
 
 
 def test_batches_made_together_equal_those_made_alone_and_fail_in_their_turn(tmp_path, monkeypatch):
-    monkeypatch.setattr("demoreel.loading.bundles._ENOUGH_SECONDS", np.inf)  # however slow the machine is
+    monkeypatch.setattr("demoreel.loading.feeding._ENOUGH_SECONDS", np.inf)  # however slow the machine is
     values = np.arange(300.0)[:, None]
     values[201] = np.nan
     data, windows = (

@@ -1,4 +1,4 @@
-"""The whole-arm datasets' arguments, said as windows."""
+"""Express the whole-arm datasets' arguments as windows and frame transforms."""
 
 import math
 import os
@@ -8,20 +8,52 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.compat.arm_frames import HalfTurn, TorchNearest
 from demoreel.compat.arm_values import BALLS_TASK, FUTURE, LAST_TIME, PAST, SHELF_TASK, SIDES, TIME, Gripper
 from demoreel.dataset.dataset import Dataset
 from demoreel.errors import DataError
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
-from demoreel.transforms.frames import ToFloat
-from demoreel.transforms.layout import PAD_SUFFIX, Batch
-from demoreel.transforms.step import Transform
+from demoreel.transforms.frames import FrameTransform, ToFloat
+from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
+from demoreel.transforms.step import FrameChange, Transform
 
+_SMALL_SIDES = 128
 IMAGE, FEATURES, DEPTH = "obs/image", "obs/image_rep", "obs/depth"
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TELEOPERATED_WIDTH, _JOINTS = 39, 7
+
+
+@dataclass(frozen=True)
+class HalfTurn(FrameTransform):
+    """Turn by 180 degrees. Unlike `open(flip="both")`, this comes after the resize."""
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        return spec, lambda frames, _, out: np.copyto(out, frames[:, ::-1, ::-1])
+
+
+@dataclass(frozen=True)
+class TorchNearest(FrameTransform):
+    """Resize by torchvision's NEAREST, which samples at pixel corners. `Window` uses centres."""
+
+    size: tuple[int, int]
+
+    def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
+        # torch finds positions in float32, except in its kernel for large float64 pictures. That moves some by a pixel.
+        precise = spec.field.dtype == np.float64 and sum(self.size) > _SMALL_SIDES
+        rows, columns = (_sources(old, new, precise) for old, new in zip(spec.field.shape, self.size, strict=False))
+
+        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
+            out[...] = frames.take(rows, axis=1).take(columns, axis=2).reshape(out.shape)
+
+        return spec.with_field(shape=tuple(self.size)), change
+
+
+def _sources(old: int, new: int, precise: bool) -> np.ndarray:
+    if precise:
+        return np.arange(new) * old // new
+    positions = np.arange(new, dtype=np.float32) * (np.float32(old) / np.float32(new))
+    return np.minimum(positions.astype(np.int64), old - 1)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 
-from demoreel.compat.arm_settings import Settings
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
 from demoreel.dataset.dataset import Dataset
@@ -28,6 +27,23 @@ _MAX_FREQ = 20
 _BLOCK_SAMPLES = 64
 # Setting one of these changes the original's samples.
 _NOT_SETTABLE = ("data", "timestamps", "memory", "img_process", "depth_process")
+
+
+class Settings(dict[str, Any]):
+    """Read by key or as attributes. The original looks at it for each sample, so a change must not pass unnoticed."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self:
+            raise TypeError(f"Changing cfgs.{name} would not change the samples. Make a new dataset with that value.")
+        super().__setitem__(name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 class WholeArmDataset(BatchSource):

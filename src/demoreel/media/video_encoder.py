@@ -1,15 +1,17 @@
 """Encode RGB or depth frames as an MP4 video, in which frame n is shown at exactly n / fps."""
 
 import os
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from demoreel.media.thread_priority import keeping_priority
 from demoreel.media.video_depth import DepthScale
 
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
@@ -20,6 +22,31 @@ _LONGEST_SIDE = 8192
 _SLOWEST, _FASTEST = Fraction(1), Fraction(240)  # SVT-AV1 refuses other rates; they only steer its choices
 _BT601, _LIMITED_RANGE = 6, 1
 _starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
+
+
+@contextmanager
+def keeping_priority() -> Iterator[None]:
+    """Start an encoder in this block, and the calling thread and the encoder's keep the caller's priority.
+
+    Where it may, as for root, SVT-AV1 gives them the highest real-time priority as it starts, and has no option
+    against that. Every later thread and child process would inherit it, and keep all else on the machine from running.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    others = _thread_ids() - {threading.get_native_id()}
+    try:
+        yield
+    finally:
+        for thread in _thread_ids() - others:
+            with suppress(ProcessLookupError):  # it has ended
+                if os.sched_getscheduler(thread) == os.SCHED_FIFO:
+                    os.sched_setscheduler(thread, policy, priority)
+
+
+def _thread_ids() -> set[int]:
+    return {int(folder.name) for folder in Path("/proc/self/task").glob("*")}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turn anchors into a batch: plan each window, then read its rows straight into the batch's arrays."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,14 +22,33 @@ from demoreel.sampling.batches import Allocate, Started
 from demoreel.sampling.bound_window import Cut
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import Planner, Stretches
-from demoreel.sampling.splitting import Splitter
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
 from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
 
+# Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
+_LEAST_JOB_SECONDS = 0.004
 # Frames that are still to be transformed are read in groups that stay in the CPU's cache.
 _SAMPLES_PLANNED = 1 << 14
 _GROUP_BYTES = 4 << 20
+
+
+class Splitter:
+    """Learns how long a sample takes, so that decoding or a cold disk gets every thread and a plain copy one."""
+
+    def __init__(self) -> None:
+        self._seconds_each: float | None = None
+
+    def jobs(self, fill: Callable[[slice], None], samples: int, most: int) -> list[Callable[[], None]]:
+        worth = most if self._seconds_each is None else int(self._seconds_each * samples / _LEAST_JOB_SECONDS)
+        size = -(-samples // max(1, min(most, worth)))
+        return [partial(self._timed, fill, start, min(start + size, samples)) for start in range(0, samples, size)]
+
+    def _timed(self, fill: Callable[[slice], None], start: int, stop: int) -> None:
+        began = time.perf_counter()
+        fill(slice(start, stop))
+        each = (time.perf_counter() - began) / (stop - start)
+        self._seconds_each = each if self._seconds_each is None else (self._seconds_each + each) / 2
 
 
 class Located(NamedTuple):

@@ -18,7 +18,7 @@ from demoreel.formats.rlds import writer as rlds_writer
 from demoreel.output import progress
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert import hdf5 as hdf5_target
-from demoreel.tools.convert import rlds_output
+from demoreel.tools.convert import rlds
 
 both = pytest.mark.parametrize("to", ["rlds", "hdf5"])
 
@@ -37,7 +37,7 @@ def out(tmp_path):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(hdf5_target, "_LEAST_FILLER_BYTES", 1)
-    monkeypatch.setattr(rlds_output, "_LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr(rlds, "_LEAST_SHARD_BYTES", 1)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
 
 

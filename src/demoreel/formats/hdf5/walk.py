@@ -1,9 +1,16 @@
-"""Build the index of one file by visiting each of its groups and arrays."""
+"""Build the index of one file by visiting each of its groups and arrays.
 
+A file may have thousands of like arrays. Once HDF5 has described one, the others are described from their headers.
+"""
+
+import math
+import struct
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from itertools import product, repeat
+from operator import gt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -13,18 +20,103 @@ from demoreel.dataset.field import as_text
 from demoreel.errors import Problem
 from demoreel.formats.hdf5 import hints
 from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
-from demoreel.formats.hdf5.headers import Group, Headers
+from demoreel.formats.hdf5.headers import Group, Headers, Pattern
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part
-from demoreel.formats.hdf5.leaves import Leaf, describe
-from demoreel.formats.hdf5.models import Models, Whole
+from demoreel.formats.hdf5.leaves import (
+    Leaf,
+    describe,
+    filters_of,
+    is_plain_numbers,
+    largest_chunk,
+    read_by_offset,
+    step_bytes,
+)
 from demoreel.runtime.threads import Once
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
 
+_MOST_MODELS = 16  # for one name
+_CHUNK = struct.Struct("<qq")
 # Groups that each link twice to the next make a small file with billions of paths.
 MAX_VISITS_PER_GROUP = 100
 _NOTHING = Leaf(Form("unread"))
+
+
+class Whole(NamedTuple):
+    """An array with all of its rows written."""
+
+    form: Form
+    rows: int
+    chunk_rows: int
+    chunks: bytes  # CHUNK records
+
+
+class _Model(NamedTuple):
+    pattern: Pattern
+    form: Form  # as if left to HDF5, if it is chunked
+    row_bytes: int
+    filters: tuple[int, ...]
+
+
+class Models:
+    def __init__(self, headers: Headers, file_size: int) -> None:
+        self._headers, self._file_size = headers, file_size
+        self._by_name: dict[bytes, list[_Model]] = {}
+
+    def describe(self, name: bytes, header: bytearray) -> Whole | None:
+        for model in self._by_name.get(name, ()):
+            if found := self._like(model, header):
+                return found
+        return None
+
+    def learn(self, name: bytes, array: Any, leaf: Leaf, address: int, header: bytearray) -> None:
+        """Take an array for a model, if its header alone gives what HDF5 has said of it."""
+        known = self._by_name.setdefault(name, [])
+        if len(known) == _MOST_MODELS or not is_plain_numbers(array, leaf):
+            return
+        if pattern := self._headers.pattern(address, header):
+            form = leaf.form._replace(storage="library" if pattern.is_chunked else "raw", tile=())
+            model = _Model(pattern, form, step_bytes(form), filters_of(array.get_create_plist()))
+            if self._like(model, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
+                known.append(model)
+
+    def _like(self, model: _Model, header: bytearray) -> Whole | None:
+        if not (found := model.pattern.match(header)):
+            return None
+        rows, address, extent = found
+        if model.pattern.is_chunked:
+            return self._chunked(model, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
+        size = rows * model.row_bytes
+        is_sound = int.from_bytes(extent, "little") == size and 0 < address <= self._file_size - size
+        return Whole(model.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
+
+    def _chunked(self, model: _Model, rows: int, tree: int, chunk: tuple[int, ...]) -> Whole | None:
+        stored = self._headers.chunks(tree, len(chunk))
+        if not stored or not all(chunk):
+            return None
+        shape = (rows, *model.form.shape)
+        if any(map(gt, chunk[1:], shape[1:])):  # damage, unless that axis may grow
+            return None
+        unfiltered_bytes = math.prod(chunk) * model.row_bytes // math.prod(model.form.shape)
+        if not model.filters and any(one[0] != unfiltered_bytes for one in stored):
+            return None
+        if len(stored) != math.prod([-(-size // side) for size, side in zip(shape, chunk, strict=True)]):
+            return None
+        if [one[2:-2] for one in stored] != list(product(*map(range, repeat(0), shape, chunk))):
+            return None
+        if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
+            return None
+        form, largest = _form_of_chunks(model.form, chunk, model.filters)
+        if form is None or any(one[0] > largest or one[1] for one in stored):
+            return Whole(model.form, rows, chunk[0], b"")
+        return Whole(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
+
+
+@lru_cache(4096)
+def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
+    found = read_by_offset(form, chunk, filters)
+    return found, largest_chunk(found, chunk[0]) if found else 0
 
 
 def index_file(file: SourceFile) -> Index:

@@ -1,28 +1,59 @@
 """Open a replay buffer: the arrays under `data/` are fields, and those under `meta/` describe the episodes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
-from demoreel.dataset.small_columns import SmallColumns, episode_text
+from demoreel.dataset.derived_columns import channels_last
+from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_values, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, facts_of
 from demoreel.formats import conventions
+from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr import DATA, ENDS
 from demoreel.formats.zarr.arrays import Array, Loss
 from demoreel.formats.zarr.codecs import installed_packages, lacking
-from demoreel.formats.zarr.columns import make_column
 from demoreel.formats.zarr.episodes import EpisodeMeta, Episodes, cut, has_steps, read_ends, row_mismatches
 from demoreel.formats.zarr.metadata import parse_array
 from demoreel.formats.zarr.stores import Store, open_store
-from demoreel.formats.zarr.survey import Survey
+from demoreel.formats.zarr.survey import Survey, field_of
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
+
+
+class _Rows(Column):
+    def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
+        super().__init__(field_of(array.name, array.spec), starts, gaps)
+        self._array, self._first_rows = array, first_rows
+        self.codec = array.spec.codecs[-1].name if array.spec.codecs else None
+
+    def prepare(self) -> None:
+        self._array.require_decodable()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self._array.read(self._in_array(rows), out)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return self._array.each(self._in_array(rows))
+
+    def _in_array(self, rows: np.ndarray) -> np.ndarray:
+        episodes, steps = self.locate(rows)
+        return self._first_rows[episodes] + steps
+
+
+def make_column(array: Array, episodes: Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
+    starts = starts_of(episodes.lengths)
+    column = _Rows(array, starts, episodes.first_rows, gaps)
+    field = column.field
+    if is_small(field) and not array.lacking:
+        return small.make(array.name, field, starts, partial(episode_values, column), gaps)
+    return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
 
 
 def read_buffer(path: Path, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:

@@ -1,4 +1,4 @@
-"""How the robot moves: jumps, idle ends, and how far the state trails the action."""
+"""Check how the robot moves: jumps, idle ends, and how far the state trails the action."""
 
 from collections.abc import Iterator
 
@@ -7,10 +7,14 @@ import numpy as np
 from demoreel.dataset.blocks import Block
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem, counted
-from demoreel.tools.check.rotations import sign_flips, wraps
 from demoreel.tools.check.subject import Subject
 from demoreel.transforms.pairing import paired_by_name
 
+_PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
+_SLACK = 0.01  # the share of a turn by which an angle may leave its range
+_LARGEST_STEP = 0.08  # the share of a turn that an angle may move while it wraps
+_UNIT_WITHIN = 0.002
+_OPPOSED = -0.9  # a cosine
 # A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
 # and a multiple of the steps two before and two after. The last spares fast but smooth motion.
 _JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
@@ -24,6 +28,47 @@ _FEWEST_PAIRS = 30
 _MOST_PAIRS = 20_000
 _TRACKS_WITHIN = 0.05  # the share of its variance by which a state may differ from the action that it follows
 _CLEARLY_BETTER = 0.8
+
+
+def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
+    """Whether each dimension wraps from each row to the next. `low` and `high` are its bounds over the dataset."""
+    sizes = abs(np.diff(values, axis=0))
+    found = np.zeros(sizes.shape, bool)
+    if unit not in (None, *_PERIODS):
+        return found
+    for period in [_PERIODS[unit]] if unit else _PERIODS.values():
+        slack = _SLACK * period
+        is_angle = (np.maximum(-low, high) <= period / 2 + slack) | ((low >= -slack) & (high <= period + slack))
+        found |= is_angle & (sizes > (1 - _LARGEST_STEP) * period)
+    # A rotation vector turns round when its length reaches pi.
+    squares, products = _sums(values**2, 3), _sums(values[1:] * values[:-1], 3)
+    is_half_turn = abs(np.sqrt(squares) - np.pi) < _LARGEST_STEP * np.pi
+    turns = is_half_turn[1:] & is_half_turn[:-1] & (products < _OPPOSED * np.pi**2)
+    # Euler angles near a half turn look the same, but only one of them changes sign.
+    return found | (_spread(turns & (_sums(found, 3) == 0), 3, values.shape[1]) & (sizes > _LARGEST_STEP))
+
+
+def sign_flips(values: np.ndarray, is_rotation: bool) -> np.ndarray:
+    """Whether each dimension is of a quaternion that changes sign from each row to the next."""
+    width = values.shape[1]
+    is_unit = ~(abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).any(axis=0)
+    if width != 4 and not is_rotation:  # three zeros and a gripper at 1 or -1 have length 1 too
+        is_unit &= _sums(np.atleast_2d((abs(values) > _UNIT_WITHIN).any(axis=0)), 4)[0] > 1
+    return _spread(is_unit & (_sums(values[1:] * values[:-1], 4) < _OPPOSED), 4, width)
+
+
+def _sums(values: np.ndarray, size: int) -> np.ndarray:
+    """Of each `size` neighbouring dimensions."""
+    windows = max(0, values.shape[1] - size + 1)
+    return sum((values[:, at : at + windows] for at in range(size)), np.zeros((len(values), windows)))
+
+
+def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
+    """From a flag for each `size` neighbouring dimensions to one for each dimension."""
+    flags = np.zeros((len(windows), width), bool)
+    for at in range(size):
+        flags[:, at : at + windows.shape[1]] |= windows
+    return flags
 
 
 def discontinuities(subject: Subject) -> Iterator[Problem]:

@@ -1,14 +1,19 @@
-"""Share the episodes among files, and once those are written, describe them under meta/."""
+"""Share the episodes among files of steps and videos, and once those are written, describe them under meta/."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from demoreel.dataset.field import TASK
 from demoreel.errors import listing
-from demoreel.output.job import Receipt
+from demoreel.media.video_copy import Cut, join_cuts
+from demoreel.media.video_encoder import encode_video
+from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import usable_cores
 from demoreel.tools.convert.lerobot.carrying import Carried
 from demoreel.tools.convert.lerobot.data_files import DataFile, row_bytes
@@ -16,18 +21,67 @@ from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.inherited import Inherited
 from demoreel.tools.convert.lerobot.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
 from demoreel.tools.convert.lerobot.modality import modality
-from demoreel.tools.convert.lerobot.statistics import Statistics
+from demoreel.tools.convert.lerobot.statistics import Colours, Statistics, counts_colours, sampled_frames
 from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.convert.lerobot.video_files import VideoFile
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import LeftOut
 
+# Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
+_KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10
 _DATA_FILE_BYTES = 100 << 20
 _VIDEO_FILE_PIXEL_BYTES = 8 << 30  # a minute or two of encoding
 # LeRobot compares frame times as float32 to within 1e-4 s, which fails in longer videos.
 _VIDEO_FILE_SECONDS = 500
 _FILES_TO_SHARE = 8  # frames go into at least so many files, if there are the episodes, to keep the cores busy
 _REWRITTEN_META = ("episode_index", "tasks", "length", "dataset_", "data/", "videos/", "meta/")
+
+
+@dataclass(frozen=True)
+class VideoFile:
+    name: str
+    steps: Steps
+    camera: Feature
+    episodes: range
+    threads: int = 1
+
+    @property
+    def work(self) -> int:
+        return sum(self.steps.lengths[episode] for episode in self.episodes) * self.camera.field._step_bytes
+
+    @property
+    def expected_bytes(self) -> int:
+        if (encoding := self.camera.encoding) is None:
+            return sum(self.camera.clips[episode].size for episode in self.episodes)
+        per_pixel = _OTHER_FRAME + (_KEY_FRAME - _OTHER_FRAME) / encoding.keyframe_interval
+        return math.ceil(self.work / 3 * per_pixel * 2 ** ((30 - encoding.crf) / _CRF_STEPS_TO_DOUBLE))
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        camera, (height, width, channels) = self.camera, self.camera.field.shape
+        colours = Colours(channels) if counts_colours(camera) else None
+        if camera.encoding is None:
+            cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
+            join_cuts(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
+        else:
+            clips = (self._frames(episode, colours, advance) for episode in self.episodes)
+            encode_video(out, clips, (height, width), self.steps.fps, camera.encoding, self.threads)
+        return {camera.name: colours.receipt()} if colours else {}
+
+    def _frames(self, episode: int, colours: Colours | None, advance: Advance) -> Iterator[np.ndarray]:
+        for frames in self.steps.pieces(self.camera, episode):
+            if colours:
+                colours.add(frames)
+            yield from frames
+            advance(frames.nbytes)
+        if colours:
+            colours.end_episode()
+
+    def _cut(self, episode: int, colours: Colours | None, advance: Advance) -> Cut:
+        if colours:
+            for frame in sampled_frames(self.steps, self.camera, episode):
+                colours.add(frame[None])
+            colours.end_episode()
+        advance(self.steps.lengths[episode] * self.camera.field._step_bytes)
+        return self.camera.clips[episode].cut()
 
 
 class LeRobotOutput:
