@@ -17,7 +17,7 @@ from builders.every_format import BUILDERS, files_in, readable_values
 from builders.servers.server import Reply, file_reply, serving
 from builders.servers.traffic import Traffic
 from demoreel.runtime.threads import thread_pool
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 from demoreel.storage.outages import failing_on_outage
@@ -97,7 +97,7 @@ def test_a_replaced_object_is_not_remembered_as_damage(web):
     with pytest.raises(dr.DataError, match="changed") as raised:
         file.open().read(0, 3)
     with pytest.raises(dr.DataError):
-        lasting(raised.value)
+        raise_if_transient(raised.value)
 
 
 def test_a_block_that_arrives_after_the_cache_was_looked_at_is_not_fetched_again(web):

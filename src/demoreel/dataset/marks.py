@@ -25,7 +25,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, PathNotFoundError, counted, listing
 from demoreel.storage.documents import read_document, version_fault
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
@@ -332,7 +332,7 @@ class Contents:
             try:
                 checksum = hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
             except DataError as error:
-                lasting(error)  # raises unless it is damage
+                raise_if_transient(error)  # raises unless it is damage
                 checksum = None
             self._checksums[number, key] = checksum
         return self._checksums[number, key]

@@ -13,7 +13,7 @@ from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20
@@ -178,5 +178,5 @@ def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
     try:
         column.read(rows, out)
     except DataError as error:
-        return lasting(error)
+        return raise_if_transient(error)
     return out

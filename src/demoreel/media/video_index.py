@@ -16,7 +16,7 @@ from demoreel.media.video_units import stands_alone
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 
 _NEVER = -(1 << 62)
@@ -60,7 +60,7 @@ class VideoIndex:
                 name = ("video", file.path, start, stop)
                 return cls._stored(file, cache.load(name, file, lambda: _scan(file, (start, stop))))
             except DataError as error:
-                lasting(error)  # the whole video tells what is amiss
+                raise_if_transient(error)  # the whole video tells what is amiss
         return cls.of(file, cache)
 
     @classmethod

@@ -23,7 +23,9 @@ _PASSING = (
 def changed_file(path: str, is_certain: bool = True) -> DataError:
     verb, doubt = ("has changed", "") if is_certain else ("was touched", ", and may hold other data, as after `cp -p`")
     error = DataError(f"{path} {verb} since the dataset was opened{doubt}. Open the dataset again.")
-    error.__cause__ = OSError(errno.ESTALE, os.strerror(errno.ESTALE))  # a change is no damage, so it is not `lasting`
+    error.__cause__ = OSError(
+        errno.ESTALE, os.strerror(errno.ESTALE)
+    )  # a change is no damage, so it counts as transient
     return error
 
 
@@ -37,8 +39,8 @@ def unreadable(path: str | Path, error: OSError) -> DataError:
     return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
 
 
-def lasting(error: DataError) -> DataError:
-    """The error, for the cache to remember. It is raised instead if the system failed, as that may pass."""
+def raise_if_transient(error: DataError) -> DataError:
+    """Raise the error if the system failed, as that may pass. Otherwise it is damage, and is returned to be noted."""
     if isinstance(error.__cause__, OSError) and error.__cause__.errno in _PASSING:
         raise error
     return error

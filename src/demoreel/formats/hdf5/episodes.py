@@ -20,7 +20,7 @@ from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 
 _ROBOHIVE_GROUP = re.compile(r"Trial[0-9]+")
@@ -167,7 +167,7 @@ def _ends_with_nan(index: Index, leaf: int) -> bool:
         try:
             return bool(np.isnan(read_leaf(index, leaf, np.array([rows - 1]))).all())
         except DataError as error:  # a read of the field will tell of damage, and a passing fault must not be cached
-            lasting(error)
+            raise_if_transient(error)
     return False
 
 

@@ -10,7 +10,7 @@ from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.path_template import PathTemplate
-from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.file_errors import missing_file, raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json_lines
 from demoreel.storage.locations import as_path
@@ -58,7 +58,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
                         )
                         episodes[number] = replace(episode, clips={})
         except DataError as error:
-            missing.append(str(lasting(error)))
+            missing.append(str(raise_if_transient(error)))
     return episodes
 
 
@@ -114,7 +114,7 @@ def declared_texts(file: SourceFile, name: str, missing: list[str]) -> dict[int,
                     both = f"{file.path} gives the {name}_index {number} to both {texts[number]!r} and {text!r}."
                     missing.append(Problem(both, "bad-metadata", file=file.path))
     except DataError as error:
-        missing.append(str(lasting(error)))
+        missing.append(str(raise_if_transient(error)))
     return {number: text for number, text in texts.items() if number not in ambiguous}
 
 

@@ -24,7 +24,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 
 _UNDECLARED = Feature("", (), (), False)
 _TRIES = 8
@@ -70,7 +70,7 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
                 )
                 raise DataError("no data file has that column")
         except DataError as error:
-            meta["unread"][key] = Problem(str(lasting(error)).rstrip("."), **facts_of(error))
+            meta["unread"][key] = Problem(str(raise_if_transient(error)).rstrip("."), **facts_of(error))
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
     meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)

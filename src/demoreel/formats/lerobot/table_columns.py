@@ -15,7 +15,7 @@ from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 
 Blob = bytes | bytearray
@@ -42,7 +42,7 @@ class Tables:
                 with tables.parquet(file) as opened:
                     column = tables.whole_column(opened, key)
             except DataError as error:
-                yield from [lasting(error)] * (stop - start)
+                yield from [raise_if_transient(error)] * (stop - start)
                 continue
             yield from _converted(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
 

@@ -13,7 +13,7 @@ from demoreel.formats.lerobot.files import next_episode_list
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Declared, declaration
 from demoreel.storage import limits
-from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.file_errors import missing_file, raise_if_transient
 from demoreel.storage.files import SourceFile
 
 _EPISODE_INDEX = Field((), np.dtype(np.float64))
@@ -60,7 +60,7 @@ def scan_table(info: Info, file: SourceFile) -> Table:
                 table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
             return table
     except DataError as error:
-        return Table(file, Problem(str(lasting(error)), file=file.path))
+        return Table(file, Problem(str(raise_if_transient(error)), file=file.path))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:

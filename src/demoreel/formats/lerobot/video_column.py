@@ -15,7 +15,7 @@ from demoreel.media.video_index import VideoIndex
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 
 # An episode's video, and its span there in seconds.
@@ -154,7 +154,7 @@ class VideoColumn(DecodedColumn):
                 lost = steps[self._match(video.frame_times, episode, steps) < 0].tolist()
                 reasons = {step: gap.reason if gap else self._no_frame(video, episode, step) for step in lost}
             except DataError as error:
-                reasons = dict.fromkeys(steps.tolist(), str(lasting(error)))
+                reasons = dict.fromkeys(steps.tolist(), str(raise_if_transient(error)))
             holes |= {self.starts.item(episode) + step: reason for step, reason in reasons.items()}
         return holes
 
@@ -171,4 +171,4 @@ def _index_video(cache: Cache, file: SourceFile) -> None:
     try:
         VideoIndex.of(file, cache)
     except DataError as error:
-        lasting(error)  # damage is for a read of the video to report
+        raise_if_transient(error)  # damage is for a read of the video to report

@@ -22,7 +22,7 @@ from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
-from demoreel.storage.file_errors import lasting, missing_file
+from demoreel.storage.file_errors import missing_file, raise_if_transient
 from demoreel.storage.files import SourceFile
 
 _SECONDS = Field((), np.dtype(np.float64))
@@ -123,7 +123,7 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
         file.require_content()
         return declared_frames(file)
     except DataError as error:
-        return Problem(str(lasting(error)), file=file.path)
+        return Problem(str(raise_if_transient(error)), file=file.path)
 
 
 def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:

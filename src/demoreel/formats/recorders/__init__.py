@@ -24,7 +24,7 @@ from demoreel.errors import DataError
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 
 # How an episode fits a signature. It is UNSURE if it has lost the very field that would tell.
 MISSES, UNSURE, FITS = range(3)
@@ -226,7 +226,7 @@ def _passing_over_damage() -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        lasting(error)
+        raise_if_transient(error)
 
 
 def _readable_meta(source: Source, episode: int) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from demoreel.formats.ros import containers
 from demoreel.formats.ros.finding import METADATA, METADATA_KEY, SUFFIX, bag_files
 from demoreel.formats.ros.records import Message
 from demoreel.storage.documents import read_document
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import as_path
@@ -56,7 +56,7 @@ class Scan:
                     count += 1
                     yield numbers[name], message
             except DataError as error:
-                self.problems.append(str(lasting(error)))
+                self.problems.append(str(raise_if_transient(error)))
                 self.ends_early = bool(count)
                 if count and (later := names[position + 1 :]):
                     text = f"{self.bag.path} is read up to the damage, without its last {counted(len(later), 'file')}."
@@ -73,7 +73,7 @@ class Scan:
         try:
             self.declared = _declared(self.bag.path / METADATA)
         except DataError as error:
-            self.problems.append(Problem(str(lasting(error)), "bad-metadata", file=self.bag.path / METADATA))
+            self.problems.append(Problem(str(raise_if_transient(error)), "bad-metadata", file=self.bag.path / METADATA))
             return found
         listed = {PurePosixPath(str(name)).name for name in self.declared["relative_file_paths"]}
         # Old releases list a file without its suffix, and people unpack a file and leave the list as it was.

@@ -30,7 +30,7 @@ from demoreel.formats.ros.timeline import OTHER_TOPICS, Alignment, Timeline, def
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.snapshot import sampled_checksum
 
 _TIME_KEY = "timestamp"
@@ -96,7 +96,7 @@ def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[st
             return Survey.of(Bag.at(path), cache)
         except DataError as error:
             is_reset = facts_of(error).get("code") == "time-backwards"  # the file is whole, and its episode is not
-            return Problem(str(lasting(error)), episode=ids[path] if is_reset else None)
+            return Problem(str(raise_if_transient(error)), episode=ids[path] if is_reset else None)
 
     surveys, missing = [], []
     for runs in map_shards(attempt, list(ids), "Reading bags"):

@@ -14,7 +14,7 @@ from demoreel.formats.zarr.chunks import Chunk
 from demoreel.formats.zarr.codecs import without_checksum
 from demoreel.formats.zarr.metadata import ArraySpec
 from demoreel.formats.zarr.stores import Member, Place, Store
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.locations import is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 
@@ -63,7 +63,7 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
         except DataError as error:
             states[list(held.values())] = State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])
-            damage.append(Loss(corner[0] * spec.chunk[0], stop, str(lasting(error))))
+            damage.append(Loss(corner[0] * spec.chunk[0], stop, str(raise_if_transient(error))))
             continue
         for position, number in held.items():
             is_empty = spans[position] == [_NO_CHUNK, _NO_CHUNK]

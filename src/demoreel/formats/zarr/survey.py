@@ -23,7 +23,7 @@ from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_ar
 from demoreel.formats.zarr.stores import Place, Store, read_metadata
 from demoreel.storage.cache import HOLDS_FILE_TIMES
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.folders import natural_key
 from demoreel.storage.json_files import expecting_layout
 from demoreel.storage.locations import as_path
@@ -82,7 +82,7 @@ def _borders_with_fill(array: Array, tile: int, band: int, edge: int) -> bool:
             return False
         values = chunk.values[(slice(spec.shape[0] - band * spec.chunk[0]), *array.inside(tile))]
     except DataError as error:
-        lasting(error)
+        raise_if_transient(error)
         return False
     is_fill = (values != values if spec.fill != spec.fill else values == spec.fill).reshape(len(values), -1).all(axis=1)
     # A stored chunk of nothing else shows that the writer keeps those.
@@ -115,7 +115,7 @@ class Survey:
                 self._found["unread"][name] = str(reason)
             except DataError as error:
                 self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
-                self._found["missing"].append(Problem(str(lasting(error)), field=name.removeprefix(DATA)))
+                self._found["missing"].append(Problem(str(raise_if_transient(error)), field=name.removeprefix(DATA)))
         self._found["attributes"] = self._attributes()
         self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
         return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
@@ -187,6 +187,6 @@ class Survey:
                     own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
                     attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
                 except DataError as error:
-                    self._found["missing"].append(str(lasting(error)))
+                    self._found["missing"].append(str(raise_if_transient(error)))
                     attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
         return attributes

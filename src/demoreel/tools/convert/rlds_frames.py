@@ -13,7 +13,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 from demoreel.formats.pack import jpeg
-from demoreel.storage.file_errors import lasting
+from demoreel.storage.file_errors import raise_if_transient
 from demoreel.tools.convert.request import Request
 
 CODECS = ("jpeg", "png")
@@ -86,7 +86,7 @@ def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
                 done += 1
                 yield bytes(data)
         except DataError as error:
-            lasting(error)  # a request that failed is no reason to encode frames again
+            raise_if_transient(error)  # a request that failed is no reason to encode frames again
     yield from [b""] * (len(rows) - done)
 
 
