@@ -10,6 +10,8 @@ The examples assume `import demoreel as dr` and `import numpy as np`. Their "dem
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from demoreel.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from demoreel import presets
     from demoreel.cluster.connecting import on_ray
@@ -98,7 +100,6 @@ __all__ = [
     "save_stats",
     "stats",
 ]
-__version__ = "0.2.0"
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
 _NAMES_IN = {

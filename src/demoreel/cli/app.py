@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from demoreel import __version__
 from demoreel.cli import commands
 from demoreel.cli.arguments import with_open_flags, with_optional_values
 from demoreel.cli.edits import with_edit_flags
 from demoreel.cli.failures import reporting_failures
+from demoreel.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -124,7 +124,7 @@ def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
 
 
 def _sound(data: "Dataset") -> "Dataset":
-    from demoreel import check
+    from demoreel.tools.check.checking import check
 
     sound = check(data).sound()
     kept = {episode.id for episode in sound}

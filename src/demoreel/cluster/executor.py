@@ -12,7 +12,6 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from demoreel import __version__
 from demoreel.cluster.entries import Parcels, adopt
 from demoreel.cluster.shipping import Shipment
 from demoreel.cluster.worker import Board, Outcome, run_task
@@ -21,6 +20,7 @@ from demoreel.runtime.executors import Advance, Shards
 from demoreel.runtime.threads import Item, Result
 from demoreel.storage.outages import requesting
 from demoreel.storage.outputs import write_whole
+from demoreel.version import __version__
 
 _MOST_TASKS = 4096  # or four for each core. Past that, a task takes several items.
 _TASKS_FOR_A_GPU = 16  # few, since Ray starts a new process for each

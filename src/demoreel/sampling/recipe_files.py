@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import demoreel
 from demoreel.dataset.field import UNKNOWN_FLIP
 from demoreel.errors import DataError, counted, listing, suggestion
 from demoreel.sampling.conforming import DatasetIndex, Place
@@ -15,9 +14,15 @@ from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.outputs import require_replaceable
+from demoreel.transforms.actions import Relative, Rotation, WrapAngles
+from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
+from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
+from demoreel.transforms.frames import ToFloat
 from demoreel.transforms.functions import Apply
+from demoreel.transforms.gripper import Gripper
 from demoreel.transforms.layout import Batch, field_from_json, field_to_json
-from demoreel.transforms.padding import OctoActionMask, Presence
+from demoreel.transforms.padding import Fill, Mask, OctoActionMask, Presence
+from demoreel.transforms.scaling import Normalize, Rescale
 from demoreel.transforms.step import Transform
 
 FORMAT = "demoreel-recipe"
@@ -25,7 +30,17 @@ VERSION = 2
 MIX_FORMAT = "demoreel-mix-recipes"
 MIX_VERSION = 1
 _ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
-_UNLISTED = {kind.__name__: kind for kind in (DatasetIndex, OctoActionMask, Place, Presence)}
+# A file names a transform by its class, so these names never change.
+_TRANSFORMS: dict[str, type[Transform]] = {
+    kind.__name__: kind
+    for kinds in (
+        (Normalize, Rescale, Relative, Rotation, WrapAngles, Gripper, Fill, Mask, Apply),
+        (Concat, Drop, Rename, Slice, Widen),
+        (ColorJitter, Letterbox, RandomCrop, RandomFlip, ToFloat),
+        (DatasetIndex, OctoActionMask, Place, Presence),  # which only mixes and presets make
+    )
+    for kind in kinds
+}
 
 
 def save(recipe: Recipe, path: Path) -> None:
@@ -118,10 +133,9 @@ def _transforms(saved: list[dict[str, Any]], functions: Sequence[Any]) -> Iterat
 
 
 def _transform_type(name: str) -> type[Transform]:
-    kind = _UNLISTED.get(name) or (getattr(demoreel, name) if name in demoreel.__all__ else None)
-    if not (isinstance(kind, type) and issubclass(kind, Transform)):
-        raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), demoreel.__all__)}")
-    return kind
+    if name not in _TRANSFORMS:
+        raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), _TRANSFORMS)}")
+    return _TRANSFORMS[name]
 
 
 def _options(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import platformdirs
 
-from demoreel import __version__
 from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import remove, renamed_into
+from demoreel.version import __version__
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
 _REVISION = 8

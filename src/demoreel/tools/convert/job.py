@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from demoreel import __version__
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
@@ -31,6 +30,7 @@ from demoreel.tools.convert.target import FileOutput, LeftOut, Target, load_targ
 from demoreel.tools.convert.timing import require_true_rate
 from demoreel.tools.convert.vectors import for_training
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
+from demoreel.version import __version__
 
 _FILE_IN_A_FOLDER = "data.hdf5"
 

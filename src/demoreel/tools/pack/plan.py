@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demoreel import __version__
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT_FIELD
@@ -24,6 +23,7 @@ from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.pack.replacing import source_files
 from demoreel.tools.pack.rows import cut, read_span
 from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
+from demoreel.version import __version__
 
 SHARD_NAME = re.compile(r"(meta|[0-9]+-[\w.-]*)-[0-9]{5,}-[0-9a-f]{8}\.arrow")
 # Enough shards to keep many cores busy, and few enough that a reader keeps them all open. Sizes are before JPEG.
