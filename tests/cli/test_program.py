@@ -16,6 +16,7 @@ from builders import toy_format
 from builders.command_line import run
 from demoreel.cli import arguments, commands, output
 from demoreel.formats import opening
+from demoreel.runtime.progress import progress_bar
 
 installed = toy_format.installed
 COMMANDS = sorted(path.stem for path in Path(commands.__file__).parent.glob("[a-z]*.py"))
@@ -156,7 +157,7 @@ def test_progress_is_drawn_only_on_a_terminals_stderr(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     for is_terminal in (False, True):
         monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
-        with output.progress("[/red] frames", 4) as advance:
+        with progress_bar("[/red] frames", 4) as advance:
             advance(2)
         shown = capsys.readouterr()
         assert (shown.out, "[/red] frames" in shown.err, "50%" in shown.err) == ("", is_terminal, is_terminal)

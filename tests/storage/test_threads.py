@@ -26,7 +26,7 @@ def test_slow_work_shows_its_label_as_text(monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setattr(threads, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(threads, "QUIET_SECONDS", -1)
     map_files(abs, range(3), "Reading [/red]\x1b]0;title")
     assert "Reading [/red]]0;title" in terminal.getvalue()
 

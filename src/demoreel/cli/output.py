@@ -10,8 +10,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
@@ -105,20 +104,6 @@ def jsonable(value: Any) -> Any:
 def note(message: str) -> None:
     """Print to stderr. Only indented lines may follow the first, so that a name cannot pose as a second message."""
     print("\n  ".join(map(plain, message.split("\n  "))), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def progress(label: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-    """A bar on stderr, if that is a terminal. Yields `advance(amount=1, total=None)`; `total` corrects the first."""
-    if not sys.stderr.isatty():
-        yield lambda amount=1, total=None: None
-        return
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console(sys.stderr), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(plain(label), total=total)
-        yield lambda amount=1, total=None: bar.update(task, advance=amount, total=total)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

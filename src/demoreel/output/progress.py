@@ -3,11 +3,11 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from demoreel.output.job import Advance
+from demoreel.runtime.progress import has_terminal, progress_bar
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -22,18 +22,11 @@ class Report:
             shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
             print(shown, file=sys.stderr, flush=True)
 
-    @contextmanager
-    def progress(self, total: int) -> Iterator[Advance]:
+    def progress(self, total: int) -> AbstractContextManager[Advance]:
         """A bar on a terminal, and a line now and then in a log. Any thread may advance it."""
-        if self.quiet or not (sys.stderr and sys.stderr.isatty()):
-            yield self._in_lines(total)
-            return
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(self.label, total=total)
-            yield lambda amount: bar.advance(task, amount)
+        if self.quiet or not has_terminal():
+            return nullcontext(self._in_lines(total))
+        return progress_bar(self.label, total)
 
     def _in_lines(self, total: int) -> Advance:
         done, said_at, lock = 0, time.monotonic(), threading.Lock()

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Protocol
 
-from demoreel.runtime.threads import Item, Result, map_files, progress_if_slow, thread_pool
+from demoreel.runtime.progress import progress_bar
+from demoreel.runtime.threads import QUIET_SECONDS, Item, Result, map_files, thread_pool
 
 Advance = Callable[[int], None]
 
@@ -83,7 +84,7 @@ def map_shards(work: Callable[[Item], Result], items: Sequence[Item], label: str
         advance(1)
         return result
 
-    with progress_if_slow(label, len(items)) as advance:
+    with progress_bar(label, len(items), QUIET_SECONDS) as advance:
         return executor.run(Shards(counting, items), advance)
 
 

@@ -3,19 +3,19 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
 from demoreel.runtime.io_pool import TurnTakingPool
+from demoreel.runtime.progress import progress_bar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _THREAD_NAME = "demoreel"
-_QUIET_SECONDS = 2
+QUIET_SECONDS = 2  # before reading shows a progress bar
 WAITING_JOBS = 16
 
 
@@ -44,34 +44,14 @@ def map_files(work: Callable[[Item], Result], items: Sequence[Item], label: str,
     """Do per-file work on a few threads. If it takes long, show progress on the terminal."""
     results: list[Result] = []
     waiting = WAITING_JOBS if threads > 1 else 0
-    with thread_pool(min(threads, usable_cores()), waiting) as pool, progress_if_slow(label, len(items)) as advance:
+    with (
+        thread_pool(min(threads, usable_cores()), waiting) as pool,
+        progress_bar(label, len(items), QUIET_SECONDS) as advance,
+    ):
         for result in pool.map(work, items):
             results.append(result)
             advance(1)
     return results
-
-
-@contextmanager
-def progress_if_slow(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that one thread calls with each amount done."""
-    quiet_until, done, progress = time.monotonic() + _QUIET_SECONDS, 0, None
-
-    def advance(amount: int) -> None:
-        nonlocal done, progress
-        done += amount
-        if progress is None and time.monotonic() > quiet_until and sys.stderr and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.markup import escape
-            from rich.progress import Progress
-
-            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-            progress = stack.enter_context(bar)
-            progress.add_task(escape("".join(filter(str.isprintable, label))), total=total)
-        if progress is not None:
-            progress.update(progress.task_ids[0], completed=done)
-
-    with ExitStack() as stack:
-        yield advance
 
 
 class Once(Generic[Result]):

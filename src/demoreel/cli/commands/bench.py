@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from demoreel.cli.arguments import _OPEN_FLAGS, DatasetArgument, JsonFlag, parse_size
-from demoreel.cli.output import jsonable, note, progress, shape_text, show, show_json, show_table
+from demoreel.cli.output import jsonable, note, shape_text, show, show_json, show_table
 from demoreel.errors import DataError, DataWarning, byte_size, counted
+from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -63,7 +64,7 @@ def bench(
         samples = Samples(_whole_part(data, windows), windows if saved is None else saved)
     open_seconds = time.perf_counter() - start
     trial_seconds = seconds * _TRIAL_SHARE if could_gain(samples) else 0
-    with progress("Loading", seconds * (1 + _PROFILE_SHARE) + trial_seconds) as advance:
+    with progress_bar("Loading", seconds * (1 + _PROFILE_SHARE) + trial_seconds) as advance:
         speed = measure_speed(samples, batch_size, threads, seconds, advance)
         stages = measure_stages(samples, batch_size, seconds * _PROFILE_SHARE)
         advance(seconds * _PROFILE_SHARE)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from demoreel.cli.commands.info import show_code, show_info
-from demoreel.cli.output import console, progress, shape_text, show, show_table
+from demoreel.cli.output import console, shape_text, show, show_table
+from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
     from demoreel.dataset.dataset import Dataset
@@ -36,7 +37,7 @@ def demo(
     from demoreel.tools.info import describe
     from demoreel.tools.starter import starter_code
 
-    with progress("Recording a simulated arm", EPISODES) as advance:
+    with progress_bar("Recording a simulated arm", EPISODES) as advance:
         path = demo_dataset(folder, advance)
     data = open(path)
     show_info(describe(data))
@@ -66,7 +67,7 @@ def _measure(data: "Dataset") -> tuple["Samples", "Speed"]:
     from demoreel.tools.starter import starter_fields, starter_windows
 
     samples = Samples(data, starter_windows(data, [*starter_fields(data), "task"]))
-    with progress("Loading batches", _SECONDS) as advance:
+    with progress_bar("Loading batches", _SECONDS) as advance:
         return samples, measure_speed(samples, seconds=_SECONDS, advance=advance)
 
 
