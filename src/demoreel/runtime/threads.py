@@ -19,6 +19,12 @@ QUIET_SECONDS = 2  # before reading shows a progress bar
 WAITING_JOBS = 16
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Call `os.register_at_fork`, which Windows lacks because it cannot fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -79,5 +85,4 @@ def _release_locks() -> None:
 
 
 _being_made: WeakSet[Once] = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_locks)
+at_fork(after_in_child=_release_locks)

@@ -18,6 +18,7 @@ from multiprocessing.heap import BufferWrapper
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from demoreel.runtime.threads import at_fork
 from demoreel.sampling.arguments import at_least
 
 _COUNT_BYTES, _CHOICE_BYTES = 8, 1024
@@ -184,5 +185,4 @@ def _before_fork() -> None:
 
 _everyone: WeakSet[Epochs] = WeakSet()
 _fetchers = _Fetchers()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+at_fork(before=_before_fork)

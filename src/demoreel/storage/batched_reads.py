@@ -6,7 +6,6 @@ waking each other than copying. This way a whole part of a batch is read without
 
 import ctypes
 import errno
-import os
 import platform
 import sys
 from collections import deque
@@ -14,6 +13,8 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+
+from demoreel.runtime.threads import at_fork
 
 MOST_READS = 256
 # io_setup, io_submit and io_getevents. The C library does not wrap them.
@@ -64,8 +65,7 @@ class _Queue:
 
 _idle: deque[_Queue] = deque()
 _is_refused = False
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)  # a child does not inherit them
+at_fork(after_in_child=_idle.clear)  # a child does not inherit them
 
 
 def read_cached(descriptors: np.ndarray, stretches: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 from demoreel.errors import DataError, Problem
+from demoreel.runtime.threads import at_fork
 from demoreel.storage.file_errors import changed_file, naming_os_errors, unreadable
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import as_path, is_remote
@@ -248,8 +249,7 @@ def _opened(file: SourceFile) -> OpenFile:
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 
 
 def close_files_at(*paths: Path) -> None:

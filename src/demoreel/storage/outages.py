@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from demoreel.errors import DataError
+from demoreel.runtime.threads import at_fork
 
 
 @dataclass(eq=False)
@@ -18,8 +19,7 @@ class _Guard:
 
 
 _guards: set[_Guard] = set()  # for the whole process, as readers work on many threads
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guards.clear)
+at_fork(after_in_child=_guards.clear)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from demoreel.errors import DataError
+from demoreel.runtime.threads import at_fork
 from demoreel.storage.cache import digest
 from demoreel.storage.files import MAX_OPEN_FILES, OpenFile, SourceFile
 from demoreel.storage.remote.quota import Quota, blocks_folder, size_limit
@@ -135,5 +136,4 @@ class _Shared:
 
 
 _shared = _Shared()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_shared.reset)
+at_fork(after_in_child=_shared.reset)

@@ -1,6 +1,5 @@
 """Read remote files by offset: from the cache where it can be, and the rest in few requests, all sent at once."""
 
-import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
 from demoreel.runtime.io_pool import require_wanted, waiting_for_network
-from demoreel.runtime.threads import Item
+from demoreel.runtime.threads import Item, at_fork
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.outages import requesting
@@ -215,5 +214,4 @@ class _Pending:
 
 
 _pending = _Pending()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pending.reset)
+at_fork(after_in_child=_pending.reset)

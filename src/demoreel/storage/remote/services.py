@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, needing_extra
-from demoreel.runtime.threads import Once
+from demoreel.runtime.threads import Once, at_fork
 from demoreel.storage.remote import retries
 
 if TYPE_CHECKING:
@@ -238,5 +238,4 @@ def _connector(scheme: str) -> Callable[[], Service]:
 
 
 _connections, _former = _Connections(), list[_Connections]()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=disconnect)
+at_fork(after_in_child=disconnect)
