@@ -12,94 +12,56 @@ from typing import TYPE_CHECKING, Any
 
 from demoreel.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from demoreel import presets
-    from demoreel.cluster.connecting import on_ray
-    from demoreel.cluster.samples import ray_dataset
-    from demoreel.dataset.dataset import Dataset
-    from demoreel.dataset.episode import Episode
-    from demoreel.dataset.field import Field
-    from demoreel.dataset.merging import merge
-    from demoreel.errors import DataError, DataWarning
-    from demoreel.formats.opening import open
-    from demoreel.loading.loader import Loader
-    from demoreel.sampling.anchors import Anchors, Goal
-    from demoreel.sampling.live import Live
-    from demoreel.sampling.mix import Mix
-    from demoreel.sampling.recipe import Recipe
-    from demoreel.sampling.samples import Samples
-    from demoreel.sampling.window import Window
-    from demoreel.tools.check.checking import check
-    from demoreel.tools.check.report import Finding, Report
-    from demoreel.tools.convert.converting import convert
-    from demoreel.tools.diff.compare import diff
-    from demoreel.tools.embed.embedding import embed
-    from demoreel.tools.index.indexing import index
-    from demoreel.tools.pack.packing import pack
-    from demoreel.tools.stats.compute import stats
-    from demoreel.tools.stats.load import load_stats
-    from demoreel.tools.stats.save import save_stats
-    from demoreel.transforms.actions import Relative, Rotation, WrapAngles
-    from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
-    from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
-    from demoreel.transforms.frames import ToFloat
-    from demoreel.transforms.functions import Apply
-    from demoreel.transforms.gripper import Gripper
-    from demoreel.transforms.padding import Fill, Mask
-    from demoreel.transforms.scaling import Normalize, Rescale
-    from demoreel.transforms.statistics import Stats
-
-__all__ = [
-    "Anchors",
-    "Apply",
-    "ColorJitter",
-    "Concat",
-    "DataError",
-    "DataWarning",
-    "Dataset",
-    "Drop",
-    "Episode",
-    "Field",
-    "Fill",
-    "Finding",
-    "Goal",
-    "Gripper",
-    "Letterbox",
-    "Live",
-    "Loader",
-    "Mask",
-    "Mix",
-    "Normalize",
-    "RandomCrop",
-    "RandomFlip",
-    "Recipe",
-    "Relative",
-    "Rename",
-    "Report",
-    "Rescale",
-    "Rotation",
-    "Samples",
-    "Slice",
-    "Stats",
-    "ToFloat",
-    "Widen",
-    "Window",
-    "WrapAngles",
-    "check",
-    "convert",
-    "diff",
-    "embed",
-    "index",
-    "load_stats",
-    "merge",
-    "on_ray",
-    "open",
-    "pack",
-    "presets",
-    "ray_dataset",
-    "save_stats",
-    "stats",
-]
+if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` says that a name is exported
+    from demoreel import presets as presets
+    from demoreel.cluster.connecting import on_ray as on_ray
+    from demoreel.cluster.samples import ray_dataset as ray_dataset
+    from demoreel.dataset.dataset import Dataset as Dataset
+    from demoreel.dataset.episode import Episode as Episode
+    from demoreel.dataset.field import Field as Field
+    from demoreel.dataset.merging import merge as merge
+    from demoreel.errors import DataError as DataError
+    from demoreel.errors import DataWarning as DataWarning
+    from demoreel.formats.opening import open as open
+    from demoreel.loading.loader import Loader as Loader
+    from demoreel.sampling.anchors import Anchors as Anchors
+    from demoreel.sampling.anchors import Goal as Goal
+    from demoreel.sampling.live import Live as Live
+    from demoreel.sampling.mix import Mix as Mix
+    from demoreel.sampling.recipe import Recipe as Recipe
+    from demoreel.sampling.samples import Samples as Samples
+    from demoreel.sampling.window import Window as Window
+    from demoreel.tools.check.checking import check as check
+    from demoreel.tools.check.report import Finding as Finding
+    from demoreel.tools.check.report import Report as Report
+    from demoreel.tools.convert.converting import convert as convert
+    from demoreel.tools.diff.compare import diff as diff
+    from demoreel.tools.embed.embedding import embed as embed
+    from demoreel.tools.index.indexing import index as index
+    from demoreel.tools.pack.packing import pack as pack
+    from demoreel.tools.stats.compute import stats as stats
+    from demoreel.tools.stats.load import load_stats as load_stats
+    from demoreel.tools.stats.save import save_stats as save_stats
+    from demoreel.transforms.actions import Relative as Relative
+    from demoreel.transforms.actions import Rotation as Rotation
+    from demoreel.transforms.actions import WrapAngles as WrapAngles
+    from demoreel.transforms.arranging import Concat as Concat
+    from demoreel.transforms.arranging import Drop as Drop
+    from demoreel.transforms.arranging import Rename as Rename
+    from demoreel.transforms.arranging import Slice as Slice
+    from demoreel.transforms.arranging import Widen as Widen
+    from demoreel.transforms.augment import ColorJitter as ColorJitter
+    from demoreel.transforms.augment import Letterbox as Letterbox
+    from demoreel.transforms.augment import RandomCrop as RandomCrop
+    from demoreel.transforms.augment import RandomFlip as RandomFlip
+    from demoreel.transforms.frames import ToFloat as ToFloat
+    from demoreel.transforms.functions import Apply as Apply
+    from demoreel.transforms.gripper import Gripper as Gripper
+    from demoreel.transforms.padding import Fill as Fill
+    from demoreel.transforms.padding import Mask as Mask
+    from demoreel.transforms.scaling import Normalize as Normalize
+    from demoreel.transforms.scaling import Rescale as Rescale
+    from demoreel.transforms.statistics import Stats as Stats
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
 _NAMES_IN = {
@@ -139,7 +101,8 @@ _NAMES_IN = {
     "transforms.statistics": ["Stats"],
 }
 
-if not TYPE_CHECKING:  # hidden, or type checkers would accept any misspelt name
+if not TYPE_CHECKING:  # hidden, as type checkers cannot compute `__all__`, and would accept any misspelt name
+    __all__ = sorted(["presets", *(name for names in _NAMES_IN.values() for name in names)])
 
     def __getattr__(name: str) -> Any:
         if name in ("compat", "presets"):
@@ -150,6 +113,5 @@ if not TYPE_CHECKING:  # hidden, or type checkers would accept any misspelt name
                 return value
         raise AttributeError(f"module 'demoreel' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
