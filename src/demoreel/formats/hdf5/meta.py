@@ -7,6 +7,7 @@ from typing import Any
 from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.h5_files import attributes, opened, plain
 from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.low_level import as_name
 from demoreel.formats.saved_meaning import ATTRIBUTE
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
@@ -31,11 +32,11 @@ class EpisodeMeta:
         meta: dict[str, Any] = {}
         with opened(index.parts[block.part].file) as file:
             for depth in range(len(names) + 1):
-                meta |= attributes(file[_encoded("/" + "/".join(names[:depth]))])
+                meta |= attributes(file[as_name("/" + "/".join(names[:depth]))])
             meta.pop(ATTRIBUTE, None)
             for key, leaf in block.leaves.items():
                 if key not in self._fields and not index.form(leaf).why_unread:
-                    array = file[_encoded(index.paths[leaf])]
+                    array = file[as_name(index.paths[leaf])]
                     is_written = index.leaves["written"][leaf] >= index.rows[leaf] and array.id.get_storage_size()
                     if is_written and array.nbytes <= MAX_META_ARRAY_BYTES:
                         meta[key] = plain(array[()])
@@ -44,10 +45,6 @@ class EpisodeMeta:
                 self._sidecars[block.part] = _sidecar(self.sidecar_files[block.part])
             meta |= deepcopy(self._sidecars[block.part].get(block.name, {}))
         return meta
-
-
-def _encoded(path: str) -> bytes:
-    return path.encode(errors="surrogateescape")
 
 
 def _sidecar(file: SourceFile) -> dict[str, dict[str, Any]]:
