@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
+from demoreel.dataset.video_column import CLIP
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.formats.lerobot.reader import SURVEY, source_of, split_members
-from demoreel.formats.lerobot.video_column import CLIP
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile

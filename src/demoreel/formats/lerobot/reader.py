@@ -15,6 +15,7 @@ from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import Source
 from demoreel.dataset.timed_messages import PERSISTENT
+from demoreel.dataset.video_column import Camera, VideoColumn
 from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info, read_info
@@ -22,7 +23,6 @@ from demoreel.formats.lerobot.language import SUBTASK, active_subtasks
 from demoreel.formats.lerobot.modality import modality_slices
 from demoreel.formats.lerobot.table_columns import ArrayColumn, ImageColumn, Tables
 from demoreel.formats.lerobot.tasks import NO_TEXT, IndexedTexts, listed_tasks
-from demoreel.formats.lerobot.video_column import Camera, VideoColumn
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import Once

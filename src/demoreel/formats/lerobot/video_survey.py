@@ -10,13 +10,13 @@ import numpy as np
 
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import Field
+from demoreel.dataset.video_column import CLIP, ClipFrames
 from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import Info
 from demoreel.formats.lerobot.metadata import Clip
 from demoreel.formats.lerobot.table_scan import Placement, Rows, episode_list
-from demoreel.formats.lerobot.video_column import CLIP, ClipFrames
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import VideoIndex, describe
