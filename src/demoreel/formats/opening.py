@@ -28,7 +28,6 @@ from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
-_VERIFIED_BY_READING = ("hdf5", "lerobot", "ros", "scenes")  # the other readers verify their checksums themselves
 
 
 def open(
@@ -217,7 +216,7 @@ def _read_again(root: Path, options: OpenOptions) -> Source:
 def _read(root: Path, options: OpenOptions) -> Source:
     with failing_on_outage(root):
         source = registry.format_named(str(options.format)).read(root, options)
-        if options.checksums and source.format in _VERIFIED_BY_READING:
+        if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
             map_files(_read_through, list(source.columns.values()), "Reading everything")
         return _completed(source, options)
 

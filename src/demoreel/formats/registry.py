@@ -5,10 +5,10 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Literal, Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, listing, unknown_name
+from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 from demoreel.storage.files import content_file
 from demoreel.storage.folders import children, require_existing
 from demoreel.storage.locations import is_remote
@@ -21,6 +21,14 @@ _SEARCH_FOLDERS = 500
 _DEEPEST_FILE = 4  # LeRobot's videos
 _PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
 _NO_HOME = (None, "hdf5", "ros")  # one stray file of these formats makes any folder look like a dataset
+
+# What a format may say of itself, by a constant of this name that is True.
+Trait = Literal[
+    "VERIFIED_BY_READING",  # `read` verifies no checksums, so `checksums=True` reads every value
+    "INDEXED_BY_SPLIT",  # opening one split makes other cache entries than opening the whole
+    "FIELDS_MAY_DIFFER",  # nothing says what fields an episode should have
+    "ABSENT_FRAMES_ARE_DROPPED",  # the camera sent none in time, and no recorder marked it so
+]
 
 
 class Format(Protocol):
@@ -47,6 +55,13 @@ def format_named(name: str) -> Format:
     if name not in (installed := _installed_formats()):
         raise unknown_name("format", name, [*_BUILT_IN, *installed], "demoreel")
     return installed[name]
+
+
+def has_trait(name: str, trait: Trait) -> bool:
+    """False also for a source that no reader made."""
+    with suppress(UnknownNameError):
+        return bool(getattr(format_named(name), trait, False))
+    return False
 
 
 def locate(path: Path, wanted: str | None) -> tuple[Path, str]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the command line imports this for its flags, before it need
 
 __all__ = ["OPTIONS", "check", "read", "recognizes"]
 
+VERIFIED_BY_READING = FIELDS_MAY_DIFFER = True
 _SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
 _REFUSAL = "episodes= and length_from= describe HDF5 layouts, and {root} is {format}. " + _SELECT
 
@@ -50,6 +51,12 @@ def check(source: "Source", deep: bool) -> Iterator[Problem]:
     from demoreel.formats.hdf5.checks import declared_counts
 
     return declared_counts(source)
+
+
+def environment() -> list[str]:
+    from demoreel.formats.hdf5.indexing import installed_filters
+
+    return ["hdf5plugin"] * installed_filters()
 
 
 def _have_timesteps(files: list[SourceFile]) -> bool:

@@ -7,6 +7,7 @@ from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, Problem
 from demoreel.storage.folders import as_spelled
 
+VERIFIED_BY_READING = True
 # With one of these, a folder is a dataset even if its info.json is lost.
 _LISTS = ("episodes.jsonl", "episodes/chunk-000")
 

@@ -7,6 +7,8 @@ from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
 from demoreel.storage.folders import as_spelled
 
+INDEXED_BY_SPLIT = True  # the small fields of each split are gathered apart
+
 
 def recognizes(path: Path) -> bool:
     """Any two of its three kinds of file. Hugging Face datasets have a dataset_info.json too, so one is not enough."""

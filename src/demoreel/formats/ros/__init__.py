@@ -11,8 +11,16 @@ if TYPE_CHECKING:  # the command line imports this for its flags, before it need
 
 __all__ = ["OPTIONS", "read", "recognizes"]
 
+VERIFIED_BY_READING = FIELDS_MAY_DIFFER = ABSENT_FRAMES_ARE_DROPPED = True
+
 
 def read(path: Path, options: "OpenOptions") -> "Source":
     from demoreel.formats.ros.reader import read_bags
 
     return read_bags(path, options)
+
+
+def environment() -> list[str]:
+    from demoreel.formats.ros.survey import REVISION
+
+    return [f"ROS reader {REVISION}"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.storage.folders import children
 
+VERIFIED_BY_READING = True
 SCENE_NAME = re.compile(r"scene([0-9]+)")
 META = "meta.json"
 _FRAME_NAME = re.compile(r"[0-9]+\.npy")

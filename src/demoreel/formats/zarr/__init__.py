@@ -63,6 +63,12 @@ def check_before_reading(source: "Source", deep: bool) -> list[str]:
     return []
 
 
+def environment() -> list[str]:
+    from demoreel.formats.zarr.codecs import installed_packages
+
+    return installed_packages()
+
+
 def _is_group(folder: Path) -> bool:
     return (folder / V2_GROUP).is_file() or as_spelled(folder / V3_NODE).is_file()
 

@@ -6,10 +6,9 @@ import numpy as np
 
 from demoreel.dataset.blocks import Failure, blocks_of
 from demoreel.errors import DataError, Problem, counted, facts_of
+from demoreel.formats.registry import has_trait
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.subject import Subject
-
-_UNDECLARED = ("ros", "hdf5")  # formats in which nothing says what fields an episode should have
 
 
 def coded(lines: Iterable[str], otherwise: str = "damaged") -> Iterator[Problem]:
@@ -49,7 +48,8 @@ def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterat
     """One bag with an extra topic does not make all the others broken."""
     source, rare = subject.source, set()
     formats = {one.variant.removeprefix("from ") if one.format == "pack" else one.format for _, one in source.as_opened}
-    for key, column in source.columns.items() if formats.issubset(_UNDECLARED) else ():
+    may_differ = all(has_trait(name, "FIELDS_MAY_DIFFER") for name in formats)
+    for key, column in source.columns.items() if may_differ else ():
         lacking = sum(facts_of(gap.reason).get("code") == "missing-field" for gap in column.gaps.values())
         if 2 * lacking > len(source.ids) and not subject.is_action(key):
             rare.add(key)

@@ -11,6 +11,7 @@ import numpy as np
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
+from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
 from demoreel.tools.check.damage import from_error
 from demoreel.tools.check.subject import Subject
@@ -45,7 +46,7 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
 
 def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
     """In a bag, a frame is absent because the camera sent none in time, and not because a recorder marked it so."""
-    if subject.source.format == "ros" and subject.source.columns[key].field._is_picture:
+    if has_trait(subject.source.format, "ABSENT_FRAMES_ARE_DROPPED") and subject.source.columns[key].field._is_picture:
         for episode, step, count in subject.absences(key):
             text = f"It has no frame in time for {counted(count, 'step')}."
             yield Problem(text, "dropped-frames", episode=episode, field=key, step=step, steps=count)

@@ -134,7 +134,7 @@ def index(
 
 def _build(root: Path, options: dict[str, Any]) -> Dataset:
     data = _built(root, options)
-    if data.format == "rlds" and "split" not in options:  # which gathers the small fields of each split apart
+    if registry.has_trait(data.format, "INDEXED_BY_SPLIT") and "split" not in options:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the whole has given it
             for split, members in data._source.splits.items():
@@ -184,19 +184,7 @@ def _usable_header(archive: Archive, file: Path, given: dict[str, Any]) -> Heade
 
 def _environment(format_name: object) -> list[str]:
     """What a format's entries depend on, beside the release, the files and the options."""
-    if format_name == "hdf5":
-        from demoreel.formats.hdf5.indexing import installed_filters
-
-        return ["hdf5plugin"] * installed_filters()
-    if format_name == "zarr":
-        from demoreel.formats.zarr.codecs import installed_packages
-
-        return installed_packages()
-    if format_name == "ros":
-        from demoreel.formats.ros.survey import REVISION
-
-        return [f"ROS reader {REVISION}"]
-    return []
+    return list(getattr(registry.format_named(str(format_name)), "environment", list)()) if format_name else []
 
 
 def _require_same_data(header: Header, root: Path, files: dict[str, Present], trust_copy: bool, file: Path) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.field import STEP_NUMBER
 from demoreel.errors import unknown_name
-from demoreel.formats.hdf5.timesteps.reader import STEP_NUMBER
 from demoreel.tools.episode_names import named
 from demoreel.tools.timeline.fields import Track, asked_for, by_default, changed
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.field import STEP_NUMBER, TASK, Field
 from demoreel.dataset.small_columns import SmallColumn, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
@@ -28,7 +28,6 @@ from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 
-STEP_NUMBER = "timestep_number"
 _EPISODES_TRIED = 64
 _NAMES_SHOWN = 4
 
