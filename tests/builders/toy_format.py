@@ -12,12 +12,10 @@ from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind
 from demoreel.dataset.source import Source
 from demoreel.formats import registry
-from demoreel.formats.options import Option
 
 NAME = "toy"
 LENGTHS = [5, 3, 7, 4]
 STARTS = starts_of(LENGTHS)
-OPTIONS = [Option("gain", "NUMBER", "Multiply the action by this.", parse=float)]
 
 
 class ArrayColumn(Column):
@@ -41,8 +39,6 @@ def read(path, options):
     with np.load(path) as file:
         arrays = dict(file)
     lengths, cut = arrays.pop("lengths"), arrays.pop("cut").tolist()
-    if (gain := options.get("gain")) is not None:
-        arrays["action"] *= gain
     gaps = {episode: Gap(1, f"the camera of run_{episode} is cut off") for episode in cut}
     columns = {
         key: ArrayColumn(key, values, starts_of(lengths), gaps if key == "camera" else {})

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from demoreel.formats.options import Option, keyword_options
 from demoreel.storage.locations import shown
 
 if TYPE_CHECKING:
@@ -46,22 +45,39 @@ class DatasetArgument:
         return data if self.description is None else data.describe(self.description)
 
 
-_COMMON = (
-    Option("split", "NAME", "Keep only this split.", "--split"),
-    Option("format", "NAME", "Read as this format instead of detecting it.", "--format"),
-    Option("fps", "NUMBER", "Steps per second, in place of what the files say.", "--fps", float | None),
-    Option("task", "TEXT", "The task text, in place of what the files say.", "--task"),
-    Option("channel_order", "ORDER", "How every camera is stored: rgb or bgr.", "--channel-order"),
-    Option("flip", "WAY", "Turn every frame: vertical, horizontal or both.", "--flip"),
-    Option("checksums", None, "Read everything now, and verify the format's checksums.", "--checksums", bool),
-)
-_DESCRIBE = Option("description", "FILE", "What the fields mean, as `info --save-description` writes it.", "--describe")
+class _Flag(NamedTuple):
+    name: str
+    type: Any
+    metavar: str | None
+    help: str
+
+
+_OPEN_FLAGS = {
+    "split": _Flag("--split", str | None, "NAME", "Keep only this split."),
+    "format": _Flag("--format", str | None, "NAME", "Read as this format instead of detecting it."),
+    "fps": _Flag("--fps", float | None, "NUMBER", "Steps per second, in place of what the files say."),
+    "task": _Flag("--task", str | None, "TEXT", "The task text, in place of what the files say."),
+    "channel_order": _Flag("--channel-order", str | None, "ORDER", "How every camera is stored: rgb or bgr."),
+    "flip": _Flag("--flip", str | None, "WAY", "Turn every frame: vertical, horizontal or both."),
+    "checksums": _Flag("--checksums", bool, None, "Read everything now, and verify the format's checksums."),
+    # Not `--episodes`, which would read as a choice among them.
+    "episodes": _Flag(
+        "--episodes-from",
+        str | None,
+        "RULE",
+        "HDF5: what makes an episode: groups ('runs/*'), each file ('/') or last-step flags ('terminals,timeouts').",
+    ),
+    "length_from": _Flag("--length-from", str | None, "KEY", "HDF5: the array that has one row per step."),
+    "absent_chunks": _Flag("--absent-chunks", str | None, "RULE", "Zarr: absent chunks are missing, or fill."),
+    "align_to": _Flag("--align-to", str | None, "TOPIC", "ROS: the topic whose messages are the steps."),
+    "align_by": _Flag("--align-by", str | None, "METHOD", "ROS: hold (the default), nearest or interpolate."),
+    "align_tolerance": _Flag(
+        "--align-tolerance", list[str] | None, "[TOPIC=]SECONDS", "ROS: past this, a message is stale. Repeatable."
+    ),
+}
+_DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
-
-
-def open_flags() -> dict[str, Option]:
-    """The flag for each keyword of `open`."""
-    return {one.name: one for one in _COMMON} | {name: one for name, (_, one) in keyword_options().items()}
+_KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
 
 
 def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -75,8 +91,8 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     about = "A dataset's folder or file." + " Several are merged." * is_list
     path = typer.Argument(metavar=name.upper() + "..." * is_list, help=about, show_default=False)
     parameters[name] = parameters[name].replace(annotation=Annotated[list[str] if is_list else str, path])
-    for keyword, flag in {**open_flags(), "description": _DESCRIBE}.items():
-        option = typer.Option(flag.flag, metavar=flag.metavar, help=flag.help, show_default=False)
+    for keyword, flag in {**_OPEN_FLAGS, "description": _DESCRIBE}.items():
+        option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
         parameters[_PREFIX + keyword] = inspect.Parameter(
             _PREFIX + keyword,
             inspect.Parameter.KEYWORD_ONLY,
@@ -86,12 +102,12 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        options = {}
-        for keyword, flag in open_flags().items():
-            if (value := given.pop(_PREFIX + keyword)) is not None and value is not False:
-                options[keyword] = flag.parse(value)
+        flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
+        options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
         description = given.pop(_PREFIX + "description")
         paths = given[name] if is_list else [given[name]]
+        if "align_tolerance" in options:
+            options["align_tolerance"] = _parse_tolerances(options["align_tolerance"])
         datasets = [DatasetArgument(shown(path), options, description) for path in paths]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
@@ -123,13 +139,24 @@ def running_on(ray: str | None) -> Iterator[None]:
 
 def keywords_as_flags(message: str) -> str:
     """Reword the library's advice for a shell: `format='hdf5'` becomes `--format hdf5`."""
-    flags = open_flags()
 
     def as_flag(match: re.Match[str]) -> str:
-        flag, value = flags[match[1]], match[2] or match[3] or match[4] or ""
-        return flag.flag if flag.type is bool else f"{flag.flag} {shlex.quote(value)}"
+        flag, value = _OPEN_FLAGS[match[1]], match[2] or match[3] or match[4] or ""
+        return flag.name if flag.type is bool else f"{flag.name} {shlex.quote(value)}"
 
-    return re.sub(rf"(?<![^\s`])({'|'.join(flags)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))", as_flag, message)
+    return _KEYWORD.sub(as_flag, message)
+
+
+def _parse_tolerances(given: list[str]) -> float | dict[str, float]:
+    """The value of `align_tolerance` from its flags. A number without a topic is for all other topics."""
+    from demoreel.dataset.source import Tolerances
+
+    pairs = [part.rpartition("=") for part in ",".join(given).split(",")]
+    try:
+        found = Tolerances({topic or "*": float(seconds) for topic, _, seconds in pairs})
+    except ValueError:
+        raise ValueError(f"--align-tolerance takes SECONDS or TOPIC=SECONDS, not {','.join(given)!r}.") from None
+    return found["*"] if list(found) == ["*"] else found
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:

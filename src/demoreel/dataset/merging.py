@@ -1,7 +1,7 @@
 """`demoreel.merge`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial, reduce
 from itertools import combinations
 from typing import Any
@@ -220,7 +220,5 @@ def _notes(named: Mapping[str, Source]) -> list[str]:
 
 
 def _shared_options(parts: list[Source]) -> OpenOptions:
-    first, *others = (vars(part.options) for part in parts)
-    shared = {name: value for name, value in first.items() if all(one[name] == value for one in others)}
-    shared["own"] = tuple(pair for pair in first["own"] if all(pair in one["own"] for one in others))
-    return OpenOptions(**shared)
+    first, *others = (asdict(part.options) for part in parts)
+    return OpenOptions(**{name: value for name, value in first.items() if all(one[name] == value for one in others)})

@@ -14,8 +14,17 @@ from demoreel.storage.files import SourceFile
 from demoreel.storage.snapshot import Snapshot
 
 SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
-# Packs of merged datasets hold a digest of the options' `repr`, so it names these even if they are not given.
-_ALWAYS_SHOWN = ("episodes", "length_from", "absent_chunks", "align_to", "align_by", "align_tolerance")
+
+
+class Tolerances(dict[str, float]):
+    """Seconds for each topic, in a form that can be hashed. It is never changed once made."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __str__(self) -> str:
+        """As the command line takes it."""
+        return ",".join(f"{topic}={seconds}" for topic, seconds in self.items())
 
 
 @dataclass(frozen=True)
@@ -29,18 +38,17 @@ class OpenOptions:
     channel_order: str | None = None
     flip: str | None = None
     checksums: bool = False
-    own: tuple[tuple[str, Any], ...] = ()  # the names and values of those of the format's `OPTIONS` that were given
+    episodes: str | None = None
+    length_from: str | None = None
+    absent_chunks: str | None = None
+    align_to: str | None = None
+    align_by: str | None = None
+    align_tolerance: float | Mapping[str, float] | None = None
 
-    def get(self, name: str) -> Any:
-        """The value of one of the format's own options, or None if it was not given."""
-        return dict(self.own).get(name)
-
-    def as_dict(self) -> dict[str, Any]:
-        common = {name: value for name, value in vars(self).items() if name != "own"}
-        return common | dict.fromkeys(_ALWAYS_SHOWN) | dict(self.own)
-
-    def __repr__(self) -> str:
-        return f"OpenOptions({', '.join(f'{name}={value!r}' for name, value in self.as_dict().items())})"
+    def __post_init__(self) -> None:
+        if isinstance(self.align_tolerance, Mapping):
+            pairs = sorted((topic, float(seconds)) for topic, seconds in self.align_tolerance.items())
+            object.__setattr__(self, "align_tolerance", Tolerances(pairs))
 
 
 @dataclass(frozen=True)

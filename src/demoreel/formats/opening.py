@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
-from demoreel.formats.options import keyword_options
 from demoreel.runtime.threads import map_files
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import as_path, is_remote, look_again
@@ -28,6 +26,7 @@ from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
+_SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
 
 
 def open(
@@ -54,7 +53,6 @@ def open(
             hf://datasets/OWNER/NAME or https://.
         split: Keep only this split. With none, every episode.
         format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
-            An installed format's options follow its name, as in "toy:gain=2".
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
         channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
@@ -89,10 +87,14 @@ def open(
         >>> data.format, len(data), sorted(data.fields)
         ('hdf5', 4, ['action', 'image', 'state', 'task'])
     """
-    options = checked_options({name: value for name, value in locals().items() if name != "path"})
+    options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
+    options = replace(options, absent_chunks=absent_chunks)
+    options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
+    _check(options)
     look_again(path)
     root, name = registry.locate(as_path(path), format)
-    options = _for_format(options, root, name)
+    _require_for_format(options, root, name)
+    options = replace(options, format=name)
     catalog = _catalog(root, options) if is_remote(root) and not checksums else None
     if catalog is not None and split is not None and split not in catalog.splits:
         raise unknown_name("split", split, catalog.splits, root)
@@ -172,40 +174,37 @@ def _problem_list(source: Source) -> str:
     return "\n  " + listing(source.missing, _PROBLEMS_SHOWN, "\n  ") if source.missing else ""
 
 
-def checked_options(keywords: Mapping[str, Any]) -> OpenOptions:
-    """The keywords of `open`, once their values have been checked. Those of a format are checked by that format."""
-    common = vars(OpenOptions()).keys() - {"own"}
-    options = OpenOptions(**{name: value for name, value in keywords.items() if name in common})
-    own = {name: value for name, value in keywords.items() if name not in common and value is not None}
+def _check(options: OpenOptions) -> None:
     if options.fps is not None and not (math.isfinite(options.fps) and options.fps > 0):
         raise ValueError(f"fps must be a positive number, not {options.fps!r}.")
     if options.task is not None and not isinstance(options.task, str):
         raise TypeError(f"task must be a string, not {options.task!r}.")
+    if options.episodes is not None and not isinstance(options.episodes, str):  # LeRobot's keyword takes a list
+        raise TypeError(f"episodes says what makes an episode in an HDF5 file, as a string. {_SELECT}")
+    if options.absent_chunks not in (None, "missing", "fill"):
+        raise ValueError(f"absent_chunks must be 'missing' or 'fill', not {options.absent_chunks!r}.")
+    if options.align_to is not None and not isinstance(options.align_to, str):
+        raise TypeError(f"align_to names a topic, not {options.align_to!r}. For a rate, give fps.")
+    if options.align_by not in (None, "hold", "nearest", "interpolate"):
+        raise ValueError(f"align_by must be 'hold', 'nearest' or 'interpolate', not {options.align_by!r}.")
+    tolerance = options.align_tolerance
+    for seconds in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise ValueError(f"align_tolerance must be a finite number of seconds, not {seconds!r}.")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):
         raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
-    declared = keyword_options() if own else {}
-    if unknown := own.keys() - declared.keys():
-        raise TypeError(f"open() got an unexpected keyword argument {min(unknown)!r}")
-    return replace(options, own=tuple((key, one.check(own[key])) for key, (_, one) in declared.items() if key in own))
 
 
-def _for_format(options: OpenOptions, root: Path, name: str) -> OpenOptions:
-    """With the format's bare name, and the options that followed it."""
-    for keyword, _ in options.own:
-        owner, option = keyword_options()[keyword]
-        if owner != name:  # it would be ignored, and the caller would believe that it had been applied
-            raise ValueError(option.refusal.format(root=root, format=name))
-    own = dict(options.own)
-    known = {one.name: one for one in getattr(registry.format_named(name), "OPTIONS", ()) if not one.flag}
-    for given in sorted((options.format or "").split(":")[1:]):
-        key, equals, text = given.partition("=")
-        if key not in known or key in own or not equals:
-            usage = "".join(f"\n  {name}:{one.name}={one.metavar}  {one.help}" for one in known.values())
-            raise ValueError(f"{given!r} cannot follow {name!r}, which takes{usage or ' nothing after its name.'}")
-        own[key] = known[key].check(known[key].parse(text))
-    return replace(options, format=name, own=tuple(own.items()))
+def _require_for_format(options: OpenOptions, root: Path, name: str) -> None:
+    """A format would ignore another's option, and the caller would believe that it had been applied."""
+    if name != "hdf5" and (options.episodes is not None or options.length_from is not None):
+        raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
+    if name != "ros" and (options.align_to, options.align_by, options.align_tolerance) != (None, None, None):
+        raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
+    if name != "zarr" and options.absent_chunks is not None:
+        raise ValueError(f"absent_chunks=... is for Zarr stores, and {root} is {name}. Leave it out.")
 
 
 def _read_again(root: Path, options: OpenOptions) -> Source:

@@ -36,8 +36,7 @@ class Format(Protocol):
 
     It may have a third, `check(source, deep)`, which yields a Problem for each fault that reading does not reveal,
     such as stale metadata. With `deep` it also verifies checksums. If that repeats work of a read,
-    `check_before_reading` stands in for it when every value is about to be read. docs/architecture.md lists
-    what else it may declare, such as its `OPTIONS`.
+    `check_before_reading` stands in for it when every value is about to be read.
     """
 
     def recognizes(self, path: Path) -> bool:
@@ -49,7 +48,6 @@ class Format(Protocol):
 
 def format_named(name: str) -> Format:
     """Installed formats are looked up only for a name that is not built in, as that takes a tenth of a quick `open`."""
-    name = name.partition(":")[0]
     if name in _BUILT_IN:
         return cast(Format, import_module(f"demoreel.formats.{name}"))
     if name not in (installed := _installed_formats()):
@@ -66,7 +64,6 @@ def has_trait(name: str, trait: Trait) -> bool:
 
 def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
     """The dataset at `path` or the only one a few folders below it, and the name of its format."""
-    wanted = wanted and str(wanted).partition(":")[0]  # its options may follow
     if is_remote(path) and not path.exists() and wanted in (None, "pack") and _recognized(path, "pack"):
         return path, "pack"  # on a web server that lists no folders: its manifest names every file
     require_existing(path)

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -37,7 +38,7 @@ class Origin:
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
-        given = self.given._source.options.as_dict()
+        given = asdict(self.given._source.options)
         if given["fps"] is not None:
             given["fps"] = float(given["fps"])  # 30, 30.0 and NumPy's 30 are one rate
         return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}

@@ -6,26 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from demoreel.errors import DataError, Problem
+from demoreel.formats.hdf5.h5_files import has_signature
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
 from demoreel.storage.locations import as_path, is_remote
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_SMALLEST_USER_BLOCK = 512
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
 _ROBOMIND_FOLDER = "success_episodes"
 _NUMBER = re.compile(r"[0-9]+")
-
-
-def has_signature(file: SourceFile) -> bool:
-    """The signature is at the start, or after a user block whose size is a power of two."""
-    offset = 0
-    while offset + len(SIGNATURE) <= file.size:
-        if file.open().read(offset, len(SIGNATURE)) == SIGNATURE:
-            return True
-        offset = max(2 * offset, _SMALLEST_USER_BLOCK)
-    return False
 
 
 def recognizes(path: Path) -> bool:

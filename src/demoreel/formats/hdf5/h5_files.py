@@ -10,7 +10,6 @@ import numpy as np
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import DataError, Problem
-from demoreel.formats.hdf5.finding import SIGNATURE, has_signature
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
@@ -19,8 +18,20 @@ from demoreel.storage.streams import Stream
 if TYPE_CHECKING:
     import h5py
 
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SMALLEST_USER_BLOCK = 512
 # The HDF5 library reports a damaged file through any of these.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+def has_signature(file: SourceFile) -> bool:
+    """The signature is at the start, or after a user block whose size is a power of two."""
+    offset = 0
+    while offset + len(_SIGNATURE) <= file.size:
+        if file.open().read(offset, len(_SIGNATURE)) == _SIGNATURE:
+            return True
+        offset = max(2 * offset, _SMALLEST_USER_BLOCK)
+    return False
 
 
 @contextmanager
@@ -55,7 +66,7 @@ def _refuse_links(stream: Stream) -> None:
     read_into = stream.read_into
 
     def read_unless_reopening(offset: int, out: memoryview) -> None:
-        if (offset, len(out)) == (0, len(SIGNATURE)):
+        if (offset, len(out)) == (0, len(_SIGNATURE)):
             text = f"{stream.name} links to other HDF5 files, which is followed only on a local disk. Download them."
             raise DataError(Problem(text, "unsupported", file=stream.name))
         read_into(offset, out)

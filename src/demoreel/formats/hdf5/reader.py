@@ -40,7 +40,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
     small = SmallColumns(
-        Cache(root), (options.get("episodes"), options.get("length_from")), digest((index.holders, installed_filters()))
+        Cache(root), (options.episodes, options.length_from), digest((index.holders, installed_filters()))
     )
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited(index.parts[block.part].hints, block.group) for block in episodes.blocks]

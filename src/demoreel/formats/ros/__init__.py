@@ -1,20 +1,16 @@
 """ROS 1 bags, ROS 2 bags (SQLite or MCAP) and plain MCAP files. A bag is an episode, and a folder of them a dataset."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from demoreel.dataset.source import OpenOptions, Source
 from demoreel.formats.ros.finding import recognizes
-from demoreel.formats.ros.options import OPTIONS
 
-if TYPE_CHECKING:  # the command line imports this for its flags, before it needs NumPy
-    from demoreel.dataset.source import OpenOptions, Source
-
-__all__ = ["OPTIONS", "read", "recognizes"]
+__all__ = ["read", "recognizes"]
 
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = ABSENT_FRAMES_ARE_DROPPED = True
 
 
-def read(path: Path, options: "OpenOptions") -> "Source":
+def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.ros.reader import read_bags
 
     return read_bags(path, options)

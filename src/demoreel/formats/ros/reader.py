@@ -123,17 +123,17 @@ def _left_out(survey: Survey, cause: str) -> str:
 def _alignment(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> Alignment:
     action, state = action_and_state(surveys)
     topic, fps = None, None
-    if (wanted := options.get("align_to")) is not None:
-        topic = named_topic(root, surveys, wanted)
+    if options.align_to is not None:
+        topic = named_topic(root, surveys, options.align_to)
     elif options.fps is not None:
         fps = float(options.fps)
     else:
         topic = default_topic(root, surveys, action)
-    return Alignment(topic, fps, options.get("align_by") or "hold", _tolerances(root, surveys, options), action, state)
+    return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, surveys, options), action, state)
 
 
 def _tolerances(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> dict[str, float]:
-    given, found = options.get("align_tolerance"), dict[str, float]()
+    given, found = options.align_tolerance, dict[str, float]()
     for name, seconds in (
         {} if given is None else given if isinstance(given, Mapping) else {OTHER_TOPICS: given}
     ).items():

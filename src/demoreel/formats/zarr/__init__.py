@@ -2,35 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from demoreel.formats.options import Option
+from demoreel.dataset.source import OpenOptions, Source
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import as_spelled
 
-if TYPE_CHECKING:  # the command line imports this for its flags, before it needs NumPy
-    from demoreel.dataset.source import OpenOptions, Source
-
 DATA, ENDS = "data/", "meta/episode_ends"
 V2_ARRAY, V2_GROUP, V2_ATTRIBUTES, V3_NODE = ".zarray", ".zgroup", ".zattrs", "zarr.json"
-
-
-def _rule(value: object) -> object:
-    if value not in ("missing", "fill"):
-        raise ValueError(f"absent_chunks must be 'missing' or 'fill', not {value!r}.")
-    return value
-
-
-OPTIONS = (
-    Option(
-        "absent_chunks",
-        "RULE",
-        "Zarr: absent chunks are missing, or fill.",
-        flag="--absent-chunks",
-        check=_rule,
-        refusal="absent_chunks=... is for Zarr stores, and {root} is {format}. Leave it out.",
-    ),
-)
 
 
 def recognizes(path: Path) -> bool:
@@ -40,20 +18,20 @@ def recognizes(path: Path) -> bool:
     return path.is_file() and (name.endswith(".zarr.zip") or (name.endswith(".zip") and _zips_a_store(path)))
 
 
-def read(path: Path, options: "OpenOptions") -> "Source":
+def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.zarr.reader import read_buffer
 
     return read_buffer(path, options)
 
 
-def check(source: "Source", deep: bool) -> list[str]:
+def check(source: Source, deep: bool) -> list[str]:
     """Raises DataError at the first chunk that fails a checksum, which a read of some of its rows cannot verify."""
     if deep:
         read(source.path, replace(source.options, checksums=True))
     return []
 
 
-def check_before_reading(source: "Source", deep: bool) -> list[str]:
+def check_before_reading(source: Source, deep: bool) -> list[str]:
     """As `check`, for a caller that goes on to read every value, so that no chunk is decoded twice."""
     from demoreel.formats.zarr.arrays import Array
     from demoreel.formats.zarr.reader import read_buffer

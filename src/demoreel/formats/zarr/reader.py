@@ -57,7 +57,7 @@ def make_column(array: Array, episodes: Episodes, gaps: Mapping[int, Gap], small
 
 
 def read_buffer(path: Path, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
-    store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.get("absent_chunks")
+    store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
     version = (store.version, rule, installed)
     entry = cache.load(("zarr", rule), version, lambda: Survey(store, rule, installed).draft())
     found, arrays = entry.meta, _arrays(store, entry, installed)

@@ -1,17 +1,17 @@
 """`demoreel.index`: build now what a training run would build as it goes, and export or import the result."""
 
-import inspect
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
+from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster
@@ -93,7 +93,7 @@ def index(
         raise ValueError(
             "An import fills this machine's cache, and leaves a cluster nothing to do. Run it without Ray."
         )
-    given = opening.checked_options(options).as_dict()
+    given = asdict(OpenOptions(**options))
     given = {name: value for name, value in given.items() if value is not None and name not in _APPLIED_LATER}
     file = as_path(import_from or "")
     look_again(path)
@@ -102,8 +102,7 @@ def index(
         archive = None if import_from is None else stack.enter_context(_opened(file))
         header = None if archive is None else _usable_header(archive, file, given)
         wanted = {**(header.options if header else {}), **given}
-        root, name = registry.locate(as_path(path), wanted.get("format"))
-        wanted["format"] = wanted.get("format") or name  # as given, since options may follow the name
+        root, wanted["format"] = registry.locate(as_path(path), wanted.get("format"))
         out = None if export is None else _checked_output(root, export)
         files = files_of(root) if header or out else {}
         offer, compared = None, 0
@@ -171,7 +170,7 @@ def _usable_header(archive: Archive, file: Path, given: dict[str, Any]) -> Heade
         why = f"by demoreel {archive.release}, and this is {release()}"
     elif header.environment != (here := _environment(header.options.get("format"))):
         why = f"with {' and '.join(header.environment) or 'no decoders'}, and here is {' and '.join(here) or 'none'}"
-    elif not header.options.keys() <= inspect.signature(opening.open).parameters.keys() - {"path"}:
+    elif not header.options.keys() <= asdict(OpenOptions()).keys():
         raise DamagedError("it names options that do not exist")
     else:
         for name, value in given.items():
