@@ -120,7 +120,8 @@ def encode_video(
 
 def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encoding: Encoding, threads: int) -> Any:
     os.environ.setdefault("SVT_LOG", "1")  # errors alone; it has no other switch for the banner that it prints
-    threads = threads if min(size) >= _LEAST_SIDE_FOR_THREADS else 1
+    if encoding.codec == "av1" and min(size) < _LEAST_SIDE_FOR_THREADS:
+        threads = 1
     rate = min(max(1 / tick, _SLOWEST), _FASTEST)
     stream = container.add_stream(ENCODERS[encoding.codec], rate, _options(encoding, threads))
     context = stream.codec_context

@@ -80,7 +80,7 @@ def test_an_action_that_is_the_next_state_is_written(tmp_path):
 def test_grey_and_alpha_frames_are_cameras(tmp_path, to, channels):
     pixels = frames(7, 16, 16, channels=channels)
     data = packs.dataset(tmp_path, {"top": ArrayColumn(pixels, LENGTHS, kind="image")}, LENGTHS, fps=10.0)
-    result = dr.convert(data.describe(cameras="top"), tmp_path / "out", to, codec="png")
+    result = dr.convert(data.describe(cameras="top"), tmp_path / "out", to, codec="png" if channels else None)
     expected = pixels[..., :3] if channels else pixels[..., None].repeat(3, axis=3)
     np.testing.assert_array_equal(dr.open(result)[0]["observation.images.top"][:], expected[:4])
     assert ("the alpha of top" in str(result)) == bool(channels)

@@ -43,12 +43,17 @@ def is_made(data: Dataset, key: str) -> bool:
     return isinstance(data._source.columns[key], _Joined)
 
 
+def was_grey(data: Dataset, key: str) -> bool:
+    """Whether `for_training` spread this camera's one channel over three."""
+    return isinstance(column := data._source.columns[key], _AsRgb) and column.inner.field.shape[2:] in ((), (1,))
+
+
 def _reopened(reopen: Callable[[], Source], change: Callable[[Source], Source]) -> Source:
     return change(reopen())
 
 
 def _changed(parts: Mapping[str, Sequence[str] | None], to_rgb: Sequence[str], source: Source) -> Source:
-    meaning, columns = source.meaning, {**source.columns, **{key: _as_rgb(source.columns[key]) for key in to_rgb}}
+    meaning, columns = source.meaning, {**source.columns, **{key: _AsRgb(source.columns[key]) for key in to_rgb}}
     roles, origins = meaning.roles._asdict(), dict(meaning.origins)
     for role, keys in parts.items():
         ahead = role == "action" and keys == [] and meaning.action_is_next_state
@@ -72,14 +77,16 @@ def _changed(parts: Mapping[str, Sequence[str] | None], to_rgb: Sequence[str], s
     return replace(source, columns=columns, meaning=meaning)
 
 
-def _as_rgb(column: Column) -> Column:
+class _AsRgb(ChangedColumn):
     """Grey is spread over three channels, and alpha is dropped."""
 
-    def change(frames: np.ndarray) -> np.ndarray:
-        frames = frames.reshape(*frames.shape[:3], -1)
-        return frames[..., :3] if frames.shape[3] > 3 else frames.repeat(3, axis=3)
+    def __init__(self, inner: Column) -> None:
+        super().__init__(inner, _three_channels, replace(inner.field, shape=(*inner.field.shape[:2], 3)))
 
-    return ChangedColumn(column, change, replace(column.field, shape=(*column.field.shape[:2], 3)))
+
+def _three_channels(frames: np.ndarray) -> np.ndarray:
+    frames = frames.reshape(*frames.shape[:3], -1)
+    return frames[..., :3] if frames.shape[3] > 3 else frames.repeat(3, axis=3)
 
 
 class _Joined(Column):

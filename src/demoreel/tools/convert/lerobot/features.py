@@ -21,6 +21,7 @@ from demoreel.tools.convert.lerobot.layout import Layout
 from demoreel.tools.convert.lerobot.text_lists import NUMBER, listed_texts
 from demoreel.tools.convert.request import Options, Request
 from demoreel.tools.convert.target import LeftOut, Mapped
+from demoreel.tools.convert.vectors import was_grey
 
 _CODECS = (*ENCODERS, "png")
 _DEFAULT_QUALITY, _DEFAULT_KEYFRAME_INTERVAL = 40, 2  # with AV1, these are LeRobot's own
@@ -108,6 +109,8 @@ def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feat
     if not field._is_picture:
         return plain
     picture = replace(plain, field=replace(field, shape=(*field.shape, 1)[:3]))
+    if was_grey(request.data, source):  # without loss, as where LeRobot takes one channel
+        return replace(picture, storage="image", stored_as="PNG images")
     is_colour = field.dtype == np.uint8 and field.shape[2:] == (3,)
     if is_colour and (video := _as_video(request, picture)):
         return video
