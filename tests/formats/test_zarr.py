@@ -222,7 +222,8 @@ def test_a_pack_does_not_hide_a_changed_byte_in_a_zip(tmp_path, codec):
         with pytest.raises(dr.DataError, match="fails the zip's checksum"):
             dr.pack(path, tmp_path / "out", progress=False)
     else:
-        with warnings.catch_warnings(action="ignore", category=dr.DataWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", dr.DataWarning)
             findings = dr.check(dr.pack(path, tmp_path / "out", progress=False)).findings
         assert any("fails the zip's checksum" in finding.message for finding in findings)
 

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5p, h5s, h5t
+from h5py import h5d, h5g, h5p, h5s, h5t
 
 from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DataError
@@ -44,7 +44,7 @@ def lay_out(
         _limit_cache(file)
         data, total = file.create_group("data"), 0
         for demo in demos:
-            group = data.create_group(f"demo_{len(offsets)}", track_order=True)  # which allows large attributes
+            group = _demo_group(data, len(offsets))
             _describe(group, demo)
             group.attrs.update({"num_samples": demo.steps, **rate})
             offsets.append([_reserve(group, name, demo.steps, field) for name, field in demo.arrays.items()])
@@ -68,6 +68,15 @@ def filling(path: Path) -> Iterator[Callable[[int, np.ndarray], None]]:
         yield fill
         file.flush()
         os.fsync(file.fileno())
+
+
+def _demo_group(data: h5py.Group, number: int) -> h5py.Group:
+    """It keeps the order of creation, which allows large attributes, but no time, so equal data gives equal bytes."""
+    properties, ordered = h5p.create(h5p.GROUP_CREATE), h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+    properties.set_link_creation_order(ordered)
+    properties.set_attr_creation_order(ordered)
+    properties.set_obj_track_times(False)
+    return h5py.Group(h5g.create(data.id, f"demo_{number}".encode(), gcpl=properties))
 
 
 def _limit_cache(file: h5py.File) -> None:
