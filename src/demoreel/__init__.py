@@ -16,10 +16,10 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel import presets as presets
     from demoreel.cluster.connecting import on_ray as on_ray
     from demoreel.cluster.samples import ray_dataset as ray_dataset
-    from demoreel.dataset.dataset import Dataset as Dataset
     from demoreel.dataset.episode import Episode as Episode
     from demoreel.dataset.field import Field as Field
     from demoreel.dataset.merging import merge as merge
+    from demoreel.dataset.view import Dataset as Dataset
     from demoreel.errors import DataError as DataError
     from demoreel.errors import DataWarning as DataWarning
     from demoreel.formats.opening import open as open
@@ -65,7 +65,7 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
 _NAMES_IN = {
-    "dataset.dataset": ["Dataset"],
+    "dataset.view": ["Dataset"],
     "dataset.episode": ["Episode"],
     "dataset.field": ["Field"],
     "dataset.merging": ["merge"],

@@ -15,7 +15,7 @@ import typer
 from demoreel.storage.locations import shown
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
+    from demoreel.dataset.view import Dataset
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 RayFlag = Annotated[

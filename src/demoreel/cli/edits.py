@@ -14,7 +14,7 @@ from demoreel.cli.output import note
 from demoreel.errors import counted, listing, unknown_name
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
+    from demoreel.dataset.view import Dataset
 
 _PREFIX = "edit_"
 _Many = list[str] | None

@@ -17,7 +17,7 @@ from ray import cloudpickle
 
 from demoreel.cluster.entries import Parcel, Parcels, unpack
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import ClusterError, DataError
 from demoreel.storage.cache import Cache, digest, release
 from demoreel.storage.files import SourceFile

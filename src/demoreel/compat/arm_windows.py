@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.compat.arm_values import BALLS_TASK, FUTURE, LAST_TIME, PAST, SHELF_TASK, SIDES, TIME, Gripper
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME

@@ -6,12 +6,12 @@ from itertools import groupby
 import numpy as np
 
 from demoreel.dataset.column import Column, WrappedColumn, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.dimensions import AXES, Dimensions, format_dimensions, rotation_width
 from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import is_named_action
 from demoreel.dataset.rotations import from_matrices, to_matrices
+from demoreel.dataset.view import Dataset
 
 _SUMMED = ("joint", *AXES, "gripper", "other")
 

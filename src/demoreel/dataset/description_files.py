@@ -2,9 +2,9 @@
 
 import os
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import Description, description_of
 from demoreel.dataset.locations import locations_of
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.locations import as_path, look_again

@@ -13,13 +13,13 @@ from functools import partial
 from numbers import Real
 from typing import Any, Protocol
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import Description
 from demoreel.dataset.description_files import load_description
 from demoreel.dataset.field_edits import Describe, Pairs, RewriteTasks, task_texts
 from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, unknown_name
 from demoreel.storage.cache import digest
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import Description, described
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.storage.outages import failing_on_outage
 

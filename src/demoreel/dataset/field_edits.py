@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, flipped
 from demoreel.dataset.description import Description, described, has_colour, with_stored_order
 from demoreel.dataset.edited_meta import reworded, without_statistics
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, Problem, facts_of
 
 Pairs = tuple[tuple[str, str], ...]

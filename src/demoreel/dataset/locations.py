@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.storage.locations import as_path
 
 

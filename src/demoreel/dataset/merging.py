@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.edited_meta import without_statistics
@@ -18,6 +17,7 @@ from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, Problem, facts_of, listing
 from demoreel.storage.cache import digest
 

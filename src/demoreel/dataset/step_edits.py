@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.deltas import accumulated
 from demoreel.dataset.edited_meta import with_rate, without_statistics
 from demoreel.dataset.episode import Episode
@@ -17,6 +16,7 @@ from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import with_kept_steps
 from demoreel.dataset.timed_messages import PERSISTENT, Restamped
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, counted, listing
 
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded

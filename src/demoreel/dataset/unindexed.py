@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, counted, listing
 from demoreel.runtime.threads import Once
 from demoreel.storage.outages import failing_on_outage

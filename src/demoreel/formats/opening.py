@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret

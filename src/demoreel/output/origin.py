@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.formats import opening
 from demoreel.formats.saved_meaning import meaning_to_json

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import STEP
+from demoreel.dataset.view import Dataset
 from demoreel.presets.parts import (
     Fields,
     Keys,

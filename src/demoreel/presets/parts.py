@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import listing
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window

@@ -8,8 +8,8 @@ from itertools import zip_longest
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.view import Dataset
 from demoreel.render.display import is_drawable
 from demoreel.render.histograms import dimension_labels
 from demoreel.tools.sample import finite_range

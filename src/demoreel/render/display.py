@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import simplejpeg
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.media.resize import resize_bilinear
 

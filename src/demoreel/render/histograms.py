@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.tools.stats.compute import _Rows
 

@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.outline import preview
 from demoreel.render import html

@@ -9,8 +9,8 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
+from demoreel.dataset.view import Dataset
 from demoreel.render.canvas import (
     FAINT,
     INK,

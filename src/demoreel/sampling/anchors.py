@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.idle import IDLE_TOLERANCE, moving
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import is_stale_as_goal
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.clocks import Timing

@@ -8,9 +8,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
+from demoreel.dataset.view import Dataset
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.conforming import Place, conformers

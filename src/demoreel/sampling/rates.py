@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.deltas import delta_actions
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.window import Window
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal

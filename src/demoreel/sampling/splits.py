@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataWarning, listing
 
 TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")

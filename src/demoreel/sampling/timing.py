@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.description import description_of
 from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.meaning import Origin, Roles
 from demoreel.dataset.source import Catalog, Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.storage.locations import is_remote, revision_of
 from demoreel.storage.outages import failing_on_outage

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
 from demoreel.dataset.positions import checked_position
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.recipe import Recipe

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import is_named_action, is_signal
+from demoreel.dataset.view import Dataset
 from demoreel.errors import listing
 from demoreel.sampling.window import Window
 

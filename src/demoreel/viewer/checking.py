@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
 

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.render.display import camera_keys, is_drawable, recorded_times, title_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.render.display import as_jpeg, colour_scale, each_frame
 from demoreel.render.frames import shown

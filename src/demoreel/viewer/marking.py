@@ -9,10 +9,10 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.marks import Contents, Mark, Marks
+from demoreel.dataset.view import Dataset
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote, shown

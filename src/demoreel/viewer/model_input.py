@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.formats.outline import preview
 from demoreel.render.display import as_jpeg, is_drawable
 from demoreel.render.frames import shown

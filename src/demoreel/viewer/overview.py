@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.render.display import title_of
 from demoreel.tools.info import describe, first_tasks
 from demoreel.viewer.viewed import Viewed

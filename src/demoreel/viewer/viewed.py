@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import unknown_name
 from demoreel.sampling.recipe import Recipe
 from demoreel.tools.starter import starter_fields

@@ -15,7 +15,7 @@ from demoreel.errors import DataError, DataWarning, byte_size, counted
 from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
+    from demoreel.dataset.view import Dataset
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
     from demoreel.tools.bench.loader import Speed

@@ -12,7 +12,7 @@ from demoreel.cli.output import console, shape_text, show, show_table
 from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
+    from demoreel.dataset.view import Dataset
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench.loader import Speed
 

@@ -9,8 +9,8 @@ from demoreel.cli.output import note
 from demoreel.errors import byte_size, counted, listing, unknown_name
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.episode import Episode
+    from demoreel.dataset.view import Dataset
 
 
 def export(

@@ -11,8 +11,8 @@ from demoreel.cli.output import note, show, show_json, show_table
 from demoreel.errors import counted, listing, suggestion
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.field import Field
+    from demoreel.dataset.view import Dataset
     from demoreel.transforms.statistics import Stats
 
 _COLUMNS = ("mean", "std", "min", "q01", "q50", "q99", "max")

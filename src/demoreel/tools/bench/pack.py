@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.formats import opening
 from demoreel.sampling.action_rewrites import FIELDS
 from demoreel.sampling.samples import Samples

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, Problem, counted
 from demoreel.storage.folders import natural_key
 from demoreel.tools.check.codes import CODES, Severity

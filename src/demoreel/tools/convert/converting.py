@@ -8,8 +8,8 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.formats import opening
 from demoreel.output.origin import Origin
 from demoreel.output.progress import Report

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, listing
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json

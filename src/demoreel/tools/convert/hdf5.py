@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from demoreel.dataset.column import runs, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
+from demoreel.dataset.view import Dataset
 from demoreel.formats.hdf5 import writer
 from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
 from demoreel.output.job import Advance, Part, Receipt

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.saved_meaning import FILE

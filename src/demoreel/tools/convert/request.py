@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.tools.pack.rows import read_span
 

@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 
 from demoreel.dataset.column import runs, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field
+from demoreel.dataset.view import Dataset
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
 from demoreel.formats.rlds.shards import read_splits

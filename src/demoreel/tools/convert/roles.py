@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.view import Dataset
 
 Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
 

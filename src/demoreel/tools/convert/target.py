@@ -11,8 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import listing, suggestion
 from demoreel.output.job import Part, Receipt
 from demoreel.tools.convert.request import Request

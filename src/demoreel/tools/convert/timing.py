@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 
 _EPISODES_MEASURED = 8

@@ -11,11 +11,11 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, Gap, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import ORIGINS
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 
 
 def for_training(

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets

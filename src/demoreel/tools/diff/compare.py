@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
+from demoreel.dataset.view import Dataset
 from demoreel.errors import counted
 from demoreel.formats import opening
 from demoreel.runtime.threads import map_files, usable_cores

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion

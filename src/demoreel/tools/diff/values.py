@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import FLIPS, ordered_like, resizer
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, counted
 from demoreel.tools.diff.motion import mistimed, white_of
 

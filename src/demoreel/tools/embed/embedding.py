@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.output.origin import Origin, files_digest
 from demoreel.output.progress import Report

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import OpenOptions
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster

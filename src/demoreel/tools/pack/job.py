@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import TASK
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.preparing import prepare_for_cluster
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from demoreel.dataset.dataset import Dataset
+from demoreel.dataset.view import Dataset
 from demoreel.formats.pack.jpeg import fits_jpeg
 from demoreel.output.origin import Origin
 from demoreel.output.progress import Report

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import ordered_like, resized
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.pack import jpeg

@@ -9,9 +9,9 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import TEXT_FIELD, Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Encoding, Hole

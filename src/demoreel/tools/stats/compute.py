@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import first_failure, starts_of
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import STEP_NUMBER
+from demoreel.dataset.view import Dataset
 from demoreel.errors import unknown_name
 from demoreel.tools.episode_names import named
 from demoreel.tools.timeline.fields import Track, asked_for, by_default, changed

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.episode import Episode
 from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")

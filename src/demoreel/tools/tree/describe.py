@@ -24,8 +24,8 @@ from demoreel.tools.tree.differences import Comparison, Difference
 from demoreel.tools.tree.nodes import Family, Node, Repeats, families
 
 if TYPE_CHECKING:
-    from demoreel.dataset.dataset import Dataset
     from demoreel.dataset.episode import Episode
+    from demoreel.dataset.view import Dataset
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 

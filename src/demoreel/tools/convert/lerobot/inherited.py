@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.locations import single_sources
+from demoreel.dataset.view import Dataset
 from demoreel.errors import DataError
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from demoreel.dataset.dataset import Dataset
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import Dataset
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.locations import as_path
