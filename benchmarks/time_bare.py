@@ -113,7 +113,7 @@ def robomimic(path, form, cameras=()):
 
 
 def rlds(path, form):
-    column = dr.open(path)._source.column("observation/image")
+    column = dr.open(path).source.column("observation/image")
     count = column.starts[-1]
     if form != IN_PLACE:
         take = prepared(count, (*SIZE, 3))

@@ -85,7 +85,7 @@ def test_episodes_without_steps_are_left_out_and_reported(tmp_path):
         file.create_group("data/demo_4")
     data = open_partial(path, r"(?s)demo_1 has no steps.*demo_3 has no.*demo_4 has no.*absent episodes: demo_1, demo_7")
     assert [episode.id for episode in data] == ["demo_0", "demo_2"]
-    assert data._source.splits["train"].tolist() == [1]
+    assert data.source.splits["train"].tolist() == [1]
 
 
 @pytest.mark.parametrize(

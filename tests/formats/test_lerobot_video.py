@@ -37,7 +37,7 @@ def test_f6_a_start_that_is_a_rounding_error_early(tmp_path):
     built.set_episode(1, {f"{CLIP}/from_timestamp": 0.7999999999999999})
     data = dr.open(tmp_path)
     assert (shown(data[0][CAMERA][-1]), shown(data[1][CAMERA][0])) == (23, 24)
-    assert not data._source.notes
+    assert not data.source.notes
 
 
 @pytest.mark.parametrize("spare_frames", [0, 1], ids=["by row", "by timestamp"])

@@ -31,7 +31,7 @@ def test_in_a_first_open(tmp_path, suffix):
         with pytest.raises(dr.DataError, match=f"{suffix} cannot be read"):
             dr.open(tmp_path)
     data = dr.open(tmp_path)
-    assert (len(data), data[1].task, len(data[1][CAMERA][:]), data._source.missing) == (3, "place", 4, [])
+    assert (len(data), data[1].task, len(data[1][CAMERA][:]), data.source.missing) == (3, "place", 4, [])
 
 
 @pytest.mark.parametrize("suffix", ["000001.parquet", "_1.hdf5"])

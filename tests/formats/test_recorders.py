@@ -367,7 +367,7 @@ def is_red(data):
 def test_a_recorders_files_mean_what_it_meant(case, tmp_path):
     path = case.write(tmp_path)
     data = dr.open(path)
-    meaning = data._source.meaning
+    meaning = data.source.meaning
     assert meaning.recorder == case.recorder
     assert is_red(data)
     if case.action is not None:

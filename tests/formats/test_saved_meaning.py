@@ -33,7 +33,7 @@ def written(data, path, to):
 def assert_described(data):
     (action,), (state,), (camera,) = data.roles
     assert (data.fps, data.fields[state].unit, data.fields[action].dimensions[3].closed) == (10, "deg", 1)
-    assert data._source.meaning.origins["dimensions", action] == "user"
+    assert data.source.meaning.origins["dimensions", action] == "user"
     assert_red(data, camera)
 
 
@@ -59,7 +59,7 @@ def test_the_table_does_not_correct_an_output_that_has_its_sources_name(tmp_path
     data = described(tmp_path).edit(rename={"obs/top": "observation/hand_image"})
     output = dr.open(dr.convert(data, tmp_path / "berkeley_autolab_ur5", "rlds"))
     assert_red(output, "observation/hand_image")
-    assert output._source.meaning.recorder is None
+    assert output.source.meaning.recorder is None
 
 
 def test_features_are_no_cameras_and_no_state(tmp_path):
@@ -94,7 +94,7 @@ def test_a_meaning_is_not_believed_once_the_values_have_changed(tmp_path, to, ch
     change(path)
     data = dr.open(path, channel_order="bgr")
     assert not any(field.unit or field.dimensions for field in data.fields.values())
-    assert any("has changed since" in note for note in data._source.notes)
+    assert any("has changed since" in note for note in data.source.notes)
     assert_red(data, data.roles.cameras[0])
 
 

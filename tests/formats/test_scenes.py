@@ -219,7 +219,7 @@ def test_results_are_remembered_until_a_file_changes(tmp_path):
     paths = write_scene(tmp_path / "scene1", numbered(3))
 
     def remembered(value):
-        return dr.open(tmp_path)._remember("result", lambda: {"value": value})["value"]
+        return dr.open(tmp_path).remember("result", lambda: {"value": value})["value"]
 
     assert [remembered(1), remembered(2)] == [1, 1]
     write_frame(paths[1], {"time": START + 50, **numbered(3)[2]})

@@ -132,7 +132,7 @@ def test_a_lost_chunk_is_not_zeros(tmp_path, version, name):
     lost.unlink()
     data = open_partial(tmp_path)
     facts = {"code": "missing-chunk", "file": str(lost), "field": "action", "episode": "episode_1", "step": 1}
-    assert [facts_of(problem) for problem in data._source.missing] == [facts]
+    assert [facts_of(problem) for problem in data.source.missing] == [facts]
     np.testing.assert_array_equal(data[1]["action"][0], built.actions()[4])
     np.testing.assert_array_equal(whole(data, "img"), built.frames())
     for episode, step in ((1, 1), (2, 0)):
@@ -235,7 +235,7 @@ def test_a_changed_chunk_is_noticed(tmp_path):
     with pytest.raises(dr.DataError, match="changed since"):
         before[0]["img"][0]
     after = dr.open(tmp_path)
-    assert after._source.version != before._source.version
+    assert after.source.version != before.source.version
     np.testing.assert_array_equal(whole(after, "action"), -built.actions())
 
 

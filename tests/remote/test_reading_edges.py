@@ -46,7 +46,7 @@ def until(condition):
 
 
 def outline(data):
-    return [(one.id, len(one)) for one in data], dict(data.fields), data._source.time_key, data._source.missing
+    return [(one.id, len(one)) for one in data], dict(data.fields), data.source.time_key, data.source.missing
 
 
 @pytest.mark.parametrize("name", BUILDERS)

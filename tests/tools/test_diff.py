@@ -202,7 +202,7 @@ def test_episodes_that_rlds_stores_by_split_are_paired_with_their_source(tmp_pat
     assert dr.diff(out, data, fields={"action": "action"}).same
     assert not dr.diff(out, out).reordered
     assert places(dr.diff(data.select([1, 3]), out)) == [("episodes", None, None, None)]
-    data._source.column("action").values[lengths[0] + 1] = -1
+    data.source.column("action").values[lengths[0] + 1] = -1
     assert places(dr.diff(data, out)) == [("values", "action", "b", 1)]
 
 

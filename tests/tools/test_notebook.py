@@ -90,6 +90,6 @@ def test_size_and_reading_do_not_grow_with_the_dataset(tmp_path):
     toy_format.write(tmp_path / "data.toy", [20_000] + [1] * 20_000, task=np.arange(40_000).astype(str))
     data = dr.open(tmp_path / "data.toy")
     page = Page(data)
-    assert len(data._source.column("camera").rows_read) == 10
+    assert len(data.source.column("camera").rows_read) == 10
     assert "and 19,991 more" in page.text
     assert max(len(page.source), len(Page(data[0]).source)) < 40_000

@@ -78,7 +78,7 @@ def test_any_selection_in_shards_and_blocks_of_any_size(tmp_path_factory, chosen
         patch.setattr("demoreel.formats.pack.shard_writer.BLOCK_BYTES", block_bytes)
         packed = open_quietly(dr.pack(data, folder / "pack", frames=encoding))
     assert_same_dataset(packed, data, lossy=["obs/camera"] if encoding == "jpeg" else [])
-    assert packed._source.splits["valid"].tolist() == [place for place, number in enumerate(chosen) if number == 2]
+    assert packed.source.splits["valid"].tolist() == [place for place, number in enumerate(chosen) if number == 2]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "jpeg"])
@@ -119,7 +119,7 @@ def test_a_field_that_is_nowhere_readable(tmp_path):
 def test_raw_frames_equal_a_window_of_that_size(tmp_path, name):
     data = dr.open(FIXTURES / name, flip="vertical", channel_order="bgr", fps=7, split="train")
     packed = dr.open(dr.pack(data, tmp_path / "pack", size=(9, 14)))
-    windows = {key: dr.Window(key, [-1, 0], size=(9, 14) if f._is_picture else None) for key, f in data.fields.items()}
+    windows = {key: dr.Window(key, [-1, 0], size=(9, 14) if f.is_picture else None) for key, f in data.fields.items()}
     ours, theirs = dr.Samples(packed, windows), dr.Samples(data, windows)
     assert_identical(ours.take(range(len(ours))), theirs.take(range(len(theirs))))
     assert packed.fps == 7
@@ -247,8 +247,8 @@ def test_a_fault_that_only_loading_reveals_is_warned_of(tmp_path):
 def test_a_pack_of_a_pack_tells_what_was_done_to_its_frames(tmp_path):
     data = packs.dataset(tmp_path, {key: ArrayColumn(packs.frames(16), kind="image") for key in ("a", "b")})
     lossy = dr.pack(data, tmp_path / "lossy", frames="jpeg", quality=60)
-    (note,) = dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"]))._source.notes
+    (note,) = dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"])).source.notes
     assert note.startswith("a was read from JPEG of quality 60, PSNR")
     features = dr.embed(data, tmp_path / "features", lambda frames: frames[:, 0, 0])
-    (note,) = dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"]))._source.notes
+    (note,) = dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"])).source.notes
     assert note.startswith("b is stored as features from")

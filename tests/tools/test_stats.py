@@ -21,7 +21,7 @@ def path(tmp_path):
 
 
 def rows_read(data, key):
-    return data._source.columns[key].rows_read
+    return data.source.columns[key].rows_read
 
 
 def assert_describes(found, values):
@@ -125,7 +125,7 @@ def test_steps_that_are_missing_are_left_out_with_a_warning(path):
 def test_a_failed_read_names_the_field_episode_and_step(path, key):
     toy_format.write(path)
     data = dr.open(path)
-    column = data._source.columns[key]
+    column = data.source.columns[key]
 
     def read(rows, out):
         if 10 in rows:

@@ -67,7 +67,7 @@ def test_a_short_field_does_not_borrow_the_next_episodes_rows(tmp_path):
 
     data = episodes.dataset(tmp_path, [own(50), own(200)])
     for key in ("image", "state"):  # the fourth row now belongs to the next episode
-        data._source.column(key).starts = np.array([0, 3, 8])
+        data.source.column(key).starts = np.array([0, 3, 8])
     viewer = client(data)
     header, jpegs = frames(viewer, data, "image", 0, 2, 2)
     assert (pixels(jpegs[0]).mean(), jpegs[1], bool(header["problems"][1])) == (50, b"", True)

@@ -45,7 +45,7 @@ def test_every_store_shows_what_the_local_copy_does(store, tmp_path):
 def test_a_dataset_that_opens_unindexed_is_shown_whole(web, tmp_path, monkeypatch):
     monkeypatch.setattr("demoreel.formats.lerobot.catalog.COSTLY_BYTES", 0)
     location = web.put(lerobot.Built(tmp_path / "data").root)
-    assert dr.open(location)._declared is not None
+    assert dr.open(location).declared is not None
     found = answers(*viewer_of(location))
     assert (found["dataset"].json["about"]["steps"], found["dataset"].json["lengths"]) == (12, [3, 4, 5])
     assert found["findings"].json["problem"] is None

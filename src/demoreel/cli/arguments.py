@@ -15,7 +15,7 @@ import typer
 from demoreel.storage.locations import shown
 
 if TYPE_CHECKING:
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.view import View
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 RayFlag = Annotated[
@@ -38,7 +38,7 @@ class DatasetArgument:
     options: dict[str, Any] = field(default_factory=dict)
     description: str | None = None
 
-    def open(self) -> "Dataset":
+    def open(self) -> "View":
         from demoreel.formats.opening import open
 
         data = open(self.path, **self.options)

@@ -14,7 +14,7 @@ from demoreel.cli.output import note
 from demoreel.errors import counted, listing, unknown_name
 
 if TYPE_CHECKING:
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.view import View
 
 _PREFIX = "edit_"
 _Many = list[str] | None
@@ -50,7 +50,7 @@ class EditedSources:
     sources: Sequence[DatasetArgument]
     edits: Edits
 
-    def open(self) -> "Dataset":
+    def open(self) -> "View":
         return edited([source.open() for source in self.sources], self.edits)
 
 
@@ -76,7 +76,7 @@ def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def edited(sources: Sequence["Dataset"], edits: Edits) -> "Dataset":
+def edited(sources: Sequence["View"], edits: Edits) -> "View":
     """Each source is edited and then they are merged, so that edits can make them agree."""
     from demoreel.dataset.merging import merge
 
@@ -95,7 +95,7 @@ def edited(sources: Sequence["Dataset"], edits: Edits) -> "Dataset":
     return parts[0] if len(parts) == 1 else merge(parts)
 
 
-def _chosen(sources: Sequence["Dataset"], edits: Edits) -> list["Dataset"]:
+def _chosen(sources: Sequence["View"], edits: Edits) -> list["View"]:
     from demoreel.dataset.merging import merged_id
 
     if not (edits.keep or edits.drop):
@@ -123,7 +123,7 @@ def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
     return found
 
 
-def _sound(data: "Dataset") -> "Dataset":
+def _sound(data: "View") -> "View":
     from demoreel.tools.check.checking import check
 
     sound = check(data).sound()
@@ -133,7 +133,7 @@ def _sound(data: "Dataset") -> "Dataset":
     return sound
 
 
-def _keywords(parts: Sequence["Dataset"], edits: Edits) -> list[dict[str, Any]]:
+def _keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]]:
     """Of `Dataset.edit`, for each source. An edit of a field or a text applies to the sources that have it."""
     from demoreel.dataset.field_edits import task_texts
 

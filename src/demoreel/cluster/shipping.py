@@ -17,7 +17,7 @@ from ray import cloudpickle
 
 from demoreel.cluster.entries import Parcel, Parcels, unpack
 from demoreel.dataset.column import Column
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import ClusterError, DataError
 from demoreel.storage.cache import Cache, digest, release
 from demoreel.storage.files import SourceFile
@@ -39,10 +39,10 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self.holds_a_dataset = False
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Dataset):
-            self.datasets |= dict.fromkeys(value._paths)
+        if isinstance(value, View):
+            self.datasets |= dict.fromkeys(value.paths)
             self.holds_a_dataset = True
-            return _reopened, (value._opener(), _state_of(value))
+            return _reopened, (value.opener(), _state_of(value))
         if isinstance(value, Cache):  # whose folder is another on each machine
             self.datasets[value.dataset] = None
             return Cache, (value.dataset,)
@@ -87,12 +87,12 @@ def _memo(method: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..
     return lru_cache(**parameters)(method)
 
 
-def _state_of(data: Dataset) -> str:
+def _state_of(data: View) -> str:
     """What a node that lacks a decoder would see otherwise. Reopening itself refuses files that have changed."""
-    return digest([(source.missing, source.unread) for source in data._source.merged or [data._source]])
+    return digest([(source.missing, source.unread) for source in data.source.merged or [data.source]])
 
 
-def _reopened(reopen: Callable[[], Dataset], state: str) -> Dataset:
+def _reopened(reopen: Callable[[], View], state: str) -> View:
     try:
         data = reopen()
     except DataError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.compat.arm_values import BALLS_TASK, FUTURE, LAST_TIME, PAST, SHELF_TASK, SIDES, TIME, Gripper
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
@@ -58,7 +58,7 @@ def _sources(old: int, new: int, precise: bool) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ArmWindows:
-    data: Dataset
+    data: View
     task: str
     in_the_wild: bool
     period: float  # seconds
@@ -133,9 +133,9 @@ class ArmWindows:
         return Samples(self.data, windows, transforms, anchors=Anchors(min_seconds_left=self._milliseconds / 1000))
 
     def _is_in_every_scene(self, field: str) -> bool:
-        column = self.data._source.columns.get(field)
+        column = self.data.source.columns.get(field)
         lacking = [] if column is None else [scene for scene, gap in column.gaps.items() if gap.first_step == 0]
-        return column is not None and not np.isin(lacking, self.data._episodes).any()
+        return column is not None and not np.isin(lacking, self.data.episodes).any()
 
     def _arms(self) -> list[str]:
         arms, fields = [f"robot_{side}" for side in SIDES], self.data.fields
@@ -152,7 +152,7 @@ class ArmWindows:
         return arms
 
     def _time_key(self) -> str:
-        if (key := self.data._source.time_key) is None:
+        if (key := self.data.source.time_key) is None:
             raise DataError(f"{self.data.path} has no timestamps. Pass scene folders, or a pack made from them.")
         return key
 

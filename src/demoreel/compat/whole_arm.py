@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.compat.arm_values import ArmValues, Scaling
 from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
@@ -299,7 +299,7 @@ class WholeArmITWDataset(WholeArmDataset):
     _IN_THE_WILD = True
 
 
-def _chosen_scenes(data: Dataset, is_chosen: Callable[[int], object]) -> Dataset:
+def _chosen_scenes(data: View, is_chosen: Callable[[int], object]) -> View:
     """In string order, as the original lists them."""
     positions = []
     for name, position in sorted((episode.id, position) for position, episode in enumerate(data)):

@@ -245,7 +245,7 @@ def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None
     distinct = sorted(slots)
     for row, value in zip(distinct, column.each(np.array(distinct, np.int64)), strict=True):
         if value.shape != field.shape or value.dtype != field.dtype:
-            resizing_helps = field._is_picture and value.shape[:2] != field.shape[:2]
+            resizing_helps = field.is_picture and value.shape[:2] != field.shape[:2]
             raise DataError(
                 f"A step is {value.dtype} {value.shape}, but the field is {field.dtype} {field.shape}."
                 + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")

@@ -11,12 +11,12 @@ from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import is_named_action
 from demoreel.dataset.rotations import from_matrices, to_matrices
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 
 _SUMMED = ("joint", *AXES, "gripper", "other")
 
 
-def delta_actions(data: Dataset) -> dict[str, Field]:
+def delta_actions(data: View) -> dict[str, Field]:
     """The commands that hold deltas, as far as is known or their values show."""
     fields, actions = {key: column.field for key, column in with_evidence(data).columns.items()}, data.roles.action
     return {
@@ -26,12 +26,12 @@ def delta_actions(data: Dataset) -> dict[str, Field]:
     }
 
 
-def accumulated(data: Dataset, kept_steps: list[np.ndarray]) -> dict[str, Column]:
+def accumulated(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
     """For each command that holds deltas, a column whose kept rows also cover the steps that follow and are left out.
 
     `kept_steps` has the ascending steps of every episode of the source. Raises ValueError where that cannot be exact.
     """
-    source = data._source
+    source = data.source
     if all(len(steps) == length for steps, length in zip(kept_steps, source.lengths.tolist(), strict=True)):
         return {}
     columns: dict[str, Column] = {}
@@ -45,7 +45,7 @@ def accumulated(data: Dataset, kept_steps: list[np.ndarray]) -> dict[str, Column
     return columns
 
 
-def _require_exact(key: str, field: Field, data: Dataset) -> None:
+def _require_exact(key: str, field: Field, data: View) -> None:
     dimensions = field.dimensions or ()
     if field.dtype.kind != "f":
         cause = f"they are {field.dtype}, which may be codes and not amounts"

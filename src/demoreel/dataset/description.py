@@ -159,7 +159,7 @@ class _Statement:
         keys = tuple(dict.fromkeys(key for pattern in patterns for key in self._matching(pattern)))
         for key in keys:
             own = self._columns[key].field
-            if not (own._is_picture if role == "cameras" else own.kind == "numeric"):
+            if not (own.is_picture if role == "cameras" else own.kind == "numeric"):
                 wanted = "frames" if role == "cameras" else "numbers"
                 raise ValueError(f"{role} takes fields of {wanted}, and {key!r} is {own.kind} {own.shape}.")
         if self._take((role, "")):

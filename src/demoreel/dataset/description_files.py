@@ -4,7 +4,7 @@ import os
 
 from demoreel.dataset.description import Description, description_of
 from demoreel.dataset.locations import locations_of
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.locations import as_path, look_again
@@ -28,10 +28,10 @@ def load_description(location: str | os.PathLike[str]) -> Description:
         raise DataError(f"{path}: {error}") from None
 
 
-def save_description(data: Dataset, location: str | os.PathLike[str]) -> None:
+def save_description(data: View, location: str | os.PathLike[str]) -> None:
     """Write a new file. One that exists may hold a user's edits, so it is never replaced."""
     path = output_path(location)
     require_apart(locations_of(data), path)
     if path.exists():
         raise OutputExistsError(f"{path} exists. Choose another name, or delete it first.")
-    write_document(path, {"format": FORMAT, "version": VERSION, **description_of(data._source).to_json()})
+    write_document(path, {"format": FORMAT, "version": VERSION, **description_of(data.source).to_json()})

@@ -19,7 +19,7 @@ from demoreel.dataset.field_edits import Describe, Pairs, RewriteTasks, task_tex
 from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, unknown_name
 from demoreel.storage.cache import digest
 
@@ -27,37 +27,37 @@ from demoreel.storage.cache import digest
 class Edit(Protocol):
     """Pickles, and has a faithful `repr`."""
 
-    def apply(self, data: Dataset) -> Source: ...
+    def apply(self, data: View) -> Source: ...
 
 
-def view(data: Dataset, edit: Edit) -> Dataset:
-    reopen = partial(_reopened, data._opener(), edit)
-    return Dataset(_applied(data, edit), reopen, None if data._is_whole else data._episodes)
+def view(data: View, edit: Edit) -> View:
+    reopen = partial(_reopened, data.opener(), edit)
+    return View(_applied(data, edit), reopen, None if data.is_whole else data.episodes)
 
 
-def _reopened(opener: Callable[[], Dataset], edit: Edit) -> Source:
+def _reopened(opener: Callable[[], View], edit: Edit) -> Source:
     return _applied(opener(), edit)
 
 
-def _applied(data: Dataset, edit: Edit) -> Source:
-    before = data._source
-    edits = digest((before.edits, data._episodes.tolist(), edit))
+def _applied(data: View, edit: Edit) -> Source:
+    before = data.source
+    edits = digest((before.edits, data.episodes.tolist(), edit))
     version = None if before.version is None else (before.version, edits)
     return replace(edit.apply(data), edits=edits, version=version, originals=before.as_opened)
 
 
-def marked(data: Dataset, marks: Marks) -> Dataset:
-    marks.follow(Contents(data._source))
+def marked(data: View, marks: Marks) -> View:
+    marks.follow(Contents(data.source))
     data = data.select(lambda episode: marks.get(episode.id).verdict != "drop")
     spans = []
     for episode in data:
         _, start, stop = marks.get(episode.id)
         if (span := (start or 0, stop or len(episode))) != (0, len(episode)):
-            spans.append((episode._number, *span))
+            spans.append((episode.number, *span))
     return view(data, TrimEach(tuple(spans))) if spans else data
 
 
-def with_description(data: Dataset, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Dataset:
+def with_description(data: View, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> View:
     """The file is read here, so a pickle does not depend on it."""
     if file is not None:
         from_file = load_description(file)
@@ -69,7 +69,7 @@ def with_description(data: Dataset, file: str | os.PathLike[str] | None, keyword
     return data if stated == Description() else view(data, Describe(stated))
 
 
-def trimmed(data: Dataset, trim: tuple[int, int]) -> Dataset:
+def trimmed(data: View, trim: tuple[int, int]) -> View:
     try:
         first, last = map(operator.index, trim)
     except (TypeError, ValueError):
@@ -79,7 +79,7 @@ def trimmed(data: Dataset, trim: tuple[int, int]) -> Dataset:
     return view(data, TrimEnds(first, last)) if first or last else data
 
 
-def without_idle_ends(data: Dataset, key: str, tolerance: float) -> Dataset:
+def without_idle_ends(data: View, key: str, tolerance: float) -> View:
     if not isinstance(key, str):
         raise TypeError(f"trim_idle names a field of positions, such as 'observation.state', not {key!r}.")
     if not tolerance >= 0:
@@ -87,13 +87,13 @@ def without_idle_ends(data: Dataset, key: str, tolerance: float) -> Dataset:
     return view(data, TrimIdle(str(key), float(tolerance)))
 
 
-def resampled(data: Dataset, fps: float) -> Dataset:
+def resampled(data: View, fps: float) -> View:
     if not (isinstance(fps, Real) and math.isfinite(fps) and fps > 0):
         raise ValueError(f"The rate to resample to must be a positive number, not {fps!r}.")
     return data if fps == data.fps else view(data, Resample(float(fps)))
 
 
-def retasked(data: Dataset, tasks: Mapping[str, str] | Callable[[str], str]) -> Dataset:
+def retasked(data: View, tasks: Mapping[str, str] | Callable[[str], str]) -> View:
     """A function is called here, once for each text, so it need not pickle."""
     texts = task_texts(data)
     given = pairs("tasks", {text: tasks(text) for text in texts} if callable(tasks) else tasks)

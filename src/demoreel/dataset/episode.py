@@ -16,7 +16,7 @@ from demoreel.errors import DataError, counted
 _ITERATION_BLOCK_BYTES = 32 << 20
 
 
-class Episode:
+class EpisodeView:
     """One demonstration. Get one by indexing a `Dataset`.
 
     `len(episode)` is its number of steps, T. `episode[key]` is that field as an array [T, ...] that reads only the
@@ -31,13 +31,13 @@ class Episode:
     """
 
     def __init__(self, source: Source, number: int) -> None:
-        self._source = source
-        self._number = number
+        self.source = source
+        self.number = number
 
     @property
     def id(self) -> str:
         """The episode's name in its dataset, such as "demo_3"."""
-        return self._source.ids[self._number]
+        return self.source.ids[self.number]
 
     @property
     def task(self) -> str:
@@ -47,12 +47,12 @@ class Episode:
     @cached_property
     def meta(self) -> dict[str, Any]:
         """What the recorder stored about the episode as a whole."""
-        return self._source.meta(self._number)
+        return self.source.meta(self.number)
 
     @property
     def timestamps(self) -> np.ndarray | None:
         """The recorded time of each step, in float64 seconds; None if none was recorded."""
-        key = self._source.time_key
+        key = self.source.time_key
         return None if key is None else self[key][: len(self)].astype(np.float64).reshape(-1)
 
     def export(
@@ -88,18 +88,18 @@ class Episode:
         return export(self, path, fields=fields, fps=fps, overwrite=overwrite, progress=progress)
 
     def __len__(self) -> int:
-        return self._source.lengths.item(self._number)
+        return self.source.lengths.item(self.number)
 
     def __getitem__(self, key: str) -> "LazyArray":
         if not isinstance(key, str):
             raise TypeError(f"An episode is indexed by field name. For a step, write episode[field][{key!r}].")
-        return LazyArray(self._source, self._number, key)
+        return LazyArray(self.source, self.number, key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._source.columns
+        return key in self.source.columns
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._source.columns)
+        return iter(self.source.columns)
 
     def __repr__(self) -> str:
         return f"<Episode {self.id!r}: {counted(len(self), 'step')}>"
@@ -145,7 +145,7 @@ class LazyArray:
         return values[(same_kind, *rest)]
 
     def __iter__(self) -> Iterator[Any]:
-        block = max(1, _ITERATION_BLOCK_BYTES // max(1, self._column.field._step_bytes))
+        block = max(1, _ITERATION_BLOCK_BYTES // max(1, self._column.field.nbytes))
         for start in range(0, len(self), block):
             yield from self[start : start + block]
 
@@ -172,3 +172,6 @@ class LazyArray:
             position, cause = first_failure(self._column, self._start + steps) or (0, error)
             raise self._source.read_error(self._key, self._episode, steps[position], cause) from cause.__cause__
         return out
+
+
+Episode = EpisodeView

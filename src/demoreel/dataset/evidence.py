@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.description import Description, described
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.storage.outages import failing_on_outage
 
@@ -22,9 +22,9 @@ _CLEAR = 0.9  # a correlation; the readings must also differ by the margin
 _MARGIN = 0.2
 
 
-def with_evidence(data: Dataset) -> Source:
+def with_evidence(data: View) -> Source:
     """The data's source, whose actions have the motions that their values clearly show, where they were not known."""
-    source = data._source
+    source = data.source
     open_keys = [
         key
         for key in source.meaning.roles.action
@@ -33,12 +33,12 @@ def with_evidence(data: Dataset) -> Source:
     ]
     if not open_keys or not source.meaning.roles.state:
         return source
-    found = data._remember(("motions", open_keys, source.meaning.roles), lambda: _motions(data, open_keys))
+    found = data.remember(("motions", open_keys, source.meaning.roles), lambda: _motions(data, open_keys))
     dimensions = {key: tuple(map(Dimension, motions)) for key, motions in found.items() if any(motions)}
     return described(source, Description(dimensions=dimensions), "values")
 
 
-def _motions(data: Dataset, keys: list[str]) -> dict[str, Any]:
+def _motions(data: View, keys: list[str]) -> dict[str, Any]:
     widths = [math.prod(data.fields[key].shape) for key in keys]
     state_keys = list(data.roles.state)
     if max(sum(widths), sum(math.prod(data.fields[key].shape) for key in state_keys)) > _MOST_DIMENSIONS:
@@ -57,7 +57,7 @@ def _motions(data: Dataset, keys: list[str]) -> dict[str, Any]:
     return {key: motions[start:stop] for key, start, stop in zip(keys, edges, edges[1:], strict=False)}
 
 
-def _joined(data: Dataset, position: int, keys: list[str]) -> np.ndarray:
+def _joined(data: View, position: int, keys: list[str]) -> np.ndarray:
     episode = data[position]
     steps = min(len(episode), _MOST_STEPS)
     return np.concatenate([episode[key][:steps].reshape(steps, -1).astype(np.float64) for key in keys], axis=1)

@@ -57,11 +57,13 @@ class Field:
     flip: str | None = field(default=None, compare=False, repr=False)
 
     @property
-    def _is_picture(self) -> bool:
+    def is_picture(self) -> bool:
+        """Whether the field holds frames: of colour, depth or segmentation."""
         return self.kind in ("image", "depth", "segmentation")
 
     @property
-    def _step_bytes(self) -> int:
+    def nbytes(self) -> int:
+        """The size of one step in memory, in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 

@@ -14,7 +14,7 @@ from demoreel.dataset.edited_meta import reworded, without_statistics
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, facts_of
 
 Pairs = tuple[tuple[str, str], ...]
@@ -25,16 +25,16 @@ _EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(
 class Describe:
     description: Description
 
-    def apply(self, data: Dataset) -> Source:
-        return with_guesses(described(data._source, self.description, "user"))
+    def apply(self, data: View) -> Source:
+        return with_guesses(described(data.source, self.description, "user"))
 
 
 @dataclass(frozen=True)
 class DropFields:
     keys: tuple[str, ...]
 
-    def apply(self, data: Dataset) -> Source:
-        source = data._source
+    def apply(self, data: View) -> Source:
+        source = data.source
         for key in self.keys:
             _require_not_task(source, key)
         return replace(
@@ -49,8 +49,8 @@ class DropFields:
 class RenameFields:
     pairs: Pairs
 
-    def apply(self, data: Dataset) -> Source:
-        source, names = data._source, dict(self.pairs)
+    def apply(self, data: View) -> Source:
+        source, names = data.source, dict(self.pairs)
         for old, new in self.pairs:
             _require_not_task(source, old)
             if not new:
@@ -74,8 +74,8 @@ class FixFrames:
     channel_orders: Pairs
     flips: Pairs
 
-    def apply(self, data: Dataset) -> Source:
-        source, notes = data._source, []
+    def apply(self, data: View) -> Source:
+        source, notes = data.source, []
         for key, order in self.channel_orders:
             field = data.fields[key]
             if order not in ("rgb", "bgr"):
@@ -87,7 +87,7 @@ class FixFrames:
                 notes.append(f"Red and blue of {key} were swapped.")
         columns = dict(source.columns)
         for key, flip in self.flips:
-            if not data.fields[key]._is_picture:
+            if not data.fields[key].is_picture:
                 raise ValueError(f"Only frames can be flipped, and {key!r} is {data.fields[key].kind}.")
             if flip not in FLIPS:
                 raise ValueError(f"The flip of {key!r} must be 'vertical', 'horizontal' or 'both', not {flip!r}.")
@@ -100,9 +100,9 @@ class FixFrames:
 class RewriteTasks:
     pairs: Pairs
 
-    def apply(self, data: Dataset) -> Source:
+    def apply(self, data: View) -> Source:
         """Formats repeat the text in fields and metadata of their own. An empty string there need not be the task."""
-        source, texts = data._source, dict(self.pairs)
+        source, texts = data.source, dict(self.pairs)
         elsewhere = {old: new for old, new in self.pairs if old}
         columns = {
             key: _reworded_column(column, texts if key == TASK else elsewhere)
@@ -127,12 +127,12 @@ def _reworded_column(column: Column, texts: Mapping[str, str]) -> Column:
     )
 
 
-def task_texts(data: Dataset) -> list[str]:
+def task_texts(data: View) -> list[str]:
     """Each text that some readable step has."""
-    column, texts = data._source.column(TASK), dict[str, None]()
+    column, texts = data.source.column(TASK), dict[str, None]()
     column.prepare()
     for episode in data:
-        gap = column.gaps.get(episode._number)
+        gap = column.gaps.get(episode.number)
         try:
             texts |= dict.fromkeys(episode[TASK][: None if gap is None else gap.first_step].tolist())
         except DataError as error:

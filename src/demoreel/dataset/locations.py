@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.storage.locations import as_path
 
 
-def locations_of(data: Dataset | Source) -> list[Path]:
+def locations_of(data: View | Source) -> list[Path]:
     """The path of each merged source, and the files that are read from outside it, such as ManiSkill's JSON."""
-    if isinstance(data, Dataset) and data._declared is not None:  # a remote folder, which would be indexed for this
+    if isinstance(data, View) and data.declared is not None:  # a remote folder, which would be indexed for this
         return [data.path]
     found = []
-    for source in single_sources(data._source if isinstance(data, Dataset) else data):
+    for source in single_sources(data.source if isinstance(data, View) else data):
         found += [source.path, *map(as_path, source.linked_files)]
         if source.linked_files or not source.path.is_dir():  # a folder holds the others, and they can be very many
             found += [as_path(file.path) for file in source.files()]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, PathNotFoundError, counted, listing
@@ -114,7 +114,7 @@ class Marks:
         else:
             self._entries[id] = _Entry(length, mark)
 
-    def change(self, contents: "Contents", episode: Episode, change: Mapping[str, Any]) -> None:
+    def change(self, contents: "Contents", episode: EpisodeView, change: Mapping[str, Any]) -> None:
         """Like `set`, and the mark then knows its episode by content. Call `follow` first."""
         if (name := episode.id) in self.set_aside:
             raise ValueError(
@@ -129,7 +129,7 @@ class Marks:
             self._entries[name] = replace(old, mark=old.mark._replace(verdict=mark.verdict))
             self._at_this_rate[name] = mark
         else:
-            self._entries[name] = contents.entry(episode._number, mark)
+            self._entries[name] = contents.entry(episode.number, mark)
 
     def follow(self, contents: "Contents", may_set_aside: bool = False) -> None:
         """Move each mark to the id that its episode has in this dataset. Refuses marks that were made for other data.
@@ -268,7 +268,7 @@ class Contents:
 
     def times(self, number: int) -> np.ndarray:
         """Of the steps of a bag, in nanoseconds."""
-        episode = Episode(self.source, number)
+        episode = EpisodeView(self.source, number)
         seconds = episode.timestamps
         assert seconds is not None
         return np.asarray(episode.meta["start_time_ns"] + np.rint(seconds * 1e9).astype(np.int64))
@@ -339,7 +339,7 @@ class Contents:
 
     def _values(self, number: int, key: str) -> np.ndarray:
         """Each step's values in ascending order. Of a large field, only the middle step's."""
-        episode, stored = Episode(self.source, number), self.source.columns[key].field
+        episode, stored = EpisodeView(self.source, number), self.source.columns[key].field
         if stored.dtype.kind not in "buif":
             raise DataError(f"{key!r} holds no numbers.")
         values = episode[key][slice(len(episode)) if is_small(stored) else [len(episode) // 2]]

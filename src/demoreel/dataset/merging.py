@@ -17,12 +17,12 @@ from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, facts_of, listing
 from demoreel.storage.cache import digest
 
 
-def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
+def merge(datasets: Iterable[View] | Mapping[str, View]) -> View:
     """Join the episodes of several datasets, in order. To train on datasets whose fields differ, use `Mix`.
 
     Dimensions that have the same names in another order are put in the first dataset's order.
@@ -41,20 +41,20 @@ def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
         >>> [episode.id for episode in dr.merge({"monday": data[:2], "tuesday": data[3:]})]
         ['monday/demo_0', 'monday/demo_1', 'tuesday/demo_3']
     """
-    if isinstance(datasets, Dataset | str):
+    if isinstance(datasets, View | str):
         raise TypeError("Give the datasets in a list: merge([first, second]).")
     named = dict(datasets) if isinstance(datasets, Mapping) else {str(n): data for n, data in enumerate(datasets)}
     if not named:
         raise ValueError("There is nothing to merge: give at least one dataset.")
     for name, data in named.items():
-        if not isinstance(data, Dataset):
+        if not isinstance(data, View):
             raise TypeError(f"merge takes what demoreel.open returns, not {type(data).__name__}.")
         if not (isinstance(name, str) and name) or "/" in name:
             raise ValueError(f"A dataset's name must be a string that is not empty and has no '/', not {name!r}.")
-    firsts = starts_of([len(data._source.ids) for data in named.values()])
-    episodes = np.concatenate([first + data._episodes for first, data in zip(firsts, named.values(), strict=False)])
-    reopen = partial(_reopened, {name: data._opener() for name, data in named.items()})
-    return Dataset(_joined({name: data._source for name, data in named.items()}), reopen, episodes)
+    firsts = starts_of([len(data.source.ids) for data in named.values()])
+    episodes = np.concatenate([first + data.episodes for first, data in zip(firsts, named.values(), strict=False)])
+    reopen = partial(_reopened, {name: data.opener() for name, data in named.items()})
+    return View(_joined({name: data.source for name, data in named.items()}), reopen, episodes)
 
 
 def merged_id(name: object, episode: str) -> str:
@@ -78,8 +78,8 @@ def _episodes_of(line: str) -> tuple[object, ...]:
     return facts.get("episode"), *map(_episodes_of, facts.get("parts", ()))
 
 
-def _reopened(openers: Mapping[str, Callable[[], Dataset]]) -> Source:
-    return _joined({name: opener()._source for name, opener in openers.items()})
+def _reopened(openers: Mapping[str, Callable[[], View]]) -> Source:
+    return _joined({name: opener().source for name, opener in openers.items()})
 
 
 def _joined(named: Mapping[str, Source]) -> Source:

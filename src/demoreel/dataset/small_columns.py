@@ -22,7 +22,7 @@ EpisodeValues = np.ndarray | DataError
 
 
 def is_small(field: Field) -> bool:
-    return field.kind == "text" or (field._step_bytes <= SMALL_STEP_BYTES and not field._is_picture)
+    return field.kind == "text" or (field.nbytes <= SMALL_STEP_BYTES and not field.is_picture)
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def episode_values(column: Column) -> Iterator[EpisodeValues]:
     starts, counts = column.starts[:-1], np.diff(column.starts)
     for episode, gap in column.gaps.items():
         counts[episode] = gap.first_step
-    for first, last in runs(starts * max(column.field._step_bytes, 64) // _BLOCK_BYTES):
+    for first, last in runs(starts * max(column.field.nbytes, 64) // _BLOCK_BYTES):
         rows = [np.arange(start, start + n) for start, n in zip(starts[first:last], counts[first:last], strict=True)]
         together = _attempt(column, np.concatenate(rows))
         if isinstance(together, DataError):

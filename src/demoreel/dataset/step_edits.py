@@ -9,14 +9,14 @@ import numpy as np
 
 from demoreel.dataset.deltas import accumulated
 from demoreel.dataset.edited_meta import with_rate, without_statistics
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TEXT_FIELD
 from demoreel.dataset.idle import moving
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import with_kept_steps
 from demoreel.dataset.timed_messages import PERSISTENT, Restamped
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
@@ -28,23 +28,23 @@ class TrimEnds:
     first: int
     last: int
 
-    def apply(self, data: Dataset) -> Source:
+    def apply(self, data: View) -> Source:
         if short := [episode.id for episode in data if len(episode) <= self.first + self.last]:
             raise ValueError(
                 f"Trimming {self.first} and {self.last} steps leaves nothing of {counted(len(short), 'episode')} of "
                 f"{data.path}: {listing(short)}. Trim less, or drop {'it' if len(short) == 1 else 'them'}."
             )
-        spans = {episode._number: (self.first, len(episode) - self.last) for episode in data}
-        return _trimmed(data._source, spans, f"The first {self.first} and last {self.last} steps were trimmed.")
+        spans = {episode.number: (self.first, len(episode) - self.last) for episode in data}
+        return _trimmed(data.source, spans, f"The first {self.first} and last {self.last} steps were trimmed.")
 
 
 @dataclass(frozen=True)
 class TrimEach:
     spans: tuple[tuple[int, int, int], ...]  # episode number, start and stop
 
-    def apply(self, data: Dataset) -> Source:
+    def apply(self, data: View) -> Source:
         spans = {episode: (start, stop) for episode, start, stop in self.spans}
-        return _trimmed(data._source, spans, f"Marks trimmed {counted(len(spans), 'episode')}.")
+        return _trimmed(data.source, spans, f"Marks trimmed {counted(len(spans), 'episode')}.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TrimIdle:
     key: str
     tolerance: float
 
-    def apply(self, data: Dataset) -> Source:
+    def apply(self, data: View) -> Source:
         field = data.fields[self.key]
         if field.kind != "numeric" or field.dtype.kind not in "buif":
             raise ValueError(f"Idle ends are found from a field of numbers, and {self.key!r} is {field.kind}.")
@@ -61,19 +61,19 @@ class TrimIdle:
             values = episode[self.key][: len(episode)].reshape(len(episode), -1).astype(np.float64)
             steps = np.flatnonzero(moving(values, self.tolerance, ends_only=True))
             if len(steps):
-                spans[episode._number] = steps.item(0), steps.item(-1) + 1
+                spans[episode.number] = steps.item(0), steps.item(-1) + 1
             else:
                 still.append(episode.id)
         note = f"The ends at which {self.key!r} stands still were trimmed."
-        return _trimmed(data._source, spans, note + f" It never moves in {listing(still)}, left whole." * bool(still))
+        return _trimmed(data.source, spans, note + f" It never moves in {listing(still)}, left whole." * bool(still))
 
 
 @dataclass(frozen=True)
 class Resample:
     fps: float
 
-    def apply(self, data: Dataset) -> Source:
-        source = data._source
+    def apply(self, data: View) -> Source:
+        source = data.source
         if source.time_key is None and source.fps is None:
             raise ValueError(f"{data.path} has neither timestamps nor a rate to resample from. Open it with fps=...")
         steps, periods = [np.arange(length) for length in source.lengths.tolist()], []
@@ -81,9 +81,9 @@ class Resample:
             times = _seconds(data, episode)
             if (intervals := np.diff(times)).any():
                 periods.append(float(np.median(intervals[intervals > 0])))
-                steps[episode._number] = _nearest_to_ticks(times, periods[-1], self.fps)
+                steps[episode.number] = _nearest_to_ticks(times, periods[-1], self.fps)
             else:
-                steps[episode._number] = np.zeros(1, np.int64)
+                steps[episode.number] = np.zeros(1, np.int64)
         if (rate := 1 / float(np.median(periods)) if periods else source.fps) and self.fps > rate * (1 + _SLACK):
             raise ValueError(
                 f"{data.path} has {rate:.5g} steps per second, and {self.fps:g} would need values that were never "
@@ -99,14 +99,14 @@ class Resample:
         return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
 
 
-def _seconds(data: Dataset, episode: Episode) -> np.ndarray:
+def _seconds(data: View, episode: EpisodeView) -> np.ndarray:
     """Since the episode's first step."""
     if (times := episode.timestamps) is None:
         assert data.fps is not None
         return np.arange(len(episode)) / data.fps
     if not np.isfinite(times).all() or (np.diff(times) < 0).any() or (len(times) > 1 and times[0] == times[-1]):
         raise DataError(
-            f"{data.path}: {data._source.time_key!r} of episode {episode.id} runs backwards, stands still or is not a "
+            f"{data.path}: {data.source.time_key!r} of episode {episode.id} runs backwards, stands still or is not a "
             "number. Drop the episode, or drop that field to resample by the rate."
         )
     return times - times[0]

@@ -13,7 +13,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 from demoreel.runtime.threads import Once
 from demoreel.storage.outages import failing_on_outage
@@ -33,8 +33,8 @@ class Reader:
         self,
         catalog: Catalog,
         expected: np.ndarray,
-        read_all: Callable[[], Dataset],
-        read_some: Callable[[Sequence[str]], Dataset | None],
+        read_all: Callable[[], View],
+        read_some: Callable[[Sequence[str]], View | None],
     ) -> None:
         self.catalog, self.expected = catalog, expected
         self.is_relied_on = False  # a caller has had a count or a position from the catalog
@@ -43,22 +43,22 @@ class Reader:
     def ids(self, chosen: np.ndarray) -> list[str]:
         return [self.catalog.ids[number] for number in chosen.tolist()]
 
-    def all(self) -> Dataset:
+    def all(self) -> View:
         found = self._read_all()
-        if self.is_relied_on and found._ids != self.ids(self.expected):
+        if self.is_relied_on and found.ids != self.ids(self.expected):
             raise self._not_as_declared(found)
         return found
 
-    def some(self, chosen: np.ndarray) -> Dataset:
+    def some(self, chosen: np.ndarray) -> View:
         few = self.ids(np.unique(chosen))
         found = (self._read_some(few) if 0 < len(few) <= FEW_EPISODES else None) or self.all()
-        if not set(few) <= set(found._ids):
+        if not set(few) <= set(found.ids):
             raise self._not_as_declared(found)
         return found.select(self.ids(chosen))
 
-    def _not_as_declared(self, found: Dataset) -> DataError:
+    def _not_as_declared(self, found: View) -> DataError:
         declared = self.ids(self.expected)
-        there = set(found._ids)
+        there = set(found.ids)
         lost = [name for name in declared if name not in there]
         return DataError(
             f"{self.catalog.path} declares {counted(len(declared), 'episode')}, and its files hold {len(found):,}"
@@ -67,7 +67,7 @@ class Reader:
         )
 
 
-class Unindexed(Dataset):
+class Unindexed(View):
     """One episode, or a view of a few, is indexed alone. Anything else indexes them all, and this is then that dataset.
 
     `chosen` are positions in the catalog. With none, it is the whole dataset.
@@ -77,24 +77,24 @@ class Unindexed(Dataset):
         self._reader, self._catalog = reader, reader.catalog
         self._chosen = reader.expected if chosen is None else chosen
         self._read = Once(reader.all if chosen is None else partial(reader.some, chosen))
-        self._found: Dataset | None = None
+        self._found: View | None = None
         self._one = lru_cache(_VIEWS_KEPT)(lambda position: reader.some(self._chosen[position : position + 1]))
 
     @cached_property
-    def _source(self) -> Source:  # type: ignore[override]
-        return self._indexed()._source
+    def source(self) -> Source:  # type: ignore[override]
+        return self._indexed().source
 
     @cached_property
-    def _episodes(self) -> np.ndarray:  # type: ignore[override]
-        return self._indexed()._episodes
+    def episodes(self) -> np.ndarray:  # type: ignore[override]
+        return self._indexed().episodes
 
     @cached_property
-    def _reopen(self) -> Callable[[], Source]:  # type: ignore[override]
-        return self._indexed()._reopen
+    def reopen(self) -> Callable[[], Source]:  # type: ignore[override]
+        return self._indexed().reopen
 
     @cached_property
-    def _is_whole(self) -> bool:  # type: ignore[override]
-        return self._indexed()._is_whole
+    def is_whole(self) -> bool:  # type: ignore[override]
+        return self._indexed().is_whole
 
     @property
     def path(self) -> Path:
@@ -106,7 +106,7 @@ class Unindexed(Dataset):
 
     @property
     def fps(self) -> float | None:
-        return self._catalog.fps or self._representative()._source.fps  # which the table of recorders may give
+        return self._catalog.fps or self._representative().source.fps  # which the table of recorders may give
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -118,7 +118,7 @@ class Unindexed(Dataset):
 
     @property
     def roles(self) -> Roles:
-        return self._representative()._source.meaning.roles
+        return self._representative().source.meaning.roles
 
     def __len__(self) -> int:
         if self._found is not None:
@@ -131,13 +131,13 @@ class Unindexed(Dataset):
             return super().__getitem__(position)
         return self._one(checked_position(position, len(self), "episode"))[0]
 
-    def select(self, which: Iterable[Any] | Callable[[Any], object] | str | os.PathLike[str]) -> Dataset:
+    def select(self, which: Iterable[Any] | Callable[[Any], object] | str | os.PathLike[str]) -> View:
         if self._found is not None or callable(which) or isinstance(which, str | os.PathLike):
             return self._indexed().select(which)
         self._reader.is_relied_on = True
-        return Unindexed(self._reader, self._chosen[self._positions(which)])
+        return Unindexed(self._reader, self._chosen[self.positions(which)])
 
-    def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple[Dataset, Dataset]:
+    def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple[View, View]:
         """Of the episodes that are really there, so that it is the same in every run."""
         return self._indexed().train_val_split(val, seed)
 
@@ -154,23 +154,23 @@ class Unindexed(Dataset):
         return f"<pre>{escape(repr(self))}</pre>"
 
     @property
-    def _ids(self) -> list[str]:
-        return super()._ids if self._found is not None else self._reader.ids(self._chosen)
+    def ids(self) -> list[str]:
+        return super().ids if self._found is not None else self._reader.ids(self._chosen)
 
     @property
-    def _declared(self) -> Catalog | None:
+    def declared(self) -> Catalog | None:
         return self._catalog.of(self._chosen) if self._found is None and len(self._chosen) else None
 
-    def _first(self) -> Dataset:
-        return self._one(0) if self._found is None else super()._first()
+    def first(self) -> View:
+        return self._one(0) if self._found is None else super().first()
 
-    def _representative(self) -> Dataset:
+    def _representative(self) -> View:
         """What tells the fields and their meaning: the first episode, until all are indexed."""
         if self._found is None and len(self._chosen):
             with failing_on_outage(self.path), suppress(DataError):  # that one is lost
-                return self._first()
+                return self.first()
         return self
 
-    def _indexed(self) -> Dataset:
+    def _indexed(self) -> View:
         self._found = found = self._read()
         return found

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import Field
 from demoreel.dataset.idle import IDLE_TOLERANCE
 from demoreel.dataset.marks import Marks
@@ -23,7 +23,7 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 
 
-class Dataset:
+class View:
     """A sequence of episodes that share their fields. Get one from `demoreel.open`.
 
     `data[3]` is an `Episode`, `data[:10]` is a dataset of the first ten, and a loop gives each episode in turn. Methods
@@ -40,61 +40,61 @@ class Dataset:
     """
 
     def __init__(self, source: Source, reopen: Callable[[], Source], episodes: np.ndarray | None = None) -> None:
-        self._source = source
-        self._reopen = reopen
-        self._is_whole = episodes is None
-        self._episodes = np.arange(len(source.ids)) if episodes is None else episodes
+        self.source = source
+        self.reopen = reopen
+        self.is_whole = episodes is None
+        self.episodes = np.arange(len(source.ids)) if episodes is None else episodes
 
     @property
     def path(self) -> Path:
         """The file or folder that was opened; after a merge, that of the first dataset."""
-        return self._source.path
+        return self.source.path
 
     @property
     def format(self) -> str:
         """The name of the format, such as "lerobot" or "hdf5"."""
-        return self._source.format
+        return self.source.format
 
     @property
     def fps(self) -> float | None:
         """Steps per second, if the files, the table of recorders or the user give it."""
-        return self._source.fps
+        return self.source.fps
 
     @property
     def splits(self) -> tuple[str, ...]:
         """The names that `open(split=)` accepts."""
-        return tuple(self._source.splits)
+        return tuple(self.source.splits)
 
     @property
     def fields(self) -> Mapping[str, Field]:
         """The `Field` of each key, which gives the shape, dtype and meaning of one step."""
-        return _Fields(self._source)
+        return _Fields(self.source)
 
     @property
     def roles(self) -> Roles:
         """The keys of the `action`, the `state` and the `cameras`, each a tuple that is empty where it is not known."""
-        return self._source.meaning.roles
+        return self.source.meaning.roles
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self.episodes)
 
     @overload
-    def __getitem__(self, position: SupportsIndex) -> Episode: ...
+    def __getitem__(self, position: SupportsIndex) -> EpisodeView: ...
     @overload
-    def __getitem__(self, position: slice) -> "Dataset": ...
-    def __getitem__(self, position: SupportsIndex | slice) -> "Episode | Dataset":
+    def __getitem__(self, position: slice) -> "View": ...
+    def __getitem__(self, position: SupportsIndex | slice) -> "EpisodeView | View":
         if isinstance(position, slice):
             return self.select(range(len(self))[position])
         if isinstance(position, str):
             raise TypeError(f"A dataset is indexed by episode position. For a field, write data[0][{position!r}].")
-        return Episode(self._source, self._episodes.item(checked_position(position, len(self), "episode")))
+        return EpisodeView(self.source, self.episodes.item(checked_position(position, len(self), "episode")))
 
-    def __iter__(self) -> Iterator[Episode]:
-        return (Episode(self._source, episode) for episode in self._episodes.tolist())
+    def __iter__(self) -> Iterator[EpisodeView]:
+        return (EpisodeView(self.source, episode) for episode in self.episodes.tolist())
 
     def select(
-        self, which: Iterable[int] | Iterable[str] | Callable[[Episode], object] | str | os.PathLike[str]
-    ) -> "Dataset":
+        self, which: Iterable[int] | Iterable[str] | Callable[[EpisodeView], object] | str | os.PathLike[str]
+    ) -> "View":
         """Choose some of the episodes.
 
         Args:
@@ -119,12 +119,12 @@ class Dataset:
             from demoreel.dataset.editing import marked
 
             return marked(self, Marks.load(which))
-        return Dataset(self._source, self._reopen, self._episodes[self._positions(which)])
+        return View(self.source, self.reopen, self.episodes[self.positions(which)])
 
     def edit(
         self,
         *,
-        drop_episodes: Iterable[int] | Iterable[str] | Callable[[Episode], object] | None = None,
+        drop_episodes: Iterable[int] | Iterable[str] | Callable[[EpisodeView], object] | None = None,
         trim: tuple[int, int] | None = None,
         trim_idle: str | None = None,
         idle_tolerance: float = IDLE_TOLERANCE,
@@ -134,7 +134,7 @@ class Dataset:
         channel_order: Mapping[str, str] | None = None,
         flip: Mapping[str, str] | None = None,
         rename: Mapping[str, str] | None = None,
-    ) -> "Dataset":
+    ) -> "View":
         """Trim, resample or correct the data, in the order of the arguments. Nothing is written, and no frame is read.
 
         Args:
@@ -167,7 +167,7 @@ class Dataset:
 
         data = self
         if drop_episodes is not None:
-            data = self.select(np.flatnonzero(~np.isin(self._episodes, self._episodes[self._positions(drop_episodes)])))
+            data = self.select(np.flatnonzero(~np.isin(self.episodes, self.episodes[self.positions(drop_episodes)])))
         if trim is not None:
             data = editing.trimmed(data, trim)
         if trim_idle is not None:
@@ -197,7 +197,7 @@ class Dataset:
         names: Mapping[str, Iterable[str]] | None = None,
         dimensions: Mapping[str, str] | None = None,
         deltas: Mapping[str, Iterable[int] | Iterable[str]] | None = None,
-    ) -> "Dataset":
+    ) -> "View":
         """Say what the data means, in place of what demoreel knew or assumed.
 
         A key may be a pattern, such as "images/*". What you leave out stays as it was.
@@ -251,7 +251,7 @@ class Dataset:
 
         save_description(self, path)
 
-    def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["View", "View"]:
         """Split the episodes into a set for training and one for validation.
 
         Args:
@@ -269,7 +269,7 @@ class Dataset:
             >>> len(train), len(val)
             (3, 1)
         """
-        ids = self._ids
+        ids = self.ids
         distinct = sorted(set(ids), key=lambda name: digest((operator.index(seed), name)))
         if not 0 < val < 1 or len(distinct) < 2:
             raise ValueError(f"A split needs val between 0 and 1 and two episodes, not {val!r} and {len(distinct)}.")
@@ -278,7 +278,7 @@ class Dataset:
         return self.select(np.flatnonzero(~is_val)), self.select(np.flatnonzero(is_val))
 
     def __repr__(self) -> str:
-        size = f"{counted(len(self), 'episode')}, {counted(int(self._lengths.sum()), 'step')}"
+        size = f"{counted(len(self), 'episode')}, {counted(int(self.lengths.sum()), 'step')}"
         return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
 
     def _repr_html_(self) -> str:
@@ -287,34 +287,34 @@ class Dataset:
         return dataset_html(self)
 
     @property
-    def _ids(self) -> list[str]:
-        return [self._source.ids[episode] for episode in self._episodes.tolist()]
+    def ids(self) -> list[str]:
+        return [self.source.ids[episode] for episode in self.episodes.tolist()]
 
     @property
-    def _declared(self) -> Catalog | None:
+    def declared(self) -> Catalog | None:
         """What the metadata says of these episodes, if they are not indexed yet."""
         return None
 
-    def _first(self) -> "Dataset":
+    def first(self) -> "View":
         """The first episode alone, indexed."""
         return self[:1]
 
     @cached_property
-    def _lengths(self) -> np.ndarray:
-        return self._source.lengths[self._episodes]
+    def lengths(self) -> np.ndarray:
+        return self.source.lengths[self.episodes]
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Of the episodes' ids and lengths, in order. It survives moving or copying the files."""
-        lengths = self._lengths.tolist()
-        return hashlib.blake2b(ascii((self._ids, lengths)).encode(), digest_size=8).hexdigest()
+        lengths = self.lengths.tolist()
+        return hashlib.blake2b(ascii((self.ids, lengths)).encode(), digest_size=8).hexdigest()
 
     @property
-    def _paths(self) -> list[Path]:
+    def paths(self) -> list[Path]:
         """Of every dataset that is read: more than one after a merge."""
-        return [source.path for source in self._source.merged or [self._source]]
+        return [source.path for source in self.source.merged or [self.source]]
 
-    def _positions(self, which: Iterable[Any] | Callable[[Episode], object]) -> np.ndarray:
+    def positions(self, which: Iterable[Any] | Callable[[EpisodeView], object]) -> np.ndarray:
         if isinstance(which, str):
             raise TypeError(f"Give episode ids in a list: [{which!r}].")
         if callable(which):
@@ -325,47 +325,47 @@ class Dataset:
             return checked_positions(given, len(self), "episode")
         if not all(names):
             raise TypeError("Give either episode ids, which are strings, or positions, not both.")
-        positions = {name: position for position, name in enumerate(self._ids)}
+        positions = {name: position for position, name in enumerate(self.ids)}
         for name in given:
             if name not in positions:
                 raise unknown_name("episode", str(name), positions, self.path)
         return np.array([positions[name] for name in given], np.int64)
 
-    def _opener(self) -> Callable[[], "Dataset"]:
+    def opener(self) -> Callable[[], "View"]:
         """Opens these episodes again, and pickles small."""
         return partial(_unpickle, *self.__reduce__()[1])
 
-    def _remember(self, name: object, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def remember(self, name: object, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A JSON result about these episodes, which is cached until the files change."""
-        source = self._source
+        source = self.source
         if source.version is None:
             return build()
-        entry = ("result", name, source.options, source.edits, digest(self._episodes.tolist()))
+        entry = ("result", name, source.options, source.edits, digest(self.episodes.tolist()))
         return Cache(source.path).load(entry, source.version, lambda: Draft(build())).meta
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the way to open the dataset again, not its index or values."""
-        episodes = None if self._is_whole else _as_ranges(self._episodes)
-        return _unpickle, (self._reopen, episodes, self._fingerprint)
+        episodes = None if self.is_whole else _as_ranges(self.episodes)
+        return _unpickle, (self.reopen, episodes, self.fingerprint)
 
 
 class _Fields(Mapping[str, Field]):
     """A mapping whose KeyError suggests the nearest name."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
 
     def __getitem__(self, key: str) -> Field:
-        return self._source.column(key).field
+        return self.source.column(key).field
 
     def __contains__(self, key: object) -> bool:
-        return key in self._source.columns
+        return key in self.source.columns
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._source.columns)
+        return iter(self.source.columns)
 
     def __len__(self) -> int:
-        return len(self._source.columns)
+        return len(self.source.columns)
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -376,10 +376,13 @@ def _as_ranges(episodes: np.ndarray) -> list[tuple[int, int]]:
     return [(episodes.item(start), episodes.item(stop - 1) + 1) for start, stop in spans]
 
 
-def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None, fingerprint: str) -> Dataset:
+def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None, fingerprint: str) -> View:
     source = reopen()
     episodes = None if ranges is None else np.array([n for span in ranges for n in range(*span)], np.int64)
-    data = Dataset(source, reopen, episodes)
-    if data._episodes.max(initial=-1) >= len(source.ids) or data._fingerprint != fingerprint:
+    data = View(source, reopen, episodes)
+    if data.episodes.max(initial=-1) >= len(source.ids) or data.fingerprint != fingerprint:
         raise DataError(f"{source.path} holds other episodes than when it was opened. Open the dataset again.")
     return data
+
+
+Dataset = View

@@ -98,7 +98,7 @@ def _with_options(source: Source, options: OpenOptions) -> Source:
             source = with_stored_order(source, key, "rgb")
     columns, origins = dict(source.columns), dict(source.meaning.origins)
     if options.flip is not None:
-        columns |= {key: flipped(column, options.flip) for key, column in columns.items() if column.field._is_picture}
+        columns |= {key: flipped(column, options.flip) for key, column in columns.items() if column.field.is_picture}
     if TASK in columns and columns[TASK].field != TEXT_FIELD:
         columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
     if options.fps is not None:

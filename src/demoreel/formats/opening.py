@@ -15,7 +15,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
@@ -45,7 +45,7 @@ def open(
     align_to: str | None = None,
     align_by: str | None = None,
     align_tolerance: float | Mapping[str, float] | None = None,
-) -> Dataset:
+) -> View:
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
     Args:
@@ -105,7 +105,7 @@ def open(
     return Unindexed(Reader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options)))
 
 
-def _open_all(root: Path, options: OpenOptions) -> Dataset:
+def _open_all(root: Path, options: OpenOptions) -> View:
     source, split = _read(root, options), options.split
     if split is not None and split not in source.splits:
         raise unknown_name("split", split, source.splits, root)
@@ -123,7 +123,7 @@ def _open_all(root: Path, options: OpenOptions) -> Dataset:
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
         warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=3)
-    return Dataset(source, _reopener(source, partial(_read_again, root, replace(options, checksums=False))), chosen)
+    return View(source, _reopener(source, partial(_read_again, root, replace(options, checksums=False))), chosen)
 
 
 def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog | None:
@@ -136,12 +136,12 @@ def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog 
     return catalog if catalog is None or options.fps is None else replace(catalog, fps=float(options.fps))
 
 
-def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Dataset | None:
+def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> View | None:
     if (source := _read_some(catalog, options, ids)) is None:
         return None
     if source.missing:
         warnings.warn(f"{catalog.path} is only partly there.{_problem_list(source)}", DataWarning, stacklevel=2)
-    return Dataset(source, _reopener(source, partial(_read_some_again, catalog.path, options, ids)))
+    return View(source, _reopener(source, partial(_read_some_again, catalog.path, options, ids)))
 
 
 def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:

@@ -122,7 +122,7 @@ def with_flips(source: Source, flips: Mapping[str, str]) -> Source:
     turned = {
         key: with_field(column, replace(column.field, flip=flips[key]))
         for key, column in source.columns.items()
-        if key in flips and column.field._is_picture
+        if key in flips and column.field.is_picture
     }
     return replace(source, columns={**source.columns, **turned})
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.formats import opening
 from demoreel.formats.saved_meaning import meaning_to_json
@@ -27,10 +27,10 @@ _Listing = list[tuple[str, int, int, int]]  # each file's name, size and times
 
 
 class Origin:
-    def __init__(self, data: Dataset | str | os.PathLike[str]) -> None:
-        if not isinstance(data, Dataset | str | os.PathLike):
+    def __init__(self, data: View | str | os.PathLike[str]) -> None:
+        if not isinstance(data, View | str | os.PathLike):
             raise TypeError(f"Give a path or what demoreel.open returns, not {type(data).__name__}.")
-        self.given = data if isinstance(data, Dataset) else opening.open(data)
+        self.given = data if isinstance(data, View) else opening.open(data)
         self._listed = self._files_now()
         # This opens it again, which refuses files that have changed. So the fingerprint is of what was given.
         self.data = copy.copy(self.given)
@@ -38,7 +38,7 @@ class Origin:
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
-        given = asdict(self.given._source.options)
+        given = asdict(self.given.source.options)
         if given["fps"] is not None:
             given["fps"] = float(given["fps"])  # 30, 30.0 and NumPy's 30 are one rate
         return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
@@ -50,14 +50,14 @@ class Origin:
         No content is read. The meaning is in it because it decides values, such as colours and the order of joints.
         """
         options = sorted((name, value) for name, value in self.options.items() if name != "split")
-        edits = filter(None, [self.given._source.edits])
+        edits = filter(None, [self.given.source.edits])
         files = "".join(map(digest, self._listed))
-        meaning = json.dumps(meaning_to_json(self.given._source), sort_keys=True)
-        return digest((files, options, self.given._episodes.tolist(), self.given._fingerprint, meaning, *edits))
+        meaning = json.dumps(meaning_to_json(self.given.source), sort_keys=True)
+        return digest((files, options, self.given.episodes.tolist(), self.given.fingerprint, meaning, *edits))
 
     def require_unchanged(self) -> None:
         if (now := self._files_now()) != self._listed and not self._is_only_touched(now):
-            paths = " or ".join(map(str, self.given._paths))
+            paths = " or ".join(map(str, self.given.paths))
             raise DataError(f"{paths} changed while it was being read. Try again once nothing writes to it.")
 
     def _is_only_touched(self, now: list[_Listing]) -> bool:
@@ -71,7 +71,7 @@ class Origin:
         return True
 
     def _files_now(self) -> list[_Listing]:
-        source = self.given._source
+        source = self.given.source
         return list(map(_listing_of_source, source.merged or [source]))
 
 

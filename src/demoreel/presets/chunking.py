@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.presets.parts import (
     Fields,
     Keys,
@@ -40,7 +40,7 @@ _ACT_LEAST_STD = 0.01
 
 
 def lerobot(
-    data: Dataset,
+    data: View,
     delta_timestamps: Mapping[str, Sequence[float]],
     others: Fields = (),
     *,
@@ -89,7 +89,7 @@ def lerobot(
 
 
 def diffusion_policy(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -138,7 +138,7 @@ def diffusion_policy(
 
 
 def robomimic(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -186,7 +186,7 @@ def robomimic(
 
 
 def act(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -237,7 +237,7 @@ def _with_act_floor(normalize: Normalize) -> Normalize:
 
 
 def umi(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -299,7 +299,7 @@ def umi(
 
 
 def wholearm(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     state: Keys | None = None,
     *,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import STEP
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.presets.parts import (
     Fields,
     Keys,
@@ -51,7 +51,7 @@ _SAMPLES_TRIED = 8
 
 
 def octo(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -115,7 +115,7 @@ def octo(
 
 
 def openvla(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -175,7 +175,7 @@ def openvla(
 
 
 def openvla_oft(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -230,12 +230,12 @@ def openvla_oft(
 
 def _as_loaded(
     loader: str,
-    data: Dataset,
+    data: View,
     observations: Fields | None,
     action: Keys | None,
     rewrite: bool | None,
     stats: Statistics,
-) -> tuple[Dataset, Fields, Keys]:
+) -> tuple[View, Fields, Keys]:
     """The dataset's own action is the loader's rewritten one, if it has one. Any other field stays as it is stored."""
     is_own = action is None or listed(action) in (data.roles.action, (FIELDS[loader],))
     if rewrite or (rewrite is None and is_own and rewrite_of(data, loader)):
@@ -247,7 +247,7 @@ def _as_loaded(
     return data, *inputs(data, observations, action)
 
 
-def _require_not_of_stored(own: Stats, stored: Dataset, rewritten: Dataset, loader: str) -> None:
+def _require_not_of_stored(own: Stats, stored: View, rewritten: View, loader: str) -> None:
     """Statistics of the stored action will do only where the rewrite leaves all that is normalized as it is."""
     before = side_by_side(list(measured(stored, stored.roles.action).values()))
     if own == before:
@@ -260,7 +260,7 @@ def _require_not_of_stored(own: Stats, stored: Dataset, rewritten: Dataset, load
             )
 
 
-def _absolute(loader: str, data: Dataset, action: Keys, stats: Statistics) -> Dims:
+def _absolute(loader: str, data: View, action: Keys, stats: Statistics) -> Dims:
     """Those that a statistics file for the loader masks. A checkpoint's statistics have the last word."""
     if (own := given(stats, "action", over(action))) is not None and "mask" in own.notes:
         mask = own.notes["mask"]
@@ -277,7 +277,7 @@ def _followed_by(samples: Samples, transforms: Transforms, rewrite: bool | None)
     for transform in _declared(transforms):
         if is_unasked and _changes_action(samples, transform):
             raise ValueError(
-                f"The preset rewrites the action of {samples._data._source.meaning.recorder} as its original does, "
+                f"The preset rewrites the action of {samples._data.source.meaning.recorder} as its original does, "
                 f"and your {type(transform).__name__} changes the action too. If it does that job by hand, remove it, "
                 "or pass rewrite=False. To have both, pass rewrite=True."
             )
@@ -296,7 +296,7 @@ def _changes_action(samples: Samples, transform: Transform) -> bool:
 
 
 def chunk_act_obs(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -341,7 +341,7 @@ def chunk_act_obs(
 
 
 def openpi(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -395,7 +395,7 @@ def openpi(
 
 
 def groot(
-    data: Dataset,
+    data: View,
     observations: Fields | None = None,
     actions: Fields | None = None,
     *,
@@ -449,9 +449,9 @@ def groot(
     return assembled(data, windows, steps, anchors=anchors)
 
 
-def _fill_by_modality(data: Dataset, keys: Keys) -> dict[str, Any]:
+def _fill_by_modality(data: View, keys: Keys) -> dict[str, Any]:
     """The options of a window that pads with zeros where `modality.json`, the source of all slices, has a change."""
-    source, (key, *others) = data._source, listed(keys)
+    source, (key, *others) = data.source, listed(keys)
     is_stated = source.column(key).is_slice or source.meaning.origins.get(("dimensions", key)) in ("files", "user")
     if others or not is_stated or not any(column.is_slice for column in source.columns.values()):
         return {}

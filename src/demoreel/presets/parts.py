@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
@@ -48,11 +48,11 @@ def listed(keys: Keys) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else tuple(keys)
 
 
-def width_of(data: Dataset, keys: Keys) -> int:
+def width_of(data: View, keys: Keys) -> int:
     return sum(math.prod(data.fields[key].shape) for key in listed(keys))
 
 
-def assembled(data: Dataset, windows: Windows, steps: Transforms, **options: Any) -> Samples:
+def assembled(data: View, windows: Windows, steps: Transforms, **options: Any) -> Samples:
     """The samples, in which the parts of a vector are joined first. So a recipe takes and returns the parts."""
     plain: Windows = {}
     joins = []
@@ -67,28 +67,26 @@ def assembled(data: Dataset, windows: Windows, steps: Transforms, **options: Any
     return Samples(data, plain, [*joins, *steps], **options)
 
 
-def inputs(
-    data: Dataset, observations: Fields | None, action: Keys | None, usual: str = "action"
-) -> tuple[Fields, Keys]:
+def inputs(data: View, observations: Fields | None, action: Keys | None, usual: str = "action") -> tuple[Fields, Keys]:
     """The observations and the action, where the roles stand in for what the caller left out.
 
     A caller who lists the observations is naming fields. Then the action is the field that the original calls `usual`,
     if there is one and the user has described no other.
     """
     if action is None:
-        is_described = data._source.meaning.origins.get(("action", "")) == "user"
+        is_described = data.source.meaning.origins.get(("action", "")) == "user"
         is_usual = observations is not None and usual in data.fields and not is_described
         action = usual if is_usual else role(data, "action")
     return sensed(data) if observations is None else observations, action
 
 
-def sensed(data: Dataset, state: str = "state") -> dict[str, Keys]:
+def sensed(data: View, state: str = "state") -> dict[str, Keys]:
     """Each camera under its key, and the state."""
     cameras: dict[str, Keys] = {key: key for key in data.roles.cameras}
     return cameras if cameras and not data.roles.state else {**cameras, state: role(data, "state")}
 
 
-def role(data: Dataset, name: str) -> tuple[str, ...]:
+def role(data: View, name: str) -> tuple[str, ...]:
     keys: tuple[str, ...] = getattr(data.roles, name)
     if not keys:
         numbers = [key for key, field in data.fields.items() if field.kind == "numeric"]
@@ -104,17 +102,17 @@ def named(fields: Fields) -> dict[str, Keys]:
     return dict(fields) if isinstance(fields, Mapping) else {field: field for field in fields}
 
 
-def observing(data: Dataset, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any) -> Windows:
+def observing(data: View, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any) -> Windows:
     """The same window over each field. Text stays one string per sample."""
     windows = {}
     for name, keys in named(fields).items():
         field = data.fields[listed(keys)[0]]
-        own = over(keys, offsets, size=size if field._is_picture else None, **options)
+        own = over(keys, offsets, size=size if field.is_picture else None, **options)
         windows[name] = over(keys) if field.kind == "text" else own
     return windows
 
 
-def at_goal(data: Dataset, fields: Fields, size: Size, shift: int = 0) -> Windows:
+def at_goal(data: View, fields: Fields, size: Size, shift: int = 0) -> Windows:
     """Fields that come without names are named `goal/<field>`."""
     names = fields if isinstance(fields, Mapping) else {f"goal/{field}": field for field in named(fields)}
     return observing(data, names, size, origin="goal", shift=shift)
@@ -127,14 +125,14 @@ def joined(*parts: Windows, **more: Window) -> Windows:
     return {name: window for part in (*parts, more) for name, window in part.items()}
 
 
-def to_normalize(data: Dataset, windows: Windows, actions: Container[str] = ("action",)) -> list[str]:
+def to_normalize(data: View, windows: Windows, actions: Container[str] = ("action",)) -> list[str]:
     """Actions, and observations that are floats. Not frames, text, flags, counters or the time."""
     return [
         name
         for name, window in windows.items()
         if any(
             field and field.kind == "numeric" and (field.dtype.kind == "f" or name in actions)
-            for field in map(data.fields.get, set(keys_of(window)) - {data._source.time_key})
+            for field in map(data.fields.get, set(keys_of(window)) - {data.source.time_key})
         )
     ]
 
@@ -152,7 +150,7 @@ def given(stats: Statistics, name: str, window: Window) -> Stats | None:
 
 
 def by_step(
-    data: Dataset,
+    data: View,
     windows: Windows,
     mode: str | None,
     stats: Statistics,

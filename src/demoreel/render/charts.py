@@ -8,8 +8,8 @@ from itertools import zip_longest
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.episode import Episode
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.episode import EpisodeView
+from demoreel.dataset.view import View
 from demoreel.render.display import is_drawable
 from demoreel.render.histograms import dimension_labels
 from demoreel.tools.sample import finite_range
@@ -52,16 +52,16 @@ class Chart:
         return [points[start:stop] for start, stop in runs(is_hole) if not is_hole[start]]
 
 
-def curve_keys(one_episode: Dataset) -> list[str]:
+def curve_keys(one_episode: View) -> list[str]:
     """The state and the actions. Broken actions are among them, so that their absence is explained."""
     drawable = [key for key, field in one_episode.fields.items() if is_drawable(field)]
     keys = [key for key in starter_fields(one_episode) if key in drawable]
     return list(dict.fromkeys([*keys, *(key for key in one_episode.roles.action if key in drawable)]))
 
 
-def charts_of(episode: Episode, values: Mapping[str, np.ndarray]) -> list[Chart]:
+def charts_of(episode: EpisodeView, values: Mapping[str, np.ndarray]) -> list[Chart]:
     """Wide fields take turns, so that the same joints of a state and an action are next to each other."""
-    parts = [_parts(key, dimension_labels(episode._source.column(key).field), own) for key, own in values.items()]
+    parts = [_parts(key, dimension_labels(episode.source.column(key).field), own) for key, own in values.items()]
     return [chart for turn in zip_longest(*parts) for chart in turn if chart is not None]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ImageColor
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TASK
 from demoreel.errors import DataError
 from demoreel.media.resize import resize_bilinear, resize_nearest
@@ -41,7 +41,9 @@ class Box(NamedTuple):
 class Pictures:
     """What never changes is drawn once. Only the frames, the header and the cursors are drawn for each step."""
 
-    def __init__(self, episode: Episode, cameras: Sequence[str], charts: Sequence[Chart], times: np.ndarray) -> None:
+    def __init__(
+        self, episode: EpisodeView, cameras: Sequence[str], charts: Sequence[Chart], times: np.ndarray
+    ) -> None:
         self._episode, self._times, self._tasks = episode, times, _tasks(episode)
         self._cameras = dict(zip(cameras, _camera_boxes(episode, cameras), strict=True))
         self._scales = {key: colour_scale(episode, key) for key in cameras}
@@ -78,13 +80,13 @@ class Pictures:
         block, name = Block(_WIDTH, _HEADER), f"Episode {self._episode.id}"
         task = self._tasks[step] if step < len(self._tasks) else ""
         block.text((_MARGIN, 14), task or name, _LARGE, room=_INNER)
-        block.text((_MARGIN, 29), f"{name} of " * bool(task) + title_of(self._episode._source), _SMALL, FAINT, room=440)
+        block.text((_MARGIN, 29), f"{name} of " * bool(task) + title_of(self._episode.source), _SMALL, FAINT, room=440)
         clock = f"step {step:,} / {len(self._episode) - 1:,}     {self._times[step]:.2f} s"
         block.text((_WIDTH - _MARGIN, 29), clock, _SMALL, anchor="rm")
         return block
 
     def _draw_camera(self, picture: np.ndarray, key: str, frame: np.ndarray | str) -> None:
-        box, kind = self._cameras[key], self._episode._source.column(key).field.kind
+        box, kind = self._cameras[key], self._episode.source.column(key).field.kind
         pixels = box.of(picture)
         if isinstance(frame, NotRecorded):
             pixels[:], legend = ImageColor.getrgb(RULE), "not recorded"
@@ -99,21 +101,21 @@ class Pictures:
         Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
 
 
-def _tasks(episode: Episode) -> np.ndarray:
+def _tasks(episode: EpisodeView) -> np.ndarray:
     """Of the steps that have one."""
-    column = episode._source.column(TASK)
+    column = episode.source.column(TASK)
     column.prepare()  # which may find more gaps
-    gap = column.gaps.get(episode._number)
+    gap = column.gaps.get(episode.number)
     return episode[TASK][: None if gap is None else gap.first_step]
 
 
-def _camera_boxes(episode: Episode, keys: Sequence[str]) -> list[Box]:
+def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[Box]:
     """In rows of equal cells. Each frame keeps its shape."""
     across = len(keys) if len(keys) <= _CAMERAS_IN_ONE_ROW else math.ceil(math.sqrt(1.5 * len(keys)))
     cell = (_INNER + _GAP) // max(2, across) - _GAP
     sizes = []
     for key in keys:
-        height, width = episode._source.column(key).field.shape[:2]
+        height, width = episode.source.column(key).field.shape[:2]
         zoom = min(cell / width, _TALLEST_CAMERA / height)
         sizes.append((max(1, round(zoom * width)), max(1, round(zoom * height))))
     down = max((height for _, height in sizes), default=0) + _CAPTION + 3

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.locations import locations_of
 from demoreel.errors import DataError, DataWarning, OutputError, listing
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
@@ -28,7 +28,7 @@ _CHOOSE = "Choose what to draw with `fields` (--field)."
 
 
 def export(
-    episode: Episode,
+    episode: EpisodeView,
     path: str | os.PathLike[str],
     *,
     fields: str | Iterable[str] | None = None,
@@ -52,33 +52,33 @@ def export(
     return out
 
 
-def _require_destination(episode: Episode, out: Path, overwrite: bool) -> None:
+def _require_destination(episode: EpisodeView, out: Path, overwrite: bool) -> None:
     if out.suffix.lower() not in (".mp4", ".gif"):
         raise ValueError(f"An export's name must end in .mp4 or .gif, and {out} does not.")
-    require_apart(locations_of(episode._source), out)
+    require_apart(locations_of(episode.source), out)
     require_free(out, overwrite)
 
 
-def _clock(episode: Episode, fps: float | None) -> tuple[float, np.ndarray]:
+def _clock(episode: EpisodeView, fps: float | None) -> tuple[float, np.ndarray]:
     """The rate to play at, and the time to show at each step."""
     times = recorded_times(episode) if fps is None else None
-    rate = episode._source.fps if fps is None else float(fps)
+    rate = episode.source.fps if fps is None else float(fps)
     if rate is None:
         if times is None:
-            raise ValueError(f"{episode._source.path} does not record its rate. Give the steps per second as fps=...")
+            raise ValueError(f"{episode.source.path} does not record its rate. Give the steps per second as fps=...")
         rate = (len(times) - 1) / times.item(-1)
     if not _SLOWEST <= rate <= _FASTEST:
         raise ValueError(f"The rate must be from {_SLOWEST} to {_FASTEST:,} steps per second, not {rate:g}.")
     return rate, np.arange(len(episode)) / rate if times is None else times
 
 
-def _chosen(episode: Episode, fields: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
+def _chosen(episode: EpisodeView, fields: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
     """The keys of the cameras, and of the curves."""
     data = alone(episode)
     if fields is None:
         fields = _without_missing(episode, [*camera_keys(data), *curve_keys(data)])
     keys = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
-    cameras = [key for key in keys if data.fields[key]._is_picture]
+    cameras = [key for key in keys if data.fields[key].is_picture]
     numbers = [key for key in keys if key not in cameras]
     for key in numbers:
         if not is_drawable(field := data.fields[key]):
@@ -89,9 +89,9 @@ def _chosen(episode: Episode, fields: str | Iterable[str] | None) -> tuple[list[
     return cameras, numbers
 
 
-def _without_missing(episode: Episode, keys: list[str]) -> list[str]:
+def _without_missing(episode: EpisodeView, keys: list[str]) -> list[str]:
     """Fields with no step at all are left out. If that is all of them, they stay, for the read to explain."""
-    gaps = {key: episode._source.column(key).gaps.get(episode._number) for key in keys}
+    gaps = {key: episode.source.column(key).gaps.get(episode.number) for key in keys}
     missing = {key: gap.reason for key, gap in gaps.items() if gap and gap.first_step == 0}
     if len(missing) == len(keys):
         return keys
@@ -100,7 +100,7 @@ def _without_missing(episode: Episode, keys: list[str]) -> list[str]:
     return [key for key in keys if key not in missing]
 
 
-def _charts(episode: Episode, keys: list[str]) -> list[Chart]:
+def _charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
     values = {}
     for key in keys:
         values[key], gap = curves(episode, key)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.tools.stats.compute import _Rows
 
@@ -32,7 +32,7 @@ class FieldHistograms:
     problem: str  # what is left out, and why
 
 
-def action_histograms(data: Dataset) -> list[FieldHistograms]:
+def action_histograms(data: View) -> list[FieldHistograms]:
     """Exact counts, which are cached until the data changes."""
     return [
         _of_field(data, key)
@@ -48,9 +48,9 @@ def dimension_labels(field: Field) -> list[str]:
     return [str(list(index)) if index else "value" for index in np.ndindex(field.shape)]
 
 
-def _of_field(data: Dataset, key: str) -> FieldHistograms:
+def _of_field(data: View, key: str) -> FieldHistograms:
     try:
-        found = data._remember(("histograms", key, _BINS), lambda: _measure(_Rows(data, key)))
+        found = data.remember(("histograms", key, _BINS), lambda: _measure(_Rows(data, key)))
     except DataError as error:
         return FieldHistograms(key, [], str(error))
     labelled = zip(dimension_labels(data.fields[key]), found["dimensions"], strict=True)

@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.episode import EpisodeView
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.outline import preview
 from demoreel.render import html
@@ -32,8 +32,8 @@ _MOST_FIELDS, _MOST_LINES, _MOST_NAMES, _MOST_PROBLEMS = 50, 10, 8, 3
 _FIELDS_UNFOLDED = 12
 
 
-def dataset_html(data: Dataset) -> str:
-    source = data._source
+def dataset_html(data: View) -> str:
+    source = data.source
     return html.page(
         html.heading(title_of(source), _dataset_facts(data)),
         *map(html.problem, source.missing[:_MOST_PROBLEMS]),
@@ -46,7 +46,7 @@ def dataset_html(data: Dataset) -> str:
     )
 
 
-def episode_html(episode: Episode) -> str:
+def episode_html(episode: EpisodeView) -> str:
     data = alone(episode)
     cameras = camera_keys(data)
     return html.page(
@@ -67,18 +67,18 @@ def _or_problem(piece: Callable[[], str]) -> str:
         return html.problem(str(error))
 
 
-def _dataset_facts(data: Dataset) -> Iterator[str]:
-    yield f"{data.format} ({data._source.variant})" if data._source.variant else data.format
+def _dataset_facts(data: View) -> Iterator[str]:
+    yield f"{data.format} ({data.source.variant})" if data.source.variant else data.format
     yield counted(len(data), "episode")
     if len(data):
-        shortest, longest = data._lengths.min(), data._lengths.max()
+        shortest, longest = data.lengths.min(), data.lengths.max()
         each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
-        yield f"{counted(int(data._lengths.sum()), 'step')} ({each} each)"
+        yield f"{counted(int(data.lengths.sum()), 'step')} ({each} each)"
     yield _rate(data.fps)
 
 
-def _episode_facts(episode: Episode) -> Iterator[str]:
-    source = episode._source
+def _episode_facts(episode: EpisodeView) -> Iterator[str]:
+    source = episode.source
     yield counted(len(episode), "step")
     if source.fps:
         yield f"{len(episode) / source.fps:,.1f} s"
@@ -92,7 +92,7 @@ def _rate(fps: float | None) -> str:
     return f"{fps:g} fps" if fps else "fps not recorded"
 
 
-def _episode_cards(data: Dataset) -> str:
+def _episode_cards(data: View) -> str:
     positions = spread(len(data), _EPISODES).tolist()
     there = (key for key in camera_keys(data) if whole_episodes(data.select(positions), [key]))
     camera = next(chain(there, camera_keys(data)), None)
@@ -102,33 +102,33 @@ def _episode_cards(data: Dataset) -> str:
     return html.element("div", html.row(cards), html.faint(" ".join(remarks).strip()))
 
 
-def _episode_card(episode: Episode, position: int, camera: str | None) -> str:
+def _episode_card(episode: EpisodeView, position: int, camera: str | None) -> str:
     """Its middle frame, since episodes begin alike."""
     pictures = [] if camera is None else _pictures(episode, camera, np.array([len(episode) // 2]))[0]
     about = html.faint(f"data[{position}], {counted(len(episode), 'step')}")
     return html.card(*pictures, html.element("b", episode.id), about, _task(episode))
 
 
-def _task(episode: Episode) -> str:
+def _task(episode: EpisodeView) -> str:
     return _or_problem(lambda: html.element("div", episode.task))
 
 
 def _pictures(
-    episode: Episode, key: str, steps: np.ndarray, scale: np.ndarray | None = None
+    episode: EpisodeView, key: str, steps: np.ndarray, scale: np.ndarray | None = None
 ) -> tuple[list[str], str | None]:
     """A thumbnail or a problem for each step; and the legend, which is None if there is no thumbnail."""
     pictures: list[str] = []
-    kind, legend = episode._source.column(key).field.kind, None
+    kind, legend = episode.source.column(key).field.kind, None
     for frame in each_frame(episode, key, steps):
         if isinstance(frame, str):
-            pictures.append(html.problem(frame.replace(f"{episode._source.path}{os.sep}", "")))  # a card is narrow
+            pictures.append(html.problem(frame.replace(f"{episode.source.path}{os.sep}", "")))  # a card is narrow
         else:
             colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), kind, scale)
             pictures.append(html.thumbnail(colours[0]))
     return pictures, legend
 
 
-def _filmstrip(episode: Episode, key: str) -> str:
+def _filmstrip(episode: EpisodeView, key: str) -> str:
     steps = spread(len(episode), _FRAMES)
     pictures, legend = _pictures(episode, key, steps, colour_scale(episode, key))
     cards = [html.card(one, html.faint(f"step {step:,}")) for one, step in zip(pictures, steps, strict=True)]
@@ -136,7 +136,7 @@ def _filmstrip(episode: Episode, key: str) -> str:
     return html.element("div", *title, pictures[0] if legend is None else html.row(cards, 6), style="margin-top:8px")
 
 
-def _charts(episode: Episode) -> str:
+def _charts(episode: EpisodeView) -> str:
     readable, problems = {}, []
     for key in curve_keys(alone(episode)):
         try:
@@ -152,7 +152,7 @@ def _charts(episode: Episode) -> str:
     return html.element("div", drawn, html.more(len(charts) - _MOST_CHARTS, "charts"), *map(html.problem, problems))
 
 
-def _fields(data: Dataset, is_open: bool) -> str:
+def _fields(data: View, is_open: bool) -> str:
     rows = [
         [
             key,
@@ -166,7 +166,7 @@ def _fields(data: Dataset, is_open: bool) -> str:
     return html.folded(f"Fields ({len(data.fields):,})", html.table(rows, len(data.fields)), is_open=is_open)
 
 
-def _tasks(data: Dataset) -> str:
+def _tasks(data: View) -> str:
     counts = Counter(filter(None, first_tasks(data))).most_common()
     return _folded_table("Tasks", [[task, counted(episodes, "episode")] for task, episodes in counts])
 

@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from demoreel.dataset.column import runs
 from demoreel.dataset.locations import locations_of
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.render.canvas import (
     FAINT,
     INK,
@@ -34,7 +34,7 @@ _FRAME_SIDE, _FRAME_GAP, _FRAME_CAPTION = 270, 6, 22
 _CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 66
 
 
-def check_destination(out: Path, data: Dataset) -> None:
+def check_destination(out: Path, data: View) -> None:
     """Only a picture that this tool drew is ever replaced."""
     if out.suffix.lower() != ".png":
         raise ValueError(f"The picture is a PNG, so its name must end in .png, unlike {out}.")

@@ -24,7 +24,7 @@ from demoreel.dataset.episode_columns import rewritten
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import counted, listing
 from demoreel.formats.pack.manifest import read_manifest
 from demoreel.formats.recorders import entries_of
@@ -82,8 +82,8 @@ class Rewrite:
     every: int = 1
     grippers: tuple[int, ...] = (-1,)
 
-    def apply(self, data: Dataset) -> Source:
-        source, phrases = data._source, [phrase.split() for phrase in self.action.split(",")]
+    def apply(self, data: View) -> Source:
+        source, phrases = data.source, [phrase.split() for phrase in self.action.split(",")]
         last = int(any("change" in words for words in phrases))
         if short := [episode.id for episode in data if len(episode) <= self.skip + last * self.every]:
             raise ValueError(
@@ -137,9 +137,9 @@ def _plain(key: str) -> str:
     return key.replace(".", "/").replace("action_dict/", "action/")
 
 
-def rewrite_of(data: Dataset, loader: str) -> Rewrite | None:
+def rewrite_of(data: View, loader: str) -> Rewrite | None:
     """None if the loader has no way for this dataset. Raises ValueError for a merge of datasets that differ in it."""
-    source = data._source
+    source = data.source
     found = _of_recorder(source.meaning.recorder, loader)
     if found is None and any(_of_recorder(part.meaning.recorder, loader) for _, part in source.originals):
         raise ValueError(
@@ -165,11 +165,11 @@ def _require_no_unrecorded_way(source: Source, loader: str) -> None:
             )
 
 
-def with_rewrites(data: Dataset, keys: Iterable[str]) -> Dataset:
+def with_rewrites(data: View, keys: Iterable[str]) -> View:
     """A view that has the rewritten actions among `keys`, and only the steps that their loader keeps."""
     wanted = set(keys)
     for loader, key in FIELDS.items():
-        if key in wanted and key not in data._source.columns:
+        if key in wanted and key not in data.source.columns:
             if (rewrite := rewrite_of(data, loader)) is None:
                 raise ValueError(
                     f"{key!r} is the action that {_TITLES[loader]} makes of a dataset that it knows, and {data.path} "
@@ -179,7 +179,7 @@ def with_rewrites(data: Dataset, keys: Iterable[str]) -> Dataset:
     return data
 
 
-def nearest_kept(one_episode: Dataset, keys: Collection[str], step: int) -> int:
+def nearest_kept(one_episode: View, keys: Collection[str], step: int) -> int:
     """The number that a stored step has in `with_rewrites`. For one that is left out, that of a step beside it."""
     for loader, key in FIELDS.items():
         if key in keys and 0 <= step < len(one_episode[0]) and (rewrite := rewrite_of(one_episode, loader)):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.idle import IDLE_TOLERANCE, moving
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import is_stale_as_goal
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.clocks import Timing
@@ -65,27 +65,27 @@ class Anchors:
             raise TypeError("where maps fields to values or functions, such as {'info/is_video_demo': False}.")
         object.__setattr__(self, "present", (self.present,) if isinstance(self.present, str) else tuple(self.present))
 
-    def _stretches(self, data: Dataset, timing: Callable[[], Timing]) -> Stretches:
+    def _stretches(self, data: View, timing: Callable[[], Timing]) -> Stretches:
         known = data.fields[self.skip_idle].dimensions if self.skip_idle and self.skip_idle in data.fields else None
         if any(one.motion in ("delta", "velocity") for one in known or ()):
             raise ValueError(
                 f"skip_idle takes positions, but {self.skip_idle!r} holds deltas or velocities, which do not change "
                 "in a steady motion. Give a field of the robot's state."
             )
-        stops = data._lengths - self.skip_last
+        stops = data.lengths - self.skip_last
         if self.min_seconds_left is not None:
-            stops = np.minimum(stops, timing().steps_before_end(self.min_seconds_left, data._episodes, data._lengths))
+            stops = np.minimum(stops, timing().steps_before_end(self.min_seconds_left, data.episodes, data.lengths))
         if not (self.where or self.present or self.skip_idle):
-            return Stretches.of(data._episodes, self.skip_first, (stops - self.skip_first).clip(0))
+            return Stretches.of(data.episodes, self.skip_first, (stops - self.skip_first).clip(0))
         spans = []
         for episode, stop in zip(data, stops.clip(0), strict=True):
             kept = self._passing(episode)
             kept[: self.skip_first] = kept[stop:] = False
             spans.append(np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2))
         firsts, ends = np.concatenate([np.empty((0, 2), np.int64), *spans]).T
-        return Stretches.of(data._episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
+        return Stretches.of(data.episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
 
-    def _passing(self, episode: Episode) -> np.ndarray:
+    def _passing(self, episode: EpisodeView) -> np.ndarray:
         kept = np.ones(len(episode), bool)
         for key, condition in (self.where or {}).items():
             kept &= _meeting(key, episode[key][: len(episode)], condition)
@@ -111,12 +111,12 @@ def _meeting(key: str, values: np.ndarray, condition: Any) -> np.ndarray:
     return (values == condition).reshape(len(values), -1).all(axis=1)
 
 
-def _present(episode: Episode, key: str) -> np.ndarray:
-    column, steps = episode._source.column(key), np.arange(len(episode))
+def _present(episode: EpisodeView, key: str) -> np.ndarray:
+    column, steps = episode.source.column(key), np.arange(len(episode))
     column.prepare()
-    gap = column.gaps.get(episode._number)
+    gap = column.gaps.get(episode.number)
     kept = steps < (len(steps) if gap is None else gap.first_step)
-    absent = column.absent(column.starts[episode._number] + steps)
+    absent = column.absent(column.starts[episode.number] + steps)
     kept &= True if absent is None else ~absent
     if column.field.dtype.kind == "f" and column.field.kind == "numeric" and kept.any():
         kept[kept] = ~np.isnan(episode[key][steps[kept]]).reshape(kept.sum(), -1).any(axis=1)

@@ -61,7 +61,7 @@ class Cut:
     def as_read(self, values: np.ndarray) -> np.ndarray:
         """Values [..., *step] from outside a dataset, resized and cast as those from a dataset are."""
         stored, field = self.stored, self.spec.field
-        if not stored._is_picture:
+        if not stored.is_picture:
             return _as_numbers(values, field.dtype, self.window.dtype is not None)
         alike = values.dtype in (stored.dtype, field.dtype)
         if not alike and (stored.kind == "image" or (values.dtype.kind == "f") != (stored.dtype.kind == "f")):
@@ -79,7 +79,7 @@ class Cut:
     def _field(self) -> Field:
         window, field = self.window, self.stored
         if window.size is not None:
-            if not field._is_picture:
+            if not field.is_picture:
                 raise ValueError(
                     f"it has a size, but {window.field!r} is {field.kind} of shape {field.shape}, not frames."
                 )

@@ -183,7 +183,7 @@ def _conflict(first: Spec, second: Spec) -> str:
         return "Give different things different names."
     if first.time != second.time:
         return "Give both windows the same number of slots."
-    if first.field._is_picture and (first.shape, first.field.dtype) != (second.shape, second.field.dtype):
+    if first.field.is_picture and (first.shape, first.field.dtype) != (second.shape, second.field.dtype):
         return "Give both windows the same size, and both the same transforms."
     if first.at_padding != second.at_padding:
         return "Make both masks true for the same thing."

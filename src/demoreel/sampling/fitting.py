@@ -78,7 +78,7 @@ class Reaching:
             [(type(transform).__name__, transform._to_json()) for transform in transforms],
         )
         name = ("statistics", key, quantiles, padding, recipe, samples._anchors_digest(), samples._goal)
-        return Stats._from_json(samples._data._remember(name, lambda: build()._to_json()))
+        return Stats._from_json(samples._data.remember(name, lambda: build()._to_json()))
 
     def matched(self, key: str, stats: Stats) -> Stats:
         """Given statistics with their dimensions in the order of those of `key`, if both name the same."""
@@ -102,7 +102,7 @@ class Reaching:
 
     def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:
         """Files of version 1 name no dimensions, and the release that wrote them sorted a bag's joints by name."""
-        recipe, source = self.samples.recipe, self.samples._data._source
+        recipe, source = self.samples.recipe, self.samples._data.source
         if not any("ros" in (part.format, part.variant.removeprefix("from ")) for part in source.merged or [source]):
             return None
         fields = [recipe._cuts[name].stored for name in recipe._pipeline.needed_for([key])[0]]
@@ -126,7 +126,7 @@ class Reaching:
         recipe = self.samples.recipe
         windows, pipeline = recipe._pipeline.needed_for(keys)
         cuts = [(name, cut) for name, cut in recipe._cuts.items() if name in windows]
-        return Gatherer(self.samples._data._source, cuts, pipeline, self.samples._timing)
+        return Gatherer(self.samples._data.source, cuts, pipeline, self.samples._timing)
 
     def _batch(self, gatherer: Gatherer, anchors: np.ndarray) -> Batch:
         return gatherer.start(self.samples._located(anchors, Draws(0, 0, anchors)), np.empty, 1).run()

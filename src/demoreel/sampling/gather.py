@@ -103,7 +103,7 @@ class Gatherer:
                 with explaining(f"The window {name!r}"):
                     self._planners.append((cut, cut.planners(column.starts, timing)))
             self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name), Splitter()))
-        self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field._step_bytes for out in self._outputs)
+        self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field.nbytes for out in self._outputs)
         self.in_memory = all(output.column.in_memory for output in self._outputs)
         for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
@@ -152,7 +152,7 @@ class Gatherer:
             self._read(output, where, planned, piece, out[piece])
             return
         field, (first, stop, _) = output.column.field, piece.indices(len(out))
-        size = max(1, _GROUP_BYTES // (out.shape[1] * field._step_bytes))
+        size = max(1, _GROUP_BYTES // (out.shape[1] * field.nbytes))
         read = np.empty((min(size, stop - first), out.shape[1], *field.shape), field.dtype)
         for start in range(first, stop, size):
             group = slice(start, min(start + size, stop))

@@ -379,7 +379,7 @@ def _looks_like(value: Any, field: Field) -> bool:
     if field.kind == "text" or isinstance(value, str):
         return field.kind == "text" and isinstance(value, str)
     shape = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
-    return len(shape) >= len(field.shape) if field._is_picture else bool(shape) and shape == field.shape
+    return len(shape) >= len(field.shape) if field.is_picture else bool(shape) and shape == field.shape
 
 
 def _one_step(cut: Cut, value: Any, turns: bool) -> np.ndarray:
@@ -392,7 +392,7 @@ def _one_step(cut: Cut, value: Any, turns: bool) -> np.ndarray:
             raise ValueError(f"{key!r} lacks {listing(lacking)}. It has {listing([str(name) for name in value], 40)}.")
         value = np.reshape([as_array(value[name]).item() for name in stored.names], stored.shape)
     values = np.array(value, TEXT) if stored.kind == "text" else np.array(as_array(value))
-    free = 2 if stored._is_picture else 0
+    free = 2 if stored.is_picture else 0
     if values.ndim != len(stored.shape) or values.shape[free:] != stored.shape[free:]:
         raise ValueError(f"one step of {key!r} has the shape {stored.shape}, not {values.shape}.")
     if stored.kind != "depth":  # in which NaN is the usual mark of a pixel without a reading

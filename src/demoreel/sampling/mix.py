@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.conforming import Place, conformers
@@ -117,7 +117,7 @@ class Mix(BatchSource):
         require_apart([place for member in self._members for place in locations_of(member._data)], out)
         save_mix([(member._data.path.name, member.recipe) for member in self._members], out)
 
-    def on(self, datasets: Sequence[Dataset], *, augment: bool = False, length: int | None = None) -> "Mix":
+    def on(self, datasets: Sequence[View], *, augment: bool = False, length: int | None = None) -> "Mix":
         """Make the same mix of other data, such as validation data.
 
         Args:
@@ -131,7 +131,7 @@ class Mix(BatchSource):
         Raises:
             ValueError: If the number of datasets differs, or one does not fit its recipe.
         """
-        if isinstance(datasets, Dataset) or len(datasets) != len(self._members):
+        if isinstance(datasets, View) or len(datasets) != len(self._members):
             raise ValueError(f"Give a list with a dataset for each of the {len(self._members)} in the mix, in order.")
         members = [member.on(data, augment=augment) for member, data in zip(self._members, datasets, strict=True)]
         return Mix(members, self._weights, balance=self._balance, length=length)

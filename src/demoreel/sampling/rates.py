@@ -6,7 +6,7 @@ import numpy as np
 
 from demoreel.dataset.deltas import delta_actions
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.window import Window
 
@@ -22,7 +22,7 @@ def require_recorded(window: Window, timing: Timing) -> None:
         )
 
 
-def require_no_skipped_deltas(window: Window, data: Dataset, timing: Callable[[], Timing]) -> None:
+def require_no_skipped_deltas(window: Window, data: View, timing: Callable[[], Timing]) -> None:
     """A slower window of deltas would hold only a part of the motion. Offsets that skip steps are taken as meant."""
     slots, rate = window._slots, window.rate or window.hop_rate
     if slots.size < 2:

@@ -194,7 +194,7 @@ class Recipe:
         for key, own in self._fields.items():
             other = fields[key]
             renamed = own.names and other.names and own.names != other.names
-            if own.kind != other.kind or (not own._is_picture and (own.shape != other.shape or renamed)):
+            if own.kind != other.kind or (not own.is_picture and (own.shape != other.shape or renamed)):
                 raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
             if own.unit and other.unit and own.unit != other.unit:
                 raise ValueError(f"The recipe was made for {key!r} in {own.unit}, but {where} has it in {other.unit}.")

@@ -109,7 +109,7 @@ def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
     stored = {key: field_from_json(field) for key, field in document["fields"].items()}
     windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
     if document["version"] == 1:  # in which `rate` counted hops, and nothing tells how frames were turned
-        stored = {key: replace(own, flip=UNKNOWN_FLIP) if own._is_picture else own for key, own in stored.items()}
+        stored = {key: replace(own, flip=UNKNOWN_FLIP) if own.is_picture else own for key, own in stored.items()}
         windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
     _require_known("field", [window.field for window in windows.values()], list(stored))
     pace = Pace(document.get("fps"), document.get("even_steps", True))

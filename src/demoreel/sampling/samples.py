@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
@@ -69,7 +69,7 @@ class Samples(BatchSource):
 
     def __init__(
         self,
-        data: Dataset,
+        data: View,
         windows: Mapping[str, Window] | Recipe,
         transforms: Iterable[Transform | Callable[[Batch], Batch]] = (),
         *,
@@ -77,7 +77,7 @@ class Samples(BatchSource):
         goal: Goal | None = None,
         augment: bool = True,
     ) -> None:
-        if not isinstance(data, Dataset):
+        if not isinstance(data, View):
             raise TypeError(f"Samples takes what demoreel.open returns, not {type(data).__name__}.")
         if not isinstance(anchors, Anchors | None) or not isinstance(goal, Goal | None):
             raise TypeError("anchors takes demoreel.Anchors(...), and goal takes demoreel.Goal(...).")
@@ -85,7 +85,7 @@ class Samples(BatchSource):
         data = with_rewrites(data, [window.field for window in _windows_of(windows).values()])
         self._data, self._anchors, self._goal = data, anchors or Anchors(), goal or Goal()
         self._augment, self._timing = bool(augment), cache(partial(timing_of, data))
-        self._goal._require_usable(data._source)
+        self._goal._require_usable(data.source)
         self._recipe = self._recipe_of(windows)
         with explaining("The anchors"):
             self._use(self._anchors._stretches(data, self._timing))
@@ -103,7 +103,7 @@ class Samples(BatchSource):
         """The windows and the fitted transforms, to save for deployment or to use on other data."""
         return self._recipe
 
-    def on(self, data: Dataset, *, augment: bool = False) -> "Samples":
+    def on(self, data: View, *, augment: bool = False) -> "Samples":
         """Make the same samples of other data, such as validation data.
 
         Args:
@@ -164,7 +164,7 @@ class Samples(BatchSource):
 
     def _recipe_of(self, windows: Mapping[str, Window] | Recipe) -> Recipe:
         given = _windows_of(windows)
-        columns = {window.field: column_of(self._data._source, window.field) for window in given.values()}
+        columns = {window.field: column_of(self._data.source, window.field) for window in given.values()}
         if isinstance(windows, Recipe):  # a model goes on getting its joints in the order that it was trained on
             columns = {key: ordered_like(column, windows._fields[key]) for key, column in columns.items()}
         fields = {key: column.field for key, column in columns.items()}
@@ -183,7 +183,7 @@ class Samples(BatchSource):
         return Recipe._of(given, fields, pace)
 
     def _use(self, stretches: Stretches) -> None:
-        stretches = without_absent_values(stretches, self._data._source, self._recipe._cuts.values(), self._timing)
+        stretches = without_absent_values(stretches, self._data.source, self._recipe._cuts.values(), self._timing)
         self._stretches, self._episode_ends = stretches, None
         if self._anchors.one_per_episode:
             self._episode_ends = stretches.episode_ends()
@@ -194,7 +194,7 @@ class Samples(BatchSource):
                 transform = transform._fitted(self._reaching())
             self._recipe = self._recipe._then(transform)
         cuts = self._recipe._cuts
-        self._gatherer = Gatherer(self._data._source, cuts.items(), self._recipe._pipeline, self._timing)
+        self._gatherer = Gatherer(self._data.source, cuts.items(), self._recipe._pipeline, self._timing)
 
     def _extended(self, transforms: Iterable[Transform]) -> "Samples":
         longer = object.__new__(Samples)
@@ -211,12 +211,12 @@ class Samples(BatchSource):
 
     def _located(self, anchors: np.ndarray, draws: Draws) -> Located:
         episodes, steps = self._stretches.locate(anchors)
-        goals = self._goal._steps(self._data._source, episodes, steps, draws) if self._recipe._uses_goal else None
+        goals = self._goal._steps(self._data.source, episodes, steps, draws) if self._recipe._uses_goal else None
         return Located(episodes, steps, goals, draws, self._augment)
 
     def _place(self, samples: np.ndarray, draws: Draws) -> tuple[str, int]:
         episodes, steps = self._stretches.locate(self._anchor_numbers(samples, draws))
-        return self._data._source.ids[episodes[0]], steps.item()
+        return self._data.source.ids[episodes[0]], steps.item()
 
     @property
     def _sample_bytes(self) -> int:
@@ -225,16 +225,16 @@ class Samples(BatchSource):
     @property
     def _traits(self) -> Traits:
         can_join = not any(isinstance(step, Apply) for step in self._recipe.transforms)
-        return Traits(can_join, self._gatherer.in_memory, any(map(is_remote, self._data._paths)))
+        return Traits(can_join, self._gatherer.in_memory, any(map(is_remote, self._data.paths)))
 
     def _anchors_digest(self) -> str:
         """Of positions in the selection, not numbers in the source, which packing changes."""
-        ids, stretches = self._data._source.ids, self._stretches
+        ids, stretches = self._data.source.ids, self._stretches
         places = [ids[episode] for episode in stretches.episodes.tolist()]
         return digest((places, stretches.ends.tolist(), stretches.shifts.tolist()))[:16]
 
     def _identity(self) -> dict[str, str]:
-        identity = {"episodes": self._data._fingerprint, "anchors": self._anchors_digest()}
+        identity = {"episodes": self._data.fingerprint, "anchors": self._anchors_digest()}
         if self._recipe._uses_goal:
             goal = self._goal
             identity["goals"] = digest((goal.kind, goal.min_distance, goal.max_distance, goal.field))[:16]
@@ -242,7 +242,7 @@ class Samples(BatchSource):
         episodes, steps = self._stretches.locate(anchors)
         for key, field in self._recipe._fields.items():
             if field.kind == "numeric" and key != STEP:
-                column = ordered_like(column_of(self._data._source, key), field)
+                column = ordered_like(column_of(self._data.source, key), field)
                 values = np.empty((len(steps), *field.shape), field.dtype)
                 with suppress(DataError):  # in a gap: the other fields must tell
                     column.read(column.starts[episodes] + steps, values)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
 
@@ -26,15 +26,15 @@ class Pace(NamedTuple):
         return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
 
 
-def timing_of(data: Dataset) -> Timing:
+def timing_of(data: View) -> Timing:
     """Recorded timestamps if there are any, else the rate."""
-    source = data._source
+    source = data.source
     if source.time_key is None:
         if source.fps is None:
             raise ValueError(f"{data.path} has neither timestamps nor a rate. Open it with fps=, or count in steps.")
         return FixedRate(1 / source.fps)
     episodes = [np.empty(0)] * len(source.ids)
-    for number, episode in zip(data._episodes.tolist(), data, strict=True):
+    for number, episode in zip(data.episodes.tolist(), data, strict=True):
         times = episodes[number] = np.asarray(episode.timestamps)
         if (wrong := ~np.isfinite(times) | (np.diff(times, prepend=-np.inf) < 0)).any():
             step = wrong.argmax()

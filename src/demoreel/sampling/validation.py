@@ -50,5 +50,5 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _fits(shape: tuple[int, ...], spec: Spec, any_size: bool) -> bool:
-    free = 2 if any_size and spec.field._is_picture else 0
+    free = 2 if any_size and spec.field.is_picture else 0
     return shape[len(shape) - len(spec.field.shape) + free :] == spec.field.shape[free:]

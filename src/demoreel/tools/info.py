@@ -11,7 +11,7 @@ from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.meaning import Origin, Roles
 from demoreel.dataset.source import Catalog, Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.storage.locations import is_remote, revision_of
 from demoreel.storage.outages import failing_on_outage
@@ -69,12 +69,12 @@ class Info:
     assumed: list[str]
 
 
-def describe(data: Dataset) -> Info:
-    if (declared := data._declared) is not None:
+def describe(data: View) -> Info:
+    if (declared := data.declared) is not None:
         # If the first episode is lost, all have been indexed to make sure.
         with failing_on_outage(data.path), suppress(DataError):
-            return _as_declared(declared, describe(data._first()))
-    source, lengths = data._source, data._lengths
+            return _as_declared(declared, describe(data.first()))
+    source, lengths = data.source, data.lengths
     revision, commit = revision_of(data.path) or (None, None)
     return Info(
         path=str(data.path),
@@ -89,7 +89,7 @@ def describe(data: Dataset) -> Info:
         recorder=source.meaning.recorder,
         roles=data.roles,
         meaning=_facts(source if is_remote(data.path) else with_evidence(data)),  # which would fetch every action
-        splits={name: int(np.isin(data._episodes, members).sum()) for name, members in source.splits.items()},
+        splits={name: int(np.isin(data.episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
         tasks=_counted(first_tasks(data)),
         missing=list(source.missing),
@@ -131,19 +131,19 @@ def _counted(tasks: list[str]) -> dict[str, int]:
     return dict(Counter(filter(None, tasks)).most_common())
 
 
-def _describe_field(data: Dataset, key: str) -> FieldInfo:
-    field, gaps = data.fields[key], data._source.column(key).gaps
-    incomplete = int(np.isin(data._episodes, list(gaps)).sum())
+def _describe_field(data: View, key: str) -> FieldInfo:
+    field, gaps = data.fields[key], data.source.column(key).gaps
+    incomplete = int(np.isin(data.episodes, list(gaps)).sum())
     dtype = "str" if field.kind == "text" else str(field.dtype)
     return FieldInfo(field.shape, dtype, field.kind, field.names, field.unit, incomplete)
 
 
-def first_tasks(data: Dataset) -> list[str]:
+def first_tasks(data: View) -> list[str]:
     """The task that each episode starts with; "" where there is none, or it cannot be read."""
-    column = data._source.column(TASK)
+    column = data.source.column(TASK)
     column.prepare()  # which may find more gaps
-    readable = ~np.isin(data._episodes, [episode for episode, gap in column.gaps.items() if gap.first_step == 0])
+    readable = ~np.isin(data.episodes, [episode for episode, gap in column.gaps.items() if gap.first_step == 0])
     texts, tasks = np.empty(readable.sum(), TEXT), np.full(len(data), "", TEXT)
-    column.read(column.starts[data._episodes[readable]], texts)
+    column.read(column.starts[data.episodes[readable]], texts)
     tasks[readable] = texts
     return tasks.tolist()

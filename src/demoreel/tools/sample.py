@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import TASK
 from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.recipe import Recipe
@@ -56,19 +56,19 @@ class Sample:
 
 
 def sample_at(
-    data: Dataset, recipe: Recipe | None, episode: str | None, step: int = 0, *, epoch: int = 0, seed: int = 0
+    data: View, recipe: Recipe | None, episode: str | None, step: int = 0, *, epoch: int = 0, seed: int = 0
 ) -> Sample:
     """With no episode, the first sample. Other episodes are indexed only if random draws need the sample's number."""
     is_random = recipe is not None and (recipe._uses_goal or recipe._pipeline.is_random)
-    if is_alone := data._declared is not None and not is_random:
-        data = data._first() if episode is None else data.select([episode])
+    if is_alone := data.declared is not None and not is_random:
+        data = data.first() if episode is None else data.select([episode])
     data = with_rewrites(data, recipe._fields if recipe else ())
     index = None if episode is None else _sample_index(data, episode, step)
     found = one_sample(data, recipe, index, epoch=epoch, seed=seed)
     return replace(found, index=None, samples=None) if is_alone else found
 
 
-def _sample_index(data: Dataset, episode: str, step: int) -> int:
+def _sample_index(data: View, episode: str, step: int) -> int:
     """The number of a step among all of the dataset's. A negative step counts from the episode's end."""
     ids = [one.id for one in data]
     if episode not in ids:
@@ -76,18 +76,18 @@ def _sample_index(data: Dataset, episode: str, step: int) -> int:
     position = ids.index(episode)
     if not -(steps := len(data[position])) <= step < steps:
         raise IndexError(f"Episode {episode} has {counted(steps, 'step')}, counted from 0, so it has no step {step}.")
-    return starts_of(data._lengths).item(position) + step % steps
+    return starts_of(data.lengths).item(position) + step % steps
 
 
 def one_sample(
-    data: Dataset, recipe: Recipe | None = None, index: int | None = None, *, epoch: int = 0, seed: int = 0
+    data: View, recipe: Recipe | None = None, index: int | None = None, *, epoch: int = 0, seed: int = 0
 ) -> Sample:
     """With no recipe, the starter windows. With no index, the first step of the first episode that has the fields.
 
     Augmentations are those that a `Loader` with this seed draws in this epoch.
     """
     data = with_rewrites(data, recipe._fields if recipe else ())
-    starts = starts_of(data._lengths)
+    starts = starts_of(data.lengths)
     if index is None:
         keys = starter_fields(data) if recipe is None else recipe._fields.keys() & data.fields.keys()
         index = starts.item(next(iter(whole_episodes(data, keys)), 0))
@@ -113,7 +113,7 @@ def number_text(value: float) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def starter_sample(episode: Dataset) -> dict[str, Window]:
+def starter_sample(episode: View) -> dict[str, Window]:
     keys = starter_fields(episode)
     if not keys:
         raise DataError(f"No field of episode {episode[0].id} in {episode.path} is complete. Choose another episode.")
@@ -125,7 +125,7 @@ def starter_sample(episode: Dataset) -> dict[str, Window]:
 def _entry(key: str, sample: Batch, recipe: Recipe) -> Entry:
     spec, frames = recipe._layout[key], None
     values = np.asarray(sample[key], spec.field.dtype if spec.field.kind == "text" else None)
-    if spec.field._is_picture:
+    if spec.field.is_picture:
         frames = _channels_last(key, values, recipe) if spec.channels_first else values
         one_frame = frames.shape[len(spec.time) :]
         frames = frames.reshape(-1, *(*one_frame, 1)[:3])

@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.column import runs
 from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import is_named_action, is_signal
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.sampling.window import Window
 
@@ -23,7 +23,7 @@ _VIDEO_DEMO = "info/is_video_demo"  # RoboMME's policies see those steps, and ar
 _STORAGE_WORDS = ("rgb", "colors", "compressed", "data", "vector", "position")
 
 
-def starter_fields(data: Dataset) -> list[str]:
+def starter_fields(data: View) -> list[str]:
     """The cameras, the state and the action, leaving out any that would leave no episode whole.
 
     A dataset with none of these gives one field, so that there is something to load.
@@ -40,34 +40,34 @@ def starter_fields(data: Dataset) -> list[str]:
     return sorted(readable, key=lambda key: (data.fields[key].kind == "text", not is_signal(key)))[:1]
 
 
-def starter_windows(data: Dataset, keys: Sequence[str]) -> dict[str, Window]:
+def starter_windows(data: View, keys: Sequence[str]) -> dict[str, Window]:
     """A chunk of each action, a short history of each camera with large frames resized, and one step of the rest."""
     roles = data.roles
     names = [key if key in roles.action else "state" if (key,) == roles.state else _short_name(key) for key in keys]
     windows = {}
     for key, name in zip(keys, names, strict=True):
         field = data.fields[key]
-        if field._is_picture:
+        if field.is_picture:
             window = Window(key, HISTORY, size=_FRAME_SIZE if max(field.shape[:2]) > _RESIZED_PAST else None)
         else:
             window = Window(key, CHUNK if key in roles.action else 0)
         windows[name if names.count(name) == 1 else key] = window
-    if data._source.meaning.action_is_next_state:
+    if data.source.meaning.action_is_next_state:
         for key in (key for key in roles.state if key in keys):
             name = "action" if len(roles.state) == 1 else f"action/{key}"
             windows[name] = Window(key, range(CHUNK.start + 1, CHUNK.stop + 1))
     return windows
 
 
-def open_questions(data: Dataset) -> list[str]:
+def open_questions(data: View) -> list[str]:
     """A question for the action and for the state, where it is not known and some field could be it."""
     roles = data.roles
-    taken = {*roles.action, *roles.state, data._source.time_key}
+    taken = {*roles.action, *roles.state, data.source.time_key}
     numbers = [key for key, field in data.fields.items() if field.kind == "numeric" and len(field.shape) <= 1]
     free = [key for key in numbers if key not in taken and is_signal(key) and all(data.fields[key].shape)]
     commands = list(filter(is_named_action, free))
     candidates = {"action": commands or free, "state": [key for key in free if key not in commands]}
-    if data._source.meaning.action_is_next_state:
+    if data.source.meaning.action_is_next_state:
         del candidates["action"]
     return [
         f"Which fields are the {role}? Choose among {listing([_quoted(key) for key in keys], _MOST_CANDIDATES)}, "
@@ -77,21 +77,21 @@ def open_questions(data: Dataset) -> list[str]:
     ]
 
 
-def whole_episodes(data: Dataset, keys: Iterable[str]) -> list[int]:
+def whole_episodes(data: View, keys: Iterable[str]) -> list[int]:
     """The positions of the episodes in which none of these fields is known to lack rows."""
-    lacking = {episode for key in keys for episode in data._source.column(key).gaps}
-    return [position for position, episode in enumerate(data._episodes.tolist()) if episode not in lacking]
+    lacking = {episode for key in keys for episode in data.source.column(key).gaps}
+    return [position for position, episode in enumerate(data.episodes.tolist()) if episode not in lacking]
 
 
 def starter_code(
-    data: Dataset, path: str, options: Mapping[str, Any], with_task: bool = False, description: str | None = None
+    data: View, path: str, options: Mapping[str, Any], with_task: bool = False, description: str | None = None
 ) -> str:
     """Python that opens `path` with `options` and the file `description`, as gave `data`, and loads a batch from it."""
     options = {keyword: value for keyword, value in options.items() if keyword != "checksums"}
-    splits = (data._declared or data._source).splits
+    splits = (data.declared or data.source).splits
     if "split" not in options and 0 < len(training := splits.get("train", ())) < len(data):
         options["split"], data = "train", data.select(list(training))
-    data = data._first() if data._declared else data
+    data = data.first() if data.declared else data
     keys = starter_fields(data)
     keys += [TASK] if with_task and TASK not in keys and whole_episodes(data, [*keys, TASK]) else []
     arguments = [_quoted(path), *(f"{keyword}={_quoted(value)}" for keyword, value in options.items())]
@@ -118,7 +118,7 @@ def window_code(window: Window) -> str:
     return f"dr.Window({', '.join(arguments)})"
 
 
-def _selection(data: Dataset, keys: Sequence[str]) -> list[str]:
+def _selection(data: View, keys: Sequence[str]) -> list[str]:
     whole = whole_episodes(data, keys)
     if len(whole) == len(data):
         return []

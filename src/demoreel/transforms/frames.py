@@ -40,7 +40,7 @@ class FrameTransform(Transform):
 
 def _frames_of(layout: Layout, key: str) -> Spec:
     spec = spec_of(layout, key)
-    if not spec.field._is_picture:
+    if not spec.field.is_picture:
         raise ValueError(f"{key!r} holds no frames: it is {spec.field.kind}, of shape {spec.field.shape}.")
     if spec.channels_first:
         raise ValueError(f"{key!r} is already channels-first. Put ToFloat after the other frame transforms.")

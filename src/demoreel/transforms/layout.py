@@ -103,7 +103,7 @@ def spec_of(layout: Layout, key: str) -> Spec:
 def numbers_of(layout: Layout, key: str) -> Spec:
     spec = spec_of(layout, key)
     if spec.field.kind != "numeric":
-        hint = " For frames, use ToFloat." if spec.field._is_picture else ""
+        hint = " For frames, use ToFloat." if spec.field.is_picture else ""
         raise ValueError(f"{key!r} is {spec.field.kind}, not numbers.{hint}")
     return spec
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
 
@@ -20,7 +20,7 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _che
 class Checking:
     """Starts when it is first asked for."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: View) -> None:
         self._outcome: dict[str, Any] = {"done": False, "findings": [], "problem": None}
         self._start = Once(lambda: threading.Thread(target=self._wait_for, args=(data,), daemon=True).start())
 
@@ -30,7 +30,7 @@ class Checking:
         outcome = self._outcome
         return {**outcome, "findings": [one for one in outcome["findings"] if episode in (None, one["episode"])]}
 
-    def _wait_for(self, data: Dataset) -> None:
+    def _wait_for(self, data: View) -> None:
         command, pipe = [sys.executable, "-c", _PROGRAM, *sys.path], subprocess.PIPE
         try:
             with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:

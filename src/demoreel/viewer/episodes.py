@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from demoreel.dataset.episode import Episode
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.episode import EpisodeView
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.render.display import camera_keys, is_drawable, recorded_times, title_of
@@ -20,7 +20,7 @@ _MOST_META = 100
 def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
     data, episode, ids = viewed.data, viewed.data[position], viewed.ids
     return {
-        "dataset": title_of(data._source),
+        "dataset": title_of(data.source),
         "position": position,
         "episodes": len(data),
         "id": episode.id,
@@ -39,7 +39,7 @@ def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
     }
 
 
-def bands(one_episode: Dataset) -> list[dict[str, Any]]:
+def bands(one_episode: View) -> list[dict[str, Any]]:
     """For each discrete value, the steps at which it changes and what it is from there on; None where absent."""
     try:
         lanes = _lanes(timeline(one_episode))
@@ -70,19 +70,19 @@ def _text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else preview(value.flat[0] if value.size == 1 else value)
 
 
-def _meta(episode: Episode) -> list[tuple[str, str]]:
+def _meta(episode: EpisodeView) -> list[tuple[str, str]]:
     try:
         return [(str(name), preview(value)) for name, value in episode.meta.items()][:_MOST_META]
     except DataError as error:
         return [("unreadable", str(error))]
 
 
-def _cameras(data: Dataset) -> list[dict[str, Any]]:
+def _cameras(data: View) -> list[dict[str, Any]]:
     first = camera_keys(data)[:_MOST_CAMERAS]
     return [
         {"field": number, "key": key, "size": field.shape[:2], "shown": key in first}
         for number, (key, field) in enumerate(data.fields.items())
-        if field._is_picture
+        if field.is_picture
     ]
 
 

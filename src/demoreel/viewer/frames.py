@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.render.display import as_jpeg, colour_scale, each_frame
 from demoreel.render.frames import shown
@@ -20,14 +20,14 @@ class Run(NamedTuple):
 
 
 class Cameras:
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: View) -> None:
         self._data = data
         self._scale = lru_cache(64)(lambda position, key: colour_scale(data[position], key))
 
     def run(self, position: int, key: str, steps: range, longest_side: int = LONGEST_SIDE) -> Run:
         """Consecutive frames, for which a video is decoded once. A frame that fails does not stop the others."""
         field = self._data.fields[key]
-        if not field._is_picture:
+        if not field.is_picture:
             raise ValueError(f"{key!r} holds no frames.")
         scale = self._scale(position, key)
         jpegs, problems, legend = [], [], ""

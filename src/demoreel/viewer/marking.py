@@ -9,10 +9,10 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.marks import Contents, Mark, Marks
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote, shown
@@ -24,13 +24,13 @@ _SECONDS_TO_SAVE = 2
 class MarksFile:
     """Read anew for each use, so that a change by hand, or by another viewer, is not written over."""
 
-    def __init__(self, data: Dataset, path: Path | None = None) -> None:
+    def __init__(self, data: View, path: Path | None = None) -> None:
         """Refuses a path inside the dataset, and a file that holds anything but this dataset's marks."""
         if path is not None and is_remote(path):
             raise OutputError(f"Marks are kept on this machine, not at {shown(path)}. Give --marks a local file.")
         self.path = _usual_path(data.path) if path is None else path.expanduser().absolute()
         self._is_usual = path is None
-        self._contents, self._lock = Contents(data._source), threading.Lock()
+        self._contents, self._lock = Contents(data.source), threading.Lock()
         require_apart(locations_of(data), self.path)
         self.set_aside = self._load().set_aside
 
@@ -39,7 +39,7 @@ class MarksFile:
         marks = self._load()
         return {name: mark._asdict() for name in ids if (mark := marks.get(name)) != Mark()}
 
-    def change(self, episode: Episode, change: Mapping[str, Any]) -> dict[str, Any]:
+    def change(self, episode: EpisodeView, change: Mapping[str, Any]) -> dict[str, Any]:
         """The episode's whole mark, once it is on disk."""
         if change.keys() - Mark._fields:
             raise ValueError("A mark has a verdict, a start and a stop, and nothing else.")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats.outline import preview
 from demoreel.render.display import as_jpeg, is_drawable
 from demoreel.render.frames import shown
@@ -22,7 +22,7 @@ from demoreel.viewer.frames import LONGEST_SIDE
 _MOST_FRAMES = 16
 
 
-def sample_at(one_episode: Dataset, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
+def sample_at(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
     """The facts, and the frames that they list, in order."""
     entries, jpegs = [], []
     index = step if recipe is None else nearest_kept(one_episode, recipe._fields, step)
@@ -67,7 +67,7 @@ def _frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
     return frames, ", ".join(filter(None, [left_out, legend])), [as_jpeg(one, LONGEST_SIDE) for one in colours]
 
 
-def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:
+def _chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
     """Before any transform, and so in the curves' units. Of a chunk for each step of a history, the last."""
     samples, count = Samples(one_episode, {"values": window}), len(window._slots)
     sample = samples[step]
@@ -84,7 +84,7 @@ def _chunk(one_episode: Dataset, window: Window, step: int) -> dict[str, Any]:
 
 def _places(samples: Samples, window: Window, origin: int) -> np.ndarray:
     """The step of each slot. Padding lies where its steps would be if the episode went on at its usual pace."""
-    slots, length, episode = window._slots, len(samples), samples._data[0]._number
+    slots, length, episode = window._slots, len(samples), samples._data[0].number
     if not window._is_timed:
         return origin + slots + window.latency
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.render.display import title_of
 from demoreel.tools.info import describe, first_tasks
 from demoreel.viewer.viewed import Viewed
@@ -12,10 +12,10 @@ from demoreel.viewer.viewed import Viewed
 def describe_dataset(viewed: Viewed) -> dict[str, Any]:
     data, about = viewed.data, describe(viewed.data)
     return {
-        "name": title_of(data._source),
+        "name": title_of(data.source),
         "about": {**asdict(about), "tasks": len(about.tasks)},
         "ids": viewed.ids,
-        "lengths": data._lengths.tolist(),
+        "lengths": data.lengths.tolist(),
         **_tasks(data),
         "thumbnailField": _thumbnail_field(viewed),
         "marks": viewed.marks.of(viewed.ids),
@@ -23,7 +23,7 @@ def describe_dataset(viewed: Viewed) -> dict[str, Any]:
     }
 
 
-def _tasks(data: Dataset) -> dict[str, Any]:
+def _tasks(data: View) -> dict[str, Any]:
     """Each text is sent once."""
     numbers: dict[str, int] = {}
     of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
@@ -33,6 +33,6 @@ def _tasks(data: Dataset) -> dict[str, Any]:
 def _thumbnail_field(viewed: Viewed) -> int | None:
     """A colour camera that looks at the scene, if there is one."""
     fields = viewed.data.fields
-    pictures = [key for key in [*viewed.main_fields, *fields] if fields[key]._is_picture]
+    pictures = [key for key in [*viewed.main_fields, *fields] if fields[key].is_picture]
     pictures.sort(key=lambda key: (fields[key].kind != "image", any(part in key for part in ("wrist", "hand"))))
     return list(fields).index(pictures[0]) if pictures else None

@@ -15,7 +15,7 @@ import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.render.histograms import action_histograms
@@ -92,7 +92,7 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
     def field_key() -> str:
         return list(data.fields)[_number("field", len(data.fields))]
 
-    def step_of(episode: Episode) -> int:
+    def step_of(episode: EpisodeView) -> int:
         return _number("step", len(episode))
 
     @app.get("/api/episode")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import unknown_name
 from demoreel.sampling.recipe import Recipe
 from demoreel.tools.starter import starter_fields
@@ -16,7 +16,7 @@ _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Viewed:
-    data: Dataset
+    data: View
     location: str  # as typed
     open_options: dict[str, Any]
     marks: MarksFile
@@ -25,7 +25,7 @@ class Viewed:
 
     def __post_init__(self) -> None:
         """Pages name episodes by position, which may move until a large remote dataset is indexed."""
-        _ = self.data._lengths
+        _ = self.data.lengths
 
     @cached_property
     def main_fields(self) -> list[str]:

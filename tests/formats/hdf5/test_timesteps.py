@@ -52,7 +52,7 @@ def test_gaps_keep_their_numbers_and_duplicates_are_reported_but_not_read(path):
     assert data[0]["x"][:].tolist() == [0, 1, 3, 4]
     assert data[0]["timestep_number"][:].tolist() == [1, 2, 10, 11]
     assert data[0].meta["duplicate_steps"] == ["timestep_2_dup1"]
-    duplicates, jumps = data._source.notes
+    duplicates, jumps = data.source.notes
     assert "episode_4/timestep_2_dup1" in duplicates and "episode_4 from 2 to 10" in jumps
 
 
@@ -212,7 +212,7 @@ def test_other_layouts_are_not_taken_for_this_one(path):
 
 def test_results_are_remembered_until_a_linked_field_changes(path, tmp_path):
     def remembered(value):
-        return dr.open(path)._remember("result", lambda: {"value": value})["value"]
+        return dr.open(path).remember("result", lambda: {"value": value})["value"]
 
     write_values(path, "x", [1.0, h5py.ExternalLink("part.h5", "episode_0/timestep_0/x")])
     with pytest.raises(dr.DataError, match="timestep_1/x"):

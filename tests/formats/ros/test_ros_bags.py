@@ -120,7 +120,7 @@ def test_a_changed_bag_is_noticed(tmp_path):
     path.unlink()
     after = dr.open(ros.write(tmp_path / "x", "bag", ros.demonstration(4, first=5)))
     ros.assert_demonstration(after[0], 5)
-    assert after._source.version != before._source.version
+    assert after.source.version != before.source.version
 
 
 def test_info_states_the_alignment_and_takes_its_flags(tmp_path):

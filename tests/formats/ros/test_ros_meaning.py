@@ -122,7 +122,7 @@ def test_a_frame_that_opencv_passed_through_is_in_true_colour(opened, options):
 
 
 def test_the_colour_order_is_known_from_the_encoding(opened):
-    meaning = opened([ros.image("/eye", 0, ros.frame(0), "bgr8")])._source.meaning
+    meaning = opened([ros.image("/eye", 0, ros.frame(0), "bgr8")]).source.meaning
     assert meaning.origins["channel_order", "eye"] == "files"
 
 

@@ -21,7 +21,7 @@ def test_a_sound_specimen(tmp_path, path, to):
         data = dr.open(SPECIMENS / path)
     except ImportError as error:
         pytest.skip(str(error))
-    step_bytes = sum(field._step_bytes for field in data.fields.values())
+    step_bytes = sum(field.nbytes for field in data.fields.values())
     if step_bytes * sum(map(len, data)) > _MOST_BYTES:  # to keep this quick
         data = data[-1:].edit(trim=(0, max(0, len(data[-1]) - _MOST_STEPS)))
     result = dr.convert(data, tmp_path / "out", to)

@@ -168,7 +168,7 @@ def test_depth_stays_exact(tmp_path, out, to, size):
 
 
 def stored_frames(path, key, count):
-    return [bytes(data) for data in dr.open(path)._source.column(key).encoded(np.arange(count))]
+    return [bytes(data) for data in dr.open(path).source.column(key).encoded(np.arange(count))]
 
 
 @pytest.mark.parametrize(("options", "is_copied"), [({}, True), ({"quality": 70}, False), ({"codec": "png"}, False)])

@@ -41,7 +41,7 @@ def show_pack(folder: Path, as_json: bool) -> None:
     rows = [
         [key, "x".join(map(str, stored.field.shape)), manifest.how_stored(key)]
         for key, stored in manifest.fields.items()
-        if stored.field._is_picture or stored.encoder
+        if stored.field.is_picture or stored.encoder
     ]
     if rows:
         show_table(None, rows, indent=2)

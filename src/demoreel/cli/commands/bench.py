@@ -15,7 +15,7 @@ from demoreel.errors import DataError, DataWarning, byte_size, counted
 from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
     from demoreel.tools.bench.loader import Speed
@@ -82,21 +82,21 @@ def bench(
             _show_gain(gain)
 
 
-def _windows(data: "Dataset", fields: list[str] | None, size: str | None) -> "dict[str, Window]":
+def _windows(data: "View", fields: list[str] | None, size: str | None) -> "dict[str, Window]":
     from demoreel.sampling.window import Window
     from demoreel.tools.starter import starter_fields, starter_windows
 
     windows = starter_windows(data, list(dict.fromkeys(fields or starter_fields(data))))
     if size is not None:
         new_size = None if size == "stored" else parse_size(size)
-        frames = {name: window for name, window in windows.items() if data.fields[window.field]._is_picture}
+        frames = {name: window for name, window in windows.items() if data.fields[window.field].is_picture}
         if not frames:
             note("warning: --size changes nothing, as none of these fields holds frames.")
         windows |= {name: Window(window.field, window.offsets, size=new_size) for name, window in frames.items()}
     return windows
 
 
-def _whole_part(data: "Dataset", windows: "Mapping[str, Window]") -> "Dataset":
+def _whole_part(data: "View", windows: "Mapping[str, Window]") -> "View":
     from demoreel.dataset.field import STEP
     from demoreel.sampling.action_rewrites import with_rewrites
     from demoreel.tools.starter import whole_episodes
@@ -121,7 +121,7 @@ def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable
         return None
 
 
-def _gain(trial: "PackTrial", path: DatasetArgument, data: "Dataset") -> dict[str, Any]:
+def _gain(trial: "PackTrial", path: DatasetArgument, data: "View") -> dict[str, Any]:
     words = ["demoreel", "pack", path.path, _pack_path(data.path)]
     for keyword, value in path.options.items():
         words += [] if keyword == "checksums" else [_OPEN_FLAGS[keyword].name, str(value)]
@@ -132,7 +132,7 @@ def _gain(trial: "PackTrial", path: DatasetArgument, data: "Dataset") -> dict[st
         "samples_per_second": trial.samples_per_second,
         "speed_up": trial.speed_up,
         "steps_tried": trial.steps,
-        "bytes": trial.bytes_per_step * int(data._lengths.sum()),
+        "bytes": trial.bytes_per_step * int(data.lengths.sum()),
         "command": shlex.join(words),
     }
 

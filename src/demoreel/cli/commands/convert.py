@@ -74,7 +74,7 @@ def _parse_mapping(flags: list[str], keys: list[str]) -> dict[str, str | None]:
 
 
 def _about_frames(result: "Conversion", compare_all: bool) -> str:
-    if not any(mapped.field._is_picture for mapped in result.fields):
+    if not any(mapped.field.is_picture for mapped in result.fields):
         return ""
     return ", and every frame matches" if compare_all else ", and a sample of frames matches"
 

@@ -12,7 +12,7 @@ from demoreel.cli.output import console, shape_text, show, show_table
 from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench.loader import Speed
 
@@ -48,7 +48,7 @@ def demo(
     _suggest(path)
 
 
-def _show_episode(data: "Dataset") -> None:
+def _show_episode(data: "View") -> None:
     import numpy as np
 
     from demoreel.cli.pictures import can_show_pictures, filmstrip
@@ -61,7 +61,7 @@ def _show_episode(data: "Dataset") -> None:
         show(filmstrip(episode[_CAMERA][steps], _FRAME_CELLS))
 
 
-def _measure(data: "Dataset") -> tuple["Samples", "Speed"]:
+def _measure(data: "View") -> tuple["Samples", "Speed"]:
     from demoreel.sampling.samples import Samples
     from demoreel.tools.bench.loader import measure_speed
     from demoreel.tools.starter import starter_fields, starter_windows
@@ -71,7 +71,7 @@ def _measure(data: "Dataset") -> tuple["Samples", "Speed"]:
         return samples, measure_speed(samples, seconds=_SECONDS, advance=advance)
 
 
-def _load_batches(data: "Dataset") -> None:
+def _load_batches(data: "View") -> None:
     samples, speed = _measure(data)
     rows = [
         [name, len(values), "str"] if isinstance(values, list) else [name, shape_text(values.shape), values.dtype]
@@ -82,7 +82,7 @@ def _load_batches(data: "Dataset") -> None:
     show_table(None, rows, indent=2)
 
 
-def _load_video(data: "Dataset") -> None:
+def _load_video(data: "View") -> None:
     """Convert a few episodes to LeRobot, which encodes their frames and compares them, and load batches from that."""
     from tempfile import TemporaryDirectory
 

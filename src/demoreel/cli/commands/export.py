@@ -9,8 +9,8 @@ from demoreel.cli.output import note
 from demoreel.errors import byte_size, counted, listing, unknown_name
 
 if TYPE_CHECKING:
-    from demoreel.dataset.episode import Episode
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.episode import EpisodeView
+    from demoreel.dataset.view import View
 
 
 def export(
@@ -34,12 +34,12 @@ def export(
     note(f"Wrote {written}: episode {chosen.id}, {counted(len(chosen), 'step')}, {byte_size(written.stat().st_size)}.")
 
 
-def _episode(data: "Dataset", wanted: str | None) -> "Episode":
+def _episode(data: "View", wanted: str | None) -> "EpisodeView":
     from demoreel.tools.episode_names import named
 
     if wanted is None:
         return data[0]
-    ids = data._ids
+    ids = data.ids
     found = [ids.index(wanted)] if wanted in ids else named(wanted, ids)
     if not found:
         raise unknown_name("episode", wanted, ids, data.path)

@@ -40,7 +40,7 @@ def info(
             warnings.filterwarnings("ignore", "(?s).* is only partly there", DataWarning)
         data = path.open()
         about = describe(data)
-    with_task = bool(about.tasks or (data._declared and first_tasks(data._first())[0]))
+    with_task = bool(about.tasks or (data.declared and first_tasks(data.first())[0]))
     code = starter_code(data, path.path, path.options, with_task, path.description)
     if save_description is not None:
         data.save_description(save_description)

@@ -12,7 +12,7 @@ from demoreel.errors import counted, listing, suggestion
 
 if TYPE_CHECKING:
     from demoreel.dataset.field import Field
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.view import View
     from demoreel.transforms.statistics import Stats
 
 _COLUMNS = ("mean", "std", "min", "q01", "q50", "q99", "max")
@@ -105,10 +105,10 @@ def _as_json(found: "Stats") -> dict[str, Any]:
     return {**{name: array.reshape(array.shape or 1) for name, array in found._known.items()}, "notes": found.notes}
 
 
-def _show(data: "Dataset", found: "dict[str, Stats]", all_asked: bool) -> None:
+def _show(data: "View", found: "dict[str, Stats]", all_asked: bool) -> None:
     from demoreel.tools.stats.compute import MOST_DIMENSIONS
 
-    show(f"{data.path}: {counted(len(data), 'episode')}, {counted(int(data._lengths.sum()), 'step')}")
+    show(f"{data.path}: {counted(len(data), 'episode')}, {counted(int(data.lengths.sum()), 'step')}")
     show()
     counts = ["count", "skipped"] if any(entry._known["skipped"].any() for entry in found.values()) else ["count"]
     rows = [row for key, entry in found.items() for row in _rows(key, data.fields[key], entry, counts)]
@@ -129,13 +129,13 @@ def _rows(key: str, field: "Field", found: "Stats", counts: Sequence[str]) -> It
 
     known = found._known
     size = known["count"].size
-    names = field.names if field.names and len(field.names) == size and not field._is_picture else None
+    names = field.names if field.names and len(field.names) == size and not field.is_picture else None
     shown = size if size <= _SHOWN_WHOLE else _SHOWN_OF_MORE
     for position, index in zip(range(shown), np.ndindex(found._shape), strict=False):
         label = names[position] if names else ",".join(map(str, index))
         numbers = [f"{known[name].item(position):,}" for name in counts]
         numbers += [_number(known[name].item(position)) for name in _COLUMNS]
-        yield [key if position == 0 else "", "RGB"[position] if field._is_picture and size == 3 else label, *numbers]
+        yield [key if position == 0 else "", "RGB"[position] if field.is_picture and size == 3 else label, *numbers]
     if size > shown:
         yield ["", f"and {size - shown:,} more (--json)"]
 

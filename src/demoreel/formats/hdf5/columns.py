@@ -42,7 +42,7 @@ class _Stored(Column):
         """The leaves in which to read one row is to unpack many others."""
         leaves = self._stored.leaves[self._stored.leaves >= 0]
         heights = self._index.leaves["chunk_rows"][leaves]
-        row_size = max(1, self.field._step_bytes)
+        row_size = max(1, self.field.nbytes)
         large = leaves[(heights > max(1, LARGE_CHUNK_BYTES // row_size)) & (heights <= _LARGEST_BAND_BYTES // row_size)]
         forms = {leaf: self._index.form(leaf) for leaf in np.unique(large).tolist()}
         return frozenset(
@@ -90,7 +90,7 @@ class _Stored(Column):
         is_raw = [self._index.forms[number].storage == "raw" for number in records["form"].tolist()]
         start = 0
         for _, stop in runs(leaves, places // np.where(is_raw, 1, records["chunk_rows"])):
-            if (stop - start) * self.field._step_bytes >= _BLOCK_BYTES or stop == len(leaves):
+            if (stop - start) * self.field.nbytes >= _BLOCK_BYTES or stop == len(leaves):
                 yield slice(start, stop)
                 start = stop
 

@@ -56,9 +56,9 @@ def _is_loss(index: Index, key: str, leaves: dict[int, int], steps: np.ndarray) 
     records, steps = index.leaves[list(leaves.values())], steps[list(leaves)]
     for number in np.unique(records["form"]).tolist():
         form, rows = index.forms[number], max(1, int(records["rows"][records["form"] == number].max()))
-        if form.why_unread or rows * (field := _field_of(key, form))._step_bytes > MAX_META_ARRAY_BYTES:
+        if form.why_unread or rows * (field := _field_of(key, form)).nbytes > MAX_META_ARRAY_BYTES:
             return True
-        if field._is_picture and len(field.shape) == 3 and rows > 1:
+        if field.is_picture and len(field.shape) == 3 and rows > 1:
             return True
     return bool(np.ptp(steps) and np.ptp(records["rows"]) and (2 * records["rows"] > steps).all())
 
@@ -78,7 +78,7 @@ def _field_of(key: str, form: Form) -> Field:
 
 def _family(key: str, field: Field) -> object:
     """Leaves can share a column if this is equal. Pictures may differ in size, since a window can resize them."""
-    if field._is_picture and not is_channels_first(key, field.shape, field.dtype):
+    if field.is_picture and not is_channels_first(key, field.shape, field.dtype):
         return "picture", field.shape[2:]
     return field.kind == "text", field.shape
 

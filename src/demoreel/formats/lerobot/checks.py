@@ -68,7 +68,7 @@ def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
     if feature.dtype in ("image", "video"):
         sizes = feature.frame_size, field.shape[:2]
         expected, found = (f"frames of {'x'.join(map(str, size))}" for size in sizes)
-        return (expected, found) if field._is_picture and expected != found else None
+        return (expected, found) if field.is_picture and expected != found else None
     if field.kind == "text":
         return None
     with suppress(TypeError, ValueError, SyntaxError):  # not a name that NumPy knows

@@ -136,7 +136,7 @@ def _row_bytes(stored: StoredField) -> int:
     """0 where rows differ in size."""
     if stored.encoding == "text":
         return math.prod(stored.field.shape) * CODE.itemsize
-    return stored.field._step_bytes if stored.encoding == "raw" else 0
+    return stored.field.nbytes if stored.encoding == "raw" else 0
 
 
 def _check_extents(stored: StoredField, row_bytes: int) -> None:

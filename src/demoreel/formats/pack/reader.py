@@ -206,7 +206,7 @@ def _layout(folder: Path, stored: StoredField, lengths: list[int]) -> Layout:
     field = stored.field
     limits.require_step_size(folder / MANIFEST, field.shape, field.dtype.itemsize)
     encodings = ["text"] if field.kind == "text" else ["raw", "jpeg"] if fits_jpeg(field) else ["raw"]
-    if stored.encoding not in encodings or (field._is_picture and len(field.shape) < 2):
+    if stored.encoding not in encodings or (field.is_picture and len(field.shape) < 2):
         raise ValueError(f"{field.kind} of {field.dtype} {field.shape} in the encoding {stored.encoding!r}")
     return Layout(folder, stored, starts_of(lengths if stored.rows is None else stored.rows))
 

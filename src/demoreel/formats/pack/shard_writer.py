@@ -119,7 +119,7 @@ def _arrow_type(field: Field, encoding: Encoding) -> Any:
         item, items = pa.dictionary(pa.int32(), pa.large_binary()), math.prod(field.shape)
     elif encoding == "raw":
         item = _item_type(field.dtype)
-        items = field._step_bytes // item.byte_width
+        items = field.nbytes // item.byte_width
     else:
         return pa.large_binary()
     return item if items == 1 and not field.shape else pa.list_(item, items)

@@ -210,7 +210,7 @@ def _columns(source: Source, pattern: str) -> list[Column]:
 
 def _width(column: Column) -> int | None:
     shape = column.field.shape
-    return shape[1] if column.field._is_picture else shape[0] if len(shape) == 1 else None
+    return shape[1] if column.field.is_picture else shape[0] if len(shape) == 1 else None
 
 
 def _presence(column: Column) -> np.ndarray:

@@ -30,7 +30,7 @@ def holds(field: Field) -> bool:
 def tensor_feature(key: str, field: Field) -> Feature:
     """Without an encoding, TFDS stores float64 as float32. With one, it cannot decode wide unsigned integers."""
     dtype = field.dtype
-    is_bulky = field._is_picture or (dtype.kind != "f" and not is_small(field))
+    is_bulky = field.is_picture or (dtype.kind != "f" and not is_small(field))
     encoding = "zlib" if is_bulky else "bytes" if dtype == np.float64 else "none"
     return Feature(key, dtype, field.shape, "none" if dtype in (TEXT, np.uint32, np.uint64) else encoding)
 

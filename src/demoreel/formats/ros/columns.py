@@ -72,8 +72,8 @@ class Aligned:
 
     def _build(self) -> Draft:
         field, starts = self.field, self.episodes.timeline.starts
-        shape = (len(Place._fields),) if field._is_picture else field.shape
-        dtype = np.dtype(np.int64 if field._is_picture else np.int32 if field.kind == "text" else field.dtype)
+        shape = (len(Place._fields),) if field.is_picture else field.shape
+        dtype = np.dtype(np.int64 if field.is_picture else np.int32 if field.kind == "text" else field.dtype)
         status, meta = np.full(starts[-1], PRESENT, np.uint8), dict[str, Any]()
 
         def blocks() -> Iterator[np.ndarray]:

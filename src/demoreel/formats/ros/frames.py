@@ -53,7 +53,7 @@ class FrameColumn(DecodedColumn):
         if not self._is_ready or absent.any() or (offsets == NOWHERE).any():
             super().read(rows, out)
             return
-        slots = np.arange(len(rows) + 1) * self.field._step_bytes
+        slots = np.arange(len(rows) + 1) * self.field.nbytes
         stretches = np.stack([self._first_files[episodes] + files, offsets + starts, slots[:-1], slots[1:]], axis=1)
         read_scattered(self._files, sorted(stretches.tolist()), out.reshape(-1).view(np.uint8).data)
 

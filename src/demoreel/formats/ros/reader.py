@@ -60,7 +60,7 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
         field, gaps = _field(key, surveys, ids)
         missing += [gap.reason for gap in gaps.values()]
         aligned, starts = Aligned(key, field, episodes, gaps), episodes.timeline.starts
-        column = FrameColumn(aligned) if field._is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
+        column = FrameColumn(aligned) if field.is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
         name = f"stored/{key}" if key == _TIME_KEY else key
         if has_colour(field):
             sound = next(survey for episode, survey in enumerate(surveys) if episode not in gaps)
@@ -185,7 +185,7 @@ def _as_field(about: dict[str, Any]) -> Field:
 
 def _likeness(about: dict[str, Any]) -> object:
     field = _as_field(about)
-    if field._is_picture:
+    if field.is_picture:
         return field.shape[2:], field.dtype, about["unit"], about["channel_order"]
     names = frozenset(field.names or ()) if about["has_joints"] else field.names
     return field.shape, field.dtype, field.kind, names, tuple(about.get("beside", ()))

@@ -48,7 +48,7 @@ def misfit(path: str, key: str, layout: Layout | None, field: Field) -> str | No
     """Why a frame cannot give this field, or None if it can. Pictures may differ in height and width."""
     if layout is None:
         return Problem(f"{path} has no value for {key!r}.", "missing-field", file=path)
-    free = 2 if field._is_picture else 0
+    free = 2 if field.is_picture else 0
     if len(layout.axes) == len(field.shape) and layout.shape[free:] == field.shape[free:]:
         same_kind = layout.dtype.kind == field.dtype.kind
         if np.can_cast(layout.dtype, field.dtype) and (same_kind or field.kind == "numeric"):

@@ -69,7 +69,7 @@ class LargeColumn(DecodedColumn):
     def _span(self, place: tuple[int, int]) -> list[Span]:
         scene, step = place
         offset = self._index.values(scene, self._key).rows.item(step, 0)
-        return [(self._index.scenes[scene].files[step], offset, self.field._step_bytes)]
+        return [(self._index.scenes[scene].files[step], offset, self.field.nbytes)]
 
 
 def small_column(

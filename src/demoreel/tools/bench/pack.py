@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats import opening
 from demoreel.sampling.action_rewrites import FIELDS
 from demoreel.sampling.samples import Samples
@@ -51,7 +51,7 @@ def try_pack(
     """
     data, recipe, size = samples._data, samples.recipe, _size(samples)
     fields = list(dict.fromkeys(window.field for window in recipe.windows.values() if window.field in data.fields))
-    keys, total = chosen_fields(data, fields) or list(data.fields), int(data._lengths.sum())
+    keys, total = chosen_fields(data, fields) or list(data.fields), int(data.lengths.sum())
     step_bytes = sum(_step_bytes(data, key, size) for key in keys)
     steps = max(1, min(total, MAX_TRIAL_BYTES // step_bytes, int(in_place.samples_per_second * seconds)))
     with tempfile.TemporaryDirectory(prefix="demoreel-bench-", ignore_cleanup_errors=True) as scratch:
@@ -67,7 +67,7 @@ def try_pack(
 
 
 def _frame_windows(samples: Samples) -> list[Window]:
-    return [window for window in samples.recipe.windows.values() if samples.recipe._fields[window.field]._is_picture]
+    return [window for window in samples.recipe.windows.values() if samples.recipe._fields[window.field].is_picture]
 
 
 def _size(samples: Samples) -> tuple[int, int] | None:
@@ -77,9 +77,9 @@ def _size(samples: Samples) -> tuple[int, int] | None:
     return next((window.size for window in frames if window.size), None) if len(sizes) == 1 else None
 
 
-def _step_bytes(data: Dataset, key: str, size: tuple[int, int] | None) -> int:
+def _step_bytes(data: View, key: str, size: tuple[int, int] | None) -> int:
     field = data.fields[key]
-    return (replace(field, shape=(*size, *field.shape[2:])) if size and field._is_picture else field)._step_bytes
+    return (replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field).nbytes
 
 
 def _forget(folder: Path) -> None:
@@ -88,11 +88,11 @@ def _forget(folder: Path) -> None:
             cached.clear()
 
 
-def _head(data: Dataset, keys: Sequence[str], steps: int) -> Dataset:
+def _head(data: View, keys: Sequence[str], steps: int) -> View:
     """The first `steps` of these fields. It may end inside an episode, since one alone can be hours of video."""
-    starts = starts_of(data._lengths)
+    starts = starts_of(data.lengths)
     starts = np.append(starts[starts < steps], steps)
-    episodes, whole = data._episodes[: len(starts) - 1], data._source
+    episodes, whole = data.episodes[: len(starts) - 1], data.source
     source = Source(
         format=whole.format,
         path=whole.path,
@@ -103,4 +103,4 @@ def _head(data: Dataset, keys: Sequence[str], steps: int) -> Dataset:
         fps=whole.fps,
         time_key=whole.time_key if whole.time_key in keys else None,
     )
-    return Dataset(source, lambda: source)
+    return View(source, lambda: source)

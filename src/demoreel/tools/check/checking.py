@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
@@ -37,7 +37,7 @@ _OF_VALUES = (
 )
 
 
-def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options: Any) -> Report:
+def check(data: View | str | os.PathLike[str], deep: bool = False, **options: Any) -> Report:
     """Find what is broken or suspect in a dataset.
 
     Args:
@@ -55,7 +55,7 @@ def check(data: Dataset | str | os.PathLike[str], deep: bool = False, **options:
         >>> [one.code for one in dr.check("broken.hdf5").findings if one.severity == "error"]
         ['non-finite-action']
     """
-    if isinstance(data, Dataset):
+    if isinstance(data, View):
         if options:
             raise TypeError(f"This dataset is open already, so {', '.join(options)} must be given to open.")
         return _examined(data, deep, deep)
@@ -95,10 +95,10 @@ def _unopened(path: Path, format: str | None, error: DataError) -> Report:
     return report
 
 
-def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
+def _examined(data: View, deep: bool, checksums: bool) -> Report:
     subject = Subject(data)
     with ExitStack() as guards, np.errstate(all="ignore"):  # the values may be anything
-        for path in data._paths:
+        for path in data.paths:
             guards.enter_context(failing_on_outage(path))
         prepare_for_cluster(data, data.fields)
         lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
@@ -110,16 +110,16 @@ def _examined(data: Dataset, deep: bool, checksums: bool) -> Report:
     return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 
-def errors_in_files(data: Dataset) -> list[Problem]:
+def errors_in_files(data: View) -> list[Problem]:
     """The errors that only the files show, such as a wrong checksum. A pack records them, as it outlives the files.
 
     A remote source's checksums are not verified, which would download it a second time.
     """
     subject = Subject(data)
     with ExitStack() as guards:
-        for path in data._paths:
+        for path in data.paths:
             guards.enter_context(failing_on_outage(path))
-        checksums = not any(map(is_remote, data._paths))
+        checksums = not any(map(is_remote, data.paths))
         problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
     return [problem for problem in problems if CODES[problem.facts["code"]].severity == "error"]
 

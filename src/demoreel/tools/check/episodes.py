@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
@@ -80,7 +80,7 @@ def _copies(subject: Subject) -> Iterator[list[int]]:
 
 def _middle_frames(subject: Subject, number: int) -> bytes:
     """A motion that is rendered again in another scene is no copy."""
-    episode, found = Episode(subject.source, number), b""
+    episode, found = EpisodeView(subject.source, number), b""
     for key, column in subject.source.columns.items():
         if column.field.kind == "image" and not column.is_video:
             with suppress(DataError, ImportError):

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.registry import has_trait
@@ -32,7 +32,7 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
             continue
         episodes = subject.episodes
         if not deep:
-            affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field._step_bytes)
+            affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field.nbytes)
             count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
             episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
         found = map_shards(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
@@ -46,7 +46,7 @@ def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
 
 def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
     """In a bag, a frame is absent because the camera sent none in time, and not because a recorder marked it so."""
-    if has_trait(subject.source.format, "ABSENT_FRAMES_ARE_DROPPED") and subject.source.columns[key].field._is_picture:
+    if has_trait(subject.source.format, "ABSENT_FRAMES_ARE_DROPPED") and subject.source.columns[key].field.is_picture:
         for episode, step, count in subject.absences(key):
             text = f"It has no frame in time for {counted(count, 'step')}."
             yield Problem(text, "dropped-frames", episode=episode, field=key, step=step, steps=count)
@@ -130,7 +130,7 @@ class _Watch:
         subject = self._subject
         if (key := subject.action) is not None:
             with suppress(DataError):
-                values = Episode(subject.source, self._episode)[key][first : last + 1].astype(np.float64)
+                values = EpisodeView(subject.source, self._episode)[key][first : last + 1].astype(np.float64)
                 values = values.reshape(len(values), -1)
                 travel = np.fmax.reduce(values, initial=-np.inf) - np.fmin.reduce(values, initial=np.inf)
                 return bool((travel > _MOVED_PAST * subject.span(key)).any())

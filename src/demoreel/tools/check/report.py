@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, counted
 from demoreel.storage.folders import natural_key
 from demoreel.tools.check.codes import CODES, Severity
@@ -66,11 +66,11 @@ class Report:
         ['demo_0', 'demo_2', 'demo_3']
     """
 
-    def __init__(self, path: Path, data: Dataset | None, problems: Iterable[Problem]) -> None:
+    def __init__(self, path: Path, data: View | None, problems: Iterable[Problem]) -> None:
         self._path, self._data = path, data
         self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
 
-    def sound(self) -> Dataset:
+    def sound(self) -> View:
         """Leave out the episodes that have an error in any field.
 
         Returns:

@@ -16,7 +16,7 @@ from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, listing
 from demoreel.transforms.statistics import Stats, measure
 
@@ -24,16 +24,16 @@ _MOST_NAMED = 8
 
 
 class Subject:
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: View) -> None:
         self.data = data
-        self.episodes = np.unique(data._episodes)
+        self.episodes = np.unique(data.episodes)
         self.unreadable: set[str] = set()  # fields that fail as a whole
         self._stats: dict[str, Stats] = {}
 
     @property
     def source(self) -> Source:
         """Not an attribute, so that a subject can be pickled."""
-        return self.data._source
+        return self.data.source
 
     @cached_property
     def cut(self) -> set[str]:
@@ -60,7 +60,7 @@ class Subject:
     @cached_property
     def numeric(self) -> list[str]:
         fields = {key: self.source.columns[key].field for key in self.scanned}
-        return [key for key, field in fields.items() if field.dtype.kind in "buif" and field._step_bytes]
+        return [key for key, field in fields.items() if field.dtype.kind in "buif" and field.nbytes]
 
     @cached_property
     def signals(self) -> list[str]:

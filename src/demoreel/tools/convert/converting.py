@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats import opening
 from demoreel.output.origin import Origin
 from demoreel.output.progress import Report
@@ -20,7 +20,7 @@ from demoreel.tools.pack.job import checked_size
 
 
 def convert(
-    data: Dataset | str | os.PathLike[str],
+    data: View | str | os.PathLike[str],
     out: str | os.PathLike[str],
     to: str,
     *,
@@ -92,13 +92,13 @@ def _whole(name: str, value: Any) -> int | None:
     return None if value is None else int(value)
 
 
-def _at_rate(data: Dataset | str | os.PathLike[str], fps: float) -> Dataset:
-    if not isinstance(data, Dataset):
+def _at_rate(data: View | str | os.PathLike[str], fps: float) -> View:
+    if not isinstance(data, View):
         return opening.open(data, fps=fps)
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, not {fps!r}.")
-    reopen = partial(_with_rate, data._reopen, float(fps))
-    return Dataset(_with_rate(lambda: data._source, float(fps)), reopen, data._episodes)
+    reopen = partial(_with_rate, data.reopen, float(fps))
+    return View(_with_rate(lambda: data.source, float(fps)), reopen, data.episodes)
 
 
 def _with_rate(reopen: Callable[[], Source], fps: float) -> Source:

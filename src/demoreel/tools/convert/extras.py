@@ -8,7 +8,7 @@ from typing import Any
 
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
@@ -33,8 +33,8 @@ _INFO_IN_README = re.compile(rb'(?<=```json)\s*\{\s*"codebase_version"[^`]*(?=``
 class Extras:
     """`files` and `entries` (of LeRobot's info.json) hold, by name, what each of the merged sources has, or None."""
 
-    def __init__(self, data: Dataset) -> None:
-        sources = list(single_sources(data._source))
+    def __init__(self, data: View) -> None:
+        sources = list(single_sources(data.source))
         self.files: dict[str, list[Path | None]] = _side_by_side([_files(source) for source in sources])
         self.entries: dict[str, list[Any]] = _side_by_side([_entries(source) for source in sources])
 

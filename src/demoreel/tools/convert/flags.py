@@ -26,7 +26,7 @@ def why_unusual(request: Request, key: str) -> str | None:
     """For a target without such a flag: what is lost with it, if it was not recorded as usual."""
     if not is_flag(key, request.field(key)):
         return None
-    recorded = (_recorded(*request.column(key).uncut(episode)) for episode in request.data._episodes.tolist())
+    recorded = (_recorded(*request.column(key).uncut(episode)) for episode in request.data.episodes.tolist())
     count = sum(values is not None and not np.array_equal(values, usual(key, len(values))) for values in recorded)
     lost = f"in {counted(count, 'episode')} it does not mark just the {key.removeprefix('is_')} step"
     return f"the target has no such flag, and {lost}; give it a name to keep it" if count else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats.hdf5 import writer
 from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
 from demoreel.output.job import Advance, Part, Receipt
@@ -42,7 +42,7 @@ class _Target:
     def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         return ()
 
-    def vectors(self, data: Dataset) -> Mapping[str, str]:
+    def vectors(self, data: View) -> Mapping[str, str]:
         """robomimic's policies take several observations, so a state that is in its layout stays as it is."""
         is_laid_out = all(map(_is_robomimics, data.roles.state))
         return {"action": "actions"} | ({} if is_laid_out else {"state": "obs/state"})
@@ -95,7 +95,7 @@ def _name(key: str, use: Use, field: Field) -> str:
         return key
     if use.role == "observation":
         # HDF5 has no mark for pictures, so where the shape does not tell, the name must.
-        is_told = not field._is_picture or array_kind(path, field.shape, field.dtype) == field.kind
+        is_told = not field.is_picture or array_kind(path, field.shape, field.dtype) == field.kind
         return f"obs/{path}" if is_told else f"obs/{path}_{field.kind}"
     if use.role == "action" and use.path:
         return f"action_dict/{path}"
@@ -129,7 +129,7 @@ class _Output:
 
     def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
         numeric = self._numeric
-        before = starts_of(self.request.lengths) * sum(mapped.field._step_bytes for mapped in numeric)
+        before = starts_of(self.request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
         share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
         return [
             # With the layout's token in their names, they do not pass as done once the file is laid out again.
@@ -154,7 +154,7 @@ class _Layout:
     @property
     def expected_bytes(self) -> int:
         fields = [mapped.field for mapped in self.fields]
-        step = sum(_BYTES_PER_TEXT * math.prod(own.shape) if own.dtype == TEXT else own._step_bytes for own in fields)
+        step = sum(_BYTES_PER_TEXT * math.prod(own.shape) if own.dtype == TEXT else own.nbytes for own in fields)
         episode = _BYTES_PER_ARRAY * (len(fields) + 4) + metadata.expected_bytes(self.request.data[0])
         return step * sum(self.request.lengths) + episode * len(self.request.data)
 
@@ -214,7 +214,7 @@ class _Filler:
     @property
     def work(self) -> int:
         steps = sum(self.request.lengths[position] for position in self.positions)
-        return steps * sum(mapped.field._step_bytes for mapped in self.fields)
+        return steps * sum(mapped.field.nbytes for mapped in self.fields)
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         with writer.filling(self.file) as fill:

@@ -68,7 +68,7 @@ class Skeleton:
             _Array(offset, size, position, mapped.source)
             for position, offsets in enumerate(receipt["offsets"])
             for mapped, offset in zip(self.fields, offsets, strict=True)
-            if (size := self.request.lengths[position] * mapped.field._step_bytes)
+            if (size := self.request.lengths[position] * mapped.field.nbytes)
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.h5_files import opened
 from demoreel.formats.saved_meaning import FILE
@@ -113,7 +113,7 @@ class ConvertJob:
     def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
         report.say("Reading it back, to compare it with the source.")
         with ExitStack() as guards:  # a failed request must not pass for a mismatch, which discards the parts
-            for path in (written, *self._request.data._paths):
+            for path in (written, *self._request.data.paths):
                 guards.enter_context(failing_on_outage(path))
             return verify(written, self._request, self.planned.fields, self._output.order, frames)
 
@@ -131,7 +131,7 @@ class ConvertJob:
                 f"{out} exists, and is not known to be this conversion's output. "
                 "Choose a new path, or ask to overwrite it."
             )
-        for path in self._origin.given._paths:  # the marker is beside the output, so not in a source
+        for path in self._origin.given.paths:  # the marker is beside the output, so not in a source
             if path.name == out.name and (is_remote(path) or is_remote(out)):
                 require_unaliased(out, path, workshop_of(out), workshop_of(path))
 
@@ -167,7 +167,7 @@ def _require_taken(to: str, target: Target, options: Options) -> None:
         raise ValueError(f"The target {to} has no option for {' or '.join(refused)}. Leave it out.")
 
 
-def _require_convertible(to: str, target: Target, data: Dataset) -> None:
+def _require_convertible(to: str, target: Target, data: View) -> None:
     if not len(data):
         raise ValueError(f"This selection of {data.path} has no episode, so there is nothing to write.")
     if target.needs_fps and data.fps is None:

@@ -15,7 +15,7 @@ def map_fields(
 ) -> tuple[list[Mapped], list[LeftOut]]:
     """`chosen` has the user's names, and None for a field to leave out."""
     for key, given in chosen.items():
-        request.data._source.column(key)
+        request.data.source.column(key)
         if not (given is None or (isinstance(given, str) and given)):
             raise ValueError(f"{key!r} is mapped to {given!r}. Give a name, or None to leave it out.")
     defaults = target.default_names(request)
@@ -38,14 +38,14 @@ def map_fields(
 def _place(target: Target, request: Request, key: str, name: str | LeftOut) -> Mapped | LeftOut:
     if isinstance(name, LeftOut):
         return name
-    column = request.data._source.column(key)
+    column = request.data.source.column(key)
     if column.in_memory:
         column.prepare()  # which may find more gaps
     if broken := _broken_episodes(request, column):
         reason = column.gaps[broken[0]].reason
         if len(broken) == len(request.data) and not any(column.gaps[number].first_step for number in broken):
             return LeftOut(key, f"no episode has it: {reason.rstrip('.')}")
-        ids = listing([request.data._source.ids[number] for number in broken])
+        ids = listing([request.data.source.ids[number] for number in broken])
         raise DataError(
             f"{key!r} lacks steps in {counted(len(broken), 'episode')} ({ids}): {reason}\n  "
             "Drop those episodes or that field, and convert the rest."
@@ -59,14 +59,14 @@ def _place(target: Target, request: Request, key: str, name: str | LeftOut) -> M
 
 def _require_whole_action(request: Request, key: str) -> None:
     """One NaN in an action makes the loss NaN, and no trainer masks it."""
-    column, lacking = request.data._source.column(key), {}
-    for position, episode in enumerate(request.data._episodes.tolist()):
+    column, lacking = request.data.source.column(key), {}
+    for position, episode in enumerate(request.data.episodes.tolist()):
         if column.field.dtype.kind == "f":
             absent = np.isnan(request.values(key, position)).any(axis=tuple(range(1, 1 + len(column.field.shape))))
         else:
             absent = column.absent(request.rows(key, position))
         if len(steps := np.flatnonzero([] if absent is None else absent)):
-            lacking[request.data._source.ids[episode]] = steps
+            lacking[request.data.source.ids[episode]] = steps
     if lacking:
         places = listing([f"{id} from step {steps[0]}" for id, steps in lacking.items()], 4)
         is_bag = request.data.format == "ros"
@@ -79,12 +79,12 @@ def _require_whole_action(request: Request, key: str) -> None:
 
 
 def _broken_episodes(request: Request, column: Column) -> list[int]:
-    steps = zip(request.data._episodes.tolist(), request.lengths, strict=True)
+    steps = zip(request.data.episodes.tolist(), request.lengths, strict=True)
     return [number for number, length in steps if number in column.gaps and column.gaps[number].first_step < length]
 
 
 def _absent_steps(request: Request, key: str) -> int:
-    column = request.data._source.column(key)
+    column = request.data.source.column(key)
     marks = (column.absent(request.rows(key, position)) for position in range(len(request.data)))
     return sum(int(marked.sum()) for marked in marks if marked is not None)
 
@@ -102,15 +102,15 @@ def _require_distinct(fields: Sequence[Mapped]) -> None:
 
 def _partly_left_out(request: Request, fields: Sequence[Mapped]) -> Iterator[LeftOut]:
     data = request.data
-    columns = {mapped.source: data._source.column(mapped.source) for mapped in fields}
-    if longer := [key for key, own in columns.items() if (np.diff(own.starts)[data._episodes] > data._lengths).any()]:
+    columns = {mapped.source: data.source.column(mapped.source) for mapped in fields}
+    if longer := [key for key, own in columns.items() if (np.diff(own.starts)[data.episodes] > data.lengths).any()]:
         yield LeftOut(f"the last row of {listing(longer, 100)}", "it follows the last action, so it is in no step")
     if marked := [key for key, own in columns.items() if own.in_memory and _absent_steps(request, key)]:
         yield LeftOut(f"the marks on absent values of {listing(marked, 100)}", "those values stay NaN")
 
 
 def _never_read(request: Request) -> Iterator[LeftOut]:
-    source, in_meta = request.data._source, request.data[0].meta
+    source, in_meta = request.data.source, request.data[0].meta
     by_reason: dict[str, list[str]] = {}
     for key, why in source.unread.items():
         if key not in in_meta:

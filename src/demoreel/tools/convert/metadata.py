@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TEXT
 from demoreel.errors import listing
 from demoreel.tools.convert.target import LeftOut
@@ -19,7 +19,7 @@ _PLACE = re.compile(
 )
 
 
-def with_source_id(episode: Episode) -> dict[str, Any]:
+def with_source_id(episode: EpisodeView) -> dict[str, Any]:
     """Targets number their episodes anew, so the id is kept here. One from an earlier conversion stays."""
     kept = {str(key): value for key, value in episode.meta.items() if not _PLACE.fullmatch(str(key))}
     if {"episode_index", "length"} <= kept.keys():  # LeRobot's count, which trimming and resampling leave behind
@@ -27,7 +27,7 @@ def with_source_id(episode: Episode) -> dict[str, Any]:
     return {SOURCE_ID: episode.id} | kept
 
 
-def left_out(episode: Episode) -> list[LeftOut]:
+def left_out(episode: EpisodeView) -> list[LeftOut]:
     places = [key for key in map(str, episode.meta) if _PLACE.fullmatch(key)]
     why = "it tells where an episode lies in LeRobot's files, and would be wrong here"
     return [LeftOut(f"episode metadata ({listing(places, 3)})", why)] if places else []
@@ -58,6 +58,6 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes | bytearray) else value
 
 
-def expected_bytes(episode: Episode) -> int:
+def expected_bytes(episode: EpisodeView) -> int:
     arrays = map(as_array, with_source_id(episode).values())
     return sum(sum(map(len, array.flat)) if array.dtype == TEXT else array.nbytes for array in arrays)

@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.tools.pack.rows import read_span
 
@@ -33,19 +33,19 @@ class Options:
 class Request:
     """Episodes are given by their position in `data`. A field's rows past an episode's last step are never read."""
 
-    data: Dataset
+    data: View
     options: Options
     name: str  # of the output's folder or file
     parent: str = ""  # the name of the folder around that
 
     @cached_property
     def lengths(self) -> list[int]:
-        return self.data._lengths.tolist()
+        return self.data.lengths.tolist()
 
     @cached_property
     def splits(self) -> dict[str, list[int]]:
         """The positions in each of the source's splits that has any. They may overlap, and need not cover all."""
-        members = {name: np.isin(self.data._episodes, numbers) for name, numbers in self.data._source.splits.items()}
+        members = {name: np.isin(self.data.episodes, numbers) for name, numbers in self.data.source.splits.items()}
         return {name: np.flatnonzero(is_in).tolist() for name, is_in in members.items() if is_in.any()}
 
     @cached_property
@@ -57,16 +57,16 @@ class Request:
     def field(self, key: str) -> Field:
         """At the size asked for."""
         field, size = self.data.fields[key], self.options.size
-        return replace(field, shape=(*size, *field.shape[2:])) if size and field._is_picture else field
+        return replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field
 
     def column(self, key: str) -> Column:
         """The source's own column, with its encoded frames if it has any, unless they have to be resized."""
-        column, size = self.data._source.column(key), self.options.size
-        return resized(column, size) if size and column.field._is_picture else column
+        column, size = self.data.source.column(key), self.options.size
+        return resized(column, size) if size and column.field.is_picture else column
 
     def rows(self, key: str, position: int) -> np.ndarray:
         """The rows of `column(key)` that are this episode's steps."""
-        start = self.data._source.column(key).starts.item(self.data._episodes.item(position))
+        start = self.data.source.column(key).starts.item(self.data.episodes.item(position))
         return np.arange(start, start + self.lengths[position])
 
     def pieces(self, key: str, position: int) -> Iterator[np.ndarray]:
@@ -91,4 +91,4 @@ class Request:
         return values
 
     def read_error(self, key: str, position: int, step: int, cause: Exception) -> DataError:
-        return self.data._source.read_error(key, self.data._episodes.item(position), step, cause)
+        return self.data.source.read_error(key, self.data.episodes.item(position), step, cause)

@@ -11,7 +11,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
 from demoreel.formats.rlds.shards import read_splits
@@ -55,13 +55,13 @@ class RldsOutput:
         self.parts = list(self._shards(request))
 
     def _shards(self, request: Request) -> Iterator["_Shard"]:
-        sizes = request.data._lengths * self._records.step_bytes() + metadata.expected_bytes(request.data[0])
+        sizes = request.data.lengths * self._records.step_bytes() + metadata.expected_bytes(request.data[0])
         share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
         for split, positions in self._splits.items():
             spans = list(runs(starts_of(sizes[positions])[:-1] // share))
             for number, (start, stop) in enumerate(spans):
                 name, own = writer.shard_name(self._name, split, number, len(spans)), positions[start:stop]
-                work = int(request.data._lengths[own].sum()) * len(self._records.features)
+                work = int(request.data.lengths[own].sum()) * len(self._records.features)
                 yield _Shard(name, split, own, work, int(sizes[own].sum()), self._records)
 
     def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
@@ -159,7 +159,7 @@ class _Records:
         return ((len(rows), writer.encode_rows(feature, rows)) for rows in pieces)
 
 
-def _metadata_features(data: Dataset) -> dict[str, tuple[Feature, bool]]:
+def _metadata_features(data: View) -> dict[str, tuple[Feature, bool]]:
     """By key, with whether it is JSON text, as it is unless every episode has a value of one shape and type."""
     forms: dict[str, Counter[Field]] = {}
     for episode in data:
@@ -201,7 +201,7 @@ class _Target:
         shards = {shard.path for split in read_splits(folder / self.opened_by).values() for shard in split}
         return {self.opened_by, "features.json", FILE, *(name for name in names if str(folder / name) in shards)}
 
-    def vectors(self, data: Dataset) -> Mapping[str, str]:
+    def vectors(self, data: View) -> Mapping[str, str]:
         """The loaders of an RLDS dataset know it by its own keys."""
         return {} if data.format == "rlds" else {"action": f"{STEPS}action", "state": f"{STEPS}observation/state"}
 
@@ -244,7 +244,7 @@ class _Target:
         field = request.field(source)
         if not writer.holds(field):
             return LeftOut(source, f"TFDS has no type for {field.dtype}")
-        if not field._step_bytes:
+        if not field.nbytes:
             return LeftOut(source, "its steps hold no values")
         frames = frames_of(request, source)
         if frames is None:

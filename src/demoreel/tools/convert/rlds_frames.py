@@ -67,7 +67,7 @@ def frames_of(request: Request, key: str) -> Frames | None:
     """None for a field that TFDS's images cannot hold exactly."""
     field, options = request.field(key), request.options
     channels = {"uint8": ((), (1,), (3,), (4,)), "uint16": ((), (1,))}.get(field.dtype.name, ())
-    if not (field._is_picture and field.shape[2:] in channels and field._step_bytes):
+    if not (field.is_picture and field.shape[2:] in channels and field.nbytes):
         return None
     stored = _codec_of(next(_stored(request.column(key), request.rows(key, 0)[:1])), field)
     if not jpeg.fits_jpeg(field):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from demoreel.dataset.field import TASK, Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 
 Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
 
@@ -40,7 +40,7 @@ class Use(NamedTuple):
 MAIN = {"action": Use("action", ()), "state": Use("observation", ("state",))}
 
 
-def uses(data: Dataset) -> dict[str, Use]:
+def uses(data: View) -> dict[str, Use]:
     """For every field. Two fields may come out alike, which `distinct` mends once they have names.
 
     A field that is spelled like the action or the state, while another has that role, steps aside.
@@ -67,21 +67,21 @@ def distinct(names: Mapping[str, str], separator: str, taken: tuple[str, ...] = 
     return found
 
 
-def _use(key: str, field: Field, data: Dataset) -> Use:
+def _use(key: str, field: Field, data: View) -> Use:
     parts = tuple(part for part in re.split(r"[/.]", key) if part) or ("field",)
     if key == TASK and field.kind == "text":
         return Use("task", ())
-    if key == data._source.time_key:
+    if key == data.source.time_key:
         return Use("time", parts)
-    if any(key in _BOOKKEEPING.get(source.format, ()) for source in data._source.merged or [data._source]):
+    if any(key in _BOOKKEEPING.get(source.format, ()) for source in data.source.merged or [data.source]):
         return Use("bookkeeping", parts)
     if key in _NAMED and field.shape in ((), (1,)) and field.kind == "numeric":
         return Use(_NAMED[key], ())
-    if parts[0] in _ACTIONS and not field._is_picture:
+    if parts[0] in _ACTIONS and not field.is_picture:
         return Use("action", parts[1:])
     if parts[0] in _OBSERVATIONS:
-        path = parts[1:] or ("image" if field._is_picture else "state",)
-        return Use("observation", path[1:] if field._is_picture and path[0] in _CAMERA_GROUPS and path[1:] else path)
-    if key in data.roles.cameras + data.roles.state or (field._is_picture and parts[0] not in ("next", "next_obs")):
+        path = parts[1:] or ("image" if field.is_picture else "state",)
+        return Use("observation", path[1:] if field.is_picture and path[0] in _CAMERA_GROUPS and path[1:] else path)
+    if key in data.roles.cameras + data.roles.state or (field.is_picture and parts[0] not in ("next", "next_obs")):
         return Use("observation", parts)
     return Use("other", parts)

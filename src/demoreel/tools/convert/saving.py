@@ -16,7 +16,7 @@ _CHECKED_SUFFIXES = (".parquet", ".tfrecord")
 
 
 def saved_meaning(request: Request, fields: Sequence[Mapped], checksums: Mapping[str, str]) -> dict[str, Any]:
-    source, keys = request.data._source, {mapped.source: mapped.key for mapped in fields}
+    source, keys = request.data.source, {mapped.source: mapped.key for mapped in fields}
     columns = {mapped.key: with_field(request.column(mapped.source), mapped.field) for mapped in fields}
     output = replace(source, columns=columns, meaning=source.meaning.rekeyed(keys.get))
     return meaning_to_json(output) | {"episodes": len(request.data), "checksums": dict(checksums)}

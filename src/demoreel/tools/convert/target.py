@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import listing, suggestion
 from demoreel.output.job import Part, Receipt
 from demoreel.tools.convert.request import Request
@@ -108,7 +108,7 @@ class Target(Protocol):
         """
         ...
 
-    def vectors(self, data: Dataset) -> Mapping[str, str]:
+    def vectors(self, data: View) -> Mapping[str, str]:
         """The roles, of "action" and "state", that this dataset is to have as one vector here, with its name."""
         ...
 

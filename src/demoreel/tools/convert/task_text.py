@@ -12,7 +12,7 @@ def has_task(request: Request) -> bool:
 
 
 def repeats_task(request: Request, key: str) -> bool:
-    source = request.data._source
+    source = request.data.source
     if TASK not in source.columns or source.column(key).field != source.column(TASK).field:
         return False
     return source.column(key) is source.column(TASK) or all(

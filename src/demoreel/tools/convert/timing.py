@@ -7,7 +7,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 
 _EPISODES_MEASURED = 8
@@ -16,9 +16,9 @@ _NEAR_ENOUGH = 1e-4  # seconds, as in LeRobot
 _LONGEST_TRIM = 1e5  # seconds; later times are those of a clock, and worth keeping
 
 
-def is_grid_of_trimmed(data: Dataset) -> bool:
+def is_grid_of_trimmed(data: View) -> bool:
     """Whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
-    if not (data.fps and data._source.time_key and (data._source.edits or "frame_index" in data.fields)):
+    if not (data.fps and data.source.time_key and (data.source.edits or "frame_index" in data.fields)):
         return False
     is_late = False
     for episode in data:
@@ -30,11 +30,11 @@ def is_grid_of_trimmed(data: Dataset) -> bool:
     return is_late
 
 
-def counted_from_zero(data: Dataset) -> Dataset:
+def counted_from_zero(data: View) -> View:
     """With LeRobot's timestamps in place of its own, for a comparison in this process."""
-    key = str(data._source.time_key)
-    source = replace(data._source, columns={**data._source.columns, key: _StepTimes(data._source, key)})
-    return Dataset(source, lambda: source, data._episodes)
+    key = str(data.source.time_key)
+    source = replace(data.source, columns={**data.source.columns, key: _StepTimes(data.source, key)})
+    return View(source, lambda: source, data.episodes)
 
 
 class _StepTimes(Column):
@@ -46,9 +46,9 @@ class _StepTimes(Column):
         out[...] = self.locate(rows)[1] / self._fps
 
 
-def require_true_rate(data: Dataset) -> None:
+def require_true_rate(data: View) -> None:
     """Refuse a rate that the user gave and the timestamps contradict. It would only relabel the steps."""
-    source = data._source
+    source = data.source
     if not (data.fps and source.time_key and source.options.fps == data.fps):
         return
     intervals = np.concatenate([np.diff(np.asarray(episode.timestamps)) for episode in data[:_EPISODES_MEASURED]])

@@ -15,12 +15,12 @@ from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import ORIGINS
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 
 
 def for_training(
-    data: Dataset, vectors: Mapping[str, str], chosen: Mapping[str, str | None], to_rgb: Collection[str] = ()
-) -> Dataset:
+    data: View, vectors: Mapping[str, str], chosen: Mapping[str, str | None], to_rgb: Collection[str] = ()
+) -> View:
     """A view in which each role of `vectors` is one field, and the cameras `to_rgb` have three channels.
 
     `vectors` has the target's name for the "action" and the "state", and `chosen` the user's names. A role's parts stay
@@ -33,19 +33,17 @@ def for_training(
         for role, name in vectors.items()
     }
     change = partial(_changed, parts, tuple(to_rgb))
-    return Dataset(
-        change(data._source), partial(_reopened, data._reopen, change), None if data._is_whole else data._episodes
-    )
+    return View(change(data.source), partial(_reopened, data.reopen, change), None if data.is_whole else data.episodes)
 
 
-def is_made(data: Dataset, key: str) -> bool:
+def is_made(data: View, key: str) -> bool:
     """Whether `for_training` made this field from others."""
-    return isinstance(data._source.columns[key], _Joined)
+    return isinstance(data.source.columns[key], _Joined)
 
 
-def was_grey(data: Dataset, key: str) -> bool:
+def was_grey(data: View, key: str) -> bool:
     """Whether `for_training` spread this camera's one channel over three."""
-    return isinstance(column := data._source.columns[key], _AsRgb) and column.inner.field.shape[2:] in ((), (1,))
+    return isinstance(column := data.source.columns[key], _AsRgb) and column.inner.field.shape[2:] in ((), (1,))
 
 
 def _reopened(reopen: Callable[[], Source], change: Callable[[Source], Source]) -> Source:

@@ -9,7 +9,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.storage.cache import cached_datasets
@@ -41,11 +41,11 @@ def verify(
 
 
 def _compare(
-    output: Dataset, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
+    output: View, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
 ) -> dict[str, float]:
     data, positions = request.data, list(order)
-    if output._source.missing:
-        raise _mismatch(output._source.missing)
+    if output.source.missing:
+        raise _mismatch(output.source.missing)
     if sorted(positions) != list(range(len(data))) or len(output) != len(data):
         raise _mismatch([f"It has {len(output):,} episodes, and its source {len(data):,}."])
     if lacking := [mapped.key for mapped in fields if mapped.key not in output.fields]:
@@ -54,14 +54,14 @@ def _compare(
         format=data.format,
         path=data.path,
         ids=[data[position].id for position in positions],
-        lengths=data._lengths[positions],
+        lengths=data.lengths[positions],
         columns={mapped.key: _expected(request, mapped, positions) for mapped in fields},
         meta=lambda _: {},
         fps=data.fps,
     )
     if exact := [mapped.key for mapped in fields if not mapped.lossy]:
-        _require_same(_diff(expected, output._source, exact, frames, math.inf))
-    return {mapped.source: _psnr(expected, output._source, mapped.key, frames) for mapped in fields if mapped.lossy}
+        _require_same(_diff(expected, output.source, exact, frames, math.inf))
+    return {mapped.source: _psnr(expected, output.source, mapped.key, frames) for mapped in fields if mapped.lossy}
 
 
 def _psnr(expected: Source, output: Source, key: str, frames: int | None) -> float:
@@ -88,7 +88,7 @@ def _coarse(source: Source, key: str) -> Source:
 
 
 def _diff(expected: Source, output: Source, keys: list[str], frames: int | None, min_psnr: float) -> Comparison:
-    a, b = Dataset(expected, lambda: expected), Dataset(output, lambda: output)
+    a, b = View(expected, lambda: expected), View(output, lambda: output)
     return compare_in_order(a, b, fields={key: key for key in keys}, frames=frames, min_psnr=min_psnr)
 
 
@@ -108,4 +108,4 @@ def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
 
 def _expected(request: Request, mapped: Mapped, positions: list[int]) -> Column:
     data = request.data  # rows that follow the last step are not written
-    return leading(request.column(mapped.source), data._episodes[positions], data._lengths[positions])
+    return leading(request.column(mapped.source), data.episodes[positions], data.lengths[positions])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import counted
 from demoreel.formats import opening
 from demoreel.runtime.threads import map_files, usable_cores
@@ -36,9 +36,9 @@ class Matching(NamedTuple):
     ignored: list[str]
 
 
-def as_converted(data: Dataset, other: Dataset) -> Dataset:
+def as_converted(data: View, other: View) -> View:
     """With the vectors and the times that a conversion to `other` would have made from its fields."""
-    if not other._source.meaning.is_restored or other.format == "pack":
+    if not other.source.meaning.is_restored or other.format == "pack":
         return data
     if other.format == "lerobot" and _MOVED_TIME not in other.fields and not is_grid_of_trimmed(other):
         data = counted_from_zero(data) if is_grid_of_trimmed(data) else data
@@ -46,15 +46,15 @@ def as_converted(data: Dataset, other: Dataset) -> Dataset:
     return for_training(data, roles, {}) if roles else data
 
 
-def _has_extra(output: Dataset, source: Dataset, role: str) -> bool:
+def _has_extra(output: View, source: View, role: str) -> bool:
     """Whether the output's one vector of this role is as wide as the fields that the source would join for it."""
-    is_next_state = role == "action" and source._source.meaning.action_is_next_state
+    is_next_state = role == "action" and source.source.meaning.action_is_next_state
     parts = source.roles.state if is_next_state else getattr(source.roles, role)
     width = sum(math.prod(source.fields[key].shape) for key in parts)
     return (is_next_state or len(parts) > 1) and output.fields[getattr(output.roles, role)[0]].shape == (width,)
 
 
-def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matching:
+def matching(a: View, b: View, given: Mapping[str, str] | None) -> Matching:
     if given is not None:
         return Matching(_checked(a, b, given), [], [], [])
     ours, theirs = uses(a), uses(b)
@@ -66,11 +66,11 @@ def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matchin
     theirs = {key: use for key, use in theirs.items() if key not in pairs.values()}
     for key, use in list(ours.items()):
         other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
-        is_renamed = b.format == "pack" and use == MAIN["state"] and not a._source.meaning.is_restored  # by an edit
+        is_renamed = b.format == "pack" and use == MAIN["state"] and not a.source.meaning.is_restored  # by an edit
         if other is not None and use.role != "bookkeeping" and not is_renamed:
             pairs[key] = other
             del ours[key], theirs[other]
-    if b._source.meaning.is_restored and len(a.roles.cameras) == len(b.roles.cameras):  # a conversion keeps their order
+    if b.source.meaning.is_restored and len(a.roles.cameras) == len(b.roles.cameras):  # a conversion keeps their order
         for key, other in zip(a.roles.cameras, b.roles.cameras, strict=True):
             if key in ours and other in theirs:
                 pairs[key] = other
@@ -81,18 +81,18 @@ def matching(a: Dataset, b: Dataset, given: Mapping[str, str] | None) -> Matchin
     ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
     ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
     # GR00T's named slices repeat values of another field, which is compared or reported itself.
-    ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data._source.column(key).is_slice]
+    ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data.source.column(key).is_slice]
     only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
     return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
 
 
-def _by_name(a: Dataset, b: Dataset, ours: Mapping[str, Use]) -> dict[str, str]:
+def _by_name(a: View, b: View, ours: Mapping[str, Use]) -> dict[str, str]:
     """A conversion counts the steps of a selection or an edit anew, and moves times that are off its even ones."""
-    is_recounted = any(data._source.edits or not data._is_whole for data in (a, b))
+    is_recounted = any(data.source.edits or not data.is_whole for data in (a, b))
     shared = (key for key in a.fields if key in b.fields)
     pairs = {key: key for key in shared if not (is_recounted and ours[key].role == "bookkeeping")}
-    if a._source.time_key is not None and _MOVED_TIME in b.fields and _MOVED_TIME not in a.fields:
-        pairs[a._source.time_key] = _MOVED_TIME
+    if a.source.time_key is not None and _MOVED_TIME in b.fields and _MOVED_TIME not in a.fields:
+        pairs[a.source.time_key] = _MOVED_TIME
     return pairs
 
 
@@ -101,14 +101,14 @@ def _meaning(use: Use) -> tuple[str, str]:
     return use.role, "" if use.role == "time" else "_".join(use.path)
 
 
-def _checked(a: Dataset, b: Dataset, given: Mapping[str, str]) -> dict[str, str]:
+def _checked(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(given, Mapping):
         raise TypeError(f"fields maps keys of the first dataset to keys of the second, not {given!r}.")
     if not given:
         raise ValueError("fields is empty. Name the fields to compare, or leave it out to compare all.")
     for key, other in given.items():
-        a._source.column(key)
-        b._source.column(other)
+        a.source.column(key)
+        b.source.column(other)
     return dict(given)
 
 
@@ -156,8 +156,8 @@ class Comparison:
 
 
 def diff(
-    a: Dataset | str | os.PathLike[str],
-    b: Dataset | str | os.PathLike[str],
+    a: View | str | os.PathLike[str],
+    b: View | str | os.PathLike[str],
     *,
     fields: Mapping[str, str] | None = None,
     frames: int | None = FRAMES,
@@ -194,7 +194,7 @@ def diff(
         raise ValueError(f"frames must be at least 1, not {frames}.")
     if not min_psnr >= 0:
         raise ValueError(f"min_psnr must be 0 or more, not {min_psnr}.")
-    a, b = (data if isinstance(data, Dataset) else opening.open(data) for data in (a, b))
+    a, b = (data if isinstance(data, View) else opening.open(data) for data in (a, b))
     if fields is None:
         a, b = as_converted(a, b), as_converted(b, a)
     compare = partial(compare_in_order, fields=fields, frames=frames, min_psnr=min_psnr, seed=seed, motion=True)
@@ -202,14 +202,14 @@ def diff(
         return compare(a, b)
     found = compare(*paired)
     # A format that holds no metadata numbers its episodes anew, and those ids can pass for the recorded ones.
-    if not found.same and np.array_equal(a._lengths, b._lengths) and (by_position := compare(a, b)).same:
+    if not found.same and np.array_equal(a.lengths, b.lengths) and (by_position := compare(a, b)).same:
         return by_position
     return replace(found, reordered=True)
 
 
 def compare_in_order(
-    a: Dataset,
-    b: Dataset,
+    a: View,
+    b: View,
     *,
     fields: Mapping[str, str] | None,
     frames: int | None,
@@ -219,7 +219,7 @@ def compare_in_order(
 ) -> Comparison:
     """`diff`, with episodes paired by position."""
     matched, count = matching(a, b, fields), min(len(a), len(b))
-    aligned = np.flatnonzero(a._lengths[:count] == b._lengths[:count])
+    aligned = np.flatnonzero(a.lengths[:count] == b.lengths[:count])
     pairs = [Pair(a, b, key, other, aligned, min_psnr) for key, other in matched.pairs.items()]
     jobs = [(pair, places) for pair in pairs for places in pair.shares(frames, seed)]
     tallies = {pair.key: Tally() for pair in pairs}
@@ -244,13 +244,13 @@ def _summary(pair: Pair, tally: Tally) -> FieldComparison:
     return FieldComparison(pair.other, tally.compared, tally.differing, tally.unreadable, pair.is_resized)
 
 
-def _of_episodes(a: Dataset, b: Dataset) -> Iterator[Difference]:
+def _of_episodes(a: View, b: View) -> Iterator[Difference]:
     if len(a) != len(b):
         yield Difference("episodes", f"The first has {counted(len(a), 'episode')}, and the second {len(b):,}.")
     if a.fps and b.fps and not math.isclose(a.fps, b.fps, rel_tol=1e-6):
         yield Difference("fps", f"The first has {a.fps:g} steps per second, and the second {b.fps:g}.")
     count = min(len(a), len(b))
-    for position in np.flatnonzero(a._lengths[:count] != b._lengths[:count])[:MOST_LISTED].tolist():
+    for position in np.flatnonzero(a.lengths[:count] != b.lengths[:count])[:MOST_LISTED].tolist():
         ours, theirs = a[position], b[position]
         message = f"It has {counted(len(ours), 'step')} against {len(theirs):,}, so its values were not compared."
         yield Difference("length", message, episode=ours.id)

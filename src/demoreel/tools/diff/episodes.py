@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
 
 
-def paired_by_source(a: Dataset, b: Dataset) -> tuple[Dataset, Dataset] | None:
+def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
     """Both, with the episodes that a conversion made of each other at the same positions, and the rest last.
 
     None if they are in that order already, or if neither's episodes are all known to be in the other.
@@ -26,11 +26,11 @@ def paired_by_source(a: Dataset, b: Dataset) -> tuple[Dataset, Dataset] | None:
     return _led_by(a, orders[0]), _led_by(b, orders[1])
 
 
-def _origins(data: Dataset) -> dict[tuple[str, int], int]:
+def _origins(data: View) -> dict[tuple[str, int], int]:
     """The position of each episode, by its first id. A merge of conversions repeats ids, so those are numbered."""
     seen: Counter[str] = Counter()
     positions = {}
-    for position in data._lengths.argsort(kind="stable").tolist():
+    for position in data.lengths.argsort(kind="stable").tolist():
         episode = data[position]
         origin = str(episode.meta.get(SOURCE_ID, episode.id))
         seen[origin] += 1
@@ -38,5 +38,5 @@ def _origins(data: Dataset) -> dict[tuple[str, int], int]:
     return positions
 
 
-def _led_by(data: Dataset, first: list[int]) -> Dataset:
+def _led_by(data: View, first: list[int]) -> View:
     return data.select([*first, *sorted(set(range(len(data))).difference(first))])

@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.derived_columns import FLIPS, ordered_like, resizer
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted
 from demoreel.tools.diff.motion import mistimed, white_of
 
@@ -76,17 +76,17 @@ class Pair:
     Dimensions that have the same names in another order are compared by name.
     """
 
-    def __init__(self, a: Dataset, b: Dataset, key: str, other: str, positions: np.ndarray, min_psnr: float) -> None:
+    def __init__(self, a: View, b: View, key: str, other: str, positions: np.ndarray, min_psnr: float) -> None:
         self.key, self.other = key, other
         self._a, self._positions, self._min_psnr = a, positions, min_psnr
-        self._columns = a._source.column(key), ordered_like(b._source.column(other), a.fields[key])
+        self._columns = a.source.column(key), ordered_like(b.source.column(other), a.fields[key])
         self._first_rows, self._counts = [], []
         for data, column in zip((a, b), self._columns, strict=True):
-            self._first_rows.append(column.starts[data._episodes[positions]])
-            self._counts.append(np.diff(column.starts)[data._episodes[positions]])
+            self._first_rows.append(column.starts[data.episodes[positions]])
+            self._counts.append(np.diff(column.starts)[data.episodes[positions]])
         self._starts = starts_of(np.minimum(*self._counts))
         ours, theirs = self._fields = [column.field for column in self._columns]
-        self._are_pictures = ours._is_picture and theirs._is_picture
+        self._are_pictures = ours.is_picture and theirs.is_picture
         self._is_colour = ours.kind == theirs.kind == "image"
         self.is_resized = self._are_pictures and ours.shape[:2] != theirs.shape[:2]
 
@@ -106,7 +106,7 @@ class Pair:
         if self._are_pictures and frames is not None and frames < total:
             edges = np.arange(frames + 1) * total // frames
             places = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
-        step_bytes = max(64, *(one._step_bytes for one in self._fields))
+        step_bytes = max(64, *(one.nbytes for one in self._fields))
         size = _FRAMES_IN_SHARE if self._are_pictures else max(1, _BLOCK_BYTES // step_bytes)
         return [places[start : start + size] for start in range(0, len(places), size)]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.output.origin import Origin, files_digest
 from demoreel.output.progress import Report
@@ -135,7 +135,7 @@ def _pretrained(name: str) -> Any:
 
 
 def embed(
-    data: Dataset | str | os.PathLike[str],
+    data: View | str | os.PathLike[str],
     out: str | os.PathLike[str],
     encoder: str | Callable[[np.ndarray], Any] = "resnet18",
     *,
@@ -200,7 +200,7 @@ def embed(
     return job.write(out, Report("Embedding", quiet=not progress))
 
 
-def _cameras(data: Dataset, kept: list[str] | None) -> dict[str, Field]:
+def _cameras(data: View, kept: list[str] | None) -> dict[str, Field]:
     cameras = {key: data.fields[key] for key in kept or data.fields if data.fields[key].kind == "image"}
     if not cameras:
         raise ValueError(f"{data.path} has no camera{' among the chosen fields' if kept else ''} to embed.")

@@ -11,7 +11,7 @@ from typing import Any
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import OpenOptions
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster
@@ -121,7 +121,7 @@ def index(
     return Indexed(
         path=str(root),
         episodes=len(data),
-        steps=int(data._lengths.sum()),
+        steps=int(data.lengths.sum()),
         entries=len(entries),
         bytes=sum(stored.file.size for stored in entries.values()),
         built=len(collector.built & entries.keys()),
@@ -131,21 +131,21 @@ def index(
     )
 
 
-def _build(root: Path, options: dict[str, Any]) -> Dataset:
+def _build(root: Path, options: dict[str, Any]) -> View:
     data = _built(root, options)
     if registry.has_trait(data.format, "INDEXED_BY_SPLIT") and "split" not in options:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the whole has given it
-            for split, members in data._source.splits.items():
+            for split, members in data.source.splits.items():
                 if len(members):
                     _built(root, {**options, "split": split, "checksums": False})
     return data
 
 
-def _built(root: Path, options: dict[str, Any]) -> Dataset:
+def _built(root: Path, options: dict[str, Any]) -> View:
     data = opening.open(root, **options)
-    prepare_for_cluster(data, data._source.columns)
-    for key, column in data._source.columns.items():
+    prepare_for_cluster(data, data.source.columns)
+    for key, column in data.source.columns.items():
         try:
             column.build_index()
         except ImportError as error:  # a run that does not read this field will not mind

@@ -11,7 +11,7 @@ from typing import Any
 from demoreel.dataset.field import TASK
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.preparing import prepare_for_cluster
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
@@ -81,7 +81,7 @@ class PackJob:
                         "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
                     ) from None
                 return
-            for source in single_sources(data._source):
+            for source in single_sources(data.source):
                 if source.format == "pack":
                     require_unaliased(out, source.path, out, source.path)
             if not self._overwrite and old.key != self._key:
@@ -106,7 +106,7 @@ class PackJob:
         return PackPlan(self._origin, self._key, self._settings, treatments)
 
 
-def chosen_fields(data: Dataset, fields: Iterable[str] | None) -> list[str] | None:
+def chosen_fields(data: View, fields: Iterable[str] | None) -> list[str] | None:
     """In the source's order, with the task and the timestamps. None stands for all."""
     if fields is None:
         return None
@@ -114,8 +114,8 @@ def chosen_fields(data: Dataset, fields: Iterable[str] | None) -> list[str] | No
     if not wanted:
         raise ValueError("fields is empty. Name the fields to keep, or leave it out to keep all.")
     for key in wanted:
-        data._source.column(key)
-    kept = [key for key in data.fields if key in (*wanted, TASK, data._source.time_key)]
+        data.source.column(key)
+    kept = [key for key in data.fields if key in (*wanted, TASK, data.source.time_key)]
     return None if len(kept) == len(data.fields) else kept
 
 
@@ -131,12 +131,12 @@ def checked_size(size: tuple[int, int] | None) -> tuple[int, int] | None:
     return height, width
 
 
-def _lossless(data: Dataset, key: str, size: tuple[int, int] | None) -> Treatment:
+def _lossless(data: View, key: str, size: tuple[int, int] | None) -> Treatment:
     field = data.fields[key]
     if field.kind == "text":
         return Treatment(key, field, "text")
     if field.dtype.hasobject:
         raise DataError(f"{data.path}: {key!r} holds Python objects, which a pack cannot. Choose the other fields.")
-    if size is None or not field._is_picture:
+    if size is None or not field.is_picture:
         return Treatment(key, field, "raw")
     return Treatment(key, replace(field, shape=(*size, *field.shape[2:])), "raw", size)

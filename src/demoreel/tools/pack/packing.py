@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats.pack.jpeg import fits_jpeg
 from demoreel.output.origin import Origin
 from demoreel.output.progress import Report
@@ -16,7 +16,7 @@ from demoreel.tools.pack.shards import Treatment
 
 
 def pack(
-    data: Dataset | str | os.PathLike[str],
+    data: View | str | os.PathLike[str],
     out: str | os.PathLike[str],
     size: tuple[int, int] | None = None,
     frames: Literal["raw", "jpeg"] = "raw",

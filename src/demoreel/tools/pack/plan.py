@@ -39,11 +39,11 @@ class PackPlan:
     def __init__(self, origin: Origin, key: str, settings: dict[str, Any], treatments: Sequence[Treatment]) -> None:
         self._origin, self._data = origin, origin.data
         self._pack_key, self._settings = key, settings
-        columns = self._data._source.columns.values()
+        columns = self._data.source.columns.values()
         self._known_on_opening = {gap.reason for column in columns for gap in column.gaps.values()}
         encoders = [treatment.encoder.description for treatment in treatments if treatment.encoder]
         self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
-        total = sum(self._row_work(treatment) for treatment in treatments) * int(self._data._lengths.sum())
+        total = sum(self._row_work(treatment) for treatment in treatments) * int(self._data.lengths.sum())
         self._shard_bytes = min(max(total // _SHARDS_WANTED, MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
         self._meta = list(self._meta_shards())
         self._fields = {one.key: self._field(number, one) for number, one in enumerate(treatments)}
@@ -53,11 +53,11 @@ class PackPlan:
     def index(self, receipts: Mapping[str, Receipt]) -> bytes:
         files, errors = source_files(self._data), errors_in_files(self._data)
         self._origin.require_unchanged()
-        data, source = self._data, self._data._source
+        data, source = self._data, self._data.source
         fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
         missing = self._missing(fields)
         origin: dict[str, Any] = {"path": str(data.path), "format": data.format, "variant": source.variant}
-        origin |= {"merged": list(map(str, data._paths))} if source.merged else {}
+        origin |= {"merged": list(map(str, data.paths))} if source.merged else {}
         origin |= {"files": files}
         manifest = Manifest(
             written_by=f"demoreel {__version__}",
@@ -72,9 +72,9 @@ class PackPlan:
                 **source.unread,
                 **{key: "it was left out of the pack" for key in data.fields if key not in fields},
             },
-            splits={name: np.flatnonzero(np.isin(data._episodes, one)).tolist() for name, one in source.splits.items()},
+            splits={name: np.flatnonzero(np.isin(data.episodes, one)).tolist() for name, one in source.splits.items()},
             ids=[episode.id for episode in data],
-            lengths=data._lengths.tolist(),
+            lengths=data.lengths.tolist(),
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
             meaning=self._meaning(fields),
@@ -85,7 +85,7 @@ class PackPlan:
 
     def _meaning(self, fields: Mapping[str, StoredField]) -> dict[str, Any]:
         """Features stand under a camera's key, but are no camera, and must not be guessed to be the state."""
-        source = self._data._source
+        source = self._data.source
         frames_gone = {key for key, stored in fields.items() if stored.encoder}
         meaning = source.meaning.rekeyed(lambda key: key if key in fields and key not in frames_gone else None)
         if frames_gone:
@@ -96,13 +96,13 @@ class PackPlan:
 
     def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
         """The source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
-        data, source = self._data, self._data._source
+        data, source = self._data, self._data.source
         if not source.missing:  # loading a field can reveal a fault that opening did not
             reasons = (gap.reason for one in fields.values() for gap in one.gaps.values())
             return [reason for reason in dict.fromkeys(reasons) if reason not in self._known_on_opening]
         lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
         opened = source.ids if source.options.split is None else source.splits[source.options.split]
-        is_everything = len(np.unique(data._episodes)) == len(opened) and len(fields) == len(data.fields)
+        is_everything = len(np.unique(data.episodes)) == len(opened) and len(fields) == len(data.fields)
         return source.missing if lacks_rows or is_everything else []
 
     def _name(self, stem: str, number: int) -> str:
@@ -110,7 +110,7 @@ class PackPlan:
         return f"{SHARDS}/{stem}-{number:05}-{self.key[:8]}.arrow"
 
     def _row_work(self, treatment: Treatment) -> int:
-        return max(1, treatment.column(self._data).field._step_bytes)
+        return max(1, treatment.column(self._data).field.nbytes)
 
     def _meta_shards(self) -> Iterator[MetaShard]:
         row_bytes = len(encoded_meta(self._data, 0)) + 8
@@ -121,10 +121,10 @@ class PackPlan:
 
     def _field(self, number: int, treatment: Treatment) -> tuple[StoredField, list[FieldShard]]:
         data, column = self._data, treatment.column(self._data)
-        first_rows, counts = column.starts[data._episodes], np.diff(column.starts)[data._episodes]
+        first_rows, counts = column.starts[data.episodes], np.diff(column.starts)[data.episodes]
         gaps, readable = {}, counts.copy()
-        for position in np.flatnonzero(np.isin(data._episodes, list(column.gaps))).tolist():
-            step, reason = column.gaps[data._episodes.item(position)]
+        for position in np.flatnonzero(np.isin(data.episodes, list(column.gaps))).tolist():
+            step, reason = column.gaps[data.episodes.item(position)]
             if step < counts[position]:
                 gaps[position], readable[position] = Gap(int(step), reason), step
         work, size = self._row_work(treatment), self._row_bytes(treatment, first_rows, readable)
@@ -133,14 +133,14 @@ class PackPlan:
         for spans in cut(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
             name, rows = self._name(stem, len(shards)), sum(span.rows for span in spans)
             shards.append(FieldShard(name, rows * work, rows * size + _FILE_OVERHEAD, data, treatment, spans))
-        own_rows = None if np.array_equal(counts, data._lengths) else counts.tolist()
+        own_rows = None if np.array_equal(counts, data.lengths) else counts.tolist()
         encoder = None if treatment.encoder is None else treatment.encoder.description
         return StoredField(treatment.stored, treatment.encoding, [], own_rows, gaps, encoder=encoder), shards
 
     def _row_bytes(self, treatment: Treatment, first_rows: np.ndarray, readable: np.ndarray) -> int:
         """For JPEG, an estimate from frames spread over the dataset."""
         if treatment.encoding != "jpeg" or not readable.any():
-            return treatment.stored._step_bytes
+            return treatment.stored.nbytes
         column, before, sizes = treatment.column(self._data), starts_of(readable), []
         for place in np.unique(np.linspace(0, before[-1] - 1, _FRAMES_SAMPLED).astype(np.int64)):
             episode = before.searchsorted(place, side="right") - 1
@@ -148,7 +148,7 @@ class PackPlan:
             for _, frames in read_span(column, row, row + 1):
                 if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == _layout_of(treatment):
                     sizes.append(len(jpeg.encode(frames[0], treatment.quality)) + 8)
-        return sum(sizes) // len(sizes) if sizes else treatment.stored._step_bytes
+        return sum(sizes) // len(sizes) if sizes else treatment.stored.nbytes
 
 
 def _with_history(new: Manifest, earlier: Manifest) -> Manifest:

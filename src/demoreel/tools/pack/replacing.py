@@ -13,7 +13,7 @@ from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.derived_columns import ordered_like, resized
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.pack import jpeg
@@ -29,12 +29,12 @@ _STEPS_COMPARED = 32  # of an episode, to tell two recordings apart
 _FRAMES_COMPARED = 3
 
 
-def source_files(data: Dataset) -> dict[str, tuple[str, int]]:
+def source_files(data: View) -> dict[str, tuple[str, int]]:
     """For the manifest: a record of the files at each place that is read, which shows later that none has changed."""
     return {str(path): files_record(path) for path in locations_of(data)}
 
 
-def require_no_loss(out: Path, data: Dataset, packed: Collection[str]) -> None:
+def require_no_loss(out: Path, data: View, packed: Collection[str]) -> None:
     """Refuse unless all that the pack at `out` holds can be made again, from its own source or from that of `data`.
 
     `packed` are the fields of `data` that the new pack is to hold.
@@ -42,12 +42,12 @@ def require_no_loss(out: Path, data: Dataset, packed: Collection[str]) -> None:
     old = read_manifest(out)
     if _is_untouched(old.source.get("files")):
         return
-    held, source = read_pack(out, OpenOptions()), data._source
+    held, source = read_pack(out, OpenOptions()), data.source
     merged = old.source.get("merged")
     made_from = list(map(str, merged if isinstance(merged, list) else [old.source.get("path")]))
     is_same_place = any(real_path(one.path) == real_path(path) for one in single_sources(source) for path in made_from)
     # Packing reads these, and fails at any step that cannot be read, unless the source is known to be partial.
-    read_anyway = set() if source.missing else set(data._episodes.tolist())
+    read_anyway = set() if source.missing else set(data.episodes.tolist())
     if (lost := next(_losses(old, held, source, is_same_place, packed, read_anyway), None)) is None:
         return
     if not merged and (own := _opened_again(old)) and not any(_losses(old, held, own, True, (), ())):
@@ -71,7 +71,7 @@ def _is_untouched(recorded: object) -> bool:
 def _opened_again(old: Manifest) -> Source | None:
     with suppress(DataError, ImportError, TypeError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)
-        return opening.open(old.source["path"], **old.source["options"])._source
+        return opening.open(old.source["path"], **old.source["options"]).source
     return None
 
 
@@ -90,7 +90,7 @@ def _losses(
             return
     pairs = [(position, numbers[name], name) for position, name in enumerate(held.ids)]
     for key, ours in held.columns.items():
-        is_resized = old.settings.get("size") and ours.field._is_picture
+        is_resized = old.settings.get("size") and ours.field.is_picture
         theirs = source.columns.get(key)
         if theirs is None or not (is_resized or old.fields[key].encoder or _size(theirs) >= _size(ours)):
             yield repr(key)
@@ -101,7 +101,7 @@ def _losses(
                 yield f"{key!r} of episode {name}"
     motion = [key for key, ours in held.columns.items() if _is_motion(ours) and not old.fields[key].encoder]
     motions = [(held.columns[key], ordered_like(source.columns[key], held.columns[key].field)) for key in motion]
-    cameras = [key for key, ours in held.columns.items() if ours.field._is_picture]
+    cameras = [key for key, ours in held.columns.items() if ours.field.is_picture]
     for position, number, name in pairs:
         if (steps := _same_steps(motions, position, number, held.lengths.item(position))) is None:
             yield f"episode {name}, whose id another recording has taken"
@@ -183,7 +183,7 @@ def _has_other_frames(
     ours: Column, position: int, theirs: Column, number: int, steps: np.ndarray, quality: int | None
 ) -> bool:
     """Pack a few frames again, at the pack's size and JPEG `quality`, and compare them. `steps` pairs the two."""
-    if not theirs.field._is_picture:
+    if not theirs.field.is_picture:
         return True
     height, width = ours.field.shape[:2]
     fitted, held, rows = resized(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)

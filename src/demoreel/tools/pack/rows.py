@@ -64,7 +64,7 @@ def _pieces(column: Column, start: int, stop: int) -> Iterator[np.ndarray]:
         yield from (value[None] for value in column.each(np.arange(start, stop)))
         return
     field = column.field
-    most = max(1, _READ_BYTES // max(1, field._step_bytes))
+    most = max(1, _READ_BYTES // max(1, field.nbytes))
     buffer = np.empty((min(most, stop - start), *field.shape), field.dtype)
     for first in range(start, stop, most):
         rows = np.arange(first, min(first + most, stop))

@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import TEXT_FIELD, Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Encoding, Hole
@@ -43,8 +43,8 @@ class Treatment:
     quality: int = 0
     encoder: Encoder | None = None
 
-    def column(self, data: Dataset) -> Column:
-        column = data._source.column(self.key)
+    def column(self, data: View) -> Column:
+        column = data.source.column(self.key)
         column.prepare()  # first, since loading can reveal gaps
         return column if self.size is None else resized(column, self.size)
 
@@ -54,7 +54,7 @@ class FieldShard:
     name: str
     work: int
     expected_bytes: int
-    data: Dataset
+    data: View
     treatment: Treatment
     spans: tuple[Span, ...]
 
@@ -100,7 +100,7 @@ class FieldShard:
 
     def _require_expected(self, column: Column, row: int, fault: DataError) -> None:
         """A row may be lacking if it is marked absent, or if the source opened as only partly there."""
-        source = self.data._source
+        source = self.data.source
         is_expected = source.missing or np.any(source.column(self.treatment.key).absent(np.array([row])))
         if not is_expected or isinstance(fault.__cause__, OSError | ImportError):  # those may pass
             episode = int(column.starts.searchsorted(row, side="right")) - 1
@@ -110,12 +110,12 @@ class FieldShard:
         if (values.shape[1:], values.dtype) != (field.shape, field.dtype):
             raise DataError(
                 f"{self.data.path}: a step of {self.treatment.key!r} is {values.dtype} {values.shape[1:]}, but the "
-                f"field is {field.dtype} {field.shape}.{' Frames of mixed sizes need a size.' * field._is_picture}"
+                f"field is {field.dtype} {field.shape}.{' Frames of mixed sizes need a size.' * field.is_picture}"
             )
 
     def _absent(self) -> list[tuple[int, int]]:
         spans: list[tuple[int, int]] = []
-        column = self.data._source.column(self.treatment.key)
+        column = self.data.source.column(self.treatment.key)
         for source_row, pack_row, rows in self.spans:
             if (flags := column.absent(np.arange(source_row, source_row + rows))) is not None:
                 edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)) + pack_row
@@ -130,7 +130,7 @@ class MetaShard:
     name: str
     work: int
     expected_bytes: int
-    data: Dataset
+    data: View
     episodes: range
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
@@ -141,7 +141,7 @@ class MetaShard:
         return {"shard": writer.finish(PurePosixPath(self.name).name).to_json()}
 
 
-def encoded_meta(data: Dataset, position: int) -> bytes:
+def encoded_meta(data: View, position: int) -> bytes:
     return json.dumps(metadata.to_json(data[position].meta)).encode()
 
 

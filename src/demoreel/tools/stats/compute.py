@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.dataset.column import first_failure, starts_of
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards
@@ -28,7 +28,7 @@ _BLOCK_BYTES = 4 << 20
 
 
 def stats(
-    data: Dataset | Samples | str | os.PathLike[str],
+    data: View | Samples | str | os.PathLike[str],
     fields: str | Iterable[str] | None = None,
     *,
     quantiles: bool = True,
@@ -72,12 +72,12 @@ def stats(
         return _of_samples(data, keys, quantiles)
     if isinstance(data, str | os.PathLike):
         data = open_dataset(data)
-    if not isinstance(data, Dataset):
+    if not isinstance(data, View):
         raise TypeError(f"stats takes a dataset, its path or a Samples, not {type(data).__name__}.")
     found, keys = {}, chosen_fields(data, keys, images)
     of_field = partial(_remembered, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
     for key, (measured, gap) in zip(keys, _of_each(of_field, keys), strict=True):
-        found[key] = measured._named(None if data.fields[key]._is_picture else data.fields[key].names)
+        found[key] = measured._named(None if data.fields[key].is_picture else data.fields[key].names)
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
     return found
@@ -94,7 +94,7 @@ def side_by_side(parts: Sequence[Stats]) -> Stats:
     )
 
 
-def action_mask(data: Dataset, keys: Sequence[str], loader: str) -> list[bool]:
+def action_mask(data: View, keys: Sequence[str], loader: str) -> list[bool]:
     """Which dimensions of the action that joins these fields Octo or OpenVLA normalizes."""
     if list(keys) == [FIELDS[loader]] and (rewrite := rewrite_of(data, loader)):
         width = data.fields[keys[0]].shape[0]
@@ -121,11 +121,11 @@ def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Resu
     return map_shards(measure_key, keys, "Measuring", threads=0)
 
 
-def _with_totals(found: Stats, data: Dataset) -> Stats:
-    return found._noting(episodes=len(data), steps=int(data._lengths.sum()))
+def _with_totals(found: Stats, data: View) -> Stats:
+    return found._noting(episodes=len(data), steps=int(data.lengths.sum()))
 
 
-def chosen_fields(data: Dataset, keys: list[str] | None, images: bool) -> list[str]:
+def chosen_fields(data: View, keys: list[str] | None, images: bool) -> list[str]:
     if keys is None:
         keys = [key for key, field in data.fields.items() if _is_plain(field)]
     if images:
@@ -141,43 +141,43 @@ def _is_plain(field: Field) -> bool:
     return field.kind == "numeric" and field.dtype.kind in "buif" and math.prod(field.shape) <= MOST_DIMENSIONS
 
 
-def _remembered(data: Dataset, key: str, quantiles: bool, frames: int, seed: int) -> tuple[Stats, str]:
-    draw = (frames, seed) if data.fields[key]._is_picture else None
+def _remembered(data: View, key: str, quantiles: bool, frames: int, seed: int) -> tuple[Stats, str]:
+    draw = (frames, seed) if data.fields[key].is_picture else None
 
     def build() -> dict[str, Any]:
         rows = _Rows(data, key)
         found = _of_pixels(rows, quantiles, *draw) if draw else _of_values(rows, quantiles)
         return {"stats": found._to_json(notes=True), "gap": rows.gap}
 
-    stored = data._remember(("stats", key, quantiles, draw), build)
+    stored = data.remember(("stats", key, quantiles, draw), build)
     return _with_totals(Stats._from_json(stored["stats"]), data), stored["gap"]
 
 
 class _Rows:
     """The readable rows of one field in a dataset's episodes, numbered from 0."""
 
-    def __init__(self, data: Dataset, key: str) -> None:
-        self._source, self._key = data._source, key
-        self._column = column = data._source.column(key)
+    def __init__(self, data: View, key: str) -> None:
+        self._source, self._key = data.source, key
+        self._column = column = data.source.column(key)
         self.field = column.field
         column.prepare()  # which may find more gaps
         lengths = np.diff(column.starts)
         readable = lengths.copy()
         for episode, gap in column.gaps.items():
             readable[episode] = min(gap.first_step, lengths[episode])
-        lost = (lengths - readable)[data._episodes]
+        lost = (lengths - readable)[data.episodes]
         self.lost, self.gap = int(lost.sum()), ""
         if self.lost:
-            first = column.gaps[data._episodes.item(lost.nonzero()[0][0])]
+            first = column.gaps[data.episodes.item(lost.nonzero()[0][0])]
             self.gap = f"{counted(self.lost, 'unreadable step')}. {first.reason}"
-        self._first_rows = column.starts[data._episodes]
-        self._starts = starts_of(readable[data._episodes])
+        self._first_rows = column.starts[data.episodes]
+        self._starts = starts_of(readable[data.episodes])
 
     def __len__(self) -> int:
         return self._starts.item(-1)
 
     def blocks(self) -> Iterator[np.ndarray]:
-        size = max(1, _BLOCK_BYTES // max(64, self.field._step_bytes))
+        size = max(1, _BLOCK_BYTES // max(64, self.field.nbytes))
         for start in range(0, len(self), size):
             rows = self._with_values(self._in_column(np.arange(start, min(start + size, len(self)))))
             out = np.empty((len(rows), *self.field.shape), self.field.dtype)

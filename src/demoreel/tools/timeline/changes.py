@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import STEP_NUMBER
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import unknown_name
 from demoreel.tools.episode_names import named
 from demoreel.tools.timeline.fields import Track, asked_for, by_default, changed
@@ -42,7 +42,7 @@ class Timeline:
 
 
 def timeline(
-    data: Dataset,
+    data: View,
     *,
     fields: Sequence[str] = (),
     episodes: Sequence[str] = (),
@@ -63,7 +63,7 @@ def timeline(
     if window < 0:
         raise ValueError(f"The window must be 0 or more steps, not {window}.")
     chosen = _chosen(data, episodes)
-    data = chosen if data._declared else data  # the other episodes are not indexed just to choose fields
+    data = chosen if data.declared else data  # the other episodes are not indexed just to choose fields
     watches = [asked_for(data, text) for text in dict.fromkeys(fields)] or by_default(data)
     unfolded = range(0) if around is None else range(around - window, around + window + 1)
     folded = []
@@ -71,12 +71,12 @@ def timeline(
         tracks = {watch.label: watch.track(episode) for watch in watches}
         runs = _runs(tracks, _step_numbers(episode), tolerance, unfolded)
         folded.append(EpisodeTimeline(episode.id, len(episode), runs))
-    notes = list(data._source.notes) if STEP_NUMBER in data.fields else []
+    notes = list(data.source.notes) if STEP_NUMBER in data.fields else []
     return Timeline([watch.label for watch in watches], folded, notes)
 
 
-def _chosen(data: Dataset, wanted: Sequence[str]) -> Dataset:
-    ids, positions = data._ids, []
+def _chosen(data: View, wanted: Sequence[str]) -> View:
+    ids, positions = data.ids, []
     for name in wanted:
         if not (found := named(name, ids)):
             raise unknown_name("episode", name, ids, data.path)
@@ -84,7 +84,7 @@ def _chosen(data: Dataset, wanted: Sequence[str]) -> Dataset:
     return data.select(dict.fromkeys(positions)) if wanted else data
 
 
-def _step_numbers(episode: Episode) -> list[int]:
+def _step_numbers(episode: EpisodeView) -> list[int]:
     return episode[STEP_NUMBER][:].reshape(-1).tolist() if STEP_NUMBER in episode else list(range(len(episode)))
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.episode import Episode
+from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
@@ -36,7 +36,7 @@ class Watch:
     above: float | None = None  # watch only whether the value is over this
     is_opening: bool = False  # of a gripper, which is worth watching even if it moves smoothly
 
-    def track(self, episode: Episode) -> Track:
+    def track(self, episode: EpisodeView) -> Track:
         values, absent = _read(episode, self.keys[0])
         for key in self.keys[1:]:
             other = _read(episode, key)
@@ -47,10 +47,10 @@ class Watch:
         return Track(values if self.above is None else values > self.above, absent)
 
 
-def _read(episode: Episode, key: str) -> Track:
+def _read(episode: EpisodeView, key: str) -> Track:
     """Absent rows are never read: a flag or a text has no NaN, so reading it would raise."""
-    column, steps = episode._source.column(key), np.arange(len(episode))
-    absent = column.absent(column.starts[episode._number] + steps)
+    column, steps = episode.source.column(key), np.arange(len(episode))
+    absent = column.absent(column.starts[episode.number] + steps)
     if absent is None:
         return Track(episode[key][: len(episode)], np.zeros(len(episode), bool))
     values = np.zeros((len(episode), *column.field.shape), column.field.dtype)
@@ -58,14 +58,14 @@ def _read(episode: Episode, key: str) -> Track:
     return Track(values, absent)
 
 
-def asked_for(data: Dataset, text: str) -> Watch:
+def asked_for(data: View, text: str) -> Watch:
     """From a key, the last part of one, or `key[element]` with the element's position or name."""
     match = None if text in data.fields else _ELEMENT.fullmatch(text)
     key = match[1] if match else text
     if len(longer := [other for other in data.fields if other.endswith(f"/{key}")]) == 1 and key not in data.fields:
         key = longer[0]
     field = data.fields[key]
-    if field._is_picture:
+    if field.is_picture:
         raise ValueError(f"{key!r} holds frames, which a timeline cannot show. Choose a field of numbers or text.")
     if not match:
         return Watch(key, (key,))
@@ -82,7 +82,7 @@ def _element(key: str, field: Field, text: str) -> int:
     return int(text)
 
 
-def by_default(data: Dataset) -> list[Watch]:
+def by_default(data: View) -> list[Watch]:
     """RoboMME's four fields if any is there, and otherwise the discrete ones."""
     if watches := [watch for key in _ROBOMME if (watch := _in_either_place(data, key))]:
         return watches
@@ -98,7 +98,7 @@ def by_default(data: Dataset) -> list[Watch]:
     )
 
 
-def _in_either_place(data: Dataset, key: str) -> Watch | None:
+def _in_either_place(data: View, key: str) -> Watch | None:
     """Some recordings keep these directly under the timestep, throughout or in some of their steps."""
     keys = [place for place in (key, key.rpartition("/")[2]) if place in data.fields]
     forms = {(data.fields[place].shape, data.fields[place].kind) for place in keys}
@@ -131,7 +131,7 @@ def _candidates(key: str, field: Field, is_action: bool) -> list[Watch]:
     return [Watch(label, (key,), at, is_opening=is_opening(label, at)) for label, at in grippers]
 
 
-def _discrete(watch: Watch, episodes: list[Episode]) -> Watch | None:
+def _discrete(watch: Watch, episodes: list[EpisodeView]) -> Watch | None:
     """The watch if it is discrete. A gripper that moves smoothly is watched for which half of its range it is in."""
     try:
         tracks = [values[~absent] for values, absent in map(watch.track, episodes)]

@@ -24,8 +24,8 @@ from demoreel.tools.tree.differences import Comparison, Difference
 from demoreel.tools.tree.nodes import Family, Node, Repeats, families
 
 if TYPE_CHECKING:
-    from demoreel.dataset.episode import Episode
-    from demoreel.dataset.view import Dataset
+    from demoreel.dataset.episode import EpisodeView
+    from demoreel.dataset.view import View
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
@@ -72,13 +72,13 @@ def _folder_item(folder: Path, open_files: ExitStack) -> Item:
     return Item("group", identity=folder.resolve(), members=names.copy, member=member)
 
 
-def _dataset_item(data: "Dataset", step: int | None) -> Item:
-    source = data._declared or data._source  # a large remote dataset is not indexed for this
+def _dataset_item(data: "View", step: int | None) -> Item:
+    source = data.declared or data.source  # a large remote dataset is not indexed for this
     facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": source.fps, "splits": data.splits}
-    if data._declared is None:
-        unread = {f"not read: {key}": why for key, why in data._source.unread.items()}
-        facts |= {"notes": data._source.notes, **unread}
-    positions = {name: position for position, name in enumerate(data._ids)}
+    if data.declared is None:
+        unread = {f"not read: {key}": why for key, why in data.source.unread.items()}
+        facts |= {"notes": data.source.notes, **unread}
+    positions = {name: position for position, name in enumerate(data.ids)}
     return Item(
         "group",
         holds_episodes=True,
@@ -88,7 +88,7 @@ def _dataset_item(data: "Dataset", step: int | None) -> Item:
     )
 
 
-def _episode_item(episode: "Episode", step: int | None) -> Item:
+def _episode_item(episode: "EpisodeView", step: int | None) -> Item:
     try:
         meta = episode.meta
     except DataError as error:
@@ -98,7 +98,7 @@ def _episode_item(episode: "Episode", step: int | None) -> Item:
     )
 
 
-def _field_item(episode: "Episode", step: int | None, key: str) -> Item:
+def _field_item(episode: "EpisodeView", step: int | None, key: str) -> Item:
     values = episode[key]
 
     def one_step() -> str:

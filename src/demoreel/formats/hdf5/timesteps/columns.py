@@ -111,7 +111,7 @@ class _Frames(Column):
         return self._index.absent(rows)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        index, size = self._index, self.field._step_bytes
+        index, size = self._index, self.field.nbytes
         index.require_readable(rows)
         offsets = index.entry().arrays["offsets"][rows]
         files = index.file_starts.searchsorted(rows, side="right") - 1

@@ -84,7 +84,7 @@ class _Twin(Stored):
         return self._offset + self._size <= self._file_size and (not self._is_text or self._find_text())
 
     def offset(self, field: Field) -> int | None:
-        return self._offset if self.dtype == field.dtype and self._size == field._step_bytes else None
+        return self._offset if self.dtype == field.dtype and self._size == field.nbytes else None
 
     def _read(self) -> np.ndarray:
         if self._is_text:

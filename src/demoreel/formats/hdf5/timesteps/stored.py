@@ -43,14 +43,14 @@ class Stored:
             raise DataError(
                 Problem(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
             )
-        if not self.id.get_storage_size() and field._step_bytes:
+        if not self.id.get_storage_size() and field.nbytes:
             if self.id.get_create_plist().get_layout() == h5d.VIRTUAL:  # HDF5 fills in for sources that are missing
                 raise DataError(Problem("is a virtual dataset, which is not read in this layout", "unsupported"))
             raise DataError(Problem("was created but never written", "missing-rows"))
 
     def offset(self, field: Field) -> int | None:
         """Where the bytes lie, if they are the field's values just as they are."""
-        is_whole = self._is_plain and self.dtype == field.dtype and self.id.get_storage_size() == field._step_bytes
+        is_whole = self._is_plain and self.dtype == field.dtype and self.id.get_storage_size() == field.nbytes
         return self.id.get_offset() if is_whole and not self.id.get_create_plist().get_external_count() else None
 
     def values(self, field: Field) -> np.ndarray:

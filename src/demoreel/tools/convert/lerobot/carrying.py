@@ -62,9 +62,9 @@ def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
     request, data = steps.request, steps.request.data
     names = {one.name for one in steps.features if one.source in (one.name, "")}
     return (
-        not (data._source.edits or data._source.missing or request.options.size)
-        and np.array_equal(data._episodes, np.arange(len(data._source.ids)))
-        and data._ids == [str(number) for number in range(len(data))]
+        not (data.source.edits or data.source.missing or request.options.size)
+        and np.array_equal(data.episodes, np.arange(len(data.source.ids)))
+        and data.ids == [str(number) for number in range(len(data))]
         and names >= inherited.feature_names
         and inherited.fps == data.fps
         and (source_list(request, TASK) or [])[: len(steps.tasks())] == steps.tasks()

@@ -41,7 +41,7 @@ class CopiedClip:
 def origins(request: Request, key: str) -> Iterator[tuple[Column, int] | None]:
     """For each episode, the reader's own column and the episode's number there; None if its rows have been changed."""
     column = request.column(key)
-    return (column.origin(episode) for episode in request.data._episodes.tolist())
+    return (column.origin(episode) for episode in request.data.episodes.tolist())
 
 
 def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
@@ -61,6 +61,6 @@ def _measured(request: Request, key: str, position: int) -> tuple[Setup, int, in
 
 
 def _video_and_frames(request: Request, key: str, position: int) -> tuple[VideoIndex, np.ndarray]:
-    origin = request.column(key).origin(request.data._episodes.item(position))
+    origin = request.column(key).origin(request.data.episodes.item(position))
     column, episode = cast(tuple[VideoColumn, int], origin)
     return column.clip(episode)

@@ -38,7 +38,7 @@ class DataFile:
 
     @property
     def expected_bytes(self) -> int:
-        shares = (one.field._step_bytes * (_IMAGE_SHARE if one.field._is_picture else 1) for one in columns(self.steps))
+        shares = (one.field.nbytes * (_IMAGE_SHARE if one.field.is_picture else 1) for one in columns(self.steps))
         return math.ceil(self._rows * sum(shares))
 
     @property
@@ -80,7 +80,7 @@ class DataFile:
 
     def _stored_images(self, feature: Feature, episode: int) -> Iterator[bytes | bytearray]:
         request = self.steps.request
-        origin = request.column(feature.source).origin(request.data._episodes.item(episode))
+        origin = request.column(feature.source).origin(request.data.episodes.item(episode))
         column, number = cast(tuple[ImageColumn, int], origin)
         return column.encoded(np.arange(*column.starts[number : number + 2]))
 
@@ -90,7 +90,7 @@ def columns(steps: Steps) -> list[Feature]:
 
 
 def row_bytes(steps: Steps) -> int:
-    return sum(feature.field._step_bytes for feature in columns(steps))
+    return sum(feature.field.nbytes for feature in columns(steps))
 
 
 def _numbered(pieces: Iterator[np.ndarray]) -> Iterator[Piece]:

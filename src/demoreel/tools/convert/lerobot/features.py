@@ -106,7 +106,7 @@ def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feat
         return replace(plain, storage="messages", stored_as="lists of messages")
     if field == TEXT_FIELD and text_key(name, NUMBER) and source in listed_texts(request).values():
         return replace(plain, storage="listed", stored_as="numbers in a list of texts")
-    if not field._is_picture:
+    if not field.is_picture:
         return plain
     picture = replace(plain, field=replace(field, shape=(*field.shape, 1)[:3]))
     if was_grey(request.data, source):  # without loss, as where LeRobot takes one channel
@@ -162,8 +162,8 @@ def _as_video(request: Request, picture: Feature) -> Feature | None:
 def _as_depth(request: Request, picture: Feature) -> Feature:
     """Depth is never stored with loss. So only what came from LeRobot's own video, on one scale, is video again."""
     unit = picture.field.unit
-    column = request.data._source.column(picture.source)
-    holders = {column.uncut(episode)[0] for episode in request.data._episodes.tolist()}
+    column = request.data.source.column(picture.source)
+    holders = {column.uncut(episode)[0] for episode in request.data.episodes.tolist()}
     scale, *others = {holder.depth if isinstance(holder, VideoColumn) else None for holder in holders}
     feature = None
     if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options.codec != "png":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.locations import single_sources
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage
@@ -17,8 +17,8 @@ VECTORS = {"state": "observation.state", "action": "action"}
 class Inherited:
     """Of a merge, only what all its sources agree on. Of other formats, nothing."""
 
-    def __init__(self, data: Dataset) -> None:
-        sources = list(single_sources(data._source))
+    def __init__(self, data: View) -> None:
+        sources = list(single_sources(data.source))
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
         self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
 

@@ -34,7 +34,7 @@ def default_names(request: Request) -> dict[str, str | LeftOut]:
     reasons |= {key: f"the output numbers the texts of {text!r} anew, under this name" for key, text in listed.items()}
     names = {text: key for key, text in listed.items()}
     # A LeRobot source keeps its names, unless a vector is made for a role or the user has given it to another field.
-    meaning = request.data._source.meaning
+    meaning = request.data.source.meaning
     moved = {
         key: VECTORS[role]
         for role, main in MAIN.items()
@@ -86,10 +86,10 @@ def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str 
         return "its numbers point into a list of tasks that the output does not keep"
     if key == SUBTASK and PERSISTENT in fields and "subtask_index" not in fields and key not in inherited.feature_names:
         return f"it is read from {PERSISTENT!r}; give it a name to store it as a column too"
-    if fields[key]._is_picture and key not in request.data.roles.cameras:
+    if fields[key].is_picture and key not in request.data.roles.cameras:
         if use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
             return f"{_ALL_CAMERAS}, and this one shows the next step; give it a name to keep it"
-        if fields[key].kind == "image" and request.data._source.meaning.origins.get(("cameras", "")) == "user":
+        if fields[key].kind == "image" and request.data.source.meaning.origins.get(("cameras", "")) == "user":
             return f"{_ALL_CAMERAS}, and this one is not among those described; give it a name to keep it"
     return None
 
@@ -100,7 +100,7 @@ def _usual_name(request: Request, key: str, use: Use) -> str:
     if use.role in _ROLE_NAMES:
         return _ROLE_NAMES[use.role]
     prefix: list[str] = [use.role] if use.role in ("action", "observation") else []
-    if use.role == "observation" and request.field(key)._is_picture:
+    if use.role == "observation" and request.field(key).is_picture:
         prefix.append("images")
     return _allowed(".".join([*prefix, *use.path]))
 

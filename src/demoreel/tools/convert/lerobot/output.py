@@ -46,7 +46,7 @@ class VideoFile:
 
     @property
     def work(self) -> int:
-        return sum(self.steps.lengths[episode] for episode in self.episodes) * self.camera.field._step_bytes
+        return sum(self.steps.lengths[episode] for episode in self.episodes) * self.camera.field.nbytes
 
     @property
     def expected_bytes(self) -> int:
@@ -80,7 +80,7 @@ class VideoFile:
             for frame in sampled_frames(self.steps, self.camera, episode):
                 colours.add(frame[None])
             colours.end_episode()
-        advance(self.steps.lengths[episode] * self.camera.field._step_bytes)
+        advance(self.steps.lengths[episode] * self.camera.field.nbytes)
         return self.camera.clips[episode].cut()
 
 
@@ -129,7 +129,7 @@ class LeRobotOutput:
     def _data_files(self) -> list[DataFile]:
         steps, layout = self._steps, self._layout
         most = _DATA_FILE_BYTES / row_bytes(steps)
-        if any(feature.field._is_picture and feature.storage != "video" for feature in steps.features):
+        if any(feature.field.is_picture and feature.storage != "video" for feature in steps.features):
             most = min(most, steps.starts[-1] / _FILES_TO_SHARE)
         groups = enumerate(self._groups(most, lambda _: None))
         return [DataFile(layout.data_path.format(**layout.blanks(file)), steps, group) for file, group in groups]
@@ -138,7 +138,7 @@ class LeRobotOutput:
         steps, layout = self._steps, self._layout
         most = min(
             _VIDEO_FILE_SECONDS * steps.fps,
-            _VIDEO_FILE_PIXEL_BYTES / camera.field._step_bytes,
+            _VIDEO_FILE_PIXEL_BYTES / camera.field.nbytes,
             steps.starts[-1] / _FILES_TO_SHARE,
         )
         groups = self._groups(most, lambda episode: camera.clips[episode].setup if camera.clips else None)

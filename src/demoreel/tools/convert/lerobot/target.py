@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import Dataset
+from demoreel.dataset.view import View
 from demoreel.formats.lerobot.files import DatasetFiles
 from demoreel.formats.lerobot.info import read_info
 from demoreel.storage.locations import as_path
@@ -45,7 +45,7 @@ class LeRobot:
 
         return set(filter(is_own, names))
 
-    def vectors(self, data: Dataset) -> Mapping[str, str]:
+    def vectors(self, data: View) -> Mapping[str, str]:
         return VECTORS
 
     def needs_rgb(self, camera: Field) -> bool:
@@ -54,7 +54,7 @@ class LeRobot:
 
     def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
         yield from lacking_vectors(request, fields, VECTORS)
-        features = (feature_of(request, self._layout, one.source, one.name) for one in fields if one.field._is_picture)
+        features = (feature_of(request, self._layout, one.source, one.name) for one in fields if one.field.is_picture)
         pictures = [one.name for one in features if isinstance(one, Feature) and one.storage != "values"]
         yield from lacking_cameras(request, fields, pictures)
 
