@@ -28,7 +28,21 @@ class DataWarning(UserWarning):
     """
 
 
-class PathNotFoundError(DataError, FileNotFoundError):
+class DamageError(DataError):
+    """The stored data is at fault: it is damaged, incomplete, or in a form that is not supported.
+
+    This is what readers raise about a file, and the only error that they catch in order to work around one.
+    """
+
+
+class TransientError(DataError):
+    """A read failed for a reason that says nothing about the data, such as an outage or a file that was replaced.
+
+    It is no DamageError, so it is never cached, packed or reported as a finding. It ends the operation.
+    """
+
+
+class PathNotFoundError(DamageError, FileNotFoundError):
     """There is nothing at the path given."""
 
 
