@@ -130,7 +130,7 @@ def test_a_corrupt_chunk_spoils_only_its_rows(tmp_path):
 
 @pytest.mark.parametrize(("is_installed", "advice"), [(False, "pip install hdf5plugin"), (True, "hdf5plugin lacks")])
 def test_a_filter_that_is_not_installed_names_the_package(path, monkeypatch, is_installed, advice):
-    monkeypatch.setattr("demoreel.formats.hdf5.h5_files.find_spec", lambda name: is_installed)
+    monkeypatch.setattr("demoreel.formats.hdf5.files.find_spec", lambda name: is_installed)
     with h5py.File(path, "r+") as file:
         for demo in file["data"].values():
             shape = (len(demo["actions"]), 6, 8, 3)

@@ -9,7 +9,7 @@ import pytest
 
 from builders import hdf5
 from demoreel.errors import DataError
-from demoreel.formats.hdf5 import walk
+from demoreel.formats.hdf5 import indexing
 from demoreel.formats.hdf5.headers import Headers
 from demoreel.storage.files import SourceFile
 
@@ -20,7 +20,7 @@ def indexed(path, monkeypatch=None):
         with monkeypatch.context() as patch:
             patch.setattr(Headers, "group", lambda *_: None)
             return indexed(path)
-    found = walk.index_file(SourceFile.at(path))
+    found = indexing.index_file(SourceFile.at(path))
     return found.parts, found.forms, found.paths, found.leaves.tolist(), found.chunks.tolist(), found.broken_links
 
 
@@ -59,8 +59,8 @@ def varied(path, demos, track_times=False, **settings):
 @pytest.mark.parametrize("settings", [{}, {"track_times": True}, {"libver": "latest"}, {"userblock_size": 512}])
 def test_the_index_is_the_same_as_by_hdf5_alone(tmp_path, monkeypatch, settings):
     path = varied(tmp_path / "a.hdf5", 300, **settings)  # enough for a tree of two levels
-    expected, described, describe = indexed(path, monkeypatch), [], walk.describe
-    monkeypatch.setattr(walk, "describe", lambda *arguments: described.append(1) or describe(*arguments))
+    expected, described, describe = indexed(path, monkeypatch), [], indexing.describe
+    monkeypatch.setattr(indexing, "describe", lambda *arguments: described.append(1) or describe(*arguments))
     assert indexed(path) == expected
     assert len(described) < 80 if settings.keys() <= {"track_times"} else len(described) > 900
 

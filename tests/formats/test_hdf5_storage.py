@@ -13,7 +13,8 @@ from PIL import Image
 
 import demoreel as dr
 from builders import hdf5
-from demoreel.formats.hdf5 import columns, leaves, walk
+from demoreel.formats.hdf5 import columns, indexing
+from demoreel.formats.hdf5 import indexing as leaves
 
 SHAPE = (6, 8, 3)
 BY_OFFSET = {
@@ -100,8 +101,8 @@ def test_a_folder_that_grows_walks_only_the_new_file(tmp_path, monkeypatch):
     for number in range(2):
         hdf5.aloha(tmp_path / f"episode_{number}.hdf5")
     dr.open(tmp_path)[0]["action"][:]
-    walked, index_file = [], walk.index_file
-    monkeypatch.setattr(walk, "index_file", lambda file: walked.append(file.path) or index_file(file))
+    walked, index_file = [], indexing.index_file
+    monkeypatch.setattr(indexing, "index_file", lambda file: walked.append(file.path) or index_file(file))
     added = hdf5.aloha(tmp_path / "episode_2.hdf5", seed=2)
     assert_array_equal(dr.open(tmp_path)[2]["action"][:], hdf5.vectors(5, 14, 2))
     assert walked == [str(added)]

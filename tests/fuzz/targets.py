@@ -21,8 +21,7 @@ from builders import rlds, scenes, video
 from builders import zarr as zarr_builder
 from demoreel.formats.hdf5.headers import Headers
 from demoreel.formats.hdf5.index import CHUNK
-from demoreel.formats.hdf5.leaves import describe, step_bytes
-from demoreel.formats.hdf5.walk import Models
+from demoreel.formats.hdf5.indexing import Models, describe, step_bytes
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.scenes.frame import NOT_RAW, Frame
 from demoreel.media.mp4 import declared_frames, declared_size, steady_times

@@ -7,7 +7,8 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders.timesteps import FRAME, GOALS, frame, joints, recorded_step, write_robomme, write_steps, write_values
-from demoreel.formats.hdf5.timesteps import holds_timesteps, indexing
+from demoreel.formats.hdf5.timesteps import indexing
+from demoreel.formats.hdf5.timesteps.reader import holds_timesteps
 from demoreel.storage.files import SourceFile
 
 

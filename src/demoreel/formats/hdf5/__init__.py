@@ -6,7 +6,7 @@ from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem
-from demoreel.formats.hdf5.finding import files_at, recognizes
+from demoreel.formats.hdf5.files import files_at, recognizes
 from demoreel.storage.files import SourceFile
 
 __all__ = ["check", "read", "recognizes"]
@@ -16,7 +16,7 @@ VERIFIED_BY_READING = FIELDS_MAY_DIFFER = True
 
 def read(path: Path, options: OpenOptions) -> Source:
     from demoreel.formats.hdf5.reader import read_arrays
-    from demoreel.formats.hdf5.timesteps import read_timesteps
+    from demoreel.formats.hdf5.timesteps.reader import read_timesteps
 
     files = files_at(path)
     return (read_timesteps if _have_timesteps(files) else read_arrays)(path, files, options)
@@ -29,14 +29,14 @@ def check(source: Source, deep: bool) -> Iterator[Problem]:
 
 
 def environment() -> list[str]:
-    from demoreel.formats.hdf5.indexing import installed_filters
+    from demoreel.formats.hdf5.files import installed_filters
 
     return ["hdf5plugin"] * installed_filters()
 
 
 def _have_timesteps(files: list[SourceFile]) -> bool:
     """The first file that can be read decides. The reader reports the others."""
-    from demoreel.formats.hdf5.timesteps import holds_timesteps
+    from demoreel.formats.hdf5.timesteps.reader import holds_timesteps
 
     for file in files:
         with suppress(DataError):

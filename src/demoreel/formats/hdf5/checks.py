@@ -7,8 +7,7 @@ from typing import Any
 
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, counted
-from demoreel.formats.hdf5.finding import episode_ids, files_at
-from demoreel.formats.hdf5.h5_files import opened
+from demoreel.formats.hdf5.files import episode_ids, files_at, opened
 
 
 def declared_counts(source: Source) -> Iterator[Problem]:

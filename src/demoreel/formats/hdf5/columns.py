@@ -1,25 +1,210 @@
-"""Columns over the arrays of HDF5 files."""
+"""Decide which arrays of HDF5 files are fields, and make a column of each."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, runs
+from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.derived_columns import channels_last
+from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
+from demoreel.dataset.mixed_types import mixed_types
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.conventions import is_channels_first
-from demoreel.formats.hdf5.fields import StoredField
-from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, leaves_by_key, place, spread
+from demoreel.formats.hdf5.index import Form, Index
+from demoreel.formats.hdf5.metadata import MAX_META_ARRAY_BYTES
 from demoreel.formats.hdf5.rows import raw_colours, read_band, read_leaf, read_rows, row_bytes
 from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
+from demoreel.storage import limits
 
 # Rows that are used one by one are read in blocks of about this size, so that they share reads and chunks.
 _BLOCK_BYTES = 4 << 20
 # A read of fewer rows than this is taken for a shuffled sample, which would not repay putting tiles together.
 _FEWEST_SCANNED = 4
 _LARGEST_BAND_BYTES = 4 << 30  # HDF5's own limit for one chunk
+
+
+@dataclass(frozen=True)
+class StoredField:
+    """A field, and for each episode the leaf that holds it and the row at which the episode starts there."""
+
+    field: Field
+    holds: Literal["arrays", "encoded frames", "mixed frames"]
+    leaves: np.ndarray
+    first_rows: np.ndarray
+    starts: np.ndarray
+    gaps: dict[int, Gap]
+    notes: list[Problem]
+
+
+def find_fields(index: Index, episodes: Episodes, missing: list[str]) -> tuple[dict[str, StoredField], dict[str, str]]:
+    """The fields, and why each other key is not one."""
+    fields, unread, blocks = {}, {}, len(episodes.blocks)
+    is_cut = np.bincount(episodes.block_numbers, minlength=blocks) > 1
+    for key, leaves in leaves_by_key(episodes.blocks).items():
+        found: StoredField | str = f"only {len(leaves):,} of {blocks:,} episodes have it"
+        if key in ENDS_KEYS:
+            unread[key] = "it marks where episodes end"
+            continue
+        if 2 * len(leaves) >= blocks:
+            found = _Candidate(index, episodes, key, spread(leaves, blocks), is_cut).settle(missing)
+        if isinstance(found, str):
+            is_loss = not facts_of(found).get("code") and _is_loss(index, key, leaves, episodes.block_steps)
+            unread[key] = Problem(found, "unread-field") if is_loss else found
+        else:
+            fields[key] = found
+    return fields, unread
+
+
+def _is_loss(index: Index, key: str, leaves: dict[int, int], steps: np.ndarray) -> bool:
+    """Whether an array that is no field is more than a setting, for which the episodes' meta is the right place."""
+    records, steps = index.leaves[list(leaves.values())], steps[list(leaves)]
+    for number in np.unique(records["form"]).tolist():
+        form, rows = index.forms[number], max(1, int(records["rows"][records["form"] == number].max()))
+        if form.why_unread or rows * (field := _field_of(key, form)).nbytes > MAX_META_ARRAY_BYTES:
+            return True
+        if field.is_picture and len(field.shape) == 3 and rows > 1:
+            return True
+    return bool(np.ptp(steps) and np.ptp(records["rows"]) and (2 * records["rows"] > steps).all())
+
+
+def _field_of(key: str, form: Form) -> Field:
+    if form.frame is not None:
+        shape, dtype = form.frame[0], np.dtype(form.frame[1])
+        kind = array_kind(key, shape, dtype)
+        return Field(shape, dtype, picture_kind(key) if kind == "numeric" else kind)
+    if form.content == "text":
+        return Field(form.shape, TEXT, "text")
+    shape, dtype = form.shape, np.dtype(form.dtype).newbyteorder("=")
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, dtype) else shape
+    names = form.names if form.names and shape == (len(form.names),) else None
+    return Field(shape, np.dtype(dtype.str), array_kind(key, seen_as, dtype), names)
+
+
+def _family(key: str, field: Field) -> object:
+    """Leaves can share a column if this is equal. Pictures may differ in size, since a window can resize them."""
+    if field.is_picture and not is_channels_first(key, field.shape, field.dtype):
+        return "picture", field.shape[2:]
+    return field.kind == "text", field.shape
+
+
+class _Candidate:
+    """One key over all blocks."""
+
+    def __init__(self, index: Index, episodes: Episodes, key: str, leaves: np.ndarray, is_cut: np.ndarray) -> None:
+        self._index, self._episodes, self._key, self._leaves = index, episodes, key, leaves
+        self._present = leaves >= 0
+        self._records = index.leaves[leaves]
+        if episodes.padded:
+            self._records["rows"] -= np.isin(leaves, episodes.padded)
+        self._extra = np.where(self._present, self._records["rows"] - episodes.block_steps, -1)
+        self._fits = (self._extra == 0) | ((self._extra == 1) & ~is_cut)
+
+    def settle(self, missing: list[str]) -> StoredField | str:
+        """The field, or why it is none."""
+        forms = Counter(self._records["form"][self._present].tolist())
+        fields = {n: _field_of(self._key, self._index.forms[n]) for n in forms if not self._index.forms[n].why_unread}
+        if not fields:
+            return self._index.forms[next(iter(forms))].why_unread
+        if not self._has_row_per_step():
+            block = int((self._present & ~self._fits).argmax())
+            rows, steps = int(self._records["rows"][block]), int(self._episodes.block_steps[block])
+            found = f"{counted(rows, 'row')} for {counted(steps, 'step')}; " if rows >= 0 else ""
+            return f"it does not have one row per step ({found}if small, it is in each episode's meta)"
+        families: Counter[object] = Counter()
+        for number, field in fields.items():
+            families[_family(self._key, field)] += forms[number]
+        family, count = families.most_common(1)[0]
+        if 2 * count < len(self._leaves):
+            return Problem("its shape differs from episode to episode", "uneven-field")
+        usable = {
+            n: fields[n] for n, _ in forms.most_common() if n in fields and _family(self._key, fields[n]) == family
+        }
+        return self._stored(usable, missing)
+
+    def _has_row_per_step(self) -> bool:
+        surplus = 2 * int(self._fits.sum()) - len(self._fits)
+        # On a tie, an array of fixed length has merely met episodes of that length.
+        is_fixed = self._present.all() and np.ptp(self._records["rows"]) == 0
+        return surplus > 0 or (surplus == 0 and not is_fixed)
+
+    def _stored(self, usable: dict[int, Field], missing: list[str]) -> StoredField:
+        episodes, blocks = self._episodes, self._episodes.block_numbers
+        field, fields = next(iter(usable.values())), usable.values()
+        field = replace(
+            field,
+            dtype=np.result_type(*{other.dtype for other in fields}),
+            names=field.names if all(other.names in (None, field.names) for other in fields) else None,
+        )
+        matches = self._present & np.isin(self._records["form"], list(usable))
+        where = self._index.where(self._leaves[matches][0])
+        limits.require_step_size(where, field.shape, field.dtype.itemsize)
+        # Too few rows are taken to be the first ones. Too many cannot be told apart from another rate.
+        readable = np.where(matches & (self._fits | (self._extra < 0)), self._records["written"], 0)
+        is_whole = episodes.lengths == episodes.block_steps[blocks]
+        counts = episodes.lengths + (is_whole & (self._extra == 1)[blocks])
+        available = np.maximum(readable[blocks] - episodes.first_rows, 0)
+        short = np.flatnonzero(available < counts).tolist()
+        reasons = {block: self._shortfall(block, field, matches[block]) for block in blocks[short].tolist()}
+        missing += reasons.values()
+        missing += map(self._empty_frames, np.flatnonzero(matches & (self._records["empty_frames"] > 0)).tolist())
+        gaps = {episode: Gap(int(available[episode]), reasons[blocks[episode]]) for episode in short}
+        notes = self._mixed_types(usable, field)
+        return StoredField(
+            field, self._holds(usable), self._leaves[blocks], episodes.first_rows, starts_of(counts), gaps, notes
+        )
+
+    def _holds(self, usable: dict[int, Field]) -> Literal["arrays", "encoded frames", "mixed frames"]:
+        encoded = {self._index.forms[number].frame is not None for number in usable}
+        if encoded == {True}:
+            return "encoded frames"
+        return "arrays" if encoded == {False} and len({f.shape for f in usable.values()}) == 1 else "mixed frames"
+
+    def _mixed_types(self, usable: dict[int, Field], field: Field) -> list[Problem]:
+        if all(other.dtype == field.dtype for other in usable.values()):
+            return []
+        episodes = self._episodes
+        forms = self._records["form"].tolist()
+        stored = {
+            episode: (self._path(block), usable[forms[block]].dtype)
+            for episode, block in zip(episodes.ids, episodes.block_numbers.tolist(), strict=True)
+            if self._present[block] and forms[block] in usable
+        }
+        return mixed_types(self._key, stored, field.dtype)
+
+    def _empty_frames(self, block: int) -> Problem:
+        count, episodes = int(self._records["empty_frames"][block]), self._episodes
+        first, stop = episodes.block_numbers.searchsorted((block, block + 1)).tolist()
+        text = f"{self._index.where(self._leaves[block])} has {counted(count, 'empty frame')}."
+        episode = episodes.ids[first] if stop - first == 1 else None
+        return Problem(text, "empty-frame", file=self._path(block), episode=episode, field=self._key, frames=count)
+
+    def _path(self, block: int) -> str:
+        return self._index.parts[self._episodes.blocks[block].part].file.path
+
+    def _shortfall(self, block: int, field: Field, matches: bool) -> Problem:
+        problem = partial(Problem, file=self._path(block))
+        if not self._present[block]:
+            where = place(self._index, self._episodes.blocks[block])
+            return problem(f"{where} lacks {self._key!r}, which other episodes have.", "missing-field")
+        leaf, record = self._leaves[block], self._records[block]
+        where, form = self._index.where(leaf), self._index.form(leaf)
+        if form.why_unread:
+            return problem(f"{where} cannot be read, because {form.why_unread}.", "missing-field")
+        if not matches:
+            text = f"{where} has steps of {form.content} {form.shape}, but the field is {field.kind} {field.shape}."
+            return problem(text, "changing-field", expected=field.shape, found=form.shape)
+        rows, steps = max(int(record["rows"]), 0), int(self._episodes.block_steps[block])
+        if not self._fits[block]:
+            text = f"{where} has {counted(rows, 'row')} for {counted(steps, 'step')}."
+            return problem(text, "missing-rows" if rows < steps else "wrong-rows", expected=steps, found=rows)
+        text = f"{where} has room for {rows:,} rows, but was not written from row {record['written']:,} on."
+        return problem(text, "missing-rows", expected=rows, found=record["written"])
 
 
 def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns) -> Column:

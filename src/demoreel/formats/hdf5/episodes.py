@@ -1,29 +1,316 @@
 """Find the episodes of indexed files, and how many steps each has."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
 from itertools import compress, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from demoreel.dataset.column import runs
 from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, Problem, listing, unknown_name
-from demoreel.formats.hdf5.flat import cut_points
+from demoreel.formats.hdf5.files import installed_filters
 from demoreel.formats.hdf5.index import Index
-from demoreel.formats.hdf5.indexing import installed_filters
-from demoreel.formats.hdf5.layout import action_keys, find_layout
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
 
+_EPISODE = r"(?:demo|demonstration|episode|eps?|traj|trajectory|rollout|run|trial)[_\- ]?[0-9]+"
+_EPISODE_GROUP = re.compile(_EPISODE, re.IGNORECASE)
+_EPISODE_IN_KEY = re.compile(rf"(?:^|[/_])({_EPISODE})(?![0-9])", re.IGNORECASE)
+_NUMBER_IN_KEY = re.compile(r"[/_]([0-9]+)$")
+_NUMBER = re.compile(r"[0-9]+")
+_EQUIPMENT = re.compile(
+    r"(?<![a-z])(robot|arm|agent|hand|gripper|finger|joint|link|cam|camera|image|rgb|depth|view|sensor|obj|object)s?"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
+ENDS_KEYS = ("episode_ends", "meta/episode_ends")
+_NUMBER_KEYS = ("episode_index", "episode_idx", "episode_id")
+_FLAG_KEYS = ("terminals", "timeouts", "dones", "done", "terminated", "truncated", "is_last")
+Cut = tuple[list[int], list[str]]
 _ROBOHIVE_GROUP = re.compile(r"Trial[0-9]+")
+
+
+# From the surest sign that an array holds the actions to the weakest.
+_ACTION_KEYS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (r"actions?$", r"actions?[/.]", r"([^/]*_)?actions?([_/.]|$)", r".*/actions?(/|$)")
+]
+SPLITS_GROUP = "mask/"
+
+
+class EpisodeKeys(NamedTuple):
+    name: str  # "" if the episode is the whole file
+    group: str
+    paths: dict[str, str]  # by key
+
+
+class Layout(NamedTuple):
+    kind: Literal["groups", "keys", "file"]
+    episodes: list[EpisodeKeys]
+    flags: tuple[str, ...] = ()  # the arrays that mark last steps
+
+
+def action_keys(keys: Iterable[str]) -> list[str]:
+    keys = [key for key in keys if "action" in key.lower()]
+    return next(filter(None, ([key for key in keys if pattern.match(key)] for pattern in _ACTION_KEYS)), [])
+
+
+def find_layout(rows: Mapping[str, int], wanted: str | None, where: str) -> Layout:
+    """`rows` has the row count of each path. `wanted` is the `episodes=` of `open`."""
+    if wanted is not None:
+        return _as_wanted(rows, wanted, where)
+    groups, outside = _split(rows, _first_part(_EPISODE_GROUP.match))
+    if groups and _hold_actions(groups):
+        return _one_family(groups, outside, where)
+    if not any(_ACTION_KEYS[0].match(path) and count > 0 for path, count in rows.items()):
+        if by_keys := _by_keys(rows, _EPISODE_IN_KEY, only_if_keys=True):
+            return by_keys
+        fewest = 1 if groups else 2  # a lone group is an episode only if its name or its actions say so
+        if not groups:
+            groups, outside = _split(rows, _first_part(_is_numbered))
+        if _hold_actions(groups) or (len(groups) >= fewest and not action_keys(outside)):
+            return _one_family(groups, outside, where)
+        if by_keys := _by_numbered_actions(rows, where):
+            return by_keys
+        _refuse_unnumbered_groups(rows, where)
+    return _whole_file(rows)
+
+
+def _whole_file(paths: Iterable[str], flags: tuple[str, ...] = ()) -> Layout:
+    paths = list(paths)
+    prefix = "data/" if "meta/episode_ends" in paths else ""  # a replay buffer, as Diffusion Policy lays it out
+    return Layout("file", [EpisodeKeys("", "", {path.removeprefix(prefix): path for path in paths})], flags)
+
+
+def _is_numbered(name: str) -> bool:
+    return bool(_NUMBER.search(name)) and not _EQUIPMENT.search(name)
+
+
+def _first_part(test: Callable[[str], object]) -> Callable[[str], str]:
+    """A function that gives the outermost group around a group, or itself, whose name passes `test`; else ""."""
+
+    @cache
+    def find(group: str) -> str:
+        parent, _, name = group.rpartition("/")
+        return (parent and find(parent)) or (group if test(name) else "")
+
+    return find
+
+
+def _split(paths: Iterable[str], episode_of: Callable[[str], str]) -> tuple[dict[str, dict[str, str]], list[str]]:
+    """The paths in each episode's group by key, and the paths outside any."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    outside = []
+    for path in paths:
+        if group := episode_of(path.rpartition("/")[0]):
+            groups[group][path[len(group) + 1 :]] = path
+        else:
+            outside.append(path)
+    return groups, outside
+
+
+def _hold_actions(groups: Mapping[str, Iterable[str]]) -> bool:
+    return any(action_keys(keys) for keys in groups.values())
+
+
+def _one_family(groups: Mapping[str, dict[str, str]], outside: list[str], where: str) -> Layout:
+    """Refuses to choose between groups of several kinds, or to pass over one that looks like an episode."""
+    families = defaultdict(list)
+    for group in groups:
+        parent, slash, name = group.rpartition("/")
+        families[f"{parent}{slash}{_NUMBER.split(name)[0]}*"].append(group)
+    acting = [pattern for pattern, names in families.items() if any(action_keys(groups[name]) for name in names)]
+    patterns = acting or list(families)
+    chosen = {name: groups[name] for name in families[patterns[0]]}
+    actions = next(filter(None, map(action_keys, chosen.values())), [])
+    patterns += [path.removesuffix(f"/{key}") for path in outside for key in actions[:1] if path.endswith(f"/{key}")]
+    if len(patterns) > 1:
+        raise _ambiguous(where, f"has several kinds of group that could be episodes: {listing(patterns)}", patterns)
+    return _by_groups(chosen)
+
+
+def _by_groups(groups: Mapping[str, dict[str, str]]) -> Layout:
+    parents = {group.rpartition("/")[0] for group in groups}
+    shared = len(parent) + 1 if len(parents) == 1 and (parent := parents.pop()) else 0
+    return Layout(
+        "groups", [EpisodeKeys(name[shared:], name, groups[name]) for name in sorted(groups, key=natural_key)]
+    )
+
+
+def _by_keys(paths: Iterable[str], label: re.Pattern[str], only_if_keys: bool = False) -> Layout | None:
+    """Episodes whose label is part of each array's path, as in `actions_3` or `obs/demo_3`."""
+    episodes: dict[str, dict[str, str]] = defaultdict(dict)
+    in_a_name = False
+    for path in paths:
+        if not path.startswith(SPLITS_GROUP) and (found := label.search(path)):
+            key = (path[: found.start()] + path[found.end() :]).lstrip("/_")
+            episodes[found[1]][key or "values"] = path
+            in_a_name = in_a_name or "/" not in path[found.end() :]
+    if not episodes or (only_if_keys and not in_a_name):
+        return None
+    return Layout("keys", [EpisodeKeys(name, "", episodes[name]) for name in sorted(episodes, key=natural_key)])
+
+
+def _by_numbered_actions(rows: Mapping[str, int], where: str) -> Layout | None:
+    numbered = _by_keys(rows, _NUMBER_IN_KEY)
+    episodes = numbered.episodes if numbered else []
+    actions = [path for episode in episodes for key, path in episode.paths.items() if _ACTION_KEYS[0].match(key)]
+    if len(actions) < 2:
+        return None
+    if len({rows[path] for path in actions}) == 1 and "/" not in actions[0] and not _stand_alone(episodes, rows):
+        pattern = _NUMBER.sub("*", actions[0])
+        raise _ambiguous(where, f"has arrays {pattern} of one length, which may or may not be episodes", [pattern])
+    return numbered
+
+
+def _stand_alone(episodes: list[EpisodeKeys], rows: Mapping[str, int]) -> bool:
+    """Whether each number has the same arrays, more than its actions, and none with as many rows is shared by all.
+
+    If not, the numbers could be those of joints, or of robots in one scene.
+    """
+    numbered = {path for episode in episodes for path in episode.paths.values()}
+    steps = next(rows[path] for one in episodes for key, path in one.paths.items() if _ACTION_KEYS[0].match(key))
+    is_shared = any(count >= steps for path, count in rows.items() if path not in numbered)
+    keys = episodes[0].paths.keys()
+    return not is_shared and len(action_keys(keys)) < len(keys) and all(one.paths.keys() == keys for one in episodes)
+
+
+def _refuse_unnumbered_groups(paths: Iterable[str], where: str) -> None:
+    if any(pattern.match(path) for path in paths for pattern in _ACTION_KEYS[:3]):
+        return
+    groups = sorted({path.rpartition("/")[0] for path in paths if _ACTION_KEYS[0].match(path.rpartition("/")[2])})
+    if len(groups) > 1:
+        raise _ambiguous(where, f"has actions in several groups that are not numbered: {listing(groups)}", groups)
+
+
+def _ambiguous(where: str, finding: str, patterns: list[str]) -> DataError:
+    columns = zip(*(pattern.split("/") for pattern in patterns), strict=False)
+    common = "/".join(names[0] if len(set(names)) == 1 else "*" for names in columns)
+    return DataError(
+        f"{where} {finding}. Say what makes an episode with a pattern such as episodes={common!r}, "
+        "or with episodes='/' if the whole file is one."
+    )
+
+
+def _as_wanted(rows: Mapping[str, int], wanted: str, where: str) -> Layout:
+    pattern = wanted.strip("/")
+    if not pattern:
+        return _whole_file(rows)
+    flags = tuple(name.strip().strip("/") for name in wanted.split(","))
+    if all(flag in rows for flag in flags):
+        return _whole_file(rows, flags)
+    parts = pattern.split("/")
+
+    def matching(path: str) -> str:
+        names = path.split("/")[: len(parts)]
+        return "/".join(names) if len(names) == len(parts) and all(map(fnmatchcase, names, parts)) else ""
+
+    groups, _ = _split((path for path in rows if not path.startswith(SPLITS_GROUP)), cache(matching))
+    if groups:
+        return _by_groups(groups)
+    if any(map(matching, rows)) and (by_keys := _by_keys(rows, _NUMBER_IN_KEY)):
+        return by_keys
+    top = sorted({"/".join(path.split("/")[: len(parts)]) for path in rows}, key=natural_key)
+    raise DataError(f"{where} has nothing that matches episodes={wanted!r}. It holds {listing(top) or 'no arrays'}.")
+
+
+def cut_points(
+    index: Index, leaves: Mapping[str, int], flags: tuple[str, ...], steps: int, missing: list[str]
+) -> Cut | None:
+    """The first row of each episode and then the end of the last, and their names. None if the file is one episode."""
+    if flags:
+        last = _flagged(index, [leaves[key if key in leaves else key.removeprefix("data/")] for key in flags], steps)
+        return _numbered([0, *(np.flatnonzero(last[:-1]) + 1).tolist(), steps])
+    if key := next((key for key in ENDS_KEYS if key in leaves), None):
+        return _by_ends(index, leaves[key], steps, missing)
+    if key := next((key for key in _NUMBER_KEYS if _has_value_per_step(index, leaves.get(key), steps)), None):
+        return _by_numbers(read_leaf(index, leaves[key], np.arange(steps)).reshape(-1))
+    keys = [key for key in _FLAG_KEYS if _has_value_per_step(index, leaves.get(key), steps)]
+    last = _flagged(index, [leaves[key] for key in keys], steps)
+    if (last[:-1] & ~last[1:]).any():
+        raise DataError(
+            Problem(
+                f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
+                f"Cut it there with episodes={','.join(keys)!r}, or read it as one with episodes='/'.",
+                "unsupported",
+            )
+        )
+    return None
+
+
+def _has_value_per_step(index: Index, leaf: int | None, steps: int) -> bool:
+    if leaf is None:
+        return False
+    form = index.form(leaf)
+    return form.content == "numbers" and math.prod(form.shape) == 1 and index.leaves["written"][leaf] >= steps
+
+
+def _flagged(index: Index, leaves: list[int], steps: int) -> np.ndarray:
+    last = np.zeros(steps, bool)
+    for leaf in leaves:
+        if not _has_value_per_step(index, leaf, steps):
+            raise DataError(
+                Problem(
+                    f"{index.where(leaf)} cannot mark the ends of episodes: it lacks a flag for each step.",
+                    "unsupported",
+                )
+            )
+        last |= read_leaf(index, leaf, np.arange(steps)).reshape(-1) != 0
+    return last
+
+
+def _numbered(edges: list[int]) -> Cut:
+    return edges, [f"episode_{number}" for number in range(len(edges) - 1)]
+
+
+def _by_numbers(numbers: np.ndarray) -> Cut | None:
+    starts = [start for start, _ in runs(numbers)]
+    edges, distinct = [*starts, len(numbers)], numbers[starts].tolist()
+    if len(starts) == 1:
+        return None
+    if numbers.dtype.kind not in "iu" or len(set(distinct)) < len(distinct):
+        return _numbered(edges)
+    return edges, [f"episode_{number}" for number in distinct]
+
+
+def _by_ends(index: Index, leaf: int, steps: int, missing: list[str]) -> Cut:
+    where, count = index.where(leaf), int(index.rows[leaf])
+    limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
+    ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
+    if not len(ends) or not (ends == np.round(ends)).all() or ends[0] < 0 or (ends[1:] < ends[:-1]).any():
+        raise DataError(
+            Problem(
+                f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.",
+                "bad-metadata",
+                file=index.file(leaf).path,
+            )
+        )
+    if ends[-1] != steps:
+        missing.append(
+            Problem(
+                f"{where} ends at row {int(ends[-1]):,}, but the arrays have {steps:,} rows.",
+                "wrong-rows",
+                file=index.file(leaf).path,
+                expected=int(ends[-1]),
+                found=steps,
+            )
+        )
+    edges = [0, *(min(int(end), steps) for end in ends)]
+    filled = [number for number in range(len(ends)) if edges[number] < edges[number + 1]]
+    return [*(edges[number] for number in filled), edges[-1]], [f"episode_{number}" for number in filled]
 
 
 class Block(NamedTuple):

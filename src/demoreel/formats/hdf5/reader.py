@@ -1,7 +1,11 @@
-"""Read HDF5 files whose arrays have one row per step."""
+"""Read HDF5 files whose arrays have one row per step.
+
+The index of a dataset's files, from the cache or built now.
+"""
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,15 @@ from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, listing
 from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, with_task
-from demoreel.formats.hdf5.columns import make_column
-from demoreel.formats.hdf5.episodes import Episodes, find_episodes
-from demoreel.formats.hdf5.fields import StoredField, find_fields
-from demoreel.formats.hdf5.finding import episode_ids
-from demoreel.formats.hdf5.hints import inherited
+from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
+from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
+from demoreel.formats.hdf5.files import episode_ids, installed_filters
 from demoreel.formats.hdf5.index import Index
-from demoreel.formats.hdf5.indexing import installed_filters, load_index
-from demoreel.formats.hdf5.layout import SPLITS_GROUP
-from demoreel.formats.hdf5.meta import EpisodeMeta
+from demoreel.formats.hdf5.metadata import EpisodeMeta, inherited_hints
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.formats.numbering import numbering_notes
 from demoreel.formats.saved_meaning import CHECKED_STEPS, Saved, checksum, with_saved_meaning
+from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
@@ -32,6 +33,54 @@ from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 
 _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
+
+
+def load_index(root: Path, files: list[SourceFile]) -> tuple[Index, list[str]]:
+    """The index of the files that can be read, and what is wrong with each of the others."""
+    cache = Cache(root)
+    if len(files) == 1:
+        return _of_file(cache, files[0]), []
+    results: list[Index | DataError] = []
+
+    def whole() -> Draft:
+        results[:] = map_shards(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
+        return Index.joined([_raising(result) for result in results]).draft()
+
+    # Each file has its own entry, so that a folder that grows is not walked again. This one spares loading them all.
+    # It is not stored while a file fails, as the cause may pass.
+    with suppress(DataError):
+        return Index.stored(cache.load("hdf5 files", (files, installed_filters()), whole)), []
+    readable = [result for result in results if isinstance(result, Index)]
+    faults = [str(result) for result in results if isinstance(result, DataError)]
+    if not readable:
+        raise DataError(
+            Problem(
+                f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
+            )
+        )
+    return Index.joined(readable), faults
+
+
+def _of_file(cache: Cache, file: SourceFile) -> Index:
+    def build() -> Draft:
+        from demoreel.formats.hdf5.indexing import index_file
+
+        return index_file(file).draft()
+
+    return Index.stored(cache.load(("hdf5 file", file.path), (file, installed_filters()), build))
+
+
+def _attempt(cache: Cache, file: SourceFile) -> Index | DataError:
+    try:
+        return _of_file(cache, file)
+    except DataError as error:
+        return error
+
+
+def _raising(result: Index | DataError) -> Index:
+    if isinstance(result, DataError):
+        raise result
+    return result
 
 
 def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
@@ -43,7 +92,7 @@ def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> So
         Cache(root), (options.episodes, options.length_from), digest((index.holders, installed_filters()))
     )
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
-    hints = [inherited(index.parts[block.part].hints, block.group) for block in episodes.blocks]
+    hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]
     rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
     meta = EpisodeMeta(index, episodes, stored)
     source = Source(

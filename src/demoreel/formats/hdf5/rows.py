@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.errors import DataError
-from demoreel.formats.hdf5.h5_files import opened, opened_apart
+from demoreel.formats.hdf5.files import opened, opened_apart
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage.scattered import read_scattered
 

@@ -11,8 +11,7 @@ import h5py
 import numpy as np
 
 from demoreel.dataset.field import as_text
-from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
-from demoreel.formats.hdf5.low_level import as_name, members, opened_for_one_pass
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, members, opened_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview
 from demoreel.storage.files import SourceFile
 

@@ -13,7 +13,7 @@ from h5py import h5d, h5g, h5p, h5s, h5t
 
 from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DataError
-from demoreel.formats.hdf5.layout import SPLITS_GROUP
+from demoreel.formats.hdf5.episodes import SPLITS_GROUP
 from demoreel.formats.saved_meaning import ATTRIBUTE
 
 # They describe the source's file, and are worked out again for this one.

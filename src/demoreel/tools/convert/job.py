@@ -10,7 +10,7 @@ from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError, listing
-from demoreel.formats.hdf5.h5_files import opened
+from demoreel.formats.hdf5.files import opened
 from demoreel.formats.saved_meaning import FILE
 from demoreel.output.bucket_staging import BucketStage, staged_in_bucket
 from demoreel.output.origin import Origin

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
-from demoreel.formats.hdf5.h5_files import has_signature
+from demoreel.formats.hdf5.files import has_signature
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children

@@ -1,20 +1,210 @@
-"""Visit one field in every step: gather its values if they are small, and otherwise note where they lie."""
+"""Visit one field in every step: gather its values if they are small, and otherwise note where they lie.
 
+The first look at a file: its episodes and steps, and which fields each step has. No field is indexed here.
+"""
+
+from array import array
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from h5py import Dataset, h5d, h5g, h5l, h5o
 
 from demoreel.dataset.field import Field, as_text
-from demoreel.errors import DataError
-from demoreel.formats.hdf5.h5_files import H5PY_ERRORS
-from demoreel.formats.hdf5.low_level import as_name, opened_for_one_pass
-from demoreel.formats.hdf5.timesteps.columns import ABSENT, FAULTY, PRESENT, THROUGH_H5PY
-from demoreel.formats.hdf5.timesteps.header_templates import Finder
-from demoreel.formats.hdf5.timesteps.layout import NO_ADDRESS
-from demoreel.formats.hdf5.timesteps.recording import Recording
-from demoreel.formats.hdf5.timesteps.stored import Stored
+from demoreel.errors import DataError, Problem
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, opened_for_one_pass, plain
+from demoreel.formats.hdf5.timesteps.index import (
+    ABSENT,
+    DAMAGED,
+    DUPLICATE,
+    FAULTY,
+    NO_ADDRESS,
+    NO_VALUE,
+    PRESENT,
+    STEP,
+    THROUGH_H5PY,
+    Form,
+    Listing,
+    RecordedEpisode,
+    Recording,
+    episode_paths,
+    file_of,
+    member_addresses,
+)
+from demoreel.formats.hdf5.timesteps.values import Finder, Stored
+from demoreel.storage import limits
+from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
+from demoreel.storage.locations import as_path
+
+# A field's type is taken from every step that has it if those are few, and otherwise from an even spread of them.
+_ALL_STEPS_UP_TO = 256
+_SPREAD_STEPS = 32
+# The recorder stores whatever the planner handed it, or else a stand-in of its own type.
+_KNOWN_TO_VARY = (b"joint_action", b"waypoint_action", b"eef_action")
+_MAX_STEP_MEMBERS = 10_000
+_MAX_WORDINGS = 10_000
+
+
+def survey(file: SourceFile) -> Draft:
+    """What `Recording` holds."""
+    with opened_for_one_pass(file) as file_id:
+        walk = _Walk(file, file_id)
+        for path in episode_paths(file_id):
+            walk.add_episode(path)
+        layouts, paths = [[as_text(key) for key in layout] for layout in walk.layouts], np.array(walk.paths, "S")
+        listing = Listing(layouts, np.array(walk.layout_of_step, np.int32), np.array(walk.addresses, np.uint64))
+        forms = {}
+        for key in sorted({key for layout in walk.layouts for key in layout}):
+            found = _forms(Finder(file, file_id), paths, listing, key)
+            forms[as_text(key)] = [[*form, count] for form, count in found.items()]
+    meta = {"episodes": walk.episodes, "layouts": layouts, "forms": forms, "missing": walk.missing}
+    also_depend_on(meta, walk.linked)
+    arrays = {
+        "paths": paths,
+        "numbers": np.array(walk.numbers, np.int64),
+        "layouts": listing.layout_of_row,
+        "addresses": listing.addresses,
+    }
+    return Draft(meta, arrays)
+
+
+class _Walk:
+    """Lists the names in every step. A step's layout is the list of its fields, and most steps share one."""
+
+    def __init__(self, file: SourceFile, file_id: Any) -> None:
+        self._file, self._file_id = file, file_id
+        self._is_group: dict[bytes, bool] = {}
+        self.episodes: list[RecordedEpisode] = []
+        self.paths: list[bytes] = []
+        self.numbers: list[int] = []
+        self.layouts: dict[tuple[bytes, ...], int] = {}
+        self.layout_of_step: list[int] = []
+        self.addresses = array("Q")
+        self.missing: list[str] = []
+        self.linked: set[SourceFile] = set()
+
+    def add_episode(self, path: bytes) -> None:
+        where = f"{self._file.path}: {as_text(path)}"
+        is_here = self._follow(self._file_id, path)
+        try:
+            group = h5g.open(self._file_id, path)
+            names = member_addresses(group)
+        except H5PY_ERRORS as error:
+            self.missing.append(
+                Problem(f"{where} cannot be opened as a group ({error}).", "corrupt-file", episode=as_text(path))
+            )
+            return
+        steps = sorted((int(match[1]), name) for name in names if (match := STEP.fullmatch(name)))
+        if not steps:
+            self.missing.append(Problem(f"{where} has no timestep_N group.", "empty-episode", episode=as_text(path)))
+            return
+        for number, name in steps:
+            self.paths.append(b"%s/%s" % (path, name))
+            self.numbers.append(number)
+            step_is_here = is_here if names[name] != NO_ADDRESS else self._follow(group, name)
+            self.layout_of_step.append(self._layout(group, name, step_is_here, as_text(path)))
+        duplicates = sorted((as_text(name) for name in names if DUPLICATE.fullmatch(name)), key=natural_key)
+        self.episodes.append(RecordedEpisode(as_text(path), len(steps), self._task(group, as_text(path)), duplicates))
+
+    def _follow(self, group: Any, path: bytes) -> bool:
+        """Whether a link stays within the file. If not, the file that it leads to is noted."""
+        try:
+            target = h5o.open(group, path)
+        except H5PY_ERRORS:
+            with suppress(*H5PY_ERRORS):  # a file that is yet to arrive, which keeps this survey from being cached
+                if group.links.get_info(path).type == h5l.TYPE_EXTERNAL:
+                    awaited = as_path(self._file.path).parent / as_text(group.links.get_val(path)[0])
+                    self.linked.add(SourceFile.at(awaited) if awaited.exists() else SourceFile(str(awaited), 0, 0, 0))
+            return False
+        if not (is_here := target.fileno == self._file_id.fileno):
+            self.linked.add(file_of(target))
+        return is_here
+
+    def _task(self, episode: Any, name: str) -> str:
+        try:
+            return _first_wording(episode)
+        except H5PY_ERRORS as error:
+            self._corrupt(name, f"setup/task_goal cannot be read ({error})")
+            return ""
+
+    def _layout(self, episode: Any, step: bytes, is_here: bool, name: str) -> int:
+        for _ in range(2):
+            try:
+                addresses = self._addresses(episode, step + b"/", is_here)
+                self.addresses.extend(addresses.values())
+                return self.layouts.setdefault(tuple(addresses), len(self.layouts))
+            except (DataError, *H5PY_ERRORS) as error:
+                cause = error
+                self._is_group.clear()  # what was a group in earlier steps may be a dataset in this one
+        self._corrupt(name, f"{as_text(step)} cannot be listed ({cause})")
+        return DAMAGED
+
+    def _corrupt(self, episode: str, what: str) -> None:
+        self.missing.append(Problem(f"{self._file.path}: {episode}/{what}.", "corrupt-file", episode=episode))
+
+    def _addresses(self, episode: Any, step: bytes, step_is_here: bool) -> dict[bytes, int]:
+        """Of each field in the step."""
+        found, groups, seen, is_group = {}, [(b"", step_is_here)], 0, self._is_group
+        while groups:
+            prefix, group_is_here = groups.pop()
+            names = member_addresses(episode, step + prefix)
+            seen += len(names)
+            limits.require_depth("it", prefix.count(b"/"))
+            limits.require_within("it", "members", seen, _MAX_STEP_MEMBERS)
+            for name, address in names.items():
+                key = prefix + name
+                is_here = group_is_here if address != NO_ADDRESS else self._follow(episode, step + key)
+                if key not in is_group:
+                    self._learn_kind(episode, step, key)
+                if is_group.get(key):
+                    groups.append((key + b"/", is_here))
+                else:
+                    found[key] = address if is_here else NO_ADDRESS
+        return found
+
+    def _learn_kind(self, episode: Any, step: bytes, key: bytes) -> None:
+        """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
+        with suppress(DataError, *H5PY_ERRORS):
+            is_group = isinstance(h5o.open(episode, step + key), h5g.GroupID)
+            if is_group or not Stored().open(episode, step + key).is_none():
+                self._is_group[key] = is_group
+
+
+def _first_wording(episode: Any) -> str:
+    try:
+        goal = Dataset(h5d.open(episode, b"setup/task_goal"))
+    except KeyError:
+        return ""
+    wordings = plain(goal[()]) if goal.size and goal.size <= _MAX_WORDINGS else ""
+    while isinstance(wordings, list):
+        wordings = wordings[0]
+    return wordings if isinstance(wordings, str) else ""
+
+
+def _forms(finder: Finder, paths: np.ndarray, listing: Listing, key: bytes) -> Counter[Form]:
+    rows, addresses = listing.places(as_text(key))
+    if len(rows) > _ALL_STEPS_UP_TO and not key.endswith(_KNOWN_TO_VARY):
+        spread = np.linspace(0, len(rows) - 1, _SPREAD_STEPS).astype(int)
+        forms = _forms_in(finder, paths[rows[spread]], addresses[spread], key)
+        if forms.keys() - {NO_VALUE}:
+            return forms
+    return _forms_in(finder, paths[rows], addresses, key)
+
+
+def _forms_in(finder: Finder, steps: np.ndarray, addresses: np.ndarray, key: bytes) -> Counter[Form]:
+    forms: Counter[Form] = Counter()
+    for step, address in zip(steps.tolist(), addresses.tolist(), strict=True):
+        with suppress(DataError, *H5PY_ERRORS):  # reading that step will say what is wrong with it
+            if (stored := finder.open(b"%s/%s" % (step, key), address)).is_none():
+                forms[NO_VALUE] += 1
+            elif stored.is_readable:
+                forms[stored.dtype.str, stored.shape or ()] += 1
+    return forms
 
 
 def gather_values(recordings: Sequence[Recording], key: str, field: Field) -> Draft:

@@ -3,33 +3,204 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.field import STEP_NUMBER, TASK, Field
-from demoreel.dataset.small_columns import SmallColumn, episode_text
+from demoreel.dataset.derived_columns import channels_last
+from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
+from demoreel.dataset.marked_columns import MarkedColumn
+from demoreel.dataset.small_columns import SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
-from demoreel.formats.hdf5.finding import file_names
-from demoreel.formats.hdf5.h5_files import H5PY_ERRORS, opened
-from demoreel.formats.hdf5.indexing import installed_filters
-from demoreel.formats.hdf5.low_level import members
-from demoreel.formats.hdf5.timesteps.columns import column_for
-from demoreel.formats.hdf5.timesteps.forms import Form, field_for
-from demoreel.formats.hdf5.timesteps.layout import STEP, episode_paths
-from demoreel.formats.hdf5.timesteps.recording import RecordedEpisode, Recording
+from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.hdf5.files import (
+    H5PY_ERRORS,
+    as_name,
+    attributes,
+    file_names,
+    installed_filters,
+    members,
+    opened,
+    opened_apart,
+    plain,
+)
+from demoreel.formats.hdf5.timesteps.index import (
+    ABSENT,
+    DUPLICATE,
+    FAULTY,
+    STEP,
+    THROUGH_H5PY,
+    Form,
+    RecordedEpisode,
+    Recording,
+    episode_paths,
+    field_for,
+)
 from demoreel.runtime.executors import map_shards
+from demoreel.runtime.threads import Once
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
+from demoreel.storage.scattered import read_scattered
 
+if TYPE_CHECKING:
+    import h5py
+
+_SETUP = "setup/"
 _EPISODES_TRIED = 64
 _NAMES_SHOWN = 4
+
+
+def column_for(
+    key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
+) -> Column:
+    index = _Index(key, field, recordings, cache, version)
+    if is_small(field):
+        return MarkedColumn(field, starts, index)
+    column = _Frames(field, starts, index)
+    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
+
+
+class _Index:
+    """What one pass over a field found: which rows it has, and their values or their offsets."""
+
+    def __init__(self, key: str, field: Field, recordings: Sequence[Recording], cache: Cache, version: str) -> None:
+        self.key, self.recordings, self._field = key, recordings, field
+        self.file_starts = starts_of([len(recording.paths) for recording in recordings])
+        self.entry: Once[Entry] = Once(lambda: cache.load(("timesteps field", key), (version, field), self._build))
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self._absent is None else self._absent[rows]
+
+    def require_readable(self, rows: np.ndarray) -> None:
+        if self._refused is None or not (refused := self._refused[rows]).any():
+            return
+        row = rows[refused.argmax()]
+        status = self.entry().arrays["status"][row]
+        if status == ABSENT:
+            what = "text" if self._field.kind == "text" else self._field.dtype
+            raise self.fault(row, f"has no value, and {what} has no NaN to stand for that")
+        raise self.fault(row, self.entry().meta["causes"][status - FAULTY])
+
+    def holes(self) -> dict[int, str]:
+        status, causes = self.entry().arrays["status"], self.entry().meta["causes"]
+        return {
+            row: str(self.fault(row, causes[status[row] - FAULTY])) for row in np.flatnonzero(status >= FAULTY).tolist()
+        }
+
+    def fault(self, row: int, cause: object) -> DataError:
+        recording, path = self.place(row)
+        return DataError(
+            Problem(
+                f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field.",
+                facts_of(cause).get("code"),
+                file=recording.file.path,
+            )
+        )
+
+    def place(self, row: int) -> tuple[Recording, bytes]:
+        number = int(self.file_starts.searchsorted(row, side="right")) - 1
+        recording = self.recordings[number]
+        return recording, b"%s/%s" % (recording.paths[row - self.file_starts[number]], as_name(self.key))
+
+    @cached_property
+    def _absent(self) -> np.ndarray | None:
+        absent = self.entry().arrays["status"] == ABSENT
+        return absent if absent.any() else None
+
+    @cached_property
+    def _refused(self) -> np.ndarray | None:
+        refused = self.entry().arrays["status"] >= (FAULTY if self._field.dtype.kind in "fc" else ABSENT)
+        return refused if refused.any() else None
+
+    def _build(self) -> Draft:
+        from demoreel.formats.hdf5.timesteps.indexing import gather_values, locate_frames
+
+        return (gather_values if is_small(self._field) else locate_frames)(self.recordings, self.key, self._field)
+
+
+class _Frames(Column):
+    """Values too large to hold, read from the file straight into the batch."""
+
+    def __init__(self, field: Field, starts: np.ndarray, index: _Index) -> None:
+        super().__init__(field, starts)
+        self._index = index
+        self._files = [recording.file for recording in index.recordings]
+
+    def prepare(self) -> None:
+        self._index.entry()
+
+    def holes(self) -> dict[int, str]:
+        return self._index.holes()
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._index.absent(rows)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        index, size = self._index, self.field.nbytes
+        index.require_readable(rows)
+        offsets = index.entry().arrays["offsets"][rows]
+        files = index.file_starts.searchsorted(rows, side="right") - 1
+        others = offsets == THROUGH_H5PY
+        places = np.arange(len(rows)) * size
+        stretches = np.stack([files, offsets, places, places + size], axis=1)[~others].tolist()
+        read_scattered(self._files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
+        if (absent := index.absent(rows)) is not None and absent.any():
+            out[absent] = np.nan
+            others &= ~absent
+        for file in set(files[others].tolist()):
+            self._read_through_h5py(index.recordings[file], rows, others & (files == file), out)
+
+    def _read_through_h5py(self, recording: Recording, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
+        from demoreel.formats.hdf5.timesteps.values import Stored
+
+        stored = Stored()
+        with (opened if recording.linked else opened_apart)(recording.file) as handle:
+            for row in np.unique(rows[wanted]).tolist():
+                try:
+                    stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
+                    out[rows == row] = stored.values(self.field)
+                except DataError as error:
+                    raise self._index.fault(row, error) from None
+
+
+def episode_meta(file: SourceFile, episode: RecordedEpisode) -> dict[str, Any]:
+    """The members of `setup` by their own names, and any others by their path in the episode."""
+    with opened(file) as handle:
+        group = handle[as_name(episode.path)]
+        found: dict[str, Any] = {}
+        _collect(group, "", found, {group}, f"{file.path}: {episode.path}")
+    meta = {key: value for key, value in found.items() if not key.startswith(_SETUP)}
+    meta.update({key.removeprefix(_SETUP): value for key, value in found.items() if key.startswith(_SETUP)})
+    if episode.duplicates:
+        meta["duplicate_steps"] = list(episode.duplicates)
+    return meta
+
+
+def _collect(group: "h5py.Group", prefix: str, found: dict[str, Any], seen: set["h5py.Group"], where: str) -> None:
+    import h5py
+
+    limits.require_depth(where, prefix.count("/"))
+    found.update({prefix + name: value for name, value in attributes(group).items()})
+    for name in members(group.id):
+        if not prefix and (STEP.fullmatch(name) or DUPLICATE.fullmatch(name)):
+            continue
+        member, key = None, prefix + as_text(name)
+        with suppress(KeyError, RuntimeError):  # a broken link
+            member = group[name]
+        if isinstance(member, h5py.Dataset):
+            size = (member.size or 0) * member.dtype.itemsize
+            limits.require_within(f"{where}/{key}", "bytes of metadata", size, limits.MAX_METADATA_BYTES)
+            found[key] = plain(member[()])
+        elif isinstance(member, h5py.Group) and member not in seen:
+            seen.add(member)
+            _collect(member, f"{key}/", found, seen, where)
 
 
 def holds_timesteps(file: SourceFile) -> bool:
@@ -76,7 +247,7 @@ def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) ->
         ids=ids,
         lengths=lengths,
         columns=columns,
-        meta=lambda number: _meta(*episodes[number]),
+        meta=lambda number: episode_meta(episodes[number][0].file, episodes[number][1]),
         variant="RoboMME",
         missing=missing,
         notes=_duplicate_notes(ids, episodes) + _gap_notes(ids, starts, numbers),
@@ -94,7 +265,7 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
 
     def attempt(file: SourceFile) -> Recording | DataError:
         try:
-            return Recording.of(file, cache)
+            return Recording.stored(file, cache.load(("timesteps index", file.path), file, lambda: _index_file(file)))
         except DataError as error:
             if len(files) == 1:
                 raise
@@ -132,12 +303,6 @@ def _fields(root: Path, recordings: Sequence[Recording]) -> tuple[dict[str, Fiel
     return fields, unread
 
 
-def _meta(recording: Recording, episode: RecordedEpisode) -> dict[str, Any]:
-    from demoreel.formats.hdf5.timesteps.episode_meta import episode_meta
-
-    return episode_meta(recording.file, episode)
-
-
 def _duplicate_notes(ids: list[str], episodes: list[tuple[Recording, RecordedEpisode]]) -> list[str]:
     paths, parts = [], []
     for id_, (recording, episode) in zip(ids, episodes, strict=True):
@@ -164,3 +329,9 @@ def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[
         )
     text = f"Step numbers jump ({listing(places, _NAMES_SHOWN)}). The steps on either side are read as neighbours."
     return [Problem(text, parts=parts)] if places else []
+
+
+def _index_file(file: SourceFile) -> Draft:
+    from demoreel.formats.hdf5.timesteps.indexing import survey
+
+    return survey(file)

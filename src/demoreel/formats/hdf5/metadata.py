@@ -1,0 +1,134 @@
+"""What a recorder stored beside the steps: hints such as the frame rate and the task, and each episode's `meta`."""
+
+import json
+from collections.abc import Container
+from contextlib import suppress
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, positive
+from demoreel.formats.hdf5.episodes import Episodes
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, attributes, opened, plain
+from demoreel.formats.hdf5.index import Index
+from demoreel.formats.saved_meaning import ATTRIBUTE
+from demoreel.storage.files import SourceFile
+from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import as_path
+
+if TYPE_CHECKING:
+    import h5py
+
+_JSON_NAMES = ("env_args", "env_info", "problem_info", "ep_meta")
+HINT_NAMES = frozenset((*TASK_NAMES, *FPS_NAMES, *_JSON_NAMES, "macros_image_convention", ATTRIBUTE))
+_ABOUT_THEIR_PARENT = ("meta", "metadata", "info")
+MAX_META_ARRAY_BYTES = 1 << 20
+_MANISKILL_PREFIX = "traj_"
+
+
+def hint_subject(group: str) -> str:
+    """The group that the hints found in `group` describe."""
+    parent, _, name = group.rpartition("/")
+    return parent if name in _ABOUT_THEIR_PARENT else group
+
+
+def group_hints(group: "h5py.Group") -> dict[str, Any]:
+    values = {}
+    for name in HINT_NAMES.intersection(group.attrs):
+        with suppress(*H5PY_ERRORS):
+            values[name] = plain(group.attrs[name])
+    return _hints(values) if values else {}
+
+
+def array_hints(name: str, array: "h5py.Dataset") -> dict[str, Any]:
+    """Of an array with a single value."""
+    with suppress(*H5PY_ERRORS):
+        if array.id.get_storage_size():
+            return _hints({name: plain(array[()])})
+    return {}
+
+
+def inherited_hints(hints: dict[str, dict[str, Any]], group: str) -> dict[str, Any]:
+    """What holds for `group`: its own hints, over those of the groups around it."""
+    around = inherited_hints(hints, group.rpartition("/")[0]) if group else {}
+    return around | hints.get(group, {})
+
+
+def _hints(values: dict[str, Any]) -> dict[str, Any]:
+    values = {name: _single(value) for name, value in values.items()}
+    env_args, env_info, problem, episode = (_parsed(values.get(name)) for name in _JSON_NAMES)
+    rates = [*(values.get(name) for name in FPS_NAMES), _parsed(env_args.get("env_kwargs")).get("control_freq")]
+    rates += [env_info.get("control_freq"), _simulated_rate(_parsed(env_args.get("sim_args")))]
+    tasks = [episode.get("lang"), _libero_task(problem), *(values.get(name) for name in TASK_NAMES)]
+    found = {
+        "fps": next(filter(None, map(positive, rates)), None),
+        "task": next((task for task in tasks if isinstance(task, str) and task), None),
+        "upside_down": str(values.get("macros_image_convention")) == "opengl",
+        "meaning": str(values.get(ATTRIBUTE, "")),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _single(value: Any) -> Any:
+    return plain(value[0]) if isinstance(value, list | np.ndarray) and len(value) == 1 else value
+
+
+def _parsed(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return value if isinstance(value, dict) else {}
+
+
+def _simulated_rate(sim_args: dict[str, Any]) -> float | None:
+    """Isaac Lab acts once in `decimation` steps of physics."""
+    seconds = (positive(sim_args.get("dt")) or 0) * (positive(sim_args.get("decimation")) or 0)
+    return round(1 / seconds, 9) if seconds else None
+
+
+def _libero_task(problem: dict[str, Any]) -> str | None:
+    """Some of LIBERO's files keep the quotation marks of the task's definition around it."""
+    text = _single(problem.get("language_instruction"))
+    return text.strip('"') if isinstance(text, str) else None
+
+
+class EpisodeMeta:
+    def __init__(self, index: Index, episodes: Episodes, fields: Container[str]) -> None:
+        self._index, self._episodes, self._fields = index, episodes, fields
+        self._sidecars: dict[int, dict[str, dict[str, Any]]] = {}
+        parts = {block.part for block in episodes.blocks if block.name.startswith(_MANISKILL_PREFIX)}
+        beside = {part: as_path(index.parts[part].file.path).with_suffix(".json") for part in sorted(parts)}
+        self.sidecar_files = {part: SourceFile.at(path) for part, path in beside.items() if path.is_file()}
+
+    def __call__(self, episode: int) -> dict[str, Any]:
+        """Attributes from the file's root down to the episode's group, and its small arrays that are not fields."""
+        block, index = self._episodes.block(episode), self._index
+        names = block.group.split("/") if block.group else []
+        meta: dict[str, Any] = {}
+        with opened(index.parts[block.part].file) as file:
+            for depth in range(len(names) + 1):
+                meta |= attributes(file[as_name("/" + "/".join(names[:depth]))])
+            meta.pop(ATTRIBUTE, None)
+            for key, leaf in block.leaves.items():
+                if key not in self._fields and not index.form(leaf).why_unread:
+                    array = file[as_name(index.paths[leaf])]
+                    is_written = index.leaves["written"][leaf] >= index.rows[leaf] and array.id.get_storage_size()
+                    if is_written and array.nbytes <= MAX_META_ARRAY_BYTES:
+                        meta[key] = plain(array[()])
+        if block.name.startswith(_MANISKILL_PREFIX) and block.part in self.sidecar_files:
+            if block.part not in self._sidecars:
+                self._sidecars[block.part] = _sidecar(self.sidecar_files[block.part])
+            meta |= deepcopy(self._sidecars[block.part].get(block.name, {}))
+        return meta
+
+
+def _sidecar(file: SourceFile) -> dict[str, dict[str, Any]]:
+    """By group name, what ManiSkill writes beside its file: each episode's entry, with those that all share."""
+    file.require_unchanged()
+    shared = read_json(path := as_path(file.path))
+    if "env_info" not in shared:
+        return {}
+    with expecting_layout(path):
+        entries = shared.pop("episodes", [])
+        return {f"{_MANISKILL_PREFIX}{entry['episode_id']}": shared | entry for entry in entries}

@@ -1,0 +1,146 @@
+"""The index of a file that has a group for every step: its episodes, its steps, and the fields that each step has."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind, as_text
+from demoreel.dataset.small_columns import is_small
+from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.hdf5.files import H5PY_ERRORS, members
+from demoreel.storage.cache_file import Entry
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
+
+EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
+STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")
+DUPLICATE = re.compile(rb"timestep_[0-9]+_.*", re.DOTALL)  # the recorder's suffix is `_dupK`
+NO_ADDRESS = 0  # of what is reached through a soft or external link, and so may lie in another file
+_HARD_LINK = 0
+_MOST_OUTER_GROUPS = 32
+# A dtype's `str` and a shape. The recorder's mark for no value has a form of its own.
+Form = tuple[str, tuple[int, ...]]
+NO_VALUE: Form = ("", ())
+# A row's status. From FAULTY up it numbers the causes that the index lists.
+PRESENT, ABSENT, FAULTY = 0, 1, 2
+THROUGH_H5PY = -1  # in place of an offset: the value is compressed, converted, or in another file
+DAMAGED = -1  # in place of a layout, for a step whose group cannot be listed
+
+
+def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
+    """Where the header of each member lies, in the file of the group at `path`."""
+    found: dict[bytes, int] = {}
+
+    def note(name: bytes, link: Any) -> None:
+        found[name] = link.u if link.type == _HARD_LINK else NO_ADDRESS
+
+    group.links.iterate(note, info=True, obj_name=path)
+    return found
+
+
+def episode_paths(file_id: Any) -> list[bytes]:
+    """In natural order. Early recordings keep them one level down, in a group named after the task."""
+    top = members(file_id)
+    paths = [name for name in top if EPISODE.fullmatch(name)]
+    if not paths and len(top) <= _MOST_OUTER_GROUPS:
+        for outer in top:
+            with suppress(*H5PY_ERRORS):  # not a group
+                paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if EPISODE.fullmatch(name)]
+    return sorted(paths, key=lambda path: natural_key(as_text(path)))
+
+
+def file_of(object_id: Any) -> SourceFile:
+    """The file that holds an object, which an external link makes another than the one opened."""
+    from h5py import h5f
+
+    return SourceFile.at(os.path.abspath(os.fsdecode(h5f.get_name(object_id))))  # noqa: PTH100
+
+
+def without_leading_ones(shape: Sequence[int]) -> tuple[int, ...]:
+    """A simulator that runs a batch of one leaves such axes on some values."""
+    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+    return tuple(shape[first:])
+
+
+def field_for(key: str, forms: Counter[Form]) -> Field:
+    """The commonest shape, in a dtype that holds each variant of it."""
+    families: dict[tuple[bool, tuple[int, ...]], Counter[Form]] = {}
+    for form, count in forms.items():
+        if form != NO_VALUE:
+            families.setdefault((form[0] == TEXT.str, without_leading_ones(form[1])), Counter())[form] = count
+    if not families:
+        return TEXT_FIELD
+    variants = max(families.values(), key=Counter.total)
+    shape = min((shape for _, shape in variants), key=len)
+    commonest = np.dtype(variants.most_common(1)[0][0][0])
+    if commonest == TEXT:
+        return Field(shape, TEXT, "text")
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, commonest) else shape
+    field = Field(shape, commonest, array_kind(key, seen_as, commonest))
+    # One odd frame should not widen a whole camera.
+    return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field
+
+
+class RecordedEpisode(NamedTuple):
+    path: str
+    steps: int
+    task: str
+    duplicates: list[str]
+
+
+class Listing(NamedTuple):
+    """Which fields each step has, and where their headers lie."""
+
+    layouts: list[list[str]]  # the distinct lists of fields that steps have
+    layout_of_row: np.ndarray
+    addresses: np.ndarray  # row after row, one for each field of its layout
+
+    def places(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that have this field, or that may have it but could not be listed, and its address in each."""
+        # The last entry of each table is that of DAMAGED.
+        counts = np.array([*map(len, self.layouts), 0])[self.layout_of_row]
+        positions = np.array([*(keys.index(key) if key in keys else -1 for keys in self.layouts), -1])
+        positions = positions[self.layout_of_row]
+        has_it = positions >= 0
+        addresses = np.full(len(counts), NO_ADDRESS, np.uint64)
+        addresses[has_it] = self.addresses[(counts.cumsum() - counts + positions)[has_it]]
+        rows = np.flatnonzero(has_it | (self.layout_of_row == DAMAGED))
+        return rows, addresses[rows]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One file. Its rows are its steps, episode after episode."""
+
+    file: SourceFile
+    linked: list[SourceFile]  # other files that its links lead to
+    episodes: list[RecordedEpisode]
+    paths: np.ndarray  # of each row's group, as bytes
+    numbers: np.ndarray  # the M of each row's `timestep_M`
+    listing: Listing
+    forms: dict[str, Counter[Form]]
+    missing: list[str]
+
+    @classmethod
+    def stored(cls, file: SourceFile, entry: Entry) -> "Recording":
+        meta, arrays = entry.meta, entry.arrays
+        forms = {
+            key: Counter({(dtype, tuple(shape)): count for dtype, shape, count in found})
+            for key, found in meta["forms"].items()
+        }
+        return cls(
+            file=file,
+            linked=sorted(SourceFile(*other) for other in meta["also_depends_on"]),
+            episodes=[RecordedEpisode(*episode) for episode in meta["episodes"]],
+            paths=arrays["paths"],
+            numbers=arrays["numbers"],
+            listing=Listing(meta["layouts"], arrays["layouts"], arrays["addresses"]),
+            forms=forms,
+            missing=meta["missing"],
+        )
