@@ -11,7 +11,7 @@ from builders import lerobot, rlds
 from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from demoreel.dataset import unindexed
-from demoreel.formats.lerobot import catalog as lerobot_catalog
+from demoreel.formats.lerobot import reader as lerobot_catalog
 from demoreel.formats.rlds import catalog as rlds_catalog
 
 

@@ -56,7 +56,7 @@ def test_features_are_written_too(s3, source, tmp_path):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_features_of_a_remote_source_are_those_of_its_frames(store, tmp_path, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr("demoreel.formats.lerobot.catalog.COSTLY_BYTES", 0)
+        monkeypatch.setattr("demoreel.formats.lerobot.reader.COSTLY_BYTES", 0)
     location = store.put(local := Built(tmp_path / "in").root)
     for name, data, expected in [("few", dr.open(location)[1:], dr.open(local)[1:]), ("all", location, dr.open(local))]:
         manifest = (out := dr.embed(data, tmp_path / name, colour)) / "demoreel-pack.json"

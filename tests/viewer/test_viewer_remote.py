@@ -43,7 +43,7 @@ def test_every_store_shows_what_the_local_copy_does(store, tmp_path):
 
 
 def test_a_dataset_that_opens_unindexed_is_shown_whole(web, tmp_path, monkeypatch):
-    monkeypatch.setattr("demoreel.formats.lerobot.catalog.COSTLY_BYTES", 0)
+    monkeypatch.setattr("demoreel.formats.lerobot.reader.COSTLY_BYTES", 0)
     location = web.put(lerobot.Built(tmp_path / "data").root)
     assert dr.open(location).declared is not None
     found = answers(*viewer_of(location))

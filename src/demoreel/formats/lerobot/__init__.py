@@ -35,7 +35,7 @@ def read(path: Path, options: OpenOptions) -> Source:
 
 
 def declared(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
-    from demoreel.formats.lerobot.catalog import read_catalog
+    from demoreel.formats.lerobot.reader import read_catalog
 
     return read_catalog(path, always) if as_spelled(path / "meta" / "info.json").is_file() else None
 

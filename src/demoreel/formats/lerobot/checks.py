@@ -11,9 +11,15 @@ from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, listing
-from demoreel.formats.lerobot.files import DatasetFiles
-from demoreel.formats.lerobot.info import Feature, Info, read_info
-from demoreel.formats.lerobot.metadata import Declared, declared_episodes, declared_tasks
+from demoreel.formats.lerobot.metadata import (
+    DatasetFiles,
+    Declared,
+    Feature,
+    Info,
+    declared_episodes,
+    declared_tasks,
+    read_info,
+)
 from demoreel.formats.lerobot.stored_statistics import stale_statistics
 from demoreel.media.mp4 import declared_size
 from demoreel.storage.json_files import read_json

@@ -1,19 +1,318 @@
-"""The lists of episodes and of tasks under meta/. A damaged list is reported, and the rest is still read."""
+"""What the files under meta/ declare: the features, where the files lie, and the lists of episodes and of tasks.
+
+A damaged list is reported, and the rest is still read.
+"""
 
 import math
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import lru_cache, partial
+from itertools import chain, count
+from operator import attrgetter
+from pathlib import Path, PureWindowsPath
+from string import Formatter
+from typing import Any, Literal
 
 from demoreel.errors import DataError, Problem
-from demoreel.formats.lerobot import tables
-from demoreel.formats.lerobot.files import DatasetFiles
-from demoreel.formats.lerobot.info import Info
-from demoreel.formats.lerobot.path_template import PathTemplate
+from demoreel.media.video_depth import DepthScale
+from demoreel.storage import limits
+from demoreel.storage.cache import digest
 from demoreel.storage.file_errors import missing_file, raise_if_transient
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import expecting_layout, read_json_lines
-from demoreel.storage.locations import as_path
+from demoreel.storage.folders import as_spelled, children
+from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
+from demoreel.storage.locations import as_path, is_remote, scanned
+
+_NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
+_NUMBER_NAME = re.compile(r"chunk|file|episode|index|idx|num|^(ep|id?|n)$")
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
+_DEPTH_FLAGS = ("is_depth_map", "video.is_depth_map")
+# What a depth video's info calls each member of a DepthScale.
+DEPTH_ENTRIES = {
+    "near": "video.depth_min",
+    "far": "video.depth_max",
+    "shift": "video.shift",
+    "is_logarithmic": "video.use_log",
+}
+# BEHAVIOR-1K declares no scale. This one is from its loader, in obs_utils.py.
+_BEHAVIOR_DEPTH = DepthScale(near=0.0, bits=14)
+
+
+class PathTemplate:
+    """A pattern with a blank for the number of a file, and perhaps for those of its chunk and its camera's key.
+
+    Hand-made datasets give these other names, so they are told by their places and renamed to `chunk` and `file`.
+    Raises ValueError for a pattern with any more blanks, or that leads out of `root`.
+
+    Attributes:
+        is_per_episode: The number of a file is that of its one episode. Otherwise the episode's metadata gives it.
+    """
+
+    def __init__(self, root: Path, pattern: str, video_key: str = "", *, is_shared: bool, episodes: int) -> None:
+        self._root = root
+        self._pattern, file_blank = _with_usual_blanks(pattern, video_key)
+        if PureWindowsPath(self._pattern).anchor or ".." in PureWindowsPath(self._pattern).parts:
+            raise ValueError(f"the path {self._pattern!r} leads out of the dataset's folder")
+        self._parts = [part for part in self._pattern.split("/") if part not in ("", ".")]
+        self._levels = list(map(_expression, self._parts))
+        self.is_per_episode = not is_shared or ("episode" in file_blank and len(self.files()) == episodes)
+        self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
+
+    def as_written(self) -> "PathTemplate":
+        """One whose `path` does not look for another spelling, which would list remote folders one after another."""
+        plain = copy(self)
+        plain.path = (f"{self._root}/".replace("{", "{{").replace("}", "}}") + "/".join(self._parts)).format
+        return plain
+
+    def _path(self, **numbers: int) -> str:
+        if is_remote(self._root):
+            return str(as_spelled(self._root / "/".join(self._parts).format(**numbers)))
+        path = str(self._root) + "".join(os.sep + part.format(**numbers) for part in self._parts)
+        return path if os.path.lexists(path) else str(as_spelled(Path(path)))
+
+    def numbers(self, file: SourceFile) -> dict[str, int]:
+        """What fills the blanks for one of `files()`."""
+        names = as_path(file.path).parts[-len(self._levels) :]
+        matches = (level.fullmatch(name) for level, name in zip(self._levels, names, strict=True))
+        return {key: int(value) for match in matches if match for key, value in match.groupdict().items()}
+
+    def files(self) -> list[SourceFile]:
+        """Those that exist, in order. Every open does this for every file, hence no `Path`."""
+        paths = [str(self._root)]
+        for level in self._levels:
+            entries = [entry for folder in paths for entry in _entries(folder) if level.fullmatch(entry.name)]
+            paths = [entry.path for entry in entries]
+        files = []
+        for path, entry in zip(paths, entries, strict=True):
+            try:
+                status = entry.stat()
+            except OSError:  # a link to a file that was never downloaded
+                continue
+            files.append(SourceFile(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return files
+
+
+def _with_usual_blanks(pattern: str, video_key: str) -> tuple[str, str]:
+    """The pattern with the camera filled in and its numbers renamed, and the name that the file's number had."""
+    pieces = list(Formatter().parse(pattern))
+    blanks = [(name, style or "", conversion) for _, name, style, conversion in pieces if name is not None]
+    if not all(name.isidentifier() and _NUMBER_FORMAT.fullmatch(style) and not how for name, style, how in blanks):
+        raise ValueError(f"the path {pattern!r} has a blank that is not a plain name, such as {{file_index:03d}}")
+    cameras = {name for name, style, _ in blanks if video_key and not style and not _NUMBER_NAME.search(name)}
+    numbers = list(dict.fromkeys(name for name, *_ in blanks if name not in cameras))
+    numbers.sort(key=lambda name: "chunk" not in name)
+    if len(cameras) > 1 or len(numbers) not in (1, 2) or "chunk" in numbers[-1]:
+        raise ValueError(f"the path {pattern!r} needs a blank for its file, and has room for its chunk and its camera")
+    text = ""
+    for literal, name, style, _ in pieces:
+        text += (literal + (video_key if name in cameras else "")).replace("{", "{{").replace("}", "}}")
+        if name in numbers:
+            text += f"{{{'file' if name == numbers[-1] else 'chunk'}:{style}}}"
+    return text, numbers[-1]
+
+
+def _expression(part: str) -> re.Pattern[str]:
+    expression = ""
+    for literal, name, *_ in Formatter().parse(part):
+        stem, dot, extension = literal.rpartition(".")
+        either_case = f"{re.escape(stem + dot)}(?:{re.escape(extension)}|{re.escape(extension.upper())})"
+        expression += either_case if dot and name is None else re.escape(literal)
+        if name is not None:
+            expression += "[0-9]+" if f"<{name}>" in expression else f"(?P<{name}>[0-9]+)"
+    return re.compile(expression)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(OSError), scanned(folder) as entries:  # whatever should be in it is reported as missing
+        return sorted(entries, key=attrgetter("name"))
+    return []
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A declaration. Where the files differ from it, they win."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+    is_depth: bool
+    unit: Literal["m", "mm"] | None = None  # in which depth was recorded
+    depth_scale: DepthScale | None = None  # of a depth video, if it is known
+
+    def names_for(self, shape: tuple[int, ...]) -> tuple[str, ...] | None:
+        """The names, if they are those of a vector's elements rather than of an array's axes."""
+        return self.names if len(shape) <= 1 and self.names and len(self.names) == math.prod(shape) else None
+
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        """Height and width. Recorders declare the channels first or last."""
+        sizes = self.shape[1:] if len(self.shape) == 3 and self.shape[0] <= 4 < self.shape[2] else self.shape
+        return (sizes[0], sizes[1]) if len(sizes) >= 2 else (0, 0)
+
+
+@dataclass(frozen=True)
+class Info:
+    root: Path
+    version: str
+    fps: float
+    total_episodes: int
+    chunk_size: int
+    features: dict[str, Feature]
+    splits: dict[str, range]
+    data_path: PathTemplate
+    video_paths: dict[str, PathTemplate]
+
+    @property
+    def file_per_episode(self) -> bool:
+        return self.version != "v3.0"
+
+
+def read_info(root: Path) -> Info:
+    path = root / "meta" / "info.json"
+    declared = read_json(path)
+    with expecting_layout(path):
+        version = "v" + str(declared["codebase_version"]).removeprefix("v")
+        if version not in _VERSIONS:
+            raise DataError(
+                Problem(
+                    f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
+                    "Use a revision of the dataset in one of those.",
+                    "unsupported",
+                )
+            )
+        fps, chunk_size = float(declared["fps"]), int(declared.get("chunks_size") or 1000)
+        if not 0 < fps < math.inf or chunk_size < 1:
+            raise ValueError(f"fps is {fps} and chunks_size is {chunk_size}, and both must be positive")
+        features = {key: _feature(f"{path}: {key!r}", entry, version) for key, entry in declared["features"].items()}
+        if declared.get("robot_type") == "R1Pro" and str(declared["data_path"]).startswith("data/task-"):
+            for key in (key for key in features if key.startswith("observation.images.depth.")):
+                features[key] = replace(features[key], is_depth=True, depth_scale=_BEHAVIOR_DEPTH)
+        total_episodes = int(declared.get("total_episodes") or 0)
+        template = partial(PathTemplate, root, is_shared=version == "v3.0", episodes=total_episodes)
+        cameras = [key for key, feature in features.items() if feature.dtype == "video"]
+        return Info(
+            root,
+            version,
+            fps,
+            total_episodes,
+            chunk_size,
+            features,
+            _splits(declared.get("splits") or {}),
+            template(declared["data_path"]),
+            {key: template(declared["video_path"], key) for key in cameras},
+        )
+
+
+def _feature(where: str, entry: dict[str, Any], version: str) -> Feature:
+    shape = entry.get("shape") or ()
+    shape = (shape,) if isinstance(shape, int) else tuple(max(0, int(size or 0)) for size in shape)
+    limits.require_step_size(where, shape, 1)
+    info = {**(entry.get("video_info") or {}), **(entry.get("info") or {})}
+    is_depth = any((entry.get(part) or {}).get(flag) for part in ("info", "video_info") for flag in _DEPTH_FLAGS)
+    unit = info["depth_unit"] if info.get("depth_unit") in ("m", "mm") else None
+    feature = Feature(str(entry["dtype"]), shape, tuple(_names(where, entry.get("names"), 0)), is_depth, unit)
+    scale = {member: info[name] for member, name in DEPTH_ENTRIES.items() if info.get(name) is not None}
+    if is_depth and feature.dtype == "video" and (scale or version == "v3.0"):  # where LeRobot has defaults
+        return replace(feature, depth_scale=DepthScale(**scale, unit=unit or "m"))
+    return feature
+
+
+def _names(where: str, names: Any, depth: int) -> list[str]:
+    """Recorders write ["a", "b"], [["a", "b"]], {"motors": ["a", "b"]} and {"a": 0, "b": 1}."""
+    limits.require_depth(where, depth)
+    if isinstance(names, dict):
+        if all(isinstance(position, int) for position in names.values()):
+            return sorted(names, key=names.__getitem__)
+        names = list(names.values())
+    if isinstance(names, list):
+        return [name for part in names for name in _names(where, part, depth + 1)]
+    return [] if names is None else [str(names)]
+
+
+def _splits(declared: dict[str, Any]) -> dict[str, range]:
+    """A split that is no range of episodes, such as a share, is left out: asking for it is then an error."""
+    spans = {name: re.fullmatch(r"([0-9]{1,18}):([0-9]{1,18})", str(span).strip()) for name, span in declared.items()}
+    return {name: range(int(span[1]), int(span[2])) for name, span in spans.items() if span}
+
+
+@dataclass(frozen=True)
+class DatasetFiles:
+    info: SourceFile
+    episode_lists: list[SourceFile]
+    task_lists: list[SourceFile]
+    text_lists: dict[str, SourceFile]  # such as meta/subtasks.parquet, under the name "subtask"
+    data: list[SourceFile]
+    videos: dict[str, list[SourceFile]]
+
+    @classmethod
+    def of(cls, info: Info) -> "DatasetFiles":
+        videos = {key: template.files() for key, template in info.video_paths.items()}
+        return replace(cls.of_metadata(info), data=info.data_path.files(), videos=videos)
+
+    @classmethod
+    def of_metadata(cls, info: Info) -> "DatasetFiles":
+        meta = info.root / "meta"
+        if info.file_per_episode:
+            episode_lists = _existing(meta / "episodes.jsonl")
+        else:
+            episode_lists = _tables_below(meta / "episodes")
+        task_lists = _lists_of(meta, "task")
+        numbered = {key.removesuffix("_index") for key in info.features if re.fullmatch(r"\w+_index", key)}
+        names = sorted({"subtask", *numbered} - {"task", "episode", "frame"})
+        return cls(
+            SourceFile.at(meta / "info.json"),
+            episode_lists,
+            task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
+            {name: file for name in names for file in _lists_of(meta, name)},
+            data=[],
+            videos={},
+        )
+
+    def every(self) -> list[SourceFile]:
+        videos = chain.from_iterable(self.videos.values())
+        return [self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data, *videos]
+
+    def tables_version(self) -> str:
+        """Changes with any file but a video."""
+        return _version([self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data])
+
+    def videos_version(self) -> str:
+        return _version(list(chain.from_iterable(self.videos.values())))
+
+
+def next_episode_list(info: Info) -> Path:
+    """In v3: the first name in LeRobot's order that no list of episodes has."""
+    places = (divmod(number, info.chunk_size) for number in count())
+    paths = (info.root / f"meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet" for chunk, file in places)
+    return next(path for path in paths if not as_spelled(path).exists())
+
+
+def _lists_of(meta: Path, name: str) -> list[SourceFile]:
+    return _existing(meta / f"{name}s.jsonl") + _existing(meta / f"{name}s.parquet")
+
+
+def _existing(path: Path) -> list[SourceFile]:
+    return [SourceFile.at(path)] if as_spelled(path).is_file() else []
+
+
+def _tables_below(folder: Path) -> list[SourceFile]:
+    """Whatever their names, as LeRobot takes them: early v3 datasets have `file_000.parquet`."""
+    chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
+    return [
+        file
+        for chunk in chunks
+        for path in children(chunk)
+        if path.suffix.lower() == ".parquet"
+        for file in _existing(path)
+    ]
+
+
+def _version(files: list[SourceFile]) -> str:
+    return digest(list(map(tuple, files)))  # plain tuples print several times faster
 
 
 @dataclass(frozen=True)
@@ -122,6 +421,8 @@ def _records(file: SourceFile) -> Iterator[dict[str, Any]]:
     if file.path.lower().endswith(".jsonl"):
         yield from read_json_lines(as_path(file.path))
         return
+    from demoreel.formats.lerobot import tables
+
     with tables.parquet(file) as opened:
         keys = [key for key in opened.schema_arrow.names if not key.startswith("stats/")]
         yield from opened.read(keys, use_threads=False).to_pylist()

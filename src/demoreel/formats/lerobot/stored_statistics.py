@@ -12,7 +12,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, Problem, counted
-from demoreel.formats.lerobot.info import Info
+from demoreel.formats.lerobot.metadata import Info
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
 

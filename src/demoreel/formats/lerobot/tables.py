@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
 from demoreel.errors import DataError, Problem
-from demoreel.formats.lerobot.language import MEMBERS, messages_as_text
+from demoreel.formats.lerobot.texts import MEMBERS, messages_as_text
 from demoreel.storage.files import SourceFile
 
 _MAGIC = b"PAR1"

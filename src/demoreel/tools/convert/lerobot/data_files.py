@@ -11,8 +11,8 @@ from typing import IO, Any, cast
 import numpy as np
 
 from demoreel.errors import DataError
-from demoreel.formats.lerobot.language import MEMBERS, stored_messages
-from demoreel.formats.lerobot.table_columns import ImageColumn
+from demoreel.formats.lerobot.columns import ImageColumn
+from demoreel.formats.lerobot.texts import MEMBERS, stored_messages
 from demoreel.output.job import Advance, Receipt
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours

@@ -11,9 +11,9 @@ from demoreel.dataset.field import TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.video_column import VideoColumn
 from demoreel.errors import suggestion
-from demoreel.formats.lerobot.info import DEPTH_ENTRIES
-from demoreel.formats.lerobot.language import MEMBERS
-from demoreel.formats.lerobot.table_columns import ImageColumn
+from demoreel.formats.lerobot.columns import ImageColumn
+from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
+from demoreel.formats.lerobot.texts import MEMBERS
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Encoding, allowed_sides, has_encoder
 from demoreel.tools.convert.lerobot.copying import CopiedClip, copied_clips, origins

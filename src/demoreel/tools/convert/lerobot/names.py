@@ -8,8 +8,7 @@ import numpy as np
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.timed_messages import PERSISTENT
-from demoreel.formats.lerobot.language import MEMBERS, SUBTASK
-from demoreel.formats.lerobot.tasks import list_name
+from demoreel.formats.lerobot.texts import MEMBERS, SUBTASK, list_name
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.lerobot.inherited import VECTORS, Inherited
 from demoreel.tools.convert.lerobot.text_lists import has_lerobots_columns, listed_texts, source_list

@@ -8,7 +8,7 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts
 from demoreel.errors import DataError
-from demoreel.formats.lerobot.tasks import list_name
+from demoreel.formats.lerobot.texts import list_name
 from demoreel.runtime.threads import Once
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.names import INDEXES, TIMESTAMP, points_into_tasks

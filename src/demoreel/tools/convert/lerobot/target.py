@@ -7,8 +7,7 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
-from demoreel.formats.lerobot.files import DatasetFiles
-from demoreel.formats.lerobot.info import read_info
+from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.storage.locations import as_path
 from demoreel.tools.convert.extras import LEROBOT_META, with_info
 from demoreel.tools.convert.lacking import lacking_cameras, lacking_vectors

@@ -7,9 +7,8 @@ import numpy as np
 
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts, texts_by_number
-from demoreel.formats.lerobot.files import DatasetFiles
-from demoreel.formats.lerobot.info import read_info
-from demoreel.formats.lerobot.tasks import NO_TEXT
+from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
+from demoreel.formats.lerobot.texts import NO_TEXT
 from demoreel.tools.convert.lerobot.inherited import Inherited
 from demoreel.tools.convert.request import Request
 

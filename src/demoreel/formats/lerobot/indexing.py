@@ -1,0 +1,602 @@
+"""Build the index of a dataset from its metadata, every table's footer and every video's header.
+
+This is the slow part of a first open. The result is cached.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demoreel.dataset.column import Gap, runs
+from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
+from demoreel.dataset.mixed_types import mixed_types
+from demoreel.dataset.video_column import CLIP, ClipFrames
+from demoreel.errors import DataError, Problem, counted, facts_of, listing
+from demoreel.formats.lerobot import tables
+from demoreel.formats.lerobot.metadata import (
+    Clip,
+    DatasetFiles,
+    Declared,
+    Feature,
+    Info,
+    declaration,
+    declared_episodes,
+    declared_tasks,
+    declared_texts,
+    next_episode_list,
+)
+from demoreel.formats.lerobot.texts import list_name
+from demoreel.media.images import decode_image
+from demoreel.media.mp4 import declared_frames, declared_size
+from demoreel.media.video_depth import DepthScale, holds_depth
+from demoreel.media.video_index import VideoIndex, describe
+from demoreel.runtime.executors import map_shards
+from demoreel.storage import limits
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.file_errors import missing_file, raise_if_transient
+from demoreel.storage.files import SourceFile
+
+_EPISODE_INDEX = Field((), np.dtype(np.float64))
+_SECONDS = Field((), np.dtype(np.float64))
+_UNKNOWN_SCALE = Problem(
+    "it is depth video, and nothing says what distances its pixels stand for. demoreel reads LeRobot's 12-bit depth, "
+    "which info.json marks with is_depth_map, and BEHAVIOR-1K's",
+    "unsupported",
+)
+_UNDECLARED = Feature("", (), (), False)
+_TRIES = 8
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of one data file."""
+
+    file: int
+    first: int
+    length: int
+
+
+@dataclass
+class Table:
+    """One data file."""
+
+    file: SourceFile
+    error: str | None = None
+    stored: dict[str, str | None] = field(default_factory=dict)  # each column's `tables.storage_of`
+    episodes: list[tuple[int, int, int]] = field(default_factory=list)  # number, first row, length
+    with_nulls: set[str] = field(default_factory=set)
+    with_messages: set[str] = field(default_factory=set)
+    highest: dict[str, float] = field(default_factory=dict)  # of GR00T's annotations, as the footer has it
+    image_bytes: dict[str, int] = field(default_factory=dict)
+    empty_images: dict[str, list[int]] = field(default_factory=dict)  # their rows
+
+
+def scan_table(info: Info, file: SourceFile) -> Table:
+    try:
+        with tables.parquet(file) as opened:
+            table = Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
+            table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
+            table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
+            if len(table.stored) < len(opened.schema_arrow):
+                raise DataError(f"{file.path} has two columns of one name. Write it again.")
+            table.episodes = _episodes_in(info, file, opened)
+            table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
+            if any(key.startswith("annotation.") for key in table.stored):
+                table.highest = _highest(opened.metadata)
+            for key in (key for key, held in table.stored.items() if held == "encoded"):
+                sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
+                table.image_bytes[key] = sum(sizes)
+                table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
+            return table
+    except DataError as error:
+        return Table(file, Problem(str(raise_if_transient(error)), file=file.path))
+
+
+def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
+    rows = opened.metadata.num_rows
+    limits.require_within(file.path, "rows", rows, limits.MAX_EPISODE_STEPS)
+    if rows != sum(opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)):
+        raise DataError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
+    if info.file_per_episode:
+        return [(info.data_path.numbers(file)["file"], 0, rows)] if rows else []
+    column = opened.schema_arrow.field("episode_index") if "episode_index" in opened.schema_arrow.names else None
+    if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
+        raise DataError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
+    where = f"{file.path}: 'episode_index'"
+    numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _EPISODE_INDEX, where))
+    if not ((numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())).all():
+        raise DataError(f"{where} holds values that are not episode numbers. Write it again.")
+    return [(int(numbers[start]), start, stop - start) for start, stop in runs(numbers)]
+
+
+def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
+    """The columns in which the footer does not rule out nulls."""
+    leaves = set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            counts = chunk.statistics
+            if counts is None or not counts.has_null_count or counts.null_count:
+                leaves.add(chunk.path_in_schema)
+    return {key for key in keys for leaf in leaves if leaf == key or leaf.startswith(f"{key}.list.")}
+
+
+def _highest(metadata: Any) -> dict[str, float]:
+    highest: dict[str, float] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            key, found = chunk.path_in_schema.partition(".list.")[0], chunk.statistics
+            if key.startswith("annotation.") and found and found.has_min_max and isinstance(found.max, int):
+                highest[key] = max(found.max, highest.get(key, found.max))
+    return highest
+
+
+class Placement:
+    """Which rows hold each episode. What the tables hold counts for more than what the metadata declares."""
+
+    def __init__(self, info: Info, scanned: list[Table], declared: dict[int, Declared]) -> None:
+        self.rows: dict[int, Rows] = {}
+        self.declared = dict(declared)
+        self.missing = [table.error for table in scanned if table.error]
+        self.notes: list[str] = []
+        self._info, self._scanned = info, scanned
+        self._info_path = info.root / "meta" / "info.json"
+        self._by_path = {table.file.path: table for table in scanned}
+        found: dict[int, list[Rows]] = {}
+        for position, table in enumerate(scanned):
+            for number, first, length in table.episodes:
+                found.setdefault(number, []).append(Rows(position, first, length))
+        self._admit_undeclared(sorted(found.keys() - declared.keys()))
+        lost: dict[str, list[int]] = {}
+        for number, episode in sorted(self.declared.items()):
+            if number in found:
+                self._place(number, episode, found[number])
+            else:
+                lost.setdefault(episode.data_path, []).append(number)
+        self._report(lost)
+
+    def _admit_undeclared(self, numbers: list[int]) -> None:
+        info = self._info
+        admitted = [number for number in numbers if number < info.total_episodes]
+        for number in admitted:
+            unknown = Declared("", {}, None, [], {})
+            self.declared[number] = declaration(info, number, {}) if info.file_per_episode else unknown
+        if admitted:
+            lost = "" if info.file_per_episode else f" Their list may be lost: there is no {next_episode_list(info)}."
+            self.missing.append(
+                Problem(
+                    f"The metadata does not list {episode_list(admitted)}, found in the data files.{lost}",
+                    "bad-metadata",
+                    file=info.root / "meta" / ("episodes.jsonl" if info.file_per_episode else "episodes"),
+                    episodes=len(admitted),
+                )
+            )
+        if surplus := numbers[len(admitted) :]:
+            self.notes.append(
+                Problem(
+                    f"Left out: {episode_list(surplus)}, in the data files but past total_episodes.",
+                    "stale-total",
+                    file=self._info_path,
+                    expected=info.total_episodes,
+                )
+            )
+
+    def _place(self, number: int, episode: Declared, candidates: list[Rows]) -> None:
+        as_declared = [rows for rows in candidates if self._path(rows) == episode.data_path]
+        if self._info.file_per_episode:
+            candidates = as_declared or candidates
+        whole = [rows for rows in candidates if rows.length == episode.length]
+        best = [rows for rows in whole if rows in as_declared] or whole or candidates
+        if len(best) > 1:
+            paths = " and ".join(sorted({self._path(rows) for rows in best})[:2])
+            self.missing.append(
+                Problem(
+                    f"The rows of episode {number} are split or repeated, in {paths}. It is left out.",
+                    "wrong-rows",
+                    file=self._path(best[0]),
+                    episode=number,
+                )
+            )
+            return
+        self.rows[number] = rows = best[0]
+        if episode.data_path and rows not in as_declared:
+            found = sum(other.length for other in as_declared)
+            self.notes.append(
+                Problem(
+                    f"Episode {number} is declared in {episode.data_path}, with {episode.length} rows expected and "
+                    f"{found} found. It is read from {self._path(rows)}.",
+                    "wrong-rows",
+                    file=episode.data_path,
+                    episode=number,
+                    expected=episode.length,
+                    found=found,
+                )
+            )
+        if episode.length not in (None, rows.length):
+            is_short = rows.length < (episode.length or 0)
+            report, code = (self.missing, "missing-rows") if is_short else (self.notes, "wrong-rows")
+            report.append(
+                Problem(
+                    f"Episode {number} declares {episode.length} rows, and {self._path(rows)} has {rows.length}.",
+                    code,
+                    file=self._path(rows),
+                    episode=number,
+                    expected=episode.length,
+                    found=rows.length,
+                )
+            )
+
+    def _report(self, lost: dict[str, list[int]]) -> None:
+        absent = [path for path in lost if path not in self._by_path]
+        if absent:
+            others = f", as {'is' if len(absent) == 2 else 'are'} {counted(len(absent) - 1, 'other data file')}"
+            self.missing.append(
+                Problem(
+                    f"{absent[0]} is missing{others if absent[1:] else ''}. Finish the download or copy.",
+                    parts=list(map(missing_file, absent)),
+                )
+            )
+        for path, numbers in lost.items():
+            if path in self._by_path and not self._by_path[path].error:
+                expected = sum(self.declared[number].length or 0 for number in numbers)
+                self.missing.append(
+                    Problem(
+                        f"{path} lacks {episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found.",
+                        "missing-rows",
+                        file=path,
+                        episode=None if numbers[1:] else numbers[0],
+                        expected=expected,
+                        found=0,
+                    )
+                )
+        if numbers := sorted(number for numbers in lost.values() for number in numbers):
+            self.missing.append(
+                Problem(
+                    f"No rows can be read of {episode_list(numbers)}.", "missing-rows", episodes=list(map(str, numbers))
+                )
+            )
+        if len(self.declared) < self._info.total_episodes:
+            self.missing.append(
+                Problem(
+                    f"info.json counts {counted(self._info.total_episodes, 'episode')}, "
+                    f"and the other files know of {len(self.declared):,}.",
+                    "stale-total",
+                    file=self._info_path,
+                    expected=self._info.total_episodes,
+                    found=len(self.declared),
+                )
+            )
+
+    def _path(self, rows: Rows) -> str:
+        return self._scanned[rows.file].file.path
+
+
+def episode_list(numbers: list[int]) -> str:
+    """Ascending numbers as "episodes 0-28, 31"."""
+    spans = [(numbers[start], numbers[stop - 1]) for start, stop in runs(np.array(numbers) - np.arange(len(numbers)))]
+    words = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
+    return f"episode {words[0]}" if len(numbers) == 1 else f"episodes {listing(words, 6)}"
+
+
+def survey_camera(
+    key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[str]
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
+    depth = info.features[key].depth_scale
+    if info.features[key].is_depth and depth is None:
+        raise DataError(_UNKNOWN_SCALE)
+    videos = files.videos[key]
+    positions = {file.path: position for position, file in enumerate(videos)}
+    counts = map_shards(_frames_or_error, videos, f"Checking {key}")
+    readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)]
+    # If videos differ, one of the declared size decides.
+    as_declared = (file for file in readable if declared_size(file) == info.features[key].frame_size)
+    size = _frame_size(chain(as_declared, readable), depth)
+    clips = np.zeros(len(placement.rows), CLIP)
+    gaps: dict[int, Gap] = {}
+    for episode, (number, rows) in enumerate(placement.rows.items()):
+        clip = placement.declared[number].clips.get(key)
+        if clip is None:
+            gaps[episode] = Gap(
+                0, Problem("The episode's metadata does not say where in the videos it lies.", "bad-metadata")
+            )
+        elif clip.path not in positions:
+            gaps[episode] = Gap(0, missing_file(clip.path))
+        elif isinstance(count := counts[positions[clip.path]], str):
+            gaps[episode] = Gap(0, count)
+        else:
+            clips[episode] = positions[clip.path], clip.start, clip.stop
+            room = min(count or 0, clip.stop * info.fps) - clip.start * info.fps
+            file = videos[positions[clip.path]]
+            if room < rows.length - 0.5 and (gap := _shortfall(file, clip, rows, info.fps, files, cache)):
+                gaps[episode] = gap
+    numbers = list(placement.rows)
+    places = list(placement.rows.values())
+    shared = overlapping_clips(clips, [rows.length for rows in places], info.fps, partial(_are_copies, files, places))
+    gaps |= {episode: Gap(0, _overlap(clips[episode], videos)) for episode in shared}
+    if gaps:
+        lacking = episode_list([numbers[episode] for episode in sorted(gaps)])
+        missing.append(Problem(f"{key!r} lacks frames in {lacking}: {gaps[min(gaps)].reason}", parts=[]))
+    return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
+
+
+def unreadable_videos(files: DatasetFiles) -> list[str]:
+    """For a dataset with no readable table, whose videos are usually lost for the same reason."""
+    videos = [file for of_camera in files.videos.values() for file in of_camera]
+    return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
+
+
+def _overlap(clip: Any, videos: list[SourceFile]) -> Problem:
+    file, start, stop = clip.item()
+    text = (
+        f"The metadata puts the episode at {start:g} to {stop:g} s of {videos[file].path}, which overlaps another, "
+        "as after a faulty merge. Nothing tells whose frames those are. Correct the places in meta/episodes."
+    )
+    return Problem(text, "wrong-rows", file=videos[file].path, start=start, stop=stop)
+
+
+def overlapping_clips(
+    clips: np.ndarray, lengths: list[int], fps: float, are_copies: Callable[[int, int], bool] | None = None
+) -> list[int]:
+    """The episodes that claim a frame that another does. Those that `are_copies` may have the very same span."""
+    found: set[int] = set()
+    latest, its_file, its_stop = -1, -1, 0.0
+    for episode in np.argsort(clips).tolist():
+        file, start, stop = clips.item(episode)
+        if (stop - start) * fps < lengths[episode] + 1.5:  # some writers put the end a frame late
+            stop = min(stop, start + lengths[episode] / fps)
+        if file == its_file and min(stop, its_stop) - start > 0.5 / fps:
+            is_copy = clips[episode] == clips[latest] and are_copies and are_copies(latest, episode)
+            found |= set() if is_copy else {latest, episode}
+        if file != its_file or stop > its_stop:
+            latest, its_file, its_stop = episode, file, stop
+    return sorted(found)
+
+
+def _are_copies(files: DatasetFiles, places: list[Rows], *episodes: int) -> bool:
+    """Whether two episodes hold the same numbers, as when one is repeated to give it more weight or another task."""
+    held = []
+    for file, first, length in (places[episode] for episode in episodes):
+        with suppress(DataError), tables.parquet(files.data[file]) as opened:
+            keys = [key for key in opened.schema_arrow.names if key.startswith(("action", "observation"))]
+            held += [opened.read(keys, use_threads=False).slice(first, length)] if keys else []
+    return len(held) == 2 and held[0].equals(held[1])
+
+
+def _frames_or_error(file: SourceFile) -> int | str | None:
+    try:
+        file.require_content()
+        return declared_frames(file)
+    except DataError as error:
+        return Problem(str(raise_if_transient(error)), file=file.path)
+
+
+def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:
+    for file in videos:
+        try:
+            size, pixel_format = describe(file)
+        except DataError:  # reading it says so
+            continue
+        if holds_depth(pixel_format) if depth is None else not depth.fits(pixel_format):
+            raise DataError(_UNKNOWN_SCALE)
+        return size
+    return None
+
+
+def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: DatasetFiles, cache: Cache) -> Gap | None:
+    """The header leaves doubt that each row has a frame, so ask the packet index. No pixel is decoded."""
+    try:
+        video = VideoIndex.of(file, cache)
+    except DataError as error:
+        return Gap(0, str(error))
+    frames = ClipFrames(video.frame_times, clip.start, clip.stop, fps)
+    if frames.count == rows.length:
+        return None
+    is_matched = frames.at(_timestamps(files.data[rows.file], rows, fps)) >= 0
+    if is_matched.all():
+        return None
+    reason = f"{file.path} holds {counted(frames.count, 'frame')} for the episode's {counted(rows.length, 'row')}."
+    if clip.start:
+        reason += f" The episode starts at {clip.start:g} s, and the video is {video.duration:g} s long."
+    numbers: dict[str, Any] = {
+        "expected": rows.length,
+        "found": frames.count,
+        "start": clip.start,
+        "video_seconds": video.duration,
+    }
+    problem = Problem(reason, "short-video", file=file.path, step=is_matched.argmin(), **numbers)
+    return Gap(int(np.flatnonzero(is_matched).max(initial=-1)) + 1, problem)
+
+
+def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:
+    with suppress(DataError, KeyError), tables.parquet(file) as opened:
+        column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
+        return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
+    return np.arange(rows.length) / fps
+
+
+def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declared] | None = None) -> Draft:
+    """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
+    missing: list[str] = []
+    declared = only or declared_episodes(info, files, missing)
+    scanned = map_shards(partial(scan_table, info), files.data, "Reading tables")
+    if only:  # the others are not amiss for being left out
+        scanned = [
+            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in scanned
+        ]
+        info = replace(info, total_episodes=len(only))
+    placement = Placement(info, scanned, declared)
+    missing += placement.missing
+    rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)
+    arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
+    meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
+    if not len(rows):
+        missing += unreadable_videos(files)
+        return Draft(meta, arrays)
+
+    used = [scanned[position] for position in np.unique(rows[:, 0])]
+    stored_keys = dict.fromkeys(key for table in used for key in table.stored)
+    for key in {**info.features, **stored_keys}:
+        try:
+            if key in info.video_paths:
+                meta["cameras"][key], arrays[f"clips/{key}"] = survey_camera(
+                    key, info, files, placement, cache, missing
+                )
+            elif key in stored_keys:
+                meta["columns"][key] = _survey_column(key, info, scanned, used, placement, missing)
+            else:
+                missing.append(
+                    Problem(
+                        f"info.json declares {key!r}, and no data file has that column.",
+                        "missing-field",
+                        file=files.info.path,
+                        field=key,
+                    )
+                )
+                raise DataError("no data file has that column")
+        except DataError as error:
+            meta["unread"][key] = Problem(str(raise_if_transient(error)).rstrip("."), **facts_of(error))
+    has_task_index = "task_index" in meta["columns"]
+    meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
+    meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
+    if not meta["tasks"]:
+        meta["episode_tasks"] = [placement.declared[number].tasks for number in placement.rows]
+    return Draft(meta, arrays)
+
+
+def _numbered_texts(
+    meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
+    lists = {}
+    for name, file in files.text_lists.items():
+        if f"{name}_index" in meta["columns"]:
+            faults: list[str] = []
+            if (texts := declared_texts(file, name, faults)) or not faults:
+                lists[name] = sorted(texts.items())
+                missing += faults
+            elif name not in meta["columns"]:  # other tools use such names for files of their own
+                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].rstrip('.')}", "unsupported")
+    numbered = {}
+    for key in meta["columns"].keys() - {"task_index"}:
+        name = list_name(key, meta["columns"])
+        # An annotation that goes past the end of the list is a number of another kind.
+        is_task = (
+            name == TASK and meta["tasks"] and all(one.highest.get(key, 0) <= meta["tasks"][-1][0] for one in used)
+        )
+        if is_task or name in lists:
+            numbered[key] = name
+    return lists, dict(sorted(numbered.items()))
+
+
+def _survey_column(
+    key: str, info: Info, scanned: list[Table], used: list[Table], placement: Placement, missing: list[str]
+) -> dict[str, Any]:
+    """Raises DataError, with a clause that says why, if the column makes no field."""
+    first = next((held for table in used if (held := table.stored.get(key))), None)
+    if first is None:
+        raise DataError("its values are neither numbers, text nor images")
+    holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
+    feature = info.features.get(key, _UNDECLARED)
+    if first == "encoded":
+        if empty := sum(len(table.empty_images[key]) for table in holders):
+            example = next(table.file.path for table in holders if table.empty_images[key])
+            missing.append(
+                Problem(
+                    f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
+                    parts=_empty_frames(key, scanned, placement),
+                )
+            )
+        field = _image_field(key, feature, holders)
+    elif any(key in table.with_messages for table in holders):
+        field = TEXT_FIELD
+    else:
+        field = _array_field(key, feature, holders)
+        if len({table.stored[key] for table in holders}) > 1:
+            placement.notes += mixed_types(key, _stored_types(key, scanned, placement), field.dtype)
+    limits.require_step_size("it", field.shape, field.dtype.itemsize)
+    paths = {table.file.path for table in holders}
+    lacking = [number for number, rows in placement.rows.items() if scanned[rows.file].file.path not in paths]
+    if lacking:
+        missing.append(
+            Problem(
+                f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
+            )
+        )
+    return {
+        "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
+        "lacking": sorted({placement.rows[number].file for number in lacking}),
+        "has_nulls": any(key in table.with_nulls for table in holders),
+        "is_encoded": first == "encoded",
+    }
+
+
+def _empty_frames(key: str, scanned: list[Table], placement: Placement) -> list[Problem]:
+    found = []
+    for number, (file, first, length) in placement.rows.items():
+        path, rows = scanned[file].file.path, scanned[file].empty_images.get(key, [])
+        if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
+            text = f"{path} has {counted(len(own), 'empty frame')}."
+            place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
+            found.append(Problem(text, "empty-frame", **place, frames=len(own)))
+    return found
+
+
+def _stored_types(key: str, scanned: list[Table], placement: Placement) -> dict[str, tuple[str, np.dtype]]:
+    of_episodes = {str(number): scanned[rows.file] for number, rows in placement.rows.items()}
+    return {
+        episode: (table.file.path, np.dtype(table.stored[key]))
+        for episode, table in of_episodes.items()
+        if _family(table.stored.get(key)) == "number"
+    }
+
+
+def _family(stored: str | None) -> str | None:
+    return stored if stored in (None, "encoded", TEXT.name) else "number"
+
+
+def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+    """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
+    dtype = np.result_type(*{str(table.stored[key]) for table in holders})
+    if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
+        _require_one_width(key, holders)
+    shapes: list[tuple[int, ...]] = []
+    for table in holders[:_TRIES]:
+        with suppress(DataError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
+            shape = next((s for s in map(tables.step_shape, tables.batches(opened, key)) if s is not None), None)
+            shapes += [] if shape is None else [shape]
+        if feature.shape in shapes or () in shapes:
+            break
+    shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
+    if dtype != TEXT and (feature.is_depth or feature.unit) and len(shape) > 1 and shape[2:] in ((), (1,)):
+        return Field(shape, dtype, "depth")
+    return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
+
+
+def _require_one_width(key: str, holders: list[Table]) -> None:
+    widths: set[int] = set()
+    for table in holders:
+        with suppress(DataError), tables.parquet(table.file) as opened:
+            widths |= tables.row_lengths(tables.whole_column(opened, key))
+        if len(widths) > 1:
+            text = f"it has no fixed width: some steps have {min(widths)} values, and others {max(widths)}"
+            raise DataError(Problem(text, "uneven-field"))
+
+
+def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+    kind = "depth" if feature.is_depth else picture_kind(key)
+    for table in [table for table in holders if table.image_bytes[key]][:_TRIES]:
+        with tables.parquet(table.file) as opened:
+            frames = (data for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch) if data)
+            for data in islice(frames, _TRIES):
+                with suppress(DataError):
+                    frame = decode_image(data, table.file.path)
+                    return Field(frame.shape, frame.dtype, kind)
+    if feature.dtype != "image":
+        raise DataError("it holds bytes that are not images")
+    return Field((*feature.frame_size, 3), np.dtype(np.uint8), kind)
