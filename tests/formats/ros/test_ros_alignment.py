@@ -11,8 +11,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import hdf5, ros
 from builders.command_line import run
-from demoreel.formats.ros.alignment import Rule, Steps, aligned, pick
-from demoreel.formats.ros.series import PRESENT
+from demoreel.formats.alignment import PRESENT, Rule, Steps, aligned, pick
 
 NAN = np.nan
 

@@ -9,9 +9,8 @@ from rosbags.interfaces import Nodetype
 
 import demoreel as dr
 from builders import ros
-from demoreel.formats.ros.decoder import Decoder
-from demoreel.formats.ros.definitions import UnreadableError
-from demoreel.formats.ros.records import Channel
+from demoreel.formats.ros.containers import Channel
+from demoreel.formats.ros.decoder import Decoder, UnreadableError
 
 NAN = np.nan
 RGB = ros.frame(0, (4, 6, 3))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.formats.ros.finding import recognizes
+from demoreel.formats.ros.files import recognizes
 
 __all__ = ["read", "recognizes"]
 
@@ -17,6 +17,6 @@ def read(path: Path, options: OpenOptions) -> Source:
 
 
 def environment() -> list[str]:
-    from demoreel.formats.ros.survey import REVISION
+    from demoreel.formats.ros.index import REVISION
 
     return [f"ROS reader {REVISION}"]

@@ -1,22 +1,327 @@
-"""The messages of one file of any kind, which its first bytes tell."""
+"""Read the messages of a ROS 1 bag, an MCAP file or a ROS 2 bag's SQLite file. The first bytes tell which it is.
 
+Files are read front to back, without their indexes, which an interrupted recording lacks. The parsers raise EOFError
+where a file is cut off and ValueError if it is corrupt, and `explaining_damage` makes a DataError of either.
+"""
+
+import bz2
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from demoreel.errors import DataError, Problem
-from demoreel.formats.ros import database, mcap, ros1
-from demoreel.formats.ros.records import NOWHERE, ZSTD_MAGIC, Message, Region, unpacked, zstd_blocks
+from demoreel.dataset.field import as_text
+from demoreel.errors import DataError, Problem, needing_extra
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.locations import as_path, is_remote
 
-_KINDS = {ros1.MAGIC: "ROS 1", mcap.MAGIC: "MCAP", database.MAGIC: "ROS 2 SQLite", ZSTD_MAGIC: "zstd"}
+NOWHERE = -1
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_BLOCK_BYTES = 1 << 20
+_ROS1_MAGIC = b"#ROSBAG V2.0\n"
+_ROS1_MESSAGE, _ROS1_INDEX, _ROS1_CHUNK, _ROS1_CHUNK_INFO, _ROS1_CONNECTION = 2, 4, 5, 6, 7
+_MCAP_MAGIC = b"\x89MCAP0\r\n"
+_MCAP_FOOTER, _MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE, _MCAP_CHUNK = range(2, 7)
+_MCAP_RECORD_HEAD = 9
+_MCAP_MESSAGE_HEAD = 22  # channel, sequence number, the time of receipt and that of publishing
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", ZSTD_MAGIC: "zstd"}
 LOG_SUFFIX = "-wal"
+
+
+class Channel(NamedTuple):
+    topic: str
+    type: str
+    encoding: str  # of the messages: "ros1", "cdr", or one that is not read
+    definition: str  # "" if the bag has none
+
+
+class Message(NamedTuple):
+    channel: Channel
+    time: int  # when the recorder received it, in nanoseconds
+    data: memoryview
+    offset: int = NOWHERE  # of `data` in the file, if it lies there as it is
+    row: int = NOWHERE  # in SQLite's table of messages
+
+
+class Region(NamedTuple):
+    """A file, or a chunk of one in memory."""
+
+    fetch: Callable[[int, int], Any]
+    size: int
+    offset: int = 0  # in the file
+
+    @classmethod
+    def of(cls, data: bytes | bytearray | memoryview, offset: int = NOWHERE) -> "Region":
+        view = memoryview(data)
+        return cls(lambda start, size: view[start : start + size], len(view), offset)
+
+    def read(self, start: int, size: int) -> memoryview:
+        if start + size > self.size:
+            raise EOFError
+        _require_modest(size)
+        return memoryview(self.fetch(start, size))
+
+    def number(self, start: int, size: int) -> int:
+        return int.from_bytes(self.read(start, size), "little")
+
+    def message(self, channel: Channel | None, time: int, start: int, size: int) -> Message:
+        if channel is None or size < 0 or time >= 1 << 62:
+            raise ValueError("a message has no topic or an impossible time")
+        return Message(channel, time, self.read(start, size), NOWHERE if self.offset < 0 else self.offset + start)
+
+    def chunk(self, start: int, size: int, compression: str, unpacked_size: int) -> "Region":
+        """A chunk's records. Of one that is cut off, as many as are there."""
+        _require_modest(unpacked_size)
+        stored = self.read(start, min(size, max(0, self.size - start)))
+        if compression in ("", "none"):
+            inner = Region.of(stored, self.offset + start)
+        else:
+            inner = Region.of(unpacked(stored, compression, unpacked_size + 1))
+        if len(stored) == size and inner.size != unpacked_size:
+            raise ValueError(f"a chunk holds {inner.size:,} bytes and declares {unpacked_size:,}")
+        return inner
+
+
+def unpacked(data: memoryview, compression: str, most: int) -> bytes:
+    """Up to about `most` bytes of what `data` stands for."""
+    if compression == "zstd":
+        return b"".join(zstd_blocks(data, most))
+    if compression == "bz2":
+        decompressor = bz2.BZ2Decompressor()
+    elif compression == "lz4":
+        with needing_extra("ros", "A bag that is compressed with lz4"):
+            import lz4.frame
+        decompressor = lz4.frame.LZ4FrameDecompressor()
+    else:
+        raise ValueError(f"a chunk has the unknown compression {compression[:20]!r}")
+    try:
+        return decompressor.decompress(bytes(data), most)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"a chunk does not unpack ({error})") from None
+
+
+def zstd_blocks(source: Any, most: int) -> Iterator[bytes]:
+    """`source` is bytes or a file."""
+    with needing_extra("ros", "A bag that is compressed with zstd"):
+        import zstandard
+
+    reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
+    try:
+        while block := reader.read(_BLOCK_BYTES):
+            if (most := most - len(block)) < 0:
+                raise ValueError("it unpacks to more than it can hold")
+            yield block
+    except zstandard.ZstdError as error:
+        raise ValueError(f"it does not unpack ({error})") from None
+
+
+def _require_modest(size: int) -> None:
+    if not 0 <= size <= limits.MAX_RECORD_BYTES:
+        raise ValueError(f"a record claims {size:,} bytes, and the limit is {limits.MAX_RECORD_BYTES:,}")
+
+
+class _Ros1Fields(dict[bytes, bytes]):
+    """A record's header."""
+
+    @classmethod
+    def of(cls, view: memoryview) -> "_Ros1Fields":
+        fields, data, start = cls(), bytes(view), 0
+        while start < len(data):
+            stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
+            if stop > len(data):
+                raise ValueError("a record's header is malformed")
+            name, _, value = data[start + 4 : stop].partition(b"=")
+            fields[name], start = value, stop
+        return fields
+
+    def __missing__(self, name: bytes) -> bytes:
+        raise ValueError(f"a record has no {name.decode()!r}")
+
+    def number(self, name: bytes) -> int:
+        return int.from_bytes(self[name], "little")
+
+
+class _Ros1Record(NamedTuple):
+    kind: int
+    fields: _Ros1Fields
+    start: int
+    size: int
+
+
+def _ros1_messages(file: Region) -> Iterator[Message]:
+    channels: dict[int, Channel] = {}
+    records = _ros1_records(file, len(_ROS1_MAGIC))
+    if (header := next(records, None)) is None:
+        raise EOFError
+    if header.fields.get(b"encryptor"):
+        raise ValueError("it is encrypted, and `rosbag decrypt` undoes that")
+    chunks = chunks_listed = 0
+    for record in records:
+        if record.kind == _ROS1_CHUNK:
+            compression, size = as_text(record.fields[b"compression"]), record.fields.number(b"size")
+            chunk = file.chunk(record.start, record.size, compression, size)
+            for inner in _ros1_records(chunk, 0):
+                yield from _ros1_take(chunk, inner, channels)
+        else:  # the records of a chunk that was never closed lie outside it
+            yield from _ros1_take(file, record, channels)
+        chunks += record.kind == _ROS1_CHUNK
+        chunks_listed += record.kind == _ROS1_CHUNK_INFO
+    if not header.fields.number(b"index_pos") or min(chunks, chunks_listed) < header.fields.number(b"chunk_count"):
+        raise EOFError
+
+
+def _ros1_records(region: Region, start: int) -> Iterator[_Ros1Record]:
+    while start < region.size:
+        header_size = region.number(start, 4)
+        header = region.read(start + 4, header_size + 4)
+        fields, size = _Ros1Fields.of(header[:-4]), int.from_bytes(header[-4:], "little")
+        yield _Ros1Record(fields.number(b"op"), fields, start + header_size + 8, size)
+        start += header_size + 8 + size
+    if start > region.size:
+        raise EOFError
+
+
+def _ros1_take(region: Region, record: _Ros1Record, channels: dict[int, Channel]) -> Iterator[Message]:
+    kind, fields, start, size = record
+    if kind == _ROS1_MESSAGE:
+        nanoseconds, seconds = divmod(fields.number(b"time"), 1 << 32)
+        yield region.message(channels.get(fields.number(b"conn")), seconds * 10**9 + nanoseconds, start, size)
+    elif kind == _ROS1_CONNECTION:
+        about = _Ros1Fields.of(region.read(start, size))
+        topic, type_name, definition = map(as_text, (fields[b"topic"], about[b"type"], about[b"message_definition"]))
+        channels[fields.number(b"conn")] = Channel(topic, type_name, "ros1", definition)
+    elif kind not in (_ROS1_INDEX, _ROS1_CHUNK_INFO):
+        raise ValueError(f"a record is of the unknown kind {kind}")
+
+
+def _mcap_messages(file: Region) -> Iterator[Message]:
+    known = _McapChannels()
+    for kind, start, size in _mcap_records(file, len(_MCAP_MAGIC)):
+        if kind == _MCAP_FOOTER:
+            if file.read(start + size, len(_MCAP_MAGIC)) != _MCAP_MAGIC:
+                raise ValueError("its footer is malformed")
+            return
+        if kind == _MCAP_CHUNK:
+            chunk = _mcap_chunk(file, start)
+            for record in _mcap_records(chunk, 0):
+                yield from known.take(chunk, *record)
+        else:
+            yield from known.take(file, kind, start, size)
+    raise EOFError
+
+
+def _mcap_records(region: Region, start: int) -> Iterator[tuple[int, int, int]]:
+    """The kind of each, and the start and size of its content."""
+    while start < region.size:
+        size, kind = divmod(region.number(start, _MCAP_RECORD_HEAD), 256)
+        if not kind:
+            raise ValueError("it has zeros in place of a record")
+        yield kind, start + _MCAP_RECORD_HEAD, size
+        start += _MCAP_RECORD_HEAD + size
+    if start > region.size:
+        raise EOFError
+
+
+def _mcap_chunk(file: Region, start: int) -> Region:
+    unpacked_size, checksum = file.number(start + 16, 8), file.number(start + 24, 4)
+    (compression,), start = _mcap_texts(file, start + 28, 1)
+    chunk = file.chunk(start + 8, file.number(start, 8), compression, unpacked_size)
+    if checksum and chunk.size == unpacked_size and zlib.crc32(chunk.read(0, chunk.size)) != checksum:
+        raise ValueError("a chunk does not match its checksum")
+    return chunk
+
+
+def _mcap_texts(region: Region, start: int, count: int) -> tuple[list[str], int]:
+    """Strings that follow each other, and where they end."""
+    texts = []
+    for _ in range(count):
+        size = region.number(start, 4)
+        texts.append(as_text(region.read(start + 4, size)))
+        start += 4 + size
+    return texts, start
+
+
+class _McapChannels:
+    """The schemas and channels so far."""
+
+    def __init__(self) -> None:
+        self._schemas: dict[int, list[str]] = {}
+        self._channels: dict[int, Channel] = {}
+
+    def take(self, region: Region, kind: int, start: int, size: int) -> Iterator[Message]:
+        if kind == _MCAP_MESSAGE:
+            head = region.read(start, _MCAP_MESSAGE_HEAD)
+            channel, time = self._channels.get(int.from_bytes(head[:2], "little")), int.from_bytes(head[6:14], "little")
+            yield region.message(channel, time, start + _MCAP_MESSAGE_HEAD, size - _MCAP_MESSAGE_HEAD)
+        elif kind == _MCAP_SCHEMA:
+            self._schemas[region.number(start, 2)] = _mcap_texts(region, start + 2, 3)[0]
+        elif kind == _MCAP_CHANNEL:
+            type_name, _, definition = self._schemas.get(region.number(start + 2, 2), ("", "", ""))
+            (topic, encoding), _ = _mcap_texts(region, start + 4, 2)
+            self._channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
+
+
+def _whole_pages(file: Region) -> tuple[int, bool]:
+    """How many bytes SQLite may be shown, as it would fill a page that is cut with zeros; and whether that is all."""
+    header = file.read(0, 100)
+    page = max(512, int.from_bytes(header[16:18], "big") if bytes(header[16:18]) != b"\0\1" else 1 << 16)
+    size = file.size - file.size % page
+    return size, size == file.size >= page * int.from_bytes(header[28:32], "big")
+
+
+def _sqlite_messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
+    with _connected(path, is_own_copy) as database:
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        if not {"topics", "messages"} <= tables:
+            raise ValueError("it is an SQLite file without the tables of a bag")
+        definitions = {}
+        if "message_definitions" in tables:  # since ROS 2 Iron
+            definitions = dict(
+                database.execute("SELECT topic_type, encoded_message_definition FROM message_definitions")
+            )
+        channels = {
+            number: Channel(str(topic), str(name), str(encoding), str(definitions.get(name) or ""))
+            for number, topic, name, encoding in database.execute(
+                "SELECT id, name, type, serialization_format FROM topics"
+            )
+        }
+        for row, topic, time, data in database.execute(
+            "SELECT id, topic_id, timestamp, data FROM messages ORDER BY id"
+        ):
+            if not (isinstance(row, int) and isinstance(time, int) and time >= 0 and isinstance(data, bytes)):
+                raise ValueError(f"its message {row} is malformed")
+            yield Region.of(data).message(channels.get(topic), time, 0, len(data))._replace(row=row)
+
+
+def sqlite_rows(path: Path, wanted: Iterable[int]) -> Iterator[bytes]:
+    """The data of these messages. Each call has a connection of its own, so threads and forked workers share none."""
+    with _connected(path, False) as database:
+        for row in wanted:
+            if not (found := database.execute("SELECT data FROM messages WHERE id = ?", (row,)).fetchone()):
+                raise ValueError(f"its message {row} is gone")
+            yield found[0]
+
+
+@contextmanager
+def _connected(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
+    """Only as `immutable` does SQLite write nothing beside a file. It then ignores a write-ahead log."""
+    address = path.as_uri() + ("" if is_own_copy else "?mode=ro&immutable=1")
+    try:
+        with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as database:
+            database.text_factory = as_text
+            if is_own_copy:
+                database.execute("PRAGMA writable_schema = ON")  # or a file shorter than it declares is refused whole
+            yield database
+    except sqlite3.Error as error:
+        raise ValueError(str(error)) from None
 
 
 def kind_of(file: SourceFile) -> str:
@@ -52,7 +357,7 @@ def explaining_damage(file: SourceFile) -> Iterator[None]:
 
 
 def _magic(file: Region) -> bytes:
-    head = bytes(file.read(0, min(file.size, len(database.MAGIC))))
+    head = bytes(file.read(0, min(file.size, len(_SQLITE_MAGIC))))
     for magic in _KINDS:
         if head.startswith(magic):
             return magic
@@ -63,10 +368,10 @@ def _magic(file: Region) -> bytes:
 
 def _stored(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
     magic = _magic(file)
-    if magic == database.MAGIC:
+    if magic == _SQLITE_MAGIC:
         return _from_database(path, file, is_own_copy)
     if magic != ZSTD_MAGIC:
-        return ros1.messages(file) if magic == ros1.MAGIC else mcap.messages(file)
+        return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file)
     if is_own_copy:
         raise ValueError("it is compressed twice")
     return _from_zstd(path, file.size)
@@ -80,18 +385,18 @@ def _from_zstd(path: Path, size: int) -> Iterator[Message]:
 
 
 def _from_database(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
-    size, is_whole = database.whole_pages(file)
+    size, is_whole = _whole_pages(file)
     log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
     has_log = log.is_file() and log.stat().st_size > 0
     if is_whole and not has_log and not is_remote(path):  # SQLite reads only local files
-        yield from database.messages(path, is_own_copy)
+        yield from _sqlite_messages(path, is_own_copy)
         return
     with _scratch_file() as copy, suppress(*(() if is_whole else (ValueError,))):
         _copy(path, copy)
         os.truncate(copy, size)
         if has_log:
             _copy(log, Path(f"{copy}{LOG_SUFFIX}"))
-        yield from map(_unplaced, database.messages(copy, True))
+        yield from map(_unplaced, _sqlite_messages(copy, True))
     if not is_whole:
         raise EOFError
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.errors import DataError
-from demoreel.formats.ros.definitions import UnreadableError
+from demoreel.formats.ros.decoder import UnreadableError
 from demoreel.storage import limits
 
 _NAMED = re.compile(r"(mono|rgb|bgr)(a?)(8|16)")

@@ -18,15 +18,22 @@ from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
+from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
 from demoreel.formats.numbering import numbering_notes
-from demoreel.formats.ros.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
-from demoreel.formats.ros.bag import Bag, lost_metadata
-from demoreel.formats.ros.columns import Aligned, Episodes
-from demoreel.formats.ros.finding import SUFFIX, bags_at
-from demoreel.formats.ros.frames import FrameColumn
-from demoreel.formats.ros.roles import action_and_state, dimensions_of, is_named_command
-from demoreel.formats.ros.survey import REVISION, Survey
-from demoreel.formats.ros.timeline import OTHER_TOPICS, Alignment, Timeline, default_topic, named_topic, plan
+from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
+from demoreel.formats.ros.files import SUFFIX, bags_at
+from demoreel.formats.ros.index import REVISION, Bag, Survey, lost_metadata
+from demoreel.formats.ros.timeline import (
+    OTHER_TOPICS,
+    Alignment,
+    Timeline,
+    action_and_state,
+    default_topic,
+    dimensions_of,
+    is_named_command,
+    named_topic,
+    plan,
+)
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry

@@ -4,11 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.formats.ros.series import PRESENT, STALE, UNMENTIONED
-
+# What a message says of a value. The steps that take it have the same status, or are STALE. The worst is the greatest.
+PRESENT, EMPTY, STALE, DAMAGED, UNMENTIONED = range(5)
 USUAL_GAPS = 3  # the default tolerance: a message or two may be late or lost
 LEAST_TOLERANCE_SECONDS = 0.1  # a recorder's own hiccups are longer than the gaps of a fast topic
 _UNIT_NORM = 0.01
+_STREAM_GAP_SECONDS = 0.5  # a topic with longer gaps is sent now and then
+_EVEN_SHARE = 0.9
+_STEADY = 0.01  # between the mean and the median of the gaps
 
 
 class Rule(NamedTuple):
@@ -115,3 +118,17 @@ def _slerp(start: np.ndarray, stop: np.ndarray, weight: np.ndarray) -> np.ndarra
     first, second = (share * np.sinc(share * turns) / np.sinc(turns) for share in (1 - weight, weight))
     turned = first * start + second * np.where(cosine < 0, -stop, stop)
     return np.where((np.abs(norms - 1) < _UNIT_NORM).all(axis=0), turned, np.where(weight > 0.5, stop, start))
+
+
+def even_rate(gaps: np.ndarray) -> float | None:
+    """How many come in a second, to three digits, if nearly all gaps are about as long, or their jitter cancels."""
+    median = np.median(gaps) if len(gaps) else 0
+    is_steady = len(gaps) and abs(gaps.mean() - median) < _STEADY * median
+    usual = gaps if is_steady else gaps[np.abs(gaps - median) < median / 2]
+    return float(f"{1e9 / usual.mean():.3g}") if len(usual) > _EVEN_SHARE * len(gaps) else None
+
+
+def is_stream(times: np.ndarray, duration: int) -> bool:
+    """Whether a topic is sent all the time for a good part of a recording, and not only when something changes."""
+    gaps = np.diff(times)
+    return bool(len(gaps)) and bool(4 * gaps[gaps <= _STREAM_GAP_SECONDS * 1e9].sum() >= duration)

@@ -1,0 +1,236 @@
+"""The index of a bag, which one pass builds: the times of each topic, its values, and where its frames are."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from demoreel.errors import DataError, Problem, counted
+from demoreel.formats.alignment import even_rate, is_stream
+from demoreel.formats.ros import containers
+from demoreel.formats.ros.containers import Message
+from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
+from demoreel.formats.ros.topics import Gathered, Topic, clock_resets, key_of
+from demoreel.storage.cache import Cache
+from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.documents import read_document
+from demoreel.storage.file_errors import raise_if_transient
+from demoreel.storage.files import SourceFile
+from demoreel.storage.folders import natural_key
+from demoreel.storage.locations import as_path
+
+# Raise this with any change to what a survey holds or how steps are aligned.
+REVISION = 4
+
+
+@dataclass(frozen=True)
+class Bag:
+    path: Path  # a file, or the folder of a ROS 2 bag
+    files: list[SourceFile]
+    companions: list[SourceFile]  # the metadata and write-ahead logs
+
+    @classmethod
+    def at(cls, path: Path) -> "Bag":
+        paths = bag_files(path) if path.is_dir() else [path]
+        others = [path / METADATA, *(as_path(f"{file}{containers.LOG_SUFFIX}") for file in paths)]
+        files = [SourceFile.at(file) for file in paths if not path.is_dir() or file.exists()]
+        return cls(path, files, [SourceFile.at(other) for other in others if other.exists()])
+
+
+@dataclass
+class Scan:
+    """One pass over a bag. It gives one unbroken stretch, so that steps on either side of a loss are not neighbours."""
+
+    bag: Bag
+    problems: list[str] = field(default_factory=list)
+    kind: str = ""
+    ends_early: bool = False
+    declared: dict[str, Any] = field(default_factory=dict)
+
+    def messages(self) -> Iterator[tuple[int, Message]]:
+        """Each with the number of its file."""
+        numbers, count = {as_path(file.path).name: number for number, file in enumerate(self.bag.files)}, 0
+        names = self._names(list(numbers))
+        for position, name in enumerate(names):
+            try:
+                if name not in numbers:
+                    path = self.bag.path / name
+                    raise DataError(Problem(f"{path} is missing. Finish the copy.", "missing-file", file=path))
+                file = self.bag.files[numbers[name]]
+                self.kind = containers.kind_of(file)
+                for message in containers.messages(file):
+                    count += 1
+                    yield numbers[name], message
+            except DataError as error:
+                self.problems.append(str(raise_if_transient(error)))
+                self.ends_early = bool(count)
+                if count and (later := names[position + 1 :]):
+                    text = f"{self.bag.path} is read up to the damage, without its last {counted(len(later), 'file')}."
+                    self.problems.append(Problem(text, "missing-rows", file=self.bag.path / later[0]))
+                    return
+        if not self.problems and count < (expected := self.declared.get("message_count", 0)):
+            text = f"{self.bag.path / METADATA} counts {counted(expected, 'message')}, and the bag holds {count:,}."
+            self.problems.append(Problem(text, "missing-rows", file=self.bag.path, expected=expected, found=count))
+
+    def _names(self, found: list[str]) -> list[str]:
+        """The files that the metadata lists, or without it those that are there."""
+        if not self.bag.path.is_dir():
+            return found
+        try:
+            self.declared = _declared(self.bag.path / METADATA)
+        except DataError as error:
+            self.problems.append(Problem(str(raise_if_transient(error)), "bad-metadata", file=self.bag.path / METADATA))
+            return found
+        listed = {PurePosixPath(str(name)).name for name in self.declared["relative_file_paths"]}
+        # Old releases list a file without its suffix, and people unpack a file and leave the list as it was.
+        by_stem = {SUFFIX.sub("", name): name for name in found}
+        names = {name if name in found else by_stem.get(SUFFIX.sub("", name), name) for name in listed}
+        if len(names) == len(found) == 1:  # renamed
+            return found
+        unlisted = [name for stem, name in by_stem.items() if stem not in {SUFFIX.sub("", name) for name in names}]
+        for name in unlisted:
+            text = f"{self.bag.path / METADATA} does not list {name}, so that is not read. Run `ros2 bag reindex`."
+            self.problems.append(Problem(text, "bad-metadata", file=self.bag.path / METADATA))
+        return sorted(names, key=natural_key)
+
+
+def _declared(path: Path) -> dict[str, Any]:
+    declared: Any = read_document(path).get(METADATA_KEY)
+    try:
+        counts = [topic["message_count"] for topic in declared["topics_with_message_count"] or []]
+        is_whole = declared["version"] and isinstance(declared["relative_file_paths"], list)
+        if is_whole and isinstance(declared["message_count"], int) and (counts or not declared["message_count"]):
+            return declared
+    except (KeyError, TypeError):
+        pass
+    raise DataError(f"{path} is cut off or malformed. The bag is read without it; `ros2 bag reindex` writes it again.")
+
+
+def lost_metadata(root: Path, paths: list[Path]) -> list[str]:
+    """ROS 2 names a bag's files after its folder, and writes the metadata when the recording ends."""
+    problems: dict[Path, str] = {}
+    for path in paths if root.is_dir() else []:
+        metadata = path.parent / METADATA
+        if re.fullmatch(rf"{re.escape(path.parent.name)}(_0)?\.(mcap|db3)(\.zstd)?", path.name):
+            state, code = ("unreadable", "bad-metadata") if metadata.exists() else ("missing", "missing-file")
+            text = (
+                f"{metadata} is {state}, as an interrupted recording leaves it, so each file beside it is an episode. "
+                "Run `ros2 bag reindex`."
+            )
+            problems[metadata] = Problem(text, code, file=metadata)
+    return list(problems.values())
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One run of the recorder's clock, which is nearly always the whole bag.
+
+    It holds the facts, and loads the arrays when asked: a dataset's messages together may not fit in memory.
+    """
+
+    bag: Bag
+    facts: dict[str, Any]  # of the whole bag
+    load_bag: Callable[[], Entry]
+    run: int = 0
+
+    @classmethod
+    def of(cls, bag: Bag, cache: Cache) -> list["Survey"]:
+        arguments = ("survey", str(bag.path)), (bag, REVISION), partial(_survey, bag)
+        load: Callable[[], Entry]
+        if stored := cache.store(*arguments):
+            facts, load = stored.meta, partial(cache.load, *arguments)
+        else:
+            entry = _survey(bag).in_memory()
+            facts, load = entry.meta, lambda: entry
+        return [cls(bag, facts, load, run) for run in range(len(facts["runs"]))]
+
+    @property
+    def topics(self) -> dict[str, dict[str, Any]]:
+        """Of every topic that has messages: its type, their count, the first one's row, and how they are paced."""
+        return self.facts["runs"][self.run]
+
+    @cached_property
+    def fields(self) -> dict[str, dict[str, Any]]:
+        """For each key its `Series.about`, and its topic."""
+        return {key: about for key, about in self.facts["fields"].items() if about["topic"] in self.topics}
+
+    @property
+    def ends_early(self) -> bool:
+        return self.facts["ends_early"] and self.run == len(self.facts["runs"]) - 1
+
+    def load(self) -> dict[str, np.ndarray]:
+        """The arrays "times <topic>", "values <key>" and "states <key>"."""
+        arrays, owners = self.load_bag().arrays, {f"times {topic}": about for topic, about in self.topics.items()}
+        for key, about in self.fields.items():
+            owners[f"values {key}"] = owners[f"states {key}"] = self.topics[about["topic"]]
+        return {name: arrays[name][own["first"] : own["first"] + own["count"]] for name, own in owners.items()}
+
+
+def _survey(bag: Bag) -> Draft:
+    scan, topics = Scan(bag), dict[str, Topic]()
+    for number, (file, message) in enumerate(scan.messages()):
+        if (name := key_of(message.channel.topic)) not in topics:
+            topics[name] = Topic(message.channel)
+        topics[name].add(number, file, message)
+    resets, seconds = clock_resets([publisher for topic in topics.values() for publisher in topic.stored()])
+    if resets is None:
+        text = (
+            f"{bag.path}: the recorder's clock goes back by {seconds:.3g} s, and the messages are not stored in the "
+            "order of their arrival, so the runs cannot be told apart. Write each run to a bag of its own."
+        )
+        raise DataError(Problem(text, "time-backwards", file=bag.path, seconds=seconds))
+    gathered = {name: topic.finish(resets) for name, topic in sorted(topics.items())}
+    arrays: dict[str, np.ndarray] = {}
+    fields: dict[str, dict[str, Any]] = {}
+    unread: dict[str, str] = {}
+    for name, found in gathered.items():
+        arrays[f"times {name}"] = found.times
+        for key, series in found.series.items():
+            if key in fields:
+                unread[f"{key} of /{name}"] = "another topic has that key"
+                continue
+            fields[key] = {**series.about, "topic": name}
+            arrays[f"values {key}"], arrays[f"states {key}"] = series.values, series.states
+        unread |= topics[name].unread
+    damage = [_damage(bag, topic) for topic in topics.values() if topic.damaged]
+    custom = scan.declared.get("custom_data")
+    facts = {
+        "kind": scan.kind,
+        "ends_early": scan.ends_early,
+        "runs": [_run(topics, gathered, run) for run in range(len(resets) + 1)],
+        "fields": fields,
+        "unread": unread,
+        "problems": scan.problems + damage,
+        "custom_data": {str(key): str(value) for key, value in custom.items()} if isinstance(custom, dict) else {},
+    }
+    return Draft(facts, arrays)
+
+
+def _run(topics: dict[str, Topic], gathered: dict[str, Gathered], run: int) -> dict[str, dict[str, Any]]:
+    times = {name: found.times[found.edges[run] : found.edges[run + 1]] for name, found in gathered.items()}
+    duration = max((int(own[-1] - own[0]) for own in times.values() if len(own)), default=0)
+    return {
+        name: {
+            "type": topics[name].type,
+            "count": len(own),
+            "first": gathered[name].edges[run],
+            "is_stamped": gathered[name].is_stamped[run],
+            "is_even": even_rate(np.diff(own)) is not None,
+            "is_stream": is_stream(own, duration),
+        }
+        for name, own in times.items()
+        if len(own)
+    }
+
+
+def _damage(bag: Bag, topic: Topic) -> str:
+    count, total = len(topic.damaged), len(topic.times)
+    text = (
+        f"{bag.path}: {count:,} of {counted(total, 'message')} of /{topic.name} cannot be read: {topic.first_damage}."
+    )
+    code = "empty-frame" if topic.first_damage.endswith("empty") else "corrupt-file"
+    return Problem(text, code, file=bag.path, damaged=count, messages=total)
