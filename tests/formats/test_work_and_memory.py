@@ -10,7 +10,8 @@ import demoreel as dr
 from builders import hdf5, rlds, zarr
 from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
-from demoreel.formats.zarr import arrays, chunks
+from demoreel.formats.zarr import arrays
+from demoreel.formats.zarr import arrays as chunks
 from demoreel.tools.diff import values as diff_values
 from demoreel.tools.pack import plan
 from demoreel.tools.stats import compute

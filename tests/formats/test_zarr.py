@@ -14,7 +14,7 @@ from builders import zarr as built
 from builders.command_line import run
 from builders.packs import open_partial
 from demoreel.errors import facts_of
-from demoreel.formats.zarr import chunks
+from demoreel.formats.zarr import arrays as chunks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CODECS = [None, built.BLOSC, {"id": "zstd"}, {"id": "gzip"}]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from demoreel.errors import DataError, Problem
-from demoreel.formats.zarr import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
+from demoreel.formats.zarr.files import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.file_errors import naming_os_errors
