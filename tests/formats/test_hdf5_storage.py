@@ -14,7 +14,6 @@ from PIL import Image
 import demoreel as dr
 from builders import hdf5
 from demoreel.formats.hdf5 import columns, indexing
-from demoreel.formats.hdf5 import indexing as leaves
 
 SHAPE = (6, 8, 3)
 BY_OFFSET = {
@@ -43,7 +42,7 @@ STORAGE = BY_OFFSET | {
 @pytest.fixture(scope="module", autouse=True)
 def tiny_tiles_count_as_large():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(leaves, "_SMALLEST_TILE_BYTES", 20)
+        patch.setattr(indexing, "_SMALLEST_TILE_BYTES", 20)
         yield
 
 

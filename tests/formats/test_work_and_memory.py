@@ -11,7 +11,6 @@ from builders import hdf5, rlds, zarr
 from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays
-from demoreel.formats.zarr import arrays as chunks
 from demoreel.tools.diff import values as diff_values
 from demoreel.tools.pack import plan
 from demoreel.tools.stats import compute
@@ -39,7 +38,7 @@ def in_hdf5(chunk, compression):
 def in_zarr(folder, count):
     values = {"action": hdf5.vectors(STEPS), "camera": FRAMES // 16, "features": FRAMES.astype(np.int16) // 16}
     path = zarr.write_buffer(folder / "one.zarr", values, [STEPS], chunk=STEPS, codec={"id": "zlib"})
-    count(chunks, "decode")
+    count(arrays, "decode")
     return path, 1
 
 

@@ -14,7 +14,7 @@ from builders import zarr as built
 from builders.command_line import run
 from builders.packs import open_partial
 from demoreel.errors import facts_of
-from demoreel.formats.zarr import arrays as chunks
+from demoreel.formats.zarr import arrays as zarr_arrays
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CODECS = [None, built.BLOSC, {"id": "zstd"}, {"id": "gzip"}]
@@ -108,8 +108,8 @@ def test_a_frame_of_a_blosc_chunk_costs_only_its_blocks(tmp_path, monkeypatch, c
     codec = built.BLOSC | {"cname": cname, "shuffle": shuffle, "blocksize": 8192}
     data = dr.open(built.write_buffer(tmp_path, {"img": values}, chunk=12, codec=codec))
     np.testing.assert_array_equal(whole(data, "img"), values)
-    decoded, decode = [], chunks.decompressor("blosc")
-    monkeypatch.setattr(chunks, "decompressor", lambda _: lambda data: decoded.append(decode(data)) or decoded[-1])
+    decoded, decode = [], zarr_arrays.decompressor("blosc")
+    monkeypatch.setattr(zarr_arrays, "decompressor", lambda _: lambda data: decoded.append(decode(data)) or decoded[-1])
     np.testing.assert_array_equal(data[1]["img"][1], values[5])
     assert 0 < sum(map(len, decoded)) < values.nbytes / 2
 

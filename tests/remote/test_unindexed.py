@@ -11,7 +11,7 @@ from builders import lerobot, rlds
 from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from demoreel.dataset import unindexed
-from demoreel.formats.lerobot import reader as lerobot_catalog
+from demoreel.formats.lerobot import reader as lerobot_reader
 from demoreel.formats.rlds import catalog as rlds_catalog
 
 
@@ -31,7 +31,7 @@ KINDS = {
 @pytest.fixture(autouse=True)
 def _all_are_large(monkeypatch):
     monkeypatch.setattr(rlds_catalog, "COSTLY_BYTES", 0)
-    monkeypatch.setattr(lerobot_catalog, "COSTLY_BYTES", 0)
+    monkeypatch.setattr(lerobot_reader, "COSTLY_BYTES", 0)
 
 
 def data_read(web):
