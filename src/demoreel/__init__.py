@@ -36,12 +36,12 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.tools.check.report import Report as Report
     from demoreel.tools.convert.converting import convert as convert
     from demoreel.tools.diff.compare import diff as diff
-    from demoreel.tools.embed.embedding import embed as embed
+    from demoreel.tools.embed import embed as embed
     from demoreel.tools.index.indexing import index as index
     from demoreel.tools.pack.packing import pack as pack
     from demoreel.tools.stats.compute import stats as stats
-    from demoreel.tools.stats.load import load_stats as load_stats
-    from demoreel.tools.stats.save import save_stats as save_stats
+    from demoreel.tools.stats.files import load_stats as load_stats
+    from demoreel.tools.stats.files import save_stats as save_stats
     from demoreel.transforms.actions import Relative as Relative
     from demoreel.transforms.actions import Rotation as Rotation
     from demoreel.transforms.actions import WrapAngles as WrapAngles
@@ -84,12 +84,11 @@ _NAMES_IN = {
     "tools.diff.compare": ["diff"],
     "tools.check.checking": ["check"],
     "tools.check.report": ["Finding", "Report"],
-    "tools.embed.embedding": ["embed"],
+    "tools.embed": ["embed"],
     "tools.index.indexing": ["index"],
     "tools.pack.packing": ["pack"],
     "tools.stats.compute": ["stats"],
-    "tools.stats.load": ["load_stats"],
-    "tools.stats.save": ["save_stats"],
+    "tools.stats.files": ["load_stats", "save_stats"],
     "transforms.actions": ["Relative", "Rotation", "WrapAngles"],
     "transforms.arranging": ["Concat", "Drop", "Rename", "Slice", "Widen"],
     "transforms.augment": ["ColorJitter", "Letterbox", "RandomCrop", "RandomFlip"],

@@ -10,8 +10,8 @@ import pytest
 import demoreel as dr
 from builders import toy_format
 from builders.command_line import run
-from demoreel.tools.bench import pack as bench_pack
-from demoreel.tools.bench.loader import Speed
+from demoreel.tools import bench as bench_pack
+from demoreel.tools.bench import Speed
 
 installed = toy_format.installed
 QUICK = ("--seconds", 0.04, "--threads", 1)

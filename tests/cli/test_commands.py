@@ -15,8 +15,8 @@ import demoreel as dr
 from builders import toy_format
 from builders.command_line import run
 from demoreel.media import video_decoder
-from demoreel.tools.bench import loader
-from demoreel.tools.demo import dataset as demo_dataset
+from demoreel.tools import bench
+from demoreel.tools.demo import recording as demo_dataset
 
 installed = toy_format.installed
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -105,7 +105,7 @@ def test_bench_leaves_out_incomplete_episodes_and_says_so(path):
 
 
 def test_every_module_that_bench_watches_for_exists():
-    assert [module for module in loader._STAGE_OF_MODULE if find_spec(module) is None] == []
+    assert [module for module in bench._STAGE_OF_MODULE if find_spec(module) is None] == []
 
 
 def test_bench_tells_stages_apart_by_the_innermost_call():
@@ -113,7 +113,7 @@ def test_bench_tells_stages_apart_by_the_innermost_call():
         return eval("lambda: then()", {"__name__": module, "then": then})
 
     def stage():
-        return loader._stage(sys._getframe())
+        return bench._stage(sys._getframe())
 
     assert stage() == "assemble"
     assert called_from("demoreel.formats.rlds.reader", called_from("demoreel.media.images", stage))() == "decode"

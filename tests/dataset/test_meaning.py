@@ -8,7 +8,7 @@ import demoreel as dr
 from builders import episodes, hdf5
 from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
-from demoreel.dataset.evidence import with_evidence
+from demoreel.dataset.guesses import with_evidence
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 CAMERA = "observations/images/cam_high"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from builders.video import moving_frames, played, write_video
-from demoreel.media.video_copy import Cut, join_cuts
 from demoreel.media.video_decoder import decode_frames
+from demoreel.media.video_encoder import Cut, join_cuts
 from demoreel.media.video_index import VideoIndex, describe
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from builders.video import grey_frames, moving_frames, played, write_video
-from demoreel.media.video_copy import Cut, join_cuts
 from demoreel.media.video_decoder import decode_frames
-from demoreel.media.video_encoder import ENCODERS, Encoding, encode_video, frame_rate
+from demoreel.media.video_encoder import ENCODERS, Cut, Encoding, encode_video, frame_rate, join_cuts
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile

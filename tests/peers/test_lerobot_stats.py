@@ -7,7 +7,7 @@ from lerobot.datasets.compute_stats import aggregate_stats
 from lerobot.datasets.io_utils import load_stats
 
 from demoreel.tools.stats.compute import stats
-from demoreel.tools.stats.save import save_stats
+from demoreel.tools.stats.files import save_stats
 
 DATASET = Path(__file__).parents[1] / "fixtures" / "lerobot_v30"
 

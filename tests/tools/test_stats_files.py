@@ -8,8 +8,7 @@ import pytest
 
 import demoreel as dr
 from demoreel.tools.stats.compute import stats
-from demoreel.tools.stats.load import load_stats
-from demoreel.tools.stats.save import save_stats
+from demoreel.tools.stats.files import load_stats, save_stats
 from demoreel.transforms.statistics import Stats, measure
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -14,6 +14,8 @@ Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
 STEP_NUMBER = "timestep_number"  # the field that holds the numbers under which steps are stored, if they have any
+# A text field. Each step has a JSON list of messages, each with the `timestamp` from which on it holds.
+PERSISTENT = "language_persistent"
 UNITS = ("m", "mm", "rad", "deg")
 # What stands for the flip of a merge whose datasets differ in it, and for that of a recipe which does not record it.
 MIXED_FLIP, UNKNOWN_FLIP = "mixed", "unknown"

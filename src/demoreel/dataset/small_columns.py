@@ -1,15 +1,21 @@
-"""Columns that are small enough to hold whole: one contiguous array each, so that a batch is one `take`."""
+"""Columns that are small enough to hold whole: one contiguous array each, so that a batch is one `take`.
 
+A field that episodes store in different dtypes, which readers widen to one.
+
+A small column of a format that marks single rows as absent or unreadable.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
@@ -92,6 +98,29 @@ class SmallColumn(Column):
                 absent[start:stop] = True
         words = np.array(entry.meta["words"], TEXT) if self.field.kind == "text" else None
         return _Held(values, words, absent)
+
+
+class MarkedRows(Protocol):
+    def entry(self) -> Entry: ...
+
+    def require_readable(self, rows: np.ndarray) -> None: ...
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None: ...
+
+
+class MarkedColumn(SmallColumn):
+    def __init__(
+        self, field: Field, starts: np.ndarray, marked: MarkedRows, gaps: Mapping[int, Gap] | None = None
+    ) -> None:
+        super().__init__(field, starts, marked.entry, gaps)
+        self._marked = marked
+
+    def _require_readable(self, rows: np.ndarray) -> None:
+        self._marked.require_readable(rows)
+        super()._require_readable(rows)
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._marked.absent(rows)
 
 
 def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
@@ -180,3 +209,21 @@ def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
     except DataError as error:
         return raise_if_transient(error)
     return out
+
+
+def mixed_types(key: str, stored: Mapping[str, tuple[str, np.dtype]], read_as: np.dtype) -> list[Problem]:
+    """The episodes that store a field in another dtype than most. `stored` has each one's file and dtype, by id."""
+    usual = Counter(dtype for _, dtype in stored.values()).most_common(1)[0][0]
+    return [
+        Problem(
+            f"{file} stores {key!r} as {dtype}, and other episodes have {usual}. It is read as {read_as}.",
+            "mixed-precision" if {dtype.kind, usual.kind} in ({usual.kind}, {"i", "u"}) else "changing-field",
+            file=file,
+            episode=episode,
+            field=key,
+            expected=str(usual),
+            found=str(dtype),
+        )
+        for episode, (file, dtype) in stored.items()
+        if dtype != usual
+    ]

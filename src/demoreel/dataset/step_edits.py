@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.deltas import accumulated
 from demoreel.dataset.edited_meta import with_rate, without_statistics
 from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.field import TEXT_FIELD
+from demoreel.dataset.field import PERSISTENT, TEXT_FIELD
 from demoreel.dataset.idle import moving
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
-from demoreel.dataset.step_fields import with_kept_steps
-from demoreel.dataset.timed_messages import PERSISTENT, Restamped
+from demoreel.dataset.step_fields import Restamped, accumulated, with_kept_steps
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 

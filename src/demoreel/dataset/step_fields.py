@@ -2,19 +2,31 @@
 
 They are flags and sparse rewards, which mark an end or an event; counters; the numbers of goal steps; and the
 observations of the next step. No format declares them, so they are known by their names and then by their values.
+
+Keep deltas true when steps are left out: each step that stays takes on the motion up to the next. Keep the times in
+LeRobot's persistent messages true when an edit leaves out steps.
 """
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, runs, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, runs, starts_of
+from demoreel.dataset.dimensions import AXES, Dimensions, format_dimensions, rotation_width
+from demoreel.dataset.field import PERSISTENT, Field
+from demoreel.dataset.guesses import is_named_action, with_evidence
 from demoreel.dataset.mapped_columns import KeptSteps, cut
+from demoreel.dataset.rotations import from_matrices, to_matrices
+from demoreel.dataset.view import View
 from demoreel.errors import DataError
 
+_SUMMED = ("joint", *AXES, "gripper", "other")
+_SLACK = 0.01  # of a step, since the times are float32
 _BEFORE = r"(.*[/.])?"
 _FLAG = re.compile(
     _BEFORE + r"(is_)?(dones?|terminals?|terminated|terminations?|truncated|truncations?|timeouts?|success|fail"
@@ -27,6 +39,153 @@ _NEXT = re.compile(r"next[_./](obs|observations?|states?)([/.].*)?")
 
 # From an episode's recorded values, and the steps that stay, the values of those steps.
 Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def delta_actions(data: View) -> dict[str, Field]:
+    """The commands that hold deltas, as far as is known or their values show."""
+    fields, actions = {key: column.field for key, column in with_evidence(data).columns.items()}, data.roles.action
+    return {
+        key: field
+        for key, field in fields.items()
+        if (key in actions or is_named_action(key)) and any(one.motion == "delta" for one in field.dimensions or ())
+    }
+
+
+def accumulated(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
+    """For each command that holds deltas, a column whose kept rows also cover the steps that follow and are left out.
+
+    `kept_steps` has the ascending steps of every episode of the source. Raises ValueError where that cannot be exact.
+    """
+    source = data.source
+    if all(len(steps) == length for steps, length in zip(kept_steps, source.lengths.tolist(), strict=True)):
+        return {}
+    columns: dict[str, Column] = {}
+    for key, field in delta_actions(data).items():
+        _require_exact(key, field, data)
+        column = source.columns[key]
+        spans = np.ones(column.starts[-1], np.int64)
+        for start, steps, length in zip(column.starts.tolist(), kept_steps, source.lengths.tolist(), strict=False):
+            spans[start + steps] = np.diff(steps, append=length)
+        columns[key] = _Accumulated(column, field, spans)
+    return columns
+
+
+def _require_exact(key: str, field: Field, data: View) -> None:
+    dimensions = field.dimensions or ()
+    if field.dtype.kind != "f":
+        cause = f"they are {field.dtype}, which may be codes and not amounts"
+    elif any(one.motion is None and one.part != "gripper" for one in dimensions):
+        cause = "it is not known whether its other dimensions are deltas too"
+    elif any(one.motion == "delta" and one.part == "rotation" for one in dimensions):
+        cause = "the form or the scale of its rotation is not known"
+    elif any(one.motion == "delta" and one.part is None for one in dimensions):
+        cause = "it is not known which of them form a rotation, which must be composed and not summed"
+    else:
+        return
+    raise ValueError(
+        f"{key!r} of {data.path} holds deltas ({format_dimensions(dimensions)}), so leaving out steps would lose "
+        f"motion. They cannot be added up, because {cause}. Say what they are, as in "
+        f"describe(dimensions={{{key!r}: 'delta xyz, delta rotvec, position gripper'}}) or '7 delta joints', "
+        "with 'velocity' for 'delta' if they are speeds; or drop the field, and train on the state with Relative."
+    )
+
+
+class _Accumulated(WrappedColumn):
+    """Row `r` is the motion of the `spans[r]` rows from it. What is no delta keeps the first row's value."""
+
+    def __init__(self, inner: Column, field: Field, spans: np.ndarray) -> None:
+        super().__init__(inner, field)
+        self.is_slice = False
+        self._spans = spans
+        dimensions = field.dimensions or ()
+        self._summed = [at for at, one in enumerate(dimensions) if one.motion == "delta" and one.part in _SUMMED]
+        self._rotations = list(_delta_rotations(dimensions))
+        self._grippers = [
+            (at, *sorted((one.closed, one.open)))
+            for at, one in enumerate(dimensions)
+            if one.motion == "delta" and one.closed is not None and one.open is not None
+        ]
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if not len(rows):
+            return
+        covered, firsts = self._covered(rows)
+        stored = np.empty((len(covered), *self.field.shape), self.field.dtype)
+        self.inner.read(covered, stored)
+        values = stored.reshape(len(covered), -1).astype(np.float64)
+        total, spans = values[firsts], self._spans[rows]
+        total[:, self._summed] = np.add.reduceat(values[:, self._summed], firsts)
+        for at, low, high in self._grippers:  # to be told twice to shut is to be told once
+            total[:, at] = total[:, at].clip(low, high)
+        for place, form in self._rotations:
+            turns = to_matrices(values[:, place], form)
+            composed = turns[firsts]
+            for later in range(1, spans.max()):  # about fixed axes, so each later turn multiplies from the left
+                goes_on = spans > later
+                composed[goes_on] = turns[firsts[goes_on] + later] @ composed[goes_on]
+            total[spans > 1, place] = from_matrices(composed[spans > 1], form)
+        out[...] = total.reshape(out.shape)
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        covered, firsts = self._covered(rows)
+        absent = self.inner.absent(covered)
+        return absent if absent is None or not len(rows) else np.logical_or.reduceat(absent, firsts)
+
+    def _covered(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inner rows that `rows` cover, one span after another, and where each span begins among them."""
+        spans = self._spans[rows]
+        firsts = starts_of(spans)[:-1]
+        return (rows - firsts).repeat(spans) + np.arange(spans.sum()), firsts
+
+    each = Column.each
+    read_runs = Column.read_runs
+    origin = Column.origin
+    uncut = Column.uncut
+
+
+def _delta_rotations(dimensions: Dimensions) -> Iterator[tuple[slice, str]]:
+    """The place and the form of each rotation that is a delta."""
+    start = 0
+    for dimension, run in groupby(dimensions):
+        stop = start + len(list(run))
+        if dimension.motion == "delta" and (width := rotation_width(dimension.part)):
+            yield from ((slice(at, at + width), str(dimension.part)) for at in range(start, stop, width))
+        start = stop
+
+
+class Restamped(ChangedColumn):
+    """Messages of the kept steps. Each begins at the first of those steps that it held for, counted at the new rate."""
+
+    def __init__(self, messages: Column, kept: KeptSteps, old_fps: float, new_fps: float) -> None:
+        super().__init__(messages, lambda texts: texts)
+        self._kept, self._old_fps, self._new_fps = kept, old_fps, new_fps
+        self._text: Callable[[int, str], str] = lru_cache(4096)(self._restamp)
+
+    each = Column.each
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+        out[...] = list(map(self._text, self.locate(rows)[0].tolist(), out.tolist()))
+
+    def _restamp(self, episode: int, text: str) -> str:
+        length = self._kept.lengths.item(episode)
+        if length == self._kept.before[episode]:
+            return text
+        steps = self._kept.recorded(np.full(length, episode), np.arange(length))
+        try:
+            messages = json.loads(text)
+            for message in messages:
+                old_step = message["timestamp"] * self._old_fps
+                if steps[0] - _SLACK <= old_step <= steps[-1] + _SLACK:
+                    seconds = steps.searchsorted(old_step - _SLACK) / self._new_fps
+                elif old_step < steps[0]:  # it stays in order, before the episode's start
+                    seconds = (old_step - steps[0]) / self._old_fps
+                else:
+                    seconds = (length - 1) / self._new_fps + (old_step - steps[-1]) / self._old_fps
+                message["timestamp"] = np.float32(seconds).item()
+        except (ValueError, TypeError, KeyError) as error:
+            raise DataError(f"{PERSISTENT!r} holds no list of timed messages ({error}). Drop that field.") from error
+        return json.dumps(messages, ensure_ascii=False)
 
 
 def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:

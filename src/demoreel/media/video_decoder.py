@@ -12,8 +12,7 @@ from av.video.reformatter import VideoReformatter
 
 from demoreel.errors import DataError
 from demoreel.media.video_depth import DepthScale, holds_depth
-from demoreel.media.video_index import Stream, VideoIndex
-from demoreel.media.video_units import carries_settings
+from demoreel.media.video_index import Stream, VideoIndex, carries_settings
 from demoreel.storage.scattered import Span, looking_ahead
 
 _DECODERS_PER_THREAD = 8

@@ -18,9 +18,9 @@ from pathlib import PurePath
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
+from demoreel.dataset.derived_columns import rewritten
 from demoreel.dataset.dimensions import Dimensions, parse_dimensions
 from demoreel.dataset.editing import view
-from demoreel.dataset.episode_columns import rewritten
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from demoreel.dataset.derived_columns import ordered_like
-from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import Field, order_by_name
+from demoreel.dataset.guesses import with_evidence
 from demoreel.errors import listing
 from demoreel.sampling.gather import Gatherer
 from demoreel.storage.folders import natural_key

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure, starts_of
-from demoreel.dataset.derived_columns import cast, ordered_like, resized
-from demoreel.dataset.episode_columns import rewritten, step_numbers
+from demoreel.dataset.derived_columns import cast, ordered_like, resized, rewritten, step_numbers
 from demoreel.dataset.field import EPISODE, STEP
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.dataset.small_columns import episode_text

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from demoreel.dataset.deltas import delta_actions
 from demoreel.dataset.field import Field
+from demoreel.dataset.step_fields import delta_actions
 from demoreel.dataset.view import View
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.window import Window

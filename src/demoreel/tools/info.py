@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demoreel.dataset.description import description_of
-from demoreel.dataset.evidence import with_evidence
 from demoreel.dataset.field import TASK, TEXT
+from demoreel.dataset.guesses import with_evidence
 from demoreel.dataset.meaning import Origin, Roles
 from demoreel.dataset.source import Catalog, Source
 from demoreel.dataset.view import View

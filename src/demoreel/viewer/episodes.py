@@ -10,7 +10,7 @@ from demoreel.formats.outline import preview
 from demoreel.render.display import camera_keys, is_drawable, recorded_times, title_of
 from demoreel.render.histograms import dimension_labels
 from demoreel.tools.info import first_tasks
-from demoreel.tools.timeline.changes import Timeline, timeline
+from demoreel.tools.timeline import Timeline, timeline
 from demoreel.viewer.viewed import Viewed
 
 _MOST_CAMERAS = 6  # shown at first

@@ -19,7 +19,7 @@ from demoreel.dataset.episode import EpisodeView
 from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.render.histograms import action_histograms
-from demoreel.tools.tree.describe import tree
+from demoreel.tools.tree import tree
 from demoreel.viewer import episodes, model_input, overview
 from demoreel.viewer.checking import Checking
 from demoreel.viewer.frames import LONGEST_SIDE, Cameras

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import Window
-    from demoreel.tools.bench.loader import Speed
-    from demoreel.tools.bench.pack import PackTrial
+    from demoreel.tools.bench import PackTrial, Speed
 
 _PROFILE_SHARE = 0.3
 _TRIAL_SHARE = 0.5
@@ -50,8 +49,7 @@ def bench(
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench.loader import measure_speed, measure_stages
-    from demoreel.tools.bench.pack import could_gain
+    from demoreel.tools.bench import could_gain, measure_speed, measure_stages
 
     if recipe is not None and (fields or size):
         raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
@@ -112,7 +110,7 @@ def _whole_part(data: "View", windows: "Mapping[str, Window]") -> "View":
 
 
 def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable[[float], None]) -> "PackTrial | None":
-    from demoreel.tools.bench.pack import try_pack
+    from demoreel.tools.bench import try_pack
 
     try:
         return try_pack(samples, speed, seconds, advance)

@@ -14,7 +14,7 @@ from demoreel.runtime.progress import progress_bar
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench.loader import Speed
+    from demoreel.tools.bench import Speed
 
 _CAMERA = "obs/camera_image"
 _FRAME_CELLS = 25
@@ -33,7 +33,7 @@ def demo(
     A simulated arm reaches for things on a table, in front of a camera. Batches come from HDF5, and then from video.
     """
     from demoreel.formats.opening import open
-    from demoreel.tools.demo.dataset import EPISODES, demo_dataset
+    from demoreel.tools.demo.recording import EPISODES, demo_dataset
     from demoreel.tools.info import describe
     from demoreel.tools.starter import starter_code
 
@@ -63,7 +63,7 @@ def _show_episode(data: "View") -> None:
 
 def _measure(data: "View") -> tuple["Samples", "Speed"]:
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench.loader import measure_speed
+    from demoreel.tools.bench import measure_speed
     from demoreel.tools.starter import starter_fields, starter_windows
 
     samples = Samples(data, starter_windows(data, [*starter_fields(data), "task"]))

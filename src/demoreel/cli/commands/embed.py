@@ -24,7 +24,7 @@ def embed(
 
     If it is stopped, the same command continues. It needs: pip install 'demoreel[embed]'
     """
-    from demoreel.tools.embed import embedding
+    from demoreel.tools import embed as embedding
 
     options: dict[str, Any] = {"size": parse_size(size), "fields": fields or None, "batch_size": batch_size}
     with running_on(ray):

@@ -53,7 +53,7 @@ def stats(
     from demoreel.storage.outputs import output_path, require_apart, require_free
     from demoreel.tools.stats.compute import action_mask, chosen_fields, side_by_side
     from demoreel.tools.stats.compute import stats as measured
-    from demoreel.tools.stats.save import check_layout, save_stats, with_roles
+    from demoreel.tools.stats.files import check_layout, save_stats, with_roles
 
     if out is None and (layout or rename or dataset or as_stored or overwrite):
         raise ValueError(

@@ -10,7 +10,7 @@ from demoreel.cli.output import note, plain, show_json
 from demoreel.errors import counted
 
 if TYPE_CHECKING:
-    from demoreel.tools.timeline.changes import EpisodeTimeline
+    from demoreel.tools.timeline import EpisodeTimeline
 
 
 def timeline(
@@ -38,7 +38,7 @@ def timeline(
     On RoboMME it watches choice_action, is_subgoal_boundary, is_video_demo and waypoint_action. Elsewhere it watches
     the discrete fields: flags, text and gripper state. A * marks each value that has changed.
     """
-    from demoreel.tools.timeline.changes import timeline as fold
+    from demoreel.tools.timeline import timeline as fold
 
     found = fold(
         path.open(), fields=fields or (), episodes=episodes or (), tolerance=tolerance, around=step, window=window

@@ -13,8 +13,7 @@ from demoreel.cli.output import plain, show_json
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.tree.differences import Difference
-    from demoreel.tools.tree.nodes import Node, Repeats
+    from demoreel.tools.tree import Difference, Node, Repeats
 
 _INDENT = "  "
 _NARROWEST_TEXT = 40
@@ -38,7 +37,7 @@ def tree(
     Any HDF5 file is shown as it is stored, whether or not it is a dataset. Other formats are shown as episodes and
     fields.
     """
-    from demoreel.tools.tree.describe import tree as describe
+    from demoreel.tools.tree import tree as describe
 
     found = describe(
         path.path,

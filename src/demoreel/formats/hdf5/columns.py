@@ -11,8 +11,7 @@ import numpy as np
 from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
-from demoreel.dataset.mixed_types import mixed_types
-from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small
+from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
 from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, leaves_by_key, place, spread

@@ -15,7 +15,7 @@ import numpy as np
 
 from demoreel.dataset.column import Gap, runs
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
-from demoreel.dataset.mixed_types import mixed_types
+from demoreel.dataset.small_columns import mixed_types
 from demoreel.dataset.video_column import CLIP, ClipFrames
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.lerobot import tables

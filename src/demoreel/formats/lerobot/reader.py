@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
-from demoreel.dataset.field import TASK, TEXT_FIELD, Field, picture_kind
+from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field, picture_kind
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
-from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.dataset.video_column import CLIP, Camera, VideoColumn
 from demoreel.errors import DataError, Problem
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, Gap, runs
-from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD
+from demoreel.dataset.field import PERSISTENT, TASK, TEXT, TEXT_FIELD
 from demoreel.dataset.small_columns import EpisodeValues, episode_text, episode_values
-from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.errors import DataError, Problem
 
 NO_TEXT = -1  # annotation tools give this number to steps that nobody has labelled

@@ -13,9 +13,8 @@ from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.derived_columns import red_and_blue_swapped
 from demoreel.dataset.description import has_colour
 from demoreel.dataset.field import Field
-from demoreel.dataset.marked_columns import MarkedColumn
 from demoreel.dataset.meaning import Meaning, Roles
-from demoreel.dataset.small_columns import SmallColumn
+from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS

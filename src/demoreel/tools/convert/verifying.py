@@ -16,8 +16,7 @@ from demoreel.storage.cache import cached_datasets
 from demoreel.tools.convert.request import Request
 from demoreel.tools.convert.target import Mapped
 from demoreel.tools.diff.compare import MIN_PSNR, Comparison, compare_in_order
-from demoreel.tools.diff.motion import mistimed
-from demoreel.tools.diff.values import Difference
+from demoreel.tools.diff.values import Difference, mistimed
 
 SAMPLED_FRAMES = 64
 _COARSE_FACTOR = 8

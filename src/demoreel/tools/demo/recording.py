@@ -1,4 +1,7 @@
-"""Record the scripted expert as an HDF5 file in robomimic's layout."""
+"""Record the scripted expert as an HDF5 file in robomimic's layout.
+
+Find or make the demo's dataset.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,10 +10,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from demoreel.storage.cache import cache_folder
 from demoreel.storage.outputs import renamed_into
 from demoreel.tools.demo.render import render
 from demoreel.tools.demo.simulator import CONTROL_HZ, JOINT_NAMES, POSITION_NAMES, Simulator, expert_actions
 
+EPISODES = 24
+_FILE_NAME = "reach.hdf5"
 ENVIRONMENT_NAME = "PlanarReach"
 _ENV_ARGS = {"env_name": ENVIRONMENT_NAME, "env_kwargs": {"control_freq": CONTROL_HZ}}
 _DIMENSION_NAMES = {
@@ -20,6 +26,25 @@ _DIMENSION_NAMES = {
     "obs/target_pos": POSITION_NAMES,
 }
 _EPISODES_PER_VALIDATION_EPISODE = 6
+
+
+def demo_dataset(folder: Path | None = None, on_episode: Callable[[], None] | None = None) -> Path:
+    """The recording in `folder`, made now unless an earlier run left it there. No file is ever replaced."""
+    folder = cache_folder() / "demo" if folder is None else folder.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give a folder for the demo's dataset.")
+    path = folder / _FILE_NAME
+    if not _is_demo(path):
+        record(path, EPISODES, on_episode=on_episode)
+    return path
+
+
+def _is_demo(path: Path) -> bool:
+    try:
+        with h5py.File(path, "r") as file:
+            return ENVIRONMENT_NAME in str(file["data"].attrs["env_args"])
+    except (OSError, KeyError):
+        return False
 
 
 def record(path: Path, episodes: int = 24, seed: int = 0, on_episode: Callable[[], None] | None = None) -> None:

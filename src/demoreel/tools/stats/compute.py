@@ -20,7 +20,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
 from demoreel.sampling.samples import Samples
-from demoreel.tools.stats.save import mask_of, may_have_gripper
+from demoreel.tools.stats.files import mask_of, may_have_gripper
 from demoreel.transforms.statistics import COUNTS, Stats, measure
 
 MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named

@@ -12,8 +12,7 @@ import numpy as np
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
-from demoreel.dataset.marked_columns import MarkedColumn
-from demoreel.dataset.small_columns import SmallColumn, episode_text, is_small
+from demoreel.dataset.small_columns import MarkedColumn, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.conventions import is_channels_first

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from demoreel.dataset.field import TASK, TEXT_FIELD, Field
+from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
-from demoreel.dataset.timed_messages import PERSISTENT
 from demoreel.formats.lerobot.texts import MEMBERS, SUBTASK, list_name
 from demoreel.tools.convert.flags import why_unusual
 from demoreel.tools.convert.lerobot.inherited import VECTORS, Inherited

@@ -11,8 +11,7 @@ import numpy as np
 
 from demoreel.dataset.field import TASK
 from demoreel.errors import listing
-from demoreel.media.video_copy import Cut, join_cuts
-from demoreel.media.video_encoder import encode_video
+from demoreel.media.video_encoder import Cut, encode_video, join_cuts
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import usable_cores
 from demoreel.tools.convert.lerobot.carrying import Carried

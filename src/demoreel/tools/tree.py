@@ -1,33 +1,197 @@
 """Describe a path's raw structure, with previews of its values and its repeats folded.
 
 HDF5 files are shown as they are stored, and any other format through its episodes and fields.
+
+What a tree is made of, and which siblings count as repeats of each other. How the siblings that a tree folds differ
+from the one it shows: in names, shapes and dtypes, but not in values.
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
 from demoreel.formats.hdf5.files import has_signature
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import children
+from demoreel.storage.folders import children, natural_key
 from demoreel.storage.limits import MAX_DEPTH
 from demoreel.storage.locations import as_path, look_again, shown
 from demoreel.tools.episode_names import named
-from demoreel.tools.tree.differences import Comparison, Difference
-from demoreel.tools.tree.nodes import Family, Node, Repeats, families
 
 if TYPE_CHECKING:
     from demoreel.dataset.episode import EpisodeView
     from demoreel.dataset.view import View
 
+_NUMBERED = re.compile(r"(.*?)[0-9]+(\.[A-Za-z][A-Za-z0-9]*)?", re.DOTALL)
+_DUPLICATE = re.compile(r"(timestep_)[0-9]+_dup[0-9]*")
+_STEP_STEM = re.compile(r"(time_?)?step[_-]?|frame[_-]?", re.IGNORECASE)
+_EPISODE_STEM = re.compile(r"((episode|ep|demo|traj|trajectory|scene|run|trial|rollout)[_-]?)?", re.IGNORECASE)
+# Other numbered names, such as `camera_0` and `camera_1`, are different things, unless there are many.
+_MANY = 17
+_EXAMPLES = 5
+NodePath = tuple[str, ...]
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+
+
+@dataclass
+class Repeats:
+    """The siblings for which one node stands."""
+
+    pattern: str
+    count: int  # with the one shown
+    first: str
+    last: str
+    duplicates: list[str]  # `timestep_M_dupK` groups, which are not counted
+
+
+@dataclass
+class Node:
+    name: str
+    kind: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    preview: str | None = None
+    link: str | None = None
+    problem: str | None = None
+    same_as: str | None = None  # the path at which this group is already shown
+    attributes: dict[str, str] = field(default_factory=dict)
+    children: list["Node"] = field(default_factory=list)
+    unlisted: int = 0  # members below the depth asked for
+    repeats: Repeats | None = None
+
+
+@dataclass
+class Family:
+    """Siblings that repeat one thing, or else a single member."""
+
+    pattern: str
+    names: list[str]
+    of: Literal["episodes", "steps", "other", None] = None
+    duplicates: list[str] = field(default_factory=list)
+
+
+def families(group: Item) -> list[Family]:
+    return [Family("episode", group.members(), "episodes")] if group.holds_episodes else gathered(group.members())
+
+
+def gathered(names: list[str]) -> list[Family]:
+    """Siblings in natural order, with repeats together."""
+    found: dict[str, Family] = {}
+    singles, duplicates = [], []
+    for name in sorted(names, key=natural_key):
+        if match := _DUPLICATE.fullmatch(name):
+            duplicates.append((f"{match[1]}N", name))
+        elif match := _NUMBERED.fullmatch(name):
+            pattern = f"{match[1]}N{match[2] or ''}"
+            if pattern not in found:
+                found[pattern] = _family(pattern, match[1])
+            found[pattern].names.append(name)
+        else:
+            singles.append(name)
+    for pattern, name in duplicates:
+        (found[pattern].duplicates if pattern in found else singles).append(name)
+    repeated = []
+    for family in found.values():
+        if family.of != "other" or len(family.names) >= _MANY:
+            repeated.append(family)
+        else:
+            singles += family.names
+    return sorted(repeated + [Family(name, [name]) for name in singles], key=lambda one: natural_key(one.names[0]))
+
+
+def _family(pattern: str, stem: str) -> Family:
+    if _STEP_STEM.fullmatch(stem):
+        return Family(pattern, [], "steps")
+    return Family(pattern, [], "episodes" if _EPISODE_STEM.fullmatch(stem) else "other")
+
+
+@dataclass
+class Difference:
+    path: str  # with N for the number of each repeat
+    what: str
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    likewise: list[str] = field(default_factory=list)  # other paths whose lengths differ in just the same way
+
+
+class Comparison:
+    """Walks each sibling beside the tree that is shown, which keeps it from following a loop of links."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str], Difference] = {}
+        # Most episodes differ in length, which is told once, as a range.
+        self._lengths: dict[tuple[str, str], tuple[int, list[int]]] = {}
+
+    def differences(self) -> list[Difference]:
+        alike: dict[object, Difference] = {}
+        for key, (length, others) in self._lengths.items():
+            first = alike.setdefault((key[1], length, *others), self._found[key])
+            if first is not self._found[key]:
+                first.likewise.append(self._found.pop(key).path)
+                continue
+            low, high = min(others), max(others)
+            span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+            first.what = f"{key[1]} {span}, not {length:,}"
+        return list(self._found.values())
+
+    def below(self, shown: Node, group: Item, pattern: NodePath = (), path: NodePath = ()) -> None:
+        if shown.same_as or shown.unlisted:
+            return
+        expected = {child.name: child for child in shown.children}
+        # A lone episode or step is not folded, but still stands for those of another parent.
+        patterns = {family.pattern: expected[family.names[0]] for family in gathered(list(expected))}
+        patterns |= {child.repeats.pattern: child for child in shown.children if child.repeats}
+        unmatched = set(expected)
+        for family in families(group):
+            stand_in = patterns.get(family.pattern) or next((expected[n] for n in family.names if n in expected), None)
+            inner = (*pattern, family.pattern)
+            if stand_in is None:
+                self._add(inner, (*path, family.names[0]), "is not in the one shown")
+                continue
+            unmatched -= {stand_in.name, *family.names, *family.duplicates}
+            count = stand_in.repeats.count if stand_in.repeats else len(expected.keys() & family.names) or 1
+            self._add_length(inner, path, "count is", count, len(family.names))
+            for name in family.duplicates:
+                self._add(inner, (*path, name), "has a duplicate")
+            for name in family.names:
+                self._compare(expected.get(name, stand_in), group.member(name), inner, (*path, name))
+        for name in filter(unmatched.__contains__, expected):
+            repeats = expected[name].repeats
+            self._add((*pattern, repeats.pattern if repeats else name), path, "is missing")
+
+    def _compare(self, shown: Node, item: Item, pattern: NodePath, path: NodePath) -> None:
+        if item.kind != shown.kind:
+            self._add(pattern, path, f"is {item.problem or f'a {item.kind}'}, not a {shown.kind}")
+            return
+        if item.dtype != shown.dtype:
+            self._add(pattern, path, f"is {item.dtype}, not {shown.dtype}")
+        if item.shape and shown.shape and item.shape[1:] == shown.shape[1:]:
+            self._add_length(pattern, path, "length is", shown.shape[0], item.shape[0])
+        elif item.shape != shown.shape:
+            self._add(pattern, path, f"has shape {item.shape}, not {shown.shape}")
+        for name in [] if shown.same_as else sorted(item.attributes.keys() ^ shown.attributes.keys()):
+            self._add(pattern, path, f"{'has' if name in item.attributes else 'lacks'} the attribute {name}")
+        if item.kind == "group":
+            self.below(shown, item, pattern, path)
+
+    def _add_length(self, pattern: NodePath, path: NodePath, what: str, shown: int, found: int) -> None:
+        if found != shown:
+            self._add(pattern, path, what)
+            self._lengths.setdefault(("/".join(pattern), what), (shown, []))[1].append(found)
+
+    def _add(self, pattern: NodePath, path: NodePath, what: str) -> None:
+        key = ("/".join(pattern), what)
+        difference = self._found.setdefault(key, Difference(*key))
+        difference.count += 1
+        if len(difference.examples) < _EXAMPLES:
+            difference.examples.append("/".join(path))
 
 
 @contextmanager

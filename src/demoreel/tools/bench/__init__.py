@@ -1,1 +1,0 @@
-"""Measure how fast this machine serves a dataset."""

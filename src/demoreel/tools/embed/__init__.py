@@ -1,1 +1,0 @@
-"""Write a pack that holds a frozen encoder's features in place of frames."""

@@ -1,1 +1,0 @@
-"""Show where an episode's values change."""

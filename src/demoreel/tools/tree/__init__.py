@@ -1,1 +1,0 @@
-"""Show the raw structure of a dataset or an HDF5 file."""
