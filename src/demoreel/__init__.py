@@ -42,6 +42,7 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.tools.stats.compute import stats as stats
     from demoreel.tools.stats.files import load_stats as load_stats
     from demoreel.tools.stats.files import save_stats as save_stats
+    from demoreel.transforms.actions import Gripper as Gripper
     from demoreel.transforms.actions import Relative as Relative
     from demoreel.transforms.actions import Rotation as Rotation
     from demoreel.transforms.actions import WrapAngles as WrapAngles
@@ -56,7 +57,6 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.transforms.augment import RandomFlip as RandomFlip
     from demoreel.transforms.frames import ToFloat as ToFloat
     from demoreel.transforms.functions import Apply as Apply
-    from demoreel.transforms.gripper import Gripper as Gripper
     from demoreel.transforms.padding import Fill as Fill
     from demoreel.transforms.padding import Mask as Mask
     from demoreel.transforms.scaling import Normalize as Normalize
@@ -89,12 +89,11 @@ _NAMES_IN = {
     "tools.pack.packing": ["pack"],
     "tools.stats.compute": ["stats"],
     "tools.stats.files": ["load_stats", "save_stats"],
-    "transforms.actions": ["Relative", "Rotation", "WrapAngles"],
+    "transforms.actions": ["Gripper", "Relative", "Rotation", "WrapAngles"],
     "transforms.arranging": ["Concat", "Drop", "Rename", "Slice", "Widen"],
     "transforms.augment": ["ColorJitter", "Letterbox", "RandomCrop", "RandomFlip"],
     "transforms.frames": ["ToFloat"],
     "transforms.functions": ["Apply"],
-    "transforms.gripper": ["Gripper"],
     "transforms.padding": ["Fill", "Mask"],
     "transforms.scaling": ["Normalize", "Rescale"],
     "transforms.statistics": ["Stats"],

@@ -8,7 +8,7 @@ from torchvision.transforms.v2 import functional
 
 from demoreel.dataset.field import Field
 from demoreel.transforms.augment import ColorJitter, RandomCrop
-from demoreel.transforms.layout import Spec
+from demoreel.transforms.schema import Spec
 
 RANDOM = np.random.default_rng(0)
 IMAGES = np.stack([frames(RANDOM, 1, 96, 128)[0], RANDOM.integers(256, size=(96, 128, 3), dtype=np.uint8)])

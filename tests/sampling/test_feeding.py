@@ -10,9 +10,8 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.episodes import arm, assert_same_batch, dataset
-from demoreel.loading import cores, feeding, torch_support
-from demoreel.loading import feeding as bundles
-from demoreel.loading.feeding import Bundler
+from demoreel.loading import cores, prefetch, torch_support
+from demoreel.loading.prefetch import Bundler
 from demoreel.sampling.batches import Started, Traits
 
 WINDOWS = {"image": dr.Window("image", [-1, 0]), "state": dr.Window("state"), "task": dr.Window("task")}
@@ -26,8 +25,8 @@ def data(tmp_path_factory):
 @pytest.fixture
 def eager(monkeypatch):
     """Bundles of four from the first batch on, however slow the machine is."""
-    monkeypatch.setattr(bundles, "_ENOUGH_SECONDS", math.inf)
-    monkeypatch.setattr(feeding, "_BUNDLE_BATCHES", 4)
+    monkeypatch.setattr(prefetch, "_ENOUGH_SECONDS", math.inf)
+    monkeypatch.setattr(prefetch, "_BUNDLE_BATCHES", 4)
 
 
 def owner(array):
@@ -68,7 +67,7 @@ def test_a_bundles_memory_is_reused_once_all_its_batches_are_dropped(data, eager
 @pytest.mark.parametrize(("seconds", "sizes"), [(1, [2] * 6), (0.02, [2, 4, 4, 2]), (0.001, [2, 8, 2])])
 def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
     clock, started = [0.0], []
-    monkeypatch.setattr(bundles, "perf_counter", lambda: clock[-1])
+    monkeypatch.setattr(prefetch, "perf_counter", lambda: clock[-1])
 
     def start(samples):
         started.append(len(samples))
@@ -127,7 +126,7 @@ def test_ranks_share_the_cores_under_every_launcher(monkeypatch, variables, runn
     monkeypatch.setattr(cores, "usable_cores", lambda: bound_to)
     monkeypatch.setattr(cores, "distributed_rank", lambda: running)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 8)))
-    assert feeding.default_threads() == threads
+    assert prefetch.default_threads() == threads
 
 
 @pytest.mark.parametrize("holder", ["os.kept = loops", "sys.kept = sys.modules[__name__]"])

@@ -146,7 +146,7 @@ def test_a_later_batch_never_overwrites_an_earlier_one_or_its_slices(frames):
 
 
 def test_memory_is_reused_once_dropped_and_prefetch_is_bounded(frames, monkeypatch):
-    monkeypatch.setattr("demoreel.loading.feeding._BUNDLE_BATCHES", 1)  # test_feeding.py has it for bundles
+    monkeypatch.setattr("demoreel.loading.prefetch._BUNDLE_BATCHES", 1)  # test_feeding.py has it for bundles
     loader = dr.Loader(frames, 4, threads=2)
     assert len({batch["image"].ctypes.data for _ in range(3) for batch in loader}) <= 7
 
@@ -217,7 +217,7 @@ def test_a_subclasss_own_indexing_is_what_a_data_loader_gets(tmp_path):
 
 
 def test_batches_made_together_equal_those_made_alone_and_fail_in_their_turn(tmp_path, monkeypatch):
-    monkeypatch.setattr("demoreel.loading.feeding._ENOUGH_SECONDS", np.inf)  # however slow the machine is
+    monkeypatch.setattr("demoreel.loading.prefetch._ENOUGH_SECONDS", np.inf)  # however slow the machine is
     values = np.arange(300.0)[:, None]
     values[201] = np.nan
     data, windows = (

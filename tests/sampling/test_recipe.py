@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, dataset, everything
 from demoreel.sampling import recipe_files
-from demoreel.transforms.step import Transform
+from demoreel.transforms.base import Transform
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WINDOWS = {

@@ -12,8 +12,8 @@ from demoreel.dataset.field import Field
 from demoreel.media.resize import resize_bilinear
 from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import Spec
 from demoreel.transforms.pipeline import Pipeline
+from demoreel.transforms.schema import Spec
 
 installed = toy_format.installed
 HEIGHT, WIDTH = 40, 60

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.rotations import wrapped
-from demoreel.transforms.layout import PAD_SUFFIX, Batch
+from demoreel.transforms.schema import PAD_SUFFIX, Batch
 
 SIDES = ("left", "right")
 BALLS_TASK = "gather_balls"

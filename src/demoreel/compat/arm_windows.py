@@ -14,9 +14,9 @@ from demoreel.errors import DataError
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
+from demoreel.transforms.base import FrameChange, Transform
 from demoreel.transforms.frames import FrameTransform, ToFloat
-from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
-from demoreel.transforms.step import FrameChange, Transform
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
 
 _SMALL_SIDES = 128
 IMAGE, FEATURES, DEPTH = "obs/image", "obs/image_rep", "obs/depth"

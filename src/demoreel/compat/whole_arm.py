@@ -15,13 +15,12 @@ from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.loading.cores import cores_of_this_rank
 from demoreel.loading.prefetch import prefetched
-from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.samples import Samples
 from demoreel.storage.pickles import load_pickled
+from demoreel.transforms.base import at_least, require_choice
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import Batch
-from demoreel.transforms.step import require_choice
+from demoreel.transforms.schema import Batch
 
 _MAX_FREQ = 20
 _BLOCK_SAMPLES = 64

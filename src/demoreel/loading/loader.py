@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from demoreel.loading.feeding import Feeder
 from demoreel.loading.own_shards import checked_owner, count_parts, part_of
+from demoreel.loading.prefetch import Feeder
 from demoreel.loading.torch_support import Device, distributed_rank
-from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.mix import COLUMNS
 from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
 from demoreel.storage.documents import version_fault
+from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.schema import Batch
 
 
 @dataclass

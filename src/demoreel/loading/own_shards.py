@@ -3,10 +3,10 @@
 import numpy as np
 
 from demoreel.loading.cores import launched
-from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.order import Shuffle
+from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
 
 

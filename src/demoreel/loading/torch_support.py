@@ -7,7 +7,7 @@ import numpy as np
 
 from demoreel.errors import needing_extra
 from demoreel.sampling.batches import Allocate
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.schema import Batch
 
 
 def distributed_rank() -> tuple[int, int] | None:

@@ -29,10 +29,10 @@ from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.transforms.actions import Relative, Rotation
 from demoreel.transforms.arranging import Concat, Drop
+from demoreel.transforms.base import Transform
 from demoreel.transforms.padding import Fill, Mask
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.statistics import Stats
-from demoreel.transforms.step import Transform
 
 _LEROBOT_TOLERANCE_SECONDS = 1e-4
 _LEROBOT_DTYPES = {"f": "float32", "i": "int64", "u": "int64"}

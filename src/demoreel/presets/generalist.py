@@ -36,16 +36,15 @@ from demoreel.sampling.samples import Samples, _declared
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import action_mask, side_by_side
 from demoreel.tools.stats.compute import stats as measured
-from demoreel.transforms.actions import Relative, Rotation
+from demoreel.transforms.actions import Gripper, Relative, Rotation
 from demoreel.transforms.arranging import Slice, Widen
 from demoreel.transforms.augment import Letterbox, size_within
+from demoreel.transforms.base import Transform, frozen
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.gripper import Gripper
-from demoreel.transforms.layout import Dims
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask
 from demoreel.transforms.scaling import Normalize, Rescale
+from demoreel.transforms.schema import Dims
 from demoreel.transforms.statistics import Stats
-from demoreel.transforms.step import Transform, frozen
 
 _SAMPLES_TRIED = 8
 

@@ -12,10 +12,10 @@ from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import side_by_side
 from demoreel.tools.stats.compute import stats as measured
 from demoreel.transforms.arranging import Concat
-from demoreel.transforms.layout import Batch, Dims
+from demoreel.transforms.base import Transform
 from demoreel.transforms.scaling import Normalize
+from demoreel.transforms.schema import Batch, Dims
 from demoreel.transforms.statistics import Stats
-from demoreel.transforms.step import Transform
 
 Keys = str | Sequence[str]  # several are the parts of one vector
 Fields = str | Sequence[str] | Mapping[str, Keys]

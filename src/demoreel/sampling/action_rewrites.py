@@ -28,7 +28,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import counted, listing
 from demoreel.formats.pack.manifest import read_manifest
 from demoreel.formats.recorders import entries_of
-from demoreel.transforms.gripper import RULES
+from demoreel.transforms.actions import RULES
 
 FIELDS = {"octo": "@octo_action", "openvla": "@openvla_action"}
 _TITLES = {"octo": "Octo", "openvla": "OpenVLA"}

@@ -13,11 +13,10 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import is_stale_as_goal
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
-from demoreel.sampling.arguments import at_least
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import Stretches
+from demoreel.transforms.base import at_least, require_choice
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.step import require_choice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.sampling.epochs import Epochs
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.schema import Batch
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Job = Callable[[], None]

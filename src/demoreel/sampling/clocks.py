@@ -1,13 +1,15 @@
-"""Clocks that count in time: hops at a rate, and the step nearest to a moment."""
+"""How a dataset's steps lie in time, and the clocks of windows that count in time rather than in steps."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.view import View
+from demoreel.errors import DataError
 from demoreel.sampling.plan import AFTER, BEFORE, Clock, StepClock
 
 _SLACK_SECONDS = 1e-6  # a few times the rounding of Unix time in float64
@@ -154,3 +156,39 @@ class _NearestClock:
         steps = np.where(targets < times[first] - max(half - slack, slack), BEFORE, rows - first)
         steps = np.where(targets > times[last] + half + slack, AFTER, steps)
         return steps, None if self.tolerance is None else np.abs(times[rows] - targets) > self.tolerance + slack
+
+
+class Pace(NamedTuple):
+    """What a recipe keeps of its data's timing."""
+
+    fps: float | None
+    is_even: bool = True
+
+    @classmethod
+    def of(cls, timing: Timing, declared_fps: float | None) -> "Pace":
+        if not timing.period or (declared_fps and abs(declared_fps * timing.period - 1) < 1e-3):
+            return cls(declared_fps, timing.is_even)
+        return cls(1 / timing.period, timing.is_even)
+
+    def differs_from(self, other: "Pace") -> bool:
+        """Whether both rates are known, and are further apart than two measurements of one rate would be."""
+        return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
+
+
+def timing_of(data: View) -> Timing:
+    """Recorded timestamps if there are any, else the rate."""
+    source = data.source
+    if source.time_key is None:
+        if source.fps is None:
+            raise ValueError(f"{data.path} has neither timestamps nor a rate. Open it with fps=, or count in steps.")
+        return FixedRate(1 / source.fps)
+    episodes = [np.empty(0)] * len(source.ids)
+    for number, episode in zip(data.episodes.tolist(), data, strict=True):
+        times = episodes[number] = np.asarray(episode.timestamps)
+        if (wrong := ~np.isfinite(times) | (np.diff(times, prepend=-np.inf) < 0)).any():
+            step = wrong.argmax()
+            raise DataError(
+                f"{data.path}: {source.time_key!r} of episode {episode.id} runs backwards or is not a number at "
+                f"step {step} ({times[step]}). Leave the episode out with select, or count in steps."
+            )
+    return Timestamps.of(episodes)

@@ -10,11 +10,11 @@ from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.field import Field
 from demoreel.sampling.fitting import Reaching
 from demoreel.transforms.arranging import Rename, Widen
+from demoreel.transforms.base import Step, Transform, keep
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.layout import FILLER_SUFFIX, Batch, Layout, Spec, spec_of
 from demoreel.transforms.padding import Mask, OctoActionMask, Presence
 from demoreel.transforms.pairing import components_of, lined_up
-from demoreel.transforms.step import Step, Transform, keep
+from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Layout, Spec, spec_of
 
 DATASET_KEY = "dataset_index"
 

@@ -19,7 +19,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from demoreel.runtime.threads import at_fork
-from demoreel.sampling.arguments import at_least
+from demoreel.transforms.base import at_least
 
 _COUNT_BYTES, _CHOICE_BYTES = 8, 1024
 

@@ -15,7 +15,7 @@ from demoreel.sampling.gather import Gatherer
 from demoreel.storage.folders import natural_key
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout, numbers_of, owner_of
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Layout, numbers_of, owner_of
 from demoreel.transforms.statistics import V1_KEY, Stats, measure
 
 if TYPE_CHECKING:

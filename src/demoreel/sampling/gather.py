@@ -18,12 +18,12 @@ from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
 from demoreel.sampling.batches import Allocate, Started
-from demoreel.sampling.bound_window import Cut
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import Planner, Stretches
+from demoreel.sampling.window import Cut
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import PAD_SUFFIX, Batch, Spec
 from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
 
 # Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
 _LEAST_JOB_SECONDS = 0.004

@@ -12,13 +12,12 @@ from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import EPISODE, MIXED_FLIP, STEP, TEXT, UNKNOWN_FLIP, Field
 from demoreel.dataset.guesses import is_named_action
 from demoreel.errors import listing, suggestion
-from demoreel.sampling.bound_window import Cut, clock_of
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
 from demoreel.sampling.validation import as_array, as_batch, like_given
-from demoreel.sampling.window import Window
-from demoreel.transforms.layout import PAD_SUFFIX, Batch, owner_of
+from demoreel.sampling.window import Cut, Window, clock_of
 from demoreel.transforms.pipeline import Restored, explaining
 from demoreel.transforms.scaling import Normalize
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, owner_of
 
 if TYPE_CHECKING:
     from demoreel.sampling.recipe import Recipe

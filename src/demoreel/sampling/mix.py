@@ -11,7 +11,6 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
-from demoreel.sampling.arguments import at_least
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
 from demoreel.sampling.conforming import Place, conformers
 from demoreel.sampling.order import Shuffle
@@ -19,8 +18,9 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
+from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.schema import Batch
 
 COLUMNS = "columns"  # an entry of a loader's state, if the mix has moved any dimension
 

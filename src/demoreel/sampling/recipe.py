@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
-from demoreel.sampling.bound_window import Cut
-from demoreel.sampling.timing import Pace
+from demoreel.sampling.clocks import Pace
 from demoreel.sampling.validation import as_batch, like_given
-from demoreel.sampling.window import Window
+from demoreel.sampling.window import Cut, Window
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path
+from demoreel.transforms.base import Transform
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.layout import PAD_SUFFIX, Batch, Layout
 from demoreel.transforms.pipeline import Pipeline, Restored, explaining
 from demoreel.transforms.scaling import Normalize
-from demoreel.transforms.step import Transform
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Layout
 
 if TYPE_CHECKING:
     from demoreel.sampling.live import Live

@@ -8,22 +8,21 @@ from typing import Any
 
 from demoreel.dataset.field import UNKNOWN_FLIP
 from demoreel.errors import DataError, counted, listing, suggestion
+from demoreel.sampling.clocks import Pace
 from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
-from demoreel.sampling.timing import Pace
 from demoreel.sampling.window import Window
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.outputs import require_replaceable
-from demoreel.transforms.actions import Relative, Rotation, WrapAngles
+from demoreel.transforms.actions import Gripper, Relative, Rotation, WrapAngles
 from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
 from demoreel.transforms.augment import ColorJitter, Letterbox, RandomCrop, RandomFlip
+from demoreel.transforms.base import Transform
 from demoreel.transforms.frames import ToFloat
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.gripper import Gripper
-from demoreel.transforms.layout import Batch, field_from_json, field_to_json
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask, Presence
 from demoreel.transforms.scaling import Normalize, Rescale
-from demoreel.transforms.step import Transform
+from demoreel.transforms.schema import Batch, field_from_json, field_to_json
 
 FORMAT = "demoreel-recipe"
 VERSION = 2

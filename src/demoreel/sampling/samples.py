@@ -17,21 +17,20 @@ from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
+from demoreel.sampling.clocks import Pace, timing_of
 from demoreel.sampling.fitting import Reaching
 from demoreel.sampling.gather import Gatherer, Located, column_of, without_absent_values
 from demoreel.sampling.plan import Stretches
-from demoreel.sampling.rates import require_no_blended_rotations, require_no_skipped_deltas, require_recorded
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
-from demoreel.sampling.timing import Pace, timing_of
-from demoreel.sampling.window import Window
+from demoreel.sampling.window import Window, require_no_blended_rotations, require_no_skipped_deltas, require_recorded
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote
+from demoreel.transforms.base import Transform
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.layout import Batch
 from demoreel.transforms.pipeline import explaining, label_of
-from demoreel.transforms.step import Transform
+from demoreel.transforms.schema import Batch
 
 if TYPE_CHECKING:
     from demoreel.transforms.statistics import Stats

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import listing, suggestion
-from demoreel.transforms.layout import FILLER_SUFFIX, Batch, Layout, Spec, owner_of
+from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Layout, Spec, owner_of
 
 
 def as_batch(given: Mapping[str, Any], layout: Layout, any_size: bool) -> tuple[Batch, bool]:

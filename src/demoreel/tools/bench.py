@@ -21,15 +21,15 @@ from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.formats import opening
-from demoreel.loading.feeding import default_threads
 from demoreel.loading.loader import Loader
+from demoreel.loading.prefetch import default_threads
 from demoreel.sampling.action_rewrites import FIELDS
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.pack.job import chosen_fields
 from demoreel.tools.pack.packing import pack
-from demoreel.transforms.layout import Batch
+from demoreel.transforms.schema import Batch
 
 MAX_TRIAL_BYTES = 256_000_000
 _MOST_REPEATS = 1000

@@ -16,7 +16,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
-from demoreel.transforms.layout import FILLER_SUFFIX, PAD_SUFFIX, Batch, Spec
+from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Spec
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
-from demoreel.transforms.layout import (
+from demoreel.transforms.base import Step, Transform, keep
+from demoreel.transforms.schema import (
     FILLER_SUFFIX,
     MASK_SUFFIXES,
     PAD_SUFFIX,
@@ -19,7 +20,6 @@ from demoreel.transforms.layout import (
     spec_of,
     vector_of,
 )
-from demoreel.transforms.step import Step, Transform, keep
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import numpy as np
 from demoreel.media.colour import Adjustment, adjust_colour
 from demoreel.media.resize import resize_bilinear, resize_nearest
 from demoreel.storage.limits import MAX_IMAGE_PIXELS
+from demoreel.transforms.base import FrameChange, require_choice
 from demoreel.transforms.frames import FrameTransform
-from demoreel.transforms.layout import Spec
-from demoreel.transforms.step import FrameChange, require_choice
+from demoreel.transforms.schema import Spec
 
 Range = float | Sequence[float]  # one number, or (low, high)
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from demoreel.transforms.layout import Batch, Layout, Spec, spec_of
-from demoreel.transforms.step import FrameChange, Step, Transform
+from demoreel.transforms.base import FrameChange, Step, Transform
+from demoreel.transforms.schema import Batch, Layout, Spec, spec_of
 
 # Few calls, as each takes the GIL again, on few enough values to stay in the CPU's cache.
 _VALUES_AT_ONCE = 640_000

@@ -10,8 +10,8 @@ import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import TEXT, Field
-from demoreel.transforms.layout import MASK_SUFFIXES, PAD_SUFFIX, Batch, Layout, Spec, spec_of
-from demoreel.transforms.step import Reaching, Step, Transform
+from demoreel.transforms.base import Reaching, Step, Transform
+from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Layout, Spec, spec_of
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.transforms.arranging import require_free
-from demoreel.transforms.layout import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_mask, spec_of
-from demoreel.transforms.step import Step, Transform, keep, require_choice
+from demoreel.transforms.base import Step, Transform, keep, require_choice
+from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_mask, spec_of
 
 MISSING_SUFFIX = "_is_missing"
 

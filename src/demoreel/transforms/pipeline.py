@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from demoreel.transforms.base import FrameChange, Step, Transform
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.layout import MASK_SUFFIXES, Batch, Layout, Spec
-from demoreel.transforms.step import FrameChange, Step, Transform
+from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Layout, Spec
 
 BASE_SUFFIX = "_base"
 

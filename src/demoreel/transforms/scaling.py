@@ -8,9 +8,9 @@ import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.arranging import without_filler
-from demoreel.transforms.layout import Batch, Dims, Layout, Spec, dim_mask, numbers_of
+from demoreel.transforms.base import Reaching, Step, Transform, frozen, require_choice
+from demoreel.transforms.schema import Batch, Dims, Layout, Spec, dim_mask, numbers_of
 from demoreel.transforms.statistics import Stats
-from demoreel.transforms.step import Reaching, Step, Transform, frozen, require_choice
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _NOISE = 1e-6  # a smaller spread counts as none, as does one within the rounding of the values

@@ -10,13 +10,12 @@ from demoreel.formats.outline import preview
 from demoreel.render.display import as_jpeg, is_drawable
 from demoreel.render.frames import shown
 from demoreel.sampling.action_rewrites import nearest_kept
-from demoreel.sampling.bound_window import clock_of
 from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
-from demoreel.sampling.window import Window
+from demoreel.sampling.window import Window, clock_of
 from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
-from demoreel.transforms.layout import PAD_SUFFIX
+from demoreel.transforms.schema import PAD_SUFFIX
 from demoreel.viewer.frames import LONGEST_SIDE
 
 _MOST_FRAMES = 16

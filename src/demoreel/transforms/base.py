@@ -1,5 +1,9 @@
-"""A transform is a declaration. Bound to the layout that reaches it, it gives a step, which does the work."""
+"""The base class of transforms, and the checks of options that transforms, windows and loaders share.
 
+A transform is a declaration. Bound to the schema of the keys that reach it, it gives a `Step`, which does the work.
+"""
+
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.transforms.layout import Batch, Layout, Spec
+from demoreel.transforms.schema import Batch, Layout, Spec
 
 if TYPE_CHECKING:
     from demoreel.transforms.statistics import Stats
@@ -116,3 +120,9 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
     choices = list(choices)
     if value not in choices:
         raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}.")
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
