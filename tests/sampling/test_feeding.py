@@ -12,7 +12,7 @@ from builders import hdf5
 from builders.episodes import arm, assert_same_batch, dataset
 from demoreel.loading import cores, prefetch, torch_support
 from demoreel.loading.prefetch import Bundler
-from demoreel.sampling.batches import Started, Traits
+from demoreel.sampling.batches import PendingBatch, Traits
 
 WINDOWS = {"image": dr.Window("image", [-1, 0]), "state": dr.Window("state"), "task": dr.Window("task")}
 
@@ -71,7 +71,7 @@ def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
 
     def start(samples):
         started.append(len(samples))
-        return Started([lambda: clock.append(clock[-1] + seconds * len(samples))], lambda: {"x": samples})
+        return PendingBatch([lambda: clock.append(clock[-1] + seconds * len(samples))], lambda: {"x": samples})
 
     for jobs, finish in Bundler().bundles(start, iter(np.arange(12).reshape(6, 2)), most=4):
         jobs[0]()

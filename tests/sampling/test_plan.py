@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from demoreel.dataset.column import starts_of
 from demoreel.sampling.clocks import FixedRate, Timestamps
-from demoreel.sampling.plan import Planner, StepClock, Stretches
+from demoreel.sampling.plan import AnchorIndex, Planner, StepClock
 
 LENGTHS = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 OFFSETS = st.lists(st.integers(-12, 12), min_size=1, max_size=6)
@@ -28,7 +28,7 @@ def naive(wanted, last, hold):
 
 
 def every_step(lengths):
-    return Stretches.of(np.arange(len(lengths)), 0, np.array(lengths)).locate(np.arange(sum(lengths)))
+    return AnchorIndex.of(np.arange(len(lengths)), 0, np.array(lengths)).locate(np.arange(sum(lengths)))
 
 
 def assert_planned(plan, lengths, wanted_of, hold=False, limits=None):
@@ -116,7 +116,7 @@ def test_float32_rounding_does_not_lengthen_a_hop():
 @given(st.lists(st.sampled_from([0, 0, 1, 2, 3, 40, 150, 1000]), min_size=1, max_size=30).filter(any))
 def test_many_samples_are_located_among_stretches_of_any_lengths(counts):
     places = [(episode, 3 + step) for episode, count in enumerate(counts) for step in range(count)]
-    stretches = Stretches.of(np.arange(len(counts)), 3, np.array(counts))
+    stretches = AnchorIndex.of(np.arange(len(counts)), 3, np.array(counts))
     pickled = pickle.dumps(stretches)
     samples = np.random.default_rng(0).permutation(len(places) + 500) % len(places)
     assert list(zip(*stretches.locate(samples), strict=True)) == [places[sample] for sample in samples]

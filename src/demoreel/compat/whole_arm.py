@@ -14,8 +14,8 @@ from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.loading.cores import cores_of_this_rank
-from demoreel.loading.prefetch import prefetched
-from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
+from demoreel.loading.prefetch import prefetch
+from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
 from demoreel.sampling.samples import Samples
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.base import at_least, require_choice
@@ -229,7 +229,7 @@ class WholeArmDataset(BatchSource):
     def _as_samples(self, batch: Batch) -> list[dict[str, Any]]:
         return super()._as_samples(dict(zip(batch, _tensors(batch.values()), strict=True)))
 
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
         if (memory := self._memory) is None:
             return self._finished(self._samples._start(samples, draws, allocate, parts))
         batch = {key: allocate((len(samples), *values.shape[1:]), values.dtype) for key, values in memory.items()}
@@ -238,16 +238,16 @@ class WholeArmDataset(BatchSource):
             for key, values in memory.items():
                 values.take(samples, 0, batch[key], "clip")  # the default mode would copy twice
 
-        return Started([copy], lambda: batch)
+        return PendingBatch([copy], lambda: batch)
 
-    def _finished(self, started: Started) -> Started:
+    def _finished(self, started: PendingBatch) -> PendingBatch:
         def finish() -> Batch:
             raw = started.finish()
             views = {view: joined_view(raw, view, fields) for view, fields in self._cameras.items() if fields[0] in raw}
             batch = {**views, **self._values(raw)}
             return batch | {key: scaling(batch[key]) for key, scaling in self._scalings.items() if key in batch}
 
-        return Started(started.jobs, finish)
+        return PendingBatch(started.jobs, finish)
 
     def _whole(self, keys: list[str]) -> Batch:
         """These keys of every sample."""
@@ -270,7 +270,7 @@ class WholeArmDataset(BatchSource):
         threads = cores_of_this_rank()
         blocks = (np.arange(first, min(first + firsts.step, firsts.stop)) for first in firsts)
         started = (self._finished(source._start(block, self._draws(block), np.empty, threads)) for block in blocks)
-        return prefetched(started, threads, 1)
+        return prefetch(started, threads, 1)
 
     def _identity(self) -> dict[str, str]:
         return self._samples._identity()

@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from demoreel.loading.own_shards import checked_owner, count_parts, part_of
-from demoreel.loading.prefetch import Feeder
+from demoreel.loading.prefetch import Prefetcher
 from demoreel.loading.torch_support import Device, distributed_rank
 from demoreel.sampling.batches import BatchSource
 from demoreel.sampling.mix import COLUMNS
-from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, Share, order_of
+from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, RankShare, order_of
 from demoreel.storage.documents import version_fault
 from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
@@ -98,7 +98,7 @@ class Loader:
         threads = None if threads is None else at_least(0, "threads", threads)
         self._device = None if device is None else Device(device)
         self._place = _Place(0)
-        self._feeder = Feeder(self._batch_size, threads, self._device)
+        self._prefetcher = Prefetcher(self._batch_size, threads, self._device)
         if rank is not None and world_size is not None:
             part_of(samples, 0, self._share().parts)
 
@@ -212,7 +212,7 @@ class Loader:
     def _data(self) -> dict[str, str]:
         return self._samples._identity()
 
-    def _share(self, place: _Place | None = None) -> Share:
+    def _share(self, place: _Place | None = None) -> RankShare:
         rank, world_size = self._ranks()
         parts = 1 if self._owner is None else count_parts(self._owner, world_size)
         if place is not None and place.parts not in (None, parts):
@@ -222,7 +222,7 @@ class Loader:
             )
         ranks, count, start = world_size // parts, len(self._samples) // parts, place.position // parts if place else 0
         part, rank = divmod(rank, ranks)
-        return Share(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
+        return RankShare(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
 
     def _ranks(self) -> tuple[int, int]:
         running = distributed_rank()
@@ -237,12 +237,12 @@ class Loader:
             raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
         return rank, world_size
 
-    def _batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
+    def _batches(self, share: RankShare, epoch: int) -> Generator[Batch, None, None]:
         source, numbers = part_of(self._samples, share.part, share.parts)
         # Parts of one size would otherwise be shuffled alike.
         seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
         batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
-        return self._feeder.batches(source, batches, partial(Draws, self._seed, epoch))
+        return self._prefetcher.batches(source, batches, partial(Draws, self._seed, epoch))
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:

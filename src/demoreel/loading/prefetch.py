@@ -20,7 +20,7 @@ import numpy as np
 from demoreel.loading.cores import cores_of_this_rank
 from demoreel.loading.torch_support import Device
 from demoreel.runtime.threads import WAITING_JOBS, thread_pool
-from demoreel.sampling.batches import Allocate, BatchSource, Job, Started
+from demoreel.sampling.batches import Allocate, BatchSource, Job, PendingBatch
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import Batch
 
@@ -30,7 +30,7 @@ _MAX_SPARES = 64
 _MAX_SPARE_BYTES = 1 << 30
 _ROUNDED_BELOW_BYTES = 64 << 20
 _LINE_BYTES = 64
-Start = Callable[[np.ndarray], Started]
+Start = Callable[[np.ndarray], PendingBatch]
 Bundle = tuple[list[Job], Callable[[], Iterator[Batch]]]
 # Work that takes this long dwarfs the Python around it. More would only make batches come in bursts.
 _ENOUGH_SECONDS = 0.1
@@ -69,7 +69,7 @@ class Bundler:
                 job()
                 took.append(perf_counter() - began)
 
-        def finish(started: Started) -> Iterator[Batch]:
+        def finish(started: PendingBatch) -> Iterator[Batch]:
             if len(took) == len(started.jobs):
                 self._seconds_each = sum(took) / len(samples)
                 with attempt:
@@ -93,7 +93,7 @@ def default_threads() -> int:
     return min(_MAX_DEFAULT_THREADS, cores_of_this_rank())
 
 
-class Feeder:
+class Prefetcher:
     """One loader's. Its memory, and what it has learnt of the data's pace, last from epoch to epoch."""
 
     def __init__(self, batch_size: int, threads: int | None, device: Device | None) -> None:
@@ -111,21 +111,21 @@ class Feeder:
         if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device
             allocate = self._device.allocator(allocate)
 
-        def start(samples: np.ndarray) -> Started:
+        def start(samples: np.ndarray) -> PendingBatch:
             return source._start(samples, draws(samples), allocate, max(1, threads))
 
         if threads == 0:
             return (start(samples).run() for samples in batches)
         waiting = WAITING_JOBS if traits.is_remote else 0
         if not traits.can_join:
-            return prefetched(map(start, batches), threads, _ahead(batch_bytes, threads + waiting), waiting)
+            return prefetch(map(start, batches), threads, _ahead(batch_bytes, threads + waiting), waiting)
         if traits.in_memory:
             most, threads = _most(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
             bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most)
-            return _flattened(prefetched(bundles, threads, threads))
+            return _flattened(prefetch(bundles, threads, threads))
         most = _most(batch_bytes, _BUNDLE_BYTES)
         bundles = self._bundler.bundles(start, batches, most)
-        return _flattened(prefetched(bundles, threads, _ahead(most * batch_bytes, threads + waiting), waiting))
+        return _flattened(prefetch(bundles, threads, _ahead(most * batch_bytes, threads + waiting), waiting))
 
 
 def _most(batch_bytes: int, bundle_bytes: int) -> int:
@@ -137,10 +137,10 @@ def _ahead(each_bytes: int, threads: int) -> int:
     return max(1, min(2, _BYTES_AHEAD // each_bytes), min(threads + 1, _SMALL_BYTES_AHEAD // each_bytes))
 
 
-def _as_one_job(start: Start, samples: np.ndarray) -> Started:
+def _as_one_job(start: Start, samples: np.ndarray) -> PendingBatch:
     """What is in memory leaves no jobs for the threads, so give them all of the work."""
     made: list[Batch] = []
-    return Started([lambda: made.append(start(samples).run())], made.pop)
+    return PendingBatch([lambda: made.append(start(samples).run())], made.pop)
 
 
 def _flattened(bundles: Generator[Iterator[Batch], None, None]) -> Generator[Batch, None, None]:
@@ -149,7 +149,7 @@ def _flattened(bundles: Generator[Iterator[Batch], None, None]) -> Generator[Bat
             yield from bundle
 
 
-def prefetched(
+def prefetch(
     started: Iterator[tuple[list[Job], Callable[[], Made]]], threads: int, ahead: int, waiting: int = 0
 ) -> Generator[Made, None, None]:
     """Finish batches in order, at most `ahead` of the one handed out. Closing the generator ends its threads.

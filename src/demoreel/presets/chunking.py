@@ -10,19 +10,19 @@ from demoreel.presets.parts import (
     Size,
     Statistics,
     Transforms,
-    assembled,
-    at_goal,
-    by_step,
-    given,
+    as_keys,
+    build_samples,
+    by_name,
+    goal_windows,
     history,
-    inputs,
-    joined,
-    listed,
-    named,
-    observing,
-    over,
-    role,
+    keys_of_role,
+    merge_windows,
+    normalizers,
+    observation_windows,
+    resolve_fields,
+    stats_for,
     to_normalize,
+    window_over,
 )
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.samples import Samples
@@ -75,17 +75,17 @@ def lerobot(
     """
     if data.fps is None:
         raise ValueError(f"{data.path} has no rate, which delta_timestamps need. Open it with fps=.")
-    windows = observing(data, others, size)
+    windows = observation_windows(data, others, size)
     for key, deltas in delta_timestamps.items():
         if off := [d for d in deltas if abs(d - round(d * data.fps) / data.fps) > _LEROBOT_TOLERANCE_SECONDS]:
             raise ValueError(f"The delta_timestamps {off} of {key!r} are not multiples of 1/{data.fps:g} s.")
-        windows |= observing(data, key, size, [round(delta * data.fps) for delta in deltas])
+        windows |= observation_windows(data, key, size, [round(delta * data.fps) for delta in deltas])
     for name, window in windows.items():
         field = data.fields[window.field]
         if field.kind == "numeric" and (dtype := _LEROBOT_DTYPES.get(field.dtype.kind, field.dtype)) != field.dtype:
             windows[name] = replace(window, dtype=dtype)
-    steps = [*by_step(data, windows, normalize, stats), *transforms]
-    return assembled(data, windows, steps, anchors=Anchors(skip_last=drop_n_last_frames))
+    steps = [*normalizers(data, windows, normalize, stats), *transforms]
+    return build_samples(data, windows, steps, anchors=Anchors(skip_last=drop_n_last_frames))
 
 
 def diffusion_policy(
@@ -127,14 +127,16 @@ def diffusion_policy(
         >>> dr.presets.diffusion_policy(dr.open("demos.hdf5"), n_obs_steps=2).recipe.shapes
         {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (16, 7)}
     """
-    observations, action = inputs(data, observations, action)
+    observations, action = resolve_fields(data, observations, action)
     before, after = (min(max(pad, 0), horizon - 1) for pad in (pad_before, pad_after))
     if before + after >= horizon:
         raise ValueError("pad_before + pad_after must be below horizon, or samples would lie past an episode's end.")
     offsets = range(-before, horizon - before)
-    windows = joined(observing(data, observations, size, offsets[:n_obs_steps]), action=over(action, offsets))
-    steps = [*by_step(data, windows, normalize, stats), *transforms]
-    return assembled(data, windows, steps, anchors=Anchors(skip_last=horizon - 1 - before - after))
+    windows = merge_windows(
+        observation_windows(data, observations, size, offsets[:n_obs_steps]), action=window_over(action, offsets)
+    )
+    steps = [*normalizers(data, windows, normalize, stats), *transforms]
+    return build_samples(data, windows, steps, anchors=Anchors(skip_last=horizon - 1 - before - after))
 
 
 def robomimic(
@@ -176,13 +178,15 @@ def robomimic(
         >>> dr.presets.robomimic(dr.open("demos.hdf5"), ["state"], seq_length=10).recipe.shapes
         {'state': (10, 7), 'action': (10, 7), 'pad_mask': (10, 1)}
     """
-    observations, action = inputs(data, observations, action, "actions")
+    observations, action = resolve_fields(data, observations, action, "actions")
     first, last = (0 if pad_frame_stack else frame_stack - 1), (0 if pad_seq_length else seq_length - 1)
     offsets = range(1 - frame_stack, seq_length)
-    windows = joined(observing(data, observations, size, offsets), at_goal(data, goals, size, -last))
-    steps = [*by_step(data, windows, normalize, stats), Mask("action", "pad_mask", last_axis="one"), *transforms]
-    windows = joined(windows, action=over(action, offsets))
-    return assembled(data, windows, steps, anchors=Anchors(skip_first=first, skip_last=last))
+    windows = merge_windows(
+        observation_windows(data, observations, size, offsets), goal_windows(data, goals, size, -last)
+    )
+    steps = [*normalizers(data, windows, normalize, stats), Mask("action", "pad_mask", last_axis="one"), *transforms]
+    windows = merge_windows(windows, action=window_over(action, offsets))
+    return build_samples(data, windows, steps, anchors=Anchors(skip_first=first, skip_last=last))
 
 
 def act(
@@ -218,15 +222,15 @@ def act(
         >>> len(samples), samples[0]["action"].shape
         (4, (10, 7))
     """
-    observations, action = inputs(data, observations, action)
-    actions = over(action, range(chunk), shift=0 if sim else -1, fill="zero")
-    windows = joined(observing(data, observations, size), action=actions)
+    observations, action = resolve_fields(data, observations, action)
+    actions = window_over(action, range(chunk), shift=0 if sim else -1, fill="zero")
+    windows = merge_windows(observation_windows(data, observations, size), action=actions)
     steps = [
-        *map(_with_act_floor, by_step(data, windows, normalize, stats)),
+        *map(_with_act_floor, normalizers(data, windows, normalize, stats)),
         Mask("action", "is_pad", true_for="padding"),
         *transforms,
     ]
-    return assembled(data, windows, steps, anchors=Anchors(one_per_episode=True))
+    return build_samples(data, windows, steps, anchors=Anchors(one_per_episode=True))
 
 
 def _with_act_floor(normalize: Normalize) -> Normalize:
@@ -277,25 +281,25 @@ def umi(
         >>> dr.presets.umi(dr.open("demos.hdf5"), action_horizon=4).recipe.shapes
         {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (4, 7)}
     """
-    observations, action = inputs(data, observations, action)
+    observations, action = resolve_fields(data, observations, action)
     windows: dict[str, Window] = {}
     offsets = history(obs_horizon, stride)
-    for name, key in named(observations).items():
+    for name, key in by_name(observations).items():
         late = {"latency": latency, "rotation": "rotvec" if pose and name == pose[1] else None}
-        options = late if data.fields[listed(key)[0]].kind == "numeric" else {"fill": "hold"}
-        windows |= observing(data, {name: key}, size, offsets, **options)
-    windows = joined(windows, action=over(action, range(action_horizon), stride=stride, fill="hold"))
+        options = late if data.fields[as_keys(key)[0]].kind == "numeric" else {"fill": "hold"}
+        windows |= observation_windows(data, {name: key}, size, offsets, **options)
+    windows = merge_windows(windows, action=window_over(action, range(action_horizon), stride=stride, fill="hold"))
     keys, posed = to_normalize(data, windows), ("action", "pose") if pose else ()
     steps: list[Transform] = [Concat(pose, "pose")] if pose else []
     steps += [Relative(key, "pose", range(6), pose="rotvec") for key in posed]
     steps += [Rotation(key, "rotvec", "6d", range(3, 6)) for key in posed]
     for key in dict.fromkeys([*(key for key in keys if key not in (pose or ())), *posed]) if normalize else ():
-        own = given(stats, key, windows.get(key, Window(key)))
+        own = stats_for(stats, key, windows.get(key, Window(key)))
         steps.append(
             Normalize(key, str(normalize), skip=range(3, 9) if key in posed else (), stats=own, fit_padding=True)
         )
     anchors = Anchors(skip_last=0 if action_padding else (action_horizon - 1) * stride)
-    return assembled(data, windows, [*steps, *transforms], anchors=anchors)
+    return build_samples(data, windows, [*steps, *transforms], anchors=anchors)
 
 
 def wholearm(
@@ -334,13 +338,15 @@ def wholearm(
         >>> dr.presets.wholearm(dr.open("demos.hdf5"), freq=5, action_horizon=3)[0]["action"][:, 0].tolist()
         [0.5, 1.0, 1.5]
     """
-    observations, state = inputs(data, observations, role(data, "state") if state is None else state)
+    observations, state = resolve_fields(data, observations, keys_of_role(data, "state") if state is None else state)
     hops = {"hop_rate": freq, "fill": "hold"}
-    windows = observing(data, observations, size, range(0, -history_horizon - 1, -1), **hops)
-    windows = joined(windows, action=over(state, range(1, action_horizon + 1), hop_rate=freq, fill="hold"))
+    windows = observation_windows(data, observations, size, range(0, -history_horizon - 1, -1), **hops)
+    windows = merge_windows(
+        windows, action=window_over(state, range(1, action_horizon + 1), hop_rate=freq, fill="hold")
+    )
     keys = to_normalize(data, windows) if normalize else []
-    steps: list[Transform] = [Normalize(key, str(normalize), stats=given(stats, key, windows[key])) for key in keys]
+    steps: list[Transform] = [Normalize(key, str(normalize), stats=stats_for(stats, key, windows[key])) for key in keys]
     if action_delta:
-        windows = joined(windows, action_start=over(state))
+        windows = merge_windows(windows, action_start=window_over(state))
         steps = [Relative("action", "action_start", against="previous"), Fill("action"), Drop("action_start"), *steps]
-    return assembled(data, windows, [*steps, *transforms], anchors=Anchors(min_seconds_left=1 / freq))
+    return build_samples(data, windows, [*steps, *transforms], anchors=Anchors(min_seconds_left=1 / freq))

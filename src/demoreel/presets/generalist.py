@@ -14,32 +14,32 @@ from demoreel.presets.parts import (
     Size,
     Statistics,
     Transforms,
-    assembled,
-    at_goal,
-    by_step,
-    given,
+    as_keys,
+    build_samples,
+    by_name,
+    default_observations,
+    goal_windows,
     history,
-    inputs,
-    joined,
     keys_of,
-    listed,
-    named,
-    observing,
-    over,
-    sensed,
+    merge_windows,
+    normalizers,
+    observation_windows,
+    resolve_fields,
+    stats_for,
     to_normalize,
     width_of,
+    window_over,
 )
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.samples import Samples, _declared
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import action_mask, side_by_side
-from demoreel.tools.stats.compute import stats as measured
+from demoreel.tools.stats.compute import stats as measure_stats
 from demoreel.transforms.actions import Gripper, Relative, Rotation
 from demoreel.transforms.arranging import Slice, Widen
 from demoreel.transforms.augment import Letterbox, size_within
-from demoreel.transforms.base import Transform, frozen
+from demoreel.transforms.base import Transform, freeze
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask
 from demoreel.transforms.scaling import Normalize, Rescale
@@ -98,10 +98,10 @@ def octo(
     data, observations, action = _as_loaded("octo", data, observations, action, rewrite, stats)
     absolute = _absolute("octo", data, action, stats) if absolute is None else absolute
     past = history(window_size)
-    windows = joined(
-        observing(data, observations, size, past),
-        at_goal(data, goals, size),
-        action=over(action, range(action_horizon), shift=past),
+    windows = merge_windows(
+        observation_windows(data, observations, size, past),
+        goal_windows(data, goals, size),
+        action=window_over(action, range(action_horizon), shift=past),
         timestep=Window(STEP, past),
         goal_timestep=Window(STEP, origin="goal"),
     )
@@ -109,8 +109,8 @@ def octo(
         Mask("timestep", "timestep_pad_mask"),
         OctoActionMask("action", "timestep", "goal_timestep", "action_pad_mask"),
     ]
-    steps = [*by_step(data, windows, normalize, stats, skip=absolute, clip=True), *masks]
-    return _followed_by(assembled(data, windows, steps, goal=goal), transforms, rewrite)
+    steps = [*normalizers(data, windows, normalize, stats, skip=absolute, clip=True), *masks]
+    return _followed_by(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla(
@@ -162,15 +162,15 @@ def openvla(
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
-    actions = over(action, range(past.start, future_action_window_size + 1), until="goal")
-    seen = joined(observing(data, observations, size, past), at_goal(data, goals, size))
-    windows = joined(seen, action=actions, timestep=Window(STEP, past))
+    actions = window_over(action, range(past.start, future_action_window_size + 1), until="goal")
+    seen = merge_windows(observation_windows(data, observations, size, past), goal_windows(data, goals, size))
+    windows = merge_windows(seen, action=actions, timestep=Window(STEP, past))
     steps = [
-        *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
+        *normalizers(data, windows, normalize, stats, skip=absolute, clip=True),
         Fill("action", "neutral", absolute=absolute),
         Mask("timestep", "pad_mask"),
     ]
-    return _followed_by(assembled(data, windows, steps, goal=goal), transforms, rewrite)
+    return _followed_by(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla_oft(
@@ -217,13 +217,15 @@ def openvla_oft(
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
-    actions = over(action, range(past.start, future_action_window_size + 1))
-    windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
+    actions = window_over(action, range(past.start, future_action_window_size + 1))
+    windows = merge_windows(
+        observation_windows(data, observations, size, past), action=actions, timestep=Window(STEP, past)
+    )
     steps = [
-        *by_step(data, windows, normalize, stats, skip=absolute, clip=True),
+        *normalizers(data, windows, normalize, stats, skip=absolute, clip=True),
         Mask("timestep", "pad_mask"),
     ]
-    samples = assembled(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
+    samples = build_samples(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
     return _followed_by(samples, transforms, rewrite)
 
 
@@ -236,22 +238,22 @@ def _as_loaded(
     stats: Statistics,
 ) -> tuple[View, Fields, Keys]:
     """The dataset's own action is the loader's rewritten one, if it has one. Any other field stays as it is stored."""
-    is_own = action is None or listed(action) in (data.roles.action, (FIELDS[loader],))
+    is_own = action is None or as_keys(action) in (data.roles.action, (FIELDS[loader],))
     if rewrite or (rewrite is None and is_own and rewrite_of(data, loader)):
         if not is_own:
             raise ValueError(f"rewrite=True makes the action from the dataset's own. Leave out {action!r}.")
         stored, data, action = data, with_rewrites(data, [FIELDS[loader]]), FIELDS[loader]
         if stats and "action" in stats and stats["action"].skipped is not None:  # which demoreel measured
             _require_not_of_stored(stats["action"], stored, data, loader)
-    return data, *inputs(data, observations, action)
+    return data, *resolve_fields(data, observations, action)
 
 
 def _require_not_of_stored(own: Stats, stored: View, rewritten: View, loader: str) -> None:
     """Statistics of the stored action will do only where the rewrite leaves all that is normalized as it is."""
-    before = side_by_side(list(measured(stored, stored.roles.action).values()))
+    before = side_by_side(list(measure_stats(stored, stored.roles.action).values()))
     if own == before:
         key = FIELDS[loader]
-        after, mask = measured(rewritten, key)[key]._known["mean"], action_mask(rewritten, [key], loader)
+        after, mask = measure_stats(rewritten, key)[key]._known["mean"], action_mask(rewritten, [key], loader)
         if after.shape != before._shape or (after != before._known["mean"])[mask].any():
             raise ValueError(
                 f"stats are those of the stored action of {stored.path}, and the preset rewrites it as its original "
@@ -261,12 +263,12 @@ def _require_not_of_stored(own: Stats, stored: View, rewritten: View, loader: st
 
 def _absolute(loader: str, data: View, action: Keys, stats: Statistics) -> Dims:
     """Those that a statistics file for the loader masks. A checkpoint's statistics have the last word."""
-    if (own := given(stats, "action", over(action))) is not None and "mask" in own.notes:
+    if (own := stats_for(stats, "action", window_over(action))) is not None and "mask" in own.notes:
         mask = own.notes["mask"]
     elif own is not None and own.skipped is None:  # another tool's, which normalized everything
         mask = []
     else:
-        mask = action_mask(data, listed(action), loader)
+        mask = action_mask(data, as_keys(action), loader)
     return [at for at, is_normalized in enumerate(mask) if not is_normalized]
 
 
@@ -287,7 +289,7 @@ def _followed_by(samples: Samples, transforms: Transforms, rewrite: bool | None)
 def _changes_action(samples: Samples, transform: Transform) -> bool:
     if isinstance(transform, Gripper | Rescale | Rotation | Slice):
         return transform.key == "action"
-    if not isinstance(transform, Apply) or "action" not in samples.recipe._layout:
+    if not isinstance(transform, Apply) or "action" not in samples.recipe._schema:
         return False
     after = samples._extended([transform])
     tried = np.linspace(0, len(samples) - 1, min(len(samples), _SAMPLES_TRIED), dtype=np.int64)
@@ -329,14 +331,16 @@ def chunk_act_obs(
         >>> sample["action"].shape, sample["pad_mask"].tolist()
         ((4, 7), [False, True])
     """
-    observations, action = inputs(data, observations, action)
+    observations, action = resolve_fields(data, observations, action)
     past = history(backward_windows_size + 1, backward_delta)
-    actions = over(action, range(forward_window_size + 1), until="goal")
+    actions = window_over(action, range(forward_window_size + 1), until="goal")
     fill = [Fill("action", "neutral", absolute=absolute)]
     if len(keys_of(actions)) == 1:
         actions, fill = replace(actions, fill="neutral", absolute=absolute), []
-    windows = joined(observing(data, observations, size, past), action=actions, timestep=Window(STEP, past))
-    return assembled(data, windows, [*fill, Mask("timestep", "pad_mask"), *transforms], goal=goal)
+    windows = merge_windows(
+        observation_windows(data, observations, size, past), action=actions, timestep=Window(STEP, past)
+    )
+    return build_samples(data, windows, [*fill, Mask("timestep", "pad_mask"), *transforms], goal=goal)
 
 
 def openpi(
@@ -375,22 +379,22 @@ def openpi(
         >>> dr.presets.openpi(dr.open("demos.hdf5"), delta=range(6), width=32, size=(224, 224)).recipe.shapes
         {'image': (224, 224, 3), 'state': (32,), 'action': (50, 32)}
     """
-    action = inputs(data, observations, action)[1]
-    seen = observing(data, sensed(data, state) if observations is None else observations, size)
-    windows = joined(seen, action=over(action, range(action_horizon)))
-    steps: list[Transform] = [Relative("action", state, dims)] if (dims := frozen(delta)) != () else []
+    action = resolve_fields(data, observations, action)[1]
+    seen = observation_windows(data, default_observations(data, state) if observations is None else observations, size)
+    windows = merge_windows(seen, action=window_over(action, range(action_horizon)))
+    steps: list[Transform] = [Relative("action", state, dims)] if (dims := freeze(delta)) != () else []
     for name, window in seen.items():
         if window.size and (inner := size_within(data.fields[window.field].shape, window.size)) != window.size:
             windows[name] = replace(window, size=inner)
             steps.append(Letterbox(name, window.size))
     for key in to_normalize(data, windows) if normalize else ():
-        own, keys = given(stats, key, windows[key]), keys_of(windows[key])
+        own, keys = stats_for(stats, key, windows[key]), keys_of(windows[key])
         shape = (width_of(data, keys),) if keys[1:] else data.fields[keys[0]].shape
         if own is not None and shape:  # a checkpoint's are as wide as its model
             own = Stats(notes=None, **{name: values[..., : shape[-1]] for name, values in own._known.items()})
         steps.append(Normalize(key, str(normalize), stats=own, fit_padding=True))
     steps += [Widen(key, width) for key in (state, "action")] if width else []
-    return assembled(data, windows, [*steps, *transforms])
+    return build_samples(data, windows, [*steps, *transforms])
 
 
 def groot(
@@ -433,24 +437,26 @@ def groot(
         {'image': (1, 48, 64, 3), 'state': (1, 7), 'action': (16, 7)}
     """
     if actions is None:
-        actions = {"action": inputs(data, observations, None)[1]}
-    windows = observing(data, sensed(data) if observations is None else observations, size, observation_indices)
-    if unknown := set(not_absolute or ()) - named(actions).keys():
+        actions = {"action": resolve_fields(data, observations, None)[1]}
+    windows = observation_windows(
+        data, default_observations(data) if observations is None else observations, size, observation_indices
+    )
+    if unknown := set(not_absolute or ()) - by_name(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
-    for name, key in named(actions).items():
+    for name, key in by_name(actions).items():
         fill = (
             _fill_by_modality(data, key) if not_absolute is None else {"fill": "zero"} if name in not_absolute else {}
         )
-        windows = joined(windows, {name: over(key, action_indices, **fill)})
+        windows = merge_windows(windows, {name: window_over(key, action_indices, **fill)})
     clip = not allow_padding or normalize == "quantile"
-    steps = [*by_step(data, windows, normalize, stats, actions=named(actions), clip=clip), *transforms]
+    steps = [*normalizers(data, windows, normalize, stats, actions=by_name(actions), clip=clip), *transforms]
     anchors = Anchors(skip_last=0 if allow_padding else max(action_indices) - min(action_indices))
-    return assembled(data, windows, steps, anchors=anchors)
+    return build_samples(data, windows, steps, anchors=anchors)
 
 
 def _fill_by_modality(data: View, keys: Keys) -> dict[str, Any]:
     """The options of a window that pads with zeros where `modality.json`, the source of all slices, has a change."""
-    source, (key, *others) = data.source, listed(keys)
+    source, (key, *others) = data.source, as_keys(keys)
     is_stated = source.column(key).is_slice or source.meaning.origins.get(("dimensions", key)) in ("files", "user")
     if others or not is_stated or not any(column.is_slice for column in source.columns.values()):
         return {}

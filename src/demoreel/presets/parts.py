@@ -10,7 +10,7 @@ from demoreel.errors import listing
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import side_by_side
-from demoreel.tools.stats.compute import stats as measured
+from demoreel.tools.stats.compute import stats as measure_stats
 from demoreel.transforms.arranging import Concat
 from demoreel.transforms.base import Transform
 from demoreel.transforms.scaling import Normalize
@@ -27,14 +27,14 @@ Windows = dict[str, Window]
 
 @dataclass(frozen=True, repr=False)
 class _OverParts(Window):
-    """The same window over several fields, of which `field` is the first. `assembled` reads each and joins them."""
+    """The same window over several fields, of which `field` is the first. `build_samples` reads each and joins them."""
 
     parts: tuple[str, ...] = ()
 
 
-def over(keys: Keys, offsets: int | Sequence[int] = 0, **options: Any) -> Window:
+def window_over(keys: Keys, offsets: int | Sequence[int] = 0, **options: Any) -> Window:
     """A window over one field, or over several as one vector."""
-    parts = listed(keys)
+    parts = as_keys(keys)
     return _OverParts(parts[0], offsets, parts, **options) if parts[1:] else Window(parts[0], offsets, **options)
 
 
@@ -42,17 +42,17 @@ def keys_of(window: Window) -> tuple[str, ...]:
     return window.parts if isinstance(window, _OverParts) else (window.field,)
 
 
-def listed(keys: Keys) -> tuple[str, ...]:
+def as_keys(keys: Keys) -> tuple[str, ...]:
     if not keys:
         raise ValueError("Give a field, or a list of at least one.")
     return (keys,) if isinstance(keys, str) else tuple(keys)
 
 
 def width_of(data: View, keys: Keys) -> int:
-    return sum(math.prod(data.fields[key].shape) for key in listed(keys))
+    return sum(math.prod(data.fields[key].shape) for key in as_keys(keys))
 
 
-def assembled(data: View, windows: Windows, steps: Transforms, **options: Any) -> Samples:
+def build_samples(data: View, windows: Windows, steps: Transforms, **options: Any) -> Samples:
     """The samples, in which the parts of a vector are joined first. So a recipe takes and returns the parts."""
     plain: Windows = {}
     joins = []
@@ -67,7 +67,9 @@ def assembled(data: View, windows: Windows, steps: Transforms, **options: Any) -
     return Samples(data, plain, [*joins, *steps], **options)
 
 
-def inputs(data: View, observations: Fields | None, action: Keys | None, usual: str = "action") -> tuple[Fields, Keys]:
+def resolve_fields(
+    data: View, observations: Fields | None, action: Keys | None, usual: str = "action"
+) -> tuple[Fields, Keys]:
     """The observations and the action, where the roles stand in for what the caller left out.
 
     A caller who lists the observations is naming fields. Then the action is the field that the original calls `usual`,
@@ -76,17 +78,17 @@ def inputs(data: View, observations: Fields | None, action: Keys | None, usual: 
     if action is None:
         is_described = data.source.meaning.origins.get(("action", "")) == "user"
         is_usual = observations is not None and usual in data.fields and not is_described
-        action = usual if is_usual else role(data, "action")
-    return sensed(data) if observations is None else observations, action
+        action = usual if is_usual else keys_of_role(data, "action")
+    return default_observations(data) if observations is None else observations, action
 
 
-def sensed(data: View, state: str = "state") -> dict[str, Keys]:
+def default_observations(data: View, state: str = "state") -> dict[str, Keys]:
     """Each camera under its key, and the state."""
     cameras: dict[str, Keys] = {key: key for key in data.roles.cameras}
-    return cameras if cameras and not data.roles.state else {**cameras, state: role(data, "state")}
+    return cameras if cameras and not data.roles.state else {**cameras, state: keys_of_role(data, "state")}
 
 
-def role(data: View, name: str) -> tuple[str, ...]:
+def keys_of_role(data: View, name: str) -> tuple[str, ...]:
     keys: tuple[str, ...] = getattr(data.roles, name)
     if not keys:
         numbers = [key for key, field in data.fields.items() if field.kind == "numeric"]
@@ -97,28 +99,30 @@ def role(data: View, name: str) -> tuple[str, ...]:
     return keys
 
 
-def named(fields: Fields) -> dict[str, Keys]:
+def by_name(fields: Fields) -> dict[str, Keys]:
     fields = [fields] if isinstance(fields, str) else fields
     return dict(fields) if isinstance(fields, Mapping) else {field: field for field in fields}
 
 
-def observing(data: View, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any) -> Windows:
+def observation_windows(
+    data: View, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any
+) -> Windows:
     """The same window over each field. Text stays one string per sample."""
     windows = {}
-    for name, keys in named(fields).items():
-        field = data.fields[listed(keys)[0]]
-        own = over(keys, offsets, size=size if field.is_picture else None, **options)
-        windows[name] = over(keys) if field.kind == "text" else own
+    for name, keys in by_name(fields).items():
+        field = data.fields[as_keys(keys)[0]]
+        own = window_over(keys, offsets, size=size if field.is_picture else None, **options)
+        windows[name] = window_over(keys) if field.kind == "text" else own
     return windows
 
 
-def at_goal(data: View, fields: Fields, size: Size, shift: int = 0) -> Windows:
+def goal_windows(data: View, fields: Fields, size: Size, shift: int = 0) -> Windows:
     """Fields that come without names are named `goal/<field>`."""
-    names = fields if isinstance(fields, Mapping) else {f"goal/{field}": field for field in named(fields)}
-    return observing(data, names, size, origin="goal", shift=shift)
+    names = fields if isinstance(fields, Mapping) else {f"goal/{field}": field for field in by_name(fields)}
+    return observation_windows(data, names, size, origin="goal", shift=shift)
 
 
-def joined(*parts: Windows, **more: Window) -> Windows:
+def merge_windows(*parts: Windows, **more: Window) -> Windows:
     names = [name for part in (*parts, more) for name in part]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"Two windows would be named {repeated[0]!r}. Name the observation: {{name: field}}.")
@@ -137,7 +141,7 @@ def to_normalize(data: View, windows: Windows, actions: Container[str] = ("actio
     ]
 
 
-def given(stats: Statistics, name: str, window: Window) -> Stats | None:
+def stats_for(stats: Statistics, name: str, window: Window) -> Stats | None:
     """A window's entry among the caller's statistics, by its name or its field's."""
     if stats is None:
         return None
@@ -149,7 +153,7 @@ def given(stats: Statistics, name: str, window: Window) -> Stats | None:
     return side_by_side([stats[key] for key in keys_of(window)])
 
 
-def by_step(
+def normalizers(
     data: View,
     windows: Windows,
     mode: str | None,
@@ -162,12 +166,16 @@ def by_step(
     """Normalize with statistics in which each step counts once, however the windows overlap. `skip` is the actions'."""
     names = to_normalize(data, windows, actions) if mode else []
     if names and stats is None:
-        found = measured(data, list(dict.fromkeys(key for name in names for key in keys_of(windows[name]))))
+        found = measure_stats(data, list(dict.fromkeys(key for name in names for key in keys_of(windows[name]))))
         stats = {name: side_by_side([found[key] for key in keys_of(windows[name])]) for name in names}
     clip = clip and mode != "mean_std"
     return [
         Normalize(
-            name, str(mode), skip=skip if name in actions else (), clip=clip, stats=given(stats, name, windows[name])
+            name,
+            str(mode),
+            skip=skip if name in actions else (),
+            clip=clip,
+            stats=stats_for(stats, name, windows[name]),
         )
         for name in names
     ]

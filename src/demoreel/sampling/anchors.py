@@ -14,7 +14,7 @@ from demoreel.dataset.step_fields import is_stale_as_goal
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import Timing
-from demoreel.sampling.plan import Stretches
+from demoreel.sampling.plan import AnchorIndex
 from demoreel.transforms.base import at_least, require_choice
 from demoreel.transforms.draws import Draws
 
@@ -64,7 +64,7 @@ class Anchors:
             raise TypeError("where maps fields to values or functions, such as {'info/is_video_demo': False}.")
         object.__setattr__(self, "present", (self.present,) if isinstance(self.present, str) else tuple(self.present))
 
-    def _stretches(self, data: View, timing: Callable[[], Timing]) -> Stretches:
+    def _stretches(self, data: View, timing: Callable[[], Timing]) -> AnchorIndex:
         known = data.fields[self.skip_idle].dimensions if self.skip_idle and self.skip_idle in data.fields else None
         if any(one.motion in ("delta", "velocity") for one in known or ()):
             raise ValueError(
@@ -75,14 +75,14 @@ class Anchors:
         if self.min_seconds_left is not None:
             stops = np.minimum(stops, timing().steps_before_end(self.min_seconds_left, data.episodes, data.lengths))
         if not (self.where or self.present or self.skip_idle):
-            return Stretches.of(data.episodes, self.skip_first, (stops - self.skip_first).clip(0))
+            return AnchorIndex.of(data.episodes, self.skip_first, (stops - self.skip_first).clip(0))
         spans = []
         for episode, stop in zip(data, stops.clip(0), strict=True):
             kept = self._passing(episode)
             kept[: self.skip_first] = kept[stop:] = False
             spans.append(np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2))
         firsts, ends = np.concatenate([np.empty((0, 2), np.int64), *spans]).T
-        return Stretches.of(data.episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
+        return AnchorIndex.of(data.episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
 
     def _passing(self, episode: EpisodeView) -> np.ndarray:
         kept = np.ones(len(episode), bool)

@@ -16,7 +16,7 @@ Job = Callable[[], None]
 Source = TypeVar("Source", bound="BatchSource")
 
 
-class Started(NamedTuple):
+class PendingBatch(NamedTuple):
     """A batch in the making. Its jobs run in any order and on any threads; then `finish` gives it."""
 
     jobs: list[Job]
@@ -54,7 +54,7 @@ class BatchSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
         """Do what is quick now, and split each slow read into at most `parts` jobs."""
 
     @abstractmethod

@@ -158,19 +158,19 @@ class _NearestClock:
         return steps, None if self.tolerance is None else np.abs(times[rows] - targets) > self.tolerance + slack
 
 
-class Pace(NamedTuple):
+class StepRate(NamedTuple):
     """What a recipe keeps of its data's timing."""
 
     fps: float | None
     is_even: bool = True
 
     @classmethod
-    def of(cls, timing: Timing, declared_fps: float | None) -> "Pace":
+    def of(cls, timing: Timing, declared_fps: float | None) -> "StepRate":
         if not timing.period or (declared_fps and abs(declared_fps * timing.period - 1) < 1e-3):
             return cls(declared_fps, timing.is_even)
         return cls(1 / timing.period, timing.is_even)
 
-    def differs_from(self, other: "Pace") -> bool:
+    def differs_from(self, other: "StepRate") -> bool:
         """Whether both rates are known, and are further apart than two measurements of one rate would be."""
         return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
 

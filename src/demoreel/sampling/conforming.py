@@ -8,13 +8,13 @@ import numpy as np
 
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.field import Field
-from demoreel.sampling.fitting import Reaching
+from demoreel.sampling.fitting import Upstream
 from demoreel.transforms.arranging import Rename, Widen
-from demoreel.transforms.base import Step, Transform, keep
+from demoreel.transforms.base import Step, Transform, no_op
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.padding import Mask, OctoActionMask, Presence
-from demoreel.transforms.pairing import components_of, lined_up
-from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Layout, Spec, spec_of
+from demoreel.transforms.pairing import align_columns, components_of
+from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Schema, Spec, spec_of
 
 DATASET_KEY = "dataset_index"
 
@@ -25,11 +25,11 @@ class DatasetIndex(Transform):
 
     index: int
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         def forward(batch: Batch) -> None:
             batch[DATASET_KEY] = np.full(len(next(iter(batch.values()))), self.index, np.int64)
 
-        return Step((), {DATASET_KEY: Spec(Field((), np.dtype(np.int64)))}, forward, keep)
+        return Step((), {DATASET_KEY: Spec(Field((), np.dtype(np.int64)))}, forward, no_op)
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Place(Transform):
     width: int
     masked: bool = True
 
-    def _bind(self, layout: Layout) -> Step:
-        spec, mask, columns = spec_of(layout, self.key), self.key + FILLER_SUFFIX, list(self.columns)
+    def _bind(self, schema: Schema) -> Step:
+        spec, mask, columns = spec_of(schema, self.key), self.key + FILLER_SUFFIX, list(self.columns)
         count = len(columns)
         if not 0 < count <= spec.width or len(set(columns) & set(range(self.width))) < count:
             raise ValueError(f"columns must be up to {spec.width} different numbers below {self.width}, not {columns}.")
@@ -70,23 +70,23 @@ class Place(Transform):
         return Step((self.key,), {self.key: wide}, forward, backward)
 
 
-def conformers(members: Sequence[Reaching], by_position: bool) -> list[list[Transform]]:
+def conformers(members: Sequence[Upstream], by_position: bool) -> list[list[Transform]]:
     """For each dataset of a mix, what to add after its own transforms."""
-    layouts = [member.layout for member in members]
+    schemas = [member.schema for member in members]
     specs = {
-        key: {number: layout[key] for number, layout in enumerate(layouts) if key in layout}
-        for key in dict.fromkeys(key for layout in layouts for key in layout)
+        key: {number: schema[key] for number, schema in enumerate(schemas) if key in schema}
+        for key in dict.fromkeys(key for schema in schemas for key in schema)
     }
     commons = {key: _common(key, own) for key, own in specs.items()}
-    extra: list[list[Transform]] = [[] for _ in layouts]
+    extra: list[list[Transform]] = [[] for _ in schemas]
     if DATASET_KEY in specs:
         _require_conformed(members)
         return extra
     moved = {} if by_position else {key: _columns(key, own, members) for key, own in specs.items()}
     for number, member in enumerate(members):
         for mask, key in _masks_of_dimensions(member.samples.recipe.transforms).items():
-            if mask in member.layout and (columns := moved.get(key, {}).get(number)):
-                moved[mask][number] = columns[: member.layout[mask].width]
+            if mask in member.schema and (columns := moved.get(key, {}).get(number)):
+                moved[mask][number] = columns[: member.schema[mask].width]
     for key, common in commons.items():
         if places := moved.get(key):
             width = max(common.width, *(max(columns) + 1 for columns in places.values()))
@@ -98,12 +98,12 @@ def conformers(members: Sequence[Reaching], by_position: bool) -> list[list[Tran
                 transforms.append(Place(key, columns, common.width, common.has_filler_mask))
             elif own and (own.width < common.width or common.has_filler_mask > own.has_filler_mask):
                 transforms.append(Widen(key, common.width))
-            if len(specs[key]) < len(layouts):
+            if len(specs[key]) < len(schemas):
                 transforms.append(Presence(key, None if own else common))
     return [[*transforms, DatasetIndex(number)] for number, transforms in enumerate(extra)]
 
 
-def _require_conformed(members: Sequence[Reaching]) -> None:
+def _require_conformed(members: Sequence[Upstream]) -> None:
     """Samples that were made from the recipes of a mix need nothing more, if they come in its order."""
     recipes = [member.samples.recipe for member in members]
     for number, recipe in enumerate(recipes):
@@ -113,7 +113,7 @@ def _require_conformed(members: Sequence[Reaching]) -> None:
             )
 
 
-def _columns(key: str, specs: dict[int, Spec], members: Sequence[Reaching]) -> dict[int, list[int]]:
+def _columns(key: str, specs: dict[int, Spec], members: Sequence[Upstream]) -> dict[int, list[int]]:
     """For each dataset, the columns that its dimensions go to. It is empty if all stay where they are."""
     first = next(iter(specs.values()))
     if len(specs) < 2 or first.at_padding is not None or first.field.kind not in ("numeric", "depth"):
@@ -121,7 +121,7 @@ def _columns(key: str, specs: dict[int, Spec], members: Sequence[Reaching]) -> d
     fields = {number: members[number].meaning(key) for number in specs}
     if first.field.kind == "numeric" and len(first.field.shape) == 1:
         vectors = {number: components_of(fields[number], _was_delta(members[number], key)) for number in specs}
-        columns = lined_up([vectors[number][: spec.real_width] for number, spec in specs.items()])
+        columns = align_columns([vectors[number][: spec.real_width] for number, spec in specs.items()])
         return {} if all(own == list(range(len(own))) for own in columns) else dict(zip(specs, columns, strict=True))
     for (number, one), (other_number, other) in combinations(fields.items(), 2):
         ours, theirs = (
@@ -135,7 +135,7 @@ def _columns(key: str, specs: dict[int, Spec], members: Sequence[Reaching]) -> d
     return {}
 
 
-def _was_delta(member: Reaching, key: str) -> bool:
+def _was_delta(member: Upstream, key: str) -> bool:
     """Whether a user's function has a part in making `key` from deltas, as when it brings them to a common scale."""
     recipe = member.samples.recipe
     windows, pipeline = recipe._pipeline.needed_for([key])

@@ -15,7 +15,7 @@ from demoreel.sampling.gather import Gatherer
 from demoreel.storage.folders import natural_key
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Layout, numbers_of, owner_of
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema, numbers_of, owner_of
 from demoreel.transforms.statistics import V1_KEY, Stats, measure
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ _JOINTS_OF_A_BAG = re.compile(r".*/((position|effort|acceleration|displacement)s
 
 
 @dataclass(frozen=True)
-class Reaching:
+class Upstream:
     """What comes out of the transforms that `samples` has so far. Every anchor counts once, as drawn in epoch 0."""
 
     samples: "Samples"
 
     @property
-    def layout(self) -> Layout:
-        return self.samples.recipe._layout
+    def schema(self) -> Schema:
+        return self.samples.recipe._schema
 
     def meaning(self, key: str) -> Field:
         """A key's field, with what the data's values show of its dimensions. Names that a transform made up are ""."""
@@ -45,17 +45,17 @@ class Reaching:
             name: ordered_like(shown[name], field).field if name in shown else field
             for name, field in recipe._fields.items()
         }
-        found = recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._layout[key].field
+        found = recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._schema[key].field
         stored = {name for field in fields.values() for name in field.names or ()}
         return replace(found, names=found.names and tuple(name if name in stored else "" for name in found.names))
 
     def example(self, keys: Iterable[str]) -> Batch:
         keys = list(keys)
         batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchors // 3))
-        return {name: values for name, values in batch.items() if owner_of(name, self.layout) in keys}
+        return {name: values for name, values in batch.items() if owner_of(name, self.schema) in keys}
 
     def measure(self, key: str, quantiles: bool, padding: bool) -> Stats:
-        samples, spec, anchors = self.samples, numbers_of(self.layout, key), self._anchors
+        samples, spec, anchors = self.samples, numbers_of(self.schema, key), self._anchors
 
         def build() -> Stats:
             gatherer = self._gatherer([key])
@@ -82,7 +82,7 @@ class Reaching:
 
     def matched(self, key: str, stats: Stats) -> Stats:
         """Given statistics with their dimensions in the order of those of `key`, if both name the same."""
-        field = numbers_of(self.layout, key).field
+        field = numbers_of(self.schema, key).field
         names = (
             self._names_in_version_1(key, stats.notes[V1_KEY]) if V1_KEY in stats.notes else stats.notes.get("names")
         )
@@ -106,7 +106,7 @@ class Reaching:
         if not any("ros" in (part.format, part.variant.removeprefix("from ")) for part in source.merged or [source]):
             return None
         fields = [recipe._cuts[name].stored for name in recipe._pipeline.needed_for([key])[0]]
-        joints, names = [own for own in map(_joints, fields) if own], self.layout[key].field.names
+        joints, names = [own for own in map(_joints, fields) if own], self.schema[key].field.names
         if _JOINTS_OF_A_BAG.fullmatch(measured_key) and names and list(names) in joints:
             return sorted(names, key=natural_key)
         if any(own != sorted(own, key=natural_key) for own in joints):

@@ -17,12 +17,12 @@ from demoreel.dataset.row_runs import RowRuns
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
-from demoreel.sampling.batches import Allocate, Started
+from demoreel.sampling.batches import Allocate, PendingBatch
 from demoreel.sampling.clocks import Timing
-from demoreel.sampling.plan import Planner, Stretches
-from demoreel.sampling.window import Cut
+from demoreel.sampling.plan import AnchorIndex, Planner
+from demoreel.sampling.window import BoundWindow
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.pipeline import FrameWork, Pipeline, explaining
+from demoreel.transforms.pipeline import FrameWork, Pipeline, error_context
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
 
 # Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
@@ -50,7 +50,7 @@ class Splitter:
         self._seconds_each = each if self._seconds_each is None else (self._seconds_each + each) / 2
 
 
-class Located(NamedTuple):
+class BatchAnchors(NamedTuple):
     """The samples of a batch. Each array is [B]."""
 
     episodes: np.ndarray
@@ -69,7 +69,7 @@ class _Planned(NamedTuple):
 @dataclass(frozen=True)
 class _Output:
     name: str
-    cut: Cut
+    bound: BoundWindow
     column: Column
     plan: int
     frame_work: list[FrameWork]
@@ -77,7 +77,9 @@ class _Output:
 
     @cached_property
     def spec(self) -> Spec:
-        return self.frame_work[-1].after if self.frame_work else self.cut.spec.with_field(dtype=self.column.field.dtype)
+        return (
+            self.frame_work[-1].after if self.frame_work else self.bound.spec.with_field(dtype=self.column.field.dtype)
+        )
 
 
 def column_of(source: Source, key: str) -> Column:
@@ -88,28 +90,32 @@ def column_of(source: Source, key: str) -> Column:
 
 class Gatherer:
     def __init__(
-        self, source: Source, cuts: Iterable[tuple[str, Cut]], pipeline: Pipeline, timing: Callable[[], Timing]
+        self,
+        source: Source,
+        windows: Iterable[tuple[str, BoundWindow]],
+        pipeline: Pipeline,
+        timing: Callable[[], Timing],
     ) -> None:
         self._source = source
         self._pipeline = pipeline
-        self._planners: list[tuple[Cut, list[Planner]]] = []
+        self._planners: list[tuple[BoundWindow, list[Planner]]] = []
         self._outputs: list[_Output] = []
         shared: dict[object, int] = {}  # windows that differ only in their field share one plan
-        for name, cut in cuts:
-            column = self._column(name, cut)
-            plan = shared.setdefault((cut.plan_key, column.starts.tobytes()), len(self._planners))
+        for name, bound in windows:
+            column = self._column(name, bound)
+            plan = shared.setdefault((bound.plan_key, column.starts.tobytes()), len(self._planners))
             if plan == len(self._planners):
-                with explaining(f"The window {name!r}"):
-                    self._planners.append((cut, cut.planners(column.starts, timing)))
-            self._outputs.append(_Output(name, cut, column, plan, pipeline.early_frame_work(name), Splitter()))
+                with error_context(f"The window {name!r}"):
+                    self._planners.append((bound, bound.planners(column.starts, timing)))
+            self._outputs.append(_Output(name, bound, column, plan, pipeline.early_frame_work(name), Splitter()))
         self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field.nbytes for out in self._outputs)
         self.in_memory = all(output.column.in_memory for output in self._outputs)
         for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
 
-    def start(self, where: Located, allocate: Allocate, parts: int) -> Started:
+    def start(self, where: BatchAnchors, allocate: Allocate, parts: int) -> PendingBatch:
         """Fill what comes from memory now. Return each other window as up to `parts` jobs."""
-        size, plans = len(where.steps), [_plan(cut, planners, where) for cut, planners in self._planners]
+        size, plans = len(where.steps), [_plan(bound, planners, where) for bound, planners in self._planners]
         augmenting = where.draws if where.augment else None
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
@@ -130,18 +136,18 @@ class Gatherer:
             batch[output.name] = out
             if spec.time:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
-        return Started(jobs, partial(self._finish, batch, augmenting))
+        return PendingBatch(jobs, partial(self._finish, batch, augmenting))
 
     def _finish(self, batch: Batch, draws: Draws | None) -> Batch:
         for output in self._outputs:
-            if output.cut.stored.kind == "text":
+            if output.bound.stored.kind == "text":
                 batch[output.name] = batch[output.name].tolist()
         return self._pipeline.forward(batch, draws, done_early=True)
 
     def _fill(
         self,
         output: _Output,
-        where: Located,
+        where: BatchAnchors,
         planned: _Planned,
         out: np.ndarray,
         randoms: list[np.ndarray | None],
@@ -161,7 +167,7 @@ class Gatherer:
                 into = out[group] if work is output.frame_work[-1] else None
                 frames = work.run(frames, None if random is None else random[group], into)
 
-    def _read(self, output: _Output, where: Located, planned: _Planned, piece: slice, out: np.ndarray) -> None:
+    def _read(self, output: _Output, where: BatchAnchors, planned: _Planned, piece: slice, out: np.ndarray) -> None:
         column, following = output.column, np.empty_like(out) if len(planned.rows) > 1 else None
         for rows, into in zip(planned.rows, (out, following), strict=False):
             assert into is not None
@@ -176,19 +182,19 @@ class Gatherer:
                 if isinstance(cause, DataError):
                     raise DataError(f"{message}: {cause}") from cause.__cause__
                 raise RuntimeError(f"{message}: {cause!r}") from cause
-        output.cut.finish(out, following, planned.is_pad[piece])
+        output.bound.finish(out, following, planned.is_pad[piece])
 
-    def _failure(self, output: _Output, where: Located, position: int, row: int) -> str:
+    def _failure(self, output: _Output, where: BatchAnchors, position: int, row: int) -> str:
         episode, step = where.episodes[position], where.steps[position]
         read_step = row - output.column.starts[episode]
         return (
             f"Sample {where.draws.samples[position]} (episode {self._source.ids[episode]}, step {step}) "
-            f"cannot read {output.cut.window.field!r}{f' at step {read_step}' if read_step != step else ''}"
+            f"cannot read {output.bound.window.field!r}{f' at step {read_step}' if read_step != step else ''}"
         )
 
-    def _column(self, name: str, cut: Cut) -> Column:
-        window = cut.window
-        column = ordered_like(column_of(self._source, window.field), cut.stored)
+    def _column(self, name: str, bound: BoundWindow) -> Column:
+        window = bound.window
+        column = ordered_like(column_of(self._source, window.field), bound.stored)
         column = column if window.size is None else resized(column, window.size)
         column = column if window.dtype is None else cast(column, window.dtype)
         for step in self._pipeline.episode_steps(name):
@@ -198,39 +204,39 @@ class Gatherer:
 
 
 def without_absent_values(
-    stretches: Stretches, source: Source, cuts: Iterable[Cut], timing: Callable[[], Timing]
-) -> Stretches:
+    index: AnchorIndex, source: Source, windows: Iterable[BoundWindow], timing: Callable[[], Timing]
+) -> AnchorIndex:
     """The samples whose windows reach no action or state that the recorder marked as absent, which would be NaN."""
     roles = source.meaning.roles
-    for cut in cuts:
-        if cut.window.field not in (*roles.action, *roles.state) or cut.window.fill in ("zero", "neutral"):
+    for bound in windows:
+        if bound.window.field not in (*roles.action, *roles.state) or bound.window.fill in ("zero", "neutral"):
             continue
-        column = source.column(cut.window.field)
-        if not len(stretches) or column.absent(column.starts[stretches.episodes]) is None:  # no row is marked
+        column = source.column(bound.window.field)
+        if not len(index) or column.absent(column.starts[index.episodes]) is None:  # no row is marked
             continue
-        planners, kept = cut.planners(column.starts, timing), np.ones(len(stretches), bool)
+        planners, kept = bound.planners(column.starts, timing), np.ones(len(index), bool)
         for start in range(0, len(kept), _SAMPLES_PLANNED):
             samples = np.arange(start, min(start + _SAMPLES_PLANNED, len(kept)))
-            episodes, steps = stretches.locate(samples)
-            where = Located(episodes, steps, source.lengths[episodes] - 1, Draws(0, 0, samples), False)
-            for rows in _plan(cut, planners, where).rows:
+            episodes, steps = index.locate(samples)
+            where = BatchAnchors(episodes, steps, source.lengths[episodes] - 1, Draws(0, 0, samples), False)
+            for rows in _plan(bound, planners, where).rows:
                 if (absent := column.absent(rows)) is not None:
                     kept[samples] &= ~absent.any(axis=1)
-        stretches = stretches if kept.all() else stretches.only(kept)
-    return stretches
+        index = index if kept.all() else index.only(kept)
+    return index
 
 
 def _read_runs(output: _Output, runs: RowRuns | None, is_pad: np.ndarray) -> np.ndarray | None:
     with suppress(DataError):  # the read by rows fails too, and names the sample
         if runs is not None and not output.frame_work and (out := output.column.read_runs(runs)) is not None:
-            output.cut.finish(out, None, is_pad)
+            output.bound.finish(out, None, is_pad)
             return out
     return None
 
 
-def _plan(cut: Cut, planners: list[Planner], where: Located) -> _Planned:
-    origins = where.goals if cut.window.origin == "goal" and where.goals is not None else where.steps
-    limits = where.goals if cut.window.until == "goal" else None
+def _plan(bound: BoundWindow, planners: list[Planner], where: BatchAnchors) -> _Planned:
+    origins = where.goals if bound.window.origin == "goal" and where.goals is not None else where.steps
+    limits = where.goals if bound.window.until == "goal" else None
     rows, is_pad = planners[0].plan(where.episodes, origins, limits)
     if len(planners) == 1:
         return _Planned([rows], is_pad, RowRuns.of(rows) if planners[0].is_consecutive else None)

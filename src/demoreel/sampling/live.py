@@ -13,9 +13,9 @@ from demoreel.dataset.field import EPISODE, MIXED_FLIP, STEP, TEXT, UNKNOWN_FLIP
 from demoreel.dataset.guesses import is_named_action
 from demoreel.errors import listing, suggestion
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
-from demoreel.sampling.validation import as_array, as_batch, like_given
-from demoreel.sampling.window import Cut, Window, clock_of
-from demoreel.transforms.pipeline import Restored, explaining
+from demoreel.sampling.validation import as_array, as_batch, unbatch
+from demoreel.sampling.window import BoundWindow, Window, clock_of
+from demoreel.transforms.pipeline import Restored, error_context
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, owner_of
 
@@ -112,12 +112,12 @@ class Live:
         self._count += 1
         self._inputs = None
         batch = self._windows(goals)
-        inputs = like_given(self._recipe._pipeline.forward(batch, None, done_early=False), single=True)
-        layout = self._recipe._layout
-        numbers = [key for key in inputs if key in layout and layout[key].field.kind == "numeric"]
+        inputs = unbatch(self._recipe._pipeline.forward(batch, None, done_early=False), single=True)
+        schema = self._recipe._schema
+        numbers = [key for key in inputs if key in schema and schema[key].field.kind == "numeric"]
         kept = {key: np.array(inputs[key]) for key in numbers}  # copies: the caller may work in place
         for key, values in kept.items():
-            _require_finite(f"After the transforms, {key!r}", values, layout[key].field)
+            _require_finite(f"After the transforms, {key!r}", values, schema[key].field)
         self._inputs = kept
         return inputs
 
@@ -135,12 +135,12 @@ class Live:
         """
         if self._inputs is None:
             raise ValueError("Call observe before commands.")
-        layout, pipeline = self._recipe._layout, self._recipe._pipeline
-        as_batch(output, layout, any_size=False)
-        keys = [key for key in output if key in layout and layout[key].field.kind == "numeric"]
+        schema, pipeline = self._recipe._schema, self._recipe._pipeline
+        as_batch(output, schema, any_size=False)
+        keys = [key for key in output if key in schema and schema[key].field.kind == "numeric"]
         numbers = {key: as_array(output[key]) for key in keys}
         for key, values in numbers.items():
-            _require_finite(f"The model's {key!r}", values, layout[key].field)
+            _require_finite(f"The model's {key!r}", values, schema[key].field)
             if self._clips is not None and self._clips.keys().isdisjoint(pipeline.undoing(key)):
                 raise ValueError(
                     f"clip=True needs the range of {key!r}, which a recipe keeps only in a Normalize whose statistics "
@@ -197,7 +197,7 @@ class Live:
         """
         return self._cut_of(key).stored.names
 
-    def _cut_of(self, key: str) -> Cut:
+    def _cut_of(self, key: str) -> BoundWindow:
         cuts = self._recipe._cuts
         if key not in cuts:
             raise ValueError(
@@ -209,14 +209,12 @@ class Live:
         pipeline = self._recipe._pipeline
         wanted = pipeline.sources_of(output)
         given = {**{key: values for key, values in seen.items() if key not in wanted}, **output}
-        batch, single = as_batch(given, self._recipe._layout, any_size=False)
+        batch, single = as_batch(given, self._recipe._schema, any_size=False)
         commanded = {number for key in output for number in pipeline.undoing(key)}  # the robot's state is never clipped
         clips = {number: clip for number, clip in (self._clips or {}).items() if number in commanded}
         batch, lost = pipeline.backward(batch, clips)
         inputs = pipeline.sources_of(seen) - wanted
-        return Restored(
-            {name: own for name, own in like_given(batch, single).items() if not owner_of(name, inputs)}, lost
-        )
+        return Restored({name: own for name, own in unbatch(batch, single).items() if not owner_of(name, inputs)}, lost)
 
     def _elapsed(self, time: float | None) -> float | None:
         elapsed = None if time is None else float(time - (time if self._began is None else self._began))
@@ -232,7 +230,7 @@ class Live:
         cuts, found = {name: cut for name, cut in self._cuts.items() if takes(cut.window)}, {}
         for name, cut in cuts.items():
             if cut.window.field in values:
-                with explaining(f"The window {name!r}"):
+                with error_context(f"The window {name!r}"):
                     found[name] = _one_step(cut, values[cut.window.field], self._turns)
         if not self._history or found.keys() != self._history[-1].keys():
             spare = {key: value for key, value in values.items() if key not in (*self._recipe._fields, STEP)}
@@ -281,7 +279,7 @@ class Live:
     def _cut(self, batch: Batch, name: str, history: list[Batch], steps: _Steps) -> int:
         """Add the window that ends at the last of `steps`. Returns the oldest of them that it may need again."""
         cut, count = self._cuts[name], len(steps.observations)
-        with explaining(f"The window {name!r}"):
+        with error_context(f"The window {name!r}"):
             planners = cut.planners(np.array([0, count]), partial(self._timing, steps))
         plans = [planner.plan(_EPISODE, np.array([count - 1])) for planner in planners]
         values, *following = (
@@ -308,10 +306,10 @@ class Live:
         return FixedRate(1 / fps)
 
 
-def _inputs_of(recipe: "Recipe") -> dict[str, Cut]:
+def _inputs_of(recipe: "Recipe") -> dict[str, BoundWindow]:
     """Without the windows that lie in the future, and those that serve only to be joined with such."""
     ahead = {name for name, cut in recipe._cuts.items() if cut.window._lies_ahead and cut.window.origin == "anchor"}
-    sources = [recipe._pipeline.needed_for([key])[0] for key in recipe._layout]
+    sources = [recipe._pipeline.needed_for([key])[0] for key in recipe._schema]
     needed = set().union(*(windows for windows in sources if not windows & ahead)) or recipe._cuts.keys() - ahead
     return {name: cut for name, cut in recipe._cuts.items() if name in needed}
 
@@ -354,7 +352,7 @@ def _clips_of(recipe: "Recipe") -> dict[int, Callable[[Batch], None]]:
     }
 
 
-def _require_not_misnamed(name: str, cut: Cut, spare: Mapping[str, Any]) -> None:
+def _require_not_misnamed(name: str, cut: BoundWindow, spare: Mapping[str, Any]) -> None:
     """Refuse to leave a window out if a value that the recipe has no use for looks meant for it."""
     window, field = cut.window, cut.stored
     is_action = is_named_action(name) or is_named_action(window.field)
@@ -381,7 +379,7 @@ def _looks_like(value: Any, field: Field) -> bool:
     return len(shape) >= len(field.shape) if field.is_picture else bool(shape) and shape == field.shape
 
 
-def _one_step(cut: Cut, value: Any, turns: bool) -> np.ndarray:
+def _one_step(cut: BoundWindow, value: Any, turns: bool) -> np.ndarray:
     """A copy, since drivers reuse their buffers."""
     stored, key = cut.stored, cut.window.field
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
-from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
+from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
 from demoreel.sampling.conforming import Place, conformers
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe
@@ -161,16 +161,16 @@ class Mix(BatchSource):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_orders": {}}
 
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
         datasets, started = self._dataset_of(samples), []
         for number in np.unique(datasets).tolist() or [0]:
             places = np.flatnonzero(datasets == number)
             own = draws.part(places)
             started.append((places, self._members[number]._start(self._own_numbers(number, own), own, allocate, parts)))
         jobs = [job for _, part in started for job in part.jobs]
-        return Started(jobs, partial(self._merged, len(samples), started, allocate))
+        return PendingBatch(jobs, partial(self._merged, len(samples), started, allocate))
 
-    def _merged(self, size: int, started: list[tuple[np.ndarray, Started]], allocate: Allocate) -> Batch:
+    def _merged(self, size: int, started: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
         parts = [(places, part.finish()) for places, part in started]
         batch: Batch = {}
         for name, first in parts[0][1].items():
@@ -179,7 +179,7 @@ class Mix(BatchSource):
                 batch[name] = [texts[place] for place in range(size)]
                 continue
             first = np.asarray(first)
-            known = [recipe._layout[name].field.dtype for recipe in self.recipes if name in recipe._layout]
+            known = [recipe._schema[name].field.dtype for recipe in self.recipes if name in recipe._schema]
             batch[name] = allocate((size, *first.shape[1:]), np.result_type(first.dtype, *known))
             for places, part in parts:
                 batch[name][places] = part[name]

@@ -70,7 +70,7 @@ def order_of(samples: range, seed: int | str | None, epoch: int, block: int = 1)
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """What one rank takes of the positions from `start` to `count`: as many as each other rank.
 
     Of the positions that the ranks use up in one step, it takes every `world_size`-th, or one piece if `in_one_piece`.

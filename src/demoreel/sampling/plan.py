@@ -2,7 +2,7 @@
 
 Every loader's windows are a choice at each of four stages:
 
-    anchors   which steps are samples        `Stretches`
+    anchors   which steps are samples        `AnchorIndex`
     clock     which step each slot wants     `Clock`
     limit     the last step that is real     the episode's last, or the sample's goal
     fill      what a slot outside reads      the edge, or the nearest real slot
@@ -20,7 +20,7 @@ _FEW_SAMPLES = 128  # a binary search finds so many sooner than the guide's seve
 
 
 @dataclass(frozen=True)
-class Stretches:
+class AnchorIndex:
     """The steps that are samples, as stretches of consecutive steps. Memory grows with stretches, not with steps."""
 
     episodes: np.ndarray  # the episode of each stretch
@@ -28,7 +28,7 @@ class Stretches:
     shifts: np.ndarray  # a sample's number minus its step
 
     @classmethod
-    def of(cls, episodes: np.ndarray, first_steps: np.ndarray | int, counts: np.ndarray) -> "Stretches":
+    def of(cls, episodes: np.ndarray, first_steps: np.ndarray | int, counts: np.ndarray) -> "AnchorIndex":
         ends = np.cumsum(counts, dtype=np.int64)
         return cls(episodes, ends, ends - counts - first_steps)
 
@@ -40,11 +40,11 @@ class Stretches:
         stretches = self._search(samples) if len(samples) <= _FEW_SAMPLES else self._look_up(samples)
         return self.episodes[stretches], samples - self.shifts[stretches]
 
-    def only(self, kept: np.ndarray) -> "Stretches":
+    def only(self, kept: np.ndarray) -> "AnchorIndex":
         """The samples for which the mask `kept` is true."""
         samples = np.flatnonzero(kept)
         firsts = np.flatnonzero((np.diff(samples, prepend=-2) > 1) | np.isin(samples, self.ends))
-        return Stretches.of(*self.locate(samples[firsts]), np.diff(firsts, append=len(samples)))
+        return AnchorIndex.of(*self.locate(samples[firsts]), np.diff(firsts, append=len(samples)))
 
     def _search(self, samples: np.ndarray) -> np.ndarray:
         return self.ends.searchsorted(samples, side="right")
@@ -65,7 +65,7 @@ class Stretches:
         return bits, self._search(np.arange(0, len(self), 1 << bits))
 
     def __reduce__(self) -> tuple[type, tuple[np.ndarray, ...]]:
-        return Stretches, (self.episodes, self.ends, self.shifts)  # without the guide
+        return AnchorIndex, (self.episodes, self.ends, self.shifts)  # without the guide
 
     def episode_ends(self) -> np.ndarray:
         """0, and then where the samples of each episode that has any end. An episode may be listed twice in a row."""

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
-from demoreel.sampling.clocks import Pace
-from demoreel.sampling.validation import as_batch, like_given
-from demoreel.sampling.window import Cut, Window
+from demoreel.sampling.clocks import StepRate
+from demoreel.sampling.validation import as_batch, unbatch
+from demoreel.sampling.window import BoundWindow, Window
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path
 from demoreel.transforms.base import Transform
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.pipeline import Pipeline, Restored, explaining
+from demoreel.transforms.pipeline import Pipeline, Restored, error_context
 from demoreel.transforms.scaling import Normalize
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Layout
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema
 
 if TYPE_CHECKING:
     from demoreel.sampling.live import Live
@@ -46,8 +46,8 @@ class Recipe:
         [0.0, 0.1, 0.2, 0.3]
     """
 
-    _cuts: Mapping[str, Cut]
-    _pace: Pace
+    _cuts: Mapping[str, BoundWindow]
+    _pace: StepRate
     _pipeline: Pipeline
     transforms: tuple[Transform, ...] = ()
 
@@ -59,7 +59,7 @@ class Recipe:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each key in one sample, masks aside, which is enough to size a model."""
-        return {key: spec.shape for key, spec in self._layout.items()}
+        return {key: spec.shape for key, spec in self._schema.items()}
 
     def apply(self, batch: Mapping[str, Any]) -> Batch:
         """Turn windows as they are read into what the model gets.
@@ -78,9 +78,9 @@ class Recipe:
         given, single = as_batch(batch, {name: cut.spec for name, cut in self._cuts.items()}, any_size=True)
         for name, cut in self._cuts.items():
             if name in given and cut.stored.kind != "text":
-                with explaining(f"The window {name!r}"):
+                with error_context(f"The window {name!r}"):
                     given[name] = cut.as_read(given[name])
-        return like_given(self._pipeline.forward(given, None, done_early=False), single)
+        return unbatch(self._pipeline.forward(given, None, done_early=False), single)
 
     def invert(self, batch: Mapping[str, Any]) -> Batch:
         """Undo the transforms, from the model's units back to the robot's.
@@ -94,9 +94,9 @@ class Recipe:
         Raises:
             ValueError: If a value does not have the shape that the model gets.
         """
-        given, single = as_batch(batch, self._layout, any_size=False)
+        given, single = as_batch(batch, self._schema, any_size=False)
         restored, lost = self._pipeline.backward(given)
-        return Restored(like_given(restored, single), lost)
+        return Restored(unbatch(restored, single), lost)
 
     def live(self, *, flip: bool | None = None, clip: bool = False) -> "Live":
         """Prepare to run a policy on one robot, step by step.
@@ -167,13 +167,13 @@ class Recipe:
     def _of(
         windows: Mapping[str, Window],
         fields: Mapping[str, Field],
-        pace: Pace,
+        pace: StepRate,
         transforms: Sequence[Transform] = (),
     ) -> "Recipe":
         cuts = {}
         for name, window in windows.items():
-            with explaining(f"The window {name!r}"):
-                cuts[name] = Cut(window, fields[window.field])
+            with error_context(f"The window {name!r}"):
+                cuts[name] = BoundWindow(window, fields[window.field])
                 if not isinstance(name, str) or (cuts[name].spec.time and name + PAD_SUFFIX in windows):
                     raise ValueError("a name must be a text, and no other window may have the name of its mask.")
         recipe = Recipe(cuts, pace, Pipeline({name: cut.spec for name, cut in cuts.items()}))
@@ -185,10 +185,10 @@ class Recipe:
         pipeline = self._pipeline.then(transform)
         if isinstance(transform, Normalize) and transform.stats is not None:
             # With their names, statistics that are taken out of the recipe still go to the right dimensions.
-            transform = replace(transform, stats=transform.stats._named(self._layout[transform.key].field.names))
+            transform = replace(transform, stats=transform.stats._named(self._schema[transform.key].field.names))
         return replace(self, _pipeline=pipeline, transforms=(*self.transforms, transform))
 
-    def _for_fields(self, fields: Mapping[str, Field], pace: Pace, where: object) -> "Recipe":
+    def _for_fields(self, fields: Mapping[str, Field], pace: StepRate, where: object) -> "Recipe":
         """The same recipe on another dataset, whose numbers must mean the same."""
         for key, own in self._fields.items():
             other = fields[key]
@@ -220,8 +220,8 @@ class Recipe:
         return {cut.window.field: cut.stored for cut in self._cuts.values()}
 
     @property
-    def _layout(self) -> Layout:
-        return self._pipeline.layout
+    def _schema(self) -> Schema:
+        return self._pipeline.schema
 
     @property
     def _uses_goal(self) -> bool:

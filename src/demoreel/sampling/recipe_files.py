@@ -8,7 +8,7 @@ from typing import Any
 
 from demoreel.dataset.field import UNKNOWN_FLIP
 from demoreel.errors import DataError, counted, listing, suggestion
-from demoreel.sampling.clocks import Pace
+from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.window import Window
@@ -111,7 +111,7 @@ def _recipe(document: dict[str, Any], functions: Sequence[Any]) -> Recipe:
         stored = {key: replace(own, flip=UNKNOWN_FLIP) if own.is_picture else own for key, own in stored.items()}
         windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
     _require_known("field", [window.field for window in windows.values()], list(stored))
-    pace = Pace(document.get("fps"), document.get("even_steps", True))
+    pace = StepRate(document.get("fps"), document.get("even_steps", True))
     is_rate = pace.fps is None or (isinstance(pace.fps, int | float) and 0 < pace.fps < float("inf"))
     if not is_rate or not isinstance(pace.is_even, bool):
         raise ValueError(f"fps is a positive number and even_steps true or false, not {tuple(pace)}.")

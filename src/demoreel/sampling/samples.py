@@ -16,11 +16,11 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
-from demoreel.sampling.batches import Allocate, BatchSource, Started, Traits
-from demoreel.sampling.clocks import Pace, timing_of
-from demoreel.sampling.fitting import Reaching
-from demoreel.sampling.gather import Gatherer, Located, column_of, without_absent_values
-from demoreel.sampling.plan import Stretches
+from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
+from demoreel.sampling.clocks import StepRate, timing_of
+from demoreel.sampling.fitting import Upstream
+from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_absent_values
+from demoreel.sampling.plan import AnchorIndex
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
 from demoreel.sampling.window import Window, require_no_blended_rotations, require_no_skipped_deltas, require_recorded
@@ -29,7 +29,7 @@ from demoreel.storage.locations import is_remote
 from demoreel.transforms.base import Transform
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.pipeline import explaining, label_of
+from demoreel.transforms.pipeline import error_context, label_of
 from demoreel.transforms.schema import Batch
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Samples(BatchSource):
         self._augment, self._timing = bool(augment), cache(partial(timing_of, data))
         self._goal._require_usable(data.source)
         self._recipe = self._recipe_of(windows)
-        with explaining("The anchors"):
+        with error_context("The anchors"):
             self._use(self._anchors._stretches(data, self._timing))
         if len(data) and not len(self):
             warnings.warn(
@@ -144,7 +144,7 @@ class Samples(BatchSource):
         return self._place(samples, self._draws(samples))
 
     def __repr__(self) -> str:
-        return f"<Samples: {len(self):,} of {list(self._recipe._layout)} from {str(self._data.path)!r}>"
+        return f"<Samples: {len(self):,} of {list(self._recipe._schema)} from {str(self._data.path)!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds declarations, not values. Filters may be lambdas, so their result stands in for them."""
@@ -167,11 +167,11 @@ class Samples(BatchSource):
         if isinstance(windows, Recipe):  # a model goes on getting its joints in the order that it was trained on
             columns = {key: ordered_like(column, windows._fields[key]) for key, column in columns.items()}
         fields = {key: column.field for key, column in columns.items()}
-        pace = Pace(self._data.fps)
+        pace = StepRate(self._data.fps)
         for name, window in given.items():
-            with explaining(f"The window {name!r}"):
+            with error_context(f"The window {name!r}"):
                 if window._is_timed:
-                    pace = Pace.of(self._timing(), self._data.fps)
+                    pace = StepRate.of(self._timing(), self._data.fps)
                     require_recorded(window, self._timing())
                 # A model goes on getting what it was trained on, but deltas at another rate are not that.
                 if not isinstance(windows, Recipe) or (window._is_timed and pace.differs_from(windows._pace)):
@@ -181,7 +181,7 @@ class Samples(BatchSource):
             return windows._for_fields(fields, pace, self._data.path)
         return Recipe._of(given, fields, pace)
 
-    def _use(self, stretches: Stretches) -> None:
+    def _use(self, stretches: AnchorIndex) -> None:
         stretches = without_absent_values(stretches, self._data.source, self._recipe._cuts.values(), self._timing)
         self._stretches, self._episode_ends = stretches, None
         if self._anchors.one_per_episode:
@@ -189,8 +189,8 @@ class Samples(BatchSource):
 
     def _extend(self, transforms: Iterable[Transform]) -> None:
         for transform in transforms:
-            with explaining(label_of(transform, len(self._recipe.transforms))):
-                transform = transform._fitted(self._reaching())
+            with error_context(label_of(transform, len(self._recipe.transforms))):
+                transform = transform._fit(self._reaching())
             self._recipe = self._recipe._then(transform)
         cuts = self._recipe._cuts
         self._gatherer = Gatherer(self._data.source, cuts.items(), self._recipe._pipeline, self._timing)
@@ -201,17 +201,17 @@ class Samples(BatchSource):
         longer._extend(transforms)
         return longer
 
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> Started:
+    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
         return self._gatherer.start(self._located(self._anchor_numbers(samples, draws), draws), allocate, parts)
 
     def _anchor_numbers(self, samples: np.ndarray, draws: Draws) -> np.ndarray:
         ends = self._episode_ends
         return samples if ends is None else draws.integers("anchor", ends[samples], ends[samples + 1] - 1)
 
-    def _located(self, anchors: np.ndarray, draws: Draws) -> Located:
+    def _located(self, anchors: np.ndarray, draws: Draws) -> BatchAnchors:
         episodes, steps = self._stretches.locate(anchors)
         goals = self._goal._steps(self._data.source, episodes, steps, draws) if self._recipe._uses_goal else None
-        return Located(episodes, steps, goals, draws, self._augment)
+        return BatchAnchors(episodes, steps, goals, draws, self._augment)
 
     def _place(self, samples: np.ndarray, draws: Draws) -> tuple[str, int]:
         episodes, steps = self._stretches.locate(self._anchor_numbers(samples, draws))
@@ -248,16 +248,16 @@ class Samples(BatchSource):
                     identity[f"values of {key}"] = digest(values.tolist())[:16]
         return identity
 
-    def _reaching(self) -> Reaching:
-        return Reaching(self)
+    def _reaching(self) -> Upstream:
+        return Upstream(self)
 
     def _numeric_keys(self) -> list[str]:
-        layout = self._recipe._layout
-        return [key for key, spec in layout.items() if spec.field.kind == "numeric" and spec.at_padding is None]
+        schema = self._recipe._schema
+        return [key for key, spec in schema.items() if spec.field.kind == "numeric" and spec.at_padding is None]
 
     def _measure(self, key: str, quantiles: bool = True) -> "Stats":
         """Of `key` as it comes out, without padding."""
-        with explaining(f"Statistics of {key!r}"):
+        with error_context(f"Statistics of {key!r}"):
             return self._reaching().measure(key, quantiles, padding=False)
 
 

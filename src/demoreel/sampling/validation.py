@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import listing, suggestion
-from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Layout, Spec, owner_of
+from demoreel.transforms.schema import FILLER_SUFFIX, Batch, Schema, Spec, owner_of
 
 
-def as_batch(given: Mapping[str, Any], layout: Layout, any_size: bool) -> tuple[Batch, bool]:
+def as_batch(given: Mapping[str, Any], schema: Schema, any_size: bool) -> tuple[Batch, bool]:
     """A batch of NumPy arrays and lists of text, and whether one sample was given without a batch axis.
 
     A time axis may have any length, as when only the start of a chunk is used. With `any_size`, so may frames.
     """
     if not isinstance(given, Mapping):
-        raise TypeError(f"A recipe takes a dict with some of the keys {list(layout)}, not {type(given).__name__}.")
+        raise TypeError(f"A recipe takes a dict with some of the keys {list(schema)}, not {type(given).__name__}.")
     batch, sizes = {}, {}
     for name, value in given.items():
-        key = owner_of(name, layout)
+        key = owner_of(name, schema)
         if key is None:
             raise ValueError(
-                f"The recipe has no key {name!r} here.{suggestion(str(name), layout)} "
-                f"Its keys are {listing([repr(known) for known in layout], 30)}."
+                f"The recipe has no key {name!r} here.{suggestion(str(name), schema)} "
+                f"Its keys are {listing([repr(known) for known in schema], 30)}."
             )
-        spec = layout[key]
+        spec = schema[key]
         values = np.array(value, object) if name == key and spec.field.kind == "text" else as_array(value)
         axes = len(spec.shape) if name == key else 1 if name == key + FILLER_SUFFIX else len(spec.time)
         if values.ndim not in (axes, axes + 1) or (name == key and not _fits(values.shape, spec, any_size)):
@@ -37,7 +37,7 @@ def as_batch(given: Mapping[str, Any], layout: Layout, any_size: bool) -> tuple[
     return batch, set(sizes.values()) == {None}
 
 
-def like_given(batch: Batch, single: bool) -> Batch:
+def unbatch(batch: Batch, single: bool) -> Batch:
     return {name: values[0] for name, values in batch.items()} if single else batch
 
 

@@ -19,8 +19,8 @@ from demoreel.dataset.view import View
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import Clock, Planner, StepClock
 from demoreel.storage.limits import MAX_IMAGE_PIXELS
-from demoreel.transforms.base import changed_options, frozen, require_choice
-from demoreel.transforms.padding import blanking
+from demoreel.transforms.base import changed_options, freeze, require_choice
+from demoreel.transforms.padding import padding_writer
 from demoreel.transforms.schema import Dims, Spec
 
 _SLACK = 0.02  # of a rate that was measured, or that is 29.97 and called 30
@@ -126,7 +126,7 @@ class Window:
             "shift": _one_or_many(self.shift, _whole, "shift is in whole steps; for a fraction, use latency"),
             "size": None if self.size is None else _size(self.size),
             "dtype": None if self.dtype is None else _dtype(self.dtype),
-            "absolute": frozen(self.absolute),
+            "absolute": freeze(self.absolute),
         }
         if self.seconds is not None:
             settled["seconds"] = _one_or_many(self.seconds, _finite, "seconds are numbers, such as [-0.1, 0]")
@@ -218,7 +218,7 @@ def _dtype(dtype: Any) -> np.dtype:
     raise TypeError(f"dtype is a NumPy number type, such as 'float32', not {dtype!r}.")
 
 
-class Cut:
+class BoundWindow:
     """Needs no data, so that training and deployment share it. Raises ValueError if the window cannot work."""
 
     def __init__(self, window: Window, stored: Field) -> None:
@@ -230,7 +230,7 @@ class Cut:
         self.spec = replace(Spec(stored, time, tuple(slots.tolist()) if time else ()), field=self._field())
         self._blank = None
         if window.fill in ("zero", "neutral"):
-            self._blank = blanking(window.field, self.spec, window.fill, window.absolute)
+            self._blank = padding_writer(window.field, self.spec, window.fill, window.absolute)
 
     @property
     def plan_key(self) -> Window:

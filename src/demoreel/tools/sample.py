@@ -100,7 +100,7 @@ def one_sample(
         samples = Samples(data, recipe or starter_sample(data.select([position])))
     samples.set_epoch(epoch, seed)
     values = samples[index]
-    entries = [_entry(key, values, samples.recipe) for key in samples.recipe._layout]
+    entries = [_entry(key, values, samples.recipe) for key in samples.recipe._schema]
     return Sample(index, len(samples), *samples.locate(index), len(data[position]), entries)
 
 
@@ -123,7 +123,7 @@ def starter_sample(episode: View) -> dict[str, Window]:
 
 
 def _entry(key: str, sample: Batch, recipe: Recipe) -> Entry:
-    spec, frames = recipe._layout[key], None
+    spec, frames = recipe._schema[key], None
     values = np.asarray(sample[key], spec.field.dtype if spec.field.kind == "text" else None)
     if spec.field.is_picture:
         frames = _channels_last(key, values, recipe) if spec.channels_first else values

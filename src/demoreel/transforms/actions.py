@@ -8,9 +8,9 @@ import numpy as np
 from demoreel.dataset import rotations
 from demoreel.dataset.dimensions import Dimension, rotation_width
 from demoreel.dataset.field import Field
-from demoreel.transforms.base import Reaching, Reference, Step, Transform, keep, require_choice
-from demoreel.transforms.pairing import components_of, paired_by_name
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_positions, vector_of
+from demoreel.transforms.base import Reference, Step, Transform, Upstream, no_op, require_choice
+from demoreel.transforms.pairing import components_of, match_names
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_positions, vector_of
 
 _OPEN, _CLOSED, _COMMAND = 0.95, 0.05, 0.1
 # From values and their bases, both [..., dims], new values.
@@ -54,10 +54,10 @@ class Relative(Transform):
     pose: str | None = None
     frame: str = "body"
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         require_choice("against", self.against, ("anchor", "previous"))
         require_choice("frame", self.frame, ("body", "world"))
-        spec, state = vector_of(layout, self.key).as_float(), vector_of(layout, self.to)
+        spec, state = vector_of(schema, self.key).as_float(), vector_of(schema, self.to)
         dims = dim_positions(self.key, spec.field, self.dims)
         if not len(dims) or (self.frame == "world" and self.pose is None):
             raise ValueError("dims cannot be empty, and frame goes with pose.")
@@ -90,14 +90,14 @@ class Relative(Transform):
         relative = spec.with_field(dimensions=tuple(known))
         return Step((self.key,), {self.key: relative}, forward, exact=exact, reference=reference)
 
-    def _fitted(self, reaching: Reaching) -> "Relative":
-        key, to = (vector_of(reaching.layout, name) for name in (self.key, self.to))
+    def _fit(self, upstream: Upstream) -> "Relative":
+        key, to = (vector_of(upstream.schema, name) for name in (self.key, self.to))
         if key.is_normalized != to.is_normalized:
             raise ValueError(
                 f"only one of {self.key!r} and {self.to!r} has been normalized, so they are in different units. "
                 "Put Relative first."
             )
-        own, state = reaching.meaning(self.key), reaching.meaning(self.to)
+        own, state = upstream.meaning(self.key), upstream.meaning(self.to)
         dims = dim_positions(self.key, key.field, self.dims).tolist()
         if deltas := [dim for dim in dims if own.dimensions and own.dimensions[dim].motion == "delta"]:
             raise ValueError(
@@ -114,7 +114,7 @@ class Relative(Transform):
 
     def _paired(self, own: Field, state: Field, dims: list[int]) -> "Relative":
         """With `to_dims` where the names ask for another pairing than by position. A recipe keeps what is found."""
-        named = paired_by_name(own.names or [""] * own.shape[0], state.names or ())
+        named = match_names(own.names or [""] * own.shape[0], state.names or ())
         by_name = [place for dim in dims if (place := named[dim]) is not None]
         if len(by_name) == len(dims):
             is_in_place = by_name == dims and own.shape == state.shape
@@ -218,13 +218,13 @@ class Rotation(Transform):
     target: str
     dims: Dims | None = None
 
-    def _fitted(self, reaching: Reaching) -> "Rotation":
-        field = vector_of(reaching.layout, self.key).field
+    def _fit(self, upstream: Upstream) -> "Rotation":
+        field = vector_of(upstream.schema, self.key).field
         _require_radians(self.key, field, dim_positions(self.key, field, self.dims).tolist(), self.source)
         return self
 
-    def _bind(self, layout: Layout) -> Step:
-        spec = vector_of(layout, self.key).as_float()
+    def _bind(self, schema: Schema) -> Step:
+        spec = vector_of(schema, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
         old, new = rotations.width_of(self.source), rotations.width_of(self.target)
         if len(dims) != old or (np.diff(dims) != 1).any():
@@ -267,19 +267,19 @@ class WrapAngles(Transform):
     key: str
     dims: Dims | None = None
 
-    def _fitted(self, reaching: Reaching) -> "WrapAngles":
-        _require_radians(self.key, vector_of(reaching.layout, self.key).field)
+    def _fit(self, upstream: Upstream) -> "WrapAngles":
+        _require_radians(self.key, vector_of(upstream.schema, self.key).field)
         return self
 
-    def _bind(self, layout: Layout) -> Step:
-        spec = vector_of(layout, self.key).as_float()
+    def _bind(self, schema: Schema) -> Step:
+        spec = vector_of(schema, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
 
         def forward(batch: Batch) -> None:
             values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
             values[..., dims] = rotations.wrapped(values[..., dims])
 
-        return Step((self.key,), {self.key: spec}, forward, keep, exact=False)
+        return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
 
 
 def _require_radians(key: str, field: Field, dims: Sequence[int] = (), form: str | None = None) -> None:
@@ -327,9 +327,9 @@ class Gripper(Transform):
     rule: str
     dims: Dims = -1
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         require_choice("rule", self.rule, RULES)
-        spec = vector_of(layout, self.key).as_float()
+        spec = vector_of(schema, self.key).as_float()
         dims = dim_positions(self.key, spec.field, self.dims)
 
         def episode(values: np.ndarray) -> np.ndarray:
@@ -344,7 +344,7 @@ class Gripper(Transform):
             values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
             values[..., dims] = 1 - 2 * values[..., dims]
 
-        backward = as_commands if self.rule == "absolute" else keep
+        backward = as_commands if self.rule == "absolute" else no_op
         known = enumerate(spec.field.dimensions or ())
         meanings = tuple(_rewritten(one, self.rule) if dim in dims else one for dim, one in known)
         spec = spec.with_field(dimensions=meanings or None)

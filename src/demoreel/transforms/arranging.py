@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
-from demoreel.transforms.base import Step, Transform, keep
+from demoreel.transforms.base import Step, Transform, no_op
 from demoreel.transforms.schema import (
     FILLER_SUFFIX,
     MASK_SUFFIXES,
     PAD_SUFFIX,
     Batch,
     Dims,
-    Layout,
+    Schema,
     Spec,
     dim_positions,
     numbers_of,
@@ -41,10 +41,10 @@ class Slice(Transform):
     dims: Dims
     into: str | None = None
 
-    def _bind(self, layout: Layout) -> Step:
-        spec, into = without_filler(vector_of(layout, self.key), self.key), self.into or self.key
+    def _bind(self, schema: Schema) -> Step:
+        spec, into = without_filler(vector_of(schema, self.key), self.key), self.into or self.key
         dims = dim_positions(self.key, spec.field, self.dims)
-        require_free(layout, into, self.key)
+        require_free(schema, into, self.key)
         if not len(dims):
             raise ValueError("dims is empty.")
 
@@ -88,11 +88,11 @@ class Concat(Transform):
     keys: Sequence[str]
     into: str
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         if isinstance(self.keys, str) or not self.keys or len(set(self.keys)) < len(self.keys):
             raise ValueError("keys is a list of different keys.")
-        specs = {key: without_filler(numbers_of(layout, key), key) for key in self.keys}
-        require_free(layout, self.into, *self.keys)
+        specs = {key: without_filler(numbers_of(schema, key), key) for key in self.keys}
+        require_free(schema, self.into, *self.keys)
         first = specs[self.keys[0]]
         for key, spec in specs.items():
             if len(spec.field.shape) > 1 or spec.time != first.time:
@@ -138,9 +138,9 @@ class Rename(Transform):
     key: str
     into: str
 
-    def _bind(self, layout: Layout) -> Step:
-        spec = spec_of(layout, self.key)
-        require_free(layout, self.into, self.key)
+    def _bind(self, schema: Schema) -> Step:
+        spec = spec_of(schema, self.key)
+        require_free(schema, self.into, self.key)
 
         def move(batch: Batch, old: str, new: str) -> None:
             for suffix in ("", *MASK_SUFFIXES):
@@ -171,14 +171,14 @@ class Drop(Transform):
 
     key: str
 
-    def _bind(self, layout: Layout) -> Step:
-        spec_of(layout, self.key)
+    def _bind(self, schema: Schema) -> Step:
+        spec_of(schema, self.key)
 
         def forward(batch: Batch) -> None:
             for suffix in ("", *MASK_SUFFIXES):
                 batch.pop(self.key + suffix, None)
 
-        return Step((self.key,), {self.key: None}, forward, keep, exact=False)
+        return Step((self.key,), {self.key: None}, forward, no_op, exact=False)
 
 
 @dataclass(frozen=True)
@@ -199,10 +199,10 @@ class Widen(Transform):
     key: str
     width: int
 
-    def _bind(self, layout: Layout) -> Step:
-        spec, mask = spec_of(layout, self.key), self.key + FILLER_SUFFIX
+    def _bind(self, schema: Schema) -> Step:
+        spec, mask = spec_of(schema, self.key), self.key + FILLER_SUFFIX
         if spec.at_padding is None:
-            vector_of(layout, self.key)
+            vector_of(schema, self.key)
         if not isinstance(self.width, int) or self.width < spec.width:
             raise ValueError(f"{self.key!r} is {spec.width} wide, so it does not fit a width of {self.width!r}.")
 
@@ -226,10 +226,10 @@ class Widen(Transform):
         return Step((self.key,), {self.key: wide}, forward, backward)
 
 
-def require_free(layout: Layout, key: str, *replaced: str) -> None:
-    if not isinstance(key, str) or (key.endswith(PAD_SUFFIX) and key.removesuffix(PAD_SUFFIX) in layout):
+def require_free(schema: Schema, key: str, *replaced: str) -> None:
+    if not isinstance(key, str) or (key.endswith(PAD_SUFFIX) and key.removesuffix(PAD_SUFFIX) in schema):
         raise ValueError(f"{key!r} cannot be a key: give a text that is not the name of a mask.")
-    if key in layout and key not in replaced:
+    if key in schema and key not in replaced:
         raise ValueError(f"there is a key {key!r} already. Choose another name.")
 
 

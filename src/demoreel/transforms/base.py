@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.transforms.schema import Batch, Layout, Spec
+from demoreel.transforms.schema import Batch, Schema, Spec
 
 if TYPE_CHECKING:
     from demoreel.transforms.statistics import Stats
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 FrameChange = Callable[[np.ndarray, np.ndarray | None, np.ndarray], None]
 
 
-def keep(batch: Batch) -> None:
+def no_op(batch: Batch) -> None:
     """For a step that has nothing to do in one direction."""
 
 
@@ -41,8 +41,8 @@ class Step:
 
     reads: tuple[str, ...]  # the step is skipped for a batch that has none of them
     writes: Mapping[str, Spec | None]  # None takes the key away
-    forward: Callable[[Batch], None] = keep
-    backward: Callable[[Batch], None] | None = keep  # None: there is no way back
+    forward: Callable[[Batch], None] = no_op
+    backward: Callable[[Batch], None] | None = no_op  # None: there is no way back
     exact: bool = True  # `backward` restores what `forward` was given
     takes_any: bool = False  # it runs on whichever of `reads` there are
     reference: Reference | None = None  # in place of `backward`
@@ -52,11 +52,11 @@ class Step:
     episode: Callable[[np.ndarray], np.ndarray] | None = None  # on each whole episode, before windows are cut
 
 
-class Reaching(Protocol):
+class Upstream(Protocol):
     """The data that reaches a transform."""
 
     @property
-    def layout(self) -> Layout: ...
+    def schema(self) -> Schema: ...
 
     def measure(self, key: str, quantiles: bool, padding: bool) -> "Stats": ...
 
@@ -75,13 +75,13 @@ class Transform(ABC):
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            object.__setattr__(self, option.name, frozen(getattr(self, option.name)))
+            object.__setattr__(self, option.name, freeze(getattr(self, option.name)))
 
     @abstractmethod
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         """Raises ValueError, with a sentence in lower case that says what to change, if it cannot work."""
 
-    def _fitted(self, reaching: Reaching) -> "Transform":
+    def _fit(self, upstream: Upstream) -> "Transform":
         """The same transform with what it must learn from the data filled in."""
         return self
 
@@ -93,7 +93,7 @@ class Transform(ABC):
         return cls(**options)
 
 
-def frozen(value: Any) -> Any:
+def freeze(value: Any) -> Any:
     """Ranges, lists, arrays and the like as tuples of Python values, so that options compare, hash and save alike."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -103,7 +103,7 @@ def frozen(value: Any) -> Any:
         value = range(value.start or 0, value.stop, value.step or 1)
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         return value
-    return tuple(map(frozen, sorted(value) if isinstance(value, Set) else value))
+    return tuple(map(freeze, sorted(value) if isinstance(value, Set) else value))
 
 
 def changed_options(declaration: Any) -> dict[str, Any]:

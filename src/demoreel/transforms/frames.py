@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from demoreel.transforms.base import FrameChange, Step, Transform
-from demoreel.transforms.schema import Batch, Layout, Spec, spec_of
+from demoreel.transforms.schema import Batch, Schema, Spec, spec_of
 
 # Few calls, as each takes the GIL again, on few enough values to stay in the CPU's cache.
 _VALUES_AT_ONCE = 640_000
@@ -25,11 +25,11 @@ class FrameTransform(Transform):
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         """What a key of height x width (x channels) frames becomes, and the function that does it."""
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         keys = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
         if not keys or len(set(keys)) < len(keys):
             raise ValueError("give each key once, and at least one.")
-        changes = {key: self._change(_frames_of(layout, key)) for key in keys}
+        changes = {key: self._change(_frames_of(schema, key)) for key in keys}
         return Step(
             reads=keys,
             writes={key: spec for key, (spec, _) in changes.items()},
@@ -38,8 +38,8 @@ class FrameTransform(Transform):
         )
 
 
-def _frames_of(layout: Layout, key: str) -> Spec:
-    spec = spec_of(layout, key)
+def _frames_of(schema: Schema, key: str) -> Spec:
+    spec = spec_of(schema, key)
     if not spec.field.is_picture:
         raise ValueError(f"{key!r} holds no frames: it is {spec.field.kind}, of shape {spec.field.shape}.")
     if spec.channels_first:
@@ -86,13 +86,13 @@ class ToFloat(FrameTransform):
         after = after if (self.mean, self.std) == (0, 1) else after.with_field(unit=None)
         return replace(after, channels_first=True, white=None), change
 
-    def _bind(self, layout: Layout) -> Step:
-        step = super()._bind(layout)
+    def _bind(self, schema: Schema) -> Step:
+        step = super()._bind(schema)
 
         def backward(batch: Batch) -> None:
             for key in batch.keys() & step.reads:
-                field = layout[key].field
-                scale, bias = (part[..., None] for part in self._scale_and_bias(layout[key]))
+                field = schema[key].field
+                scale, bias = (part[..., None] for part in self._scale_and_bias(schema[key]))
                 frames = np.moveaxis((batch[key] - bias) / scale, -3, -1)
                 if field.dtype.kind in "ui":
                     frames = frames.round().clip(np.iinfo(field.dtype).min, np.iinfo(field.dtype).max)

@@ -10,8 +10,8 @@ import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import TEXT, Field
-from demoreel.transforms.base import Reaching, Step, Transform
-from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Layout, Spec, spec_of
+from demoreel.transforms.base import Step, Transform, Upstream
+from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Schema, Spec, spec_of
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,17 @@ class Apply(Transform):
     inverse: Callable[[Batch], Batch] | None = None
     _returns: Mapping[str, Spec] | None = field(default=None, repr=False)
 
-    def _fitted(self, reaching: Reaching) -> "Apply":
+    def _fit(self, upstream: Upstream) -> "Apply":
         """One trial call shows what the function returns."""
-        given = reaching.example(self._keys(reaching.layout))
+        given = upstream.example(self._keys(upstream.schema))
         size = len(next(iter(given.values())))
         result = self._call(self.function, deepcopy(given), size)
         masks = {key + suffix for key in result for suffix in MASK_SUFFIXES}
-        specs = {key: _observed(key, given, result, reaching.layout) for key in result if key not in masks}
+        specs = {key: _observed(key, given, result, upstream.schema) for key in result if key not in masks}
         return replace(self, _returns={key: spec for key, spec in specs.items() if spec is not None})
 
-    def _bind(self, layout: Layout) -> Step:
-        keys, returns, inverse = self._keys(layout), self._returns, self.inverse
+    def _bind(self, schema: Schema) -> Step:
+        keys, returns, inverse = self._keys(schema), self._returns, self.inverse
         if returns is None:
             raise ValueError("what it returns is not known. Take the recipe from Samples, which tries it out.")
 
@@ -66,12 +66,12 @@ class Apply(Transform):
             takes_any=True,
         )
 
-    def _keys(self, layout: Layout) -> tuple[str, ...]:
-        keys = tuple(layout) if self.keys is None else (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
+    def _keys(self, schema: Schema) -> tuple[str, ...]:
+        keys = tuple(schema) if self.keys is None else (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
         if not keys:
             raise ValueError("keys is empty.")
         for key in keys:
-            spec_of(layout, key)
+            spec_of(schema, key)
         return keys
 
     def _call(self, function: Callable[[Batch], Batch], given: Batch, size: int) -> Batch:
@@ -97,7 +97,7 @@ def _name(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
 
 
-def _observed(key: str, given: Batch, result: Batch, before: Layout) -> Spec | None:
+def _observed(key: str, given: Batch, result: Batch, before: Schema) -> Spec | None:
     """None for what later transforms cannot work on, such as tensors."""
     values, old = result[key], before.get(key)
     if isinstance(values, list):

@@ -8,13 +8,13 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.transforms.arranging import require_free
-from demoreel.transforms.base import Step, Transform, keep, require_choice
-from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Layout, Spec, dim_mask, spec_of
+from demoreel.transforms.base import Step, Transform, no_op, require_choice
+from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_mask, spec_of
 
 MISSING_SUFFIX = "_is_missing"
 
 
-def blanking(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
+def padding_writer(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
     """A function that, given values and their mask, writes the fill "zero" or "neutral" into the padded slots."""
     if fill == "zero":
         if absolute != ():
@@ -53,19 +53,19 @@ class Fill(Transform):
     _: KW_ONLY
     absolute: Dims = ()
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         require_choice("fill", self.fill, ("zero", "neutral"))
-        spec = _windowed(layout, self.key)
+        spec = _windowed(schema, self.key)
         if spec.field.kind == "text":
             raise ValueError("text is filled by its Window.")
-        blank = blanking(self.key, spec, self.fill, self.absolute)
+        blank = padding_writer(self.key, spec, self.fill, self.absolute)
 
         def forward(batch: Batch) -> None:
             if self.key + PAD_SUFFIX in batch:
                 batch[self.key] = batch[self.key].copy()
                 blank(batch[self.key], batch[self.key + PAD_SUFFIX])
 
-        return Step((self.key,), {self.key: spec}, forward, keep, exact=False)
+        return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,11 @@ class Mask(Transform):
     true_for: str = "real"
     last_axis: str | None = None
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         require_choice("true_for", self.true_for, ("real", "padding"))
         require_choice("last_axis", self.last_axis, (None, "one", "dims"))
-        spec = _windowed(layout, self.key)
-        require_free(layout, self.into)
+        spec = _windowed(schema, self.key)
+        require_free(schema, self.into)
         last = {None: (), "one": (1,), "dims": (spec.width,)}[self.last_axis]
 
         def forward(batch: Batch) -> None:
@@ -108,7 +108,7 @@ class Mask(Transform):
             batch[self.into] = is_pad != (self.true_for == "real")
 
         return Step(
-            (self.key,), {self.into: _mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, keep
+            (self.key,), {self.into: _mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, no_op
         )
 
 
@@ -124,9 +124,9 @@ class OctoActionMask(Transform):
     goal: str
     into: str
 
-    def _bind(self, layout: Layout) -> Step:
-        spec, history = _windowed(layout, self.key), _windowed(layout, self.steps)
-        spec_of(layout, self.goal)
+    def _bind(self, schema: Schema) -> Step:
+        spec, history = _windowed(schema, self.key), _windowed(schema, self.steps)
+        spec_of(schema, self.goal)
         offsets = np.add.outer(history.offsets, spec.offsets)[..., None]
 
         def forward(batch: Batch) -> None:
@@ -144,9 +144,9 @@ class Presence(Transform):
     key: str
     spec: Spec | None = None
 
-    def _bind(self, layout: Layout) -> Step:
+    def _bind(self, schema: Schema) -> Step:
         flag, spec = self.key + MISSING_SUFFIX, self.spec
-        require_free(layout, flag)
+        require_free(schema, flag)
 
         def forward(batch: Batch) -> None:
             size = len(next(iter(batch.values())))
@@ -161,7 +161,7 @@ class Presence(Transform):
                 if spec.has_filler_mask:
                     batch[self.key + FILLER_SUFFIX] = np.ones((size, spec.width), bool)
 
-        return Step((), {flag: _mask_spec((), True), **({self.key: spec} if spec else {})}, forward, keep)
+        return Step((), {flag: _mask_spec((), True), **({self.key: spec} if spec else {})}, forward, no_op)
 
     def _to_json(self) -> dict[str, Any]:
         return {"key": self.key, "spec": self.spec and self.spec.to_json()}
@@ -175,8 +175,8 @@ def _mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
     return Spec(Field(shape, np.dtype(bool)), at_padding=at_padding)
 
 
-def _windowed(layout: Layout, key: str) -> Spec:
-    spec = spec_of(layout, key)
+def _windowed(schema: Schema, key: str) -> Spec:
+    spec = spec_of(schema, key)
     if not spec.time:
         raise ValueError(f"{key!r} has no time axis, and so no padding. Give its Window a list of offsets.")
     return spec

@@ -92,7 +92,7 @@ def components_of(field: Field, was_delta: bool = False) -> tuple[Component, ...
     )
 
 
-def lined_up(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
+def align_columns(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
     """For each dimension of each vector, a column that holds nothing which is known to differ from it.
 
     The widest vector keeps its order. A dimension of another goes to the column of its name, or else to the next one of
@@ -108,7 +108,7 @@ def lined_up(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
     return [found[tuple(vector)] for vector in vectors]
 
 
-def paired_by_name(names: Sequence[str], others: Sequence[str]) -> list[int | None]:
+def match_names(names: Sequence[str], others: Sequence[str]) -> list[int | None]:
     """Where each of `names` is among `others`, or None. A prefix or suffix that a whole list has is passed over."""
     pairings = []
     for own, theirs in ((names, others), (_without_affixes(names), _without_affixes(others))):

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.transforms.base import FrameChange, Step, Transform
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Layout, Spec
+from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Schema, Spec
 
 BASE_SUFFIX = "_base"
 
@@ -55,7 +55,7 @@ class _Bound:
     number: int
     label: str
     step: Step
-    before: Layout
+    before: Schema
     base: str | None = None  # the key that carries the step's reference, if later steps would spoil it
 
     @property
@@ -71,26 +71,26 @@ class _Bound:
 
 @dataclass(frozen=True)
 class Pipeline:
-    layout: Layout  # of what comes out
+    schema: Schema  # of what comes out
     _bound: tuple[_Bound, ...] = ()
 
     def then(self, transform: Transform) -> "Pipeline":
         label = label_of(transform, len(self._bound))
-        with explaining(label):
-            step = transform._bind(self.layout)
+        with error_context(label):
+            step = transform._bind(self.schema)
             if step.episode and any(bound.touches(step.reads[0]) and not bound.step.episode for bound in self._bound):
                 raise ValueError(
                     f"it needs whole episodes, so put it before the other transforms of {step.reads[0]!r}."
                 )
-        layout = {key: spec for key, spec in {**self.layout, **step.writes}.items() if spec is not None}
-        bound = [*self._bound, _Bound(len(self._bound), label, step, self.layout)]
+        schema = {key: spec for key, spec in {**self.schema, **step.writes}.items() if spec is not None}
+        bound = [*self._bound, _Bound(len(self._bound), label, step, self.schema)]
         spoilt = {key for key, spec in step.writes.items() if not step.exact or spec is None or step.reference}
         for earlier in bound:
             reference = earlier.step.reference
             if reference and reference.key in spoilt and earlier.base is None:
-                base = _free_name(earlier.step.reads[0] + BASE_SUFFIX, layout)
-                layout[base], bound[earlier.number] = reference.base, replace(earlier, base=base)
-        return Pipeline(layout, tuple(bound))
+                base = _free_name(earlier.step.reads[0] + BASE_SUFFIX, schema)
+                schema[base], bound[earlier.number] = reference.base, replace(earlier, base=base)
+        return Pipeline(schema, tuple(bound))
 
     def needed_for(self, keys: Iterable[str]) -> tuple[set[str], "Pipeline"]:
         """The windows that `keys` are made from, and the pipeline of just the steps that make them."""
@@ -103,7 +103,7 @@ class Pipeline:
                     needed = needed - made | {step.reference.key}
                 elif not step.frames:  # its keys do not depend on each other
                     needed = needed - made | {*bound.needs}
-        return needed, Pipeline({key: self.layout[key] for key in keys}, tuple(reversed(kept)))
+        return needed, Pipeline({key: self.schema[key] for key in keys}, tuple(reversed(kept)))
 
     def sources_of(self, keys: Iterable[str]) -> set[str]:
         """The keys that `backward` can turn `keys` into."""
@@ -200,14 +200,14 @@ def label_of(transform: Transform, number: int) -> str:
 
 
 @contextmanager
-def explaining(label: str) -> Iterator[None]:
+def error_context(label: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{label} cannot work: {error}") from error.__cause__
 
 
-def _free_name(name: str, taken: Layout) -> str:
+def _free_name(name: str, taken: Schema) -> str:
     return (
         name if name not in taken else next(f"{name}{n}" for n in range(2, len(taken) + 3) if f"{name}{n}" not in taken)
     )

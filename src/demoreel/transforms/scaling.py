@@ -8,8 +8,8 @@ import numpy as np
 
 from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.arranging import without_filler
-from demoreel.transforms.base import Reaching, Step, Transform, frozen, require_choice
-from demoreel.transforms.schema import Batch, Dims, Layout, Spec, dim_mask, numbers_of
+from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
+from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of
 from demoreel.transforms.statistics import Stats
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
@@ -55,16 +55,16 @@ class Normalize(Transform):
             raise TypeError(f"stats are one field's, such as demoreel.stats(data)['action'], not {self.stats!r}.")
         super().__post_init__()
         if self.skip == () and self.stats is not None and "mask" in self.stats.notes:
-            object.__setattr__(self, "skip", frozen(np.flatnonzero(np.logical_not(self.stats.notes["mask"]))))
+            object.__setattr__(self, "skip", freeze(np.flatnonzero(np.logical_not(self.stats.notes["mask"]))))
 
-    def _fitted(self, reaching: Reaching) -> "Normalize":
+    def _fit(self, upstream: Upstream) -> "Normalize":
         if self.stats is not None:
-            return replace(self, stats=reaching.matched(self.key, self.stats))
-        self._bounds(numbers_of(reaching.layout, self.key))  # mistakes are told before the slow part
-        return replace(self, stats=reaching.measure(self.key, self.mode == "quantile", self.fit_padding))
+            return replace(self, stats=upstream.matched(self.key, self.stats))
+        self._bounds(numbers_of(upstream.schema, self.key))  # mistakes are told before the slow part
+        return replace(self, stats=upstream.measure(self.key, self.mode == "quantile", self.fit_padding))
 
-    def _bind(self, layout: Layout) -> Step:
-        spec = numbers_of(layout, self.key)
+    def _bind(self, schema: Schema) -> Step:
+        spec = numbers_of(schema, self.key)
         bounds = self._bounds(spec)
         centre, spread = self._centre_and_spread(spec)
         skipped = dim_mask(self.key, spec.field, self.skip)
@@ -133,8 +133,8 @@ class Rescale(Transform):
     _: KW_ONLY
     clip: bool = False
 
-    def _bind(self, layout: Layout) -> Step:
-        spec = without_filler(numbers_of(layout, self.key), self.key)
+    def _bind(self, schema: Schema) -> Step:
+        spec = without_filler(numbers_of(schema, self.key), self.key)
         for ends in (self.source, self.target):
             if (
                 np.shape(ends) != (2,)

@@ -66,7 +66,7 @@ class Spec:
 
 # Recipe files hold these names.
 _SAVED = ("time", "offsets", "channels_first", "has_filler_mask", "is_normalized", "real_width", "white", "at_padding")
-Layout = Mapping[str, Spec]
+Schema = Mapping[str, Spec]
 
 
 def field_to_json(field: Field) -> dict[str, Any]:
@@ -93,23 +93,23 @@ def field_from_json(value: Mapping[str, Any]) -> Field:
     return Field(**{**value, **settled})
 
 
-def spec_of(layout: Layout, key: str) -> Spec:
-    if key not in layout:
-        known = listing([repr(other) for other in layout], 30)
-        raise ValueError(f"there is no key {key!r}.{suggestion(str(key), layout)} The keys that reach it are {known}.")
-    return layout[key]
+def spec_of(schema: Schema, key: str) -> Spec:
+    if key not in schema:
+        known = listing([repr(other) for other in schema], 30)
+        raise ValueError(f"there is no key {key!r}.{suggestion(str(key), schema)} The keys that reach it are {known}.")
+    return schema[key]
 
 
-def numbers_of(layout: Layout, key: str) -> Spec:
-    spec = spec_of(layout, key)
+def numbers_of(schema: Schema, key: str) -> Spec:
+    spec = spec_of(schema, key)
     if spec.field.kind != "numeric":
         hint = " For frames, use ToFloat." if spec.field.is_picture else ""
         raise ValueError(f"{key!r} is {spec.field.kind}, not numbers.{hint}")
     return spec
 
 
-def vector_of(layout: Layout, key: str) -> Spec:
-    spec = numbers_of(layout, key)
+def vector_of(schema: Schema, key: str) -> Spec:
+    spec = numbers_of(schema, key)
     if len(spec.field.shape) != 1:
         hint = "" if spec.field.shape else f" Concat([{key!r}], {key!r}) makes it a vector of one."
         raise ValueError(f"a step of {key!r} has the shape {spec.field.shape}, but a vector is needed.{hint}")
@@ -150,7 +150,7 @@ def _dim_position(key: str, field: Field, width: int, dim: object) -> int:
     return dim % width
 
 
-def owner_of(name: str, layout: Container[str]) -> str | None:
+def owner_of(name: str, schema: Container[str]) -> str | None:
     """The key that an entry of a batch is, or is a mask of."""
     keys = [name, *(name.removesuffix(suffix) for suffix in MASK_SUFFIXES)]
-    return next((key for key in keys if key in layout), None)
+    return next((key for key in keys if key in schema), None)

@@ -8,7 +8,7 @@ from demoreel.dataset.blocks import Block
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.subject import Subject
-from demoreel.transforms.pairing import paired_by_name
+from demoreel.transforms.pairing import match_names
 
 _PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
 _SLACK = 0.01  # the share of a turn by which an angle may leave its range
@@ -178,7 +178,7 @@ def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | 
     """The error and the lag at which the state matches the action best, if it clearly does."""
     ours, theirs = next(subject.blocks(action), None), next(subject.blocks(state), None)
     own, other = (subject.source.columns[key].field for key in (action, state))
-    named = paired_by_name(own.names or (), other.names or ())
+    named = match_names(own.names or (), other.names or ())
     by_name = [place for place in named if place is not None]
     order = by_name if len(by_name) == len(subject.span(action)) else slice(None)
     moving = (subject.span(action) > 0) & (subject.span(state)[order] > 0)

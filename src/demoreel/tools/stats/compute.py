@@ -113,7 +113,7 @@ def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> di
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
     found = _of_each(lambda key: _with_totals(samples._measure(key, quantiles), samples._data), chosen)
-    return {key: own._named(samples.recipe._layout[key].field.names) for key, own in zip(chosen, found, strict=True)}
+    return {key: own._named(samples.recipe._schema[key].field.names) for key, own in zip(chosen, found, strict=True)}
 
 
 def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
