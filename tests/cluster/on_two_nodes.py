@@ -28,6 +28,7 @@ from demoreel.errors import ClusterError, OutputError
 from demoreel.runtime.executors import Shards, cluster, map_shards
 from demoreel.storage import cache as caching
 from demoreel.tools.pack.shards import FieldShard
+from demoreel.transforms.statistics import stats_to_json
 
 _PATIENCE = 120
 
@@ -97,7 +98,7 @@ def local_copy(folder):
 
 def everything(path, out):
     data = dr.open(path)
-    statistics = {key: found._to_json(notes=True) for key, found in dr.stats(data, images=True).items()}
+    statistics = {key: stats_to_json(found, notes=True) for key, found in dr.stats(data, images=True).items()}
     return content(dr.pack(data, out, frames="jpeg", progress=False)), statistics, dr.check(data, deep=True).findings
 
 

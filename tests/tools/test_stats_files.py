@@ -9,12 +9,12 @@ import pytest
 import demoreel as dr
 from demoreel.tools.stats.compute import stats
 from demoreel.tools.stats.files import load_stats, save_stats
-from demoreel.transforms.statistics import Stats, measure
+from demoreel.transforms.statistics import Stats, arrays_of, measure, with_notes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPECIMENS = Path(__file__).parents[3] / "shared" / "specimens"
 VALUES = np.random.default_rng(0).normal(size=(50, 3))
-MEASURED = measure(lambda: [VALUES], (3,))._noting(episodes=2, steps=50)
+MEASURED = with_notes(measure(lambda: [VALUES], (3,)), episodes=2, steps=50)
 MOMENTS = {"mean": [1.0, 2.0], "std": [3.0, 4.0]}
 SIX = ("mean", "std", "min", "max", "q01", "q99")
 
@@ -40,7 +40,7 @@ def test_version_1_is_read_and_written_unchanged(file):
 @pytest.mark.parametrize(
     ("layout", "keys", "kept"),
     [
-        ("demoreel", ["a/b"], list(MEASURED._known)),
+        ("demoreel", ["a/b"], list(arrays_of(MEASURED))),
         ("lerobot", ["observation.state", "action"], ["count", *SIX, "q10", "q50", "q90"]),
         ("groot", ["action"], SIX),
         ("openvla", ["action", "proprio"], ["count", *SIX]),

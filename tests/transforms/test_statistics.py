@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from demoreel.errors import DataError
 from demoreel.transforms import quantiles
-from demoreel.transforms.statistics import QUANTILES, Stats, measure
+from demoreel.transforms.statistics import QUANTILES, Stats, measure, stats_from_json, stats_to_json
 
 SHAPES = {
     "normal": lambda random, size: random.normal(3, 2, size),
@@ -126,7 +126,7 @@ def test_quantiles_follow_the_linear_rule_and_pool_over_blocks():
 @given(st.lists(st.floats(), max_size=4) | st.floats())
 def test_json_is_strict_and_exact(values):
     stats = Stats(mean=values, count=3)
-    again = Stats._from_json(json.loads(json.dumps(stats._to_json(), allow_nan=False)))
+    again = stats_from_json(json.loads(json.dumps(stats_to_json(stats), allow_nan=False)))
     assert again == stats == pickle.loads(pickle.dumps(stats))
     assert hash(again) == hash(stats)
     np.testing.assert_array_equal(again.mean, values)

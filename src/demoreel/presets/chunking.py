@@ -32,7 +32,7 @@ from demoreel.transforms.arranging import Concat, Drop
 from demoreel.transforms.base import Transform
 from demoreel.transforms.padding import Fill, Mask
 from demoreel.transforms.scaling import Normalize
-from demoreel.transforms.statistics import Stats
+from demoreel.transforms.statistics import Stats, arrays_of
 
 _LEROBOT_TOLERANCE_SECONDS = 1e-4
 _LEROBOT_DTYPES = {"f": "float32", "i": "int64", "u": "int64"}
@@ -237,7 +237,9 @@ def _with_act_floor(normalize: Normalize) -> Normalize:
     stats = normalize.stats
     if stats is None or stats.std is None:
         return normalize
-    return replace(normalize, stats=Stats(notes=stats.notes, **{**stats._known, "std": stats.std.clip(_ACT_LEAST_STD)}))
+    return replace(
+        normalize, stats=Stats(notes=stats.notes, **{**arrays_of(stats), "std": stats.std.clip(_ACT_LEAST_STD)})
+    )
 
 
 def umi(

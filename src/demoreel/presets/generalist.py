@@ -44,7 +44,7 @@ from demoreel.transforms.functions import Apply
 from demoreel.transforms.padding import Fill, Mask, OctoActionMask
 from demoreel.transforms.scaling import Normalize, Rescale
 from demoreel.transforms.schema import Dims
-from demoreel.transforms.statistics import Stats
+from demoreel.transforms.statistics import Stats, arrays_of, stats_shape
 
 _SAMPLES_TRIED = 8
 
@@ -253,8 +253,8 @@ def _require_not_of_stored(own: Stats, stored: View, rewritten: View, loader: st
     before = side_by_side(list(measure_stats(stored, stored.roles.action).values()))
     if own == before:
         key = FIELDS[loader]
-        after, mask = measure_stats(rewritten, key)[key]._known["mean"], action_mask(rewritten, [key], loader)
-        if after.shape != before._shape or (after != before._known["mean"])[mask].any():
+        after, mask = arrays_of(measure_stats(rewritten, key)[key])["mean"], action_mask(rewritten, [key], loader)
+        if after.shape != stats_shape(before) or (after != arrays_of(before)["mean"])[mask].any():
             raise ValueError(
                 f"stats are those of the stored action of {stored.path}, and the preset rewrites it as its original "
                 "does. Leave stats out, or pass rewrite=False."
@@ -391,7 +391,7 @@ def openpi(
         own, keys = stats_for(stats, key, windows[key]), keys_of(windows[key])
         shape = (width_of(data, keys),) if keys[1:] else data.fields[keys[0]].shape
         if own is not None and shape:  # a checkpoint's are as wide as its model
-            own = Stats(notes=None, **{name: values[..., : shape[-1]] for name, values in own._known.items()})
+            own = Stats(notes=None, **{name: values[..., : shape[-1]] for name, values in arrays_of(own).items()})
         steps.append(Normalize(key, str(normalize), stats=own, fit_padding=True))
     steps += [Widen(key, width) for key in (state, "action")] if width else []
     return build_samples(data, windows, [*steps, *transforms])

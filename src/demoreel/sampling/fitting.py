@@ -16,7 +16,16 @@ from demoreel.storage.folders import natural_key
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema, numbers_of, owner_of
-from demoreel.transforms.statistics import V1_KEY, Stats, measure
+from demoreel.transforms.statistics import (
+    V1_KEY,
+    Stats,
+    arrays_of,
+    measure,
+    stats_from_json,
+    stats_shape,
+    stats_to_json,
+    with_names,
+)
 
 if TYPE_CHECKING:
     from demoreel.sampling.samples import Samples
@@ -78,7 +87,7 @@ class Upstream:
             [(type(transform).__name__, transform._to_json()) for transform in transforms],
         )
         name = ("statistics", key, quantiles, padding, recipe, samples._anchors_digest(), samples._goal)
-        return Stats._from_json(samples._data.remember(name, lambda: build()._to_json()))
+        return stats_from_json(samples._data.remember(name, lambda: stats_to_json(build())))
 
     def matched(self, key: str, stats: Stats) -> Stats:
         """Given statistics with their dimensions in the order of those of `key`, if both name the same."""
@@ -86,18 +95,20 @@ class Upstream:
         names = (
             self._names_in_version_1(key, stats.notes[V1_KEY]) if V1_KEY in stats.notes else stats.notes.get("names")
         )
-        if (order := order_by_name(names, field.names)) is None or stats._shape[-1:] != (len(order),):
+        if (order := order_by_name(names, field.names)) is None or stats_shape(stats)[-1:] != (len(order),):
             return stats
-        shape = field.shape if stats._shape == (1, *field.shape) else stats._shape  # of a trajectory of one point
-        if order == sorted(order) and shape == stats._shape:
+        shape = (
+            field.shape if stats_shape(stats) == (1, *field.shape) else stats_shape(stats)
+        )  # of a trajectory of one point
+        if order == sorted(order) and shape == stats_shape(stats):
             return stats
         if "mask" in stats.notes:
             raise ValueError(
                 f"its statistics have a mask, and their dimensions are in another order: {listing(names or ())}."
             )
-        ordered = {name: values[..., order].reshape(shape) for name, values in stats._known.items()}
-        return Stats(notes={name: note for name, note in stats.notes.items() if name != V1_KEY}, **ordered)._named(
-            field.names
+        ordered = {name: values[..., order].reshape(shape) for name, values in arrays_of(stats).items()}
+        return with_names(
+            Stats(notes={name: note for name, note in stats.notes.items() if name != V1_KEY}, **ordered), field.names
         )
 
     def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:

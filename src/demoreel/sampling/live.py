@@ -14,7 +14,7 @@ from demoreel.dataset.guesses import is_named_action
 from demoreel.errors import listing, suggestion
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
 from demoreel.sampling.validation import as_array, as_batch, unbatch
-from demoreel.sampling.window import BoundWindow, Window, clock_of
+from demoreel.sampling.window import BoundWindow, Window, clock_of, is_timed, lies_ahead, lies_behind, slots_of
 from demoreel.transforms.pipeline import Restored, error_context
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, owner_of
@@ -98,7 +98,7 @@ class Live:
         """
         elapsed, (fps, is_even) = self._elapsed(time), self._recipe._pace
         step = int(elapsed * fps + _JITTER) if elapsed is not None and fps and is_even else self._count
-        late = self._by_window(previous or {}, lambda window: window._lies_behind)
+        late = self._by_window(previous or {}, lambda window: lies_behind(window))
         given = {**observation, STEP: step}
         now = self._by_window(given, lambda window: window.origin == "anchor", late) | late
         goals = self._by_window(goal or {}, lambda window: window.origin == "goal")
@@ -171,11 +171,11 @@ class Live:
             ValueError: If the window is unknown, counts from a goal, or counts steps of data that had no rate.
         """
         cut, (fps, is_even) = self._cut_of(key), self._recipe._pace
-        window, slots = cut.window, cut.window._slots.reshape(-1)
-        if window.origin == "goal" or (not fps and (not window._is_timed or window.shift != 0)):
+        window, slots = cut.window, slots_of(cut.window).reshape(-1)
+        if window.origin == "goal" or (not fps and (not is_timed(window) or window.shift != 0)):
             raise ValueError(f"{key!r} has no times: it counts from a goal, or in steps of data that had no rate.")
         period = 1 / fps if fps else 0
-        if not window._is_timed:
+        if not is_timed(window):
             seconds = (slots + window.latency) * period
         elif fps and is_even:  # the times of the steps that training read, which may be beside those that it asked for
             seconds = clock_of(window, FixedRate(period), None).wanted(_EPISODE, _EPISODE)[0][0] * period
@@ -252,7 +252,7 @@ class Live:
         oldest = len(self._history)
         histories = {is_timed: self._steps(is_timed) for is_timed in (False, True)}
         for name in self._history[-1]:
-            steps = histories[self._cuts[name].window._is_timed]
+            steps = histories[is_timed(self._cuts[name].window)]
             first = self._cut(batch, name, self._history, steps)
             # Two more are kept, so that a window that is padded stays so and one that is not stays so too.
             oldest = min(oldest, int(steps.observations[first - 2]) if first > 2 else 0)
@@ -294,7 +294,7 @@ class Live:
         batch[name] = values.tolist() if values.dtype == TEXT else values
         if cut.spec.time:
             batch[name + PAD_SUFFIX] = is_pad.reshape(1, *cut.spec.time)
-        past = np.tile(cut.window._slots.reshape(-1) < 0, is_pad.size // cut.window._slots.size)
+        past = np.tile(slots_of(cut.window).reshape(-1) < 0, is_pad.size // slots_of(cut.window).size)
         return 0 if outside[0, past].any() else int(plans[0].rows.min())
 
     def _timing(self, steps: _Steps) -> Timing:
@@ -308,7 +308,7 @@ class Live:
 
 def _inputs_of(recipe: "Recipe") -> dict[str, BoundWindow]:
     """Without the windows that lie in the future, and those that serve only to be joined with such."""
-    ahead = {name for name, cut in recipe._cuts.items() if cut.window._lies_ahead and cut.window.origin == "anchor"}
+    ahead = {name for name, cut in recipe._cuts.items() if lies_ahead(cut.window) and cut.window.origin == "anchor"}
     sources = [recipe._pipeline.needed_for([key])[0] for key in recipe._schema]
     needed = set().union(*(windows for windows in sources if not windows & ahead)) or recipe._cuts.keys() - ahead
     return {name: cut for name, cut in recipe._cuts.items() if name in needed}
@@ -356,10 +356,10 @@ def _require_not_misnamed(name: str, cut: BoundWindow, spare: Mapping[str, Any])
     """Refuse to leave a window out if a value that the recipe has no use for looks meant for it."""
     window, field = cut.window, cut.stored
     is_action = is_named_action(name) or is_named_action(window.field)
-    if window.field in (STEP, EPISODE) or not spare or (is_action and not window._lies_behind):  # the model's to give
+    if window.field in (STEP, EPISODE) or not spare or (is_action and not lies_behind(window)):  # the model's to give
         return
     meant = get_close_matches(window.field, map(str, spare), 1, cutoff=0.8)
-    is_predicted = window._slots.max() > 0 or is_action
+    is_predicted = slots_of(window).max() > 0 or is_action
     meant += [] if is_predicted else [key for key, value in spare.items() if _looks_like(value, field)]
     if meant:
         raise ValueError(

@@ -10,7 +10,7 @@ from demoreel.dataset.dimensions import Dimension, format_dimensions
 from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
 from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.validation import as_batch, unbatch
-from demoreel.sampling.window import BoundWindow, Window
+from demoreel.sampling.window import BoundWindow, Window, is_timed
 from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path
 from demoreel.transforms.base import Transform
@@ -18,6 +18,7 @@ from demoreel.transforms.functions import Apply
 from demoreel.transforms.pipeline import Pipeline, Restored, error_context
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema
+from demoreel.transforms.statistics import with_names
 
 if TYPE_CHECKING:
     from demoreel.sampling.live import Live
@@ -185,7 +186,7 @@ class Recipe:
         pipeline = self._pipeline.then(transform)
         if isinstance(transform, Normalize) and transform.stats is not None:
             # With their names, statistics that are taken out of the recipe still go to the right dimensions.
-            transform = replace(transform, stats=transform.stats._named(self._schema[transform.key].field.names))
+            transform = replace(transform, stats=with_names(transform.stats, self._schema[transform.key].field.names))
         return replace(self, _pipeline=pipeline, transforms=(*self.transforms, transform))
 
     def _for_fields(self, fields: Mapping[str, Field], pace: StepRate, where: object) -> "Recipe":
@@ -206,7 +207,7 @@ class Recipe:
             if any(map(Dimension.contradicts, own.dimensions or (), other.dimensions or ())):
                 made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
                 raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")
-        counts_steps = any(cut.spec.time and not cut.window._is_timed for cut in self._cuts.values())
+        counts_steps = any(cut.spec.time and not is_timed(cut.window) for cut in self._cuts.values())
         if counts_steps and pace.differs_from(self._pace):
             raise ValueError(
                 f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}, so its windows "

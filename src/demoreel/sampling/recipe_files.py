@@ -11,7 +11,7 @@ from demoreel.errors import DataError, counted, listing, suggestion
 from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
-from demoreel.sampling.window import Window
+from demoreel.sampling.window import Window, window_to_json
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.outputs import require_replaceable
 from demoreel.transforms.actions import Gripper, Relative, Rotation, WrapAngles
@@ -73,7 +73,7 @@ def _to_json(recipe: Recipe) -> dict[str, Any]:
         "fps": recipe._pace.fps,
         "even_steps": recipe._pace.is_even,
         "fields": {key: field_to_json(field) for key, field in recipe._fields.items()},
-        "windows": {name: window._to_json() for name, window in recipe.windows.items()},
+        "windows": {name: window_to_json(window) for name, window in recipe.windows.items()},
         "transforms": [{"type": type(transform).__name__, **transform._to_json()} for transform in recipe.transforms],
     }
 

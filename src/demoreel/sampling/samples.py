@@ -23,7 +23,13 @@ from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_
 from demoreel.sampling.plan import AnchorIndex
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
-from demoreel.sampling.window import Window, require_no_blended_rotations, require_no_skipped_deltas, require_recorded
+from demoreel.sampling.window import (
+    Window,
+    is_timed,
+    require_no_blended_rotations,
+    require_no_skipped_deltas,
+    require_recorded,
+)
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote
 from demoreel.transforms.base import Transform
@@ -170,11 +176,11 @@ class Samples(BatchSource):
         pace = StepRate(self._data.fps)
         for name, window in given.items():
             with error_context(f"The window {name!r}"):
-                if window._is_timed:
+                if is_timed(window):
                     pace = StepRate.of(self._timing(), self._data.fps)
                     require_recorded(window, self._timing())
                 # A model goes on getting what it was trained on, but deltas at another rate are not that.
-                if not isinstance(windows, Recipe) or (window._is_timed and pace.differs_from(windows._pace)):
+                if not isinstance(windows, Recipe) or (is_timed(window) and pace.differs_from(windows._pace)):
                     require_no_skipped_deltas(window, self._data, self._timing)
                     require_no_blended_rotations(window, fields[window.field])
         if isinstance(windows, Recipe):

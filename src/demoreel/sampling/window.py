@@ -95,30 +95,8 @@ class Window:
             raise type(error)(f"Window({self.field!r}): {error}") from None
 
     def __repr__(self) -> str:
-        options = [f"{name}={value!r}" for name, value in self._to_json().items() if name != "field"]
+        options = [f"{name}={value!r}" for name, value in window_to_json(self).items() if name != "field"]
         return f"Window({', '.join([repr(self.field), *options])})"
-
-    @property
-    def _slots(self) -> np.ndarray:
-        """In steps, ticks, hops or seconds. It has no axis if the window has no time axis."""
-        return np.array(self.offsets, np.int64) * self.stride if self.seconds is None else np.array(self.seconds)
-
-    @property
-    def _is_timed(self) -> bool:
-        return (self.rate, self.hop_rate, self.seconds) != (None, None, None)
-
-    @property
-    def _lies_ahead(self) -> bool:
-        """Every slot comes after the sample's own step."""
-        return bool(self._slots.min() > 0 if self._is_timed else self._slots.min() + np.min(self.shift) > 0)
-
-    @property
-    def _lies_behind(self) -> bool:
-        last = self._slots.max()
-        return bool(last < 0 if self._is_timed else last + np.max(self.shift) + math.ceil(self.latency) < 0)
-
-    def _to_json(self) -> dict[str, Any]:
-        return {**changed_options(self), **({} if self.dtype is None else {"dtype": self.dtype.name})}
 
     def _settle_types(self) -> None:
         settled = {
@@ -148,7 +126,7 @@ class Window:
             rotations.width_of(self.rotation)
 
     def _check_combination(self) -> None:
-        no_axis = self._slots.ndim == 0
+        no_axis = slots_of(self).ndim == 0
         mistakes = {
             "seconds takes the place of offsets, stride and rate.": self.seconds is not None
             and (self.offsets, self.stride, self.rate, self.hop_rate) != (0, 1, None, None),
@@ -159,12 +137,38 @@ class Window:
             and self.fill in ("zero", "neutral"),
             "absolute goes with fill='neutral'.": self.absolute != () and self.fill != "neutral",
             "a list of shifts needs a list of offsets.": no_axis and isinstance(self.shift, tuple),
-            "latency counts steps, so it cannot go with rate or seconds.": self._is_timed and self.latency != 0,
-            "with rate or seconds, shift cannot be positive.": self._is_timed and np.max(self.shift) > 0,
+            "latency counts steps, so it cannot go with rate or seconds.": is_timed(self) and self.latency != 0,
+            "with rate or seconds, shift cannot be positive.": is_timed(self) and np.max(self.shift) > 0,
         }
         for message, made in mistakes.items():
             if made:
                 raise ValueError(message)
+
+
+def slots_of(window: Window) -> np.ndarray:
+    """Return a window's slots, in steps, ticks, hops or seconds. There is no axis if the window has no time axis."""
+    return np.array(window.offsets, np.int64) * window.stride if window.seconds is None else np.array(window.seconds)
+
+
+def is_timed(window: Window) -> bool:
+    """Tell whether a window counts in time rather than in steps."""
+    return (window.rate, window.hop_rate, window.seconds) != (None, None, None)
+
+
+def lies_ahead(window: Window) -> bool:
+    """Tell whether every slot comes after the sample's own step."""
+    first = slots_of(window).min()
+    return bool(first > 0 if is_timed(window) else first + np.min(window.shift) > 0)
+
+
+def lies_behind(window: Window) -> bool:
+    """Tell whether every slot comes before the sample's own step."""
+    last = slots_of(window).max()
+    return bool(last < 0 if is_timed(window) else last + np.max(window.shift) + math.ceil(window.latency) < 0)
+
+
+def window_to_json(window: Window) -> dict[str, Any]:
+    return {**changed_options(window), **({} if window.dtype is None else {"dtype": window.dtype.name})}
 
 
 def _whole(value: Any) -> int:
@@ -225,7 +229,7 @@ class BoundWindow:
         self.window = window
         self.stored = stored
         self.fraction = window.latency % 1  # of the way to the next step
-        slots = window._slots
+        slots = slots_of(window)
         time = (*np.shape(window.shift), *slots.shape)
         self.spec = replace(Spec(stored, time, tuple(slots.tolist()) if time else ()), field=self._field())
         self._blank = None
@@ -240,9 +244,9 @@ class BoundWindow:
 
     def planners(self, starts: np.ndarray, timing: Callable[[], Timing]) -> list[Planner]:
         """One, or two if the window lies between steps."""
-        window, slots = self.window, self.window._slots.reshape(-1)
+        window, slots = self.window, slots_of(self.window).reshape(-1)
         clocks: list[Clock]
-        if window._is_timed:
+        if is_timed(window):
             clocks = [clock_of(window, timing(), window.tolerance)]
         else:
             clocks = [
@@ -299,7 +303,7 @@ class BoundWindow:
 
 def clock_of(window: Window, timing: Timing, tolerance: float | None) -> Clock:
     """The clock of a window that counts in time."""
-    slots = window._slots.reshape(-1)
+    slots = slots_of(window).reshape(-1)
     if window.hop_rate is not None:
         return timing.hops(window.hop_rate, slots)
     return timing.nearest(slots if window.rate is None else slots / window.rate, tolerance)
@@ -325,7 +329,7 @@ def require_recorded(window: Window, timing: Timing) -> None:
 
 def require_no_skipped_deltas(window: Window, data: View, timing: Callable[[], Timing]) -> None:
     """A slower window of deltas would hold only a part of the motion. Offsets that skip steps are taken as meant."""
-    slots, rate = window._slots, window.rate or window.hop_rate
+    slots, rate = slots_of(window), window.rate or window.hop_rate
     if slots.size < 2:
         return
     if window.seconds is not None and (closest := np.diff(np.unique(slots))).size:

@@ -10,7 +10,7 @@ from demoreel.dataset.dimensions import Dimension
 from demoreel.transforms.arranging import without_filler
 from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
 from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of
-from demoreel.transforms.statistics import Stats
+from demoreel.transforms.statistics import Stats, stats_from_json, stats_to_json
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _NOISE = 1e-6  # a smaller spread counts as none, as does one within the rounding of the values
@@ -50,7 +50,7 @@ class Normalize(Transform):
         if isinstance(self.stats, Mapping):
             if any(isinstance(entry, Stats) for entry in self.stats.values()):
                 raise TypeError(f"stats are those of one field. Pass stats=found[FIELD], one of {list(self.stats)}.")
-            object.__setattr__(self, "stats", Stats._from_json(self.stats))
+            object.__setattr__(self, "stats", stats_from_json(self.stats))
         if not isinstance(self.stats, Stats | None):
             raise TypeError(f"stats are one field's, such as demoreel.stats(data)['action'], not {self.stats!r}.")
         super().__post_init__()
@@ -106,7 +106,7 @@ class Normalize(Transform):
         return values
 
     def _to_json(self) -> dict[str, Any]:
-        return {**super()._to_json(), "stats": self.stats and self.stats._to_json()}
+        return {**super()._to_json(), "stats": self.stats and stats_to_json(self.stats)}
 
 
 @dataclass(frozen=True)

@@ -85,40 +85,47 @@ class Stats:
         return getattr(self, name)
 
     def __eq__(self, other: object) -> bool:
-        return self._to_json() == other._to_json() if isinstance(other, Stats) else NotImplemented
+        return stats_to_json(self) == stats_to_json(other) if isinstance(other, Stats) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash((self._shape, *self._known))
+        return hash((stats_shape(self), *arrays_of(self)))
 
     def __repr__(self) -> str:
-        shown = (f"{name}={np.array2string(array, 10_000, 6, separator=', ')}" for name, array in self._known.items())
+        shown = (
+            f"{name}={np.array2string(array, 10_000, 6, separator=', ')}" for name, array in arrays_of(self).items()
+        )
         return f"Stats({', '.join(shown)})"
 
-    @property
-    def _known(self) -> dict[str, np.ndarray]:
-        return {name: array for name in NAMES if (array := self[name]) is not None}
 
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return next((array.shape for array in self._known.values()), ())
+def arrays_of(stats: Stats) -> dict[str, np.ndarray]:
+    """Return the statistics that are known, by name."""
+    return {name: array for name in NAMES if (array := stats[name]) is not None}
 
-    def _noting(self, **notes: Any) -> "Stats":
-        return Stats(notes={**self.notes, **notes}, **self._known)
 
-    def _named(self, names: Sequence[str] | None) -> "Stats":
-        """With a note of what the dimensions on the last axis are called, if they have names."""
-        return self._noting(names=list(names)) if names and self._shape[-1:] == (len(names),) else self
+def stats_shape(stats: Stats) -> tuple[int, ...]:
+    """Return the shape that all the statistics share."""
+    return next((array.shape for array in arrays_of(stats).values()), ())
 
-    def _to_json(self, notes: bool = False) -> dict[str, Any]:
-        """Strict JSON: unknown statistics are left out, NaN is null, and an infinity is "inf" or "-inf"."""
-        stored = {name: _as_lists(array) for name, array in self._known.items()}
-        return {**stored, "notes": dict(self.notes)} if notes and self.notes else stored
 
-    @classmethod
-    def _from_json(cls, stored: Mapping[str, Any]) -> "Stats":
-        # A lone null is the NaN of a field that has no axis.
-        given: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
-        return cls(**given)
+def with_notes(stats: Stats, **notes: Any) -> Stats:
+    return Stats(notes={**stats.notes, **notes}, **arrays_of(stats))
+
+
+def with_names(stats: Stats, names: Sequence[str] | None) -> Stats:
+    """Note what the dimensions on the last axis are called, if they have names."""
+    return with_notes(stats, names=list(names)) if names and stats_shape(stats)[-1:] == (len(names),) else stats
+
+
+def stats_to_json(stats: Stats, notes: bool = False) -> dict[str, Any]:
+    """Make strict JSON, in which unknown statistics are left out, NaN is null, and an infinity is "inf" or "-inf"."""
+    stored = {name: _as_lists(array) for name, array in arrays_of(stats).items()}
+    return {**stored, "notes": dict(stats.notes)} if notes and stats.notes else stored
+
+
+def stats_from_json(stored: Mapping[str, Any]) -> Stats:
+    # A lone null is the NaN of a field that has no axis.
+    values: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
+    return Stats(**values)
 
 
 def _no_such_statistic(name: object) -> str:

@@ -13,7 +13,7 @@ from demoreel.sampling.action_rewrites import nearest_kept
 from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
-from demoreel.sampling.window import Window, clock_of
+from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
 from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
 from demoreel.transforms.schema import PAD_SUFFIX
 from demoreel.viewer.frames import LONGEST_SIDE
@@ -32,7 +32,7 @@ def sample_at(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict
     windows = starter_sample(one_episode) if recipe is None else recipe.windows
     fields = one_episode.fields
     drawn = [window for window in windows.values() if window.field in fields and is_drawable(fields[window.field])]
-    chunks = [_chunk(one_episode, window, step) for window in drawn if window._slots.ndim]
+    chunks = [_chunk(one_episode, window, step) for window in drawn if slots_of(window).ndim]
     return {"step": step, "entries": entries, "chunks": chunks}, jpegs
 
 
@@ -68,7 +68,7 @@ def _frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
 
 def _chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
     """Before any transform, and so in the curves' units. Of a chunk for each step of a history, the last."""
-    samples, count = Samples(one_episode, {"values": window}), len(window._slots)
+    samples, count = Samples(one_episode, {"values": window}), len(slots_of(window))
     sample = samples[step]
     values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-count:]
     origin = len(samples) - 1 if window.origin == "goal" else step
@@ -83,8 +83,8 @@ def _chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
 
 def _places(samples: Samples, window: Window, origin: int) -> np.ndarray:
     """The step of each slot. Padding lies where its steps would be if the episode went on at its usual pace."""
-    slots, length, episode = window._slots, len(samples), samples._data[0].number
-    if not window._is_timed:
+    slots, length, episode = slots_of(window), len(samples), samples._data[0].number
+    if not is_timed(window):
         return origin + slots + window.latency
 
     def on(timing: Timing) -> np.ndarray:

@@ -49,6 +49,7 @@ def bench(
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
+    from demoreel.sampling.window import window_to_json
     from demoreel.tools.bench import could_gain, measure_speed, measure_stages
 
     if recipe is not None and (fields or size):
@@ -69,7 +70,7 @@ def bench(
         trial = _trial(samples, speed, trial_seconds, advance) if trial_seconds else None
     gain = None if trial is None else _gain(trial, path, data)
     if as_json:
-        loaded = {name: window._to_json() for name, window in windows.items()}
+        loaded = {name: window_to_json(window) for name, window in windows.items()}
         more = {"open_seconds": open_seconds, "seconds_per_sample": stages, "windows": loaded, "pack": gain}
         show_json({**jsonable(speed), **more})
     else:
@@ -148,10 +149,12 @@ def _show_speed(speed: "Speed", open_seconds: float) -> None:
 
 
 def _show_windows(samples: "Samples") -> None:
+    from demoreel.sampling.window import slots_of
+
     rows, fields = [], samples.recipe._fields
     for window in samples.recipe.windows.values():
         resized = "" if window.size is None else f" to {shape_text(window.size)}"
-        rows.append([window.field, window._slots.size, shape_text(fields[window.field].shape) + resized])
+        rows.append([window.field, slots_of(window).size, shape_text(fields[window.field].shape) + resized])
     show()
     show_table(["field", "steps", "shape"], rows, right=[1], indent=2)
 

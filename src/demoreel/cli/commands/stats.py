@@ -102,15 +102,18 @@ def _names_in_file(keys: Sequence[str], renames: Sequence[str]) -> dict[str, str
 
 
 def _as_json(found: "Stats") -> dict[str, Any]:
-    return {**{name: array.reshape(array.shape or 1) for name, array in found._known.items()}, "notes": found.notes}
+    from demoreel.transforms.statistics import arrays_of
+
+    return {**{name: array.reshape(array.shape or 1) for name, array in arrays_of(found).items()}, "notes": found.notes}
 
 
 def _show(data: "View", found: "dict[str, Stats]", all_asked: bool) -> None:
     from demoreel.tools.stats.compute import MOST_DIMENSIONS
+    from demoreel.transforms.statistics import arrays_of
 
     show(f"{data.path}: {counted(len(data), 'episode')}, {counted(int(data.lengths.sum()), 'step')}")
     show()
-    counts = ["count", "skipped"] if any(entry._known["skipped"].any() for entry in found.values()) else ["count"]
+    counts = ["count", "skipped"] if any(arrays_of(entry)["skipped"].any() for entry in found.values()) else ["count"]
     rows = [row for key, entry in found.items() for row in _rows(key, data.fields[key], entry, counts)]
     headers = ["field", "dimension", *counts, *_COLUMNS]
     show_table(headers, rows, right=range(2, len(headers)))
@@ -127,11 +130,13 @@ def _show(data: "View", found: "dict[str, Stats]", all_asked: bool) -> None:
 def _rows(key: str, field: "Field", found: "Stats", counts: Sequence[str]) -> Iterator[list[str]]:
     import numpy as np
 
-    known = found._known
+    from demoreel.transforms.statistics import arrays_of, stats_shape
+
+    known = arrays_of(found)
     size = known["count"].size
     names = field.names if field.names and len(field.names) == size and not field.is_picture else None
     shown = size if size <= _SHOWN_WHOLE else _SHOWN_OF_MORE
-    for position, index in zip(range(shown), np.ndindex(found._shape), strict=False):
+    for position, index in zip(range(shown), np.ndindex(stats_shape(found)), strict=False):
         label = names[position] if names else ",".join(map(str, index))
         numbers = [f"{known[name].item(position):,}" for name in counts]
         numbers += [_number(known[name].item(position)) for name in _COLUMNS]

@@ -9,6 +9,7 @@ from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.subject import Subject
 from demoreel.transforms.pairing import match_names
+from demoreel.transforms.statistics import arrays_of
 
 _PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
 _SLACK = 0.01  # the share of a turn by which an angle may leave its range
@@ -73,7 +74,7 @@ def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
 
 def discontinuities(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.signals):
-        known, field = subject.stats(key)._known, subject.source.columns[key].field
+        known, field = arrays_of(subject.stats(key)), subject.source.columns[key].field
         is_rotation = bool(Hint.ROTATION.search(key)) or any(one.is_rotation for one in field.dimensions or ())
         may_jump = ~subject.abrupt(key) & subject.is_robots(key)
         for block in subject.blocks(key):
@@ -192,7 +193,7 @@ def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | 
     if is_whole.sum() < _FEWEST_PAIRS:
         return None
     targets, reached = ours.numbers[:_MOST_PAIRS][is_whole][:, moving], theirs.numbers[:, order][:, moving]
-    variance = subject.stats(action)._known["std"][moving] ** 2
+    variance = arrays_of(subject.stats(action))["std"][moving] ** 2
     errors = [
         float(np.median((reached[rows[is_whole] + shift] - targets).var(axis=0) / variance))
         for shift in range(len(_LAGS))

@@ -18,7 +18,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, listing
-from demoreel.transforms.statistics import Stats, measure
+from demoreel.transforms.statistics import Stats, arrays_of, measure
 
 _MOST_NAMED = 8
 
@@ -81,7 +81,7 @@ class Subject:
             keys = [key for key in keys if key in self.data.roles.action] or keys
         return max(
             keys,
-            key=lambda key: (is_whole_action(key), may_be_action(key), self.stats(key)._known["count"].sum()),
+            key=lambda key: (is_whole_action(key), may_be_action(key), arrays_of(self.stats(key))["count"].sum()),
             default=None,
         )
 
@@ -141,7 +141,7 @@ class Subject:
         return self._stats[key]
 
     def span(self, key: str) -> np.ndarray:
-        known = self.stats(key)._known
+        known = arrays_of(self.stats(key))
         return known["max"] - known["min"]
 
     def dimensions(self, key: str, which: Sequence[int]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from demoreel.dataset.guesses import is_whole_action
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.subject import Subject
+from demoreel.transforms.statistics import arrays_of
 
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
@@ -48,7 +49,7 @@ def _is_unused_part(subject: Subject, key: str, never_finite: list[int]) -> bool
     parent, is_part, _ = key.rpartition("/")
     siblings = [other for other in subject.signals if other.rpartition("/")[0] == parent and subject.is_float(other)]
     is_empty = len(never_finite) == len(subject.span(key))
-    return bool(is_part) and is_empty and any(subject.stats(other)._known["count"].any() for other in siblings)
+    return bool(is_part) and is_empty and any(arrays_of(subject.stats(other))["count"].any() for other in siblings)
 
 
 def _never_finite(subject: Subject, key: str) -> list[int]:
@@ -58,7 +59,7 @@ def _never_finite(subject: Subject, key: str) -> list[int]:
 
 def constant_dimensions(subject: Subject) -> Iterator[Problem]:
     for key in subject.signals:
-        known, span = subject.stats(key)._known, subject.span(key)
+        known, span = arrays_of(subject.stats(key)), subject.span(key)
         is_flat = (known["count"] > 1) & ((known["q01"] == known["q99"]) | (span <= _ROUNDING * abs(known["mean"])))
         constant, nearly = (np.flatnonzero(is_flat & which).tolist() for which in (span == 0, span > 0))
         clauses = [f"It never changes in {subject.dimensions(key, constant)}."] if constant else []

@@ -21,7 +21,16 @@ from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
 from demoreel.sampling.samples import Samples
 from demoreel.tools.stats.files import mask_of, may_have_gripper
-from demoreel.transforms.statistics import COUNTS, Stats, measure
+from demoreel.transforms.statistics import (
+    COUNTS,
+    Stats,
+    arrays_of,
+    measure,
+    stats_from_json,
+    stats_to_json,
+    with_names,
+    with_notes,
+)
 
 MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
 _BLOCK_BYTES = 4 << 20
@@ -77,7 +86,7 @@ def stats(
     found, keys = {}, chosen_fields(data, keys, images)
     of_field = partial(_remembered, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
     for key, (measured, gap) in zip(keys, _of_each(of_field, keys), strict=True):
-        found[key] = measured._named(None if data.fields[key].is_picture else data.fields[key].names)
+        found[key] = with_names(measured, None if data.fields[key].is_picture else data.fields[key].names)
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
     return found
@@ -87,10 +96,10 @@ def side_by_side(parts: Sequence[Stats]) -> Stats:
     """The statistics of the vector that joins several fields."""
     if len(parts) == 1:
         return parts[0]
-    shared = [name for name in parts[0]._known if all(name in part._known for part in parts)]
+    shared = [name for name in arrays_of(parts[0]) if all(name in arrays_of(part) for part in parts)]
     totals = {name: total for name, total in parts[0].notes.items() if name in ("episodes", "steps")}
     return Stats(
-        notes=totals, **{name: np.concatenate([part._known[name].ravel() for part in parts]) for name in shared}
+        notes=totals, **{name: np.concatenate([arrays_of(part)[name].ravel() for part in parts]) for name in shared}
     )
 
 
@@ -113,7 +122,9 @@ def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> di
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
     found = _of_each(lambda key: _with_totals(samples._measure(key, quantiles), samples._data), chosen)
-    return {key: own._named(samples.recipe._schema[key].field.names) for key, own in zip(chosen, found, strict=True)}
+    return {
+        key: with_names(own, samples.recipe._schema[key].field.names) for key, own in zip(chosen, found, strict=True)
+    }
 
 
 def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
@@ -122,7 +133,7 @@ def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Resu
 
 
 def _with_totals(found: Stats, data: View) -> Stats:
-    return found._noting(episodes=len(data), steps=int(data.lengths.sum()))
+    return with_notes(found, episodes=len(data), steps=int(data.lengths.sum()))
 
 
 def chosen_fields(data: View, keys: list[str] | None, images: bool) -> list[str]:
@@ -147,10 +158,10 @@ def _remembered(data: View, key: str, quantiles: bool, frames: int, seed: int) -
     def build() -> dict[str, Any]:
         rows = _Rows(data, key)
         found = _of_pixels(rows, quantiles, *draw) if draw else _of_values(rows, quantiles)
-        return {"stats": found._to_json(notes=True), "gap": rows.gap}
+        return {"stats": stats_to_json(found, notes=True), "gap": rows.gap}
 
     stored = data.remember(("stats", key, quantiles, draw), build)
-    return _with_totals(Stats._from_json(stored["stats"]), data), stored["gap"]
+    return _with_totals(stats_from_json(stored["stats"]), data), stored["gap"]
 
 
 class _Rows:
@@ -213,7 +224,7 @@ class _Rows:
 
 
 def _of_values(rows: _Rows, quantiles: bool) -> Stats:
-    found: dict[str, Any] = measure(rows.blocks, rows.field.shape, quantiles)._known
+    found: dict[str, Any] = arrays_of(measure(rows.blocks, rows.field.shape, quantiles))
     return Stats(**{**found, "skipped": len(rows) - found["count"] + rows.lost})
 
 
@@ -222,5 +233,5 @@ def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
     channels = math.prod(rows.field.shape[2:])
     found = measure(lambda: (frame.reshape(-1, channels) for frame in rows.each(drawn)), (channels,), quantiles)
     divisor = 255 if rows.field.kind == "image" and rows.field.dtype == np.uint8 else 1
-    scaled = {name: array if name in COUNTS else array / divisor for name, array in found._known.items()}
+    scaled = {name: array if name in COUNTS else array / divisor for name, array in arrays_of(found).items()}
     return Stats(notes={"frames": len(drawn), "seed": seed, "divisor": divisor}, **scaled)

@@ -26,7 +26,17 @@ from demoreel.storage.locations import as_path, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.scaling import is_constant, quantile_ends
-from demoreel.transforms.statistics import NAMES, QUANTILES, V1_KEY, Stats
+from demoreel.transforms.statistics import (
+    NAMES,
+    QUANTILES,
+    V1_KEY,
+    Stats,
+    arrays_of,
+    stats_from_json,
+    stats_shape,
+    stats_to_json,
+    with_notes,
+)
 
 OWN_FORMAT = "demoreel-stats"
 OWN_VERSION = 2
@@ -115,10 +125,10 @@ def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
     found = {}
     for key, entry in tree["fields"].items():
         try:
-            found[key] = Stats._from_json(entry)
+            found[key] = stats_from_json(entry)
         except ValueError as error:
             raise DataError(f"{file}, in the field {key!r}: {error}") from None
-    return {key: entry._noting(**{V1_KEY: key}) if tree["version"] == 1 else entry for key, entry in found.items()}
+    return {key: with_notes(entry, **{V1_KEY: key}) if tree["version"] == 1 else entry for key, entry in found.items()}
 
 
 def _one_dataset(tree: _Tree, dataset: str | None, file: Path) -> _Tree:
@@ -264,8 +274,8 @@ def save_stats(
         if not isinstance(entry, Stats):
             raise TypeError(f"stats must map each name to a Stats, but {key!r} is a {type(entry).__name__}.")
     if layout in ("openvla", "octo") and _is_measured(action := stats["action"]) and "mask" not in action.notes:
-        names = action.notes.get("names", [""] * math.prod(action._shape))
-        if len(action._shape) == 1 and action.min is not None and action.max is not None:
+        names = action.notes.get("names", [""] * math.prod(stats_shape(action)))
+        if len(stats_shape(action)) == 1 and action.min is not None and action.max is not None:
             mask = {"action": mask_of(action, list(map(named_dimension, names)), layout), **(mask or {})}
     if mask is not None:
         stats = _with_masks(stats, mask, layout)
@@ -311,7 +321,7 @@ def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list
     """
     mask = [True] * len(dimensions)
     if layout == "octo" or not any(one.part == "joint" for one in dimensions):
-        least, most = action._known["min"].ravel(), action._known["max"].ravel()
+        least, most = arrays_of(action)["min"].ravel(), arrays_of(action)["max"].ravel()
         for at in _grippers(dimensions):
             is_gripper = dimensions[at].part == "gripper" or (least[at] in (-1, 0) and most[at] == 1)
             mask[at] = not (is_gripper and (0 if layout == "octo" else -1) <= least[at] <= most[at] <= 1)
@@ -334,7 +344,7 @@ def _as_trained(stats: Stats, layout: str) -> dict[str, np.ndarray]:
 
     That has guards which they lack: the bounds stand in for quantiles that all but meet, and a constant is not scaled.
     """
-    known = stats._known
+    known = arrays_of(stats)
     if not _is_measured(stats) or "frames" in stats.notes or not all(np.isfinite(own).all() for own in known.values()):
         return known
     if {*_TAILS, *_BOUNDS} <= known.keys():
@@ -359,16 +369,16 @@ def _with_masks(stats: Mapping[str, Stats], masks: Mapping[str, Sequence[bool]],
     for key, mask in masks.items():
         if key not in stats:
             raise ValueError(f"The mask is for {key!r}, but the keys are {listing(list(stats))}.")
-        flags, shape = np.asarray(mask), stats[key]._shape or (1,)
+        flags, shape = np.asarray(mask), stats_shape(stats[key]) or (1,)
         if flags.shape != shape or flags.dtype != bool:
             raise ValueError(f"The mask of {key!r} needs True or False for each dimension, in the shape {shape}.")
-        masked[key] = stats[key]._noting(mask=flags.tolist())
+        masked[key] = with_notes(stats[key], mask=flags.tolist())
     return masked
 
 
 def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> bytes:
     if layout == "demoreel":
-        fields = {key: entry._to_json(notes=True) for key, entry in stats.items()}
+        fields = {key: stats_to_json(entry, notes=True) for key, entry in stats.items()}
         is_version_1 = bool(stats) and all(entry.notes.get(V1_KEY) == key for key, entry in stats.items())
         for entry in fields.values() if is_version_1 else ():  # such a file is written back as it was
             del entry["notes"][V1_KEY]

@@ -10,7 +10,7 @@ from demoreel.output.job import Receipt
 from demoreel.tools.convert.lerobot.features import Feature
 from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.stats.compute import MOST_DIMENSIONS
-from demoreel.transforms.statistics import QUANTILES, measure
+from demoreel.transforms.statistics import QUANTILES, arrays_of, measure
 
 Entry = dict[str, Any]
 _NAMES = ("min", "max", "mean", "std", *QUANTILES)
@@ -80,7 +80,7 @@ class Statistics:
                     yield from steps.pieces(feature, episode)
 
         shape = (1, 1, 1) if is_depth else feature.field.shape or (1,)
-        found = measure(blocks, shape, held=_VALUES_HELD)._known
+        found = arrays_of(measure(blocks, shape, held=_VALUES_HELD))
         count = sum(min(steps.lengths[one], _SAMPLED_FRAMES) if is_depth else steps.lengths[one] for one in episodes)
         return {name: found[name].tolist() for name in _NAMES} | {"count": [count]}
 
