@@ -13,9 +13,9 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.every_format import BUILDERS, files_in, readable_values
-from demoreel.output.origin import Origin
 from demoreel.storage import snapshot
 from demoreel.storage.files import SourceFile
+from demoreel.tools.origin import Origin
 
 pytestmark = [
     pytest.mark.skipif(os.name != "posix", reason="Needs status-change times."),

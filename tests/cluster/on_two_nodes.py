@@ -25,9 +25,9 @@ from builders.ray_cluster import two_nodes
 from demoreel.cluster.entries import Parcels
 from demoreel.cluster.shipping import Shipment
 from demoreel.errors import ClusterError, OutputError
+from demoreel.formats.pack.writer import FieldShard
 from demoreel.runtime.executors import Shards, cluster, map_shards
 from demoreel.storage import cache as caching
-from demoreel.tools.pack.shards import FieldShard
 from demoreel.transforms.statistics import stats_to_json
 
 _PATIENCE = 120

@@ -16,10 +16,10 @@ import numpy as np
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, needing_extra, suggestion
-from demoreel.output.origin import Origin, files_digest
+from demoreel.formats.pack.writer import Encoder, Treatment
 from demoreel.output.progress import Report
+from demoreel.tools.origin import Origin, files_digest
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
-from demoreel.tools.pack.shards import Encoder, Treatment
 
 _ON_DEVICE = ("_model", "_mean", "_std")
 _LOCAL = "local-dir:"

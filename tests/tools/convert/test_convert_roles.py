@@ -9,7 +9,7 @@ import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, frames
 from demoreel.dataset.meaning import Meaning, Roles
-from demoreel.tools.convert.vectors import for_training
+from demoreel.formats.writing.training import for_training
 
 LENGTHS = [4, 3]
 ROWS = np.arange(7)

@@ -6,7 +6,7 @@ import pytest
 import demoreel as dr
 from builders import episodes
 from builders.lerobot import CAMERA, Built
-from demoreel.tools.convert.lerobot import output
+from demoreel.formats.lerobot.writer import output
 
 STEPS = 120
 FAULTS = {"frozen": lambda step: min(step, 3), "late": lambda step: max(step - 1, 0)}

@@ -38,10 +38,10 @@ def convert(
     Nothing is at OUT until it has been read back and compared with SRC. If it is stopped, the same command continues.
     Several sources are merged.
     """
-    from demoreel.output.origin import Origin
     from demoreel.output.progress import Report
     from demoreel.tools.convert.converting import checked_options
     from demoreel.tools.convert.job import ConvertJob
+    from demoreel.tools.origin import Origin
 
     options = checked_options(parse_size(size), codec, quality, keyframe_interval, modality)
     stdout = sys.stdout

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from demoreel.errors import byte_size, counted
-from demoreel.tools.convert.target import LeftOut, Mapped
+from demoreel.formats.writing.base import LeftOut, Mapped
 
 _WIDEST = 56  # a joined vector's long name does not widen the whole table
 

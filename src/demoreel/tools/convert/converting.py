@@ -11,11 +11,11 @@ from typing import Any
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.formats import opening
-from demoreel.output.origin import Origin
+from demoreel.formats.writing.request import Options
 from demoreel.output.progress import Report
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.job import ConvertJob
-from demoreel.tools.convert.request import Options
+from demoreel.tools.origin import Origin
 from demoreel.tools.pack.job import checked_size
 
 

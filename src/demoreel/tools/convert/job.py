@@ -12,8 +12,12 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.files import opened
 from demoreel.formats.saved_meaning import FILE
+from demoreel.formats.writing.base import FileOutput, LeftOut, Target, load_target
+from demoreel.formats.writing.request import Options, Request
+from demoreel.formats.writing.saving import saved_meaning, split_receipts, with_checksums, write_meaning
+from demoreel.formats.writing.timing import require_true_rate
+from demoreel.formats.writing.training import for_training
 from demoreel.output.bucket_staging import BucketStage, staged_in_bucket
-from demoreel.output.origin import Origin
 from demoreel.output.progress import Report
 from demoreel.output.staging import ITSELF, Stage, staged, workshop_of
 from demoreel.runtime.executors import cluster
@@ -24,12 +28,8 @@ from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
-from demoreel.tools.convert.request import Options, Request
-from demoreel.tools.convert.saving import saved_meaning, split_receipts, with_checksums, write_meaning
-from demoreel.tools.convert.target import FileOutput, LeftOut, Target, load_target
-from demoreel.tools.convert.timing import require_true_rate
-from demoreel.tools.convert.vectors import for_training
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
+from demoreel.tools.origin import Origin
 from demoreel.version import __version__
 
 _FILE_IN_A_FOLDER = "data.hdf5"

@@ -6,8 +6,8 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, counted, listing
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import LeftOut, Mapped, Target
+from demoreel.formats.writing.base import LeftOut, Mapped, Target
+from demoreel.formats.writing.request import Request
 
 
 def map_fields(

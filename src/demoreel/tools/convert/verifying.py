@@ -12,9 +12,9 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
+from demoreel.formats.writing.base import Mapped
+from demoreel.formats.writing.request import Request
 from demoreel.storage.cache import cached_datasets
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import Mapped
 from demoreel.tools.diff.compare import MIN_PSNR, Comparison, compare_in_order
 from demoreel.tools.diff.values import Difference, mistimed
 

@@ -18,10 +18,10 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted
 from demoreel.formats import opening
+from demoreel.formats.writing.naming import MAIN, Use, uses
+from demoreel.formats.writing.timing import counted_from_zero, is_grid_of_trimmed
+from demoreel.formats.writing.training import for_training
 from demoreel.runtime.threads import map_files, usable_cores
-from demoreel.tools.convert.roles import MAIN, Use, uses
-from demoreel.tools.convert.timing import counted_from_zero, is_grid_of_trimmed
-from demoreel.tools.convert.vectors import for_training
 from demoreel.tools.diff.values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion

@@ -16,19 +16,19 @@ from demoreel.errors import DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
+from demoreel.formats.pack.writer import Treatment
 from demoreel.output.bucket import write_bucket
 from demoreel.output.folder import write_folder
 from demoreel.output.job import Plan
-from demoreel.output.origin import Origin
 from demoreel.output.progress import Report
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
+from demoreel.tools.origin import Origin
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
 from demoreel.tools.pack.replacing import require_no_loss
-from demoreel.tools.pack.shards import Treatment
 
 
 class PackJob:

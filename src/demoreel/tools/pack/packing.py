@@ -9,10 +9,10 @@ from typing import Literal
 
 from demoreel.dataset.view import View
 from demoreel.formats.pack.jpeg import fits_jpeg
-from demoreel.output.origin import Origin
+from demoreel.formats.pack.writer import Treatment
 from demoreel.output.progress import Report
+from demoreel.tools.origin import Origin
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
-from demoreel.tools.pack.shards import Treatment
 
 
 def pack(

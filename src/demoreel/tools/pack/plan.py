@@ -15,14 +15,14 @@ from demoreel.dataset.meaning import Fact
 from demoreel.errors import Problem
 from demoreel.formats.pack import SHARDS, jpeg
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
+from demoreel.formats.pack.writer import FieldShard, MetaShard, Treatment, encoded_meta
 from demoreel.formats.saved_meaning import meaning_to_json
+from demoreel.formats.writing.rows import cut, read_span
 from demoreel.output.job import Part, Receipt
-from demoreel.output.origin import Origin
 from demoreel.storage.cache import digest
 from demoreel.tools.check.checking import errors_in_files
+from demoreel.tools.origin import Origin
 from demoreel.tools.pack.replacing import source_files
-from demoreel.tools.pack.rows import cut, read_span
-from demoreel.tools.pack.shards import FieldShard, MetaShard, Treatment, encoded_meta
 from demoreel.version import __version__
 
 SHARD_NAME = re.compile(r"(meta|[0-9]+-[\w.-]*)-[0-9]{5,}-[0-9a-f]{8}\.arrow")

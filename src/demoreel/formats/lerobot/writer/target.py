@@ -8,17 +8,17 @@ import numpy as np
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
+from demoreel.formats.lerobot.writer import names
+from demoreel.formats.lerobot.writer.carrying import MODALITY
+from demoreel.formats.lerobot.writer.features import Feature, feature_of, require_sound
+from demoreel.formats.lerobot.writer.inherited import VECTORS
+from demoreel.formats.lerobot.writer.layout import Layout
+from demoreel.formats.lerobot.writer.output import LeRobotOutput
+from demoreel.formats.writing.base import LeftOut, Mapped, Output
+from demoreel.formats.writing.extras import LEROBOT_META, with_info
+from demoreel.formats.writing.lacking import lacking_cameras, lacking_vectors
+from demoreel.formats.writing.request import Request
 from demoreel.storage.locations import as_path
-from demoreel.tools.convert.extras import LEROBOT_META, with_info
-from demoreel.tools.convert.lacking import lacking_cameras, lacking_vectors
-from demoreel.tools.convert.lerobot import names
-from demoreel.tools.convert.lerobot.carrying import MODALITY
-from demoreel.tools.convert.lerobot.features import Feature, feature_of, require_sound
-from demoreel.tools.convert.lerobot.inherited import VECTORS
-from demoreel.tools.convert.lerobot.layout import Layout
-from demoreel.tools.convert.lerobot.output import LeRobotOutput
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import LeftOut, Mapped, Output
 
 
 class LeRobot:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.formats.lerobot.writer.features import Feature
+from demoreel.formats.lerobot.writer.steps import Steps
 from demoreel.output.job import Receipt
-from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.steps import Steps
 from demoreel.tools.stats.compute import MOST_DIMENSIONS
 from demoreel.transforms.statistics import QUANTILES, arrays_of, measure
 

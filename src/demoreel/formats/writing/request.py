@@ -12,10 +12,10 @@ from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
-from demoreel.tools.pack.rows import read_span
+from demoreel.formats.writing.rows import read_span
 
 if TYPE_CHECKING:
-    from demoreel.tools.convert.extras import Extras
+    from demoreel.formats.writing.extras import Extras
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Request:
 
     @cached_property
     def extras(self) -> "Extras":
-        from demoreel.tools.convert.extras import Extras
+        from demoreel.formats.writing.extras import Extras
 
         return Extras(self.data)
 

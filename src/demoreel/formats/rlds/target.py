@@ -14,18 +14,18 @@ from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field
 from demoreel.dataset.view import View
 from demoreel.formats.rlds import writer
 from demoreel.formats.rlds.features import Feature
+from demoreel.formats.rlds.frames import CODECS, frames_of
 from demoreel.formats.rlds.shards import read_splits
 from demoreel.formats.saved_meaning import FILE
+from demoreel.formats.writing import metadata
+from demoreel.formats.writing.base import LeftOut, Mapped
+from demoreel.formats.writing.flags import FLAGS, is_flag, usual
+from demoreel.formats.writing.lacking import lacking_vectors
+from demoreel.formats.writing.naming import Use, distinct, uses
+from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.task_text import repeats_task
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import Once
-from demoreel.tools.convert import metadata
-from demoreel.tools.convert.flags import FLAGS, is_flag, usual
-from demoreel.tools.convert.lacking import lacking_vectors
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.rlds_frames import CODECS, frames_of
-from demoreel.tools.convert.roles import Use, distinct, uses
-from demoreel.tools.convert.target import LeftOut, Mapped
-from demoreel.tools.convert.task_text import repeats_task
 
 STEPS = "steps/"
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.tools.convert.extras import NOTICE
-from demoreel.tools.convert.lerobot.inherited import Inherited
-from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.convert.lerobot.text_lists import source_list
-from demoreel.tools.convert.target import LeftOut
+from demoreel.formats.lerobot.writer.inherited import Inherited
+from demoreel.formats.lerobot.writer.steps import Steps
+from demoreel.formats.lerobot.writer.text_lists import source_list
+from demoreel.formats.writing.base import LeftOut
+from demoreel.formats.writing.extras import NOTICE
 
 MODALITY = "meta/modality.json"
 _ALWAYS_TRUE = ("tools",)  # the functions that a policy may call, which depend on no episode

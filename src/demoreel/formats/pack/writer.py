@@ -16,8 +16,8 @@ from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Encoding, Hole
 from demoreel.formats.pack.shard_writer import ShardWriter
+from demoreel.formats.writing.rows import Piece, Span, read_span, regrouped
 from demoreel.output.job import Advance, Receipt
-from demoreel.tools.pack.rows import Piece, Span, read_span, regrouped
 
 _MEASURED_EVERY = 16  # frames, for the PSNR
 

@@ -5,7 +5,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, counted
-from demoreel.tools.convert.request import Request
+from demoreel.formats.writing.request import Request
 
 _ENDS = {"is_first": 0, "is_last": -1}
 FLAGS = tuple(_ENDS)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from demoreel.errors import counted, listing
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import Mapped
+from demoreel.formats.writing.base import Mapped
+from demoreel.formats.writing.request import Request
 
 
 def lacking_vectors(request: Request, fields: Sequence[Mapped], needed: Mapping[str, str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.tools.convert.request import Request
+from demoreel.formats.writing.request import Request
 
 
 def has_task(request: Request) -> bool:

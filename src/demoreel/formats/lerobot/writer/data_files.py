@@ -13,11 +13,11 @@ import numpy as np
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.texts import MEMBERS, stored_messages
+from demoreel.formats.lerobot.writer.features import Feature
+from demoreel.formats.lerobot.writer.statistics import Colours, counts_colours
+from demoreel.formats.lerobot.writer.steps import Steps
+from demoreel.formats.writing.rows import Piece, regrouped
 from demoreel.output.job import Advance, Receipt
-from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.statistics import Colours, counts_colours
-from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.pack.rows import Piece, regrouped
 
 _ROW_GROUP_BYTES = 16 << 20
 _PNG_LEVEL = 3  # higher levels take twice the time to save a few percent

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 from demoreel.dataset.description import with_field
 from demoreel.formats.saved_meaning import meaning_to_json, tail_checksum
+from demoreel.formats.writing.base import Mapped
+from demoreel.formats.writing.request import Request
 from demoreel.output.job import Advance, Part, Receipt
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import Mapped
 
 _CHECKED_SUFFIXES = (".parquet", ".tfrecord")
 

@@ -9,8 +9,8 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts, texts_by_number
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.formats.lerobot.texts import NO_TEXT
-from demoreel.tools.convert.lerobot.inherited import Inherited
-from demoreel.tools.convert.request import Request
+from demoreel.formats.lerobot.writer.inherited import Inherited
+from demoreel.formats.writing.request import Request
 
 NUMBER = Field((), np.dtype(np.int64))
 

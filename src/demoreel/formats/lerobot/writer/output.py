@@ -11,19 +11,19 @@ import numpy as np
 
 from demoreel.dataset.field import TASK
 from demoreel.errors import listing
+from demoreel.formats.lerobot.writer.carrying import Carried
+from demoreel.formats.lerobot.writer.data_files import DataFile, row_bytes
+from demoreel.formats.lerobot.writer.features import Feature
+from demoreel.formats.lerobot.writer.inherited import Inherited
+from demoreel.formats.lerobot.writer.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
+from demoreel.formats.lerobot.writer.modality import modality
+from demoreel.formats.lerobot.writer.statistics import Colours, Statistics, counts_colours, sampled_frames
+from demoreel.formats.lerobot.writer.steps import Steps
+from demoreel.formats.writing.base import LeftOut
+from demoreel.formats.writing.request import Request
 from demoreel.media.video_encoder import Cut, encode_video, join_cuts
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import usable_cores
-from demoreel.tools.convert.lerobot.carrying import Carried
-from demoreel.tools.convert.lerobot.data_files import DataFile, row_bytes
-from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.inherited import Inherited
-from demoreel.tools.convert.lerobot.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
-from demoreel.tools.convert.lerobot.modality import modality
-from demoreel.tools.convert.lerobot.statistics import Colours, Statistics, counts_colours, sampled_frames
-from demoreel.tools.convert.lerobot.steps import Steps
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import LeftOut
 
 # Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
 _KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10

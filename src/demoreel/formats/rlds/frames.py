@@ -13,8 +13,8 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError
 from demoreel.formats.pack import jpeg
+from demoreel.formats.writing.request import Request
 from demoreel.storage.file_errors import raise_if_transient
-from demoreel.tools.convert.request import Request
 
 CODECS = ("jpeg", "png")
 _QUALITY = 95

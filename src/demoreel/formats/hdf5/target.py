@@ -15,18 +15,18 @@ from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.dataset.view import View
 from demoreel.formats.hdf5 import writer
+from demoreel.formats.hdf5.pieces import Skeleton
 from demoreel.formats.saved_meaning import CHECKED_STEPS, checksum
+from demoreel.formats.writing import metadata
+from demoreel.formats.writing.base import LeftOut, Mapped
+from demoreel.formats.writing.flags import why_unusual
+from demoreel.formats.writing.lacking import lacking_vectors
+from demoreel.formats.writing.naming import Use, distinct, uses
+from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.saving import saved_meaning
+from demoreel.formats.writing.task_text import has_task
 from demoreel.output.job import Advance, Part, Receipt
 from demoreel.output.staging import ITSELF
-from demoreel.tools.convert import metadata
-from demoreel.tools.convert.flags import why_unusual
-from demoreel.tools.convert.hdf5_pieces import Skeleton
-from demoreel.tools.convert.lacking import lacking_vectors
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.roles import Use, distinct, uses
-from demoreel.tools.convert.saving import saved_meaning
-from demoreel.tools.convert.target import LeftOut, Mapped
-from demoreel.tools.convert.task_text import has_task
 
 _FILLERS = 64
 _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES = 4 << 20, 256 << 20

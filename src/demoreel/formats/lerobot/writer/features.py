@@ -14,14 +14,14 @@ from demoreel.errors import suggestion
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
 from demoreel.formats.lerobot.texts import MEMBERS
+from demoreel.formats.lerobot.writer.copying import CopiedClip, copied_clips, origins
+from demoreel.formats.lerobot.writer.layout import Layout
+from demoreel.formats.lerobot.writer.text_lists import NUMBER, listed_texts
+from demoreel.formats.writing.base import LeftOut, Mapped
+from demoreel.formats.writing.request import Options, Request
+from demoreel.formats.writing.training import was_grey
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Encoding, allowed_sides, has_encoder
-from demoreel.tools.convert.lerobot.copying import CopiedClip, copied_clips, origins
-from demoreel.tools.convert.lerobot.layout import Layout
-from demoreel.tools.convert.lerobot.text_lists import NUMBER, listed_texts
-from demoreel.tools.convert.request import Options, Request
-from demoreel.tools.convert.target import LeftOut, Mapped
-from demoreel.tools.convert.vectors import was_grey
 
 _CODECS = (*ENCODERS, "png")
 _DEFAULT_QUALITY, _DEFAULT_KEYFRAME_INTERVAL = 40, 2  # with AV1, these are LeRobot's own

@@ -8,14 +8,14 @@ import numpy as np
 from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.formats.lerobot.texts import MEMBERS, SUBTASK, list_name
-from demoreel.tools.convert.flags import why_unusual
-from demoreel.tools.convert.lerobot.inherited import VECTORS, Inherited
-from demoreel.tools.convert.lerobot.text_lists import has_lerobots_columns, listed_texts, source_list
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.roles import MAIN, Use, distinct, uses
-from demoreel.tools.convert.target import LeftOut
-from demoreel.tools.convert.timing import is_grid_of_trimmed
-from demoreel.tools.convert.vectors import is_made
+from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
+from demoreel.formats.lerobot.writer.text_lists import has_lerobots_columns, listed_texts, source_list
+from demoreel.formats.writing.base import LeftOut
+from demoreel.formats.writing.flags import why_unusual
+from demoreel.formats.writing.naming import MAIN, Use, distinct, uses
+from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.timing import is_grid_of_trimmed
+from demoreel.formats.writing.training import is_made
 
 TIMESTAMP = "timestamp"
 INDEXES = ("frame_index", "episode_index", "index", "task_index")

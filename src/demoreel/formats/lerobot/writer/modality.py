@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.inherited import VECTORS, Inherited
-from demoreel.tools.convert.roles import distinct
+from demoreel.formats.lerobot.writer.features import Feature
+from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
+from demoreel.formats.writing.naming import distinct
 
 _Entries = dict[str, dict[str, Any]]
 _KEY = "original_key"

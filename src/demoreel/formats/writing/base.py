@@ -14,14 +14,14 @@ from typing import Protocol, runtime_checkable
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import listing, suggestion
+from demoreel.formats.writing.request import Request
 from demoreel.output.job import Part, Receipt
-from demoreel.tools.convert.request import Request
 
 _TARGETS = {
-    "lerobot-v3.0": "demoreel.tools.convert.lerobot:V30",
-    "lerobot-v2.1": "demoreel.tools.convert.lerobot:V21",
-    "rlds": "demoreel.tools.convert.rlds:RLDS",
-    "hdf5": "demoreel.tools.convert.hdf5:HDF5",
+    "lerobot-v3.0": "demoreel.formats.lerobot.writer:V30",
+    "lerobot-v2.1": "demoreel.formats.lerobot.writer:V21",
+    "rlds": "demoreel.formats.rlds.target:RLDS",
+    "hdf5": "demoreel.formats.hdf5.target:HDF5",
 }
 _NEWEST = {"lerobot": "lerobot-v3.0"}
 

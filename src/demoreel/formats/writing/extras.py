@@ -10,10 +10,10 @@ from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
+from demoreel.formats.writing.base import LeftOut
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
 from demoreel.storage.outages import failing_on_outage
-from demoreel.tools.convert.target import LeftOut
 
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
 # The files under meta/, and the entries of info.json, that every conversion to LeRobot works out anew.

@@ -10,10 +10,10 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.video_column import VideoColumn
 from demoreel.errors import DataError
+from demoreel.formats.writing.request import Request
 from demoreel.media.video_encoder import Cut, Setup
 from demoreel.media.video_index import VideoIndex, video_stream
 from demoreel.runtime.executors import map_shards
-from demoreel.tools.convert.request import Request
 
 
 @dataclass(frozen=True)

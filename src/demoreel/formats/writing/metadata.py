@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TEXT
 from demoreel.errors import listing
-from demoreel.tools.convert.target import LeftOut
+from demoreel.formats.writing.base import LeftOut
 from demoreel.tools.diff.compare import SOURCE_ID
 
 # Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.

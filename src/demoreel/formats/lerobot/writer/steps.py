@@ -9,11 +9,11 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.texts import list_name
+from demoreel.formats.lerobot.writer.features import Feature
+from demoreel.formats.lerobot.writer.names import INDEXES, TIMESTAMP, points_into_tasks
+from demoreel.formats.lerobot.writer.text_lists import NUMBER, TextList, source_list, texts_in_order
+from demoreel.formats.writing.request import Request
 from demoreel.runtime.threads import Once
-from demoreel.tools.convert.lerobot.features import Feature
-from demoreel.tools.convert.lerobot.names import INDEXES, TIMESTAMP, points_into_tasks
-from demoreel.tools.convert.lerobot.text_lists import NUMBER, TextList, source_list, texts_in_order
-from demoreel.tools.convert.request import Request
 
 _DERIVED = {TIMESTAMP: Field((), np.dtype(np.float32))} | dict.fromkeys(INDEXES, NUMBER)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from demoreel.formats.writing.base import Mapped
+from demoreel.formats.writing.request import Request
 from demoreel.output.job import Advance, Part, Receipt
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import look_again
 from demoreel.storage.remote import uploads
-from demoreel.tools.convert.request import Request
-from demoreel.tools.convert.target import Mapped
 
 _PIECES, _MOST_PIECES, _USUAL_MOST_BYTES = 64, 4000, 256 << 20
 _COPIED_AT_ONCE = 1 << 20
