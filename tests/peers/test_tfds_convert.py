@@ -9,7 +9,7 @@ from tensorflow_datasets.core import read_only_builder
 import demoreel as dr
 from builders import conversions
 from builders.conversions import assert_same_values
-from demoreel.formats.rlds import target
+from demoreel.formats.rlds import writer
 
 
 def records(builder, split):
@@ -29,7 +29,7 @@ def stacked(record, key):
 
 @pytest.mark.parametrize("codec", ["jpeg", "png"])
 def test_every_kind_of_field(tmp_path, codec, monkeypatch):
-    monkeypatch.setattr(target, "_LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr(writer, "_LEAST_SHARD_BYTES", 1)
     data = conversions.every_kind(tmp_path)
     result = dr.convert(data, tmp_path / "out", "rlds", codec=codec)
     builder = tfds.builder_from_directory(str(result.path))

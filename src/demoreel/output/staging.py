@@ -14,12 +14,12 @@ from typing import Any
 from demoreel.errors import OutputError
 from demoreel.output.folder import done_and_waiting, held, naming_write_errors, require_room, write_waiting
 from demoreel.output.job import Part, Receipt
+from demoreel.output.listing import files_digest
 from demoreel.output.progress import Report
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import close_files_at
 from demoreel.storage.outputs import exchange, move, remove
-from demoreel.tools.origin import files_digest
 
 ITSELF = "."  # the name within an output that is a single file
 _SET_ASIDE = "replaced"

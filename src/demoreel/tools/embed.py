@@ -17,8 +17,9 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.formats.pack.writer import Encoder, Treatment
+from demoreel.output.listing import files_digest
 from demoreel.output.progress import Report
-from demoreel.tools.origin import Origin, files_digest
+from demoreel.tools.origin import Origin
 from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
 
 _ON_DEVICE = ("_model", "_mean", "_std")

@@ -10,6 +10,7 @@ import numpy as np
 from demoreel.errors import suggestion
 from demoreel.transforms.quantiles import Blocks, Sketch, chunks, exact_quantiles
 
+MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 COUNTS = ("count", "skipped")
 # The note on an entry of a file of version 1, which has no names of dimensions. It holds the entry's key.

@@ -12,10 +12,8 @@ import pytest
 import demoreel as dr
 from builders import hdf5, packs
 from builders.packs import ArrayColumn, frames
-from demoreel.formats.hdf5 import target as hdf5_target
 from demoreel.formats.hdf5 import writer as hdf5_writer
 from demoreel.formats.pack import jpeg
-from demoreel.formats.rlds import target
 from demoreel.formats.rlds import writer as rlds_writer
 from demoreel.output import progress
 from demoreel.storage.cache import cached_datasets
@@ -36,8 +34,8 @@ def out(tmp_path):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(hdf5_target, "_LEAST_FILLER_BYTES", 1)
-    monkeypatch.setattr(target, "_LEAST_SHARD_BYTES", 1)
+    monkeypatch.setattr(hdf5_writer, "_LEAST_FILLER_BYTES", 1)
+    monkeypatch.setattr(rlds_writer, "_LEAST_SHARD_BYTES", 1)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
 
 
@@ -147,11 +145,11 @@ def test_a_fault_names_its_step_and_the_next_call_writes_only_the_rest(tmp_path,
 
 
 @both
-@pytest.mark.parametrize("moment", ["request.Request.rows", "job.verify"])
+@pytest.mark.parametrize("moment", ["base.Request.rows", "job.verify"])
 def test_a_killed_conversion_does_not_open_and_is_continued(source, out, to, moment):
     code = f"""
 import os, sys, threading, demoreel as dr
-from demoreel.formats.writing import request
+from demoreel.formats.writing import base
 from demoreel.tools.convert import job
 original = {moment}
 def dying(*given):

@@ -108,8 +108,7 @@ def _as_json(found: "Stats") -> dict[str, Any]:
 
 
 def _show(data: "View", found: "dict[str, Stats]", all_asked: bool) -> None:
-    from demoreel.tools.stats.compute import MOST_DIMENSIONS
-    from demoreel.transforms.statistics import arrays_of
+    from demoreel.transforms.statistics import MOST_DIMENSIONS, arrays_of
 
     show(f"{data.path}: {counted(len(data), 'episode')}, {counted(int(data.lengths.sum()), 'step')}")
     show()

@@ -13,7 +13,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.layout import Layout
 from demoreel.formats.pack.manifest import Shard
-from demoreel.formats.pack.shard_writer import is_described
+from demoreel.formats.pack.writer import is_described
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote

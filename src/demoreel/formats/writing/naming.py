@@ -1,14 +1,24 @@
-"""What a field is to a policy, from which targets derive their usual names.
+"""Whether a dataset's timestamps say no more than its rate, or contradict it.
 
-The dataset's roles say which fields are the action, the state and the cameras. Other keys are only spelled anew.
+What a field is to a policy, from which targets derive their usual names. The dataset's roles say which fields are the
+action, the state and the cameras. Other keys are only spelled anew. RLDS's flags on an episode's first and last step.
+They are data: one that was cut short has no `is_last`. The task is often a second name for a text field. A target with
+a place for the task holds that text once.
 """
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from demoreel.dataset.column import Column
 from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
+from demoreel.errors import DataError, counted
+from demoreel.formats.writing.base import Request
 
 Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
 
@@ -24,6 +34,10 @@ _BOOKKEEPING = {
     "rlds": ("is_first", "is_last"),
     "pack": ("episode_index", "frame_index", "task_index", "is_first", "is_last"),
 }
+_ENDS = {"is_first": 0, "is_last": -1}
+FLAGS = tuple(_ENDS)
+_NEAR_ENOUGH = 1e-4  # seconds, as in LeRobot
+_LONGEST_TRIM = 1e5  # seconds; later times are those of a clock, and worth keeping
 
 
 class Use(NamedTuple):
@@ -85,3 +99,83 @@ def _use(key: str, field: Field, data: View) -> Use:
     if key in data.roles.cameras + data.roles.state or (field.is_picture and parts[0] not in ("next", "next_obs")):
         return Use("observation", parts)
     return Use("other", parts)
+
+
+def is_flag(key: str, field: Field) -> bool:
+    return key in FLAGS and field.dtype == bool and not field.shape
+
+
+def usual(key: str, length: int) -> np.ndarray:
+    """Of an episode that is whole."""
+    values = np.zeros(length, bool)
+    values[_ENDS[key]] = True
+    return values
+
+
+def why_unusual(request: Request, key: str) -> str | None:
+    """For a target without such a flag: what is lost with it, if it was not recorded as usual."""
+    if not is_flag(key, request.field(key)):
+        return None
+    recorded = (_recorded(*request.column(key).uncut(episode)) for episode in request.data.episodes.tolist())
+    count = sum(values is not None and not np.array_equal(values, usual(key, len(values))) for values in recorded)
+    lost = f"in {counted(count, 'episode')} it does not mark just the {key.removeprefix('is_')} step"
+    return f"the target has no such flag, and {lost}; give it a name to keep it" if count else None
+
+
+def _recorded(column: Column, episode: int) -> np.ndarray | None:
+    """None if it is damaged."""
+    if episode in column.gaps:
+        return None
+    rows = np.arange(*column.starts[episode : episode + 2])
+    try:
+        column.read(rows, values := np.empty(len(rows), bool))
+    except DataError as error:
+        if isinstance(error.__cause__, OSError):  # a failed read says nothing about the data
+            raise
+        return None
+    return values
+
+
+def has_task(request: Request) -> bool:
+    positions = range(len(request.data))
+    return TASK in request.data.fields and any(any(request.values(TASK, position)) for position in positions)
+
+
+def repeats_task(request: Request, key: str) -> bool:
+    source = request.data.source
+    if TASK not in source.columns or source.column(key).field != source.column(TASK).field:
+        return False
+    return source.column(key) is source.column(TASK) or all(
+        np.array_equal(request.values(key, position), request.values(TASK, position))
+        for position in range(len(request.data))
+    )
+
+
+def is_grid_of_trimmed(data: View) -> bool:
+    """Whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
+    if not (data.fps and data.source.time_key and (data.source.edits or "frame_index" in data.fields)):
+        return False
+    is_late = False
+    for episode in data:
+        times = np.asarray(episode.timestamps)[: len(episode)]
+        errors = abs(times - times[0] - np.arange(len(times)) / data.fps)
+        if not (0 <= times[0] < _LONGEST_TRIM and (errors <= _NEAR_ENOUGH).all()):
+            return False
+        is_late |= bool(times[0] > _NEAR_ENOUGH)
+    return is_late
+
+
+def counted_from_zero(data: View) -> View:
+    """With LeRobot's timestamps in place of its own, for a comparison in this process."""
+    key = str(data.source.time_key)
+    source = replace(data.source, columns={**data.source.columns, key: _StepTimes(data.source, key)})
+    return View(source, lambda: source, data.episodes)
+
+
+class _StepTimes(Column):
+    def __init__(self, source: Source, key: str) -> None:
+        super().__init__(Field((), np.dtype(np.float32)), source.columns[key].starts)
+        self._fps = float(source.fps or 0)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self.locate(rows)[1] / self._fps

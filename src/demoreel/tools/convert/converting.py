@@ -11,7 +11,7 @@ from typing import Any
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.formats import opening
-from demoreel.formats.writing.request import Options
+from demoreel.formats.writing.base import Options
 from demoreel.output.progress import Report
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.job import ConvertJob

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.files import opened
 from demoreel.formats.saved_meaning import FILE
-from demoreel.formats.writing.base import FileOutput, LeftOut, Target, load_target
-from demoreel.formats.writing.request import Options, Request
-from demoreel.formats.writing.saving import saved_meaning, split_receipts, with_checksums, write_meaning
-from demoreel.formats.writing.timing import require_true_rate
+from demoreel.formats.writing.base import FileOutput, LeftOut, Options, Request, Target, load_target
+from demoreel.formats.writing.metadata import saved_meaning, split_receipts, with_checksums, write_meaning
 from demoreel.formats.writing.training import for_training
 from demoreel.output.bucket_staging import BucketStage, staged_in_bucket
 from demoreel.output.progress import Report
@@ -33,6 +33,8 @@ from demoreel.tools.origin import Origin
 from demoreel.version import __version__
 
 _FILE_IN_A_FOLDER = "data.hdf5"
+_EPISODES_MEASURED = 8
+_RATE_SLACK = 0.05
 
 
 class ConvertJob:
@@ -173,4 +175,21 @@ def _require_convertible(to: str, target: Target, data: View) -> None:
     if target.needs_fps and data.fps is None:
         raise DataError(
             f"{data.path} does not say how many steps it has per second, and {to} needs that. Give it with fps=..."
+        )
+
+
+def require_true_rate(data: View) -> None:
+    """Refuse a rate that the user gave and the timestamps contradict. It would only relabel the steps."""
+    source = data.source
+    if not (data.fps and source.time_key and source.options.fps == data.fps):
+        return
+    intervals = np.concatenate([np.diff(np.asarray(episode.timestamps)) for episode in data[:_EPISODES_MEASURED]])
+    if not len(intervals := intervals[intervals > 0]):
+        return
+    rates = 1 / np.array([np.median(intervals), intervals.mean()])  # pauses spoil one, and uneven steps the other
+    if (abs(data.fps / rates - 1) > _RATE_SLACK).all():
+        raise DataError(
+            f"{data.path} has timestamps of {rates[0]:.4g} steps per second, so fps={data.fps:g} would play it at the "
+            f"wrong speed. To lower the rate, use edit(resample=...) (--resample). If the timestamps are wrong, drop "
+            f"the field {source.time_key!r}."
         )

@@ -6,8 +6,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, counted, listing
-from demoreel.formats.writing.base import LeftOut, Mapped, Target
-from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.base import LeftOut, Mapped, Request, Target
 
 
 def map_fields(

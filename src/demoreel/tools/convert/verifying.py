@@ -12,8 +12,7 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
-from demoreel.formats.writing.base import Mapped
-from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.base import Mapped, Request
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.diff.compare import MIN_PSNR, Comparison, compare_in_order
 from demoreel.tools.diff.values import Difference, mistimed

@@ -18,13 +18,12 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted
 from demoreel.formats import opening
-from demoreel.formats.writing.naming import MAIN, Use, uses
-from demoreel.formats.writing.timing import counted_from_zero, is_grid_of_trimmed
+from demoreel.formats.writing.metadata import SOURCE_ID
+from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, is_grid_of_trimmed, uses
 from demoreel.formats.writing.training import for_training
 from demoreel.runtime.threads import map_files, usable_cores
 from demoreel.tools.diff.values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
-SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
 _TASK_IN_RLDS = "language_instruction"
 _ASIDE = (("source_action",), ("source_state",))
 _MOVED_TIME = "recorded_timestamp"

@@ -20,9 +20,9 @@ from demoreel.formats.pack import jpeg
 from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.formats.pack.reader import read_pack
 from demoreel.formats.writing.rows import read_span
+from demoreel.output.listing import files_record, still_holds
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import real_path
-from demoreel.tools.origin import files_record, still_holds
 
 _WAY_OUT = "Open the pack as it is, choose another folder, or replace it anyway with overwrite=True (--overwrite)."
 _STEPS_COMPARED = 32  # of an episode, to tell two recordings apart

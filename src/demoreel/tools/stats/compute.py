@@ -23,6 +23,7 @@ from demoreel.sampling.samples import Samples
 from demoreel.tools.stats.files import mask_of, may_have_gripper
 from demoreel.transforms.statistics import (
     COUNTS,
+    MOST_DIMENSIONS,
     Stats,
     arrays_of,
     measure,
@@ -32,7 +33,6 @@ from demoreel.transforms.statistics import (
     with_notes,
 )
 
-MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
 _BLOCK_BYTES = 4 << 20
 
 

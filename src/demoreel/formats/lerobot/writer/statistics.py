@@ -9,8 +9,7 @@ import numpy as np
 from demoreel.formats.lerobot.writer.features import Feature
 from demoreel.formats.lerobot.writer.steps import Steps
 from demoreel.output.job import Receipt
-from demoreel.tools.stats.compute import MOST_DIMENSIONS
-from demoreel.transforms.statistics import QUANTILES, arrays_of, measure
+from demoreel.transforms.statistics import MOST_DIMENSIONS, QUANTILES, arrays_of, measure
 
 Entry = dict[str, Any]
 _NAMES = ("min", "max", "mean", "std", *QUANTILES)

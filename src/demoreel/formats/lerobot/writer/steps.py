@@ -10,9 +10,16 @@ from demoreel.dataset.numbered_texts import numbered_texts
 from demoreel.errors import DataError
 from demoreel.formats.lerobot.texts import list_name
 from demoreel.formats.lerobot.writer.features import Feature
-from demoreel.formats.lerobot.writer.names import INDEXES, TIMESTAMP, points_into_tasks
-from demoreel.formats.lerobot.writer.text_lists import NUMBER, TextList, source_list, texts_in_order
-from demoreel.formats.writing.request import Request
+from demoreel.formats.lerobot.writer.names import (
+    INDEXES,
+    NUMBER,
+    TIMESTAMP,
+    TextList,
+    points_into_tasks,
+    source_list,
+    texts_in_order,
+)
+from demoreel.formats.writing.base import Request
 from demoreel.runtime.threads import Once
 
 _DERIVED = {TIMESTAMP: Field((), np.dtype(np.float32))} | dict.fromkeys(INDEXES, NUMBER)

@@ -1,29 +1,39 @@
-"""Share the episodes among files of steps and videos, and once those are written, describe them under meta/."""
+"""Make GR00T's meta/modality.json, which names the vectors, cameras and texts that its policies read.
+
+LeRobot as a target of `convert`. Share the episodes among files of steps and videos, and once those are written,
+describe them under meta/. Decide which of a source's extra files, and entries of info.json, are still true of the
+output.
+"""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from demoreel.dataset.field import TASK
+from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.view import View
 from demoreel.errors import listing
-from demoreel.formats.lerobot.writer.carrying import Carried
+from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
+from demoreel.formats.lerobot.writer import names as text_lists
 from demoreel.formats.lerobot.writer.data_files import DataFile, row_bytes
-from demoreel.formats.lerobot.writer.features import Feature
-from demoreel.formats.lerobot.writer.inherited import Inherited
+from demoreel.formats.lerobot.writer.features import Feature, feature_of, require_sound
+from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
 from demoreel.formats.lerobot.writer.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
-from demoreel.formats.lerobot.writer.modality import modality
+from demoreel.formats.lerobot.writer.names import source_list
 from demoreel.formats.lerobot.writer.statistics import Colours, Statistics, counts_colours, sampled_frames
 from demoreel.formats.lerobot.writer.steps import Steps
-from demoreel.formats.writing.base import LeftOut
-from demoreel.formats.writing.request import Request
+from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request
+from demoreel.formats.writing.extras import LEROBOT_META, NOTICE, Extras, with_info
+from demoreel.formats.writing.naming import distinct
+from demoreel.formats.writing.training import lacking_cameras, lacking_vectors
 from demoreel.media.video_encoder import Cut, encode_video, join_cuts
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import usable_cores
+from demoreel.storage.locations import as_path
 
 # Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
 _KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10
@@ -33,6 +43,61 @@ _VIDEO_FILE_PIXEL_BYTES = 8 << 30  # a minute or two of encoding
 _VIDEO_FILE_SECONDS = 500
 _FILES_TO_SHARE = 8  # frames go into at least so many files, if there are the episodes, to keep the cores busy
 _REWRITTEN_META = ("episode_index", "tasks", "length", "dataset_", "data/", "videos/", "meta/")
+MODALITY = "meta/modality.json"
+_ALWAYS_TRUE = ("tools",)  # the functions that a policy may call, which depend on no episode
+_Entries = dict[str, dict[str, Any]]
+_KEY = "original_key"
+_WHOLE = "all"
+
+
+class LeRobot:
+    needs_fps = True
+    options = ("codec", "quality", "keyframe_interval", "modality")
+    opened_by = "meta/info.json"
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+        files, extras = DatasetFiles.of(read_info(folder)), Extras(request.data)
+        groups = (files.data, list(files.text_lists.values()), *files.videos.values())
+        declared = {as_path(file.path) for group in groups for file in group}
+
+        def is_own(name: str) -> bool:
+            if folder / name in declared or LEROBOT_META.fullmatch(name):
+                return True
+            if name == MODALITY and request.options.modality:  # people write it by hand, so only if a new one is asked
+                return True
+            original = extras.content(name)
+            return original is not None and original == with_info(name, (folder / name).read_bytes())
+
+        return set(filter(is_own, names))
+
+    def vectors(self, data: View) -> Mapping[str, str]:
+        return VECTORS
+
+    def needs_rgb(self, camera: Field) -> bool:
+        channels = (*camera.shape, 1)[2]
+        return camera.dtype == np.uint8 and (channels == 4 or (channels == 1 and not self._layout.knows_one_channel))
+
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
+        yield from lacking_vectors(request, fields, VECTORS)
+        features = (feature_of(request, self._layout, one.source, one.name) for one in fields if one.field.is_picture)
+        pictures = [one.name for one in features if isinstance(one, Feature) and one.storage != "values"]
+        yield from lacking_cameras(request, fields, pictures)
+
+    def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
+        require_sound(request.options)
+        return text_lists.default_names(request)
+
+    def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
+        text_lists.require_allowed(request, source, name)
+        feature = feature_of(request, self._layout, source, name)
+        return feature.mapped if isinstance(feature, Feature) else feature
+
+    def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
+        features = (feature_of(request, self._layout, field.source, field.name) for field in fields)
+        return LeRobotOutput(request, self._layout, [one for one in features if isinstance(one, Feature)])
 
 
 @dataclass(frozen=True)
@@ -194,3 +259,97 @@ class LeRobotOutput:
 
 def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=4) + "\n")
+
+
+class Carried:
+    """What demoreel cannot read may refer to any episode, step, task or field, so it goes only into a whole copy."""
+
+    def __init__(self, steps: Steps, inherited: Inherited) -> None:
+        self._extras, self._has_modality = Extras(steps.request.data), steps.request.options.modality
+        files, entries = self._extras.files, self._extras.entries
+        is_copy = bool(files or entries) and inherited.is_lerobot and _is_whole_copy(steps, inherited)
+        # The source's own list of subtasks may say more than the one that is written, so it is kept if it still fits.
+        numbered = [one.name.removesuffix("_index") for one in steps.features if one.name == one.source]
+        tables = {table: name for name in numbered for table in files if table.rpartition(".")[0] == f"meta/{name}s"}
+        written = steps.lists() if tables else {}
+        self._rewritten = [
+            table
+            for table, name in tables.items()
+            if name in written and written[name] != source_list(steps.request, name)
+        ]
+        self._files = [
+            name
+            for name in files
+            if NOTICE.fullmatch(name) or name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
+            if name not in self._rewritten and self._extras.content(name) is not None
+        ]
+        self.entries: dict[str, Any] = {
+            name: values[0]
+            for name, values in entries.items()
+            if (is_copy or name in _ALWAYS_TRUE) and all(value == values[0] for value in values)
+        }
+
+    def left_out(self) -> Iterator[LeftOut]:
+        if MODALITY in self._extras.files and not self._has_modality:
+            yield LeftOut(f"the source's {MODALITY}", "it is written only with modality=True (--modality)")
+        why = "it may not be true of the output. Copy it if it is"
+        yield from self._extras.left_out({*self._files, *self._rewritten, *self.entries, MODALITY}, why)
+
+    def write(self, folder: Path, info: bytes) -> None:
+        for name in self._files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self._extras.content(name, info) or b"")
+
+
+def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
+    """Whether every episode, step, task and field keeps its number or name, and frames their size."""
+    request, data = steps.request, steps.request.data
+    names = {one.name for one in steps.features if one.source in (one.name, "")}
+    return (
+        not (data.source.edits or data.source.missing or request.options.size)
+        and np.array_equal(data.episodes, np.arange(len(data.source.ids)))
+        and data.ids == [str(number) for number in range(len(data))]
+        and names >= inherited.feature_names
+        and inherited.fps == data.fps
+        and (source_list(request, TASK) or [])[: len(steps.tasks())] == steps.tasks()
+    )
+
+
+def modality(features: Sequence[Feature], inherited: Inherited) -> dict[str, _Entries]:
+    """A group keeps the source's entries for the fields that are written. Without any, each field gets one."""
+    made = {
+        "state": _vectors(features, "observation"),
+        "action": _vectors(features, "action"),
+        "video": _entries([one for one in features if one.storage == "video" and not one.depth], "observation.images"),
+        "annotation": {"human.task_description": {_KEY: "task_index"}},
+    }
+    names = {feature.source: feature.name for feature in features} | {"task_index": "task_index"}
+    return {group: _kept(group, inherited.modality.get(group, {}), names) or own for group, own in made.items()}
+
+
+def _kept(group: str, entries: _Entries, names: dict[str, str]) -> _Entries:
+    prefix = "observation.images" if group == "video" else group
+    sources = {name: entry.get(_KEY) or VECTORS.get(group, f"{prefix}.{name}") for name, entry in entries.items()}
+    return {name: entries[name] | {_KEY: names[source]} for name, source in sources.items() if source in names}
+
+
+def _vectors(features: Sequence[Feature], prefix: str) -> _Entries:
+    vectors = [
+        one
+        for one in features
+        if one.name.split(".")[0] == prefix and one.field.kind == "numeric" and len(one.field.shape) <= 1
+    ]
+    entries = _entries(vectors, prefix)
+    return {
+        name: {"start": 0, "end": math.prod(one.field.shape), **entries[name]}
+        for name, one in zip(entries, vectors, strict=True)
+    }
+
+
+def _entries(features: Sequence[Feature], prefix: str) -> _Entries:
+    """GR00T splits its keys at dots."""
+    names = {
+        one.name: _WHOLE if one.name in VECTORS.values() else one.name.removeprefix(f"{prefix}.").replace(".", "_")
+        for one in features
+    }
+    return {name: {_KEY: key} for key, name in distinct(names, "/").items()}
