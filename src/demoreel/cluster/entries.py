@@ -17,6 +17,7 @@ from filelock import FileLock
 from demoreel.storage.cache import Cache, digest, entry_watchers
 from demoreel.storage.cache_file import StoredEntry
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import Location
 from demoreel.storage.outputs import renamed_into
 
 _PIECE_BYTES = 64 << 20
@@ -28,7 +29,7 @@ _Stamp = tuple[int, bytes]
 class Parcel:
     """One entry's file, in Ray's object store."""
 
-    dataset: Path
+    dataset: Location
     name: str
     stamp: _Stamp
     pieces: list[Any]
@@ -40,10 +41,10 @@ class Parcels:
     def __init__(self, known: Iterable[Parcel] = ()) -> None:
         self._known = {(parcel.dataset, parcel.name): parcel for parcel in known}
 
-    def all_of(self, dataset: Path) -> list[Parcel]:
+    def all_of(self, dataset: Location) -> list[Parcel]:
         return [parcel for file in Cache(dataset).entry_files() if (parcel := self.of(dataset, file))]
 
-    def of(self, dataset: Path, path: Path) -> Parcel | None:
+    def of(self, dataset: Location, path: Location) -> Parcel | None:
         with suppress(OSError), path.open("rb") as file:
             stamp, known = _stamp(file), self._known.get((dataset, path.name))
             if known is None or known.stamp != stamp:
@@ -58,7 +59,7 @@ Used = list[tuple[StoredEntry, Parcel]]
 
 
 @contextmanager
-def collecting(datasets: Iterable[Path], parcels: Parcels) -> Iterator[Used]:
+def collecting(datasets: Iterable[Location], parcels: Parcels) -> Iterator[Used]:
     """On a worker. Once the block is left, the list holds the entries of these datasets that were used in it."""
     seen: list[StoredEntry] = []
     used: Used = []

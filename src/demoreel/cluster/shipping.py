@@ -21,7 +21,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import ClusterError, DataError
 from demoreel.storage.cache import Cache, digest, release
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote, look_again
+from demoreel.storage.locations import Location, is_remote, look_again
 
 _LOCK = type(threading.Lock())
 _MEMO: Any = type(lru_cache(abs))
@@ -33,9 +33,9 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
     def __init__(self, out: io.BytesIO) -> None:
         super().__init__(out)
-        self.datasets: dict[Path, None] = {}
+        self.datasets: dict[Location, None] = {}
         self.files: dict[SourceFile, None] = {}
-        self.paths: dict[Path, None] = {}
+        self.paths: dict[Location, None] = {}
         self.holds_a_dataset = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -113,10 +113,10 @@ def this_node() -> str:
 @dataclass(frozen=True)
 class _Cargo:
     content: bytes
-    datasets: list[Path]
+    datasets: list[Location]
     parcels: list[Parcel]
     files: list[SourceFile]
-    paths: list[Path]
+    paths: list[Location]
 
     def require_seen(self) -> None:
         """An indexer would take a file that it cannot see for a missing one, and the dataset would open without it."""
@@ -170,7 +170,7 @@ class Shipment:
 @dataclass(frozen=True)
 class Opened:
     value: Any
-    datasets: list[Path]
+    datasets: list[Location]
     parcels: Parcels  # what the driver has already
 
 
@@ -178,7 +178,7 @@ _opened: dict[str, Opened] = {}
 _opening = threading.Lock()
 
 
-def _witnesses(pickler: _Pickler) -> tuple[list[SourceFile], list[Path]]:
+def _witnesses(pickler: _Pickler) -> tuple[list[SourceFile], list[Location]]:
     """Every local file. Of remote ones a single one, since all nodes that may read a bucket find the same in it."""
     files, paths = list(pickler.files), list(pickler.paths)
     remote_file = next(([file] for file in files if is_remote(file.path)), [])

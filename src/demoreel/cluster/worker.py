@@ -6,13 +6,12 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from demoreel.cluster.entries import Used, collecting
 from demoreel.cluster.shipping import Shipment, pickled, portable, this_node
 from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
-from demoreel.storage.locations import look_again
+from demoreel.storage.locations import Location, look_again
 from demoreel.storage.outages import failing_on_outage
 
 _SECONDS_BETWEEN_REPORTS = 0.5
@@ -41,7 +40,7 @@ class Board:
         return news
 
 
-def run_task(shipment: Shipment, positions: range, marker: Path | None, board: Any) -> Outcome:
+def run_task(shipment: Shipment, positions: range, marker: Location | None, board: Any) -> Outcome:
     done, reported_at = 0, time.monotonic()
 
     def advance(amount: int) -> None:
@@ -73,7 +72,7 @@ def run_task(shipment: Shipment, positions: range, marker: Path | None, board: A
 
 
 @lru_cache(1)
-def _require_seen(marker: Path) -> None:
+def _require_seen(marker: Location) -> None:
     """A folder of the same name on the node's own disk does not hold the marker."""
     try:
         look_again(marker)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from demoreel.dataset.column import first_failure
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, counted
+from demoreel.storage.locations import Location
 
 _ITERATION_BLOCK_BYTES = 32 << 20
 
@@ -63,7 +63,7 @@ class EpisodeView:
         fps: float | None = None,
         overwrite: bool = False,
         progress: bool = False,
-    ) -> Path:
+    ) -> Location:
         """Write a video of the cameras, the curves and the task. The file is complete or absent.
 
         Args:

@@ -1,14 +1,13 @@
 """List every place that a dataset reads, so that no output is written over one."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 
 
-def locations_of(data: View | Source) -> list[Path]:
+def locations_of(data: View | Source) -> list[Location]:
     """The path of each merged source, and the files that are read from outside it, such as ManiSkill's JSON."""
     if isinstance(data, View) and data.declared is not None:  # a remote folder, which would be indexed for this
         return [data.path]

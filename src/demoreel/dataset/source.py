@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.meaning import Meaning
 from demoreel.errors import DataError, UnknownNameError, unknown_name
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import Snapshot
 
 SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
@@ -56,7 +56,7 @@ class Source:
     """Every episode that has readable steps, and a column for each field."""
 
     format: str
-    path: Path
+    path: Location
     ids: list[str]
     lengths: np.ndarray
     columns: Mapping[str, Column]
@@ -105,7 +105,7 @@ class Catalog:
     """The episodes that a dataset's metadata declares, before its data is looked at."""
 
     format: str
-    path: Path
+    path: Location
     ids: list[str]
     splits: Mapping[str, np.ndarray]
     # Only the episodes with these ids, which are in order. None if the files are not as declared.

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from demoreel.dataset.source import Catalog, Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 from demoreel.runtime.threads import Once
+from demoreel.storage.locations import Location
 from demoreel.storage.outages import failing_on_outage
 
 FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the cache then keeps for every view
@@ -97,7 +97,7 @@ class Unindexed(View):
         return self._indexed().is_whole
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         return self._catalog.path
 
     @property

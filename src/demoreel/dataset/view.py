@@ -5,7 +5,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -21,6 +20,7 @@ from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, unknown_name
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.locations import Location
 
 
 class View:
@@ -46,7 +46,7 @@ class View:
         self.episodes = np.arange(len(source.ids)) if episodes is None else episodes
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         """The file or folder that was opened; after a merge, that of the first dataset."""
         return self.source.path
 
@@ -310,7 +310,7 @@ class View:
         return hashlib.blake2b(ascii((self.ids, lengths)).encode(), digest_size=8).hexdigest()
 
     @property
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         """Of every dataset that is read: more than one after a merge."""
         return [source.path for source in self.source.merged or [self.source]]
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
 from demoreel.runtime.threads import map_files
 from demoreel.storage.file_errors import changed_file
-from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
 
@@ -105,7 +104,7 @@ def open(
     return Unindexed(Reader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options)))
 
 
-def _open_all(root: Path, options: OpenOptions) -> View:
+def _open_all(root: Location, options: OpenOptions) -> View:
     source, split = _read(root, options), options.split
     if split is not None and split not in source.splits:
         raise unknown_name("split", split, source.splits, root)
@@ -126,7 +125,7 @@ def _open_all(root: Path, options: OpenOptions) -> View:
     return View(source, _reopener(source, partial(_read_again, root, replace(options, checksums=False))), chosen)
 
 
-def _catalog(root: Path, options: OpenOptions, always: bool = False) -> Catalog | None:
+def _catalog(root: Location, options: OpenOptions, always: bool = False) -> Catalog | None:
     """For a dataset that is better left unindexed for now."""
     read = getattr(registry.format_named(str(options.format)), "declared", None)
     with failing_on_outage(root):
@@ -162,7 +161,7 @@ def _read_the_same(read_again: Callable[[], Source], then: Identity) -> Source:
     return source
 
 
-def _read_some_again(root: Path, options: OpenOptions, ids: Sequence[str]) -> Source:
+def _read_some_again(root: Location, options: OpenOptions, ids: Sequence[str]) -> Source:
     look_again(root)
     catalog = _catalog(root, options, always=True)
     if catalog is None or not set(ids) <= set(catalog.ids) or (source := _read_some(catalog, options, ids)) is None:
@@ -197,7 +196,7 @@ def _check(options: OpenOptions) -> None:
         raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
 
 
-def _require_for_format(options: OpenOptions, root: Path, name: str) -> None:
+def _require_for_format(options: OpenOptions, root: Location, name: str) -> None:
     """A format would ignore another's option, and the caller would believe that it had been applied."""
     if name != "hdf5" and (options.episodes is not None or options.length_from is not None):
         raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
@@ -207,12 +206,12 @@ def _require_for_format(options: OpenOptions, root: Path, name: str) -> None:
         raise ValueError(f"absent_chunks=... is for Zarr stores, and {root} is {name}. Leave it out.")
 
 
-def _read_again(root: Path, options: OpenOptions) -> Source:
+def _read_again(root: Location, options: OpenOptions) -> Source:
     look_again(root)
     return _read(root, options)
 
 
-def _read(root: Path, options: OpenOptions) -> Source:
+def _read(root: Location, options: OpenOptions) -> Source:
     with failing_on_outage(root):
         source = registry.format_named(str(options.format)).read(root, options)
         if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):

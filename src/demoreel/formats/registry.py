@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Literal, Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
 from demoreel.storage.files import content_file
 from demoreel.storage.folders import children, require_existing
-from demoreel.storage.locations import is_remote
+from demoreel.storage.locations import Location, is_remote
 from demoreel.storage.outages import failing_on_outage
 
 ENTRY_POINT_GROUP = "demoreel.formats"
@@ -39,11 +38,11 @@ class Format(Protocol):
     `check_before_reading` stands in for it when every value is about to be read.
     """
 
-    def recognizes(self, path: Path) -> bool:
+    def recognizes(self, path: Location) -> bool:
         """A quick look at names or first bytes. Damage is for `read` to explain."""
         ...
 
-    def read(self, path: Path, options: OpenOptions) -> Source: ...
+    def read(self, path: Location, options: OpenOptions) -> Source: ...
 
 
 def format_named(name: str) -> Format:
@@ -62,7 +61,7 @@ def has_trait(name: str, trait: Trait) -> bool:
     return False
 
 
-def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
+def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
     """The dataset at `path` or the only one a few folders below it, and the name of its format."""
     if is_remote(path) and not path.exists() and wanted in (None, "pack") and _recognized(path, "pack"):
         return path, "pack"  # on a web server that lists no folders: its manifest names every file
@@ -73,7 +72,7 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
         return path, wanted  # its reader gathers files from any depth, where this search would find only some
     found, level, visited = [], [path], 0
     for _ in range(_SEARCH_DEPTH + 1):
-        below: list[Path] = []
+        below: list[Location] = []
         for candidate in level[: _SEARCH_FOLDERS - visited]:
             visited += 1
             try:
@@ -96,11 +95,11 @@ def locate(path: Path, wanted: str | None) -> tuple[Path, str]:
     raise _not_one_dataset(path, found)
 
 
-def _is_zip(path: Path) -> bool:
+def _is_zip(path: Location) -> bool:
     return path.name.lower().endswith(".zarr.zip")
 
 
-def _recognized(path: Path, wanted: str | None) -> str | None:
+def _recognized(path: Location, wanted: str | None) -> str | None:
     return next((name for name, known in _formats() if wanted in (None, name) and known.recognizes(path)), None)
 
 
@@ -117,7 +116,7 @@ def _installed_formats() -> dict[str, Format]:
     return {point.name: point.load() for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def _not_one_dataset(path: Path, found: list[tuple[Path, str]]) -> DataError:
+def _not_one_dataset(path: Location, found: list[tuple[Location, str]]) -> DataError:
     if found:
         names = listing([f"{place.relative_to(path)} ({name})" for place, name in found])
         joined = " To read them as one, pass format='hdf5'." if {name for _, name in found} == {"hdf5"} else ""

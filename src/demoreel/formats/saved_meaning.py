@@ -23,6 +23,7 @@ from demoreel.storage.cache_file import Draft
 from demoreel.storage.documents import version_fault
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import read_json
+from demoreel.storage.locations import Location
 
 VERSION = 1
 FILE = "demoreel-meaning.json"
@@ -62,7 +63,7 @@ def tail_checksum(file: IO[bytes]) -> str:
     return checksum(b"%d " % size + file.read())
 
 
-def with_meaning_file(source: Source, path: Path, episodes: int) -> Source:
+def with_meaning_file(source: Source, path: Location, episodes: int) -> Source:
     """A folder's source with the meaning that is saved at `path`, if any is. Its metadata declares `episodes`."""
     if not path.is_file():
         return source
@@ -77,7 +78,7 @@ def with_meaning_file(source: Source, path: Path, episodes: int) -> Source:
     return with_saved_meaning(source, saved, path, lambda saved: _has_files(source.path, saved, episodes))
 
 
-def _has_files(root: Path, saved: Saved, episodes: int) -> bool:
+def _has_files(root: Location, saved: Saved, episodes: int) -> bool:
     """A file that is not there, as in a partial download, is no sign of a change."""
     names = [name for name in saved["checksums"] if not Path(name).anchor and ".." not in Path(name).parts]
     files = {name: SourceFile.at(root / name) for name in names if (root / name).is_file()}
@@ -95,7 +96,7 @@ def _has_files(root: Path, saved: Saved, episodes: int) -> bool:
 
 
 def with_saved_meaning(
-    source: Source, saved: Saved | str, where: Path | str, is_unchanged: Callable[[Saved], bool] = lambda _: True
+    source: Source, saved: Saved | str, where: Location | str, is_unchanged: Callable[[Saved], bool] = lambda _: True
 ) -> Source:
     """A source that demoreel wrote, with the meaning that it saved at `where`, which may be given as JSON text.
 
@@ -127,7 +128,7 @@ def with_flips(source: Source, flips: Mapping[str, str]) -> Source:
     return replace(source, columns={**source.columns, **turned})
 
 
-def _with_fault(source: Source, text: str, where: Path | str) -> Source:
+def _with_fault(source: Source, text: str, where: Location | str) -> Source:
     return replace(source, missing=[*source.missing, Problem(text, "bad-metadata", file=where)])
 
 

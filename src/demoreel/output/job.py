@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from demoreel.storage.locations import Location
+
 Advance = Callable[[int], None]
 Receipt = dict[str, Any]
 
@@ -53,11 +55,11 @@ class Job(Protocol):
 
     def plan(self) -> Plan: ...
 
-    def require_replaceable(self, out: Path, plan: Plan) -> None:
+    def require_replaceable(self, out: Location, plan: Plan) -> None:
         """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
         ...
 
-    def own_parts(self, out: Path) -> set[str]:
+    def own_parts(self, out: Location) -> set[str]:
         """The names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
         ...
 

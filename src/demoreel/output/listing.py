@@ -9,7 +9,7 @@ from demoreel.errors import DataError
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
-from demoreel.storage.locations import is_remote, look_again
+from demoreel.storage.locations import Location, is_remote, look_again
 from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once
 
@@ -21,13 +21,13 @@ def files_digest(root: Path, *others: Path) -> str:
     return digest(list_files(root, *others))
 
 
-def files_record(root: Path) -> tuple[str, int]:
+def files_record(root: Location) -> tuple[str, int]:
     """For `still_holds`: a digest of the files at or below a path, and the latest status change among them."""
     files = list_files(root)
     return digest(files), max((touched_ns for *_, touched_ns in files), default=0)
 
 
-def still_holds(root: Path, then: str, newest_ns: int) -> bool:
+def still_holds(root: Location, then: str, newest_ns: int) -> bool:
     """Whether every file of a record is as it was. On a disk, more may have been added."""
     return digest([file for file in list_files(root) if is_remote(root) or file[-1] <= newest_ns]) == then
 
@@ -40,10 +40,10 @@ def list_files(root: Path, *others: Path) -> Listing:
     return [(os.path.relpath(file.path, root), *file[1:]) for file in files]
 
 
-def _objects_below(root: Path) -> Iterator[SourceFile]:
+def _objects_below(root: Location) -> Iterator[SourceFile]:
     """A service that fails raises, as a fingerprint that lacked files would have a sound output replaced."""
 
-    def look(path: Path) -> tuple[list[Path], list[SourceFile]]:
+    def look(path: Location) -> tuple[list[Location], list[SourceFile]]:
         try:
             inside = children(path) if path.is_dir() else [path]
             return [one for one in inside if one.is_dir()], [SourceFile.at(one) for one in inside if one.is_file()]
@@ -57,7 +57,7 @@ def _objects_below(root: Path) -> Iterator[SourceFile]:
         yield from (file for _, files in found for file in files)
 
 
-def _files_below(path: Path, visited: set[str]) -> Iterator[SourceFile]:
+def _files_below(path: Location, visited: set[str]) -> Iterator[SourceFile]:
     """Links are followed, as readers follow them. What cannot be listed or found is no part of what they read."""
     try:
         if not path.is_dir():

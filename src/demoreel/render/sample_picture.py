@@ -24,6 +24,7 @@ from demoreel.render.canvas import (
     page,
 )
 from demoreel.render.frames import shown
+from demoreel.storage.locations import Location
 from demoreel.storage.outputs import require_apart, require_replaceable, write_whole
 from demoreel.tools.sample import Entry, Sample, finite_range, number_text
 
@@ -58,7 +59,7 @@ def picture(sample: Sample) -> Image.Image:
     return page([_header(sample, listed), *strips, *map(_charts, charted)])
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(path: Location) -> bool:
     try:
         with path.open("rb") as file, Image.open(file, formats=["PNG"]) as image:
             return image.info.get(_SIGNATURE[0]) == _SIGNATURE[1]

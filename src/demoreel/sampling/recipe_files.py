@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.field import UNKNOWN_FLIP
@@ -13,6 +12,7 @@ from demoreel.sampling.conforming import DatasetIndex, Place
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.window import Window, window_to_json
 from demoreel.storage.documents import read_document, version_fault, write_document
+from demoreel.storage.locations import Location
 from demoreel.storage.outputs import require_replaceable
 from demoreel.transforms.actions import Gripper, Relative, Rotation, WrapAngles
 from demoreel.transforms.arranging import Concat, Drop, Rename, Slice, Widen
@@ -42,17 +42,17 @@ _TRANSFORMS: dict[str, type[Transform]] = {
 }
 
 
-def save(recipe: Recipe, path: Path) -> None:
+def save(recipe: Recipe, path: Location) -> None:
     _write(path, "a recipe", _to_json(recipe))
 
 
-def save_mix(recipes: Sequence[tuple[str, Recipe]], path: Path) -> None:
+def save_mix(recipes: Sequence[tuple[str, Recipe]], path: Location) -> None:
     """Each recipe comes with its dataset's name, by which people tell them apart."""
     datasets = [{"name": name, "recipe": _to_json(recipe)} for name, recipe in recipes]
     _write(path, "the recipes of a mix", {"format": MIX_FORMAT, "version": MIX_VERSION, "datasets": datasets})
 
 
-def load(path: Path, functions: Sequence[Apply | Callable[[Batch], Batch]], dataset: int | None) -> Recipe:
+def load(path: Location, functions: Sequence[Apply | Callable[[Batch], Batch]], dataset: int | None) -> Recipe:
     document = read_document(path)
     with _naming(path):
         if document.get("format") == MIX_FORMAT:
@@ -78,12 +78,12 @@ def _to_json(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _write(path: Path, kind: str, document: dict[str, Any]) -> None:
+def _write(path: Location, kind: str, document: dict[str, Any]) -> None:
     require_replaceable(path, kind, lambda file: read_document(file).get("format") == document["format"])
     write_document(path, document)
 
 
-def _of_dataset(path: Path, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
+def _of_dataset(path: Location, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
     if fault := version_fault(document.get("version"), MIX_VERSION):
         raise DataError(f"{path} {fault}")
     _require_known("entry", document, ("format", "version", "datasets"))
@@ -94,7 +94,7 @@ def _of_dataset(path: Path, document: dict[str, Any], dataset: int | None) -> di
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Location) -> Iterator[None]:
     try:
         yield
     except KeyError as error:

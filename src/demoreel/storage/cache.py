@@ -14,7 +14,7 @@ import platformdirs
 from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import remove, renamed_into
 from demoreel.version import __version__
@@ -66,7 +66,7 @@ class Cache:
     Without `is_portable`, entries describe the files on this disk, and never travel to another machine.
     """
 
-    def __init__(self, dataset: Path, is_portable: bool = True) -> None:
+    def __init__(self, dataset: Location, is_portable: bool = True) -> None:
         self.dataset, self._is_portable = dataset, is_portable
         self.folder = cache_folder() / f"dataset-{digest(str(dataset))}"
 
@@ -136,7 +136,7 @@ def _current(path: Path, fingerprint: str) -> StoredEntry | None:
         return None
 
 
-def _write(dataset: Path, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
+def _write(dataset: Location, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
     partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
     # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
     with renamed_into(path, partial, durable=False) as out, failing_on_outage(dataset):
@@ -155,11 +155,11 @@ class CachedDataset:
     folder: Path
     size: int
 
-    def is_below(self, path: Path) -> bool:
+    def is_below(self, path: Location) -> bool:
         """Whether the dataset is, or was, at or below `path`."""
         if is_remote(self.source) or is_remote(path):
             return is_remote(self.source) == is_remote(path) and as_path(self.source).is_relative_to(as_path(path))
-        return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(path.expanduser()))
+        return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(as_path(path)))
 
     def clear(self) -> None:
         for file in _own_files(self.folder):

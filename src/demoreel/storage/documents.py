@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from demoreel.storage import limits, syntax
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import content_file
 from demoreel.storage.folders import require_existing
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 from demoreel.storage.outputs import write_whole
 
 _YAML = (".yaml", ".yml")
@@ -22,7 +21,7 @@ _NUMBER_LIST = re.compile(r"\[\n(?:\s*(?:[-+.\de]+|null),?\n)+\s*\]")
 _PARSERS = {"JSON": syntax.from_json, "YAML": syntax.from_yaml, "TOML": syntax.from_toml}
 
 
-def read_document(path: Path, language: str | None = None) -> dict[str, Any]:
+def read_document(path: Location, language: str | None = None) -> dict[str, Any]:
     """Without a `language`, the file's name tells it."""
     require_existing(path)
     file = content_file(path)
@@ -57,7 +56,7 @@ def version_fault(version: object, newest: int) -> str | None:
     return None
 
 
-def write_document(path: Path, document: dict[str, Any]) -> None:
+def write_document(path: Location, document: dict[str, Any]) -> None:
     plain = json.loads(json.dumps(document))  # tuples become lists
     if path.suffix.lower() in _YAML:
         import yaml
@@ -89,7 +88,7 @@ def _without_null(value: Any) -> Any:
     )
 
 
-def _require_modest(path: Path, document: dict[str, Any]) -> None:
+def _require_modest(path: Location, document: dict[str, Any]) -> None:
     level: list[Any] = [document]
     for depth in range(limits.MAX_DEPTH + 2):
         holders = [

@@ -4,9 +4,9 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from demoreel.errors import DataError, Problem
+from demoreel.storage.locations import Location
 
 _PASSING = (
     errno.EIO,
@@ -29,11 +29,11 @@ def changed_file(path: str, is_certain: bool = True) -> DataError:
     return error
 
 
-def missing_file(path: str | Path) -> Problem:
+def missing_file(path: str | Location) -> Problem:
     return Problem(f"{path} is missing. Finish the download or copy.", "missing-file", file=path)
 
 
-def unreadable(path: str | Path, error: OSError) -> DataError:
+def unreadable(path: str | Location, error: OSError) -> DataError:
     if isinstance(error, FileNotFoundError):
         return DataError(missing_file(path))
     return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
@@ -47,7 +47,7 @@ def raise_if_transient(error: DataError) -> DataError:
 
 
 @contextmanager
-def naming_os_errors(path: str | Path) -> Iterator[None]:
+def naming_os_errors(path: str | Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

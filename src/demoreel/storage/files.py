@@ -14,7 +14,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.runtime.threads import at_fork
 from demoreel.storage.file_errors import changed_file, naming_os_errors, unreadable
 from demoreel.storage.folders import as_spelled
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.streams import Stream
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class SourceFile(NamedTuple):
     touched_ns: int
 
     @classmethod
-    def at(cls, path: str | Path) -> "SourceFile":
+    def at(cls, path: str | Location) -> "SourceFile":
         place = as_path(path) if is_remote(path) else Path(path)
         try:
             status = place.stat()
@@ -89,7 +89,7 @@ class SourceFile(NamedTuple):
     def require_unchanged(self) -> None:
         """For libraries that open the file by its path."""
         with naming_os_errors(self.path):
-            self._require_same(as_path(self.path).stat())
+            self._require_same(cast(os.stat_result, as_path(self.path).stat()))
 
     def accept_copy(self) -> None:
         """On another machine, take the file under this path for this one, if it has the size and modification time."""
@@ -257,7 +257,7 @@ def close_files_at(*paths: Path) -> None:
     _pool.drop([os.path.realpath(path) for path in paths])
 
 
-def content_file(path: str | Path) -> SourceFile:
+def content_file(path: str | Location) -> SourceFile:
     """The file at `path`, which must exist and hold real content."""
     file = SourceFile.at(path)
     file.require_content()

@@ -3,12 +3,11 @@
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError, PathNotFoundError, suggestion
 from demoreel.storage.file_errors import naming_os_errors
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path, is_remote
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:
@@ -18,14 +17,14 @@ def natural_key(name: str) -> tuple[list[Any], str]:
     return parts, name
 
 
-def children(folder: Path) -> list[Path]:
+def children(folder: Location) -> list[Location]:
     """What a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
     with naming_os_errors(folder):
         visible = [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX"))]
     return sorted(visible, key=lambda child: natural_key(child.name))
 
 
-def require_existing(path: Path) -> None:
+def require_existing(path: Location) -> None:
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -34,7 +33,7 @@ def require_existing(path: Path) -> None:
         raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
 
 
-def _hint(path: Path) -> str:
+def _hint(path: Location) -> str:
     if str(path).startswith(("http:", "https:")):
         return " If it is a folder, its server must show an index of it."
     with suppress(DataError):
@@ -43,12 +42,12 @@ def _hint(path: Path) -> str:
     return ""
 
 
-def as_spelled(path: Path) -> Path:
+def as_spelled(path: Location) -> Location:
     """The path of a file with a fixed name, or the same with its extension in upper case if only that exists."""
     other = path.with_suffix(path.suffix.upper()) if path.suffix else path
     return other if not is_named(path) and is_named(other) else path
 
 
-def is_named(path: str | Path) -> bool:
+def is_named(path: str | Location) -> bool:
     """Whether its folder has that name, if only as a broken link."""
     return as_path(path).exists() if is_remote(path) else os.path.lexists(path)

@@ -4,27 +4,27 @@ import json
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import content_file
+from demoreel.storage.locations import Location
 from demoreel.storage.syntax import json_slip
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     return parse_json(_read(path), str(path))
 
 
-def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_json_lines(path: Location) -> Iterator[dict[str, Any]]:
     for number, line in enumerate(_read(path).splitlines(), 1):
         if line.removeprefix(BOM_UTF8).strip():
             yield parse_json(line, f"{path}, line {number},")
 
 
 @contextmanager
-def expecting_layout(path: Path) -> Iterator[None]:
+def expecting_layout(path: Location) -> Iterator[None]:
     """Turn the errors of walking through metadata of an unexpected shape into one that names the file."""
     try:
         yield
@@ -46,7 +46,7 @@ def expecting_layout(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read(path: Path) -> bytearray:
+def _read(path: Location) -> bytearray:
     file = content_file(path)
     limits.require_within(path, "bytes of metadata", file.size, limits.MAX_METADATA_BYTES)
     return file.open().read(0, file.size)

@@ -11,12 +11,12 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from demoreel.errors import DataError, OutputExistsError
 from demoreel.storage.files import close_files_at
 from demoreel.storage.folders import is_named
-from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")
@@ -32,15 +32,15 @@ def output_path(location: str | os.PathLike[str]) -> Path:
         instead = _INSTEAD.get(scheme, "Give a local path, or one in a bucket: s3://BUCKET/NAME or gs://BUCKET/NAME.")
         raise ValueError(f"{scheme}:// locations cannot be written. {instead}")
     look_again(location)
-    return as_path(location)
+    return cast(Path, as_path(location))
 
 
-def require_apart(sources: Iterable[Path], out: Path) -> None:
+def require_apart(sources: Iterable[Location], out: Location) -> None:
     """Refuse an output that is, is in, or holds any of `sources`, or anything that a link in them leads to."""
     outs = _names_of(out)
     around = {key for name in outs for place in (name, *name.parents) for key in _keys(place)}
     itself = {key for name in outs for key in _keys(name)}
-    folders: set[Path] = set()  # each is looked at once, as a source can be very many links into one
+    folders: set[Location] = set()  # each is looked at once, as a source can be very many links into one
     for source in sources:
         for path in (source, *_links_below(source, set())):
             what = f"the source, {source}" if path is source else f"{path}, which the source links to"
@@ -53,26 +53,26 @@ def require_apart(sources: Iterable[Path], out: Path) -> None:
                         raise OutputExistsError(f"{out} holds {what}. Choose a new folder.")
 
 
-def _names_of(path: Path) -> set[Path]:
+def _names_of(path: Location) -> set[Location]:
     """The path as it is spelled, each link on the way from there, and where it ends."""
-    if is_remote(path):
-        return {as_path(path)}
-    names, hops = {Path(os.path.abspath(path)), real_path(path)}, set()  # noqa: PTH100  # which follows no link
-    while os.path.islink(path) and (path := real_path(path.parent) / path.name) not in hops:  # noqa: PTH114
+    if not isinstance(path, Path):
+        return {path}
+    names, hops = {Path(os.path.abspath(path)), Path(real_path(path))}, set[Path]()  # noqa: PTH100
+    while os.path.islink(path) and (path := Path(real_path(path.parent), path.name)) not in hops:  # noqa: PTH114
         hops.add(path)
         path = path.parent / path.readlink()
-    return names | hops
+    return {*names, *hops}
 
 
-def _keys(path: Path) -> list[object]:
+def _keys(path: Location) -> list[object]:
     """The inode also finds a hard link, a second mount, and another spelling where case does not count."""
     with suppress(OSError):
-        if not is_remote(path) and (status := path.lstat()).st_ino:
+        if isinstance(path, Path) and (status := path.lstat()).st_ino:
             return [str(path), (status.st_dev, status.st_ino)]
     return [str(path)]
 
 
-def _links_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
+def _links_below(folder: Location, visited: set[Location]) -> Iterator[Location]:
     """Linked folders are entered, as readers enter them, and hidden ones are not. A broken link counts too."""
     if is_remote(folder) or (real := real_path(folder)) in visited:
         return
@@ -88,7 +88,7 @@ def _links_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
                     yield from _links_below(Path(entry.path), visited)
 
 
-def require_unaliased(out: Path, source: Path, folder: Path, as_source_sees_it: Path) -> None:
+def require_unaliased(out: Location, source: Location, folder: Location, as_source_sees_it: Location) -> None:
     """Refuse an output that is its source by an unrelated name, as when a bucket is also mounted or served on the web.
 
     It shows when a file that is put into `folder` turns up at the same place beside the source.
@@ -105,7 +105,7 @@ def require_unaliased(out: Path, source: Path, folder: Path, as_source_sees_it: 
         raise OutputExistsError(f"{out} is the source, {source}, by another name. Choose a new path.")
 
 
-def require_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], object]) -> None:
+def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Location], object]) -> None:
     """Refuse a file at `path` unless it is empty or an earlier output, for which `is_of_kind` is true.
 
     `kind` names such a file, as in "a recipe". `is_of_kind` may raise DataError in place of returning False.
@@ -119,7 +119,7 @@ def require_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], obje
     raise OutputExistsError(f"{path} exists and is not {kind}, so it is not replaced. Choose another name.")
 
 
-def require_free(path: Path, overwrite: bool) -> None:
+def require_free(path: Location, overwrite: bool) -> None:
     """For a file that nothing shows to be an earlier output: refuse it unless the user has asked to overwrite it."""
     look_again(path)
     if path.exists() and not path.is_file():
@@ -128,18 +128,18 @@ def require_free(path: Path, overwrite: bool) -> None:
         raise OutputExistsError(f"{path} exists. Choose another name, or pass --overwrite (overwrite=True).")
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Location, content: bytes) -> None:
     with written_whole(path) as file:
         file.write(content)
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[IO[bytes]]:
+def written_whole(path: Location) -> Iterator[IO[bytes]]:
     """Makes missing folders, and replaces a file that is there only once the new one is safely stored."""
     path = output_path(path) if is_remote(path) else path
     require_free(path, overwrite=True)
     try:
-        with _uploaded(path) if is_remote(path) else renamed_into(path) as file:
+        with renamed_into(path) if isinstance(path, Path) else _uploaded(path) as file:
             yield file
     except OSError as error:
         if error.errno is None:  # ours, or a library's own
@@ -168,7 +168,7 @@ def renamed_into(path: Path, partial: Path | None = None, durable: bool = True) 
 
 
 @contextmanager
-def _uploaded(path: Path) -> Iterator[IO[bytes]]:
+def _uploaded(path: Location) -> Iterator[IO[bytes]]:
     from demoreel.storage.remote.spool import spool
     from demoreel.storage.remote.uploads import bucket_of
 
@@ -191,9 +191,9 @@ def exchange(one: Path, other: Path) -> bool:
     return call is not None and not call(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
 
 
-def remove(path: Path) -> None:
+def remove(path: Location) -> None:
     """A file, if it is there."""
-    if not is_remote(path):
+    if isinstance(path, Path):
         close_files_at(path)
         path.unlink(missing_ok=True)
         return
@@ -203,6 +203,6 @@ def remove(path: Path) -> None:
     look_again(path)
 
 
-def real_path(location: str | Path) -> Path:
+def real_path(location: str | Location) -> Location:
     """With links followed."""
     return as_path(location) if is_remote(location) else Path(os.path.realpath(location))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from demoreel.errors import DataError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import Location
 from demoreel.storage.pickle_stream import Bytes, Skimmer
 from demoreel.storage.pickled_arrays import NUMPY_CONSTRUCTORS, Extent, PickledArray, payload_bytes
 
@@ -29,7 +29,7 @@ _TORCH_STORAGES = {
 }
 
 
-def load_pickled(path: str | Path) -> Any:
+def load_pickled(path: str | Location) -> Any:
     """What was saved: for `np.save(path, a_dict)`, the dict. Any global off the allow-list is refused by name."""
     pickled = Pickled(SourceFile.at(path))
     return pickled.whole(pickled.outline)

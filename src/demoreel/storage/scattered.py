@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from demoreel.runtime.threads import Item, usable_cores
 from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote
+from demoreel.storage.locations import Location, is_remote
 
 # Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
 Stretches = np.ndarray | Sequence[Sequence[int]]
@@ -40,7 +39,9 @@ def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memor
             file.read_into(offset, out[start:stop])
 
 
-def looking_ahead(place: str | Path, items: Iterable[Item], spans: Callable[[Item], Iterable[Span]]) -> Iterable[Item]:
+def looking_ahead(
+    place: str | Location, items: Iterable[Item], spans: Callable[[Item], Iterable[Span]]
+) -> Iterable[Item]:
     """For a loop that reads each item's spans in turn. If `place` is remote, those of the next are on their way."""
     if not is_remote(place):
         return items

@@ -20,7 +20,7 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile, attributes_of, snapshots
-from demoreel.storage.locations import is_remote
+from demoreel.storage.locations import Location, is_remote
 
 BLOCK_BYTES = 16 << 10
 MAX_FILES = 1024  # that get a checksum
@@ -51,7 +51,9 @@ class Snapshot:
         files: Lists them. It is called only if the cache does not know this version.
     """
 
-    def __init__(self, root: Path, variant: object, version: object, files: Callable[[], Iterable[SourceFile]]) -> None:
+    def __init__(
+        self, root: Location, variant: object, version: object, files: Callable[[], Iterable[SourceFile]]
+    ) -> None:
         self._root, self._files = root, files
         if is_remote(root):  # the service gives each object a version, which leaves no doubt
             self.identity = Identity(digest(version))
@@ -105,7 +107,7 @@ def sampled_checksum(file: SourceFile) -> str:
     return f"{file.size} {_checksum(file.open(), file.size, 8)}"
 
 
-def _survey(root: Path, files: list[SourceFile]) -> dict[str, Any]:
+def _survey(root: Location, files: list[SourceFile]) -> dict[str, Any]:
     checksums: dict[SourceFile, tuple[int, str]] = {}
     attributes, landmarks = [], []
     for file, blocks in _shares(files):

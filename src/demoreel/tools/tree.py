@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from demoreel.errors import DataError, UnknownNameError, counted, listing
@@ -22,7 +21,7 @@ from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children, natural_key
 from demoreel.storage.limits import MAX_DEPTH
-from demoreel.storage.locations import as_path, look_again, shown
+from demoreel.storage.locations import Location, as_path, look_again, shown
 from demoreel.tools.episode_names import named
 
 if TYPE_CHECKING:
@@ -208,7 +207,7 @@ def root_item(location: str, step: int | None, options: Mapping[str, Any], descr
             yield _dataset_item(opening.open(location, **options).describe(description), step)
 
 
-def _as_stored(path: Path, wanted: str | None, open_files: ExitStack) -> Item | None:
+def _as_stored(path: Location, wanted: str | None, open_files: ExitStack) -> Item | None:
     if not (wanted in (None, "hdf5") and path.is_file() and has_signature(SourceFile.at(path))):
         path, name = registry.locate(path, wanted)
         if name != "hdf5":
@@ -216,13 +215,13 @@ def _as_stored(path: Path, wanted: str | None, open_files: ExitStack) -> Item | 
     return _folder_item(path, open_files) if path.is_dir() else _file_item(path, open_files)
 
 
-def _file_item(path: Path, open_files: ExitStack) -> Item:
+def _file_item(path: Location, open_files: ExitStack) -> Item:
     from demoreel.formats.hdf5.structure import outline
 
     return open_files.enter_context(outline(SourceFile.at(path)))
 
 
-def _folder_item(folder: Path, open_files: ExitStack) -> Item:
+def _folder_item(folder: Location, open_files: ExitStack) -> Item:
     current = open_files.enter_context(ExitStack())
 
     def member(name: str) -> Item:

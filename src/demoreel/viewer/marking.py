@@ -15,7 +15,7 @@ from demoreel.dataset.marks import Contents, Mark, Marks
 from demoreel.dataset.view import View
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import is_remote, shown
+from demoreel.storage.locations import Location, is_remote, shown
 from demoreel.storage.outputs import require_apart
 
 _SECONDS_TO_SAVE = 2
@@ -60,7 +60,7 @@ class MarksFile:
         return marks
 
 
-def _usual_path(dataset: Path) -> Path:
+def _usual_path(dataset: Location) -> Path:
     """Not in the cache, which may be cleared. Many datasets share a name, such as 1.0.0, so their place counts too."""
     name = re.sub(r"[^\w.-]", "_", dataset.name)[:40]
     return platformdirs.user_data_path("demoreel") / "marks" / f"{name}-{digest(str(dataset.resolve()))[:8]}.json"

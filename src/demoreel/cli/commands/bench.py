@@ -13,6 +13,7 @@ from demoreel.cli.arguments import _OPEN_FLAGS, DatasetArgument, JsonFlag, parse
 from demoreel.cli.output import jsonable, note, shape_text, show, show_json, show_table
 from demoreel.errors import DataError, DataWarning, byte_size, counted
 from demoreel.runtime.progress import progress_bar
+from demoreel.storage.locations import Location
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
@@ -136,7 +137,7 @@ def _gain(trial: "PackTrial", path: DatasetArgument, data: "View") -> dict[str, 
     }
 
 
-def _pack_path(source: Path) -> str:
+def _pack_path(source: Location) -> str:
     """In the working folder, or beside the source if that would be inside it."""
     name = f"{source.stem if source.is_file() else source.name}.reel"
     return str(source.parent / name) if Path.cwd().is_relative_to(str(source.resolve())) else name

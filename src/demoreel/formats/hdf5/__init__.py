@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem
 from demoreel.formats.hdf5.files import files_at, recognizes
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import Location
 
 __all__ = ["check", "read", "recognizes"]
 
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = True
 
 
-def read(path: Path, options: OpenOptions) -> Source:
+def read(path: Location, options: OpenOptions) -> Source:
     from demoreel.formats.hdf5.reader import read_arrays
     from demoreel.formats.hdf5.timesteps.reader import read_timesteps
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import compress, pairwise
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
+from demoreel.storage.locations import Location
 
 _EPISODE = r"(?:demo|demonstration|episode|eps?|traj|trajectory|rollout|run|trial)[_\- ]?[0-9]+"
 _EPISODE_GROUP = re.compile(_EPISODE, re.IGNORECASE)
@@ -342,7 +342,9 @@ class Episodes:
         return self.blocks[self.block_numbers[episode]]
 
 
-def find_episodes(index: Index, options: OpenOptions, root: Path, id_of: Callable[[SourceFile, str], str]) -> Episodes:
+def find_episodes(
+    index: Index, options: OpenOptions, root: Location, id_of: Callable[[SourceFile, str], str]
+) -> Episodes:
     """`id_of` gives an episode's id from its file and its name there."""
     blocks, layout = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
@@ -431,7 +433,7 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
     return blocks, {"groups": "a group per episode", "keys": "numbered keys", "file": "a file per episode"}[kind]
 
 
-def _padded_actions(index: Index, blocks: list[Block], root: Path) -> dict[int, int]:
+def _padded_actions(index: Index, blocks: list[Block], root: Location) -> dict[int, int]:
     """The leaf of each block whose actions end with NaN, as RoboHive writes beside a trial's final observation."""
     trials = {
         number: block.leaves["actions"]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -16,7 +15,7 @@ from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.streams import Stream
 
 if TYPE_CHECKING:
@@ -56,13 +55,13 @@ def members(group: Any, path: bytes = b".") -> list[bytes]:
     return names
 
 
-def recognizes(path: Path) -> bool:
+def recognizes(path: Location) -> bool:
     if path.is_dir():
         return bool(_directly_in(path) or _in_numbered_folders(path) or _is_robomind(path))
     return path.is_file() and (path.suffix.lower() in _SUFFIXES or has_signature(SourceFile.at(path)))
 
 
-def files_at(path: Path) -> list[SourceFile]:
+def files_at(path: Location) -> list[SourceFile]:
     """A file itself. Of a folder: its own files, else those of its numbered subfolders, else all below it."""
     if not path.is_dir():
         return [SourceFile.at(path)]
@@ -73,7 +72,7 @@ def files_at(path: Path) -> list[SourceFile]:
     return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
 
 
-def file_names(root: Path, files: list[SourceFile]) -> list[str]:
+def file_names(root: Location, files: list[SourceFile]) -> list[str]:
     """What each file is called in episode ids: its path from the root, with a suffix only if that is needed."""
     folder = root if root.is_dir() else root.parent
     if is_remote(root):  # a web address holds some characters escaped
@@ -85,17 +84,17 @@ def file_names(root: Path, files: list[SourceFile]) -> list[str]:
     return stems if len(set(stems)) == len(stems) else names
 
 
-def episode_ids(root: Path, files: list[SourceFile]) -> Callable[[SourceFile, str], str]:
+def episode_ids(root: Location, files: list[SourceFile]) -> Callable[[SourceFile, str], str]:
     """A function from an episode's file and its name there, which may be "", to its id."""
     stems, in_folder = dict(zip(files, file_names(root, files), strict=True)), root.is_dir()
     return lambda file, name: f"{stems[file]}/{name}" if in_folder and name else name or stems[file]
 
 
-def _directly_in(folder: Path) -> list[Path]:
+def _directly_in(folder: Location) -> list[Location]:
     return [child for child in children(folder) if child.suffix.lower() in _SUFFIXES and not child.is_dir()]
 
 
-def _in_numbered_folders(folder: Path) -> list[Path]:
+def _in_numbered_folders(folder: Location) -> list[Location]:
     """Nothing unless all subfolders that hold such files are named alike but for a number."""
     subfolders = [child for child in children(folder) if child.is_dir()]
     if not any(_NUMBER.search(child.name) for child in subfolders):
@@ -105,10 +104,10 @@ def _in_numbered_folders(folder: Path) -> list[Path]:
     return found if len(patterns) == 1 and "/" in patterns.pop() else []
 
 
-def _is_robomind(folder: Path) -> bool:
+def _is_robomind(folder: Location) -> bool:
     """Whether this is a robot's, a task's or a split's folder in <robot>/<task>/success_episodes/<split>/."""
 
-    def is_task(place: Path) -> bool:
+    def is_task(place: Location) -> bool:
         return any(child.name == _ROBOMIND_FOLDER for child in children(place))
 
     subfolders = [child for child in children(folder) if child.is_dir()]
@@ -119,7 +118,7 @@ def _is_robomind(folder: Path) -> bool:
     return False
 
 
-def _all_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
+def _all_below(folder: Location, seen: set[Location], depth: int) -> list[Location]:
     limits.require_depth(folder, depth)
     if folder.resolve() in seen:
         return []

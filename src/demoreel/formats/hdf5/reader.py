@@ -6,7 +6,6 @@ The index of a dataset's files, from the cache or built now.
 import json
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,12 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 
 _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
 
 
-def load_index(root: Path, files: list[SourceFile]) -> tuple[Index, list[str]]:
+def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[str]]:
     """The index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
     if len(files) == 1:
@@ -83,7 +82,7 @@ def _raising(result: Index | DataError) -> Index:
     return result
 
 
-def read_arrays(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
+def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
     index, missing = load_index(root, files)
     episodes = find_episodes(index, options, root, episode_ids(root, files))
     missing += [*index.broken_links, *episodes.missing]

@@ -1,25 +1,25 @@
 """LeRobot v2.0, v2.1 and v3.0: Parquet tables, MP4 videos, and metadata that ties them together."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DataError, Problem
 from demoreel.storage.folders import as_spelled
+from demoreel.storage.locations import Location
 
 VERIFIED_BY_READING = True
 # With one of these, a folder is a dataset even if its info.json is lost.
 _LISTS = ("episodes.jsonl", "episodes/chunk-000")
 
 
-def recognizes(path: Path) -> bool:
+def recognizes(path: Location) -> bool:
     return (
         any(as_spelled(path / "meta" / name).exists() for name in ("info.json", *_LISTS))
         or _older_layout(path) is not None
     )
 
 
-def read(path: Path, options: OpenOptions) -> Source:
+def read(path: Location, options: OpenOptions) -> Source:
     if not as_spelled(path / "meta" / "info.json").is_file() and (layout := _older_layout(path)):
         raise DataError(
             Problem(
@@ -34,7 +34,7 @@ def read(path: Path, options: OpenOptions) -> Source:
     return read_dataset(path)
 
 
-def declared(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+def declared(path: Location, options: OpenOptions, always: bool) -> Catalog | None:
     from demoreel.formats.lerobot.reader import read_catalog
 
     return read_catalog(path, always) if as_spelled(path / "meta" / "info.json").is_file() else None
@@ -46,7 +46,7 @@ def check(source: Source, deep: bool) -> Iterator[Problem]:
     return check_dataset(source)
 
 
-def _older_layout(path: Path) -> str | None:
+def _older_layout(path: Location) -> str | None:
     if (path / "meta_data" / "info.json").is_file():
         return "a LeRobot v1 dataset (with meta_data/)"
     if (path / "train" / "state.json").is_file() and any((path / "train").glob("*.arrow")):

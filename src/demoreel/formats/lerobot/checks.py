@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from demoreel.formats.lerobot.metadata import (
 from demoreel.media.mp4 import declared_size
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
+from demoreel.storage.locations import Location
 
 # A stored figure may be off by a share of the dimension's range, and by a share of its magnitude. The second allows
 # for sums in float32, which give a constant dimension a spread.
@@ -52,7 +52,7 @@ def _is_vector(field: Field) -> bool:
     return field.kind == "numeric" and len(field.shape) <= 1 and is_small(field)
 
 
-def _of_dataset(source: Source, path: Path, stored: Mapping[str, Any], keys: list[str]) -> Iterator[Problem]:
+def _of_dataset(source: Source, path: Location, stored: Mapping[str, Any], keys: list[str]) -> Iterator[Problem]:
     for key in keys:
         episodes, measured = _measure(source, key) if key in stored else ([], {})
         if len(episodes) == len(source.ids):
@@ -62,7 +62,7 @@ def _of_dataset(source: Source, path: Path, stored: Mapping[str, Any], keys: lis
                 yield Problem(f"{path} {difference}", "stale-statistics", file=path, field=key, **difference.facts)
 
 
-def _of_episodes(source: Source, path: Path, keys: list[str]) -> Iterator[Problem]:
+def _of_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Problem]:
     with expecting_layout(path):
         stored = {str(int(line["episode_index"])): dict(line["stats"]) for line in read_json_lines(path)}
     if lacking := [episode for episode in source.ids if episode not in stored]:

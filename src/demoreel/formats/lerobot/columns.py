@@ -8,7 +8,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import Location
 
 _VECTORS = {"state": "observation.state", "action": "action"}
 # GR00T's own datasets differ in the order of a quaternion's numbers and in whether Euler axes turn with the body, so
@@ -49,7 +49,7 @@ class _Slice(ChangedColumn):
         return absent & np.isnan(values).any(axis=1).reshape(rows.shape)
 
 
-def modality_slices(path: Path, columns: Mapping[str, Column]) -> tuple[dict[str, Column], dict[str, str]]:
+def modality_slices(path: Location, columns: Mapping[str, Column]) -> tuple[dict[str, Column], dict[str, str]]:
     """The slices as columns, and for those that do not fit the data, the reason. A stored key keeps its meaning.
 
     Among the columns are also the vectors of whose dimensions the file says something, with that on their fields.

@@ -25,7 +25,7 @@ from demoreel.storage.file_errors import missing_file, raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import as_spelled, children
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
-from demoreel.storage.locations import as_path, is_remote, scanned
+from demoreel.storage.locations import FolderEntry, Location, as_path, is_remote, scanned
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
 _NUMBER_NAME = re.compile(r"chunk|file|episode|index|idx|num|^(ep|id?|n)$")
@@ -52,7 +52,7 @@ class PathTemplate:
         is_per_episode: The number of a file is that of its one episode. Otherwise the episode's metadata gives it.
     """
 
-    def __init__(self, root: Path, pattern: str, video_key: str = "", *, is_shared: bool, episodes: int) -> None:
+    def __init__(self, root: Location, pattern: str, video_key: str = "", *, is_shared: bool, episodes: int) -> None:
         self._root = root
         self._pattern, file_blank = _with_usual_blanks(pattern, video_key)
         if PureWindowsPath(self._pattern).anchor or ".." in PureWindowsPath(self._pattern).parts:
@@ -126,7 +126,7 @@ def _expression(part: str) -> re.Pattern[str]:
     return re.compile(expression)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str) -> list[FolderEntry]:
     with suppress(OSError), scanned(folder) as entries:  # whatever should be in it is reported as missing
         return sorted(entries, key=attrgetter("name"))
     return []
@@ -156,7 +156,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class Info:
-    root: Path
+    root: Location
     version: str
     fps: float
     total_episodes: int
@@ -171,7 +171,7 @@ class Info:
         return self.version != "v3.0"
 
 
-def read_info(root: Path) -> Info:
+def read_info(root: Location) -> Info:
     path = root / "meta" / "info.json"
     declared = read_json(path)
     with expecting_layout(path):
@@ -284,22 +284,22 @@ class DatasetFiles:
         return _version(list(chain.from_iterable(self.videos.values())))
 
 
-def next_episode_list(info: Info) -> Path:
+def next_episode_list(info: Info) -> Location:
     """In v3: the first name in LeRobot's order that no list of episodes has."""
     places = (divmod(number, info.chunk_size) for number in count())
     paths = (info.root / f"meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet" for chunk, file in places)
     return next(path for path in paths if not as_spelled(path).exists())
 
 
-def _lists_of(meta: Path, name: str) -> list[SourceFile]:
+def _lists_of(meta: Location, name: str) -> list[SourceFile]:
     return _existing(meta / f"{name}s.jsonl") + _existing(meta / f"{name}s.parquet")
 
 
-def _existing(path: Path) -> list[SourceFile]:
+def _existing(path: Location) -> list[SourceFile]:
     return [SourceFile.at(path)] if as_spelled(path).is_file() else []
 
 
-def _tables_below(folder: Path) -> list[SourceFile]:
+def _tables_below(folder: Location) -> list[SourceFile]:
     """Whatever their names, as LeRobot takes them: early v3 datasets have `file_000.parquet`."""
     chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
     return [

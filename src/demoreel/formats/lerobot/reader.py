@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,13 +30,13 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import as_spelled, is_named
-from demoreel.storage.locations import scanned
+from demoreel.storage.locations import Location, scanned
 
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20
 SURVEY = "lerobot"  # its name in the cache
 
 
-def read_catalog(root: Path, always: bool) -> Catalog | None:
+def read_catalog(root: Location, always: bool) -> Catalog | None:
     """Unless `always`, None if a survey is cheap or done, or if anything looks amiss, which an open must report."""
     if not always and Cache(root).has(SURVEY):
         return None
@@ -114,7 +113,7 @@ def _present(paths: Iterable[str]) -> list[SourceFile]:
     return [SourceFile.at(path) for path in sorted(set(paths)) if is_named(path)]
 
 
-def read_dataset(root: Path) -> Source:
+def read_dataset(root: Location) -> Source:
     info = read_info(root)
     return source_of(info, DatasetFiles.of(info))
 
@@ -208,7 +207,7 @@ def _one_number(columns: dict[str, Column], key: str) -> Column | None:
     return column if column and column.field.kind == "numeric" and math.prod(column.field.shape) == 1 else None
 
 
-def _add_slices(path: Path, columns: dict[str, Column], unread: dict[str, str], missing: list[str]) -> None:
+def _add_slices(path: Location, columns: dict[str, Column], unread: dict[str, str], missing: list[str]) -> None:
     if path.is_file():
         try:
             slices, unfit = modality_slices(path, columns)

@@ -1,11 +1,11 @@
 """demoreel's own format: Arrow shards and a JSON manifest. docs/formats/pack.md specifies it."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import Problem
 from demoreel.storage.folders import as_spelled
+from demoreel.storage.locations import Location
 
 MANIFEST = "demoreel-pack.json"
 SHARDS = "shards"
@@ -14,7 +14,7 @@ UNFINISHED = "demoreel-pack.unfinished"
 REMEDY = "Copy it again, or delete it and pack again."
 
 
-def recognizes(path: Path) -> bool:
+def recognizes(path: Location) -> bool:
     return (
         as_spelled(path / MANIFEST).is_file()
         or (path / UNFINISHED).is_dir()
@@ -22,7 +22,7 @@ def recognizes(path: Path) -> bool:
     )
 
 
-def read(path: Path, options: OpenOptions) -> Source:
+def read(path: Location, options: OpenOptions) -> Source:
     from demoreel.formats.pack.reader import read_pack
 
     return read_pack(path, options)

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
 from demoreel.runtime.threads import Once
 from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import Location
 from demoreel.storage.scattered import read_scattered
 
 CODE = np.dtype("<i4")
@@ -23,7 +23,7 @@ _OFFSET = np.dtype("<i8")
 class Layout:
     """The blocks of a field's sound shards. A shard that is lost or cut off leaves gaps, and a line in `damage`."""
 
-    def __init__(self, folder: Path, stored: StoredField, starts: np.ndarray) -> None:
+    def __init__(self, folder: Location, stored: StoredField, starts: np.ndarray) -> None:
         self.stored = stored
         self.starts = starts
         self.row_bytes = _row_bytes(stored)
@@ -89,7 +89,7 @@ class Layout:
     def _episode_of(self, row: int) -> int:
         return int(self.starts.searchsorted(row, side="right")) - 1
 
-    def _admit(self, path: Path, shard: Shard) -> None:
+    def _admit(self, path: Location, shard: Shard) -> None:
         try:
             file = SourceFile.at(path)
             if file.size != shard.bytes:

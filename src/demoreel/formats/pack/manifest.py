@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.column import Gap
@@ -18,6 +17,7 @@ from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
 from demoreel.storage.documents import version_fault
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import Location
 
 VERSION = 1
 Encoding = Literal["raw", "jpeg", "text", "json"]
@@ -171,7 +171,7 @@ class Manifest:
         return f'{{\n{"".join(lines)} "fields": {{\n{fields}\n }}\n}}\n'.encode()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.exists() and (folder / UNFINISHED).exists():
         raise DataError(
@@ -247,7 +247,7 @@ def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest
     return replace(manifest, missing=missing, errors=[_problem(*error) for error in problems.get("errors", [])])
 
 
-def _check_episodes(manifest: Manifest, path: Path) -> None:
+def _check_episodes(manifest: Manifest, path: Location) -> None:
     fields, episodes = manifest.fields.values(), len(manifest.ids)
     for counts in (manifest.lengths, *(stored.rows for stored in fields if stored.rows is not None)):
         if len(counts) != episodes:

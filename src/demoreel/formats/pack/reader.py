@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import MAPPED_PAST_BYTES, Draft, Entry, Pieces
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout
+from demoreel.storage.locations import Location
 
 
 def column_of(key: str, layout: Layout, cache: Cache) -> Column:
@@ -130,7 +130,7 @@ def _corrupt_text(file: SourceFile) -> DataError:
     return DataError(f"{file.path} is corrupt: its text does not decode. {REMEDY}")
 
 
-def read_pack(folder: Path, options: OpenOptions) -> Source:
+def read_pack(folder: Location, options: OpenOptions) -> Source:
     manifest = read_manifest(folder)
     _require_not_applied(folder, manifest, options)
     meta, layouts = _layouts(folder, manifest)
@@ -173,13 +173,13 @@ def _flips_without_meaning(manifest: Manifest) -> dict[str, str]:
     return flips
 
 
-def is_whole(folder: Path, manifest: Manifest) -> bool:
+def is_whole(folder: Location, manifest: Manifest) -> bool:
     """Whether every shard is there at its size. Raises DataError for a manifest that `open` would refuse."""
     meta, layouts = _layouts(folder, manifest)
     return not any(layout.damage for layout in (meta, *layouts.values()))
 
 
-def wrong_checksums(folder: Path) -> Iterator[Problem]:
+def wrong_checksums(folder: Location) -> Iterator[Problem]:
     """A problem for each episode that has rows in a corrupt shard."""
     from demoreel.formats.pack.verifying import corrupt_shards
 
@@ -193,7 +193,7 @@ def wrong_checksums(folder: Path) -> Iterator[Problem]:
         yield from [Problem(problem, episode=manifest.ids[n], field=keys.get(layout)) for n in episodes] or [problem]
 
 
-def _layouts(folder: Path, manifest: Manifest) -> tuple[Layout, dict[str, Layout]]:
+def _layouts(folder: Location, manifest: Manifest) -> tuple[Layout, dict[str, Layout]]:
     """Of the metadata, and of each field."""
     with expecting_layout(folder / MANIFEST):
         if manifest.meta.encoding != "json":
@@ -202,7 +202,7 @@ def _layouts(folder: Path, manifest: Manifest) -> tuple[Layout, dict[str, Layout
         return meta, {key: _layout(folder, stored, manifest.lengths) for key, stored in manifest.fields.items()}
 
 
-def _layout(folder: Path, stored: StoredField, lengths: list[int]) -> Layout:
+def _layout(folder: Location, stored: StoredField, lengths: list[int]) -> Layout:
     field = stored.field
     limits.require_step_size(folder / MANIFEST, field.shape, field.dtype.itemsize)
     encodings = ["text"] if field.kind == "text" else ["raw", "jpeg"] if fits_jpeg(field) else ["raw"]
@@ -219,7 +219,7 @@ def _episode_meta(layout: Layout, episode: int) -> dict[str, Any]:
         raise DataError(f"{file.path} is corrupt ({error}). {REMEDY}") from error
 
 
-def _require_not_applied(folder: Path, manifest: Manifest, options: OpenOptions) -> None:
+def _require_not_applied(folder: Location, manifest: Manifest, options: OpenOptions) -> None:
     """A script that only swapped its path would turn the frames back, and nothing would show it."""
     applied = manifest.source["options"]
     for name, value in (("flip", options.flip), ("channel_order", options.channel_order)):

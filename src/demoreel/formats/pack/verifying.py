@@ -4,7 +4,6 @@ import hashlib
 import mmap
 import tempfile
 from contextlib import nullcontext
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,17 +15,17 @@ from demoreel.formats.pack.manifest import Shard
 from demoreel.formats.pack.writer import is_described
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote
+from demoreel.storage.locations import Location, is_remote
 
 _HASHED_AT_ONCE = 1 << 20
 
 
-def verify(folder: Path, layouts: list[Layout]) -> None:
+def verify(folder: Location, layouts: list[Layout]) -> None:
     for _, _, problem in corrupt_shards(folder, layouts):
         raise DataError(problem)
 
 
-def corrupt_shards(folder: Path, layouts: list[Layout]) -> list[tuple[Layout, Shard, Problem]]:
+def corrupt_shards(folder: Location, layouts: list[Layout]) -> list[tuple[Layout, Shard, Problem]]:
     def check(found: tuple[Layout, SourceFile, Shard]) -> Problem | None:
         layout, file, shard = found
         with tempfile.TemporaryFile() if is_remote(folder) else nullcontext() as copy:  # a shard may have gigabytes

@@ -1,28 +1,28 @@
 """RLDS: episodes as TFDS writes them, one TFRecord each. Read without TensorFlow."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
 from demoreel.storage.folders import as_spelled
+from demoreel.storage.locations import Location
 
 INDEXED_BY_SPLIT = True  # the small fields of each split are gathered apart
 
 
-def recognizes(path: Path) -> bool:
+def recognizes(path: Location) -> bool:
     """Any two of its three kinds of file. Hugging Face datasets have a dataset_info.json too, so one is not enough."""
     described = sum(as_spelled(path / name).is_file() for name in ("dataset_info.json", "features.json"))
     return described == 2 or (described == 1 and any(path.glob("*.tfrecord*")))
 
 
-def read(path: Path, options: OpenOptions) -> Source:
+def read(path: Location, options: OpenOptions) -> Source:
     from demoreel.formats.rlds.reader import read_rlds
 
     return read_rlds(path, options)
 
 
-def declared(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+def declared(path: Location, options: OpenOptions, always: bool) -> Catalog | None:
     from demoreel.formats.rlds.catalog import read_catalog
 
     return read_catalog(path, options, always)

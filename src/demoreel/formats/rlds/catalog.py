@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -18,13 +17,14 @@ from demoreel.runtime.threads import map_files
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile, content_file
+from demoreel.storage.locations import Location
 
 COSTLY_BYTES = 32 << 20
 _FRAMING_BYTES = 16  # around each record, which TFDS leaves out of its count
 _MOST_EPISODES = 1 << 24
 
 
-def read_catalog(path: Path, options: OpenOptions, always: bool) -> Catalog | None:
+def read_catalog(path: Location, options: OpenOptions, always: bool) -> Catalog | None:
     """Unless `always`, None if indexing is cheap or done, or if a shard is lost or cut off, which an open reports."""
     splits = read_splits(path / "dataset_info.json")
     wanted = {name: shards if options.split in (None, name) else [] for name, shards in splits.items()}
@@ -54,7 +54,7 @@ def _is_costly(shards: list[Shard], cache: Cache) -> bool:
     return is_whole and sum(sizes) > COSTLY_BYTES and not all(cache.has(("shard", file.path)) for file in files)
 
 
-def _read_some(path: Path, splits: dict[str, list[Shard]], schema: Schema, ids: Sequence[str]) -> Source | None:
+def _read_some(path: Location, splits: dict[str, list[Shard]], schema: Schema, ids: Sequence[str]) -> Source | None:
     cache, layout = Cache(path), digest(schema.steps)
     records: dict[Shard, list[int]] = defaultdict(list)
     for split, _, number in (name.rpartition("/") for name in ids):

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from demoreel.errors import DataError, Problem
 from demoreel.formats.rlds.example import ListKind
 from demoreel.storage import limits
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import Location
 
 UNKNOWN = -1
 Shape = tuple[int, ...]
@@ -112,7 +112,7 @@ class _UnsupportedError(Exception):
     pass
 
 
-def read_schema(path: Path) -> Schema:
+def read_schema(path: Location) -> Schema:
     schema = Schema()
     with expecting_layout(path):
         _Walk(path, schema).visit(read_json(path), (), (), 0)
@@ -131,7 +131,7 @@ def read_schema(path: Path) -> Schema:
 
 @dataclass(frozen=True)
 class _Walk:
-    path: Path
+    path: Location
     schema: Schema
 
     def visit(self, node: dict[str, Any], keys: tuple[str, ...], sequences: Shape, depth: int) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile, content_file
+from demoreel.storage.locations import Location
 
 # Each declared shard, with its index or the reason that it has none.
 Indexed = list[tuple[Shard, ShardIndex | DataError]]
@@ -127,7 +127,7 @@ def _record(shard: ShardIndex, position: int) -> str:
     return f"{shard.file.path}, record {shard.episodes[position, RECORD]}"
 
 
-def read_rlds(path: Path, options: OpenOptions) -> Source:
+def read_rlds(path: Location, options: OpenOptions) -> Source:
     splits = read_splits(path / "dataset_info.json")
     schema = read_schema(path / "features.json")
     names = [name for name in splits if options.split in (None, name)]
@@ -142,7 +142,7 @@ def read_rlds(path: Path, options: OpenOptions) -> Source:
 
 
 def source_of(
-    path: Path,
+    path: Location,
     schema: Schema,
     splits: dict[str, list[Shard]],
     readable: list[tuple[Shard, ShardIndex]],

@@ -1,11 +1,12 @@
 """dataset_info.json: the splits, and the file that each of their shards should be in."""
 
 import re
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from demoreel.errors import DataError, Problem
 from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import Location
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VARIABLE = re.compile(r"\{([^{}]*)\}")
@@ -24,7 +25,7 @@ class Shard(NamedTuple):
         return f"{self.split}/{PurePath(self.path).name}/{record}"  # undeclared: its number is the next shard's
 
 
-def read_splits(path: Path) -> dict[str, list[Shard]]:
+def read_splits(path: Location) -> dict[str, list[Shard]]:
     info = read_json(path)
     with expecting_layout(path):
         if (file_format := info.get("fileFormat") or "tfrecord") != "tfrecord":
@@ -46,12 +47,12 @@ def read_splits(path: Path) -> dict[str, list[Shard]]:
         return {str(split["name"]): _shards(path.parent, info["name"], split) for split in info["splits"]}
 
 
-def read_name(path: Path) -> str:
+def read_name(path: Location) -> str:
     """What the dataset calls itself, which is how Open X-Embodiment's datasets are known."""
     return str(read_json(path).get("name", ""))
 
 
-def _shards(folder: Path, dataset: str, split: dict[str, Any]) -> list[Shard]:
+def _shards(folder: Location, dataset: str, split: dict[str, Any]) -> list[Shard]:
     lengths = [int(length) for length in split.get("shardLengths", [])]
     if min(lengths, default=0) < 0:
         raise ValueError(f"a shard of {min(lengths)} episodes")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby, islice, pairwise
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from demoreel.formats.ros.topics import Place, key_of
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, StoredEntry
-from demoreel.storage.locations import as_path
 from demoreel.storage.scattered import read_scattered
 
 
@@ -187,7 +187,7 @@ class _Camera:
             return
         file.require_unchanged()
         if all(place.row != NOWHERE for place in places):
-            messages: Iterator[bytes | bytearray] = sqlite_rows(as_path(file.path), [place.row for place in places])
+            messages: Iterator[bytes | bytearray] = sqlite_rows(Path(file.path), [place.row for place in places])
         else:
             messages = (self._spilled(place.number) for place in places)
         with explaining_damage(file):

@@ -20,7 +20,7 @@ from demoreel.errors import DataError, Problem, needing_extra
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import OpenFile, SourceFile
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path
 
 NOWHERE = -1
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -366,7 +366,7 @@ def _magic(file: Region) -> bytes:
     raise ValueError("it does not start as a ROS 1 bag of version 2.0, an MCAP file or an SQLite file does")
 
 
-def _stored(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
+def _stored(path: Location, file: Region, is_own_copy: bool) -> Iterator[Message]:
     magic = _magic(file)
     if magic == _SQLITE_MAGIC:
         return _from_database(path, file, is_own_copy)
@@ -377,18 +377,18 @@ def _stored(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
     return _from_zstd(path, file.size)
 
 
-def _from_zstd(path: Path, size: int) -> Iterator[Message]:
+def _from_zstd(path: Location, size: int) -> Iterator[Message]:
     with _scratch_file() as copy:
         with path.open("rb") as source, copy.open("wb") as out:
             out.writelines(zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
         yield from map(_unplaced, _stored(copy, Region(OpenFile(str(copy)).read, copy.stat().st_size), True))
 
 
-def _from_database(path: Path, file: Region, is_own_copy: bool) -> Iterator[Message]:
+def _from_database(path: Location, file: Region, is_own_copy: bool) -> Iterator[Message]:
     size, is_whole = _whole_pages(file)
     log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
     has_log = log.is_file() and log.stat().st_size > 0
-    if is_whole and not has_log and not is_remote(path):  # SQLite reads only local files
+    if is_whole and not has_log and isinstance(path, Path):  # SQLite reads only local files
         yield from _sqlite_messages(path, is_own_copy)
         return
     with _scratch_file() as copy, suppress(*(() if is_whole else (ValueError,))):
@@ -401,7 +401,7 @@ def _from_database(path: Path, file: Region, is_own_copy: bool) -> Iterator[Mess
         raise EOFError
 
 
-def _copy(path: Path, copy: Path) -> None:
+def _copy(path: Location, copy: Path) -> None:
     with path.open("rb") as source, copy.open("wb") as out:
         shutil.copyfileobj(source, out)
 

@@ -2,11 +2,11 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from demoreel.errors import DataError
 from demoreel.storage import limits
 from demoreel.storage.folders import children
+from demoreel.storage.locations import Location
 
 METADATA = "metadata.yaml"
 METADATA_KEY = "rosbag2_bagfile_information"
@@ -16,7 +16,7 @@ _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _FOLDERS_TRIED = 32
 
 
-def recognizes(path: Path) -> bool:
+def recognizes(path: Location) -> bool:
     if not path.is_dir():
         return bool(SUFFIX.search(path.name))
     if has_metadata(path):
@@ -28,14 +28,14 @@ def recognizes(path: Path) -> bool:
     return any(map(_is_bag_file, below)) or 2 * sum(map(_holds_one_bag, folders)) > len(folders)
 
 
-def bags_at(path: Path) -> list[Path]:
+def bags_at(path: Location) -> list[Location]:
     """The bag that `path` is, or all those below it. A ROS 2 bag with metadata is its folder."""
     if not (found := _bags_below(path, set(), 0) if path.is_dir() else [path]):
         raise DataError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
     return found
 
 
-def _bags_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
+def _bags_below(folder: Location, seen: set[Location], depth: int) -> list[Location]:
     limits.require_depth(folder, depth)
     if folder.resolve() in seen:
         return []
@@ -48,11 +48,11 @@ def _bags_below(folder: Path, seen: set[Path], depth: int) -> list[Path]:
     return found
 
 
-def bag_files(folder: Path) -> list[Path]:
+def bag_files(folder: Location) -> list[Location]:
     return list(filter(_is_bag_file, children(folder)))
 
 
-def has_metadata(folder: Path) -> bool:
+def has_metadata(folder: Location) -> bool:
     with suppress(OSError):
         if (folder / METADATA).is_file():
             with (folder / METADATA).open("rb") as file:
@@ -60,11 +60,11 @@ def has_metadata(folder: Path) -> bool:
     return False
 
 
-def _is_bag_file(path: Path) -> bool:
+def _is_bag_file(path: Location) -> bool:
     return bool(SUFFIX.search(path.name)) and not path.is_dir()
 
 
-def _holds_one_bag(folder: Path) -> bool:
+def _holds_one_bag(folder: Location) -> bool:
     with suppress(DataError):
         return has_metadata(folder) or (len(bag_files(folder)) == 1 and not any(map(has_metadata, children(folder))))
     return False

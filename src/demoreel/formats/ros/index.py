@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from demoreel.storage.documents import read_document
 from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 
 # Raise this with any change to what a survey holds or how steps are aligned.
 REVISION = 4
@@ -29,12 +29,12 @@ REVISION = 4
 
 @dataclass(frozen=True)
 class Bag:
-    path: Path  # a file, or the folder of a ROS 2 bag
+    path: Location  # a file, or the folder of a ROS 2 bag
     files: list[SourceFile]
     companions: list[SourceFile]  # the metadata and write-ahead logs
 
     @classmethod
-    def at(cls, path: Path) -> "Bag":
+    def at(cls, path: Location) -> "Bag":
         paths = bag_files(path) if path.is_dir() else [path]
         others = [path / METADATA, *(as_path(f"{file}{containers.LOG_SUFFIX}") for file in paths)]
         files = [SourceFile.at(file) for file in paths if not path.is_dir() or file.exists()]
@@ -98,7 +98,7 @@ class Scan:
         return sorted(names, key=natural_key)
 
 
-def _declared(path: Path) -> dict[str, Any]:
+def _declared(path: Location) -> dict[str, Any]:
     declared: Any = read_document(path).get(METADATA_KEY)
     try:
         counts = [topic["message_count"] for topic in declared["topics_with_message_count"] or []]
@@ -110,9 +110,9 @@ def _declared(path: Path) -> dict[str, Any]:
     raise DataError(f"{path} is cut off or malformed. The bag is read without it; `ros2 bag reindex` writes it again.")
 
 
-def lost_metadata(root: Path, paths: list[Path]) -> list[str]:
+def lost_metadata(root: Location, paths: list[Location]) -> list[str]:
     """ROS 2 names a bag's files after its folder, and writes the metadata when the recording ends."""
-    problems: dict[Path, str] = {}
+    problems: dict[Location, str] = {}
     for path in paths if root.is_dir() else []:
         metadata = path.parent / METADATA
         if re.fullmatch(rf"{re.escape(path.parent.name)}(_0)?\.(mcap|db3)(\.zstd)?", path.name):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +36,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.file_errors import raise_if_transient
+from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import sampled_checksum
 
 _TIME_KEY = "timestamp"
@@ -47,7 +47,7 @@ _TAKES = {
 }
 
 
-def read_bags(root: Path, options: OpenOptions) -> Source:
+def read_bags(root: Location, options: OpenOptions) -> Source:
     cache, paths = Cache(root), bags_at(root)
     surveys, missing = _surveyed(names := _ids(root, paths), cache)
     missing += lost_metadata(root, paths)
@@ -94,10 +94,10 @@ def read_bags(root: Path, options: OpenOptions) -> Source:
     )
 
 
-def _surveyed(ids: dict[Path, str], cache: Cache) -> tuple[list[Survey], list[str]]:
+def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], list[str]]:
     """The bags that have fields, and all that is wrong."""
 
-    def attempt(path: Path) -> list[Survey] | str:
+    def attempt(path: Location) -> list[Survey] | str:
         try:
             return Survey.of(Bag.at(path), cache)
         except DataError as error:
@@ -126,7 +126,7 @@ def _left_out(survey: Survey, cause: str) -> str:
     return Problem(f"{survey.bag.path}{run} {cause}. It is left out.", "empty-episode", file=survey.bag.path)
 
 
-def _alignment(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> Alignment:
+def _alignment(root: Location, surveys: Sequence[Survey], options: OpenOptions) -> Alignment:
     action, state = action_and_state(surveys)
     topic, fps = None, None
     if options.align_to is not None:
@@ -138,7 +138,7 @@ def _alignment(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> A
     return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, surveys, options), action, state)
 
 
-def _tolerances(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> dict[str, float]:
+def _tolerances(root: Location, surveys: Sequence[Survey], options: OpenOptions) -> dict[str, float]:
     given, found = options.align_tolerance, dict[str, float]()
     for name, seconds in (
         {} if given is None else given if isinstance(given, Mapping) else {OTHER_TOPICS: given}
@@ -149,13 +149,13 @@ def _tolerances(root: Path, surveys: Sequence[Survey], options: OpenOptions) -> 
     return dict(sorted(found.items()))
 
 
-def _ids(root: Path, paths: Sequence[Path]) -> dict[Path, str]:
+def _ids(root: Location, paths: Sequence[Location]) -> dict[Location, str]:
     names = [path.name if path == root else path.relative_to(root).as_posix() for path in paths]
     stems = [SUFFIX.sub("", name) for name in names]
     return dict(zip(paths, stems if len(set(stems)) == len(stems) else names, strict=True))
 
 
-def _id(survey: Survey, names: Mapping[Path, str]) -> str:
+def _id(survey: Survey, names: Mapping[Location, str]) -> str:
     return names[survey.bag.path] + (f"/run_{survey.run}" if len(survey.facts["runs"]) > 1 else "")
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from demoreel.formats.ros.index import Survey
 from demoreel.formats.ros.topics import JOINT_STATE, JOINT_TRAJECTORY, key_of
 from demoreel.storage import limits
 from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.locations import Location
 
 _COMMAND = {"action", "actions", "cmd", "cmds", "command", "commands", "commanded", "desired", "setpoint", "target"}
 # These report on a command, or on something else that is called a target.
@@ -149,7 +149,7 @@ class Timeline:
         return even_rate(np.delete(np.diff(self.entry.arrays["times"]), self.starts[1:-1] - 1))
 
 
-def named_topic(root: Path, surveys: Sequence[Survey], name: str) -> str:
+def named_topic(root: Location, surveys: Sequence[Survey], name: str) -> str:
     """`name` is a topic, with or without its slash, or the key of one of its fields."""
     topics = {topic: topic for survey in surveys for topic in survey.topics}
     known = {key: about["topic"] for survey in surveys for key, about in survey.fields.items()} | topics
@@ -158,7 +158,7 @@ def named_topic(root: Path, surveys: Sequence[Survey], name: str) -> str:
     return known[key_of(name)]
 
 
-def default_topic(root: Path, surveys: Sequence[Survey], action: Sequence[str]) -> str:
+def default_topic(root: Location, surveys: Sequence[Survey], action: Sequence[str]) -> str:
     """Of the topics that most bags have: a camera, else joint states, else an even topic. Without one, it asks."""
     bags, messages, even = Counter[str](), Counter[str](), Counter[str]()
     ranks: dict[str, int] = {}

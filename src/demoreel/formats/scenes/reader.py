@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
+from demoreel.storage.locations import Location
 from demoreel.storage.scattered import Span, looking_ahead
 
 Faults = Mapping[int, str]  # why a step cannot be read
@@ -104,7 +104,7 @@ def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
     return gaps
 
 
-def read_scenes(path: Path) -> Source:
+def read_scenes(path: Location) -> Source:
     folders = scene_folders(path)
     if not folders:
         raise DataError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
@@ -150,7 +150,7 @@ def _meta(scene: Scene) -> dict[str, Any]:
     return read_json(scene.folder / META)
 
 
-def _readable_scene(folder: Path, cache: Cache) -> Scene | str:
+def _readable_scene(folder: Location, cache: Cache) -> Scene | str:
     """The scene, or why it is left out."""
     try:
         scene = survey(folder, cache)
@@ -211,6 +211,6 @@ def _seconds(scenes: list[Scene], starts: np.ndarray) -> Column:
     return SmallColumn(Field((), np.dtype(np.float64)), starts, load)
 
 
-def _stray_notes(path: Path, folders: list[Path]) -> list[str]:
+def _stray_notes(path: Location, folders: list[Location]) -> list[str]:
     strays = {child for child in children(path) if child.name.startswith("scene")} - set(folders)
     return [f"{stray.name} is not read: a scene is a folder named scene<number>." for stray in sorted(strays)]

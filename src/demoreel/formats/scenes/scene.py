@@ -1,8 +1,6 @@
 """One scene's folder: which frames its metadata keeps, and a quick survey of what they hold."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from demoreel.errors import DataError, Problem
@@ -13,14 +11,14 @@ from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
-from demoreel.storage.locations import scanned
+from demoreel.storage.locations import FolderEntry, Location, scanned
 
 
 @dataclass(frozen=True)
 class Scene:
     """`files` and `times` have one entry per step. A step in `faults` has no readable file."""
 
-    folder: Path
+    folder: Location
     times: list[int]  # Unix milliseconds
     files: list[SourceFile]
     meta: SourceFile
@@ -30,7 +28,7 @@ class Scene:
     unread: list[str]
 
 
-def survey(folder: Path, cache: Cache) -> Scene:
+def survey(folder: Location, cache: Cache) -> Scene:
     """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
     meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
     with naming_os_errors(folder), scanned(folder) as entries:
@@ -42,7 +40,7 @@ def survey(folder: Path, cache: Cache) -> Scene:
     return Scene(folder, times, files, meta, fingerprint, dict(found["faults"]), layouts, found["unread"])
 
 
-def _kept_times(path: Path) -> list[int]:
+def _kept_times(path: Location) -> list[int]:
     meta = read_json(path)
     with expecting_layout(path):
         times, start, stop = meta["timestamps"], meta["start_time"], meta["stop_time"]
@@ -58,7 +56,7 @@ def _kept_times(path: Path) -> list[int]:
     return kept
 
 
-def _frame_file(folder: Path, name: str, present: dict[str, os.DirEntry[str]]) -> SourceFile:
+def _frame_file(folder: Location, name: str, present: dict[str, FolderEntry]) -> SourceFile:
     try:
         status = present[name].stat()
     except (KeyError, OSError):

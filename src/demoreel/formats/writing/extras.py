@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.locations import single_sources
@@ -13,6 +12,7 @@ from demoreel.errors import DataError, listing
 from demoreel.formats.writing.base import LeftOut
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
+from demoreel.storage.locations import Location
 from demoreel.storage.outages import failing_on_outage
 
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
@@ -35,7 +35,7 @@ class Extras:
 
     def __init__(self, data: View) -> None:
         sources = list(single_sources(data.source))
-        self.files: dict[str, list[Path | None]] = _side_by_side([_files(source) for source in sources])
+        self.files: dict[str, list[Location | None]] = _side_by_side([_files(source) for source in sources])
         self.entries: dict[str, list[Any]] = _side_by_side([_entries(source) for source in sources])
 
     def content(self, name: str, info: bytes = b"") -> bytes | None:
@@ -61,7 +61,7 @@ def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [other.get(name) for other in each] for one in each for name in one}
 
 
-def _files(source: Source) -> dict[str, Path]:
+def _files(source: Source) -> dict[str, Location]:
     """A folder beside LeRobot's own counts as one entry. Of other formats, only the notices are known to be extra."""
     root = source.path
     with failing_on_outage(root), suppress(DataError):  # such as a web server that shows no index
@@ -76,7 +76,7 @@ def _files(source: Source) -> dict[str, Path]:
     return {}
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
+def _files_below(folder: Location) -> Iterator[Location]:
     for child in children(folder):
         yield from _files_below(child) if child.is_dir() else [child]
 

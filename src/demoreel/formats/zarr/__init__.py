@@ -1,15 +1,15 @@
 """Zarr v2 and v3 replay buffers, as Diffusion Policy and UMI write them, in a folder or a zip. Read without zarr."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.formats.zarr.files import recognizes
+from demoreel.storage.locations import Location
 
 __all__ = ["check", "read", "recognizes"]
 
 
-def read(path: Path, options: OpenOptions) -> Source:
+def read(path: Location, options: OpenOptions) -> Source:
     from demoreel.formats.zarr.reader import read_buffer
 
     return read_buffer(path, options)

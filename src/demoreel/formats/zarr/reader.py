@@ -9,7 +9,6 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from demoreel.runtime.threads import map_files
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
+from demoreel.storage.locations import Location
 
 _MAX_META_BYTES = 1 << 20
 
@@ -174,7 +174,7 @@ def make_column(array: Array, episodes: Episodes, gaps: Mapping[int, Gap], small
     return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
 
 
-def read_buffer(path: Path, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
+def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
     store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
     version = (store.version, rule, installed)
     entry = cache.load(("zarr", rule), version, lambda: Survey(store, rule, installed).draft())
@@ -224,7 +224,7 @@ def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array
     return arrays
 
 
-def _no_ends(path: Path, found: Mapping[str, Any]) -> DataError:
+def _no_ends(path: Location, found: Mapping[str, Any]) -> DataError:
     for problem in found["missing"]:
         if facts_of(problem).get("field") == ENDS:
             return DataError(problem)

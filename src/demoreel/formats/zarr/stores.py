@@ -5,7 +5,6 @@ import struct
 import zipfile
 import zlib
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Protocol
 
 from demoreel.errors import DataError, Problem
@@ -16,7 +15,7 @@ from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.json_files import parse_json
-from demoreel.storage.locations import as_path, is_remote, scanned
+from demoreel.storage.locations import Location, as_path, is_remote, scanned
 from demoreel.storage.scattered import Span
 
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
@@ -87,7 +86,7 @@ class _Zipped(Member):
 
 
 class Store(Protocol):
-    path: Path
+    path: Location
     version: object  # changes with any file
 
     def listing(self) -> dict[str, Place]:
@@ -105,7 +104,7 @@ class Store(Protocol):
         ...
 
 
-def open_store(path: Path) -> Store:
+def open_store(path: Location) -> Store:
     return _Folder(path) if path.is_dir() else _Zip(path)
 
 
@@ -117,7 +116,7 @@ def read_metadata(store: Store, name: str, place: Place) -> dict[str, Any]:
 
 
 class _Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path, self._prefix = path, f"{path}/" if is_remote(path) else os.path.join(path, "")  # noqa: PTH118
         self.version: object = digest(sorted(self.listing().items()))
 
@@ -156,7 +155,7 @@ class _Folder:
 
 
 class _Zip:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path, self._file = path, content_file(path)
         self.version: object = self._file
 

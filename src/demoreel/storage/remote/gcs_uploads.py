@@ -4,11 +4,11 @@ import json
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
 
 from demoreel.errors import OutputError
+from demoreel.storage.locations import Location
 from demoreel.storage.remote import retries, uploads
 from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key, no_bucket, prefix_of
 
@@ -16,7 +16,7 @@ MOST_COMPOSED = 32  # the service's limit for one request
 
 
 class GcsBucket(Bucket):
-    def objects(self, folder: Path) -> Iterator[tuple[str, Stored]]:
+    def objects(self, folder: Location) -> Iterator[tuple[str, Stored]]:
         prefix, token = prefix_of(folder), None
         while True:
             try:
@@ -28,24 +28,24 @@ class GcsBucket(Bucket):
             if not (token := page.get("nextPageToken")):
                 return
 
-    def head(self, path: Path) -> Stored | None:
+    def head(self, path: Location) -> Stored | None:
         with suppress(FileNotFoundError):
             return _stored(self._json("GET", path, _address(path)))
         return None
 
-    def read(self, path: Path) -> bytes | None:
+    def read(self, path: Location) -> bytes | None:
         with suppress(FileNotFoundError):
             return self._ask("GET", path, _address(path), alt="media")[1]
         return None
 
-    def delete(self, path: Path) -> None:
+    def delete(self, path: Location) -> None:
         with suppress(FileNotFoundError):
             self._ask("DELETE", path, _address(path))
 
-    def abandon_uploads(self, folder: Path, is_ours: Callable[[str], bool]) -> None:
+    def abandon_uploads(self, folder: Location, is_ours: Callable[[str], bool]) -> None:
         """Here they cannot be listed, and expire by themselves."""
 
-    def _put(self, path: Path, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
+    def _put(self, path: Location, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
         bucket, key = bucket_and_key(path)
         address = self._service.fs.base.removesuffix("storage/v1/") + f"upload/storage/v1/b/{bucket}/o"
         described = {"name": key, "md5Hash": b64encode(bytes.fromhex(md5)).decode(), "metadata": {MD5_TAG: md5}}
@@ -65,7 +65,7 @@ class GcsBucket(Bucket):
             sent, stalls = kept, 0 if kept > sent else stalls + 1
         raise OutputError(f"{path} cannot be written: the service keeps no more than {sent:,} of its {size:,} bytes.")
 
-    def _join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None:
+    def _join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None:
         if len(sources) > 1:
             self._compose(path, [source for source, _ in sources])
             return
@@ -73,7 +73,7 @@ class GcsBucket(Bucket):
         while not reply.get("done"):
             reply = self._json("POST", path, address, json={}, rewriteToken=reply.get("rewriteToken"))
 
-    def _compose(self, path: Path, sources: list[Path]) -> None:
+    def _compose(self, path: Location, sources: list[Location]) -> None:
         if len(sources) <= MOST_COMPOSED:
             named = [{"name": bucket_and_key(source)[1]} for source in sources]
             self._ask("POST", path, f"{_address(path)}/compose", json={"sourceObjects": named, "destination": {}})
@@ -86,16 +86,16 @@ class GcsBucket(Bucket):
         self._compose(path, list(groups))
         at_once(self.delete, groups)
 
-    def _json(self, method: str, path: Path, address: str, **given: Any) -> Any:
+    def _json(self, method: str, path: Location, address: str, **given: Any) -> Any:
         return json.loads(self._ask(method, path, address, **given)[1])
 
-    def _ask(self, method: str, path: Path, address: str, **given: Any) -> tuple[Any, bytes]:
+    def _ask(self, method: str, path: Location, address: str, **given: Any) -> tuple[Any, bytes]:
         """The reply's headers and body."""
         seconds = uploads.patience(given.get("data"))
         return self._call(path, lambda: self._service.fs.call(method, address, timeout=seconds, **given))
 
 
-def _address(path: Path) -> str:
+def _address(path: Location) -> str:
     bucket, key = bucket_and_key(path)
     return f"b/{bucket}/o/{quote(key, safe='')}"
 

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 from demoreel.errors import DataError
 from demoreel.storage.files import SourceFile
 from demoreel.storage.remote import listings, secrets
+from demoreel.storage.remote.services import Revision, service_for
 from demoreel.storage.streams import Stream
 
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http": "http", "https": "https"}
@@ -134,6 +135,12 @@ class RemotePath:
     absolute = expanduser = resolve
 
     # These raise DataError when the service fails. Only its own word makes a file absent.
+
+    def revision(self) -> Revision | None:
+        return service_for(self).revision(self)
+
+    def forget(self) -> None:
+        listings.forget(self)
 
     def exists(self) -> bool:
         return listings.entry(self) is not None

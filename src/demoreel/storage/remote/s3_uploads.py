@@ -5,10 +5,10 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import IO, Any
 
 from demoreel.errors import OutputError
+from demoreel.storage.locations import Location
 from demoreel.storage.remote import retries, uploads
 from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key, no_bucket, prefix_of
 
@@ -18,7 +18,7 @@ _CONDITIONS = ("IfMatch", "IfNoneMatch")
 
 
 class S3Bucket(Bucket):
-    def objects(self, folder: Path) -> Iterator[tuple[str, Stored]]:
+    def objects(self, folder: Location) -> Iterator[tuple[str, Stored]]:
         prefix, following = prefix_of(folder), dict[str, str]()
         while True:
             try:
@@ -32,7 +32,7 @@ class S3Bucket(Bucket):
                 return
             following = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def head(self, path: Path) -> Stored | None:
+    def head(self, path: Location) -> Stored | None:
         with suppress(FileNotFoundError):
             found = self._ask("head_object", path)
             tags = {name.lower(): value for name, value in found.get("Metadata", {}).items()}
@@ -41,23 +41,23 @@ class S3Bucket(Bucket):
                 return Stored(found["ContentLength"], _version(found), tags.get(MD5_TAG, ""))
         return None
 
-    def read(self, path: Path) -> bytes | None:
+    def read(self, path: Location) -> bytes | None:
         with suppress(FileNotFoundError):
             return self._call(path, lambda: self._service.fs.cat_file(self._service.key(path)))
         return None
 
-    def delete(self, path: Path) -> None:
+    def delete(self, path: Location) -> None:
         with suppress(FileNotFoundError):
             self._ask("delete_object", path)
 
-    def abandon_uploads(self, folder: Path, is_ours: Callable[[str], bool]) -> None:
+    def abandon_uploads(self, folder: Location, is_ours: Callable[[str], bool]) -> None:
         prefix = prefix_of(folder)
         with suppress(OutputError, FileNotFoundError):  # it takes permissions that writing does not
             for upload in self._ask("list_multipart_uploads", folder, Key=None, Prefix=prefix).get("Uploads", []):
                 if upload["Key"].startswith(prefix) and is_ours(name := upload["Key"][len(prefix) :]):
                     self._ask("abort_multipart_upload", folder / name, UploadId=upload["UploadId"])
 
-    def _put(self, path: Path, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
+    def _put(self, path: Location, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
         condition = {} if over is None else {"IfMatch": f'"{over}"'} if over else {"IfNoneMatch": "*"}
         chunk_bytes = max(uploads.CHUNK_BYTES, -(-size // _MOST_PARTS))
         file.seek(0)
@@ -71,7 +71,7 @@ class S3Bucket(Bucket):
             ]
             return self._complete(path, upload, replies, **condition)
 
-    def _join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None:
+    def _join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None:
         total = sum(size for _, size in sources)
         if len(sources) == 1 and total <= COPIED_BYTES:
             self._ask("copy_object", path, CopySource=_address(sources[0][0]))
@@ -97,7 +97,7 @@ class S3Bucket(Bucket):
                     raise
 
     @contextmanager
-    def _in_parts(self, path: Path, **given: Any) -> Iterator[str]:
+    def _in_parts(self, path: Location, **given: Any) -> Iterator[str]:
         upload = self._ask("create_multipart_upload", path, **given)["UploadId"]
         try:
             yield upload
@@ -107,12 +107,12 @@ class S3Bucket(Bucket):
                 S3Bucket(self._service)._ask("abort_multipart_upload", path, UploadId=upload)
             raise
 
-    def _complete(self, path: Path, upload: str, replies: Sequence[Any], **condition: str) -> str:
+    def _complete(self, path: Location, upload: str, replies: Sequence[Any], **condition: str) -> str:
         parts = {"Parts": [{"PartNumber": number, "ETag": one["ETag"]} for number, one in enumerate(replies, 1)]}
         reply = self._ask("complete_multipart_upload", path, UploadId=upload, MultipartUpload=parts, **condition)
         return _version(reply)
 
-    def _ask(self, method: str, path: Path, **given: Any) -> Any:
+    def _ask(self, method: str, path: Location, **given: Any) -> Any:
         asked = {name: value for name, value in (_address(path) | given).items() if value is not None}
         seconds = uploads.patience(given.get("Body"))
 
@@ -132,7 +132,7 @@ class S3Bucket(Bucket):
         return self._call(path, request)
 
 
-def _address(path: Path) -> dict[str, str]:
+def _address(path: Location) -> dict[str, str]:
     return dict(zip(("Bucket", "Key"), bucket_and_key(path), strict=True))
 
 

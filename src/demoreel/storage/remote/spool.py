@@ -6,10 +6,10 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO
 
 from demoreel.errors import OutputError, byte_size
+from demoreel.storage.locations import Location
 
 _SHARE_OF_FREE_DISK = 0.5  # sizes are estimates, and the cache of a remote source may be on the same disk
 
@@ -40,14 +40,14 @@ _room = _Room()
 
 
 @contextmanager
-def spool(path: Path, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
+def spool(path: Location, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
     """The file has no name, so a killed process leaves nothing."""
     with naming_spool_errors(path), _room.taken(expected_bytes), tempfile.TemporaryFile() as file:
         yield file
 
 
 @contextmanager
-def naming_spool_errors(path: Path) -> Iterator[None]:
+def naming_spool_errors(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from io import BytesIO
-from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, OutputError
 from demoreel.runtime.threads import thread_pool
+from demoreel.storage.locations import Location
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Service, service_for
 
@@ -40,31 +40,31 @@ class Bucket(ABC):
         self._service, self._guard = service, guard
 
     @abstractmethod
-    def objects(self, folder: Path) -> Iterator[tuple[str, Stored]]:
+    def objects(self, folder: Location) -> Iterator[tuple[str, Stored]]:
         """At any depth, by their path within `folder`."""
 
     @abstractmethod
-    def head(self, path: Path) -> Stored | None: ...
+    def head(self, path: Location) -> Stored | None: ...
 
     @abstractmethod
-    def read(self, path: Path) -> bytes | None: ...
+    def read(self, path: Location) -> bytes | None: ...
 
     @abstractmethod
-    def delete(self, path: Path) -> None:
+    def delete(self, path: Location) -> None:
         """It need not be there."""
 
     @abstractmethod
-    def abandon_uploads(self, folder: Path, is_ours: Callable[[str], bool]) -> None:
+    def abandon_uploads(self, folder: Location, is_ours: Callable[[str], bool]) -> None:
         """Free what killed processes had sent of their large objects. `is_ours` is given a path within `folder`."""
 
     @abstractmethod
-    def _put(self, path: Path, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
+    def _put(self, path: Location, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
         """Returns the new version."""
 
     @abstractmethod
-    def _join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None: ...
+    def _join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None: ...
 
-    def upload(self, path: Path, content: IO[bytes] | bytes, over: str | None = None, md5: str = "") -> Stored:
+    def upload(self, path: Location, content: IO[bytes] | bytes, over: str | None = None, md5: str = "") -> Stored:
         """With `over`, only that version is replaced. Finding the same content there counts as success."""
         file = BytesIO(content) if isinstance(content, bytes) else content
         md5, size = md5 or md5_of(file), file.seek(0, 2)
@@ -77,7 +77,7 @@ class Bucket(ABC):
                 raise FileExistsError(f"{path} was written by another process meanwhile.") from None
         raise OutputError(f"{path} cannot be written: its bucket does not exist, or the upload was cancelled.")
 
-    def join(self, path: Path, sources: Sequence[tuple[Path, int]]) -> None:
+    def join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None:
         """Have the service copy objects, given with their sizes, into one. All but the last hold a chunk or more."""
         try:
             self._join(path, sources)
@@ -87,7 +87,7 @@ class Bucket(ABC):
             self.delete(path)
             raise OutputError(f"{path} was not copied whole within its bucket. Run the same call again.")
 
-    def _call(self, path: Path, request: Callable[[], Result]) -> Result:
+    def _call(self, path: Location, request: Callable[[], Result]) -> Result:
         def guarded() -> Result:
             if self._guard is not None:
                 self._guard()
@@ -99,22 +99,22 @@ class Bucket(ABC):
             raise OutputError(error.args[0]) from error.__cause__
 
 
-def bucket_of(path: Path, guard: Guard | None = None) -> Bucket:
+def bucket_of(path: Location, guard: Guard | None = None) -> Bucket:
     service = service_for(path)  # first, as it names the extra to install
     module, _, name = _BUCKETS[str(path).partition(":")[0]].partition(":")
     return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service, guard)
 
 
-def bucket_and_key(path: Path) -> tuple[str, str]:
+def bucket_and_key(path: Location) -> tuple[str, str]:
     bucket, _, key = str(path).partition("://")[2].partition("/")
     return bucket, key
 
 
-def prefix_of(folder: Path) -> str:
+def prefix_of(folder: Location) -> str:
     return f"{key}/" if (key := bucket_and_key(folder)[1]) else ""
 
 
-def no_bucket(path: Path) -> OutputError:
+def no_bucket(path: Location) -> OutputError:
     return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
 
 

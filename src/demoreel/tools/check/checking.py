@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.outages import failing_on_outage
 from demoreel.tools.check import damage, episodes, frames, motion, values
 from demoreel.tools.check.codes import CODES
@@ -79,7 +78,7 @@ def check_path(
     return _examined(opened.describe(description), deep, checksums)
 
 
-def _unopened(path: Path, format: str | None, error: DataError) -> Report:
+def _unopened(path: Location, format: str | None, error: DataError) -> Report:
     """Raises `error` unless it is about damage to a dataset."""
     problems = list(damage.coded([damage.from_error(error)])) or [Problem(str(error), "damaged")]
     _require_served(problems)

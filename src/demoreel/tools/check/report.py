@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, get_args
 
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, Problem, counted
 from demoreel.storage.folders import natural_key
+from demoreel.storage.locations import Location
 from demoreel.tools.check.codes import CODES, Severity
 
 _PLACE = ("code", "file", "episode", "field", "step")
@@ -66,7 +66,7 @@ class Report:
         ['demo_0', 'demo_2', 'demo_3']
     """
 
-    def __init__(self, path: Path, data: View | None, problems: Iterable[Problem]) -> None:
+    def __init__(self, path: Location, data: View | None, problems: Iterable[Problem]) -> None:
         self._path, self._data = path, data
         self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
 
@@ -92,7 +92,7 @@ class Report:
         return ", ".join(counted(counts[severity], severity) for severity in get_args(Severity))
 
 
-def _finding(problem: Problem, root: Path) -> Finding:
+def _finding(problem: Problem, root: Location) -> Finding:
     code, file, episode, field, step = map(problem.facts.get, _PLACE)
     severity, cause, remedy = CODES[str(code)]
     numbers = {name: value for name, value in problem.facts.items() if name not in _PLACE}
@@ -106,7 +106,7 @@ def _order(finding: Finding) -> tuple[Any, ...]:
     return _RANKS[finding.code], finding.field or "", natural_key(finding.episode or ""), finding.step or 0
 
 
-def named_file(text: str, root: Path) -> str | None:
+def named_file(text: str, root: Location) -> str | None:
     """The first path at or below `root` that a sentence names. It may hold spaces if it exists."""
     if (start := text.find(str(root))) < 0:
         return None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -135,11 +136,11 @@ class ConvertJob:
             )
         for path in self._origin.given.paths:  # the marker is beside the output, so not in a source
             if path.name == out.name and (is_remote(path) or is_remote(out)):
-                require_unaliased(out, path, workshop_of(out), workshop_of(path))
+                require_unaliased(out, path, workshop_of(out), path.with_name(workshop_of(out).name))
 
 
 def _destination(out: str | os.PathLike[str], target: Target) -> Path:
-    path = real_path(output_path(out))
+    path = cast(Path, real_path(output_path(out)))
     return path / _FILE_IN_A_FOLDER if target.opened_by == ITSELF and path.is_dir() else path
 
 

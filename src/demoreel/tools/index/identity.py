@@ -7,7 +7,6 @@ that was indexed and is untouched, which takes no read, or if its content has th
 import hashlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from demoreel.errors import DataError, counted
@@ -16,7 +15,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote, look_again
+from demoreel.storage.locations import Location, is_remote, look_again
 
 SUFFIX = ".index"
 # What no reader looks at. Other hidden files count: Zarr's metadata is in them.
@@ -41,7 +40,7 @@ class Recorded(NamedTuple):
     whole: str = ""
 
 
-def files_of(root: Path) -> dict[str, Present]:
+def files_of(root: Location) -> dict[str, Present]:
     """By their names below `root`; "" if that is a file itself."""
     look_again(root)
     files = dict(_below(root, "", ()))
@@ -51,7 +50,7 @@ def files_of(root: Path) -> dict[str, Present]:
     return files
 
 
-def _below(path: Path, name: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Present]]:
+def _below(path: Location, name: str, above: tuple[Location, ...]) -> Iterator[tuple[str, Present]]:
     limits.require_depth(path, len(above))
     with naming_os_errors(path):
         if path.is_file():  # which a link to a file that was never downloaded is not

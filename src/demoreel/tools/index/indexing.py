@@ -17,13 +17,12 @@ from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import cache_folder, release
 from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_apart, require_replaceable, written_whole
 from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
 from demoreel.tools.index.entries import Collector, Offer
 from demoreel.tools.index.identity import SUFFIX, Present, files_of, recorded, require_same
 
-Location = str | os.PathLike[str]
 _APPLIED_LATER = ("task", "channel_order", "flip", "checksums")  # keywords of `open` that no entry depends on
 
 
@@ -55,10 +54,10 @@ class Indexed:
 
 
 def index(
-    path: Location,
+    path: str | os.PathLike[str],
     *,
-    export: Location | None = None,
-    import_from: Location | None = None,
+    export: str | os.PathLike[str] | None = None,
+    import_from: str | os.PathLike[str] | None = None,
     for_copies: bool | None = None,
     trust_copy: bool = False,
     **options: Any,
@@ -131,7 +130,7 @@ def index(
     )
 
 
-def _build(root: Path, options: dict[str, Any]) -> View:
+def _build(root: Location, options: dict[str, Any]) -> View:
     data = _built(root, options)
     if registry.has_trait(data.format, "INDEXED_BY_SPLIT") and "split" not in options:
         with warnings.catch_warnings():
@@ -142,7 +141,7 @@ def _build(root: Path, options: dict[str, Any]) -> View:
     return data
 
 
-def _built(root: Path, options: dict[str, Any]) -> View:
+def _built(root: Location, options: dict[str, Any]) -> View:
     data = opening.open(root, **options)
     prepare_for_cluster(data, data.source.columns)
     for key, column in data.source.columns.items():
@@ -154,7 +153,7 @@ def _built(root: Path, options: dict[str, Any]) -> View:
 
 
 @contextmanager
-def _opened(location: Path) -> Iterator[Archive]:
+def _opened(location: Location) -> Iterator[Archive]:
     file = content_file(location)
     try:
         with file.stream() as stream:
@@ -163,7 +162,7 @@ def _opened(location: Path) -> Iterator[Archive]:
         raise DataError(f"{file.path} is not a readable index ({error}). Copy or export it again.") from error
 
 
-def _usable_header(archive: Archive, file: Path, given: dict[str, Any]) -> Header | None:
+def _usable_header(archive: Archive, file: Location, given: dict[str, Any]) -> Header | None:
     """None, after a warning, if its entries would mean something else here."""
     header = archive.header() if (archive.version, archive.release) == (VERSION, release()) else None
     if header is None:
@@ -186,7 +185,9 @@ def _environment(format_name: object) -> list[str]:
     return list(getattr(registry.format_named(str(format_name)), "environment", list)()) if format_name else []
 
 
-def _require_same_data(header: Header, root: Path, files: dict[str, Present], trust_copy: bool, file: Path) -> int:
+def _require_same_data(
+    header: Header, root: Location, files: dict[str, Present], trust_copy: bool, file: Location
+) -> int:
     try:
         for other in header.linked:  # a link may name its target by an absolute path, so nothing here may move
             if header.root != str(root) or SourceFile.at(other.path) != other:
@@ -201,7 +202,7 @@ def _require_same_data(header: Header, root: Path, files: dict[str, Present], tr
 
 
 @contextmanager
-def _undone_unless_unchanged(collector: Collector, root: Path, files: dict[str, Present]) -> Iterator[None]:
+def _undone_unless_unchanged(collector: Collector, root: Location, files: dict[str, Present]) -> Iterator[None]:
     """What was imported for a file that changed meanwhile would pass for an index of its new content."""
     try:
         yield
@@ -213,7 +214,7 @@ def _undone_unless_unchanged(collector: Collector, root: Path, files: dict[str, 
             raise DataError(f"{root} changed while it was being indexed. Try again once nothing writes to it.")
 
 
-def _checked_output(root: Path, export: Location) -> Path:
+def _checked_output(root: Location, export: str | os.PathLike[str]) -> Location:
     out = output_path(export)
     if out.suffix != SUFFIX:  # which keeps a slip from replacing another kind of file
         raise ValueError(f"The name of an exported index ends in {SUFFIX}, and {out} does not.")
@@ -222,13 +223,18 @@ def _checked_output(root: Path, export: Location) -> Path:
     return out
 
 
-def _is_index(path: Path) -> bool:
+def _is_index(path: Location) -> bool:
     with _opened(path):
         return True
 
 
 def _export(
-    out: Path, collector: Collector, root: Path, options: dict[str, Any], files: dict[str, Present], for_copies: bool
+    out: Location,
+    collector: Collector,
+    root: Location,
+    options: dict[str, Any],
+    files: dict[str, Present],
+    for_copies: bool,
 ) -> None:
     entries = dict(sorted(collector.entries.items()))
     linked = {SourceFile(*other) for stored in entries.values() for other in stored.meta.get("also_depends_on", [])}

@@ -23,7 +23,7 @@ from demoreel.output.job import Plan
 from demoreel.output.progress import Report
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import is_remote, look_again
+from demoreel.storage.locations import Location, is_remote, look_again
 from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.origin import Origin
@@ -66,7 +66,7 @@ class PackJob:
             except (DataError, OSError):
                 return False
 
-    def require_replaceable(self, out: Path, plan: Plan) -> None:
+    def require_replaceable(self, out: Location, plan: Plan) -> None:
         data = self._origin.data
         with failing_on_outage(out):
             if not (out / MANIFEST).exists():
@@ -87,7 +87,7 @@ class PackJob:
             if not self._overwrite and old.key != self._key:
                 require_no_loss(out, data, self._settings["fields"] or data.fields)
 
-    def own_parts(self, out: Path) -> set[str]:
+    def own_parts(self, out: Location) -> set[str]:
         look_again(out)
         return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
 

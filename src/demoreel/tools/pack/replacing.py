@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.formats.pack.reader import read_pack
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.listing import files_record, still_holds
-from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outputs import real_path
 
 _WAY_OUT = "Open the pack as it is, choose another folder, or replace it anyway with overwrite=True (--overwrite)."
@@ -34,7 +33,7 @@ def source_files(data: View) -> dict[str, tuple[str, int]]:
     return {str(path): files_record(path) for path in locations_of(data)}
 
 
-def require_no_loss(out: Path, data: View, packed: Collection[str]) -> None:
+def require_no_loss(out: Location, data: View, packed: Collection[str]) -> None:
     """Refuse unless all that the pack at `out` holds can be made again, from its own source or from that of `data`.
 
     `packed` are the fields of `data` that the new pack is to hold.

@@ -9,7 +9,6 @@ import math
 import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from demoreel.storage import limits
 from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.files import content_file
 from demoreel.storage.json_files import expecting_layout, read_json_lines
-from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.locations import Location, as_path, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.scaling import is_constant, quantile_ends
@@ -98,7 +97,7 @@ def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> d
     return found
 
 
-def _find(path: Path) -> Path:
+def _find(path: Location) -> Location:
     if not path.exists():
         raise PathNotFoundError(f"There is no file or folder at {path}.")
     if not path.is_dir() or (path.parent.name, path.name) == ("meta", "episodes"):
@@ -109,7 +108,7 @@ def _find(path: Path) -> Path:
     raise DataError(f"{path} holds none of {', '.join(_IN_A_FOLDER)}. Give the path of the statistics file.")
 
 
-def _read(file: Path) -> _Tree:
+def _read(file: Location) -> _Tree:
     if file.is_dir() or file.suffix == ".parquet":
         return _pooled_fields(_episode_columns(sorted(file.glob("*/[!.]*.parquet")) if file.is_dir() else [file]))
     if file.suffix == ".jsonl":
@@ -119,7 +118,7 @@ def _read(file: Path) -> _Tree:
     return read_document(file, "JSON")
 
 
-def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
+def _own(tree: _Tree, file: Location) -> dict[str, Stats]:
     if fault := version_fault(tree.get("version"), OWN_VERSION):
         raise DataError(f"{file} {fault}")
     found = {}
@@ -131,7 +130,7 @@ def _own(tree: _Tree, file: Path) -> dict[str, Stats]:
     return {key: with_notes(entry, **{V1_KEY: key}) if tree["version"] == 1 else entry for key, entry in found.items()}
 
 
-def _one_dataset(tree: _Tree, dataset: str | None, file: Path) -> _Tree:
+def _one_dataset(tree: _Tree, dataset: str | None, file: Location) -> _Tree:
     """OpenVLA and Octo put a level of dataset names on top, except in their cached files."""
     names = [name for name, part in tree.items() if isinstance(part, Mapping) and _is_entry(part.get("action"))]
     if dataset is None and len(names) > 1:
@@ -157,7 +156,7 @@ def _is_entry(part: object) -> bool:
     )
 
 
-def _entries(tree: _Tree, above: tuple[str, ...], file: Path) -> Iterator[tuple[tuple[str, ...], _Tree]]:
+def _entries(tree: _Tree, above: tuple[str, ...], file: Location) -> Iterator[tuple[tuple[str, ...], _Tree]]:
     limits.require_depth(file, len(above))
     for key, part in tree.items():
         if _is_entry(part):
@@ -180,7 +179,7 @@ def _foreign(entry: _Tree, totals: _Tree) -> Stats:
     return Stats(notes=notes, count=count, **given)
 
 
-def _episode_lines(file: Path) -> dict[str, dict[str, list[Any]]]:
+def _episode_lines(file: Location) -> dict[str, dict[str, list[Any]]]:
     columns: dict[str, dict[str, list[Any]]] = {}
     for line in read_json_lines(file):
         for key, entry in line["stats"].items():
@@ -189,7 +188,7 @@ def _episode_lines(file: Path) -> dict[str, dict[str, list[Any]]]:
     return columns
 
 
-def _episode_columns(files: list[Path]) -> dict[str, dict[str, list[Any]]]:
+def _episode_columns(files: list[Location]) -> dict[str, dict[str, list[Any]]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +44,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 from demoreel.storage.scattered import read_scattered
 
 if TYPE_CHECKING:
@@ -216,7 +215,7 @@ def holds_timesteps(file: SourceFile) -> bool:
     return Cache(as_path(file.path)).load("holds timesteps", file, look).meta["holds"]
 
 
-def read_timesteps(root: Path, files: list[SourceFile], options: OpenOptions) -> Source:
+def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
     if options.episodes is not None or options.length_from is not None:
         raise ValueError(f"{root} has a group for every step, which leaves no use for episodes=... or length_from=...")
     cache = Cache(root)
@@ -287,7 +286,7 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
     return recordings, missing
 
 
-def _fields(root: Path, recordings: Sequence[Recording]) -> tuple[dict[str, Field], dict[str, str]]:
+def _fields(root: Location, recordings: Sequence[Recording]) -> tuple[dict[str, Field], dict[str, str]]:
     forms: dict[str, Counter[Form]] = {}
     for recording in recordings:
         for key, found in recording.forms.items():

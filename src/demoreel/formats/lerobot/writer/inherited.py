@@ -2,13 +2,13 @@
 
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.storage.json_files import read_json
+from demoreel.storage.locations import Location
 from demoreel.storage.outages import failing_on_outage
 
 VECTORS = {"state": "observation.state", "action": "action"}
@@ -63,7 +63,7 @@ def _agreed(values: list[Any]) -> Any:
     return values[0] if values and all(value == values[0] for value in values) else None
 
 
-def _modality(root: Path) -> dict[str, Any]:
+def _modality(root: Location) -> dict[str, Any]:
     with failing_on_outage(root), suppress(DataError):  # there is none, or it is damaged, as opening has told
         return read_json(root / "meta" / "modality.json")
     return {}

@@ -5,7 +5,6 @@ LeRobot's usual name for each field, and the names that it keeps for itself.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
 from demoreel.formats.writing.base import LeftOut, Request
 from demoreel.formats.writing.naming import MAIN, Use, distinct, is_grid_of_trimmed, uses, why_unusual
 from demoreel.formats.writing.training import is_made
+from demoreel.storage.locations import Location
 
 TIMESTAMP = "timestamp"
 INDEXES = ("frame_index", "episode_index", "index", "task_index")
@@ -149,7 +149,7 @@ def source_list(request: Request, name: str) -> list[str] | None:
     return [first[number] for number in sorted(first)] if is_whole else None
 
 
-def _declared(root: Path, name: str) -> dict[int, str]:
+def _declared(root: Location, name: str) -> dict[int, str]:
     from demoreel.formats.lerobot.metadata import declared_texts
 
     files = DatasetFiles.of_metadata(read_info(root))
