@@ -16,6 +16,9 @@ RECORDED = {
     "dones": (STEPS == 8).astype(int),
     "info/success": (STEPS >= 7)[:, None],
     "is_first": STEPS == 0,
+    "is_last": STEPS == 8,
+    "is_terminal": STEPS == 8,
+    "truncated": STEPS < 0,
     "rewards": (STEPS == 8) * 5.0,
     "discount": 1.0 - (STEPS == 8),
     "shaped/reward": STEPS / 10,
@@ -41,14 +44,18 @@ def data(tmp_path):
 def test_fields_about_steps_are_true_of_the_new_ones(data, edit, kept, following, goals):
     episode, steps = pickle.loads(pickle.dumps(data.edit(**edit)))[1], np.arange(len(kept))
     is_last = steps == steps[-1]
+    is_goal = is_last & ("trim" not in edit)  # each trim here cuts off the steps at which the task succeeds
     expected = {
         "obs/x": kept,
         "next_obs/x": following,
         "dones": is_last,
-        "info/success": is_last[:, None],
+        "info/success": is_goal[:, None],
+        "is_last": is_last,
+        "is_terminal": is_goal,
+        "truncated": is_last & ~is_goal,
         "is_first": steps == 0,
-        "rewards": is_last * 5.0,
-        "discount": 1.0 - is_last,
+        "rewards": is_goal * 5.0,
+        "discount": 1.0 - is_goal,
         "shaped/reward": np.array(kept) / 10,
         "frame_index": steps,
         "goal_step": goals,
@@ -58,6 +65,20 @@ def test_fields_about_steps_are_true_of_the_new_ones(data, edit, kept, following
         np.testing.assert_array_equal(episode[key][:], values, err_msg=key)
 
 
+@pytest.mark.parametrize(
+    ("edit", "success", "rewards", "truncated"),
+    [
+        ({"trim": (5, 0)}, [0, 0, 1, 1], [0, 0, 0, 5], [0, 0, 0, 0]),
+        ({"trim": (4, 1)}, [0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 1]),
+        ({"trim": (2, 1), "resample": 15}, [0, 0, 1], [0, 0, 0], [0, 0, 1]),
+    ],
+)
+def test_a_trim_keeps_the_outcomes_of_the_steps_that_stay(data, edit, success, rewards, truncated):
+    episode = data.edit(**edit)[0]
+    assert episode["info/success"][:, 0].tolist() == success
+    assert (episode["rewards"][:].tolist(), episode["truncated"][:].tolist()) == (rewards, truncated)
+
+
 @pytest.mark.parametrize(("to", "done"), [("lerobot", "next.done"), ("rlds", "done"), ("hdf5", "dones")])
 def test_an_output_ends_where_the_view_does(data, tmp_path, to, done):
     output = dr.open(dr.convert(data.edit(trim=(0, 5)), tmp_path / "out", to))
@@ -65,7 +86,9 @@ def test_an_output_ends_where_the_view_does(data, tmp_path, to, done):
 
 
 def test_a_trimmed_lerobot_dataset_has_the_features_that_it_had(data, tmp_path):
-    whole = dr.open(dr.convert(data, tmp_path / "whole", "lerobot", mapping={"frame_index": None, "is_first": None}))
+    whole = dr.open(
+        dr.convert(data, tmp_path / "whole", "lerobot", mapping=dict.fromkeys(["frame_index", "is_first", "is_last"]))
+    )
     trimmed = whole.edit(trim=(2, 1))
     assert [episode["index"][:].tolist() for episode in trimmed] == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]
     for number, source in enumerate([trimmed, dr.open(dr.pack(trimmed, tmp_path / "pack"))]):

@@ -28,17 +28,17 @@ from demoreel.errors import DataError
 _SUMMED = ("joint", *AXES, "gripper", "other")
 _SLACK = 0.01  # of a step, since the times are float32
 _BEFORE = r"(.*[/.])?"
-_FLAG = re.compile(
-    _BEFORE + r"(is_)?(dones?|terminals?|terminated|terminations?|truncated|truncations?|timeouts?|success|fail"
-    r"|terminate_episode)"
-)
+_DONE = re.compile(_BEFORE + r"(is_)?dones?")
+_TRUNCATED = re.compile(_BEFORE + r"(is_)?(truncated|truncations?|timeouts?)")
+_OUTCOME = re.compile(_BEFORE + r"(is_)?(terminals?|terminated|terminations?|success|fail|terminate_episode)")
 _REWARD = re.compile(_BEFORE + r"(rewards?|discounts?)")
 _COUNTER = re.compile(_BEFORE + r"((frame|step)_(index|idx|id|number|count)|steps?|time_?steps?|elapsed_steps|t)")
 _GOAL = re.compile(r"(task[/.]|.*(goal|waypoint|keyframe)s?[_/.])(step|frame|time_?step)s?(_(index|idx|id|number))?")
 _NEXT = re.compile(r"next[_./](obs|observations?|states?)([/.].*)?")
 
-# From an episode's recorded values, and the steps that stay, the values of those steps.
-Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# A rule takes an episode's recorded values, the steps that stay, and the step at which a trim cuts the episode off (or
+# its length). It returns the values of the steps that stay.
+Rule = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 
 def delta_actions(data: View) -> dict[str, Field]:
@@ -198,13 +198,17 @@ def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
     if name == "index" and field.dtype.kind in "ui":  # LeRobot's, which counts through all episodes
         return _Restated(column, kept, _recounted, shifts=starts_of(kept.before - kept.lengths))
     if name == "is_first":
-        return _Restated(column, kept, _since_previous)
+        return _Restated(column, kept, _start_flag)
     if name == "is_last":
-        return _Restated(column, kept, _until_next, lost_end=True)
-    if _FLAG.fullmatch(name):
-        return _Restated(column, kept, _until_next)
+        return _Restated(column, kept, _end_flag, lost_end=True)
+    if _DONE.fullmatch(name):
+        return _Restated(column, kept, _end_flag)
+    if _TRUNCATED.fullmatch(name):
+        return _Restated(column, kept, _truncation_flag)
+    if _OUTCOME.fullmatch(name):
+        return _Restated(column, kept, _outcome_flag)
     if _REWARD.fullmatch(name):
-        return _Restated(column, kept, _sparse_until_next)
+        return _Restated(column, kept, _sparse_reward)
     if field.dtype.kind != "b" and _GOAL.fullmatch(name):
         return _Restated(column, kept, _renumbered)
     if field.dtype.kind != "b" and _COUNTER.fullmatch(name):
@@ -230,28 +234,42 @@ def _ends_of_spans(kept: KeptSteps) -> KeptSteps:
     return replace(kept, listed=ends)
 
 
-def _until_next(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A step is flagged if it or any that is left out after it was."""
-    return np.fmax.reduceat(values, steps)
-
-
-def _since_previous(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _start_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Flag a step if it was flagged, or any step that is left out before it."""
     return np.fmax.reduceat(values[: steps[-1] + 1], np.append(0, steps[:-1] + 1))
 
 
-def _sparse_until_next(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A sparse reward has two values, of which the one that the episode does not begin with is the event."""
+def _end_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Flag a step if it was flagged, or any step that is left out after it. So the episode ends at its new end."""
+    return np.fmax.reduceat(values, steps)
+
+
+def _outcome_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Like `_end_flag`, but what happened after the cut never happens in the trimmed episode."""
+    return np.fmax.reduceat(values[:stop], steps)
+
+
+def _truncation_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Like `_outcome_flag`, and an episode whose end is cut off is truncated at its new last step."""
+    flags = _outcome_flag(values, steps, stop)
+    if stop < len(values):
+        flags[-1] = 1
+    return flags
+
+
+def _sparse_reward(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """A sparse reward has two values. The one that the episode does not begin with is treated as an outcome."""
     if len(np.unique(values)) != 2 or not np.isfinite(values).all():
         return values[steps]
-    return (np.fmax if values[0] == values.min() else np.fmin).reduceat(values, steps)
+    return (np.fmax if values[0] == values.min() else np.fmin).reduceat(values[:stop], steps)
 
 
-def _recounted(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _recounted(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
     is_counter = (np.diff(values) == 1).all()
     return values[: len(steps)] if is_counter else values[steps]
 
 
-def _renumbered(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def _renumbered(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
     """A goal is the first step that stays at or after it, or else the last. A negative number stands for none."""
     goals = values[steps]
     return np.where(goals >= 0, steps.searchsorted(goals).clip(max=len(steps) - 1), goals).astype(values.dtype)
@@ -299,7 +317,7 @@ class _Restated(ChangedColumn):
         if readable < before:
             values = np.append(values, True).astype(values.dtype) if self._lost_end else values
         steps = self._kept.recorded(np.full(length, episode), np.arange(length))
-        restated = self._rule(values, steps[steps < readable])
+        restated = self._rule(values, steps[steps < readable], self._kept.stops.item(episode))
         if self._shifts is not None and values[0] == recorded.starts[episode]:
             return restated - self._shifts.item(episode)
         return restated
