@@ -13,8 +13,8 @@ from typing import NamedTuple
 from builders.processes import tethered
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
+from demoreel.viewer.pages import Viewed
 from demoreel.viewer.routes import application
-from demoreel.viewer.viewed import Viewed
 
 PATIENCE = 60  # seconds
 # What a script starts in the background ignores Ctrl-C, and passes that on. A preexec_fn could deadlock among threads.

@@ -9,7 +9,7 @@ import demoreel as dr
 from builders import episodes
 from builders.command_line import run
 from demoreel.render import canvas
-from demoreel.render.frames import shown
+from demoreel.render.display import shown
 from demoreel.render.sample_picture import picture
 from demoreel.tools.sample import one_sample
 

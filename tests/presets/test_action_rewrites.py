@@ -18,7 +18,7 @@ from builders.episodes import assert_same_batch, everything
 from builders.open_x import LAYOUTS, STEPS, episode
 from demoreel.formats.pack.manifest import MANIFEST
 from demoreel.formats.recorders import entries_of
-from demoreel.viewer.model_input import sample_at
+from demoreel.viewer.pages import sample_at
 
 ORIGINALS = json.loads(Path(__file__).with_name("open_x_actions.json").read_text())
 ONE_STEP = {"octo": {"window_size": 1, "action_horizon": 1}, "openvla": {}}

@@ -7,10 +7,9 @@ import demoreel as dr
 from builders import episodes, lerobot, toy_format
 from builders.command_line import run
 from builders.video import tag_rotation, write_video
-from demoreel.render import episode_picture
-from demoreel.render import gif as export_gif
-from demoreel.render.charts import Chart
-from demoreel.render.display import NotRecorded, each_frame
+from demoreel.render import export
+from demoreel.render import export as export_gif
+from demoreel.render.display import Chart, NotRecorded, each_frame
 
 installed = toy_format.installed
 ROW, LEFT, RIGHT = 200, 200, 900  # a pixel of each of two cameras
@@ -60,11 +59,11 @@ def test_cameras_are_side_by_side_and_depth_has_one_scale(tmp_path):
 
 
 def test_the_cursor_crosses_the_chart_and_the_task_follows_the_step(tmp_path, monkeypatch):
-    texts, draw = [], episode_picture.Block.text
-    monkeypatch.setattr(episode_picture.Block, "text", lambda *a, **k: texts.append(a[2]) or draw(*a, **k))
+    texts, draw = [], export.Block.text
+    monkeypatch.setattr(export.Block, "text", lambda *a, **k: texts.append(a[2]) or draw(*a, **k))
     episode = dr.open(toy(tmp_path, [3], task=np.array(["open", "open", "shut"])))[0]
     chart = Chart("action", ["elbow"], np.zeros((3, 1)))
-    pictures = episode_picture.Pictures(episode, [], [chart], np.arange(3) / 2).each(np.arange(3))
+    pictures = export.Pictures(episode, [], [chart], np.arange(3) / 2).each(np.arange(3))
     first, middle, last = (picture[130, :, 0].argmin() for picture in pictures)
     assert middle - first == last - middle > 200
     assert [text for text in texts if text in ("open", "shut", "elbow")] == ["elbow", "open", "open", "shut"]

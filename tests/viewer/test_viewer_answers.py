@@ -12,7 +12,7 @@ from builders.command_line import run
 from builders.video import tag_rotation
 from builders.viewer import client, parts_of
 from demoreel.media import video_decoder
-from demoreel.render.histograms import action_histograms
+from demoreel.tools.stats.compute import action_histograms
 
 
 def pixels(jpeg):

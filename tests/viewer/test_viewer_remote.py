@@ -8,7 +8,7 @@ import demoreel as dr
 from builders import episodes, lerobot
 from builders.viewer import client_of, until
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.viewed import Viewed
+from demoreel.viewer.pages import Viewed
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,15 @@
-"""Gather the commands into one program."""
+"""Gather the commands into one program.
+
+Turn whatever ends a command into a line on stderr and an exit status.
+"""
 
 import io
+import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -11,10 +17,14 @@ import typer
 from typer.core import TyperGroup
 
 from demoreel.cli import commands
-from demoreel.cli.arguments import with_open_flags, with_optional_values
+from demoreel.cli.arguments import keywords_as_flags, with_open_flags, with_optional_values
 from demoreel.cli.edits import with_edit_flags
-from demoreel.cli.failures import reporting_failures
+from demoreel.cli.output import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, note
+from demoreel.errors import ClusterError, DataError, DataWarning
 from demoreel.version import __version__
+
+# The library refuses a bad argument with ValueError or IndexError, and a missing extra with ImportError.
+_EXPLAINED = (DataError, ClusterError, OSError, ValueError, IndexError, ImportError, MemoryError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -74,3 +84,47 @@ def _program(
 
     New here? Run `demoreel demo`.
     """
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", DataWarning)
+            warnings.showwarning = _show_warning
+            try:
+                yield
+            finally:
+                sys.stdout.flush()  # here, where a closed pipe or a full disk can still be reported
+    except KeyboardInterrupt:
+        note("Interrupted.")
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        _discard_output()
+        raise typer.Exit(PIPE_CLOSED) from None
+    except _EXPLAINED as error:
+        if os.environ.get("DEMOREEL_TRACEBACK"):
+            raise
+        note(f"error: {keywords_as_flags(_explanation(error))}")
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def _explanation(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error}".strip()
+    return str(error)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    note(f"warning: {keywords_as_flags(str(message))}")
+
+
+def _discard_output() -> None:
+    """Or Python would try again to flush it on exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
 
+# Exit statuses.
+FOUND_ERRORS = 1
+BAD_INPUT = 2
+# As a shell reports death by SIGINT and by SIGPIPE.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
 
 def plain(value: object) -> str:
     """One line that a terminal shows and does not obey."""

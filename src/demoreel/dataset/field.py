@@ -114,3 +114,10 @@ def array_kind(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Kind:
     if dtype == np.uint8:
         return "image" if has_channels or named_camera else "numeric"
     return "image" if has_channels and named_camera and dtype.kind != "b" else "numeric"
+
+
+def dimension_labels(field: Field) -> list[str]:
+    """The recorded name of each value in a step, or else its index."""
+    if field.names and len(field.names) == math.prod(field.shape):
+        return list(field.names)
+    return [str(list(index)) if index else "value" for index in np.ndindex(field.shape)]

@@ -29,31 +29,6 @@ _LAYOUTS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
 _NEVER = -(1 << 62)
 
 
-def stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
-    """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
-    return codec != "h264" or _H264_PLAIN_SLICES.isdisjoint(_kinds(packet, codec, extradata))
-
-
-def starts_afresh(packet: memoryview, codec: str, extradata: bytes) -> bool:
-    """Whether a key frame may follow another video. In HEVC, all but IDR frames go on counting from the last one."""
-    return codec != "hevc" or not _HEVC_IDR_SLICES.isdisjoint(_kinds(packet, codec, extradata))
-
-
-def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:
-    """Whether a packet replaces the settings in the file's header, as the key frames of joined videos do."""
-    return codec in _PARAMETER_SETS and not _PARAMETER_SETS[codec].isdisjoint(_kinds(packet, codec, extradata))
-
-
-def _kinds(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
-    width_at, shift, mask = _LAYOUTS[codec]
-    if len(extradata) <= width_at:
-        return
-    at, width = 0, (extradata[width_at] & 3) + 1
-    while at + width < len(packet):
-        yield packet[at + width] >> shift & mask
-        at += width + int.from_bytes(packet[at : at + width], "big")
-
-
 @dataclass(frozen=True)
 class Stream:
     """All that a decoder is set up from. Videos with equal streams share decoders."""
@@ -246,3 +221,28 @@ def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
         "frame_entries": entries.astype(np.int32),
     }
     return Draft({"stream": meta, "orientation": list(declared_orientation(file))}, arrays)
+
+
+def stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
+    """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
+    return codec != "h264" or _H264_PLAIN_SLICES.isdisjoint(_kinds(packet, codec, extradata))
+
+
+def starts_afresh(packet: memoryview, codec: str, extradata: bytes) -> bool:
+    """Whether a key frame may follow another video. In HEVC, all but IDR frames go on counting from the last one."""
+    return codec != "hevc" or not _HEVC_IDR_SLICES.isdisjoint(_kinds(packet, codec, extradata))
+
+
+def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:
+    """Whether a packet replaces the settings in the file's header, as the key frames of joined videos do."""
+    return codec in _PARAMETER_SETS and not _PARAMETER_SETS[codec].isdisjoint(_kinds(packet, codec, extradata))
+
+
+def _kinds(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
+    width_at, shift, mask = _LAYOUTS[codec]
+    if len(extradata) <= width_at:
+        return
+    at, width = 0, (extradata[width_at] & 3) + 1
+    while at + width < len(packet):
+        yield packet[at + width] >> shift & mask
+        at += width + int.from_bytes(packet[at : at + width], "big")

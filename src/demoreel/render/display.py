@@ -1,20 +1,38 @@
-"""An episode for the eye: its frames, curves and clock, with a reason in the place of whatever is not there."""
+"""An episode for the eye: its frames, curves and clock, with a reason in the place of whatever is not there.
+
+Any frames as RGB for the eye: colour as it is, depth in a colour map, and labels in distinct colours. An episode's
+numbers as lines, ready for any pen.
+"""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 
+from demoreel.dataset.column import runs
 from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, Kind, dimension_labels
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.media.resize import resize_bilinear
+from demoreel.tools.sample import finite_range, number_text
+from demoreel.tools.starter import starter_fields
 
+# Near to far. Lightness falls all the way, and the end is still told from the black of no reading.
+_DEPTH_COLOURS = np.array([(253, 231, 80), (110, 205, 100), (35, 150, 140), (55, 90, 145), (75, 30, 110)])
+_DEPTH_PERCENTILES = (1, 99)
+_DEPTH_SHADES = 1024
+_NO_READING = 1e-5  # zero, after the rounding of ToFloat and back
+# Of middle lightness, so that they show on white and on black.
+COLOURS = ("#3b82f6", "#ea580c", "#16a34a", "#c026d3", "#ca9a04", "#0ea5b7", "#e11d48", "#7c8594")
 _MOST_CURVES = 128  # of one field; wider ones, such as point clouds, are not drawn
 _SMALL_SIDE = 320  # such frames are enlarged on the screen, and so would be their artefacts
 _SCALE_FRAMES, _SCALE_PIXELS = 5, 4096
@@ -128,3 +146,109 @@ def _is_absent(episode: EpisodeView, key: str, steps: np.ndarray) -> np.ndarray:
         if (marked := column.absent(column.starts[episode.number] + steps[~is_absent])) is not None:
             is_absent[~is_absent] = marked
     return is_absent
+
+
+class Shown(NamedTuple):
+    frames: np.ndarray  # uint8 [slots, height, width, 3]
+    legend: str  # how values became colours, where that is not plain
+
+
+def shown(frames: np.ndarray, kind: Kind, scale: np.ndarray | None = None) -> Shown:
+    """From [slots, height, width, channels]. All slots share one scale, which the values in `scale` fix if given."""
+    if kind == "depth":
+        return _depth(frames[..., 0], scale)
+    if kind == "segmentation" and frames.shape[-1] != 3:
+        return _labels(frames[..., 0])
+    return _colour(frames[..., :3] if frames.shape[-1] >= 3 else frames[..., [0, 0, 0]], scale)
+
+
+def _colour(frames: np.ndarray, scale: np.ndarray | None) -> Shown:
+    if frames.dtype == np.uint8:
+        return Shown(frames, "")
+    low, high = (end or 0 for end in finite_range(frames if scale is None else scale))
+    # Only the values can tell whether white is 1 or 255. The margin allows for rounding in ToFloat and back.
+    usual = [(0, 1), (0, 255), (-1, 1)]
+    fitting = (ends for ends in usual if ends[0] - 1e-3 <= low and high <= ends[1] + 1e-3)
+    black, white = next(fitting, (min(0, low), max(1, high)))
+    scaled = np.nan_to_num((frames.astype(np.float64) - black) / (white - black)).clip(0, 1)
+    return Shown((255 * scaled).round().astype(np.uint8), f"black {number_text(black)}, white {number_text(white)}")
+
+
+def _depth(depth: np.ndarray, scale: np.ndarray | None) -> Shown:
+    read = _is_reading(depth)
+    if not read.any():
+        return Shown(np.zeros((*depth.shape, 3), np.uint8), "no readings")
+    readings = scale[_is_reading(scale)] if scale is not None and _is_reading(scale).any() else depth[read]
+    # A few stray pixels would flatten the rest.
+    near, far = np.percentile(readings.astype(np.float64), _DEPTH_PERCENTILES).tolist()
+    share = (np.where(read, depth.astype(np.float64), near) - near) / (far - near or 1)
+    stops = np.linspace(0, _DEPTH_SHADES, len(_DEPTH_COLOURS))
+    shades = np.stack([np.interp(np.arange(_DEPTH_SHADES + 1), stops, channel) for channel in _DEPTH_COLOURS.T], -1)
+    palette = np.vstack([(0, 0, 0), shades]).round().astype(np.uint8)
+    legend = f"yellow {number_text(near)}, purple {number_text(far)}{'' if read.all() else ', black no reading'}"
+    return Shown(palette.take((share.clip(0, 1) * _DEPTH_SHADES + 1.5).astype(np.intp) * read, axis=0), legend)
+
+
+def _is_reading(depth: np.ndarray) -> np.ndarray:
+    return np.isfinite(depth) & (np.abs(depth) > _NO_READING)
+
+
+def _labels(labels: np.ndarray) -> Shown:
+    """A label's colour depends on its number alone, so it is the same in every picture. 0 is black."""
+    numbers = np.nan_to_num(labels.astype(np.float64), posinf=0, neginf=0).round()[..., None]
+    colours = 60 + 195 * (numbers * np.array([0.8192, 0.6710, 0.5497]) % 1)  # steps that spread evenly over a cube
+    return Shown((colours * (numbers != 0)).astype(np.uint8), "one colour for each label")
+
+
+@dataclass(frozen=True)
+class Chart:
+    """As many dimensions of a field as there are colours, on one scale."""
+
+    title: str
+    labels: list[str]
+    values: np.ndarray  # [steps, dimensions]
+
+    @cached_property
+    def range(self) -> tuple[float, float] | tuple[None, None]:
+        return finite_range(self.values)
+
+    def lines(self, dimension: int, columns: int) -> list[np.ndarray]:
+        """Each unbroken stretch, as points (across, down) from 0 to 1.
+
+        Where several steps share one of the `columns`, their lowest and highest are drawn, so that no spike is lost.
+        """
+        low, high = self.range
+        if low is None or high is None:
+            return []
+        values = self.values[:, dimension].astype(np.float64)
+        values[~np.isfinite(values)] = np.nan
+        steps = np.arange(len(values))
+        if len(values) > 2 * columns:
+            firsts = np.linspace(0, len(values), columns, endpoint=False, dtype=np.int64)
+            ends = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+            steps, values = firsts.repeat(2), np.stack(ends, axis=1).ravel()
+        half_span = high / 2 - low / 2  # the whole may overflow
+        down = (high / 2 - values / 2) / half_span if half_span else np.where(np.isnan(values), np.nan, 0.5)
+        points, is_hole = np.stack([steps / max(1, len(self.values) - 1), down], axis=1), np.isnan(values)
+        return [points[start:stop] for start, stop in runs(is_hole) if not is_hole[start]]
+
+
+def curve_keys(one_episode: View) -> list[str]:
+    """The state and the actions. Broken actions are among them, so that their absence is explained."""
+    drawable = [key for key, field in one_episode.fields.items() if is_drawable(field)]
+    keys = [key for key in starter_fields(one_episode) if key in drawable]
+    return list(dict.fromkeys([*keys, *(key for key in one_episode.roles.action if key in drawable)]))
+
+
+def charts_of(episode: EpisodeView, values: Mapping[str, np.ndarray]) -> list[Chart]:
+    """Wide fields take turns, so that the same joints of a state and an action are next to each other."""
+    parts = [_parts(key, dimension_labels(episode.source.column(key).field), own) for key, own in values.items()]
+    return [chart for turn in zip_longest(*parts) for chart in turn if chart is not None]
+
+
+def _parts(key: str, labels: list[str], values: np.ndarray) -> list[Chart]:
+    spans = [slice(first, first + len(COLOURS)) for first in range(0, len(labels), len(COLOURS))]
+    return [
+        Chart(key if len(spans) == 1 else f"{key} ({number} of {len(spans)})", labels[span], values[:, span])
+        for number, span in enumerate(spans, 1)
+    ]

@@ -1,26 +1,61 @@
-"""Write an episode as an MP4 or a GIF of its cameras and curves."""
+"""Write an episode as an MP4 or a GIF of its cameras and curves.
 
+The picture of each step of an exported episode: the task and the time, the cameras, and curves under a cursor. Write
+pictures as a GIF that plays at their true rate.
+"""
+
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageColor
 
 from demoreel.dataset.episode import EpisodeView
+from demoreel.dataset.field import TASK
 from demoreel.dataset.locations import locations_of
 from demoreel.errors import DataError, DataWarning, OutputError, listing
+from demoreel.media.resize import resize_bilinear, resize_nearest
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder
 from demoreel.output.progress import Report
-from demoreel.render.charts import Chart, charts_of, curve_keys
-from demoreel.render.display import alone, camera_keys, curves, is_drawable, recorded_times
-from demoreel.render.episode_picture import Pictures
-from demoreel.render.gif import Gif
+from demoreel.render.canvas import FAINT, INK, PAPER, RULE, SCALE, Block, text_width
+from demoreel.render.display import (
+    COLOURS,
+    Chart,
+    NotRecorded,
+    alone,
+    camera_keys,
+    charts_of,
+    colour_scale,
+    curve_keys,
+    curves,
+    each_frame,
+    is_drawable,
+    recorded_times,
+    shown,
+    spread,
+    title_of,
+)
 from demoreel.runtime.threads import usable_cores
 from demoreel.storage.outputs import output_path, require_apart, require_free, written_whole
+from demoreel.tools.sample import number_text
 
+# In points.
+_WIDTH, _MARGIN, _GAP, _HEADER, _LINE, _CAPTION = 640, 12, 10, 40, 13, 23
+_INNER = _WIDTH - 2 * _MARGIN
+_HALF = (_INNER - _GAP) // 2
+_TALLEST_CAMERA, _PLOT_HEIGHT, _AXIS = 280, 84, 42
+_SMALL, _LARGE = 8, 11
+_CAMERAS_IN_ONE_ROW = 4
+_GIF_WIDTH = 800
+_MOST_PIXELS = 250_000_000  # Pillow keeps every frame until the last, at a byte for each pixel
+# A GIF counts in hundredths of a second, in 16 bits, and browsers slow down a delay of one.
+_GIF_FASTEST, _GIF_SLOWEST = 50, 0.002
+_PALETTE_PICTURES, _OWN_COLOURS = 5, (PAPER, INK, FAINT, RULE, *COLOURS)
 _MOST_CAMERAS, _MOST_CHARTS = 24, 16
 _SLOWEST, _FASTEST = 0.001, 10_000
 _CRF, _KEYFRAME_INTERVAL, _MOST_THREADS = 20, 60, 4
@@ -113,6 +148,162 @@ def _charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
     return charts[:_MOST_CHARTS]
 
 
+@contextmanager
+def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
+    try:
+        with written_whole(out) as file:
+            yield file
+    except OSError as error:
+        if error.errno is None:  # ours, or a library's own
+            raise
+        raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def of(self, picture: np.ndarray) -> np.ndarray:
+        """A view of these points' pixels."""
+        left, top, width, height = (SCALE * number for number in self)
+        return picture[top : top + height, left : left + width]
+
+
+class Pictures:
+    """What never changes is drawn once. Only the frames, the header and the cursors are drawn for each step."""
+
+    def __init__(
+        self, episode: EpisodeView, cameras: Sequence[str], charts: Sequence[Chart], times: np.ndarray
+    ) -> None:
+        self._episode, self._times, self._tasks = episode, times, _tasks(episode)
+        self._cameras = dict(zip(cameras, _camera_boxes(episode, cameras), strict=True))
+        self._scales = {key: colour_scale(episode, key) for key in cameras}
+        below = max((box.top + box.height + _CAPTION + _GAP for box in self._cameras.values()), default=_HEADER)
+        bottoms = [below, _HEADER if len(cameras) == 1 else below]  # a lone camera has charts beside it
+        placed = []
+        for chart in charts:
+            side = bottoms.index(min(bottoms))
+            block = _chart_block(chart)
+            placed.append((block, Box(_MARGIN + side * (_HALF + _GAP), bottoms[side], block.width, block.height)))
+            bottoms[side] += block.height + _GAP
+        self._plots = [Box(box.left + _AXIS, box.top + _LINE, _HALF - _AXIS, _PLOT_HEIGHT) for _, box in placed]
+        self._still = np.array(Block(_WIDTH, max(bottoms)).image())
+        for block, box in placed:
+            box.of(self._still)[:] = block.image()
+        self._captions: dict[str, tuple[str, np.ndarray]] = {}
+        self.size: tuple[int, int] = self._still.shape[:2]
+
+    def each(self, steps: np.ndarray) -> Iterator[np.ndarray]:
+        """Of ascending steps. One frame of each camera is in memory at a time."""
+        streams = [each_frame(self._episode, key, steps) for key in self._cameras]
+        for step, *frames in zip(steps.tolist(), *streams, strict=True):
+            picture = self._still.copy()
+            Box(0, 0, _WIDTH, _HEADER).of(picture)[:] = self._header(step).image()
+            for key, frame in zip(self._cameras, frames, strict=True):
+                self._draw_camera(picture, key, frame)
+            for plot in self._plots:
+                pixels = plot.of(picture)
+                left = round(step / max(1, len(self._episode) - 1) * (pixels.shape[1] - SCALE))
+                pixels[:, left : left + SCALE] = ImageColor.getrgb(INK)
+            yield picture
+
+    def _header(self, step: int) -> Block:
+        block, name = Block(_WIDTH, _HEADER), f"Episode {self._episode.id}"
+        task = self._tasks[step] if step < len(self._tasks) else ""
+        block.text((_MARGIN, 14), task or name, _LARGE, room=_INNER)
+        block.text((_MARGIN, 29), f"{name} of " * bool(task) + title_of(self._episode.source), _SMALL, FAINT, room=440)
+        clock = f"step {step:,} / {len(self._episode) - 1:,}     {self._times[step]:.2f} s"
+        block.text((_WIDTH - _MARGIN, 29), clock, _SMALL, anchor="rm")
+        return block
+
+    def _draw_camera(self, picture: np.ndarray, key: str, frame: np.ndarray | str) -> None:
+        box, kind = self._cameras[key], self._episode.source.column(key).field.kind
+        pixels = box.of(picture)
+        if isinstance(frame, NotRecorded):
+            pixels[:], legend = ImageColor.getrgb(RULE), "not recorded"
+        elif isinstance(frame, str):
+            raise DataError(frame)
+        else:
+            colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), kind, self._scales[key])
+            is_blended = kind == "image" and len(pixels) < 4 * len(frame)
+            pixels[:] = (resize_bilinear if is_blended else resize_nearest)(colours[0], pixels.shape[:2])
+        if key not in self._captions or self._captions[key][0] != legend:
+            self._captions[key] = legend, _caption(key, legend, box.width)
+        Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
+
+
+def _tasks(episode: EpisodeView) -> np.ndarray:
+    """Of the steps that have one."""
+    column = episode.source.column(TASK)
+    column.prepare()  # which may find more gaps
+    gap = column.gaps.get(episode.number)
+    return episode[TASK][: None if gap is None else gap.first_step]
+
+
+def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[Box]:
+    """In rows of equal cells. Each frame keeps its shape."""
+    across = len(keys) if len(keys) <= _CAMERAS_IN_ONE_ROW else math.ceil(math.sqrt(1.5 * len(keys)))
+    cell = (_INNER + _GAP) // max(2, across) - _GAP
+    sizes = []
+    for key in keys:
+        height, width = episode.source.column(key).field.shape[:2]
+        zoom = min(cell / width, _TALLEST_CAMERA / height)
+        sizes.append((max(1, round(zoom * width)), max(1, round(zoom * height))))
+    down = max((height for _, height in sizes), default=0) + _CAPTION + 3
+    return [
+        Box(_MARGIN + number % across * (cell + _GAP), _HEADER + number // across * down, *size)
+        for number, size in enumerate(sizes)
+    ]
+
+
+def _caption(key: str, legend: str, width: int) -> np.ndarray:
+    block, name = Block(width, _CAPTION), key[-width:]
+    while len(name) > 4 and text_width(name, _SMALL) > width:  # cameras' names differ at the end
+        name = "..." + name[4:]
+    block.text((0, 7), name, _SMALL, room=width)
+    block.text((0, 17), legend, _SMALL - 1, FAINT, room=width)
+    return np.asarray(block.image())
+
+
+def _chart_block(chart: Chart) -> Block:
+    bottom, width = _LINE + _PLOT_HEIGHT, _HALF - _AXIS
+    places = _legend_places(chart.labels, width)
+    block = Block(_HALF, bottom + (places[-1][1] + 1) * _LINE + 2, fine=2)
+    block.text((_AXIS, 5), chart.title, _SMALL + 1, room=width)
+    block.box((_AXIS, _LINE), (_HALF - 0.5, bottom), edge=RULE)
+    low, high = chart.range
+    if low is None or high is None:
+        block.text((_AXIS + width / 2, _LINE + _PLOT_HEIGHT / 2), "no finite values", _SMALL, FAINT, "mm")
+    else:
+        for value, down in ((high, _LINE + 4), (low, bottom - 4)):
+            block.text((_AXIS - 3, down), number_text(value), _SMALL - 1, FAINT, "rm")
+    for dimension, (label, (left, line), colour) in enumerate(zip(chart.labels, places, COLOURS, strict=False)):
+        for stretch in chart.lines(dimension, SCALE * width):
+            points = (stretch * (width - 1, _PLOT_HEIGHT - 8) + (_AXIS + 0.5, _LINE + 4)).tolist()
+            if len(points) > 1:
+                block.line(points, colour)
+            else:
+                block.dot(points[0], 1.3, colour, colour)
+        down = bottom + 9 + line * _LINE
+        block.line([(_AXIS + left, down), (_AXIS + left + 7, down)], colour, 3)
+        block.text((_AXIS + left + 10, down), label, _SMALL, room=width - 10)
+    return block
+
+
+def _legend_places(labels: Sequence[str], width: int) -> list[tuple[float, int]]:
+    """How far across each label starts, and on which line."""
+    places, left, line = [], 0.0, 0
+    for label in labels:
+        needed = 10 + text_width(label[:width], _SMALL)
+        if left and left + needed > width:
+            left, line = 0, line + 1
+        places.append((left, line))
+        left += needed + 8
+    return places
+
+
 def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, advance: Callable[[int], None]) -> None:
     def frames() -> Iterator[np.ndarray]:
         for picture in pictures.each(np.arange(length)):
@@ -127,12 +318,41 @@ def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, adv
     encode_video(file, [frames()], pictures.size, fps, encoding, min(usable_cores(), _MOST_THREADS))
 
 
-@contextmanager
-def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
-    try:
-        with written_whole(out) as file:
-            yield file
-    except OSError as error:
-        if error.errno is None:  # ours, or a library's own
-            raise
-        raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
+class Gif:
+    def __init__(self, pictures: Pictures, length: int, fps: float) -> None:
+        self._pictures, self._size = pictures, (round(pictures.size[0] * _GIF_WIDTH / pictures.size[1]), _GIF_WIDTH)
+        stride = math.ceil(fps / _GIF_FASTEST)
+        self.steps = np.arange(0, length, stride)
+        if fps < _GIF_SLOWEST:
+            raise ValueError(f"A GIF cannot play as slowly as {fps:g} steps per second. Write an .mp4.")
+        if len(self.steps) > (most := _MOST_PIXELS // math.prod(self._size)):
+            raise ValueError(
+                f"A GIF of this size holds at most {most:,} frames, and this episode needs {len(self.steps):,}. "
+                "Write an .mp4, which has no limit, or trim or resample the episode first."
+            )
+        # The moments are rounded, not the delays, so that errors do not add up.
+        moments = np.floor(np.arange(len(self.steps) + 1) * (100 * stride / fps) + 0.5).astype(np.int64)
+        self._milliseconds = (10 * np.diff(moments).clip(2)).tolist()
+
+    def write(self, file: IO[bytes], advance: Callable[[int], None]) -> None:
+        frames, delays = self._frames(advance), self._milliseconds
+        duration = delays if len(delays) > 1 else delays[0]
+        next(frames).save(file, "GIF", save_all=True, append_images=frames, duration=duration, loop=0)
+
+    def _frames(self, advance: Callable[[int], None]) -> Iterator[Image.Image]:
+        palette = self._palette()
+        for picture in self._pictures.each(self.steps):
+            image = Image.fromarray(resize_bilinear(picture, self._size))
+            yield image.quantize(palette=palette, dither=Image.Dither.NONE)
+            advance(1)
+
+    def _palette(self) -> Image.Image:
+        """One for all frames, so that what stands still does not flicker, and is stored once."""
+        steps = self.steps[spread(len(self.steps), _PALETTE_PICTURES)]
+        pixels = np.concatenate([picture[::5, ::5].reshape(-1, 3) for picture in self._pictures.each(steps)])
+        inked = pixels[(pixels != ImageColor.getrgb(PAPER)).any(axis=1)]
+        # One entry stays free, for "as in the last frame".
+        palette = Image.fromarray(inked[None]).quantize(255 - len(_OWN_COLOURS))
+        own = [level for colour in _OWN_COLOURS for level in ImageColor.getrgb(colour)]
+        palette.putpalette([*own, *(palette.getpalette() or ())])
+        return palette

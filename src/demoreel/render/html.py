@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from demoreel.render.charts import COLOURS, Chart
-from demoreel.render.display import as_jpeg
+from demoreel.render.display import COLOURS, Chart, as_jpeg
 from demoreel.tools.sample import number_text
 
 THUMBNAIL_SIDE = 160

@@ -12,18 +12,19 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.outline import preview
 from demoreel.render import html
-from demoreel.render.charts import charts_of, curve_keys
 from demoreel.render.display import (
     alone,
     camera_keys,
+    charts_of,
     colour_scale,
+    curve_keys,
     curves,
     each_frame,
     recorded_times,
+    shown,
     spread,
     title_of,
 )
-from demoreel.render.frames import shown
 from demoreel.tools.info import first_tasks
 from demoreel.tools.starter import whole_episodes
 

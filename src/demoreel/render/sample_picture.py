@@ -23,7 +23,7 @@ from demoreel.render.canvas import (
     Block,
     page,
 )
-from demoreel.render.frames import shown
+from demoreel.render.display import shown
 from demoreel.storage.locations import Location
 from demoreel.storage.outputs import require_apart, require_replaceable, write_whole
 from demoreel.tools.sample import Entry, Sample, finite_range, number_text

@@ -18,13 +18,12 @@ from werkzeug.exceptions import HTTPException
 from demoreel.dataset.episode import EpisodeView
 from demoreel.errors import DataError
 from demoreel.render import display
-from demoreel.render.histograms import action_histograms
+from demoreel.tools.stats.compute import action_histograms
 from demoreel.tools.tree import tree
-from demoreel.viewer import episodes, model_input, overview
+from demoreel.viewer import pages as episodes
 from demoreel.viewer.checking import Checking
-from demoreel.viewer.frames import LONGEST_SIDE, Cameras
 from demoreel.viewer.guard import Guard, with_safe_headers
-from demoreel.viewer.viewed import Viewed
+from demoreel.viewer.pages import LONGEST_SIDE, Cameras, Viewed
 
 _LONGEST_RUN = 64
 _SERVER_HEADER = "Demoreel-Server"
@@ -69,7 +68,7 @@ def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/dataset")
     def dataset() -> Response:
-        return _answer(overview.describe_dataset(viewed))
+        return _answer(episodes.describe_dataset(viewed))
 
     @app.get("/api/findings")
     def findings() -> Response:
@@ -121,7 +120,7 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/episode/<int:position>/sample")
     def sample(position: int) -> Response:
-        return _answer(*model_input.sample_at(data.select([position]), viewed.recipe, step_of(data[position])))
+        return _answer(*episodes.sample_at(data.select([position]), viewed.recipe, step_of(data[position])))
 
     @app.put("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:

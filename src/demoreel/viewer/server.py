@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from demoreel.errors import DataWarning, needing_extra
-from demoreel.viewer.viewed import Viewed
+from demoreel.viewer.pages import Viewed
 
 with needing_extra("view", "The viewer"):
     import waitress

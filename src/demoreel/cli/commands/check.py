@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, keywords_as_flags, running_on
-from demoreel.cli.failures import FOUND_ERRORS
-from demoreel.cli.output import show, show_json, show_table
+from demoreel.cli.output import FOUND_ERRORS, show, show_json, show_table
 from demoreel.errors import counted
 
 if TYPE_CHECKING:

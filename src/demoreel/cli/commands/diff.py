@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag
-from demoreel.cli.failures import FOUND_ERRORS
-from demoreel.cli.output import jsonable, show, show_json, show_table
+from demoreel.cli.output import FOUND_ERRORS, jsonable, show, show_json, show_table
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, parse_size, running_on
-from demoreel.cli.commands._packs import FieldsFlag, OutArgument, OverwriteFlag, show_pack
+from demoreel.cli.commands.pack import FieldsFlag, OutArgument, OverwriteFlag, show_pack
 
 
 def embed(

@@ -112,7 +112,7 @@ def _padding(entry: "Entry") -> str:
 
 def _show_frames(entry: "Entry") -> None:
     from demoreel.cli.pictures import can_show_pictures, filmstrip
-    from demoreel.render.frames import shown
+    from demoreel.render.display import shown
 
     if entry.frames is not None and can_show_pictures():
         fitting = max(1, (console().width - 1) // (_FRAME_CELLS + 1))

@@ -37,8 +37,8 @@ def view(
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.viewer.marking import MarksFile
+    from demoreel.viewer.pages import Viewed
     from demoreel.viewer.server import serve
-    from demoreel.viewer.viewed import Viewed
 
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if loaded is not None:

@@ -32,123 +32,6 @@ MIN_PSNR = 25.0
 _FRAMES_FOR_EACH_MOTION = 4  # each look at motion reads nine frames
 
 
-def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
-    """Both, with the episodes that a conversion made of each other at the same positions, and the rest last.
-
-    None if they are in that order already, or if neither's episodes are all known to be in the other.
-    """
-    try:
-        if not (len(a) and len(b) and any(SOURCE_ID in data[0].meta for data in (a, b))):
-            return None
-        ours, theirs = _origins(a), _origins(b)
-    except DataError:  # the comparison tells of damage
-        return None
-    shared = sorted(ours.keys() & theirs.keys(), key=ours.__getitem__)
-    orders = [[positions[origin] for origin in shared] for positions in (ours, theirs)]
-    if len(shared) < min(len(a), len(b)) or orders[0] == orders[1] == list(range(len(shared))):
-        return None
-    return _led_by(a, orders[0]), _led_by(b, orders[1])
-
-
-def _origins(data: View) -> dict[tuple[str, int], int]:
-    """The position of each episode, by its first id. A merge of conversions repeats ids, so those are numbered."""
-    seen: Counter[str] = Counter()
-    positions = {}
-    for position in data.lengths.argsort(kind="stable").tolist():
-        episode = data[position]
-        origin = str(episode.meta.get(SOURCE_ID, episode.id))
-        seen[origin] += 1
-        positions[origin, seen[origin]] = position
-    return positions
-
-
-def _led_by(data: View, first: list[int]) -> View:
-    return data.select([*first, *sorted(set(range(len(data))).difference(first))])
-
-
-class Matching(NamedTuple):
-    pairs: dict[str, str]
-    only_a: list[str]
-    only_b: list[str]
-    ignored: list[str]
-
-
-def as_converted(data: View, other: View) -> View:
-    """With the vectors and the times that a conversion to `other` would have made from its fields."""
-    if not other.source.meaning.is_restored or other.format == "pack":
-        return data
-    if other.format == "lerobot" and _MOVED_TIME not in other.fields and not is_grid_of_trimmed(other):
-        data = counted_from_zero(data) if is_grid_of_trimmed(data) else data
-    roles = {role: role for role in MAIN if len(getattr(other.roles, role)) == 1 and _has_extra(other, data, role)}
-    return for_training(data, roles, {}) if roles else data
-
-
-def _has_extra(output: View, source: View, role: str) -> bool:
-    """Whether the output's one vector of this role is as wide as the fields that the source would join for it."""
-    is_next_state = role == "action" and source.source.meaning.action_is_next_state
-    parts = source.roles.state if is_next_state else getattr(source.roles, role)
-    width = sum(math.prod(source.fields[key].shape) for key in parts)
-    return (is_next_state or len(parts) > 1) and output.fields[getattr(output.roles, role)[0]].shape == (width,)
-
-
-def matching(a: View, b: View, given: Mapping[str, str] | None) -> Matching:
-    if given is not None:
-        return Matching(_checked(a, b, given), [], [], [])
-    ours, theirs = uses(a), uses(b)
-    pairs = _by_name(a, b, ours)
-    for own, others in ((ours, theirs), (theirs, ours)):  # a part that has given its name to the whole
-        aside = [key for key, use in own.items() if use.path in _ASIDE and use in others.values()]
-        pairs = {key: its for key, its in pairs.items() if key not in aside or ours[key] == theirs[its]}
-    ours = {key: use for key, use in ours.items() if key not in pairs}
-    theirs = {key: use for key, use in theirs.items() if key not in pairs.values()}
-    for key, use in list(ours.items()):
-        other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
-        is_renamed = b.format == "pack" and use == MAIN["state"] and not a.source.meaning.is_restored  # by an edit
-        if other is not None and use.role != "bookkeeping" and not is_renamed:
-            pairs[key] = other
-            del ours[key], theirs[other]
-    if b.source.meaning.is_restored and len(a.roles.cameras) == len(b.roles.cameras):  # a conversion keeps their order
-        for key, other in zip(a.roles.cameras, b.roles.cameras, strict=True):
-            if key in ours and other in theirs:
-                pairs[key] = other
-                del ours[key], theirs[other]
-    if ours.pop(_TASK_IN_RLDS, None):
-        pairs[_TASK_IN_RLDS] = TASK
-    # Timestamps that only the second has were made from the rate. Those that only the first has are lost.
-    ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
-    ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
-    # GR00T's named slices repeat values of another field, which is compared or reported itself.
-    ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data.source.column(key).is_slice]
-    only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
-    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
-
-
-def _by_name(a: View, b: View, ours: Mapping[str, Use]) -> dict[str, str]:
-    """A conversion counts the steps of a selection or an edit anew, and moves times that are off its even ones."""
-    is_recounted = any(data.source.edits or not data.is_whole for data in (a, b))
-    shared = (key for key in a.fields if key in b.fields)
-    pairs = {key: key for key in shared if not (is_recounted and ours[key].role == "bookkeeping")}
-    if a.source.time_key is not None and _MOVED_TIME in b.fields and _MOVED_TIME not in a.fields:
-        pairs[a.source.time_key] = _MOVED_TIME
-    return pairs
-
-
-def _meaning(use: Use) -> tuple[str, str]:
-    """Targets join a key's parts in ways of their own."""
-    return use.role, "" if use.role == "time" else "_".join(use.path)
-
-
-def _checked(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"fields maps keys of the first dataset to keys of the second, not {given!r}.")
-    if not given:
-        raise ValueError("fields is empty. Name the fields to compare, or leave it out to compare all.")
-    for key, other in given.items():
-        a.source.column(key)
-        b.source.column(other)
-    return dict(given)
-
-
 @dataclass(frozen=True)
 class FieldComparison:
     """How one field of the first dataset compared with its match in the second.
@@ -293,6 +176,123 @@ def _of_episodes(a: View, b: View) -> Iterator[Difference]:
         yield Difference("length", message, episode=ours.id)
 
 
+class Matching(NamedTuple):
+    pairs: dict[str, str]
+    only_a: list[str]
+    only_b: list[str]
+    ignored: list[str]
+
+
+def matching(a: View, b: View, given: Mapping[str, str] | None) -> Matching:
+    if given is not None:
+        return Matching(_checked(a, b, given), [], [], [])
+    ours, theirs = uses(a), uses(b)
+    pairs = _by_name(a, b, ours)
+    for own, others in ((ours, theirs), (theirs, ours)):  # a part that has given its name to the whole
+        aside = [key for key, use in own.items() if use.path in _ASIDE and use in others.values()]
+        pairs = {key: its for key, its in pairs.items() if key not in aside or ours[key] == theirs[its]}
+    ours = {key: use for key, use in ours.items() if key not in pairs}
+    theirs = {key: use for key, use in theirs.items() if key not in pairs.values()}
+    for key, use in list(ours.items()):
+        other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
+        is_renamed = b.format == "pack" and use == MAIN["state"] and not a.source.meaning.is_restored  # by an edit
+        if other is not None and use.role != "bookkeeping" and not is_renamed:
+            pairs[key] = other
+            del ours[key], theirs[other]
+    if b.source.meaning.is_restored and len(a.roles.cameras) == len(b.roles.cameras):  # a conversion keeps their order
+        for key, other in zip(a.roles.cameras, b.roles.cameras, strict=True):
+            if key in ours and other in theirs:
+                pairs[key] = other
+                del ours[key], theirs[other]
+    if ours.pop(_TASK_IN_RLDS, None):
+        pairs[_TASK_IN_RLDS] = TASK
+    # Timestamps that only the second has were made from the rate. Those that only the first has are lost.
+    ignored = [key for key, use in ours.items() if use.role == "bookkeeping"]
+    ignored += [key for key, use in theirs.items() if use.role in ("bookkeeping", "time") or key == _TASK_IN_RLDS]
+    # GR00T's named slices repeat values of another field, which is compared or reported itself.
+    ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data.source.column(key).is_slice]
+    only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
+    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
+
+
+def _by_name(a: View, b: View, ours: Mapping[str, Use]) -> dict[str, str]:
+    """A conversion counts the steps of a selection or an edit anew, and moves times that are off its even ones."""
+    is_recounted = any(data.source.edits or not data.is_whole for data in (a, b))
+    shared = (key for key in a.fields if key in b.fields)
+    pairs = {key: key for key in shared if not (is_recounted and ours[key].role == "bookkeeping")}
+    if a.source.time_key is not None and _MOVED_TIME in b.fields and _MOVED_TIME not in a.fields:
+        pairs[a.source.time_key] = _MOVED_TIME
+    return pairs
+
+
+def _meaning(use: Use) -> tuple[str, str]:
+    """Targets join a key's parts in ways of their own."""
+    return use.role, "" if use.role == "time" else "_".join(use.path)
+
+
+def _checked(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"fields maps keys of the first dataset to keys of the second, not {given!r}.")
+    if not given:
+        raise ValueError("fields is empty. Name the fields to compare, or leave it out to compare all.")
+    for key, other in given.items():
+        a.source.column(key)
+        b.source.column(other)
+    return dict(given)
+
+
 def _of_lone_fields(matched: Matching) -> Iterator[Difference]:
     for side, keys in (("first", matched.only_a), ("second", matched.only_b)):
         yield from (Difference("field", f"Only the {side} has it.", key) for key in keys)
+
+
+def as_converted(data: View, other: View) -> View:
+    """With the vectors and the times that a conversion to `other` would have made from its fields."""
+    if not other.source.meaning.is_restored or other.format == "pack":
+        return data
+    if other.format == "lerobot" and _MOVED_TIME not in other.fields and not is_grid_of_trimmed(other):
+        data = counted_from_zero(data) if is_grid_of_trimmed(data) else data
+    roles = {role: role for role in MAIN if len(getattr(other.roles, role)) == 1 and _has_extra(other, data, role)}
+    return for_training(data, roles, {}) if roles else data
+
+
+def _has_extra(output: View, source: View, role: str) -> bool:
+    """Whether the output's one vector of this role is as wide as the fields that the source would join for it."""
+    is_next_state = role == "action" and source.source.meaning.action_is_next_state
+    parts = source.roles.state if is_next_state else getattr(source.roles, role)
+    width = sum(math.prod(source.fields[key].shape) for key in parts)
+    return (is_next_state or len(parts) > 1) and output.fields[getattr(output.roles, role)[0]].shape == (width,)
+
+
+def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
+    """Both, with the episodes that a conversion made of each other at the same positions, and the rest last.
+
+    None if they are in that order already, or if neither's episodes are all known to be in the other.
+    """
+    try:
+        if not (len(a) and len(b) and any(SOURCE_ID in data[0].meta for data in (a, b))):
+            return None
+        ours, theirs = _origins(a), _origins(b)
+    except DataError:  # the comparison tells of damage
+        return None
+    shared = sorted(ours.keys() & theirs.keys(), key=ours.__getitem__)
+    orders = [[positions[origin] for origin in shared] for positions in (ours, theirs)]
+    if len(shared) < min(len(a), len(b)) or orders[0] == orders[1] == list(range(len(shared))):
+        return None
+    return _led_by(a, orders[0]), _led_by(b, orders[1])
+
+
+def _origins(data: View) -> dict[tuple[str, int], int]:
+    """The position of each episode, by its first id. A merge of conversions repeats ids, so those are numbered."""
+    seen: Counter[str] = Counter()
+    positions = {}
+    for position in data.lengths.argsort(kind="stable").tolist():
+        episode = data[position]
+        origin = str(episode.meta.get(SOURCE_ID, episode.id))
+        seen[origin] += 1
+        positions[origin, seen[origin]] = position
+    return positions
+
+
+def _led_by(data: View, first: list[int]) -> View:
+    return data.select([*first, *sorted(set(range(len(data))).difference(first))])

@@ -1,9 +1,13 @@
-"""`demoreel.stats`: statistics of a dataset's fields, or of what a model is given."""
+"""`demoreel.stats`: statistics of a dataset's fields, or of what a model is given.
+
+How the values of each action dimension are spread over a dataset.
+"""
 
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,7 +16,7 @@ import numpy as np
 
 from demoreel.dataset.column import first_failure, starts_of
 from demoreel.dataset.dimensions import Dimension
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, dimension_labels
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
@@ -33,6 +37,8 @@ from demoreel.transforms.statistics import (
     with_notes,
 )
 
+_BINS = 40
+_MOST_HISTOGRAMS = 128
 _BLOCK_BYTES = 4 << 20
 
 
@@ -235,3 +241,62 @@ def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
     divisor = 255 if rows.field.kind == "image" and rows.field.dtype == np.uint8 else 1
     scaled = {name: array if name in COUNTS else array / divisor for name, array in arrays_of(found).items()}
     return Stats(notes={"frames": len(drawn), "seed": seed, "divisor": divisor}, **scaled)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Of the finite values, in equal bins from `low` to `high`. Without any, both are None."""
+
+    label: str
+    low: float | None
+    high: float | None
+    counts: list[int]
+
+
+@dataclass(frozen=True)
+class FieldHistograms:
+    key: str
+    dimensions: list[Histogram]
+    problem: str  # what is left out, and why
+
+
+def action_histograms(data: View) -> list[FieldHistograms]:
+    """Exact counts, which are cached until the data changes."""
+    return [
+        _histograms_of(data, key)
+        for key, field in data.fields.items()
+        if key in data.roles.action and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_HISTOGRAMS
+    ]
+
+
+def _histograms_of(data: View, key: str) -> FieldHistograms:
+    try:
+        found = data.remember(("histograms", key, _BINS), lambda: _count_bins(_Rows(data, key)))
+    except DataError as error:
+        return FieldHistograms(key, [], str(error))
+    labelled = zip(dimension_labels(data.fields[key]), found["dimensions"], strict=True)
+    dimensions = [Histogram(label, *rest) for label, rest in labelled]
+    return FieldHistograms(key, dimensions, found["gap"] and f"Leaves out {found['gap']}")
+
+
+def _count_bins(rows: _Rows) -> dict[str, Any]:
+    width = math.prod(rows.field.shape)
+    low, high, counts = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width * _BINS, np.int64)
+    for block in rows.blocks():
+        values, finite = _as_table(block)
+        low = np.minimum(low, values.min(0, where=finite, initial=np.inf))
+        high = np.maximum(high, values.max(0, where=finite, initial=-np.inf))
+    half_span = np.where(high > low, high / 2 - low / 2, 1)  # halves cannot overflow
+    for block in rows.blocks():
+        values, finite = _as_table(block)
+        dimensions = finite.nonzero()[1]
+        shares = (values[finite] / 2 - low[dimensions] / 2) / half_span[dimensions]
+        bins = np.minimum(shares * _BINS, _BINS - 1).astype(np.int64)
+        counts += np.bincount(dimensions * _BINS + bins, minlength=len(counts))
+    each = zip(low.tolist(), high.tolist(), counts.reshape(width, _BINS).tolist(), strict=True)
+    return {"dimensions": [one if any(one[2]) else (None, None, one[2]) for one in each], "gap": rows.gap}
+
+
+def _as_table(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values = block.reshape(len(block), -1).astype(np.float64)
+    return values, np.isfinite(values)
