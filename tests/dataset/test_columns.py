@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from builders.packs import ArrayColumn
-from demoreel.dataset.column import ChangedColumn, Column, Gap, WrappedColumn
+from demoreel.dataset.column import ChangedColumn, Column, Gap, Holes, WrappedColumn
 from demoreel.dataset.mapped_columns import KeptSteps, _Mapped, cut, joined, leading
+from demoreel.errors import DataError
 
-MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate"}
+MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate", "inherit_abilities"}
 
 
 class Torn(ArrayColumn):
@@ -15,7 +16,7 @@ class Torn(ArrayColumn):
         self.gaps = {1: Gap(3, "torn")}
 
     def holes(self):
-        return {0: "first", 1: "second", 5: "later"}
+        return Holes.of({0: "first", 1: "second", 5: "later"})
 
 
 @pytest.mark.parametrize("kind", [WrappedColumn, _Mapped])
@@ -51,3 +52,11 @@ def test_holes_follow_their_rows():
     assert trimmed.holes() == {0: "second", 3: "later"}
     assert joined(inner.field, [trimmed, trimmed]).holes() == {0: "second", 3: "later", 6: "second", 9: "later"}
     assert leading(inner, np.array([1, 0]), np.array([2, 1])).holes() == {1: "later", 2: "first"}
+
+
+def test_holes_refuse_their_rows_and_no_others():
+    holes = Holes.where(np.array([1, 0, 0, 1, 1, 0], bool), "row {}".format)
+    assert holes == {0: "row 0", 3: "row 3", 4: "row 4"} and 5 not in holes
+    holes.require_readable(np.array([5, 1, 2]))
+    with pytest.raises(DataError, match="row 4"):
+        holes.require_readable(np.array([2, 4, 0]))

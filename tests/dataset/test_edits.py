@@ -275,6 +275,8 @@ def test_cached_statistics_and_packs_notice_an_edit_that_keeps_the_lengths(tmp_p
 class Encoded(DecodedColumn):
     """Frame `n` is `n` + 1 pixels high, and is stored as the byte `n`."""
 
+    is_encoded = True
+
     def __init__(self, lengths):
         super().__init__(Field((1, 2, 3), np.dtype("u1"), "image"), starts_of(lengths))
 

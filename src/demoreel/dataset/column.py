@@ -1,7 +1,7 @@
-"""The one seam between formats and everything else."""
+"""The column, which is the one seam between formats and everything else, and the tables of rows that it cannot read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +17,59 @@ class Gap(NamedTuple):
 
     first_step: int
     reason: str
+
+
+class LostRows(NamedTuple):
+    """The rows from `start` up to `stop` cannot be read. `reason` names the file and the cause."""
+
+    start: int
+    stop: int
+    reason: str
+
+
+class Holes(Mapping[int, str]):
+    """Rows that cannot be read, wherever they lie in their episodes. It maps each such row to the reason.
+
+    There can be millions, so they are held as ascending `spans` of a start and a stop, and `reason` words the message
+    for a row only when that is asked for.
+    """
+
+    def __init__(self, spans: Sequence[tuple[int, int]] | np.ndarray = (), reason: Callable[[int], str] = str) -> None:
+        self._edges = np.array(spans, np.int64).reshape(-1)
+        self._reason = reason
+
+    @classmethod
+    def where(cls, is_hole: np.ndarray, reason: Callable[[int], str]) -> "Holes":
+        """Make the table from a flag for every row."""
+        return cls(np.flatnonzero(np.diff(is_hole, prepend=False, append=False)), reason)
+
+    @classmethod
+    def of(cls, reasons: Mapping[int, str]) -> "Holes":
+        """Make the table from the reason for each row."""
+        return cls([(row, row + 1) for row in sorted(reasons)], reasons.__getitem__)
+
+    def covers(self, rows: np.ndarray) -> np.ndarray:
+        """Return a flag for each of `rows`, which is True if it is a hole."""
+        return self._edges.searchsorted(rows, side="right") % 2 == 1
+
+    def require_readable(self, rows: np.ndarray) -> None:
+        """Raise DataError for the first of `rows` that is a hole."""
+        if len(self._edges) and (is_hole := self.covers(rows)).any():
+            raise DataError(self._reason(rows.item(is_hole.argmax())))
+
+    def __getitem__(self, row: int) -> str:
+        if not self.covers(np.array(row)):
+            raise KeyError(row)
+        return self._reason(row)
+
+    def __iter__(self) -> Iterator[int]:
+        return (row for start, stop in self._edges.reshape(-1, 2).tolist() for row in range(start, stop))
+
+    def __len__(self) -> int:
+        return int((self._edges[1::2] - self._edges[::2]).sum())
+
+
+NO_HOLES = Holes()
 
 
 def starts_of(lengths: np.ndarray | list[int]) -> np.ndarray:
@@ -37,6 +90,7 @@ class Column(ABC):
     Making a column is cheap, and reading it is safe from many threads at once.
     """
 
+    # A subclass declares its abilities here. `inherit_abilities` gives them to a column that is made of others.
     # True if a read is a plain copy from memory, which is not worth a thread.
     in_memory = False
     # True if a frame is had only by decoding video.
@@ -45,6 +99,10 @@ class Column(ABC):
     is_slice = False
     # True if `each` may give frames of other sizes than the field's, which `read` refuses.
     sizes_vary = False
+    # True if `each` is the best way through many rows, since it keeps its place in a video or a chunk.
+    keeps_place = False
+    # True if the column can give `encoded` rows.
+    is_encoded = False
     # The name of the Zarr codec that is applied last, by which a recorder may be known.
     codec: str | None = None
 
@@ -53,15 +111,16 @@ class Column(ABC):
         self.starts = starts
         self.gaps = dict(gaps or {})
 
-    @property
-    def keeps_place(self) -> bool:
-        """True if `each` is the best way through many rows, since it keeps its place in a video or a chunk."""
-        return type(self).each is not Column.each
-
-    @property
-    def is_encoded(self) -> bool:
-        """True if the column can give `encoded` rows."""
-        return type(self).encoded is not Column.encoded
+    def inherit_abilities(self, inners: "Sequence[Column]") -> None:
+        """Take the abilities of the columns from which this one gets its rows."""
+        self.in_memory = all(inner.in_memory for inner in inners)
+        self.is_video = any(inner.is_video for inner in inners)
+        self.is_slice = all(inner.is_slice for inner in inners)
+        self.sizes_vary = any(inner.sizes_vary for inner in inners)
+        self.keeps_place = any(inner.keeps_place for inner in inners)
+        self.is_encoded = all(inner.is_encoded for inner in inners)
+        codecs = {inner.codec for inner in inners}
+        self.codec = codecs.pop() if len(codecs) == 1 else None
 
     def is_encoded_in(self, episode: int) -> bool:
         """True if this episode's frames are stored as JPEG or PNG, whatever the others' are."""
@@ -108,9 +167,9 @@ class Column(ABC):
         """The column that holds this episode with the steps that edits have left out, and its number there."""
         return self, episode
 
-    def holes(self) -> Mapping[int, str]:
-        """Every row outside `gaps` that an index shows to be unreadable, and why."""
-        return {}
+    def holes(self) -> Holes:
+        """The rows outside `gaps` that an index shows to be unreadable: damaged, or `absent` where there is no NaN."""
+        return NO_HOLES
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and step of each row. Raises DataError for a row in a gap."""
@@ -126,7 +185,7 @@ class Column(ABC):
 class DecodedColumn(Column):
     """A column whose rows are costly and come one at a time. A read decodes each distinct row once."""
 
-    sizes_vary = True
+    sizes_vary = keeps_place = True
 
     @abstractmethod
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]: ...
@@ -146,11 +205,7 @@ class WrappedColumn(Column):
         self.inner = inner
         self.field = field or inner.field
         self.starts = inner.starts
-        self.in_memory = inner.in_memory
-        self.is_video = inner.is_video
-        self.is_slice = inner.is_slice
-        self.sizes_vary = inner.sizes_vary
-        self.codec = inner.codec
+        self.inherit_abilities([inner])
 
     def __init_subclass__(cls) -> None:
         if cls.read is not WrappedColumn.read and cls.origin is WrappedColumn.origin:
@@ -159,14 +214,6 @@ class WrappedColumn(Column):
     @property
     def gaps(self) -> dict[int, Gap]:  # type: ignore[override]
         return self.inner.gaps  # not a copy, because loading may find more
-
-    @property
-    def keeps_place(self) -> bool:
-        return self.inner.keeps_place
-
-    @property
-    def is_encoded(self) -> bool:
-        return self.inner.is_encoded
 
     def is_encoded_in(self, episode: int) -> bool:
         return self.inner.is_encoded_in(episode)
@@ -201,7 +248,7 @@ class WrappedColumn(Column):
     def uncut(self, episode: int) -> tuple[Column, int]:
         return self.inner.uncut(episode)
 
-    def holes(self) -> Mapping[int, str]:
+    def holes(self) -> Holes:
         return self.inner.holes()
 
 
@@ -214,11 +261,7 @@ class ChangedColumn(WrappedColumn):
     def __init__(self, inner: Column, change: Callable[[np.ndarray], np.ndarray], field: Field | None = None) -> None:
         super().__init__(inner, field)
         self.change = change
-        self.is_slice = False
-
-    @property
-    def is_encoded(self) -> bool:
-        return False
+        self.is_slice = self.is_encoded = False
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         stored = np.empty((len(rows), *self.inner.field.shape), self.inner.field.dtype)

@@ -67,11 +67,7 @@ class _PerFrame(ChangedColumn):
 
     def __init__(self, inner: Column, field: Field, change: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__(inner, change, field)
-        self.in_memory = False
-
-    @property
-    def keeps_place(self) -> bool:
-        return True
+        self.in_memory, self.keeps_place = False, True
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         read_through_each(self, rows, out)

@@ -1,13 +1,13 @@
 """Columns whose rows are rows of others: some steps or episodes of one, or several end to end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap, runs, starts_of
+from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs, starts_of
 from demoreel.dataset.field import Field
 from demoreel.runtime.threads import Once
 
@@ -134,20 +134,7 @@ class _Mapped(Column):
         super().__init__(field, row_map.starts, row_map.gaps())
         self._map = row_map
         self._prepared = Once(self._prepare_inners)
-        self.is_video = any(inner.is_video for inner in row_map.inners)
-        self.in_memory = all(inner.in_memory for inner in row_map.inners)
-        self.is_slice = all(inner.is_slice for inner in row_map.inners)
-        self.sizes_vary = any(inner.sizes_vary for inner in row_map.inners)
-        codecs = {inner.codec for inner in row_map.inners}
-        self.codec = codecs.pop() if len(codecs) == 1 else None
-
-    @property
-    def keeps_place(self) -> bool:
-        return any(inner.keeps_place for inner in self._map.inners)
-
-    @property
-    def is_encoded(self) -> bool:
-        return all(inner.is_encoded for inner in self._map.inners)
+        self.inherit_abilities(row_map.inners)
 
     def prepare(self) -> None:
         self._prepared()
@@ -177,17 +164,19 @@ class _Mapped(Column):
         for inner, inner_rows in self._in_order(rows):
             yield from inner.encoded(inner_rows)
 
-    def holes(self) -> Mapping[int, str]:
+    def holes(self) -> Holes:
         theirs = {inner: inner.holes() for inner in self._map.inners}
-        holes: dict[int, str] = {}
-        if any(theirs.values()):
-            rows = np.arange(self.starts[-1])
-            for inner, slots, inner_rows in self._by_owner(rows):
-                lost = np.isin(inner_rows, list(theirs[inner]))
-                holes |= zip(
-                    rows[slots][lost].tolist(), map(theirs[inner].__getitem__, inner_rows[lost].tolist()), strict=True
-                )
-        return holes
+        if not any(theirs.values()):
+            return NO_HOLES
+        is_hole = np.zeros(self.starts[-1], bool)
+        for inner, slots, inner_rows in self._by_owner(np.arange(len(is_hole))):
+            is_hole[slots] = theirs[inner].covers(inner_rows)
+
+        def reason(row: int) -> str:
+            ((inner, _, inner_rows),) = self._by_owner(np.array([row]))
+            return theirs[inner][inner_rows.item()]
+
+        return Holes.where(is_hole, reason)
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         absent = None

@@ -1,18 +1,14 @@
-"""Columns that are small enough to hold whole: one contiguous array each, so that a batch is one `take`.
-
-A field that episodes store in different dtypes, which readers widen to one.
-
-A small column of a format that marks single rows as absent or unreadable.
-"""
+"""Columns that are small enough to hold whole: one contiguous array each, so that a batch is one `take`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap, runs
+from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DataError, Problem
@@ -49,10 +45,10 @@ class SmallColumn(Column):
         starts: np.ndarray,
         load: Callable[[], Entry],
         gaps: Mapping[int, Gap] | None = None,
-        holes: Mapping[int, str] | None = None,
+        holes: Holes = NO_HOLES,
     ) -> None:
         super().__init__(field, starts, gaps)
-        self._holes = holes or {}
+        self._holes = holes
         self._held = Once(lambda: self._hold(load()))
 
     def prepare(self) -> None:
@@ -76,12 +72,11 @@ class SmallColumn(Column):
         self._require_readable(runs.rows.reshape(-1))
         return runs.copied_from(held.values)
 
-    def holes(self) -> Mapping[int, str]:
+    def holes(self) -> Holes:
         return self._holes
 
     def _require_readable(self, rows: np.ndarray) -> None:
-        if self._holes and (fault := next(filter(None, map(self._holes.get, rows.tolist())), None)):
-            raise DataError(fault)
+        self.holes().require_readable(rows)
         if self.gaps:
             self.locate(rows)
 
@@ -100,27 +95,48 @@ class SmallColumn(Column):
         return _Held(values, words, absent)
 
 
-class MarkedRows(Protocol):
-    def entry(self) -> Entry: ...
+class RowStatus:
+    """The rows that are absent or damaged, from the array "status" of a cache entry, which has a code for each row.
 
-    def require_readable(self, rows: np.ndarray) -> None: ...
+    A row with the code 0 has its value, one from `first_damaged` up is damaged, and one in between is absent. `load`
+    gives the entry, and `reason` words why a row cannot be read.
+    """
 
-    def absent(self, rows: np.ndarray) -> np.ndarray | None: ...
+    def __init__(
+        self, field: Field, load: Callable[[], Entry], first_damaged: int, reason: Callable[[int], str]
+    ) -> None:
+        self.entry = Once(load)
+        self._first_damaged, self._reason = first_damaged, reason
+        self._first_refused = first_damaged if field.dtype.kind in "fc" else 1  # an absent float reads as NaN
+
+    @cached_property
+    def holes(self) -> Holes:
+        return Holes.where(self.entry().arrays["status"] >= self._first_refused, self._reason)
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self._is_absent is None else self._is_absent[rows]
+
+    @cached_property
+    def _is_absent(self) -> np.ndarray | None:
+        status = self.entry().arrays["status"]
+        is_absent = (status > 0) & (status < self._first_damaged)
+        return is_absent if is_absent.any() else None
 
 
 class MarkedColumn(SmallColumn):
-    def __init__(
-        self, field: Field, starts: np.ndarray, marked: MarkedRows, gaps: Mapping[int, Gap] | None = None
-    ) -> None:
-        super().__init__(field, starts, marked.entry, gaps)
-        self._marked = marked
+    """A small column whose cache entry has the status of each row beside the values."""
 
-    def _require_readable(self, rows: np.ndarray) -> None:
-        self._marked.require_readable(rows)
-        super()._require_readable(rows)
+    def __init__(
+        self, field: Field, starts: np.ndarray, status: RowStatus, gaps: Mapping[int, Gap] | None = None
+    ) -> None:
+        super().__init__(field, starts, status.entry, gaps)
+        self._status = status
+
+    def holes(self) -> Holes:
+        return self._status.holes
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._marked.absent(rows)
+        return self._status.absent(rows)
 
 
 def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
@@ -148,7 +164,7 @@ class SmallColumns:
         starts: np.ndarray,
         episodes: Callable[[], Iterable[EpisodeValues]],
         gaps: Mapping[int, Gap] | None = None,
-        holes: Mapping[int, str] | None = None,
+        holes: Holes = NO_HOLES,
     ) -> SmallColumn:
         def load() -> Entry:
             name, depends_on = ("values", self.variant, key), (self.depends_on, field)

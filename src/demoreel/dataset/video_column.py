@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, runs
+from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DataError, Problem, counted
 from demoreel.media.mp4 import steady_times
@@ -92,13 +92,13 @@ class VideoColumn(DecodedColumn):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
             yield from decode_frames(video, frames, self.depth)
 
-    def holes(self) -> dict[int, str]:
+    def holes(self) -> Holes:
         by_video: dict[int, list[int]] = {}
         for episode, file in enumerate(self._camera.clips["file"].tolist()):
             if episode not in self.gaps or self.gaps[episode].first_step:
                 by_video.setdefault(file, []).append(episode)
         found = map_files(self._holes_in, list(by_video.values()), "Counting frames")
-        return {row: reason for holes in found for row, reason in holes.items()}
+        return Holes.of({row: reason for holes in found for row, reason in holes.items()})
 
     def clip(self, episode: int) -> tuple[VideoIndex, np.ndarray]:
         """An episode's video, and the frame there of each step."""

@@ -208,7 +208,7 @@ class _Candidate:
 
 def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns) -> Column:
     if stored.holds != "arrays":
-        return (EncodedFrames if stored.holds == "encoded frames" else _Frames)(index, stored)
+        return (_EncodedFrames if stored.holds == "encoded frames" else _Frames)(index, stored)
     column, field = _Arrays(index, stored), stored.field
     if is_small(field):
         return small.make(key, field, stored.starts, partial(episode_values, column), stored.gaps)
@@ -216,6 +216,8 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
 
 
 class _Stored(Column):
+    keeps_place = True
+
     def __init__(self, index: Index, stored: StoredField) -> None:
         super().__init__(stored.field, stored.starts, stored.gaps)
         self._index, self._stored = index, stored
@@ -317,7 +319,9 @@ class _Frames(_Stored, DecodedColumn):
                 yield decode_image(row_bytes(row), self._index.where(leaf), self.field.shape[2])
 
 
-class EncodedFrames(_Frames):
+class _EncodedFrames(_Frames):
+    is_encoded = True
+
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """Each row's JPEG or PNG file, without padding."""
         for leaf, row in self._as_stored(rows):

@@ -193,6 +193,8 @@ class _SpilledColumn(DecodedColumn):
 class ImageColumn(_SpilledColumn):
     """PNG, JPEG or TIFF frames."""
 
+    is_encoded = True
+
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """The frames as stored, empty where the recorder stored none."""
         return (blob for _, blob in self._blobs(rows))

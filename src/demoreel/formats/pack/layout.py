@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from demoreel.dataset.column import Gap, starts_of
+from demoreel.dataset.column import Gap, Holes, starts_of
 from demoreel.errors import DataError, Problem
 from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
@@ -28,7 +28,8 @@ class Layout:
         self.starts = starts
         self.row_bytes = _row_bytes(stored)
         self.gaps = dict(stored.gaps)
-        self.holes = [hole for shard in stored.shards for hole in shard.holes]
+        self._spans = [span for shard in stored.shards for span in shard.holes]
+        self.holes = Holes([span[:2] for span in self._spans], self._why_hole)
         self.damage: list[str] = []
         self.shards: list[Shard] = []
         self.files: list[SourceFile] = []
@@ -73,18 +74,16 @@ class Layout:
     def blocks_of(self, rows: np.ndarray) -> np.ndarray:
         """Raises DataError for a row that is not stored."""
         blocks = self._first.searchsorted(rows, side="right") - 1
-        if self.gaps or self.holes:
+        self.holes.require_readable(rows)
+        if self.gaps:
             lacking = rows[(blocks < 0) | (rows >= self._stop[blocks])] if len(self._stop) else rows
             if len(lacking):
-                raise DataError(self._why_lacking(lacking.item(0)))
+                raise DataError(self.gaps[self._episode_of(lacking.item(0))].reason)
         return blocks
 
-    def _why_lacking(self, row: int) -> str:
-        before = bisect_right(self.holes, row, key=lambda hole: hole.start)
-        if before and row < self.holes[before - 1].stop:
-            start, _, reason = self.holes[before - 1]
-            return reason if row == start else f"The source lacked this row, like those before it. The first: {reason}"
-        return self.gaps[self._episode_of(row)].reason
+    def _why_hole(self, row: int) -> str:
+        start, _, reason = self._spans[bisect_right(self._spans, row, key=lambda span: span.start) - 1]
+        return reason if row == start else f"The source lacked this row, like those before it. The first: {reason}"
 
     def _episode_of(self, row: int) -> int:
         return int(self.starts.searchsorted(row, side="right")) - 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from dataclasses import field as attribute
 from typing import Any, Literal, NamedTuple, get_args
 
-from demoreel.dataset.column import Gap
+from demoreel.dataset.column import Gap, LostRows
 from demoreel.dataset.field import TEXT, Field, Kind
 from demoreel.errors import DataError, Problem, facts_of
 from demoreel.formats.pack import MANIFEST, UNFINISHED
@@ -37,14 +37,6 @@ class Block(NamedTuple):
     offsets_at: int | None  # for rows that differ in size
 
 
-class Hole(NamedTuple):
-    """Rows outside any gap that the source could not give, and its reason for the first of them."""
-
-    start: int
-    stop: int
-    reason: str
-
-
 @dataclass(frozen=True)
 class Shard:
     file: str
@@ -53,7 +45,8 @@ class Shard:
     blocks: list[Block]
     words: Block | None = None  # the dictionary of a text field
     absent: list[tuple[int, int]] = attribute(default_factory=list)
-    holes: list[Hole] = attribute(default_factory=list)
+    # Rows outside any gap that the source could not give, and its reason for the first of each span.
+    holes: list[LostRows] = attribute(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value or name == "blocks"}
@@ -69,7 +62,7 @@ class Shard:
             [_block(*block) for block in stored["blocks"]],
             _block(*stored["words"]) if "words" in stored else None,
             [(_count(start), _count(stop)) for start, stop in stored.get("absent", [])],
-            [Hole(_count(start), _count(stop), str(reason)) for start, stop, reason in stored.get("holes", [])],
+            [LostRows(_count(start), _count(stop), str(reason)) for start, stop, reason in stored.get("holes", [])],
         )
 
 

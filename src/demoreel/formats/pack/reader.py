@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import Column, Holes, starts_of
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.small_columns import SmallColumn, is_small
@@ -29,18 +29,9 @@ from demoreel.storage.locations import Location
 def column_of(key: str, layout: Layout, cache: Cache) -> Column:
     if layout.stored.encoding == "jpeg":
         return _JpegColumn(layout)
-    return _WholeColumn(key, layout, cache) if is_small(layout.stored.field) else _RawColumn(layout)
-
-
-class _WholeColumn(SmallColumn):
-    def __init__(self, key: str, layout: Layout, cache: Cache) -> None:
-        super().__init__(layout.stored.field, layout.starts, partial(_load_whole, key, layout, cache), layout.gaps)
-        self._layout = layout
-
-    def _require_readable(self, rows: np.ndarray) -> None:
-        if self._layout.holes:
-            self._layout.blocks_of(rows)
-        super()._require_readable(rows)
+    if not is_small(field := layout.stored.field):
+        return _RawColumn(layout)
+    return SmallColumn(field, layout.starts, partial(_load_whole, key, layout, cache), layout.gaps, layout.holes)
 
 
 class _RawColumn(Column):
@@ -54,10 +45,8 @@ class _RawColumn(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._layout.read_raw(rows, out)
 
-    def holes(self) -> dict[int, str]:
-        holes = {row: reason for start, stop, reason in self._layout.holes for row in range(start, stop)}
-        absent = self.absent(rows := np.array(list(holes), np.int64))  # which is no damage
-        return holes if absent is None else {row: holes[row] for row in rows[~absent].tolist()}
+    def holes(self) -> Holes:
+        return self._layout.holes
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._absent_edges.searchsorted(rows, side="right") % 2 == 1 if len(self._absent_edges) else None

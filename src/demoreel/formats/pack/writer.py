@@ -15,13 +15,13 @@ from typing import IO, Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import Column, LostRows
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
-from demoreel.formats.pack.manifest import Block, Encoding, Hole, Shard, StoredField
+from demoreel.formats.pack.manifest import Block, Encoding, Shard, StoredField
 from demoreel.formats.writing.rows import Piece, Span, read_span, regrouped
 from demoreel.output.job import Advance, Receipt
 
@@ -218,7 +218,7 @@ class FieldShard:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         treatment, column = self.treatment, self.treatment.column(self.data)
-        holes: list[Hole] = []
+        holes: list[LostRows] = []
         pieces = self._pieces(column, holes, advance)
         if (encoder := treatment.encoder) is not None:
             pieces = (Piece(row, encoder(frames)) for row, frames in regrouped(pieces, encoder.batch_size))
@@ -237,14 +237,14 @@ class FieldShard:
         facts = [facts_of(hole.reason) for hole in holes]  # which a reason loses as JSON
         return {"shard": shard.to_json(), "facts": facts, "squared_error": sum(errors), "measured": len(errors)}
 
-    def _pieces(self, column: Column, holes: list[Hole], advance: Advance) -> Iterator[Piece]:
+    def _pieces(self, column: Column, holes: list[LostRows], advance: Advance) -> Iterator[Piece]:
         row_work = self.work // sum(span.rows for span in self.spans)
         for source_row, pack_row, rows in self.spans:
             for row, values in read_span(column, source_row, source_row + rows):
                 place = row - source_row + pack_row
                 if isinstance(values, DataError):
                     self._require_expected(column, row, values)
-                    hole = holes.pop() if holes and holes[-1].stop == place else Hole(place, place, str(values))
+                    hole = holes.pop() if holes and holes[-1].stop == place else LostRows(place, place, str(values))
                     holes.append(hole._replace(stop=place + 1))
                     advance(row_work)
                 else:

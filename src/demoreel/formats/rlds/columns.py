@@ -48,6 +48,8 @@ class _Frames(_Tensors):
 class _Pictures(_Frames):
     """Frames that any image decoder reads right, as those of float32 images are not."""
 
+    is_encoded = True
+
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """Each row's JPEG or PNG file, as stored."""
         return (data for data, _ in self._frames(rows))

@@ -6,7 +6,7 @@ Frames are read from where they lie. Those in compressed chunks are first copied
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby, islice, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import DecodedColumn, Gap, runs
+from demoreel.dataset.column import DecodedColumn, Gap, Holes, runs
 from demoreel.dataset.field import Field
+from demoreel.dataset.small_columns import RowStatus
 from demoreel.errors import DataError, Problem
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE, aligned
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
@@ -25,7 +26,7 @@ from demoreel.formats.ros.timeline import Alignment, Timeline
 from demoreel.formats.ros.topics import Place, key_of
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry, Pieces, StoredEntry
+from demoreel.storage.cache_file import Draft, Pieces, StoredEntry
 from demoreel.storage.scattered import read_scattered
 
 
@@ -40,44 +41,30 @@ class Episodes:
     version: str
 
 
-class Aligned:
+class Aligned(RowStatus):
     """One field at every step: its values (of frames, their places), and the status of each row."""
 
     def __init__(self, key: str, field: Field, episodes: Episodes, gaps: Mapping[int, Gap]) -> None:
-        self.key, self.field, self.episodes, self.gaps = key, field, episodes, gaps
         name, depends_on = ("aligned", episodes.alignment, key), (episodes.version, field)
-        self.entry: Once[Entry] = Once(lambda: episodes.cache.load(name, depends_on, self._build))
+        super().__init__(
+            field, partial(episodes.cache.load, name, depends_on, self._build), DAMAGED, self._why_unreadable
+        )
+        self.key, self.field, self.episodes, self.gaps = key, field, episodes, gaps
 
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return None if self._absent is None else self._absent[rows]
-
-    def require_readable(self, rows: np.ndarray) -> None:
-        if self._refused is None or not (refused := self._refused[rows]).any():
-            return
-        row = rows[refused.argmax()]
+    def _why_unreadable(self, row: int) -> Problem:
         survey = self.episodes.surveys[int(self.episodes.timeline.starts.searchsorted(row, side="right")) - 1]
         path, topic = survey.bag.path, survey.fields[self.key]["topic"]
         status = self.entry().arrays["status"][row]
         if status == DAMAGED:
             text = f"{path}: the message of /{topic} at that step is damaged. Leave out the episode with `select`."
-            raise DataError(Problem(text, "corrupt-file", file=path, field=self.key))
+            return Problem(text, "corrupt-file", file=path, field=self.key)
         what = "text" if self.field.kind == "text" else self.field.dtype
         cause = "leaves it empty" if status == EMPTY else "has no message in time"
         wider = ", or widen align_tolerance=..." if status == STALE and self.field.kind != "text" else "."
-        raise DataError(
+        return Problem(
             f"{path}: /{topic} {cause} at that step, and {what} has no NaN to stand for that. "
             f"Leave out such steps with Anchors(present={self.key!r}){wider}"
         )
-
-    @cached_property
-    def _absent(self) -> np.ndarray | None:
-        absent = np.isin(self.entry().arrays["status"], (EMPTY, STALE))
-        return absent if absent.any() else None
-
-    @cached_property
-    def _refused(self) -> np.ndarray | None:
-        refused = self.entry().arrays["status"] >= (DAMAGED if self.field.dtype.kind == "f" else EMPTY)
-        return refused if refused.any() else None
 
     def _build(self) -> Draft:
         field, starts = self.field, self.episodes.timeline.starts
@@ -129,6 +116,9 @@ class FrameColumn(DecodedColumn):
     def prepare(self) -> None:
         self._source.entry()
 
+    def holes(self) -> Holes:
+        return self._source.holes
+
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._source.absent(rows)
 
@@ -155,7 +145,7 @@ class FrameColumn(DecodedColumn):
 
     def _find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         episodes, _ = self.locate(rows)
-        self._source.require_readable(rows)
+        self._source.holes.require_readable(rows)
         absent = self.absent(rows)
         places = self._source.entry().arrays["values"][rows]
         return episodes, places, np.zeros(len(rows), bool) if absent is None else absent

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, starts_of
+from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumn, SmallColumns, is_small
 from demoreel.dataset.source import Source
@@ -39,13 +39,10 @@ class LargeColumn(DecodedColumn):
     def prepare(self) -> None:
         self._index.prepare()
 
-    def holes(self) -> dict[int, str]:
-        starts = enumerate(self.starts[:-1].tolist())
-        return {
-            start + step: fault
-            for scene, start in starts
-            for step, fault in self._index.values(scene, self._key).faults.items()
-        }
+    def holes(self) -> Holes:
+        return _holes(
+            [self._index.values(scene, self._key).faults for scene in range(len(self.starts) - 1)], self.starts
+        )
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         buffer = np.empty(0, np.uint8)
@@ -76,8 +73,6 @@ def small_column(
     key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults], small: SmallColumns
 ) -> Column:
     gaps = _gaps(faults, starts)
-    firsts = zip(starts.tolist(), faults, strict=False)
-    holes = {start + step: fault for start, steps in firsts for step, fault in steps.items()}
 
     def scenes() -> Iterator[EpisodeValues]:
         index.prepare()
@@ -90,7 +85,12 @@ def small_column(
                 else values.rows[: gaps[scene].first_step if scene in gaps else None]
             )
 
-    return small.make(key, field, starts, scenes, gaps, holes)
+    return small.make(key, field, starts, scenes, gaps, _holes(faults, starts))
+
+
+def _holes(faults: Sequence[Faults], starts: np.ndarray) -> Holes:
+    firsts = zip(starts.tolist(), faults, strict=False)
+    return Holes.of({start + step: fault for start, steps in firsts for step, fault in steps.items()})
 
 
 def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import runs
+from demoreel.dataset.column import LostRows, runs
 from demoreel.dataset.field import TEXT, as_text
 from demoreel.errors import DataError, Problem
 from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
@@ -153,14 +153,6 @@ def _as_texts(values: np.ndarray) -> np.ndarray:
     return np.array([as_text(text) for text in values.tolist()], TEXT)
 
 
-class Loss(NamedTuple):
-    """Rows that cannot be read."""
-
-    start: int
-    stop: int
-    reason: str
-
-
 class Array:
     """A chunk that `table` lacks reads as the fill value, so callers keep out of `losses`, which ascend."""
 
@@ -171,7 +163,7 @@ class Array:
         spec: ArraySpec,
         table: np.ndarray,
         lacking: str | None,
-        losses: Sequence[Loss] = (),
+        losses: Sequence[LostRows] = (),
     ) -> None:
         self.name, self.key, self.where = name, name.removeprefix(DATA), f"{store.path}/{name}"
         self.spec, self.losses = spec, losses

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import runs
+from demoreel.dataset.column import LostRows, runs
 from demoreel.dataset.field import TEXT, Field, array_kind
 from demoreel.errors import DataError, Problem, counted
 from demoreel.formats.conventions import is_channels_first
-from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk, Loss
+from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk
 from demoreel.formats.zarr.codecs import lacking, without_checksum
 from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
@@ -48,7 +48,7 @@ class State(IntEnum):
 class Located(NamedTuple):
     table: np.ndarray
     states: np.ndarray  # [band, tile]
-    damage: list[Loss]
+    damage: list[LostRows]
 
 
 def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> Located:
@@ -79,7 +79,7 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
         except DataError as error:
             states[list(held.values())] = State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])
-            damage.append(Loss(corner[0] * spec.chunk[0], stop, str(raise_if_transient(error))))
+            damage.append(LostRows(corner[0] * spec.chunk[0], stop, str(raise_if_transient(error))))
             continue
         for position, number in held.items():
             is_empty = spans[position] == [_NO_CHUNK, _NO_CHUNK]
@@ -123,7 +123,7 @@ def _spans(spec: ArraySpec, member: Member) -> list[list[int]]:
 
 def judge_absent(
     array: Array, states: np.ndarray, rule: str | None, is_camera: bool
-) -> tuple[list[Loss], Problem | None]:
+) -> tuple[list[LostRows], Problem | None]:
     """The rows that are lost, and a note if any chunk is read as the fill value. `rule` is `open`'s keyword."""
     spec, lost, filled = array.spec, {}, []
     may_guess = rule is None and spec.may_omit_chunks and not is_camera
@@ -149,13 +149,15 @@ def judge_absent(
     return list(lost.values()), Problem(text, "omitted-chunk", file=filled[0][0], found=count)
 
 
-def _loss(array: Array, file: str, start: int, stop: int, is_in_shard: bool) -> Loss:
+def _loss(array: Array, file: str, start: int, stop: int, is_in_shard: bool) -> LostRows:
     spec = array.spec
     first, end = start * spec.chunk[0], min(stop * spec.chunk[0], spec.shape[0])
     files = (stop - 1) // spec.per_file[0] - start // spec.per_file[0]
     what = "lacks chunks" if is_in_shard else f"is missing, as are the next {files:,}" if files else "is missing"
     text = f"{file} {what}, so rows {first:,} to {end - 1:,} are lost. Finish the download, copy or recording."
-    return Loss(first, end, Problem(text if spec.fill is None else f"{text} {IF_OMITTED}", "missing-chunk", file=file))
+    return LostRows(
+        first, end, Problem(text if spec.fill is None else f"{text} {IF_OMITTED}", "missing-chunk", file=file)
+    )
 
 
 def _lies_amid_fill(array: Array, tile: int, start: int, stop: int) -> bool:

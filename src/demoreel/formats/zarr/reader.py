@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap, starts_of
+from demoreel.dataset.column import Column, Gap, LostRows, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_values, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of
 from demoreel.formats import conventions
 from demoreel.formats.conventions import is_channels_first
-from demoreel.formats.zarr.arrays import Array, Loss
+from demoreel.formats.zarr.arrays import Array
 from demoreel.formats.zarr.codecs import installed_packages, lacking
 from demoreel.formats.zarr.files import DATA, ENDS
 from demoreel.formats.zarr.indexing import Survey, field_of
@@ -47,7 +47,7 @@ class Episodes:
     def ids(self) -> list[str]:
         return [f"episode_{number}" for number in self.numbers.tolist()]
 
-    def gaps(self, losses: Sequence[Loss]) -> dict[int, Gap]:
+    def gaps(self, losses: Sequence[LostRows]) -> dict[int, Gap]:
         """An episode is readable up to its first lost row. `losses` ascend."""
         gaps: dict[int, Gap] = {}
         ends = self.first_rows + self.lengths
@@ -56,7 +56,7 @@ class Episodes:
                 gaps.setdefault(episode, Gap(max(0, start - self.first_rows.item(episode)), reason))
         return gaps
 
-    def readable(self, losses: Sequence[Sequence[Loss]]) -> "Episodes":
+    def readable(self, losses: Sequence[Sequence[LostRows]]) -> "Episodes":
         """Without those of which every array lacks the first row."""
         kept = np.zeros(len(self.numbers), bool)
         for of_array in losses:
@@ -146,6 +146,8 @@ class EpisodeMeta:
 
 
 class _Rows(Column):
+    keeps_place = True
+
     def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
         super().__init__(field_of(array.name, array.spec), starts, gaps)
         self._array, self._first_rows = array, first_rows
@@ -219,7 +221,7 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
 def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array]:
     arrays = {}
     for name, about in entry.meta["arrays"].items():
-        spec, losses = parse_array(about["declared"], name), [Loss(*loss) for loss in about["losses"]]
+        spec, losses = parse_array(about["declared"], name), [LostRows(*loss) for loss in about["losses"]]
         arrays[name] = Array(store, name, spec, entry.arrays[name], lacking(spec.codecs, installed), losses)
     return arrays
 
@@ -236,11 +238,11 @@ def _no_ends(path: Location, found: Mapping[str, Any]) -> DataError:
     )
 
 
-def _lost_tail(array: Array, mismatch: Problem | None) -> list[Loss]:
-    return [] if mismatch is None else [Loss(array.spec.shape[0], 1 << 62, mismatch)]
+def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
+    return [] if mismatch is None else [LostRows(array.spec.shape[0], 1 << 62, mismatch)]
 
 
-def _placed(loss: Loss, array: Array, episodes: Episodes, ends: np.ndarray) -> Problem:
+def _placed(loss: LostRows, array: Array, episodes: Episodes, ends: np.ndarray) -> Problem:
     """With the episode and step at which it begins."""
     if not has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
         return Problem(loss.reason, field=array.key)

@@ -89,7 +89,9 @@ def _lost_places(subject: Subject, key: str) -> Iterator[tuple[int, int, str]]:
         failures = (found for found in blocks_of(column, subject.episodes) if isinstance(found, Failure))
         yield from ((episode, step, from_error(error)) for episode, step, error in failures)
     elif holes := column.holes():
-        rows = np.array(sorted(holes))
+        rows = np.fromiter(holes, np.int64)
+        if (absent := column.absent(rows)) is not None:  # which is no damage
+            rows = rows[~absent]
         episodes, firsts = np.unique(column.starts.searchsorted(rows, side="right") - 1, return_index=True)
         for episode, row in zip(episodes.tolist(), rows[firsts].tolist(), strict=True):
             yield episode, row - column.starts.item(episode), holes[row]

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import Column, Holes, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
-from demoreel.dataset.small_columns import MarkedColumn, SmallColumn, episode_text, is_small
+from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DataError, Problem, counted, facts_of, listing
 from demoreel.formats.conventions import is_channels_first
@@ -39,7 +39,6 @@ from demoreel.formats.hdf5.timesteps.index import (
     field_for,
 )
 from demoreel.runtime.executors import map_shards
-from demoreel.runtime.threads import Once
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft, Entry
@@ -58,64 +57,37 @@ _NAMES_SHOWN = 4
 def column_for(
     key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
 ) -> Column:
-    index = _Index(key, field, recordings, cache, version)
+    index = _FieldIndex(key, field, recordings, cache, version)
     if is_small(field):
         return MarkedColumn(field, starts, index)
     column = _Frames(field, starts, index)
     return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
 
 
-class _Index:
+class _FieldIndex(RowStatus):
     """What one pass over a field found: which rows it has, and their values or their offsets."""
 
     def __init__(self, key: str, field: Field, recordings: Sequence[Recording], cache: Cache, version: str) -> None:
+        load = partial(cache.load, ("timesteps field", key), (version, field), self._build)
+        super().__init__(field, load, FAULTY, self._why_unreadable)
         self.key, self.recordings, self._field = key, recordings, field
         self.file_starts = starts_of([len(recording.paths) for recording in recordings])
-        self.entry: Once[Entry] = Once(lambda: cache.load(("timesteps field", key), (version, field), self._build))
 
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return None if self._absent is None else self._absent[rows]
-
-    def require_readable(self, rows: np.ndarray) -> None:
-        if self._refused is None or not (refused := self._refused[rows]).any():
-            return
-        row = rows[refused.argmax()]
-        status = self.entry().arrays["status"][row]
-        if status == ABSENT:
-            what = "text" if self._field.kind == "text" else self._field.dtype
-            raise self.fault(row, f"has no value, and {what} has no NaN to stand for that")
-        raise self.fault(row, self.entry().meta["causes"][status - FAULTY])
-
-    def holes(self) -> dict[int, str]:
-        status, causes = self.entry().arrays["status"], self.entry().meta["causes"]
-        return {
-            row: str(self.fault(row, causes[status[row] - FAULTY])) for row in np.flatnonzero(status >= FAULTY).tolist()
-        }
-
-    def fault(self, row: int, cause: object) -> DataError:
+    def problem(self, row: int, cause: object) -> Problem:
         recording, path = self.place(row)
-        return DataError(
-            Problem(
-                f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field.",
-                facts_of(cause).get("code"),
-                file=recording.file.path,
-            )
-        )
+        text = f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
+        return Problem(text, facts_of(cause).get("code"), file=recording.file.path)
 
     def place(self, row: int) -> tuple[Recording, bytes]:
         number = int(self.file_starts.searchsorted(row, side="right")) - 1
         recording = self.recordings[number]
         return recording, b"%s/%s" % (recording.paths[row - self.file_starts[number]], as_name(self.key))
 
-    @cached_property
-    def _absent(self) -> np.ndarray | None:
-        absent = self.entry().arrays["status"] == ABSENT
-        return absent if absent.any() else None
-
-    @cached_property
-    def _refused(self) -> np.ndarray | None:
-        refused = self.entry().arrays["status"] >= (FAULTY if self._field.dtype.kind in "fc" else ABSENT)
-        return refused if refused.any() else None
+    def _why_unreadable(self, row: int) -> Problem:
+        if (status := self.entry().arrays["status"][row]) != ABSENT:
+            return self.problem(row, self.entry().meta["causes"][status - FAULTY])
+        what = "text" if self._field.kind == "text" else self._field.dtype
+        return self.problem(row, f"has no value, and {what} has no NaN to stand for that")
 
     def _build(self) -> Draft:
         from demoreel.formats.hdf5.timesteps.indexing import gather_values, locate_frames
@@ -126,7 +98,7 @@ class _Index:
 class _Frames(Column):
     """Values too large to hold, read from the file straight into the batch."""
 
-    def __init__(self, field: Field, starts: np.ndarray, index: _Index) -> None:
+    def __init__(self, field: Field, starts: np.ndarray, index: _FieldIndex) -> None:
         super().__init__(field, starts)
         self._index = index
         self._files = [recording.file for recording in index.recordings]
@@ -134,15 +106,15 @@ class _Frames(Column):
     def prepare(self) -> None:
         self._index.entry()
 
-    def holes(self) -> dict[int, str]:
-        return self._index.holes()
+    def holes(self) -> Holes:
+        return self._index.holes
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._index.absent(rows)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         index, size = self._index, self.field.nbytes
-        index.require_readable(rows)
+        index.holes.require_readable(rows)
         offsets = index.entry().arrays["offsets"][rows]
         files = index.file_starts.searchsorted(rows, side="right") - 1
         others = offsets == THROUGH_H5PY
@@ -165,7 +137,7 @@ class _Frames(Column):
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
                     out[rows == row] = stored.values(self.field)
                 except DataError as error:
-                    raise self._index.fault(row, error) from None
+                    raise DataError(self._index.problem(row, error)) from None
 
 
 def episode_meta(file: SourceFile, episode: RecordedEpisode) -> dict[str, Any]:
