@@ -18,6 +18,9 @@ class DataError(Exception):
         Failed: ... has no field 'actoin'. Did you mean 'action'? ...
     """
 
+    def __init__(self, text: str = "", code: str | None = None, **facts: Any) -> None:
+        super().__init__(Problem(text, code, **facts))
+
 
 class DataWarning(UserWarning):
     """A dataset is usable, but part of it is missing or its use looks like a mistake.
@@ -40,6 +43,14 @@ class TransientError(DataError):
 
     It is no DamageError, so it is never cached, packed or reported as a finding. It ends the operation.
     """
+
+
+class FileSystemError(TransientError):
+    """This machine cannot read a file, for want of permission or because of its disk."""
+
+
+# For code that leaves a whole local file out, says so, and stores nothing about it.
+UNREADABLE = (DamageError, FileSystemError)
 
 
 class PathNotFoundError(DamageError, FileNotFoundError):

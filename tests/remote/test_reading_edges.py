@@ -16,11 +16,10 @@ from builders.command_line import run
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.servers.server import Reply, file_reply, serving
 from builders.servers.traffic import Traffic
+from demoreel.errors import UNREADABLE
 from demoreel.runtime.threads import thread_pool
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.remote import retries, services
 from demoreel.storage.remote.file import RemoteFile
 
@@ -78,15 +77,15 @@ def test_a_file_that_cannot_be_fetched_is_not_left_out(web, small, name):
         dr.open(location)
 
 
-def test_guarded_work_fails_with_a_request_that_it_caught_and_makes_no_more(web):
+def test_a_failed_request_ends_work_that_passes_over_damage(web):
     folder = as_path(web.fresh())
     rule = web.traffic.fail(403)
-    with pytest.raises(dr.DataError, match="closed to you"), failing_on_outage(folder):
+    with pytest.raises(dr.DataError, match="closed to you"):
         for name in "abc":
-            with suppress(dr.DataError):
+            with suppress(*UNREADABLE):
                 (folder / name).exists()
     assert rule.hits == 1
-    with failing_on_outage(f"{folder}/a"), suppress(dr.DataError):
+    with suppress(dr.DataError):
         (folder / "ab").exists()
 
 
@@ -96,8 +95,7 @@ def test_a_replaced_object_is_not_remembered_as_damage(web):
     web.write(location, b"new")
     with pytest.raises(dr.DataError, match="changed") as raised:
         file.open().read(0, 3)
-    with pytest.raises(dr.DataError):
-        raise_if_transient(raised.value)
+    assert not isinstance(raised.value, UNREADABLE)
 
 
 def test_a_block_that_arrives_after_the_cache_was_looked_at_is_not_fetched_again(web):

@@ -15,10 +15,9 @@ from ray.exceptions import RayError, RayTaskError
 from demoreel.cluster.entries import Parcels, adopt
 from demoreel.cluster.shipping import Shipment
 from demoreel.cluster.worker import Board, Outcome, run_task
-from demoreel.errors import ClusterError, DataError, DataWarning
+from demoreel.errors import ClusterError, DataWarning
 from demoreel.runtime.executors import Advance, Shards
 from demoreel.runtime.threads import Item, Result
-from demoreel.storage.outages import requesting
 from demoreel.storage.outputs import write_whole
 from demoreel.version import __version__
 
@@ -51,13 +50,7 @@ class RayExecutor:
             stack.callback(_stop, running)
             for start in range(0, count, size):
                 running[task.remote(shipment, range(count)[start : start + size], marker, board)] = start
-            try:
-                return _gathered(running, _Progress(advance, board), stops_at_once=shards.output is not None)
-            except DataError as error:
-                # A worker's failed request counts as one of this process, so that no reader here works around it.
-                if shipment.remote and isinstance(error.__cause__, OSError):
-                    stack.enter_context(requesting(shipment.remote))
-                raise
+            return _gathered(running, _Progress(advance, board), stops_at_once=shards.output is not None)
 
 
 class _Progress:

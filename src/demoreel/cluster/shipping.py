@@ -50,7 +50,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return threading.Lock, ()
         if isinstance(value, _MEMO) and inspect.ismethod(value.__wrapped__):  # one object's own, which has no name
             return _memo, (value.__wrapped__, value.cache_parameters())
-        if isinstance(value, BaseException) and value.__cause__:  # which tells a passing fault from a lasting one
+        if isinstance(value, BaseException) and value.__cause__:  # which pickle would drop
             return _caused, (value.__reduce__(), portable(value.__cause__))
         if isinstance(value, Column):
             raise AssertionError("Work for a cluster holds a column. It must hold the dataset and the key.")
@@ -137,7 +137,6 @@ class Shipment:
     release: str
     name: str
     cargo: Any
-    remote: str | None  # a remote location that the work reads
 
     @classmethod
     def of(cls, value: object, parcels: Parcels) -> "Shipment":
@@ -149,8 +148,7 @@ class Shipment:
         files, paths = ([], []) if pickler.holds_a_dataset else _witnesses(pickler)  # opening it tells more
         entries = [parcel for dataset in pickler.datasets for parcel in parcels.all_of(dataset)]
         cargo = _Cargo(out.getvalue(), list(pickler.datasets), entries, files, paths)
-        read = [*map(str, [*pickler.datasets, *paths]), *(file.path for file in files)]
-        return cls(release(), uuid.uuid4().hex, ray.put(cargo), next(filter(is_remote, read), None))
+        return cls(release(), uuid.uuid4().hex, ray.put(cargo))
 
     def opened(self) -> "Opened":
         if self.release != release():

@@ -3,7 +3,6 @@
 import time
 import traceback
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +11,6 @@ from demoreel.cluster.entries import Used, collecting
 from demoreel.cluster.shipping import Shipment, pickled, portable, this_node
 from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
 from demoreel.storage.locations import Location, look_again
-from demoreel.storage.outages import failing_on_outage
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
@@ -59,9 +57,7 @@ def run_task(shipment: Shipment, positions: range, marker: Location | None, boar
                 _require_seen(marker)
             opened = shipment.opened()
             work, items = opened.value
-            # The driver's own guard does not reach here. Writers deal with their failed requests themselves.
-            guard = failing_on_outage() if marker is None else nullcontext()
-            with guard, collecting(opened.datasets, opened.parcels) as used:
+            with collecting(opened.datasets, opened.parcels) as used:
                 results = [work(items[position], advance) for position in positions]
         except Exception as error:
             failure = portable(error)

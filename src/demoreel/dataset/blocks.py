@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure, runs, starts_of
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE
 
 _BLOCK_VALUES = 1 << 20
 
@@ -73,7 +73,7 @@ def _read(column: Column, episodes: np.ndarray) -> Iterator[Block | Failure]:
         if not len(rows):
             return
         column.read(rows, values := np.empty((len(rows), *column.field.shape), column.field.dtype))
-    except DataError as error:
+    except UNREADABLE as error:
         if len(episodes) == 1:
             position, cause = first_failure(column, rows) or (0, error)
             yield Failure(episodes.item(0), steps.item(position), cause)

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.dataset.row_runs import RowRuns
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 
 
 class Gap(NamedTuple):
@@ -55,7 +55,7 @@ class Holes(Mapping[int, str]):
     def require_readable(self, rows: np.ndarray) -> None:
         """Raise DataError for the first of `rows` that is a hole."""
         if len(self._edges) and (is_hole := self.covers(rows)).any():
-            raise DataError(self._reason(rows.item(is_hole.argmax())))
+            raise DamageError(self._reason(rows.item(is_hole.argmax())))
 
     def __getitem__(self, row: int) -> str:
         if not self.covers(np.array(row)):
@@ -178,7 +178,7 @@ class Column(ABC):
         if self.gaps:
             for episode, step in zip(episodes.tolist(), steps.tolist(), strict=True):
                 if episode in self.gaps and step >= self.gaps[episode].first_step:
-                    raise DataError(self.gaps[episode].reason)
+                    raise DamageError(self.gaps[episode].reason)
         return episodes, steps
 
 
@@ -289,7 +289,7 @@ def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None
     for row, value in zip(distinct, column.each(np.array(distinct, np.int64)), strict=True):
         if value.shape != field.shape or value.dtype != field.dtype:
             resizing_helps = field.is_picture and value.shape[:2] != field.shape[:2]
-            raise DataError(
+            raise DamageError(
                 f"A step is {value.dtype} {value.shape}, but the field is {field.dtype} {field.shape}."
                 + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, read_through_each, starts_of
 from demoreel.dataset.field import MIXED_FLIP, Field, order_by_name
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.runtime.threads import Once
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
@@ -79,7 +79,7 @@ class _PerFrame(ChangedColumn):
 def cast(column: Column, dtype: np.dtype) -> Column:
     def change(stored: np.ndarray) -> np.ndarray:
         if stored.dtype.kind == "f" and dtype.kind != "f" and not np.isfinite(stored).all():
-            raise DataError(f"it is absent or not finite, which {dtype} cannot hold. Leave it as floats.")
+            raise DamageError(f"it is absent or not finite, which {dtype} cannot hold. Leave it as floats.")
         return stored.astype(dtype)
 
     return column if column.field.dtype == dtype else ChangedColumn(column, change, replace(column.field, dtype=dtype))
@@ -128,7 +128,7 @@ class ColoursByEpisode(_PerFrame):
         orders = self._orders[self.locate(rows)[0]].tolist()
         for order, frame in zip(orders, self.inner.each(rows), strict=True):
             if order == "unknown":
-                raise DataError(self._refusal)
+                raise DamageError(self._refusal)
             yield self.change(frame) if order == "bgr" else frame
 
 

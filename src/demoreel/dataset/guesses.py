@@ -19,8 +19,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Roles
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError
-from demoreel.storage.outages import failing_on_outage
+from demoreel.errors import UNREADABLE
 
 _MOST_EPISODES, _MOST_STEPS, _MOST_DIMENSIONS = 12, 1000, 128
 _FEWEST_STEPS = 30
@@ -52,11 +51,10 @@ def _motions(data: View, keys: list[str]) -> dict[str, Any]:
         return {}
     episodes = []
     for position in np.unique(np.linspace(0, len(data) - 1, min(len(data), _MOST_EPISODES)).astype(int)):
-        with failing_on_outage(data.path):
-            try:
-                episodes.append((_joined(data, position, keys), _joined(data, position, state_keys)))
-            except DataError:  # which `check` and any read of that episode report
-                continue
+        try:
+            episodes.append((_joined(data, position, keys), _joined(data, position, state_keys)))
+        except UNREADABLE:  # which `check` and any read of that episode report
+            continue
     if sum(max(0, len(actions) - len(_LAGS)) for actions, _ in episodes) < _FEWEST_STEPS:
         return {}
     motions = _classify(episodes)

@@ -23,9 +23,8 @@ import numpy as np
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, PathNotFoundError, counted, listing
+from demoreel.errors import DamageError, DataError, PathNotFoundError, counted, listing
 from demoreel.storage.documents import read_document, version_fault
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.locations import as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
@@ -331,8 +330,7 @@ class Contents:
         if (number, key) not in self._checksums:
             try:
                 checksum = hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
-            except DataError as error:
-                raise_if_transient(error)  # raises unless it is damage
+            except DamageError:
                 checksum = None
             self._checksums[number, key] = checksum
         return self._checksums[number, key]
@@ -341,7 +339,7 @@ class Contents:
         """Each step's values in ascending order. Of a large field, only the middle step's."""
         episode, stored = EpisodeView(self.source, number), self.source.columns[key].field
         if stored.dtype.kind not in "buif":
-            raise DataError(f"{key!r} holds no numbers.")
+            raise DamageError(f"{key!r} holds no numbers.")
         values = episode[key][slice(len(episode)) if is_small(stored) else [len(episode) // 2]]
         with np.errstate(over="ignore"):
             numbers = np.nan_to_num(values.reshape(len(values), -1).astype("<f4"))

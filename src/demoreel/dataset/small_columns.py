@@ -11,11 +11,10 @@ import numpy as np
 from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, Problem
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
-from demoreel.storage.file_errors import raise_if_transient
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20
@@ -222,8 +221,8 @@ def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
     out = np.empty((len(rows), *column.field.shape), column.field.dtype)
     try:
         column.read(rows, out)
-    except DataError as error:
-        return raise_if_transient(error)
+    except DamageError as error:
+        return error
     return out
 
 

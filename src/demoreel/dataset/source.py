@@ -97,7 +97,8 @@ class Source:
         raise unknown_name("field", key, self.columns, self.path)
 
     def read_error(self, key: str, episode: int, step: int, cause: Exception) -> DataError:
-        return DataError(f"Cannot read {key!r} of episode {self.ids[episode]}, step {step}: {cause}")
+        kind = type(cause) if isinstance(cause, DataError) else DataError  # damage stays damage, an outage an outage
+        return kind(f"Cannot read {key!r} of episode {self.ids[episode]}, step {step}: {cause}")
 
 
 @dataclass(frozen=True)

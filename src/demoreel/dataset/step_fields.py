@@ -23,7 +23,7 @@ from demoreel.dataset.guesses import is_named_action, with_evidence
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.rotations import from_matrices, to_matrices
 from demoreel.dataset.view import View
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 
 _SUMMED = ("joint", *AXES, "gripper", "other")
 _SLACK = 0.01  # of a step, since the times are float32
@@ -184,7 +184,7 @@ class Restamped(ChangedColumn):
                     seconds = (length - 1) / self._new_fps + (old_step - steps[-1]) / self._old_fps
                 message["timestamp"] = np.float32(seconds).item()
         except (ValueError, TypeError, KeyError) as error:
-            raise DataError(f"{PERSISTENT!r} holds no list of timed messages ({error}). Drop that field.") from error
+            raise DamageError(f"{PERSISTENT!r} holds no list of timed messages ({error}). Drop that field.") from error
         return json.dumps(messages, ensure_ascii=False)
 
 
@@ -309,9 +309,7 @@ class _Restated(ChangedColumn):
         values = np.empty((readable, *self.field.shape), self.field.dtype)
         try:
             recorded.read(recorded.starts[episode] + np.arange(readable), values)
-        except DataError as error:
-            if isinstance(error.__cause__, OSError):  # a failed read says nothing about the data
-                raise
+        except DamageError:
             return values[:0].reshape(-1)
         values = values.reshape(-1)
         if readable < before:

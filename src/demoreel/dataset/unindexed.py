@@ -13,10 +13,9 @@ from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.source import Catalog, Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, counted, listing
+from demoreel.errors import UNREADABLE, DataError, counted, listing
 from demoreel.runtime.threads import Once
 from demoreel.storage.locations import Location
-from demoreel.storage.outages import failing_on_outage
 
 FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the cache then keeps for every view
 _VIEWS_KEPT = 16
@@ -167,7 +166,7 @@ class Unindexed(View):
     def _representative(self) -> View:
         """What tells the fields and their meaning: the first episode, until all are indexed."""
         if self._found is None and len(self._chosen):
-            with failing_on_outage(self.path), suppress(DataError):  # that one is lost
+            with suppress(*UNREADABLE):  # that one is lost
                 return self.first()
         return self
 

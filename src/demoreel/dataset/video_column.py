@@ -1,6 +1,7 @@
 """A camera whose frames are in MP4 files."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -8,14 +9,13 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, runs
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import DamageError, Problem, counted
 from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 
 # An episode's video, and its span there in seconds.
@@ -114,7 +114,7 @@ class VideoColumn(DecodedColumn):
     def _frames(self, video: VideoIndex, episode: int, steps: np.ndarray) -> list[int]:
         frames = self._match(video.frame_times, episode, steps)
         if frames.min() < 0:
-            raise DataError(self._no_frame(video, episode, steps.item(frames.argmin())))
+            raise DamageError(self._no_frame(video, episode, steps.item(frames.argmin())))
         return frames.tolist()
 
     def _match(self, frame_times: np.ndarray, episode: int, steps: np.ndarray) -> np.ndarray:
@@ -153,8 +153,8 @@ class VideoColumn(DecodedColumn):
                 video = self._span(episode) if self._camera.is_glanced_at else self._video(file)
                 lost = steps[self._match(video.frame_times, episode, steps) < 0].tolist()
                 reasons = {step: gap.reason if gap else self._no_frame(video, episode, step) for step in lost}
-            except DataError as error:
-                reasons = dict.fromkeys(steps.tolist(), str(raise_if_transient(error)))
+            except DamageError as error:
+                reasons = dict.fromkeys(steps.tolist(), str(error))
             holes |= {self.starts.item(episode) + step: reason for step, reason in reasons.items()}
         return holes
 
@@ -168,7 +168,5 @@ class VideoColumn(DecodedColumn):
 
 
 def _index_video(cache: Cache, file: SourceFile) -> None:
-    try:
+    with suppress(DamageError):  # damage is for a read of the video to report
         VideoIndex.of(file, cache)
-    except DataError as error:
-        raise_if_transient(error)  # damage is for a read of the video to report

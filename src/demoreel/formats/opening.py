@@ -15,13 +15,12 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, DataWarning, Problem, counted, listing, unknown_name
+from demoreel.errors import DamageError, DataError, DataWarning, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
 from demoreel.runtime.threads import map_files
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
@@ -111,13 +110,11 @@ def _open_all(root: Location, options: OpenOptions) -> View:
     chosen = None if split is None else source.splits[split]
     if not len(source.ids if chosen is None else chosen):
         what = "no episode" if split is None else f"no episode of the split {split!r}"
-        raise DataError(
-            Problem(
-                f"{root} holds {what} with readable steps.{_problem_list(source)}",
-                "empty-episode",
-                file=root,
-                parts=source.missing or None,
-            )
+        raise DamageError(
+            f"{root} holds {what} with readable steps.{_problem_list(source)}",
+            "empty-episode",
+            file=root,
+            parts=source.missing or None,
         )
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
@@ -128,8 +125,7 @@ def _open_all(root: Location, options: OpenOptions) -> View:
 def _catalog(root: Location, options: OpenOptions, always: bool = False) -> Catalog | None:
     """For a dataset that is better left unindexed for now."""
     read = getattr(registry.format_named(str(options.format)), "declared", None)
-    with failing_on_outage(root):
-        catalog: Catalog | None = read and read(root, options, always)
+    catalog: Catalog | None = read and read(root, options, always)
     if catalog is not None and options.task is not None:
         catalog = replace(catalog, tasks=[options.task] * len(catalog.ids))
     return catalog if catalog is None or options.fps is None else replace(catalog, fps=float(options.fps))
@@ -144,8 +140,7 @@ def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Vi
 
 
 def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:
-    with failing_on_outage(catalog.path):
-        source = catalog.read(ids)
+    source = catalog.read(ids)
     return None if source is None else _completed(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
 
 
@@ -212,11 +207,10 @@ def _read_again(root: Location, options: OpenOptions) -> Source:
 
 
 def _read(root: Location, options: OpenOptions) -> Source:
-    with failing_on_outage(root):
-        source = registry.format_named(str(options.format)).read(root, options)
-        if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
-            map_files(_read_through, list(source.columns.values()), "Reading everything")
-        return _completed(source, options)
+    source = registry.format_named(str(options.format)).read(root, options)
+    if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
+        map_files(_read_through, list(source.columns.values()), "Reading everything")
+    return _completed(source, options)
 
 
 def _read_through(column: Column) -> None:

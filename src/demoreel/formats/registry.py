@@ -7,11 +7,10 @@ from importlib import import_module
 from typing import Literal, Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
+from demoreel.errors import UNREADABLE, DataError, UnknownNameError, listing, unknown_name
 from demoreel.storage.files import content_file
 from demoreel.storage.folders import children, require_existing
 from demoreel.storage.locations import Location, is_remote
-from demoreel.storage.outages import failing_on_outage
 
 ENTRY_POINT_GROUP = "demoreel.formats"
 _BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "zarr", "ros", "hdf5")
@@ -76,14 +75,13 @@ def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
         for candidate in level[: _SEARCH_FOLDERS - visited]:
             visited += 1
             try:
-                with failing_on_outage(path):
-                    name = _recognized(candidate, wanted)
+                name = _recognized(candidate, wanted)
                 if name:
                     found.append((candidate, name))
                 elif candidate.is_dir():
                     below += [child for child in children(candidate) if child.is_dir() or _is_zip(child)]
-            except (DataError, OSError):
-                if candidate == path or is_remote(path):  # or a failed request could hide one of two datasets
+            except (*UNREADABLE, OSError):
+                if candidate == path:
                     raise
         level = below
     if len(found) == 1 and visited < _SEARCH_FOLDERS:

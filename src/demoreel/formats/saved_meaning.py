@@ -17,7 +17,7 @@ from demoreel.dataset.description import Description, described, description_of,
 from demoreel.dataset.field import MIXED_FLIP, Field, Kind
 from demoreel.dataset.meaning import ORIGINS, Meaning, Roles
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.documents import version_fault
@@ -71,9 +71,7 @@ def with_meaning_file(source: Source, path: Location, episodes: int) -> Source:
     source = replace(source, version=(source.version, file), files=lambda: [*files(), file])
     try:
         saved = read_json(path)
-    except DataError as error:
-        if isinstance(error.__cause__, OSError):  # a failed read says nothing about the file
-            raise
+    except DamageError:
         saved = {}
     return with_saved_meaning(source, saved, path, lambda saved: _has_files(source.path, saved, episodes))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError
 from demoreel.storage import limits
 
 _JPEG = b"\xff\xd8\xff"
@@ -24,9 +24,7 @@ def looks_encoded(head: bytes) -> bool:
 
 def require_frame(data: bytes | bytearray, where: object) -> None:
     if not any(data[:MAGIC_BYTES]):
-        raise DataError(
-            Problem(f"{where} holds an empty frame: the recorder stored no image for this step.", "empty-frame")
-        )
+        raise DamageError(f"{where} holds an empty frame: the recorder stored no image for this step.", "empty-frame")
 
 
 def decode_image(
@@ -49,8 +47,8 @@ def decode_image(
     except (DataError, MemoryError):
         raise
     except Exception as error:  # decoders raise a dozen unrelated types on bad bytes
-        raise DataError(
-            Problem(f"{where} holds a frame that does not decode ({error}). It is cut off or corrupt.", "corrupt-file")
+        raise DamageError(
+            f"{where} holds a frame that does not decode ({error}). It is cut off or corrupt.", "corrupt-file"
         ) from error
 
 

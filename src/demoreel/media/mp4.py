@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.storage.files import OpenFile, SourceFile
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
@@ -38,28 +38,24 @@ def declared_frames(file: SourceFile) -> int | None:
     """
     opened = file.open()
     if file.size >= 8 and opened.read(4, 4) not in _FIRST_BOXES:
-        raise DataError(
-            Problem(
-                f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.",
-                "corrupt-file",
-                file=file.path,
-            )
+        raise DamageError(
+            f"{file.path} is not an MP4 file. Remux it with `ffmpeg -i IN -c copy OUT.mp4`.",
+            "corrupt-file",
+            file=file.path,
         )
     top = dict(_boxes(opened, (0, file.size)))
     if b"moov" not in top:
-        raise DataError(
-            Problem(
-                f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.",
-                "cut-off-file",
-                file=file.path,
-            )
+        raise DamageError(
+            f"{file.path} has no frame index (moov box), as an unfinished write or copy leaves it.",
+            "cut-off-file",
+            file=file.path,
         )
     if b"moof" in top:
         return None
     track = _video_track(opened, top[b"moov"])
     settings = _find(opened, track, *_SAMPLE_TABLE, b"stsd")
     if settings and int.from_bytes(opened.read(settings[0] + 4, 4), "big") > 1:
-        raise DataError(f"{file.path} changes its codec settings midway. Encode it again with FFmpeg.")
+        raise DamageError(f"{file.path} changes its codec settings midway. Encode it again with FFmpeg.")
     sizes = _find(opened, track, *_SAMPLE_TABLE, b"stsz")
     return int.from_bytes(opened.read(sizes[0] + 8, 4), "big") if sizes else None
 
@@ -135,7 +131,7 @@ def _video_track(opened: OpenFile, movie: tuple[int, int]) -> tuple[int, int]:
         handler = _find(opened, track, b"mdia", b"hdlr") if kind == b"trak" else None
         if handler and opened.read(handler[0] + 8, 4) == b"vide":
             return track
-    raise DataError(f"{opened.path} has no video track.")
+    raise DamageError(f"{opened.path} has no video track.")
 
 
 def _find(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> tuple[int, int] | None:
@@ -157,12 +153,10 @@ def _boxes(opened: OpenFile, span: tuple[int, int]) -> Iterator[tuple[bytes, tup
         header = 16 if size == 1 else 8
         size = int.from_bytes(opened.read(start + 8, 8), "big") if size == 1 else size or end - start
         if not header <= size <= end - start:
-            raise DataError(
-                Problem(
-                    f"{opened.path} is cut off, as an unfinished write or copy leaves it. Copy it again.",
-                    "cut-off-file",
-                    file=opened.path,
-                )
+            raise DamageError(
+                f"{opened.path} is cut off, as an unfinished write or copy leaves it. Copy it again.",
+                "cut-off-file",
+                file=opened.path,
             )
         yield kind, (start + header, start + size)
         start += size

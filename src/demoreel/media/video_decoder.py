@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import Stream, VideoIndex, carries_settings
 from demoreel.storage.scattered import Span, looking_ahead
@@ -39,7 +39,7 @@ def decode_frames(video: VideoIndex, frames: Sequence[int], depth: DepthScale | 
         for group in looking_ahead(video.file.path, _passes(video, frames), partial(_packets, video)):
             yield from decoder.decode(video, group, depth)
     except av.FFmpegError as error:
-        raise DataError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
+        raise DamageError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
     idle[video.stream] = decoder
     if len(idle) > _DECODERS_PER_THREAD:
         del idle[next(iter(idle))]
@@ -97,7 +97,7 @@ class _Decoder:
                     done += 1
                     if done == len(frames):
                         return
-        raise DataError(f"{video.file.path}: frame {frames[done]:,} does not decode. The video is corrupt.")
+        raise DamageError(f"{video.file.path}: frame {frames[done]:,} does not decode. The video is corrupt.")
 
     def _pictures(self, video: VideoIndex, first: int, last: int) -> Iterator[Any]:
         """Each picture carries its packet's number as its `pts`, so that no other can be mistaken for it."""
@@ -128,7 +128,7 @@ class _Decoder:
         if depth is None and not holds_depth(stored):
             return self._to_rgb(picture)
         kind = "colour" if depth is None else "depth"
-        raise DataError(f"{path} has {stored} pixels, unlike the camera's other videos, which hold {kind}.")
+        raise DamageError(f"{path} has {stored} pixels, unlike the camera's other videos, which hold {kind}.")
 
     def _to_rgb(self, picture: Any) -> np.ndarray:
         """Older PyAV follows colour tags only if source and target differ, and then keeps them for later frames."""

@@ -5,7 +5,7 @@ Look at the kinds of unit in an H.264 or HEVC packet, as MP4 stores them: each i
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import dropwhile, takewhile
@@ -13,12 +13,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.media.mp4 import Orientation, declared_orientation
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.file_errors import raise_if_transient
+from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
 
 _H264_PLAIN_SLICES = {1, 2}
@@ -63,11 +63,9 @@ class VideoIndex:
     def of_span(cls, file: SourceFile, cache: Cache, start: float, stop: float) -> "VideoIndex":
         """Holds at least the frames between these times, and reads little else. Numbers count within it."""
         if stop < math.inf and not cache.has(("video", file.path)):
-            try:
+            with suppress(DamageError):  # the whole video tells what is amiss
                 name = ("video", file.path, start, stop)
                 return cls._stored(file, cache.load(name, file, lambda: _scan(file, (start, stop))))
-            except DataError as error:
-                raise_if_transient(error)  # the whole video tells what is amiss
         return cls.of(file, cache)
 
     @classmethod
@@ -99,18 +97,16 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
     try:
         with file.path_or_stream() as source, _open_mp4(source) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
-                raise DataError(f"{file.path} has no video track that FFmpeg can decode.")
+                raise DamageError(f"{file.path} has no video track that FFmpeg can decode.")
             stream = container.streams.video[0]
             pixels = stream.codec_context.height * stream.codec_context.width
             limits.require_within(file.path, "pixels in a frame", pixels, limits.MAX_IMAGE_PIXELS)
             yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise DataError(
-            Problem(
-                f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt.",
-                "corrupt-file",
-                file=file.path,
-            )
+        raise error_class(error)(
+            f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt.",
+            "corrupt-file",
+            file=file.path,
         ) from error
 
 
@@ -203,12 +199,8 @@ def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
     shown = shown[np.argsort(pts[shown], kind="stable")]
     keys = np.flatnonzero(is_key)
     if not len(shown) or not len(keys):
-        raise DataError(
-            Problem(
-                f"{file.path} holds no frame that can be decoded. It is cut off or corrupt.",
-                "corrupt-file",
-                file=file.path,
-            )
+        raise DamageError(
+            f"{file.path} holds no frame that can be decoded. It is cut off or corrupt.", "corrupt-file", file=file.path
         )
     # By display time, not position: in an open GOP, frames stored after a key frame but shown before it
     # depend on the group before.

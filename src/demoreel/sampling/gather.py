@@ -180,7 +180,7 @@ class Gatherer:
                     output, where, (piece.start or 0) + position // rows.shape[1], rows.flat[position]
                 )
                 if isinstance(cause, DataError):
-                    raise DataError(f"{message}: {cause}") from cause.__cause__
+                    raise type(cause)(f"{message}: {cause}") from cause.__cause__
                 raise RuntimeError(f"{message}: {cause!r}") from cause
         output.bound.finish(out, following, planned.is_pad[piece])
 

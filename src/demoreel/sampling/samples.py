@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, DataWarning
+from demoreel.errors import DamageError, DataWarning
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
@@ -249,7 +249,7 @@ class Samples(BatchSource):
             if field.kind == "numeric" and key != STEP:
                 column = ordered_like(column_of(self._data.source, key), field)
                 values = np.empty((len(steps), *field.shape), field.dtype)
-                with suppress(DataError):  # in a gap: the other fields must tell
+                with suppress(DamageError):  # in a gap: the other fields must tell
                     column.read(column.starts[episodes] + steps, values)
                     identity[f"values of {key}"] = digest(values.tolist())[:16]
         return identity

@@ -15,7 +15,6 @@ from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import remove, renamed_into
 from demoreel.version import __version__
 
@@ -75,8 +74,7 @@ class Cache:
         if stored := self.store(name, depends_on, build):
             with suppress(OSError, DataError):  # cleared by another process since it was verified
                 return stored.load()
-        with failing_on_outage(self.dataset):
-            return build().in_memory()
+        return build().in_memory()
 
     def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
         """The entry on disk, built now if need be. None if the cache cannot be written."""
@@ -139,7 +137,7 @@ def _current(path: Path, fingerprint: str) -> StoredEntry | None:
 def _write(dataset: Location, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
     partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
     # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
-    with renamed_into(path, partial, durable=False) as out, failing_on_outage(dataset):
+    with renamed_into(path, partial, durable=False) as out:
         draft = build()
         draft.write(out, fingerprint)
     if not draft.blobs:

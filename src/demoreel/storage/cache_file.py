@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, Problem
 from demoreel.storage.files import OpenFile, SourceFile
 
 MAPPED_PAST_BYTES = 64 << 20
@@ -179,7 +179,7 @@ class StoredEntry:
         if zlib.crc32(data) != checksum:
             with suppress(OSError):
                 Path(self.file.path).unlink()
-            raise DataError(f"{self.file.path} is damaged. Run `demoreel cache clear`.")
+            raise DamageError(f"{self.file.path} is damaged. Run `demoreel cache clear`.")
         return data
 
     def load(self) -> Entry:

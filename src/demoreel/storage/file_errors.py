@@ -1,11 +1,10 @@
 """Say why a file cannot be read, and tell a fault that may pass from damage."""
 
 import errno
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, FileSystemError, Problem, TransientError
 from demoreel.storage.locations import Location
 
 _PASSING = (
@@ -20,13 +19,9 @@ _PASSING = (
 )
 
 
-def changed_file(path: str, is_certain: bool = True) -> DataError:
+def changed_file(path: str, is_certain: bool = True) -> TransientError:
     verb, doubt = ("has changed", "") if is_certain else ("was touched", ", and may hold other data, as after `cp -p`")
-    error = DataError(f"{path} {verb} since the dataset was opened{doubt}. Open the dataset again.")
-    error.__cause__ = OSError(
-        errno.ESTALE, os.strerror(errno.ESTALE)
-    )  # a change is no damage, so it counts as transient
-    return error
+    return TransientError(f"{path} {verb} since the dataset was opened{doubt}. Open the dataset again.")
 
 
 def missing_file(path: str | Location) -> Problem:
@@ -35,15 +30,13 @@ def missing_file(path: str | Location) -> Problem:
 
 def unreadable(path: str | Location, error: OSError) -> DataError:
     if isinstance(error, FileNotFoundError):
-        return DataError(missing_file(path))
-    return DataError(Problem(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path))
+        return DamageError(missing_file(path))
+    return error_class(error)(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path)
 
 
-def raise_if_transient(error: DataError) -> DataError:
-    """Raise the error if the system failed, as that may pass. Otherwise it is damage, and is returned to be noted."""
-    if isinstance(error.__cause__, OSError) and error.__cause__.errno in _PASSING:
-        raise error
-    return error
+def error_class(cause: BaseException) -> type[DataError]:
+    """Tell whether an error that a library raised is the fault of this machine or of the file."""
+    return FileSystemError if isinstance(cause, OSError) and cause.errno in _PASSING else DamageError
 
 
 @contextmanager

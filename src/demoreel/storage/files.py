@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, FileSystemError
 from demoreel.runtime.threads import at_fork
-from demoreel.storage.file_errors import changed_file, naming_os_errors, unreadable
+from demoreel.storage.file_errors import changed_file, missing_file, naming_os_errors, unreadable
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.streams import Stream
@@ -54,16 +54,16 @@ class SourceFile(NamedTuple):
         except OSError as error:
             raise unreadable(place, error) from error
         except ValueError as error:  # metadata can name a file with a null byte
-            raise DataError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
+            raise DamageError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def open(self) -> "OpenFile":
         """The pooled descriptor, which stays open while the result is referenced."""
-        try:  # not `naming_os_errors`, which would double the cost of a call made for every frame
+        try:
             opened = _pool.get(self)
             opened.require_version(self)
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise self._unreadable(error) from error
         return opened
 
     @contextmanager
@@ -88,33 +88,35 @@ class SourceFile(NamedTuple):
 
     def require_unchanged(self) -> None:
         """For libraries that open the file by its path."""
-        with naming_os_errors(self.path):
+        try:
             self._require_same(cast(os.stat_result, as_path(self.path).stat()))
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> DataError:
+        has_vanished = isinstance(error, FileNotFoundError) and self.size > 0  # which is a change, and no damage
+        return FileSystemError(missing_file(self.path)) if has_vanished else unreadable(self.path, error)
 
     def accept_copy(self) -> None:
         """On another machine, take the file under this path for this one, if it has the size and modification time."""
         if (here := SourceFile.at(self.path))[:3] != self[:3]:
-            raise DataError(f"Its {self.path} has another size or time.")
+            raise DamageError(f"Its {self.path} has another size or time.")
         if here != self:
             _excused[self] = here.touched_ns, ""
 
     def require_content(self) -> None:
         """Refuse the two stand-ins that downloads leave behind: an empty file and a Git LFS pointer."""
         if self.size == 0:
-            raise DataError(
-                Problem(
-                    f"{self.path} is empty, as an unfinished write or copy leaves it. Copy it again.",
-                    "empty-file",
-                    file=self.path,
-                )
+            raise DamageError(
+                f"{self.path} is empty, as an unfinished write or copy leaves it. Copy it again.",
+                "empty-file",
+                file=self.path,
             )
         if len(_LFS_POINTER) < self.size < 1024 and self.open().read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-            raise DataError(
-                Problem(
-                    f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
-                    "pointer-file",
-                    file=self.path,
-                )
+            raise DamageError(
+                f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+                "pointer-file",
+                file=self.path,
             )
 
     def _require_same(self, status: os.stat_result, opened: "OpenFile | None" = None) -> None:
@@ -186,19 +188,15 @@ class OpenFile:
 
     def lacks(self, offset: int, size: int) -> DataError:
         if size < 0 or not 0 <= offset <= _MAX_OFFSET:
-            return DataError(
-                Problem(
-                    f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.",
-                    "corrupt-file",
-                    file=self.path,
-                )
-            )
-        return DataError(
-            Problem(
-                f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.",
-                "cut-off-file",
+            return DamageError(
+                f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.",
+                "corrupt-file",
                 file=self.path,
             )
+        return DamageError(
+            f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.",
+            "cut-off-file",
+            file=self.path,
         )
 
     def _read_some(self, offset: int, out: memoryview) -> int:

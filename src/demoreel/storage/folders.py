@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from demoreel.errors import DataError, PathNotFoundError, suggestion
-from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.file_errors import error_class, naming_os_errors
 from demoreel.storage.locations import Location, as_path, is_remote
 
 
@@ -30,7 +30,7 @@ def require_existing(path: Location) -> None:
     except (FileNotFoundError, NotADirectoryError):
         raise PathNotFoundError(f"{path} does not exist.{_hint(path)}") from None
     except (OSError, ValueError) as error:
-        raise DataError(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
+        raise error_class(error)(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
 
 
 def _hint(path: Location) -> str:

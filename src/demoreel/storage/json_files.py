@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError
 from demoreel.storage import limits
 from demoreel.storage.files import content_file
 from demoreel.storage.locations import Location
@@ -31,18 +31,14 @@ def expecting_layout(path: Location) -> Iterator[None]:
     except KeyError as error:
         if isinstance(error, DataError):
             raise
-        raise DataError(
-            Problem(
-                f"{path} lacks the entry {error}. Restore the file that the recorder wrote.", "bad-metadata", file=path
-            )
+        raise DamageError(
+            f"{path} lacks the entry {error}. Restore the file that the recorder wrote.", "bad-metadata", file=path
         ) from error
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-        raise DataError(
-            Problem(
-                f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote.",
-                "bad-metadata",
-                file=path,
-            )
+        raise DamageError(
+            f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote.",
+            "bad-metadata",
+            file=path,
         ) from error
 
 
@@ -56,14 +52,12 @@ def parse_json(data: bytearray, where: str) -> dict[str, Any]:
     try:
         value = json.loads(data)  # from bytes, so that a byte order mark is understood
     except RecursionError:
-        raise DataError(
-            Problem(f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.", "corrupt-file")
+        raise DamageError(
+            f"{where} is nested past the limit of {limits.MAX_DEPTH} levels. It is corrupt.", "corrupt-file"
         ) from None
     except ValueError as error:
         cause = json_slip(error) if isinstance(error, json.JSONDecodeError) else f"{error}. Copy it again"
-        raise DataError(Problem(f"{where} is not valid JSON: {cause}.", "corrupt-file")) from error
+        raise DamageError(f"{where} is not valid JSON: {cause}.", "corrupt-file") from error
     if not isinstance(value, dict):
-        raise DataError(
-            Problem(f"{where} holds a JSON {type(value).__name__} where an object belongs.", "bad-metadata")
-        )
+        raise DamageError(f"{where} holds a JSON {type(value).__name__} where an object belongs.", "bad-metadata")
     return value

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 
 MAX_DEPTH = 32
 MAX_STEP_BYTES = 1 << 30
@@ -18,13 +18,11 @@ MAX_EXPANSION = 10_000  # ten times what deflate can reach
 
 def require_within(where: object, what: str, claimed: int, limit: int) -> None:
     if not 0 <= claimed <= limit:
-        raise DataError(
-            Problem(
-                f"{where} claims {claimed:,} {what}, and the limit is {limit:,}. It is probably corrupt.",
-                "corrupt-file",
-                found=claimed,
-                limit=limit,
-            )
+        raise DamageError(
+            f"{where} claims {claimed:,} {what}, and the limit is {limit:,}. It is probably corrupt.",
+            "corrupt-file",
+            found=claimed,
+            limit=limit,
         )
 
 
@@ -36,7 +34,7 @@ def require_step_size(where: object, shape: Sequence[int], item_bytes: int) -> N
     require_within(where, "dimensions", len(shape), MAX_DEPTH - 2)  # a batch adds two, and NumPy 1 allows 32
     sizes = [int(size) for size in (*shape, item_bytes)]  # NumPy's integers would overflow
     if min(sizes) < 0:
-        raise DataError(f"{where} claims steps of the shape {tuple(sizes[:-1])}. It is probably corrupt.")
+        raise DamageError(f"{where} claims steps of the shape {tuple(sizes[:-1])}. It is probably corrupt.")
     require_within(where, "bytes per step", math.prod(sizes), MAX_STEP_BYTES)
 
 

@@ -13,11 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from demoreel.errors import DataError, OutputExistsError
+from demoreel.errors import DamageError, DataError, OutputExistsError
 from demoreel.storage.files import close_files_at
 from demoreel.storage.folders import is_named
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
-from demoreel.storage.outages import failing_on_outage
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -113,7 +112,7 @@ def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Locatio
     look_again(path)
     if not is_named(path):
         return
-    with failing_on_outage(path), suppress(DataError):
+    with suppress(DamageError):
         if path.is_file() and (not path.stat().st_size or is_of_kind(path)):
             return
     raise OutputExistsError(f"{path} exists and is not {kind}, so it is not replaced. Choose another name.")

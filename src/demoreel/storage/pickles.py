@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
@@ -88,7 +88,7 @@ class _Unpickler(pickle.Unpickler):
             return partial(_NEEDS_SOURCE[known], self._source)
         if known in _CONSTRUCTORS:
             return partial(_CONSTRUCTORS[known])
-        raise DataError(
+        raise DamageError(
             f"{self._source.where} is a pickle that names {known!r}. It is refused, because loading that could run "
             "code. Save only dicts, lists, numbers, text and NumPy arrays."
         )
@@ -116,7 +116,7 @@ def _pickle_start(source: Bytes) -> int:
     if start >= source.size:
         raise EOFError
     if not _HOLDS_OBJECTS.search(head):
-        raise DataError(f"{source.where} holds a plain array, where a pickled dict belongs.")
+        raise DamageError(f"{source.where} holds a plain array, where a pickled dict belongs.")
     return start
 
 
@@ -127,10 +127,10 @@ def _naming_damage(where: str) -> Iterator[None]:
     except (DataError, MemoryError):
         raise
     except EOFError:
-        raise DataError(Problem(f"{where} is cut off: its pickle has no end. Copy it again.", "cut-off-file")) from None
+        raise DamageError(f"{where} is cut off: its pickle has no end. Copy it again.", "cut-off-file") from None
     except Exception as error:  # a damaged pickle can raise nearly any type
-        raise DataError(
-            Problem(f"{where} is not a readable pickle ({error}). It may be corrupt: copy it again.", "corrupt-file")
+        raise DamageError(
+            f"{where} is not a readable pickle ({error}). It may be corrupt: copy it again.", "corrupt-file"
         ) from error
 
 

@@ -12,9 +12,8 @@ from demoreel.dataset.guesses import with_evidence
 from demoreel.dataset.meaning import Origin, Roles
 from demoreel.dataset.source import Catalog, Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE
 from demoreel.storage.locations import is_remote, revision_of
-from demoreel.storage.outages import failing_on_outage
 
 _NOT_INDEXED = (
     "It is not indexed yet, so the counts are those that its metadata declares, and the fields are the first "
@@ -72,7 +71,7 @@ class Info:
 def describe(data: View) -> Info:
     if (declared := data.declared) is not None:
         # If the first episode is lost, all have been indexed to make sure.
-        with failing_on_outage(data.path), suppress(DataError):
+        with suppress(*UNREADABLE):
             return _as_declared(declared, describe(data.first()))
     source, lengths = data.source, data.lengths
     revision, commit = revision_of(data.path) or (None, None)

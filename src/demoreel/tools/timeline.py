@@ -16,7 +16,7 @@ from demoreel.dataset.field import STEP_NUMBER, Field
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, UnknownNameError, listing, unknown_name
+from demoreel.errors import DamageError, DataError, UnknownNameError, listing, unknown_name
 from demoreel.tools.episode_names import named
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
@@ -250,7 +250,7 @@ def _discrete(watch: Watch, episodes: list[EpisodeView]) -> Watch | None:
     """The watch if it is discrete. A gripper that moves smoothly is watched for which half of its range it is in."""
     try:
         tracks = [values[~absent] for values, absent in map(watch.track, episodes)]
-    except DataError:  # partly there, which opening it has warned of; asking for the field says why
+    except DamageError:  # partly there, which opening it has warned of; asking for the field says why
         return None
     if _is_discrete(tracks):
         return watch

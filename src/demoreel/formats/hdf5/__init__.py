@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem
+from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.hdf5.files import files_at, recognizes
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
@@ -39,6 +39,6 @@ def _have_timesteps(files: list[SourceFile]) -> bool:
     from demoreel.formats.hdf5.timesteps.reader import holds_timesteps
 
     for file in files:
-        with suppress(DataError):
+        with suppress(*UNREADABLE):
             return holds_timesteps(file)
     return False

@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
-from demoreel.errors import DataError, Problem, counted, facts_of
+from demoreel.errors import DamageError, Problem, counted, facts_of
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, leaves_by_key, place, spread
 from demoreel.formats.hdf5.index import Form, Index
@@ -326,9 +326,9 @@ class _EncodedFrames(_Frames):
         """Each row's JPEG or PNG file, without padding."""
         for leaf, row in self._as_stored(rows):
             if raw_colours(self._index.paths[leaf], row) is not None:
-                raise DataError(f"{self._index.where(leaf)} holds a frame as raw pixels, and not as a file.")
+                raise DamageError(f"{self._index.where(leaf)} holds a frame as raw pixels, and not as a file.")
             if not (data := row_bytes(row)):
-                raise DataError(f"{self._index.where(leaf)} holds an empty frame: the recorder stored no image.")
+                raise DamageError(f"{self._index.where(leaf)} holds an empty frame: the recorder stored no image.")
             yield data
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -14,14 +15,13 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.dataset.source import OpenOptions
-from demoreel.errors import DataError, Problem, listing, unknown_name
+from demoreel.errors import DamageError, DataError, Problem, listing, unknown_name
 from demoreel.formats.hdf5.files import installed_filters
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import Location
@@ -199,7 +199,7 @@ def _refuse_unnumbered_groups(paths: Iterable[str], where: str) -> None:
 def _ambiguous(where: str, finding: str, patterns: list[str]) -> DataError:
     columns = zip(*(pattern.split("/") for pattern in patterns), strict=False)
     common = "/".join(names[0] if len(set(names)) == 1 else "*" for names in columns)
-    return DataError(
+    return DamageError(
         f"{where} {finding}. Say what makes an episode with a pattern such as episodes={common!r}, "
         "or with episodes='/' if the whole file is one."
     )
@@ -224,7 +224,7 @@ def _as_wanted(rows: Mapping[str, int], wanted: str, where: str) -> Layout:
     if any(map(matching, rows)) and (by_keys := _by_keys(rows, _NUMBER_IN_KEY)):
         return by_keys
     top = sorted({"/".join(path.split("/")[: len(parts)]) for path in rows}, key=natural_key)
-    raise DataError(f"{where} has nothing that matches episodes={wanted!r}. It holds {listing(top) or 'no arrays'}.")
+    raise DamageError(f"{where} has nothing that matches episodes={wanted!r}. It holds {listing(top) or 'no arrays'}.")
 
 
 def cut_points(
@@ -241,12 +241,10 @@ def cut_points(
     keys = [key for key in _FLAG_KEYS if _has_value_per_step(index, leaves.get(key), steps)]
     last = _flagged(index, [leaves[key] for key in keys], steps)
     if (last[:-1] & ~last[1:]).any():
-        raise DataError(
-            Problem(
-                f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
-                f"Cut it there with episodes={','.join(keys)!r}, or read it as one with episodes='/'.",
-                "unsupported",
-            )
+        raise DamageError(
+            f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
+            f"Cut it there with episodes={','.join(keys)!r}, or read it as one with episodes='/'.",
+            "unsupported",
         )
     return None
 
@@ -262,11 +260,8 @@ def _flagged(index: Index, leaves: list[int], steps: int) -> np.ndarray:
     last = np.zeros(steps, bool)
     for leaf in leaves:
         if not _has_value_per_step(index, leaf, steps):
-            raise DataError(
-                Problem(
-                    f"{index.where(leaf)} cannot mark the ends of episodes: it lacks a flag for each step.",
-                    "unsupported",
-                )
+            raise DamageError(
+                f"{index.where(leaf)} cannot mark the ends of episodes: it lacks a flag for each step.", "unsupported"
             )
         last |= read_leaf(index, leaf, np.arange(steps)).reshape(-1) != 0
     return last
@@ -291,12 +286,10 @@ def _by_ends(index: Index, leaf: int, steps: int, missing: list[str]) -> Cut:
     limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
     ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
     if not len(ends) or not (ends == np.round(ends)).all() or ends[0] < 0 or (ends[1:] < ends[:-1]).any():
-        raise DataError(
-            Problem(
-                f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.",
-                "bad-metadata",
-                file=index.file(leaf).path,
-            )
+        raise DamageError(
+            f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.",
+            "bad-metadata",
+            file=index.file(leaf).path,
         )
     if ends[-1] != steps:
         missing.append(
@@ -453,10 +446,8 @@ def _padded_actions(index: Index, blocks: list[Block], root: Location) -> dict[i
 def _ends_with_nan(index: Index, leaf: int) -> bool:
     form, rows = index.form(leaf), index.rows[leaf]
     if form.content == "numbers" and np.dtype(form.dtype).kind == "f" and 1 < rows <= index.leaves["written"][leaf]:
-        try:
+        with suppress(DamageError):  # a read of the field will tell of damage
             return bool(np.isnan(read_leaf(index, leaf, np.array([rows - 1]))).all())
-        except DataError as error:  # a read of the field will tell of damage, and a passing fault must not be cached
-            raise_if_transient(error)
     return False
 
 
@@ -480,20 +471,16 @@ def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) 
     if 2 * agree.sum() <= len(blocks):
         block = int(agree.argmin())
         counts = [f"{key} has {count:,}" for key, count in zip(keys, rows[:, block], strict=True) if count >= 0]
-        raise DataError(
-            Problem(
-                f"{place(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
-                f"Name one that has a row per step, as in length_from={keys[int(rows[:, block].argmax())]!r}.",
-                "missing-rows",
-                file=index.parts[blocks[block].part].file.path,
-            )
+        raise DamageError(
+            f"{place(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
+            f"Name one that has a row per step, as in length_from={keys[int(rows[:, block].argmax())]!r}.",
+            "missing-rows",
+            file=index.parts[blocks[block].part].file.path,
         )
     steps = np.where(agree, least, np.sort(rows, axis=0)[len(keys) // 2])
     for leaf in leaves[0][leaves[0] >= 0][:1]:
         if len(keys) == 1 and (why := index.form(leaf).why_unread):
-            raise DataError(
-                Problem(
-                    f"{index.where(leaf)} cannot be read, because {why}. Name another with length_from=.", "unsupported"
-                )
+            raise DamageError(
+                f"{index.where(leaf)} cannot be read, because {why}. Name another with length_from=.", "unsupported"
             )
     return steps, np.minimum(steps, np.where(leaves >= 0, index.leaves["written"][leaves], 0).max(axis=0))

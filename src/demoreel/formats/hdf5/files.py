@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError, Problem
+from demoreel.errors import UNREADABLE, DamageError, DataError
 from demoreel.storage import limits
-from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.file_errors import error_class, naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
 from demoreel.storage.locations import Location, as_path, is_remote
@@ -67,7 +67,7 @@ def files_at(path: Location) -> list[SourceFile]:
         return [SourceFile.at(path)]
     found = _directly_in(path) or _in_numbered_folders(path) or _all_below(path, set(), 0)
     if not found:
-        raise DataError(Problem(f"{path} holds no .h5 or .hdf5 file.", "unsupported"))
+        raise DamageError(f"{path} holds no .h5 or .hdf5 file.", "unsupported")
     # A link whose target is gone is listed as an empty file, so that the reader reports it and reads the others.
     return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
 
@@ -113,7 +113,7 @@ def _is_robomind(folder: Location) -> bool:
     subfolders = [child for child in children(folder) if child.is_dir()]
     if _ROBOMIND_FOLDER in (folder.name, folder.parent.name, *(child.name for child in subfolders)):
         return True
-    with suppress(DataError):  # a subfolder that cannot be listed is for the search to pass over
+    with suppress(*UNREADABLE):  # a subfolder that cannot be listed is for the search to pass over
         return bool(subfolders) and all(map(is_task, subfolders))
     return False
 
@@ -171,7 +171,7 @@ def _refuse_links(stream: Stream) -> None:
     def read_unless_reopening(offset: int, out: memoryview) -> None:
         if (offset, len(out)) == (0, len(_SIGNATURE)):
             text = f"{stream.name} links to other HDF5 files, which is followed only on a local disk. Download them."
-            raise DataError(Problem(text, "unsupported", file=stream.name))
+            raise DamageError(text, "unsupported", file=stream.name)
         read_into(offset, out)
 
     stream.read_into = read_unless_reopening
@@ -185,7 +185,7 @@ def naming_h5py_errors(file: SourceFile) -> Iterator[None]:
         raise
     except H5PY_ERRORS as error:
         code, explanation = _explain(error)
-        raise DataError(Problem(f"{file.path} {explanation}", code, file=file.path)) from error
+        raise error_class(error)(f"{file.path} {explanation}", code, file=file.path) from error
 
 
 @cache
@@ -229,12 +229,8 @@ def _require_hdf5(file: SourceFile) -> None:
     file.require_unchanged()
     file.require_content()
     if not has_signature(file):
-        raise DataError(
-            Problem(
-                f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.",
-                "corrupt-file",
-                file=file.path,
-            )
+        raise DamageError(
+            f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.", "corrupt-file", file=file.path
         )
 
 

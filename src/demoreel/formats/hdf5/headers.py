@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.storage.files import SourceFile
 
 _HEADER = struct.Struct("<BxH4xI4x")  # version, messages, and the size of the first block of them
@@ -26,7 +26,7 @@ _OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _FILTERS, _ATTRIBUTE, _TI
 _SHARED, _SOFT_LINK, _CONTIGUOUS, _CHUNKED = 2, 2, b"\3\1", b"\3\2"
 _MOST_BYTES = 16 << 20
 _PEEK_BYTES, _AHEAD_BYTES = 512, 8192
-_UNREADABLE = (DataError, ValueError, struct.error)
+_UNREADABLE = (DamageError, ValueError, struct.error)
 
 
 class Group(NamedTuple):

@@ -20,7 +20,7 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5i, h5l, h5o, h5s, h5t, h5z
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.formats.hdf5.files import H5PY_ERRORS, opened, plain
 from demoreel.formats.hdf5.headers import Group, Headers, Pattern
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part, Storage
@@ -234,7 +234,7 @@ def _as_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile) -> Leaf:
             return leaf
         if data:
             leaf = leaf._replace(form=leaf.form._replace(content="frames"))
-            with suppress(DataError):
+            with suppress(DamageError):
                 frame = decode_image(data, holder.path)
                 form = leaf.form._replace(frame=(frame.shape, frame.dtype.str))
                 return leaf._replace(form=form, empty_frames=_empty_frames(array, leaf, holder, tried))

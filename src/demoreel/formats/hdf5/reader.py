@@ -14,7 +14,7 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, listing
+from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
 from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, with_task
 from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
@@ -47,15 +47,13 @@ def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[str
 
     # Each file has its own entry, so that a folder that grows is not walked again. This one spares loading them all.
     # It is not stored while a file fails, as the cause may pass.
-    with suppress(DataError):
+    with suppress(*UNREADABLE):
         return Index.stored(cache.load("hdf5 files", (files, installed_filters()), whole)), []
     readable = [result for result in results if isinstance(result, Index)]
     faults = [str(result) for result in results if isinstance(result, DataError)]
     if not readable:
-        raise DataError(
-            Problem(
-                f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
-            )
+        raise DamageError(
+            f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
         )
     return Index.joined(readable), faults
 
@@ -72,7 +70,7 @@ def _of_file(cache: Cache, file: SourceFile) -> Index:
 def _attempt(cache: Cache, file: SourceFile) -> Index | DataError:
     try:
         return _of_file(cache, file)
-    except DataError as error:
+    except UNREADABLE as error:
         return error
 
 
@@ -154,7 +152,7 @@ def _checksum(index: Index, found: StoredField, episodes: np.ndarray) -> str | N
     counts = np.diff(found.starts).clip(max=CHECKED_STEPS)
     try:
         values = [read_leaf(index, found.leaves[n], found.first_rows[n] + np.arange(counts[n])) for n in episodes]
-    except DataError:
+    except DamageError:
         return None
     return checksum(b"".join(own.tobytes() for own in values))
 
@@ -173,7 +171,7 @@ def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
             rows = found.first_rows[longest] + np.arange(min(counts[longest], TIMES_TRIED))
             try:
                 times = read_leaf(index, found.leaves[longest], rows).reshape(-1)
-            except DataError:  # a read of the field will tell
+            except DamageError:  # a read of the field will tell
                 continue
             if are_seconds(times):
                 return key

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import runs
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.formats.hdf5.files import opened, opened_apart
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage.scattered import read_scattered
@@ -147,7 +147,7 @@ def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int
                 return values.reshape(out.shape)
             out[place] = values.reshape(len(out), *form.tile)[inside]
     except (zlib.error, ValueError) as error:
-        raise DataError(f"{index.where(leaf)} has a corrupt chunk ({error}). Copy the file again.") from error
+        raise DamageError(f"{index.where(leaf)} has a corrupt chunk ({error}). Copy the file again.") from error
     return out
 
 

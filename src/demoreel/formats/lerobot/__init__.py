@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import Location
 
@@ -21,13 +21,11 @@ def recognizes(path: Location) -> bool:
 
 def read(path: Location, options: OpenOptions) -> Source:
     if not as_spelled(path / "meta" / "info.json").is_file() and (layout := _older_layout(path)):
-        raise DataError(
-            Problem(
-                f"{path} is {layout}, and demoreel reads LeRobot v2.0, v2.1 and v3.0. "
-                "Download a newer revision of the dataset, or convert it with LeRobot 0.3's "
-                "convert_dataset_v1_to_v2.py.",
-                "unsupported",
-            )
+        raise DamageError(
+            f"{path} is {layout}, and demoreel reads LeRobot v2.0, v2.1 and v3.0. "
+            "Download a newer revision of the dataset, or convert it with LeRobot 0.3's "
+            "convert_dataset_v1_to_v2.py.",
+            "unsupported",
         )
     from demoreel.formats.lerobot.reader import read_dataset
 

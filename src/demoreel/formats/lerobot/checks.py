@@ -11,7 +11,7 @@ from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, Problem, counted, listing
+from demoreel.errors import UNREADABLE, Problem, counted, listing
 from demoreel.formats.lerobot.metadata import (
     DatasetFiles,
     Declared,
@@ -43,7 +43,7 @@ def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pro
             yield from _of_episodes(source, per_episode, keys)
         elif overall.is_file() and (stored := read_json(overall)) and is_whole:
             yield from _of_dataset(source, overall, stored, keys)
-    except DataError as error:
+    except UNREADABLE as error:
         yield Problem(str(error))
 
 
@@ -192,7 +192,7 @@ def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declar
     for key, videos in files.videos.items():
         sizes: dict[str, tuple[int, ...]] = {}
         for video in (video for video in videos if video.path in own or not source.is_excerpt):
-            with suppress(DataError):
+            with suppress(*UNREADABLE):
                 sizes |= {video.path: found} if (found := declared_size(video)) else {}
         if key not in source.columns or len(set(sizes.values())) < 2:
             continue

@@ -17,11 +17,10 @@ from demoreel.dataset.description import with_field
 from demoreel.dataset.dimensions import Dimension, rotation_width
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import EpisodeValues
-from demoreel.errors import DataError
+from demoreel.errors import DamageError, DataError
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import Location
@@ -108,11 +107,11 @@ class Tables:
             file = self.files[self.rows[start, 0]]
             try:
                 if start in gaps:
-                    raise DataError(gaps[start].reason)
+                    raise DamageError(gaps[start].reason)
                 with tables.parquet(file) as opened:
                     column = tables.whole_column(opened, key)
-            except DataError as error:
-                yield from [raise_if_transient(error)] * (stop - start)
+            except DamageError as error:
+                yield from [error] * (stop - start)
                 continue
             yield from _converted(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
 
@@ -124,7 +123,7 @@ def _converted(column: Any, spans: list[list[int]], field: Field, where: str) ->
     start, stop = min(first for first, _ in spans), max(map(sum, spans))
     try:
         values = tables.to_numpy(column.slice(start, stop - start), field, where)
-    except DataError as error:
+    except DamageError as error:
         if len(spans) == 1:
             yield error
         else:

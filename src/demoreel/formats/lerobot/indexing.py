@@ -17,7 +17,7 @@ from demoreel.dataset.column import Gap, runs
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import mixed_types
 from demoreel.dataset.video_column import CLIP, ClipFrames
-from demoreel.errors import DataError, Problem, counted, facts_of, listing
+from demoreel.errors import DamageError, Problem, counted, facts_of, listing
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.metadata import (
     Clip,
@@ -40,7 +40,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import missing_file, raise_if_transient
+from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile
 
 _EPISODE_INDEX = Field((), np.dtype(np.float64))
@@ -84,7 +84,7 @@ def scan_table(info: Info, file: SourceFile) -> Table:
             table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
             table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
             if len(table.stored) < len(opened.schema_arrow):
-                raise DataError(f"{file.path} has two columns of one name. Write it again.")
+                raise DamageError(f"{file.path} has two columns of one name. Write it again.")
             table.episodes = _episodes_in(info, file, opened)
             table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
             if any(key.startswith("annotation.") for key in table.stored):
@@ -94,24 +94,24 @@ def scan_table(info: Info, file: SourceFile) -> Table:
                 table.image_bytes[key] = sum(sizes)
                 table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
             return table
-    except DataError as error:
-        return Table(file, Problem(str(raise_if_transient(error)), file=file.path))
+    except DamageError as error:
+        return Table(file, Problem(str(error), file=file.path))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
     rows = opened.metadata.num_rows
     limits.require_within(file.path, "rows", rows, limits.MAX_EPISODE_STEPS)
     if rows != sum(opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)):
-        raise DataError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
+        raise DamageError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
     if info.file_per_episode:
         return [(info.data_path.numbers(file)["file"], 0, rows)] if rows else []
     column = opened.schema_arrow.field("episode_index") if "episode_index" in opened.schema_arrow.names else None
     if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
-        raise DataError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
+        raise DamageError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
     where = f"{file.path}: 'episode_index'"
     numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _EPISODE_INDEX, where))
     if not ((numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())).all():
-        raise DataError(f"{where} holds values that are not episode numbers. Write it again.")
+        raise DamageError(f"{where} holds values that are not episode numbers. Write it again.")
     return [(int(numbers[start]), start, stop - start) for start, stop in runs(numbers)]
 
 
@@ -289,7 +289,7 @@ def survey_camera(
     """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
     depth = info.features[key].depth_scale
     if info.features[key].is_depth and depth is None:
-        raise DataError(_UNKNOWN_SCALE)
+        raise DamageError(_UNKNOWN_SCALE)
     videos = files.videos[key]
     positions = {file.path: position for position, file in enumerate(videos)}
     counts = map_shards(_frames_or_error, videos, f"Checking {key}")
@@ -362,7 +362,7 @@ def _are_copies(files: DatasetFiles, places: list[Rows], *episodes: int) -> bool
     """Whether two episodes hold the same numbers, as when one is repeated to give it more weight or another task."""
     held = []
     for file, first, length in (places[episode] for episode in episodes):
-        with suppress(DataError), tables.parquet(files.data[file]) as opened:
+        with suppress(DamageError), tables.parquet(files.data[file]) as opened:
             keys = [key for key in opened.schema_arrow.names if key.startswith(("action", "observation"))]
             held += [opened.read(keys, use_threads=False).slice(first, length)] if keys else []
     return len(held) == 2 and held[0].equals(held[1])
@@ -372,18 +372,18 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
     try:
         file.require_content()
         return declared_frames(file)
-    except DataError as error:
-        return Problem(str(raise_if_transient(error)), file=file.path)
+    except DamageError as error:
+        return Problem(str(error), file=file.path)
 
 
 def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:
     for file in videos:
         try:
             size, pixel_format = describe(file)
-        except DataError:  # reading it says so
+        except DamageError:  # reading it says so
             continue
         if holds_depth(pixel_format) if depth is None else not depth.fits(pixel_format):
-            raise DataError(_UNKNOWN_SCALE)
+            raise DamageError(_UNKNOWN_SCALE)
         return size
     return None
 
@@ -392,7 +392,7 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
     """The header leaves doubt that each row has a frame, so ask the packet index. No pixel is decoded."""
     try:
         video = VideoIndex.of(file, cache)
-    except DataError as error:
+    except DamageError as error:
         return Gap(0, str(error))
     frames = ClipFrames(video.frame_times, clip.start, clip.stop, fps)
     if frames.count == rows.length:
@@ -414,7 +414,7 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
 
 
 def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:
-    with suppress(DataError, KeyError), tables.parquet(file) as opened:
+    with suppress(DamageError, KeyError), tables.parquet(file) as opened:
         column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
         return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
     return np.arange(rows.length) / fps
@@ -458,9 +458,9 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
                         field=key,
                     )
                 )
-                raise DataError("no data file has that column")
-        except DataError as error:
-            meta["unread"][key] = Problem(str(raise_if_transient(error)).rstrip("."), **facts_of(error))
+                raise DamageError("no data file has that column")
+        except DamageError as error:
+            meta["unread"][key] = Problem(str(error).rstrip("."), **facts_of(error))
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
     meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
@@ -500,7 +500,7 @@ def _survey_column(
     """Raises DataError, with a clause that says why, if the column makes no field."""
     first = next((held for table in used if (held := table.stored.get(key))), None)
     if first is None:
-        raise DataError("its values are neither numbers, text nor images")
+        raise DamageError("its values are neither numbers, text nor images")
     holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
     feature = info.features.get(key, _UNDECLARED)
     if first == "encoded":
@@ -567,7 +567,7 @@ def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
         _require_one_width(key, holders)
     shapes: list[tuple[int, ...]] = []
     for table in holders[:_TRIES]:
-        with suppress(DataError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
+        with suppress(DamageError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
             shape = next((s for s in map(tables.step_shape, tables.batches(opened, key)) if s is not None), None)
             shapes += [] if shape is None else [shape]
         if feature.shape in shapes or () in shapes:
@@ -581,11 +581,11 @@ def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
 def _require_one_width(key: str, holders: list[Table]) -> None:
     widths: set[int] = set()
     for table in holders:
-        with suppress(DataError), tables.parquet(table.file) as opened:
+        with suppress(DamageError), tables.parquet(table.file) as opened:
             widths |= tables.row_lengths(tables.whole_column(opened, key))
         if len(widths) > 1:
             text = f"it has no fixed width: some steps have {min(widths)} values, and others {max(widths)}"
-            raise DataError(Problem(text, "uneven-field"))
+            raise DamageError(text, "uneven-field")
 
 
 def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:
@@ -594,9 +594,9 @@ def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:
         with tables.parquet(table.file) as opened:
             frames = (data for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch) if data)
             for data in islice(frames, _TRIES):
-                with suppress(DataError):
+                with suppress(DamageError):
                     frame = decode_image(data, table.file.path)
                     return Field(frame.shape, frame.dtype, kind)
     if feature.dtype != "image":
-        raise DataError("it holds bytes that are not images")
+        raise DamageError("it holds bytes that are not images")
     return Field((*feature.frame_size, 3), np.dtype(np.uint8), kind)

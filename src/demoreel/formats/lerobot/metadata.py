@@ -17,11 +17,11 @@ from pathlib import Path, PureWindowsPath
 from string import Formatter
 from typing import Any, Literal
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.media.video_depth import DepthScale
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.file_errors import missing_file, raise_if_transient
+from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import as_spelled, children
 from demoreel.storage.json_files import expecting_layout, read_json, read_json_lines
@@ -177,12 +177,10 @@ def read_info(root: Location) -> Info:
     with expecting_layout(path):
         version = "v" + str(declared["codebase_version"]).removeprefix("v")
         if version not in _VERSIONS:
-            raise DataError(
-                Problem(
-                    f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
-                    "Use a revision of the dataset in one of those.",
-                    "unsupported",
-                )
+            raise DamageError(
+                f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
+                "Use a revision of the dataset in one of those.",
+                "unsupported",
             )
         fps, chunk_size = float(declared["fps"]), int(declared.get("chunks_size") or 1000)
         if not 0 < fps < math.inf or chunk_size < 1:
@@ -356,8 +354,8 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
                             )
                         )
                         episodes[number] = replace(episode, clips={})
-        except DataError as error:
-            missing.append(str(raise_if_transient(error)))
+        except DamageError as error:
+            missing.append(str(error))
     return episodes
 
 
@@ -412,8 +410,8 @@ def declared_texts(file: SourceFile, name: str, missing: list[str]) -> dict[int,
                     ambiguous.add(number)
                     both = f"{file.path} gives the {name}_index {number} to both {texts[number]!r} and {text!r}."
                     missing.append(Problem(both, "bad-metadata", file=file.path))
-    except DataError as error:
-        missing.append(str(raise_if_transient(error)))
+    except DamageError as error:
+        missing.append(str(error))
     return {number: text for number, text in texts.items() if number not in ambiguous}
 
 

@@ -19,7 +19,7 @@ from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
 from demoreel.dataset.video_column import CLIP, Camera, VideoColumn
-from demoreel.errors import DataError, Problem
+from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices
 from demoreel.formats.lerobot.metadata import DatasetFiles, Declared, Info, declaration, declared_episodes, read_info
 from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
@@ -211,7 +211,7 @@ def _add_slices(path: Location, columns: dict[str, Column], unread: dict[str, st
     if path.is_file():
         try:
             slices, unfit = modality_slices(path, columns)
-        except DataError as error:
+        except UNREADABLE as error:
             missing.append(str(error))
         else:
             columns |= slices

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.formats.lerobot.texts import MEMBERS, messages_as_text
+from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
 
 _MAGIC = b"PAR1"
@@ -42,22 +43,18 @@ def parquet(file: SourceFile) -> Iterator[Any]:
             yield opened
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise DataError(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error
+            raise error_class(error)(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error
         opened = file.open()
         if file.size < 2 * len(_MAGIC) or opened.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
-            raise DataError(
-                Problem(
-                    f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again.",
-                    "cut-off-file",
-                    file=file.path,
-                )
-            ) from error
-        raise DataError(
-            Problem(
-                f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again.",
-                "corrupt-file",
+            raise DamageError(
+                f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again.",
+                "cut-off-file",
                 file=file.path,
-            )
+            ) from error
+        raise DamageError(
+            f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again.",
+            "corrupt-file",
+            file=file.path,
         ) from error
 
 
@@ -143,29 +140,23 @@ def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
         # A level with nothing but nulls does not show its size.
         size = int(lengths[0]) if len(lengths) else next(iter(field.shape[len(sizes) :]), 1)
         if (lengths != size).any():
-            raise DataError(
-                Problem(
-                    f"{where} has rows of {lengths.min()} to {lengths.max()} values, and a field has one shape.",
-                    "changing-field",
-                )
+            raise DamageError(
+                f"{where} has rows of {lengths.min()} to {lengths.max()} values, and a field has one shape.",
+                "changing-field",
             )
         sizes.append(size)
         present = _narrowed(present, array)
         present, array = None if present is None else present.repeat(size), array.flatten()
     if tuple(sizes) != field.shape and not math.prod(sizes) == math.prod(field.shape) == 1:
-        raise DataError(
-            Problem(
-                f"{where} has the shape {tuple(sizes)}, and the rest of the dataset has {field.shape}.",
-                "changing-field",
-                expected=field.shape,
-                found=sizes,
-            )
+        raise DamageError(
+            f"{where} has the shape {tuple(sizes)}, and the rest of the dataset has {field.shape}.",
+            "changing-field",
+            expected=field.shape,
+            found=sizes,
         )
     present = _narrowed(present, array)
     if present is not None and field.dtype.kind != "f":
-        raise DataError(
-            Problem(f"{where} has null values, and only floats can stand for those, as NaN.", "missing-rows")
-        )
+        raise DamageError(f"{where} has null values, and only floats can stand for those, as NaN.", "missing-rows")
     values = np.array(array.to_pylist(), TEXT) if field.dtype == TEXT else _values(array)
     if present is None:
         return values.astype(field.dtype, copy=False).reshape(rows, *field.shape)

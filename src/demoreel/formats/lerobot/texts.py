@@ -15,7 +15,7 @@ import numpy as np
 from demoreel.dataset.column import ChangedColumn, Column, Gap, runs
 from demoreel.dataset.field import PERSISTENT, TASK, TEXT, TEXT_FIELD
 from demoreel.dataset.small_columns import EpisodeValues, episode_text, episode_values
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, Problem
 
 NO_TEXT = -1  # annotation tools give this number to steps that nobody has labelled
 _GALAXEA = ("coarse_task_index", "quality_index", "coarse_quality_index")
@@ -51,12 +51,10 @@ class IndexedTexts(ChangedColumn):
         positions = self._known.searchsorted(numbers)
         unknown = self._known.take(positions, mode="clip") != numbers
         if unknown.any():
-            raise DataError(
-                Problem(
-                    f"{self._where} has no {self._name} {numbers[unknown][0]}. Restore the file the recorder wrote.",
-                    "bad-metadata",
-                    file=self._where,
-                )
+            raise DamageError(
+                f"{self._where} has no {self._name} {numbers[unknown][0]}. Restore the file the recorder wrote.",
+                "bad-metadata",
+                file=self._where,
             )
         return self._texts[positions]
 
@@ -106,6 +104,6 @@ def active_subtasks(persistent: Column, timestamps: Column) -> Iterator[EpisodeV
                     has_begun = times[start:stop].reshape(-1).astype(np.float32) >= np.float32(message["timestamp"])
                     subtasks[start:stop][has_begun] = message["content"] or ""
         except (ValueError, TypeError, KeyError) as error:
-            yield DataError(Problem(f"{PERSISTENT!r} holds no list of timed messages ({error}).", "bad-metadata"))
+            yield DamageError(f"{PERSISTENT!r} holds no list of timed messages ({error}).", "bad-metadata")
         else:
             yield subtasks

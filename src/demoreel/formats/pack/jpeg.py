@@ -4,7 +4,7 @@ import numpy as np
 import simplejpeg
 
 from demoreel.dataset.field import Field
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.formats.pack import REMEDY
 
 _MAX_SIDE = 65_500
@@ -29,4 +29,4 @@ def decode_into(data: bytes | memoryview, out: np.ndarray, where: object) -> Non
         if decoded.shape[:2] != out.shape[:2]:
             raise ValueError("it has another size")
     except ValueError as error:
-        raise DataError(f"{where} holds a frame that does not decode ({error}). {REMEDY}") from None
+        raise DamageError(f"{where} holds a frame that does not decode ({error}). {REMEDY}") from None

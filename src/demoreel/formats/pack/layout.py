@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.column import Gap, Holes, starts_of
-from demoreel.errors import DataError, Problem
+from demoreel.errors import UNREADABLE, DamageError
 from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
 from demoreel.runtime.threads import Once
@@ -78,7 +78,7 @@ class Layout:
         if self.gaps:
             lacking = rows[(blocks < 0) | (rows >= self._stop[blocks])] if len(self._stop) else rows
             if len(lacking):
-                raise DataError(self.gaps[self._episode_of(lacking.item(0))].reason)
+                raise DamageError(self.gaps[self._episode_of(lacking.item(0))].reason)
         return blocks
 
     def _why_hole(self, row: int) -> str:
@@ -93,16 +93,14 @@ class Layout:
             file = SourceFile.at(path)
             if file.size != shard.bytes:
                 file.require_content()
-                raise DataError(
-                    Problem(
-                        f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again.",
-                        "cut-off-file",
-                        file=path,
-                        expected=shard.bytes,
-                        found=file.size,
-                    )
+                raise DamageError(
+                    f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again.",
+                    "cut-off-file",
+                    file=path,
+                    expected=shard.bytes,
+                    found=file.size,
                 )
-        except DataError as error:
+        except UNREADABLE as error:
             self.damage.append(str(error))
             for block in shard.blocks:
                 self._add_gaps(block, str(error))
@@ -127,7 +125,7 @@ def encoded_extents(file: SourceFile, blocks: Sequence[Block]) -> np.ndarray:
     parts = [(offsets[start:stop] + block.values_at) for block, start, stop in spans]
     extents = np.concatenate([np.stack([part[:-1], np.diff(part)], axis=1) for part in parts])
     if (extents < 0).any() or (extents > file.size).any() or (extents.sum(axis=1) > file.size).any():
-        raise DataError(f"{file.path} is corrupt: its rows lie outside it. {REMEDY}")
+        raise DamageError(f"{file.path} is corrupt: its rows lie outside it. {REMEDY}")
     return extents
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.column import Gap, LostRows
 from demoreel.dataset.field import TEXT, Field, Kind
-from demoreel.errors import DataError, Problem, facts_of
+from demoreel.errors import DamageError, Problem, facts_of
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
@@ -24,7 +24,7 @@ Encoding = Literal["raw", "jpeg", "text", "json"]
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
-class NewerPackError(DataError):
+class NewerPackError(DamageError):
     """The pack's format is from after this release."""
 
 
@@ -167,20 +167,18 @@ class Manifest:
 def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.exists() and (folder / UNFINISHED).exists():
-        raise DataError(
-            Problem(
-                f"{folder} is an unfinished pack: it is still being written, or the writing was stopped. "
-                "Run the same pack or embed call again, and it continues.",
-                "missing-file",
-                file=path,
-            )
+        raise DamageError(
+            f"{folder} is an unfinished pack: it is still being written, or the writing was stopped. "
+            "Run the same pack or embed call again, and it continues.",
+            "missing-file",
+            file=path,
         )
     stored = read_json(path)
     with expecting_layout(path):
         if fault := version_fault(version := stored.get("version"), VERSION):
             if type(version) is int and version > VERSION:
-                raise NewerPackError(Problem(f"The pack {folder} {fault}", "unsupported"))
-            raise DataError(Problem(f"{path} {fault}", "bad-metadata", file=path))
+                raise NewerPackError(f"The pack {folder} {fault}", "unsupported")
+            raise DamageError(f"{path} {fault}", "bad-metadata", file=path)
         manifest = _with_facts(_parse(stored), stored.get("problems"))
         _check_episodes(manifest, path)
         _check_times(manifest)

@@ -12,7 +12,7 @@ from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
 from demoreel.formats.pack.jpeg import decode_into, fits_jpeg
 from demoreel.formats.pack.layout import CODE, Layout, encoded_extents
@@ -116,7 +116,7 @@ def _read_words(file: SourceFile, words: Block) -> list[str]:
 
 
 def _corrupt_text(file: SourceFile) -> DataError:
-    return DataError(f"{file.path} is corrupt: its text does not decode. {REMEDY}")
+    return DamageError(f"{file.path} is corrupt: its text does not decode. {REMEDY}")
 
 
 def read_pack(folder: Location, options: OpenOptions) -> Source:
@@ -205,7 +205,7 @@ def _episode_meta(layout: Layout, episode: int) -> dict[str, Any]:
     try:
         return dict(json.loads(bytes(data), object_hook=metadata.from_json))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DataError(f"{file.path} is corrupt ({error}). {REMEDY}") from error
+        raise DamageError(f"{file.path} is corrupt ({error}). {REMEDY}") from error
 
 
 def _require_not_applied(folder: Location, manifest: Manifest, options: OpenOptions) -> None:
@@ -213,10 +213,7 @@ def _require_not_applied(folder: Location, manifest: Manifest, options: OpenOpti
     applied = manifest.source["options"]
     for name, value in (("flip", options.flip), ("channel_order", options.channel_order)):
         if value not in (None, "rgb") and value == applied.get(name):
-            raise DataError(
-                Problem(
-                    f"{folder} was packed with {name}={value!r}, and a second time would undo it. "
-                    f"Open it without {name}.",
-                    "unsupported",
-                )
+            raise DamageError(
+                f"{folder} was packed with {name}={value!r}, and a second time would undo it. Open it without {name}.",
+                "unsupported",
             )

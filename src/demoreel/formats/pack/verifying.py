@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.layout import Layout
 from demoreel.formats.pack.manifest import Shard
@@ -22,7 +22,7 @@ _HASHED_AT_ONCE = 1 << 20
 
 def verify(folder: Location, layouts: list[Layout]) -> None:
     for _, _, problem in corrupt_shards(folder, layouts):
-        raise DataError(problem)
+        raise DamageError(problem)
 
 
 def corrupt_shards(folder: Location, layouts: list[Layout]) -> list[tuple[Layout, Shard, Problem]]:

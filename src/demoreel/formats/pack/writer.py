@@ -256,7 +256,7 @@ class FieldShard:
         """A row may be lacking if it is marked absent, or if the source opened as only partly there."""
         source = self.data.source
         is_expected = source.missing or np.any(source.column(self.treatment.key).absent(np.array([row])))
-        if not is_expected or isinstance(fault.__cause__, OSError | ImportError):  # those may pass
+        if not is_expected:
             episode = int(column.starts.searchsorted(row, side="right")) - 1
             raise source.read_error(self.treatment.key, episode, row - column.starts.item(episode), fault) from fault
 

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -20,11 +20,10 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.description import Description
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.runtime.threads import map_files
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import raise_if_transient
 
 # How an episode fits a signature. It is UNSURE if it has lost the very field that would tell.
 MISSES, UNSURE, FITS = range(3)
@@ -220,17 +219,8 @@ def _presence(column: Column) -> np.ndarray:
     return fit
 
 
-@contextmanager
-def _passing_over_damage() -> Iterator[None]:
-    """Damage is for `check` to report. A fault that may pass is raised, since the answer would be cached."""
-    try:
-        yield
-    except DataError as error:
-        raise_if_transient(error)
-
-
 def _readable_meta(source: Source, episode: int) -> dict[str, Any] | None:
-    with _passing_over_damage():
+    with suppress(DamageError):  # which is for `check` to report
         return source.meta(episode)
     return None
 
@@ -258,7 +248,7 @@ def _of_values(holds: Callable[..., bool], source: Source, keys: list[str]) -> n
     columns, fit = [source.columns[key] for key in keys], np.full(len(source.ids), UNSURE)
     for episode, length in enumerate(source.lengths.tolist()):
         values = [np.empty((length, *column.field.shape), column.field.dtype) for column in columns]
-        with _passing_over_damage():
+        with suppress(DamageError):  # which is for `check` to report
             for column, out in zip(columns, values, strict=True):
                 column.read(column.starts[episode] + np.arange(length), out)
             fit[episode] = FITS if holds(*values) else MISSES
@@ -271,7 +261,7 @@ def _is_mostly_within(bound: float, values: np.ndarray) -> bool:
 
 def _has_mark(cameras: list[Column], mark: bytes, episode: int) -> int:
     for camera in cameras:
-        with _passing_over_damage():
+        with suppress(DamageError):  # which is for `check` to report
             if not camera.is_encoded_in(episode):
                 return MISSES
             if camera.is_encoded:

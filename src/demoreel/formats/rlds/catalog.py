@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, OpenOptions, Source
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE
 from demoreel.formats.rlds.features import Schema, read_schema
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
 from demoreel.formats.rlds.reader import source_of
@@ -42,7 +42,7 @@ def read_catalog(path: Location, options: OpenOptions, always: bool) -> Catalog 
 def _is_costly(shards: list[Shard], cache: Cache) -> bool:
     try:
         files = [SourceFile.at(shard.path) for shard in shards]
-    except DataError:
+    except UNREADABLE:
         return False
     sizes = [file.size for file in files]
     for split, declared in {shard.split: shard.split_bytes for shard in shards}.items():

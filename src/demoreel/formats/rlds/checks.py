@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, Problem
+from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.rlds.shards import Shard, read_splits
 from demoreel.runtime.executors import map_shards
@@ -23,7 +23,7 @@ def wrong_checksums(source: Source) -> Iterator[Problem]:
 
 def _of_shard(shard: Shard) -> list[Problem]:
     problems = []
-    with suppress(DataError):  # a lost shard or broken framing, which the reader has reported
+    with suppress(*UNREADABLE):  # a lost shard or broken framing, which the reader has reported
         for record, problem in ShardReader(content_file(shard.path)).wrong_checksums():
             problems.append(Problem(problem, episode=shard.episode_id(record)))
     return problems

@@ -7,7 +7,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.formats.rlds.episodes import Episodes
 from demoreel.formats.rlds.example import parse_header
 from demoreel.formats.rlds.features import UNKNOWN, Shape
@@ -73,12 +73,12 @@ def step_column(episodes: Episodes, number: int, gaps: Mapping[int, Gap], small:
 def whole_episodes(episodes: Episodes, number: int, shape: Shape, gaps: Mapping[int, Gap]) -> Iterator[EpisodeValues]:
     for episode, length in enumerate(episodes.lengths.tolist()):
         if episode in gaps:
-            yield DataError(gaps[episode].reason)
+            yield DamageError(gaps[episode].reason)
             continue
         data, path = episodes.whole_list(number, episode)  # a failed read is raised, so that it is not cached
         try:
             yield decode_rows(episodes.features[number], data, length, shape, path)
-        except DataError as error:
+        except DamageError as error:
             yield error
 
 
@@ -86,7 +86,7 @@ def _indexed_shape(episodes: Episodes, number: int) -> Shape:
     feature = episodes.features[number]
     seen = [shape for shard in episodes.shards for shape in shard.shapes.get(feature.key, ())]
     if any(shape is None or shape != seen[0] for shape in seen):
-        raise UnevenError(Problem("its shape is not the same in every step", "uneven-field"))
+        raise UnevenError("its shape is not the same in every step", "uneven-field")
     return tuple(seen[0]) if seen else feature.shape
 
 
@@ -99,6 +99,6 @@ def _probed_shape(column: _Tensors) -> Shape:
     for row in islice(rows, _EPISODES_PROBED):
         try:
             return next(column.each(np.array([row]))).shape
-        except DataError as error:
+        except DamageError as error:
             cause = str(error).rstrip(".")
     raise UnevenError(f"features.json leaves its shape open, and no step tells it ({cause})")

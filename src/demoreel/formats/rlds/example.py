@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.formats.rlds.records import DamageError
+from demoreel.formats.rlds.records import RecordError
 
 Read = Callable[[int, int], bytearray]  # offset, size
 _LENGTH_DELIMITED = 2
@@ -72,10 +72,10 @@ class Example:
 
     def find(self, key: str, kind: ListKind) -> StoredList:
         if key not in self._features:
-            raise DamageError("it is not in the record")
+            raise RecordError("it is not in the record")
         found, start, stop = _only_field(self.read, *self._features[key]) or (kind, 0, 0)
         if found != kind:
-            raise DamageError("it is stored as another type than features.json declares")
+            raise RecordError("it is stored as another type than features.json declares")
         if kind != ListKind.BYTES:
             _, start, stop = _only_field(self.read, start, stop) or (0, start, start)
         return StoredList(kind, start, stop)
@@ -94,7 +94,7 @@ class Example:
         if stored.kind == ListKind.INTEGERS:
             return VarintEnds(self.data(stored))
         if size % 4:
-            raise DamageError("it ends inside a number")
+            raise RecordError("it ends inside a number")
         return range(4, size + 1, 4)
 
 
@@ -105,7 +105,7 @@ def parse_header(data: bytearray) -> tuple[int, int]:
         size |= (byte & 0x7F) << 7 * position
         if byte < 0x80:
             return position + 2, size
-    raise DamageError("it holds a broken protobuf length")
+    raise RecordError("it holds a broken protobuf length")
 
 
 def split_items(data: bytearray) -> list[bytearray]:
@@ -126,7 +126,7 @@ def decode_varints(data: bytearray) -> np.ndarray:
         return raw.astype(np.int64)
     sizes = np.diff(ends, prepend=0)
     if sizes.max() > _MAX_VARINT_BYTES:
-        raise DamageError("it holds an integer of more than 64 bits")
+        raise RecordError("it holds an integer of more than 64 bits")
     values = raw[ends - 1].astype(np.int64)  # the last byte is the most significant
     for back in range(2, int(sizes.max()) + 1):
         values = np.where(sizes >= back, values << 7 | raw.take(ends - back, mode="clip") & 0x7F, values)
@@ -135,7 +135,7 @@ def decode_varints(data: bytearray) -> np.ndarray:
 
 def _require_whole_varints(raw: np.ndarray) -> None:
     if len(raw) and raw[-1] >= 0x80:
-        raise DamageError("it ends inside a number")
+        raise RecordError("it ends inside a number")
 
 
 def _fields(read: Read, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
@@ -143,18 +143,18 @@ def _fields(read: Read, start: int, stop: int) -> Iterator[tuple[int, int, int]]
     while start < stop:
         head = read(start, min(_MAX_HEADER_BYTES, stop - start))
         if head[0] & 0x87 != _LENGTH_DELIMITED:
-            raise DamageError("it holds a protobuf field that TFDS does not write")
+            raise RecordError("it holds a protobuf field that TFDS does not write")
         header, size = parse_header(head)
         start += header + size
         if start > stop:
-            raise DamageError("it holds a protobuf field that runs past its end")
+            raise RecordError("it holds a protobuf field that runs past its end")
         yield head[0] >> 3, start - size, start
 
 
 def _only_field(read: Read, start: int, stop: int) -> tuple[int, int, int] | None:
     field = next(_fields(read, start, stop), None)
     if field is not None and field[2] != stop:
-        raise DamageError("its values are stored in several pieces")
+        raise RecordError("its values are stored in several pieces")
     return field
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import is_small
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.formats.rlds.example import ListKind
 from demoreel.storage import limits
 from demoreel.storage.json_files import expecting_layout, read_json
@@ -118,11 +118,8 @@ def read_schema(path: Location) -> Schema:
         _Walk(path, schema).visit(read_json(path), (), (), 0)
     if not schema.steps:
         reasons = "".join(f" {key!r} is not read, because {reason}." for key, reason in list(schema.unread.items())[:3])
-        raise DataError(
-            Problem(
-                f"{path} declares no sequence named 'steps' with a readable feature, as RLDS has.{reasons}",
-                "unsupported",
-            )
+        raise DamageError(
+            f"{path} declares no sequence named 'steps' with a readable feature, as RLDS has.{reasons}", "unsupported"
         )
     for features in (schema.steps, schema.metadata):
         features.sort(key=lambda feature: feature.key)  # TFDS writes them in another order each time

@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.errors import Problem
 from demoreel.formats.rlds.example import Example, StoredList, ValueEnds
 from demoreel.formats.rlds.features import UNKNOWN, Feature
-from demoreel.formats.rlds.records import DamageError, ShardReader
+from demoreel.formats.rlds.records import RecordError, ShardReader
 from demoreel.formats.rlds.values import UnevenError, stored_shape
 from demoreel.storage import limits
 from demoreel.storage.cache_file import Draft, Entry
@@ -53,12 +53,12 @@ def build_index(file: SourceFile, features: list[Feature], only: list[int] | Non
             try:
                 if only is None or records in only:
                     builder.add(Example(reader.read, start, size), records, start, size)
-            except DamageError as error:
+            except RecordError as error:
                 problems.append(
                     Problem(f"{file.path}: record {records} is not a readable episode, as {error}.", "corrupt-file")
                 )
             records += 1
-    except DamageError as error:
+    except RecordError as error:
         problems.append(str(error))
     return builder.draft({"records": records, "problems": problems})
 
@@ -86,11 +86,11 @@ class _Builder:
         for number, result in enumerate(found):
             span, ends = (0, 0), None
             try:
-                if isinstance(result, DamageError):
+                if isinstance(result, RecordError):
                     raise result
                 ends = self._check(example, number, length, result[1])
                 span = (max(0, result[0].start - start), result[0].stop - result[0].start)
-            except DamageError as error:
+            except RecordError as error:
                 self._meta["faults"].append((number, len(self._episodes), str(error)))
             except UnevenError:
                 self._see_shape(number, None)
@@ -109,15 +109,15 @@ class _Builder:
         }
         return Draft(self._meta | meta, arrays)
 
-    def _count_steps(self, found: list[_Found | DamageError]) -> int:
+    def _count_steps(self, found: list[_Found | RecordError]) -> int:
         for number in self._counters:
-            if not isinstance(result := found[number], DamageError):
+            if not isinstance(result := found[number], RecordError):
                 length, rest = divmod(len(result[1]), _values_per_step(self._features[number]))
                 if length > limits.MAX_EPISODE_STEPS:
-                    raise DamageError(f"it claims {length:,} steps, and the limit is {limits.MAX_EPISODE_STEPS:,}")
+                    raise RecordError(f"it claims {length:,} steps, and the limit is {limits.MAX_EPISODE_STEPS:,}")
                 if not rest:
                     return length
-        raise DamageError("no feature that features.json declares tells its number of steps")
+        raise RecordError("no feature that features.json declares tells its number of steps")
 
     def _check(self, example: Example, number: int, length: int, value_ends: ValueEnds) -> np.ndarray | None:
         """Check that a list holds `length` steps. Return where each ends, if the feature needs that."""
@@ -141,11 +141,11 @@ class _Builder:
             seen.append(shape)
 
 
-def _find(example: Example, feature: Feature) -> _Found | DamageError:
+def _find(example: Example, feature: Feature) -> _Found | RecordError:
     try:
         stored = example.find(feature.values_key, feature.list_kind)
         return stored, example.value_ends(stored)
-    except DamageError as error:
+    except RecordError as error:
         return error
 
 

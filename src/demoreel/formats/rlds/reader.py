@@ -11,7 +11,7 @@ from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.small_columns import SmallColumns
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, facts_of
+from demoreel.errors import UNREADABLE, DataError, Problem, counted, facts_of
 from demoreel.formats.rlds.columns import step_column
 from demoreel.formats.rlds.episodes import Episodes
 from demoreel.formats.rlds.features import Feature, Schema, read_schema
@@ -182,7 +182,7 @@ def _index_shards(shards: list[Shard], features: list[Feature], cache: Cache) ->
             return ShardIndex.of(
                 file, cache.load(("shard", file.path), (file, layout), lambda: build_index(file, features))
             )
-        except DataError as error:
+        except UNREADABLE as error:
             return error
 
     return list(zip(shards, map_shards(index, shards, "Indexing shards"), strict=True))

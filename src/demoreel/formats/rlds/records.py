@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import google_crc32c
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 
@@ -16,11 +16,11 @@ _PEEK_BYTES = 4096
 _CHECK_BLOCK = 1 << 20
 
 
-class DamageError(DataError):
-    """The bytes themselves are wrong. Unlike a failure to read them, that is worth keeping in the index."""
+class RecordError(DamageError):
+    """A record's framing or content is wrong, which the shard's index notes."""
 
 
-class _CutOffError(DamageError):
+class _CutOffError(RecordError):
     pass
 
 
@@ -42,23 +42,21 @@ class ShardReader:
         return self._block[at : at + size]
 
     def records(self) -> Iterator[tuple[int, int]]:
-        """The offset and size of each record's data. Raises DamageError where the framing breaks."""
+        """The offset and size of each record's data. Raises RecordError where the framing breaks."""
         path, offset, number = self._file.path, 0, 0
         while offset < self._file.size:
             start = offset + _HEADER.size
             size = self._record_size(offset, number) if start <= self._file.size else 0
             offset = start + size + _FOOTER.size
             if offset > self._file.size:
-                raise _CutOffError(
-                    Problem(f"{path} is cut off: it ends inside record {number}. Copy it again.", "cut-off-file")
-                )
+                raise _CutOffError(f"{path} is cut off: it ends inside record {number}. Copy it again.", "cut-off-file")
             yield start, size
             number += 1
 
     def verify(self) -> None:
         """Raise DataError at the first record whose checksum is wrong."""
         for _, problem in self.wrong_checksums():
-            raise DamageError(problem)
+            raise RecordError(problem)
 
     def wrong_checksums(self) -> Iterator[tuple[int, Problem]]:
         """Read every whole record, and give the number of each that is not as it was written."""
@@ -77,19 +75,14 @@ class ShardReader:
         where = f"{self._file.path}: record {number}"
         if checksum != masked(google_crc32c.value(header[:8])):
             if offset == 0 and header.startswith(b"\x1f\x8b"):
-                raise DamageError(
-                    Problem(
-                        f"{self._file.path} is compressed, so it cannot be read by offset. Run gunzip on it.",
-                        "unsupported",
-                    )
+                raise RecordError(
+                    f"{self._file.path} is compressed, so it cannot be read by offset. Run gunzip on it.", "unsupported"
                 )
-            raise DamageError(
-                Problem(f"{where} has a length that fails its checksum. Copy the file again.", "corrupt-file")
-            )
+            raise RecordError(f"{where} has a length that fails its checksum. Copy the file again.", "corrupt-file")
         try:
             limits.require_within(where, "bytes", size, limits.MAX_RECORD_BYTES)
-        except DataError as error:
-            raise DamageError(str(error)) from None
+        except DamageError as error:
+            raise RecordError(str(error)) from None
         return size
 
 

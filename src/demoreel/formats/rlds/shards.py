@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import Location
 
@@ -29,20 +29,16 @@ def read_splits(path: Location) -> dict[str, list[Shard]]:
     info = read_json(path)
     with expecting_layout(path):
         if (file_format := info.get("fileFormat") or "tfrecord") != "tfrecord":
-            raise DataError(
-                Problem(
-                    f"{path} declares shards in the {file_format} format, and only tfrecord is read. "
-                    "Prepare the dataset with file_format='tfrecord'.",
-                    "unsupported",
-                )
+            raise DamageError(
+                f"{path} declares shards in the {file_format} format, and only tfrecord is read. "
+                "Prepare the dataset with file_format='tfrecord'.",
+                "unsupported",
             )
         if not info.get("splits"):
-            raise DataError(
-                Problem(
-                    f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again.",
-                    "bad-metadata",
-                    file=path,
-                )
+            raise DamageError(
+                f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again.",
+                "bad-metadata",
+                file=path,
             )
         return {str(split["name"]): _shards(path.parent, info["name"], split) for split in info["splits"]}
 

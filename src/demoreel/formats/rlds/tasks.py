@@ -11,7 +11,7 @@ from demoreel.errors import DataError
 from demoreel.formats.rlds.columns import whole_episodes
 from demoreel.formats.rlds.episodes import Episodes
 from demoreel.formats.rlds.features import Feature
-from demoreel.formats.rlds.records import DamageError
+from demoreel.formats.rlds.records import RecordError
 
 # The last part of a key, best first.
 _NAMES = (
@@ -54,7 +54,7 @@ def _from_metadata(episodes: Episodes, feature: Feature, small: SmallColumns) ->
         for episode, length in enumerate(episodes.lengths.tolist()):
             try:
                 yield np.array([episodes.metadata([feature], episode)[feature.name] or ""] * length, TEXT)
-            except DamageError as error:
+            except RecordError as error:
                 yield error
 
     return small.make(TASK, TEXT_FIELD, episodes.starts, texts)

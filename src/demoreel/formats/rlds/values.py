@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import TEXT, as_text
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.formats.rlds.example import Example, ListKind, decode_varints, split_items
 from demoreel.formats.rlds.features import UNKNOWN, Feature, Shape
-from demoreel.formats.rlds.records import DamageError
+from demoreel.formats.rlds.records import RecordError
 from demoreel.media.images import decode_image
 from demoreel.storage import limits
 
 
-class UnevenError(DataError):
+class UnevenError(DamageError):
     """Values that differ in shape. That is valid in TFDS, but they do not make an array."""
 
 
@@ -34,7 +34,7 @@ def stored_shape(example: Example, feature: Feature, rows: int, count: int) -> S
         size = count // max(1, -rows * math.prod(counted))
         counted = tuple(size if known == UNKNOWN else known for known in counted)
     if count != (expected := rows * math.prod(counted)):
-        raise DamageError(f"it holds {count:,} values where {expected:,} belong")
+        raise RecordError(f"it holds {count:,} values where {expected:,} belong")
     return counted + uncounted
 
 
@@ -47,8 +47,8 @@ def decode_rows(feature: Feature, data: bytearray, rows: int, shape: Shape, wher
         items = [_decode_item(feature, item, inner, where) for item in split_items(data)]
         values = np.stack(items) if items else np.empty((0, *(max(size, 0) for size in inner)), feature.dtype)
         return values.reshape(rows, *outer, *values.shape[1:])
-    except (ValueError, zlib.error, DamageError) as error:
-        raise DataError(
+    except (ValueError, zlib.error, RecordError) as error:
+        raise DamageError(
             f"{where}: {feature.key!r} does not hold {feature.dtype} values of shape {shape} ({error}). "
             "Its shape varies, or the file is corrupt."
         ) from error
@@ -58,7 +58,7 @@ def decode_frame(feature: Feature, data: bytes | bytearray, where: str) -> np.nd
     if feature.dtype == np.float32:  # the four bytes of each number are the channels of an RGBA PNG
         pixels = decode_image(data, where)
         if pixels.shape[2] != 4 or pixels.dtype != np.uint8:
-            raise DataError(f"{where}: {feature.key!r} holds a float32 image that is not an RGBA PNG. It is corrupt.")
+            raise DamageError(f"{where}: {feature.key!r} holds a float32 image that is not an RGBA PNG. It is corrupt.")
         return pixels.view("<f4")
     channels = feature.item_shape[2]
     return decode_image(data, where, None if channels == UNKNOWN else channels, fast_dct=True)
@@ -74,8 +74,8 @@ def metadata_value(example: Example, feature: Feature, where: str) -> Any:
             shape = stored_shape(example, feature, 1, len(example.value_ends(stored)))
             values = decode_rows(feature, example.data(stored), 1, shape, where)
             return values.tolist()[0] if feature.dtype == TEXT or not shape else values[0]
-    except DamageError as error:
-        raise DamageError(f"{where}: {feature.key!r} cannot be read, as {error}. Copy the file again.") from error
+    except RecordError as error:
+        raise RecordError(f"{where}: {feature.key!r} cannot be read, as {error}. Copy the file again.") from error
     return None
 
 
@@ -83,7 +83,7 @@ def _constant(example: Example, key: str, width: int) -> Shape:
     """The `width` sizes that the list at `key` repeats."""
     sizes = example.integers(key)
     if len(sizes) % width or sizes.min(initial=0) < 0:
-        raise DamageError("its stored shape is broken")
+        raise RecordError("its stored shape is broken")
     sizes = sizes.reshape(-1, width)
     if (sizes != sizes[:1]).any():
         raise UnevenError("its shape varies")

@@ -24,7 +24,7 @@ from demoreel.dataset.column import Column, runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, byte_size
+from demoreel.errors import DamageError, DataError, byte_size
 from demoreel.formats.pack import jpeg
 from demoreel.formats.rlds.example import ListKind
 from demoreel.formats.rlds.features import Feature
@@ -39,7 +39,6 @@ from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import Once
 from demoreel.storage import limits
-from demoreel.storage.file_errors import raise_if_transient
 
 STEPS = "steps/"
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")
@@ -367,12 +366,10 @@ def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
     """Each row's file. From the first that cannot be had, they are empty."""
     done = 0
     if column.is_encoded:
-        try:
+        with suppress(DamageError):  # a request that failed is no reason to encode frames again
             for data in column.encoded(rows):
                 done += 1
                 yield bytes(data)
-        except DataError as error:
-            raise_if_transient(error)  # a request that failed is no reason to encode frames again
     yield from [b""] * (len(rows) - done)
 
 

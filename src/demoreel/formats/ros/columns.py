@@ -27,6 +27,7 @@ from demoreel.formats.ros.topics import Place, key_of
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Pieces, StoredEntry
+from demoreel.storage.file_errors import changed_file
 from demoreel.storage.scattered import read_scattered
 
 
@@ -191,7 +192,7 @@ class _Camera:
             self._spill = Once(self._store)  # the cache was cleared or damaged, and the next read fills it again
         for message in islice(self._messages(), number, None):
             return message
-        raise DataError(f"{self._bag.path} has changed since the dataset was opened. Open the dataset again.")
+        raise changed_file(str(self._bag.path))
 
     def _messages(self) -> Iterator[bytes]:
         for file in self._bag.files:  # or the scan would take the change for damage, and end early

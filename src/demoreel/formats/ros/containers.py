@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError, Problem, needing_extra
+from demoreel.errors import DamageError, needing_extra
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import OpenFile, SourceFile
@@ -350,10 +350,10 @@ def explaining_damage(file: SourceFile) -> Iterator[None]:
         text = (
             f"{file.path} is cut off, as an interrupted recording or copy leaves it. Copy it again, if there is more."
         )
-        raise DataError(Problem(text, "cut-off-file", file=file.path, size=file.size)) from None
+        raise DamageError(text, "cut-off-file", file=file.path, size=file.size) from None
     except ValueError as error:
         text = f"{file.path} is not a sound bag: {error}. Copy it again."
-        raise DataError(Problem(text, "corrupt-file", file=file.path)) from None
+        raise DamageError(text, "corrupt-file", file=file.path) from None
 
 
 def _magic(file: Region) -> bytes:

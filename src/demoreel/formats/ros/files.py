@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE, DamageError
 from demoreel.storage import limits
 from demoreel.storage.folders import children
 from demoreel.storage.locations import Location
@@ -31,7 +31,7 @@ def recognizes(path: Location) -> bool:
 def bags_at(path: Location) -> list[Location]:
     """The bag that `path` is, or all those below it. A ROS 2 bag with metadata is its folder."""
     if not (found := _bags_below(path, set(), 0) if path.is_dir() else [path]):
-        raise DataError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
+        raise DamageError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
     return found
 
 
@@ -65,6 +65,6 @@ def _is_bag_file(path: Location) -> bool:
 
 
 def _holds_one_bag(folder: Location) -> bool:
-    with suppress(DataError):
+    with suppress(*UNREADABLE):
         return has_metadata(folder) or (len(bag_files(folder)) == 1 and not any(map(has_metadata, children(folder))))
     return False

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.alignment import even_rate, is_stream
 from demoreel.formats.ros import containers
 from demoreel.formats.ros.containers import Message
@@ -18,7 +18,6 @@ from demoreel.formats.ros.topics import Gathered, Topic, clock_resets, key_of
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.documents import read_document
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import Location, as_path
@@ -59,14 +58,14 @@ class Scan:
             try:
                 if name not in numbers:
                     path = self.bag.path / name
-                    raise DataError(Problem(f"{path} is missing. Finish the copy.", "missing-file", file=path))
+                    raise DamageError(f"{path} is missing. Finish the copy.", "missing-file", file=path)
                 file = self.bag.files[numbers[name]]
                 self.kind = containers.kind_of(file)
                 for message in containers.messages(file):
                     count += 1
                     yield numbers[name], message
-            except DataError as error:
-                self.problems.append(str(raise_if_transient(error)))
+            except DamageError as error:
+                self.problems.append(str(error))
                 self.ends_early = bool(count)
                 if count and (later := names[position + 1 :]):
                     text = f"{self.bag.path} is read up to the damage, without its last {counted(len(later), 'file')}."
@@ -82,8 +81,8 @@ class Scan:
             return found
         try:
             self.declared = _declared(self.bag.path / METADATA)
-        except DataError as error:
-            self.problems.append(Problem(str(raise_if_transient(error)), "bad-metadata", file=self.bag.path / METADATA))
+        except DamageError as error:
+            self.problems.append(Problem(str(error), "bad-metadata", file=self.bag.path / METADATA))
             return found
         listed = {PurePosixPath(str(name)).name for name in self.declared["relative_file_paths"]}
         # Old releases list a file without its suffix, and people unpack a file and leave the list as it was.
@@ -107,7 +106,9 @@ def _declared(path: Location) -> dict[str, Any]:
             return declared
     except (KeyError, TypeError):
         pass
-    raise DataError(f"{path} is cut off or malformed. The bag is read without it; `ros2 bag reindex` writes it again.")
+    raise DamageError(
+        f"{path} is cut off or malformed. The bag is read without it; `ros2 bag reindex` writes it again."
+    )
 
 
 def lost_metadata(root: Location, paths: list[Location]) -> list[str]:
@@ -182,7 +183,7 @@ def _survey(bag: Bag) -> Draft:
             f"{bag.path}: the recorder's clock goes back by {seconds:.3g} s, and the messages are not stored in the "
             "order of their arrival, so the runs cannot be told apart. Write each run to a bag of its own."
         )
-        raise DataError(Problem(text, "time-backwards", file=bag.path, seconds=seconds))
+        raise DamageError(text, "time-backwards", file=bag.path, seconds=seconds)
     gathered = {name: topic.finish(resets) for name, topic in sorted(topics.items())}
     arrays: dict[str, np.ndarray] = {}
     fields: dict[str, dict[str, Any]] = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.formats.ros.decoder import UnreadableError
 from demoreel.storage import limits
 
@@ -95,7 +95,7 @@ def _decompress(data: bytes, form: str, where: str) -> np.ndarray:
 
     if "compresseddepth" in form and not looks_encoded(data):
         if "rvl" in form:
-            raise DataError(f"{where} holds depth that is compressed with RVL. Record it as PNG.")
+            raise DamageError(f"{where} holds depth that is compressed with RVL. Record it as PNG.")
         pixels = decode_image(data[_DEPTH_HEAD.size :], where)
         if not form.startswith("32f"):
             return pixels

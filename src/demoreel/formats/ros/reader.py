@@ -15,7 +15,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, facts_of, listing
+from demoreel.errors import DamageError, Problem, counted, facts_of, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
 from demoreel.formats.numbering import numbering_notes
 from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
@@ -35,7 +35,6 @@ from demoreel.formats.ros.timeline import (
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Entry
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import sampled_checksum
 
@@ -100,9 +99,9 @@ def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], lis
     def attempt(path: Location) -> list[Survey] | str:
         try:
             return Survey.of(Bag.at(path), cache)
-        except DataError as error:
+        except DamageError as error:
             is_reset = facts_of(error).get("code") == "time-backwards"  # the file is whole, and its episode is not
-            return Problem(str(raise_if_transient(error)), episode=ids[path] if is_reset else None)
+            return Problem(str(error), episode=ids[path] if is_reset else None)
 
     surveys, missing = [], []
     for runs in map_shards(attempt, list(ids), "Reading bags"):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import picture_kind
-from demoreel.errors import DataError
+from demoreel.errors import DamageError
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, UNMENTIONED
 from demoreel.formats.ros.containers import Channel, Message
 from demoreel.formats.ros.decoder import (
@@ -238,7 +238,7 @@ class Frames:
         if scale := values.get(DEPTH_SCALE):
             self._scales.add(scale)
         if layout not in self._looks and self._counts[layout] <= _DECODES_TRIED:
-            with suppress(DataError):
+            with suppress(DamageError):
                 frame = layout.decode(message.data[start : start + size], self._topic)
                 self._looks[layout] = frame.shape, frame.dtype
         kind = self._layouts.setdefault(layout, len(self._layouts))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import TEXT
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, Problem
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.pickled_arrays import Extent, PickledArray
@@ -41,7 +41,9 @@ class Frame:
     def __init__(self, file: SourceFile) -> None:
         self._pickled = Pickled(file)
         if not isinstance(self._pickled.outline, dict):
-            raise DataError(f"{file.path} holds no dict of a frame's values. Restore the file that the recorder wrote.")
+            raise DamageError(
+                f"{file.path} holds no dict of a frame's values. Restore the file that the recorder wrote."
+            )
         self.layouts: dict[str, Layout] = {}
         self.unread: list[str] = []
         self._values: dict[str, PickledArray | np.ndarray] = {}
@@ -49,7 +51,7 @@ class Frame:
             limits.require_within(file.path, "keys", count, _MAX_KEYS)
             if value is not None and not isinstance(value, dict):
                 if key in self._values:
-                    raise DataError(f"{file.path} has two values that would both be the field {key!r}. Rename one.")
+                    raise DamageError(f"{file.path} has two values that would both be the field {key!r}. Rename one.")
                 self._add(key, value, file.path)
 
     def offset(self, key: str) -> int:
@@ -91,9 +93,7 @@ def frame_or_fault(file: SourceFile) -> Frame | str:
     """A fault is cached for as long as the file stays the same, so a failure that may pass is raised instead."""
     try:
         return Frame(file)
-    except DataError as error:
-        if isinstance(error.__cause__, OSError) and file.size != ABSENT:
-            raise
+    except DamageError as error:
         return Problem(str(error), file=file.path)
 
 

@@ -11,7 +11,7 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumn, SmallColumns, is_small
 from demoreel.dataset.source import Source
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.scenes import META, scene_folders
 from demoreel.formats.scenes.frame import NOT_RAW, Frame, Layout
 from demoreel.formats.scenes.index import Index, misfit
@@ -51,7 +51,7 @@ class LargeColumn(DecodedColumn):
         for scene, step in looking_ahead(self._index.scenes[0].folder, steps, self._span):
             values, file = self._index.values(scene, self._key), self._index.scenes[scene].files[step]
             if step in values.faults:
-                raise DataError(values.faults[step])
+                raise DamageError(values.faults[step])
             offset, number = values.rows[step].tolist()
             if offset == NOT_RAW:
                 value = Frame(file).value(self._key)
@@ -80,7 +80,7 @@ def small_column(
             values = index.values(scene, key)
             unforeseen = [fault for step, fault in values.faults.items() if step not in known]
             yield (
-                DataError(unforeseen[0])
+                DamageError(unforeseen[0])
                 if unforeseen
                 else values.rows[: gaps[scene].first_step if scene in gaps else None]
             )
@@ -107,7 +107,7 @@ def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
 def read_scenes(path: Location) -> Source:
     folders = scene_folders(path)
     if not folders:
-        raise DataError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
+        raise DamageError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
     cache = Cache(path)
     surveyed = map_shards(partial(_readable_scene, cache=cache), folders, "Listing scenes")
     scenes = [scene for scene in surveyed if isinstance(scene, Scene)]
@@ -154,7 +154,7 @@ def _readable_scene(folder: Location, cache: Cache) -> Scene | str:
     """The scene, or why it is left out."""
     try:
         scene = survey(folder, cache)
-    except DataError as error:
+    except UNREADABLE as error:
         return Problem(f"{folder.name} is left out: {error}", parts=[Problem(str(error), episode=folder.name)])
     if scene.layouts:
         return scene

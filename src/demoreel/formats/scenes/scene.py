@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.formats.scenes import META
 from demoreel.formats.scenes.frame import ABSENT, Layout, frame_or_fault
 from demoreel.storage.cache import Cache, digest
@@ -50,9 +50,7 @@ def _kept_times(path: Location) -> list[int]:
             raise ValueError(f"start_time is {start!r} and stop_time is {stop!r}")
     kept = sorted(time for time in times if start <= time <= stop)
     if not kept:
-        raise DataError(
-            Problem(f"{path} lists no frame between its start_time and stop_time.", "empty-episode", file=path)
-        )
+        raise DamageError(f"{path} lists no frame between its start_time and stop_time.", "empty-episode", file=path)
     return kept
 
 

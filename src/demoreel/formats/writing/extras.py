@@ -8,12 +8,11 @@ from typing import Any
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, listing
+from demoreel.errors import UNREADABLE, listing
 from demoreel.formats.writing.base import LeftOut
 from demoreel.storage.folders import children
 from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
-from demoreel.storage.outages import failing_on_outage
 
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
 # The files under meta/, and the entries of info.json, that every conversion to LeRobot works out anew.
@@ -64,7 +63,7 @@ def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
 def _files(source: Source) -> dict[str, Location]:
     """A folder beside LeRobot's own counts as one entry. Of other formats, only the notices are known to be extra."""
     root = source.path
-    with failing_on_outage(root), suppress(DataError):  # such as a web server that shows no index
+    with suppress(*UNREADABLE):  # such as a web server that shows no index
         top = children(root) if root.is_dir() else []
         if source.format != "lerobot":
             return {path.name: path for path in top if NOTICE.fullmatch(path.name) and path.is_file()}

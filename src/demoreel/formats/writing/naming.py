@@ -17,7 +17,7 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, counted
+from demoreel.errors import DamageError, counted
 from demoreel.formats.writing.base import Request
 
 Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
@@ -129,9 +129,7 @@ def _recorded(column: Column, episode: int) -> np.ndarray | None:
     rows = np.arange(*column.starts[episode : episode + 2])
     try:
         column.read(rows, values := np.empty(len(rows), bool))
-    except DataError as error:
-        if isinstance(error.__cause__, OSError):  # a failed read says nothing about the data
-            raise
+    except DamageError:
         return None
     return values
 

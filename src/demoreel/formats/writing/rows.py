@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, runs, starts_of
-from demoreel.errors import DataError
+from demoreel.errors import DamageError, DataError
 
 _READ_BYTES = 2 << 20
 
@@ -52,7 +52,7 @@ def read_span(column: Column, start: int, stop: int) -> Iterator[tuple[int, np.n
                 yield start, values
                 start += len(values)
             most *= 2
-        except DataError as error:
+        except DamageError as error:
             if most == 1:
                 yield start, error
                 start += 1

@@ -14,7 +14,7 @@ import numpy as np
 
 from demoreel.dataset.column import LostRows, runs
 from demoreel.dataset.field import TEXT, as_text
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError
 from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
 from demoreel.formats.zarr.codecs import BLOSC_HEADER, BloscHeader, blosc_header, claimed_size, decode, decompressor
 from demoreel.formats.zarr.files import DATA
@@ -79,7 +79,7 @@ class Chunk:
             raise
         except Exception as error:  # decoders raise a dozen unrelated types on bad bytes
             text = f"{self._member.where} is cut off or corrupt ({error}). Copy it again."
-            raise DataError(Problem(text, "corrupt-file", file=self._member.where)) from error
+            raise DamageError(text, "corrupt-file", file=self._member.where) from error
 
 
 class _RawChunk(Chunk):
@@ -173,7 +173,7 @@ class Array:
 
     def require_decodable(self) -> None:
         if self.lacking:
-            raise DataError(Problem(f"{self.where} {self.lacking}", "unsupported"))
+            raise DamageError(f"{self.where} {self.lacking}", "unsupported")
 
     @cached_property
     def tiles(self) -> list[tuple[int, ...]]:

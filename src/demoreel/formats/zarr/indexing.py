@@ -17,7 +17,7 @@ import numpy as np
 
 from demoreel.dataset.column import LostRows, runs
 from demoreel.dataset.field import TEXT, Field, array_kind
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk
 from demoreel.formats.zarr.codecs import lacking, without_checksum
@@ -26,7 +26,6 @@ from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_ar
 from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
 from demoreel.storage.cache import HOLDS_FILE_TIMES
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.file_errors import raise_if_transient
 from demoreel.storage.folders import natural_key
 from demoreel.storage.json_files import expecting_layout
 from demoreel.storage.locations import as_path, is_remote
@@ -76,10 +75,10 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
             continue
         try:
             spans = [[0, place[0]]] if is_trusted(place[0]) else _spans(spec, store.member(f"{name}/{key}", place))
-        except DataError as error:
+        except DamageError as error:
             states[list(held.values())] = State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])
-            damage.append(LostRows(corner[0] * spec.chunk[0], stop, str(raise_if_transient(error))))
+            damage.append(LostRows(corner[0] * spec.chunk[0], stop, str(error)))
             continue
         for position, number in held.items():
             is_empty = spans[position] == [_NO_CHUNK, _NO_CHUNK]
@@ -117,7 +116,7 @@ def _spans(spec: ArraySpec, member: Member) -> list[list[int]]:
             raise ValueError("a chunk has the wrong size")
     except ValueError as error:
         text = f"{member.where} is cut off or corrupt: its index of chunks is broken ({error}). Copy it again."
-        raise DataError(Problem(text, "cut-off-file", file=member.where)) from error
+        raise DamageError(text, "cut-off-file", file=member.where) from error
     return spans
 
 
@@ -172,8 +171,7 @@ def _borders_with_fill(array: Array, tile: int, band: int, edge: int) -> bool:
         if (chunk := array.chunk(band, tile)) is None:
             return False
         values = chunk.values[(slice(spec.shape[0] - band * spec.chunk[0]), *array.inside(tile))]
-    except DataError as error:
-        raise_if_transient(error)
+    except DamageError:
         return False
     is_fill = (values != values if spec.fill != spec.fill else values == spec.fill).reshape(len(values), -1).all(axis=1)
     # A stored chunk of nothing else shows that the writer keeps those.
@@ -204,9 +202,9 @@ class Survey:
                 self._add(name, declared.get(name) or self._metadata(name, V2_ARRAY), files)
             except UnsupportedError as reason:
                 self._found["unread"][name] = str(reason)
-            except DataError as error:
+            except DamageError as error:
                 self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
-                self._found["missing"].append(Problem(str(raise_if_transient(error)), field=name.removeprefix(DATA)))
+                self._found["missing"].append(Problem(str(error), field=name.removeprefix(DATA)))
         self._found["attributes"] = self._attributes()
         self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
         return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
@@ -215,7 +213,7 @@ class Survey:
         name = f"{node}/{V3_NODE if self._is_v3 else v2_name}".lstrip("/")
         if name not in self._files:
             where = f"{self._store.path}/{name}"
-            raise DataError(Problem(f"{where} is missing. Finish the download or copy.", "missing-file", file=where))
+            raise DamageError(f"{where} is missing. Finish the download or copy.", "missing-file", file=where)
         return read_metadata(self._store, name, self._files[name])
 
     def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
@@ -227,7 +225,7 @@ class Survey:
                 try:
                     if (declared := self._metadata(node, V2_ARRAY)).get("node_type") != "group":
                         arrays[node] = declared
-                except DataError:
+                except DamageError:
                     arrays[node] = None
         return arrays
 
@@ -277,7 +275,7 @@ class Survey:
                     declared = self._metadata(group, name)
                     own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
                     attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
-                except DataError as error:
-                    self._found["missing"].append(str(raise_if_transient(error)))
+                except DamageError as error:
+                    self._found["missing"].append(str(error))
                     attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
         return attributes

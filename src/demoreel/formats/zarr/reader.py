@@ -17,7 +17,7 @@ from demoreel.dataset.column import Column, Gap, LostRows, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_values, is_small
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, facts_of
+from demoreel.errors import DamageError, DataError, Problem, counted, facts_of
 from demoreel.formats import conventions
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr.arrays import Array
@@ -69,7 +69,7 @@ class Episodes:
 
 def read_ends(array: Array) -> np.ndarray:
     if array.losses:
-        raise DataError(array.losses[0].reason)
+        raise DamageError(array.losses[0].reason)
     spec = array.spec
     limits.require_within(array.where, "episodes", spec.shape[0], limits.MAX_EPISODE_STEPS)
     if spec.shape[1:] in ((), (1,)) and spec.dtype.kind in "iuf":
@@ -82,7 +82,7 @@ def read_ends(array: Array) -> np.ndarray:
             )
             return ends.astype(np.int64)
     text = f"{array.where} is not a rising list of row numbers. Restore the array that the recorder wrote."
-    raise DataError(Problem(text, "bad-metadata", file=array.where))
+    raise DamageError(text, "bad-metadata", file=array.where)
 
 
 def cut(ends: np.ndarray, most_rows: int) -> Episodes:
@@ -139,7 +139,7 @@ class EpisodeMeta:
             if (stop - start) * math.prod(shape) * array.spec.dtype.itemsize > _MAX_META_BYTES:
                 continue
             if loss := next((loss for loss in array.losses if loss.start < stop and start < loss.stop), None):
-                raise DataError(loss.reason)
+                raise DamageError(loss.reason)
             values = array.values(start, stop)
             meta[array.name.partition("/")[2]] = values if len(values) != 1 else values[0] if shape else values.item()
         return meta
@@ -229,10 +229,10 @@ def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array
 def _no_ends(path: Location, found: Mapping[str, Any]) -> DataError:
     for problem in found["missing"]:
         if facts_of(problem).get("field") == ENDS:
-            return DataError(problem)
+            return DamageError(problem)
     if ENDS in found["unread"]:
-        return DataError(f"{path}/{ENDS} is not read, because {found['unread'][ENDS]}.")
-    return DataError(
+        return DamageError(f"{path}/{ENDS} is not read, because {found['unread'][ENDS]}.")
+    return DamageError(
         f"{path} has no array {ENDS}. demoreel reads Zarr replay buffers: arrays under data/ that run through all "
         "episodes, and the row at which each episode ends."
     )
@@ -266,6 +266,6 @@ def _holds_seconds(array: Array, column: Column, episodes: Episodes) -> bool:
         return False
     longest = episodes.lengths.argmax()
     start, count = episodes.first_rows.item(longest), min(episodes.lengths.item(longest), conventions.TIMES_TRIED)
-    with suppress(DataError):  # a read of the field will tell
+    with suppress(DamageError):  # a read of the field will tell
         return conventions.are_seconds(array.values(start, start + count))
     return False

@@ -7,7 +7,7 @@ import zlib
 from functools import cached_property
 from typing import Any, Protocol
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError
 from demoreel.formats.zarr.files import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
@@ -65,7 +65,7 @@ class _Zipped(Member):
 
     def require_content(self) -> None:
         if not self.size:
-            raise DataError(Problem(f"{self.where} is empty. Zip the store again.", "empty-file", file=self.where))
+            raise DamageError(f"{self.where} is empty. Zip the store again.", "empty-file", file=self.where)
 
     @cached_property
     def _whole(self) -> bytearray:
@@ -82,7 +82,7 @@ class _Zipped(Member):
 
     def _corrupt(self, cause: str) -> DataError:
         text = f"{self.where} is corrupt: {cause}. Copy the zip again."
-        return DataError(Problem(text, "corrupt-file", file=self.where))
+        return DamageError(text, "corrupt-file", file=self.where)
 
 
 class Store(Protocol):
@@ -165,7 +165,7 @@ class _Zip:
         files = {}
         for entry in entries:  # a name that was written again comes twice, and the last counts
             if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise DataError(f"{self.path} is encrypted, or compressed other than with deflate. Unzip it.")
+                raise DamageError(f"{self.path} is encrypted, or compressed other than with deflate. Unzip it.")
             place = (entry.file_size, entry.header_offset, entry.compress_size, entry.compress_type, entry.CRC)
             limits.require_within(self.path, "bytes", max(map(abs, place)), limits.MAX_EXPANSION << 40)
             if entry.filename.startswith(root):
@@ -187,14 +187,14 @@ class _Zip:
                 return archive.infolist()
         except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
             text = f"{self.path} lacks a zip's directory, as an unfinished write or copy leaves it. Copy it again."
-            raise DataError(Problem(text, "cut-off-file", file=self.path)) from error
+            raise DamageError(text, "cut-off-file", file=self.path) from error
 
     def _root(self, names: list[str]) -> str:
         """Zipping a store's folder puts the folder's name before every entry."""
         ends = (f"{ENDS}/{V2_ARRAY}", f"{ENDS}/{V3_NODE}")
         roots = sorted({name[: name.rindex(ENDS)] for name in names if name.endswith(ends)})
         if len(roots) > 1 and roots[0]:
-            raise DataError(f"{self.path} holds several stores ({roots[0]}, {roots[1]}). Unzip it, and open one.")
+            raise DamageError(f"{self.path} holds several stores ({roots[0]}, {roots[1]}). Unzip it, and open one.")
         return roots[0] if roots else ""
 
 

@@ -12,7 +12,6 @@ from demoreel.runtime.io_pool import require_wanted, waiting_for_network
 from demoreel.runtime.threads import Item, at_fork
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile
-from demoreel.storage.outages import requesting
 from demoreel.storage.remote import listings
 from demoreel.storage.remote.blocks import BLOCK_BYTES, Blocks
 from demoreel.storage.remote.path import RemotePath
@@ -97,7 +96,7 @@ class RemoteFile(OpenFile):
                 is_held |= not self.blocks.keep(part.start, piece)
             return data
         except ReplacedError:
-            raise changed_file(self.path)  # noqa: B904  # it has a cause of its own
+            raise changed_file(self.path) from None
         finally:
             _pending.end([(self.file, block) for block in span], is_held)
 
@@ -147,8 +146,7 @@ def requesting_ahead(
 def _fill(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> None:
     if not absent:
         return
-    with requesting(next(iter(absent)).path):  # one call reads one dataset
-        requests = _answered(absent, may_read_ahead)
+    requests = _answered(absent, may_read_ahead)
     for own, pieces in zip(requests, absent.values(), strict=True):
         for block, start, out in pieces:
             first, data = own[block]

@@ -14,7 +14,7 @@ from fsspec.config import conf
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
-from demoreel.errors import DataError, Problem, byte_size
+from demoreel.errors import DataError, byte_size
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Entry, event_loop
 
@@ -96,4 +96,4 @@ async def decoded(reply: Any, location: object) -> bytes:
     except retries.BrokenReplyError:
         most = byte_size(LARGEST_WITHOUT_RANGES)
     why = f"it is stored with a Content-Encoding, so it comes only whole, and it has over {most}"
-    raise DataError(Problem(f"{location} is not read: {why}. Store it without one.", "unsupported", file=location))
+    raise DataError(f"{location} is not read: {why}. Store it without one.", "unsupported", file=location)

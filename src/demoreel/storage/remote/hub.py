@@ -52,7 +52,7 @@ class Hub(Service):
         try:
             return self._listing(folder)
         except FileNotFoundError:  # it was there, and Git has no empty folders
-            raise changed_file(str(folder))  # noqa: B904  # it has a cause of its own
+            raise changed_file(str(folder)) from None
 
     def _listing(self, folder: RemotePath) -> dict[str, Entry]:
         """Of one commit, even if the branch is pinned anew meanwhile."""

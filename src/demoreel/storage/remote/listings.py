@@ -4,7 +4,6 @@ import os
 from typing import TYPE_CHECKING
 
 from demoreel.storage.file_errors import changed_file
-from demoreel.storage.outages import requesting
 from demoreel.storage.remote.retries import RefusedError, ReplacedError
 from demoreel.storage.remote.services import Entry, service_for
 
@@ -21,8 +20,7 @@ def entry(path: "RemotePath") -> Entry | None:
     """None if nothing is there."""
     if (siblings := _listings.get(path.parent)) and path.names and (found := siblings.get(path.name)):
         return found
-    with requesting(str(path)):
-        return _entry(path)
+    return _entry(path)
 
 
 def sized_entry(path: "RemotePath") -> Entry | None:
@@ -30,17 +28,15 @@ def sized_entry(path: "RemotePath") -> Entry | None:
     if (found := entry(path)) is None or not found.is_encoded:
         return found
     if (path, found.version) not in _decoded_sizes:
-        with requesting(str(path)):
-            try:
-                _decoded_sizes[path, found.version] = service_for(path).decoded_size(path, found)
-            except ReplacedError:
-                raise changed_file(str(path))  # noqa: B904  # it has a cause of its own
+        try:
+            _decoded_sizes[path, found.version] = service_for(path).decoded_size(path, found)
+        except ReplacedError:
+            raise changed_file(str(path)) from None
     return found._replace(size=_decoded_sizes[path, found.version], has_ranges=False)
 
 
 def listing(folder: "RemotePath") -> dict[str, Entry]:
-    with requesting(str(folder)):
-        return _listing(folder)
+    return _listing(folder)
 
 
 def _entry(path: "RemotePath") -> Entry | None:

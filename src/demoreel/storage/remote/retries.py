@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping
 
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DataError, TransientError
 from demoreel.storage.remote.secrets import without_secrets
 
 TRIES = 8
@@ -37,7 +37,7 @@ class BrokenReplyError(ConnectionError):
     """A reply with other bytes than were asked for."""
 
 
-class RefusedError(DataError):
+class RefusedError(TransientError):
     """The service does not let this user do that."""
 
 
@@ -85,7 +85,7 @@ def may_pass(error: BaseException) -> bool:
 
 def explained(location: object, error: Exception, advice_on_credentials: str) -> DataError:
     """Raise it outside the `except`: a client's own error quotes addresses, and a traceback would show them."""
-    status, kind = status_of(error), DataError
+    status, kind = status_of(error), TransientError
     said = without_secrets(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
     said = "no reply in time" if isinstance(error, TimeoutError | asyncio.TimeoutError) else said
     said = said if status is None else f"HTTP {status}, {said}"
@@ -95,9 +95,7 @@ def explained(location: object, error: Exception, advice_on_credentials: str) ->
         kind, text = RefusedError, f"{location} is closed to you ({said}). {advice_on_credentials}"
     else:
         text = f"{location} cannot be used: {said}."
-    failure = kind(Problem(text, "unreadable-file", file=location))
-    failure.__cause__ = OSError(errno.EIO, said)  # by which the cache knows not to remember it as damage
-    return failure
+    return kind(text, "unreadable-file", file=location)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from yarl import URL
 
-from demoreel.errors import DataError, Problem, byte_size
+from demoreel.errors import DataError, byte_size
 from demoreel.storage.remote import retries, secrets
 from demoreel.storage.remote.http_client import (
     LARGEST_WITHOUT_RANGES,
@@ -81,7 +81,7 @@ class Web(Service):
         _require_versioned(path, entry)
         if not entry.has_ranges and entry.size > LARGEST_WITHOUT_RANGES:
             why = f"its server does not send ranges, and it has {byte_size(entry.size)}"
-            raise DataError(Problem(f"{path} is not read: {why}. Download it.", "unsupported", file=path))
+            raise DataError(f"{path} is not read: {why}. Download it.", "unsupported", file=path)
         async with self._get(path, {"Range": f"bytes={start}-{stop - 1}"}) as reply:
             _require_same_version(reply, entry)
             return await range_of(reply, entry, start, stop)
@@ -130,7 +130,7 @@ def _file_entry(path: RemotePath, reply: Any) -> Entry:
     has_ranges = reply.status == 206
     size = reply.headers.get("Content-Range", "").partition("/")[2] if has_ranges else str(reply.content_length)
     if not size.isdecimal():
-        raise DataError(Problem(f"{path} is not read: its server does not say its size.", "unsupported", file=path))
+        raise DataError(f"{path} is not read: its server does not say its size.", "unsupported", file=path)
     return Entry(int(size), _version(reply), has_ranges=has_ranges)
 
 
@@ -142,7 +142,7 @@ def _is_encoded(reply: Any) -> bool:
 def _require_versioned(path: RemotePath, entry: Entry) -> None:
     if not entry.version:
         why = "its server gives neither ETag nor Last-Modified, so a change to it would go unnoticed"
-        raise DataError(Problem(f"{path} is not read: {why}. Download it.", "unsupported", file=path))
+        raise DataError(f"{path} is not read: {why}. Download it.", "unsupported", file=path)
 
 
 def _require_same_version(reply: Any, entry: Entry) -> None:

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ import numpy as np
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, DataWarning, Problem, UnknownNameError
+from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.outages import failing_on_outage
 from demoreel.tools.check import damage, episodes, frames, motion, values
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.report import Report, named_file
@@ -73,7 +71,7 @@ def check_path(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the findings say it
             opened = open_dataset(path, **options)
-    except DataError as error:
+    except UNREADABLE as error:
         return _unopened(as_path(path), options.get("format"), error)
     return _examined(opened.describe(description), deep, checksums)
 
@@ -81,8 +79,7 @@ def check_path(
 def _unopened(path: Location, format: str | None, error: DataError) -> Report:
     """Raises `error` unless it is about damage to a dataset."""
     problems = list(damage.coded([damage.from_error(error)])) or [Problem(str(error), "damaged")]
-    _require_served(problems)
-    if isinstance(error, UnknownNameError) or all(one.facts["code"] == "unsupported" for one in problems):
+    if all(one.facts["code"] == "unsupported" for one in problems):
         raise error
     try:
         root, _ = registry.locate(path, format)
@@ -96,9 +93,7 @@ def _unopened(path: Location, format: str | None, error: DataError) -> Report:
 
 def _examined(data: View, deep: bool, checksums: bool) -> Report:
     subject = Subject(data)
-    with ExitStack() as guards, np.errstate(all="ignore"):  # the values may be anything
-        for path in data.paths:
-            guards.enter_context(failing_on_outage(path))
+    with np.errstate(all="ignore"):  # the values may be anything
         prepare_for_cluster(data, data.fields)
         lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
         for examine in _OF_VALUES:
@@ -115,19 +110,9 @@ def errors_in_files(data: View) -> list[Problem]:
     A remote source's checksums are not verified, which would download it a second time.
     """
     subject = Subject(data)
-    with ExitStack() as guards:
-        for path in data.paths:
-            guards.enter_context(failing_on_outage(path))
-        checksums = not any(map(is_remote, data.paths))
-        problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
+    checksums = not any(map(is_remote, data.paths))
+    problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
     return [problem for problem in problems if CODES[problem.facts["code"]].severity == "error"]
-
-
-def _require_served(problems: Iterable[Problem]) -> None:
-    """A service that fails or refuses says nothing about the data, so no episode may be dropped for it."""
-    for problem in problems:
-        if problem.facts["code"] == "unreadable-file" and is_remote(problem.facts.get("file", "")):
-            raise DataError(problem)
 
 
 def _of_format(subject: Subject, checksums: bool, will_read: bool = False) -> Iterator[Problem]:
@@ -149,7 +134,7 @@ def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[str]
         own = getattr(reader, "check_before_reading", own)
     try:
         yield from own(source, checksums) if own else ()
-    except DataError as error:
+    except UNREADABLE as error:
         yield str(error)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from demoreel.dataset.blocks import Failure, blocks_of
-from demoreel.errors import DataError, Problem, counted, facts_of
+from demoreel.errors import UNREADABLE, Problem, counted, facts_of
 from demoreel.formats.registry import has_trait
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.subject import Subject
@@ -23,8 +23,7 @@ def coded(lines: Iterable[str], otherwise: str = "damaged") -> Iterator[Problem]
 
 def from_error(error: Exception) -> Problem:
     """A missing codec says nothing about the data."""
-    lacks_package = isinstance(error, ImportError) or isinstance(error.__cause__, ImportError)
-    return Problem(str(error), "unsupported" if lacks_package else None)
+    return Problem(str(error), "unsupported" if isinstance(error, ImportError) else None)
 
 
 def without_stale_step(subject: Subject, problem: Problem) -> Problem:
@@ -67,7 +66,7 @@ def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
         try:
             column.prepare()
             places = list(_lost_places(subject, key))
-        except (DataError, ImportError) as error:
+        except (*UNREADABLE, ImportError) as error:
             subject.unreadable.add(key)
             places = [(episode, 0, from_error(error)) for episode in subject.episodes.tolist()]
         for episode, step, reason in places:
@@ -76,7 +75,7 @@ def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
     for episode in subject.episodes[: None if deep else 1].tolist():
         try:
             source.meta(episode)
-        except DataError as error:
+        except UNREADABLE as error:
             yield Problem(str(error))  # for no episode: its steps can still be trained on
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import Hint
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import UNREADABLE, Problem, counted
 from demoreel.sampling.splits import TRAINING, VALIDATION
 from demoreel.tools.check.subject import Subject
 
@@ -83,7 +83,7 @@ def _middle_frames(subject: Subject, number: int) -> bytes:
     episode, found = EpisodeView(subject.source, number), b""
     for key, column in subject.source.columns.items():
         if column.field.kind == "image" and not column.is_video:
-            with suppress(DataError, ImportError):
+            with suppress(*UNREADABLE, ImportError):
                 found = _digest(found + episode[key][len(episode) // 2].tobytes())
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.guesses import Hint
-from demoreel.errors import DataError, Problem, counted
+from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
 from demoreel.tools.check.damage import from_error
@@ -70,7 +70,7 @@ def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Probl
         frames = column.each(start + steps)
         for step in steps.tolist():
             watch.see(step, next(frames))
-    except (DataError, ImportError) as error:
+    except (*UNREADABLE, ImportError) as error:
         problems.append(Problem(from_error(error), step=step))
     problems += watch.problems(count)
     return [Problem(problem, episode=subject.source.ids[episode], field=key) for problem in problems]
@@ -92,7 +92,7 @@ class _Watch:
         # Videos are compared by their headers, which tells the odd one from the rest.
         if (frame.shape, frame.dtype) != (field.shape, field.dtype) and not self._column.is_video:
             text = f"It is {frame.dtype} {frame.shape}, and the field is {field.dtype} {field.shape}."
-            raise DataError(Problem(text, "changing-field", expected=field.shape, found=frame.shape))
+            raise DamageError(text, "changing-field", expected=field.shape, found=frame.shape)
         if field.kind not in ("image", "depth") or not frame.size:
             return
         self._seen += 1
@@ -129,7 +129,7 @@ class _Watch:
     def _robot_moves(self, first: int, last: int) -> bool:
         subject = self._subject
         if (key := subject.action) is not None:
-            with suppress(DataError):
+            with suppress(*UNREADABLE):
                 values = EpisodeView(subject.source, self._episode)[key][first : last + 1].astype(np.float64)
                 values = values.reshape(len(values), -1)
                 travel = np.fmax.reduce(values, initial=-np.inf) - np.fmin.reduce(values, initial=np.inf)

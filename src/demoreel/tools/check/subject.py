@@ -17,7 +17,7 @@ from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, Problem, listing
+from demoreel.errors import UNREADABLE, Problem, listing
 from demoreel.transforms.statistics import Stats, arrays_of, measure
 
 _MOST_NAMED = 8
@@ -128,7 +128,7 @@ class Subject:
         """The id of each episode with steps that are marked as absent, the first such step, and their count."""
         column = self.source.columns[key]
         for episode in [] if key in self.unreadable else np.setdiff1d(self.episodes, list(column.gaps)).tolist():
-            with suppress(DataError):  # which is a finding of its own
+            with suppress(*UNREADABLE):  # which is a finding of its own
                 absent = column.absent(np.arange(*column.starts[episode : episode + 2]))
                 if absent is not None and absent.any():
                     yield self.source.ids[episode], int(absent.argmax()), int(absent.sum())

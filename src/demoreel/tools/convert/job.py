@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, OutputExistsError, listing
+from demoreel.errors import DamageError, DataError, OutputExistsError, listing
 from demoreel.formats.hdf5.files import opened
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import FileOutput, LeftOut, Options, Request, Target, load_target
@@ -25,7 +25,6 @@ from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import is_remote
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
@@ -115,10 +114,7 @@ class ConvertJob:
 
     def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
         report.say("Reading it back, to compare it with the source.")
-        with ExitStack() as guards:  # a failed request must not pass for a mismatch, which discards the parts
-            for path in (written, *self._request.data.paths):
-                guards.enter_context(failing_on_outage(path))
-            return verify(written, self._request, self.planned.fields, self._output.order, frames)
+        return verify(written, self._request, self.planned.fields, self._output.order, frames)
 
     def _require_free(self, stage: Stage | BucketStage, overwrite: bool) -> None:
         out = self._out
@@ -150,7 +146,7 @@ def _foreign_entries(out: Path, names: list[str], target: Target, request: Reque
         return [] if out.is_file() and _holds_demos(SourceFile.at(out)) else ["it is not an HDF5 file of demos"]
     if ITSELF in names:
         return ["it is a file"]
-    with failing_on_outage(out), suppress(DataError):
+    with suppress(DamageError):
         own = target.own_files(request, out, names)
         foreign = [name for name in names if name not in own]
         return [f"it holds {listing(foreign, 4)}"] if foreign else []
@@ -159,7 +155,7 @@ def _foreign_entries(out: Path, names: list[str], target: Target, request: Reque
 
 def _holds_demos(file: SourceFile) -> bool:
     """Model weights, say, are HDF5 too."""
-    with failing_on_outage(file.path), suppress(DataError), opened(file) as handle:
+    with suppress(DamageError), opened(file) as handle:
         return "data" in handle and set(handle) <= {"data", "mask"} and "total" in handle["data"].attrs
     return False
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from demoreel.dataset.field import TASK
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, counted
+from demoreel.errors import DamageError, counted
 from demoreel.formats import opening
 from demoreel.formats.writing.metadata import SOURCE_ID
 from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, is_grid_of_trimmed, uses
@@ -273,7 +273,7 @@ def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
         if not (len(a) and len(b) and any(SOURCE_ID in data[0].meta for data in (a, b))):
             return None
         ours, theirs = _origins(a), _origins(b)
-    except DataError:  # the comparison tells of damage
+    except DamageError:  # the comparison tells of damage
         return None
     shared = sorted(ours.keys() & theirs.keys(), key=ours.__getitem__)
     orders = [[positions[origin] for origin in shared] for positions in (ours, theirs)]

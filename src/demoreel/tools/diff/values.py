@@ -18,7 +18,7 @@ from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.derived_columns import FLIPS, ordered_like, resized, resizer
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, counted
+from demoreel.errors import DamageError, DataError, counted
 from demoreel.runtime.threads import map_files, usable_cores
 
 _SHRINK = 4  # which removes the noise and the fine detail that a codec may drop
@@ -163,7 +163,7 @@ class Pair:
         """The message is left empty, since few of them are shown."""
         try:
             ours, theirs = map(_values, self._columns, rows)
-        except DataError:
+        except DamageError:
             yield from self._one_by_one(rows, tally)
         else:
             yield from ((at, "values", "") for at in np.flatnonzero(_unequal(ours, theirs).any(axis=1)).tolist())
@@ -214,9 +214,7 @@ def _each(column: Column, rows: np.ndarray) -> Iterator[np.ndarray | DataError]:
                     done += 1
                     yield np.asarray(value, column.field.dtype if column.field.kind == "text" else None)
                 most *= 2
-            except DataError as error:
-                if isinstance(error.__cause__, OSError | ImportError):  # no fault of the data
-                    raise
+            except DamageError as error:
                 if most == 1:
                     done += 1
                     yield error
@@ -300,9 +298,7 @@ def mistimed(
                 column.each(first[episode] + np.array(steps)) for column, first in zip(small, first_rows, strict=True)
             )
             return _first_fault(episode, steps, map(_compared, *frames))
-        except DataError as error:
-            if isinstance(error.__cause__, OSError | ImportError):  # no fault of the data
-                raise
+        except DamageError:
             return None  # the comparison of values tells of frames that cannot be read
         finally:
             for column in columns:

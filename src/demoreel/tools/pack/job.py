@@ -12,7 +12,7 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, OutputExistsError
+from demoreel.errors import DamageError, DataError, OutputExistsError
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
@@ -24,7 +24,6 @@ from demoreel.output.progress import Report
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import Location, is_remote, look_again
-from demoreel.storage.outages import failing_on_outage
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.origin import Origin
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
@@ -58,34 +57,32 @@ class PackJob:
     def is_done(self, out: Path) -> bool:
         look_again(out)
         # A failed request must not pass for damage, or a sound pack would be replaced.
-        with failing_on_outage(out):
-            try:  # once it is known for a folder, one listing tells of all shards
-                return out.is_dir() and (manifest := read_manifest(out)).key == self._key and is_whole(out, manifest)
-            except NewerPackError as error:
-                raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
-            except (DataError, OSError):
-                return False
+        try:  # once it is known for a folder, one listing tells of all shards
+            return out.is_dir() and (manifest := read_manifest(out)).key == self._key and is_whole(out, manifest)
+        except NewerPackError as error:
+            raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
+        except (DamageError, OSError):
+            return False
 
     def require_replaceable(self, out: Location, plan: Plan) -> None:
         data = self._origin.data
-        with failing_on_outage(out):
-            if not (out / MANIFEST).exists():
-                return
-            try:
-                is_whole(out, old := read_manifest(out))
-            except DataError as error:
-                if not self._overwrite and self.own_parts(out) - {part.name for part in plan.parts}:
-                    raise OutputExistsError(
-                        f"{out} holds the shards of another pack, which may be the only copy of its data, and its "
-                        f"manifest cannot be read: {error}\n  "
-                        "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
-                    ) from None
-                return
-            for source in single_sources(data.source):
-                if source.format == "pack":
-                    require_unaliased(out, source.path, out, source.path)
-            if not self._overwrite and old.key != self._key:
-                require_no_loss(out, data, self._settings["fields"] or data.fields)
+        if not (out / MANIFEST).exists():
+            return
+        try:
+            is_whole(out, old := read_manifest(out))
+        except DamageError as error:
+            if not self._overwrite and self.own_parts(out) - {part.name for part in plan.parts}:
+                raise OutputExistsError(
+                    f"{out} holds the shards of another pack, which may be the only copy of its data, and its "
+                    f"manifest cannot be read: {error}\n  "
+                    "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
+                ) from None
+            return
+        for source in single_sources(data.source):
+            if source.format == "pack":
+                require_unaliased(out, source.path, out, source.path)
+        if not self._overwrite and old.key != self._key:
+            require_no_loss(out, data, self._settings["fields"] or data.fields)
 
     def own_parts(self, out: Location) -> set[str]:
         look_again(out)
@@ -93,7 +90,7 @@ class PackJob:
 
     def unused_parts(self, out: Path) -> set[str]:
         look_again(out)
-        with failing_on_outage(out), suppress(DataError):  # a manifest that cannot be read may use any
+        with suppress(DamageError):  # a manifest that cannot be read may use any
             used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()
             return self.own_parts(out) - {f"{SHARDS}/{shard.file}" for shard in used}
         return set()

@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import ordered_like, resized
 from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, DataWarning, OutputExistsError, listing
+from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.pack import jpeg
 from demoreel.formats.pack.manifest import Manifest, read_manifest
@@ -109,7 +109,7 @@ def _losses(
             quality = old.settings["quality"] if old.fields[key].encoding == "jpeg" else None
             if _has_other_frames(held.columns[key], position, source.columns[key], number, steps, quality):
                 yield f"{key!r} of episode {name}, whose frames are others in the source"
-        with suppress(DataError):  # the pack has lost them too
+        with suppress(DamageError):  # the pack has lost them too
             if lost := [repr(key) for key in held.meta(position).keys() - _meta_keys(source, number)]:
                 yield f"the metadata {listing(sorted(lost))} of episode {name}"
 
@@ -119,7 +119,7 @@ def _size(column: Column) -> int:
 
 
 def _meta_keys(source: Source, episode: int) -> Collection[str]:
-    with suppress(DataError):
+    with suppress(DamageError):
         return source.meta(episode).keys()
     return ()
 
@@ -159,7 +159,7 @@ def _same_steps(motions: Iterable[tuple[Column, Column]], position: int, number:
     """
     spread, differs = np.arange(0, length, length // _STEPS_COMPARED + 1), False
     for ours, theirs in motions:
-        with suppress(DataError):  # `_lacks_steps` tells of that
+        with suppress(DamageError):  # `_lacks_steps` tells of that
             held, rows = _rows(ours, position), _rows(theirs, number)
             steps = spread[spread < min(len(held), len(rows))]
             before = _values(ours, held[steps])
@@ -188,7 +188,7 @@ def _has_other_frames(
     fitted, held, rows = resized(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)
     steps = steps[(steps[:, 0] < len(held)) & (steps[:, 1] < len(rows))]
     for step, other in steps[:: len(steps) // _FRAMES_COMPARED + 1]:
-        with suppress(DataError):  # `_lacks_steps` tells of that
+        with suppress(DamageError):  # `_lacks_steps` tells of that
             stored, frame = _values(ours, held[[step]])[0], _values(fitted, rows[[other]])[0]
             if not any(_is_packed_as(one, stored, quality, fitted is not theirs) for one in _orientations(frame)):
                 return True

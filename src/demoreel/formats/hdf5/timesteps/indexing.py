@@ -13,7 +13,7 @@ import numpy as np
 from h5py import Dataset, h5d, h5g, h5l, h5o
 
 from demoreel.dataset.field import Field, as_text
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, opened_for_one_pass, plain
 from demoreel.formats.hdf5.timesteps.index import (
     ABSENT,
@@ -138,7 +138,7 @@ class _Walk:
                 addresses = self._addresses(episode, step + b"/", is_here)
                 self.addresses.extend(addresses.values())
                 return self.layouts.setdefault(tuple(addresses), len(self.layouts))
-            except (DataError, *H5PY_ERRORS) as error:
+            except (DamageError, *H5PY_ERRORS) as error:
                 cause = error
                 self._is_group.clear()  # what was a group in earlier steps may be a dataset in this one
         self._corrupt(name, f"{as_text(step)} cannot be listed ({cause})")
@@ -169,7 +169,7 @@ class _Walk:
 
     def _learn_kind(self, episode: Any, step: bytes, key: bytes) -> None:
         """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
-        with suppress(DataError, *H5PY_ERRORS):
+        with suppress(DamageError, *H5PY_ERRORS):
             is_group = isinstance(h5o.open(episode, step + key), h5g.GroupID)
             if is_group or not Stored().open(episode, step + key).is_none():
                 self._is_group[key] = is_group
@@ -199,7 +199,7 @@ def _forms(finder: Finder, paths: np.ndarray, listing: Listing, key: bytes) -> C
 def _forms_in(finder: Finder, steps: np.ndarray, addresses: np.ndarray, key: bytes) -> Counter[Form]:
     forms: Counter[Form] = Counter()
     for step, address in zip(steps.tolist(), addresses.tolist(), strict=True):
-        with suppress(DataError, *H5PY_ERRORS):  # reading that step will say what is wrong with it
+        with suppress(DamageError, *H5PY_ERRORS):  # reading that step will say what is wrong with it
             if (stored := finder.open(b"%s/%s" % (step, key), address)).is_none():
                 forms[NO_VALUE] += 1
             elif stored.is_readable:
@@ -262,7 +262,7 @@ def _visit(
                     stored.require_fit(field)
                     keep(row, stored, address == NO_ADDRESS and stored.id.fileno != file_id.fileno)
                     status[row] = PRESENT
-                except (DataError, *H5PY_ERRORS) as error:
+                except (DamageError, *H5PY_ERRORS) as error:
                     fault = str(error) if isinstance(error, DataError) else f"cannot be read by HDF5 ({error})"
                     status[row] = FAULTY + faults.setdefault(fault, len(faults))
         first_row += len(recording.paths)

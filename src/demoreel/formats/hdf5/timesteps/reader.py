@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
 from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DataError, Problem, counted, facts_of, listing
+from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, facts_of, listing
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.files import (
     H5PY_ERRORS,
@@ -136,8 +136,8 @@ class _Frames(Column):
                 try:
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
                     out[rows == row] = stored.values(self.field)
-                except DataError as error:
-                    raise DataError(self._index.problem(row, error)) from None
+                except UNREADABLE as error:
+                    raise DamageError(self._index.problem(row, error)) from None
 
 
 def episode_meta(file: SourceFile, episode: RecordedEpisode) -> dict[str, Any]:
@@ -236,7 +236,7 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
     def attempt(file: SourceFile) -> Recording | DataError:
         try:
             return Recording.stored(file, cache.load(("timesteps index", file.path), file, lambda: _index_file(file)))
-        except DataError as error:
+        except UNREADABLE as error:
             if len(files) == 1:
                 raise
             return error

@@ -14,7 +14,7 @@ import numpy as np
 from h5py import h5d, h5s, h5t
 
 from demoreel.dataset.field import TEXT, Field, as_text
-from demoreel.errors import DataError, Problem
+from demoreel.errors import DamageError
 from demoreel.formats.hdf5.timesteps.index import NO_ADDRESS, without_leading_ones
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
@@ -57,13 +57,11 @@ class Stored:
     def require_fit(self, field: Field) -> None:
         fits = self.shape == field.shape or without_leading_ones(self.shape or ()) == without_leading_ones(field.shape)
         if not (fits and self.is_readable and self._is_text == (field.kind == "text")):
-            raise DataError(
-                Problem(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
-            )
+            raise DamageError(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
         if not self.id.get_storage_size() and field.nbytes:
             if self.id.get_create_plist().get_layout() == h5d.VIRTUAL:  # HDF5 fills in for sources that are missing
-                raise DataError(Problem("is a virtual dataset, which is not read in this layout", "unsupported"))
-            raise DataError(Problem("was created but never written", "missing-rows"))
+                raise DamageError("is a virtual dataset, which is not read in this layout", "unsupported")
+            raise DamageError("was created but never written", "missing-rows")
 
     def offset(self, field: Field) -> int | None:
         """Where the bytes lie, if they are the field's values just as they are."""
@@ -81,14 +79,14 @@ class Stored:
                 not np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
                 or ((cast < 0) != (values < 0)).any()
             ):
-                raise DataError(f"holds {self.dtype} values that would change if converted, and {_unlike(field)}")
+                raise DamageError(f"holds {self.dtype} values that would change if converted, and {_unlike(field)}")
         return cast
 
     def _read(self) -> np.ndarray:
         shape = self.shape or ()
         limits.require_within("it", "bytes", math.prod(shape) * self._read_dtype.itemsize, limits.MAX_STEP_BYTES)
         if self.id.get_create_plist().get_external_count():  # HDF5 would look on this machine, wherever the file is
-            raise DataError(Problem("has external storage, which is not read", "unsupported"))
+            raise DamageError("has external storage, which is not read", "unsupported")
         values = np.zeros(shape, self._read_dtype)
         if values.size:
             self.id.read(h5s.ALL, h5s.ALL, values, self._memory_type)
@@ -176,7 +174,7 @@ class _Twin(Stored):
         if address != self._heap_address:
             try:
                 self._heap_address, self._heap = address, self._read_heap(address)
-            except DataError:  # HDF5 will say what is wrong with it
+            except DamageError:  # HDF5 will say what is wrong with it
                 return False
         self._found_text = text = self._heap.get(number)
         return text is not None and len(text) == length and b"\0" not in text

@@ -6,10 +6,9 @@ from typing import Any
 
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.view import View
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE
 from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
-from demoreel.storage.outages import failing_on_outage
 
 VECTORS = {"state": "observation.state", "action": "action"}
 
@@ -64,6 +63,6 @@ def _agreed(values: list[Any]) -> Any:
 
 
 def _modality(root: Location) -> dict[str, Any]:
-    with failing_on_outage(root), suppress(DataError):  # there is none, or it is damaged, as opening has told
+    with suppress(*UNREADABLE):  # there is none, or it is damaged, as opening has told
         return read_json(root / "meta" / "modality.json")
     return {}
