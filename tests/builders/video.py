@@ -7,7 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from demoreel.media.video_encoder import keeping_priority
+from demoreel.media.video_encoder import keep_priority
 
 os.environ.setdefault("SVT_LOG", "0")
 
@@ -42,7 +42,7 @@ def write_video(path, frames, codec="h264", *, fps=30, gop=250, ticks=None, opti
         settings = {"height": frames[0].height, "width": frames[0].width, "pix_fmt": "yuv420p", "thread_count": 1}
         for name, value in (settings | context).items():
             setattr(stream.codec_context, name, value)
-        with keeping_priority():
+        with keep_priority():
             container.start_encoding()
         for frame, tick in zip(frames, range(len(frames)) if ticks is None else ticks, strict=True):
             frame.pts, frame.time_base = tick, Fraction(1, fps)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from builders.processes import tethered
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.pages import Viewed
+from demoreel.viewer.pages import ViewerState
 from demoreel.viewer.routes import application
 
 PATIENCE = 60  # seconds
@@ -29,7 +29,7 @@ runpy.run_module("demoreel", run_name="__main__")
 
 def client(data, recipe=None, guard=None, **open_options):
     marks = MarksFile(data, data.path.with_name("marks.json"))
-    viewed = Viewed(data, str(data.path), open_options, marks, recipe)
+    viewed = ViewerState(data, str(data.path), open_options, marks, recipe)
     return application(viewed, guard).test_client() if guard else client_of(viewed)
 
 

@@ -9,7 +9,7 @@ import demoreel as dr
 from builders import episodes
 from builders.command_line import run
 from demoreel.render import canvas
-from demoreel.render.display import shown
+from demoreel.render.display import colourize
 from demoreel.render.sample_picture import picture
 from demoreel.tools.sample import one_sample
 
@@ -93,7 +93,7 @@ def test_a_camera_that_a_mix_adds_is_black(data):
     seeing = dr.Samples(data, {"image": dr.Window("image", [-1, 0])}, [dr.ToFloat("image")])
     recipe = dr.Mix([seeing, dr.Samples(data, {"state": dr.Window("state")})]).recipes[1]
     (entry,) = [entry for entry in one_sample(data, recipe).entries if entry.key == "image"]
-    np.testing.assert_array_equal(shown(entry.frames, "image").frames, np.zeros((2, 12, 16, 3)))
+    np.testing.assert_array_equal(colourize(entry.frames, "image").frames, np.zeros((2, 12, 16, 3)))
     assert entry.is_pad.all()
 
 
@@ -114,23 +114,23 @@ def test_the_picture_has_the_frames_and_marks_only_padding(tmp_path):
 
 def test_depth_is_coloured_by_distance_and_black_without_a_reading():
     depth = np.array([1e-8, np.nan, *np.linspace(0.5, 2, 98)]).reshape(1, 1, 100, 1)
-    colours, legend = shown(depth, "depth")
+    colours, legend = colourize(depth, "depth")
     lightness = colours[0, 0] @ [0.3, 0.6, 0.1]
     assert (lightness[:2] == 0).all() and lightness[-1] > 30 and (np.diff(lightness[2::8]) < 0).all()
     assert legend == "yellow 0.515, purple 1.985, black no reading"
-    assert shown(np.zeros((1, 2, 2, 1), np.uint16), "depth").legend == "no readings"
+    assert colourize(np.zeros((1, 2, 2, 1), np.uint16), "depth").legend == "no readings"
 
 
 @pytest.mark.parametrize(("black", "white"), [(0, 1), (0, 255), (-1, 1)])
 def test_float_colour_is_shown_on_its_usual_scale(black, white):
     grey = np.array([51, 102, 204], np.uint8).reshape(1, 1, 3, 1)
-    colours, legend = shown(black + (white - black) * (grey / 255), "image")
+    colours, legend = colourize(black + (white - black) * (grey / 255), "image")
     np.testing.assert_array_equal(colours, grey.repeat(3, axis=-1))
     assert legend == f"black {black}, white {white}"
 
 
 def test_labels_get_different_colours():
-    colours, _ = shown(np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1), "segmentation")
+    colours, _ = colourize(np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1), "segmentation")
     assert len(np.unique(colours.reshape(-1, 3), axis=0)) == 256
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from builders.video import moving_frames, played, write_video
 from demoreel.media.video_decoder import decode_frames
-from demoreel.media.video_encoder import Cut, join_cuts
-from demoreel.media.video_index import VideoIndex, describe
+from demoreel.media.video_encoder import Clip, join_clips
+from demoreel.media.video_index import VideoIndex, probe_video
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
 
@@ -23,11 +23,11 @@ def test_a_tag_that_is_not_utf_8_changes_no_frame(tmp_path, request, tag, is_rem
     path.write_bytes(before + "Café".encode("latin-1").ljust(len(tag), b"\xff") + after)
     file = SourceFile.at(f"{request.getfixturevalue('web').put(path.parent)}/a.mp4" if is_remote else path)
 
-    assert describe(file)[0] == (64, 64)
+    assert probe_video(file)[0] == (64, 64)
     video = VideoIndex.of(file, Cache(tmp_path))
     np.testing.assert_array_equal([frame.copy() for frame in decode_frames(video, range(6))], expected)
 
-    cut = Cut.of(video, np.arange(6))
-    join_cuts(copy := io.BytesIO(), [cut], 30, cut.delay)
+    cut = Clip.of(video, np.arange(6))
+    join_clips(copy := io.BytesIO(), [cut], 30, cut.delay)
     (tmp_path / "copy.mp4").write_bytes(copy.getvalue())
     np.testing.assert_array_equal(played(tmp_path / "copy.mp4"), expected)

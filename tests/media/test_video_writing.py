@@ -6,7 +6,7 @@ import pytest
 
 from builders.video import grey_frames, moving_frames, played, write_video
 from demoreel.media.video_decoder import decode_frames
-from demoreel.media.video_encoder import ENCODERS, Cut, Encoding, encode_video, frame_rate, join_cuts
+from demoreel.media.video_encoder import ENCODERS, Clip, Encoding, encode_video, frame_rate, join_clips
 from demoreel.media.video_index import VideoIndex
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
@@ -25,7 +25,7 @@ def encoded(path, clips, codec="h264", fps=30, interval=2):
 
 def joined(path, cuts, fps=30):
     with path.open("w+b") as out:
-        join_cuts(out, cuts, fps, max(cut.delay for cut in cuts))
+        join_clips(out, cuts, fps, max(cut.delay for cut in cuts))
     return indexed(path)
 
 
@@ -49,7 +49,7 @@ def test_each_encoded_clip_can_be_cut_out_again(tmp_path, codec, interval):
     frames, edges = moving_frames(40), [0, 3, 4, 27, 40]
     video = encoded(tmp_path / "a.mp4", np.split(frames, edges[1:-1]), codec, interval=interval)
     assert np.diff([*np.unique(video.frame_entries), 40]).max() <= interval
-    cuts = [Cut.of(video, np.arange(start, stop)) for start, stop in pairwise(edges)]
+    cuts = [Clip.of(video, np.arange(start, stop)) for start, stop in pairwise(edges)]
     joined(tmp_path / "b.mp4", cuts[::-1])
     whole = np.split(played(tmp_path / "a.mp4"), edges[1:-1])
     np.testing.assert_array_equal(played(tmp_path / "b.mp4"), np.concatenate(whole[::-1]))
@@ -68,7 +68,7 @@ def test_frames_lie_exactly_on_the_rate(tmp_path, codec, fps):
 @pytest.mark.parametrize("codec", ["av1", "h264", "hevc", "mpeg4"])
 def test_whole_videos_join_without_a_changed_pixel(tmp_path, codec):
     paths = [write_video(tmp_path / f"{n}.mp4", part, codec) for n, part in enumerate(np.split(moving_frames(24), [9]))]
-    cuts = [Cut.of(video := indexed(path), np.arange(len(video.frame_times))) for path in paths]
+    cuts = [Clip.of(video := indexed(path), np.arange(len(video.frame_times))) for path in paths]
     assert cuts[0].setup == cuts[1].setup
     video = joined(tmp_path / "joined.mp4", cuts, fps=12)
     np.testing.assert_array_equal(played(tmp_path / "joined.mp4"), np.concatenate([played(path) for path in paths]))
@@ -82,14 +82,14 @@ def test_a_video_may_be_a_single_frame(tmp_path, codec):
 
 def test_frames_that_need_others_cannot_be_cut(tmp_path):
     video = indexed(write_video(tmp_path / "a.mp4", moving_frames(16), gop=8))
-    assert Cut.of(video, np.arange(8, 16))
-    assert Cut.of(video, np.arange(1, 8)) is None  # no key frame at the start
-    assert Cut.of(video, np.arange(2)) is None  # a B-frame without the later frame that it refers to
-    assert Cut.of(video, np.array([0, 0, 1])) is None
+    assert Clip.of(video, np.arange(8, 16))
+    assert Clip.of(video, np.arange(1, 8)) is None  # no key frame at the start
+    assert Clip.of(video, np.arange(2)) is None  # a B-frame without the later frame that it refers to
+    assert Clip.of(video, np.array([0, 0, 1])) is None
 
 
 def test_an_open_group_of_hevc_is_no_place_to_cut(tmp_path):
     options = {"x265-params": "log-level=none:pools=none:scenecut=0:open-gop=1"}
     video = indexed(write_video(tmp_path / "a.mp4", moving_frames(16), "hevc", gop=8, options=options))
-    assert Cut.of(video, np.arange(16))
-    assert Cut.of(video, np.arange(8, 16)) is None
+    assert Clip.of(video, np.arange(16))
+    assert Clip.of(video, np.arange(8, 16)) is None

@@ -18,7 +18,7 @@ from builders.episodes import assert_same_batch, everything
 from builders.open_x import LAYOUTS, STEPS, episode
 from demoreel.formats.pack.manifest import MANIFEST
 from demoreel.formats.recorders import entries_of
-from demoreel.viewer.pages import sample_at
+from demoreel.viewer.pages import describe_sample
 
 ORIGINALS = json.loads(Path(__file__).with_name("open_x_actions.json").read_text())
 ONE_STEP = {"octo": {"window_size": 1, "action_horizon": 1}, "openvla": {}}
@@ -208,5 +208,5 @@ def test_the_tools_that_take_a_recipe_show_the_rewritten_action(tmp_path):
     assert shown["keys"]["action"]["values"] == original(BRIDGE)[-1:]
     assert run("bench", data.path, "--recipe", file, "--seconds", 0.05).status == 0
     for step, kept in ((0, 0), (2, 1), (STEPS - 1, -1)):
-        entry = next(one for one in sample_at(data[:1], recipe, step)[0]["entries"] if one["key"] == "action")
+        entry = next(one for one in describe_sample(data[:1], recipe, step)[0]["entries"] if one["key"] == "action")
         assert entry["values"] == f"{min(original(BRIDGE)[kept]):g} to {max(original(BRIDGE)[kept]):g}"

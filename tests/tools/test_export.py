@@ -8,7 +8,6 @@ from builders import episodes, lerobot, toy_format
 from builders.command_line import run
 from builders.video import tag_rotation, write_video
 from demoreel.render import export
-from demoreel.render import export as export_gif
 from demoreel.render.display import Chart, NotRecorded, each_frame
 
 installed = toy_format.installed
@@ -63,7 +62,7 @@ def test_the_cursor_crosses_the_chart_and_the_task_follows_the_step(tmp_path, mo
     monkeypatch.setattr(export.Block, "text", lambda *a, **k: texts.append(a[2]) or draw(*a, **k))
     episode = dr.open(toy(tmp_path, [3], task=np.array(["open", "open", "shut"])))[0]
     chart = Chart("action", ["elbow"], np.zeros((3, 1)))
-    pictures = export.Pictures(episode, [], [chart], np.arange(3) / 2).each(np.arange(3))
+    pictures = export.StepPictures(episode, [], [chart], np.arange(3) / 2).each(np.arange(3))
     first, middle, last = (picture[130, :, 0].argmin() for picture in pictures)
     assert middle - first == last - middle > 200
     assert [text for text in texts if text in ("open", "shut", "elbow")] == ["elbow", "open", "open", "shut"]
@@ -96,7 +95,7 @@ def test_one_step_without_a_camera_or_a_finite_value(tmp_path, name):
 
 
 def test_a_long_gif_is_refused(arm, tmp_path, monkeypatch):
-    monkeypatch.setattr(export_gif, "_MOST_PIXELS", 800 * 400 * 2)
+    monkeypatch.setattr(export, "_MOST_PIXELS", 800 * 400 * 2)
     with pytest.raises(ValueError, match=r"at most 2 frames, and this episode needs 3\. Write an \.mp4"):
         arm[1].export(tmp_path / "out.gif", fps=10)
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ import demoreel as dr
 from builders import episodes, lerobot
 from builders.browser import LAST_RESORT, expect
 from builders.viewer import PATIENCE, running, saved_marks, until
-from demoreel.cli.commands import view
+from demoreel.viewer import server
 
 pytestmark = LAST_RESORT
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
@@ -202,8 +202,8 @@ def test_the_browser_is_let_in_through_a_private_file_and_its_cookie_gives_no_da
 
     viewer = filmed[0]
     monkeypatch.setattr("webbrowser.open", open_in_browser)
-    monkeypatch.setattr(view, "_SECONDS_FOR_BROWSER", 0)
-    view._send_browser_to(viewer.at())
+    monkeypatch.setattr(server, "_SECONDS_FOR_BROWSER", 0)
+    server._send_browser_to(viewer.at())
     assert viewer.token not in page.url
     page.reload()
     until(lambda: page.locator("img.thumbnail").first.evaluate("image => image.naturalWidth"))

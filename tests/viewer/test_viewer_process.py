@@ -13,20 +13,20 @@ import pytest
 from builders import episodes
 from builders.command_line import run
 from builders.viewer import PATIENCE, running, until
-from demoreel.viewer.checking import Checking
+from demoreel.viewer.checking import BackgroundCheck
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="Needs signals.")
 
 # Its "dataset", on being unpickled by the check, connects to the test and waits for an answer that never comes.
 STUCK_CHECK = """
 import sys, time
-from demoreel.viewer.checking import Checking
+from demoreel.viewer.checking import BackgroundCheck
 
 class Stuck:
     def __reduce__(self):
         return exec, (f"import socket; socket.create_connection(('127.0.0.1', {sys.argv[1]})).recv(1)",)
 
-Checking(Stuck()).findings()
+BackgroundCheck(Stuck()).findings()
 time.sleep(300)
 """
 
@@ -69,6 +69,6 @@ def test_the_check_does_not_outlive_a_viewer_that_is_killed():
 
 @pytest.mark.parametrize("data", [lambda: "cannot be pickled", None])
 def test_a_check_that_fails_in_any_way_is_done(data):
-    checking = Checking(data)
+    checking = BackgroundCheck(data)
     until(lambda: checking.findings()["done"])
     assert checking.findings()["problem"]

@@ -8,7 +8,7 @@ import demoreel as dr
 from builders import episodes, lerobot
 from builders.viewer import client_of, until
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.pages import Viewed
+from demoreel.viewer.pages import ViewerState
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def _own_data_folder(tmp_path, monkeypatch):
 
 def viewer_of(location):
     data = dr.open(location)
-    viewed = Viewed(data, str(location), {}, MarksFile(data))
+    viewed = ViewerState(data, str(location), {}, MarksFile(data))
     return client_of(viewed), viewed
 
 

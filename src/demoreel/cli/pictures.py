@@ -11,16 +11,20 @@ from demoreel.cli.output import console
 from demoreel.media.resize import resize_bilinear
 
 _UPPER_HALF = "\u2580"
+_FRAME_CELLS = 25  # the width of a frame, in characters
 
 
-def can_show_pictures() -> bool:
+def frames_that_fit() -> int:
+    """Count the frames that fit across the terminal: none if it cannot show pictures."""
     screen = console()
-    return screen.color_system in ("256", "truecolor") and not screen.no_color and screen.encoding.startswith("utf")
+    if screen.color_system not in ("256", "truecolor") or screen.no_color or not screen.encoding.startswith("utf"):
+        return 0
+    return max(1, (screen.width - 1) // (_FRAME_CELLS + 1))
 
 
-def filmstrip(frames: Iterable[np.ndarray], cells: int) -> Text:
-    """Equally large uint8 RGB frames side by side, each `cells` characters wide."""
-    small = [resize_bilinear(frame, (_even_height(frame, cells), cells)) for frame in frames]
+def filmstrip(frames: Iterable[np.ndarray]) -> Text:
+    """Draw equally large uint8 RGB frames side by side."""
+    small = [resize_bilinear(frame, (_even_height(frame, _FRAME_CELLS), _FRAME_CELLS)) for frame in frames]
     lines = [Text(" ").join(_line(frame[row : row + 2]) for frame in small) for row in range(0, len(small[0]), 2)]
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 

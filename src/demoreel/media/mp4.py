@@ -84,7 +84,7 @@ def declared_orientation(file: SourceFile) -> Orientation:
 
 
 def _matrix(opened: OpenFile, header: tuple[int, int] | None, offset: int) -> np.ndarray:
-    """The part of a header's display matrix that turns and mirrors. Version 1 has 12 more bytes of dates before it."""
+    """Read the part of a display matrix that turns and mirrors. Version 1 has 12 more bytes of dates before it."""
     if header is None:
         return np.eye(2)
     start = header[0] + offset + (12 if opened.read(header[0], 1)[0] else 0)
@@ -112,7 +112,7 @@ def steady_times(file: SourceFile) -> np.ndarray | None:
 
 
 def _ticks(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> int:
-    """The ticks in a second of a movie's or a track's clock. Version 1 of a header has wider dates before them."""
+    """Read the ticks per second of a movie's or a track's clock. Version 1 of a header has wider dates before them."""
     header = _find(opened, span, *kinds)
     if header is None:
         return 0
@@ -120,7 +120,7 @@ def _ticks(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> int:
 
 
 def _short_table(opened: OpenFile, box: tuple[int, int] | None, row: str) -> list[tuple[int, ...]]:
-    """The rows of a box that has one or two, and otherwise none."""
+    """Read the rows of a box that has one or two. Any other box gives none."""
     if box is None or box[1] - box[0] - 8 not in (struct.calcsize(row), 2 * struct.calcsize(row)):
         return []
     return list(struct.iter_unpack(row, opened.read(box[0] + 8, box[1] - box[0] - 8)))
@@ -144,7 +144,7 @@ def _find(opened: OpenFile, span: tuple[int, int], *kinds: bytes) -> tuple[int, 
 
 
 def _boxes(opened: OpenFile, span: tuple[int, int]) -> Iterator[tuple[bytes, tuple[int, int]]]:
-    """The kind of each box in `span`, and the span of its content."""
+    """Yield the kind of each box in `span`, and the span of its content."""
     start, end = span
     for _ in range(_MAX_BOXES):
         if end - start < 8:

@@ -12,7 +12,7 @@ from av.video.reformatter import VideoReformatter
 
 from demoreel.errors import DamageError
 from demoreel.media.video_depth import DepthScale, holds_depth
-from demoreel.media.video_index import Stream, VideoIndex, carries_settings
+from demoreel.media.video_index import CodecParameters, VideoIndex, carries_settings
 from demoreel.storage.scattered import Span, looking_ahead
 
 _DECODERS_PER_THREAD = 8
@@ -28,15 +28,15 @@ _per_thread = threading.local()
 
 
 def decode_frames(video: VideoIndex, frames: Sequence[int], depth: DepthScale | None = None) -> Iterator[np.ndarray]:
-    """The RGB pixels of `frames`, or with `depth` their distances, turned as a player shows them.
+    """Yield the RGB pixels of `frames`, or with `depth` their distances, turned as a player shows them.
 
     While the frames ascend, those that share a key frame are decoded in one pass.
     """
-    idle: dict[Stream, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
+    idle: dict[CodecParameters, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
     try:
         # Taken out while in use: one that fails is never put back, and two readers never share one.
         decoder = idle.pop(video.stream, None) or _Decoder(video.stream)
-        for group in looking_ahead(video.file.path, _passes(video, frames), partial(_packets, video)):
+        for group in looking_ahead(video.file.path, _group_by_key_frame(video, frames), partial(_byte_spans, video)):
             yield from decoder.decode(video, group, depth)
     except av.FFmpegError as error:
         raise DamageError(f"{video.file.path} does not decode ({error.strerror}). It is cut off or corrupt.") from error
@@ -45,7 +45,7 @@ def decode_frames(video: VideoIndex, frames: Sequence[int], depth: DepthScale | 
         del idle[next(iter(idle))]
 
 
-def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
+def _group_by_key_frame(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
     entry_of = video.frame_entries.item
     group: list[int] = []
     for frame in frames:
@@ -57,13 +57,13 @@ def _passes(video: VideoIndex, frames: Sequence[int]) -> Iterator[list[int]]:
         yield group
 
 
-def _packets(video: VideoIndex, group: list[int]) -> list[Span]:
+def _byte_spans(video: VideoIndex, group: list[int]) -> list[Span]:
     first, last = video.frame_entries.item(group[0]), int(video.frame_packets[group].max())
     start = video.packet_offsets.item(first)
     return [(video.file, start, video.packet_offsets.item(last) + video.packet_sizes.item(last) - start)]
 
 
-def _new_context(stream: Stream) -> Any:
+def _new_context(stream: CodecParameters) -> Any:
     context = cast(Any, av.CodecContext.create(stream.codec, "r"))
     context.thread_count = 1  # the loader's threads already fill the cores
     context.extradata = stream.extradata or None
@@ -75,7 +75,7 @@ def _new_context(stream: Stream) -> Any:
 
 
 class _Decoder:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: CodecParameters) -> None:
         self._stream, self._context = stream, _new_context(stream)
         self._has_other_settings = False
         self._converters: dict[tuple[int, int], Any] = {}
@@ -84,7 +84,7 @@ class _Decoder:
         np.empty(_LARGER_THAN_A_FRAME, np.uint8)
 
     def decode(self, video: VideoIndex, frames: list[int], depth: DepthScale | None) -> Iterator[np.ndarray]:
-        """`frames` ascend, and share their entry."""
+        """Decode ascending `frames` that share a key frame."""
         packets = [video.frame_packets.item(frame) for frame in frames]
         done = 0
         for picture in self._pictures(video, video.frame_entries.item(frames[0]), max(packets)):

@@ -41,16 +41,16 @@ class DepthScale:
         return pixel_format.endswith("12le" if self.bits == 12 else ("10le", "12le", "16le"))
 
     def distances(self, codes: np.ndarray) -> np.ndarray:
-        """From codes [height, width] to distances [height, width, 1]."""
+        """Turn codes [height, width] into distances [height, width, 1]."""
         return self._table.take(codes, mode="clip")[..., None]
 
     def codes(self, distances: np.ndarray) -> np.ndarray:
-        """The inverse of `distances`, for values that it gave."""
+        """Turn distances that `distances` gave back into codes."""
         return self._table.searchsorted(distances[..., 0]).astype(np.uint16)
 
     @cached_property
     def _table(self) -> np.ndarray:
-        """Each step is rounded to float32, as in LeRobot, so that millimetres round the same way."""
+        """The distance of each code. Each step is rounded to float32, so millimetres round as in LeRobot."""
         first, last = (math.log(end + self.shift) if self.is_logarithmic else end for end in (self.near, self.far))
         step = (last - first) / ((1 << self.bits) - 1)
         metres = np.arange(1 << self.bits, dtype=np.float32) * np.float32(step) + np.float32(first)
@@ -61,5 +61,5 @@ class DepthScale:
 
 
 def holds_depth(pixel_format: str) -> bool:
-    """One channel of 10 to 16 bits is how recorders store distances. As 8-bit colour, they would be lost."""
+    """Whether pixels have one channel of 10 to 16 bits, which is how recorders store distances."""
     return pixel_format.startswith("gray1")

@@ -1,6 +1,6 @@
-"""Encode RGB or depth frames as an MP4 video, in which frame n is shown at exactly n / fps.
+"""Write MP4 videos in which frame n is shown at exactly n / fps.
 
-Cut clips out of videos and join them, moving their packets and decoding nothing.
+`encode_video` encodes RGB or depth frames. `join_clips` copies the packets of other videos, and decodes nothing.
 """
 
 import os
@@ -18,7 +18,7 @@ import numpy as np
 
 from demoreel.media.mp4 import Orientation
 from demoreel.media.video_depth import DepthScale
-from demoreel.media.video_index import Stream, VideoIndex, carries_settings, starts_afresh, video_stream
+from demoreel.media.video_index import CodecParameters, VideoIndex, carries_settings, starts_afresh, video_stream
 
 _CODECS = {"libdav1d": "av1", "libaom-av1": "av1", "av1": "av1", "h264": "h264", "hevc": "hevc", "mpeg4": "mpeg4"}
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
@@ -33,7 +33,7 @@ _starting = threading.Lock()  # SVT-AV1 fills global tables as it starts
 
 @dataclass(frozen=True)
 class Encoding:
-    """With `depth`, frames are distances on that scale. Their codes are stored exactly, which takes HEVC."""
+    """How to encode a video. With `depth`, frames are distances on that scale, and HEVC stores their codes exactly."""
 
     codec: str
     crf: int
@@ -46,12 +46,12 @@ class Encoding:
 
 
 def frame_rate(fps: float) -> Fraction:
-    """Exact for 29.97 and for 30000/1001."""
+    """Turn a rate into a fraction, which is exact for 29.97 and for 30000/1001."""
     return Fraction(fps).limit_denominator(10_000)
 
 
 def allowed_sides(codec: str) -> range:
-    """Of a frame. They are even, since 4:2:0 colour takes pixels in pairs."""
+    """Return the heights and widths that a codec takes. They are even, since 4:2:0 colour pairs pixels."""
     return range(_LEAST_SIDES[codec], _LONGEST_SIDE + 1, 2)
 
 
@@ -69,7 +69,7 @@ def encode_video(
     encoding: Encoding,
     threads: int = 1,
 ) -> None:
-    """Each clip of frames starts on a key frame, so it can later be cut out without encoding it again."""
+    """Encode clips of frames as one video. Each starts on a key frame, so it can later be copied out."""
     import av
     from av.video.frame import PictureType
     from av.video.reformatter import VideoReformatter
@@ -78,7 +78,7 @@ def encode_video(
 
     tick, converter, number = 1 / frame_rate(fps), VideoReformatter(), 0
     with av.open(out, "w", format="mp4") as container:
-        stream = _started_stream(container, size, tick, encoding, threads)
+        stream = _start_stream(container, size, tick, encoding, threads)
 
         def write(frame: Any) -> None:
             for packet in stream.encode(frame):
@@ -100,7 +100,7 @@ def encode_video(
     out.seek(0, os.SEEK_END)
 
 
-def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encoding: Encoding, threads: int) -> Any:
+def _start_stream(container: Any, size: tuple[int, int], tick: Fraction, encoding: Encoding, threads: int) -> Any:
     os.environ.setdefault("SVT_LOG", "1")  # errors alone; it has no other switch for the banner that it prints
     if encoding.codec == "av1" and min(size) < _LEAST_SIDE_FOR_THREADS:
         threads = 1
@@ -112,7 +112,7 @@ def _started_stream(container: Any, size: tuple[int, int], tick: Fraction, encod
     context.time_base = stream.time_base = tick
     if not encoding.depth:  # untagged, players take large frames for BT.709
         context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
-    with _starting, keeping_priority():
+    with _starting, keep_priority():
         container.start_encoding()
     return stream
 
@@ -131,7 +131,7 @@ def _options(encoding: Encoding, threads: int) -> dict[str, str]:
 
 
 @contextmanager
-def keeping_priority() -> Iterator[None]:
+def keep_priority() -> Iterator[None]:
     """Start an encoder in this block, and the calling thread and the encoder's keep the caller's priority.
 
     Where it may, as for root, SVT-AV1 gives them the highest real-time priority as it starts, and has no option
@@ -155,10 +155,10 @@ def _thread_ids() -> set[int]:
     return {int(folder.name) for folder in Path("/proc/self/task").glob("*")}
 
 
-class Setup(NamedTuple):
-    """Clips can be joined if theirs are equal."""
+class ClipSetup(NamedTuple):
+    """What clips must have in common to be joined."""
 
-    stream: Stream
+    stream: CodecParameters
     orientation: Orientation
     in_packets: bool  # the clip brings settings that replace the header's, also for clips after it
 
@@ -173,18 +173,18 @@ class Setup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Packets that follow each other, and decode to a clip's frames with no help from any other."""
+class Clip:
+    """Consecutive packets of a video that decode to some of its frames with no help from any other packet."""
 
     video: VideoIndex
     packets: range
     shown_at: np.ndarray  # each packet's frame, counted from the clip's start
     keys: frozenset[int]  # the packets that are key frames
-    setup: Setup
+    setup: ClipSetup
 
     @classmethod
-    def of(cls, video: VideoIndex, frames: np.ndarray) -> "Cut | None":
-        """None if these frames cannot be had without encoding them again."""
+    def of(cls, video: VideoIndex, frames: np.ndarray) -> "Clip | None":
+        """Return the clip that holds these frames, or None if they would have to be encoded again."""
         stream, packets, keys = video.stream, video.frame_packets[frames], video.frame_entries[frames]
         first, shown_at = packets.item(0), np.argsort(packets)
         is_unbroken = np.array_equal(packets[shown_at], first + np.arange(len(frames))) and (np.diff(frames) == 1).all()
@@ -193,7 +193,7 @@ class Cut:
         head = memoryview(video.file.open().read(video.packet_offsets.item(first), video.packet_sizes.item(first)))
         if not starts_afresh(head, stream.codec, stream.extradata):
             return None
-        setup = Setup(stream, video.orientation, carries_settings(head, stream.codec, stream.extradata))
+        setup = ClipSetup(stream, video.orientation, carries_settings(head, stream.codec, stream.extradata))
         return cls(video, range(first, first + len(frames)), shown_at, frozenset(keys.tolist()), setup)
 
     @property
@@ -202,28 +202,28 @@ class Cut:
 
     @property
     def delay(self) -> int:
-        """By how many frames decoding must run ahead of showing."""
+        """The number of frames by which decoding must run ahead of showing."""
         return int((np.arange(len(self.packets)) - self.shown_at).max())
 
 
-def join_cuts(out: IO[bytes], cuts: Iterable[Cut], fps: float, delay: int) -> None:
-    """The cuts share a `Setup`, and `delay` is the largest of theirs. Frame n is shown at n / fps, whatever it was."""
+def join_clips(out: IO[bytes], clips: Iterable[Clip], fps: float, delay: int) -> None:
+    """Write clips that share a `ClipSetup` as one video at `fps`. `delay` is the largest of their delays."""
     import av
 
-    rest, tick, done = iter(cuts), 1 / frame_rate(fps), 0
+    rest, tick, done = iter(clips), 1 / frame_rate(fps), 0
     first = next(rest)
     with av.open(out, "w", format="mp4") as container:
         stream = _stream_like(first.video, container)
         stream.time_base = tick
-        for cut in chain([first], rest):
-            video, opened = cut.video, cut.video.file.open()
-            for step, (number, frame) in enumerate(zip(cut.packets, cut.shown_at.tolist(), strict=True)):
+        for clip in chain([first], rest):
+            video, opened = clip.video, clip.video.file.open()
+            for step, (number, frame) in enumerate(zip(clip.packets, clip.shown_at.tolist(), strict=True)):
                 packet = av.Packet(video.packet_sizes.item(number))
                 opened.read_into(video.packet_offsets.item(number), memoryview(packet))
-                packet.stream, packet.time_base, packet.is_keyframe = stream, tick, number in cut.keys
+                packet.stream, packet.time_base, packet.is_keyframe = stream, tick, number in clip.keys
                 packet.pts, packet.dts, packet.duration = done + frame, done + step - delay, 1
                 container.mux(packet)
-            done += len(cut.packets)
+            done += len(clip.packets)
     out.seek(0, os.SEEK_END)
 
 

@@ -1,7 +1,4 @@
-"""Find where each frame of a video lies, and which packets it takes to decode it.
-
-Look at the kinds of unit in an H.264 or HEVC packet, as MP4 stores them: each is its length, then its header.
-"""
+"""Find where each frame of a video lies, and which packets it takes to decode it."""
 
 import math
 from collections.abc import Iterator
@@ -25,13 +22,13 @@ _H264_PLAIN_SLICES = {1, 2}
 _HEVC_IDR_SLICES = {19, 20}
 _PARAMETER_SETS = {"h264": {7, 8}, "hevc": {32, 33, 34}}
 # Which byte of the extradata gives the width of a length, and how to shift and mask a header to get the kind.
-_LAYOUTS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
+_NAL_HEADERS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
 _NEVER = -(1 << 62)
 
 
 @dataclass(frozen=True)
-class Stream:
-    """All that a decoder is set up from. Videos with equal streams share decoders."""
+class CodecParameters:
+    """All that a decoder is set up from. Videos with equal parameters share decoders."""
 
     codec: str
     extradata: bytes
@@ -44,10 +41,10 @@ class Stream:
 
 @dataclass(frozen=True)
 class VideoIndex:
-    """Packets are numbered in decoding order. Frames are numbered in display order, as a player shows them."""
+    """The packets of a video in decoding order, and its frames in the order in which a player shows them."""
 
     file: SourceFile
-    stream: Stream
+    stream: CodecParameters
     orientation: Orientation
     packet_offsets: np.ndarray
     packet_sizes: np.ndarray
@@ -57,20 +54,22 @@ class VideoIndex:
 
     @classmethod
     def of(cls, file: SourceFile, cache: Cache) -> "VideoIndex":
-        return cls._stored(file, cache.load(("video", file.path), file, lambda: _scan(file)))
+        return cls._from_entry(file, cache.load(("video", file.path), file, lambda: _build_index(file)))
 
     @classmethod
     def of_span(cls, file: SourceFile, cache: Cache, start: float, stop: float) -> "VideoIndex":
-        """Holds at least the frames between these times, and reads little else. Numbers count within it."""
+        """Index at least the frames between these times, and read little else. Frames are numbered within the span."""
         if stop < math.inf and not cache.has(("video", file.path)):
             with suppress(DamageError):  # the whole video tells what is amiss
                 name = ("video", file.path, start, stop)
-                return cls._stored(file, cache.load(name, file, lambda: _scan(file, (start, stop))))
+                return cls._from_entry(file, cache.load(name, file, lambda: _build_index(file, (start, stop))))
         return cls.of(file, cache)
 
     @classmethod
-    def _stored(cls, file: SourceFile, entry: Entry) -> "VideoIndex":
-        stream = Stream(**{**entry.meta["stream"], "extradata": bytes.fromhex(entry.meta["stream"]["extradata"])})
+    def _from_entry(cls, file: SourceFile, entry: Entry) -> "VideoIndex":
+        stream = CodecParameters(
+            **{**entry.meta["stream"], "extradata": bytes.fromhex(entry.meta["stream"]["extradata"])}
+        )
         return cls(file, stream, Orientation(*entry.meta["orientation"]), **entry.arrays)
 
     @cached_property
@@ -83,8 +82,8 @@ class VideoIndex:
         return self.frame_times.item(-1) + self.frame_interval
 
 
-def describe(file: SourceFile) -> tuple[tuple[int, int], str]:
-    """The height and width at which frames are shown, and FFmpeg's name of their pixel format, from the header."""
+def probe_video(file: SourceFile) -> tuple[tuple[int, int], str]:
+    """Read from the header the height and width at which frames are shown, and FFmpeg's name of their format."""
     with video_stream(file) as (_, stream):
         context = stream.codec_context
         return declared_orientation(file).size(context.height, context.width), context.pix_fmt or ""
@@ -139,7 +138,7 @@ def _packets(container: Any, stream: Any, is_at_start: bool = True) -> Iterator[
         if packet.is_corrupt:  # the file ends inside it
             break
         if packet.size and packet.pts is not None:
-            is_entry = packet.is_keyframe and (is_at_start or stands_alone(memoryview(packet), codec, extradata))
+            is_entry = packet.is_keyframe and (is_at_start or _stands_alone(memoryview(packet), codec, extradata))
             decoded_at = _NEVER if packet.dts is None else packet.dts
             yield _Packet(packet.pos, packet.size, packet.pts, decoded_at, is_entry, packet.is_discard)
             is_at_start = False
@@ -157,7 +156,7 @@ def _first_time(packets: Iterator[_Packet]) -> int:
 def _packets_around(
     file: SourceFile, container: Any, stream: Any, origin: int, first: float, last: float
 ) -> list[_Packet]:
-    """From an entry that is shown no later than `first`, to the last packet that may be shown by `last`."""
+    """List the packets from a key frame shown no later than `first` to the last that may be shown by `last`."""
 
     def needed(packets: Iterator[_Packet]) -> list[_Packet]:
         return list(takewhile(lambda packet: packet.decoded_at <= last, packets))
@@ -173,7 +172,7 @@ def _packets_around(
         return needed(_packets(*opened))
 
 
-def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
+def _build_index(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
     with video_stream(file) as (container, stream):
         context = stream.codec_context
         codec, extradata = context.name, context.extradata or b""
@@ -215,23 +214,24 @@ def _scan(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
     return Draft({"stream": meta, "orientation": list(declared_orientation(file))}, arrays)
 
 
-def stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
-    """H.264 also marks frames as keys that only begin a recovery (open GOP, intra refresh). An IDR slice is sure."""
-    return codec != "h264" or _H264_PLAIN_SLICES.isdisjoint(_kinds(packet, codec, extradata))
+def _stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
+    """Whether decoding can start at a key frame. H.264 also marks as keys frames that only begin a recovery."""
+    return codec != "h264" or _H264_PLAIN_SLICES.isdisjoint(_nal_types(packet, codec, extradata))
 
 
 def starts_afresh(packet: memoryview, codec: str, extradata: bytes) -> bool:
     """Whether a key frame may follow another video. In HEVC, all but IDR frames go on counting from the last one."""
-    return codec != "hevc" or not _HEVC_IDR_SLICES.isdisjoint(_kinds(packet, codec, extradata))
+    return codec != "hevc" or not _HEVC_IDR_SLICES.isdisjoint(_nal_types(packet, codec, extradata))
 
 
 def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:
     """Whether a packet replaces the settings in the file's header, as the key frames of joined videos do."""
-    return codec in _PARAMETER_SETS and not _PARAMETER_SETS[codec].isdisjoint(_kinds(packet, codec, extradata))
+    return codec in _PARAMETER_SETS and not _PARAMETER_SETS[codec].isdisjoint(_nal_types(packet, codec, extradata))
 
 
-def _kinds(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
-    width_at, shift, mask = _LAYOUTS[codec]
+def _nal_types(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
+    """Yield the type of each unit in an H.264 or HEVC packet. MP4 stores each as its length, then its header."""
+    width_at, shift, mask = _NAL_HEADERS[codec]
     if len(extradata) <= width_at:
         return
     at, width = 0, (extradata[width_at] & 3) + 1

@@ -1,4 +1,4 @@
-"""A page of blocks that flow from left to right, as words do, and the pen that draws on one."""
+"""Draw text, lines and images on blocks, and lay the blocks out on a page from left to right."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -16,7 +16,7 @@ Point = tuple[float, float]
 
 
 class Block:
-    """Measured in points. `fine` multiplies the pixels while drawing, as Pillow does not smooth lines."""
+    """A rectangle to draw on, measured in points. It is drawn `fine` times larger, as Pillow does not smooth lines."""
 
     def __init__(self, width: float, height: float, fine: int = 1) -> None:
         self.width, self.height, self._fine, self._scale = round(width), round(height), fine, SCALE * fine
@@ -26,7 +26,7 @@ class Block:
     def text(
         self, at: Point, text: str, size: int = 12, colour: str = INK, anchor: str = "lm", room: float = PAGE_WIDTH
     ) -> float:
-        """One line, cut short if it is wider than `room`. Returns its width."""
+        """Draw one line of text, cut short if it is wider than `room`, and return its width."""
         text = "".join(letter if letter.isprintable() else " " for letter in text[: int(room)])
         while len(text) > 3 and text_width(text, size) > room:
             text = text[: min(len(text) - 4, int(len(text) * room / text_width(text, size)))] + "..."
@@ -46,7 +46,7 @@ class Block:
         self._draw.ellipse(corners, fill, edge, round(1.3 * self._scale))
 
     def paste(self, image: Image.Image, corner: Point, size: Point) -> None:
-        """Enlarging shows each pixel as it is."""
+        """Draw an image at this size. If it is much enlarged, its pixels stay sharp."""
         pixels = self._pixels(size)
         way = Image.Resampling.NEAREST if pixels[0] >= 2 * image.width else Image.Resampling.BILINEAR
         self._image.paste(image.resize(pixels, way), self._pixels(corner))

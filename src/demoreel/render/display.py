@@ -1,7 +1,6 @@
-"""An episode for the eye: its frames, curves and clock, with a reason in the place of whatever is not there.
+"""Prepare an episode for display: its frames as RGB, its numbers as charts, and its clock.
 
-Any frames as RGB for the eye: colour as it is, depth in a colour map, and labels in distinct colours. An episode's
-numbers as lines, ready for any pen.
+The viewer, notebooks and exported videos all draw from here. Where a frame cannot be read, they get the reason instead.
 """
 
 import math
@@ -39,29 +38,29 @@ _SCALE_FRAMES, _SCALE_PIXELS = 5, 4096
 
 
 class NotRecorded(str):
-    """Why a step has no frame, where that is no damage."""
+    """The reason why a step has no frame, when the recorder left it out and nothing is damaged."""
 
 
-def alone(episode: EpisodeView) -> View:
-    """For the tools that take a dataset. It does not pickle."""
+def dataset_of(episode: EpisodeView) -> View:
+    """Wrap an episode as a dataset, for the tools that take one. The result cannot be pickled."""
     return View(episode.source, lambda: episode.source, np.array([episode.number]))
 
 
 def title_of(source: Source) -> str:
-    """A folder such as RLDS's `1.0.0` says little without the one above it."""
+    """Name a dataset by its file or folder. A version folder, such as RLDS's `1.0.0`, gets its parent's name too."""
     paths = [one.path for one in source.merged or [source]]
     return " + ".join("/".join(path.parts[-2:]) if re.fullmatch(r"[0-9.]+", path.name) else path.name for path in paths)
 
 
 def camera_keys(data: View) -> list[str]:
-    """Colour comes first."""
+    """List the fields that hold frames, with the colour cameras first."""
     pictures = [key for key, field in data.fields.items() if field.is_picture]
     current = [key for key in pictures if not key.startswith("next")]  # robomimic stores each frame twice
     return sorted(current or pictures, key=lambda key: data.fields[key].kind != "image")
 
 
 def each_frame(episode: EpisodeView, key: str, steps: np.ndarray) -> Iterator[np.ndarray | str]:
-    """Each step's frame, which is valid until the next is taken; or why there is none."""
+    """Yield each step's frame, or the reason why there is none. A frame is valid until the next is taken."""
     column = episode.source.column(key)
     rows = column.starts[episode.number] + steps
     is_absent = _is_absent(episode, key, steps)
@@ -86,22 +85,22 @@ def each_frame(episode: EpisodeView, key: str, steps: np.ndarray) -> Iterator[np
     next(together or iter(()), None)
 
 
-def spread(total: int, most: int) -> np.ndarray:
-    """Evenly spaced positions, the first and the last among them."""
+def evenly_spaced(total: int, most: int) -> np.ndarray:
+    """Choose up to `most` of `total` positions, including the first and the last."""
     return np.linspace(0, total - 1, min(total, most), dtype=np.int64)
 
 
 def colour_scale(episode: EpisodeView, key: str) -> np.ndarray | None:
-    """Some pixels from all over an episode. They fix one scale of colours for it, so that it does not flicker."""
+    """Sample pixels from all over an episode. They fix one scale of colours, so that playback does not flicker."""
     field = episode.source.column(key).field
     if field.kind == "segmentation" or (field.kind == "image" and field.dtype == np.uint8):
         return None
-    frames = each_frame(episode, key, spread(len(episode), _SCALE_FRAMES))
+    frames = each_frame(episode, key, evenly_spaced(len(episode), _SCALE_FRAMES))
     pixels = [frame.flat[:: frame.size // _SCALE_PIXELS | 1] for frame in frames if not isinstance(frame, str)]
     return np.concatenate(pixels) if pixels else None
 
 
-def as_jpeg(colours: np.ndarray, longest_side: int, quality: int | None = None) -> bytes:
+def to_jpeg(colours: np.ndarray, longest_side: int, quality: int | None = None) -> bytes:
     height, width = colours.shape[:2]
     if (shrink := longest_side / max(height, width)) < 1:
         colours = resize_bilinear(colours, (max(1, round(height * shrink)), max(1, round(width * shrink))))
@@ -113,8 +112,8 @@ def is_drawable(field: Field) -> bool:
     return field.kind == "numeric" and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_CURVES
 
 
-def curves(episode: EpisodeView, key: str) -> tuple[np.ndarray, str | None]:
-    """The values [steps, dimensions] as floats, NaN where there are none; and why, if they could not be read."""
+def read_curves(episode: EpisodeView, key: str) -> tuple[np.ndarray, str | None]:
+    """Read a field as floats [steps, dimensions], with NaN where it has none, and say why any are missing."""
     column, steps = episode.source.column(key), np.arange(len(episode))
     if not is_drawable(column.field):
         raise ValueError(f"{key!r} cannot be drawn as curves.")
@@ -129,7 +128,7 @@ def curves(episode: EpisodeView, key: str) -> tuple[np.ndarray, str | None]:
 
 
 def recorded_times(episode: EpisodeView) -> np.ndarray | None:
-    """Seconds from the first step, if the recorded ones can serve as a clock and `open` was given no rate."""
+    """Return the seconds since the first step, if they can serve as a clock and `open` was given no rate."""
     with suppress(DataError):
         times = episode.timestamps if episode.source.options.fps is None else None
         if times is None or len(times) < len(episode) or not np.isfinite(times).all():
@@ -140,7 +139,7 @@ def recorded_times(episode: EpisodeView) -> np.ndarray | None:
 
 
 def _is_absent(episode: EpisodeView, key: str, steps: np.ndarray) -> np.ndarray:
-    """Past the end of a field that is shorter than its episode lie the next episode's rows."""
+    """Flag the steps that have no value, including those past the end of a field shorter than its episode."""
     column, is_absent = episode.source.column(key), steps >= len(episode[key])
     with suppress(DataError):  # the read will say why
         if (marked := column.absent(column.starts[episode.number] + steps[~is_absent])) is not None:
@@ -148,36 +147,47 @@ def _is_absent(episode: EpisodeView, key: str, steps: np.ndarray) -> np.ndarray:
     return is_absent
 
 
-class Shown(NamedTuple):
+class Colourized(NamedTuple):
     frames: np.ndarray  # uint8 [slots, height, width, 3]
     legend: str  # how values became colours, where that is not plain
 
 
-def shown(frames: np.ndarray, kind: Kind, scale: np.ndarray | None = None) -> Shown:
-    """From [slots, height, width, channels]. All slots share one scale, which the values in `scale` fix if given."""
+def colourize(frames: np.ndarray, kind: Kind, scale: np.ndarray | None = None) -> Colourized:
+    """Turn frames [slots, height, width, channels] into RGB: depth by a colour map, and labels by a palette.
+
+    All slots share one scale of colours. The values in `scale` fix it, if they are given.
+    """
     if kind == "depth":
-        return _depth(frames[..., 0], scale)
+        return _colourize_depth(frames[..., 0], scale)
     if kind == "segmentation" and frames.shape[-1] != 3:
-        return _labels(frames[..., 0])
-    return _colour(frames[..., :3] if frames.shape[-1] >= 3 else frames[..., [0, 0, 0]], scale)
+        return _colourize_labels(frames[..., 0])
+    return _colourize_image(frames[..., :3] if frames.shape[-1] >= 3 else frames[..., [0, 0, 0]], scale)
 
 
-def _colour(frames: np.ndarray, scale: np.ndarray | None) -> Shown:
+def colourize_frame(frame: np.ndarray, kind: Kind, scale: np.ndarray | None) -> tuple[np.ndarray, str]:
+    """Do the same for one frame, which need not have an axis of channels."""
+    colours, legend = colourize(frame.reshape(1, *frame.shape[:2], -1), kind, scale)
+    return colours[0], legend
+
+
+def _colourize_image(frames: np.ndarray, scale: np.ndarray | None) -> Colourized:
     if frames.dtype == np.uint8:
-        return Shown(frames, "")
+        return Colourized(frames, "")
     low, high = (end or 0 for end in finite_range(frames if scale is None else scale))
     # Only the values can tell whether white is 1 or 255. The margin allows for rounding in ToFloat and back.
     usual = [(0, 1), (0, 255), (-1, 1)]
     fitting = (ends for ends in usual if ends[0] - 1e-3 <= low and high <= ends[1] + 1e-3)
     black, white = next(fitting, (min(0, low), max(1, high)))
     scaled = np.nan_to_num((frames.astype(np.float64) - black) / (white - black)).clip(0, 1)
-    return Shown((255 * scaled).round().astype(np.uint8), f"black {number_text(black)}, white {number_text(white)}")
+    return Colourized(
+        (255 * scaled).round().astype(np.uint8), f"black {number_text(black)}, white {number_text(white)}"
+    )
 
 
-def _depth(depth: np.ndarray, scale: np.ndarray | None) -> Shown:
+def _colourize_depth(depth: np.ndarray, scale: np.ndarray | None) -> Colourized:
     read = _is_reading(depth)
     if not read.any():
-        return Shown(np.zeros((*depth.shape, 3), np.uint8), "no readings")
+        return Colourized(np.zeros((*depth.shape, 3), np.uint8), "no readings")
     readings = scale[_is_reading(scale)] if scale is not None and _is_reading(scale).any() else depth[read]
     # A few stray pixels would flatten the rest.
     near, far = np.percentile(readings.astype(np.float64), _DEPTH_PERCENTILES).tolist()
@@ -186,23 +196,23 @@ def _depth(depth: np.ndarray, scale: np.ndarray | None) -> Shown:
     shades = np.stack([np.interp(np.arange(_DEPTH_SHADES + 1), stops, channel) for channel in _DEPTH_COLOURS.T], -1)
     palette = np.vstack([(0, 0, 0), shades]).round().astype(np.uint8)
     legend = f"yellow {number_text(near)}, purple {number_text(far)}{'' if read.all() else ', black no reading'}"
-    return Shown(palette.take((share.clip(0, 1) * _DEPTH_SHADES + 1.5).astype(np.intp) * read, axis=0), legend)
+    return Colourized(palette.take((share.clip(0, 1) * _DEPTH_SHADES + 1.5).astype(np.intp) * read, axis=0), legend)
 
 
 def _is_reading(depth: np.ndarray) -> np.ndarray:
     return np.isfinite(depth) & (np.abs(depth) > _NO_READING)
 
 
-def _labels(labels: np.ndarray) -> Shown:
+def _colourize_labels(labels: np.ndarray) -> Colourized:
     """A label's colour depends on its number alone, so it is the same in every picture. 0 is black."""
     numbers = np.nan_to_num(labels.astype(np.float64), posinf=0, neginf=0).round()[..., None]
     colours = 60 + 195 * (numbers * np.array([0.8192, 0.6710, 0.5497]) % 1)  # steps that spread evenly over a cube
-    return Shown((colours * (numbers != 0)).astype(np.uint8), "one colour for each label")
+    return Colourized((colours * (numbers != 0)).astype(np.uint8), "one colour for each label")
 
 
 @dataclass(frozen=True)
 class Chart:
-    """As many dimensions of a field as there are colours, on one scale."""
+    """Some dimensions of a field, drawn on one scale. There are at most as many as there are colours."""
 
     title: str
     labels: list[str]
@@ -213,7 +223,7 @@ class Chart:
         return finite_range(self.values)
 
     def lines(self, dimension: int, columns: int) -> list[np.ndarray]:
-        """Each unbroken stretch, as points (across, down) from 0 to 1.
+        """Return each unbroken stretch of a dimension as points (across, down) from 0 to 1.
 
         Where several steps share one of the `columns`, their lowest and highest are drawn, so that no spike is lost.
         """
@@ -234,19 +244,21 @@ class Chart:
 
 
 def curve_keys(one_episode: View) -> list[str]:
-    """The state and the actions. Broken actions are among them, so that their absence is explained."""
+    """List the state and the actions. Broken actions are included, so that their absence gets explained."""
     drawable = [key for key, field in one_episode.fields.items() if is_drawable(field)]
     keys = [key for key in starter_fields(one_episode) if key in drawable]
     return list(dict.fromkeys([*keys, *(key for key in one_episode.roles.action if key in drawable)]))
 
 
 def charts_of(episode: EpisodeView, values: Mapping[str, np.ndarray]) -> list[Chart]:
-    """Wide fields take turns, so that the same joints of a state and an action are next to each other."""
-    parts = [_parts(key, dimension_labels(episode.source.column(key).field), own) for key, own in values.items()]
+    """Make the charts of these fields, interleaved so that the same joints of a state and an action are adjacent."""
+    parts = [
+        _split_into_charts(key, dimension_labels(episode.source.column(key).field), own) for key, own in values.items()
+    ]
     return [chart for turn in zip_longest(*parts) for chart in turn if chart is not None]
 
 
-def _parts(key: str, labels: list[str], values: np.ndarray) -> list[Chart]:
+def _split_into_charts(key: str, labels: list[str], values: np.ndarray) -> list[Chart]:
     spans = [slice(first, first + len(COLOURS)) for first in range(0, len(labels), len(COLOURS))]
     return [
         Chart(key if len(spans) == 1 else f"{key} ({number} of {len(spans)})", labels[span], values[:, span])

@@ -1,8 +1,4 @@
-"""Write an episode as an MP4 or a GIF of its cameras and curves.
-
-The picture of each step of an exported episode: the task and the time, the cameras, and curves under a cursor. Write
-pictures as a GIF that plays at their true rate.
-"""
+"""Write an episode as an MP4 or a GIF, with its task, its time, its cameras, and curves under a cursor."""
 
 import math
 import os
@@ -27,17 +23,17 @@ from demoreel.render.display import (
     COLOURS,
     Chart,
     NotRecorded,
-    alone,
     camera_keys,
     charts_of,
     colour_scale,
+    colourize_frame,
     curve_keys,
-    curves,
+    dataset_of,
     each_frame,
+    evenly_spaced,
     is_drawable,
+    read_curves,
     recorded_times,
-    shown,
-    spread,
     title_of,
 )
 from demoreel.runtime.threads import usable_cores
@@ -75,9 +71,9 @@ def export(
     out, report = output_path(path), Report("Exporting", quiet=not progress)
     _require_destination(episode, out, overwrite)
     rate, times = _clock(episode, fps)
-    cameras, numbers = _chosen(episode, fields)
-    pictures = Pictures(episode, cameras, _charts(episode, numbers), times)
-    gif = Gif(pictures, len(episode), rate) if out.suffix.lower() == ".gif" else None
+    cameras, numbers = _choose_fields(episode, fields)
+    pictures = StepPictures(episode, cameras, _read_charts(episode, numbers), times)
+    gif = _Gif(pictures, len(episode), rate) if out.suffix.lower() == ".gif" else None
     with _whole_or_absent(out) as file, report.progress(len(gif.steps if gif else episode)) as advance:
         if gif:
             gif.write(file, advance)
@@ -95,7 +91,7 @@ def _require_destination(episode: EpisodeView, out: Path, overwrite: bool) -> No
 
 
 def _clock(episode: EpisodeView, fps: float | None) -> tuple[float, np.ndarray]:
-    """The rate to play at, and the time to show at each step."""
+    """Return the rate to play at, and the time to show at each step."""
     times = recorded_times(episode) if fps is None else None
     rate = episode.source.fps if fps is None else float(fps)
     if rate is None:
@@ -107,11 +103,11 @@ def _clock(episode: EpisodeView, fps: float | None) -> tuple[float, np.ndarray]:
     return rate, np.arange(len(episode)) / rate if times is None else times
 
 
-def _chosen(episode: EpisodeView, fields: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
-    """The keys of the cameras, and of the curves."""
-    data = alone(episode)
+def _choose_fields(episode: EpisodeView, fields: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
+    """Return the keys of the cameras to draw, and those of the curves."""
+    data = dataset_of(episode)
     if fields is None:
-        fields = _without_missing(episode, [*camera_keys(data), *curve_keys(data)])
+        fields = _drop_missing(episode, [*camera_keys(data), *curve_keys(data)])
     keys = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
     cameras = [key for key in keys if data.fields[key].is_picture]
     numbers = [key for key in keys if key not in cameras]
@@ -124,8 +120,8 @@ def _chosen(episode: EpisodeView, fields: str | Iterable[str] | None) -> tuple[l
     return cameras, numbers
 
 
-def _without_missing(episode: EpisodeView, keys: list[str]) -> list[str]:
-    """Fields with no step at all are left out. If that is all of them, they stay, for the read to explain."""
+def _drop_missing(episode: EpisodeView, keys: list[str]) -> list[str]:
+    """Leave out the fields that have no step at all. If that is all of them, keep them for the read to explain."""
     gaps = {key: episode.source.column(key).gaps.get(episode.number) for key in keys}
     missing = {key: gap.reason for key, gap in gaps.items() if gap and gap.first_step == 0}
     if len(missing) == len(keys):
@@ -135,10 +131,10 @@ def _without_missing(episode: EpisodeView, keys: list[str]) -> list[str]:
     return [key for key in keys if key not in missing]
 
 
-def _charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
+def _read_charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
     values = {}
     for key in keys:
-        values[key], gap = curves(episode, key)
+        values[key], gap = read_curves(episode, key)
         if gap:
             raise DataError(f"Cannot read {key!r} of episode {episode.id}. {gap}")
     charts = charts_of(episode, values)
@@ -159,25 +155,25 @@ def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
         raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
 
 
-class Box(NamedTuple):
+class _Box(NamedTuple):
     left: int
     top: int
     width: int
     height: int
 
     def of(self, picture: np.ndarray) -> np.ndarray:
-        """A view of these points' pixels."""
+        """Return the pixels of `picture` that lie in this box, as a view to draw on."""
         left, top, width, height = (SCALE * number for number in self)
         return picture[top : top + height, left : left + width]
 
 
-class Pictures:
-    """What never changes is drawn once. Only the frames, the header and the cursors are drawn for each step."""
+class StepPictures:
+    """Draws the picture of each step. The charts are drawn once, since only their cursors move."""
 
     def __init__(
         self, episode: EpisodeView, cameras: Sequence[str], charts: Sequence[Chart], times: np.ndarray
     ) -> None:
-        self._episode, self._times, self._tasks = episode, times, _tasks(episode)
+        self._episode, self._times, self._tasks = episode, times, _read_tasks(episode)
         self._cameras = dict(zip(cameras, _camera_boxes(episode, cameras), strict=True))
         self._scales = {key: colour_scale(episode, key) for key in cameras}
         below = max((box.top + box.height + _CAPTION + _GAP for box in self._cameras.values()), default=_HEADER)
@@ -186,9 +182,9 @@ class Pictures:
         for chart in charts:
             side = bottoms.index(min(bottoms))
             block = _chart_block(chart)
-            placed.append((block, Box(_MARGIN + side * (_HALF + _GAP), bottoms[side], block.width, block.height)))
+            placed.append((block, _Box(_MARGIN + side * (_HALF + _GAP), bottoms[side], block.width, block.height)))
             bottoms[side] += block.height + _GAP
-        self._plots = [Box(box.left + _AXIS, box.top + _LINE, _HALF - _AXIS, _PLOT_HEIGHT) for _, box in placed]
+        self._plots = [_Box(box.left + _AXIS, box.top + _LINE, _HALF - _AXIS, _PLOT_HEIGHT) for _, box in placed]
         self._still = np.array(Block(_WIDTH, max(bottoms)).image())
         for block, box in placed:
             box.of(self._still)[:] = block.image()
@@ -196,11 +192,11 @@ class Pictures:
         self.size: tuple[int, int] = self._still.shape[:2]
 
     def each(self, steps: np.ndarray) -> Iterator[np.ndarray]:
-        """Of ascending steps. One frame of each camera is in memory at a time."""
+        """Yield the pictures of ascending steps. One frame of each camera is in memory at a time."""
         streams = [each_frame(self._episode, key, steps) for key in self._cameras]
         for step, *frames in zip(steps.tolist(), *streams, strict=True):
             picture = self._still.copy()
-            Box(0, 0, _WIDTH, _HEADER).of(picture)[:] = self._header(step).image()
+            _Box(0, 0, _WIDTH, _HEADER).of(picture)[:] = self._header(step).image()
             for key, frame in zip(self._cameras, frames, strict=True):
                 self._draw_camera(picture, key, frame)
             for plot in self._plots:
@@ -226,24 +222,24 @@ class Pictures:
         elif isinstance(frame, str):
             raise DataError(frame)
         else:
-            colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), kind, self._scales[key])
+            colours, legend = colourize_frame(frame, kind, self._scales[key])
             is_blended = kind == "image" and len(pixels) < 4 * len(frame)
-            pixels[:] = (resize_bilinear if is_blended else resize_nearest)(colours[0], pixels.shape[:2])
+            pixels[:] = (resize_bilinear if is_blended else resize_nearest)(colours, pixels.shape[:2])
         if key not in self._captions or self._captions[key][0] != legend:
             self._captions[key] = legend, _caption(key, legend, box.width)
-        Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
+        _Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
 
 
-def _tasks(episode: EpisodeView) -> np.ndarray:
-    """Of the steps that have one."""
+def _read_tasks(episode: EpisodeView) -> np.ndarray:
+    """Read the task of each step, up to the first that cannot be read."""
     column = episode.source.column(TASK)
     column.prepare()  # which may find more gaps
     gap = column.gaps.get(episode.number)
     return episode[TASK][: None if gap is None else gap.first_step]
 
 
-def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[Box]:
-    """In rows of equal cells. Each frame keeps its shape."""
+def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[_Box]:
+    """Lay out the cameras in rows of equal cells. Each frame keeps its aspect ratio."""
     across = len(keys) if len(keys) <= _CAMERAS_IN_ONE_ROW else math.ceil(math.sqrt(1.5 * len(keys)))
     cell = (_INNER + _GAP) // max(2, across) - _GAP
     sizes = []
@@ -253,7 +249,7 @@ def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[Box]:
         sizes.append((max(1, round(zoom * width)), max(1, round(zoom * height))))
     down = max((height for _, height in sizes), default=0) + _CAPTION + 3
     return [
-        Box(_MARGIN + number % across * (cell + _GAP), _HEADER + number // across * down, *size)
+        _Box(_MARGIN + number % across * (cell + _GAP), _HEADER + number // across * down, *size)
         for number, size in enumerate(sizes)
     ]
 
@@ -293,7 +289,7 @@ def _chart_block(chart: Chart) -> Block:
 
 
 def _legend_places(labels: Sequence[str], width: int) -> list[tuple[float, int]]:
-    """How far across each label starts, and on which line."""
+    """Return how far across each label starts, and on which line."""
     places, left, line = [], 0.0, 0
     for label in labels:
         needed = 10 + text_width(label[:width], _SMALL)
@@ -304,7 +300,9 @@ def _legend_places(labels: Sequence[str], width: int) -> list[tuple[float, int]]
     return places
 
 
-def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, advance: Callable[[int], None]) -> None:
+def _write_mp4(
+    file: IO[bytes], pictures: StepPictures, length: int, fps: float, advance: Callable[[int], None]
+) -> None:
     def frames() -> Iterator[np.ndarray]:
         for picture in pictures.each(np.arange(length)):
             yield picture
@@ -318,8 +316,10 @@ def _write_mp4(file: IO[bytes], pictures: Pictures, length: int, fps: float, adv
     encode_video(file, [frames()], pictures.size, fps, encoding, min(usable_cores(), _MOST_THREADS))
 
 
-class Gif:
-    def __init__(self, pictures: Pictures, length: int, fps: float) -> None:
+class _Gif:
+    """Writes pictures as a GIF that plays at their true rate."""
+
+    def __init__(self, pictures: StepPictures, length: int, fps: float) -> None:
         self._pictures, self._size = pictures, (round(pictures.size[0] * _GIF_WIDTH / pictures.size[1]), _GIF_WIDTH)
         stride = math.ceil(fps / _GIF_FASTEST)
         self.steps = np.arange(0, length, stride)
@@ -347,8 +347,8 @@ class Gif:
             advance(1)
 
     def _palette(self) -> Image.Image:
-        """One for all frames, so that what stands still does not flicker, and is stored once."""
-        steps = self.steps[spread(len(self.steps), _PALETTE_PICTURES)]
+        """Make one palette for all frames, so that what stands still does not flicker and is stored once."""
+        steps = self.steps[evenly_spaced(len(self.steps), _PALETTE_PICTURES)]
         pixels = np.concatenate([picture[::5, ::5].reshape(-1, 3) for picture in self._pictures.each(steps)])
         inked = pixels[(pixels != ImageColor.getrgb(PAPER)).any(axis=1)]
         # One entry stays free, for "as in the last frame".

@@ -5,12 +5,12 @@ theme will do.
 """
 
 import base64
-import html
 from collections.abc import Iterable, Sequence
+from html import _escape as escape_markup
 
 import numpy as np
 
-from demoreel.render.display import COLOURS, Chart, as_jpeg
+from demoreel.render.display import COLOURS, Chart, to_jpeg
 from demoreel.tools.sample import number_text
 
 THUMBNAIL_SIDE = 160
@@ -26,18 +26,18 @@ class Html(str):
     """Markup, which is not escaped again."""
 
 
-def escaped(value: str, most: int = _MOST_LETTERS) -> Html:
+def _escape(value: str, most: int = _MOST_LETTERS) -> Html:
     if isinstance(value, Html):
         return value
     cut = value if len(value) <= most else value[: most - 3] + "..."
-    text = html.escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cut))
+    text = escape_markup("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cut))
     # Notebooks typeset what lies between two dollar signs as mathematics, unless they are in different elements.
     return Html(text.replace("$", "<span>$</span>"))
 
 
 def element(tag: str, *content: str, style: str = "") -> Html:
     attribute = f' style="{style}"' if style else ""
-    return Html(f"<{tag}{attribute}>{''.join(map(escaped, content))}</{tag}>")
+    return Html(f"<{tag}{attribute}>{''.join(map(_escape, content))}</{tag}>")
 
 
 def page(*content: str) -> str:
@@ -54,7 +54,7 @@ def faint(text: str) -> Html:
 
 def problem(text: str) -> Html:
     style = "margin:4px 0;padding:3px 8px;border-left:3px solid #e5484d;background:#e5484d1f;font-size:12px"
-    return element("div", escaped(text, _MOST_ERROR_LETTERS), style=style)
+    return element("div", _escape(text, _MOST_ERROR_LETTERS), style=style)
 
 
 def row(items: Iterable[str], gap: int = 10) -> Html:
@@ -67,11 +67,11 @@ def card(*content: str, width: int = THUMBNAIL_SIDE) -> Html:
 
 def folded(summary: str, *content: str, is_open: bool = False) -> Html:
     title = element("summary", summary, style="cursor:pointer;font-weight:600;margin-top:6px")
-    return Html(f"<details{' open' * is_open}>{title}{''.join(map(escaped, content))}</details>")
+    return Html(f"<details{' open' * is_open}>{title}{''.join(map(_escape, content))}</details>")
 
 
 def table(rows: Sequence[Sequence[str]], total: int) -> Html:
-    """The first `rows` of `total`."""
+    """Make a table of `rows`, and say how many of `total` it leaves out."""
     lines = [
         element("tr", *(element("td", cell, style=_CELL) for cell in one), style="background:none") for one in rows
     ]
@@ -85,7 +85,7 @@ def more(number: int, what: str = "") -> str:
 
 def thumbnail(colours: np.ndarray) -> Html:
     width = max(1, round(THUMBNAIL_SIDE * colours.shape[1] / max(colours.shape[:2])))
-    return _image("jpeg", as_jpeg(colours, THUMBNAIL_SIDE, _QUALITY), "frame", width, "border-radius:4px")
+    return _image("jpeg", to_jpeg(colours, THUMBNAIL_SIDE, _QUALITY), "frame", width, "border-radius:4px")
 
 
 def chart(drawn: Chart) -> Html:

@@ -13,16 +13,16 @@ from demoreel.errors import DataError, counted, listing
 from demoreel.formats.outline import preview
 from demoreel.render import html
 from demoreel.render.display import (
-    alone,
     camera_keys,
     charts_of,
     colour_scale,
+    colourize_frame,
     curve_keys,
-    curves,
+    dataset_of,
     each_frame,
+    evenly_spaced,
+    read_curves,
     recorded_times,
-    shown,
-    spread,
     title_of,
 )
 from demoreel.tools.info import first_tasks
@@ -48,7 +48,7 @@ def dataset_html(data: View) -> str:
 
 
 def episode_html(episode: EpisodeView) -> str:
-    data = alone(episode)
+    data = dataset_of(episode)
     cameras = camera_keys(data)
     return html.page(
         html.heading(f"Episode {episode.id}", _episode_facts(episode)),
@@ -94,7 +94,7 @@ def _rate(fps: float | None) -> str:
 
 
 def _episode_cards(data: View) -> str:
-    positions = spread(len(data), _EPISODES).tolist()
+    positions = evenly_spaced(len(data), _EPISODES).tolist()
     there = (key for key in camera_keys(data) if whole_episodes(data.select(positions), [key]))
     camera = next(chain(there, camera_keys(data)), None)
     cards = [_episode_card(data[position], position, camera) for position in positions]
@@ -104,7 +104,7 @@ def _episode_cards(data: View) -> str:
 
 
 def _episode_card(episode: EpisodeView, position: int, camera: str | None) -> str:
-    """Its middle frame, since episodes begin alike."""
+    """Show an episode by its middle frame, since episodes begin alike."""
     pictures = [] if camera is None else _pictures(episode, camera, np.array([len(episode) // 2]))[0]
     about = html.faint(f"data[{position}], {counted(len(episode), 'step')}")
     return html.card(*pictures, html.element("b", episode.id), about, _task(episode))
@@ -117,20 +117,20 @@ def _task(episode: EpisodeView) -> str:
 def _pictures(
     episode: EpisodeView, key: str, steps: np.ndarray, scale: np.ndarray | None = None
 ) -> tuple[list[str], str | None]:
-    """A thumbnail or a problem for each step; and the legend, which is None if there is no thumbnail."""
+    """Return a thumbnail or a problem for each step, and the legend, which is None if there is no thumbnail."""
     pictures: list[str] = []
     kind, legend = episode.source.column(key).field.kind, None
     for frame in each_frame(episode, key, steps):
         if isinstance(frame, str):
             pictures.append(html.problem(frame.replace(f"{episode.source.path}{os.sep}", "")))  # a card is narrow
         else:
-            colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), kind, scale)
-            pictures.append(html.thumbnail(colours[0]))
+            colours, legend = colourize_frame(frame, kind, scale)
+            pictures.append(html.thumbnail(colours))
     return pictures, legend
 
 
 def _filmstrip(episode: EpisodeView, key: str) -> str:
-    steps = spread(len(episode), _FRAMES)
+    steps = evenly_spaced(len(episode), _FRAMES)
     pictures, legend = _pictures(episode, key, steps, colour_scale(episode, key))
     cards = [html.card(one, html.faint(f"step {step:,}")) for one, step in zip(pictures, steps, strict=True)]
     title = html.element("b", key), html.element("span", f" {legend or ''}", style="opacity:.75")
@@ -139,9 +139,9 @@ def _filmstrip(episode: EpisodeView, key: str) -> str:
 
 def _charts(episode: EpisodeView) -> str:
     readable, problems = {}, []
-    for key in curve_keys(alone(episode)):
+    for key in curve_keys(dataset_of(episode)):
         try:
-            values, gap = curves(episode, key)
+            values, gap = read_curves(episode, key)
         except DataError as error:
             problems.append(str(error))
         else:

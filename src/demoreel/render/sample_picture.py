@@ -11,19 +11,8 @@ from PIL.PngImagePlugin import PngInfo
 from demoreel.dataset.column import runs
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.view import View
-from demoreel.render.canvas import (
-    FAINT,
-    INK,
-    PADDING,
-    PADDING_TINT,
-    PAGE_WIDTH,
-    PAPER,
-    REAL,
-    RULE,
-    Block,
-    page,
-)
-from demoreel.render.display import shown
+from demoreel.render.canvas import FAINT, INK, PADDING, PADDING_TINT, PAGE_WIDTH, PAPER, REAL, RULE, Block, page
+from demoreel.render.display import colourize, evenly_spaced
 from demoreel.storage.locations import Location
 from demoreel.storage.outputs import require_apart, require_replaceable, write_whole
 from demoreel.tools.sample import Entry, Sample, finite_range, number_text
@@ -36,7 +25,7 @@ _CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 66
 
 
 def check_destination(out: Path, data: View) -> None:
-    """Only a picture that this tool drew is ever replaced."""
+    """Refuse a path that the picture may not be written to. Only an earlier picture is ever replaced."""
     if out.suffix.lower() != ".png":
         raise ValueError(f"The picture is a PNG, so its name must end in .png, unlike {out}.")
     require_apart(locations_of(data), out)
@@ -55,7 +44,7 @@ def picture(sample: Sample) -> Image.Image:
     charted = [entry for entry in entries if entry.spec.field.kind == "numeric" and entry.spec.time]
     listed = [entry for entry in entries if entry.spec.field.kind == "text"]
     listed += [entry for entry in entries if entry.spec.field.kind == "numeric" and not entry.spec.time]
-    strips = [_strip(entry, entry.frames) for entry in entries if entry.frames is not None]
+    strips = [_filmstrip(entry, entry.frames) for entry in entries if entry.frames is not None]
     return page([_header(sample, listed), *strips, *map(_charts, charted)])
 
 
@@ -69,7 +58,7 @@ def _is_ours(path: Location) -> bool:
 
 def _header(sample: Sample, listed: list[Entry]) -> Block:
     block = Block(PAGE_WIDTH, 38 + _LINE * len(listed))
-    title = sample.title + _shortened("keys", min(_MOST_KEYS, len(sample.entries)), len(sample.entries), ", ")
+    title = sample.title + _count_shown("keys", min(_MOST_KEYS, len(sample.entries)), len(sample.entries), ", ")
     block.text((0, 12), title, 19, room=PAGE_WIDTH - 110)
     block.box((PAGE_WIDTH - 86, 5), (PAGE_WIDTH - 64, 19), PADDING_TINT, PADDING)
     block.text((PAGE_WIDTH - 56, 12), "padding", 12, PADDING)
@@ -88,25 +77,20 @@ def _heading(block: Block, entry: Entry, *remarks: str) -> None:
     block.text((left, 10), remark, 11, FAINT, room=block.width - left)
 
 
-def _shortened(what: str, kept: int, count: int, lead: str = "") -> str:
+def _count_shown(what: str, kept: int, count: int, lead: str = "") -> str:
     return f"{lead}{kept} of {count:,} {what} shown" if kept < count else ""
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    """Evenly spaced positions, with both ends."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
-
-
-def _strip(entry: Entry, frames: np.ndarray) -> Block:
-    slots = _spread(len(frames), _MOST_FRAMES)
-    colours, legend = shown(frames[slots], entry.spec.field.kind)
+def _filmstrip(entry: Entry, frames: np.ndarray) -> Block:
+    slots = evenly_spaced(len(frames), _MOST_FRAMES)
+    colours, legend = colourize(frames[slots], entry.spec.field.kind)
     rows, columns = frames.shape[1:3]
     pitch = min(_FRAME_SIDE, (PAGE_WIDTH + _FRAME_GAP) // len(slots))
     zoom = (pitch - _FRAME_GAP) / max(rows, columns)
     width, height = max(1, columns * zoom), max(1, rows * zoom)
     least_width = 2 * _FRAME_SIDE if legend else _FRAME_SIDE
     block = Block(max(least_width, pitch * len(slots)) - _FRAME_GAP, _HEADING + height + _FRAME_CAPTION)
-    _heading(block, entry, legend, _shortened("frames", len(slots), len(frames)))
+    _heading(block, entry, legend, _count_shown("frames", len(slots), len(frames)))
     for place, (slot, frame) in enumerate(zip(slots.tolist(), colours, strict=True)):
         left = place * pitch
         block.paste(Image.fromarray(frame), (left, _HEADING), (width, height))
@@ -120,7 +104,7 @@ def _strip(entry: Entry, frames: np.ndarray) -> Block:
 
 
 def _charts(entry: Entry) -> Block:
-    """Each dimension has its own scale. Of a chunk for each step of a history, the last."""
+    """Draw a chart for each dimension, on its own scale. If each step of a history has a chunk, draw the last."""
     spec, count = entry.spec, math.prod(entry.spec.field.shape)
     slots = spec.time[-1]
     values = entry.values.reshape(math.prod(spec.time), count)[-slots:].astype(np.float64)
@@ -130,9 +114,9 @@ def _charts(entry: Entry) -> Block:
     names = spec.field.names if len(spec.field.names or ()) == count else None
     width = PAGE_WIDTH // _CHART_COLUMNS
     block = Block(PAGE_WIDTH, _HEADING + _CHART_HEIGHT * math.ceil(len(dims) / _CHART_COLUMNS))
-    remarks = [f"{is_pad.sum():,} of {slots:,} slots are padding", _shortened("dimensions", len(dims), count)]
+    remarks = [f"{is_pad.sum():,} of {slots:,} slots are padding", _count_shown("dimensions", len(dims), count)]
     _heading(block, entry, "last chunk shown" if len(spec.time) > 1 else "", *remarks)
-    order = np.argsort(spec.offsets, kind="stable")[_spread(slots, _MOST_POINTS)]
+    order = np.argsort(spec.offsets, kind="stable")[evenly_spaced(slots, _MOST_POINTS)]
     for place, dim in enumerate(dims):
         chart = Block(width, _CHART_HEIGHT, fine=2)
         chart.text((_AXIS_ROOM, 9), names[dim] if names else f"[{dim}]", 12, INK, room=width - _AXIS_ROOM)
@@ -144,7 +128,7 @@ def _charts(entry: Entry) -> Block:
 
 def _plot(chart: Block, offsets: np.ndarray, values: np.ndarray, is_pad: np.ndarray) -> None:
     left, top, right, bottom = _AXIS_ROOM, 20, chart.width - 6, chart.height - 26
-    xs, ys = _placed(offsets, left + 10, right - 10), _placed(values, bottom - 9, top + 9)
+    xs, ys = _to_coordinates(offsets, left + 10, right - 10), _to_coordinates(values, bottom - 9, top + 9)
     borders = [left, *((xs[1:] + xs[:-1]) / 2), right]
     for start, stop in runs(is_pad.astype(int)):
         if is_pad[start]:
@@ -164,8 +148,8 @@ def _plot(chart: Block, offsets: np.ndarray, values: np.ndarray, is_pad: np.ndar
         chart.dot(points[slot], radius, *((PAPER, PADDING) if is_pad[slot] else (REAL, REAL)))
 
 
-def _placed(values: np.ndarray, start: float, end: float) -> np.ndarray:
-    """The least at `start` and the greatest at `end`, or all in the middle if they are equal."""
+def _to_coordinates(values: np.ndarray, start: float, end: float) -> np.ndarray:
+    """Put the least value at `start` and the greatest at `end`, or all in the middle if they are equal."""
     low, high = finite_range(values)
     if low is None or high is None or low == high:
         return np.full(len(values), (start + end) / 2)

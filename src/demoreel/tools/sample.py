@@ -32,8 +32,16 @@ class Entry:
 
     @property
     def range(self) -> tuple[Any, Any] | tuple[None, None]:
-        """Of the finite values, padding included."""
+        """The least and the greatest finite value, padding included."""
         return (None, None) if self.spec.field.kind == "text" else finite_range(self.values)
+
+    @property
+    def range_text(self) -> str:
+        return " to ".join(number_text(end) for end in dict.fromkeys(self.range) if end is not None)
+
+    @property
+    def dtype(self) -> str:
+        return "str" if self.spec.field.kind == "text" else self.values.dtype.name
 
     @property
     def non_finite(self) -> int:
@@ -58,7 +66,10 @@ class Sample:
 def sample_at(
     data: View, recipe: Recipe | None, episode: str | None, step: int = 0, *, epoch: int = 0, seed: int = 0
 ) -> Sample:
-    """With no episode, the first sample. Other episodes are indexed only if random draws need the sample's number."""
+    """Make the sample at a step of an episode, or the first sample if no episode is given.
+
+    The other episodes of a large remote dataset are indexed only if random draws depend on the sample's number.
+    """
     is_random = recipe is not None and (recipe._uses_goal or recipe._pipeline.is_random)
     if is_alone := data.declared is not None and not is_random:
         data = data.first() if episode is None else data.select([episode])
@@ -69,7 +80,7 @@ def sample_at(
 
 
 def _sample_index(data: View, episode: str, step: int) -> int:
-    """The number of a step among all of the dataset's. A negative step counts from the episode's end."""
+    """Return the number of a step among all of the dataset's. A negative step counts from the episode's end."""
     ids = [one.id for one in data]
     if episode not in ids:
         raise unknown_name("episode", episode, ids, data.path)
@@ -82,9 +93,10 @@ def _sample_index(data: View, episode: str, step: int) -> int:
 def one_sample(
     data: View, recipe: Recipe | None = None, index: int | None = None, *, epoch: int = 0, seed: int = 0
 ) -> Sample:
-    """With no recipe, the starter windows. With no index, the first step of the first episode that has the fields.
+    """Make the sample with this index, or else that of the first step of the first episode that has the fields.
 
-    Augmentations are those that a `Loader` with this seed draws in this epoch.
+    With no recipe, the starter windows are used. Augmentations are those that a `Loader` with this seed draws in this
+    epoch.
     """
     data = with_rewrites(data, recipe._fields if recipe else ())
     starts = starts_of(data.lengths)
@@ -94,9 +106,8 @@ def one_sample(
     index = checked_position(index, starts.item(-1), "sample")
     position = int(starts.searchsorted(index, side="right")) - 1
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "These samples span the splits", DataWarning
-        )  # which matters only to training
+        # Mixed splits matter only to training.
+        warnings.filterwarnings("ignore", "These samples span the splits", DataWarning)
         samples = Samples(data, recipe or starter_sample(data.select([position])))
     samples.set_epoch(epoch, seed)
     values = samples[index]

@@ -17,15 +17,15 @@ _NICENESS = 5  # behind play, yet not starved on a busy machine
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _check; _check()"
 
 
-class Checking:
-    """Starts when it is first asked for."""
+class BackgroundCheck:
+    """A check of a dataset, which starts when its findings are first asked for."""
 
     def __init__(self, data: View) -> None:
         self._outcome: dict[str, Any] = {"done": False, "findings": [], "problem": None}
         self._start = Once(lambda: threading.Thread(target=self._wait_for, args=(data,), daemon=True).start())
 
     def findings(self, episode: str | None = None) -> dict[str, Any]:
-        """Whether it is `done`, its `findings` (all, or those of one episode), and the `problem` that ended it."""
+        """Say whether it is `done`, its `findings` (all, or one episode's), and any `problem` that ended it."""
         self._start()
         outcome = self._outcome
         return {**outcome, "findings": [one for one in outcome["findings"] if episode in (None, one["episode"])]}
@@ -61,6 +61,6 @@ def _check() -> None:
 
 
 def _end_with_input() -> None:
-    """It closes when the server ends, even by a kill."""
+    """Exit when the input closes, which it does when the server ends, even by a kill."""
     os.read(0, 1)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Who may talk to the viewer: its own pages, under a name of this machine, and only with the token."""
+"""Admit only the viewer's own pages, under a name of this machine, and only with the token."""
 
 import hashlib
 import hmac
@@ -32,7 +32,7 @@ class Guard:
 
     @classmethod
     def for_listening(cls, host: str, address: str) -> "Guard":
-        """For a server that was asked for `host`, and so listens on the IP address `address`."""
+        """Make the guard of a server that was asked for `host`, and so listens on the IP address `address`."""
         names = {"localhost", host.lower()}
         if ipaddress.ip_address(address).is_loopback:
             return cls(frozenset(names), True)

@@ -22,7 +22,7 @@ _SECONDS_TO_SAVE = 2
 
 
 class MarksFile:
-    """Read anew for each use, so that a change by hand, or by another viewer, is not written over."""
+    """The viewer's marks. Each use reads them anew, so a change by hand or by another viewer is not written over."""
 
     def __init__(self, data: View, path: Path | None = None) -> None:
         """Refuses a path inside the dataset, and a file that holds anything but this dataset's marks."""
@@ -35,12 +35,12 @@ class MarksFile:
         self.set_aside = self._load().set_aside
 
     def of(self, ids: Iterable[str]) -> dict[str, dict[str, Any]]:
-        """Of those episodes that have one."""
+        """Return the marks of those episodes that have one."""
         marks = self._load()
         return {name: mark._asdict() for name in ids if (mark := marks.get(name)) != Mark()}
 
     def change(self, episode: EpisodeView, change: Mapping[str, Any]) -> dict[str, Any]:
-        """The episode's whole mark, once it is on disk."""
+        """Change an episode's mark, and return the whole mark once it is on disk."""
         if change.keys() - Mark._fields:
             raise ValueError("A mark has a verdict, a start and a stop, and nothing else.")
         self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
@@ -61,6 +61,6 @@ class MarksFile:
 
 
 def _usual_path(dataset: Location) -> Path:
-    """Not in the cache, which may be cleared. Many datasets share a name, such as 1.0.0, so their place counts too."""
+    """Choose a file outside the cache, which may be cleared. Its name depends on where the dataset lies."""
     name = re.sub(r"[^\w.-]", "_", dataset.name)[:40]
     return platformdirs.user_data_path("demoreel") / "marks" / f"{name}-{digest(str(dataset.resolve()))[:8]}.json"

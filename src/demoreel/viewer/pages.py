@@ -1,8 +1,4 @@
-"""What an episode's page needs, apart from frames and curves: its fields, its clock and its bands.
-
-What one viewer shows. What the first page needs, without reading a frame. Frames as JPEG, for a browser. What the model
-sees at one step: each key of the sample, and where its windows lie on the curves.
-"""
+"""Gather what the viewer's pages show: the dataset, an episode, its frames, and the sample that a model gets."""
 
 import math
 import re
@@ -19,14 +15,15 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, UnknownNameError, unknown_name
 from demoreel.formats.outline import preview
 from demoreel.render.display import (
-    as_jpeg,
     camera_keys,
     colour_scale,
+    colourize,
+    colourize_frame,
     each_frame,
     is_drawable,
     recorded_times,
-    shown,
     title_of,
+    to_jpeg,
 )
 from demoreel.sampling.action_rewrites import nearest_kept
 from demoreel.sampling.clocks import FixedRate, Timing
@@ -34,7 +31,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
 from demoreel.tools.info import describe, first_tasks
-from demoreel.tools.sample import Entry, number_text, one_sample, starter_sample
+from demoreel.tools.sample import Entry, one_sample, starter_sample
 from demoreel.tools.starter import starter_fields
 from demoreel.tools.timeline import Timeline, timeline
 from demoreel.transforms.schema import PAD_SUFFIX
@@ -48,7 +45,9 @@ _MOST_META = 100
 
 
 @dataclass(frozen=True)
-class Viewed:
+class ViewerState:
+    """The dataset that one viewer shows, how it was opened, and its marks."""
+
     data: View
     location: str  # as typed
     open_options: dict[str, Any]
@@ -57,57 +56,59 @@ class Viewed:
     description: str | None = None  # the file that `data` was described with
 
     def __post_init__(self) -> None:
-        """Pages name episodes by position, which may move until a large remote dataset is indexed."""
+        """Index a large remote dataset now. Pages name episodes by position, which indexing may change."""
         _ = self.data.lengths
 
     @cached_property
     def main_fields(self) -> list[str]:
-        """The likeliest cameras, state and actions."""
+        """The cameras, state and actions that a policy would most likely take."""
         return starter_fields(self.data)
 
     @cached_property
     def ids(self) -> list[str]:
-        return [episode.id for episode in self.data]
+        return self.data.ids
 
     def position_of(self, wanted: str) -> int:
-        """From an id as an address spells it, which has no way to write bytes that are not UTF-8."""
+        """Find an episode by its id as an address spells it, without any bytes that are not UTF-8."""
         for position, name in enumerate(self.ids):
             if _NOT_UNICODE.sub("\ufffd", name) == wanted:
                 return position
         raise unknown_name("episode", wanted, self.ids, self.data.path)
 
 
-def describe_dataset(viewed: Viewed) -> dict[str, Any]:
-    data, about = viewed.data, describe(viewed.data)
+def describe_dataset(state: ViewerState) -> dict[str, Any]:
+    """Gather what the first page needs, without reading a frame."""
+    data, about = state.data, describe(state.data)
     return {
         "name": title_of(data.source),
         "about": {**asdict(about), "tasks": len(about.tasks)},
-        "ids": viewed.ids,
+        "ids": state.ids,
         "lengths": data.lengths.tolist(),
         **_tasks(data),
-        "thumbnailField": _thumbnail_field(viewed),
-        "marks": viewed.marks.of(viewed.ids),
-        "marksFile": str(viewed.marks.path),
+        "thumbnailField": _thumbnail_field(state),
+        "marks": state.marks.of(state.ids),
+        "marksFile": str(state.marks.path),
     }
 
 
 def _tasks(data: View) -> dict[str, Any]:
-    """Each text is sent once."""
+    """List each task's text once, and give each episode the number of its task."""
     numbers: dict[str, int] = {}
     of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
     return {"tasks": list(numbers), "taskNumbers": of_episodes}
 
 
-def _thumbnail_field(viewed: Viewed) -> int | None:
-    """A colour camera that looks at the scene, if there is one."""
-    fields = viewed.data.fields
-    pictures = [key for key in [*viewed.main_fields, *fields] if fields[key].is_picture]
+def _thumbnail_field(state: ViewerState) -> int | None:
+    """Choose the camera for thumbnails: a colour one that looks at the scene, if there is one."""
+    fields = state.data.fields
+    pictures = [key for key in [*state.main_fields, *fields] if fields[key].is_picture]
     pictures.sort(key=lambda key: (fields[key].kind != "image", any(part in key for part in ("wrist", "hand"))))
     return list(fields).index(pictures[0]) if pictures else None
 
 
-def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
-    data, episode, ids = viewed.data, viewed.data[position], viewed.ids
+def describe_episode(state: ViewerState, position: int) -> dict[str, Any]:
+    """Gather what an episode's page needs, apart from its frames and curves."""
+    data, episode, ids = state.data, state.data[position], state.ids
     return {
         "dataset": title_of(data.source),
         "position": position,
@@ -121,10 +122,10 @@ def describe_episode(viewed: Viewed, position: int) -> dict[str, Any]:
         "fps": data.fps,
         "times": None if (times := recorded_times(episode)) is None else times.round(6).tolist(),
         "cameras": _cameras(data),
-        "curves": _curve_fields(viewed),
-        "hasRecipe": viewed.recipe is not None,
-        "mark": viewed.marks.of([episode.id]).get(episode.id, {}),
-        "marksFile": str(viewed.marks.path),
+        "curves": _curve_fields(state),
+        "hasRecipe": state.recipe is not None,
+        "mark": state.marks.of([episode.id]).get(episode.id, {}),
+        "marksFile": str(state.marks.path),
     }
 
 
@@ -144,20 +145,20 @@ def _cameras(data: View) -> list[dict[str, Any]]:
     ]
 
 
-def _curve_fields(viewed: Viewed) -> list[dict[str, Any]]:
-    """The actions, the state and what the recipe reads come first, and are shown at once."""
-    main = sorted(viewed.main_fields, key=lambda key: key not in viewed.data.roles.action)
-    main += viewed.recipe._fields if viewed.recipe else ()
+def _curve_fields(state: ViewerState) -> list[dict[str, Any]]:
+    """List the fields that can be drawn. The actions, the state and what the recipe reads are shown first."""
+    main = sorted(state.main_fields, key=lambda key: key not in state.data.roles.action)
+    main += state.recipe._fields if state.recipe else ()
     fields = [
         {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}
-        for number, (key, field) in enumerate(viewed.data.fields.items())
+        for number, (key, field) in enumerate(state.data.fields.items())
         if is_drawable(field)
     ]
     return sorted(fields, key=lambda field: main.index(field["key"]) if field["shown"] else len(main))
 
 
-def bands(one_episode: View) -> list[dict[str, Any]]:
-    """For each discrete value, the steps at which it changes and what it is from there on; None where absent."""
+def describe_bands(one_episode: View) -> list[dict[str, Any]]:
+    """List the steps at which each discrete value changes, and its text from there on, or None if absent."""
     try:
         lanes = _lanes(timeline(one_episode))
     except UnknownNameError:  # nothing here is discrete
@@ -187,19 +188,21 @@ def _text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else preview(value.flat[0] if value.size == 1 else value)
 
 
-class Run(NamedTuple):
+class _FrameRun(NamedTuple):
     jpegs: list[bytes]  # empty where there is a problem
     problems: list[str | None]
     legend: str
 
 
 class Cameras:
+    """Serves a dataset's frames as JPEG."""
+
     def __init__(self, data: View) -> None:
         self._data = data
         self._scale = lru_cache(64)(lambda position, key: colour_scale(data[position], key))
 
-    def run(self, position: int, key: str, steps: range, longest_side: int = LONGEST_SIDE) -> Run:
-        """Consecutive frames, for which a video is decoded once. A frame that fails does not stop the others."""
+    def run(self, position: int, key: str, steps: range, longest_side: int = LONGEST_SIDE) -> _FrameRun:
+        """Encode consecutive frames, for which a video is decoded once. One that fails does not stop the others."""
         field = self._data.fields[key]
         if not field.is_picture:
             raise ValueError(f"{key!r} holds no frames.")
@@ -210,12 +213,12 @@ class Cameras:
             if isinstance(frame, str):
                 jpegs.append(b"")
             else:
-                colours, legend = shown(frame.reshape(1, *frame.shape[:2], -1), field.kind, scale)
-                jpegs.append(as_jpeg(colours[0], min(longest_side, LONGEST_SIDE)))
-        return Run(jpegs, problems, legend)
+                colours, legend = colourize_frame(frame, field.kind, scale)
+                jpegs.append(to_jpeg(colours, min(longest_side, LONGEST_SIDE)))
+        return _FrameRun(jpegs, problems, legend)
 
     def thumbnail(self, position: int, key: str) -> bytes:
-        """From the middle: episodes begin alike."""
+        """Encode an episode's middle frame, since episodes begin alike."""
         middle = len(self._data[position]) // 2
         run = self.run(position, key, range(middle, middle + 1), _THUMBNAIL_SIDE)
         if run.problems[0]:
@@ -223,30 +226,30 @@ class Cameras:
         return run.jpegs[0]
 
 
-def sample_at(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
-    """The facts, and the frames that they list, in order."""
+def describe_sample(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
+    """Describe each key of the sample at `step`, and return the JPEG frames that the description lists."""
     entries, jpegs = [], []
     index = step if recipe is None else nearest_kept(one_episode, recipe._fields, step)
     for entry in one_sample(one_episode, recipe, index).entries:
         frames, legend, own_jpegs = _entry_frames(entry)
-        entries.append({**_facts(entry), "frames": frames, "legend": legend})
+        entries.append({**_describe_entry(entry), "frames": frames, "legend": legend})
         jpegs += own_jpegs
     windows = starter_sample(one_episode) if recipe is None else recipe.windows
     fields = one_episode.fields
     drawn = [window for window in windows.values() if window.field in fields and is_drawable(fields[window.field])]
-    chunks = [_chunk(one_episode, window, step) for window in drawn if slots_of(window).ndim]
+    chunks = [_describe_chunk(one_episode, window, step) for window in drawn if slots_of(window).ndim]
     return {"step": step, "entries": entries, "chunks": chunks}, jpegs
 
 
-def _facts(entry: Entry) -> dict[str, Any]:
+def _describe_entry(entry: Entry) -> dict[str, Any]:
     if entry.spec.field.kind == "text":
         values = " | ".join(map(preview, dict.fromkeys(entry.values.flat)))
     else:
-        values = " to ".join(number_text(end) for end in dict.fromkeys(entry.range) if end is not None)
+        values = entry.range_text
     return {
         "key": entry.key,
         "shape": entry.values.shape,
-        "dtype": "str" if entry.spec.field.kind == "text" else entry.values.dtype.name,
+        "dtype": entry.dtype,
         "values": values,
         "nonFinite": entry.non_finite,
         "isPad": None if entry.is_pad is None else entry.is_pad.reshape(-1).tolist(),
@@ -258,18 +261,18 @@ def _entry_frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]
     if entry.frames is None:
         return [], "", []
     slots = range(len(entry.frames))[-_MOST_FRAMES:]
-    colours, legend = shown(entry.frames[slots.start :], entry.spec.field.kind)
+    colours, legend = colourize(entry.frames[slots.start :], entry.spec.field.kind)
     offsets = entry.spec.offsets or (None,)
     frames = [
         {"offset": offsets[slot % len(offsets)], "isPad": entry.is_pad is not None and bool(entry.is_pad.flat[slot])}
         for slot in slots
     ]
     left_out = f"last {len(slots)} of {len(entry.frames):,} frames" if slots.start else ""
-    return frames, ", ".join(filter(None, [left_out, legend])), [as_jpeg(one, LONGEST_SIDE) for one in colours]
+    return frames, ", ".join(filter(None, [left_out, legend])), [to_jpeg(one, LONGEST_SIDE) for one in colours]
 
 
-def _chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
-    """Before any transform, and so in the curves' units. Of a chunk for each step of a history, the last."""
+def _describe_chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
+    """Read a window before any transform, so that it is in the curves' units. Of several chunks, take the last."""
     samples, count = Samples(one_episode, {"values": window}), len(slots_of(window))
     sample = samples[step]
     values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-count:]
@@ -277,14 +280,14 @@ def _chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
     return {
         "key": window.field,
         "origin": origin,
-        "steps": _places(samples, window, max(0, origin + int(np.ravel(window.shift)[-1]))).tolist(),
+        "steps": _slot_steps(samples, window, max(0, origin + int(np.ravel(window.shift)[-1]))).tolist(),
         "isPad": sample["values" + PAD_SUFFIX].reshape(-1)[-count:].tolist(),
         "values": np.ma.masked_invalid(values.astype(np.float64)).T.tolist(),  # None where not finite
     }
 
 
-def _places(samples: Samples, window: Window, origin: int) -> np.ndarray:
-    """The step of each slot. Padding lies where its steps would be if the episode went on at its usual pace."""
+def _slot_steps(samples: Samples, window: Window, origin: int) -> np.ndarray:
+    """Find the step of each slot. Padding lies where it would if the episode went on at its usual pace."""
     slots, length, episode = slots_of(window), len(samples), samples._data[0].number
     if not is_timed(window):
         return origin + slots + window.latency

@@ -21,15 +21,15 @@ from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms
 from demoreel.tools.tree import tree
 from demoreel.viewer import pages as episodes
-from demoreel.viewer.checking import Checking
+from demoreel.viewer.checking import BackgroundCheck
 from demoreel.viewer.guard import Guard, with_safe_headers
-from demoreel.viewer.pages import LONGEST_SIDE, Cameras, Viewed
+from demoreel.viewer.pages import LONGEST_SIDE, Cameras, ViewerState
 
 _LONGEST_RUN = 64
 _SERVER_HEADER = "Demoreel-Server"
 
 
-def application(viewed: Viewed, guard: Guard) -> Flask:
+def application(state: ViewerState, guard: Guard) -> Flask:
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which a browser refuses to run
     app = Flask(__name__)
     _refuse_earlier_pages(app)  # first, since their token is the earlier viewer's too
@@ -43,8 +43,8 @@ def application(viewed: Viewed, guard: Guard) -> Flask:
     def page() -> Response:
         return app.send_static_file("index.html")
 
-    _add_dataset_routes(app, viewed)
-    _add_episode_routes(app, viewed)
+    _add_dataset_routes(app, state)
+    _add_episode_routes(app, state)
     return app
 
 
@@ -63,12 +63,12 @@ def _refuse_earlier_pages(app: Flask) -> None:
         return response
 
 
-def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:
-    checking = Checking(viewed.data)
+def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
+    checking = BackgroundCheck(state.data)
 
     @app.get("/api/dataset")
     def dataset() -> Response:
-        return _answer(episodes.describe_dataset(viewed))
+        return _answer(episodes.describe_dataset(state))
 
     @app.get("/api/findings")
     def findings() -> Response:
@@ -76,17 +76,17 @@ def _add_dataset_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/histograms")
     def histograms() -> Response:
-        return _answer([asdict(found) for found in action_histograms(viewed.data)])
+        return _answer([asdict(found) for found in action_histograms(state.data)])
 
     @app.get("/api/tree")
     def structure() -> Response:
         return _answer(
-            asdict(tree(viewed.location, open_options=viewed.open_options, description=viewed.description).root)
+            asdict(tree(state.location, open_options=state.open_options, description=state.description).root)
         )
 
 
-def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
-    data, cameras = viewed.data, Cameras(viewed.data)
+def _add_episode_routes(app: Flask, state: ViewerState) -> None:
+    data, cameras = state.data, Cameras(state.data)
 
     def field_key() -> str:
         return list(data.fields)[_number("field", len(data.fields))]
@@ -96,7 +96,7 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/episode")
     def episode() -> Response:
-        return _answer(episodes.describe_episode(viewed, viewed.position_of(request.args["id"])))
+        return _answer(episodes.describe_episode(state, state.position_of(request.args["id"])))
 
     @app.get("/api/episode/<int:position>/bands")
     def bands(position: int) -> Response:
@@ -104,7 +104,7 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/episode/<int:position>/curves")
     def curves(position: int) -> Response:
-        values, problem = display.curves(data[position], field_key())
+        values, problem = display.read_curves(data[position], field_key())
         return _answer({"bytes": values.itemsize, "problem": problem}, [np.ascontiguousarray(values.T).tobytes()])
 
     @app.get("/api/episode/<int:position>/frames")
@@ -120,16 +120,16 @@ def _add_episode_routes(app: Flask, viewed: Viewed) -> None:
 
     @app.get("/api/episode/<int:position>/sample")
     def sample(position: int) -> Response:
-        return _answer(*episodes.sample_at(data.select([position]), viewed.recipe, step_of(data[position])))
+        return _answer(*episodes.sample_at(data.select([position]), state.recipe, step_of(data[position])))
 
     @app.put("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:
         given = request.get_json()
         if not isinstance(given, dict) or not isinstance(given.get("change"), dict):
             abort(400, "A mark is sent as a JSON object with a change.")
-        if (given.get("file"), given.get("id")) != (str(viewed.marks.path), data[position].id):
+        if (given.get("file"), given.get("id")) != (str(state.marks.path), data[position].id):
             abort(409, "The viewer now shows another dataset. Reload this page.")
-        return _answer(viewed.marks.change(data[position], given["change"]))
+        return _answer(state.marks.change(data[position], given["change"]))
 
 
 def _number(name: str, limit: int) -> int:
@@ -140,7 +140,7 @@ def _number(name: str, limit: int) -> int:
 
 
 def _answer(facts: Any, parts: Sequence[bytes] | None = None) -> Response:
-    """JSON. With `parts`: the size of a JSON header in four bytes, the header, and then the parts that it lists."""
+    """Answer with JSON, or with `parts` as bytes: the size of a JSON header in four bytes, the header and the parts."""
     if parts is None:
         return Response(json.dumps(facts, allow_nan=False), mimetype="application/json")
     header = json.dumps({**facts, "sizes": list(map(len, parts))}, allow_nan=False).encode()

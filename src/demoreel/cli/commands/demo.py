@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from demoreel.cli.commands.info import show_code, show_info
-from demoreel.cli.output import console, shape_text, show, show_table
+from demoreel.cli.output import shape_text, show, show_table
 from demoreel.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from demoreel.tools.bench import Speed
 
 _CAMERA = "obs/camera_image"
-_FRAME_CELLS = 25
 _MOST_FRAMES = 4
 _SECONDS = 0.5
 _VIDEO_EPISODES = 4
@@ -51,14 +50,14 @@ def demo(
 def _show_episode(data: "View") -> None:
     import numpy as np
 
-    from demoreel.cli.pictures import can_show_pictures, filmstrip
+    from demoreel.cli.pictures import filmstrip, frames_that_fit
 
-    if can_show_pictures():
-        episode, count = data[0], min(_MOST_FRAMES, max(1, (console().width - 1) // (_FRAME_CELLS + 1)))
+    if count := min(_MOST_FRAMES, frames_that_fit()):
+        episode = data[0]
         steps = np.linspace(len(episode) - 1, 0, count).round().astype(int)[::-1]
         show()
         show(f"{episode.id}: {episode.task}", "bold")
-        show(filmstrip(episode[_CAMERA][steps], _FRAME_CELLS))
+        show(filmstrip(episode[_CAMERA][steps]))
 
 
 def _measure(data: "View") -> tuple["Samples", "Speed"]:

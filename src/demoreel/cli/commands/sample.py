@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag
-from demoreel.cli.output import console, note, shape_text, show, show_json, show_table
+from demoreel.cli.output import note, shape_text, show, show_json, show_table
 
 if TYPE_CHECKING:
     from demoreel.tools.sample import Entry, Sample
 
 _MOST_LETTERS = 80
 _MOST_DRAWN_SLOTS = 32
-_FRAME_CELLS = 25
 
 
 def sample(
@@ -66,7 +65,7 @@ def _as_json(entry: "Entry") -> dict[str, Any]:
     return {
         "kind": entry.spec.field.kind,
         "shape": entry.values.shape,
-        "dtype": _dtype(entry),
+        "dtype": entry.dtype,
         "names": entry.spec.field.names,
         "min": low,
         "max": high,
@@ -80,24 +79,17 @@ def _as_json(entry: "Entry") -> dict[str, Any]:
 
 def _show(found: "Sample") -> None:
     show(found.title, "bold")
-    rows = [[one.key, shape_text(one.values.shape), _dtype(one), _padding(one), _range(one)] for one in found.entries]
+    rows = [[one.key, shape_text(one.values.shape), one.dtype, _padding(one), _range(one)] for one in found.entries]
     show_table(["key", "shape", "dtype", "padding", "range"], rows, indent=2)
     for entry in found.entries:
         _show_frames(entry)
 
 
-def _dtype(entry: "Entry") -> str:
-    return "str" if entry.spec.field.kind == "text" else entry.values.dtype.name
-
-
 def _range(entry: "Entry") -> str:
-    from demoreel.tools.sample import number_text
-
     if entry.spec.field.kind == "text":
         text = " | ".join(f'"{text}"' for text in dict.fromkeys(entry.values.flat))
         return text if len(text) <= _MOST_LETTERS else text[: _MOST_LETTERS - 3] + "..."
-    ends = " to ".join(number_text(end) for end in dict.fromkeys(entry.range) if end is not None)
-    return ", ".join(filter(None, [ends, f"{entry.non_finite:,} not finite" if entry.non_finite else ""]))
+    return ", ".join(filter(None, [entry.range_text, f"{entry.non_finite:,} not finite" if entry.non_finite else ""]))
 
 
 def _padding(entry: "Entry") -> str:
@@ -111,13 +103,12 @@ def _padding(entry: "Entry") -> str:
 
 
 def _show_frames(entry: "Entry") -> None:
-    from demoreel.cli.pictures import can_show_pictures, filmstrip
-    from demoreel.render.display import shown
+    from demoreel.cli.pictures import filmstrip, frames_that_fit
+    from demoreel.render.display import colourize
 
-    if entry.frames is not None and can_show_pictures():
-        fitting = max(1, (console().width - 1) // (_FRAME_CELLS + 1))
-        colours, legend = shown(entry.frames[-fitting:], entry.spec.field.kind)
+    if entry.frames is not None and (fitting := frames_that_fit()):
+        colours, legend = colourize(entry.frames[-fitting:], entry.spec.field.kind)
         remarks = [f"last {fitting} of {len(entry.frames):,}" if len(entry.frames) > fitting else "", legend]
         show()
         show(", ".join(filter(None, [entry.key, *remarks])), "bold")
-        show(filmstrip(colours, _FRAME_CELLS))
+        show(filmstrip(colours))

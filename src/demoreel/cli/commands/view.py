@@ -1,7 +1,5 @@
 """`demoreel view`."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +8,6 @@ import typer
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
 from demoreel.errors import listing
-
-_SECONDS_FOR_BROWSER = 60  # to start, and to read the file that sends it to the viewer
 
 
 def view(
@@ -37,8 +33,8 @@ def view(
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.viewer.marking import MarksFile
-    from demoreel.viewer.pages import Viewed
-    from demoreel.viewer.server import serve
+    from demoreel.viewer.pages import ViewerState
+    from demoreel.viewer.server import open_browser, serve
 
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if loaded is not None:
@@ -54,29 +50,6 @@ def view(
             )
         note("Press Ctrl-C to stop.")
         if not no_browser:
-            _open_browser(address)
+            open_browser(address)
 
-    serve(Viewed(data, path.path, path.options, marks_file, loaded, path.description), host, port, on_ready)
-
-
-def _open_browser(address: str) -> None:
-    """Only at a desktop. Elsewhere, Python would start a text browser in the terminal."""
-    import threading
-
-    has_screen = sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
-    if sys.stdout.isatty() and has_screen and "SSH_CONNECTION" not in os.environ:
-        threading.Thread(target=_send_browser_to, args=(address,), daemon=True).start()  # some browsers block
-
-
-def _send_browser_to(address: str) -> None:
-    """By way of a private file, as Jupyter does, since every user of the machine can read a command line."""
-    import html
-    import tempfile
-    import time
-    import webbrowser
-
-    with tempfile.TemporaryDirectory(prefix="demoreel-") as folder:
-        page, link = Path(folder, "open.html"), html.escape(address)
-        page.write_text(f'<meta http-equiv="refresh" content="0;url={link}"><a href="{link}">Open the viewer</a>')
-        webbrowser.open(page.as_uri())
-        time.sleep(_SECONDS_FOR_BROWSER)
+    serve(ViewerState(data, path.path, path.options, marks_file, loaded, path.description), host, port, on_ready)

@@ -35,7 +35,7 @@ from demoreel.formats.lerobot.texts import list_name
 from demoreel.media.images import decode_image
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_depth import DepthScale, holds_depth
-from demoreel.media.video_index import VideoIndex, describe
+from demoreel.media.video_index import VideoIndex, probe_video
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
@@ -379,7 +379,7 @@ def _frames_or_error(file: SourceFile) -> int | str | None:
 def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:
     for file in videos:
         try:
-            size, pixel_format = describe(file)
+            size, pixel_format = probe_video(file)
         except DamageError:  # reading it says so
             continue
         if holds_depth(pixel_format) if depth is None else not depth.fits(pixel_format):

@@ -30,7 +30,7 @@ from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request
 from demoreel.formats.writing.extras import LEROBOT_META, NOTICE, Extras, with_info
 from demoreel.formats.writing.naming import distinct
 from demoreel.formats.writing.training import lacking_cameras, lacking_vectors
-from demoreel.media.video_encoder import Cut, encode_video, join_cuts
+from demoreel.media.video_encoder import Clip, encode_video, join_clips
 from demoreel.output.job import Advance, Receipt
 from demoreel.runtime.threads import usable_cores
 from demoreel.storage.locations import as_path
@@ -124,7 +124,7 @@ class VideoFile:
         colours = Colours(channels) if counts_colours(camera) else None
         if camera.encoding is None:
             cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
-            join_cuts(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
+            join_clips(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
         else:
             clips = (self._frames(episode, colours, advance) for episode in self.episodes)
             encode_video(out, clips, (height, width), self.steps.fps, camera.encoding, self.threads)
@@ -139,7 +139,7 @@ class VideoFile:
         if colours:
             colours.end_episode()
 
-    def _cut(self, episode: int, colours: Colours | None, advance: Advance) -> Cut:
+    def _cut(self, episode: int, colours: Colours | None, advance: Advance) -> Clip:
         if colours:
             for frame in sampled_frames(self.steps, self.camera, episode):
                 colours.add(frame[None])

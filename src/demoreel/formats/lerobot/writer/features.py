@@ -25,7 +25,7 @@ from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
 from demoreel.formats.writing.base import LeftOut, Mapped, Options, Request
 from demoreel.formats.writing.training import was_grey
 from demoreel.media.video_depth import DepthScale
-from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Cut, Encoding, Setup, allowed_sides, has_encoder
+from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Clip, ClipSetup, Encoding, allowed_sides, has_encoder
 from demoreel.media.video_index import VideoIndex, video_stream
 from demoreel.runtime.executors import map_shards
 
@@ -220,13 +220,13 @@ class CopiedClip:
     request: Request  # not the column, which cannot be sent to another machine
     key: str
     position: int
-    setup: Setup
+    setup: ClipSetup
     size: int
     delay: int
 
-    def cut(self) -> Cut:
+    def cut(self) -> Clip:
         video, frames = _video_and_frames(self.request, self.key, self.position)
-        if (cut := Cut.of(video, frames)) is None:
+        if (cut := Clip.of(video, frames)) is None:
             raise DataError(f"{video.file.path} changed while it was being read. Try again once nothing writes to it.")
         return cut
 
@@ -252,8 +252,8 @@ def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
     return tuple(clips) if len(clips) == len(found) and is_uniform else ()
 
 
-def _measured(request: Request, key: str, position: int) -> tuple[Setup, int, int] | None:
-    cut = Cut.of(*_video_and_frames(request, key, position))
+def _measured(request: Request, key: str, position: int) -> tuple[ClipSetup, int, int] | None:
+    cut = Clip.of(*_video_and_frames(request, key, position))
     return None if cut is None else (cut.setup, cut.size, cut.delay)
 
 
