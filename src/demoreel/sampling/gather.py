@@ -205,9 +205,12 @@ class Gatherer:
 
 def without_absent_values(
     index: AnchorIndex, source: Source, windows: Iterable[BoundWindow], timing: Callable[[], Timing]
-) -> AnchorIndex:
-    """The samples whose windows reach no action or state that the recorder marked as absent, which would be NaN."""
-    roles = source.meaning.roles
+) -> tuple[AnchorIndex, dict[str, tuple[int, int]]]:
+    """Keep the samples whose windows reach no action or state that is marked as absent, which would be NaN.
+
+    The second result has each field that cost samples, with the episode and the step of the first of them.
+    """
+    roles, causes = source.meaning.roles, dict[str, tuple[int, int]]()
     for bound in windows:
         if bound.window.field not in (*roles.action, *roles.state) or bound.window.fill in ("zero", "neutral"):
             continue
@@ -222,8 +225,11 @@ def without_absent_values(
             for rows in _plan(bound, planners, where).rows:
                 if (absent := column.absent(rows)) is not None:
                     kept[samples] &= ~absent.any(axis=1)
-        index = index if kept.all() else index.only(kept)
-    return index
+        if not kept.all():
+            episodes, steps = index.locate(kept.argmin(keepdims=True))
+            causes.setdefault(bound.window.field, (episodes.item(), steps.item()))
+            index = index.only(kept)
+    return index, causes
 
 
 def _read_runs(output: _Output, runs: RowRuns | None, is_pad: np.ndarray) -> np.ndarray | None:

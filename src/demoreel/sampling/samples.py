@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
-from demoreel.errors import DamageError, DataWarning
+from demoreel.errors import DamageError, DataWarning, listing
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
@@ -93,13 +93,16 @@ class Samples(BatchSource):
         self._goal._require_usable(data.source)
         self._recipe = self._recipe_of(windows)
         with error_context("The anchors"):
-            self._use(self._anchors._stretches(data, self._timing))
+            wanted = self._anchors._stretches(data, self._timing)
+            causes = self._use(wanted)
         if len(data) and not len(self):
             warnings.warn(
                 f"No step of {data.path} passes {self._anchors} and has its action and state.",
                 DataWarning,
                 stacklevel=2,
             )
+        elif causes.keys() - set(self._anchors.present):
+            warnings.warn(_left_out(data, len(wanted), len(self._stretches), causes), DataWarning, stacklevel=2)
         warn_of_mixed_splits(data)
         self._extend(declared)
 
@@ -187,11 +190,15 @@ class Samples(BatchSource):
             return windows._for_fields(fields, pace, self._data.path)
         return Recipe._of(given, fields, pace)
 
-    def _use(self, stretches: AnchorIndex) -> None:
-        stretches = without_absent_values(stretches, self._data.source, self._recipe._cuts.values(), self._timing)
+    def _use(self, stretches: AnchorIndex) -> dict[str, tuple[int, int]]:
+        """Make these anchors the samples, but for those that reach absent values. Returns the causes of those."""
+        stretches, causes = without_absent_values(
+            stretches, self._data.source, self._recipe._cuts.values(), self._timing
+        )
         self._stretches, self._episode_ends = stretches, None
         if self._anchors.one_per_episode:
             self._episode_ends = stretches.episode_ends()
+        return causes
 
     def _extend(self, transforms: Iterable[Transform]) -> None:
         for transform in transforms:
@@ -285,3 +292,17 @@ def _declared(transforms: Iterable[Transform | Callable[[Batch], Batch]]) -> lis
             raise TypeError(f"{transform!r} is neither a transform, such as Normalize('action'), nor a function.")
         declared.append(transform if isinstance(transform, Transform) else Apply(transform))
     return declared
+
+
+def _left_out(data: View, wanted: int, kept: int, causes: Mapping[str, tuple[int, int]]) -> str:
+    """Word the warning for steps that are no samples because of absent values."""
+    places = [
+        f"{key!r} (first at step {step} of episode {data.source.ids[at]!r})" for key, (at, step) in causes.items()
+    ]
+    present = next(iter(causes)) if len(causes) == 1 else list(causes)
+    return (
+        f"{wanted - kept:,} of {wanted:,} steps of {data.path} are no samples, because their windows reach "
+        f"steps that have no value of {listing(places)}. Nothing was recorded there, as before the first message of a "
+        "command that is sent only on events. To keep those steps, give that field's window offsets and fill='zero', "
+        f"and mask the loss with its _is_pad key. To leave them out, say so with anchors=Anchors(present={present!r})."
+    )

@@ -170,7 +170,8 @@ def test_a_command_that_starts_late_leaves_no_nan_in_an_output(opened, tmp_path,
 def test_no_sample_reaches_an_absent_action(opened, tmp_path):
     data = opened(demonstration(PAUSED), align_tolerance=0.5)
     for one in (data, dr.open(dr.pack(data, tmp_path / "pack", progress=False))):
-        samples = dr.Samples(one, WINDOWS, [dr.Normalize("action")])
+        with pytest.warns(dr.DataWarning, match="12 of 45 steps"):
+            samples = dr.Samples(one, WINDOWS, [dr.Normalize("action")])
         for copy in (samples, pickle.loads(pickle.dumps(samples))):
             batch = copy.take(range(len(copy)))
             assert batch["state"][:, 0].tolist() == [*range(15, 33), *range(45, 60)]
@@ -182,7 +183,8 @@ def test_no_sample_reaches_an_absent_action(opened, tmp_path):
 
 def test_a_command_that_holds_nan_is_absent(opened):
     commands = [ros.number("/command", step / 10, np.nan if step == 1 else step) for step in range(4)]
-    assert dr.Samples(opened(commands), {"x": dr.Window("command/data")}).take(range(3))["x"].tolist() == [0, 2, 3]
+    with pytest.warns(dr.DataWarning, match="1 of 4 steps"):
+        assert dr.Samples(opened(commands), {"x": dr.Window("command/data")}).take(range(3))["x"].tolist() == [0, 2, 3]
 
 
 @pytest.mark.parametrize("to", ["lerobot", "rlds", "hdf5"])
@@ -201,4 +203,19 @@ def test_a_field_that_the_user_makes_the_action_is_held_to_the_same_rule(opened,
     data = opened(demonstration(range(15, 60), "/teleop"), task="wipe")
     with pytest.raises(dr.DataError, match="absent or NaN in 15 steps"):
         dr.convert(data, tmp_path / "out", "lerobot", mapping={"teleop/data": "action"}, progress=False)
-    assert len(dr.Samples(data.describe(action="teleop/data"), {"action": dr.Window("teleop/data")})) == 45
+    with pytest.warns(dr.DataWarning, match="15 of 60 steps"):
+        assert len(dr.Samples(data.describe(action="teleop/data"), {"action": dr.Window("teleop/data")})) == 45
+
+
+def test_steps_before_the_first_command_of_a_gripper_are_not_left_out_unsaid(opened, tmp_path):
+    key = "gripper/command/data"
+    data = opened([*demonstration(range(60)), *(ros.number("/gripper/command", time, time) for time in (2.5, 4))])
+    windows = {**WINDOWS, "grip": dr.Window(key, offsets=range(3))}
+    for one in (data, dr.open(dr.pack(data, tmp_path / "pack", progress=False))):
+        with pytest.warns(dr.DataWarning, match=rf"25 of 60 steps.*'{key}'.*step 0 of episode 'x'.*present='{key}'"):
+            samples = dr.Samples(one, windows)
+        assert samples.take(range(len(samples)))["state"][:, 0].tolist() == list(range(25, 60))
+        assert len(pickle.loads(pickle.dumps(samples))) == 35  # a worker does not warn again
+    assert len(dr.Samples(data, windows, anchors=dr.Anchors(present=key))) == 35
+    kept = dr.Samples(data, {"grip": dr.Window(key, offsets=range(3), fill="zero")})
+    assert len(kept) == 60 and kept[23]["grip_is_pad"].tolist() == [True, True, False]
