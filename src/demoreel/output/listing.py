@@ -32,7 +32,7 @@ def still_holds(root: Location, then: str, newest_ns: int) -> bool:
     return digest([file for file in list_files(root) if is_remote(root) or file[-1] <= newest_ns]) == then
 
 
-def list_files(root: Path, *others: Path) -> Listing:
+def list_files(root: Location, *others: Location) -> Listing:
     for path in (root, *others):
         look_again(path)
     each = (_objects_below(path) if is_remote(path) else _files_below(path, set()) for path in (root, *others))

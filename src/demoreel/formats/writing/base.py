@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -22,7 +23,6 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing, suggestion
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.job import Part, Receipt
-from demoreel.storage.locations import Location
 
 _TARGETS = {
     "lerobot-v3.0": "demoreel.formats.lerobot.writer:V30",
@@ -155,7 +155,7 @@ class Output(Protocol):
         """Besides fields and extra rows, which the core names: splits or episode metadata, say."""
         ...
 
-    def finish(self, folder: Location, receipts: Mapping[str, Receipt]) -> None:
+    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         """Add the remaining files to `folder`, which may hold the parts. It may run again, so it leaves those alone."""
         ...
 
@@ -178,7 +178,7 @@ class Target(Protocol):
         """The file without which no reader opens an output. Where files arrive one by one, it comes last."""
         ...
 
-    def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
+    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
         """Those of the files in `folder` that overwriting may delete. Raises DataError if it is no such dataset.
 
         They are what its own metadata declares, and copies of the source's extras. A single file has none.
@@ -215,7 +215,7 @@ class Target(Protocol):
 class FileOutput(Protocol):
     """An output that is also this is a single file: its only part lays the file out, and others then fill it in."""
 
-    def fillers(self, file: Location, receipt: Receipt) -> Sequence[Part]:
+    def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
         """Each writes into `file`, and leaves its own file empty."""
         ...
 
@@ -224,7 +224,7 @@ class FileOutput(Protocol):
         """For a place where a file cannot be filled in: what that only part writes, without the room that it leaves."""
         ...
 
-    def pieces(self, skeleton: Location, receipt: Receipt) -> Sequence[Part]:
+    def pieces(self, skeleton: Path, receipt: Receipt) -> Sequence[Part]:
         """Joined in this order, they are the file."""
         ...
 

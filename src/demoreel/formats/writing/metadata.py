@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from demoreel.errors import listing
 from demoreel.formats.saved_meaning import meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.output.job import Advance, Part, Receipt
-from demoreel.storage.locations import Location
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
 # Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.
@@ -92,7 +92,7 @@ def split_receipts(receipts: Mapping[str, Receipt]) -> tuple[dict[str, Receipt],
     return own, {name: checked[name][_Checked.KEY] for name in sorted(checked)}
 
 
-def write_meaning(path: Location, saved: Mapping[str, Any]) -> None:
+def write_meaning(path: Path, saved: Mapping[str, Any]) -> None:
     lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in saved.items())
     path.write_text(f"{{\n{lines}\n}}\n")
 
