@@ -5,8 +5,8 @@ theme will do.
 """
 
 import base64
+import html
 from collections.abc import Iterable, Sequence
-from html import _escape as escape_markup
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def _escape(value: str, most: int = _MOST_LETTERS) -> Html:
     if isinstance(value, Html):
         return value
     cut = value if len(value) <= most else value[: most - 3] + "..."
-    text = escape_markup("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cut))
+    text = html.escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in cut))
     # Notebooks typeset what lies between two dollar signs as mathematics, unless they are in different elements.
     return Html(text.replace("$", "<span>$</span>"))
 
