@@ -20,7 +20,7 @@ from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms
 from demoreel.tools.tree import tree
-from demoreel.viewer import pages as episodes
+from demoreel.viewer import pages
 from demoreel.viewer.checking import BackgroundCheck
 from demoreel.viewer.guard import Guard, with_safe_headers
 from demoreel.viewer.pages import LONGEST_SIDE, Cameras, ViewerState
@@ -68,7 +68,7 @@ def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/dataset")
     def dataset() -> Response:
-        return _answer(episodes.describe_dataset(state))
+        return _answer(pages.describe_dataset(state))
 
     @app.get("/api/findings")
     def findings() -> Response:
@@ -96,11 +96,11 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode")
     def episode() -> Response:
-        return _answer(episodes.describe_episode(state, state.position_of(request.args["id"])))
+        return _answer(pages.describe_episode(state, state.position_of(request.args["id"])))
 
     @app.get("/api/episode/<int:position>/bands")
     def bands(position: int) -> Response:
-        return _answer(episodes.bands(data.select([position])))
+        return _answer(pages.describe_bands(data.select([position])))
 
     @app.get("/api/episode/<int:position>/curves")
     def curves(position: int) -> Response:
@@ -120,7 +120,7 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode/<int:position>/sample")
     def sample(position: int) -> Response:
-        return _answer(*episodes.sample_at(data.select([position]), state.recipe, step_of(data[position])))
+        return _answer(*pages.describe_sample(data.select([position]), state.recipe, step_of(data[position])))
 
     @app.put("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:
