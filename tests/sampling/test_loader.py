@@ -146,7 +146,7 @@ def test_a_later_batch_never_overwrites_an_earlier_one_or_its_slices(frames):
 
 
 def test_memory_is_reused_once_dropped_and_prefetch_is_bounded(frames, monkeypatch):
-    monkeypatch.setattr("demoreel.loading.prefetch._BUNDLE_BATCHES", 1)  # test_feeding.py has it for bundles
+    monkeypatch.setattr("demoreel.loading.prefetch._BUNDLE_BATCHES", 1)  # test_prefetch.py has it for bundles
     loader = dr.Loader(frames, 4, threads=2)
     assert len({batch["image"].ctypes.data for _ in range(3) for batch in loader}) <= 7
 

@@ -9,6 +9,7 @@ import pytest
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, counting, dataset, everything
 from demoreel.dataset.dimensions import parse_dimensions
+from demoreel.sampling.batches import reader_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -207,7 +208,7 @@ def test_a_state_for_other_columns_is_refused(tmp_path):
         lined_up.load_state_dict(in_place.state_dict())
     with pytest.raises(ValueError, match=r"other columns.*the same datasets"):
         in_place.load_state_dict(lined_up.state_dict())
-    again = dr.Mix([dr.Samples(one._data, recipe) for one, recipe in zip(members, mix.recipes, strict=True)])
+    again = dr.Mix([dr.Samples(reader_of(one).data, recipe) for one, recipe in zip(members, mix.recipes, strict=True)])
     dr.Loader(again).load_state_dict(lined_up.state_dict())
 
 

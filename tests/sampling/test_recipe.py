@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, dataset, everything
-from demoreel.sampling import recipe_files
+from demoreel.sampling.recipe import _transform_type
 from demoreel.transforms.base import Transform
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -90,7 +90,7 @@ def test_a_recipe_saved_by_version_1_gives_the_same_values():
 
 def test_a_file_can_name_every_public_transform():
     kinds = [kind for name in dr.__all__ if isinstance(kind := getattr(dr, name), type) and issubclass(kind, Transform)]
-    assert [recipe_files._transform_type(kind.__name__) for kind in kinds] == kinds
+    assert [_transform_type(kind.__name__) for kind in kinds] == kinds
 
 
 def test_a_recipe_carries_its_statistics_to_validation_data(data, tmp_path):

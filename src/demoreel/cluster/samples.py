@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.cluster.connecting import connect
 from demoreel.errors import needing_extra
-from demoreel.sampling.batches import BatchSource
+from demoreel.sampling.batches import reader_of, seed_and_epoch
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.samples import Samples
@@ -49,7 +49,7 @@ def ray_dataset(samples: Samples | Mix, *, shuffle: bool = False) -> "ray.data.D
     from demoreel.cluster.shipping import Shipment
 
     count, cores = len(samples), ray.cluster_resources().get("CPU", 1)
-    order = Shuffle(count, *samples._epochs.current()) if shuffle else None
+    order = Shuffle(count, *seed_and_epoch(samples)) if shuffle else None
     shipment = Shipment.of((samples, order), _parcels(ray.get_runtime_context().worker.worker_id))
     blocks = max(1, min(count, max(math.ceil(count / _rows_at_once(samples)), 2 * int(cores))))
     positions = ray.data.range(count, override_num_blocks=blocks)
@@ -69,8 +69,8 @@ def _parcels(connection: object) -> "Parcels":
     return Parcels()
 
 
-def _rows_at_once(samples: BatchSource) -> int:
-    return max(1, _BLOCK_BYTES // max(1, samples._sample_bytes))
+def _rows_at_once(samples: Samples | Mix) -> int:
+    return max(1, _BLOCK_BYTES // max(1, reader_of(samples).sample_bytes))
 
 
 def _batches(shipment: "Shipment", positions: np.ndarray) -> Iterator[dict[str, np.ndarray]]:

@@ -7,23 +7,18 @@ from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 
-from demoreel.compat.arm_values import ArmValues, Scaling
-from demoreel.compat.arm_windows import DEPTH, FEATURES, IMAGE, ArmWindows, joined_view
+from demoreel.compat.whole_arm_reader import DEPTH, FEATURES, IMAGE, ArmValues, ArmWindows, WholeArmReader
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, needing_extra, unknown_name
 from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
-from demoreel.loading.cores import cores_of_this_rank
-from demoreel.loading.prefetch import prefetch
-from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
-from demoreel.sampling.samples import Samples
+from demoreel.sampling.batches import MapDataset
+from demoreel.sampling.samples import samples_of
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.base import at_least, require_choice
-from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import Batch
 
 _MAX_FREQ = 20
-_BLOCK_SAMPLES = 64
 # Setting one of these changes the original's samples.
 _NOT_SETTABLE = ("data", "timestamps", "memory", "img_process", "depth_process")
 
@@ -45,7 +40,7 @@ class Settings(dict[str, Any]):
         self[name] = value
 
 
-class WholeArmDataset(BatchSource):
+class WholeArmDataset(MapDataset[WholeArmReader]):
     """Teleoperated scenes, with the arguments and samples of AirExo's class of this name.
 
     Indexing gives torch tensors. `take` and `demoreel.Loader` give NumPy batches, and need no torch.
@@ -131,25 +126,15 @@ class WholeArmDataset(BatchSource):
         data = _chosen_scenes(
             opening.open(path), lambda n: scene_filter(n) and bool(train_val_filter(n)) == (split == "train")
         )
-        self._windows = windows = ArmWindows(
+        windows = ArmWindows(
             data, task_name, self._IN_THE_WILD, 1.0 / freq, history_horizon, action_horizon, obs_image_size
         )
         views = [FEATURES if obs_visual_rep else IMAGE, *([DEPTH] if obs_with_depth else [])]
-        self._cameras = {view: windows.cameras(view) for view in views}
-        self._samples = windows.samples(views)
         threshold = action_gripper_cls_threshold if action_gripper_cls else None
-        self._values = ArmValues(
+        values = ArmValues(
             task_name, self._IN_THE_WILD, windows.grippers(), action_robot == "tcp", action_delta, threshold
         )
-        self._scalings: dict[str, Scaling] = {}
-        self._memory: Batch | None = None
-        shapes = {key: np.shape(values)[1:] for key, values in self.take([]).items()}
-        self._scalings = {key: Scaling.of(key, stats[key], shapes[key]) for key in shapes if key in stats}
-        if preload:
-            self._memory = self._whole(list(shapes))
-
-    def __len__(self) -> int:
-        return len(self._samples)
+        super().__init__(WholeArmReader(windows, views, values, stats, preload))
 
     def __add__(self, other: Any) -> Any:
         from torch.utils.data import ConcatDataset
@@ -166,17 +151,17 @@ class WholeArmDataset(BatchSource):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {len(self):,} samples from {str(self._windows.data.path)!r}>"
+        return f"<{type(self).__name__}: {len(self):,} samples from {str(self._reader.windows.data.path)!r}>"
 
     @cached_property
     def timestamps(self) -> dict[str, list[int]]:
         """The milliseconds of the kept frames, by the path of their scene."""
-        return self._windows.scene_times(self.cfgs.path)
+        return self._reader.windows.scene_times(self.cfgs.path)
 
     @cached_property
     def data(self) -> tuple[dict[str, Any], ...]:
         """Of each sample: its scene's "path", and its "timestamp", "history_timestamps" and "action_timestamps"."""
-        return tuple(self._windows.sample_times(self.cfgs.path))
+        return tuple(self._reader.windows.sample_times(self.cfgs.path))
 
     def fetch_database(self, fields: Iterable[str] = ()) -> list[Any]:
         """Read some keys of every sample at once. Pictures are read only if they are among them.
@@ -197,7 +182,10 @@ class WholeArmDataset(BatchSource):
             torch.Size([12, 20, 14])
         """
         fields = list(fields)
-        whole = self._whole(fields)
+        for key in fields:
+            if key not in self._reader.empty:
+                raise unknown_name("key", key, self._reader.empty, f"A sample of {type(self).__name__}")
+        whole = self._reader.read_all(fields)
         return _tensors(whole[key] for key in fields)
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:
@@ -212,7 +200,7 @@ class WholeArmDataset(BatchSource):
         Raises:
             IndexError: If there is no such sample.
         """
-        return self._samples.locate(index)
+        return samples_of(self._reader.raw).locate(index)
 
     def _check(self, split: str, freq: float, action_robot: str) -> None:
         require_choice("split", split, ("train", "val"))
@@ -222,66 +210,8 @@ class WholeArmDataset(BatchSource):
         if not freq > 0:
             raise ValueError(f"freq must be positive, not {freq!r}.")
 
-    @property
-    def _readable_count(self) -> int:
-        return len(self._samples)
-
     def _as_samples(self, batch: Batch) -> list[dict[str, Any]]:
         return super()._as_samples(dict(zip(batch, _tensors(batch.values()), strict=True)))
-
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
-        if (memory := self._memory) is None:
-            return self._finished(self._samples._start(samples, draws, allocate, parts))
-        batch = {key: allocate((len(samples), *values.shape[1:]), values.dtype) for key, values in memory.items()}
-
-        def copy() -> None:
-            for key, values in memory.items():
-                values.take(samples, 0, batch[key], "clip")  # the default mode would copy twice
-
-        return PendingBatch([copy], lambda: batch)
-
-    def _finished(self, started: PendingBatch) -> PendingBatch:
-        def finish() -> Batch:
-            raw = started.finish()
-            views = {view: joined_view(raw, view, fields) for view, fields in self._cameras.items() if fields[0] in raw}
-            batch = {**views, **self._values(raw)}
-            return batch | {key: scaling(batch[key]) for key, scaling in self._scalings.items() if key in batch}
-
-        return PendingBatch(started.jobs, finish)
-
-    def _whole(self, keys: list[str]) -> Batch:
-        """These keys of every sample."""
-        empty = self.take([])
-        for key in keys:
-            if key not in empty:
-                raise unknown_name("key", key, empty, f"A sample of {type(self).__name__}")
-        if self._memory is not None:
-            return {key: self._memory[key].copy() for key in keys}
-        count = len(self._samples)
-        whole = {key: np.empty((count, *empty[key].shape[1:]), empty[key].dtype) for key in keys}
-        source = self._windows.samples([view for view in self._cameras if view in keys])
-        firsts = range(0, count, _BLOCK_SAMPLES)
-        for first, batch in zip(firsts, self._blocks(source, firsts), strict=True):
-            for key, values in whole.items():
-                values[first : first + _BLOCK_SAMPLES] = batch[key]
-        return whole
-
-    def _blocks(self, source: Samples, firsts: range) -> Iterator[Batch]:
-        threads = cores_of_this_rank()
-        blocks = (np.arange(first, min(first + firsts.step, firsts.stop)) for first in firsts)
-        started = (self._finished(source._start(block, self._draws(block), np.empty, threads)) for block in blocks)
-        return prefetch(started, threads, 1)
-
-    def _identity(self) -> dict[str, str]:
-        return self._samples._identity()
-
-    @property
-    def _sample_bytes(self) -> int:
-        return self._samples._sample_bytes
-
-    @property
-    def _traits(self) -> Traits:
-        return self._samples._traits
 
 
 class WholeArmITWDataset(WholeArmDataset):

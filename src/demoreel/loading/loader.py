@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from demoreel.loading.own_shards import checked_owner, count_parts, part_of
+from demoreel.loading.devices import Device
 from demoreel.loading.prefetch import Prefetcher
-from demoreel.loading.torch_support import Device, distributed_rank
-from demoreel.sampling.batches import BatchSource
-from demoreel.sampling.mix import COLUMNS
+from demoreel.loading.ranks import checked_owner, count_parts, distributed_rank
+from demoreel.sampling.batches import COLUMNS, BatchReader, MapDataset, reader_of
 from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, RankShare, order_of
 from demoreel.storage.documents import version_fault
 from demoreel.transforms.base import at_least
@@ -20,7 +19,7 @@ from demoreel.transforms.schema import Batch
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """The next batch to hand out, as a position in an epoch's global order."""
 
     epoch: int
@@ -69,7 +68,7 @@ class Loader:
 
     def __init__(
         self,
-        samples: BatchSource,
+        samples: MapDataset[BatchReader],
         batch_size: int = 64,
         *,
         shuffle: bool = True,
@@ -82,13 +81,13 @@ class Loader:
         shuffle_block: int = 1,
         own_shards: str | int | None = None,
     ) -> None:
-        if not isinstance(samples, BatchSource):
+        if not isinstance(samples, MapDataset):
             raise TypeError(f"Loader takes demoreel.Samples(data, windows) or a Mix, not {type(samples).__name__}.")
-        self._samples = samples
+        self._samples, self._reader = samples, reader_of(samples)
         self._batch_size = at_least(1, "batch_size", batch_size)
         self._shuffle = bool(shuffle)
         self._block = at_least(1, "shuffle_block", shuffle_block)
-        if self._block > 1 and not (self._shuffle and samples._lies_in_order):
+        if self._block > 1 and not (self._shuffle and self._reader.traits.is_contiguous):
             raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix.")
         self._owner = checked_owner(own_shards)
         self._seed = operator.index(seed)
@@ -97,35 +96,35 @@ class Loader:
         self._world_size = None if world_size is None else at_least(1, "world_size", world_size)
         threads = None if threads is None else at_least(0, "threads", threads)
         self._device = None if device is None else Device(device)
-        self._place = _Place(0)
+        self._cursor = _Cursor(0)
         self._prefetcher = Prefetcher(self._batch_size, threads, self._device)
         if rank is not None and world_size is not None:
-            part_of(samples, 0, self._share().parts)
+            self._reader.part(0, self._share().parts, len(samples))  # so that a mistake is told now
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         return len(self._share())
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        place = _Place(self._place.epoch + 1) if self._place.in_use else self._place
-        share = self._share(place)
+        cursor = _Cursor(self._cursor.epoch + 1) if self._cursor.in_use else self._cursor
+        share = self._share(cursor)
         if not len(self):  # or `while True: yield from loader` would spin for ever
             raise ValueError(
                 f"{len(self._samples):,} samples give no batch with batch_size={self._batch_size}, "
                 f"drop_last={self._drop_last} and world_size={share.world_size * share.parts}."
             )
-        self._place, place.in_use = place, True
-        with closing(self._batches(share, place.epoch)) as batches:
+        self._cursor, cursor.in_use = cursor, True
+        with closing(self._batches(share, cursor.epoch)) as batches:
             for handed in range(1, len(share) + 1):
                 ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
-                place.position = share.position_after(handed)
+                cursor.position = share.position_after(handed)
                 if self._owner is not None:
-                    place.parts = share.parts
+                    cursor.parts = share.parts
                     if handed == len(share):  # the end of an epoch is the same place for any number of parts
-                        place.position, place.parts = len(self._samples), None
+                        cursor.position, cursor.parts = len(self._samples), None
                 yield ready.pop()  # no reference stays here, so its memory is reused once the caller drops it
-        if self._place is place:
-            self._place = _Place(place.epoch + 1)
+        if self._cursor is cursor:
+            self._cursor = _Cursor(cursor.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just loaded for that same epoch is kept.
@@ -133,8 +132,8 @@ class Loader:
         Args:
             epoch: Its number, from 0. Without this call, each loop is the epoch after the last.
         """
-        if self._place.in_use or self._place.epoch != epoch:
-            self._place = _Place(at_least(0, "epoch", epoch))
+        if self._cursor.in_use or self._cursor.epoch != epoch:
+            self._cursor = _Cursor(at_least(0, "epoch", epoch))
 
     @property
     def sampler(self) -> "Loader":
@@ -149,10 +148,10 @@ class Loader:
         """
         return {
             **self._settings(),
-            "data": dict(self._data),
-            "epoch": self._place.epoch,
-            "position": self._place.position,
-            **({} if self._owner is None else {"parts": self._place.parts}),
+            "data": dict(self._identity),
+            "epoch": self._cursor.epoch,
+            "position": self._cursor.position,
+            **({} if self._owner is None else {"parts": self._cursor.parts}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -176,15 +175,15 @@ class Loader:
             how = "with" if self._owner is None else "without"
             raise ValueError(f"This state was saved {how} own_shards, which changes the order. Resume {how} it.")
         saved = state.get("data")
-        if not isinstance(saved, Mapping) or not _comparable(saved, self._data):
+        if not isinstance(saved, Mapping) or not _comparable(saved, self._identity):
             raise ValueError("This loader state was saved for other data. Resume with the same samples.")
-        if saved.get(COLUMNS) != self._data.get(COLUMNS):
+        if saved.get(COLUMNS) != self._identity.get(COLUMNS):
             how = "with the same datasets, descriptions and transforms" if COLUMNS in saved else "with by_position=True"
             raise ValueError(
                 f"This loader state was saved for a mix whose dimensions were in other columns. Make the Mix {how}, "
                 "or from its saved recipes."
             )
-        for what, own in self._data.items():
+        for what, own in self._identity.items():
             if saved.get(what, own) != own:  # a window may have been added since
                 raise ValueError(f"This loader state was saved for other data: the {what} differ.")
         for key, own in self._settings().items():
@@ -196,12 +195,12 @@ class Loader:
         epoch, position = (at_least(0, f"The state's {key}", state.get(key)) for key in ("epoch", "position"))
         if position > len(self._samples):
             raise ValueError(f"The state's position, {position:,}, is past the {len(self._samples):,} samples.")
-        place = _Place(epoch, position)
+        cursor = _Cursor(epoch, position)
         if self._owner is not None and 0 < position < len(self._samples):
-            place.parts = at_least(1, "The state's parts", state["parts"])
+            cursor.parts = at_least(1, "The state's parts", state["parts"])
             if self._world_size is not None or distributed_rank():  # if not, the loop's start tells
-                self._share(place)
-        self._place = place
+                self._share(cursor)
+        self._cursor = cursor
 
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffle, "shuffle_block": self._block, "seed": self._seed}
@@ -209,18 +208,23 @@ class Loader:
         return {"version": version, "samples": len(self._samples), **order}
 
     @cached_property
-    def _data(self) -> dict[str, str]:
-        return self._samples._identity()
+    def _identity(self) -> dict[str, str]:
+        return self._reader.identity()
 
-    def _share(self, place: _Place | None = None) -> RankShare:
+    def _share(self, cursor: _Cursor | None = None) -> RankShare:
         rank, world_size = self._ranks()
         parts = 1 if self._owner is None else count_parts(self._owner, world_size)
-        if place is not None and place.parts not in (None, parts):
+        if cursor is not None and cursor.parts not in (None, parts):
             raise ValueError(
-                f"This state was saved in mid-epoch with own_shards in {place.parts} parts, and there are now {parts}. "
-                f"Resume with {place.parts}, or skip the state and start the next epoch: set_epoch({place.epoch + 1})."
+                f"This state was saved in mid-epoch with own_shards in {cursor.parts} parts, and there are now "
+                f"{parts}. Resume with {cursor.parts}, or skip the state and start the next epoch: "
+                f"set_epoch({cursor.epoch + 1})."
             )
-        ranks, count, start = world_size // parts, len(self._samples) // parts, place.position // parts if place else 0
+        ranks, count, start = (
+            world_size // parts,
+            len(self._samples) // parts,
+            cursor.position // parts if cursor else 0,
+        )
         part, rank = divmod(rank, ranks)
         return RankShare(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
 
@@ -238,11 +242,11 @@ class Loader:
         return rank, world_size
 
     def _batches(self, share: RankShare, epoch: int) -> Generator[Batch, None, None]:
-        source, numbers = part_of(self._samples, share.part, share.parts)
+        reader, numbers = self._reader.part(share.part, share.parts, len(self._samples))
         # Parts of one size would otherwise be shuffled alike.
         seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
         batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
-        return self._prefetcher.batches(source, batches, partial(Draws, self._seed, epoch))
+        return self._prefetcher.batches(reader, batches, partial(Draws, self._seed, epoch))
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:

@@ -17,10 +17,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from demoreel.loading.cores import cores_of_this_rank
-from demoreel.loading.torch_support import Device
+from demoreel.loading.devices import Device
+from demoreel.loading.ranks import cores_of_this_rank
 from demoreel.runtime.threads import WAITING_JOBS, thread_pool
-from demoreel.sampling.batches import Allocate, BatchSource, Job, PendingBatch
+from demoreel.sampling.batches import Allocate, BatchReader, Job, PendingBatch
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import Batch
 
@@ -102,17 +102,17 @@ class Prefetcher:
         self._bundler = Bundler()
 
     def batches(
-        self, source: BatchSource, batches: Iterator[np.ndarray], draws: Callable[[np.ndarray], Draws]
+        self, reader: BatchReader, batches: Iterator[np.ndarray], draws: Callable[[np.ndarray], Draws]
     ) -> Generator[Batch, None, None]:
         """In order. Closing the generator ends its threads."""
         threads = default_threads() if self._threads is None else self._threads
-        traits, batch_bytes = source._traits, max(1, source._sample_bytes * self._batch_size)
+        traits, batch_bytes = reader.traits, max(1, reader.sample_bytes * self._batch_size)
         allocate: Allocate = self._buffers.allocate
         if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device
             allocate = self._device.allocator(allocate)
 
         def start(samples: np.ndarray) -> PendingBatch:
-            return source._start(samples, draws(samples), allocate, max(1, threads))
+            return reader.start(samples, draws(samples), allocate, max(1, threads))
 
         if threads == 0:
             return (start(samples).run() for samples in batches)

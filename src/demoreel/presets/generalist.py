@@ -32,7 +32,10 @@ from demoreel.presets.parts import (
 )
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
-from demoreel.sampling.samples import Samples, _declared
+from demoreel.sampling.batches import read_batch, reader_of
+from demoreel.sampling.fitting import add_transforms
+from demoreel.sampling.sample_reader import SampleReader
+from demoreel.sampling.samples import Samples, as_transforms, samples_of
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import action_mask, side_by_side
 from demoreel.tools.stats.compute import stats as measure_stats
@@ -273,27 +276,28 @@ def _absolute(loader: str, data: View, action: Keys, stats: Statistics) -> Dims:
 
 
 def _followed_by(samples: Samples, transforms: Transforms, rewrite: bool | None) -> Samples:
-    """With the caller's transforms, unless one of them may do by hand what the rewrite has done."""
-    is_unasked = rewrite is None and any(key in FIELDS.values() for key in samples.recipe._fields)
-    for transform in _declared(transforms):
-        if is_unasked and _changes_action(samples, transform):
+    """Add the caller's transforms, unless one of them may do by hand what the rewrite has done."""
+    reader = reader_of(samples)
+    is_unasked = rewrite is None and any(key in FIELDS.values() for key in reader.recipe.fields)
+    for transform in as_transforms(transforms):
+        if is_unasked and _changes_action(reader, transform):
             raise ValueError(
-                f"The preset rewrites the action of {samples._data.source.meaning.recorder} as its original does, "
+                f"The preset rewrites the action of {reader.data.source.meaning.recorder} as its original does, "
                 f"and your {type(transform).__name__} changes the action too. If it does that job by hand, remove it, "
                 "or pass rewrite=False. To have both, pass rewrite=True."
             )
-        samples = samples._extended([transform])
-    return samples
+        reader = add_transforms(reader, [transform])
+    return samples_of(reader)
 
 
-def _changes_action(samples: Samples, transform: Transform) -> bool:
+def _changes_action(reader: SampleReader, transform: Transform) -> bool:
     if isinstance(transform, Gripper | Rescale | Rotation | Slice):
         return transform.key == "action"
-    if not isinstance(transform, Apply) or "action" not in samples.recipe._schema:
+    if not isinstance(transform, Apply) or "action" not in reader.recipe.schema:
         return False
-    after = samples._extended([transform])
-    tried = np.linspace(0, len(samples) - 1, min(len(samples), _SAMPLES_TRIED), dtype=np.int64)
-    return not np.array_equal(samples.take(tried)["action"], after.take(tried).get("action", ()), equal_nan=True)
+    tried = np.linspace(0, len(reader) - 1, min(len(reader), _SAMPLES_TRIED), dtype=np.int64)
+    before, after = (read_batch(one, tried) for one in (reader, add_transforms(reader, [transform])))
+    return not np.array_equal(before["action"], after.get("action", ()), equal_nan=True)
 
 
 def chunk_act_obs(

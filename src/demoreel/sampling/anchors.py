@@ -64,63 +64,6 @@ class Anchors:
             raise TypeError("where maps fields to values or functions, such as {'info/is_video_demo': False}.")
         object.__setattr__(self, "present", (self.present,) if isinstance(self.present, str) else tuple(self.present))
 
-    def _stretches(self, data: View, timing: Callable[[], Timing]) -> AnchorIndex:
-        known = data.fields[self.skip_idle].dimensions if self.skip_idle and self.skip_idle in data.fields else None
-        if any(one.motion in ("delta", "velocity") for one in known or ()):
-            raise ValueError(
-                f"skip_idle takes positions, but {self.skip_idle!r} holds deltas or velocities, which do not change "
-                "in a steady motion. Give a field of the robot's state."
-            )
-        stops = data.lengths - self.skip_last
-        if self.min_seconds_left is not None:
-            stops = np.minimum(stops, timing().steps_before_end(self.min_seconds_left, data.episodes, data.lengths))
-        if not (self.where or self.present or self.skip_idle):
-            return AnchorIndex.of(data.episodes, self.skip_first, (stops - self.skip_first).clip(0))
-        spans = []
-        for episode, stop in zip(data, stops.clip(0), strict=True):
-            kept = self._passing(episode)
-            kept[: self.skip_first] = kept[stop:] = False
-            spans.append(np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2))
-        firsts, ends = np.concatenate([np.empty((0, 2), np.int64), *spans]).T
-        return AnchorIndex.of(data.episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
-
-    def _passing(self, episode: EpisodeView) -> np.ndarray:
-        kept = np.ones(len(episode), bool)
-        for key, condition in (self.where or {}).items():
-            kept &= _meeting(key, episode[key][: len(episode)], condition)
-        for key in self.present:
-            kept &= _present(episode, key)
-        if self.skip_idle is not None:
-            if episode[self.skip_idle].dtype.kind not in "buif":
-                raise ValueError(f"skip_idle needs a field of numbers, and {self.skip_idle!r} is text.")
-            values = episode[self.skip_idle][: len(episode)].reshape(len(episode), -1).astype(np.float64)
-            kept &= moving(values, self.idle_tolerance, self.idle == "ends")
-        return kept
-
-
-def _meeting(key: str, values: np.ndarray, condition: Any) -> np.ndarray:
-    if callable(condition):
-        mask = np.asarray(condition(values))
-        if mask.dtype != bool or mask.size != len(values):
-            raise ValueError(f"The function for {key!r} must give one bool per step, not {mask.dtype} {mask.shape}.")
-        return mask.reshape(-1)
-    if isinstance(condition, str) != (values.dtype == object) or np.shape(condition) not in ((), values.shape[1:]):
-        raise ValueError(f"{key!r} can never equal {condition!r}. To test for several values, give a function.")
-    condition = np.asarray(condition, values.dtype) if values.dtype.kind == "f" else condition
-    return (values == condition).reshape(len(values), -1).all(axis=1)
-
-
-def _present(episode: EpisodeView, key: str) -> np.ndarray:
-    column, steps = episode.source.column(key), np.arange(len(episode))
-    column.prepare()
-    gap = column.gaps.get(episode.number)
-    kept = steps < (len(steps) if gap is None else gap.first_step)
-    absent = column.absent(column.starts[episode.number] + steps)
-    kept &= True if absent is None else ~absent
-    if column.field.dtype.kind == "f" and column.field.kind == "numeric" and kept.any():
-        kept[kept] = ~np.isnan(episode[key][steps[kept]]).reshape(kept.sum(), -1).any(axis=1)
-    return kept
-
 
 @dataclass(frozen=True)
 class Goal:
@@ -157,31 +100,97 @@ class Goal:
         if self.kind == "uniform" and self.field is not None:
             raise ValueError("A goal is either drawn or read from a field, not both.")
 
-    def _column(self, source: Source) -> Column | None:
-        column = None if self.field is None else source.column(self.field)
-        if column is not None and (column.field.dtype.kind not in "ui" or column.field.shape not in ((), (1,))):
-            raise ValueError(f"A goal's field holds one step number per step, but {self.field!r} is {column.field}.")
-        return column
 
-    def _require_usable(self, source: Source) -> None:
-        if (column := self._column(source)) and source.edits and is_stale_as_goal(str(self.field), column):
-            raise ValueError(
-                f"{self.field!r} counts the steps from before a trim or a resample. "
-                "Rename it to 'goal_step' before that edit, which then renumbers it."
-            )
+def index_anchors(anchors: Anchors, data: View, timing: Callable[[], Timing]) -> AnchorIndex:
+    """Find the steps of `data` that are samples."""
+    known = (
+        data.fields[anchors.skip_idle].dimensions if anchors.skip_idle and anchors.skip_idle in data.fields else None
+    )
+    if any(one.motion in ("delta", "velocity") for one in known or ()):
+        raise ValueError(
+            f"skip_idle takes positions, but {anchors.skip_idle!r} holds deltas or velocities, which do not change "
+            "in a steady motion. Give a field of the robot's state."
+        )
+    stops = data.lengths - anchors.skip_last
+    if anchors.min_seconds_left is not None:
+        stops = np.minimum(stops, timing().steps_before_end(anchors.min_seconds_left, data.episodes, data.lengths))
+    if not (anchors.where or anchors.present or anchors.skip_idle):
+        return AnchorIndex.of(data.episodes, anchors.skip_first, (stops - anchors.skip_first).clip(0))
+    spans = []
+    for episode, stop in zip(data, stops.clip(0), strict=True):
+        kept = _passing_steps(anchors, episode)
+        kept[: anchors.skip_first] = kept[stop:] = False
+        spans.append(np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2))
+    firsts, ends = np.concatenate([np.empty((0, 2), np.int64), *spans]).T
+    return AnchorIndex.of(data.episodes.repeat([len(found) for found in spans]), firsts, ends - firsts)
 
-    def _steps(self, source: Source, episodes: np.ndarray, steps: np.ndarray, draws: Draws) -> np.ndarray:
-        last = source.lengths[episodes] - 1
-        if column := self._column(source):
-            stored = np.empty((len(steps), *column.field.shape), column.field.dtype)
-            column.read(column.starts[episodes] + steps, stored)
-            goals = stored.reshape(-1).astype(np.int64)
-            if (outside := (goals < 0) | (goals > last)).any():
-                at = outside.argmax()
-                cause = DataError(f"it names the goal step {goals[at]}, which the episode does not have.")
-                raise source.read_error(str(self.field), episodes[at], steps[at], cause)
-            return goals
-        if self.kind == "last":
-            return last
-        farthest = last if self.max_distance is None else np.minimum(steps + self.max_distance, last)
-        return draws.integers("goal", np.minimum(steps + self.min_distance, last), farthest)
+
+def _passing_steps(anchors: Anchors, episode: EpisodeView) -> np.ndarray:
+    kept = np.ones(len(episode), bool)
+    for key, condition in (anchors.where or {}).items():
+        kept &= _meets(key, episode[key][: len(episode)], condition)
+    for key in anchors.present:
+        kept &= _is_present(episode, key)
+    if anchors.skip_idle is not None:
+        if episode[anchors.skip_idle].dtype.kind not in "buif":
+            raise ValueError(f"skip_idle needs a field of numbers, and {anchors.skip_idle!r} is text.")
+        values = episode[anchors.skip_idle][: len(episode)].reshape(len(episode), -1).astype(np.float64)
+        kept &= moving(values, anchors.idle_tolerance, anchors.idle == "ends")
+    return kept
+
+
+def _meets(key: str, values: np.ndarray, condition: Any) -> np.ndarray:
+    if callable(condition):
+        mask = np.asarray(condition(values))
+        if mask.dtype != bool or mask.size != len(values):
+            raise ValueError(f"The function for {key!r} must give one bool per step, not {mask.dtype} {mask.shape}.")
+        return mask.reshape(-1)
+    if isinstance(condition, str) != (values.dtype == object) or np.shape(condition) not in ((), values.shape[1:]):
+        raise ValueError(f"{key!r} can never equal {condition!r}. To test for several values, give a function.")
+    condition = np.asarray(condition, values.dtype) if values.dtype.kind == "f" else condition
+    return (values == condition).reshape(len(values), -1).all(axis=1)
+
+
+def _is_present(episode: EpisodeView, key: str) -> np.ndarray:
+    column, steps = episode.source.column(key), np.arange(len(episode))
+    column.prepare()
+    gap = column.gaps.get(episode.number)
+    kept = steps < (len(steps) if gap is None else gap.first_step)
+    absent = column.absent(column.starts[episode.number] + steps)
+    kept &= True if absent is None else ~absent
+    if column.field.dtype.kind == "f" and column.field.kind == "numeric" and kept.any():
+        kept[kept] = ~np.isnan(episode[key][steps[kept]]).reshape(kept.sum(), -1).any(axis=1)
+    return kept
+
+
+def _goal_column(goal: Goal, source: Source) -> Column | None:
+    column = None if goal.field is None else source.column(goal.field)
+    if column is not None and (column.field.dtype.kind not in "ui" or column.field.shape not in ((), (1,))):
+        raise ValueError(f"A goal's field holds one step number per step, but {goal.field!r} is {column.field}.")
+    return column
+
+
+def require_usable_goal(goal: Goal, source: Source) -> None:
+    if (column := _goal_column(goal, source)) and source.edits and is_stale_as_goal(str(goal.field), column):
+        raise ValueError(
+            f"{goal.field!r} counts the steps from before a trim or a resample. "
+            "Rename it to 'goal_step' before that edit, which then renumbers it."
+        )
+
+
+def goal_steps(goal: Goal, source: Source, episodes: np.ndarray, steps: np.ndarray, draws: Draws) -> np.ndarray:
+    """Choose the goal step [B] of each sample, given its episode [B] and its own step [B]."""
+    last = source.lengths[episodes] - 1
+    if column := _goal_column(goal, source):
+        stored = np.empty((len(steps), *column.field.shape), column.field.dtype)
+        column.read(column.starts[episodes] + steps, stored)
+        goals = stored.reshape(-1).astype(np.int64)
+        if (outside := (goals < 0) | (goals > last)).any():
+            at = outside.argmax()
+            cause = DataError(f"it names the goal step {goals[at]}, which the episode does not have.")
+            raise source.read_error(str(goal.field), episodes[at], steps[at], cause)
+        return goals
+    if goal.kind == "last":
+        return last
+    farthest = last if goal.max_distance is None else np.minimum(steps + goal.max_distance, last)
+    return draws.integers("goal", np.minimum(steps + goal.min_distance, last), farthest)

@@ -1,8 +1,7 @@
-"""What a loader needs from the samples that it serves."""
+"""What serves batches: the protocol that a loader reads through, and the base of the public classes that hold one."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, SupportsIndex, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from demoreel.transforms.schema import Batch
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Job = Callable[[], None]
-Source = TypeVar("Source", bound="BatchSource")
+COLUMNS = "columns"  # an entry of a mix's identity, if it has moved any dimension
 
 
 class PendingBatch(NamedTuple):
-    """A batch in the making. Its jobs run in any order and on any threads; then `finish` gives it."""
+    """A batch that is being made. Its jobs may run in any order and on any threads, and then `finish` gives it."""
 
     jobs: list[Job]
     finish: Callable[[], Batch]
@@ -29,57 +28,67 @@ class PendingBatch(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What decides how a source's batches are best made."""
+    """What decides how a reader's batches are best made."""
 
     can_join: bool = False  # no user's function sees a batch, so several can be made as one, and on any thread
     in_memory: bool = False  # nothing is read from a file
     is_remote: bool = False
+    is_contiguous: bool = False  # samples with neighbouring numbers are neighbours on disk
 
 
-class BatchSource(ABC):
-    """Numbered samples that are read a batch at a time. Also a map-style dataset for torch's DataLoader."""
+class BatchReader(Protocol):
+    """Numbered samples that are read a batch at a time. This is all that a loader knows of what it serves."""
 
-    _epochs: Epochs
-    _lies_in_order = True  # samples with neighbouring numbers are neighbours on disk
+    def __len__(self) -> int: ...
 
-    def __new__(cls: type[Source], *args: Any, **options: Any) -> Source:
-        source = super().__new__(cls)
-        source._epochs = Epochs()
-        return source
+    @property
+    def sample_bytes(self) -> int:
+        """The memory that one sample takes while its batch is made."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
+        """Begin a batch. Do what is quick now, and split each slow read into at most `most_jobs` jobs."""
+
+    def identity(self) -> dict[str, str]:
+        """Make named digests of what the samples are, for loader states. They survive moving or packing the data."""
+
+    def part(self, number: int, parts: int, count: int) -> tuple["BatchReader", range]:
+        """Divide `count` samples into fixed parts for `own_shards`. Return one part's reader and its samples there."""
+        return self, range(count * number // parts, count * (number + 1) // parts)
+
+
+def read_batch(reader: BatchReader, samples: np.ndarray, seed: int = 0, epoch: int = 0) -> Batch:
+    """Read a batch on the caller's thread."""
+    return reader.start(samples, Draws(seed, epoch, samples), np.empty, 1).run()
+
+
+Reader = TypeVar("Reader", bound=BatchReader, covariant=True)
+
+
+class MapDataset(Generic[Reader]):
+    """The public face of a reader, which is also a map-style dataset for torch's DataLoader.
+
+    A user's subclass may renumber the samples with its own `__len__` and `__getitem__`.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._epochs = Epochs()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": self._epochs.copy()}
 
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
-        """Do what is quick now, and split each slow read into at most `parts` jobs."""
-
-    @abstractmethod
-    def _identity(self) -> dict[str, str]:
-        """Digests by name of what these samples are, for loader states. They survive moving or packing the data."""
-
-    @property
-    @abstractmethod
-    def _sample_bytes(self) -> int: ...
-
-    @property
-    def _traits(self) -> Traits:
-        return Traits()
-
-    @property
-    def _readable_count(self) -> int:
-        """How many samples can be read. A user's subclass that renumbers them may give another `len`."""
-        return len(self)
+    def __len__(self) -> int:
+        return len(self._reader)
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        return self._as_samples(self.take([checked_position(index, self._readable_count, "sample")]))[0]
+        return self._as_samples(self.take([checked_position(index, len(self._reader), "sample")]))[0]
 
     def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
-        """What torch's DataLoader calls for a batch. It expects a list of samples, to collate."""
-        if type(self).__getitem__ is not BatchSource.__getitem__:  # DataLoader would pass a subclass's by
+        """Read a batch as a list of samples, which torch's DataLoader then collates."""
+        if type(self).__getitem__ is not MapDataset.__getitem__:  # a subclass's must not be skipped
             return [self[index] for index in indices]
         return self._as_samples(self.take(indices))
 
@@ -99,8 +108,8 @@ class BatchSource(ABC):
             IndexError: If there is no such sample.
             DataError: If a step cannot be read.
         """
-        samples = checked_positions(indices, self._readable_count, "sample")
-        return self._start(samples, self._draws(samples), np.empty, 1).run()
+        samples = checked_positions(indices, len(self._reader), "sample")
+        return read_batch(self._reader, samples, *self._epochs.current())
 
     def set_epoch(self, epoch: int | None = None, seed: int | None = None) -> None:
         """Make indexing draw the goals and augmentations that a `Loader` with this seed draws in this epoch.
@@ -112,5 +121,12 @@ class BatchSource(ABC):
         """
         self._epochs.choose(epoch, seed)
 
-    def _draws(self, samples: np.ndarray) -> Draws:
-        return Draws(*self._epochs.current(), samples)
+
+def reader_of(samples: MapDataset[Reader]) -> Reader:
+    """Return the reader behind a `Samples`, a `Mix` or a dataset of `demoreel.compat`."""
+    return samples._reader
+
+
+def seed_and_epoch(samples: MapDataset[BatchReader]) -> tuple[int, int]:
+    """Return the seed and the epoch that indexing draws with now."""
+    return samples._epochs.current()

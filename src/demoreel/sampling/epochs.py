@@ -174,7 +174,8 @@ def _holds(dataset: Any, epochs: Epochs) -> bool:
     own = getattr(dataset, "__dict__", {})
     several = own.get("datasets")
     inner = [own.get("dataset"), *(several if isinstance(several, list | tuple) else ())]
-    return own.get("_epochs") is epochs or any(_holds(one, epochs) for one in inner if one is not None)
+    is_owner = any(value is epochs for value in own.values())
+    return is_owner or any(_holds(one, epochs) for one in inner if one is not None)
 
 
 def _before_fork() -> None:

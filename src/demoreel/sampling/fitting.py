@@ -1,9 +1,8 @@
-"""Show a transform the data that reaches it, reading only the windows that it depends on."""
+"""Fit transforms to the data that reaches them, reading only the windows that each depends on."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,10 +10,14 @@ from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.field import Field, order_by_name
 from demoreel.dataset.guesses import with_evidence
 from demoreel.errors import listing
+from demoreel.sampling.bound_recipe import bind_recipe
 from demoreel.sampling.gather import Gatherer
+from demoreel.sampling.sample_reader import SampleReader
 from demoreel.storage.folders import natural_key
+from demoreel.transforms.base import Transform, fit, transform_to_json
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
+from demoreel.transforms.pipeline import error_context, label_of
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema, numbers_of, owner_of
 from demoreel.transforms.statistics import (
     V1_KEY,
@@ -27,44 +30,49 @@ from demoreel.transforms.statistics import (
     with_names,
 )
 
-if TYPE_CHECKING:
-    from demoreel.sampling.samples import Samples
-
 _BLOCK_BYTES = 8 << 20
 _EXAMPLES_AT = (1, 2)  # in thirds of the samples, since a robot stands still at the start
 _JOINTS_OF_A_BAG = re.compile(r".*/((position|effort|acceleration|displacement)s?|velocity|velocities)")
 
 
-@dataclass(frozen=True)
-class Upstream:
-    """What comes out of the transforms that `samples` has so far. Every anchor counts once, as drawn in epoch 0."""
+def add_transforms(reader: SampleReader, transforms: Iterable[Transform]) -> SampleReader:
+    """Return a reader that also has these transforms, each fitted to what comes out of those before it."""
+    for transform in transforms:
+        with error_context(label_of(transform, len(reader.recipe.transforms))):
+            fitted = fit(transform, ReaderOutput(reader))
+        reader = replace(reader, recipe=reader.recipe.then(fitted))
+    return reader.prepare()
 
-    samples: "Samples"
+
+@dataclass(frozen=True)
+class ReaderOutput:
+    """What comes out of a reader, as the `Upstream` of the next transform. Each anchor counts once, as in epoch 0."""
+
+    reader: SampleReader
 
     @property
     def schema(self) -> Schema:
-        return self.samples.recipe._schema
+        return self.reader.recipe.schema
 
     def meaning(self, key: str) -> Field:
-        """A key's field, with what the data's values show of its dimensions. Names that a transform made up are ""."""
-        recipe, data = self.samples.recipe, self.samples._data
-        sources = {recipe._cuts[name].window.field for name in recipe._pipeline.needed_for([key])[0]}
+        recipe, data = self.reader.recipe, self.reader.data
+        sources = {recipe.windows[name].window.field for name in recipe.pipeline.needed_for([key])[0]}
         shown = {} if sources.isdisjoint(data.roles.action) else with_evidence(data).columns
         fields = {
             name: ordered_like(shown[name], field).field if name in shown else field
-            for name, field in recipe._fields.items()
+            for name, field in recipe.fields.items()
         }
-        found = recipe._of(recipe.windows, fields, recipe._pace, recipe.transforms)._schema[key].field
+        found = bind_recipe(recipe.declared_windows, fields, recipe.rate, recipe.transforms).schema[key].field
         stored = {name for field in fields.values() for name in field.names or ()}
         return replace(found, names=found.names and tuple(name if name in stored else "" for name in found.names))
 
     def example(self, keys: Iterable[str]) -> Batch:
         keys = list(keys)
-        batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchors // 3))
+        batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchor_count // 3))
         return {name: values for name, values in batch.items() if owner_of(name, self.schema) in keys}
 
     def measure(self, key: str, quantiles: bool, padding: bool) -> Stats:
-        samples, spec, anchors = self.samples, numbers_of(self.schema, key), self._anchors
+        reader, spec, anchors = self.reader, numbers_of(self.schema, key), self._anchor_count
 
         def build() -> Stats:
             gatherer = self._gatherer([key])
@@ -78,19 +86,19 @@ class Upstream:
 
             return measure(blocks, spec.field.shape, quantiles)
 
-        windows, pipeline = samples.recipe._pipeline.needed_for([key])
-        transforms = [samples.recipe.transforms[number] for number in pipeline.numbers]
+        windows, pipeline = reader.recipe.pipeline.needed_for([key])
+        transforms = [reader.recipe.transforms[number] for number in pipeline.numbers]
         if any(isinstance(transform, Apply) for transform in transforms):  # a function may change and keep its name
             return build()
+        bound = reader.recipe.windows
         recipe = (
-            [(name, samples.recipe.windows[name], samples.recipe._cuts[name].stored) for name in sorted(windows)],
-            [(type(transform).__name__, transform._to_json()) for transform in transforms],
+            [(name, bound[name].window, bound[name].stored) for name in sorted(windows)],
+            [(type(transform).__name__, transform_to_json(transform)) for transform in transforms],
         )
-        name = ("statistics", key, quantiles, padding, recipe, samples._anchors_digest(), samples._goal)
-        return stats_from_json(samples._data.remember(name, lambda: stats_to_json(build())))
+        name = ("statistics", key, quantiles, padding, recipe, reader.anchors_digest(), reader.goal)
+        return stats_from_json(reader.data.remember(name, lambda: stats_to_json(build())))
 
-    def matched(self, key: str, stats: Stats) -> Stats:
-        """Given statistics with their dimensions in the order of those of `key`, if both name the same."""
+    def reorder(self, key: str, stats: Stats) -> Stats:
         field = numbers_of(self.schema, key).field
         names = (
             self._names_in_version_1(key, stats.notes[V1_KEY]) if V1_KEY in stats.notes else stats.notes.get("names")
@@ -113,10 +121,10 @@ class Upstream:
 
     def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:
         """Files of version 1 name no dimensions, and the release that wrote them sorted a bag's joints by name."""
-        recipe, source = self.samples.recipe, self.samples._data.source
+        recipe, source = self.reader.recipe, self.reader.data.source
         if not any("ros" in (part.format, part.variant.removeprefix("from ")) for part in source.merged or [source]):
             return None
-        fields = [recipe._cuts[name].stored for name in recipe._pipeline.needed_for([key])[0]]
+        fields = [recipe.windows[name].stored for name in recipe.pipeline.needed_for([key])[0]]
         joints, names = [own for own in map(_joints, fields) if own], self.schema[key].field.names
         if _JOINTS_OF_A_BAG.fullmatch(measured_key) and names and list(names) in joints:
             return sorted(names, key=natural_key)
@@ -128,19 +136,19 @@ class Upstream:
         return None
 
     @property
-    def _anchors(self) -> int:
-        if not len(self.samples._stretches):
+    def _anchor_count(self) -> int:
+        if not len(self.reader.index):
             raise ValueError("there are no samples to learn from. Loosen the anchors, or select more episodes.")
-        return len(self.samples._stretches)
+        return len(self.reader.index)
 
     def _gatherer(self, keys: list[str]) -> Gatherer:
-        recipe = self.samples.recipe
-        windows, pipeline = recipe._pipeline.needed_for(keys)
-        cuts = [(name, cut) for name, cut in recipe._cuts.items() if name in windows]
-        return Gatherer(self.samples._data.source, cuts, pipeline, self.samples._timing)
+        recipe = self.reader.recipe
+        windows, pipeline = recipe.pipeline.needed_for(keys)
+        needed = [(name, bound) for name, bound in recipe.windows.items() if name in windows]
+        return Gatherer(self.reader.data.source, needed, pipeline, self.reader.timing)
 
     def _batch(self, gatherer: Gatherer, anchors: np.ndarray) -> Batch:
-        return gatherer.start(self.samples._located(anchors, Draws(0, 0, anchors)), np.empty, 1).run()
+        return gatherer.start(self.reader.find_anchors(anchors, Draws(0, 0, anchors)), np.empty, 1).run()
 
 
 def _joints(field: Field) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container, Mapping
 from difflib import get_close_matches
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,12 @@ from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import EPISODE, MIXED_FLIP, STEP, TEXT, UNKNOWN_FLIP, Field
 from demoreel.dataset.guesses import is_named_action
 from demoreel.errors import listing, suggestion
+from demoreel.sampling.bound_recipe import BoundRecipe, as_array, as_batch, unbatch
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
-from demoreel.sampling.validation import as_array, as_batch, unbatch
 from demoreel.sampling.window import BoundWindow, Window, clock_of, is_timed, lies_ahead, lies_behind, slots_of
 from demoreel.transforms.pipeline import Restored, error_context
 from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, owner_of
-
-if TYPE_CHECKING:
-    from demoreel.sampling.recipe import Recipe
 
 _EPISODE = np.zeros(1, np.int64)
 # All three are in steps of the training data.
@@ -55,10 +52,10 @@ class Live:
         ([0.0, 0.1, 0.2, 0.3], None)
     """
 
-    def __init__(self, recipe: "Recipe", flip: bool | None, clip: bool) -> None:
+    def __init__(self, recipe: BoundRecipe, flip: bool | None, clip: bool) -> None:
         self._recipe = recipe
-        self._cuts = _inputs_of(recipe)
-        self._turns = _checked_flip(flip, {cut.window.field: cut.stored for cut in self._cuts.values()})
+        self._windows = _input_windows(recipe)
+        self._flips = _checked_flip(flip, {bound.window.field: bound.stored for bound in self._windows.values()})
         self._clips = _clips_of(recipe) if clip else None
         self.reset()
 
@@ -96,9 +93,9 @@ class Live:
             ValueError: If a value has the wrong shape or is not finite, time runs backwards, or the fields differ from
                 those of the step before.
         """
-        elapsed, (fps, is_even) = self._elapsed(time), self._recipe._pace
+        elapsed, (fps, is_even) = self._elapsed(time), self._recipe.rate
         step = int(elapsed * fps + _JITTER) if elapsed is not None and fps and is_even else self._count
-        late = self._by_window(previous or {}, lambda window: lies_behind(window))
+        late = self._by_window(previous or {}, lies_behind)
         given = {**observation, STEP: step}
         now = self._by_window(given, lambda window: window.origin == "anchor", late) | late
         goals = self._by_window(goal or {}, lambda window: window.origin == "goal")
@@ -111,9 +108,9 @@ class Live:
             self._times.append(elapsed)
         self._count += 1
         self._inputs = None
-        batch = self._windows(goals)
-        inputs = unbatch(self._recipe._pipeline.forward(batch, None, done_early=False), single=True)
-        schema = self._recipe._schema
+        batch = self._read_windows(goals)
+        inputs = unbatch(self._recipe.pipeline.forward(batch, None, done_early=False), single=True)
+        schema = self._recipe.schema
         numbers = [key for key in inputs if key in schema and schema[key].field.kind == "numeric"]
         kept = {key: np.array(inputs[key]) for key in numbers}  # copies: the caller may work in place
         for key, values in kept.items():
@@ -135,7 +132,7 @@ class Live:
         """
         if self._inputs is None:
             raise ValueError("Call observe before commands.")
-        schema, pipeline = self._recipe._schema, self._recipe._pipeline
+        schema, pipeline = self._recipe.schema, self._recipe.pipeline
         as_batch(output, schema, any_size=False)
         keys = [key for key in output if key in schema and schema[key].field.kind == "numeric"]
         numbers = {key: as_array(output[key]) for key in keys}
@@ -146,11 +143,11 @@ class Live:
                     f"clip=True needs the range of {key!r}, which a recipe keeps only in a Normalize whose statistics "
                     "have a min and a max."
                 )
-        restored = self._inverted(output, self._inputs)
+        restored = self._invert(output, self._inputs)
         if unusable := [key for key in restored if _not_finite(restored[key]).any()]:
             # What a Slice left out is NaN for any output, and so also for this arbitrary one.
             other = {key: np.random.default_rng(0).uniform(0.1, 0.9, values.shape) for key, values in numbers.items()}
-            left_out = self._inverted({**output, **other}, self._inputs)
+            left_out = self._invert({**output, **other}, self._inputs)
             for key in unusable:
                 if (_not_finite(restored[key]) > _not_finite(left_out[key])).any():
                     raise ValueError(
@@ -170,8 +167,8 @@ class Live:
         Raises:
             ValueError: If the window is unknown, counts from a goal, or counts steps of data that had no rate.
         """
-        cut, (fps, is_even) = self._cut_of(key), self._recipe._pace
-        window, slots = cut.window, slots_of(cut.window).reshape(-1)
+        bound, (fps, is_even) = self._window_named(key), self._recipe.rate
+        window, slots = bound.window, slots_of(bound.window).reshape(-1)
         if window.origin == "goal" or (not fps and (not is_timed(window) or window.shift != 0)):
             raise ValueError(f"{key!r} has no times: it counts from a goal, or in steps of data that had no rate.")
         period = 1 / fps if fps else 0
@@ -181,7 +178,7 @@ class Live:
             seconds = clock_of(window, FixedRate(period), None).wanted(_EPISODE, _EPISODE)[0][0] * period
         else:
             seconds = slots / (window.rate or window.hop_rate or 1)
-        return np.add.outer(np.multiply(window.shift, period), seconds).reshape(cut.spec.time)
+        return np.add.outer(np.multiply(window.shift, period), seconds).reshape(bound.spec.time)
 
     def names(self, key: str) -> tuple[str, ...] | None:
         """Tell what the dimensions of a window are called.
@@ -195,21 +192,21 @@ class Live:
         Raises:
             ValueError: If the window is unknown.
         """
-        return self._cut_of(key).stored.names
+        return self._window_named(key).stored.names
 
-    def _cut_of(self, key: str) -> BoundWindow:
-        cuts = self._recipe._cuts
-        if key not in cuts:
+    def _window_named(self, key: str) -> BoundWindow:
+        windows = self._recipe.windows
+        if key not in windows:
             raise ValueError(
-                f"The recipe has no window {key!r}.{suggestion(str(key), cuts)} It has {listing(list(cuts))}."
+                f"The recipe has no window {key!r}.{suggestion(str(key), windows)} It has {listing(list(windows))}."
             )
-        return cuts[key]
+        return windows[key]
 
-    def _inverted(self, output: Mapping[str, Any], seen: Batch) -> Restored:
-        pipeline = self._recipe._pipeline
+    def _invert(self, output: Mapping[str, Any], seen: Batch) -> Restored:
+        pipeline = self._recipe.pipeline
         wanted = pipeline.sources_of(output)
         given = {**{key: values for key, values in seen.items() if key not in wanted}, **output}
-        batch, single = as_batch(given, self._recipe._schema, any_size=False)
+        batch, single = as_batch(given, self._recipe.schema, any_size=False)
         commanded = {number for key in output for number in pipeline.undoing(key)}  # the robot's state is never clipped
         clips = {number: clip for number, clip in (self._clips or {}).items() if number in commanded}
         batch, lost = pipeline.backward(batch, clips)
@@ -227,43 +224,43 @@ class Live:
         self, values: Mapping[str, Any], takes: Callable[[Window], bool], known: Container[str] = ()
     ) -> Batch:
         """The values for the windows that `takes` chooses. Those in `known` need none."""
-        cuts, found = {name: cut for name, cut in self._cuts.items() if takes(cut.window)}, {}
-        for name, cut in cuts.items():
-            if cut.window.field in values:
+        windows, found = {name: bound for name, bound in self._windows.items() if takes(bound.window)}, {}
+        for name, bound in windows.items():
+            if bound.window.field in values:
                 with error_context(f"The window {name!r}"):
-                    found[name] = _one_step(cut, values[cut.window.field], self._turns)
+                    found[name] = _one_step(bound, values[bound.window.field], self._flips)
         if not self._history or found.keys() != self._history[-1].keys():
-            spare = {key: value for key, value in values.items() if key not in (*self._recipe._fields, STEP)}
-            for name, cut in cuts.items():
+            spare = {key: value for key, value in values.items() if key not in (*self._recipe.fields, STEP)}
+            for name, bound in windows.items():
                 if name not in found and name not in known:
-                    _require_not_misnamed(name, cut, spare)
+                    _require_not_misnamed(name, bound, spare)
         return found
 
     def _require_same_fields(self, now: Batch) -> None:
-        if all(self._cuts[name].window.field == STEP for name in now):
-            raise ValueError(f"The observation has none of the recipe's fields: {listing(list(self._recipe._fields))}.")
+        if all(self._windows[name].window.field == STEP for name in now):
+            raise ValueError(f"The observation has none of the recipe's fields: {listing(list(self._recipe.fields))}.")
         before = self._history[-1] if self._history else now
-        if changed := sorted({self._cuts[name].window.field for name in now.keys() ^ before.keys()}):
+        if changed := sorted({self._windows[name].window.field for name in now.keys() ^ before.keys()}):
             raise ValueError(f"Every observation of an episode needs the same fields, but {changed} came or went.")
 
-    def _windows(self, goals: Batch) -> Batch:
+    def _read_windows(self, goals: Batch) -> Batch:
         """Cut every window, and forget the observations that none will reach again."""
         batch: Batch = {}
         oldest = len(self._history)
         histories = {is_timed: self._steps(is_timed) for is_timed in (False, True)}
         for name in self._history[-1]:
-            steps = histories[is_timed(self._cuts[name].window)]
-            first = self._cut(batch, name, self._history, steps)
+            steps = histories[is_timed(self._windows[name].window)]
+            first = self._add_window(batch, name, self._history, steps)
             # Two more are kept, so that a window that is padded stays so and one that is not stays so too.
             oldest = min(oldest, int(steps.observations[first - 2]) if first > 2 else 0)
         for name in goals:
-            self._cut(batch, name, [goals], _Steps(_EPISODE, np.zeros(1), np.zeros(1) if self._times else None))
+            self._add_window(batch, name, [goals], _Steps(_EPISODE, np.zeros(1), np.zeros(1) if self._times else None))
         del self._history[:oldest], self._times[:oldest]
         return batch
 
     def _steps(self, is_timed: bool) -> _Steps:
         """Steps lie at the data's rate, back from now. If the data's were uneven, the observations can be the steps."""
-        count, (fps, is_even), times = len(self._history), self._recipe._pace, np.array(self._times)
+        count, (fps, is_even), times = len(self._history), self._recipe.rate, np.array(self._times)
         observed = _Steps(np.arange(count), np.zeros(count), times if self._times else None)
         if not fps or len(times) < 2:
             return observed
@@ -276,29 +273,29 @@ class Live:
         nearest = np.where(wanted - times[earlier] < times[later] - wanted, earlier, later)
         return _Steps(nearest, np.abs(times[nearest] - wanted) * fps, seconds)
 
-    def _cut(self, batch: Batch, name: str, history: list[Batch], steps: _Steps) -> int:
+    def _add_window(self, batch: Batch, name: str, history: list[Batch], steps: _Steps) -> int:
         """Add the window that ends at the last of `steps`. Returns the oldest of them that it may need again."""
-        cut, count = self._cuts[name], len(steps.observations)
+        bound, count = self._windows[name], len(steps.observations)
         with error_context(f"The window {name!r}"):
-            planners = cut.planners(np.array([0, count]), partial(self._timing, steps))
+            planners = bound.planners(np.array([0, count]), partial(self._timing, steps))
         plans = [planner.plan(_EPISODE, np.array([count - 1])) for planner in planners]
         values, *following = (
             np.stack([history[at][name] for at in steps.observations[plan.rows[0]]])[None] for plan in plans
         )
         outside = np.logical_or.reduce([plan.is_pad for plan in plans])
-        tolerance, fps = cut.window.tolerance, self._recipe._pace.fps
+        tolerance, fps = bound.window.tolerance, self._recipe.rate.fps
         furthest = _MISSED if tolerance is None or not fps else max(_JITTER, tolerance * fps)
         is_pad = outside | np.logical_or.reduce([steps.off[plan.rows] > furthest for plan in plans])
-        cut.finish(values, following[0] if following else None, is_pad)
-        values = values.reshape(1, *cut.spec.shape)
+        bound.finish(values, following[0] if following else None, is_pad)
+        values = values.reshape(1, *bound.spec.shape)
         batch[name] = values.tolist() if values.dtype == TEXT else values
-        if cut.spec.time:
-            batch[name + PAD_SUFFIX] = is_pad.reshape(1, *cut.spec.time)
-        past = np.tile(slots_of(cut.window).reshape(-1) < 0, is_pad.size // slots_of(cut.window).size)
+        if bound.spec.time:
+            batch[name + PAD_SUFFIX] = is_pad.reshape(1, *bound.spec.time)
+        past = np.tile(slots_of(bound.window).reshape(-1) < 0, is_pad.size // slots_of(bound.window).size)
         return 0 if outside[0, past].any() else int(plans[0].rows.min())
 
     def _timing(self, steps: _Steps) -> Timing:
-        fps = self._recipe._pace.fps
+        fps = self._recipe.rate.fps
         if steps.times is not None:
             return Timestamps.of([steps.times], fps and 1 / fps)
         if fps is None:
@@ -306,12 +303,14 @@ class Live:
         return FixedRate(1 / fps)
 
 
-def _inputs_of(recipe: "Recipe") -> dict[str, BoundWindow]:
+def _input_windows(recipe: BoundRecipe) -> dict[str, BoundWindow]:
     """Without the windows that lie in the future, and those that serve only to be joined with such."""
-    ahead = {name for name, cut in recipe._cuts.items() if lies_ahead(cut.window) and cut.window.origin == "anchor"}
-    sources = [recipe._pipeline.needed_for([key])[0] for key in recipe._schema]
-    needed = set().union(*(windows for windows in sources if not windows & ahead)) or recipe._cuts.keys() - ahead
-    return {name: cut for name, cut in recipe._cuts.items() if name in needed}
+    ahead = {
+        name for name, bound in recipe.windows.items() if lies_ahead(bound.window) and bound.window.origin == "anchor"
+    }
+    sources = [recipe.pipeline.needed_for([key])[0] for key in recipe.schema]
+    needed = set().union(*(windows for windows in sources if not windows & ahead)) or recipe.windows.keys() - ahead
+    return {name: bound for name, bound in recipe.windows.items() if name in needed}
 
 
 def _checked_flip(flip: bool | None, fields: Mapping[str, Field]) -> bool:
@@ -337,7 +336,7 @@ def _checked_flip(flip: bool | None, fields: Mapping[str, Field]) -> bool:
     return bool(flip)
 
 
-def _clips_of(recipe: "Recipe") -> dict[int, Callable[[Batch], None]]:
+def _clips_of(recipe: BoundRecipe) -> dict[int, Callable[[Batch], None]]:
     """By the number of each `Normalize` that knows its range, what holds its key to that range."""
 
     def clip(key: str, least: np.ndarray, most: np.ndarray, batch: Batch) -> None:
@@ -352,9 +351,9 @@ def _clips_of(recipe: "Recipe") -> dict[int, Callable[[Batch], None]]:
     }
 
 
-def _require_not_misnamed(name: str, cut: BoundWindow, spare: Mapping[str, Any]) -> None:
+def _require_not_misnamed(name: str, bound: BoundWindow, spare: Mapping[str, Any]) -> None:
     """Refuse to leave a window out if a value that the recipe has no use for looks meant for it."""
-    window, field = cut.window, cut.stored
+    window, field = bound.window, bound.stored
     is_action = is_named_action(name) or is_named_action(window.field)
     if window.field in (STEP, EPISODE) or not spare or (is_action and not lies_behind(window)):  # the model's to give
         return
@@ -379,9 +378,9 @@ def _looks_like(value: Any, field: Field) -> bool:
     return len(shape) >= len(field.shape) if field.is_picture else bool(shape) and shape == field.shape
 
 
-def _one_step(cut: BoundWindow, value: Any, turns: bool) -> np.ndarray:
+def _one_step(bound: BoundWindow, value: Any, flips: bool) -> np.ndarray:
     """A copy, since drivers reuse their buffers."""
-    stored, key = cut.stored, cut.window.field
+    stored, key = bound.stored, bound.window.field
     if isinstance(value, Mapping):
         if not stored.names or len(set(stored.names)) != math.prod(stored.shape):
             raise ValueError(f"the dimensions of {key!r} have no names, so give an array in the dataset's order.")
@@ -394,9 +393,9 @@ def _one_step(cut: BoundWindow, value: Any, turns: bool) -> np.ndarray:
         raise ValueError(f"one step of {key!r} has the shape {stored.shape}, not {values.shape}.")
     if stored.kind != "depth":  # in which NaN is the usual mark of a pixel without a reading
         _require_finite(repr(key), values, stored)
-    if turns and stored.flip:
+    if flips and stored.flip:
         values = np.ascontiguousarray(np.flip(values, FLIPS[stored.flip]))
-    return values if stored.kind == "text" else cut.as_read(values)
+    return values if stored.kind == "text" else bound.as_read(values)
 
 
 def _not_finite(values: Any) -> np.ndarray:

@@ -1,31 +1,48 @@
-"""Samples from several datasets, in set proportions, as one."""
+"""Samples from several datasets in set proportions, brought to the same keys, shapes and columns."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.field import Field
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
-from demoreel.sampling.batches import Allocate, BatchSource, PendingBatch, Traits
-from demoreel.sampling.conforming import Place, conformers
+from demoreel.sampling.batches import (
+    COLUMNS,
+    Allocate,
+    BatchReader,
+    MapDataset,
+    PendingBatch,
+    Traits,
+    reader_of,
+    seed_and_epoch,
+)
+from demoreel.sampling.fitting import ReaderOutput, add_transforms
 from demoreel.sampling.order import Shuffle
-from demoreel.sampling.recipe import Recipe
-from demoreel.sampling.samples import Samples
+from demoreel.sampling.recipe import Recipe, save_mix_recipes
+from demoreel.sampling.sample_reader import SampleReader
+from demoreel.sampling.samples import Samples, samples_of
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
-from demoreel.transforms.base import at_least
+from demoreel.transforms.arranging import Rename, Widen
+from demoreel.transforms.base import Transform, at_least, transform_to_json
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import Batch
+from demoreel.transforms.functions import Apply
+from demoreel.transforms.mixing import DATASET_KEY, DatasetIndex, Place, Presence, shared_spec
+from demoreel.transforms.padding import Mask, OctoActionMask
+from demoreel.transforms.pairing import align_columns, components_of
+from demoreel.transforms.schema import Batch, Spec
 
-COLUMNS = "columns"  # an entry of a loader's state, if the mix has moved any dimension
 
-
-class Mix(BatchSource):
+class Mix(MapDataset["MixReader"]):
     """Samples from several datasets, in chosen proportions. It is used as `Samples` are.
 
     Each dataset keeps its own windows, transforms and statistics, and keys of the same name are batched together.
@@ -63,8 +80,6 @@ class Mix(BatchSource):
         True
     """
 
-    _lies_in_order = False
-
     def __init__(
         self,
         samples: Sequence[Samples],
@@ -84,23 +99,19 @@ class Mix(BatchSource):
             raise ValueError(f"{samples[(sizes == 0).argmax()]!r} is empty. Leave it out of the mix.")
         self._weights, self._balance = None if weights is None else shares.tolist(), balance
         shares = shares * sizes if balance or weights is None else shares
-        self._shares = shares / shares.sum()
-        self._length = int(sizes[shares > 0].sum()) if length is None else at_least(1, "length", length)
-        extra = conformers([one._reaching() for one in samples], by_position)
-        self._members = [one._extended(transforms) for one, transforms in zip(samples, extra, strict=True)]
-        self._orders: dict[tuple[int, int], Shuffle] = {}
-        self._counts = _shared_out(self._shares, self._length)
-        if not self._counts[shares > 0].all():
-            least = int(np.ceil(1 / self._shares[shares > 0].min()))
-            raise ValueError(
-                f"An epoch of {self._length:,} samples has no room for the rarest dataset. Give length={least}."
-            )
-        self._starts = starts_of(self._counts)
+        shares = shares / shares.sum()
+        length = int(sizes[shares > 0].sum()) if length is None else at_least(1, "length", length)
+        members = _conform([reader_of(one) for one in samples], by_position)
+        counts = _apportion(shares, length)
+        if not counts[shares > 0].all():
+            least = int(np.ceil(1 / shares[shares > 0].min()))
+            raise ValueError(f"An epoch of {length:,} samples has no room for the rarest dataset. Give length={least}.")
+        super().__init__(MixReader(members, shares, counts))
 
     @property
     def recipes(self) -> tuple[Recipe, ...]:
         """Each dataset's recipe, with the columns and the masks that the mix gives it."""
-        return tuple(member.recipe for member in self._members)
+        return tuple(Recipe(member.recipe) for member in self._reader.members)
 
     def save_recipes(self, path: str | os.PathLike[str]) -> None:
         """Write all the recipes to one file, from which `Recipe.load(path, dataset=n)` reads one.
@@ -111,11 +122,9 @@ class Mix(BatchSource):
         Raises:
             DataError: If the file cannot be written, or may not replace what is there.
         """
-        from demoreel.sampling.recipe_files import save_mix
-
         out = output_path(path)
-        require_apart([place for member in self._members for place in locations_of(member._data)], out)
-        save_mix([(member._data.path.name, member.recipe) for member in self._members], out)
+        require_apart([place for member in self._reader.members for place in locations_of(member.data)], out)
+        save_mix_recipes([(member.data.path.name, member.recipe) for member in self._reader.members], out)
 
     def on(self, datasets: Sequence[View], *, augment: bool = False, length: int | None = None) -> "Mix":
         """Make the same mix of other data, such as validation data.
@@ -131,13 +140,15 @@ class Mix(BatchSource):
         Raises:
             ValueError: If the number of datasets differs, or one does not fit its recipe.
         """
-        if isinstance(datasets, View) or len(datasets) != len(self._members):
-            raise ValueError(f"Give a list with a dataset for each of the {len(self._members)} in the mix, in order.")
-        members = [member.on(data, augment=augment) for member, data in zip(self._members, datasets, strict=True)]
+        if isinstance(datasets, View) or len(datasets) != len(self._reader.members):
+            raise ValueError(
+                f"Give a list with a dataset for each of the {len(self._reader.members)} in the mix, in order."
+            )
+        members = [
+            samples_of(member).on(data, augment=augment)
+            for member, data in zip(self._reader.members, datasets, strict=True)
+        ]
         return Mix(members, self._weights, balance=self._balance, length=length)
-
-    def __len__(self) -> int:
-        return self._length
 
     def locate(self, index: SupportsIndex) -> tuple[int, str, int]:
         """Find where a sample of the current epoch comes from.
@@ -152,26 +163,103 @@ class Mix(BatchSource):
             IndexError: If there is no such sample.
         """
         samples = np.array([checked_position(index, len(self), "sample")])
-        number, draws = int(self._dataset_of(samples)[0]), self._draws(samples)
-        return number, *self._members[number]._place(self._own_numbers(number, draws), draws)
+        return self._reader.locate(Draws(*seed_and_epoch(self), samples))
 
     def __repr__(self) -> str:
-        return f"<Mix: {len(self):,} samples an epoch, {self._counts.tolist()} from its datasets>"
+        return f"<Mix: {len(self):,} samples an epoch, {self._reader.counts.tolist()} from its datasets>"
+
+
+class MixReader(BatchReader):
+    """Reads `counts[n]` samples an epoch from `members[n]`, numbered one member after another.
+
+    For `own_shards`, a reader serves only one of several parts: every `parts`-th sample of the mix, which keeps its
+    proportions, drawn from one stretch of each dataset.
+    """
+
+    def __init__(
+        self, members: list[SampleReader], shares: np.ndarray, counts: np.ndarray, part: int = 0, parts: int = 1
+    ) -> None:
+        self.members, self.counts = members, counts
+        self._shares, self._starts = shares, starts_of(counts)
+        self._part, self._parts = part, parts
+        self._orders: dict[tuple[int, int], Shuffle] = {}
+        self._dtypes: dict[str, set[np.dtype]] = {}
+        for member in members:
+            for name, spec in member.recipe.schema.items():
+                self._dtypes.setdefault(name, set()).add(spec.field.dtype)
+
+    def __len__(self) -> int:
+        return self._starts.item(-1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_orders": {}}
+        return {**vars(self), "_orders": {}}
 
-    def _start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, parts: int) -> PendingBatch:
-        datasets, started = self._dataset_of(samples), []
+    @property
+    def sample_bytes(self) -> int:
+        return 2 * max(member.sample_bytes for member in self.members)  # the members' batches, and the merged one
+
+    @property
+    def traits(self) -> Traits:
+        can_join, in_memory, is_remote, _ = zip(*(member.traits for member in self.members), strict=True)
+        return Traits(all(can_join), all(in_memory), any(is_remote))
+
+    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
+        datasets, pending = self._dataset_of(samples), []
         for number in np.unique(datasets).tolist() or [0]:
             places = np.flatnonzero(datasets == number)
             own = draws.part(places)
-            started.append((places, self._members[number]._start(self._own_numbers(number, own), own, allocate, parts)))
-        jobs = [job for _, part in started for job in part.jobs]
-        return PendingBatch(jobs, partial(self._merged, len(samples), started, allocate))
+            batch = self.members[number].start(self._member_samples(number, own), own, allocate, most_jobs)
+            pending.append((places, batch))
+        jobs = [job for _, batch in pending for job in batch.jobs]
+        return PendingBatch(jobs, partial(self._merge, len(samples), pending, allocate))
 
-    def _merged(self, size: int, started: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
-        parts = [(places, part.finish()) for places, part in started]
+    def locate(self, draws: Draws) -> tuple[int, str, int]:
+        """Find the dataset, the episode's id and the step of a batch's only sample."""
+        number = int(self._dataset_of(draws.samples)[0])
+        return number, *self.members[number].locate(self._member_samples(number, draws), draws)
+
+    def identity(self) -> dict[str, str]:
+        identity = {"proportions": digest(self.counts.tolist())[:16]}
+        places = [
+            [transform_to_json(step) for step in member.recipe.transforms if isinstance(step, Place)]
+            for member in self.members
+        ]
+        if any(places):
+            identity[COLUMNS] = digest(places)[:16]
+        for number, member in enumerate(self.members):
+            identity |= {f"{what} of dataset {number}": value for what, value in member.identity().items()}
+        return identity
+
+    def part(self, number: int, parts: int, count: int) -> tuple[BatchReader, range]:
+        if parts == 1:
+            return self, range(count)
+        if (rarest := int(self.counts[self.counts > 0].min())) < parts:  # or some stretches would never be read
+            least = int(np.ceil(parts / self._shares[self._shares > 0].min()))
+            raise ValueError(
+                f"An epoch has {rarest} samples of the rarest dataset, too few for the {parts} parts of own_shards. "
+                f"Give the mix length={least + 1}."
+            )
+        return MixReader(self.members, self._shares, self.counts, number, parts), range(number, count, parts)
+
+    def _dataset_of(self, samples: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(samples, side="right") - 1
+
+    def _member_samples(self, number: int, draws: Draws) -> np.ndarray:
+        """Each epoch takes the next piece of one fixed shuffle of this part's stretch, and goes round at its end."""
+        start, size, parts = self._starts.item(number), len(self.members[number]), self._parts
+        turn = (self._part - start) % parts  # of this part, when the dataset's samples are dealt out
+        taken = draws.epoch * len(range(turn, self.counts.item(number), parts))
+        first = 0
+        if size >= parts:  # a smaller dataset is shared by all parts
+            each, spare = divmod(size, parts)
+            first, size = each * turn + min(turn, spare), each + (turn < spare)
+        if (number, draws.seed) not in self._orders:
+            seed = draws.seed if parts == 1 else f"{draws.seed} part {self._part}"
+            self._orders[number, draws.seed] = Shuffle(size, seed, epoch=-1 - number)
+        return first + self._orders[number, draws.seed](((draws.samples - start) // parts + taken % size) % size)
+
+    def _merge(self, size: int, pending: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
+        parts = [(places, part.finish()) for places, part in pending]
         batch: Batch = {}
         for name, first in parts[0][1].items():
             if isinstance(first, list):
@@ -179,45 +267,132 @@ class Mix(BatchSource):
                 batch[name] = [texts[place] for place in range(size)]
                 continue
             first = np.asarray(first)
-            known = [recipe._schema[name].field.dtype for recipe in self.recipes if name in recipe._schema]
-            batch[name] = allocate((size, *first.shape[1:]), np.result_type(first.dtype, *known))
+            batch[name] = allocate((size, *first.shape[1:]), np.result_type(first.dtype, *self._dtypes.get(name, ())))
             for places, part in parts:
                 batch[name][places] = part[name]
         return batch
 
-    def _dataset_of(self, samples: np.ndarray) -> np.ndarray:
-        return self._starts.searchsorted(samples, side="right") - 1
 
-    def _own_numbers(self, number: int, draws: Draws) -> np.ndarray:
-        """Each epoch takes the next part of one fixed shuffle of the dataset, going round at its end."""
-        size = len(self._members[number])
-        if (number, draws.seed) not in self._orders:
-            self._orders[number, draws.seed] = Shuffle(size, draws.seed, epoch=-1 - number)
-        taken = draws.epoch * int(self._counts[number]) % size
-        return self._orders[number, draws.seed]((draws.samples - self._starts[number] + taken) % size)
-
-    def _identity(self) -> dict[str, str]:
-        identity = {"proportions": digest(self._counts.tolist())[:16]}
-        places = [[step._to_json() for step in one.transforms if isinstance(step, Place)] for one in self.recipes]
-        if any(places):
-            identity[COLUMNS] = digest(places)[:16]
-        for number, member in enumerate(self._members):
-            identity |= {f"{what} of dataset {number}": value for what, value in member._identity().items()}
-        return identity
-
-    @property
-    def _traits(self) -> Traits:
-        can_join, in_memory, is_remote = zip(*(member._traits for member in self._members), strict=True)
-        return Traits(all(can_join), all(in_memory), any(is_remote))
-
-    @property
-    def _sample_bytes(self) -> int:
-        return 2 * max(member._sample_bytes for member in self._members)  # the parts, and the merged batch
-
-
-def _shared_out(shares: np.ndarray, total: int) -> np.ndarray:
-    """Whole counts that add up to `total`. The largest remainders round up."""
+def _apportion(shares: np.ndarray, total: int) -> np.ndarray:
+    """Turn shares into whole counts that add up to `total`. The largest remainders round up."""
     exact = shares * total
     counts = np.floor(exact).astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     return counts
+
+
+def _conform(members: list[SampleReader], by_position: bool) -> list[SampleReader]:
+    """Add to each member the transforms that give them all the same keys, shapes and columns."""
+    schemas = [member.recipe.schema for member in members]
+    specs = {
+        key: {number: schema[key] for number, schema in enumerate(schemas) if key in schema}
+        for key in dict.fromkeys(key for schema in schemas for key in schema)
+    }
+    commons = {key: _common_spec(key, own) for key, own in specs.items()}
+    extra: list[list[Transform]] = [[] for _ in schemas]
+    if DATASET_KEY in specs:
+        _require_conformed(members)
+        return members
+    moved = {} if by_position else {key: _choose_columns(key, own, members) for key, own in specs.items()}
+    for number, member in enumerate(members):
+        for mask, key in _masks_of_dimensions(member.recipe.transforms).items():
+            if mask in member.recipe.schema and (columns := moved.get(key, {}).get(number)):
+                moved[mask][number] = columns[: member.recipe.schema[mask].width]
+    for key, common in commons.items():
+        if places := moved.get(key):
+            width = max(common.width, *(max(columns) + 1 for columns in places.values()))
+            has_filler = common.has_filler_mask or any(len(columns) < width for columns in places.values())
+            common = replace(shared_spec(common, width), has_filler_mask=has_filler and common.at_padding is None)
+        for number, transforms in enumerate(extra):
+            own, columns = specs[key].get(number), (places or {}).get(number)
+            if columns and columns != list(range(len(columns))):
+                transforms.append(Place(key, columns, common.width, common.has_filler_mask))
+            elif own and (own.width < common.width or common.has_filler_mask > own.has_filler_mask):
+                transforms.append(Widen(key, common.width))
+            if len(specs[key]) < len(schemas):
+                transforms.append(Presence(key, None if own else common))
+    return [add_transforms(member, [*extra[number], DatasetIndex(number)]) for number, member in enumerate(members)]
+
+
+def _require_conformed(members: Sequence[SampleReader]) -> None:
+    """Samples that were made from the recipes of a mix need nothing more, if they come in its order."""
+    recipes = [Recipe(member.recipe) for member in members]
+    for number, recipe in enumerate(recipes):
+        if DatasetIndex(number) not in recipe.transforms or recipe.shapes != recipes[0].shapes:
+            raise ValueError(
+                f"A mix adds the key {DATASET_KEY!r} itself. Rename yours, or give the recipes of one mix in its order."
+            )
+
+
+def _choose_columns(key: str, specs: dict[int, Spec], members: Sequence[SampleReader]) -> dict[int, list[int]]:
+    """Choose for each dataset the columns that its dimensions go to. The result is empty if all stay where they are."""
+    first = next(iter(specs.values()))
+    if len(specs) < 2 or first.at_padding is not None or first.field.kind not in ("numeric", "depth"):
+        return {}
+    fields = {number: ReaderOutput(members[number]).meaning(key) for number in specs}
+    if first.field.kind == "numeric" and len(first.field.shape) == 1:
+        vectors = {number: components_of(fields[number], _was_delta(members[number], key)) for number in specs}
+        columns = align_columns([vectors[number][: spec.real_width] for number, spec in specs.items()])
+        return {} if all(own == list(range(len(own))) for own in columns) else dict(zip(specs, columns, strict=True))
+    for (number, one), (other_number, other) in combinations(fields.items(), 2):
+        ours, theirs = (
+            components_of(own if not own.shape else Field((), own.dtype, unit=own.unit))[0] for own in (one, other)
+        )
+        if ours.means_other_than(theirs):
+            raise ValueError(
+                f"{key!r} is {_describe(one)} in dataset {number} but {_describe(other)} in {other_number}. "
+                "Convert one with a transform, or give different things different names."
+            )
+    return {}
+
+
+def _was_delta(member: SampleReader, key: str) -> bool:
+    """Tell whether a user's function makes `key` from deltas, as when it brings them to a common scale."""
+    recipe = member.recipe
+    windows, pipeline = recipe.pipeline.needed_for([key])
+    if not any(isinstance(recipe.transforms[number], Apply) for number in pipeline.numbers):
+        return False
+    windows = {key} & windows or windows  # a function that is given every key most likely makes each from itself
+    return any(one.motion == "delta" for name in windows for one in recipe.windows[name].stored.dimensions or ())
+
+
+def _describe(field: Field) -> str:
+    return " ".join(filter(None, [format_dimensions(field.dimensions or ()), field.unit and f"in {field.unit}"]))
+
+
+def _masks_of_dimensions(transforms: Sequence[Transform]) -> dict[str, str]:
+    """Find the masks that have an entry for each dimension of a key, with that key. They must move as it does."""
+    keys: dict[str, str] = {}
+    for step in transforms:
+        if isinstance(step, OctoActionMask) or (isinstance(step, Mask) and step.last_axis == "dims"):
+            keys[step.into] = step.key
+        elif isinstance(step, Rename):
+            new = {step.key: step.into}
+            keys = {new.get(mask, mask): new.get(key, key) for mask, key in keys.items()}
+    return keys
+
+
+def _common_spec(key: str, specs: dict[int, Spec]) -> Spec:
+    first_number, first = next(iter(specs.items()))
+    for number, spec in specs.items():
+        if advice := _advice_on_conflict(first, spec):
+            shapes = [f"{one.field.kind} {one.field.dtype} {one.shape}" for one in (first, spec)]
+            raise ValueError(f"{key!r} is {shapes[0]} in dataset {first_number} but {shapes[1]} in {number}. {advice}")
+    widest = max(specs.values(), key=lambda spec: spec.width)
+    masked = any(spec.has_filler_mask or spec.width < widest.width for spec in specs.values())
+    return replace(widest, has_filler_mask=masked and widest.at_padding is None)
+
+
+def _advice_on_conflict(first: Spec, second: Spec) -> str:
+    if first.field.kind != second.field.kind:
+        return "Give different things different names."
+    if first.time != second.time:
+        return "Give both windows the same number of slots."
+    if first.field.is_picture and (first.shape, first.field.dtype) != (second.shape, second.field.dtype):
+        return "Give both windows the same size, and both the same transforms."
+    if first.at_padding != second.at_padding:
+        return "Make both masks true for the same thing."
+    if first.at_padding is not None and first.shape[:-1] == second.shape[:-1]:
+        return ""
+    vectors = first.field.kind == "numeric" and len(first.field.shape) == len(second.field.shape) == 1
+    return "" if vectors or first.shape == second.shape else "Only vectors can be widened to match."

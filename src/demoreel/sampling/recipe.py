@@ -1,27 +1,39 @@
-"""The windows and fitted transforms of some samples, apart from any data: the same from training to the robot."""
+"""The windows and fitted transforms of some samples, apart from any data: the same from training to the robot.
+
+A recipe, or those of a mix, is saved as JSON, YAML or TOML, all with the same content.
+"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from abc import ABCMeta
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
+from inspect import isabstract
+from pkgutil import iter_modules
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from demoreel.dataset.dimensions import Dimension, format_dimensions
-from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field
+from demoreel import transforms as transforms_package
+from demoreel.dataset.field import UNKNOWN_FLIP
+from demoreel.errors import DataError, counted, listing, suggestion
+from demoreel.sampling.bound_recipe import BoundRecipe, as_batch, bind_recipe, unbatch
 from demoreel.sampling.clocks import StepRate
-from demoreel.sampling.validation import as_batch, unbatch
-from demoreel.sampling.window import BoundWindow, Window, is_timed
-from demoreel.storage.locations import as_path, look_again
-from demoreel.storage.outputs import output_path
-from demoreel.transforms.base import Transform
-from demoreel.transforms.functions import Apply
-from demoreel.transforms.pipeline import Pipeline, Restored, error_context
-from demoreel.transforms.scaling import Normalize
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema
-from demoreel.transforms.statistics import with_names
+from demoreel.sampling.live import Live
+from demoreel.sampling.window import Window, window_to_json
+from demoreel.storage.documents import read_document, version_fault, write_document
+from demoreel.storage.locations import Location, as_path, look_again
+from demoreel.storage.outputs import output_path, require_replaceable
+from demoreel.transforms.base import Transform, transform_from_json, transform_to_json
+from demoreel.transforms.functions import Apply, restore_function
+from demoreel.transforms.pipeline import Restored, error_context
+from demoreel.transforms.schema import Batch, field_from_json, field_to_json
 
-if TYPE_CHECKING:
-    from demoreel.sampling.live import Live
+_FORMAT = "demoreel-recipe"
+_VERSION = 2
+_MIX_FORMAT = "demoreel-mix-recipes"
+_MIX_VERSION = 1
+_ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,9 +41,6 @@ class Recipe:
     """The windows and fitted transforms that turn a robot's values into a model's, and back.
 
     Get one from `Samples.recipe`, save it with the checkpoint, and `load` it where the policy runs.
-
-    Attributes:
-        transforms: The transforms in order, with the statistics that they were fitted to.
 
     Examples:
         >>> data = dr.open("demos.hdf5")
@@ -47,20 +56,22 @@ class Recipe:
         [0.0, 0.1, 0.2, 0.3]
     """
 
-    _cuts: Mapping[str, BoundWindow]
-    _pace: StepRate
-    _pipeline: Pipeline
-    transforms: tuple[Transform, ...] = ()
+    _bound: BoundRecipe
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """The transforms in order, with the statistics that they were fitted to."""
+        return self._bound.transforms
 
     @property
     def windows(self) -> Mapping[str, Window]:
         """The windows, by the names that they have before any transform."""
-        return MappingProxyType({name: cut.window for name, cut in self._cuts.items()})
+        return MappingProxyType(self._bound.declared_windows)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each key in one sample, masks aside, which is enough to size a model."""
-        return {key: spec.shape for key, spec in self._schema.items()}
+        return {key: spec.shape for key, spec in self._bound.schema.items()}
 
     def apply(self, batch: Mapping[str, Any]) -> Batch:
         """Turn windows as they are read into what the model gets.
@@ -76,12 +87,13 @@ class Recipe:
         Raises:
             ValueError: If a value does not have its window's shape.
         """
-        given, single = as_batch(batch, {name: cut.spec for name, cut in self._cuts.items()}, any_size=True)
-        for name, cut in self._cuts.items():
-            if name in given and cut.stored.kind != "text":
+        windows = self._bound.windows
+        given, single = as_batch(batch, {name: window.spec for name, window in windows.items()}, any_size=True)
+        for name, window in windows.items():
+            if name in given and window.stored.kind != "text":
                 with error_context(f"The window {name!r}"):
-                    given[name] = cut.as_read(given[name])
-        return unbatch(self._pipeline.forward(given, None, done_early=False), single)
+                    given[name] = window.as_read(given[name])
+        return unbatch(self._bound.pipeline.forward(given, None, done_early=False), single)
 
     def invert(self, batch: Mapping[str, Any]) -> Batch:
         """Undo the transforms, from the model's units back to the robot's.
@@ -95,11 +107,11 @@ class Recipe:
         Raises:
             ValueError: If a value does not have the shape that the model gets.
         """
-        given, single = as_batch(batch, self._schema, any_size=False)
-        restored, lost = self._pipeline.backward(given)
+        given, single = as_batch(batch, self._bound.schema, any_size=False)
+        restored, lost = self._bound.pipeline.backward(given)
         return Restored(unbatch(restored, single), lost)
 
-    def live(self, *, flip: bool | None = None, clip: bool = False) -> "Live":
+    def live(self, *, flip: bool | None = None, clip: bool = False) -> Live:
         """Prepare to run a policy on one robot, step by step.
 
         Args:
@@ -113,9 +125,7 @@ class Recipe:
         Raises:
             ValueError: If `flip` is needed and not given.
         """
-        from demoreel.sampling.live import Live
-
-        return Live(self, flip, clip)
+        return Live(self._bound, flip, clip)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe to a file, which is then complete or as it was.
@@ -126,9 +136,7 @@ class Recipe:
         Raises:
             DataError: If the file cannot be written, or may not replace what is there.
         """
-        from demoreel.sampling.recipe_files import save
-
-        save(self, output_path(path))
+        _write(output_path(path), "a recipe", _to_json(self._bound))
 
     @staticmethod
     def load(
@@ -150,80 +158,130 @@ class Recipe:
         Raises:
             DataError: If the file cannot be read, or is not a recipe.
         """
-        from demoreel.sampling.recipe_files import load
-
         look_again(path)
-        return load(as_path(path), functions, dataset)
+        return Recipe(_load(as_path(path), functions, dataset))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and self.__reduce__()[1] == other.__reduce__()[1]
+        return isinstance(other, Recipe) and self._bound.declaration() == other._bound.declaration()
 
     def __repr__(self) -> str:
-        return f"<Recipe: windows {list(self._cuts)}, transforms {[type(t).__name__ for t in self.transforms]}>"
+        return f"<Recipe: windows {list(self.windows)}, transforms {[type(t).__name__ for t in self.transforms]}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe._of, (dict(self.windows), self._fields, self._pace, self.transforms)
 
-    @staticmethod
-    def _of(
-        windows: Mapping[str, Window],
-        fields: Mapping[str, Field],
-        pace: StepRate,
-        transforms: Sequence[Transform] = (),
-    ) -> "Recipe":
-        cuts = {}
-        for name, window in windows.items():
-            with error_context(f"The window {name!r}"):
-                cuts[name] = BoundWindow(window, fields[window.field])
-                if not isinstance(name, str) or (cuts[name].spec.time and name + PAD_SUFFIX in windows):
-                    raise ValueError("a name must be a text, and no other window may have the name of its mask.")
-        recipe = Recipe(cuts, pace, Pipeline({name: cut.spec for name, cut in cuts.items()}))
-        for transform in transforms:
-            recipe = recipe._then(transform)
-        return recipe
+def bound_of(recipe: Recipe) -> BoundRecipe:
+    """Return the object that the library works with."""
+    return recipe._bound
 
-    def _then(self, transform: Transform) -> "Recipe":
-        pipeline = self._pipeline.then(transform)
-        if isinstance(transform, Normalize) and transform.stats is not None:
-            # With their names, statistics that are taken out of the recipe still go to the right dimensions.
-            transform = replace(transform, stats=with_names(transform.stats, self._schema[transform.key].field.names))
-        return replace(self, _pipeline=pipeline, transforms=(*self.transforms, transform))
 
-    def _for_fields(self, fields: Mapping[str, Field], pace: StepRate, where: object) -> "Recipe":
-        """The same recipe on another dataset, whose numbers must mean the same."""
-        for key, own in self._fields.items():
-            other = fields[key]
-            renamed = own.names and other.names and own.names != other.names
-            if own.kind != other.kind or (not own.is_picture and (own.shape != other.shape or renamed)):
-                raise ValueError(f"The recipe was made for {key!r} as {own}, but {where} has {other}.")
-            if own.unit and other.unit and own.unit != other.unit:
-                raise ValueError(f"The recipe was made for {key!r} in {own.unit}, but {where} has it in {other.unit}.")
-            if own.flip != other.flip and {own.flip, other.flip}.isdisjoint({MIXED_FLIP, UNKNOWN_FLIP}):
-                raise ValueError(
-                    f"The recipe was made for {key!r} with flip={own.flip!r}, but {where} has flip={other.flip!r}. "
-                    "Open it in the same way. If its frames lie the same way already, use "
-                    "Samples(data, recipe.windows, recipe.transforms)."
-                )
-            if any(map(Dimension.contradicts, own.dimensions or (), other.dimensions or ())):
-                made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
-                raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")
-        counts_steps = any(cut.spec.time and not is_timed(cut.window) for cut in self._cuts.values())
-        if counts_steps and pace.differs_from(self._pace):
-            raise ValueError(
-                f"The recipe counts steps at {self._pace.fps:g} fps, but {where} has {pace.fps:g}, so its windows "
-                "would span other times. Resample the data, or make the windows with rate=."
-            )
-        named = {key: replace(field, names=field.names or self._fields[key].names) for key, field in fields.items()}
-        return Recipe._of(self.windows, named, pace, self.transforms)
+def save_mix_recipes(recipes: Sequence[tuple[str, BoundRecipe]], path: Location) -> None:
+    """Write the recipes of a mix, each with its dataset's name, by which people tell them apart."""
+    datasets = [{"name": name, "recipe": _to_json(recipe)} for name, recipe in recipes]
+    _write(path, "the recipes of a mix", {"format": _MIX_FORMAT, "version": _MIX_VERSION, "datasets": datasets})
 
-    @property
-    def _fields(self) -> dict[str, Field]:
-        return {cut.window.field: cut.stored for cut in self._cuts.values()}
 
-    @property
-    def _schema(self) -> Schema:
-        return self._pipeline.schema
+def _load(path: Location, functions: Sequence[Apply | Callable[[Batch], Batch]], dataset: int | None) -> BoundRecipe:
+    document = read_document(path)
+    with _blaming_file(path):
+        if document.get("format") == _MIX_FORMAT:
+            document = _of_dataset(path, document, dataset)
+        elif dataset is not None:
+            raise DataError(f"{path} does not hold the recipes of a mix. Leave dataset= out.")
+        if document.get("format") != _FORMAT:
+            raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{_FORMAT}".')
+        if fault := version_fault(document.get("version"), _VERSION):
+            raise DataError(f"{path} {fault}")
+        return _from_json(document, functions)
 
-    @property
-    def _uses_goal(self) -> bool:
-        return any("goal" in (cut.window.origin, cut.window.until) for cut in self._cuts.values())
+
+def _to_json(recipe: BoundRecipe) -> dict[str, Any]:
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "fps": recipe.rate.fps,
+        "even_steps": recipe.rate.is_even,
+        "fields": {key: field_to_json(field) for key, field in recipe.fields.items()},
+        "windows": {name: window_to_json(window) for name, window in recipe.declared_windows.items()},
+        "transforms": [
+            {"type": type(transform).__name__, **transform_to_json(transform)} for transform in recipe.transforms
+        ],
+    }
+
+
+def _write(path: Location, kind: str, document: dict[str, Any]) -> None:
+    require_replaceable(path, kind, lambda file: read_document(file).get("format") == document["format"])
+    write_document(path, document)
+
+
+def _of_dataset(path: Location, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
+    if fault := version_fault(document.get("version"), _MIX_VERSION):
+        raise DataError(f"{path} {fault}")
+    _require_known("entry", document, ("format", "version", "datasets"))
+    if dataset not in range(len(document["datasets"])):
+        choices = listing([f"{number} for {entry['name']!r}" for number, entry in enumerate(document["datasets"])], 60)
+        raise DataError(f"{path} holds the recipes of a mix. Choose one with Recipe.load(path, dataset=): {choices}.")
+    return dict(document["datasets"][dataset]["recipe"])
+
+
+@contextmanager
+def _blaming_file(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise DataError(f"{path} lacks the entry {error}.") from None
+    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
+        raise DataError(f"{path}: {error}") from None
+
+
+def _from_json(document: dict[str, Any], functions: Sequence[Any]) -> BoundRecipe:
+    _require_known("entry", document, _ENTRIES)
+    stored = {key: field_from_json(field) for key, field in document["fields"].items()}
+    windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
+    if document["version"] == 1:  # in which `rate` counted hops, and nothing tells how frames were turned
+        stored = {key: replace(own, flip=UNKNOWN_FLIP) if own.is_picture else own for key, own in stored.items()}
+        windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
+    _require_known("field", [window.field for window in windows.values()], list(stored))
+    rate = StepRate(document.get("fps"), document.get("even_steps", True))
+    is_rate = rate.fps is None or (isinstance(rate.fps, int | float) and 0 < rate.fps < float("inf"))
+    if not is_rate or not isinstance(rate.is_even, bool):
+        raise ValueError(f"fps is a positive number and even_steps true or false, not {tuple(rate)}.")
+    return bind_recipe(windows, stored, rate, list(_transforms(document.get("transforms", []), functions)))
+
+
+def _transforms(saved: list[dict[str, Any]], functions: Sequence[Any]) -> Iterator[Transform]:
+    names = [entry["function"] for entry in saved if entry["type"] == Apply.__name__]
+    if len(names) != len(functions):
+        raise ValueError(
+            f"it calls {counted(len(names), 'function')} ({listing(names)}), which a file cannot hold. "
+            f"Pass exactly those, in order, as functions=[...]; {len(functions)} were given."
+        )
+    given = iter(functions)
+    for entry in saved:
+        kind, options = _transform_type(entry["type"]), {key: entry[key] for key in entry if key != "type"}
+        if kind is Apply:
+            yield restore_function(next(given), options)
+        else:
+            yield transform_from_json(kind, _options(kind, options))
+
+
+def _transform_type(name: str) -> type[Transform]:
+    """A file names a transform by its class, which may be in any module of `demoreel.transforms`."""
+    kinds = {
+        kind.__name__: kind
+        for module in iter_modules(transforms_package.__path__, f"{transforms_package.__name__}.")
+        for kind in vars(import_module(module.name)).values()
+        if isinstance(kind, ABCMeta) and issubclass(kind, Transform) and not isabstract(kind)
+    }
+    if name not in kinds:
+        raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), kinds)}")
+    return kinds[name]
+
+
+def _options(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    _require_known(f"option of {kind.__name__}", options, [option.name for option in fields(kind)])
+    return dict(options)
+
+
+def _require_known(what: str, names: Any, known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{name!r} is no {what}.{suggestion(str(name), known)} There are {listing(known, 30)}.")

@@ -24,6 +24,7 @@ from demoreel.formats import opening
 from demoreel.loading.loader import Loader
 from demoreel.loading.prefetch import default_threads
 from demoreel.sampling.action_rewrites import FIELDS
+from demoreel.sampling.batches import reader_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
@@ -168,8 +169,10 @@ class PackTrial:
 
 
 def could_gain(samples: Samples) -> bool:
-    is_rewritten = any(key in samples._data.fields for key in FIELDS.values())  # a pack holds the stored action
-    return samples._data.format != "pack" and not is_rewritten and bool(_frame_windows(samples))
+    is_rewritten = any(
+        key in reader_of(samples).data.fields for key in FIELDS.values()
+    )  # a pack holds the stored action
+    return reader_of(samples).data.format != "pack" and not is_rewritten and bool(_frame_windows(samples))
 
 
 def try_pack(
@@ -182,7 +185,7 @@ def try_pack(
 
     No more steps are packed than `in_place` loads in `seconds`, which bounds the time, nor than fit `MAX_TRIAL_BYTES`.
     """
-    data, recipe, size = samples._data, samples.recipe, _pack_size(samples)
+    data, recipe, size = reader_of(samples).data, samples.recipe, _pack_size(samples)
     fields = list(dict.fromkeys(window.field for window in recipe.windows.values() if window.field in data.fields))
     keys, total = chosen_fields(data, fields) or list(data.fields), int(data.lengths.sum())
     step_bytes = sum(_step_bytes(data, key, size) for key in keys)
@@ -200,13 +203,17 @@ def try_pack(
 
 
 def _frame_windows(samples: Samples) -> list[Window]:
-    return [window for window in samples.recipe.windows.values() if samples.recipe._fields[window.field].is_picture]
+    return [
+        window
+        for window in samples.recipe.windows.values()
+        if reader_of(samples).recipe.fields[window.field].is_picture
+    ]
 
 
 def _pack_size(samples: Samples) -> tuple[int, int] | None:
     """A pack has one size for all frames. Windows that differ get the same values only from the stored sizes."""
     frames = _frame_windows(samples)
-    sizes = {window.size or samples._data.fields[window.field].shape[:2] for window in frames}
+    sizes = {window.size or reader_of(samples).data.fields[window.field].shape[:2] for window in frames}
     return next((window.size for window in frames if window.size), None) if len(sizes) == 1 else None
 
 

@@ -12,7 +12,8 @@ from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.sampling.action_rewrites import with_rewrites
-from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.batches import reader_of
+from demoreel.sampling.recipe import Recipe, bound_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
@@ -70,10 +71,10 @@ def sample_at(
 
     The other episodes of a large remote dataset are indexed only if random draws depend on the sample's number.
     """
-    is_random = recipe is not None and (recipe._uses_goal or recipe._pipeline.is_random)
+    is_random = recipe is not None and (bound_of(recipe).uses_goal or bound_of(recipe).pipeline.is_random)
     if is_alone := data.declared is not None and not is_random:
         data = data.first() if episode is None else data.select([episode])
-    data = with_rewrites(data, recipe._fields if recipe else ())
+    data = with_rewrites(data, bound_of(recipe).fields if recipe else ())
     index = None if episode is None else _sample_index(data, episode, step)
     found = one_sample(data, recipe, index, epoch=epoch, seed=seed)
     return replace(found, index=None, samples=None) if is_alone else found
@@ -98,10 +99,10 @@ def one_sample(
     With no recipe, the starter windows are used. Augmentations are those that a `Loader` with this seed draws in this
     epoch.
     """
-    data = with_rewrites(data, recipe._fields if recipe else ())
+    data = with_rewrites(data, bound_of(recipe).fields if recipe else ())
     starts = starts_of(data.lengths)
     if index is None:
-        keys = starter_fields(data) if recipe is None else recipe._fields.keys() & data.fields.keys()
+        keys = starter_fields(data) if recipe is None else bound_of(recipe).fields.keys() & data.fields.keys()
         index = starts.item(next(iter(whole_episodes(data, keys)), 0))
     index = checked_position(index, starts.item(-1), "sample")
     position = int(starts.searchsorted(index, side="right")) - 1
@@ -111,7 +112,7 @@ def one_sample(
         samples = Samples(data, recipe or starter_sample(data.select([position])))
     samples.set_epoch(epoch, seed)
     values = samples[index]
-    entries = [_entry(key, values, samples.recipe) for key in samples.recipe._schema]
+    entries = [_entry(key, values, samples.recipe) for key in reader_of(samples).recipe.schema]
     return Sample(index, len(samples), *samples.locate(index), len(data[position]), entries)
 
 
@@ -134,7 +135,7 @@ def starter_sample(episode: View) -> dict[str, Window]:
 
 
 def _entry(key: str, sample: Batch, recipe: Recipe) -> Entry:
-    spec, frames = recipe._schema[key], None
+    spec, frames = bound_of(recipe).schema[key], None
     values = np.asarray(sample[key], spec.field.dtype if spec.field.kind == "text" else None)
     if spec.field.is_picture:
         frames = _channels_last(key, values, recipe) if spec.channels_first else values

@@ -53,25 +53,30 @@ class Step:
 
 
 class Upstream(Protocol):
-    """The data that reaches a transform."""
+    """The data that comes out of the transforms before this one, which a transform may look at while it is fitted."""
 
     @property
     def schema(self) -> Schema: ...
 
-    def measure(self, key: str, quantiles: bool, padding: bool) -> "Stats": ...
+    def measure(self, key: str, quantiles: bool, padding: bool) -> "Stats":
+        """Measure the statistics of a key over all samples, with or without its padded slots."""
 
-    def matched(self, key: str, stats: "Stats") -> "Stats": ...
+    def reorder(self, key: str, stats: "Stats") -> "Stats":
+        """Put the dimensions of given statistics into the order of a key's, if both have the same names."""
 
     def meaning(self, key: str) -> Field:
-        """A key's field, with what the data's values show of its dimensions. Names that a transform made up are ""."""
-        ...
+        """Return a key's field, with what the values show of its dimensions. Names that a transform made up are ""."""
 
-    def example(self, keys: Iterable[str]) -> Batch: ...
+    def example(self, keys: Iterable[str]) -> Batch:
+        """Read a small batch of these keys and their masks."""
 
 
 @dataclass(frozen=True)
 class Transform(ABC):
-    """Subclasses are frozen dataclasses whose fields are plain values, which is how recipes store them."""
+    """A frozen dataclass of plain values, which a recipe file stores under the name of its class.
+
+    Subclasses are public, so the methods that they override have underscores. Only the functions below call them.
+    """
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -79,10 +84,10 @@ class Transform(ABC):
 
     @abstractmethod
     def _bind(self, schema: Schema) -> Step:
-        """Raises ValueError, with a sentence in lower case that says what to change, if it cannot work."""
+        """Make the step for these keys, or raise ValueError with a sentence in lower case that says what to change."""
 
     def _fit(self, upstream: Upstream) -> "Transform":
-        """The same transform with what it must learn from the data filled in."""
+        """Return the same transform with what it must learn from the data filled in."""
         return self
 
     def _to_json(self) -> dict[str, Any]:
@@ -91,6 +96,22 @@ class Transform(ABC):
     @classmethod
     def _from_json(cls, options: dict[str, Any]) -> "Transform":
         return cls(**options)
+
+
+def bind(transform: Transform, schema: Schema) -> Step:
+    return transform._bind(schema)
+
+
+def fit(transform: Transform, upstream: Upstream) -> Transform:
+    return transform._fit(upstream)
+
+
+def transform_to_json(transform: Transform) -> dict[str, Any]:
+    return transform._to_json()
+
+
+def transform_from_json(kind: type[Transform], options: dict[str, Any]) -> Transform:
+    return kind._from_json(options)
 
 
 def freeze(value: Any) -> Any:

@@ -36,16 +36,16 @@ class Apply(Transform):
     _: KW_ONLY
     keys: Sequence[str] | None = None
     inverse: Callable[[Batch], Batch] | None = None
-    _returns: Mapping[str, Spec] | None = field(default=None, repr=False)
+    _returns: Mapping[str, Spec] | None = field(default=None, init=False, repr=False)
 
     def _fit(self, upstream: Upstream) -> "Apply":
-        """One trial call shows what the function returns."""
+        """Call the function once, to learn what it returns."""
         given = upstream.example(self._keys(upstream.schema))
         size = len(next(iter(given.values())))
         result = self._call(self.function, deepcopy(given), size)
         masks = {key + suffix for key in result for suffix in MASK_SUFFIXES}
         specs = {key: _observed(key, given, result, upstream.schema) for key in result if key not in masks}
-        return replace(self, _returns={key: spec for key, spec in specs.items() if spec is not None})
+        return _with_returns(self, self.keys, {key: spec for key, spec in specs.items() if spec is not None})
 
     def _bind(self, schema: Schema) -> Step:
         keys, returns, inverse = self._keys(schema), self._returns, self.inverse
@@ -87,10 +87,17 @@ class Apply(Transform):
         returns = {key: spec.to_json() for key, spec in (self._returns or {}).items()}
         return {"function": _name(self.function), "keys": self.keys, "returns": returns}
 
-    def _as_saved(self, options: Mapping[str, Any]) -> "Apply":
-        """This function, in the place that a recipe file kept for it."""
-        returns = {key: Spec.from_json(spec) for key, spec in options["returns"].items()}
-        return replace(self, keys=options.get("keys"), _returns=returns)
+
+def restore_function(function: Apply | Callable[[Batch], Batch], saved: Mapping[str, Any]) -> Apply:
+    """Put a function into the place that a recipe file kept for it."""
+    returns = {key: Spec.from_json(spec) for key, spec in saved["returns"].items()}
+    return _with_returns(function if isinstance(function, Apply) else Apply(function), saved.get("keys"), returns)
+
+
+def _with_returns(transform: Apply, keys: Sequence[str] | None, returns: Mapping[str, Spec]) -> Apply:
+    fitted = replace(transform, keys=keys)
+    object.__setattr__(fitted, "_returns", returns)
+    return fitted
 
 
 def _name(function: object) -> str:

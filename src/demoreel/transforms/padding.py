@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,6 @@ from demoreel.dataset.field import Field
 from demoreel.transforms.arranging import require_free
 from demoreel.transforms.base import Step, Transform, no_op, require_choice
 from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_mask, spec_of
-
-MISSING_SUFFIX = "_is_missing"
 
 
 def padding_writer(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
@@ -108,7 +105,7 @@ class Mask(Transform):
             batch[self.into] = is_pad != (self.true_for == "real")
 
         return Step(
-            (self.key,), {self.into: _mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, no_op
+            (self.key,), {self.into: mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, no_op
         )
 
 
@@ -134,44 +131,10 @@ class OctoActionMask(Transform):
                 ahead = (batch[self.goal] - batch[self.steps][:, -1]).reshape(-1, 1, 1, 1)
                 batch[self.into] = np.repeat(offsets <= ahead + 1, spec.width, axis=-1)
 
-        return Step((self.steps, self.goal), {self.into: _mask_spec(spec.shape, False)}, forward, takes_any=True)
+        return Step((self.steps, self.goal), {self.into: mask_spec(spec.shape, False)}, forward, takes_any=True)
 
 
-@dataclass(frozen=True)
-class Presence(Transform):
-    """For mixtures: adds `<key>_is_missing`. Given the `spec` of a key that is missing, also zeros, all masked."""
-
-    key: str
-    spec: Spec | None = None
-
-    def _bind(self, schema: Schema) -> Step:
-        flag, spec = self.key + MISSING_SUFFIX, self.spec
-        require_free(schema, flag)
-
-        def forward(batch: Batch) -> None:
-            size = len(next(iter(batch.values())))
-            batch[flag] = np.full(size, spec is not None)
-            if spec is not None:
-                text = spec.field.kind == "text"
-                shape = (size, *spec.shape)
-                blank = np.full(shape, "" if text else spec.at_padding or 0, spec.field.dtype)
-                batch[self.key] = blank.tolist() if text else blank
-                if spec.time:
-                    batch[self.key + PAD_SUFFIX] = np.ones((size, *spec.time), bool)
-                if spec.has_filler_mask:
-                    batch[self.key + FILLER_SUFFIX] = np.ones((size, spec.width), bool)
-
-        return Step((), {flag: _mask_spec((), True), **({self.key: spec} if spec else {})}, forward, no_op)
-
-    def _to_json(self) -> dict[str, Any]:
-        return {"key": self.key, "spec": self.spec and self.spec.to_json()}
-
-    @classmethod
-    def _from_json(cls, options: dict[str, Any]) -> "Presence":
-        return cls(options["key"], options.get("spec") and Spec.from_json(options["spec"]))
-
-
-def _mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
+def mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
     return Spec(Field(shape, np.dtype(bool)), at_padding=at_padding)
 
 

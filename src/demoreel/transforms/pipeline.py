@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from demoreel.transforms.base import FrameChange, Step, Transform
+from demoreel.transforms.base import FrameChange, Step, Transform, bind
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Schema, Spec
 
@@ -77,7 +77,7 @@ class Pipeline:
     def then(self, transform: Transform) -> "Pipeline":
         label = label_of(transform, len(self._bound))
         with error_context(label):
-            step = transform._bind(self.schema)
+            step = bind(transform, self.schema)
             if step.episode and any(bound.touches(step.reads[0]) and not bound.step.episode for bound in self._bound):
                 raise ValueError(
                     f"it needs whole episodes, so put it before the other transforms of {step.reads[0]!r}."

@@ -59,7 +59,7 @@ class Normalize(Transform):
 
     def _fit(self, upstream: Upstream) -> "Normalize":
         if self.stats is not None:
-            return replace(self, stats=upstream.matched(self.key, self.stats))
+            return replace(self, stats=upstream.reorder(self.key, self.stats))
         self._bounds(numbers_of(upstream.schema, self.key))  # mistakes are told before the slow part
         return replace(self, stats=upstream.measure(self.key, self.mode == "quantile", self.fit_padding))
 

@@ -26,8 +26,9 @@ from demoreel.render.display import (
     to_jpeg,
 )
 from demoreel.sampling.action_rewrites import nearest_kept
+from demoreel.sampling.batches import reader_of
 from demoreel.sampling.clocks import FixedRate, Timing
-from demoreel.sampling.recipe import Recipe
+from demoreel.sampling.recipe import Recipe, bound_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
 from demoreel.tools.info import describe, first_tasks
@@ -148,7 +149,7 @@ def _cameras(data: View) -> list[dict[str, Any]]:
 def _curve_fields(state: ViewerState) -> list[dict[str, Any]]:
     """List the fields that can be drawn. The actions, the state and what the recipe reads are shown first."""
     main = sorted(state.main_fields, key=lambda key: key not in state.data.roles.action)
-    main += state.recipe._fields if state.recipe else ()
+    main += bound_of(state.recipe).fields if state.recipe else ()
     fields = [
         {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}
         for number, (key, field) in enumerate(state.data.fields.items())
@@ -229,7 +230,7 @@ class Cameras:
 def describe_sample(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
     """Describe each key of the sample at `step`, and return the JPEG frames that the description lists."""
     entries, jpegs = [], []
-    index = step if recipe is None else nearest_kept(one_episode, recipe._fields, step)
+    index = step if recipe is None else nearest_kept(one_episode, bound_of(recipe).fields, step)
     for entry in one_sample(one_episode, recipe, index).entries:
         frames, legend, own_jpegs = _entry_frames(entry)
         entries.append({**_describe_entry(entry), "frames": frames, "legend": legend})
@@ -288,7 +289,7 @@ def _describe_chunk(one_episode: View, window: Window, step: int) -> dict[str, A
 
 def _slot_steps(samples: Samples, window: Window, origin: int) -> np.ndarray:
     """Find the step of each slot. Padding lies where it would if the episode went on at its usual pace."""
-    slots, length, episode = slots_of(window), len(samples), samples._data[0].number
+    slots, length, episode = slots_of(window), len(samples), reader_of(samples).data[0].number
     if not is_timed(window):
         return origin + slots + window.latency
 
@@ -296,6 +297,6 @@ def _slot_steps(samples: Samples, window: Window, origin: int) -> np.ndarray:
         clock = clock_of(window, timing, None)
         return clock.wanted(np.array([episode]), np.array([origin]))[0][0]
 
-    timing = samples._timing()
+    timing = reader_of(samples).timing()
     places, evenly = on(timing), on(FixedRate(timing.period or 1))
     return np.select([places < 0, places >= length], [evenly.clip(max=-1), evenly.clip(min=length)], places)

@@ -150,9 +150,10 @@ def _show_speed(speed: "Speed", open_seconds: float) -> None:
 
 
 def _show_windows(samples: "Samples") -> None:
+    from demoreel.sampling.batches import reader_of
     from demoreel.sampling.window import slots_of
 
-    rows, fields = [], samples.recipe._fields
+    rows, fields = [], reader_of(samples).recipe.fields
     for window in samples.recipe.windows.values():
         resized = "" if window.size is None else f" to {shape_text(window.size)}"
         rows.append([window.field, slots_of(window).size, shape_text(fields[window.field].shape) + resized])

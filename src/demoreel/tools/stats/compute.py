@@ -23,8 +23,12 @@ from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards
 from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
+from demoreel.sampling.batches import reader_of
+from demoreel.sampling.fitting import ReaderOutput
+from demoreel.sampling.sample_reader import SampleReader
 from demoreel.sampling.samples import Samples
 from demoreel.tools.stats.files import mask_of, may_have_gripper
+from demoreel.transforms.pipeline import error_context
 from demoreel.transforms.statistics import (
     COUNTS,
     MOST_DIMENSIONS,
@@ -122,15 +126,25 @@ def action_mask(data: View, keys: Sequence[str], loader: str) -> list[bool]:
 
 
 def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:
-    numeric = list(samples._numeric_keys())
+    numeric = [
+        key
+        for key, spec in reader_of(samples).recipe.schema.items()
+        if spec.field.kind == "numeric" and spec.at_padding is None
+    ]
     for key in keys or []:
         if key not in numeric:
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
-    found = _of_each(lambda key: _with_totals(samples._measure(key, quantiles), samples._data), chosen)
+    found = _of_each(lambda key: _measure_output(reader_of(samples), key, quantiles), chosen)
     return {
-        key: with_names(own, samples.recipe._schema[key].field.names) for key, own in zip(chosen, found, strict=True)
+        key: with_names(own, reader_of(samples).recipe.schema[key].field.names)
+        for key, own in zip(chosen, found, strict=True)
     }
+
+
+def _measure_output(reader: SampleReader, key: str, quantiles: bool) -> Stats:
+    with error_context(f"Statistics of {key!r}"):
+        return _with_totals(ReaderOutput(reader).measure(key, quantiles, padding=False), reader.data)
 
 
 def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:

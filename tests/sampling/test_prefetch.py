@@ -10,9 +10,9 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.episodes import arm, assert_same_batch, dataset
-from demoreel.loading import cores, prefetch, torch_support
+from demoreel.loading import devices, prefetch, ranks
 from demoreel.loading.prefetch import Bundler
-from demoreel.sampling.batches import PendingBatch, Traits
+from demoreel.sampling.batches import PendingBatch, Traits, reader_of
 
 WINDOWS = {"image": dr.Window("image", [-1, 0]), "state": dr.Window("state"), "task": dr.Window("task")}
 
@@ -81,14 +81,14 @@ def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
 
 def test_a_mix_knows_that_it_has_remote_data(data, monkeypatch):
     remote = dr.Samples(data, {"image": WINDOWS["image"]})
-    monkeypatch.setattr("demoreel.sampling.samples.is_remote", lambda path: True)
-    assert dr.Mix([remote])._traits == Traits(can_join=True, is_remote=True)
+    monkeypatch.setattr("demoreel.sampling.sample_reader.is_remote", lambda path: True)
+    assert reader_of(dr.Mix([remote])).traits == Traits(can_join=True, is_remote=True)
 
 
 def test_a_slice_of_a_tensors_memory_is_delivered_as_a_view_of_that_tensor():
     torch = pytest.importorskip("torch")
     whole = torch.arange(24.0).reshape(4, 3, 2)
-    part = torch_support._tensor_of(whole.numpy()[1:3, :, None])
+    part = devices._tensor_of(whole.numpy()[1:3, :, None])
     assert torch.equal(part, whole[1:3, :, None])
     assert part.untyped_storage().data_ptr() == whole.data_ptr()
 
@@ -122,9 +122,9 @@ def test_ranks_share_the_cores_under_every_launcher(monkeypatch, variables, runn
     machine = SimpleNamespace(
         environ={name: str(value) for name, value in variables.items()}, sched_getaffinity=lambda pid: range(48)
     )
-    monkeypatch.setattr(cores, "os", machine)
-    monkeypatch.setattr(cores, "usable_cores", lambda: bound_to)
-    monkeypatch.setattr(cores, "distributed_rank", lambda: running)
+    monkeypatch.setattr(ranks, "os", machine)
+    monkeypatch.setattr(ranks, "usable_cores", lambda: bound_to)
+    monkeypatch.setattr(ranks, "distributed_rank", lambda: running)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 8)))
     assert prefetch.default_threads() == threads
 

@@ -1,6 +1,5 @@
-"""The two things that the loader needs from torch: the rank, and tensors on a device."""
+"""Deliver batches as torch tensors on a device."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,6 @@ import numpy as np
 from demoreel.errors import needing_extra
 from demoreel.sampling.batches import Allocate
 from demoreel.transforms.schema import Batch
-
-
-def distributed_rank() -> tuple[int, int] | None:
-    """Rank and world size, if torch.distributed is running. Never imports torch."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
 
 
 class Device:
