@@ -8,8 +8,7 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
-from demoreel.runtime.io_pool import require_wanted, waiting_for_network
-from demoreel.runtime.threads import Item, at_fork
+from demoreel.runtime.threads import Item, at_fork, require_wanted, waiting_for_network
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.remote import listings

@@ -3,8 +3,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from demoreel.runtime.io_pool import TurnTakingPool, waiting_for_network
-from demoreel.runtime.threads import thread_pool
+from demoreel.runtime.threads import TurnTakingPool, thread_pool, waiting_for_network
 
 PATIENCE = 60
 
