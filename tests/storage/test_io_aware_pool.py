@@ -3,7 +3,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from demoreel.runtime.threads import TurnTakingPool, thread_pool, waiting_for_network
+from demoreel.runtime.threads import IoAwarePool, thread_pool, waiting_for_network
 
 PATIENCE = 60
 
@@ -65,7 +65,7 @@ def test_an_error_reaches_its_caller_and_leaving_drops_what_has_not_started():
 
 
 def test_a_job_that_no_thread_can_take_is_not_waited_for():
-    pool = TurnTakingPool(1, 1, "test")
+    pool = IoAwarePool(1, 1, "test")
     pool._pool.shutdown()  # as when the interpreter ends
     with pytest.raises(CancelledError):
         pool.submit(int).result(10)

@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from demoreel.runtime import threads
-from demoreel.runtime.threads import Once, map_files
+from demoreel.runtime.threads import Once, map_threads
 
 
 def test_results_keep_their_order():
-    assert map_files(lambda number: -number, range(50), "Reading") == [-number for number in range(50)]
-    assert map_files(abs, [], "Reading") == []
+    assert map_threads(lambda number: -number, range(50), "Reading") == [-number for number in range(50)]
+    assert map_threads(abs, [], "Reading") == []
 
 
 def test_an_error_reaches_the_caller_and_leaves_no_thread():
     before = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError):
-        map_files(lambda number: 1 / (number - 5), range(50), "Reading")
+        map_threads(lambda number: 1 / (number - 5), range(50), "Reading")
     assert set(threading.enumerate()) <= before
 
 
@@ -27,7 +27,7 @@ def test_slow_work_shows_its_label_as_text(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setattr(threads, "QUIET_SECONDS", -1)
-    map_files(abs, range(3), "Reading [/red]\x1b]0;title")
+    map_threads(abs, range(3), "Reading [/red]\x1b]0;title")
     assert "Reading [/red]]0;title" in terminal.getvalue()
 
 

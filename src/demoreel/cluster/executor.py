@@ -6,7 +6,6 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -18,6 +17,7 @@ from demoreel.cluster.worker import Board, Outcome, run_task
 from demoreel.errors import ClusterError, DataWarning
 from demoreel.runtime.executors import Advance, Shards
 from demoreel.runtime.threads import Item, Result
+from demoreel.storage.locations import Location, as_path
 from demoreel.storage.outputs import write_whole
 from demoreel.version import __version__
 
@@ -45,7 +45,7 @@ class RayExecutor:
         shipment = Shipment.of((shards.work, shards.items), self._parcels)
         running: dict[Any, int] = {}  # the position of each task's first item
         with ExitStack() as stack:
-            marker = shards.output and _new_marker(shards.output)
+            marker = shards.output and _new_marker(as_path(shards.output))
             board = shards.output and stack.enter_context(_board())  # other shards are short, and count when done
             stack.callback(_stop, running)
             for start in range(0, count, size):
@@ -121,7 +121,7 @@ def _stop(running: dict[Any, int]) -> None:
             _, tasks = ray.wait(tasks, num_returns=len(tasks), timeout=_SECONDS_TO_STOP)
 
 
-def _new_marker(folder: Path) -> Path:
+def _new_marker(folder: Location) -> Location:
     """It goes with the folder, once the output is finished."""
     marker = folder / f"{uuid.uuid4().hex}.marker"
     write_whole(marker, b"Workers look for this file, to be sure that they write where the driver reads.\n")

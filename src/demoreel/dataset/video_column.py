@@ -14,7 +14,7 @@ from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
 from demoreel.runtime.executors import cache_by_cluster
-from demoreel.runtime.threads import map_files
+from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
 
@@ -77,7 +77,7 @@ class VideoColumn(DecodedColumn):
         used = np.unique(np.delete(camera.clips["file"], [at for at, gap in self.gaps.items() if not gap.first_step]))
         videos, index = [camera.files[file] for file in used.tolist()], partial(_index_video, camera.cache)
         cache_by_cluster(index, videos, "Indexing videos")
-        map_files(index, videos, "Indexing videos")
+        map_threads(index, videos, "Indexing videos")
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         from demoreel.media.video_decoder import decode_frames
@@ -97,7 +97,7 @@ class VideoColumn(DecodedColumn):
         for episode, file in enumerate(self._camera.clips["file"].tolist()):
             if episode not in self.gaps or self.gaps[episode].first_step:
                 by_video.setdefault(file, []).append(episode)
-        found = map_files(self._holes_in, list(by_video.values()), "Counting frames")
+        found = map_threads(self._holes_in, list(by_video.values()), "Counting frames")
         return Holes.of({row: reason for holes in found for row, reason in holes.items()})
 
     def clip(self, episode: int) -> tuple[VideoIndex, np.ndarray]:

@@ -18,7 +18,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, DataWarning, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
-from demoreel.runtime.threads import map_files
+from demoreel.runtime.threads import map_threads
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.snapshot import Identity, Snapshot
@@ -209,7 +209,7 @@ def _read_again(root: Location, options: OpenOptions) -> Source:
 def _read(root: Location, options: OpenOptions) -> Source:
     source = registry.format_named(str(options.format)).read(root, options)
     if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
-        map_files(_read_through, list(source.columns.values()), "Reading everything")
+        map_threads(_read_through, list(source.columns.values()), "Reading everything")
     return _completed(source, options)
 
 

@@ -1,1 +1,1 @@
-"""How work runs: on threads, beside waits for the network, or through an executor."""
+"""Run work in parallel, on threads or on a cluster, and show its progress."""

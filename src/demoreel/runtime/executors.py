@@ -1,4 +1,8 @@
-"""The one seam between work that is split by shard and where it runs: on threads, or on a cluster if one is in use."""
+"""Run work that is split by shard: on threads, or on a cluster if one is in use.
+
+Readers call `map_shards`. Writers give `Shards` to an `Executor`, since their shards are long, report their progress,
+and must all stop at the first error.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -6,11 +10,11 @@ from concurrent.futures import CancelledError, as_completed
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
 from typing import Generic, Protocol
 
 from demoreel.runtime.progress import progress_bar
-from demoreel.runtime.threads import QUIET_SECONDS, Item, Result, map_files, thread_pool
+from demoreel.runtime.threads import QUIET_SECONDS, Item, Result, map_threads, thread_pool
 
 Advance = Callable[[int], None]
 
@@ -25,18 +29,20 @@ class Shards(Generic[Item, Result]):
 
     work: Callable[[Item, Advance], Result]
     items: Sequence[Item]
-    output: Path | None = None  # the passing state of what the work writes: a folder that every machine must see
+    output: PathLike[str] | None = None  # the folder of the unfinished output, which every machine must see
     wants_gpu: bool = False  # one for each piece of work, if the cluster has any
 
 
 class Executor(Protocol):
     def run(self, shards: Shards[Item, Result], advance: Advance) -> list[Result]:
-        """The results in the items' order. After an error, it is raised once no more work is being done."""
+        """Give the results in the items' order. An error is raised only once no more work is being done."""
         ...
 
 
 @dataclass(frozen=True)
 class Threads:
+    """The executor of this machine."""
+
     count: int
 
     def run(self, shards: Shards[Item, Result], advance: Advance) -> list[Result]:
@@ -62,6 +68,7 @@ _cluster: ContextVar[Executor | None] = ContextVar("cluster", default=None)
 
 
 def cluster() -> Executor | None:
+    """Give the executor that `on_ray` has put in place for this thread, if there is one."""
     return _cluster.get()
 
 
@@ -75,9 +82,12 @@ def using(executor: Executor) -> Iterator[None]:
 
 
 def map_shards(work: Callable[[Item], Result], items: Sequence[Item], label: str, threads: int = 4) -> list[Result]:
-    """`map_files`, for work that can also be done on a cluster, as `Shards` describes. With 0 threads, on this one."""
+    """Do as `map_threads` does, but on the cluster if one is in use. `work` must be fit for that, as `Shards` says.
+
+    With no cluster and 0 `threads`, the work is done on the calling thread.
+    """
     if (executor := cluster()) is None:
-        return map_files(work, items, label, threads) if threads else [work(item) for item in items]
+        return map_threads(work, items, label, threads) if threads else [work(item) for item in items]
 
     def counting(item: Item, advance: Advance) -> Result:
         result = work(item)

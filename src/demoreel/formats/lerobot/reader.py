@@ -25,7 +25,7 @@ from demoreel.formats.lerobot.metadata import DatasetFiles, Declared, Info, decl
 from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
-from demoreel.runtime.threads import Once, map_files
+from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
@@ -98,7 +98,7 @@ def _sharing_frames(declared: dict[int, Declared], camera: str, fps: float) -> l
 def _is_whole_and_costly(paths: set[str]) -> bool:
     """From the listings of their folders, which take no read of a file."""
     folders = sorted({path.rpartition("/")[0] for path in paths})
-    listed = {path: size for sizes in map_files(_sizes_in, folders, "Listing files") for path, size in sizes.items()}
+    listed = {path: size for sizes in map_threads(_sizes_in, folders, "Listing files") for path, size in sizes.items()}
     sizes = [listed.get(path, 0) for path in paths]
     return min(sizes, default=0) >= SMALLEST_FILE_BYTES and (len(sizes) > COSTLY_FILES or sum(sizes) > COSTLY_BYTES)
 

@@ -21,7 +21,7 @@ from demoreel.dataset.description import Description
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
 from demoreel.errors import DamageError
-from demoreel.runtime.threads import map_files
+from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 
@@ -100,7 +100,7 @@ class Signature:
             yield _of_values(partial(_is_mostly_within, bound), source, [key])
         for pattern, text in self.marked.items():
             look = partial(_has_mark, _columns(source, pattern), text.encode())
-            yield np.array(map_files(look, range(len(source.ids)), "Reading frame headers"))
+            yield np.array(map_threads(look, range(len(source.ids)), "Reading frame headers"))
         for other in self.unless:
             yield FITS - other.fit(source, meta)
 

@@ -13,7 +13,7 @@ from demoreel.formats.rlds.features import Schema, read_schema
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
 from demoreel.formats.rlds.reader import source_of
 from demoreel.formats.rlds.shards import Shard, read_splits
-from demoreel.runtime.threads import map_files
+from demoreel.runtime.threads import map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile, content_file
@@ -66,7 +66,7 @@ def _read_some(path: Location, splits: dict[str, list[Shard]], schema: Schema, i
         build = partial(build_index, file, schema.steps, own)
         return ShardIndex.of(file, cache.load(("records", file.path, own), (file, layout), build))
 
-    indexed = list(zip(records, map_files(index, list(records), "Indexing episodes"), strict=True))
+    indexed = list(zip(records, map_threads(index, list(records), "Indexing episodes"), strict=True))
     if any(found.episodes[:, RECORD].tolist() != records[shard] for shard, found in indexed):
         return None
     return source_of(path, schema, splits, indexed, variant=list(ids))

@@ -13,7 +13,7 @@ from demoreel.errors import Problem
 from demoreel.formats.scenes.frame import Layout, frame_or_fault
 from demoreel.formats.scenes.scene import Scene
 from demoreel.runtime.executors import cache_by_cluster
-from demoreel.runtime.threads import Once, map_files
+from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.scattered import looking_ahead
@@ -38,7 +38,7 @@ class Index:
 
     def _load_all(self, fields: Mapping[str, Field], cache: Cache) -> None:
         cache_by_cluster(partial(_load, fields=fields, cache=cache), self.scenes, "Indexing scenes")
-        map_files(Once.__call__, self._loads, "Indexing scenes")
+        map_threads(Once.__call__, self._loads, "Indexing scenes")
 
     def values(self, scene: int, key: str) -> Values:
         return self._loads[scene]()[key]

@@ -26,7 +26,7 @@ from demoreel.formats.zarr.files import DATA, ENDS
 from demoreel.formats.zarr.indexing import Survey, field_of
 from demoreel.formats.zarr.metadata import parse_array
 from demoreel.formats.zarr.stores import Store, open_store
-from demoreel.runtime.threads import map_files
+from demoreel.runtime.threads import map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
@@ -185,7 +185,7 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
         raise _no_ends(path, found)
     ends = read_ends(arrays.pop(ENDS))
     if options.checksums:
-        map_files(verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
+        map_threads(verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
 
     fields = {array.key: array for array in arrays.values() if has_steps(array, ends)}
     mismatches, misaligned = row_mismatches(fields, ends)

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from typing import NamedTuple, cast
 
 from demoreel.errors import DataError
-from demoreel.runtime.threads import Item, at_fork, require_wanted, waiting_for_network
+from demoreel.runtime.threads import Item, at_fork, raise_if_cancelled, waiting_for_network
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.remote import listings
@@ -165,7 +165,7 @@ def _answered(absent: dict[RemoteFile, list[_Piece]], may_read_ahead: bool) -> l
                 reply.result()
             if not replies:
                 return requests
-            require_wanted()
+            raise_if_cancelled()
             if has_left_if_stuck(loop):
                 break
     _pending.reset()

@@ -21,7 +21,7 @@ from demoreel.formats import opening
 from demoreel.formats.writing.metadata import SOURCE_ID
 from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, is_grid_of_trimmed, uses
 from demoreel.formats.writing.training import for_training
-from demoreel.runtime.threads import map_files, usable_cores
+from demoreel.runtime.threads import map_threads, usable_cores
 from demoreel.tools.diff.values import MOST_LISTED, Difference, Pair, Tally, psnr_of
 
 _TASK_IN_RLDS = "language_instruction"
@@ -143,7 +143,7 @@ def compare_in_order(
     pairs = [Pair(a, b, key, other, aligned, min_psnr) for key, other in matched.pairs.items()]
     jobs = [(pair, places) for pair in pairs for places in pair.shares(frames, seed)]
     tallies = {pair.key: Tally() for pair in pairs}
-    done = map_files(lambda job: job[0].compare(job[1]), jobs, "Comparing", usable_cores())
+    done = map_threads(lambda job: job[0].compare(job[1]), jobs, "Comparing", usable_cores())
     for (pair, _), tally in zip(jobs, done, strict=True):
         tallies[pair.key].add(tally)
     differences = [*_of_episodes(a, b), *_of_lone_fields(matched)]

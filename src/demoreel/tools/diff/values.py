@@ -19,7 +19,7 @@ from demoreel.dataset.derived_columns import FLIPS, ordered_like, resized, resiz
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, counted
-from demoreel.runtime.threads import map_files, usable_cores
+from demoreel.runtime.threads import map_threads, usable_cores
 
 _SHRINK = 4  # which removes the noise and the fine detail that a codec may drop
 # A codec may put off a small change for a step or two, so it takes this many moves in a row, or one long gap.
@@ -305,7 +305,7 @@ def mistimed(
                 column.release()
 
     first: dict[int, Mistimed] = {}
-    for found in filter(None, map_files(judge, list(_shares(lengths, places)), "Comparing motion", usable_cores())):
+    for found in filter(None, map_threads(judge, list(_shares(lengths, places)), "Comparing motion", usable_cores())):
         first.setdefault(found.episode, found)
     return list(first.values())
 
