@@ -21,7 +21,7 @@ from builders.command_line import run
 from builders.lerobot import Built
 from builders.packs import frames
 from demoreel.dataset.marks import Marks
-from demoreel.output import staging
+from demoreel.output import folder
 from demoreel.storage.remote import uploads
 from demoreel.viewer.marking import MarksFile
 
@@ -244,7 +244,7 @@ def test_a_pack_that_is_the_only_copy_is_replaced_only_on_request(data, place, n
 
 def test_a_conversion_that_is_stopped_between_its_two_renames_gets_the_old_one_back(data, tmp_path, monkeypatch):
     old = local_contents(out := dr.convert(data, tmp_path / "out", "rlds").path)
-    move = staging.move
+    move = folder.move
 
     def killed_after_the_first(path, to):
         if to == out:
@@ -252,8 +252,8 @@ def test_a_conversion_that_is_stopped_between_its_two_renames_gets_the_old_one_b
         move(path, to)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(staging, "exchange", lambda one, other: False)  # as on NFS
-        patch.setattr(staging, "move", killed_after_the_first)
+        patch.setattr(folder, "exchange", lambda one, other: False)  # as on NFS
+        patch.setattr(folder, "move", killed_after_the_first)
         dr.convert(data[:1], out, "rlds", overwrite=True)
     with pytest.raises(FileExistsError, match="ask to overwrite"):
         dr.convert(data[1:], out, "rlds")
@@ -262,15 +262,15 @@ def test_a_conversion_that_is_stopped_between_its_two_renames_gets_the_old_one_b
 
 def test_a_conversion_takes_the_place_of_another_in_one_step(data, tmp_path, monkeypatch):
     (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
-    if not staging.exchange(tmp_path / "a", tmp_path / "b"):
+    if not folder.exchange(tmp_path / "a", tmp_path / "b"):
         pytest.skip("needs a file system that swaps two folders")
-    out, move = dr.convert(data, tmp_path / "out", "rlds").path, staging.move
+    out, move = dr.convert(data, tmp_path / "out", "rlds").path, folder.move
 
     def watched(path, to):
         move(path, to)
         assert len(dr.open(out))
 
-    monkeypatch.setattr(staging, "move", watched)
+    monkeypatch.setattr(folder, "move", watched)
     dr.convert(data[:1], out, "rlds", overwrite=True)
     assert (len(dr.open(out)), list(tmp_path.glob(".out*"))) == (1, [])
 

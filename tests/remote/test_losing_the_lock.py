@@ -8,8 +8,8 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.buckets import bucket, contents, local_contents, write  # noqa: F401  (a fixture)
-from demoreel.output import bucket_staging, lease, parts
-from demoreel.output.bucket import BucketParts
+from demoreel.output import lease, parts
+from demoreel.output.bucket import BucketDestination, BucketParts
 from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import uploads
@@ -41,14 +41,14 @@ def take_over(store, place):
 @pytest.mark.parametrize(
     ("to", "owner", "method", "after"),
     [
-        ("pack", BucketParts, "begin", 0),
+        ("pack", BucketDestination, "begin", 0),
         ("pack", BucketParts, "write", 0),
         ("lerobot-v2.1", BucketParts, "write", 0),
-        ("rlds", bucket_staging.BucketStage, "write", 0),
-        ("rlds", bucket_staging.BucketStage, "add", 0),
+        ("rlds", BucketDestination, "write", 0),
+        ("rlds", BucketDestination, "add", 0),
         ("rlds", uploads.Bucket, "join", 0),
         ("rlds", uploads.Bucket, "join", 2),
-        ("hdf5", bucket_staging.BucketStage, "write", 1),
+        ("hdf5", BucketDestination, "write", 1),
         ("hdf5", uploads.Bucket, "join", 0),
     ],
 )

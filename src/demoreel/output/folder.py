@@ -1,6 +1,6 @@
-"""Write a job's parts into a folder, so that it can be stopped at any point and continued.
+"""A local folder as the destination of a transaction.
 
-A part is renamed into place once it is safely on disk, and then gets a receipt. The index comes last.
+A part is renamed into place once it is safely on disk, and then gets a receipt. A staged output is renamed too.
 """
 
 import errno
@@ -9,126 +9,207 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from demoreel.errors import OutputError, OutputExistsError, byte_size
-from demoreel.output.job import Advance, Job, Part, Plan, Receipt
-from demoreel.output.parts import write_parts
+from demoreel.errors import OutputError, byte_size
+from demoreel.output.listing import files_digest
+from demoreel.output.parts import ITSELF, LOCK, Part, Receipt, Workspace, not_ours, staging_folder, write_parts
 from demoreel.output.progress import Report
-from demoreel.output.transaction import write_in_place
-from demoreel.storage.cache import digest
-from demoreel.storage.outputs import remove, renamed_into
+from demoreel.runtime.executors import Advance
+from demoreel.storage.cache import Cache, digest
+from demoreel.storage.cache_file import Draft
+from demoreel.storage.files import close_files_at
+from demoreel.storage.locations import Location
+from demoreel.storage.outputs import exchange, move, remove, renamed_into
 
-LOCK = ".demoreel.lock"
+_SET_ASIDE = "replaced"
 _SECONDS_BETWEEN_TRIES = 0.05
+_COPIED_AT_ONCE = 1 << 20
 
 
-def write_folder(job: Job, out: Path, report: Report) -> None:
-    """Of several processes that call this at once, one writes and the others wait for it."""
-    state = out / job.unfinished_name
-    if job.is_done(out) and not state.exists():
-        return
-    with naming_write_errors(out):
-        for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
-            _require_ours(job, spelling)
-        with held(out, report):
-            write_in_place(job, out, _Place(out, state), report)
+class FolderDestination:
+    """`transaction.Destination` describes the methods."""
 
+    def __init__(self, out: Path, report: Report) -> None:
+        self._out, self._report = out, report
 
-@dataclass(frozen=True)
-class _Place:
-    out: Path
-    state: Path
+    @property
+    def _staging(self) -> Path:
+        return Path(staging_folder(self._out))
 
-    def done_and_waiting(self, plan: Plan) -> tuple[dict[str, Receipt], list[Part]]:
-        return done_and_waiting(plan.key, plan.parts, self.out, self.state)
+    def holds_files(self, folder: Location) -> bool:
+        return folder.exists()
 
-    def begin(self, waiting: Sequence[Part], leftovers: Collection[str]) -> str:
-        partials = list(self.state.glob("*.part"))
-        freed = sum(file.stat().st_size for file in (*partials, *(self.out / name for name in leftovers)))
-        room = require_room(self.out, waiting, shutil.disk_usage(self.out).free + freed)
-        self.state.mkdir(exist_ok=True)
-        for partial in partials:
-            remove(partial)
+    @contextmanager
+    def lock_in_place(self, index: Location, state: Location, is_finished: Callable[[], bool]) -> Iterator[bool]:
+        out = self._out
+        with _naming_write_errors(out):
+            if is_finished():
+                yield False
+                return
+            for spelling in (out, Path(os.path.realpath(out))):  # "new/../mine" exists only once "new" is made
+                _require_ours(spelling, {index.name, state.name})
+            with _kept_if_used(out), _locked(out, self._report):
+                yield True
+
+    @contextmanager
+    def lock_staging(self, is_finished: Callable[[], bool]) -> Iterator[bool]:
+        out = self._out
+        if os.path.ismount(out) or out == Path.cwd():
+            raise OutputError(
+                f"{out} is a mount point or the current folder, which cannot be replaced. Give a path in it."
+            )
+        staging = self._staging
+        with _naming_write_errors(out):
+            if is_finished():
+                yield False
+                return
+            try:
+                with _kept_if_used(staging), _locked(staging, self._report):
+                    self._restore()
+                    yield True
+            finally:
+                with suppress(OSError):  # not empty, so there is something to continue
+                    staging.rmdir()
+
+    def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
+        receipts = {}
+        for part in parts:
+            with suppress(OSError, ValueError):  # a receipt that was cut off does not parse
+                stored = json.loads(_receipt_path(space, part).read_bytes())
+                if Path(space.folder, part.name).stat().st_size == stored["bytes"]:
+                    receipts[part.name] = stored["receipt"]
+        return receipts
+
+    def begin(self, space: Workspace, parts: Sequence[Part], leftovers: Collection[str]) -> str:
+        folder, state = Path(space.folder), Path(space.state)
+        unwanted = [*state.glob("*.part"), *(folder / name for name in leftovers)]
+        room = self._require_room(folder, parts, freed=sum(file.stat().st_size for file in unwanted))
+        state.mkdir(parents=True, exist_ok=True)
+        for file in unwanted:
+            remove(file)
         return room
 
-    def remove(self, names: Collection[str]) -> None:
+    def write(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
+        return write_parts(parts, partial(_store_part, space), space.state, self._report)
+
+    def add(self, folder: Location, write: Callable[[Path], None], last: str) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write(Path(folder))
+
+    def join(self, space: Workspace, parts: Sequence[Part], name: str) -> None:
+        remove(space.folder / name)
+        self._require_room(Path(space.folder), parts)
+        with Path(space.folder, name).open("wb") as whole:
+            for part in parts:
+                with Path(space.folder, part.name).open("rb") as piece:
+                    shutil.copyfileobj(piece, whole, _COPIED_AT_ONCE)
+
+    def remove(self, folder: Location, names: Collection[str]) -> None:
         for name in names:
-            remove(self.out / name)
+            remove(folder / name)
 
-    def write(self, plan: Plan, waiting: Sequence[Part], report: Report) -> dict[str, Receipt]:
-        return write_waiting(plan.key, waiting, self.out, self.state, report)
+    def clear(self, folder: Location) -> None:
+        close_files_at(Path(folder))
+        shutil.rmtree(Path(folder), ignore_errors=True)
 
-    def commit(self, plan: Plan, index_name: str, index: bytes) -> None:
-        with renamed_into(self.out / index_name, _partial_in(self.state)) as file:
-            file.write(index)
+    def replace_index(self, space: Workspace, parts: Sequence[Part], index: Location, content: bytes) -> None:
+        with renamed_into(Path(index), _partial_in(Path(space.state))) as file:
+            file.write(content)
 
-    def end(self) -> None:
-        shutil.rmtree(self.state, ignore_errors=True)
+    def occupants(self, key: str) -> list[str] | None:
+        out = self._out
+        if not out.is_dir():
+            return [ITSELF] if out.exists() else None
+        files = (path for path in out.rglob("*") if path.is_symlink() or not path.is_dir())
+        return sorted(path.relative_to(out).as_posix() for path in files) if any(out.iterdir()) else None
+
+    def publish(self, key: str, result: Location, last: str, record: Any) -> None:
+        result = Path(result)
+        for file in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())  # or a power cut could leave a file of zeros in an output that looks whole
+        if self._out.is_dir():  # which a rename does not replace
+            self._replace_folder(result)
+        else:
+            move(result, self._out)
+        self._cached_record(key, lambda: Draft({"record": record}))
+
+    def recorded(self, key: str) -> Any:
+        def unknown() -> Draft:
+            raise LookupError(key)
+
+        with suppress(LookupError):
+            return self._cached_record(key, unknown) if self.occupants(key) else None
+        return None
+
+    def discard(self, key: str, keep_own: bool = False) -> None:
+        for child in self._staging.glob("*"):
+            if child.is_dir() and not (keep_own and child.name == key):
+                close_files_at(child)
+                shutil.rmtree(child)
+
+    def _cached_record(self, key: str, build: Callable[[], Draft]) -> Any:
+        """The record is in the cache, so that the output holds nothing but its format's own files."""
+        return Cache(self._out).load(("published", key), files_digest(self._out), build).meta["record"]
+
+    def _require_room(self, folder: Path, parts: Sequence[Part], freed: int = 0) -> str:
+        """Returns words on how much is needed."""
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        needed, free = sum(part.expected_bytes for part in parts), shutil.disk_usage(nearest).free + freed
+        if needed > free:
+            raise OutputError(
+                f"{self._out} needs about {byte_size(needed)} of disk, and {byte_size(free)} is free. "
+                "Make room, choose another disk, or write fewer fields or smaller frames. "
+                "An earlier output keeps its room until the new one is complete."
+            )
+        return f"about {byte_size(needed)} to write, with {byte_size(free)} free"
+
+    def _replace_folder(self, result: Path) -> None:
+        # It leaves its receipts first, or a later call could take the old output's files for finished parts.
+        move(result, new := self._staging / uuid.uuid4().hex)
+        if not exchange(new, self._out):
+            try:
+                move(self._out, self._staging / _SET_ASIDE)
+                move(new, self._out)
+            finally:
+                self._restore()
+
+    def _restore(self) -> None:
+        """Put back an old output that was set aside, unless the new one has taken its place. A kill can leave one."""
+        if (old := self._staging / _SET_ASIDE).exists():
+            # It is renamed before it is deleted, so that half of it is never put back.
+            move(old, self._staging / uuid.uuid4().hex if self._out.exists() else self._out)
 
 
-def done_and_waiting(key: str, parts: Sequence[Part], out: Path, state: Path) -> tuple[dict[str, Receipt], list[Part]]:
-    """The receipts of the parts that an earlier call wrote under this key, and the other parts."""
-    receipts = {part.name: found for part in parts if (found := _receipt(key, part, out, state)) is not None}
-    return receipts, [part for part in parts if part.name not in receipts]
+def _store_part(space: Workspace, part: Part, advance: Advance) -> Receipt:
+    with renamed_into(Path(space.folder, part.name), _partial_in(Path(space.state))) as file:
+        receipt, size = part.write(file, advance), file.seek(0, os.SEEK_END)
+    _receipt_path(space, part).write_text(json.dumps({"bytes": size, "receipt": receipt}))
+    return receipt
 
 
-def require_room(out: Path, parts: Sequence[Part], free: int) -> str:
-    """Returns words on how much is needed."""
-    needed = sum(part.expected_bytes for part in parts)
-    if needed > free:
-        raise OutputError(
-            f"{out} needs about {byte_size(needed)} of disk, and {byte_size(free)} is free. "
-            "Make room, choose another disk, or write fewer fields or smaller frames. "
-            "An earlier output keeps its room until the new one is complete."
-        )
-    return f"about {byte_size(needed)} to write, with {byte_size(free)} free"
+def _receipt_path(space: Workspace, part: Part) -> Path:
+    return Path(space.state, f"{digest((space.key, part.name))}.json")
 
 
-def write_waiting(key: str, parts: Sequence[Part], out: Path, state: Path, report: Report) -> dict[str, Receipt]:
-    return write_parts(parts, _Folder(key, out, state), report)
-
-
-@dataclass(frozen=True)
-class _Folder:
-    key: str
-    out: Path
-    state: Path
-
-    def write(self, part: Part, advance: Advance) -> Receipt:
-        with renamed_into(self.out / part.name, _partial_in(self.state)) as file:
-            receipt, size = part.write(file, advance), file.seek(0, os.SEEK_END)
-        _receipt_path(self.key, part, self.state).write_text(json.dumps({"bytes": size, "receipt": receipt}))
-        return receipt
-
-
-def _receipt_path(key: str, part: Part, state: Path) -> Path:
-    return state / f"{digest((key, part.name))}.json"
-
-
-def _receipt(key: str, part: Part, out: Path, state: Path) -> Receipt | None:
-    """None if the part is still to be written. A receipt that was cut off does not parse."""
-    with suppress(OSError, ValueError):
-        stored = json.loads(_receipt_path(key, part, state).read_bytes())
-        if (out / part.name).stat().st_size == stored["bytes"]:
-            return stored["receipt"]
-    return None
+def _require_ours(out: Path, marks: set[str]) -> None:
+    """It lists `out` only once: a writer at work has one of the marks there at every moment, but not the same one."""
+    if not os.path.lexists(out):
+        return
+    names = _names_in(out) if out.is_dir() else None
+    if names is None or (names - {LOCK} and not names & marks):
+        raise not_ours(out)
 
 
 def _partial_in(state: Path) -> Path:
     return state / f"{uuid.uuid4().hex}.part"  # two workers may be writing the same part
-
-
-@contextmanager
-def held(folder: Path, report: Report) -> Iterator[None]:
-    """Make the folder, and keep other processes out of it."""
-    with _kept_if_used(folder), _locked(folder, report):
-        yield
 
 
 @contextmanager
@@ -184,21 +265,8 @@ def _names_in(folder: Path) -> set[str]:
     return {child.name for child in folder.iterdir()}
 
 
-def _require_ours(job: Job, out: Path) -> None:
-    """From one listing, as a writer at work has one of its two marks there at every moment, but not the same one."""
-    if not os.path.lexists(out):
-        return
-    names = _names_in(out) if out.is_dir() else None
-    if names is None or (names - {LOCK} and not names & {job.unfinished_name, job.index_name}):
-        raise not_ours(out)
-
-
-def not_ours(out: Path) -> OutputExistsError:
-    return OutputExistsError(f"{out} exists, and demoreel did not make it. Choose a new folder, or remove this one.")
-
-
 @contextmanager
-def naming_write_errors(out: Path) -> Iterator[None]:
+def _naming_write_errors(out: Path) -> Iterator[None]:
     try:
         yield
     except OutputError:

@@ -6,7 +6,7 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from demoreel.output.job import Advance
+from demoreel.runtime.executors import Advance
 from demoreel.runtime.progress import has_terminal, progress_bar
 
 _SECONDS_BETWEEN_LINES = 30

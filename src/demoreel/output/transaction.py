@@ -1,50 +1,238 @@
-"""Write a job's output in place, in a folder or a bucket, so that it can be stopped at any point and continued.
+"""Write an output so that it is complete or absent, only one process writes it, and a stopped call continues.
 
-The new parts go beside the old ones, under other names. The index is then replaced in one step, and only after that
-are the old parts deleted. So at every moment the index leads to a whole output: the old one or the new one.
+A `Transaction` writes an output's parts to a `Destination`, which is a folder or a bucket. A part gets a receipt once
+it is safely stored, so the next call writes only the others. The parts then become the output in one of two ways:
+
+- `write_in_place` is for a format with an index. The new parts go beside the old ones, under other names. The index is
+  replaced in one step, and only then are the old parts deleted.
+- `write_staged` is for other tools' formats, whose readers know no mark for "unfinished". The output is written and
+  verified in a hidden folder, and then moved into place.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from demoreel.output.job import Job, Part, Plan, Receipt
+from demoreel.errors import DataError, OutputError
+from demoreel.output.folder import FolderDestination
+from demoreel.output.parts import Part, Receipt, Workspace, staging_folder
 from demoreel.output.progress import Report
+from demoreel.storage.locations import Location
+
+# It waits for other writers. It yields False, with nothing locked or written, if `is_finished` turns true first.
+_Lock = AbstractContextManager[bool]
 
 
-class Place(Protocol):
-    """What differs between a folder and a bucket. The caller holds its lock. Names are paths within the output."""
+class MismatchError(DataError):
+    """An output does not hold what was meant to be written."""
 
-    def done_and_waiting(self, plan: Plan) -> tuple[dict[str, Receipt], list[Part]]:
-        """The receipts of the parts that an earlier call wrote for this plan, and the other parts."""
+
+class Destination(Protocol):
+    """What differs between a folder and a bucket. An instance serves one output, which is called `out` here."""
+
+    def holds_files(self, folder: Location) -> bool:
+        """Whether an unfinished call has left this folder."""
         ...
 
-    def begin(self, waiting: Sequence[Part], leftovers: Collection[str]) -> str:
-        """Mark the output as being written, or refuse for lack of room. Returns words on how much is needed."""
+    def lock_in_place(self, index: Location, state: Location, is_finished: Callable[[], bool]) -> _Lock:
+        """Keep other writers out of `out`. It is refused if it holds files but neither `index` nor `state`."""
         ...
 
-    def remove(self, names: Collection[str]) -> None: ...
+    def lock_staging(self, is_finished: Callable[[], bool]) -> _Lock:
+        """Keep other writers out of the staging folder."""
+        ...
 
-    def write(self, plan: Plan, waiting: Sequence[Part], report: Report) -> dict[str, Receipt]: ...
+    def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
+        """The receipts of those parts that an earlier call has stored."""
+        ...
 
-    def commit(self, plan: Plan, index_name: str, index: bytes) -> None: ...
+    def begin(self, space: Workspace, parts: Sequence[Part], leftovers: Collection[str]) -> str:
+        """Mark the output as being written, and delete `leftovers`. Returns words on how much room `parts` need."""
+        ...
 
-    def end(self) -> None:
-        """Take away the mark that `begin` made, and the receipts."""
+    def write(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]: ...
+
+    def add(self, folder: Location, write: Callable[[Path], None], last: str) -> None:
+        """Add to `folder` what `write` puts in the local folder that it is given. The file `last` arrives last."""
+        ...
+
+    def join(self, space: Workspace, parts: Sequence[Part], name: str) -> None:
+        """Make one more file of these stored parts, in their order."""
+        ...
+
+    def remove(self, folder: Location, names: Collection[str]) -> None: ...
+
+    def clear(self, folder: Location) -> None:
+        """Delete a folder with all that it holds, if it is there."""
+        ...
+
+    def replace_index(self, space: Workspace, parts: Sequence[Part], index: Location, content: bytes) -> None: ...
+
+    def occupants(self, key: str) -> list[str] | None:
+        """The names of the files in `out` that publishing would destroy. None if the place is free."""
+        ...
+
+    def publish(self, key: str, result: Location, last: str, record: Any) -> None:
+        """Put a staged folder or file in place of whatever is at `out`, and keep `record`, which is JSON."""
+        ...
+
+    def recorded(self, key: str) -> Any:
+        """The record, if `out` is, untouched, what was published under this key. Otherwise None."""
+        ...
+
+    def discard(self, key: str, keep_own: bool = False) -> None:
+        """Empty the staging folder. With `keep_own`, what was staged under this key stays."""
         ...
 
 
-def write_in_place(job: Job, out: Path, place: Place, report: Report) -> None:
-    if job.is_done(out):
-        place.remove(job.unused_parts(out))  # which a kill after the commit has left
-    else:
-        plan = job.plan()
-        job.require_replaceable(out, plan)
-        receipts, waiting = place.done_and_waiting(plan)
-        leftovers = job.unused_parts(out) - receipts.keys()
-        verb = "Continuing" if receipts else "Replacing" if (out / job.index_name).exists() else "Writing"
-        report.say(f"{verb} {out}: {place.begin(waiting, leftovers)}.")
-        place.remove(leftovers)
-        place.commit(plan, job.index_name, plan.index(receipts | place.write(plan, waiting, report)))
-        place.remove(job.own_parts(out) - {part.name for part in plan.parts})
-    place.end()
+@dataclass(frozen=True)
+class Transaction:
+    """The writing of one output, while its lock is held."""
+
+    out: Location
+    destination: Destination
+    space: Workspace
+    report: Report
+
+    def write(
+        self, parts: Sequence[Part], leftovers: Collection[str] = (), verb: str = "Writing"
+    ) -> dict[str, Receipt]:
+        """Write the parts that are not yet stored, and return the receipts of all. Other `leftovers` are deleted."""
+        receipts = self.destination.receipts(self.space, parts)
+        waiting = [part for part in parts if part.name not in receipts]
+        room = self.destination.begin(self.space, waiting, set(leftovers) - receipts.keys())
+        if any(part.expected_bytes for part in waiting):
+            self.report.say(f"{'Continuing' if receipts else verb} {self.out}: {room}.")
+        return receipts | self.destination.write(self.space, waiting)
+
+    def write_joined(self, parts: Sequence[Part], name: str) -> Location:
+        """Write the parts, and make of them one file, whose path is returned."""
+        self.write(parts)
+        self.destination.join(self.space, parts, name)
+        return self.space.folder / name
+
+
+class Plan(Protocol):
+    """The parts of an output that has an index."""
+
+    @property
+    def key(self) -> str:
+        """The key of the workspace."""
+        ...
+
+    @property
+    def parts(self) -> Sequence[Part]: ...
+
+    def index(self, receipts: Mapping[str, Receipt]) -> bytes:
+        """The content of the index file, from each part's receipt."""
+        ...
+
+
+class InPlaceJob(Protocol):
+    """What a tool gives to `write_in_place`."""
+
+    index_name: str  # the file that is written last, and without which the output does not open
+    unfinished_name: str  # the folder that holds the state of an unfinished output
+
+    def is_done(self, out: Location) -> bool:
+        """Whether `out` is already this job's whole result. It is quick, and writes nothing."""
+        ...
+
+    def plan(self) -> Plan: ...
+
+    def require_replaceable(self, out: Location, plan: Plan) -> None:
+        """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
+        ...
+
+    def own_parts(self, out: Location) -> set[str]:
+        """The names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
+        ...
+
+    def unused_parts(self, out: Location) -> set[str]:
+        """Those of the own parts that the index in `out` does not use."""
+        ...
+
+
+def write_in_place(job: InPlaceJob, out: Location, report: Report) -> None:
+    """Of several processes that call this at once, on any machines, one writes and the others wait for it."""
+    destination, index, state = _destination_at(out, report), out / job.index_name, out / job.unfinished_name
+
+    def is_finished() -> bool:
+        return not destination.holds_files(state) and job.is_done(out)
+
+    with destination.lock_in_place(index, state, is_finished) as held:
+        if not held:
+            return
+        if job.is_done(out):
+            destination.remove(out, job.unused_parts(out))  # a kill after the commit has left them
+        else:
+            plan = job.plan()
+            job.require_replaceable(out, plan)
+            space, leftovers = Workspace(plan.key, out, state), job.unused_parts(out)
+            verb = "Replacing" if index.exists() else "Writing"
+            receipts = Transaction(out, destination, space, report).write(plan.parts, leftovers, verb)
+            destination.replace_index(space, plan.parts, index, plan.index(receipts))
+            destination.remove(out, job.own_parts(out) - receipts.keys())
+        destination.clear(state)
+
+
+class StagedJob(Protocol):
+    """What a tool gives to `write_staged`."""
+
+    key: str  # differs whenever the output would
+    opened_by: str  # the file without which no reader opens the output
+
+    def require_replaceable(self, names: list[str]) -> None:
+        """Raises OutputExistsError unless what is at the output's path, which holds these files, may be destroyed."""
+        ...
+
+    def write(self, transaction: Transaction) -> Location:
+        """Returns the finished output: the workspace's folder, or a file in it."""
+        ...
+
+    def verify(self, result: Location) -> Any:
+        """Raises MismatchError if `result` is wrong. Returns JSON, not None, which a repeated call gets back."""
+        ...
+
+
+def write_staged(job: StagedJob, out: Location, report: Report) -> tuple[Any, bool]:
+    """Returns what `job.verify` did, and whether this call wrote the output. Other callers wait, as above."""
+    destination, key, staging = _destination_at(out, report), job.key, staging_folder(out)
+
+    def require_replaceable() -> None:
+        if (names := destination.occupants(key)) is not None:
+            job.require_replaceable(names)
+
+    def is_finished() -> bool:
+        return not destination.holds_files(staging) and destination.recorded(key) is not None
+
+    with destination.lock_staging(is_finished) as held:
+        if (record := destination.recorded(key)) is not None:
+            if held:
+                destination.discard(key)
+            return record, False
+        if not held:
+            raise OutputError(f"{out} changed while it was being looked at. Run the same call again.")
+        require_replaceable()
+        destination.discard(key, keep_own=True)
+        space = Workspace(key, staging / key / "output", staging / key / "state")
+        result = job.write(Transaction(out, destination, space, report))
+        try:
+            record = job.verify(result)
+        except MismatchError:
+            destination.discard(key)
+            raise
+        require_replaceable()  # again, as hours may have passed
+        destination.publish(key, result, job.opened_by, record)
+        destination.discard(key)
+    return record, True
+
+
+def _destination_at(out: Location, report: Report) -> Destination:
+    if isinstance(out, Path):
+        return FolderDestination(out, report)
+    from demoreel.output.bucket import BucketDestination
+
+    return BucketDestination(out, report)

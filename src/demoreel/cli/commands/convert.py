@@ -52,7 +52,7 @@ def convert(
             with redirect_stdout(stdout):
                 for line in job.planned._lines():
                     show(line)
-        result = job.planned if dry_run else job.write(Report("Converting"), overwrite, compare_all)
+        result = job.planned if dry_run else job.run(Report("Converting"), overwrite, compare_all)
     if as_json:
         show_json({**_as_json(result), "written": not dry_run})
     elif not dry_run:

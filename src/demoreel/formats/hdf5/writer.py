@@ -32,8 +32,8 @@ from demoreel.formats.writing.extras import Extras
 from demoreel.formats.writing.metadata import saved_meaning
 from demoreel.formats.writing.naming import Use, distinct, has_task, uses, why_unusual
 from demoreel.formats.writing.training import lacking_vectors
-from demoreel.output.job import Advance, Part, Receipt
-from demoreel.output.staging import ITSELF
+from demoreel.output.parts import ITSELF, Part, Receipt
+from demoreel.runtime.executors import Advance
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import look_again
 from demoreel.storage.remote import uploads

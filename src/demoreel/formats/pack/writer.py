@@ -23,7 +23,8 @@ from demoreel.errors import DataError, facts_of
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Block, Encoding, Shard, StoredField
 from demoreel.formats.writing.rows import Piece, Span, read_span, regrouped
-from demoreel.output.job import Advance, Receipt
+from demoreel.output.parts import Receipt
+from demoreel.runtime.executors import Advance
 
 BLOCK_BYTES = 8 << 20
 _MEASURED_EVERY = 16  # frames, for the PSNR

@@ -36,7 +36,8 @@ from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.formats.writing.extras import Extras
 from demoreel.formats.writing.naming import FLAGS, Use, distinct, is_flag, repeats_task, uses, usual
 from demoreel.formats.writing.training import lacking_vectors
-from demoreel.output.job import Advance, Receipt
+from demoreel.output.parts import Receipt
+from demoreel.runtime.executors import Advance
 from demoreel.runtime.threads import Once
 from demoreel.storage import limits
 

@@ -22,7 +22,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing, suggestion
 from demoreel.formats.writing.rows import read_span
-from demoreel.output.job import Part, Receipt
+from demoreel.output.parts import Part, Receipt
 
 _TARGETS = {
     "lerobot-v3.0": "demoreel.formats.lerobot.writer:V30",

@@ -18,7 +18,8 @@ from demoreel.dataset.field import TEXT
 from demoreel.errors import listing
 from demoreel.formats.saved_meaning import meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
-from demoreel.output.job import Advance, Part, Receipt
+from demoreel.output.parts import Part, Receipt
+from demoreel.runtime.executors import Advance
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
 # Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.

@@ -75,7 +75,7 @@ def convert(
     report = Report("Converting", quiet=not progress)
     for line in job.planned._lines():
         report.say(line)
-    return job.planned if dry_run else job.write(report, overwrite, compare_all)
+    return job.planned if dry_run else job.run(report, overwrite, compare_all)
 
 
 def checked_options(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
@@ -18,17 +18,17 @@ from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import FileOutput, LeftOut, Options, Request, Target, load_target
 from demoreel.formats.writing.metadata import saved_meaning, split_receipts, with_checksums, write_meaning
 from demoreel.formats.writing.training import for_training
-from demoreel.output.bucket_staging import BucketStage, staged_in_bucket
+from demoreel.output.parts import ITSELF, staging_folder
 from demoreel.output.progress import Report
-from demoreel.output.staging import ITSELF, Stage, staged, workshop_of
+from demoreel.output.transaction import Transaction, write_staged
 from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import is_remote
+from demoreel.storage.locations import Location, is_remote
 from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
-from demoreel.tools.convert.verifying import SAMPLED_FRAMES, MismatchError, verify
+from demoreel.tools.convert.verifying import SAMPLED_FRAMES, verify
 from demoreel.tools.origin import Origin
 from demoreel.version import __version__
 
@@ -56,7 +56,8 @@ class ConvertJob:
         if with_alpha := [key for key in to_rgb if cameras[key].shape[2:] == (4,)]:
             left_out.append(LeftOut(f"the alpha of {listing(with_alpha)}", "a camera has three channels here"))
         self._output = self._target.output(self._request, fields)
-        self._key = digest((__version__, to, origin.fingerprint, options, fields))
+        self.opened_by = self._target.opened_by
+        self.key = digest((__version__, to, origin.fingerprint, options, fields))
         self.planned = Conversion(
             path=self._out,
             to=to,
@@ -68,71 +69,56 @@ class ConvertJob:
             lacking=tuple(self._target.lacking(self._request, fields)),
         )
 
-    def write(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:
-        frames = None if compare_all else SAMPLED_FRAMES
-        with self._staged(report) as stage:
-            if (psnr := stage.recorded()) is not None:
-                stage.discard()
-                report.say(f"{self._out} is already this conversion's output.")
-                return replace(self.planned, psnr=self._verified(self._out, None, report) if compare_all else psnr)
-            self._require_free(stage, overwrite)
-            result = self._write(stage)
-            try:
-                self._origin.require_unchanged()
-                psnr = self._verified(result, frames, report)
-            except MismatchError:
-                stage.discard()
-                raise
-            self._require_free(stage, overwrite)  # again, as hours may have passed
-            stage.publish(result, psnr)
+    def run(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:
+        self._report, self._overwrite = report, overwrite
+        self._frames_compared = None if compare_all else SAMPLED_FRAMES
+        psnr, is_new = write_staged(self, self._out, self._report)
+        if not is_new:
+            self._report.say(f"{self._out} is already this conversion's output.")
+            if compare_all:
+                psnr = self.verify(self._out)
         return replace(self.planned, psnr=psnr)
 
-    def _staged(self, report: Report) -> AbstractContextManager[Stage | BucketStage]:
-        if is_remote(self._out):
-            return staged_in_bucket(self._out, self._key, self._target.opened_by, report)
-        return staged(self._out, self._key, report)
-
-    def _write(self, stage: Stage | BucketStage) -> Path:
-        output = self._output
+    def write(self, transaction: Transaction) -> Location:
+        output, folder = self._output, transaction.space.folder
         if not isinstance(output, FileOutput):
-            receipts, checksums = split_receipts(stage.write(with_checksums(output.parts)))
+            receipts, checksums = split_receipts(transaction.write(with_checksums(output.parts)))
             saved = saved_meaning(self._request, self.planned.fields, checksums)
 
-            def finish(folder: Path) -> None:
-                output.finish(folder, receipts)
-                write_meaning((folder / self._target.opened_by).with_name(FILE), saved)
+            def finish(local: Path) -> None:
+                output.finish(local, receipts)
+                write_meaning((local / self.opened_by).with_name(FILE), saved)
 
-            stage.add(finish)
-            return stage.folder
+            transaction.destination.add(folder, finish, self.opened_by)
+            return folder
         # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
         if is_remote(self._out) or cluster() is not None:
-            ((name, receipt),) = stage.write([output.skeleton]).items()
-            return stage.join(output.pieces(stage.folder / name, receipt), _FILE_IN_A_FOLDER)
-        ((name, receipt),) = stage.write(output.parts).items()
-        stage.write(output.fillers(stage.folder / name, receipt))
-        return stage.folder / name
+            ((name, receipt),) = transaction.write([output.skeleton]).items()
+            return transaction.write_joined(output.pieces(folder / name, receipt), _FILE_IN_A_FOLDER)
+        ((name, receipt),) = transaction.write(output.parts).items()
+        transaction.write(output.fillers(Path(folder, name), receipt))
+        return folder / name
 
-    def _verified(self, written: Path, frames: int | None, report: Report) -> dict[str, float]:
-        report.say("Reading it back, to compare it with the source.")
-        return verify(written, self._request, self.planned.fields, self._output.order, frames)
+    def verify(self, written: Location) -> dict[str, float]:
+        self._origin.require_unchanged()
+        self._report.say("Reading it back, to compare it with the source.")
+        return verify(written, self._request, self.planned.fields, self._output.order, self._frames_compared)
 
-    def _require_free(self, stage: Stage | BucketStage, overwrite: bool) -> None:
+    def require_replaceable(self, names: list[str]) -> None:
         out = self._out
-        if (names := stage.occupants()) is None:
-            return
         if foreign := _foreign_entries(out, names, self._target, self._request):
             raise OutputExistsError(
                 f"{out} exists, and is not just a dataset of this format ({listing(foreign, 4)}), so it is never "
                 "replaced. Choose a new path, or move that away."
             )
-        if not overwrite:
+        if not self._overwrite:
             raise OutputExistsError(
                 f"{out} exists, and is not known to be this conversion's output. "
                 "Choose a new path, or ask to overwrite it."
             )
         for path in self._origin.given.paths:  # the marker is beside the output, so not in a source
             if path.name == out.name and (is_remote(path) or is_remote(out)):
-                require_unaliased(out, path, workshop_of(out), path.with_name(workshop_of(out).name))
+                require_unaliased(out, path, staging_folder(out), path.with_name(staging_folder(out).name))
 
 
 def _destination(out: str | os.PathLike[str], target: Target) -> Path:

@@ -10,9 +10,10 @@ from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, listing
+from demoreel.errors import listing
 from demoreel.formats import opening
 from demoreel.formats.writing.base import Mapped, Request
+from demoreel.output.transaction import MismatchError
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.diff.compare import MIN_PSNR, Comparison, compare_in_order
 from demoreel.tools.diff.values import Difference, mistimed
@@ -20,10 +21,6 @@ from demoreel.tools.diff.values import Difference, mistimed
 SAMPLED_FRAMES = 64
 _COARSE_FACTOR = 8
 _ADVICE = " If the quality asked for is low, ask for more."
-
-
-class MismatchError(DataError):
-    """An output does not hold what was meant to be written."""
 
 
 def verify(

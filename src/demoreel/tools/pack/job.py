@@ -17,13 +17,11 @@ from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
 from demoreel.formats.pack.reader import is_whole
 from demoreel.formats.pack.writer import Treatment
-from demoreel.output.bucket import write_bucket
-from demoreel.output.folder import write_folder
-from demoreel.output.job import Plan
 from demoreel.output.progress import Report
+from demoreel.output.transaction import Plan, write_in_place
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import Location, is_remote, look_again
+from demoreel.storage.locations import Location, look_again
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.origin import Origin
 from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
@@ -51,10 +49,10 @@ class PackJob:
         folder = output_path(out).absolute()
         for path in (folder, folder / SHARDS):  # which may be a link to another disk
             require_apart(locations_of(self._origin.given), path)
-        (write_bucket if is_remote(folder) else write_folder)(self, folder, report)
+        write_in_place(self, folder, report)
         return folder
 
-    def is_done(self, out: Path) -> bool:
+    def is_done(self, out: Location) -> bool:
         look_again(out)
         # A failed request must not pass for damage, or a sound pack would be replaced.
         try:  # once it is known for a folder, one listing tells of all shards
@@ -88,7 +86,7 @@ class PackJob:
         look_again(out)
         return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
 
-    def unused_parts(self, out: Path) -> set[str]:
+    def unused_parts(self, out: Location) -> set[str]:
         look_again(out)
         with suppress(DamageError):  # a manifest that cannot be read may use any
             used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()

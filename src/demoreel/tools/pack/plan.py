@@ -18,7 +18,7 @@ from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_ma
 from demoreel.formats.pack.writer import FieldShard, MetaShard, Treatment, encoded_meta
 from demoreel.formats.saved_meaning import meaning_to_json
 from demoreel.formats.writing.rows import cut, read_span
-from demoreel.output.job import Part, Receipt
+from demoreel.output.parts import Part, Receipt
 from demoreel.storage.cache import digest
 from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.origin import Origin

@@ -31,7 +31,8 @@ from demoreel.formats.writing.extras import LEROBOT_META, NOTICE, Extras, with_i
 from demoreel.formats.writing.naming import distinct
 from demoreel.formats.writing.training import lacking_cameras, lacking_vectors
 from demoreel.media.video_encoder import Clip, encode_video, join_clips
-from demoreel.output.job import Advance, Receipt
+from demoreel.output.parts import Receipt
+from demoreel.runtime.executors import Advance
 from demoreel.runtime.threads import usable_cores
 from demoreel.storage.locations import as_path
 

@@ -17,7 +17,8 @@ from demoreel.formats.lerobot.writer.features import Feature
 from demoreel.formats.lerobot.writer.statistics import Colours, counts_colours
 from demoreel.formats.lerobot.writer.steps import Steps
 from demoreel.formats.writing.rows import Piece, regrouped
-from demoreel.output.job import Advance, Receipt
+from demoreel.output.parts import Receipt
+from demoreel.runtime.executors import Advance
 
 _ROW_GROUP_BYTES = 16 << 20
 _PNG_LEVEL = 3  # higher levels take twice the time to save a few percent

@@ -8,7 +8,7 @@ import numpy as np
 
 from demoreel.formats.lerobot.writer.features import Feature
 from demoreel.formats.lerobot.writer.steps import Steps
-from demoreel.output.job import Receipt
+from demoreel.output.parts import Receipt
 from demoreel.transforms.statistics import MOST_DIMENSIONS, QUANTILES, arrays_of, measure
 
 Entry = dict[str, Any]
