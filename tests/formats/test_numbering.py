@@ -1,6 +1,6 @@
 import pytest
 
-from demoreel.formats.numbering import numbering_notes
+from demoreel.formats.conventions import numbering_notes
 
 
 @pytest.mark.parametrize(

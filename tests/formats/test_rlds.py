@@ -26,7 +26,7 @@ from builders.rlds import (
 )
 from demoreel.formats import rlds
 from demoreel.formats.rlds import reader
-from demoreel.formats.rlds.example import decode_varints
+from demoreel.formats.rlds.records import decode_varints
 
 
 def with_features(folder, steps, *episodes, metadata=None):

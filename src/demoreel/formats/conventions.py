@@ -1,6 +1,9 @@
-"""The names and shapes that recorders use by habit, in formats that declare nothing: HDF5 and Zarr."""
+"""Recognize the names, shapes and file numbers that recorders use by habit, in formats that declare nothing."""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field, array_kind
+from demoreel.errors import Problem, listing
 
 # Each in order of preference.
 TASK_NAMES = (
@@ -29,6 +33,7 @@ TIMES_TRIED = 100
 # Outside this, the spacing is more likely a count of steps or of milliseconds than of seconds.
 _PLAUSIBLE_SECONDS = (1e-4, 0.99)
 _CHANNELS = (1, 3, 4)
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9/]*(?:\.[a-zA-Z]\w*)*)")
 
 
 def is_channels_first(key: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -63,3 +68,18 @@ def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[st
     if columns.get(TASK, task) is not task:
         columns = {f"stored/{TASK}" if key == TASK else key: column for key, column in columns.items()}
     return columns | {TASK: task}
+
+
+def numbering_notes(paths: Iterable[str]) -> list[str]:
+    """Only notes, as people delete bad recordings. Numbers that are mostly gaps are times or ids, and say nothing."""
+    series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for match in filter(None, map(_LAST_NUMBER.fullmatch, paths)):
+        series[match[1], match[3]][int(match[2])] = match[2]
+    notes: list[str] = []
+    for (start, end), found in series.items():
+        first, last = min(found), max(found)
+        if len(found) < last - first + 1 <= 2 * len(found):
+            absent = [f"{start}{n:0{len(found[first])}}{end}" for n in range(first, last) if n not in found]
+            text = f"The files' numbers skip {listing(absent, 3)}, which is taken to be on purpose."
+            notes.append(Problem(text, file=absent[0]))
+    return notes

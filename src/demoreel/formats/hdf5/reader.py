@@ -15,14 +15,13 @@ from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
-from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, with_task
+from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, numbering_notes, with_task
 from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
 from demoreel.formats.hdf5.files import episode_ids, installed_filters
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.metadata import EpisodeMeta, inherited_hints
 from demoreel.formats.hdf5.rows import read_leaf
-from demoreel.formats.numbering import numbering_notes
 from demoreel.formats.saved_meaning import CHECKED_STEPS, Saved, checksum, with_saved_meaning
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits

@@ -14,8 +14,8 @@ from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
+from demoreel.formats.pack.index import CODE, Layout, encoded_extents
 from demoreel.formats.pack.jpeg import decode_into, fits_jpeg
-from demoreel.formats.pack.layout import CODE, Layout, encoded_extents
 from demoreel.formats.pack.manifest import Block, Manifest, StoredField, read_manifest
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits
@@ -125,7 +125,7 @@ def read_pack(folder: Location, options: OpenOptions) -> Source:
     meta, layouts = _layouts(folder, manifest)
     every = [meta, *layouts.values()]
     if options.checksums:
-        from demoreel.formats.pack.verifying import verify
+        from demoreel.formats.pack.checks import verify
 
         verify(folder, every)
     cache, files = Cache(folder), [SourceFile.at(folder / MANIFEST), *(file for one in every for file in one.files)]
@@ -170,7 +170,7 @@ def is_whole(folder: Location, manifest: Manifest) -> bool:
 
 def wrong_checksums(folder: Location) -> Iterator[Problem]:
     """A problem for each episode that has rows in a corrupt shard."""
-    from demoreel.formats.pack.verifying import corrupt_shards
+    from demoreel.formats.pack.checks import corrupt_shards
 
     manifest = read_manifest(folder)
     meta, layouts = _layouts(folder, manifest)

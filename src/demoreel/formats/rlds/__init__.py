@@ -23,13 +23,13 @@ def read(path: Location, options: OpenOptions) -> Source:
 
 
 def declared(path: Location, options: OpenOptions, always: bool) -> Catalog | None:
-    from demoreel.formats.rlds.catalog import read_catalog
+    from demoreel.formats.rlds.reader import read_catalog
 
     return read_catalog(path, options, always)
 
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:
     if deep:
-        from demoreel.formats.rlds.checks import wrong_checksums
+        from demoreel.formats.rlds.reader import wrong_checksums
 
         yield from wrong_checksums(source)

@@ -1,21 +1,103 @@
-"""A column for each step feature: small ones held whole, frames and large tensors read a step at a time."""
+"""Give each step feature a column, and find the task text.
+
+Small features are held whole. Frames and large tensors are read a step at a time.
+"""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap
+from demoreel.dataset.column import Column, DecodedColumn, Gap, starts_of
+from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, as_text
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
-from demoreel.errors import DamageError
-from demoreel.formats.rlds.episodes import Episodes
-from demoreel.formats.rlds.example import parse_header
-from demoreel.formats.rlds.features import UNKNOWN, Shape
-from demoreel.formats.rlds.values import UnevenError, decode_frame, decode_rows
+from demoreel.errors import DamageError, DataError
+from demoreel.formats.rlds.index import FIRST_ROW, LENGTH, OFFSET, SIZE, ShardIndex
+from demoreel.formats.rlds.metadata import UNKNOWN, Feature, Shape
+from demoreel.formats.rlds.records import Example, RecordError, ShardReader, parse_header
+from demoreel.formats.rlds.values import UnevenError, decode_frame, decode_rows, metadata_value
 from demoreel.media.images import require_frame
 from demoreel.storage import limits
+from demoreel.storage.files import SourceFile
+from demoreel.storage.scattered import read_scattered
 
+_BYTES_AT_ONCE = 2 << 20
 _EPISODES_PROBED = 8
+# The last part of a key, best first.
+_NAMES = (
+    "language_instruction",
+    "natural_language_instruction",
+    "instruction",
+    "task_instruction",
+    "task_description",
+    "language_annotation",
+    "language",
+    "task",
+    "task_name",
+)
+
+
+class Episodes:
+    """Features go by their position in `features`. The shards' arrays are used as they are, never joined."""
+
+    def __init__(self, shards: list[ShardIndex], features: list[Feature]) -> None:
+        self.shards = shards
+        self.features = features
+        self.lengths = np.concatenate([np.empty(0, np.int64), *(shard.episodes[:, LENGTH] for shard in shards)])
+        self.starts = starts_of(self.lengths)
+        self.shard_starts = starts_of([len(shard.episodes) for shard in shards])
+        self._row_index = list(accumulate((feature.needs_row_index for feature in features), initial=0))
+
+    def place(self, episode: int) -> tuple[ShardIndex, int]:
+        """An episode's shard, and its position there."""
+        shard = int(self.shard_starts.searchsorted(episode, side="right")) - 1
+        return self.shards[shard], episode - self.shard_starts.item(shard)
+
+    def whole_list(self, feature: int, episode: int) -> tuple[bytearray, str]:
+        """The stored bytes of all of an episode's steps, and the path they came from."""
+        shard, position = self.place(episode)
+        offset, size = shard.lists[position, feature].tolist()
+        return shard.file.open().read(shard.episodes.item(position, OFFSET) + offset, size), shard.file.path
+
+    def steps(self, feature: int, episodes: np.ndarray, steps: np.ndarray) -> Iterator[tuple[bytearray, str]]:
+        """The stored bytes of each step, and the path they came from."""
+        numbers = self.shard_starts.searchsorted(episodes, side="right") - 1
+        positions = episodes - self.shard_starts[numbers]
+        stretches, end = [], 0
+        for number, position, step in zip(numbers.tolist(), positions.tolist(), steps.tolist(), strict=True):
+            shard = self.shards[number]
+            start, stop = self._step_span(shard, feature, position, step)
+            offset = shard.episodes.item(position, OFFSET) + shard.lists.item(position, feature, 0)
+            stretches.append((number, offset + start, end, end := end + stop - start))
+            if end >= _BYTES_AT_ONCE:
+                yield from self._read(stretches)
+                stretches, end = [], 0
+        yield from self._read(stretches)
+
+    def _read(self, stretches: list[tuple[int, int, int, int]]) -> Iterator[tuple[bytearray, str]]:
+        """Together, so that a cold disk has many reads in flight."""
+        data = np.empty(stretches[-1][3] if stretches else 0, np.uint8).data  # a bytearray is zeroed under the GIL
+        read_scattered(self._files, stretches, data)
+        return ((bytearray(data[start:stop]), self._files[number].path) for number, _, start, stop in stretches)
+
+    @cached_property
+    def _files(self) -> list[SourceFile]:
+        return [shard.file for shard in self.shards]
+
+    def metadata(self, features: list[Feature], episode: int) -> dict[str, Any]:
+        shard, position = self.place(episode)
+        record = shard.episodes[position].tolist()
+        example = Example(ShardReader(shard.file).read, record[OFFSET], record[SIZE])
+        return {feature.name: metadata_value(example, feature, shard.file.path) for feature in features}
+
+    def _step_span(self, shard: ShardIndex, feature: int, position: int, step: int) -> tuple[int, int]:
+        if not self.features[feature].needs_row_index:
+            size = shard.lists.item(position, feature, 1) // shard.episodes.item(position, LENGTH)
+            return step * size, (step + 1) * size
+        index, row = self._row_index[feature], shard.episodes.item(position, FIRST_ROW) + step
+        return shard.row_ends.item(index, row - 1) if step else 0, shard.row_ends.item(index, row)
 
 
 class _Tensors(DecodedColumn):
@@ -102,3 +184,51 @@ def _probed_shape(column: _Tensors) -> Shape:
         except DamageError as error:
             cause = str(error).rstrip(".")
     raise UnevenError(f"features.json leaves its shape open, and no step tells it ({cause})")
+
+
+def task_column(
+    episodes: Episodes, columns: Mapping[str, Column], metadata: list[Feature], small: SmallColumns
+) -> Column | None:
+    """Text in the steps wins over text in the episode's metadata, and that over an instruction stored as numbers."""
+    in_steps = _by_preference([feature for feature in episodes.features if feature.name in columns])
+    for feature in in_steps:
+        if columns[feature.name].field == TEXT_FIELD:
+            return columns[feature.name]
+    for feature in _by_preference(metadata):
+        if feature.dtype == TEXT and feature.shape == ():
+            return _from_metadata(episodes, feature, small)
+    for feature in in_steps:
+        if feature.name == "observation/instruction" and feature.dtype == np.int32 and feature.shape == (512,):
+            return _from_byte_values(episodes, feature, columns[feature.name], small)
+    return None
+
+
+def _by_preference(features: list[Feature]) -> list[Feature]:
+    by_depth = sorted(features, key=lambda feature: feature.name.count("/"))
+    return [feature for name in _NAMES for feature in by_depth if feature.name.rpartition("/")[2] == name]
+
+
+def _from_metadata(episodes: Episodes, feature: Feature, small: SmallColumns) -> Column:
+    def texts() -> Iterator[EpisodeValues]:
+        for episode, length in enumerate(episodes.lengths.tolist()):
+            try:
+                yield np.array([episodes.metadata([feature], episode)[feature.name] or ""] * length, TEXT)
+            except RecordError as error:
+                yield error
+
+    return small.make(TASK, TEXT_FIELD, episodes.starts, texts)
+
+
+def _from_byte_values(episodes: Episodes, feature: Feature, column: Column, small: SmallColumns) -> Column:
+    """Language Table stores the UTF-8 bytes of its instruction as 512 integers, padded with zeros."""
+
+    def texts() -> Iterator[EpisodeValues]:
+        for values in whole_episodes(episodes, episodes.features.index(feature), feature.shape, column.gaps):
+            if isinstance(values, DataError):
+                yield values
+            elif values.min() < 0 or values.max() > 255:  # a tokenizer's ids, which are not text
+                yield np.array([""] * len(values), TEXT)
+            else:
+                yield np.array([as_text(row.tobytes().rstrip(b"\0")) for row in values.astype(np.uint8)], TEXT)
+
+    return small.make(TASK, TEXT_FIELD, episodes.starts, texts, column.gaps)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.formats.rlds.example import Example, StoredList, ValueEnds
-from demoreel.formats.rlds.features import UNKNOWN, Feature
-from demoreel.formats.rlds.records import RecordError, ShardReader
+from demoreel.formats.rlds.metadata import UNKNOWN, Feature
+from demoreel.formats.rlds.records import Example, RecordError, ShardReader, StoredList, ValueEnds
 from demoreel.formats.rlds.values import UnevenError, stored_shape
 from demoreel.storage import limits
 from demoreel.storage.cache_file import Draft, Entry

@@ -9,9 +9,8 @@ import numpy as np
 
 from demoreel.dataset.field import TEXT, as_text
 from demoreel.errors import DamageError
-from demoreel.formats.rlds.example import Example, ListKind, decode_varints, split_items
-from demoreel.formats.rlds.features import UNKNOWN, Feature, Shape
-from demoreel.formats.rlds.records import RecordError
+from demoreel.formats.rlds.metadata import UNKNOWN, Feature, Shape
+from demoreel.formats.rlds.records import Example, ListKind, RecordError, decode_varints, split_items
 from demoreel.media.images import decode_image
 from demoreel.storage import limits
 

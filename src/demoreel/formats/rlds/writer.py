@@ -26,10 +26,8 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, byte_size
 from demoreel.formats.pack import jpeg
-from demoreel.formats.rlds.example import ListKind
-from demoreel.formats.rlds.features import Feature
-from demoreel.formats.rlds.records import masked
-from demoreel.formats.rlds.shards import read_splits
+from demoreel.formats.rlds.metadata import Feature, read_splits
+from demoreel.formats.rlds.records import ListKind, masked
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing import metadata
 from demoreel.formats.writing.base import LeftOut, Mapped, Request

@@ -17,7 +17,7 @@ from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, Problem, counted, facts_of, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
-from demoreel.formats.numbering import numbering_notes
+from demoreel.formats.conventions import numbering_notes
 from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
 from demoreel.formats.ros.files import SUFFIX, bags_at
 from demoreel.formats.ros.index import REVISION, Bag, Survey, lost_metadata

@@ -1,22 +1,190 @@
-"""Every frame of a scene, walked once and cached: its small values, and where its large ones lie."""
+"""Find which frames a scene has, what they hold, and where their large values lie.
 
-from collections.abc import Mapping
+Opening a dataset looks at one frame of each file size. The first read of a scene indexes all its frames.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import TEXT, Field
 from demoreel.dataset.small_columns import is_small
-from demoreel.errors import Problem
-from demoreel.formats.scenes.frame import Layout, frame_or_fault
-from demoreel.formats.scenes.scene import Scene
+from demoreel.errors import DamageError, Problem
+from demoreel.formats.scenes import META
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import Once, map_threads
-from demoreel.storage.cache import Cache
+from demoreel.storage import limits
+from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.file_errors import naming_os_errors
+from demoreel.storage.files import SourceFile
+from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.locations import FolderEntry, Location, scanned
+from demoreel.storage.pickled_arrays import Extent, PickledArray
+from demoreel.storage.pickles import Pickled
 from demoreel.storage.scattered import looking_ahead
+
+NOT_RAW = -1
+ABSENT = -1  # the size given to a file that is not there
+_MAX_KEYS = 10_000
+
+
+class Layout(NamedTuple):
+    """A value's bytes hold `stored_shape` in C order, and the value is their transpose by `axes`."""
+
+    stored_shape: tuple[int, ...]
+    stored_dtype: str
+    axes: tuple[int, ...]
+
+    @classmethod
+    def from_json(cls, parts: list[Any]) -> "Layout":
+        return cls(tuple(parts[0]), parts[1], tuple(parts[2]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_shape[axis] for axis in self.axes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.stored_dtype).newbyteorder("=")
+
+
+class Frame:
+    def __init__(self, file: SourceFile) -> None:
+        self._pickled = Pickled(file)
+        if not isinstance(self._pickled.outline, dict):
+            raise DamageError(
+                f"{file.path} holds no dict of a frame's values. Restore the file that the recorder wrote."
+            )
+        self.layouts: dict[str, Layout] = {}
+        self.unread: list[str] = []
+        self._values: dict[str, PickledArray | np.ndarray] = {}
+        for count, (key, value) in enumerate(_walk(self._pickled.outline, "", file.path, 1)):
+            limits.require_within(file.path, "keys", count, _MAX_KEYS)
+            if value is not None and not isinstance(value, dict):
+                if key in self._values:
+                    raise DamageError(f"{file.path} has two values that would both be the field {key!r}. Rename one.")
+                self._add(key, value, file.path)
+
+    def offset(self, key: str) -> int:
+        """Where the value's bytes lie in the file, or NOT_RAW."""
+        payload = getattr(self._values[key], "payload", None)
+        return payload.offset if isinstance(payload, Extent) else NOT_RAW
+
+    def value(self, key: str) -> np.ndarray:
+        value = self._values[key]
+        return value if isinstance(value, np.ndarray) else np.asarray(self._pickled.whole(value))
+
+    def _add(self, key: str, value: Any, where: str) -> None:
+        if isinstance(value, PickledArray) and value.dtype is not None and value.dtype.kind in "buif":
+            limits.require_step_size(where, value.shape, value.dtype.itemsize)
+            self._values[key], self.layouts[key] = value, Layout(value.shape, value.dtype.str, value.axes)
+        elif (array := self._plain_array(value)) is not None:
+            self._values[key], self.layouts[key] = array, Layout(array.shape, array.dtype.str, (*range(array.ndim),))
+        else:
+            self.unread.append(key)
+
+    def _plain_array(self, value: Any) -> np.ndarray | None:
+        """Of a number, a text, or an even list of either."""
+        if isinstance(value, Extent | bytes) or (isinstance(value, PickledArray) and value.dtype is None):
+            return None
+        value = self._pickled.whole(value)
+        if _claimed_items(value) > limits.MAX_EPISODE_STEPS:
+            return None
+        try:
+            array = np.asarray(value)
+        except ValueError:  # ragged
+            return None
+        if array.dtype.kind in "UO":
+            array = np.array(value, TEXT)
+            return array if all(isinstance(item, str) for item in array.flat) else None
+        return array if array.dtype.kind in "buif" else None
+
+
+def frame_or_fault(file: SourceFile) -> Frame | str:
+    """A fault is cached for as long as the file stays the same, so a failure that may pass is raised instead."""
+    try:
+        return Frame(file)
+    except DamageError as error:
+        return Problem(str(error), file=file.path)
+
+
+def _walk(values: dict[Any, Any], prefix: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:
+    limits.require_depth(where, depth)
+    for name, value in values.items():
+        if isinstance(name, str | int):
+            yield f"{prefix}{name}", value
+            if isinstance(value, dict):
+                yield from _walk(value, f"{prefix}{name}/", where, depth + 1)
+
+
+def _claimed_items(value: Any) -> int:
+    """Lists that share their rows can stand for far more items than the file holds."""
+    return len(value) * _claimed_items(value[0]) if isinstance(value, list | tuple) and value else np.size(value)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """`files` and `times` have one entry per step. A step in `faults` has no readable file."""
+
+    folder: Location
+    times: list[int]  # Unix milliseconds
+    files: list[SourceFile]
+    meta: SourceFile
+    fingerprint: str  # of `files`
+    faults: dict[int, str]
+    layouts: dict[int, dict[str, Layout]]  # by file size
+    unread: list[str]
+
+
+def survey(folder: Location, cache: Cache) -> Scene:
+    """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
+    meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
+    with naming_os_errors(folder), scanned(folder) as entries:
+        present = {entry.name.lower(): entry for entry in entries}
+    files = [_frame_file(folder, f"{time}.npy", present) for time in times]
+    fingerprint = digest(files)
+    found = cache.load(("survey", folder.name), fingerprint, lambda: Draft(_survey(files))).meta
+    layouts = {size: {key: Layout.from_json(parts) for key, parts in kind.items()} for size, kind in found["layouts"]}
+    return Scene(folder, times, files, meta, fingerprint, dict(found["faults"]), layouts, found["unread"])
+
+
+def _kept_times(path: Location) -> list[int]:
+    meta = read_json(path)
+    with expecting_layout(path):
+        times, start, stop = meta["timestamps"], meta["start_time"], meta["stop_time"]
+        if not isinstance(times, list) or not all(type(time) is int and abs(time) < 2**53 for time in times):
+            raise ValueError("timestamps is not a list of whole milliseconds")
+        if not {type(start), type(stop)} <= {int, float}:
+            raise ValueError(f"start_time is {start!r} and stop_time is {stop!r}")
+    kept = sorted(time for time in times if start <= time <= stop)
+    if not kept:
+        raise DamageError(f"{path} lists no frame between its start_time and stop_time.", "empty-episode", file=path)
+    return kept
+
+
+def _frame_file(folder: Location, name: str, present: dict[str, FolderEntry]) -> SourceFile:
+    try:
+        status = present[name].stat()
+    except (KeyError, OSError):
+        return SourceFile(str(folder / name), ABSENT, 0, 0)
+    return SourceFile(present[name].path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _survey(files: list[SourceFile]) -> dict[str, Any]:
+    layouts: dict[int, dict[str, Layout]] = {}
+    faults, unread = [], set()
+    for step, file in enumerate(files):
+        if file.size not in layouts:
+            if isinstance(frame := frame_or_fault(file), str):
+                faults.append((step, frame))
+            else:
+                layouts[file.size] = frame.layouts
+                unread.update(frame.unread)
+    return {"layouts": list(layouts.items()), "faults": faults, "unread": sorted(unread)}
 
 
 @dataclass(frozen=True)

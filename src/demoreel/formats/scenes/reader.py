@@ -13,9 +13,7 @@ from demoreel.dataset.small_columns import EpisodeValues, SmallColumn, SmallColu
 from demoreel.dataset.source import Source
 from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.scenes import META, scene_folders
-from demoreel.formats.scenes.frame import NOT_RAW, Frame, Layout
-from demoreel.formats.scenes.index import Index, misfit
-from demoreel.formats.scenes.scene import Scene, survey
+from demoreel.formats.scenes.index import NOT_RAW, Frame, Index, Layout, Scene, misfit, survey
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY
-from demoreel.formats.pack.layout import Layout
+from demoreel.formats.pack.index import Layout
 from demoreel.formats.pack.manifest import Shard
 from demoreel.formats.pack.writer import is_described
 from demoreel.runtime.executors import map_shards
