@@ -53,7 +53,7 @@ SCANS = {
     "pack": (lambda data, out: dr.pack(data, out, frames="raw", progress=False), 2),
     "check": (lambda data, out: dr.check(data, deep=True), 2),
     "stats": (lambda data, out: dr.stats(data, ["camera"], images=True), 1),
-    "blocks": (lambda data, out: list(compute._Rows(data, "features").blocks()), 1),
+    "blocks": (lambda data, out: list(compute._ReadableRows(data, "features").blocks()), 1),
     "convert": (lambda data, out: dr.convert(data, out.with_suffix(".hdf5"), "hdf5", progress=False), 4),  # it verifies
 }
 

@@ -1,13 +1,11 @@
-"""How many samples a second this machine loads, and where the time goes.
-
-What a pack would gain, measured on a small one that is thrown away.
-"""
+"""Measure how many samples a second this machine loads, where the time goes, and what a pack would gain."""
 
 import math
 import signal
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -17,19 +15,23 @@ from types import FrameType
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.field import STEP
 from demoreel.dataset.mapped_columns import leading
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
+from demoreel.errors import DataError, DataWarning, counted
 from demoreel.formats import opening
 from demoreel.loading.loader import Loader
 from demoreel.loading.prefetch import default_threads
-from demoreel.sampling.action_rewrites import FIELDS
+from demoreel.sampling.action_rewrites import FIELDS, with_rewrites
 from demoreel.sampling.batches import reader_of
+from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
 from demoreel.tools.pack.job import chosen_fields
 from demoreel.tools.pack.packing import pack
+from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
 
 MAX_TRIAL_BYTES = 256_000_000
@@ -60,6 +62,34 @@ class Speed:
     threads: int
 
 
+def default_windows(data: View, fields: Sequence[str], size: tuple[int, int] | str | None) -> dict[str, Window]:
+    """Choose windows of these fields, or of the usual ones. Frames get `size`, or keep theirs if it is "stored"."""
+    windows = starter_windows(data, list(dict.fromkeys(fields or starter_fields(data))))
+    if size is None:
+        return windows
+    frames = {name: window for name, window in windows.items() if data.fields[window.field].is_picture}
+    if not frames:
+        warnings.warn("--size changes nothing, as none of these fields holds frames.", DataWarning, stacklevel=2)
+    size = None if isinstance(size, str) else size
+    return windows | {name: Window(window.field, window.offsets, size=size) for name, window in frames.items()}
+
+
+def complete_samples(data: View, wanted: Recipe | dict[str, Window]) -> Samples:
+    """Make the samples of those episodes that have all the fields, so that no read fails while it is timed."""
+    windows = wanted.windows if isinstance(wanted, Recipe) else wanted
+    keys = [window.field for window in windows.values() if window.field != STEP]
+    data = with_rewrites(data, keys)
+    whole = whole_episodes(data, keys)
+    if not whole:
+        raise DataError(f"No episode of {data.path} has all of {', '.join(keys)}. Choose others with --field.")
+    if len(whole) < len(data):
+        left_out = counted(len(data) - len(whole), "episode")
+        warnings.warn(f"Left out {left_out} where these fields are incomplete.", DataWarning, stacklevel=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
+        return Samples(data.select(whole), wanted)
+
+
 def measure_speed(
     samples: Samples,
     batch_size: int = 64,
@@ -70,11 +100,11 @@ def measure_speed(
     """Load shuffled batches for about `seconds` after a warm-up. `advance` hears of the timed seconds as they pass."""
     _require_duration(seconds)
     threads = default_threads() if threads is None else threads
-    with closing(_endless(Loader(samples, batch_size, threads=threads))) as batches:
+    with closing(_repeat_epochs(Loader(samples, batch_size, threads=threads))) as batches:
         start = time.perf_counter()
         first = next(batches)
         first_batch_seconds = time.perf_counter() - start
-        sample_bytes = sum(getattr(values, "nbytes", 0) for values in first.values()) / _size(first)
+        sample_bytes = sum(getattr(values, "nbytes", 0) for values in first.values()) / _batch_length(first)
         del first  # or its memory could not be reused
         _load_for(batches, seconds * _WARM_UP_SHARE)
         count, elapsed = _load_for(batches, seconds, advance)
@@ -91,7 +121,7 @@ def measure_stages(samples: Samples, batch_size: int = 64, seconds: float = 1.0)
     _require_duration(seconds)
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         return {}
-    with closing(_endless(Loader(samples, batch_size, threads=0))) as batches, _watched() as spent:
+    with closing(_repeat_epochs(Loader(samples, batch_size, threads=0))) as batches, _profile() as spent:
         count, _ = _load_for(batches, seconds)
     return {stage: total / count for stage, total in spent.items()}
 
@@ -101,22 +131,22 @@ def _require_duration(seconds: float) -> None:
         raise ValueError(f"seconds must be a positive number, not {seconds!r}.")
 
 
-def _endless(loader: Loader) -> Generator[Batch, None, None]:
+def _repeat_epochs(loader: Loader) -> Generator[Batch, None, None]:
     while True:
         yield from loader
 
 
-def _size(batch: Batch) -> int:
+def _batch_length(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
 def _load_for(
     batches: Iterator[Batch], seconds: float, advance: Callable[[float], None] = lambda seconds: None
 ) -> tuple[int, float]:
-    """How many samples came, and in how many seconds."""
+    """Load batches for `seconds`, and return how many samples came and how long it really took."""
     start, count, elapsed, reported = time.perf_counter(), 0, 0.0, 0.0
     while elapsed < seconds:
-        count += _size(next(batches))
+        count += _batch_length(next(batches))
         elapsed = time.perf_counter() - start
         if elapsed - reported > 0.1:  # drawing progress can cost more than a batch
             advance(elapsed - reported)
@@ -125,11 +155,11 @@ def _load_for(
 
 
 @contextmanager
-def _watched() -> Iterator[dict[str, float]]:
-    """The seconds that the main thread spends in each stage.
+def _profile() -> Iterator[dict[str, float]]:
+    """Add up the seconds that the main thread spends in each stage, by sampling it on a timer signal.
 
-    Timers in the loader would slow every user's training, and a watching thread would get its turn mostly in the
-    calls that release the GIL. A signal is handled in the very function that it interrupts.
+    Timers in the loader would slow every user's training, and a watching thread would get its turn mostly in the calls
+    that release the GIL. A signal is handled in the very function that it interrupts.
     """
     spent, before = dict.fromkeys(STAGES, 0.0), time.perf_counter()
 
@@ -197,7 +227,7 @@ def try_pack(
             repeated = packed.select(list(range(len(packed))) * min(total // steps, _MOST_REPEATS))
             speed = measure_speed(Samples(repeated, recipe), in_place.batch_size, in_place.threads, seconds, advance)
         finally:
-            _forget(Path(scratch))
+            _clear_cache_below(Path(scratch))
     gain = speed.samples_per_second / in_place.samples_per_second
     return PackTrial(speed.samples_per_second, gain, steps, fields, size, step_bytes)
 
@@ -211,7 +241,7 @@ def _frame_windows(samples: Samples) -> list[Window]:
 
 
 def _pack_size(samples: Samples) -> tuple[int, int] | None:
-    """A pack has one size for all frames. Windows that differ get the same values only from the stored sizes."""
+    """Choose the one size of a pack's frames. If the windows differ in size, only the stored sizes serve them all."""
     frames = _frame_windows(samples)
     sizes = {window.size or reader_of(samples).data.fields[window.field].shape[:2] for window in frames}
     return next((window.size for window in frames if window.size), None) if len(sizes) == 1 else None
@@ -222,14 +252,14 @@ def _step_bytes(data: View, key: str, size: tuple[int, int] | None) -> int:
     return (replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field).nbytes
 
 
-def _forget(folder: Path) -> None:
+def _clear_cache_below(folder: Path) -> None:
     for cached in cached_datasets():
         if cached.is_below(folder):
             cached.clear()
 
 
 def _head(data: View, keys: Sequence[str], steps: int) -> View:
-    """The first `steps` of these fields. It may end inside an episode, since one alone can be hours of video."""
+    """Take the first `steps` of these fields. That may end inside an episode, since one can be hours of video."""
     starts = starts_of(data.lengths)
     starts = np.append(starts[starts < steps], steps)
     episodes, whole = data.episodes[: len(starts) - 1], data.source

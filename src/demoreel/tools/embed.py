@@ -26,8 +26,8 @@ _ON_DEVICE = ("_model", "_mean", "_std")
 _LOCAL = "local-dir:"
 
 
-class FunctionEncoder:
-    """Calls are made one at a time, so the function need not be thread-safe."""
+class _FunctionEncoder:
+    """Encodes with the caller's function. Calls are made one at a time, so it need not be thread-safe."""
 
     wants_gpu = True  # for all that is known
 
@@ -52,12 +52,12 @@ class FunctionEncoder:
             return features.astype(np.float32)
 
 
-def behaviour(encoder: FunctionEncoder, frames: list[np.ndarray]) -> str:
-    """A function's name says nothing of its weights, so it is told from others by what it returns."""
+def _fingerprint(encoder: _FunctionEncoder, frames: list[np.ndarray]) -> str:
+    """Identify a function by what it returns, since its name says nothing of its weights."""
     return hashlib.sha256(b"".join(encoder(batch).tobytes() for batch in frames)).hexdigest()[:32]
 
 
-def probe_frames(field: Field) -> np.ndarray:
+def _probe_frames(field: Field) -> np.ndarray:
     """Two frames that are the same on every run: a fine pattern, and a ramp from dark to bright."""
     count = int(np.prod(field.shape))
     places = np.arange(count, dtype=np.uint64)
@@ -65,8 +65,8 @@ def probe_frames(field: Field) -> np.ndarray:
     return (levels / 255 if field.dtype.kind == "f" else levels).astype(field.dtype).reshape(2, *field.shape)
 
 
-class TimmEncoder:
-    """The model's pooled features, of whole frames that are normalized as its training data was."""
+class _TimmEncoder:
+    """Gives a timm model's pooled features, of whole frames that are normalized as its training data was."""
 
     def __init__(self, name: str, size: tuple[int, int] | None, batch_size: int, device: str | None) -> None:
         with needing_extra("embed", f"The encoder {name!r}"):
@@ -91,7 +91,7 @@ class TimmEncoder:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """With its weights, so that no other machine downloads them. Each chooses a device of its own."""
+        """Include the weights, so that no other machine downloads them. Each chooses a device of its own."""
         return vars(self) | {name: copy.deepcopy(getattr(self, name)).cpu() for name in _ON_DEVICE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -189,11 +189,11 @@ def embed(
         if encoder.startswith(_LOCAL):  # unlike a published model's, these weights can change under their name
             settings["weights"] = files_digest(Path(encoder.removeprefix(_LOCAL)))
         # Loaded only if there is work to do.
-        treat = partial(_by_timm, cache(partial(TimmEncoder, encoder, size, batch_size, device)))
+        treat = partial(_by_timm, cache(partial(_TimmEncoder, encoder, size, batch_size, device)))
     else:
-        function = FunctionEncoder(encoder, batch_size)
+        function = _FunctionEncoder(encoder, batch_size)
         function.description["size"] = size
-        settings["encoder"] = behaviour(function, [probe_frames(_at_size(one, size)) for one in cameras.values()])
+        settings["encoder"] = _fingerprint(function, [_probe_frames(_at_size(one, size)) for one in cameras.values()])
         treat = partial(_as_features, function)
     job = PackJob(
         origin, settings, lambda lossless: treat(lossless) if lossless.key in cameras else lossless, overwrite
@@ -221,11 +221,11 @@ def _at_size(field: Field, size: tuple[int, int] | None) -> Field:
     return field if size is None else replace(field, shape=(*size, *field.shape[2:]))
 
 
-def _by_timm(load: Callable[[], TimmEncoder], camera: Treatment) -> Treatment:
+def _by_timm(load: Callable[[], _TimmEncoder], camera: Treatment) -> Treatment:
     model = load()
     return _as_features(model, replace(camera, stored=_at_size(camera.stored, model.size), size=model.size))
 
 
 def _as_features(encoder: Encoder, camera: Treatment) -> Treatment:
-    features = encoder(probe_frames(camera.stored))
+    features = encoder(_probe_frames(camera.stored))
     return replace(camera, stored=Field(features.shape[1:], features.dtype), encoder=encoder)

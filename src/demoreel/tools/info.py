@@ -1,4 +1,4 @@
-"""What a dataset is, without reading its frames."""
+"""Summarize what a dataset is, without reading its frames."""
 
 from collections import Counter
 from contextlib import suppress
@@ -68,11 +68,11 @@ class Info:
     assumed: list[str]
 
 
-def describe(data: View) -> Info:
+def summarize(data: View) -> Info:
     if (declared := data.declared) is not None:
         # If the first episode is lost, all have been indexed to make sure.
         with suppress(*UNREADABLE):
-            return _as_declared(declared, describe(data.first()))
+            return _as_declared(declared, summarize(data.first()))
     source, lengths = data.source, data.lengths
     revision, commit = revision_of(data.path) or (None, None)
     return Info(
@@ -83,14 +83,14 @@ def describe(data: View) -> Info:
         variant=source.variant,
         episodes=len(data),
         steps=int(lengths.sum()),
-        lengths=_spread(lengths),
+        lengths=_length_range(lengths),
         fps=data.fps,
         recorder=source.meaning.recorder,
         roles=data.roles,
         meaning=_facts(source if is_remote(data.path) else with_evidence(data)),  # which would fetch every action
         splits={name: int(np.isin(data.episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
-        tasks=_counted(first_tasks(data)),
+        tasks=_count_tasks(first_tasks(data)),
         missing=list(source.missing),
         unread=dict(source.unread),
         assumed=list(source.notes),
@@ -102,15 +102,15 @@ def _as_declared(catalog: Catalog, first: Info) -> Info:
         first,
         episodes=len(catalog.ids),
         steps=None if catalog.lengths is None else int(catalog.lengths.sum()),
-        lengths=None if catalog.lengths is None else _spread(catalog.lengths),
+        lengths=None if catalog.lengths is None else _length_range(catalog.lengths),
         splits={name: len(members) for name, members in catalog.splits.items()},
-        tasks=_counted(catalog.tasks or []),
+        tasks=_count_tasks(catalog.tasks or []),
         assumed=[_NOT_INDEXED, *first.assumed],
     )
 
 
 def _facts(source: Source) -> list[FactInfo]:
-    """What is known of the meaning, but for the names of dimensions, which the fields have."""
+    """List what is known of the meaning, apart from the names of dimensions, which the fields have."""
     stated, origins = description_of(source).to_json(), source.meaning.origins
     stated.pop("names", None)
     stated["channel_order"] = dict(source.meaning.channel_order)  # a description leaves out those that are mixed
@@ -122,11 +122,11 @@ def _facts(source: Source) -> list[FactInfo]:
     ]
 
 
-def _spread(lengths: np.ndarray) -> Lengths | None:
+def _length_range(lengths: np.ndarray) -> Lengths | None:
     return Lengths(int(lengths.min()), float(np.median(lengths)), int(lengths.max())) if len(lengths) else None
 
 
-def _counted(tasks: list[str]) -> dict[str, int]:
+def _count_tasks(tasks: list[str]) -> dict[str, int]:
     return dict(Counter(filter(None, tasks)).most_common())
 
 

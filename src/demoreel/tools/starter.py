@@ -1,4 +1,4 @@
-"""What to train on at first, by the dataset's roles, as windows and as code to paste."""
+"""Suggest what to train on at first, by the dataset's roles, as windows and as code to paste."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,8 @@ from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.sampling.window import Window
 
-HISTORY = (-1, 0)
-CHUNK = range(8)
+_HISTORY = (-1, 0)
+_CHUNK = range(8)
 _FRAME_SIZE = (224, 224)
 _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
@@ -24,7 +24,7 @@ _STORAGE_WORDS = ("rgb", "colors", "compressed", "data", "vector", "position")
 
 
 def starter_fields(data: View) -> list[str]:
-    """The cameras, the state and the action, leaving out any that would leave no episode whole.
+    """Choose the cameras, the state and the action, but none that would leave no episode complete.
 
     A dataset with none of these gives one field, so that there is something to load.
     """
@@ -41,26 +41,26 @@ def starter_fields(data: View) -> list[str]:
 
 
 def starter_windows(data: View, keys: Sequence[str]) -> dict[str, Window]:
-    """A chunk of each action, a short history of each camera with large frames resized, and one step of the rest."""
+    """Take a chunk of each action, a short history of each camera, and one step of the rest."""
     roles = data.roles
     names = [key if key in roles.action else "state" if (key,) == roles.state else _short_name(key) for key in keys]
     windows = {}
     for key, name in zip(keys, names, strict=True):
         field = data.fields[key]
         if field.is_picture:
-            window = Window(key, HISTORY, size=_FRAME_SIZE if max(field.shape[:2]) > _RESIZED_PAST else None)
+            window = Window(key, _HISTORY, size=_FRAME_SIZE if max(field.shape[:2]) > _RESIZED_PAST else None)
         else:
-            window = Window(key, CHUNK if key in roles.action else 0)
+            window = Window(key, _CHUNK if key in roles.action else 0)
         windows[name if names.count(name) == 1 else key] = window
     if data.source.meaning.action_is_next_state:
         for key in (key for key in roles.state if key in keys):
             name = "action" if len(roles.state) == 1 else f"action/{key}"
-            windows[name] = Window(key, range(CHUNK.start + 1, CHUNK.stop + 1))
+            windows[name] = Window(key, range(_CHUNK.start + 1, _CHUNK.stop + 1))
     return windows
 
 
-def open_questions(data: View) -> list[str]:
-    """A question for the action and for the state, where it is not known and some field could be it."""
+def _open_questions(data: View) -> list[str]:
+    """Ask which fields are the action and the state, where that is not known and some field could be it."""
     roles = data.roles
     taken = {*roles.action, *roles.state, data.source.time_key}
     numbers = [key for key, field in data.fields.items() if field.kind == "numeric" and len(field.shape) <= 1]
@@ -86,7 +86,7 @@ def whole_episodes(data: View, keys: Iterable[str]) -> list[int]:
 def starter_code(
     data: View, path: str, options: Mapping[str, Any], with_task: bool = False, description: str | None = None
 ) -> str:
-    """Python that opens `path` with `options` and the file `description`, as gave `data`, and loads a batch from it."""
+    """Write Python that opens the dataset as `data` was opened, and loads a batch from it."""
     options = {keyword: value for keyword, value in options.items() if keyword != "checksums"}
     splits = (data.declared or data.source).splits
     if "split" not in options and 0 < len(training := splits.get("train", ())) < len(data):
@@ -97,9 +97,9 @@ def starter_code(
     arguments = [_quoted(path), *(f"{keyword}={_quoted(value)}" for keyword, value in options.items())]
     described = "" if description is None else f".describe({_quoted(description)})"
     lines = ["import demoreel as dr", "", f"data = dr.open({', '.join(arguments)}){described}"]
-    lines += [*(f"# {question}" for question in open_questions(data)), *_selection(data, keys)]
+    lines += [*(f"# {question}" for question in _open_questions(data)), *_selection(data, keys)]
     lines.append("samples = dr.Samples(data, {")
-    lines += [f"    {_quoted(name)}: {window_code(window)}," for name, window in starter_windows(data, keys).items()]
+    lines += [f"    {_quoted(name)}: {_window_code(window)}," for name, window in starter_windows(data, keys).items()]
     if _VIDEO_DEMO in data.fields:
         lines.append(f"}}, anchors=dr.Anchors(where={{{_quoted(_VIDEO_DEMO)}: False}}))  # not the conditioning video")
     else:
@@ -107,10 +107,10 @@ def starter_code(
     return "\n".join([*lines, "batch = next(iter(dr.Loader(samples, batch_size=64)))"])
 
 
-def window_code(window: Window) -> str:
+def _window_code(window: Window) -> str:
     arguments = [_quoted(window.field)]
     if isinstance(offsets := window.offsets, tuple):
-        is_chunk = len(offsets) > len(HISTORY) and offsets == tuple(range(offsets[0], offsets[-1] + 1))
+        is_chunk = len(offsets) > len(_HISTORY) and offsets == tuple(range(offsets[0], offsets[-1] + 1))
         bounds = f"{offsets[0]}, " * bool(offsets[0]) + str(offsets[-1] + 1)
         arguments.append(f"offsets={f'range({bounds})' if is_chunk else list(offsets)}")
     if window.size is not None:
@@ -135,6 +135,6 @@ def _short_name(key: str) -> str:
 
 
 def _quoted(value: object) -> str:
-    """As `repr`, but in the double quotes that formatters prefer."""
+    """Write a literal as `repr` does, but in the double quotes that formatters prefer."""
     literal = repr(value)
     return f'"{literal[1:-1]}"' if literal.startswith("'") and '"' not in literal else literal

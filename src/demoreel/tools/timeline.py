@@ -1,7 +1,4 @@
-"""The steps at which watched fields change, with the runs between them folded.
-
-Choose what a timeline watches.
-"""
+"""Find the steps at which an episode's values change, and fold the runs of equal steps between them."""
 
 import re
 from collections.abc import Sequence
@@ -51,7 +48,7 @@ class Timeline:
     notes: list[str]
 
 
-class Track(NamedTuple):
+class _Track(NamedTuple):
     """One watched value over an episode. `values` means nothing where `absent` is true."""
 
     values: np.ndarray
@@ -59,7 +56,7 @@ class Track(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Watch:
+class _Watch:
     """A field, or one element of it. Where a step lacks the first of `keys`, the next is read."""
 
     label: str
@@ -68,15 +65,15 @@ class Watch:
     above: float | None = None  # watch only whether the value is over this
     is_opening: bool = False  # of a gripper, which is worth watching even if it moves smoothly
 
-    def track(self, episode: EpisodeView) -> Track:
-        values, absent = _read(episode, self.keys[0])
+    def track(self, episode: EpisodeView) -> _Track:
+        values, absent = _read_track(episode, self.keys[0])
         for key in self.keys[1:]:
-            other = _read(episode, key)
+            other = _read_track(episode, key)
             values = values.astype(np.result_type(values, other.values))
             values[absent] = other.values[absent]
             absent = absent & other.absent
         values = values if self.element is None else values[:, self.element]
-        return Track(values if self.above is None else values > self.above, absent)
+        return _Track(values if self.above is None else values > self.above, absent)
 
 
 def timeline(
@@ -100,9 +97,9 @@ def timeline(
         raise ValueError(f"The tolerance must be 0 or more, not {tolerance}.")
     if window < 0:
         raise ValueError(f"The window must be 0 or more steps, not {window}.")
-    chosen = _chosen(data, episodes)
+    chosen = _choose_episodes(data, episodes)
     data = chosen if data.declared else data  # the other episodes are not indexed just to choose fields
-    watches = [asked_for(data, text) for text in dict.fromkeys(fields)] or by_default(data)
+    watches = [_parse_watch(data, text) for text in dict.fromkeys(fields)] or _default_watches(data)
     unfolded = range(0) if around is None else range(around - window, around + window + 1)
     folded = []
     for episode in chosen:
@@ -113,7 +110,7 @@ def timeline(
     return Timeline([watch.label for watch in watches], folded, notes)
 
 
-def _chosen(data: View, wanted: Sequence[str]) -> View:
+def _choose_episodes(data: View, wanted: Sequence[str]) -> View:
     ids, positions = data.ids, []
     for name in wanted:
         if not (found := named(name, ids)):
@@ -126,7 +123,7 @@ def _step_numbers(episode: EpisodeView) -> list[int]:
     return episode[STEP_NUMBER][:].reshape(-1).tolist() if STEP_NUMBER in episode else list(range(len(episode)))
 
 
-def _runs(tracks: dict[str, Track], numbers: list[int], tolerance: float, unfolded: range) -> list[Run]:
+def _runs(tracks: dict[str, _Track], numbers: list[int], tolerance: float, unfolded: range) -> list[Run]:
     changes = _changes(tracks, tolerance)
     starts = sorted({*changes, *(position for position, number in enumerate(numbers) if number in unfolded)})
     return [
@@ -142,8 +139,8 @@ def _runs(tracks: dict[str, Track], numbers: list[int], tolerance: float, unfold
     ]
 
 
-def _changes(tracks: dict[str, Track], tolerance: float) -> dict[int, list[str]]:
-    """The labels that change at each position. Comparing with the start of the run lets a slow drift show."""
+def _changes(tracks: dict[str, _Track], tolerance: float) -> dict[int, list[str]]:
+    """Map each position to the labels that change there. Comparing with the run's start lets a slow drift show."""
     from_previous = {label: _differs(track, slice(1, None), slice(-1), 0) for label, track in tracks.items()}
     changes, start = {0: list(tracks)}, 0
     for position in (np.flatnonzero(np.logical_or.reduce(list(from_previous.values()))) + 1).tolist():
@@ -157,24 +154,24 @@ def _changes(tracks: dict[str, Track], tolerance: float) -> dict[int, list[str]]
     return changes
 
 
-def _differs(track: Track, now: slice, then: slice, tolerance: float) -> np.ndarray:
+def _differs(track: _Track, now: slice, then: slice, tolerance: float) -> np.ndarray:
     values, absent = track
-    return (absent[now] != absent[then]) | (~absent[now] & changed(values[now], values[then], tolerance))
+    return (absent[now] != absent[then]) | (~absent[now] & _rows_differ(values[now], values[then], tolerance))
 
 
-def _read(episode: EpisodeView, key: str) -> Track:
-    """Absent rows are never read: a flag or a text has no NaN, so reading it would raise."""
+def _read_track(episode: EpisodeView, key: str) -> _Track:
+    """Read a field. Absent rows are skipped: a flag or a text has no NaN, so reading one would raise."""
     column, steps = episode.source.column(key), np.arange(len(episode))
     absent = column.absent(column.starts[episode.number] + steps)
     if absent is None:
-        return Track(episode[key][: len(episode)], np.zeros(len(episode), bool))
+        return _Track(episode[key][: len(episode)], np.zeros(len(episode), bool))
     values = np.zeros((len(episode), *column.field.shape), column.field.dtype)
     values[~absent] = episode[key][steps[~absent]]
-    return Track(values, absent)
+    return _Track(values, absent)
 
 
-def asked_for(data: View, text: str) -> Watch:
-    """From a key, the last part of one, or `key[element]` with the element's position or name."""
+def _parse_watch(data: View, text: str) -> _Watch:
+    """Read a key, the last part of one, or `key[element]` with the element's position or name."""
     match = None if text in data.fields else _ELEMENT.fullmatch(text)
     key = match[1] if match else text
     if len(longer := [other for other in data.fields if other.endswith(f"/{key}")]) == 1 and key not in data.fields:
@@ -183,8 +180,8 @@ def asked_for(data: View, text: str) -> Watch:
     if field.is_picture:
         raise ValueError(f"{key!r} holds frames, which a timeline cannot show. Choose a field of numbers or text.")
     if not match:
-        return Watch(key, (key,))
-    return Watch(f"{key}[{match[2]}]", (key,), _element(key, field, match[2]))
+        return _Watch(key, (key,))
+    return _Watch(f"{key}[{match[2]}]", (key,), _element(key, field, match[2]))
 
 
 def _element(key: str, field: Field, text: str) -> int:
@@ -197,8 +194,8 @@ def _element(key: str, field: Field, text: str) -> int:
     return int(text)
 
 
-def by_default(data: View) -> list[Watch]:
-    """RoboMME's four fields if any is there, and otherwise the discrete ones."""
+def _default_watches(data: View) -> list[_Watch]:
+    """Choose RoboMME's four fields if any is there, and otherwise the discrete ones."""
     if watches := [watch for key in _ROBOMME if (watch := _in_either_place(data, key))]:
         return watches
     episodes = [data[position] for position in range(0, len(data), 1 + len(data) // _EPISODES_TRIED)]
@@ -213,16 +210,16 @@ def by_default(data: View) -> list[Watch]:
     )
 
 
-def _in_either_place(data: View, key: str) -> Watch | None:
-    """Some recordings keep these directly under the timestep, throughout or in some of their steps."""
+def _in_either_place(data: View, key: str) -> _Watch | None:
+    """Watch one of RoboMME's fields, which some recordings keep directly under the timestep."""
     keys = [place for place in (key, key.rpartition("/")[2]) if place in data.fields]
     forms = {(data.fields[place].shape, data.fields[place].kind) for place in keys}
     if len(forms) > 1:
         raise DataError(f"{data.path} stores {keys[0]!r} and {keys[1]!r} in different forms. Choose one with --field.")
-    return Watch(keys[0], tuple(keys)) if keys else None
+    return _Watch(keys[0], tuple(keys)) if keys else None
 
 
-def _candidates(key: str, field: Field, is_action: bool) -> list[Watch]:
+def _candidates(key: str, field: Field, is_action: bool) -> list[_Watch]:
     if not is_small(field):
         return []
     known = dict(enumerate(field.dimensions or ()))
@@ -236,18 +233,18 @@ def _candidates(key: str, field: Field, is_action: bool) -> list[Watch]:
         return is_gripper(name, at) and not is_speed
 
     if field.dtype.kind in "bO" or field.shape in ((), (1,)) or Hint.GRIPPER.search(key):
-        return [Watch(key, (key,), is_opening=is_opening(key, 0))]
+        return [_Watch(key, (key,), is_opening=is_opening(key, 0))]
     if len(field.shape) != 1 or not field.shape[0]:
         return []
     names = field.names or tuple(map(str, range(field.shape[0])))
     grippers = [(f"{key}[{name}]", at) for at, name in enumerate(names) if is_gripper(name, at)]
     if not grippers and (is_action or Hint.ACTION.search(key)):  # by custom, the gripper comes last
         grippers = [(f"{key}[{field.shape[0] - 1}]", field.shape[0] - 1)]
-    return [Watch(label, (key,), at, is_opening=is_opening(label, at)) for label, at in grippers]
+    return [_Watch(label, (key,), at, is_opening=is_opening(label, at)) for label, at in grippers]
 
 
-def _discrete(watch: Watch, episodes: list[EpisodeView]) -> Watch | None:
-    """The watch if it is discrete. A gripper that moves smoothly is watched for which half of its range it is in."""
+def _discrete(watch: _Watch, episodes: list[EpisodeView]) -> _Watch | None:
+    """Keep a watch if it is discrete. A gripper that moves smoothly is watched for which half of its range it is in."""
     try:
         tracks = [values[~absent] for values, absent in map(watch.track, episodes)]
     except DamageError:  # partly there, which opening it has warned of; asking for the field says why
@@ -268,7 +265,7 @@ def _discrete(watch: Watch, episodes: list[EpisodeView]) -> Watch | None:
 
 
 def _is_discrete(tracks: list[np.ndarray]) -> bool:
-    """Flags always are. Text must mostly stay as it is. Numbers must also have few states, and move between them."""
+    """Whether values are flags, text that mostly stays as it is, or steady numbers that move among a few states."""
     kind = tracks[0].dtype.kind
     if kind == "b":
         return True
@@ -286,10 +283,10 @@ def _is_steady(tracks: list[np.ndarray]) -> bool:
 
 
 def _count_changes(tracks: list[np.ndarray]) -> int:
-    return sum(int(changed(values[1:], values[:-1]).sum()) for values in tracks)
+    return sum(int(_rows_differ(values[1:], values[:-1]).sum()) for values in tracks)
 
 
-def changed(values: np.ndarray, before: np.ndarray, tolerance: float = 0) -> np.ndarray:
+def _rows_differ(values: np.ndarray, before: np.ndarray, tolerance: float = 0) -> np.ndarray:
     """Which rows differ in any element. NaN equals NaN, and `tolerance` applies to numbers alone."""
     differs = values != before
     if values.dtype.kind in "fc":

@@ -1,9 +1,7 @@
 """Describe a path's raw structure, with previews of its values and its repeats folded.
 
-HDF5 files are shown as they are stored, and any other format through its episodes and fields.
-
-What a tree is made of, and which siblings count as repeats of each other. How the siblings that a tree folds differ
-from the one it shows: in names, shapes and dtypes, but not in values.
+HDF5 files are shown as they are stored, and any other format through its episodes and fields. The folded siblings can
+be compared with the one shown: in names, shapes and dtypes, but not in values.
 """
 
 import os
@@ -35,7 +33,7 @@ _EPISODE_STEM = re.compile(r"((episode|ep|demo|traj|trajectory|scene|run|trial|r
 # Other numbered names, such as `camera_0` and `camera_1`, are different things, unless there are many.
 _MANY = 17
 _EXAMPLES = 5
-NodePath = tuple[str, ...]
+_NodePath = tuple[str, ...]
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
 
@@ -67,48 +65,13 @@ class Node:
 
 
 @dataclass
-class Family:
+class _Family:
     """Siblings that repeat one thing, or else a single member."""
 
     pattern: str
     names: list[str]
     of: Literal["episodes", "steps", "other", None] = None
     duplicates: list[str] = field(default_factory=list)
-
-
-def families(group: Item) -> list[Family]:
-    return [Family("episode", group.members(), "episodes")] if group.holds_episodes else gathered(group.members())
-
-
-def gathered(names: list[str]) -> list[Family]:
-    """Siblings in natural order, with repeats together."""
-    found: dict[str, Family] = {}
-    singles, duplicates = [], []
-    for name in sorted(names, key=natural_key):
-        if match := _DUPLICATE.fullmatch(name):
-            duplicates.append((f"{match[1]}N", name))
-        elif match := _NUMBERED.fullmatch(name):
-            pattern = f"{match[1]}N{match[2] or ''}"
-            if pattern not in found:
-                found[pattern] = _family(pattern, match[1])
-            found[pattern].names.append(name)
-        else:
-            singles.append(name)
-    for pattern, name in duplicates:
-        (found[pattern].duplicates if pattern in found else singles).append(name)
-    repeated = []
-    for family in found.values():
-        if family.of != "other" or len(family.names) >= _MANY:
-            repeated.append(family)
-        else:
-            singles += family.names
-    return sorted(repeated + [Family(name, [name]) for name in singles], key=lambda one: natural_key(one.names[0]))
-
-
-def _family(pattern: str, stem: str) -> Family:
-    if _STEP_STEM.fullmatch(stem):
-        return Family(pattern, [], "steps")
-    return Family(pattern, [], "episodes" if _EPISODE_STEM.fullmatch(stem) else "other")
 
 
 @dataclass
@@ -120,7 +83,109 @@ class Difference:
     likewise: list[str] = field(default_factory=list)  # other paths whose lengths differ in just the same way
 
 
-class Comparison:
+@dataclass(frozen=True)
+class Tree:
+    root: Node
+    differences: list[Difference] | None  # None unless they were asked for
+
+
+def tree(
+    path: str | os.PathLike[str],
+    *,
+    episode: str | None = None,
+    step: int | None = None,
+    depth: int | None = None,
+    unfold: bool = False,
+    compare: bool = False,
+    open_options: dict[str, Any] | None = None,
+    description: str | None = None,
+) -> Tree:
+    """Describe any HDF5 file, or a dataset of any format.
+
+    Args:
+        episode: The name or number of the episode to show. With none, the first.
+        step: The number of the step to show. With none, the first.
+        depth: How many levels to list below the root.
+        unfold: Show every repeat, except where `episode` or `step` chooses one.
+        compare: Also visit the folded siblings, to find how their structure differs from that of the one shown.
+    """
+    if depth is not None and depth < 0:
+        raise ValueError(f"The depth cannot be negative, and {depth} is.")
+    location = shown(path)
+    with _root_item(location, step, open_options or {}, description) as item:
+        builder = _Builder({"episodes": episode, "steps": step}, depth, unfold)
+        root = builder.node(item, location, (), in_episode=False)
+        builder.require_choices_used(location)
+        if not compare:
+            return Tree(root, None)
+        comparison = _Comparison()
+        comparison.below(root, item)
+        return Tree(root, comparison.differences())
+
+
+class _Builder:
+    def __init__(self, choices: dict[str, str | int | None], depth: int | None, unfold: bool) -> None:
+        self._choices = {level: wanted for level, wanted in choices.items() if wanted is not None}
+        self._depth, self._unfold = depth, unfold
+        self._shown_at: dict[object, str] = {}
+        self._used: set[str] = set()
+        self._offered: dict[str, list[str]] = {}
+
+    def node(self, item: Item, name: str, path: tuple[str, ...], in_episode: bool) -> Node:
+        node = Node(name, item.kind, item.shape, item.dtype, item.preview(), item.link, item.problem)
+        if item.identity in self._shown_at:  # which also ends a loop of links
+            node.same_as = self._shown_at[item.identity]
+            return node
+        node.attributes = {key: preview() for key, preview in item.attributes.items()}
+        if item.holds_episodes:
+            self._used.add("steps")  # its fields are previewed at that step
+        if item.kind != "group":
+            return node
+        if len(path) in (self._depth, MAX_DEPTH):
+            node.unlisted = len(item.members())
+            if len(path) != self._depth:
+                node.problem = f"nested past the limit of {MAX_DEPTH} levels"
+            return node
+        if item.identity is not None:
+            self._shown_at[item.identity] = "/" + "/".join(path)
+        for family in _families(item):
+            node.children += self._nodes(item, family, path, in_episode)
+        return node
+
+    def require_choices_used(self, where: str) -> None:
+        for level, wanted in self._choices.items():
+            if level not in self._used and (level in self._offered or self._depth is None):
+                known = f"Its {level} are {listing(self._offered[level])}." if level in self._offered else ""
+                raise UnknownNameError(
+                    f"{where} has no {level[:-1]} {wanted!r} to show. {known or f'It stores no numbered {level}.'}"
+                )
+
+    def _nodes(self, group: Item, family: _Family, path: tuple[str, ...], in_episode: bool) -> list[Node]:
+        level = family.of
+        if level in ("episodes", "other") and in_episode:
+            level = "steps" if family.pattern == "N" else "other"
+        elif level == "other":
+            level = "episodes"
+        in_episode = in_episode or level == "episodes"
+        chosen = self._chosen(level or "", family.names)
+        names = [*family.names, *family.duplicates] if self._unfold and chosen is None else [chosen or family.names[0]]
+        nodes = [self.node(group.member(name), name, (*path, name), in_episode) for name in names]
+        if len(names) < len(family.names) + len(family.duplicates):
+            first, last = family.names[0], family.names[-1]
+            nodes[0].repeats = Repeats(family.pattern, len(family.names), first, last, family.duplicates)
+        return nodes
+
+    def _chosen(self, level: str, names: list[str]) -> str | None:
+        if level not in self._choices:
+            return None
+        self._offered.setdefault(level, names)
+        if not (positions := named(self._choices[level], names)):
+            return None
+        self._used.add(level)
+        return names[positions[0]]
+
+
+class _Comparison:
     """Walks each sibling beside the tree that is shown, which keeps it from following a loop of links."""
 
     def __init__(self) -> None:
@@ -140,15 +205,15 @@ class Comparison:
             first.what = f"{key[1]} {span}, not {length:,}"
         return list(self._found.values())
 
-    def below(self, shown: Node, group: Item, pattern: NodePath = (), path: NodePath = ()) -> None:
+    def below(self, shown: Node, group: Item, pattern: _NodePath = (), path: _NodePath = ()) -> None:
         if shown.same_as or shown.unlisted:
             return
         expected = {child.name: child for child in shown.children}
         # A lone episode or step is not folded, but still stands for those of another parent.
-        patterns = {family.pattern: expected[family.names[0]] for family in gathered(list(expected))}
+        patterns = {family.pattern: expected[family.names[0]] for family in _group_siblings(list(expected))}
         patterns |= {child.repeats.pattern: child for child in shown.children if child.repeats}
         unmatched = set(expected)
-        for family in families(group):
+        for family in _families(group):
             stand_in = patterns.get(family.pattern) or next((expected[n] for n in family.names if n in expected), None)
             inner = (*pattern, family.pattern)
             if stand_in is None:
@@ -165,7 +230,7 @@ class Comparison:
             repeats = expected[name].repeats
             self._add((*pattern, repeats.pattern if repeats else name), path, "is missing")
 
-    def _compare(self, shown: Node, item: Item, pattern: NodePath, path: NodePath) -> None:
+    def _compare(self, shown: Node, item: Item, pattern: _NodePath, path: _NodePath) -> None:
         if item.kind != shown.kind:
             self._add(pattern, path, f"is {item.problem or f'a {item.kind}'}, not a {shown.kind}")
             return
@@ -180,12 +245,12 @@ class Comparison:
         if item.kind == "group":
             self.below(shown, item, pattern, path)
 
-    def _add_length(self, pattern: NodePath, path: NodePath, what: str, shown: int, found: int) -> None:
+    def _add_length(self, pattern: _NodePath, path: _NodePath, what: str, shown: int, found: int) -> None:
         if found != shown:
             self._add(pattern, path, what)
             self._lengths.setdefault(("/".join(pattern), what), (shown, []))[1].append(found)
 
-    def _add(self, pattern: NodePath, path: NodePath, what: str) -> None:
+    def _add(self, pattern: _NodePath, path: _NodePath, what: str) -> None:
         key = ("/".join(pattern), what)
         difference = self._found.setdefault(key, Difference(*key))
         difference.count += 1
@@ -193,9 +258,46 @@ class Comparison:
             difference.examples.append("/".join(path))
 
 
+def _families(group: Item) -> list[_Family]:
+    return (
+        [_Family("episode", group.members(), "episodes")] if group.holds_episodes else _group_siblings(group.members())
+    )
+
+
+def _group_siblings(names: list[str]) -> list[_Family]:
+    """Put siblings in natural order, and gather those that repeat one thing."""
+    found: dict[str, _Family] = {}
+    singles, duplicates = [], []
+    for name in sorted(names, key=natural_key):
+        if match := _DUPLICATE.fullmatch(name):
+            duplicates.append((f"{match[1]}N", name))
+        elif match := _NUMBERED.fullmatch(name):
+            pattern = f"{match[1]}N{match[2] or ''}"
+            if pattern not in found:
+                found[pattern] = _new_family(pattern, match[1])
+            found[pattern].names.append(name)
+        else:
+            singles.append(name)
+    for pattern, name in duplicates:
+        (found[pattern].duplicates if pattern in found else singles).append(name)
+    repeated = []
+    for family in found.values():
+        if family.of != "other" or len(family.names) >= _MANY:
+            repeated.append(family)
+        else:
+            singles += family.names
+    return sorted(repeated + [_Family(name, [name]) for name in singles], key=lambda one: natural_key(one.names[0]))
+
+
+def _new_family(pattern: str, stem: str) -> _Family:
+    if _STEP_STEM.fullmatch(stem):
+        return _Family(pattern, [], "steps")
+    return _Family(pattern, [], "episodes" if _EPISODE_STEM.fullmatch(stem) else "other")
+
+
 @contextmanager
-def root_item(location: str, step: int | None, options: Mapping[str, Any], description: str | None) -> Iterator[Item]:
-    """With keywords of `open` or a description, even an HDF5 file is shown as the dataset that they make of it."""
+def _root_item(location: str, step: int | None, options: Mapping[str, Any], description: str | None) -> Iterator[Item]:
+    """Open the top of the tree. With keywords of `open` or a description, even an HDF5 file is shown as a dataset."""
     look_again(location)
     path, may_be_raw = as_path(location), options.keys() <= {"format"} and description is None
     with ExitStack() as open_files:
@@ -277,105 +379,3 @@ def _field_item(episode: "EpisodeView", step: int | None, key: str) -> Item:
 
 def _previews(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: partial(preview, value) for name, value in values.items()}
-
-
-@dataclass(frozen=True)
-class Tree:
-    root: Node
-    differences: list[Difference] | None  # None unless they were asked for
-
-
-def tree(
-    path: str | os.PathLike[str],
-    *,
-    episode: str | None = None,
-    step: int | None = None,
-    depth: int | None = None,
-    unfold: bool = False,
-    compare: bool = False,
-    open_options: dict[str, Any] | None = None,
-    description: str | None = None,
-) -> Tree:
-    """Describe any HDF5 file, or a dataset of any format.
-
-    Args:
-        episode: The name or number of the episode to show. With none, the first.
-        step: The number of the step to show. With none, the first.
-        depth: How many levels to list below the root.
-        unfold: Show every repeat, except where `episode` or `step` chooses one.
-        compare: Also visit the folded siblings, to find how their structure differs from that of the one shown.
-    """
-    if depth is not None and depth < 0:
-        raise ValueError(f"The depth cannot be negative, and {depth} is.")
-    location = shown(path)
-    with root_item(location, step, open_options or {}, description) as item:
-        builder = _Builder({"episodes": episode, "steps": step}, depth, unfold)
-        root = builder.node(item, location, (), in_episode=False)
-        builder.require_choices_used(location)
-        if not compare:
-            return Tree(root, None)
-        comparison = Comparison()
-        comparison.below(root, item)
-        return Tree(root, comparison.differences())
-
-
-class _Builder:
-    def __init__(self, choices: dict[str, str | int | None], depth: int | None, unfold: bool) -> None:
-        self._choices = {level: wanted for level, wanted in choices.items() if wanted is not None}
-        self._depth, self._unfold = depth, unfold
-        self._shown_at: dict[object, str] = {}
-        self._used: set[str] = set()
-        self._offered: dict[str, list[str]] = {}
-
-    def node(self, item: Item, name: str, path: tuple[str, ...], in_episode: bool) -> Node:
-        node = Node(name, item.kind, item.shape, item.dtype, item.preview(), item.link, item.problem)
-        if item.identity in self._shown_at:  # which also ends a loop of links
-            node.same_as = self._shown_at[item.identity]
-            return node
-        node.attributes = {key: preview() for key, preview in item.attributes.items()}
-        if item.holds_episodes:
-            self._used.add("steps")  # its fields are previewed at that step
-        if item.kind != "group":
-            return node
-        if len(path) in (self._depth, MAX_DEPTH):
-            node.unlisted = len(item.members())
-            if len(path) != self._depth:
-                node.problem = f"nested past the limit of {MAX_DEPTH} levels"
-            return node
-        if item.identity is not None:
-            self._shown_at[item.identity] = "/" + "/".join(path)
-        for family in families(item):
-            node.children += self._nodes(item, family, path, in_episode)
-        return node
-
-    def require_choices_used(self, where: str) -> None:
-        for level, wanted in self._choices.items():
-            if level not in self._used and (level in self._offered or self._depth is None):
-                known = f"Its {level} are {listing(self._offered[level])}." if level in self._offered else ""
-                raise UnknownNameError(
-                    f"{where} has no {level[:-1]} {wanted!r} to show. {known or f'It stores no numbered {level}.'}"
-                )
-
-    def _nodes(self, group: Item, family: Family, path: tuple[str, ...], in_episode: bool) -> list[Node]:
-        level = family.of
-        if level in ("episodes", "other") and in_episode:
-            level = "steps" if family.pattern == "N" else "other"
-        elif level == "other":
-            level = "episodes"
-        in_episode = in_episode or level == "episodes"
-        chosen = self._chosen(level or "", family.names)
-        names = [*family.names, *family.duplicates] if self._unfold and chosen is None else [chosen or family.names[0]]
-        nodes = [self.node(group.member(name), name, (*path, name), in_episode) for name in names]
-        if len(names) < len(family.names) + len(family.duplicates):
-            first, last = family.names[0], family.names[-1]
-            nodes[0].repeats = Repeats(family.pattern, len(family.names), first, last, family.duplicates)
-        return nodes
-
-    def _chosen(self, level: str, names: list[str]) -> str | None:
-        if level not in self._choices:
-            return None
-        self._offered.setdefault(level, names)
-        if not (positions := named(self._choices[level], names)):
-            return None
-        self._used.add(level)
-        return names[positions[0]]

@@ -31,7 +31,7 @@ from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe, bound_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
-from demoreel.tools.info import describe, first_tasks
+from demoreel.tools.info import first_tasks, summarize
 from demoreel.tools.sample import Entry, one_sample, starter_sample
 from demoreel.tools.starter import starter_fields
 from demoreel.tools.timeline import Timeline, timeline
@@ -79,7 +79,7 @@ class ViewerState:
 
 def describe_dataset(state: ViewerState) -> dict[str, Any]:
     """Gather what the first page needs, without reading a frame."""
-    data, about = state.data, describe(state.data)
+    data, about = state.data, summarize(state.data)
     return {
         "name": title_of(data.source),
         "about": {**asdict(about), "tasks": len(about.tasks)},

@@ -2,8 +2,7 @@
 
 import shlex
 import time
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,14 +10,13 @@ import typer
 
 from demoreel.cli.arguments import _OPEN_FLAGS, DatasetArgument, JsonFlag, parse_size
 from demoreel.cli.output import jsonable, note, shape_text, show, show_json, show_table
-from demoreel.errors import DataError, DataWarning, byte_size, counted
+from demoreel.errors import DataError, byte_size, counted
 from demoreel.runtime.progress import progress_bar
 from demoreel.storage.locations import Location
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
-    from demoreel.sampling.window import Window
     from demoreel.tools.bench import PackTrial, Speed
 
 _PROFILE_SHARE = 0.3
@@ -49,19 +47,17 @@ def bench(
     Loads two steps of each camera and eight of each action. Says where the time goes and what a pack would gain.
     """
     from demoreel.sampling.recipe import Recipe
-    from demoreel.sampling.samples import Samples
     from demoreel.sampling.window import window_to_json
-    from demoreel.tools.bench import could_gain, measure_speed, measure_stages
+    from demoreel.tools.bench import complete_samples, could_gain, default_windows, measure_speed, measure_stages
 
     if recipe is not None and (fields or size):
         raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
     saved = None if recipe is None else Recipe.load(recipe)
     start = time.perf_counter()
     data = path.open()
-    windows = _windows(data, fields, size) if saved is None else saved.windows
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # of mixed splits, which matter only to training
-        samples = Samples(_whole_part(data, windows), windows if saved is None else saved)
+    new_size = size if size == "stored" else parse_size(size)
+    windows = default_windows(data, fields or (), new_size) if saved is None else dict(saved.windows)
+    samples = complete_samples(data, saved or windows)
     open_seconds = time.perf_counter() - start
     trial_seconds = seconds * _TRIAL_SHARE if could_gain(samples) else 0
     with progress_bar("Loading", seconds * (1 + _PROFILE_SHARE) + trial_seconds) as advance:
@@ -80,35 +76,6 @@ def bench(
         _show_stages(stages)
         if gain is not None:
             _show_gain(gain)
-
-
-def _windows(data: "View", fields: list[str] | None, size: str | None) -> "dict[str, Window]":
-    from demoreel.sampling.window import Window
-    from demoreel.tools.starter import starter_fields, starter_windows
-
-    windows = starter_windows(data, list(dict.fromkeys(fields or starter_fields(data))))
-    if size is not None:
-        new_size = None if size == "stored" else parse_size(size)
-        frames = {name: window for name, window in windows.items() if data.fields[window.field].is_picture}
-        if not frames:
-            note("warning: --size changes nothing, as none of these fields holds frames.")
-        windows |= {name: Window(window.field, window.offsets, size=new_size) for name, window in frames.items()}
-    return windows
-
-
-def _whole_part(data: "View", windows: "Mapping[str, Window]") -> "View":
-    from demoreel.dataset.field import STEP
-    from demoreel.sampling.action_rewrites import with_rewrites
-    from demoreel.tools.starter import whole_episodes
-
-    keys = [window.field for window in windows.values() if window.field != STEP]
-    data = with_rewrites(data, keys)
-    whole = whole_episodes(data, keys)
-    if not whole:
-        raise DataError(f"No episode of {data.path} has all of {', '.join(keys)}. Choose others with --field.")
-    if len(whole) < len(data):
-        note(f"warning: Left out {counted(len(data) - len(whole), 'episode')} where these fields are incomplete.")
-    return data.select(whole)
 
 
 def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable[[float], None]) -> "PackTrial | None":
@@ -138,7 +105,7 @@ def _gain(trial: "PackTrial", path: DatasetArgument, data: "View") -> dict[str, 
 
 
 def _pack_path(source: Location) -> str:
-    """In the working folder, or beside the source if that would be inside it."""
+    """Suggest a place for the pack: in the working folder, or beside the source if that would be inside it."""
     name = f"{source.stem if source.is_file() else source.name}.reel"
     return str(source.parent / name) if Path.cwd().is_relative_to(str(source.resolve())) else name
 

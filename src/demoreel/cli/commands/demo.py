@@ -33,13 +33,13 @@ def demo(
     """
     from demoreel.formats.opening import open
     from demoreel.tools.demo.recording import EPISODES, demo_dataset
-    from demoreel.tools.info import describe
+    from demoreel.tools.info import summarize
     from demoreel.tools.starter import starter_code
 
     with progress_bar("Recording a simulated arm", EPISODES) as advance:
         path = demo_dataset(folder, advance)
     data = open(path)
-    show_info(describe(data))
+    show_info(summarize(data), data.fields)
     _show_episode(data)
     show_code(starter_code(data, str(path), {}, with_task=True))
     _load_batches(open(path, split="train"))

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +12,8 @@ from demoreel.cli.output import jsonable, shape_text, show, show_json, show_tabl
 from demoreel.errors import DataWarning, counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.info import FactInfo, FieldInfo, Info
+    from demoreel.dataset.field import Field
+    from demoreel.tools.info import FactInfo, Info
 
 _MOST_LINES = 8
 _MOST_KEYS = 4
@@ -32,14 +34,14 @@ def info(
     as_json: JsonFlag = False,
 ) -> None:
     """Say what a dataset holds, and how to load it."""
-    from demoreel.tools.info import describe, first_tasks
+    from demoreel.tools.info import first_tasks, summarize
     from demoreel.tools.starter import starter_code
 
     with warnings.catch_warnings():
         if not as_json:  # the text has its own list of what is missing
             warnings.filterwarnings("ignore", "(?s).* is only partly there", DataWarning)
         data = path.open()
-        about = describe(data)
+        about = summarize(data)
     with_task = bool(about.tasks or (data.declared and first_tasks(data.first())[0]))
     code = starter_code(data, path.path, path.options, with_task, path.description)
     if save_description is not None:
@@ -47,11 +49,11 @@ def info(
     if as_json:
         show_json({**jsonable(about), "code": code})
     else:
-        show_info(about)
+        show_info(about, data.fields)
         show_code(code)
 
 
-def show_info(about: "Info") -> None:
+def show_info(about: "Info", stored: "Mapping[str, Field]") -> None:
     show(about.path, "bold")
     show_table(None, _overview(about), indent=2)
     show()
@@ -61,7 +63,7 @@ def show_info(about: "Info") -> None:
         for key, field in fields
     ]
     show_table(["field", "shape", "dtype", "kind"], rows, indent=2)
-    _show_meaning(about)
+    _show_meaning(about, stored)
     # Apart from the table, where long lists would squeeze the keys.
     _show_list("Dimension names", _grouped({key: listing(field.names or (), _MOST_NAMES) for key, field in fields}))
     _show_list("Tasks", [f"{task} ({counted(episodes, 'episode')})" for task, episodes in about.tasks.items()])
@@ -82,8 +84,8 @@ def show_code(code: str) -> None:
         show(line, "cyan")
 
 
-def _show_meaning(about: "Info") -> None:
-    """The roles, and the facts about the fields that a policy takes. --json has those of every field."""
+def _show_meaning(about: "Info", fields: "Mapping[str, Field]") -> None:
+    """Show the roles, and the facts about the fields that a policy takes. --json has those of every field."""
     facts = {(fact.fact, fact.field): fact for fact in about.meaning}
     rows = []
     for role, keys in about.roles._asdict().items():
@@ -92,9 +94,7 @@ def _show_meaning(about: "Info") -> None:
         rows.append([role, listing(keys, _MOST_NAMES) or absent, _ORIGINS[stated.origin] if stated else ""])
         sharing: dict[tuple[str, str], list[str]] = {}
         for key in keys:
-            if remark := _remark(
-                facts.get(("channel_order", key)) or facts.get(("dimensions", key)), about.fields[key]
-            ):
+            if remark := _remark(facts.get(("channel_order", key)) or facts.get(("dimensions", key)), fields[key]):
                 sharing.setdefault(remark, []).append(key)
         for (text, origin), shared in sharing.items():
             rows.append(["", text if len(shared) == len(keys) else f"{listing(shared, _MOST_KEYS)}: {text}", origin])
@@ -108,11 +108,12 @@ def _show_meaning(about: "Info") -> None:
     show_table(None, [[name, text + f" ({origin})" * bool(origin)] for name, text, origin in rows], indent=2)
 
 
-def _remark(fact: "FactInfo | None", field: "FieldInfo") -> tuple[str, str] | None:
-    """A field's colour order or dimensions in words, and where that came from."""
+def _remark(fact: "FactInfo | None", field: "Field") -> tuple[str, str] | None:
+    """Put a field's colour order or dimensions in words, and say where that came from."""
+    from demoreel.dataset.description import has_colour
+
     if fact is None:
-        has_colour = field.kind == "image" and field.shape[2:] in ((3,), (4,))
-        return ("RGB; if red and blue look swapped, give --channel-order bgr", "assumed") if has_colour else None
+        return ("RGB; if red and blue look swapped, give --channel-order bgr", "assumed") if has_colour(field) else None
     if fact.fact == "channel_order":
         texts = {"rgb": "RGB", "bgr": "recorded as BGR, served as RGB"}
         return texts.get(str(fact.value), "RGB where an episode's order is known"), _ORIGINS[fact.origin]
@@ -152,7 +153,7 @@ def _duration(seconds: float) -> str:
 
 
 def _grouped(remarks: dict[str, str]) -> list[str]:
-    """A line for each distinct remark, after the keys that share it."""
+    """Make a line for each distinct remark, after the keys that share it."""
     sharing: dict[str, list[str]] = {}
     for key, remark in remarks.items():
         sharing.setdefault(remark, []).append(key)

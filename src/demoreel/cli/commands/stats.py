@@ -49,11 +49,8 @@ def stats(
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
     from demoreel.dataset.locations import locations_of
-    from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
     from demoreel.storage.outputs import output_path, require_apart, require_free
-    from demoreel.tools.stats.compute import action_mask, chosen_fields, side_by_side
-    from demoreel.tools.stats.compute import stats as measured
-    from demoreel.tools.stats.files import check_layout, save_stats, with_roles
+    from demoreel.tools.stats import compute
 
     if out is None and (layout or rename or dataset or as_stored or overwrite):
         raise ValueError(
@@ -61,30 +58,21 @@ def stats(
         )
     file = None if out is None else output_path(out)
     with running_on(ray):
-        data, layout = path.open(), layout or "demoreel"
+        data = path.open()
         if file is not None:
             require_apart(locations_of(data), file)
             require_free(file, overwrite)
-        names = _names_in_file(chosen_fields(data, field or None, images), rename or [])
-        entries: dict[str, tuple[str, ...]] = {name: (key,) for key, name in names.items()}
-        if not field:
-            entries = with_roles(data.roles, entries, layout)
-        check_layout(layout, list(entries), dataset)
-        mask = None
-        if layout in FIELDS:
-            if not as_stored and entries["action"] == data.roles.action and rewrite_of(data, layout):
-                data, entries["action"] = with_rewrites(data, [FIELDS[layout]]), (FIELDS[layout],)
-            mask = {"action": action_mask(data, entries["action"], layout)}
-        found = measured(data, [*names, *(key for keys in entries.values() for key in keys)], frames=frames, seed=seed)
+        names = _names_in_file(compute.chosen_fields(data, field or None, images), rename or [])
+        plan = compute.FilePlan(data, names, layout or "demoreel", dataset, by_role=not field, rewrite=not as_stored)
+        found = compute.stats(plan.data, plan.keys, frames=frames, seed=seed)
     if file is not None:
         require_free(file, overwrite)  # something may have come there meanwhile
-        joined = {name: side_by_side([found[key] for key in keys]) for name, keys in entries.items()}
-        save_stats(joined, file, layout, dataset=dataset, mask=mask, overwrite=True)
+        plan.save(found, file)
         note(f"Wrote {file}")
     if as_json:
         show_json({key: _as_json(entry) for key, entry in found.items()})
     else:
-        _show(data, found, all_asked=not field)
+        _show(plan.data, found, all_asked=not field)
 
 
 def _names_in_file(keys: Sequence[str], renames: Sequence[str]) -> dict[str, str]:

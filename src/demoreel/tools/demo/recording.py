@@ -1,7 +1,4 @@
-"""Record the scripted expert as an HDF5 file in robomimic's layout.
-
-Find or make the demo's dataset.
-"""
+"""Record the scripted expert as an HDF5 file in robomimic's layout, which is the demo's dataset."""
 
 import json
 from collections.abc import Callable
@@ -29,7 +26,7 @@ _EPISODES_PER_VALIDATION_EPISODE = 6
 
 
 def demo_dataset(folder: Path | None = None, on_episode: Callable[[], None] | None = None) -> Path:
-    """The recording in `folder`, made now unless an earlier run left it there. No file is ever replaced."""
+    """Return the recording in `folder`, making it unless an earlier run left it there. No file is ever replaced."""
     folder = cache_folder() / "demo" if folder is None else folder.expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder for the demo's dataset.")

@@ -1,7 +1,4 @@
-"""`demoreel.diff`: match two datasets' fields and episodes, and compare their values.
-
-Which episode of one dataset is which of another.
-"""
+"""`demoreel.diff`: match two datasets' fields and episodes, and compare their values."""
 
 import math
 import operator
@@ -22,7 +19,7 @@ from demoreel.formats.writing.metadata import SOURCE_ID
 from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, is_grid_of_trimmed, uses
 from demoreel.formats.writing.training import for_training
 from demoreel.runtime.threads import map_threads, usable_cores
-from demoreel.tools.diff.values import MOST_LISTED, Difference, Pair, Tally, psnr_of
+from demoreel.tools.diff.values import MOST_LISTED, Difference, FieldPair, Tally, psnr_of
 
 _TASK_IN_RLDS = "language_instruction"
 _ASIDE = (("source_action",), ("source_state",))
@@ -116,9 +113,9 @@ def diff(
         raise ValueError(f"min_psnr must be 0 or more, not {min_psnr}.")
     a, b = (data if isinstance(data, View) else opening.open(data) for data in (a, b))
     if fields is None:
-        a, b = as_converted(a, b), as_converted(b, a)
+        a, b = _as_converted(a, b), _as_converted(b, a)
     compare = partial(compare_in_order, fields=fields, frames=frames, min_psnr=min_psnr, seed=seed, motion=True)
-    if (paired := paired_by_source(a, b)) is None:
+    if (paired := _pair_by_source(a, b)) is None:
         return compare(a, b)
     found = compare(*paired)
     # A format that holds no metadata numbers its episodes anew, and those ids can pass for the recorded ones.
@@ -137,16 +134,16 @@ def compare_in_order(
     seed: int = 0,
     motion: bool = False,
 ) -> Comparison:
-    """`diff`, with episodes paired by position."""
-    matched, count = matching(a, b, fields), min(len(a), len(b))
+    """Do what `diff` does, with episodes paired by position."""
+    matched, count = _match_fields(a, b, fields), min(len(a), len(b))
     aligned = np.flatnonzero(a.lengths[:count] == b.lengths[:count])
-    pairs = [Pair(a, b, key, other, aligned, min_psnr) for key, other in matched.pairs.items()]
+    pairs = [FieldPair(a, b, key, other, aligned, min_psnr) for key, other in matched.pairs.items()]
     jobs = [(pair, places) for pair in pairs for places in pair.shares(frames, seed)]
     tallies = {pair.key: Tally() for pair in pairs}
     done = map_threads(lambda job: job[0].compare(job[1]), jobs, "Comparing", usable_cores())
     for (pair, _), tally in zip(jobs, done, strict=True):
         tallies[pair.key].add(tally)
-    differences = [*_of_episodes(a, b), *_of_lone_fields(matched)]
+    differences = [*_episode_differences(a, b), *_lone_field_differences(matched)]
     for pair in pairs:
         tally = tallies[pair.key]
         if motion and tally.error:
@@ -160,11 +157,11 @@ def compare_in_order(
     )
 
 
-def _summary(pair: Pair, tally: Tally) -> FieldComparison:
+def _summary(pair: FieldPair, tally: Tally) -> FieldComparison:
     return FieldComparison(pair.other, tally.compared, tally.differing, tally.unreadable, pair.is_resized)
 
 
-def _of_episodes(a: View, b: View) -> Iterator[Difference]:
+def _episode_differences(a: View, b: View) -> Iterator[Difference]:
     if len(a) != len(b):
         yield Difference("episodes", f"The first has {counted(len(a), 'episode')}, and the second {len(b):,}.")
     if a.fps and b.fps and not math.isclose(a.fps, b.fps, rel_tol=1e-6):
@@ -176,16 +173,16 @@ def _of_episodes(a: View, b: View) -> Iterator[Difference]:
         yield Difference("length", message, episode=ours.id)
 
 
-class Matching(NamedTuple):
+class _FieldMatch(NamedTuple):
     pairs: dict[str, str]
     only_a: list[str]
     only_b: list[str]
     ignored: list[str]
 
 
-def matching(a: View, b: View, given: Mapping[str, str] | None) -> Matching:
+def _match_fields(a: View, b: View, given: Mapping[str, str] | None) -> _FieldMatch:
     if given is not None:
-        return Matching(_checked(a, b, given), [], [], [])
+        return _FieldMatch(_check_pairs(a, b, given), [], [], [])
     ours, theirs = uses(a), uses(b)
     pairs = _by_name(a, b, ours)
     for own, others in ((ours, theirs), (theirs, ours)):  # a part that has given its name to the whole
@@ -212,11 +209,13 @@ def matching(a: View, b: View, given: Mapping[str, str] | None) -> Matching:
     # GR00T's named slices repeat values of another field, which is compared or reported itself.
     ignored += [key for data, lone in ((a, ours), (b, theirs)) for key in lone if data.source.column(key).is_slice]
     only_a, only_b = ([key for key in lone if key not in ignored] for lone in (ours, theirs))
-    return Matching({key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored)))
+    return _FieldMatch(
+        {key: pairs[key] for key in a.fields if key in pairs}, only_a, only_b, list(dict.fromkeys(ignored))
+    )
 
 
 def _by_name(a: View, b: View, ours: Mapping[str, Use]) -> dict[str, str]:
-    """A conversion counts the steps of a selection or an edit anew, and moves times that are off its even ones."""
+    """Pair the fields of equal names, except counters and times that a conversion makes anew or moves."""
     is_recounted = any(data.source.edits or not data.is_whole for data in (a, b))
     shared = (key for key in a.fields if key in b.fields)
     pairs = {key: key for key in shared if not (is_recounted and ours[key].role == "bookkeeping")}
@@ -226,11 +225,11 @@ def _by_name(a: View, b: View, ours: Mapping[str, Use]) -> dict[str, str]:
 
 
 def _meaning(use: Use) -> tuple[str, str]:
-    """Targets join a key's parts in ways of their own."""
+    """Reduce a field's use to what all formats agree on, since each joins a key's parts in its own way."""
     return use.role, "" if use.role == "time" else "_".join(use.path)
 
 
-def _checked(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
+def _check_pairs(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(given, Mapping):
         raise TypeError(f"fields maps keys of the first dataset to keys of the second, not {given!r}.")
     if not given:
@@ -241,22 +240,24 @@ def _checked(a: View, b: View, given: Mapping[str, str]) -> dict[str, str]:
     return dict(given)
 
 
-def _of_lone_fields(matched: Matching) -> Iterator[Difference]:
+def _lone_field_differences(matched: _FieldMatch) -> Iterator[Difference]:
     for side, keys in (("first", matched.only_a), ("second", matched.only_b)):
         yield from (Difference("field", f"Only the {side} has it.", key) for key in keys)
 
 
-def as_converted(data: View, other: View) -> View:
-    """With the vectors and the times that a conversion to `other` would have made from its fields."""
+def _as_converted(data: View, other: View) -> View:
+    """Add the vectors and the times that a conversion to `other` would have made from the data's fields."""
     if not other.source.meaning.is_restored or other.format == "pack":
         return data
     if other.format == "lerobot" and _MOVED_TIME not in other.fields and not is_grid_of_trimmed(other):
         data = counted_from_zero(data) if is_grid_of_trimmed(data) else data
-    roles = {role: role for role in MAIN if len(getattr(other.roles, role)) == 1 and _has_extra(other, data, role)}
+    roles = {
+        role: role for role in MAIN if len(getattr(other.roles, role)) == 1 and _has_joined_vector(other, data, role)
+    }
     return for_training(data, roles, {}) if roles else data
 
 
-def _has_extra(output: View, source: View, role: str) -> bool:
+def _has_joined_vector(output: View, source: View, role: str) -> bool:
     """Whether the output's one vector of this role is as wide as the fields that the source would join for it."""
     is_next_state = role == "action" and source.source.meaning.action_is_next_state
     parts = source.roles.state if is_next_state else getattr(source.roles, role)
@@ -264,10 +265,10 @@ def _has_extra(output: View, source: View, role: str) -> bool:
     return (is_next_state or len(parts) > 1) and output.fields[getattr(output.roles, role)[0]].shape == (width,)
 
 
-def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
-    """Both, with the episodes that a conversion made of each other at the same positions, and the rest last.
+def _pair_by_source(a: View, b: View) -> tuple[View, View] | None:
+    """Reorder both datasets so that each episode lies at the position of its conversion, and the rest last.
 
-    None if they are in that order already, or if neither's episodes are all known to be in the other.
+    Returns None if they are in that order already, or if neither's episodes are all known to be in the other.
     """
     try:
         if not (len(a) and len(b) and any(SOURCE_ID in data[0].meta for data in (a, b))):
@@ -279,11 +280,11 @@ def paired_by_source(a: View, b: View) -> tuple[View, View] | None:
     orders = [[positions[origin] for origin in shared] for positions in (ours, theirs)]
     if len(shared) < min(len(a), len(b)) or orders[0] == orders[1] == list(range(len(shared))):
         return None
-    return _led_by(a, orders[0]), _led_by(b, orders[1])
+    return _move_to_front(a, orders[0]), _move_to_front(b, orders[1])
 
 
 def _origins(data: View) -> dict[tuple[str, int], int]:
-    """The position of each episode, by its first id. A merge of conversions repeats ids, so those are numbered."""
+    """Map each episode's original id to its position. A merge of conversions repeats ids, so those are numbered."""
     seen: Counter[str] = Counter()
     positions = {}
     for position in data.lengths.argsort(kind="stable").tolist():
@@ -294,5 +295,5 @@ def _origins(data: View) -> dict[tuple[str, int], int]:
     return positions
 
 
-def _led_by(data: View, first: list[int]) -> View:
+def _move_to_front(data: View, first: list[int]) -> View:
     return data.select([*first, *sorted(set(range(len(data))).difference(first))])

@@ -1,8 +1,8 @@
-"""Compare the values of one field in two datasets.
+"""Compare the values of one field in two datasets, and for colour frames also their motion.
 
-Notice frames that stand still, or come early or late. They reach a high PSNR where most of the scene does not move. So
-this looks only at the pixels that change between two steps of the first dataset, and asks what share of that change the
-second has made. A codec's error, which has nothing to do with the change, averages out of the share.
+Frames that stand still, or come early or late, reach a high PSNR where most of the scene does not move. So the test of
+motion looks only at the pixels that change between two steps of the first dataset, and asks what share of that change
+the second has made. A codec's error, which has nothing to do with the change, averages out of the share.
 """
 
 import math
@@ -84,7 +84,7 @@ def psnr_of(error: float) -> float:
     return -10 * math.log10(error) if error else math.inf
 
 
-class Pair:
+class FieldPair:
     """A field of `a` and one of `b`. A place numbers the rows that both have in the episodes at `positions`.
 
     Dimensions that have the same names in another order are compared by name.
@@ -114,7 +114,7 @@ class Pair:
             yield Difference("rows", message, self.key, self._a[self._positions[uneven[0]]].id, min(ours, theirs))
 
     def shares(self, frames: int | None, seed: int) -> list[range | np.ndarray]:
-        """The places to compare, in pieces for threads."""
+        """Split the places to compare into pieces for threads."""
         total = self._starts.item(-1) if self._is_comparable() else 0
         places: range | np.ndarray = range(total)
         if self._are_pictures and frames is not None and frames < total:
@@ -143,7 +143,7 @@ class Pair:
         return tally
 
     def compare_motion(self, places: int | None, tally: Tally) -> None:
-        """Adds to the `tally` of all shares. Episodes that are known to differ are not looked at again."""
+        """Add mistimed frames to the `tally` of all shares. Episodes that are known to differ are skipped."""
         unsure = np.flatnonzero(~np.isin(self._positions, list(tally.first)))
         first_rows = [rows[unsure] for rows in self._first_rows]
         for episode, step, message in mistimed(self._columns, first_rows, np.diff(self._starts)[unsure], places):
@@ -152,7 +152,7 @@ class Pair:
             tally.add(Tally(differing=1, first={position: difference}))
 
     def _is_comparable(self) -> bool:
-        """Formats differ in axes of length 1, and video holds grey as three equal channels."""
+        """Whether the shapes agree, apart from axes of length 1 and grey that video holds as three channels."""
         ours, theirs = self._fields
         if self._are_pictures:
             channels = {math.prod(one.shape[2:]) for one in self._fields}
@@ -160,7 +160,7 @@ class Pair:
         return (ours.kind == "text") == (theirs.kind == "text") and _squeezed(ours) == _squeezed(theirs)
 
     def _at_once(self, rows: list[np.ndarray], tally: Tally) -> Iterator[tuple[int, Kind, str]]:
-        """The message is left empty, since few of them are shown."""
+        """Compare all rows in one read. The messages are left empty, since few of them are shown."""
         try:
             ours, theirs = map(_values, self._columns, rows)
         except DamageError:
@@ -169,7 +169,7 @@ class Pair:
             yield from ((at, "values", "") for at in np.flatnonzero(_unequal(ours, theirs).any(axis=1)).tolist())
 
     def _one_by_one(self, rows: list[np.ndarray], tally: Tally) -> Iterator[tuple[int, Kind, str]]:
-        for at, (ours, theirs) in enumerate(zip(*map(_each, self._columns, rows), strict=True)):
+        for at, (ours, theirs) in enumerate(zip(*map(_each_or_error, self._columns, rows), strict=True)):
             if isinstance(ours, DataError) and isinstance(theirs, DataError):
                 tally.unreadable += 1
             elif isinstance(ours, DataError):
@@ -183,15 +183,15 @@ class Pair:
         if self._are_pictures and ours.shape[:2] != theirs.shape[:2]:
             ours = resizer(self._fields[0])(ours, (theirs.shape[0], theirs.shape[1]))
         if not self._is_colour:
-            return _contrast(ours.reshape(-1), theirs.reshape(-1))
+            return _describe_difference(ours.reshape(-1), theirs.reshape(-1))
         ours, theirs = np.broadcast_arrays(np.atleast_3d(ours), np.atleast_3d(theirs))
         error = _error(ours, theirs)
         tally.measured += 1
         tally.error += error
         return _colour_difference(ours, theirs, error, self._min_psnr) if error else ""
 
-    def _contrast(self, rows: list[np.ndarray]) -> str:
-        return _contrast(*(values[0] for values in map(_values, self._columns, rows)))
+    def _describe_difference(self, rows: list[np.ndarray]) -> str:
+        return _describe_difference(*(values[0] for values in map(_values, self._columns, rows)))
 
 
 def _squeezed(field: Field) -> list[int]:
@@ -204,8 +204,8 @@ def _values(column: Column, rows: np.ndarray) -> np.ndarray:
     return out.reshape(len(rows), math.prod(column.field.shape))
 
 
-def _each(column: Column, rows: np.ndarray) -> Iterator[np.ndarray | DataError]:
-    """Each row, or why it cannot be read. A column takes rows only in ascending order."""
+def _each_or_error(column: Column, rows: np.ndarray) -> Iterator[np.ndarray | DataError]:
+    """Yield each row, or the error that reading it gives. A column takes rows only in ascending order."""
     for run in np.split(rows, np.flatnonzero(np.diff(rows) <= 0) + 1):
         done, most = 0, len(run)
         while done < len(run):
@@ -230,8 +230,8 @@ def _unequal(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return unequal & ((ours == ours) | (theirs == theirs))
 
 
-def _contrast(ours: np.ndarray, theirs: np.ndarray) -> str:
-    """Of one step's values, flat. Empty if they are equal."""
+def _describe_difference(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """Say how one step's flat values differ, or return "" if they are equal."""
     if not len(unequal := np.flatnonzero(_unequal(ours, theirs))):
         return ""
     short = reprlib.Repr()
@@ -248,7 +248,7 @@ def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
             return 1.0
         ours, theirs = (np.nan_to_num(own, posinf=0, neginf=0) for own in (ours, theirs))
     difference = np.subtract(ours, theirs, dtype=np.float32)
-    return float(np.square(difference, out=difference).mean()) / white_of(ours) ** 2
+    return float(np.square(difference, out=difference).mean()) / _white_of(ours) ** 2
 
 
 def _colour_difference(ours: np.ndarray, theirs: np.ndarray, error: float, min_psnr: float) -> str:
@@ -297,7 +297,7 @@ def mistimed(
             frames = (
                 column.each(first[episode] + np.array(steps)) for column, first in zip(small, first_rows, strict=True)
             )
-            return _first_fault(episode, steps, map(_compared, *frames))
+            return _first_fault(episode, steps, map(_subtract, *frames))
         except DamageError:
             return None  # the comparison of values tells of frames that cannot be read
         finally:
@@ -305,13 +305,15 @@ def mistimed(
                 column.release()
 
     first: dict[int, Mistimed] = {}
-    for found in filter(None, map_threads(judge, list(_shares(lengths, places)), "Comparing motion", usable_cores())):
+    for found in filter(
+        None, map_threads(judge, list(_motion_jobs(lengths, places)), "Comparing motion", usable_cores())
+    ):
         first.setdefault(found.episode, found)
     return list(first.values())
 
 
-def _shares(lengths: np.ndarray, places: int | None) -> Iterator[tuple[int, range]]:
-    """An episode, and steps of it."""
+def _motion_jobs(lengths: np.ndarray, places: int | None) -> Iterator[tuple[int, range]]:
+    """Yield the stretches in which to compare motion, each as an episode and a range of its steps."""
     starts = starts_of(lengths)
     if places is None or places * _GAP >= starts[-1]:
         for episode, length in enumerate(lengths.tolist()):
@@ -324,8 +326,8 @@ def _shares(lengths: np.ndarray, places: int | None) -> Iterator[tuple[int, rang
         yield episode, range(max(0, stop - _GAP - 1), stop)
 
 
-def _compared(ours: np.ndarray, theirs: np.ndarray) -> _Frame:
-    scale = np.float32(1 / white_of(ours))
+def _subtract(ours: np.ndarray, theirs: np.ndarray) -> _Frame:
+    scale = np.float32(1 / _white_of(ours))
     scaled = (np.nan_to_num(np.atleast_3d(frame) * scale, posinf=0, neginf=0) for frame in (ours, theirs))
     wanted, got = np.broadcast_arrays(*scaled)
     error = got - wanted
@@ -366,6 +368,6 @@ def _mean_square(frame: np.ndarray) -> np.ndarray:
     return np.einsum("hwc,hwc->hw", frame, frame) / frame.shape[2]
 
 
-def white_of(frame: np.ndarray) -> int:
-    """Floats are taken to run up to 1, or else 255."""
+def _white_of(frame: np.ndarray) -> int:
+    """Return the value of white. Floats are taken to run up to 1, or else 255."""
     return int(np.iinfo(frame.dtype).max) if frame.dtype.kind == "u" else 255 if frame.max(initial=0) > 1 else 1

@@ -1,15 +1,13 @@
-"""`demoreel.stats`: statistics of a dataset's fields, or of what a model is given.
-
-How the values of each action dimension are spread over a dataset.
-"""
+"""Measure statistics and histograms of a dataset's fields, or statistics of what a model is given."""
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,12 +20,12 @@ from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards
 from demoreel.runtime.threads import Result
-from demoreel.sampling.action_rewrites import FIELDS, rewrite_of
+from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.batches import reader_of
 from demoreel.sampling.fitting import ReaderOutput
 from demoreel.sampling.sample_reader import SampleReader
 from demoreel.sampling.samples import Samples
-from demoreel.tools.stats.files import mask_of, may_have_gripper
+from demoreel.tools.stats.files import check_layout, mask_of, may_have_gripper, save_stats, with_roles
 from demoreel.transforms.pipeline import error_context
 from demoreel.transforms.statistics import (
     COUNTS,
@@ -88,14 +86,14 @@ def stats(
     if isinstance(data, Samples):
         if images:
             raise ValueError("Image statistics are measured on a dataset. Pass the dataset in place of its samples.")
-        return _of_samples(data, keys, quantiles)
+        return _measure_samples(data, keys, quantiles)
     if isinstance(data, str | os.PathLike):
         data = open_dataset(data)
     if not isinstance(data, View):
         raise TypeError(f"stats takes a dataset, its path or a Samples, not {type(data).__name__}.")
     found, keys = {}, chosen_fields(data, keys, images)
-    of_field = partial(_remembered, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
-    for key, (measured, gap) in zip(keys, _of_each(of_field, keys), strict=True):
+    of_field = partial(_cached_stats, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
+    for key, (measured, gap) in zip(keys, _measure_each(of_field, keys), strict=True):
         found[key] = with_names(measured, None if data.fields[key].is_picture else data.fields[key].names)
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
@@ -103,7 +101,7 @@ def stats(
 
 
 def side_by_side(parts: Sequence[Stats]) -> Stats:
-    """The statistics of the vector that joins several fields."""
+    """Combine the statistics of several fields into those of the vector that joins them."""
     if len(parts) == 1:
         return parts[0]
     shared = [name for name in arrays_of(parts[0]) if all(name in arrays_of(part) for part in parts)]
@@ -114,7 +112,7 @@ def side_by_side(parts: Sequence[Stats]) -> Stats:
 
 
 def action_mask(data: View, keys: Sequence[str], loader: str) -> list[bool]:
-    """Which dimensions of the action that joins these fields Octo or OpenVLA normalizes."""
+    """Flag the dimensions that Octo or OpenVLA normalizes, in the action that joins these fields."""
     if list(keys) == [FIELDS[loader]] and (rewrite := rewrite_of(data, loader)):
         width = data.fields[keys[0]].shape[0]
         return [at not in rewrite.grippers and at - width not in rewrite.grippers for at in range(width)]
@@ -125,7 +123,38 @@ def action_mask(data: View, keys: Sequence[str], loader: str) -> list[bool]:
     return mask_of(side_by_side(list(stats(data, keys).values())), known, loader)
 
 
-def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:
+class FilePlan:
+    """Which fields go under which names in a statistics file. It is checked before anything is measured.
+
+    Args:
+        names: The name in the file of each field.
+        by_role: Also put the action and the state under the names that the layout's tool looks for.
+        rewrite: For Octo and OpenVLA, take the action as their loaders rewrite it.
+    """
+
+    def __init__(
+        self, data: View, names: Mapping[str, str], layout: str, dataset: str | None, by_role: bool, rewrite: bool
+    ) -> None:
+        entries: dict[str, tuple[str, ...]] = {name: (key,) for key, name in names.items()}
+        if by_role:
+            entries = with_roles(data.roles, entries, layout)
+        check_layout(layout, list(entries), dataset)
+        self._mask = None
+        if layout in FIELDS:
+            if rewrite and entries["action"] == data.roles.action and rewrite_of(data, layout):
+                data, entries["action"] = with_rewrites(data, [FIELDS[layout]]), (FIELDS[layout],)
+            self._mask = {"action": action_mask(data, entries["action"], layout)}
+        self._entries, self._layout, self._dataset = entries, layout, dataset
+        self.data = data  # with the rewritten action, if that is taken
+        self.keys = [*names, *(key for keys in entries.values() for key in keys)]
+
+    def save(self, found: Mapping[str, Stats], file: Path) -> None:
+        """Write the file from the statistics of `keys`, replacing whatever is there."""
+        joined = {name: side_by_side([found[key] for key in keys]) for name, keys in self._entries.items()}
+        save_stats(joined, file, self._layout, dataset=self._dataset, mask=self._mask, overwrite=True)
+
+
+def _measure_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:
     numeric = [
         key
         for key, spec in reader_of(samples).recipe.schema.items()
@@ -135,7 +164,7 @@ def _of_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> di
         if key not in numeric:
             raise unknown_name("numeric key", key, numeric, "A sample")
     chosen = numeric if keys is None else keys
-    found = _of_each(lambda key: _measure_output(reader_of(samples), key, quantiles), chosen)
+    found = _measure_each(lambda key: _measure_output(reader_of(samples), key, quantiles), chosen)
     return {
         key: with_names(own, reader_of(samples).recipe.schema[key].field.names)
         for key, own in zip(chosen, found, strict=True)
@@ -147,8 +176,8 @@ def _measure_output(reader: SampleReader, key: str, quantiles: bool) -> Stats:
         return _with_totals(ReaderOutput(reader).measure(key, quantiles, padding=False), reader.data)
 
 
-def _of_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
-    """A cluster takes a field as a whole, so that its sums are added up in the same order as here."""
+def _measure_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
+    """Measure each key. A cluster takes a field as a whole, so its sums are added in the same order as here."""
     return map_shards(measure_key, keys, "Measuring", threads=0)
 
 
@@ -172,19 +201,19 @@ def _is_plain(field: Field) -> bool:
     return field.kind == "numeric" and field.dtype.kind in "buif" and math.prod(field.shape) <= MOST_DIMENSIONS
 
 
-def _remembered(data: View, key: str, quantiles: bool, frames: int, seed: int) -> tuple[Stats, str]:
+def _cached_stats(data: View, key: str, quantiles: bool, frames: int, seed: int) -> tuple[Stats, str]:
     draw = (frames, seed) if data.fields[key].is_picture else None
 
     def build() -> dict[str, Any]:
-        rows = _Rows(data, key)
-        found = _of_pixels(rows, quantiles, *draw) if draw else _of_values(rows, quantiles)
+        rows = _ReadableRows(data, key)
+        found = _measure_pixels(rows, quantiles, *draw) if draw else _measure_values(rows, quantiles)
         return {"stats": stats_to_json(found, notes=True), "gap": rows.gap}
 
     stored = data.remember(("stats", key, quantiles, draw), build)
     return _with_totals(stats_from_json(stored["stats"]), data), stored["gap"]
 
 
-class _Rows:
+class _ReadableRows:
     """The readable rows of one field in a dataset's episodes, numbered from 0."""
 
     def __init__(self, data: View, key: str) -> None:
@@ -230,7 +259,7 @@ class _Rows:
                 raise self._read_error(row, error) from error.__cause__
 
     def _with_values(self, rows: np.ndarray) -> np.ndarray:
-        """Absent floats read as NaN, but absent integers cannot be read."""
+        """Leave out the absent rows of integers, which cannot be read. Absent floats read as NaN."""
         absent = None if self.field.dtype.kind == "f" else self._column.absent(rows)
         return rows if absent is None else rows[~absent]
 
@@ -243,12 +272,12 @@ class _Rows:
         return self._source.read_error(self._key, episode, row - self._column.starts.item(episode), cause)
 
 
-def _of_values(rows: _Rows, quantiles: bool) -> Stats:
+def _measure_values(rows: _ReadableRows, quantiles: bool) -> Stats:
     found: dict[str, Any] = arrays_of(measure(rows.blocks, rows.field.shape, quantiles))
     return Stats(**{**found, "skipped": len(rows) - found["count"] + rows.lost})
 
 
-def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
+def _measure_pixels(rows: _ReadableRows, quantiles: bool, frames: int, seed: int) -> Stats:
     drawn = np.random.default_rng(seed).choice(len(rows), min(frames, len(rows)), replace=False)
     channels = math.prod(rows.field.shape[2:])
     found = measure(lambda: (frame.reshape(-1, channels) for frame in rows.each(drawn)), (channels,), quantiles)
@@ -259,7 +288,7 @@ def _of_pixels(rows: _Rows, quantiles: bool, frames: int, seed: int) -> Stats:
 
 @dataclass(frozen=True)
 class Histogram:
-    """Of the finite values, in equal bins from `low` to `high`. Without any, both are None."""
+    """The counts of a dimension's finite values in equal bins from `low` to `high`. Without any, both are None."""
 
     label: str
     low: float | None
@@ -275,7 +304,7 @@ class FieldHistograms:
 
 
 def action_histograms(data: View) -> list[FieldHistograms]:
-    """Exact counts, which are cached until the data changes."""
+    """Count exactly how each dimension of the action is spread. The result is cached until the data changes."""
     return [
         _histograms_of(data, key)
         for key, field in data.fields.items()
@@ -285,7 +314,7 @@ def action_histograms(data: View) -> list[FieldHistograms]:
 
 def _histograms_of(data: View, key: str) -> FieldHistograms:
     try:
-        found = data.remember(("histograms", key, _BINS), lambda: _count_bins(_Rows(data, key)))
+        found = data.remember(("histograms", key, _BINS), lambda: _count_bins(_ReadableRows(data, key)))
     except DataError as error:
         return FieldHistograms(key, [], str(error))
     labelled = zip(dimension_labels(data.fields[key]), found["dimensions"], strict=True)
@@ -293,7 +322,7 @@ def _histograms_of(data: View, key: str) -> FieldHistograms:
     return FieldHistograms(key, dimensions, found["gap"] and f"Leaves out {found['gap']}")
 
 
-def _count_bins(rows: _Rows) -> dict[str, Any]:
+def _count_bins(rows: _ReadableRows) -> dict[str, Any]:
     width = math.prod(rows.field.shape)
     low, high, counts = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width * _BINS, np.int64)
     for block in rows.blocks():

@@ -1,7 +1,4 @@
-"""`demoreel.save_stats`: write statistics as demoreel does, or as another tool expects them.
-
-`demoreel.load_stats`: read the statistics files of demoreel and of other tools.
-"""
+"""Read and write statistics files: demoreel's own, and those that other tools write and expect."""
 
 import io
 import json
@@ -37,16 +34,16 @@ from demoreel.transforms.statistics import (
     with_notes,
 )
 
-OWN_FORMAT = "demoreel-stats"
-OWN_VERSION = 2
-OCTO_NAMES = {"q01": "p01", "q99": "p99"}
+_OWN_FORMAT = "demoreel-stats"
+_OWN_VERSION = 2
+_OCTO_NAMES = {"q01": "p01", "q99": "p99"}
 _MOMENTS = ("mean", "std")
 _BOUNDS = ("min", "max")
 _TAILS = ("q01", "q99")
 _LEAST_STD = 0.01  # ACT and AirExo guard their division when they fit, not when they divide
 
 
-_OUR_NAMES = {**{name: name for name in NAMES}, **{theirs: ours for ours, theirs in OCTO_NAMES.items()}}
+_OUR_NAMES = {**{name: name for name in NAMES}, **{theirs: ours for ours, theirs in _OCTO_NAMES.items()}}
 _POOLABLE = ("count", "mean", "std", "min", "max")
 # LeRobot 2.1 reads its per-episode file even where an older stats.json is left beside it.
 _IN_A_FOLDER = (
@@ -86,12 +83,12 @@ def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> d
     file = _find(as_path(path))
     with expecting_layout(file):
         tree = _read(file)
-        if tree.get("format") == OWN_FORMAT:
-            return _own(tree, file)
+        if tree.get("format") == _OWN_FORMAT:
+            return _parse_own(tree, file)
         tree = _one_dataset(tree.get("norm_stats", tree), dataset, file)
         totals = {"episodes": tree.get("num_trajectories"), "steps": tree.get("num_transitions")}
         notes = {name: total for name, total in totals.items() if isinstance(total, int)}
-        found = {"/".join(key): _foreign(entry, notes) for key, entry in _entries(_unflattened(tree), (), file)}
+        found = {"/".join(key): _parse_foreign(entry, notes) for key, entry in _entries(_unflatten(tree), (), file)}
     if not found:
         raise DataError(f"{file} holds no statistics in a known layout. To measure a dataset, use demoreel.stats.")
     return found
@@ -110,16 +107,16 @@ def _find(path: Location) -> Location:
 
 def _read(file: Location) -> _Tree:
     if file.is_dir() or file.suffix == ".parquet":
-        return _pooled_fields(_episode_columns(sorted(file.glob("*/[!.]*.parquet")) if file.is_dir() else [file]))
+        return _pool_episodes(_episode_columns(sorted(file.glob("*/[!.]*.parquet")) if file.is_dir() else [file]))
     if file.suffix == ".jsonl":
-        return _pooled_fields(_episode_lines(file))
+        return _pool_episodes(_episode_lines(file))
     if content_file(file).open().read(0, 1).startswith((b"\x80", b"\x93")):  # how a pickle and a .npy file begin
         return load_pickled(file)
     return read_document(file, "JSON")
 
 
-def _own(tree: _Tree, file: Location) -> dict[str, Stats]:
-    if fault := version_fault(tree.get("version"), OWN_VERSION):
+def _parse_own(tree: _Tree, file: Location) -> dict[str, Stats]:
+    if fault := version_fault(tree.get("version"), _OWN_VERSION):
         raise DataError(f"{file} {fault}")
     found = {}
     for key, entry in tree["fields"].items():
@@ -131,7 +128,7 @@ def _own(tree: _Tree, file: Location) -> dict[str, Stats]:
 
 
 def _one_dataset(tree: _Tree, dataset: str | None, file: Location) -> _Tree:
-    """OpenVLA and Octo put a level of dataset names on top, except in their cached files."""
+    """Take one dataset's part. OpenVLA and Octo put a level of dataset names on top, except in their cached files."""
     names = [name for name, part in tree.items() if isinstance(part, Mapping) and _is_entry(part.get("action"))]
     if dataset is None and len(names) > 1:
         raise DataError(f"{file} holds several datasets: {listing(names, 30)}. Choose one with dataset='...'.")
@@ -140,8 +137,8 @@ def _one_dataset(tree: _Tree, dataset: str | None, file: Location) -> _Tree:
     return tree[dataset or names[0]] if names else tree
 
 
-def _unflattened(tree: _Tree) -> _Tree:
-    """ACT's keys are `<field>_<statistic>`."""
+def _unflatten(tree: _Tree) -> _Tree:
+    """Nest the keys of ACT's file, which are `<field>_<statistic>`."""
     nested: dict[str, dict[str, Any]] = {}
     for key, value in tree.items():
         field, _, name = str(key).rpartition("_")
@@ -165,7 +162,7 @@ def _entries(tree: _Tree, above: tuple[str, ...], file: Location) -> Iterator[tu
             yield from _entries(part, (*above, str(key)), file)
 
 
-def _foreign(entry: _Tree, totals: _Tree) -> Stats:
+def _parse_foreign(entry: _Tree, totals: _Tree) -> Stats:
     notes = dict(totals)
     given = {_OUR_NAMES[name]: value for name, value in entry.items() if name in _OUR_NAMES and value is not None}
     count = given.pop("count", totals.get("steps"))
@@ -206,8 +203,8 @@ def _episode_columns(files: list[Location]) -> dict[str, dict[str, list[Any]]]:
     return columns
 
 
-def _pooled_fields(columns: Mapping[str, Mapping[str, list[Any]]]) -> _Tree:
-    """One row per episode in, the whole dataset's statistics out. Quantiles cannot be pooled, so there are none."""
+def _pool_episodes(columns: Mapping[str, Mapping[str, list[Any]]]) -> _Tree:
+    """Pool the episodes' statistics into the dataset's. Quantiles cannot be pooled, so there are none."""
     pooled = {}
     for key, rows in columns.items():
         count, mean, std, low, high = (np.array(rows[name], np.float64) for name in _POOLABLE)
@@ -218,7 +215,9 @@ def _pooled_fields(columns: Mapping[str, Mapping[str, list[Any]]]) -> _Tree:
     return pooled
 
 
-class _Layout(NamedTuple):
+class _FileSpec(NamedTuple):
+    """What a tool's statistics file must and may hold."""
+
     needs: tuple[str, ...]  # statistics
     takes: tuple[str, ...] = ()  # more statistics, if known
     keys: tuple[str, ...] = ()  # that the tool looks up by name
@@ -226,14 +225,14 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
-    "demoreel": _Layout(()),
-    "lerobot": _Layout((*_BOUNDS, *_MOMENTS), tuple(QUANTILES)),
-    "groot": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS)),
-    "openvla": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
-    "octo": _Layout((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
-    "openpi": _Layout(_MOMENTS, _TAILS, keys=("actions",), roles=("actions", "state")),
-    "act": _Layout(_MOMENTS, keys=("action", "qpos"), roles=("action", "qpos")),
-    "airexo": _Layout(_MOMENTS),
+    "demoreel": _FileSpec(()),
+    "lerobot": _FileSpec((*_BOUNDS, *_MOMENTS), tuple(QUANTILES)),
+    "groot": _FileSpec((*_MOMENTS, *_BOUNDS, *_TAILS)),
+    "openvla": _FileSpec((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
+    "octo": _FileSpec((*_MOMENTS, *_BOUNDS, *_TAILS), keys=("action",), roles=("action", "proprio")),
+    "openpi": _FileSpec(_MOMENTS, _TAILS, keys=("actions",), roles=("actions", "state")),
+    "act": _FileSpec(_MOMENTS, keys=("action", "qpos"), roles=("action", "qpos")),
+    "airexo": _FileSpec(_MOMENTS),
 }
 _Arrays = dict[str, dict[str, np.ndarray]]
 
@@ -278,7 +277,7 @@ def save_stats(
             mask = {"action": mask_of(action, list(map(named_dimension, names)), layout), **(mask or {})}
     if mask is not None:
         stats = _with_masks(stats, mask, layout)
-    out, content = output_path(path), _encoded(stats, layout, dataset)
+    out, content = output_path(path), _encode(stats, layout, dataset)
     if not overwrite:
         if out.parent.name == "meta" and out.exists() and out.with_name("info.json").exists():
             raise OutputExistsError(f"{out} is part of a dataset. Choose another path, or pass overwrite=True.")
@@ -287,7 +286,7 @@ def save_stats(
 
 
 def with_roles(roles: Roles, entries: Mapping[str, tuple[str, ...]], layout: str) -> dict[str, tuple[str, ...]]:
-    """The fields of each entry of a file, with the action and the state under the names that the tool looks for.
+    """Add to a file's entries the action and the state, under the names that the tool looks for.
 
     An entry of such a name stays, if it is a field that was renamed so.
     """
@@ -297,7 +296,7 @@ def with_roles(roles: Roles, entries: Mapping[str, tuple[str, ...]], layout: str
 
 
 def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:
-    """What can be refused before anything is measured."""
+    """Refuse a layout that does not exist or does not fit these keys, before anything is measured."""
     if layout not in _LAYOUTS:
         raise ValueError(f"There is no layout {layout!r}.{suggestion(layout, _LAYOUTS)} Use {', '.join(_LAYOUTS)}.")
     for key in _LAYOUTS[layout].keys:
@@ -328,20 +327,21 @@ def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list
 
 
 def _grippers(dimensions: Sequence[Dimension]) -> list[int]:
-    """With none known, both tools take the last of seven dimensions for one."""
+    """List the grippers' dimensions. If none is known, both tools take the last of seven dimensions for one."""
     known = [at for at, one in enumerate(dimensions) if one.part == "gripper"]
     return known or ([6] if len(dimensions) == 7 and dimensions[6].part is None else [])
 
 
 def _is_measured(stats: Stats) -> bool:
-    """By demoreel. What was loaded from another tool's file is written back as it was."""
+    """Whether demoreel measured these. What was loaded from another tool's file is written back as it was."""
     return stats.skipped is not None
 
 
 def _as_trained(stats: Stats, layout: str) -> dict[str, np.ndarray]:
-    """The statistics with which the other tool's formula gives what `Normalize` does.
+    """Adjust the statistics so that the other tool's formula gives what `Normalize` does.
 
-    That has guards which they lack: the bounds stand in for quantiles that all but meet, and a constant is not scaled.
+    `Normalize` has two guards that they lack: the bounds stand in for quantiles that all but meet, and a constant is
+    not scaled.
     """
     known = arrays_of(stats)
     if not _is_measured(stats) or "frames" in stats.notes or not all(np.isfinite(own).all() for own in known.values()):
@@ -375,7 +375,7 @@ def _with_masks(stats: Mapping[str, Stats], masks: Mapping[str, Sequence[bool]],
     return masked
 
 
-def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> bytes:
+def _encode(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> bytes:
     if layout == "demoreel":
         fields = {key: stats_to_json(entry, notes=True) for key, entry in stats.items()}
         is_version_1 = bool(stats) and all(entry.notes.get(V1_KEY) == key for key, entry in stats.items())
@@ -383,7 +383,7 @@ def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> by
             del entry["notes"][V1_KEY]
             if not entry["notes"]:
                 del entry["notes"]
-        return _json({"format": OWN_FORMAT, "version": 1 if is_version_1 else OWN_VERSION, "fields": fields})
+        return _json({"format": _OWN_FORMAT, "version": 1 if is_version_1 else _OWN_VERSION, "fields": fields})
     arrays = {key: _arrays(key, entry, layout) for key, entry in stats.items()}
     if layout == "lerobot":
         return _json({key: _for_lerobot(entry, stats[key]) for key, entry in arrays.items()})
@@ -392,15 +392,15 @@ def _encoded(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> by
     if layout == "openpi":
         return _json({"norm_stats": arrays})
     if layout in ("openvla", "octo"):
-        tree = _for_openvla(arrays, stats, OCTO_NAMES if layout == "octo" else {})
+        tree = _for_openvla(arrays, stats, _OCTO_NAMES if layout == "octo" else {})
         return _json(tree if dataset is None else {dataset: tree})
     arrays = {key: {**entry, "std": np.maximum(entry["std"], _LEAST_STD)} for key, entry in arrays.items()}
     if layout == "act":
         flat = {f"{key}_{name}": array for key, entry in arrays.items() for name, array in entry.items()}
-        return _pickled({name: array.astype(np.float32) for name, array in flat.items()})
+        return _pickle({name: array.astype(np.float32) for name, array in flat.items()})
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "|O", "fortran_order": False, "shape": ()})
-    return header.getvalue() + _pickled(np.array(arrays, object))
+    return header.getvalue() + _pickle(np.array(arrays, object))
 
 
 def _arrays(key: str, stats: Stats, layout: str) -> dict[str, np.ndarray]:
@@ -436,6 +436,6 @@ def _json(tree: Mapping[str, Any]) -> bytes:
     return json.dumps(tree, indent=2, allow_nan=False, default=np.ndarray.tolist).encode() + b"\n"
 
 
-def _pickled(value: object) -> bytes:
-    """Under the module name that every NumPy knows, since these tools run on NumPy 1. Protocol 3 has names as lines."""
+def _pickle(value: object) -> bytes:
+    """Pickle with the module name that NumPy 1 knows, since these tools run on it. Protocol 3 has names as lines."""
     return pickle.dumps(value, 3).replace(b"cnumpy._core.multiarray\n", b"cnumpy.core.multiarray\n")
