@@ -177,6 +177,8 @@ def hdf5(folder):
         group = headers.group(address, headers.peek(address)) if depth < 2 else None
         for name, place in group.members if group else ():
             headers.pattern(place, headers.peek(place))
+            headers.fixed_pattern(place, headers.peek(place))
+            headers.text(place, 16)
             yield from filter(None, [models.describe(name, headers.peek(place))])
             yield from arrays_in(headers, models, place, depth + 1)
 

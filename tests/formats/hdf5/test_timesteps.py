@@ -68,7 +68,8 @@ def test_batches_hold_the_right_frames_and_survive_pickling(path):
 def test_absent_floats_are_nan_and_padding(path, no_value):
     data = dr.open(write_values(path, "action/joint_action", [no_value, joints(0, 1), no_value, joints(0, 3)]))
     windows = {"a": dr.Window("action/joint_action", offsets=range(5))}
-    as_action = dr.Samples(data.describe(action="action/joint_action"), windows)
+    with pytest.warns(dr.DataWarning, match="3 of 4 steps"):
+        as_action = dr.Samples(data.describe(action="action/joint_action"), windows)
     assert as_action.locate(0)[1] == 3 and np.isfinite(as_action[0]["a"]).all()
     sample = dr.Samples(data.describe(action=[]), windows)[0]
     assert sample["a_is_pad"].tolist() == [True, False, True, False, True]

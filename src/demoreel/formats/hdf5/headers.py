@@ -1,7 +1,10 @@
 """Read the plainest groups and arrays from their headers, which is many times faster than having HDF5 open each.
 
-These are the version 1 headers and symbol tables that h5py writes by default. Anything else, and anything that looks
-amiss, is left to HDF5.
+A file often has thousands of arrays whose headers differ only in a few numbers, such as the address of their bytes.
+Once HDF5 has opened one of them, its header becomes a `Pattern`, and the others are read by matching that.
+
+Only the version 1 headers and symbol tables that h5py writes by default are parsed. Anything else, and anything that
+looks amiss, is left to HDF5.
 """
 
 import struct
@@ -19,10 +22,14 @@ _TREE = struct.Struct("<5sBH16x")  # signature and kind, level, children; then k
 _NODE = struct.Struct("<5sxH")  # signature and version, symbols
 _SYMBOL = struct.Struct("<QQI20x")  # where its name is, its header's address, its kind
 _ATTRIBUTE_NAME = struct.Struct("<BxH4x")  # version, the size of the name that follows
-_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _FILTERS = 0, 1, 3, 5, 8, 11  # kinds of message
+# A text of variable length is a reference into a global heap, which neighbouring texts share.
+_TEXT_REFERENCE = struct.Struct("<IQI")  # its length, the heap's address, its number there
+_GLOBAL_HEAP = struct.Struct("<5s3xQ")  # signature and version, and the heap's size
+_HEAP_ITEM = struct.Struct("<H6xQ")  # number and size, before bytes that are padded to a multiple of 8
+_NOTHING, _SPACE, _TYPE, _OLD_FILL, _FILL, _LAYOUT, _FILTERS = 0, 1, 3, 4, 5, 8, 11  # kinds of message
 _ATTRIBUTE, _MORE, _SYMBOLS, _TIME = 12, 16, 17, 18
 _OF_GROUPS = {_NOTHING, _ATTRIBUTE, _MORE, _SYMBOLS, _TIME}
-_OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _FILL, _LAYOUT, _FILTERS, _ATTRIBUTE, _TIME}
+_OF_ARRAYS = {_NOTHING, _SPACE, _TYPE, _OLD_FILL, _FILL, _LAYOUT, _FILTERS, _ATTRIBUTE, _TIME}
 _SHARED, _SOFT_LINK, _CONTIGUOUS, _CHUNKED = 2, 2, b"\3\1", b"\3\2"
 _MOST_BYTES = 16 << 20
 _PEEK_BYTES, _AHEAD_BYTES = 512, 8192
@@ -35,29 +42,48 @@ class Group(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """The header of an array, but for the numbers in which two arrays of one form differ."""
+    """The header of an array, with blanks for the numbers in which two arrays of one form differ."""
 
-    layout: struct.Struct  # fixed bytes in turn with: rows, most rows, address, extent, and any time
+    parts: struct.Struct  # fixed bytes in turn with the blanks
     fixed: tuple[Any, ...]
     is_chunked: bool
 
     def match(self, header: bytearray) -> tuple[int, int, bytes] | None:
-        """If an array is of this form: its rows, and the address and size of its bytes, or its tree and chunk shape."""
-        if len(header) < self.layout.size:
+        """Match a header against the result of `Headers.pattern`, and return None if it differs.
+
+        The result is the array's rows, and then the address and size of its bytes, or its tree and chunk shape.
+        """
+        if len(header) < self.parts.size:
             return None
-        parts = self.layout.unpack_from(header)
+        parts = self.parts.unpack_from(header)
         rows, most_rows, address, extent = parts[1:8:2]
         if self.is_chunked and int.from_bytes(extent[:4], "little") > most_rows:  # which HDF5 refuses
             return None
         return (rows, address, extent) if parts[::2] == self.fixed and 0 < rows <= most_rows else None
 
+    def match_address(self, header: bytearray) -> int | None:
+        """Match a header against the result of `Headers.fixed_pattern`, and return the address of the array's bytes."""
+        parts = self.parts.unpack_from(header) if len(header) >= self.parts.size else ()
+        return parts[1] if parts[::2] == self.fixed else None
+
+
+def addresses_are_offsets(file_id: Any) -> bool:
+    """Whether the addresses in a file that h5py has open are offsets of 8 bytes, as `Headers` takes them to be."""
+    creation = file_id.get_create_plist()
+    return not creation.get_userblock() and creation.get_sizes() == (8, 8)
+
 
 class Headers:
-    """Only for a file whose addresses are offsets of 8 bytes."""
+    """A parser of one file's headers. Its methods return None for whatever HDF5 has to read."""
 
     def __init__(self, file: SourceFile) -> None:
         self._opened, self._size = file.open(), file.size
         self._start, self._block = 0, bytearray()  # read ahead, as a group's parts mostly lie together
+        self._heap_address, self._heap = -1, dict[int, bytes]()  # the global heap that was read last
+
+    def read(self, address: int) -> bytearray:
+        """Like `peek`, but without reading ahead, for headers that lie far apart."""
+        return self._opened.read(address, min(_PEEK_BYTES, self._size - address))
 
     def peek(self, address: int) -> bytearray:
         """The bytes from `address`: all of a usual header. Nothing, if that is outside the file."""
@@ -78,6 +104,7 @@ class Headers:
             return None
 
     def pattern(self, address: int, header: bytearray) -> Pattern | None:
+        """Make the pattern of all arrays that are like this one in all but their number of rows and their place."""
         try:
             messages = self._messages(address, header, _OF_ARRAYS)
             ((space_at, space),) = [(at, body) for kind, at, body in messages if kind == _SPACE]
@@ -85,8 +112,7 @@ class Headers:
             version, rank, has_limits = space[:3]
         except _UNREADABLE:
             return None
-        end = _HEADER.size + _HEADER.unpack_from(header)[2]
-        if (version, has_limits) != (1, 1) or not 8 < 8 + 16 * rank <= len(space) or end > len(header):
+        if (version, has_limits) != (1, 1) or not 8 < 8 + 16 * rank <= len(space):
             return None
         is_chunked = layout[:3] == _CHUNKED + bytes([rank % 255 + 1])  # an element's size counts as a dimension
         skipped, extent = (3, 4 * rank) if is_chunked else (2, 8)
@@ -94,12 +120,29 @@ class Headers:
             return None
         numbers = [(space_at + 8, "Q"), (space_at + 8 + 8 * rank, "Q")]
         numbers += [(layout_at + skipped, "Q"), (layout_at + skipped + 8, f"{extent}s")]
-        numbers += [(at + 4, "I") for kind, at, body in messages if kind == _TIME and at > layout_at and len(body) == 8]
-        codes, stop = "<", 0
-        for at, code in numbers:
-            codes, stop = f"{codes}{at - stop}s{code}", at + struct.calcsize(f"<{code}")
-        parts = struct.Struct(f"{codes}{end - stop}s")
-        return Pattern(parts, parts.unpack_from(header)[::2], is_chunked)
+        return _with_blanks(header, messages, numbers, is_chunked)
+
+    def fixed_pattern(self, address: int, header: bytearray) -> Pattern | None:
+        """Make the pattern of all contiguous arrays that are like this one in all but their place."""
+        try:
+            messages = self._messages(address, header, _OF_ARRAYS)
+            ((layout_at, layout),) = [(at, body) for kind, at, body in messages if kind == _LAYOUT]
+        except _UNREADABLE:
+            return None
+        if layout[:2] != _CONTIGUOUS or len(layout) < 2 + _TWO_NUMBERS.size:
+            return None
+        return _with_blanks(header, messages, [(layout_at + 2, "Q")], False)
+
+    def text(self, address: int, size: int) -> bytes | None:
+        """Read the one text of variable length that the `size` bytes at `address` refer to."""
+        try:
+            length, heap, number = _TEXT_REFERENCE.unpack(self._read(address, size))
+            if heap != self._heap_address:
+                self._heap_address, self._heap = heap, self._global_heap(heap)
+        except _UNREADABLE:
+            return None
+        text = self._heap.get(number)
+        return text if text is not None and len(text) == length and b"\0" not in text else None
 
     def chunks(self, tree: int, rank: int) -> list[tuple[int, ...]] | None:
         """Of each: its size, the filters that it skipped, its first place on each axis, a zero, and its address."""
@@ -161,6 +204,18 @@ class Headers:
                 members.append((name, address))
         return members
 
+    def _global_heap(self, address: int) -> dict[int, bytes]:
+        signature, size = _GLOBAL_HEAP.unpack(self._read(address, _GLOBAL_HEAP.size))
+        if signature != b"GCOL\1":
+            raise ValueError("no heap")
+        heap, at, items = bytes(self._read(address, size)), _GLOBAL_HEAP.size, {}
+        while (start := at + _HEAP_ITEM.size) <= size:
+            number, length = _HEAP_ITEM.unpack_from(heap, at)
+            if not number:  # the free space
+                break
+            items[number], at = heap[start : start + length], start + (length + 7) // 8 * 8
+        return items
+
     def _tree(
         self, address: int, kind: bytes, entry: str, wanted_level: int | None = None
     ) -> Iterator[tuple[int, ...]]:
@@ -171,6 +226,21 @@ class Headers:
             raise ValueError("no tree")
         for found in struct.iter_unpack(entry, self._part(address, start, _TREE.size, count * struct.calcsize(entry))):
             yield from self._tree(found[-1], kind, entry, level - 1) if level else (found,)
+
+
+def _with_blanks(
+    header: bytearray, messages: list[tuple[int, int, bytearray]], blanks: list[tuple[int, str]], is_chunked: bool
+) -> Pattern | None:
+    """Make a pattern with `blanks`, which ascend and are each a position and a struct code, and one for any time."""
+    end = _HEADER.size + _HEADER.unpack_from(header)[2]
+    if end > len(header):
+        return None
+    times = [(at + 4, "I") for kind, at, body in messages if kind == _TIME and at > blanks[-1][0] and len(body) == 8]
+    codes, stop = "<", 0
+    for at, code in blanks + times:
+        codes, stop = f"{codes}{at - stop}s{code}", at + struct.calcsize(f"<{code}")
+    parts = struct.Struct(f"{codes}{end - stop}s")
+    return Pattern(parts, parts.unpack_from(header)[::2], is_chunked)
 
 
 def _attribute_name(body: bytearray) -> bytes:

@@ -22,7 +22,7 @@ from h5py import h5a, h5d, h5f, h5g, h5i, h5l, h5o, h5s, h5t, h5z
 from demoreel.dataset.field import as_text
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.hdf5.files import H5PY_ERRORS, opened, plain
-from demoreel.formats.hdf5.headers import Group, Headers, Pattern
+from demoreel.formats.hdf5.headers import Group, Headers, Pattern, addresses_are_offsets
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part, Storage
 from demoreel.formats.hdf5.metadata import HINT_NAMES, array_hints, group_hints, hint_subject
 from demoreel.formats.hdf5.rows import raw_colours, row_bytes
@@ -370,8 +370,8 @@ class _Walk:
         self._models = Models(self._headers, file.size)
 
     def root(self, handle: h5py.File) -> None:
-        root, creation = handle["/"].id, handle.id.get_create_plist()
-        if not creation.get_userblock() and creation.get_sizes() == (8, 8):
+        root = handle["/"].id
+        if addresses_are_offsets(handle.id):
             address = h5g.get_objinfo(root).objno[0]
             if plain := self._headers.group(address, self._headers.peek(address)):
                 self._plain_group(plain, address, "", lambda: root)

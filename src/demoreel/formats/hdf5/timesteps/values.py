@@ -1,13 +1,9 @@
-"""Read the thousands of like datasets of one field without asking HDF5 to open each.
+"""Read the value that one step has of one field. Each such value is an HDF5 dataset of its own.
 
-A dataset's header gives its type, its shape and the address of its bytes. So once HDF5 has opened one, any other
-whose header is the same byte for byte, but for that address, is its twin. All else is left to HDF5.
-
-One step's value of one field, as it is stored.
+HDF5 opens only a few of a field's thousands of datasets. The others are read by matching their headers to those.
 """
 
 import math
-import struct
 from typing import Any
 
 import numpy as np
@@ -15,20 +11,13 @@ from h5py import h5d, h5s, h5t
 
 from demoreel.dataset.field import TEXT, Field, as_text
 from demoreel.errors import DamageError
+from demoreel.formats.hdf5.headers import Headers, Pattern, addresses_are_offsets
 from demoreel.formats.hdf5.timesteps.index import NO_ADDRESS, without_leading_ones
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 
 _NONE = "None"
-_MOST_MODELS = 16
-_LONGEST_HEADER = 512
-_ADDRESS_BYTES = 8
-# Version 1 is what h5py writes by default. Later headers end in a checksum, so no two are alike.
-_HEADER_START = struct.Struct("<B7xI4x")  # version, and the size of the rest
-# A text of variable length is a reference into a heap, which the texts of neighbouring steps share.
-_TEXT_REFERENCE = struct.Struct("<IQI")  # its length, the heap's address, its number there
-_HEAP_START = struct.Struct("<5s3xQ")  # signature and version, and the heap's size
-_HEAP_ITEM = struct.Struct("<H6xQ")  # number and size, before bytes that are padded to a multiple of 8
+_MOST_PATTERNS = 16
 
 
 class Stored:
@@ -105,60 +94,53 @@ def _unlike(field: Field) -> str:
 
 
 class Finder:
-    """Opens one file's datasets. What `open` returns holds until the next call."""
+    """Opens the datasets of one file. What `open` returns holds until the next call."""
 
     def __init__(self, file: SourceFile, file_id: Any) -> None:
         self._file, self._file_id = file, file_id
-        self._bytes, self._stored = file.open(), Stored()
-        self._twins: list[_Twin] = []
-        creation = file_id.get_create_plist()
-        addresses_are_offsets = not creation.get_userblock() and creation.get_sizes() == (_ADDRESS_BYTES,) * 2
-        self._models_left = _MOST_MODELS if addresses_are_offsets else 0
+        self._headers, self._stored = Headers(file), Stored()
+        self._matchers: list[_MatchedValue] = []
+        self._tries_left = _MOST_PATTERNS if addresses_are_offsets(file_id) else 0
 
     def open(self, path: bytes, address: int) -> Stored:
-        if NO_ADDRESS < address < self._file.size and (self._twins or self._models_left):
-            header = self._bytes.read(address, min(_LONGEST_HEADER, self._file.size - address))
-            for twin in self._twins:
-                if twin.move_to(header):
-                    return twin
-            if self._models_left:
-                self._models_left -= 1
-                model = _Twin(self._file)
-                if model.learn(self._file_id, path, header):
-                    self._twins.append(model)
+        if NO_ADDRESS < address < self._file.size and (self._matchers or self._tries_left):
+            header = self._headers.read(address)
+            for matcher in self._matchers:
+                if matcher.move_to(header):
+                    return matcher
+            if self._tries_left:
+                self._tries_left -= 1
+                if pattern := self._headers.fixed_pattern(address, header):
+                    matcher = _MatchedValue(self._file, self._headers, pattern)
+                    if matcher.learn(self._file_id, path, header):
+                        self._matchers.append(matcher)
         return self._stored.open(self._file_id, path)
 
 
-class _Twin(Stored):
-    """Keeps its model open, and reads the bytes of whichever twin it was last moved to."""
+class _MatchedValue(Stored):
+    """Keeps the dataset of a pattern open, and reads the bytes of whichever like dataset it was last moved to."""
 
-    def __init__(self, file: SourceFile) -> None:
+    def __init__(self, file: SourceFile, headers: Headers, pattern: Pattern) -> None:
         super().__init__()
         self._bytes, self._file_size = file.open(), file.size
-        self._heap_address = NO_ADDRESS
-        self._heap: dict[int, bytes] = {}
+        self._headers, self._pattern = headers, pattern
 
     def learn(self, file_id: Any, path: bytes, header: bytearray) -> bool:
-        """Whether this dataset can be a model."""
+        """Open the pattern's own dataset. Returns whether it is plain, and HDF5 agrees on where its bytes lie."""
         self.open(file_id, path)
-        version, size = _HEADER_START.unpack_from(header)
-        size += _HEADER_START.size
-        offset, self._size = self.id.get_offset(), self.id.get_storage_size()
-        is_one_text = self._is_text and self._type.is_variable_str() and self._size == _TEXT_REFERENCE.size
-        is_numbers = self.is_readable and not self._is_text and self._is_plain
-        if version != 1 or size > len(header) or offset is None or not (is_one_text or is_numbers):
-            return False
-        self._before, *rest = header[:size].split(offset.to_bytes(_ADDRESS_BYTES, "little"))
-        self._after = rest[-1] if rest else b""
-        return len(rest) == 1 and self._size > 0 and not self.id.get_create_plist().get_external_count()
+        self._size = self.id.get_storage_size()
+        is_one_text = self._is_text and self._type.is_variable_str() and math.prod(self.shape or ()) == 1
+        is_plain = is_one_text or (self.is_readable and not self._is_text and self._is_plain)
+        return is_plain and self._size > 0 and self._pattern.match_address(header) == self.id.get_offset()
 
     def move_to(self, header: bytearray) -> bool:
-        """Whether this is the header of a twin whose value is there to read."""
-        start = len(self._before)
-        if not (header.startswith(self._before) and header.startswith(self._after, start + _ADDRESS_BYTES)):
+        """Go on to the dataset with this header. Returns whether it matches, and its value is there to read."""
+        offset = self._pattern.match_address(header)
+        if offset is None or offset + self._size > self._file_size:
             return False
-        self._offset = int.from_bytes(header[start : start + _ADDRESS_BYTES], "little")
-        return self._offset + self._size <= self._file_size and (not self._is_text or self._find_text())
+        self._offset = offset
+        self._found_text = self._headers.text(offset, self._size) if self._is_text else b""
+        return self._found_text is not None
 
     def offset(self, field: Field) -> int | None:
         return self._offset if self.dtype == field.dtype and self._size == field.nbytes else None
@@ -168,25 +150,3 @@ class _Twin(Stored):
             return np.full(self.shape or (), self._found_text, object)
         limits.require_within("it", "bytes", self._size, limits.MAX_STEP_BYTES)
         return np.frombuffer(self._bytes.read(self._offset, self._size), self.dtype).reshape(self.shape or ())
-
-    def _find_text(self) -> bool:
-        length, address, number = _TEXT_REFERENCE.unpack(self._bytes.read(self._offset, self._size))
-        if address != self._heap_address:
-            try:
-                self._heap_address, self._heap = address, self._read_heap(address)
-            except DamageError:  # HDF5 will say what is wrong with it
-                return False
-        self._found_text = text = self._heap.get(number)
-        return text is not None and len(text) == length and b"\0" not in text
-
-    def _read_heap(self, address: int) -> dict[int, bytes]:
-        signature, size = _HEAP_START.unpack(self._bytes.read(address, _HEAP_START.size))
-        if signature != b"GCOL\x01" or size > limits.MAX_METADATA_BYTES:
-            return {}
-        heap, at, items = bytes(self._bytes.read(address, size)), _HEAP_START.size, {}
-        while (start := at + _HEAP_ITEM.size) <= size:
-            number, length = _HEAP_ITEM.unpack_from(heap, at)
-            if not number:  # the free space
-                break
-            items[number], at = heap[start : start + length], start + (length + 7) // 8 * 8
-        return items
