@@ -11,7 +11,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import hdf5, ros
 from builders.command_line import run
-from demoreel.formats.alignment import PRESENT, Rule, Steps, aligned, pick
+from demoreel.formats.alignment import PRESENT, Rule, Steps, pick, take
 
 NAN = np.nan
 
@@ -62,7 +62,7 @@ def test_alignment_matches_its_definition(times, method, tolerance):
 
     steps, states = np.arange(-2, 33), np.full(len(times), PRESENT)
     picks = pick(np.array(times) * 10**9, states, Steps(steps * 10**9), Rule(method, tolerance))
-    np.testing.assert_allclose(aligned(np.square(times, dtype=float), [picks], None)[0], list(map(expected, steps)))
+    np.testing.assert_allclose(take(np.square(times, dtype=float), [picks], None)[0], list(map(expected, steps)))
 
 
 def test_a_rate_gives_even_steps(opened):

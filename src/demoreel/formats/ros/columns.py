@@ -18,7 +18,7 @@ from demoreel.dataset.column import DecodedColumn, Gap, Holes, runs
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import RowStatus
 from demoreel.errors import DataError, Problem
-from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE, aligned
+from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE, take
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
 from demoreel.formats.ros.index import REVISION, Scan, Survey
 from demoreel.formats.ros.pictures import Layout
@@ -89,7 +89,7 @@ class Aligned(RowStatus):
         survey = self.episodes.surveys[episode]
         arrays, about, alignment = survey.load(), survey.fields[self.key], self.episodes.alignment
         picks = alignment.picks(survey, arrays, self.key, *self.episodes.timeline.steps(episode))
-        values, status = aligned(arrays[f"values {self.key}"], picks, about.get("quaternion"))
+        values, status = take(arrays[f"values {self.key}"], picks, about.get("quaternion"))
         if about.get("has_joints") and self.field.names:  # another bag may name them in another order
             values = values[..., [about["names"].index(name) for name in self.field.names]]
         if self.key in alignment.action and values.dtype.kind == "f":  # ros2_control's way to give no command

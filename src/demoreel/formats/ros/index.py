@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import DamageError, Problem, counted
-from demoreel.formats.alignment import even_rate, is_stream
+from demoreel.formats.alignment import even_rate, is_continuous
 from demoreel.formats.ros import containers
 from demoreel.formats.ros.containers import Message
 from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
@@ -221,7 +221,7 @@ def _run(topics: dict[str, Topic], gathered: dict[str, Gathered], run: int) -> d
             "first": gathered[name].edges[run],
             "is_stamped": gathered[name].is_stamped[run],
             "is_even": even_rate(np.diff(own)) is not None,
-            "is_stream": is_stream(own, duration),
+            "is_stream": is_continuous(own, duration),
         }
         for name, own in times.items()
         if len(own)

@@ -16,7 +16,7 @@ from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, Problem, counted, facts_of, listing
-from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, USUAL_GAPS
+from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, METHODS, USUAL_GAPS
 from demoreel.formats.conventions import numbering_notes
 from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
 from demoreel.formats.ros.files import SUFFIX, bags_at
@@ -39,11 +39,6 @@ from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import sampled_checksum
 
 _TIME_KEY = "timestamp"
-_TAKES = {
-    "hold": "takes each topic's latest message",
-    "nearest": "takes each topic's nearest message",
-    "interpolate": "interpolates floats, and takes the nearest of the rest",
-}
 
 
 def read_bags(root: Location, options: OpenOptions) -> Source:
@@ -232,7 +227,7 @@ def _notes(surveys: Sequence[Survey], alignment: Alignment, timeline: Timeline) 
     limit += ". A commanded target holds until the next" * bool(alignment.action and not alignment.tolerances)
     notes = [
         f"Steps {steps}. To choose others, give align_to=... or fps=... Times are {stamps}those of receipt.",
-        f"With align_by={alignment.method!r}, a step {_TAKES[alignment.method]}.",
+        f"With align_by={alignment.method!r}, a step {METHODS[alignment.method].format(stream='topic')}.",
         f"A value is stale, and counts as absent, past {limit}. To change that, give align_tolerance=...",
     ]
     if facts["left_out"]:

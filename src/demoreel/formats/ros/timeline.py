@@ -13,10 +13,19 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.dimensions import Dimension, Dimensions, parse_dimensions
 from demoreel.dataset.guesses import words_of
 from demoreel.errors import DataError, listing, unknown_name
-from demoreel.formats.alignment import STALE, Picks, Rule, Steps, even_rate, picks_by_joint
+from demoreel.formats.alignment import (
+    RAGGED_END_SECONDS,
+    STALE,
+    Picks,
+    Rule,
+    Steps,
+    even_rate,
+    pick_by_dimension,
+    regular_times,
+    trim_ragged_ends,
+)
 from demoreel.formats.ros.index import Survey
 from demoreel.formats.ros.topics import JOINT_STATE, JOINT_TRAJECTORY, key_of
-from demoreel.storage import limits
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.locations import Location
 
@@ -37,7 +46,6 @@ _VALUES = (
 )
 _RATE = {"effort", "force", "jog", "speed", "torque", "twist", "vel", "velocities", "velocity", "wrench"}
 _CHANGE = {"delta", "displacements"}
-RAGGED_END_SECONDS = 1
 OTHER_TOPICS = "*"
 _HOUSEKEEPING = {"battery", "heartbeat", "power", "status", "temperature", "temperatures", "voltage"}
 _Arrays = Mapping[str, np.ndarray]
@@ -114,7 +122,7 @@ class Alignment:
         """For a field of one bag, at steps of which `first` were left out before these."""
         topic = survey.fields[key]["topic"]
         steps = Steps(times, np.arange(first, first + len(times)) if topic == self.topic else None)
-        return picks_by_joint(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(survey, key))
+        return pick_by_dimension(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(survey, key))
 
     def _rule(self, survey: Survey, key: str) -> Rule:
         name = survey.fields[key]["topic"]
@@ -123,7 +131,7 @@ class Alignment:
         if tolerance is None and key in self.action and stays_in_force(key, topic["type"]):
             # A controller keeps its target until the next. But where a stream of them ends, the demonstration does.
             rule = Rule(self.method, None, holds_in_pauses=True) if topic["is_stream"] else Rule("hold", np.inf)
-        return rule.for_field(survey.fields[key])
+        return rule.for_field(survey.fields[key]["kind"], np.dtype(survey.fields[key]["dtype"]))
 
 
 @dataclass(frozen=True)
@@ -211,7 +219,7 @@ def plan(surveys: Sequence[Survey], alignment: Alignment) -> Draft:
                 if is_needed and 4 * len(fresh := np.flatnonzero(~is_stale)) >= len(times):
                     first, stop = max(first, fresh.item(0)), min(stop, fresh.item(-1) + 1)
                 elif topic["count"] > 1 or picks.status[-1] != STALE:  # not a setting that is sent once
-                    first, stop = _without_ragged_ends(times, is_stale, first, stop)
+                    first, stop = trim_ragged_ends(times, is_stale, first, stop)
         if first >= stop:
             first, stop = 0, len(times)
         episodes.append(times[first:stop].copy())
@@ -227,9 +235,7 @@ def _every_step(survey: Survey, arrays: _Arrays, alignment: Alignment) -> np.nda
         return arrays[f"times {alignment.topic}"]
     topics = [arrays[f"times {about['topic']}"] for about in survey.fields.values()]
     begin, end = min(times.item(0) for times in topics), max(times.item(-1) for times in topics)
-    count = int((end - begin + 1) * alignment.fps / 1e9) + 1
-    limits.require_within(survey.bag.path, f"steps at {alignment.fps:g} fps", count, limits.MAX_EPISODE_STEPS)
-    return begin + (np.arange(count) * 1e9 / alignment.fps).round().astype(np.int64)
+    return regular_times(begin, end, alignment.fps, survey.bag.path)
 
 
 def _steps_before_damage(survey: Survey, arrays: _Arrays, times: np.ndarray) -> int:
@@ -237,15 +243,3 @@ def _steps_before_damage(survey: Survey, arrays: _Arrays, times: np.ndarray) -> 
     lasts = [arrays[f"times {about['topic']}"].item(-1) for about in survey.fields.values()]
     end = min(last for last in lasts if max(lasts) - last <= RAGGED_END_SECONDS * 1e9)
     return int(times.searchsorted(end, side="right"))
-
-
-def _without_ragged_ends(times: np.ndarray, is_stale: np.ndarray, first: int, stop: int) -> tuple[int, int]:
-    """A recorder joins and leaves its topics one by one, so nearly every bag starts with some of them missing."""
-    inner = is_stale[np.minimum(times - times[:1], times[-1:] - times) > RAGGED_END_SECONDS * 1e9]
-    is_running = 2 * inner.sum() <= len(inner)  # a command that is sent now and then says nothing of the recorder
-    if is_running and len(fresh := np.flatnonzero(~is_stale)):
-        if times[fresh[0]] - times[0] <= RAGGED_END_SECONDS * 1e9:
-            first = max(first, fresh.item(0))
-        if times[-1] - times[fresh[-1]] <= RAGGED_END_SECONDS * 1e9:
-            stop = min(stop, fresh.item(-1) + 1)
-    return first, stop
