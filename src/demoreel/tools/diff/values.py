@@ -135,7 +135,7 @@ class FieldPair:
             position = self._positions.item(episodes[at])
             tally.differing += 1
             if position not in tally.first and len(tally.first) < MOST_LISTED:
-                message = message or self._contrast([own[at : at + 1] for own in rows])
+                message = message or self._describe_rows([own[at : at + 1] for own in rows])
                 tally.first[position] = Difference(kind, message, self.key, self._a[position].id, steps.item(at))
         tally.compared = len(places) - tally.unreadable
         for column in self._columns:
@@ -190,7 +190,7 @@ class FieldPair:
         tally.error += error
         return _colour_difference(ours, theirs, error, self._min_psnr) if error else ""
 
-    def _describe_difference(self, rows: list[np.ndarray]) -> str:
+    def _describe_rows(self, rows: list[np.ndarray]) -> str:
         return _describe_difference(*(values[0] for values in map(_values, self._columns, rows)))
 
 
