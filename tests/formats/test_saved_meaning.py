@@ -1,6 +1,7 @@
 """An output keeps its source's meaning, for as long as it holds what was written."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -51,8 +52,26 @@ def test_meaning_comes_back_and_colours_are_corrected_once(tmp_path, to):
     assert_red(dr.open(path, channel_order="bgr"), camera)
     for order in ("bgr", "rgb"):
         assert_red(data.edit(channel_order={camera: order}), camera)
-        assert_red(data.describe(channel_order={camera: order}), camera)
+    assert_red(data.describe(channel_order={camera: "bgr"}), camera)
     assert "demoreel_meaning" not in data[0].meta
+
+
+@pytest.mark.parametrize("to", OUTPUTS)
+def test_a_description_takes_back_the_correction_of_an_outputs_colours(tmp_path, to):
+    data = dr.open(written(described(tmp_path), tmp_path / "out", to))
+    (camera,) = data.roles.cameras
+    undone = data.describe(channel_order={camera: "rgb"})
+    for view in (undone, pickle.loads(pickle.dumps(undone)), dr.open(dr.pack(undone, tmp_path / "again"))):
+        assert np.abs(view[0][camera][0].astype(int) - RED[0, ..., ::-1]).max() < 10
+        assert_red(view.describe(channel_order={camera: "bgr"}), camera)
+        assert_red(view.edit(channel_order={camera: "bgr"}), camera)
+
+
+def test_one_order_for_an_output_of_two_orders_is_refused(tmp_path):
+    data = described(tmp_path)
+    both = dr.open(dr.pack(dr.merge([data, data.describe(channel_order={"obs/top": "rgb"})]), tmp_path / "out"))
+    with pytest.raises(ValueError, match="different colour orders"):
+        both.describe(channel_order={"obs/top": "rgb"})
 
 
 def test_the_table_does_not_correct_an_output_that_has_its_sources_name(tmp_path):

@@ -62,7 +62,7 @@ def rewritten(column: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> Co
     return _Rewritten(column, rewrite)
 
 
-class _PerFrame(ChangedColumn):
+class PerFrameColumn(ChangedColumn):
     """Changes one frame at a time, so that a batch is never held twice and its frames may differ in size."""
 
     def __init__(self, inner: Column, field: Field, change: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -106,35 +106,17 @@ def flipped(column: Column, flip: str) -> Column:
     before = column.field.flip
     axes = set(FLIPS[flip]) ^ set(FLIPS.get(before or "", ()))
     in_all = before if before == MIXED_FLIP else next((name for name, own in FLIPS.items() if set(own) == axes), None)
-    return _PerFrame(column, replace(column.field, flip=in_all), lambda frame: np.flip(frame, FLIPS[flip]))
+    return PerFrameColumn(column, replace(column.field, flip=in_all), lambda frame: np.flip(frame, FLIPS[flip]))
 
 
 def red_and_blue_swapped(column: Column) -> ChangedColumn:
     order = [2, 1, 0, 3][: column.field.shape[2]]
-    return _PerFrame(column, column.field, lambda frame: frame[..., order])
-
-
-class ColoursByEpisode(_PerFrame):
-    """A camera whose episodes differ in their stored order, which `orders` gives: "rgb", "bgr" or "unknown".
-
-    Reading an episode of unknown order raises DataError with the text `refusal`.
-    """
-
-    def __init__(self, inner: Column, orders: np.ndarray, refusal: str) -> None:
-        super().__init__(inner, inner.field, red_and_blue_swapped(inner).change)
-        self._orders, self._refusal = orders, refusal
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        orders = self._orders[self.locate(rows)[0]].tolist()
-        for order, frame in zip(orders, self.inner.each(rows), strict=True):
-            if order == "unknown":
-                raise DamageError(self._refusal)
-            yield self.change(frame) if order == "bgr" else frame
+    return PerFrameColumn(column, column.field, lambda frame: frame[..., order])
 
 
 def channels_last(column: Column) -> Column:
     channels, height, width = column.field.shape
-    return _PerFrame(
+    return PerFrameColumn(
         column, replace(column.field, shape=(height, width, channels)), lambda frame: frame.transpose(1, 2, 0)
     )
 
@@ -150,6 +132,6 @@ def resized(column: Column, size: tuple[int, int]) -> Column:
         return column
     resize = resizer(column.field)
     field = replace(column.field, shape=(*size, *column.field.shape[2:]))
-    result = _PerFrame(column, field, lambda frame: resize(frame, size))
+    result = PerFrameColumn(column, field, lambda frame: resize(frame, size))
     result.sizes_vary = False
     return result

@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any, TypeVar
 
+from demoreel.dataset.colour_order import state_order
 from demoreel.dataset.column import Column, WrappedColumn
-from demoreel.dataset.derived_columns import ColoursByEpisode, red_and_blue_swapped
 from demoreel.dataset.dimensions import Dimension, Dimensions, format_dimensions, parse_dimensions
 from demoreel.dataset.field import TASK, TEXT_FIELD, UNITS, Field
-from demoreel.dataset.meaning import MIXED, Fact, Origin, Roles, is_swapped_unasked
+from demoreel.dataset.meaning import MIXED, Fact, Origin, Roles
 from demoreel.dataset.source import Source
 from demoreel.errors import listing, suggestion
 
@@ -103,27 +103,6 @@ def described(source: Source, description: Description, origin: Origin) -> Sourc
     return statement.result()
 
 
-def with_stored_order(source: Source, key: str, order: str) -> Source:
-    """The source after `open` or `edit` was told a camera's colour order.
-
-    The word is about the frames as they would be without the table of recorders, so a script that corrects a known
-    recorder's colours by itself does not undo the table's correction.
-    """
-    meaning = source.meaning
-    if not is_swapped_unasked(meaning, key):
-        if order == "rgb" and key in meaning.channel_order:
-            return source
-        if meaning.channel_order.get(key) == MIXED:
-            return replace(source, columns={**source.columns, key: red_and_blue_swapped(source.columns[key])})
-        order = "rgb" if meaning.channel_order.get(key) == "bgr" else order
-    return described(source, Description(channel_order={key: order}), "user")
-
-
-def has_colour(field: Field) -> bool:
-    """Whether a field's frames have a red and a blue channel."""
-    return field.kind == "image" and field.shape[2:] in ((3,), (4,))
-
-
 def with_field(column: Column, field: Field) -> Column:
     """The same values under another field."""
     return WrappedColumn(column.inner if type(column) is WrappedColumn else column, field)
@@ -136,12 +115,11 @@ class _Statement:
         self._source, self._origin = source, origin
         self._columns, self._fps = dict(source.columns), source.fps
         self._roles = source.meaning.roles._asdict()
-        self._orders = dict(source.meaning.channel_order)
         self._origins = dict(source.meaning.origins)
 
     def result(self) -> Source:
         roles = Roles(**self._roles)
-        meaning = replace(self._source.meaning, roles=roles, channel_order=self._orders, origins=self._origins)
+        meaning = replace(self._source.meaning, roles=roles, origins=self._origins)
         return replace(self._source, columns=self._columns, fps=self._fps, meaning=meaning)
 
     def attempt(self, state: Callable[..., None], *arguments: Any) -> None:
@@ -188,21 +166,8 @@ class _Statement:
             self._fps = fps
 
     def set_channel_order(self, key: str, order: str) -> None:
-        if not has_colour(own := self._columns[key].field):
-            raise ValueError(f"Only colour frames have a channel order, and {key!r} is {own.kind} {own.shape}.")
-        if key in self._source.meaning.corrected:
-            return
-        if isinstance(column := self._columns[key], ColoursByEpisode) and self._origin == "user":
-            self._columns[key], self._orders[key] = column.inner, "rgb"
-        if (before := self._orders.get(key, "rgb")) == MIXED:
-            raise ValueError(
-                f"The episodes stored {key!r} in different colour orders, and each is corrected already. "
-                "Give the order of a dataset when it is opened, before it is merged or edited."
-            )
-        if self._take(("channel_order", key)):
-            self._orders[key] = order
-            if order != before:
-                self._columns[key] = red_and_blue_swapped(self._columns[key])
+        self._source = state_order(self.result(), key, order, self._origin)
+        self._columns, self._origins = dict(self._source.columns), dict(self._source.meaning.origins)
 
     def set_unit(self, key: str, unit: str) -> None:
         if (kind := self._columns[key].field.kind) not in ("numeric", "depth"):

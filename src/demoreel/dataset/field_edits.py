@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from demoreel.dataset.colour_order import has_colour, request_order
 from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.dataset.derived_columns import FLIPS, flipped
-from demoreel.dataset.description import Description, described, has_colour, with_stored_order
+from demoreel.dataset.description import Description, described
 from demoreel.dataset.edited_meta import reworded, without_statistics
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
@@ -82,7 +83,7 @@ class FixFrames:
                 raise ValueError(f"The channel order of {key!r} must be 'rgb' or 'bgr', not {order!r}.")
             if not has_colour(field):
                 raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
-            source = with_stored_order(source, key, order)
+            source = request_order(source, key, order)
             if order == "bgr":
                 notes.append(f"Red and blue of {key} were swapped.")
         columns = dict(source.columns)

@@ -42,7 +42,7 @@ class Meaning:
         recorder: The name of the known recorder or dataset that the files match.
         origins: Where each fact came from. A reader leaves it empty, unless it restores a meaning that demoreel saved.
         is_restored: demoreel wrote these files, so the table of recorders does not apply to them.
-        corrected: The cameras whose colours were corrected before it wrote them. No statement swaps them again.
+        corrected: The cameras whose colours were corrected before it wrote them, which `open` and `edit` leave alone.
     """
 
     roles: Roles = field(default_factory=Roles)

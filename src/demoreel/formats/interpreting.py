@@ -5,22 +5,15 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from demoreel.dataset.colour_order import has_colour, request_order, state_orders_by_episode
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.derived_columns import ColoursByEpisode, flipped
-from demoreel.dataset.description import (
-    Description,
-    described,
-    description_of,
-    facts_stated,
-    has_colour,
-    with_stored_order,
-)
+from demoreel.dataset.derived_columns import flipped
+from demoreel.dataset.description import described, description_of, facts_stated
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.guesses import with_guesses
-from demoreel.dataset.meaning import MIXED, Fact, Origin
+from demoreel.dataset.meaning import Fact, Origin
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import listing
 from demoreel.formats.recorders import FITS, MISSES, UNSURE, Recorder, recognize
 
 
@@ -41,8 +34,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
         source = replace(source, meaning=meaning, notes=[*source.notes, *filter(None, [recorder.note])])
         source = described(source, recorder.description, "table")
     for key in [key for key, column in source.columns.items() if recorders and has_colour(column.field)]:
-        if source.meaning.yields_to("table", ("channel_order", key)):
-            source = _with_true_colours(source, key, _stored_orders(recorders, key, len(source.ids)))
+        source = state_orders_by_episode(source, key, _stored_orders(recorders, key, len(source.ids)))
     return _with_task(with_guesses(source), options)
 
 
@@ -57,33 +49,6 @@ def _stored_orders(recorders: list[tuple[Recorder, np.ndarray]], key: str, episo
     return orders
 
 
-def _with_true_colours(source: Source, key: str, orders: np.ndarray) -> Source:
-    """Each episode is served as it would be if its file were opened alone. One of unknown order is refused."""
-    column = source.columns[key]
-    has_frames = np.ones(len(orders), bool)
-    has_frames[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = False
-    if not (found := {order for order in ("", "rgb", "bgr", "unknown") if order in orders[has_frames]}) - {""}:
-        return source
-    if found in ({"bgr"}, {"rgb"}, {"rgb", ""}):
-        return described(source, Description(channel_order={key: max(found)}), "table")
-    refusal = (
-        f"Files like these store {key!r} as RGB or as BGR, and nothing in this one tells which. Open the files of one "
-        "robot at a time, or give the order: channel_order='rgb' or 'bgr' (--channel-order)."
-    )
-    meaning = replace(
-        source.meaning,
-        channel_order={**source.meaning.channel_order, key: MIXED},
-        origins={**source.meaning.origins, ("channel_order", key): "table"},
-    )
-    unknown = [source.ids[episode] for episode in np.flatnonzero((orders == "unknown") & has_frames)]
-    return replace(
-        source,
-        columns={**source.columns, key: ColoursByEpisode(column, orders, refusal)},
-        meaning=meaning,
-        notes=[*source.notes, *([f"Frames of {listing(unknown)} are not served. {refusal}"] if unknown else [])],
-    )
-
-
 def _as_declared(source: Source) -> Source:
     """Whatever a reader states comes from the files."""
     stated: dict[Fact, Origin] = dict.fromkeys(facts_stated(description_of(source)), "files")
@@ -92,10 +57,9 @@ def _as_declared(source: Source) -> Source:
 
 def _with_options(source: Source, options: OpenOptions) -> Source:
     for key in [key for key, column in source.columns.items() if has_colour(column.field)]:
-        if options.channel_order == "bgr":
-            source = described(source, Description(channel_order={key: "bgr"}), "user")
-        elif options.channel_order == "rgb" and key not in source.meaning.channel_order:
-            source = with_stored_order(source, key, "rgb")
+        # The keyword is for every camera at once, so "rgb" leaves alone one whose order the files state.
+        if options.channel_order == "bgr" or (options.channel_order and key not in source.meaning.channel_order):
+            source = request_order(source, key, options.channel_order)
     columns, origins = dict(source.columns), dict(source.meaning.origins)
     if options.flip is not None:
         columns |= {key: flipped(column, options.flip) for key, column in columns.items() if column.field.is_picture}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.dataset.colour_order import has_colour
 from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.derived_columns import red_and_blue_swapped
-from demoreel.dataset.description import has_colour
 from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
