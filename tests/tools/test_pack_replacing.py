@@ -17,7 +17,7 @@ from builders.buckets import local_contents
 from builders.command_line import run
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import Gap
-from demoreel.formats.pack import jpeg
+from demoreel.formats.images import encode_jpeg
 from demoreel.output import folder
 from demoreel.tools.pack.job import PackJob
 
@@ -138,7 +138,7 @@ def aloha(folder, numbers, seed=0):
     for number in numbers:
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             file["action"], file["observations/qpos"] = np.random.default_rng([seed, number]).random((2, 4, 3))
-            encoded = [np.frombuffer(jpeg.encode(frame, 90), np.uint8) for frame in frames(4, 16, 16)]
+            encoded = [np.frombuffer(encode_jpeg(frame, 90), np.uint8) for frame in frames(4, 16, 16)]
             file.create_dataset("observations/images/top", (4,), h5py.vlen_dtype(np.uint8))[:] = encoded
     return folder
 

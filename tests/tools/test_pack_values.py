@@ -75,7 +75,7 @@ def test_any_selection_in_shards_and_blocks_of_any_size(tmp_path_factory, chosen
     data = packs.dataset(folder).select(chosen)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "MIN_SHARD_BYTES", shard_bytes)
-        patch.setattr("demoreel.formats.pack.writer.BLOCK_BYTES", block_bytes)
+        patch.setattr("demoreel.formats.pack.shards.BLOCK_BYTES", block_bytes)
         packed = open_quietly(dr.pack(data, folder / "pack", frames=encoding))
     assert_same_dataset(packed, data, lossy=["obs/camera"] if encoding == "jpeg" else [])
     assert packed.source.splits["valid"].tolist() == [place for place, number in enumerate(chosen) if number == 2]

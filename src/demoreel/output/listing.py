@@ -22,12 +22,12 @@ def files_digest(root: Path, *others: Path) -> str:
 
 
 def files_record(root: Location) -> tuple[str, int]:
-    """For `still_holds`: a digest of the files at or below a path, and the latest status change among them."""
+    """For `is_unchanged`: a digest of the files at or below a path, and the latest status change among them."""
     files = list_files(root)
     return digest(files), max((touched_ns for *_, touched_ns in files), default=0)
 
 
-def still_holds(root: Location, then: str, newest_ns: int) -> bool:
+def is_unchanged(root: Location, then: str, newest_ns: int) -> bool:
     """Whether every file of a record is as it was. On a disk, more may have been added."""
     return digest([file for file in list_files(root) if is_remote(root) or file[-1] <= newest_ns]) == then
 

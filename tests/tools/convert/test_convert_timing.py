@@ -6,7 +6,7 @@ import pytest
 import demoreel as dr
 from builders import episodes
 from builders.lerobot import CAMERA, Built
-from demoreel.formats.lerobot.writer import conversion
+from demoreel.formats.lerobot.writer import steps
 
 STEPS = 120
 FAULTS = {"frozen": lambda step: min(step, 3), "late": lambda step: max(step - 1, 0)}
@@ -26,8 +26,8 @@ def spoil(monkeypatch, shown_at):
         frames = [frame.copy() for frame in clip]
         return [frames[shown_at(step)] for step in range(len(frames))]
 
-    encode = conversion.encode_video
-    monkeypatch.setattr(conversion, "encode_video", lambda out, clips, *rest: encode(out, map(spoilt, clips), *rest))
+    encode = steps.encode_video
+    monkeypatch.setattr(steps, "encode_video", lambda out, clips, *rest: encode(out, map(spoilt, clips), *rest))
 
 
 @pytest.mark.parametrize("compare_all", [False, True])

@@ -13,7 +13,6 @@ import demoreel as dr
 from builders import hdf5, packs
 from builders.packs import ArrayColumn, frames
 from demoreel.formats.hdf5 import writer as hdf5_writer
-from demoreel.formats.pack import jpeg
 from demoreel.formats.rlds import writer as rlds_writer
 from demoreel.output import progress
 from demoreel.storage.cache import cached_datasets
@@ -186,8 +185,8 @@ def test_wrong_numbers_are_caught(source, out, monkeypatch):
 
 
 def test_arrays_that_were_not_filled_are_caught(source, out, monkeypatch):
-    filling = hdf5_writer.filling
-    monkeypatch.setattr(hdf5_writer, "filling", lambda _: filling(out.parent / "elsewhere"))
+    filling = hdf5_writer.open_for_filling
+    monkeypatch.setattr(hdf5_writer, "open_for_filling", lambda _: filling(out.parent / "elsewhere"))
     (out.parent / "elsewhere").touch()
     with pytest.raises(dr.DataError, match="did not read back"):
         dr.convert(source, out, "hdf5")
@@ -195,8 +194,8 @@ def test_arrays_that_were_not_filled_are_caught(source, out, monkeypatch):
 
 @pytest.mark.parametrize("fault", [lambda frame: frame[..., ::-1], lambda frame: frame[::-1], np.zeros_like])
 def test_wrong_frames_are_caught(tmp_path, out, monkeypatch, fault):
-    encode = jpeg.encode
-    monkeypatch.setattr(jpeg, "encode", lambda frame, quality: encode(fault(frame), quality))
+    encode = rlds_writer.encode_jpeg
+    monkeypatch.setattr(rlds_writer, "encode_jpeg", lambda frame, quality: encode(fault(frame), quality))
     with pytest.raises(dr.DataError, match=r"(?s)did not read back.*PSNR"):
         dr.convert(packs.dataset(tmp_path, {"camera": ArrayColumn(frames(16, 32, 32), kind="image")}), out, "rlds")
 

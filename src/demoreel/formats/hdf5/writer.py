@@ -1,8 +1,8 @@
-"""Write robomimic's layout. Arrays are contiguous, so once h5py has made room for them any thread can fill them in.
+"""Write one HDF5 file in robomimic's layout.
 
-The target `hdf5`: one file in robomimic's layout. It is laid out first, and then threads fill in its arrays. Make an
-HDF5 file as a row of pieces, for a bucket or a cluster, where one file cannot be filled in place. The layout is stored
-once without the room for its arrays. Each piece is a stretch of that with the arrays put in.
+h5py writes the file's structure first, with room for each array. Arrays are contiguous, so any thread can then fill
+them in. In a bucket or on a cluster, one file cannot be filled in place. There the structure is stored once without
+that room, as a skeleton, and the file is made as a row of pieces.
 """
 
 import json
@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,21 +23,29 @@ from h5py import h5d, h5g, h5p, h5s, h5t
 from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.dataset.view import View
-from demoreel.errors import DataError
+from demoreel.errors import DamageError, DataError
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP
+from demoreel.formats.hdf5.files import opened
 from demoreel.formats.saved_meaning import ATTRIBUTE, CHECKED_STEPS, checksum
-from demoreel.formats.writing import metadata
-from demoreel.formats.writing.base import LeftOut, Mapped, Request
+from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 from demoreel.formats.writing.extras import Extras
-from demoreel.formats.writing.metadata import saved_meaning
-from demoreel.formats.writing.naming import Use, distinct, has_task, uses, why_unusual
+from demoreel.formats.writing.metadata import (
+    as_array,
+    left_out_metadata,
+    metadata_bytes,
+    saved_meaning,
+    with_source_id,
+)
+from demoreel.formats.writing.naming import Use, field_uses, has_task, make_distinct, why_unusual
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import ITSELF, Part, Receipt
-from demoreel.runtime.executors import Advance
+from demoreel.output.transaction import Transaction
+from demoreel.runtime.executors import Advance, cluster
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import look_again
+from demoreel.storage.locations import Location, is_remote, look_again
 from demoreel.storage.remote import uploads
 
+_FILE_IN_A_FOLDER = "data.hdf5"
 _FILLERS = 64
 _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES = 4 << 20, 256 << 20
 _BYTES_PER_ARRAY, _BYTES_PER_TEXT = 500, 64
@@ -50,21 +58,25 @@ _RECOUNTED = ("total", "num_samples", "fps", ATTRIBUTE)
 _NO_ENVIRONMENT = json.dumps({"env_name": "", "type": None, "env_kwargs": {}})
 
 
-class _Target:
-    needs_fps = False
-    options: Sequence[str] = ()
+class Hdf5Writer(Writer):
+    name = "hdf5"
     opened_by = ITSELF
 
-    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
-        return ()
+    def path_at(self, out: Location) -> Location:
+        return out / _FILE_IN_A_FOLDER if out.is_dir() else out
+
+    def why_irreplaceable(self, request: Request, out: Location, names: Sequence[str]) -> str | None:
+        """Model weights, say, are HDF5 too."""
+        if out.is_file():
+            with suppress(DamageError), opened(SourceFile.at(out)) as file:
+                if "data" in file and set(file) <= {"data", "mask"} and "total" in file["data"].attrs:
+                    return None
+        return "it is not an HDF5 file of demos"
 
     def vectors(self, data: View) -> Mapping[str, str]:
         """robomimic's policies take several observations, so a state that is in its layout stays as it is."""
         is_laid_out = all(map(_is_robomimics, data.roles.state))
         return {"action": "actions"} | ({} if is_laid_out else {"state": "obs/state"})
-
-    def needs_rgb(self, camera: Field) -> bool:
-        return False
 
     def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
         yield from lacking_vectors(request, fields, {"action": "actions"})
@@ -72,7 +84,7 @@ class _Target:
             yield "There is nothing under 'obs', where robomimic looks for observations. Map one (--map KEY=obs/state)."
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
-        found = uses(request.data)
+        found = field_uses(request.data)
         left_out = {
             key: LeftOut(key, why_unusual(request, key) or "it follows from the order of episodes and steps")
             for key, use in found.items()
@@ -82,21 +94,52 @@ class _Target:
             left_out[TASK] = LeftOut(TASK, "it is empty in every episode")
         names = {key: _name(key, use, request.data.fields[key]) for key, use in found.items() if key not in left_out}
         printable = {key: "".join(c if c.isprintable() else "_" for c in name) for key, name in names.items()}
-        return {**distinct(printable, "/"), **left_out}
+        return {**make_distinct(printable, "/"), **left_out}
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
         if {"", ".", ".."} & set(name.split("/")) or not name.isprintable():
             raise ValueError(f"{name!r} is not a path within a demo's group, such as 'obs/wrist_image'.")
         field = request.field(source)
-        if not holds(field):
+        if field.kind != "text" and field.dtype.kind not in "biuf":
             return LeftOut(source, f"its type, {field.dtype}, is neither a plain number nor text")
         return Mapped(source, name, name, field)
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
-        return _Output(request, fields, [*metadata.left_out(request.data[0]), *Extras(request.data).left_out()])
+        return _Output(request, fields)
 
 
-HDF5 = _Target()
+HDF5 = Hdf5Writer()
+
+
+class _Output:
+    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
+        self._request, self._structure = request, _Structure(request, fields)
+        self._numeric = [mapped for mapped in fields if mapped.field.dtype != TEXT]
+        self.expected_bytes = self._structure.expected_bytes
+        self.order: Sequence[int] = range(len(request.data))
+        self.left_out: Sequence[LeftOut] = [*left_out_metadata(request.data[0]), *Extras(request.data).left_out()]
+
+    def write(self, transaction: Transaction) -> Location:
+        folder = transaction.space.folder
+        # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
+        if is_remote(folder) or cluster() is not None:
+            skeleton = _Skeleton(self._structure, self._request, self._numeric)
+            receipt = transaction.write([skeleton])[skeleton.name]
+            return transaction.write_joined(skeleton.pieces(folder / skeleton.name, receipt), _FILE_IN_A_FOLDER)
+        file = Path(folder, self._structure.name)
+        receipt = transaction.write([self._structure])[file.name]
+        transaction.write(self._fillers(file, receipt))
+        return file
+
+    def _fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
+        request, numeric = self._request, self._numeric
+        before = starts_of(request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
+        share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
+        return [
+            # With the structure's token in their names, they do not pass as done once the file is laid out again.
+            _Filler(f"{receipt['token']}-{start}", request, numeric, file, range(start, stop), receipt["offsets"])
+            for start, stop in runs(before[:-1] // share)
+        ]
 
 
 def _is_robomimics(key: str) -> bool:
@@ -118,47 +161,18 @@ def _name(key: str, use: Use, field: Field) -> str:
     return _MAIN_NAMES.get(use.role) or "/".join(use.path)
 
 
-@dataclass(frozen=True)
-class _Output:
-    request: Request
-    fields: Sequence[Mapped]
-    left_out: Sequence[LeftOut]
-
-    @property
-    def parts(self) -> Sequence[Part]:
-        return [_Layout(self.request, self.fields)]
-
-    @property
-    def order(self) -> Sequence[int]:
-        return range(len(self.request.data))
-
-    @property
-    def skeleton(self) -> "Skeleton":
-        return Skeleton(self.parts[0], self.request, self._numeric)
-
-    @property
-    def _numeric(self) -> list[Mapped]:
-        return [mapped for mapped in self.fields if mapped.field.dtype != TEXT]
-
-    def pieces(self, skeleton: Path, receipt: Receipt) -> Sequence[Part]:
-        return self.skeleton.pieces(skeleton, receipt)
-
-    def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
-        numeric = self._numeric
-        before = starts_of(self.request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
-        share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
-        return [
-            # With the layout's token in their names, they do not pass as done once the file is laid out again.
-            _Filler(f"{receipt['token']}-{start}", self.request, numeric, file, range(start, stop), receipt["offsets"])
-            for start, stop in runs(before[:-1] // share)
-        ]
-
-    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        """The file is whole once it is filled."""
+class _Demo(NamedTuple):
+    source_id: str
+    steps: int
+    arrays: Mapping[str, Field]  # to be filled in
+    texts: Mapping[str, np.ndarray]
+    attributes: Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Structure:
+    """The part that writes the file with its metadata and texts, and with room for every array of numbers."""
+
     request: Request
     fields: Sequence[Mapped]
     name = "unfinished"
@@ -171,19 +185,19 @@ class _Layout:
     def expected_bytes(self) -> int:
         fields = [mapped.field for mapped in self.fields]
         step = sum(_BYTES_PER_TEXT * math.prod(own.shape) if own.dtype == TEXT else own.nbytes for own in fields)
-        episode = _BYTES_PER_ARRAY * (len(fields) + 4) + metadata.expected_bytes(self.request.data[0])
+        episode = _BYTES_PER_ARRAY * (len(fields) + 4) + metadata_bytes(self.request.data[0])
         return step * sum(self.request.lengths) + episode * len(self.request.data)
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         request = self.request
-        splits = distinct({name: name.replace("/", "_") for name in request.splits}, "/")
+        splits = make_distinct({name: name.replace("/", "_") for name in request.splits}, "/")
         masks = {splits[name]: positions for name, positions in request.splits.items()}
         meaning = json.dumps(saved_meaning(request, self.fields, self._checksums()))
-        offsets = lay_out(out, self._demos(advance), masks, request.data.fps, meaning)
+        offsets = _lay_out(out, self._demos(advance), masks, request.data.fps, meaning)
         return {"token": uuid.uuid4().hex, "offsets": offsets}
 
     def _checksums(self) -> dict[str, str]:
-        """Of the first steps of the first and the last demo, for the fields of numbers of which something is known."""
+        """Checksum the first steps of the first and the last demo, in each field of numbers that has a meaning."""
         request, roles, found = self.request, self.request.data.roles, {}
         for mapped in self.fields:
             field = mapped.field
@@ -194,19 +208,19 @@ class _Layout:
                 found[mapped.key] = checksum(b"".join(values[:CHECKED_STEPS].tobytes() for values in ends))
         return found
 
-    def _demos(self, advance: Advance) -> Iterator["Demo"]:
+    def _demos(self, advance: Advance) -> Iterator[_Demo]:
         for position, episode in enumerate(self.request.data):
             texts = {
                 mapped.name: self.request.values(mapped.source, position)
                 for mapped in self.fields
                 if mapped.field.dtype == TEXT
             }
-            meta = metadata.with_source_id(episode)
+            meta = with_source_id(episode)
             if TASK in texts and texts[TASK].ndim == 1:
                 meta["ep_meta"] = _with_language(meta.get("ep_meta"), texts[TASK][0])
-            attributes = {key: metadata.as_array(value) for key, value in meta.items() if key}
+            attributes = {key: as_array(value) for key, value in meta.items() if key}
             arrays = {mapped.name: mapped.field for mapped in self.fields if mapped.name not in texts}
-            yield Demo(episode.id, len(episode), arrays, texts, attributes)
+            yield _Demo(episode.id, len(episode), arrays, texts, attributes)
             advance(1)
 
 
@@ -217,15 +231,90 @@ def _with_language(stored: Any, task: str) -> Any:
     return stored
 
 
+def _lay_out(
+    out: IO[bytes], demos: Iterable[_Demo], masks: Mapping[str, Sequence[int]], fps: float | None, meaning: str
+) -> list[list[int]]:
+    """Write all but the numbers. Returns, for each demo, the offset of each of its arrays."""
+    rate = {} if fps is None else {"fps": fps}
+    offsets: list[list[int]] = []
+    with h5py.File(out, "w") as file:
+        _limit_cache(file)
+        data, total = file.create_group("data"), 0
+        for demo in demos:
+            group = _demo_group(data, len(offsets))
+            _describe(group, demo)
+            group.attrs.update({"num_samples": demo.steps, **rate})
+            offsets.append([_reserve(group, name, demo.steps, field) for name, field in demo.arrays.items()])
+            total += demo.steps
+        data.attrs.update({"total": total, "env_args": data["demo_0"].attrs.get("env_args", _NO_ENVIRONMENT), **rate})
+        data.attrs[ATTRIBUTE] = meaning
+        for name, numbers in masks.items():
+            file[SPLITS_GROUP + name] = np.array([f"demo_{number}" for number in numbers], "S")
+    return offsets
+
+
+def _demo_group(data: h5py.Group, number: int) -> h5py.Group:
+    """It keeps the order of creation, which allows large attributes, but no time, so equal data gives equal bytes."""
+    properties, ordered = h5p.create(h5p.GROUP_CREATE), h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+    properties.set_link_creation_order(ordered)
+    properties.set_attr_creation_order(ordered)
+    properties.set_obj_track_times(False)
+    return h5py.Group(h5g.create(data.id, f"demo_{number}".encode(), gcpl=properties))
+
+
+def _limit_cache(file: h5py.File) -> None:
+    """HDF5 would keep the headers of thousands of arrays, at many times their size on disk."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = 128 << 10
+    file.id.set_mdc_config(config)
+
+
+def _describe(group: h5py.Group, demo: _Demo) -> None:
+    for name, values in demo.texts.items():
+        group[name] = _storable(values, name, demo)
+    for name, values in demo.attributes.items():
+        if name not in _RECOUNTED:
+            group.attrs[name.encode(errors="surrogateescape")] = _storable(values, name, demo)
+
+
+def _storable(values: np.ndarray, name: str, demo: _Demo) -> np.ndarray:
+    if values.dtype != TEXT:
+        return values
+    texts = [text.encode(errors="surrogateescape") for text in values.flat]
+    if any(b"\0" in text for text in texts):
+        raise DataError(
+            f"{name!r} of episode {demo.source_id} has text with a zero byte, which HDF5's strings cannot hold. "
+            "Leave it out, or choose another target."
+        )
+    return np.array(texts, h5py.string_dtype()).reshape(values.shape)
+
+
+def _reserve(group: h5py.Group, name: str, steps: int, field: Field) -> int:
+    parent, _, leaf = name.rpartition("/")
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+    properties.set_fill_time(h5d.FILL_TIME_NEVER)
+    properties.set_obj_track_times(False)
+    holder = group.require_group(parent) if parent else group
+    stored, space = h5t.py_create(field.dtype, logical=True), h5s.create_simple((steps, *field.shape))
+    array = h5d.create(holder.id, leaf.encode(), stored, space, dcpl=properties)
+    if field.names:
+        h5py.Dataset(array).attrs["names"] = list(field.names)
+    return array.get_offset() or 0  # none if it has no values
+
+
 @dataclass(frozen=True)
 class _Filler:
+    """A part that fills in some episodes' arrays. It writes into `file`, and leaves its own file empty."""
+
     name: str
     request: Request
     fields: Sequence[Mapped]
     file: Path
     positions: range
     offsets: Sequence[Sequence[int]]  # by episode and field
-    expected_bytes = 0  # the layout has counted them
+    expected_bytes = 0  # the structure has counted them
 
     @property
     def work(self) -> int:
@@ -233,7 +322,7 @@ class _Filler:
         return steps * sum(mapped.field.nbytes for mapped in self.fields)
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        with filling(self.file) as fill:
+        with open_for_filling(self.file) as fill:
             for position in self.positions:
                 for mapped, offset in zip(self.fields, self.offsets[position], strict=True):
                     for values in self.request.pieces(mapped.source, position):
@@ -241,6 +330,20 @@ class _Filler:
                         offset += values.nbytes
                         advance(values.nbytes)
         return {}
+
+
+@contextmanager
+def open_for_filling(path: Path) -> Iterator[Callable[[int, np.ndarray], None]]:
+    """Yields a function that writes values at an offset. They are on disk when the block ends."""
+    with path.open("r+b") as file:
+
+        def fill(offset: int, values: np.ndarray) -> None:
+            file.seek(offset)
+            file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+        yield fill
+        file.flush()
+        os.fsync(file.fileno())
 
 
 class _Array(NamedTuple):
@@ -251,20 +354,22 @@ class _Array(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Skeleton:
-    layout: Part
+class _Skeleton:
+    """The part that stores the file's structure without the room for its arrays."""
+
+    structure: Part
     request: Request
-    fields: Sequence[Mapped]  # those that the layout has offsets for
+    fields: Sequence[Mapped]  # those that the structure has offsets for
     name = "skeleton"
     expected_bytes = 0  # the pieces count them
 
     @property
     def work(self) -> int:
-        return self.layout.work
+        return self.structure.work
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         with tempfile.TemporaryFile() as laid_out:  # its arrays are holes, which take no disk
-            receipt, done = self.layout.write(laid_out, advance), 0
+            receipt, done = self.structure.write(laid_out, advance), 0
             arrays = self._arrays(receipt)
             size = max([laid_out.seek(0, 2), *(last.offset + last.size for last in arrays[-1:])])
             for offset, length in [*(array[:2] for array in arrays), (size, 0)]:
@@ -273,8 +378,8 @@ class Skeleton:
                 done = offset + length
         return receipt | {"size": size}
 
-    def pieces(self, stored: Path, receipt: Receipt) -> list[Part]:
-        """`stored` is where this part was written."""
+    def pieces(self, stored: Location, receipt: Receipt) -> list[Part]:
+        """Return the parts that, joined in order, are the file. `stored` is where the skeleton was written."""
         size, skeleton = receipt["size"], SourceFile.at(stored)
         share = max(min(size // _PIECES, _USUAL_MOST_BYTES), size // _MOST_PIECES, uploads.CHUNK_BYTES)
         pieces: list[Part] = []
@@ -286,7 +391,7 @@ class Skeleton:
         return pieces
 
     def _arrays(self, receipt: Receipt) -> list[_Array]:
-        """In the file's order, which is not the episodes', as HDF5 puts small arrays into gaps."""
+        """Return them in the file's order, which is not the episodes', as HDF5 puts small arrays into gaps."""
         return sorted(
             _Array(offset, size, position, mapped.source)
             for position, offsets in enumerate(receipt["offsets"])
@@ -307,6 +412,8 @@ def _grouped(arrays: list[_Array], share: int, size: int) -> Iterator[tuple[list
 
 @dataclass(frozen=True)
 class _Piece:
+    """A part that is one stretch of the finished file: some of the skeleton, with its arrays put in."""
+
     name: str
     request: Request
     span: range  # of the file's bytes
@@ -338,102 +445,3 @@ def _copy(source: IO[bytes], out: IO[bytes], size: int) -> None:
     for done in range(0, size, _COPIED_AT_ONCE):
         wanted = min(_COPIED_AT_ONCE, size - done)
         out.write(source.read(wanted).ljust(wanted, b"\0"))  # HDF5 may have reserved more than it wrote
-
-
-class Demo(NamedTuple):
-    source_id: str
-    steps: int
-    arrays: Mapping[str, Field]  # to be filled in
-    texts: Mapping[str, np.ndarray]
-    attributes: Mapping[str, np.ndarray]
-
-
-def holds(field: Field) -> bool:
-    return field.kind == "text" or field.dtype.kind in "biuf"
-
-
-def lay_out(
-    out: IO[bytes], demos: Iterable[Demo], masks: Mapping[str, Sequence[int]], fps: float | None, meaning: str
-) -> list[list[int]]:
-    """Write all but the numbers. Returns, for each demo, the offset of each of its arrays."""
-    rate = {} if fps is None else {"fps": fps}
-    offsets: list[list[int]] = []
-    with h5py.File(out, "w") as file:
-        _limit_cache(file)
-        data, total = file.create_group("data"), 0
-        for demo in demos:
-            group = _demo_group(data, len(offsets))
-            _describe(group, demo)
-            group.attrs.update({"num_samples": demo.steps, **rate})
-            offsets.append([_reserve(group, name, demo.steps, field) for name, field in demo.arrays.items()])
-            total += demo.steps
-        data.attrs.update({"total": total, "env_args": data["demo_0"].attrs.get("env_args", _NO_ENVIRONMENT), **rate})
-        data.attrs[ATTRIBUTE] = meaning
-        for name, numbers in masks.items():
-            file[SPLITS_GROUP + name] = np.array([f"demo_{number}" for number in numbers], "S")
-    return offsets
-
-
-@contextmanager
-def filling(path: Path) -> Iterator[Callable[[int, np.ndarray], None]]:
-    """Yields a function that writes values at an offset. They are on disk when the block ends."""
-    with path.open("r+b") as file:
-
-        def fill(offset: int, values: np.ndarray) -> None:
-            file.seek(offset)
-            file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-
-        yield fill
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _demo_group(data: h5py.Group, number: int) -> h5py.Group:
-    """It keeps the order of creation, which allows large attributes, but no time, so equal data gives equal bytes."""
-    properties, ordered = h5p.create(h5p.GROUP_CREATE), h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
-    properties.set_link_creation_order(ordered)
-    properties.set_attr_creation_order(ordered)
-    properties.set_obj_track_times(False)
-    return h5py.Group(h5g.create(data.id, f"demo_{number}".encode(), gcpl=properties))
-
-
-def _limit_cache(file: h5py.File) -> None:
-    """HDF5 would keep the headers of thousands of arrays, at many times their size on disk."""
-    config = file.id.get_mdc_config()
-    config.set_initial_size = True
-    config.initial_size = config.min_size = config.max_size = 128 << 10
-    file.id.set_mdc_config(config)
-
-
-def _describe(group: h5py.Group, demo: Demo) -> None:
-    for name, values in demo.texts.items():
-        group[name] = _storable(values, name, demo)
-    for name, values in demo.attributes.items():
-        if name not in _RECOUNTED:
-            group.attrs[name.encode(errors="surrogateescape")] = _storable(values, name, demo)
-
-
-def _storable(values: np.ndarray, name: str, demo: Demo) -> np.ndarray:
-    if values.dtype != TEXT:
-        return values
-    texts = [text.encode(errors="surrogateescape") for text in values.flat]
-    if any(b"\0" in text for text in texts):
-        raise DataError(
-            f"{name!r} of episode {demo.source_id} has text with a zero byte, which HDF5's strings cannot hold. "
-            "Leave it out, or choose another target."
-        )
-    return np.array(texts, h5py.string_dtype()).reshape(values.shape)
-
-
-def _reserve(group: h5py.Group, name: str, steps: int, field: Field) -> int:
-    parent, _, leaf = name.rpartition("/")
-    properties = h5p.create(h5p.DATASET_CREATE)
-    properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-    properties.set_fill_time(h5d.FILL_TIME_NEVER)
-    properties.set_obj_track_times(False)
-    holder = group.require_group(parent) if parent else group
-    stored, space = h5t.py_create(field.dtype, logical=True), h5s.create_simple((steps, *field.shape))
-    array = h5d.create(holder.id, leaf.encode(), stored, space, dcpl=properties)
-    if field.names:
-        h5py.Dataset(array).attrs["names"] = list(field.names)
-    return array.get_offset() or 0  # none if it has no values

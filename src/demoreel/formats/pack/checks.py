@@ -12,7 +12,7 @@ from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.index import Layout
 from demoreel.formats.pack.manifest import Shard
-from demoreel.formats.pack.writer import is_described
+from demoreel.formats.pack.shards import is_described
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, is_remote

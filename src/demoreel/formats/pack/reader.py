@@ -13,9 +13,10 @@ from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, DataError, Problem
+from demoreel.formats.images import fits_jpeg
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
 from demoreel.formats.pack.index import CODE, Layout, encoded_extents
-from demoreel.formats.pack.jpeg import decode_into, fits_jpeg
+from demoreel.formats.pack.jpeg import decode_into
 from demoreel.formats.pack.manifest import Block, Manifest, StoredField, read_manifest
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits

@@ -1,10 +1,5 @@
-"""Write what TFDS reads: records of `tf.train.Example`, features.json and dataset_info.json.
+"""Write what TFDS reads: shards with one `tf.train.Example` for each episode, features.json and dataset_info.json."""
 
-The target `rlds`: a TFDS folder with its splits, shards and features, and one record for each episode. The JPEG and PNG
-frames of an RLDS output: copied where the source has such, and otherwise encoded.
-"""
-
-import io
 import json
 import re
 import struct
@@ -25,220 +20,69 @@ from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, byte_size
-from demoreel.formats.pack import jpeg
+from demoreel.formats.images import encode_jpeg, encode_lossless, fits_jpeg
 from demoreel.formats.rlds.metadata import Feature, read_splits
 from demoreel.formats.rlds.records import ListKind, masked
 from demoreel.formats.saved_meaning import FILE
-from demoreel.formats.writing import metadata
-from demoreel.formats.writing.base import LeftOut, Mapped, Request
+from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 from demoreel.formats.writing.extras import Extras
-from demoreel.formats.writing.naming import FLAGS, Use, distinct, is_flag, repeats_task, uses, usual
+from demoreel.formats.writing.metadata import (
+    as_array,
+    as_json,
+    left_out_metadata,
+    metadata_bytes,
+    with_source_id,
+    write_folder,
+)
+from demoreel.formats.writing.naming import FLAGS, Use, field_uses, is_flag, make_distinct, repeats_task, usual_flag
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
+from demoreel.output.transaction import Transaction
 from demoreel.runtime.executors import Advance
 from demoreel.runtime.threads import Once
 from demoreel.storage import limits
+from demoreel.storage.locations import Location
 
-STEPS = "steps/"
+_STEPS = "steps/"
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "test")
 _VERSION = re.compile(r"(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}")
 _SHARDS = 64
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 4 << 20, 256 << 20
 _EPISODES_MEASURED = 3
 _INSTRUCTION = "language_instruction"
-CODECS = ("jpeg", "png")
+_CODECS = ("jpeg", "png")
 _QUALITY = 95
-_PNG_LEVEL = 3
 _PNG_HEADER = struct.Struct(">8s8xIIBB")
 _PNG_CHANNELS = {0: 1, 2: 3, 6: 4}  # by colour type
 _CLASS_PREFIX = "tensorflow_datasets.core.features."
 _ZLIB_LEVEL = 1
 _VARINT_SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
-Chunks = list[bytes]
+_Chunks = list[bytes]
 
 
-class RldsOutput:
-    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
-        is_versioned = _VERSION.fullmatch(request.name)
-        self._version = request.name if is_versioned else "1.0.0"
-        self._name = _dataset_name(request.parent if is_versioned else request.name)
-        self._records = _Records(request, fields)
-        self._splits, self.left_out = _disjoint_splits(request)
-        self.left_out += [*metadata.left_out(request.data[0]), *Extras(request.data).left_out()]
-        if request.data.fps is not None:
-            self.left_out.append(
-                LeftOut(
-                    f"the rate, {request.data.fps:g} per second",
-                    "RLDS has no place for it, so only demoreel reads it back",
-                )
-            )
-        self.order = [position for positions in self._splits.values() for position in positions]
-        self.parts = list(self._shards(request))
-
-    def _shards(self, request: Request) -> Iterator["_Shard"]:
-        sizes = request.data.lengths * self._records.step_bytes() + metadata.expected_bytes(request.data[0])
-        share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
-        for split, positions in self._splits.items():
-            spans = list(runs(starts_of(sizes[positions])[:-1] // share))
-            for number, (start, stop) in enumerate(spans):
-                name, own = shard_name(self._name, split, number, len(spans)), positions[start:stop]
-                work = int(request.data.lengths[own].sum()) * len(self._records.features)
-                yield _Shard(name, split, own, work, int(sizes[own].sum()), self._records)
-
-    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        splits = {
-            split: [
-                (len(shard.positions), receipts[shard.name]["bytes"]) for shard in self.parts if shard.split == split
-            ]
-            for split in self._splits
-        }
-        (folder / "features.json").write_bytes(self._records.features_json())
-        (folder / "dataset_info.json").write_bytes(dataset_info_json(self._name, self._version, splits))
-
-
-def _dataset_name(text: str) -> str:
-    name = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
-    return name if name[:1].isalpha() else f"dataset_{name}".rstrip("_")
-
-
-def _disjoint_splits(request: Request) -> tuple[dict[str, list[int]], list[LeftOut]]:
-    """An episode is stored in its split, so it has just one. Where splits overlap, the usual ones win."""
-    taken: set[int] = set()
-    left_out = {}
-    for name in sorted(request.splits, key=lambda name: name not in _USUAL_SPLITS):
-        if taken.isdisjoint(request.splits[name]):
-            taken.update(request.splits[name])
-        else:
-            left_out[name] = LeftOut(
-                f"the split {name!r}", "it shares episodes with another, which RLDS does not allow"
-            )
-    kept = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_" for name in request.splits if name not in left_out}
-    names = distinct(kept, "/", taken=("all",))  # TFDS's name for the union
-    splits = {names[name]: request.splits[name] for name in kept}
-    if rest := [position for position in range(len(request.data)) if position not in taken]:
-        splits[distinct({"": "other" if "train" in splits else "train"}, "/", tuple(splits))[""]] = rest
-    return splits, list(left_out.values())
-
-
-class _Records:
-    """The features of an episode, and their values."""
-
-    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
-        self._request, self._fields = request, fields
-        self._frames = {mapped.name: found for mapped in fields if (found := frames_of(request, mapped.source))}
-        stored = {mapped.key for mapped in fields}
-        self._new_flags = {key: Feature(STEPS + key, np.dtype(bool)) for key in FLAGS if key not in stored}
-        self._metadata = Once(lambda: _metadata_features(request.data))
-        self.features = [
-            Feature(mapped.name, mapped.field.dtype, mapped.field.shape, "image")
-            if mapped.name in self._frames
-            else tensor_feature(mapped.name, mapped.field)
-            for mapped in fields
-        ]
-
-    def __getstate__(self) -> dict[str, object]:
-        self._metadata()  # here, or each worker would go through all episodes
-        return vars(self)
-
-    def step_bytes(self) -> int:
-        """From the first steps of a few episodes."""
-        positions = np.unique(np.linspace(0, len(self._request.data) - 1, _EPISODES_MEASURED).astype(int)).tolist()
-        pairs = list(zip(self._fields, self.features, strict=True))
-        firsts = [next(self._encoded(*pair, position)) for position in positions for pair in pairs]
-        stored = sum(sum(map(len, chunks)) / steps for steps, chunks in firsts) / len(positions)
-        return int(stored) + len(self._new_flags)
-
-    def features_json(self) -> bytes:
-        formats = {name: frames.codec for name, frames in self._frames.items()}
-        notes = {mapped.name: ", ".join(mapped.field.names) for mapped in self._fields if mapped.field.names}
-        about_episodes = [feature for feature, _ in self._metadata().values()]
-        return features_json([*self.features, *self._new_flags.values(), *about_episodes], formats, notes)
-
-    def write(self, out: IO[bytes], position: int, advance: Advance) -> int:
-        episode, size, lists = self._request.data[position], 0, []
-        where = f"Episode {episode.id}"
-        for mapped, feature in zip(self._fields, self.features, strict=True):
-            values: Chunks = []
-            for steps, chunks in self._encoded(mapped, feature, position):
-                values += chunks
-                require_fits(size := size + sum(map(len, chunks)), where)
-                advance(steps)
-            lists.append((feature, values))
-        for key, flag in self._new_flags.items():
-            lists.append((flag, encode_rows(flag, usual(key, len(episode)))))
-        meta = metadata.with_source_id(episode)
-        for key, (feature, is_json) in self._metadata().items():
-            value = metadata.as_json(meta.get(key)) if is_json else metadata.as_array(meta[key])
-            lists.append((feature, encode_rows(feature, value[None])))
-        return write_record(out, lists, where)
-
-    def _encoded(self, mapped: Mapped, feature: Feature, position: int) -> Iterator[tuple[int, Chunks]]:
-        """A number of steps at a time, and their bytes."""
-        if mapped.name in self._frames:
-            return ((1, items([data])) for data in self._frames[mapped.name].of_episode(position))
-        pieces = self._request.pieces(mapped.source, position)
-        return ((len(rows), encode_rows(feature, rows)) for rows in pieces)
-
-
-def _metadata_features(data: View) -> dict[str, tuple[Feature, bool]]:
-    """By key, with whether it is JSON text, as it is unless every episode has a value of one shape and type."""
-    forms: dict[str, Counter[Field]] = {}
-    for episode in data:
-        for key, value in metadata.with_source_id(episode).items():
-            array = metadata.as_array(value)
-            form = Field(array.shape, array.dtype.newbyteorder("="), "text" if array.dtype == TEXT else "numeric")
-            forms.setdefault(key, Counter())[form] += 1
-    names = distinct({key: "/".join(re.findall(r"[\w. -]+", key)) or "_" for key in forms}, "/")
-    features = {}
-    for key, counts in forms.items():
-        ((form, count),) = counts.most_common(1)
-        is_json = count < len(data)
-        features[key] = (
-            tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form),
-            is_json,
-        )
-    return features
-
-
-@dataclass(frozen=True)
-class _Shard:
-    name: str
-    split: str
-    positions: Sequence[int]
-    work: int
-    expected_bytes: int
-    records: _Records
-
-    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        return {"bytes": sum(self.records.write(out, position, advance) for position in self.positions)}
-
-
-class _Target:
-    needs_fps = False
-    options: Sequence[str] = ("codec", "quality")
+class RldsWriter(Writer):
+    name = "rlds"
+    options = ("codec", "quality")
     opened_by = "dataset_info.json"
 
-    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+    def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
         shards = {shard.path for split in read_splits(folder / self.opened_by).values() for shard in split}
         return {self.opened_by, "features.json", FILE, *(name for name in names if str(folder / name) in shards)}
 
     def vectors(self, data: View) -> Mapping[str, str]:
         """The loaders of an RLDS dataset know it by its own keys."""
-        return {} if data.format == "rlds" else {"action": f"{STEPS}action", "state": f"{STEPS}observation/state"}
-
-    def needs_rgb(self, camera: Field) -> bool:
-        return False
+        return {} if data.format == "rlds" else {"action": f"{_STEPS}action", "state": f"{_STEPS}observation/state"}
 
     def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterable[str]:
         has_parts = request.data.format == "rlds" and request.data.roles.action
-        return () if has_parts else lacking_vectors(request, fields, {"action": f"{STEPS}action"})
+        return () if has_parts else lacking_vectors(request, fields, {"action": f"{_STEPS}action"})
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         _check_options(request)
         names: dict[str, str] = {}
         flags: dict[str, str] = {}
         left_out: dict[str, LeftOut] = {}
-        for key, use in uses(request.data).items():
+        for key, use in field_uses(request.data).items():
             keeps_own = request.data.format == "rlds" and key != TASK
             name = key if keeps_own else _name(use, request.data.fields[key])
             if is_flag(key, request.data.fields[key]):
@@ -250,40 +94,40 @@ class _Target:
             elif name != _INSTRUCTION or key == TASK:
                 names[key] = name
             elif repeats_task(request, key):
-                left_out[key] = LeftOut(key, f"it is the task, which is written as {STEPS}{_INSTRUCTION}")
+                left_out[key] = LeftOut(key, f"it is the task, which is written as {_STEPS}{_INSTRUCTION}")
             else:
                 names[key] = f"source_{name}"
-        names = distinct({key: _beside_its_whole(name, names.values()) for key, name in names.items()}, "/", FLAGS)
-        return {**{key: STEPS + name for key, name in (names | flags).items()}, **left_out}
+        names = make_distinct({key: _beside_its_whole(name, names.values()) for key, name in names.items()}, "/", FLAGS)
+        return {**{key: _STEPS + name for key, name in (names | flags).items()}, **left_out}
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
-        key = name.removeprefix(STEPS)
+        key = name.removeprefix(_STEPS)
         if key == source and is_flag(key, request.field(key)):
-            return Mapped(key, STEPS + key, key, request.field(key))
+            return Mapped(key, _STEPS + key, key, request.field(key))
         if "" in key.split("/") or not key.isprintable() or key.partition("/")[0] in FLAGS:
             raise ValueError(f"{name!r} is not a free path within the steps, such as 'steps/observation/wrist_image'.")
         field = request.field(source)
-        if not holds(field):
+        if field.kind != "text" and (field.dtype.kind not in "biuf" or field.dtype.itemsize > 8):
             return LeftOut(source, f"TFDS has no type for {field.dtype}")
         if not field.nbytes:
             return LeftOut(source, "its steps hold no values")
-        frames = frames_of(request, source)
+        frames = _frames_of(request, source)
         if frames is None:
-            return Mapped(source, STEPS + key, key, field)
+            return Mapped(source, _STEPS + key, key, field)
         with_channels = replace(field, shape=(*field.shape, 1)[:3])
         # Even a copied JPEG reads back a little differently, as TensorFlow decodes with the fast transform.
-        return Mapped(source, STEPS + key, key, with_channels, frames.stored_as, lossy=frames.codec == "jpeg")
+        return Mapped(source, _STEPS + key, key, with_channels, frames.stored_as, lossy=frames.codec == "jpeg")
 
-    def output(self, request: Request, fields: Sequence[Mapped]) -> RldsOutput:
-        return RldsOutput(request, fields)
+    def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
+        return _Output(request, fields)
 
 
-RLDS = _Target()
+RLDS = RldsWriter()
 
 
 def _check_options(request: Request) -> None:
     codec, quality = request.options.codec, request.options.quality
-    if codec not in (None, *CODECS):
+    if codec not in (None, *_CODECS):
         raise ValueError(f"The codec of RLDS frames is 'jpeg' or 'png', not {codec!r}.")
     if quality is not None and (codec == "png" or not 1 <= quality <= 100):
         raise ValueError(f"The quality of RLDS frames is that of JPEG, from 1 to 100; PNG has none. Given: {quality}.")
@@ -307,8 +151,171 @@ def _name(use: Use, field: Field) -> str:
     return "/".join(re.sub(r"[^\w-]", "_", part) for part in path)
 
 
+class _Output:
+    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
+        is_versioned = _VERSION.fullmatch(request.name)
+        self._version = request.name if is_versioned else "1.0.0"
+        self._name = _dataset_name(request.parent if is_versioned else request.name)
+        self._request, self._fields, self._records = request, fields, _Records(request, fields)
+        self._splits, left_out = _disjoint_splits(request)
+        left_out += [*left_out_metadata(request.data[0]), *Extras(request.data).left_out()]
+        if request.data.fps is not None:
+            left_out.append(
+                LeftOut(
+                    f"the rate, {request.data.fps:g} per second",
+                    "RLDS has no place for it, so only demoreel reads it back",
+                )
+            )
+        self.left_out: Sequence[LeftOut] = left_out
+        self.order: Sequence[int] = [position for positions in self._splits.values() for position in positions]
+        self._parts = list(self._shards(request))
+        self.expected_bytes = sum(shard.expected_bytes for shard in self._parts)
+
+    def write(self, transaction: Transaction) -> Location:
+        return write_folder(transaction, self._request, self._fields, self._parts, self._describe, RLDS.opened_by)
+
+    def _shards(self, request: Request) -> Iterator["_Shard"]:
+        sizes = request.data.lengths * self._records.step_bytes() + metadata_bytes(request.data[0])
+        share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
+        for split, positions in self._splits.items():
+            spans = list(runs(starts_of(sizes[positions])[:-1] // share))
+            for number, (start, stop) in enumerate(spans):
+                name, own = _shard_name(self._name, split, number, len(spans)), positions[start:stop]
+                work = int(request.data.lengths[own].sum()) * len(self._records.features)
+                yield _Shard(name, split, own, work, int(sizes[own].sum()), self._records)
+
+    def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
+        splits = {
+            split: [
+                (len(shard.positions), receipts[shard.name]["bytes"]) for shard in self._parts if shard.split == split
+            ]
+            for split in self._splits
+        }
+        (folder / "features.json").write_bytes(self._records.features_json())
+        (folder / "dataset_info.json").write_bytes(_dataset_info_json(self._name, self._version, splits))
+
+
+def _dataset_name(text: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    return name if name[:1].isalpha() else f"dataset_{name}".rstrip("_")
+
+
+def _disjoint_splits(request: Request) -> tuple[dict[str, list[int]], list[LeftOut]]:
+    """An episode is stored in its split, so it has just one. Where splits overlap, the usual ones win."""
+    taken: set[int] = set()
+    left_out = {}
+    for name in sorted(request.splits, key=lambda name: name not in _USUAL_SPLITS):
+        if taken.isdisjoint(request.splits[name]):
+            taken.update(request.splits[name])
+        else:
+            left_out[name] = LeftOut(
+                f"the split {name!r}", "it shares episodes with another, which RLDS does not allow"
+            )
+    kept = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_" for name in request.splits if name not in left_out}
+    names = make_distinct(kept, "/", taken=("all",))  # TFDS's name for the union
+    splits = {names[name]: request.splits[name] for name in kept}
+    if rest := [position for position in range(len(request.data)) if position not in taken]:
+        splits[make_distinct({"": "other" if "train" in splits else "train"}, "/", tuple(splits))[""]] = rest
+    return splits, list(left_out.values())
+
+
+class _Records:
+    """The features of an episode, and their values."""
+
+    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
+        self._request, self._fields = request, fields
+        self._frames = {mapped.name: found for mapped in fields if (found := _frames_of(request, mapped.source))}
+        stored = {mapped.key for mapped in fields}
+        self._new_flags = {key: Feature(_STEPS + key, np.dtype(bool)) for key in FLAGS if key not in stored}
+        self._metadata = Once(lambda: _metadata_features(request.data))
+        self.features = [
+            Feature(mapped.name, mapped.field.dtype, mapped.field.shape, "image")
+            if mapped.name in self._frames
+            else _tensor_feature(mapped.name, mapped.field)
+            for mapped in fields
+        ]
+
+    def __getstate__(self) -> dict[str, object]:
+        self._metadata()  # here, or each worker would go through all episodes
+        return vars(self)
+
+    def step_bytes(self) -> int:
+        """Estimate the size of a step from the first steps of a few episodes."""
+        positions = np.unique(np.linspace(0, len(self._request.data) - 1, _EPISODES_MEASURED).astype(int)).tolist()
+        pairs = list(zip(self._fields, self.features, strict=True))
+        firsts = [next(self._encoded(*pair, position)) for position in positions for pair in pairs]
+        stored = sum(sum(map(len, chunks)) / steps for steps, chunks in firsts) / len(positions)
+        return int(stored) + len(self._new_flags)
+
+    def features_json(self) -> bytes:
+        formats = {name: frames.codec for name, frames in self._frames.items()}
+        notes = {mapped.name: ", ".join(mapped.field.names) for mapped in self._fields if mapped.field.names}
+        about_episodes = [feature for feature, _ in self._metadata().values()]
+        return features_json([*self.features, *self._new_flags.values(), *about_episodes], formats, notes)
+
+    def write(self, out: IO[bytes], position: int, advance: Advance) -> int:
+        episode, size, lists = self._request.data[position], 0, []
+        where = f"Episode {episode.id}"
+        for mapped, feature in zip(self._fields, self.features, strict=True):
+            values: _Chunks = []
+            for steps, chunks in self._encoded(mapped, feature, position):
+                values += chunks
+                _require_fits(size := size + sum(map(len, chunks)), where)
+                advance(steps)
+            lists.append((feature, values))
+        for key, flag in self._new_flags.items():
+            lists.append((flag, encode_rows(flag, usual_flag(key, len(episode)))))
+        meta = with_source_id(episode)
+        for key, (feature, is_json) in self._metadata().items():
+            value = as_json(meta.get(key)) if is_json else as_array(meta[key])
+            lists.append((feature, encode_rows(feature, value[None])))
+        return _write_record(out, lists, where)
+
+    def _encoded(self, mapped: Mapped, feature: Feature, position: int) -> Iterator[tuple[int, _Chunks]]:
+        """Yield an episode's values a few steps at a time: how many, and their bytes."""
+        if mapped.name in self._frames:
+            return ((1, _bytes_list([data])) for data in self._frames[mapped.name].of_episode(position))
+        pieces = self._request.pieces(mapped.source, position)
+        return ((len(rows), encode_rows(feature, rows)) for rows in pieces)
+
+
+def _metadata_features(data: View) -> dict[str, tuple[Feature, bool]]:
+    """Return each key's feature, and whether it is JSON text. It is, unless all episodes have one shape and type."""
+    forms: dict[str, Counter[Field]] = {}
+    for episode in data:
+        for key, value in with_source_id(episode).items():
+            array = as_array(value)
+            form = Field(array.shape, array.dtype.newbyteorder("="), "text" if array.dtype == TEXT else "numeric")
+            forms.setdefault(key, Counter())[form] += 1
+    names = make_distinct({key: "/".join(re.findall(r"[\w. -]+", key)) or "_" for key in forms}, "/")
+    features = {}
+    for key, counts in forms.items():
+        ((form, count),) = counts.most_common(1)
+        is_json = count < len(data)
+        features[key] = (
+            _tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form),
+            is_json,
+        )
+    return features
+
+
 @dataclass(frozen=True)
-class Frames:
+class _Shard:
+    name: str
+    split: str
+    positions: Sequence[int]
+    work: int
+    expected_bytes: int
+    records: _Records
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        return {"bytes": sum(self.records.write(out, position, advance) for position in self.positions)}
+
+
+@dataclass(frozen=True)
+class _Frames:
+    """The JPEG or PNG frames of one field: copied where the source has such, and otherwise encoded."""
+
     request: Request
     key: str
     codec: str
@@ -338,31 +345,25 @@ class Frames:
         return self._encode(self.request.data[position][self.key][step])
 
     def _encode(self, frame: np.ndarray) -> bytes:
-        if self.codec == "jpeg":
-            return jpeg.encode(frame, self._quality)
-        from PIL import Image
-
-        out = io.BytesIO()
-        Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame).save(out, "PNG", compress_level=_PNG_LEVEL)
-        return out.getvalue()
+        return encode_jpeg(frame, self._quality) if self.codec == "jpeg" else encode_lossless(frame)
 
 
-def frames_of(request: Request, key: str) -> Frames | None:
-    """None for a field that TFDS's images cannot hold exactly."""
+def _frames_of(request: Request, key: str) -> _Frames | None:
+    """Return None for a field that TFDS's images cannot hold exactly."""
     field, options = request.field(key), request.options
     channels = {"uint8": ((), (1,), (3,), (4,)), "uint16": ((), (1,))}.get(field.dtype.name, ())
     if not (field.is_picture and field.shape[2:] in channels and field.nbytes):
         return None
     stored = _codec_of(next(_stored(request.column(key), request.rows(key, 0)[:1])), field)
-    if not jpeg.fits_jpeg(field):
-        return Frames(request, key, "png", stored == "png")
+    if not fits_jpeg(field):
+        return _Frames(request, key, "png", stored == "png")
     asked = options.codec or ("jpeg" if options.quality else None)
     codec = asked or stored or ("png" if request.data.format == "rlds" else "jpeg")  # so a repair loses nothing
-    return Frames(request, key, codec, codec == stored and options.quality is None)
+    return _Frames(request, key, codec, codec == stored and options.quality is None)
 
 
 def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
-    """Each row's file. From the first that cannot be had, they are empty."""
+    """Yield each row's image file. From the first that is damaged, they are empty."""
     done = 0
     if column.is_encoded:
         with suppress(DamageError):  # a request that failed is no reason to encode frames again
@@ -373,7 +374,7 @@ def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:
 
 
 def _codec_of(data: bytes, field: Field) -> str | None:
-    """None unless it is a whole JPEG or PNG file of the field's own size, channels and depth."""
+    """Return None unless it is a whole JPEG or PNG file of the field's own size, channels and depth."""
     form = (*field.shape[:2], *(field.shape[2:] or (1,)), 8 * field.dtype.itemsize)
     with suppress(ValueError, KeyError, struct.error):
         if data.startswith(b"\xff\xd8") and data.rfind(b"\xff\xd9") > data.rfind(b"\xff\xda"):
@@ -386,11 +387,7 @@ def _codec_of(data: bytes, field: Field) -> str | None:
     return None
 
 
-def holds(field: Field) -> bool:
-    return field.kind == "text" or (field.dtype.kind in "biuf" and field.dtype.itemsize <= 8)
-
-
-def tensor_feature(key: str, field: Field) -> Feature:
+def _tensor_feature(key: str, field: Field) -> Feature:
     """Without an encoding, TFDS stores float64 as float32. With one, it cannot decode wide unsigned integers."""
     dtype = field.dtype
     is_bulky = field.is_picture or (dtype.kind != "f" and not is_small(field))
@@ -398,21 +395,21 @@ def tensor_feature(key: str, field: Field) -> Feature:
     return Feature(key, dtype, field.shape, "none" if dtype in (TEXT, np.uint32, np.uint64) else encoding)
 
 
-def encode_rows(feature: Feature, rows: np.ndarray) -> Chunks:
-    """What these steps add to the feature's list."""
+def encode_rows(feature: Feature, rows: np.ndarray) -> _Chunks:
+    """Return the bytes that these steps add to the feature's list."""
     if feature.dtype == TEXT:
-        return items(text.encode(errors="surrogateescape") for text in rows.flat)
+        return _bytes_list(text.encode(errors="surrogateescape") for text in rows.flat)
     if feature.encoding != "none":
         raw = (row.tobytes() for row in rows.astype(feature.dtype.newbyteorder("<"), copy=False).reshape(len(rows), -1))
-        return items(zlib.compress(data, _ZLIB_LEVEL) if feature.encoding == "zlib" else data for data in raw)
+        return _bytes_list(zlib.compress(data, _ZLIB_LEVEL) if feature.encoding == "zlib" else data for data in raw)
     return [rows.astype("<f4").tobytes() if feature.dtype.kind == "f" else _varints(rows)]
 
 
-def items(values: Iterable[bytes]) -> Chunks:
+def _bytes_list(values: Iterable[bytes]) -> _Chunks:
     return [chunk for value in values for chunk in (_header(1, len(value)), value)]
 
 
-def write_record(out: IO[bytes], lists: Iterable[tuple[Feature, Chunks]], where: str) -> int:
+def _write_record(out: IO[bytes], lists: Iterable[tuple[Feature, _Chunks]], where: str) -> int:
     """Returns the size of the record's data."""
     entries = []
     for feature, chunks in lists:
@@ -421,7 +418,7 @@ def write_record(out: IO[bytes], lists: Iterable[tuple[Feature, Chunks]], where:
         entries += _nested(1, entry)
     example = _nested(1, entries)
     size = sum(map(len, example))
-    require_fits(size, where)
+    _require_fits(size, where)
     length, crc = struct.pack("<Q", size), 0
     out.write(length + struct.pack("<I", masked(google_crc32c.value(length))))
     for chunk in example:
@@ -431,7 +428,7 @@ def write_record(out: IO[bytes], lists: Iterable[tuple[Feature, Chunks]], where:
     return size
 
 
-def require_fits(size: int, where: str) -> None:
+def _require_fits(size: int, where: str) -> None:
     if size >= limits.MAX_RECORD_BYTES:
         raise DataError(
             f"{where} takes more than the {byte_size(limits.MAX_RECORD_BYTES)} that an RLDS record can hold. "
@@ -439,7 +436,7 @@ def require_fits(size: int, where: str) -> None:
         )
 
 
-def _nested(number: int, chunks: Chunks) -> Chunks:
+def _nested(number: int, chunks: _Chunks) -> _Chunks:
     return [_header(number, sum(map(len, chunks))), *chunks]
 
 
@@ -493,12 +490,12 @@ def _leaf(feature: Feature, formats: Mapping[str, str]) -> dict[str, Any]:
     return _node("tensor_feature.Tensor", tensor=form | {"encoding": feature.encoding})
 
 
-def shard_name(dataset: str, split: str, number: int, count: int) -> str:
+def _shard_name(dataset: str, split: str, number: int, count: int) -> str:
     digits = max(5, len(str(count)))
     return f"{dataset}-{split}.tfrecord-{number:0{digits}}-of-{count:0{digits}}"
 
 
-def dataset_info_json(dataset: str, version: str, splits: Mapping[str, Sequence[tuple[int, int]]]) -> bytes:
+def _dataset_info_json(dataset: str, version: str, splits: Mapping[str, Sequence[tuple[int, int]]]) -> bytes:
     """`splits` has the number of episodes and of bytes in each shard."""
     described = [
         {

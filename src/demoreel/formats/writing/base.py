@@ -1,18 +1,17 @@
 """What a format provides in order to be converted to, and what it is given.
 
-The core asks a target for names, applies the user's, has each field placed, and then asks for the output's parts. It
-writes those in a hidden folder, has the target finish it, compares it with the source, and only then moves it into
-place. So a target needs no care for order, locks or half-written files.
-
-What is to be converted, and the one way that targets read it.
+`convert` asks a `Writer` for the fields' usual names, applies the user's, has each field placed, and then asks for the
+`Output`. That is written in a hidden folder, compared with the source, and only then moved into place. So a writer
+needs no care for order, locks or half-written files.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 
@@ -20,17 +19,45 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, listing, suggestion
+from demoreel.errors import DamageError, DataError, listing, suggestion
 from demoreel.formats.writing.rows import read_span
-from demoreel.output.parts import Part, Receipt
+from demoreel.output.parts import ITSELF
+from demoreel.output.transaction import Transaction
+from demoreel.storage.locations import Location
 
-_TARGETS = {
-    "lerobot-v3.0": "demoreel.formats.lerobot.writer:V30",
-    "lerobot-v2.1": "demoreel.formats.lerobot.writer:V21",
-    "rlds": "demoreel.formats.rlds.writer:RLDS",
-    "hdf5": "demoreel.formats.hdf5.writer:HDF5",
-}
-_NEWEST = {"lerobot": "lerobot-v3.0"}
+
+@dataclass(frozen=True)
+class Mapped:
+    """Where one field of the source goes in a conversion.
+
+    Attributes:
+        source: Its key in the source.
+        name: What the target's own tool calls it.
+        key: Its key when demoreel opens the output.
+        field: The field as it is read from the output: resized, and perhaps reshaped or widened without loss.
+        stored_as: A few words on its encoding, such as "av1 video" or "JPEG, copied".
+        lossy: Whether it is compared by PSNR. Everything else must come back exactly.
+    """
+
+    source: str
+    name: str
+    key: str
+    field: Field
+    stored_as: str = ""
+    lossy: bool = False
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Something that a conversion's output does not hold.
+
+    Attributes:
+        what: A field's key, or words such as "episode metadata".
+        why: The reason.
+    """
+
+    what: str
+    why: str
 
 
 @dataclass(frozen=True)
@@ -46,7 +73,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Request:
-    """Episodes are given by their position in `data`. A field's rows past an episode's last step are never read."""
+    """What is to be converted, and the one way in which writers read it.
+
+    Episodes are given by their position in `data`. A field's rows past an episode's last step are never read.
+    """
 
     data: View
     options: Options
@@ -64,7 +94,7 @@ class Request:
         return {name: np.flatnonzero(is_in).tolist() for name, is_in in members.items() if is_in.any()}
 
     def field(self, key: str) -> Field:
-        """At the size asked for."""
+        """Return a field at the size that was asked for."""
         field, size = self.data.fields[key], self.options.size
         return replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field
 
@@ -103,137 +133,96 @@ class Request:
         return self.data.source.read_error(key, self.data.episodes.item(position), step, cause)
 
 
-@dataclass(frozen=True)
-class Mapped:
-    """Where one field of the source goes in a conversion.
-
-    Attributes:
-        source: Its key in the source.
-        name: What the target's own tool calls it.
-        key: Its key when demoreel opens the output.
-        field: The field as it is read from the output: resized, and perhaps reshaped or widened without loss.
-        stored_as: A few words on its encoding, such as "av1 video" or "JPEG, copied".
-        lossy: Whether it is compared by PSNR. Everything else must come back exactly.
-    """
-
-    source: str
-    name: str
-    key: str
-    field: Field
-    stored_as: str = ""
-    lossy: bool = False
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """Something that a conversion's output does not hold.
-
-    Attributes:
-        what: A field's key, or words such as "episode metadata".
-        why: The reason.
-    """
-
-    what: str
-    why: str
-
-
 class Output(Protocol):
-    """Making one reads little and writes nothing, since a dry run makes one too."""
+    """One planned output. Making it reads little and writes nothing, since a dry run makes one too."""
 
-    @property
-    def parts(self) -> Sequence[Part]:
-        """Written on threads, each to a file that can also seek and read. Their `expected_bytes` give the size."""
-        ...
+    expected_bytes: int
+    order: Sequence[int]  # for each episode of the reopened output, its position in the request's dataset
+    left_out: Sequence[LeftOut]  # such as splits or episode metadata; `convert` names fields and extra rows itself
 
-    @property
-    def order(self) -> Sequence[int]:
-        """For each episode of the reopened output, its position in the request's dataset."""
-        ...
-
-    @property
-    def left_out(self) -> Sequence[LeftOut]:
-        """Besides fields and extra rows, which the core names: splits or episode metadata, say."""
-        ...
-
-    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        """Add the remaining files to `folder`, which may hold the parts. It may run again, so it leaves those alone."""
+    def write(self, transaction: Transaction) -> Location:
+        """Write the output into the transaction's workspace, and return its folder or file."""
         ...
 
 
-class Target(Protocol):
-    """Each is an instance, named in the table above."""
+class Writer(ABC):
+    """Writes one version of one format.
 
-    @property
-    def needs_fps(self) -> bool:
-        """If so, the core refuses a dataset without a rate, and `request.data.fps` is never None."""
-        ...
+    Attributes:
+        name: What `convert` calls it, in full.
+        opened_by: The file without which no reader opens an output, or `ITSELF` if the output is a single file. Where
+            files arrive one by one, it comes last.
+        options: The names of the options that it takes. `convert` refuses the others.
+        needs_fps: Whether `convert` is to refuse a dataset without a rate, so that `request.data.fps` is never None.
+    """
 
-    @property
-    def options(self) -> Sequence[str]:
-        """Which of "codec", "quality", "keyframe_interval" and "modality" it takes. The core refuses the others."""
-        ...
+    name: str
+    opened_by: str
+    options: Sequence[str] = ()
+    needs_fps = False
 
-    @property
-    def opened_by(self) -> str:
-        """The file without which no reader opens an output. Where files arrive one by one, it comes last."""
-        ...
-
-    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
-        """Those of the files in `folder` that overwriting may delete. Raises DataError if it is no such dataset.
-
-        They are what its own metadata declares, and copies of the source's extras. A single file has none.
-        """
-        ...
-
-    def vectors(self, data: View) -> Mapping[str, str]:
-        """The roles, of "action" and "state", that this dataset is to have as one vector here, with its name."""
-        ...
-
-    def needs_rgb(self, camera: Field) -> bool:
-        """Whether such frames are a camera here only once they have three channels."""
-        ...
-
-    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterable[str]:
-        """Sentences on what would keep the format's own trainer from training on the output."""
-        ...
-
+    @abstractmethod
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
-        """For every field of the source, its usual name here, all distinct; or why it is better left out.
+        """Return for every field its usual name here, all distinct, or why it is better left out.
 
         It is called first, so it also raises ValueError for a bad option, and DataError for data that cannot go here.
         """
-        ...
 
+    @abstractmethod
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
-        """`name` is the default or the user's. Raises ValueError for a name that the format does not allow."""
-        ...
+        """Decide how a field is stored under this name. Raises ValueError for a name that the format does not allow."""
 
+    @abstractmethod
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output: ...
 
+    def path_at(self, out: Location) -> Location:
+        """Return the output's path, given the one that the user named."""
+        return out
 
-@runtime_checkable
-class FileOutput(Protocol):
-    """An output that is also this is a single file: its only part lays the file out, and others then fill it in."""
+    def vectors(self, data: View) -> Mapping[str, str]:
+        """Return the roles, of "action" and "state", that are each to be one vector here, with its name."""
+        return {}
 
-    def fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
-        """Each writes into `file`, and leaves its own file empty."""
-        ...
+    def needs_rgb(self, camera: Field) -> bool:
+        """Tell whether such frames are a camera here only once they have three channels."""
+        return False
 
-    @property
-    def skeleton(self) -> Part:
-        """For a place where a file cannot be filled in: what that only part writes, without the room that it leaves."""
-        ...
+    def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterable[str]:
+        """Return sentences on what would keep the format's own trainer from training on the output."""
+        return ()
 
-    def pieces(self, skeleton: Path, receipt: Receipt) -> Sequence[Part]:
-        """Joined in this order, they are the file."""
-        ...
+    def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
+        """Return those of the files in `folder` that overwriting may delete.
+
+        They are what the dataset there declares in its own metadata, and copies of the source's extras. Raises
+        DamageError if the folder is no such dataset.
+        """
+        return ()
+
+    def why_irreplaceable(self, request: Request, out: Location, names: Sequence[str]) -> str | None:
+        """Say how `out`, which holds these files, is more or other than a dataset of this format. None if it is not."""
+        if ITSELF in names:
+            return "it is a file"
+        with suppress(DamageError):
+            own = self.own_files(request, out, names)
+            foreign = [name for name in names if name not in own]
+            return f"it holds {listing(foreign, 4)}" if foreign else None
+        return "it does not open as one"
 
 
-def load_target(name: str) -> tuple[str, Target]:
-    """The target's full name, and the target."""
+_TARGETS = {
+    "lerobot-v3.0": "demoreel.formats.lerobot.writer.conversion:V30",
+    "lerobot-v2.1": "demoreel.formats.lerobot.writer.conversion:V21",
+    "rlds": "demoreel.formats.rlds.writer:RLDS",
+    "hdf5": "demoreel.formats.hdf5.writer:HDF5",
+}
+_NEWEST = {"lerobot": "lerobot-v3.0"}
+
+
+def load_target(name: str) -> Writer:
     name = _NEWEST.get(name, name)
     if name not in _TARGETS:
         known = [*_NEWEST, *_TARGETS]
         raise ValueError(f"There is no target {name!r}.{suggestion(str(name), known)} Choose from {listing(known)}.")
     module, _, attribute = _TARGETS[name].partition(":")
-    return name, getattr(import_module(module), attribute)
+    return getattr(import_module(module), attribute)

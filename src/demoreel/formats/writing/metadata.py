@@ -1,11 +1,8 @@
-"""Save an output's meaning under its new keys, with checksums that show later whether another tool has changed it.
-
-An episode's metadata as text and arrays, which is what other formats can hold.
-"""
+"""The metadata that goes into an output: each episode's, as text and arrays, and the dataset's meaning."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +13,12 @@ from demoreel.dataset.description import with_field
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TEXT
 from demoreel.errors import listing
-from demoreel.formats.saved_meaning import meaning_to_json, tail_checksum
+from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.output.parts import Part, Receipt
+from demoreel.output.transaction import Transaction
 from demoreel.runtime.executors import Advance
+from demoreel.storage.locations import Location
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
 # Where LeRobot keeps an episode. Known by name, as they also reach here through packs, merges and older conversions.
@@ -30,21 +29,21 @@ _CHECKED_SUFFIXES = (".parquet", ".tfrecord")
 
 
 def with_source_id(episode: EpisodeView) -> dict[str, Any]:
-    """Targets number their episodes anew, so the id is kept here. One from an earlier conversion stays."""
+    """Return an episode's metadata with its id, as outputs number episodes anew. An earlier conversion's id stays."""
     kept = {str(key): value for key, value in episode.meta.items() if not _PLACE.fullmatch(str(key))}
     if {"episode_index", "length"} <= kept.keys():  # LeRobot's count, which trimming and resampling leave behind
         kept["length"] = len(episode)
     return {SOURCE_ID: episode.id} | kept
 
 
-def left_out(episode: EpisodeView) -> list[LeftOut]:
+def left_out_metadata(episode: EpisodeView) -> list[LeftOut]:
     places = [key for key in map(str, episode.meta) if _PLACE.fullmatch(key)]
     why = "it tells where an episode lies in LeRobot's files, and would be wrong here"
     return [LeftOut(f"episode metadata ({listing(places, 3)})", why)] if places else []
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Numbers or text. Anything else, such as a dict or None, becomes JSON text."""
+    """Return an array of numbers or text. Anything else, such as a dict or None, becomes JSON text."""
     if isinstance(value, str) or (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
         return np.array(value, TEXT)
     if isinstance(value, np.ndarray | np.generic | int | float):
@@ -68,40 +67,52 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes | bytearray) else value
 
 
-def expected_bytes(episode: EpisodeView) -> int:
+def metadata_bytes(episode: EpisodeView) -> int:
     arrays = map(as_array, with_source_id(episode).values())
     return sum(sum(map(len, array.flat)) if array.dtype == TEXT else array.nbytes for array in arrays)
 
 
 def saved_meaning(request: Request, fields: Sequence[Mapped], checksums: Mapping[str, str]) -> dict[str, Any]:
+    """Return the meaning under the output's keys. The checksums show later whether another tool has changed it."""
     source, keys = request.data.source, {mapped.source: mapped.key for mapped in fields}
     columns = {mapped.key: with_field(request.column(mapped.source), mapped.field) for mapped in fields}
     output = replace(source, columns=columns, meaning=source.meaning.rekeyed(keys.get))
     return meaning_to_json(output) | {"episodes": len(request.data), "checksums": dict(checksums)}
 
 
-def with_checksums(parts: Sequence[Part]) -> list[Part]:
-    """The same parts. The first and the last of those that hold numbers also report a checksum."""
-    names = [part.name for part in parts if any(suffix in part.name for suffix in _CHECKED_SUFFIXES)]
-    return [_Checked(part) if part.name in (*names[:1], *names[-1:]) else part for part in parts]
+def write_folder(
+    transaction: Transaction,
+    request: Request,
+    fields: Sequence[Mapped],
+    parts: Sequence[Part],
+    describe: Callable[[Path, Mapping[str, Receipt]], None],
+    opened_by: str,
+) -> Location:
+    """Write an output that is a folder: its parts, then its metadata, with the saved meaning beside `opened_by`.
 
+    `describe` is given a local folder and the parts' receipts, and writes the format's metadata there. It may run
+    again, and the folder may hold the parts, so it leaves those alone.
+    """
+    of_numbers = [part.name for part in parts if any(suffix in part.name for suffix in _CHECKED_SUFFIXES)]
+    checked = sorted({*of_numbers[:1], *of_numbers[-1:]})
+    receipts = transaction.write([_Checked(part) if part.name in checked else part for part in parts])
+    saved = saved_meaning(request, fields, {name: receipts[name]["checksum"] for name in checked})
+    receipts |= {name: receipts[name]["own"] for name in checked}
 
-def split_receipts(receipts: Mapping[str, Receipt]) -> tuple[dict[str, Receipt], dict[str, str]]:
-    """The parts' own receipts, and the checksums."""
-    checked = {name: receipt for name, receipt in receipts.items() if _Checked.KEY in receipt}
-    own = {**receipts, **{name: receipt["own"] for name, receipt in checked.items()}}
-    return own, {name: checked[name][_Checked.KEY] for name in sorted(checked)}
+    def write_metadata(folder: Path) -> None:
+        describe(folder, receipts)
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in saved.items())
+        (folder / opened_by).with_name(FILE).write_text(f"{{\n{lines}\n}}\n")
 
-
-def write_meaning(path: Path, saved: Mapping[str, Any]) -> None:
-    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in saved.items())
-    path.write_text(f"{{\n{lines}\n}}\n")
+    transaction.destination.add(transaction.space.folder, write_metadata, opened_by)
+    return transaction.space.folder
 
 
 @dataclass(frozen=True)
 class _Checked:
+    """A part whose receipt also has a checksum of its file."""
+
     part: Part
-    KEY = "/checksum"  # no camera has this name
 
     @property
     def name(self) -> str:
@@ -116,4 +127,4 @@ class _Checked:
         return self.part.expected_bytes
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        return {"own": self.part.write(out, advance), self.KEY: tail_checksum(out)}
+        return {"own": self.part.write(out, advance), "checksum": tail_checksum(out)}

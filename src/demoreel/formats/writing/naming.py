@@ -1,9 +1,7 @@
-"""Whether a dataset's timestamps say no more than its rate, or contradict it.
+"""What a field is to a policy, from which writers derive its usual name, and which fields need not be written.
 
-What a field is to a policy, from which targets derive their usual names. The dataset's roles say which fields are the
-action, the state and the cameras. Other keys are only spelled anew. RLDS's flags on an episode's first and last step.
-They are data: one that was cut short has no `is_last`. The task is often a second name for a text field. A target with
-a place for the task holds that text once.
+The dataset's roles say which fields are the action, the state and the cameras. Other keys are only spelled anew. A
+flag, a text or a timestamp may say no more than the order of the steps, the task or the rate.
 """
 
 import re
@@ -41,7 +39,7 @@ _LONGEST_TRIM = 1e5  # seconds; later times are those of a clock, and worth keep
 
 
 class Use(NamedTuple):
-    """`path` is the key's parts without those that only say the role; none for a role's main field.
+    """A field's role, and the `path` of its key without the parts that only say the role. A main field has none.
 
     So "actions" is ("action", ()), "observations/images/top" is ("observation", ("top",)), and the arm's state is
     ("observation", ("state",)). Bookkeeping is what the source's format derives from an episode's place and length.
@@ -54,8 +52,8 @@ class Use(NamedTuple):
 MAIN = {"action": Use("action", ()), "state": Use("observation", ("state",))}
 
 
-def uses(data: View) -> dict[str, Use]:
-    """For every field. Two fields may come out alike, which `distinct` mends once they have names.
+def field_uses(data: View) -> dict[str, Use]:
+    """Return every field's use. Two fields may come out alike, which `make_distinct` mends once they have names.
 
     A field that is spelled like the action or the state, while another has that role, steps aside.
     """
@@ -67,7 +65,7 @@ def uses(data: View) -> dict[str, Use]:
     return found
 
 
-def distinct(names: Mapping[str, str], separator: str, taken: tuple[str, ...] = ()) -> dict[str, str]:
+def make_distinct(names: Mapping[str, str], separator: str, taken: tuple[str, ...] = ()) -> dict[str, str]:
     """Number each name that is taken, repeats an earlier one, or is both a value and a group of others."""
     used, found = set(taken), {}
     groups = {name[:at] for name in names.values() for at in range(len(name)) if name[at] == separator}
@@ -105,25 +103,25 @@ def is_flag(key: str, field: Field) -> bool:
     return key in FLAGS and field.dtype == bool and not field.shape
 
 
-def usual(key: str, length: int) -> np.ndarray:
-    """Of an episode that is whole."""
+def usual_flag(key: str, length: int) -> np.ndarray:
+    """Return `is_first` or `is_last` of an episode that is whole. One that was cut short has no `is_last`."""
     values = np.zeros(length, bool)
     values[_ENDS[key]] = True
     return values
 
 
 def why_unusual(request: Request, key: str) -> str | None:
-    """For a target without such a flag: what is lost with it, if it was not recorded as usual."""
+    """Say what is lost with `is_first` or `is_last` in a format without it. None if it was recorded as usual."""
     if not is_flag(key, request.field(key)):
         return None
     recorded = (_recorded(*request.column(key).uncut(episode)) for episode in request.data.episodes.tolist())
-    count = sum(values is not None and not np.array_equal(values, usual(key, len(values))) for values in recorded)
+    count = sum(values is not None and not np.array_equal(values, usual_flag(key, len(values))) for values in recorded)
     lost = f"in {counted(count, 'episode')} it does not mark just the {key.removeprefix('is_')} step"
     return f"the target has no such flag, and {lost}; give it a name to keep it" if count else None
 
 
 def _recorded(column: Column, episode: int) -> np.ndarray | None:
-    """None if it is damaged."""
+    """Return an episode's flags, or None if they are damaged."""
     if episode in column.gaps:
         return None
     rows = np.arange(*column.starts[episode : episode + 2])
@@ -140,6 +138,7 @@ def has_task(request: Request) -> bool:
 
 
 def repeats_task(request: Request, key: str) -> bool:
+    """The task is often a second name for a text field. A format with a place for the task holds that text once."""
     source = request.data.source
     if TASK not in source.columns or source.column(key).field != source.column(TASK).field:
         return False
@@ -164,7 +163,7 @@ def is_grid_of_trimmed(data: View) -> bool:
 
 
 def counted_from_zero(data: View) -> View:
-    """With LeRobot's timestamps in place of its own, for a comparison in this process."""
+    """Return a view with LeRobot's timestamps in place of its own, for a comparison in this process."""
     key = str(data.source.time_key)
     source = replace(data.source, columns={**data.source.columns, key: _StepTimes(data.source, key)})
     return View(source, lambda: source, data.episodes)

@@ -1,46 +1,19 @@
-"""Which rows go into which shard, and reading them front to back."""
+"""Read a column's rows from front to back, in pieces that take little memory."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import Column, runs, starts_of
+from demoreel.dataset.column import Column
 from demoreel.errors import DamageError, DataError
 
 _READ_BYTES = 2 << 20
 
 
-class Span(NamedTuple):
-    """Rows that are consecutive both in the source and in the pack."""
-
-    source_row: int
-    pack_row: int
-    rows: int
-
-
 class Piece(NamedTuple):
     first_row: int
     values: np.ndarray  # valid until the next piece is taken
-
-
-def cut(source_rows: np.ndarray, pack_rows: np.ndarray, counts: np.ndarray, most: int) -> Iterator[tuple[Span, ...]]:
-    """Share episodes, given by their first rows and counts, among shards of at most `most` rows.
-
-    Only an episode that is longer than a shard is split, so a video is rarely entered in the middle.
-    """
-    pieces = -(-counts // most)
-    episodes = np.repeat(np.arange(len(counts)), pieces)
-    steps = (np.arange(len(episodes)) - starts_of(pieces)[episodes]) * most
-    source_rows, pack_rows = source_rows[episodes] + steps, pack_rows[episodes] + steps
-    before = starts_of(np.minimum(counts[episodes] - steps, most))
-    first = 0
-    while first < len(episodes):
-        last = int(before.searchsorted(before[first] + most, side="right")) - 1
-        shifts = (rows[first:last] - before[first:last] for rows in (source_rows, pack_rows))
-        joined = [(first + start, first + stop) for start, stop in runs(*shifts)]
-        yield tuple(Span(source_rows.item(a), pack_rows.item(a), before.item(b) - before.item(a)) for a, b in joined)
-        first = last
 
 
 def read_span(column: Column, start: int, stop: int) -> Iterator[tuple[int, np.ndarray | DataError]]:
@@ -72,7 +45,7 @@ def _pieces(column: Column, start: int, stop: int) -> Iterator[np.ndarray]:
         yield buffer[: len(rows)]
 
 
-def regrouped(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
+def rebatch(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
     """The same rows in pieces of `most`, or fewer where the next row does not follow."""
     buffer, first, held = np.empty(0), 0, 0
     for first_row, values in pieces:

@@ -1,7 +1,7 @@
-"""Say what an output lacks for the target's own trainer, and how to supply it.
+"""Give a dataset the fields that a format's trainer asks for, and say what it still lacks.
 
-Give a dataset the fields that a target's trainer asks for: one action, one state, and cameras in three colours. The new
-fields are in a view of the dataset, so they are written and compared like any other.
+A trainer wants one action, one state, and cameras in three colours. The new fields are in a view of the dataset, so
+they are written and compared like any other.
 """
 
 import math
@@ -17,7 +17,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import ORIGINS
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import counted, listing
+from demoreel.errors import counted
 from demoreel.formats.writing.base import Mapped, Request
 
 
@@ -155,7 +155,7 @@ def _joined_field(parts: Mapping[str, Field]) -> Field:
 
 
 def lacking_vectors(request: Request, fields: Sequence[Mapped], needed: Mapping[str, str]) -> Iterator[str]:
-    """`needed` has the name under which the trainer looks for the "action", and perhaps the "state"."""
+    """Say what a trainer lacks. `needed` has the name under which it looks for the "action", or the "state"."""
     written = {mapped.name: mapped for mapped in fields}
     for role, name in needed.items():
         keys = getattr(request.data.roles, role)
@@ -170,20 +170,6 @@ def lacking_vectors(request: Request, fields: Sequence[Mapped], needed: Mapping[
                 f"There is no {name!r}, as the source's {role} is not known or is left out. "
                 f"Name its fields with describe({role}=[...]) (--describe), or map one (--map KEY={name})."
             )
-
-
-def lacking_cameras(request: Request, fields: Sequence[Mapped], pictures: Sequence[str]) -> Iterator[str]:
-    """For LeRobot, which gives a policy all of its `pictures`, by their names in the output, and no plain array."""
-    cameras = request.data.roles.cameras
-    if arrays := [repr(one.source) for one in fields if one.source in cameras and one.name not in pictures]:
-        yield f"{listing(arrays)} can only be stored as arrays, which no policy sees. LeRobot's cameras are uint8."
-    if thin := [one.source for one in fields if one.name in pictures and one.field.shape[2] == 1]:
-        yield (
-            f"LeRobot's policies take three channels from every picture, and {listing(list(map(repr, thin)))} "
-            f"{'has' if len(thin) == 1 else 'have'} one. Name the policy's input features, or use --map {thin[0]}=."
-        )
-    if not pictures and not any(one.name == "observation.environment_state" for one in fields):
-        yield "There is no camera. Without one, ACT and Diffusion Policy need an 'observation.environment_state'."
 
 
 def _steps_not_finite(request: Request, key: str) -> int:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
@@ -12,18 +11,13 @@ import numpy as np
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
-from demoreel.errors import DamageError, DataError, OutputExistsError, listing
-from demoreel.formats.hdf5.files import opened
-from demoreel.formats.saved_meaning import FILE
-from demoreel.formats.writing.base import FileOutput, LeftOut, Options, Request, Target, load_target
-from demoreel.formats.writing.metadata import saved_meaning, split_receipts, with_checksums, write_meaning
+from demoreel.errors import DataError, OutputExistsError, listing
+from demoreel.formats.writing.base import LeftOut, Options, Request, Writer, load_target
 from demoreel.formats.writing.training import for_training
-from demoreel.output.parts import ITSELF, staging_folder
+from demoreel.output.parts import staging_folder
 from demoreel.output.progress import Report
 from demoreel.output.transaction import Transaction, write_staged
-from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, is_remote
 from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
@@ -32,7 +26,6 @@ from demoreel.tools.convert.verifying import SAMPLED_FRAMES, verify
 from demoreel.tools.origin import Origin
 from demoreel.version import __version__
 
-_FILE_IN_A_FOLDER = "data.hdf5"
 _EPISODES_MEASURED = 8
 _RATE_SLACK = 0.05
 
@@ -41,32 +34,33 @@ class ConvertJob:
     def __init__(
         self, origin: Origin, out: str | os.PathLike[str], to: str, mapping: Mapping[str, str | None], options: Options
     ) -> None:
-        to, self._target = load_target(to)
-        self._origin, self._out = origin, _destination(out, self._target)
+        self._writer = load_target(to)
+        to = self._writer.name
+        self._origin, self._out = origin, self._writer.path_at(real_path(output_path(out)))
         require_apart(locations_of(origin.given), self._out)
-        _require_taken(to, self._target, options)
-        _require_convertible(to, self._target, origin.given)
+        _require_taken(to, self._writer, options)
+        _require_convertible(to, self._writer, origin.given)
         require_true_rate(origin.data)
         cameras = {key: origin.data.fields[key] for key in origin.data.roles.cameras}
-        to_rgb = [key for key, field in cameras.items() if self._target.needs_rgb(field) and mapping.get(key, key)]
-        data = for_training(origin.data, self._target.vectors(origin.data), mapping, to_rgb)
+        to_rgb = [key for key, field in cameras.items() if self._writer.needs_rgb(field) and mapping.get(key, key)]
+        data = for_training(origin.data, self._writer.vectors(origin.data), mapping, to_rgb)
         self._request = Request(data, options, self._out.name, self._out.parent.name)
         prepare_for_cluster(origin.data, origin.data.fields)
-        fields, left_out = map_fields(self._target, self._request, mapping)
+        fields, left_out = map_fields(self._writer, self._request, mapping)
         if with_alpha := [key for key in to_rgb if cameras[key].shape[2:] == (4,)]:
             left_out.append(LeftOut(f"the alpha of {listing(with_alpha)}", "a camera has three channels here"))
-        self._output = self._target.output(self._request, fields)
-        self.opened_by = self._target.opened_by
+        self._output = self._writer.output(self._request, fields)
+        self.opened_by = self._writer.opened_by
         self.key = digest((__version__, to, origin.fingerprint, options, fields))
         self.planned = Conversion(
-            path=self._out,
+            path=cast(Path, self._out),
             to=to,
             episodes=len(origin.data),
             steps=sum(self._request.lengths),
-            expected_bytes=sum(part.expected_bytes for part in self._output.parts),
+            expected_bytes=self._output.expected_bytes,
             fields=tuple(fields),
             left_out=(*left_out, *self._output.left_out),
-            lacking=tuple(self._target.lacking(self._request, fields)),
+            lacking=tuple(self._writer.lacking(self._request, fields)),
         )
 
     def run(self, report: Report, overwrite: bool, compare_all: bool) -> Conversion:
@@ -80,24 +74,7 @@ class ConvertJob:
         return replace(self.planned, psnr=psnr)
 
     def write(self, transaction: Transaction) -> Location:
-        output, folder = self._output, transaction.space.folder
-        if not isinstance(output, FileOutput):
-            receipts, checksums = split_receipts(transaction.write(with_checksums(output.parts)))
-            saved = saved_meaning(self._request, self.planned.fields, checksums)
-
-            def finish(local: Path) -> None:
-                output.finish(local, receipts)
-                write_meaning((local / self.opened_by).with_name(FILE), saved)
-
-            transaction.destination.add(folder, finish, self.opened_by)
-            return folder
-        # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
-        if is_remote(self._out) or cluster() is not None:
-            ((name, receipt),) = transaction.write([output.skeleton]).items()
-            return transaction.write_joined(output.pieces(folder / name, receipt), _FILE_IN_A_FOLDER)
-        ((name, receipt),) = transaction.write(output.parts).items()
-        transaction.write(output.fillers(Path(folder, name), receipt))
-        return folder / name
+        return self._output.write(transaction)
 
     def verify(self, written: Location) -> dict[str, float]:
         self._origin.require_unchanged()
@@ -106,9 +83,9 @@ class ConvertJob:
 
     def require_replaceable(self, names: list[str]) -> None:
         out = self._out
-        if foreign := _foreign_entries(out, names, self._target, self._request):
+        if foreign := self._writer.why_irreplaceable(self._request, out, names):
             raise OutputExistsError(
-                f"{out} exists, and is not just a dataset of this format ({listing(foreign, 4)}), so it is never "
+                f"{out} exists, and is not just a dataset of this format ({foreign}), so it is never "
                 "replaced. Choose a new path, or move that away."
             )
         if not self._overwrite:
@@ -121,41 +98,16 @@ class ConvertJob:
                 require_unaliased(out, path, staging_folder(out), path.with_name(staging_folder(out).name))
 
 
-def _destination(out: str | os.PathLike[str], target: Target) -> Path:
-    path = cast(Path, real_path(output_path(out)))
-    return path / _FILE_IN_A_FOLDER if target.opened_by == ITSELF and path.is_dir() else path
-
-
-def _foreign_entries(out: Path, names: list[str], target: Target, request: Request) -> list[str]:
-    """What replacing `out`, which holds these files, would destroy besides a dataset of the target's format."""
-    if target.opened_by == ITSELF:
-        return [] if out.is_file() and _holds_demos(SourceFile.at(out)) else ["it is not an HDF5 file of demos"]
-    if ITSELF in names:
-        return ["it is a file"]
-    with suppress(DamageError):
-        own = target.own_files(request, out, names)
-        foreign = [name for name in names if name not in own]
-        return [f"it holds {listing(foreign, 4)}"] if foreign else []
-    return ["it does not open as one"]
-
-
-def _holds_demos(file: SourceFile) -> bool:
-    """Model weights, say, are HDF5 too."""
-    with suppress(DamageError), opened(file) as handle:
-        return "data" in handle and set(handle) <= {"data", "mask"} and "total" in handle["data"].attrs
-    return False
-
-
-def _require_taken(to: str, target: Target, options: Options) -> None:
+def _require_taken(to: str, writer: Writer, options: Options) -> None:
     given = [name for name, value in asdict(options).items() if value is not None and value is not False]
-    if refused := [name.replace("_", " ") for name in given if name not in ("size", *target.options)]:
+    if refused := [name.replace("_", " ") for name in given if name not in ("size", *writer.options)]:
         raise ValueError(f"The target {to} has no option for {' or '.join(refused)}. Leave it out.")
 
 
-def _require_convertible(to: str, target: Target, data: View) -> None:
+def _require_convertible(to: str, writer: Writer, data: View) -> None:
     if not len(data):
         raise ValueError(f"This selection of {data.path} has no episode, so there is nothing to write.")
-    if target.needs_fps and data.fps is None:
+    if writer.needs_fps and data.fps is None:
         raise DataError(
             f"{data.path} does not say how many steps it has per second, and {to} needs that. Give it with fps=..."
         )

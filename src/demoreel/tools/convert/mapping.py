@@ -6,22 +6,22 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, counted, listing
-from demoreel.formats.writing.base import LeftOut, Mapped, Request, Target
+from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 
 
 def map_fields(
-    target: Target, request: Request, chosen: Mapping[str, str | None]
+    writer: Writer, request: Request, chosen: Mapping[str, str | None]
 ) -> tuple[list[Mapped], list[LeftOut]]:
     """`chosen` has the user's names, and None for a field to leave out."""
     for key, given in chosen.items():
         request.data.source.column(key)
         if not (given is None or (isinstance(given, str) and given)):
             raise ValueError(f"{key!r} is mapped to {given!r}. Give a name, or None to leave it out.")
-    defaults = target.default_names(request)
+    defaults = writer.default_names(request)
     fields, left_out = [], []
     for key in request.data.fields:
         name = chosen.get(key, defaults[key])
-        placed = LeftOut(key, "as asked") if name is None else _place(target, request, key, name)
+        placed = LeftOut(key, "as asked") if name is None else _place(writer, request, key, name)
         if isinstance(placed, Mapped):
             fields.append(placed)
         elif chosen.get(key) is None:
@@ -34,7 +34,7 @@ def map_fields(
     return fields, [*left_out, *_partly_left_out(request, fields), *_never_read(request)]
 
 
-def _place(target: Target, request: Request, key: str, name: str | LeftOut) -> Mapped | LeftOut:
+def _place(writer: Writer, request: Request, key: str, name: str | LeftOut) -> Mapped | LeftOut:
     if isinstance(name, LeftOut):
         return name
     column = request.data.source.column(key)
@@ -53,7 +53,7 @@ def _place(target: Target, request: Request, key: str, name: str | LeftOut) -> M
         _require_whole_action(request, key)
     if column.field.dtype.kind not in "fc" and (absent := _absent_steps(request, key)):
         return LeftOut(key, f"it is marked absent in {counted(absent, 'step')}, and only floats have a value for that")
-    return target.place(request, key, name)
+    return writer.place(request, key, name)
 
 
 def _require_whole_action(request: Request, key: str) -> None:

@@ -16,7 +16,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import DamageError, counted
 from demoreel.formats import opening
 from demoreel.formats.writing.metadata import SOURCE_ID
-from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, is_grid_of_trimmed, uses
+from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, field_uses, is_grid_of_trimmed
 from demoreel.formats.writing.training import for_training
 from demoreel.runtime.threads import map_threads, usable_cores
 from demoreel.tools.diff.values import MOST_LISTED, Difference, FieldPair, Tally, psnr_of
@@ -183,7 +183,7 @@ class _FieldMatch(NamedTuple):
 def _match_fields(a: View, b: View, given: Mapping[str, str] | None) -> _FieldMatch:
     if given is not None:
         return _FieldMatch(_check_pairs(a, b, given), [], [], [])
-    ours, theirs = uses(a), uses(b)
+    ours, theirs = field_uses(a), field_uses(b)
     pairs = _by_name(a, b, ours)
     for own, others in ((ours, theirs), (theirs, ours)):  # a part that has given its name to the whole
         aside = [key for key, use in own.items() if use.path in _ASIDE and use in others.values()]

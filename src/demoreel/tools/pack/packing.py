@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from demoreel.dataset.view import View
-from demoreel.formats.pack.jpeg import fits_jpeg
+from demoreel.formats.images import fits_jpeg
 from demoreel.formats.pack.writer import Treatment
 from demoreel.output.progress import Report
 from demoreel.tools.origin import Origin

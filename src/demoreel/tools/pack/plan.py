@@ -13,11 +13,12 @@ from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT_FIELD
 from demoreel.dataset.meaning import Fact
 from demoreel.errors import Problem
-from demoreel.formats.pack import SHARDS, jpeg
+from demoreel.formats.images import encode_jpeg
+from demoreel.formats.pack import SHARDS
 from demoreel.formats.pack.manifest import Manifest, Shard, StoredField, read_manifest
-from demoreel.formats.pack.writer import FieldShard, MetaShard, Treatment, encoded_meta
+from demoreel.formats.pack.writer import FieldShard, MetaShard, Treatment, encoded_meta, split_into_shards
 from demoreel.formats.saved_meaning import meaning_to_json
-from demoreel.formats.writing.rows import cut, read_span
+from demoreel.formats.writing.rows import read_span
 from demoreel.output.parts import Part, Receipt
 from demoreel.storage.cache import digest
 from demoreel.tools.check.checking import errors_in_files
@@ -130,7 +131,7 @@ class PackPlan:
         work, size = self._row_work(treatment), self._row_bytes(treatment, first_rows, readable)
         stem = f"{number:02}-{re.sub(r'[^A-Za-z0-9_-]+', '.', treatment.key)[-80:]}"
         shards: list[FieldShard] = []
-        for spans in cut(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
+        for spans in split_into_shards(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
             name, rows = self._name(stem, len(shards)), sum(span.rows for span in spans)
             shards.append(FieldShard(name, rows * work, rows * size + _FILE_OVERHEAD, data, treatment, spans))
         own_rows = None if np.array_equal(counts, data.lengths) else counts.tolist()
@@ -147,7 +148,7 @@ class PackPlan:
             row = int(first_rows[episode] + place - before[episode])
             for _, frames in read_span(column, row, row + 1):
                 if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == _layout_of(treatment):
-                    sizes.append(len(jpeg.encode(frames[0], treatment.quality)) + 8)
+                    sizes.append(len(encode_jpeg(frames[0], treatment.quality)) + 8)
         return sum(sizes) // len(sizes) if sizes else treatment.stored.nbytes
 
 

@@ -15,11 +15,12 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
+from demoreel.formats.images import encode_jpeg
 from demoreel.formats.pack import jpeg
 from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.formats.pack.reader import read_pack
 from demoreel.formats.writing.rows import read_span
-from demoreel.output.listing import files_record, still_holds
+from demoreel.output.listing import files_record, is_unchanged
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outputs import real_path
 
@@ -62,7 +63,7 @@ def _is_untouched(recorded: object) -> bool:
     """Packs of release 0.1.0 have no such record. A source that cannot be reached counts as changed."""
     with suppress(DataError, ImportError, TypeError):
         return isinstance(recorded, dict) and all(
-            still_holds(as_path(path), *then) and _is_there(path) for path, then in recorded.items()
+            is_unchanged(as_path(path), *then) and _is_there(path) for path, then in recorded.items()
         )
     return False
 
@@ -205,7 +206,7 @@ def _is_packed_as(frame: np.ndarray, stored: np.ndarray, quality: int | None, is
     if (frame.shape, frame.dtype) != (stored.shape, stored.dtype):
         return False
     if quality is not None:
-        jpeg.decode_into(jpeg.encode(frame, quality), frame := np.empty_like(stored), "The encoder's output")
+        jpeg.decode_into(encode_jpeg(frame, quality), frame := np.empty_like(stored), "The encoder's output")
     if stored.dtype == np.uint8 and (quality is not None or is_resized):  # which other versions may round otherwise
         return bool(np.abs(np.subtract(frame, stored, dtype=np.int16)).mean() < 1)
     return np.array_equal(frame, stored, equal_nan=True)

@@ -1,7 +1,5 @@
-"""Write LeRobot v3.0 and v2.1 datasets, without LeRobot."""
+"""Write LeRobot v3.0 and v2.1 datasets, without LeRobot.
 
-from demoreel.formats.lerobot.writer.conversion import LeRobot
-from demoreel.formats.lerobot.writer.layout import FilePerEpisode, SharedFiles
-
-V30 = LeRobot(SharedFiles())
-V21 = LeRobot(FilePerEpisode())
+`tables`, `statistics` and `metadata` write a dataset's files from plain arrays and counts. The other modules feed them
+from a dataset that is being converted.
+"""

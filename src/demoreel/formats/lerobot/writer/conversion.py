@@ -1,16 +1,10 @@
-"""Make GR00T's meta/modality.json, which names the vectors, cameras and texts that its policies read.
+"""LeRobot as a writer for `convert`."""
 
-LeRobot as a target of `convert`. Share the episodes among files of steps and videos, and once those are written,
-describe them under meta/. Decide which of a source's extra files, and entries of info.json, are still true of the
-output.
-"""
-
-import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,25 +13,29 @@ from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.formats.lerobot.writer import names as text_lists
-from demoreel.formats.lerobot.writer.data_files import DataFile, row_bytes
-from demoreel.formats.lerobot.writer.features import Feature, feature_of, require_sound
-from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
-from demoreel.formats.lerobot.writer.layout import CHUNK_SIZE, EpisodeEntry, Layout, Place, write_text_table
+from demoreel.formats.lerobot.writer.features import Feature, check_options, feature_of
+from demoreel.formats.lerobot.writer.inherited import VECTORS, SourceInfo
+from demoreel.formats.lerobot.writer.metadata import (
+    EpisodeEntry,
+    FilePerEpisode,
+    FileSpan,
+    SharedFiles,
+    Version,
+    write_json,
+    write_text_table,
+)
 from demoreel.formats.lerobot.writer.names import source_list
-from demoreel.formats.lerobot.writer.statistics import Colours, Statistics, counts_colours, sampled_frames
-from demoreel.formats.lerobot.writer.steps import Steps
-from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request
+from demoreel.formats.lerobot.writer.steps import DataFile, Statistics, Steps, VideoFile, row_bytes
+from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
 from demoreel.formats.writing.extras import LEROBOT_META, NOTICE, Extras, with_info
-from demoreel.formats.writing.naming import distinct
-from demoreel.formats.writing.training import lacking_cameras, lacking_vectors
-from demoreel.media.video_encoder import Clip, encode_video, join_clips
+from demoreel.formats.writing.metadata import write_folder
+from demoreel.formats.writing.naming import make_distinct
+from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
-from demoreel.runtime.executors import Advance
+from demoreel.output.transaction import Transaction
 from demoreel.runtime.threads import usable_cores
-from demoreel.storage.locations import as_path
+from demoreel.storage.locations import Location, as_path
 
-# Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
-_KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10
 _DATA_FILE_BYTES = 100 << 20
 _VIDEO_FILE_PIXEL_BYTES = 8 << 30  # a minute or two of encoding
 # LeRobot compares frame times as float32 to within 1e-4 s, which fails in longer videos.
@@ -51,15 +49,15 @@ _KEY = "original_key"
 _WHOLE = "all"
 
 
-class LeRobot:
+class LeRobotWriter(Writer):
     needs_fps = True
     options = ("codec", "quality", "keyframe_interval", "modality")
     opened_by = "meta/info.json"
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, version: Version) -> None:
+        self.name, self._version = f"lerobot-{version.name}", version
 
-    def own_files(self, request: Request, folder: Path, names: Sequence[str]) -> Collection[str]:
+    def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
         files, extras = DatasetFiles.of(read_info(folder)), Extras(request.data)
         groups = (files.data, list(files.text_lists.values()), *files.videos.values())
         declared = {as_path(file.path) for group in groups for file in group}
@@ -79,128 +77,92 @@ class LeRobot:
 
     def needs_rgb(self, camera: Field) -> bool:
         channels = (*camera.shape, 1)[2]
-        return camera.dtype == np.uint8 and (channels == 4 or (channels == 1 and not self._layout.knows_one_channel))
+        return camera.dtype == np.uint8 and (channels == 4 or (channels == 1 and not self._version.knows_one_channel))
 
     def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
         yield from lacking_vectors(request, fields, VECTORS)
-        features = (feature_of(request, self._layout, one.source, one.name) for one in fields if one.field.is_picture)
+        features = (feature_of(request, self._version, one.source, one.name) for one in fields if one.field.is_picture)
         pictures = [one.name for one in features if isinstance(one, Feature) and one.storage != "values"]
-        yield from lacking_cameras(request, fields, pictures)
+        yield from _lacking_cameras(request, fields, pictures)
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
-        require_sound(request.options)
+        check_options(request.options)
         return text_lists.default_names(request)
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
         text_lists.require_allowed(request, source, name)
-        feature = feature_of(request, self._layout, source, name)
+        feature = feature_of(request, self._version, source, name)
         return feature.mapped if isinstance(feature, Feature) else feature
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
-        features = (feature_of(request, self._layout, field.source, field.name) for field in fields)
-        return LeRobotOutput(request, self._layout, [one for one in features if isinstance(one, Feature)])
+        features = (feature_of(request, self._version, field.source, field.name) for field in fields)
+        return _Output(request, self._version, [one for one in features if isinstance(one, Feature)])
 
 
-@dataclass(frozen=True)
-class VideoFile:
-    name: str
-    steps: Steps
-    camera: Feature
-    episodes: range
-    threads: int = 1
-
-    @property
-    def work(self) -> int:
-        return sum(self.steps.lengths[episode] for episode in self.episodes) * self.camera.field.nbytes
-
-    @property
-    def expected_bytes(self) -> int:
-        if (encoding := self.camera.encoding) is None:
-            return sum(self.camera.clips[episode].size for episode in self.episodes)
-        per_pixel = _OTHER_FRAME + (_KEY_FRAME - _OTHER_FRAME) / encoding.keyframe_interval
-        return math.ceil(self.work / 3 * per_pixel * 2 ** ((30 - encoding.crf) / _CRF_STEPS_TO_DOUBLE))
-
-    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        camera, (height, width, channels) = self.camera, self.camera.field.shape
-        colours = Colours(channels) if counts_colours(camera) else None
-        if camera.encoding is None:
-            cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
-            join_clips(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
-        else:
-            clips = (self._frames(episode, colours, advance) for episode in self.episodes)
-            encode_video(out, clips, (height, width), self.steps.fps, camera.encoding, self.threads)
-        return {camera.name: colours.receipt()} if colours else {}
-
-    def _frames(self, episode: int, colours: Colours | None, advance: Advance) -> Iterator[np.ndarray]:
-        for frames in self.steps.pieces(self.camera, episode):
-            if colours:
-                colours.add(frames)
-            yield from frames
-            advance(frames.nbytes)
-        if colours:
-            colours.end_episode()
-
-    def _cut(self, episode: int, colours: Colours | None, advance: Advance) -> Clip:
-        if colours:
-            for frame in sampled_frames(self.steps, self.camera, episode):
-                colours.add(frame[None])
-            colours.end_episode()
-        advance(self.steps.lengths[episode] * self.camera.field.nbytes)
-        return self.camera.clips[episode].cut()
+V30 = LeRobotWriter(SharedFiles())
+V21 = LeRobotWriter(FilePerEpisode())
 
 
-class LeRobotOutput:
-    def __init__(self, request: Request, layout: Layout, features: Sequence[Feature]) -> None:
-        self._request, self._layout, self._inherited = request, layout, Inherited(request.data)
-        self._steps = Steps(request, features)
-        self._carried = Carried(self._steps, self._inherited)
+class _Output:
+    """Shares the episodes among files of steps and videos, and once those are written, describes them under meta/."""
+
+    def __init__(self, request: Request, version: Version, features: Sequence[Feature]) -> None:
+        self._request, self._version, self._source_info = request, version, SourceInfo(request.data)
+        self._fields, self._steps = [one.mapped for one in features], Steps(request, features)
+        self._carried = _CarriedExtras(self._steps, self._source_info)
         self._data = self._data_files()
         self._videos = {one.name: self._video_files(one) for one in features if one.storage == "video"}
-        self.order = range(len(request.lengths))
+        self.order: Sequence[int] = range(len(request.lengths))
         videos = [file for files in self._videos.values() for file in files]
         threads = max(1, usable_cores() // max(1, len(videos)))
-        self.parts: list[DataFile | VideoFile] = [*self._data, *(replace(file, threads=threads) for file in videos)]
+        self._parts: list[DataFile | VideoFile] = [*self._data, *(replace(file, threads=threads) for file in videos)]
+        self.expected_bytes = sum(part.expected_bytes for part in self._parts)
+        self.left_out: Sequence[LeftOut] = self._left_out()
 
-    @property
-    def left_out(self) -> list[LeftOut]:
+    def write(self, transaction: Transaction) -> Location:
+        return write_folder(transaction, self._request, self._fields, self._parts, self._describe, V30.opened_by)
+
+    def _left_out(self) -> list[LeftOut]:
         data, found = self._request.data, []
         if scattered := [repr(name) for name in self._request.splits if name not in self._splits()]:
             found.append(LeftOut(f"the splits {listing(scattered)}", "LeRobot's splits are unbroken runs of episodes"))
         if any(episode.id != str(number) for number, episode in enumerate(data)):
             found.append(LeftOut("episode ids", "episodes are numbered from 0, in the same order"))
-        rewritten = _REWRITTEN_META if self._inherited.is_lerobot else ()
+        rewritten = _REWRITTEN_META if self._source_info.is_lerobot else ()
         if keys := [key for key in map(str, data[0].meta) if not key.startswith(rewritten)]:
             found.append(LeftOut(f"episode metadata ({listing(keys, 5)})", "LeRobot has no place for it"))
         return [*found, *self._carried.left_out()]
 
-    def finish(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
+    def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         colours: dict[str, list[Receipt]] = {}
-        for part in self.parts:
+        for part in self._parts:
             for name, receipt in receipts[part.name].items():
                 colours.setdefault(name, []).append(receipt)
         steps, meta = self._steps, folder / "meta"
         statistics = Statistics(steps, colours)
         meta.mkdir(exist_ok=True)
-        self._layout.write_lists(meta, steps.tasks(), self._episodes(statistics), steps.fps)
+        self._version.write_lists(meta, steps.tasks(), self._episodes(statistics), steps.fps)
         for name, texts in steps.lists().items():
             if name != TASK:
                 write_text_table(meta, name, texts)
-        _write_json(meta / "stats.json", statistics.of_all())
+        write_json(meta / "stats.json", statistics.of_all())
         if self._request.options.modality:
-            _write_json(meta / "modality.json", modality(steps.features, self._inherited))
-        _write_json(meta / "info.json", self._info() | self._carried.entries)
+            write_json(meta / "modality.json", modality(steps.features, self._source_info))
+        write_json(meta / "info.json", self._info() | self._carried.entries)
         self._carried.write(folder, (meta / "info.json").read_bytes())
 
     def _data_files(self) -> list[DataFile]:
-        steps, layout = self._steps, self._layout
+        steps, version = self._steps, self._version
         most = _DATA_FILE_BYTES / row_bytes(steps)
         if any(feature.field.is_picture and feature.storage != "video" for feature in steps.features):
             most = min(most, steps.starts[-1] / _FILES_TO_SHARE)
         groups = enumerate(self._groups(most, lambda _: None))
-        return [DataFile(layout.data_path.format(**layout.blanks(file)), steps, group) for file, group in groups]
+        return [
+            DataFile(version.data_path.format(**version.path_numbers(file)), steps, group) for file, group in groups
+        ]
 
     def _video_files(self, camera: Feature) -> list[VideoFile]:
-        steps, layout = self._steps, self._layout
+        steps, version = self._steps, self._version
         most = min(
             _VIDEO_FILE_SECONDS * steps.fps,
             _VIDEO_FILE_PIXEL_BYTES / camera.field.nbytes,
@@ -208,7 +170,9 @@ class LeRobotOutput:
         )
         groups = self._groups(most, lambda episode: camera.clips[episode].setup if camera.clips else None)
         return [
-            VideoFile(layout.video_path.format(video_key=camera.name, **layout.blanks(file)), steps, camera, group)
+            VideoFile(
+                version.video_path.format(video_key=camera.name, **version.path_numbers(file)), steps, camera, group
+            )
             for file, group in enumerate(groups)
         ]
 
@@ -217,7 +181,7 @@ class LeRobotOutput:
         starts, first = self._steps.starts.tolist(), 0
         for episode in range(1, len(starts) - 1):
             fits = starts[episode + 1] - starts[first] <= most_steps and kind_of(episode) == kind_of(first)
-            if not (fits and self._layout.shares_files):
+            if not (fits and self._version.shares_files):
                 yield range(first, episode)
                 first = episode
         yield range(first, len(starts) - 1)
@@ -229,46 +193,33 @@ class LeRobotOutput:
             stats = statistics.of_episode(number)
             yield EpisodeEntry(number, steps.tasks_of(number), steps.starts.item(number), rows, own, stats)
 
-    def _places(self, files: Sequence[DataFile | VideoFile]) -> Iterator[Place]:
+    def _places(self, files: Sequence[DataFile | VideoFile]) -> Iterator[FileSpan]:
         starts = self._steps.starts
         for number, file in enumerate(files):
             for episode in file.episodes:
-                yield Place(number, *(starts[episode : episode + 2] - starts[file.episodes[0]]).tolist())
+                yield FileSpan(number, *(starts[episode : episode + 2] - starts[file.episodes[0]]).tolist())
 
     def _splits(self) -> dict[str, str]:
         splits = self._request.splits or {"train": list(self.order)}
         return {name: f"{own[0]}:{own[-1] + 1}" for name, own in splits.items() if own[-1] + 1 - own[0] == len(own)}
 
     def _info(self) -> dict[str, Any]:
-        steps, layout, inherited = self._steps, self._layout, self._inherited
+        steps, version, source_info = self._steps, self._version, self._source_info
         fps = int(steps.fps) if steps.fps.is_integer() else steps.fps
-        return {
-            "codebase_version": layout.version,
-            "robot_type": inherited.robot_type,
-            "total_episodes": len(steps.lengths),
-            "total_frames": steps.starts.item(-1),
-            "total_tasks": len(steps.tasks()),
-            "chunks_size": CHUNK_SIZE,
-            **layout.info(len(steps.lengths), len(self._videos)),
-            "fps": fps,
-            "splits": self._splits(),
-            "data_path": layout.data_path,
-            "video_path": layout.video_path if self._videos else None,
-            "features": {one.name: one.declaration(layout, fps) for one in steps.features},
-        }
+        features = {one.name: one.declaration(version, fps) for one in steps.features}
+        return version.info(features, fps, steps.lengths, len(steps.tasks()), self._splits(), source_info.robot_type)
 
 
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=4) + "\n")
+class _CarriedExtras:
+    """Those of a source's extra files, and entries of info.json, that are still true of the output.
 
+    What demoreel cannot read may refer to any episode, step, task or field, so it goes only into a whole copy.
+    """
 
-class Carried:
-    """What demoreel cannot read may refer to any episode, step, task or field, so it goes only into a whole copy."""
-
-    def __init__(self, steps: Steps, inherited: Inherited) -> None:
+    def __init__(self, steps: Steps, source_info: SourceInfo) -> None:
         self._extras, self._has_modality = Extras(steps.request.data), steps.request.options.modality
         files, entries = self._extras.files, self._extras.entries
-        is_copy = bool(files or entries) and inherited.is_lerobot and _is_whole_copy(steps, inherited)
+        is_copy = bool(files or entries) and source_info.is_lerobot and _is_whole_copy(steps, source_info)
         # The source's own list of subtasks may say more than the one that is written, so it is kept if it still fits.
         numbered = [one.name.removesuffix("_index") for one in steps.features if one.name == one.source]
         tables = {table: name for name in numbered for table in files if table.rpartition(".")[0] == f"meta/{name}s"}
@@ -302,7 +253,7 @@ class Carried:
             (folder / name).write_bytes(self._extras.content(name, info) or b"")
 
 
-def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
+def _is_whole_copy(steps: Steps, source_info: SourceInfo) -> bool:
     """Whether every episode, step, task and field keeps its number or name, and frames their size."""
     request, data = steps.request, steps.request.data
     names = {one.name for one in steps.features if one.source in (one.name, "")}
@@ -310,14 +261,17 @@ def _is_whole_copy(steps: Steps, inherited: Inherited) -> bool:
         not (data.source.edits or data.source.missing or request.options.size)
         and np.array_equal(data.episodes, np.arange(len(data.source.ids)))
         and data.ids == [str(number) for number in range(len(data))]
-        and names >= inherited.feature_names
-        and inherited.fps == data.fps
+        and names >= source_info.feature_names
+        and source_info.fps == data.fps
         and (source_list(request, TASK) or [])[: len(steps.tasks())] == steps.tasks()
     )
 
 
-def modality(features: Sequence[Feature], inherited: Inherited) -> dict[str, _Entries]:
-    """A group keeps the source's entries for the fields that are written. Without any, each field gets one."""
+def modality(features: Sequence[Feature], source_info: SourceInfo) -> dict[str, _Entries]:
+    """Make GR00T's modality.json, which names the vectors, cameras and texts that its policies read.
+
+    A group keeps the source's entries for the fields that are written. Without any, each field gets one.
+    """
     made = {
         "state": _vectors(features, "observation"),
         "action": _vectors(features, "action"),
@@ -325,7 +279,7 @@ def modality(features: Sequence[Feature], inherited: Inherited) -> dict[str, _En
         "annotation": {"human.task_description": {_KEY: "task_index"}},
     }
     names = {feature.source: feature.name for feature in features} | {"task_index": "task_index"}
-    return {group: _kept(group, inherited.modality.get(group, {}), names) or own for group, own in made.items()}
+    return {group: _kept(group, source_info.modality.get(group, {}), names) or own for group, own in made.items()}
 
 
 def _kept(group: str, entries: _Entries, names: dict[str, str]) -> _Entries:
@@ -353,4 +307,18 @@ def _entries(features: Sequence[Feature], prefix: str) -> _Entries:
         one.name: _WHOLE if one.name in VECTORS.values() else one.name.removeprefix(f"{prefix}.").replace(".", "_")
         for one in features
     }
-    return {name: {_KEY: key} for key, name in distinct(names, "/").items()}
+    return {name: {_KEY: key} for key, name in make_distinct(names, "/").items()}
+
+
+def _lacking_cameras(request: Request, fields: Sequence[Mapped], pictures: Sequence[str]) -> Iterator[str]:
+    """LeRobot gives a policy all of its `pictures`, which are names in the output, and no plain array."""
+    cameras = request.data.roles.cameras
+    if arrays := [repr(one.source) for one in fields if one.source in cameras and one.name not in pictures]:
+        yield f"{listing(arrays)} can only be stored as arrays, which no policy sees. LeRobot's cameras are uint8."
+    if thin := [one.source for one in fields if one.name in pictures and one.field.shape[2] == 1]:
+        yield (
+            f"LeRobot's policies take three channels from every picture, and {listing(list(map(repr, thin)))} "
+            f"{'has' if len(thin) == 1 else 'have'} one. Name the policy's input features, or use --map {thin[0]}=."
+        )
+    if not pictures and not any(one.name == "observation.environment_state" for one in fields):
+        yield "There is no camera. Without one, ACT and Diffusion Policy need an 'observation.environment_state'."

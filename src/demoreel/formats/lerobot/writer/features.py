@@ -1,7 +1,4 @@
-"""Find the video of a LeRobot source that can be copied as it is.
-
-How each field is stored, and how info.json declares it.
-"""
+"""How each field is stored, how info.json declares it, and which of a source's video can be copied as it is."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +17,7 @@ from demoreel.errors import DataError, suggestion
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
 from demoreel.formats.lerobot.texts import MEMBERS
-from demoreel.formats.lerobot.writer.layout import Layout
+from demoreel.formats.lerobot.writer.metadata import Version
 from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
 from demoreel.formats.writing.base import LeftOut, Mapped, Options, Request
 from demoreel.formats.writing.training import was_grey
@@ -60,7 +57,7 @@ class Feature:
         is_lossy = self.encoding is not None and self.depth is None
         return Mapped(self.source, self.name, key, self.field, self.stored_as, lossy=is_lossy)
 
-    def declaration(self, layout: Layout, fps: float) -> dict[str, Any]:
+    def declaration(self, version: Version, fps: float) -> dict[str, Any]:
         field = self.field
         if self.storage == "messages":
             return {"dtype": "language", "shape": (1,), "names": None}
@@ -72,7 +69,7 @@ class Feature:
         else:
             declared = {"dtype": self.storage, "shape": field.shape, "names": ["height", "width", "channels"]}
             info |= self._video_info(fps) if self.storage == "video" else {}
-            info |= {layout.depth_flag: is_depth} if info or is_depth else {}
+            info |= {version.depth_flag: is_depth} if info or is_depth else {}
         return declared | ({"info": info} if info else {})
 
     def _video_info(self, fps: float) -> dict[str, Any]:
@@ -88,7 +85,7 @@ class Feature:
         return {f"video.{name}": value for name, value in entries.items()} | {"has_audio": False} | scale
 
 
-def require_sound(options: Options) -> None:
+def check_options(options: Options) -> None:
     codec = options.codec
     if codec not in (None, *_CODECS):
         raise ValueError(f"LeRobot has no codec {codec!r}.{suggestion(str(codec), _CODECS)} Use {', '.join(_CODECS)}.")
@@ -101,14 +98,14 @@ def require_sound(options: Options) -> None:
             raise ValueError(f"{name} is for video, and PNG frames are exact. Leave it out, or choose another codec.")
 
 
-def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feature | LeftOut:
+def feature_of(request: Request, version: Version, source: str, name: str) -> Feature | LeftOut:
     field = request.field(source)
     if why := _why_not(field):
         return LeftOut(source, why)
     plain = Feature(source, name, _as_values(field))
     if name == TASK:
         return replace(plain, stored_as="the list of tasks")
-    if name in MEMBERS and layout.knows_language:
+    if name in MEMBERS and version.knows_language:
         return replace(plain, storage="messages", stored_as="lists of messages")
     if field == TEXT_FIELD and text_key(name, NUMBER) and source in listed_texts(request).values():
         return replace(plain, storage="listed", stored_as="numbers in a list of texts")
@@ -120,7 +117,7 @@ def feature_of(request: Request, layout: Layout, source: str, name: str) -> Feat
     is_colour = field.dtype == np.uint8 and field.shape[2:] == (3,)
     if is_colour and (video := _as_video(request, picture)):
         return video
-    is_grey = layout.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)
+    is_grey = version.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)
     if is_grey and field.kind == "depth":
         return _as_depth(request, picture)
     if is_colour or is_grey:

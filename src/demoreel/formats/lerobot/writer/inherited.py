@@ -13,7 +13,7 @@ from demoreel.storage.locations import Location
 VECTORS = {"state": "observation.state", "action": "action"}
 
 
-class Inherited:
+class SourceInfo:
     """Of a merge, only what all its sources agree on. Of other formats, nothing."""
 
     def __init__(self, data: View) -> None:

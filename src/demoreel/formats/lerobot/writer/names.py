@@ -1,7 +1,4 @@
-"""The lists of texts under meta/, into which columns such as task_index and subtask_index point.
-
-LeRobot's usual name for each field, and the names that it keeps for itself.
-"""
+"""LeRobot's usual name for each field, the names that it keeps for itself, and its lists of tasks and subtasks."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +9,9 @@ from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import numbered_texts, text_key, texts_by_number
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, SUBTASK, list_name
-from demoreel.formats.lerobot.writer.inherited import VECTORS, Inherited
+from demoreel.formats.lerobot.writer.inherited import VECTORS, SourceInfo
 from demoreel.formats.writing.base import LeftOut, Request
-from demoreel.formats.writing.naming import MAIN, Use, distinct, is_grid_of_trimmed, uses, why_unusual
+from demoreel.formats.writing.naming import MAIN, Use, field_uses, is_grid_of_trimmed, make_distinct, why_unusual
 from demoreel.formats.writing.training import is_made
 from demoreel.storage.locations import Location
 
@@ -28,9 +25,9 @@ NUMBER = Field((), np.dtype(np.int64))
 
 
 def default_names(request: Request) -> dict[str, str | LeftOut]:
-    inherited, found = Inherited(request.data), uses(request.data)
+    source_info, found = SourceInfo(request.data), field_uses(request.data)
     listed = listed_texts(request)
-    reasons = {key: why for key, use in found.items() if (why := _why_not(request, inherited, key, use))}
+    reasons = {key: why for key, use in found.items() if (why := _why_not(request, source_info, key, use))}
     reasons |= {key: f"the output numbers the texts of {text!r} anew, under this name" for key, text in listed.items()}
     names = {text: key for key, text in listed.items()}
     # A LeRobot source keeps its names, unless a vector is made for a role or the user has given it to another field.
@@ -45,11 +42,11 @@ def default_names(request: Request) -> dict[str, str | LeftOut]:
         if key not in reasons and key not in names:
             own, usual = _allowed(key.replace("/", ".")), _usual_name(request, key, found[key])
             is_moved = key in moved or found[key].role == "time" or own in moved.values()
-            keeps_own = (inherited.is_lerobot and not is_moved) or usual in names.values()
+            keeps_own = (source_info.is_lerobot and not is_moved) or usual in names.values()
             names[key] = own if keeps_own else usual
     has_no_grid = not any(name == TIMESTAMP and found[key].role == "time" for key, name in names.items())
     language = [key for key in MEMBERS if request.data.fields.get(key) != TEXT_FIELD]
-    names = distinct(names, "/", (*INDEXES, *language, *([TIMESTAMP] if has_no_grid else [])))
+    names = make_distinct(names, "/", (*INDEXES, *language, *([TIMESTAMP] if has_no_grid else [])))
     return {key: LeftOut(key, reasons[key]) if key in reasons else names[key] for key in found}
 
 
@@ -73,21 +70,26 @@ def points_into_tasks(key: str, fields: Mapping[str, Field]) -> bool:
     return key in fields and key != "task_index" and bool(text_key(key, fields[key])) and list_name(key, fields) == TASK
 
 
-def _why_not(request: Request, inherited: Inherited, key: str, use: Use) -> str | None:
+def _why_not(request: Request, source_info: SourceInfo, key: str, use: Use) -> str | None:
     fields = request.data.fields
     if use.role == "bookkeeping" or (key in INDEXES and has_lerobots_columns(request)):
         return why_unusual(request, key) or "the output numbers its steps, episodes and tasks anew"
     if use.role == "time" and not _is_on_grid(request, key) and is_grid_of_trimmed(request.data):
         return "the output counts time from each episode's new first step"
-    if (whole := inherited.slices.get(key)) in fields:
+    if (whole := source_info.slices.get(key)) in fields:
         kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
     if points_into_tasks(key, fields) and has_lerobots_columns(request) and source_list(request, TASK) is None:
         return "its numbers point into a list of tasks that the output does not keep"
-    if key == SUBTASK and PERSISTENT in fields and "subtask_index" not in fields and key not in inherited.feature_names:
+    if (
+        key == SUBTASK
+        and PERSISTENT in fields
+        and "subtask_index" not in fields
+        and key not in source_info.feature_names
+    ):
         return f"it is read from {PERSISTENT!r}; give it a name to store it as a column too"
     if fields[key].is_picture and key not in request.data.roles.cameras:
-        if use.path[:1] in (("next",), ("next_obs",)) and not inherited.is_lerobot:
+        if use.path[:1] in (("next",), ("next_obs",)) and not source_info.is_lerobot:
             return f"{_ALL_CAMERAS}, and this one shows the next step; give it a name to keep it"
         if fields[key].kind == "image" and request.data.source.meaning.origins.get(("cameras", "")) == "user":
             return f"{_ALL_CAMERAS}, and this one is not among those described; give it a name to keep it"
@@ -138,7 +140,7 @@ class TextList:
 
 def has_lerobots_columns(request: Request) -> bool:
     """Whether the source is a LeRobot dataset, or a pack of one."""
-    return Inherited(request.data).is_lerobot or {"episode_index", "task_index"} <= request.data.fields.keys()
+    return SourceInfo(request.data).is_lerobot or {"episode_index", "task_index"} <= request.data.fields.keys()
 
 
 def source_list(request: Request, name: str) -> list[str] | None:
@@ -159,7 +161,7 @@ def _declared(root: Location, name: str) -> dict[int, str]:
 
 def listed_texts(request: Request) -> dict[str, str]:
     """For each column but task_index whose numbers point into a list, the key of the field that has their texts."""
-    stored, pairs = Inherited(request.data).feature_names, numbered_texts(request.data.fields)
+    stored, pairs = SourceInfo(request.data).feature_names, numbered_texts(request.data.fields)
     return {
         key: text
         for key, text in pairs.items()

@@ -1,6 +1,11 @@
-"""The values of the output's columns: those of the source, and those that LeRobot derives."""
+"""The steps of a conversion, and the Parquet files, videos and statistics that are made of them."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, cast
 
 import numpy as np
 
@@ -8,6 +13,7 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.numbered_texts import numbered_texts
 from demoreel.errors import DataError
+from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.texts import list_name
 from demoreel.formats.lerobot.writer.features import Feature
 from demoreel.formats.lerobot.writer.names import (
@@ -19,14 +25,32 @@ from demoreel.formats.lerobot.writer.names import (
     source_list,
     texts_in_order,
 )
+from demoreel.formats.lerobot.writer.statistics import (
+    ColourHistogram,
+    Entry,
+    counts_colours,
+    is_measured,
+    merge_colours,
+    value_statistics,
+)
+from demoreel.formats.lerobot.writer.tables import TableWriter
 from demoreel.formats.writing.base import Request
+from demoreel.formats.writing.rows import Piece, rebatch
+from demoreel.media.video_encoder import Clip, encode_video, join_clips
+from demoreel.output.parts import Receipt
+from demoreel.runtime.executors import Advance
 from demoreel.runtime.threads import Once
 
+_ROW_GROUP_BYTES = 16 << 20
+_IMAGE_SHARE = 0.5  # of the pixels' size, roughly
+_SAMPLED_FRAMES = 32  # of an episode, where frames would be decoded or sorted only to be measured
+# Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
+_KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10
 _DERIVED = {TIMESTAMP: Field((), np.dtype(np.float32))} | dict.fromkeys(INDEXES, NUMBER)
 
 
 class Steps:
-    """Episodes are numbered by their position in the request."""
+    """The values of the output's columns: the source's, and those that LeRobot derives. Episodes go by position."""
 
     def __init__(self, request: Request, features: Sequence[Feature]) -> None:
         self.request, self.lengths, self.fps = request, request.lengths, float(request.data.fps or 0)
@@ -57,7 +81,7 @@ class Steps:
         return list(dict.fromkeys(self._texts("task_index", episode)))
 
     def pieces(self, feature: Feature, episode: int) -> Iterator[np.ndarray]:
-        """As stored, a few steps at a time. Each is valid until the next is taken."""
+        """Yield an episode's values as stored, a few steps at a time. Each is valid until the next is taken."""
         field = feature.field
         if feature.name in self._derived or (feature.name in self._listed and field.kind != "text"):
             yield self._derive(feature.name, episode).astype(field.dtype)
@@ -106,3 +130,161 @@ class Steps:
                     f"{self.request.data.path}: {feature.source!r} of episode {self.request.data[episode].id} holds "
                     "bytes that are not UTF-8, which LeRobot cannot store. Leave the field out, or rewrite the text."
                 ) from None
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """The part that is one Parquet file of steps. No row group spans two episodes, as LeRobot writes them."""
+
+    name: str
+    steps: Steps
+    episodes: range
+
+    @property
+    def work(self) -> int:
+        return self._rows * row_bytes(self.steps)
+
+    @property
+    def expected_bytes(self) -> int:
+        shares = (one.field.nbytes * (_IMAGE_SHARE if one.field.is_picture else 1) for one in columns(self.steps))
+        return math.ceil(self._rows * sum(shares))
+
+    @property
+    def _rows(self) -> int:
+        return sum(self.steps.lengths[episode] for episode in self.episodes)
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        features, size = columns(self.steps), row_bytes(self.steps)
+        colours = {one.name: ColourHistogram(one.field.shape[2]) for one in features if counts_colours(one)}
+        with closing(TableWriter(out, features)) as table:
+            for episode in self.episodes:
+                most = min(max(1, _ROW_GROUP_BYTES // size), self.steps.lengths[episode])
+                each = (self._values(one, episode, most, colours.get(one.name)) for one in features)
+                for values in zip(*each, strict=True):
+                    table.add(values)
+                    advance(len(values[0]) * size)
+                for counter in colours.values():
+                    counter.end_episode()
+        return {name: counter.receipt() for name, counter in colours.items()}
+
+    def _values(
+        self, feature: Feature, episode: int, most: int, colours: ColourHistogram | None
+    ) -> Iterator[np.ndarray | list[bytes]]:
+        stored = self._stored_images(feature, episode) if feature.keeps_bytes else None
+        for _, values in rebatch(_numbered(self.steps.pieces(feature, episode)), most):
+            if colours is not None:
+                colours.add(values)
+            yield values if stored is None else [bytes(image) for image in islice(stored, len(values))]
+
+    def _stored_images(self, feature: Feature, episode: int) -> Iterator[bytes | bytearray]:
+        request = self.steps.request
+        origin = request.column(feature.source).origin(request.data.episodes.item(episode))
+        column, number = cast(tuple[ImageColumn, int], origin)
+        return column.encoded(np.arange(*column.starts[number : number + 2]))
+
+
+def columns(steps: Steps) -> list[Feature]:
+    return [feature for feature in steps.features if feature.storage != "video"]
+
+
+def row_bytes(steps: Steps) -> int:
+    return sum(feature.field.nbytes for feature in columns(steps))
+
+
+def _numbered(pieces: Iterator[np.ndarray]) -> Iterator[Piece]:
+    row = 0
+    for values in pieces:
+        yield Piece(row, values)
+        row += len(values)
+
+
+@dataclass(frozen=True)
+class VideoFile:
+    """The part that is one video, with some episodes of one camera."""
+
+    name: str
+    steps: Steps
+    camera: Feature
+    episodes: range
+    threads: int = 1
+
+    @property
+    def work(self) -> int:
+        return sum(self.steps.lengths[episode] for episode in self.episodes) * self.camera.field.nbytes
+
+    @property
+    def expected_bytes(self) -> int:
+        if (encoding := self.camera.encoding) is None:
+            return sum(self.camera.clips[episode].size for episode in self.episodes)
+        per_pixel = _OTHER_FRAME + (_KEY_FRAME - _OTHER_FRAME) / encoding.keyframe_interval
+        return math.ceil(self.work / 3 * per_pixel * 2 ** ((30 - encoding.crf) / _CRF_STEPS_TO_DOUBLE))
+
+    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
+        camera, (height, width, channels) = self.camera, self.camera.field.shape
+        colours = ColourHistogram(channels) if counts_colours(camera) else None
+        if camera.encoding is None:
+            cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
+            join_clips(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
+        else:
+            clips = (self._frames(episode, colours, advance) for episode in self.episodes)
+            encode_video(out, clips, (height, width), self.steps.fps, camera.encoding, self.threads)
+        return {camera.name: colours.receipt()} if colours else {}
+
+    def _frames(self, episode: int, colours: ColourHistogram | None, advance: Advance) -> Iterator[np.ndarray]:
+        for frames in self.steps.pieces(self.camera, episode):
+            if colours:
+                colours.add(frames)
+            yield from frames
+            advance(frames.nbytes)
+        if colours:
+            colours.end_episode()
+
+    def _cut(self, episode: int, colours: ColourHistogram | None, advance: Advance) -> Clip:
+        if colours:
+            for frame in sampled_frames(self.steps, self.camera, episode):
+                colours.add(frame[None])
+            colours.end_episode()
+        advance(self.steps.lengths[episode] * self.camera.field.nbytes)
+        return self.camera.clips[episode].cut()
+
+
+class Statistics:
+    """The statistics of an output's features. `receipts` has those of each camera's `ColourHistogram`, in order."""
+
+    def __init__(self, steps: Steps, receipts: dict[str, list[Receipt]]) -> None:
+        self._steps, self._receipts = steps, receipts
+        self._features = [feature for feature in steps.features if is_measured(feature)]
+        self._colours = {name: [one for part in own for one in part["episodes"]] for name, own in receipts.items()}
+
+    def of_episode(self, episode: int) -> dict[str, Entry]:
+        return {
+            one.name: self._colours[one.name][episode] if counts_colours(one) else self._of_values(one, [episode])
+            for one in self._features
+        }
+
+    def of_all(self) -> dict[str, Entry]:
+        episodes = range(len(self._steps.lengths))
+        return {
+            one.name: merge_colours(self._receipts[one.name]) if counts_colours(one) else self._of_values(one, episodes)
+            for one in self._features
+        }
+
+    def _of_values(self, feature: Feature, episodes: Sequence[int]) -> Entry:
+        steps, is_depth = self._steps, feature.storage != "values"
+
+        def blocks() -> Iterator[np.ndarray]:
+            for episode in episodes:
+                if is_depth:
+                    yield from (frame.reshape(-1) for frame in sampled_frames(steps, feature, episode))
+                else:
+                    yield from steps.pieces(feature, episode)
+
+        shape = (1, 1, 1) if is_depth else feature.field.shape or (1,)
+        count = sum(min(steps.lengths[one], _SAMPLED_FRAMES) if is_depth else steps.lengths[one] for one in episodes)
+        return value_statistics(blocks, shape, count)
+
+
+def sampled_frames(steps: Steps, feature: Feature, episode: int) -> Iterator[np.ndarray]:
+    rows = steps.request.rows(feature.source, episode)
+    chosen = np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_FRAMES)).round().astype(np.int64)
+    return steps.request.column(feature.source).each(rows[chosen])

@@ -1,16 +1,20 @@
-"""What differs between the two versions: where episodes go, and how the lists under meta/ are stored."""
+"""Write the files under meta/, in either version of the format."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-CHUNK_SIZE = 1000  # files in a folder
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_CHUNK_SIZE = 1000  # files in a folder
 _EPISODES_AT_ONCE = 32
 
 
-class Place(NamedTuple):
+class FileSpan(NamedTuple):
     """An episode's rows in a data file, or its frames in a video."""
 
     file: int
@@ -19,11 +23,13 @@ class Place(NamedTuple):
 
 
 class EpisodeEntry(NamedTuple):
+    """What the list of episodes tells of one."""
+
     number: int
     tasks: list[str]
     first_index: int
-    rows: Place
-    clips: dict[str, Place]
+    rows: FileSpan
+    clips: dict[str, FileSpan]
     stats: dict[str, dict[str, Any]]
 
     @property
@@ -31,8 +37,10 @@ class EpisodeEntry(NamedTuple):
         return {"episode_index": self.number, "tasks": self.tasks, "length": self.rows.stop - self.rows.start}
 
 
-class Layout(Protocol):
-    version: str
+class Version(ABC):
+    """What differs between the versions of the format: where episodes go, and how the lists under meta/ are stored."""
+
+    name: str
     data_path: str
     video_path: str
     depth_flag: str  # its name in a camera's info
@@ -40,19 +48,47 @@ class Layout(Protocol):
     knows_one_channel: bool  # whether its LeRobot reads grey and depth images rightly
     knows_language: bool  # whether it has language columns
 
-    def blanks(self, file: int) -> dict[str, int]:
-        """What fills the two paths."""
-        ...
+    @abstractmethod
+    def path_numbers(self, file: int) -> dict[str, int]:
+        """Return the numbers that fill the templates of the two paths."""
 
-    def info(self, episodes: int, cameras: int) -> dict[str, Any]:
-        """The entries of info.json that only this version has."""
-        ...
+    @abstractmethod
+    def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
+        """Write the lists of tasks and episodes into the folder `meta`."""
 
-    def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None: ...
+    @abstractmethod
+    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
+        """Return the entries of info.json that only this version has."""
+
+    def info(
+        self,
+        features: Mapping[str, dict[str, Any]],
+        fps: float,
+        lengths: Sequence[int],
+        tasks: int,
+        splits: Mapping[str, str],
+        robot_type: str | None,
+    ) -> dict[str, Any]:
+        """Return the content of info.json. `features` has each feature's declaration."""
+        cameras = sum(feature["dtype"] == "video" for feature in features.values())
+        return {
+            "codebase_version": self.name,
+            "robot_type": robot_type,
+            "total_episodes": len(lengths),
+            "total_frames": sum(lengths),
+            "total_tasks": tasks,
+            "chunks_size": _CHUNK_SIZE,
+            **self._own_info(len(lengths), cameras),
+            "fps": fps,
+            "splits": splits,
+            "data_path": self.data_path,
+            "video_path": self.video_path if cameras else None,
+            "features": features,
+        }
 
 
-class FilePerEpisode:
-    version = "v2.1"
+class FilePerEpisode(Version):
+    name = "v2.1"
     data_path = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
     video_path = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
     depth_flag = "video.is_depth_map"
@@ -60,11 +96,11 @@ class FilePerEpisode:
     knows_one_channel = False  # it takes 16-bit pixels for signed, and demands statistics of three channels
     knows_language = False
 
-    def blanks(self, file: int) -> dict[str, int]:
-        return {"episode_chunk": file // CHUNK_SIZE, "episode_index": file}
+    def path_numbers(self, file: int) -> dict[str, int]:
+        return {"episode_chunk": file // _CHUNK_SIZE, "episode_index": file}
 
-    def info(self, episodes: int, cameras: int) -> dict[str, Any]:
-        return {"total_videos": episodes * cameras, "total_chunks": -(-episodes // CHUNK_SIZE)}
+    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
+        return {"total_videos": episodes * cameras, "total_chunks": -(-episodes // _CHUNK_SIZE)}
 
     def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
         with (meta / "tasks.jsonl").open("w") as file:
@@ -75,8 +111,8 @@ class FilePerEpisode:
                 stats.write(_line({"episode_index": episode.number, "stats": episode.stats}))
 
 
-class SharedFiles:
-    version = "v3.0"
+class SharedFiles(Version):
+    name = "v3.0"
     data_path = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
     video_path = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
     depth_flag = "is_depth_map"
@@ -84,10 +120,10 @@ class SharedFiles:
     knows_one_channel = True
     knows_language = True
 
-    def blanks(self, file: int) -> dict[str, int]:
-        return {"chunk_index": file // CHUNK_SIZE, "file_index": file % CHUNK_SIZE}
+    def path_numbers(self, file: int) -> dict[str, int]:
+        return {"chunk_index": file // _CHUNK_SIZE, "file_index": file % _CHUNK_SIZE}
 
-    def info(self, episodes: int, cameras: int) -> dict[str, Any]:
+    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
         return {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}  # LeRobot's, for what it adds later
 
     def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
@@ -108,7 +144,7 @@ class SharedFiles:
         return record | self._file_of("meta/episodes", 0)
 
     def _file_of(self, prefix: str, file: int) -> dict[str, int]:
-        return {f"{prefix}/{blank}": number for blank, number in self.blanks(file).items()}
+        return {f"{prefix}/{blank}": number for blank, number in self.path_numbers(file).items()}
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -117,9 +153,6 @@ def _line(record: dict[str, Any]) -> str:
 
 def write_text_table(meta: Path, name: str, texts: Sequence[str]) -> None:
     """Write the list of tasks or subtasks. LeRobot reads it with pandas, and takes the text from the frame's index."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     types = {f"{name}_index": ("int64", "int64"), name: ("unicode", "object")}
     columns = [
         {"name": column, "field_name": column, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
@@ -131,16 +164,22 @@ def write_text_table(meta: Path, name: str, texts: Sequence[str]) -> None:
 
 
 def _write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """Few Python objects at a time, but large row groups, since each has a footer entry for hundreds of columns."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    rest = iter(records)
-    batches = (pa.RecordBatch.from_pylist(few) for few in iter(lambda: list(islice(rest, _EPISODES_AT_ONCE)), []))
-    groups = map(pa.Table.from_batches, iter(lambda: list(islice(batches, _EPISODES_AT_ONCE)), []))
+    """Hold few Python objects at a time, but write large row groups: each has a footer entry for every column."""
+    batches = map(pa.RecordBatch.from_pylist, _in_lists(records))
+    groups = map(pa.Table.from_batches, _in_lists(batches))
     first = next(groups)
     path.parent.mkdir(parents=True, exist_ok=True)
     with pq.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)
         for group in groups:
             writer.write_table(group)
+
+
+def _in_lists(items: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(items)
+    while few := list(islice(rest, _EPISODES_AT_ONCE)):
+        yield few
+
+
+def write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=4) + "\n")

@@ -1,0 +1,36 @@
+"""Encode single frames, for the formats that store them as image files."""
+
+import io
+
+import numpy as np
+import simplejpeg
+
+from demoreel.dataset.field import Field
+
+_PNG_LEVEL = 3  # higher levels take twice the time to save a few percent
+_MAX_SIDE = 65_500
+
+
+def fits_jpeg(field: Field) -> bool:
+    """Only 8-bit colour and grey frames fit. Depth and labels never do, as a near value is a wrong one there."""
+    is_plain_image = field.kind == "image" and field.dtype == np.uint8 and field.shape[2:] in ((), (1,), (3,))
+    return is_plain_image and all(0 < side <= _MAX_SIDE for side in field.shape[:2])
+
+
+def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
+    pixels = np.ascontiguousarray(frame).reshape(*frame.shape[:2], -1)
+    if pixels.shape[2] == 1:
+        return simplejpeg.encode_jpeg(pixels, quality, "GRAY", "Gray", fastdct=False)
+    return simplejpeg.encode_jpeg(pixels, quality, "RGB", "420", fastdct=False)
+
+
+def encode_lossless(frame: np.ndarray) -> bytes:
+    """Return a PNG file, or for floats a TIFF file."""
+    from PIL import Image
+
+    image, out = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame), io.BytesIO()
+    if frame.dtype.kind == "f":
+        image.save(out, "TIFF")
+    else:
+        image.save(out, "PNG", compress_level=_PNG_LEVEL)
+    return out.getvalue()
