@@ -182,6 +182,10 @@ def rows(mix):
         ([POSE, [f"j{number}" for number in range(6)]], "1234567...... .......123456"),
         ([POSE, 6], "1234567...... .......123456"),
         ([7, POSE], "1234567...... ......7123456"),
+        (["position xyz, position euler_xyz, gripper", [f"j{n}" for n in range(6)]], "1234567...... .......123456"),
+        ([["x", "y", "z"], 3], "123... ...123"),
+        (["2 position", "position x, position y"], "12.. ..12"),
+        ([["pose_0", "pose_1"], ["joint_0", "joint_1"], ["motor_0", "motor_1"], "x, y"], "12.. ..12 ..12 12.."),
         ([POSE, "6 delta, position"], "1234567 1234567"),
         ([(["x", "y"], "delta x, delta y"), ["x", "y"]], "12 12"),
         (["x, gripper closed=0 open=1", "x, gripper closed=1 open=0"], "12. 1.2"),
@@ -199,6 +203,13 @@ def test_dimensions_that_differ_never_share_a_column(tmp_path, robots, expected)
     assert [row.rstrip(".") for row in rows(dr.Mix(members, by_position=True))] == [
         "123456789"[: member.recipe.shapes["action"][1]] for member in members
     ]
+
+
+def test_a_field_that_is_named_a_pose_shares_no_column_with_joints(tmp_path):
+    keys = ["ee_pose", "joint_pos", "state", "tcp"]
+    data = dataset(tmp_path, [{key: np.ones((2, 2)) for key in ["action", *keys]}])
+    mix = dr.Mix([dr.Samples(data, {"state": dr.Window(key)}) for key in keys])
+    assert everything(mix)["state"][::2].tolist() == [[1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0, 0]]
 
 
 def test_a_state_for_other_columns_is_refused(tmp_path):
@@ -230,6 +241,7 @@ def test_a_mix_of_equal_or_unnamed_fields_does_no_more_work(tmp_path):
         ((OPENS,), ("gripper closed=1 open=-1", [dr.Rescale("action", (1, -1), (0, 1))]), 1),
         ((OPENS,), ("gripper closed=1 open=0", [lambda batch: {**batch, "action": 1 - batch["action"]}]), 1),
         ((POSE,), (POSE, [lambda batch: {**batch, "action": batch["action"] / 20}]), 7),
+        (("position xyz",), ("position xyz", [lambda batch: {**batch, "action": batch["action"] / 20}]), 3),
         ((POSE,), (6, [lambda batch: {**batch, "action": batch["action"] / 20}]), 13),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=0 open=90", [dr.Normalize("action")]), 1),
         ((OPENS, [dr.Normalize("action")]), ("gripper closed=90 open=0", [dr.Normalize("action")]), 2),

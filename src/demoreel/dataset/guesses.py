@@ -193,6 +193,11 @@ def is_named_action(key: str) -> bool:
     return bool(words & _ACTION) and is_signal(key) and not words & _OBSERVATION and "robot_state" not in key
 
 
+def is_named_pose(name: str) -> bool:
+    """Tell whether the name of a field or a dimension speaks of an end effector, as "ee_pose" and "tcp_3" do."""
+    return not words_of(name).isdisjoint(_HAND)
+
+
 def _is_vector(field: Field) -> bool:
     return field.kind == "numeric" and len(field.shape) <= 1 and all(field.shape) and field.dtype.kind in "buif"
 

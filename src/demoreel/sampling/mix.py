@@ -12,6 +12,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.field import Field
+from demoreel.dataset.guesses import is_named_pose
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
 from demoreel.dataset.view import View
@@ -25,6 +26,7 @@ from demoreel.sampling.batches import (
     reader_of,
     seed_and_epoch,
 )
+from demoreel.sampling.bound_recipe import BoundRecipe
 from demoreel.sampling.fitting import ReaderOutput, add_transforms
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe, save_mix_recipes
@@ -38,7 +40,7 @@ from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.mixing import DATASET_KEY, DatasetIndex, Place, Presence, shared_spec
 from demoreel.transforms.padding import Mask, OctoActionMask
-from demoreel.transforms.pairing import align_columns, components_of
+from demoreel.transforms.pairing import Component, align_columns, components_of, is_of_pose
 from demoreel.transforms.schema import Batch, Spec
 
 
@@ -331,7 +333,7 @@ def _choose_columns(key: str, specs: dict[int, Spec], members: Sequence[SampleRe
         return {}
     fields = {number: ReaderOutput(members[number]).meaning(key) for number in specs}
     if first.field.kind == "numeric" and len(first.field.shape) == 1:
-        vectors = {number: components_of(fields[number], _was_delta(members[number], key)) for number in specs}
+        vectors = {number: _components(members[number].recipe, key, fields[number]) for number in specs}
         columns = align_columns([vectors[number][: spec.real_width] for number, spec in specs.items()])
         return {} if all(own == list(range(len(own))) for own in columns) else dict(zip(specs, columns, strict=True))
     for (number, one), (other_number, other) in combinations(fields.items(), 2):
@@ -346,14 +348,17 @@ def _choose_columns(key: str, specs: dict[int, Spec], members: Sequence[SampleRe
     return {}
 
 
-def _was_delta(member: SampleReader, key: str) -> bool:
-    """Tell whether a user's function makes `key` from deltas, as when it brings them to a common scale."""
-    recipe = member.recipe
-    windows, pipeline = recipe.pipeline.needed_for([key])
-    if not any(isinstance(recipe.transforms[number], Apply) for number in pipeline.numbers):
-        return False
-    windows = {key} & windows or windows  # a function that is given every key most likely makes each from itself
-    return any(one.motion == "delta" for name in windows for one in recipe.windows[name].stored.dimensions or ())
+def _components(recipe: BoundRecipe, key: str, field: Field) -> tuple[Component, ...]:
+    """Describe the dimensions of a key, with what the fields that it is made from suggest of the unknown ones."""
+    names, pipeline = recipe.pipeline.needed_for([key])
+    has_function = any(isinstance(recipe.transforms[number], Apply) for number in pipeline.numbers)
+    if has_function:
+        names = {key} & names or names  # a function that is given every key most likely makes each from itself
+    windows = [recipe.windows[name] for name in names]
+    # A function loses the meaning of what it changes, even if it only brings the values to a common scale.
+    lost = [one for bound in windows for one in bound.stored.dimensions or ()] if has_function else []
+    was_pose = any(map(is_of_pose, lost)) or all(is_named_pose(bound.window.field) for bound in windows)
+    return components_of(field, any(one.motion == "delta" for one in lost), was_pose)
 
 
 def _describe(field: Field) -> str:

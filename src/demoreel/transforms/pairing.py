@@ -11,6 +11,7 @@ from itertools import groupby
 
 from demoreel.dataset.dimensions import AXES, Dimension, rotation_width
 from demoreel.dataset.field import Field
+from demoreel.dataset.guesses import is_named_pose
 from demoreel.storage.folders import natural_key
 
 _NUMBER = re.compile(r"\d+")
@@ -28,6 +29,7 @@ class Component:
         in_rotation: For a dimension of a rotation, its place in that rotation and the rotation's width.
         fellows: The names, other than those that count, of its vector's dimensions that have the same part.
         was_delta: A function made it from an action of deltas, so that its meaning is lost but likely the same.
+        seems_pose: Its part is not known, but a name or the values that it was made from speak of an end effector.
     """
 
     name: str | tuple[str, int]
@@ -36,14 +38,15 @@ class Component:
     in_rotation: tuple[int, int] | None
     fellows: frozenset[str]
     was_delta: bool = False
+    seems_pose: bool = False
 
     def differs_from(self, other: "Component") -> bool:
         """Whether the two are different things, or one thing in different conventions, and so cannot share a column."""
         return (
             self.means_other_than(other)
             or self._is_named_other_than(other)
-            or self._is_hand_delta_unlike(other)
-            or other._is_hand_delta_unlike(self)
+            or self._is_pose_unlike(other)
+            or other._is_pose_unlike(self)
         )
 
     def means_other_than(self, other: "Component") -> bool:
@@ -56,12 +59,14 @@ class Component:
             )
         return len({self.meaning.part, other.meaning.part} - {None}) > 1
 
-    def _is_hand_delta_unlike(self, other: "Component") -> bool:
-        """Most actions of unknown meaning are joint targets, so a hand's delta needs a sign that the other is one."""
-        if self.meaning.motion != "delta" or not (self.meaning.part in AXES or self.meaning.is_rotation):
+    def _is_pose_unlike(self, other: "Component") -> bool:
+        """Most vectors of unknown meaning hold joints, so a part of a pose needs a sign that the other is one too."""
+        if self.name == other.name and self.name in self.fellows:
             return False
-        is_named_alike = self.name == other.name and self.name in self.fellows
-        return not (other.meaning.motion == "delta" or other.was_delta or is_named_alike)
+        if is_of_pose(self.meaning) and self.meaning.motion == "delta":
+            return not (other.meaning.motion == "delta" or other.was_delta)
+        is_pose = is_of_pose(self.meaning) or self.seems_pose
+        return is_pose and other.meaning.part in (None, "joint") and not other.seems_pose
 
     def _is_named_other_than(self, other: "Component") -> bool:
         """Two robots call their joints differently, which is no difference unless they have names in common."""
@@ -71,8 +76,8 @@ class Component:
         return not is_one_part or not self.fellows.isdisjoint(other.fellows)
 
 
-def components_of(field: Field, was_delta: bool = False) -> tuple[Component, ...]:
-    """One for each dimension of a vector or a single number. An empty name is no name."""
+def components_of(field: Field, was_delta: bool = False, was_pose: bool = False) -> tuple[Component, ...]:
+    """Describe each dimension of a vector or a single number. An empty name is no name."""
     width = field.shape[-1] if field.shape else 1
     names = field.names if field.names and len(field.names) == width else ("",) * width
     meanings = field.dimensions or (Dimension(),) * width
@@ -86,10 +91,17 @@ def components_of(field: Field, was_delta: bool = False) -> tuple[Component, ...
         first, *rest = run
         size = rotation_width(first.part) or len(rest) + 1
         in_rotation += [(place % size, size) if first.is_rotation else None for place in range(len(rest) + 1)]
-    return tuple(
-        Component(name, meaning, field.unit if meaning.closed is None else None, place, shared[meaning.part], was_delta)
-        for name, meaning, place in zip(_ranked(names), meanings, in_rotation, strict=True)
-    )
+    components = []
+    for name, rank, meaning, place in zip(names, _ranked(names), meanings, in_rotation, strict=True):
+        unit = field.unit if meaning.closed is None else None
+        seems_pose = meaning.part is None and (was_pose or is_named_pose(name))
+        components.append(Component(rank, meaning, unit, place, shared[meaning.part], was_delta, seems_pose))
+    return tuple(components)
+
+
+def is_of_pose(dimension: Dimension) -> bool:
+    """Tell whether a dimension is known to be part of a translation or a rotation."""
+    return dimension.part in AXES or dimension.is_rotation
 
 
 def align_columns(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
