@@ -110,7 +110,7 @@ def _show_meaning(about: "Info", fields: "Mapping[str, Field]") -> None:
 
 def _remark(fact: "FactInfo | None", field: "Field") -> tuple[str, str] | None:
     """Put a field's colour order or dimensions in words, and say where that came from."""
-    from demoreel.dataset.description import has_colour
+    from demoreel.dataset.colour_order import has_colour
 
     if fact is None:
         return ("RGB; if red and blue look swapped, give --channel-order bgr", "assumed") if has_colour(field) else None
