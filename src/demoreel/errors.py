@@ -2,7 +2,69 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, SupportsIndex
+from dataclasses import dataclass
+from typing import Any, SupportsInt
+
+
+@dataclass(frozen=True, init=False)
+class Problem:
+    """A sentence about a dataset, together with the facts that `check` reports for it.
+
+    `code` is one of those that docs/checking.md lists, and `episode` is an id. Further keywords become `numbers`,
+    which are JSON values. A sentence that sums up others has them as `parts`, and `check` reports those in its place.
+    Parts that are the reasons of gaps are left out, as `check` reports every gap.
+    """
+
+    text: str
+    code: str | None
+    file: str | None
+    episode: str | None
+    field: str | None
+    step: int | None
+    parts: "tuple[Problem, ...] | None"
+    numbers: dict[str, Any]
+
+    def __init__(
+        self,
+        text: str,
+        code: str | None = None,
+        *,
+        file: object = None,
+        episode: object = None,
+        field: str | None = None,
+        step: SupportsInt | None = None,
+        parts: "Iterable[Problem] | None" = None,
+        **numbers: Any,
+    ) -> None:
+        vars(self).update(
+            text=text,
+            code=code,
+            file=None if file is None else str(file),
+            episode=None if episode is None else str(episode),
+            field=field,
+            step=None if step is None else int(step),
+            parts=None if parts is None else tuple(parts),
+            numbers={name: _plain(value) for name, value in numbers.items() if value is not None},
+        )
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash((self.text, self.episode))
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Return the arguments that make this problem, without those that are None."""
+        named = {name: value for name, value in vars(self).items() if name != "numbers" and value is not None}
+        return named | self.numbers
+
+    def replace(self, **changes: Any) -> "Problem":
+        """Return a copy with other values for these arguments. None removes a fact."""
+        return Problem(**self.as_keywords() | changes)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers are no JSON values
 
 
 class DataError(Exception):
@@ -18,8 +80,9 @@ class DataError(Exception):
         Failed: ... has no field 'actoin'. Did you mean 'action'? ...
     """
 
-    def __init__(self, text: str = "", code: str | None = None, **facts: Any) -> None:
-        super().__init__(Problem(text, code, **facts))
+    def __init__(self, problem: Problem | str = "", code: str | None = None, **facts: Any) -> None:
+        self.problem = problem if isinstance(problem, Problem) else Problem(problem, code, **facts)
+        super().__init__(self.problem.text)
 
 
 class DataWarning(UserWarning):
@@ -76,56 +139,6 @@ class ClusterError(RuntimeError):
     """A cluster cannot do the work. It is no DataError, which readers and `check` would take for damage."""
 
 
-class Problem(str):
-    """A sentence about damage that also holds its facts, so that `check` need not parse it.
-
-    It goes wherever a string does: in `Source.missing` and `Source.notes`, as the reason of a `Gap`, or as the message
-    of a DataError, and it comes back whole from the cache. `episode` is an id. `numbers` are any JSON values.
-
-    A sentence that sums up others has them as `parts`, and `check` reports those in its place. Parts that are the
-    reasons of gaps are left out, as `check` reports every gap. docs/checking.md lists the codes.
-    """
-
-    facts: dict[str, Any]
-
-    def __new__(
-        cls,
-        text: str,
-        code: str | None = None,
-        *,
-        file: object = None,
-        episode: object = None,
-        field: str | None = None,
-        step: SupportsIndex | None = None,
-        **numbers: Any,
-    ) -> "Problem":
-        """If `text` is a Problem itself, its facts are kept, except those given here."""
-        given = {
-            "code": code,
-            "file": None if file is None else str(file),
-            "episode": None if episode is None else str(episode),
-            "field": field,
-            "step": step,
-            **numbers,
-        }
-        problem = super().__new__(cls, text)
-        problem.facts = facts_of(text) | {
-            name: value.tolist() if hasattr(value, "tolist") else value
-            for name, value in given.items()
-            if value is not None
-        }
-        return problem
-
-    def __str__(self) -> str:
-        return self  # so that `str(error)` keeps the facts
-
-
-def facts_of(problem: object) -> dict[str, Any]:
-    """The facts of a Problem, or of an error whose message is one. A plain string has none."""
-    text = str(problem)
-    return text.facts if isinstance(text, Problem) else {}
-
-
 @contextmanager
 def needing_extra(extra: str, subject: str) -> Iterator[None]:
     """Put this around optional imports. Its error names the package that is really missing, and how to install it."""
@@ -136,10 +149,10 @@ def needing_extra(extra: str, subject: str) -> Iterator[None]:
         raise ImportError(f"{subject} needs {package}: pip install 'demoreel[{extra}]'", name=package) from error
 
 
-def listing(items: Sequence[str], most: int = 12, separator: str = ", ") -> str:
+def listing(items: Sequence[object], most: int = 12, separator: str = ", ") -> str:
     """Join the first `most` items, and count the rest."""
     rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
-    return separator.join([*items[:most], *rest])
+    return separator.join([*map(str, items[:most]), *rest])
 
 
 def counted(number: int, noun: str) -> str:

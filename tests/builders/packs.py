@@ -15,6 +15,7 @@ import demoreel as dr
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
 from demoreel.dataset.source import Source
+from demoreel.errors import DamageError, Problem
 
 LENGTHS = [5, 1, 7, 3]
 # The fixture of version 1 holds these. Add to them in a test, not here.
@@ -41,7 +42,7 @@ class ArrayColumn(Column):
     def read(self, rows, out):
         self.locate(rows)
         for row in np.intersect1d(rows, self.faults).tolist():
-            raise dr.DataError(f"row {row} is torn")
+            raise DamageError(f"row {row} is torn")
         self.rows_read += rows.tolist()
         out[...] = self.values[rows]
 
@@ -64,7 +65,7 @@ def columns():
     return {
         "action": ArrayColumn(np.stack([row / 8, -row], axis=1).astype("f4"), names=("x", "y")),
         "obs/state": ArrayColumn(np.arange((steps + 4) * 6).reshape(-1, 2, 3), np.add(LENGTHS, 1)),
-        "obs/camera": ArrayColumn(frames(steps), kind="image", gaps={2: Gap(4, "camera.mp4 is cut off")}),
+        "obs/camera": ArrayColumn(frames(steps), kind="image", gaps={2: Gap(4, Problem("camera.mp4 is cut off"))}),
         "obs/depth": ArrayColumn(frames(steps, channels=()).astype("u2") * 257, kind="depth", faults=[1, 2]),
         "force": ArrayColumn(force, absent=[3, 4, 5, 15]),
         "done": ArrayColumn(np.isin(row + 1, starts_of(LENGTHS))),
@@ -90,7 +91,7 @@ def dataset(folder, chosen=None, lengths=LENGTHS, **changes):
     )
     if chosen is None:
         splits = {"train": np.array([0, 1, 3]), "valid": np.array([2])}
-        source = replace(source, fps=30.0, time_key="time", splits=splits, missing=["camera.mp4 is cut off"])
+        source = replace(source, fps=30.0, time_key="time", splits=splits, missing=[Problem("camera.mp4 is cut off")])
     source = replace(source, **changes)
     return dr.Dataset(source, lambda: source)
 

@@ -11,6 +11,7 @@ import pytest
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind
 from demoreel.dataset.source import Source
+from demoreel.errors import Problem
 from demoreel.formats import registry
 
 NAME = "toy"
@@ -39,7 +40,7 @@ def read(path, options):
     with np.load(path) as file:
         arrays = dict(file)
     lengths, cut = arrays.pop("lengths"), arrays.pop("cut").tolist()
-    gaps = {episode: Gap(1, f"the camera of run_{episode} is cut off") for episode in cut}
+    gaps = {episode: Gap(1, Problem(f"the camera of run_{episode} is cut off")) for episode in cut}
     columns = {
         key: ArrayColumn(key, values, starts_of(lengths), gaps if key == "camera" else {})
         for key, values in arrays.items()
@@ -54,7 +55,7 @@ def read(path, options):
         time_key="time" if "time" in columns else None,
         splits={"train": np.arange(len(lengths) - 1), "val": np.array([len(lengths) - 1])},
         missing=[gap.reason for gap in gaps.values()],
-        notes=["Frames are RGB. If they are not, pass channel_order='bgr'."],
+        notes=[Problem("Frames are RGB. If they are not, pass channel_order='bgr'.")],
         unread={"blob": "it is opaque"},
     )
 

@@ -6,14 +6,14 @@ import pytest
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import ChangedColumn, Column, Gap, Holes, WrappedColumn
 from demoreel.dataset.mapped_columns import KeptSteps, _Mapped, cut, joined, leading
-from demoreel.errors import DataError
+from demoreel.errors import DataError, Problem
 
 MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate", "inherit_abilities"}
 
 
 class Torn(ArrayColumn):
     def prepare(self):
-        self.gaps = {1: Gap(3, "torn")}
+        self.gaps = {1: Gap(3, Problem("torn"))}
 
     def holes(self):
         return Holes.of({0: "first", 1: "second", 5: "later"})
@@ -35,7 +35,7 @@ def test_changed_values_keep_the_damage_and_lose_the_fast_paths():
     assert [int(value) for value in doubled.each(np.array([2, 3]))] == [4, 6]
     for column in (same, doubled):
         column.prepare()
-        assert (column.gaps, column.holes()) == ({1: Gap(3, "torn")}, inner.holes())
+        assert (column.gaps, column.holes()) == ({1: Gap(3, Problem("torn"))}, inner.holes())
 
 
 def test_a_transparent_wrapper_cannot_read_other_values():

@@ -13,6 +13,7 @@ from builders import episodes, hdf5, packs
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
+from demoreel.errors import Problem
 
 UNREADABLE = "unreadable"
 
@@ -53,7 +54,7 @@ def nearest_steps(length, ratio):
 def random_dataset(folder, lengths, seed):
     rng, rows = np.random.default_rng(seed), sum(lengths)
     holes = np.flatnonzero(rng.random(rows) < 0.2)
-    gaps = {number: Gap(int(rng.integers(lengths[number])), "cut off") for number in range(0, len(lengths), 2)}
+    gaps = {number: Gap(int(rng.integers(lengths[number])), Problem("cut off")) for number in range(0, len(lengths), 2)}
     columns = {
         "action": ArrayColumn(rng.normal(size=(rows, 2)), lengths),
         "obs": ArrayColumn(rng.normal(size=rows + len(lengths)), np.add(lengths, 1)),
@@ -96,7 +97,7 @@ def test_any_chain_of_edits_equals_plain_indexing(tmp_path, lengths, edits):
     gaps = data.source.column("camera").gaps
     for episode in data:
         readable = sum(value != UNREADABLE for value, _ in want[episode.id]["camera"])
-        assert gaps.get(episode.number, Gap(len(episode), "")).first_step == readable
+        assert gaps.get(episode.number, Gap(len(episode), Problem(""))).first_step == readable
         assert len(episode) == len(want[episode.id]["task"])
     if len(data):
         samples = dr.Samples(data, {"obs": dr.Window("obs", offsets=[1]), "force": dr.Window("force", offsets=[0])})
@@ -307,9 +308,9 @@ def test_unchanged_frames_can_still_be_copied_or_resized(tmp_path):
 def test_a_gap_that_only_loading_reveals_is_passed_on(tmp_path):
     class Late(ArrayColumn):
         def prepare(self):
-            self.gaps = {1: Gap(2, "torn")}
+            self.gaps = {1: Gap(2, Problem("torn"))}
 
     data = packs.dataset(tmp_path, {"x": Late(np.arange(8), [4, 4])}, [4, 4])
     column = dr.merge([data.edit(trim=(1, 0))] * 2).source.column("x")
     column.prepare()
-    assert column.gaps == {1: Gap(1, "torn"), 3: Gap(1, "torn")}
+    assert column.gaps == {1: Gap(1, Problem("torn")), 3: Gap(1, Problem("torn"))}

@@ -5,6 +5,7 @@ from demoreel import DataError, Field
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.field import TEXT_FIELD, array_kind
 from demoreel.dataset.small_columns import SmallColumns
+from demoreel.errors import Problem
 from demoreel.storage.cache import Cache
 
 PAIR = Field((2,), np.dtype(np.float32))
@@ -43,7 +44,7 @@ def test_text_keeps_bytes_that_are_not_utf8(make):
 
 
 def test_gaps_and_faults_raise_instead_of_reading_as_zeros(make):
-    column = make(PAIR, [VALUES[:1], DataError("unreadable"), VALUES[4:]], {0: Gap(1, "cut off")})
+    column = make(PAIR, [VALUES[:1], DataError("unreadable"), VALUES[4:]], {0: Gap(1, Problem("cut off"))})
     np.testing.assert_array_equal(read(column, [0, 4, 5]), VALUES[[0, 4, 5]])
     for row, reason in [(1, "cut off"), (2, "unreadable"), (3, "unreadable")]:
         with pytest.raises(DataError, match=reason):

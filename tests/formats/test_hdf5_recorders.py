@@ -75,7 +75,7 @@ def test_a_libero_suite_is_one_dataset_with_a_task_per_file(tmp_path):
         ("open_demo/demo_1", "open it"),
         ("put_demo/demo_0", "put it down"),
     ]
-    assert any("upside down" in note for note in data.source.notes)
+    assert any("upside down" in note.text for note in data.source.notes)
     with pytest.raises(dr.DataError, match="shape differs from episode to episode"):
         data[0]["states"]
 

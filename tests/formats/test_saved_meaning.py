@@ -113,7 +113,7 @@ def test_a_meaning_is_not_believed_once_the_values_have_changed(tmp_path, to, ch
     change(path)
     data = dr.open(path, channel_order="bgr")
     assert not any(field.unit or field.dimensions for field in data.fields.values())
-    assert any("has changed since" in note for note in data.source.notes)
+    assert any("has changed since" in note.text for note in data.source.notes)
     assert_red(data, data.roles.cameras[0])
 
 

@@ -1,3 +1,4 @@
+import errno
 import fractions
 import json
 import pickle
@@ -8,6 +9,7 @@ import pytest
 import demoreel as dr
 from builders.scenes import START, random_frames, write_frame, write_scene
 from demoreel.formats.scenes import index
+from demoreel.storage.file_errors import unreadable
 from demoreel.storage.pickles import Pickled
 
 
@@ -181,7 +183,7 @@ def test_the_index_is_cached_per_scene(tmp_path, monkeypatch, cache):
 
 def test_a_passing_disk_error_is_not_cached(tmp_path, monkeypatch):
     def fail(file):
-        raise dr.DataError(f"{file.path} cannot be read.") from OSError("Input/output error")
+        raise unreadable(file.path, OSError(errno.EIO, "Input/output error"))
 
     write_scene(tmp_path / "scene1", numbered(3))
     joints = dr.open(tmp_path)[0]["joint"]

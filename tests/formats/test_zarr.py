@@ -13,7 +13,7 @@ import demoreel as dr
 from builders import zarr as built
 from builders.command_line import run
 from builders.packs import open_partial
-from demoreel.errors import facts_of
+from demoreel.errors import Problem
 from demoreel.formats.zarr import arrays as zarr_arrays
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -132,7 +132,7 @@ def test_a_lost_chunk_is_not_zeros(tmp_path, version, name):
     lost.unlink()
     data = open_partial(tmp_path)
     facts = {"code": "missing-chunk", "file": str(lost), "field": "action", "episode": "episode_1", "step": 1}
-    assert [facts_of(problem) for problem in data.source.missing] == [facts]
+    assert [problem.replace(text="") for problem in data.source.missing] == [Problem("", **facts)]
     np.testing.assert_array_equal(data[1]["action"][0], built.actions()[4])
     np.testing.assert_array_equal(whole(data, "img"), built.frames())
     for episode, step in ((1, 1), (2, 0)):

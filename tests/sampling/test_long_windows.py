@@ -7,6 +7,7 @@ import demoreel as dr
 from builders import packs, timesteps
 from builders.episodes import assert_same_batch, counting, dataset
 from demoreel.dataset.row_runs import RowRuns
+from demoreel.errors import Problem
 
 LENGTHS = [300, 2, 450, 1, 280]
 BATCH = 2000
@@ -99,7 +100,7 @@ def with_a_refused_row(folder):
 
 def packed(folder, **damage):
     column = packs.ArrayColumn(np.arange(100.0), [100], **damage)
-    dr.pack(packs.dataset(folder, {"x": column}, [100], missing=["some rows"]), folder / "pack")
+    dr.pack(packs.dataset(folder, {"x": column}, [100], missing=[Problem("some rows")]), folder / "pack")
     return packs.open_partial(folder / "pack")
 
 
@@ -108,7 +109,7 @@ def packed(folder, **damage):
     [
         with_a_refused_row,
         lambda folder: packed(folder, faults=[50]),
-        lambda folder: packed(folder, gaps={0: packs.Gap(50, "it is cut off")}),
+        lambda folder: packed(folder, gaps={0: packs.Gap(50, Problem("it is cut off"))}),
     ],
 )
 def test_an_unreadable_row_inside_a_window_is_never_served(tmp_path, make):

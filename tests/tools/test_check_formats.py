@@ -43,9 +43,10 @@ def cut(path, size):
 def test_a_problem_keeps_its_facts_in_the_cache_an_error_and_a_pickle(tmp_path):
     problem = Problem("All.", parts=[Problem("One.", "missing-rows", file=tmp_path, episode=3, step=np.int64(2))])
     stored = Cache(tmp_path).load("entry", 1, lambda: Draft({"lines": [problem, "Plain."]})).meta["lines"]
-    for copy in (stored[0], str(dr.DataError(problem)), pickle.loads(pickle.dumps(problem))):
-        assert copy == "All."
-        assert copy.facts["parts"][0].facts == {
+    for copy in (stored[0], pickle.loads(pickle.dumps(dr.DataError(problem))).problem):
+        assert (str(copy), copy) == ("All.", problem)
+        assert copy.parts[0].as_keywords() == {
+            "text": "One.",
             "code": "missing-rows",
             "file": str(tmp_path),
             "episode": "3",
@@ -54,7 +55,7 @@ def test_a_problem_keeps_its_facts_in_the_cache_an_error_and_a_pickle(tmp_path):
     assert type(stored[1]) is str
 
 
-def test_a_format_that_reports_plain_strings(tmp_path):
+def test_a_format_that_reports_no_codes(tmp_path):
     toy_format.write(path := tmp_path / "runs.toy", cut=[1])
     assert [(one.episode, one.field, one.step) for one in found(path, "damaged")] == [("run_1", "camera", 1)]
     assert sound(path) == ["run_0", "run_2", "run_3"]

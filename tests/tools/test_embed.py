@@ -10,6 +10,7 @@ import demoreel as dr
 from builders import packs
 from builders.command_line import run
 from builders.packs import ArrayColumn, assert_identical, frames, open_partial
+from demoreel.errors import Problem
 from demoreel.tools.demo.recording import record
 from demoreel.tools.pack import plan
 
@@ -71,7 +72,7 @@ def test_features_of_resized_frames_window_like_any_field(data, tmp_path):
 
 def test_a_missing_frame_leaves_a_hole_and_shifts_nothing(tmp_path):
     camera = ArrayColumn(frames(16), kind="image", faults=[2])
-    data = packs.dataset(tmp_path, {"camera": camera}, missing=["a frame"])
+    data = packs.dataset(tmp_path, {"camera": camera}, missing=[Problem("a frame")])
     features = open_partial(dr.embed(data, tmp_path / "features", mean_colour))[0]["camera"]
     np.testing.assert_allclose(features[[0, 1, 3, 4]], mean_colour(frames(16)[[0, 1, 3, 4]]), rtol=1e-6)
     with pytest.raises(dr.DataError, match="row 2 is torn"):

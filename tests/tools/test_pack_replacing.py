@@ -17,6 +17,7 @@ from builders.buckets import local_contents
 from builders.command_line import run
 from builders.packs import ArrayColumn, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import Gap
+from demoreel.errors import Problem
 from demoreel.formats.images import encode_jpeg
 from demoreel.output import folder
 from demoreel.tools.pack.job import PackJob
@@ -59,8 +60,8 @@ def test_a_source_that_has_moved_or_is_still_there_does_not_keep_its_pack(source
 def camera_until(tmp_path, step):
     """The state of a download, or of a source whose videos are being deleted."""
     (tmp_path / "source.bin").write_bytes(bytes(step))
-    camera = ArrayColumn(frames(16), kind="image", gaps={2: Gap(step, "cut off")})
-    return packs.dataset(tmp_path, {"camera": camera}, missing=["cut off"])
+    camera = ArrayColumn(frames(16), kind="image", gaps={2: Gap(step, Problem("cut off"))})
+    return packs.dataset(tmp_path, {"camera": camera}, missing=[Problem("cut off")])
 
 
 def test_a_pack_follows_a_source_that_gains_rows_but_not_one_that_loses_them(tmp_path, out):
@@ -69,7 +70,7 @@ def test_a_pack_follows_a_source_that_gains_rows_but_not_one_that_loses_them(tmp
     with pytest.raises(FileExistsError, match=r"only copy of 'camera' of episode run_2.*no longer has all"):
         dr.pack(camera_until(tmp_path, 4), out)
     with pytest.raises(FileExistsError, match="only copy of 'camera'"):
-        dr.pack(packs.dataset(tmp_path, {}, missing=["no videos"]), out)
+        dr.pack(packs.dataset(tmp_path, {}, missing=[Problem("no videos")]), out)
     assert_same_dataset(open_partial(out), fuller)
 
 

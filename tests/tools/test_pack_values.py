@@ -15,6 +15,7 @@ from builders.command_line import run
 from builders.packs import ArrayColumn, assert_identical, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
+from demoreel.errors import Problem
 from demoreel.media import resize, video_decoder
 from demoreel.tools.demo.recording import record
 from demoreel.tools.pack import plan
@@ -94,7 +95,7 @@ def test_batches_take_rows_in_any_order_across_shards(tmp_path, monkeypatch, enc
 def test_text_is_joined_across_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "MIN_SHARD_BYTES", 40)
     pairs = np.array([[f"step {row}", "same"] for row in range(16)], TEXT)
-    data = packs.dataset(tmp_path, {"pairs": ArrayColumn(pairs, kind="text", gaps={1: Gap(0, "lost")})})
+    data = packs.dataset(tmp_path, {"pairs": ArrayColumn(pairs, kind="text", gaps={1: Gap(0, Problem("lost"))})})
     assert_same_dataset(dr.open(dr.pack(data, tmp_path / "pack")), data)
 
 
@@ -110,7 +111,7 @@ def test_every_dtype_and_shape(tmp_path):
 
 
 def test_a_field_that_is_nowhere_readable(tmp_path):
-    gaps = {episode: Gap(0, "no such camera") for episode in range(4)}
+    gaps = {episode: Gap(0, Problem("no such camera")) for episode in range(4)}
     data = packs.dataset(tmp_path, {"camera": ArrayColumn(frames(16), kind="image", gaps=gaps)})
     assert_same_dataset(dr.open(dr.pack(data, tmp_path / "pack", frames="jpeg")), data)
 
@@ -176,7 +177,7 @@ class MixedSizes(DecodedColumn):
 
 def test_frames_of_mixed_sizes_need_a_size(tmp_path):
     camera = MixedSizes(Field((12, 16, 3), np.dtype("u1"), "image"), starts_of(packs.LENGTHS))
-    data = packs.dataset(tmp_path, {"camera": camera}, missing=["something else"])
+    data = packs.dataset(tmp_path, {"camera": camera}, missing=[Problem("something else")])
     with pytest.raises(dr.DataError, match="mixed sizes need a size"):
         dr.pack(data, tmp_path / "pack", frames="jpeg")
     assert open_partial(dr.pack(data, tmp_path / "pack", size=(12, 16)))[0]["camera"][:].shape == (5, 12, 16, 3)
@@ -229,7 +230,7 @@ def test_the_command(tmp_path):
 
 
 def test_the_warning_of_lost_episodes_is_kept_unless_a_choice_was_made(tmp_path):
-    data = packs.dataset(tmp_path, {"x": ArrayColumn(np.arange(16))}, missing=["episode 5 is missing"])
+    data = packs.dataset(tmp_path, {"x": ArrayColumn(np.arange(16))}, missing=[Problem("episode 5 is missing")])
     with pytest.warns(dr.DataWarning, match="episode 5 is missing"):
         dr.open(dr.pack(data, tmp_path / "pack"))
     assert len(dr.open(dr.pack(data[:2], tmp_path / "pack"))) == 2
@@ -238,7 +239,7 @@ def test_the_warning_of_lost_episodes_is_kept_unless_a_choice_was_made(tmp_path)
 def test_a_fault_that_only_loading_reveals_is_warned_of(tmp_path):
     class Revealing(ArrayColumn):
         def prepare(self):
-            self.gaps = {1: Gap(0, "a page is corrupt")}
+            self.gaps = {1: Gap(0, Problem("a page is corrupt"))}
 
     with pytest.warns(dr.DataWarning, match="a page is corrupt"):
         dr.open(dr.pack(packs.dataset(tmp_path, {"x": Revealing(np.arange(16))}), tmp_path / "pack"))
@@ -247,8 +248,8 @@ def test_a_fault_that_only_loading_reveals_is_warned_of(tmp_path):
 def test_a_pack_of_a_pack_tells_what_was_done_to_its_frames(tmp_path):
     data = packs.dataset(tmp_path, {key: ArrayColumn(packs.frames(16), kind="image") for key in ("a", "b")})
     lossy = dr.pack(data, tmp_path / "lossy", frames="jpeg", quality=60)
-    (note,) = dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"])).source.notes
+    (note,) = map(str, dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"])).source.notes)
     assert note.startswith("a was read from JPEG of quality 60, PSNR")
     features = dr.embed(data, tmp_path / "features", lambda frames: frames[:, 0, 0])
-    (note,) = dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"])).source.notes
+    (note,) = map(str, dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"])).source.notes)
     assert note.startswith("b is stored as features from")

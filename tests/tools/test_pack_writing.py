@@ -15,6 +15,7 @@ import pytest
 import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, assert_same_dataset, frames
+from demoreel.errors import Problem, TransientError
 from demoreel.output import folder, progress
 from demoreel.tools.pack import plan
 from demoreel.tools.pack.job import PackJob
@@ -141,10 +142,10 @@ def test_a_fault_names_its_step_and_the_next_call_reads_only_the_rest(tmp_path, 
 def test_a_disk_error_in_a_partial_source_is_not_stored_as_a_hole(tmp_path, out):
     class Offline(ArrayColumn):
         def read(self, rows, out):
-            raise dr.DataError("the share is gone") from OSError()
+            raise TransientError("the share is gone")
 
     with pytest.raises(dr.DataError, match="the share is gone"):
-        dr.pack(packs.dataset(tmp_path, {"x": Offline(np.zeros(16))}, missing=["a video"]), out)
+        dr.pack(packs.dataset(tmp_path, {"x": Offline(np.zeros(16))}, missing=[Problem("a video")]), out)
 
 
 KILLED_AT_EACH_POINT = """

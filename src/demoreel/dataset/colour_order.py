@@ -17,7 +17,7 @@ from demoreel.dataset.derived_columns import PerFrameColumn, red_and_blue_swappe
 from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import MIXED, Origin, is_swapped_unasked
 from demoreel.dataset.source import Source
-from demoreel.errors import DamageError, listing
+from demoreel.errors import DamageError, Problem, listing
 
 
 def has_colour(field: Field) -> bool:
@@ -76,7 +76,7 @@ def state_orders_by_episode(source: Source, key: str, orders: np.ndarray) -> Sou
     column = _ColoursByEpisode(column, orders, key)
     if unknown := [source.ids[episode] for episode in np.flatnonzero((orders == "unknown") & has_frames)]:
         source = replace(
-            source, notes=[*source.notes, f"Frames of {listing(unknown)} are not served. {column.refusal}"]
+            source, notes=[*source.notes, Problem(f"Frames of {listing(unknown)} are not served. {column.refusal}")]
         )
     return _with_order(source, key, column, MIXED, "table")
 

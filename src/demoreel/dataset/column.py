@@ -9,14 +9,14 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.dataset.row_runs import RowRuns
-from demoreel.errors import DamageError
+from demoreel.errors import DamageError, Problem
 
 
 class Gap(NamedTuple):
     """From `first_step` to its end, an episode's rows are not there. `reason` names the file and the cause."""
 
     first_step: int
-    reason: str
+    reason: Problem
 
 
 class LostRows(NamedTuple):
@@ -24,27 +24,27 @@ class LostRows(NamedTuple):
 
     start: int
     stop: int
-    reason: str
+    reason: Problem
 
 
-class Holes(Mapping[int, str]):
+class Holes(Mapping[int, Problem]):
     """Rows that cannot be read, wherever they lie in their episodes. It maps each such row to the reason.
 
     There can be millions, so they are held as ascending `spans` of a start and a stop, and `reason` words the message
     for a row only when that is asked for.
     """
 
-    def __init__(self, spans: Sequence[tuple[int, int]] | np.ndarray = (), reason: Callable[[int], str] = str) -> None:
+    def __init__(self, spans: Sequence[tuple[int, int]] | np.ndarray, reason: Callable[[int], Problem]) -> None:
         self._edges = np.array(spans, np.int64).reshape(-1)
         self._reason = reason
 
     @classmethod
-    def where(cls, is_hole: np.ndarray, reason: Callable[[int], str]) -> "Holes":
+    def where(cls, is_hole: np.ndarray, reason: Callable[[int], Problem]) -> "Holes":
         """Make the table from a flag for every row."""
         return cls(np.flatnonzero(np.diff(is_hole, prepend=False, append=False)), reason)
 
     @classmethod
-    def of(cls, reasons: Mapping[int, str]) -> "Holes":
+    def of(cls, reasons: Mapping[int, Problem]) -> "Holes":
         """Make the table from the reason for each row."""
         return cls([(row, row + 1) for row in sorted(reasons)], reasons.__getitem__)
 
@@ -57,7 +57,7 @@ class Holes(Mapping[int, str]):
         if len(self._edges) and (is_hole := self.covers(rows)).any():
             raise DamageError(self._reason(rows.item(is_hole.argmax())))
 
-    def __getitem__(self, row: int) -> str:
+    def __getitem__(self, row: int) -> Problem:
         if not self.covers(np.array(row)):
             raise KeyError(row)
         return self._reason(row)
@@ -69,7 +69,7 @@ class Holes(Mapping[int, str]):
         return int((self._edges[1::2] - self._edges[::2]).sum())
 
 
-NO_HOLES = Holes()
+NO_HOLES = Holes.of({})
 
 
 def starts_of(lengths: np.ndarray | list[int]) -> np.ndarray:

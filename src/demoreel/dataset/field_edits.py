@@ -16,7 +16,7 @@ from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, Problem, facts_of
+from demoreel.errors import DataError, Problem
 
 Pairs = tuple[tuple[str, str], ...]
 _EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(_[0-9]+)?$")
@@ -118,7 +118,7 @@ class RewriteTasks:
             meaning=source.meaning.rekeyed(lambda key: None if key in stale else key),
             unread={**source.unread, **dict.fromkeys(stale, "it is an embedding of task text that was rewritten")},
             meta=lambda episode: reworded(source.meta(episode), elsewhere),
-            notes=[*source.notes, "Task text was rewritten."],
+            notes=[*source.notes, Problem("Task text was rewritten.")],
         )
 
 
@@ -141,11 +141,10 @@ def task_texts(data: View) -> list[str]:
     return list(texts)
 
 
-def _with_renamed_field(line: str, names: Mapping[str, str]) -> Problem:
+def _with_renamed_field(problem: Problem, names: Mapping[str, str]) -> Problem:
     """So that `check` puts a reader's findings on the right field."""
-    field, parts = map(facts_of(line).get, ("field", "parts"))
-    parts = parts and [_with_renamed_field(part, names) for part in parts]
-    return Problem(line, field=field and names.get(field), parts=parts)
+    parts = problem.parts and [_with_renamed_field(part, names) for part in problem.parts]
+    return problem.replace(field=problem.field and names.get(problem.field, problem.field), parts=parts)
 
 
 def _require_not_task(source: Source, key: str) -> None:
@@ -159,5 +158,5 @@ def _with_columns(source: Source, columns: Mapping[str, Column], *notes: str) ->
         source,
         columns=columns,
         meta=lambda episode: without_statistics(source.meta(episode)),
-        notes=[*source.notes, *notes],
+        notes=[*source.notes, *map(Problem, notes)],
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs, starts_of
 from demoreel.dataset.field import Field
+from demoreel.errors import Problem
 from demoreel.runtime.threads import Once
 
 
@@ -172,7 +173,7 @@ class _Mapped(Column):
         for inner, slots, inner_rows in self._by_owner(np.arange(len(is_hole))):
             is_hole[slots] = theirs[inner].covers(inner_rows)
 
-        def reason(row: int) -> str:
+        def reason(row: int) -> Problem:
             ((inner, _, inner_rows),) = self._by_owner(np.array([row]))
             return theirs[inner][inner_rows.item()]
 

@@ -18,7 +18,7 @@ from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, Problem, facts_of, listing
+from demoreel.errors import DataError, Problem, listing
 from demoreel.storage.cache import digest
 
 
@@ -61,21 +61,19 @@ def merged_id(name: object, episode: str) -> str:
     return f"{name}/{episode}"
 
 
-def _with_merged_ids(name: str, line: str) -> Problem:
+def _with_merged_ids(name: str, problem: Problem) -> Problem:
     """So that `check` puts a reader's findings on the right episodes."""
-    episode, parts = map(facts_of(line).get, ("episode", "parts"))
-    parts = parts and [_with_merged_ids(name, part) for part in parts]
-    return Problem(line, episode=episode and merged_id(name, episode), parts=parts)
+    parts = problem.parts and [_with_merged_ids(name, part) for part in problem.parts]
+    return problem.replace(episode=problem.episode and merged_id(name, problem.episode), parts=parts)
 
 
-def _distinct(lines: Iterable[str]) -> list[str]:
+def _distinct(problems: Iterable[Problem]) -> list[Problem]:
     """Two views of one dataset report a fault in the same words, but each for episodes of its own."""
-    return list({(line, _episodes_of(line)): line for line in lines}.values())
+    return list({(problem.text, _episodes_of(problem)): problem for problem in problems}.values())
 
 
-def _episodes_of(line: str) -> tuple[object, ...]:
-    facts = facts_of(line)
-    return facts.get("episode"), *map(_episodes_of, facts.get("parts", ()))
+def _episodes_of(problem: Problem) -> tuple[object, ...]:
+    return problem.episode, *map(_episodes_of, problem.parts or ())
 
 
 def _reopened(openers: Mapping[str, Callable[[], View]]) -> Source:
@@ -208,14 +206,14 @@ def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.concatenate(pieces) for name, pieces in members.items()}
 
 
-def _notes(named: Mapping[str, Source]) -> list[str]:
+def _notes(named: Mapping[str, Source]) -> list[Problem]:
     """A note that is not true of every part says of which."""
-    notes = [f"Episodes {merged_id(name, '*')} are from {part.path}." for name, part in named.items()]
+    notes = [Problem(f"Episodes {merged_id(name, '*')} are from {part.path}.") for name, part in named.items()]
     for name, part in named.items():
         for note in part.notes:
-            is_shared = all(note in other.notes for other in named.values())
-            text = note if is_shared else f"Of {merged_id(name, '*')}: {note}"
-            notes.append(_with_merged_ids(name, Problem(text, **facts_of(note))))
+            is_shared = all(note.text in map(str, other.notes) for other in named.values())
+            text = note.text if is_shared else f"Of {merged_id(name, '*')}: {note}"
+            notes.append(_with_merged_ids(name, note.replace(text=text)))
     return _distinct(notes)
 
 

@@ -102,7 +102,7 @@ class RowStatus:
     """
 
     def __init__(
-        self, field: Field, load: Callable[[], Entry], first_damaged: int, reason: Callable[[int], str]
+        self, field: Field, load: Callable[[], Entry], first_damaged: int, reason: Callable[[int], Problem]
     ) -> None:
         self.entry = Once(load)
         self._first_damaged, self._reason = first_damaged, reason
@@ -182,7 +182,7 @@ def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues],
         for episode, (start, stop, values) in enumerate(zip(rows[:-1], rows[1:], episodes, strict=True)):
             readable = min(gaps[episode].first_step, stop - start) if episode in gaps else stop - start
             if isinstance(values, DataError):
-                meta["faults"].append((episode, str(values)))
+                meta["faults"].append((episode, values.problem))
                 readable = 0
             elif readable:
                 if values.shape != (readable, *field.shape):

@@ -8,7 +8,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.meaning import Meaning
-from demoreel.errors import DataError, UnknownNameError, unknown_name
+from demoreel.errors import DataError, Problem, UnknownNameError, unknown_name
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import Snapshot
@@ -67,9 +67,10 @@ class Source:
     fps: float | None = None
     time_key: str | None = None  # the field that holds seconds
     splits: Mapping[str, np.ndarray] = field(default_factory=dict)  # ascending episode numbers
-    missing: list[str] = field(default_factory=list)  # what should be there and is not
-    notes: list[str] = field(default_factory=list)  # what the reader assumed
-    unread: Mapping[str, str] = field(default_factory=dict)  # stored keys that are not fields, and why
+    missing: list[Problem] = field(default_factory=list)  # what should be there and is not
+    notes: list[Problem] = field(default_factory=list)  # what the reader assumed
+    # Stored keys that are not fields, and why. The reason is a Problem where `check` is to report it.
+    unread: Mapping[str, str | Problem] = field(default_factory=dict)
     # Has a faithful `repr`, which changes when a file that was read does. With None, no result is cached.
     version: object = None
     files: Callable[[], Iterable[SourceFile]] = tuple  # lists the files that `version` stands for

@@ -15,7 +15,7 @@ from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import Restamped, accumulated, with_kept_steps
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, counted, listing
+from demoreel.errors import DataError, Problem, counted, listing
 
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
 _STEP_COUNTS = ("length", "num_samples", "num_steps", "elapsed_steps", "episode_length", "episode_len")
@@ -132,7 +132,7 @@ def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = 
     if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
         columns[PERSISTENT] = Restamped(columns[PERSISTENT], kept, source.fps, fps or source.fps)
     meta = _recounting(source.meta, kept)
-    return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, note])
+    return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, Problem(note)])
 
 
 def _recounting(meta: Callable[[int], dict[str, Any]], kept: KeptSteps) -> Callable[[int], dict[str, Any]]:

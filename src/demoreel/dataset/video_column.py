@@ -140,9 +140,9 @@ class VideoColumn(DecodedColumn):
     def _length(self, episode: int) -> int:
         return self.starts.item(episode + 1) - self.starts.item(episode)
 
-    def _holes_in(self, episodes: list[int]) -> dict[int, str]:
+    def _holes_in(self, episodes: list[int]) -> dict[int, Problem]:
         """For the episodes of one video. It is indexed only if its header leaves doubt that each step has a frame."""
-        file, holes = self._camera.clips["file"].item(episodes[0]), dict[int, str]()
+        file, holes = self._camera.clips["file"].item(episodes[0]), dict[int, Problem]()
         steady = steady_times(self._camera.files[file])
         for episode in episodes:
             gap = self.gaps.get(episode)
@@ -154,7 +154,7 @@ class VideoColumn(DecodedColumn):
                 lost = steps[self._match(video.frame_times, episode, steps) < 0].tolist()
                 reasons = {step: gap.reason if gap else self._no_frame(video, episode, step) for step in lost}
             except DamageError as error:
-                reasons = dict.fromkeys(steps.tolist(), str(error))
+                reasons = dict.fromkeys(steps.tolist(), error.problem)
             holes |= {self.starts.item(episode) + step: reason for step, reason in reasons.items()}
         return holes
 

@@ -70,12 +70,12 @@ def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[st
     return columns | {TASK: task}
 
 
-def numbering_notes(paths: Iterable[str]) -> list[str]:
+def numbering_notes(paths: Iterable[str]) -> list[Problem]:
     """Only notes, as people delete bad recordings. Numbers that are mostly gaps are times or ids, and say nothing."""
     series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_LAST_NUMBER.fullmatch, paths)):
         series[match[1], match[3]][int(match[2])] = match[2]
-    notes: list[str] = []
+    notes: list[Problem] = []
     for (start, end), found in series.items():
         first, last = min(found), max(found)
         if len(found) < last - first + 1 <= 2 * len(found):

@@ -14,6 +14,7 @@ from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.meaning import Fact, Origin
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import Problem
 from demoreel.formats.recorders import FITS, MISSES, UNSURE, Recorder, recognize
 
 
@@ -31,7 +32,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
             recorder=recorder.name or source.meaning.recorder,
             action_is_next_state=recorder.action_is_next_state or source.meaning.action_is_next_state,
         )
-        source = replace(source, meaning=meaning, notes=[*source.notes, *filter(None, [recorder.note])])
+        source = replace(source, meaning=meaning, notes=[*source.notes, *map(Problem, filter(None, [recorder.note]))])
         source = described(source, recorder.description, "table")
     for key in [key for key, column in source.columns.items() if recorders and has_colour(column.field)]:
         source = state_orders_by_episode(source, key, _stored_orders(recorders, key, len(source.ids)))

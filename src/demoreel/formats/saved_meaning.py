@@ -111,7 +111,7 @@ def with_saved_meaning(
     except _MALFORMED:
         return _with_fault(source, f"The meaning in {where} is damaged, and is not used. Copy the file again.", where)
     note = f"The data has changed since demoreel wrote it, so the meaning in {where} is not used."
-    return replace(source, notes=[*source.notes, note])
+    return replace(source, notes=[*source.notes, Problem(note)])
 
 
 def with_flips(source: Source, flips: Mapping[str, str]) -> Source:

@@ -37,13 +37,13 @@ def dataset_html(data: View) -> str:
     source = data.source
     return html.page(
         html.heading(title_of(source), _dataset_facts(data)),
-        *map(html.problem, source.missing[:_MOST_PROBLEMS]),
+        *(html.problem(problem.text) for problem in source.missing[:_MOST_PROBLEMS]),
         html.more(len(source.missing) - _MOST_PROBLEMS, "missing"),
         _episode_cards(data),
         _fields(data, is_open=len(data.fields) <= _FIELDS_UNFOLDED),
         _or_problem(lambda: _tasks(data)),
-        _folded_table("Not read", list(source.unread.items())),
-        _folded_table("Assumed", [[note] for note in source.notes]),
+        _folded_table("Not read", [(key, str(why)) for key, why in source.unread.items()]),
+        _folded_table("Assumed", [[note.text] for note in source.notes]),
     )
 
 

@@ -19,7 +19,7 @@ from demoreel.storage.outputs import remove, renamed_into
 from demoreel.version import __version__
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
-_REVISION = 8
+_REVISION = 9
 # A key of `meta`, true if the arrays hold times of files. An imported index cannot carry those over to a copy.
 HOLDS_FILE_TIMES = "holds_file_times"
 _LABEL = "source"

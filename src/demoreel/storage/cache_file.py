@@ -93,21 +93,12 @@ class Draft:
 
 
 def to_json(value: Any) -> bytes:
-    return json.dumps(_with_facts(value)).encode()
-
-
-def _with_facts(value: Any) -> Any:
-    """JSON alone would take a Problem for a plain string."""
-    if isinstance(value, Problem):
-        return {_PROBLEM: [value, _with_facts(value.facts)]}
-    if isinstance(value, dict):
-        return {key: _with_facts(item) for key, item in value.items()}
-    return list(map(_with_facts, value)) if isinstance(value, list | tuple) else value
+    return json.dumps(value, default=lambda problem: {_PROBLEM: Problem.as_keywords(problem)}).encode()
 
 
 def from_json(text: bytes | bytearray) -> Any:
     def revived(stored: dict[str, Any]) -> Any:
-        return Problem(stored[_PROBLEM][0], **stored[_PROBLEM][1]) if _PROBLEM in stored else stored
+        return Problem(**stored[_PROBLEM]) if _PROBLEM in stored else stored
 
     return json.loads(text, object_hook=revived)
 

@@ -91,9 +91,9 @@ def summarize(data: View) -> Info:
         splits={name: int(np.isin(data.episodes, members).sum()) for name, members in source.splits.items()},
         fields={key: _describe_field(data, key) for key in data.fields},
         tasks=_count_tasks(first_tasks(data)),
-        missing=list(source.missing),
-        unread=dict(source.unread),
-        assumed=list(source.notes),
+        missing=list(map(str, source.missing)),
+        unread={key: str(why) for key, why in source.unread.items()},
+        assumed=list(map(str, source.notes)),
     )
 
 

@@ -106,7 +106,7 @@ def timeline(
         tracks = {watch.label: watch.track(episode) for watch in watches}
         runs = _runs(tracks, _step_numbers(episode), tolerance, unfolded)
         folded.append(EpisodeTimeline(episode.id, len(episode), runs))
-    notes = list(data.source.notes) if STEP_NUMBER in data.fields else []
+    notes = list(map(str, data.source.notes)) if STEP_NUMBER in data.fields else []
     return Timeline([watch.label for watch in watches], folded, notes)
 
 

@@ -341,8 +341,8 @@ def _dataset_item(data: "View", step: int | None) -> Item:
     source = data.declared or data.source  # a large remote dataset is not indexed for this
     facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": source.fps, "splits": data.splits}
     if data.declared is None:
-        unread = {f"not read: {key}": why for key, why in data.source.unread.items()}
-        facts |= {"notes": data.source.notes, **unread}
+        unread = {f"not read: {key}": str(why) for key, why in data.source.unread.items()}
+        facts |= {"notes": list(map(str, data.source.notes)), **unread}
     positions = {name: position for position, name in enumerate(data.ids)}
     return Item(
         "group",

@@ -7,6 +7,7 @@ import demoreel as dr
 from builders import packs, rlds
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import Gap
+from demoreel.errors import Problem
 from demoreel.formats.rlds import writer
 
 # The steps that are flagged first and last, of 6: as usual, cut short as Bridge's are, and cut out of a longer run.
@@ -64,7 +65,7 @@ def test_flags_move_through_merges_and_repeated_trims(data, tmp_path):
 
 def test_an_end_that_cannot_be_read_counts_as_flagged(tmp_path):
     column = ArrayColumn(np.zeros(4, bool), [4])
-    column.gaps[0] = Gap(3, "It is cut off.")
+    column.gaps[0] = Gap(3, Problem("It is cut off."))
     data = packs.dataset(tmp_path, {"is_last": column}, [4]).edit(trim=(0, 1))
     assert flagged(dr.convert(data, tmp_path / "out", "rlds")) == [([0], [2])]
 

@@ -13,6 +13,7 @@ from builders.conversions import STEPS, assert_same_values, every_kind
 from builders.packs import LENGTHS, ArrayColumn, frames
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import TEXT
+from demoreel.errors import Problem
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 both = pytest.mark.parametrize("to", ["rlds", "hdf5"])
@@ -125,7 +126,7 @@ def test_what_cannot_be_held_is_named(tmp_path, out, to, capsys):
         "obs/state": ArrayColumn(np.arange(STEPS + 4), np.add(LENGTHS, 1)),
         "phase": ArrayColumn(np.ones(STEPS, complex)),
         "count": ArrayColumn(np.arange(STEPS), absent=[2], faults=[2]),
-        "unfilmed": ArrayColumn(frames(STEPS), gaps=dict.fromkeys(range(4), Gap(0, "It has no files."))),
+        "unfilmed": ArrayColumn(frames(STEPS), gaps=dict.fromkeys(range(4), Gap(0, Problem("It has no files.")))),
     }
     data = with_action(tmp_path, columns, unread={"audio": "it is sound"})
     expected = {"the last row of obs/state", "phase", "count", "unfilmed", "audio"}
@@ -140,7 +141,7 @@ def test_what_cannot_be_held_is_named(tmp_path, out, to, capsys):
 
 @both
 def test_a_damaged_dataset_converts_without_its_broken_episodes(tmp_path, out, to):
-    data = with_action(tmp_path, {"x": ArrayColumn(np.arange(STEPS), gaps={2: Gap(4, "x.bin is cut off.")})})
+    data = with_action(tmp_path, {"x": ArrayColumn(np.arange(STEPS), gaps={2: Gap(4, Problem("x.bin is cut off."))})})
     with pytest.raises(dr.DataError, match=r"'x' lacks steps in 1 episode \(run_2\): x.bin is cut off"):
         dr.convert(data, out, to)
     dr.convert(data.select([3, 0]), out, to)

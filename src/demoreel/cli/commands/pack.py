@@ -64,7 +64,7 @@ def show_pack(folder: Path, as_json: bool) -> None:
     }
     if as_json:
         counts = {"episodes": episodes, "steps": steps, "bytes": size}
-        show_json({"path": folder, **counts, "fields": fields, "missing": manifest.missing})
+        show_json({"path": folder, **counts, "fields": fields, "missing": list(map(str, manifest.missing))})
         return
     show(f"{folder}: {counted(episodes, 'episode')}, {counted(steps, 'step')}, {byte_size(size)}")
     rows = [

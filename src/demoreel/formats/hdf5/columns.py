@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
-from demoreel.errors import DamageError, Problem, counted, facts_of
+from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, leaves_by_key, place, spread
 from demoreel.formats.hdf5.index import Form, Index
@@ -41,19 +41,24 @@ class StoredField:
     notes: list[Problem]
 
 
-def find_fields(index: Index, episodes: Episodes, missing: list[str]) -> tuple[dict[str, StoredField], dict[str, str]]:
+def find_fields(
+    index: Index, episodes: Episodes, missing: list[Problem]
+) -> tuple[dict[str, StoredField], dict[str, str | Problem]]:
     """The fields, and why each other key is not one."""
-    fields, unread, blocks = {}, {}, len(episodes.blocks)
+    fields, blocks = {}, len(episodes.blocks)
+    unread: dict[str, str | Problem] = {}
     is_cut = np.bincount(episodes.block_numbers, minlength=blocks) > 1
     for key, leaves in leaves_by_key(episodes.blocks).items():
-        found: StoredField | str = f"only {len(leaves):,} of {blocks:,} episodes have it"
+        found: StoredField | Problem | str = f"only {len(leaves):,} of {blocks:,} episodes have it"
         if key in ENDS_KEYS:
             unread[key] = "it marks where episodes end"
             continue
         if 2 * len(leaves) >= blocks:
             found = _Candidate(index, episodes, key, spread(leaves, blocks), is_cut).settle(missing)
-        if isinstance(found, str):
-            is_loss = not facts_of(found).get("code") and _is_loss(index, key, leaves, episodes.block_steps)
+        if isinstance(found, Problem):
+            unread[key] = found
+        elif isinstance(found, str):
+            is_loss = _is_loss(index, key, leaves, episodes.block_steps)
             unread[key] = Problem(found, "unread-field") if is_loss else found
         else:
             fields[key] = found
@@ -104,7 +109,7 @@ class _Candidate:
         self._extra = np.where(self._present, self._records["rows"] - episodes.block_steps, -1)
         self._fits = (self._extra == 0) | ((self._extra == 1) & ~is_cut)
 
-    def settle(self, missing: list[str]) -> StoredField | str:
+    def settle(self, missing: list[Problem]) -> StoredField | Problem | str:
         """The field, or why it is none."""
         forms = Counter(self._records["form"][self._present].tolist())
         fields = {n: _field_of(self._key, self._index.forms[n]) for n in forms if not self._index.forms[n].why_unread}
@@ -132,7 +137,7 @@ class _Candidate:
         is_fixed = self._present.all() and np.ptp(self._records["rows"]) == 0
         return surplus > 0 or (surplus == 0 and not is_fixed)
 
-    def _stored(self, usable: dict[int, Field], missing: list[str]) -> StoredField:
+    def _stored(self, usable: dict[int, Field], missing: list[Problem]) -> StoredField:
         episodes, blocks = self._episodes, self._episodes.block_numbers
         field, fields = next(iter(usable.values())), usable.values()
         field = replace(

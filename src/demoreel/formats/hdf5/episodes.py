@@ -228,7 +228,7 @@ def _as_wanted(rows: Mapping[str, int], wanted: str, where: str) -> Layout:
 
 
 def cut_points(
-    index: Index, leaves: Mapping[str, int], flags: tuple[str, ...], steps: int, missing: list[str]
+    index: Index, leaves: Mapping[str, int], flags: tuple[str, ...], steps: int, missing: list[Problem]
 ) -> Cut | None:
     """The first row of each episode and then the end of the last, and their names. None if the file is one episode."""
     if flags:
@@ -281,7 +281,7 @@ def _by_numbers(numbers: np.ndarray) -> Cut | None:
     return edges, [f"episode_{number}" for number in distinct]
 
 
-def _by_ends(index: Index, leaf: int, steps: int, missing: list[str]) -> Cut:
+def _by_ends(index: Index, leaf: int, steps: int, missing: list[Problem]) -> Cut:
     where, count = index.where(leaf), int(index.rows[leaf])
     limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
     ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
@@ -328,7 +328,7 @@ class Episodes:
     lengths: np.ndarray
     layout: str
     ids: list[str]
-    missing: list[str]
+    missing: list[Problem]
     padded: list[int]  # the leaves whose last row is a placeholder
 
     def block(self, episode: int) -> Block:
@@ -349,7 +349,7 @@ def find_episodes(
     spans: list[tuple[int, int, int]] = []
     names: list[str] = []
     ids: list[str] = []
-    missing: list[str] = []
+    missing: list[Problem] = []
     for number, (block, count, stored) in enumerate(zip(blocks, steps.tolist(), written.tolist(), strict=True)):
         where, file = place(index, block), index.parts[block.part].file
         limits.require_within(where, "steps", max(count, 0), limits.MAX_EPISODE_STEPS)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from demoreel.errors import Problem
 from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.files import SourceFile
@@ -57,7 +58,7 @@ class Index:
     paths: list[str]  # a path that ends in "/" is a group with nothing to read in it
     leaves: np.ndarray
     chunks: np.ndarray
-    broken_links: list[str]
+    broken_links: list[Problem]
 
     @cached_property
     def rows(self) -> np.ndarray:

@@ -362,7 +362,7 @@ class _Walk:
         self.forms: dict[Form, int] = {}
         self.holders = {file: 0}
         self.hints: dict[str, dict[str, Any]] = {}
-        self.broken_links: list[str] = []
+        self.broken_links: list[Problem] = []
         self._file = file
         self._visits = 0
         self._groups: set[tuple[str, object]] = set()

@@ -33,7 +33,7 @@ from demoreel.storage.locations import Location, as_path
 _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
 
 
-def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[str]]:
+def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
     """The index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
     if len(files) == 1:
@@ -49,7 +49,7 @@ def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[str
     with suppress(*UNREADABLE):
         return Index.stored(cache.load("hdf5 files", (files, installed_filters()), whole)), []
     readable = [result for result in results if isinstance(result, Index)]
-    faults = [str(result) for result in results if isinstance(result, DataError)]
+    faults = [result.problem for result in results if isinstance(result, DataError)]
     if not readable:
         raise DamageError(
             f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
@@ -104,7 +104,7 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
         splits=_splits(index, episodes, missing),
         missing=missing,
         notes=[
-            *_notes(stored, hints, rates, options),
+            *map(Problem, _notes(stored, hints, rates, options)),
             *(note for found in stored.values() for note in found.notes),
             *numbering_notes(file.path for file in files),
         ],
@@ -177,7 +177,7 @@ def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
     return None
 
 
-def _splits(index: Index, episodes: Episodes, missing: list[str]) -> dict[str, np.ndarray]:
+def _splits(index: Index, episodes: Episodes, missing: list[Problem]) -> dict[str, np.ndarray]:
     """robomimic's filter keys: lists of episode names."""
     numbers = {(episodes.block(n).part, name): n for n, name in enumerate(episodes.names) if name}
     named_parts = {part for part, _ in numbers}

@@ -44,7 +44,7 @@ def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pro
         elif overall.is_file() and (stored := read_json(overall)) and is_whole:
             yield from _of_dataset(source, overall, stored, keys)
     except UNREADABLE as error:
-        yield Problem(str(error))
+        yield error.problem
 
 
 def _is_vector(field: Field) -> bool:
@@ -59,7 +59,7 @@ def _of_dataset(source: Source, path: Location, stored: Mapping[str, Any], keys:
             with expecting_layout(path):
                 difference = _wrong_figure(stored[key], _pooled(measured))
             if difference:
-                yield Problem(f"{path} {difference}", "stale-statistics", file=path, field=key, **difference.facts)
+                yield Problem(f"{path} {difference}", "stale-statistics", file=path, field=key, **difference.numbers)
 
 
 def _of_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Problem]:
@@ -78,7 +78,7 @@ def _of_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Pr
                     wrong[episode] = difference
         for episode, difference in list(wrong.items())[:1]:
             text = f"For episode {episode}, {path} {difference} It is wrong for {counted(len(wrong), 'episode')}."
-            yield Problem(text, "stale-statistics", file=path, field=key, **difference.facts, episodes=list(wrong))
+            yield Problem(text, "stale-statistics", file=path, field=key, **difference.numbers, episodes=list(wrong))
 
 
 def _measure(source: Source, key: str) -> tuple[list[int], _Measured]:
@@ -128,7 +128,7 @@ def _wrong_figure(stored: Mapping[str, Any], found: _Measured) -> Problem | None
 def check_dataset(source: Source) -> Iterator[Problem]:
     info = read_info(source.path)
     files = DatasetFiles.of(info)
-    damage: list[str] = []  # which the reader has reported
+    damage: list[Problem] = []  # which the reader has reported
     declared, tasks = declared_episodes(info, files, damage), declared_tasks(info, files, damage)
     if not damage and declared.keys() >= set(map(int, source.ids)):
         yield from _stale_totals(info, files, declared, len(tasks))

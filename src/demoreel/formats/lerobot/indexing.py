@@ -17,7 +17,7 @@ from demoreel.dataset.column import Gap, runs
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import mixed_types
 from demoreel.dataset.video_column import CLIP, ClipFrames
-from demoreel.errors import DamageError, Problem, counted, facts_of, listing
+from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.metadata import (
     Clip,
@@ -67,7 +67,7 @@ class Table:
     """One data file."""
 
     file: SourceFile
-    error: str | None = None
+    error: Problem | None = None
     stored: dict[str, str | None] = field(default_factory=dict)  # each column's `tables.storage_of`
     episodes: list[tuple[int, int, int]] = field(default_factory=list)  # number, first row, length
     with_nulls: set[str] = field(default_factory=set)
@@ -95,7 +95,7 @@ def scan_table(info: Info, file: SourceFile) -> Table:
                 table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
             return table
     except DamageError as error:
-        return Table(file, Problem(str(error), file=file.path))
+        return Table(file, error.problem.replace(file=file.path))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
@@ -143,7 +143,7 @@ class Placement:
         self.rows: dict[int, Rows] = {}
         self.declared = dict(declared)
         self.missing = [table.error for table in scanned if table.error]
-        self.notes: list[str] = []
+        self.notes: list[Problem] = []
         self._info, self._scanned = info, scanned
         self._info_path = info.root / "meta" / "info.json"
         self._by_path = {table.file.path: table for table in scanned}
@@ -284,7 +284,7 @@ def episode_list(numbers: list[int]) -> str:
 
 
 def survey_camera(
-    key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[str]
+    key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[Problem]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
     depth = info.features[key].depth_scale
@@ -293,7 +293,7 @@ def survey_camera(
     videos = files.videos[key]
     positions = {file.path: position for position, file in enumerate(videos)}
     counts = map_shards(_frames_or_error, videos, f"Checking {key}")
-    readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, str)]
+    readable = [file for file, count in zip(videos, counts, strict=True) if not isinstance(count, Problem)]
     # If videos differ, one of the declared size decides.
     as_declared = (file for file in readable if declared_size(file) == info.features[key].frame_size)
     size = _frame_size(chain(as_declared, readable), depth)
@@ -307,7 +307,7 @@ def survey_camera(
             )
         elif clip.path not in positions:
             gaps[episode] = Gap(0, missing_file(clip.path))
-        elif isinstance(count := counts[positions[clip.path]], str):
+        elif isinstance(count := counts[positions[clip.path]], Problem):
             gaps[episode] = Gap(0, count)
         else:
             clips[episode] = positions[clip.path], clip.start, clip.stop
@@ -325,10 +325,10 @@ def survey_camera(
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
 
 
-def unreadable_videos(files: DatasetFiles) -> list[str]:
+def unreadable_videos(files: DatasetFiles) -> list[Problem]:
     """For a dataset with no readable table, whose videos are usually lost for the same reason."""
     videos = [file for of_camera in files.videos.values() for file in of_camera]
-    return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, str)]
+    return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, Problem)]
 
 
 def _overlap(clip: Any, videos: list[SourceFile]) -> Problem:
@@ -368,12 +368,12 @@ def _are_copies(files: DatasetFiles, places: list[Rows], *episodes: int) -> bool
     return len(held) == 2 and held[0].equals(held[1])
 
 
-def _frames_or_error(file: SourceFile) -> int | str | None:
+def _frames_or_error(file: SourceFile) -> int | Problem | None:
     try:
         file.require_content()
         return declared_frames(file)
     except DamageError as error:
-        return Problem(str(error), file=file.path)
+        return error.problem.replace(file=file.path)
 
 
 def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple[int, int] | None:
@@ -393,7 +393,7 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
     try:
         video = VideoIndex.of(file, cache)
     except DamageError as error:
-        return Gap(0, str(error))
+        return Gap(0, error.problem)
     frames = ClipFrames(video.frame_times, clip.start, clip.stop, fps)
     if frames.count == rows.length:
         return None
@@ -422,7 +422,7 @@ def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:
 
 def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declared] | None = None) -> Draft:
     """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
-    missing: list[str] = []
+    missing: list[Problem] = []
     declared = only or declared_episodes(info, files, missing)
     scanned = map_shards(partial(scan_table, info), files.data, "Reading tables")
     if only:  # the others are not amiss for being left out
@@ -460,7 +460,7 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
                 )
                 raise DamageError("no data file has that column")
         except DamageError as error:
-            meta["unread"][key] = Problem(str(error).rstrip("."), **facts_of(error))
+            meta["unread"][key] = error.problem.replace(text=str(error).rstrip("."))
     has_task_index = "task_index" in meta["columns"]
     meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
     meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
@@ -470,18 +470,18 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
 
 
 def _numbered_texts(
-    meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[str]
+    meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[Problem]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
     lists = {}
     for name, file in files.text_lists.items():
         if f"{name}_index" in meta["columns"]:
-            faults: list[str] = []
+            faults: list[Problem] = []
             if (texts := declared_texts(file, name, faults)) or not faults:
                 lists[name] = sorted(texts.items())
                 missing += faults
             elif name not in meta["columns"]:  # other tools use such names for files of their own
-                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].rstrip('.')}", "unsupported")
+                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].text.rstrip('.')}", "unsupported")
     numbered = {}
     for key in meta["columns"].keys() - {"task_index"}:
         name = list_name(key, meta["columns"])
@@ -495,7 +495,7 @@ def _numbered_texts(
 
 
 def _survey_column(
-    key: str, info: Info, scanned: list[Table], used: list[Table], placement: Placement, missing: list[str]
+    key: str, info: Info, scanned: list[Table], used: list[Table], placement: Placement, missing: list[Problem]
 ) -> dict[str, Any]:
     """Raises DataError, with a clause that says why, if the column makes no field."""
     first = next((held for table in used if (held := table.stored.get(key))), None)

@@ -333,7 +333,7 @@ class Declared:
     record: dict[str, Any]
 
 
-def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> dict[int, Declared]:
+def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, Declared]:
     episodes: dict[int, Declared] = {}
     if not files.episode_lists:
         name = "episodes.jsonl" if info.file_per_episode else "episodes"
@@ -355,7 +355,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[str]) -> di
                         )
                         episodes[number] = replace(episode, clips={})
         except DamageError as error:
-            missing.append(str(error))
+            missing.append(error.problem)
     return episodes
 
 
@@ -386,7 +386,7 @@ def _path(info: Info, template: PathTemplate, number: int, record: dict[str, Any
     return template.path(chunk=_whole(record[f"{prefix}/chunk_index"]), file=_whole(record[f"{prefix}/file_index"]))
 
 
-def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[int, str]:
+def declared_tasks(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, str]:
     """The text of each task_index."""
     if not files.task_lists:
         name = "tasks.jsonl" if info.file_per_episode else "tasks.parquet"
@@ -394,7 +394,7 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[str]) -> dict[
     return declared_texts(files.task_lists[0], "task", missing) if files.task_lists else {}
 
 
-def declared_texts(file: SourceFile, name: str, missing: list[str]) -> dict[int, str]:
+def declared_texts(file: SourceFile, name: str, missing: list[Problem]) -> dict[int, str]:
     """The text of each number in a list of tasks, of subtasks or of whatever else `name` is."""
     texts: dict[int, str] = {}
     ambiguous: set[int] = set()
@@ -411,7 +411,7 @@ def declared_texts(file: SourceFile, name: str, missing: list[str]) -> dict[int,
                     both = f"{file.path} gives the {name}_index {number} to both {texts[number]!r} and {text!r}."
                     missing.append(Problem(both, "bad-metadata", file=file.path))
     except DamageError as error:
-        missing.append(str(error))
+        missing.append(error.problem)
     return {number: text for number, text in texts.items() if number not in ambiguous}
 
 

@@ -40,7 +40,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
     """Unless `always`, None if a survey is cheap or done, or if anything looks amiss, which an open must report."""
     if not always and Cache(root).has(SURVEY):
         return None
-    info, faults = read_info(root), list[str]()
+    info, faults = read_info(root), list[Problem]()
     listed = DatasetFiles.of_metadata(info)
     cameras = {key: template.as_written() for key, template in info.video_paths.items()}
     as_written = replace(info, data_path=info.data_path.as_written(), video_paths=cameras)
@@ -207,12 +207,12 @@ def _one_number(columns: dict[str, Column], key: str) -> Column | None:
     return column if column and column.field.kind == "numeric" and math.prod(column.field.shape) == 1 else None
 
 
-def _add_slices(path: Location, columns: dict[str, Column], unread: dict[str, str], missing: list[str]) -> None:
+def _add_slices(path: Location, columns: dict[str, Column], unread: dict[str, str], missing: list[Problem]) -> None:
     if path.is_file():
         try:
             slices, unfit = modality_slices(path, columns)
         except UNREADABLE as error:
-            missing.append(str(error))
+            missing.append(error.problem)
         else:
             columns |= slices
             unread |= unfit

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.column import Gap, Holes, starts_of
-from demoreel.errors import UNREADABLE, DamageError
+from demoreel.errors import UNREADABLE, DamageError, Problem
 from demoreel.formats.pack import REMEDY, SHARDS
 from demoreel.formats.pack.manifest import Block, Shard, StoredField
 from demoreel.runtime.threads import Once
@@ -30,7 +30,7 @@ class Layout:
         self.gaps = dict(stored.gaps)
         self._spans = [span for shard in stored.shards for span in shard.holes]
         self.holes = Holes([span[:2] for span in self._spans], self._why_hole)
-        self.damage: list[str] = []
+        self.damage: list[Problem] = []
         self.shards: list[Shard] = []
         self.files: list[SourceFile] = []
         _check_extents(stored, self.row_bytes)
@@ -81,9 +81,10 @@ class Layout:
                 raise DamageError(self.gaps[self._episode_of(lacking.item(0))].reason)
         return blocks
 
-    def _why_hole(self, row: int) -> str:
+    def _why_hole(self, row: int) -> Problem:
         start, _, reason = self._spans[bisect_right(self._spans, row, key=lambda span: span.start) - 1]
-        return reason if row == start else f"The source lacked this row, like those before it. The first: {reason}"
+        text = f"The source lacked this row, like those before it. The first: {reason}"
+        return reason if row == start else Problem(text)
 
     def _episode_of(self, row: int) -> int:
         return int(self.starts.searchsorted(row, side="right")) - 1
@@ -101,14 +102,14 @@ class Layout:
                     found=file.size,
                 )
         except UNREADABLE as error:
-            self.damage.append(str(error))
+            self.damage.append(error.problem)
             for block in shard.blocks:
-                self._add_gaps(block, str(error))
+                self._add_gaps(block, error.problem)
         else:
             self.shards.append(shard)
             self.files.append(file)
 
-    def _add_gaps(self, block: Block, reason: str) -> None:
+    def _add_gaps(self, block: Block, reason: Problem) -> None:
         for episode in range(self._episode_of(block.first_row), self._episode_of(block.first_row + block.rows - 1) + 1):
             gap = Gap(max(0, block.first_row - self.starts.item(episode)), reason)
             self.gaps[episode] = min(gap, self.gaps.get(episode, gap))

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.column import Gap, LostRows
 from demoreel.dataset.field import TEXT, Field, Kind
-from demoreel.errors import DamageError, Problem, facts_of
+from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
@@ -49,7 +49,8 @@ class Shard:
     holes: list[LostRows] = attribute(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name == "blocks"}
+        entries = {**vars(self), "holes": [[start, stop, reason.text] for start, stop, reason in self.holes]}
+        return {name: value for name, value in entries.items() if value or name == "blocks"}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Shard":
@@ -62,7 +63,10 @@ class Shard:
             [_block(*block) for block in stored["blocks"]],
             _block(*stored["words"]) if "words" in stored else None,
             [(_count(start), _count(stop)) for start, stop in stored.get("absent", [])],
-            [LostRows(_count(start), _count(stop), str(reason)) for start, stop, reason in stored.get("holes", [])],
+            [
+                LostRows(_count(start), _count(stop), Problem(str(reason)))
+                for start, stop, reason in stored.get("holes", [])
+            ],
         )
 
 
@@ -80,7 +84,7 @@ class StoredField:
         optional = {
             "names": self.field.names,
             "rows": self.rows,
-            "gaps": [[episode, *gap] for episode, gap in self.gaps.items()] or None,
+            "gaps": [[episode, step, reason.text] for episode, (step, reason) in self.gaps.items()] or None,
             "psnr": self.psnr,
             "encoder": self.encoder,
         }
@@ -104,7 +108,10 @@ class StoredField:
             encoding,
             [Shard.from_json(shard) for shard in stored["shards"]],
             [_count(rows) for rows in stored["rows"]] if "rows" in stored else None,
-            {_count(episode): Gap(_count(step), str(reason)) for episode, step, reason in stored.get("gaps", [])},
+            {
+                _count(episode): Gap(_count(step), Problem(str(reason)))
+                for episode, step, reason in stored.get("gaps", [])
+            },
             stored.get("psnr"),
             None if stored.get("encoder") is None else dict(stored["encoder"]),
         )
@@ -118,7 +125,7 @@ class Manifest:
     settings: dict[str, Any]
     fps: float | None
     time_key: str | None
-    missing: list[str]
+    missing: list[Problem]
     notes: list[str]
     unread: dict[str, str]
     splits: dict[str, list[int]]
@@ -152,13 +159,16 @@ class Manifest:
         fields = ",\n".join(f"  {json.dumps(key)}: {json.dumps(one.to_json())}" for key, one in self.fields.items())
         entries = {"format": "demoreel-pack", "version": VERSION, **vars(self), "meta": self.meta.to_json()}
         reasons = [gap.reason for stored in self.fields.values() for gap in stored.gaps.values()]
-        reasons += [hole.reason for shard in self.shards() for hole in shard.holes if facts_of(hole.reason)]
+        reasons += [
+            hole.reason for shard in self.shards() for hole in shard.holes if hole.reason != Problem(hole.reason.text)
+        ]
+        entries["missing"] = list(map(str, self.missing))
         del entries["errors"]
         if self.missing or reasons or self.errors:
             entries["problems"] = {
                 "missing": [_stored_facts(line) for line in self.missing],
-                "gaps": {reason: _stored_facts(reason, ("code", "file")) for reason in reasons},
-                "errors": [[error, _stored_facts(error)] for error in self.errors],
+                "gaps": {reason.text: _stored_facts(reason, ("code", "file")) for reason in reasons},
+                "errors": [[error.text, _stored_facts(error)] for error in self.errors],
             }
         lines = [f' "{name}": {json.dumps(value)},\n' for name, value in entries.items() if name != "fields"]
         return f'{{\n{"".join(lines)} "fields": {{\n{fields}\n }}\n}}\n'.encode()
@@ -193,7 +203,7 @@ def _parse(stored: dict[str, Any]) -> Manifest:
         dict(stored["settings"]),
         None if stored["fps"] is None else float(stored["fps"]),
         stored["time_key"],
-        list(map(str, stored["missing"])),
+        [Problem(str(text)) for text in stored["missing"]],
         list(map(str, stored["notes"])),
         dict(stored["unread"]),
         {name: list(map(_count, members)) for name, members in stored["splits"].items()},
@@ -205,16 +215,16 @@ def _parse(stored: dict[str, Any]) -> Manifest:
     )
 
 
-def _stored_facts(line: str, names: tuple[str, ...] = ("code", "file", "episode", "field")) -> dict[str, Any]:
+def _stored_facts(problem: Problem, names: tuple[str, ...] = ("code", "file", "episode", "field")) -> dict[str, Any]:
     """What `check` needs in order to report a fault of the source in its pack as well."""
-    facts = facts_of(line)
+    facts = problem.as_keywords()
     stored = {name: facts[name] for name in names if name in facts}
     if "parts" in facts and "episode" in names:
-        stored["parts"] = [[part, _stored_facts(part)] for part in facts["parts"]]
+        stored["parts"] = [[part.text, _stored_facts(part)] for part in facts["parts"]]
     return stored
 
 
-def _problem(text: str, facts: dict[str, Any]) -> Problem:
+def _problem(text: object, facts: dict[str, Any]) -> Problem:
     code, file, episode, field = (facts.get(name) and str(facts[name]) for name in ("code", "file", "episode", "field"))
     parts = [_problem(*part) for part in facts["parts"]] if "parts" in facts else None
     return Problem(str(text), code, file=file, episode=episode, field=field, parts=parts)
@@ -223,17 +233,16 @@ def _problem(text: str, facts: dict[str, Any]) -> Problem:
 def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest:
     if problems is None:
         return manifest
-    missing: list[str] = [_problem(*line) for line in zip(manifest.missing, problems["missing"], strict=True)]
-    facts = {
-        part: _stored_facts(part, ("code", "file")) for line in missing for part in facts_of(line).get("parts", [line])
-    }
+    missing = [_problem(*line) for line in zip(manifest.missing, problems["missing"], strict=True)]
+    parts = [part for line in missing for part in ([line] if line.parts is None else line.parts)]
+    facts = {part.text: _stored_facts(part, ("code", "file")) for part in parts}
     facts |= problems["gaps"]
     for stored in manifest.fields.values():
         for episode, (step, reason) in stored.gaps.items():
-            stored.gaps[episode] = Gap(step, _problem(reason, facts.get(reason, {})))
+            stored.gaps[episode] = Gap(step, _problem(reason, facts.get(reason.text, {})))
         for shard in stored.shards:
             shard.holes[:] = [
-                hole._replace(reason=_problem(hole.reason, facts.get(hole.reason, {}))) for hole in shard.holes
+                hole._replace(reason=_problem(hole.reason, facts.get(hole.reason.text, {}))) for hole in shard.holes
             ]
     return replace(manifest, missing=missing, errors=[_problem(*error) for error in problems.get("errors", [])])
 

@@ -142,7 +142,7 @@ def read_pack(folder: Location, options: OpenOptions) -> Source:
         time_key=manifest.time_key,
         splits={name: np.array(members, np.int64) for name, members in manifest.splits.items()},
         missing=[*(line for layout in every for line in layout.damage), *manifest.missing],
-        notes=[*manifest.notes, *manifest.changes()],
+        notes=[Problem(note) for note in (*manifest.notes, *manifest.changes())],
         unread=manifest.unread,
         version=files,
         files=lambda: files,
@@ -180,7 +180,7 @@ def wrong_checksums(folder: Location) -> Iterator[Problem]:
         ends = [(block.first_row, block.first_row + block.rows - 1) for block in shard.blocks]
         spans = (layout.starts.searchsorted(ends, side="right") - 1).tolist()
         episodes = sorted({episode for first, last in spans for episode in range(first, last + 1)})
-        yield from [Problem(problem, episode=manifest.ids[n], field=keys.get(layout)) for n in episodes] or [problem]
+        yield from [problem.replace(episode=manifest.ids[n], field=keys.get(layout)) for n in episodes] or [problem]
 
 
 def _layouts(folder: Location, manifest: Manifest) -> tuple[Layout, dict[str, Layout]]:

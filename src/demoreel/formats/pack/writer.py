@@ -12,7 +12,7 @@ from demoreel.dataset.column import Column, LostRows, runs, starts_of
 from demoreel.dataset.derived_columns import resized
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.dataset.view import View
-from demoreel.errors import DataError, facts_of
+from demoreel.errors import DataError
 from demoreel.formats.images import encode_jpeg
 from demoreel.formats.pack import jpeg, metadata
 from demoreel.formats.pack.manifest import Encoding
@@ -111,7 +111,7 @@ class FieldShard:
                 if row % _MEASURED_EVERY == 0 or not errors:
                     errors.append(_squared_error(frame, encoded))
         shard = replace(writer.finish(PurePosixPath(self.name).name), absent=self._absent(), holes=holes)
-        facts = [facts_of(hole.reason) for hole in holes]  # which a reason loses as JSON
+        facts = [hole.reason.as_keywords() for hole in holes]  # which a reason loses as JSON
         return {"shard": shard.to_json(), "facts": facts, "squared_error": sum(errors), "measured": len(errors)}
 
     def _pieces(self, column: Column, holes: list[LostRows], advance: Advance) -> Iterator[Piece]:
@@ -121,7 +121,7 @@ class FieldShard:
                 place = row - source_row + pack_row
                 if isinstance(values, DataError):
                     self._require_expected(column, row, values)
-                    hole = holes.pop() if holes and holes[-1].stop == place else LostRows(place, place, str(values))
+                    hole = holes.pop() if holes and holes[-1].stop == place else LostRows(place, place, values.problem)
                     holes.append(hole._replace(stop=place + 1))
                     advance(row_work)
                 else:

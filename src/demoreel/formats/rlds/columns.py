@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.dataset.column import Column, DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, as_text
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
-from demoreel.errors import DamageError, DataError
+from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.rlds.index import FIRST_ROW, LENGTH, OFFSET, SIZE, ShardIndex
 from demoreel.formats.rlds.metadata import UNKNOWN, Feature, Shape
 from demoreel.formats.rlds.records import Example, RecordError, ShardReader, parse_header
@@ -175,7 +175,7 @@ def _indexed_shape(episodes: Episodes, number: int) -> Shape:
 def _probed_shape(column: _Tensors) -> Shape:
     """The shape of one decoded step: the last readable one of an early episode, as that is never an empty frame."""
     lengths = enumerate(np.diff(column.starts).tolist())
-    readable = ((episode, column.gaps.get(episode, Gap(length, "")).first_step) for episode, length in lengths)
+    readable = ((episode, column.gaps.get(episode, Gap(length, Problem(""))).first_step) for episode, length in lengths)
     rows = (column.starts[episode] + steps - 1 for episode, steps in readable if steps)
     cause = "no step holds a value"
     for row in islice(rows, _EPISODES_PROBED):

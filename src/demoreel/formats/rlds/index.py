@@ -31,9 +31,9 @@ class ShardIndex:
     row_ends: np.ndarray  # [feature that needs a row index, row]: where the step ends within its list
     records: int  # how many whole records the shard holds
     stepless: int  # how many of them hold no steps
-    problems: list[str]  # why records are lost
+    problems: list[Problem]  # why records are lost
     shapes: dict[str, list[Any]]  # by key, where unknown: the shapes seen (two at most), None for an uneven episode
-    faults: list[tuple[int, int, str]]  # feature, episode, why it is unreadable there
+    faults: list[tuple[int, int, Problem]]  # feature, episode, why it is unreadable there
     empty_frames: list[tuple[int, int, int, int]]  # feature, episode, how many, the step from which all are empty
 
     @classmethod
@@ -45,7 +45,7 @@ class ShardIndex:
 def build_index(file: SourceFile, features: list[Feature], only: list[int] | None = None) -> Draft:
     """With `only`, which ascends, of other records just the lengths are read, and nothing past the last."""
     reader, builder = ShardReader(file), _Builder(features)
-    problems: list[str] = []
+    problems: list[Problem] = []
     records = 0
     try:
         for start, size in islice(reader.records(), only[-1] + 1 if only else None):
@@ -58,7 +58,7 @@ def build_index(file: SourceFile, features: list[Feature], only: list[int] | Non
                 )
             records += 1
     except RecordError as error:
-        problems.append(str(error))
+        problems.append(error.problem)
     return builder.draft({"records": records, "problems": problems})
 
 
@@ -90,7 +90,7 @@ class _Builder:
                 ends = self._check(example, number, length, result[1])
                 span = (max(0, result[0].start - start), result[0].stop - result[0].start)
             except RecordError as error:
-                self._meta["faults"].append((number, len(self._episodes), str(error)))
+                self._meta["faults"].append((number, len(self._episodes), error.problem))
             except UnevenError:
                 self._see_shape(number, None)
             self._lists.append(span)

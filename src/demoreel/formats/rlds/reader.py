@@ -17,7 +17,7 @@ from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.small_columns import SmallColumns
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, OpenOptions, Source
-from demoreel.errors import UNREADABLE, DataError, Problem, counted, facts_of
+from demoreel.errors import UNREADABLE, DataError, Problem, counted
 from demoreel.formats.rlds.columns import Episodes, step_column, task_column
 from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
 from demoreel.formats.rlds.metadata import Feature, Schema, Shard, read_name, read_schema, read_splits
@@ -38,7 +38,7 @@ _FRAMING_BYTES = 16  # around each record, which TFDS leaves out of its count
 _MOST_EPISODES = 1 << 24
 
 
-def lost_episodes(indexed: Indexed) -> list[str]:
+def lost_episodes(indexed: Indexed) -> list[Problem]:
     declared: Counter[str] = Counter()
     found: Counter[str] = Counter()
     for shard, index in indexed:
@@ -51,9 +51,9 @@ def lost_episodes(indexed: Indexed) -> list[str]:
     ]
 
 
-def shard_notes(indexed: Indexed) -> list[str]:
+def shard_notes(indexed: Indexed) -> list[Problem]:
     whole = [(shard, index) for shard, index in indexed if isinstance(index, ShardIndex)]
-    notes: list[str] = [
+    notes: list[Problem] = [
         Problem(
             f"{shard.path} holds {index.records:,} records where {shard.episodes:,} are declared. All are read.",
             "stale-total",
@@ -65,14 +65,14 @@ def shard_notes(indexed: Indexed) -> list[str]:
         if index.records > shard.episodes
     ]
     if stepless := sum(index.stepless for _, index in whole):
-        notes.append(f"Left out for having no steps: {counted(stepless, 'episode')}.")
+        notes.append(Problem(f"Left out for having no steps: {counted(stepless, 'episode')}."))
     return notes
 
 
-def feature_gaps(episodes: Episodes, ids: list[str]) -> tuple[dict[int, dict[int, Gap]], list[str]]:
+def feature_gaps(episodes: Episodes, ids: list[str]) -> tuple[dict[int, dict[int, Gap]], list[Problem]]:
     """The gaps of each feature by episode, and a line for each feature that lacks something."""
     gaps: dict[int, dict[int, Gap]] = defaultdict(dict)
-    faults: dict[int, list[str]] = defaultdict(list)
+    faults: dict[int, list[Problem]] = defaultdict(list)
     empty: dict[int, list[tuple[str, int]]] = defaultdict(list)
     scattered: dict[int, list[Problem]] = defaultdict(list)  # episodes whose empty frames make no gap
     for shard, first in zip(episodes.shards, episodes.shard_starts.tolist(), strict=False):
@@ -94,7 +94,7 @@ def feature_gaps(episodes: Episodes, ids: list[str]) -> tuple[dict[int, dict[int
                 text = f"{_record(shard, position)} has {counted(count, 'empty frame')}."
                 place: dict[str, Any] = {"episode": ids[first + position], "field": episodes.features[number].name}
                 scattered[number].append(Problem(text, "empty-frame", file=shard.file.path, **place, frames=count))
-    lines: list[str] = [
+    lines: list[Problem] = [
         Problem(f"{reasons[0]} It is lost in {counted(len(reasons), 'episode')}.", parts=[])
         for reasons in faults.values()
     ]
@@ -110,17 +110,15 @@ def feature_gaps(episodes: Episodes, ids: list[str]) -> tuple[dict[int, dict[int
     return gaps, lines
 
 
-def _with_shortfall(problem: str, shard: Shard, found: int, declared: int) -> Problem:
+def _with_shortfall(problem: Problem, shard: Shard, found: int, declared: int) -> Problem:
     text = f"{problem} Split {shard.split!r} has {found:,} of {counted(declared, 'episode')}."
-    code = facts_of(problem).get("code")
-    return Problem(
-        text, "missing-shard" if code == "missing-file" else code, file=shard.path, expected=declared, found=found
-    )
+    code = "missing-shard" if problem.code == "missing-file" else problem.code
+    return Problem(text, code, file=shard.path, expected=declared, found=found)
 
 
-def _shard_problems(shard: Shard, index: ShardIndex | DataError) -> list[str]:
+def _shard_problems(shard: Shard, index: ShardIndex | DataError) -> list[Problem]:
     if isinstance(index, DataError):
-        return [str(index)] if shard.episodes else []
+        return [index.problem] if shard.episodes else []
     if index.problems or index.records >= shard.episodes:
         return index.problems
     return [
@@ -173,7 +171,7 @@ def source_of(
         meta=partial(episodes.metadata, schema.metadata),
         splits=_split_members(list(splits), readable),
         missing=lost_values,
-        unread=schema.unread | unread,
+        unread={**schema.unread, **unread},
         file_of=lambda episode: episodes.place(episode)[0].file.path,
         version=(small.depends_on, features),
         files=lambda: [features, *(index.file for index in episodes.shards)],
@@ -198,13 +196,13 @@ def _index_shards(shards: list[Shard], features: list[Feature], cache: Cache) ->
 
 def _columns(
     episodes: Episodes, schema: Schema, gaps: dict[int, dict[int, Gap]], small: SmallColumns
-) -> tuple[dict[str, Column], dict[str, str]]:
+) -> tuple[dict[str, Column], dict[str, Problem]]:
     columns, unread = {}, {}
     for number, feature in enumerate(schema.steps):
         try:
             columns[feature.name] = step_column(episodes, number, gaps.get(number, {}), small)
         except UnevenError as reason:
-            unread[feature.name] = str(reason)
+            unread[feature.name] = reason.problem
     has_own_task = TASK in columns and columns[TASK].field == TEXT_FIELD
     if not has_own_task and (task := task_column(episodes, columns, schema.metadata, small)):
         if TASK in columns:
@@ -284,5 +282,5 @@ def _of_shard(shard: Shard) -> list[Problem]:
     problems = []
     with suppress(*UNREADABLE):  # a lost shard or broken framing, which the reader has reported
         for record, problem in ShardReader(content_file(shard.path)).wrong_checksums():
-            problems.append(Problem(problem, episode=shard.episode_id(record)))
+            problems.append(problem.replace(episode=shard.episode_id(record)))
     return problems

@@ -91,7 +91,7 @@ class ShardReader:
         try:
             limits.require_within(where, "bytes", size, limits.MAX_RECORD_BYTES)
         except DamageError as error:
-            raise RecordError(str(error)) from None
+            raise RecordError(error.problem) from None
         return size
 
 

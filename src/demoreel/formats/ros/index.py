@@ -45,7 +45,7 @@ class Scan:
     """One pass over a bag. It gives one unbroken stretch, so that steps on either side of a loss are not neighbours."""
 
     bag: Bag
-    problems: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     kind: str = ""
     ends_early: bool = False
     declared: dict[str, Any] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Scan:
                     count += 1
                     yield numbers[name], message
             except DamageError as error:
-                self.problems.append(str(error))
+                self.problems.append(error.problem)
                 self.ends_early = bool(count)
                 if count and (later := names[position + 1 :]):
                     text = f"{self.bag.path} is read up to the damage, without its last {counted(len(later), 'file')}."
@@ -82,7 +82,7 @@ class Scan:
         try:
             self.declared = _declared(self.bag.path / METADATA)
         except DamageError as error:
-            self.problems.append(Problem(str(error), "bad-metadata", file=self.bag.path / METADATA))
+            self.problems.append(error.problem.replace(code="bad-metadata", file=self.bag.path / METADATA))
             return found
         listed = {PurePosixPath(str(name)).name for name in self.declared["relative_file_paths"]}
         # Old releases list a file without its suffix, and people unpack a file and leave the list as it was.
@@ -111,9 +111,9 @@ def _declared(path: Location) -> dict[str, Any]:
     )
 
 
-def lost_metadata(root: Location, paths: list[Location]) -> list[str]:
+def lost_metadata(root: Location, paths: list[Location]) -> list[Problem]:
     """ROS 2 names a bag's files after its folder, and writes the metadata when the recording ends."""
-    problems: dict[Location, str] = {}
+    problems: dict[Location, Problem] = {}
     for path in paths if root.is_dir() else []:
         metadata = path.parent / METADATA
         if re.fullmatch(rf"{re.escape(path.parent.name)}(_0)?\.(mcap|db3)(\.zstd)?", path.name):
@@ -228,7 +228,7 @@ def _run(topics: dict[str, Topic], gathered: dict[str, Gathered], run: int) -> d
     }
 
 
-def _damage(bag: Bag, topic: Topic) -> str:
+def _damage(bag: Bag, topic: Topic) -> Problem:
     count, total = len(topic.damaged), len(topic.times)
     text = (
         f"{bag.path}: {count:,} of {counted(total, 'message')} of /{topic.name} cannot be read: {topic.first_damage}."

@@ -15,7 +15,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DamageError, Problem, counted, facts_of, listing
+from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, METHODS, USUAL_GAPS
 from demoreel.formats.conventions import numbering_notes
 from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
@@ -79,7 +79,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         fps=timeline.rate(),
         time_key=_TIME_KEY,
         missing=missing,
-        notes=[*_notes(surveys, alignment, timeline), *numbering_notes(map(str, paths))],
+        notes=[*map(Problem, _notes(surveys, alignment, timeline)), *numbering_notes(map(str, paths))],
         unread={key: why for one in surveys for key, why in one.facts["unread"].items() if key not in columns},
         version=version,
         meaning=_meaning(surveys, alignment, columns, orders),
@@ -88,24 +88,24 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
     )
 
 
-def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], list[str]]:
+def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], list[Problem]]:
     """The bags that have fields, and all that is wrong."""
 
-    def attempt(path: Location) -> list[Survey] | str:
+    def attempt(path: Location) -> list[Survey] | Problem:
         try:
             return Survey.of(Bag.at(path), cache)
         except DamageError as error:
-            is_reset = facts_of(error).get("code") == "time-backwards"  # the file is whole, and its episode is not
-            return Problem(str(error), episode=ids[path] if is_reset else None)
+            is_reset = error.problem.code == "time-backwards"  # the file is whole, and its episode is not
+            return error.problem.replace(episode=ids[path]) if is_reset else error.problem
 
     surveys, missing = [], []
     for runs in map_shards(attempt, list(ids), "Reading bags"):
-        if isinstance(runs, str):
+        if isinstance(runs, Problem):
             missing.append(runs)
             continue
         usable, found = [run for run in runs if run.fields], runs[-1]
         episode = _id(usable[-1], ids) if usable else None
-        missing += [Problem(problem, episode=episode) for problem in found.facts["problems"]]
+        missing += [problem.replace(episode=episode) for problem in found.facts["problems"]]
         if usable:
             surveys += usable
         elif reasons := [f"{key!r}, because {why}" for key, why in found.facts["unread"].items()]:
@@ -115,7 +115,7 @@ def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], lis
     return surveys, missing
 
 
-def _left_out(survey: Survey, cause: str) -> str:
+def _left_out(survey: Survey, cause: str) -> Problem:
     run = f", in run {survey.run} of its clock," if len(survey.facts["runs"]) > 1 else ""
     return Problem(f"{survey.bag.path}{run} {cause}. It is left out.", "empty-episode", file=survey.bag.path)
 

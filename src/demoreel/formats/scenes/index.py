@@ -104,12 +104,12 @@ class Frame:
         return array if array.dtype.kind in "buif" else None
 
 
-def frame_or_fault(file: SourceFile) -> Frame | str:
+def frame_or_fault(file: SourceFile) -> Frame | Problem:
     """A fault is cached for as long as the file stays the same, so a failure that may pass is raised instead."""
     try:
         return Frame(file)
     except DamageError as error:
-        return Problem(str(error), file=file.path)
+        return error.problem.replace(file=file.path)
 
 
 def _walk(values: dict[Any, Any], prefix: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -135,7 +135,7 @@ class Scene:
     files: list[SourceFile]
     meta: SourceFile
     fingerprint: str  # of `files`
-    faults: dict[int, str]
+    faults: dict[int, Problem]
     layouts: dict[int, dict[str, Layout]]  # by file size
     unread: list[str]
 
@@ -179,7 +179,7 @@ def _survey(files: list[SourceFile]) -> dict[str, Any]:
     faults, unread = [], set()
     for step, file in enumerate(files):
         if file.size not in layouts:
-            if isinstance(frame := frame_or_fault(file), str):
+            if isinstance(frame := frame_or_fault(file), Problem):
                 faults.append((step, frame))
             else:
                 layouts[file.size] = frame.layouts
@@ -193,7 +193,7 @@ class Values:
 
     rows: np.ndarray
     layouts: list[Layout]
-    faults: dict[int, str]  # by step
+    faults: dict[int, Problem]  # by step
 
 
 class Index:
@@ -212,7 +212,7 @@ class Index:
         return self._loads[scene]()[key]
 
 
-def misfit(path: str, key: str, layout: Layout | None, field: Field) -> str | None:
+def misfit(path: str, key: str, layout: Layout | None, field: Field) -> Problem | None:
     """Why a frame cannot give this field, or None if it can. Pictures may differ in height and width."""
     if layout is None:
         return Problem(f"{path} has no value for {key!r}.", "missing-field", file=path)
@@ -249,11 +249,11 @@ def _build(scene: Scene, fields: Mapping[str, Field]) -> Draft:
         for key, field in fields.items()
     }
     layouts: dict[str, dict[Layout, int]] = {key: {} for key in fields}
-    faults: dict[str, list[tuple[int, str]]] = {key: [] for key in fields}
+    faults: dict[str, list[tuple[int, Problem]]] = {key: [] for key in fields}
     for step, file in enumerate(
         looking_ahead(scene.folder, scene.files, lambda file: [(file, 0, 1), (file, file.size - 1, 1)])
     ):
-        if isinstance(frame := frame_or_fault(file), str):
+        if isinstance(frame := frame_or_fault(file), Problem):
             for key in fields:
                 faults[key].append((step, frame))
             continue

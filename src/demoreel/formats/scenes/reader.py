@@ -22,7 +22,7 @@ from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
 from demoreel.storage.scattered import Span, looking_ahead
 
-Faults = Mapping[int, str]  # why a step cannot be read
+Faults = Mapping[int, Problem]  # why a step cannot be read
 _TIME_KEY = "timestamp"
 
 
@@ -109,7 +109,7 @@ def read_scenes(path: Location) -> Source:
     cache = Cache(path)
     surveyed = map_shards(partial(_readable_scene, cache=cache), folders, "Listing scenes")
     scenes = [scene for scene in surveyed if isinstance(scene, Scene)]
-    missing = [problem for problem in surveyed if isinstance(problem, str)]
+    missing = [problem for problem in surveyed if isinstance(problem, Problem)]
     missing += [_summary(scene, scene.faults) for scene in scenes if scene.faults]
     lengths = np.array([len(scene.times) for scene in scenes], np.int64)
     starts, fields = starts_of(lengths), _fields(scenes)
@@ -138,7 +138,7 @@ def read_scenes(path: Location) -> Source:
         notes=_stray_notes(path, folders),
         unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
         file_of=lambda scene: str(scenes[scene].folder),
-        version=([(scene.meta, scene.fingerprint) for scene in scenes], missing),
+        version=([(scene.meta, scene.fingerprint) for scene in scenes], list(map(str, missing))),
         files=lambda: (file for scene in scenes for file in (scene.meta, *scene.files)),
     )
 
@@ -148,25 +148,25 @@ def _meta(scene: Scene) -> dict[str, Any]:
     return read_json(scene.folder / META)
 
 
-def _readable_scene(folder: Location, cache: Cache) -> Scene | str:
+def _readable_scene(folder: Location, cache: Cache) -> Scene | Problem:
     """The scene, or why it is left out."""
     try:
         scene = survey(folder, cache)
     except UNREADABLE as error:
-        return Problem(f"{folder.name} is left out: {error}", parts=[Problem(str(error), episode=folder.name)])
+        return Problem(f"{folder.name} is left out: {error}", parts=[error.problem.replace(episode=folder.name)])
     if scene.layouts:
         return scene
     text = f"{folder.name} is left out, as no frame is readable: {scene.faults[0]}"
     return Problem(text, parts=_placed(scene, scene.faults))
 
 
-def _summary(scene: Scene, faults: dict[int, str]) -> str:
+def _summary(scene: Scene, faults: dict[int, Problem]) -> Problem:
     text = f"{scene.folder.name}, {len(faults):,} of {counted(len(scene.times), 'frame')}: {faults[min(faults)]}"
     return Problem(text, parts=_placed(scene, faults))
 
 
-def _placed(scene: Scene, faults: dict[int, str]) -> list[Problem]:
-    return [Problem(fault, episode=scene.folder.name, step=step) for step, fault in faults.items()]
+def _placed(scene: Scene, faults: dict[int, Problem]) -> list[Problem]:
+    return [fault.replace(episode=scene.folder.name, step=step) for step, fault in faults.items()]
 
 
 def _fields(scenes: list[Scene]) -> dict[str, Field]:
@@ -193,12 +193,13 @@ def _field(key: str, layouts: Counter[Layout]) -> Field:
     return Field(usual.shape, np.result_type(*alike), kind)
 
 
-def _misfits(scene: Scene, key: str, field: Field) -> dict[int, str]:
+def _misfits(scene: Scene, key: str, field: Field) -> dict[int, Problem]:
     sizes = {size for size, layouts in scene.layouts.items() if misfit("", key, layouts.get(key), field)}
     return {
-        step: str(misfit(file.path, key, scene.layouts[file.size].get(key), field))
+        step: fault
         for step, file in enumerate(scene.files if sizes else [])
         if file.size in sizes and step not in scene.faults
+        if (fault := misfit(file.path, key, scene.layouts[file.size].get(key), field))
     }
 
 
@@ -209,6 +210,6 @@ def _seconds(scenes: list[Scene], starts: np.ndarray) -> Column:
     return SmallColumn(Field((), np.dtype(np.float64)), starts, load)
 
 
-def _stray_notes(path: Location, folders: list[Location]) -> list[str]:
+def _stray_notes(path: Location, folders: list[Location]) -> list[Problem]:
     strays = {child for child in children(path) if child.name.startswith("scene")} - set(folders)
-    return [f"{stray.name} is not read: a scene is a folder named scene<number>." for stray in sorted(strays)]
+    return [Problem(f"{stray.name} is not read: a scene is a folder named scene<number>.") for stray in sorted(strays)]

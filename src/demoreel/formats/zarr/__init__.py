@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from demoreel.dataset.source import OpenOptions, Source
+from demoreel.errors import Problem
 from demoreel.formats.zarr.files import recognizes
 from demoreel.storage.locations import Location
 
@@ -15,14 +16,14 @@ def read(path: Location, options: OpenOptions) -> Source:
     return read_buffer(path, options)
 
 
-def check(source: Source, deep: bool) -> list[str]:
+def check(source: Source, deep: bool) -> list[Problem]:
     """Raises DataError at the first chunk that fails a checksum, which a read of some of its rows cannot verify."""
     if deep:
         read(source.path, replace(source.options, checksums=True))
     return []
 
 
-def check_before_reading(source: Source, deep: bool) -> list[str]:
+def check_before_reading(source: Source, deep: bool) -> list[Problem]:
     """As `check`, for a caller that goes on to read every value, so that no chunk is decoded twice."""
     from demoreel.formats.zarr.arrays import Array
     from demoreel.formats.zarr.reader import read_buffer

@@ -78,7 +78,7 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
         except DamageError as error:
             states[list(held.values())] = State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])
-            damage.append(LostRows(corner[0] * spec.chunk[0], stop, str(error)))
+            damage.append(LostRows(corner[0] * spec.chunk[0], stop, error.problem))
             continue
         for position, number in held.items():
             is_empty = spans[position] == [_NO_CHUNK, _NO_CHUNK]
@@ -204,7 +204,7 @@ class Survey:
                 self._found["unread"][name] = str(reason)
             except DamageError as error:
                 self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
-                self._found["missing"].append(Problem(str(error), field=name.removeprefix(DATA)))
+                self._found["missing"].append(error.problem.replace(field=name.removeprefix(DATA)))
         self._found["attributes"] = self._attributes()
         self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
         return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
@@ -261,8 +261,11 @@ class Survey:
             )
             raise UnsupportedError(f"{reason}. {IF_OMITTED.rstrip('.')}")
         lost, note = judge_absent(array, states, rule, is_camera)
-        self._found["notes"] += [Problem(note, field=name.removeprefix(DATA))] if note else []
-        self._found["arrays"][name] = {"declared": declared, "losses": sorted([*damage, *lost])}
+        self._found["notes"] += [note.replace(field=name.removeprefix(DATA))] if note else []
+        self._found["arrays"][name] = {
+            "declared": declared,
+            "losses": sorted([*damage, *lost], key=lambda loss: loss[:2]),
+        }
         self._tables[name] = table
 
     def _attributes(self) -> dict[str, Any] | None:
@@ -276,6 +279,6 @@ class Survey:
                     own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
                     attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
                 except DamageError as error:
-                    self._found["missing"].append(str(error))
+                    self._found["missing"].append(error.problem)
                     attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
         return attributes

@@ -17,7 +17,7 @@ from demoreel.dataset.column import Column, Gap, LostRows, starts_of
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_values, is_small
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import DamageError, DataError, Problem, counted, facts_of
+from demoreel.errors import DamageError, DataError, Problem, counted
 from demoreel.formats import conventions
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr.arrays import Array
@@ -211,7 +211,10 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
         fps=next(filter(None, rates), None),
         time_key=next((key for key in fields if _holds_seconds(fields[key], columns[key], episodes)), None),
         missing=[*found["missing"], *mismatches.values(), *losses],
-        notes=[*found["notes"], *(f"{array.where} {array.lacking}" for array in arrays.values() if array.lacking)],
+        notes=[
+            *found["notes"],
+            *(Problem(f"{array.where} {array.lacking}") for array in arrays.values() if array.lacking),
+        ],
         unread=unread,
         version=version,
         files=store.files,
@@ -228,7 +231,7 @@ def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array
 
 def _no_ends(path: Location, found: Mapping[str, Any]) -> DataError:
     for problem in found["missing"]:
-        if facts_of(problem).get("field") == ENDS:
+        if problem.field == ENDS:
             return DamageError(problem)
     if ENDS in found["unread"]:
         return DamageError(f"{path}/{ENDS} is not read, because {found['unread'][ENDS]}.")
@@ -245,9 +248,9 @@ def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
 def _placed(loss: LostRows, array: Array, episodes: Episodes, ends: np.ndarray) -> Problem:
     """With the episode and step at which it begins."""
     if not has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
-        return Problem(loss.reason, field=array.key)
+        return loss.reason.replace(field=array.key)
     first = min(gaps)
-    return Problem(loss.reason, field=array.key, episode=episodes.ids[first], step=gaps[first].first_step)
+    return loss.reason.replace(field=array.key, episode=episodes.ids[first], step=gaps[first].first_step)
 
 
 def _stated_task(attributes: dict[str, Any] | None, episodes: Episodes) -> Column | None:
@@ -255,7 +258,7 @@ def _stated_task(attributes: dict[str, Any] | None, episodes: Episodes) -> Colum
     if attributes is None:
         column = episode_text([""] * count, starts)
         reason = "The store's attributes may name the task, and cannot be read. Copy them again, or pass task=..."
-        column.gaps = dict.fromkeys(range(count), Gap(0, reason))
+        column.gaps = dict.fromkeys(range(count), Gap(0, Problem(reason)))
         return column
     texts = (attributes.get(name) for name in conventions.TASK_NAMES)
     return next((episode_text([text] * count, starts) for text in texts if isinstance(text, str) and text), None)

@@ -96,7 +96,7 @@ class Bucket(ABC):
         try:
             return self._service.call(path, guarded)
         except DataError as error:
-            raise OutputError(error.args[0]) from error.__cause__
+            raise OutputError(error.problem) from error.__cause__
 
 
 def bucket_of(path: Location, guard: Guard | None = None) -> Bucket:

@@ -16,7 +16,7 @@ from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, episodes, frames, motion, values
-from demoreel.tools.check.codes import CODES
+from demoreel.tools.check.codes import is_error
 from demoreel.tools.check.report import Report, named_file
 from demoreel.tools.check.subject import Subject
 
@@ -78,8 +78,8 @@ def check_path(
 
 def _unopened(path: Location, format: str | None, error: DataError) -> Report:
     """Raises `error` unless it is about damage to a dataset."""
-    problems = list(damage.coded([damage.from_error(error)])) or [Problem(str(error), "damaged")]
-    if all(one.facts["code"] == "unsupported" for one in problems):
+    problems = list(damage.coded([damage.from_error(error)])) or [error.problem.replace(code="damaged")]
+    if all(one.code == "unsupported" for one in problems):
         raise error
     try:
         root, _ = registry.locate(path, format)
@@ -112,19 +112,19 @@ def errors_in_files(data: View) -> list[Problem]:
     subject = Subject(data)
     checksums = not any(map(is_remote, data.paths))
     problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
-    return [problem for problem in problems if CODES[problem.facts["code"]].severity == "error"]
+    return [problem for problem in problems if is_error(problem)]
 
 
 def _of_format(subject: Subject, checksums: bool, will_read: bool = False) -> Iterator[Problem]:
     """What the files declare does not describe an edited view, so of that it inherits only the errors."""
     for lead, source in subject.source.as_opened:
         for problem in damage.coded(_of_files(source, checksums, will_read)):
-            if not subject.source.edits or CODES[problem.facts["code"]].severity == "error":
-                episode = problem.facts.get("episode")
-                yield damage.without_stale_step(subject, Problem(problem, episode=episode and lead + episode))
+            if not subject.source.edits or is_error(problem):
+                episode = problem.episode and lead + problem.episode
+                yield damage.without_stale_step(subject, problem.replace(episode=episode))
 
 
-def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[str]:
+def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[Problem]:
     try:
         reader = registry.format_named(source.format)
     except UnknownNameError:  # no reader made it, so it has no files
@@ -135,7 +135,7 @@ def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[str]
     try:
         yield from own(source, checksums) if own else ()
     except UNREADABLE as error:
-        yield str(error)
+        yield error.problem
 
 
 def _relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
@@ -146,35 +146,33 @@ def _relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem
     opened = source.ids if source.options.split is None else source.splits[source.options.split]
     is_whole = len(chosen) == len(opened) and not source.is_excerpt
     for problem in problems:
-        episode = problem.facts.get("episode")
-        if episode in chosen or (is_whole and episode not in others):
+        if problem.episode in chosen or (is_whole and problem.episode not in others):
             yield problem
 
 
 def _with_file(subject: Subject, numbers: dict[str, int], problem: Problem) -> Problem:
-    source, facts = subject.source, problem.facts
-    file = facts.get("file") or named_file(problem, source.path)
-    is_video = facts.get("field") in source.columns and source.columns[facts["field"]].is_video
-    if file is None and source.file_of and facts.get("episode") in numbers and not is_video:
-        file = source.file_of(numbers[facts["episode"]])
-    return Problem(problem, file=file)
+    source = subject.source
+    file = problem.file or named_file(problem.text, source.path)
+    is_video = (column := source.columns.get(problem.field or "")) is not None and column.is_video
+    if file is None and source.file_of and problem.episode in numbers and not is_video:
+        file = source.file_of(numbers[problem.episode])
+    return problem.replace(file=file)
 
 
 def _merged(problems: list[Problem]) -> Iterator[Problem]:
     """A file's fault is met on opening, and again in each field of each episode that it touches."""
-    placed = {problem for problem in problems if "episode" in problem.facts}
+    placed = {problem.text for problem in problems if problem.episode is not None}
     alike: dict[tuple[object, ...], list[Problem]] = defaultdict(list)
     for problem in problems:
-        code, episode, field = map(problem.facts.get, ("code", "episode", "field"))
-        if code == "unsupported":  # once for a field, not for each episode
-            alike[code, field or problem].append(problem)
-        elif episode is not None or problem not in placed:
-            spans_fields = "file" in problem.facts and CODES[str(code)].severity == "error"
-            alike[episode, problem, None if spans_fields else field].append(problem)
+        if problem.code == "unsupported":  # once for a field, not for each episode
+            alike[problem.code, problem.field or problem.text].append(problem)
+        elif problem.episode is not None or problem.text not in placed:
+            spans_fields = problem.file is not None and is_error(problem)
+            alike[problem.episode, problem.text, None if spans_fields else problem.field].append(problem)
     for group in alike.values():
-        facts = {name: value for problem in reversed(group) for name, value in problem.facts.items()}
-        if len(fields := sorted({one.facts["field"] for one in group if "field" in one.facts})) > 1:
+        facts = {name: value for problem in reversed(group) for name, value in problem.as_keywords().items()}
+        if len(fields := sorted({one.field for one in group if one.field is not None})) > 1:
             facts |= {"field": None, "fields": fields}
         if facts["code"] == "unsupported":
             facts |= {"episode": None, "step": None}
-        yield Problem(group[0][:], **facts)
+        yield Problem(**facts)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from demoreel.errors import Problem
+
 Severity = Literal["error", "warning", "note"]
 
 
@@ -81,3 +83,7 @@ _NOTES = {
 _BY_SEVERITY: dict[Severity, dict[str, tuple[str, str]]] = {"error": _ERRORS, "warning": _WARNINGS, "note": _NOTES}
 # In the order in which findings are given.
 CODES = {code: Meaning(severity, *texts) for severity, codes in _BY_SEVERITY.items() for code, texts in codes.items()}
+
+
+def is_error(problem: Problem) -> bool:
+    return CODES[str(problem.code)].severity == "error"

@@ -5,32 +5,31 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from demoreel.dataset.blocks import Failure, blocks_of
-from demoreel.errors import UNREADABLE, Problem, counted, facts_of
+from demoreel.errors import UNREADABLE, DataError, Problem, counted
 from demoreel.formats.registry import has_trait
 from demoreel.tools.check.codes import CODES
 from demoreel.tools.check.subject import Subject
 
 
-def coded(lines: Iterable[str], otherwise: str = "damaged") -> Iterator[Problem]:
+def coded(problems: Iterable[Problem], otherwise: str = "damaged") -> Iterator[Problem]:
     """Each sentence or its parts, with a known code."""
-    for line in lines:
-        facts = facts_of(line)
-        if "parts" in facts:
-            yield from coded(facts["parts"], otherwise)
+    for problem in problems:
+        if problem.parts is not None:
+            yield from coded(problem.parts, otherwise)
         else:
-            yield Problem(line, None if facts.get("code") in CODES else otherwise)
+            yield problem if problem.code in CODES else problem.replace(code=otherwise)
 
 
 def from_error(error: Exception) -> Problem:
     """A missing codec says nothing about the data."""
+    if isinstance(error, DataError):
+        return error.problem
     return Problem(str(error), "unsupported" if isinstance(error, ImportError) else None)
 
 
 def without_stale_step(subject: Subject, problem: Problem) -> Problem:
     """A reader numbers steps as they were recorded. After a cut, only the columns know where the fault lies."""
-    if "step" not in problem.facts or problem.facts.get("episode") not in subject.cut:
-        return problem
-    return Problem(problem[:], **problem.facts | {"step": None})
+    return problem.replace(step=None) if problem.step is not None and problem.episode in subject.cut else problem
 
 
 def reported(subject: Subject) -> Iterator[Problem]:
@@ -38,9 +37,9 @@ def reported(subject: Subject) -> Iterator[Problem]:
     for problem in (*coded(source.missing), *coded(source.notes, "assumed")):
         yield without_stale_step(subject, problem)
     for key, why in source.unread.items():
-        if code := facts_of(why).get("code"):
-            code = "changing-field" if code == "uneven-field" and subject.is_action(key) else code
-            yield Problem(f"It is not read, because {why}.", **{**facts_of(why), "code": code, "field": key})
+        if isinstance(why, Problem) and why.code:
+            code = "changing-field" if why.code == "uneven-field" and subject.is_action(key) else why.code
+            yield why.replace(text=f"It is not read, because {why}.", code=code, field=key)
 
 
 def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
@@ -49,13 +48,13 @@ def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterat
     formats = {one.variant.removeprefix("from ") if one.format == "pack" else one.format for _, one in source.as_opened}
     may_differ = all(has_trait(name, "FIELDS_MAY_DIFFER") for name in formats)
     for key, column in source.columns.items() if may_differ else ():
-        lacking = sum(facts_of(gap.reason).get("code") == "missing-field" for gap in column.gaps.values())
+        lacking = sum(gap.reason.code == "missing-field" for gap in column.gaps.values())
         if 2 * lacking > len(source.ids) and not subject.is_action(key):
             rare.add(key)
             found = len(source.ids) - lacking
             text = f"It is in only {found:,} of the {counted(len(source.ids), 'episode')}."
             yield Problem(text, "rare-field", field=key, expected=len(source.ids), found=found)
-    yield from (one for one in problems if one.facts["code"] != "missing-field" or one.facts.get("field") not in rare)
+    yield from (one for one in problems if one.code != "missing-field" or one.field not in rare)
 
 
 def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
@@ -70,16 +69,16 @@ def unreadable(subject: Subject, deep: bool) -> Iterator[Problem]:
             subject.unreadable.add(key)
             places = [(episode, 0, from_error(error)) for episode in subject.episodes.tolist()]
         for episode, step, reason in places:
-            problem = without_stale_step(subject, Problem(reason, episode=source.ids[episode], field=key))
-            yield Problem(problem, step=problem.facts.get("step", step))
+            problem = without_stale_step(subject, reason.replace(episode=source.ids[episode], field=key))
+            yield problem.replace(step=step) if problem.step is None else problem
     for episode in subject.episodes[: None if deep else 1].tolist():
         try:
             source.meta(episode)
         except UNREADABLE as error:
-            yield Problem(str(error))  # for no episode: its steps can still be trained on
+            yield error.problem  # for no episode: its steps can still be trained on
 
 
-def _lost_places(subject: Subject, key: str) -> Iterator[tuple[int, int, str]]:
+def _lost_places(subject: Subject, key: str) -> Iterator[tuple[int, int, Problem]]:
     """An episode, a step, and why the field cannot be read there."""
     column = subject.source.columns[key]
     for episode, gap in column.gaps.items():

@@ -53,8 +53,8 @@ def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
 
 
 def _is_all_black(problems: list[Problem]) -> bool:
-    facts = problems[0].facts if len(problems) == 1 else {}
-    return facts.get("code") == "black-camera" and facts["frames"] == facts["read"]
+    codes = [problem.code for problem in problems]
+    return codes == ["black-camera"] and problems[0].numbers["frames"] == problems[0].numbers["read"]
 
 
 def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:
@@ -71,9 +71,9 @@ def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Probl
         for step in steps.tolist():
             watch.see(step, next(frames))
     except (*UNREADABLE, ImportError) as error:
-        problems.append(Problem(from_error(error), step=step))
+        problems.append(from_error(error).replace(step=step))
     problems += watch.problems(count)
-    return [Problem(problem, episode=subject.source.ids[episode], field=key) for problem in problems]
+    return [problem.replace(episode=subject.source.ids[episode], field=key) for problem in problems]
 
 
 class _Watch:

@@ -13,7 +13,6 @@ from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import Location
 from demoreel.tools.check.codes import CODES, Severity
 
-_PLACE = ("code", "file", "episode", "field", "step")
 _RANKS = {code: rank for rank, code in enumerate(CODES)}
 _LONGEST_PATH = 400
 
@@ -93,13 +92,10 @@ class Report:
 
 
 def _finding(problem: Problem, root: Location) -> Finding:
-    code, file, episode, field, step = map(problem.facts.get, _PLACE)
-    severity, cause, remedy = CODES[str(code)]
-    numbers = {name: value for name, value in problem.facts.items() if name not in _PLACE}
-    file = file or named_file(problem, root) or str(root)
-    return Finding(
-        str(code), severity, _placed(problem, episode, field, step), file, episode, field, step, numbers, cause, remedy
-    )
+    code, place = str(problem.code), (problem.episode, problem.field, problem.step)
+    severity, cause, remedy = CODES[code]
+    file = problem.file or named_file(problem.text, root) or str(root)
+    return Finding(code, severity, _placed(problem.text, *place), file, *place, dict(problem.numbers), cause, remedy)
 
 
 def _order(finding: Finding) -> tuple[Any, ...]:
@@ -119,5 +115,5 @@ def _placed(text: str, episode: str | None, field: str | None, step: int | None)
     """A message that can be read alone."""
     parts = [episode and f"Episode {episode}", field and repr(field), step is not None and f"step {step}"]
     if not (place := ", ".join(part for part in parts if part)):
-        return text[:]
+        return text
     return f"{place}: " + re.sub(r"^(It|Its|The|No|Time|For|Step)\b", lambda word: word[0].lower(), text)

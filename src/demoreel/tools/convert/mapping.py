@@ -41,7 +41,7 @@ def _place(writer: Writer, request: Request, key: str, name: str | LeftOut) -> M
     if column.in_memory:
         column.prepare()  # which may find more gaps
     if broken := _broken_episodes(request, column):
-        reason = column.gaps[broken[0]].reason
+        reason = column.gaps[broken[0]].reason.text
         if len(broken) == len(request.data) and not any(column.gaps[number].first_step for number in broken):
             return LeftOut(key, f"no episode has it: {reason.rstrip('.')}")
         ids = listing([request.data.source.ids[number] for number in broken])
@@ -113,7 +113,7 @@ def _never_read(request: Request) -> Iterator[LeftOut]:
     by_reason: dict[str, list[str]] = {}
     for key, why in source.unread.items():
         if key not in in_meta:
-            by_reason.setdefault(why, []).append(key)
+            by_reason.setdefault(str(why), []).append(key)
     yield from (LeftOut(listing(keys, 100), f"not read, because {why}") for why, keys in by_reason.items())
     if source.missing:
         yield LeftOut("what the source lacks", listing(source.missing, 1, " ").rstrip("."))

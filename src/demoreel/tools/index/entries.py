@@ -52,7 +52,7 @@ class Offer:
             is_file = list(map(type, value[:5])) == [str, int, int, int] and tuple(value) in self.moved
             return self.moved[tuple(value)] if is_file else list(map(self._carried, value))
         if isinstance(value, Problem):
-            self._carried(value.facts)
+            self._carried(value.as_keywords())
         if isinstance(value, str) and self.old_root is not None and self.old_root in value:
             raise _TiedError
         return value

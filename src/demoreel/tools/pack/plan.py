@@ -41,7 +41,7 @@ class PackPlan:
         self._origin, self._data = origin, origin.data
         self._pack_key, self._settings = key, settings
         columns = self._data.source.columns.values()
-        self._known_on_opening = {gap.reason for column in columns for gap in column.gaps.values()}
+        self._known_on_opening = {gap.reason.text for column in columns for gap in column.gaps.values()}
         encoders = [treatment.encoder.description for treatment in treatments if treatment.encoder]
         self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
         total = sum(self._row_work(treatment) for treatment in treatments) * int(self._data.lengths.sum())
@@ -68,9 +68,9 @@ class PackPlan:
             fps=None if data.fps is None else float(data.fps),
             time_key=source.time_key,
             missing=missing,
-            notes=source.notes + ([] if missing else [f"When it was packed: {line}" for line in source.missing]),
+            notes=[*map(str, source.notes), *(f"When it was packed: {line}" for line in source.missing if not missing)],
             unread={
-                **source.unread,
+                **{key: str(why) for key, why in source.unread.items()},
                 **{key: "it was left out of the pack" for key in data.fields if key not in fields},
             },
             splits={name: np.flatnonzero(np.isin(data.episodes, one)).tolist() for name, one in source.splits.items()},
@@ -79,7 +79,7 @@ class PackPlan:
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,
             meaning=self._meaning(fields),
-            errors=[error for error in errors if error.facts.get("field") not in data.fields.keys() - fields.keys()],
+            errors=[error for error in errors if error.field not in data.fields.keys() - fields.keys()],
         )
         is_of_a_pack = data.format == "pack" and not source.merged
         return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
@@ -95,12 +95,12 @@ class PackPlan:
         columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
         return meaning_to_json(replace(source, columns=columns, meaning=meaning))
 
-    def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
+    def _missing(self, fields: Mapping[str, StoredField]) -> list[Problem]:
         """The source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
         data, source = self._data, self._data.source
         if not source.missing:  # loading a field can reveal a fault that opening did not
-            reasons = (gap.reason for one in fields.values() for gap in one.gaps.values())
-            return [reason for reason in dict.fromkeys(reasons) if reason not in self._known_on_opening]
+            reasons = {gap.reason.text: gap.reason for one in fields.values() for gap in one.gaps.values()}
+            return [reason for text, reason in reasons.items() if text not in self._known_on_opening]
         lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
         opened = source.ids if source.options.split is None else source.splits[source.options.split]
         is_everything = len(np.unique(data.episodes)) == len(opened) and len(fields) == len(data.fields)
@@ -182,4 +182,4 @@ def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str
 def _shard_of(receipt: Receipt) -> Shard:
     shard = Shard.from_json(receipt["shard"])
     holes = zip(shard.holes, receipt.get("facts", []), strict=True)
-    return replace(shard, holes=[hole._replace(reason=Problem(hole.reason, **facts)) for hole, facts in holes])
+    return replace(shard, holes=[hole._replace(reason=hole.reason.replace(**facts)) for hole, facts in holes])

@@ -12,6 +12,7 @@ import numpy as np
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind, as_text
 from demoreel.dataset.small_columns import is_small
+from demoreel.errors import Problem
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.files import H5PY_ERRORS, members
 from demoreel.storage.cache_file import Entry
@@ -125,7 +126,7 @@ class Recording:
     numbers: np.ndarray  # the M of each row's `timestep_M`
     listing: Listing
     forms: dict[str, Counter[Form]]
-    missing: list[str]
+    missing: list[Problem]
 
     @classmethod
     def stored(cls, file: SourceFile, entry: Entry) -> "Recording":

@@ -85,7 +85,7 @@ class _Walk:
         self.layouts: dict[tuple[bytes, ...], int] = {}
         self.layout_of_step: list[int] = []
         self.addresses = array("Q")
-        self.missing: list[str] = []
+        self.missing: list[Problem] = []
         self.linked: set[SourceFile] = set()
 
     def add_episode(self, path: bytes) -> None:
@@ -247,7 +247,7 @@ def _visit(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Call `keep` for each row whose value fits the field. Returns the distinct faults, and each row's status."""
     status = np.full(_row_count(recordings), ABSENT, np.int32)
-    faults: dict[str, int] = {}
+    faults: dict[Problem, int] = {}
     suffix, first_row = b"/" + as_name(key), 0
     for recording in recordings:
         rows, addresses = recording.listing.places(key)
@@ -263,7 +263,9 @@ def _visit(
                     keep(row, stored, address == NO_ADDRESS and stored.id.fileno != file_id.fileno)
                     status[row] = PRESENT
                 except (DamageError, *H5PY_ERRORS) as error:
-                    fault = str(error) if isinstance(error, DataError) else f"cannot be read by HDF5 ({error})"
+                    fault = (
+                        error.problem if isinstance(error, DataError) else Problem(f"cannot be read by HDF5 ({error})")
+                    )
                     status[row] = FAULTY + faults.setdefault(fault, len(faults))
         first_row += len(recording.paths)
     return {"causes": list(faults)}, status

@@ -13,7 +13,7 @@ from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
 from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, facts_of, listing
+from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.hdf5.files import (
     H5PY_ERRORS,
@@ -73,10 +73,10 @@ class _FieldIndex(RowStatus):
         self.key, self.recordings, self._field = key, recordings, field
         self.file_starts = starts_of([len(recording.paths) for recording in recordings])
 
-    def problem(self, row: int, cause: object) -> Problem:
+    def problem(self, row: int, cause: Problem) -> Problem:
         recording, path = self.place(row)
         text = f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
-        return Problem(text, facts_of(cause).get("code"), file=recording.file.path)
+        return Problem(text, cause.code, file=recording.file.path)
 
     def place(self, row: int) -> tuple[Recording, bytes]:
         number = int(self.file_starts.searchsorted(row, side="right")) - 1
@@ -87,7 +87,7 @@ class _FieldIndex(RowStatus):
         if (status := self.entry().arrays["status"][row]) != ABSENT:
             return self.problem(row, self.entry().meta["causes"][status - FAULTY])
         what = "text" if self._field.kind == "text" else self._field.dtype
-        return self.problem(row, f"has no value, and {what} has no NaN to stand for that")
+        return self.problem(row, Problem(f"has no value, and {what} has no NaN to stand for that"))
 
     def _build(self) -> Draft:
         from demoreel.formats.hdf5.timesteps.indexing import gather_values, locate_frames
@@ -136,8 +136,8 @@ class _Frames(Column):
                 try:
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
                     out[rows == row] = stored.values(self.field)
-                except UNREADABLE as error:
-                    raise DamageError(self._index.problem(row, error)) from None
+                except DamageError as error:
+                    raise DamageError(self._index.problem(row, error.problem)) from None
 
 
 def episode_meta(file: SourceFile, episode: RecordedEpisode) -> dict[str, Any]:
@@ -229,7 +229,7 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
     )
 
 
-def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recording], list[str]]:
+def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recording], list[Problem]]:
     """`prefixes` has, for each file, what the ids of its episodes start with."""
     files = list(prefixes)
 
@@ -244,12 +244,10 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
     recordings, missing = [], []
     for found in map_shards(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
         if isinstance(found, DataError):
-            missing.append(str(found))
+            missing.append(found.problem)
             continue
         file = found.file
-        missing += [
-            Problem(one, file=file.path, episode=prefixes[file] + facts_of(one)["episode"]) for one in found.missing
-        ]
+        missing += [one.replace(file=file.path, episode=f"{prefixes[file]}{one.episode}") for one in found.missing]
         if found.episodes:
             recordings.append(found)
         elif not found.missing:
@@ -273,7 +271,7 @@ def _fields(root: Location, recordings: Sequence[Recording]) -> tuple[dict[str, 
     return fields, unread
 
 
-def _duplicate_notes(ids: list[str], episodes: list[tuple[Recording, RecordedEpisode]]) -> list[str]:
+def _duplicate_notes(ids: list[str], episodes: list[tuple[Recording, RecordedEpisode]]) -> list[Problem]:
     paths, parts = [], []
     for id_, (recording, episode) in zip(ids, episodes, strict=True):
         if names := episode.duplicates:
@@ -288,7 +286,7 @@ def _not_read(groups: list[str]) -> str:
     return f"Not read as steps: {counted(len(groups), 'duplicate group')} ({listing(groups, _NAMES_SHOWN)})."
 
 
-def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[str]:
+def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[Problem]:
     rows = np.setdiff1d(np.flatnonzero(np.diff(numbers) != 1) + 1, starts, assume_unique=True)
     places, parts = [], []
     for row, episode in zip(rows.tolist(), (starts.searchsorted(rows) - 1).tolist(), strict=True):
