@@ -59,8 +59,8 @@ def varied(path, demos, track_times=False, **settings):
 @pytest.mark.parametrize("settings", [{}, {"track_times": True}, {"libver": "latest"}, {"userblock_size": 512}])
 def test_the_index_is_the_same_as_by_hdf5_alone(tmp_path, monkeypatch, settings):
     path = varied(tmp_path / "a.hdf5", 300, **settings)  # enough for a tree of two levels
-    expected, described, describe = indexed(path, monkeypatch), [], indexing.describe
-    monkeypatch.setattr(indexing, "describe", lambda *arguments: described.append(1) or describe(*arguments))
+    expected, described, describe = indexed(path, monkeypatch), [], indexing.describe_array
+    monkeypatch.setattr(indexing, "describe_array", lambda *arguments: described.append(1) or describe(*arguments))
     assert indexed(path) == expected
     assert len(described) < 80 if settings.keys() <= {"track_times"} else len(described) > 900
 

@@ -27,7 +27,7 @@ def in_hdf5(chunk, compression):
                 values = FRAMES // 16 if key == "camera" else FRAMES.astype(np.int16) // 16
                 file.create_dataset(key, data=values, chunks=chunk, compression=compression)
         if compression == "gzip":
-            count(rows, "_inflated")
+            count(rows, "_inflate")
         else:
             count(rows, "_file_of")  # HDF5 unpacks the chunk each time that the file is opened
         return path, 32 // chunk[1]

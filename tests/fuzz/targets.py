@@ -21,7 +21,7 @@ from builders import rlds, scenes, video
 from builders import zarr as zarr_builder
 from demoreel.formats.hdf5.headers import Headers
 from demoreel.formats.hdf5.index import CHUNK
-from demoreel.formats.hdf5.indexing import Models, describe, step_bytes
+from demoreel.formats.hdf5.indexing import KnownArrays, describe_array, step_bytes
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.scenes.index import NOT_RAW, Frame
 from demoreel.media.mp4 import declared_frames, declared_size, steady_times
@@ -166,12 +166,12 @@ def hdf5(folder):
             file.create_dataset(f"demo_{number}/{name}", data=np.ones((3 + number, 3)), **storage[name])
         file["demo_1"].attrs.update({"task": "wipe", "long": np.arange(20)})
     sound = SourceFile.at(folder / "sound.hdf5")
-    taught = Models(headers := Headers(sound), sound.size)
+    taught = KnownArrays(headers := Headers(sound), sound.size)
     with h5py.File(sound.path) as file:
         root = h5py.h5o.get_info(file["/"].id).addr
         for name, array in file["demo_0"].items():
             address = h5py.h5o.get_info(array.id).addr
-            taught.learn(name.encode(), array.id, describe(array.id, sound, name), address, headers.peek(address))
+            taught.learn(name.encode(), array.id, describe_array(array.id, sound, name), address, headers.peek(address))
 
     def arrays_in(headers, models, address, depth=0):
         group = headers.group(address, headers.peek(address)) if depth < 2 else None
@@ -183,7 +183,7 @@ def hdf5(folder):
             yield from arrays_in(headers, models, place, depth + 1)
 
     def read(data):
-        models = Models(headers := Headers(_written(folder / "a.hdf5", data)), len(data))
+        models = KnownArrays(headers := Headers(_written(folder / "a.hdf5", data)), len(data))
         models._by_name = taught._by_name
         arrays = list(arrays_in(headers, models, root))
         assert len(arrays) == 6 or data != whole

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders.timesteps import recorded_step, write_robomme, write_values
-from demoreel.formats.hdf5.timesteps.values import Stored
+from demoreel.formats.hdf5.timesteps.values import StoredValue
 
 FILES = st.sampled_from([{}, {}, {"libver": "latest"}, {"userblock_size": 512}, {"track_order": True}])
 STORAGE = st.sampled_from([{}, {}, {}, {"track_times": True}, {"compression": "gzip"}, {"fillvalue": 1}])
@@ -36,8 +36,8 @@ def test_mixed_steps(tmp_path_factory, options, steps):
 
 
 def test_hdf5_opens_few_of_the_steps(tmp_path, monkeypatch):
-    episode, opened, real = dr.open(write_robomme(tmp_path / "record.h5", {0: range(30)}))[0], [], Stored.open
-    monkeypatch.setattr(Stored, "open", lambda *given: opened.append(given) or real(*given))
+    episode, opened, real = dr.open(write_robomme(tmp_path / "record.h5", {0: range(30)}))[0], [], StoredValue.open
+    monkeypatch.setattr(StoredValue, "open", lambda *given: opened.append(given) or real(*given))
     keys = ["obs/front_rgb", "action/choice_action", "action/joint_action", "info/is_subgoal_boundary"]
     for key in keys:
         assert_array_equal(episode[key][:], [recorded_step(0, step)[key] for step in range(30)])

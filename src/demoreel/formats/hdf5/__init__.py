@@ -29,9 +29,9 @@ def check(source: Source, deep: bool) -> Iterator[Problem]:
 
 
 def environment() -> list[str]:
-    from demoreel.formats.hdf5.files import installed_filters
+    from demoreel.formats.hdf5.files import has_filter_plugins
 
-    return ["hdf5plugin"] * installed_filters()
+    return ["hdf5plugin"] * has_filter_plugins()
 
 
 def _have_timesteps(files: list[SourceFile]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from demoreel.dataset.source import Source
 from demoreel.errors import UNREADABLE, Problem, counted
-from demoreel.formats.hdf5.files import episode_ids, files_at, opened
+from demoreel.formats.hdf5.files import episode_ids, files_at, open_file
 
 
 def declared_counts(source: Source) -> Iterator[Problem]:
@@ -16,7 +16,7 @@ def declared_counts(source: Source) -> Iterator[Problem]:
     files = files_at(source.path)
     id_of, lengths = episode_ids(source.path, files), dict(zip(source.ids, source.lengths.tolist(), strict=True))
     for file in files:
-        with suppress(*UNREADABLE), opened(file) as handle:  # the reader has reported a file that does not open
+        with suppress(*UNREADABLE), open_file(file) as handle:  # the reader has reported a file that does not open
             if (data := handle.get("data")) is None or not hasattr(data, "keys"):
                 continue
             demos = {name: episode for name in data if (episode := id_of(file, name)) in lengths}

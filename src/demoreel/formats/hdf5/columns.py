@@ -14,7 +14,7 @@ from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.conventions import is_channels_first
-from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, leaves_by_key, place, spread
+from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, block_name, leaf_of_each_block, leaves_by_key
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.formats.hdf5.metadata import MAX_META_ARRAY_BYTES
 from demoreel.formats.hdf5.rows import raw_colours, read_band, read_leaf, read_rows, row_bytes
@@ -54,7 +54,7 @@ def find_fields(
             unread[key] = "it marks where episodes end"
             continue
         if 2 * len(leaves) >= blocks:
-            found = _Candidate(index, episodes, key, spread(leaves, blocks), is_cut).settle(missing)
+            found = _Candidate(index, episodes, key, leaf_of_each_block(leaves, blocks), is_cut).settle(missing)
         if isinstance(found, Problem):
             unread[key] = found
         elif isinstance(found, str):
@@ -194,7 +194,7 @@ class _Candidate:
     def _shortfall(self, block: int, field: Field, matches: bool) -> Problem:
         problem = partial(Problem, file=self._path(block))
         if not self._present[block]:
-            where = place(self._index, self._episodes.blocks[block])
+            where = block_name(self._index, self._episodes.blocks[block])
             return problem(f"{where} lacks {self._key!r}, which other episodes have.", "missing-field")
         leaf, record = self._leaves[block], self._records[block]
         where, form = self._index.where(leaf), self._index.form(leaf)
@@ -220,7 +220,7 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
     return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
 
 
-class _Stored(Column):
+class _LeafColumn(Column):
     keeps_place = True
 
     def __init__(self, index: Index, stored: StoredField) -> None:
@@ -286,7 +286,7 @@ class _Stored(Column):
                 start = stop
 
 
-class _Arrays(_Stored):
+class _Arrays(_LeafColumn):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         leaves, places = self._places(rows)
         if not self._large_leaves:
@@ -305,7 +305,7 @@ class _Arrays(_Stored):
                 yield from _values(self, rows[block])
 
 
-class _Frames(_Stored, DecodedColumn):
+class _Frames(_LeafColumn, DecodedColumn):
     """Frames that are encoded in some episodes, or not all of one size."""
 
     def is_encoded_in(self, episode: int) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from demoreel.dataset.column import runs
 from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DamageError, DataError, Problem, listing, unknown_name
-from demoreel.formats.hdf5.files import installed_filters
+from demoreel.formats.hdf5.files import has_filter_plugins
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
@@ -39,7 +39,7 @@ _EQUIPMENT = re.compile(
 ENDS_KEYS = ("episode_ends", "meta/episode_ends")
 _NUMBER_KEYS = ("episode_index", "episode_idx", "episode_id")
 _FLAG_KEYS = ("terminals", "timeouts", "dones", "done", "terminated", "truncated", "is_last")
-Cut = tuple[list[int], list[str]]
+_Cut = tuple[list[int], list[str]]
 _ROBOHIVE_GROUP = re.compile(r"Trial[0-9]+")
 
 
@@ -51,27 +51,27 @@ _ACTION_KEYS = [
 SPLITS_GROUP = "mask/"
 
 
-class EpisodeKeys(NamedTuple):
+class _EpisodeKeys(NamedTuple):
     name: str  # "" if the episode is the whole file
     group: str
     paths: dict[str, str]  # by key
 
 
-class Layout(NamedTuple):
+class _Grouping(NamedTuple):
     kind: Literal["groups", "keys", "file"]
-    episodes: list[EpisodeKeys]
+    episodes: list[_EpisodeKeys]
     flags: tuple[str, ...] = ()  # the arrays that mark last steps
 
 
-def action_keys(keys: Iterable[str]) -> list[str]:
+def _action_keys(keys: Iterable[str]) -> list[str]:
     keys = [key for key in keys if "action" in key.lower()]
     return next(filter(None, ([key for key in keys if pattern.match(key)] for pattern in _ACTION_KEYS)), [])
 
 
-def find_layout(rows: Mapping[str, int], wanted: str | None, where: str) -> Layout:
+def _find_grouping(rows: Mapping[str, int], wanted: str | None, where: str) -> _Grouping:
     """`rows` has the row count of each path. `wanted` is the `episodes=` of `open`."""
     if wanted is not None:
-        return _as_wanted(rows, wanted, where)
+        return _by_option(rows, wanted, where)
     groups, outside = _split(rows, _first_part(_EPISODE_GROUP.match))
     if groups and _hold_actions(groups):
         return _one_family(groups, outside, where)
@@ -81,7 +81,7 @@ def find_layout(rows: Mapping[str, int], wanted: str | None, where: str) -> Layo
         fewest = 1 if groups else 2  # a lone group is an episode only if its name or its actions say so
         if not groups:
             groups, outside = _split(rows, _first_part(_is_numbered))
-        if _hold_actions(groups) or (len(groups) >= fewest and not action_keys(outside)):
+        if _hold_actions(groups) or (len(groups) >= fewest and not _action_keys(outside)):
             return _one_family(groups, outside, where)
         if by_keys := _by_numbered_actions(rows, where):
             return by_keys
@@ -89,10 +89,10 @@ def find_layout(rows: Mapping[str, int], wanted: str | None, where: str) -> Layo
     return _whole_file(rows)
 
 
-def _whole_file(paths: Iterable[str], flags: tuple[str, ...] = ()) -> Layout:
+def _whole_file(paths: Iterable[str], flags: tuple[str, ...] = ()) -> _Grouping:
     paths = list(paths)
     prefix = "data/" if "meta/episode_ends" in paths else ""  # a replay buffer, as Diffusion Policy lays it out
-    return Layout("file", [EpisodeKeys("", "", {path.removeprefix(prefix): path for path in paths})], flags)
+    return _Grouping("file", [_EpisodeKeys("", "", {path.removeprefix(prefix): path for path in paths})], flags)
 
 
 def _is_numbered(name: str) -> bool:
@@ -123,34 +123,34 @@ def _split(paths: Iterable[str], episode_of: Callable[[str], str]) -> tuple[dict
 
 
 def _hold_actions(groups: Mapping[str, Iterable[str]]) -> bool:
-    return any(action_keys(keys) for keys in groups.values())
+    return any(_action_keys(keys) for keys in groups.values())
 
 
-def _one_family(groups: Mapping[str, dict[str, str]], outside: list[str], where: str) -> Layout:
+def _one_family(groups: Mapping[str, dict[str, str]], outside: list[str], where: str) -> _Grouping:
     """Refuses to choose between groups of several kinds, or to pass over one that looks like an episode."""
     families = defaultdict(list)
     for group in groups:
         parent, slash, name = group.rpartition("/")
         families[f"{parent}{slash}{_NUMBER.split(name)[0]}*"].append(group)
-    acting = [pattern for pattern, names in families.items() if any(action_keys(groups[name]) for name in names)]
+    acting = [pattern for pattern, names in families.items() if any(_action_keys(groups[name]) for name in names)]
     patterns = acting or list(families)
     chosen = {name: groups[name] for name in families[patterns[0]]}
-    actions = next(filter(None, map(action_keys, chosen.values())), [])
+    actions = next(filter(None, map(_action_keys, chosen.values())), [])
     patterns += [path.removesuffix(f"/{key}") for path in outside for key in actions[:1] if path.endswith(f"/{key}")]
     if len(patterns) > 1:
         raise _ambiguous(where, f"has several kinds of group that could be episodes: {listing(patterns)}", patterns)
     return _by_groups(chosen)
 
 
-def _by_groups(groups: Mapping[str, dict[str, str]]) -> Layout:
+def _by_groups(groups: Mapping[str, dict[str, str]]) -> _Grouping:
     parents = {group.rpartition("/")[0] for group in groups}
     shared = len(parent) + 1 if len(parents) == 1 and (parent := parents.pop()) else 0
-    return Layout(
-        "groups", [EpisodeKeys(name[shared:], name, groups[name]) for name in sorted(groups, key=natural_key)]
+    return _Grouping(
+        "groups", [_EpisodeKeys(name[shared:], name, groups[name]) for name in sorted(groups, key=natural_key)]
     )
 
 
-def _by_keys(paths: Iterable[str], label: re.Pattern[str], only_if_keys: bool = False) -> Layout | None:
+def _by_keys(paths: Iterable[str], label: re.Pattern[str], only_if_keys: bool = False) -> _Grouping | None:
     """Episodes whose label is part of each array's path, as in `actions_3` or `obs/demo_3`."""
     episodes: dict[str, dict[str, str]] = defaultdict(dict)
     in_a_name = False
@@ -161,10 +161,10 @@ def _by_keys(paths: Iterable[str], label: re.Pattern[str], only_if_keys: bool = 
             in_a_name = in_a_name or "/" not in path[found.end() :]
     if not episodes or (only_if_keys and not in_a_name):
         return None
-    return Layout("keys", [EpisodeKeys(name, "", episodes[name]) for name in sorted(episodes, key=natural_key)])
+    return _Grouping("keys", [_EpisodeKeys(name, "", episodes[name]) for name in sorted(episodes, key=natural_key)])
 
 
-def _by_numbered_actions(rows: Mapping[str, int], where: str) -> Layout | None:
+def _by_numbered_actions(rows: Mapping[str, int], where: str) -> _Grouping | None:
     numbered = _by_keys(rows, _NUMBER_IN_KEY)
     episodes = numbered.episodes if numbered else []
     actions = [path for episode in episodes for key, path in episode.paths.items() if _ACTION_KEYS[0].match(key)]
@@ -176,7 +176,7 @@ def _by_numbered_actions(rows: Mapping[str, int], where: str) -> Layout | None:
     return numbered
 
 
-def _stand_alone(episodes: list[EpisodeKeys], rows: Mapping[str, int]) -> bool:
+def _stand_alone(episodes: list[_EpisodeKeys], rows: Mapping[str, int]) -> bool:
     """Whether each number has the same arrays, more than its actions, and none with as many rows is shared by all.
 
     If not, the numbers could be those of joints, or of robots in one scene.
@@ -185,7 +185,7 @@ def _stand_alone(episodes: list[EpisodeKeys], rows: Mapping[str, int]) -> bool:
     steps = next(rows[path] for one in episodes for key, path in one.paths.items() if _ACTION_KEYS[0].match(key))
     is_shared = any(count >= steps for path, count in rows.items() if path not in numbered)
     keys = episodes[0].paths.keys()
-    return not is_shared and len(action_keys(keys)) < len(keys) and all(one.paths.keys() == keys for one in episodes)
+    return not is_shared and len(_action_keys(keys)) < len(keys) and all(one.paths.keys() == keys for one in episodes)
 
 
 def _refuse_unnumbered_groups(paths: Iterable[str], where: str) -> None:
@@ -205,7 +205,7 @@ def _ambiguous(where: str, finding: str, patterns: list[str]) -> DataError:
     )
 
 
-def _as_wanted(rows: Mapping[str, int], wanted: str, where: str) -> Layout:
+def _by_option(rows: Mapping[str, int], wanted: str, where: str) -> _Grouping:
     pattern = wanted.strip("/")
     if not pattern:
         return _whole_file(rows)
@@ -227,19 +227,19 @@ def _as_wanted(rows: Mapping[str, int], wanted: str, where: str) -> Layout:
     raise DamageError(f"{where} has nothing that matches episodes={wanted!r}. It holds {listing(top) or 'no arrays'}.")
 
 
-def cut_points(
+def _cut_points(
     index: Index, leaves: Mapping[str, int], flags: tuple[str, ...], steps: int, missing: list[Problem]
-) -> Cut | None:
+) -> _Cut | None:
     """The first row of each episode and then the end of the last, and their names. None if the file is one episode."""
     if flags:
-        last = _flagged(index, [leaves[key if key in leaves else key.removeprefix("data/")] for key in flags], steps)
-        return _numbered([0, *(np.flatnonzero(last[:-1]) + 1).tolist(), steps])
+        last = _last_steps(index, [leaves[key if key in leaves else key.removeprefix("data/")] for key in flags], steps)
+        return _with_numbers([0, *(np.flatnonzero(last[:-1]) + 1).tolist(), steps])
     if key := next((key for key in ENDS_KEYS if key in leaves), None):
         return _by_ends(index, leaves[key], steps, missing)
     if key := next((key for key in _NUMBER_KEYS if _has_value_per_step(index, leaves.get(key), steps)), None):
         return _by_numbers(read_leaf(index, leaves[key], np.arange(steps)).reshape(-1))
     keys = [key for key in _FLAG_KEYS if _has_value_per_step(index, leaves.get(key), steps)]
-    last = _flagged(index, [leaves[key] for key in keys], steps)
+    last = _last_steps(index, [leaves[key] for key in keys], steps)
     if (last[:-1] & ~last[1:]).any():
         raise DamageError(
             f"{index.file(leaves[keys[0]]).path} flags last steps before its end, so it may hold many episodes. "
@@ -256,7 +256,7 @@ def _has_value_per_step(index: Index, leaf: int | None, steps: int) -> bool:
     return form.content == "numbers" and math.prod(form.shape) == 1 and index.leaves["written"][leaf] >= steps
 
 
-def _flagged(index: Index, leaves: list[int], steps: int) -> np.ndarray:
+def _last_steps(index: Index, leaves: list[int], steps: int) -> np.ndarray:
     last = np.zeros(steps, bool)
     for leaf in leaves:
         if not _has_value_per_step(index, leaf, steps):
@@ -267,21 +267,21 @@ def _flagged(index: Index, leaves: list[int], steps: int) -> np.ndarray:
     return last
 
 
-def _numbered(edges: list[int]) -> Cut:
+def _with_numbers(edges: list[int]) -> _Cut:
     return edges, [f"episode_{number}" for number in range(len(edges) - 1)]
 
 
-def _by_numbers(numbers: np.ndarray) -> Cut | None:
+def _by_numbers(numbers: np.ndarray) -> _Cut | None:
     starts = [start for start, _ in runs(numbers)]
     edges, distinct = [*starts, len(numbers)], numbers[starts].tolist()
     if len(starts) == 1:
         return None
     if numbers.dtype.kind not in "iu" or len(set(distinct)) < len(distinct):
-        return _numbered(edges)
+        return _with_numbers(edges)
     return edges, [f"episode_{number}" for number in distinct]
 
 
-def _by_ends(index: Index, leaf: int, steps: int, missing: list[Problem]) -> Cut:
+def _by_ends(index: Index, leaf: int, steps: int, missing: list[Problem]) -> _Cut:
     where, count = index.where(leaf), int(index.rows[leaf])
     limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
     ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
@@ -351,14 +351,14 @@ def find_episodes(
     ids: list[str] = []
     missing: list[Problem] = []
     for number, (block, count, stored) in enumerate(zip(blocks, steps.tolist(), written.tolist(), strict=True)):
-        where, file = place(index, block), index.parts[block.part].file
+        where, file = block_name(index, block), index.parts[block.part].file
         limits.require_within(where, "steps", max(count, 0), limits.MAX_EPISODE_STEPS)
         if stored <= 0:
             text = f"{where} has no steps" + (": its arrays were never written." if count > 0 else ".")
             missing.append(Problem(text, "empty-episode", file=file.path, episode=id_of(file, block.name)))
             continue
         edges, labels = [0, stored], [block.name]
-        if block.flags is not None and (cut := cut_points(index, block.leaves, block.flags, stored, missing)):
+        if block.flags is not None and (cut := _cut_points(index, block.leaves, block.flags, stored, missing)):
             (edges, labels), layout = cut, "flat arrays"
         spans += [(len(kept), start, stop - start) for start, stop in pairwise(edges)]
         names += labels
@@ -391,7 +391,7 @@ def find_episodes(
     )
 
 
-def place(index: Index, block: Block) -> str:
+def block_name(index: Index, block: Block) -> str:
     path = index.parts[block.part].file.path
     return f"{path}: {block.group or block.name}" if block.name else path
 
@@ -405,7 +405,7 @@ def leaves_by_key(blocks: list[Block]) -> dict[str, dict[int, int]]:
     return found
 
 
-def spread(leaves: dict[int, int], blocks: int) -> np.ndarray:
+def leaf_of_each_block(leaves: dict[int, int], blocks: int) -> np.ndarray:
     """The leaf of each block; -1 where it has none."""
     table = np.full(blocks, -1)
     table[list(leaves)] = list(leaves.values())
@@ -417,7 +417,7 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
     for number, part in enumerate(index.parts):
         paths = index.paths[part.start : part.stop]
         leaf_at = dict(zip(paths, range(part.start, part.stop), strict=True))
-        layout = find_layout(dict(zip(paths, rows[part.start : part.stop], strict=True)), wanted, part.file.path)
+        layout = _find_grouping(dict(zip(paths, rows[part.start : part.stop], strict=True)), wanted, part.file.path)
         flags = layout.flags if layout.kind == "file" and (wanted is None or layout.flags) else None
         for name, group, keys in layout.episodes:
             leaves = {key: leaf_at[path] for key, path in keys.items() if path[-1] != "/"}
@@ -437,7 +437,7 @@ def _padded_actions(index: Index, blocks: list[Block], root: Location) -> dict[i
         return {}
     found = Cache(root).load(
         ("padded actions", digest(list(trials.values()))),
-        digest((index.holders, installed_filters())),
+        digest((index.holders, has_filter_plugins())),
         lambda: Draft({"padded": [_ends_with_nan(index, leaf) for leaf in trials.values()]}),
     )
     return dict(compress(trials.items(), found.meta["padded"]))
@@ -458,12 +458,12 @@ def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) 
     arrays = [key for key, rows in most_rows.items() if rows >= 0]
     if chosen is not None and chosen not in arrays:
         raise unknown_name("array", chosen, arrays, root)
-    keys = [chosen] if chosen else action_keys(arrays) or [key for key in arrays if most_rows[key] > 1] or arrays
+    keys = [chosen] if chosen else _action_keys(arrays) or [key for key in arrays if most_rows[key] > 1] or arrays
     if not keys:
         return np.zeros(len(blocks), np.int64), np.zeros(len(blocks), np.int64)
     commonest = max(len(by_key[key]) for key in keys)
     keys = [key for key in keys if 2 * len(by_key[key]) >= commonest]
-    leaves = np.stack([spread(by_key[key], len(blocks)) for key in keys])
+    leaves = np.stack([leaf_of_each_block(by_key[key], len(blocks)) for key in keys])
     rows = np.where(leaves >= 0, index.rows[leaves], -1)
     most = rows.max(axis=0)
     least = np.where(rows < 0, most, rows).min(axis=0)
@@ -472,7 +472,7 @@ def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) 
         block = int(agree.argmin())
         counts = [f"{key} has {count:,}" for key, count in zip(keys, rows[:, block], strict=True) if count >= 0]
         raise DamageError(
-            f"{place(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
+            f"{block_name(index, blocks[block])} has arrays that disagree on the number of steps: {listing(counts)}. "
             f"Name one that has a row per step, as in length_from={keys[int(rows[:, block].argmax())]!r}.",
             "missing-rows",
             file=index.parts[blocks[block].part].file.path,

@@ -38,9 +38,9 @@ def as_name(text: str) -> bytes:
 
 
 @contextmanager
-def opened_for_one_pass(file: SourceFile) -> Iterator[Any]:
+def open_for_one_pass(file: SourceFile) -> Iterator[Any]:
     """The file's low-level identifier."""
-    with opened(file) as handle:
+    with open_file(file) as handle:
         config = handle.id.get_mdc_config()
         config.set_initial_size = True
         config.initial_size = config.min_size = _METADATA_CACHE_BYTES
@@ -138,25 +138,25 @@ def has_signature(file: SourceFile) -> bool:
 
 
 @contextmanager
-def opened(file: SourceFile) -> Iterator["h5py.File"]:
+def open_file(file: SourceFile) -> Iterator["h5py.File"]:
     """The file, read-only and not locked. What h5py raises inside the block becomes a DataError that names it."""
     _require_hdf5(file)
-    with opened_apart(file) if is_remote(file.path) else _opened_by_path(file) as handle:
+    with open_as_stream(file) if is_remote(file.path) else _open_by_path(file) as handle:
         yield handle
 
 
 @contextmanager
-def opened_apart(file: SourceFile) -> Iterator["h5py.File"]:
-    """Like `opened`, but links to other files cannot be followed.
+def open_as_stream(file: SourceFile) -> Iterator["h5py.File"]:
+    """Like `open_file`, but links to other files cannot be followed.
 
     For reads in the background: HDF5 would refuse the caller's own `h5py.File` of a file that it knows to be open
     with other locking, and this way it does not know.
     """
     import h5py
 
-    load_filters()
+    _load_filters()
     file.require_unchanged()
-    with naming_h5py_errors(file), file.stream() as stream, h5py.File(stream, "r") as handle:
+    with _naming_h5py_errors(file), file.stream() as stream, h5py.File(stream, "r") as handle:
         _refuse_links(cast(Stream, stream))
         yield handle
 
@@ -178,7 +178,7 @@ def _refuse_links(stream: Stream) -> None:
 
 
 @contextmanager
-def naming_h5py_errors(file: SourceFile) -> Iterator[None]:
+def _naming_h5py_errors(file: SourceFile) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -189,13 +189,13 @@ def naming_h5py_errors(file: SourceFile) -> Iterator[None]:
 
 
 @cache
-def load_filters() -> None:
+def _load_filters() -> None:
     """Make the filters of hdf5plugin (Blosc, LZ4, Zstandard and more) available, if it is installed."""
     with suppress(ImportError):
         import hdf5plugin  # noqa: F401
 
 
-def plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """An attribute or a dataset's content, as Python scalars, `str`, lists of those, or a numeric array."""
     import h5py
 
@@ -206,12 +206,12 @@ def plain(value: Any) -> Any:
     if isinstance(value, h5py.Reference):
         return repr(value)
     if isinstance(value, np.generic):
-        return plain(value.item())
+        return plain_value(value.item())
     if isinstance(value, np.ndarray):
         if value.ndim == 0:
-            return plain(value[()])
+            return plain_value(value[()])
         if value.dtype.kind in "OSU":
-            return [plain(item) for item in value]
+            return [plain_value(item) for item in value]
         return value.astype(value.dtype.newbyteorder("="), copy=False)
     return value
 
@@ -221,7 +221,7 @@ def attributes(node: "h5py.HLObject") -> dict[str, Any]:
     found = {}
     for name in node.attrs:
         with suppress(OSError, TypeError):
-            found[as_text(name)] = plain(node.attrs[name])
+            found[as_text(name)] = plain_value(node.attrs[name])
     return found
 
 
@@ -235,15 +235,15 @@ def _require_hdf5(file: SourceFile) -> None:
 
 
 @contextmanager
-def _opened_by_path(file: SourceFile) -> Iterator["h5py.File"]:
-    with naming_h5py_errors(file), _open(file) as handle:
+def _open_by_path(file: SourceFile) -> Iterator["h5py.File"]:
+    with _naming_h5py_errors(file), _open(file) as handle:
         yield handle
 
 
 def _open(file: SourceFile) -> "h5py.File":
     import h5py
 
-    load_filters()
+    _load_filters()
     try:
         return h5py.File(file.path, "r", locking=False)
     except OSError as error:
@@ -268,6 +268,6 @@ def _explain(error: Exception) -> tuple[str, str]:
     return "corrupt-file", f"is damaged: HDF5 cannot read it ({text}). Copy it again."
 
 
-def installed_filters() -> bool:
+def has_filter_plugins() -> bool:
     """Whether hdf5plugin is there. What was learnt without it must be learnt again with it."""
     return find_spec("hdf5plugin") is not None

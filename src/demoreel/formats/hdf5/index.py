@@ -84,7 +84,7 @@ class Index:
         return Draft(meta, {"leaves": self.leaves, "chunks": self.chunks})
 
     @classmethod
-    def stored(cls, entry: Entry) -> "Index":
+    def from_entry(cls, entry: Entry) -> "Index":
         meta = entry.meta
         return cls(
             [Part(SourceFile(*file), *rest) for file, *rest in meta["parts"]],
@@ -97,7 +97,7 @@ class Index:
         )
 
     @classmethod
-    def joined(cls, indexes: list["Index"]) -> "Index":
+    def join(cls, indexes: list["Index"]) -> "Index":
         parts: list[Part] = []
         holders: list[SourceFile] = []
         paths: list[str] = []

@@ -21,7 +21,7 @@ from h5py import h5a, h5d, h5f, h5g, h5i, h5l, h5o, h5s, h5t, h5z
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import DamageError, Problem
-from demoreel.formats.hdf5.files import H5PY_ERRORS, opened, plain
+from demoreel.formats.hdf5.files import H5PY_ERRORS, open_file, plain_value
 from demoreel.formats.hdf5.headers import Group, Headers, Pattern, addresses_are_offsets
 from demoreel.formats.hdf5.index import CHUNK, LEAF, Form, Index, Part, Storage
 from demoreel.formats.hdf5.metadata import HINT_NAMES, array_hints, group_hints, hint_subject
@@ -41,10 +41,10 @@ _OWN_PIPELINES: dict[tuple[int, ...], Storage] = {
     (h5z.FILTER_DEFLATE,): "gzip",
     (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE): "shuffled gzip",
 }
-_MOST_MODELS = 16  # for one name
+_MOST_KNOWN_ARRAYS = 16  # for one name
 _CHUNK = struct.Struct("<qq")
 # Groups that each link twice to the next make a small file with billions of paths.
-MAX_VISITS_PER_GROUP = 100
+_MAX_VISITS_PER_GROUP = 100
 
 
 class Leaf(NamedTuple):
@@ -56,7 +56,7 @@ class Leaf(NamedTuple):
     empty_frames: int = 0
 
 
-def describe(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
+def describe_array(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     shape = array.shape or ()
     rows = shape[0] if shape else -1
     limits.require_within(where, "rows", max(rows, 0), _MAX_ROWS)
@@ -64,7 +64,7 @@ def describe(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     leaf = Leaf(form._replace(shape=(*shape[1:], *form.shape), names=_names(array)), rows)
     if form.content == "unread" or rows <= 0:
         return leaf
-    leaf = _located(array, leaf, is_plain)
+    leaf = _with_storage(array, leaf, is_plain)
     if leaf.written and _may_be_frames(leaf.form):
         with suppress(*H5PY_ERRORS):  # a read of the field will tell
             leaf = _as_frames(h5py.Dataset(array), leaf, holder)
@@ -73,7 +73,7 @@ def describe(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     return leaf
 
 
-def is_plain_numbers(array: h5d.DatasetID, leaf: Leaf) -> bool:
+def _is_plain_numbers(array: h5d.DatasetID, leaf: Leaf) -> bool:
     """Whether its bytes are as NumPy holds them, and none of its values had a say in what it is."""
     element, is_plain = _form_of_type(array.get_type().encode())
     is_plain = is_plain and not element.shape and leaf.form.content == "numbers" and not _may_be_frames(leaf.form)
@@ -109,20 +109,20 @@ def _form_of_type(encoded: bytes) -> tuple[Form, bool]:
 def _names(array: h5d.DatasetID) -> tuple[str, ...] | None:
     if h5a.exists(array, b"names"):
         with suppress(*H5PY_ERRORS):
-            names = plain(h5py.Dataset(array).attrs["names"])
+            names = plain_value(h5py.Dataset(array).attrs["names"])
             if isinstance(names, list) and all(isinstance(name, str) for name in names):
                 return tuple(names)
     return None
 
 
-def _located(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
+def _with_storage(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
     properties = array.get_create_plist()
     layout = properties.get_layout()
     if layout == h5d.VIRTUAL or properties.get_external_count():
         kind = "virtual" if layout == h5d.VIRTUAL else "external"
         return leaf._replace(form=_unread(f"it has {kind} storage, where HDF5 would fill in for absent files"))
     if layout == h5d.CHUNKED:
-        return _chunked(array, properties, leaf, is_plain)
+        return _with_chunks(array, properties, leaf, is_plain)
     size = array.get_storage_size()
     if not size and step_bytes(leaf.form):
         return leaf
@@ -136,34 +136,34 @@ def step_bytes(form: Form) -> int:
     return math.prod(form.shape) * np.dtype(form.dtype).itemsize
 
 
-def _chunked(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) -> Leaf:
+def _with_chunks(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) -> Leaf:
     """A band is the chunks that hold the same rows: one, or many tiles."""
     chunk = properties.get_chunk()
     bands, *grid = (-(-size // side) for size, side in zip(array.shape, chunk, strict=True))
     tiles = math.prod(grid)
     by_offset = is_plain and _addresses_are_reliable(array)
-    form = read_by_offset(leaf.form, chunk, filters_of(properties)) if by_offset else None
+    form = _form_by_offset(leaf.form, chunk, _filters_of(properties)) if by_offset else None
     if not tiles or (form is None and array.get_num_chunks() == bands * tiles):
         return leaf._replace(written=leaf.rows, chunk_rows=chunk[0])
     stored = _stored_chunks(array)
     whole = _whole_bands(stored[:, 3:] // chunk, bands, grid)
     leaf = leaf._replace(written=min(whole * chunk[0], leaf.rows), chunk_rows=chunk[0])
     addresses, sizes, skipped_filters = stored[: whole * tiles, :3].T
-    if form is None or skipped_filters.any() or (sizes > largest_chunk(form, chunk[0])).any():
+    if form is None or skipped_filters.any() or (sizes > _largest_chunk(form, chunk[0])).any():
         return leaf
     return leaf._replace(form=form, chunks=np.rec.fromarrays([addresses, sizes], dtype=CHUNK))
 
 
-def filters_of(properties: Any) -> tuple[int, ...]:
+def _filters_of(properties: Any) -> tuple[int, ...]:
     return tuple(properties.get_filter(number)[0] for number in range(properties.get_nfilters()))
 
 
-def largest_chunk(form: Form, height: int) -> int:
+def _largest_chunk(form: Form, height: int) -> int:
     """The most bytes that one can take in the file."""
     return 2 * _chunk_bytes(form, height) + 64
 
 
-def read_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> Form | None:
+def _form_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> Form | None:
     """The form with its storage and tile, or None if its chunks are better left to HDF5."""
     height, *tile = chunk
     storage = _OWN_PIPELINES.get(filters)
@@ -259,7 +259,7 @@ def _empty_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile, tried: li
 _NOTHING = Leaf(Form("unread"))
 
 
-class Whole(NamedTuple):
+class _WholeArray(NamedTuple):
     """An array with all of its rows written."""
 
     form: Form
@@ -268,54 +268,54 @@ class Whole(NamedTuple):
     chunks: bytes  # CHUNK records
 
 
-class _Model(NamedTuple):
+class _KnownArray(NamedTuple):
     pattern: Pattern
     form: Form  # as if left to HDF5, if it is chunked
     row_bytes: int
     filters: tuple[int, ...]
 
 
-class Models:
+class KnownArrays:
     def __init__(self, headers: Headers, file_size: int) -> None:
         self._headers, self._file_size = headers, file_size
-        self._by_name: dict[bytes, list[_Model]] = {}
+        self._by_name: dict[bytes, list[_KnownArray]] = {}
 
-    def describe(self, name: bytes, header: bytearray) -> Whole | None:
-        for model in self._by_name.get(name, ()):
-            if found := self._like(model, header):
+    def describe(self, name: bytes, header: bytearray) -> _WholeArray | None:
+        for example in self._by_name.get(name, ()):
+            if found := self._like(example, header):
                 return found
         return None
 
     def learn(self, name: bytes, array: Any, leaf: Leaf, address: int, header: bytearray) -> None:
         """Take an array for a model, if its header alone gives what HDF5 has said of it."""
         known = self._by_name.setdefault(name, [])
-        if len(known) == _MOST_MODELS or not is_plain_numbers(array, leaf):
+        if len(known) == _MOST_KNOWN_ARRAYS or not _is_plain_numbers(array, leaf):
             return
         if pattern := self._headers.pattern(address, header):
             form = leaf.form._replace(storage="library" if pattern.is_chunked else "raw", tile=())
-            model = _Model(pattern, form, step_bytes(form), filters_of(array.get_create_plist()))
-            if self._like(model, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
-                known.append(model)
+            example = _KnownArray(pattern, form, step_bytes(form), _filters_of(array.get_create_plist()))
+            if self._like(example, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
+                known.append(example)
 
-    def _like(self, model: _Model, header: bytearray) -> Whole | None:
-        if not (found := model.pattern.match(header)):
+    def _like(self, example: _KnownArray, header: bytearray) -> _WholeArray | None:
+        if not (found := example.pattern.match(header)):
             return None
         rows, address, extent = found
-        if model.pattern.is_chunked:
-            return self._chunked(model, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
-        size = rows * model.row_bytes
+        if example.pattern.is_chunked:
+            return self._chunked(example, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
+        size = rows * example.row_bytes
         is_sound = int.from_bytes(extent, "little") == size and 0 < address <= self._file_size - size
-        return Whole(model.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
+        return _WholeArray(example.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
 
-    def _chunked(self, model: _Model, rows: int, tree: int, chunk: tuple[int, ...]) -> Whole | None:
+    def _chunked(self, example: _KnownArray, rows: int, tree: int, chunk: tuple[int, ...]) -> _WholeArray | None:
         stored = self._headers.chunks(tree, len(chunk))
         if not stored or not all(chunk):
             return None
-        shape = (rows, *model.form.shape)
+        shape = (rows, *example.form.shape)
         if any(map(gt, chunk[1:], shape[1:])):  # damage, unless that axis may grow
             return None
-        unfiltered_bytes = math.prod(chunk) * model.row_bytes // math.prod(model.form.shape)
-        if not model.filters and any(one[0] != unfiltered_bytes for one in stored):
+        unfiltered_bytes = math.prod(chunk) * example.row_bytes // math.prod(example.form.shape)
+        if not example.filters and any(one[0] != unfiltered_bytes for one in stored):
             return None
         if len(stored) != math.prod([-(-size // side) for size, side in zip(shape, chunk, strict=True)]):
             return None
@@ -323,30 +323,30 @@ class Models:
             return None
         if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
             return None
-        form, largest = _form_of_chunks(model.form, chunk, model.filters)
+        form, largest = _form_of_chunks(example.form, chunk, example.filters)
         if form is None or any(one[0] > largest or one[1] for one in stored):
-            return Whole(model.form, rows, chunk[0], b"")
-        return Whole(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
+            return _WholeArray(example.form, rows, chunk[0], b"")
+        return _WholeArray(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
 
 
 @lru_cache(4096)
 def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
-    found = read_by_offset(form, chunk, filters)
-    return found, largest_chunk(found, chunk[0]) if found else 0
+    found = _form_by_offset(form, chunk, filters)
+    return found, _largest_chunk(found, chunk[0]) if found else 0
 
 
 def index_file(file: SourceFile) -> Index:
-    with opened(file) as handle:
-        walk = _Walk(file)
-        walk.root(handle)
+    with open_file(file) as handle:
+        indexer = _Indexer(file)
+        indexer.root(handle)
     return Index(
-        [Part(file, 0, len(walk.paths), walk.hints)],
-        list(walk.holders),
-        list(walk.forms),
-        walk.paths,
-        np.array(walk.leaves, LEAF),
-        np.frombuffer(walk.chunks, CHUNK),
-        walk.broken_links,
+        [Part(file, 0, len(indexer.paths), indexer.hints)],
+        list(indexer.holders),
+        list(indexer.forms),
+        indexer.paths,
+        np.array(indexer.leaves, LEAF),
+        np.frombuffer(indexer.chunks, CHUNK),
+        indexer.broken_links,
     )
 
 
@@ -354,7 +354,7 @@ def _member(parent: Callable[[], Any], name: bytes) -> Any:
     return h5o.open(parent(), name)
 
 
-class _Walk:
+class _Indexer:
     def __init__(self, file: SourceFile) -> None:
         self.paths: list[str] = []
         self.leaves: list[tuple[int, ...]] = []
@@ -367,14 +367,14 @@ class _Walk:
         self._visits = 0
         self._groups: set[tuple[str, object]] = set()
         self._headers = Headers(file)
-        self._models = Models(self._headers, file.size)
+        self._known = KnownArrays(self._headers, file.size)
 
     def root(self, handle: h5py.File) -> None:
         root = handle["/"].id
         if addresses_are_offsets(handle.id):
             address = h5g.get_objinfo(root).objno[0]
-            if plain := self._headers.group(address, self._headers.peek(address)):
-                self._plain_group(plain, address, "", lambda: root)
+            if plain_value := self._headers.group(address, self._headers.peek(address)):
+                self._plain_group(plain_value, address, "", lambda: root)
                 return
         self.group(root, "", self._file, False)
 
@@ -388,16 +388,16 @@ class _Walk:
             self._add(prefix, _NOTHING, self._file, False)
         for name, place in group.members:
             path, header = prefix + as_text(name), self._headers.peek(place)
-            if array := self._models.describe(name, header):
+            if array := self._known.describe(name, header):
                 self._add_whole(path, array)
             elif inner := self._headers.group(place, header):
                 self._plain_group(inner, place, f"{path}/", partial(_member, own, name))
             else:
                 child = _member(own, name)
                 if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in HINT_NAMES:
-                    self._models.learn(name, child, leaf, place, header)
+                    self._known.learn(name, child, leaf, place, header)
 
-    def _add_whole(self, path: str, array: Whole) -> None:
+    def _add_whole(self, path: str, array: _WholeArray) -> None:
         form, first_chunk = self.forms.setdefault(array.form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
         self.leaves.append((array.rows, array.rows, array.chunk_rows, first_chunk, 0, form, 0, 0, False))
         self.paths.append(path)
@@ -430,7 +430,7 @@ class _Walk:
         if isinstance(child, h5g.GroupID):
             self.group(child, f"{path}/", holder, linked)
         elif isinstance(child, h5d.DatasetID):
-            leaf = describe(child, holder, f"{self._file.path}: {path}")
+            leaf = describe_array(child, holder, f"{self._file.path}: {path}")
             self._add(path, leaf, holder, linked)
             group, _, name = path.rpartition("/")
             if name in HINT_NAMES and leaf.form.content != "unread" and leaf.rows <= 1 and not leaf.form.shape:
@@ -459,7 +459,7 @@ class _Walk:
         self._number(holder)
         self._visits += 1
         self._groups.add((holder.path, address))
-        limit = MAX_VISITS_PER_GROUP * len(self._groups)
+        limit = _MAX_VISITS_PER_GROUP * len(self._groups)
         limits.require_within(self._file.path, "paths to groups that link to each other", self._visits, limit)
 
     def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, positive
 from demoreel.formats.hdf5.episodes import Episodes
-from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, attributes, opened, plain
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, attributes, open_file, plain_value
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.saved_meaning import ATTRIBUTE
 from demoreel.storage.files import SourceFile
@@ -37,7 +37,7 @@ def group_hints(group: "h5py.Group") -> dict[str, Any]:
     values = {}
     for name in HINT_NAMES.intersection(group.attrs):
         with suppress(*H5PY_ERRORS):
-            values[name] = plain(group.attrs[name])
+            values[name] = plain_value(group.attrs[name])
     return _hints(values) if values else {}
 
 
@@ -45,7 +45,7 @@ def array_hints(name: str, array: "h5py.Dataset") -> dict[str, Any]:
     """Of an array with a single value."""
     with suppress(*H5PY_ERRORS):
         if array.id.get_storage_size():
-            return _hints({name: plain(array[()])})
+            return _hints({name: plain_value(array[()])})
     return {}
 
 
@@ -57,9 +57,9 @@ def inherited_hints(hints: dict[str, dict[str, Any]], group: str) -> dict[str, A
 
 def _hints(values: dict[str, Any]) -> dict[str, Any]:
     values = {name: _single(value) for name, value in values.items()}
-    env_args, env_info, problem, episode = (_parsed(values.get(name)) for name in _JSON_NAMES)
-    rates = [*(values.get(name) for name in FPS_NAMES), _parsed(env_args.get("env_kwargs")).get("control_freq")]
-    rates += [env_info.get("control_freq"), _simulated_rate(_parsed(env_args.get("sim_args")))]
+    env_args, env_info, problem, episode = (_as_dict(values.get(name)) for name in _JSON_NAMES)
+    rates = [*(values.get(name) for name in FPS_NAMES), _as_dict(env_args.get("env_kwargs")).get("control_freq")]
+    rates += [env_info.get("control_freq"), _simulated_rate(_as_dict(env_args.get("sim_args")))]
     tasks = [episode.get("lang"), _libero_task(problem), *(values.get(name) for name in TASK_NAMES)]
     found = {
         "fps": next(filter(None, map(positive, rates)), None),
@@ -71,10 +71,10 @@ def _hints(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _single(value: Any) -> Any:
-    return plain(value[0]) if isinstance(value, list | np.ndarray) and len(value) == 1 else value
+    return plain_value(value[0]) if isinstance(value, list | np.ndarray) and len(value) == 1 else value
 
 
-def _parsed(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
@@ -106,7 +106,7 @@ class EpisodeMeta:
         block, index = self._episodes.block(episode), self._index
         names = block.group.split("/") if block.group else []
         meta: dict[str, Any] = {}
-        with opened(index.parts[block.part].file) as file:
+        with open_file(index.parts[block.part].file) as file:
             for depth in range(len(names) + 1):
                 meta |= attributes(file[as_name("/" + "/".join(names[:depth]))])
             meta.pop(ATTRIBUTE, None)
@@ -115,7 +115,7 @@ class EpisodeMeta:
                     array = file[as_name(index.paths[leaf])]
                     is_written = index.leaves["written"][leaf] >= index.rows[leaf] and array.id.get_storage_size()
                     if is_written and array.nbytes <= MAX_META_ARRAY_BYTES:
-                        meta[key] = plain(array[()])
+                        meta[key] = plain_value(array[()])
         if block.name.startswith(_MANISKILL_PREFIX) and block.part in self.sidecar_files:
             if block.part not in self._sidecars:
                 self._sidecars[block.part] = _sidecar(self.sidecar_files[block.part])

@@ -18,7 +18,7 @@ from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted
 from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, numbering_notes, with_task
 from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
-from demoreel.formats.hdf5.files import episode_ids, installed_filters
+from demoreel.formats.hdf5.files import episode_ids, has_filter_plugins
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.metadata import EpisodeMeta, inherited_hints
 from demoreel.formats.hdf5.rows import read_leaf
@@ -33,7 +33,7 @@ from demoreel.storage.locations import Location, as_path
 _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
 
 
-def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
+def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
     """The index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
     if len(files) == 1:
@@ -42,19 +42,19 @@ def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Pro
 
     def whole() -> Draft:
         results[:] = map_shards(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
-        return Index.joined([_raising(result) for result in results]).draft()
+        return Index.join([_raising(result) for result in results]).draft()
 
     # Each file has its own entry, so that a folder that grows is not walked again. This one spares loading them all.
     # It is not stored while a file fails, as the cause may pass.
     with suppress(*UNREADABLE):
-        return Index.stored(cache.load("hdf5 files", (files, installed_filters()), whole)), []
+        return Index.from_entry(cache.load("hdf5 files", (files, has_filter_plugins()), whole)), []
     readable = [result for result in results if isinstance(result, Index)]
     faults = [result.problem for result in results if isinstance(result, DataError)]
     if not readable:
         raise DamageError(
             f"None of the {len(files):,} HDF5 files in {root} can be read. The first: {faults[0]}", parts=faults
         )
-    return Index.joined(readable), faults
+    return Index.join(readable), faults
 
 
 def _of_file(cache: Cache, file: SourceFile) -> Index:
@@ -63,7 +63,7 @@ def _of_file(cache: Cache, file: SourceFile) -> Index:
 
         return index_file(file).draft()
 
-    return Index.stored(cache.load(("hdf5 file", file.path), (file, installed_filters()), build))
+    return Index.from_entry(cache.load(("hdf5 file", file.path), (file, has_filter_plugins()), build))
 
 
 def _attempt(cache: Cache, file: SourceFile) -> Index | DataError:
@@ -80,12 +80,12 @@ def _raising(result: Index | DataError) -> Index:
 
 
 def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
-    index, missing = load_index(root, files)
+    index, missing = _load_index(root, files)
     episodes = find_episodes(index, options, root, episode_ids(root, files))
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
     small = SmallColumns(
-        Cache(root), (options.episodes, options.length_from), digest((index.holders, installed_filters()))
+        Cache(root), (options.episodes, options.length_from), digest((index.holders, has_filter_plugins()))
     )
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]

@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.errors import DamageError
-from demoreel.formats.hdf5.files import opened, opened_apart
+from demoreel.formats.hdf5.files import open_as_stream, open_file
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage.scattered import read_scattered
 
@@ -89,7 +89,7 @@ def _read_alike(
     elif form.storage == "raw":
         _read_raw(index, records["holder"], records["first_chunk"] + bands, within, out)
     else:
-        for first_chunk, slots in _grouped(records["first_chunk"] + bands * len(_tiles(form))):
+        for first_chunk, slots in _group(records["first_chunk"] + bands * len(_tiles(form))):
             first, stop = int(within[slots].min()), int(within[slots].max()) + 1
             out[slots] = _read_band(index, form, leaves[slots[0]], first_chunk, first, stop)[within[slots] - first]
 
@@ -113,7 +113,7 @@ def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.
         memory[stop:end] = memory[stop - 1]
 
 
-def _grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _group(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each distinct key, and the positions that have it."""
     order = np.argsort(keys, kind="stable")
     return ((keys.item(order[start]), order[start:stop]) for start, stop in runs(keys[order]))
@@ -142,7 +142,7 @@ def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int
             if form.storage == "raw tiles":
                 values = np.frombuffer(file.read(address + first * size, len(out) * size), dtype)
             else:
-                values = _inflated(file.read(address, stored_size), form, height * size).reshape(height, -1)[first:stop]
+                values = _inflate(file.read(address, stored_size), form, height * size).reshape(height, -1)[first:stop]
             if form.tile == form.shape:
                 return values.reshape(out.shape)
             out[place] = values.reshape(len(out), *form.tile)[inside]
@@ -151,7 +151,7 @@ def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int
     return out
 
 
-def _inflated(data: bytearray, form: Form, size: int) -> np.ndarray:
+def _inflate(data: bytearray, form: Form, size: int) -> np.ndarray:
     """The whole chunk, even where its first rows would do: only its end has the checksum."""
     memory = np.frombuffer(zlib.decompress(data, bufsize=size), np.uint8).reshape(size)  # at any other size it copies
     if form.storage == "shuffled gzip":
@@ -160,9 +160,9 @@ def _inflated(data: bytearray, form: Form, size: int) -> np.ndarray:
 
 
 def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: np.ndarray, out: np.ndarray) -> None:
-    for _, in_part in _grouped(index.leaves["part"][leaves]):
+    for _, in_part in _group(index.leaves["part"][leaves]):
         with _file_of(index, leaves[in_part]) as file:
-            for leaf, in_leaf in _grouped(leaves[in_part]):
+            for leaf, in_leaf in _group(leaves[in_part]):
                 array = file[index.paths[leaf].encode(errors="surrogateescape")]
                 slots = in_part[in_leaf]
                 for span in _spans(slots[np.argsort(rows[slots])], rows, bands):
@@ -175,7 +175,7 @@ def _file_of(index: Index, leaves: np.ndarray) -> AbstractContextManager[Any]:
     records = index.leaves.take(leaves)
     for holder in np.unique(records["holder"]):
         index.holders[holder].require_unchanged()
-    return (opened if records["linked"].any() else opened_apart)(index.file(leaves.item(0)))
+    return (open_file if records["linked"].any() else open_as_stream)(index.file(leaves.item(0)))
 
 
 def _spans(slots: np.ndarray, rows: np.ndarray, bands: np.ndarray) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from demoreel.dataset.field import as_text
-from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, members, opened_for_one_pass
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, members, open_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview
 from demoreel.storage.files import SourceFile
 
@@ -22,7 +22,7 @@ _EMPTY = "(empty)"
 @contextmanager
 def outline(file: SourceFile) -> Iterator[Item]:
     """The root group, which can be explored until the block ends."""
-    with opened_for_one_pass(file) as file_id:
+    with open_for_one_pass(file) as file_id:
         yield _item(h5py.h5g.open(file_id, b"/"))
 
 

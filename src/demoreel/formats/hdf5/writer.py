@@ -25,7 +25,7 @@ from demoreel.dataset.field import TASK, TEXT, Field, array_kind
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP
-from demoreel.formats.hdf5.files import opened
+from demoreel.formats.hdf5.files import open_file
 from demoreel.formats.saved_meaning import ATTRIBUTE, CHECKED_STEPS, checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 from demoreel.formats.writing.extras import Extras
@@ -68,7 +68,7 @@ class Hdf5Writer(Writer):
     def why_irreplaceable(self, request: Request, out: Location, names: Sequence[str]) -> str | None:
         """Model weights, say, are HDF5 too."""
         if out.is_file():
-            with suppress(DamageError), opened(SourceFile.at(out)) as file:
+            with suppress(DamageError), open_file(SourceFile.at(out)) as file:
                 if "data" in file and set(file) <= {"data", "mask"} and "total" in file["data"].attrs:
                     return None
         return "it is not an HDF5 file of demos"

@@ -14,7 +14,7 @@ from demoreel.dataset.source import Source
 from demoreel.errors import UNREADABLE, Problem, counted, listing
 from demoreel.formats.lerobot.metadata import (
     DatasetFiles,
-    Declared,
+    DeclaredEpisode,
     Feature,
     Info,
     declared_episodes,
@@ -32,7 +32,7 @@ _TOLERANCES = {"min": (0.01, 1e-4), "max": (0.01, 1e-4), "mean": (0.02, 1e-3), "
 _Measured = dict[str, np.ndarray]  # "count" and the names above, each [episodes, dimensions]
 
 
-def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Problem]:
+def _stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Problem]:
     """Statistics of the whole dataset are compared only if it `is_whole`."""
     per_episode, overall = (as_spelled(info.root / "meta" / name) for name in ("episodes_stats.jsonl", "stats.json"))
     if not (expected := per_episode if info.version == "v2.1" else overall).is_file():
@@ -40,9 +40,9 @@ def stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pro
     keys = [key for key in info.features if key in source.columns and _is_vector(source.columns[key].field)]
     try:
         if expected == per_episode and per_episode.is_file():  # LeRobot then ignores a stats.json that is left over
-            yield from _of_episodes(source, per_episode, keys)
+            yield from _stale_for_episodes(source, per_episode, keys)
         elif overall.is_file() and (stored := read_json(overall)) and is_whole:
-            yield from _of_dataset(source, overall, stored, keys)
+            yield from _stale_for_dataset(source, overall, stored, keys)
     except UNREADABLE as error:
         yield error.problem
 
@@ -52,17 +52,17 @@ def _is_vector(field: Field) -> bool:
     return field.kind == "numeric" and len(field.shape) <= 1 and is_small(field)
 
 
-def _of_dataset(source: Source, path: Location, stored: Mapping[str, Any], keys: list[str]) -> Iterator[Problem]:
+def _stale_for_dataset(source: Source, path: Location, stored: Mapping[str, Any], keys: list[str]) -> Iterator[Problem]:
     for key in keys:
         episodes, measured = _measure(source, key) if key in stored else ([], {})
         if len(episodes) == len(source.ids):
             with expecting_layout(path):
-                difference = _wrong_figure(stored[key], _pooled(measured))
+                difference = _wrong_figure(stored[key], _pool(measured))
             if difference:
                 yield Problem(f"{path} {difference}", "stale-statistics", file=path, field=key, **difference.numbers)
 
 
-def _of_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Problem]:
+def _stale_for_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Problem]:
     with expecting_layout(path):
         stored = {str(int(line["episode_index"])): dict(line["stats"]) for line in read_json_lines(path)}
     if lacking := [episode for episode in source.ids if episode not in stored]:
@@ -96,7 +96,7 @@ def _measure(source: Source, key: str) -> tuple[list[int], _Measured]:
     return episodes, dict(zip(("count", *_TOLERANCES), map(np.concatenate, zip(*parts, strict=True)), strict=False))
 
 
-def _pooled(measured: _Measured) -> _Measured:
+def _pool(measured: _Measured) -> _Measured:
     count = measured["count"].sum(axis=0)
     weights = measured["count"] / count
     mean = (weights * measured["mean"]).sum(axis=0)
@@ -137,10 +137,12 @@ def check_dataset(source: Source) -> Iterator[Problem]:
     yield from _numbering(source, info, declared)
     if source.options.task is None:
         yield from _conflicting_tasks(source, declared, set(tasks.values()))
-    yield from stale_statistics(source, info, is_whole=len(source.ids) == len(declared) and not damage)
+    yield from _stale_statistics(source, info, is_whole=len(source.ids) == len(declared) and not damage)
 
 
-def _stale_totals(info: Info, files: DatasetFiles, declared: dict[int, Declared], tasks: int) -> Iterator[Problem]:
+def _stale_totals(
+    info: Info, files: DatasetFiles, declared: dict[int, DeclaredEpisode], tasks: int
+) -> Iterator[Problem]:
     path = files.info.path
     stated = read_json(info.root / "meta" / "info.json")
     counts = {"total_tasks": tasks}
@@ -185,7 +187,7 @@ def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
     return f"the shape {feature.shape}", str(field.shape)
 
 
-def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declared]) -> Iterator[Problem]:
+def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, DeclaredEpisode]) -> Iterator[Problem]:
     own = {
         clip.path for number in map(int, source.ids) if number in declared for clip in declared[number].clips.values()
     }
@@ -204,7 +206,7 @@ def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declar
                 yield Problem(text, "changing-field", file=path, episode=number, field=key, expected=usual, found=size)
 
 
-def _numbering(source: Source, info: Info, declared: dict[int, Declared]) -> Iterator[Problem]:
+def _numbering(source: Source, info: Info, declared: dict[int, DeclaredEpisode]) -> Iterator[Problem]:
     """LeRobot's own loader finds an episode's videos and neighbouring rows through these columns."""
     numbers = np.array(source.ids, np.int64)
     yield from _misnumbered(source, "episode_index", numbers, 0, "the file's name says")
@@ -230,7 +232,7 @@ def _misnumbered(source: Source, key: str, firsts: np.ndarray, stride: int, clai
             yield Problem(text, "wrong-rows", **_place(source, key, block, row), expected=wanted, found=found)
 
 
-def _conflicting_tasks(source: Source, declared: dict[int, Declared], known: set[str]) -> Iterator[Problem]:
+def _conflicting_tasks(source: Source, declared: dict[int, DeclaredEpisode], known: set[str]) -> Iterator[Problem]:
     """A text that was reworded in the list of tasks is no conflict: the old wording is then not in that list."""
     for block in _blocks(source, TASK) if "task_index" in source.columns else ():
         for row in block.edges[:-1].tolist():

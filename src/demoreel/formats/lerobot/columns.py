@@ -29,7 +29,7 @@ _VECTORS = {"state": "observation.state", "action": "action"}
 # GR00T's own datasets differ in the order of a quaternion's numbers and in whether Euler axes turn with the body, so
 # those names tell only that a slice is a rotation.
 _ROTATION_FORMS = {"axis_angle": "rotvec", "rotation_6d": "6d", "matrix": "matrix"}
-Blob = bytes | bytearray
+_Blob = bytes | bytearray
 
 
 class _Slice(ChangedColumn):
@@ -113,10 +113,10 @@ class Tables:
             except DamageError as error:
                 yield from [error] * (stop - start)
                 continue
-            yield from _converted(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
+            yield from _convert_episodes(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
 
 
-def _converted(column: Any, spans: list[list[int]], field: Field, where: str) -> Iterator[EpisodeValues]:
+def _convert_episodes(column: Any, spans: list[list[int]], field: Field, where: str) -> Iterator[EpisodeValues]:
     """The rows of each first row and length: all in one go, unless that fails, which may be one episode's fault."""
     from demoreel.formats.lerobot import tables
 
@@ -128,7 +128,7 @@ def _converted(column: Any, spans: list[list[int]], field: Field, where: str) ->
             yield error
         else:
             for span in spans:
-                yield from _converted(column, [span], field, where)
+                yield from _convert_episodes(column, [span], field, where)
     else:
         yield from (values[first - start : first - start + length] for first, length in spans)
 
@@ -146,14 +146,14 @@ class _SpilledColumn(DecodedColumn):
     @abstractmethod
     def _blobs_of(self, batch: Any, where: str) -> list[bytes]: ...
 
-    def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, Blob]]:
+    def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, _Blob]]:
         """The path of each row's file, and the row's bytes."""
         episodes, steps = self.locate(rows)
         files, firsts, _ = self._source.rows[episodes].T
         for file, row in zip(files.tolist(), (firsts + steps).tolist(), strict=True):
             yield self._source.files[file].path, self._blob(file, row)
 
-    def _blob(self, file: int, row: int) -> Blob:
+    def _blob(self, file: int, row: int) -> _Blob:
         if file not in self._spills:
             self._spills.setdefault(file, Once(partial(self._spill, file)))
         if spill := self._spills[file]():

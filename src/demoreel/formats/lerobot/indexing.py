@@ -22,14 +22,14 @@ from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.metadata import (
     Clip,
     DatasetFiles,
-    Declared,
+    DeclaredEpisode,
     Feature,
     Info,
-    declaration,
     declared_episodes,
     declared_tasks,
     declared_texts,
     next_episode_list,
+    parse_episode,
 )
 from demoreel.formats.lerobot.texts import list_name
 from demoreel.media.images import decode_image
@@ -54,7 +54,7 @@ _UNDECLARED = Feature("", (), (), False)
 _TRIES = 8
 
 
-class Rows(NamedTuple):
+class _Rows(NamedTuple):
     """Consecutive rows of one data file."""
 
     file: int
@@ -63,7 +63,7 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class Table:
+class _Table:
     """One data file."""
 
     file: SourceFile
@@ -77,10 +77,10 @@ class Table:
     empty_images: dict[str, list[int]] = field(default_factory=dict)  # their rows
 
 
-def scan_table(info: Info, file: SourceFile) -> Table:
+def _index_table(info: Info, file: SourceFile) -> _Table:
     try:
         with tables.parquet(file) as opened:
-            table = Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
+            table = _Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
             table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
             table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
             if len(table.stored) < len(opened.schema_arrow):
@@ -95,7 +95,7 @@ def scan_table(info: Info, file: SourceFile) -> Table:
                 table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
             return table
     except DamageError as error:
-        return Table(file, error.problem.replace(file=file.path))
+        return _Table(file, error.problem.replace(file=file.path))
 
 
 def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
@@ -136,21 +136,21 @@ def _highest(metadata: Any) -> dict[str, float]:
     return highest
 
 
-class Placement:
+class _Placement:
     """Which rows hold each episode. What the tables hold counts for more than what the metadata declares."""
 
-    def __init__(self, info: Info, scanned: list[Table], declared: dict[int, Declared]) -> None:
-        self.rows: dict[int, Rows] = {}
+    def __init__(self, info: Info, data_files: list[_Table], declared: dict[int, DeclaredEpisode]) -> None:
+        self.rows: dict[int, _Rows] = {}
         self.declared = dict(declared)
-        self.missing = [table.error for table in scanned if table.error]
+        self.missing = [table.error for table in data_files if table.error]
         self.notes: list[Problem] = []
-        self._info, self._scanned = info, scanned
+        self._info, self._data_files = info, data_files
         self._info_path = info.root / "meta" / "info.json"
-        self._by_path = {table.file.path: table for table in scanned}
-        found: dict[int, list[Rows]] = {}
-        for position, table in enumerate(scanned):
+        self._by_path = {table.file.path: table for table in data_files}
+        found: dict[int, list[_Rows]] = {}
+        for position, table in enumerate(data_files):
             for number, first, length in table.episodes:
-                found.setdefault(number, []).append(Rows(position, first, length))
+                found.setdefault(number, []).append(_Rows(position, first, length))
         self._admit_undeclared(sorted(found.keys() - declared.keys()))
         lost: dict[str, list[int]] = {}
         for number, episode in sorted(self.declared.items()):
@@ -164,13 +164,13 @@ class Placement:
         info = self._info
         admitted = [number for number in numbers if number < info.total_episodes]
         for number in admitted:
-            unknown = Declared("", {}, None, [], {})
-            self.declared[number] = declaration(info, number, {}) if info.file_per_episode else unknown
+            unknown = DeclaredEpisode("", {}, None, [], {})
+            self.declared[number] = parse_episode(info, number, {}) if info.file_per_episode else unknown
         if admitted:
             lost = "" if info.file_per_episode else f" Their list may be lost: there is no {next_episode_list(info)}."
             self.missing.append(
                 Problem(
-                    f"The metadata does not list {episode_list(admitted)}, found in the data files.{lost}",
+                    f"The metadata does not list {_episode_list(admitted)}, found in the data files.{lost}",
                     "bad-metadata",
                     file=info.root / "meta" / ("episodes.jsonl" if info.file_per_episode else "episodes"),
                     episodes=len(admitted),
@@ -179,14 +179,14 @@ class Placement:
         if surplus := numbers[len(admitted) :]:
             self.notes.append(
                 Problem(
-                    f"Left out: {episode_list(surplus)}, in the data files but past total_episodes.",
+                    f"Left out: {_episode_list(surplus)}, in the data files but past total_episodes.",
                     "stale-total",
                     file=self._info_path,
                     expected=info.total_episodes,
                 )
             )
 
-    def _place(self, number: int, episode: Declared, candidates: list[Rows]) -> None:
+    def _place(self, number: int, episode: DeclaredEpisode, candidates: list[_Rows]) -> None:
         as_declared = [rows for rows in candidates if self._path(rows) == episode.data_path]
         if self._info.file_per_episode:
             candidates = as_declared or candidates
@@ -246,7 +246,7 @@ class Placement:
                 expected = sum(self.declared[number].length or 0 for number in numbers)
                 self.missing.append(
                     Problem(
-                        f"{path} lacks {episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found.",
+                        f"{path} lacks {_episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found.",
                         "missing-rows",
                         file=path,
                         episode=None if numbers[1:] else numbers[0],
@@ -257,7 +257,9 @@ class Placement:
         if numbers := sorted(number for numbers in lost.values() for number in numbers):
             self.missing.append(
                 Problem(
-                    f"No rows can be read of {episode_list(numbers)}.", "missing-rows", episodes=list(map(str, numbers))
+                    f"No rows can be read of {_episode_list(numbers)}.",
+                    "missing-rows",
+                    episodes=list(map(str, numbers)),
                 )
             )
         if len(self.declared) < self._info.total_episodes:
@@ -272,19 +274,19 @@ class Placement:
                 )
             )
 
-    def _path(self, rows: Rows) -> str:
-        return self._scanned[rows.file].file.path
+    def _path(self, rows: _Rows) -> str:
+        return self._data_files[rows.file].file.path
 
 
-def episode_list(numbers: list[int]) -> str:
+def _episode_list(numbers: list[int]) -> str:
     """Ascending numbers as "episodes 0-28, 31"."""
     spans = [(numbers[start], numbers[stop - 1]) for start, stop in runs(np.array(numbers) - np.arange(len(numbers)))]
     words = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
     return f"episode {words[0]}" if len(numbers) == 1 else f"episodes {listing(words, 6)}"
 
 
-def survey_camera(
-    key: str, info: Info, files: DatasetFiles, placement: Placement, cache: Cache, missing: list[Problem]
+def _index_camera(
+    key: str, info: Info, files: DatasetFiles, placement: _Placement, cache: Cache, missing: list[Problem]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
     depth = info.features[key].depth_scale
@@ -320,12 +322,12 @@ def survey_camera(
     shared = overlapping_clips(clips, [rows.length for rows in places], info.fps, partial(_are_copies, files, places))
     gaps |= {episode: Gap(0, _overlap(clips[episode], videos)) for episode in shared}
     if gaps:
-        lacking = episode_list([numbers[episode] for episode in sorted(gaps)])
+        lacking = _episode_list([numbers[episode] for episode in sorted(gaps)])
         missing.append(Problem(f"{key!r} lacks frames in {lacking}: {gaps[min(gaps)].reason}", parts=[]))
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
 
 
-def unreadable_videos(files: DatasetFiles) -> list[Problem]:
+def _unreadable_videos(files: DatasetFiles) -> list[Problem]:
     """For a dataset with no readable table, whose videos are usually lost for the same reason."""
     videos = [file for of_camera in files.videos.values() for file in of_camera]
     return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, Problem)]
@@ -358,7 +360,7 @@ def overlapping_clips(
     return sorted(found)
 
 
-def _are_copies(files: DatasetFiles, places: list[Rows], *episodes: int) -> bool:
+def _are_copies(files: DatasetFiles, places: list[_Rows], *episodes: int) -> bool:
     """Whether two episodes hold the same numbers, as when one is repeated to give it more weight or another task."""
     held = []
     for file, first, length in (places[episode] for episode in episodes):
@@ -388,7 +390,7 @@ def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple
     return None
 
 
-def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: DatasetFiles, cache: Cache) -> Gap | None:
+def _shortfall(file: SourceFile, clip: Clip, rows: _Rows, fps: float, files: DatasetFiles, cache: Cache) -> Gap | None:
     """The header leaves doubt that each row has a frame, so ask the packet index. No pixel is decoded."""
     try:
         video = VideoIndex.of(file, cache)
@@ -413,42 +415,42 @@ def _shortfall(file: SourceFile, clip: Clip, rows: Rows, fps: float, files: Data
     return Gap(int(np.flatnonzero(is_matched).max(initial=-1)) + 1, problem)
 
 
-def _timestamps(file: SourceFile, rows: Rows, fps: float) -> np.ndarray:
+def _timestamps(file: SourceFile, rows: _Rows, fps: float) -> np.ndarray:
     with suppress(DamageError, KeyError), tables.parquet(file) as opened:
         column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
         return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
     return np.arange(rows.length) / fps
 
 
-def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declared] | None = None) -> Draft:
+def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None = None) -> Draft:
     """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
     missing: list[Problem] = []
     declared = only or declared_episodes(info, files, missing)
-    scanned = map_shards(partial(scan_table, info), files.data, "Reading tables")
+    data_files = map_shards(partial(_index_table, info), files.data, "Reading tables")
     if only:  # the others are not amiss for being left out
-        scanned = [
-            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in scanned
+        data_files = [
+            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in data_files
         ]
         info = replace(info, total_episodes=len(only))
-    placement = Placement(info, scanned, declared)
+    placement = _Placement(info, data_files, declared)
     missing += placement.missing
     rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)
     arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
     meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
     if not len(rows):
-        missing += unreadable_videos(files)
+        missing += _unreadable_videos(files)
         return Draft(meta, arrays)
 
-    used = [scanned[position] for position in np.unique(rows[:, 0])]
+    used = [data_files[position] for position in np.unique(rows[:, 0])]
     stored_keys = dict.fromkeys(key for table in used for key in table.stored)
     for key in {**info.features, **stored_keys}:
         try:
             if key in info.video_paths:
-                meta["cameras"][key], arrays[f"clips/{key}"] = survey_camera(
+                meta["cameras"][key], arrays[f"clips/{key}"] = _index_camera(
                     key, info, files, placement, cache, missing
                 )
             elif key in stored_keys:
-                meta["columns"][key] = _survey_column(key, info, scanned, used, placement, missing)
+                meta["columns"][key] = _index_column(key, info, data_files, used, placement, missing)
             else:
                 missing.append(
                     Problem(
@@ -470,7 +472,7 @@ def survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declar
 
 
 def _numbered_texts(
-    meta: dict[str, Any], files: DatasetFiles, used: list[Table], missing: list[Problem]
+    meta: dict[str, Any], files: DatasetFiles, used: list[_Table], missing: list[Problem]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
     lists = {}
@@ -494,8 +496,8 @@ def _numbered_texts(
     return lists, dict(sorted(numbered.items()))
 
 
-def _survey_column(
-    key: str, info: Info, scanned: list[Table], used: list[Table], placement: Placement, missing: list[Problem]
+def _index_column(
+    key: str, info: Info, data_files: list[_Table], used: list[_Table], placement: _Placement, missing: list[Problem]
 ) -> dict[str, Any]:
     """Raises DataError, with a clause that says why, if the column makes no field."""
     first = next((held for table in used if (held := table.stored.get(key))), None)
@@ -509,7 +511,7 @@ def _survey_column(
             missing.append(
                 Problem(
                     f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
-                    parts=_empty_frames(key, scanned, placement),
+                    parts=_empty_frames(key, data_files, placement),
                 )
             )
         field = _image_field(key, feature, holders)
@@ -518,14 +520,14 @@ def _survey_column(
     else:
         field = _array_field(key, feature, holders)
         if len({table.stored[key] for table in holders}) > 1:
-            placement.notes += mixed_types(key, _stored_types(key, scanned, placement), field.dtype)
+            placement.notes += mixed_types(key, _stored_types(key, data_files, placement), field.dtype)
     limits.require_step_size("it", field.shape, field.dtype.itemsize)
     paths = {table.file.path for table in holders}
-    lacking = [number for number, rows in placement.rows.items() if scanned[rows.file].file.path not in paths]
+    lacking = [number for number, rows in placement.rows.items() if data_files[rows.file].file.path not in paths]
     if lacking:
         missing.append(
             Problem(
-                f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
+                f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
             )
         )
     return {
@@ -536,10 +538,10 @@ def _survey_column(
     }
 
 
-def _empty_frames(key: str, scanned: list[Table], placement: Placement) -> list[Problem]:
+def _empty_frames(key: str, data_files: list[_Table], placement: _Placement) -> list[Problem]:
     found = []
     for number, (file, first, length) in placement.rows.items():
-        path, rows = scanned[file].file.path, scanned[file].empty_images.get(key, [])
+        path, rows = data_files[file].file.path, data_files[file].empty_images.get(key, [])
         if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
             text = f"{path} has {counted(len(own), 'empty frame')}."
             place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
@@ -547,8 +549,8 @@ def _empty_frames(key: str, scanned: list[Table], placement: Placement) -> list[
     return found
 
 
-def _stored_types(key: str, scanned: list[Table], placement: Placement) -> dict[str, tuple[str, np.dtype]]:
-    of_episodes = {str(number): scanned[rows.file] for number, rows in placement.rows.items()}
+def _stored_types(key: str, data_files: list[_Table], placement: _Placement) -> dict[str, tuple[str, np.dtype]]:
+    of_episodes = {str(number): data_files[rows.file] for number, rows in placement.rows.items()}
     return {
         episode: (table.file.path, np.dtype(table.stored[key]))
         for episode, table in of_episodes.items()
@@ -560,7 +562,7 @@ def _family(stored: str | None) -> str | None:
     return stored if stored in (None, "encoded", TEXT.name) else "number"
 
 
-def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+def _array_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
     """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
     dtype = np.result_type(*{str(table.stored[key]) for table in holders})
     if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
@@ -578,7 +580,7 @@ def _array_field(key: str, feature: Feature, holders: list[Table]) -> Field:
     return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
 
 
-def _require_one_width(key: str, holders: list[Table]) -> None:
+def _require_one_width(key: str, holders: list[_Table]) -> None:
     widths: set[int] = set()
     for table in holders:
         with suppress(DamageError), tables.parquet(table.file) as opened:
@@ -588,7 +590,7 @@ def _require_one_width(key: str, holders: list[Table]) -> None:
             raise DamageError(text, "uneven-field")
 
 
-def _image_field(key: str, feature: Feature, holders: list[Table]) -> Field:
+def _image_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
     kind = "depth" if feature.is_depth else picture_kind(key)
     for table in [table for table in holders if table.image_bytes[key]][:_TRIES]:
         with tables.parquet(table.file) as opened:

@@ -255,7 +255,7 @@ class DatasetFiles:
     def of_metadata(cls, info: Info) -> "DatasetFiles":
         meta = info.root / "meta"
         if info.file_per_episode:
-            episode_lists = _existing(meta / "episodes.jsonl")
+            episode_lists = _if_present(meta / "episodes.jsonl")
         else:
             episode_lists = _tables_below(meta / "episodes")
         task_lists = _lists_of(meta, "task")
@@ -290,10 +290,10 @@ def next_episode_list(info: Info) -> Location:
 
 
 def _lists_of(meta: Location, name: str) -> list[SourceFile]:
-    return _existing(meta / f"{name}s.jsonl") + _existing(meta / f"{name}s.parquet")
+    return _if_present(meta / f"{name}s.jsonl") + _if_present(meta / f"{name}s.parquet")
 
 
-def _existing(path: Location) -> list[SourceFile]:
+def _if_present(path: Location) -> list[SourceFile]:
     return [SourceFile.at(path)] if as_spelled(path).is_file() else []
 
 
@@ -305,7 +305,7 @@ def _tables_below(folder: Location) -> list[SourceFile]:
         for chunk in chunks
         for path in children(chunk)
         if path.suffix.lower() == ".parquet"
-        for file in _existing(path)
+        for file in _if_present(path)
     ]
 
 
@@ -323,7 +323,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredEpisode:
     """What the metadata says of one episode."""
 
     data_path: str
@@ -333,8 +333,8 @@ class Declared:
     record: dict[str, Any]
 
 
-def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, Declared]:
-    episodes: dict[int, Declared] = {}
+def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, DeclaredEpisode]:
+    episodes: dict[int, DeclaredEpisode] = {}
     if not files.episode_lists:
         name = "episodes.jsonl" if info.file_per_episode else "episodes"
         missing.append(missing_file(info.root / "meta" / name))
@@ -343,7 +343,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -
             with expecting_layout(as_path(file.path)):
                 for record in _records(file):
                     number = _whole(record["episode_index"])
-                    episode = declaration(info, number, record)
+                    episode = parse_episode(info, number, record)
                     if episodes.setdefault(number, episode).clips != episode.clips:
                         missing.append(
                             Problem(
@@ -359,13 +359,13 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -
     return episodes
 
 
-def declaration(info: Info, number: int, record: dict[str, Any]) -> Declared:
+def parse_episode(info: Info, number: int, record: dict[str, Any]) -> DeclaredEpisode:
     length = None if record.get("length") is None else _whole(record["length"])
     data_path = _path(info, info.data_path, number, record, "data")
     clips = {key: clip for key in info.video_paths if (clip := _clip(info, key, number, record, length))}
     tasks = record.get("tasks") or []
     tasks = [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
-    return Declared(data_path, clips, length, tasks, record)
+    return DeclaredEpisode(data_path, clips, length, tasks, record)
 
 
 def _clip(info: Info, key: str, number: int, record: dict[str, Any], length: int | None) -> Clip | None:

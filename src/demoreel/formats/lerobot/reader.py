@@ -21,7 +21,14 @@ from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
 from demoreel.dataset.video_column import CLIP, Camera, VideoColumn
 from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices
-from demoreel.formats.lerobot.metadata import DatasetFiles, Declared, Info, declaration, declared_episodes, read_info
+from demoreel.formats.lerobot.metadata import (
+    DatasetFiles,
+    DeclaredEpisode,
+    Info,
+    declared_episodes,
+    parse_episode,
+    read_info,
+)
 from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
@@ -33,12 +40,12 @@ from demoreel.storage.folders import as_spelled, is_named
 from demoreel.storage.locations import Location, scanned
 
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20
-SURVEY = "lerobot"  # its name in the cache
+_INDEX_NAME = "lerobot"  # its name in the cache
 
 
 def read_catalog(root: Location, always: bool) -> Catalog | None:
     """Unless `always`, None if a survey is cheap or done, or if anything looks amiss, which an open must report."""
-    if not always and Cache(root).has(SURVEY):
+    if not always and Cache(root).has(_INDEX_NAME):
         return None
     info, faults = read_info(root), list[Problem]()
     listed = DatasetFiles.of_metadata(info)
@@ -48,7 +55,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
     lengths = [episode.length or 0 for episode in declared.values()]
     tables = {episode.data_path for episode in declared.values()}
     videos = {clip.path for episode in declared.values() for clip in episode.clips.values()}
-    sharing = {number for key in info.video_paths for number in _sharing_frames(declared, key, info.fps)}
+    sharing = {number for key in info.video_paths for number in _overlapping_episodes(declared, key, info.fps)}
     is_sound = not faults and not sharing and all(lengths) and len(declared) == info.total_episodes
     if not always and not (is_sound and _is_whole_and_costly(tables | videos)):
         return None
@@ -56,7 +63,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
     def read(ids: Sequence[str]) -> Source | None:
         if not sharing.isdisjoint(map(int, ids)):
             return None
-        chosen = {number: declaration(info, number, declared[number].record) for number in map(int, ids)}
+        chosen = {number: parse_episode(info, number, declared[number].record) for number in map(int, ids)}
         files = replace(
             listed,
             data=_present(episode.data_path for episode in chosen.values()),
@@ -65,7 +72,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
                 for key in info.video_paths
             },
         )
-        source = source_of(info, files, chosen)
+        source = _source_of(info, files, chosen)
         # Rows that are not where they are declared may be in any other file.
         is_as_declared = source.ids == list(ids) and source.lengths.tolist() == [one.length for one in chosen.values()]
         paths = map(source.file_of, range(len(ids))) if is_as_declared and source.file_of else ()
@@ -75,7 +82,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
         "lerobot",
         root,
         ids=list(map(str, declared)),
-        splits=split_members(info, np.array(list(declared), np.int64)),
+        splits=_split_members(info, np.array(list(declared), np.int64)),
         read=read,
         lengths=np.array(lengths, np.int64),
         tasks=[episode.tasks[0] if episode.tasks else "" for episode in declared.values()],
@@ -84,7 +91,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
     )
 
 
-def _sharing_frames(declared: dict[int, Declared], camera: str, fps: float) -> list[int]:
+def _overlapping_episodes(declared: dict[int, DeclaredEpisode], camera: str, fps: float) -> list[int]:
     """The episodes that claim another's frames, which a look at only one of them would not show."""
     from demoreel.formats.lerobot.indexing import overlapping_clips
 
@@ -115,15 +122,15 @@ def _present(paths: Iterable[str]) -> list[SourceFile]:
 
 def read_dataset(root: Location) -> Source:
     info = read_info(root)
-    return source_of(info, DatasetFiles.of(info))
+    return _source_of(info, DatasetFiles.of(info))
 
 
-def source_of(info: Info, files: DatasetFiles, only: dict[int, Declared] | None = None) -> Source:
+def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode] | None = None) -> Source:
     """With `only`, of just those episodes, and `files` are theirs."""
-    root, cache, name = info.root, Cache(info.root), SURVEY if only is None else (SURVEY, list(only))
+    root, cache, name = info.root, Cache(info.root), _INDEX_NAME if only is None else (_INDEX_NAME, list(only))
     small = SmallColumns(cache, name, (name, files.tables_version()))
     version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
-    found = cache.load(name, version, lambda: _survey(info, files, cache, only))
+    found = cache.load(name, version, lambda: _build_index(info, files, cache, only))
     numbers, rows = found.arrays["numbers"], found.arrays["rows"]
     missing, unread = found.meta["missing"], found.meta["unread"]
     tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
@@ -154,7 +161,7 @@ def source_of(info: Info, files: DatasetFiles, only: dict[int, Declared] | None 
         variant=info.version,
         fps=info.fps,
         time_key=None if timestamps is None else "timestamp",
-        splits=split_members(info, numbers),
+        splits=_split_members(info, numbers),
         missing=missing,
         notes=found.meta["notes"],
         unread=unread,
@@ -165,17 +172,17 @@ def source_of(info: Info, files: DatasetFiles, only: dict[int, Declared] | None 
     return with_meaning_file(source, root / "meta" / FILE, info.total_episodes)
 
 
-def split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
+def _split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
     """A lone split from 0 to the count of episodes holds them all, even if their numbers skip, as in BEHAVIOR-1K."""
     if list(info.splits.values()) == [range(info.total_episodes)] and len(numbers) <= info.total_episodes:
         return {name: np.arange(len(numbers)) for name in info.splits}
     return {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
 
 
-def _survey(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, Declared] | None) -> Draft:
-    from demoreel.formats.lerobot.indexing import survey
+def _build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None) -> Draft:
+    from demoreel.formats.lerobot.indexing import build_index
 
-    return survey(info, files, cache, only)
+    return build_index(info, files, cache, only)
 
 
 def _video_field(key: str, size: list[int], depth: DepthScale | None) -> Field:
@@ -246,7 +253,7 @@ def _add_subtask(columns: dict[str, Column], timestamps: Column | None, small: S
 
 
 def _episode_meta(
-    info: Info, files: DatasetFiles, numbers: np.ndarray, only: dict[int, Declared] | None
+    info: Info, files: DatasetFiles, numbers: np.ndarray, only: dict[int, DeclaredEpisode] | None
 ) -> Callable[[int], dict[str, Any]]:
     def load() -> dict[int, dict[str, Any]]:
         return {number: episode.record for number, episode in (only or declared_episodes(info, files, [])).items()}

@@ -145,7 +145,7 @@ def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
                 "changing-field",
             )
         sizes.append(size)
-        present = _narrowed(present, array)
+        present = _without_nulls(present, array)
         present, array = None if present is None else present.repeat(size), array.flatten()
     if tuple(sizes) != field.shape and not math.prod(sizes) == math.prod(field.shape) == 1:
         raise DamageError(
@@ -154,7 +154,7 @@ def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
             expected=field.shape,
             found=sizes,
         )
-    present = _narrowed(present, array)
+    present = _without_nulls(present, array)
     if present is not None and field.dtype.kind != "f":
         raise DamageError(f"{where} has null values, and only floats can stand for those, as NaN.", "missing-rows")
     values = np.array(array.to_pylist(), TEXT) if field.dtype == TEXT else _values(array)
@@ -171,7 +171,7 @@ def _plain(array: Any) -> Any:
     return array.dictionary_decode() if isinstance(array.type, pa.DictionaryType) else array
 
 
-def _narrowed(present: np.ndarray | None, array: Any) -> np.ndarray | None:
+def _without_nulls(present: np.ndarray | None, array: Any) -> np.ndarray | None:
     """`present` marks the slots that `array` fills, or is None for all. Unmark those that it fills with null."""
     if not array.null_count:
         return present

@@ -20,8 +20,8 @@ from demoreel.dataset.small_columns import RowStatus
 from demoreel.errors import DataError, Problem
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE, take
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
-from demoreel.formats.ros.index import REVISION, Scan, Survey
-from demoreel.formats.ros.pictures import Layout
+from demoreel.formats.ros.index import REVISION, BagIndex, BagReader
+from demoreel.formats.ros.pictures import FrameFormat
 from demoreel.formats.ros.timeline import Alignment, Timeline
 from demoreel.formats.ros.topics import Place, key_of
 from demoreel.runtime.threads import Once
@@ -35,14 +35,14 @@ from demoreel.storage.scattered import read_scattered
 class Episodes:
     """What the columns of one dataset share."""
 
-    surveys: Sequence[Survey]
+    indexes: Sequence[BagIndex]
     alignment: Alignment
     timeline: Timeline
     cache: Cache
     version: str
 
 
-class Aligned(RowStatus):
+class AlignedField(RowStatus):
     """One field at every step: its values (of frames, their places), and the status of each row."""
 
     def __init__(self, key: str, field: Field, episodes: Episodes, gaps: Mapping[int, Gap]) -> None:
@@ -53,8 +53,8 @@ class Aligned(RowStatus):
         self.key, self.field, self.episodes, self.gaps = key, field, episodes, gaps
 
     def _why_unreadable(self, row: int) -> Problem:
-        survey = self.episodes.surveys[int(self.episodes.timeline.starts.searchsorted(row, side="right")) - 1]
-        path, topic = survey.bag.path, survey.fields[self.key]["topic"]
+        index = self.episodes.indexes[int(self.episodes.timeline.starts.searchsorted(row, side="right")) - 1]
+        path, topic = index.bag.path, index.fields[self.key]["topic"]
         status = self.entry().arrays["status"][row]
         if status == DAMAGED:
             text = f"{path}: the message of /{topic} at that step is damaged. Leave out the episode with `select`."
@@ -86,9 +86,9 @@ class Aligned(RowStatus):
         return Draft(meta, {"values": Pieces((int(starts[-1]), *shape), dtype, blocks()), "status": status})
 
     def _episode(self, episode: int, codes: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
-        survey = self.episodes.surveys[episode]
-        arrays, about, alignment = survey.load(), survey.fields[self.key], self.episodes.alignment
-        picks = alignment.picks(survey, arrays, self.key, *self.episodes.timeline.steps(episode))
+        index = self.episodes.indexes[episode]
+        arrays, about, alignment = index.load(), index.fields[self.key], self.episodes.alignment
+        picks = alignment.picks(index, arrays, self.key, *self.episodes.timeline.steps(episode))
         values, status = take(arrays[f"values {self.key}"], picks, about.get("quaternion"))
         if about.get("has_joints") and self.field.names:  # another bag may name them in another order
             values = values[..., [about["names"].index(name) for name in self.field.names]]
@@ -100,17 +100,17 @@ class Aligned(RowStatus):
 
 
 class FrameColumn(DecodedColumn):
-    def __init__(self, source: Aligned) -> None:
+    def __init__(self, source: AlignedField) -> None:
         field, episodes = source.field, source.episodes
         super().__init__(field, episodes.timeline.starts, source.gaps)
         self._source = source
         self._cameras = {
-            episode: _Camera(survey, source.key, episodes.cache)
-            for episode, survey in enumerate(episodes.surveys)
+            episode: _Camera(index, source.key, episodes.cache)
+            for episode, index in enumerate(episodes.indexes)
             if episode not in source.gaps
         }
-        self._files = [file for survey in episodes.surveys for file in survey.bag.files]
-        self._first_files = np.cumsum([0, *(len(survey.bag.files) for survey in episodes.surveys)])
+        self._files = [file for index in episodes.indexes for file in index.bag.files]
+        self._first_files = np.cumsum([0, *(len(index.bag.files) for index in episodes.indexes)])
         layouts = {layout for camera in self._cameras.values() for layout in camera.layouts}
         self._is_ready = all(layout.is_ready(field.shape, field.dtype) for layout in layouts)
 
@@ -155,9 +155,9 @@ class FrameColumn(DecodedColumn):
 class _Camera:
     """One topic of one bag."""
 
-    def __init__(self, survey: Survey, key: str, cache: Cache) -> None:
-        self._bag, self._topic = survey.bag, survey.fields[key]["topic"]
-        self.layouts = [Layout(*parts) for parts in survey.fields[key]["layouts"]]
+    def __init__(self, index: BagIndex, key: str, cache: Cache) -> None:
+        self._bag, self._topic = index.bag, index.fields[key]["topic"]
+        self.layouts = [FrameFormat(*parts) for parts in index.fields[key]["layouts"]]
         name, depends_on = ("frames", str(self._bag.path), self._topic), (self._bag, REVISION)
         self._store = partial(cache.store, name, depends_on, lambda: Draft(blobs=self._messages()))
         self._spill: Once[StoredEntry | None] = Once(self._store)
@@ -197,5 +197,5 @@ class _Camera:
     def _messages(self) -> Iterator[bytes]:
         for file in self._bag.files:  # or the scan would take the change for damage, and end early
             file.require_unchanged()
-        messages = (message for _, message in Scan(self._bag).messages())
+        messages = (message for _, message in BagReader(self._bag).messages())
         return (bytes(message.data) for message in messages if key_of(message.channel.topic) == self._topic)

@@ -23,7 +23,7 @@ from demoreel.storage.files import OpenFile, SourceFile
 from demoreel.storage.locations import Location, as_path
 
 NOWHERE = -1
-ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BLOCK_BYTES = 1 << 20
 _ROS1_MAGIC = b"#ROSBAG V2.0\n"
 _ROS1_MESSAGE, _ROS1_INDEX, _ROS1_CHUNK, _ROS1_CHUNK_INFO, _ROS1_CONNECTION = 2, 4, 5, 6, 7
@@ -32,7 +32,7 @@ _MCAP_FOOTER, _MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE, _MCAP_CHUNK = range(2,
 _MCAP_RECORD_HEAD = 9
 _MCAP_MESSAGE_HEAD = 22  # channel, sequence number, the time of receipt and that of publishing
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", ZSTD_MAGIC: "zstd"}
+_KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", _ZSTD_MAGIC: "zstd"}
 LOG_SUFFIX = "-wal"
 
 
@@ -51,7 +51,7 @@ class Message(NamedTuple):
     row: int = NOWHERE  # in SQLite's table of messages
 
 
-class Region(NamedTuple):
+class _Region(NamedTuple):
     """A file, or a chunk of one in memory."""
 
     fetch: Callable[[int, int], Any]
@@ -59,7 +59,7 @@ class Region(NamedTuple):
     offset: int = 0  # in the file
 
     @classmethod
-    def of(cls, data: bytes | bytearray | memoryview, offset: int = NOWHERE) -> "Region":
+    def of(cls, data: bytes | bytearray | memoryview, offset: int = NOWHERE) -> "_Region":
         view = memoryview(data)
         return cls(lambda start, size: view[start : start + size], len(view), offset)
 
@@ -77,23 +77,23 @@ class Region(NamedTuple):
             raise ValueError("a message has no topic or an impossible time")
         return Message(channel, time, self.read(start, size), NOWHERE if self.offset < 0 else self.offset + start)
 
-    def chunk(self, start: int, size: int, compression: str, unpacked_size: int) -> "Region":
+    def chunk(self, start: int, size: int, compression: str, unpacked_size: int) -> "_Region":
         """A chunk's records. Of one that is cut off, as many as are there."""
         _require_modest(unpacked_size)
         stored = self.read(start, min(size, max(0, self.size - start)))
         if compression in ("", "none"):
-            inner = Region.of(stored, self.offset + start)
+            inner = _Region.of(stored, self.offset + start)
         else:
-            inner = Region.of(unpacked(stored, compression, unpacked_size + 1))
+            inner = _Region.of(_unpack(stored, compression, unpacked_size + 1))
         if len(stored) == size and inner.size != unpacked_size:
             raise ValueError(f"a chunk holds {inner.size:,} bytes and declares {unpacked_size:,}")
         return inner
 
 
-def unpacked(data: memoryview, compression: str, most: int) -> bytes:
+def _unpack(data: memoryview, compression: str, most: int) -> bytes:
     """Up to about `most` bytes of what `data` stands for."""
     if compression == "zstd":
-        return b"".join(zstd_blocks(data, most))
+        return b"".join(_zstd_blocks(data, most))
     if compression == "bz2":
         decompressor = bz2.BZ2Decompressor()
     elif compression == "lz4":
@@ -108,7 +108,7 @@ def unpacked(data: memoryview, compression: str, most: int) -> bytes:
         raise ValueError(f"a chunk does not unpack ({error})") from None
 
 
-def zstd_blocks(source: Any, most: int) -> Iterator[bytes]:
+def _zstd_blocks(source: Any, most: int) -> Iterator[bytes]:
     """`source` is bytes or a file."""
     with needing_extra("ros", "A bag that is compressed with zstd"):
         import zstandard
@@ -156,7 +156,7 @@ class _Ros1Record(NamedTuple):
     size: int
 
 
-def _ros1_messages(file: Region) -> Iterator[Message]:
+def _ros1_messages(file: _Region) -> Iterator[Message]:
     channels: dict[int, Channel] = {}
     records = _ros1_records(file, len(_ROS1_MAGIC))
     if (header := next(records, None)) is None:
@@ -178,7 +178,7 @@ def _ros1_messages(file: Region) -> Iterator[Message]:
         raise EOFError
 
 
-def _ros1_records(region: Region, start: int) -> Iterator[_Ros1Record]:
+def _ros1_records(region: _Region, start: int) -> Iterator[_Ros1Record]:
     while start < region.size:
         header_size = region.number(start, 4)
         header = region.read(start + 4, header_size + 4)
@@ -189,7 +189,7 @@ def _ros1_records(region: Region, start: int) -> Iterator[_Ros1Record]:
         raise EOFError
 
 
-def _ros1_take(region: Region, record: _Ros1Record, channels: dict[int, Channel]) -> Iterator[Message]:
+def _ros1_take(region: _Region, record: _Ros1Record, channels: dict[int, Channel]) -> Iterator[Message]:
     kind, fields, start, size = record
     if kind == _ROS1_MESSAGE:
         nanoseconds, seconds = divmod(fields.number(b"time"), 1 << 32)
@@ -202,7 +202,7 @@ def _ros1_take(region: Region, record: _Ros1Record, channels: dict[int, Channel]
         raise ValueError(f"a record is of the unknown kind {kind}")
 
 
-def _mcap_messages(file: Region) -> Iterator[Message]:
+def _mcap_messages(file: _Region) -> Iterator[Message]:
     known = _McapChannels()
     for kind, start, size in _mcap_records(file, len(_MCAP_MAGIC)):
         if kind == _MCAP_FOOTER:
@@ -218,7 +218,7 @@ def _mcap_messages(file: Region) -> Iterator[Message]:
     raise EOFError
 
 
-def _mcap_records(region: Region, start: int) -> Iterator[tuple[int, int, int]]:
+def _mcap_records(region: _Region, start: int) -> Iterator[tuple[int, int, int]]:
     """The kind of each, and the start and size of its content."""
     while start < region.size:
         size, kind = divmod(region.number(start, _MCAP_RECORD_HEAD), 256)
@@ -230,7 +230,7 @@ def _mcap_records(region: Region, start: int) -> Iterator[tuple[int, int, int]]:
         raise EOFError
 
 
-def _mcap_chunk(file: Region, start: int) -> Region:
+def _mcap_chunk(file: _Region, start: int) -> _Region:
     unpacked_size, checksum = file.number(start + 16, 8), file.number(start + 24, 4)
     (compression,), start = _mcap_texts(file, start + 28, 1)
     chunk = file.chunk(start + 8, file.number(start, 8), compression, unpacked_size)
@@ -239,7 +239,7 @@ def _mcap_chunk(file: Region, start: int) -> Region:
     return chunk
 
 
-def _mcap_texts(region: Region, start: int, count: int) -> tuple[list[str], int]:
+def _mcap_texts(region: _Region, start: int, count: int) -> tuple[list[str], int]:
     """Strings that follow each other, and where they end."""
     texts = []
     for _ in range(count):
@@ -256,7 +256,7 @@ class _McapChannels:
         self._schemas: dict[int, list[str]] = {}
         self._channels: dict[int, Channel] = {}
 
-    def take(self, region: Region, kind: int, start: int, size: int) -> Iterator[Message]:
+    def take(self, region: _Region, kind: int, start: int, size: int) -> Iterator[Message]:
         if kind == _MCAP_MESSAGE:
             head = region.read(start, _MCAP_MESSAGE_HEAD)
             channel, time = self._channels.get(int.from_bytes(head[:2], "little")), int.from_bytes(head[6:14], "little")
@@ -269,7 +269,7 @@ class _McapChannels:
             self._channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
 
 
-def _whole_pages(file: Region) -> tuple[int, bool]:
+def _whole_pages(file: _Region) -> tuple[int, bool]:
     """How many bytes SQLite may be shown, as it would fill a page that is cut with zeros; and whether that is all."""
     header = file.read(0, 100)
     page = max(512, int.from_bytes(header[16:18], "big") if bytes(header[16:18]) != b"\0\1" else 1 << 16)
@@ -278,7 +278,7 @@ def _whole_pages(file: Region) -> tuple[int, bool]:
 
 
 def _sqlite_messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
-    with _connected(path, is_own_copy) as database:
+    with _connect(path, is_own_copy) as database:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if not {"topics", "messages"} <= tables:
             raise ValueError("it is an SQLite file without the tables of a bag")
@@ -298,12 +298,12 @@ def _sqlite_messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
         ):
             if not (isinstance(row, int) and isinstance(time, int) and time >= 0 and isinstance(data, bytes)):
                 raise ValueError(f"its message {row} is malformed")
-            yield Region.of(data).message(channels.get(topic), time, 0, len(data))._replace(row=row)
+            yield _Region.of(data).message(channels.get(topic), time, 0, len(data))._replace(row=row)
 
 
 def sqlite_rows(path: Path, wanted: Iterable[int]) -> Iterator[bytes]:
     """The data of these messages. Each call has a connection of its own, so threads and forked workers share none."""
-    with _connected(path, False) as database:
+    with _connect(path, False) as database:
         for row in wanted:
             if not (found := database.execute("SELECT data FROM messages WHERE id = ?", (row,)).fetchone()):
                 raise ValueError(f"its message {row} is gone")
@@ -311,7 +311,7 @@ def sqlite_rows(path: Path, wanted: Iterable[int]) -> Iterator[bytes]:
 
 
 @contextmanager
-def _connected(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
+def _connect(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
     """Only as `immutable` does SQLite write nothing beside a file. It then ignores a write-ahead log."""
     address = path.as_uri() + ("" if is_own_copy else "?mode=ro&immutable=1")
     try:
@@ -327,17 +327,17 @@ def _connected(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
 def kind_of(file: SourceFile) -> str:
     file.require_content()
     with explaining_damage(file):
-        return _KINDS[_magic(Region(file.open().read, file.size))]
+        return _KINDS[_magic(_Region(file.open().read, file.size))]
 
 
 def messages(file: SourceFile) -> Iterator[Message]:
     """In the order stored. Where the file is damaged, DataError follows the last that is whole."""
     file.require_content()
     with explaining_damage(file), naming_os_errors(file.path):
-        for message in _stored(as_path(file.path), Region(file.open().read, file.size), False):
+        for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), False):
             # ROS 2 can compress each message. No CDR starts like that.
-            if message.channel.encoding == "cdr" and message.data[:4] == ZSTD_MAGIC:
-                data = unpacked(message.data, "zstd", limits.MAX_STEP_BYTES)
+            if message.channel.encoding == "cdr" and message.data[:4] == _ZSTD_MAGIC:
+                data = _unpack(message.data, "zstd", limits.MAX_STEP_BYTES)
                 message = Message(message.channel, message.time, memoryview(data))
             yield message
 
@@ -356,7 +356,7 @@ def explaining_damage(file: SourceFile) -> Iterator[None]:
         raise DamageError(text, "corrupt-file", file=file.path) from None
 
 
-def _magic(file: Region) -> bytes:
+def _magic(file: _Region) -> bytes:
     head = bytes(file.read(0, min(file.size, len(_SQLITE_MAGIC))))
     for magic in _KINDS:
         if head.startswith(magic):
@@ -366,11 +366,11 @@ def _magic(file: Region) -> bytes:
     raise ValueError("it does not start as a ROS 1 bag of version 2.0, an MCAP file or an SQLite file does")
 
 
-def _stored(path: Location, file: Region, is_own_copy: bool) -> Iterator[Message]:
+def _stored_messages(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
     magic = _magic(file)
     if magic == _SQLITE_MAGIC:
         return _from_database(path, file, is_own_copy)
-    if magic != ZSTD_MAGIC:
+    if magic != _ZSTD_MAGIC:
         return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file)
     if is_own_copy:
         raise ValueError("it is compressed twice")
@@ -380,11 +380,13 @@ def _stored(path: Location, file: Region, is_own_copy: bool) -> Iterator[Message
 def _from_zstd(path: Location, size: int) -> Iterator[Message]:
     with _scratch_file() as copy:
         with path.open("rb") as source, copy.open("wb") as out:
-            out.writelines(zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
-        yield from map(_unplaced, _stored(copy, Region(OpenFile(str(copy)).read, copy.stat().st_size), True))
+            out.writelines(_zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
+        yield from map(
+            _without_place, _stored_messages(copy, _Region(OpenFile(str(copy)).read, copy.stat().st_size), True)
+        )
 
 
-def _from_database(path: Location, file: Region, is_own_copy: bool) -> Iterator[Message]:
+def _from_database(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
     size, is_whole = _whole_pages(file)
     log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
     has_log = log.is_file() and log.stat().st_size > 0
@@ -396,7 +398,7 @@ def _from_database(path: Location, file: Region, is_own_copy: bool) -> Iterator[
         os.truncate(copy, size)
         if has_log:
             _copy(log, Path(f"{copy}{LOG_SUFFIX}"))
-        yield from map(_unplaced, _sqlite_messages(copy, True))
+        yield from map(_without_place, _sqlite_messages(copy, True))
     if not is_whole:
         raise EOFError
 
@@ -412,5 +414,5 @@ def _scratch_file() -> Iterator[Path]:
         yield Path(folder, "bag")
 
 
-def _unplaced(message: Message) -> Message:
+def _without_place(message: Message) -> Message:
     return message._replace(offset=NOWHERE, row=NOWHERE)

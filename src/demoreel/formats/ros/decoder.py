@@ -17,8 +17,8 @@ from demoreel.formats.ros.containers import Channel
 from demoreel.storage import limits
 
 # Each type's members, as a name and a description in the form of `rosbags`.
-Types = dict[str, list[tuple[str, Any]]]
-BASE, NAME, ARRAY, SEQUENCE = range(1, 5)
+_Types = dict[str, list[tuple[str, Any]]]
+_BASE, _NAME, _ARRAY, _SEQUENCE = range(1, 5)
 _MAX_CHARACTERS = 1 << 20
 _IDL_PART = re.compile(r"^={80}\nIDL: .*\n", re.MULTILINE)
 # A bag holds every included file as a part of its own, and `rosbags` has no preprocessor.
@@ -55,7 +55,7 @@ def full_name(type_name: str) -> str:
     return type_name.replace("/", "/msg/") if type_name.count("/") == 1 else type_name.replace("::", "/")
 
 
-def types_of(channel: Channel) -> Types:
+def _types_of(channel: Channel) -> _Types:
     with needing_extra("ros", "Reading a ROS bag"):
         from rosbags.typesys import TypesysError, get_types_from_idl, get_types_from_msg
 
@@ -77,7 +77,7 @@ def types_of(channel: Channel) -> Types:
 
 
 @cache
-def _standard_types() -> Types:
+def _standard_types() -> _Types:
     from rosbags.typesys import Stores, get_typestore
 
     return {name: members for name, (_, members) in get_typestore(Stores.ROS2_HUMBLE).fielddefs.items()}
@@ -106,10 +106,10 @@ class Decoder:
     def __init__(self, channel: Channel) -> None:
         self._is_cdr = channel.encoding == "cdr"
         self._may_have_scale = not self._is_cdr and full_name(channel.type) == "sensor_msgs/msg/Image"
-        types, self._steps = types_of(channel), []
+        types, self._steps = _types_of(channel), []
         for order in "><":  # as CDR numbers them
             compiler = _Compiler(types, order, self._is_cdr)
-            self._steps.append(compiler.member("", (NAME, full_name(channel.type)), 0))
+            self._steps.append(compiler.member("", (_NAME, full_name(channel.type)), 0))
         self.leaves = compiler.leaves
 
     def decode(self, data: memoryview) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def decoder_for(channel: Channel) -> Decoder:
 
 
 class _Compiler:
-    def __init__(self, types: Types, order: str, is_cdr: bool) -> None:
+    def __init__(self, types: _Types, order: str, is_cdr: bool) -> None:
         self._types, self._order, self._is_cdr = types, order, is_cdr
         self._count = struct.Struct(f"{order}I").unpack_from
         self._members_seen = 0
@@ -152,12 +152,12 @@ class _Compiler:
         if depth > limits.MAX_DEPTH - 4 or self._members_seen > _MAX_MEMBERS:
             raise UnreadableError(f"its definition is nested too deeply, or has over {_MAX_MEMBERS:,} members")
         kind, about = description
-        if kind == NAME:
+        if kind == _NAME:
             return self._message(path, about, depth)
-        if kind == BASE:
+        if kind == _BASE:
             return self._string(path) if about[0] == "string" else self._numbers(path, self._code(about[0]))
-        element, fixed = about[0], about[1] if kind == ARRAY else None
-        if element[0] == BASE and element[1][0] != "string":
+        element, fixed = about[0], about[1] if kind == _ARRAY else None
+        if element[0] == _BASE and element[1][0] != "string":
             return self._array(path, self._code(element[1][0]), fixed)
         return self._list(path, element, fixed, depth)
 
@@ -195,9 +195,9 @@ class _Compiler:
             return None
         flat: list[tuple[str, Any]] = []
         for key, (kind, about) in members:
-            inner = self._types.get(about, []) if kind == NAME else []
+            inner = self._types.get(about, []) if kind == _NAME else []
             flat += [(f"{key}.{part}", described) for part, described in inner] or [(key, (kind, about))]
-        kinds = {about[0] if kind == BASE else None for _, (kind, about) in flat}
+        kinds = {about[0] if kind == _BASE else None for _, (kind, about) in flat}
         return (_CODES[kinds.pop()], tuple(key for key, _ in flat)) if kinds in ({"float32"}, {"float64"}) else None
 
     def _numbers(self, path: str, code: str, names: tuple[str, ...] | None = None) -> _Step:

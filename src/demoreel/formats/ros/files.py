@@ -19,7 +19,7 @@ _FOLDERS_TRIED = 32
 def recognizes(path: Location) -> bool:
     if not path.is_dir():
         return bool(SUFFIX.search(path.name))
-    if has_metadata(path):
+    if _has_metadata(path):
         return True
     below = children(path)
     if any(child.suffix.lower() in _HDF5_SUFFIXES for child in below):  # often converted from the bags beside them
@@ -40,7 +40,7 @@ def _bags_below(folder: Location, seen: set[Location], depth: int) -> list[Locat
     if folder.resolve() in seen:
         return []
     seen.add(folder.resolve())
-    if has_metadata(folder):
+    if _has_metadata(folder):
         return [folder]
     found = []
     for child in children(folder):
@@ -52,7 +52,7 @@ def bag_files(folder: Location) -> list[Location]:
     return list(filter(_is_bag_file, children(folder)))
 
 
-def has_metadata(folder: Location) -> bool:
+def _has_metadata(folder: Location) -> bool:
     with suppress(OSError):
         if (folder / METADATA).is_file():
             with (folder / METADATA).open("rb") as file:
@@ -66,5 +66,5 @@ def _is_bag_file(path: Location) -> bool:
 
 def _holds_one_bag(folder: Location) -> bool:
     with suppress(*UNREADABLE):
-        return has_metadata(folder) or (len(bag_files(folder)) == 1 and not any(map(has_metadata, children(folder))))
+        return _has_metadata(folder) or (len(bag_files(folder)) == 1 and not any(map(_has_metadata, children(folder))))
     return False

@@ -14,7 +14,7 @@ from demoreel.formats.alignment import even_rate, is_continuous
 from demoreel.formats.ros import containers
 from demoreel.formats.ros.containers import Message
 from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
-from demoreel.formats.ros.topics import Gathered, Topic, clock_resets, key_of
+from demoreel.formats.ros.topics import Topic, TopicData, clock_resets, key_of
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.documents import read_document
@@ -41,7 +41,7 @@ class Bag:
 
 
 @dataclass
-class Scan:
+class BagReader:
     """One pass over a bag. It gives one unbroken stretch, so that steps on either side of a loss are not neighbours."""
 
     bag: Bag
@@ -80,7 +80,7 @@ class Scan:
         if not self.bag.path.is_dir():
             return found
         try:
-            self.declared = _declared(self.bag.path / METADATA)
+            self.declared = _read_metadata(self.bag.path / METADATA)
         except DamageError as error:
             self.problems.append(error.problem.replace(code="bad-metadata", file=self.bag.path / METADATA))
             return found
@@ -97,7 +97,7 @@ class Scan:
         return sorted(names, key=natural_key)
 
 
-def _declared(path: Location) -> dict[str, Any]:
+def _read_metadata(path: Location) -> dict[str, Any]:
     declared: Any = read_document(path).get(METADATA_KEY)
     try:
         counts = [topic["message_count"] for topic in declared["topics_with_message_count"] or []]
@@ -127,7 +127,7 @@ def lost_metadata(root: Location, paths: list[Location]) -> list[Problem]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class BagIndex:
     """One run of the recorder's clock, which is nearly always the whole bag.
 
     It holds the facts, and loads the arrays when asked: a dataset's messages together may not fit in memory.
@@ -139,13 +139,13 @@ class Survey:
     run: int = 0
 
     @classmethod
-    def of(cls, bag: Bag, cache: Cache) -> list["Survey"]:
-        arguments = ("survey", str(bag.path)), (bag, REVISION), partial(_survey, bag)
+    def of(cls, bag: Bag, cache: Cache) -> list["BagIndex"]:
+        arguments = ("bag index", str(bag.path)), (bag, REVISION), partial(_build_index, bag)
         load: Callable[[], Entry]
         if stored := cache.store(*arguments):
             facts, load = stored.meta, partial(cache.load, *arguments)
         else:
-            entry = _survey(bag).in_memory()
+            entry = _build_index(bag).in_memory()
             facts, load = entry.meta, lambda: entry
         return [cls(bag, facts, load, run) for run in range(len(facts["runs"]))]
 
@@ -171,9 +171,9 @@ class Survey:
         return {name: arrays[name][own["first"] : own["first"] + own["count"]] for name, own in owners.items()}
 
 
-def _survey(bag: Bag) -> Draft:
-    scan, topics = Scan(bag), dict[str, Topic]()
-    for number, (file, message) in enumerate(scan.messages()):
+def _build_index(bag: Bag) -> Draft:
+    reader, topics = BagReader(bag), dict[str, Topic]()
+    for number, (file, message) in enumerate(reader.messages()):
         if (name := key_of(message.channel.topic)) not in topics:
             topics[name] = Topic(message.channel)
         topics[name].add(number, file, message)
@@ -198,20 +198,20 @@ def _survey(bag: Bag) -> Draft:
             arrays[f"values {key}"], arrays[f"states {key}"] = series.values, series.states
         unread |= topics[name].unread
     damage = [_damage(bag, topic) for topic in topics.values() if topic.damaged]
-    custom = scan.declared.get("custom_data")
+    custom = reader.declared.get("custom_data")
     facts = {
-        "kind": scan.kind,
-        "ends_early": scan.ends_early,
-        "runs": [_run(topics, gathered, run) for run in range(len(resets) + 1)],
+        "kind": reader.kind,
+        "ends_early": reader.ends_early,
+        "runs": [_describe_run(topics, gathered, run) for run in range(len(resets) + 1)],
         "fields": fields,
         "unread": unread,
-        "problems": scan.problems + damage,
+        "problems": reader.problems + damage,
         "custom_data": {str(key): str(value) for key, value in custom.items()} if isinstance(custom, dict) else {},
     }
     return Draft(facts, arrays)
 
 
-def _run(topics: dict[str, Topic], gathered: dict[str, Gathered], run: int) -> dict[str, dict[str, Any]]:
+def _describe_run(topics: dict[str, Topic], gathered: dict[str, TopicData], run: int) -> dict[str, dict[str, Any]]:
     times = {name: found.times[found.edges[run] : found.edges[run + 1]] for name, found in gathered.items()}
     duration = max((int(own[-1] - own[0]) for own in times.values() if len(own)), default=0)
     return {

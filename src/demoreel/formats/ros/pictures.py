@@ -17,7 +17,7 @@ _YUV = {"yuv422": (1, 0, 2), "uyvy": (1, 0, 2), "yuv422_yuy2": (0, 1, 3), "yuyv"
 _DEPTH_HEAD = struct.Struct("<iff")  # compressed_depth_image_transport's: a format, and two quantization terms
 
 
-class Layout(NamedTuple):
+class FrameFormat(NamedTuple):
     """How a frame is stored. A compressed one has only an `encoding`, which is the message's format."""
 
     encoding: str

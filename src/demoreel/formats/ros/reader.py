@@ -18,19 +18,19 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, METHODS, USUAL_GAPS
 from demoreel.formats.conventions import numbering_notes
-from demoreel.formats.ros.columns import Aligned, Episodes, FrameColumn
+from demoreel.formats.ros.columns import AlignedField, Episodes, FrameColumn
 from demoreel.formats.ros.files import SUFFIX, bags_at
-from demoreel.formats.ros.index import REVISION, Bag, Survey, lost_metadata
+from demoreel.formats.ros.index import REVISION, Bag, BagIndex, lost_metadata
 from demoreel.formats.ros.timeline import (
     OTHER_TOPICS,
     Alignment,
     Timeline,
     action_and_state,
+    choose_steps,
     default_topic,
     dimensions_of,
     is_named_command,
     named_topic,
-    plan,
 )
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, digest
@@ -43,27 +43,27 @@ _TIME_KEY = "timestamp"
 
 def read_bags(root: Location, options: OpenOptions) -> Source:
     cache, paths = Cache(root), bags_at(root)
-    surveys, missing = _surveyed(names := _ids(root, paths), cache)
+    indexes, missing = _index_bags(names := _ids(root, paths), cache)
     missing += lost_metadata(root, paths)
-    if not surveys:
+    if not indexes:
         return Source("ros", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=missing)
-    alignment = _alignment(root, surveys, options)
+    alignment = _alignment(root, indexes, options)
     if (topic := alignment.topic) is not None:
-        missing += [_left_out(one, f"has no message of /{topic}") for one in surveys if topic not in one.topics]
-        surveys = [survey for survey in surveys if topic in survey.topics]
-    version = digest(([survey.bag for survey in surveys], REVISION))
-    timeline = Timeline(cache.load(("steps", alignment), version, partial(plan, surveys, alignment)))
-    episodes, ids = Episodes(surveys, alignment, timeline, cache, version), [_id(one, names) for one in surveys]
+        missing += [_left_out(one, f"has no message of /{topic}") for one in indexes if topic not in one.topics]
+        indexes = [index for index in indexes if topic in index.topics]
+    version = digest(([index.bag for index in indexes], REVISION))
+    timeline = Timeline(cache.load(("steps", alignment), version, partial(choose_steps, indexes, alignment)))
+    episodes, ids = Episodes(indexes, alignment, timeline, cache, version), [_id(one, names) for one in indexes]
     columns: dict[str, Column] = {}
     orders: dict[str, str] = {}
-    for key in dict.fromkeys(key for survey in surveys for key in survey.fields):
-        field, gaps = _field(key, surveys, ids)
+    for key in dict.fromkeys(key for index in indexes for key in index.fields):
+        field, gaps = _field(key, indexes, ids)
         missing += [gap.reason for gap in gaps.values()]
-        aligned, starts = Aligned(key, field, episodes, gaps), episodes.timeline.starts
+        aligned, starts = AlignedField(key, field, episodes, gaps), episodes.timeline.starts
         column = FrameColumn(aligned) if field.is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
         name = f"stored/{key}" if key == _TIME_KEY else key
         if has_colour(field):
-            sound = next(survey for episode, survey in enumerate(surveys) if episode not in gaps)
+            sound = next(index for episode, index in enumerate(indexes) if episode not in gaps)
             orders[name] = sound.fields[key]["channel_order"]
         columns[name] = red_and_blue_swapped(column) if orders.get(name) == "bgr" else column
     seconds = Field((), np.dtype(np.float64))
@@ -74,31 +74,31 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         ids,
         np.diff(timeline.starts),
         columns,
-        lambda episode: _meta(surveys[episode], timeline.steps(episode)[0]),
-        variant=", ".join(sorted({survey.facts["kind"] for survey in surveys})),
+        lambda episode: _meta(indexes[episode], timeline.steps(episode)[0]),
+        variant=", ".join(sorted({index.facts["kind"] for index in indexes})),
         fps=timeline.rate(),
         time_key=_TIME_KEY,
         missing=missing,
-        notes=[*map(Problem, _notes(surveys, alignment, timeline)), *numbering_notes(map(str, paths))],
-        unread={key: why for one in surveys for key, why in one.facts["unread"].items() if key not in columns},
+        notes=[*map(Problem, _notes(indexes, alignment, timeline)), *numbering_notes(map(str, paths))],
+        unread={key: why for one in indexes for key, why in one.facts["unread"].items() if key not in columns},
         version=version,
-        meaning=_meaning(surveys, alignment, columns, orders),
-        files=lambda: (file for one in surveys for file in (*one.bag.files, *one.bag.companions)),
-        recording=lambda episode: _recording(surveys[episode]),
+        meaning=_meaning(indexes, alignment, columns, orders),
+        files=lambda: (file for one in indexes for file in (*one.bag.files, *one.bag.companions)),
+        recording=lambda episode: _recording(indexes[episode]),
     )
 
 
-def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], list[Problem]]:
+def _index_bags(ids: dict[Location, str], cache: Cache) -> tuple[list[BagIndex], list[Problem]]:
     """The bags that have fields, and all that is wrong."""
 
-    def attempt(path: Location) -> list[Survey] | Problem:
+    def attempt(path: Location) -> list[BagIndex] | Problem:
         try:
-            return Survey.of(Bag.at(path), cache)
+            return BagIndex.of(Bag.at(path), cache)
         except DamageError as error:
             is_reset = error.problem.code == "time-backwards"  # the file is whole, and its episode is not
             return error.problem.replace(episode=ids[path]) if is_reset else error.problem
 
-    surveys, missing = [], []
+    indexes, missing = [], []
     for runs in map_shards(attempt, list(ids), "Reading bags"):
         if isinstance(runs, Problem):
             missing.append(runs)
@@ -107,37 +107,37 @@ def _surveyed(ids: dict[Location, str], cache: Cache) -> tuple[list[Survey], lis
         episode = _id(usable[-1], ids) if usable else None
         missing += [problem.replace(episode=episode) for problem in found.facts["problems"]]
         if usable:
-            surveys += usable
+            indexes += usable
         elif reasons := [f"{key!r}, because {why}" for key, why in found.facts["unread"].items()]:
             missing.append(_left_out(found, f"has no topic that is read: {listing(reasons, 4, '; ')}"))
         elif not found.facts["problems"]:
             missing.append(_left_out(found, "holds no message"))
-    return surveys, missing
+    return indexes, missing
 
 
-def _left_out(survey: Survey, cause: str) -> Problem:
-    run = f", in run {survey.run} of its clock," if len(survey.facts["runs"]) > 1 else ""
-    return Problem(f"{survey.bag.path}{run} {cause}. It is left out.", "empty-episode", file=survey.bag.path)
+def _left_out(index: BagIndex, cause: str) -> Problem:
+    run = f", in run {index.run} of its clock," if len(index.facts["runs"]) > 1 else ""
+    return Problem(f"{index.bag.path}{run} {cause}. It is left out.", "empty-episode", file=index.bag.path)
 
 
-def _alignment(root: Location, surveys: Sequence[Survey], options: OpenOptions) -> Alignment:
-    action, state = action_and_state(surveys)
+def _alignment(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> Alignment:
+    action, state = action_and_state(indexes)
     topic, fps = None, None
     if options.align_to is not None:
-        topic = named_topic(root, surveys, options.align_to)
+        topic = named_topic(root, indexes, options.align_to)
     elif options.fps is not None:
         fps = float(options.fps)
     else:
-        topic = default_topic(root, surveys, action)
-    return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, surveys, options), action, state)
+        topic = default_topic(root, indexes, action)
+    return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, indexes, options), action, state)
 
 
-def _tolerances(root: Location, surveys: Sequence[Survey], options: OpenOptions) -> dict[str, float]:
+def _tolerances(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> dict[str, float]:
     given, found = options.align_tolerance, dict[str, float]()
     for name, seconds in (
         {} if given is None else given if isinstance(given, Mapping) else {OTHER_TOPICS: given}
     ).items():
-        topic = name if name == OTHER_TOPICS else named_topic(root, surveys, name)
+        topic = name if name == OTHER_TOPICS else named_topic(root, indexes, name)
         if found.setdefault(topic, float(seconds)) != seconds:
             raise ValueError(f"align_tolerance gives more than one number of seconds for /{topic}.")
     return dict(sorted(found.items()))
@@ -149,25 +149,25 @@ def _ids(root: Location, paths: Sequence[Location]) -> dict[Location, str]:
     return dict(zip(paths, stems if len(set(stems)) == len(stems) else names, strict=True))
 
 
-def _id(survey: Survey, names: Mapping[Location, str]) -> str:
-    return names[survey.bag.path] + (f"/run_{survey.run}" if len(survey.facts["runs"]) > 1 else "")
+def _id(index: BagIndex, names: Mapping[Location, str]) -> str:
+    return names[index.bag.path] + (f"/run_{index.run}" if len(index.facts["runs"]) > 1 else "")
 
 
-def _field(key: str, surveys: Sequence[Survey], ids: list[str]) -> tuple[Field, dict[int, Gap]]:
+def _field(key: str, indexes: Sequence[BagIndex], ids: list[str]) -> tuple[Field, dict[int, Gap]]:
     """As the first of the bags that have it as most do, and a gap for each of the others.
 
     Bags may differ in the height and width of their pictures, and in the order of joints that are matched by name.
     """
-    found = {episode: survey.fields[key] for episode, survey in enumerate(surveys) if key in survey.fields}
+    found = {episode: index.fields[key] for episode, index in enumerate(indexes) if key in index.fields}
     likenesses = {episode: _likeness(about) for episode, about in found.items()}
     ((likeness, _),) = Counter(likenesses.values()).most_common(1)
     alike = [about for episode, about in found.items() if likenesses[episode] == likeness]
     ((shape, _),) = Counter(tuple(about["shape"]) for about in alike).most_common(1)
     gaps = {}
-    for episode, survey in enumerate(surveys):
-        path = survey.bag.path
+    for episode, index in enumerate(indexes):
+        path = index.bag.path
         if episode not in found:
-            why = survey.facts["unread"].get(key, "no message holds it")
+            why = index.facts["unread"].get(key, "no message holds it")
             text, code = f"{path} has no {key!r}, because {why}.", "missing-field"
         elif likenesses[episode] != likeness:
             text = f"{path} has {key!r} as {_look(found[episode])}, but other bags as {_look(alike[0])}."
@@ -198,28 +198,28 @@ def _look(about: dict[str, Any]) -> str:
 
 
 def _meaning(
-    surveys: Sequence[Survey], alignment: Alignment, columns: Mapping[str, Column], orders: dict[str, str]
+    indexes: Sequence[BagIndex], alignment: Alignment, columns: Mapping[str, Column], orders: dict[str, str]
 ) -> Meaning:
     action, state = (tuple(key for key in keys if key in columns) for keys in (alignment.action, alignment.state))
     meaning = Meaning(Roles(action, state), orders)
     # Topics that are named like commands and were found to be none must not be guessed to be the action after all.
-    is_settled = not action and any(is_named_command(topic) for survey in surveys for topic in survey.topics)
+    is_settled = not action and any(is_named_command(topic) for index in indexes for topic in index.topics)
     return replace(meaning, origins={("action", ""): "files"}) if is_settled else meaning
 
 
-def _recording(survey: Survey) -> str:
-    return digest((list(map(sampled_checksum, survey.bag.files)), survey.run))[:12]
+def _recording(index: BagIndex) -> str:
+    return digest((list(map(sampled_checksum, index.bag.files)), index.run))[:12]
 
 
-def _meta(survey: Survey, times: np.ndarray) -> dict[str, Any]:
-    topics = {f"/{name}": {"type": about["type"], "count": about["count"]} for name, about in survey.topics.items()}
-    return {**survey.facts["custom_data"], "start_time_ns": times.item(0), "topics": topics}
+def _meta(index: BagIndex, times: np.ndarray) -> dict[str, Any]:
+    topics = {f"/{name}": {"type": about["type"], "count": about["count"]} for name, about in index.topics.items()}
+    return {**index.facts["custom_data"], "start_time_ns": times.item(0), "topics": topics}
 
 
-def _notes(surveys: Sequence[Survey], alignment: Alignment, timeline: Timeline) -> list[str]:
+def _notes(indexes: Sequence[BagIndex], alignment: Alignment, timeline: Timeline) -> list[str]:
     facts, tolerances = timeline.entry.meta, dict(alignment.tolerances)
     steps = f"come {alignment.fps:g} times a second" if alignment.fps else f"are the messages of /{alignment.topic}"
-    stamped = sorted({f"/{name}" for one in surveys for name, about in one.topics.items() if about["is_stamped"]})
+    stamped = sorted({f"/{name}" for one in indexes for name, about in one.topics.items() if about["is_stamped"]})
     stamps = f"the stamps in the headers of {listing(stamped, 4)}, and otherwise " if stamped else ""
     usual = f"{USUAL_GAPS} of its topic's usual gaps (at least {LEAST_TOLERANCE_SECONDS:g} s)"
     limit = f"{tolerances.pop(OTHER_TOPICS):g} s" if OTHER_TOPICS in tolerances else usual
@@ -233,11 +233,11 @@ def _notes(surveys: Sequence[Survey], alignment: Alignment, timeline: Timeline) 
     if facts["left_out"]:
         count = counted(facts["left_out"], "step")
         notes.append(f"Left out: {count} at a bag's start or end, where some topic has not begun or has ended.")
-    if reset := [survey.bag.path.name for survey in surveys if survey.run == 1]:
+    if reset := [index.bag.path.name for index in indexes if index.run == 1]:
         notes.append(f"The recorder's clock was reset in {listing(reset)}, so each of its runs is an episode.")
     # A setting that is sent once, such as a camera's gain, is stale nearly always, and would crowd out the rest.
-    repeated = {name for one in surveys for name, about in one.topics.items() if about["count"] > 1}
-    repeated |= {one.fields[key]["topic"] for one in surveys for key in alignment.action if key in one.fields}
+    repeated = {name for one in indexes for name, about in one.topics.items() if about["count"] > 1}
+    repeated |= {one.fields[key]["topic"] for one in indexes for key in alignment.action if key in one.fields}
     if stale := [f"/{topic} at {count:,}" for topic, count in facts["stale"].items() if topic in repeated]:
         notes.append(f"Stale, of {counted(int(timeline.starts[-1]), 'step')}: {listing(stale)}.")
     return notes

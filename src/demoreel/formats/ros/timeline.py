@@ -24,7 +24,7 @@ from demoreel.formats.alignment import (
     regular_times,
     trim_ragged_ends,
 )
-from demoreel.formats.ros.index import Survey
+from demoreel.formats.ros.index import BagIndex
 from demoreel.formats.ros.topics import JOINT_STATE, JOINT_TRAJECTORY, key_of
 from demoreel.storage.cache_file import Draft, Entry
 from demoreel.storage.locations import Location
@@ -51,9 +51,9 @@ _HOUSEKEEPING = {"battery", "heartbeat", "power", "status", "temperature", "temp
 _Arrays = Mapping[str, np.ndarray]
 
 
-def action_and_state(surveys: Sequence[Survey]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def action_and_state(indexes: Sequence[BagIndex]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The keys of each in order of their topics' names, with grippers last."""
-    found = Counter(pair for survey in surveys for pair in _candidates(survey))
+    found = Counter(pair for index in indexes for pair in _candidates(index))
 
     def keys(role: str) -> tuple[str, ...]:
         bags = {key: count for (own, key), count in found.items() if own == role}
@@ -86,14 +86,14 @@ def dimensions_of(key: str, about: dict[str, Any]) -> Dimensions | None:
     return None
 
 
-def stays_in_force(key: str, type_name: str) -> bool:
+def _stays_in_force(key: str, type_name: str) -> bool:
     """Whether a command is a target, which a controller keeps. What becomes of a velocity is not in the bag."""
     return not (words_of(key) | words_of(type_name)) & (_RATE | _CHANGE)
 
 
-def _candidates(survey: Survey) -> Iterator[tuple[str, str]]:
-    for topic, about in survey.topics.items():
-        own, named = {key: field for key, field in survey.fields.items() if field["topic"] == topic}, words_of(topic)
+def _candidates(index: BagIndex) -> Iterator[tuple[str, str]]:
+    for topic, about in index.topics.items():
+        own, named = {key: field for key, field in index.fields.items() if field["topic"] == topic}, words_of(topic)
         is_command = about["type"] == JOINT_TRAJECTORY or is_named_command(f"{topic} {about['type'].split('/')[-1]}")
         if is_command and not named & (_REPORT | _NO_MOTION) and "/_action/" not in topic:
             if len(own.get(f"{topic}/name", {}).get("words", ())) > 1:  # each message is for another joint or group
@@ -118,20 +118,20 @@ class Alignment:
     action: tuple[str, ...]
     state: tuple[str, ...]
 
-    def picks(self, survey: Survey, arrays: _Arrays, key: str, times: np.ndarray, first: int) -> list[Picks]:
+    def picks(self, index: BagIndex, arrays: _Arrays, key: str, times: np.ndarray, first: int) -> list[Picks]:
         """For a field of one bag, at steps of which `first` were left out before these."""
-        topic = survey.fields[key]["topic"]
+        topic = index.fields[key]["topic"]
         steps = Steps(times, np.arange(first, first + len(times)) if topic == self.topic else None)
-        return pick_by_dimension(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(survey, key))
+        return pick_by_dimension(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(index, key))
 
-    def _rule(self, survey: Survey, key: str) -> Rule:
-        name = survey.fields[key]["topic"]
-        topic, tolerance = survey.topics[name], self.tolerances.get(name, self.tolerances.get(OTHER_TOPICS))
+    def _rule(self, index: BagIndex, key: str) -> Rule:
+        name = index.fields[key]["topic"]
+        topic, tolerance = index.topics[name], self.tolerances.get(name, self.tolerances.get(OTHER_TOPICS))
         rule = Rule(self.method, tolerance)
-        if tolerance is None and key in self.action and stays_in_force(key, topic["type"]):
+        if tolerance is None and key in self.action and _stays_in_force(key, topic["type"]):
             # A controller keeps its target until the next. But where a stream of them ends, the demonstration does.
             rule = Rule(self.method, None, holds_in_pauses=True) if topic["is_stream"] else Rule("hold", np.inf)
-        return rule.for_field(survey.fields[key]["kind"], np.dtype(survey.fields[key]["dtype"]))
+        return rule.for_field(index.fields[key]["kind"], np.dtype(index.fields[key]["dtype"]))
 
 
 @dataclass(frozen=True)
@@ -157,34 +157,34 @@ class Timeline:
         return even_rate(np.delete(np.diff(self.entry.arrays["times"]), self.starts[1:-1] - 1))
 
 
-def named_topic(root: Location, surveys: Sequence[Survey], name: str) -> str:
+def named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
     """`name` is a topic, with or without its slash, or the key of one of its fields."""
-    topics = {topic: topic for survey in surveys for topic in survey.topics}
-    known = {key: about["topic"] for survey in surveys for key, about in survey.fields.items()} | topics
+    topics = {topic: topic for index in indexes for topic in index.topics}
+    known = {key: about["topic"] for index in indexes for key, about in index.fields.items()} | topics
     if key_of(name) not in known:
         raise unknown_name("topic", name, [f"/{topic}" for topic in sorted(topics)], root)
     return known[key_of(name)]
 
 
-def default_topic(root: Location, surveys: Sequence[Survey], action: Sequence[str]) -> str:
+def default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence[str]) -> str:
     """Of the topics that most bags have: a camera, else joint states, else an even topic. Without one, it asks."""
     bags, messages, even = Counter[str](), Counter[str](), Counter[str]()
     ranks: dict[str, int] = {}
-    for survey in surveys:
-        for topic, kind in {(about["topic"], about["kind"]) for about in survey.fields.values()}:
-            is_joints = survey.topics[topic]["type"] == JOINT_STATE
+    for index in indexes:
+        for topic, kind in {(about["topic"], about["kind"]) for about in index.fields.values()}:
+            is_joints = index.topics[topic]["type"] == JOINT_STATE
             rank = {"image": 4, "text": 0, "numeric": 1 + is_joints}.get(kind, 3)
-            ranks[topic] = max(rank if survey.topics[topic]["count"] > 1 else -1, ranks.get(topic, -1))
-        bags.update(survey.topics.keys())
-        messages.update({topic: about["count"] for topic, about in survey.topics.items()})
-        even.update({topic: about["is_even"] for topic, about in survey.topics.items()})
+            ranks[topic] = max(rank if index.topics[topic]["count"] > 1 else -1, ranks.get(topic, -1))
+        bags.update(index.topics.keys())
+        messages.update({topic: about["count"] for topic, about in index.topics.items()})
+        even.update({topic: about["is_even"] for topic, about in index.topics.items()})
     best = max((bags[topic], rank) for topic, rank in ranks.items())
     alike = sorted(topic for topic, rank in ranks.items() if (bags[topic], rank) == best)
     if best[1] != 1 or len(alike) == 1:
         return next(topic for topic in alike if 2 * messages[topic] >= max(messages[other] for other in alike))
-    types = {topic: about["type"] for survey in surveys for topic, about in survey.topics.items()}
+    types = {topic: about["type"] for index in indexes for topic, about in index.topics.items()}
     moving = [topic for topic in alike if not words_of(f"{topic} {types[topic]}") & _HOUSEKEEPING] or alike
-    commands = {survey.fields[key]["topic"] for survey in surveys for key in action if key in survey.fields}
+    commands = {index.fields[key]["topic"] for index in indexes for key in action if key in index.fields}
     busiest = max(messages[topic] for topic in moving)
     usable = [
         topic
@@ -200,19 +200,19 @@ def default_topic(root: Location, surveys: Sequence[Survey], action: Sequence[st
     return max(usable, key=lambda topic: (topic in commands, messages[topic]))
 
 
-def plan(surveys: Sequence[Survey], alignment: Alignment) -> Draft:
+def choose_steps(indexes: Sequence[BagIndex], alignment: Alignment) -> Draft:
     meta: dict[str, Any] = {"lengths": [], "firsts": [], "left_out": 0, "stale": Counter()}
     episodes = [np.empty(0, np.int64)]
-    for survey in surveys:
-        arrays = survey.load()
-        times = _every_step(survey, arrays, alignment)
+    for index in indexes:
+        arrays = index.load()
+        times = _every_step(index, arrays, alignment)
         stale: dict[str, np.ndarray] = {}
-        first, stop = 0, _steps_before_damage(survey, arrays, times) if survey.ends_early else len(times)
-        for key, about in survey.fields.items():
-            topic = survey.topics[about["topic"]]
+        first, stop = 0, _steps_before_damage(index, arrays, times) if index.ends_early else len(times)
+        for key, about in index.fields.items():
+            topic = index.topics[about["topic"]]
             is_regular = topic["is_stream"] or (topic["is_even"] and topic["count"] > 3)
             is_needed = is_regular and key in (*alignment.action, *alignment.state)
-            for picks in alignment.picks(survey, arrays, key, times, 0):
+            for picks in alignment.picks(index, arrays, key, times, 0):
                 is_stale = picks.status == STALE
                 stale[about["topic"]] = is_stale | stale.get(about["topic"], False)
                 # An arm's rare gripper may share its topic, and must not cut the arm's steps.
@@ -230,16 +230,16 @@ def plan(surveys: Sequence[Survey], alignment: Alignment) -> Draft:
     return Draft(meta, {"times": np.concatenate(episodes)})
 
 
-def _every_step(survey: Survey, arrays: _Arrays, alignment: Alignment) -> np.ndarray:
+def _every_step(index: BagIndex, arrays: _Arrays, alignment: Alignment) -> np.ndarray:
     if alignment.fps is None:
         return arrays[f"times {alignment.topic}"]
-    topics = [arrays[f"times {about['topic']}"] for about in survey.fields.values()]
+    topics = [arrays[f"times {about['topic']}"] for about in index.fields.values()]
     begin, end = min(times.item(0) for times in topics), max(times.item(-1) for times in topics)
-    return regular_times(begin, end, alignment.fps, survey.bag.path)
+    return regular_times(begin, end, alignment.fps, index.bag.path)
 
 
-def _steps_before_damage(survey: Survey, arrays: _Arrays, times: np.ndarray) -> int:
+def _steps_before_damage(index: BagIndex, arrays: _Arrays, times: np.ndarray) -> int:
     """After a running topic's last message, the one that a step should take may be among those that are lost."""
-    lasts = [arrays[f"times {about['topic']}"].item(-1) for about in survey.fields.values()]
+    lasts = [arrays[f"times {about['topic']}"].item(-1) for about in index.fields.values()]
     end = min(last for last in lasts if max(lasts) - last <= RAGGED_END_SECONDS * 1e9)
     return int(times.searchsorted(end, side="right"))

@@ -29,14 +29,14 @@ from demoreel.formats.ros.decoder import (
     decoder_for,
     full_name,
 )
-from demoreel.formats.ros.pictures import Layout
+from demoreel.formats.ros.pictures import FrameFormat
 from demoreel.storage import limits
 
-NO_STAMP = -1
+_NO_STAMP = -1
 _LATENCY_SECONDS = (-0.05, 0.5)  # of a topic's quickest message, if its stamps are on the recorder's clock
 _STAMP_DISORDER_SECONDS = 0.1  # two publishers may share a topic
 _STORED_DISORDER_SECONDS = 0.25  # a recorder's threads store messages a little out of order
-MAX_VALUE_BYTES = 16 << 10
+_MAX_VALUE_BYTES = 16 << 10
 _DECODES_TRIED = 16
 _DEPTH_UNITS = {"16UC": "mm", "32FC": "m"}  # as REP 118 sets them
 _NO_DISTANCE = re.compile(r"(?<![a-z])ir(?![a-z])|infra|thermal|confidence|disparity", re.IGNORECASE)
@@ -62,13 +62,13 @@ _NOT_READ = {
 }
 
 
-def sound_stamps(received: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
+def _sound_stamps(received: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
     """The stamps of one topic, if they tell better than `received` when its messages were made.
 
     They do if they are on the recorder's clock, keep its pace, and neither go back nor stand still. A damaged message
-    has `NO_STAMP`, and is given the topic's usual latency.
+    has `_NO_STAMP`, and is given the topic's usual latency.
     """
-    known = stamps != NO_STAMP
+    known = stamps != _NO_STAMP
     order = received[known].argsort(kind="stable")
     made, seen = stamps[known][order], received[known][order]
     if not made.any():
@@ -84,14 +84,14 @@ def sound_stamps(received: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
     return np.where(known, stamps, received - int(np.median(seen - made)))
 
 
-class Stored(NamedTuple):
+class Arrivals(NamedTuple):
     """The messages of one topic in the order of the bag: their numbers in it, and when they were received."""
 
     numbers: np.ndarray
     received: np.ndarray
 
 
-def clock_resets(topics: Sequence[Stored]) -> tuple[list[int] | None, float]:
+def clock_resets(topics: Sequence[Arrivals]) -> tuple[list[int] | None, float]:
     """The numbers of the messages that begin a new run of the recorder's clock, and its largest step back in seconds.
 
     A reset shows in most topics. The numbers are None if it shows in each at another place, so that the runs cannot be
@@ -146,7 +146,7 @@ class _Group:
         self.numbers, self.empty, self.data = array("q"), array("q"), bytearray()
 
 
-class Values:
+class _ValueCollector:
     """Numbers or text. Where messages name their joints, they are matched by name along the last axis."""
 
     def __init__(self, leaf: Leaf) -> None:
@@ -162,8 +162,8 @@ class Values:
             values = np.asarray(self._coded(value) if self._leaf.dtype == TEXT else value, self._dtype)
         except ValueError:
             raise UnreadableError("its parts differ in length") from None
-        if values.nbytes > MAX_VALUE_BYTES:
-            raise UnreadableError(f"it is larger than the limit of {MAX_VALUE_BYTES:,} bytes in a message")
+        if values.nbytes > _MAX_VALUE_BYTES:
+            raise UnreadableError(f"it is larger than the limit of {_MAX_VALUE_BYTES:,} bytes in a message")
         if (group := self._groups.get(joints)) is None:
             group = self._groups[joints] = _Group()
         if not values.size or (joints and values.shape[-1:] != (len(set(joints)),)) or len(set(joints)) < len(joints):
@@ -215,23 +215,23 @@ class Values:
         return self._words.setdefault(text, len(self._words)) if isinstance(text, str) else list(map(self._coded, text))
 
 
-class Frames:
+class _FrameCollector:
     """Where each frame is. One of each layout is decoded, to learn what the field looks like."""
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
         self._places = array("q")
-        self._layouts: dict[Layout, int] = {}
-        self._counts: Counter[Layout] = Counter()
-        self._looks: dict[Layout, tuple[tuple[int, ...], np.dtype]] = {}
+        self._layouts: dict[FrameFormat, int] = {}
+        self._counts: Counter[FrameFormat] = Counter()
+        self._looks: dict[FrameFormat, tuple[tuple[int, ...], np.dtype]] = {}
         self._scales: set[float] = set()
 
     def add(self, number: int, values: dict[str, Any], file: int, message: Message) -> None:
         """Raises ValueError if the message does not hold a frame."""
         if "format" in values:
-            layout = Layout(values["format"])
+            layout = FrameFormat(values["format"])
         else:
-            layout = Layout(*(values[key] for key in ("encoding", "height", "width", "step", "is_bigendian")))
+            layout = FrameFormat(*(values[key] for key in ("encoding", "height", "width", "step", "is_bigendian")))
         start, size = values[DATA_START], len(values["data"])
         layout.require_size(size if layout.height or "format" in values else 0)
         self._counts[layout] += 1
@@ -262,7 +262,7 @@ class Frames:
         about |= {"unit": unit, "channel_order": "bgr" if usual.encoding in ("8UC3", "8UC4") else "rgb"}
         return Series(about, places, states)
 
-    def _kind_and_unit(self, layout: Layout, channels: int) -> tuple[str, str | None]:
+    def _kind_and_unit(self, layout: FrameFormat, channels: int) -> tuple[str, str | None]:
         kind, unit = picture_kind(self._topic), _DEPTH_UNITS.get(layout.encoding[:4].upper())
         if channels > 1:
             return "image" if kind == "depth" else kind, None  # depth that is coloured for people to look at
@@ -289,7 +289,7 @@ def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
     return known if all(path.startswith("multi_dof_") for path in arrays - known) else set()
 
 
-class Gathered(NamedTuple):
+class TopicData(NamedTuple):
     """A topic's messages, run by run of the recorder's clock, and within each run in order of time."""
 
     times: np.ndarray
@@ -308,8 +308,8 @@ class Topic:
         self.first_damage = ""
         self._decoders: dict[Channel, Decoder] = {}
         self._leaves: dict[str, Leaf] = {}
-        self._parts: dict[str, Values] = {}
-        self._frames: Frames | None = None
+        self._parts: dict[str, _ValueCollector] = {}
+        self._frames: _FrameCollector | None = None
         self._joint_names: str | None = None  # the member that holds them
         self._per_joint: set[str] = set()
         self._orders: dict[tuple[str, ...], int] = {}  # each list of joints as it first came, and its publisher
@@ -322,13 +322,13 @@ class Topic:
         number = len(self.times)
         self.times.append(message.time)
         self._numbers.append(number_in_bag)
-        self._stamps.append(NO_STAMP)
+        self._stamps.append(_NO_STAMP)
         self._publishers.append(0)
         if not (self._parts or self._frames):
             return
         try:
             values = self._decoder(message.channel).decode(message.data)
-            self._stamps[number] = values.get(STAMP, NO_STAMP)
+            self._stamps[number] = values.get(STAMP, _NO_STAMP)
             if self._frames:
                 self._frames.add(number, values, file, message)
             else:
@@ -339,18 +339,18 @@ class Topic:
             self.damaged.append(number)
             self.first_damage = self.first_damage or str(error)
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[Arrivals]:
         """For each publisher, as far as the joints that it names tell: a script may write one after the other."""
         numbers, times, publishers = (np.array(part) for part in (self._numbers, self.times, self._publishers))
-        return [Stored(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
+        return [Arrivals(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
 
-    def finish(self, resets: Sequence[int]) -> Gathered:
+    def finish(self, resets: Sequence[int]) -> TopicData:
         """`resets` are the numbers in the bag of the messages that begin a new run."""
         times, stamps = np.array(self.times, np.int64), np.frombuffer(self._stamps, np.int64)
         edges = [0, *np.searchsorted(self._numbers, resets).tolist(), len(times)]
         order, is_stamped = np.empty(len(times), np.int64), []
         for start, stop in pairwise(edges):
-            if (sound := sound_stamps(times[start:stop], stamps[start:stop])) is not None:
+            if (sound := _sound_stamps(times[start:stop], stamps[start:stop])) is not None:
                 times[start:stop] = sound
             is_stamped.append(sound is not None)
             order[start:stop] = start + times[start:stop].argsort(kind="stable")
@@ -364,7 +364,7 @@ class Topic:
                 self.unread[key_of(self.name, path)] = str(reason)
         if not (found or self.unread):
             self.unread[self.name] = "its messages do not decode" if self.damaged else "its messages hold no values"
-        return Gathered(times[order], found, edges, is_stamped)
+        return TopicData(times[order], found, edges, is_stamped)
 
     def _values(self, path: str) -> Series | None:
         joints = dict.fromkeys(name for order in self._orders for name in order)
@@ -388,7 +388,7 @@ class Topic:
         self._leaves = leaves = decoder_for(channel).leaves
         dtypes = {path: leaf.dtype for path, leaf in leaves.items()}
         if self.type in _PICTURES and dtypes == {**_PICTURES[self.type], "data": "B"}:
-            self._frames = Frames(self.name)
+            self._frames = _FrameCollector(self.name)
             return
         members = ("name", "names", "joint_names") if "Joint" in self.type else ("joint_names",)
         lists = [path for path, leaf in leaves.items() if leaf.dtype == TEXT and leaf.is_array]
@@ -396,7 +396,7 @@ class Topic:
         if self._joint_names == ("name" if self.type == JOINT_STATE else "joint_names"):
             self._per_joint = _per_joint(leaves, self._joint_names)
         hidden = self._joint_names if self._per_joint else None
-        self._parts = {path: Values(leaf) for path, leaf in leaves.items() if path != hidden}
+        self._parts = {path: _ValueCollector(leaf) for path, leaf in leaves.items() if path != hidden}
 
     def _decoder(self, channel: Channel) -> Decoder:
         if channel not in self._decoders:

@@ -137,7 +137,7 @@ class _BloscChunk(Chunk):
             return memoryview(decompressor("blosc")(stream))
 
 
-def chunk_type(spec: ArraySpec, member: Member) -> type[Chunk]:
+def _chunk_type(spec: ArraySpec, member: Member) -> type[Chunk]:
     if not member.by_offset or spec.dtype != spec.stored_dtype or list(spec.axes) != sorted(spec.axes):
         return Chunk
     kinds: dict[tuple[str, ...], type[Chunk]] = {(): _RawChunk, ("blosc",): _BloscChunk}
@@ -162,18 +162,18 @@ class Array:
         name: str,
         spec: ArraySpec,
         table: np.ndarray,
-        lacking: str | None,
+        missing_package: str | None,
         losses: Sequence[LostRows] = (),
     ) -> None:
         self.name, self.key, self.where = name, name.removeprefix(DATA), f"{store.path}/{name}"
         self.spec, self.losses = spec, losses
-        self.lacking = lacking  # the package that decoding takes, if it is not installed
+        self.missing_package = missing_package  # the package that decoding takes, if it is not installed
         self._store, self._table, self._numbers = store, table, np.ascontiguousarray(table[:, 0])
         self._large = LargeChunks[list[Chunk | None]]()
 
     def require_decodable(self) -> None:
-        if self.lacking:
-            raise DamageError(f"{self.where} {self.lacking}", "unsupported")
+        if self.missing_package:
+            raise DamageError(f"{self.where} {self.missing_package}", "unsupported")
 
     @cached_property
     def tiles(self) -> list[tuple[int, ...]]:
@@ -184,7 +184,7 @@ class Array:
         if (stored := self._stored(band, tile)) is None:
             return None
         member = self._store.member(*stored[:2])
-        return chunk_type(self.spec, member)(self.spec, member, *stored[2:])
+        return _chunk_type(self.spec, member)(self.spec, member, *stored[2:])
 
     def _stored(self, band: int, tile: int) -> tuple[str, Place, int, int] | None:
         """The chunk's file, and its offset and size there."""
@@ -248,7 +248,7 @@ class Array:
                 member = self._store.member(*stored[:2])
                 if not member.has_checksum:  # then no file of this store has one
                     return
-                if chunk_type(self.spec, member) is not Chunk:
+                if _chunk_type(self.spec, member) is not Chunk:
                     member.read(*stored[2:])
 
     def _band(self, band: int, rows: np.ndarray) -> Callable[[], list[Chunk | None]]:
@@ -259,7 +259,7 @@ class Array:
             return lambda: chunks
         height, first = spec.chunk[0], band * spec.chunk[0]
         within = rows[rows // height == band] - first
-        return self._large.share(band, partial(_decoded, chunks), within, min(height, spec.shape[0] - first))
+        return self._large.share(band, partial(_decode_all, chunks), within, min(height, spec.shape[0] - first))
 
     def _fill(self, chunks: list[Chunk | None], first_row: int, out: np.ndarray) -> None:
         sides = self.spec.chunk[1:]
@@ -276,7 +276,7 @@ class Array:
                 out[place] = self.spec.fill
 
 
-def _decoded(chunks: list[Chunk | None]) -> list[Chunk | None]:
+def _decode_all(chunks: list[Chunk | None]) -> list[Chunk | None]:
     for chunk in filter(None, chunks):
         _ = chunk.values
     return chunks

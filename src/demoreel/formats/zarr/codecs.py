@@ -112,7 +112,7 @@ def installed_packages() -> list[str]:
     return [package for package in _EXTRAS if find_spec(package)]
 
 
-def lacking(codecs: Iterable[Codec], installed: list[str]) -> str | None:
+def missing_package(codecs: Iterable[Codec], installed: list[str]) -> str | None:
     """The end of a sentence about an array, if it takes a package that is not installed."""
     for codec in codecs:
         if (package := _PACKAGES.get(codec.name)) and package not in installed:

@@ -20,7 +20,7 @@ from demoreel.dataset.field import TEXT, Field, array_kind
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk
-from demoreel.formats.zarr.codecs import lacking, without_checksum
+from demoreel.formats.zarr.codecs import missing_package, without_checksum
 from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
 from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
@@ -33,24 +33,24 @@ from demoreel.storage.scattered import Span, looking_ahead
 
 _NO_CHUNK = 2**64 - 1
 _LEAST_TRUSTED = 1024  # a smaller file may be a Git LFS pointer
-IF_OMITTED = "If its writer left out chunks that hold only the fill value, pass absent_chunks='fill'."
+_IF_OMITTED = "If its writer left out chunks that hold only the fill value, pass absent_chunks='fill'."
 _CHUNK_KEY = re.compile(r"(.+?)/(?:c|(?:c[./])?[0-9]+(?:[./][0-9]+)*)")
 
 
-class State(IntEnum):
+class _State(IntEnum):
     ABSENT = 0
     STORED = 1
     DAMAGED = 2
     EMPTY = 3  # the index of its shard says that it was not written
 
 
-class Located(NamedTuple):
+class _ChunkIndex(NamedTuple):
     table: np.ndarray
     states: np.ndarray  # [band, tile]
     damage: list[LostRows]
 
 
-def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> Located:
+def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> _ChunkIndex:
     """`files` are those in the array's folder, by their path from it."""
     numbers = re.escape(spec.separator).join(["(0|[1-9][0-9]{0,14})"] * len(spec.shape))
     pattern = re.compile(re.escape(spec.key_prefix) + numbers)
@@ -71,24 +71,24 @@ def locate_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
         if not (match := pattern.fullmatch(key)):
             continue
         corner = [int(at) * count for at, count in zip(match.groups(), spec.per_file, strict=True)]
-        if not (held := _held(spec, corner, strides)):  # left behind when the array was made shorter
+        if not (held := _chunks_in_file(spec, corner, strides)):  # left behind when the array was made shorter
             continue
         try:
             spans = [[0, place[0]]] if is_trusted(place[0]) else _spans(spec, store.member(f"{name}/{key}", place))
         except DamageError as error:
-            states[list(held.values())] = State.DAMAGED
+            states[list(held.values())] = _State.DAMAGED
             stop = min((corner[0] + spec.per_file[0]) * spec.chunk[0], spec.shape[0])
             damage.append(LostRows(corner[0] * spec.chunk[0], stop, error.problem))
             continue
         for position, number in held.items():
             is_empty = spans[position] == [_NO_CHUNK, _NO_CHUNK]
-            states[number] = State.EMPTY if is_empty else State.STORED
+            states[number] = _State.EMPTY if is_empty else _State.STORED
             rows += [] if is_empty else [(number, *spans[position], *place)]
     table = np.array(sorted(rows), np.int64).reshape(-1, TABLE_WIDTH)
-    return Located(table, states.reshape(spec.grid[0], math.prod(spec.grid[1:])), damage)
+    return _ChunkIndex(table, states.reshape(spec.grid[0], math.prod(spec.grid[1:])), damage)
 
 
-def _held(spec: ArraySpec, corner: list[int], strides: list[int]) -> dict[int, int]:
+def _chunks_in_file(spec: ArraySpec, corner: list[int], strides: list[int]) -> dict[int, int]:
     """For each chunk of a file that lies within the array: its position in the file, and its number in the grid."""
     held = {0: 0}
     for first, count, size, stride in zip(corner, spec.per_file, spec.grid, strides, strict=True):
@@ -120,7 +120,7 @@ def _spans(spec: ArraySpec, member: Member) -> list[list[int]]:
     return spans
 
 
-def judge_absent(
+def _judge_absent(
     array: Array, states: np.ndarray, rule: str | None, is_camera: bool
 ) -> tuple[list[LostRows], Problem | None]:
     """The rows that are lost, and a note if any chunk is read as the fill value. `rule` is `open`'s keyword."""
@@ -128,16 +128,16 @@ def judge_absent(
     may_guess = rule is None and spec.may_omit_chunks and not is_camera
     for tile, column in enumerate(states.T):
         for start, stop in runs(column):
-            if column[start] in (State.STORED, State.DAMAGED):
+            if column[start] in (_State.STORED, _State.DAMAGED):
                 continue
             first = f"{array.where}/{spec.key((start, *array.tiles[tile]))}"
             if spec.fill is not None and (
                 rule == "fill"
-                or (may_guess and (column[start] == State.EMPTY or _lies_amid_fill(array, tile, start, stop)))
+                or (may_guess and (column[start] == _State.EMPTY or _lies_amid_fill(array, tile, start, stop)))
             ):
                 filled.append((first, stop - start))
             elif (start, stop) not in lost:
-                lost[start, stop] = _loss(array, first, start, stop, column[start] == State.EMPTY)
+                lost[start, stop] = _loss(array, first, start, stop, column[start] == _State.EMPTY)
     if not filled:
         return list(lost.values()), None
     count = sum(chunks for _, chunks in filled)
@@ -155,14 +155,14 @@ def _loss(array: Array, file: str, start: int, stop: int, is_in_shard: bool) -> 
     what = "lacks chunks" if is_in_shard else f"is missing, as are the next {files:,}" if files else "is missing"
     text = f"{file} {what}, so rows {first:,} to {end - 1:,} are lost. Finish the download, copy or recording."
     return LostRows(
-        first, end, Problem(text if spec.fill is None else f"{text} {IF_OMITTED}", "missing-chunk", file=file)
+        first, end, Problem(text if spec.fill is None else f"{text} {_IF_OMITTED}", "missing-chunk", file=file)
     )
 
 
 def _lies_amid_fill(array: Array, tile: int, start: int, stop: int) -> bool:
     """Whether the chunks on both sides of these bands are mostly the fill value, or run into them with it."""
     sides = [(band, edge) for band, edge in ((start - 1, -1), (stop, 0)) if 0 <= band < array.spec.grid[0]]
-    return not array.lacking and bool(sides) and all(_borders_with_fill(array, tile, *side) for side in sides)
+    return not array.missing_package and bool(sides) and all(_borders_with_fill(array, tile, *side) for side in sides)
 
 
 def _borders_with_fill(array: Array, tile: int, band: int, edge: int) -> bool:
@@ -187,7 +187,7 @@ def field_of(name: str, spec: ArraySpec) -> Field:
     return Field(shape, spec.dtype, array_kind(name, seen_as, spec.dtype))
 
 
-class Survey:
+class Indexer:
     def __init__(self, store: Store, absent_chunks: str | None, installed: list[str]) -> None:
         self._store, self._absent_chunks, self._installed = store, absent_chunks, installed
         self._files = store.listing()
@@ -248,19 +248,19 @@ class Survey:
             spec = parse_array(declared, where)
         if "c" in files and not declared["shape"]:
             raise UnsupportedError("it is a single value")
-        table, states, damage = locate_chunks(self._store, name, spec, files)
-        array = Array(self._store, name, spec, table, lacking(spec.codecs, self._installed))
+        table, states, damage = _index_chunks(self._store, name, spec, files)
+        array = Array(self._store, name, spec, table, missing_package(spec.codecs, self._installed))
         is_camera = field_of(name, spec).kind == "image"
         rule = "missing" if name == ENDS else self._absent_chunks
-        is_blank = states.size > 0 and bool((states == State.ABSENT).all())
+        is_blank = states.size > 0 and bool((states == _State.ABSENT).all())
         if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
             reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
-            text = f"{array.where} is left out, as {reason}. {IF_OMITTED}"
+            text = f"{array.where} is left out, as {reason}. {_IF_OMITTED}"
             self._found["notes"].append(
                 Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}")
             )
-            raise UnsupportedError(f"{reason}. {IF_OMITTED.rstrip('.')}")
-        lost, note = judge_absent(array, states, rule, is_camera)
+            raise UnsupportedError(f"{reason}. {_IF_OMITTED.rstrip('.')}")
+        lost, note = _judge_absent(array, states, rule, is_camera)
         self._found["notes"] += [note.replace(field=name.removeprefix(DATA))] if note else []
         self._found["arrays"][name] = {
             "declared": declared,

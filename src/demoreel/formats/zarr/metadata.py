@@ -115,15 +115,19 @@ def _from_v2(declared: dict[str, Any]) -> ArraySpec:
 
 
 def _from_v3(declared: dict[str, Any]) -> ArraySpec:
-    grid, keys = _named(declared["chunk_grid"]), _named(declared["chunk_key_encoding"])
+    grid, keys = _name_and_config(declared["chunk_grid"]), _name_and_config(declared["chunk_key_encoding"])
     if grid.name != "regular" or keys.name not in ("default", "v2") or declared.get("storage_transformers"):
         raise UnsupportedError("its chunks are not laid out in a regular grid")
     shape, chunk, shards = _sizes(declared["shape"]), _sizes(grid.config["chunk_shape"]), None
-    codecs = list(map(_named, declared["codecs"]))
+    codecs = list(map(_name_and_config, declared["codecs"]))
     if [codec.name for codec in codecs] == [_SHARDING]:
         inner = codecs[0].config
-        shards, chunk, codecs = _shards(chunk, inner), _sizes(inner["chunk_shape"]), list(map(_named, inner["codecs"]))
-    axes, dtype = tuple(range(len(shape))), _v3_dtype(_named(declared["data_type"]))
+        shards, chunk, codecs = (
+            _shards(chunk, inner),
+            _sizes(inner["chunk_shape"]),
+            list(map(_name_and_config, inner["codecs"])),
+        )
+    axes, dtype = tuple(range(len(shape))), _v3_dtype(_name_and_config(declared["data_type"]))
     while codecs[0].name == "transpose":
         order = codecs.pop(0).config["order"]
         axes = tuple(axes[axis] for axis in order) or axes
@@ -147,7 +151,7 @@ def _from_v3(declared: dict[str, Any]) -> ArraySpec:
 
 
 def _shards(shape: tuple[int, ...], config: dict[str, Any]) -> Shards:
-    layout, *rest = map(_named, config["index_codecs"])
+    layout, *rest = map(_name_and_config, config["index_codecs"])
     if layout.name != "bytes" or [codec.name for codec in rest] not in ([], ["crc32c"]):
         raise UnsupportedError("the index of its shards is encoded in an unknown way")
     dtype = ">u8" if layout.config.get("endian") == "big" else "<u8"
@@ -166,7 +170,7 @@ def _v3_dtype(kind: Codec) -> np.dtype:
     return np.dtype(kind.name).newbyteorder("<")
 
 
-def _named(entry: Any) -> Codec:
+def _name_and_config(entry: Any) -> Codec:
     if isinstance(entry, str):
         return Codec(entry, {})
     return Codec(

@@ -21,9 +21,9 @@ from demoreel.errors import DamageError, DataError, Problem, counted
 from demoreel.formats import conventions
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.zarr.arrays import Array
-from demoreel.formats.zarr.codecs import installed_packages, lacking
+from demoreel.formats.zarr.codecs import installed_packages, missing_package
 from demoreel.formats.zarr.files import DATA, ENDS
-from demoreel.formats.zarr.indexing import Survey, field_of
+from demoreel.formats.zarr.indexing import Indexer, field_of
 from demoreel.formats.zarr.metadata import parse_array
 from demoreel.formats.zarr.stores import Store, open_store
 from demoreel.runtime.threads import map_threads
@@ -36,7 +36,7 @@ _MAX_META_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Episodes:
+class _Episodes:
     """Those with readable steps."""
 
     numbers: np.ndarray  # positions in `episode_ends`
@@ -56,7 +56,7 @@ class Episodes:
                 gaps.setdefault(episode, Gap(max(0, start - self.first_rows.item(episode)), reason))
         return gaps
 
-    def readable(self, losses: Sequence[Sequence[LostRows]]) -> "Episodes":
+    def readable(self, losses: Sequence[Sequence[LostRows]]) -> "_Episodes":
         """Without those of which every array lacks the first row."""
         kept = np.zeros(len(self.numbers), bool)
         for of_array in losses:
@@ -64,10 +64,10 @@ class Episodes:
             for start, stop, _ in of_array:
                 has_start[self.first_rows.searchsorted(start) : self.first_rows.searchsorted(stop)] = False
             kept |= has_start
-        return Episodes(self.numbers[kept], self.first_rows[kept], self.lengths[kept])
+        return _Episodes(self.numbers[kept], self.first_rows[kept], self.lengths[kept])
 
 
-def read_ends(array: Array) -> np.ndarray:
+def _read_ends(array: Array) -> np.ndarray:
     if array.losses:
         raise DamageError(array.losses[0].reason)
     spec = array.spec
@@ -85,13 +85,13 @@ def read_ends(array: Array) -> np.ndarray:
     raise DamageError(text, "bad-metadata", file=array.where)
 
 
-def cut(ends: np.ndarray, most_rows: int) -> Episodes:
+def _cut(ends: np.ndarray, most_rows: int) -> _Episodes:
     edges = np.concatenate([[0], ends]).clip(max=most_rows)
     numbers = np.flatnonzero(np.diff(edges))
-    return Episodes(numbers, edges[numbers], np.diff(edges)[numbers])
+    return _Episodes(numbers, edges[numbers], np.diff(edges)[numbers])
 
 
-def row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict[str, Problem], list[str]]:
+def _row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict[str, Problem], list[str]]:
     """A problem for each array whose rows are not the steps, and the keys of those that are too far off to read.
 
     An interrupted recording leaves arrays an episode apart. Beyond that, one may be at another rate, and then none of
@@ -116,14 +116,14 @@ def row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict[
     return problems, [key for key in problems if is_apart[key] and len(set(rows.values())) > 1]
 
 
-def has_steps(array: Array, ends: np.ndarray) -> bool:
+def _has_steps(array: Array, ends: np.ndarray) -> bool:
     """An array under `data/` with one row, or one for each episode, describes them instead."""
     rows = array.spec.shape[0]
     return array.name.startswith(DATA) and (rows == (ends[-1] if len(ends) else 0) or rows not in (1, len(ends)))
 
 
 @dataclass(frozen=True)
-class EpisodeMeta:
+class _EpisodeMeta:
     """The attributes, the episode's row of each array that has one for each, and other small arrays whole."""
 
     attributes: dict[str, Any]
@@ -145,7 +145,7 @@ class EpisodeMeta:
         return meta
 
 
-class _Rows(Column):
+class _ArrayColumn(Column):
     keeps_place = True
 
     def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
@@ -167,11 +167,11 @@ class _Rows(Column):
         return self._first_rows[episodes] + steps
 
 
-def make_column(array: Array, episodes: Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
+def _make_column(array: Array, episodes: _Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
     starts = starts_of(episodes.lengths)
-    column = _Rows(array, starts, episodes.first_rows, gaps)
+    column = _ArrayColumn(array, starts, episodes.first_rows, gaps)
     field = column.field
-    if is_small(field) and not array.lacking:
+    if is_small(field) and not array.missing_package:
         return small.make(array.name, field, starts, partial(episode_values, column), gaps)
     return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
 
@@ -179,26 +179,26 @@ def make_column(array: Array, episodes: Episodes, gaps: Mapping[int, Gap], small
 def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
     store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
     version = (store.version, rule, installed)
-    entry = cache.load(("zarr", rule), version, lambda: Survey(store, rule, installed).draft())
+    entry = cache.load(("zarr", rule), version, lambda: Indexer(store, rule, installed).draft())
     found, arrays = entry.meta, _arrays(store, entry, installed)
     if ENDS not in arrays:
         raise _no_ends(path, found)
-    ends = read_ends(arrays.pop(ENDS))
+    ends = _read_ends(arrays.pop(ENDS))
     if options.checksums:
-        map_threads(verify, [array for array in arrays.values() if not array.lacking], "Verifying chunks")
+        map_threads(verify, [array for array in arrays.values() if not array.missing_package], "Verifying chunks")
 
-    fields = {array.key: array for array in arrays.values() if has_steps(array, ends)}
-    mismatches, misaligned = row_mismatches(fields, ends)
+    fields = {array.key: array for array in arrays.values() if _has_steps(array, ends)}
+    mismatches, misaligned = _row_mismatches(fields, ends)
     unread = {name.removeprefix(DATA): why for name, why in found["unread"].items()}
     unread |= {key: f"it has {fields.pop(key).spec.shape[0]:,} rows, and not one for each step" for key in misaligned}
-    listed = cut(ends, max((array.spec.shape[0] for array in fields.values()), default=0))
+    listed = _cut(ends, max((array.spec.shape[0] for array in fields.values()), default=0))
     lost = {key: [*array.losses, *_lost_tail(array, mismatches.get(key))] for key, array in fields.items()}
     episodes = listed.readable(list(lost.values()))
 
     small, attributes = SmallColumns(cache, rule, version), found["attributes"] or {}
-    columns = {key: make_column(array, episodes, episodes.gaps(lost[key]), small) for key, array in fields.items()}
-    descriptions = [array for array in arrays.values() if not has_steps(array, ends)]
-    losses = [_placed(loss, array, listed, ends) for array in arrays.values() for loss in array.losses]
+    columns = {key: _make_column(array, episodes, episodes.gaps(lost[key]), small) for key, array in fields.items()}
+    descriptions = [array for array in arrays.values() if not _has_steps(array, ends)]
+    losses = [_loss_problem(loss, array, listed, ends) for array in arrays.values() for loss in array.losses]
     rates = (conventions.positive(attributes.get(name)) for name in conventions.FPS_NAMES)
     return Source(
         "zarr",
@@ -206,14 +206,14 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
         episodes.ids,
         episodes.lengths,
         conventions.with_task(columns, _stated_task(found["attributes"], episodes)),
-        EpisodeMeta(attributes, descriptions, episodes.numbers, len(ends)),
+        _EpisodeMeta(attributes, descriptions, episodes.numbers, len(ends)),
         variant=f"v{found['version']}",
         fps=next(filter(None, rates), None),
         time_key=next((key for key in fields if _holds_seconds(fields[key], columns[key], episodes)), None),
         missing=[*found["missing"], *mismatches.values(), *losses],
         notes=[
             *found["notes"],
-            *(Problem(f"{array.where} {array.lacking}") for array in arrays.values() if array.lacking),
+            *(Problem(f"{array.where} {array.missing_package}") for array in arrays.values() if array.missing_package),
         ],
         unread=unread,
         version=version,
@@ -225,7 +225,7 @@ def _arrays(store: Store, entry: Entry, installed: list[str]) -> dict[str, Array
     arrays = {}
     for name, about in entry.meta["arrays"].items():
         spec, losses = parse_array(about["declared"], name), [LostRows(*loss) for loss in about["losses"]]
-        arrays[name] = Array(store, name, spec, entry.arrays[name], lacking(spec.codecs, installed), losses)
+        arrays[name] = Array(store, name, spec, entry.arrays[name], missing_package(spec.codecs, installed), losses)
     return arrays
 
 
@@ -245,15 +245,15 @@ def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
     return [] if mismatch is None else [LostRows(array.spec.shape[0], 1 << 62, mismatch)]
 
 
-def _placed(loss: LostRows, array: Array, episodes: Episodes, ends: np.ndarray) -> Problem:
+def _loss_problem(loss: LostRows, array: Array, episodes: _Episodes, ends: np.ndarray) -> Problem:
     """With the episode and step at which it begins."""
-    if not has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
+    if not _has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
         return loss.reason.replace(field=array.key)
     first = min(gaps)
     return loss.reason.replace(field=array.key, episode=episodes.ids[first], step=gaps[first].first_step)
 
 
-def _stated_task(attributes: dict[str, Any] | None, episodes: Episodes) -> Column | None:
+def _stated_task(attributes: dict[str, Any] | None, episodes: _Episodes) -> Column | None:
     count, starts = len(episodes.lengths), starts_of(episodes.lengths)
     if attributes is None:
         column = episode_text([""] * count, starts)
@@ -264,7 +264,7 @@ def _stated_task(attributes: dict[str, Any] | None, episodes: Episodes) -> Colum
     return next((episode_text([text] * count, starts) for text in texts if isinstance(text, str) and text), None)
 
 
-def _holds_seconds(array: Array, column: Column, episodes: Episodes) -> bool:
+def _holds_seconds(array: Array, column: Column, episodes: _Episodes) -> bool:
     if not conventions.may_hold_seconds(array.key, column.field) or column.gaps or not len(episodes.lengths):
         return False
     longest = episodes.lengths.argmax()

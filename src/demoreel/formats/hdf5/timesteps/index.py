@@ -19,7 +19,7 @@ from demoreel.storage.cache_file import Entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
 
-EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
+_EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
 STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")
 DUPLICATE = re.compile(rb"timestep_[0-9]+_.*", re.DOTALL)  # the recorder's suffix is `_dupK`
 NO_ADDRESS = 0  # of what is reached through a soft or external link, and so may lie in another file
@@ -48,11 +48,11 @@ def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
 def episode_paths(file_id: Any) -> list[bytes]:
     """In natural order. Early recordings keep them one level down, in a group named after the task."""
     top = members(file_id)
-    paths = [name for name in top if EPISODE.fullmatch(name)]
+    paths = [name for name in top if _EPISODE.fullmatch(name)]
     if not paths and len(top) <= _MOST_OUTER_GROUPS:
         for outer in top:
             with suppress(*H5PY_ERRORS):  # not a group
-                paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if EPISODE.fullmatch(name)]
+                paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if _EPISODE.fullmatch(name)]
     return sorted(paths, key=lambda path: natural_key(as_text(path)))
 
 
@@ -88,14 +88,14 @@ def field_for(key: str, forms: Counter[Form]) -> Field:
     return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field
 
 
-class RecordedEpisode(NamedTuple):
+class IndexedEpisode(NamedTuple):
     path: str
     steps: int
     task: str
     duplicates: list[str]
 
 
-class Listing(NamedTuple):
+class StepFields(NamedTuple):
     """Which fields each step has, and where their headers lie."""
 
     layouts: list[list[str]]  # the distinct lists of fields that steps have
@@ -116,20 +116,20 @@ class Listing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recording:
+class FileIndex:
     """One file. Its rows are its steps, episode after episode."""
 
     file: SourceFile
     linked: list[SourceFile]  # other files that its links lead to
-    episodes: list[RecordedEpisode]
+    episodes: list[IndexedEpisode]
     paths: np.ndarray  # of each row's group, as bytes
     numbers: np.ndarray  # the M of each row's `timestep_M`
-    listing: Listing
+    step_fields: StepFields
     forms: dict[str, Counter[Form]]
     missing: list[Problem]
 
     @classmethod
-    def stored(cls, file: SourceFile, entry: Entry) -> "Recording":
+    def from_entry(cls, file: SourceFile, entry: Entry) -> "FileIndex":
         meta, arrays = entry.meta, entry.arrays
         forms = {
             key: Counter({(dtype, tuple(shape)): count for dtype, shape, count in found})
@@ -138,10 +138,10 @@ class Recording:
         return cls(
             file=file,
             linked=sorted(SourceFile(*other) for other in meta["also_depends_on"]),
-            episodes=[RecordedEpisode(*episode) for episode in meta["episodes"]],
+            episodes=[IndexedEpisode(*episode) for episode in meta["episodes"]],
             paths=arrays["paths"],
             numbers=arrays["numbers"],
-            listing=Listing(meta["layouts"], arrays["layouts"], arrays["addresses"]),
+            step_fields=StepFields(meta["layouts"], arrays["layouts"], arrays["addresses"]),
             forms=forms,
             missing=meta["missing"],
         )

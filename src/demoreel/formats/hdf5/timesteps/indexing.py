@@ -14,7 +14,7 @@ from h5py import Dataset, h5d, h5g, h5l, h5o
 
 from demoreel.dataset.field import Field, as_text
 from demoreel.errors import DamageError, DataError, Problem
-from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, opened_for_one_pass, plain
+from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, open_for_one_pass, plain_value
 from demoreel.formats.hdf5.timesteps.index import (
     ABSENT,
     DAMAGED,
@@ -25,15 +25,15 @@ from demoreel.formats.hdf5.timesteps.index import (
     PRESENT,
     STEP,
     THROUGH_H5PY,
+    FileIndex,
     Form,
-    Listing,
-    RecordedEpisode,
-    Recording,
+    IndexedEpisode,
+    StepFields,
     episode_paths,
     file_of,
     member_addresses,
 )
-from demoreel.formats.hdf5.timesteps.values import Finder, Stored
+from demoreel.formats.hdf5.timesteps.values import StoredValue, ValueOpener
 from demoreel.storage import limits
 from demoreel.storage.cache import also_depend_on
 from demoreel.storage.cache_file import Draft
@@ -50,36 +50,38 @@ _MAX_STEP_MEMBERS = 10_000
 _MAX_WORDINGS = 10_000
 
 
-def survey(file: SourceFile) -> Draft:
-    """What `Recording` holds."""
-    with opened_for_one_pass(file) as file_id:
-        walk = _Walk(file, file_id)
+def index_file(file: SourceFile) -> Draft:
+    """What `FileIndex` holds."""
+    with open_for_one_pass(file) as file_id:
+        indexer = _Indexer(file, file_id)
         for path in episode_paths(file_id):
-            walk.add_episode(path)
-        layouts, paths = [[as_text(key) for key in layout] for layout in walk.layouts], np.array(walk.paths, "S")
-        listing = Listing(layouts, np.array(walk.layout_of_step, np.int32), np.array(walk.addresses, np.uint64))
+            indexer.add_episode(path)
+        layouts, paths = [[as_text(key) for key in layout] for layout in indexer.layouts], np.array(indexer.paths, "S")
+        step_fields = StepFields(
+            layouts, np.array(indexer.layout_of_step, np.int32), np.array(indexer.addresses, np.uint64)
+        )
         forms = {}
-        for key in sorted({key for layout in walk.layouts for key in layout}):
-            found = _forms(Finder(file, file_id), paths, listing, key)
+        for key in sorted({key for layout in indexer.layouts for key in layout}):
+            found = _forms(ValueOpener(file, file_id), paths, step_fields, key)
             forms[as_text(key)] = [[*form, count] for form, count in found.items()]
-    meta = {"episodes": walk.episodes, "layouts": layouts, "forms": forms, "missing": walk.missing}
-    also_depend_on(meta, walk.linked)
+    meta = {"episodes": indexer.episodes, "layouts": layouts, "forms": forms, "missing": indexer.missing}
+    also_depend_on(meta, indexer.linked)
     arrays = {
         "paths": paths,
-        "numbers": np.array(walk.numbers, np.int64),
-        "layouts": listing.layout_of_row,
-        "addresses": listing.addresses,
+        "numbers": np.array(indexer.numbers, np.int64),
+        "layouts": step_fields.layout_of_row,
+        "addresses": step_fields.addresses,
     }
     return Draft(meta, arrays)
 
 
-class _Walk:
+class _Indexer:
     """Lists the names in every step. A step's layout is the list of its fields, and most steps share one."""
 
     def __init__(self, file: SourceFile, file_id: Any) -> None:
         self._file, self._file_id = file, file_id
         self._is_group: dict[bytes, bool] = {}
-        self.episodes: list[RecordedEpisode] = []
+        self.episodes: list[IndexedEpisode] = []
         self.paths: list[bytes] = []
         self.numbers: list[int] = []
         self.layouts: dict[tuple[bytes, ...], int] = {}
@@ -109,7 +111,7 @@ class _Walk:
             step_is_here = is_here if names[name] != NO_ADDRESS else self._follow(group, name)
             self.layout_of_step.append(self._layout(group, name, step_is_here, as_text(path)))
         duplicates = sorted((as_text(name) for name in names if DUPLICATE.fullmatch(name)), key=natural_key)
-        self.episodes.append(RecordedEpisode(as_text(path), len(steps), self._task(group, as_text(path)), duplicates))
+        self.episodes.append(IndexedEpisode(as_text(path), len(steps), self._task(group, as_text(path)), duplicates))
 
     def _follow(self, group: Any, path: bytes) -> bool:
         """Whether a link stays within the file. If not, the file that it leads to is noted."""
@@ -171,7 +173,7 @@ class _Walk:
         """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
         with suppress(DamageError, *H5PY_ERRORS):
             is_group = isinstance(h5o.open(episode, step + key), h5g.GroupID)
-            if is_group or not Stored().open(episode, step + key).is_none():
+            if is_group or not StoredValue().open(episode, step + key).is_none():
                 self._is_group[key] = is_group
 
 
@@ -180,83 +182,83 @@ def _first_wording(episode: Any) -> str:
         goal = Dataset(h5d.open(episode, b"setup/task_goal"))
     except KeyError:
         return ""
-    wordings = plain(goal[()]) if goal.size and goal.size <= _MAX_WORDINGS else ""
+    wordings = plain_value(goal[()]) if goal.size and goal.size <= _MAX_WORDINGS else ""
     while isinstance(wordings, list):
         wordings = wordings[0]
     return wordings if isinstance(wordings, str) else ""
 
 
-def _forms(finder: Finder, paths: np.ndarray, listing: Listing, key: bytes) -> Counter[Form]:
-    rows, addresses = listing.places(as_text(key))
+def _forms(opener: ValueOpener, paths: np.ndarray, step_fields: StepFields, key: bytes) -> Counter[Form]:
+    rows, addresses = step_fields.places(as_text(key))
     if len(rows) > _ALL_STEPS_UP_TO and not key.endswith(_KNOWN_TO_VARY):
         spread = np.linspace(0, len(rows) - 1, _SPREAD_STEPS).astype(int)
-        forms = _forms_in(finder, paths[rows[spread]], addresses[spread], key)
+        forms = _forms_in(opener, paths[rows[spread]], addresses[spread], key)
         if forms.keys() - {NO_VALUE}:
             return forms
-    return _forms_in(finder, paths[rows], addresses, key)
+    return _forms_in(opener, paths[rows], addresses, key)
 
 
-def _forms_in(finder: Finder, steps: np.ndarray, addresses: np.ndarray, key: bytes) -> Counter[Form]:
+def _forms_in(opener: ValueOpener, steps: np.ndarray, addresses: np.ndarray, key: bytes) -> Counter[Form]:
     forms: Counter[Form] = Counter()
     for step, address in zip(steps.tolist(), addresses.tolist(), strict=True):
         with suppress(DamageError, *H5PY_ERRORS):  # reading that step will say what is wrong with it
-            if (stored := finder.open(b"%s/%s" % (step, key), address)).is_none():
+            if (stored := opener.open(b"%s/%s" % (step, key), address)).is_none():
                 forms[NO_VALUE] += 1
             elif stored.is_readable:
                 forms[stored.dtype.str, stored.shape or ()] += 1
     return forms
 
 
-def gather_values(recordings: Sequence[Recording], key: str, field: Field) -> Draft:
-    shape = (_row_count(recordings), *field.shape)
+def index_values(indexes: Sequence[FileIndex], key: str, field: Field) -> Draft:
+    shape = (_row_count(indexes), *field.shape)
     is_text = field.kind == "text"
     values = np.zeros(shape, np.int32 if is_text else field.dtype)
     codes: dict[str, int] = {}
 
-    def keep(row: int, stored: Stored, is_linked: bool) -> None:
+    def keep(row: int, stored: StoredValue, is_linked: bool) -> None:
         found = stored.values(field)
         if is_text:
             values.reshape(len(values), -1)[row] = [codes.setdefault(as_text(text), len(codes)) for text in found.flat]
         else:
             values[row] = found
 
-    meta, status = _visit(recordings, key, field, keep)
+    meta, status = _visit(indexes, key, field, keep)
     if values.dtype.kind in "fc" and values.size:
         status[(status == PRESENT) & np.isnan(values).reshape(len(values), -1).all(axis=1)] = ABSENT
         values[status == ABSENT] = np.nan
     return Draft({**meta, "words": list(codes)}, {"values": values, "status": status})
 
 
-def locate_frames(recordings: Sequence[Recording], key: str, field: Field) -> Draft:
-    offsets = np.full(_row_count(recordings), THROUGH_H5PY, np.int64)
+def index_frames(indexes: Sequence[FileIndex], key: str, field: Field) -> Draft:
+    offsets = np.full(_row_count(indexes), THROUGH_H5PY, np.int64)
 
-    def keep(row: int, stored: Stored, is_linked: bool) -> None:
+    def keep(row: int, stored: StoredValue, is_linked: bool) -> None:
         if not is_linked and (offset := stored.offset(field)) is not None:
             offsets[row] = offset
 
-    meta, status = _visit(recordings, key, field, keep)
+    meta, status = _visit(indexes, key, field, keep)
     return Draft(meta, {"offsets": offsets, "status": status})
 
 
-def _row_count(recordings: Sequence[Recording]) -> int:
-    return sum(len(recording.paths) for recording in recordings)
+def _row_count(indexes: Sequence[FileIndex]) -> int:
+    return sum(len(index.paths) for index in indexes)
 
 
 def _visit(
-    recordings: Sequence[Recording], key: str, field: Field, keep: Callable[[int, Stored, bool], None]
+    indexes: Sequence[FileIndex], key: str, field: Field, keep: Callable[[int, StoredValue, bool], None]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Call `keep` for each row whose value fits the field. Returns the distinct faults, and each row's status."""
-    status = np.full(_row_count(recordings), ABSENT, np.int32)
+    status = np.full(_row_count(indexes), ABSENT, np.int32)
     faults: dict[Problem, int] = {}
     suffix, first_row = b"/" + as_name(key), 0
-    for recording in recordings:
-        rows, addresses = recording.listing.places(key)
-        places = zip((rows + first_row).tolist(), recording.paths[rows].tolist(), addresses.tolist(), strict=True)
-        with opened_for_one_pass(recording.file) as file_id:
-            finder = Finder(recording.file, file_id)
+    for index in indexes:
+        rows, addresses = index.step_fields.places(key)
+        places = zip((rows + first_row).tolist(), index.paths[rows].tolist(), addresses.tolist(), strict=True)
+        with open_for_one_pass(index.file) as file_id:
+            opener = ValueOpener(index.file, file_id)
             for row, path, address in places:
                 try:
-                    stored = finder.open(path + suffix, address)
+                    stored = opener.open(path + suffix, address)
                     if stored.shape is None or (field.kind != "text" and stored.is_none()):
                         continue
                     stored.require_fit(field)
@@ -267,5 +269,5 @@ def _visit(
                         error.problem if isinstance(error, DataError) else Problem(f"cannot be read by HDF5 ({error})")
                     )
                     status[row] = FAULTY + faults.setdefault(fault, len(faults))
-        first_row += len(recording.paths)
+        first_row += len(index.paths)
     return {"causes": list(faults)}, status

@@ -20,11 +20,11 @@ from demoreel.formats.hdf5.files import (
     as_name,
     attributes,
     file_names,
-    installed_filters,
+    has_filter_plugins,
     members,
-    opened,
-    opened_apart,
-    plain,
+    open_as_stream,
+    open_file,
+    plain_value,
 )
 from demoreel.formats.hdf5.timesteps.index import (
     ABSENT,
@@ -32,9 +32,9 @@ from demoreel.formats.hdf5.timesteps.index import (
     FAULTY,
     STEP,
     THROUGH_H5PY,
+    FileIndex,
     Form,
-    RecordedEpisode,
-    Recording,
+    IndexedEpisode,
     episode_paths,
     field_for,
 )
@@ -54,10 +54,10 @@ _EPISODES_TRIED = 64
 _NAMES_SHOWN = 4
 
 
-def column_for(
-    key: str, field: Field, starts: np.ndarray, recordings: Sequence[Recording], cache: Cache, version: str
+def _make_column(
+    key: str, field: Field, starts: np.ndarray, file_indexes: Sequence[FileIndex], cache: Cache, version: str
 ) -> Column:
-    index = _FieldIndex(key, field, recordings, cache, version)
+    index = _FieldIndex(key, field, file_indexes, cache, version)
     if is_small(field):
         return MarkedColumn(field, starts, index)
     column = _Frames(field, starts, index)
@@ -67,21 +67,21 @@ def column_for(
 class _FieldIndex(RowStatus):
     """What one pass over a field found: which rows it has, and their values or their offsets."""
 
-    def __init__(self, key: str, field: Field, recordings: Sequence[Recording], cache: Cache, version: str) -> None:
+    def __init__(self, key: str, field: Field, file_indexes: Sequence[FileIndex], cache: Cache, version: str) -> None:
         load = partial(cache.load, ("timesteps field", key), (version, field), self._build)
         super().__init__(field, load, FAULTY, self._why_unreadable)
-        self.key, self.recordings, self._field = key, recordings, field
-        self.file_starts = starts_of([len(recording.paths) for recording in recordings])
+        self.key, self.file_indexes, self._field = key, file_indexes, field
+        self.file_starts = starts_of([len(file_index.paths) for file_index in file_indexes])
 
     def problem(self, row: int, cause: Problem) -> Problem:
-        recording, path = self.place(row)
-        text = f"{recording.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
-        return Problem(text, cause.code, file=recording.file.path)
+        file_index, path = self.place(row)
+        text = f"{file_index.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
+        return Problem(text, cause.code, file=file_index.file.path)
 
-    def place(self, row: int) -> tuple[Recording, bytes]:
+    def place(self, row: int) -> tuple[FileIndex, bytes]:
         number = int(self.file_starts.searchsorted(row, side="right")) - 1
-        recording = self.recordings[number]
-        return recording, b"%s/%s" % (recording.paths[row - self.file_starts[number]], as_name(self.key))
+        file_index = self.file_indexes[number]
+        return file_index, b"%s/%s" % (file_index.paths[row - self.file_starts[number]], as_name(self.key))
 
     def _why_unreadable(self, row: int) -> Problem:
         if (status := self.entry().arrays["status"][row]) != ABSENT:
@@ -90,9 +90,9 @@ class _FieldIndex(RowStatus):
         return self.problem(row, Problem(f"has no value, and {what} has no NaN to stand for that"))
 
     def _build(self) -> Draft:
-        from demoreel.formats.hdf5.timesteps.indexing import gather_values, locate_frames
+        from demoreel.formats.hdf5.timesteps.indexing import index_frames, index_values
 
-        return (gather_values if is_small(self._field) else locate_frames)(self.recordings, self.key, self._field)
+        return (index_values if is_small(self._field) else index_frames)(self.file_indexes, self.key, self._field)
 
 
 class _Frames(Column):
@@ -101,7 +101,7 @@ class _Frames(Column):
     def __init__(self, field: Field, starts: np.ndarray, index: _FieldIndex) -> None:
         super().__init__(field, starts)
         self._index = index
-        self._files = [recording.file for recording in index.recordings]
+        self._files = [file_index.file for file_index in index.file_indexes]
 
     def prepare(self) -> None:
         self._index.entry()
@@ -125,13 +125,13 @@ class _Frames(Column):
             out[absent] = np.nan
             others &= ~absent
         for file in set(files[others].tolist()):
-            self._read_through_h5py(index.recordings[file], rows, others & (files == file), out)
+            self._read_through_h5py(index.file_indexes[file], rows, others & (files == file), out)
 
-    def _read_through_h5py(self, recording: Recording, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
-        from demoreel.formats.hdf5.timesteps.values import Stored
+    def _read_through_h5py(self, file_index: FileIndex, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
+        from demoreel.formats.hdf5.timesteps.values import StoredValue
 
-        stored = Stored()
-        with (opened if recording.linked else opened_apart)(recording.file) as handle:
+        stored = StoredValue()
+        with (open_file if file_index.linked else open_as_stream)(file_index.file) as handle:
             for row in np.unique(rows[wanted]).tolist():
                 try:
                     stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
@@ -140,9 +140,9 @@ class _Frames(Column):
                     raise DamageError(self._index.problem(row, error.problem)) from None
 
 
-def episode_meta(file: SourceFile, episode: RecordedEpisode) -> dict[str, Any]:
+def _episode_meta(file: SourceFile, episode: IndexedEpisode) -> dict[str, Any]:
     """The members of `setup` by their own names, and any others by their path in the episode."""
-    with opened(file) as handle:
+    with open_file(file) as handle:
         group = handle[as_name(episode.path)]
         found: dict[str, Any] = {}
         _collect(group, "", found, {group}, f"{file.path}: {episode.path}")
@@ -167,7 +167,7 @@ def _collect(group: "h5py.Group", prefix: str, found: dict[str, Any], seen: set[
         if isinstance(member, h5py.Dataset):
             size = (member.size or 0) * member.dtype.itemsize
             limits.require_within(f"{where}/{key}", "bytes of metadata", size, limits.MAX_METADATA_BYTES)
-            found[key] = plain(member[()])
+            found[key] = plain_value(member[()])
         elif isinstance(member, h5py.Group) and member not in seen:
             seen.add(member)
             _collect(member, f"{key}/", found, seen, where)
@@ -177,7 +177,7 @@ def holds_timesteps(file: SourceFile) -> bool:
     """Whether one of the first episodes has a `timestep_N`. The answer is cached, which spares loading h5py."""
 
     def look() -> Draft:
-        with opened(file) as handle:
+        with open_file(file) as handle:
             for path in episode_paths(handle.id)[:_EPISODES_TRIED]:
                 with suppress(*H5PY_ERRORS):
                     if any(map(STEP.fullmatch, members(handle.id, path))):
@@ -193,17 +193,17 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
     cache = Cache(root)
     names = dict(zip(files, file_names(root, files), strict=True))
     prefixes = {file: f"{name}/" if len(files) > 1 else "" for file, name in names.items()}
-    recordings, missing = _surveyed(prefixes, cache)
-    episodes = [(recording, episode) for recording in recordings for episode in recording.episodes]
+    file_indexes, missing = _index_files(prefixes, cache)
+    episodes = [(file_index, episode) for file_index in file_indexes for episode in file_index.episodes]
     ids = [prefixes[one.file] + episode.path for one, episode in episodes]
     lengths = np.array([episode.steps for _, episode in episodes], np.int64)
     starts = starts_of(lengths)
-    numbers = np.concatenate([np.empty(0, np.int64), *(recording.numbers for recording in recordings)])
-    fields, unread = _fields(root, recordings)
-    linked = [file for recording in recordings for file in recording.linked]
-    version = digest((files, linked, installed_filters()))
+    numbers = np.concatenate([np.empty(0, np.int64), *(file_index.numbers for file_index in file_indexes)])
+    fields, unread = _fields(root, file_indexes)
+    linked = [file for file_index in file_indexes for file in file_index.linked]
+    version = digest((files, linked, has_filter_plugins()))
     columns: dict[str, Column] = {
-        key: column_for(key, field, starts, recordings, cache, version) for key, field in fields.items()
+        key: _make_column(key, field, starts, file_indexes, cache, version) for key, field in fields.items()
     }
     if STEP_NUMBER in columns:
         columns[f"stored/{STEP_NUMBER}"] = columns.pop(STEP_NUMBER)
@@ -217,7 +217,7 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
         ids=ids,
         lengths=lengths,
         columns=columns,
-        meta=lambda number: episode_meta(episodes[number][0].file, episodes[number][1]),
+        meta=lambda number: _episode_meta(episodes[number][0].file, episodes[number][1]),
         variant="RoboMME",
         missing=missing,
         notes=_duplicate_notes(ids, episodes) + _gap_notes(ids, starts, numbers),
@@ -229,19 +229,21 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
     )
 
 
-def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recording], list[Problem]]:
+def _index_files(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[FileIndex], list[Problem]]:
     """`prefixes` has, for each file, what the ids of its episodes start with."""
     files = list(prefixes)
 
-    def attempt(file: SourceFile) -> Recording | DataError:
+    def attempt(file: SourceFile) -> FileIndex | DataError:
         try:
-            return Recording.stored(file, cache.load(("timesteps index", file.path), file, lambda: _index_file(file)))
+            return FileIndex.from_entry(
+                file, cache.load(("timesteps index", file.path), file, lambda: _build_index(file))
+            )
         except UNREADABLE as error:
             if len(files) == 1:
                 raise
             return error
 
-    recordings, missing = [], []
+    file_indexes, missing = [], []
     for found in map_shards(attempt, files, "Listing steps", threads=1):  # h5py runs one call at a time
         if isinstance(found, DataError):
             missing.append(found.problem)
@@ -249,17 +251,17 @@ def _surveyed(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Recor
         file = found.file
         missing += [one.replace(file=file.path, episode=f"{prefixes[file]}{one.episode}") for one in found.missing]
         if found.episodes:
-            recordings.append(found)
+            file_indexes.append(found)
         elif not found.missing:
             text = f"{file.path} has no episode_N/timestep_M groups, unlike the others."
             missing.append(Problem(text, "empty-episode", file=file.path))
-    return recordings, missing
+    return file_indexes, missing
 
 
-def _fields(root: Location, recordings: Sequence[Recording]) -> tuple[dict[str, Field], dict[str, str]]:
+def _fields(root: Location, file_indexes: Sequence[FileIndex]) -> tuple[dict[str, Field], dict[str, str]]:
     forms: dict[str, Counter[Form]] = {}
-    for recording in recordings:
-        for key, found in recording.forms.items():
+    for file_index in file_indexes:
+        for key, found in file_index.forms.items():
             forms.setdefault(key, Counter()).update(found)
     fields, unread = {}, {}
     for key in sorted(forms):
@@ -271,13 +273,13 @@ def _fields(root: Location, recordings: Sequence[Recording]) -> tuple[dict[str, 
     return fields, unread
 
 
-def _duplicate_notes(ids: list[str], episodes: list[tuple[Recording, RecordedEpisode]]) -> list[Problem]:
+def _duplicate_notes(ids: list[str], episodes: list[tuple[FileIndex, IndexedEpisode]]) -> list[Problem]:
     paths, parts = [], []
-    for id_, (recording, episode) in zip(ids, episodes, strict=True):
+    for id_, (file_index, episode) in zip(ids, episodes, strict=True):
         if names := episode.duplicates:
             paths += [f"{id_}/{name}" for name in names]
             parts.append(
-                Problem(_not_read(names), "duplicate-step", file=recording.file.path, episode=id_, groups=names)
+                Problem(_not_read(names), "duplicate-step", file=file_index.file.path, episode=id_, groups=names)
             )
     return [Problem(_not_read(paths), parts=parts)] if paths else []
 
@@ -299,7 +301,7 @@ def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[
     return [Problem(text, parts=parts)] if places else []
 
 
-def _index_file(file: SourceFile) -> Draft:
-    from demoreel.formats.hdf5.timesteps.indexing import survey
+def _build_index(file: SourceFile) -> Draft:
+    from demoreel.formats.hdf5.timesteps.indexing import index_file
 
-    return survey(file)
+    return index_file(file)

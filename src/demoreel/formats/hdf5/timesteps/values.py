@@ -20,13 +20,13 @@ _NONE = "None"
 _MOST_PATTERNS = 16
 
 
-class Stored:
+class StoredValue:
     """Opens one dataset after another. Steps mostly share a type, so what was learnt of the last one is kept."""
 
     def __init__(self) -> None:
         self._type: Any = None
 
-    def open(self, group: Any, path: bytes) -> "Stored":
+    def open(self, group: Any, path: bytes) -> "StoredValue":
         self.id = h5d.open(group, path)
         self.shape: tuple[int, ...] | None = self.id.shape
         stored_type = self.id.get_type()
@@ -46,7 +46,7 @@ class Stored:
     def require_fit(self, field: Field) -> None:
         fits = self.shape == field.shape or without_leading_ones(self.shape or ()) == without_leading_ones(field.shape)
         if not (fits and self.is_readable and self._is_text == (field.kind == "text")):
-            raise DamageError(f"holds {_described(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
+            raise DamageError(f"holds {_describe(self.dtype, self.shape)}, and {_unlike(field)}", "changing-field")
         if not self.id.get_storage_size() and field.nbytes:
             if self.id.get_create_plist().get_layout() == h5d.VIRTUAL:  # HDF5 fills in for sources that are missing
                 raise DamageError("is a virtual dataset, which is not read in this layout", "unsupported")
@@ -85,24 +85,24 @@ class Stored:
         return as_text(self._read().item())
 
 
-def _described(dtype: np.dtype, shape: tuple[int, ...] | None) -> str:
+def _describe(dtype: np.dtype, shape: tuple[int, ...] | None) -> str:
     return f"{'text' if dtype == TEXT else dtype} {shape}"
 
 
 def _unlike(field: Field) -> str:
-    return f"the field is {_described(field.dtype, field.shape)}"
+    return f"the field is {_describe(field.dtype, field.shape)}"
 
 
-class Finder:
+class ValueOpener:
     """Opens the datasets of one file. What `open` returns holds until the next call."""
 
     def __init__(self, file: SourceFile, file_id: Any) -> None:
         self._file, self._file_id = file, file_id
-        self._headers, self._stored = Headers(file), Stored()
+        self._headers, self._stored = Headers(file), StoredValue()
         self._matchers: list[_MatchedValue] = []
         self._tries_left = _MOST_PATTERNS if addresses_are_offsets(file_id) else 0
 
-    def open(self, path: bytes, address: int) -> Stored:
+    def open(self, path: bytes, address: int) -> StoredValue:
         if NO_ADDRESS < address < self._file.size and (self._matchers or self._tries_left):
             header = self._headers.read(address)
             for matcher in self._matchers:
@@ -117,7 +117,7 @@ class Finder:
         return self._stored.open(self._file_id, path)
 
 
-class _MatchedValue(Stored):
+class _MatchedValue(StoredValue):
     """Keeps the dataset of a pattern open, and reads the bytes of whichever like dataset it was last moved to."""
 
     def __init__(self, file: SourceFile, headers: Headers, pattern: Pattern) -> None:
