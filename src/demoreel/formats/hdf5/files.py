@@ -32,29 +32,6 @@ _SMALLEST_USER_BLOCK = 512
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
 
-def as_name(text: str) -> bytes:
-    """The stored name that `as_text` decoded."""
-    return text.encode(errors="surrogateescape")
-
-
-@contextmanager
-def open_for_one_pass(file: SourceFile) -> Iterator[Any]:
-    """The file's low-level identifier."""
-    with open_file(file) as handle:
-        config = handle.id.get_mdc_config()
-        config.set_initial_size = True
-        config.initial_size = config.min_size = _METADATA_CACHE_BYTES
-        handle.id.set_mdc_config(config)
-        yield handle.id
-
-
-def members(group: Any, path: bytes = b".") -> list[bytes]:
-    """The names in the group at `path`, without opening what they lead to."""
-    names: list[bytes] = []
-    group.links.iterate(names.append, obj_name=path)
-    return names
-
-
 def recognizes(path: Location) -> bool:
     if path.is_dir():
         return bool(_directly_in(path) or _in_numbered_folders(path) or _is_robomind(path))
@@ -161,68 +138,15 @@ def open_as_stream(file: SourceFile) -> Iterator["h5py.File"]:
         yield handle
 
 
-def _refuse_links(stream: Stream) -> None:
-    """Asked for another file, h5py gives HDF5 the same stream again, and so wrong values under the same names.
-
-    It shows as a second look for the signature.
-    """
-    read_into = stream.read_into
-
-    def read_unless_reopening(offset: int, out: memoryview) -> None:
-        if (offset, len(out)) == (0, len(_SIGNATURE)):
-            text = f"{stream.name} links to other HDF5 files, which is followed only on a local disk. Download them."
-            raise DamageError(text, "unsupported", file=stream.name)
-        read_into(offset, out)
-
-    stream.read_into = read_unless_reopening
-
-
 @contextmanager
-def _naming_h5py_errors(file: SourceFile) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except H5PY_ERRORS as error:
-        code, explanation = _explain(error)
-        raise error_class(error)(f"{file.path} {explanation}", code, file=file.path) from error
-
-
-@cache
-def _load_filters() -> None:
-    """Make the filters of hdf5plugin (Blosc, LZ4, Zstandard and more) available, if it is installed."""
-    with suppress(ImportError):
-        import hdf5plugin  # noqa: F401
-
-
-def plain_value(value: Any) -> Any:
-    """An attribute or a dataset's content, as Python scalars, `str`, lists of those, or a numeric array."""
-    import h5py
-
-    if isinstance(value, h5py.Empty):
-        return None
-    if isinstance(value, bytes | str):
-        return str(as_text(value))
-    if isinstance(value, h5py.Reference):
-        return repr(value)
-    if isinstance(value, np.generic):
-        return plain_value(value.item())
-    if isinstance(value, np.ndarray):
-        if value.ndim == 0:
-            return plain_value(value[()])
-        if value.dtype.kind in "OSU":
-            return [plain_value(item) for item in value]
-        return value.astype(value.dtype.newbyteorder("="), copy=False)
-    return value
-
-
-def attributes(node: "h5py.HLObject") -> dict[str, Any]:
-    """The attributes of a group or dataset, as plain values. Those of a type that h5py cannot read are left out."""
-    found = {}
-    for name in node.attrs:
-        with suppress(OSError, TypeError):
-            found[as_text(name)] = plain_value(node.attrs[name])
-    return found
+def open_for_one_pass(file: SourceFile) -> Iterator[Any]:
+    """The file's low-level identifier."""
+    with open_file(file) as handle:
+        config = handle.id.get_mdc_config()
+        config.set_initial_size = True
+        config.initial_size = config.min_size = _METADATA_CACHE_BYTES
+        handle.id.set_mdc_config(config)
+        yield handle.id
 
 
 def _require_hdf5(file: SourceFile) -> None:
@@ -253,6 +177,33 @@ def _open(file: SourceFile) -> "h5py.File":
         return h5py.File(file.path, "r")
 
 
+def _refuse_links(stream: Stream) -> None:
+    """Asked for another file, h5py gives HDF5 the same stream again, and so wrong values under the same names.
+
+    It shows as a second look for the signature.
+    """
+    read_into = stream.read_into
+
+    def read_unless_reopening(offset: int, out: memoryview) -> None:
+        if (offset, len(out)) == (0, len(_SIGNATURE)):
+            text = f"{stream.name} links to other HDF5 files, which is followed only on a local disk. Download them."
+            raise DamageError(text, "unsupported", file=stream.name)
+        read_into(offset, out)
+
+    stream.read_into = read_unless_reopening
+
+
+@contextmanager
+def _naming_h5py_errors(file: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except H5PY_ERRORS as error:
+        code, explanation = _explain(error)
+        raise error_class(error)(f"{file.path} {explanation}", code, file=file.path) from error
+
+
 def _explain(error: Exception) -> tuple[str, str]:
     """A code, and the rest of a sentence about the file."""
     text = str(error)
@@ -271,3 +222,52 @@ def _explain(error: Exception) -> tuple[str, str]:
 def has_filter_plugins() -> bool:
     """Whether hdf5plugin is there. What was learnt without it must be learnt again with it."""
     return find_spec("hdf5plugin") is not None
+
+
+@cache
+def _load_filters() -> None:
+    """Make the filters of hdf5plugin (Blosc, LZ4, Zstandard and more) available, if it is installed."""
+    with suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
+
+def as_name(text: str) -> bytes:
+    """The stored name that `as_text` decoded."""
+    return text.encode(errors="surrogateescape")
+
+
+def members(group: Any, path: bytes = b".") -> list[bytes]:
+    """The names in the group at `path`, without opening what they lead to."""
+    names: list[bytes] = []
+    group.links.iterate(names.append, obj_name=path)
+    return names
+
+
+def attributes(node: "h5py.HLObject") -> dict[str, Any]:
+    """The attributes of a group or dataset, as plain values. Those of a type that h5py cannot read are left out."""
+    found = {}
+    for name in node.attrs:
+        with suppress(OSError, TypeError):
+            found[as_text(name)] = plain_value(node.attrs[name])
+    return found
+
+
+def plain_value(value: Any) -> Any:
+    """An attribute or a dataset's content, as Python scalars, `str`, lists of those, or a numeric array."""
+    import h5py
+
+    if isinstance(value, h5py.Empty):
+        return None
+    if isinstance(value, bytes | str):
+        return str(as_text(value))
+    if isinstance(value, h5py.Reference):
+        return repr(value)
+    if isinstance(value, np.generic):
+        return plain_value(value.item())
+    if isinstance(value, np.ndarray):
+        if value.ndim == 0:
+            return plain_value(value[()])
+        if value.dtype.kind in "OSU":
+            return [plain_value(item) for item in value]
+        return value.astype(value.dtype.newbyteorder("="), copy=False)
+    return value

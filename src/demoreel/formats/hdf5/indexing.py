@@ -56,6 +56,227 @@ class Leaf(NamedTuple):
     empty_frames: int = 0
 
 
+_NOTHING = Leaf(Form("unread"))
+
+
+class _WholeArray(NamedTuple):
+    """An array with all of its rows written."""
+
+    form: Form
+    rows: int
+    chunk_rows: int
+    chunks: bytes  # CHUNK records
+
+
+class _KnownArray(NamedTuple):
+    pattern: Pattern
+    form: Form  # as if left to HDF5, if it is chunked
+    row_bytes: int
+    filters: tuple[int, ...]
+
+
+def index_file(file: SourceFile) -> Index:
+    with open_file(file) as handle:
+        indexer = _Indexer(file)
+        indexer.root(handle)
+    return Index(
+        [Part(file, 0, len(indexer.paths), indexer.hints)],
+        list(indexer.holders),
+        list(indexer.forms),
+        indexer.paths,
+        np.array(indexer.leaves, LEAF),
+        np.frombuffer(indexer.chunks, CHUNK),
+        indexer.broken_links,
+    )
+
+
+class _Indexer:
+    def __init__(self, file: SourceFile) -> None:
+        self.paths: list[str] = []
+        self.leaves: list[tuple[int, ...]] = []
+        self.chunks = bytearray()  # of CHUNK records, as tiles can run to millions
+        self.forms: dict[Form, int] = {}
+        self.holders = {file: 0}
+        self.hints: dict[str, dict[str, Any]] = {}
+        self.broken_links: list[Problem] = []
+        self._file = file
+        self._visits = 0
+        self._groups: set[tuple[str, object]] = set()
+        self._headers = Headers(file)
+        self._known = KnownArrays(self._headers, file.size)
+
+    def root(self, handle: h5py.File) -> None:
+        root = handle["/"].id
+        if addresses_are_offsets(handle.id):
+            address = h5g.get_objinfo(root).objno[0]
+            if plain_value := self._headers.group(address, self._headers.peek(address)):
+                self._plain_group(plain_value, address, "", lambda: root)
+                return
+        self.group(root, "", self._file, False)
+
+    def _plain_group(self, group: Group, address: int, prefix: str, open_group: Callable[[], Any]) -> None:
+        """The same as `group` finds, but HDF5 opens only what the headers leave open."""
+        self._require_no_loop(address, prefix, self._file)
+        own = Once(open_group)
+        if not HINT_NAMES.isdisjoint(map(as_text, group.attributes)):
+            self._note(prefix, group_hints(h5py.Group(own())))
+        if not group.members and prefix:
+            self._add(prefix, _NOTHING, self._file, False)
+        for name, place in group.members:
+            path, header = prefix + as_text(name), self._headers.peek(place)
+            if array := self._known.describe(name, header):
+                self._add_whole(path, array)
+            elif inner := self._headers.group(place, header):
+                self._plain_group(inner, place, f"{path}/", partial(_member, own, name))
+            else:
+                child = _member(own, name)
+                if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in HINT_NAMES:
+                    self._known.learn(name, child, leaf, place, header)
+
+    def _add_whole(self, path: str, array: _WholeArray) -> None:
+        form, first_chunk = self.forms.setdefault(array.form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
+        self.leaves.append((array.rows, array.rows, array.chunk_rows, first_chunk, 0, form, 0, 0, False))
+        self.paths.append(path)
+        self.chunks += array.chunks
+
+    def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
+        self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
+        self._note(prefix, group_hints(h5py.Group(group)))
+        links: list[tuple[bytes, int]] = []
+        group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
+        if not links and prefix:
+            self._add(prefix, _NOTHING, holder, linked)
+        for name, kind in links:
+            path = prefix + as_text(name)
+            try:
+                child = h5o.open(group, name)
+            except H5PY_ERRORS:
+                if kind == h5l.TYPE_HARD:
+                    raise
+                self._broken_link(path, group.links.get_val(name), holder)
+                continue
+            if kind == h5l.TYPE_HARD:
+                self._child(child, path, holder, linked)
+            elif is_remote(holder.path):  # where no link to another file is followed
+                self._child(child, path, holder, True)
+            else:
+                self._child(child, path, SourceFile.at(Path(as_text(h5f.get_name(child))).absolute()), True)
+
+    def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> Leaf | None:
+        if isinstance(child, h5g.GroupID):
+            self.group(child, f"{path}/", holder, linked)
+        elif isinstance(child, h5d.DatasetID):
+            leaf = describe_array(child, holder, f"{self._file.path}: {path}")
+            self._add(path, leaf, holder, linked)
+            group, _, name = path.rpartition("/")
+            if name in HINT_NAMES and leaf.form.content != "unread" and leaf.rows <= 1 and not leaf.form.shape:
+                self._note(group, array_hints(name, h5py.Dataset(child)))
+            return leaf
+        return None
+
+    def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
+        form = self.forms.setdefault(leaf.form, len(self.forms))
+        place = (form, 0, self._number(holder), linked)
+        first_chunk = len(self.chunks) // CHUNK.itemsize
+        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, first_chunk, leaf.empty_frames, *place))
+        self.paths.append(path)
+        self.chunks += leaf.chunks.tobytes()
+
+    def _number(self, holder: SourceFile) -> int:
+        return self.holders.setdefault(holder, len(self.holders))
+
+    def _note(self, group: str, found: dict[str, Any]) -> None:
+        if found:
+            subject = hint_subject(group.rstrip("/"))
+            self.hints[subject] = found | self.hints.get(subject, {})
+
+    def _require_no_loop(self, address: object, prefix: str, holder: SourceFile) -> None:
+        limits.require_depth(self._file.path, prefix.count("/"))
+        self._number(holder)
+        self._visits += 1
+        self._groups.add((holder.path, address))
+        limit = _MAX_VISITS_PER_GROUP * len(self._groups)
+        limits.require_within(self._file.path, "paths to groups that link to each other", self._visits, limit)
+
+    def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:
+        name = as_text(target[0] if isinstance(target, tuple) else target)
+        self.broken_links.append(
+            Problem(
+                f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.",
+                "missing-file",
+                file=self._file.path,
+            )
+        )
+        self._add(f"{path}/", _NOTHING, holder, True)
+        if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
+            wanted = as_path(holder.path).parent / name
+            self._number(SourceFile.at(next(place for place in (wanted, *wanted.parents) if place.exists())))
+
+
+def _member(parent: Callable[[], Any], name: bytes) -> Any:
+    return h5o.open(parent(), name)
+
+
+class KnownArrays:
+    def __init__(self, headers: Headers, file_size: int) -> None:
+        self._headers, self._file_size = headers, file_size
+        self._by_name: dict[bytes, list[_KnownArray]] = {}
+
+    def describe(self, name: bytes, header: bytearray) -> _WholeArray | None:
+        for example in self._by_name.get(name, ()):
+            if found := self._like(example, header):
+                return found
+        return None
+
+    def learn(self, name: bytes, array: Any, leaf: Leaf, address: int, header: bytearray) -> None:
+        """Take an array for a model, if its header alone gives what HDF5 has said of it."""
+        known = self._by_name.setdefault(name, [])
+        if len(known) == _MOST_KNOWN_ARRAYS or not _is_plain_numbers(array, leaf):
+            return
+        if pattern := self._headers.pattern(address, header):
+            form = leaf.form._replace(storage="library" if pattern.is_chunked else "raw", tile=())
+            example = _KnownArray(pattern, form, step_bytes(form), _filters_of(array.get_create_plist()))
+            if self._like(example, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
+                known.append(example)
+
+    def _like(self, example: _KnownArray, header: bytearray) -> _WholeArray | None:
+        if not (found := example.pattern.match(header)):
+            return None
+        rows, address, extent = found
+        if example.pattern.is_chunked:
+            return self._chunked(example, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
+        size = rows * example.row_bytes
+        is_sound = int.from_bytes(extent, "little") == size and 0 < address <= self._file_size - size
+        return _WholeArray(example.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
+
+    def _chunked(self, example: _KnownArray, rows: int, tree: int, chunk: tuple[int, ...]) -> _WholeArray | None:
+        stored = self._headers.chunks(tree, len(chunk))
+        if not stored or not all(chunk):
+            return None
+        shape = (rows, *example.form.shape)
+        if any(map(gt, chunk[1:], shape[1:])):  # damage, unless that axis may grow
+            return None
+        unfiltered_bytes = math.prod(chunk) * example.row_bytes // math.prod(example.form.shape)
+        if not example.filters and any(one[0] != unfiltered_bytes for one in stored):
+            return None
+        if len(stored) != math.prod([-(-size // side) for size, side in zip(shape, chunk, strict=True)]):
+            return None
+        if [one[2:-2] for one in stored] != list(product(*map(range, repeat(0), shape, chunk))):
+            return None
+        if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
+            return None
+        form, largest = _form_of_chunks(example.form, chunk, example.filters)
+        if form is None or any(one[0] > largest or one[1] for one in stored):
+            return _WholeArray(example.form, rows, chunk[0], b"")
+        return _WholeArray(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
+
+
+@lru_cache(4096)
+def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
+    found = _form_by_offset(form, chunk, filters)
+    return found, _largest_chunk(found, chunk[0]) if found else 0
+
+
 def describe_array(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
     shape = array.shape or ()
     rows = shape[0] if shape else -1
@@ -254,224 +475,3 @@ def _empty_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile, tried: li
     if all(row_bytes(array[row]) for row in tried):
         return 0
     return sum(not row_bytes(array[row]) for row in rows)
-
-
-_NOTHING = Leaf(Form("unread"))
-
-
-class _WholeArray(NamedTuple):
-    """An array with all of its rows written."""
-
-    form: Form
-    rows: int
-    chunk_rows: int
-    chunks: bytes  # CHUNK records
-
-
-class _KnownArray(NamedTuple):
-    pattern: Pattern
-    form: Form  # as if left to HDF5, if it is chunked
-    row_bytes: int
-    filters: tuple[int, ...]
-
-
-class KnownArrays:
-    def __init__(self, headers: Headers, file_size: int) -> None:
-        self._headers, self._file_size = headers, file_size
-        self._by_name: dict[bytes, list[_KnownArray]] = {}
-
-    def describe(self, name: bytes, header: bytearray) -> _WholeArray | None:
-        for example in self._by_name.get(name, ()):
-            if found := self._like(example, header):
-                return found
-        return None
-
-    def learn(self, name: bytes, array: Any, leaf: Leaf, address: int, header: bytearray) -> None:
-        """Take an array for a model, if its header alone gives what HDF5 has said of it."""
-        known = self._by_name.setdefault(name, [])
-        if len(known) == _MOST_KNOWN_ARRAYS or not _is_plain_numbers(array, leaf):
-            return
-        if pattern := self._headers.pattern(address, header):
-            form = leaf.form._replace(storage="library" if pattern.is_chunked else "raw", tile=())
-            example = _KnownArray(pattern, form, step_bytes(form), _filters_of(array.get_create_plist()))
-            if self._like(example, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
-                known.append(example)
-
-    def _like(self, example: _KnownArray, header: bytearray) -> _WholeArray | None:
-        if not (found := example.pattern.match(header)):
-            return None
-        rows, address, extent = found
-        if example.pattern.is_chunked:
-            return self._chunked(example, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
-        size = rows * example.row_bytes
-        is_sound = int.from_bytes(extent, "little") == size and 0 < address <= self._file_size - size
-        return _WholeArray(example.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
-
-    def _chunked(self, example: _KnownArray, rows: int, tree: int, chunk: tuple[int, ...]) -> _WholeArray | None:
-        stored = self._headers.chunks(tree, len(chunk))
-        if not stored or not all(chunk):
-            return None
-        shape = (rows, *example.form.shape)
-        if any(map(gt, chunk[1:], shape[1:])):  # damage, unless that axis may grow
-            return None
-        unfiltered_bytes = math.prod(chunk) * example.row_bytes // math.prod(example.form.shape)
-        if not example.filters and any(one[0] != unfiltered_bytes for one in stored):
-            return None
-        if len(stored) != math.prod([-(-size // side) for size, side in zip(shape, chunk, strict=True)]):
-            return None
-        if [one[2:-2] for one in stored] != list(product(*map(range, repeat(0), shape, chunk))):
-            return None
-        if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
-            return None
-        form, largest = _form_of_chunks(example.form, chunk, example.filters)
-        if form is None or any(one[0] > largest or one[1] for one in stored):
-            return _WholeArray(example.form, rows, chunk[0], b"")
-        return _WholeArray(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
-
-
-@lru_cache(4096)
-def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
-    found = _form_by_offset(form, chunk, filters)
-    return found, _largest_chunk(found, chunk[0]) if found else 0
-
-
-def index_file(file: SourceFile) -> Index:
-    with open_file(file) as handle:
-        indexer = _Indexer(file)
-        indexer.root(handle)
-    return Index(
-        [Part(file, 0, len(indexer.paths), indexer.hints)],
-        list(indexer.holders),
-        list(indexer.forms),
-        indexer.paths,
-        np.array(indexer.leaves, LEAF),
-        np.frombuffer(indexer.chunks, CHUNK),
-        indexer.broken_links,
-    )
-
-
-def _member(parent: Callable[[], Any], name: bytes) -> Any:
-    return h5o.open(parent(), name)
-
-
-class _Indexer:
-    def __init__(self, file: SourceFile) -> None:
-        self.paths: list[str] = []
-        self.leaves: list[tuple[int, ...]] = []
-        self.chunks = bytearray()  # of CHUNK records, as tiles can run to millions
-        self.forms: dict[Form, int] = {}
-        self.holders = {file: 0}
-        self.hints: dict[str, dict[str, Any]] = {}
-        self.broken_links: list[Problem] = []
-        self._file = file
-        self._visits = 0
-        self._groups: set[tuple[str, object]] = set()
-        self._headers = Headers(file)
-        self._known = KnownArrays(self._headers, file.size)
-
-    def root(self, handle: h5py.File) -> None:
-        root = handle["/"].id
-        if addresses_are_offsets(handle.id):
-            address = h5g.get_objinfo(root).objno[0]
-            if plain_value := self._headers.group(address, self._headers.peek(address)):
-                self._plain_group(plain_value, address, "", lambda: root)
-                return
-        self.group(root, "", self._file, False)
-
-    def _plain_group(self, group: Group, address: int, prefix: str, open_group: Callable[[], Any]) -> None:
-        """The same as `group` finds, but HDF5 opens only what the headers leave open."""
-        self._require_no_loop(address, prefix, self._file)
-        own = Once(open_group)
-        if not HINT_NAMES.isdisjoint(map(as_text, group.attributes)):
-            self._note(prefix, group_hints(h5py.Group(own())))
-        if not group.members and prefix:
-            self._add(prefix, _NOTHING, self._file, False)
-        for name, place in group.members:
-            path, header = prefix + as_text(name), self._headers.peek(place)
-            if array := self._known.describe(name, header):
-                self._add_whole(path, array)
-            elif inner := self._headers.group(place, header):
-                self._plain_group(inner, place, f"{path}/", partial(_member, own, name))
-            else:
-                child = _member(own, name)
-                if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in HINT_NAMES:
-                    self._known.learn(name, child, leaf, place, header)
-
-    def _add_whole(self, path: str, array: _WholeArray) -> None:
-        form, first_chunk = self.forms.setdefault(array.form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
-        self.leaves.append((array.rows, array.rows, array.chunk_rows, first_chunk, 0, form, 0, 0, False))
-        self.paths.append(path)
-        self.chunks += array.chunks
-
-    def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
-        self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
-        self._note(prefix, group_hints(h5py.Group(group)))
-        links: list[tuple[bytes, int]] = []
-        group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
-        if not links and prefix:
-            self._add(prefix, _NOTHING, holder, linked)
-        for name, kind in links:
-            path = prefix + as_text(name)
-            try:
-                child = h5o.open(group, name)
-            except H5PY_ERRORS:
-                if kind == h5l.TYPE_HARD:
-                    raise
-                self._broken_link(path, group.links.get_val(name), holder)
-                continue
-            if kind == h5l.TYPE_HARD:
-                self._child(child, path, holder, linked)
-            elif is_remote(holder.path):  # where no link to another file is followed
-                self._child(child, path, holder, True)
-            else:
-                self._child(child, path, SourceFile.at(Path(as_text(h5f.get_name(child))).absolute()), True)
-
-    def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> Leaf | None:
-        if isinstance(child, h5g.GroupID):
-            self.group(child, f"{path}/", holder, linked)
-        elif isinstance(child, h5d.DatasetID):
-            leaf = describe_array(child, holder, f"{self._file.path}: {path}")
-            self._add(path, leaf, holder, linked)
-            group, _, name = path.rpartition("/")
-            if name in HINT_NAMES and leaf.form.content != "unread" and leaf.rows <= 1 and not leaf.form.shape:
-                self._note(group, array_hints(name, h5py.Dataset(child)))
-            return leaf
-        return None
-
-    def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
-        form = self.forms.setdefault(leaf.form, len(self.forms))
-        place = (form, 0, self._number(holder), linked)
-        first_chunk = len(self.chunks) // CHUNK.itemsize
-        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, first_chunk, leaf.empty_frames, *place))
-        self.paths.append(path)
-        self.chunks += leaf.chunks.tobytes()
-
-    def _number(self, holder: SourceFile) -> int:
-        return self.holders.setdefault(holder, len(self.holders))
-
-    def _note(self, group: str, found: dict[str, Any]) -> None:
-        if found:
-            subject = hint_subject(group.rstrip("/"))
-            self.hints[subject] = found | self.hints.get(subject, {})
-
-    def _require_no_loop(self, address: object, prefix: str, holder: SourceFile) -> None:
-        limits.require_depth(self._file.path, prefix.count("/"))
-        self._number(holder)
-        self._visits += 1
-        self._groups.add((holder.path, address))
-        limit = _MAX_VISITS_PER_GROUP * len(self._groups)
-        limits.require_within(self._file.path, "paths to groups that link to each other", self._visits, limit)
-
-    def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:
-        name = as_text(target[0] if isinstance(target, tuple) else target)
-        self.broken_links.append(
-            Problem(
-                f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.",
-                "missing-file",
-                file=self._file.path,
-            )
-        )
-        self._add(f"{path}/", _NOTHING, holder, True)
-        if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
-            wanted = as_path(holder.path).parent / name
-            self._number(SourceFile.at(next(place for place in (wanted, *wanted.parents) if place.exists())))

@@ -33,6 +33,44 @@ from demoreel.storage.locations import Location, as_path
 _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are about its own file
 
 
+def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
+    index, missing = _load_index(root, files)
+    episodes = find_episodes(index, options, root, episode_ids(root, files))
+    missing += [*index.broken_links, *episodes.missing]
+    stored, unread = find_fields(index, episodes, missing)
+    small = SmallColumns(
+        Cache(root), (options.episodes, options.length_from), digest((index.holders, has_filter_plugins()))
+    )
+    columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
+    hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]
+    rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
+    meta = EpisodeMeta(index, episodes, stored)
+    source = Source(
+        format="hdf5",
+        path=root,
+        ids=episodes.ids,
+        lengths=episodes.lengths,
+        columns=_with_task(columns, hints, episodes),
+        meta=meta,
+        variant=episodes.layout,
+        fps=rates[0] if len(rates) == 1 else None,
+        time_key=_time_key(index, stored),
+        splits=_splits(index, episodes, missing),
+        missing=missing,
+        notes=[
+            *map(Problem, _notes(stored, hints, rates, options)),
+            *(note for found in stored.values() for note in found.notes),
+            *numbering_notes(file.path for file in files),
+        ],
+        unread=unread,
+        file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
+        version=(small.depends_on, meta.sidecar_files),
+        files=lambda: [*index.holders, *meta.sidecar_files.values()],
+        linked_files=[file.path for file in index.link_targets if as_path(file.path).is_file()],
+    )
+    return _with_saved_meaning(source, index, episodes, stored, [hint.get("meaning") for hint in hints])
+
+
 def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
     """The index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
@@ -77,44 +115,6 @@ def _raising(result: Index | DataError) -> Index:
     if isinstance(result, DataError):
         raise result
     return result
-
-
-def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
-    index, missing = _load_index(root, files)
-    episodes = find_episodes(index, options, root, episode_ids(root, files))
-    missing += [*index.broken_links, *episodes.missing]
-    stored, unread = find_fields(index, episodes, missing)
-    small = SmallColumns(
-        Cache(root), (options.episodes, options.length_from), digest((index.holders, has_filter_plugins()))
-    )
-    columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
-    hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]
-    rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
-    meta = EpisodeMeta(index, episodes, stored)
-    source = Source(
-        format="hdf5",
-        path=root,
-        ids=episodes.ids,
-        lengths=episodes.lengths,
-        columns=_with_task(columns, hints, episodes),
-        meta=meta,
-        variant=episodes.layout,
-        fps=rates[0] if len(rates) == 1 else None,
-        time_key=_time_key(index, stored),
-        splits=_splits(index, episodes, missing),
-        missing=missing,
-        notes=[
-            *map(Problem, _notes(stored, hints, rates, options)),
-            *(note for found in stored.values() for note in found.notes),
-            *numbering_notes(file.path for file in files),
-        ],
-        unread=unread,
-        file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
-        version=(small.depends_on, meta.sidecar_files),
-        files=lambda: [*index.holders, *meta.sidecar_files.values()],
-        linked_files=[file.path for file in index.link_targets if as_path(file.path).is_file()],
-    )
-    return _with_saved_meaning(source, index, episodes, stored, [hint.get("meaning") for hint in hints])
 
 
 def _with_saved_meaning(

@@ -77,65 +77,6 @@ class _Table:
     empty_images: dict[str, list[int]] = field(default_factory=dict)  # their rows
 
 
-def _index_table(info: Info, file: SourceFile) -> _Table:
-    try:
-        with tables.parquet(file) as opened:
-            table = _Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
-            table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
-            table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
-            if len(table.stored) < len(opened.schema_arrow):
-                raise DamageError(f"{file.path} has two columns of one name. Write it again.")
-            table.episodes = _episodes_in(info, file, opened)
-            table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
-            if any(key.startswith("annotation.") for key in table.stored):
-                table.highest = _highest(opened.metadata)
-            for key in (key for key, held in table.stored.items() if held == "encoded"):
-                sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
-                table.image_bytes[key] = sum(sizes)
-                table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
-            return table
-    except DamageError as error:
-        return _Table(file, error.problem.replace(file=file.path))
-
-
-def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
-    rows = opened.metadata.num_rows
-    limits.require_within(file.path, "rows", rows, limits.MAX_EPISODE_STEPS)
-    if rows != sum(opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)):
-        raise DamageError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
-    if info.file_per_episode:
-        return [(info.data_path.numbers(file)["file"], 0, rows)] if rows else []
-    column = opened.schema_arrow.field("episode_index") if "episode_index" in opened.schema_arrow.names else None
-    if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
-        raise DamageError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
-    where = f"{file.path}: 'episode_index'"
-    numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _EPISODE_INDEX, where))
-    if not ((numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())).all():
-        raise DamageError(f"{where} holds values that are not episode numbers. Write it again.")
-    return [(int(numbers[start]), start, stop - start) for start, stop in runs(numbers)]
-
-
-def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
-    """The columns in which the footer does not rule out nulls."""
-    leaves = set()
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            counts = chunk.statistics
-            if counts is None or not counts.has_null_count or counts.null_count:
-                leaves.add(chunk.path_in_schema)
-    return {key for key in keys for leaf in leaves if leaf == key or leaf.startswith(f"{key}.list.")}
-
-
-def _highest(metadata: Any) -> dict[str, float]:
-    highest: dict[str, float] = {}
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            key, found = chunk.path_in_schema.partition(".list.")[0], chunk.statistics
-            if key.startswith("annotation.") and found and found.has_min_max and isinstance(found.max, int):
-                highest[key] = max(found.max, highest.get(key, found.max))
-    return highest
-
-
 class _Placement:
     """Which rows hold each episode. What the tables hold counts for more than what the metadata declares."""
 
@@ -278,11 +219,252 @@ class _Placement:
         return self._data_files[rows.file].file.path
 
 
+def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None = None) -> Draft:
+    """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
+    missing: list[Problem] = []
+    declared = only or declared_episodes(info, files, missing)
+    data_files = map_shards(partial(_index_table, info), files.data, "Reading tables")
+    if only:  # the others are not amiss for being left out
+        data_files = [
+            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in data_files
+        ]
+        info = replace(info, total_episodes=len(only))
+    placement = _Placement(info, data_files, declared)
+    missing += placement.missing
+    rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)
+    arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
+    meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
+    if not len(rows):
+        missing += _unreadable_videos(files)
+        return Draft(meta, arrays)
+
+    used = [data_files[position] for position in np.unique(rows[:, 0])]
+    stored_keys = dict.fromkeys(key for table in used for key in table.stored)
+    for key in {**info.features, **stored_keys}:
+        try:
+            if key in info.video_paths:
+                meta["cameras"][key], arrays[f"clips/{key}"] = _index_camera(
+                    key, info, files, placement, cache, missing
+                )
+            elif key in stored_keys:
+                meta["columns"][key] = _index_column(key, info, data_files, used, placement, missing)
+            else:
+                missing.append(
+                    Problem(
+                        f"info.json declares {key!r}, and no data file has that column.",
+                        "missing-field",
+                        file=files.info.path,
+                        field=key,
+                    )
+                )
+                raise DamageError("no data file has that column")
+        except DamageError as error:
+            meta["unread"][key] = error.problem.replace(text=str(error).rstrip("."))
+    has_task_index = "task_index" in meta["columns"]
+    meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
+    meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
+    if not meta["tasks"]:
+        meta["episode_tasks"] = [placement.declared[number].tasks for number in placement.rows]
+    return Draft(meta, arrays)
+
+
+def _index_table(info: Info, file: SourceFile) -> _Table:
+    try:
+        with tables.parquet(file) as opened:
+            table = _Table(file, stored={column.name: tables.storage_of(column.type) for column in opened.schema_arrow})
+            table.with_messages = {column.name for column in opened.schema_arrow if tables.holds_messages(column)}
+            table.stored |= dict.fromkeys(table.with_messages, TEXT.name)
+            if len(table.stored) < len(opened.schema_arrow):
+                raise DamageError(f"{file.path} has two columns of one name. Write it again.")
+            table.episodes = _episodes_in(info, file, opened)
+            table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
+            if any(key.startswith("annotation.") for key in table.stored):
+                table.highest = _highest(opened.metadata)
+            for key in (key for key, held in table.stored.items() if held == "encoded"):
+                sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
+                table.image_bytes[key] = sum(sizes)
+                table.empty_images[key] = [row for row, size in enumerate(sizes) if not size]
+            return table
+    except DamageError as error:
+        return _Table(file, error.problem.replace(file=file.path))
+
+
+def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, int, int]]:
+    rows = opened.metadata.num_rows
+    limits.require_within(file.path, "rows", rows, limits.MAX_EPISODE_STEPS)
+    if rows != sum(opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)):
+        raise DamageError(f"{file.path} has a footer whose row counts disagree. Copy it again.")
+    if info.file_per_episode:
+        return [(info.data_path.numbers(file)["file"], 0, rows)] if rows else []
+    column = opened.schema_arrow.field("episode_index") if "episode_index" in opened.schema_arrow.names else None
+    if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
+        raise DamageError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
+    where = f"{file.path}: 'episode_index'"
+    numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _EPISODE_INDEX, where))
+    if not ((numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())).all():
+        raise DamageError(f"{where} holds values that are not episode numbers. Write it again.")
+    return [(int(numbers[start]), start, stop - start) for start, stop in runs(numbers)]
+
+
+def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
+    """The columns in which the footer does not rule out nulls."""
+    leaves = set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            counts = chunk.statistics
+            if counts is None or not counts.has_null_count or counts.null_count:
+                leaves.add(chunk.path_in_schema)
+    return {key for key in keys for leaf in leaves if leaf == key or leaf.startswith(f"{key}.list.")}
+
+
+def _highest(metadata: Any) -> dict[str, float]:
+    highest: dict[str, float] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            key, found = chunk.path_in_schema.partition(".list.")[0], chunk.statistics
+            if key.startswith("annotation.") and found and found.has_min_max and isinstance(found.max, int):
+                highest[key] = max(found.max, highest.get(key, found.max))
+    return highest
+
+
 def _episode_list(numbers: list[int]) -> str:
     """Ascending numbers as "episodes 0-28, 31"."""
     spans = [(numbers[start], numbers[stop - 1]) for start, stop in runs(np.array(numbers) - np.arange(len(numbers)))]
     words = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
     return f"episode {words[0]}" if len(numbers) == 1 else f"episodes {listing(words, 6)}"
+
+
+def _numbered_texts(
+    meta: dict[str, Any], files: DatasetFiles, used: list[_Table], missing: list[Problem]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
+    lists = {}
+    for name, file in files.text_lists.items():
+        if f"{name}_index" in meta["columns"]:
+            faults: list[Problem] = []
+            if (texts := declared_texts(file, name, faults)) or not faults:
+                lists[name] = sorted(texts.items())
+                missing += faults
+            elif name not in meta["columns"]:  # other tools use such names for files of their own
+                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].text.rstrip('.')}", "unsupported")
+    numbered = {}
+    for key in meta["columns"].keys() - {"task_index"}:
+        name = list_name(key, meta["columns"])
+        # An annotation that goes past the end of the list is a number of another kind.
+        is_task = (
+            name == TASK and meta["tasks"] and all(one.highest.get(key, 0) <= meta["tasks"][-1][0] for one in used)
+        )
+        if is_task or name in lists:
+            numbered[key] = name
+    return lists, dict(sorted(numbered.items()))
+
+
+def _index_column(
+    key: str, info: Info, data_files: list[_Table], used: list[_Table], placement: _Placement, missing: list[Problem]
+) -> dict[str, Any]:
+    """Raises DataError, with a clause that says why, if the column makes no field."""
+    first = next((held for table in used if (held := table.stored.get(key))), None)
+    if first is None:
+        raise DamageError("its values are neither numbers, text nor images")
+    holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
+    feature = info.features.get(key, _UNDECLARED)
+    if first == "encoded":
+        if empty := sum(len(table.empty_images[key]) for table in holders):
+            example = next(table.file.path for table in holders if table.empty_images[key])
+            missing.append(
+                Problem(
+                    f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
+                    parts=_empty_frames(key, data_files, placement),
+                )
+            )
+        field = _image_field(key, feature, holders)
+    elif any(key in table.with_messages for table in holders):
+        field = TEXT_FIELD
+    else:
+        field = _array_field(key, feature, holders)
+        if len({table.stored[key] for table in holders}) > 1:
+            placement.notes += mixed_types(key, _stored_types(key, data_files, placement), field.dtype)
+    limits.require_step_size("it", field.shape, field.dtype.itemsize)
+    paths = {table.file.path for table in holders}
+    lacking = [number for number, rows in placement.rows.items() if data_files[rows.file].file.path not in paths]
+    if lacking:
+        missing.append(
+            Problem(
+                f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
+            )
+        )
+    return {
+        "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
+        "lacking": sorted({placement.rows[number].file for number in lacking}),
+        "has_nulls": any(key in table.with_nulls for table in holders),
+        "is_encoded": first == "encoded",
+    }
+
+
+def _empty_frames(key: str, data_files: list[_Table], placement: _Placement) -> list[Problem]:
+    found = []
+    for number, (file, first, length) in placement.rows.items():
+        path, rows = data_files[file].file.path, data_files[file].empty_images.get(key, [])
+        if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
+            text = f"{path} has {counted(len(own), 'empty frame')}."
+            place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
+            found.append(Problem(text, "empty-frame", **place, frames=len(own)))
+    return found
+
+
+def _stored_types(key: str, data_files: list[_Table], placement: _Placement) -> dict[str, tuple[str, np.dtype]]:
+    of_episodes = {str(number): data_files[rows.file] for number, rows in placement.rows.items()}
+    return {
+        episode: (table.file.path, np.dtype(table.stored[key]))
+        for episode, table in of_episodes.items()
+        if _family(table.stored.get(key)) == "number"
+    }
+
+
+def _family(stored: str | None) -> str | None:
+    return stored if stored in (None, "encoded", TEXT.name) else "number"
+
+
+def _array_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
+    """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
+    dtype = np.result_type(*{str(table.stored[key]) for table in holders})
+    if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
+        _require_one_width(key, holders)
+    shapes: list[tuple[int, ...]] = []
+    for table in holders[:_TRIES]:
+        with suppress(DamageError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
+            shape = next((s for s in map(tables.step_shape, tables.batches(opened, key)) if s is not None), None)
+            shapes += [] if shape is None else [shape]
+        if feature.shape in shapes or () in shapes:
+            break
+    shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
+    if dtype != TEXT and (feature.is_depth or feature.unit) and len(shape) > 1 and shape[2:] in ((), (1,)):
+        return Field(shape, dtype, "depth")
+    return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
+
+
+def _require_one_width(key: str, holders: list[_Table]) -> None:
+    widths: set[int] = set()
+    for table in holders:
+        with suppress(DamageError), tables.parquet(table.file) as opened:
+            widths |= tables.row_lengths(tables.whole_column(opened, key))
+        if len(widths) > 1:
+            text = f"it has no fixed width: some steps have {min(widths)} values, and others {max(widths)}"
+            raise DamageError(text, "uneven-field")
+
+
+def _image_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
+    kind = "depth" if feature.is_depth else picture_kind(key)
+    for table in [table for table in holders if table.image_bytes[key]][:_TRIES]:
+        with tables.parquet(table.file) as opened:
+            frames = (data for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch) if data)
+            for data in islice(frames, _TRIES):
+                with suppress(DamageError):
+                    frame = decode_image(data, table.file.path)
+                    return Field(frame.shape, frame.dtype, kind)
+    if feature.dtype != "image":
+        raise DamageError("it holds bytes that are not images")
+    return Field((*feature.frame_size, 3), np.dtype(np.uint8), kind)
 
 
 def _index_camera(
@@ -420,185 +602,3 @@ def _timestamps(file: SourceFile, rows: _Rows, fps: float) -> np.ndarray:
         column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
         return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
     return np.arange(rows.length) / fps
-
-
-def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None = None) -> Draft:
-    """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
-    missing: list[Problem] = []
-    declared = only or declared_episodes(info, files, missing)
-    data_files = map_shards(partial(_index_table, info), files.data, "Reading tables")
-    if only:  # the others are not amiss for being left out
-        data_files = [
-            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in data_files
-        ]
-        info = replace(info, total_episodes=len(only))
-    placement = _Placement(info, data_files, declared)
-    missing += placement.missing
-    rows = np.array(list(placement.rows.values()), np.int64).reshape(-1, 3)
-    arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
-    meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
-    if not len(rows):
-        missing += _unreadable_videos(files)
-        return Draft(meta, arrays)
-
-    used = [data_files[position] for position in np.unique(rows[:, 0])]
-    stored_keys = dict.fromkeys(key for table in used for key in table.stored)
-    for key in {**info.features, **stored_keys}:
-        try:
-            if key in info.video_paths:
-                meta["cameras"][key], arrays[f"clips/{key}"] = _index_camera(
-                    key, info, files, placement, cache, missing
-                )
-            elif key in stored_keys:
-                meta["columns"][key] = _index_column(key, info, data_files, used, placement, missing)
-            else:
-                missing.append(
-                    Problem(
-                        f"info.json declares {key!r}, and no data file has that column.",
-                        "missing-field",
-                        file=files.info.path,
-                        field=key,
-                    )
-                )
-                raise DamageError("no data file has that column")
-        except DamageError as error:
-            meta["unread"][key] = error.problem.replace(text=str(error).rstrip("."))
-    has_task_index = "task_index" in meta["columns"]
-    meta["tasks"] = sorted(declared_tasks(info, files, missing).items()) if has_task_index else []
-    meta["lists"], meta["numbered"] = _numbered_texts(meta, files, used, missing)
-    if not meta["tasks"]:
-        meta["episode_tasks"] = [placement.declared[number].tasks for number in placement.rows]
-    return Draft(meta, arrays)
-
-
-def _numbered_texts(
-    meta: dict[str, Any], files: DatasetFiles, used: list[_Table], missing: list[Problem]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
-    lists = {}
-    for name, file in files.text_lists.items():
-        if f"{name}_index" in meta["columns"]:
-            faults: list[Problem] = []
-            if (texts := declared_texts(file, name, faults)) or not faults:
-                lists[name] = sorted(texts.items())
-                missing += faults
-            elif name not in meta["columns"]:  # other tools use such names for files of their own
-                meta["unread"][name] = Problem(f"it has no list of texts: {faults[0].text.rstrip('.')}", "unsupported")
-    numbered = {}
-    for key in meta["columns"].keys() - {"task_index"}:
-        name = list_name(key, meta["columns"])
-        # An annotation that goes past the end of the list is a number of another kind.
-        is_task = (
-            name == TASK and meta["tasks"] and all(one.highest.get(key, 0) <= meta["tasks"][-1][0] for one in used)
-        )
-        if is_task or name in lists:
-            numbered[key] = name
-    return lists, dict(sorted(numbered.items()))
-
-
-def _index_column(
-    key: str, info: Info, data_files: list[_Table], used: list[_Table], placement: _Placement, missing: list[Problem]
-) -> dict[str, Any]:
-    """Raises DataError, with a clause that says why, if the column makes no field."""
-    first = next((held for table in used if (held := table.stored.get(key))), None)
-    if first is None:
-        raise DamageError("its values are neither numbers, text nor images")
-    holders = [table for table in used if _family(table.stored.get(key)) == _family(first)]
-    feature = info.features.get(key, _UNDECLARED)
-    if first == "encoded":
-        if empty := sum(len(table.empty_images[key]) for table in holders):
-            example = next(table.file.path for table in holders if table.empty_images[key])
-            missing.append(
-                Problem(
-                    f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
-                    parts=_empty_frames(key, data_files, placement),
-                )
-            )
-        field = _image_field(key, feature, holders)
-    elif any(key in table.with_messages for table in holders):
-        field = TEXT_FIELD
-    else:
-        field = _array_field(key, feature, holders)
-        if len({table.stored[key] for table in holders}) > 1:
-            placement.notes += mixed_types(key, _stored_types(key, data_files, placement), field.dtype)
-    limits.require_step_size("it", field.shape, field.dtype.itemsize)
-    paths = {table.file.path for table in holders}
-    lacking = [number for number, rows in placement.rows.items() if data_files[rows.file].file.path not in paths]
-    if lacking:
-        missing.append(
-            Problem(
-                f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
-            )
-        )
-    return {
-        "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
-        "lacking": sorted({placement.rows[number].file for number in lacking}),
-        "has_nulls": any(key in table.with_nulls for table in holders),
-        "is_encoded": first == "encoded",
-    }
-
-
-def _empty_frames(key: str, data_files: list[_Table], placement: _Placement) -> list[Problem]:
-    found = []
-    for number, (file, first, length) in placement.rows.items():
-        path, rows = data_files[file].file.path, data_files[file].empty_images.get(key, [])
-        if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
-            text = f"{path} has {counted(len(own), 'empty frame')}."
-            place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
-            found.append(Problem(text, "empty-frame", **place, frames=len(own)))
-    return found
-
-
-def _stored_types(key: str, data_files: list[_Table], placement: _Placement) -> dict[str, tuple[str, np.dtype]]:
-    of_episodes = {str(number): data_files[rows.file] for number, rows in placement.rows.items()}
-    return {
-        episode: (table.file.path, np.dtype(table.stored[key]))
-        for episode, table in of_episodes.items()
-        if _family(table.stored.get(key)) == "number"
-    }
-
-
-def _family(stored: str | None) -> str | None:
-    return stored if stored in (None, "encoded", TEXT.name) else "number"
-
-
-def _array_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
-    """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
-    dtype = np.result_type(*{str(table.stored[key]) for table in holders})
-    if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
-        _require_one_width(key, holders)
-    shapes: list[tuple[int, ...]] = []
-    for table in holders[:_TRIES]:
-        with suppress(DamageError), tables.parquet(table.file) as opened:  # its episodes say so when they are read
-            shape = next((s for s in map(tables.step_shape, tables.batches(opened, key)) if s is not None), None)
-            shapes += [] if shape is None else [shape]
-        if feature.shape in shapes or () in shapes:
-            break
-    shape = feature.shape if feature.shape in shapes or not shapes else shapes[0]
-    if dtype != TEXT and (feature.is_depth or feature.unit) and len(shape) > 1 and shape[2:] in ((), (1,)):
-        return Field(shape, dtype, "depth")
-    return Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
-
-
-def _require_one_width(key: str, holders: list[_Table]) -> None:
-    widths: set[int] = set()
-    for table in holders:
-        with suppress(DamageError), tables.parquet(table.file) as opened:
-            widths |= tables.row_lengths(tables.whole_column(opened, key))
-        if len(widths) > 1:
-            text = f"it has no fixed width: some steps have {min(widths)} values, and others {max(widths)}"
-            raise DamageError(text, "uneven-field")
-
-
-def _image_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
-    kind = "depth" if feature.is_depth else picture_kind(key)
-    for table in [table for table in holders if table.image_bytes[key]][:_TRIES]:
-        with tables.parquet(table.file) as opened:
-            frames = (data for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch) if data)
-            for data in islice(frames, _TRIES):
-                with suppress(DamageError):
-                    frame = decode_image(data, table.file.path)
-                    return Field(frame.shape, frame.dtype, kind)
-    if feature.dtype != "image":
-        raise DamageError("it holds bytes that are not images")
-    return Field((*feature.frame_size, 3), np.dtype(np.uint8), kind)

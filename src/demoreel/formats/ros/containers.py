@@ -90,6 +90,72 @@ class _Region(NamedTuple):
         return inner
 
 
+def kind_of(file: SourceFile) -> str:
+    file.require_content()
+    with explaining_damage(file):
+        return _KINDS[_magic(_Region(file.open().read, file.size))]
+
+
+def messages(file: SourceFile) -> Iterator[Message]:
+    """In the order stored. Where the file is damaged, DataError follows the last that is whole."""
+    file.require_content()
+    with explaining_damage(file), naming_os_errors(file.path):
+        for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), False):
+            # ROS 2 can compress each message. No CDR starts like that.
+            if message.channel.encoding == "cdr" and message.data[:4] == _ZSTD_MAGIC:
+                data = _unpack(message.data, "zstd", limits.MAX_STEP_BYTES)
+                message = Message(message.channel, message.time, memoryview(data))
+            yield message
+
+
+@contextmanager
+def explaining_damage(file: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except EOFError:
+        text = (
+            f"{file.path} is cut off, as an interrupted recording or copy leaves it. Copy it again, if there is more."
+        )
+        raise DamageError(text, "cut-off-file", file=file.path, size=file.size) from None
+    except ValueError as error:
+        text = f"{file.path} is not a sound bag: {error}. Copy it again."
+        raise DamageError(text, "corrupt-file", file=file.path) from None
+
+
+def _magic(file: _Region) -> bytes:
+    head = bytes(file.read(0, min(file.size, len(_SQLITE_MAGIC))))
+    for magic in _KINDS:
+        if head.startswith(magic):
+            return magic
+        if magic.startswith(head):
+            raise EOFError
+    raise ValueError("it does not start as a ROS 1 bag of version 2.0, an MCAP file or an SQLite file does")
+
+
+def _stored_messages(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
+    magic = _magic(file)
+    if magic == _SQLITE_MAGIC:
+        return _from_database(path, file, is_own_copy)
+    if magic != _ZSTD_MAGIC:
+        return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file)
+    if is_own_copy:
+        raise ValueError("it is compressed twice")
+    return _from_zstd(path, file.size)
+
+
+def _from_zstd(path: Location, size: int) -> Iterator[Message]:
+    with _scratch_file() as copy:
+        with path.open("rb") as source, copy.open("wb") as out:
+            out.writelines(_zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
+        yield from map(
+            _without_place, _stored_messages(copy, _Region(OpenFile(str(copy)).read, copy.stat().st_size), True)
+        )
+
+
+def _without_place(message: Message) -> Message:
+    return message._replace(offset=NOWHERE, row=NOWHERE)
+
+
 def _unpack(data: memoryview, compression: str, most: int) -> bytes:
     """Up to about `most` bytes of what `data` stands for."""
     if compression == "zstd":
@@ -269,6 +335,23 @@ class _McapChannels:
             self._channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
 
 
+def _from_database(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
+    size, is_whole = _whole_pages(file)
+    log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
+    has_log = log.is_file() and log.stat().st_size > 0
+    if is_whole and not has_log and isinstance(path, Path):  # SQLite reads only local files
+        yield from _sqlite_messages(path, is_own_copy)
+        return
+    with _scratch_file() as copy, suppress(*(() if is_whole else (ValueError,))):
+        _copy(path, copy)
+        os.truncate(copy, size)
+        if has_log:
+            _copy(log, Path(f"{copy}{LOG_SUFFIX}"))
+        yield from map(_without_place, _sqlite_messages(copy, True))
+    if not is_whole:
+        raise EOFError
+
+
 def _whole_pages(file: _Region) -> tuple[int, bool]:
     """How many bytes SQLite may be shown, as it would fill a page that is cut with zeros; and whether that is all."""
     header = file.read(0, 100)
@@ -324,85 +407,6 @@ def _connect(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
         raise ValueError(str(error)) from None
 
 
-def kind_of(file: SourceFile) -> str:
-    file.require_content()
-    with explaining_damage(file):
-        return _KINDS[_magic(_Region(file.open().read, file.size))]
-
-
-def messages(file: SourceFile) -> Iterator[Message]:
-    """In the order stored. Where the file is damaged, DataError follows the last that is whole."""
-    file.require_content()
-    with explaining_damage(file), naming_os_errors(file.path):
-        for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), False):
-            # ROS 2 can compress each message. No CDR starts like that.
-            if message.channel.encoding == "cdr" and message.data[:4] == _ZSTD_MAGIC:
-                data = _unpack(message.data, "zstd", limits.MAX_STEP_BYTES)
-                message = Message(message.channel, message.time, memoryview(data))
-            yield message
-
-
-@contextmanager
-def explaining_damage(file: SourceFile) -> Iterator[None]:
-    try:
-        yield
-    except EOFError:
-        text = (
-            f"{file.path} is cut off, as an interrupted recording or copy leaves it. Copy it again, if there is more."
-        )
-        raise DamageError(text, "cut-off-file", file=file.path, size=file.size) from None
-    except ValueError as error:
-        text = f"{file.path} is not a sound bag: {error}. Copy it again."
-        raise DamageError(text, "corrupt-file", file=file.path) from None
-
-
-def _magic(file: _Region) -> bytes:
-    head = bytes(file.read(0, min(file.size, len(_SQLITE_MAGIC))))
-    for magic in _KINDS:
-        if head.startswith(magic):
-            return magic
-        if magic.startswith(head):
-            raise EOFError
-    raise ValueError("it does not start as a ROS 1 bag of version 2.0, an MCAP file or an SQLite file does")
-
-
-def _stored_messages(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
-    magic = _magic(file)
-    if magic == _SQLITE_MAGIC:
-        return _from_database(path, file, is_own_copy)
-    if magic != _ZSTD_MAGIC:
-        return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file)
-    if is_own_copy:
-        raise ValueError("it is compressed twice")
-    return _from_zstd(path, file.size)
-
-
-def _from_zstd(path: Location, size: int) -> Iterator[Message]:
-    with _scratch_file() as copy:
-        with path.open("rb") as source, copy.open("wb") as out:
-            out.writelines(_zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
-        yield from map(
-            _without_place, _stored_messages(copy, _Region(OpenFile(str(copy)).read, copy.stat().st_size), True)
-        )
-
-
-def _from_database(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
-    size, is_whole = _whole_pages(file)
-    log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
-    has_log = log.is_file() and log.stat().st_size > 0
-    if is_whole and not has_log and isinstance(path, Path):  # SQLite reads only local files
-        yield from _sqlite_messages(path, is_own_copy)
-        return
-    with _scratch_file() as copy, suppress(*(() if is_whole else (ValueError,))):
-        _copy(path, copy)
-        os.truncate(copy, size)
-        if has_log:
-            _copy(log, Path(f"{copy}{LOG_SUFFIX}"))
-        yield from map(_without_place, _sqlite_messages(copy, True))
-    if not is_whole:
-        raise EOFError
-
-
 def _copy(path: Location, copy: Path) -> None:
     with path.open("rb") as source, copy.open("wb") as out:
         shutil.copyfileobj(source, out)
@@ -412,7 +416,3 @@ def _copy(path: Location, copy: Path) -> None:
 def _scratch_file() -> Iterator[Path]:
     with TemporaryDirectory(prefix="demoreel-", ignore_cleanup_errors=True) as folder:
         yield Path(folder, "bag")
-
-
-def _without_place(message: Message) -> Message:
-    return message._replace(offset=NOWHERE, row=NOWHERE)

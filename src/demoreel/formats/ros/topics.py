@@ -62,63 +62,11 @@ _NOT_READ = {
 }
 
 
-def _sound_stamps(received: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
-    """The stamps of one topic, if they tell better than `received` when its messages were made.
-
-    They do if they are on the recorder's clock, keep its pace, and neither go back nor stand still. A damaged message
-    has `_NO_STAMP`, and is given the topic's usual latency.
-    """
-    known = stamps != _NO_STAMP
-    order = received[known].argsort(kind="stable")
-    made, seen = stamps[known][order], received[known][order]
-    if not made.any():
-        return None
-    latency = (seen - made) / 1e9
-    shares_clock = _LATENCY_SECONDS[0] <= latency.min() <= _LATENCY_SECONDS[1]
-    keeps_pace = abs(latency[-1] - latency[0]) <= 1 + 0.1 * (seen[-1] - seen[0]) / 1e9
-    goes_back = (np.maximum.accumulate(made) - made).max() > _STAMP_DISORDER_SECONDS * 1e9
-    _, firsts, same = np.unique(made, return_index=True, return_inverse=True)
-    stands_still = (seen - seen[firsts][same]).max() > _STAMP_DISORDER_SECONDS * 1e9 or 2 * len(firsts) < len(made)
-    if not (shares_clock and keeps_pace) or goes_back or stands_still:
-        return None
-    return np.where(known, stamps, received - int(np.median(seen - made)))
-
-
 class Arrivals(NamedTuple):
     """The messages of one topic in the order of the bag: their numbers in it, and when they were received."""
 
     numbers: np.ndarray
     received: np.ndarray
-
-
-def clock_resets(topics: Sequence[Arrivals]) -> tuple[list[int] | None, float]:
-    """The numbers of the messages that begin a new run of the recorder's clock, and its largest step back in seconds.
-
-    A reset shows in most topics. The numbers are None if it shows in each at another place, so that the runs cannot be
-    told apart.
-    """
-    streams = [topic for topic in topics if len(topic.numbers) > 2]
-    least = _STORED_DISORDER_SECONDS if len(streams) > 1 else 1  # one topic alone has no witness
-    drops = [(topic, found) for topic in streams if len(found := _drops(topic.received, least))]
-    if 2 * len(drops) <= len(streams):
-        return [], 0
-    seconds = max((topic.received[found - 1] - topic.received[found]).max() for topic, found in drops) / 1e9
-    received = np.concatenate([topic.received for topic in topics])
-    numbers = np.concatenate([topic.numbers for topic in topics])
-    order = numbers.argsort()
-    candidates = numbers[order][1:][np.diff(received[order]) < -least * 1e9]
-    witnesses = np.sum([np.isin(topic.numbers.searchsorted(candidates), found) for topic, found in drops], axis=0)
-    starts = candidates[2 * witnesses > len(drops)]
-    explains_all = all(np.isin(found, topic.numbers.searchsorted(starts)).all() for topic, found in drops)
-    return starts.tolist() if explains_all else None, float(seconds)
-
-
-def _drops(times: np.ndarray, seconds: float) -> np.ndarray:
-    """Where the times go back and stay back. There are none if parts of one run are merely stored out of order."""
-    found = np.flatnonzero((times[1:-1] < times[:-2] - int(seconds * 1e9)) & (times[2:] < times[:-2])) + 1
-    parts = sorted((part.min(), part.max()) for part in np.split(times, found))
-    longest = max(1e9, np.diff(times).max())
-    return found[:0] if all(0 < later[0] - earlier[1] <= longest for earlier, later in pairwise(parts)) else found
 
 
 class Series(NamedTuple):
@@ -137,6 +85,156 @@ class Place(NamedTuple):
     start: int  # of the pixels in the message
     size: int
     layout: int
+
+
+class TopicData(NamedTuple):
+    """A topic's messages, run by run of the recorder's clock, and within each run in order of time."""
+
+    times: np.ndarray
+    series: dict[str, Series]  # by key
+    edges: list[int]  # where each run begins, and then the total
+    is_stamped: list[bool]  # for each run, whether the times are the headers' stamps
+
+
+def key_of(topic: str, path: str = "") -> str:
+    return f"{topic}/{path}".strip("/")
+
+
+class Topic:
+    def __init__(self, channel: Channel) -> None:
+        self.name, self.type = key_of(channel.topic), full_name(channel.type)
+        self.times = array("q")  # of receipt
+        self._numbers, self._stamps, self._publishers = array("q"), array("q"), array("q")
+        self.unread: dict[str, str] = {}  # by key
+        self.damaged: list[int] = []
+        self.first_damage = ""
+        self._decoders: dict[Channel, Decoder] = {}
+        self._leaves: dict[str, Leaf] = {}
+        self._parts: dict[str, _ValueCollector] = {}
+        self._frames: _FrameCollector | None = None
+        self._joint_names: str | None = None  # the member that holds them
+        self._per_joint: set[str] = set()
+        self._orders: dict[tuple[str, ...], int] = {}  # each list of joints as it first came, and its publisher
+        try:
+            self._prepare(channel)
+        except UnreadableError as reason:
+            self._give_up(reason)
+
+    def add(self, number_in_bag: int, file: int, message: Message) -> None:
+        number = len(self.times)
+        self.times.append(message.time)
+        self._numbers.append(number_in_bag)
+        self._stamps.append(_NO_STAMP)
+        self._publishers.append(0)
+        if not (self._parts or self._frames):
+            return
+        try:
+            values = self._decoder(message.channel).decode(message.data)
+            self._stamps[number] = values.get(STAMP, _NO_STAMP)
+            if self._frames:
+                self._frames.add(number, values, file, message)
+            else:
+                self._add_values(number, values)
+        except UnreadableError as reason:
+            self._give_up(reason)
+        except ValueError as error:
+            self.damaged.append(number)
+            self.first_damage = self.first_damage or str(error)
+
+    def stored(self) -> list[Arrivals]:
+        """For each publisher, as far as the joints that it names tell: a script may write one after the other."""
+        numbers, times, publishers = (np.array(part) for part in (self._numbers, self.times, self._publishers))
+        return [Arrivals(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
+
+    def finish(self, resets: Sequence[int]) -> TopicData:
+        """`resets` are the numbers in the bag of the messages that begin a new run."""
+        times, stamps = np.array(self.times, np.int64), np.frombuffer(self._stamps, np.int64)
+        edges = [0, *np.searchsorted(self._numbers, resets).tolist(), len(times)]
+        order, is_stamped = np.empty(len(times), np.int64), []
+        for start, stop in pairwise(edges):
+            if (sound := _sound_stamps(times[start:stop], stamps[start:stop])) is not None:
+                times[start:stop] = sound
+            is_stamped.append(sound is not None)
+            order[start:stop] = start + times[start:stop].argsort(kind="stable")
+        found = {}
+        for path in [""] if self._frames else self._parts:
+            try:
+                if series := self._frames.finish(len(times)) if self._frames else self._values(path):
+                    series.states[self.damaged] = DAMAGED
+                    found[key_of(self.name, path)] = Series(series.about, series.values[order], series.states[order])
+            except UnreadableError as reason:
+                self.unread[key_of(self.name, path)] = str(reason)
+        if not (found or self.unread):
+            self.unread[self.name] = "its messages do not decode" if self.damaged else "its messages hold no values"
+        return TopicData(times[order], found, edges, is_stamped)
+
+    def _values(self, path: str) -> Series | None:
+        joints = dict.fromkeys(name for order in self._orders for name in order)
+        if (series := self._parts[path].finish(len(self.times), joints)) is None:
+            return None
+        about, values, states = series
+        shape, leaf = about["shape"], self._leaves[path]
+        if path not in self._per_joint and leaf.is_array and shape[-1] in map(len, self._orders) and not leaf.names:
+            if len(self._orders) > 1:
+                raise UnreadableError(
+                    "its messages name their joints in differing orders, which it may or may not follow"
+                )
+            about["beside"] = list(joints)
+        if self.type == JOINT_TRAJECTORY and path.startswith("points/") and shape[0] == 1:
+            return Series({**about, "shape": shape[1:]}, values[:, 0], states)
+        return series
+
+    def _prepare(self, channel: Channel) -> None:
+        if self.type in _NOT_READ:
+            raise UnreadableError(_NOT_READ[self.type])
+        self._leaves = leaves = decoder_for(channel).leaves
+        dtypes = {path: leaf.dtype for path, leaf in leaves.items()}
+        if self.type in _PICTURES and dtypes == {**_PICTURES[self.type], "data": "B"}:
+            self._frames = _FrameCollector(self.name)
+            return
+        members = ("name", "names", "joint_names") if "Joint" in self.type else ("joint_names",)
+        lists = [path for path, leaf in leaves.items() if leaf.dtype == TEXT and leaf.is_array]
+        self._joint_names = min((path for path in lists if path.split("/")[-1] in members), key=len, default=None)
+        if self._joint_names == ("name" if self.type == JOINT_STATE else "joint_names"):
+            self._per_joint = _per_joint(leaves, self._joint_names)
+        hidden = self._joint_names if self._per_joint else None
+        self._parts = {path: _ValueCollector(leaf) for path, leaf in leaves.items() if path != hidden}
+
+    def _decoder(self, channel: Channel) -> Decoder:
+        if channel not in self._decoders:
+            self._decoders[channel] = decoder_for(channel)
+            if self._decoders[channel].leaves != self._leaves:
+                raise UnreadableError("its messages are of differing types")
+        return self._decoders[channel]
+
+    def _add_values(self, number: int, values: dict[str, Any]) -> None:
+        names = values[self._joint_names] if self._joint_names else ()
+        joints = tuple(map(str, names)) if isinstance(names, list) else ()
+        if joints:
+            if joints not in self._orders:
+                self._orders[joints] = hash(frozenset(joints))
+            self._publishers[number] = self._orders[joints]
+        for path, part in list(self._parts.items()):
+            try:
+                part.add(number, values[path], joints if path in self._per_joint else ())
+            except UnreadableError as reason:
+                self.unread[key_of(self.name, path)] = str(reason)
+                del self._parts[path]
+
+    def _give_up(self, reason: UnreadableError) -> None:
+        self.unread, self._parts, self._frames = {self.name: str(reason)}, {}, None
+
+
+def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
+    """The arrays whose values are matched to the joints by name.
+
+    None if a value beside them may be by joint too, as gains are: it would stay behind in the message's order.
+    """
+    arrays = {path for path, leaf in leaves.items() if leaf.is_array and path != names}
+    known = {path for path in arrays if _PER_JOINT.fullmatch(path) and leaves[path].dtype != TEXT}
+    known -= {path for path in known if leaves[path].names}
+    # A controller's state has a second set of joints, with names of its own.
+    return known if all(path.startswith("multi_dof_") for path in arrays - known) else set()
 
 
 class _Group:
@@ -273,151 +371,53 @@ class _FrameCollector:
         return "depth", None if _NO_DISTANCE.search(self._topic) else unit
 
 
-def key_of(topic: str, path: str = "") -> str:
-    return f"{topic}/{path}".strip("/")
+def _sound_stamps(received: np.ndarray, stamps: np.ndarray) -> np.ndarray | None:
+    """The stamps of one topic, if they tell better than `received` when its messages were made.
 
-
-def _per_joint(leaves: dict[str, Leaf], names: str) -> set[str]:
-    """The arrays whose values are matched to the joints by name.
-
-    None if a value beside them may be by joint too, as gains are: it would stay behind in the message's order.
+    They do if they are on the recorder's clock, keep its pace, and neither go back nor stand still. A damaged message
+    has `_NO_STAMP`, and is given the topic's usual latency.
     """
-    arrays = {path for path, leaf in leaves.items() if leaf.is_array and path != names}
-    known = {path for path in arrays if _PER_JOINT.fullmatch(path) and leaves[path].dtype != TEXT}
-    known -= {path for path in known if leaves[path].names}
-    # A controller's state has a second set of joints, with names of its own.
-    return known if all(path.startswith("multi_dof_") for path in arrays - known) else set()
+    known = stamps != _NO_STAMP
+    order = received[known].argsort(kind="stable")
+    made, seen = stamps[known][order], received[known][order]
+    if not made.any():
+        return None
+    latency = (seen - made) / 1e9
+    shares_clock = _LATENCY_SECONDS[0] <= latency.min() <= _LATENCY_SECONDS[1]
+    keeps_pace = abs(latency[-1] - latency[0]) <= 1 + 0.1 * (seen[-1] - seen[0]) / 1e9
+    goes_back = (np.maximum.accumulate(made) - made).max() > _STAMP_DISORDER_SECONDS * 1e9
+    _, firsts, same = np.unique(made, return_index=True, return_inverse=True)
+    stands_still = (seen - seen[firsts][same]).max() > _STAMP_DISORDER_SECONDS * 1e9 or 2 * len(firsts) < len(made)
+    if not (shares_clock and keeps_pace) or goes_back or stands_still:
+        return None
+    return np.where(known, stamps, received - int(np.median(seen - made)))
 
 
-class TopicData(NamedTuple):
-    """A topic's messages, run by run of the recorder's clock, and within each run in order of time."""
+def clock_resets(topics: Sequence[Arrivals]) -> tuple[list[int] | None, float]:
+    """The numbers of the messages that begin a new run of the recorder's clock, and its largest step back in seconds.
 
-    times: np.ndarray
-    series: dict[str, Series]  # by key
-    edges: list[int]  # where each run begins, and then the total
-    is_stamped: list[bool]  # for each run, whether the times are the headers' stamps
+    A reset shows in most topics. The numbers are None if it shows in each at another place, so that the runs cannot be
+    told apart.
+    """
+    streams = [topic for topic in topics if len(topic.numbers) > 2]
+    least = _STORED_DISORDER_SECONDS if len(streams) > 1 else 1  # one topic alone has no witness
+    drops = [(topic, found) for topic in streams if len(found := _drops(topic.received, least))]
+    if 2 * len(drops) <= len(streams):
+        return [], 0
+    seconds = max((topic.received[found - 1] - topic.received[found]).max() for topic, found in drops) / 1e9
+    received = np.concatenate([topic.received for topic in topics])
+    numbers = np.concatenate([topic.numbers for topic in topics])
+    order = numbers.argsort()
+    candidates = numbers[order][1:][np.diff(received[order]) < -least * 1e9]
+    witnesses = np.sum([np.isin(topic.numbers.searchsorted(candidates), found) for topic, found in drops], axis=0)
+    starts = candidates[2 * witnesses > len(drops)]
+    explains_all = all(np.isin(found, topic.numbers.searchsorted(starts)).all() for topic, found in drops)
+    return starts.tolist() if explains_all else None, float(seconds)
 
 
-class Topic:
-    def __init__(self, channel: Channel) -> None:
-        self.name, self.type = key_of(channel.topic), full_name(channel.type)
-        self.times = array("q")  # of receipt
-        self._numbers, self._stamps, self._publishers = array("q"), array("q"), array("q")
-        self.unread: dict[str, str] = {}  # by key
-        self.damaged: list[int] = []
-        self.first_damage = ""
-        self._decoders: dict[Channel, Decoder] = {}
-        self._leaves: dict[str, Leaf] = {}
-        self._parts: dict[str, _ValueCollector] = {}
-        self._frames: _FrameCollector | None = None
-        self._joint_names: str | None = None  # the member that holds them
-        self._per_joint: set[str] = set()
-        self._orders: dict[tuple[str, ...], int] = {}  # each list of joints as it first came, and its publisher
-        try:
-            self._prepare(channel)
-        except UnreadableError as reason:
-            self._give_up(reason)
-
-    def add(self, number_in_bag: int, file: int, message: Message) -> None:
-        number = len(self.times)
-        self.times.append(message.time)
-        self._numbers.append(number_in_bag)
-        self._stamps.append(_NO_STAMP)
-        self._publishers.append(0)
-        if not (self._parts or self._frames):
-            return
-        try:
-            values = self._decoder(message.channel).decode(message.data)
-            self._stamps[number] = values.get(STAMP, _NO_STAMP)
-            if self._frames:
-                self._frames.add(number, values, file, message)
-            else:
-                self._add_values(number, values)
-        except UnreadableError as reason:
-            self._give_up(reason)
-        except ValueError as error:
-            self.damaged.append(number)
-            self.first_damage = self.first_damage or str(error)
-
-    def stored(self) -> list[Arrivals]:
-        """For each publisher, as far as the joints that it names tell: a script may write one after the other."""
-        numbers, times, publishers = (np.array(part) for part in (self._numbers, self.times, self._publishers))
-        return [Arrivals(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
-
-    def finish(self, resets: Sequence[int]) -> TopicData:
-        """`resets` are the numbers in the bag of the messages that begin a new run."""
-        times, stamps = np.array(self.times, np.int64), np.frombuffer(self._stamps, np.int64)
-        edges = [0, *np.searchsorted(self._numbers, resets).tolist(), len(times)]
-        order, is_stamped = np.empty(len(times), np.int64), []
-        for start, stop in pairwise(edges):
-            if (sound := _sound_stamps(times[start:stop], stamps[start:stop])) is not None:
-                times[start:stop] = sound
-            is_stamped.append(sound is not None)
-            order[start:stop] = start + times[start:stop].argsort(kind="stable")
-        found = {}
-        for path in [""] if self._frames else self._parts:
-            try:
-                if series := self._frames.finish(len(times)) if self._frames else self._values(path):
-                    series.states[self.damaged] = DAMAGED
-                    found[key_of(self.name, path)] = Series(series.about, series.values[order], series.states[order])
-            except UnreadableError as reason:
-                self.unread[key_of(self.name, path)] = str(reason)
-        if not (found or self.unread):
-            self.unread[self.name] = "its messages do not decode" if self.damaged else "its messages hold no values"
-        return TopicData(times[order], found, edges, is_stamped)
-
-    def _values(self, path: str) -> Series | None:
-        joints = dict.fromkeys(name for order in self._orders for name in order)
-        if (series := self._parts[path].finish(len(self.times), joints)) is None:
-            return None
-        about, values, states = series
-        shape, leaf = about["shape"], self._leaves[path]
-        if path not in self._per_joint and leaf.is_array and shape[-1] in map(len, self._orders) and not leaf.names:
-            if len(self._orders) > 1:
-                raise UnreadableError(
-                    "its messages name their joints in differing orders, which it may or may not follow"
-                )
-            about["beside"] = list(joints)
-        if self.type == JOINT_TRAJECTORY and path.startswith("points/") and shape[0] == 1:
-            return Series({**about, "shape": shape[1:]}, values[:, 0], states)
-        return series
-
-    def _prepare(self, channel: Channel) -> None:
-        if self.type in _NOT_READ:
-            raise UnreadableError(_NOT_READ[self.type])
-        self._leaves = leaves = decoder_for(channel).leaves
-        dtypes = {path: leaf.dtype for path, leaf in leaves.items()}
-        if self.type in _PICTURES and dtypes == {**_PICTURES[self.type], "data": "B"}:
-            self._frames = _FrameCollector(self.name)
-            return
-        members = ("name", "names", "joint_names") if "Joint" in self.type else ("joint_names",)
-        lists = [path for path, leaf in leaves.items() if leaf.dtype == TEXT and leaf.is_array]
-        self._joint_names = min((path for path in lists if path.split("/")[-1] in members), key=len, default=None)
-        if self._joint_names == ("name" if self.type == JOINT_STATE else "joint_names"):
-            self._per_joint = _per_joint(leaves, self._joint_names)
-        hidden = self._joint_names if self._per_joint else None
-        self._parts = {path: _ValueCollector(leaf) for path, leaf in leaves.items() if path != hidden}
-
-    def _decoder(self, channel: Channel) -> Decoder:
-        if channel not in self._decoders:
-            self._decoders[channel] = decoder_for(channel)
-            if self._decoders[channel].leaves != self._leaves:
-                raise UnreadableError("its messages are of differing types")
-        return self._decoders[channel]
-
-    def _add_values(self, number: int, values: dict[str, Any]) -> None:
-        names = values[self._joint_names] if self._joint_names else ()
-        joints = tuple(map(str, names)) if isinstance(names, list) else ()
-        if joints:
-            if joints not in self._orders:
-                self._orders[joints] = hash(frozenset(joints))
-            self._publishers[number] = self._orders[joints]
-        for path, part in list(self._parts.items()):
-            try:
-                part.add(number, values[path], joints if path in self._per_joint else ())
-            except UnreadableError as reason:
-                self.unread[key_of(self.name, path)] = str(reason)
-                del self._parts[path]
-
-    def _give_up(self, reason: UnreadableError) -> None:
-        self.unread, self._parts, self._frames = {self.name: str(reason)}, {}, None
+def _drops(times: np.ndarray, seconds: float) -> np.ndarray:
+    """Where the times go back and stay back. There are none if parts of one run are merely stored out of order."""
+    found = np.flatnonzero((times[1:-1] < times[:-2] - int(seconds * 1e9)) & (times[2:] < times[:-2])) + 1
+    parts = sorted((part.min(), part.max()) for part in np.split(times, found))
+    longest = max(1e9, np.diff(times).max())
+    return found[:0] if all(0 < later[0] - earlier[1] <= longest for earlier, later in pairwise(parts)) else found

@@ -50,6 +50,112 @@ class _ChunkIndex(NamedTuple):
     damage: list[LostRows]
 
 
+class Indexer:
+    def __init__(self, store: Store, absent_chunks: str | None, installed: list[str]) -> None:
+        self._store, self._absent_chunks, self._installed = store, absent_chunks, installed
+        self._files = store.listing()
+        self._is_v3 = not any(name.endswith((V2_ARRAY, V2_GROUP)) for name in self._files)
+        self._tables: dict[str, np.ndarray] = {}
+        self._found: dict[str, Any] = {"arrays": {}, "unread": {}, "missing": [], "notes": []}
+
+    def draft(self) -> Draft:
+        declared = self._declared_arrays()
+        for name, files in sorted(self._by_array(declared).items(), key=lambda item: natural_key(item[0])):
+            try:
+                self._add(name, declared.get(name) or self._metadata(name, V2_ARRAY), files)
+            except UnsupportedError as reason:
+                self._found["unread"][name] = str(reason)
+            except DamageError as error:
+                self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
+                self._found["missing"].append(error.problem.replace(field=name.removeprefix(DATA)))
+        self._found["attributes"] = self._attributes()
+        self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
+        return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
+
+    def _metadata(self, node: str, v2_name: str) -> dict[str, Any]:
+        name = f"{node}/{V3_NODE if self._is_v3 else v2_name}".lstrip("/")
+        if name not in self._files:
+            where = f"{self._store.path}/{name}"
+            raise DamageError(f"{where} is missing. Finish the download or copy.", "missing-file", file=where)
+        return read_metadata(self._store, name, self._files[name])
+
+    def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
+        """The metadata of each array. It is None if it cannot be read, when the node may be a group as well."""
+        arrays: dict[str, dict[str, Any] | None] = {}
+        suffix = f"/{V3_NODE if self._is_v3 else V2_ARRAY}"
+        for node in [name.removesuffix(suffix) for name in self._files if name.endswith(suffix)]:
+            if node.startswith(("data/", "meta/")):
+                try:
+                    if (declared := self._metadata(node, V2_ARRAY)).get("node_type") != "group":
+                        arrays[node] = declared
+                except DamageError:
+                    arrays[node] = None
+        return arrays
+
+    def _by_array(self, declared: Mapping[str, object]) -> dict[str, dict[str, Place]]:
+        """Each array's files. Chunks that belong to no array reveal one that has lost its metadata."""
+        files: dict[str, dict[str, Place]] = defaultdict(dict, {name: {} for name in declared})
+        for name, place in self._files.items():
+            owner = name
+            while owner and not declared.get(owner):
+                owner = owner.rpartition("/")[0]
+            if not owner and (match := _CHUNK_KEY.fullmatch(name)) and match[1].startswith(("data/", "meta/")):
+                owner = match[1]
+            if owner:
+                files[owner][name[len(owner) + 1 :]] = place
+        return files
+
+    def _add(self, name: str, declared: dict[str, Any], files: dict[str, Place]) -> None:
+        where = f"{self._store.path}/{name}/{V3_NODE if self._is_v3 else V2_ARRAY}"
+        with expecting_layout(as_path(where)):
+            spec = parse_array(declared, where)
+        if "c" in files and not declared["shape"]:
+            raise UnsupportedError("it is a single value")
+        table, states, damage = _index_chunks(self._store, name, spec, files)
+        array = Array(self._store, name, spec, table, missing_package(spec.codecs, self._installed))
+        is_camera = field_of(name, spec).kind == "image"
+        rule = "missing" if name == ENDS else self._absent_chunks
+        is_blank = states.size > 0 and bool((states == _State.ABSENT).all())
+        if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
+            reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
+            text = f"{array.where} is left out, as {reason}. {_IF_OMITTED}"
+            self._found["notes"].append(
+                Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}")
+            )
+            raise UnsupportedError(f"{reason}. {_IF_OMITTED.rstrip('.')}")
+        lost, note = _judge_absent(array, states, rule, is_camera)
+        self._found["notes"] += [note.replace(field=name.removeprefix(DATA))] if note else []
+        self._found["arrays"][name] = {
+            "declared": declared,
+            "losses": sorted([*damage, *lost], key=lambda loss: loss[:2]),
+        }
+        self._tables[name] = table
+
+    def _attributes(self) -> dict[str, Any] | None:
+        """Of the root and its two groups, together. None if some are lost."""
+        attributes: dict[str, Any] | None = {}
+        for group in ("", "data", "meta"):
+            has_own_file = not self._is_v3 and f"{group}/{V2_ATTRIBUTES}".lstrip("/") in self._files
+            for name in (V2_GROUP, V2_ATTRIBUTES)[: 1 + has_own_file]:
+                try:
+                    declared = self._metadata(group, name)
+                    own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
+                    attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
+                except DamageError as error:
+                    self._found["missing"].append(error.problem)
+                    attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
+        return attributes
+
+
+def field_of(name: str, spec: ArraySpec) -> Field:
+    """As it is stored, so that channels may come first."""
+    shape = spec.shape[1:]
+    if spec.dtype == TEXT:
+        return Field(shape, TEXT, "text")
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(name, shape, spec.dtype) else shape
+    return Field(shape, spec.dtype, array_kind(name, seen_as, spec.dtype))
+
+
 def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> _ChunkIndex:
     """`files` are those in the array's folder, by their path from it."""
     numbers = re.escape(spec.separator).join(["(0|[1-9][0-9]{0,14})"] * len(spec.shape))
@@ -176,109 +282,3 @@ def _borders_with_fill(array: Array, tile: int, band: int, edge: int) -> bool:
     is_fill = (values != values if spec.fill != spec.fill else values == spec.fill).reshape(len(values), -1).all(axis=1)
     # A stored chunk of nothing else shows that the writer keeps those.
     return not is_fill.all() and bool(is_fill[edge] or is_fill.mean() >= 0.5)
-
-
-def field_of(name: str, spec: ArraySpec) -> Field:
-    """As it is stored, so that channels may come first."""
-    shape = spec.shape[1:]
-    if spec.dtype == TEXT:
-        return Field(shape, TEXT, "text")
-    seen_as = (*shape[1:], shape[0]) if is_channels_first(name, shape, spec.dtype) else shape
-    return Field(shape, spec.dtype, array_kind(name, seen_as, spec.dtype))
-
-
-class Indexer:
-    def __init__(self, store: Store, absent_chunks: str | None, installed: list[str]) -> None:
-        self._store, self._absent_chunks, self._installed = store, absent_chunks, installed
-        self._files = store.listing()
-        self._is_v3 = not any(name.endswith((V2_ARRAY, V2_GROUP)) for name in self._files)
-        self._tables: dict[str, np.ndarray] = {}
-        self._found: dict[str, Any] = {"arrays": {}, "unread": {}, "missing": [], "notes": []}
-
-    def draft(self) -> Draft:
-        declared = self._declared_arrays()
-        for name, files in sorted(self._by_array(declared).items(), key=lambda item: natural_key(item[0])):
-            try:
-                self._add(name, declared.get(name) or self._metadata(name, V2_ARRAY), files)
-            except UnsupportedError as reason:
-                self._found["unread"][name] = str(reason)
-            except DamageError as error:
-                self._found["unread"][name] = f"its metadata cannot be read ({str(error).rstrip('.')})"
-                self._found["missing"].append(error.problem.replace(field=name.removeprefix(DATA)))
-        self._found["attributes"] = self._attributes()
-        self._found[HOLDS_FILE_TIMES] = self._store.path.is_dir()
-        return Draft({**self._found, "version": 3 if self._is_v3 else 2}, self._tables)
-
-    def _metadata(self, node: str, v2_name: str) -> dict[str, Any]:
-        name = f"{node}/{V3_NODE if self._is_v3 else v2_name}".lstrip("/")
-        if name not in self._files:
-            where = f"{self._store.path}/{name}"
-            raise DamageError(f"{where} is missing. Finish the download or copy.", "missing-file", file=where)
-        return read_metadata(self._store, name, self._files[name])
-
-    def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
-        """The metadata of each array. It is None if it cannot be read, when the node may be a group as well."""
-        arrays: dict[str, dict[str, Any] | None] = {}
-        suffix = f"/{V3_NODE if self._is_v3 else V2_ARRAY}"
-        for node in [name.removesuffix(suffix) for name in self._files if name.endswith(suffix)]:
-            if node.startswith(("data/", "meta/")):
-                try:
-                    if (declared := self._metadata(node, V2_ARRAY)).get("node_type") != "group":
-                        arrays[node] = declared
-                except DamageError:
-                    arrays[node] = None
-        return arrays
-
-    def _by_array(self, declared: Mapping[str, object]) -> dict[str, dict[str, Place]]:
-        """Each array's files. Chunks that belong to no array reveal one that has lost its metadata."""
-        files: dict[str, dict[str, Place]] = defaultdict(dict, {name: {} for name in declared})
-        for name, place in self._files.items():
-            owner = name
-            while owner and not declared.get(owner):
-                owner = owner.rpartition("/")[0]
-            if not owner and (match := _CHUNK_KEY.fullmatch(name)) and match[1].startswith(("data/", "meta/")):
-                owner = match[1]
-            if owner:
-                files[owner][name[len(owner) + 1 :]] = place
-        return files
-
-    def _add(self, name: str, declared: dict[str, Any], files: dict[str, Place]) -> None:
-        where = f"{self._store.path}/{name}/{V3_NODE if self._is_v3 else V2_ARRAY}"
-        with expecting_layout(as_path(where)):
-            spec = parse_array(declared, where)
-        if "c" in files and not declared["shape"]:
-            raise UnsupportedError("it is a single value")
-        table, states, damage = _index_chunks(self._store, name, spec, files)
-        array = Array(self._store, name, spec, table, missing_package(spec.codecs, self._installed))
-        is_camera = field_of(name, spec).kind == "image"
-        rule = "missing" if name == ENDS else self._absent_chunks
-        is_blank = states.size > 0 and bool((states == _State.ABSENT).all())
-        if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
-            reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
-            text = f"{array.where} is left out, as {reason}. {_IF_OMITTED}"
-            self._found["notes"].append(
-                Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}")
-            )
-            raise UnsupportedError(f"{reason}. {_IF_OMITTED.rstrip('.')}")
-        lost, note = _judge_absent(array, states, rule, is_camera)
-        self._found["notes"] += [note.replace(field=name.removeprefix(DATA))] if note else []
-        self._found["arrays"][name] = {
-            "declared": declared,
-            "losses": sorted([*damage, *lost], key=lambda loss: loss[:2]),
-        }
-        self._tables[name] = table
-
-    def _attributes(self) -> dict[str, Any] | None:
-        """Of the root and its two groups, together. None if some are lost."""
-        attributes: dict[str, Any] | None = {}
-        for group in ("", "data", "meta"):
-            has_own_file = not self._is_v3 and f"{group}/{V2_ATTRIBUTES}".lstrip("/") in self._files
-            for name in (V2_GROUP, V2_ATTRIBUTES)[: 1 + has_own_file]:
-                try:
-                    declared = self._metadata(group, name)
-                    own = declared if name == V2_ATTRIBUTES else declared.get("attributes")
-                    attributes = attributes | own if attributes is not None and isinstance(own, dict) else attributes
-                except DamageError as error:
-                    self._found["missing"].append(error.problem)
-                    attributes = None if self._is_v3 or name == V2_ATTRIBUTES else attributes
-        return attributes

@@ -67,115 +67,6 @@ class _Episodes:
         return _Episodes(self.numbers[kept], self.first_rows[kept], self.lengths[kept])
 
 
-def _read_ends(array: Array) -> np.ndarray:
-    if array.losses:
-        raise DamageError(array.losses[0].reason)
-    spec = array.spec
-    limits.require_within(array.where, "episodes", spec.shape[0], limits.MAX_EPISODE_STEPS)
-    if spec.shape[1:] in ((), (1,)) and spec.dtype.kind in "iuf":
-        ends = array.values(0, spec.shape[0]).reshape(-1).astype(np.float64)
-        if (np.isfinite(ends) & (ends == ends.round())).all() and (lengths := np.diff(ends, prepend=0)).min(
-            initial=0
-        ) >= 0:
-            limits.require_within(
-                array.where, "steps in an episode", int(lengths.max(initial=0)), limits.MAX_EPISODE_STEPS
-            )
-            return ends.astype(np.int64)
-    text = f"{array.where} is not a rising list of row numbers. Restore the array that the recorder wrote."
-    raise DamageError(text, "bad-metadata", file=array.where)
-
-
-def _cut(ends: np.ndarray, most_rows: int) -> _Episodes:
-    edges = np.concatenate([[0], ends]).clip(max=most_rows)
-    numbers = np.flatnonzero(np.diff(edges))
-    return _Episodes(numbers, edges[numbers], np.diff(edges)[numbers])
-
-
-def _row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict[str, Problem], list[str]]:
-    """A problem for each array whose rows are not the steps, and the keys of those that are too far off to read.
-
-    An interrupted recording leaves arrays an episode apart. Beyond that, one may be at another rate, and then none of
-    its rows is where the episodes say.
-    """
-    steps, longest = int(ends.max(initial=0)), int(np.diff(ends, prepend=0).max(initial=0))
-    rows = {key: array.spec.shape[0] for key, array in arrays.items()}
-    problems = {
-        key: Problem(
-            f"{arrays[key].where} has {counted(count, 'row')}, but meta/episode_ends gives {counted(steps, 'step')}. "
-            "An interrupted recording or a bad merge leaves that.",
-            "missing-rows" if count < steps else "bad-metadata",
-            file=arrays[key].where,
-            field=key,
-            expected=steps,
-            found=count,
-        )
-        for key, count in rows.items()
-        if count != steps
-    }
-    is_apart = {key: abs(count - steps) > longest or not steps / 2 < count < steps * 2 for key, count in rows.items()}
-    return problems, [key for key in problems if is_apart[key] and len(set(rows.values())) > 1]
-
-
-def _has_steps(array: Array, ends: np.ndarray) -> bool:
-    """An array under `data/` with one row, or one for each episode, describes them instead."""
-    rows = array.spec.shape[0]
-    return array.name.startswith(DATA) and (rows == (ends[-1] if len(ends) else 0) or rows not in (1, len(ends)))
-
-
-@dataclass(frozen=True)
-class _EpisodeMeta:
-    """The attributes, the episode's row of each array that has one for each, and other small arrays whole."""
-
-    attributes: dict[str, Any]
-    arrays: list[Array]
-    numbers: np.ndarray
-    listed: int
-
-    def __call__(self, episode: int) -> dict[str, Any]:
-        meta, number = deepcopy(self.attributes), self.numbers.item(episode)
-        for array in self.arrays:
-            rows, *shape = array.spec.shape
-            start, stop = (number, number + 1) if rows == self.listed else (0, rows)
-            if (stop - start) * math.prod(shape) * array.spec.dtype.itemsize > _MAX_META_BYTES:
-                continue
-            if loss := next((loss for loss in array.losses if loss.start < stop and start < loss.stop), None):
-                raise DamageError(loss.reason)
-            values = array.values(start, stop)
-            meta[array.name.partition("/")[2]] = values if len(values) != 1 else values[0] if shape else values.item()
-        return meta
-
-
-class _ArrayColumn(Column):
-    keeps_place = True
-
-    def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
-        super().__init__(field_of(array.name, array.spec), starts, gaps)
-        self._array, self._first_rows = array, first_rows
-        self.codec = array.spec.codecs[-1].name if array.spec.codecs else None
-
-    def prepare(self) -> None:
-        self._array.require_decodable()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._array.read(self._in_array(rows), out)
-
-    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        return self._array.each(self._in_array(rows))
-
-    def _in_array(self, rows: np.ndarray) -> np.ndarray:
-        episodes, steps = self.locate(rows)
-        return self._first_rows[episodes] + steps
-
-
-def _make_column(array: Array, episodes: _Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
-    starts = starts_of(episodes.lengths)
-    column = _ArrayColumn(array, starts, episodes.first_rows, gaps)
-    field = column.field
-    if is_small(field) and not array.missing_package:
-        return small.make(array.name, field, starts, partial(episode_values, column), gaps)
-    return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
-
-
 def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
     store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
     version = (store.version, rule, installed)
@@ -241,6 +132,61 @@ def _no_ends(path: Location, found: Mapping[str, Any]) -> DataError:
     )
 
 
+def _read_ends(array: Array) -> np.ndarray:
+    if array.losses:
+        raise DamageError(array.losses[0].reason)
+    spec = array.spec
+    limits.require_within(array.where, "episodes", spec.shape[0], limits.MAX_EPISODE_STEPS)
+    if spec.shape[1:] in ((), (1,)) and spec.dtype.kind in "iuf":
+        ends = array.values(0, spec.shape[0]).reshape(-1).astype(np.float64)
+        if (np.isfinite(ends) & (ends == ends.round())).all() and (lengths := np.diff(ends, prepend=0)).min(
+            initial=0
+        ) >= 0:
+            limits.require_within(
+                array.where, "steps in an episode", int(lengths.max(initial=0)), limits.MAX_EPISODE_STEPS
+            )
+            return ends.astype(np.int64)
+    text = f"{array.where} is not a rising list of row numbers. Restore the array that the recorder wrote."
+    raise DamageError(text, "bad-metadata", file=array.where)
+
+
+def _cut(ends: np.ndarray, most_rows: int) -> _Episodes:
+    edges = np.concatenate([[0], ends]).clip(max=most_rows)
+    numbers = np.flatnonzero(np.diff(edges))
+    return _Episodes(numbers, edges[numbers], np.diff(edges)[numbers])
+
+
+def _row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict[str, Problem], list[str]]:
+    """A problem for each array whose rows are not the steps, and the keys of those that are too far off to read.
+
+    An interrupted recording leaves arrays an episode apart. Beyond that, one may be at another rate, and then none of
+    its rows is where the episodes say.
+    """
+    steps, longest = int(ends.max(initial=0)), int(np.diff(ends, prepend=0).max(initial=0))
+    rows = {key: array.spec.shape[0] for key, array in arrays.items()}
+    problems = {
+        key: Problem(
+            f"{arrays[key].where} has {counted(count, 'row')}, but meta/episode_ends gives {counted(steps, 'step')}. "
+            "An interrupted recording or a bad merge leaves that.",
+            "missing-rows" if count < steps else "bad-metadata",
+            file=arrays[key].where,
+            field=key,
+            expected=steps,
+            found=count,
+        )
+        for key, count in rows.items()
+        if count != steps
+    }
+    is_apart = {key: abs(count - steps) > longest or not steps / 2 < count < steps * 2 for key, count in rows.items()}
+    return problems, [key for key in problems if is_apart[key] and len(set(rows.values())) > 1]
+
+
+def _has_steps(array: Array, ends: np.ndarray) -> bool:
+    """An array under `data/` with one row, or one for each episode, describes them instead."""
+    rows = array.spec.shape[0]
+    return array.name.startswith(DATA) and (rows == (ends[-1] if len(ends) else 0) or rows not in (1, len(ends)))
+
+
 def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
     return [] if mismatch is None else [LostRows(array.spec.shape[0], 1 << 62, mismatch)]
 
@@ -272,3 +218,57 @@ def _holds_seconds(array: Array, column: Column, episodes: _Episodes) -> bool:
     with suppress(DamageError):  # a read of the field will tell
         return conventions.are_seconds(array.values(start, start + count))
     return False
+
+
+def _make_column(array: Array, episodes: _Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
+    starts = starts_of(episodes.lengths)
+    column = _ArrayColumn(array, starts, episodes.first_rows, gaps)
+    field = column.field
+    if is_small(field) and not array.missing_package:
+        return small.make(array.name, field, starts, partial(episode_values, column), gaps)
+    return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
+
+
+class _ArrayColumn(Column):
+    keeps_place = True
+
+    def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
+        super().__init__(field_of(array.name, array.spec), starts, gaps)
+        self._array, self._first_rows = array, first_rows
+        self.codec = array.spec.codecs[-1].name if array.spec.codecs else None
+
+    def prepare(self) -> None:
+        self._array.require_decodable()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self._array.read(self._in_array(rows), out)
+
+    def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return self._array.each(self._in_array(rows))
+
+    def _in_array(self, rows: np.ndarray) -> np.ndarray:
+        episodes, steps = self.locate(rows)
+        return self._first_rows[episodes] + steps
+
+
+@dataclass(frozen=True)
+class _EpisodeMeta:
+    """The attributes, the episode's row of each array that has one for each, and other small arrays whole."""
+
+    attributes: dict[str, Any]
+    arrays: list[Array]
+    numbers: np.ndarray
+    listed: int
+
+    def __call__(self, episode: int) -> dict[str, Any]:
+        meta, number = deepcopy(self.attributes), self.numbers.item(episode)
+        for array in self.arrays:
+            rows, *shape = array.spec.shape
+            start, stop = (number, number + 1) if rows == self.listed else (0, rows)
+            if (stop - start) * math.prod(shape) * array.spec.dtype.itemsize > _MAX_META_BYTES:
+                continue
+            if loss := next((loss for loss in array.losses if loss.start < stop and start < loss.stop), None):
+                raise DamageError(loss.reason)
+            values = array.values(start, stop)
+            meta[array.name.partition("/")[2]] = values if len(values) != 1 else values[0] if shape else values.item()
+        return meta

@@ -34,60 +34,6 @@ THROUGH_H5PY = -1  # in place of an offset: the value is compressed, converted, 
 DAMAGED = -1  # in place of a layout, for a step whose group cannot be listed
 
 
-def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
-    """Where the header of each member lies, in the file of the group at `path`."""
-    found: dict[bytes, int] = {}
-
-    def note(name: bytes, link: Any) -> None:
-        found[name] = link.u if link.type == _HARD_LINK else NO_ADDRESS
-
-    group.links.iterate(note, info=True, obj_name=path)
-    return found
-
-
-def episode_paths(file_id: Any) -> list[bytes]:
-    """In natural order. Early recordings keep them one level down, in a group named after the task."""
-    top = members(file_id)
-    paths = [name for name in top if _EPISODE.fullmatch(name)]
-    if not paths and len(top) <= _MOST_OUTER_GROUPS:
-        for outer in top:
-            with suppress(*H5PY_ERRORS):  # not a group
-                paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if _EPISODE.fullmatch(name)]
-    return sorted(paths, key=lambda path: natural_key(as_text(path)))
-
-
-def file_of(object_id: Any) -> SourceFile:
-    """The file that holds an object, which an external link makes another than the one opened."""
-    from h5py import h5f
-
-    return SourceFile.at(os.path.abspath(os.fsdecode(h5f.get_name(object_id))))  # noqa: PTH100
-
-
-def without_leading_ones(shape: Sequence[int]) -> tuple[int, ...]:
-    """A simulator that runs a batch of one leaves such axes on some values."""
-    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
-    return tuple(shape[first:])
-
-
-def field_for(key: str, forms: Counter[Form]) -> Field:
-    """The commonest shape, in a dtype that holds each variant of it."""
-    families: dict[tuple[bool, tuple[int, ...]], Counter[Form]] = {}
-    for form, count in forms.items():
-        if form != NO_VALUE:
-            families.setdefault((form[0] == TEXT.str, without_leading_ones(form[1])), Counter())[form] = count
-    if not families:
-        return TEXT_FIELD
-    variants = max(families.values(), key=Counter.total)
-    shape = min((shape for _, shape in variants), key=len)
-    commonest = np.dtype(variants.most_common(1)[0][0][0])
-    if commonest == TEXT:
-        return Field(shape, TEXT, "text")
-    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, commonest) else shape
-    field = Field(shape, commonest, array_kind(key, seen_as, commonest))
-    # One odd frame should not widen a whole camera.
-    return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field
-
-
 class IndexedEpisode(NamedTuple):
     path: str
     steps: int
@@ -145,3 +91,57 @@ class FileIndex:
             forms=forms,
             missing=meta["missing"],
         )
+
+
+def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
+    """Where the header of each member lies, in the file of the group at `path`."""
+    found: dict[bytes, int] = {}
+
+    def note(name: bytes, link: Any) -> None:
+        found[name] = link.u if link.type == _HARD_LINK else NO_ADDRESS
+
+    group.links.iterate(note, info=True, obj_name=path)
+    return found
+
+
+def episode_paths(file_id: Any) -> list[bytes]:
+    """In natural order. Early recordings keep them one level down, in a group named after the task."""
+    top = members(file_id)
+    paths = [name for name in top if _EPISODE.fullmatch(name)]
+    if not paths and len(top) <= _MOST_OUTER_GROUPS:
+        for outer in top:
+            with suppress(*H5PY_ERRORS):  # not a group
+                paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if _EPISODE.fullmatch(name)]
+    return sorted(paths, key=lambda path: natural_key(as_text(path)))
+
+
+def file_of(object_id: Any) -> SourceFile:
+    """The file that holds an object, which an external link makes another than the one opened."""
+    from h5py import h5f
+
+    return SourceFile.at(os.path.abspath(os.fsdecode(h5f.get_name(object_id))))  # noqa: PTH100
+
+
+def without_leading_ones(shape: Sequence[int]) -> tuple[int, ...]:
+    """A simulator that runs a batch of one leaves such axes on some values."""
+    first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+    return tuple(shape[first:])
+
+
+def field_for(key: str, forms: Counter[Form]) -> Field:
+    """The commonest shape, in a dtype that holds each variant of it."""
+    families: dict[tuple[bool, tuple[int, ...]], Counter[Form]] = {}
+    for form, count in forms.items():
+        if form != NO_VALUE:
+            families.setdefault((form[0] == TEXT.str, without_leading_ones(form[1])), Counter())[form] = count
+    if not families:
+        return TEXT_FIELD
+    variants = max(families.values(), key=Counter.total)
+    shape = min((shape for _, shape in variants), key=len)
+    commonest = np.dtype(variants.most_common(1)[0][0][0])
+    if commonest == TEXT:
+        return Field(shape, TEXT, "text")
+    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, commonest) else shape
+    field = Field(shape, commonest, array_kind(key, seen_as, commonest))
+    # One odd frame should not widen a whole camera.
+    return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field

@@ -54,125 +54,6 @@ _EPISODES_TRIED = 64
 _NAMES_SHOWN = 4
 
 
-def _make_column(
-    key: str, field: Field, starts: np.ndarray, file_indexes: Sequence[FileIndex], cache: Cache, version: str
-) -> Column:
-    index = _FieldIndex(key, field, file_indexes, cache, version)
-    if is_small(field):
-        return MarkedColumn(field, starts, index)
-    column = _Frames(field, starts, index)
-    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
-
-
-class _FieldIndex(RowStatus):
-    """What one pass over a field found: which rows it has, and their values or their offsets."""
-
-    def __init__(self, key: str, field: Field, file_indexes: Sequence[FileIndex], cache: Cache, version: str) -> None:
-        load = partial(cache.load, ("timesteps field", key), (version, field), self._build)
-        super().__init__(field, load, FAULTY, self._why_unreadable)
-        self.key, self.file_indexes, self._field = key, file_indexes, field
-        self.file_starts = starts_of([len(file_index.paths) for file_index in file_indexes])
-
-    def problem(self, row: int, cause: Problem) -> Problem:
-        file_index, path = self.place(row)
-        text = f"{file_index.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
-        return Problem(text, cause.code, file=file_index.file.path)
-
-    def place(self, row: int) -> tuple[FileIndex, bytes]:
-        number = int(self.file_starts.searchsorted(row, side="right")) - 1
-        file_index = self.file_indexes[number]
-        return file_index, b"%s/%s" % (file_index.paths[row - self.file_starts[number]], as_name(self.key))
-
-    def _why_unreadable(self, row: int) -> Problem:
-        if (status := self.entry().arrays["status"][row]) != ABSENT:
-            return self.problem(row, self.entry().meta["causes"][status - FAULTY])
-        what = "text" if self._field.kind == "text" else self._field.dtype
-        return self.problem(row, Problem(f"has no value, and {what} has no NaN to stand for that"))
-
-    def _build(self) -> Draft:
-        from demoreel.formats.hdf5.timesteps.indexing import index_frames, index_values
-
-        return (index_values if is_small(self._field) else index_frames)(self.file_indexes, self.key, self._field)
-
-
-class _Frames(Column):
-    """Values too large to hold, read from the file straight into the batch."""
-
-    def __init__(self, field: Field, starts: np.ndarray, index: _FieldIndex) -> None:
-        super().__init__(field, starts)
-        self._index = index
-        self._files = [file_index.file for file_index in index.file_indexes]
-
-    def prepare(self) -> None:
-        self._index.entry()
-
-    def holes(self) -> Holes:
-        return self._index.holes
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        return self._index.absent(rows)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        index, size = self._index, self.field.nbytes
-        index.holes.require_readable(rows)
-        offsets = index.entry().arrays["offsets"][rows]
-        files = index.file_starts.searchsorted(rows, side="right") - 1
-        others = offsets == THROUGH_H5PY
-        places = np.arange(len(rows)) * size
-        stretches = np.stack([files, offsets, places, places + size], axis=1)[~others].tolist()
-        read_scattered(self._files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
-        if (absent := index.absent(rows)) is not None and absent.any():
-            out[absent] = np.nan
-            others &= ~absent
-        for file in set(files[others].tolist()):
-            self._read_through_h5py(index.file_indexes[file], rows, others & (files == file), out)
-
-    def _read_through_h5py(self, file_index: FileIndex, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
-        from demoreel.formats.hdf5.timesteps.values import StoredValue
-
-        stored = StoredValue()
-        with (open_file if file_index.linked else open_as_stream)(file_index.file) as handle:
-            for row in np.unique(rows[wanted]).tolist():
-                try:
-                    stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
-                    out[rows == row] = stored.values(self.field)
-                except DamageError as error:
-                    raise DamageError(self._index.problem(row, error.problem)) from None
-
-
-def _episode_meta(file: SourceFile, episode: IndexedEpisode) -> dict[str, Any]:
-    """The members of `setup` by their own names, and any others by their path in the episode."""
-    with open_file(file) as handle:
-        group = handle[as_name(episode.path)]
-        found: dict[str, Any] = {}
-        _collect(group, "", found, {group}, f"{file.path}: {episode.path}")
-    meta = {key: value for key, value in found.items() if not key.startswith(_SETUP)}
-    meta.update({key.removeprefix(_SETUP): value for key, value in found.items() if key.startswith(_SETUP)})
-    if episode.duplicates:
-        meta["duplicate_steps"] = list(episode.duplicates)
-    return meta
-
-
-def _collect(group: "h5py.Group", prefix: str, found: dict[str, Any], seen: set["h5py.Group"], where: str) -> None:
-    import h5py
-
-    limits.require_depth(where, prefix.count("/"))
-    found.update({prefix + name: value for name, value in attributes(group).items()})
-    for name in members(group.id):
-        if not prefix and (STEP.fullmatch(name) or DUPLICATE.fullmatch(name)):
-            continue
-        member, key = None, prefix + as_text(name)
-        with suppress(KeyError, RuntimeError):  # a broken link
-            member = group[name]
-        if isinstance(member, h5py.Dataset):
-            size = (member.size or 0) * member.dtype.itemsize
-            limits.require_within(f"{where}/{key}", "bytes of metadata", size, limits.MAX_METADATA_BYTES)
-            found[key] = plain_value(member[()])
-        elif isinstance(member, h5py.Group) and member not in seen:
-            seen.add(member)
-            _collect(member, f"{key}/", found, seen, where)
-
-
 def holds_timesteps(file: SourceFile) -> bool:
     """Whether one of the first episodes has a `timestep_N`. The answer is cached, which spares loading h5py."""
 
@@ -258,6 +139,12 @@ def _index_files(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Fi
     return file_indexes, missing
 
 
+def _build_index(file: SourceFile) -> Draft:
+    from demoreel.formats.hdf5.timesteps.indexing import index_file
+
+    return index_file(file)
+
+
 def _fields(root: Location, file_indexes: Sequence[FileIndex]) -> tuple[dict[str, Field], dict[str, str]]:
     forms: dict[str, Counter[Form]] = {}
     for file_index in file_indexes:
@@ -301,7 +188,120 @@ def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[
     return [Problem(text, parts=parts)] if places else []
 
 
-def _build_index(file: SourceFile) -> Draft:
-    from demoreel.formats.hdf5.timesteps.indexing import index_file
+def _episode_meta(file: SourceFile, episode: IndexedEpisode) -> dict[str, Any]:
+    """The members of `setup` by their own names, and any others by their path in the episode."""
+    with open_file(file) as handle:
+        group = handle[as_name(episode.path)]
+        found: dict[str, Any] = {}
+        _collect(group, "", found, {group}, f"{file.path}: {episode.path}")
+    meta = {key: value for key, value in found.items() if not key.startswith(_SETUP)}
+    meta.update({key.removeprefix(_SETUP): value for key, value in found.items() if key.startswith(_SETUP)})
+    if episode.duplicates:
+        meta["duplicate_steps"] = list(episode.duplicates)
+    return meta
 
-    return index_file(file)
+
+def _collect(group: "h5py.Group", prefix: str, found: dict[str, Any], seen: set["h5py.Group"], where: str) -> None:
+    import h5py
+
+    limits.require_depth(where, prefix.count("/"))
+    found.update({prefix + name: value for name, value in attributes(group).items()})
+    for name in members(group.id):
+        if not prefix and (STEP.fullmatch(name) or DUPLICATE.fullmatch(name)):
+            continue
+        member, key = None, prefix + as_text(name)
+        with suppress(KeyError, RuntimeError):  # a broken link
+            member = group[name]
+        if isinstance(member, h5py.Dataset):
+            size = (member.size or 0) * member.dtype.itemsize
+            limits.require_within(f"{where}/{key}", "bytes of metadata", size, limits.MAX_METADATA_BYTES)
+            found[key] = plain_value(member[()])
+        elif isinstance(member, h5py.Group) and member not in seen:
+            seen.add(member)
+            _collect(member, f"{key}/", found, seen, where)
+
+
+class _FieldIndex(RowStatus):
+    """What one pass over a field found: which rows it has, and their values or their offsets."""
+
+    def __init__(self, key: str, field: Field, file_indexes: Sequence[FileIndex], cache: Cache, version: str) -> None:
+        load = partial(cache.load, ("timesteps field", key), (version, field), self._build)
+        super().__init__(field, load, FAULTY, self._why_unreadable)
+        self.key, self.file_indexes, self._field = key, file_indexes, field
+        self.file_starts = starts_of([len(file_index.paths) for file_index in file_indexes])
+
+    def problem(self, row: int, cause: Problem) -> Problem:
+        file_index, path = self.place(row)
+        text = f"{file_index.file.path}: {as_text(path)} {cause}. Leave out that episode with `select`, or this field."
+        return Problem(text, cause.code, file=file_index.file.path)
+
+    def place(self, row: int) -> tuple[FileIndex, bytes]:
+        number = int(self.file_starts.searchsorted(row, side="right")) - 1
+        file_index = self.file_indexes[number]
+        return file_index, b"%s/%s" % (file_index.paths[row - self.file_starts[number]], as_name(self.key))
+
+    def _why_unreadable(self, row: int) -> Problem:
+        if (status := self.entry().arrays["status"][row]) != ABSENT:
+            return self.problem(row, self.entry().meta["causes"][status - FAULTY])
+        what = "text" if self._field.kind == "text" else self._field.dtype
+        return self.problem(row, Problem(f"has no value, and {what} has no NaN to stand for that"))
+
+    def _build(self) -> Draft:
+        from demoreel.formats.hdf5.timesteps.indexing import index_frames, index_values
+
+        return (index_values if is_small(self._field) else index_frames)(self.file_indexes, self.key, self._field)
+
+
+class _Frames(Column):
+    """Values too large to hold, read from the file straight into the batch."""
+
+    def __init__(self, field: Field, starts: np.ndarray, index: _FieldIndex) -> None:
+        super().__init__(field, starts)
+        self._index = index
+        self._files = [file_index.file for file_index in index.file_indexes]
+
+    def prepare(self) -> None:
+        self._index.entry()
+
+    def holes(self) -> Holes:
+        return self._index.holes
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._index.absent(rows)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        index, size = self._index, self.field.nbytes
+        index.holes.require_readable(rows)
+        offsets = index.entry().arrays["offsets"][rows]
+        files = index.file_starts.searchsorted(rows, side="right") - 1
+        others = offsets == THROUGH_H5PY
+        places = np.arange(len(rows)) * size
+        stretches = np.stack([files, offsets, places, places + size], axis=1)[~others].tolist()
+        read_scattered(self._files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
+        if (absent := index.absent(rows)) is not None and absent.any():
+            out[absent] = np.nan
+            others &= ~absent
+        for file in set(files[others].tolist()):
+            self._read_through_h5py(index.file_indexes[file], rows, others & (files == file), out)
+
+    def _read_through_h5py(self, file_index: FileIndex, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
+        from demoreel.formats.hdf5.timesteps.values import StoredValue
+
+        stored = StoredValue()
+        with (open_file if file_index.linked else open_as_stream)(file_index.file) as handle:
+            for row in np.unique(rows[wanted]).tolist():
+                try:
+                    stored.open(handle.id, self._index.place(row)[1]).require_fit(self.field)
+                    out[rows == row] = stored.values(self.field)
+                except DamageError as error:
+                    raise DamageError(self._index.problem(row, error.problem)) from None
+
+
+def _make_column(
+    key: str, field: Field, starts: np.ndarray, file_indexes: Sequence[FileIndex], cache: Cache, version: str
+) -> Column:
+    index = _FieldIndex(key, field, file_indexes, cache, version)
+    if is_small(field):
+        return MarkedColumn(field, starts, index)
+    column = _Frames(field, starts, index)
+    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column

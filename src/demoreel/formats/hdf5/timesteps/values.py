@@ -85,14 +85,6 @@ class StoredValue:
         return as_text(self._read().item())
 
 
-def _describe(dtype: np.dtype, shape: tuple[int, ...] | None) -> str:
-    return f"{'text' if dtype == TEXT else dtype} {shape}"
-
-
-def _unlike(field: Field) -> str:
-    return f"the field is {_describe(field.dtype, field.shape)}"
-
-
 class ValueOpener:
     """Opens the datasets of one file. What `open` returns holds until the next call."""
 
@@ -150,3 +142,11 @@ class _MatchedValue(StoredValue):
             return np.full(self.shape or (), self._found_text, object)
         limits.require_within("it", "bytes", self._size, limits.MAX_STEP_BYTES)
         return np.frombuffer(self._bytes.read(self._offset, self._size), self.dtype).reshape(self.shape or ())
+
+
+def _describe(dtype: np.dtype, shape: tuple[int, ...] | None) -> str:
+    return f"{'text' if dtype == TEXT else dtype} {shape}"
+
+
+def _unlike(field: Field) -> str:
+    return f"the field is {_describe(field.dtype, field.shape)}"
