@@ -35,7 +35,7 @@ def environment() -> list[str]:
 
 
 def _have_timesteps(files: list[SourceFile]) -> bool:
-    """The first file that can be read decides. The reader reports the others."""
+    """Whether the files have a group for every step. The first that can be read decides."""
     from demoreel.formats.hdf5.timesteps.reader import holds_timesteps
 
     for file in files:

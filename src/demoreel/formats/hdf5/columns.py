@@ -44,7 +44,7 @@ class StoredField:
 def find_fields(
     index: Index, episodes: Episodes, missing: list[Problem]
 ) -> tuple[dict[str, StoredField], dict[str, str | Problem]]:
-    """The fields, and why each other key is not one."""
+    """Return the fields, and for each other key why it is none. Rows that a field lacks are added to `missing`."""
     fields, blocks = {}, len(episodes.blocks)
     unread: dict[str, str | Problem] = {}
     is_cut = np.bincount(episodes.block_numbers, minlength=blocks) > 1
@@ -91,14 +91,14 @@ def _field_of(key: str, form: Form) -> Field:
 
 
 def _family(key: str, field: Field) -> object:
-    """Leaves can share a column if this is equal. Pictures may differ in size, since a window can resize them."""
+    """Return what must be equal for leaves to share a column. Pictures may differ in size, as windows resize them."""
     if field.is_picture and not is_channels_first(key, field.shape, field.dtype):
         return "picture", field.shape[2:]
     return field.kind == "text", field.shape
 
 
 class _Candidate:
-    """One key over all blocks."""
+    """The arrays of one key in all blocks, which may or may not make a field."""
 
     def __init__(self, index: Index, episodes: Episodes, key: str, leaves: np.ndarray, is_cut: np.ndarray) -> None:
         self._index, self._episodes, self._key, self._leaves = index, episodes, key, leaves
@@ -110,7 +110,7 @@ class _Candidate:
         self._fits = (self._extra == 0) | ((self._extra == 1) & ~is_cut)
 
     def settle(self, missing: list[Problem]) -> StoredField | Problem | str:
-        """The field, or why it is none."""
+        """Return the field, or the reason why this key is none."""
         forms = Counter(self._records["form"][self._present].tolist())
         fields = {n: _field_of(self._key, self._index.forms[n]) for n in forms if not self._index.forms[n].why_unread}
         if not fields:
@@ -221,6 +221,8 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
 
 
 class _LeafColumn(Column):
+    """A column whose rows are those of one leaf for each episode."""
+
     keeps_place = True
 
     def __init__(self, index: Index, stored: StoredField) -> None:
@@ -243,7 +245,7 @@ class _LeafColumn(Column):
     def _by_band(
         self, leaves: np.ndarray, places: np.ndarray
     ) -> Iterator[tuple[slice, Callable[[], np.ndarray] | None, np.ndarray]]:
-        """Stretches of one leaf's rows. One that lies in a large chunk comes with its values, and its rows in them."""
+        """Split rows into stretches of one leaf. One in a large chunk comes with its values, and its rows in them."""
         for start, stop in runs(leaves):
             leaf, own = leaves.item(start), places[start:stop]
             if leaf not in self._large_leaves:
@@ -260,7 +262,7 @@ class _LeafColumn(Column):
                 yield slice(start + first, start + last), values, within
 
     def _as_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each row's leaf, and the row as that holds it."""
+        """Yield each row's leaf, and the row as that leaf holds it."""
         leaves, places = self._places(rows)
         for stretch, band, within in self._by_band(leaves, places):
             leaf, own = leaves.item(stretch.start), places[stretch]
@@ -271,12 +273,12 @@ class _LeafColumn(Column):
                     yield from ((leaf, row) for row in read_leaf(self._index, leaf, own[block]))
 
     def _places(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The leaf of each row, and its row there."""
+        """Return the leaf of each row, and its row there."""
         episodes, steps = self.locate(rows)
         return self._stored.leaves[episodes], self._stored.first_rows[episodes] + steps
 
     def _blocks(self, leaves: np.ndarray, places: np.ndarray) -> Iterator[slice]:
-        """Rows that share a compressed chunk stay in one block, so that it is decompressed once."""
+        """Split rows into blocks. Those that share a compressed chunk stay together, so it is unpacked once."""
         records = self._index.leaves.take(leaves)
         is_raw = [self._index.forms[number].storage == "raw" for number in records["form"].tolist()]
         start = 0
@@ -328,7 +330,7 @@ class _EncodedFrames(_Frames):
     is_encoded = True
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
-        """Each row's JPEG or PNG file, without padding."""
+        """Yield each row's JPEG or PNG file, without padding."""
         for leaf, row in self._as_stored(rows):
             if raw_colours(self._index.paths[leaf], row) is not None:
                 raise DamageError(f"{self._index.where(leaf)} holds a frame as raw pixels, and not as a file.")

@@ -1,4 +1,8 @@
-"""Find the episodes of indexed files, and how many steps each has."""
+"""Find the episodes of indexed HDF5 files, and how many steps each has.
+
+First the paths of a file's arrays tell which of them belong together, as a block. A block is one episode, unless its
+arrays run through many, as D4RL's and replay buffers' do. Then it is cut where its flags or numbers say.
+"""
 
 import math
 import re
@@ -87,6 +91,8 @@ class _EpisodeKeys(NamedTuple):
 
 
 class _Grouping(NamedTuple):
+    """Whether groups, parts of keys or the whole file make an episode, and the arrays of each episode."""
+
     kind: Literal["groups", "keys", "file"]
     episodes: list[_EpisodeKeys]
     flags: tuple[str, ...] = ()  # the arrays that mark last steps
@@ -95,7 +101,7 @@ class _Grouping(NamedTuple):
 def find_episodes(
     index: Index, options: OpenOptions, root: Location, id_of: Callable[[SourceFile, str], str]
 ) -> Episodes:
-    """`id_of` gives an episode's id from its file and its name there."""
+    """Find the episodes that have steps. `id_of` gives an episode's id from its file and its name there."""
     blocks, layout = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
     padded = _padded_actions(index, blocks, root)
@@ -149,12 +155,13 @@ def find_episodes(
 
 
 def block_name(index: Index, block: Block) -> str:
+    """Name a block for a message, by its file and its group."""
     path = index.parts[block.part].file.path
     return f"{path}: {block.group or block.name}" if block.name else path
 
 
 def leaves_by_key(blocks: list[Block]) -> dict[str, dict[int, int]]:
-    """For each key, its leaf in each block that has it."""
+    """Map each key to its leaf in each block that has it."""
     found: dict[str, dict[int, int]] = defaultdict(dict)
     for number, block in enumerate(blocks):
         for key, leaf in block.leaves.items():
@@ -163,7 +170,7 @@ def leaves_by_key(blocks: list[Block]) -> dict[str, dict[int, int]]:
 
 
 def leaf_of_each_block(leaves: dict[int, int], blocks: int) -> np.ndarray:
-    """The leaf of each block; -1 where it has none."""
+    """Make an array of one key's `leaves`, with -1 for the blocks that lack it."""
     table = np.full(blocks, -1)
     table[list(leaves)] = list(leaves.values())
     return table
@@ -184,7 +191,7 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
 
 
 def _padded_actions(index: Index, blocks: list[Block], root: Location) -> dict[int, int]:
-    """The leaf of each block whose actions end with NaN, as RoboHive writes beside a trial's final observation."""
+    """Find the leaf of each block whose actions end with NaN, as RoboHive writes beside a trial's last observation."""
     trials = {
         number: block.leaves["actions"]
         for number, block in enumerate(blocks)
@@ -209,7 +216,7 @@ def _ends_with_nan(index: Index, leaf: int) -> bool:
 
 
 def _steps(index: Index, blocks: list[Block], chosen: str | None, root: object) -> tuple[np.ndarray, np.ndarray]:
-    """How many steps each block has room for, and how many of them were written."""
+    """Count the steps that each block has room for, and those of them that were written."""
     by_key = leaves_by_key(blocks)
     most_rows = {key: index.rows[list(leaves.values())].max() for key, leaves in by_key.items()}
     arrays = [key for key, rows in most_rows.items() if rows >= 0]
@@ -249,7 +256,7 @@ def _action_keys(keys: Iterable[str]) -> list[str]:
 
 
 def _find_grouping(rows: Mapping[str, int], wanted: str | None, where: str) -> _Grouping:
-    """`rows` has the row count of each path. `wanted` is the `episodes=` of `open`."""
+    """Tell what makes an episode from the `rows` of each path. `wanted` is the `episodes=` of `open`."""
     if wanted is not None:
         return _by_option(rows, wanted, where)
     groups, outside = _split(rows, _first_part(_EPISODE_GROUP.match))
@@ -280,7 +287,7 @@ def _is_numbered(name: str) -> bool:
 
 
 def _first_part(test: Callable[[str], object]) -> Callable[[str], str]:
-    """A function that gives the outermost group around a group, or itself, whose name passes `test`; else ""."""
+    """Make a function that gives the outermost group around a group, or itself, whose name passes `test`, or ""."""
 
     @cache
     def find(group: str) -> str:
@@ -291,7 +298,7 @@ def _first_part(test: Callable[[str], object]) -> Callable[[str], str]:
 
 
 def _split(paths: Iterable[str], episode_of: Callable[[str], str]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The paths in each episode's group by key, and the paths outside any."""
+    """Return the paths in each episode's group by key, and the paths outside any."""
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     outside = []
     for path in paths:
@@ -307,7 +314,7 @@ def _hold_actions(groups: Mapping[str, Iterable[str]]) -> bool:
 
 
 def _one_family(groups: Mapping[str, dict[str, str]], outside: list[str], where: str) -> _Grouping:
-    """Refuses to choose between groups of several kinds, or to pass over one that looks like an episode."""
+    """Take the groups for episodes, unless they are of several kinds or another group looks like an episode."""
     families = defaultdict(list)
     for group in groups:
         parent, slash, name = group.rpartition("/")
@@ -331,7 +338,7 @@ def _by_groups(groups: Mapping[str, dict[str, str]]) -> _Grouping:
 
 
 def _by_keys(paths: Iterable[str], label: re.Pattern[str], only_if_keys: bool = False) -> _Grouping | None:
-    """Episodes whose label is part of each array's path, as in `actions_3` or `obs/demo_3`."""
+    """Find episodes whose label is part of each array's path, as in `actions_3` or `obs/demo_3`."""
     episodes: dict[str, dict[str, str]] = defaultdict(dict)
     in_a_name = False
     for path in paths:
@@ -410,7 +417,7 @@ def _by_option(rows: Mapping[str, int], wanted: str, where: str) -> _Grouping:
 def _cut_points(
     index: Index, leaves: Mapping[str, int], flags: tuple[str, ...], steps: int, missing: list[Problem]
 ) -> _Cut | None:
-    """The first row of each episode and then the end of the last, and their names. None if the file is one episode."""
+    """Return the edges of the episodes in flat arrays, in rows, and their names. None means that there is one."""
     if flags:
         last = _last_steps(index, [leaves[key if key in leaves else key.removeprefix("data/")] for key in flags], steps)
         return _with_numbers([0, *(np.flatnonzero(last[:-1]) + 1).tolist(), steps])

@@ -39,7 +39,7 @@ def recognizes(path: Location) -> bool:
 
 
 def files_at(path: Location) -> list[SourceFile]:
-    """A file itself. Of a folder: its own files, else those of its numbered subfolders, else all below it."""
+    """List the dataset's files. A folder gives its own, else those of its numbered subfolders, else all below it."""
     if not path.is_dir():
         return [SourceFile.at(path)]
     found = _directly_in(path) or _in_numbered_folders(path) or _all_below(path, set(), 0)
@@ -50,7 +50,7 @@ def files_at(path: Location) -> list[SourceFile]:
 
 
 def file_names(root: Location, files: list[SourceFile]) -> list[str]:
-    """What each file is called in episode ids: its path from the root, with a suffix only if that is needed."""
+    """Name each file as episode ids do: by its path from the root, with a suffix only if that is needed."""
     folder = root if root.is_dir() else root.parent
     if is_remote(root):  # a web address holds some characters escaped
         names = [as_path(file.path).relative_to(folder).as_posix() for file in files]
@@ -62,7 +62,7 @@ def file_names(root: Location, files: list[SourceFile]) -> list[str]:
 
 
 def episode_ids(root: Location, files: list[SourceFile]) -> Callable[[SourceFile, str], str]:
-    """A function from an episode's file and its name there, which may be "", to its id."""
+    """Return a function from an episode's file and its name there, which may be "", to its id."""
     stems, in_folder = dict(zip(files, file_names(root, files), strict=True)), root.is_dir()
     return lambda file, name: f"{stems[file]}/{name}" if in_folder and name else name or stems[file]
 
@@ -72,7 +72,7 @@ def _directly_in(folder: Location) -> list[Location]:
 
 
 def _in_numbered_folders(folder: Location) -> list[Location]:
-    """Nothing unless all subfolders that hold such files are named alike but for a number."""
+    """List the files in the subfolders, if all that hold such files are named alike but for a number."""
     subfolders = [child for child in children(folder) if child.is_dir()]
     if not any(_NUMBER.search(child.name) for child in subfolders):
         return []
@@ -105,7 +105,7 @@ def _all_below(folder: Location, seen: set[Location], depth: int) -> list[Locati
 
 
 def has_signature(file: SourceFile) -> bool:
-    """The signature is at the start, or after a user block whose size is a power of two."""
+    """Whether HDF5's signature is at the file's start, or after a user block whose size is a power of two."""
     offset = 0
     while offset + len(_SIGNATURE) <= file.size:
         if file.open().read(offset, len(_SIGNATURE)) == _SIGNATURE:
@@ -116,7 +116,7 @@ def has_signature(file: SourceFile) -> bool:
 
 @contextmanager
 def open_file(file: SourceFile) -> Iterator["h5py.File"]:
-    """The file, read-only and not locked. What h5py raises inside the block becomes a DataError that names it."""
+    """Open the file read-only and without a lock. What h5py raises in the block becomes an error that names it."""
     _require_hdf5(file)
     with open_as_stream(file) if is_remote(file.path) else _open_by_path(file) as handle:
         yield handle
@@ -140,7 +140,7 @@ def open_as_stream(file: SourceFile) -> Iterator["h5py.File"]:
 
 @contextmanager
 def open_for_one_pass(file: SourceFile) -> Iterator[Any]:
-    """The file's low-level identifier."""
+    """Yield the file's identifier for h5py's low-level interface, which is several times faster than its groups."""
     with open_file(file) as handle:
         config = handle.id.get_mdc_config()
         config.set_initial_size = True
@@ -205,7 +205,7 @@ def _naming_h5py_errors(file: SourceFile) -> Iterator[None]:
 
 
 def _explain(error: Exception) -> tuple[str, str]:
-    """A code, and the rest of a sentence about the file."""
+    """Return a code for what h5py raised, and the rest of a sentence that starts with the file's path."""
     text = str(error)
     if "truncated file" in text:
         return "cut-off-file", f"is cut off, as an unfinished write or copy leaves it ({text}). Copy it again."
@@ -220,7 +220,7 @@ def _explain(error: Exception) -> tuple[str, str]:
 
 
 def has_filter_plugins() -> bool:
-    """Whether hdf5plugin is there. What was learnt without it must be learnt again with it."""
+    """Whether hdf5plugin is installed. An index that was built without it must be built again with it."""
     return find_spec("hdf5plugin") is not None
 
 
@@ -232,19 +232,19 @@ def _load_filters() -> None:
 
 
 def as_name(text: str) -> bytes:
-    """The stored name that `as_text` decoded."""
+    """Encode a name as the file stores it. This undoes `as_text`."""
     return text.encode(errors="surrogateescape")
 
 
 def members(group: Any, path: bytes = b".") -> list[bytes]:
-    """The names in the group at `path`, without opening what they lead to."""
+    """List the names in the group at `path`, without opening what they lead to."""
     names: list[bytes] = []
     group.links.iterate(names.append, obj_name=path)
     return names
 
 
 def attributes(node: "h5py.HLObject") -> dict[str, Any]:
-    """The attributes of a group or dataset, as plain values. Those of a type that h5py cannot read are left out."""
+    """Read the attributes of a group or dataset as plain values, without those that h5py cannot read."""
     found = {}
     for name in node.attrs:
         with suppress(OSError, TypeError):
@@ -253,7 +253,7 @@ def attributes(node: "h5py.HLObject") -> dict[str, Any]:
 
 
 def plain_value(value: Any) -> Any:
-    """An attribute or a dataset's content, as Python scalars, `str`, lists of those, or a numeric array."""
+    """Convert an attribute or a dataset's content to Python scalars, `str`, lists of those, or a numeric array."""
     import h5py
 
     if isinstance(value, h5py.Empty):

@@ -86,7 +86,7 @@ class Headers:
         return self._opened.read(address, min(_PEEK_BYTES, self._size - address))
 
     def peek(self, address: int) -> bytearray:
-        """The bytes from `address`: all of a usual header. Nothing, if that is outside the file."""
+        """Read enough bytes from `address` to hold a usual header, or none if that is outside the file."""
         at = address - self._start
         if not 0 <= at <= len(self._block) - _PEEK_BYTES:
             size = min(_AHEAD_BYTES, self._size - address)
@@ -94,7 +94,7 @@ class Headers:
         return self._block[at : at + _PEEK_BYTES]
 
     def group(self, address: int, header: bytearray) -> Group | None:
-        """None for any other object, and for a group with a link that is not a hard one."""
+        """Parse a group. The result is None for any other object, and for a group with a link that is not hard."""
         try:
             messages = self._messages(address, header, _OF_GROUPS)
             ((tree, heap),) = [_TWO_NUMBERS.unpack(body) for kind, _, body in messages if kind == _SYMBOLS]
@@ -145,7 +145,7 @@ class Headers:
         return text if text is not None and len(text) == length and b"\0" not in text else None
 
     def chunks(self, tree: int, rank: int) -> list[tuple[int, ...]] | None:
-        """Of each: its size, the filters that it skipped, its first place on each axis, a zero, and its address."""
+        """List each chunk's size, its skipped filters, its first place on each axis, a zero, and its address."""
         found: list[tuple[int, ...]] = []
         try:
             for chunk in self._tree(tree, b"TREE\1", f"<II{rank + 2}Q"):
@@ -165,7 +165,7 @@ class Headers:
         return peeked[start : start + size] if start + size <= len(peeked) else self._read(address + start, size)
 
     def _messages(self, address: int, header: bytearray, kinds: set[int]) -> list[tuple[int, int, bytearray]]:
-        """The kind of each, where its body is from the header's start, and that body."""
+        """List the kind of each message, where its body lies from the header's start, and that body."""
         version, count, size = _HEADER.unpack_from(header)
         if version != 1:
             raise ValueError("a later header")
@@ -219,7 +219,7 @@ class Headers:
     def _tree(
         self, address: int, kind: bytes, entry: str, wanted_level: int | None = None
     ) -> Iterator[tuple[int, ...]]:
-        """Each key and child of the lowest level. Callers stop where keys fail to rise, which ends any cycle."""
+        """Yield the keys and children of the lowest level. Callers stop where keys fail to rise, which ends a cycle."""
         start = self.peek(address)
         signature, level, count = _TREE.unpack_from(start)
         if signature != kind or wanted_level not in (None, level) or not count:

@@ -1,4 +1,4 @@
-"""Every array ("leaf") of some HDF5 files and where its bytes lie. Once cached, it spares all walks of the files."""
+"""The index of some HDF5 files: every array (a "leaf") and where its bytes lie. It is cached."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +29,7 @@ Storage = Literal["raw", "raw tiles", "gzip", "shuffled gzip", "library"]
 
 
 class Form(NamedTuple):
-    """What one row of a leaf is, and how it is read. Leaves share a few of these."""
+    """What one row of a leaf holds, and how it is read. Many leaves share one form."""
 
     content: Literal["numbers", "text", "frames", "unread"]
     shape: tuple[int, ...] = ()
@@ -52,6 +52,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
+    """The arrays of a dataset's files. A leaf's number is its position in `paths` and in the table `leaves`."""
+
     parts: list[Part]
     holders: list[SourceFile]
     forms: list[Form]
@@ -66,7 +68,7 @@ class Index:
 
     @property
     def link_targets(self) -> list[SourceFile]:
-        """Other files that links lead to. For one that is absent, the folder in which it would appear."""
+        """The other files that links lead to. An absent file is stood for by the folder in which it would appear."""
         return sorted(set(self.holders) - {part.file for part in self.parts})
 
     def form(self, leaf: int) -> Form:

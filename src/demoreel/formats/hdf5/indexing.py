@@ -1,8 +1,6 @@
-"""Build the index of one file by visiting each of its groups and arrays.
+"""Build the index of one HDF5 file by visiting each of its groups and arrays.
 
-A file may have thousands of like arrays. Once HDF5 has described one, the others are described from their headers.
-
-Learn from h5py what one array holds and where its bytes lie.
+A file may have thousands of like arrays. Once h5py has described one, the others are described from their headers.
 """
 
 import math
@@ -48,6 +46,8 @@ _MAX_VISITS_PER_GROUP = 100
 
 
 class Leaf(NamedTuple):
+    """What one array holds, and where its bytes lie."""
+
     form: Form
     rows: int = -1
     written: int = 0
@@ -69,6 +69,8 @@ class _WholeArray(NamedTuple):
 
 
 class _KnownArray(NamedTuple):
+    """An array that h5py has described, with the pattern of its header."""
+
     pattern: Pattern
     form: Form  # as if left to HDF5, if it is chunked
     row_bytes: int
@@ -115,7 +117,7 @@ class _Indexer:
         self.group(root, "", self._file, False)
 
     def _plain_group(self, group: Group, address: int, prefix: str, open_group: Callable[[], Any]) -> None:
-        """The same as `group` finds, but HDF5 opens only what the headers leave open."""
+        """Do what `group` does, but let HDF5 open only the members that their headers do not describe."""
         self._require_no_loop(address, prefix, self._file)
         own = Once(open_group)
         if not HINT_NAMES.isdisjoint(map(as_text, group.attributes)):
@@ -218,6 +220,8 @@ def _member(parent: Callable[[], Any], name: bytes) -> Any:
 
 
 class KnownArrays:
+    """Describes arrays from their headers, if h5py has described a like one of the same name."""
+
     def __init__(self, headers: Headers, file_size: int) -> None:
         self._headers, self._file_size = headers, file_size
         self._by_name: dict[bytes, list[_KnownArray]] = {}
@@ -229,7 +233,7 @@ class KnownArrays:
         return None
 
     def learn(self, name: bytes, array: Any, leaf: Leaf, address: int, header: bytearray) -> None:
-        """Take an array for a model, if its header alone gives what HDF5 has said of it."""
+        """Remember an array as an example, if its header alone gives what HDF5 has said of it."""
         known = self._by_name.setdefault(name, [])
         if len(known) == _MOST_KNOWN_ARRAYS or not _is_plain_numbers(array, leaf):
             return
@@ -278,6 +282,7 @@ def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]
 
 
 def describe_array(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
+    """Ask h5py what an array holds and where its bytes lie. `holder` is the file that has them."""
     shape = array.shape or ()
     rows = shape[0] if shape else -1
     limits.require_within(where, "rows", max(rows, 0), _MAX_ROWS)
@@ -295,7 +300,7 @@ def describe_array(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf
 
 
 def _is_plain_numbers(array: h5d.DatasetID, leaf: Leaf) -> bool:
-    """Whether its bytes are as NumPy holds them, and none of its values had a say in what it is."""
+    """Whether an array's bytes are as NumPy holds them, and its form was found without a look at its values."""
     element, is_plain = _form_of_type(array.get_type().encode())
     is_plain = is_plain and not element.shape and leaf.form.content == "numbers" and not _may_be_frames(leaf.form)
     return is_plain and leaf.rows > 0 and step_bytes(leaf.form) > 0 and _lists_chunks_right(array)
@@ -307,7 +312,7 @@ def _unread(why: str) -> Form:
 
 @lru_cache(256)
 def _form_of_type(encoded: bytes) -> tuple[Form, bool]:
-    """The form of one element, and whether its bytes in the file are those that NumPy would hold."""
+    """Return the form of one element, and whether its bytes in the file are those that NumPy would hold."""
     stored = h5t.decode(encoded)
     try:
         dtype = stored.dtype
@@ -358,7 +363,7 @@ def step_bytes(form: Form) -> int:
 
 
 def _with_chunks(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bool) -> Leaf:
-    """A band is the chunks that hold the same rows: one, or many tiles."""
+    """Add the places of a chunked array's bands. A band is the chunks that hold the same rows: one, or many tiles."""
     chunk = properties.get_chunk()
     bands, *grid = (-(-size // side) for size, side in zip(array.shape, chunk, strict=True))
     tiles = math.prod(grid)
@@ -380,12 +385,12 @@ def _filters_of(properties: Any) -> tuple[int, ...]:
 
 
 def _largest_chunk(form: Form, height: int) -> int:
-    """The most bytes that one can take in the file."""
+    """Return the most bytes that a sound chunk of `height` rows can take in the file."""
     return 2 * _chunk_bytes(form, height) + 64
 
 
 def _form_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> Form | None:
-    """The form with its storage and tile, or None if its chunks are better left to HDF5."""
+    """Return the form with its storage and tile, or None if its chunks are better left to HDF5."""
     height, *tile = chunk
     storage = _OWN_PIPELINES.get(filters)
     form = form._replace(tile=(*tile, *form.shape[len(tile) :]))  # an element can be an array itself
@@ -400,7 +405,7 @@ def _chunk_bytes(form: Form, height: int) -> int:
 
 
 def _whole_bands(positions: np.ndarray, bands: int, grid: list[int]) -> int:
-    """How many of the first bands have every tile. `positions` holds each stored chunk's place in the grid."""
+    """Count the first bands that have every tile. `positions` holds each stored chunk's place in the grid."""
     tiles = math.prod(grid)
     count = min(bands, len(positions) // tiles)
     if not count:
@@ -422,7 +427,7 @@ def _addresses_are_reliable(array: h5d.DatasetID) -> bool:
 
 
 def _stored_chunks(array: h5d.DatasetID) -> np.ndarray:
-    """A row for each chunk, in C order: its address, its size, the filters that it skipped, and then its offset."""
+    """List the chunks in C order. A row has the address, the size, the skipped filters, and then the offset."""
     chunks: list[Any] = []
     if _lists_chunks_right(array):
         if hasattr(array, "chunk_iter"):
@@ -442,7 +447,7 @@ def _may_be_frames(form: Form) -> bool:
 
 
 def _as_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile) -> Leaf:
-    """The leaf as encoded frames if it holds such, and otherwise as it is."""
+    """Return the leaf as one of encoded frames if it holds such, and otherwise as it is."""
     from demoreel.media.images import decode_image, looks_encoded
 
     tried = sorted({*range(min(_FRAMES_TRIED, leaf.written)), leaf.written // 2, leaf.written - 1})

@@ -28,12 +28,13 @@ _MANISKILL_PREFIX = "traj_"
 
 
 def hint_subject(group: str) -> str:
-    """The group that the hints found in `group` describe."""
+    """Return the group that the hints found in `group` describe."""
     parent, _, name = group.rpartition("/")
     return parent if name in _ABOUT_THEIR_PARENT else group
 
 
 def group_hints(group: "h5py.Group") -> dict[str, Any]:
+    """Read the hints in a group's attributes."""
     values = {}
     for name in HINT_NAMES.intersection(group.attrs):
         with suppress(*H5PY_ERRORS):
@@ -42,7 +43,7 @@ def group_hints(group: "h5py.Group") -> dict[str, Any]:
 
 
 def array_hints(name: str, array: "h5py.Dataset") -> dict[str, Any]:
-    """Of an array with a single value."""
+    """Read the hint in an array that has a single value."""
     with suppress(*H5PY_ERRORS):
         if array.id.get_storage_size():
             return _hints({name: plain_value(array[()])})
@@ -50,7 +51,7 @@ def array_hints(name: str, array: "h5py.Dataset") -> dict[str, Any]:
 
 
 def inherited_hints(hints: dict[str, dict[str, Any]], group: str) -> dict[str, Any]:
-    """What holds for `group`: its own hints, over those of the groups around it."""
+    """Return the hints that hold for `group`: its own, over those of the groups around it."""
     around = inherited_hints(hints, group.rpartition("/")[0]) if group else {}
     return around | hints.get(group, {})
 
@@ -94,6 +95,8 @@ def _libero_task(problem: dict[str, Any]) -> str | None:
 
 
 class EpisodeMeta:
+    """Gives each episode's `meta`. That can be large, so it is read when it is asked for."""
+
     def __init__(self, index: Index, episodes: Episodes, fields: Container[str]) -> None:
         self._index, self._episodes, self._fields = index, episodes, fields
         self._sidecars: dict[int, dict[str, dict[str, Any]]] = {}
@@ -102,7 +105,7 @@ class EpisodeMeta:
         self.sidecar_files = {part: SourceFile.at(path) for part, path in beside.items() if path.is_file()}
 
     def __call__(self, episode: int) -> dict[str, Any]:
-        """Attributes from the file's root down to the episode's group, and its small arrays that are not fields."""
+        """Read the attributes from the root down to the episode's group, and its small arrays that are no fields."""
         block, index = self._episodes.block(episode), self._index
         names = block.group.split("/") if block.group else []
         meta: dict[str, Any] = {}
@@ -124,7 +127,7 @@ class EpisodeMeta:
 
 
 def _sidecar(file: SourceFile) -> dict[str, dict[str, Any]]:
-    """By group name, what ManiSkill writes beside its file: each episode's entry, with those that all share."""
+    """Read the JSON that ManiSkill writes beside its file: each episode's entry by group, with what all share."""
     file.require_unchanged()
     shared = read_json(path := as_path(file.path))
     if "env_info" not in shared:

@@ -72,7 +72,7 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
 
 
 def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
-    """The index of the files that can be read, and what is wrong with each of the others."""
+    """Return the index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
     if len(files) == 1:
         return _of_file(cache, files[0]), []
@@ -120,7 +120,7 @@ def _raising(result: Index | DataError) -> Index:
 def _with_saved_meaning(
     source: Source, index: Index, episodes: Episodes, stored: dict[str, StoredField], texts: list[str | None]
 ) -> Source:
-    """`texts` has what demoreel saved for each block. Of a folder, every file must be as written, and mean the same."""
+    """Apply the meaning that demoreel saved for each block, in `texts`, if all files are as written and agree."""
     if not texts or not all(texts):
         return source
     parts = np.array([block.part for block in episodes.blocks])[episodes.block_numbers]
@@ -145,7 +145,7 @@ def _with_saved_meaning(
 
 
 def _checksum(index: Index, found: StoredField, episodes: np.ndarray) -> str | None:
-    """Of the first steps of these episodes. None if they are damaged, which a read of them will tell."""
+    """Sum up the first steps of these episodes. The result is None if they are damaged, which a read will tell."""
     if found.gaps:
         return None
     counts = np.diff(found.starts).clip(max=CHECKED_STEPS)
@@ -178,7 +178,7 @@ def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
 
 
 def _splits(index: Index, episodes: Episodes, missing: list[Problem]) -> dict[str, np.ndarray]:
-    """robomimic's filter keys: lists of episode names."""
+    """Read robomimic's filter keys, which are lists of episode names."""
     numbers = {(episodes.block(n).part, name): n for n, name in enumerate(episodes.names) if name}
     named_parts = {part for part, _ in numbers}
     splits: dict[str, set[int]] = defaultdict(set)

@@ -39,7 +39,7 @@ def read_rows(index: Index, leaves: np.ndarray, rows: np.ndarray, out: np.ndarra
 
 
 def read_leaf(index: Index, leaf: int, rows: np.ndarray | None = None) -> np.ndarray:
-    """These rows of one leaf as they are stored; with none, all that are written."""
+    """Read these rows of one leaf as they are stored, or by default all that are written."""
     form = index.form(leaf)
     rows = np.arange(index.leaves["written"][leaf]) if rows is None else rows
     out = np.empty((len(rows), *form.shape), form.dtype)
@@ -48,7 +48,7 @@ def read_leaf(index: Index, leaf: int, rows: np.ndarray | None = None) -> np.nda
 
 
 def read_band(index: Index, leaf: int, band: int) -> np.ndarray:
-    """All the written rows of the chunks that lie side by side at `band`, without a second copy of them."""
+    """Read all the written rows of the chunks that lie side by side at `band`, without a second copy of them."""
     form, record = index.form(leaf), index.leaves[leaf]
     first = band * int(record["chunk_rows"])
     stop = min(first + int(record["chunk_rows"]), int(record["written"]))
@@ -59,7 +59,7 @@ def read_band(index: Index, leaf: int, band: int) -> np.ndarray:
 
 
 def row_bytes(row: Any) -> bytes:
-    """A row that holds an encoded frame, without its padding. Neither JPEG nor PNG ends in a zero, as others may."""
+    """Strip the padding from a row that holds an encoded frame. JPEG and PNG never end in a zero, as others may."""
     from demoreel.media.images import looks_encoded
 
     data = row if isinstance(row, bytes) else row.tobytes()
@@ -95,7 +95,7 @@ def _read_alike(
 
 
 def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.ndarray, out: np.ndarray) -> None:
-    """One read for each stretch of rows that lie one after another in a file."""
+    """Make one read for each stretch of rows that lie one after another in a file."""
     memory = out.reshape(len(out), -1).view(np.uint8)
     size = memory.shape[1]
     addresses = index.chunks["address"][chunks] + within * size
@@ -114,14 +114,14 @@ def _read_raw(index: Index, holders: np.ndarray, chunks: np.ndarray, within: np.
 
 
 def _group(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct key, and the positions that have it."""
+    """Yield each distinct key, and the positions that have it."""
     order = np.argsort(keys, kind="stable")
     return ((keys.item(order[start]), order[start:stop]) for start, stop in runs(keys[order]))
 
 
 @lru_cache(64)
 def _tiles(form: Form) -> list[tuple[tuple[slice, ...], ...]]:
-    """For each chunk of a band: its place in the rows, and the part of it that lies inside them."""
+    """List each chunk of a band: its place in the rows, and the part of it that lies inside them."""
     axes = [
         [(slice(start, start + side), slice(size - start)) for start in range(0, size, side)]
         for size, side in zip(form.shape, form.tile, strict=True)
@@ -131,7 +131,7 @@ def _tiles(form: Form) -> list[tuple[tuple[slice, ...], ...]]:
 
 
 def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int, stop: int) -> np.ndarray:
-    """Rows `first` to `stop` of the chunks that hold them: one chunk, or tiles side by side."""
+    """Read the rows `first` to `stop` from the one chunk, or the tiles side by side, that hold them."""
     record, tiles = index.leaves[leaf], _tiles(form)
     file, height, dtype = index.holders[record["holder"]].open(), int(record["chunk_rows"]), np.dtype(form.dtype)
     size = math.prod(form.tile) * dtype.itemsize
@@ -152,7 +152,7 @@ def _read_band(index: Index, form: Form, leaf: int, first_chunk: int, first: int
 
 
 def _inflate(data: bytearray, form: Form, size: int) -> np.ndarray:
-    """The whole chunk, even where its first rows would do: only its end has the checksum."""
+    """Unpack the whole chunk, even where its first rows would do, because only its end has the checksum."""
     memory = np.frombuffer(zlib.decompress(data, bufsize=size), np.uint8).reshape(size)  # at any other size it copies
     if form.storage == "shuffled gzip":
         memory = memory.reshape(np.dtype(form.dtype).itemsize, -1).T.ravel()
@@ -171,7 +171,7 @@ def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: n
 
 
 def _file_of(index: Index, leaves: np.ndarray) -> AbstractContextManager[Any]:
-    """The file of leaves that are all in one part, opened with h5py."""
+    """Open the file of leaves that are all in one part with h5py."""
     records = index.leaves.take(leaves)
     for holder in np.unique(records["holder"]):
         index.holders[holder].require_unchanged()

@@ -79,7 +79,7 @@ def _declared_types(source: Source, info: Info, files: DatasetFiles) -> Iterator
 
 
 def _difference(feature: Feature, field: Field) -> tuple[str, str] | None:
-    """What is declared and what is stored, if they differ."""
+    """Return what is declared and what is stored, if they differ."""
     if feature.dtype in ("image", "video"):
         sizes = feature.frame_size, field.shape[:2]
         expected, found = (f"frames of {'x'.join(map(str, size))}" for size in sizes)
@@ -114,7 +114,7 @@ def _frame_sizes(source: Source, files: DatasetFiles, declared: dict[int, Declar
 
 
 def _numbering(source: Source, info: Info, declared: dict[int, DeclaredEpisode]) -> Iterator[Problem]:
-    """LeRobot's own loader finds an episode's videos and neighbouring rows through these columns."""
+    """Check the columns by which LeRobot's own loader finds an episode's videos and neighbouring rows."""
     numbers = np.array(source.ids, np.int64)
     yield from _misnumbered(source, "episode_index", numbers, 0, "the file's name says")
     if not info.file_per_episode:
@@ -140,7 +140,7 @@ def _misnumbered(source: Source, key: str, firsts: np.ndarray, stride: int, clai
 
 
 def _conflicting_tasks(source: Source, declared: dict[int, DeclaredEpisode], known: set[str]) -> Iterator[Problem]:
-    """A text that was reworded in the list of tasks is no conflict: the old wording is then not in that list."""
+    """Find episodes whose task_index means another task than their metadata says. A reworded task is no conflict."""
     for block in _blocks(source, TASK) if "task_index" in source.columns else ():
         for row in block.edges[:-1].tolist():
             episode, text = declared.get(int(source.ids[block.episodes[row]])), block.values[row, 0]
@@ -164,7 +164,7 @@ def _place(source: Source, key: str, block: Block, row: int) -> dict[str, Any]:
 
 
 def _stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Problem]:
-    """Statistics of the whole dataset are compared only if it `is_whole`."""
+    """Compare the statistics by which LeRobot normalizes with the values: those of all only if it `is_whole`."""
     per_episode, overall = (as_spelled(info.root / "meta" / name) for name in ("episodes_stats.jsonl", "stats.json"))
     if not (expected := per_episode if info.version == "v2.1" else overall).is_file():
         yield Problem(f"{expected} is missing.", "no-statistics", file=expected)
@@ -179,7 +179,7 @@ def _stale_statistics(source: Source, info: Info, is_whole: bool) -> Iterator[Pr
 
 
 def _is_vector(field: Field) -> bool:
-    """LeRobot's releases differ in the axes over which they measure a matrix."""
+    """Whether statistics can be compared. LeRobot's releases differ in the axes over which they measure a matrix."""
     return field.kind == "numeric" and len(field.shape) <= 1 and is_small(field)
 
 
@@ -213,7 +213,7 @@ def _stale_for_episodes(source: Source, path: Location, keys: list[str]) -> Iter
 
 
 def _measure(source: Source, key: str) -> tuple[list[int], _Measured]:
-    """The episodes that can be read, and their statistics."""
+    """Return the episodes that can be read, and their statistics."""
     episodes, parts = [], []
     for block in blocks_of(source.columns[key], np.arange(len(source.ids))):
         if isinstance(block, Block):
@@ -236,7 +236,7 @@ def _pool(measured: _Measured) -> _Measured:
 
 
 def _wrong_figure(stored: Mapping[str, Any], found: _Measured) -> Problem | None:
-    """The first figure that is off, as the rest of a sentence about its file."""
+    """Describe the first figure that is off, as the rest of a sentence about its file."""
     span, magnitude = found["max"] - found["min"], np.maximum(abs(found["min"]), abs(found["max"]))
     count = found["count"].item()
     for name, (of_span, of_magnitude) in _TOLERANCES.items():

@@ -1,6 +1,6 @@
-"""Columns whose values are in the Parquet files. pyarrow is imported only for what the cache does not hold.
+"""Columns whose values are in the Parquet files, and the slices of them that GR00T's meta/modality.json names.
 
-GR00T's meta/modality.json, which names slices of the state and action vectors.
+pyarrow is imported only for what the cache does not hold.
 """
 
 import re
@@ -42,7 +42,7 @@ class Tables:
     cache: Cache
 
     def episodes(self, key: str, field: Field, gaps: Mapping[int, Gap]) -> Iterator[EpisodeValues]:
-        """Each episode of a small field, reading a file once for all the episodes that follow each other in it."""
+        """Yield each episode of a small field. A file is read once for the episodes that follow each other in it."""
         from demoreel.formats.lerobot import tables
 
         for start, stop in runs(self.rows[:, 0]):
@@ -59,7 +59,7 @@ class Tables:
 
 
 def _convert_episodes(column: Any, spans: list[list[int]], field: Field, where: str) -> Iterator[EpisodeValues]:
-    """The rows of each first row and length: all in one go, unless that fails, which may be one episode's fault."""
+    """Convert each episode, given as its first row and length: all at once, or one by one if that fails."""
     from demoreel.formats.lerobot import tables
 
     start, stop = min(first for first, _ in spans), max(map(sum, spans))
@@ -89,7 +89,7 @@ class _SpilledColumn(DecodedColumn):
     def _blobs_of(self, batch: Any, where: str) -> list[bytes]: ...
 
     def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, _Blob]]:
-        """The path of each row's file, and the row's bytes."""
+        """Yield the path of each row's file, and the row's bytes."""
         episodes, steps = self.locate(rows)
         files, firsts, _ = self._source.rows[episodes].T
         for file, row in zip(files.tolist(), (firsts + steps).tolist(), strict=True):
@@ -132,12 +132,12 @@ class _SpilledColumn(DecodedColumn):
 
 
 class ImageColumn(_SpilledColumn):
-    """PNG, JPEG or TIFF frames."""
+    """A column of PNG, JPEG or TIFF frames."""
 
     is_encoded = True
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
-        """The frames as stored, empty where the recorder stored none."""
+        """Yield the frames as stored, or empty bytes where the recorder stored none."""
         return (blob for _, blob in self._blobs(rows))
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -153,7 +153,7 @@ class ImageColumn(_SpilledColumn):
 
 
 class ArrayColumn(_SpilledColumn):
-    """Numbers that are too many to hold whole, such as point clouds."""
+    """A column of numbers that are too many to hold whole, such as point clouds."""
 
     def __init__(self, key: str, field: Field, source: Tables, gaps: Mapping[int, Gap], has_nulls: bool) -> None:
         super().__init__(key, field, source, gaps)

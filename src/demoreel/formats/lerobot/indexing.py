@@ -64,7 +64,7 @@ class _Rows(NamedTuple):
 
 @dataclass
 class _Table:
-    """One data file."""
+    """What the index needs to know of one data file."""
 
     file: SourceFile
     error: Problem | None = None
@@ -220,7 +220,7 @@ class _Placement:
 
 
 def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None = None) -> Draft:
-    """Arrays have a row per episode. `meta` describes the fields, and holds the messages for `Source`."""
+    """Build the cache entry. Its arrays have a row per episode, and its `meta` has the fields and the problems."""
     missing: list[Problem] = []
     declared = only or declared_episodes(info, files, missing)
     data_files = map_shards(partial(_index_table, info), files.data, "Reading tables")
@@ -307,7 +307,7 @@ def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, i
 
 
 def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
-    """The columns in which the footer does not rule out nulls."""
+    """Find the columns in which the footer does not rule out nulls."""
     leaves = set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):
@@ -328,7 +328,7 @@ def _highest(metadata: Any) -> dict[str, float]:
 
 
 def _episode_list(numbers: list[int]) -> str:
-    """Ascending numbers as "episodes 0-28, 31"."""
+    """Word ascending numbers as "episodes 0-28, 31"."""
     spans = [(numbers[start], numbers[stop - 1]) for start, stop in runs(np.array(numbers) - np.arange(len(numbers)))]
     words = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
     return f"episode {words[0]}" if len(numbers) == 1 else f"episodes {listing(words, 6)}"
@@ -337,7 +337,7 @@ def _episode_list(numbers: list[int]) -> str:
 def _numbered_texts(
     meta: dict[str, Any], files: DatasetFiles, used: list[_Table], missing: list[Problem]
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The lists of texts besides that of tasks, by name, and for each column that points into a list, its name."""
+    """Return the lists of texts besides that of tasks, by name, and the list into which each column points."""
     lists = {}
     for name, file in files.text_lists.items():
         if f"{name}_index" in meta["columns"]:
@@ -362,7 +362,7 @@ def _numbered_texts(
 def _index_column(
     key: str, info: Info, data_files: list[_Table], used: list[_Table], placement: _Placement, missing: list[Problem]
 ) -> dict[str, Any]:
-    """Raises DataError, with a clause that says why, if the column makes no field."""
+    """Describe a column's field. If it makes none, the error's text is a clause that says why."""
     first = next((held for table in used if (held := table.stored.get(key))), None)
     if first is None:
         raise DamageError("its values are neither numbers, text nor images")
@@ -426,7 +426,7 @@ def _family(stored: str | None) -> str | None:
 
 
 def _array_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
-    """Files that differ in dtype get one that holds them all. If they differ in shape, the declared one wins."""
+    """Make a field whose dtype holds that of every file. If files differ in shape, the declared one wins."""
     dtype = np.result_type(*{str(table.stored[key]) for table in holders})
     if feature.shape[:1] == (0,):  # declared as null, as BEHAVIOR-1K does for a width that depends on the task
         _require_one_width(key, holders)
@@ -470,7 +470,7 @@ def _image_field(key: str, feature: Feature, holders: list[_Table]) -> Field:
 def _index_camera(
     key: str, info: Info, files: DatasetFiles, placement: _Placement, cache: Cache, missing: list[Problem]
 ) -> tuple[dict[str, Any], np.ndarray]:
-    """The camera's size and gaps, and a `CLIP` for each episode. Raises DataError if it makes no field."""
+    """Return a camera's size and gaps, and a `CLIP` for each episode. Raises DamageError if it makes no field."""
     depth = info.features[key].depth_scale
     if info.features[key].is_depth and depth is None:
         raise DamageError(_UNKNOWN_SCALE)
@@ -510,7 +510,7 @@ def _index_camera(
 
 
 def _unreadable_videos(files: DatasetFiles) -> list[Problem]:
-    """For a dataset with no readable table, whose videos are usually lost for the same reason."""
+    """List the damaged videos of a dataset with no readable table, which are usually lost for the same reason."""
     videos = [file for of_camera in files.videos.values() for file in of_camera]
     return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, Problem)]
 
@@ -527,7 +527,7 @@ def _overlap(clip: Any, videos: list[SourceFile]) -> Problem:
 def overlapping_clips(
     clips: np.ndarray, lengths: list[int], fps: float, are_copies: Callable[[int, int], bool] | None = None
 ) -> list[int]:
-    """The episodes that claim a frame that another does. Those that `are_copies` may have the very same span."""
+    """Find the episodes that claim a frame that another does. Those that `are_copies` may have the very same span."""
     found: set[int] = set()
     latest, its_file, its_stop = -1, -1, 0.0
     for episode in np.argsort(clips).tolist():
@@ -573,7 +573,7 @@ def _frame_size(videos: Iterable[SourceFile], depth: DepthScale | None) -> tuple
 
 
 def _shortfall(file: SourceFile, clip: Clip, rows: _Rows, fps: float, files: DatasetFiles, cache: Cache) -> Gap | None:
-    """The header leaves doubt that each row has a frame, so ask the packet index. No pixel is decoded."""
+    """Find the rows that have no frame from the packet index, where the header leaves doubt. No pixel is decoded."""
     try:
         video = VideoIndex.of(file, cache)
     except DamageError as error:

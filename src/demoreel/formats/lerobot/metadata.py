@@ -63,7 +63,7 @@ class PathTemplate:
         self.path: Callable[..., str] = lru_cache(4)(self._path)  # in v3, thousands of episodes in a row share a file
 
     def as_written(self) -> "PathTemplate":
-        """One whose `path` does not look for another spelling, which would list remote folders one after another."""
+        """Return a copy whose `path` tries no other spelling, which would list remote folders one after another."""
         plain = copy(self)
         plain.path = (f"{self._root}/".replace("{", "{{").replace("}", "}}") + "/".join(self._parts)).format
         return plain
@@ -75,13 +75,13 @@ class PathTemplate:
         return path if os.path.lexists(path) else str(as_spelled(Path(path)))
 
     def numbers(self, file: SourceFile) -> dict[str, int]:
-        """What fills the blanks for one of `files()`."""
+        """Return the numbers that fill the blanks for one of `files()`."""
         names = as_path(file.path).parts[-len(self._levels) :]
         matches = (level.fullmatch(name) for level, name in zip(self._levels, names, strict=True))
         return {key: int(value) for match in matches if match for key, value in match.groupdict().items()}
 
     def files(self) -> list[SourceFile]:
-        """Those that exist, in order. Every open does this for every file, hence no `Path`."""
+        """List the files that exist, in order. Every open does this for every file, so it uses plain strings."""
         paths = [str(self._root)]
         for level in self._levels:
             entries = [entry for folder in paths for entry in _entries(folder) if level.fullmatch(entry.name)]
@@ -97,7 +97,7 @@ class PathTemplate:
 
 
 def _with_usual_blanks(pattern: str, video_key: str) -> tuple[str, str]:
-    """The pattern with the camera filled in and its numbers renamed, and the name that the file's number had."""
+    """Fill in the camera and rename the numbers. Returns that pattern, and the name that the file's number had."""
     pieces = list(Formatter().parse(pattern))
     blanks = [(name, style or "", conversion) for _, name, style, conversion in pieces if name is not None]
     if not all(name.isidentifier() and _NUMBER_FORMAT.fullmatch(style) and not how for name, style, how in blanks):
@@ -134,7 +134,7 @@ def _entries(folder: str) -> list[FolderEntry]:
 
 @dataclass(frozen=True)
 class Feature:
-    """A declaration. Where the files differ from it, they win."""
+    """What info.json declares of one column or camera. Where the files differ from it, they win."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -144,18 +144,20 @@ class Feature:
     depth_scale: DepthScale | None = None  # of a depth video, if it is known
 
     def names_for(self, shape: tuple[int, ...]) -> tuple[str, ...] | None:
-        """The names, if they are those of a vector's elements rather than of an array's axes."""
+        """Return the names, if they are those of a vector's elements rather than of an array's axes."""
         return self.names if len(shape) <= 1 and self.names and len(self.names) == math.prod(shape) else None
 
     @property
     def frame_size(self) -> tuple[int, int]:
-        """Height and width. Recorders declare the channels first or last."""
+        """The height and width of a frame, whether the recorder declares the channels first or last."""
         sizes = self.shape[1:] if len(self.shape) == 3 and self.shape[0] <= 4 < self.shape[2] else self.shape
         return (sizes[0], sizes[1]) if len(sizes) >= 2 else (0, 0)
 
 
 @dataclass(frozen=True)
 class Info:
+    """What meta/info.json declares."""
+
     root: Location
     version: str
     fps: float
@@ -220,7 +222,7 @@ def _feature(where: str, entry: dict[str, Any], version: str) -> Feature:
 
 
 def _names(where: str, names: Any, depth: int) -> list[str]:
-    """Recorders write ["a", "b"], [["a", "b"]], {"motors": ["a", "b"]} and {"a": 0, "b": 1}."""
+    """Flatten names, which recorders write as ["a", "b"], [["a", "b"]], {"motors": ["a", "b"]} or {"a": 0, "b": 1}."""
     limits.require_depth(where, depth)
     if isinstance(names, dict):
         if all(isinstance(position, int) for position in names.values()):
@@ -232,13 +234,15 @@ def _names(where: str, names: Any, depth: int) -> list[str]:
 
 
 def _splits(declared: dict[str, Any]) -> dict[str, range]:
-    """A split that is no range of episodes, such as a share, is left out: asking for it is then an error."""
+    """Parse the splits. One that is no range of episodes is left out, so that asking for it is an error."""
     spans = {name: re.fullmatch(r"([0-9]{1,18}):([0-9]{1,18})", str(span).strip()) for name, span in declared.items()}
     return {name: range(int(span[1]), int(span[2])) for name, span in spans.items() if span}
 
 
 @dataclass(frozen=True)
 class DatasetFiles:
+    """The files of a dataset, as they are now. What is cached about the dataset depends on these."""
+
     info: SourceFile
     episode_lists: list[SourceFile]
     task_lists: list[SourceFile]
@@ -275,7 +279,7 @@ class DatasetFiles:
         return [self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data, *videos]
 
     def tables_version(self) -> str:
-        """Changes with any file but a video."""
+        """Return a digest that changes with any file but a video."""
         return _version([self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data])
 
     def videos_version(self) -> str:
@@ -283,7 +287,7 @@ class DatasetFiles:
 
 
 def next_episode_list(info: Info) -> Location:
-    """In v3: the first name in LeRobot's order that no list of episodes has."""
+    """Return the first path in LeRobot v3's order that no list of episodes has."""
     places = (divmod(number, info.chunk_size) for number in count())
     paths = (info.root / f"meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet" for chunk, file in places)
     return next(path for path in paths if not as_spelled(path).exists())
@@ -298,7 +302,7 @@ def _if_present(path: Location) -> list[SourceFile]:
 
 
 def _tables_below(folder: Location) -> list[SourceFile]:
-    """Whatever their names, as LeRobot takes them: early v3 datasets have `file_000.parquet`."""
+    """List the tables whatever their names, as LeRobot does. Early v3 datasets have `file_000.parquet`."""
     chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
     return [
         file
@@ -387,7 +391,7 @@ def _path(info: Info, template: PathTemplate, number: int, record: dict[str, Any
 
 
 def declared_tasks(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, str]:
-    """The text of each task_index."""
+    """Read the text of each task_index."""
     if not files.task_lists:
         name = "tasks.jsonl" if info.file_per_episode else "tasks.parquet"
         missing.append(missing_file(info.root / "meta" / name))
@@ -395,7 +399,7 @@ def declared_tasks(info: Info, files: DatasetFiles, missing: list[Problem]) -> d
 
 
 def declared_texts(file: SourceFile, name: str, missing: list[Problem]) -> dict[int, str]:
-    """The text of each number in a list of tasks, of subtasks or of whatever else `name` is."""
+    """Read the text of each number in a list of tasks, of subtasks or of whatever else `name` is."""
     texts: dict[int, str] = {}
     ambiguous: set[int] = set()
     try:
@@ -427,7 +431,7 @@ def _records(file: SourceFile) -> Iterator[dict[str, Any]]:
 
 
 def _whole(value: Any) -> int:
-    """Some writers store every number as a double."""
+    """Convert a count or an index to an int. Some writers store every number as a double."""
     if int(value) != value or not 0 <= value < 1 << 62:
         raise ValueError(f"{value!r} is not a count or an index")
     return int(value)

@@ -1,6 +1,6 @@
-"""Put a dataset's episodes and columns together from its survey, which only a first open has to make.
+"""Put a LeRobot dataset's episodes and columns together from its index, which only a first open has to build.
 
-The episodes that meta/ declares, and reading a few of them without a look at the others' files.
+A large remote dataset can also be listed from meta/ alone, and a few of its episodes read without the others' files.
 """
 
 import copy
@@ -49,7 +49,7 @@ def read_dataset(root: Location) -> Source:
 
 
 def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode] | None = None) -> Source:
-    """With `only`, of just those episodes, and `files` are theirs."""
+    """Make the source of all episodes, or of those in `only`. `files` are then only theirs."""
     root, cache, name = info.root, Cache(info.root), _INDEX_NAME if only is None else (_INDEX_NAME, list(only))
     small = SmallColumns(cache, name, (name, files.tables_version()))
     version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
@@ -96,7 +96,7 @@ def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode]
 
 
 def _split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
-    """A lone split from 0 to the count of episodes holds them all, even if their numbers skip, as in BEHAVIOR-1K."""
+    """Find each split's episodes. A lone split of all episodes holds them even if numbers skip, as BEHAVIOR-1K's do."""
     if list(info.splits.values()) == [range(info.total_episodes)] and len(numbers) <= info.total_episodes:
         return {name: np.arange(len(numbers)) for name in info.splits}
     return {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
@@ -186,7 +186,11 @@ def _episode_meta(
 
 
 def read_catalog(root: Location, always: bool) -> Catalog | None:
-    """Unless `always`, None if a survey is cheap or done, or if anything looks amiss, which an open must report."""
+    """List the episodes that meta/ declares.
+
+    Unless `always`, the result is None if indexing is cheap or done, or if anything looks amiss, which an open must
+    report.
+    """
     if not always and Cache(root).has(_INDEX_NAME):
         return None
     info, faults = read_info(root), list[Problem]()
@@ -234,7 +238,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
 
 
 def _overlapping_episodes(declared: dict[int, DeclaredEpisode], camera: str, fps: float) -> list[int]:
-    """The episodes that claim another's frames, which a look at only one of them would not show."""
+    """Find the episodes that claim another's frames, which a look at only one of them would not show."""
     from demoreel.formats.lerobot.indexing import overlapping_clips
 
     files: dict[str, int] = {}
@@ -245,7 +249,7 @@ def _overlapping_episodes(declared: dict[int, DeclaredEpisode], camera: str, fps
 
 
 def _is_whole_and_costly(paths: set[str]) -> bool:
-    """From the listings of their folders, which take no read of a file."""
+    """Whether all these files are there and would be slow to index, by the listings of their folders alone."""
     folders = sorted({path.rpartition("/")[0] for path in paths})
     listed = {path: size for sizes in map_threads(_sizes_in, folders, "Listing files") for path, size in sizes.items()}
     sizes = [listed.get(path, 0) for path in paths]

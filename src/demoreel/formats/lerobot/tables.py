@@ -26,13 +26,13 @@ _NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bh
 
 @lru_cache(2)
 def _footer_of(file: SourceFile) -> dict[str, Any]:
-    """A place to keep it: a file is opened once for each column, and a footer of many row groups is slow to parse."""
+    """Return a place to keep a parsed footer. A file is opened once for each column, and parsing that is slow."""
     return {}
 
 
 @contextmanager
 def parquet(file: SourceFile) -> Iterator[Any]:
-    """The open file. Whatever goes wrong in reading it names it."""
+    """Open a Parquet file. Whatever goes wrong in the block becomes an error that names it."""
     file.require_content()
     try:
         with file.path_or_stream() as source, pa.input_stream(source, compression=None) as stream:
@@ -70,7 +70,7 @@ def holds_messages(column: Any) -> bool:
 
 
 def _message_texts(opened: Any, key: str) -> Any:
-    """Most steps repeat the list of the step before, so only those that differ are turned into text."""
+    """Turn each list of messages into text. Most steps repeat the list before, so only changes are converted."""
     numbers: dict[str, int] = {}
     codes: list[int] = []
     previous = None
@@ -86,14 +86,14 @@ def _message_texts(opened: Any, key: str) -> Any:
 
 
 def batches(opened: Any, key: str, groups: list[int] | None = None) -> Iterator[Any]:
-    """A column a few rows at a time, for those that are too large to hold."""
+    """Yield a column a few rows at a time, for those that are too large to hold."""
     for group in range(opened.num_row_groups) if groups is None else groups:
         for batch in opened.iter_batches(_BATCH_ROWS, [group], [key], use_threads=False):
             yield batch.column(key)
 
 
 def storage_of(kind: Any) -> str | None:
-    """ "encoded" for images, or the dtype of the innermost values. None if a column of this type is no field."""
+    """Return "encoded" for images, else the dtype of the innermost values, or None if this type makes no field."""
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
@@ -106,7 +106,7 @@ def storage_of(kind: Any) -> str | None:
 
 
 def step_shape(array: Any) -> tuple[int, ...] | None:
-    """The shape of the first row that holds something."""
+    """Return the shape of the first row that holds something."""
     shape: list[int] = []
     while isinstance((array := _plain(array)).type, _LISTS):
         array = next((row.values for row in array if row.is_valid), None)
@@ -117,20 +117,20 @@ def step_shape(array: Any) -> tuple[int, ...] | None:
 
 
 def row_lengths(array: Any) -> set[int]:
-    """How many values the rows of a column of lists have."""
+    """Return the distinct lengths of the rows in a column of lists."""
     array = _plain(array)
     return set(_values(array.value_lengths())[_valid(array)].tolist()) if isinstance(array.type, _LISTS) else set()
 
 
 def encoded_rows(array: Any) -> list[bytes]:
-    """The bytes of each image, empty where there are none."""
+    """Return the bytes of each image, which are empty where there is none."""
     if pa.types.is_struct(array.type):
         array = array.flatten()[array.type.get_field_index("bytes")]
     return [data or b"" for data in array.to_pylist()]
 
 
 def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
-    """The rows of `array`, masked where floats are null."""
+    """Convert the rows of `array`. The result is masked where floats are null."""
     if isinstance(array.type, pa.DictionaryType) and field == TEXT_FIELD and not array.null_count:
         return to_numpy(array.dictionary, field, where)[_values(array.indices)]  # each long text is held once
     sizes: list[int] = []
@@ -185,7 +185,7 @@ def _valid(array: Any) -> Any:
 
 
 def _values(array: Any) -> np.ndarray:
-    """From the buffer itself: pyarrow's own conversion imports pandas, which takes longer than most reads."""
+    """View an array's own buffer. pyarrow's conversion imports pandas, which takes longer than most reads."""
     dtype = _NUMBERS[array.type]
     if not len(array):
         return np.empty(0, dtype)

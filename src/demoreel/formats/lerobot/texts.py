@@ -1,9 +1,8 @@
-"""LeRobot's language columns, which hold a list of messages for each step. demoreel gives each list as JSON text.
+"""The texts of a LeRobot step: those that its numbers stand for, such as its task, and its language columns.
 
-A message in `language_persistent` holds from its `timestamp` on, and every step lists all those of its episode.
-A message in `language_events` belongs to its own step.
-
-The texts that a step's numbers stand for: its task, and perhaps its subtask and other annotations.
+A language column holds a list of messages for each step, which demoreel gives as JSON text. A message in
+`language_persistent` holds from its `timestamp` on, and every step lists all those of its episode. A message in
+`language_events` belongs to its own step.
 """
 
 import json
@@ -38,7 +37,7 @@ def list_name(key: str, keys: Container[str]) -> str:
 
 
 class IndexedTexts(ChangedColumn):
-    """Follows a column such as task_index, so the text can change within an episode. `texts` ascend by number."""
+    """The text for each step's number in a column such as task_index. `texts` ascend by number."""
 
     def __init__(self, numbers: Column, texts: list[tuple[int, str]], name: str, where: str) -> None:
         super().__init__(numbers, self._texts_of, TEXT_FIELD)
@@ -60,7 +59,7 @@ class IndexedTexts(ChangedColumn):
 
 
 def listed_tasks(tasks: list[list[str]], starts: np.ndarray, is_indexed: bool) -> Column:
-    """Without a list of tasks, each episode's own must do. If steps have an index, that takes exactly one."""
+    """Make the task from each episode's own list, for want of the dataset's. With an index, that must have one."""
     column = episode_text([texts[0] if texts else "" for texts in tasks], starts)
     if is_indexed:
         unknown = Gap(
@@ -71,7 +70,7 @@ def listed_tasks(tasks: list[list[str]], starts: np.ndarray, is_indexed: bool) -
 
 
 def messages_as_text(messages: Iterable[Message] | None, key: str) -> str:
-    """LeRobot's writers differ in how they store times and tool calls. The text has them as its loader gives them."""
+    """Write messages as JSON, with times and tool calls as LeRobot's loader gives them, however they are stored."""
     loaded = [dict.fromkeys(MEMBERS[key]) | message for message in messages or ()]
     for message in loaded:
         if message.get("timestamp") is not None:
@@ -91,7 +90,7 @@ def stored_messages(text: str) -> list[Message]:
 
 
 def active_subtasks(persistent: Column, timestamps: Column) -> Iterator[EpisodeValues]:
-    """For each episode, the subtask that began last at or before each step, or "" before the first."""
+    """Yield for each episode the subtask that began last at or before each step, or "" before the first."""
     for texts, times in zip(episode_values(persistent), episode_values(timestamps), strict=True):
         if isinstance(texts, DataError) or isinstance(times, DataError):
             yield texts if isinstance(texts, DataError) else times

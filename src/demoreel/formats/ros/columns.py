@@ -153,7 +153,7 @@ class FrameColumn(DecodedColumn):
 
 
 class _Camera:
-    """One topic of one bag."""
+    """The frames of one topic in one bag."""
 
     def __init__(self, index: BagIndex, key: str, cache: Cache) -> None:
         self._bag, self._topic = index.bag, index.fields[key]["topic"]
@@ -170,7 +170,7 @@ class _Camera:
                 yield self.layouts[place.layout].decode(pixels, where)
 
     def _stored(self, places: list[Place]) -> Iterator[memoryview]:
-        """The pixels of frames of one file."""
+        """Yield the stored pixels of frames that lie in one file."""
         file = self._bag.files[places[0].file]
         if all(place.offset != NOWHERE for place in places):
             opened = file.open()

@@ -78,7 +78,7 @@ class _Region(NamedTuple):
         return Message(channel, time, self.read(start, size), NOWHERE if self.offset < 0 else self.offset + start)
 
     def chunk(self, start: int, size: int, compression: str, unpacked_size: int) -> "_Region":
-        """A chunk's records. Of one that is cut off, as many as are there."""
+        """Return the records of a chunk. If it is cut off, they are as many as are there."""
         _require_modest(unpacked_size)
         stored = self.read(start, min(size, max(0, self.size - start)))
         if compression in ("", "none"):
@@ -97,7 +97,7 @@ def kind_of(file: SourceFile) -> str:
 
 
 def messages(file: SourceFile) -> Iterator[Message]:
-    """In the order stored. Where the file is damaged, DataError follows the last that is whole."""
+    """Yield the messages in the order stored. Where the file is damaged, an error follows the last that is whole."""
     file.require_content()
     with explaining_damage(file), naming_os_errors(file.path):
         for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), False):
@@ -157,7 +157,7 @@ def _without_place(message: Message) -> Message:
 
 
 def _unpack(data: memoryview, compression: str, most: int) -> bytes:
-    """Up to about `most` bytes of what `data` stands for."""
+    """Decompress `data`, up to about `most` bytes."""
     if compression == "zstd":
         return b"".join(_zstd_blocks(data, most))
     if compression == "bz2":
@@ -175,7 +175,7 @@ def _unpack(data: memoryview, compression: str, most: int) -> bytes:
 
 
 def _zstd_blocks(source: Any, most: int) -> Iterator[bytes]:
-    """`source` is bytes or a file."""
+    """Decompress `source`, which is bytes or a file, a block at a time."""
     with needing_extra("ros", "A bag that is compressed with zstd"):
         import zstandard
 
@@ -285,7 +285,7 @@ def _mcap_messages(file: _Region) -> Iterator[Message]:
 
 
 def _mcap_records(region: _Region, start: int) -> Iterator[tuple[int, int, int]]:
-    """The kind of each, and the start and size of its content."""
+    """Yield the kind of each record, and the start and size of its content."""
     while start < region.size:
         size, kind = divmod(region.number(start, _MCAP_RECORD_HEAD), 256)
         if not kind:
@@ -306,7 +306,7 @@ def _mcap_chunk(file: _Region, start: int) -> _Region:
 
 
 def _mcap_texts(region: _Region, start: int, count: int) -> tuple[list[str], int]:
-    """Strings that follow each other, and where they end."""
+    """Read `count` strings that follow each other. Returns them, and where they end."""
     texts = []
     for _ in range(count):
         size = region.number(start, 4)
@@ -316,7 +316,7 @@ def _mcap_texts(region: _Region, start: int, count: int) -> tuple[list[str], int
 
 
 class _McapChannels:
-    """The schemas and channels so far."""
+    """The schemas and channels that an MCAP file has declared so far."""
 
     def __init__(self) -> None:
         self._schemas: dict[int, list[str]] = {}
@@ -353,7 +353,7 @@ def _from_database(path: Location, file: _Region, is_own_copy: bool) -> Iterator
 
 
 def _whole_pages(file: _Region) -> tuple[int, bool]:
-    """How many bytes SQLite may be shown, as it would fill a page that is cut with zeros; and whether that is all."""
+    """Return the size of the whole pages, as SQLite would fill a cut one with zeros, and whether that is all."""
     header = file.read(0, 100)
     page = max(512, int.from_bytes(header[16:18], "big") if bytes(header[16:18]) != b"\0\1" else 1 << 16)
     size = file.size - file.size % page
@@ -385,7 +385,7 @@ def _sqlite_messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
 
 
 def sqlite_rows(path: Path, wanted: Iterable[int]) -> Iterator[bytes]:
-    """The data of these messages. Each call has a connection of its own, so threads and forked workers share none."""
+    """Yield the data of these messages. Each call has its own connection, so threads and forked workers share none."""
     with _connect(path, False) as database:
         for row in wanted:
             if not (found := database.execute("SELECT data FROM messages WHERE id = ?", (row,)).fetchone()):
@@ -395,7 +395,7 @@ def sqlite_rows(path: Path, wanted: Iterable[int]) -> Iterator[bytes]:
 
 @contextmanager
 def _connect(path: Path, is_own_copy: bool) -> Iterator[sqlite3.Connection]:
-    """Only as `immutable` does SQLite write nothing beside a file. It then ignores a write-ahead log."""
+    """Connect to a source as `immutable`, or SQLite would write beside it. That ignores a write-ahead log."""
     address = path.as_uri() + ("" if is_own_copy else "?mode=ro&immutable=1")
     try:
         with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as database:

@@ -80,7 +80,7 @@ class Decoder:
         self.leaves = compiler.leaves
 
     def decode(self, data: memoryview) -> dict[str, Any]:
-        """Arrays are views of `data`. Raises ValueError if it does not fit the definition."""
+        """Return the message's values by path. Arrays are views of `data`. Raises ValueError if it does not fit."""
         head = _CDR_HEAD * self._is_cdr
         values: dict[str, Any] = {DATA_START: 0}
         if self._is_cdr and bytes(data[:2]) not in (b"\0\0", b"\0\1"):
@@ -98,7 +98,7 @@ class Decoder:
 
 
 def decoder_for(channel: Channel) -> Decoder:
-    """Parsing a definition is slow, and the bags of a dataset repeat them."""
+    """Return a shared decoder, because parsing a definition is slow and the bags of a dataset repeat them."""
     return _shared_decoder(channel._replace(topic=""))
 
 
@@ -108,7 +108,7 @@ def _shared_decoder(channel: Channel) -> Decoder:
 
 
 def full_name(type_name: str) -> str:
-    """ROS 1's `sensor_msgs/Image` is ROS 2's `sensor_msgs/msg/Image`."""
+    """Spell a type as ROS 2 does: ROS 1's `sensor_msgs/Image` is `sensor_msgs/msg/Image`."""
     return type_name.replace("/", "/msg/") if type_name.count("/") == 1 else type_name.replace("::", "/")
 
 
@@ -141,6 +141,8 @@ def _standard_types() -> _Types:
 
 
 class _Compiler:
+    """Turns a message's definition into nested functions that each decode one member."""
+
     def __init__(self, types: _Types, order: str, is_cdr: bool) -> None:
         self._types, self._order, self._is_cdr = types, order, is_cdr
         self._count = struct.Struct(f"{order}I").unpack_from
@@ -190,7 +192,7 @@ class _Compiler:
         return step
 
     def _vector(self, name: str, members: list[tuple[str, Any]]) -> tuple[str, tuple[str, ...]] | None:
-        """The code and the names of the numbers, if the type is a pose, a twist, a quaternion or the like."""
+        """Return the struct code and the names of the numbers, if the type is a pose, a twist or the like."""
         if name not in _VECTORS and sorted(key for key, _ in members) != list("wxyz"):
             return None
         flat: list[tuple[str, Any]] = []
@@ -255,7 +257,7 @@ class _Compiler:
         return step
 
     def _list(self, path: str, element: Any, fixed: int | None, depth: int) -> _Step:
-        """Strings or messages. Each value in them becomes a list."""
+        """Compile a list of strings or messages. Each value in them becomes a list."""
         before = set(self.leaves)
         inner, length = self.member(path, element, depth + 1), self._length(fixed)
         paths = [key for key in self.leaves if key not in before]

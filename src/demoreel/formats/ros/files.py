@@ -1,4 +1,4 @@
-"""Which files and folders are bags."""
+"""Find the files and folders that are bags."""
 
 import re
 from contextlib import suppress
@@ -29,7 +29,7 @@ def recognizes(path: Location) -> bool:
 
 
 def bags_at(path: Location) -> list[Location]:
-    """The bag that `path` is, or all those below it. A ROS 2 bag with metadata is its folder."""
+    """List the bag that `path` is, or all those below it. A ROS 2 bag with metadata is its folder."""
     if not (found := _bags_below(path, set(), 0) if path.is_dir() else [path]):
         raise DamageError(f"{path} holds no .bag, .mcap or .db3 file, and no folder of a ROS 2 bag.")
     return found

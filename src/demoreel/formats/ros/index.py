@@ -22,12 +22,14 @@ from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import natural_key
 from demoreel.storage.locations import Location, as_path
 
-# Raise this with any change to what a survey holds or how steps are aligned.
+# Raise this with any change to what an index holds or how steps are aligned.
 REVISION = 4
 
 
 @dataclass(frozen=True)
 class Bag:
+    """The files of one recording."""
+
     path: Location  # a file, or the folder of a ROS 2 bag
     files: list[SourceFile]
     companions: list[SourceFile]  # the metadata and write-ahead logs
@@ -42,7 +44,7 @@ class Bag:
 
 @dataclass(frozen=True)
 class BagIndex:
-    """One run of the recorder's clock, which is nearly always the whole bag.
+    """The index of one run of the recorder's clock, which is nearly always the whole bag.
 
     It holds the facts, and loads the arrays when asked: a dataset's messages together may not fit in memory.
     """
@@ -65,12 +67,12 @@ class BagIndex:
 
     @property
     def topics(self) -> dict[str, dict[str, Any]]:
-        """Of every topic that has messages: its type, their count, the first one's row, and how they are paced."""
+        """The type, the count, the first row and the pace of every topic that has messages."""
         return self.facts["runs"][self.run]
 
     @cached_property
     def fields(self) -> dict[str, dict[str, Any]]:
-        """For each key its `Series.about`, and its topic."""
+        """The `Series.about` of each key, with its topic."""
         return {key: about for key, about in self.facts["fields"].items() if about["topic"] in self.topics}
 
     @property
@@ -78,7 +80,7 @@ class BagIndex:
         return self.facts["ends_early"] and self.run == len(self.facts["runs"]) - 1
 
     def load(self) -> dict[str, np.ndarray]:
-        """The arrays "times <topic>", "values <key>" and "states <key>"."""
+        """Load the arrays "times <topic>", "values <key>" and "states <key>"."""
         arrays, owners = self.load_bag().arrays, {f"times {topic}": about for topic, about in self.topics.items()}
         for key, about in self.fields.items():
             owners[f"values {key}"] = owners[f"states {key}"] = self.topics[about["topic"]]
@@ -162,7 +164,7 @@ class BagReader:
     declared: dict[str, Any] = field(default_factory=dict)
 
     def messages(self) -> Iterator[tuple[int, Message]]:
-        """Each with the number of its file."""
+        """Yield each message with the number of its file."""
         numbers, count = {as_path(file.path).name: number for number, file in enumerate(self.bag.files)}, 0
         names = self._names(list(numbers))
         for position, name in enumerate(names):
@@ -187,7 +189,7 @@ class BagReader:
             self.problems.append(Problem(text, "missing-rows", file=self.bag.path, expected=expected, found=count))
 
     def _names(self, found: list[str]) -> list[str]:
-        """The files that the metadata lists, or without it those that are there."""
+        """Return the files that the metadata lists, or without it those that are there."""
         if not self.bag.path.is_dir():
             return found
         try:
@@ -223,7 +225,7 @@ def _read_metadata(path: Location) -> dict[str, Any]:
 
 
 def lost_metadata(root: Location, paths: list[Location]) -> list[Problem]:
-    """ROS 2 names a bag's files after its folder, and writes the metadata when the recording ends."""
+    """Report ROS 2 bags without metadata, which is written last. Their files are named after their folder."""
     problems: dict[Location, Problem] = {}
     for path in paths if root.is_dir() else []:
         metadata = path.parent / METADATA

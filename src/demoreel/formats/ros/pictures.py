@@ -73,7 +73,7 @@ class FrameFormat(NamedTuple):
 
 
 def _channels(pixels: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
-    """A plane at a time, which is several times faster than copying a reversed view."""
+    """Reorder channels a plane at a time, which is several times faster than copying a reversed view."""
     if order == tuple(range(pixels.shape[2])):
         return pixels
     out = np.empty((*pixels.shape[:2], len(order)), pixels.dtype)
@@ -83,7 +83,7 @@ def _channels(pixels: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
 
 
 def _from_yuv(pairs: np.ndarray, luma: int, blue: int, red: int) -> np.ndarray:
-    """BT.601 with limited range, as cv_bridge takes it."""
+    """Convert from BT.601 with limited range, as cv_bridge does."""
     y = 1.164 * (pairs[..., luma::2].astype(np.float32) - 16)
     u, v = (pairs[..., at, None].astype(np.float32) - 128 for at in (blue, red))
     colour = np.stack([y + 1.596 * v, y - 0.813 * v - 0.391 * u, y + 2.018 * u], axis=-1)

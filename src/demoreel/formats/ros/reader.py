@@ -1,4 +1,4 @@
-"""From bags to episodes and columns."""
+"""Make an episode of each bag, and a column of each value that its topics hold."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -89,7 +89,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
 
 
 def _index_bags(ids: dict[Location, str], cache: Cache) -> tuple[list[BagIndex], list[Problem]]:
-    """The bags that have fields, and all that is wrong."""
+    """Return the indexes of the bags that have fields, and all that is wrong."""
 
     def attempt(path: Location) -> list[BagIndex] | Problem:
         try:
@@ -154,7 +154,7 @@ def _id(index: BagIndex, names: Mapping[Location, str]) -> str:
 
 
 def _field(key: str, indexes: Sequence[BagIndex], ids: list[str]) -> tuple[Field, dict[int, Gap]]:
-    """As the first of the bags that have it as most do, and a gap for each of the others.
+    """Make the field as most bags have it, and a gap for each of the others.
 
     Bags may differ in the height and width of their pictures, and in the order of joints that are matched by name.
     """

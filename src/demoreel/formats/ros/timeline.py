@@ -63,7 +63,7 @@ class Alignment:
     state: tuple[str, ...]
 
     def picks(self, index: BagIndex, arrays: _Arrays, key: str, times: np.ndarray, first: int) -> list[Picks]:
-        """For a field of one bag, at steps of which `first` were left out before these."""
+        """Choose the messages of one bag's field for steps at `times`, before which `first` steps were left out."""
         topic = index.fields[key]["topic"]
         steps = Steps(times, np.arange(first, first + len(times)) if topic == self.topic else None)
         return pick_by_dimension(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(index, key))
@@ -89,7 +89,7 @@ class Timeline:
         return starts_of(self.entry.meta["lengths"])
 
     def steps(self, episode: int) -> tuple[np.ndarray, int]:
-        """Their times in nanoseconds, and how many were left out before them."""
+        """Return the times of an episode's steps in nanoseconds, and how many were left out before them."""
         start, stop = self.starts[episode : episode + 2]
         return self.entry.arrays["times"][start:stop], self.entry.meta["firsts"][episode]
 
@@ -102,7 +102,7 @@ class Timeline:
 
 
 def named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
-    """`name` is a topic, with or without its slash, or the key of one of its fields."""
+    """Find the topic that `name` means: a topic, with or without its slash, or the key of one of its fields."""
     topics = {topic: topic for index in indexes for topic in index.topics}
     known = {key: about["topic"] for index in indexes for key, about in index.fields.items()} | topics
     if key_of(name) not in known:
@@ -111,7 +111,7 @@ def named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
 
 
 def default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence[str]) -> str:
-    """Of the topics that most bags have: a camera, else joint states, else an even topic. Without one, it asks."""
+    """Choose among the topics that most bags have a camera, else joint states, else an even topic, or else refuse."""
     bags, messages, even = Counter[str](), Counter[str](), Counter[str]()
     ranks: dict[str, int] = {}
     for index in indexes:
@@ -145,6 +145,7 @@ def default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence[
 
 
 def choose_steps(indexes: Sequence[BagIndex], alignment: Alignment) -> Draft:
+    """Build the cache entry of a `Timeline`: each bag's steps, without those at its ends that lack a topic."""
     meta: dict[str, Any] = {"lengths": [], "firsts": [], "left_out": 0, "stale": Counter()}
     episodes = [np.empty(0, np.int64)]
     for index in indexes:
@@ -183,14 +184,14 @@ def _every_step(index: BagIndex, arrays: _Arrays, alignment: Alignment) -> np.nd
 
 
 def _steps_before_damage(index: BagIndex, arrays: _Arrays, times: np.ndarray) -> int:
-    """After a running topic's last message, the one that a step should take may be among those that are lost."""
+    """Count the steps up to the first running topic's last message. Later ones might need a message that is lost."""
     lasts = [arrays[f"times {about['topic']}"].item(-1) for about in index.fields.values()]
     end = min(last for last in lasts if max(lasts) - last <= RAGGED_END_SECONDS * 1e9)
     return int(times.searchsorted(end, side="right"))
 
 
 def action_and_state(indexes: Sequence[BagIndex]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The keys of each in order of their topics' names, with grippers last."""
+    """Return the keys of the action and of the state, each in order of their names, with grippers last."""
     found = Counter(pair for index in indexes for pair in _candidates(index))
 
     def keys(role: str) -> tuple[str, ...]:
@@ -209,7 +210,7 @@ def is_named_command(name: str) -> bool:
 
 
 def dimensions_of(key: str, about: dict[str, Any]) -> Dimensions | None:
-    """What the type of a pose, a twist or a list of joints says of its numbers."""
+    """Return what the type of a pose, a twist or a list of joints says of its numbers."""
     names, motion = ",".join(about["names"] or ()), "delta" if words_of(key) & _CHANGE else "position"
     if len(about["shape"]) != 1:
         return None

@@ -70,6 +70,8 @@ class Arrivals(NamedTuple):
 
 
 class Series(NamedTuple):
+    """One value of a topic over all its messages."""
+
     about: dict[str, Any]  # for JSON: the field's shape, dtype, kind and names, and what else its reading needs
     values: np.ndarray  # a row for each message. Text is positions in `about["words"]`, and a frame is a `Place`
     states: np.ndarray  # [messages, joints], or [messages, 1]
@@ -101,6 +103,8 @@ def key_of(topic: str, path: str = "") -> str:
 
 
 class Topic:
+    """Collects the messages of one topic as a bag is read."""
+
     def __init__(self, channel: Channel) -> None:
         self.name, self.type = key_of(channel.topic), full_name(channel.type)
         self.times = array("q")  # of receipt
@@ -142,12 +146,12 @@ class Topic:
             self.first_damage = self.first_damage or str(error)
 
     def stored(self) -> list[Arrivals]:
-        """For each publisher, as far as the joints that it names tell: a script may write one after the other."""
+        """Split the arrivals by publisher, as far as the joints tell: a script may write one after the other."""
         numbers, times, publishers = (np.array(part) for part in (self._numbers, self.times, self._publishers))
         return [Arrivals(numbers[publishers == one], times[publishers == one]) for one in np.unique(publishers)]
 
     def finish(self, resets: Sequence[int]) -> TopicData:
-        """`resets` are the numbers in the bag of the messages that begin a new run."""
+        """Put the messages in order. `resets` are the numbers in the bag of those that begin a new run."""
         times, stamps = np.array(self.times, np.int64), np.frombuffer(self._stamps, np.int64)
         edges = [0, *np.searchsorted(self._numbers, resets).tolist(), len(times)]
         order, is_stamped = np.empty(len(times), np.int64), []
@@ -245,7 +249,7 @@ class _Group:
 
 
 class _ValueCollector:
-    """Numbers or text. Where messages name their joints, they are matched by name along the last axis."""
+    """Collects numbers or text. Where messages name their joints, they are matched by name along the last axis."""
 
     def __init__(self, leaf: Leaf) -> None:
         self._leaf = leaf
@@ -276,7 +280,7 @@ class _ValueCollector:
         group.data += values.tobytes()
 
     def finish(self, count: int, order: Iterable[str]) -> Series | None:
-        """None if every message leaves it empty. `order` has all the joints of the topic."""
+        """Return the series, or None if every message leaves it empty. `order` has all the joints of the topic."""
         if self._shape is None:
             if self._has_misfits:
                 raise UnreadableError("no message has one value for each of its joints")
@@ -314,7 +318,7 @@ class _ValueCollector:
 
 
 class _FrameCollector:
-    """Where each frame is. One of each layout is decoded, to learn what the field looks like."""
+    """Notes where each frame is. One of each format is decoded, to learn what the field looks like."""
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
@@ -416,7 +420,7 @@ def clock_resets(topics: Sequence[Arrivals]) -> tuple[list[int] | None, float]:
 
 
 def _drops(times: np.ndarray, seconds: float) -> np.ndarray:
-    """Where the times go back and stay back. There are none if parts of one run are merely stored out of order."""
+    """Find where the times go back and stay back, unless parts of one run are merely stored out of order."""
     found = np.flatnonzero((times[1:-1] < times[:-2] - int(seconds * 1e9)) & (times[2:] < times[:-2])) + 1
     parts = sorted((part.min(), part.max()) for part in np.split(times, found))
     longest = max(1e9, np.diff(times).max())

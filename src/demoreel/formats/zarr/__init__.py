@@ -24,7 +24,7 @@ def check(source: Source, deep: bool) -> list[Problem]:
 
 
 def check_before_reading(source: Source, deep: bool) -> list[Problem]:
-    """As `check`, for a caller that goes on to read every value, so that no chunk is decoded twice."""
+    """Do what `check` does for a caller that goes on to read every value, so that no chunk is decoded twice."""
     from demoreel.formats.zarr.arrays import Array
     from demoreel.formats.zarr.reader import read_buffer
 

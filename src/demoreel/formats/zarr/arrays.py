@@ -32,13 +32,13 @@ _SMALL_CHUNK_BYTES = 1 << 20
 
 
 class Chunk:
-    """`size` bytes of a file, from `offset`. It keeps what it has decoded, and serves one thread."""
+    """A chunk that lies in `size` bytes of a file, from `offset`. It keeps what it decodes, and serves one thread."""
 
     def __init__(self, spec: ArraySpec, member: Member, offset: int, size: int) -> None:
         self._spec, self._member, self._offset, self._size = spec, member, offset, size
 
     def fill(self, first_row: int, out: np.ndarray) -> None:
-        """`out` is contiguous, and its rows have the shape of the chunk's."""
+        """Fill `out`, which is contiguous and has rows of the chunk's shape, with the rows from `first_row`."""
         out[...] = self.values[first_row : first_row + len(out)]
 
     @cached_property
@@ -123,7 +123,7 @@ class _BloscChunk(Chunk):
         return np.frombuffer(self._read(BLOSC_HEADER.size, _BLOCK_START.size * count), "<u4").tolist()
 
     def _block(self, number: int) -> memoryview:
-        """Decoded as a stream of its own, which holds this one block."""
+        """Decode one block, by giving it a header that makes it a stream of its own."""
         header, start = self._header, self._starts[number]
         stop = min((other for other in self._starts if start < other < self._size), default=self._size)  # unordered
         size = min(header.block_size, header.size - number * header.block_size)
@@ -154,7 +154,7 @@ def _as_texts(values: np.ndarray) -> np.ndarray:
 
 
 class Array:
-    """A chunk that `table` lacks reads as the fill value, so callers keep out of `losses`, which ascend."""
+    """An indexed array. A chunk that `table` lacks reads as the fill value, so callers must keep out of `losses`."""
 
     def __init__(
         self,
@@ -187,7 +187,7 @@ class Array:
         return _chunk_type(self.spec, member)(self.spec, member, *stored[2:])
 
     def _stored(self, band: int, tile: int) -> tuple[str, Place, int, int] | None:
-        """The chunk's file, and its offset and size there."""
+        """Return the name and place of a chunk's file, and the chunk's offset and size there."""
         number = band * len(self.tiles) + tile
         at = self._numbers.searchsorted(number)
         if at == len(self._numbers) or self._numbers[at] != number:
@@ -196,17 +196,17 @@ class Array:
         return f"{self.name}/{self.spec.key((band, *self.tiles[tile]))}", tuple(place), offset, size
 
     def _small_chunks(self, row: int) -> list[Span]:
-        """Of a large chunk, only a part may be needed."""
+        """List the chunks of a row that are worth fetching ahead. Of a large one, only a part may be needed."""
         chunks = filter(None, (self._stored(row // self.spec.chunk[0], tile) for tile in range(len(self.tiles))))
         return [self._store.span(*chunk) for chunk in chunks if chunk[-1] <= _SMALL_CHUNK_BYTES]
 
     def inside(self, tile: int) -> tuple[slice, ...]:
-        """The part of a chunk's row that lies within the array."""
+        """Return the part of a chunk's row that lies within the array."""
         sides = zip(self.tiles[tile], self.spec.chunk[1:], self.spec.shape[1:], strict=True)
         return tuple(slice(size - at * side) for at, side, size in sides)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Each chunk is opened once. Rows that follow each other here and in `out` are filled together."""
+        """Fill `out` with `rows`. Each chunk is opened once, and rows that follow each other are filled together."""
         self.require_decodable()
         order = np.argsort(rows, kind="stable")
         bands, within = np.divmod(rows[order], self.spec.chunk[0])
@@ -252,7 +252,7 @@ class Array:
                     member.read(*stored[2:])
 
     def _band(self, band: int, rows: np.ndarray) -> Callable[[], list[Chunk | None]]:
-        """Gives the band's chunks to a read of `rows`. Large ones that can only be decoded whole are shared."""
+        """Make a function that gives a band's chunks to a read of `rows`. Large ones that decode whole are shared."""
         spec, chunks = self.spec, [self.chunk(band, tile) for tile in range(len(self.tiles))]
         is_large = spec.chunk[0] > 1 and spec.chunk_bytes * len(chunks) > LARGE_CHUNK_BYTES
         if not is_large or any(chunk and type(chunk) is not Chunk for chunk in chunks):

@@ -57,7 +57,7 @@ def installed_packages() -> list[str]:
 
 
 def missing_package(codecs: Iterable[Codec], installed: list[str]) -> str | None:
-    """The end of a sentence about an array, if it takes a package that is not installed."""
+    """Return the end of a sentence about an array, if its codecs need a package that is not installed."""
     for codec in codecs:
         if (package := _PACKAGES.get(codec.name)) and package not in installed:
             command = f"pip install 'demoreel[{_EXTRAS[package]}]'"
@@ -66,7 +66,7 @@ def missing_package(codecs: Iterable[Codec], installed: list[str]) -> str | None
 
 
 def decode(codec: Codec, data: Any, most: int, where: str) -> Any:
-    """Bytes or an array, from either. Raises some exception if they are corrupt or stand for over `most` bytes."""
+    """Undo a codec on bytes or an array. Raises some exception if they are corrupt or unpack to over `most` bytes."""
     if codec.name in _STREAMS:
         stream = _STREAMS[codec.name](codec.config)
         decoded = stream.decompress(data, most + 1)
@@ -91,7 +91,7 @@ def decode(codec: Codec, data: Any, most: int, where: str) -> Any:
 
 @cache
 def decompressor(name: str) -> Callable[..., Any]:
-    """Of a codec whose streams describe themselves. It takes the bytes and, if wanted, where to put the result."""
+    """Return the decoder of a codec whose streams describe themselves. It takes the bytes, and perhaps an output."""
     import numcodecs
 
     return numcodecs.get_codec({"id": name}).decode
@@ -104,7 +104,7 @@ def without_checksum(data: bytes) -> bytes:
 
 
 def _texts(data: bytes) -> np.ndarray:
-    """A count, then each text after its length. numcodecs would allocate for the count before checking it."""
+    """Decode a count, and then each text after its length. numcodecs would allocate for the count unchecked."""
     texts, at = [], 4
     while at < len(data):
         start = at + 4
@@ -137,7 +137,7 @@ class BloscHeader(NamedTuple):
 
 
 def claimed_size(codec: str, read: Read, stored_size: int) -> int | None:
-    """The size of the decoded bytes, if the codec's framing tells it."""
+    """Return the size of the decoded bytes, if the codec's headers tell it. Raises ValueError for bad ones."""
     if codec == "blosc":
         return blosc_header(read, stored_size).size
     if codec == "zstd":
@@ -148,7 +148,7 @@ def claimed_size(codec: str, read: Read, stored_size: int) -> int | None:
 
 
 def blosc_header(read: Read, stored_size: int) -> BloscHeader:
-    """Blosc trusts the size in its header, and would read past the end of a chunk that is cut off."""
+    """Read and check a header. Blosc trusts the size in it, and would read past the end of a chunk that is cut off."""
     if stored_size < BLOSC_HEADER.size:
         raise ValueError("it ends inside its header")
     header = BloscHeader(*BLOSC_HEADER.unpack(read(0, BLOSC_HEADER.size)))
@@ -158,7 +158,7 @@ def blosc_header(read: Read, stored_size: int) -> BloscHeader:
 
 
 def _zstd_size(read: Read, stored_size: int) -> int | None:
-    """Also walks the frame's blocks, to see that it ends within the chunk. RFC 8878 gives the layout."""
+    """Return a frame's decoded size, after checking that its blocks end with the chunk. RFC 8878 gives the layout."""
     descriptor = _number(read, stored_size, 4, 1)
     if bytes(read(0, 4)) != _ZSTD_MAGIC:
         raise ValueError("it is not a Zstandard frame")

@@ -24,7 +24,7 @@ def _is_inside_store(folder: Location) -> bool:
 
 
 def _zips_a_store(path: Location) -> bool:
-    """The first entries' names tell, even in a zip that is cut off. Failing that, the last of its directory do."""
+    """Whether a zip holds a store, by the names near its start, which a cut-off zip has too, or near its end."""
     file = SourceFile.at(path)
     size = min(file.size, 1 << 20)
     ends = (file.open().read(offset, size) for offset in (0, file.size - size))

@@ -1,9 +1,7 @@
-"""Go through a store's files once: its arrays, where their chunks lie, and what is lost. The result is cached.
+"""Build the index of a store: its arrays, where their chunks lie, and what is lost. The result is cached.
 
-A writer may leave out a chunk that holds only the fill value. That looks the same as a lost chunk, so a chunk counts
-as lost unless there is a sign of the other.
-
-Find where each chunk of an array lies, and which of its files are damaged. No chunk is decoded.
+A writer may leave out a chunk that holds only the fill value. That looks the same as a lost chunk, so a chunk counts as
+lost unless there is a sign of the other.
 """
 
 import math
@@ -80,7 +78,7 @@ class Indexer:
         return read_metadata(self._store, name, self._files[name])
 
     def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
-        """The metadata of each array. It is None if it cannot be read, when the node may be a group as well."""
+        """Read the metadata of each array. It is None where it cannot be read, and the node may then be a group."""
         arrays: dict[str, dict[str, Any] | None] = {}
         suffix = f"/{V3_NODE if self._is_v3 else V2_ARRAY}"
         for node in [name.removesuffix(suffix) for name in self._files if name.endswith(suffix)]:
@@ -93,7 +91,7 @@ class Indexer:
         return arrays
 
     def _by_array(self, declared: Mapping[str, object]) -> dict[str, dict[str, Place]]:
-        """Each array's files. Chunks that belong to no array reveal one that has lost its metadata."""
+        """Group the files by array. Chunks that belong to no array reveal one that has lost its metadata."""
         files: dict[str, dict[str, Place]] = defaultdict(dict, {name: {} for name in declared})
         for name, place in self._files.items():
             owner = name
@@ -132,7 +130,7 @@ class Indexer:
         self._tables[name] = table
 
     def _attributes(self) -> dict[str, Any] | None:
-        """Of the root and its two groups, together. None if some are lost."""
+        """Merge the attributes of the root and its two groups. The result is None if some are lost."""
         attributes: dict[str, Any] | None = {}
         for group in ("", "data", "meta"):
             has_own_file = not self._is_v3 and f"{group}/{V2_ATTRIBUTES}".lstrip("/") in self._files
@@ -148,7 +146,7 @@ class Indexer:
 
 
 def field_of(name: str, spec: ArraySpec) -> Field:
-    """As it is stored, so that channels may come first."""
+    """Make the field of an array as it is stored, so that channels may come first."""
     shape = spec.shape[1:]
     if spec.dtype == TEXT:
         return Field(shape, TEXT, "text")
@@ -157,7 +155,7 @@ def field_of(name: str, spec: ArraySpec) -> Field:
 
 
 def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> _ChunkIndex:
-    """`files` are those in the array's folder, by their path from it."""
+    """Find where each chunk lies, without decoding any. `files` are those of the array, by their path from it."""
     numbers = re.escape(spec.separator).join(["(0|[1-9][0-9]{0,14})"] * len(spec.shape))
     pattern = re.compile(re.escape(spec.key_prefix) + numbers)
     states, rows, damage = np.zeros(math.prod(spec.grid), np.uint8), [], []
@@ -195,7 +193,7 @@ def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
 
 
 def _chunks_in_file(spec: ArraySpec, corner: list[int], strides: list[int]) -> dict[int, int]:
-    """For each chunk of a file that lies within the array: its position in the file, and its number in the grid."""
+    """Map the position in a file of each chunk that lies within the array to its number in the grid."""
     held = {0: 0}
     for first, count, size, stride in zip(corner, spec.per_file, spec.grid, strides, strict=True):
         steps = range(min(count, size - first))
@@ -204,7 +202,7 @@ def _chunks_in_file(spec: ArraySpec, corner: list[int], strides: list[int]) -> d
 
 
 def _spans(spec: ArraySpec, member: Member) -> list[list[int]]:
-    """The offset and size of each chunk in a file."""
+    """Return the offset and size of each chunk in a file."""
     member.require_content()
     if spec.shards is None:
         Chunk(spec, member, 0, member.size).require_whole()
@@ -229,7 +227,7 @@ def _spans(spec: ArraySpec, member: Member) -> list[list[int]]:
 def _judge_absent(
     array: Array, states: np.ndarray, rule: str | None, is_camera: bool
 ) -> tuple[list[LostRows], Problem | None]:
-    """The rows that are lost, and a note if any chunk is read as the fill value. `rule` is `open`'s keyword."""
+    """Return the lost rows, and a note if a chunk is read as the fill value. `rule` is `open`'s `absent_chunks`."""
     spec, lost, filled = array.spec, {}, []
     may_guess = rule is None and spec.may_omit_chunks and not is_camera
     for tile, column in enumerate(states.T):

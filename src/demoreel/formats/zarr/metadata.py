@@ -1,4 +1,4 @@
-"""An array's `.zarray` (v2) or `zarr.json` (v3), both put in the same terms."""
+"""Parse an array's `.zarray` (v2) or `zarr.json` (v3) into one description for both."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class Shards:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """`chunk` is the unit that is decoded. In a sharded array, a file holds several."""
+    """How an array is stored. `chunk` is the unit that is decoded. In a sharded array, a file holds several."""
 
     shape: tuple[int, ...]
     chunk: tuple[int, ...]
@@ -65,13 +65,13 @@ class ArraySpec:
         return math.prod(self.chunk) * self.stored_dtype.itemsize
 
     def key(self, position: tuple[int, ...]) -> str:
-        """The name of the file that holds the chunk at this position of the grid."""
+        """Return the name of the file that holds the chunk at this position of the grid."""
         numbers = (str(at // count) for at, count in zip(position, self.per_file, strict=True))
         return self.key_prefix + self.separator.join(numbers)
 
 
 def parse_array(declared: dict[str, Any], where: str) -> ArraySpec:
-    """An array of no dimensions is given one, of length 1. Raises KeyError and the like for malformed metadata."""
+    """Parse metadata, giving a scalar one dimension of length 1. Raises KeyError and the like if it is malformed."""
     spec = _from_v2(declared) if declared["zarr_format"] == 2 else _from_v3(declared)
     held = spec.shards.shape if spec.shards else spec.chunk
     if not len(spec.shape) == len(spec.chunk) == len(held) or 0 in (*spec.chunk, *held, spec.stored_dtype.itemsize):

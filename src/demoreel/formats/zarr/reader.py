@@ -37,7 +37,7 @@ _MAX_META_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class _Episodes:
-    """Those with readable steps."""
+    """The episodes that have readable steps."""
 
     numbers: np.ndarray  # positions in `episode_ends`
     first_rows: np.ndarray
@@ -48,7 +48,7 @@ class _Episodes:
         return [f"episode_{number}" for number in self.numbers.tolist()]
 
     def gaps(self, losses: Sequence[LostRows]) -> dict[int, Gap]:
-        """An episode is readable up to its first lost row. `losses` ascend."""
+        """Give each episode that has lost rows a gap from the first of them. `losses` ascend."""
         gaps: dict[int, Gap] = {}
         ends = self.first_rows + self.lengths
         for start, stop, reason in losses:
@@ -57,7 +57,7 @@ class _Episodes:
         return gaps
 
     def readable(self, losses: Sequence[Sequence[LostRows]]) -> "_Episodes":
-        """Without those of which every array lacks the first row."""
+        """Leave out the episodes whose first row every array lacks."""
         kept = np.zeros(len(self.numbers), bool)
         for of_array in losses:
             has_start = np.ones_like(kept)
@@ -182,7 +182,7 @@ def _row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict
 
 
 def _has_steps(array: Array, ends: np.ndarray) -> bool:
-    """An array under `data/` with one row, or one for each episode, describes them instead."""
+    """Whether an array is a field. One under `data/` with one row, or one for each episode, describes them instead."""
     rows = array.spec.shape[0]
     return array.name.startswith(DATA) and (rows == (ends[-1] if len(ends) else 0) or rows not in (1, len(ends)))
 
@@ -192,7 +192,7 @@ def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
 
 
 def _loss_problem(loss: LostRows, array: Array, episodes: _Episodes, ends: np.ndarray) -> Problem:
-    """With the episode and step at which it begins."""
+    """Report lost rows with the episode and the step at which they begin."""
     if not _has_steps(array, ends) or not (gaps := episodes.gaps([loss])):
         return loss.reason.replace(field=array.key)
     first = min(gaps)
@@ -253,7 +253,7 @@ class _ArrayColumn(Column):
 
 @dataclass(frozen=True)
 class _EpisodeMeta:
-    """The attributes, the episode's row of each array that has one for each, and other small arrays whole."""
+    """Gives an episode's `meta`: the attributes, its row of each array that has one for each, and small arrays."""
 
     attributes: dict[str, Any]
     arrays: list[Array]

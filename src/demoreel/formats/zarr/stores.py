@@ -46,7 +46,7 @@ class Member:
 
 
 class _Zipped(Member):
-    """Its checksum is verified whenever it is read whole."""
+    """A file in a zip. Its checksum is verified whenever it is read whole."""
 
     has_checksum = True
 
@@ -86,21 +86,23 @@ class _Zipped(Member):
 
 
 class Store(Protocol):
+    """A folder or a zip that holds Zarr arrays."""
+
     path: Location
     version: object  # changes with any file
 
     def listing(self) -> dict[str, Place]:
-        """Every file, by its path from the store's root."""
+        """Map every file's path from the store's root to its place."""
         ...
 
     def files(self) -> list[SourceFile]:
-        """The files on disk that hold the store."""
+        """List the files on disk that hold the store."""
         ...
 
     def member(self, name: str, place: Place) -> Member: ...
 
     def span(self, name: str, place: Place, offset: int, size: int) -> Span:
-        """About where those bytes of a member lie, known without a read."""
+        """Return about where those bytes of a member lie, without a read."""
         ...
 
 
@@ -136,7 +138,7 @@ class _Folder:
         return SourceFile(self._prefix + name, *place[:3]), offset, size
 
     def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
-        """Every open does this for every chunk, hence plain strings."""
+        """Add the files below `folder`. Every open does this for every chunk, so it uses plain strings."""
         path = self._prefix + folder
         limits.require_depth(path, len(above))
         with naming_os_errors(path):
@@ -190,7 +192,7 @@ class _Zip:
             raise DamageError(text, "cut-off-file", file=self.path) from error
 
     def _root(self, names: list[str]) -> str:
-        """Zipping a store's folder puts the folder's name before every entry."""
+        """Find the prefix of the store's entries. Zipping a store's folder puts its name before each."""
         ends = (f"{ENDS}/{V2_ARRAY}", f"{ENDS}/{V3_NODE}")
         roots = sorted({name[: name.rindex(ENDS)] for name in names if name.endswith(ends)})
         if len(roots) > 1 and roots[0]:

@@ -49,7 +49,7 @@ class StepFields(NamedTuple):
     addresses: np.ndarray  # row after row, one for each field of its layout
 
     def places(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that have this field, or that may have it but could not be listed, and its address in each."""
+        """Return the rows that have this field, or may have it but could not be listed, and its address in each."""
         # The last entry of each table is that of DAMAGED.
         counts = np.array([*map(len, self.layouts), 0])[self.layout_of_row]
         positions = np.array([*(keys.index(key) if key in keys else -1 for keys in self.layouts), -1])
@@ -63,7 +63,7 @@ class StepFields(NamedTuple):
 
 @dataclass(frozen=True)
 class FileIndex:
-    """One file. Its rows are its steps, episode after episode."""
+    """The index of one file. Its rows are its steps, episode after episode."""
 
     file: SourceFile
     linked: list[SourceFile]  # other files that its links lead to
@@ -94,7 +94,7 @@ class FileIndex:
 
 
 def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
-    """Where the header of each member lies, in the file of the group at `path`."""
+    """Map each member of the group at `path` to the address of its header in that group's file."""
     found: dict[bytes, int] = {}
 
     def note(name: bytes, link: Any) -> None:
@@ -105,7 +105,7 @@ def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
 
 
 def episode_paths(file_id: Any) -> list[bytes]:
-    """In natural order. Early recordings keep them one level down, in a group named after the task."""
+    """List the episodes in natural order. Early recordings keep them in a group that is named after the task."""
     top = members(file_id)
     paths = [name for name in top if _EPISODE.fullmatch(name)]
     if not paths and len(top) <= _MOST_OUTER_GROUPS:
@@ -116,20 +116,20 @@ def episode_paths(file_id: Any) -> list[bytes]:
 
 
 def file_of(object_id: Any) -> SourceFile:
-    """The file that holds an object, which an external link makes another than the one opened."""
+    """Return the file that holds an object, which an external link makes another than the one opened."""
     from h5py import h5f
 
     return SourceFile.at(os.path.abspath(os.fsdecode(h5f.get_name(object_id))))  # noqa: PTH100
 
 
 def without_leading_ones(shape: Sequence[int]) -> tuple[int, ...]:
-    """A simulator that runs a batch of one leaves such axes on some values."""
+    """Drop the first axes of length 1, which a simulator that runs a batch of one leaves on some values."""
     first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
     return tuple(shape[first:])
 
 
 def field_for(key: str, forms: Counter[Form]) -> Field:
-    """The commonest shape, in a dtype that holds each variant of it."""
+    """Make a field with the commonest shape of its steps, in a dtype that holds each variant of that."""
     families: dict[tuple[bool, tuple[int, ...]], Counter[Form]] = {}
     for form, count in forms.items():
         if form != NO_VALUE:

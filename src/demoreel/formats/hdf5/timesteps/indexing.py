@@ -1,6 +1,7 @@
-"""Visit one field in every step: gather its values if they are small, and otherwise note where they lie.
+"""Index a file that has a group for every step.
 
-The first look at a file: its episodes and steps, and which fields each step has. No field is indexed here.
+`index_file` lists the episodes, their steps and each step's fields when the file is first opened. A field itself is
+indexed when it is first read: its values are gathered if they are small, and otherwise their offsets are noted.
 """
 
 from array import array
@@ -51,7 +52,7 @@ _MAX_WORDINGS = 10_000
 
 
 def index_file(file: SourceFile) -> Draft:
-    """What `FileIndex` holds."""
+    """Build the cache entry from which a `FileIndex` is made."""
     with open_for_one_pass(file) as file_id:
         indexer = _Indexer(file, file_id)
         for path in episode_paths(file_id):
@@ -150,7 +151,7 @@ class _Indexer:
         self.missing.append(Problem(f"{self._file.path}: {episode}/{what}.", "corrupt-file", episode=episode))
 
     def _addresses(self, episode: Any, step: bytes, step_is_here: bool) -> dict[bytes, int]:
-        """Of each field in the step."""
+        """Map each field of the step to the address of its header."""
         found, groups, seen, is_group = {}, [(b"", step_is_here)], 0, self._is_group
         while groups:
             prefix, group_is_here = groups.pop()
@@ -170,7 +171,7 @@ class _Indexer:
         return found
 
     def _learn_kind(self, episode: Any, step: bytes, key: bytes) -> None:
-        """A broken link tells nothing, and nor does "None", which can also stand in for a whole group."""
+        """Note whether a member is a group. A broken link does not tell, and nor does "None", which may be either."""
         with suppress(DamageError, *H5PY_ERRORS):
             is_group = isinstance(h5o.open(episode, step + key), h5g.GroupID)
             if is_group or not StoredValue().open(episode, step + key).is_none():

@@ -111,7 +111,7 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
 
 
 def _index_files(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[FileIndex], list[Problem]]:
-    """`prefixes` has, for each file, what the ids of its episodes start with."""
+    """Index the files, and list what is wrong. `prefixes` has what the episode ids of each file start with."""
     files = list(prefixes)
 
     def attempt(file: SourceFile) -> FileIndex | DataError:
@@ -189,7 +189,7 @@ def _gap_notes(ids: list[str], starts: np.ndarray, numbers: np.ndarray) -> list[
 
 
 def _episode_meta(file: SourceFile, episode: IndexedEpisode) -> dict[str, Any]:
-    """The members of `setup` by their own names, and any others by their path in the episode."""
+    """Read the members of an episode's `setup` under their own names, and any others under their paths."""
     with open_file(file) as handle:
         group = handle[as_name(episode.path)]
         found: dict[str, Any] = {}
@@ -253,7 +253,7 @@ class _FieldIndex(RowStatus):
 
 
 class _Frames(Column):
-    """Values too large to hold, read from the file straight into the batch."""
+    """A column of values that are too large to hold, and are read from the file straight into the batch."""
 
     def __init__(self, field: Field, starts: np.ndarray, index: _FieldIndex) -> None:
         super().__init__(field, starts)

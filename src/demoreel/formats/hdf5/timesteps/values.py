@@ -40,7 +40,7 @@ class StoredValue:
         return self
 
     def is_none(self) -> bool:
-        """The recorder writes the text "None", or a dataset with no extent, where it has no value."""
+        """Whether the step has no value, for which the recorder writes the text "None" or a dataset with no extent."""
         return self.shape is None or (self._is_text and self.shape in ((), (1,)) and self._text() == _NONE)
 
     def require_fit(self, field: Field) -> None:
@@ -53,12 +53,12 @@ class StoredValue:
             raise DamageError("was created but never written", "missing-rows")
 
     def offset(self, field: Field) -> int | None:
-        """Where the bytes lie, if they are the field's values just as they are."""
+        """Return where the bytes lie, if they are the field's values just as they are."""
         is_whole = self._is_plain and self.dtype == field.dtype and self.id.get_storage_size() == field.nbytes
         return self.id.get_offset() if is_whole and not self.id.get_create_plist().get_external_count() else None
 
     def values(self, field: Field) -> np.ndarray:
-        """In the field's shape and dtype, which must hold them exactly. Call `require_fit` first."""
+        """Read the value in the field's shape and dtype, which must hold it exactly. Call `require_fit` first."""
         values = self._read().reshape(field.shape)
         if self._is_text or values.dtype == field.dtype:
             return values
