@@ -12,7 +12,7 @@ import demoreel as dr
 from builders.command_line import run
 from builders.timesteps import write_robomme, write_steps
 from demoreel.cli import main
-from demoreel.formats.hdf5.structure import _first_elements
+from demoreel.formats.hdf5.outline import _first_elements
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.field import TASK, TEXT_FIELD, Field, array_kind
+from demoreel.dataset.derived_columns import channels_last
+from demoreel.dataset.field import TASK, TEXT_FIELD, Field, Kind, array_kind
 from demoreel.errors import Problem, listing
 
 # Each in order of preference.
@@ -40,6 +41,16 @@ def is_channels_first(key: str, shape: tuple[int, ...], dtype: np.dtype) -> bool
     if len(shape) != 3 or shape[0] not in _CHANNELS or shape[2] in _CHANNELS:
         return False
     return array_kind(key, (*shape[1:], shape[0]), dtype) != "numeric"
+
+
+def stored_kind(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Kind:
+    """Guess the kind of an array of numbers, which may be a picture whose channels come first."""
+    return array_kind(key, (*shape[1:], shape[0]) if is_channels_first(key, shape, dtype) else shape, dtype)
+
+
+def with_channels_last(key: str, column: Column) -> Column:
+    """Serve pictures that are stored with their channels first as height x width x channels."""
+    return channels_last(column) if is_channels_first(key, column.field.shape, column.field.dtype) else column
 
 
 def positive(value: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""Unpack a large compressed chunk once, however many reads and threads go through it."""
+"""Unpack what is stored in large compressed chunks once, however many reads and threads go through it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -6,7 +6,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
+from demoreel.storage.cache_file import StoredEntry
 
 Values = TypeVar("Values")
 # Scans read blocks of at least this size, so a smaller chunk is unpacked twice at most.
@@ -44,3 +46,20 @@ class LargeChunks(Generic[Values]):
         elif self._unfinished is chunk:
             self._unfinished = None
         return chunk
+
+
+class CachedRows:
+    """Rows that cannot be read one by one where they lie, so `store` copies them all to the cache on first use."""
+
+    def __init__(self, store: Callable[[], StoredEntry | None]) -> None:
+        self._store = store
+        self._entry = Once(store)
+
+    def get(self, row: int) -> bytes | bytearray | None:
+        """Return a row's bytes, or None if the cache cannot give them and the caller must unpack the source."""
+        if entry := self._entry():
+            try:
+                return entry.blob(row)
+            except DataError:  # the cache was cleared or damaged, and the next read fills it again
+                self._entry = Once(self._store)
+        return None

@@ -318,7 +318,7 @@ def _as_stored(path: Location, wanted: str | None, open_files: ExitStack) -> Ite
 
 
 def _file_item(path: Location, open_files: ExitStack) -> Item:
-    from demoreel.formats.hdf5.structure import outline
+    from demoreel.formats.hdf5.outline import outline
 
     return open_files.enter_context(outline(SourceFile.at(path)))
 

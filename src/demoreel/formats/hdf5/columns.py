@@ -9,11 +9,10 @@ from typing import Literal
 import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
-from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
 from demoreel.errors import DamageError, Problem, counted
-from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.conventions import is_channels_first, stored_kind, with_channels_last
 from demoreel.formats.hdf5.episodes import ENDS_KEYS, Episodes, block_name, leaf_of_each_block, leaves_by_key
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.formats.hdf5.metadata import MAX_META_ARRAY_BYTES
@@ -85,9 +84,8 @@ def _field_of(key: str, form: Form) -> Field:
     if form.content == "text":
         return Field(form.shape, TEXT, "text")
     shape, dtype = form.shape, np.dtype(form.dtype).newbyteorder("=")
-    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, dtype) else shape
     names = form.names if form.names and shape == (len(form.names),) else None
-    return Field(shape, np.dtype(dtype.str), array_kind(key, seen_as, dtype), names)
+    return Field(shape, np.dtype(dtype.str), stored_kind(key, shape, dtype), names)
 
 
 def _family(key: str, field: Field) -> object:
@@ -217,7 +215,7 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
     column, field = _Arrays(index, stored), stored.field
     if is_small(field):
         return small.make(key, field, stored.starts, partial(episode_values, column), stored.gaps)
-    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
+    return with_channels_last(key, column)
 
 
 class _LeafColumn(Column):

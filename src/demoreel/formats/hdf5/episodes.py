@@ -75,7 +75,7 @@ class Episodes:
     names: list[str]  # within the file
     first_rows: np.ndarray
     lengths: np.ndarray
-    layout: str
+    variant: str
     ids: list[str]
     missing: list[Problem]
     padded: list[int]  # the leaves whose last row is a placeholder
@@ -102,7 +102,7 @@ def find_episodes(
     index: Index, options: OpenOptions, root: Location, id_of: Callable[[SourceFile, str], str]
 ) -> Episodes:
     """Find the episodes that have steps. `id_of` gives an episode's id from its file and its name there."""
-    blocks, layout = _blocks(index, options.episodes)
+    blocks, variant = _blocks(index, options.episodes)
     steps, written = _steps(index, blocks, options.length_from, root)
     padded = _padded_actions(index, blocks, root)
     for number, leaf in padded.items():
@@ -122,7 +122,7 @@ def find_episodes(
             continue
         edges, labels = [0, stored], [block.name]
         if block.flags is not None and (cut := _cut_points(index, block.leaves, block.flags, stored, missing)):
-            (edges, labels), layout = cut, "flat arrays"
+            (edges, labels), variant = cut, "flat arrays"
         spans += [(len(kept), start, stop - start) for start, stop in pairwise(edges)]
         names += labels
         ids += [id_of(file, label) for label in labels]
@@ -147,7 +147,7 @@ def find_episodes(
         names,
         first_rows,
         lengths,
-        layout,
+        variant,
         ids,
         missing,
         list(padded.values()),
@@ -181,12 +181,12 @@ def _blocks(index: Index, wanted: str | None) -> tuple[list[Block], str]:
     for number, part in enumerate(index.parts):
         paths = index.paths[part.start : part.stop]
         leaf_at = dict(zip(paths, range(part.start, part.stop), strict=True))
-        layout = _find_grouping(dict(zip(paths, rows[part.start : part.stop], strict=True)), wanted, part.file.path)
-        flags = layout.flags if layout.kind == "file" and (wanted is None or layout.flags) else None
-        for name, group, keys in layout.episodes:
+        grouping = _find_grouping(dict(zip(paths, rows[part.start : part.stop], strict=True)), wanted, part.file.path)
+        flags = grouping.flags if grouping.kind == "file" and (wanted is None or grouping.flags) else None
+        for name, group, keys in grouping.episodes:
             leaves = {key: leaf_at[path] for key, path in keys.items() if path[-1] != "/"}
             blocks.append(Block(number, name, group, leaves, flags))
-        kind = kind if layout.kind == "file" else layout.kind
+        kind = kind if grouping.kind == "file" else grouping.kind
     return blocks, {"groups": "a group per episode", "keys": "numbered keys", "file": "a file per episode"}[kind]
 
 

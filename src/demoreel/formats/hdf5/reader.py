@@ -6,11 +6,11 @@ The index of a dataset's files, from the cache or built now.
 import json
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
@@ -43,6 +43,7 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
     )
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]
+    tasks = [hints[number].get("task", "") for number in episodes.block_numbers]
     rates = sorted({hint["fps"] for hint in hints if "fps" in hint})
     meta = EpisodeMeta(index, episodes, stored)
     source = Source(
@@ -50,9 +51,9 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
         path=root,
         ids=episodes.ids,
         lengths=episodes.lengths,
-        columns=_with_task(columns, hints, episodes),
+        columns=with_task(columns, episode_text(tasks, starts_of(episodes.lengths)) if any(tasks) else None),
         meta=meta,
-        variant=episodes.layout,
+        variant=episodes.variant,
         fps=rates[0] if len(rates) == 1 else None,
         time_key=_time_key(index, stored),
         splits=_splits(index, episodes, missing),
@@ -80,9 +81,12 @@ def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Pr
 
     def whole() -> Draft:
         results[:] = map_shards(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
-        return Index.join([_raising(result) for result in results]).draft()
+        for result in results:
+            if not isinstance(result, Index):
+                raise result
+        return Index.join(cast(list[Index], results)).draft()
 
-    # Each file has its own entry, so that a folder that grows is not walked again. This one spares loading them all.
+    # Each file has its own entry, so that a folder that grows is not indexed again. This one spares loading them all.
     # It is not stored while a file fails, as the cause may pass.
     with suppress(*UNREADABLE):
         return Index.from_entry(cache.load("hdf5 files", (files, has_filter_plugins()), whole)), []
@@ -109,12 +113,6 @@ def _attempt(cache: Cache, file: SourceFile) -> Index | DataError:
         return _of_file(cache, file)
     except UNREADABLE as error:
         return error
-
-
-def _raising(result: Index | DataError) -> Index:
-    if isinstance(result, DataError):
-        raise result
-    return result
 
 
 def _with_saved_meaning(
@@ -154,11 +152,6 @@ def _checksum(index: Index, found: StoredField, episodes: np.ndarray) -> str | N
     except DamageError:
         return None
     return checksum(b"".join(own.tobytes() for own in values))
-
-
-def _with_task(columns: dict[str, Column], hints: list[dict[str, Any]], episodes: Episodes) -> dict[str, Column]:
-    tasks = [hints[number].get("task", "") for number in episodes.block_numbers]
-    return with_task(columns, episode_text(tasks, starts_of(episodes.lengths)) if any(tasks) else None)
 
 
 def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:

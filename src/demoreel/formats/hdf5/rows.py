@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.dataset.column import runs
 from demoreel.errors import DamageError
-from demoreel.formats.hdf5.files import open_as_stream, open_file
+from demoreel.formats.hdf5.files import as_name, open_as_stream, open_file
 from demoreel.formats.hdf5.index import Form, Index
 from demoreel.storage.scattered import read_scattered
 
@@ -54,7 +54,7 @@ def read_band(index: Index, leaf: int, band: int) -> np.ndarray:
     stop = min(first + int(record["chunk_rows"]), int(record["written"]))
     if form.storage == "library":
         with _file_of(index, np.array([leaf])) as file:
-            return file[index.paths[leaf].encode(errors="surrogateescape")][first:stop]
+            return file[as_name(index.paths[leaf])][first:stop]
     return _read_band(index, form, leaf, record["first_chunk"] + band * len(_tiles(form)), 0, stop - first)
 
 
@@ -163,7 +163,7 @@ def _read_with_h5py(index: Index, leaves: np.ndarray, rows: np.ndarray, bands: n
     for _, in_part in _group(index.leaves["part"][leaves]):
         with _file_of(index, leaves[in_part]) as file:
             for leaf, in_leaf in _group(leaves[in_part]):
-                array = file[index.paths[leaf].encode(errors="surrogateescape")]
+                array = file[as_name(index.paths[leaf])]
                 slots = in_part[in_leaf]
                 for span in _spans(slots[np.argsort(rows[slots])], rows, bands):
                     first, last = rows.item(span[0]), rows.item(span[-1])

@@ -17,8 +17,8 @@ from demoreel.dataset.description import with_field
 from demoreel.dataset.dimensions import Dimension, rotation_width
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import EpisodeValues
-from demoreel.errors import DamageError, DataError
-from demoreel.runtime.threads import Once
+from demoreel.errors import DamageError
+from demoreel.formats.large_chunks import CachedRows
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
 from demoreel.storage.files import SourceFile
@@ -81,7 +81,7 @@ class _SpilledColumn(DecodedColumn):
     def __init__(self, key: str, field: Field, source: Tables, gaps: Mapping[int, Gap]) -> None:
         super().__init__(field, source.starts, gaps)
         self._key, self._source = key, source
-        self._spills: dict[int, Once[StoredEntry | None]] = {}
+        self._spills: dict[int, CachedRows] = {}
         self._group: Callable[[int, int], list[bytes]] = lru_cache(4)(self._read_group)
         self._group_starts: Callable[[int], np.ndarray] = lru_cache(1024)(self._read_group_starts)
 
@@ -97,12 +97,9 @@ class _SpilledColumn(DecodedColumn):
 
     def _blob(self, file: int, row: int) -> _Blob:
         if file not in self._spills:
-            self._spills.setdefault(file, Once(partial(self._spill, file)))
-        if spill := self._spills[file]():
-            try:
-                return spill.blob(row)
-            except DataError:  # the cache was cleared or damaged, and the next read fills it again
-                self._spills[file] = Once(partial(self._spill, file))
+            self._spills.setdefault(file, CachedRows(partial(self._spill, file)))
+        if (blob := self._spills[file].get(row)) is not None:
+            return blob
         starts = self._group_starts(file)
         group = int(starts.searchsorted(row, side="right")) - 1
         return self._group(file, group)[row - starts[group]]

@@ -4,7 +4,6 @@ Frames are read from where they lie. Those in compressed chunks are first copied
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, islice, pairwise
@@ -17,16 +16,16 @@ import numpy as np
 from demoreel.dataset.column import DecodedColumn, Gap, Holes, runs
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import RowStatus
-from demoreel.errors import DataError, Problem
+from demoreel.errors import Problem
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE, take
+from demoreel.formats.large_chunks import CachedRows
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
 from demoreel.formats.ros.index import REVISION, BagIndex, BagReader
 from demoreel.formats.ros.pictures import FrameFormat
 from demoreel.formats.ros.timeline import Alignment, Timeline
 from demoreel.formats.ros.topics import Place, key_of
-from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Pieces, StoredEntry
+from demoreel.storage.cache_file import Draft, Pieces
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.scattered import read_scattered
 
@@ -159,8 +158,7 @@ class _Camera:
         self._bag, self._topic = index.bag, index.fields[key]["topic"]
         self.layouts = [FrameFormat(*parts) for parts in index.fields[key]["layouts"]]
         name, depends_on = ("frames", str(self._bag.path), self._topic), (self._bag, REVISION)
-        self._store = partial(cache.store, name, depends_on, lambda: Draft(blobs=self._messages()))
-        self._spill: Once[StoredEntry | None] = Once(self._store)
+        self._cached = CachedRows(partial(cache.store, name, depends_on, lambda: Draft(blobs=self._messages())))
 
     def frames(self, places: list[Place]) -> Iterator[np.ndarray]:
         for _, group in groupby(places, attrgetter("file")):
@@ -180,22 +178,20 @@ class _Camera:
         if all(place.row != NOWHERE for place in places):
             messages: Iterator[bytes | bytearray] = sqlite_rows(Path(file.path), [place.row for place in places])
         else:
-            messages = (self._spilled(place.number) for place in places)
+            messages = (self._message(place.number) for place in places)
         with explaining_damage(file):
             for place, message in zip(places, messages, strict=True):
                 yield memoryview(message)[place.start : place.start + place.size]
 
-    def _spilled(self, number: int) -> bytes | bytearray:
-        if spill := self._spill():
-            with suppress(DataError):
-                return spill.blob(number)
-            self._spill = Once(self._store)  # the cache was cleared or damaged, and the next read fills it again
+    def _message(self, number: int) -> bytes | bytearray:
+        if (cached := self._cached.get(number)) is not None:
+            return cached
         for message in islice(self._messages(), number, None):
             return message
         raise changed_file(str(self._bag.path))
 
     def _messages(self) -> Iterator[bytes]:
-        for file in self._bag.files:  # or the scan would take the change for damage, and end early
+        for file in self._bag.files:  # or the reader would take the change for damage, and end early
             file.require_unchanged()
         messages = (message for _, message in BagReader(self._bag).messages())
         return (bytes(message.data) for message in messages if key_of(message.channel.topic) == self._topic)

@@ -97,14 +97,12 @@ class Decoder:
         return values
 
 
+_shared_decoder = lru_cache(256)(Decoder)
+
+
 def decoder_for(channel: Channel) -> Decoder:
     """Return a shared decoder, because parsing a definition is slow and the bags of a dataset repeat them."""
     return _shared_decoder(channel._replace(topic=""))
-
-
-@lru_cache(256)
-def _shared_decoder(channel: Channel) -> Decoder:
-    return Decoder(channel)
 
 
 def full_name(type_name: str) -> str:

@@ -44,7 +44,10 @@ def _bags_below(folder: Location, seen: set[Location], depth: int) -> list[Locat
         return [folder]
     found = []
     for child in children(folder):
-        found += _bags_below(child, seen, depth + 1) if child.is_dir() else [child] * _is_bag_file(child)
+        if child.is_dir():
+            found += _bags_below(child, seen, depth + 1)
+        elif _is_bag_file(child):
+            found.append(child)
     return found
 
 

@@ -134,9 +134,9 @@ def _alignment(root: Location, indexes: Sequence[BagIndex], options: OpenOptions
 
 def _tolerances(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> dict[str, float]:
     given, found = options.align_tolerance, dict[str, float]()
-    for name, seconds in (
-        {} if given is None else given if isinstance(given, Mapping) else {OTHER_TOPICS: given}
-    ).items():
+    if not isinstance(given, Mapping):
+        given = {} if given is None else {OTHER_TOPICS: given}
+    for name, seconds in given.items():
         topic = name if name == OTHER_TOPICS else named_topic(root, indexes, name)
         if found.setdefault(topic, float(seconds)) != seconds:
             raise ValueError(f"align_tolerance gives more than one number of seconds for /{topic}.")
@@ -224,7 +224,8 @@ def _notes(indexes: Sequence[BagIndex], alignment: Alignment, timeline: Timeline
     usual = f"{USUAL_GAPS} of its topic's usual gaps (at least {LEAST_TOLERANCE_SECONDS:g} s)"
     limit = f"{tolerances.pop(OTHER_TOPICS):g} s" if OTHER_TOPICS in tolerances else usual
     limit += "".join(f", or {seconds:g} s for /{topic}" for topic, seconds in tolerances.items())
-    limit += ". A commanded target holds until the next" * bool(alignment.action and not alignment.tolerances)
+    if alignment.action and not alignment.tolerances:
+        limit += ". A commanded target holds until the next"
     notes = [
         f"Steps {steps}. To choose others, give align_to=... or fps=... Times are {stamps}those of receipt.",
         f"With align_by={alignment.method!r}, a step {METHODS[alignment.method].format(stream='topic')}.",

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import LostRows, runs
-from demoreel.dataset.field import TEXT, Field, array_kind
+from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DamageError, Problem, counted
-from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.conventions import stored_kind
 from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk
 from demoreel.formats.zarr.codecs import missing_package, without_checksum
 from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
@@ -150,8 +150,7 @@ def field_of(name: str, spec: ArraySpec) -> Field:
     shape = spec.shape[1:]
     if spec.dtype == TEXT:
         return Field(shape, TEXT, "text")
-    seen_as = (*shape[1:], shape[0]) if is_channels_first(name, shape, spec.dtype) else shape
-    return Field(shape, spec.dtype, array_kind(name, seen_as, spec.dtype))
+    return Field(shape, spec.dtype, stored_kind(name, shape, spec.dtype))
 
 
 def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> _ChunkIndex:

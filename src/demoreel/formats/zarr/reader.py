@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, LostRows, starts_of
-from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_values, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, DataError, Problem, counted
 from demoreel.formats import conventions
-from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.conventions import with_channels_last
 from demoreel.formats.zarr.arrays import Array
 from demoreel.formats.zarr.codecs import installed_packages, missing_package
 from demoreel.formats.zarr.files import DATA, ENDS
@@ -139,12 +138,10 @@ def _read_ends(array: Array) -> np.ndarray:
     limits.require_within(array.where, "episodes", spec.shape[0], limits.MAX_EPISODE_STEPS)
     if spec.shape[1:] in ((), (1,)) and spec.dtype.kind in "iuf":
         ends = array.values(0, spec.shape[0]).reshape(-1).astype(np.float64)
-        if (np.isfinite(ends) & (ends == ends.round())).all() and (lengths := np.diff(ends, prepend=0)).min(
-            initial=0
-        ) >= 0:
-            limits.require_within(
-                array.where, "steps in an episode", int(lengths.max(initial=0)), limits.MAX_EPISODE_STEPS
-            )
+        lengths = np.diff(ends, prepend=0) if np.isfinite(ends).all() else None
+        if lengths is not None and (ends == ends.round()).all() and (lengths >= 0).all():
+            longest = int(lengths.max(initial=0))
+            limits.require_within(array.where, "steps in an episode", longest, limits.MAX_EPISODE_STEPS)
             return ends.astype(np.int64)
     text = f"{array.where} is not a rising list of row numbers. Restore the array that the recorder wrote."
     raise DamageError(text, "bad-metadata", file=array.where)
@@ -226,7 +223,7 @@ def _make_column(array: Array, episodes: _Episodes, gaps: Mapping[int, Gap], sma
     field = column.field
     if is_small(field) and not array.missing_package:
         return small.make(array.name, field, starts, partial(episode_values, column), gaps)
-    return channels_last(column) if is_channels_first(array.name, field.shape, field.dtype) else column
+    return with_channels_last(array.name, column)
 
 
 class _ArrayColumn(Column):

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, array_kind, as_text
+from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.small_columns import is_small
 from demoreel.errors import Problem
-from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.conventions import stored_kind
 from demoreel.formats.hdf5.files import H5PY_ERRORS, members
 from demoreel.storage.cache_file import Entry
 from demoreel.storage.files import SourceFile
@@ -141,7 +141,6 @@ def field_for(key: str, forms: Counter[Form]) -> Field:
     commonest = np.dtype(variants.most_common(1)[0][0][0])
     if commonest == TEXT:
         return Field(shape, TEXT, "text")
-    seen_as = (*shape[1:], shape[0]) if is_channels_first(key, shape, commonest) else shape
-    field = Field(shape, commonest, array_kind(key, seen_as, commonest))
+    field = Field(shape, commonest, stored_kind(key, shape, commonest))
     # One odd frame should not widen a whole camera.
     return Field(shape, np.result_type(*(dtype for dtype, _ in variants))) if is_small(field) else field

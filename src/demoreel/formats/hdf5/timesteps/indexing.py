@@ -119,7 +119,7 @@ class _Indexer:
         try:
             target = h5o.open(group, path)
         except H5PY_ERRORS:
-            with suppress(*H5PY_ERRORS):  # a file that is yet to arrive, which keeps this survey from being cached
+            with suppress(*H5PY_ERRORS):  # a file that is yet to arrive, which keeps this index from being cached
                 if group.links.get_info(path).type == h5l.TYPE_EXTERNAL:
                     awaited = as_path(self._file.path).parent / as_text(group.links.get_val(path)[0])
                     self.linked.add(SourceFile.at(awaited) if awaited.exists() else SourceFile(str(awaited), 0, 0, 0))

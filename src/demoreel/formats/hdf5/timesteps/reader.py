@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Holes, starts_of
-from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
 from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
-from demoreel.formats.conventions import is_channels_first
+from demoreel.formats.conventions import with_channels_last
 from demoreel.formats.hdf5.files import (
     H5PY_ERRORS,
     as_name,
@@ -303,5 +302,4 @@ def _make_column(
     index = _FieldIndex(key, field, file_indexes, cache, version)
     if is_small(field):
         return MarkedColumn(field, starts, index)
-    column = _Frames(field, starts, index)
-    return channels_last(column) if is_channels_first(key, field.shape, field.dtype) else column
+    return with_channels_last(key, _Frames(field, starts, index))
