@@ -13,6 +13,7 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.every_format import BUILDERS, files_in, readable_values
+from demoreel.dataset.view import view_of
 from demoreel.storage import snapshot
 from demoreel.storage.files import SourceFile
 from demoreel.tools.origin import Origin
@@ -89,7 +90,7 @@ def test_overwritten_files_give_the_old_values_or_an_error(tmp_path, name):
 def test_one_changed_value_is_seen_by_a_new_open_and_refused_by_an_old_pickle(tmp_path, name, monkeypatch):
     path = BUILDERS[name](tmp_path / "data")
     data, old = dr.open(path), readable_values(path)
-    for file in sorted(data.source.files(), key=lambda file: -file.size)[:3]:
+    for file in sorted(view_of(data).source.files(), key=lambda file: -file.size)[:3]:
         content = bytearray((file := tmp_path / file.path).read_bytes())
         content[len(content) * 2 // 3] ^= 1
         overwrite_keeping_times(file, content)
@@ -171,7 +172,7 @@ def test_an_overwrite_that_no_checksum_sees_is_refused_and_indexed_again(tmp_pat
     path = BUILDERS[name](tmp_path / "data")
     read, unread = dr.open(path), dr.open(path)
     old, pickled = values_of(read), pickle.dumps(read)
-    for file in sorted(read.source.files(), key=lambda file: -file.size)[:3]:
+    for file in sorted(view_of(read).source.files(), key=lambda file: -file.size)[:3]:
         content = bytearray((file := tmp_path / file.path).read_bytes())
         content[len(content) * 2 // 3] ^= 1
         overwrite_keeping_times(file, content)

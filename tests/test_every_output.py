@@ -21,6 +21,7 @@ from builders.command_line import run
 from builders.lerobot import Built
 from builders.packs import frames
 from demoreel.dataset.marks import Marks
+from demoreel.dataset.view import view_of
 from demoreel.output import folder
 from demoreel.storage.remote import uploads
 from demoreel.viewer.marking import MarksFile
@@ -71,7 +72,7 @@ SAVED = {
 GUARDED = {
     **FOLDERS,
     **FILES,
-    "viewer.json": lambda data, out, n, force: MarksFile(data, Path(out)),
+    "viewer.json": lambda data, out, n, force: MarksFile(view_of(data), Path(out)),
     "meaning.yaml": lambda data, out, n, force: data.save_description(out),
 }
 EVERY = FOLDERS | FILES | SAVED

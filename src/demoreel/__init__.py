@@ -14,15 +14,17 @@ from demoreel.version import __version__ as __version__
 
 if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` says that a name is exported
     from demoreel import presets as presets
+    from demoreel.api.checking import Report as Report
+    from demoreel.api.checking import check as check
+    from demoreel.api.dataset import Dataset as Dataset
+    from demoreel.api.dataset import Episode as Episode
+    from demoreel.api.opening import merge as merge
+    from demoreel.api.opening import open as open
     from demoreel.cluster.connecting import on_ray as on_ray
     from demoreel.cluster.samples import ray_dataset as ray_dataset
-    from demoreel.dataset.episode import Episode as Episode
     from demoreel.dataset.field import Field as Field
-    from demoreel.dataset.merging import merge as merge
-    from demoreel.dataset.view import Dataset as Dataset
     from demoreel.errors import DataError as DataError
     from demoreel.errors import DataWarning as DataWarning
-    from demoreel.formats.opening import open as open
     from demoreel.loading.loader import Loader as Loader
     from demoreel.sampling.anchors import Anchors as Anchors
     from demoreel.sampling.anchors import Goal as Goal
@@ -31,9 +33,7 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.sampling.recipe import Recipe as Recipe
     from demoreel.sampling.samples import Samples as Samples
     from demoreel.sampling.window import Window as Window
-    from demoreel.tools.check.checking import check as check
     from demoreel.tools.check.report import Finding as Finding
-    from demoreel.tools.check.report import Report as Report
     from demoreel.tools.convert.converting import convert as convert
     from demoreel.tools.diff.compare import diff as diff
     from demoreel.tools.embed import embed as embed
@@ -65,12 +65,11 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
 
 # Each name is imported on first use, so that `import demoreel` and `demoreel --help` load no heavy library.
 _NAMES_IN = {
-    "dataset.view": ["Dataset"],
-    "dataset.episode": ["Episode"],
+    "api.checking": ["Report", "check"],
+    "api.dataset": ["Dataset", "Episode"],
+    "api.opening": ["merge", "open"],
     "dataset.field": ["Field"],
-    "dataset.merging": ["merge"],
     "errors": ["DataError", "DataWarning"],
-    "formats.opening": ["open"],
     "sampling.anchors": ["Anchors", "Goal"],
     "sampling.live": ["Live"],
     "loading.loader": ["Loader"],
@@ -82,8 +81,7 @@ _NAMES_IN = {
     "cluster.samples": ["ray_dataset"],
     "tools.convert.converting": ["convert"],
     "tools.diff.compare": ["diff"],
-    "tools.check.checking": ["check"],
-    "tools.check.report": ["Finding", "Report"],
+    "tools.check.report": ["Finding"],
     "tools.embed": ["embed"],
     "tools.index.indexing": ["index"],
     "tools.pack.packing": ["pack"],

@@ -15,6 +15,7 @@ import demoreel as dr
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import View
 from demoreel.errors import DamageError, Problem
 
 LENGTHS = [5, 1, 7, 3]
@@ -93,7 +94,7 @@ def dataset(folder, chosen=None, lengths=LENGTHS, **changes):
         splits = {"train": np.array([0, 1, 3]), "valid": np.array([2])}
         source = replace(source, fps=30.0, time_key="time", splits=splits, missing=[Problem("camera.mp4 is cut off")])
     source = replace(source, **changes)
-    return dr.Dataset(source, lambda: source)
+    return dr.Dataset(View(source, lambda: source))
 
 
 def open_partial(path, **options):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from builders.processes import tethered
+from demoreel.dataset.view import view_of
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
 from demoreel.viewer.pages import ViewerState
@@ -28,8 +29,8 @@ runpy.run_module("demoreel", run_name="__main__")
 
 
 def client(data, recipe=None, guard=None, **open_options):
-    marks = MarksFile(data, data.path.with_name("marks.json"))
-    viewed = ViewerState(data, str(data.path), open_options, marks, recipe)
+    marks = MarksFile(view_of(data), data.path.with_name("marks.json"))
+    viewed = ViewerState(view_of(data), str(data.path), open_options, marks, recipe)
     return application(viewed, guard).test_client() if guard else client_of(viewed)
 
 

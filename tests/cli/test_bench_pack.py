@@ -10,6 +10,7 @@ import pytest
 import demoreel as dr
 from builders import toy_format
 from builders.command_line import run
+from demoreel.dataset.view import view_of
 from demoreel.tools import bench as bench_pack
 from demoreel.tools.bench import Speed
 
@@ -91,7 +92,7 @@ def test_a_trial_resizes_only_if_every_window_keeps_its_values(path, sizes, pack
 
 def test_a_trial_holds_the_first_steps_of_the_selection(path, tmp_path):
     data = dr.open(path).select([2, 0, 1])
-    packed = dr.open(dr.pack(bench_pack._head(data, ["camera"], 9), tmp_path / "head", progress=False))
+    packed = dr.open(dr.pack(bench_pack._head(view_of(data), ["camera"], 9), tmp_path / "head", progress=False))
     assert [(episode.id, len(episode)) for episode in packed] == [("run_2", 7), ("run_0", 2)]
     assert np.array_equal(packed[0]["camera"][:], data[0]["camera"][:])
     assert np.array_equal(packed[1]["camera"][:], data[1]["camera"][:2])

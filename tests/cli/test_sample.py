@@ -8,6 +8,7 @@ from PIL import Image, ImageColor
 import demoreel as dr
 from builders import episodes
 from builders.command_line import run
+from demoreel.dataset.view import view_of
 from demoreel.render import canvas
 from demoreel.render.display import colourize
 from demoreel.render.sample_picture import picture
@@ -85,14 +86,14 @@ def test_float_frames_are_shown_in_their_augmented_colours(data):
     windows, transforms = augmented(data)
     last = [dr.ToFloat("image", mean=(0.4, 0.5, 0.6), std=0.2), dr.Rename("image", "pixels")]
     recipe = dr.Samples(data, windows, [*transforms, *last]).recipe
-    (entry,) = [entry for entry in one_sample(data, recipe, 5).entries if entry.key == "pixels"]
+    (entry,) = [entry for entry in one_sample(view_of(data), recipe, 5).entries if entry.key == "pixels"]
     np.testing.assert_array_equal(entry.frames, dr.Samples(data, windows, transforms)[5]["image"], strict=True)
 
 
 def test_a_camera_that_a_mix_adds_is_black(data):
     seeing = dr.Samples(data, {"image": dr.Window("image", [-1, 0])}, [dr.ToFloat("image")])
     recipe = dr.Mix([seeing, dr.Samples(data, {"state": dr.Window("state")})]).recipes[1]
-    (entry,) = [entry for entry in one_sample(data, recipe).entries if entry.key == "image"]
+    (entry,) = [entry for entry in one_sample(view_of(data), recipe).entries if entry.key == "image"]
     np.testing.assert_array_equal(colourize(entry.frames, "image").frames, np.zeros((2, 12, 16, 3)))
     assert entry.is_pad.all()
 
@@ -152,7 +153,7 @@ def test_every_kind_of_key_is_drawn_at_a_bounded_size(tmp_path):
         "depth": dr.Window("depth", range(100)),
         "task": dr.Window("task", [-1, 0]),
     }
-    image = picture(one_sample(data, dr.Samples(data, windows).recipe))
+    image = picture(one_sample(view_of(data), dr.Samples(data, windows).recipe))
     assert image.height < 5000
     assert pixels_of(image, canvas.REAL) > 0
 

@@ -13,6 +13,7 @@ from builders import episodes, hdf5, packs
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
+from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 
 UNREADABLE = "unreadable"
@@ -24,6 +25,8 @@ def ids(data):
 
 def plain(data):
     """{id: {key: [(value or UNREADABLE, is absent) for each row]}}, read one row at a time."""
+
+    data = view_of(data)
 
     def row(episode, key, step):
         column = data.source.column(key)
@@ -94,8 +97,8 @@ def test_any_chain_of_edits_equals_plain_indexing(tmp_path, lengths, edits):
             data, want = data[::-1], dict(reversed(want.items()))
     assert list(plain(data).items()) == list(want.items())
     assert plain(copy.copy(data)) == want
-    gaps = data.source.column("camera").gaps
-    for episode in data:
+    gaps = view_of(data).source.column("camera").gaps
+    for episode in view_of(data):
         readable = sum(value != UNREADABLE for value, _ in want[episode.id]["camera"])
         assert gaps.get(episode.number, Gap(len(episode), Problem(""))).first_step == readable
         assert len(episode) == len(want[episode.id]["task"])
@@ -293,16 +296,16 @@ def test_unchanged_frames_can_still_be_copied_or_resized(tmp_path):
     camera = Encoded([4, 3])
     data = packs.dataset(tmp_path, {"camera": camera}, [4, 3])
     view = dr.merge([data[:1].edit(trim=(1, 1)), data[1:]]).edit(rename={"camera": "top"})
-    column = view.source.column("top")
-    rows = np.concatenate([column.starts[one.number] + np.arange(len(one)) for one in view])
+    column = view_of(view).source.column("top")
+    rows = np.concatenate([column.starts[one.number] + np.arange(len(one)) for one in view_of(view)])
     assert b"".join(column.encoded(rows)) == bytes([1, 2, 4, 5, 6])
-    assert [column.origin(one.number) for one in view] == [None, (camera, 1)]
+    assert [column.origin(one.number) for one in view_of(view)] == [None, (camera, 1)]
     frames = episodes.everything(dr.Samples(view, {"top": dr.Window("top", size=(1, 2))}))["top"]
     assert frames[:, 0, 0, 0].tolist() == [1, 2, 4, 5, 6]
     turned = data.edit(flip={"camera": "both"}).edit(trim=(0, 0))
     for changed in (turned, dr.merge([data, turned])):
-        assert not changed.source.column("camera").is_encoded
-        assert changed.source.column("camera").origin(changed[-1].number)[0] is not camera
+        assert not view_of(changed).source.column("camera").is_encoded
+        assert view_of(changed).source.column("camera").origin(view_of(changed)[-1].number)[0] is not camera
 
 
 def test_a_gap_that_only_loading_reveals_is_passed_on(tmp_path):
@@ -311,6 +314,6 @@ def test_a_gap_that_only_loading_reveals_is_passed_on(tmp_path):
             self.gaps = {1: Gap(2, Problem("torn"))}
 
     data = packs.dataset(tmp_path, {"x": Late(np.arange(8), [4, 4])}, [4, 4])
-    column = dr.merge([data.edit(trim=(1, 0))] * 2).source.column("x")
+    column = view_of(dr.merge([data.edit(trim=(1, 0))] * 2)).source.column("x")
     column.prepare()
     assert column.gaps == {1: Gap(1, Problem("torn")), 3: Gap(1, Problem("torn"))}

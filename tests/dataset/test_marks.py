@@ -11,6 +11,7 @@ import demoreel as dr
 from builders import episodes, hdf5, packs, ros
 from builders.every_format import BUILDERS
 from demoreel.dataset.marks import Mark, Marks
+from demoreel.dataset.view import view_of
 from demoreel.viewer.marking import MarksFile
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "marks_v1.json"
@@ -80,7 +81,7 @@ def test_a_lone_string_is_a_path(tmp_path):
 def marked(data, file, **changes):
     """As the viewer does it. The keywords are positions, such as `at0`."""
     for position, change in changes.items():
-        MarksFile(data, file).change(data[int(position.removeprefix("at"))], change)
+        MarksFile(view_of(data), file).change(data[int(position.removeprefix("at"))], change)
     return file
 
 
@@ -121,7 +122,7 @@ def test_marks_follow_renumbered_files_and_refuse_other_episodes(tmp_path):
     with pytest.raises(dr.DataError, match="cannot tell which episode"):
         record(tmp_path / "twins", [2, 1, 0, 0]).select(file)
     marked(renumbered, file, at1={"verdict": "keep"})
-    assert MarksFile(renumbered, file).of(["episode_2"])["episode_2"]["verdict"] == "drop"
+    assert MarksFile(view_of(renumbered), file).of(["episode_2"])["episode_2"]["verdict"] == "drop"
     assert spans(dr.open(tmp_path / "a").select(file)) == [("episode_1", 2), ("episode_2", 5)]
 
 
@@ -182,7 +183,7 @@ def test_the_viewer_keeps_marks_of_version_1_that_were_made_at_another_rate(tmp_
     marks.set(data[0].id, len(data[0]), start=1)
     marks.save(file := tmp_path / "marks.json")
     fast = dr.open(path, fps=50)
-    assert MarksFile(fast, file).of([data[0].id]) == {}
+    assert MarksFile(view_of(fast), file).of([data[0].id]) == {}
     with pytest.raises(ValueError, match="another rate"):
         marked(fast, file, at0={"verdict": "keep"})
     with pytest.raises(dr.DataError, match="at the same rate"):
@@ -200,7 +201,7 @@ def test_an_episode_named_twice_is_refused_with_its_line(tmp_path):
 
 def test_sixty_saves_at_once_from_two_viewers_keep_sixty(tmp_path):
     data, file = episodes.counting(tmp_path, [2] * 60), tmp_path / "marks.json"
-    viewers = [MarksFile(data, file), MarksFile(data, file)]
+    viewers = [MarksFile(view_of(data), file), MarksFile(view_of(data), file)]
 
     def save(position):
         viewers[position % 2].change(data[position], {"verdict": "drop"})

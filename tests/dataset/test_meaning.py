@@ -9,6 +9,7 @@ from builders import episodes, hdf5
 from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.guesses import with_evidence
+from demoreel.dataset.view import view_of
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 CAMERA = "observations/images/cam_high"
@@ -230,7 +231,7 @@ def test_one_order_for_a_merge_of_two_orders_is_refused(mobile_aloha):
 
 
 def shown_by_values(data):
-    return format_dimensions(with_evidence(data).columns["action"].field.dimensions or ())
+    return format_dimensions(with_evidence(view_of(data)).columns["action"].field.dimensions or ())
 
 
 def moving_arm(path, action_of):

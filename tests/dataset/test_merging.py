@@ -4,6 +4,7 @@ import pytest
 import demoreel as dr
 from builders import episodes, packs
 from builders.packs import ArrayColumn
+from demoreel.dataset.view import view_of
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def test_splits_and_metadata_follow_their_episodes(tmp_path):
     first = packs.dataset(tmp_path)
     second = packs.dataset(tmp_path, splits={"valid": np.array([0]), "test": np.array([3])}, format="other")
     merged = dr.merge([first, second])
-    splits = {name: members.tolist() for name, members in merged.source.splits.items()}
+    splits = {name: members.tolist() for name, members in view_of(merged).source.splits.items()}
     assert splits == {"train": [0, 1, 3], "valid": [2, 4], "test": [7]}
     assert [one.meta["number"] for one in merged] == [0, 1, 2, 3] * 2
     assert (merged.format, dr.merge([first, first]).format) == ("merged", "memory")

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders import hdf5
+from demoreel.dataset.view import view_of
 
 CAMERA = "obs/agentview_image"
 
@@ -85,7 +86,7 @@ def test_episodes_without_steps_are_left_out_and_reported(tmp_path):
         file.create_group("data/demo_4")
     data = open_partial(path, r"(?s)demo_1 has no steps.*demo_3 has no.*demo_4 has no.*absent episodes: demo_1, demo_7")
     assert [episode.id for episode in data] == ["demo_0", "demo_2"]
-    assert data.source.splits["train"].tolist() == [1]
+    assert view_of(data).source.splits["train"].tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import demoreel as dr
 from builders import hdf5
 from builders.command_line import run
+from demoreel.dataset.view import view_of
 from demoreel.tools.demo.recording import record
 
 
@@ -75,7 +76,7 @@ def test_a_libero_suite_is_one_dataset_with_a_task_per_file(tmp_path):
         ("open_demo/demo_1", "open it"),
         ("put_demo/demo_0", "put it down"),
     ]
-    assert any("upside down" in note.text for note in data.source.notes)
+    assert any("upside down" in note.text for note in view_of(data).source.notes)
     with pytest.raises(dr.DataError, match="shape differs from episode to episode"):
         data[0]["states"]
 

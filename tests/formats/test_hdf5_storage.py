@@ -13,6 +13,7 @@ from PIL import Image
 
 import demoreel as dr
 from builders import hdf5
+from demoreel.dataset.view import view_of
 from demoreel.formats.hdf5 import columns, indexing
 
 SHAPE = (6, 8, 3)
@@ -75,7 +76,7 @@ def of_every_storage(tmp_path_factory):
     for number, storage in enumerate([{}, *STORAGE.values()]):
         values.append(hdf5.frames(5, number))
         write_cameras(folder / f"{number}.h5", [(values[-1], storage)])
-    return dr.open(folder).source.columns["camera"], np.concatenate(values)
+    return view_of(dr.open(folder)).source.columns["camera"], np.concatenate(values)
 
 
 @given(st.integers(0, 59), st.lists(st.sampled_from([0, 0, 1, 1, 1, -1, 2, 5, 6, -6]), max_size=30))
@@ -213,7 +214,9 @@ def test_encoded_frames(tmp_path, encoding, storage):
     frames = take(path, [4, 0, 1, 0])
     assert (frames.shape, frames.dtype) == ((4, 16, 24, 3), np.uint8)
     np.testing.assert_allclose(frames.mean((1, 2, 3)), [200, 10, 100, 10], atol=1)
-    assert list(dr.open(path).source.columns["camera"].encoded(np.array([2, 0, 3]))) == [JPEGS[n] for n in (2, 0, 1)]
+    assert list(view_of(dr.open(path)).source.columns["camera"].encoded(np.array([2, 0, 3]))) == [
+        JPEGS[n] for n in (2, 0, 1)
+    ]
 
 
 @pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
@@ -258,7 +261,7 @@ def test_links_are_followed_and_their_targets_watched(tmp_path, storage):
     for seed in (1, 2):
         write_cameras(tmp_path / "parts/a.h5", [(hdf5.frames(3, seed), STORAGE[storage])])
         assert_array_equal(take(tmp_path / "d.h5", [5, 0]), hdf5.frames(3, seed)[[2, 0]])
-    assert dr.open(tmp_path / "d.h5").source.linked_files == [str(tmp_path / "parts/a.h5")]
+    assert view_of(dr.open(tmp_path / "d.h5")).source.linked_files == [str(tmp_path / "parts/a.h5")]
 
 
 def test_the_caller_may_have_the_file_open(tmp_path):

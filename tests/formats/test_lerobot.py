@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import demoreel as dr
 from builders.lerobot import CAMERA, Built, grey, png
 from demoreel.dataset.field import Field
+from demoreel.dataset.view import view_of
 from demoreel.formats.lerobot.tables import to_numpy
 
 IMAGE = "observation.images.wrist"
@@ -132,7 +133,7 @@ def test_images_in_parquet(pictures, tmp_path, monkeypatch, is_writable):
         monkeypatch.setenv("DEMOREEL_CACHE", str(tmp_path / "file/cache"))
     data, order = dr.open(root), np.array([11, 0, 6, 3, 3, 7, 2])
     np.testing.assert_array_equal(dr.Samples(data, {"x": dr.Window(IMAGE)}).take(order)["x"], frames[order])
-    assert list(data.source.columns[IMAGE].encoded(order)) == [png(frame) for frame in frames[order]]
+    assert list(view_of(data).source.columns[IMAGE].encoded(order)) == [png(frame) for frame in frames[order]]
 
 
 def test_images_outlast_a_cleared_cache(pictures, cache):
@@ -162,7 +163,7 @@ def test_episode_lists_may_have_any_name(tmp_path):
     for file in range(2):
         built.episode_list(file).rename(built.episode_list(file).with_name(f"file_{file:03d}.parquet"))
     data = dr.open(tmp_path)
-    assert (data.source.missing, data[2].meta["length"], len(data[2][CAMERA][:])) == ([], 5, 5)
+    assert (view_of(data).source.missing, data[2].meta["length"], len(data[2][CAMERA][:])) == ([], 5, 5)
 
 
 def test_depth_images_keep_their_sixteen_bits(tmp_path):

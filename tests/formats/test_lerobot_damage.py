@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import demoreel as dr
 from builders.lerobot import CAMERA, Built, png
+from demoreel.dataset.view import view_of
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 DAMAGE = {
@@ -64,7 +65,7 @@ def test_f2_rows_in_another_file_than_declared(tmp_path):
     Built(tmp_path, files=[[3], [5]]).set_episode(1, {"data/file_index": 0})
     data = dr.open(tmp_path)
     assert data[1]["action"][:, 0].tolist() == [3, 4, 5, 6, 7]
-    assert "file-000.parquet, with 5 rows expected and 0 found" in data.source.notes[0].text
+    assert "file-000.parquet, with 5 rows expected and 0 found" in view_of(data).source.notes[0].text
 
 
 def test_f2_rows_in_no_file(tmp_path):

@@ -15,6 +15,7 @@ import pytest
 import demoreel as dr
 from builders.lerobot import CAMERA, SIZE, Built, grey
 from builders.video import grey_frames, moving_frames, played, repeat_first_frame, tag_rotation, write_video
+from demoreel.dataset.view import view_of
 from demoreel.media import video_decoder
 from demoreel.media.resize import resize_bilinear
 from demoreel.media.video_index import VideoIndex
@@ -37,7 +38,7 @@ def test_f6_a_start_that_is_a_rounding_error_early(tmp_path):
     built.set_episode(1, {f"{CLIP}/from_timestamp": 0.7999999999999999})
     data = dr.open(tmp_path)
     assert (shown(data[0][CAMERA][-1]), shown(data[1][CAMERA][0])) == (23, 24)
-    assert not data.source.notes
+    assert not view_of(data).source.notes
 
 
 @pytest.mark.parametrize("spare_frames", [0, 1], ids=["by row", "by timestamp"])

@@ -9,6 +9,7 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.lerobot import CAMERA, Built
+from demoreel.dataset.view import view_of
 from demoreel.storage.files import OpenFile
 
 
@@ -31,7 +32,7 @@ def test_in_a_first_open(tmp_path, suffix):
         with pytest.raises(dr.DataError, match=f"{suffix} cannot be read"):
             dr.open(tmp_path)
     data = dr.open(tmp_path)
-    assert (len(data), data[1].task, len(data[1][CAMERA][:]), data.source.missing) == (3, "place", 4, [])
+    assert (len(data), data[1].task, len(data[1][CAMERA][:]), view_of(data).source.missing) == (3, "place", 4, [])
 
 
 @pytest.mark.parametrize("suffix", ["000001.parquet", "_1.hdf5"])

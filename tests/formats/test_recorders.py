@@ -16,6 +16,7 @@ from builders import hdf5, lerobot, rlds, scenes, timesteps, zarr
 from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
 from demoreel.dataset.source import OpenOptions
+from demoreel.dataset.view import view_of
 from demoreel.formats import recorders, registry
 from demoreel.tools.starter import starter_code
 
@@ -367,7 +368,7 @@ def is_red(data):
 def test_a_recorders_files_mean_what_it_meant(case, tmp_path):
     path = case.write(tmp_path)
     data = dr.open(path)
-    meaning = data.source.meaning
+    meaning = view_of(data).source.meaning
     assert meaning.recorder == case.recorder
     assert is_red(data)
     if case.action is not None:
@@ -507,7 +508,7 @@ def test_what_may_be_fastumis_export_to_zarr_is_not_served_as_umis_colours(tmp_p
 
 def test_starter_code_makes_no_samples_of_robommes_conditioning_video(tmp_path):
     data, names = dr.open(path := timesteps.write_robomme(tmp_path / "record.h5", {0: range(6)})), {}
-    exec(starter_code(data, str(path), {}), names)
+    exec(starter_code(view_of(data), str(path), {}), names)
     assert len(names["samples"]) == (~data[0]["info/is_video_demo"][:]).sum() == 4
 
 

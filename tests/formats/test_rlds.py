@@ -24,6 +24,7 @@ from builders.rlds import (
     write,
     write_toy,
 )
+from demoreel.dataset.view import view_of
 from demoreel.formats import rlds
 from demoreel.formats.rlds import reader
 from demoreel.formats.rlds.records import decode_varints
@@ -108,7 +109,7 @@ def test_varints(numbers):
 
 def test_encoded_frames_are_the_stored_bytes(tmp_path):
     depth = {"steps/depth": [png(np.zeros((4, 6, 4), np.uint8))] * 3}
-    columns = with_features(tmp_path, {"depth": image(4, 6, 1, dtype="float32")}, depth, depth).source.columns
+    columns = view_of(with_features(tmp_path, {"depth": image(4, 6, 1, dtype="float32")}, depth, depth)).source.columns
     frames = [frame for number in range(2) for frame in toy_episode(number)["steps/observation/image"]]
     assert list(columns["observation/image"].encoded(np.array([4, 0, 4]))) == [frames[4], frames[0], frames[4]]
     assert not columns["depth"].is_encoded  # its PNGs hold the bytes of floats, not colours

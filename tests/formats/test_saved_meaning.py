@@ -13,6 +13,7 @@ import pytest
 
 import demoreel as dr
 from builders import episodes
+from demoreel.dataset.view import view_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OUTPUTS = ["pack", "lerobot", "lerobot-v2.1", "rlds", "hdf5"]
@@ -34,7 +35,7 @@ def written(data, path, to):
 def assert_described(data):
     (action,), (state,), (camera,) = data.roles
     assert (data.fps, data.fields[state].unit, data.fields[action].dimensions[3].closed) == (10, "deg", 1)
-    assert data.source.meaning.origins["dimensions", action] == "user"
+    assert view_of(data).source.meaning.origins["dimensions", action] == "user"
     assert_red(data, camera)
 
 
@@ -78,7 +79,7 @@ def test_the_table_does_not_correct_an_output_that_has_its_sources_name(tmp_path
     data = described(tmp_path).edit(rename={"obs/top": "observation/hand_image"})
     output = dr.open(dr.convert(data, tmp_path / "berkeley_autolab_ur5", "rlds"))
     assert_red(output, "observation/hand_image")
-    assert output.source.meaning.recorder is None
+    assert view_of(output).source.meaning.recorder is None
 
 
 def test_features_are_no_cameras_and_no_state(tmp_path):
@@ -113,7 +114,7 @@ def test_a_meaning_is_not_believed_once_the_values_have_changed(tmp_path, to, ch
     change(path)
     data = dr.open(path, channel_order="bgr")
     assert not any(field.unit or field.dimensions for field in data.fields.values())
-    assert any("has changed since" in note.text for note in data.source.notes)
+    assert any("has changed since" in note.text for note in view_of(data).source.notes)
     assert_red(data, data.roles.cameras[0])
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders import hdf5, rlds, zarr
+from demoreel.dataset.view import view_of
 from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays
@@ -53,7 +54,7 @@ SCANS = {
     "pack": (lambda data, out: dr.pack(data, out, frames="raw", progress=False), 2),
     "check": (lambda data, out: dr.check(data, deep=True), 2),
     "stats": (lambda data, out: dr.stats(data, ["camera"], images=True), 1),
-    "blocks": (lambda data, out: list(compute._ReadableRows(data, "features").blocks()), 1),
+    "blocks": (lambda data, out: list(compute._ReadableRows(view_of(data), "features").blocks()), 1),
     "convert": (lambda data, out: dr.convert(data, out.with_suffix(".hdf5"), "hdf5", progress=False), 4),  # it verifies
 }
 

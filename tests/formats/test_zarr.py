@@ -13,6 +13,7 @@ import demoreel as dr
 from builders import zarr as built
 from builders.command_line import run
 from builders.packs import open_partial
+from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 from demoreel.formats.zarr import arrays as zarr_arrays
 
@@ -132,7 +133,7 @@ def test_a_lost_chunk_is_not_zeros(tmp_path, version, name):
     lost.unlink()
     data = open_partial(tmp_path)
     facts = {"code": "missing-chunk", "file": str(lost), "field": "action", "episode": "episode_1", "step": 1}
-    assert [problem.replace(text="") for problem in data.source.missing] == [Problem("", **facts)]
+    assert [problem.replace(text="") for problem in view_of(data).source.missing] == [Problem("", **facts)]
     np.testing.assert_array_equal(data[1]["action"][0], built.actions()[4])
     np.testing.assert_array_equal(whole(data, "img"), built.frames())
     for episode, step in ((1, 1), (2, 0)):
@@ -235,7 +236,7 @@ def test_a_changed_chunk_is_noticed(tmp_path):
     with pytest.raises(dr.DataError, match="changed since"):
         before[0]["img"][0]
     after = dr.open(tmp_path)
-    assert after.source.version != before.source.version
+    assert view_of(after).source.version != view_of(before).source.version
     np.testing.assert_array_equal(whole(after, "action"), -built.actions())
 
 

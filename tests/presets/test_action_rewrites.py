@@ -16,6 +16,7 @@ from builders import rlds
 from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from builders.open_x import LAYOUTS, STEPS, episode
+from demoreel.dataset.view import view_of
 from demoreel.formats.pack.manifest import MANIFEST
 from demoreel.formats.recorders import entries_of
 from demoreel.viewer.pages import describe_sample
@@ -208,5 +209,7 @@ def test_the_tools_that_take_a_recipe_show_the_rewritten_action(tmp_path):
     assert shown["keys"]["action"]["values"] == original(BRIDGE)[-1:]
     assert run("bench", data.path, "--recipe", file, "--seconds", 0.05).status == 0
     for step, kept in ((0, 0), (2, 1), (STEPS - 1, -1)):
-        entry = next(one for one in describe_sample(data[:1], recipe, step)[0]["entries"] if one["key"] == "action")
+        entry = next(
+            one for one in describe_sample(view_of(data[:1]), recipe, step)[0]["entries"] if one["key"] == "action"
+        )
         assert entry["values"] == f"{min(original(BRIDGE)[kept]):g} to {max(original(BRIDGE)[kept]):g}"

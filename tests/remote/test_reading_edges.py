@@ -16,6 +16,7 @@ from builders.command_line import run
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.servers.server import Reply, file_reply, serving
 from builders.servers.traffic import Traffic
+from demoreel.dataset.view import view_of
 from demoreel.errors import UNREADABLE
 from demoreel.runtime.threads import thread_pool
 from demoreel.storage.files import SourceFile
@@ -45,7 +46,12 @@ def until(condition):
 
 
 def outline(data):
-    return [(one.id, len(one)) for one in data], dict(data.fields), data.source.time_key, data.source.missing
+    return (
+        [(one.id, len(one)) for one in data],
+        dict(data.fields),
+        view_of(data).source.time_key,
+        view_of(data).source.missing,
+    )
 
 
 @pytest.mark.parametrize("name", BUILDERS)

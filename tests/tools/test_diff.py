@@ -12,6 +12,7 @@ from builders import packs
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.field import TEXT, Field
+from demoreel.dataset.view import view_of
 
 
 @pytest.fixture
@@ -202,7 +203,7 @@ def test_episodes_that_rlds_stores_by_split_are_paired_with_their_source(tmp_pat
     assert dr.diff(out, data, fields={"action": "action"}).same
     assert not dr.diff(out, out).reordered
     assert places(dr.diff(data.select([1, 3]), out)) == [("episodes", None, None, None)]
-    data.source.column("action").values[lengths[0] + 1] = -1
+    view_of(data).source.column("action").values[lengths[0] + 1] = -1
     assert places(dr.diff(data, out)) == [("values", "action", "b", 1)]
 
 

@@ -7,6 +7,7 @@ import demoreel as dr
 from builders import episodes, lerobot, toy_format
 from builders.command_line import run
 from builders.video import tag_rotation, write_video
+from demoreel.dataset.view import view_of
 from demoreel.render import export
 from demoreel.render.display import Chart, NotRecorded, each_frame
 
@@ -60,7 +61,7 @@ def test_cameras_are_side_by_side_and_depth_has_one_scale(tmp_path):
 def test_the_cursor_crosses_the_chart_and_the_task_follows_the_step(tmp_path, monkeypatch):
     texts, draw = [], export.Block.text
     monkeypatch.setattr(export.Block, "text", lambda *a, **k: texts.append(a[2]) or draw(*a, **k))
-    episode = dr.open(toy(tmp_path, [3], task=np.array(["open", "open", "shut"])))[0]
+    episode = view_of(dr.open(toy(tmp_path, [3], task=np.array(["open", "open", "shut"]))))[0]
     chart = Chart("action", ["elbow"], np.zeros((3, 1)))
     pictures = export.StepPictures(episode, [], [chart], np.arange(3) / 2).each(np.arange(3))
     first, middle, last = (picture[130, :, 0].argmin() for picture in pictures)
@@ -157,7 +158,7 @@ def test_a_missing_camera_is_left_out_unless_named(tmp_path):
 
 
 def test_a_short_field_does_not_borrow_the_next_episodes_frames(tmp_path):
-    episode = dr.open(toy(tmp_path))[0]
+    episode = view_of(dr.open(toy(tmp_path)))[0]
     episode.source.column("camera").starts = np.array([0, 2, 4])
     assert [isinstance(one, NotRecorded) for one in each_frame(episode, "camera", np.arange(3))] == [False, False, True]
     assert decoded(episode.export(tmp_path / "out.mp4", fps=5))[0][2, ROW, LEFT] == pytest.approx([213, 218, 227], 0.02)

@@ -9,6 +9,7 @@ from PIL import Image
 
 import demoreel as dr
 from builders import episodes, lerobot, toy_format
+from demoreel.dataset.view import view_of
 
 installed = toy_format.installed
 MARKUP = "\"'><script>alert(1)<b a=&amp;"
@@ -90,6 +91,6 @@ def test_size_and_reading_do_not_grow_with_the_dataset(tmp_path):
     toy_format.write(tmp_path / "data.toy", [20_000] + [1] * 20_000, task=np.arange(40_000).astype(str))
     data = dr.open(tmp_path / "data.toy")
     page = Page(data)
-    assert len(data.source.column("camera").rows_read) == 10
+    assert len(view_of(data).source.column("camera").rows_read) == 10
     assert "and 19,991 more" in page.text
     assert max(len(page.source), len(Page(data[0]).source)) < 40_000

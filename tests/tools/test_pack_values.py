@@ -15,6 +15,7 @@ from builders.command_line import run
 from builders.packs import ArrayColumn, assert_identical, assert_same_dataset, frames, open_partial
 from demoreel.dataset.column import DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TEXT, Field
+from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 from demoreel.media import resize, video_decoder
 from demoreel.tools.demo.recording import record
@@ -79,7 +80,9 @@ def test_any_selection_in_shards_and_blocks_of_any_size(tmp_path_factory, chosen
         patch.setattr("demoreel.formats.pack.shards.BLOCK_BYTES", block_bytes)
         packed = open_quietly(dr.pack(data, folder / "pack", frames=encoding))
     assert_same_dataset(packed, data, lossy=["obs/camera"] if encoding == "jpeg" else [])
-    assert packed.source.splits["valid"].tolist() == [place for place, number in enumerate(chosen) if number == 2]
+    assert view_of(packed).source.splits["valid"].tolist() == [
+        place for place, number in enumerate(chosen) if number == 2
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["raw", "jpeg"])
@@ -248,8 +251,8 @@ def test_a_fault_that_only_loading_reveals_is_warned_of(tmp_path):
 def test_a_pack_of_a_pack_tells_what_was_done_to_its_frames(tmp_path):
     data = packs.dataset(tmp_path, {key: ArrayColumn(packs.frames(16), kind="image") for key in ("a", "b")})
     lossy = dr.pack(data, tmp_path / "lossy", frames="jpeg", quality=60)
-    (note,) = map(str, dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"])).source.notes)
+    (note,) = map(str, view_of(dr.open(dr.pack(lossy, tmp_path / "raw", fields=["a"]))).source.notes)
     assert note.startswith("a was read from JPEG of quality 60, PSNR")
     features = dr.embed(data, tmp_path / "features", lambda frames: frames[:, 0, 0])
-    (note,) = map(str, dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"])).source.notes)
+    (note,) = map(str, view_of(dr.open(dr.pack(features, tmp_path / "fewer", fields=["b"]))).source.notes)
     assert note.startswith("b is stored as features from")

@@ -7,6 +7,7 @@ import pytest
 
 import demoreel as dr
 from builders import toy_format
+from demoreel.dataset.view import view_of
 from demoreel.storage.files import SourceFile
 from demoreel.tools.stats import compute as stats_module
 from demoreel.tools.stats.compute import stats
@@ -21,7 +22,7 @@ def path(tmp_path):
 
 
 def rows_read(data, key):
-    return data.source.columns[key].rows_read
+    return view_of(data).source.columns[key].rows_read
 
 
 def assert_describes(found, values):
@@ -125,7 +126,7 @@ def test_steps_that_are_missing_are_left_out_with_a_warning(path):
 def test_a_failed_read_names_the_field_episode_and_step(path, key):
     toy_format.write(path)
     data = dr.open(path)
-    column = data.source.columns[key]
+    column = view_of(data).source.columns[key]
 
     def read(rows, out):
         if 10 in rows:

@@ -11,6 +11,7 @@ from builders import episodes, lerobot
 from builders.command_line import run
 from builders.video import tag_rotation
 from builders.viewer import client, parts_of
+from demoreel.dataset.view import view_of
 from demoreel.media import video_decoder
 from demoreel.tools.stats.compute import action_histograms
 
@@ -67,7 +68,7 @@ def test_a_short_field_does_not_borrow_the_next_episodes_rows(tmp_path):
 
     data = episodes.dataset(tmp_path, [own(50), own(200)])
     for key in ("image", "state"):  # the fourth row now belongs to the next episode
-        data.source.column(key).starts = np.array([0, 3, 8])
+        view_of(data).source.column(key).starts = np.array([0, 3, 8])
     viewer = client(data)
     header, jpegs = frames(viewer, data, "image", 0, 2, 2)
     assert (pixels(jpegs[0]).mean(), jpegs[1], bool(header["problems"][1])) == (50, b"", True)
@@ -180,7 +181,7 @@ def test_histograms_count_the_finite_values(tmp_path):
     action = np.stack([spread, np.full(500, 2.0), np.full(500, np.nan)], axis=1)
     action[7, 0] = np.inf
     data = episodes.dataset(tmp_path, [{"action": action[:200]}, {"action": action[200:]}], {"action": list("xyz")})
-    ((varied, constant, empty),) = [found.dimensions for found in action_histograms(data)]
+    ((varied, constant, empty),) = [found.dimensions for found in action_histograms(view_of(data))]
     finite = np.delete(spread, 7)
     assert (varied.label, varied.low, varied.high) == ("x", finite.min(), finite.max())
     assert varied.counts == np.histogram(finite, 40)[0].tolist()

@@ -7,6 +7,7 @@ import pytest
 import demoreel as dr
 from builders import episodes, lerobot
 from builders.viewer import client_of, until
+from demoreel.dataset.view import view_of
 from demoreel.viewer.marking import MarksFile
 from demoreel.viewer.pages import ViewerState
 
@@ -18,7 +19,7 @@ def _own_data_folder(tmp_path, monkeypatch):
 
 def viewer_of(location):
     data = dr.open(location)
-    viewed = ViewerState(data, str(location), {}, MarksFile(data))
+    viewed = ViewerState(view_of(data), str(location), {}, MarksFile(view_of(data)))
     return client_of(viewed), viewed
 
 
@@ -45,7 +46,7 @@ def test_every_store_shows_what_the_local_copy_does(store, tmp_path):
 def test_a_dataset_that_opens_unindexed_is_shown_whole(web, tmp_path, monkeypatch):
     monkeypatch.setattr("demoreel.formats.lerobot.reader.COSTLY_BYTES", 0)
     location = web.put(lerobot.Built(tmp_path / "data").root)
-    assert dr.open(location).declared is not None
+    assert view_of(dr.open(location)).declared is not None
     found = answers(*viewer_of(location))
     assert (found["dataset"].json["about"]["steps"], found["dataset"].json["lengths"]) == (12, [3, 4, 5])
     assert found["findings"].json["problem"] is None
@@ -68,7 +69,7 @@ def test_no_secret_reaches_a_page_or_the_marks(web, tmp_path, way):
 
 def test_each_location_keeps_its_own_marks_on_this_machine(web, tmp_path):
     first, second = (web.put(episodes.arm(tmp_path).path) for _ in range(2))
-    paths = [MarksFile(dr.open(place)).path for place in (second, first)]
-    paths.append(MarksFile(dr.open(web.with_password(first))).path)
+    paths = [MarksFile(view_of(dr.open(place))).path for place in (second, first)]
+    paths.append(MarksFile(view_of(dr.open(web.with_password(first)))).path)
     assert {path.parent for path in paths} == {tmp_path / "user/demoreel/marks"}
     assert paths[0] != paths[1] == paths[2]

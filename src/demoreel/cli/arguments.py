@@ -42,7 +42,11 @@ class DatasetArgument:
         from demoreel.formats.opening import open
 
         data = open(self.path, **self.options)
-        return data if self.description is None else data.describe(self.description)
+        if self.description is None:
+            return data
+        from demoreel.dataset.editing import describe
+
+        return describe(data, self.description)
 
 
 class _Flag(NamedTuple):

@@ -78,6 +78,7 @@ def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def edited(sources: Sequence["View"], edits: Edits) -> "View":
     """Each source is edited and then they are merged, so that edits can make them agree."""
+    from demoreel.dataset import editing
     from demoreel.dataset.merging import merge
 
     if edits.marks and len(edits.marks) != len(sources):
@@ -88,10 +89,10 @@ def edited(sources: Sequence["View"], edits: Edits) -> "View":
     if edits.sound:
         parts = [_sound(part) for part in parts]
     if edits.marks:
-        parts = [part.select(file) for part, file in zip(parts, edits.marks, strict=True)]
+        parts = [editing.apply_marks(part, file) for part, file in zip(parts, edits.marks, strict=True)]
     if not any(map(len, parts)):
         raise ValueError("These edits leave no episode, so there is nothing to write.")
-    parts = [part.edit(**keywords) for part, keywords in zip(parts, _keywords(parts, edits), strict=True)]
+    parts = [editing.edit(part, **keywords) for part, keywords in zip(parts, _keywords(parts, edits), strict=True)]
     return parts[0] if len(parts) == 1 else merge(parts)
 
 

@@ -1,7 +1,6 @@
 """One episode, and its fields as lazy arrays."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,24 +10,12 @@ from demoreel.dataset.column import first_failure
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, counted
-from demoreel.storage.locations import Location
 
 _ITERATION_BLOCK_BYTES = 32 << 20
 
 
 class EpisodeView:
-    """One demonstration. Get one by indexing a `Dataset`.
-
-    `len(episode)` is its number of steps, T. `episode[key]` is that field as an array [T, ...] that reads only the
-    steps that you index.
-
-    Examples:
-        >>> episode = dr.open("demos.hdf5")[0]
-        >>> episode.id, episode.task, len(episode)
-        ('demo_0', 'lift the cube', 20)
-        >>> episode["image"][2:5].shape
-        (3, 48, 64, 3)
-    """
+    """The episode with this number in a source. The public `Episode` wraps it."""
 
     def __init__(self, source: Source, number: int) -> None:
         self.source = source
@@ -36,56 +23,20 @@ class EpisodeView:
 
     @property
     def id(self) -> str:
-        """The episode's name in its dataset, such as "demo_3"."""
         return self.source.ids[self.number]
 
     @property
     def task(self) -> str:
-        """The task text at the first step; "" if there is none."""
         return self[TASK][0]
 
     @cached_property
     def meta(self) -> dict[str, Any]:
-        """What the recorder stored about the episode as a whole."""
         return self.source.meta(self.number)
 
     @property
     def timestamps(self) -> np.ndarray | None:
-        """The recorded time of each step, in float64 seconds; None if none was recorded."""
         key = self.source.time_key
         return None if key is None else self[key][: len(self)].astype(np.float64).reshape(-1)
-
-    def export(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        fields: str | Iterable[str] | None = None,
-        fps: float | None = None,
-        overwrite: bool = False,
-        progress: bool = False,
-    ) -> Location:
-        """Write a video of the cameras, the curves and the task. The file is complete or absent.
-
-        Args:
-            path: An .mp4 or .gif outside the dataset.
-            fields: The cameras and numeric fields to draw. By default every camera, a state and the actions.
-            fps: Steps per second, in place of the dataset's. It is needed if no rate or times are recorded.
-            overwrite: Replace a file at `path`.
-            progress: Show on stderr how far it is.
-
-        Returns:
-            The path of the video.
-
-        Raises:
-            DataError: If the episode cannot be read, or the file exists or cannot be written.
-
-        Examples:
-            >>> dr.open("demos.hdf5")[0].export("demo.mp4").name
-            'demo.mp4'
-        """
-        from demoreel.render.export import export
-
-        return export(self, path, fields=fields, fps=fps, overwrite=overwrite, progress=progress)
 
     def __len__(self) -> int:
         return self.source.lengths.item(self.number)
@@ -103,11 +54,6 @@ class EpisodeView:
 
     def __repr__(self) -> str:
         return f"<Episode {self.id!r}: {counted(len(self), 'step')}>"
-
-    def _repr_html_(self) -> str:
-        from demoreel.render.notebook import episode_html
-
-        return episode_html(self)
 
 
 class LazyArray:
@@ -172,6 +118,3 @@ class LazyArray:
             position, cause = first_failure(self._column, self._start + steps) or (0, error)
             raise self._source.read_error(self._key, self._episode, steps[position], cause) from cause.__cause__
         return out
-
-
-Episode = EpisodeView

@@ -17,40 +17,24 @@ from demoreel.dataset.mapped_columns import joined
 from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, Problem, listing
 from demoreel.storage.cache import digest
 
 
-def merge(datasets: Iterable[View] | Mapping[str, View]) -> View:
-    """Join the episodes of several datasets, in order. To train on datasets whose fields differ, use `Mix`.
-
-    Dimensions that have the same names in another order are put in the first dataset's order.
-
-    Args:
-        datasets: Datasets with the same fields and rate, in a list or in a dict by name.
-
-    Returns:
-        One view of them all. An episode's id gains its dataset's position or name, as in "1/demo_3".
-
-    Raises:
-        DataError: If the datasets differ in their fields or their rate.
-
-    Examples:
-        >>> data = dr.open("demos.hdf5")
-        >>> [episode.id for episode in dr.merge({"monday": data[:2], "tuesday": data[3:]})]
-        ['monday/demo_0', 'monday/demo_1', 'tuesday/demo_3']
-    """
-    if isinstance(datasets, View | str):
+def merge(datasets: Iterable[DatasetLike] | Mapping[str, DatasetLike]) -> View:
+    """Join the episodes of several datasets, in order."""
+    if isinstance(datasets, DatasetLike | str):
         raise TypeError("Give the datasets in a list: merge([first, second]).")
-    named = dict(datasets) if isinstance(datasets, Mapping) else {str(n): data for n, data in enumerate(datasets)}
-    if not named:
+    given = dict(datasets) if isinstance(datasets, Mapping) else {str(n): data for n, data in enumerate(datasets)}
+    if not given:
         raise ValueError("There is nothing to merge: give at least one dataset.")
-    for name, data in named.items():
-        if not isinstance(data, View):
+    for name, data in given.items():
+        if not isinstance(data, DatasetLike):
             raise TypeError(f"merge takes what demoreel.open returns, not {type(data).__name__}.")
         if not (isinstance(name, str) and name) or "/" in name:
             raise ValueError(f"A dataset's name must be a string that is not empty and has no '/', not {name!r}.")
+    named = {name: view_of(data) for name, data in given.items()}
     firsts = starts_of([len(data.source.ids) for data in named.values()])
     episodes = np.concatenate([first + data.episodes for first, data in zip(firsts, named.values(), strict=False)])
     reopen = partial(_reopened, {name: data.opener() for name, data in named.items()})

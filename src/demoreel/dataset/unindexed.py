@@ -1,6 +1,5 @@
 """A large remote dataset, of which only the metadata is read until more is needed."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -130,8 +129,8 @@ class Unindexed(View):
             return super().__getitem__(position)
         return self._one(checked_position(position, len(self), "episode"))[0]
 
-    def select(self, which: Iterable[Any] | Callable[[Any], object] | str | os.PathLike[str]) -> View:
-        if self._found is not None or callable(which) or isinstance(which, str | os.PathLike):
+    def select(self, which: Iterable[Any] | Callable[[Any], object]) -> View:
+        if self._found is not None or callable(which):
             return self._indexed().select(which)
         self._reader.is_relied_on = True
         return Unindexed(self._reader, self._chosen[self.positions(which)])
@@ -144,13 +143,6 @@ class Unindexed(View):
         if self._found is not None:
             return super().__repr__()
         return f"<Dataset {str(self.path)!r}: {self.format}, {counted(len(self), 'episode')}, not indexed yet>"
-
-    def _repr_html_(self) -> str:
-        if self._found is not None:
-            return super()._repr_html_()
-        from html import escape
-
-        return f"<pre>{escape(repr(self))}</pre>"
 
     @property
     def ids(self) -> list[str]:

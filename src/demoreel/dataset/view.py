@@ -1,8 +1,7 @@
-"""A list of episodes that share their fields."""
+"""A view: a list of episodes that share their fields."""
 
 import hashlib
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, SupportsIndex, overload
@@ -12,8 +11,6 @@ import numpy as np
 from demoreel.dataset.column import runs
 from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import Field
-from demoreel.dataset.idle import IDLE_TOLERANCE
-from demoreel.dataset.marks import Marks
 from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.dataset.source import Catalog, Source
@@ -24,19 +21,12 @@ from demoreel.storage.locations import Location
 
 
 class View:
-    """A sequence of episodes that share their fields. Get one from `demoreel.open`.
+    """Some episodes of a source, in order. The library works with this class, and the public `Dataset` wraps it.
 
-    `data[3]` is an `Episode`, `data[:10]` is a dataset of the first ten, and a loop gives each episode in turn. Methods
-    that return a dataset return a view, which reads the same files and copies nothing.
-
-    Examples:
-        >>> data = dr.open("demos.hdf5")
-        >>> len(data), data.fps, data.fields["action"].shape
-        (4, 10.0, (7,))
-        >>> data.roles
-        Roles(action=('action',), state=('state',), cameras=('image',))
-        >>> data[0]
-        <Episode 'demo_0': 20 steps>
+    Attributes:
+        source: Every episode that was opened, and the columns.
+        episodes: The numbers in `source` of the episodes that the view holds.
+        reopen: A function that pickles small, and opens `source` again.
     """
 
     def __init__(self, source: Source, reopen: Callable[[], Source], episodes: np.ndarray | None = None) -> None:
@@ -47,32 +37,26 @@ class View:
 
     @property
     def path(self) -> Location:
-        """The file or folder that was opened; after a merge, that of the first dataset."""
         return self.source.path
 
     @property
     def format(self) -> str:
-        """The name of the format, such as "lerobot" or "hdf5"."""
         return self.source.format
 
     @property
     def fps(self) -> float | None:
-        """Steps per second, if the files, the table of recorders or the user give it."""
         return self.source.fps
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """The names that `open(split=)` accepts."""
         return tuple(self.source.splits)
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """The `Field` of each key, which gives the shape, dtype and meaning of one step."""
         return _Fields(self.source)
 
     @property
     def roles(self) -> Roles:
-        """The keys of the `action`, the `state` and the `cameras`, each a tuple that is empty where it is not known."""
         return self.source.meaning.roles
 
     def __len__(self) -> int:
@@ -92,183 +76,12 @@ class View:
     def __iter__(self) -> Iterator[EpisodeView]:
         return (EpisodeView(self.source, episode) for episode in self.episodes.tolist())
 
-    def select(
-        self, which: Iterable[int] | Iterable[str] | Callable[[EpisodeView], object] | str | os.PathLike[str]
-    ) -> "View":
-        """Choose some of the episodes.
-
-        Args:
-            which: Positions or ids, in the order wanted, or a function that is true for each episode to keep. Or the
-                path of a marks file from the viewer: episodes marked "drop" are left out, and others trimmed as marked.
-
-        Returns:
-            A view of those episodes.
-
-        Raises:
-            IndexError: If a position is out of range.
-            DataError: If an id is unknown, or the marks are for other data.
-
-        Examples:
-            >>> data = dr.open("demos.hdf5")
-            >>> [episode.id for episode in data.select([2, 0])]
-            ['demo_2', 'demo_0']
-            >>> len(data.select(lambda episode: "cube" in episode.task))
-            4
-        """
-        if isinstance(which, str | os.PathLike):
-            from demoreel.dataset.editing import marked
-
-            return marked(self, Marks.load(which))
+    def select(self, which: Iterable[int] | Iterable[str] | Callable[[EpisodeView], object]) -> "View":
+        """Choose episodes by position, by id, or by a function that is true for each one to keep."""
         return View(self.source, self.reopen, self.episodes[self.positions(which)])
 
-    def edit(
-        self,
-        *,
-        drop_episodes: Iterable[int] | Iterable[str] | Callable[[EpisodeView], object] | None = None,
-        trim: tuple[int, int] | None = None,
-        trim_idle: str | None = None,
-        idle_tolerance: float = IDLE_TOLERANCE,
-        drop_fields: str | Iterable[str] = (),
-        resample: float | None = None,
-        tasks: Mapping[str, str] | Callable[[str], str] | None = None,
-        channel_order: Mapping[str, str] | None = None,
-        flip: Mapping[str, str] | None = None,
-        rename: Mapping[str, str] | None = None,
-    ) -> "View":
-        """Trim, resample or correct the data, in the order of the arguments. Nothing is written, and no frame is read.
-
-        Args:
-            drop_episodes: Leave these out: positions, ids, or those for which a function is true.
-            trim: How many steps to cut from the start and from the end of every episode.
-            trim_idle: A field of positions. The ends at which it stands still, within `idle_tolerance`, are cut.
-            idle_tolerance: The largest change in one step, in the units of `trim_idle`, that counts as standing still.
-            drop_fields: Leave these out.
-            resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated, and
-                actions that are deltas are added up.
-            tasks: New task text for old, as a dict or a function.
-            channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
-            flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
-            rename: New field names for old.
-
-        Returns:
-            A view with the edits, to train on, pack or convert.
-
-        Raises:
-            DataError: If an episode or a field does not exist.
-            ValueError: If an edit cannot be made, such as a trim that would leave nothing of an episode.
-
-        Examples:
-            >>> data = dr.open("demos.hdf5").edit(drop_episodes=["demo_1"], trim=(5, 0), rename={"image": "top"})
-            >>> len(data), data[0]["top"].shape
-            (3, (15, 48, 64, 3))
-        """
-        from demoreel.dataset import editing
-        from demoreel.dataset.field_edits import DropFields, FixFrames, RenameFields
-
-        data = self
-        if drop_episodes is not None:
-            data = self.select(np.flatnonzero(~np.isin(self.episodes, self.episodes[self.positions(drop_episodes)])))
-        if trim is not None:
-            data = editing.trimmed(data, trim)
-        if trim_idle is not None:
-            data = editing.without_idle_ends(data, trim_idle, idle_tolerance)
-        if dropped := editing.keys(drop_fields):
-            data = editing.view(data, DropFields(dropped))
-        if resample is not None:
-            data = editing.resampled(data, resample)
-        if tasks is not None:
-            data = editing.retasked(data, tasks)
-        if channel_order or flip:
-            fixes = editing.pairs("channel_order", channel_order), editing.pairs("flip", flip)
-            data = editing.view(data, FixFrames(*fixes))
-        return editing.view(data, RenameFields(editing.pairs("rename", rename))) if rename else data
-
-    def describe(
-        self,
-        file: str | os.PathLike[str] | None = None,
-        *,
-        action: str | Iterable[str] | None = None,
-        state: str | Iterable[str] | None = None,
-        cameras: str | Iterable[str] | None = None,
-        instruction: str | None = None,
-        fps: float | None = None,
-        channel_order: Mapping[str, str] | None = None,
-        units: Mapping[str, str] | None = None,
-        names: Mapping[str, Iterable[str]] | None = None,
-        dimensions: Mapping[str, str] | None = None,
-        deltas: Mapping[str, Iterable[int] | Iterable[str]] | None = None,
-    ) -> "View":
-        """Say what the data means, in place of what demoreel knew or assumed.
-
-        A key may be a pattern, such as "images/*". What you leave out stays as it was.
-
-        Args:
-            file: A JSON, YAML or TOML file of these keywords, as `save_description` writes. The keywords override it.
-            action: The fields that make up the command, in order.
-            state: The fields that make up the robot's own state, in order.
-            cameras: The frames that a policy sees.
-            instruction: The field of text that becomes the task.
-            fps: Steps per second.
-            channel_order: For each camera, the order in which it is stored: "rgb" or "bgr". It is served as RGB.
-            units: For each field, "m", "mm", "rad" or "deg". No value is converted.
-            names: For each field, the names of its dimensions.
-            dimensions: For each field, what its dimensions are, such as "delta xyz, delta rotvec, position gripper".
-            deltas: For each field, the numbers or names of the dimensions that hold a change in one step.
-
-        Returns:
-            A view with that meaning, which presets, mixes and conversions follow.
-
-        Raises:
-            DataError: If a key matches no field, or the file cannot be read.
-            ValueError: If a value does not fit its field.
-
-        Examples:
-            >>> data = dr.open("demos.hdf5").describe(names={"state": ["x", "y", "z", "rx", "ry", "rz", "gripper"]})
-            >>> data.fields["state"].names
-            ('x', 'y', 'z', 'rx', 'ry', 'rz', 'gripper')
-        """
-        from demoreel.dataset import editing
-
-        stated = {"action": action, "state": state, "cameras": cameras, "instruction": instruction, "fps": fps}
-        for_fields = {"channel_order": channel_order, "units": units, "names": names, "dimensions": dimensions}
-        return editing.with_description(self, file, {**stated, **for_fields, "deltas": deltas})
-
-    def save_description(self, path: str | os.PathLike[str]) -> None:
-        """Write all that is known of the data's meaning to a file, which you can correct and pass to `describe`.
-
-        Args:
-            path: The file to write. It is JSON, or YAML or TOML if its name ends so.
-
-        Raises:
-            DataError: If the file exists or cannot be written.
-
-        Examples:
-            >>> dr.open("demos.hdf5").describe(fps=30).save_description("meaning.json")
-            >>> dr.open("demos.hdf5").describe("meaning.json").fps
-            30.0
-        """
-        from demoreel.dataset.description_files import save_description
-
-        save_description(self, path)
-
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple["View", "View"]:
-        """Split the episodes into a set for training and one for validation.
-
-        Args:
-            val: The share of the episodes to hold out, between 0 and 1. Each set gets at least one.
-            seed: With the episodes' ids, it alone decides the split, so a copy or a pack is split in the same way.
-
-        Returns:
-            The training view and the validation view, which have no episode in common.
-
-        Raises:
-            ValueError: If `val` is not between 0 and 1, or there are fewer than two episodes.
-
-        Examples:
-            >>> train, val = dr.open("demos.hdf5").train_val_split(val=0.25)
-            >>> len(train), len(val)
-            (3, 1)
-        """
+        """Split the episodes by a digest of the seed and their ids, so that a copy is split in the same way."""
         ids = self.ids
         distinct = sorted(set(ids), key=lambda name: digest((operator.index(seed), name)))
         if not 0 < val < 1 or len(distinct) < 2:
@@ -280,11 +93,6 @@ class View:
     def __repr__(self) -> str:
         size = f"{counted(len(self), 'episode')}, {counted(int(self.lengths.sum()), 'step')}"
         return f"<Dataset {str(self.path)!r}: {self.format}, {size}, fields {list(self.fields)}>"
-
-    def _repr_html_(self) -> str:
-        from demoreel.render.notebook import dataset_html
-
-        return dataset_html(self)
 
     @property
     def ids(self) -> list[str]:
@@ -349,6 +157,23 @@ class View:
         return _unpickle, (self.reopen, episodes, self.fingerprint)
 
 
+class ViewHolder:
+    """The base of the public `Dataset`, by which the layers below it get at its view."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+
+DatasetLike = View | ViewHolder
+
+
+def view_of(data: DatasetLike) -> View:
+    """Unwrap a dataset that a user has passed in."""
+    if not isinstance(data, DatasetLike):
+        raise TypeError(f"This takes what demoreel.open returns, not {type(data).__name__}.")
+    return data if isinstance(data, View) else data._view
+
+
 class _Fields(Mapping[str, Field]):
     """A mapping whose KeyError suggests the nearest name."""
 
@@ -383,6 +208,3 @@ def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None
     if data.episodes.max(initial=-1) >= len(source.ids) or data.fingerprint != fingerprint:
         raise DataError(f"{source.path} holds other episodes than when it was opened. Open the dataset again.")
     return data
-
-
-Dataset = View

@@ -14,7 +14,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import Catalog, OpenOptions, Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DamageError, DataError, DataWarning, counted, listing, unknown_name
 from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
@@ -44,47 +44,7 @@ def open(
     align_by: str | None = None,
     align_tolerance: float | Mapping[str, float] | None = None,
 ) -> View:
-    """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
-
-    Args:
-        path: A dataset's folder or file, or a folder a little above it. It may be remote: s3://, gs://,
-            hf://datasets/OWNER/NAME or https://.
-        split: Keep only this split. With none, every episode.
-        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
-        fps: Steps per second, in place of what the files say.
-        task: The task text of every step, in place of what the files say.
-        channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
-            files or the table of recorders say otherwise. Frames are served as RGB either way.
-        flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
-        checksums: Read everything now, and verify the checksums that the format has.
-        episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
-            "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
-        length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
-        absent_chunks: Zarr: whether a chunk that is not there is "missing", or holds the "fill" value. With none, it
-            is missing unless there are signs that the writer left it out.
-        align_to: ROS: the topic whose messages are the steps. With none, steps come at the rate `fps`; without that
-            too, a camera or the joint states are chosen.
-        align_by: ROS: what a step takes from each topic: "hold" (the latest message, and the default), "nearest" or
-            "interpolate".
-        align_tolerance: ROS: how many seconds a message may be from its step, or a dict with that for some
-            topics. With none, three of its topic's usual gaps.
-
-    Returns:
-        The dataset. Its values and frames are read when they are asked for.
-
-    Raises:
-        DataError: If the path, the format or the split is unknown, or nothing is readable.
-        ValueError: If another option has a value that it does not take.
-
-    Warns:
-        DataWarning: Once, if only a part is readable. A large remote RLDS or LeRobot dataset opens from its metadata,
-            so this warning and that error may come later, when it is indexed.
-
-    Examples:
-        >>> data = dr.open("demos.hdf5")
-        >>> data.format, len(data), sorted(data.fields)
-        ('hdf5', 4, ['action', 'image', 'state', 'task'])
-    """
+    """Open a dataset as a view. `demoreel.open` describes the keywords."""
     options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
     options = replace(options, absent_chunks=absent_chunks)
     options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
@@ -101,6 +61,13 @@ def open(
     from demoreel.dataset.unindexed import Reader, Unindexed
 
     return Unindexed(Reader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options)))
+
+
+def open_unless_open(data: DatasetLike | str | os.PathLike[str]) -> View:
+    """Return the view of what a user has passed in, which is a dataset or its path."""
+    if not isinstance(data, DatasetLike | str | os.PathLike):
+        raise TypeError(f"Give a path or what demoreel.open returns, not {type(data).__name__}.")
+    return view_of(data) if isinstance(data, DatasetLike) else open(data)
 
 
 def _open_all(root: Location, options: OpenOptions) -> View:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, view_of
 from demoreel.presets.parts import (
     Fields,
     Keys,
@@ -40,7 +40,7 @@ _ACT_LEAST_STD = 0.01
 
 
 def lerobot(
-    data: View,
+    data: DatasetLike,
     delta_timestamps: Mapping[str, Sequence[float]],
     others: Fields = (),
     *,
@@ -73,6 +73,7 @@ def lerobot(
         >>> sample["state"].shape, sample["action"].shape
         ((7,), (3, 7))
     """
+    data = view_of(data)
     if data.fps is None:
         raise ValueError(f"{data.path} has no rate, which delta_timestamps need. Open it with fps=.")
     windows = observation_windows(data, others, size)
@@ -89,7 +90,7 @@ def lerobot(
 
 
 def diffusion_policy(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -127,6 +128,7 @@ def diffusion_policy(
         >>> dr.presets.diffusion_policy(dr.open("demos.hdf5"), n_obs_steps=2).recipe.shapes
         {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (16, 7)}
     """
+    data = view_of(data)
     observations, action = resolve_fields(data, observations, action)
     before, after = (min(max(pad, 0), horizon - 1) for pad in (pad_before, pad_after))
     if before + after >= horizon:
@@ -140,7 +142,7 @@ def diffusion_policy(
 
 
 def robomimic(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -178,6 +180,7 @@ def robomimic(
         >>> dr.presets.robomimic(dr.open("demos.hdf5"), ["state"], seq_length=10).recipe.shapes
         {'state': (10, 7), 'action': (10, 7), 'pad_mask': (10, 1)}
     """
+    data = view_of(data)
     observations, action = resolve_fields(data, observations, action, "actions")
     first, last = (0 if pad_frame_stack else frame_stack - 1), (0 if pad_seq_length else seq_length - 1)
     offsets = range(1 - frame_stack, seq_length)
@@ -190,7 +193,7 @@ def robomimic(
 
 
 def act(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -222,6 +225,7 @@ def act(
         >>> len(samples), samples[0]["action"].shape
         (4, (10, 7))
     """
+    data = view_of(data)
     observations, action = resolve_fields(data, observations, action)
     actions = window_over(action, range(chunk), shift=0 if sim else -1, fill="zero")
     windows = merge_windows(observation_windows(data, observations, size), action=actions)
@@ -243,7 +247,7 @@ def _with_act_floor(normalize: Normalize) -> Normalize:
 
 
 def umi(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -283,6 +287,7 @@ def umi(
         >>> dr.presets.umi(dr.open("demos.hdf5"), action_horizon=4).recipe.shapes
         {'image': (2, 48, 64, 3), 'state': (2, 7), 'action': (4, 7)}
     """
+    data = view_of(data)
     observations, action = resolve_fields(data, observations, action)
     windows: dict[str, Window] = {}
     offsets = history(obs_horizon, stride)
@@ -305,7 +310,7 @@ def umi(
 
 
 def wholearm(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     state: Keys | None = None,
     *,
@@ -340,6 +345,7 @@ def wholearm(
         >>> dr.presets.wholearm(dr.open("demos.hdf5"), freq=5, action_horizon=3)[0]["action"][:, 0].tolist()
         [0.5, 1.0, 1.5]
     """
+    data = view_of(data)
     observations, state = resolve_fields(data, observations, keys_of_role(data, "state") if state is None else state)
     hops = {"hop_rate": freq, "fill": "hold"}
     windows = observation_windows(data, observations, size, range(0, -history_horizon - 1, -1), **hops)

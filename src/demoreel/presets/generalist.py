@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import STEP
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.presets.parts import (
     Fields,
     Keys,
@@ -53,7 +53,7 @@ _SAMPLES_TRIED = 8
 
 
 def octo(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -98,6 +98,7 @@ def octo(
         >>> sample["action"].shape, sample["timestep_pad_mask"].tolist()
         ((2, 4, 7), [False, True])
     """
+    data = view_of(data)
     data, observations, action = _as_loaded("octo", data, observations, action, rewrite, stats)
     absolute = _absolute("octo", data, action, stats) if absolute is None else absolute
     past = history(window_size)
@@ -117,7 +118,7 @@ def octo(
 
 
 def openvla(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -162,6 +163,7 @@ def openvla(
         >>> sample["image"].shape, sample["instruction"], sample["action"].shape
         ((1, 48, 64, 3), 'lift the cube', (1, 7))
     """
+    data = view_of(data)
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
@@ -177,7 +179,7 @@ def openvla(
 
 
 def openvla_oft(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -217,6 +219,7 @@ def openvla_oft(
         >>> len(samples), samples[0]["action"].shape
         (52, (8, 7))
     """
+    data = view_of(data)
     data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
@@ -301,7 +304,7 @@ def _changes_action(reader: SampleReader, transform: Transform) -> bool:
 
 
 def chunk_act_obs(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -335,6 +338,7 @@ def chunk_act_obs(
         >>> sample["action"].shape, sample["pad_mask"].tolist()
         ((4, 7), [False, True])
     """
+    data = view_of(data)
     observations, action = resolve_fields(data, observations, action)
     past = history(backward_windows_size + 1, backward_delta)
     actions = window_over(action, range(forward_window_size + 1), until="goal")
@@ -348,7 +352,7 @@ def chunk_act_obs(
 
 
 def openpi(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     action: Keys | None = None,
     *,
@@ -383,6 +387,7 @@ def openpi(
         >>> dr.presets.openpi(dr.open("demos.hdf5"), delta=range(6), width=32, size=(224, 224)).recipe.shapes
         {'image': (224, 224, 3), 'state': (32,), 'action': (50, 32)}
     """
+    data = view_of(data)
     action = resolve_fields(data, observations, action)[1]
     seen = observation_windows(data, default_observations(data, state) if observations is None else observations, size)
     windows = merge_windows(seen, action=window_over(action, range(action_horizon)))
@@ -402,7 +407,7 @@ def openpi(
 
 
 def groot(
-    data: View,
+    data: DatasetLike,
     observations: Fields | None = None,
     actions: Fields | None = None,
     *,
@@ -440,6 +445,7 @@ def groot(
         >>> dr.presets.groot(dr.open("demos.hdf5")).recipe.shapes
         {'image': (1, 48, 64, 3), 'state': (1, 7), 'action': (16, 7)}
     """
+    data = view_of(data)
     if actions is None:
         actions = {"action": resolve_fields(data, observations, None)[1]}
     windows = observation_windows(

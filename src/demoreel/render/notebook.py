@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from html import escape
 from itertools import chain, islice
 
 import numpy as np
@@ -34,6 +35,8 @@ _FIELDS_UNFOLDED = 12
 
 
 def dataset_html(data: View) -> str:
+    if data.declared is not None:  # showing more would index a large remote dataset
+        return f"<pre>{escape(repr(data))}</pre>"
     source = data.source
     return html.page(
         html.heading(title_of(source), _dataset_facts(data)),

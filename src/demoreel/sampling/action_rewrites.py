@@ -20,7 +20,7 @@ import numpy as np
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.derived_columns import rewritten
 from demoreel.dataset.dimensions import Dimensions, parse_dimensions
-from demoreel.dataset.editing import view
+from demoreel.dataset.editing import apply_edit
 from demoreel.dataset.field import Field
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
@@ -175,7 +175,7 @@ def with_rewrites(data: View, keys: Iterable[str]) -> View:
                     f"{key!r} is the action that {_TITLES[loader]} makes of a dataset that it knows, and {data.path} "
                     "is not known to be one. Use the dataset as it was published, or a pack or conversion of it."
                 )
-            data = view(data, rewrite)
+            data = apply_edit(data, rewrite)
     return data
 
 

@@ -15,7 +15,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import is_named_pose
 from demoreel.dataset.locations import locations_of
 from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike
 from demoreel.sampling.batches import (
     COLUMNS,
     Allocate,
@@ -128,7 +128,7 @@ class Mix(MapDataset["MixReader"]):
         require_apart([place for member in self._reader.members for place in locations_of(member.data)], out)
         save_mix_recipes([(member.data.path.name, member.recipe) for member in self._reader.members], out)
 
-    def on(self, datasets: Sequence[View], *, augment: bool = False, length: int | None = None) -> "Mix":
+    def on(self, datasets: Sequence[DatasetLike], *, augment: bool = False, length: int | None = None) -> "Mix":
         """Make the same mix of other data, such as validation data.
 
         Args:
@@ -142,7 +142,7 @@ class Mix(MapDataset["MixReader"]):
         Raises:
             ValueError: If the number of datasets differs, or one does not fit its recipe.
         """
-        if isinstance(datasets, View) or len(datasets) != len(self._reader.members):
+        if isinstance(datasets, DatasetLike) or len(datasets) != len(self._reader.members):
             raise ValueError(
                 f"Give a list with a dataset for each of the {len(self._reader.members)} in the mix, in order."
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.derived_columns import ordered_like
 from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataWarning, listing
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal, index_anchors, require_usable_goal
@@ -65,7 +65,7 @@ class Samples(MapDataset[SampleReader]):
 
     def __init__(
         self,
-        data: View,
+        data: DatasetLike,
         windows: Mapping[str, Window] | Recipe,
         transforms: Iterable[Transform | Callable[[Batch], Batch]] = (),
         *,
@@ -73,12 +73,12 @@ class Samples(MapDataset[SampleReader]):
         goal: Goal | None = None,
         augment: bool = True,
     ) -> None:
-        if not isinstance(data, View):
+        if not isinstance(data, DatasetLike):
             raise TypeError(f"Samples takes what demoreel.open returns, not {type(data).__name__}.")
         if not isinstance(anchors, Anchors | None) or not isinstance(goal, Goal | None):
             raise TypeError("anchors takes demoreel.Anchors(...), and goal takes demoreel.Goal(...).")
         declared = as_transforms(transforms)
-        data = with_rewrites(data, [window.field for window in _windows_of(windows).values()])
+        data = with_rewrites(view_of(data), [window.field for window in _windows_of(windows).values()])
         anchors, goal, timing = anchors or Anchors(), goal or Goal(), cache(partial(timing_of, data))
         require_usable_goal(goal, data.source)
         recipe = _bind_to_data(windows, data, timing)
@@ -99,7 +99,7 @@ class Samples(MapDataset[SampleReader]):
         """The windows and the fitted transforms, to save for deployment or to use on other data."""
         return Recipe(self._reader.recipe)
 
-    def on(self, data: View, *, augment: bool = False) -> "Samples":
+    def on(self, data: DatasetLike, *, augment: bool = False) -> "Samples":
         """Make the same samples of other data, such as validation data.
 
         Args:
@@ -119,7 +119,7 @@ class Samples(MapDataset[SampleReader]):
             (60, 20)
         """
         other = Samples(data, self.recipe, anchors=self._reader.anchors, goal=self._reader.goal, augment=augment)
-        require_held_out(data, self._reader.data)
+        require_held_out(view_of(data), self._reader.data)
         return other
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View
 from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.formats.pack.writer import Encoder, Treatment
 from demoreel.output.listing import files_digest
@@ -136,7 +136,7 @@ def _pretrained(name: str) -> Any:
 
 
 def embed(
-    data: View | str | os.PathLike[str],
+    data: DatasetLike | str | os.PathLike[str],
     out: str | os.PathLike[str],
     encoder: str | Callable[[np.ndarray], Any] = "resnet18",
     *,

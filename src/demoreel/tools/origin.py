@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike
 from demoreel.errors import DataError
 from demoreel.formats import opening
 from demoreel.formats.saved_meaning import meaning_to_json
@@ -21,10 +21,8 @@ _NOT_CONTENT = ("checksums", "format")
 
 
 class Origin:
-    def __init__(self, data: View | str | os.PathLike[str]) -> None:
-        if not isinstance(data, View | str | os.PathLike):
-            raise TypeError(f"Give a path or what demoreel.open returns, not {type(data).__name__}.")
-        self.given = data if isinstance(data, View) else opening.open(data)
+    def __init__(self, data: DatasetLike | str | os.PathLike[str]) -> None:
+        self.given = opening.open_unless_open(data)
         self._listed = self._files_now()
         # This opens it again, which refuses files that have changed. So the fingerprint is of what was given.
         self.data = copy.copy(self.given)

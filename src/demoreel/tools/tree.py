@@ -304,9 +304,10 @@ def _root_item(location: str, step: int | None, options: Mapping[str, Any], desc
         if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):
             yield stored
         else:
+            from demoreel.dataset import editing
             from demoreel.formats import opening
 
-            yield _dataset_item(opening.open(location, **options).describe(description), step)
+            yield _dataset_item(editing.describe(opening.open(location, **options), description), step)
 
 
 def _as_stored(path: Location, wanted: str | None, open_files: ExitStack) -> Item | None:

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders.timesteps import FRAME, GOALS, frame, joints, recorded_step, write_robomme, write_steps, write_values
+from demoreel.dataset.view import view_of
 from demoreel.formats.hdf5.timesteps import indexing
 from demoreel.formats.hdf5.timesteps.reader import holds_timesteps
 from demoreel.storage.files import SourceFile
@@ -53,7 +54,7 @@ def test_gaps_keep_their_numbers_and_duplicates_are_reported_but_not_read(path):
     assert data[0]["x"][:].tolist() == [0, 1, 3, 4]
     assert data[0]["timestep_number"][:].tolist() == [1, 2, 10, 11]
     assert data[0].meta["duplicate_steps"] == ["timestep_2_dup1"]
-    duplicates, jumps = map(str, data.source.notes)
+    duplicates, jumps = map(str, view_of(data).source.notes)
     assert "episode_4/timestep_2_dup1" in duplicates and "episode_4 from 2 to 10" in jumps
 
 

@@ -11,6 +11,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import hdf5, ros
 from builders.command_line import run
+from demoreel.dataset.view import view_of
 from demoreel.formats.alignment import PRESENT, Rule, Steps, pick, take
 
 NAN = np.nan
@@ -44,7 +45,7 @@ def test_methods_and_the_mask_of_stale_values(opened, method, tolerance, expecte
     np.testing.assert_array_equal(data[0]["x/data"][:], expected)
     batch = dr.Samples(data, {"x": dr.Window("x/data", offsets=range(6))})[0]
     assert batch["x_is_pad"].tolist() == np.isnan(expected).tolist()
-    assert f"/x at {np.isnan(expected).sum()}" in data.source.notes[-1].text
+    assert f"/x at {np.isnan(expected).sum()}" in view_of(data).source.notes[-1].text
 
 
 @given(
@@ -138,7 +139,7 @@ def test_an_episode_starts_once_its_topics_have(opened):
     np.testing.assert_array_equal(data[0]["clock_ticks/data"][:], np.arange(3, 30) / 10)
     assert np.isnan(data[0]["much_later/data"][:]).sum() == 17
     assert data[0].meta["start_time_ns"] == ros.START_NS + 3 * 10**8
-    assert "Left out: 3 steps" in data.source.notes[3].text
+    assert "Left out: 3 steps" in view_of(data).source.notes[3].text
 
 
 def test_messages_are_put_in_order_and_those_of_one_time_stay_apart(tmp_path):
@@ -195,9 +196,9 @@ def test_each_topic_may_have_its_own_tolerance(opened):
     data = opened(messages, align_tolerance={"/b": 2, "a/data": 1})
     for one in (data, pickle.loads(pickle.dumps(data))):
         assert [np.isnan(one[0][f"{topic}/data"][:]).sum() for topic in "abc"] == [3, 2, 0]
-    same, other = (dr.open(data.path, align_tolerance={"a/data": 1, "/b": b}).source.options for b in (2.0, 3))
-    assert len({data.source.options, same, other}) == 2
-    assert repr(data.source.options) == repr(same) != repr(other)
+    same, other = (view_of(dr.open(data.path, align_tolerance={"a/data": 1, "/b": b})).source.options for b in (2.0, 3))
+    assert len({view_of(data).source.options, same, other}) == 2
+    assert repr(view_of(data).source.options) == repr(same) != repr(other)
     for flags in (["/a=1,/b=2,3"], ["/a=1", "--align-tolerance", "3", "--align-tolerance", "/b=2"]):
         about = run("info", data.path, "--align-tolerance", *flags, "--json").json
         assert "/a at 3, /b at 2, /c at 1" in about["assumed"][-1]
@@ -218,7 +219,7 @@ def test_frames_that_are_received_together_take_the_joints_of_their_stamps(opene
     data = opened(camera_that_stalls(lambda step: step / 10))
     assert data[0]["joint_states/position"][:, 0].tolist() == list(range(30))
     np.testing.assert_array_equal(data[0]["eye"][:], [ros.frame(step) for step in range(30)])
-    assert data.fps == 10 and "stamps in the headers of /eye" in data.source.notes[0].text
+    assert data.fps == 10 and "stamps in the headers of /eye" in view_of(data).source.notes[0].text
 
 
 UNSOUND_STAMPS = {
@@ -280,7 +281,7 @@ def tool(times):
 @pytest.mark.parametrize("battery_rate", [1, 15, 50])
 def test_without_camera_and_joints_the_steps_are_an_even_topic_of_the_robot(opened, battery_rate):
     data = opened([*battery(battery_rate), *tool(np.arange(60) / 20)])
-    assert data.fps == 20 and "messages of /tool" in data.source.notes[0].text
+    assert data.fps == 20 and "messages of /tool" in view_of(data).source.notes[0].text
 
 
 def test_without_an_even_topic_the_steps_are_asked_for(opened, tmp_path):

@@ -17,6 +17,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import ros
 from builders.command_line import run
+from demoreel.dataset.view import view_of
 from demoreel.formats.ros import containers
 
 SPECIMENS = Path(__file__).parents[4] / "shared" / "specimens"
@@ -120,7 +121,7 @@ def test_a_changed_bag_is_noticed(tmp_path):
     path.unlink()
     after = dr.open(ros.write(tmp_path / "x", "bag", ros.demonstration(4, first=5)))
     ros.assert_demonstration(after[0], 5)
-    assert after.source.version != before.source.version
+    assert view_of(after).source.version != view_of(before).source.version
 
 
 def test_info_states_the_alignment_and_takes_its_flags(tmp_path):

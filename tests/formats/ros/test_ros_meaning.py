@@ -11,6 +11,7 @@ import demoreel as dr
 from builders import ros
 from builders.command_line import run
 from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.view import view_of
 
 STATE, ACTION = "joint_states/position", "arm_controller/commands/data"
 JOINTS = {"name": ["a", "b"], "position": [1, 2], "velocity": [3, 4], "effort": [5, 6]}
@@ -122,7 +123,7 @@ def test_a_frame_that_opencv_passed_through_is_in_true_colour(opened, options):
 
 
 def test_the_colour_order_is_known_from_the_encoding(opened):
-    meaning = opened([ros.image("/eye", 0, ros.frame(0), "bgr8")]).source.meaning
+    meaning = view_of(opened([ros.image("/eye", 0, ros.frame(0), "bgr8")])).source.meaning
     assert meaning.origins["channel_order", "eye"] == "files"
 
 

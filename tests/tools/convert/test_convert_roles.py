@@ -9,6 +9,7 @@ import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, frames
 from demoreel.dataset.meaning import Meaning, Roles
+from demoreel.dataset.view import view_of
 from demoreel.formats.writing.training import for_training
 
 LENGTHS = [4, 3]
@@ -55,7 +56,7 @@ def test_parts_become_one_vector_and_stay(data, tmp_path, to):
 
 
 def test_a_joined_vector_can_be_sent_to_another_machine(data, tmp_path):
-    view = for_training(dr.open(dr.pack(data, tmp_path / "pack"))[1:], {"action": "action"}, {})
+    view = for_training(view_of(dr.open(dr.pack(data, tmp_path / "pack"))[1:]), {"action": "action"}, {})
     sent = pickle.loads(pickle.dumps(view))
     np.testing.assert_array_equal(sent[0]["action + grip"][:], joined(data[1], data.roles.action))
 

@@ -13,6 +13,7 @@ from builders.conversions import STEPS, assert_same_values, every_kind
 from builders.packs import LENGTHS, ArrayColumn, frames
 from demoreel.dataset.column import Gap
 from demoreel.dataset.field import TEXT
+from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -169,7 +170,7 @@ def test_depth_stays_exact(tmp_path, out, to, size):
 
 
 def stored_frames(path, key, count):
-    return [bytes(data) for data in dr.open(path).source.column(key).encoded(np.arange(count))]
+    return [bytes(data) for data in view_of(dr.open(path)).source.column(key).encoded(np.arange(count))]
 
 
 @pytest.mark.parametrize(("options", "is_copied"), [({}, True), ({"quality": 70}, False), ({"codec": "png"}, False)])

@@ -11,7 +11,7 @@ from demoreel.cli.output import FOUND_ERRORS, show, show_json, show_table
 from demoreel.errors import counted
 
 if TYPE_CHECKING:
-    from demoreel.tools.check.report import Finding, Report
+    from demoreel.tools.check.report import CheckResult, Finding
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 _MOST_SHOWN = {"error": 8, "warning": 4, "note": 2}
@@ -29,14 +29,14 @@ def check(
 
     with running_on(ray):
         report = check_path(path.path, deep, path.options, path.description)
-    episodes = 0 if report._data is None else len(report._data)
-    sound = [] if report._data is None else [episode.id for episode in report.sound()]
+    episodes = 0 if report.data is None else len(report.data)
+    sound = [] if report.data is None else [episode.id for episode in report.sound()]
     has_errors = any(finding.severity == "error" for finding in report.findings)
     if as_json:
-        show_json({"path": report._path, "episodes": episodes, "sound": sound, "findings": report.findings})
+        show_json({"path": report.path, "episodes": episodes, "sound": sound, "findings": report.findings})
     else:
         _show_findings(report, show_all)
-        show(f"{report._tally()} in {counted(episodes, 'episode')}." if episodes else "It does not open.", "bold")
+        show(f"{report.tally()} in {counted(episodes, 'episode')}." if episodes else "It does not open.", "bold")
         if has_errors and sound:
             arguments = [repr(path.path), *(f"{name}={value!r}" for name, value in path.options.items())]
             is_for_checksums = path.description is not None and "checksums" in path.options
@@ -51,9 +51,9 @@ def check(
         raise typer.Exit(FOUND_ERRORS)
 
 
-def _show_findings(report: "Report", show_all: bool) -> None:
-    show(str(report._path), "bold")
-    inside = f"{report._path if report._path.is_dir() else report._path.parent}{os.sep}"
+def _show_findings(report: "CheckResult", show_all: bool) -> None:
+    show(str(report.path), "bold")
+    inside = f"{report.path if report.path.is_dir() else report.path.parent}{os.sep}"
     for _, group in groupby(report.findings, lambda finding: finding.code):
         findings = list(group)
         _show_group(findings, len(findings) if show_all else _MOST_SHOWN[findings[0].severity], inside)

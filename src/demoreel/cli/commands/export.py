@@ -30,7 +30,9 @@ def export(
     It plays at the true rate. If the files do not record one, give --fps.
     """
     chosen = _episode(path.open(), episode)
-    written = chosen.export(out, fields=fields or None, overwrite=overwrite, progress=True)
+    from demoreel.render.export import export as export_episode
+
+    written = export_episode(chosen, out, fields=fields or None, overwrite=overwrite, progress=True)
     note(f"Wrote {written}: episode {chosen.id}, {counted(len(chosen), 'step')}, {byte_size(written.stat().st_size)}.")
 
 

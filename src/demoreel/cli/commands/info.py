@@ -45,7 +45,9 @@ def info(
     with_task = bool(about.tasks or (data.declared and first_tasks(data.first())[0]))
     code = starter_code(data, path.path, path.options, with_task, path.description)
     if save_description is not None:
-        data.save_description(save_description)
+        from demoreel.dataset import description_files
+
+        description_files.save_description(data, save_description)
     if as_json:
         show_json({**jsonable(about), "code": code})
     else:

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.dataset.editing import describe
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, episodes, frames, motion, values
 from demoreel.tools.check.codes import is_error
-from demoreel.tools.check.report import Report, named_file
+from demoreel.tools.check.report import CheckResult, named_file
 from demoreel.tools.check.subject import Subject
 
 _OF_VALUES = (
@@ -34,28 +35,12 @@ _OF_VALUES = (
 )
 
 
-def check(data: View | str | os.PathLike[str], deep: bool = False, **options: Any) -> Report:
-    """Find what is broken or suspect in a dataset.
-
-    Args:
-        data: A dataset (a split or selection too) or its path. One that is too damaged to open gets findings too.
-        deep: Decode every frame and verify checksums. Otherwise no video is decoded, and only a sample of stills.
-        **options: With a path, the keywords of `open`.
-
-    Returns:
-        The findings, and a way to keep only the episodes that have no error.
-
-    Raises:
-        DataError: If the path is no dataset that demoreel reads, or a remote service fails.
-
-    Examples:
-        >>> [one.code for one in dr.check("broken.hdf5").findings if one.severity == "error"]
-        ['non-finite-action']
-    """
-    if isinstance(data, View):
+def check(data: DatasetLike | str | os.PathLike[str], deep: bool = False, **options: Any) -> CheckResult:
+    """Check a dataset, or what `open` makes of a path with these keywords."""
+    if isinstance(data, DatasetLike):
         if options:
             raise TypeError(f"This dataset is open already, so {', '.join(options)} must be given to open.")
-        return _examined(data, deep, deep)
+        return _examined(view_of(data), deep, deep)
     if not isinstance(data, str | os.PathLike):
         raise TypeError(f"check takes a dataset or its path, not {type(data).__name__}.")
     return check_path(data, deep, options)
@@ -63,7 +48,7 @@ def check(data: View | str | os.PathLike[str], deep: bool = False, **options: An
 
 def check_path(
     path: str | os.PathLike[str], deep: bool, options: Mapping[str, Any], description: str | None = None
-) -> Report:
+) -> CheckResult:
     """Check what `open` makes of a path with these keywords, as the file `description` describes it."""
     options = dict(options)
     checksums = bool(options.pop("checksums", False)) or deep  # `open` would stop at the first that is wrong
@@ -73,10 +58,10 @@ def check_path(
             opened = open_dataset(path, **options)
     except UNREADABLE as error:
         return _unopened(as_path(path), options.get("format"), error)
-    return _examined(opened.describe(description), deep, checksums)
+    return _examined(describe(opened, description), deep, checksums)
 
 
-def _unopened(path: Location, format: str | None, error: DataError) -> Report:
+def _unopened(path: Location, format: str | None, error: DataError) -> CheckResult:
     """Raises `error` unless it is about damage to a dataset."""
     problems = list(damage.coded([damage.from_error(error)])) or [error.problem.replace(code="damaged")]
     if all(one.code == "unsupported" for one in problems):
@@ -85,13 +70,13 @@ def _unopened(path: Location, format: str | None, error: DataError) -> Report:
         root, _ = registry.locate(path, format)
     except DataError:
         raise error from None
-    report = Report(root, None, problems)
+    report = CheckResult(root, None, problems)
     if report.findings[0].severity != "error":
-        return Report(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")])
+        return CheckResult(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")])
     return report
 
 
-def _examined(data: View, deep: bool, checksums: bool) -> Report:
+def _examined(data: View, deep: bool, checksums: bool) -> CheckResult:
     subject = Subject(data)
     with np.errstate(all="ignore"):  # the values may be anything
         prepare_for_cluster(data, data.fields)
@@ -101,7 +86,7 @@ def _examined(data: View, deep: bool, checksums: bool) -> Report:
         lines += frames.large_fields(subject, deep)
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
     problems = _relevant(subject, _merged(list(damage.sparing_rare_fields(subject, damage.coded(lines)))))
-    return Report(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
+    return CheckResult(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 
 def errors_in_files(data: View) -> list[Problem]:

@@ -51,42 +51,21 @@ class Finding:
     remedy: str
 
 
-class Report:
-    """What `check` found in a dataset.
-
-    Attributes:
-        findings: Each `Finding`: errors first, then warnings, then notes, with those of one code together.
-
-    Examples:
-        >>> report = dr.check("broken.hdf5")
-        >>> [finding.episode for finding in report.findings if finding.severity == "error"]
-        ['demo_1']
-        >>> [episode.id for episode in report.sound()]
-        ['demo_0', 'demo_2', 'demo_3']
-    """
+class CheckResult:
+    """The findings about a dataset, and the dataset itself if it opens."""
 
     def __init__(self, path: Location, data: View | None, problems: Iterable[Problem]) -> None:
-        self._path, self._data = path, data
+        self.path, self.data = path, data
         self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
 
     def sound(self) -> View:
-        """Leave out the episodes that have an error in any field.
-
-        Returns:
-            A view of the other episodes.
-
-        Raises:
-            DataError: If the dataset is too damaged to open.
-        """
-        if self._data is None:
-            raise DataError(f"{self._path} does not open, so it has no sound episodes. {self.findings[0].message}")
+        """Return a view of the episodes that have no error."""
+        if self.data is None:
+            raise DataError(f"{self.path} does not open, so it has no sound episodes. {self.findings[0].message}")
         broken = {finding.episode for finding in self.findings if finding.severity == "error"}
-        return self._data.select(lambda episode: episode.id not in broken)
+        return self.data.select(lambda episode: episode.id not in broken)
 
-    def __repr__(self) -> str:
-        return f"<Report {str(self._path)!r}: {self._tally()}>"
-
-    def _tally(self) -> str:
+    def tally(self) -> str:
         counts = Counter(finding.severity for finding in self.findings)
         return ", ".join(counted(counts[severity], severity) for severity in get_args(Severity))
 

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.formats import opening
 from demoreel.formats.writing.base import Options
 from demoreel.output.progress import Report
@@ -20,7 +20,7 @@ from demoreel.tools.pack.job import checked_size
 
 
 def convert(
-    data: View | str | os.PathLike[str],
+    data: DatasetLike | str | os.PathLike[str],
     out: str | os.PathLike[str],
     to: str,
     *,
@@ -92,11 +92,12 @@ def _whole(name: str, value: Any) -> int | None:
     return None if value is None else int(value)
 
 
-def _at_rate(data: View | str | os.PathLike[str], fps: float) -> View:
-    if not isinstance(data, View):
+def _at_rate(data: DatasetLike | str | os.PathLike[str], fps: float) -> View:
+    if not isinstance(data, DatasetLike):
         return opening.open(data, fps=fps)
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, not {fps!r}.")
+    data = view_of(data)
     reopen = partial(_with_rate, data.reopen, float(fps))
     return View(_with_rate(lambda: data.source, float(fps)), reopen, data.episodes)
 

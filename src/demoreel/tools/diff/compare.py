@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View
 from demoreel.errors import DamageError, counted
 from demoreel.formats import opening
 from demoreel.formats.writing.metadata import SOURCE_ID
@@ -73,8 +73,8 @@ class Comparison:
 
 
 def diff(
-    a: View | str | os.PathLike[str],
-    b: View | str | os.PathLike[str],
+    a: DatasetLike | str | os.PathLike[str],
+    b: DatasetLike | str | os.PathLike[str],
     *,
     fields: Mapping[str, str] | None = None,
     frames: int | None = FRAMES,
@@ -111,7 +111,7 @@ def diff(
         raise ValueError(f"frames must be at least 1, not {frames}.")
     if not min_psnr >= 0:
         raise ValueError(f"min_psnr must be 0 or more, not {min_psnr}.")
-    a, b = (data if isinstance(data, View) else opening.open(data) for data in (a, b))
+    a, b = opening.open_unless_open(a), opening.open_unless_open(b)
     if fields is None:
         a, b = _as_converted(a, b), _as_converted(b, a)
     compare = partial(compare_in_order, fields=fields, frames=frames, min_psnr=min_psnr, seed=seed, motion=True)

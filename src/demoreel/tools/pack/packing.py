@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal
 
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike
 from demoreel.formats.images import fits_jpeg
 from demoreel.formats.pack.writer import Treatment
 from demoreel.output.progress import Report
@@ -16,7 +16,7 @@ from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
 
 
 def pack(
-    data: View | str | os.PathLike[str],
+    data: DatasetLike | str | os.PathLike[str],
     out: str | os.PathLike[str],
     size: tuple[int, int] | None = None,
     frames: Literal["raw", "jpeg"] = "raw",

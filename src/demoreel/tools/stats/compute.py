@@ -15,7 +15,7 @@ import numpy as np
 from demoreel.dataset.column import first_failure, starts_of
 from demoreel.dataset.dimensions import Dimension
 from demoreel.dataset.field import Field, dimension_labels
-from demoreel.dataset.view import View
+from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards
@@ -45,7 +45,7 @@ _BLOCK_BYTES = 4 << 20
 
 
 def stats(
-    data: View | Samples | str | os.PathLike[str],
+    data: DatasetLike | Samples | str | os.PathLike[str],
     fields: str | Iterable[str] | None = None,
     *,
     quantiles: bool = True,
@@ -89,8 +89,9 @@ def stats(
         return _measure_samples(data, keys, quantiles)
     if isinstance(data, str | os.PathLike):
         data = open_dataset(data)
-    if not isinstance(data, View):
+    if not isinstance(data, DatasetLike):
         raise TypeError(f"stats takes a dataset, its path or a Samples, not {type(data).__name__}.")
+    data = view_of(data)
     found, keys = {}, chosen_fields(data, keys, images)
     of_field = partial(_cached_stats, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
     for key, (measured, gap) in zip(keys, _measure_each(of_field, keys), strict=True):
