@@ -10,7 +10,6 @@ import pytest
 import demoreel as dr
 from builders import lerobot, ros, scenes
 from builders.every_format import BUILDERS, files_in, readable_steps
-from demoreel.dataset.view import View
 
 pytestmark = pytest.mark.filterwarnings("ignore::demoreel.DataWarning")
 
