@@ -5,7 +5,7 @@ import pytest
 
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import ChangedColumn, Column, Gap, Holes, WrappedColumn
-from demoreel.dataset.mapped_columns import KeptSteps, _Mapped, cut, joined, leading
+from demoreel.dataset.mapped_columns import KeptSteps, _MappedColumn, cut, joined, leading
 from demoreel.errors import DataError, Problem
 
 MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate", "inherit_abilities"}
@@ -19,12 +19,12 @@ class Torn(ArrayColumn):
         return Holes.of({0: "first", 1: "second", 5: "later"})
 
 
-@pytest.mark.parametrize("kind", [WrappedColumn, _Mapped])
+@pytest.mark.parametrize("kind", [WrappedColumn, _MappedColumn])
 def test_no_member_of_a_column_is_forgotten(kind):
     inner = ArrayColumn(np.arange(8), [4, 4])
     column = WrappedColumn(inner) if kind is WrappedColumn else joined(inner.field, [inner])
     # Consecutive rows need not be so in the inner column, and only a reader's columns are asked about each episode.
-    unmapped = {"read_runs", "is_encoded_in"} if kind is _Mapped else set()
+    unmapped = {"read_runs", "is_encoded_in"} if kind is _MappedColumn else set()
     assert MEMBERS - set(vars(kind)) - set(vars(column)) == unmapped
 
 

@@ -16,7 +16,7 @@ _BLOCK_VALUES = 1 << 20
 
 @dataclass(frozen=True)
 class Block:
-    """At least one row: the episode, the step and the values [rows, dimensions] of each."""
+    """Some rows of a column, at least one: the episode, the step and the values [rows, dimensions] of each."""
 
     episodes: np.ndarray
     steps: np.ndarray
@@ -40,7 +40,7 @@ class Block:
         return (np.diff(self.episodes) == 0) & (np.diff(self.steps) == 1)
 
     def by_episode(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Ascending `rows`, in one array for each episode that has some."""
+        """Split ascending `rows` into one array for each episode that has some."""
         return (rows[start:stop] for start, stop in runs(self.episodes[rows]))
 
 
@@ -53,7 +53,7 @@ class Failure(NamedTuple):
 
 
 def blocks_of(column: Column, episodes: np.ndarray) -> Iterator[Block | Failure]:
-    """Distinct `episodes` in order, without those that have a gap and without rows that are marked as absent."""
+    """Read distinct `episodes` in order, skipping those that have a gap and the rows that are marked as absent."""
     column.prepare()  # which may find more gaps
     episodes = episodes[~np.isin(episodes, list(column.gaps))]
     values_before = starts_of(np.diff(column.starts)[episodes])[:-1] * max(8, math.prod(column.field.shape))

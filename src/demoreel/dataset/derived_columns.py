@@ -1,7 +1,4 @@
-"""Columns made from another: turned, resized or cast.
-
-Columns that are worked out an episode at a time.
-"""
+"""Columns whose values are worked out from another's: cast, reordered, turned, resized, or rewritten by episode."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,52 +11,6 @@ from demoreel.errors import DamageError
 from demoreel.runtime.threads import Once
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
-
-
-class _StepNumbers(Column):
-    in_memory = True
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        out[...] = self.locate(rows)[1]
-
-
-class _Rewritten(ChangedColumn):
-    """Its `change` is given whole episodes."""
-
-    def __init__(self, inner: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> None:
-        inner.prepare()  # which may find more gaps
-        super().__init__(inner, rewrite)
-        self.in_memory = True
-        self._values = Once(self._rewrite_all)
-
-    def prepare(self) -> None:
-        self._values()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        values = self._values()
-        if self.gaps:
-            self.locate(rows)
-        values.take(rows, 0, out, "clip")
-
-    each = Column.each
-
-    def _rewrite_all(self) -> np.ndarray:
-        values = np.zeros((self.starts[-1], *self.field.shape), self.field.dtype)
-        for episode, (start, stop) in enumerate(zip(self.starts[:-1], self.starts[1:], strict=True)):
-            stop = min(stop, start + self.gaps[episode].first_step) if episode in self.gaps else stop
-            if start < stop:
-                self.inner.read(np.arange(start, stop), values[start:stop])
-                values[start:stop] = self.change(values[start:stop])
-        return values
-
-
-def step_numbers(lengths: np.ndarray) -> Column:
-    return _StepNumbers(Field((), np.dtype(np.int64)), starts_of(lengths))
-
-
-def rewritten(column: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> Column:
-    """`rewrite` takes an episode's values and gives others of the same shape and dtype, which stay in memory."""
-    return _Rewritten(column, rewrite)
 
 
 class PerFrameColumn(ChangedColumn):
@@ -86,7 +37,7 @@ def cast(column: Column, dtype: np.dtype) -> Column:
 
 
 def ordered_like(column: Column, wanted: Field) -> Column:
-    """The column in the order and shape of `wanted`, if that names the same dimensions. Otherwise it is unchanged.
+    """Put a column in the order and shape of `wanted`, if that names the same dimensions, or else leave it.
 
     The shapes may differ by an axis of one, as a trajectory of one point does from a vector.
     """
@@ -135,3 +86,49 @@ def resized(column: Column, size: tuple[int, int]) -> Column:
     result = PerFrameColumn(column, field, lambda frame: resize(frame, size))
     result.sizes_vary = False
     return result
+
+
+class _Rewritten(ChangedColumn):
+    """A column whose `change` is given whole episodes. The results stay in memory."""
+
+    def __init__(self, inner: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> None:
+        inner.prepare()  # which may find more gaps
+        super().__init__(inner, rewrite)
+        self.in_memory = True
+        self._values = Once(self._rewrite_all)
+
+    def prepare(self) -> None:
+        self._values()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        values = self._values()
+        if self.gaps:
+            self.locate(rows)
+        values.take(rows, 0, out, "clip")
+
+    each = Column.each
+
+    def _rewrite_all(self) -> np.ndarray:
+        values = np.zeros((self.starts[-1], *self.field.shape), self.field.dtype)
+        for episode, (start, stop) in enumerate(zip(self.starts[:-1], self.starts[1:], strict=True)):
+            stop = min(stop, start + self.gaps[episode].first_step) if episode in self.gaps else stop
+            if start < stop:
+                self.inner.read(np.arange(start, stop), values[start:stop])
+                values[start:stop] = self.change(values[start:stop])
+        return values
+
+
+def rewritten(column: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> Column:
+    """`rewrite` takes an episode's values and gives others of the same shape and dtype, which stay in memory."""
+    return _Rewritten(column, rewrite)
+
+
+class _StepNumbers(Column):
+    in_memory = True
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self.locate(rows)[1]
+
+
+def step_numbers(lengths: np.ndarray) -> Column:
+    return _StepNumbers(Field((), np.dtype(np.int64)), starts_of(lengths))

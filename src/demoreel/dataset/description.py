@@ -50,13 +50,13 @@ class Description:
         return Description(**checked)
 
     def to_json(self) -> dict[str, Any]:
-        """The entries that `parse` reads back."""
+        """Return the entries that `parse` reads back."""
         stated = vars(self) | {"dimensions": {key: format_dimensions(own) for key, own in self.dimensions.items()}}
         return {name: value for name, value in stated.items() if value not in (None, {})}
 
 
 def description_of(source: Source) -> Description:
-    """All that is known of a source's meaning."""
+    """Gather all that is known of a source's meaning."""
     known = {key: column.field for key, column in source.columns.items() if not column.is_slice}
     meaning = source.meaning
     return Description(
@@ -70,7 +70,7 @@ def description_of(source: Source) -> Description:
 
 
 def facts_stated(description: Description) -> list[Fact]:
-    """What a description speaks of."""
+    """List the facts that a description states."""
     facts: list[Fact] = []
     for name, value in vars(description).items():
         facts += [(name, key) for key in value] if isinstance(value, Mapping) else [(name, "")] if value else []
@@ -104,7 +104,7 @@ def described(source: Source, description: Description, origin: Origin) -> Sourc
 
 
 def with_field(column: Column, field: Field) -> Column:
-    """The same values under another field."""
+    """Give a column another field, with the same values."""
     return WrappedColumn(column.inner if type(column) is WrappedColumn else column, field)
 
 
@@ -208,7 +208,7 @@ class _Statement:
         self.set_dimensions(key, tuple(dimensions))
 
     def _matching(self, pattern: str) -> list[str]:
-        """The key itself, or those that a pattern with `*` matches."""
+        """Return the key itself if it exists, or else the keys that the pattern matches."""
         keys = [] if pattern in self._columns else [key for key in self._columns if fnmatchcase(key, pattern)]
         if not keys:
             self._source.column(pattern)

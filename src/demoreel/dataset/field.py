@@ -81,12 +81,12 @@ def order_by_name(names: Sequence[str] | None, wanted: Sequence[str] | None) -> 
 
 
 def as_text(value: Any) -> str:
-    """Bytes that are not UTF-8 stay recoverable, through `.encode(errors="surrogateescape")`."""
+    """Decode bytes as UTF-8. Those that are not stay recoverable, through `.encode(errors="surrogateescape")`."""
     return value if isinstance(value, str) else bytes(value).decode(errors="surrogateescape")
 
 
 def picture_kind(key: str) -> Kind:
-    """The kind of a field that is known to hold pictures. The most specific part of its key decides."""
+    """Tell the kind of a field that is known to hold pictures. The most specific part of its key decides."""
     parts = re.split(r"[/.]", key.lower())
     if len(parts) > 1 and _MODALITY_FOLDER.fullmatch(parts[-2]) and not re.search(r"rgb|colou?r", parts[-1]):
         parts.pop()  # in depth_images/camera_top, the last part says only which camera it is
@@ -101,7 +101,7 @@ def picture_kind(key: str) -> Kind:
 
 
 def array_kind(key: str, shape: tuple[int, ...], dtype: np.dtype) -> Kind:
-    """The kind of a plain array, which no format marks as a picture: its shape, dtype and key must tell."""
+    """Tell the kind of a plain array from its shape, dtype and key, where no format marks it as a picture."""
     has_channels = len(shape) == 3 and shape[2] in (1, 3, 4)
     if not (has_channels or len(shape) == 2) or dtype.kind not in "buif" or _NOT_PIXELS.search(key.lower()):
         return "numeric"

@@ -28,7 +28,7 @@ class KeptSteps:
         return starts_of(self.lengths)
 
     def recorded(self, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The number that each step had. A field's extra last row is the one at `stops`."""
+        """Return the number that each step had before the edit. A field's extra last row is the one at `stops`."""
         if self.listed is None:
             return self.firsts[episodes] + steps
         beyond = steps - self.lengths[episodes]
@@ -37,11 +37,13 @@ class KeptSteps:
 
 
 class _RowMap(Protocol):
+    """Says which row of which inner column each row of a mapped column is."""
+
     inners: Sequence[Column]
     starts: np.ndarray
 
     def find(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-        """Which of `inners` holds each row (None if there is only one), and its number there."""
+        """Return which of `inners` holds each row (None if there is only one), and the row's number there."""
         ...
 
     def gaps(self) -> dict[int, Gap]: ...
@@ -51,7 +53,7 @@ class _RowMap(Protocol):
     def uncut(self, episode: int) -> tuple[Column, int]: ...
 
 
-class _Cut:
+class _KeptRows:
     def __init__(self, inner: Column, kept: KeptSteps) -> None:
         self._inner, self._kept = inner, kept
         self.inners: Sequence[Column] = [inner]
@@ -77,7 +79,7 @@ class _Cut:
         return self._inner.uncut(episode)
 
 
-class _Join:
+class _JoinedRows:
     def __init__(self, inners: Sequence[Column]) -> None:
         self.inners = inners
         self.starts = starts_of(np.concatenate([np.diff(inner.starts) for inner in inners]))
@@ -105,7 +107,7 @@ class _Join:
         return self.inners[owner], episode - self._first_episodes.item(owner)
 
 
-class _Leading:
+class _FirstRows:
     def __init__(self, inner: Column, episodes: np.ndarray, lengths: np.ndarray) -> None:
         self._inner, self._episodes, self._lengths = inner, episodes, lengths
         self.inners: Sequence[Column] = [inner]
@@ -128,8 +130,8 @@ class _Leading:
         return self._inner.uncut(self._episodes.item(episode))
 
 
-class _Mapped(Column):
-    """A read of a row in a gap is left for the inner column to refuse."""
+class _MappedColumn(Column):
+    """Reads its rows from the inner columns, and leaves it to them to refuse a row in a gap."""
 
     def __init__(self, field: Field, row_map: _RowMap) -> None:
         super().__init__(field, row_map.starts, row_map.gaps())
@@ -215,13 +217,13 @@ class _Mapped(Column):
 
 
 def cut(column: Column, kept: KeptSteps) -> Column:
-    return _Mapped(column.field, _Cut(column, kept))
+    return _MappedColumn(column.field, _KeptRows(column, kept))
 
 
 def joined(field: Field, columns: Sequence[Column]) -> Column:
-    return _Mapped(field, _Join(columns))
+    return _MappedColumn(field, _JoinedRows(columns))
 
 
 def leading(column: Column, episodes: np.ndarray, lengths: np.ndarray) -> Column:
     """The first `lengths` rows of these `episodes`, which may come in any order."""
-    return _Mapped(column.field, _Leading(column, episodes, lengths))
+    return _MappedColumn(column.field, _FirstRows(column, episodes, lengths))

@@ -37,7 +37,7 @@ _BOOKKEEPING = re.compile(r"index|stamp|(?<![a-z])(id|idx|time|step|episode)(?![
 
 
 class Mark(NamedTuple):
-    """`verdict` is "keep" or "drop". The steps from `start` up to but not including `stop` stay."""
+    """A verdict, "keep" or "drop", and a trim: the steps from `start` up to but not including `stop` stay."""
 
     verdict: str | None = None
     start: int | None = None
@@ -84,7 +84,7 @@ class Marks:
         return marks
 
     def get(self, id: str) -> Mark:
-        """All None for an episode that has no mark."""
+        """Return an episode's mark, whose values are all None if it has none."""
         if id not in self._entries or id in self.set_aside:
             return Mark()
         return self._at_this_rate.get(id, self._entries[id].mark)
@@ -114,7 +114,7 @@ class Marks:
             self._entries[id] = _Entry(length, mark)
 
     def change(self, contents: "Contents", episode: EpisodeView, change: Mapping[str, Any]) -> None:
-        """Like `set`, and the mark then knows its episode by content. Call `follow` first."""
+        """Do what `set` does, and record the episode's checksums too. Call `follow` first."""
         if (name := episode.id) in self.set_aside:
             raise ValueError(
                 f"Episode {name} has a mark in steps of another rate. Open the bag at that rate, or remove its line."
@@ -142,7 +142,7 @@ class Marks:
             if len(found) == 1 and source.ids[found[0]] not in entries:
                 name = source.ids[found[0]]
                 if not contents.has_same_steps(found[0], entry):
-                    self._at_this_rate[name] = self._converted(name, entry, contents.times(found[0]))
+                    self._at_this_rate[name] = self._convert_rate(name, entry, contents.times(found[0]))
             elif found:
                 alike = listing([source.ids[number] for number in found])
                 raise DataError(
@@ -157,7 +157,7 @@ class Marks:
         self._entries = entries
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """An episode on each line, so that the file reads and merges well under version control."""
+        """Write an episode on each line, so that the file reads and merges well under version control."""
         lines, version = [], 1  # the oldest that can hold them
         for name, entry in self._entries.items():
             mark = {key: value for key, value in entry.mark._asdict().items() if value is not None}
@@ -180,8 +180,8 @@ class Marks:
         if name in self._entries:
             self._entries[name] = replace(self._entries[name], content=content, recording=recording, times=times)
 
-    def _converted(self, name: str, entry: _Entry, times: np.ndarray) -> Mark:
-        """The mark for the same bag at another rate: the steps stay that lie in the stretch of time that was kept."""
+    def _convert_rate(self, name: str, entry: _Entry, times: np.ndarray) -> Mark:
+        """Convert a bag's mark to another rate, keeping the steps in the stretch of time that it kept."""
         verdict, start, stop = entry.mark
         ends = [start or None, None if stop == entry.length else stop]
         if all(step is None or str(step) in entry.times for step in ends):
@@ -224,7 +224,7 @@ class Contents:
         self._groups: dict[tuple[int, str], dict[str | None, list[int]]] = {}
 
     def entry(self, number: int, mark: Mark) -> _Entry:
-        """A frame is decoded only if the numbers stand still, or are the same in another episode."""
+        """Make the entry for a mark. A frame is decoded only if the numbers stand still, or fit another episode too."""
         length = self.source.lengths.item(number)
         readable = (key for key in self._numeric[:_FIELDS_TRIED] if self._checksum(number, key))
         moving = list(islice((key for key in readable if self._moves(number, key)), _FIELDS_KEPT))
@@ -238,7 +238,7 @@ class Contents:
         return _Entry(length, mark, content, recording, ends)
 
     def episodes_with(self, name: str, entry: _Entry) -> list[int]:
-        """The episodes that an entry may be for. If the one that has its id fits, that is the only one."""
+        """List the episodes that an entry may be for. If the one with its id fits, that is the only one."""
         own, shared = [self.numbers[name]] if name in self.numbers else [], self._shared(entry.content)
         fitting = [number for number in own if self.has_same_steps(number, entry)]
         readable = self._content(fitting[0], shared) if fitting else {}
@@ -266,14 +266,14 @@ class Contents:
         return all(self._checksum(number, key) in (entry.content[key], None) for key in shared if key in self._numeric)
 
     def times(self, number: int) -> np.ndarray:
-        """Of the steps of a bag, in nanoseconds."""
+        """Return the time of each step of a bag, in nanoseconds."""
         episode = EpisodeView(self.source, number)
         seconds = episode.timestamps
         assert seconds is not None
         return np.asarray(episode.meta["start_time_ns"] + np.rint(seconds * 1e9).astype(np.int64))
 
     def _recording(self, number: int) -> str:
-        """Empty unless the episode is a bag from which no edit has left out steps."""
+        """Return a bag's checksum, or "" if the episode is no bag or an edit has left out steps."""
         source = self.source
         if source.recording is None or source.time_key is None or not source.columns[source.time_key].origin(number):
             return ""
@@ -302,7 +302,7 @@ class Contents:
 
     @cached_property
     def _large(self) -> list[str]:
-        """Cameras first."""
+        """The keys of the large fields, with the cameras first."""
         fields = {key: column.field for key, column in self.source.columns.items() if not is_small(column.field)}
         return sorted(fields, key=lambda key: fields[key].kind != "image")
 
@@ -326,7 +326,7 @@ class Contents:
         return bool((values != values[0]).any())
 
     def _checksum(self, number: int, key: str) -> str | None:
-        """None if the field cannot be read."""
+        """Return the checksum of an episode's field, or None if it cannot be read."""
         if (number, key) not in self._checksums:
             try:
                 checksum = hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
@@ -336,7 +336,7 @@ class Contents:
         return self._checksums[number, key]
 
     def _values(self, number: int, key: str) -> np.ndarray:
-        """Each step's values in ascending order. Of a large field, only the middle step's."""
+        """Read each step's values in ascending order. Of a large field, only the middle step is read."""
         episode, stored = EpisodeView(self.source, number), self.source.columns[key].field
         if stored.dtype.kind not in "buif":
             raise DamageError(f"{key!r} holds no numbers.")

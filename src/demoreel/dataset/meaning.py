@@ -58,7 +58,7 @@ class Meaning:
         return fact not in self.origins or ORIGINS.index(origin) >= ORIGINS.index(self.origins[fact])
 
     def rekeyed(self, new_key: Callable[[str], str | None]) -> "Meaning":
-        """The same facts after fields were renamed. `new_key` gives None for a field that was dropped."""
+        """Return the same facts after fields were renamed. `new_key` gives None for a field that was dropped."""
         return replace(
             self,
             roles=Roles._make(tuple(filter(None, map(new_key, keys))) for keys in self.roles),
@@ -73,7 +73,7 @@ class Meaning:
 
 
 def merged_meaning(meanings: Sequence[Meaning]) -> Meaning:
-    """What holds for a merge. The part with the most authority gives each role, and none does where equals differ."""
+    """Work out a merge's meaning. The part with the most authority gives each role, and none does if equals differ."""
     origins: dict[Fact, Origin] = {}
     for meaning in meanings:
         for fact, origin in meaning.origins.items():

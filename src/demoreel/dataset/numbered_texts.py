@@ -31,7 +31,7 @@ def numbered_texts(fields: Mapping[str, Field]) -> dict[str, str]:
 
 
 def texts_by_number(numbers: Column, texts: Column) -> dict[int, str] | None:
-    """What each number stands for, or None if one has several texts, as a count within each episode would."""
+    """Find the text that each number stands for, or None if one has several, as a step counter would."""
     found: dict[int, str] = {}
     return found if all(found.setdefault(number, text) == text for number, text in _pairs(numbers, texts)) else None
 
@@ -47,8 +47,8 @@ def _pairs(numbers: Column, texts: Column) -> Iterator[tuple[int, str]]:
 
 
 def renumbered(numbers: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
-    """For the parts of a merge: columns in which a number means one text throughout. The first part keeps its own."""
-    changes = Once(partial(_changes, numbers, texts))
+    """Change the numbers of a merge's parts so that each means one text throughout. The first part keeps its own."""
+    changes = Once(partial(_new_numbers, numbers, texts))
 
     def change(part: int, values: np.ndarray) -> np.ndarray:
         distinct, positions = np.unique(values, return_inverse=True)
@@ -58,8 +58,8 @@ def renumbered(numbers: Sequence[Column], texts: Sequence[Column]) -> list[Colum
     return [ChangedColumn(column, partial(change, part)) if part else column for part, column in enumerate(numbers)]
 
 
-def _changes(numbers: Sequence[Column], texts: Sequence[Column]) -> list[dict[int, int]]:
-    """For each part, the new value of each number. A negative one stands for no text, and stays."""
+def _new_numbers(numbers: Sequence[Column], texts: Sequence[Column]) -> list[dict[int, int]]:
+    """Choose each part's new value for each of its numbers. A negative one stands for no text, and stays."""
     lists = [texts_by_number(*pair) or {} for pair in zip(numbers, texts, strict=True)]
     meant, changes = dict(lists[0]), [dict[int, int]()]
     number_of = {text: number for number, text in meant.items()}

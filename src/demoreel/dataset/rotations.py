@@ -1,5 +1,7 @@
 """Rotations in each of the forms that robot data stores them in, as vectors along the last axis."""
 
+import warnings
+
 import numpy as np
 
 from demoreel.dataset.dimensions import rotation_width
@@ -16,7 +18,7 @@ def width_of(form: str) -> int:
 
 
 def to_matrices(values: np.ndarray, form: str) -> np.ndarray:
-    """[..., width] to float64 [..., 3, 3]. What is no rotation, such as NaN or a zero quaternion, gives NaN."""
+    """Turn [..., width] into float64 [..., 3, 3]. Values that are no rotation, such as a zero quaternion, give NaN."""
     values = np.asarray(values, np.float64)
     if form in ("matrix", "6d", "6d_columns"):  # a model's output is only nearly orthonormal
         rows = _orthonormal(values[..., :3], values[..., 3:6])
@@ -24,18 +26,18 @@ def to_matrices(values: np.ndarray, form: str) -> np.ndarray:
     from scipy.spatial.transform import Rotation
 
     usable = np.isfinite(values).all(axis=-1) & (values.any(axis=-1) | (not form.startswith("quat")))
-    matrices, given = np.full((*usable.shape, 3, 3), np.nan), values[usable]
-    if len(given):
+    matrices, valid = np.full((*usable.shape, 3, 3), np.nan), values[usable]
+    if len(valid):
         if form.startswith("quat"):
-            rotation = Rotation.from_quat(np.roll(given, -1, axis=-1) if form == "quat_wxyz" else given)
+            rotation = Rotation.from_quat(np.roll(valid, -1, axis=-1) if form == "quat_wxyz" else valid)
         else:
-            rotation = Rotation.from_rotvec(given) if form == "rotvec" else Rotation.from_euler(form[-3:], given)
+            rotation = Rotation.from_rotvec(valid) if form == "rotvec" else Rotation.from_euler(form[-3:], valid)
         matrices[usable] = rotation.as_matrix()
     return matrices
 
 
 def from_matrices(matrices: np.ndarray, form: str) -> np.ndarray:
-    """[..., 3, 3] to float64 [..., width]. Quaternions have w >= 0. At gimbal lock, the third Euler angle is 0."""
+    """Turn [..., 3, 3] into float64 [..., width]. Quaternions have w >= 0. At gimbal lock, the third angle is 0."""
     if form in ("matrix", "6d", "6d_columns"):
         rows = matrices.swapaxes(-1, -2) if form == "6d_columns" else matrices
         return rows.reshape(*matrices.shape[:-2], 9)[..., : width_of(form)]
@@ -53,7 +55,7 @@ def slerp(first: np.ndarray, second: np.ndarray, fraction: float, form: str) -> 
 
 
 def wrapped(angles: np.ndarray) -> np.ndarray:
-    """Into [-pi, pi). Angles that are there already keep every bit."""
+    """Wrap angles into [-pi, pi). Those that are there already keep every bit."""
     turns = np.floor((np.asarray(angles, np.float64) + np.pi) / (2 * np.pi))
     return (angles - turns * (2 * np.pi)).astype(angles.dtype)
 
@@ -67,8 +69,6 @@ def _orthonormal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _from_valid_matrices(matrices: np.ndarray, form: str) -> np.ndarray:
-    import warnings
-
     from scipy.spatial.transform import Rotation
 
     rotation = Rotation.from_matrix(matrices)

@@ -34,7 +34,7 @@ class _Held:
 
 
 class SmallColumn(Column):
-    """Loaded on first use. Text is held as numbers and a list of the distinct strings."""
+    """A column that is loaded whole on first use. Text is held as numbers and a list of the distinct strings."""
 
     in_memory = True
 
@@ -139,7 +139,7 @@ class MarkedColumn(SmallColumn):
 
 
 def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
-    """A text that stays the same through each episode."""
+    """Make a column of a text that stays the same through each episode."""
 
     def load() -> Entry:
         codes = np.repeat(np.arange(len(texts), dtype=np.int32), np.diff(starts))
@@ -204,7 +204,7 @@ def _gather(field: Field, starts: np.ndarray, episodes: Iterable[EpisodeValues],
 
 
 def episode_values(column: Column) -> Iterator[EpisodeValues]:
-    """For `SmallColumns.make`, from a column that reads its source. Many episodes are read at once."""
+    """Read a column episode by episode, as `SmallColumns.make` takes it. Many episodes are read at once."""
     starts, counts = column.starts[:-1], np.diff(column.starts)
     for episode, gap in column.gaps.items():
         counts[episode] = gap.first_step

@@ -1,10 +1,8 @@
-"""Keep the fields that speak of an episode's steps true when an edit leaves some out.
+"""Keep fields true when a trim or a resample leaves out steps.
 
-They are flags and sparse rewards, which mark an end or an event; counters; the numbers of goal steps; and the
-observations of the next step. No format declares them, so they are known by their names and then by their values.
-
-Keep deltas true when steps are left out: each step that stays takes on the motion up to the next. Keep the times in
-LeRobot's persistent messages true when an edit leaves out steps.
+Most fields keep the values of the steps that stay. These need more: flags and sparse rewards, counters, the numbers of
+goal steps, the observations of the next step, actions that are deltas, and LeRobot's timed messages. No format declares
+the first four, so they are recognized by their names and then by their values.
 """
 
 import json
@@ -25,7 +23,7 @@ from demoreel.dataset.rotations import from_matrices, to_matrices
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError
 
-_SUMMED = ("joint", *AXES, "gripper", "other")
+_SUMMED_PARTS = ("joint", *AXES, "gripper", "other")
 _SLACK = 0.01  # of a step, since the times are float32
 _BEFORE = r"(.*[/.])?"
 _DONE = re.compile(_BEFORE + r"(is_)?dones?")
@@ -41,8 +39,141 @@ _NEXT = re.compile(r"next[_./](obs|observations?|states?)([/.].*)?")
 Rule = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 
+def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
+    """Return the column as it is after an edit, by the rule that its key and its dtype suggest."""
+    name, field = key.lower(), column.field
+    if _NEXT.fullmatch(name):
+        return cut(column, _ends_of_spans(kept))
+    if field.kind != "numeric" or field.shape not in ((), (1,)) or field.dtype.kind not in "buif":
+        return cut(column, kept)
+    if name == "index" and field.dtype.kind in "ui":  # LeRobot's, which counts through all episodes
+        return _RestatedColumn(column, kept, _counter, shifts=starts_of(kept.before - kept.lengths))
+    if name == "is_first":
+        return _RestatedColumn(column, kept, _start_flag)
+    if name == "is_last":
+        return _RestatedColumn(column, kept, _end_flag, lost_end=True)
+    if _DONE.fullmatch(name):
+        return _RestatedColumn(column, kept, _end_flag)
+    if _TRUNCATED.fullmatch(name):
+        return _RestatedColumn(column, kept, _truncation_flag)
+    if _OUTCOME.fullmatch(name):
+        return _RestatedColumn(column, kept, _outcome_flag)
+    if _REWARD.fullmatch(name):
+        return _RestatedColumn(column, kept, _sparse_reward)
+    if field.dtype.kind != "b" and _GOAL.fullmatch(name):
+        return _RestatedColumn(column, kept, _goal_step)
+    if field.dtype.kind != "b" and _COUNTER.fullmatch(name):
+        return _RestatedColumn(column, kept, _counter)
+    return cut(column, kept)
+
+
+def is_stale_as_goal(key: str, column: Column) -> bool:
+    """Whether an edit has left out steps of this field, and did not know it for the numbers of goal steps."""
+    if _GOAL.fullmatch(key.lower()):
+        return False
+    recorded = (column.uncut(episode) for episode in range(len(column.starts) - 1))
+    return sum(own.starts[number + 1] - own.starts[number] for own, number in recorded) != column.starts[-1]
+
+
+def _ends_of_spans(kept: KeptSteps) -> KeptSteps:
+    """Replace each step that stays with the last one before the next that stays."""
+    if kept.listed is None:
+        return kept
+    ends = np.roll(kept.listed, -1) - 1
+    has_steps = kept.lengths > 0
+    ends[np.cumsum(kept.lengths)[has_steps] - 1] = kept.stops[has_steps] - 1
+    return replace(kept, listed=ends)
+
+
+def _start_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Flag a step if it was flagged, or any step that is left out before it."""
+    return np.fmax.reduceat(values[: steps[-1] + 1], np.append(0, steps[:-1] + 1))
+
+
+def _end_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Flag a step if it was flagged, or any step that is left out after it. So the episode ends at its new end."""
+    return np.fmax.reduceat(values, steps)
+
+
+def _outcome_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Like `_end_flag`, but what happened after the cut never happens in the trimmed episode."""
+    return np.fmax.reduceat(values[:stop], steps)
+
+
+def _truncation_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Like `_outcome_flag`, and an episode whose end is cut off is truncated at its new last step."""
+    flags = _outcome_flag(values, steps, stop)
+    if stop < len(values):
+        flags[-1] = 1
+    return flags
+
+
+def _sparse_reward(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """A sparse reward has two values. The one that the episode does not begin with is treated as an outcome."""
+    if len(np.unique(values)) != 2 or not np.isfinite(values).all():
+        return values[steps]
+    return (np.fmax if values[0] == values.min() else np.fmin).reduceat(values[:stop], steps)
+
+
+def _counter(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    is_counter = (np.diff(values) == 1).all()
+    return values[: len(steps)] if is_counter else values[steps]
+
+
+def _goal_step(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
+    """Renumber goals as the first step that stays at or after each, or else the last. Negative ones mean none."""
+    goals = values[steps]
+    return np.where(goals >= 0, steps.searchsorted(goals).clip(max=len(steps) - 1), goals).astype(values.dtype)
+
+
+class _RestatedColumn(ChangedColumn):
+    """The steps that stay, with the values that `rule` gives. An extra last row stays as it is.
+
+    With `lost_end`, an end that is lost to damage counts as flagged. `shifts` are taken off each episode's values.
+    """
+
+    def __init__(
+        self, recorded: Column, kept: KeptSteps, rule: Rule, lost_end: bool = False, shifts: np.ndarray | None = None
+    ) -> None:
+        super().__init__(cut(recorded, kept), lambda values: values)
+        self._recorded, self._kept, self._rule, self._lost_end, self._shifts = recorded, kept, rule, lost_end, shifts
+        self._episode: Callable[[int], np.ndarray] = lru_cache(None)(self._restate)
+
+    each = Column.each
+
+    def uncut(self, episode: int) -> tuple[Column, int]:
+        return self.inner.uncut(episode)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+        episodes, steps = self.locate(rows)
+        for start, stop in runs(episodes):
+            values, own = self._episode(episodes.item(start)), steps[start:stop]
+            is_step = own < len(values)
+            out[start:stop][is_step] = values[own[is_step]].reshape(-1, *self.field.shape)
+
+    def _restate(self, episode: int) -> np.ndarray:
+        """Apply the rule to an episode. The result is empty if the values stay as they were recorded."""
+        recorded, length, before = self._recorded, self._kept.lengths.item(episode), self._kept.before.item(episode)
+        gap = recorded.gaps.get(episode)
+        readable = before if gap is None else min(before, gap.first_step)
+        values = np.empty((readable, *self.field.shape), self.field.dtype)
+        try:
+            recorded.read(recorded.starts[episode] + np.arange(readable), values)
+        except DamageError:
+            return values[:0].reshape(-1)
+        values = values.reshape(-1)
+        if readable < before:
+            values = np.append(values, True).astype(values.dtype) if self._lost_end else values
+        steps = self._kept.recorded(np.full(length, episode), np.arange(length))
+        restated = self._rule(values, steps[steps < readable], self._kept.stops.item(episode))
+        if self._shifts is not None and values[0] == recorded.starts[episode]:
+            return restated - self._shifts.item(episode)
+        return restated
+
+
 def delta_actions(data: View) -> dict[str, Field]:
-    """The commands that hold deltas, as far as is known or their values show."""
+    """Find the commands that hold deltas, as far as is known or their values show."""
     fields, actions = {key: column.field for key, column in with_evidence(data).columns.items()}, data.roles.action
     return {
         key: field
@@ -52,7 +183,7 @@ def delta_actions(data: View) -> dict[str, Field]:
 
 
 def accumulated(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
-    """For each command that holds deltas, a column whose kept rows also cover the steps that follow and are left out.
+    """Make a column for each command of deltas, in which a step that stays also has the motion up to the next.
 
     `kept_steps` has the ascending steps of every episode of the source. Raises ValueError where that cannot be exact.
     """
@@ -66,7 +197,7 @@ def accumulated(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
         spans = np.ones(column.starts[-1], np.int64)
         for start, steps, length in zip(column.starts.tolist(), kept_steps, source.lengths.tolist(), strict=False):
             spans[start + steps] = np.diff(steps, append=length)
-        columns[key] = _Accumulated(column, field, spans)
+        columns[key] = _AccumulatedDeltas(column, field, spans)
     return columns
 
 
@@ -90,15 +221,15 @@ def _require_exact(key: str, field: Field, data: View) -> None:
     )
 
 
-class _Accumulated(WrappedColumn):
-    """Row `r` is the motion of the `spans[r]` rows from it. What is no delta keeps the first row's value."""
+class _AccumulatedDeltas(WrappedColumn):
+    """Row `r` is the motion of the `spans[r]` rows from it. Dimensions that are not deltas keep its own value."""
 
     def __init__(self, inner: Column, field: Field, spans: np.ndarray) -> None:
         super().__init__(inner, field)
         self.is_slice = False
         self._spans = spans
         dimensions = field.dimensions or ()
-        self._summed = [at for at, one in enumerate(dimensions) if one.motion == "delta" and one.part in _SUMMED]
+        self._summed = [at for at, one in enumerate(dimensions) if one.motion == "delta" and one.part in _SUMMED_PARTS]
         self._rotations = list(_delta_rotations(dimensions))
         self._grippers = [
             (at, *sorted((one.closed, one.open)))
@@ -154,7 +285,7 @@ def _delta_rotations(dimensions: Dimensions) -> Iterator[tuple[slice, str]]:
 
 
 class Restamped(ChangedColumn):
-    """Messages of the kept steps. Each begins at the first of those steps that it held for, counted at the new rate."""
+    """LeRobot's persistent messages, each timed at the first kept step that it held for, at the new rate."""
 
     def __init__(self, messages: Column, kept: KeptSteps, old_fps: float, new_fps: float) -> None:
         super().__init__(messages, lambda texts: texts)
@@ -186,136 +317,3 @@ class Restamped(ChangedColumn):
         except (ValueError, TypeError, KeyError) as error:
             raise DamageError(f"{PERSISTENT!r} holds no list of timed messages ({error}). Drop that field.") from error
         return json.dumps(messages, ensure_ascii=False)
-
-
-def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
-    """The column after an edit. Most fields simply keep the values of the steps that stay."""
-    name, field = key.lower(), column.field
-    if _NEXT.fullmatch(name):
-        return cut(column, _ends_of_spans(kept))
-    if field.kind != "numeric" or field.shape not in ((), (1,)) or field.dtype.kind not in "buif":
-        return cut(column, kept)
-    if name == "index" and field.dtype.kind in "ui":  # LeRobot's, which counts through all episodes
-        return _Restated(column, kept, _recounted, shifts=starts_of(kept.before - kept.lengths))
-    if name == "is_first":
-        return _Restated(column, kept, _start_flag)
-    if name == "is_last":
-        return _Restated(column, kept, _end_flag, lost_end=True)
-    if _DONE.fullmatch(name):
-        return _Restated(column, kept, _end_flag)
-    if _TRUNCATED.fullmatch(name):
-        return _Restated(column, kept, _truncation_flag)
-    if _OUTCOME.fullmatch(name):
-        return _Restated(column, kept, _outcome_flag)
-    if _REWARD.fullmatch(name):
-        return _Restated(column, kept, _sparse_reward)
-    if field.dtype.kind != "b" and _GOAL.fullmatch(name):
-        return _Restated(column, kept, _renumbered)
-    if field.dtype.kind != "b" and _COUNTER.fullmatch(name):
-        return _Restated(column, kept, _recounted)
-    return cut(column, kept)
-
-
-def is_stale_as_goal(key: str, column: Column) -> bool:
-    """Whether an edit has left out steps of this field, and did not know it for the numbers of goal steps."""
-    if _GOAL.fullmatch(key.lower()):
-        return False
-    recorded = (column.uncut(episode) for episode in range(len(column.starts) - 1))
-    return sum(own.starts[number + 1] - own.starts[number] for own, number in recorded) != column.starts[-1]
-
-
-def _ends_of_spans(kept: KeptSteps) -> KeptSteps:
-    """In place of each step that stays, the last one before the next that stays."""
-    if kept.listed is None:
-        return kept
-    ends = np.roll(kept.listed, -1) - 1
-    has_steps = kept.lengths > 0
-    ends[np.cumsum(kept.lengths)[has_steps] - 1] = kept.stops[has_steps] - 1
-    return replace(kept, listed=ends)
-
-
-def _start_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """Flag a step if it was flagged, or any step that is left out before it."""
-    return np.fmax.reduceat(values[: steps[-1] + 1], np.append(0, steps[:-1] + 1))
-
-
-def _end_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """Flag a step if it was flagged, or any step that is left out after it. So the episode ends at its new end."""
-    return np.fmax.reduceat(values, steps)
-
-
-def _outcome_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """Like `_end_flag`, but what happened after the cut never happens in the trimmed episode."""
-    return np.fmax.reduceat(values[:stop], steps)
-
-
-def _truncation_flag(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """Like `_outcome_flag`, and an episode whose end is cut off is truncated at its new last step."""
-    flags = _outcome_flag(values, steps, stop)
-    if stop < len(values):
-        flags[-1] = 1
-    return flags
-
-
-def _sparse_reward(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """A sparse reward has two values. The one that the episode does not begin with is treated as an outcome."""
-    if len(np.unique(values)) != 2 or not np.isfinite(values).all():
-        return values[steps]
-    return (np.fmax if values[0] == values.min() else np.fmin).reduceat(values[:stop], steps)
-
-
-def _recounted(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    is_counter = (np.diff(values) == 1).all()
-    return values[: len(steps)] if is_counter else values[steps]
-
-
-def _renumbered(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
-    """A goal is the first step that stays at or after it, or else the last. A negative number stands for none."""
-    goals = values[steps]
-    return np.where(goals >= 0, steps.searchsorted(goals).clip(max=len(steps) - 1), goals).astype(values.dtype)
-
-
-class _Restated(ChangedColumn):
-    """The steps that stay, with the values that `rule` gives. An extra last row stays as it is.
-
-    With `lost_end`, an end that is lost to damage counts as flagged. `shifts` are taken off each episode's values.
-    """
-
-    def __init__(
-        self, recorded: Column, kept: KeptSteps, rule: Rule, lost_end: bool = False, shifts: np.ndarray | None = None
-    ) -> None:
-        super().__init__(cut(recorded, kept), lambda values: values)
-        self._recorded, self._kept, self._rule, self._lost_end, self._shifts = recorded, kept, rule, lost_end, shifts
-        self._episode: Callable[[int], np.ndarray] = lru_cache(None)(self._restate)
-
-    each = Column.each
-
-    def uncut(self, episode: int) -> tuple[Column, int]:
-        return self.inner.uncut(episode)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self.inner.read(rows, out)
-        episodes, steps = self.locate(rows)
-        for start, stop in runs(episodes):
-            values, own = self._episode(episodes.item(start)), steps[start:stop]
-            is_step = own < len(values)
-            out[start:stop][is_step] = values[own[is_step]].reshape(-1, *self.field.shape)
-
-    def _restate(self, episode: int) -> np.ndarray:
-        """Empty where the values stay as they were recorded."""
-        recorded, length, before = self._recorded, self._kept.lengths.item(episode), self._kept.before.item(episode)
-        gap = recorded.gaps.get(episode)
-        readable = before if gap is None else min(before, gap.first_step)
-        values = np.empty((readable, *self.field.shape), self.field.dtype)
-        try:
-            recorded.read(recorded.starts[episode] + np.arange(readable), values)
-        except DamageError:
-            return values[:0].reshape(-1)
-        values = values.reshape(-1)
-        if readable < before:
-            values = np.append(values, True).astype(values.dtype) if self._lost_end else values
-        steps = self._kept.recorded(np.full(length, episode), np.arange(length))
-        restated = self._rule(values, steps[steps < readable], self._kept.stops.item(episode))
-        if self._shifts is not None and values[0] == recorded.starts[episode]:
-            return restated - self._shifts.item(episode)
-        return restated
