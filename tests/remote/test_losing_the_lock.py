@@ -114,7 +114,7 @@ def test_a_join_that_is_taken_over_is_not_completed_and_leaves_no_upload(s3, mon
         stalled()
         return replies
 
-    monkeypatch.setattr("demoreel.storage.remote.s3_uploads.at_once", then_taken_over)
+    monkeypatch.setattr("demoreel.storage.remote.s3.at_once", then_taken_over)
     holding = lease.leased(out / ".demoreel.lock", out, bool, QUIET)
     with pytest.raises(dr.DataError, match="has taken over"), holding as held:
         held.bucket.join(out / "whole", [(out / "first", len(first)), (out / "last", len(last))])

@@ -19,7 +19,8 @@ from demoreel.output import lease
 from demoreel.output.bucket import BucketParts
 from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
-from demoreel.storage.remote import retries, s3_uploads, services, uploads
+from demoreel.storage.remote import retries, services, uploads
+from demoreel.storage.remote import s3 as s3_uploads
 
 # ruff: noqa: F811
 OPENED_BY = {"pack": "demoreel-pack.json", "lerobot-v2.1": "meta/info.json", "rlds": "dataset_info.json", "hdf5": ""}

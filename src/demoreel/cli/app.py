@@ -43,7 +43,7 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
         except Exception as error:
             if "://" in str(message := vars(error).get("message")):
-                from demoreel.storage.remote.secrets import without_secrets
+                from demoreel.storage.remote.address import without_secrets
 
                 vars(error)["message"] = without_secrets(str(message))
             raise

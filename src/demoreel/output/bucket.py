@@ -23,8 +23,16 @@ from demoreel.output.progress import Report
 from demoreel.runtime.executors import Advance
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import Location, look_again
-from demoreel.storage.remote.spool import naming_spool_errors, spool
-from demoreel.storage.remote.uploads import ABSENT, Bucket, Stored, at_once, bucket_of, md5_of
+from demoreel.storage.remote.uploads import (
+    ABSENT,
+    Bucket,
+    Stored,
+    at_once,
+    bucket_of,
+    md5_of,
+    naming_spool_errors,
+    spool,
+)
 
 _JOURNAL = "publishing.json"
 

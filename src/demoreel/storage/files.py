@@ -15,7 +15,7 @@ from demoreel.runtime.threads import at_fork
 from demoreel.storage.file_errors import changed_file, missing_file, naming_os_errors, unreadable
 from demoreel.storage.folders import as_spelled
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.streams import Stream
+from demoreel.storage.open_files import Stream
 
 if TYPE_CHECKING:
     from demoreel.storage.snapshot import Snapshot

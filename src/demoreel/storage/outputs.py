@@ -168,8 +168,7 @@ def renamed_into(path: Path, partial: Path | None = None, durable: bool = True) 
 
 @contextmanager
 def _uploaded(path: Location) -> Iterator[IO[bytes]]:
-    from demoreel.storage.remote.spool import spool
-    from demoreel.storage.remote.uploads import bucket_of
+    from demoreel.storage.remote.uploads import bucket_of, spool
 
     with spool(path) as file:
         yield file

@@ -27,7 +27,7 @@ def cache(
     from demoreel.storage.cache import cache_folder, cached_datasets
     from demoreel.storage.locations import as_path
     from demoreel.storage.outputs import remove
-    from demoreel.storage.remote.quota import blocks_folder, kept_files, size_limit
+    from demoreel.storage.remote.blocks import blocks_folder, kept_files, size_limit
 
     if action not in _ACTIONS:
         raise ValueError(f"The cache's actions are 'list' and 'clear', not {action!r}.{suggestion(action, _ACTIONS)}")

@@ -16,7 +16,7 @@ from demoreel.storage.file_errors import error_class, naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.folders import children
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.streams import Stream
+from demoreel.storage.open_files import Stream
 
 if TYPE_CHECKING:
     import h5py

@@ -14,9 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 from demoreel.errors import DataError
 from demoreel.storage.files import SourceFile
-from demoreel.storage.remote import listings, secrets
+from demoreel.storage.open_files import Stream
+from demoreel.storage.remote import address as secrets
+from demoreel.storage.remote import listings
 from demoreel.storage.remote.services import Revision, service_for
-from demoreel.storage.streams import Stream
 
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf", "http": "http", "https": "https"}
 _ESCAPED = re.compile(r"[%?#/]")  # in a web address. Any other character is shown as itself.

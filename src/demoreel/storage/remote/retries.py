@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from demoreel.errors import DataError, TransientError
-from demoreel.storage.remote.secrets import without_secrets
+from demoreel.storage.remote.address import without_secrets
 
 TRIES = 8
 FIRST_PAUSE_SECONDS = 0.1  # doubled at each try, so about 13 s in all

@@ -1,18 +1,27 @@
-"""Write to a bucket. An object arrives whole and checked, or not at all. Nothing here answers from memory."""
+"""Write to a bucket. An object is made in a local file, and then arrives whole and checked, or not at all.
 
+Unlike reading, nothing here answers from a remembered listing.
+"""
+
+import errno
 import hashlib
+import shutil
+import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from io import BytesIO
 from typing import IO, NamedTuple, TypeVar
 
-from demoreel.errors import DataError, OutputError
+from demoreel.errors import DataError, OutputError, byte_size
 from demoreel.runtime.threads import thread_pool
 from demoreel.storage.locations import Location
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Service, service_for
 
+_SHARE_OF_FREE_DISK = 0.5  # sizes are estimates, and the cache of a remote source may be on the same disk
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Guard = Callable[[], None]
@@ -21,7 +30,52 @@ MD5_TAG = "demoreel-md5"
 ABSENT = ""  # the version of an object that is not there
 _REQUESTS_AT_ONCE = 16
 _LEAST_BYTES_A_SECOND = 16 << 10
-_BUCKETS = {"s3": "s3_uploads:S3Bucket", "gs": "gcs_uploads:GcsBucket"}
+_BUCKETS = {"s3": "s3:S3Bucket", "gs": "gcs:GcsBucket"}
+
+
+class _Room:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken = self._free = 0
+
+    @contextmanager
+    def taken(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + size <= self._free * _SHARE_OF_FREE_DISK)
+            if not self._taken:
+                self._free = shutil.disk_usage(tempfile.gettempdir()).free
+            if size > self._free:
+                raise OSError(errno.ENOSPC, f"it needs about {byte_size(size)}, and {byte_size(self._free)} is free")
+            self._taken += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()
+
+
+_room = _Room()
+
+
+@contextmanager
+def spool(path: Location, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
+    """The file has no name, so a killed process leaves nothing."""
+    with naming_spool_errors(path), _room.taken(expected_bytes), tempfile.TemporaryFile() as file:
+        yield file
+
+
+@contextmanager
+def naming_spool_errors(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # ours, or a library's own
+            raise
+        raise OutputError(
+            f"{path} cannot be made in {tempfile.gettempdir()}, from where it is uploaded: {error.strerror}. "
+            "Make room, or name another folder in TMPDIR, and run the same call again."
+        ) from error
 
 
 class Stored(NamedTuple):

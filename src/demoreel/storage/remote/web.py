@@ -11,7 +11,8 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from yarl import URL
 
 from demoreel.errors import DataError, byte_size
-from demoreel.storage.remote import retries, secrets
+from demoreel.storage.remote import address as secrets
+from demoreel.storage.remote import retries
 from demoreel.storage.remote.http_client import (
     LARGEST_WITHOUT_RANGES,
     Client,
