@@ -10,7 +10,7 @@ import demoreel as dr
 from builders import hdf5
 from builders.lerobot import CAMERA, Built
 from demoreel.dataset.view import view_of
-from demoreel.storage.files import OpenFile
+from demoreel.storage.open_files import OpenFile
 
 
 def fail(*_):

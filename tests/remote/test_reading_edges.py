@@ -1,5 +1,6 @@
 """What real services and unlucky moments do to a read, beyond the faults that every store is tested with."""
 
+import asyncio
 import gc
 import threading
 import time
@@ -109,15 +110,17 @@ def test_a_block_that_arrives_after_the_cache_was_looked_at_is_not_fetched_again
     opened = SourceFile.at(location).open()
     opened.read(0, 7)
     web.traffic.forget()
-    assert opened.request([0], may_read_ahead=False)[0].data.result(60) == b"content"
+    assert opened.request(services.service_for(location), [0], may_read_ahead=False)[0].data.result(60) == b"content"
     assert not web.traffic.requests
 
 
 def test_a_collection_on_the_thread_of_requests_does_not_deadlock_with_h5py(web, reconnected, monkeypatch):
     """A thread that reads HDF5 holds h5py's lock, which freeing any of its objects needs."""
-    monkeypatch.setattr(services, "_STUCK_SECONDS", 0.05)
+    monkeypatch.setattr(services, "_HALTED_SECONDS", 0.05)
     web.write(location := f"{web.fresh()}/file", b"content")
     file, is_collecting, is_read, waits = SourceFile.at(location), threading.Event(), threading.Event(), []
+
+    service = services.service_for(location)
 
     class NeedsTheLock:
         def __del__(self):
@@ -132,7 +135,7 @@ def test_a_collection_on_the_thread_of_requests_does_not_deadlock_with_h5py(web,
 
     gc.disable()
     try:
-        services.event_loop().call_soon_threadsafe(collect)
+        service.loop.call_soon_threadsafe(collect)
         assert is_collecting.wait(60)
         assert file.open().read(0, 7) == b"content"
     finally:
@@ -141,14 +144,31 @@ def test_a_collection_on_the_thread_of_requests_does_not_deadlock_with_h5py(web,
     until(lambda: waits)
     assert waits == [True]
 
+    # The halted loop is kept as the spare, so a second halt switches back to it.
+    service.start(asyncio.sleep(0)).result(60)
+    web.write(location := f"{web.fresh()}/other", b"more")
+    file, spare = SourceFile.at(location), services.service_for(location)
+    assert spare is not service
+    is_collecting.clear()
+    is_read.clear()
+    gc.disable()
+    try:
+        spare.loop.call_soon_threadsafe(collect)
+        assert is_collecting.wait(60)
+        assert file.open().read(0, 4) == b"more"
+    finally:
+        is_read.set()
+        gc.enable()
+    assert services.service_for(location) is service
+
 
 def test_a_busy_thread_of_requests_is_waited_for(web, reconnected, monkeypatch):
-    monkeypatch.setattr(services, "_STUCK_SECONDS", 0.01)
-    loop, is_done = services.event_loop(), threading.Event()
-    loop.call_soon_threadsafe(is_done.wait, 60)
+    monkeypatch.setattr(services, "_HALTED_SECONDS", 0.01)
+    service, is_done = services.service_for(web.fresh()), threading.Event()
+    service.loop.call_soon_threadsafe(is_done.wait, 60)
     gc.disable()  # or another thread might be collecting
     try:
-        assert not services.has_left_if_stuck(loop)
+        assert not services.switch_if_halted(service)
     finally:
         is_done.set()
         gc.enable()

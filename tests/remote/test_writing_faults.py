@@ -20,7 +20,7 @@ from demoreel.output.bucket import BucketParts
 from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import retries, services, uploads
-from demoreel.storage.remote import s3 as s3_uploads
+from demoreel.storage.remote import s3 as s3_service
 
 # ruff: noqa: F811
 OPENED_BY = {"pack": "demoreel-pack.json", "lerobot-v2.1": "meta/info.json", "rlds": "dataset_info.json", "hdf5": ""}
@@ -52,7 +52,7 @@ def kill_after(patch, store, pattern):
 @pytest.mark.parametrize("to", OPENED_BY)
 def test_at_every_moment_of_replacing_it_is_old_or_new_or_does_not_open(s3, source, tmp_path, monkeypatch, to):
     write(source, out := f"{s3.fresh()}/out", to)
-    seen, ask, one_at_a_time = [contents(s3, out)], s3_uploads.S3Bucket._ask, threading.Lock()
+    seen, ask, one_at_a_time = [contents(s3, out)], s3_service.S3Bucket._ask, threading.Lock()
 
     def watched(self, method, path, **given):
         with one_at_a_time:
@@ -61,7 +61,7 @@ def test_at_every_moment_of_replacing_it_is_old_or_new_or_does_not_open(s3, sour
                 seen.append({name: one for name, one in contents(s3, out).items() if not name.startswith(".")})
         return reply
 
-    monkeypatch.setattr(s3_uploads.S3Bucket, "_ask", watched)
+    monkeypatch.setattr(s3_service.S3Bucket, "_ask", watched)
     write(dr.open(source)[1:], out, to, **{} if to == "pack" else {"overwrite": True})
     assert seen[0] != seen[-1]
     for number, moment in enumerate(seen):
@@ -259,8 +259,8 @@ def test_parts_take_turns_where_the_disk_is_small(s3, monkeypatch):
 
 def test_an_upload_that_is_spoilt_on_its_way_is_not_stored(bucket, monkeypatch):
     path = as_path(f"{bucket.fresh()}/file")
-    checked = s3_uploads._checked
-    monkeypatch.setattr(s3_uploads, "_checked", lambda body: checked(body) | {"Body": b"spoilt"})
+    checked = s3_service._checked
+    monkeypatch.setattr(s3_service, "_checked", lambda body: checked(body) | {"Body": b"spoilt"})
     with pytest.raises(dr.DataError, match=r"(?i)md5"):
         uploads.bucket_of(path).upload(
             path, b"spoilt" if "gs:" in bucket.root else b"intact", md5=uploads.md5_of(io.BytesIO(b"intact"))
@@ -307,9 +307,9 @@ def two_pieces(s3):
 
 def test_a_join_asks_for_no_range_of_a_small_piece_and_outlasts_a_lost_reply(s3, monkeypatch):
     """Amazon's S3 refuses such a range, though SeaweedFS does not."""
-    (path, pieces), ranges, ask = two_pieces(s3), [], s3_uploads.S3Bucket._ask
+    (path, pieces), ranges, ask = two_pieces(s3), [], s3_service.S3Bucket._ask
     monkeypatch.setattr(
-        s3_uploads.S3Bucket,
+        s3_service.S3Bucket,
         "_ask",
         lambda *given, **more: ranges.append(more.get("CopySourceRange")) or ask(*given, **more),
     )
@@ -321,14 +321,14 @@ def test_a_join_asks_for_no_range_of_a_small_piece_and_outlasts_a_lost_reply(s3,
 
 @pytest.mark.parametrize("ending", [b"old", b"older"])
 def test_a_cancelled_join_neither_passes_for_done_nor_costs_the_old_file(s3, monkeypatch, ending):
-    (path, pieces), complete = two_pieces(s3), s3_uploads.S3Bucket._complete
+    (path, pieces), complete = two_pieces(s3), s3_service.S3Bucket._complete
     s3.write(str(path), old := bytes(5 << 20) + ending)
 
     def cancelled_first(self, path, upload, replies):
         s3.client.abort_multipart_upload(**s3._object(str(path)), UploadId=upload)
         return complete(self, path, upload, replies)
 
-    monkeypatch.setattr(s3_uploads.S3Bucket, "_complete", cancelled_first)
+    monkeypatch.setattr(s3_service.S3Bucket, "_complete", cancelled_first)
     with pytest.raises(dr.DataError, match="Run the same call again"):
         uploads.bucket_of(path).join(path, pieces)
     assert s3.read(str(path)) == old

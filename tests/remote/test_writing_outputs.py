@@ -14,7 +14,7 @@ from builders.lerobot import CAMERA, Built
 from builders.packs import assert_same_dataset
 from demoreel.dataset.marks import Marks
 from demoreel.output import lease
-from demoreel.storage.remote import s3 as s3_uploads
+from demoreel.storage.remote import s3 as s3_service
 from demoreel.storage.remote import uploads
 
 # ruff: noqa: F811
@@ -100,7 +100,7 @@ def test_statistics_that_have_no_place_in_a_bucket_are_refused(bucket, source):
 
 def test_a_large_hdf5_file_is_joined_from_pieces(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(uploads, "CHUNK_BYTES", 5 << 20)
-    monkeypatch.setattr(s3_uploads, "COPIED_BYTES", 11 << 20)
+    monkeypatch.setattr(s3_service, "COPIED_BYTES", 11 << 20)
     monkeypatch.setattr("demoreel.storage.remote.gcs.MOST_COMPOSED", 2)
     arrays = {}
     for number in range(7):

@@ -10,8 +10,9 @@ import pytest
 
 from demoreel import DataError
 from demoreel.storage import cache_file
-from demoreel.storage.cache import Cache, also_depend_on, cache_folder, cached_datasets
+from demoreel.storage.cache import Cache, also_depend_on, cached_datasets
 from demoreel.storage.cache_file import Draft, Pieces
+from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile
 
 VALUES = np.arange(60, dtype=np.float32).reshape(20, 3)

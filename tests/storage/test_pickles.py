@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demoreel import DataError
-from demoreel.storage.files import OpenFile, SourceFile
+from demoreel.storage.files import SourceFile
+from demoreel.storage.open_files import OpenFile
 from demoreel.storage.pickles import Pickled, load_pickled
 
 NORM_STATS = Path(__file__).parents[3] / "shared/specimens/airexo/gather_balls_norm_stats/norm_stats.npy"

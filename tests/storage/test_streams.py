@@ -2,7 +2,8 @@ from contextlib import suppress
 
 import pytest
 
-from demoreel.storage.files import OpenFile, SourceFile
+from demoreel.storage.files import SourceFile
+from demoreel.storage.open_files import OpenFile
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])

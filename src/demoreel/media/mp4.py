@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.errors import DamageError
-from demoreel.storage.files import OpenFile, SourceFile
+from demoreel.storage.files import SourceFile
+from demoreel.storage.open_files import OpenFile
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
 _SAMPLE_TABLE = (b"mdia", b"minf", b"stbl")

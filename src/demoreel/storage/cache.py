@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import platformdirs
-
 from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
+from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.outputs import remove, renamed_into
@@ -39,14 +38,6 @@ class Supplier(Protocol):
 # For the whole process, as readers work on many threads.
 entry_suppliers: list[Supplier] = []
 entry_watchers: list[Callable[[StoredEntry], None]] = []  # each is shown every entry that is found or built
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("DEMOREEL_CACHE")
-    try:
-        return Path(chosen or platformdirs.user_cache_dir("demoreel")).expanduser().absolute()
-    except RuntimeError:  # a user with no home, as in some containers, gets a cache that cannot be written
-        return Path(os.devnull, "demoreel")
 
 
 def release() -> str:

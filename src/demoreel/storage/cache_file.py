@@ -16,7 +16,8 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from demoreel.errors import DamageError, DataError, Problem
-from demoreel.storage.files import OpenFile, SourceFile
+from demoreel.storage.files import SourceFile
+from demoreel.storage.open_files import OpenFile
 
 MAPPED_PAST_BYTES = 64 << 20
 _MAGIC = b"demoreel"

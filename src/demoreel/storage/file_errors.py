@@ -3,9 +3,9 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os import PathLike
 
 from demoreel.errors import DamageError, DataError, FileSystemError, Problem, TransientError
-from demoreel.storage.locations import Location
 
 _PASSING = (
     errno.EIO,
@@ -24,11 +24,11 @@ def changed_file(path: str, is_certain: bool = True) -> TransientError:
     return TransientError(f"{path} {verb} since the dataset was opened{doubt}. Open the dataset again.")
 
 
-def missing_file(path: str | Location) -> Problem:
+def missing_file(path: str | PathLike) -> Problem:
     return Problem(f"{path} is missing. Finish the download or copy.", "missing-file", file=path)
 
 
-def unreadable(path: str | Location, error: OSError) -> DataError:
+def unreadable(path: str | PathLike, error: OSError) -> DataError:
     if isinstance(error, FileNotFoundError):
         return DamageError(missing_file(path))
     return error_class(error)(f"{path} cannot be read: {error.strerror or error}.", "unreadable-file", file=path)
@@ -40,7 +40,7 @@ def error_class(cause: BaseException) -> type[DataError]:
 
 
 @contextmanager
-def naming_os_errors(path: str | Location) -> Iterator[None]:
+def naming_os_errors(path: str | PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:

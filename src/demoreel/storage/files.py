@@ -1,28 +1,21 @@
 """Read source files by offset, from any thread, through a bounded pool of descriptors."""
 
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 from demoreel.errors import DamageError, DataError, FileSystemError
-from demoreel.runtime.threads import at_fork
-from demoreel.storage.file_errors import changed_file, missing_file, naming_os_errors, unreadable
+from demoreel.storage.file_errors import changed_file, missing_file, unreadable
 from demoreel.storage.folders import as_spelled
-from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.open_files import Stream
+from demoreel.storage.locations import Location, Status, as_path, is_remote
+from demoreel.storage.open_files import FilePool, OpenFile, Stream
 
 if TYPE_CHECKING:
     from demoreel.storage.snapshot import Snapshot
 
-MAX_OPEN_FILES = 64
-_ALLOCATED_ON_TRUST = 16 << 20  # a larger read is first checked against the size of the file
-_MAX_OFFSET = 1 << 62
 _LFS_POINTER = b"version https://git-lfs"
 
 snapshots: "WeakValueDictionary[int, Snapshot]" = WeakValueDictionary()  # of the datasets that are open
@@ -57,11 +50,12 @@ class SourceFile(NamedTuple):
             raise DamageError(f"{str(path)!r} is not a possible file name. What names it is corrupt.") from error
         return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def open(self) -> "OpenFile":
+    def open(self) -> OpenFile:
         """The pooled descriptor, which stays open while the result is referenced."""
         try:
             opened = _pool.get(self)
-            opened.require_version(self)
+            if opened.descriptor >= 0:  # each request for a remote file names its version
+                self.require_same(os.fstat(opened.descriptor), opened)
         except OSError as error:
             raise self._unreadable(error) from error
         return opened
@@ -89,7 +83,7 @@ class SourceFile(NamedTuple):
     def require_unchanged(self) -> None:
         """For libraries that open the file by its path."""
         try:
-            self._require_same(cast(os.stat_result, as_path(self.path).stat()))
+            self.require_same(as_path(self.path).stat())
         except OSError as error:
             raise self._unreadable(error) from error
 
@@ -119,16 +113,18 @@ class SourceFile(NamedTuple):
                 file=self.path,
             )
 
-    def _require_same(self, status: os.stat_result, opened: "OpenFile | None" = None) -> None:
+    def require_same(self, status: Status, opened: OpenFile | None = None) -> None:
+        """Raise TransientError unless the file whose status this is still holds what it held."""
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise changed_file(self.path)
-        if status.st_ctime_ns != self.touched_ns and os.name == "posix":  # Windows gives the time of creation
+        # Windows gives the time of creation, and a remote file has no such time.
+        if status.st_ctime_ns != self.touched_ns and os.name == "posix" and isinstance(status, os.stat_result):
             touched_ns, attributes = _excused.get(self, (None, None))
             if status.st_ctime_ns != touched_ns:
                 self._require_only_touched(status, opened or OpenFile(self.path), attributes)
                 _excused[self] = status.st_ctime_ns, attributes_of(status)
 
-    def _require_only_touched(self, status: os.stat_result, opened: "OpenFile", attributes: str | None) -> None:
+    def _require_only_touched(self, status: os.stat_result, opened: OpenFile, attributes: str | None) -> None:
         """The status-change time alone has moved, as it does with both `chmod` and `cp -p`. Refuse the second."""
         alive = list(filter(None, (reference() for reference in snapshots.valuerefs())))  # safe among threads
         verdicts = [snapshot.is_only_touched(self, opened, attributes) for snapshot in alive]
@@ -142,117 +138,23 @@ def attributes_of(status: os.stat_result) -> str:
     return f"{status.st_mode:o} {status.st_uid}:{status.st_gid} {status.st_nlink}"
 
 
-class OpenFile:
-    """Reads use `pread`, not a memory map: a file that shrinks then gives an error instead of SIGBUS."""
-
-    descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        self._seek_lock = threading.Lock()
-
-    def __del__(self, close: Any = os.close) -> None:  # bound early: `os` may be gone at interpreter exit
-        if self.descriptor >= 0:
-            close(self.descriptor)
-
-    @cached_property
-    def real_path(self) -> str:
-        return self.path if is_remote(self.path) else os.path.realpath(self.path)
-
-    def require_version(self, file: SourceFile) -> None:
-        file._require_same(os.fstat(self.descriptor), self)
-
-    def size(self) -> int:
-        with naming_os_errors(self.path):
-            return os.fstat(self.descriptor).st_size
-
-    def read(self, offset: int, size: int) -> bytearray:
-        if not 0 <= size <= _ALLOCATED_ON_TRUST and not 0 <= size <= self.size() - int(offset):
-            raise self.lacks(offset, size)
-        data = bytearray(size)
-        self.read_into(offset, memoryview(data))
-        return data
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        """Fill all of `out`, which is contiguous."""
-        if not 0 <= offset <= _MAX_OFFSET:  # Linux would take -1 to mean the current position
-            raise self.lacks(offset, out.nbytes)
-        try:
-            while (done := self._read_some(offset, out)) < out.nbytes:
-                if done == 0:
-                    raise self.lacks(offset, out.nbytes)
-                offset, out = offset + done, out.cast("B")[done:]
-        except OSError as error:
-            raise unreadable(self.path, error) from error
-
-    def lacks(self, offset: int, size: int) -> DataError:
-        if size < 0 or not 0 <= offset <= _MAX_OFFSET:
-            return DamageError(
-                f"{self.path} is corrupt: it claims {size:,} bytes at offset {offset:,}. Copy it again.",
-                "corrupt-file",
-                file=self.path,
-            )
-        return DamageError(
-            f"{self.path} is cut off: {size:,} bytes are missing at offset {offset:,}. Copy it again.",
-            "cut-off-file",
-            file=self.path,
-        )
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.descriptor, [out], offset)
-        with self._seek_lock, open(self.descriptor, "rb", buffering=0, closefd=False) as file:  # Windows
-            file.seek(offset)
-            return file.readinto(out)
-
-
-class _Pool:
-    """Keeps the most recently used files open. One that is dropped closes when its last reader lets go."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._files: OrderedDict[SourceFile, OpenFile] = OrderedDict()
-
-    def get(self, file: SourceFile) -> OpenFile:
-        with self._lock:
-            if file in self._files:
-                self._files.move_to_end(file)
-                return self._files[file]
-        opened = _opened(file)  # outside the lock: opening can be slow on a network disk
-        with self._lock:
-            self._files[file] = opened
-            if len(self._files) > MAX_OPEN_FILES:
-                self._files.popitem(last=False)
-        return opened
-
-    def drop(self, real_paths: list[str]) -> None:
-        folders = tuple(path.rstrip(os.sep) + os.sep for path in real_paths)
-        with self._lock:
-            for file in [
-                file for file, opened in self._files.items() if (opened.real_path + os.sep).startswith(folders)
-            ]:
-                del self._files[file]
-
-
-def _opened(file: SourceFile) -> OpenFile:
+def _open(file: SourceFile) -> OpenFile:
     if not is_remote(file.path):
         return OpenFile(file.path)
-    from demoreel.storage.remote.file import RemoteFile
+    from demoreel.storage.remote.path import RemotePath
 
-    return RemoteFile(file)
+    return RemotePath.parse(file.path).open_version(file.size, file.modified_ns)
 
 
-_pool = _Pool()
-at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+_pool = FilePool(_open)
 
 
 def close_files_at(*paths: Path) -> None:
     """Close the pooled files at or below these local paths. Windows neither deletes nor renames an open file."""
-    _pool.drop([os.path.realpath(path) for path in paths])
+    folders = tuple(os.path.realpath(path).rstrip(os.sep) + os.sep for path in paths)
+    for file, opened in _pool.items():
+        if (opened.real_path + os.sep).startswith(folders):
+            _pool.drop(file)
 
 
 def content_file(path: str | Location) -> SourceFile:

@@ -123,4 +123,4 @@ def _as_remote(location: str | os.PathLike[str]) -> "RemotePath | None":
         return None
     from demoreel.storage.remote.path import RemotePath
 
-    return RemotePath.parse(os.fspath(location))
+    return RemotePath.parse(location)

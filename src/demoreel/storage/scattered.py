@@ -1,6 +1,7 @@
 """Read many stretches of many files at once, so that a cold disk is bound by its bandwidth and not its latency."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -9,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from demoreel.errors import DataError
 from demoreel.runtime.threads import Item, usable_cores
 from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
@@ -18,6 +20,7 @@ from demoreel.storage.locations import Location, is_remote
 Stretches = np.ndarray | Sequence[Sequence[int]]
 Span = tuple[SourceFile, int, int]  # with an offset and a size
 _FILES_AT_ONCE = min(16, max(4, 128 // usable_cores()))  # that each thread holds open, beside the pool
+_ITEMS_AHEAD = 32
 _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read-ahead size
 
 
@@ -43,11 +46,19 @@ def looking_ahead(
     place: str | Location, items: Iterable[Item], spans: Callable[[Item], Iterable[Span]]
 ) -> Iterable[Item]:
     """For a loop that reads each item's spans in turn. If `place` is remote, those of the next are on their way."""
-    if not is_remote(place):
-        return items
-    from demoreel.storage.remote.file import requesting_ahead
+    return _prefetching(items, spans) if is_remote(place) else items
 
-    return requesting_ahead(items, spans)
+
+def _prefetching(items: Iterable[Item], spans: Callable[[Item], Iterable[Span]]) -> Iterator[Item]:
+    requested: deque[Item] = deque()
+    for item in items:
+        with suppress(DataError):  # the read itself will say so
+            for file, offset, size in spans(item):
+                file.open().prefetch(offset, size)
+        requested.append(item)
+        if len(requested) > _ITEMS_AHEAD:
+            yield requested.popleft()
+    yield from requested
 
 
 def _read_remote(files: Sequence[SourceFile], stretches: list[list[int]], out: memoryview) -> None:

@@ -19,8 +19,9 @@ from demoreel.errors import DataError
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.file_errors import changed_file
-from demoreel.storage.files import OpenFile, SourceFile, attributes_of, snapshots
+from demoreel.storage.files import SourceFile, attributes_of, snapshots
 from demoreel.storage.locations import Location, is_remote
+from demoreel.storage.open_files import OpenFile
 
 BLOCK_BYTES = 16 << 10
 MAX_FILES = 1024  # that get a checksum
@@ -113,7 +114,7 @@ def _survey(root: Location, files: list[SourceFile]) -> dict[str, Any]:
     for file, blocks in _shares(files):
         with suppress(DataError, OSError):  # a read of the file will tell
             opened = OpenFile(file.path)  # not pooled, or these would push out the files in use
-            opened.require_version(file)
+            file.require_same(os.fstat(opened.descriptor), opened)
             checksums[file] = blocks, _checksum(opened, file.size, blocks)
             attributes.append(attributes_of(status := os.fstat(opened.descriptor)))
             landmarks.append(f"{status.st_ino} {file.size}")

@@ -24,10 +24,11 @@ def cache(
     Clearing is always safe: what is needed is made or fetched again. DEMOREEL_CACHE sets the folder, and
     DEMOREEL_CACHE_LIMIT the room for remote blocks (default: 50GB). Those are cleared only if no path is given.
     """
-    from demoreel.storage.cache import cache_folder, cached_datasets
+    from demoreel.storage.cache import cached_datasets
+    from demoreel.storage.cache_settings import cache_folder, size_limit
     from demoreel.storage.locations import as_path
     from demoreel.storage.outputs import remove
-    from demoreel.storage.remote.blocks import blocks_folder, kept_files, size_limit
+    from demoreel.storage.remote.blocks import blocks_folder, kept_files
 
     if action not in _ACTIONS:
         raise ValueError(f"The cache's actions are 'list' and 'clear', not {action!r}.{suggestion(action, _ACTIONS)}")

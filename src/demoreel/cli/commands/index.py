@@ -26,7 +26,7 @@ def index(
     as_json: JsonFlag = False,
 ) -> None:
     """Build a dataset's index ahead of training, or share it as one file."""
-    from demoreel.storage.cache import cache_folder
+    from demoreel.storage.cache_settings import cache_folder
     from demoreel.tools.index import indexing
 
     with running_on(ray):

@@ -19,8 +19,9 @@ from demoreel.dataset.field import as_text
 from demoreel.errors import DamageError, needing_extra
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
-from demoreel.storage.files import OpenFile, SourceFile
+from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path
+from demoreel.storage.open_files import OpenFile
 
 NOWHERE = -1
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

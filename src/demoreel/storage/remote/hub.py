@@ -14,9 +14,9 @@ from yarl import URL
 from demoreel.errors import DataError
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.remote import retries
-from demoreel.storage.remote.http_client import Client, range_of, require_success
-from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Revision, Service, started
+from demoreel.storage.remote.address import Address
+from demoreel.storage.remote.http_client import Client, read_range, require_success
+from demoreel.storage.remote.services import FOLDER, Entry, Revision, Service
 
 _REPOSITORY_NAMES = 2  # its owner's and its own
 _LEROBOT_VERSION = re.compile(r"v(2\.[01]|3\.0)(?:\.([0-9]+))?")
@@ -28,14 +28,14 @@ _revisions: dict[tuple[str, ...], Revision] = {}  # apart from the connection, s
 class Hub(Service):
     advice_on_credentials = "Check the name. If it is private or gated, run `hf auth login` or set HF_TOKEN."
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._api, self._web, self._headers = HfApi(), Client(), build_hf_headers()
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._api, self._web, self._headers = HfApi(), Client(loop), build_hf_headers()
         self.fs = self._web.fs
         # The Hub counts the requests that it redirects, and not those to where they lead.
         self._links: dict[str, asyncio.Task[URL]] = {}
 
-    def entry(self, path: RemotePath) -> Entry | None:
+    def entry(self, path: Address) -> Entry | None:
         if path.anchor != "hf://datasets":
             raise DataError(f"{path} is no dataset's location. Write it as hf://datasets/OWNER/NAME.")
         if len(path.names) < _REPOSITORY_NAMES:
@@ -48,25 +48,25 @@ class Hub(Service):
             return None
         return FOLDER
 
-    def listing(self, folder: RemotePath) -> dict[str, Entry]:
+    def listing(self, folder: Address) -> dict[str, Entry]:
         try:
             return self._listing(folder)
         except FileNotFoundError:  # it was there, and Git has no empty folders
             raise changed_file(str(folder)) from None
 
-    def _listing(self, folder: RemotePath) -> dict[str, Entry]:
-        """Of one commit, even if the branch is pinned anew meanwhile."""
-        repository, commit = _named(folder)[0], self.revision(folder).commit
+    def _listing(self, folder: Address) -> dict[str, Entry]:
+        """List a folder of one commit, even if the branch is pinned anew meanwhile."""
+        repository, commit = _repository_and_revision(folder)[0], self.revision(folder).commit
         files = f"{self._api.endpoint}/datasets/{repository}/resolve/{commit}/"
         return {
             one["path"].rpartition("/")[2]: FOLDER
             if one["type"] == "directory"
             else Entry(int(one["size"]), one["oid"], address=files + quote(one["path"]))
-            for one in started(self._tree(folder, commit, "/".join(folder.names[_REPOSITORY_NAMES:]))).result()
+            for one in self.start(self._tree(folder, commit, "/".join(folder.names[_REPOSITORY_NAMES:]))).result()
         }
 
-    async def _tree(self, path: RemotePath, commit: str, folder: str) -> list[dict[str, Any]]:
-        """Not by the client, which lists with no timeout, and with minutes of tries of its own."""
+    async def _tree(self, path: Address, commit: str, folder: str) -> list[dict[str, Any]]:
+        """Fetch every page of a listing. The Hub's client has no timeout, and would retry for minutes."""
         first = self._in_api(path, f"tree/{commit}/{quote(folder, safe='')}".rstrip("/"))
         entries, following = await self.call_async(path, partial(self._page, first))
         while following is not None:
@@ -75,8 +75,8 @@ class Hub(Service):
         return entries
 
     async def _page(self, address: URL) -> tuple[Any, URL | None]:
-        """A JSON reply, and the address of its next page."""
-        async with self._web.get(address, self._headers_for(address)) as reply:
+        """Fetch a JSON reply, and the address of its next page."""
+        async with self._web.request("GET", address, self._headers_for(address)) as reply:
             if reply.status == 404:
                 raise FileNotFoundError
             require_success(reply)
@@ -85,41 +85,41 @@ class Hub(Service):
             except ValueError:
                 raise retries.BrokenReplyError("a listing came that is not JSON") from None
 
-    def _in_api(self, path: RemotePath, page: str) -> URL:
-        return URL(f"{self._api.endpoint}/api/datasets/{_named(path)[0]}/{page}", encoded=True)
+    def _in_api(self, path: Address, page: str) -> URL:
+        return URL(f"{self._api.endpoint}/api/datasets/{_repository_and_revision(path)[0]}/{page}", encoded=True)
 
     def _headers_for(self, address: URL) -> dict[str, str]:
-        """The token goes to the Hub alone."""
+        """Send the token to the Hub alone."""
         return self._headers if address.origin() == URL(self._api.endpoint).origin() else {}
 
-    def forget(self, path: RemotePath) -> None:
+    def forget(self, path: Address) -> None:
         _revisions.pop(path.names[:_REPOSITORY_NAMES], None)
 
-    def revision(self, path: RemotePath) -> Revision:
+    def revision(self, path: Address) -> Revision:
         if (known := _revisions.get(names := path.names[:_REPOSITORY_NAMES])) is None:
-            asked = _named(path)[1]
-            _revisions[names] = known = self._pinned(path, asked) if asked else self._default_revision(path)
+            asked = _repository_and_revision(path)[1]
+            _revisions[names] = known = self._pin(path, asked) if asked else self._default_revision(path)
         return known
 
-    def _default_revision(self, path: RemotePath) -> Revision:
-        """The version tag of a LeRobot dataset, which is what LeRobot trains on. For any other repository, `main`."""
-        version = started(self._lerobot_version(path))
+    def _default_revision(self, path: Address) -> Revision:
+        """Choose a LeRobot dataset's version tag, which LeRobot trains on, and `main` for any other repository."""
+        version = self.start(self._lerobot_version(path))
         try:
-            main = self._pinned(path, "main")
+            main = self._pin(path, "main")
             name = version.result()
         finally:
             version.cancel()
         if name is None:
             return main
-        tagged = self._pinned(path, name)
+        tagged = self._pin(path, name)
         try:
-            meta = started(self._tree(path, tagged.commit, "meta")).result()
+            meta = self.start(self._tree(path, tagged.commit, "meta")).result()
         except FileNotFoundError:
             return main
         return tagged if any(one["path"] == "meta/info.json" for one in meta) else main
 
-    async def _lerobot_version(self, path: RemotePath) -> str | None:
-        """The branch or tag named after the newest version of the format. "v3.0" itself goes before any "v3.0.1"."""
+    async def _lerobot_version(self, path: Address) -> str | None:
+        """Find the branch or tag named after the format's newest version. "v3.0" itself goes before "v3.0.1"."""
         try:
             refs, _ = await self.call_async(path, partial(self._page, self._in_api(path, "refs")))
         except FileNotFoundError:
@@ -128,12 +128,12 @@ class Hub(Service):
         newest = max(filter(None, names), key=lambda name: (name[1], not name[2], int(name[2] or 0)), default=None)
         return None if newest is None else newest[0]
 
-    def _pinned(self, path: RemotePath, name: str) -> Revision:
+    def _pin(self, path: Address, name: str) -> Revision:
         address = self._in_api(path, f"revision/{quote(name, safe='')}?expand=sha")
-        about, _ = started(self.call_async(path, partial(self._page, address))).result()
+        about, _ = self.start(self.call_async(path, partial(self._page, address))).result()
         return Revision(name, str(about["sha"]))
 
-    async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int, is_renewed: bool = False) -> bytes:
+    async def _read(self, path: Address, entry: Entry, start: int, stop: int, is_renewed: bool = False) -> bytes:
         if (asking := self._links.get(entry.address)) is None:  # reads that start together share one request
             asking = self._links[entry.address] = asyncio.create_task(self._link(URL(entry.address, encoded=True)))
         try:
@@ -141,10 +141,12 @@ class Hub(Service):
         except Exception:
             self._drop(entry, asking)
             raise
-        async with self._web.get(link, {**self._headers_for(link), "Range": f"bytes={start}-{stop - 1}"}) as reply:
+        async with self._web.request(
+            "GET", link, {**self._headers_for(link), "Range": f"bytes={start}-{stop - 1}"}
+        ) as reply:
             if is_renewed or reply.status not in _LINK_REFUSED:
                 require_success(reply)
-                return await range_of(reply, entry, start, stop)
+                return await read_range(reply, entry, start, stop)
         self._drop(entry, asking)  # its signature has run out
         return await self._read(path, entry, start, stop, is_renewed=True)
 
@@ -153,7 +155,7 @@ class Hub(Service):
             del self._links[entry.address]
 
     async def _link(self, address: URL) -> URL:
-        """Where a file's bytes are. It is asked for with no `Range`, as the link would hold for that range alone."""
+        """Ask where a file's bytes are. With a `Range`, the link would hold for that range alone."""
         for _ in range(_MOST_REDIRECTS):
             async with self._web.request("HEAD", address, self._headers, allow_redirects=False) as reply:
                 if reply.status not in _REDIRECTS or "Location" not in reply.headers:
@@ -166,7 +168,7 @@ class Hub(Service):
         raise retries.StatusError(reply.status, "too many redirects")
 
 
-def _named(path: RemotePath) -> tuple[str, str]:
-    """The repository, and the revision after its "@" if there is one."""
+def _repository_and_revision(path: Address) -> tuple[str, str]:
+    """Give the repository, and the revision after its "@" if there is one."""
     repository, _, revision = "/".join(path.names[:_REPOSITORY_NAMES]).partition("@")
     return repository, unquote(revision)

@@ -46,12 +46,12 @@ class ReplacedError(Exception):
 
 
 def pauses() -> Iterator[float]:
-    """Before each further try. They vary, so that ranks do not all come back at once."""
+    """Give the pause before each further try. They vary, so that ranks do not all come back at once."""
     return (FIRST_PAUSE_SECONDS * 2**number * _jitter.uniform(0.5, 1.5) for number in range(TRIES - 1))
 
 
 def pause_asked(error: BaseException) -> float:
-    """The seconds for which a service that limits requests wants to be left alone, or 0."""
+    """Give the seconds for which a service that limits requests wants to be left alone, or 0."""
     for cause in _causes(error):
         headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
         reset = _RATE_LIMIT_RESET.search(headers.get("RateLimit", ""))
@@ -61,7 +61,7 @@ def pause_asked(error: BaseException) -> float:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind a client's error."""
+    """Find the HTTP status behind a client's error."""
     for cause in _causes(error):
         if isinstance(cause, StatusError):
             return cause.status
@@ -83,8 +83,8 @@ def may_pass(error: BaseException) -> bool:
     return any(map(_BROKEN_CONNECTION.search, kinds)) and not any("Certificate" in kind for kind in kinds)
 
 
-def explained(location: object, error: Exception, advice_on_credentials: str) -> DataError:
-    """Raise it outside the `except`: a client's own error quotes addresses, and a traceback would show them."""
+def explain(location: object, error: Exception, advice_on_credentials: str) -> DataError:
+    """Turn a client's error into ours. Raise it outside the `except`, or a traceback would show signed addresses."""
     status, kind = status_of(error), TransientError
     said = without_secrets(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
     said = "no reply in time" if isinstance(error, TimeoutError | asyncio.TimeoutError) else said

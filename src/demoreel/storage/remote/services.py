@@ -10,20 +10,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, needing_extra
 from demoreel.runtime.threads import Once, at_fork
 from demoreel.storage.remote import retries
-
-if TYPE_CHECKING:
-    from demoreel.storage.remote.path import RemotePath
+from demoreel.storage.remote.address import Address
 
 Result = TypeVar("Result")
 MOST_REQUESTS = 64  # at once, to one service from one process
-_STUCK_SECONDS = 2
-# The module and class, and the extra that they need.
+_HALTED_SECONDS = 2  # without a sign of life, after which a loop is examined
+# For each scheme: the module, the class, and the extra that they need.
 _SERVICES = {
     "s3": ("s3", "S3", "s3"),
     "gs": ("gcs", "Gcs", "gcs"),
@@ -34,6 +33,8 @@ _SERVICES = {
 
 
 class Entry(NamedTuple):
+    """What a listing says of one file or folder."""
+
     size: int = 0
     version: str = ""  # differs whenever the content does: an ETag, a generation or a blob's hash
     is_folder: bool = False
@@ -58,20 +59,27 @@ class Revision(NamedTuple):
 
 
 class Service(ABC):
-    """A subclass makes `fs`, the fsspec file system, with its listing cache and, where it can, its retries off."""
+    """A connection to one kind of service, whose requests all run on `loop`.
+
+    A subclass makes `fs`, the fsspec file system, with its listing cache and, where it can, its retries turned off.
+    """
 
     fs: Any
     advice_on_credentials: str
-    lists_everything = True
+    lists_everything = True  # so a name that a listing lacks is absent
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
         self._slots = asyncio.Semaphore(MOST_REQUESTS)
 
+    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
     def key(self, location: str | os.PathLike[str]) -> str:
-        """Its path in `fs`."""
+        """Give the path of a location in `fs`."""
         return os.fspath(location).partition("://")[2]
 
-    def entry(self, path: "RemotePath") -> Entry | None:
+    def entry(self, path: Address) -> Entry | None:
         try:
             found = self._entry_of(self.call(path, lambda: self.fs.info(self.key(path))))
         except FileNotFoundError:
@@ -85,7 +93,7 @@ class Service(ABC):
                 return FOLDER if self.listing(path) else found
         return found
 
-    def listing(self, folder: "RemotePath") -> dict[str, Entry]:
+    def listing(self, folder: Address) -> dict[str, Entry]:
         key = self.key(folder)
         try:
             listed = self.call(folder, lambda: self.fs.ls(key, detail=True))
@@ -96,21 +104,21 @@ class Service(ABC):
         found = {info["name"][len(key) + 1 :].rstrip("/"): self._entry_of(info) for info in in_order}
         return {name: one for name, one in found.items() if name not in ("", ".", "..") and "/" not in name}
 
-    def forget(self, path: "RemotePath") -> None:
+    def forget(self, path: Address) -> None:
         self.fs.invalidate_cache()
 
-    def revision(self, path: "RemotePath") -> Revision | None:
-        """None where there are no repositories."""
+    def revision(self, path: Address) -> Revision | None:
+        """Give the commit that is being read, or None if the service has no repositories."""
         return None
 
-    def decoded_size(self, path: "RemotePath", entry: Entry) -> int:
-        """Raises ReplacedError if that version is gone."""
+    def decoded_size(self, path: Address, entry: Entry) -> int:
+        """Measure the content of an entry that `is_encoded`. Raises ReplacedError if that version is gone."""
         with suppress(FileNotFoundError):
-            return len(started(self.call_async(path, lambda: self._decoded(path, entry))).result())
+            return len(self.start(self.call_async(path, lambda: self._decoded(path, entry))).result())
         raise retries.ReplacedError
 
-    async def read(self, path: "RemotePath", entry: Entry, start: int, stop: int) -> bytes:
-        """Exactly those bytes, of exactly that version. Raises ReplacedError if it is gone."""
+    async def read(self, path: Address, entry: Entry, start: int, stop: int) -> bytes:
+        """Read exactly those bytes of exactly that version. Raises ReplacedError if it is gone."""
 
         async def attempt() -> bytes:
             data = await (self._decoded(path, entry) if entry.is_encoded else self._read(path, entry, start, stop))
@@ -125,7 +133,7 @@ class Service(ABC):
         raise retries.ReplacedError
 
     def call(self, location: object, action: Callable[[], Result]) -> Result:
-        """Repeats `action` while it fails in a way that may pass. FileNotFoundError and FileExistsError get out."""
+        """Repeat `action` while it fails in a way that may pass. FileNotFoundError and FileExistsError get out."""
         pauses = retries.pauses()
         while True:
             try:
@@ -156,10 +164,10 @@ class Service(ABC):
                 return max(pause, retries.pause_asked(error))
         elif isinstance(error, FileNotFoundError | FileExistsError):
             return (FileExistsError if isinstance(error, FileExistsError) else FileNotFoundError)(str(location))
-        return retries.explained(location, error, self.advice_on_credentials)
+        return retries.explain(location, error, self.advice_on_credentials)
 
     def _recovers_from(self, error: Exception) -> bool:
-        """Whether something has been changed so that another try is worth it."""
+        """Change something so that another try is worth it, and tell whether that could be done."""
         return False
 
     def _entry_of(self, info: dict[str, Any]) -> Entry:
@@ -168,74 +176,66 @@ class Service(ABC):
     def _version(self, info: dict[str, Any]) -> str:
         raise NotImplementedError
 
-    async def _decoded(self, path: "RemotePath", entry: Entry) -> bytes:
-        """The whole content of an entry that `is_encoded`."""
+    async def _decoded(self, path: Address, entry: Entry) -> bytes:
+        """Fetch the whole content of an entry that `is_encoded`."""
         raise NotImplementedError
 
     @abstractmethod
-    async def _read(self, path: "RemotePath", entry: Entry, start: int, stop: int) -> bytes: ...
+    async def _read(self, path: Address, entry: Entry, start: int, stop: int) -> bytes: ...
 
 
 def service_for(location: str | os.PathLike[str]) -> Service:
-    return _connections.services[os.fspath(location).partition(":")[0]]()
+    return _connections[0].services[os.fspath(location).partition(":")[0]]()
 
 
-def event_loop() -> asyncio.AbstractEventLoop:
-    """On a thread of its own, where every request is made."""
-    return _connections.loop()
+def switch_if_halted(service: Service) -> bool:
+    """If the garbage collector has halted that service's loop, let the spare loop take over, and return True.
 
-
-def started(work: Coroutine[Any, Any, Result]) -> Future[Result]:
-    return asyncio.run_coroutine_threadsafe(work, event_loop())
-
-
-def has_left_if_stuck(loop: asyncio.AbstractEventLoop) -> bool:
-    """Connect anew if the garbage collector has halted that loop, and say whether it had.
-
-    Freeing an object of h5py takes its lock, which a thread that reads HDF5 holds while it waits for the loop.
-    The new loop cannot be halted likewise, as no collection starts while one is under way.
+    A collection can start on any thread. Freeing an object of h5py takes h5py's lock, which a thread that reads HDF5
+    holds while it waits for its request. Only one collection runs at a time, so the spare cannot be halted meanwhile.
+    Once it has served that request, the halted loop finishes its own and becomes the spare.
     """
     is_running = threading.Event()
-    loop.call_soon_threadsafe(is_running.set)
-    if is_running.wait(_STUCK_SECONDS):
+    service.loop.call_soon_threadsafe(is_running.set)
+    if is_running.wait(_HALTED_SECONDS):
         return False
     collections = gc.get_stats()
     gc.collect(0)  # does nothing during another collection
     if gc.get_stats() != collections:
         return False
-    if loop is event_loop():
-        disconnect()
+    global _connections
+    current, spare = _connections
+    if service.loop is current.loop():
+        _connections = spare, current
     return True
 
 
 def disconnect() -> None:
-    """The next request connects anew, with the credentials and endpoints that are set by then."""
+    """Have the next request connect anew, with the credentials and endpoints that are set by then."""
     global _connections
-    _former.append(_connections)  # a forked child must not close them: the sockets are its parent's too
-    _connections = _Connections()
+    _former.extend(_connections)  # a forked child must not close them: the sockets are its parent's too
+    _connections = _Connections(), _Connections()
 
 
 class _Connections:
+    """An event loop on a thread of its own, and the services that use it. Each is made on first use."""
+
     def __init__(self) -> None:
-        self.loop = Once(_running_loop)
-        self.services = {scheme: Once(_connector(scheme)) for scheme in _SERVICES}
+        self.loop = Once(_start_loop)
+        self.services = {scheme: Once(partial(self._connect, scheme)) for scheme in _SERVICES}
+
+    def _connect(self, scheme: str) -> Service:
+        module, name, extra = _SERVICES[scheme]
+        with needing_extra(extra, f"Access to {scheme}:// locations"):
+            return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(self.loop())
 
 
-def _running_loop() -> asyncio.AbstractEventLoop:
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="requests of demoreel", daemon=True).start()
     return loop
 
 
-def _connector(scheme: str) -> Callable[[], Service]:
-    module, name, extra = _SERVICES[scheme]
-
-    def connect() -> Service:
-        with needing_extra(extra, f"Access to {scheme}:// locations"):
-            return getattr(import_module(f"demoreel.storage.remote.{module}"), name)()
-
-    return connect
-
-
-_connections, _former = _Connections(), list[_Connections]()
+_connections = _Connections(), _Connections()  # the one in use, and the spare
+_former: list[_Connections] = []
 at_fork(after_in_child=disconnect)

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from io import BytesIO
+from os import PathLike
 from typing import IO, NamedTuple, TypeVar
 
 from demoreel.errors import DataError, OutputError, byte_size
 from demoreel.runtime.threads import thread_pool
-from demoreel.storage.locations import Location
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.services import Service, service_for
 
@@ -33,7 +33,142 @@ _LEAST_BYTES_A_SECOND = 16 << 10
 _BUCKETS = {"s3": "s3:S3Bucket", "gs": "gcs:GcsBucket"}
 
 
+class Stored(NamedTuple):
+    size: int
+    version: str
+    md5: str = ""  # known only for what `upload` wrote, and not in listings
+
+
+class Bucket(ABC):
+    """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError.
+
+    `guard` is called before each try, and raises OutputError if no more may be sent.
+    """
+
+    def __init__(self, service: Service, guard: Guard | None = None) -> None:
+        self._service, self._guard = service, guard
+
+    @abstractmethod
+    def objects(self, folder: PathLike) -> Iterator[tuple[str, Stored]]:
+        """List the objects at any depth, by their path within `folder`."""
+
+    @abstractmethod
+    def head(self, path: PathLike) -> Stored | None: ...
+
+    @abstractmethod
+    def read(self, path: PathLike) -> bytes | None: ...
+
+    @abstractmethod
+    def delete(self, path: PathLike) -> None:
+        """Delete an object, if it is there."""
+
+    @abstractmethod
+    def abandon_uploads(self, folder: PathLike, is_ours: Callable[[str], bool]) -> None:
+        """Free what killed processes had sent of their large objects. `is_ours` is given a path within `folder`."""
+
+    @abstractmethod
+    def _put(self, path: PathLike, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
+        """Upload a file, and give its new version."""
+
+    @abstractmethod
+    def _join(self, path: PathLike, sources: Sequence[tuple[PathLike, int]]) -> None: ...
+
+    def upload(self, path: PathLike, content: IO[bytes] | bytes, over: str | None = None, md5: str = "") -> Stored:
+        """Store an object. With `over`, replace only that version. The same content found there counts as success."""
+        file = BytesIO(content) if isinstance(content, bytes) else content
+        md5, size = md5 or md5_of(file), file.seek(0, 2)
+        try:
+            return Stored(size, self._put(path, file, size, md5, over), md5)
+        except (FileExistsError, FileNotFoundError) as error:
+            if (found := self.head(path)) is not None and found.md5 == md5:
+                return found  # it was only the reply to an earlier try that was lost
+            if isinstance(error, FileExistsError) or over:
+                raise FileExistsError(f"{path} was written by another process meanwhile.") from None
+        raise OutputError(f"{path} cannot be written: its bucket does not exist, or the upload was cancelled.")
+
+    def join(self, path: PathLike, sources: Sequence[tuple[PathLike, int]]) -> None:
+        """Have the service copy objects, given with their sizes, into one. All but the last hold a chunk or more."""
+        try:
+            self._join(path, sources)
+        except FileNotFoundError:
+            raise OutputError(f"{path} cannot be written: a part of it is gone. Run the same call again.") from None
+        if (found := self.head(path)) is None or found.size != sum(size for _, size in sources):
+            self.delete(path)
+            raise OutputError(f"{path} was not copied whole within its bucket. Run the same call again.")
+
+    def _call(self, path: PathLike, request: Callable[[], Result]) -> Result:
+        def guarded() -> Result:
+            if self._guard is not None:
+                self._guard()
+            return request()
+
+        try:
+            return self._service.call(path, guarded)
+        except DataError as error:
+            raise OutputError(error.problem) from error.__cause__
+
+
+def bucket_of(path: PathLike, guard: Guard | None = None) -> Bucket:
+    service = service_for(path)  # first, as it names the extra to install
+    module, _, name = _BUCKETS[str(path).partition(":")[0]].partition(":")
+    return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service, guard)
+
+
+def bucket_and_key(path: PathLike) -> tuple[str, str]:
+    bucket, _, key = str(path).partition("://")[2].partition("/")
+    return bucket, key
+
+
+def prefix_of(folder: PathLike) -> str:
+    return f"{key}/" if (key := bucket_and_key(folder)[1]) else ""
+
+
+def no_bucket(path: PathLike) -> OutputError:
+    return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
+
+
+def patience(body: bytes | None) -> float:
+    """Give the seconds that a request may take. The clients' own limit starts only once the body is sent."""
+    return retries.REQUEST_SECONDS if body is None else retries.SILENT_SECONDS + len(body) / _LEAST_BYTES_A_SECOND
+
+
+def md5_of(file: IO[bytes]) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    file.seek(0)
+    while block := file.read(1 << 20):
+        md5.update(block)
+    return md5.hexdigest()
+
+
+def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Make many short requests side by side. They use no core, so `map_threads` would allow too few."""
+    with thread_pool(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, items))
+
+
+@contextmanager
+def spool(path: PathLike, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
+    """Yield a local file to make an object in, once the disk has room. It has no name, so a kill leaves nothing."""
+    with naming_spool_errors(path), _room.taken(expected_bytes), tempfile.TemporaryFile() as file:
+        yield file
+
+
+@contextmanager
+def naming_spool_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # ours, or a library's own
+            raise
+        raise OutputError(
+            f"{path} cannot be made in {tempfile.gettempdir()}, from where it is uploaded: {error.strerror}. "
+            "Make room, or name another folder in TMPDIR, and run the same call again."
+        ) from error
+
+
 class _Room:
+    """Lets only as many objects be made at a time as the disk has room for."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._taken = self._free = 0
@@ -56,135 +191,3 @@ class _Room:
 
 
 _room = _Room()
-
-
-@contextmanager
-def spool(path: Location, expected_bytes: int = 0) -> Iterator[IO[bytes]]:
-    """The file has no name, so a killed process leaves nothing."""
-    with naming_spool_errors(path), _room.taken(expected_bytes), tempfile.TemporaryFile() as file:
-        yield file
-
-
-@contextmanager
-def naming_spool_errors(path: Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:  # ours, or a library's own
-            raise
-        raise OutputError(
-            f"{path} cannot be made in {tempfile.gettempdir()}, from where it is uploaded: {error.strerror}. "
-            "Make room, or name another folder in TMPDIR, and run the same call again."
-        ) from error
-
-
-class Stored(NamedTuple):
-    size: int
-    version: str
-    md5: str = ""  # known only for what `upload` wrote, and not in listings
-
-
-class Bucket(ABC):
-    """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError.
-
-    `guard` is called before each try, and raises OutputError if no more may be sent.
-    """
-
-    def __init__(self, service: Service, guard: Guard | None = None) -> None:
-        self._service, self._guard = service, guard
-
-    @abstractmethod
-    def objects(self, folder: Location) -> Iterator[tuple[str, Stored]]:
-        """At any depth, by their path within `folder`."""
-
-    @abstractmethod
-    def head(self, path: Location) -> Stored | None: ...
-
-    @abstractmethod
-    def read(self, path: Location) -> bytes | None: ...
-
-    @abstractmethod
-    def delete(self, path: Location) -> None:
-        """It need not be there."""
-
-    @abstractmethod
-    def abandon_uploads(self, folder: Location, is_ours: Callable[[str], bool]) -> None:
-        """Free what killed processes had sent of their large objects. `is_ours` is given a path within `folder`."""
-
-    @abstractmethod
-    def _put(self, path: Location, file: IO[bytes], size: int, md5: str, over: str | None) -> str:
-        """Returns the new version."""
-
-    @abstractmethod
-    def _join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None: ...
-
-    def upload(self, path: Location, content: IO[bytes] | bytes, over: str | None = None, md5: str = "") -> Stored:
-        """With `over`, only that version is replaced. Finding the same content there counts as success."""
-        file = BytesIO(content) if isinstance(content, bytes) else content
-        md5, size = md5 or md5_of(file), file.seek(0, 2)
-        try:
-            return Stored(size, self._put(path, file, size, md5, over), md5)
-        except (FileExistsError, FileNotFoundError) as error:
-            if (found := self.head(path)) is not None and found.md5 == md5:
-                return found  # it was only the reply to an earlier try that was lost
-            if isinstance(error, FileExistsError) or over:
-                raise FileExistsError(f"{path} was written by another process meanwhile.") from None
-        raise OutputError(f"{path} cannot be written: its bucket does not exist, or the upload was cancelled.")
-
-    def join(self, path: Location, sources: Sequence[tuple[Location, int]]) -> None:
-        """Have the service copy objects, given with their sizes, into one. All but the last hold a chunk or more."""
-        try:
-            self._join(path, sources)
-        except FileNotFoundError:
-            raise OutputError(f"{path} cannot be written: a part of it is gone. Run the same call again.") from None
-        if (found := self.head(path)) is None or found.size != sum(size for _, size in sources):
-            self.delete(path)
-            raise OutputError(f"{path} was not copied whole within its bucket. Run the same call again.")
-
-    def _call(self, path: Location, request: Callable[[], Result]) -> Result:
-        def guarded() -> Result:
-            if self._guard is not None:
-                self._guard()
-            return request()
-
-        try:
-            return self._service.call(path, guarded)
-        except DataError as error:
-            raise OutputError(error.problem) from error.__cause__
-
-
-def bucket_of(path: Location, guard: Guard | None = None) -> Bucket:
-    service = service_for(path)  # first, as it names the extra to install
-    module, _, name = _BUCKETS[str(path).partition(":")[0]].partition(":")
-    return getattr(import_module(f"demoreel.storage.remote.{module}"), name)(service, guard)
-
-
-def bucket_and_key(path: Location) -> tuple[str, str]:
-    bucket, _, key = str(path).partition("://")[2].partition("/")
-    return bucket, key
-
-
-def prefix_of(folder: Location) -> str:
-    return f"{key}/" if (key := bucket_and_key(folder)[1]) else ""
-
-
-def no_bucket(path: Location) -> OutputError:
-    return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
-
-
-def patience(body: bytes | None) -> float:
-    """The seconds that a request may take. The clients' own limit starts only once the service has taken the body."""
-    return retries.REQUEST_SECONDS if body is None else retries.SILENT_SECONDS + len(body) / _LEAST_BYTES_A_SECOND
-
-
-def md5_of(file: IO[bytes]) -> str:
-    md5 = hashlib.md5(usedforsecurity=False)
-    file.seek(0)
-    while block := file.read(1 << 20):
-        md5.update(block)
-    return md5.hexdigest()
-
-
-def at_once(request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with thread_pool(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(request, items))

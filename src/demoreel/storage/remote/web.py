@@ -11,20 +11,19 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from yarl import URL
 
 from demoreel.errors import DataError, byte_size
-from demoreel.storage.remote import address as secrets
 from demoreel.storage.remote import retries
+from demoreel.storage.remote.address import Address
 from demoreel.storage.remote.http_client import (
     LARGEST_WITHOUT_RANGES,
     Client,
-    at_most,
     authorization_from_netrc,
     basic_authorization,
-    decoded,
-    range_of,
+    read_at_most,
+    read_decoded,
+    read_range,
     require_success,
 )
-from demoreel.storage.remote.path import RemotePath
-from demoreel.storage.remote.services import FOLDER, Entry, Service, started
+from demoreel.storage.remote.services import FOLDER, Entry, Service
 
 _LARGEST_INDEX = 64 << 20
 
@@ -33,27 +32,27 @@ class Web(Service):
     advice_on_credentials = "Give a user and password in the address or in ~/.netrc, or a link that is signed."
     lists_everything = False  # an index page may leave out hidden files
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._client, self._from_netrc = Client(), cache(authorization_from_netrc)
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._client, self._from_netrc = Client(loop), cache(authorization_from_netrc)
         self.fs = self._client.fs
 
     def key(self, location: str | os.PathLike[str]) -> str:
         return os.fspath(location)
 
-    def entry(self, path: RemotePath) -> Entry | None:
-        return started(self._entry(path)).result()
+    def entry(self, path: Address) -> Entry | None:
+        return self.start(self._entry(path)).result()
 
-    def listing(self, folder: RemotePath) -> dict[str, Entry]:
-        return started(self._listing(folder)).result()
+    def listing(self, folder: Address) -> dict[str, Entry]:
+        return self.start(self._listing(folder)).result()
 
-    async def _entry(self, path: RemotePath) -> Entry | None:
+    async def _entry(self, path: Address) -> Entry | None:
         async def attempt() -> Entry | None:
             # Not HEAD, for which a signed link does not hold.
             async with self._get(path, {"Range": "bytes=0-0"}) as reply:
                 if reply.status in (404, 410) or (reply.status == 403 and reply.url.path.endswith("/")):
                     return None  # the latter is a folder that the server does not list
-                if 400 <= reply.status <= 403 and secrets.is_beside_signed(str(path)):
+                if 400 <= reply.status <= 403 and path.is_beside_signed:
                     return None
                 if reply.status == 416:
                     return Entry()
@@ -64,11 +63,11 @@ class Web(Service):
 
         return await self.call_async(path, attempt)
 
-    async def _listing(self, folder: RemotePath) -> dict[str, Entry]:
+    async def _listing(self, folder: Address) -> dict[str, Entry]:
         async def attempt() -> list[str]:
             async with self._get(folder, {}, "/") as reply:
                 require_success(reply)
-                page = await at_most(reply, _LARGEST_INDEX)
+                page = await read_at_most(reply, _LARGEST_INDEX)
                 return _Index(str(reply.url), page.decode(errors="replace")).below
 
         links = {link.rstrip("/"): link for link in await self.call_async(folder, attempt)}
@@ -78,31 +77,31 @@ class Web(Service):
         found = dict.fromkeys(names, FOLDER) | dict(zip(files, entries, strict=True))
         return {name: entry for name, entry in found.items() if entry is not None}
 
-    async def _read(self, path: RemotePath, entry: Entry, start: int, stop: int) -> bytes:
+    async def _read(self, path: Address, entry: Entry, start: int, stop: int) -> bytes:
         _require_versioned(path, entry)
         if not entry.has_ranges and entry.size > LARGEST_WITHOUT_RANGES:
             why = f"its server does not send ranges, and it has {byte_size(entry.size)}"
             raise DataError(f"{path} is not read: {why}. Download it.", "unsupported", file=path)
         async with self._get(path, {"Range": f"bytes={start}-{stop - 1}"}) as reply:
             _require_same_version(reply, entry)
-            return await range_of(reply, entry, start, stop)
+            return await read_range(reply, entry, start, stop)
 
-    async def _decoded(self, path: RemotePath, entry: Entry) -> bytes:
+    async def _decoded(self, path: Address, entry: Entry) -> bytes:
         _require_versioned(path, entry)
         async with self._get(path, {}) as reply:
             _require_same_version(reply, entry)
-            return await decoded(reply, path)
+            return await read_decoded(reply, path)
 
-    def _get(self, path: RemotePath, headers: dict[str, str], ending: str = "") -> Any:
-        user, password, query = secrets.held_for(str(path))[1]
+    def _get(self, path: Address, headers: dict[str, str], ending: str = "") -> Any:
+        user, password, query = path.secret
         text = "/".join([path.anchor, *(quote(name, safe="@:,=+") for name in path.names)]) + ending
         address = URL(f"{text}?{query}" if query else text, encoded=True)
         authorization = basic_authorization(user, password) if user or password else self._from_netrc(address.host)
-        return self._client.get(address, authorization | headers)
+        return self._client.request("GET", address, authorization | headers)
 
 
 class _Index(HTMLParser):
-    """The paths that the links of a page lead to, from its own, and decoded."""
+    """Collects in `below` the links of an index page that lead below it, as decoded relative paths."""
 
     def __init__(self, address: str, page: str) -> None:
         super().__init__()
@@ -119,13 +118,13 @@ class _Index(HTMLParser):
                     self.below.append(path.removeprefix(folder))
 
 
-def _is_index(path: RemotePath, reply: Any) -> bool:
+def _is_index(path: Address, reply: Any) -> bool:
     """Servers send a folder's address on to one with a slash. A page that they do not is a file, if it can be one."""
     is_page_file = reply.status == 206 or path.suffix.lower() in (".html", ".htm")
     return bool(reply.content_type == "text/html" and (reply.url.path.endswith("/") or not is_page_file))
 
 
-def _file_entry(path: RemotePath, reply: Any) -> Entry:
+def _file_entry(path: Address, reply: Any) -> Entry:
     if _is_encoded(reply):
         return Entry(version=_version(reply), is_encoded=True)
     has_ranges = reply.status == 206
@@ -140,7 +139,7 @@ def _is_encoded(reply: Any) -> bool:
     return "gzip" in (reply.headers.get("Content-Encoding"), reply.headers.get("X-Goog-Stored-Content-Encoding"))
 
 
-def _require_versioned(path: RemotePath, entry: Entry) -> None:
+def _require_versioned(path: Address, entry: Entry) -> None:
     if not entry.version:
         why = "its server gives neither ETag nor Last-Modified, so a change to it would go unnoticed"
         raise DataError(f"{path} is not read: {why}. Download it.", "unsupported", file=path)

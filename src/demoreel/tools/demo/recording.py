@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from demoreel.storage.cache import cache_folder
+from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.outputs import renamed_into
 from demoreel.tools.demo.render import render
 from demoreel.tools.demo.simulator import CONTROL_HZ, JOINT_NAMES, POSITION_NAMES, Simulator, expert_actions

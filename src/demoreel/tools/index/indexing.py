@@ -15,7 +15,8 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster
-from demoreel.storage.cache import cache_folder, release
+from demoreel.storage.cache import release
+from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
 from demoreel.storage.outputs import output_path, require_apart, require_replaceable, written_whole
