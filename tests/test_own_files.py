@@ -11,13 +11,14 @@ import demoreel as dr
 from builders import episodes
 
 FIXTURES = Path(__file__).with_name("fixtures")
-SLIPS = {
-    "trailing comma": lambda text: re.sub(r"\s*}\s*$", ",\n}", text),
-    "'1'. A version is a whole number": lambda text: re.sub(r'"version": ?\d+', '"version": "1"', text, count=1),
-    "True. A version is a whole number": lambda text: re.sub(r'"version": ?\d+', '"version": true', text, count=1),
-    "no comments": lambda text: text.replace("{", "{ // mine\n", 1),
-    "cut off": lambda text: text.rstrip()[:-1],
-}
+SYNTAX = "no comments or trailing commas"
+SLIPS = [
+    (SYNTAX, lambda text: re.sub(r"\s*}\s*$", ",\n}", text)),
+    ("'1'. A version is a whole number", lambda text: re.sub(r'"version": ?\d+', '"version": "1"', text, count=1)),
+    ("True. A version is a whole number", lambda text: re.sub(r'"version": ?\d+', '"version": true', text, count=1)),
+    (SYNTAX, lambda text: text.replace("{", "{ // mine\n", 1)),
+    ("cut off", lambda text: text.rstrip()[:-1]),
+]
 
 
 def marks(folder, slip):
@@ -49,13 +50,13 @@ def index(folder, slip):
     dr.index(episodes.counting(folder, [3]).path, import_from=folder / "my.index")
 
 
-@pytest.mark.parametrize("cause", SLIPS)
+@pytest.mark.parametrize(("cause", "slip"), SLIPS)
 @pytest.mark.parametrize("load", [marks, statistics, recipe, pack, index])
-def test_a_slip_is_named(tmp_path, load, cause):
+def test_a_slip_is_named(tmp_path, load, cause, slip):
     with pytest.raises(dr.DataError) as refused:
-        load(tmp_path, SLIPS[cause])
+        load(tmp_path, slip)
     assert str(tmp_path) in (message := str(refused.value))
-    assert [named for named in (*SLIPS, "Upgrade") if named in message] == [cause]
+    assert [named for named in (*dict(SLIPS), "Upgrade") if named in message] == [cause]
 
 
 @pytest.mark.parametrize("load", [statistics, recipe])

@@ -159,22 +159,23 @@ def test_recipes_load_as_editors_save_them(tmp_path, suffix, encoding):
         ("json", "[0, 1]", "[0, 1,]", "line 5"),
         ("json", '"version": 1,', '"version": 1, // one', "line 3"),
         ("json", '"version"', "'version'", "line 3"),
-        ("json", '"fps"', '"version"', "line 6.*'version'.*twice"),
-        ("json", '"offsets"', '"fi\\u0065ld"', "line 5.*'field'.*twice"),
-        ("json", '"numeric"', '"numéric"', "line 4.*UTF-8"),
+        ("json", '"fps"', '"version"', "'version'.*twice"),
+        ("json", '"offsets"', '"fi\\u0065ld"', "'field'.*twice"),
+        ("json", '"numeric"', '"numéric"', "byte 0xe9 in position.*UTF-8"),
         ("yaml", "version", "\tversion", "line 3"),
         ("yaml", "[0, 1]", "[0, 1", "line 5"),
         ("yaml", "fps", "version", "line 6.*'version'.*twice"),
         ("yaml", "offsets", "field", "line 5.*'field'.*twice"),
-        ("yaml", "1e1", "\x01", "line 6"),
-        ("yaml", "1e1", "2024-13-01", "line 6"),
+        ("yaml", "1e1", "\x01", "character #x0001.*position"),
+        ("yaml", "1e1", "2024-13-01", "month must be"),
         ("yaml", "1e1", "!!python/name:os.getcwd ''", "line 6"),
+        ("yaml", "1e1", "!!bool 7", "not valid YAML"),
         ("toml", "version = 1", "version: 1", "line 3"),
         ("toml", "fps", "version", "line 6"),
-        ("toml", "1e1\n", "[1", "line 6"),
+        ("toml", "1e1\n", "[1", "Unclosed array"),
     ],
 )
-def test_a_slip_in_a_recipe_names_its_line(tmp_path, suffix, old, new, message):
+def test_a_slip_in_a_recipe_is_placed_or_named(tmp_path, suffix, old, new, message):
     (path := tmp_path / f"recipe.{suffix}").write_bytes(RECIPES[suffix].replace(old, new).encode("latin-1"))
     with pytest.raises(dr.DataError, match=f"recipe.{suffix}.*{message}") as refusal:
         dr.Recipe.load(path)

@@ -20,9 +20,8 @@ from demoreel.dataset.source import Source
 from demoreel.errors import DamageError, Problem
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft
-from demoreel.storage.documents import version_fault
+from demoreel.storage.documents import read_json, version_fault
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
 
 VERSION = 1

@@ -13,8 +13,8 @@ from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, attributes, open_file, plain_value
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.saved_meaning import ATTRIBUTE
+from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import as_path
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from demoreel.errors import DamageError
 from demoreel.formats.large_chunks import CachedRows
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import Location
 
 _VECTORS = {"state": "observation.state", "action": "action"}

@@ -15,8 +15,7 @@ from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
-from demoreel.storage.documents import version_fault
-from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.documents import expecting_layout, read_json, version_fault
 from demoreel.storage.locations import Location
 
 VERSION = 1

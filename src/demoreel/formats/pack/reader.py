@@ -22,8 +22,8 @@ from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import MAPPED_PAST_BYTES, Draft, Entry, Pieces
+from demoreel.storage.documents import expecting_layout
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import expecting_layout
 from demoreel.storage.locations import Location
 
 

@@ -14,7 +14,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.errors import DamageError
 from demoreel.formats.rlds.records import ListKind
 from demoreel.storage import limits
-from demoreel.storage.json_files import expecting_layout, read_json
+from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.locations import Location
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

@@ -19,9 +19,9 @@ from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import expecting_layout, read_json
 from demoreel.storage.locations import FolderEntry, Location, scanned
 from demoreel.storage.pickled_arrays import Extent, PickledArray
 from demoreel.storage.pickles import Pickled

@@ -17,8 +17,8 @@ from demoreel.formats.scenes.index import NOT_RAW, Frame, Index, Layout, Scene, 
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache
 from demoreel.storage.cache_file import Entry
+from demoreel.storage.documents import read_json
 from demoreel.storage.folders import children
-from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
 from demoreel.storage.scattered import Span, looking_ahead
 

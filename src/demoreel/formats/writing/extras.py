@@ -10,8 +10,8 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE, listing
 from demoreel.formats.writing.base import LeftOut
+from demoreel.storage.documents import read_json
 from demoreel.storage.folders import children
-from demoreel.storage.json_files import read_json
 from demoreel.storage.locations import Location
 
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)

@@ -24,8 +24,8 @@ from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_ar
 from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
 from demoreel.storage.cache import HOLDS_FILE_TIMES
 from demoreel.storage.cache_file import Draft
+from demoreel.storage.documents import expecting_layout
 from demoreel.storage.folders import natural_key
-from demoreel.storage.json_files import expecting_layout
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 

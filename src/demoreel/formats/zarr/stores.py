@@ -11,10 +11,10 @@ from demoreel.errors import DamageError, DataError
 from demoreel.formats.zarr.files import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
+from demoreel.storage.documents import parse_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.folders import as_spelled
-from demoreel.storage.json_files import parse_json
 from demoreel.storage.locations import Location, as_path, is_remote, scanned
 from demoreel.storage.scattered import Span
 

@@ -15,9 +15,8 @@ from numpy.lib.format import descr_to_dtype
 
 from demoreel.errors import DataError
 from demoreel.storage.cache_file import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
-from demoreel.storage.documents import version_fault
+from demoreel.storage.documents import parse_json, version_fault
 from demoreel.storage.files import SourceFile
-from demoreel.storage.json_files import parse_json
 from demoreel.tools.index.identity import Present, Recorded
 
 VERSION = 1

@@ -15,9 +15,8 @@ from demoreel.dataset.guesses import named_dimension
 from demoreel.dataset.meaning import Roles
 from demoreel.errors import DataError, OutputExistsError, PathNotFoundError, listing, suggestion, unknown_name
 from demoreel.storage import limits
-from demoreel.storage.documents import read_document, version_fault
+from demoreel.storage.documents import expecting_layout, read_document, read_json_lines, version_fault
 from demoreel.storage.files import content_file
-from demoreel.storage.json_files import expecting_layout, read_json_lines
 from demoreel.storage.locations import Location, as_path, look_again
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.storage.pickles import load_pickled

@@ -7,7 +7,7 @@ from typing import Any
 from demoreel.dataset.locations import single_sources
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
-from demoreel.storage.json_files import read_json
+from demoreel.storage.documents import read_json
 from demoreel.storage.locations import Location
 
 VECTORS = {"state": "observation.state", "action": "action"}
