@@ -264,11 +264,11 @@ def test_another_release_on_a_node_is_refused():
 
 def _dying_in_the_camera_shard(monkeypatch, deaths, times):
     """Its worker is killed with part of the file written."""
-    from demoreel.tools.pack import plan
+    from demoreel.tools.pack import job
 
     class Dying(FieldShard):
         def write(self, out, advance):
-            if self.treatment.stored.kind == "image" and len(list(deaths.iterdir())) < times:
+            if self.spec.stored.kind == "image" and len(list(deaths.iterdir())) < times:
                 out.write(b"half a shard")
                 out.flush()
                 (deaths / str(os.getpid())).touch()
@@ -276,7 +276,7 @@ def _dying_in_the_camera_shard(monkeypatch, deaths, times):
             return FieldShard.write(self, out, advance)
 
     deaths.mkdir()
-    monkeypatch.setattr(plan, "FieldShard", Dying)
+    monkeypatch.setattr(job, "FieldShard", Dying)
 
 
 def test_a_worker_killed_in_mid_pack_is_replaced(toy, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from builders.buckets import bucket, changes, contents, local_contents, write  #
 from demoreel.formats.rlds import writer as rlds_writer
 from demoreel.output import lease
 from demoreel.output.bucket import BucketParts
+from demoreel.output.parts import Workspace
 from demoreel.output.progress import Report
 from demoreel.storage.locations import as_path
 from demoreel.storage.remote import retries, services, uploads
@@ -221,7 +222,7 @@ class Unsteady:
 
 def test_of_two_writers_of_a_part_both_get_the_receipt_of_the_one_that_is_kept(bucket):
     out = as_path(bucket.fresh())
-    destination = BucketParts("key", out, out / "state")
+    destination = BucketParts(Workspace("key", out, out / "state"))
     assert [destination.write(Unsteady(content), bool) for content in (b"first", b"other")] == [{"of": "first"}] * 2
     assert bucket.read(f"{out}/part") == b"first"
 
@@ -239,7 +240,7 @@ def test_a_large_upload_goes_in_chunks_and_outlasts_lost_replies(bucket, monkeyp
 
 def test_parts_take_turns_where_the_disk_is_small(s3, monkeypatch):
     out, usage = as_path(s3.fresh()), shutil.disk_usage(".")
-    destination, inside, most = BucketParts("key", out, out / "state"), [], []
+    destination, inside, most = BucketParts(Workspace("key", out, out / "state")), [], []
 
     class Counted(Unsteady):
         def write(self, file, advance):

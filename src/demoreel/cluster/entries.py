@@ -18,7 +18,7 @@ from demoreel.storage.cache import Cache, digest, entry_watchers
 from demoreel.storage.cache_file import StoredEntry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
-from demoreel.storage.outputs import renamed_into
+from demoreel.storage.outputs import write_then_rename
 
 _PIECE_BYTES = 64 << 20
 _TAIL_BYTES = 32  # which hold the entry's checksum
@@ -100,7 +100,7 @@ def unpack(parcels: Iterable[Parcel]) -> None:
 
 def _write(parcel: Parcel, partial: Path, path: Path) -> None:
     # The worker that held it may have died.
-    with suppress(ray.exceptions.RayError), renamed_into(path, partial, durable=False) as file:
+    with suppress(ray.exceptions.RayError), write_then_rename(path, partial, durable=False) as file:
         for piece in parcel.pieces:
             file.write(ray.get(piece))
 

@@ -1,11 +1,13 @@
-"""Encode single frames, for the formats that store them as image files."""
+"""Encode single frames, for the formats that store them as image files, and check the size that is asked of them."""
 
 import io
+import operator
 
 import numpy as np
 import simplejpeg
 
 from demoreel.dataset.field import Field
+from demoreel.storage import limits
 
 _PNG_LEVEL = 3  # higher levels take twice the time to save a few percent
 _MAX_SIDE = 65_500
@@ -34,3 +36,16 @@ def encode_lossless(frame: np.ndarray) -> bytes:
     else:
         image.save(out, "PNG", compress_level=_PNG_LEVEL)
     return out.getvalue()
+
+
+def check_size(size: tuple[int, int] | None) -> tuple[int, int] | None:
+    """Return the (height, width) that a user has asked for, as plain numbers."""
+    if size is None:
+        return None
+    try:
+        height, width = map(operator.index, size)
+    except (TypeError, ValueError):
+        height = width = 0
+    if min(height, width) < 1 or height * width > limits.MAX_IMAGE_PIXELS:
+        raise ValueError(f"size is (height, width), from 1 to {limits.MAX_IMAGE_PIXELS:,} pixels in all, not {size!r}.")
+    return height, width

@@ -26,7 +26,7 @@ from demoreel.storage.cache import Cache, digest
 from demoreel.storage.cache_file import Draft
 from demoreel.storage.files import close_files_at
 from demoreel.storage.locations import Location
-from demoreel.storage.outputs import exchange, move, remove, renamed_into
+from demoreel.storage.outputs import exchange, move, remove, write_then_rename
 
 _SET_ASIDE = "replaced"
 _SECONDS_BETWEEN_TRIES = 0.05
@@ -120,7 +120,7 @@ class FolderDestination:
         shutil.rmtree(Path(folder), ignore_errors=True)
 
     def replace_index(self, space: Workspace, parts: Sequence[Part], index: Location, content: bytes) -> None:
-        with renamed_into(Path(index), _partial_in(Path(space.state))) as file:
+        with write_then_rename(Path(index), _partial_in(Path(space.state))) as file:
             file.write(content)
 
     def occupants(self, key: str) -> list[str] | None:
@@ -189,7 +189,7 @@ class FolderDestination:
 
 
 def _store_part(space: Workspace, part: Part, advance: Advance) -> Receipt:
-    with renamed_into(Path(space.folder, part.name), _partial_in(Path(space.state))) as file:
+    with write_then_rename(Path(space.folder, part.name), _partial_in(Path(space.state))) as file:
         receipt, size = part.write(file, advance), file.seek(0, os.SEEK_END)
     _receipt_path(space, part).write_text(json.dumps({"bytes": size, "receipt": receipt}))
     return receipt

@@ -10,10 +10,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from demoreel.errors import DataError, OutputError
 from demoreel.output.progress import Report
+from demoreel.storage.locations import Location
 from demoreel.storage.remote.uploads import ABSENT, bucket_of
 
 SECONDS_BETWEEN_RENEWALS = 5.0
@@ -25,7 +25,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 class Lease:
     """Requests through `bucket` are sent only while it is held."""
 
-    def __init__(self, path: Path, out: Path) -> None:
+    def __init__(self, path: Location, out: Location) -> None:
         self._path, self._out, self._bucket = path, out, bucket_of(path)
         self._token = uuid.uuid4().hex
         self._renewing = threading.RLock()
@@ -116,7 +116,7 @@ class Lease:
 
 
 @contextmanager
-def leased(path: Path, out: Path, is_needless: Callable[[], bool], report: Report) -> Iterator[Lease | None]:
+def leased(path: Location, out: Location, is_needless: Callable[[], bool], report: Report) -> Iterator[Lease | None]:
     """Yields None, without having written anything, if `is_needless` turns true before this process has its turn."""
     lease, stopping = Lease(path, out), threading.Event()
     if not lease._wait_for(is_needless, report):

@@ -17,12 +17,12 @@ Listing = list[tuple[str, int, int, int]]  # each file's name, size and times
 
 
 def files_digest(root: Path, *others: Path) -> str:
-    """Of the names, sizes and times, or remote versions, of the files at or below these paths."""
+    """Return a digest of the names, sizes and times, or remote versions, of the files at or below these paths."""
     return digest(list_files(root, *others))
 
 
 def files_record(root: Location) -> tuple[str, int]:
-    """For `is_unchanged`: a digest of the files at or below a path, and the latest status change among them."""
+    """Return what `is_unchanged` needs: a digest of the files at or below a path, and their latest status change."""
     files = list_files(root)
     return digest(files), max((touched_ns for *_, touched_ns in files), default=0)
 

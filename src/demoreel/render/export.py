@@ -37,7 +37,7 @@ from demoreel.render.display import (
     title_of,
 )
 from demoreel.runtime.threads import usable_cores
-from demoreel.storage.outputs import output_path, require_apart, require_free, written_whole
+from demoreel.storage.outputs import atomic_write, output_path, require_apart, require_free
 from demoreel.tools.sample import number_text
 
 # In points.
@@ -147,7 +147,7 @@ def _read_charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
 @contextmanager
 def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
     try:
-        with written_whole(out) as file:
+        with atomic_write(out) as file:
             yield file
     except OSError as error:
         if error.errno is None:  # ours, or a library's own

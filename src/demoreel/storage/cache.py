@@ -14,7 +14,7 @@ from demoreel.storage.cache_file import Draft, Entry, StoredEntry, seal
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.storage.outputs import remove, renamed_into
+from demoreel.storage.outputs import remove, write_then_rename
 from demoreel.version import __version__
 
 # Raise this with any change to what an entry holds or means. Older entries are then rebuilt.
@@ -128,7 +128,7 @@ def _current(path: Path, fingerprint: str) -> StoredEntry | None:
 def _write(dataset: Location, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
     partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
     # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
-    with renamed_into(path, partial, durable=False) as out:
+    with write_then_rename(path, partial, durable=False) as out:
         draft = build()
         draft.write(out, fingerprint)
     if not draft.blobs:

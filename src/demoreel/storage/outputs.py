@@ -24,7 +24,7 @@ _INSTEAD = {"hf": "Write to a local path, then publish that with `hf upload --re
 
 
 def output_path(location: str | os.PathLike[str]) -> Path:
-    """A local path, as relative as it was given, or a location in a bucket, which is then seen as it is now."""
+    """Return a local path, as relative as it was given, or a location in a bucket, which is then looked at afresh."""
     if not is_remote(location):
         return Path(location).expanduser()
     if (scheme := os.fspath(location).partition(":")[0].lower()) not in _BUCKETS:
@@ -53,7 +53,7 @@ def require_apart(sources: Iterable[Location], out: Location) -> None:
 
 
 def _names_of(path: Location) -> set[Location]:
-    """The path as it is spelled, each link on the way from there, and where it ends."""
+    """Return the path as it is spelled, each link on the way from there, and where it ends."""
     if not isinstance(path, Path):
         return {path}
     names, hops = {Path(os.path.abspath(path)), Path(real_path(path))}, set[Path]()  # noqa: PTH100
@@ -119,7 +119,7 @@ def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Locatio
 
 
 def require_free(path: Location, overwrite: bool) -> None:
-    """For a file that nothing shows to be an earlier output: refuse it unless the user has asked to overwrite it."""
+    """Refuse any file at `path`, unless the user has asked to overwrite it."""
     look_again(path)
     if path.exists() and not path.is_file():
         raise OutputExistsError(f"{path} exists and is not a plain file. Give the name of a file to write.")
@@ -128,17 +128,17 @@ def require_free(path: Location, overwrite: bool) -> None:
 
 
 def write_whole(path: Location, content: bytes) -> None:
-    with written_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(content)
 
 
 @contextmanager
-def written_whole(path: Location) -> Iterator[IO[bytes]]:
-    """Makes missing folders, and replaces a file that is there only once the new one is safely stored."""
+def atomic_write(path: Location) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of any at `path` only once it is safely stored. Missing folders are made."""
     path = output_path(path) if is_remote(path) else path
     require_free(path, overwrite=True)
     try:
-        with renamed_into(path) if isinstance(path, Path) else _uploaded(path) as file:
+        with write_then_rename(path) if isinstance(path, Path) else _uploaded(path) as file:
             yield file
     except OSError as error:
         if error.errno is None:  # ours, or a library's own
@@ -147,7 +147,7 @@ def written_whole(path: Location) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def renamed_into(path: Path, partial: Path | None = None, durable: bool = True) -> Iterator[IO[bytes]]:
+def write_then_rename(path: Path, partial: Path | None = None, durable: bool = True) -> Iterator[IO[bytes]]:
     """Write a local file under the name `partial`, by default a hidden one beside `path`, and then rename it.
 
     So a hard link to the old file keeps its content. Without `durable`, a power cut may leave a file of zeros.
@@ -190,7 +190,7 @@ def exchange(one: Path, other: Path) -> bool:
 
 
 def remove(path: Location) -> None:
-    """A file, if it is there."""
+    """Delete a file, if it is there."""
     if isinstance(path, Path):
         close_files_at(path)
         path.unlink(missing_ok=True)
@@ -202,5 +202,5 @@ def remove(path: Location) -> None:
 
 
 def real_path(location: str | Location) -> Location:
-    """With links followed."""
+    """Return the location with its links followed."""
     return as_path(location) if is_remote(location) else Path(os.path.realpath(location))

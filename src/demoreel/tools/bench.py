@@ -29,7 +29,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
-from demoreel.tools.pack.job import chosen_fields
+from demoreel.tools.pack.job import choose_fields
 from demoreel.tools.pack.packing import pack
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
@@ -217,7 +217,7 @@ def try_pack(
     """
     data, recipe, size = reader_of(samples).data, samples.recipe, _pack_size(samples)
     fields = list(dict.fromkeys(window.field for window in recipe.windows.values() if window.field in data.fields))
-    keys, total = chosen_fields(data, fields) or list(data.fields), int(data.lengths.sum())
+    keys, total = choose_fields(data, fields) or list(data.fields), int(data.lengths.sum())
     step_bytes = sum(_step_bytes(data, key, size) for key in keys)
     steps = max(1, min(total, MAX_TRIAL_BYTES // step_bytes, int(in_place.samples_per_second * seconds)))
     with tempfile.TemporaryDirectory(prefix="demoreel-bench-", ignore_cleanup_errors=True) as scratch:

@@ -16,11 +16,11 @@ import numpy as np
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import DatasetLike, View
 from demoreel.errors import DataError, needing_extra, suggestion
-from demoreel.formats.pack.writer import Encoder, Treatment
+from demoreel.formats.images import check_size
 from demoreel.output.listing import files_digest
 from demoreel.output.progress import Report
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
+from demoreel.tools.pack.job import Encoder, FieldSpec, PackJob, choose_fields
 
 _ON_DEVICE = ("_model", "_mean", "_std")
 _LOCAL = "local-dir:"
@@ -180,23 +180,23 @@ def embed(
         raise TypeError(f"encoder is a timm model's name or a function, not {type(encoder).__name__}.")
     if not (isinstance(batch_size, Integral) and batch_size >= 1):
         raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
-    size, origin = checked_size(size), Origin(data)
-    settings: dict[str, Any] = {"size": size, "fields": chosen_fields(origin.given, fields)}
-    cameras = _cameras(origin.given, settings["fields"])
+    size, origin = check_size(size), Origin(data)
+    settings: dict[str, Any] = {"size": size, "fields": choose_fields(origin.original, fields)}
+    cameras = _cameras(origin.original, settings["fields"])
     if isinstance(encoder, str):
         _require_eight_bits(cameras)
         settings["encoder"] = encoder
         if encoder.startswith(_LOCAL):  # unlike a published model's, these weights can change under their name
             settings["weights"] = files_digest(Path(encoder.removeprefix(_LOCAL)))
         # Loaded only if there is work to do.
-        treat = partial(_by_timm, cache(partial(_TimmEncoder, encoder, size, batch_size, device)))
+        choose_spec = partial(_by_timm, cache(partial(_TimmEncoder, encoder, size, batch_size, device)))
     else:
         function = _FunctionEncoder(encoder, batch_size)
         function.description["size"] = size
         settings["encoder"] = _fingerprint(function, [_probe_frames(_at_size(one, size)) for one in cameras.values()])
-        treat = partial(_as_features, function)
+        choose_spec = partial(_as_features, function)
     job = PackJob(
-        origin, settings, lambda lossless: treat(lossless) if lossless.key in cameras else lossless, overwrite
+        origin, settings, lambda lossless: choose_spec(lossless) if lossless.key in cameras else lossless, overwrite
     )
     return job.write(out, Report("Embedding", quiet=not progress))
 
@@ -221,11 +221,11 @@ def _at_size(field: Field, size: tuple[int, int] | None) -> Field:
     return field if size is None else replace(field, shape=(*size, *field.shape[2:]))
 
 
-def _by_timm(load: Callable[[], _TimmEncoder], camera: Treatment) -> Treatment:
+def _by_timm(load: Callable[[], _TimmEncoder], camera: FieldSpec) -> FieldSpec:
     model = load()
     return _as_features(model, replace(camera, stored=_at_size(camera.stored, model.size), size=model.size))
 
 
-def _as_features(encoder: Encoder, camera: Treatment) -> Treatment:
+def _as_features(encoder: Encoder, camera: FieldSpec) -> FieldSpec:
     features = encoder(_probe_frames(camera.stored))
     return replace(camera, stored=Field(features.shape[1:], features.dtype), encoder=encoder)

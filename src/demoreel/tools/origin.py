@@ -21,35 +21,37 @@ _NOT_CONTENT = ("checksums", "format")
 
 
 class Origin:
+    """`original` is the dataset as it was passed in. `data` is the same one opened again, and is the one to read."""
+
     def __init__(self, data: DatasetLike | str | os.PathLike[str]) -> None:
-        self.given = opening.open_unless_open(data)
+        self.original = opening.open_unless_open(data)
         self._listed = self._files_now()
         # This opens it again, which refuses files that have changed. So the fingerprint is of what was given.
-        self.data = copy.copy(self.given)
+        self.data = copy.copy(self.original)
 
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
-        given = asdict(self.given.source.options)
+        given = asdict(self.original.source.options)
         if given["fps"] is not None:
             given["fps"] = float(given["fps"])  # 30, 30.0 and NumPy's 30 are one rate
         return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the files' names, sizes and times, the options, the selection, the edits and the meaning.
+        """A digest of the files' names, sizes and times, the options, the selection, the edits and the meaning.
 
         No content is read. The meaning is in it because it decides values, such as colours and the order of joints.
         """
         options = sorted((name, value) for name, value in self.options.items() if name != "split")
-        edits = filter(None, [self.given.source.edits])
+        edits = filter(None, [self.original.source.edits])
         files = "".join(map(digest, self._listed))
-        meaning = json.dumps(meaning_to_json(self.given.source), sort_keys=True)
-        return digest((files, options, self.given.episodes.tolist(), self.given.fingerprint, meaning, *edits))
+        meaning = json.dumps(meaning_to_json(self.original.source), sort_keys=True)
+        return digest((files, options, self.original.episodes.tolist(), self.original.fingerprint, meaning, *edits))
 
     def require_unchanged(self) -> None:
         if (now := self._files_now()) != self._listed and not self._is_only_touched(now):
-            paths = " or ".join(map(str, self.given.paths))
+            paths = " or ".join(map(str, self.original.paths))
             raise DataError(f"{paths} changed while it was being read. Try again once nothing writes to it.")
 
     def _is_only_touched(self, now: list[Listing]) -> bool:
@@ -63,7 +65,7 @@ class Origin:
         return True
 
     def _files_now(self) -> list[Listing]:
-        source = self.given.source
+        source = self.original.source
         return list(map(_listing_of_source, source.merged or [source]))
 
 

@@ -64,7 +64,7 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True)
-class Treatment:
+class FieldSpec:
     """How one field of the source is stored."""
 
     key: str
@@ -86,28 +86,28 @@ class FieldShard:
     work: int
     expected_bytes: int
     data: View
-    treatment: Treatment
+    spec: FieldSpec
     spans: tuple[Span, ...]
 
     @property
     def wants_gpu(self) -> bool:
-        return self.treatment.encoder is not None and self.treatment.encoder.wants_gpu
+        return self.spec.encoder is not None and self.spec.encoder.wants_gpu
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        treatment, column = self.treatment, self.treatment.column(self.data)
+        spec, column = self.spec, self.spec.column(self.data)
         holes: list[LostRows] = []
         pieces = self._pieces(column, holes, advance)
-        if (encoder := treatment.encoder) is not None:
+        if (encoder := spec.encoder) is not None:
             pieces = (Piece(row, encoder(frames)) for row, frames in rebatch(pieces, encoder.batch_size))
-        writer = ShardWriter(out, treatment.stored, treatment.encoding)
+        writer = ShardWriter(out, spec.stored, spec.encoding)
         errors: list[float] = []
         for first_row, values in pieces:
-            self._require_fit(values, treatment.stored)
-            if treatment.encoding != "jpeg":
+            self._require_fit(values, spec.stored)
+            if spec.encoding != "jpeg":
                 writer.add(first_row, values)
                 continue
             for row, frame in enumerate(values, first_row):
-                writer.add_encoded(row, encoded := encode_jpeg(frame, treatment.quality))
+                writer.add_encoded(row, encoded := encode_jpeg(frame, spec.quality))
                 if row % _MEASURED_EVERY == 0 or not errors:
                     errors.append(_squared_error(frame, encoded))
         shard = replace(writer.finish(PurePosixPath(self.name).name), absent=self._absent(), holes=holes)
@@ -132,21 +132,21 @@ class FieldShard:
     def _require_expected(self, column: Column, row: int, fault: DataError) -> None:
         """A row may be lacking if it is marked absent, or if the source opened as only partly there."""
         source = self.data.source
-        is_expected = source.missing or np.any(source.column(self.treatment.key).absent(np.array([row])))
+        is_expected = source.missing or np.any(source.column(self.spec.key).absent(np.array([row])))
         if not is_expected:
             episode = int(column.starts.searchsorted(row, side="right")) - 1
-            raise source.read_error(self.treatment.key, episode, row - column.starts.item(episode), fault) from fault
+            raise source.read_error(self.spec.key, episode, row - column.starts.item(episode), fault) from fault
 
     def _require_fit(self, values: np.ndarray, field: Field) -> None:
         if (values.shape[1:], values.dtype) != (field.shape, field.dtype):
             raise DataError(
-                f"{self.data.path}: a step of {self.treatment.key!r} is {values.dtype} {values.shape[1:]}, but the "
+                f"{self.data.path}: a step of {self.spec.key!r} is {values.dtype} {values.shape[1:]}, but the "
                 f"field is {field.dtype} {field.shape}.{' Frames of mixed sizes need a size.' * field.is_picture}"
             )
 
     def _absent(self) -> list[tuple[int, int]]:
         spans: list[tuple[int, int]] = []
-        column = self.data.source.column(self.treatment.key)
+        column = self.data.source.column(self.spec.key)
         for source_row, pack_row, rows in self.spans:
             if (flags := column.absent(np.arange(source_row, source_row + rows))) is not None:
                 edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)) + pack_row

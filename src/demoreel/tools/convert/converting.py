@@ -11,12 +11,12 @@ from typing import Any
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.formats import opening
+from demoreel.formats.images import check_size
 from demoreel.formats.writing.base import Options
 from demoreel.output.progress import Report
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.job import ConvertJob
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.job import checked_size
 
 
 def convert(
@@ -83,7 +83,7 @@ def checked_options(
 ) -> Options:
     """Each target checks the ranges, which depend on its codecs."""
     numbers = _whole("quality", quality), _whole("keyframe_interval", keyframe_interval)
-    return Options(codec, *numbers, checked_size(size), bool(modality))
+    return Options(codec, *numbers, check_size(size), bool(modality))
 
 
 def _whole(name: str, value: Any) -> int | None:

@@ -37,9 +37,9 @@ class ConvertJob:
         self._writer = load_target(to)
         to = self._writer.name
         self._origin, self._out = origin, self._writer.path_at(real_path(output_path(out)))
-        require_apart(locations_of(origin.given), self._out)
+        require_apart(locations_of(origin.original), self._out)
         _require_taken(to, self._writer, options)
-        _require_convertible(to, self._writer, origin.given)
+        _require_convertible(to, self._writer, origin.original)
         require_true_rate(origin.data)
         cameras = {key: origin.data.fields[key] for key in origin.data.roles.cameras}
         to_rgb = [key for key, field in cameras.items() if self._writer.needs_rgb(field) and mapping.get(key, key)]
@@ -93,7 +93,7 @@ class ConvertJob:
                 f"{out} exists, and is not known to be this conversion's output. "
                 "Choose a new path, or ask to overwrite it."
             )
-        for path in self._origin.given.paths:  # the marker is beside the output, so not in a source
+        for path in self._origin.original.paths:  # the marker is beside the output, so not in a source
             if path.name == out.name and (is_remote(path) or is_remote(out)):
                 require_unaliased(out, path, staging_folder(out), path.with_name(staging_folder(out).name))
 

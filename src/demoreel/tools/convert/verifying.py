@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resized
@@ -15,6 +14,7 @@ from demoreel.formats import opening
 from demoreel.formats.writing.base import Mapped, Request
 from demoreel.output.transaction import MismatchError
 from demoreel.storage.cache import cached_datasets
+from demoreel.storage.locations import Location
 from demoreel.tools.diff.compare import MIN_PSNR, Comparison, compare_in_order
 from demoreel.tools.diff.values import Difference, mistimed
 
@@ -24,7 +24,7 @@ _ADVICE = " If the quality asked for is low, ask for more."
 
 
 def verify(
-    written: Path, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
+    written: Location, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
 ) -> dict[str, float]:
     """Returns the PSNR of each lossy field, by its key in the source."""
     try:

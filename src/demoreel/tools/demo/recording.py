@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from demoreel.storage.cache_settings import cache_folder
-from demoreel.storage.outputs import renamed_into
+from demoreel.storage.outputs import write_then_rename
 from demoreel.tools.demo.render import render
 from demoreel.tools.demo.simulator import CONTROL_HZ, JOINT_NAMES, POSITION_NAMES, Simulator, expert_actions
 
@@ -53,7 +53,7 @@ def record(path: Path, episodes: int = 24, seed: int = 0, on_episode: Callable[[
     if episodes < 1:
         raise ValueError(f"A recording needs at least 1 episode; got {episodes}.")
     _refuse_to_replace(path)
-    with renamed_into(path) as stream:
+    with write_then_rename(path) as stream:
         with h5py.File(stream, "w") as file:
             _write_dataset(file, episodes, seed, on_episode)
         _refuse_to_replace(path)  # another program may have taken the name meanwhile

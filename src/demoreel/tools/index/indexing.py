@@ -19,7 +19,7 @@ from demoreel.storage.cache import release
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
-from demoreel.storage.outputs import output_path, require_apart, require_replaceable, written_whole
+from demoreel.storage.outputs import atomic_write, output_path, require_apart, require_replaceable
 from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
 from demoreel.tools.index.entries import Collector, Offer
 from demoreel.tools.index.identity import SUFFIX, Present, files_of, recorded, require_same
@@ -242,5 +242,5 @@ def _export(
     with _undone_unless_unchanged(collector, root, files if for_copies else {}):
         records = recorded(files, for_copies)
     header = Header(str(root), options, _environment(options["format"]), records, sorted(linked), list(entries))
-    with written_whole(out) as stream:
+    with atomic_write(out) as stream:
         write_archive(stream, release(), header, list(entries.values()))

@@ -1,54 +1,79 @@
-"""What `pack` and `embed` share: both write a pack, and differ in how they treat frames."""
+"""Plan and write a pack. `pack` and `embed` both do, and differ only in how they store frames."""
 
-import operator
+import math
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from demoreel.dataset.field import TASK
+import numpy as np
+
+from demoreel.dataset.column import Gap, starts_of
+from demoreel.dataset.description import with_field
+from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.locations import locations_of, single_sources
+from demoreel.dataset.meaning import Fact
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, OutputExistsError
+from demoreel.formats.images import encode_jpeg
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
-from demoreel.formats.pack.manifest import VERSION, NewerPackError, read_manifest
+from demoreel.formats.pack.manifest import VERSION, Manifest, NewerPackError, Shard, StoredField, read_manifest
 from demoreel.formats.pack.reader import is_whole
-from demoreel.formats.pack.writer import Treatment
+from demoreel.formats.pack.writer import Encoder, FieldShard, FieldSpec, MetaShard, encoded_meta, split_into_shards
+from demoreel.formats.saved_meaning import meaning_to_json
+from demoreel.formats.writing.rows import read_span
+from demoreel.output.parts import Part, Receipt
 from demoreel.output.progress import Report
 from demoreel.output.transaction import Plan, write_in_place
-from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import Location, look_again
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
+from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.plan import SHARD_NAME, PackPlan
-from demoreel.tools.pack.replacing import require_no_loss
+from demoreel.tools.pack.replacing import require_no_loss, source_files
+from demoreel.version import __version__
+
+__all__ = ["Encoder", "FieldSpec", "PackJob", "choose_fields"]
+
+SHARD_NAME = re.compile(r"(meta|[0-9]+-[\w.-]*)-[0-9]{5,}-[0-9a-f]{8}\.arrow")
+# Enough shards to keep many cores busy, and few enough that a reader keeps them all open. Sizes are before JPEG.
+_SHARDS_WANTED = 32
+MIN_SHARD_BYTES = 16 << 20
+_MAX_SHARD_BYTES = 2 << 30
+_META_ROWS = 10_000
+_FRAMES_SAMPLED = 8
+_FILE_OVERHEAD = 4096
 
 
 class PackJob:
-    """`treat` changes a field's lossless treatment, and `settings` is JSON that differs whenever its result would."""
+    """Writes one pack. `transaction.InPlaceJob` describes the methods.
+
+    `choose_spec` is given the lossless way to store a field, and returns the way in which it is stored. `settings`
+    is JSON that differs whenever that result would.
+    """
 
     index_name = MANIFEST
     unfinished_name = UNFINISHED
 
     def __init__(
-        self, origin: Origin, settings: dict[str, Any], treat: Callable[[Treatment], Treatment], overwrite: bool
+        self, origin: Origin, settings: dict[str, Any], choose_spec: Callable[[FieldSpec], FieldSpec], overwrite: bool
     ) -> None:
-        if not len(origin.given):
-            raise ValueError(f"This selection of {origin.given.path} has no episode, so there is nothing to write.")
+        if not len(origin.original):
+            raise ValueError(f"This selection of {origin.original.path} has no episode, so there is nothing to write.")
         self._origin = origin
         self._settings = settings
-        self._treat = treat
+        self._choose_spec = choose_spec
         self._overwrite = overwrite
         self._key = digest((VERSION, origin.fingerprint, settings))
 
     def write(self, out: str | os.PathLike[str], report: Report) -> Path:
         folder = output_path(out).absolute()
         for path in (folder, folder / SHARDS):  # which may be a link to another disk
-            require_apart(locations_of(self._origin.given), path)
+            require_apart(locations_of(self._origin.original), path)
         write_in_place(self, folder, report)
         return folder
 
@@ -93,16 +118,16 @@ class PackJob:
             return self.own_parts(out) - {f"{SHARDS}/{shard.file}" for shard in used}
         return set()
 
-    def plan(self) -> PackPlan:
+    def plan(self) -> "PackPlan":
         data, size = self._origin.data, self._settings["size"]
         keys = self._settings["fields"] or data.fields
         prepare_for_cluster(data, keys)
-        treatments = [self._treat(_lossless(data, key, size)) for key in keys]
-        return PackPlan(self._origin, self._key, self._settings, treatments)
+        specs = [self._choose_spec(_lossless(data, key, size)) for key in keys]
+        return PackPlan(self._origin, self._key, self._settings, specs)
 
 
-def chosen_fields(data: View, fields: Iterable[str] | None) -> list[str] | None:
-    """In the source's order, with the task and the timestamps. None stands for all."""
+def choose_fields(data: View, fields: Iterable[str] | None) -> list[str] | None:
+    """Return the keys to pack in the source's order, with the task and the timestamps. None stands for all."""
     if fields is None:
         return None
     wanted = [fields] if isinstance(fields, str) else list(fields)
@@ -114,24 +139,159 @@ def chosen_fields(data: View, fields: Iterable[str] | None) -> list[str] | None:
     return None if len(kept) == len(data.fields) else kept
 
 
-def checked_size(size: tuple[int, int] | None) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    try:
-        height, width = map(operator.index, size)
-    except (TypeError, ValueError):
-        height = width = 0
-    if min(height, width) < 1 or height * width > limits.MAX_IMAGE_PIXELS:
-        raise ValueError(f"size is (height, width), from 1 to {limits.MAX_IMAGE_PIXELS:,} pixels in all, not {size!r}.")
-    return height, width
-
-
-def _lossless(data: View, key: str, size: tuple[int, int] | None) -> Treatment:
+def _lossless(data: View, key: str, size: tuple[int, int] | None) -> FieldSpec:
     field = data.fields[key]
     if field.kind == "text":
-        return Treatment(key, field, "text")
+        return FieldSpec(key, field, "text")
     if field.dtype.hasobject:
         raise DataError(f"{data.path}: {key!r} holds Python objects, which a pack cannot. Choose the other fields.")
     if size is None or not field.is_picture:
-        return Treatment(key, field, "raw")
-    return Treatment(key, replace(field, shape=(*size, *field.shape[2:])), "raw", size)
+        return FieldSpec(key, field, "raw")
+    return FieldSpec(key, replace(field, shape=(*size, *field.shape[2:])), "raw", size)
+
+
+class PackPlan:
+    """Decides a pack's shards before any is written, and puts its manifest together afterwards."""
+
+    def __init__(self, origin: Origin, key: str, settings: dict[str, Any], specs: Sequence[FieldSpec]) -> None:
+        self._origin, self._data = origin, origin.data
+        self._pack_key, self._settings = key, settings
+        columns = self._data.source.columns.values()
+        self._known_on_opening = {gap.reason.text for column in columns for gap in column.gaps.values()}
+        encoders = [spec.encoder.description for spec in specs if spec.encoder]
+        self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
+        total = sum(self._row_work(spec) for spec in specs) * int(self._data.lengths.sum())
+        self._shard_bytes = min(max(total // _SHARDS_WANTED, MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
+        self._meta = list(self._meta_shards())
+        self._fields = {one.key: self._field(number, one) for number, one in enumerate(specs)}
+        self.parts: list[Part] = [*self._meta, *(shard for _, shards in self._fields.values() for shard in shards)]
+
+    def index(self, receipts: Mapping[str, Receipt]) -> bytes:
+        files, errors = source_files(self._data), errors_in_files(self._data)
+        self._origin.require_unchanged()
+        data, source = self._data, self._data.source
+        fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
+        missing = self._missing(fields)
+        origin: dict[str, Any] = {"path": str(data.path), "format": data.format, "variant": source.variant}
+        origin |= {"merged": list(map(str, data.paths))} if source.merged else {}
+        origin |= {"files": files}
+        manifest = Manifest(
+            written_by=f"demoreel {__version__}",
+            key=self._pack_key,
+            source={**origin, "options": self._origin.options, "fingerprint": self._origin.fingerprint},
+            settings=self._settings,
+            fps=None if data.fps is None else float(data.fps),
+            time_key=source.time_key,
+            missing=missing,
+            notes=[*map(str, source.notes), *(f"When it was packed: {line}" for line in source.missing if not missing)],
+            unread={
+                **{key: str(why) for key, why in source.unread.items()},
+                **{key: "it was left out of the pack" for key in data.fields if key not in fields},
+            },
+            splits={name: np.flatnonzero(np.isin(data.episodes, one)).tolist() for name, one in source.splits.items()},
+            ids=[episode.id for episode in data],
+            lengths=data.lengths.tolist(),
+            meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
+            fields=fields,
+            meaning=self._meaning(fields),
+            errors=[error for error in errors if error.field not in data.fields.keys() - fields.keys()],
+        )
+        is_of_a_pack = data.format == "pack" and not source.merged
+        return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
+
+    def _meaning(self, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+        """Features stand under a camera's key, but are no camera, and must not be guessed to be the state."""
+        source = self._data.source
+        frames_gone = {key for key, stored in fields.items() if stored.encoder}
+        meaning = source.meaning.rekeyed(lambda key: key if key in fields and key not in frames_gone else None)
+        if frames_gone:
+            settled: dict[Fact, Literal["files"]] = {(role, ""): "files" for role in ("action", "state")}
+            meaning = replace(meaning, origins={**settled, **meaning.origins})
+        columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
+        return meaning_to_json(replace(source, columns=columns, meaning=meaning))
+
+    def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
+        """Return the source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
+        data, source = self._data, self._data.source
+        if not source.missing:  # loading a field can reveal a fault that opening did not
+            reasons = (gap.reason for one in fields.values() for gap in one.gaps.values())
+            return [reason for reason in dict.fromkeys(reasons) if reason not in self._known_on_opening]
+        lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
+        opened = source.ids if source.options.split is None else source.splits[source.options.split]
+        is_everything = len(np.unique(data.episodes)) == len(opened) and len(fields) == len(data.fields)
+        return source.missing if lacks_rows or is_everything else []
+
+    def _name(self, stem: str, number: int) -> str:
+        """With the key in it, a dataset that was opened before the pack was replaced cannot read the new shards."""
+        return f"{SHARDS}/{stem}-{number:05}-{self.key[:8]}.arrow"
+
+    def _row_work(self, spec: FieldSpec) -> int:
+        return max(1, spec.column(self._data).field.nbytes)
+
+    def _meta_shards(self) -> Iterator[MetaShard]:
+        row_bytes = len(encoded_meta(self._data, 0)) + 8
+        for number, first in enumerate(range(0, len(self._data), _META_ROWS)):
+            episodes = range(first, min(first + _META_ROWS, len(self._data)))
+            work = row_bytes * len(episodes)
+            yield MetaShard(self._name("meta", number), work, work + _FILE_OVERHEAD, self._data, episodes)
+
+    def _field(self, number: int, spec: FieldSpec) -> tuple[StoredField, list[FieldShard]]:
+        data, column = self._data, spec.column(self._data)
+        first_rows, counts = column.starts[data.episodes], np.diff(column.starts)[data.episodes]
+        gaps, readable = {}, counts.copy()
+        for position in np.flatnonzero(np.isin(data.episodes, list(column.gaps))).tolist():
+            step, reason = column.gaps[data.episodes.item(position)]
+            if step < counts[position]:
+                gaps[position], readable[position] = Gap(int(step), reason), step
+        work, size = self._row_work(spec), self._row_bytes(spec, first_rows, readable)
+        stem = f"{number:02}-{re.sub(r'[^A-Za-z0-9_-]+', '.', spec.key)[-80:]}"
+        shards: list[FieldShard] = []
+        for spans in split_into_shards(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
+            name, rows = self._name(stem, len(shards)), sum(span.rows for span in spans)
+            shards.append(FieldShard(name, rows * work, rows * size + _FILE_OVERHEAD, data, spec, spans))
+        own_rows = None if np.array_equal(counts, data.lengths) else counts.tolist()
+        encoder = None if spec.encoder is None else spec.encoder.description
+        return StoredField(spec.stored, spec.encoding, [], own_rows, gaps, encoder=encoder), shards
+
+    def _row_bytes(self, spec: FieldSpec, first_rows: np.ndarray, readable: np.ndarray) -> int:
+        """Return the stored size of a row. For JPEG it is estimated from frames spread over the dataset."""
+        stored = spec.stored
+        if spec.encoding != "jpeg" or not readable.any():
+            return stored.nbytes
+        column, before, sizes = spec.column(self._data), starts_of(readable), []
+        for place in np.unique(np.linspace(0, before[-1] - 1, _FRAMES_SAMPLED).astype(np.int64)):
+            episode = before.searchsorted(place, side="right") - 1
+            row = int(first_rows[episode] + place - before[episode])
+            for _, frames in read_span(column, row, row + 1):
+                if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == (stored.shape, stored.dtype):
+                    sizes.append(len(encode_jpeg(frames[0], spec.quality)) + 8)
+        return sum(sizes) // len(sizes) if sizes else stored.nbytes
+
+
+def _with_history(new: Manifest, earlier: Manifest) -> Manifest:
+    """A pack of a pack still tells what was done to the recording's frames."""
+    before = {key: earlier.fields[key] for key in new.fields if key in earlier.fields}
+    lossy = [key for key, stored in before.items() if stored.encoding == "jpeg"]
+    features = {key: replace(new.fields[key], encoder=one.encoder) for key, one in before.items() if one.encoder}
+    return replace(
+        new,
+        source=new.source | {"options": earlier.source["options"] | new.source["options"]},
+        notes=[
+            *(note for note in new.notes if note not in earlier.changes()),
+            *(f"{key} was read from {earlier.how_stored(key)}." for key in lossy),
+        ],
+        fields=new.fields | features,
+    )
+
+
+def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str, Receipt]) -> StoredField:
+    own = [receipts[part.name] for part in parts]
+    error, measured = (sum(receipt.get(name, 0) for receipt in own) for name in ("squared_error", "measured"))
+    psnr = round(10 * math.log10(255**2 * measured / error), 1) if error else None
+    return replace(stored, shards=list(map(_shard_of, own)), psnr=psnr)
+
+
+def _shard_of(receipt: Receipt) -> Shard:
+    shard = Shard.from_json(receipt["shard"])
+    holes = zip(shard.holes, receipt.get("facts", []), strict=True)
+    return replace(shard, holes=[hole._replace(reason=hole.reason.replace(**facts)) for hole, facts in holes])

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from demoreel.dataset.view import DatasetLike
-from demoreel.formats.images import fits_jpeg
-from demoreel.formats.pack.writer import Treatment
+from demoreel.formats.images import check_size, fits_jpeg
+from demoreel.formats.pack.writer import FieldSpec
 from demoreel.output.progress import Report
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.job import PackJob, checked_size, chosen_fields
+from demoreel.tools.pack.job import PackJob, choose_fields
 
 
 def pack(
@@ -57,16 +57,16 @@ def pack(
         raise ValueError(f"frames must be 'raw' or 'jpeg', not {frames!r}.")
     if not (isinstance(quality, Integral) and 1 <= quality <= 100):
         raise ValueError(f"quality must be a whole number from 1 to 100, not {quality!r}.")
-    size, origin = checked_size(size), Origin(data)
+    size, origin = check_size(size), Origin(data)
     settings = {
         "size": size,
         "frames": str(frames),
         "quality": int(quality) if frames == "jpeg" else None,
-        "fields": chosen_fields(origin.given, fields),
+        "fields": choose_fields(origin.original, fields),
     }
 
-    def treat(lossless: Treatment) -> Treatment:
+    def choose_spec(lossless: FieldSpec) -> FieldSpec:
         is_jpeg = frames == "jpeg" and fits_jpeg(lossless.stored)
         return replace(lossless, encoding="jpeg", quality=int(quality)) if is_jpeg else lossless
 
-    return PackJob(origin, settings, treat, overwrite).write(out, Report("Packing", quiet=not progress))
+    return PackJob(origin, settings, choose_spec, overwrite).write(out, Report("Packing", quiet=not progress))

@@ -30,7 +30,7 @@ _FRAMES_COMPARED = 3
 
 
 def source_files(data: View) -> dict[str, tuple[str, int]]:
-    """For the manifest: a record of the files at each place that is read, which shows later that none has changed."""
+    """Record the files at each place that is read, so that the manifest can show later that none has changed."""
     return {str(path): files_record(path) for path in locations_of(data)}
 
 
@@ -126,7 +126,7 @@ def _meta_keys(source: Source, episode: int) -> Collection[str]:
 
 
 def _rows(column: Column, episode: int) -> np.ndarray:
-    """Those before any gap."""
+    """Return an episode's rows before any gap."""
     rows = np.arange(*column.starts[episode : episode + 2])
     return rows[: column.gaps[episode].first_step] if episode in column.gaps else rows
 
@@ -148,7 +148,7 @@ def _lacks_steps(ours: Column, position: int, theirs: Column, number: int, must_
 
 
 def _is_motion(column: Column) -> bool:
-    """Vectors of floats, such as joints and actions. Times, counters and rewards are alike in many recordings."""
+    """Motion is a vector of floats, such as joints. Times, counters and rewards are alike in many recordings."""
     return column.field.kind == "numeric" and column.field.dtype.kind == "f" and _size(column) > 1
 
 
@@ -218,7 +218,7 @@ def _values(column: Column, rows: np.ndarray) -> np.ndarray:
 
 
 def _is_there(location: str) -> bool:
-    """One that this user cannot reach counts as gone."""
+    """A location that this user cannot reach counts as gone."""
     try:
         look_again(location)
         path = as_path(location)
