@@ -18,7 +18,7 @@ from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.meaning import Fact
 from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.view import View
-from demoreel.errors import DamageError, DataError, OutputExistsError
+from demoreel.errors import DamageError, DataError, OutputExistsError, Problem
 from demoreel.formats.images import encode_jpeg
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, Manifest, NewerPackError, Shard, StoredField, read_manifest
@@ -210,12 +210,12 @@ class PackPlan:
         columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
         return meaning_to_json(replace(source, columns=columns, meaning=meaning))
 
-    def _missing(self, fields: Mapping[str, StoredField]) -> list[str]:
+    def _missing(self, fields: Mapping[str, StoredField]) -> list[Problem]:
         """Return the source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
         data, source = self._data, self._data.source
         if not source.missing:  # loading a field can reveal a fault that opening did not
-            reasons = (gap.reason for one in fields.values() for gap in one.gaps.values())
-            return [reason for reason in dict.fromkeys(reasons) if reason not in self._known_on_opening]
+            reasons = {gap.reason.text: gap.reason for one in fields.values() for gap in one.gaps.values()}
+            return [reason for text, reason in reasons.items() if text not in self._known_on_opening]
         lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
         opened = source.ids if source.options.split is None else source.splits[source.options.split]
         is_everything = len(np.unique(data.episodes)) == len(opened) and len(fields) == len(data.fields)
