@@ -25,7 +25,7 @@ from demoreel.formats.hdf5.indexing import KnownArrays, describe_array, step_byt
 from demoreel.formats.rlds.records import ShardReader
 from demoreel.formats.scenes.index import NOT_RAW, Frame
 from demoreel.media.mp4 import declared_frames, declared_size, steady_times
-from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.cache import Draft, StoredEntry
 from demoreel.storage.files import SourceFile
 from fuzz.mutation import mutated
 

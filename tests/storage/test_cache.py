@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from demoreel import DataError
-from demoreel.storage import cache_file
-from demoreel.storage.cache import Cache, also_depend_on, cached_datasets
-from demoreel.storage.cache_file import Draft, Pieces
+from demoreel.storage import cache as cache_file
+from demoreel.storage.cache import Cache, Draft, Pieces, also_depend_on, cached_datasets
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile
 

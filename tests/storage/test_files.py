@@ -8,8 +8,7 @@ import pytest
 from demoreel import DataError
 from demoreel.storage import limits
 from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
-from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.folders import children, natural_key
+from demoreel.storage.files import SourceFile, children, content_file, natural_key
 from demoreel.storage.open_files import MAX_OPEN_FILES
 
 CONTENT = bytes(range(200))

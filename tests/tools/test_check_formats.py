@@ -17,8 +17,7 @@ from builders.lerobot import CAMERA, SIZE, Built, png
 from builders.video import grey_frames, moving_frames, write_video
 from demoreel.errors import Problem
 from demoreel.media import video_decoder
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft
 
 installed = toy_format.installed
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -11,7 +11,7 @@ import demoreel as dr
 from builders import hdf5, lerobot, timesteps
 from builders.episodes import dataset
 from demoreel.dataset import blocks
-from demoreel.tools.check.codes import CODES
+from demoreel.tools.check.report import CODES
 
 
 def smooth(steps=100, width=3, seed=0):

@@ -14,8 +14,7 @@ from typing import IO, Any
 import ray
 from filelock import FileLock
 
-from demoreel.storage.cache import Cache, digest, entry_watchers
-from demoreel.storage.cache_file import StoredEntry
+from demoreel.storage.cache import Cache, StoredEntry, digest, entry_watchers
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 from demoreel.storage.outputs import write_then_rename

@@ -13,8 +13,7 @@ from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DamageError, DataError, Problem
 from demoreel.runtime.threads import Once
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry, Pieces, release_pages
+from demoreel.storage.cache import Cache, Draft, Entry, Pieces, release_pages
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20

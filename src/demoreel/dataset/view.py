@@ -15,8 +15,7 @@ from demoreel.dataset.meaning import Roles
 from demoreel.dataset.positions import checked_position, checked_positions
 from demoreel.dataset.source import Catalog, Source
 from demoreel.errors import DataError, counted, unknown_name
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.locations import Location
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
-from demoreel.storage.cache_file import StoredEntry
+from demoreel.storage.cache import StoredEntry
 
 Values = TypeVar("Values")
 # Scans read blocks of at least this size, so a smaller chunk is unpacked twice at most.

@@ -8,8 +8,7 @@ from typing import Literal, Protocol, cast
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DataError, UnknownNameError, listing, unknown_name
-from demoreel.storage.files import content_file
-from demoreel.storage.folders import children, require_existing
+from demoreel.storage.files import children, content_file, require_existing
 from demoreel.storage.locations import Location, is_remote
 
 ENTRY_POINT_GROUP = "demoreel.formats"

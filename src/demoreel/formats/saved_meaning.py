@@ -18,8 +18,7 @@ from demoreel.dataset.field import MIXED_FLIP, Field, Kind
 from demoreel.dataset.meaning import ORIGINS, Meaning, Roles
 from demoreel.dataset.source import Source
 from demoreel.errors import DamageError, Problem
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.documents import read_json, version_fault
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location

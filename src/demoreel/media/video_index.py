@@ -13,8 +13,7 @@ import numpy as np
 from demoreel.errors import DamageError
 from demoreel.media.mp4 import Orientation, declared_orientation
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Cache, Draft, Entry
 from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
 

@@ -22,8 +22,7 @@ from demoreel.output.listing import files_digest
 from demoreel.output.parts import ITSELF, LOCK, Part, Receipt, Workspace, not_ours, staging_folder, write_parts
 from demoreel.output.progress import Report
 from demoreel.runtime.executors import Advance
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.files import close_files_at
 from demoreel.storage.locations import Location
 from demoreel.storage.outputs import exchange, move, remove, write_then_rename

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from demoreel.errors import DataError
 from demoreel.storage.cache import digest
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import children
+from demoreel.storage.files import SourceFile, children
 from demoreel.storage.locations import Location, is_remote, look_again
 from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once

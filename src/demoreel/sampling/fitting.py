@@ -13,7 +13,7 @@ from demoreel.errors import listing
 from demoreel.sampling.bound_recipe import bind_recipe
 from demoreel.sampling.gather import Gatherer
 from demoreel.sampling.sample_reader import SampleReader
-from demoreel.storage.folders import natural_key
+from demoreel.storage.files import natural_key
 from demoreel.transforms.base import Transform, fit, transform_to_json
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply

@@ -15,8 +15,7 @@ import numpy as np
 from demoreel.errors import DamageError, DataError
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
-from demoreel.storage.files import content_file
-from demoreel.storage.folders import require_existing
+from demoreel.storage.files import content_file, require_existing
 from demoreel.storage.locations import Location, as_path
 from demoreel.storage.outputs import write_whole
 

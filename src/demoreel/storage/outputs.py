@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from demoreel.errors import DamageError, DataError, OutputExistsError
-from demoreel.storage.files import close_files_at
-from demoreel.storage.folders import is_named
+from demoreel.storage.files import close_files_at, is_named
 from demoreel.storage.locations import Location, as_path, is_remote, look_again
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")

@@ -1,12 +1,21 @@
-"""Read pickled .npy and .pkl files without running their code. Arrays and torch tensors both come back as NumPy."""
+"""Read pickled .npy and .pkl files without running their code. Arrays and torch tensors both come back as NumPy.
+
+Walk a pickle's opcodes without running them: check every length it claims, and step over its large payloads. Stand-ins
+for NumPy's pickle constructors. NumPy's own trust their arguments, and can be made to read bytes as pointers. These
+only note a shape, a dtype and where the bytes are.
+"""
 
 import io
+import math
+import operator
 import pickle
+import pickletools
 import re
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +23,19 @@ from demoreel.errors import DamageError, DataError
 from demoreel.storage import limits
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
-from demoreel.storage.pickle_stream import Bytes, Skimmer
-from demoreel.storage.pickled_arrays import NUMPY_CONSTRUCTORS, Extent, PickledArray, payload_bytes
 
+SKIPPED_PAST_BYTES = 1024
+_BLOCK = 4096
+_LONGEST_HEAD = 9  # an opcode and an 8-byte length
+_MAX_LINE_BYTES = 1 << 16
+
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_PLAIN_DTYPE = re.compile(r"[biufcSUO][0-9]{1,9}")
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEAD_BYTES = 128
 _HOLDS_OBJECTS = re.compile(rb"'descr': *'\|?O[48]?'")
@@ -26,6 +45,194 @@ _TORCH_STORAGES = {
         *[("Double", "<f8"), ("Float", "<f4"), ("Half", "<f2"), ("Bool", "?"), ("Byte", "u1")],
         *[("Long", "<i8"), ("Int", "<i4"), ("Short", "<i2"), ("Char", "i1")],
     ]
+}
+
+
+# Extension codes reach a global without naming it, so they are left out.
+_ARGUMENTS = {ord(op.code): op.arg.n if op.arg else 0 for op in pickletools.opcodes if not op.name.startswith("EXT")}
+_STOP, _FRAME, _LONG_BINPUT, _PUT = pickle.STOP + pickle.FRAME + pickle.LONG_BINPUT + pickle.PUT
+_TWO_LINES = pickle.GLOBAL + pickle.INST
+_RAW_BYTES = pickle.BINBYTES + pickle.BINBYTES8 + pickle.BYTEARRAY8
+_PLAIN_SIZES = {
+    code: 1 + size for code, size in _ARGUMENTS.items() if size >= 0 and code not in (_STOP, _FRAME, _LONG_BINPUT)
+}
+
+
+class Bytes(NamedTuple):
+    """Something to read from by offset."""
+
+    where: str
+    size: int
+    read: Callable[[int, int], bytes | bytearray]
+
+
+class Skimmer:
+    """Copies one pickle, with the persistent id `(offset, size)` in place of each large run of raw bytes."""
+
+    def __init__(self, source: Bytes, start: int) -> None:
+        self._source = source
+        self._copy = bytearray()
+        self._next = start  # the offset in the source of the byte after the copy's last
+
+    def skim(self) -> tuple[bytearray, int]:
+        """The copy, and the offset just past the pickle's end. Raises EOFError if it has no end."""
+        copy, at = self._copy, 0
+        while True:
+            if at + _LONGEST_HEAD > len(copy):
+                self._extend(at + 1, at + _LONGEST_HEAD)
+            if size := _PLAIN_SIZES.get(copy[at]):
+                at += size
+            elif copy[at] == _STOP:
+                return copy[: at + 1], self._offset(at + 1)
+            else:
+                at = self._step_over(at)
+
+    def _step_over(self, at: int) -> int:
+        code = self._copy[at]
+        if code not in _ARGUMENTS:
+            raise ValueError(f"byte {self._offset(at):,} is no accepted opcode")
+        if code == _FRAME:  # optional, and its length would be wrong once a payload is cut out
+            self._extend(at + _LONGEST_HEAD)
+            del self._copy[at : at + _LONGEST_HEAD]
+            return at
+        if code == _LONG_BINPUT:
+            self._check_memo(int.from_bytes(self._copy[at + 1 : at + 5], "little"), at)
+            return at + 5
+        if _ARGUMENTS[code] in _LENGTH_BYTES:
+            return self._step_over_payload(at, at + 1 + _LENGTH_BYTES[_ARGUMENTS[code]])
+        end = self._line_end(self._line_end(at) if code in _TWO_LINES else at)
+        if code == _PUT:
+            self._check_memo(int(self._copy[at + 1 : end]), at)
+        return end
+
+    def _step_over_payload(self, at: int, start: int) -> int:
+        size, offset = int.from_bytes(self._copy[at + 1 : start], "little"), self._offset(start)
+        if offset + size > self._source.size:
+            raise EOFError
+        if size <= SKIPPED_PAST_BYTES or self._copy[at] not in _RAW_BYTES:
+            limits.require_within(self._source.where, "bytes in one value", size, limits.MAX_RECORD_BYTES)
+            return start + size
+        numbers = b"".join(pickle.LONG1 + struct.pack("<Bq", 8, number) for number in (offset, size))
+        self._copy[at : start + size] = reference = numbers + pickle.TUPLE2 + pickle.BINPERSID
+        self._next = max(self._next, offset + size)
+        return at + len(reference)
+
+    def _line_end(self, at: int) -> int:
+        while (end := self._copy.find(b"\n", at)) < 0:
+            limits.require_within(self._source.where, "bytes in one line", len(self._copy) - at, _MAX_LINE_BYTES)
+            self._extend(len(self._copy) + 1)
+        return end + 1
+
+    def _check_memo(self, index: int, at: int) -> None:
+        """The unpickler allocates a table as long as the highest index, and a real one is below the opcode count."""
+        limits.require_within(self._source.where, "earlier values", index, at)
+
+    def _offset(self, at: int) -> int:
+        return self._next - (len(self._copy) - at)
+
+    def _extend(self, needed: int, wanted: int = 0) -> None:
+        if (lacking := max(needed, wanted) - len(self._copy)) > 0:
+            size = min(lacking + _BLOCK, self._source.size - self._next)
+            if size > 0:
+                self._copy += self._source.read(self._next, size)
+                self._next += size
+        if len(self._copy) < needed:
+            raise EOFError
+
+
+class Extent(NamedTuple):
+    """Bytes that were stepped over, and are still only in the file."""
+
+    offset: int
+    size: int
+
+
+def payload_bytes(payload: Any, source: Bytes) -> bytes | bytearray:
+    if isinstance(payload, Extent):
+        return source.read(*payload)
+    if isinstance(payload, str):  # Python 2's byte strings
+        return payload.encode("latin1")
+    if not isinstance(payload, bytes | bytearray):
+        raise TypeError(f"a {type(payload).__name__} stands where bytes belong")
+    return payload
+
+
+class _PickledDtype:
+    def __init__(self, code: str, *_flags: object) -> None:
+        self.dtype = np.dtype("O" if code[0] == "O" else code) if _PLAIN_DTYPE.fullmatch(code) else None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if self.dtype is not None:
+            self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class PickledArray:
+    """An array or a NumPy scalar, not yet made. `dtype` is None for records, dates and other unread kinds."""
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype | None = None
+    payload: Any = None  # bytes, an Extent, or the list of an object array's items
+    axes: tuple[int, ...] = ()  # the bytes hold `shape` in C order; the array is its transpose by these axes
+    is_scalar = False
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, fortran, payload = state[-4:]
+        self.describe(payload, dtype, shape, "F" if fortran and dtype.dtype != "O" else "C")
+
+    def describe(
+        self, payload: Any, dtype: _PickledDtype | np.dtype, shape: tuple[int, ...], order: str, axes: Any = None
+    ) -> "PickledArray":
+        self.payload, self.shape = payload, tuple(map(operator.index, shape))
+        self.dtype = dtype.dtype if isinstance(dtype, _PickledDtype) else dtype
+        if not isinstance(self.dtype, np.dtype | None):
+            raise TypeError("an array has no dtype")
+        self.axes = tuple(range(len(self.shape)) if axes is None else map(operator.index, axes))
+        if order == "F":
+            self.shape, self.axes = self.shape[::-1], self.axes[::-1]
+        if min(self.shape, default=0) < 0 or sorted(self.axes) != list(range(len(self.shape))):
+            raise ValueError(f"an array has the shape {self.shape} and the axes {self.axes}")
+        if self.dtype is not None:
+            wanted = math.prod(self.shape) * (1 if self.dtype.hasobject else self.dtype.itemsize)
+            found = payload.size if isinstance(payload, Extent) else len(payload)
+            if isinstance(payload, list) != self.dtype.hasobject or (found != wanted and self.dtype.itemsize):
+                raise ValueError(f"an array of {self.dtype} {self.shape} comes with {found:,} bytes")
+        return self
+
+    def made(self, source: Bytes) -> Any:
+        """For any dtype but object. The result is in C order and this machine's byte order."""
+        if self.dtype is None:
+            raise ValueError("an array holds neither numbers nor text")
+        if not self.dtype.itemsize:  # the empty string
+            return self.dtype.type()
+        stored = np.frombuffer(payload_bytes(self.payload, source), self.dtype).reshape(self.shape)
+        array = stored.transpose(self.axes).astype(self.dtype.newbyteorder("="), order="C")
+        limits.require_characters(stored)
+        return array[()] if self.is_scalar else array
+
+
+def _scalar(dtype: _PickledDtype, payload: Any) -> PickledArray:
+    scalar = PickledArray().describe(payload, dtype, (), "C")
+    scalar.is_scalar = True
+    return scalar
+
+
+def _not_called(*_arguments: object) -> None:
+    raise ValueError("it calls numpy.ndarray, which NumPy's own pickles only name")
+
+
+_IN_NUMPY_CORE: dict[tuple[str, str], Callable[..., Any]] = {
+    ("multiarray", "_reconstruct"): lambda *_arguments: PickledArray(),
+    ("multiarray", "scalar"): _scalar,
+    ("numeric", "_frombuffer"): lambda *arguments: PickledArray().describe(*arguments),
+}
+NUMPY_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+    "numpy.ndarray": _not_called,
+    "numpy.dtype": _PickledDtype,
+    **{
+        f"numpy.{core}.{module}.{name}": stand_in
+        for core in ("core", "_core")  # NumPy 1 and 2
+        for (module, name), stand_in in _IN_NUMPY_CORE.items()
+    },
 }
 
 

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from demoreel.errors import DataError
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.files import SourceFile, attributes_of, snapshots
 from demoreel.storage.locations import Location, is_remote

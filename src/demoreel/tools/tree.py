@@ -16,8 +16,7 @@ from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
 from demoreel.formats.hdf5.files import has_signature
 from demoreel.formats.outline import Item, preview
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import children, natural_key
+from demoreel.storage.files import SourceFile, children, natural_key
 from demoreel.storage.limits import MAX_DEPTH
 from demoreel.storage.locations import Location, as_path, look_again, shown
 from demoreel.tools.episode_names import named

@@ -12,7 +12,7 @@ from itertools import groupby
 from demoreel.dataset.dimensions import AXES, Dimension, rotation_width
 from demoreel.dataset.field import Field
 from demoreel.dataset.guesses import is_named_pose
-from demoreel.storage.folders import natural_key
+from demoreel.storage.files import natural_key
 
 _NUMBER = re.compile(r"\d+")
 _BETWEEN_WORDS = re.compile(r"[_./ -]+")

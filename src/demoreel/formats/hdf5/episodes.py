@@ -24,10 +24,8 @@ from demoreel.formats.hdf5.files import has_filter_plugins
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import natural_key
+from demoreel.storage.cache import Cache, Draft, digest
+from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import Location
 
 _EPISODE = r"(?:demo|demonstration|episode|eps?|traj|trajectory|rollout|run|trial)[_\- ]?[0-9]+"

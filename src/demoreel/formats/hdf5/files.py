@@ -13,8 +13,7 @@ from demoreel.dataset.field import as_text
 from demoreel.errors import UNREADABLE, DamageError, DataError
 from demoreel.storage import limits
 from demoreel.storage.file_errors import error_class, naming_os_errors
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import children
+from demoreel.storage.files import SourceFile, children
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.storage.open_files import Stream
 

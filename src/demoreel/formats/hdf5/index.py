@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.storage.cache import also_depend_on
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Draft, Entry, also_depend_on
 from demoreel.storage.files import SourceFile
 
 LEAF = np.dtype(

@@ -25,8 +25,7 @@ from demoreel.formats.hdf5.rows import read_leaf
 from demoreel.formats.saved_meaning import CHECKED_STEPS, Saved, checksum, with_saved_meaning
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path
 

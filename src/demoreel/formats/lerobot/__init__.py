@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DamageError, Problem
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 VERIFIED_BY_READING = True

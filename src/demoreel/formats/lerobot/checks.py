@@ -23,7 +23,7 @@ from demoreel.formats.lerobot.metadata import (
 )
 from demoreel.media.mp4 import declared_size
 from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 # A stored figure may be off by a share of the dimension's range, and by a share of its magnitude. The second allows

@@ -19,8 +19,7 @@ from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.large_chunks import CachedRows
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.cache import Cache, Draft, StoredEntry
 from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location

@@ -38,8 +38,7 @@ from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import VideoIndex, probe_video
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile
 

@@ -23,8 +23,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
 from demoreel.storage.file_errors import missing_file
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import as_spelled, children
+from demoreel.storage.files import SourceFile, as_spelled, children
 from demoreel.storage.locations import FolderEntry, Location, as_path, is_remote, scanned
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")

@@ -33,10 +33,8 @@ from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, activ
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import Once, map_threads
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import as_spelled, is_named
+from demoreel.storage.cache import Cache, Draft, Entry
+from demoreel.storage.files import SourceFile, as_spelled, is_named
 from demoreel.storage.locations import Location, scanned
 
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import Problem
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 MANIFEST = "demoreel-pack.json"

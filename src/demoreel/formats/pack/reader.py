@@ -20,8 +20,7 @@ from demoreel.formats.pack.jpeg import decode_into
 from demoreel.formats.pack.manifest import Block, Manifest, StoredField, read_manifest
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import MAPPED_PAST_BYTES, Draft, Entry, Pieces
+from demoreel.storage.cache import MAPPED_PAST_BYTES, Cache, Draft, Entry, Pieces
 from demoreel.storage.documents import expecting_layout
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location

@@ -22,8 +22,7 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
 from demoreel.errors import DamageError
 from demoreel.runtime.threads import map_threads
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 
 # How an episode fits a signature. It is UNSURE if it has lost the very field that would tell.
 MISSES, UNSURE, FITS = range(3)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 INDEXED_BY_SPLIT = True  # the small fields of each split are gathered apart

@@ -12,7 +12,7 @@ from demoreel.formats.rlds.metadata import UNKNOWN, Feature
 from demoreel.formats.rlds.records import Example, RecordError, ShardReader, StoredList, ValueEnds
 from demoreel.formats.rlds.values import UnevenError, stored_shape
 from demoreel.storage import limits
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Draft, Entry
 from demoreel.storage.files import SourceFile
 
 # The columns of `ShardIndex.episodes`.

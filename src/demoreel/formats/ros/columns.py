@@ -24,8 +24,7 @@ from demoreel.formats.ros.index import REVISION, BagIndex, BagReader
 from demoreel.formats.ros.pictures import FrameFormat
 from demoreel.formats.ros.timeline import Alignment, Timeline
 from demoreel.formats.ros.topics import Place, key_of
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Pieces
+from demoreel.storage.cache import Cache, Draft, Pieces
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.scattered import read_scattered
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from demoreel.errors import UNREADABLE, DamageError
 from demoreel.storage import limits
-from demoreel.storage.folders import children
+from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
 METADATA = "metadata.yaml"

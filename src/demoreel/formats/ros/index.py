@@ -15,11 +15,9 @@ from demoreel.formats.ros import containers
 from demoreel.formats.ros.containers import Message
 from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
 from demoreel.formats.ros.topics import Topic, TopicData, clock_resets, key_of
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Cache, Draft, Entry
 from demoreel.storage.documents import read_document
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import natural_key
+from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import Location, as_path
 
 # Raise this with any change to what an index holds or how steps are aligned.

@@ -33,8 +33,7 @@ from demoreel.formats.ros.timeline import (
     named_topic,
 )
 from demoreel.runtime.executors import map_shards
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Entry
+from demoreel.storage.cache import Cache, Entry, digest
 from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import sampled_checksum
 

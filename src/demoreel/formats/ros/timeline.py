@@ -26,7 +26,7 @@ from demoreel.formats.alignment import (
 )
 from demoreel.formats.ros.index import BagIndex
 from demoreel.formats.ros.topics import JOINT_STATE, JOINT_TRAJECTORY, key_of
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Draft, Entry
 from demoreel.storage.locations import Location
 
 _COMMAND = {"action", "actions", "cmd", "cmds", "command", "commands", "commanded", "desired", "setpoint", "target"}

@@ -3,7 +3,7 @@
 import re
 
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.storage.folders import children
+from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
 VERIFIED_BY_READING = True

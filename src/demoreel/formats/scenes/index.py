@@ -17,14 +17,12 @@ from demoreel.formats.scenes import META
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import FolderEntry, Location, scanned
-from demoreel.storage.pickled_arrays import Extent, PickledArray
-from demoreel.storage.pickles import Pickled
+from demoreel.storage.pickles import Extent, Pickled, PickledArray
 from demoreel.storage.scattered import looking_ahead
 
 NOT_RAW = -1

@@ -15,10 +15,9 @@ from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.scenes import META, scene_folders
 from demoreel.formats.scenes.index import NOT_RAW, Frame, Index, Layout, Scene, misfit, survey
 from demoreel.runtime.executors import map_shards
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Entry
+from demoreel.storage.cache import Cache, Entry
 from demoreel.storage.documents import read_json
-from demoreel.storage.folders import children
+from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 from demoreel.storage.scattered import Span, looking_ahead
 

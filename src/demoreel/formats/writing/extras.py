@@ -11,7 +11,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE, listing
 from demoreel.formats.writing.base import LeftOut
 from demoreel.storage.documents import read_json
-from demoreel.storage.folders import children
+from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
 NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)

@@ -1,7 +1,6 @@
 """The names in a Zarr store, and how to recognize one."""
 
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import SourceFile, as_spelled
 from demoreel.storage.locations import Location
 
 DATA, ENDS = "data/", "meta/episode_ends"

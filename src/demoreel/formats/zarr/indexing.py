@@ -22,10 +22,9 @@ from demoreel.formats.zarr.codecs import missing_package, without_checksum
 from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
 from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
-from demoreel.storage.cache import HOLDS_FILE_TIMES
-from demoreel.storage.cache_file import Draft
+from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft
 from demoreel.storage.documents import expecting_layout
-from demoreel.storage.folders import natural_key
+from demoreel.storage.files import natural_key
 from demoreel.storage.locations import as_path, is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 

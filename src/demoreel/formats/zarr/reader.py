@@ -27,8 +27,7 @@ from demoreel.formats.zarr.metadata import parse_array
 from demoreel.formats.zarr.stores import Store, open_store
 from demoreel.runtime.threads import map_threads
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache
-from demoreel.storage.cache_file import Entry
+from demoreel.storage.cache import Cache, Entry
 from demoreel.storage.locations import Location
 
 _MAX_META_BYTES = 1 << 20

@@ -13,8 +13,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import digest
 from demoreel.storage.documents import parse_json
 from demoreel.storage.file_errors import naming_os_errors
-from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.folders import as_spelled
+from demoreel.storage.files import SourceFile, as_spelled, content_file
 from demoreel.storage.locations import Location, as_path, is_remote, scanned
 from demoreel.storage.scattered import Span
 

@@ -16,9 +16,8 @@ from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, Unknown
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.tools.check import damage, episodes, frames, motion, values
-from demoreel.tools.check.codes import is_error
-from demoreel.tools.check.report import CheckResult, named_file
+from demoreel.tools.check import damage, frames, motion, values
+from demoreel.tools.check.report import CheckResult, is_error, named_file
 from demoreel.tools.check.subject import Subject
 
 _OF_VALUES = (
@@ -29,9 +28,9 @@ _OF_VALUES = (
     motion.discontinuities,
     motion.idle_ends,
     motion.action_lag,
-    episodes.duplicates,
-    episodes.unusual_lengths,
-    episodes.empty_tasks,
+    values.duplicates,
+    values.unusual_lengths,
+    values.empty_tasks,
 )
 
 

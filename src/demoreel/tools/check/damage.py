@@ -7,7 +7,7 @@ import numpy as np
 from demoreel.dataset.blocks import Failure, blocks_of
 from demoreel.errors import UNREADABLE, DataError, Problem, counted
 from demoreel.formats.registry import has_trait
-from demoreel.tools.check.codes import CODES
+from demoreel.tools.check.report import CODES
 from demoreel.tools.check.subject import Subject
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from demoreel.errors import DataError
-from demoreel.storage.cache_file import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
+from demoreel.storage.cache import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
 from demoreel.storage.documents import parse_json, version_fault
 from demoreel.storage.files import SourceFile
 from demoreel.tools.index.identity import Present, Recorded

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from demoreel.errors import Problem
-from demoreel.storage.cache import HOLDS_FILE_TIMES, digest, entry_suppliers, entry_watchers
-from demoreel.storage.cache_file import Draft, StoredEntry
+from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft, StoredEntry, digest, entry_suppliers, entry_watchers
 from demoreel.storage.files import SourceFile
 from demoreel.tools.index.archive import Archive, Header
 from demoreel.tools.index.identity import Present

@@ -15,9 +15,8 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.errors import Problem
 from demoreel.formats.conventions import stored_kind
 from demoreel.formats.hdf5.files import H5PY_ERRORS, members
-from demoreel.storage.cache_file import Entry
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import natural_key
+from demoreel.storage.cache import Entry
+from demoreel.storage.files import SourceFile, natural_key
 
 _EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
 STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")

@@ -36,10 +36,8 @@ from demoreel.formats.hdf5.timesteps.index import (
 )
 from demoreel.formats.hdf5.timesteps.values import StoredValue, ValueOpener
 from demoreel.storage import limits
-from demoreel.storage.cache import also_depend_on
-from demoreel.storage.cache_file import Draft
-from demoreel.storage.files import SourceFile
-from demoreel.storage.folders import natural_key
+from demoreel.storage.cache import Draft, also_depend_on
+from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import as_path
 
 # A field's type is taken from every step that has it if those are few, and otherwise from an even spread of them.

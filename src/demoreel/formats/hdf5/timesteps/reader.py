@@ -39,8 +39,7 @@ from demoreel.formats.hdf5.timesteps.index import (
 )
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache, digest
-from demoreel.storage.cache_file import Draft, Entry
+from demoreel.storage.cache import Cache, Draft, Entry, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path
 from demoreel.storage.scattered import read_scattered
