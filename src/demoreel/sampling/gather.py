@@ -226,7 +226,7 @@ def without_absent_values(
                 if (absent := column.absent(rows)) is not None:
                     kept[samples] &= ~absent.any(axis=1)
         if not kept.all():
-            episodes, steps = index.locate(kept.argmin(keepdims=True))
+            episodes, steps = index.locate(np.flatnonzero(~kept)[:1])
             causes.setdefault(bound.window.field, (episodes.item(), steps.item()))
             index = index.only(kept)
     return index, causes
