@@ -16,7 +16,6 @@ import numpy as np
 from demoreel.dataset.column import Gap, runs
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import mixed_types
-from demoreel.dataset.video_column import CLIP, ClipFrames
 from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats.lerobot import tables
 from demoreel.formats.lerobot.metadata import (
@@ -32,6 +31,7 @@ from demoreel.formats.lerobot.metadata import (
     parse_episode,
 )
 from demoreel.formats.lerobot.texts import list_name
+from demoreel.formats.lerobot.video import CLIP, ClipFrames
 from demoreel.media.images import decode_image
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_depth import DepthScale, holds_depth

@@ -18,7 +18,6 @@ from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field, picture_
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
-from demoreel.dataset.video_column import CLIP, Camera, VideoColumn
 from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices
 from demoreel.formats.lerobot.metadata import (
@@ -30,6 +29,7 @@ from demoreel.formats.lerobot.metadata import (
     read_info,
 )
 from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
+from demoreel.formats.lerobot.video import CLIP, Camera, VideoColumn
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import Once, map_threads

@@ -12,11 +12,11 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
-from demoreel.dataset.video_column import VideoColumn
 from demoreel.errors import DataError, suggestion
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
 from demoreel.formats.lerobot.texts import MEMBERS
+from demoreel.formats.lerobot.video import VideoColumn
 from demoreel.formats.lerobot.writer.metadata import Version
 from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
 from demoreel.formats.writing.base import LeftOut, Mapped, Options, Request

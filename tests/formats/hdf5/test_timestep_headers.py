@@ -20,7 +20,7 @@ TEXTS = st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=9) | st.
 @settings(max_examples=25)
 @given(FILES, st.lists(st.tuples(DTYPES, STORAGE, st.booleans(), TEXTS), min_size=4, max_size=24))
 def test_mixed_steps(tmp_path_factory, options, steps):
-    path, numbers = tmp_path_factory.mktemp("twins") / "record.h5", []
+    path, numbers = tmp_path_factory.mktemp("steps") / "record.h5", []
     with h5py.File(path, "w", **options) as file:
         for number, (dtype, storage, has_attribute, text) in enumerate(steps):
             step = file.create_group(f"episode_0/timestep_{number}")
@@ -53,7 +53,7 @@ def test_an_address_in_a_linked_file_is_not_looked_up_in_this_one(tmp_path, link
     assert dr.open(tmp_path / "record.h5")[0]["obs/x"][:].tolist() == [0, 1, 7]
 
 
-def test_a_twin_that_was_never_written(tmp_path):
+def test_a_like_dataset_that_was_never_written(tmp_path):
     with h5py.File(write_values(tmp_path / "record.h5", "x", [np.ones(2), np.ones(2), None]), "a") as file:
         file.create_dataset("episode_0/timestep_2/x", (2,), float)
     with pytest.raises(dr.DataError, match="timestep_2/x was created but never written"):
