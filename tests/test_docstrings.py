@@ -10,8 +10,8 @@ import pytest
 
 import demoreel as dr
 from builders.docstrings import ON_RAY, run_examples, write_datasets
-from demoreel.dataset.episode import LazyArray
-from demoreel.dataset.meaning import Roles
+from demoreel.dataset.source import Roles
+from demoreel.dataset.view import LazyArray
 from demoreel.tools.convert.conversion import Conversion, LeftOut, Mapped
 from demoreel.tools.diff.compare import Comparison, Difference, FieldComparison
 from demoreel.tools.index.indexing import Indexed

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demoreel.dataset.dimensions import Dimension, format_dimensions, parse_dimensions
+from demoreel.dataset.field import Dimension, format_dimensions, parse_dimensions
 
 
 def test_phrases_cover_their_natural_widths():

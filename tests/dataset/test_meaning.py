@@ -7,7 +7,7 @@ import pytest
 import demoreel as dr
 from builders import episodes, hdf5
 from builders.command_line import run
-from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.field import format_dimensions
 from demoreel.dataset.guesses import with_evidence
 from demoreel.dataset.view import view_of
 

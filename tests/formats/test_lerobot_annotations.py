@@ -11,7 +11,7 @@ import pytest
 import demoreel as dr
 from builders import episodes
 from builders.lerobot import Built
-from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.field import format_dimensions
 
 ANNOTATED = Path(__file__).parents[1] / "fixtures" / "lerobot_v30_annotated"
 NEAR, FAR, EXACT = (f"observation.images.{name}" for name in ("near", "far", "exact"))

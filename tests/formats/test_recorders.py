@@ -14,7 +14,7 @@ import pytest
 import demoreel as dr
 from builders import hdf5, lerobot, rlds, scenes, timesteps, zarr
 from builders.command_line import run
-from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.field import format_dimensions
 from demoreel.dataset.source import OpenOptions
 from demoreel.dataset.view import view_of
 from demoreel.formats import recorders, registry

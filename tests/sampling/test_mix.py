@@ -8,7 +8,7 @@ import pytest
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, counting, dataset, everything
-from demoreel.dataset.dimensions import parse_dimensions
+from demoreel.dataset.field import parse_dimensions
 from demoreel.sampling.batches import reader_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -6,11 +6,9 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView, LazyArray
-from demoreel.dataset.field import Field
-from demoreel.dataset.idle import IDLE_TOLERANCE
-from demoreel.dataset.meaning import Roles
-from demoreel.dataset.view import ViewHolder
+from demoreel.dataset.field import IDLE_TOLERANCE, Field
+from demoreel.dataset.source import Roles
+from demoreel.dataset.view import EpisodeView, LazyArray, ViewHolder
 from demoreel.storage.locations import Location
 
 
@@ -225,7 +223,7 @@ class Dataset(ViewHolder):
             >>> dr.open("demos.hdf5").describe("meaning.json").fps
             30.0
         """
-        from demoreel.dataset.description_files import save_description
+        from demoreel.dataset.description import save_description
 
         save_description(self._view, path)
 

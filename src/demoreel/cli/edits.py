@@ -111,7 +111,7 @@ def _chosen(sources: Sequence["View"], edits: Edits) -> list["View"]:
 
 
 def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
-    from demoreel.tools.episode_names import named
+    from demoreel.dataset.view import named
 
     known, found = set(ids), set()
     for word in (word for flag in flags or [] for word in ([flag] if flag in known else flag.split(","))):
@@ -136,7 +136,7 @@ def _sound(data: "View") -> "View":
 
 def _keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]]:
     """Of `Dataset.edit`, for each source. An edit of a field or a text applies to the sources that have it."""
-    from demoreel.dataset.field_edits import task_texts
+    from demoreel.dataset.editing import task_texts
 
     shared: dict[str, Any] = {"trim": _trim(edits.trim), "resample": edits.resample}
     if edits.idle_tolerance is not None:

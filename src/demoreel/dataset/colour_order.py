@@ -15,8 +15,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import PerFrameColumn, red_and_blue_swapped
 from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import MIXED, Origin, is_swapped_unasked
-from demoreel.dataset.source import Source
+from demoreel.dataset.source import MIXED, Origin, Source, is_swapped_unasked
 from demoreel.errors import DamageError, Problem, listing
 
 

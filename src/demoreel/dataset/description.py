@@ -1,7 +1,11 @@
-"""Statements about what a dataset means, from the user, the table of recorders or a guess, and applying them."""
+"""Statements about what a dataset means, from the user, the table of recorders or a guess, and applying them.
+
+A description as a small file that people edit: JSON, YAML or TOML.
+"""
 
 import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
@@ -10,12 +14,25 @@ from typing import Any, TypeVar
 
 from demoreel.dataset.colour_order import state_order
 from demoreel.dataset.column import Column, WrappedColumn
-from demoreel.dataset.dimensions import Dimension, Dimensions, format_dimensions, parse_dimensions
-from demoreel.dataset.field import TASK, TEXT_FIELD, UNITS, Field
-from demoreel.dataset.meaning import MIXED, Fact, Origin, Roles
-from demoreel.dataset.source import Source
-from demoreel.errors import listing, suggestion
+from demoreel.dataset.field import (
+    TASK,
+    TEXT_FIELD,
+    UNITS,
+    Dimension,
+    Dimensions,
+    Field,
+    format_dimensions,
+    parse_dimensions,
+)
+from demoreel.dataset.source import MIXED, Fact, Origin, Roles, Source
+from demoreel.dataset.view import View, locations_of
+from demoreel.errors import DataError, OutputExistsError, listing, suggestion
+from demoreel.storage.documents import read_document, version_fault, write_document
+from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.outputs import output_path, require_apart
 
+FORMAT = "demoreel-description"
+VERSION = 1
 _RATE_SLACK = 0.05
 _T = TypeVar("_T")
 
@@ -300,3 +317,26 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "dimensions": _for_each_key(_dimensions),
     "deltas": _for_each_key(_places),
 }
+
+
+def load_description(location: str | os.PathLike[str]) -> Description:
+    """Read a file. One that was written by hand needs neither `format` nor `version`."""
+    look_again(location)
+    document = read_document(path := as_path(location))
+    if (kind := document.pop("format", FORMAT)) != FORMAT:
+        raise DataError(f"{path} is not a description: its format is {kind!r}.")
+    if fault := version_fault(document.pop("version", VERSION), VERSION):
+        raise DataError(f"{path} {fault}")
+    try:
+        return Description.parse(document)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{path}: {error}") from None
+
+
+def save_description(data: View, location: str | os.PathLike[str]) -> None:
+    """Write a new file. One that exists may hold a user's edits, so it is never replaced."""
+    path = output_path(location)
+    require_apart(locations_of(data), path)
+    if path.exists():
+        raise OutputExistsError(f"{path} exists. Choose another name, or delete it first.")
+    write_document(path, {"format": FORMAT, "version": VERSION, **description_of(data.source).to_json()})

@@ -2,30 +2,44 @@
 
 An edit is a small declaration. A view's pickle holds it and the way to open what it was applied to. Episodes keep
 their numbers in the source, so the view has the same selection.
+
+Edits that leave out steps: trimming and resampling. Episodes outside the selection stay as they are. Edits that change
+fields: their names, their text and the way their frames lie. Keep an episode's metadata true to its edited values.
 """
 
+import json
 import math
 import operator
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
 
-from demoreel.dataset.description import Description
-from demoreel.dataset.description_files import load_description
-from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.field_edits import Describe, DropFields, FixFrames, Pairs, RenameFields, RewriteTasks, task_texts
-from demoreel.dataset.idle import IDLE_TOLERANCE
+from demoreel.dataset.colour_order import has_colour, request_order
+from demoreel.dataset.column import ChangedColumn, Column
+from demoreel.dataset.derived_columns import FLIPS, flipped
+from demoreel.dataset.description import Description, described, load_description
+from demoreel.dataset.field import IDLE_TOLERANCE, PERSISTENT, TASK, TEXT, TEXT_FIELD
+from demoreel.dataset.guesses import with_guesses
+from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.source import Source
-from demoreel.dataset.step_edits import Resample, TrimEach, TrimEnds, TrimIdle
-from demoreel.dataset.view import View
-from demoreel.errors import DataError, unknown_name
+from demoreel.dataset.step_fields import Restamped, accumulated, moving, with_kept_steps
+from demoreel.dataset.view import EpisodeView, View
+from demoreel.errors import DataError, Problem, counted, listing, unknown_name
 from demoreel.storage.cache import digest
+
+_SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
+_STEP_COUNTS = ("length", "num_samples", "num_steps", "elapsed_steps", "episode_length", "episode_len")
+Pairs = tuple[tuple[str, str], ...]
+_EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(_[0-9]+)?$")
 
 
 class Edit(Protocol):
@@ -67,20 +81,16 @@ def edit(
     return apply_edit(data, RenameFields(_pairs("rename", rename))) if rename else data
 
 
-def apply_edit(data: View, edit: Edit) -> View:
-    reopen = partial(_reopened, data.opener(), edit)
-    return View(_applied(data, edit), reopen, None if data.is_whole else data.episodes)
-
-
-def _reopened(opener: Callable[[], View], edit: Edit) -> Source:
-    return _applied(opener(), edit)
-
-
-def _applied(data: View, edit: Edit) -> Source:
-    before = data.source
-    edits = digest((before.edits, data.episodes.tolist(), edit))
-    version = None if before.version is None else (before.version, edits)
-    return replace(edit.apply(data), edits=edits, version=version, originals=before.as_opened)
+def describe(data: View, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any] | None = None) -> View:
+    """The file is read here, so a pickle does not depend on it."""
+    if file is not None:
+        from_file = load_description(file)
+        try:
+            data = apply_edit(data, Describe(from_file))
+        except (KeyError, ValueError) as error:
+            raise DataError(f"{os.fspath(file)} does not fit this dataset. {error}") from None
+    stated = Description.parse(keywords or {})
+    return data if stated == Description() else apply_edit(data, Describe(stated))
 
 
 def apply_marks(data: View, file: str | os.PathLike[str]) -> View:
@@ -96,16 +106,20 @@ def apply_marks(data: View, file: str | os.PathLike[str]) -> View:
     return apply_edit(data, TrimEach(tuple(spans))) if spans else data
 
 
-def describe(data: View, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any] | None = None) -> View:
-    """The file is read here, so a pickle does not depend on it."""
-    if file is not None:
-        from_file = load_description(file)
-        try:
-            data = apply_edit(data, Describe(from_file))
-        except (KeyError, ValueError) as error:
-            raise DataError(f"{os.fspath(file)} does not fit this dataset. {error}") from None
-    stated = Description.parse(keywords or {})
-    return data if stated == Description() else apply_edit(data, Describe(stated))
+def apply_edit(data: View, edit: Edit) -> View:
+    reopen = partial(_reopened, data.opener(), edit)
+    return View(_applied(data, edit), reopen, None if data.is_whole else data.episodes)
+
+
+def _reopened(opener: Callable[[], View], edit: Edit) -> Source:
+    return _applied(opener(), edit)
+
+
+def _applied(data: View, edit: Edit) -> Source:
+    before = data.source
+    edits = digest((before.edits, data.episodes.tolist(), edit))
+    version = None if before.version is None else (before.version, edits)
+    return replace(edit.apply(data), edits=edits, version=version, originals=before.as_opened)
 
 
 def _trim(data: View, trim: tuple[int, int]) -> View:
@@ -153,3 +167,302 @@ def _pairs(keyword: str, given: Mapping[str, str] | None) -> Pairs:
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"{keyword} maps strings to strings, not {key!r} to {value!r}.")
     return tuple(sorted((str(key), str(value)) for key, value in (given or {}).items()))
+
+
+@dataclass(frozen=True)
+class TrimEnds:
+    first: int
+    last: int
+
+    def apply(self, data: View) -> Source:
+        if short := [episode.id for episode in data if len(episode) <= self.first + self.last]:
+            raise ValueError(
+                f"Trimming {self.first} and {self.last} steps leaves nothing of {counted(len(short), 'episode')} of "
+                f"{data.path}: {listing(short)}. Trim less, or drop {'it' if len(short) == 1 else 'them'}."
+            )
+        spans = {episode.number: (self.first, len(episode) - self.last) for episode in data}
+        return _trimmed(data.source, spans, f"The first {self.first} and last {self.last} steps were trimmed.")
+
+
+@dataclass(frozen=True)
+class TrimEach:
+    spans: tuple[tuple[int, int, int], ...]  # episode number, start and stop
+
+    def apply(self, data: View) -> Source:
+        spans = {episode: (start, stop) for episode, start, stop in self.spans}
+        return _trimmed(data.source, spans, f"Marks trimmed {counted(len(spans), 'episode')}.")
+
+
+@dataclass(frozen=True)
+class TrimIdle:
+    key: str
+    tolerance: float
+
+    def apply(self, data: View) -> Source:
+        field = data.fields[self.key]
+        if field.kind != "numeric" or field.dtype.kind not in "buif":
+            raise ValueError(f"Idle ends are found from a field of numbers, and {self.key!r} is {field.kind}.")
+        spans, still = {}, []
+        for episode in data:
+            values = episode[self.key][: len(episode)].reshape(len(episode), -1).astype(np.float64)
+            steps = np.flatnonzero(moving(values, self.tolerance, ends_only=True))
+            if len(steps):
+                spans[episode.number] = steps.item(0), steps.item(-1) + 1
+            else:
+                still.append(episode.id)
+        note = f"The ends at which {self.key!r} stands still were trimmed."
+        return _trimmed(data.source, spans, note + f" It never moves in {listing(still)}, left whole." * bool(still))
+
+
+@dataclass(frozen=True)
+class Resample:
+    fps: float
+
+    def apply(self, data: View) -> Source:
+        source = data.source
+        if source.time_key is None and source.fps is None:
+            raise ValueError(f"{data.path} has neither timestamps nor a rate to resample from. Open it with fps=...")
+        steps, periods = [np.arange(length) for length in source.lengths.tolist()], []
+        for episode in data:
+            times = _seconds(data, episode)
+            if (intervals := np.diff(times)).any():
+                periods.append(float(np.median(intervals[intervals > 0])))
+                steps[episode.number] = _nearest_to_ticks(times, periods[-1], self.fps)
+            else:
+                steps[episode.number] = np.zeros(1, np.int64)
+        if (rate := 1 / float(np.median(periods)) if periods else source.fps) and self.fps > rate * (1 + _SLACK):
+            raise ValueError(
+                f"{data.path} has {rate:.5g} steps per second, and {self.fps:g} would need values that were never "
+                "recorded. Choose a lower rate."
+            )
+        lengths = np.array([len(own) for own in steps], np.int64)
+        kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
+        summed = accumulated(data, steps)
+        note = f"It was resampled to {self.fps:g} fps by leaving out steps."
+        note += f" The deltas of {listing(list(summed))} were added up." * bool(summed)
+        source = replace(source, columns={**source.columns, **summed})
+        fewer = _with_steps(source, kept, note, self.fps)
+        return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
+
+
+def _seconds(data: View, episode: EpisodeView) -> np.ndarray:
+    """Since the episode's first step."""
+    if (times := episode.timestamps) is None:
+        assert data.fps is not None
+        return np.arange(len(episode)) / data.fps
+    if not np.isfinite(times).all() or (np.diff(times) < 0).any() or (len(times) > 1 and times[0] == times[-1]):
+        raise DataError(
+            f"{data.path}: {data.source.time_key!r} of episode {episode.id} runs backwards, stands still or is not a "
+            "number. Drop the episode, or drop that field to resample by the rate."
+        )
+    return times - times[0]
+
+
+def _nearest_to_ticks(times: np.ndarray, period: float, fps: float) -> np.ndarray:
+    """The steps that are the nearest to some multiple of 1 / fps; of two as near, the earlier."""
+    midpoints = (times + np.append(times[1:], times[-1] + period)) / 2
+    ticks_passed = np.floor((midpoints + _SLACK * period) * fps)
+    return np.flatnonzero(np.diff(ticks_passed, prepend=-1))
+
+
+def _trimmed(source: Source, spans: dict[int, tuple[int, int]], note: str) -> Source:
+    firsts, stops = np.zeros(len(source.ids), np.int64), source.lengths.astype(np.int64)
+    for episode, span in spans.items():
+        firsts[episode], stops[episode] = span
+    return _with_steps(source, KeptSteps(source.lengths, firsts, stops, stops - firsts), note)
+
+
+def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = None) -> Source:
+    columns = {
+        key: cut(column, kept) if key == source.time_key else with_kept_steps(key, column, kept)
+        for key, column in source.columns.items()
+    }
+    if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
+        columns[PERSISTENT] = Restamped(columns[PERSISTENT], kept, source.fps, fps or source.fps)
+    meta = _recounting(source.meta, kept)
+    return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, Problem(note)])
+
+
+def _recounting(meta: Callable[[int], dict[str, Any]], kept: KeptSteps) -> Callable[[int], dict[str, Any]]:
+    def recounted(episode: int) -> dict[str, Any]:
+        stored, before, after = meta(episode), kept.before.item(episode), kept.lengths.item(episode)
+        if before == after:
+            return stored
+        counts = [key for key in _STEP_COUNTS if isinstance(stored.get(key), Integral) and stored[key] == before]
+        return without_statistics(stored) | {key: type(stored[key])(after) for key in counts}
+
+    return recounted
+
+
+@dataclass(frozen=True)
+class Describe:
+    description: Description
+
+    def apply(self, data: View) -> Source:
+        return with_guesses(described(data.source, self.description, "user"))
+
+
+@dataclass(frozen=True)
+class DropFields:
+    keys: tuple[str, ...]
+
+    def apply(self, data: View) -> Source:
+        source = data.source
+        for key in self.keys:
+            _require_not_task(source, key)
+        return replace(
+            _with_columns(source, {key: column for key, column in source.columns.items() if key not in self.keys}),
+            meaning=source.meaning.rekeyed(lambda key: None if key in self.keys else key),
+            time_key=None if source.time_key in self.keys else source.time_key,
+            unread={**source.unread, **dict.fromkeys(self.keys, "an edit dropped it")},
+        )
+
+
+@dataclass(frozen=True)
+class RenameFields:
+    pairs: Pairs
+
+    def apply(self, data: View) -> Source:
+        source, names = data.source, dict(self.pairs)
+        for old, new in self.pairs:
+            _require_not_task(source, old)
+            if not new:
+                raise ValueError(f"The new name of {old!r} is empty.")
+        keys = [names.get(key, key) for key in source.columns]
+        if taken := [key for key, count in Counter(keys).items() if count > 1]:
+            raise ValueError(f"Two fields of {source.path} would be named {taken[0]!r}. Drop or rename the other.")
+        columns = dict(zip(keys, source.columns.values(), strict=True))
+        renamed = replace(
+            _with_columns(source, columns, *(f"{old} was renamed {new}." for old, new in self.pairs)),
+            meaning=source.meaning.rekeyed(lambda key: names.get(key, key)),
+            time_key=source.time_key and names.get(source.time_key, source.time_key),
+            unread={key: reason for key, reason in source.unread.items() if key not in columns},
+            missing=[_with_renamed_field(line, names) for line in source.missing],
+        )
+        return with_guesses(renamed)  # a new name may tell a role that the old one did not
+
+
+@dataclass(frozen=True)
+class FixFrames:
+    channel_orders: Pairs
+    flips: Pairs
+
+    def apply(self, data: View) -> Source:
+        source, notes = data.source, []
+        for key, order in self.channel_orders:
+            field = data.fields[key]
+            if order not in ("rgb", "bgr"):
+                raise ValueError(f"The channel order of {key!r} must be 'rgb' or 'bgr', not {order!r}.")
+            if not has_colour(field):
+                raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
+            source = request_order(source, key, order)
+            if order == "bgr":
+                notes.append(f"Red and blue of {key} were swapped.")
+        columns = dict(source.columns)
+        for key, flip in self.flips:
+            if not data.fields[key].is_picture:
+                raise ValueError(f"Only frames can be flipped, and {key!r} is {data.fields[key].kind}.")
+            if flip not in FLIPS:
+                raise ValueError(f"The flip of {key!r} must be 'vertical', 'horizontal' or 'both', not {flip!r}.")
+            columns[key] = flipped(columns[key], flip)
+            notes.append(f"{key} was flipped ({flip}).")
+        return _with_columns(source, columns, *notes)
+
+
+@dataclass(frozen=True)
+class RewriteTasks:
+    pairs: Pairs
+
+    def apply(self, data: View) -> Source:
+        """Formats repeat the text in fields and metadata of their own. An empty string there need not be the task."""
+        source, texts = data.source, dict(self.pairs)
+        elsewhere = {old: new for old, new in self.pairs if old}
+        columns = {
+            key: _reworded_column(column, texts if key == TASK else elsewhere)
+            if column.field.kind == "text"
+            else column
+            for key, column in source.columns.items()
+        }
+        stale = [key for key, column in columns.items() if column.field.kind == "numeric" and _EMBEDDING.search(key)]
+        return replace(
+            source,
+            columns={key: column for key, column in columns.items() if key not in stale},
+            meaning=source.meaning.rekeyed(lambda key: None if key in stale else key),
+            unread={**source.unread, **dict.fromkeys(stale, "it is an embedding of task text that was rewritten")},
+            meta=lambda episode: reworded(source.meta(episode), elsewhere),
+            notes=[*source.notes, Problem("Task text was rewritten.")],
+        )
+
+
+def _reworded_column(column: Column, texts: Mapping[str, str]) -> Column:
+    return ChangedColumn(
+        column, lambda old: np.array([texts.get(text, text) for text in old.flat], TEXT).reshape(old.shape)
+    )
+
+
+def task_texts(data: View) -> list[str]:
+    """Each text that some readable step has."""
+    column, texts = data.source.column(TASK), dict[str, None]()
+    column.prepare()
+    for episode in data:
+        gap = column.gaps.get(episode.number)
+        try:
+            texts |= dict.fromkeys(episode[TASK][: None if gap is None else gap.first_step].tolist())
+        except DataError as error:
+            raise DataError(f"{error} Drop the episode before rewriting the tasks.") from error
+    return list(texts)
+
+
+def _with_renamed_field(problem: Problem, names: Mapping[str, str]) -> Problem:
+    """So that `check` puts a reader's findings on the right field."""
+    parts = problem.parts and [_with_renamed_field(part, names) for part in problem.parts]
+    return problem.replace(field=problem.field and names.get(problem.field, problem.field), parts=parts)
+
+
+def _require_not_task(source: Source, key: str) -> None:
+    source.column(key)
+    if key == TASK:
+        raise ValueError(f"Every dataset has the field {TASK!r}. Its text can be rewritten, but it stays.")
+
+
+def _with_columns(source: Source, columns: Mapping[str, Column], *notes: str) -> Source:
+    return replace(
+        source,
+        columns=columns,
+        meta=lambda episode: without_statistics(source.meta(episode)),
+        notes=[*source.notes, *map(Problem, notes)],
+    )
+
+
+def without_statistics(meta: dict[str, Any]) -> dict[str, Any]:
+    """Stored statistics describe the values and names that were recorded."""
+    return {key: value for key, value in meta.items() if str(key).partition("/")[0] != "stats"}
+
+
+def with_rate(meta: dict[str, Any], fps: float) -> dict[str, Any]:
+    return meta | {"fps": fps} if "fps" in meta else meta
+
+
+def reworded(value: Any, texts: Mapping[str, str]) -> Any:
+    """With each string that is one of `texts` replaced, at any depth. What holds none of them stays as it is."""
+    if isinstance(value, dict):
+        return {key: reworded(item, texts) for key, item in value.items()}
+    if isinstance(value, list):
+        return [reworded(item, texts) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OTU":
+        stored = value.tolist()
+        kind = str if value.dtype.kind == "U" else value.dtype  # a fixed width would cut longer text
+        return value if (changed := reworded(stored, texts)) == stored else np.array(changed, kind)
+    if isinstance(value, str):
+        return texts[value] if value in texts else _reworded_json(value, texts)
+    return value
+
+
+def _reworded_json(text: str, texts: Mapping[str, str]) -> str:
+    """robomimic's `ep_meta` and LIBERO's `problem_info` are JSON in a string. LIBERO's task is quoted once more."""
+    if text.lstrip().startswith(("{", "[", '"')):
+        with suppress(ValueError, RecursionError):
+            stored = json.loads(text)
+            if (changed := json.dumps(reworded(stored, texts))) != json.dumps(stored):
+                return changed
+    return text

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.description import Description, described
-from demoreel.dataset.dimensions import AXES, Dimension, Dimensions
-from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import Roles
-from demoreel.dataset.source import Source
+from demoreel.dataset.field import AXES, Dimension, Dimensions, Field
+from demoreel.dataset.source import Roles, Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
 

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
+from demoreel.dataset.view import EpisodeView
 from demoreel.errors import DamageError, DataError, PathNotFoundError, counted, listing
 from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.locations import as_path, is_remote, look_again

@@ -10,13 +10,11 @@ import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
 from demoreel.dataset.derived_columns import ordered_like
-from demoreel.dataset.dimensions import Dimension, format_dimensions
-from demoreel.dataset.edited_meta import without_statistics
-from demoreel.dataset.field import MIXED_FLIP, Field
+from demoreel.dataset.editing import without_statistics
+from demoreel.dataset.field import MIXED_FLIP, Dimension, Field, format_dimensions
 from demoreel.dataset.mapped_columns import joined
-from demoreel.dataset.meaning import merged_meaning
 from demoreel.dataset.numbered_texts import numbered_texts, renumbered
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import OpenOptions, Source, merged_meaning
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, Problem, listing
 from demoreel.storage.cache import digest

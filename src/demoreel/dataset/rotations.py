@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from demoreel.dataset.dimensions import rotation_width
+from demoreel.dataset.field import rotation_width
 
 
 def width_of(form: str) -> int:

@@ -3,6 +3,8 @@
 Most fields keep the values of the steps that stay. These need more: flags and sparse rewards, counters, the numbers of
 goal steps, the observations of the next step, actions that are deltas, and LeRobot's timed messages. No format declares
 the first four, so they are recognized by their names and then by their values.
+
+The one rule for which steps are idle.
 """
 
 import json
@@ -15,8 +17,7 @@ from itertools import groupby
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, runs, starts_of
-from demoreel.dataset.dimensions import AXES, Dimensions, format_dimensions, rotation_width
-from demoreel.dataset.field import PERSISTENT, Field
+from demoreel.dataset.field import AXES, PERSISTENT, Dimensions, Field, format_dimensions, rotation_width
 from demoreel.dataset.guesses import is_named_action, with_evidence
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.rotations import from_matrices, to_matrices
@@ -317,3 +318,18 @@ class Restamped(ChangedColumn):
         except (ValueError, TypeError, KeyError) as error:
             raise DamageError(f"{PERSISTENT!r} holds no list of timed messages ({error}). Drop that field.") from error
         return json.dumps(messages, ensure_ascii=False)
+
+
+def moving(values: np.ndarray, tolerance: float, ends_only: bool) -> np.ndarray:
+    """True from the last step before a motion to the first step after it."""
+
+    def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return ((np.abs(first - second) > tolerance) | (np.isnan(first) != np.isnan(second))).any(axis=1)
+
+    if ends_only:  # against the ends themselves, so that a slow drift counts as motion
+        has_left = np.logical_or.accumulate(differ(values[1:], values[:1]))
+        is_under_way = np.logical_or.accumulate(differ(values[:-1], values[-1:])[::-1])[::-1]
+        changes = has_left & is_under_way
+    else:
+        changes = differ(values[1:], values[:-1])
+    return np.append(changes, False) | np.append(False, changes)

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import Roles
-from demoreel.dataset.positions import checked_position
-from demoreel.dataset.source import Catalog, Source
-from demoreel.dataset.view import View
+from demoreel.dataset.source import Catalog, Roles, Source
+from demoreel.dataset.view import View, checked_position
 from demoreel.errors import UNREADABLE, DataError, counted, listing
 from demoreel.runtime.threads import Once
 from demoreel.storage.locations import Location

@@ -1,22 +1,136 @@
-"""A view: a list of episodes that share their fields."""
+"""A view: a list of episodes that share their fields.
+
+One episode, and its fields as lazy arrays. Check the positions that callers give, counting negative ones from the end
+as Python does. List every place that a dataset reads, so that no output is written over one. Load a dataset's fields
+once for a whole cluster, and not once on each of its machines. Find an episode or a step from what someone typed.
+"""
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from demoreel.dataset.column import runs
-from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import Roles
-from demoreel.dataset.positions import checked_position, checked_positions
-from demoreel.dataset.source import Catalog, Source
+from demoreel.dataset.column import first_failure, runs
+from demoreel.dataset.field import TASK, Field
+from demoreel.dataset.source import Catalog, Roles, Source
 from demoreel.errors import DataError, counted, unknown_name
+from demoreel.runtime.executors import cache_by_cluster, cluster
 from demoreel.storage.cache import Cache, Draft, digest
-from demoreel.storage.locations import Location
+from demoreel.storage.locations import Location, as_path
+
+_ITERATION_BLOCK_BYTES = 32 << 20
+_LAST_NUMBER = re.compile(r"([0-9]{1,18})(\.[A-Za-z][A-Za-z0-9]*)?$")
+
+
+class EpisodeView:
+    """The episode with this number in a source. The public `Episode` wraps it."""
+
+    def __init__(self, source: Source, number: int) -> None:
+        self.source = source
+        self.number = number
+
+    @property
+    def id(self) -> str:
+        return self.source.ids[self.number]
+
+    @property
+    def task(self) -> str:
+        return self[TASK][0]
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        return self.source.meta(self.number)
+
+    @property
+    def timestamps(self) -> np.ndarray | None:
+        key = self.source.time_key
+        return None if key is None else self[key][: len(self)].astype(np.float64).reshape(-1)
+
+    def __len__(self) -> int:
+        return self.source.lengths.item(self.number)
+
+    def __getitem__(self, key: str) -> "LazyArray":
+        if not isinstance(key, str):
+            raise TypeError(f"An episode is indexed by field name. For a step, write episode[field][{key!r}].")
+        return LazyArray(self.source, self.number, key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.source.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.source.columns)
+
+    def __repr__(self) -> str:
+        return f"<Episode {self.id!r}: {counted(len(self), 'step')}>"
+
+
+class LazyArray:
+    """One field of one episode, as `episode[key]` gives it.
+
+    Indexed like a NumPy array, it reads just the steps asked for. `np.asarray` reads them all.
+
+    Attributes:
+        shape: The number of rows, followed by the shape of one step.
+        dtype: The dtype of the values.
+        ndim: The number of axes.
+    """
+
+    def __init__(self, source: Source, episode: int, key: str) -> None:
+        self._source, self._episode, self._key = source, episode, key
+        self._column = source.column(key)
+        self._start, stop = self._column.starts[episode : episode + 2].tolist()
+        self.shape = (stop - self._start, *self._column.field.shape)
+        self.dtype = self._column.field.dtype
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = (index or (slice(None),)) if isinstance(index, tuple) else (index,)
+        if first is None or first is Ellipsis or (np.asarray(first).dtype == bool and np.ndim(first) != 1):
+            return self[:][index]
+        steps = self._steps(first)
+        values = self._read(steps.reshape(-1))
+        if not rest and steps.ndim:
+            return values.reshape(*steps.shape, *self.shape[1:])
+        # An index of the same kind stands in for the first, so that NumPy's rules for mixing kinds hold.
+        same_kind = slice(None) if isinstance(first, slice) else np.arange(steps.size).reshape(steps.shape)[()]
+        return values[(same_kind, *rest)]
+
+    def __iter__(self) -> Iterator[Any]:
+        block = max(1, _ITERATION_BLOCK_BYTES // max(1, self._column.field.nbytes))
+        for start in range(0, len(self), block):
+            yield from self[start : start + block]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A field is read from disk, so it cannot be had without a copy.")
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"<{self._key!r} of episode {self._source.ids[self._episode]!r}: {self.dtype} {self.shape}>"
+
+    def _steps(self, index: Any) -> np.ndarray:
+        try:
+            return np.asarray(np.arange(len(self))[index])
+        except IndexError as error:
+            raise IndexError(f"{self!r}: {error}") from None
+
+    def _read(self, steps: np.ndarray) -> np.ndarray:
+        out = np.empty((len(steps), *self.shape[1:]), self.dtype)
+        try:
+            if len(steps):
+                self._column.read(self._start + steps, out)
+        except DataError as error:
+            position, cause = first_failure(self._column, self._start + steps) or (0, error)
+            raise self._source.read_error(self._key, self._episode, steps[position], cause) from cause.__cause__
+        return out
 
 
 class View:
@@ -207,3 +321,71 @@ def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None
     if data.episodes.max(initial=-1) >= len(source.ids) or data.fingerprint != fingerprint:
         raise DataError(f"{source.path} holds other episodes than when it was opened. Open the dataset again.")
     return data
+
+
+def locations_of(data: View | Source) -> list[Location]:
+    """The path of each merged source, and the files that are read from outside it, such as ManiSkill's JSON."""
+    if isinstance(data, View) and data.declared is not None:  # a remote folder, which would be indexed for this
+        return [data.path]
+    found = []
+    for source in single_sources(data.source if isinstance(data, View) else data):
+        found += [source.path, *map(as_path, source.linked_files)]
+        if source.linked_files or not source.path.is_dir():  # a folder holds the others, and they can be very many
+            found += [as_path(file.path) for file in source.files()]
+    return list(dict.fromkeys(found))
+
+
+def single_sources(source: Source) -> Iterator[Source]:
+    """The source itself, or all that were merged into it."""
+    if not source.merged:
+        yield source
+    for part in source.merged:
+        yield from single_sources(part)
+
+
+def prepare_for_cluster(data: View, keys: Iterable[str]) -> None:
+    """Does nothing unless a cluster is in use. A fault is left for the work that meets it."""
+    if cluster() is None:
+        return
+    columns = {key: data.source.column(key) for key in keys}
+    gathered = [key for key, column in columns.items() if column.in_memory]
+    # The others first, and from here: they share indexes, whose building is itself spread over the cluster.
+    for key in columns:
+        if key not in gathered:
+            _prepare(data, key)
+    cache_by_cluster(partial(_prepare, data), gathered, "Gathering small fields")
+
+
+def _prepare(data: View, key: str) -> None:
+    with suppress(DataError, ImportError):
+        data.source.column(key).prepare()
+
+
+def checked_position(position: SupportsIndex, count: int, noun: str) -> int:
+    number = operator.index(position)
+    if not -count <= number < count:
+        raise IndexError(f"There is no {noun} {number}: positions count from 0, over {counted(count, noun)}.")
+    return number % count
+
+
+def checked_positions(positions: Iterable[int], count: int, noun: str) -> np.ndarray:
+    numbers = np.asarray(positions if hasattr(positions, "__array__") else list(positions))
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        hint = " For a mask, pass numpy.flatnonzero(mask)." if numbers.dtype == bool else ""
+        raise TypeError(f"Give {noun} positions as a flat list of integers, not {numbers.dtype} {numbers.shape}.{hint}")
+    if not numbers.size:
+        return np.empty(0, np.int64)
+    for extreme in (numbers.min(), numbers.max()):
+        checked_position(extreme, count, noun)
+    return numbers.astype(np.int64) % count
+
+
+def named(wanted: str | int, names: Sequence[str]) -> list[int]:
+    """The positions of the name itself, or else of the names that end in that number: "3" finds `episode_3`."""
+    wanted = str(wanted)
+    if exact := [position for position, name in enumerate(names) if wanted in (name, name.rpartition("/")[2])]:
+        return exact
+    if not (wanted.isascii() and wanted.isdecimal()):
+        return []
+    matches = enumerate(map(_LAST_NUMBER.search, names))
+    return [position for position, match in matches if match and int(match[1]) == int(wanted)]

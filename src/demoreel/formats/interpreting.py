@@ -11,9 +11,8 @@ from demoreel.dataset.derived_columns import flipped
 from demoreel.dataset.description import described, description_of, facts_stated
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.guesses import with_guesses
-from demoreel.dataset.meaning import Fact, Origin
 from demoreel.dataset.small_columns import episode_text
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import Fact, OpenOptions, Origin, Source
 from demoreel.errors import Problem
 from demoreel.formats.recorders import FITS, MISSES, UNSURE, Recorder, recognize
 

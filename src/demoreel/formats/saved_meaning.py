@@ -15,8 +15,7 @@ from typing import IO, Any, get_args
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.description import Description, described, description_of, with_field
 from demoreel.dataset.field import MIXED_FLIP, Field, Kind
-from demoreel.dataset.meaning import ORIGINS, Meaning, Roles
-from demoreel.dataset.source import Source
+from demoreel.dataset.source import ORIGINS, Meaning, Roles, Source
 from demoreel.errors import DamageError, Problem
 from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.documents import read_json, version_fault

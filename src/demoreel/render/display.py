@@ -16,10 +16,9 @@ import numpy as np
 import simplejpeg
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import Field, Kind, dimension_labels
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError
 from demoreel.media.resize import resize_bilinear
 from demoreel.tools.sample import finite_range, number_text

@@ -11,9 +11,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor
 
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TASK
-from demoreel.dataset.locations import locations_of
+from demoreel.dataset.view import EpisodeView, locations_of
 from demoreel.errors import DataError, DataWarning, OutputError, listing
 from demoreel.media.resize import resize_bilinear, resize_nearest
 from demoreel.media.video_encoder import Encoding, encode_video, has_encoder

@@ -8,8 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.view import View
+from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats.outline import preview
 from demoreel.render import html

@@ -9,8 +9,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from demoreel.dataset.column import runs
-from demoreel.dataset.locations import locations_of
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, locations_of
 from demoreel.render.canvas import FAINT, INK, PADDING, PADDING_TINT, PAGE_WIDTH, PAPER, REAL, RULE, Block, page
 from demoreel.render.display import colourize, evenly_spaced
 from demoreel.storage.locations import Location

@@ -19,9 +19,8 @@ import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.derived_columns import rewritten
-from demoreel.dataset.dimensions import Dimensions, parse_dimensions
 from demoreel.dataset.editing import apply_edit
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Dimensions, Field, parse_dimensions
 from demoreel.dataset.mapped_columns import KeptSteps, cut
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.idle import IDLE_TOLERANCE, moving
+from demoreel.dataset.field import IDLE_TOLERANCE
 from demoreel.dataset.source import Source
-from demoreel.dataset.step_fields import is_stale_as_goal
-from demoreel.dataset.view import View
+from demoreel.dataset.step_fields import is_stale_as_goal, moving
+from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import AnchorIndex

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 
-from demoreel.dataset.positions import checked_position, checked_positions
+from demoreel.dataset.view import checked_position, checked_positions
 from demoreel.sampling.epochs import Epochs
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import Batch

@@ -10,12 +10,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.dimensions import format_dimensions
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, format_dimensions
 from demoreel.dataset.guesses import is_named_pose
-from demoreel.dataset.locations import locations_of
-from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import DatasetLike
+from demoreel.dataset.view import DatasetLike, checked_position, locations_of
 from demoreel.sampling.batches import (
     COLUMNS,
     Allocate,

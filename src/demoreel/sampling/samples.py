@@ -8,8 +8,7 @@ from typing import SupportsIndex
 import numpy as np
 
 from demoreel.dataset.derived_columns import ordered_like
-from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import DatasetLike, View, view_of
+from demoreel.dataset.view import DatasetLike, View, checked_position, view_of
 from demoreel.errors import DataWarning, listing
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal, index_anchors, require_usable_goal

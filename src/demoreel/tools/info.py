@@ -9,8 +9,7 @@ import numpy as np
 from demoreel.dataset.description import description_of
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_evidence
-from demoreel.dataset.meaning import Origin, Roles
-from demoreel.dataset.source import Catalog, Source
+from demoreel.dataset.source import Catalog, Origin, Roles, Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
 from demoreel.storage.locations import is_remote, revision_of

@@ -8,8 +8,7 @@ import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import TASK
-from demoreel.dataset.positions import checked_position
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, checked_position
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.batches import reader_of

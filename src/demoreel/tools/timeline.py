@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import STEP_NUMBER, Field
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
-from demoreel.dataset.view import View
+from demoreel.dataset.view import EpisodeView, View, named
 from demoreel.errors import DamageError, DataError, UnknownNameError, listing, unknown_name
-from demoreel.tools.episode_names import named
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
 _ELEMENT = re.compile(r"(.+)\[(.+)\]", re.DOTALL)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from demoreel.dataset.view import named
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
 from demoreel.formats.hdf5.files import has_signature
@@ -19,11 +20,9 @@ from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile, children, natural_key
 from demoreel.storage.limits import MAX_DEPTH
 from demoreel.storage.locations import Location, as_path, look_again, shown
-from demoreel.tools.episode_names import named
 
 if TYPE_CHECKING:
-    from demoreel.dataset.episode import EpisodeView
-    from demoreel.dataset.view import View
+    from demoreel.dataset.view import EpisodeView, View
 
 _NUMBERED = re.compile(r"(.*?)[0-9]+(\.[A-Za-z][A-Za-z0-9]*)?", re.DOTALL)
 _DUPLICATE = re.compile(r"(timestep_)[0-9]+_dup[0-9]*")

@@ -6,8 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from demoreel.dataset import rotations
-from demoreel.dataset.dimensions import Dimension, rotation_width
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Dimension, Field, rotation_width
 from demoreel.transforms.base import Reference, Step, Transform, Upstream, no_op, require_choice
 from demoreel.transforms.pairing import components_of, match_names
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_positions, vector_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.field import Dimension
 from demoreel.transforms.base import Step, Transform, no_op
 from demoreel.transforms.schema import (
     FILLER_SUFFIX,

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dimensions import Dimension
-from demoreel.dataset.field import TEXT, Field
+from demoreel.dataset.field import TEXT, Dimension, Field
 from demoreel.transforms.base import Step, Transform, Upstream
 from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Schema, Spec, spec_of
 

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from demoreel.dataset.dimensions import AXES, Dimension, rotation_width
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import AXES, Dimension, Field, rotation_width
 from demoreel.dataset.guesses import is_named_pose
 from demoreel.storage.files import natural_key
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.field import Dimension
 from demoreel.transforms.arranging import without_filler
 from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
 from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of

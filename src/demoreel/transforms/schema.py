@@ -8,8 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from demoreel.dataset.derived_columns import FLIPS
-from demoreel.dataset.dimensions import format_dimensions, parse_dimensions
-from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field, Kind
+from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field, Kind, format_dimensions, parse_dimensions
 from demoreel.errors import listing, suggestion
 
 Batch = dict[str, Any]

@@ -9,10 +9,8 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from demoreel.dataset.episode import EpisodeView
-from demoreel.dataset.locations import locations_of
 from demoreel.dataset.marks import Contents, Mark, Marks
-from demoreel.dataset.view import View
+from demoreel.dataset.view import EpisodeView, View, locations_of
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import Location, is_remote, shown

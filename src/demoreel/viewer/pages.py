@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import dimension_labels
-from demoreel.dataset.view import View
+from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, UnknownNameError, unknown_name
 from demoreel.formats.outline import preview
 from demoreel.render.display import (

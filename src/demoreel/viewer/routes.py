@@ -15,7 +15,7 @@ import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from demoreel.dataset.episode import EpisodeView
+from demoreel.dataset.view import EpisodeView
 from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms

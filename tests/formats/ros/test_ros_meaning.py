@@ -10,7 +10,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import ros
 from builders.command_line import run
-from demoreel.dataset.dimensions import format_dimensions
+from demoreel.dataset.field import format_dimensions
 from demoreel.dataset.view import view_of
 
 STATE, ACTION = "joint_states/position", "arm_controller/commands/data"

@@ -8,7 +8,7 @@ import pytest
 import demoreel as dr
 from builders import packs
 from builders.packs import ArrayColumn, frames
-from demoreel.dataset.meaning import Meaning, Roles
+from demoreel.dataset.source import Meaning, Roles
 from demoreel.dataset.view import view_of
 from demoreel.formats.writing.training import for_training
 

@@ -9,8 +9,7 @@ from demoreel.cli.output import note
 from demoreel.errors import byte_size, counted, listing, unknown_name
 
 if TYPE_CHECKING:
-    from demoreel.dataset.episode import EpisodeView
-    from demoreel.dataset.view import View
+    from demoreel.dataset.view import EpisodeView, View
 
 
 def export(
@@ -37,7 +36,7 @@ def export(
 
 
 def _episode(data: "View", wanted: str | None) -> "EpisodeView":
-    from demoreel.tools.episode_names import named
+    from demoreel.dataset.view import named
 
     if wanted is None:
         return data[0]

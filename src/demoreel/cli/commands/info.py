@@ -45,9 +45,9 @@ def info(
     with_task = bool(about.tasks or (data.declared and first_tasks(data.first())[0]))
     code = starter_code(data, path.path, path.options, with_task, path.description)
     if save_description is not None:
-        from demoreel.dataset import description_files
+        from demoreel.dataset import description
 
-        description_files.save_description(data, save_description)
+        description.save_description(data, save_description)
     if as_json:
         show_json({**jsonable(about), "code": code})
     else:

@@ -48,7 +48,7 @@ def stats(
 
     NaN and infinity are counted and left out. No frame is decoded unless you ask for a camera.
     """
-    from demoreel.dataset.locations import locations_of
+    from demoreel.dataset.view import locations_of
     from demoreel.storage.outputs import output_path, require_apart, require_free
     from demoreel.tools.stats import compute
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.description import with_field
-from demoreel.dataset.dimensions import Dimension, rotation_width
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Dimension, Field, rotation_width
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.large_chunks import CachedRows

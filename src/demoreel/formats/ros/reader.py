@@ -12,9 +12,8 @@ from demoreel.dataset.colour_order import has_colour
 from demoreel.dataset.column import Column, Gap
 from demoreel.dataset.derived_columns import red_and_blue_swapped
 from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import Meaning, Roles
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import Meaning, OpenOptions, Roles, Source
 from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats.alignment import LEAST_TOLERANCE_SECONDS, METHODS, USUAL_GAPS
 from demoreel.formats.conventions import numbering_notes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.dimensions import Dimension, Dimensions, parse_dimensions
+from demoreel.dataset.field import Dimension, Dimensions, parse_dimensions
 from demoreel.dataset.guesses import words_of
 from demoreel.errors import DataError, listing, unknown_name
 from demoreel.formats.alignment import (

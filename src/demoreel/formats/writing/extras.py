@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from demoreel.dataset.locations import single_sources
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, single_sources
 from demoreel.errors import UNREADABLE, listing
 from demoreel.formats.writing.base import LeftOut
 from demoreel.storage.documents import read_json

@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 
 from demoreel.dataset.description import with_field
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.field import TEXT
+from demoreel.dataset.view import EpisodeView
 from demoreel.errors import listing
 from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request

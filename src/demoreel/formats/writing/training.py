@@ -12,10 +12,8 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, Gap, starts_of
-from demoreel.dataset.dimensions import Dimension
-from demoreel.dataset.field import Field
-from demoreel.dataset.meaning import ORIGINS
-from demoreel.dataset.source import Source
+from demoreel.dataset.field import Dimension, Field
+from demoreel.dataset.source import ORIGINS, Source
 from demoreel.dataset.view import View
 from demoreel.errors import counted
 from demoreel.formats.writing.base import Mapped, Request

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.editing import describe
-from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import DatasetLike, View, view_of
+from demoreel.dataset.view import DatasetLike, View, prepare_for_cluster, view_of
 from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
 from demoreel.formats.opening import open as open_dataset

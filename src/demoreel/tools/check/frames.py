@@ -8,8 +8,8 @@ from itertools import chain
 
 import numpy as np
 
-from demoreel.dataset.episode import EpisodeView
 from demoreel.dataset.guesses import Hint
+from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards

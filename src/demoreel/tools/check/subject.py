@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
-from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.field import Dimension
 from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source

@@ -8,9 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from demoreel.dataset.locations import locations_of
-from demoreel.dataset.preparing import prepare_for_cluster
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, locations_of, prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.writing.base import LeftOut, Options, Request, Writer, load_target
 from demoreel.formats.writing.training import for_training

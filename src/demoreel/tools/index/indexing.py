@@ -8,10 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.locations import locations_of
-from demoreel.dataset.preparing import prepare_for_cluster
 from demoreel.dataset.source import OpenOptions
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, locations_of, prepare_for_cluster
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster

@@ -14,10 +14,8 @@ import numpy as np
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TASK, TEXT_FIELD
-from demoreel.dataset.locations import locations_of, single_sources
-from demoreel.dataset.meaning import Fact
-from demoreel.dataset.preparing import prepare_for_cluster
-from demoreel.dataset.view import View
+from demoreel.dataset.source import Fact
+from demoreel.dataset.view import View, locations_of, prepare_for_cluster, single_sources
 from demoreel.errors import DamageError, DataError, OutputExistsError, Problem
 from demoreel.formats.images import encode_jpeg
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED

@@ -10,9 +10,8 @@ import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.derived_columns import ordered_like, resized
-from demoreel.dataset.locations import locations_of, single_sources
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, locations_of, single_sources
 from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.images import encode_jpeg

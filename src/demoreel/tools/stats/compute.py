@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import first_failure, starts_of
-from demoreel.dataset.dimensions import Dimension
-from demoreel.dataset.field import Field, dimension_labels
+from demoreel.dataset.field import Dimension, Field, dimension_labels
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset

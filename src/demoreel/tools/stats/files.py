@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.dimensions import Dimension
+from demoreel.dataset.field import Dimension
 from demoreel.dataset.guesses import named_dimension
-from demoreel.dataset.meaning import Roles
+from demoreel.dataset.source import Roles
 from demoreel.errors import DataError, OutputExistsError, PathNotFoundError, listing, suggestion, unknown_name
 from demoreel.storage import limits
 from demoreel.storage.documents import expecting_layout, read_document, read_json_lines, version_fault

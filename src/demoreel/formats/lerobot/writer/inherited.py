@@ -4,8 +4,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from demoreel.dataset.locations import single_sources
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, single_sources
 from demoreel.errors import UNREADABLE
 from demoreel.storage.documents import read_json
 from demoreel.storage.locations import Location
