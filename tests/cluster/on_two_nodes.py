@@ -22,8 +22,7 @@ from builders.command_line import run
 from builders.docstrings import ON_RAY, run_examples, write_datasets
 from builders.every_format import BUILDERS, files_in, readable_values
 from builders.ray_cluster import two_nodes
-from demoreel.cluster.entries import Parcels
-from demoreel.cluster.shipping import Shipment
+from demoreel.cluster.broadcast import Broadcast, SharedEntries
 from demoreel.errors import ClusterError, OutputError
 from demoreel.formats.pack.writer import FieldShard
 from demoreel.runtime.executors import Shards, cluster, map_shards
@@ -259,7 +258,7 @@ def test_a_source_that_workers_see_otherwise_is_refused(toy):
 
 def test_another_release_on_a_node_is_refused():
     with pytest.raises(ClusterError, match=r"not 0\.0\.1"):
-        replace(Shipment.of(None, Parcels()), release="0.0.1").opened()
+        replace(Broadcast.of(None, SharedEntries()), release="0.0.1").receive()
 
 
 def _dying_in_the_camera_shard(monkeypatch, deaths, times):

@@ -1,4 +1,4 @@
-"""`demoreel.on_ray`."""
+"""Connect to a Ray cluster, or start one."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
+from typing import Any
 
 from demoreel.errors import ClusterError, needing_extra
 from demoreel.runtime.executors import using
@@ -52,7 +52,7 @@ def on_ray(address: str | None = None) -> Iterator[None]:
 
 
 def connect(address: str | None) -> bool:
-    """Whether a connection had to be made."""
+    """Connect unless this process is connected, and tell whether it had to."""
     if not (address in (None, "auto", "local") or (isinstance(address, str) and _host_and_port(address))):
         raise ValueError(f"A Ray address is HOST:PORT, ray://HOST:PORT, 'auto' or 'local', not {address!r}.")
     with needing_extra("ray", "Work on a cluster"):
@@ -74,17 +74,22 @@ def connect(address: str | None) -> bool:
 
 @contextmanager
 def without_usage_reporter() -> Iterator[None]:
-    """Unless the user has asked for reports, a Ray that is started in the block lacks the process that makes them.
+    """Keep a Ray that starts in the block from starting its API server, unless the user has asked for usage reports.
 
-    With no dashboard that is all that the API server does. Even with reports off, it asks the metadata addresses of
-    three clouds where it runs, and Ray has no setting against that. Ray goes on likewise if the server fails to start.
+    This is the one place where demoreel replaces another library's private function. With no dashboard, that server
+    only reports usage. Even with reports off it asks three clouds' metadata addresses where it runs, and Ray has no
+    setting against that. Ray runs without it, as it does when the server fails to start.
     """
-    services = sys.modules.get("ray._private.services")
-    if os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") != "0" or not hasattr(services, "start_api_server"):
+    services: Any = sys.modules.get("ray._private.services")
+    start_api_server = getattr(services, "start_api_server", None)
+    if os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") != "0" or start_api_server is None:
         yield
         return
-    with mock.patch.object(services, "start_api_server", return_value=(None, None)):
+    services.start_api_server = lambda *_, **__: (None, None)
+    try:
         yield
+    finally:
+        services.start_api_server = start_api_server
 
 
 def _host_and_port(address: str) -> tuple[str, int] | None:
@@ -93,7 +98,7 @@ def _host_and_port(address: str) -> tuple[str, int] | None:
 
 
 def _require_answer(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Fail soon if nothing listens at the address. Ray itself would try for many minutes."""
     if place := _host_and_port(address):
         try:
             socket.create_connection(place, _SECONDS_TO_ANSWER).close()

@@ -1,26 +1,38 @@
-"""The driver's side: hand shards to Ray as tasks, and gather their outcomes."""
+"""Run shards as Ray tasks. The driver's side comes first, and then what runs on the workers."""
 
 import math
 import pickle
+import time
+import traceback
 import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from demoreel.cluster.entries import Parcels, adopt
-from demoreel.cluster.shipping import Shipment
-from demoreel.cluster.worker import Board, Outcome, run_task
-from demoreel.errors import ClusterError, DataWarning
+from demoreel.cluster.broadcast import (
+    Broadcast,
+    SharedEntries,
+    UsedEntries,
+    adopt_used,
+    collect_used,
+    dumps,
+    picklable,
+    this_node,
+)
+from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
 from demoreel.runtime.executors import Advance, Shards
 from demoreel.runtime.threads import Item, Result
-from demoreel.storage.locations import Location, as_path
+from demoreel.storage.locations import Location, as_path, look_again
 from demoreel.storage.outputs import write_whole
 from demoreel.version import __version__
 
+_SECONDS_BETWEEN_REPORTS = 0.5
 _MOST_TASKS = 4096  # or four for each core. Past that, a task takes several items.
 _TASKS_FOR_A_GPU = 16  # few, since Ray starts a new process for each
 _RETRIES = 3
@@ -29,8 +41,10 @@ _SECONDS_TO_STOP = 10
 
 
 class RayExecutor:
+    """The `Executor` that `on_ray` puts in place of threads."""
+
     def __init__(self) -> None:
-        self._parcels = Parcels()
+        self._entries = SharedEntries()
         # By default, Ray was seen to queue shards on a busy node for ten seconds while another stood idle.
         options = {"num_cpus": 1, "max_retries": _RETRIES, "scheduling_strategy": "SPREAD"}
         self._on_cpu, self._on_gpu = (ray.remote(num_gpus=gpus, **options)(run_task) for gpus in (0, 1))
@@ -42,20 +56,24 @@ class RayExecutor:
         gpus = resources.get("GPU", 0) if shards.wants_gpu else 0
         task = self._on_gpu if gpus else self._on_cpu
         size = math.ceil(count / (gpus * _TASKS_FOR_A_GPU or max(_MOST_TASKS, 4 * resources.get("CPU", 0))))
-        shipment = Shipment.of((shards.work, shards.items), self._parcels)
+        broadcast = Broadcast.of((shards.work, shards.items), self._entries)
         running: dict[Any, int] = {}  # the position of each task's first item
         with ExitStack() as stack:
             marker = shards.output and _new_marker(as_path(shards.output))
-            board = shards.output and stack.enter_context(_board())  # other shards are short, and count when done
+            actor = shards.output and stack.enter_context(
+                _progress_actor()
+            )  # other shards are short, and count when done
             stack.callback(_stop, running)
             for start in range(0, count, size):
-                running[task.remote(shipment, range(count)[start : start + size], marker, board)] = start
-            return _gathered(running, _Progress(advance, board), stops_at_once=shards.output is not None)
+                running[task.remote(broadcast, range(count)[start : start + size], marker, actor)] = start
+            return _gather(running, _Progress(advance, actor), stops_at_once=shards.output is not None)
 
 
 class _Progress:
-    def __init__(self, advance: Advance, board: Any) -> None:
-        self._advance, self._board = advance, board
+    """Advances the bar by what the tasks report, while they run and when they end."""
+
+    def __init__(self, advance: Advance, actor: Any) -> None:
+        self._advance, self._actor = advance, actor
         self._done: dict[int, int] = {}
         self._asked: Any = None
 
@@ -65,30 +83,30 @@ class _Progress:
             self._advance(more)
 
     def look(self) -> None:
-        """Never waits: the work does not depend on the board."""
-        if self._board is None:
+        """Take the actor's latest news, without waiting, since the work does not depend on it."""
+        if self._actor is None:
             return
         if self._asked is None or ray.wait([self._asked], timeout=0)[0]:
             with suppress(RayError):
                 for task, done in ({} if self._asked is None else ray.get(self._asked)).items():
                     self.note(task, done)
-            self._asked = self._board.news.remote()
+            self._asked = self._actor.news.remote()
 
 
-def _gathered(running: dict[Any, int], progress: _Progress, stops_at_once: bool) -> list[Any]:
-    """Unless it `stops_at_once`, the error is that of the first item that has one, as on threads."""
+def _gather(running: dict[Any, int], progress: _Progress, stops_at_once: bool) -> list[Any]:
+    """Wait for the results. Unless it `stops_at_once`, the error is the first item's that has one, as on threads."""
     results: dict[int, list[Any]] = {}
     failures: dict[int, BaseException] = {}
     while running and not (failures and (stops_at_once or min(failures) < min(running.values()))):
         ready, _ = ray.wait(list(running), num_returns=len(running), timeout=_SECONDS_BETWEEN_LOOKS)
         for task in ready:
             start, outcome = running.pop(task), _outcome(task)
-            results[start], failure, said = pickle.loads(outcome.content)
+            results[start], failure, warned = pickle.loads(outcome.content)
             if failure is not None:
                 failures[start] = failure
-            for message in said:
+            for message in warned:
                 warnings.warn(message, DataWarning, stacklevel=2)
-            adopt(outcome.entries)
+            adopt_used(outcome.entries)
             progress.note(start, outcome.done)
         progress.look()
     if failures:
@@ -96,7 +114,7 @@ def _gathered(running: dict[Any, int], progress: _Progress, stops_at_once: bool)
     return [result for start in sorted(results) for result in results[start]]
 
 
-def _outcome(task: Any) -> Outcome:
+def _outcome(task: Any) -> "_Outcome":
     try:
         return ray.get(task)
     except RayTaskError as error:  # `run_task` returns the work's errors, so it could not start
@@ -112,7 +130,7 @@ def _outcome(task: Any) -> Outcome:
 
 
 def _stop(running: dict[Any, int]) -> None:
-    """So that nothing writes to an output once its lock is given up. Asked first, workers clear up after themselves."""
+    """End the tasks, so that none writes once the output is unlocked. They are asked first, and can then clear up."""
     tasks = list(running)
     for force in (False, True):
         for task in reversed(tasks):  # the waiting ones first, or they would start in place of the others
@@ -122,16 +140,83 @@ def _stop(running: dict[Any, int]) -> None:
 
 
 def _new_marker(folder: Location) -> Location:
-    """It goes with the folder, once the output is finished."""
+    """Write a file for the workers to look for. It is deleted with its folder, once the output is finished."""
     marker = folder / f"{uuid.uuid4().hex}.marker"
     write_whole(marker, b"Workers look for this file, to be sure that they write where the driver reads.\n")
     return marker
 
 
 @contextmanager
-def _board() -> Iterator[Any]:
-    board = ray.remote(num_cpus=0, max_restarts=-1)(Board).remote()
+def _progress_actor() -> Iterator[Any]:
+    actor = ray.remote(num_cpus=0, max_restarts=-1)(_ProgressActor).remote()
     try:
-        yield board
+        yield actor
     finally:
-        ray.kill(board)
+        ray.kill(actor)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What a task returns. An error is part of it, so that Ray does not wrap it on its way to the caller."""
+
+    content: bytes  # the results, the error or None, and the warnings
+    done: int
+    entries: UsedEntries
+
+
+class _ProgressActor:
+    """An actor that knows how far each task is. A task that is run again starts from 0, so nothing counts twice."""
+
+    def __init__(self) -> None:
+        self._done: dict[int, int] = {}
+
+    def report(self, task: int, done: int) -> None:
+        self._done[task] = done
+
+    def news(self) -> dict[int, int]:
+        news, self._done = self._done, {}
+        return news
+
+
+def run_task(broadcast: Broadcast, positions: range, marker: Location | None, actor: Any) -> _Outcome:
+    done, reported_at = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, reported_at
+        done += amount
+        if actor is not None and time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
+            reported_at = time.monotonic()
+            actor.report.remote(positions.start, done)
+
+    results, failure = [], None
+    used: UsedEntries = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        try:
+            if marker is not None:
+                _require_seen(marker)
+            received = broadcast.receive()
+            work, items = received.value
+            with collect_used(received.datasets, received.entries) as used:
+                results = [work(items[position], advance) for position in positions]
+        except Exception as error:
+            failure = picklable(error)
+            if not isinstance(error, DataError | ClusterError):  # a fault in code, whose place matters
+                vars(failure)["__notes__"] = [f"{this_node()} raised it:\n{traceback.format_exc()}"]
+    warned = [str(one.message) for one in caught if issubclass(one.category, DataWarning)]
+    return _Outcome(dumps((results, failure, warned)), done, used)
+
+
+@lru_cache(1)
+def _require_seen(marker: Location) -> None:
+    """Refuse a folder of the same name on the node's own disk, which does not hold the marker."""
+    try:
+        look_again(marker)
+        cause = "" if marker.exists() else "."
+    except (DataError, OSError) as error:
+        cause = f": {error}"
+    if cause:
+        raise OutputError(
+            f"{this_node()} does not see {marker.parent}{cause}\n  "
+            "Write to a disk that all nodes share, or to a bucket that they may all write to."
+        )

@@ -1,4 +1,4 @@
-"""`demoreel.ray_dataset`."""
+"""Serve samples as a Ray Data dataset."""
 
 import math
 from collections.abc import Iterator
@@ -17,8 +17,7 @@ from demoreel.sampling.samples import Samples
 if TYPE_CHECKING:
     import ray.data
 
-    from demoreel.cluster.entries import Parcels
-    from demoreel.cluster.shipping import Shipment
+    from demoreel.cluster.broadcast import Broadcast, SharedEntries
 
 _BLOCK_BYTES = 32 << 20
 
@@ -46,35 +45,35 @@ def ray_dataset(samples: Samples | Mix, *, shuffle: bool = False) -> "ray.data.D
         import ray.data
     connect(None)
 
-    from demoreel.cluster.shipping import Shipment
+    from demoreel.cluster.broadcast import Broadcast
 
     count, cores = len(samples), ray.cluster_resources().get("CPU", 1)
     order = Shuffle(count, *seed_and_epoch(samples)) if shuffle else None
-    shipment = Shipment.of((samples, order), _parcels(ray.get_runtime_context().worker.worker_id))
+    broadcast = Broadcast.of((samples, order), _entries(ray.get_runtime_context().worker.worker_id))
     blocks = max(1, min(count, max(math.ceil(count / _rows_at_once(samples)), 2 * int(cores))))
     positions = ray.data.range(count, override_num_blocks=blocks)
     positions.context.execution_options.preserve_order = True
 
     def read_samples(batch: Any) -> Iterator[dict[str, np.ndarray]]:
-        yield from _batches(shipment, batch["id"])
+        yield from _batches(broadcast, batch["id"])
 
     return positions.map_batches(read_samples, batch_size=None)
 
 
 @lru_cache(1)
-def _parcels(connection: object) -> "Parcels":
-    """Ray keeps for good what a function refers to, so all epochs share one copy of the index."""
-    from demoreel.cluster.entries import Parcels
+def _entries(connection: object) -> "SharedEntries":
+    """Give all epochs one copy of the index, since Ray keeps for good what a function refers to."""
+    from demoreel.cluster.broadcast import SharedEntries
 
-    return Parcels()
+    return SharedEntries()
 
 
 def _rows_at_once(samples: Samples | Mix) -> int:
     return max(1, _BLOCK_BYTES // max(1, reader_of(samples).sample_bytes))
 
 
-def _batches(shipment: "Shipment", positions: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    samples, order = shipment.opened().value
+def _batches(broadcast: "Broadcast", positions: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
+    samples, order = broadcast.receive().value
     numbers, size = positions if order is None else order(positions), _rows_at_once(samples)
     for start in range(0, len(numbers), size):
         batch = samples.take(numbers[start : start + size])
