@@ -5,7 +5,7 @@ import pytest
 
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import ChangedColumn, Column, Gap, Holes, WrappedColumn
-from demoreel.dataset.mapped_columns import KeptSteps, _MappedColumn, cut, joined, leading
+from demoreel.dataset.mapped_columns import KeptSteps, _MappedColumn, concatenate, keep_first_rows, keep_steps
 from demoreel.errors import DataError, Problem
 
 MEMBERS = {name for name in vars(Column) if not name.startswith("_")} - {"locate", "inherit_abilities"}
@@ -22,7 +22,7 @@ class Torn(ArrayColumn):
 @pytest.mark.parametrize("kind", [WrappedColumn, _MappedColumn])
 def test_no_member_of_a_column_is_forgotten(kind):
     inner = ArrayColumn(np.arange(8), [4, 4])
-    column = WrappedColumn(inner) if kind is WrappedColumn else joined(inner.field, [inner])
+    column = WrappedColumn(inner) if kind is WrappedColumn else concatenate(inner.field, [inner])
     # Consecutive rows need not be so in the inner column, and only a reader's columns are asked about each episode.
     unmapped = {"read_runs", "is_encoded_in"} if kind is _MappedColumn else set()
     assert MEMBERS - set(vars(kind)) - set(vars(column)) == unmapped
@@ -48,10 +48,10 @@ def test_a_transparent_wrapper_cannot_read_other_values():
 
 def test_holes_follow_their_rows():
     inner = Torn(np.arange(8), [4, 4])
-    trimmed = cut(inner, KeptSteps(*np.array([[4, 4], [1, 1], [4, 4], [3, 3]])))
+    trimmed = keep_steps(inner, KeptSteps(*np.array([[4, 4], [1, 1], [4, 4], [3, 3]])))
     assert trimmed.holes() == {0: "second", 3: "later"}
-    assert joined(inner.field, [trimmed, trimmed]).holes() == {0: "second", 3: "later", 6: "second", 9: "later"}
-    assert leading(inner, np.array([1, 0]), np.array([2, 1])).holes() == {1: "later", 2: "first"}
+    assert concatenate(inner.field, [trimmed, trimmed]).holes() == {0: "second", 3: "later", 6: "second", 9: "later"}
+    assert keep_first_rows(inner, np.array([1, 0]), np.array([2, 1])).holes() == {1: "later", 2: "first"}
 
 
 def test_holes_refuse_their_rows_and_no_others():

@@ -11,7 +11,7 @@ import typer
 
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
-from demoreel.errors import counted, listing, unknown_name
+from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
@@ -26,7 +26,7 @@ def _flag(name: str, metavar: str | None, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Edits:
-    """Each is a flag. They are made in this order."""
+    """The flags that edit a dataset, in the order in which they are applied."""
 
     keep: Annotated[_Many, _flag("--keep", "ID,...", "Keep only these episodes.")] = None
     drop: Annotated[_Many, _flag("--drop", "ID,...", "Leave out these episodes.")] = None
@@ -51,7 +51,7 @@ class EditedSources:
     edits: Edits
 
     def open(self) -> "View":
-        return edited([source.open() for source in self.sources], self.edits)
+        return _edit_and_merge([source.open() for source in self.sources], self.edits)
 
 
 def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -76,8 +76,8 @@ def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def edited(sources: Sequence["View"], edits: Edits) -> "View":
-    """Each source is edited and then they are merged, so that edits can make them agree."""
+def _edit_and_merge(sources: Sequence["View"], edits: Edits) -> "View":
+    """Edit each source and then merge them, so that the edits can make them agree."""
     from demoreel.dataset import editing
     from demoreel.dataset.merging import merge
 
@@ -85,46 +85,42 @@ def edited(sources: Sequence["View"], edits: Edits) -> "View":
         raise ValueError(f"Give --marks once for each source, in order: {len(sources)} in all, not {len(edits.marks)}.")
     if edits.idle_tolerance is not None and edits.trim_idle is None:
         raise ValueError("--idle-tolerance goes with --trim-idle KEY.")
-    parts = _chosen(sources, edits)
+    parts = _choose_episodes(sources, edits)
     if edits.sound:
-        parts = [_sound(part) for part in parts]
+        parts = [_drop_broken(part) for part in parts]
     if edits.marks:
         parts = [editing.apply_marks(part, file) for part, file in zip(parts, edits.marks, strict=True)]
     if not any(map(len, parts)):
         raise ValueError("These edits leave no episode, so there is nothing to write.")
-    parts = [editing.edit(part, **keywords) for part, keywords in zip(parts, _keywords(parts, edits), strict=True)]
+    parts = [editing.edit(part, **keywords) for part, keywords in zip(parts, _edit_keywords(parts, edits), strict=True)]
     return parts[0] if len(parts) == 1 else merge(parts)
 
 
-def _chosen(sources: Sequence["View"], edits: Edits) -> list["View"]:
+def _choose_episodes(sources: Sequence["View"], edits: Edits) -> list["View"]:
     from demoreel.dataset.merging import merged_id
 
     if not (edits.keep or edits.drop):
         return list(sources)
     ids = [[merged_id(n, one.id) if len(sources) > 1 else one.id for one in data] for n, data in enumerate(sources)]
     every, where = [name for own in ids for name in own], " and ".join(str(data.path) for data in sources)
-    kept = (_episodes(edits.keep, every, where) if edits.keep else set(every)) - _episodes(edits.drop, every, where)
+    kept = (_find_episodes(edits.keep, every, where) if edits.keep else set(every)) - _find_episodes(
+        edits.drop, every, where
+    )
     return [
         data.select([position for position, name in enumerate(own) if name in kept])
         for data, own in zip(sources, ids, strict=True)
     ]
 
 
-def _episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
-    from demoreel.dataset.view import named
+def _find_episodes(flags: _Many, ids: list[str], where: str) -> set[str]:
+    from demoreel.dataset.view import find_episode
 
-    known, found = set(ids), set()
-    for word in (word for flag in flags or [] for word in ([flag] if flag in known else flag.split(","))):
-        matches = [word] if word in known else sorted({ids[position] for position in named(word.strip(), ids)})
-        if not matches:
-            raise unknown_name("episode", word, ids, where)
-        if len(matches) > 1:
-            raise ValueError(f"{word!r} could be any of the episodes {listing(matches)}. Give the whole id.")
-        found.add(matches[0])
-    return found
+    known = set(ids)
+    words = [word for flag in flags or [] for word in ([flag] if flag in known else flag.split(","))]
+    return {word if word in known else find_episode(word, ids, where) for word in words}
 
 
-def _sound(data: "View") -> "View":
+def _drop_broken(data: "View") -> "View":
     from demoreel.tools.check.checking import check
 
     sound = check(data).sound()
@@ -134,22 +130,22 @@ def _sound(data: "View") -> "View":
     return sound
 
 
-def _keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]]:
-    """Of `Dataset.edit`, for each source. An edit of a field or a text applies to the sources that have it."""
+def _edit_keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]]:
+    """Make the keywords of `edit` for each source. An edit of a field or a text goes to the sources that have it."""
     from demoreel.dataset.editing import task_texts
 
-    shared: dict[str, Any] = {"trim": _trim(edits.trim), "resample": edits.resample}
+    shared: dict[str, Any] = {"trim": _parse_trim(edits.trim), "resample": edits.resample}
     if edits.idle_tolerance is not None:
         shared["idle_tolerance"] = edits.idle_tolerance
     keys = [set(part.fields) for part in parts]
     texts = [set(task_texts(part)) if edits.retask else set() for part in parts]
-    rename = _pairs("--rename", "OLD=NEW", edits.rename, keys)
+    rename = _parse_pairs("--rename", "OLD=NEW", edits.rename, keys)
     each = {
-        "drop_fields": _shared_out(dict.fromkeys(edits.drop_fields or [], ""), keys),
-        "tasks": _shared_out(_pairs("--retask", "OLD=NEW", edits.retask, texts), texts),
-        "channel_order": _shared_out(dict.fromkeys(edits.swap or [], "bgr"), keys),
-        "flip": _shared_out(_pairs("--flip-camera", "KEY=WAY", edits.flip, keys), keys),
-        "rename": _shared_out(rename, keys),
+        "drop_fields": _distribute(dict.fromkeys(edits.drop_fields or [], ""), keys),
+        "tasks": _distribute(_parse_pairs("--retask", "OLD=NEW", edits.retask, texts), texts),
+        "channel_order": _distribute(dict.fromkeys(edits.swap or [], "bgr"), keys),
+        "flip": _distribute(_parse_pairs("--flip-camera", "KEY=WAY", edits.flip, keys), keys),
+        "rename": _distribute(rename, keys),
     }
     return [
         {
@@ -161,19 +157,19 @@ def _keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]]:
     ]
 
 
-def _shared_out(given: dict[str, str], owned: list[set[str]]) -> list[dict[str, str]]:
-    """What no source has goes to all, for `edit` to refuse."""
+def _distribute(given: dict[str, str], owned: list[set[str]]) -> list[dict[str, str]]:
+    """Give each source the entries that it owns. What none owns goes to all, for `edit` to refuse."""
     nowhere = set(given).difference(*owned)
     return [{key: value for key, value in given.items() if key in own or key in nowhere} for own in owned]
 
 
 def _before_renaming(key: str | None, keys: set[str], rename: dict[str, str]) -> str | None:
-    """Sources may call one field by different names, and have only its new name in common."""
+    """Find a source's own name for a field, as sources may have only its new name in common."""
     return key if key in keys else next((old for old, new in rename.items() if new == key and old in keys), key)
 
 
-def _pairs(flag: str, form: str, given: _Many, owned: list[set[str]]) -> dict[str, str]:
-    """Either side may hold "=", so the cut is at the first one that follows a known name."""
+def _parse_pairs(flag: str, form: str, given: _Many, owned: list[set[str]]) -> dict[str, str]:
+    """Read OLD=NEW flags. Either side may hold "=", so the cut is at the first one that follows a known name."""
     pairs: dict[str, str] = {}
     for text in given or []:
         if not (cuts := [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]):
@@ -184,7 +180,7 @@ def _pairs(flag: str, form: str, given: _Many, owned: list[set[str]]) -> dict[st
     return pairs
 
 
-def _trim(text: str | None) -> tuple[int, int] | None:
+def _parse_trim(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     if not (match := re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", text)):

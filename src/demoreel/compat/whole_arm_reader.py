@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.rotations import wrapped
+from demoreel.dataset.rotations import wrap_angles
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.loading.prefetch import prefetch
@@ -92,7 +92,7 @@ class ArmValues:
             return _single(targets[:, 1:])
         changes = targets[:, 1:] - targets[:, :-1]
         if self.tcp_actions:
-            changes[..., 3:] = wrapped(changes[..., 3:])
+            changes[..., 3:] = wrap_angles(changes[..., 3:])
         changes[is_pad] = 0
         return _single(changes)
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.derived_columns import PerFrameColumn, red_and_blue_swapped
+from demoreel.dataset.derived_columns import PerFrameColumn, swap_red_and_blue
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import MIXED, Origin, Source, is_swapped_unasked
 from demoreel.errors import DamageError, Problem, listing
@@ -38,7 +38,7 @@ def state_order(source: Source, key: str, order: str, origin: Origin) -> Source:
             f"The episodes stored {key!r} in different colour orders, and each is corrected already. "
             "Give the order of a dataset when it is opened, before it is merged, edited or written."
         )
-    return _with_order(source, key, column if order == before else red_and_blue_swapped(column), order, origin)
+    return _with_order(source, key, column if order == before else swap_red_and_blue(column), order, origin)
 
 
 def request_order(source: Source, key: str, order: str) -> Source:
@@ -56,7 +56,7 @@ def request_order(source: Source, key: str, order: str) -> Source:
     if order == "rgb":
         return source
     opposite = {"rgb": "bgr", "bgr": "rgb", MIXED: MIXED}[known]  # the user asks for one more swap
-    return _with_order(source, key, red_and_blue_swapped(source.columns[key]), opposite, "user")
+    return _with_order(source, key, swap_red_and_blue(source.columns[key]), opposite, "user")
 
 
 def state_orders_by_episode(source: Source, key: str, orders: np.ndarray) -> Source:
@@ -96,7 +96,7 @@ class _ColoursByEpisode(PerFrameColumn):
     """A camera whose episodes differ in their stored order. Reading one whose order is "unknown" raises DataError."""
 
     def __init__(self, inner: Column, orders: np.ndarray, key: str) -> None:
-        super().__init__(inner, inner.field, red_and_blue_swapped(inner).change)
+        super().__init__(inner, inner.field, swap_red_and_blue(inner).change)
         self._orders = orders
         self.refusal = (
             f"Files like these store {key!r} as RGB or as BGR, and nothing in this one tells which. Open the files of "

@@ -36,7 +36,7 @@ def cast(column: Column, dtype: np.dtype) -> Column:
     return column if column.field.dtype == dtype else ChangedColumn(column, change, replace(column.field, dtype=dtype))
 
 
-def ordered_like(column: Column, wanted: Field) -> Column:
+def reorder_like(column: Column, wanted: Field) -> Column:
     """Put a column in the order and shape of `wanted`, if that names the same dimensions, or else leave it.
 
     The shapes may differ by an axis of one, as a trajectory of one point does from a vector.
@@ -53,14 +53,14 @@ def ordered_like(column: Column, wanted: Field) -> Column:
     return ChangedColumn(column, lambda rows: rows[..., order].reshape(len(rows), *wanted.shape), ordered)
 
 
-def flipped(column: Column, flip: str) -> Column:
+def flip_frames(column: Column, flip: str) -> Column:
     before = column.field.flip
     axes = set(FLIPS[flip]) ^ set(FLIPS.get(before or "", ()))
     in_all = before if before == MIXED_FLIP else next((name for name, own in FLIPS.items() if set(own) == axes), None)
     return PerFrameColumn(column, replace(column.field, flip=in_all), lambda frame: np.flip(frame, FLIPS[flip]))
 
 
-def red_and_blue_swapped(column: Column) -> ChangedColumn:
+def swap_red_and_blue(column: Column) -> ChangedColumn:
     order = [2, 1, 0, 3][: column.field.shape[2]]
     return PerFrameColumn(column, column.field, lambda frame: frame[..., order])
 
@@ -78,7 +78,7 @@ def resizer(field: Field) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]
     return resize_bilinear if field.kind == "image" else resize_nearest
 
 
-def resized(column: Column, size: tuple[int, int]) -> Column:
+def resize_frames(column: Column, size: tuple[int, int]) -> Column:
     if column.field.shape[:2] == size and not column.sizes_vary:
         return column
     resize = resizer(column.field)
@@ -118,7 +118,7 @@ class _Rewritten(ChangedColumn):
         return values
 
 
-def rewritten(column: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> Column:
+def rewrite_episodes(column: Column, rewrite: Callable[[np.ndarray], np.ndarray]) -> Column:
     """`rewrite` takes an episode's values and gives others of the same shape and dtype, which stay in memory."""
     return _Rewritten(column, rewrite)
 

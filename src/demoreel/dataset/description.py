@@ -1,6 +1,6 @@
-"""Statements about what a dataset means, from the user, the table of recorders or a guess, and applying them.
+"""Statements about what a dataset means: checking them, applying them, and keeping them in a file.
 
-A description as a small file that people edit: JSON, YAML or TOML.
+They come from the user, the table of recorders or a guess. The file is small JSON, YAML or TOML that people edit.
 """
 
 import math
@@ -21,6 +21,7 @@ from demoreel.dataset.field import (
     Dimension,
     Dimensions,
     Field,
+    fill_unknown,
     format_dimensions,
     parse_dimensions,
 )
@@ -94,7 +95,7 @@ def facts_stated(description: Description) -> list[Fact]:
     return facts
 
 
-def described(source: Source, description: Description, origin: Origin) -> Source:
+def apply_description(source: Source, description: Description, origin: Origin) -> Source:
     """The source with these facts, except where it has them from a higher authority.
 
     The user's statements must fit the fields, or they raise. Others that do not fit are passed over, since a recorder's
@@ -204,7 +205,7 @@ class _Statement:
         takes = self._take(("dimensions", key))
         if known and self._origin != "user":
             pairs = zip(dimensions, known, strict=True) if takes else zip(known, dimensions, strict=True)
-            dimensions = tuple(first.completed_by(second) for first, second in pairs)
+            dimensions = tuple(fill_unknown(first, second) for first, second in pairs)
         if takes or self._origins["dimensions", key] != "user":
             self._change(key, dimensions=dimensions)
 

@@ -1,10 +1,7 @@
-"""Check what a caller asks of `Dataset.edit`, and make the views.
+"""Edit a dataset: trim or resample its steps, and drop, rename, correct or describe its fields.
 
-An edit is a small declaration. A view's pickle holds it and the way to open what it was applied to. Episodes keep
-their numbers in the source, so the view has the same selection.
-
-Edits that leave out steps: trimming and resampling. Episodes outside the selection stay as they are. Edits that change
-fields: their names, their text and the way their frames lie. Keep an episode's metadata true to its edited values.
+An edit is a small declaration. A view's pickle holds it and the way to open what it was applied to. Episodes keep their
+numbers in the source, so the view has the same selection, and those outside it stay as they are.
 """
 
 import json
@@ -24,26 +21,26 @@ import numpy as np
 
 from demoreel.dataset.colour_order import has_colour, request_order
 from demoreel.dataset.column import ChangedColumn, Column
-from demoreel.dataset.derived_columns import FLIPS, flipped
-from demoreel.dataset.description import Description, described, load_description
+from demoreel.dataset.derived_columns import FLIPS, flip_frames
+from demoreel.dataset.description import Description, apply_description, load_description
 from demoreel.dataset.field import IDLE_TOLERANCE, PERSISTENT, TASK, TEXT, TEXT_FIELD
 from demoreel.dataset.guesses import with_guesses
-from demoreel.dataset.mapped_columns import KeptSteps, cut
+from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.source import Source
-from demoreel.dataset.step_fields import Restamped, accumulated, moving, with_kept_steps
+from demoreel.dataset.step_fields import RetimedMessages, accumulate_deltas, find_motion, with_kept_steps
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, Problem, counted, listing, unknown_name
 from demoreel.storage.cache import digest
 
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
 _STEP_COUNTS = ("length", "num_samples", "num_steps", "elapsed_steps", "episode_length", "episode_len")
-Pairs = tuple[tuple[str, str], ...]
+_Pairs = tuple[tuple[str, str], ...]
 _EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(_[0-9]+)?$")
 
 
 class Edit(Protocol):
-    """Pickles, and has a faithful `repr`."""
+    """A change to a source. It must pickle, and its `repr` must identify it, since packs store a digest of that."""
 
     def apply(self, data: View) -> Source: ...
 
@@ -69,20 +66,20 @@ def edit(
         data = _trim(data, trim)
     if trim_idle is not None:
         data = _trim_idle(data, trim_idle, idle_tolerance)
-    if dropped := _keys(drop_fields):
+    if dropped := _parse_keys(drop_fields):
         data = apply_edit(data, DropFields(dropped))
     if resample is not None:
         data = _resample(data, resample)
     if tasks is not None:
         data = _rewrite_tasks(data, tasks)
     if channel_order or flip:
-        fixes = _pairs("channel_order", channel_order), _pairs("flip", flip)
+        fixes = _parse_pairs("channel_order", channel_order), _parse_pairs("flip", flip)
         data = apply_edit(data, FixFrames(*fixes))
-    return apply_edit(data, RenameFields(_pairs("rename", rename))) if rename else data
+    return apply_edit(data, RenameFields(_parse_pairs("rename", rename))) if rename else data
 
 
 def describe(data: View, file: str | os.PathLike[str] | None, keywords: Mapping[str, Any] | None = None) -> View:
-    """The file is read here, so a pickle does not depend on it."""
+    """Apply a description's file and then the keywords. The file is read here, so a pickle does not depend on it."""
     if file is not None:
         from_file = load_description(file)
         try:
@@ -107,15 +104,15 @@ def apply_marks(data: View, file: str | os.PathLike[str]) -> View:
 
 
 def apply_edit(data: View, edit: Edit) -> View:
-    reopen = partial(_reopened, data.opener(), edit)
-    return View(_applied(data, edit), reopen, None if data.is_whole else data.episodes)
+    reopen = partial(_reopen, data.opener(), edit)
+    return View(_apply(data, edit), reopen, None if data.is_whole else data.episodes)
 
 
-def _reopened(opener: Callable[[], View], edit: Edit) -> Source:
-    return _applied(opener(), edit)
+def _reopen(opener: Callable[[], View], edit: Edit) -> Source:
+    return _apply(opener(), edit)
 
 
-def _applied(data: View, edit: Edit) -> Source:
+def _apply(data: View, edit: Edit) -> Source:
     before = data.source
     edits = digest((before.edits, data.episodes.tolist(), edit))
     version = None if before.version is None else (before.version, edits)
@@ -147,20 +144,20 @@ def _resample(data: View, fps: float) -> View:
 
 
 def _rewrite_tasks(data: View, tasks: Mapping[str, str] | Callable[[str], str]) -> View:
-    """A function is called here, once for each text, so it need not pickle."""
+    """Replace task texts. A function is called here, once for each text, so it need not pickle."""
     texts = task_texts(data)
-    given = _pairs("tasks", {text: tasks(text) for text in texts} if callable(tasks) else tasks)
+    given = _parse_pairs("tasks", {text: tasks(text) for text in texts} if callable(tasks) else tasks)
     if unknown := sorted({old for old, _ in given}.difference(texts)):
         raise unknown_name("task", unknown[0], texts, data.path)
     changes = tuple((old, new) for old, new in given if old != new)
     return apply_edit(data, RewriteTasks(changes)) if changes else data
 
 
-def _keys(given: str | Iterable[str]) -> tuple[str, ...]:
+def _parse_keys(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(map(str, [given] if isinstance(given, str) else given))))
 
 
-def _pairs(keyword: str, given: Mapping[str, str] | None) -> Pairs:
+def _parse_pairs(keyword: str, given: Mapping[str, str] | None) -> _Pairs:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"{keyword} takes a dict, not {given!r}.")
     for key, value in (given or {}).items():
@@ -181,7 +178,7 @@ class TrimEnds:
                 f"{data.path}: {listing(short)}. Trim less, or drop {'it' if len(short) == 1 else 'them'}."
             )
         spans = {episode.number: (self.first, len(episode) - self.last) for episode in data}
-        return _trimmed(data.source, spans, f"The first {self.first} and last {self.last} steps were trimmed.")
+        return _keep_spans(data.source, spans, f"The first {self.first} and last {self.last} steps were trimmed.")
 
 
 @dataclass(frozen=True)
@@ -190,7 +187,7 @@ class TrimEach:
 
     def apply(self, data: View) -> Source:
         spans = {episode: (start, stop) for episode, start, stop in self.spans}
-        return _trimmed(data.source, spans, f"Marks trimmed {counted(len(spans), 'episode')}.")
+        return _keep_spans(data.source, spans, f"Marks trimmed {counted(len(spans), 'episode')}.")
 
 
 @dataclass(frozen=True)
@@ -205,13 +202,13 @@ class TrimIdle:
         spans, still = {}, []
         for episode in data:
             values = episode[self.key][: len(episode)].reshape(len(episode), -1).astype(np.float64)
-            steps = np.flatnonzero(moving(values, self.tolerance, ends_only=True))
+            steps = np.flatnonzero(find_motion(values, self.tolerance, ends_only=True))
             if len(steps):
                 spans[episode.number] = steps.item(0), steps.item(-1) + 1
             else:
                 still.append(episode.id)
         note = f"The ends at which {self.key!r} stands still were trimmed."
-        return _trimmed(data.source, spans, note + f" It never moves in {listing(still)}, left whole." * bool(still))
+        return _keep_spans(data.source, spans, note + f" It never moves in {listing(still)}, left whole." * bool(still))
 
 
 @dataclass(frozen=True)
@@ -224,7 +221,7 @@ class Resample:
             raise ValueError(f"{data.path} has neither timestamps nor a rate to resample from. Open it with fps=...")
         steps, periods = [np.arange(length) for length in source.lengths.tolist()], []
         for episode in data:
-            times = _seconds(data, episode)
+            times = _step_times(data, episode)
             if (intervals := np.diff(times)).any():
                 periods.append(float(np.median(intervals[intervals > 0])))
                 steps[episode.number] = _nearest_to_ticks(times, periods[-1], self.fps)
@@ -237,16 +234,16 @@ class Resample:
             )
         lengths = np.array([len(own) for own in steps], np.int64)
         kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
-        summed = accumulated(data, steps)
+        summed = accumulate_deltas(data, steps)
         note = f"It was resampled to {self.fps:g} fps by leaving out steps."
         note += f" The deltas of {listing(list(summed))} were added up." * bool(summed)
         source = replace(source, columns={**source.columns, **summed})
         fewer = _with_steps(source, kept, note, self.fps)
-        return replace(fewer, fps=self.fps, meta=lambda episode: with_rate(fewer.meta(episode), self.fps))
+        return replace(fewer, fps=self.fps, meta=lambda episode: _with_rate(fewer.meta(episode), self.fps))
 
 
-def _seconds(data: View, episode: EpisodeView) -> np.ndarray:
-    """Since the episode's first step."""
+def _step_times(data: View, episode: EpisodeView) -> np.ndarray:
+    """Return the time of each step, in seconds since the episode's first."""
     if (times := episode.timestamps) is None:
         assert data.fps is not None
         return np.arange(len(episode)) / data.fps
@@ -265,7 +262,7 @@ def _nearest_to_ticks(times: np.ndarray, period: float, fps: float) -> np.ndarra
     return np.flatnonzero(np.diff(ticks_passed, prepend=-1))
 
 
-def _trimmed(source: Source, spans: dict[int, tuple[int, int]], note: str) -> Source:
+def _keep_spans(source: Source, spans: dict[int, tuple[int, int]], note: str) -> Source:
     firsts, stops = np.zeros(len(source.ids), np.int64), source.lengths.astype(np.int64)
     for episode, span in spans.items():
         firsts[episode], stops[episode] = span
@@ -274,16 +271,16 @@ def _trimmed(source: Source, spans: dict[int, tuple[int, int]], note: str) -> So
 
 def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = None) -> Source:
     columns = {
-        key: cut(column, kept) if key == source.time_key else with_kept_steps(key, column, kept)
+        key: keep_steps(column, kept) if key == source.time_key else with_kept_steps(key, column, kept)
         for key, column in source.columns.items()
     }
     if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
-        columns[PERSISTENT] = Restamped(columns[PERSISTENT], kept, source.fps, fps or source.fps)
-    meta = _recounting(source.meta, kept)
+        columns[PERSISTENT] = RetimedMessages(columns[PERSISTENT], kept, source.fps, fps or source.fps)
+    meta = _recount_meta(source.meta, kept)
     return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, Problem(note)])
 
 
-def _recounting(meta: Callable[[int], dict[str, Any]], kept: KeptSteps) -> Callable[[int], dict[str, Any]]:
+def _recount_meta(meta: Callable[[int], dict[str, Any]], kept: KeptSteps) -> Callable[[int], dict[str, Any]]:
     def recounted(episode: int) -> dict[str, Any]:
         stored, before, after = meta(episode), kept.before.item(episode), kept.lengths.item(episode)
         if before == after:
@@ -299,7 +296,7 @@ class Describe:
     description: Description
 
     def apply(self, data: View) -> Source:
-        return with_guesses(described(data.source, self.description, "user"))
+        return with_guesses(apply_description(data.source, self.description, "user"))
 
 
 @dataclass(frozen=True)
@@ -320,7 +317,7 @@ class DropFields:
 
 @dataclass(frozen=True)
 class RenameFields:
-    pairs: Pairs
+    pairs: _Pairs
 
     def apply(self, data: View) -> Source:
         source, names = data.source, dict(self.pairs)
@@ -344,8 +341,8 @@ class RenameFields:
 
 @dataclass(frozen=True)
 class FixFrames:
-    channel_orders: Pairs
-    flips: Pairs
+    channel_orders: _Pairs
+    flips: _Pairs
 
     def apply(self, data: View) -> Source:
         source, notes = data.source, []
@@ -364,21 +361,21 @@ class FixFrames:
                 raise ValueError(f"Only frames can be flipped, and {key!r} is {data.fields[key].kind}.")
             if flip not in FLIPS:
                 raise ValueError(f"The flip of {key!r} must be 'vertical', 'horizontal' or 'both', not {flip!r}.")
-            columns[key] = flipped(columns[key], flip)
+            columns[key] = flip_frames(columns[key], flip)
             notes.append(f"{key} was flipped ({flip}).")
         return _with_columns(source, columns, *notes)
 
 
 @dataclass(frozen=True)
 class RewriteTasks:
-    pairs: Pairs
+    pairs: _Pairs
 
     def apply(self, data: View) -> Source:
         """Formats repeat the text in fields and metadata of their own. An empty string there need not be the task."""
         source, texts = data.source, dict(self.pairs)
         elsewhere = {old: new for old, new in self.pairs if old}
         columns = {
-            key: _reworded_column(column, texts if key == TASK else elsewhere)
+            key: _replace_in_column(column, texts if key == TASK else elsewhere)
             if column.field.kind == "text"
             else column
             for key, column in source.columns.items()
@@ -389,19 +386,19 @@ class RewriteTasks:
             columns={key: column for key, column in columns.items() if key not in stale},
             meaning=source.meaning.rekeyed(lambda key: None if key in stale else key),
             unread={**source.unread, **dict.fromkeys(stale, "it is an embedding of task text that was rewritten")},
-            meta=lambda episode: reworded(source.meta(episode), elsewhere),
+            meta=lambda episode: _replace_texts(source.meta(episode), elsewhere),
             notes=[*source.notes, Problem("Task text was rewritten.")],
         )
 
 
-def _reworded_column(column: Column, texts: Mapping[str, str]) -> Column:
+def _replace_in_column(column: Column, texts: Mapping[str, str]) -> Column:
     return ChangedColumn(
         column, lambda old: np.array([texts.get(text, text) for text in old.flat], TEXT).reshape(old.shape)
     )
 
 
 def task_texts(data: View) -> list[str]:
-    """Each text that some readable step has."""
+    """List each task text that some readable step has."""
     column, texts = data.source.column(TASK), dict[str, None]()
     column.prepare()
     for episode in data:
@@ -414,7 +411,7 @@ def task_texts(data: View) -> list[str]:
 
 
 def _with_renamed_field(problem: Problem, names: Mapping[str, str]) -> Problem:
-    """So that `check` puts a reader's findings on the right field."""
+    """Rename the field in a reader's finding, so that `check` reports it under the new name."""
     parts = problem.parts and [_with_renamed_field(part, names) for part in problem.parts]
     return problem.replace(field=problem.field and names.get(problem.field, problem.field), parts=parts)
 
@@ -435,34 +432,34 @@ def _with_columns(source: Source, columns: Mapping[str, Column], *notes: str) ->
 
 
 def without_statistics(meta: dict[str, Any]) -> dict[str, Any]:
-    """Stored statistics describe the values and names that were recorded."""
+    """Drop the stored statistics from metadata, since they describe the values and names as recorded."""
     return {key: value for key, value in meta.items() if str(key).partition("/")[0] != "stats"}
 
 
-def with_rate(meta: dict[str, Any], fps: float) -> dict[str, Any]:
+def _with_rate(meta: dict[str, Any], fps: float) -> dict[str, Any]:
     return meta | {"fps": fps} if "fps" in meta else meta
 
 
-def reworded(value: Any, texts: Mapping[str, str]) -> Any:
-    """With each string that is one of `texts` replaced, at any depth. What holds none of them stays as it is."""
+def _replace_texts(value: Any, texts: Mapping[str, str]) -> Any:
+    """Replace each string that is one of `texts`, at any depth. What holds none of them stays as it is."""
     if isinstance(value, dict):
-        return {key: reworded(item, texts) for key, item in value.items()}
+        return {key: _replace_texts(item, texts) for key, item in value.items()}
     if isinstance(value, list):
-        return [reworded(item, texts) for item in value]
+        return [_replace_texts(item, texts) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in "OTU":
         stored = value.tolist()
         kind = str if value.dtype.kind == "U" else value.dtype  # a fixed width would cut longer text
-        return value if (changed := reworded(stored, texts)) == stored else np.array(changed, kind)
+        return value if (changed := _replace_texts(stored, texts)) == stored else np.array(changed, kind)
     if isinstance(value, str):
-        return texts[value] if value in texts else _reworded_json(value, texts)
+        return texts[value] if value in texts else _replace_in_json(value, texts)
     return value
 
 
-def _reworded_json(text: str, texts: Mapping[str, str]) -> str:
+def _replace_in_json(text: str, texts: Mapping[str, str]) -> str:
     """robomimic's `ep_meta` and LIBERO's `problem_info` are JSON in a string. LIBERO's task is quoted once more."""
     if text.lstrip().startswith(("{", "[", '"')):
         with suppress(ValueError, RecursionError):
             stored = json.loads(text)
-            if (changed := json.dumps(reworded(stored, texts))) != json.dumps(stored):
+            if (changed := json.dumps(_replace_texts(stored, texts))) != json.dumps(stored):
                 return changed
     return text

@@ -1,9 +1,7 @@
-"""What the names and shapes of fields suggest. Nothing else in demoreel guesses a role or a motion from a name.
+"""Guess what fields mean, from their names and shapes or from their values. Nothing else in demoreel does.
 
-A guess is made only where one reading fits. Otherwise the role stays empty, and `info` asks.
-
-What the values themselves show: whether an action is a target for the state, or a change of it. This reads data, so
-`open` does not do it. Whatever depends on the answer asks for it, and it is cached.
+A guess is made only where one reading fits. Otherwise the role stays empty, and `info` asks. `open` guesses from names
+alone. Whatever needs to know whether an action is a target or a change asks `with_evidence`, which reads data.
 """
 
 import math
@@ -13,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.description import Description, described
-from demoreel.dataset.field import AXES, Dimension, Dimensions, Field
+from demoreel.dataset.description import Description, apply_description
+from demoreel.dataset.field import AXES, Dimension, Dimensions, Field, fill_unknown
 from demoreel.dataset.source import Roles, Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
@@ -24,92 +22,6 @@ _FEWEST_STEPS = 30
 _LAGS = range(4)  # a robot follows a command within a few steps
 _CLEAR = 0.9  # a correlation; the readings must also differ by the margin
 _MARGIN = 0.2
-
-
-def with_evidence(data: View) -> Source:
-    """The data's source, whose actions have the motions that their values clearly show, where they were not known."""
-    source = data.source
-    open_keys = [
-        key
-        for key in source.meaning.roles.action
-        if source.meaning.yields_to("values", ("dimensions", key))
-        or not any(known.motion for known in source.columns[key].field.dimensions or ())
-    ]
-    if not open_keys or not source.meaning.roles.state:
-        return source
-    found = data.remember(("motions", open_keys, source.meaning.roles), lambda: _motions(data, open_keys))
-    dimensions = {key: tuple(map(Dimension, motions)) for key, motions in found.items() if any(motions)}
-    return described(source, Description(dimensions=dimensions), "values")
-
-
-def _motions(data: View, keys: list[str]) -> dict[str, Any]:
-    widths = [math.prod(data.fields[key].shape) for key in keys]
-    state_keys = list(data.roles.state)
-    if max(sum(widths), sum(math.prod(data.fields[key].shape) for key in state_keys)) > _MOST_DIMENSIONS:
-        return {}
-    episodes = []
-    for position in np.unique(np.linspace(0, len(data) - 1, min(len(data), _MOST_EPISODES)).astype(int)):
-        try:
-            episodes.append((_joined(data, position, keys), _joined(data, position, state_keys)))
-        except UNREADABLE:  # which `check` and any read of that episode report
-            continue
-    if sum(max(0, len(actions) - len(_LAGS)) for actions, _ in episodes) < _FEWEST_STEPS:
-        return {}
-    motions = _classify(episodes)
-    edges = np.cumsum([0, *widths]).tolist()
-    return {key: motions[start:stop] for key, start, stop in zip(keys, edges, edges[1:], strict=False)}
-
-
-def _joined(data: View, position: int, keys: list[str]) -> np.ndarray:
-    episode = data[position]
-    steps = min(len(episode), _MOST_STEPS)
-    return np.concatenate([episode[key][:steps].reshape(steps, -1).astype(np.float64) for key in keys], axis=1)
-
-
-def _classify(episodes: list[tuple[np.ndarray, np.ndarray]]) -> list[str | None]:
-    """For each dimension of the actions: "position" if it has the values of some dimension of the state, "delta" if it
-    goes with one's change from step to step, and None if neither is clear.
-
-    A command of velocity also counts as a delta, since the values cannot tell the two apart. Where the state holds
-    velocities, a delta goes with both a value and a change, and is known by having the sign and size of the change.
-    """
-    as_position, as_delta, as_step = [], [], []
-    for lag in _LAGS:
-        usable = [(actions, states) for actions, states in episodes if len(actions) > lag + 1]
-        actions = np.concatenate([actions[: -lag - 1] for actions, _ in usable])
-        later = np.concatenate([states[lag + 1 :] for _, states in usable])
-        changes = np.concatenate([np.diff(states, axis=0)[lag:] for _, states in usable])
-        as_position.append(np.abs(_correlations(actions, later)).max(axis=1))
-        with_changes = _correlations(actions, changes)
-        as_delta.append(np.abs(with_changes).max(axis=1))
-        as_step.append((with_changes * _are_alike_in_size(actions, changes)).max(axis=1))
-    position, delta, step = (np.max(found, axis=0) for found in (as_position, as_delta, as_step))
-    is_position = (position > _CLEAR) & (position > delta + _MARGIN)
-    is_delta = (step > _CLEAR) | ((delta > _CLEAR) & (delta > position + _MARGIN))
-    return [
-        "delta" if changes else "position" if holds else None
-        for holds, changes in zip(is_position, is_delta, strict=True)
-    ]
-
-
-def _are_alike_in_size(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each column of `first` and each of `second`, whether neither is more than twice the other on average."""
-    finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
-    own, other = np.abs(first[finite]).sum(axis=0)[:, None], np.abs(second[finite]).sum(axis=0)
-    return np.asarray((own < 2 * other) & (other < 2 * own))
-
-
-def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Of each column of `first` with each of `second`, over the finite rows. A constant column has 0 with all."""
-    finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
-    if finite.sum() < _FEWEST_STEPS:
-        return np.zeros((first.shape[1], second.shape[1]))
-    scaled = []
-    for values in (first[finite], second[finite]):
-        centred = values - values.mean(axis=0)
-        lengths = np.linalg.norm(centred, axis=0)
-        scaled.append(centred / np.where(np.ptp(values, axis=0) > 0, lengths, np.inf))
-    return scaled[0].T @ scaled[1]
 
 
 def _words(text: str) -> frozenset[str]:
@@ -150,16 +62,16 @@ _ANGLE_NAMES = _words("roll pitch yaw rx ry rz qx qy qz qw")
 
 
 def with_guesses(source: Source) -> Source:
-    """The source with guesses for the roles that it has no word on, and for its fields' units and dimensions."""
-    return described(described(source, _guess_roles(source), "names"), _guess_fields(source), "names")
+    """Add guesses for the roles that the source has no word on, and for its fields' units and dimensions."""
+    return apply_description(apply_description(source, _guess_roles(source), "names"), _guess_fields(source), "names")
 
 
 def _guess_roles(source: Source) -> Description:
     fields = {key: column.field for key, column in source.columns.items() if not column.is_slice}
     known = source.meaning.roles
     vectors = [key for key, field in fields.items() if _is_vector(field) and is_signal(key) and key != source.time_key]
-    action = known.action or _action([key for key in vectors if key not in known.state])
-    state = _state([key for key in vectors if key not in action and not is_named_action(key)])
+    action = known.action or _guess_action([key for key in vectors if key not in known.state])
+    state = _guess_state([key for key in vectors if key not in action and not is_named_action(key)])
     cameras = [key for key, field in fields.items() if field.kind == "image" and not words_of(key) & _ANOTHER_STEP]
     guessed = zip(Roles._fields, known, (action, state, cameras), strict=True)
     return Description.parse({role: keys for role, own, keys in guessed if keys and not own})
@@ -170,7 +82,7 @@ def _guess_fields(source: Source) -> Description:
     for key, column in source.columns.items():
         if (suffix := _UNIT_SUFFIX.search(key)) and column.field.kind in ("numeric", "depth"):
             units[key] = suffix[1]
-        if _is_vector(column.field) and is_signal(key) and any(map(any, found := _dimensions(key, column.field))):
+        if _is_vector(column.field) and is_signal(key) and any(map(any, found := _guess_dimensions(key, column.field))):
             dimensions[key] = found
     return Description(units=units, dimensions=dimensions)
 
@@ -204,7 +116,7 @@ def _last_part(key: str) -> str:
     return re.split(r"[/.]", key)[-1].lower()
 
 
-def _action(keys: Sequence[str]) -> list[str]:
+def _guess_action(keys: Sequence[str]) -> list[str]:
     if whole := list(filter(is_whole_action, keys)):
         return whole[:1]
     parts = [key for key in keys if is_named_action(key)]
@@ -221,7 +133,7 @@ def _are_forms_of_one(keys: Sequence[str]) -> bool:
     return len(set(spelled)) < len(keys)
 
 
-def _state(keys: Sequence[str]) -> list[str]:
+def _guess_state(keys: Sequence[str]) -> list[str]:
     words = {key: words_of(key) for key in keys}
     is_simulator = {key: bool(own & _NOT_THE_ROBOT) or key.split("/")[0] == "states" for key, own in words.items()}
     own = [key for key in keys if not is_simulator[key] and not words[key] & _COMMAND]
@@ -242,7 +154,7 @@ def _is_current_pose(words: frozenset[str]) -> bool:
 
 
 def _hand_and_grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
-    """The position and orientation of each hand and then the grippers, which is the state of robomimic's policies."""
+    """Choose each hand's position and orientation and then the grippers, as robomimic's policies do."""
     hands = [key for key in keys if words[key] & {"eef", "ee"} and "site" not in words[key]]
     places = [key for key in hands if words[key] & _POSITION]
     turns = [key for key in hands if words[key] & _ROTATION]
@@ -252,7 +164,7 @@ def _hand_and_grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]])
 
 
 def _joints_first(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
-    """The joints' positions and then the grippers. With no joints, the hand's pose stands for them."""
+    """Choose the joints' positions and then the grippers. With no joints, the hand's pose stands for them."""
     arms = [key for key in keys if not words[key] & (_GRIPPER | {"sin", "cos"})]
     joints = [key for key in arms if words[key] & _JOINT] or [key for key in arms if words[key] & _HAND]
     return joints + _grippers(keys, words) if joints and not _are_forms_of_one(joints) else []
@@ -262,7 +174,7 @@ def _grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[
     return [key for key in keys if words[key] & _GRIPPER and not words[key] & (_HAND | {"to", "matrix"})]
 
 
-def _dimensions(key: str, field: Field) -> Dimensions:
+def _guess_dimensions(key: str, field: Field) -> Dimensions:
     width, words = math.prod(field.shape), words_of(key)
     whole = Dimension(_motion(words), _part(words))
     if whole.part == "rotation" and words & _POSITION and width > _QUATERNION_WIDTH:  # as in "ee_pos_quat"
@@ -274,11 +186,11 @@ def _dimensions(key: str, field: Field) -> Dimensions:
     if not field.names or len(field.names) != width:
         # Deltas of known parts are added up in resampling, and a vector of joints often ends with a gripper's target.
         return (Dimension("delta"),) * width if whole == Dimension("delta", "joint") and width > 1 else shared
-    known = [named_dimension(name).completed_by(own) for name, own in zip(field.names, shared, strict=True)]
+    known = [fill_unknown(named_dimension(name), own) for name, own in zip(field.names, shared, strict=True)]
     if words & _HAND or any(words_of(name) & {*AXES, *_HAND} for name in field.names):  # "wrist_roll" of a wrist's pose
         return tuple(known)
     joints = [Dimension(part="joint" if words_of(name) & _LIMB else None) for name in field.names]
-    return tuple(map(Dimension.completed_by, known, joints))
+    return tuple(map(fill_unknown, known, joints))
 
 
 def named_dimension(name: str) -> Dimension:
@@ -358,3 +270,90 @@ def is_whole_action(key: str) -> bool:
 def may_be_action(key: str) -> bool:
     """Whether a key may name a command of this step. It is a hint, and so holds for more than `is_named_action`."""
     return bool(Hint.ACTION.search(key)) and not Hint.ANOTHER_STEP.search(key) and not Hint.BOOKKEEPING.search(key)
+
+
+def with_evidence(data: View) -> Source:
+    """Return the data's source with the motions that its actions' values clearly show, where they were not known."""
+    source = data.source
+    open_keys = [
+        key
+        for key in source.meaning.roles.action
+        if source.meaning.yields_to("values", ("dimensions", key))
+        or not any(known.motion for known in source.columns[key].field.dimensions or ())
+    ]
+    if not open_keys or not source.meaning.roles.state:
+        return source
+    found = data.remember(("motions", open_keys, source.meaning.roles), lambda: _measure_motions(data, open_keys))
+    dimensions = {key: tuple(map(Dimension, motions)) for key, motions in found.items() if any(motions)}
+    return apply_description(source, Description(dimensions=dimensions), "values")
+
+
+def _measure_motions(data: View, keys: list[str]) -> dict[str, Any]:
+    widths = [math.prod(data.fields[key].shape) for key in keys]
+    state_keys = list(data.roles.state)
+    if max(sum(widths), sum(math.prod(data.fields[key].shape) for key in state_keys)) > _MOST_DIMENSIONS:
+        return {}
+    episodes = []
+    for position in np.unique(np.linspace(0, len(data) - 1, min(len(data), _MOST_EPISODES)).astype(int)):
+        try:
+            episodes.append((_read_vectors(data, position, keys), _read_vectors(data, position, state_keys)))
+        except UNREADABLE:  # which `check` and any read of that episode report
+            continue
+    if sum(max(0, len(actions) - len(_LAGS)) for actions, _ in episodes) < _FEWEST_STEPS:
+        return {}
+    motions = _classify(episodes)
+    edges = np.cumsum([0, *widths]).tolist()
+    return {key: motions[start:stop] for key, start, stop in zip(keys, edges, edges[1:], strict=False)}
+
+
+def _read_vectors(data: View, position: int, keys: list[str]) -> np.ndarray:
+    episode = data[position]
+    steps = min(len(episode), _MOST_STEPS)
+    return np.concatenate([episode[key][:steps].reshape(steps, -1).astype(np.float64) for key in keys], axis=1)
+
+
+def _classify(episodes: list[tuple[np.ndarray, np.ndarray]]) -> list[str | None]:
+    """Tell the motion of each dimension of the actions, or None where it is not clear.
+
+    It is a "position" if it has the values of some dimension of the state, and a "delta" if it goes with one's change
+    from step to step. A command of velocity also counts as a delta, since the values cannot tell the two apart. Where
+    the state holds velocities, a delta goes with both a value and a change, and is known by having the sign and size of
+    the change.
+    """
+    as_position, as_delta, as_step = [], [], []
+    for lag in _LAGS:
+        usable = [(actions, states) for actions, states in episodes if len(actions) > lag + 1]
+        actions = np.concatenate([actions[: -lag - 1] for actions, _ in usable])
+        later = np.concatenate([states[lag + 1 :] for _, states in usable])
+        changes = np.concatenate([np.diff(states, axis=0)[lag:] for _, states in usable])
+        as_position.append(np.abs(_correlations(actions, later)).max(axis=1))
+        with_changes = _correlations(actions, changes)
+        as_delta.append(np.abs(with_changes).max(axis=1))
+        as_step.append((with_changes * _are_alike_in_size(actions, changes)).max(axis=1))
+    position, delta, step = (np.max(found, axis=0) for found in (as_position, as_delta, as_step))
+    is_position = (position > _CLEAR) & (position > delta + _MARGIN)
+    is_delta = (step > _CLEAR) | ((delta > _CLEAR) & (delta > position + _MARGIN))
+    return [
+        "delta" if changes else "position" if holds else None
+        for holds, changes in zip(is_position, is_delta, strict=True)
+    ]
+
+
+def _are_alike_in_size(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each column of `first` and each of `second`, whether neither is more than twice the other on average."""
+    finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
+    own, other = np.abs(first[finite]).sum(axis=0)[:, None], np.abs(second[finite]).sum(axis=0)
+    return np.asarray((own < 2 * other) & (other < 2 * own))
+
+
+def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Correlate each column of `first` with each of `second`, over the finite rows. A constant one gives 0."""
+    finite = np.isfinite(first).all(axis=1) & np.isfinite(second).all(axis=1)
+    if finite.sum() < _FEWEST_STEPS:
+        return np.zeros((first.shape[1], second.shape[1]))
+    scaled = []
+    for values in (first[finite], second[finite]):
+        centred = values - values.mean(axis=0)
+        lengths = np.linalg.norm(centred, axis=0)
+        scaled.append(centred / np.where(np.ptp(values, axis=0) > 0, lengths, np.inf))
+    return scaled[0].T @ scaled[1]

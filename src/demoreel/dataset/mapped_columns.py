@@ -216,14 +216,14 @@ class _MappedColumn(Column):
         return ((self._map.inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, turns))
 
 
-def cut(column: Column, kept: KeptSteps) -> Column:
+def keep_steps(column: Column, kept: KeptSteps) -> Column:
     return _MappedColumn(column.field, _KeptRows(column, kept))
 
 
-def joined(field: Field, columns: Sequence[Column]) -> Column:
+def concatenate(field: Field, columns: Sequence[Column]) -> Column:
     return _MappedColumn(field, _JoinedRows(columns))
 
 
-def leading(column: Column, episodes: np.ndarray, lengths: np.ndarray) -> Column:
+def keep_first_rows(column: Column, episodes: np.ndarray, lengths: np.ndarray) -> Column:
     """The first `lengths` rows of these `episodes`, which may come in any order."""
     return _MappedColumn(column.field, _FirstRows(column, episodes, lengths))

@@ -1,4 +1,4 @@
-"""`demoreel.merge`."""
+"""Join the episodes of several datasets into one view, as `demoreel.merge` does."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.editing import without_statistics
-from demoreel.dataset.field import MIXED_FLIP, Dimension, Field, format_dimensions
-from demoreel.dataset.mapped_columns import joined
-from demoreel.dataset.numbered_texts import numbered_texts, renumbered
-from demoreel.dataset.source import OpenOptions, Source, merged_meaning
+from demoreel.dataset.field import (
+    MIXED_FLIP,
+    Dimension,
+    Field,
+    are_incompatible,
+    fill_unknown,
+    format_dimensions,
+)
+from demoreel.dataset.mapped_columns import concatenate
+from demoreel.dataset.numbered_texts import numbered_texts, renumber
+from demoreel.dataset.source import OpenOptions, Source, merge_meanings
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, Problem, listing
 from demoreel.storage.cache import digest
@@ -35,8 +42,8 @@ def merge(datasets: Iterable[DatasetLike] | Mapping[str, DatasetLike]) -> View:
     named = {name: view_of(data) for name, data in given.items()}
     firsts = starts_of([len(data.source.ids) for data in named.values()])
     episodes = np.concatenate([first + data.episodes for first, data in zip(firsts, named.values(), strict=False)])
-    reopen = partial(_reopened, {name: data.opener() for name, data in named.items()})
-    return View(_joined({name: data.source for name, data in named.items()}), reopen, episodes)
+    reopen = partial(_reopen, {name: data.opener() for name, data in named.items()})
+    return View(_join({name: data.source for name, data in named.items()}), reopen, episodes)
 
 
 def merged_id(name: object, episode: str) -> str:
@@ -44,13 +51,13 @@ def merged_id(name: object, episode: str) -> str:
 
 
 def _with_merged_ids(name: str, problem: Problem) -> Problem:
-    """So that `check` puts a reader's findings on the right episodes."""
+    """Prefix the episode in a reader's finding, so that `check` reports it under its id in the merge."""
     parts = problem.parts and [_with_merged_ids(name, part) for part in problem.parts]
     return problem.replace(episode=problem.episode and merged_id(name, problem.episode), parts=parts)
 
 
 def _distinct(problems: Iterable[Problem]) -> list[Problem]:
-    """Two views of one dataset report a fault in the same words, but each for episodes of its own."""
+    """Drop repeated findings. Two views of one dataset may use the same words, each for episodes of its own."""
     return list({(problem.text, _episodes_of(problem)): problem for problem in problems}.values())
 
 
@@ -58,11 +65,11 @@ def _episodes_of(problem: Problem) -> tuple[object, ...]:
     return problem.episode, *map(_episodes_of, problem.parts or ())
 
 
-def _reopened(openers: Mapping[str, Callable[[], View]]) -> Source:
-    return _joined({name: opener().source for name, opener in openers.items()})
+def _reopen(openers: Mapping[str, Callable[[], View]]) -> Source:
+    return _join({name: opener().source for name, opener in openers.items()})
 
 
-def _joined(named: Mapping[str, Source]) -> Source:
+def _join(named: Mapping[str, Source]) -> Source:
     parts = list(named.values())
     first, firsts = parts[0], starts_of([len(part.ids) for part in parts])
     for other in parts[1:]:
@@ -81,15 +88,15 @@ def _joined(named: Mapping[str, Source]) -> Source:
         path=first.path,
         ids=[merged_id(name, episode) for name, part in named.items() for episode in part.ids],
         lengths=np.concatenate([part.lengths for part in parts]),
-        columns=_columns(parts),
+        columns=_merge_columns(parts),
         meta=meta,
         variant=f"a merge of {len(parts)} datasets" + f" ({listing(formats)})" * (len(formats) > 1),
-        meaning=merged_meaning([part.meaning for part in parts]),
+        meaning=merge_meanings([part.meaning for part in parts]),
         fps=first.fps,
         time_key=first.time_key,
-        splits=_splits(parts, firsts),
+        splits=_merge_splits(parts, firsts),
         missing=_distinct(_with_merged_ids(name, line) for name, part in named.items() for line in part.missing),
-        notes=_notes(named),
+        notes=_merge_notes(named),
         unread={key: why for part in parts for key, why in part.unread.items()},
         version=None if any(part.version is None for part in parts) else (versions, edits),
         linked_files=[file for part in parts for file in part.linked_files],
@@ -106,18 +113,18 @@ def _in_order_of(parts: list[Source], part: Source) -> Source:
     ordered = {}
     for key, column in part.columns.items():
         wanted = next((field for one in parts if (field := one.columns[key].field).names), column.field)
-        ordered[key] = ordered_like(column, wanted)
+        ordered[key] = reorder_like(column, wanted)
     if all(ordered[key] is column for key, column in part.columns.items()):
         return part
     return replace(part, columns=ordered, meta=lambda episode: without_statistics(part.meta(episode)))
 
 
-def _columns(parts: list[Source]) -> dict[str, Column]:
-    """Each dataset numbers its tasks and subtasks for itself, so a number that means another text is changed."""
-    fields = {key: _field(key, parts) for key in parts[0].columns}
+def _merge_columns(parts: list[Source]) -> dict[str, Column]:
+    """Join each field's columns. A dataset numbers its tasks for itself, so numbers that clash are changed."""
+    fields = {key: _merge_field(key, parts) for key in parts[0].columns}
     columns = {key: [part.columns[key] for part in parts] for key in fields}
-    columns |= {key: renumbered(columns[key], columns[text]) for key, text in numbered_texts(fields).items()}
-    return {key: joined(field, columns[key]) for key, field in fields.items()}
+    columns |= {key: renumber(columns[key], columns[text]) for key, text in numbered_texts(fields).items()}
+    return {key: concatenate(field, columns[key]) for key, field in fields.items()}
 
 
 def _require_alike(first: Source, other: Source) -> None:
@@ -134,14 +141,14 @@ def _require_alike(first: Source, other: Source) -> None:
         raise DataError(f"{refusal} their timestamps are {first.time_key!r} and {other.time_key!r}. Drop that field.")
 
 
-def _field(key: str, parts: list[Source]) -> Field:
-    """The parts must agree in all that they know of a field. Names and a unit are kept if every part has them."""
+def _merge_field(key: str, parts: list[Source]) -> Field:
+    """Require the parts to agree in all they know of a field. Names and a unit stay if every part has them."""
     fields = [part.columns[key].field for part in parts]
     distinct = {(field, field.dimensions): part for field, part in zip(fields, parts, strict=True)}
     for ((one, _), first), ((other, _), second) in combinations(distinct.items(), 2):
         if not _agree(one, other):
             raise DataError(
-                f"{key!r} is {_described(one)} in {first.path}, but {_described(other)} in {second.path}. "
+                f"{key!r} is {_describe_field(one)} in {first.path}, but {_describe_field(other)} in {second.path}. "
                 "Drop it, or make them agree, before merging."
             )
     width = max(len(field.dimensions or ()) for field in fields)
@@ -156,10 +163,11 @@ def _field(key: str, parts: list[Source]) -> Field:
 
 
 def _shared_meaning(meanings: tuple[Dimension, ...]) -> Dimension:
-    """One part's motion is not claimed for another. Deltas of some parts stay bare deltas, which are neither added up
-    nor left out in silence.
+    """Combine the parts' meanings of a dimension, without claiming one part's motion for another.
+
+    If only some parts hold deltas, it stays a bare delta, which resampling refuses.
     """
-    known = reduce(Dimension.completed_by, meanings)
+    known = reduce(fill_unknown, meanings)
     if all(one.motion for one in meanings):
         return known
     return Dimension("delta") if known.motion == "delta" else known._replace(motion=None)
@@ -170,17 +178,17 @@ def _agree(one: Field, other: Field) -> bool:
         other, names=other.names or one.names, unit=other.unit or one.unit
     ):
         return False
-    return not any(map(Dimension.contradicts, one.dimensions or (), other.dimensions or ()))
+    return not any(map(are_incompatible, one.dimensions or (), other.dimensions or ()))
 
 
-def _described(field: Field) -> str:
+def _describe_field(field: Field) -> str:
     unit = f" in {field.unit}" if field.unit else ""
     names = f" named {listing(field.names)}" if field.names else ""
     dimensions = f" ({format_dimensions(field.dimensions)})" if field.dimensions else ""
     return f"{field.kind} of {field.dtype} {field.shape}{unit}{names}{dimensions}"
 
 
-def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
+def _merge_splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
     members: dict[str, list[np.ndarray]] = {}
     for first, part in zip(firsts, parts, strict=False):
         for name, episodes in part.splits.items():
@@ -188,8 +196,8 @@ def _splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.concatenate(pieces) for name, pieces in members.items()}
 
 
-def _notes(named: Mapping[str, Source]) -> list[Problem]:
-    """A note that is not true of every part says of which."""
+def _merge_notes(named: Mapping[str, Source]) -> list[Problem]:
+    """Gather the parts' notes. One that is not true of every part says which it is about."""
     notes = [Problem(f"Episodes {merged_id(name, '*')} are from {part.path}.") for name, part in named.items()]
     for name, part in named.items():
         for note in part.notes:

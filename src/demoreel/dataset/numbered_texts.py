@@ -46,7 +46,7 @@ def _pairs(numbers: Column, texts: Column) -> Iterator[tuple[int, str]]:
                     yield from ((own.values.item(at), words[at]) for at, _ in runs(own.values[:, 0], words))
 
 
-def renumbered(numbers: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
+def renumber(numbers: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
     """Change the numbers of a merge's parts so that each means one text throughout. The first part keeps its own."""
     changes = Once(partial(_new_numbers, numbers, texts))
 

@@ -54,7 +54,7 @@ def slerp(first: np.ndarray, second: np.ndarray, fraction: float, form: str) -> 
     return from_matrices(start @ to_matrices(turn * fraction, "rotvec"), form)
 
 
-def wrapped(angles: np.ndarray) -> np.ndarray:
+def wrap_angles(angles: np.ndarray) -> np.ndarray:
     """Wrap angles into [-pi, pi). Those that are there already keep every bit."""
     turns = np.floor((np.asarray(angles, np.float64) + np.pi) / (2 * np.pi))
     return (angles - turns * (2 * np.pi)).astype(angles.dtype)

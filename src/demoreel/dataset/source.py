@@ -1,7 +1,6 @@
-"""What a format is given, and what it returns.
+"""What a format is given, and what it returns: the episodes, their columns, and what the fields are for.
 
-What a dataset's fields are for, and where each such fact came from. The facts of a single field, which are its unit and
-the names and meanings of its dimensions, are on its `Field`.
+The facts about a single field, which are its unit and the names and meanings of its dimensions, are on its `Field`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -82,7 +81,7 @@ class Meaning:
         )
 
 
-def merged_meaning(meanings: Sequence[Meaning]) -> Meaning:
+def merge_meanings(meanings: Sequence[Meaning]) -> Meaning:
     """Work out a merge's meaning. The part with the most authority gives each role, and none does if equals differ."""
     origins: dict[Fact, Origin] = {}
     for meaning in meanings:

@@ -19,7 +19,7 @@ import numpy as np
 from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, runs, starts_of
 from demoreel.dataset.field import AXES, PERSISTENT, Dimensions, Field, format_dimensions, rotation_width
 from demoreel.dataset.guesses import is_named_action, with_evidence
-from demoreel.dataset.mapped_columns import KeptSteps, cut
+from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.rotations import from_matrices, to_matrices
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError
@@ -44,9 +44,9 @@ def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
     """Return the column as it is after an edit, by the rule that its key and its dtype suggest."""
     name, field = key.lower(), column.field
     if _NEXT.fullmatch(name):
-        return cut(column, _ends_of_spans(kept))
+        return keep_steps(column, _ends_of_spans(kept))
     if field.kind != "numeric" or field.shape not in ((), (1,)) or field.dtype.kind not in "buif":
-        return cut(column, kept)
+        return keep_steps(column, kept)
     if name == "index" and field.dtype.kind in "ui":  # LeRobot's, which counts through all episodes
         return _RestatedColumn(column, kept, _counter, shifts=starts_of(kept.before - kept.lengths))
     if name == "is_first":
@@ -65,7 +65,7 @@ def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
         return _RestatedColumn(column, kept, _goal_step)
     if field.dtype.kind != "b" and _COUNTER.fullmatch(name):
         return _RestatedColumn(column, kept, _counter)
-    return cut(column, kept)
+    return keep_steps(column, kept)
 
 
 def is_stale_as_goal(key: str, column: Column) -> bool:
@@ -136,7 +136,7 @@ class _RestatedColumn(ChangedColumn):
     def __init__(
         self, recorded: Column, kept: KeptSteps, rule: Rule, lost_end: bool = False, shifts: np.ndarray | None = None
     ) -> None:
-        super().__init__(cut(recorded, kept), lambda values: values)
+        super().__init__(keep_steps(recorded, kept), lambda values: values)
         self._recorded, self._kept, self._rule, self._lost_end, self._shifts = recorded, kept, rule, lost_end, shifts
         self._episode: Callable[[int], np.ndarray] = lru_cache(None)(self._restate)
 
@@ -183,7 +183,7 @@ def delta_actions(data: View) -> dict[str, Field]:
     }
 
 
-def accumulated(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
+def accumulate_deltas(data: View, kept_steps: list[np.ndarray]) -> dict[str, Column]:
     """Make a column for each command of deltas, in which a step that stays also has the motion up to the next.
 
     `kept_steps` has the ascending steps of every episode of the source. Raises ValueError where that cannot be exact.
@@ -285,7 +285,7 @@ def _delta_rotations(dimensions: Dimensions) -> Iterator[tuple[slice, str]]:
         start = stop
 
 
-class Restamped(ChangedColumn):
+class RetimedMessages(ChangedColumn):
     """LeRobot's persistent messages, each timed at the first kept step that it held for, at the new rate."""
 
     def __init__(self, messages: Column, kept: KeptSteps, old_fps: float, new_fps: float) -> None:
@@ -320,8 +320,8 @@ class Restamped(ChangedColumn):
         return json.dumps(messages, ensure_ascii=False)
 
 
-def moving(values: np.ndarray, tolerance: float, ends_only: bool) -> np.ndarray:
-    """True from the last step before a motion to the first step after it."""
+def find_motion(values: np.ndarray, tolerance: float, ends_only: bool) -> np.ndarray:
+    """Flag the steps that are not idle: from the last step before a motion to the first step after it."""
 
     def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return ((np.abs(first - second) > tolerance) | (np.isnan(first) != np.isnan(second))).any(axis=1)

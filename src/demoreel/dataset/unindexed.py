@@ -18,7 +18,7 @@ FEW_EPISODES = 256  # a view of more has the whole dataset indexed, which the ca
 _VIEWS_KEPT = 16
 
 
-class Reader:
+class CatalogReader:
     """Indexes the `expected` episodes of a catalog, or some of them. A dataset and its views share one.
 
     Args:
@@ -63,13 +63,13 @@ class Reader:
         )
 
 
-class Unindexed(View):
-    """One episode, or a view of a few, is indexed alone. Anything else indexes them all, and this is then that dataset.
+class UnindexedView(View):
+    """A view that indexes one episode, or a few, alone. Any other use indexes them all, and it is then a plain view.
 
     `chosen` are positions in the catalog. With none, it is the whole dataset.
     """
 
-    def __init__(self, reader: Reader, chosen: np.ndarray | None = None) -> None:
+    def __init__(self, reader: CatalogReader, chosen: np.ndarray | None = None) -> None:
         self._reader, self._catalog = reader, reader.catalog
         self._chosen = reader.expected if chosen is None else chosen
         self._read = Once(reader.all if chosen is None else partial(reader.some, chosen))
@@ -131,10 +131,10 @@ class Unindexed(View):
         if self._found is not None or callable(which):
             return self._indexed().select(which)
         self._reader.is_relied_on = True
-        return Unindexed(self._reader, self._chosen[self.positions(which)])
+        return UnindexedView(self._reader, self._chosen[self.positions(which)])
 
     def train_val_split(self, val: float = 0.1, seed: int = 0) -> tuple[View, View]:
-        """Of the episodes that are really there, so that it is the same in every run."""
+        """Split the episodes that are really there, so that the split is the same in every run."""
         return self._indexed().train_val_split(val, seed)
 
     def __repr__(self) -> str:
@@ -154,7 +154,7 @@ class Unindexed(View):
         return self._one(0) if self._found is None else super().first()
 
     def _representative(self) -> View:
-        """What tells the fields and their meaning: the first episode, until all are indexed."""
+        """Return the view that tells the fields and their meaning: the first episode, until all are indexed."""
         if self._found is None and len(self._chosen):
             with suppress(*UNREADABLE):  # that one is lost
                 return self.first()

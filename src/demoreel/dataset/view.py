@@ -1,9 +1,4 @@
-"""A view: a list of episodes that share their fields.
-
-One episode, and its fields as lazy arrays. Check the positions that callers give, counting negative ones from the end
-as Python does. List every place that a dataset reads, so that no output is written over one. Load a dataset's fields
-once for a whole cluster, and not once on each of its machines. Find an episode or a step from what someone typed.
-"""
+"""Views of a source: a list of episodes that share their fields, one episode, and its fields as lazy arrays."""
 
 import hashlib
 import operator
@@ -18,7 +13,7 @@ import numpy as np
 from demoreel.dataset.column import first_failure, runs
 from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.source import Catalog, Roles, Source
-from demoreel.errors import DataError, counted, unknown_name
+from demoreel.errors import DataError, counted, listing, unknown_name
 from demoreel.runtime.executors import cache_by_cluster, cluster
 from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.locations import Location, as_path
@@ -217,7 +212,7 @@ class View:
         return None
 
     def first(self) -> "View":
-        """The first episode alone, indexed."""
+        """Return a view of the first episode alone, which is indexed even if the others are not."""
         return self[:1]
 
     @cached_property
@@ -226,13 +221,13 @@ class View:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the episodes' ids and lengths, in order. It survives moving or copying the files."""
+        """A digest of the episodes' ids and lengths, in order. It survives moving or copying the files."""
         lengths = self.lengths.tolist()
         return hashlib.blake2b(ascii((self.ids, lengths)).encode(), digest_size=8).hexdigest()
 
     @property
     def paths(self) -> list[Location]:
-        """Of every dataset that is read: more than one after a merge."""
+        """The path of every dataset that is read, of which a merge has more than one."""
         return [source.path for source in self.source.merged or [self.source]]
 
     def positions(self, which: Iterable[Any] | Callable[[EpisodeView], object]) -> np.ndarray:
@@ -253,11 +248,11 @@ class View:
         return np.array([positions[name] for name in given], np.int64)
 
     def opener(self) -> Callable[[], "View"]:
-        """Opens these episodes again, and pickles small."""
+        """Return a function that opens these episodes again, and pickles small."""
         return partial(_unpickle, *self.__reduce__()[1])
 
     def remember(self, name: object, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A JSON result about these episodes, which is cached until the files change."""
+        """Build a JSON result about these episodes, or take it from the cache until the files change."""
         source = self.source
         if source.version is None:
             return build()
@@ -324,7 +319,10 @@ def _unpickle(reopen: Callable[[], Source], ranges: list[tuple[int, int]] | None
 
 
 def locations_of(data: View | Source) -> list[Location]:
-    """The path of each merged source, and the files that are read from outside it, such as ManiSkill's JSON."""
+    """List every place that a dataset reads, so that no output is written over one.
+
+    These are the path of each merged source, and the files read from outside it, such as ManiSkill's JSON.
+    """
     if isinstance(data, View) and data.declared is not None:  # a remote folder, which would be indexed for this
         return [data.path]
     found = []
@@ -336,7 +334,7 @@ def locations_of(data: View | Source) -> list[Location]:
 
 
 def single_sources(source: Source) -> Iterator[Source]:
-    """The source itself, or all that were merged into it."""
+    """Yield the source itself, or all that were merged into it."""
     if not source.merged:
         yield source
     for part in source.merged:
@@ -344,7 +342,10 @@ def single_sources(source: Source) -> Iterator[Source]:
 
 
 def prepare_for_cluster(data: View, keys: Iterable[str]) -> None:
-    """Does nothing unless a cluster is in use. A fault is left for the work that meets it."""
+    """Load these fields once for a whole cluster, if one is in use, and not once on each of its machines.
+
+    A fault is left for the work that meets it.
+    """
     if cluster() is None:
         return
     columns = {key: data.source.column(key) for key in keys}
@@ -362,6 +363,7 @@ def _prepare(data: View, key: str) -> None:
 
 
 def checked_position(position: SupportsIndex, count: int, noun: str) -> int:
+    """Check a position that a caller gave. A negative one counts from the end, as in Python."""
     number = operator.index(position)
     if not -count <= number < count:
         raise IndexError(f"There is no {noun} {number}: positions count from 0, over {counted(count, noun)}.")
@@ -380,8 +382,18 @@ def checked_positions(positions: Iterable[int], count: int, noun: str) -> np.nda
     return numbers.astype(np.int64) % count
 
 
-def named(wanted: str | int, names: Sequence[str]) -> list[int]:
-    """The positions of the name itself, or else of the names that end in that number: "3" finds `episode_3`."""
+def find_episode(wanted: str, ids: Sequence[str], where: object) -> str:
+    """Find the one id that someone means by what they typed, which may be just the number that ends it."""
+    found = [wanted] if wanted in ids else sorted({ids[position] for position in match_names(wanted.strip(), ids)})
+    if not found:
+        raise unknown_name("episode", wanted, ids, where)
+    if len(found) > 1:
+        raise ValueError(f"{wanted!r} could be any of the episodes {listing(found)}. Give the whole id.")
+    return found[0]
+
+
+def match_names(wanted: str | int, names: Sequence[str]) -> list[int]:
+    """Find the positions of the name itself, or else of those that end in that number: "3" finds `episode_3`."""
     wanted = str(wanted)
     if exact := [position for position, name in enumerate(names) if wanted in (name, name.rpartition("/")[2])]:
         return exact

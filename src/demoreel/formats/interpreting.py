@@ -7,8 +7,8 @@ import numpy as np
 
 from demoreel.dataset.colour_order import has_colour, request_order, state_orders_by_episode
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.derived_columns import flipped
-from demoreel.dataset.description import described, description_of, facts_stated
+from demoreel.dataset.derived_columns import flip_frames
+from demoreel.dataset.description import apply_description, description_of, facts_stated
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.guesses import with_guesses
 from demoreel.dataset.small_columns import episode_text
@@ -32,7 +32,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
             action_is_next_state=recorder.action_is_next_state or source.meaning.action_is_next_state,
         )
         source = replace(source, meaning=meaning, notes=[*source.notes, *map(Problem, filter(None, [recorder.note]))])
-        source = described(source, recorder.description, "table")
+        source = apply_description(source, recorder.description, "table")
     for key in [key for key, column in source.columns.items() if recorders and has_colour(column.field)]:
         source = state_orders_by_episode(source, key, _stored_orders(recorders, key, len(source.ids)))
     return _with_task(with_guesses(source), options)
@@ -62,7 +62,9 @@ def _with_options(source: Source, options: OpenOptions) -> Source:
             source = request_order(source, key, options.channel_order)
     columns, origins = dict(source.columns), dict(source.meaning.origins)
     if options.flip is not None:
-        columns |= {key: flipped(column, options.flip) for key, column in columns.items() if column.field.is_picture}
+        columns |= {
+            key: flip_frames(column, options.flip) for key, column in columns.items() if column.field.is_picture
+        }
     if TASK in columns and columns[TASK].field != TEXT_FIELD:
         columns[f"stored/{TASK}"] = columns.pop(TASK)  # a task id, say: the name is kept for the text
     if options.fps is not None:

@@ -58,9 +58,11 @@ def open(
         raise unknown_name("split", split, catalog.splits, root)
     if catalog is None or not len(chosen := np.arange(len(catalog.ids)) if split is None else catalog.splits[split]):
         return _open_all(root, options)
-    from demoreel.dataset.unindexed import Reader, Unindexed
+    from demoreel.dataset.unindexed import CatalogReader, UnindexedView
 
-    return Unindexed(Reader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options)))
+    return UnindexedView(
+        CatalogReader(catalog, chosen, partial(_open_all, root, options), partial(_open_some, catalog, options))
+    )
 
 
 def open_unless_open(data: DatasetLike | str | os.PathLike[str]) -> View:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, get_args
 
 from demoreel.dataset.derived_columns import FLIPS
-from demoreel.dataset.description import Description, described, description_of, with_field
+from demoreel.dataset.description import Description, apply_description, description_of, with_field
 from demoreel.dataset.field import MIXED_FLIP, Field, Kind
 from demoreel.dataset.source import ORIGINS, Meaning, Roles, Source
 from demoreel.errors import DamageError, Problem
@@ -161,7 +161,7 @@ def _with_facts(source: Source, saved: Saved) -> Source:
             columns[key] = with_field(columns[key], replace(field, kind=kind))
     stated = {name: saved.get(name) for name in (*Roles._fields, "units", "names", "dimensions")}
     stated["fps"] = None if source.fps else saved.get("fps")
-    restored = described(replace(source, columns=columns), Description.parse(stated), "files")
+    restored = apply_description(replace(source, columns=columns), Description.parse(stated), "files")
     meaning: Meaning = replace(
         restored.meaning,
         action_is_next_state=bool(saved["action_is_next_state"]),

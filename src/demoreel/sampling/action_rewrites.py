@@ -18,10 +18,10 @@ from pathlib import PurePath
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
-from demoreel.dataset.derived_columns import rewritten
+from demoreel.dataset.derived_columns import rewrite_episodes
 from demoreel.dataset.editing import apply_edit
 from demoreel.dataset.field import Dimensions, Field, parse_dimensions
-from demoreel.dataset.mapped_columns import KeptSteps, cut
+from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import counted, listing
@@ -206,7 +206,7 @@ class _Part:
 
 
 class _SideBySide(Column):
-    """The parts as one vector of float32. It is read an episode at a time, by `rewritten`."""
+    """The parts as one vector of float32. It is read an episode at a time, by `rewrite_episodes`."""
 
     def __init__(self, parts: list[_Part], field: Field, starts: np.ndarray) -> None:
         self._parts = parts
@@ -236,7 +236,7 @@ class _SideBySide(Column):
 def _in_memory(source: Source, parts: list[_Part]) -> Column:
     width = sum(part.width for part in parts)
     field = Field((width,), np.dtype(np.float32), dimensions=_dimensions(source, width))
-    return rewritten(_SideBySide(parts, field, starts_of(source.lengths)), lambda values: values)
+    return rewrite_episodes(_SideBySide(parts, field, starts_of(source.lengths)), lambda values: values)
 
 
 def _dimensions(source: Source, width: int) -> Dimensions | None:
@@ -254,5 +254,5 @@ def _with_steps(source: Source, first: int, last: int, every: int) -> Source:
     steps = [np.arange(first, n - last, every) if n > first + last else np.arange(n) for n in source.lengths.tolist()]
     lengths = np.array(list(map(len, steps)), np.int64)
     kept = KeptSteps(source.lengths, np.zeros_like(lengths), source.lengths, lengths, np.concatenate(steps))
-    columns = {key: cut(column, kept) for key, column in source.columns.items()}
+    columns = {key: keep_steps(column, kept) for key, column in source.columns.items()}
     return replace(source, lengths=lengths, columns=columns, fps=source.fps and source.fps / every)

@@ -9,7 +9,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import IDLE_TOLERANCE
 from demoreel.dataset.source import Source
-from demoreel.dataset.step_fields import is_stale_as_goal, moving
+from demoreel.dataset.step_fields import find_motion, is_stale_as_goal
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError
 from demoreel.sampling.clocks import Timing
@@ -134,7 +134,7 @@ def _passing_steps(anchors: Anchors, episode: EpisodeView) -> np.ndarray:
         if episode[anchors.skip_idle].dtype.kind not in "buif":
             raise ValueError(f"skip_idle needs a field of numbers, and {anchors.skip_idle!r} is text.")
         values = episode[anchors.skip_idle][: len(episode)].reshape(len(episode), -1).astype(np.float64)
-        kept &= moving(values, anchors.idle_tolerance, anchors.idle == "ends")
+        kept &= find_motion(values, anchors.idle_tolerance, anchors.idle == "ends")
     return kept
 
 

@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Dimension, Field, format_dimensions
+from demoreel.dataset.field import (
+    MIXED_FLIP,
+    UNKNOWN_FLIP,
+    Field,
+    are_incompatible,
+    format_dimensions,
+)
 from demoreel.errors import listing, suggestion
 from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.window import BoundWindow, Window, is_timed
@@ -77,7 +83,7 @@ class BoundRecipe:
                     "Open it in the same way. If its frames lie the same way already, use "
                     "Samples(data, recipe.windows, recipe.transforms)."
                 )
-            if any(map(Dimension.contradicts, own.dimensions or (), other.dimensions or ())):
+            if any(map(are_incompatible, own.dimensions or (), other.dimensions or ())):
                 made, has = (format_dimensions(field.dimensions or ()) for field in (own, other))
                 raise ValueError(f"The recipe was made for {key!r} as '{made}', but {where} has '{has}'.")
         counts_steps = any(bound.spec.time and not is_timed(bound.window) for bound in self.windows.values())

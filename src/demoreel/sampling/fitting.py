@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.field import Field, order_by_name
 from demoreel.dataset.guesses import with_evidence
 from demoreel.errors import listing
@@ -59,7 +59,7 @@ class ReaderOutput:
         sources = {recipe.windows[name].window.field for name in recipe.pipeline.needed_for([key])[0]}
         shown = {} if sources.isdisjoint(data.roles.action) else with_evidence(data).columns
         fields = {
-            name: ordered_like(shown[name], field).field if name in shown else field
+            name: reorder_like(shown[name], field).field if name in shown else field
             for name, field in recipe.fields.items()
         }
         found = bind_recipe(recipe.declared_windows, fields, recipe.rate, recipe.transforms).schema[key].field

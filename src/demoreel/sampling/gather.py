@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure, starts_of
-from demoreel.dataset.derived_columns import cast, ordered_like, resized, rewritten, step_numbers
+from demoreel.dataset.derived_columns import cast, reorder_like, resize_frames, rewrite_episodes, step_numbers
 from demoreel.dataset.field import EPISODE, STEP
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.dataset.small_columns import episode_text
@@ -194,12 +194,12 @@ class Gatherer:
 
     def _column(self, name: str, bound: BoundWindow) -> Column:
         window = bound.window
-        column = ordered_like(column_of(self._source, window.field), bound.stored)
-        column = column if window.size is None else resized(column, window.size)
+        column = reorder_like(column_of(self._source, window.field), bound.stored)
+        column = column if window.size is None else resize_frames(column, window.size)
         column = column if window.dtype is None else cast(column, window.dtype)
         for step in self._pipeline.episode_steps(name):
             assert step.episode is not None
-            column = rewritten(cast(column, np.promote_types(column.field.dtype, np.float32)), step.episode)
+            column = rewrite_episodes(cast(column, np.promote_types(column.field.dtype, np.float32)), step.episode)
         return column
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.field import STEP
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError
@@ -87,7 +87,7 @@ class SampleReader(BatchReader):
         episodes, steps = self.index.locate(anchors)
         for key, field in self.recipe.fields.items():
             if field.kind == "numeric" and key != STEP:
-                column = ordered_like(column_of(self.data.source, key), field)
+                column = reorder_like(column_of(self.data.source, key), field)
                 values = np.empty((len(steps), *field.shape), field.dtype)
                 with suppress(DamageError):  # in a gap: the other fields must tell
                     column.read(column.starts[episodes] + steps, values)

@@ -7,7 +7,7 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from demoreel.dataset.derived_columns import ordered_like
+from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.view import DatasetLike, View, checked_position, view_of
 from demoreel.errors import DataWarning, listing
 from demoreel.sampling.action_rewrites import with_rewrites
@@ -152,7 +152,7 @@ def _bind_to_data(windows: Mapping[str, Window] | Recipe, data: View, timing: Ca
     declared, trained = _windows_of(windows), bound_of(windows) if isinstance(windows, Recipe) else None
     columns = {window.field: column_of(data.source, window.field) for window in declared.values()}
     if trained:  # a model goes on getting its joints in the order that it was trained on
-        columns = {key: ordered_like(column, trained.fields[key]) for key, column in columns.items()}
+        columns = {key: reorder_like(column, trained.fields[key]) for key, column in columns.items()}
     fields = {key: column.field for key, column in columns.items()}
     rate = StepRate(data.fps)
     for name, window in declared.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from demoreel.dataset import rotations
 from demoreel.dataset.derived_columns import resizer
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, holds_rotation
 from demoreel.dataset.step_fields import delta_actions
 from demoreel.dataset.view import View
 from demoreel.sampling.clocks import Timing
@@ -348,7 +348,9 @@ def require_no_skipped_deltas(window: Window, data: View, timing: Callable[[], T
 
 def require_no_blended_rotations(window: Window, field: Field) -> None:
     """A straight line between the numbers of two orientations is no turn, and is far off where they wrap."""
-    forms = [one.part for one in field.dimensions or () if one.is_rotation and one.motion not in ("delta", "velocity")]
+    forms = [
+        one.part for one in field.dimensions or () if holds_rotation(one) and one.motion not in ("delta", "velocity")
+    ]
     if forms and window.latency % 1 and window.rotation is None:
         raise ValueError(
             f"{window.field!r} holds a rotation ({forms[0]}), which cannot be interpolated number by number. "

@@ -16,7 +16,7 @@ import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import STEP
-from demoreel.dataset.mapped_columns import leading
+from demoreel.dataset.mapped_columns import keep_first_rows
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, DataWarning, counted
@@ -268,7 +268,7 @@ def _head(data: View, keys: Sequence[str], steps: int) -> View:
         path=whole.path,
         ids=[whole.ids[episode] for episode in episodes.tolist()],
         lengths=np.diff(starts),
-        columns={key: leading(whole.column(key), episodes, np.diff(starts)) for key in keys},
+        columns={key: keep_first_rows(whole.column(key), episodes, np.diff(starts)) for key in keys},
         meta=lambda episode: {},
         fps=whole.fps,
         time_key=whole.time_key if whole.time_key in keys else None,

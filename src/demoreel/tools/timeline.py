@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.field import STEP_NUMBER, Field
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.small_columns import is_small
-from demoreel.dataset.view import EpisodeView, View, named
+from demoreel.dataset.view import EpisodeView, View, match_names
 from demoreel.errors import DamageError, DataError, UnknownNameError, listing, unknown_name
 
 _ROBOMME = ("action/choice_action", "info/is_subgoal_boundary", "info/is_video_demo", "action/waypoint_action")
@@ -111,7 +111,7 @@ def timeline(
 def _choose_episodes(data: View, wanted: Sequence[str]) -> View:
     ids, positions = data.ids, []
     for name in wanted:
-        if not (found := named(name, ids)):
+        if not (found := match_names(name, ids)):
             raise unknown_name("episode", name, ids, data.path)
         positions += found
     return data.select(dict.fromkeys(positions)) if wanted else data

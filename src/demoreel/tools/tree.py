@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from demoreel.dataset.view import named
+from demoreel.dataset.view import match_names
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
 from demoreel.formats.hdf5.files import has_signature
@@ -177,7 +177,7 @@ class _Builder:
         if level not in self._choices:
             return None
         self._offered.setdefault(level, names)
-        if not (positions := named(self._choices[level], names)):
+        if not (positions := match_names(self._choices[level], names)):
             return None
         self._used.add(level)
         return names[positions[0]]

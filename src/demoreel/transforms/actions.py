@@ -172,7 +172,7 @@ class Relative(Transform):
         def subtract(values: np.ndarray, bases: np.ndarray) -> np.ndarray:
             differences = values - bases
             if len(chosen):
-                differences[..., angles] = rotations.wrapped(differences[..., angles])
+                differences[..., angles] = rotations.wrap_angles(differences[..., angles])
             return differences
 
         return subtract, np.add
@@ -276,7 +276,7 @@ class WrapAngles(Transform):
 
         def forward(batch: Batch) -> None:
             values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
-            values[..., dims] = rotations.wrapped(values[..., dims])
+            values[..., dims] = rotations.wrap_angles(values[..., dims])
 
         return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
 

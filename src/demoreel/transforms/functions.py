@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import TEXT, Dimension, Field
+from demoreel.dataset.field import TEXT, Dimension, Field, holds_rotation
 from demoreel.transforms.base import Step, Transform, Upstream
 from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Schema, Spec, spec_of
 
@@ -133,7 +133,7 @@ def _traced(field: Field, before: np.ndarray, after: np.ndarray) -> Field:
     order = [new if old is None else old for new, old in enumerate(origins)]
     order = order if sorted(order) == list(places) else list(places)
     known = [
-        one if old == origin and (old == new or not one.is_rotation) else Dimension()
+        one if old == origin and (old == new or not holds_rotation(one)) else Dimension()
         for new, (old, origin) in enumerate(zip(order, origins, strict=True))
         for one in [field.dimensions[old] if field.dimensions else Dimension()]
     ]

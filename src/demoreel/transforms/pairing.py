@@ -9,7 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from demoreel.dataset.field import AXES, Dimension, Field, rotation_width
+from demoreel.dataset.field import (
+    AXES,
+    Dimension,
+    Field,
+    are_incompatible,
+    holds_rotation,
+    rotation_width,
+)
 from demoreel.dataset.guesses import is_named_pose
 from demoreel.storage.files import natural_key
 
@@ -49,7 +56,7 @@ class Component:
         )
 
     def means_other_than(self, other: "Component") -> bool:
-        if self.meaning.contradicts(other.meaning) or len({self.unit, other.unit} - {None}) > 1:
+        if are_incompatible(self.meaning, other.meaning) or len({self.unit, other.unit} - {None}) > 1:
             return True
         if self.in_rotation and other.in_rotation:
             is_named_alike = bool(self.name) and self.name == other.name
@@ -89,7 +96,7 @@ def components_of(field: Field, was_delta: bool = False, was_pose: bool = False)
     for _, run in groupby(meanings, lambda meaning: meaning.part):
         first, *rest = run
         size = rotation_width(first.part) or len(rest) + 1
-        in_rotation += [(place % size, size) if first.is_rotation else None for place in range(len(rest) + 1)]
+        in_rotation += [(place % size, size) if holds_rotation(first) else None for place in range(len(rest) + 1)]
     components = []
     for name, rank, meaning, place in zip(names, _ranked(names), meanings, in_rotation, strict=True):
         unit = field.unit if meaning.closed is None else None
@@ -100,7 +107,7 @@ def components_of(field: Field, was_delta: bool = False, was_pose: bool = False)
 
 def is_of_pose(dimension: Dimension) -> bool:
     """Tell whether a dimension is known to be part of a translation or a rotation."""
-    return dimension.part in AXES or dimension.is_rotation
+    return dimension.part in AXES or holds_rotation(dimension)
 
 
 def align_columns(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:

@@ -6,10 +6,10 @@ import typer
 
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
-from demoreel.errors import byte_size, counted, listing, unknown_name
+from demoreel.errors import byte_size, counted
 
 if TYPE_CHECKING:
-    from demoreel.dataset.view import EpisodeView, View
+    pass
 
 
 def export(
@@ -28,22 +28,10 @@ def export(
 
     It plays at the true rate. If the files do not record one, give --fps.
     """
-    chosen = _episode(path.open(), episode)
+    from demoreel.dataset.view import find_episode
     from demoreel.render.export import export as export_episode
 
+    data = path.open()
+    chosen = data[0 if episode is None else data.ids.index(find_episode(episode, data.ids, data.path))]
     written = export_episode(chosen, out, fields=fields or None, overwrite=overwrite, progress=True)
     note(f"Wrote {written}: episode {chosen.id}, {counted(len(chosen), 'step')}, {byte_size(written.stat().st_size)}.")
-
-
-def _episode(data: "View", wanted: str | None) -> "EpisodeView":
-    from demoreel.dataset.view import named
-
-    if wanted is None:
-        return data[0]
-    ids = data.ids
-    found = [ids.index(wanted)] if wanted in ids else named(wanted, ids)
-    if not found:
-        raise unknown_name("episode", wanted, ids, data.path)
-    if len(found) > 1:
-        raise ValueError(f"{wanted!r} could be {listing([repr(ids[one]) for one in found])}. Give the whole id.")
-    return data[found[0]]

@@ -14,7 +14,7 @@ import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, DecodedColumn, Gap, runs, starts_of
 from demoreel.dataset.description import with_field
-from demoreel.dataset.field import Dimension, Field, rotation_width
+from demoreel.dataset.field import Dimension, Field, fill_unknown, rotation_width
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.large_chunks import CachedRows
@@ -208,7 +208,7 @@ def modality_slices(path: Location, columns: Mapping[str, Column]) -> tuple[dict
                     if any(meaning := _meaning(name, entry, stop - start)):
                         whole = described.get(source, columns[source])
                         dimensions = list(whole.field.dimensions or [Dimension()] * width)
-                        dimensions[start:stop] = [meaning.completed_by(known) for known in dimensions[start:stop]]
+                        dimensions[start:stop] = [fill_unknown(meaning, known) for known in dimensions[start:stop]]
                         described[source] = with_field(whole, replace(field, dimensions=tuple(dimensions)))
     wholes = {**columns, **described}
     slices = {key: _Slice(wholes[source], part) for key, (source, part) in parts.items() if key not in columns}

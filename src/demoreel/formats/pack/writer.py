@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple, Protocol
 import numpy as np
 
 from demoreel.dataset.column import Column, LostRows, runs, starts_of
-from demoreel.dataset.derived_columns import resized
+from demoreel.dataset.derived_columns import resize_frames
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
@@ -77,7 +77,7 @@ class FieldSpec:
     def column(self, data: View) -> Column:
         column = data.source.column(self.key)
         column.prepare()  # first, since loading can reveal gaps
-        return column if self.size is None else resized(column, self.size)
+        return column if self.size is None else resize_frames(column, self.size)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from demoreel.dataset.colour_order import has_colour
 from demoreel.dataset.column import Column, Gap
-from demoreel.dataset.derived_columns import red_and_blue_swapped
+from demoreel.dataset.derived_columns import swap_red_and_blue
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import MarkedColumn, SmallColumn
 from demoreel.dataset.source import Meaning, OpenOptions, Roles, Source
@@ -63,7 +63,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         if has_colour(field):
             sound = next(index for episode, index in enumerate(indexes) if episode not in gaps)
             orders[name] = sound.fields[key]["channel_order"]
-        columns[name] = red_and_blue_swapped(column) if orders.get(name) == "bgr" else column
+        columns[name] = swap_red_and_blue(column) if orders.get(name) == "bgr" else column
     seconds = Field((), np.dtype(np.float64))
     columns[_TIME_KEY] = SmallColumn(seconds, timeline.starts, lambda: Entry({}, {"values": timeline.seconds()}))
     return Source(

@@ -16,7 +16,7 @@ from typing import Protocol
 import numpy as np
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.derived_columns import resized
+from demoreel.dataset.derived_columns import resize_frames
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, listing, suggestion
@@ -101,7 +101,7 @@ class Request:
     def column(self, key: str) -> Column:
         """The source's own column, with its encoded frames if it has any, unless they have to be resized."""
         column, size = self.data.source.column(key), self.options.size
-        return resized(column, size) if size and column.field.is_picture else column
+        return resize_frames(column, size) if size and column.field.is_picture else column
 
     def rows(self, key: str, position: int) -> np.ndarray:
         """The rows of `column(key)` that are this episode's steps."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from demoreel.dataset.blocks import Block
+from demoreel.dataset.field import holds_rotation
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem, counted
 from demoreel.tools.check.subject import Subject
@@ -75,7 +76,7 @@ def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
 def discontinuities(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.signals):
         known, field = arrays_of(subject.stats(key)), subject.source.columns[key].field
-        is_rotation = bool(Hint.ROTATION.search(key)) or any(one.is_rotation for one in field.dimensions or ())
+        is_rotation = bool(Hint.ROTATION.search(key)) or any(holds_rotation(one) for one in field.dimensions or ())
         may_jump = ~subject.abrupt(key) & subject.is_robots(key)
         for block in subject.blocks(key):
             follows = block.follows[:, None]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from demoreel.dataset.column import Column
-from demoreel.dataset.derived_columns import resized
-from demoreel.dataset.mapped_columns import leading
+from demoreel.dataset.derived_columns import resize_frames
+from demoreel.dataset.mapped_columns import keep_first_rows
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import listing
@@ -79,7 +79,7 @@ def _require_in_step(expected: Source, output: Source, key: str, frames: int | N
 def _coarse(source: Source, key: str) -> Source:
     column = source.column(key)
     height, width = (max(1, side // _COARSE_FACTOR) for side in column.field.shape[:2])
-    return replace(source, columns={key: resized(column, (height, width))})
+    return replace(source, columns={key: resize_frames(column, (height, width))})
 
 
 def _diff(expected: Source, output: Source, keys: list[str], frames: int | None, min_psnr: float) -> Comparison:
@@ -103,4 +103,4 @@ def _mismatch(differences: Sequence[object], advice: str = "") -> MismatchError:
 
 def _expected(request: Request, mapped: Mapped, positions: list[int]) -> Column:
     data = request.data  # rows that follow the last step are not written
-    return leading(request.column(mapped.source), data.episodes[positions], data.lengths[positions])
+    return keep_first_rows(request.column(mapped.source), data.episodes[positions], data.lengths[positions])

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, starts_of
-from demoreel.dataset.derived_columns import FLIPS, ordered_like, resized, resizer
+from demoreel.dataset.derived_columns import FLIPS, reorder_like, resize_frames, resizer
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, counted
@@ -93,7 +93,7 @@ class FieldPair:
     def __init__(self, a: View, b: View, key: str, other: str, positions: np.ndarray, min_psnr: float) -> None:
         self.key, self.other = key, other
         self._a, self._positions, self._min_psnr = a, positions, min_psnr
-        self._columns = a.source.column(key), ordered_like(b.source.column(other), a.fields[key])
+        self._columns = a.source.column(key), reorder_like(b.source.column(other), a.fields[key])
         self._first_rows, self._counts = [], []
         for data, column in zip((a, b), self._columns, strict=True):
             self._first_rows.append(column.starts[data.episodes[positions]])
@@ -286,7 +286,7 @@ def mistimed(
     An episode starts at its `first_rows` in each. `places` is how many to try, spread evenly; None is all.
     """
     height, width = (max(1, min(column.field.shape[axis] for column in columns) // _SHRINK) for axis in (0, 1))
-    small = [resized(column, (height, width)) for column in columns]
+    small = [resize_frames(column, (height, width)) for column in columns]
 
     for column in columns:
         column.prepare()

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from demoreel.dataset.column import Column, first_failure
-from demoreel.dataset.derived_columns import ordered_like, resized
+from demoreel.dataset.derived_columns import reorder_like, resize_frames
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.dataset.view import View, locations_of, single_sources
 from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
@@ -99,7 +99,7 @@ def _losses(
             if _lacks_steps(ours, position, theirs, number, must_read=key not in keys or number not in episodes):
                 yield f"{key!r} of episode {name}"
     motion = [key for key, ours in held.columns.items() if _is_motion(ours) and not old.fields[key].encoder]
-    motions = [(held.columns[key], ordered_like(source.columns[key], held.columns[key].field)) for key in motion]
+    motions = [(held.columns[key], reorder_like(source.columns[key], held.columns[key].field)) for key in motion]
     cameras = [key for key, ours in held.columns.items() if ours.field.is_picture]
     for position, number, name in pairs:
         if (steps := _same_steps(motions, position, number, held.lengths.item(position))) is None:
@@ -185,7 +185,7 @@ def _has_other_frames(
     if not theirs.field.is_picture:
         return True
     height, width = ours.field.shape[:2]
-    fitted, held, rows = resized(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)
+    fitted, held, rows = resize_frames(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)
     steps = steps[(steps[:, 0] < len(held)) & (steps[:, 1] < len(rows))]
     for step, other in steps[:: len(steps) // _FRAMES_COMPARED + 1]:
         with suppress(DamageError):  # `_lacks_steps` tells of that
