@@ -14,7 +14,8 @@ _OF_ONE_FIELD = {
     5: "robo_net stanford_mask_vit+",
     7: "nyu_rot_dataset+ stanford_hydra_dataset+ austin_buds_dataset+ maniskill_dataset+ austin_sailor_dataset+ "
     "austin_sirius_dataset+ utokyo_xarm_pick_and_place+ tokyo_u_lsmo+ dlr_sara_pour+ dlr_sara_grid_clamp+ "
-    "dlr_edan_shared_control+ asu_table_top+ stanford_robocook+ utaustin_mutex dobbe tdroid_carrot_in_bowl",
+    "dlr_edan_shared_control+ asu_table_top+ stanford_robocook+ utaustin_mutex dobbe tdroid_carrot_in_bowl "
+    "mujoco_manip",
     8: "furniture_bench_dataset+ cmu_franka_exploration_dataset+ ucsd_kitchen_dataset+ utokyo_pr2_opening_fridge+ "
     "utokyo_pr2_tabletop_manipulation+ berkeley_mvp+ imperialcollege_sawyer_wrist_cam iamlab_cmu_pickup_insert+ "
     "cmu_playing_with_food cmu_stretch roboset",
@@ -37,6 +38,8 @@ LAYOUTS = {
     f"berkeley_rpt{X}": "action:8 observation/joint_pos:7 observation/gripper",
     "berkeley_fanuc_manipulation": "action:6 observation/state:13",
     "fmb_dataset": "action:7 observation/image_side_1:image",
+    "ppgm": "action:7 observation/cartesian_position:6 observation/gripper_position:1",
+    "gnm_dataset": "action:2 observation/state:3",
     "rh20t": "action/tcp_base:6 action/gripper",
     "droid": "action:7 action_dict/cartesian_position:6 action_dict/cartesian_velocity:6 action_dict/joint_velocity:7 "
     "action_dict/gripper_position:1 observation/exterior_image_1_left:image",

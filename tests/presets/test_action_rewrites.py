@@ -51,13 +51,33 @@ def original(name, loader="openvla"):
     return ORIGINALS[name].get(loader, ORIGINALS[name].get("both"))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "gnm_dataset"])
 def test_each_preset_serves_the_action_of_its_original(tmp_path, name):
     data = published(tmp_path, name)
     stored = np.concatenate([episode(name)[key].reshape(STEPS, -1) for key in data.roles.action], axis=1)
     for loader in ONE_STEP:
         np.testing.assert_allclose(served(data, loader), original(name, loader) or stored, atol=2e-5)
     np.testing.assert_array_equal(served(data, rewrite=False), stored)
+
+
+def test_a_rewrite_that_cannot_be_copied_is_refused(tmp_path):
+    data = published(tmp_path, "gnm_dataset")
+    with pytest.raises(ValueError, match=r"from the position and the yaw.*cannot do.*rewrite=False"):
+        served(data, "octo")
+    for as_stored in (served(data, "octo", rewrite=False), served(data, "openvla")):
+        np.testing.assert_array_equal(as_stored, episode("gnm_dataset")["action"])
+
+
+@pytest.mark.parametrize("output", ["pack", "older pack", "rlds"])
+def test_an_output_of_a_merge_of_different_datasets_is_refused_as_the_merge_is(tmp_path, output):
+    parts = [published(tmp_path, name).edit(tasks={"": "wipe"}) for name in (RT_1, "kuka")]
+    merged, out = dr.merge([part.describe(fps=5) for part in parts]), tmp_path / "out"
+    dr.convert(merged, out, output) if output == "rlds" else dr.pack(merged, out)
+    if output == "older pack":
+        rlds.edit_json(out / MANIFEST, lambda manifest: manifest["meaning"].update(origins=[]))
+    with pytest.raises(ValueError, match="seems to hold" if output == "older pack" else "a merge of different ones"):
+        served(dr.open(out))
+    np.testing.assert_array_equal(served(dr.open(out), rewrite=False), served(merged, rewrite=False))
 
 
 def test_every_rewrite_of_the_table_is_among_these():

@@ -18,6 +18,7 @@ from demoreel.storage.snapshot import Snapshot
 # Where a fact can come from, in rising authority.
 Origin = Literal["names", "values", "table", "files", "user"]
 ORIGINS: tuple[Origin, ...] = get_args(Origin)
+_PART_OF_MERGE = "merged recorder "
 # A keyword of `Dataset.describe`, and the key of the field that it is about, or "" if it is about the dataset.
 Fact = tuple[str, str]
 # The colour order of a camera whose datasets differed in it before they were merged.
@@ -62,6 +63,11 @@ class Meaning:
     is_restored: bool = False
     corrected: frozenset[str] = frozenset()
 
+    @property
+    def merged_recorders(self) -> list[str]:
+        """The known recorders of a merge whose parts differ in that. As facts in `origins`, outputs keep them too."""
+        return [name.removeprefix(_PART_OF_MERGE) for name, _ in self.origins if name.startswith(_PART_OF_MERGE)]
+
     def yields_to(self, origin: Origin, fact: Fact) -> bool:
         """Whether a statement from `origin` replaces what is known of `fact`."""
         return fact not in self.origins or ORIGINS.index(origin) >= ORIGINS.index(self.origins[fact])
@@ -100,6 +106,8 @@ def merge_meanings(meanings: Sequence[Meaning]) -> Meaning:
         if any(is_swapped_unasked(meaning, key) for meaning in meanings):
             origins["channel_order", key] = "table"
     recorders = {meaning.recorder for meaning in meanings}
+    if len(recorders) > 1:
+        origins |= {(_PART_OF_MERGE + name, ""): "table" for name in recorders if name}
     return Meaning(
         Roles._make(roles),
         dict(sorted(orders.items())),

@@ -6,7 +6,8 @@ it is used with, and a recipe that names the stored action goes on getting that.
 The table of recorders holds each way as `rewrite.octo`, `rewrite.openvla` or `rewrite.both`, with the attributes of
 `Rewrite`. Its `action` is a list of phrases, as in "state 0:6 change, action 6 clip invert". A phrase is "zeros N",
 "ones N", or values followed by any of the words in `_CHANGES`. The values are a field or the joined fields of the role
-"action" or "state", with one dimension or a range of them if not all are meant.
+"action" or "state", with one dimension or a range of them if not all are meant. A way that these
+words cannot say has `unsupported` in place of `action`.
 """
 
 import math
@@ -53,6 +54,7 @@ def _by_rule(rule: str, values: np.ndarray) -> np.ndarray:
 
 # Each takes an episode's values [T, N].
 _CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "byte": lambda values: values / 255,
     "clip": lambda values: values.clip(0, 1),
     "invert": lambda values: 1 - values,
     "binarize": partial(_by_rule, "binarize"),
@@ -69,6 +71,7 @@ class Rewrite:
     Attributes:
         stored: The keys of the action and of the state in the dataset as it was published.
         action: The phrases.
+        unsupported: In their place, what the loader makes the action from, if demoreel cannot do the same.
         skip: How many steps are left out at the start of each episode.
         every: Only every so many steps are kept.
         grippers: The dimensions that the loader does not normalize.
@@ -76,13 +79,16 @@ class Rewrite:
 
     loader: str
     stored: tuple[tuple[str, ...], ...]
-    action: str
+    action: str = ""
+    unsupported: str = ""
     skip: int = 0
     every: int = 1
     grippers: tuple[int, ...] = (-1,)
 
     def apply(self, data: View) -> Source:
         source, phrases = data.source, [phrase.split() for phrase in self.action.split(",")]
+        if self.unsupported:
+            raise self._refusal(source, f"{self.unsupported}, which demoreel cannot do")
         last = int(any("change" in words for words in phrases))
         if short := [episode.id for episode in data if len(episode) <= self.skip + last * self.every]:
             raise ValueError(
@@ -102,8 +108,9 @@ class Rewrite:
         start, stop = 0, (width := sum(math.prod(column.field.shape) for column in columns))
         if rest and rest[0] not in _CHANGES:
             first, _, end = rest.pop(0).partition(":")
-            start, stop = int(first), int(end or int(first) + 1)
-        if not start < stop <= width:
+            start = width - 1 if first == "-1" else int(first)
+            stop = int(end or start + 1)
+        if not 0 <= start < stop <= width:
             raise self._refusal(source, f"from {stop or 'the'} dimensions of its {name}, and this has {width}")
 
         def make(values: np.ndarray) -> np.ndarray:
@@ -137,10 +144,10 @@ def _plain(key: str) -> str:
 
 
 def rewrite_of(data: View, loader: str) -> Rewrite | None:
-    """None if the loader has no way for this dataset. Raises ValueError for a merge of datasets that differ in it."""
+    """Find the loader's way for this dataset, if it has one. Raise ValueError for a merge of different datasets."""
     source = data.source
     found = _of_recorder(source.meaning.recorder, loader)
-    if found is None and any(_of_recorder(part.meaning.recorder, loader) for _, part in source.originals):
+    if found is None and any(_of_recorder(name, loader) for name in source.meaning.merged_recorders):
         raise ValueError(
             f"{_TITLES[loader]} rewrites each dataset's action in its own way, and this is a merge of different "
             f"ones. Make samples of each, and join those with Mix. {_WAY_OUT}"
@@ -151,16 +158,18 @@ def rewrite_of(data: View, loader: str) -> Rewrite | None:
 
 
 def _require_no_unrecorded_way(source: Source, loader: str) -> None:
-    """A pack without a meaning does not say which dataset it holds, but TFDS names a dataset's folder after it."""
-    if (source.format, source.variant) != ("pack", "from rlds") or source.meaning.recorder:
+    """An older pack may not say which datasets it holds, but TFDS names a dataset's folder after it."""
+    if source.format != "pack" or source.meaning.recorder:
         return
     manifest = read_manifest(source.path)
-    folders = set(PurePath(str(manifest.source.get("path"))).parts[-3:]) if manifest.meaning is None else set()
+    is_untold = source.variant == "from rlds" and manifest.meaning is None
+    paths = manifest.source.get("merged") or ([manifest.source.get("path")] if is_untold else [])
+    folders = {folder for path in paths for folder in PurePath(str(path)).parts[-3:]}
     for entry in entries_of("rlds"):
         if folders.intersection(entry["match"].get("name", ())) and _of_recorder(entry.get("name"), loader):
             raise ValueError(
-                f"{source.path} seems to hold {entry['name']}, whose action {_TITLES[loader]} rewrites, but demoreel "
-                f"0.1 packed it without what the rewrite needs to know. Pack the dataset again. {_WAY_OUT}"
+                f"{source.path} seems to hold {entry['name']}, whose action {_TITLES[loader]} rewrites, but it was "
+                f"packed without what the rewrite needs to know. Pack the dataset again, by itself. {_WAY_OUT}"
             )
 
 
@@ -190,7 +199,7 @@ def _of_recorder(name: str | None, loader: str) -> Rewrite | None:
     for entry in entries_of("rlds") if name else ():
         ways = entry.get("rewrite", {})
         if entry.get("name") == name and (way := ways.get(loader, ways.get("both"))):
-            stored = tuple(tuple(entry[role]) for role in _ROLES)
+            stored = tuple(tuple(entry.get(role, ())) for role in _ROLES)
             return Rewrite(loader, stored, **{**way, "grippers": tuple(way.get("grippers", Rewrite.grippers))})
     return None
 
