@@ -175,14 +175,60 @@ def test_commands_are_held_to_the_trained_range(data):
     recipe = dr.Samples(data, WINDOWS, steps).recipe
     live = recipe.live(clip=True)
     live.observe({"state": [100, 100, 100]})  # far outside, and still the base of the commands
-    np.testing.assert_allclose(
-        live.commands({"action": [[50.0] * 3]})["action"][0], 100 + recipe.transforms[1].stats.max, 1e-5
-    )
+    further_out, back = live.commands({"action": [[50.0] * 3, [-50.0] * 3]})["action"]
+    assert further_out.tolist() == [100, 100, 100]
+    np.testing.assert_allclose(back, 100 + recipe.transforms[1].stats.min, 1e-5)
 
     live = dr.Samples(data, WINDOWS, [dr.Normalize("state")]).recipe.live(clip=True)
     live.observe({"state": STATE})
     with pytest.raises(ValueError, match="clip=True needs the range of 'action'"):
         live.commands({"action": np.zeros((1, 3))})
+
+
+def ramp(path):
+    """Each action is the next state, and runs from 1 to 10."""
+    state = np.arange(10.0)[:, None].repeat(6, axis=1)
+    return dataset(path, [{"state": state, "action": state + 1}])
+
+
+def pushed(recipe, steps=30):
+    """Where a robot that follows every command ends up, if the model asks for ever more."""
+    live, state = recipe.live(clip=True), np.zeros(6)
+    for _ in range(steps):
+        live.observe({"state": state})
+        state = live.commands({"action": np.full((2, 6), 50.0)})["action"][0]
+    return state.tolist()
+
+
+RAMP_WINDOWS = {"state": dr.Window("state"), "action": dr.Window("action", [0, 1])}
+
+
+@pytest.mark.parametrize("against", ["anchor", "previous"])
+def test_relative_commands_cannot_walk_out_of_the_trained_range(tmp_path, against):
+    steps = [dr.Relative("action", "state", against=against), dr.Normalize("action"), dr.Drop("state")]
+    dr.Samples(ramp(tmp_path), RAMP_WINDOWS, steps).recipe.save(tmp_path / "recipe.json")
+    assert pushed(dr.Recipe.load(tmp_path / "recipe.json")) == [10] * 6
+
+
+def test_turns_are_not_clipped_number_by_number(tmp_path):
+    data = ramp(tmp_path)
+    steps = [dr.Relative("action", "state", angles=[5]), dr.Normalize("action")]
+    assert pushed(dr.Samples(data, RAMP_WINDOWS, steps).recipe) == [10] * 5 + [60]
+    steps = [dr.Relative("action", "state", pose="rotvec", frame="world"), dr.Normalize("action")]
+    posed = pushed(dr.Samples(data, RAMP_WINDOWS, steps).recipe, steps=1 + 30)
+    assert posed[:3] == [10] * 3
+    assert np.linalg.norm(posed[3:]) <= np.pi
+
+
+def test_a_recipe_without_the_range_bounds_the_distance_and_says_so(tmp_path):
+    assert pushed(dr.Recipe.load(FIXTURES / "recipe_v3.json")) == [10] * 6
+    saved = json.loads((FIXTURES / "recipe_v3.json").read_text())
+    del saved["transforms"][0]["range"]
+    (tmp_path / "recipe.json").write_text(json.dumps(saved | {"version": 2}))
+    recipe = dr.Recipe.load(tmp_path / "recipe.json")
+    with pytest.warns(dr.DataWarning, match="bounds only their distance from the state"):
+        assert pushed(recipe) == [60] * 6
+    assert pushed(dr.Samples(ramp(tmp_path / "data"), recipe.windows, recipe.transforms).recipe) == [10] * 6
 
 
 @pytest.mark.parametrize("action", ["action/joint_position", "target"])

@@ -228,7 +228,7 @@ def test_functions_are_passed_in_again(data, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved: saved.update(version=3), "version 3.*Upgrade"),
+        (lambda saved: saved.update(version=4), "version 4.*Upgrade"),
         (lambda saved: saved.pop("format"), "not a recipe"),
         (lambda saved: saved.update(transform=[]), "Did you mean 'transforms'"),
         (lambda saved: saved["windows"]["state"].update(offset=[0]), "Did you mean 'offsets'"),

@@ -87,7 +87,7 @@ class ReaderOutput:
             return measure(blocks, spec.field.shape, quantiles)
 
         windows, pipeline = reader.recipe.pipeline.needed_for([key])
-        transforms = [reader.recipe.transforms[number] for number in pipeline.numbers]
+        transforms = [reader.recipe.transforms[number] for number in pipeline.steps]
         if any(isinstance(transform, Apply) for transform in transforms):  # a function may change and keep its name
             return build()
         bound = reader.recipe.windows

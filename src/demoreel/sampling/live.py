@@ -1,6 +1,7 @@
 """Use a recipe on a running robot: observations in, model inputs out; model output in, commands out."""
 
 import math
+import warnings
 from collections.abc import Callable, Container, Mapping
 from difflib import get_close_matches
 from functools import partial
@@ -11,12 +12,11 @@ import numpy as np
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import EPISODE, MIXED_FLIP, STEP, TEXT, UNKNOWN_FLIP, Field
 from demoreel.dataset.guesses import is_named_action
-from demoreel.errors import listing, suggestion
+from demoreel.errors import DataWarning, listing, suggestion
 from demoreel.sampling.bound_recipe import BoundRecipe, as_array, as_batch, unbatch
 from demoreel.sampling.clocks import FixedRate, Timestamps, Timing
 from demoreel.sampling.window import BoundWindow, Window, clock_of, is_timed, lies_ahead, lies_behind, slots_of
 from demoreel.transforms.pipeline import Restored, error_context
-from demoreel.transforms.scaling import Normalize
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, owner_of
 
 _EPISODE = np.zeros(1, np.int64)
@@ -56,7 +56,7 @@ class Live:
         self._recipe = recipe
         self._windows = _input_windows(recipe)
         self._flips = _checked_flip(flip, {bound.window.field: bound.stored for bound in self._windows.values()})
-        self._clips = _clips_of(recipe) if clip else None
+        self._clip = clip
         self.reset()
 
     def reset(self) -> None:
@@ -132,17 +132,14 @@ class Live:
         """
         if self._inputs is None:
             raise ValueError("Call observe before commands.")
-        schema, pipeline = self._recipe.schema, self._recipe.pipeline
+        schema = self._recipe.schema
         as_batch(output, schema, any_size=False)
         keys = [key for key in output if key in schema and schema[key].field.kind == "numeric"]
         numbers = {key: as_array(output[key]) for key in keys}
         for key, values in numbers.items():
             _require_finite(f"The model's {key!r}", values, schema[key].field)
-            if self._clips is not None and self._clips.keys().isdisjoint(pipeline.undoing(key)):
-                raise ValueError(
-                    f"clip=True needs the range of {key!r}, which a recipe keeps only in a Normalize whose statistics "
-                    "have a min and a max."
-                )
+            if self._clip:
+                _require_range(self._recipe, key)
         restored = self._invert(output, self._inputs)
         if unusable := [key for key in restored if _not_finite(restored[key]).any()]:
             # What a Slice left out is NaN for any output, and so also for this arbitrary one.
@@ -207,9 +204,9 @@ class Live:
         wanted = pipeline.sources_of(output)
         given = {**{key: values for key, values in seen.items() if key not in wanted}, **output}
         batch, single = as_batch(given, self._recipe.schema, any_size=False)
-        commanded = {number for key in output for number in pipeline.undoing(key)}  # the robot's state is never clipped
-        clips = {number: clip for number, clip in (self._clips or {}).items() if number in commanded}
-        batch, lost = pipeline.backward(batch, clips)
+        # The robot's state is never clipped.
+        clipped = {number for key in output for number in pipeline.undoing(key)} if self._clip else ()
+        batch, lost = pipeline.backward(batch, clipped)
         inputs = pipeline.sources_of(seen) - wanted
         return Restored({name: own for name, own in unbatch(batch, single).items() if not owner_of(name, inputs)}, lost)
 
@@ -336,19 +333,21 @@ def _checked_flip(flip: bool | None, fields: Mapping[str, Field]) -> bool:
     return bool(flip)
 
 
-def _clips_of(recipe: BoundRecipe) -> dict[int, Callable[[Batch], None]]:
-    """By the number of each `Normalize` that knows its range, what holds its key to that range."""
-
-    def clip(key: str, least: np.ndarray, most: np.ndarray, batch: Batch) -> None:
-        if key in batch:  # comparisons, so that a NaN among the values or the bounds changes nothing
-            values = batch[key]
-            batch[key] = np.where(values < least, least, np.where(values > most, most, values)).astype(values.dtype)
-
-    return {
-        number: partial(clip, step.key, step.stats.min, step.stats.max)
-        for number, step in enumerate(recipe.transforms)
-        if isinstance(step, Normalize) and step.stats and step.stats.min is not None and step.stats.max is not None
-    }
+def _require_range(recipe: BoundRecipe, key: str) -> None:
+    """Check that the recipe knows the range that `clip=True` holds the model's `key` to."""
+    steps = [recipe.pipeline.steps[number] for number in recipe.pipeline.undoing(key)]
+    if not any(step.clip for step in steps):
+        raise ValueError(
+            f"clip=True needs the range of {key!r}, which a recipe keeps only in a Normalize whose statistics "
+            "have a min and a max."
+        )
+    if any(step.reference and not step.reference.clip for step in steps):
+        warnings.warn(
+            f"This recipe does not know the positions that {key!r} had in training, so clip=True bounds only their "
+            "distance from the state. Save the recipe of Samples(data, recipe.windows, recipe.transforms), which does.",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def _require_not_misnamed(name: str, bound: BoundWindow, spare: Mapping[str, Any]) -> None:

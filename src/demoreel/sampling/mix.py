@@ -348,7 +348,7 @@ def _choose_columns(key: str, specs: dict[int, Spec], members: Sequence[SampleRe
 def _components(recipe: BoundRecipe, key: str, field: Field) -> tuple[Component, ...]:
     """Describe the dimensions of a key, with what the fields that it is made from suggest of the unknown ones."""
     names, pipeline = recipe.pipeline.needed_for([key])
-    has_function = any(isinstance(recipe.transforms[number], Apply) for number in pipeline.numbers)
+    has_function = any(isinstance(recipe.transforms[number], Apply) for number in pipeline.steps)
     if has_function:
         names = {key} & names or names  # a function that is given every key most likely makes each from itself
     windows = [recipe.windows[name] for name in names]

@@ -30,7 +30,7 @@ from demoreel.transforms.pipeline import Restored, error_context
 from demoreel.transforms.schema import Batch, field_from_json, field_to_json
 
 _FORMAT = "demoreel-recipe"
-_VERSION = 2
+_VERSION = 3
 _MIX_FORMAT = "demoreel-mix-recipes"
 _MIX_VERSION = 1
 _ENTRIES = ("format", "version", "fps", "even_steps", "fields", "windows", "transforms")
@@ -117,7 +117,8 @@ class Recipe:
         Args:
             flip: Needed if the training data's frames were turned with `flip=`. True takes frames as the camera gives
                 them and turns them in the same way. False takes frames that you have turned already.
-            clip: Hold commands between the least and the greatest value that their `Normalize` saw in training.
+            clip: Hold commands to the range that they had in training, which their `Normalize` knows. After `Relative`,
+                this bounds both their distance from the state and the positions themselves.
 
         Returns:
             A `Live`, which keeps the history that the windows need.
@@ -194,16 +195,15 @@ def _load(path: Location, functions: Sequence[Apply | Callable[[Batch], Batch]],
 
 
 def _to_json(recipe: BoundRecipe) -> dict[str, Any]:
+    transforms = [{"type": type(transform).__name__, **transform_to_json(transform)} for transform in recipe.transforms]
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": 3 if any("range" in entry for entry in transforms) else 2,  # the lowest that can hold it
         "fps": recipe.rate.fps,
         "even_steps": recipe.rate.is_even,
         "fields": {key: field_to_json(field) for key, field in recipe.fields.items()},
         "windows": {name: window_to_json(window) for name, window in recipe.declared_windows.items()},
-        "transforms": [
-            {"type": type(transform).__name__, **transform_to_json(transform)} for transform in recipe.transforms
-        ],
+        "transforms": transforms,
     }
 
 
@@ -277,7 +277,7 @@ def _transform_type(name: str) -> type[Transform]:
 
 
 def _options(kind: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    _require_known(f"option of {kind.__name__}", options, [option.name for option in fields(kind)])
+    _require_known(f"option of {kind.__name__}", options, [option.name.lstrip("_") for option in fields(kind)])
     return dict(options)
 
 

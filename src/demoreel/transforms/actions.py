@@ -1,15 +1,17 @@
 """Transforms between action conventions: relative actions, forms of rotation, wrapped angles and grippers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from demoreel.dataset import rotations
 from demoreel.dataset.field import Dimension, Field, rotation_width
-from demoreel.transforms.base import Reference, Step, Transform, Upstream, no_op, require_choice
+from demoreel.transforms.base import Reference, Step, Transform, Upstream, bind, no_op, require_choice
 from demoreel.transforms.pairing import components_of, match_names
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_positions, vector_of
+from demoreel.transforms.statistics import Stats, stats_from_json, stats_to_json
 
 _OPEN, _CLOSED, _COMMAND = 0.95, 0.05, 0.1
 # From values and their bases, both [..., dims], new values.
@@ -52,6 +54,8 @@ class Relative(Transform):
     angles: Dims = ()
     pose: str | None = None
     frame: str = "body"
+    # The least and the greatest values of `key` in training, before they were made relative.
+    _range: Stats | None = field(default=None, init=False, repr=False)
 
     def _bind(self, schema: Schema) -> Step:
         require_choice("against", self.against, ("anchor", "previous"))
@@ -82,7 +86,8 @@ class Relative(Transform):
             batch[self.key] = values
 
         exact = self.pose is None and self.angles == ()  # else the same pose or angle, perhaps in other numbers
-        reference = Reference(self.to, base_of, Spec(Field(base_shape, state.field.dtype)), undo)
+        base = Spec(Field(base_shape, state.field.dtype))
+        reference = Reference(self.to, base_of, base, undo, self._clip(spec, spread))
         known = list(spec.field.dimensions or [Dimension()] * spec.width)
         for dim in dims.tolist():
             known[dim] = known[dim]._replace(motion="delta" if self.against == "previous" else "relative")
@@ -109,7 +114,49 @@ class Relative(Transform):
             _require_radians(self.key, key.field, dims[-rotations.width_of(self.pose) :], self.pose)
         elif self.angles != ():
             _require_radians(self.key, key.field)
-        return self if self.to_dims is not None else self._paired(own, state, dims)
+        paired = self if self.to_dims is not None else self._paired(own, state, dims)
+        bind(paired, upstream.schema)  # mistakes are told before the slow part
+        if not self._positions(key).any():
+            return paired
+        return _with_range(paired, upstream.measure(self.key, quantiles=False, padding=False))
+
+    def _to_json(self) -> dict[str, Any]:
+        options = super()._to_json()
+        if (trained := options.pop("_range", None)) is not None:
+            options["range"] = stats_to_json(trained)
+        return options
+
+    @classmethod
+    def _from_json(cls, options: dict[str, Any]) -> "Relative":
+        trained = options.pop("range", None)
+        return cls(**options) if trained is None else _with_range(cls(**options), stats_from_json(trained))
+
+    def _positions(self, spec: Spec) -> np.ndarray:
+        """Mark those of `dims` that have a range. Rotations and wrapped angles have several numbers for one turn."""
+        dims = dim_positions(self.key, spec.field, self.dims)
+        if self.pose is not None:
+            return np.arange(len(dims)) < len(dims) - rotations.width_of(self.pose)
+        return ~np.isin(dims, dim_positions(self.key, spec.field, self.angles))
+
+    def _clip(self, spec: Spec, spread: tuple[int, ...]) -> Callable[[Batch, np.ndarray], None] | None:
+        """Make the function that holds restored positions to the range of training."""
+        positions = self._positions(spec)
+        dims, trained = dim_positions(self.key, spec.field, self.dims)[positions], self._range
+        if not len(dims):
+            return lambda batch, bases: None
+        if trained is None:
+            return None
+        if trained.min is None or trained.max is None or trained.min.shape != (spec.width,):
+            raise ValueError(f"its range needs a min and a max of {spec.width} numbers each.")
+        least, most = trained.min[dims], trained.max[dims]
+
+        def clip(batch: Batch, bases: np.ndarray) -> None:
+            # A robot that is outside the range may stay where it is. Its edge could be a long and sudden move away.
+            bases = bases.reshape(spread)[..., positions]
+            values = batch[self.key]  # which `undo` has just made
+            values[..., dims] = values[..., dims].clip(np.minimum(least, bases), np.maximum(most, bases))
+
+        return clip
 
     def _paired(self, own: Field, state: Field, dims: list[int]) -> "Relative":
         """With `to_dims` where the names ask for another pairing than by position. A recipe keeps what is found."""
@@ -279,6 +326,12 @@ class WrapAngles(Transform):
             values[..., dims] = rotations.wrap_angles(values[..., dims])
 
         return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
+
+
+def _with_range(relative: Relative, trained: Stats) -> Relative:
+    fitted = replace(relative)
+    object.__setattr__(fitted, "_range", Stats(min=trained.min, max=trained.max))
+    return fitted
 
 
 def _require_radians(key: str, field: Field, dims: Sequence[int] = (), form: str | None = None) -> None:

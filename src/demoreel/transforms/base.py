@@ -33,6 +33,7 @@ class Reference:
     base_of: Callable[[np.ndarray], np.ndarray]  # the part of that key's array that is needed
     base: Spec
     undo: Callable[[Batch, np.ndarray], None]  # given that part
+    clip: Callable[[Batch, np.ndarray], None] | None  # after `undo`, to the range of training, if that is known
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Step:
     backward: Callable[[Batch], None] | None = no_op  # None: there is no way back
     exact: bool = True  # `backward` restores what `forward` was given
     takes_any: bool = False  # it runs on whichever of `reads` there are
+    clip: Callable[[Batch], None] | None = None  # after `backward`, to the range of training, if that is known
     reference: Reference | None = None  # in place of `backward`
     # Work that is done ahead of the batch, in place of `forward`:
     frames: Mapping[str, FrameChange] = field(default_factory=dict)  # on each sample's frames, in the decode threads

@@ -1,6 +1,6 @@
 """Bind transforms in order, and run their steps forward or backward over a batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -123,8 +123,9 @@ class Pipeline:
         return sources, numbers
 
     @property
-    def numbers(self) -> list[int]:
-        return [bound.number for bound in self._bound]
+    def steps(self) -> dict[int, Step]:
+        """The steps, by the numbers of their transforms."""
+        return {bound.number: bound.step for bound in self._bound}
 
     @property
     def is_random(self) -> bool:
@@ -162,12 +163,10 @@ class Pipeline:
                 step.forward(batch)
         return batch
 
-    def backward(
-        self, batch: Batch, after: Mapping[int, Callable[[Batch], None]] | None = None
-    ) -> tuple[Batch, dict[str, str]]:
-        """The batch, and the keys that were left out of it, with the reason.
+    def backward(self, batch: Batch, clipped: Container[int] = ()) -> tuple[Batch, dict[str, str]]:
+        """Undo the steps. Return the batch, and the keys that could not be brought back, each with the reason.
 
-        `after` has functions to call on the batch once the transform with that number is undone.
+        What the steps with the numbers in `clipped` restore is held to the range that it had in training.
         """
         lost: dict[str, str] = {}
         for bound in reversed(self._bound):
@@ -175,17 +174,20 @@ class Pipeline:
             written = [key for key, spec in step.writes.items() if spec is not None and key in batch]
             if written and reference:
                 _require(batch, bound, [bound.base or reference.key])
-                reference.undo(batch, batch[bound.base] if bound.base else reference.base_of(batch[reference.key]))
+                bases = batch[bound.base] if bound.base else reference.base_of(batch[reference.key])
+                reference.undo(batch, bases)
+                if reference.clip and bound.number in clipped:
+                    reference.clip(batch, bases)
             elif written and step.backward:
                 step.backward(batch)
+                if step.clip and bound.number in clipped:
+                    step.clip(batch)
             else:
                 for key in written:
                     lost[key] = f"{key!r} cannot be brought back through {bound.label} which has no inverse=."
                     for suffix in ("", *MASK_SUFFIXES):
                         batch.pop(key + suffix, None)
             batch.pop(bound.base or "", None)
-            if after and bound.number in after:
-                after[bound.number](batch)
         return batch, lost
 
     @cached_property

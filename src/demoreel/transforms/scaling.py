@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,10 @@ class Normalize(Transform):
         spec = replace(spec, is_normalized=True)
         # Each dataset is scaled in its own way, so all that stays of a gripper's convention is its direction.
         spec = _rescaled(spec, ~skipped, lambda closed, opened: (-1, 1) if closed < opened else (1, -1))
-        return _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
+        step = _affine(self.key, spec, np.where(skipped, 0, centre), np.where(skipped | constant, 1, spread), bounds)
+        if self.stats is None or self.stats.min is None or self.stats.max is None:
+            return step
+        return replace(step, clip=partial(_clip, self.key, self.stats.min, self.stats.max))
 
     def _bounds(self, spec: Spec) -> tuple[np.ndarray, np.ndarray] | None:
         skipped = dim_mask(self.key, spec.field, self.skip)
@@ -164,6 +168,11 @@ def quantile_ends(
 def is_constant(centre: np.ndarray, spread: np.ndarray, dtype: Any) -> np.ndarray:
     """Where a spread is too small to scale by, for values of this type of float."""
     return np.less_equal(spread, np.maximum(_NOISE, 2 * np.finfo(dtype).eps * np.abs(centre)))
+
+
+def _clip(key: str, least: np.ndarray, most: np.ndarray, batch: Batch) -> None:
+    values = batch[key]  # compared, so that a NaN among the values or the bounds changes nothing
+    batch[key] = np.where(values < least, least, np.where(values > most, most, values)).astype(values.dtype)
 
 
 def _rescaled(spec: Spec, chosen: np.ndarray, new_ends: Callable[[float, float], Iterable[float]]) -> Spec:
