@@ -229,7 +229,7 @@ class WholeArmITWDataset(WholeArmDataset):
 
 
 def _chosen_scenes(data: View, is_chosen: Callable[[int], object]) -> View:
-    """In string order, as the original lists them."""
+    """Select the chosen scenes in string order, as the original lists them."""
     positions = []
     for name, position in sorted((episode.id, position) for position, episode in enumerate(data)):
         if not (match := SCENE_NAME.fullmatch(name)):

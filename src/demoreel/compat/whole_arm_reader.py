@@ -124,7 +124,7 @@ def _widths(counts: np.ndarray) -> np.ndarray:
 
 
 def _tcp_poses(readings: np.ndarray) -> np.ndarray:
-    """[..., 7] of xyz and a wxyz quaternion to [..., 6] of xyz, roll, pitch and yaw.
+    """Convert [..., 7] of xyz and a wxyz quaternion to [..., 6] of xyz, roll, pitch and yaw.
 
     Not `rotations.from_matrices`, which describes the same turn by other numbers at half turns and near gimbal lock.
     A tool that points straight down is such a half turn, and a trained model expects the original's sign of pi.
@@ -154,7 +154,7 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, key: str, entry: Mapping[str, Any], shape: tuple[int, ...]) -> "Scaling":
-        """For values of this shape in one sample."""
+        """Check an entry against the shape that its key has in one sample."""
         if "mean" not in entry or "std" not in entry:
             raise ValueError(f"norm_stats[{key!r}] needs both a 'mean' and a 'std'.")
         # Python numbers stay so, because they leave the arithmetic in float32.
@@ -214,7 +214,7 @@ class ArmWindows:
     size: int | Sequence[int]
 
     def samples(self, views: Sequence[str]) -> Samples:
-        """`views` are some of IMAGE, FEATURES and DEPTH."""
+        """Make the raw samples. `views` are some of IMAGE, FEATURES and DEPTH."""
         hops, time_key = self._hops, self._time_key()
         past, future = range(0, -self.history - 1, -1), range(self.horizon + 1)
         windows = {TIME: hops(time_key, future), LAST_TIME: Window(time_key, origin="goal")}
@@ -241,7 +241,7 @@ class ArmWindows:
             yield anchor | {key: landings[1:] for key, landings in times.items()}
 
     def cameras(self, view: str) -> list[str]:
-        """The fields that a view is made from."""
+        """Name the fields that a view is made from."""
         fields, name = self.data.fields, "depth" if view == DEPTH else "image"
         embedded = name == "image" and name in fields and fields[name].kind == "numeric"
         if view == FEATURES and not embedded:
@@ -256,7 +256,7 @@ class ArmWindows:
         return [name, f"{name}_up"] if self.task == SHELF_TASK else [name]
 
     def grippers(self) -> dict[str, Gripper]:
-        """Those that every chosen scene has. The shelf task needs the left, so a scene without it fails when read."""
+        """Find the grippers that every scene has. The shelf task needs the left, so a scene without it fails later."""
         if self.in_the_wild:
             return {side: Gripper(f"robot_{side}", _JOINT_COUNT) for side in SIDES}
         needed = "left" if self.task == SHELF_TASK else None
@@ -304,7 +304,7 @@ class ArmWindows:
         return key
 
     def _reading(self, view: str, field: str) -> tuple[dict[str, Any], list[Transform]]:
-        """A camera's window options, and the transforms after them."""
+        """Return a camera's window options, and the transforms after them."""
         if view == FEATURES:
             return {"dtype": np.float32}, []
         size = _resized(self.data.fields[field].shape, self.size)
@@ -321,7 +321,7 @@ def _join_cameras(raw: Batch, view: str, cameras: list[str]) -> np.ndarray:
 
 
 def _scene_path(root: str, name: str) -> str:
-    """Spelt as the original spells it. `Path` would drop a leading "./"."""
+    """Spell a scene's path as the original does. `Path` would drop a leading "./"."""
     return os.path.join(root, name)  # noqa: PTH118
 
 

@@ -102,7 +102,7 @@ class Loader:
             self._reader.part(0, self._share().parts, len(samples))  # so that a mistake is told now
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
+        """Count this rank's batches in a whole epoch."""
         return len(self._share())
 
     def __iter__(self) -> Generator[Batch, None, None]:
@@ -250,6 +250,6 @@ class Loader:
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:
-    """Whether two identities share an entry, and one of a field's values if both have such."""
+    """Tell whether two identities share an entry. If both have digests of values, it must be one of those."""
     values = [{what for what in identity if what.startswith("values of ")} for identity in (saved, own)]
     return bool(values[0] & values[1] if all(values) else saved.keys() & own.keys())

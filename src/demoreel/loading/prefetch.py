@@ -94,7 +94,7 @@ def default_threads() -> int:
 
 
 class Prefetcher:
-    """One loader's. Its memory, and what it has learnt of the data's pace, last from epoch to epoch."""
+    """Makes one loader's batches. It keeps its memory, and what it has learnt of their cost, from epoch to epoch."""
 
     def __init__(self, batch_size: int, threads: int | None, device: Device | None) -> None:
         self._batch_size, self._threads, self._device = batch_size, threads, device
@@ -104,7 +104,7 @@ class Prefetcher:
     def batches(
         self, reader: BatchReader, batches: Iterator[np.ndarray], draws: Callable[[np.ndarray], Draws]
     ) -> Generator[Batch, None, None]:
-        """In order. Closing the generator ends its threads."""
+        """Make the batches, and yield them in order. Closing the generator ends its threads."""
         threads = default_threads() if self._threads is None else self._threads
         traits, batch_bytes = reader.traits, max(1, reader.sample_bytes * self._batch_size)
         allocate: Allocate = self._buffers.allocate
@@ -118,22 +118,22 @@ class Prefetcher:
             return (start(samples).run() for samples in batches)
         waiting = WAITING_JOBS if traits.is_remote else 0
         if not traits.can_join:
-            return prefetch(map(start, batches), threads, _ahead(batch_bytes, threads + waiting), waiting)
+            return prefetch(map(start, batches), threads, _count_ahead(batch_bytes, threads + waiting), waiting)
         if traits.in_memory:
-            most, threads = _most(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
+            most, threads = _batches_in_bundle(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
             bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most)
-            return _flattened(prefetch(bundles, threads, threads))
-        most = _most(batch_bytes, _BUNDLE_BYTES)
+            return _flatten(prefetch(bundles, threads, threads))
+        most = _batches_in_bundle(batch_bytes, _BUNDLE_BYTES)
         bundles = self._bundler.bundles(start, batches, most)
-        return _flattened(prefetch(bundles, threads, _ahead(most * batch_bytes, threads + waiting), waiting))
+        return _flatten(prefetch(bundles, threads, _count_ahead(most * batch_bytes, threads + waiting), waiting))
 
 
-def _most(batch_bytes: int, bundle_bytes: int) -> int:
+def _batches_in_bundle(batch_bytes: int, bundle_bytes: int) -> int:
     return min(_BUNDLE_BATCHES, max(1, bundle_bytes // batch_bytes))
 
 
-def _ahead(each_bytes: int, threads: int) -> int:
-    """Two, or one of huge batches. A small batch may be one job, so it takes more of those to occupy the threads."""
+def _count_ahead(each_bytes: int, threads: int) -> int:
+    """Decide how many batches to make ahead: usually two, one if they are huge, and more if each is one small job."""
     return max(1, min(2, _BYTES_AHEAD // each_bytes), min(threads + 1, _SMALL_BYTES_AHEAD // each_bytes))
 
 
@@ -143,7 +143,7 @@ def _as_one_job(start: Start, samples: np.ndarray) -> PendingBatch:
     return PendingBatch([lambda: made.append(start(samples).run())], made.pop)
 
 
-def _flattened(bundles: Generator[Iterator[Batch], None, None]) -> Generator[Batch, None, None]:
+def _flatten(bundles: Generator[Iterator[Batch], None, None]) -> Generator[Batch, None, None]:
     with closing(bundles):
         for bundle in bundles:
             yield from bundle
@@ -185,7 +185,10 @@ def prefetch(
 
 
 class BufferPool:
-    """Memory comes back only when the array handed out, and every view or tensor made from it, is gone."""
+    """Reuses the memory of large batches, since faulting in fresh pages costs more than filling them.
+
+    Memory comes back only when the array handed out, and every view or tensor made from it, is gone.
+    """
 
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=_MAX_SPARES)
@@ -213,11 +216,11 @@ class BufferPool:
         for spare in spares:
             if spare is not fitting and (room := room - len(spare)) >= 0:
                 self._spare.appendleft(spare)
-        return _fresh(size) if fitting is None else fitting
+        return _allocate_aligned(size) if fitting is None else fitting
 
 
-def _fresh(size: int) -> np.ndarray:
-    """Starts on a cache line, so that no wide store falls across two."""
+def _allocate_aligned(size: int) -> np.ndarray:
+    """Allocate memory that starts on a cache line, so that no wide store falls across two."""
     if size < _ROUNDED_BELOW_BYTES:  # so that bundles of other lengths can use it; pages never touched cost nothing
         size = 1 << (size - 1).bit_length()
     memory = np.empty(size + _LINE_BYTES, np.uint8)

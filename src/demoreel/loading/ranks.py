@@ -21,7 +21,7 @@ def distributed_rank() -> tuple[int, int] | None:
 
 
 def cores_of_this_rank() -> int:
-    """This process's share of the cores, and at least one."""
+    """Count this process's share of the cores, which is at least one."""
     own = usable_cores()
     tasks = _count_in_environment(*_MPI_COUNTS) or _slurm_tasks()
     if tasks == 1:
@@ -31,13 +31,13 @@ def cores_of_this_rank() -> int:
 
 
 def _count_in_environment(*names: str) -> int | None:
-    """The count in the first of these environment variables that holds one."""
+    """Return the count in the first of these environment variables that holds one."""
     counts = (os.environ.get(name, "") for name in names)
     return next((max(1, int(count)) for count in counts if count.isdecimal()), None)
 
 
 def _slurm_tasks() -> int:
-    """The tasks that srun has started on this node. It lists them as in "4(x2),3", which is three nodes."""
+    """Count the tasks that srun has started on this node. It lists them as in "4(x2),3", which is three nodes."""
     listed = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     on_each = [int(tasks) for tasks, nodes in listed for _ in range(int(nodes or 1))]
     node = os.environ.get("SLURM_NODEID", "0")
@@ -45,7 +45,7 @@ def _slurm_tasks() -> int:
 
 
 def _cores_of_machine() -> int:
-    """Those of the first process, which no launcher has bound. In a container, they are the container's."""
+    """Count the cores of the first process, which no launcher has bound. In a container, they are its cores."""
     with suppress(AttributeError, OSError):
         return len(os.sched_getaffinity(1))
     return os.cpu_count() or 1

@@ -99,7 +99,7 @@ def octo(
         ((2, 4, 7), [False, True])
     """
     data = view_of(data)
-    data, observations, action = _as_loaded("octo", data, observations, action, rewrite, stats)
+    data, observations, action = _resolve_action("octo", data, observations, action, rewrite, stats)
     absolute = _absolute("octo", data, action, stats) if absolute is None else absolute
     past = history(window_size)
     windows = merge_windows(
@@ -114,7 +114,7 @@ def octo(
         OctoActionMask("action", "timestep", "goal_timestep", "action_pad_mask"),
     ]
     steps = [*normalizers(data, windows, normalize, stats, skip=absolute, clip=True), *masks]
-    return _followed_by(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
+    return _add_callers_transforms(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla(
@@ -164,7 +164,7 @@ def openvla(
         ((1, 48, 64, 3), 'lift the cube', (1, 7))
     """
     data = view_of(data)
-    data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
+    data, observations, action = _resolve_action("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
     actions = window_over(action, range(past.start, future_action_window_size + 1), until="goal")
@@ -175,7 +175,7 @@ def openvla(
         Fill("action", "neutral", absolute=absolute),
         Mask("timestep", "pad_mask"),
     ]
-    return _followed_by(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
+    return _add_callers_transforms(build_samples(data, windows, steps, goal=goal), transforms, rewrite)
 
 
 def openvla_oft(
@@ -220,7 +220,7 @@ def openvla_oft(
         (52, (8, 7))
     """
     data = view_of(data)
-    data, observations, action = _as_loaded("openvla", data, observations, action, rewrite, stats)
+    data, observations, action = _resolve_action("openvla", data, observations, action, rewrite, stats)
     absolute = _absolute("openvla", data, action, stats) if absolute is None else absolute
     past = history(window_size)
     actions = window_over(action, range(past.start, future_action_window_size + 1))
@@ -232,10 +232,10 @@ def openvla_oft(
         Mask("timestep", "pad_mask"),
     ]
     samples = build_samples(data, windows, steps, anchors=Anchors(skip_last=future_action_window_size))
-    return _followed_by(samples, transforms, rewrite)
+    return _add_callers_transforms(samples, transforms, rewrite)
 
 
-def _as_loaded(
+def _resolve_action(
     loader: str,
     data: View,
     observations: Fields | None,
@@ -268,7 +268,7 @@ def _require_not_of_stored(own: Stats, stored: View, rewritten: View, loader: st
 
 
 def _absolute(loader: str, data: View, action: Keys, stats: Statistics) -> Dims:
-    """Those that a statistics file for the loader masks. A checkpoint's statistics have the last word."""
+    """Find the action's dimensions that the loader does not normalize. A checkpoint's statistics decide first."""
     if (own := stats_for(stats, "action", window_over(action))) is not None and "mask" in own.notes:
         mask = own.notes["mask"]
     elif own is not None and own.skipped is None:  # another tool's, which normalized everything
@@ -278,7 +278,7 @@ def _absolute(loader: str, data: View, action: Keys, stats: Statistics) -> Dims:
     return [at for at, is_normalized in enumerate(mask) if not is_normalized]
 
 
-def _followed_by(samples: Samples, transforms: Transforms, rewrite: bool | None) -> Samples:
+def _add_callers_transforms(samples: Samples, transforms: Transforms, rewrite: bool | None) -> Samples:
     """Add the caller's transforms, unless one of them may do by hand what the rewrite has done."""
     reader = reader_of(samples)
     is_unasked = rewrite is None and any(key in FIELDS.values() for key in reader.recipe.fields)
@@ -454,9 +454,10 @@ def groot(
     if unknown := set(not_absolute or ()) - by_name(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
     for name, key in by_name(actions).items():
-        fill = (
-            _fill_by_modality(data, key) if not_absolute is None else {"fill": "zero"} if name in not_absolute else {}
-        )
+        if not_absolute is None:
+            fill = _fill_by_modality(data, key)
+        else:
+            fill = {"fill": "zero" if name in not_absolute else "edge"}
         windows = merge_windows(windows, {name: window_over(key, action_indices, **fill)})
     clip = not allow_padding or normalize == "quantile"
     steps = [*normalizers(data, windows, normalize, stats, actions=by_name(actions), clip=clip), *transforms]
@@ -465,17 +466,13 @@ def groot(
 
 
 def _fill_by_modality(data: View, keys: Keys) -> dict[str, Any]:
-    """The options of a window that pads with zeros where `modality.json`, the source of all slices, has a change."""
+    """Choose a fill that is zero where `modality.json`, the source of all slices, has deltas or velocities."""
     source, (key, *others) = data.source, as_keys(keys)
     is_stated = source.column(key).is_slice or source.meaning.origins.get(("dimensions", key)) in ("files", "user")
     if others or not is_stated or not any(column.is_slice for column in source.columns.values()):
         return {}
     known = data.fields[key].dimensions or ()
     absolute = [at for at, one in enumerate(known) if one.motion not in ("delta", "velocity")]
-    return (
-        {}
-        if len(absolute) == len(known)
-        else {"fill": "neutral", "absolute": absolute}
-        if absolute
-        else {"fill": "zero"}
-    )
+    if len(absolute) == len(known):
+        return {}
+    return {"fill": "neutral", "absolute": absolute} if absolute else {"fill": "zero"}

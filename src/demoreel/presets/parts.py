@@ -33,7 +33,7 @@ class _OverParts(Window):
 
 
 def window_over(keys: Keys, offsets: int | Sequence[int] = 0, **options: Any) -> Window:
-    """A window over one field, or over several as one vector."""
+    """Make a window over one field, or over several as one vector."""
     parts = as_keys(keys)
     return _OverParts(parts[0], offsets, parts, **options) if parts[1:] else Window(parts[0], offsets, **options)
 
@@ -53,7 +53,7 @@ def width_of(data: View, keys: Keys) -> int:
 
 
 def build_samples(data: View, windows: Windows, steps: Transforms, **options: Any) -> Samples:
-    """The samples, in which the parts of a vector are joined first. So a recipe takes and returns the parts."""
+    """Make samples that first join the parts of each vector, so that their recipe takes and returns the parts."""
     plain: Windows = {}
     joins = []
     for name, window in windows.items():
@@ -70,7 +70,7 @@ def build_samples(data: View, windows: Windows, steps: Transforms, **options: An
 def resolve_fields(
     data: View, observations: Fields | None, action: Keys | None, usual: str = "action"
 ) -> tuple[Fields, Keys]:
-    """The observations and the action, where the roles stand in for what the caller left out.
+    """Return the observations and the action, where the roles stand in for what the caller left out.
 
     A caller who lists the observations is naming fields. Then the action is the field that the original calls `usual`,
     if there is one and the user has described no other.
@@ -83,7 +83,7 @@ def resolve_fields(
 
 
 def default_observations(data: View, state: str = "state") -> dict[str, Keys]:
-    """Each camera under its key, and the state."""
+    """Return each camera under its key, and the state."""
     cameras: dict[str, Keys] = {key: key for key in data.roles.cameras}
     return cameras if cameras and not data.roles.state else {**cameras, state: keys_of_role(data, "state")}
 
@@ -107,7 +107,7 @@ def by_name(fields: Fields) -> dict[str, Keys]:
 def observation_windows(
     data: View, fields: Fields, size: Size, offsets: int | Sequence[int] = 0, **options: Any
 ) -> Windows:
-    """The same window over each field. Text stays one string per sample."""
+    """Make the same window over each field. Text stays one string per sample."""
     windows = {}
     for name, keys in by_name(fields).items():
         field = data.fields[as_keys(keys)[0]]
@@ -117,7 +117,7 @@ def observation_windows(
 
 
 def goal_windows(data: View, fields: Fields, size: Size, shift: int = 0) -> Windows:
-    """Fields that come without names are named `goal/<field>`."""
+    """Make windows at the goal step. Fields that come without names are named `goal/<field>`."""
     names = fields if isinstance(fields, Mapping) else {f"goal/{field}": field for field in by_name(fields)}
     return observation_windows(data, names, size, origin="goal", shift=shift)
 
@@ -130,7 +130,7 @@ def merge_windows(*parts: Windows, **more: Window) -> Windows:
 
 
 def to_normalize(data: View, windows: Windows, actions: Container[str] = ("action",)) -> list[str]:
-    """Actions, and observations that are floats. Not frames, text, flags, counters or the time."""
+    """Name the windows of actions and of float observations, but not of frames, text, flags, counters or time."""
     return [
         name
         for name, window in windows.items()
@@ -142,7 +142,7 @@ def to_normalize(data: View, windows: Windows, actions: Container[str] = ("actio
 
 
 def stats_for(stats: Statistics, name: str, window: Window) -> Stats | None:
-    """A window's entry among the caller's statistics, by its name or its field's."""
+    """Find a window's entry among the caller's statistics, by its name or its field's."""
     if stats is None:
         return None
     has_fields = all(key in stats for key in keys_of(window))
@@ -182,5 +182,5 @@ def normalizers(
 
 
 def history(length: int, stride: int = 1) -> range:
-    """The offsets of `length` steps that end with the sample's own."""
+    """Return the offsets of `length` steps that end with the sample's own."""
     return range(-(length - 1) * stride, 1, stride)

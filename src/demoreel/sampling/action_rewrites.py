@@ -40,7 +40,7 @@ _WAY_OUT = "For the action as it is stored, give the preset rewrite=False, or `s
 
 
 def _euler(quaternions: np.ndarray) -> np.ndarray:
-    """Angles about the fixed x, y and z axes. As in the originals, a quaternion of zeros gives no turn."""
+    """Turn quaternions into angles about the fixed axes. As in the originals, a quaternion of zeros gives no turn."""
     x, y, z, w = quaternions.T
     roll = np.arctan2(2 * (w * x + y * z), 1 - 2 * (x * x + y * y))
     yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
@@ -48,7 +48,7 @@ def _euler(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _by_rule(rule: str, values: np.ndarray) -> np.ndarray:
-    """As `Gripper` does it, which leaves a NaN where it is."""
+    """Rewrite a gripper as `Gripper` does, which leaves a NaN where it is."""
     return np.where(np.isnan(values), values, np.apply_along_axis(RULES[rule], 0, values))
 
 
@@ -124,7 +124,7 @@ class Rewrite:
     def _keys(self, source: Source, name: str) -> Iterable[str]:
         """A conversion joins and renames the fields of a role, and may respell other keys."""
         if name not in _ROLES:
-            if keys := [key for key in source.columns if _plain(key) == _plain(name)]:
+            if keys := [key for key in source.columns if _normal_key(key) == _normal_key(name)]:
                 return keys[:1]
             raise self._refusal(source, f"from {name!r}, which is not among these fields")
         own: tuple[str, ...] = getattr(source.meaning.roles, name)
@@ -138,7 +138,7 @@ class Rewrite:
         return ValueError(f"{source.path}: {_TITLES[self.loader]} makes the action of {recorder} {cause}. {_WAY_OUT}")
 
 
-def _plain(key: str) -> str:
+def _normal_key(key: str) -> str:
     """DROID's "action_dict/x" is "action/x" in its raw recordings, and "action.x" in LeRobot."""
     return key.replace(".", "/").replace("action_dict/", "action/")
 
@@ -146,8 +146,8 @@ def _plain(key: str) -> str:
 def rewrite_of(data: View, loader: str) -> Rewrite | None:
     """Find the loader's way for this dataset, if it has one. Raise ValueError for a merge of different datasets."""
     source = data.source
-    found = _of_recorder(source.meaning.recorder, loader)
-    if found is None and any(_of_recorder(name, loader) for name in source.meaning.merged_recorders):
+    found = _rewrite_for_recorder(source.meaning.recorder, loader)
+    if found is None and any(_rewrite_for_recorder(name, loader) for name in source.meaning.merged_recorders):
         raise ValueError(
             f"{_TITLES[loader]} rewrites each dataset's action in its own way, and this is a merge of different "
             f"ones. Make samples of each, and join those with Mix. {_WAY_OUT}"
@@ -166,7 +166,7 @@ def _require_no_unrecorded_way(source: Source, loader: str) -> None:
     paths = manifest.source.get("merged") or ([manifest.source.get("path")] if is_untold else [])
     folders = {folder for path in paths for folder in PurePath(str(path)).parts[-3:]}
     for entry in entries_of("rlds"):
-        if folders.intersection(entry["match"].get("name", ())) and _of_recorder(entry.get("name"), loader):
+        if folders.intersection(entry["match"].get("name", ())) and _rewrite_for_recorder(entry.get("name"), loader):
             raise ValueError(
                 f"{source.path} seems to hold {entry['name']}, whose action {_TITLES[loader]} rewrites, but it was "
                 f"packed without what the rewrite needs to know. Pack the dataset again, by itself. {_WAY_OUT}"
@@ -174,7 +174,7 @@ def _require_no_unrecorded_way(source: Source, loader: str) -> None:
 
 
 def with_rewrites(data: View, keys: Iterable[str]) -> View:
-    """A view that has the rewritten actions among `keys`, and only the steps that their loader keeps."""
+    """Return a view that has the rewritten actions among `keys`, and only the steps that their loader keeps."""
     wanted = set(keys)
     for loader, key in FIELDS.items():
         if key in wanted and key not in data.source.columns:
@@ -188,14 +188,14 @@ def with_rewrites(data: View, keys: Iterable[str]) -> View:
 
 
 def nearest_kept(one_episode: View, keys: Collection[str], step: int) -> int:
-    """The number that a stored step has in `with_rewrites`. For one that is left out, that of a step beside it."""
+    """Find the number that a stored step has in `with_rewrites`, or that of its neighbour if it is left out."""
     for loader, key in FIELDS.items():
         if key in keys and 0 <= step < len(one_episode[0]) and (rewrite := rewrite_of(one_episode, loader)):
             return min(max(0, step - rewrite.skip) // rewrite.every, len(with_rewrites(one_episode, keys)[0]) - 1)
     return step
 
 
-def _of_recorder(name: str | None, loader: str) -> Rewrite | None:
+def _rewrite_for_recorder(name: str | None, loader: str) -> Rewrite | None:
     for entry in entries_of("rlds") if name else ():
         ways = entry.get("rewrite", {})
         if entry.get("name") == name and (way := ways.get(loader, ways.get("both"))):
@@ -230,7 +230,7 @@ class _SideBySide(Column):
                     self.gaps[episode] = min(own, self.gaps.get(episode, own))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """`rows` are all the readable rows of one episode, in order."""
+        """Read `rows`, which must be all the readable rows of one episode, in order."""
         episode, made = self.locate(rows[:1])[0].item(), []
         for part in self._parts:
             steps = min(len(rows) + part.needs_next_step, self.starts[episode + 1] - self.starts[episode])

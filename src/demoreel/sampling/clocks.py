@@ -29,7 +29,7 @@ class Timestamps:
 
     @classmethod
     def of(cls, episodes: Sequence[np.ndarray], period: float | None = None) -> "Timestamps":
-        """From each episode's float64 seconds, which do not decrease."""
+        """Lay out each episode's times, which are float64 seconds that do not decrease."""
         starts, recorded = starts_of([len(times) for times in episodes]), np.concatenate(episodes)
         slack = _SLACK_SECONDS
         # Rounding shows in the values, not the dtype: files widen float32 times. Whole seconds were never rounded.
@@ -71,7 +71,7 @@ class Timestamps:
         return _NearestClock(self, seconds, tolerance)
 
     def steps_before_end(self, seconds: float, episodes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """How many steps of each episode lie at least `seconds` before its last."""
+        """Count the steps of each episode that lie at least `seconds` before its last."""
         first = self.starts[episodes]
         latest = self.times[first + lengths - 1] - seconds + self.slack
         return (self.times.searchsorted(latest, side="right") - first).clip(0, lengths)
@@ -79,7 +79,7 @@ class Timestamps:
 
 @dataclass(frozen=True)
 class FixedRate:
-    """The same questions, for steps that have a rate and no recorded times."""
+    """The counterpart of `Timestamps` for steps that have a rate and no recorded times."""
 
     period: float
     is_even: ClassVar[bool] = True
@@ -171,12 +171,12 @@ class StepRate(NamedTuple):
         return cls(1 / timing.period, timing.is_even)
 
     def differs_from(self, other: "StepRate") -> bool:
-        """Whether both rates are known, and are further apart than two measurements of one rate would be."""
+        """Tell whether both rates are known, and are further apart than two measurements of one would be."""
         return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
 
 
 def timing_of(data: View) -> Timing:
-    """Recorded timestamps if there are any, else the rate."""
+    """Read a dataset's timestamps if it has any, and otherwise go by its rate."""
     source = data.source
     if source.time_key is None:
         if source.fps is None:

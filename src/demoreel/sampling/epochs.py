@@ -50,7 +50,7 @@ class Epochs:
             self._link.send(self.chosen, self.seed)
 
     def current(self) -> tuple[int, int]:
-        """The seed and the epoch for a read that is made now, by this thread."""
+        """Return the seed and the epoch for a read that is made now, by this thread."""
         counted = 0
         if (data := sys.modules.get("torch.utils.data")) is not None:
             if (worker := data.get_worker_info()) is not None:
@@ -60,7 +60,7 @@ class Epochs:
         return self.seed, counted if self.chosen is None else self.chosen
 
     def copy(self) -> "Epochs":
-        """For a copy of the source. It counts for itself, unless it is on its way to a DataLoader's worker."""
+        """Make the count for a copied dataset, which starts anew unless the copy is sent to a DataLoader's worker."""
         other = Epochs()
         other.seed, other.chosen = self.seed, self.chosen
         if (iterator := _starting_workers()) is not None and get_spawning_popen() is not None:
@@ -72,7 +72,7 @@ class Epochs:
         return Epochs, (), {name: getattr(self, name) for name in ("seed", "chosen", "_first_in_worker", "_link")}
 
     def _begin(self, iterator: Any, is_read: bool) -> int:
-        """The epoch of this iterator's pass. `is_read` says that the pass is known to read this source."""
+        """Return the epoch of this iterator's pass. `is_read` says that the pass is known to read this source."""
         if (epoch := self._of_iterator.get(iterator)) is None:
             if (link := self._own_link()) is not None:
                 self._unused = max(self._unused, link.unused[0])
@@ -133,7 +133,7 @@ class _Link:
         return self._memory.create_memoryview()[:_COUNT_BYTES].cast("q")
 
     def send(self, epoch: int | None, seed: int) -> None:
-        """For persistent workers."""
+        """Pass a choice on to persistent workers."""
         self._memory.create_memoryview()[_COUNT_BYTES:] = json.dumps([epoch, seed]).encode().ljust(_CHOICE_BYTES)
 
     def receive(self) -> tuple[int | None, int]:
@@ -154,7 +154,7 @@ class _Fetchers:
 
 
 def _caller(method: str, kind: type) -> Any:
-    """The object of this kind whose method is running in this thread, or None."""
+    """Find the object of this kind whose method is running in this thread, or None."""
     frame: Any = sys._getframe()
     while (frame := frame.f_back) is not None:
         if frame.f_code.co_name == method and isinstance(found := frame.f_locals.get("self"), kind):
@@ -163,14 +163,14 @@ def _caller(method: str, kind: type) -> Any:
 
 
 def _starting_workers() -> Any:
-    """The DataLoader's iterator that is starting its workers, or None. A forked worker has it among its callers too."""
+    """Find the DataLoader's iterator that is starting its workers. A forked worker has it among its callers too."""
     if (data := sys.modules.get("torch.utils.data")) is None or data.get_worker_info() is not None:
         return None
     return _caller("__init__", data.dataloader._BaseDataLoaderIter)
 
 
 def _holds(dataset: Any, epochs: Epochs) -> bool:
-    """Whether the dataset is that source, or holds it as torch's `Subset` and `ConcatDataset` do."""
+    """Tell whether the dataset has these epochs, or holds one that does, as torch's `Subset` and `ConcatDataset` do."""
     own = getattr(dataset, "__dict__", {})
     several = own.get("datasets")
     inner = [own.get("dataset"), *(several if isinstance(several, list | tuple) else ())]

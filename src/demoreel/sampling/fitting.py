@@ -152,6 +152,6 @@ class ReaderOutput:
 
 
 def _joints(field: Field) -> list[str]:
-    """The names of a field's dimensions, unless they are the axes of a pose, a twist or the like."""
+    """Return the names of a field's dimensions, unless they are the axes of a pose, a twist or the like."""
     names = list(field.names or ())
     return [] if all(name.rpartition(".")[2] in ("x", "y", "z", "w") for name in names) else names

@@ -220,7 +220,7 @@ class Live:
     def _by_window(
         self, values: Mapping[str, Any], takes: Callable[[Window], bool], known: Container[str] = ()
     ) -> Batch:
-        """The values for the windows that `takes` chooses. Those in `known` need none."""
+        """Pick the values for the windows that `takes` chooses. The windows in `known` need none."""
         windows, found = {name: bound for name, bound in self._windows.items() if takes(bound.window)}, {}
         for name, bound in windows.items():
             if bound.window.field in values:
@@ -241,7 +241,7 @@ class Live:
             raise ValueError(f"Every observation of an episode needs the same fields, but {changed} came or went.")
 
     def _read_windows(self, goals: Batch) -> Batch:
-        """Cut every window, and forget the observations that none will reach again."""
+        """Read every window from the history, and forget the observations that none will reach again."""
         batch: Batch = {}
         oldest = len(self._history)
         histories = {is_timed: self._steps(is_timed) for is_timed in (False, True)}
@@ -301,7 +301,7 @@ class Live:
 
 
 def _input_windows(recipe: BoundRecipe) -> dict[str, BoundWindow]:
-    """Without the windows that lie in the future, and those that serve only to be joined with such."""
+    """Choose the windows that a robot gives: not those in the future, nor those that are only joined with such."""
     ahead = {
         name for name, bound in recipe.windows.items() if lies_ahead(bound.window) and bound.window.origin == "anchor"
     }
@@ -311,7 +311,7 @@ def _input_windows(recipe: BoundRecipe) -> dict[str, BoundWindow]:
 
 
 def _checked_flip(flip: bool | None, fields: Mapping[str, Field]) -> bool:
-    """Whether to turn frames. Nothing in a frame shows whether the caller has turned it, so the caller must say."""
+    """Decide whether to turn frames. A frame does not show whether it has been turned, so the caller must say."""
     if not isinstance(flip, bool | None):
         raise TypeError(f"flip is True or False, not {flip!r}. The recipe knows which way each camera was turned.")
     for key, field in fields.items():
@@ -378,7 +378,7 @@ def _looks_like(value: Any, field: Field) -> bool:
 
 
 def _one_step(bound: BoundWindow, value: Any, flips: bool) -> np.ndarray:
-    """A copy, since drivers reuse their buffers."""
+    """Check and convert one step's value. The result is a copy, since drivers reuse their buffers."""
     stored, key = bound.stored, bound.window.field
     if isinstance(value, Mapping):
         if not stored.names or len(set(stored.names)) != math.prod(stored.shape):

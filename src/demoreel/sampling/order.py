@@ -62,7 +62,7 @@ class BlockShuffle:
 
 
 def order_of(samples: range, seed: int | str | None, epoch: int, block: int = 1) -> Callable[[np.ndarray], np.ndarray]:
-    """From positions to these samples. With no seed they stay in order."""
+    """Make the function that maps positions in an epoch to these samples. With no seed they stay in order."""
     if seed is None:
         return lambda positions: samples.start + samples.step * positions
     shuffle = BlockShuffle(len(samples), seed, epoch, block) if block > 1 else Shuffle(len(samples), seed, epoch)
@@ -96,7 +96,7 @@ class RankShare:
         return -(-self.samples // self.batch_size)
 
     def position_after(self, batches: int) -> int:
-        """How far the ranks of all parts have come when each has been handed so many batches."""
+        """Tell how far the ranks of all parts have come when each has been handed so many batches."""
         return self.parts * (self.start + self.world_size * min(batches * self.batch_size, self.samples))
 
     def batches(self, order: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:

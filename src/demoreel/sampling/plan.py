@@ -36,12 +36,12 @@ class AnchorIndex:
         return self.ends.item(-1) if len(self.ends) else 0
 
     def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The episode [B] and step [B] of `samples` [B]."""
+        """Find the episode [B] and the step [B] of `samples` [B]."""
         stretches = self._search(samples) if len(samples) <= _FEW_SAMPLES else self._look_up(samples)
         return self.episodes[stretches], samples - self.shifts[stretches]
 
     def only(self, kept: np.ndarray) -> "AnchorIndex":
-        """The samples for which the mask `kept` is true."""
+        """Keep the samples for which the mask `kept` is true."""
         samples = np.flatnonzero(kept)
         firsts = np.flatnonzero((np.diff(samples, prepend=-2) > 1) | np.isin(samples, self.ends))
         return AnchorIndex.of(*self.locate(samples[firsts]), np.diff(firsts, append=len(samples)))
@@ -68,7 +68,7 @@ class AnchorIndex:
         return AnchorIndex, (self.episodes, self.ends, self.shifts)  # without the guide
 
     def episode_ends(self) -> np.ndarray:
-        """0, and then where the samples of each episode that has any end. An episode may be listed twice in a row."""
+        """Return 0, and then the end of each episode that has samples. An episode may be selected twice in a row."""
         first_steps = np.append(0, self.ends[:-1]) - self.shifts
         is_last = (np.diff(self.episodes) != 0) | (np.diff(first_steps) <= 0)
         return np.unique([0, *self.ends[:-1][is_last], len(self)])
@@ -76,7 +76,7 @@ class AnchorIndex:
 
 class Clock(Protocol):
     def wanted(self, episodes: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The step [B, T] that each slot asks for, which may lie outside the episode, and which slots miss."""
+        """Return the step [B, T] that each slot wants, perhaps outside the episode, and a mask of those that miss."""
         ...
 
 
@@ -109,7 +109,7 @@ class Planner:
         return is_stepped and self.shifts is None
 
     def plan(self, episodes: np.ndarray, origins: np.ndarray, limits: np.ndarray | None = None) -> Plan:
-        """All three are [B]. `limits` are the last steps that are real, if not the episodes' own."""
+        """Plan a batch from three arrays [B]. `limits` are the last steps that are real, if not the episodes' own."""
         if self.shifts is None:
             return self._plan(episodes, origins, limits)
         size, count = len(origins), len(self.shifts)
@@ -127,11 +127,11 @@ class Planner:
         np.minimum(steps, last, out=steps)
         outside = steps != wanted
         if self.hold:
-            steps = _held(steps, outside)
+            steps = _hold_nearest(steps, outside)
         return Plan(steps + first, outside if missed is None else outside | missed)
 
 
-def _held(steps: np.ndarray, outside: np.ndarray) -> np.ndarray:
+def _hold_nearest(steps: np.ndarray, outside: np.ndarray) -> np.ndarray:
     """Slots outside read the nearest real slot's step. A window with no real slot keeps the edge."""
     earliest = np.where(outside, AFTER, steps).min(axis=1, keepdims=True)
     latest = np.where(outside, BEFORE, steps).max(axis=1, keepdims=True)

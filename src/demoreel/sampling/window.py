@@ -223,7 +223,7 @@ def _dtype(dtype: Any) -> np.dtype:
 
 
 class BoundWindow:
-    """Needs no data, so that training and deployment share it. Raises ValueError if the window cannot work."""
+    """A window that has been checked against its field. It needs no data, so training and deployment share it."""
 
     def __init__(self, window: Window, stored: Field) -> None:
         self.window = window
@@ -243,7 +243,7 @@ class BoundWindow:
         return replace(window, field="", size=None, dtype=None, fill=fill, absolute=(), rotation=None)
 
     def planners(self, starts: np.ndarray, timing: Callable[[], Timing]) -> list[Planner]:
-        """One, or two if the window lies between steps."""
+        """Make the window's planner, and a second one for the following steps if it lies between steps."""
         window, slots = self.window, slots_of(self.window).reshape(-1)
         clocks: list[Clock]
         if is_timed(window):
@@ -265,7 +265,7 @@ class BoundWindow:
             self._blank(values.reshape(len(values), *self.spec.shape), is_pad.reshape(len(values), *self.spec.time))
 
     def as_read(self, values: np.ndarray) -> np.ndarray:
-        """Values [..., *step] from outside a dataset, resized and cast as those from a dataset are."""
+        """Resize and cast values [..., *step] that come from a caller, as those from a dataset are."""
         stored, field = self.stored, self.spec.field
         if not stored.is_picture:
             return _as_numbers(values, field.dtype, self.window.dtype is not None)
@@ -302,7 +302,7 @@ class BoundWindow:
 
 
 def clock_of(window: Window, timing: Timing, tolerance: float | None) -> Clock:
-    """The clock of a window that counts in time."""
+    """Make the clock of a window that counts in time."""
     slots = slots_of(window).reshape(-1)
     if window.hop_rate is not None:
         return timing.hops(window.hop_rate, slots)

@@ -114,7 +114,7 @@ class Relative(Transform):
             _require_radians(self.key, key.field, dims[-rotations.width_of(self.pose) :], self.pose)
         elif self.angles != ():
             _require_radians(self.key, key.field)
-        paired = self if self.to_dims is not None else self._paired(own, state, dims)
+        paired = self if self.to_dims is not None else self._pair_by_name(own, state, dims)
         bind(paired, upstream.schema)  # mistakes are told before the slow part
         if not self._positions(key).any():
             return paired
@@ -158,8 +158,8 @@ class Relative(Transform):
 
         return clip
 
-    def _paired(self, own: Field, state: Field, dims: list[int]) -> "Relative":
-        """With `to_dims` where the names ask for another pairing than by position. A recipe keeps what is found."""
+    def _pair_by_name(self, own: Field, state: Field, dims: list[int]) -> "Relative":
+        """Set `to_dims` where the names ask for another pairing than by position, so that a recipe keeps it."""
         named = match_names(own.names or [""] * own.shape[0], state.names or ())
         by_name = [place for dim in dims if (place := named[dim]) is not None]
         if len(by_name) == len(dims):
@@ -174,7 +174,7 @@ class Relative(Transform):
             is_named = one.name in one.fellows and base.name in base.fellows
             if named[dim] != other and (is_elsewhere or is_named or one.means_other_than(base)):
                 raise ValueError(
-                    f"{_called(own, dim)} of {self.key!r} would be measured from {_called(state, other)} of "
+                    f"{_name_dimension(own, dim)} of {self.key!r} would be measured from {_name_dimension(state, other)} of "
                     f"{self.to!r}. Say which dimensions match with to_dims=, or name them alike with "
                     "data.describe(names=...)."
                 )
@@ -192,7 +192,7 @@ class Relative(Transform):
         return is_pad
 
     def _base_reader(self, spec: Spec, state: Spec, count: int) -> tuple[_Pick, tuple[int, ...]]:
-        """What picks the bases from the state's array, and their shape for one sample."""
+        """Return the function that picks the bases from the state's array, and their shape for one sample."""
         if self.dims is None and self.to_dims is None and state.width != spec.width:
             raise ValueError(f"{self.key!r} is {spec.width} wide and {self.to!r} {state.width}. Choose dims.")
         dims = dim_positions(self.to, state.field, self.dims if self.to_dims is None else self.to_dims)
@@ -348,8 +348,8 @@ def _require_radians(key: str, field: Field, dims: Sequence[int] = (), form: str
             )
 
 
-def _called(field: Field, dim: int) -> str:
-    """Such as "dimension 3 (elbow, joint)"."""
+def _name_dimension(field: Field, dim: int) -> str:
+    """Name a dimension for a message, as in "dimension 3 (elbow, joint)"."""
     name, part = field.names[dim] if field.names else None, field.dimensions[dim].part if field.dimensions else None
     known = ", ".join(filter(None, [name, part]))
     return f"dimension {dim}" + f" ({known})" * bool(known)
@@ -398,12 +398,12 @@ class Gripper(Transform):
 
         backward = as_commands if self.rule == "absolute" else no_op
         known = enumerate(spec.field.dimensions or ())
-        meanings = tuple(_rewritten(one, self.rule) if dim in dims else one for dim, one in known)
+        meanings = tuple(_gripper_meaning(one, self.rule) if dim in dims else one for dim, one in known)
         spec = spec.with_field(dimensions=meanings or None)
         return Step((self.key,), {self.key: spec}, backward=backward, exact=False, episode=episode)
 
 
-def _rewritten(known: Dimension, rule: str) -> Dimension:
+def _gripper_meaning(known: Dimension, rule: str) -> Dimension:
     """A gripper that is known to run the other way than the rule takes it comes out with 1 for closed."""
     if known.closed is None or known.open is None:
         return Dimension(part=known.part)
@@ -411,7 +411,7 @@ def _rewritten(known: Dimension, rule: str) -> Dimension:
     return Dimension("position", "gripper", closed=float(is_reversed), open=float(not is_reversed))
 
 
-def _binarized(values: np.ndarray) -> np.ndarray:
+def _binarize(values: np.ndarray) -> np.ndarray:
     decided = np.flatnonzero((values > _OPEN) | (values < _CLOSED))
     outcomes = np.append(values[decided] > _OPEN, values[-1])
     return outcomes[decided.searchsorted(np.arange(len(values)))]
@@ -424,4 +424,4 @@ def _absolute(commands: np.ndarray) -> np.ndarray:
     return states[given.searchsorted(np.arange(len(commands)), side="right")]
 
 
-RULES = {"binarize": _binarized, "absolute": _absolute}
+RULES = {"binarize": _binarize, "absolute": _absolute}

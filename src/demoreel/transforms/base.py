@@ -22,7 +22,7 @@ FrameChange = Callable[[np.ndarray, np.ndarray | None, np.ndarray], None]
 
 
 def no_op(batch: Batch) -> None:
-    """For a step that has nothing to do in one direction."""
+    """Do nothing, for a step that has no work in one direction."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def transform_from_json(kind: type[Transform], options: dict[str, Any]) -> Trans
 
 
 def freeze(value: Any) -> Any:
-    """Ranges, lists, arrays and the like as tuples of Python values, so that options compare, hash and save alike."""
+    """Turn ranges, lists, arrays and the like into tuples, so that options compare, hash and save alike."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, slice):
@@ -130,7 +130,7 @@ def freeze(value: Any) -> Any:
 
 
 def changed_options(declaration: Any) -> dict[str, Any]:
-    """The fields of a dataclass that differ from their defaults. So a default can never change."""
+    """Return the fields of a dataclass that differ from their defaults. Files hold only those, so defaults stay."""
     values = ((option, getattr(declaration, option.name)) for option in fields(declaration))
     return {
         option.name: value

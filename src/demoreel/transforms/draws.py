@@ -20,14 +20,14 @@ class Draws:
         return Draws(self.seed, self.epoch, self.samples[which])
 
     def uniform(self, purpose: object, count: int) -> np.ndarray:
-        """`count` numbers in [0, 1) for each sample, [B, count]. Each purpose has a stream of its own."""
+        """Draw `count` numbers in [0, 1) for each sample, [B, count]. Each purpose has a stream of its own."""
         stream = hashlib.blake2b(f"{self.seed} {self.epoch} {purpose}".encode(), digest_size=8).digest()
         keys = _split_mix(np.frombuffer(stream, "<u8") + self.samples.astype(np.uint64) * _GOLDEN)
         bits = _split_mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
         return (bits >> np.uint64(11)) * 2.0**-53
 
     def integers(self, purpose: object, low: np.ndarray | int, high: np.ndarray) -> np.ndarray:
-        """One whole number from `low` to `high`, both included, for each sample."""
+        """Draw one whole number from `low` to `high`, both included, for each sample."""
         return low + (self.uniform(purpose, 1)[:, 0] * (high - low + 1)).astype(np.int64)
 
 

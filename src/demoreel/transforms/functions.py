@@ -43,7 +43,7 @@ class Apply(Transform):
         size = len(next(iter(given.values())))
         result = self._call(self.function, deepcopy(given), size)
         masks = {key + suffix for key in result for suffix in MASK_SUFFIXES}
-        specs = {key: _observed(key, given, result, upstream.schema) for key in result if key not in masks}
+        specs = {key: _spec_of_result(key, given, result, upstream.schema) for key in result if key not in masks}
         return _with_returns(self, self.keys, {key: spec for key, spec in specs.items() if spec is not None})
 
     def _bind(self, schema: Schema) -> Step:
@@ -103,8 +103,8 @@ def _name(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)
 
 
-def _observed(key: str, given: Batch, result: Batch, before: Schema) -> Spec | None:
-    """None for what later transforms cannot work on, such as tensors."""
+def _spec_of_result(key: str, given: Batch, result: Batch, before: Schema) -> Spec | None:
+    """Describe a key that a function returned, unless later transforms cannot work on it, as with a tensor."""
     values, old = result[key], before.get(key)
     if isinstance(values, list):
         values = np.array(values, TEXT)
@@ -113,7 +113,7 @@ def _observed(key: str, given: Batch, result: Batch, before: Schema) -> Spec | N
     if not isinstance(values, np.ndarray):
         return None
     if old is not None and values.shape[1:] == old.shape and (values.dtype == TEXT) == (old.field.kind == "text"):
-        field = _traced(old.field, given[key], values) if key in given and values.dtype != TEXT else old.field
+        field = _trace_dimensions(old.field, given[key], values) if key in given and values.dtype != TEXT else old.field
         return replace(old, field=replace(field, dtype=values.dtype))
     time = np.shape(result[key + PAD_SUFFIX])[1:] if key + PAD_SUFFIX in result else ()
     offsets = old.offsets if old is not None and old.time == time else tuple(range(1, time[-1] + 1)) if time else ()
@@ -121,8 +121,8 @@ def _observed(key: str, given: Batch, result: Batch, before: Schema) -> Spec | N
     return Spec(Field(shape, values.dtype, "text" if values.dtype == TEXT else "numeric"), time, offsets)
 
 
-def _traced(field: Field, before: np.ndarray, after: np.ndarray) -> Field:
-    """What still holds of a field after a function. A dimension that was only moved takes its name along."""
+def _trace_dimensions(field: Field, before: np.ndarray, after: np.ndarray) -> Field:
+    """Work out what still holds of a field after a function. A dimension that was only moved takes its name along."""
     same = partial(np.allclose, rtol=1e-3, atol=0, equal_nan=True)  # a cast changes nothing
     if same(before, after):
         return field

@@ -12,7 +12,7 @@ from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, S
 
 
 def padding_writer(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
-    """A function that, given values and their mask, writes the fill "zero" or "neutral" into the padded slots."""
+    """Make a function that, given values and their mask, writes the fill "zero" or "neutral" into the padded slots."""
     if fill == "zero":
         if absolute != ():
             raise ValueError("absolute goes with the fill 'neutral'.")

@@ -47,7 +47,7 @@ class Component:
     seems_pose: bool = False
 
     def differs_from(self, other: "Component") -> bool:
-        """Whether the two are different things, or one thing in different conventions, and so cannot share a column."""
+        """Tell whether the two cannot share a column: they are different things, or differ in convention."""
         return (
             self.means_other_than(other)
             or self._is_named_other_than(other)
@@ -111,7 +111,7 @@ def is_of_pose(dimension: Dimension) -> bool:
 
 
 def align_columns(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
-    """For each dimension of each vector, a column that holds nothing which is known to differ from it.
+    """Give each dimension of each vector a column that holds nothing which is known to differ from it.
 
     The widest vector keeps its order. A dimension of another goes to the column of its name, or else to the next one of
     its part, or else stays where it is. Failing all that, it gets a new column.
@@ -127,7 +127,7 @@ def align_columns(vectors: Sequence[Sequence[Component]]) -> list[list[int]]:
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> list[int | None]:
-    """Where each of `names` is among `others`, or None. A prefix or suffix that a whole list has is passed over."""
+    """Find where each of `names` is among `others`, or None. A prefix or suffix that a whole list has is ignored."""
     pairings = []
     for own, theirs in ((names, others), (_without_affixes(names), _without_affixes(others))):
         places = {name: place for place, name in enumerate(theirs) if name and theirs.count(name) == 1}
@@ -177,7 +177,7 @@ def _kind(component: Component) -> str | None:
 
 
 def _ranked(names: Sequence[str]) -> list[str | tuple[str, int]]:
-    """So that `j0` to `j5` are the same joints as `j1` to `j6`."""
+    """Replace the numbers in names by their ranks, so that `j0` to `j5` are the same joints as `j1` to `j6`."""
     ranks: dict[str, tuple[str, int]] = {}
     counts: dict[str, int] = {}
     for name in sorted(set(filter(_NUMBER.search, names)), key=natural_key):
@@ -188,7 +188,7 @@ def _ranked(names: Sequence[str]) -> list[str | tuple[str, int]]:
 
 
 def _without_affixes(names: Sequence[str]) -> list[str]:
-    """Such as "a" and "b" for "leader_a.pos" and "leader_b.pos"."""
+    """Strip the words that all names begin or end with: "leader_a.pos" and "leader_b.pos" become "a" and "b"."""
     words = [_BETWEEN_WORDS.split(name) if name else [] for name in names]
     for end in (0, -1):
         while all(len(own) != 1 for own in words) and len({own[end] for own in words if own}) == 1:

@@ -93,7 +93,7 @@ class Pipeline:
         return Pipeline(schema, tuple(bound))
 
     def needed_for(self, keys: Iterable[str]) -> tuple[set[str], "Pipeline"]:
-        """The windows that `keys` are made from, and the pipeline of just the steps that make them."""
+        """Return the windows that `keys` are made from, and the pipeline of just the steps that make them."""
         needed, kept = set(keys), []
         for bound in reversed(self._bound):
             step = bound.step
@@ -106,11 +106,11 @@ class Pipeline:
         return needed, Pipeline({key: self.schema[key] for key in keys}, tuple(reversed(kept)))
 
     def sources_of(self, keys: Iterable[str]) -> set[str]:
-        """The keys that `backward` can turn `keys` into."""
+        """Return the keys that `backward` can turn `keys` into."""
         return self._way_back(keys)[0]
 
     def undoing(self, key: str) -> list[int]:
-        """The numbers of the transforms that `backward` undoes for `key`."""
+        """Return the numbers of the transforms that `backward` undoes for `key`."""
         return self._way_back([key])[1]
 
     def _way_back(self, keys: Iterable[str]) -> tuple[set[str], list[int]]:
@@ -145,7 +145,7 @@ class Pipeline:
         return work
 
     def forward(self, batch: Batch, draws: Draws | None, done_early: bool) -> Batch:
-        """`done_early`: the episode steps and the early frame work have been done."""
+        """Run the steps in order. `done_early` says that the episode steps and the early frame work are done."""
         for bound in self._bound:
             step = bound.step
             if bound.base and step.reference and step.reference.key in batch:
@@ -210,9 +210,8 @@ def error_context(label: str) -> Iterator[None]:
 
 
 def _free_name(name: str, taken: Schema) -> str:
-    return (
-        name if name not in taken else next(f"{name}{n}" for n in range(2, len(taken) + 3) if f"{name}{n}" not in taken)
-    )
+    candidates = [name, *(f"{name}{number}" for number in range(2, len(taken) + 2))]
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _require(batch: Batch, bound: _Bound, keys: Iterable[str]) -> None:

@@ -22,7 +22,7 @@ _MOST_PASSES = 32
 
 
 def chunks(blocks: Blocks, dimensions: range, least_rows: int = 1) -> Iterator[np.ndarray]:
-    """One pass, as float64 arrays [dimensions, rows] in which all that is not finite is NaN.
+    """Make one pass over the values, as float64 arrays [dimensions, rows] in which all that is not finite is NaN.
 
     Each is valid until the next is taken. They do not depend on where the blocks end, so neither does rounding.
     """
@@ -78,7 +78,7 @@ class Sketch:
         return values
 
     def take_brackets(self, ranks: np.ndarray) -> Iterator[list[_Ends]]:
-        """For each dimension, two values that almost surely enclose each of its `ranks` and the rank after it."""
+        """Yield for each dimension two values that almost surely enclose each of its `ranks` and the next rank."""
         if self._waiting:
             self._summarize()
         parts, self._by_weight = self._by_weight, {}
@@ -146,7 +146,7 @@ class _Sample:
 def exact_quantiles(
     blocks: Blocks, sample: Sketch, counts: np.ndarray, levels: Sequence[float], held: int
 ) -> np.ndarray:
-    """Quantiles [dimensions, levels] by NumPy's linear rule, given a first pass's `sample` and finite `counts`."""
+    """Find quantiles [dimensions, levels] by NumPy's linear rule, from a first pass's `sample` and `counts`."""
     if not counts.any():
         return np.full((len(counts), len(levels)), np.nan)
     last = np.maximum(counts - 1, 0)[:, None]
@@ -173,7 +173,7 @@ def exact_quantiles(
 def _select(
     blocks: Blocks, dimensions: range, sample: Sketch, counts: np.ndarray, ranks: np.ndarray, held: int
 ) -> np.ndarray:
-    """The values at `ranks` [dimensions, levels, 2]."""
+    """Find the values at `ranks` [dimensions, levels, 2]."""
     if sample.is_complete:
         return np.take_along_axis(sample.take_sorted(), ranks.reshape(len(ranks), -1), 1).reshape(ranks.shape)
     found = np.full(ranks.shape, np.nan)
@@ -204,7 +204,7 @@ def _select(
 
 
 def _around(sample: np.ndarray, share: float, outer: _Ends) -> _Ends:
-    """Two values of a sorted sample that almost surely enclose the point with `share` of all values below it."""
+    """Pick two values of a sorted sample that almost surely enclose the point with `share` of all values below it."""
     share = max(share, 0)
     centre, margin = share * len(sample), _SIGMAS * (math.sqrt(len(sample) * share * (1 - share)) + 1)
     low, high = math.floor(centre - margin), math.ceil(centre + margin)
@@ -230,7 +230,7 @@ class _Bracket:
         self._inside.add(enclosed[(enclosed > self._low) & (enclosed < self._high)])
 
     def find(self, rank: int, aim: int) -> float | _Ends:
-        """The value at `rank`, or the bracket to try next. Neighbouring ranks share one by sharing an `aim`."""
+        """Return the value at `rank`, or the bracket to try next. Ranks that share an `aim` share that bracket."""
         if rank < self._below_low:
             return -math.inf, self._low
         if rank < self._up_to_low:

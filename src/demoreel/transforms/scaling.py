@@ -160,13 +160,13 @@ class Rescale(Transform):
 def quantile_ends(
     q01: np.ndarray, q99: np.ndarray, least: np.ndarray, most: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values that become -1 and 1: the quantiles, or the bounds where those all but meet."""
+    """Return the values that become -1 and 1: the quantiles, or the bounds where those all but meet."""
     narrow = q99 - q01 < _RARELY_MOVES * np.minimum(most - least, np.maximum(1, np.abs(q01)))
     return np.where(narrow, least, q01), np.where(narrow, most, q99)
 
 
 def is_constant(centre: np.ndarray, spread: np.ndarray, dtype: Any) -> np.ndarray:
-    """Where a spread is too small to scale by, for values of this type of float."""
+    """Mark where a spread is too small to scale by, for values of this type of float."""
     return np.less_equal(spread, np.maximum(_NOISE, 2 * np.finfo(dtype).eps * np.abs(centre)))
 
 
@@ -176,7 +176,7 @@ def _clip(key: str, least: np.ndarray, most: np.ndarray, batch: Batch) -> None:
 
 
 def _rescaled(spec: Spec, chosen: np.ndarray, new_ends: Callable[[float, float], Iterable[float]]) -> Spec:
-    """The spec once its `chosen` dimensions are scaled. `new_ends` converts a gripper's closed and open values."""
+    """Return the spec once its `chosen` dimensions are scaled. `new_ends` converts a gripper's two values."""
     known = list(spec.field.dimensions or ())
     for place, one in enumerate(known):
         if chosen.flat[place] and one.closed is not None and one.open is not None:
@@ -188,7 +188,7 @@ def _rescaled(spec: Spec, chosen: np.ndarray, new_ends: Callable[[float, float],
 def _affine(
     key: str, spec: Spec, centre: np.ndarray, spread: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None
 ) -> Step:
-    """(x - centre) / spread, and its inverse."""
+    """Make the step that computes (x - centre) / spread."""
     spec = spec.as_float()
     dtype = spec.field.dtype
     centre, spread = centre.astype(dtype), spread.astype(dtype)

@@ -116,7 +116,7 @@ def vector_of(schema: Schema, key: str) -> Spec:
 
 
 def dim_positions(key: str, field: Field, dims: Dims | None) -> np.ndarray:
-    """Positions along the field's last axis; all of them for None."""
+    """Turn `dims` into positions along the field's last axis. None stands for all of them."""
     width = field.shape[-1] if field.shape else 1
     if dims is None:
         return np.arange(width)
@@ -128,7 +128,7 @@ def dim_positions(key: str, field: Field, dims: Dims | None) -> np.ndarray:
 
 
 def dim_mask(key: str, field: Field, dims: Dims) -> np.ndarray:
-    """True at `dims`, in the shape of one step."""
+    """Make a mask that is true at `dims`, in the shape of one step."""
     chosen = np.isin(dim_positions(key, field, None), dim_positions(key, field, dims))
     return np.broadcast_to(chosen, field.shape) if field.shape else chosen.reshape(())
 
@@ -150,6 +150,6 @@ def _dim_position(key: str, field: Field, width: int, dim: object) -> int:
 
 
 def owner_of(name: str, schema: Container[str]) -> str | None:
-    """The key that an entry of a batch is, or is a mask of."""
+    """Find the key that an entry of a batch is, or is a mask of."""
     keys = [name, *(name.removesuffix(suffix) for suffix in MASK_SUFFIXES)]
     return next((key for key in keys if key in schema), None)

@@ -67,7 +67,6 @@ class Stats:
     notes: Mapping[str, Any]
 
     def __init__(self, *, notes: Mapping[str, Any] | None = None, **given: Any) -> None:
-        """Takes any of the statistics by name, as lists or arrays. A count may be one number for all dimensions."""
         for name in given:
             if name not in NAMES:
                 raise TypeError(_no_such_statistic(name))
