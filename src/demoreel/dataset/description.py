@@ -34,7 +34,7 @@ from demoreel.storage.outputs import output_path, require_apart
 
 FORMAT = "demoreel-description"
 VERSION = 1
-_RATE_SLACK = 0.05
+RATE_SLACK = 0.05  # two rates that differ by a smaller share may be measurements of the same one
 _T = TypeVar("_T")
 
 
@@ -175,7 +175,7 @@ class _Statement:
 
     def set_rate(self, fps: float) -> None:
         source = self._source
-        if source.time_key and source.fps and abs(fps / source.fps - 1) > _RATE_SLACK:
+        if source.time_key and source.fps and abs(fps / source.fps - 1) > RATE_SLACK:
             raise ValueError(
                 f"{source.path} has timestamps and {source.fps:g} steps per second, not {fps:g}. "
                 "To lower the rate, resample it."

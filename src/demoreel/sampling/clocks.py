@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.description import RATE_SLACK
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.sampling.plan import AFTER, BEFORE, Clock, StepClock
@@ -172,7 +173,7 @@ class StepRate(NamedTuple):
 
     def differs_from(self, other: "StepRate") -> bool:
         """Tell whether both rates are known, and are further apart than two measurements of one would be."""
-        return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > 0.05)
+        return bool(self.fps and other.fps and abs(self.fps / other.fps - 1) > RATE_SLACK)
 
 
 def timing_of(data: View) -> Timing:

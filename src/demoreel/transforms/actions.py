@@ -174,9 +174,9 @@ class Relative(Transform):
             is_named = one.name in one.fellows and base.name in base.fellows
             if named[dim] != other and (is_elsewhere or is_named or one.means_other_than(base)):
                 raise ValueError(
-                    f"{_name_dimension(own, dim)} of {self.key!r} would be measured from {_name_dimension(state, other)} of "
-                    f"{self.to!r}. Say which dimensions match with to_dims=, or name them alike with "
-                    "data.describe(names=...)."
+                    f"{_name_dimension(own, dim)} of {self.key!r} would be measured from "
+                    f"{_name_dimension(state, other)} of {self.to!r}. Say which dimensions match with to_dims=, or "
+                    "name them alike with data.describe(names=...)."
                 )
         return self
 

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from demoreel.dataset.description import RATE_SLACK
 from demoreel.dataset.view import View, locations_of, prepare_for_cluster
 from demoreel.errors import DataError, OutputExistsError, listing
 from demoreel.formats.writing.base import LeftOut, Options, Request, Writer, load_target
@@ -25,7 +26,6 @@ from demoreel.tools.origin import Origin
 from demoreel.version import __version__
 
 _EPISODES_MEASURED = 8
-_RATE_SLACK = 0.05
 
 
 class ConvertJob:
@@ -120,7 +120,7 @@ def require_true_rate(data: View) -> None:
     if not len(intervals := intervals[intervals > 0]):
         return
     rates = 1 / np.array([np.median(intervals), intervals.mean()])  # pauses spoil one, and uneven steps the other
-    if (abs(data.fps / rates - 1) > _RATE_SLACK).all():
+    if (abs(data.fps / rates - 1) > RATE_SLACK).all():
         raise DataError(
             f"{data.path} has timestamps of {rates[0]:.4g} steps per second, so fps={data.fps:g} would play it at the "
             f"wrong speed. To lower the rate, use edit(resample=...) (--resample). If the timestamps are wrong, drop "
