@@ -1,5 +1,8 @@
+import inspect
 import json
 import re
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 
 import demoreel as dr
 from builders.episodes import arm, assert_same_batch, dataset, everything
+from demoreel import transforms as transforms_package
 from demoreel.sampling.recipe import _transform_type
 from demoreel.transforms.base import Transform
 
@@ -91,6 +95,21 @@ def test_a_recipe_saved_by_version_1_gives_the_same_values():
 def test_a_file_can_name_every_public_transform():
     kinds = [kind for name in dr.__all__ if isinstance(kind := getattr(dr, name), type) and issubclass(kind, Transform)]
     assert [_transform_type(kind.__name__) for kind in kinds] == kinds
+
+
+def test_a_transform_is_one_new_file_as_the_architecture_page_says(data, tmp_path, monkeypatch, request):
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    (tmp_path / "negate.py").write_text(page.split("## Add a transform")[1].split("```")[1].removeprefix("python"))
+    monkeypatch.setattr(transforms_package, "__path__", [*transforms_package.__path__, str(tmp_path)])
+    request.addfinalizer(lambda: sys.modules.pop("demoreel.transforms.negate"))
+    negate = import_module("demoreel.transforms.negate").Negate("state")
+    dr.Samples(data, WINDOWS, [negate]).recipe.save(tmp_path / "recipe.json")
+    loaded = dr.Samples(data, dr.Recipe.load(tmp_path / "recipe.json"))
+    np.testing.assert_array_equal(loaded[3]["state"], -dr.Samples(data, WINDOWS)[3]["state"])
+
+
+def test_apply_takes_only_its_documented_arguments():
+    assert list(inspect.signature(dr.Apply).parameters) == ["function", "keys", "inverse"]
 
 
 def test_a_recipe_carries_its_statistics_to_validation_data(data, tmp_path):
