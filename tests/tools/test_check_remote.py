@@ -5,7 +5,7 @@ import pytest
 import demoreel as dr
 from builders import rlds
 from builders.command_line import run
-from demoreel.storage.locations import look_again
+from demoreel.storage.locations import forget_listings
 
 
 @pytest.mark.parametrize("refused", ["dataset_info", "tfrecord-00001"])
@@ -34,7 +34,7 @@ def test_a_shard_that_cannot_be_fetched_is_not_called_sound(web, tmp_path):
     rlds.write_toy(tmp_path / "toy")
     data = dr.open(web.put(tmp_path / "toy"))
     web.traffic.fail(403, times=1000)
-    look_again(data.path)
+    forget_listings(data.path)
 
     with pytest.raises(dr.DataError, match="is closed to you"):
         dr.check(data, deep=True)

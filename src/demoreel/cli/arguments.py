@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from demoreel.storage.locations import shown
+from demoreel.storage.locations import redact
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
@@ -112,7 +112,7 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
         paths = given[name] if is_list else [given[name]]
         if "align_tolerance" in options:
             options["align_tolerance"] = _parse_tolerances(options["align_tolerance"])
-        datasets = [DatasetArgument(shown(path), options, description) for path in paths]
+        datasets = [DatasetArgument(redact(path), options, description) for path in paths]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]

@@ -28,7 +28,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import ClusterError, DataError
 from demoreel.storage.cache import Cache, StoredEntry, digest, entry_watchers, release
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import Location, is_remote, look_again
+from demoreel.storage.locations import Location, forget_listings, is_remote
 from demoreel.storage.outputs import write_then_rename
 
 _PIECE_BYTES = 64 << 20
@@ -67,7 +67,7 @@ class Broadcast:
                 _received.clear()
                 payload: _Payload = ray.get(self.payload)
                 for dataset in payload.datasets:
-                    look_again(dataset)  # a worker outlives a job, and the source may have changed since the last
+                    forget_listings(dataset)  # a worker outlives a job, and the source may have changed since the last
                 payload.require_seen()
                 _store_entries(payload.entries)
                 _received[self.name] = Received(

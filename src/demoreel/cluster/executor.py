@@ -28,7 +28,7 @@ from demoreel.cluster.broadcast import (
 from demoreel.errors import ClusterError, DataError, DataWarning, OutputError
 from demoreel.runtime.executors import Advance, Shards
 from demoreel.runtime.threads import Item, Result
-from demoreel.storage.locations import Location, as_path, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings
 from demoreel.storage.outputs import write_whole
 from demoreel.version import __version__
 
@@ -211,7 +211,7 @@ def run_task(broadcast: Broadcast, positions: range, marker: Location | None, ac
 def _require_seen(marker: Location) -> None:
     """Refuse a folder of the same name on the node's own disk, which does not hold the marker."""
     try:
-        look_again(marker)
+        forget_listings(marker)
         cause = "" if marker.exists() else "."
     except (DataError, OSError) as error:
         cause = f": {error}"

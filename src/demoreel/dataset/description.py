@@ -29,7 +29,7 @@ from demoreel.dataset.source import MIXED, Fact, Origin, Roles, Source
 from demoreel.dataset.view import View, locations_of
 from demoreel.errors import DataError, OutputExistsError, listing, suggestion
 from demoreel.storage.documents import read_document, version_fault, write_document
-from demoreel.storage.locations import as_path, look_again
+from demoreel.storage.locations import as_path, forget_listings
 from demoreel.storage.outputs import output_path, require_apart
 
 FORMAT = "demoreel-description"
@@ -322,7 +322,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
 
 def load_description(location: str | os.PathLike[str]) -> Description:
     """Read a file. One that was written by hand needs neither `format` nor `version`."""
-    look_again(location)
+    forget_listings(location)
     document = read_document(path := as_path(location))
     if (kind := document.pop("format", FORMAT)) != FORMAT:
         raise DataError(f"{path} is not a description: its format is {kind!r}.")

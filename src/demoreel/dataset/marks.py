@@ -25,7 +25,7 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import DamageError, DataError, PathNotFoundError, counted, listing
 from demoreel.storage.documents import read_document, version_fault
-from demoreel.storage.locations import as_path, is_remote, look_again
+from demoreel.storage.locations import as_path, forget_listings, is_remote
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
 FORMAT = "demoreel-marks"
@@ -64,7 +64,7 @@ class Marks:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Marks":
-        look_again(path)
+        forget_listings(path)
         file, marks = as_path(path) if is_remote(path) else Path(path).expanduser(), cls()
         if not file.is_file():
             raise PathNotFoundError(f"There is no marks file at {file}.")

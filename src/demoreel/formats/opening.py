@@ -20,7 +20,7 @@ from demoreel.formats import registry
 from demoreel.formats.interpreting import interpret
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.file_errors import changed_file
-from demoreel.storage.locations import Location, as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings, is_remote
 from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
@@ -49,7 +49,7 @@ def open(
     options = replace(options, absent_chunks=absent_chunks)
     options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
     _check(options)
-    look_again(path)
+    forget_listings(path)
     root, name = registry.locate(as_path(path), format)
     _require_for_format(options, root, name)
     options = replace(options, format=name)
@@ -126,7 +126,7 @@ def _read_the_same(read_again: Callable[[], Source], then: Identity) -> Source:
 
 
 def _read_some_again(root: Location, options: OpenOptions, ids: Sequence[str]) -> Source:
-    look_again(root)
+    forget_listings(root)
     catalog = _catalog(root, options, always=True)
     if catalog is None or not set(ids) <= set(catalog.ids) or (source := _read_some(catalog, options, ids)) is None:
         raise DataError(f"{root} holds other episodes than when it was opened. Open the dataset again.")
@@ -171,7 +171,7 @@ def _require_for_format(options: OpenOptions, root: Location, name: str) -> None
 
 
 def _read_again(root: Location, options: OpenOptions) -> Source:
-    look_again(root)
+    forget_listings(root)
     return _read(root, options)
 
 

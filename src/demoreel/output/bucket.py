@@ -22,7 +22,7 @@ from demoreel.output.parts import ITSELF, LOCK, Part, Receipt, Workspace, not_ou
 from demoreel.output.progress import Report
 from demoreel.runtime.executors import Advance
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import Location, look_again
+from demoreel.storage.locations import Location, forget_listings
 from demoreel.storage.remote.uploads import (
     ABSENT,
     Bucket,
@@ -82,8 +82,8 @@ class BucketDestination:
                     self._lease, self._bucket = lease, lease.bucket
                 yield lease is not None
         finally:
-            look_again(self._out)
-            look_again(folder)
+            forget_listings(self._out)
+            forget_listings(folder)
 
     def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
         present = dict(self._bucket.objects(space.folder))
@@ -101,7 +101,7 @@ class BucketDestination:
         present = dict(self._bucket.objects(space.folder))
         store = BucketParts(space, {part.name: present[part.name].version for part in parts if part.name in present})
         receipts = write_parts(parts, store.write, space.state, self._report, self._lease.require_held)
-        look_again(space.folder)
+        forget_listings(space.folder)
         return receipts
 
     def add(self, folder: Location, write: Callable[[Path], None], last: str) -> None:
@@ -111,7 +111,7 @@ class BucketDestination:
             for name in sorted(names, key=lambda name: name == last):
                 with Path(local, name).open("rb") as file:
                     self._bucket.upload(folder / name, file)
-        look_again(folder)
+        forget_listings(folder)
 
     def join(self, space: Workspace, parts: Sequence[Part], name: str) -> None:
         present = dict(self._bucket.objects(space.folder))
@@ -141,7 +141,7 @@ class BucketDestination:
             old, new = journal["old"], journal["new"]
             if all(old.get(name) == one.version or new.get(name) == one.size for name, one in found.items()):
                 return None
-        look_again(self._out)
+        forget_listings(self._out)
         return sorted(found) or None
 
     def publish(self, key: str, result: Location, last: str, record: Any) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from demoreel.errors import DataError
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, children
-from demoreel.storage.locations import Location, is_remote, look_again
+from demoreel.storage.locations import Location, forget_listings, is_remote
 from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once
 
@@ -33,7 +33,7 @@ def is_unchanged(root: Location, then: str, newest_ns: int) -> bool:
 
 def list_files(root: Location, *others: Location) -> Listing:
     for path in (root, *others):
-        look_again(path)
+        forget_listings(path)
     each = (_objects_below(path) if is_remote(path) else _files_below(path, set()) for path in (root, *others))
     files = list(chain.from_iterable(each))
     return [(os.path.relpath(file.path, root), *file[1:]) for file in files]

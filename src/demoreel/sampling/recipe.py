@@ -22,7 +22,7 @@ from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.live import Live
 from demoreel.sampling.window import Window, window_to_json
 from demoreel.storage.documents import read_document, version_fault, write_document
-from demoreel.storage.locations import Location, as_path, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings
 from demoreel.storage.outputs import output_path, require_replaceable
 from demoreel.transforms.base import Transform, transform_from_json, transform_to_json
 from demoreel.transforms.functions import Apply, restore_function
@@ -159,7 +159,7 @@ class Recipe:
         Raises:
             DataError: If the file cannot be read, or is not a recipe.
         """
-        look_again(path)
+        forget_listings(path)
         return Recipe(_load(as_path(path), functions, dataset))
 
     def __eq__(self, other: object) -> bool:

@@ -97,7 +97,7 @@ def as_path(location: str | os.PathLike[str]) -> Location:
     return _as_remote(location) or Path(location).expanduser().absolute()
 
 
-def shown(location: str | os.PathLike[str]) -> str:
+def redact(location: str | os.PathLike[str]) -> str:
     """Give the location as it was typed, but without a password or a signature. Requests still carry those."""
     return os.fspath(_as_remote(location) or location)
 
@@ -107,15 +107,20 @@ def revision_of(location: str | os.PathLike[str]) -> tuple[str, str] | None:
     return remote.revision() if (remote := _as_remote(location)) else None
 
 
-def look_again(location: str | os.PathLike[str]) -> None:
+def forget_listings(location: str | os.PathLike[str]) -> None:
     """Forget what was listed at, below and above a location. Remote folders are otherwise listed only once."""
     if remote := _as_remote(location):
         remote.forget()
 
 
-def scanned(folder: str | Location) -> AbstractContextManager[Iterable[FolderEntry]]:
+def scandir(folder: str | Location) -> AbstractContextManager[Iterable[FolderEntry]]:
     """List a folder like `os.scandir`, which is several times faster than `iterdir` for many local files."""
     return nullcontext(remote.iterdir()) if (remote := _as_remote(folder)) else os.scandir(folder)
+
+
+def real_path(location: str | Location) -> Location:
+    """Follow the links in a location. Unlike `Path.resolve`, this does not raise for a loop of links."""
+    return _as_remote(location) or Path(os.path.realpath(location))
 
 
 def _as_remote(location: str | os.PathLike[str]) -> "RemotePath | None":

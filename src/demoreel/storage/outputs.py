@@ -15,7 +15,7 @@ from typing import IO, cast
 
 from demoreel.errors import DamageError, DataError, OutputExistsError
 from demoreel.storage.files import close_files_at, is_named
-from demoreel.storage.locations import Location, as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings, is_remote, real_path
 
 _BUCKETS = ("s3", "s3a", "gs", "gcs")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -29,7 +29,7 @@ def output_path(location: str | os.PathLike[str]) -> Path:
     if (scheme := os.fspath(location).partition(":")[0].lower()) not in _BUCKETS:
         instead = _INSTEAD.get(scheme, "Give a local path, or one in a bucket: s3://BUCKET/NAME or gs://BUCKET/NAME.")
         raise ValueError(f"{scheme}:// locations cannot be written. {instead}")
-    look_again(location)
+    forget_listings(location)
     return cast(Path, as_path(location))
 
 
@@ -93,7 +93,7 @@ def require_unaliased(out: Location, source: Location, folder: Location, as_sour
     """
     write_whole(marker := folder / f"{uuid.uuid4().hex}.marker", b"Does the source show this file too?\n")
     try:
-        look_again(as_source_sees_it)
+        forget_listings(as_source_sees_it)
         is_same = False
         with suppress(DataError):  # a source that this user may read, but not list
             is_same = (as_source_sees_it / marker.name).exists()
@@ -108,7 +108,7 @@ def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Locatio
 
     `kind` names such a file, as in "a recipe". `is_of_kind` may raise DataError in place of returning False.
     """
-    look_again(path)
+    forget_listings(path)
     if not is_named(path):
         return
     with suppress(DamageError):
@@ -119,7 +119,7 @@ def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Locatio
 
 def require_free(path: Location, overwrite: bool) -> None:
     """Refuse any file at `path`, unless the user has asked to overwrite it."""
-    look_again(path)
+    forget_listings(path)
     if path.exists() and not path.is_file():
         raise OutputExistsError(f"{path} exists and is not a plain file. Give the name of a file to write.")
     if is_named(path) and not overwrite:
@@ -172,7 +172,7 @@ def _uploaded(path: Location) -> Iterator[IO[bytes]]:
     with spool(path) as file:
         yield file
         bucket_of(path).upload(path, file)
-    look_again(path)
+    forget_listings(path)
 
 
 def move(path: Path, to: Path) -> None:
@@ -197,9 +197,4 @@ def remove(path: Location) -> None:
     from demoreel.storage.remote.uploads import bucket_of
 
     bucket_of(path).delete(path)
-    look_again(path)
-
-
-def real_path(location: str | Location) -> Location:
-    """Return the location with its links followed."""
-    return as_path(location) if is_remote(location) else Path(os.path.realpath(location))
+    forget_listings(path)

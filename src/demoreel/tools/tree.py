@@ -19,7 +19,7 @@ from demoreel.formats.hdf5.files import has_signature
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import SourceFile, children, natural_key
 from demoreel.storage.limits import MAX_DEPTH
-from demoreel.storage.locations import Location, as_path, look_again, shown
+from demoreel.storage.locations import Location, as_path, forget_listings, redact
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import EpisodeView, View
@@ -109,7 +109,7 @@ def tree(
     """
     if depth is not None and depth < 0:
         raise ValueError(f"The depth cannot be negative, and {depth} is.")
-    location = shown(path)
+    location = redact(path)
     with _root_item(location, step, open_options or {}, description) as item:
         builder = _Builder({"episodes": episode, "steps": step}, depth, unfold)
         root = builder.node(item, location, (), in_episode=False)
@@ -296,7 +296,7 @@ def _new_family(pattern: str, stem: str) -> _Family:
 @contextmanager
 def _root_item(location: str, step: int | None, options: Mapping[str, Any], description: str | None) -> Iterator[Item]:
     """Open the top of the tree. With keywords of `open` or a description, even an HDF5 file is shown as a dataset."""
-    look_again(location)
+    forget_listings(location)
     path, may_be_raw = as_path(location), options.keys() <= {"format"} and description is None
     with ExitStack() as open_files:
         if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):

@@ -13,7 +13,7 @@ from demoreel.dataset.marks import Contents, Mark, Marks
 from demoreel.dataset.view import EpisodeView, View, locations_of
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import Location, is_remote, shown
+from demoreel.storage.locations import Location, is_remote, redact
 from demoreel.storage.outputs import require_apart
 
 _SECONDS_TO_SAVE = 2
@@ -25,7 +25,7 @@ class MarksFile:
     def __init__(self, data: View, path: Path | None = None) -> None:
         """Refuses a path inside the dataset, and a file that holds anything but this dataset's marks."""
         if path is not None and is_remote(path):
-            raise OutputError(f"Marks are kept on this machine, not at {shown(path)}. Give --marks a local file.")
+            raise OutputError(f"Marks are kept on this machine, not at {redact(path)}. Give --marks a local file.")
         self.path = _usual_path(data.path) if path is None else path.expanduser().absolute()
         self._is_usual = path is None
         self._contents, self._lock = Contents(data.source), threading.Lock()

@@ -42,7 +42,7 @@ from demoreel.output.parts import ITSELF, Part, Receipt
 from demoreel.output.transaction import Transaction
 from demoreel.runtime.executors import Advance, cluster
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import Location, is_remote, look_again
+from demoreel.storage.locations import Location, forget_listings, is_remote
 from demoreel.storage.remote import uploads
 
 _FILE_IN_A_FOLDER = "data.hdf5"
@@ -430,7 +430,7 @@ class _Piece:
         return len(self.span)
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        look_again(self.skeleton.path)  # a worker may have seen its folder before it was there
+        forget_listings(self.skeleton.path)  # a worker may have seen its folder before it was there
         with self.skeleton.stream() as skeleton:
             skeleton.seek(self.place_in_skeleton)
             for array in self.arrays:

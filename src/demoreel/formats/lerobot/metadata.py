@@ -24,7 +24,7 @@ from demoreel.storage.cache import digest
 from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
 from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile, as_spelled, children
-from demoreel.storage.locations import FolderEntry, Location, as_path, is_remote, scanned
+from demoreel.storage.locations import FolderEntry, Location, as_path, is_remote, scandir
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
 _NUMBER_NAME = re.compile(r"chunk|file|episode|index|idx|num|^(ep|id?|n)$")
@@ -126,7 +126,7 @@ def _expression(part: str) -> re.Pattern[str]:
 
 
 def _entries(folder: str) -> list[FolderEntry]:
-    with suppress(OSError), scanned(folder) as entries:  # whatever should be in it is reported as missing
+    with suppress(OSError), scandir(folder) as entries:  # whatever should be in it is reported as missing
         return sorted(entries, key=attrgetter("name"))
     return []
 

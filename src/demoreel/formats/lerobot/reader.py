@@ -35,7 +35,7 @@ from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage.cache import Cache, Draft, Entry
 from demoreel.storage.files import SourceFile, as_spelled, is_named
-from demoreel.storage.locations import Location, scanned
+from demoreel.storage.locations import Location, scandir
 
 COSTLY_FILES, COSTLY_BYTES = 32, 32 << 20
 _INDEX_NAME = "lerobot"  # its name in the cache
@@ -255,7 +255,7 @@ def _is_whole_and_costly(paths: set[str]) -> bool:
 
 
 def _sizes_in(folder: str) -> dict[str, int]:
-    with suppress(OSError), scanned(folder) as entries:
+    with suppress(OSError), scandir(folder) as entries:
         return {entry.path: entry.stat().st_size for entry in entries}
     return {}
 

@@ -21,7 +21,7 @@ from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.documents import expecting_layout, read_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import FolderEntry, Location, scanned
+from demoreel.storage.locations import FolderEntry, Location, scandir
 from demoreel.storage.pickles import Extent, Pickled, PickledArray
 from demoreel.storage.scattered import looking_ahead
 
@@ -141,7 +141,7 @@ class Scene:
 def survey(folder: Location, cache: Cache) -> Scene:
     """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
     meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
-    with naming_os_errors(folder), scanned(folder) as entries:
+    with naming_os_errors(folder), scandir(folder) as entries:
         present = {entry.name.lower(): entry for entry in entries}
     files = [_frame_file(folder, f"{time}.npy", present) for time in times]
     fingerprint = digest(files)

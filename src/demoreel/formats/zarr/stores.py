@@ -1,6 +1,5 @@
 """The files of a store, in a folder or in a zip, each readable by offset."""
 
-import os
 import struct
 import zipfile
 import zlib
@@ -14,7 +13,7 @@ from demoreel.storage.cache import digest
 from demoreel.storage.documents import parse_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile, as_spelled, content_file
-from demoreel.storage.locations import Location, as_path, is_remote, scanned
+from demoreel.storage.locations import Location, as_path, scandir
 from demoreel.storage.scattered import Span
 
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
@@ -118,7 +117,7 @@ def read_metadata(store: Store, name: str, place: Place) -> dict[str, Any]:
 
 class _Folder:
     def __init__(self, path: Location) -> None:
-        self.path, self._prefix = path, f"{path}/" if is_remote(path) else os.path.join(path, "")  # noqa: PTH118
+        self.path, self._prefix = path, f"{path}/"
         self.version: object = digest(sorted(self.listing().items()))
 
     def listing(self) -> dict[str, Place]:
@@ -144,7 +143,7 @@ class _Folder:
             status = as_path(path).stat()
             if (identity := (status.st_dev, status.st_ino)) in above:  # a link back up
                 return
-            with scanned(path) as entries:
+            with scandir(path) as entries:
                 visible = [entry for entry in entries if _is_visible(entry.name)]
             for entry in visible:
                 if entry.is_file():  # which a link to a file that was never downloaded is not

@@ -17,8 +17,8 @@ from demoreel.output.parts import staging_folder
 from demoreel.output.progress import Report
 from demoreel.output.transaction import Transaction, write_staged
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import Location, is_remote
-from demoreel.storage.outputs import output_path, real_path, require_apart, require_unaliased
+from demoreel.storage.locations import Location, is_remote, real_path
+from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.convert.conversion import Conversion
 from demoreel.tools.convert.mapping import map_fields
 from demoreel.tools.convert.verifying import SAMPLED_FRAMES, verify

@@ -15,7 +15,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
-from demoreel.storage.locations import Location, is_remote, look_again
+from demoreel.storage.locations import Location, forget_listings, is_remote
 
 SUFFIX = ".index"
 # What no reader looks at. Other hidden files count: Zarr's metadata is in them.
@@ -42,10 +42,10 @@ class Recorded(NamedTuple):
 
 def files_of(root: Location) -> dict[str, Present]:
     """By their names below `root`; "" if that is a file itself."""
-    look_again(root)
+    forget_listings(root)
     files = dict(_below(root, "", ()))
     if "" in files:  # the one file that is read from beside another: a SQLite bag's log
-        look_again(log := root.with_name(root.name + LOG_SUFFIX))
+        forget_listings(log := root.with_name(root.name + LOG_SUFFIX))
         files |= _below(log, LOG_SUFFIX, ())
     return files
 

@@ -16,7 +16,7 @@ from demoreel.runtime.executors import cluster
 from demoreel.storage.cache import release
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile, content_file
-from demoreel.storage.locations import Location, as_path, is_remote, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings, is_remote
 from demoreel.storage.outputs import atomic_write, output_path, require_apart, require_replaceable
 from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
 from demoreel.tools.index.entries import Collector, Offer
@@ -94,8 +94,8 @@ def index(
     given = asdict(OpenOptions(**options))
     given = {name: value for name, value in given.items() if value is not None and name not in _APPLIED_LATER}
     file = as_path(import_from or "")
-    look_again(path)
-    look_again(file)
+    forget_listings(path)
+    forget_listings(file)
     with ExitStack() as stack:
         archive = None if import_from is None else stack.enter_context(_opened(file))
         header = None if archive is None else _usable_header(archive, file, given)

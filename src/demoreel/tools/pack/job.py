@@ -28,7 +28,7 @@ from demoreel.output.parts import Part, Receipt
 from demoreel.output.progress import Report
 from demoreel.output.transaction import Plan, write_in_place
 from demoreel.storage.cache import digest
-from demoreel.storage.locations import Location, look_again
+from demoreel.storage.locations import Location, forget_listings
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.origin import Origin
@@ -76,7 +76,7 @@ class PackJob:
         return folder
 
     def is_done(self, out: Location) -> bool:
-        look_again(out)
+        forget_listings(out)
         # A failed request must not pass for damage, or a sound pack would be replaced.
         try:  # once it is known for a folder, one listing tells of all shards
             return out.is_dir() and (manifest := read_manifest(out)).key == self._key and is_whole(out, manifest)
@@ -106,11 +106,11 @@ class PackJob:
             require_no_loss(out, data, self._settings["fields"] or data.fields)
 
     def own_parts(self, out: Location) -> set[str]:
-        look_again(out)
+        forget_listings(out)
         return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
 
     def unused_parts(self, out: Location) -> set[str]:
-        look_again(out)
+        forget_listings(out)
         with suppress(DamageError):  # a manifest that cannot be read may use any
             used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()
             return self.own_parts(out) - {f"{SHARDS}/{shard.file}" for shard in used}

@@ -20,8 +20,7 @@ from demoreel.formats.pack.manifest import Manifest, read_manifest
 from demoreel.formats.pack.reader import read_pack
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.listing import files_record, is_unchanged
-from demoreel.storage.locations import Location, as_path, is_remote, look_again
-from demoreel.storage.outputs import real_path
+from demoreel.storage.locations import Location, as_path, forget_listings, is_remote, real_path
 
 _WAY_OUT = "Open the pack as it is, choose another folder, or replace it anyway with overwrite=True (--overwrite)."
 _STEPS_COMPARED = 32  # of an episode, to tell two recordings apart
@@ -219,7 +218,7 @@ def _values(column: Column, rows: np.ndarray) -> np.ndarray:
 def _is_there(location: str) -> bool:
     """A location that this user cannot reach counts as gone."""
     try:
-        look_again(location)
+        forget_listings(location)
         path = as_path(location)
         # Some stores keep a folder that has been emptied.
         return any(path.iterdir()) if is_remote(path) and path.is_dir() else path.exists()

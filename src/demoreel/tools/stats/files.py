@@ -17,7 +17,7 @@ from demoreel.errors import DataError, OutputExistsError, PathNotFoundError, lis
 from demoreel.storage import limits
 from demoreel.storage.documents import expecting_layout, read_document, read_json_lines, version_fault
 from demoreel.storage.files import content_file
-from demoreel.storage.locations import Location, as_path, look_again
+from demoreel.storage.locations import Location, as_path, forget_listings
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.scaling import is_constant, quantile_ends
@@ -78,7 +78,7 @@ def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> d
         >>> dr.load_stats("stats.json")
         {'action': Stats(mean=[0.5], std=[2.])}
     """
-    look_again(path)
+    forget_listings(path)
     file = _find(as_path(path))
     with expecting_layout(file):
         tree = _read(file)
