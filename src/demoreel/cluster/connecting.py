@@ -76,7 +76,7 @@ def connect(address: str | None) -> bool:
 def without_usage_reporter() -> Iterator[None]:
     """Keep a Ray that starts in the block from starting its API server, unless the user has asked for usage reports.
 
-    This is the one place where demoreel replaces another library's private function. With no dashboard, that server
+    This is the one place where demoreel replaces a private function of Ray. With no dashboard, that server
     only reports usage. Even with reports off it asks three clouds' metadata addresses where it runs, and Ray has no
     setting against that. Ray runs without it, as it does when the server fails to start.
     """
