@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from demoreel.errors import DamageError, DataError, OutputExistsError
+from demoreel.errors import DataError, OutputExistsError, TransientError
 from demoreel.storage.files import close_files_at, is_named
 from demoreel.storage.locations import Location, as_path, forget_listings, is_remote, real_path
 
@@ -111,9 +111,13 @@ def require_replaceable(path: Location, kind: str, is_of_kind: Callable[[Locatio
     forget_listings(path)
     if not is_named(path):
         return
-    with suppress(DamageError):
+    try:
         if path.is_file() and (not path.stat().st_size or is_of_kind(path)):
             return
+    except TransientError:
+        raise
+    except DataError:
+        pass
     raise OutputExistsError(f"{path} exists and is not {kind}, so it is not replaced. Choose another name.")
 
 
