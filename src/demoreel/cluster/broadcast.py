@@ -145,7 +145,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if isinstance(value, SourceFile):
             self.files[value] = None
         elif isinstance(value, Path) or (isinstance(value, os.PathLike) and is_remote(value)):
-            self.paths[cast(Path, value)] = None
+            self.paths[cast(Location, value)] = None
         return super().reducer_override(value)
 
 

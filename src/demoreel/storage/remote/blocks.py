@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from demoreel.errors import DataError
 from demoreel.runtime.threads import at_fork
 from demoreel.storage.cache_settings import cache_folder, size_limit
@@ -157,8 +159,6 @@ class _Quota:
         return True
 
     def _reserve(self, size: int) -> bool:
-        from filelock import FileLock
-
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # they may be of data that others may not read
         ledger = self._folder / "used"  # never less than the truth, which is measured only when this says full
         with FileLock(self._folder / "used.lock", timeout=_LOCK_SECONDS):

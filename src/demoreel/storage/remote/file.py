@@ -65,7 +65,8 @@ class RemoteFile(OpenFile):
         with pending.lock:
             found = {block: known for block in wanted if (known := self._find_request(pending, block))}
             absent = sorted(wanted - found.keys())
-            for span in _spans(absent) if entry.has_ranges else [range(self._count)] * bool(absent):
+            is_whole = absent and not entry.has_ranges
+            for span in [range(self._count)] if is_whole else _spans(absent):
                 request = _Request(span.start, service.start(self._fetch(service, entry, span)))
                 found |= dict.fromkeys(span, request)
                 pending.requests.update({(self._key, block): request for block in span})
@@ -175,8 +176,10 @@ def _spans(blocks: Iterable[int]) -> list[range]:
     """Join neighbouring blocks into the ranges that are each one request."""
     spans: list[range] = []
     for block in blocks:
-        is_next = spans and spans[-1].stop == block and block % _BLOCKS_IN_REQUEST
-        spans.append(range(spans.pop().start if is_next else block, block + 1))
+        if spans and spans[-1].stop == block and block % _BLOCKS_IN_REQUEST != 0:
+            spans[-1] = range(spans[-1].start, block + 1)
+        else:
+            spans.append(range(block, block + 1))
     return spans
 
 
