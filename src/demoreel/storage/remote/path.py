@@ -42,6 +42,8 @@ class RemotePath(Address):
     def resolve(self) -> "RemotePath":
         return self
 
+    absolute = resolve
+
     def exists(self) -> bool:
         return self._entry() is not None
 
