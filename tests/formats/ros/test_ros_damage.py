@@ -160,3 +160,11 @@ def test_mutated_bytes_raise_only_data_errors(tmp_path, kind):
                 with suppress(dr.DataError):
                     read += len(episode[key][:]) == len(episode)
     assert read or " " in kind  # compression has checksums of its own
+
+
+def test_check_names_the_step_of_a_damaged_frame(tmp_path):
+    frames = [ros.image("/eye", step / 10, ros.frame(step)) for step in range(12)]
+    topic, time, kind, values, *_ = frames[7]
+    frames[7] = ros.Sent(topic, time, kind, {**values, "data": values["data"][:0]})
+    report = dr.check(ros.write(tmp_path / "x", next(iter(ros.KINDS)), frames))
+    assert [one.step for one in report.findings if (one.code, one.field) == ("corrupt-file", "eye")] == [7]
