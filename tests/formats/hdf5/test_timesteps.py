@@ -215,7 +215,7 @@ def test_other_layouts_are_not_taken_for_this_one(path):
 
 def test_results_are_remembered_until_a_linked_field_changes(path, tmp_path):
     def remembered(value):
-        return dr.open(path).remember("result", lambda: {"value": value})["value"]
+        return view_of(dr.open(path)).remember("result", lambda: {"value": value})["value"]
 
     write_values(path, "x", [1.0, h5py.ExternalLink("part.h5", "episode_0/timestep_0/x")])
     with pytest.raises(dr.DataError, match="timestep_1/x"):
