@@ -7,7 +7,8 @@ import pytest
 
 from demoreel import DataError
 from demoreel.storage import limits
-from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
+from demoreel.storage.decoding import blaming, get_entry
+from demoreel.storage.documents import read_json, read_json_lines
 from demoreel.storage.files import SourceFile, children, content_file, natural_key
 from demoreel.storage.open_files import MAX_OPEN_FILES
 
@@ -123,10 +124,16 @@ def test_bad_json_names_its_file(path, content, message):
 
 
 def test_metadata_of_an_unexpected_shape_names_its_file(path):
-    with pytest.raises(DataError, match=r"data\.bin lacks the entry 'fps'"), expecting_layout(path):
-        {}["fps"]
-    with pytest.raises(DataError, match=r"data\.bin holds an unexpected value"), expecting_layout(path):
+    with pytest.raises(DataError, match=r"data\.bin lacks the entry 'fps'"), blaming(path):
+        get_entry({}, "fps", float)
+    with pytest.raises(DataError, match=r"data\.bin holds an unexpected value"), blaming(path):
         int("many")
+
+
+@pytest.mark.parametrize("bug", [KeyError, TypeError, AttributeError, IndexError])
+def test_a_bug_is_not_blamed_on_the_file(path, bug):
+    with pytest.raises(bug), blaming(path):
+        raise bug
 
 
 @pytest.mark.parametrize("shape", [(1 << 20, 1 << 20), (-2, -2), np.array([1 << 32, 1 << 32]), (1,) * 40])

@@ -24,6 +24,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import DamageError, DataError, PathNotFoundError, counted, listing
+from demoreel.storage.decoding import decode
 from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.locations import as_path, forget_listings, is_remote
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
@@ -174,8 +175,11 @@ class Marks:
         content, recording, times = given.pop("content", {}), given.pop("recording", ""), given.pop("times", {})
         if "length" not in given or given.keys() - {"length", *Mark._fields}:
             raise ValueError(f"episode {name} needs a length, and may have a verdict, a start and a stop.")
-        if not (_maps_to(content, str) and isinstance(recording, str) and _maps_to(times, int)):
-            raise ValueError(f"the content, recording or times of episode {name} are not as the viewer wrote them.")
+        try:
+            decode(tuple[dict[str, str], str, dict[str, int]], (content, recording, times))
+        except ValueError:
+            text = f"the content, recording or times of episode {name} are not as the viewer wrote them."
+            raise ValueError(text) from None
         self.set(name, **given)
         if name in self._entries:
             self._entries[name] = replace(self._entries[name], content=content, recording=recording, times=times)
@@ -349,10 +353,6 @@ class Contents:
 def _lacks_other_splits(source: Source) -> bool:
     """Whether only one split was read, so that marks may be for episodes that the source does not list."""
     return source.options.split is not None and any(not len(members) for members in source.splits.values())
-
-
-def _maps_to(value: object, kind: type) -> bool:
-    return isinstance(value, dict) and all(type(inner) is kind for inner in value.values())
 
 
 def _whole_number(episode: str, what: str, value: int) -> int:

@@ -16,8 +16,9 @@ from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.description import Description, apply_description, description_of, with_field
 from demoreel.dataset.field import MIXED_FLIP, Field, Kind
 from demoreel.dataset.source import ORIGINS, Meaning, Roles, Source
-from demoreel.errors import DamageError, Problem
+from demoreel.errors import DamageError, Problem, UnknownNameError
 from demoreel.storage.cache import Cache, Draft
+from demoreel.storage.decoding import Count, Object, get_entry
 from demoreel.storage.documents import read_json, version_fault
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
@@ -28,7 +29,14 @@ ATTRIBUTE = "demoreel_meaning"  # of an HDF5 file's group of demos
 CHECKED_STEPS = 64  # at the start of an HDF5 file's first and last demo
 # A Parquet file ends with the range of each column, and a TFRecord file with the checksum of its last episode.
 _TAIL_BYTES = 16 << 10
-_MALFORMED = (AttributeError, KeyError, TypeError, ValueError, RecursionError)
+# The entries that are read here. `Description.parse` checks the others.
+_ENTRIES = {
+    "channel_order": dict[str, str],
+    "fields": dict[str, tuple[str, Count]],  # the kind and the size of each
+    "origins": list[tuple[str, str, str]],
+    "action_is_next_state": bool,
+    "recorder": str | None,
+}
 
 Saved = Mapping[str, Any]
 
@@ -75,7 +83,8 @@ def with_meaning_file(source: Source, path: Location, episodes: int) -> Source:
 
 def _has_files(root: Location, saved: Saved, episodes: int) -> bool:
     """A file that is not there, as in a partial download, is no sign of a change."""
-    names = [name for name in saved["checksums"] if not Path(name).anchor and ".." not in Path(name).parts]
+    checksums = get_entry(saved, "checksums", dict[str, str])
+    names = [name for name in checksums if not Path(name).anchor and ".." not in Path(name).parts]
     files = {name: SourceFile.at(root / name) for name in names if (root / name).is_file()}
 
     def tails() -> Draft:
@@ -85,9 +94,9 @@ def _has_files(root: Location, saved: Saved, episodes: int) -> bool:
                 found[name] = tail_checksum(stream)
         return Draft(found)
 
-    if saved["episodes"] != episodes:
+    if get_entry(saved, "episodes", Count) != episodes:
         return False
-    return bool(Cache(root).load("tails", files, tails).meta.items() <= saved["checksums"].items())
+    return bool(Cache(root).load("tails", files, tails).meta.items() <= checksums.items())
 
 
 def with_saved_meaning(
@@ -100,12 +109,14 @@ def with_saved_meaning(
     source = replace(source, meaning=replace(source.meaning, is_restored=True))
     try:
         record = json.loads(saved) if isinstance(saved, str) else saved
-        if fault := version_fault(record["version"], VERSION):
+        if fault := version_fault(get_entry(record, "version", Any), VERSION):
             return _with_fault(source, f"The meaning in {where} {fault}", where)
-        source = with_flips(_with_colours(source, record), record.get("flips", {}))
+        for key, kind in _ENTRIES.items():
+            get_entry(record, key, kind)
+        source = with_flips(_with_colours(source, record), get_entry(record, "flips", dict[str, str], {}))
         if all(_fits(source, record, key) for key in record["fields"]) and is_unchanged(record):
             return _with_facts(source, record)
-    except _MALFORMED:
+    except (ValueError, RecursionError, UnknownNameError):
         return _with_fault(source, f"The meaning in {where} is damaged, and is not used. Copy the file again.", where)
     note = f"The data has changed since demoreel wrote it, so the meaning in {where} is not used."
     return replace(source, notes=[*source.notes, Problem(note)])
@@ -131,20 +142,20 @@ def _fits(source: Source, saved: Saved, key: str) -> bool:
     """Whether a field has the size that it was written with, and the files give it no other names or unit."""
     if key not in source.columns:
         return False
-    field = source.columns[key].field
+    field, names = source.columns[key].field, get_entry(saved, "names", dict[str, list[str]], {})
     return (
         math.prod(field.shape) == saved["fields"][key][1]
-        and (not field.names or list(field.names) == list(saved.get("names", {}).get(key, field.names)))
-        and field.unit in (None, saved.get("units", {}).get(key))
+        and (not field.names or list(field.names) == names.get(key, list(field.names)))
+        and field.unit in (None, get_entry(saved, "units", Object, {}).get(key))
     )
 
 
 def _origins(saved: Saved) -> dict[tuple[str, str], Any]:
-    return {(str(name), str(key)): ORIGINS[ORIGINS.index(origin)] for name, key, origin in saved["origins"]}
+    return {(name, key): ORIGINS[ORIGINS.index(origin)] for name, key, origin in saved["origins"]}
 
 
 def _with_colours(source: Source, saved: Saved) -> Source:
-    orders = {str(key): str(order) for key, order in saved["channel_order"].items() if key in source.columns}
+    orders = {key: order for key, order in saved["channel_order"].items() if key in source.columns}
     meaning = replace(
         source.meaning,
         channel_order=orders,
@@ -161,11 +172,15 @@ def _with_facts(source: Source, saved: Saved) -> Source:
             columns[key] = with_field(columns[key], replace(field, kind=kind))
     stated = {name: saved.get(name) for name in (*Roles._fields, "units", "names", "dimensions")}
     stated["fps"] = None if source.fps else saved.get("fps")
-    restored = apply_description(replace(source, columns=columns), Description.parse(stated), "files")
+    try:
+        description = Description.parse(stated)
+    except TypeError as error:  # which a description raises for an entry of the wrong type
+        raise ValueError(error) from error
+    restored = apply_description(replace(source, columns=columns), description, "files")
     meaning: Meaning = replace(
         restored.meaning,
-        action_is_next_state=bool(saved["action_is_next_state"]),
-        recorder=saved["recorder"] and str(saved["recorder"]),
+        action_is_next_state=saved["action_is_next_state"],
+        recorder=saved["recorder"],
         origins=_origins(saved),
     )
     return replace(restored, meaning=meaning)

@@ -21,6 +21,7 @@ from demoreel.sampling.bound_recipe import BoundRecipe, as_batch, bind_recipe, u
 from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.live import Live
 from demoreel.sampling.window import Window, window_to_json
+from demoreel.storage.decoding import MissingEntryError, Object, decode, get_entry
 from demoreel.storage.documents import read_document, version_fault, write_document
 from demoreel.storage.locations import Location, as_path, forget_listings
 from demoreel.storage.outputs import output_path, require_replaceable
@@ -216,26 +217,28 @@ def _of_dataset(path: Location, document: dict[str, Any], dataset: int | None) -
     if fault := version_fault(document.get("version"), _MIX_VERSION):
         raise DataError(f"{path} {fault}")
     _require_known("entry", document, ("format", "version", "datasets"))
-    if dataset not in range(len(document["datasets"])):
-        choices = listing([f"{number} for {entry['name']!r}" for number, entry in enumerate(document["datasets"])], 60)
+    entries = get_entry(document, "datasets", list[Object])
+    if dataset not in range(len(entries)):
+        choices = listing([f"{number} for {get_entry(one, 'name', str)!r}" for number, one in enumerate(entries)], 60)
         raise DataError(f"{path} holds the recipes of a mix. Choose one with Recipe.load(path, dataset=): {choices}.")
-    return dict(document["datasets"][dataset]["recipe"])
+    return dict(get_entry(entries[dataset], "recipe", Object))
 
 
 @contextmanager
 def _blaming_file(path: Location) -> Iterator[None]:
     try:
         yield
-    except KeyError as error:
-        raise DataError(f"{path} lacks the entry {error}.") from None
-    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
+    except MissingEntryError as error:
+        raise DataError(f"{path} {error}.") from None
+    except (ValueError, TypeError, OverflowError) as error:  # with which windows and transforms refuse an option
         raise DataError(f"{path}: {error}") from None
 
 
 def _from_json(document: dict[str, Any], functions: Sequence[Any]) -> BoundRecipe:
     _require_known("entry", document, _ENTRIES)
-    stored = {key: field_from_json(field) for key, field in document["fields"].items()}
-    windows = {name: Window(**_options(Window, options)) for name, options in document["windows"].items()}
+    stored = {key: field_from_json(field) for key, field in get_entry(document, "fields", dict[str, Object]).items()}
+    declared = get_entry(document, "windows", dict[str, Object])
+    windows = {name: Window(**_options(Window, options)) for name, options in declared.items()}
     if document["version"] == 1:  # in which `rate` counted hops, and nothing tells how frames were turned
         stored = {key: replace(own, flip=UNKNOWN_FLIP) if own.is_picture else own for key, own in stored.items()}
         windows = {name: replace(window, rate=None, hop_rate=window.rate) for name, window in windows.items()}
@@ -244,11 +247,12 @@ def _from_json(document: dict[str, Any], functions: Sequence[Any]) -> BoundRecip
     is_rate = rate.fps is None or (isinstance(rate.fps, int | float) and 0 < rate.fps < float("inf"))
     if not is_rate or not isinstance(rate.is_even, bool):
         raise ValueError(f"fps is a positive number and even_steps true or false, not {tuple(rate)}.")
-    return bind_recipe(windows, stored, rate, list(_transforms(document.get("transforms", []), functions)))
+    transforms = decode(list[Object], document.get("transforms", []), "transforms")
+    return bind_recipe(windows, stored, rate, list(_transforms(transforms, functions)))
 
 
 def _transforms(saved: list[dict[str, Any]], functions: Sequence[Any]) -> Iterator[Transform]:
-    names = [entry["function"] for entry in saved if entry["type"] == Apply.__name__]
+    names = [get_entry(entry, "function", str) for entry in saved if get_entry(entry, "type", str) == Apply.__name__]
     if len(names) != len(functions):
         raise ValueError(
             f"it calls {counted(len(names), 'function')} ({listing(names)}), which a file cannot hold. "

@@ -7,12 +7,11 @@ import sys
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from demoreel.errors import DamageError, DataError
+from demoreel.errors import DamageError
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import content_file, require_existing
@@ -86,25 +85,6 @@ def version_fault(version: object, newest: int) -> str | None:
             "Upgrade demoreel: pip install --upgrade demoreel"
         )
     return None
-
-
-@contextmanager
-def expecting_layout(path: Location) -> Iterator[None]:
-    """Turn the errors of walking through metadata of an unexpected shape into one that names the file."""
-    try:
-        yield
-    except KeyError as error:
-        if isinstance(error, DataError):
-            raise
-        raise DamageError(
-            f"{path} lacks the entry {error}. Restore the file that the recorder wrote.", "bad-metadata", file=path
-        ) from error
-    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-        raise DamageError(
-            f"{path} holds an unexpected value ({error}). Restore the file that the recorder wrote.",
-            "bad-metadata",
-            file=path,
-        ) from error
 
 
 def _read_metadata(path: Location) -> bytearray:

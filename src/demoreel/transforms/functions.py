@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import TEXT, Dimension, Field, holds_rotation
+from demoreel.storage.decoding import get_entry
 from demoreel.transforms.base import Step, Transform, Upstream
 from demoreel.transforms.schema import MASK_SUFFIXES, PAD_SUFFIX, Batch, Schema, Spec, spec_of
 
@@ -89,7 +90,7 @@ class Apply(Transform):
 
 def restore_function(function: Apply | Callable[[Batch], Batch], saved: Mapping[str, Any]) -> Apply:
     """Put a function into the place that a recipe file kept for it."""
-    returns = {key: Spec.from_json(spec) for key, spec in saved["returns"].items()}
+    returns = get_entry(saved, "returns", dict[str, Spec])
     return _with_returns(function if isinstance(function, Apply) else Apply(function), saved.get("keys"), returns)
 
 

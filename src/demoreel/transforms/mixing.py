@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
+from demoreel.storage.decoding import get_entry
 from demoreel.transforms.arranging import require_free
 from demoreel.transforms.base import Step, Transform, no_op
 from demoreel.transforms.padding import mask_spec
@@ -98,7 +99,7 @@ class Presence(Transform):
 
     @classmethod
     def _from_json(cls, options: dict[str, Any]) -> "Presence":
-        return cls(options["key"], options.get("spec") and Spec.from_json(options["spec"]))
+        return cls(get_entry(options, "key", str), get_entry(options, "spec", Spec, None))
 
 
 def shared_spec(spec: Spec, width: int) -> Spec:

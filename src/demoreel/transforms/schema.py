@@ -10,6 +10,7 @@ import numpy as np
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field, Kind, format_dimensions, parse_dimensions
 from demoreel.errors import listing, suggestion
+from demoreel.storage.decoding import Count, Object, as_dtype, get_entry
 
 Batch = dict[str, Any]
 # Dimensions of a vector, by position or by name.
@@ -60,7 +61,7 @@ class Spec:
     def from_json(cls, value: Mapping[str, Any]) -> "Spec":
         saved: dict[str, Any] = {name: value[name] for name in _SAVED if name in value}
         saved |= {name: tuple(own) for name, own in saved.items() if isinstance(own, list)}
-        return cls(field_from_json(value["field"]), **saved)
+        return cls(field_from_json(get_entry(value, "field", Object)), **saved)
 
 
 # Recipe files hold these names.
@@ -80,15 +81,21 @@ def field_to_json(field: Field) -> dict[str, Any]:
 
 
 def field_from_json(value: Mapping[str, Any]) -> Field:
-    names = tuple(value["names"]) if value.get("names") else None
+    names = get_entry(value, "names", tuple[str, ...], None) or None
     if value.get("kind", "numeric") not in get_args(Kind):
         raise ValueError(f"{value['kind']!r} is no kind of field. There are {listing(get_args(Kind))}.")
     if value.get("flip") not in (None, *FLIPS, MIXED_FLIP, UNKNOWN_FLIP):
         raise ValueError(f"{value['flip']!r} is no flip. There are {listing(list(FLIPS))}.")
-    shape, dimensions = tuple(value["shape"]), parse_dimensions(value["dimensions"]) if "dimensions" in value else None
+    shape = get_entry(value, "shape", tuple[Count, ...])
+    dimensions = parse_dimensions(get_entry(value, "dimensions", str)) if "dimensions" in value else None
     if dimensions and len(dimensions) != math.prod(shape):
         raise ValueError(f"{value['dimensions']!r} are {len(dimensions)} dimensions, for a field of shape {shape}.")
-    settled = {"shape": shape, "dtype": np.dtype(value["dtype"]), "names": names, "dimensions": dimensions}
+    settled = {
+        "shape": shape,
+        "dtype": as_dtype(get_entry(value, "dtype", str)),
+        "names": names,
+        "dimensions": dimensions,
+    }
     return Field(**{**value, **settled})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import suggestion
+from demoreel.storage.decoding import Object, decode
 from demoreel.transforms.quantiles import Blocks, Sketch, chunks, exact_quantiles
 
 MOST_DIMENSIONS = 1024  # wider fields, such as point clouds, are measured only when named
@@ -124,7 +125,9 @@ def stats_to_json(stats: Stats, notes: bool = False) -> dict[str, Any]:
 
 def stats_from_json(stored: Mapping[str, Any]) -> Stats:
     # A lone null is the NaN of a field that has no axis.
-    values: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
+    values: dict[str, Any] = {
+        name: math.nan if value is None else value for name, value in decode(Object, stored, "stats").items()
+    }
     return Stats(**values)
 
 

@@ -13,7 +13,8 @@ from demoreel.formats.hdf5.episodes import Episodes
 from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, attributes, open_file, plain_value
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.saved_meaning import ATTRIBUTE
-from demoreel.storage.documents import expecting_layout, read_json
+from demoreel.storage.decoding import Object, blaming, decode, get_entry
+from demoreel.storage.documents import read_json
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 
@@ -132,6 +133,6 @@ def _sidecar(file: SourceFile) -> dict[str, dict[str, Any]]:
     shared = read_json(path := as_path(file.path))
     if "env_info" not in shared:
         return {}
-    with expecting_layout(path):
-        entries = shared.pop("episodes", [])
-        return {f"{_MANISKILL_PREFIX}{entry['episode_id']}": shared | entry for entry in entries}
+    with blaming(path):
+        entries = decode(list[Object], shared.pop("episodes", []), "episodes")
+        return {f"{_MANISKILL_PREFIX}{get_entry(entry, 'episode_id', Any)}": shared | entry for entry in entries}

@@ -26,6 +26,7 @@ from demoreel.formats.saved_meaning import CHECKED_STEPS, Saved, checksum, with_
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, Draft, digest
+from demoreel.storage.decoding import Count, Object, get_entry
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path
 
@@ -125,10 +126,12 @@ def _with_saved_meaning(
 
     def holds(first: Saved, part: int) -> bool:
         saved, numbers = json.loads(by_part[part]), np.flatnonzero(parts == part)
-        if saved["episodes"] != len(numbers) or any(saved.get(name) != first[name] for name in first.keys() - _OWN):
+        episodes, checksums = get_entry(saved, "episodes", Count), get_entry(saved, "checksums", Object)
+        if episodes != len(numbers) or any(saved.get(name) != first[name] for name in first.keys() - _OWN):
             return False
+        ends = numbers[[0, -1]]
         return all(
-            _checksum(index, stored[key], numbers[[0, -1]]) in (own, None) for key, own in saved["checksums"].items()
+            key in stored and _checksum(index, stored[key], ends) in (own, None) for key, own in checksums.items()
         )
 
     def is_unchanged(first: Saved) -> bool:

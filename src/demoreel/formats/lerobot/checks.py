@@ -22,7 +22,8 @@ from demoreel.formats.lerobot.metadata import (
     read_info,
 )
 from demoreel.media.mp4 import declared_size
-from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
+from demoreel.storage.decoding import Object, as_numbers, blaming, get_entry
+from demoreel.storage.documents import read_json, read_json_lines
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
@@ -187,15 +188,18 @@ def _stale_for_dataset(source: Source, path: Location, stored: Mapping[str, Any]
     for key in keys:
         episodes, measured = _measure(source, key) if key in stored else ([], {})
         if len(episodes) == len(source.ids):
-            with expecting_layout(path):
-                difference = _wrong_figure(stored[key], _pool(measured))
+            with blaming(path):
+                difference = _wrong_figure(get_entry(stored, key, Object), _pool(measured))
             if difference:
                 yield Problem(f"{path} {difference}", "stale-statistics", file=path, field=key, **difference.numbers)
 
 
 def _stale_for_episodes(source: Source, path: Location, keys: list[str]) -> Iterator[Problem]:
-    with expecting_layout(path):
-        stored = {str(int(line["episode_index"])): dict(line["stats"]) for line in read_json_lines(path)}
+    with blaming(path):
+        stored = {
+            str(int(get_entry(line, "episode_index", float | str))): get_entry(line, "stats", Object)
+            for line in read_json_lines(path)
+        }
     if lacking := [episode for episode in source.ids if episode not in stored]:
         text = f"{path} has no line for {counted(len(lacking), 'episode')}, the first being {lacking[0]}."
         yield Problem(text, "no-statistics", file=path, episodes=lacking)
@@ -204,8 +208,8 @@ def _stale_for_episodes(source: Source, path: Location, keys: list[str]) -> Iter
         wrong = {}
         for position, episode in enumerate(source.ids[number] for number in episodes):
             own = {name: values[position] for name, values in measured.items()}
-            with expecting_layout(path):
-                if difference := _wrong_figure(stored.get(episode, {}).get(key, {}), own):
+            with blaming(path):
+                if difference := _wrong_figure(get_entry(stored.get(episode, {}), key, Object, {}), own):
                     wrong[episode] = difference
         for episode, difference in list(wrong.items())[:1]:
             text = f"For episode {episode}, {path} {difference} It is wrong for {counted(len(wrong), 'episode')}."
@@ -242,7 +246,7 @@ def _wrong_figure(stored: Mapping[str, Any], found: _Measured) -> Problem | None
     for name, (of_span, of_magnitude) in _TOLERANCES.items():
         if stored.get(name) is None:
             continue
-        claimed, true = np.array(stored[name], np.float64).reshape(-1), found[name]
+        claimed, true = as_numbers(stored[name], name).reshape(-1), found[name]
         if claimed.shape != true.shape:
             text = f"has a {name} of {counted(len(claimed), 'dimension')}, and the field has {len(true)}."
             return Problem(text, statistic=name, expected=len(claimed), found=len(true))

@@ -19,7 +19,8 @@ from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.large_chunks import CachedRows
 from demoreel.storage.cache import Cache, Draft, StoredEntry
-from demoreel.storage.documents import expecting_layout, read_json
+from demoreel.storage.decoding import Object, blaming, decode, get_entry
+from demoreel.storage.documents import read_json
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 
@@ -193,11 +194,11 @@ def modality_slices(path: Location, columns: Mapping[str, Column]) -> tuple[dict
     described: dict[str, Column] = {}
     unread: dict[str, str] = {}
     declared = read_json(path)
-    with expecting_layout(path):
+    with blaming(path):
         for group, default in _VECTORS.items():
-            for name, entry in (declared.get(group) or {}).items():
-                key, source = f"{group}.{name}", entry.get("original_key") or default
-                start, stop = int(entry["start"]), int(entry["end"])
+            for name, entry in decode(dict[str, Object], declared.get(group) or {}, group).items():
+                key, source = f"{group}.{name}", get_entry(entry, "original_key", str, "") or default
+                start, stop = (int(get_entry(entry, end, float | str)) for end in ("start", "end"))
                 field = columns[source].field if source in columns else None
                 if field is None or field.kind != "numeric" or len(field.shape) > 1:
                     unread[key] = f"{path.name} takes it from {source!r}, which is no vector in this dataset"
@@ -220,7 +221,7 @@ def _meaning(name: str, entry: Mapping[str, Any], width: int) -> Dimension:
     motion = None
     if isinstance(is_absolute := entry.get("absolute"), bool):
         motion = "velocity" if re.search(r"vel(ocit|s?$)", name) else "position" if is_absolute else "delta"
-    if rotation := entry.get("rotation_type"):
+    if rotation := get_entry(entry, "rotation_type", str, ""):
         form = _ROTATION_FORMS.get(rotation)
         return Dimension(motion, form if rotation_width(form) == width else "rotation")
     return Dimension(motion, "gripper" if "gripper" in name and width <= 2 else None)

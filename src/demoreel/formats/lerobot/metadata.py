@@ -21,13 +21,15 @@ from demoreel.errors import DamageError, Problem
 from demoreel.media.video_depth import DepthScale
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.documents import expecting_layout, read_json, read_json_lines
+from demoreel.storage.decoding import Object, blaming, decode, get_entry
+from demoreel.storage.documents import read_json, read_json_lines
 from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile, as_spelled, children
 from demoreel.storage.locations import FolderEntry, Location, as_path, is_remote, scandir
 
 _NUMBER_FORMAT = re.compile(r"(0[0-9]{1,2})?d?")
 _NUMBER_NAME = re.compile(r"chunk|file|episode|index|idx|num|^(ep|id?|n)$")
+_Number = float | str  # some recorders put numbers in quotes
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _DEPTH_FLAGS = ("is_depth_map", "video.is_depth_map")
 # What a depth video's info calls each member of a DepthScale.
@@ -175,22 +177,26 @@ class Info:
 def read_info(root: Location) -> Info:
     path = root / "meta" / "info.json"
     declared = read_json(path)
-    with expecting_layout(path):
-        version = "v" + str(declared["codebase_version"]).removeprefix("v")
+    with blaming(path):
+        get = partial(get_entry, declared)
+        version = "v" + str(get("codebase_version", Any)).removeprefix("v")
         if version not in _VERSIONS:
             raise DamageError(
                 f"{path} declares LeRobot {version!r}, and demoreel reads {', '.join(_VERSIONS)}. "
                 "Use a revision of the dataset in one of those.",
                 "unsupported",
             )
-        fps, chunk_size = float(declared["fps"]), int(declared.get("chunks_size") or 1000)
+        fps, chunk_size = float(get("fps", _Number)), int(get("chunks_size", _Number, 0) or 1000)
         if not 0 < fps < math.inf or chunk_size < 1:
             raise ValueError(f"fps is {fps} and chunks_size is {chunk_size}, and both must be positive")
-        features = {key: _feature(f"{path}: {key!r}", entry, version) for key, entry in declared["features"].items()}
-        if declared.get("robot_type") == "R1Pro" and str(declared["data_path"]).startswith("data/task-"):
+        features = {
+            key: _feature(f"{path}: {key!r}", entry, version)
+            for key, entry in get("features", dict[str, Object]).items()
+        }
+        if declared.get("robot_type") == "R1Pro" and get("data_path", str).startswith("data/task-"):
             for key in (key for key in features if key.startswith("observation.images.depth.")):
                 features[key] = replace(features[key], is_depth=True, depth_scale=_BEHAVIOR_DEPTH)
-        total_episodes = int(declared.get("total_episodes") or 0)
+        total_episodes = int(get("total_episodes", _Number, 0) or 0)
         template = partial(PathTemplate, root, is_shared=version == "v3.0", episodes=total_episodes)
         cameras = [key for key, feature in features.items() if feature.dtype == "video"]
         return Info(
@@ -200,22 +206,25 @@ def read_info(root: Location) -> Info:
             total_episodes,
             chunk_size,
             features,
-            _splits(declared.get("splits") or {}),
-            template(declared["data_path"]),
-            {key: template(declared["video_path"], key) for key in cameras},
+            _splits(decode(Object, declared.get("splits") or {}, "splits")),
+            template(get("data_path", str)),
+            {key: template(get("video_path", str), key) for key in cameras},
         )
 
 
 def _feature(where: str, entry: dict[str, Any], version: str) -> Feature:
-    shape = entry.get("shape") or ()
+    shape = get_entry(entry, "shape", list[_Number | None] | int) if entry.get("shape") else []
     shape = (shape,) if isinstance(shape, int) else tuple(max(0, int(size or 0)) for size in shape)
     limits.require_step_size(where, shape, 1)
-    info = {**(entry.get("video_info") or {}), **(entry.get("info") or {})}
-    is_depth = any((entry.get(part) or {}).get(flag) for part in ("info", "video_info") for flag in _DEPTH_FLAGS)
+    older, newer = (decode(Object, entry.get(part) or {}, part) for part in ("video_info", "info"))
+    info, is_depth = older | newer, any(part.get(flag) for part in (older, newer) for flag in _DEPTH_FLAGS)
     unit = info["depth_unit"] if info.get("depth_unit") in ("m", "mm") else None
-    feature = Feature(str(entry["dtype"]), shape, tuple(_names(where, entry.get("names"), 0)), is_depth, unit)
+    feature = Feature(
+        str(get_entry(entry, "dtype", Any)), shape, tuple(_names(where, entry.get("names"), 0)), is_depth, unit
+    )
     scale = {member: info[name] for member, name in DEPTH_ENTRIES.items() if info.get(name) is not None}
     if is_depth and feature.dtype == "video" and (scale or version == "v3.0"):  # where LeRobot has defaults
+        scale = decode(dict[str, float | bool], scale)
         return replace(feature, depth_scale=DepthScale(**scale, unit=unit or "m"))
     return feature
 
@@ -343,9 +352,9 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -
         missing.append(missing_file(info.root / "meta" / name))
     for file in files.episode_lists:
         try:
-            with expecting_layout(as_path(file.path)):
+            with blaming(file.path):
                 for record in _records(file):
-                    number = _whole(record["episode_index"])
+                    number = _whole(record, "episode_index")
                     episode = parse_episode(info, number, record)
                     if episodes.setdefault(number, episode).clips != episode.clips:
                         missing.append(
@@ -363,7 +372,7 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -
 
 
 def parse_episode(info: Info, number: int, record: dict[str, Any]) -> DeclaredEpisode:
-    length = None if record.get("length") is None else _whole(record["length"])
+    length = None if record.get("length") is None else _whole(record, "length")
     data_path = _path(info, info.data_path, number, record, "data")
     clips = {key: clip for key in info.video_paths if (clip := _clip(info, key, number, record, length))}
     tasks = record.get("tasks") or []
@@ -376,6 +385,8 @@ def _clip(info: Info, key: str, number: int, record: dict[str, Any], length: int
     start, stop = record.get(f"{prefix}/from_timestamp"), record.get(f"{prefix}/to_timestamp")
     if info.file_per_episode or (template.is_per_episode and start is None):
         return Clip(_path(info, template, number, record, prefix))
+    if type(start) is not float or type(stop) is not float:  # the usual case is spared the time
+        start, stop = (get_entry(record, f"{prefix}/{end}_timestamp", float, None) for end in ("from", "to"))
     if stop is None and start is not None and length is not None:
         stop = start + length / info.fps
     if start is None or stop is None or not 0 <= start <= stop < math.inf:
@@ -386,7 +397,7 @@ def _clip(info: Info, key: str, number: int, record: dict[str, Any], length: int
 def _path(info: Info, template: PathTemplate, number: int, record: dict[str, Any], prefix: str) -> str:
     if template.is_per_episode:
         return template.path(chunk=number // info.chunk_size, file=number)
-    return template.path(chunk=_whole(record[f"{prefix}/chunk_index"]), file=_whole(record[f"{prefix}/file_index"]))
+    return template.path(chunk=_whole(record, f"{prefix}/chunk_index"), file=_whole(record, f"{prefix}/file_index"))
 
 
 def declared_tasks(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, str]:
@@ -402,13 +413,11 @@ def declared_texts(file: SourceFile, name: str, missing: list[Problem]) -> dict[
     texts: dict[int, str] = {}
     ambiguous: set[int] = set()
     try:
-        with expecting_layout(as_path(file.path)):
+        with blaming(file.path):
             for record in _records(file):
                 # pandas stores an index without a name under the second key.
-                text = record[name] if name in record else record["__index_level_0__"]
-                if not isinstance(text, str):
-                    raise TypeError(f"the {name} {text!r} is not text")
-                number = _whole(record[f"{name}_index"])
+                text = get_entry(record, name if name in record else "__index_level_0__", str)
+                number = _whole(record, f"{name}_index")
                 if texts.setdefault(number, text) != text:
                     ambiguous.add(number)
                     both = f"{file.path} gives the {name}_index {number} to both {texts[number]!r} and {text!r}."
@@ -429,8 +438,9 @@ def _records(file: SourceFile) -> Iterator[dict[str, Any]]:
         yield from opened.read(keys, use_threads=False).to_pylist()
 
 
-def _whole(value: Any) -> int:
-    """Convert a count or an index to an int. Some writers store every number as a double."""
+def _whole(record: dict[str, Any], key: str) -> int:
+    """Read a count or an index. Some writers store every number as a double."""
+    value = record[key] if type(record.get(key)) is int else get_entry(record, key, float)
     if int(value) != value or not 0 <= value < 1 << 62:
         raise ValueError(f"{value!r} is not a count or an index")
     return int(value)

@@ -2,12 +2,12 @@
 
 import json
 import math
-import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
-from typing import Any, Literal, NamedTuple, get_args
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from demoreel.dataset.column import Gap, LostRows
 from demoreel.dataset.field import TEXT, Field, Kind
@@ -15,7 +15,8 @@ from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
 from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
-from demoreel.storage.documents import expecting_layout, read_json, version_fault
+from demoreel.storage.decoding import Count, Object, blaming, decode, get_entry
+from demoreel.storage.documents import read_json, version_fault
 from demoreel.storage.locations import Location
 
 VERSION = 1
@@ -30,20 +31,20 @@ class NewerPackError(DamageError):
 class Block(NamedTuple):
     """Consecutive rows that form one record batch, and the file offsets of its buffers."""
 
-    first_row: int
-    rows: int
-    values_at: int
-    offsets_at: int | None  # for rows that differ in size
+    first_row: Count
+    rows: Count
+    values_at: Count
+    offsets_at: Count | None  # for rows that differ in size
 
 
 @dataclass(frozen=True)
 class Shard:
     file: str
-    bytes: int
+    bytes: Count
     sha256: str
     blocks: list[Block]
     words: Block | None = None  # the dictionary of a text field
-    absent: list[tuple[int, int]] = attribute(default_factory=list)
+    absent: list[tuple[Count, Count]] = attribute(default_factory=list)
     # Rows outside any gap that the source could not give, and its reason for the first of each span.
     holes: list[LostRows] = attribute(default_factory=list)
 
@@ -51,22 +52,10 @@ class Shard:
         entries = {**vars(self), "holes": [[start, stop, reason.text] for start, stop, reason in self.holes]}
         return {name: value for name, value in entries.items() if value or name == "blocks"}
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Shard":
-        if not _PLAIN_NAME.fullmatch(stored["file"]):
-            raise ValueError(f"{stored['file']!r} is not a shard's name")
-        return cls(
-            stored["file"],
-            _count(stored["bytes"]),
-            stored["sha256"],
-            [_block(*block) for block in stored["blocks"]],
-            _block(*stored["words"]) if "words" in stored else None,
-            [(_count(start), _count(stop)) for start, stop in stored.get("absent", [])],
-            [
-                LostRows(_count(start), _count(stop), Problem(str(reason)))
-                for start, stop, reason in stored.get("holes", [])
-            ],
-        )
+    def __post_init__(self) -> None:
+        if not _PLAIN_NAME.fullmatch(self.file):
+            raise ValueError(f"{self.file!r} is not a shard's name")
+        decode(list[tuple[Count, Count]], [hole[:2] for hole in self.holes], "holes")
 
 
 @dataclass(frozen=True)
@@ -98,21 +87,17 @@ class StoredField:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "StoredField":
-        kind, encoding, names = stored["kind"], stored["encoding"], stored.get("names")
-        if kind not in get_args(Kind) or encoding not in get_args(Encoding):
-            raise ValueError(f"the kind {kind!r} in the encoding {encoding!r}")
-        dtype = TEXT if kind == "text" else dtype_from_json(stored["dtype"])
+        get = partial(get_entry, stored)
+        dtype = TEXT if get("kind", Kind) == "text" else dtype_from_json(get("dtype", Any))
+        gaps = get("gaps", list[tuple[Count, Count, Problem]], [])
         return cls(
-            Field(tuple(map(_count, stored["shape"])), dtype, kind, None if names is None else tuple(names)),
-            encoding,
-            [Shard.from_json(shard) for shard in stored["shards"]],
-            [_count(rows) for rows in stored["rows"]] if "rows" in stored else None,
-            {
-                _count(episode): Gap(_count(step), Problem(str(reason)))
-                for episode, step, reason in stored.get("gaps", [])
-            },
-            stored.get("psnr"),
-            None if stored.get("encoder") is None else dict(stored["encoder"]),
+            Field(get("shape", tuple[Count, ...]), dtype, stored["kind"], get("names", tuple[str, ...], None)),
+            get("encoding", Encoding),
+            get("shards", list[Shard]),
+            get("rows", list[Count], None),
+            {episode: Gap(step, reason) for episode, step, reason in gaps},
+            get("psnr", float, None),
+            get("encoder", Object, None),
         )
 
 
@@ -127,12 +112,12 @@ class Manifest:
     missing: list[Problem]
     notes: list[str]
     unread: dict[str, str]
-    splits: dict[str, list[int]]
+    splits: dict[str, list[Count]]
     ids: list[str]
-    lengths: list[int]
+    lengths: list[Count]
     meta: StoredField
     fields: dict[str, StoredField]
-    meaning: dict[str, Any] | None = None  # packs of release 0.1.0 have none
+    meaning: Any = None  # packs of release 0.1.0 have none
     errors: list[Problem] = attribute(default_factory=list)  # that `check` found in the source's files
 
     def shards(self) -> Iterator[Shard]:
@@ -183,35 +168,16 @@ def read_manifest(folder: Location) -> Manifest:
             file=path,
         )
     stored = read_json(path)
-    with expecting_layout(path):
+    with blaming(path):
         if fault := version_fault(version := stored.get("version"), VERSION):
             if type(version) is int and version > VERSION:
                 raise NewerPackError(f"The pack {folder} {fault}", "unsupported")
             raise DamageError(f"{path} {fault}", "bad-metadata", file=path)
-        manifest = _with_facts(_parse(stored), stored.get("problems"))
+        manifest = _with_facts(decode(Manifest, stored), get_entry(stored, "problems", Object, None))
+        manifest.source["options"] = get_entry(manifest.source, "options", Object, {})
         _check_episodes(manifest, path)
         _check_times(manifest)
     return manifest
-
-
-def _parse(stored: dict[str, Any]) -> Manifest:
-    return Manifest(
-        stored["written_by"],
-        stored["key"],
-        {**stored["source"], "options": dict(stored["source"].get("options", {}))},
-        dict(stored["settings"]),
-        None if stored["fps"] is None else float(stored["fps"]),
-        stored["time_key"],
-        [Problem(str(text)) for text in stored["missing"]],
-        list(map(str, stored["notes"])),
-        dict(stored["unread"]),
-        {name: list(map(_count, members)) for name, members in stored["splits"].items()},
-        list(map(str, stored["ids"])),
-        list(map(_count, stored["lengths"])),
-        StoredField.from_json(stored["meta"]),
-        {key: StoredField.from_json(one) for key, one in stored["fields"].items()},
-        stored.get("meaning"),
-    )
 
 
 def _stored_facts(problem: Problem, names: tuple[str, ...] = ("code", "file", "episode", "field")) -> dict[str, Any]:
@@ -223,19 +189,21 @@ def _stored_facts(problem: Problem, names: tuple[str, ...] = ("code", "file", "e
     return stored
 
 
-def _problem(text: object, facts: dict[str, Any]) -> Problem:
-    code, file, episode, field = (facts.get(name) and str(facts[name]) for name in ("code", "file", "episode", "field"))
-    parts = [_problem(*part) for part in facts["parts"]] if "parts" in facts else None
-    return Problem(str(text), code, file=file, episode=episode, field=field, parts=parts)
+def _problem(problem: Problem, facts: object) -> Problem:
+    named = {name: get_entry(facts, name, str, None) for name in ("code", "file", "episode", "field")}
+    parts = get_entry(facts, "parts", list[tuple[Problem, Object]], None)
+    return problem.replace(**named, parts=parts and [_problem(*part) for part in parts])
 
 
 def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest:
     if problems is None:
         return manifest
-    missing = [_problem(*line) for line in zip(manifest.missing, problems["missing"], strict=True)]
+    lines = zip(manifest.missing, get_entry(problems, "missing", list[Object]), strict=True)
+    missing = [_problem(*line) for line in lines]
+    errors = [_problem(*error) for error in get_entry(problems, "errors", list[tuple[Problem, Object]], [])]
     parts = [part for line in missing for part in ([line] if line.parts is None else line.parts)]
     facts = {part.text: _stored_facts(part, ("code", "file")) for part in parts}
-    facts |= problems["gaps"]
+    facts |= get_entry(problems, "gaps", Object)
     for stored in manifest.fields.values():
         for episode, (step, reason) in stored.gaps.items():
             stored.gaps[episode] = Gap(step, _problem(reason, facts.get(reason.text, {})))
@@ -243,7 +211,7 @@ def _with_facts(manifest: Manifest, problems: dict[str, Any] | None) -> Manifest
             shard.holes[:] = [
                 hole._replace(reason=_problem(hole.reason, facts.get(hole.reason.text, {}))) for hole in shard.holes
             ]
-    return replace(manifest, missing=missing, errors=[_problem(*error) for error in problems.get("errors", [])])
+    return replace(manifest, missing=missing, errors=errors)
 
 
 def _check_episodes(manifest: Manifest, path: Location) -> None:
@@ -265,13 +233,3 @@ def _check_times(manifest: Manifest) -> None:
         raise ValueError(f"the time key {manifest.time_key!r} is not a numeric field")
     if manifest.fps is not None and not 0 < manifest.fps < math.inf:
         raise ValueError(f"{manifest.fps} steps per second")
-
-
-def _block(first_row: int, rows: int, values_at: int, offsets_at: int | None) -> Block:
-    return Block(_count(first_row), _count(rows), _count(values_at), None if offsets_at is None else _count(offsets_at))
-
-
-def _count(value: int) -> int:
-    if not 0 <= operator.index(value) < 2**62:
-        raise ValueError(f"{value} where a count belongs")
-    return value

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.storage.decoding import as_dtype
+
 _TYPE = "$type"
 
 
@@ -15,7 +17,7 @@ def dtype_to_json(dtype: np.dtype) -> Any:
 
 
 def dtype_from_json(stored: Any) -> np.dtype:
-    dtype = np.lib.format.descr_to_dtype(stored)
+    dtype = as_dtype(stored)
     if dtype.hasobject:  # stored bytes would be taken for pointers
         raise ValueError(f"the dtype {stored!r}")
     return dtype

@@ -21,7 +21,7 @@ from demoreel.formats.pack.manifest import Block, Manifest, StoredField, read_ma
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage import limits
 from demoreel.storage.cache import MAPPED_PAST_BYTES, Cache, Draft, Entry, Pieces
-from demoreel.storage.documents import expecting_layout
+from demoreel.storage.decoding import blaming
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 
@@ -184,7 +184,7 @@ def wrong_checksums(folder: Location) -> Iterator[Problem]:
 
 def _layouts(folder: Location, manifest: Manifest) -> tuple[Layout, dict[str, Layout]]:
     """Of the metadata, and of each field."""
-    with expecting_layout(folder / MANIFEST):
+    with blaming(folder / MANIFEST):
         if manifest.meta.encoding != "json":
             raise ValueError(f"metadata in the encoding {manifest.meta.encoding!r}")
         meta = Layout(folder, manifest.meta, np.arange(len(manifest.ids) + 1))

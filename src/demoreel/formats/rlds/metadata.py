@@ -14,7 +14,8 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.errors import DamageError
 from demoreel.formats.rlds.records import ListKind
 from demoreel.storage import limits
-from demoreel.storage.documents import expecting_layout, read_json
+from demoreel.storage.decoding import Object, blaming, decode, get_entry
+from demoreel.storage.documents import read_json
 from demoreel.storage.locations import Location
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -39,7 +40,7 @@ class Shard(NamedTuple):
 
 def read_splits(path: Location) -> dict[str, list[Shard]]:
     info = read_json(path)
-    with expecting_layout(path):
+    with blaming(path):
         if (file_format := info.get("fileFormat") or "tfrecord") != "tfrecord":
             raise DamageError(
                 f"{path} declares shards in the {file_format} format, and only tfrecord is read. "
@@ -52,7 +53,8 @@ def read_splits(path: Location) -> dict[str, list[Shard]]:
                 "bad-metadata",
                 file=path,
             )
-        return {str(split["name"]): _shards(path.parent, info["name"], split) for split in info["splits"]}
+        splits = {get_entry(split, "name", str): split for split in get_entry(info, "splits", list[Object])}
+        return {name: _shards(path.parent, get_entry(info, "name", str), split) for name, split in splits.items()}
 
 
 def read_name(path: Location) -> str:
@@ -61,15 +63,15 @@ def read_name(path: Location) -> str:
 
 
 def _shards(folder: Location, dataset: str, split: dict[str, Any]) -> list[Shard]:
-    lengths = [int(length) for length in split.get("shardLengths", [])]
+    lengths = [int(length) for length in get_entry(split, "shardLengths", list[float | str], [])]
     if min(lengths, default=0) < 0:
         raise ValueError(f"a shard of {min(lengths)} episodes")
-    template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
+    template = get_entry(split, "filepathTemplate", str, "") or _DEFAULT_TEMPLATE
     size = int(declared) if (declared := str(split.get("numBytes"))).isdecimal() and len(declared) < 20 else 0
     shards, first = [], 0
     for number, length in enumerate(lengths):
         name = _file_name(template, dataset, split["name"], number, len(lengths))
-        shards.append(Shard(str(folder / name), str(split["name"]), first, length, size))
+        shards.append(Shard(str(folder / name), split["name"], first, length, size))
         first += length
     if len({shard.path for shard in shards}) < len(shards):
         raise ValueError(f"a filepathTemplate, {template!r}, that gives its shards one name")
@@ -184,7 +186,7 @@ class _UnsupportedError(Exception):
 
 def read_schema(path: Location) -> Schema:
     schema = Schema()
-    with expecting_layout(path):
+    with blaming(path):
         _Walk(path, schema).visit(read_json(path), (), (), 0)
     if not schema.steps:
         reasons = "".join(f" {key!r} is not read, because {reason}." for key, reason in list(schema.unread.items())[:3])
@@ -205,10 +207,11 @@ class _Walk:
         limits.require_depth(self.path, depth)
         kind, content = _kind_and_content(node)
         if kind == "featuresDict":
-            for name, child in content.get("features", {}).items():
+            for name, child in get_entry(content, "features", dict[str, Object], {}).items():
                 self.visit(child, (*keys, name), sequences, depth + 1)
         elif kind == "sequence":
-            self.visit(content["feature"], keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
+            inner = get_entry(content, "feature", Object)
+            self.visit(inner, keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
         else:
             self._add("/".join(keys), kind, content, sequences)
 
@@ -232,15 +235,17 @@ def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:
     if "type" not in node:
         kind = next((kind for kind in _CLASSES.values() if kind in node), None)
         if kind is not None:
-            return kind, node[kind]
-        name, content, is_proto = node["pythonClassName"], node.get("jsonFeature", {}).get("json", {}), False
+            return kind, get_entry(node, kind, Object)
+        name, is_proto = get_entry(node, "pythonClassName", str), False
+        content = get_entry(node, "jsonFeature", Object, {}).get("json", {})
     else:
-        name, content, is_proto = node["type"], node["content"], "proto_cls" in node
+        name, content, is_proto = get_entry(node, "type", str), get_entry(node, "content", Any), "proto_cls" in node
     name = name.rpartition(".")[2]
     try:
         content = json.loads(content) if isinstance(content, str) else content
     except RecursionError:
         raise ValueError(f"nesting past the limit of {limits.MAX_DEPTH} levels") from None
+    content = decode(Object, content, name) if name in _CLASSES else {}
     return _CLASSES.get(name, name), {"features": content} if name == "FeaturesDict" and not is_proto else content
 
 
@@ -253,14 +258,14 @@ def _leaf(key: str, kind: str, content: dict[str, Any]) -> Feature:
         return Feature(key, np.dtype(np.int64))
     if kind not in ("tensor", "image"):
         raise _UnsupportedError(f"TFDS's {kind} feature is not supported")
-    if content["dtype"] not in _DTYPES:
+    if get_entry(content, "dtype", str) not in _DTYPES:
         raise _UnsupportedError(f"its dtype, {content['dtype']}, is not supported")
     dtype, shape = _DTYPES[content["dtype"]], _shape(content.get("shape", ()))
     if kind == "image":
         if len(shape) != 3:
             raise _UnsupportedError(f"it is an image of {len(shape)} dimensions")
         return Feature(key, dtype, (*shape[:2], shape[2] or UNKNOWN), "image")  # 0 channels: as many as are stored
-    encoding = (content.get("encoding") or "none").lower()
+    encoding = (get_entry(content, "encoding", str, "") or "none").lower()
     if encoding not in (("none",) if dtype == TEXT else ("none", "bytes", "zlib")):
         raise _UnsupportedError(f"its encoding, {encoding}, is not supported")
     if encoding == "none" and shape.count(UNKNOWN) > 1:
@@ -269,11 +274,12 @@ def _leaf(key: str, kind: str, content: dict[str, Any]) -> Feature:
 
 
 def _shape(declared: Any) -> Shape:
-    return tuple(map(_dimension, declared.get("dimensions", ()) if isinstance(declared, dict) else declared))
+    sizes = declared.get("dimensions", ()) if isinstance(declared, dict) else declared
+    return tuple(map(_dimension, decode(list[Any], sizes, "shape")))
 
 
 def _dimension(declared: Any) -> int:
-    size = UNKNOWN if declared is None else int(declared)
+    size = UNKNOWN if declared is None else int(decode(float | str, declared, "a size"))
     if size < UNKNOWN:
         raise ValueError(f"a dimension of {size}")
     return size

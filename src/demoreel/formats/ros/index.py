@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import PurePosixPath
@@ -16,6 +17,7 @@ from demoreel.formats.ros.containers import Message
 from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
 from demoreel.formats.ros.topics import Topic, TopicData, clock_resets, key_of
 from demoreel.storage.cache import Cache, Draft, Entry
+from demoreel.storage.decoding import Object, get_entry
 from demoreel.storage.documents import read_document
 from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import Location, as_path
@@ -210,13 +212,13 @@ class BagReader:
 
 def _read_metadata(path: Location) -> dict[str, Any]:
     declared: Any = read_document(path).get(METADATA_KEY)
-    try:
-        counts = [topic["message_count"] for topic in declared["topics_with_message_count"] or []]
-        is_whole = declared["version"] and isinstance(declared["relative_file_paths"], list)
-        if is_whole and isinstance(declared["message_count"], int) and (counts or not declared["message_count"]):
+    with suppress(ValueError):
+        get = partial(get_entry, declared)
+        topics = get("topics_with_message_count", list[Object] | None) or []
+        counts = [get_entry(topic, "message_count", Any) for topic in topics]
+        get("relative_file_paths", list[Any])
+        if get("version", Any) and (get("message_count", int) == 0 or counts):
             return declared
-    except (KeyError, TypeError):
-        pass
     raise DamageError(
         f"{path} is cut off or malformed. The bag is read without it; `ros2 bag reindex` writes it again."
     )

@@ -18,7 +18,8 @@ from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, Draft, digest
-from demoreel.storage.documents import expecting_layout, read_json
+from demoreel.storage.decoding import blaming, get_entry
+from demoreel.storage.documents import read_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import FolderEntry, Location, scandir
@@ -152,12 +153,11 @@ def survey(folder: Location, cache: Cache) -> Scene:
 
 def _kept_times(path: Location) -> list[int]:
     meta = read_json(path)
-    with expecting_layout(path):
-        times, start, stop = meta["timestamps"], meta["start_time"], meta["stop_time"]
-        if not isinstance(times, list) or not all(type(time) is int and abs(time) < 2**53 for time in times):
+    with blaming(path):
+        times = get_entry(meta, "timestamps", list[int])
+        start, stop = get_entry(meta, "start_time", float), get_entry(meta, "stop_time", float)
+        if max(map(abs, times), default=0) >= 2**53:
             raise ValueError("timestamps is not a list of whole milliseconds")
-        if not {type(start), type(stop)} <= {int, float}:
-            raise ValueError(f"start_time is {start!r} and stop_time is {stop!r}")
     kept = sorted(time for time in times if start <= time <= stop)
     if not kept:
         raise DamageError(f"{path} lists no frame between its start_time and stop_time.", "empty-episode", file=path)

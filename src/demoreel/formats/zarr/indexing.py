@@ -23,9 +23,9 @@ from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
 from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
 from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft
-from demoreel.storage.documents import expecting_layout
+from demoreel.storage.decoding import blaming
 from demoreel.storage.files import natural_key
-from demoreel.storage.locations import as_path, is_remote
+from demoreel.storage.locations import is_remote
 from demoreel.storage.scattered import Span, looking_ahead
 
 _NO_CHUNK = 2**64 - 1
@@ -104,7 +104,7 @@ class Indexer:
 
     def _add(self, name: str, declared: dict[str, Any], files: dict[str, Place]) -> None:
         where = f"{self._store.path}/{name}/{V3_NODE if self._is_v3 else V2_ARRAY}"
-        with expecting_layout(as_path(where)):
+        with blaming(where):
             spec = parse_array(declared, where)
         if "c" in files and not declared["shape"]:
             raise UnsupportedError("it is a single value")

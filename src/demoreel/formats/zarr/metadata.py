@@ -3,14 +3,15 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import numpy as np
 
 from demoreel.dataset.field import TEXT
 from demoreel.formats.zarr.codecs import KNOWN, TEXT_CODEC, Codec
 from demoreel.storage import limits
+from demoreel.storage.decoding import Count, Object, as_dtype, decode, get_entry
 
 _MAX_CHUNKS = 1 << 25
 _MAX_TILES = 1 << 16
@@ -71,8 +72,8 @@ class ArraySpec:
 
 
 def parse_array(declared: dict[str, Any], where: str) -> ArraySpec:
-    """Parse metadata, giving a scalar one dimension of length 1. Raises KeyError and the like if it is malformed."""
-    spec = _from_v2(declared) if declared["zarr_format"] == 2 else _from_v3(declared)
+    """Parse metadata, giving a scalar one dimension of length 1. Raises ValueError if it is malformed."""
+    spec = _from_v2(declared) if get_entry(declared, "zarr_format", Any) == 2 else _from_v3(declared)
     held = spec.shards.shape if spec.shards else spec.chunk
     if not len(spec.shape) == len(spec.chunk) == len(held) or 0 in (*spec.chunk, *held, spec.stored_dtype.itemsize):
         raise ValueError(f"chunks of {spec.chunk} in an array of {spec.shape}")
@@ -95,18 +96,26 @@ def parse_array(declared: dict[str, Any], where: str) -> ArraySpec:
 
 
 def _from_v2(declared: dict[str, Any]) -> ArraySpec:
-    name = declared["dtype"]
+    get = partial(get_entry, declared)
+    name = get("dtype", Any)
     if name != "|O" and not (isinstance(name, str) and _PLAIN_V2_TYPE.fullmatch(name)):
         raise UnsupportedError(f"its type {name} is neither a number nor text")
-    shape, dtype = _sizes(declared["shape"]), np.dtype(name)
-    configs = [config for config in (*(declared.get("filters") or ()), declared["compressor"]) if config is not None]
+    shape, dtype = _sizes(declared, "shape"), as_dtype(name)
+    configs = [
+        config
+        for config in (*get("filters", list[Object | None], []), get("compressor", Object | None))
+        if config is not None
+    ]
     return ArraySpec(
         shape,
-        _sizes(declared["chunks"]),
+        _sizes(declared, "chunks"),
         dtype,
-        tuple(range(len(shape)))[:: {"C": 1, "F": -1}[declared["order"]]],
-        tuple(Codec(str(config["id"]), {key: config[key] for key in config if key != "id"}) for config in configs),
-        _fill(declared["fill_value"], dtype),
+        tuple(range(len(shape)))[:: 1 if get("order", Literal["C", "F"]) == "C" else -1],
+        tuple(
+            Codec(str(get_entry(config, "id", Any)), {key: config[key] for key in config if key != "id"})
+            for config in configs
+        ),
+        _fill(get("fill_value", Any), dtype),
         key_prefix="",
         separator=declared.get("dimension_separator") or ".",
         # zarr-python 2 sorts these keys and writes every chunk. zarr-python 3 does neither.
@@ -115,21 +124,20 @@ def _from_v2(declared: dict[str, Any]) -> ArraySpec:
 
 
 def _from_v3(declared: dict[str, Any]) -> ArraySpec:
-    grid, keys = _name_and_config(declared["chunk_grid"]), _name_and_config(declared["chunk_key_encoding"])
+    get = partial(get_entry, declared)
+    grid, keys = _name_and_config(get("chunk_grid", Any)), _name_and_config(get("chunk_key_encoding", Any))
     if grid.name != "regular" or keys.name not in ("default", "v2") or declared.get("storage_transformers"):
         raise UnsupportedError("its chunks are not laid out in a regular grid")
-    shape, chunk, shards = _sizes(declared["shape"]), _sizes(grid.config["chunk_shape"]), None
-    codecs = list(map(_name_and_config, declared["codecs"]))
+    shape, chunk, shards = _sizes(declared, "shape"), _sizes(grid.config, "chunk_shape"), None
+    codecs = _codecs(declared, "codecs")
     if [codec.name for codec in codecs] == [_SHARDING]:
         inner = codecs[0].config
-        shards, chunk, codecs = (
-            _shards(chunk, inner),
-            _sizes(inner["chunk_shape"]),
-            list(map(_name_and_config, inner["codecs"])),
-        )
-    axes, dtype = tuple(range(len(shape))), _v3_dtype(_name_and_config(declared["data_type"]))
+        shards, chunk, codecs = _shards(chunk, inner), _sizes(inner, "chunk_shape"), _codecs(inner, "codecs")
+    axes, dtype = tuple(range(len(shape))), _v3_dtype(_name_and_config(get("data_type", Any)))
     while codecs[0].name == "transpose":
-        order = codecs.pop(0).config["order"]
+        order = get_entry(codecs.pop(0).config, "order", list[Count])
+        if not codecs or max(order, default=0) >= len(axes):
+            raise ValueError(f"a transpose by {order} with no codec after it, or with an axis too many")
         axes = tuple(axes[axis] for axis in order) or axes
     if any(codec.name == "bytes" and codec.config.get("endian") == "big" for codec in codecs):
         if codecs[0].name != "bytes":
@@ -142,7 +150,7 @@ def _from_v3(declared: dict[str, Any]) -> ArraySpec:
         dtype,
         axes,
         tuple(Codec(name.removeprefix("numcodecs."), config) for name, config in codecs if name != "bytes"),
-        _fill(declared["fill_value"], dtype),
+        _fill(get("fill_value", Any), dtype),
         key_prefix=f"c{separator}" if keys.name == "default" else "",
         separator=separator,
         may_omit_chunks=True,
@@ -151,7 +159,7 @@ def _from_v3(declared: dict[str, Any]) -> ArraySpec:
 
 
 def _shards(shape: tuple[int, ...], config: dict[str, Any]) -> Shards:
-    layout, *rest = map(_name_and_config, config["index_codecs"])
+    layout, *rest = _codecs(config, "index_codecs")
     if layout.name != "bytes" or [codec.name for codec in rest] not in ([], ["crc32c"]):
         raise UnsupportedError("the index of its shards is encoded in an unknown way")
     dtype = ">u8" if layout.config.get("endian") == "big" else "<u8"
@@ -162,9 +170,9 @@ def _v3_dtype(kind: Codec) -> np.dtype:
     if kind.name in ("string", "variable_length_utf8"):
         return TEXT
     if kind.name == "fixed_length_utf32":
-        return np.dtype(f"<U{int(kind.config['length_bytes']) // 4}")
+        return as_dtype(f"<U{get_entry(kind.config, 'length_bytes', Count) // 4}")
     if kind.name == "null_terminated_bytes":
-        return np.dtype(f"S{int(kind.config['length_bytes'])}")
+        return as_dtype(f"S{get_entry(kind.config, 'length_bytes', Count)}")
     if not _PLAIN_V3_TYPE.fullmatch(kind.name):
         raise UnsupportedError(f"its type {kind.name} is neither a number nor text")
     return np.dtype(kind.name).newbyteorder("<")
@@ -173,13 +181,18 @@ def _v3_dtype(kind: Codec) -> np.dtype:
 def _name_and_config(entry: Any) -> Codec:
     if isinstance(entry, str):
         return Codec(entry, {})
-    return Codec(
-        str(entry["name"]), {key: value for key, value in entry.get("configuration", {}).items() if key != "id"}
-    )
+    config = get_entry(entry, "configuration", Object, {})
+    return Codec(str(get_entry(entry, "name", Any)), {key: value for key, value in config.items() if key != "id"})
 
 
-def _sizes(sizes: list[Any]) -> tuple[int, ...]:
-    if not isinstance(sizes, list) or not all(type(size) is int and 0 <= size < 1 << 48 for size in sizes):
+def _codecs(holder: dict[str, Any], key: str) -> list[Codec]:
+    if not (entries := get_entry(holder, key, list[Any])):
+        raise ValueError(f"{key} is empty")
+    return list(map(_name_and_config, entries))
+
+
+def _sizes(holder: dict[str, Any], key: str) -> tuple[int, ...]:
+    if max(sizes := get_entry(holder, key, list[Count]), default=0) >= 1 << 48:
         raise ValueError(f"the sizes {sizes!r:.80}")
     return tuple(sizes) or (1,)
 
@@ -189,4 +202,5 @@ def _fill(value: Any, dtype: np.dtype) -> Any:
         return "" if value in ("", 0, "0") and dtype.kind != "U" else value if dtype.kind != "S" else None
     if isinstance(value, str) and value.startswith("0x"):
         return np.frombuffer(bytes.fromhex(value[2:]), dtype.newbyteorder(">")).item()
-    return None if value is None else np.array(float(value) if isinstance(value, str) else value, dtype).item()
+    number = float(value) if isinstance(value, str) else decode(float | bool | None, value, "fill_value")
+    return None if number is None else np.array(number, dtype).item()

@@ -28,6 +28,7 @@ from demoreel.output.parts import Part, Receipt
 from demoreel.output.progress import Report
 from demoreel.output.transaction import Plan, write_in_place
 from demoreel.storage.cache import digest
+from demoreel.storage.decoding import decode
 from demoreel.storage.locations import Location, forget_listings
 from demoreel.storage.outputs import output_path, require_apart, require_unaliased
 from demoreel.tools.check.checking import errors_in_files
@@ -290,6 +291,6 @@ def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str
 
 
 def _shard_of(receipt: Receipt) -> Shard:
-    shard = Shard.from_json(receipt["shard"])
+    shard = decode(Shard, receipt["shard"])
     holes = zip(shard.holes, receipt.get("facts", []), strict=True)
     return replace(shard, holes=[hole._replace(reason=hole.reason.replace(**facts)) for hole, facts in holes])

@@ -15,7 +15,8 @@ from demoreel.dataset.guesses import named_dimension
 from demoreel.dataset.source import Roles
 from demoreel.errors import DataError, OutputExistsError, PathNotFoundError, listing, suggestion, unknown_name
 from demoreel.storage import limits
-from demoreel.storage.documents import expecting_layout, read_document, read_json_lines, version_fault
+from demoreel.storage.decoding import Object, as_numbers, blaming, decode, get_entry
+from demoreel.storage.documents import read_document, read_json_lines, version_fault
 from demoreel.storage.files import content_file
 from demoreel.storage.locations import Location, as_path, forget_listings
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
@@ -80,11 +81,11 @@ def load_stats(path: str | os.PathLike[str], *, dataset: str | None = None) -> d
     """
     forget_listings(path)
     file = _find(as_path(path))
-    with expecting_layout(file):
-        tree = _read(file)
+    with blaming(file):
+        tree = decode(Object, _read(file))
         if tree.get("format") == _OWN_FORMAT:
             return _parse_own(tree, file)
-        tree = _one_dataset(tree.get("norm_stats", tree), dataset, file)
+        tree = _one_dataset(get_entry(tree, "norm_stats", Object, tree), dataset, file)
         totals = {"episodes": tree.get("num_trajectories"), "steps": tree.get("num_transitions")}
         notes = {name: total for name, total in totals.items() if isinstance(total, int)}
         found = {"/".join(key): _parse_foreign(entry, notes) for key, entry in _entries(_unflatten(tree), (), file)}
@@ -118,10 +119,10 @@ def _parse_own(tree: _Tree, file: Location) -> dict[str, Stats]:
     if fault := version_fault(tree.get("version"), _OWN_VERSION):
         raise DataError(f"{file} {fault}")
     found = {}
-    for key, entry in tree["fields"].items():
+    for key, entry in get_entry(tree, "fields", dict[str, Object]).items():
         try:
             found[key] = stats_from_json(entry)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise DataError(f"{file}, in the field {key!r}: {error}") from None
     return {key: with_notes(entry, **{V1_KEY: key}) if tree["version"] == 1 else entry for key, entry in found.items()}
 
@@ -170,7 +171,7 @@ def _parse_foreign(entry: _Tree, totals: _Tree) -> Stats:
     if entry.get("mask") is not None:
         notes["mask"] = np.array(entry["mask"], bool).tolist()
     if any(np.shape(value)[1:] == (1, 1) for value in given.values()):  # LeRobot's pictures, whose count is of frames
-        notes["frames"], count = None if count is None else int(count), None
+        notes["frames"], count = None if count is None else int(as_numbers(count, "count").item()), None
         given = {name: np.ravel(value) for name, value in given.items()}
     return Stats(notes=notes, count=count, **given)
 
@@ -178,9 +179,9 @@ def _parse_foreign(entry: _Tree, totals: _Tree) -> Stats:
 def _episode_lines(file: Location) -> dict[str, dict[str, list[Any]]]:
     columns: dict[str, dict[str, list[Any]]] = {}
     for line in read_json_lines(file):
-        for key, entry in line["stats"].items():
+        for key, entry in get_entry(line, "stats", Object).items():
             for name in _POOLABLE:
-                columns.setdefault(key, {}).setdefault(name, []).append(entry[name])
+                columns.setdefault(key, {}).setdefault(name, []).append(get_entry(entry, name, Any))
     return columns
 
 
@@ -206,7 +207,7 @@ def _pool_episodes(columns: Mapping[str, Mapping[str, list[Any]]]) -> _Tree:
     """Pool the episodes' statistics into the dataset's. Quantiles cannot be pooled, so there are none."""
     pooled = {}
     for key, rows in columns.items():
-        count, mean, std, low, high = (np.array(rows[name], np.float64) for name in _POOLABLE)
+        count, mean, std, low, high = (as_numbers(get_entry(rows, name, Any), name) for name in _POOLABLE)
         weights = count.reshape(len(count), *[1] * (mean.ndim - 1)) / count.sum()
         centre = (weights * mean).sum(axis=0)
         spread = np.sqrt((weights * (std**2 + (mean - centre) ** 2)).sum(axis=0))
