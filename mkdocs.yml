@@ -62,6 +62,7 @@ nav:
       - guides/convert.md
       - guides/speed.md
       - guides/remote.md
+      - guides/add-a-format.md
       - Example scripts: examples.md
       - Coming from:
           - wholearm.py: coming-from/wholearm.md
@@ -114,6 +115,7 @@ nav:
       - api/tools.md
       - api/presets.md
       - api/compat.md
+      - api/plugins.md
   - Project:
       - Changelog: changelog.md
       - contributing.md

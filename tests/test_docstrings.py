@@ -12,6 +12,7 @@ import demoreel as dr
 from builders.docstrings import ON_RAY, run_examples, write_datasets
 from demoreel.dataset.source import Roles
 from demoreel.dataset.view import LazyArray
+from demoreel.formats import registry
 from demoreel.tools.convert.conversion import Conversion, LeftOut, Mapped
 from demoreel.tools.diff.compare import Comparison, Difference, FieldComparison
 from demoreel.tools.index.indexing import Indexed
@@ -26,7 +27,7 @@ NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
 def public_names():
     """Everything that is public, by name. An inherited member comes once, under the first class that has it."""
     found = {kind: kind.__name__ for kind in RETURNED}
-    for module in (dr, dr.presets, dr.compat):
+    for module in (dr, dr.presets, dr.compat, dr.plugins):
         found |= {getattr(module, name): f"{module.__name__}.{name}" for name in module.__all__}
     for kind, name in list(found.items()):
         for base in kind.__mro__ if inspect.isclass(kind) else ():
@@ -64,7 +65,8 @@ def datasets(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name, thing in PUBLIC.items() if ">>>" in docstring(thing)])
-def test_the_examples_run(name, datasets, tmp_path):
+def test_the_examples_run(name, datasets, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "registered", {})
     if PUBLIC[name] in ON_RAY:
         pytest.skip("runs with the tests of the cluster, which keep Ray off the network")
     if name in NEEDS:
@@ -87,5 +89,5 @@ def test_a_public_name_is_documented(name):
         if signature.return_annotation is not None and not inspect.isgeneratorfunction(inspect.unwrap(thing)):
             assert section(thing, "Returns"), "It does not say what it returns."
     owner, _, own_name = name.rpartition(".")
-    is_shown_by_class = owner in PUBLIC and f".{own_name}(" in section(PUBLIC[owner], "Examples")
+    is_shown_by_class = owner in PUBLIC and re.search(rf"(\.|def ){own_name}\(", section(PUBLIC[owner], "Examples"))
     assert ">>>" in section(thing, "Examples") or is_shown_by_class or thing in RETURNED, "It has no example."

@@ -32,6 +32,8 @@ def test_no_python_block_is_overlooked():
 
 def test_the_api_reference_lists_every_public_name():
     text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
-    public = {f"{module.__name__}.{name}" for module in (dr, dr.presets, dr.compat) for name in module.__all__}
+    public = {
+        f"{module.__name__}.{name}" for module in (dr, dr.presets, dr.compat, dr.plugins) for name in module.__all__
+    }
 
     assert public - set(re.findall(r"(?m)^::: (\S+)", text)) == {"demoreel.presets"}

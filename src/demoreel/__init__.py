@@ -1,7 +1,7 @@
 """Open robot demonstration data where it lies, and serve training batches from it.
 
-The names in `__all__` are public, as are those in the `__all__` of `demoreel.presets` and `demoreel.compat`.
-Nothing else is.
+The names in `__all__` are public, as are those in the `__all__` of `demoreel.presets`, `demoreel.compat` and
+`demoreel.plugins`. Nothing else is.
 
 The examples assume `import demoreel as dr` and `import numpy as np`. Their "demos.hdf5" has 4 episodes of 20 steps at
 10 steps a second, with an "image" [48, 64, 3], a "state" [7] and an "action" [7], which is the next state.
@@ -101,7 +101,7 @@ if not TYPE_CHECKING:  # hidden, as type checkers cannot compute `__all__`, and 
     __all__ = sorted(["presets", *(name for names in _NAMES_IN.values() for name in names)])
 
     def __getattr__(name: str) -> Any:
-        if name in ("compat", "presets"):
+        if name in ("compat", "plugins", "presets"):
             return import_module(f"demoreel.{name}")
         for module, names in _NAMES_IN.items():
             if name in names:

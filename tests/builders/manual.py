@@ -17,6 +17,7 @@ import pytest
 
 import demoreel as dr
 from builders import hdf5, rlds, ros, scenes, timesteps, zarr
+from demoreel.formats import registry
 from demoreel.tools.demo.recording import record
 
 ROOT = Path(__file__).parents[2]
@@ -153,7 +154,6 @@ DATASETS = {
 
 # What a page says that the reader brings.
 _BROUGHT = {
-    "docs/architecture.md": dict.fromkeys(["Path", "OpenOptions", "Source"], object),
     "docs/guides/deploy.md": {
         "model": lambda inputs: np.zeros((16, 6), np.float32),
         "robot": SimpleNamespace(
@@ -206,6 +206,7 @@ def run_page(page, request):
     folder = request.getfixturevalue("tmp_path")
     patch = request.getfixturevalue("monkeypatch")
     patch.chdir(folder)
+    patch.setattr(registry, "registered", {})
     names = {"__name__": "__main__", **_BROUGHT.get(page, {})}
     for block in blocks_of(page):
         line = len(block) - len(block.lstrip("\n"))

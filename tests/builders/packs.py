@@ -51,6 +51,14 @@ class ArrayColumn(Column):
         return np.isin(rows, self.marked) if self.marked else None
 
 
+def spy_on_reads(column):
+    """Returns a list, to which every row that is read from this column from now on is added."""
+    seen, name = [], "read" if column.in_memory else "each"
+    real = getattr(column, name)
+    setattr(column, name, lambda rows, *out: seen.extend(rows.tolist()) or real(rows, *out))
+    return seen
+
+
 def frames(count, height=12, width=16, channels=(3,)):
     """Smooth, and different in each frame and channel."""
     row, y, x, channel = np.ogrid[:count, :height, :width, : channels[0] if channels else 1]

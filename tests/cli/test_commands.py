@@ -53,7 +53,7 @@ def test_info_says_what_is_missing_unread_and_assumed(path):
     toy_format.write(path, cut=[1])
     done = run("info", path)
     assert (done.status, done.err) == (0, "")
-    for text in ["3 to 7 steps", "6x8x3", "run_1 is cut off", "1 of 4 episodes", "opaque", "--channel-order bgr"]:
+    for text in ["3 to 7 steps", "6x8x3", "run_1 is cut off", "1 of 4 episodes", "not an array", "--channel-order bgr"]:
         assert text in done.out
 
 

@@ -15,7 +15,8 @@ import demoreel as dr
 from builders import toy_format
 from builders.command_line import run
 from demoreel.cli import arguments, commands, output
-from demoreel.formats import opening
+from demoreel.dataset.small_columns import SmallColumn
+from demoreel.formats import opening, registry
 from demoreel.runtime.progress import progress_bar
 
 installed = toy_format.installed
@@ -63,7 +64,7 @@ def test_every_keyword_of_open_is_a_flag(path, monkeypatch):
     expected = {"split": "val", "format": "toy", "fps": 2.5, "task": "", "channel_order": "bgr", "flip": "both"}
     expected |= {"align_to": "/joints", "align_by": "nearest", "align_tolerance": 0.5, "absent_chunks": "fill"}
     assert given == {**expected, "checksums": True, "episodes": "/", "length_from": "state"}
-    assert set(given) == set(inspect.signature(real_open).parameters) - {"path"}
+    assert set(given) == {*inspect.signature(dr.open).parameters, *registry.flag_options()} - {"path", "options"}
 
 
 def test_advice_is_reworded_for_a_shell():
@@ -101,7 +102,7 @@ def test_ctrl_c_ends_quietly(path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(toy_format.ArrayColumn, "read", interrupt)
+    monkeypatch.setattr(SmallColumn, "read", interrupt)
     assert run("bench", path) == (130, "", "Interrupted.\n")
 
 
@@ -125,7 +126,7 @@ def test_a_warning_is_a_plain_line_on_stderr(path):
     done = run("info", path, "--json")
     assert (done.status, done.json["episodes"]) == (0, 4)
     assert done.err.startswith(f"warning: {path} is only partly there.")
-    assert done.err.splitlines()[1:] == ["  the camera of run_1 is cut off"]
+    assert done.err.splitlines()[1:] == [f"  {path}: 'camera' of episode run_1 is cut off: it has 1 of 3 steps."]
     assert warnings.filters == filters
 
 

@@ -6,6 +6,7 @@ import pytest
 import demoreel as dr
 from builders import toy_format
 from builders.toy_format import LENGTHS, STARTS
+from demoreel.storage.snapshot import Snapshot
 
 installed = toy_format.installed
 
@@ -87,7 +88,8 @@ def test_a_pickle_holds_the_selection_and_options_but_no_values(path, positions)
 
 
 @pytest.mark.parametrize("lengths", [[5, 3], [5, 3, 7, 5]])
-def test_a_pickle_refuses_a_dataset_that_has_changed(data, path, lengths):
+def test_a_pickle_refuses_a_dataset_that_has_changed(data, path, lengths, monkeypatch):
+    monkeypatch.setattr(Snapshot, "holds_the_same_as", lambda *_: True)  # which would notice first
     pickled = pickle.dumps(data.select([3]))
     toy_format.write(path, lengths)
     with pytest.raises(dr.DataError, match="other episodes"):

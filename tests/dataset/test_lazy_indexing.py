@@ -6,6 +6,7 @@ from hypothesis.extra import numpy as arrays
 
 import demoreel as dr
 from builders import toy_format
+from builders.packs import spy_on_reads
 from builders.toy_format import STARTS
 
 installed = toy_format.installed
@@ -62,9 +63,9 @@ def test_it_passes_for_an_array(pair):
 
 def test_only_the_steps_asked_for_are_read(pair):
     lazy, _ = pair
-    lazy._column.rows_read.clear()
+    read = spy_on_reads(lazy._column)
     lazy[1:6:4, 0]
-    assert lazy._column.rows_read == [STARTS[2] + 1, STARTS[2] + 5]
+    assert read == [STARTS[2] + 1, STARTS[2] + 5]
 
 
 def test_what_is_read_belongs_to_the_caller(pair):
@@ -78,5 +79,5 @@ def test_a_missing_step_is_an_error_that_names_it(tmp_path):
     with pytest.warns(dr.DataWarning):
         camera = dr.open(tmp_path / "a.toy")[1]["camera"]
     np.testing.assert_array_equal(camera[0], written["camera"][STARTS[1]])
-    with pytest.raises(dr.DataError, match="'camera' of episode run_1, step 2: the camera of run_1 is cut off"):
+    with pytest.raises(dr.DataError, match=r"'camera' of episode run_1, step 2: .*run_1 is cut off"):
         camera[[0, 2]]

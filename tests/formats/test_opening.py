@@ -82,7 +82,7 @@ def test_unknown_names_suggest_the_nearest(path, written):
     ]:
         with pytest.raises(dr.DataError, match=f"Did you mean '{near}'"):
             mistake()
-    with pytest.raises(KeyError, match="'blob' is not read as a field, because it is opaque"):
+    with pytest.raises(KeyError, match="'blob' is not read as a field, because it is not an array"):
         data[0]["blob"]
 
 

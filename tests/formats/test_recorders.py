@@ -18,6 +18,7 @@ from demoreel.dataset.field import format_dimensions
 from demoreel.dataset.source import OpenOptions
 from demoreel.dataset.view import view_of
 from demoreel.formats import recorders, registry
+from demoreel.formats.detection import locate
 from demoreel.tools.starter import starter_code
 
 RED, BLUE, STEPS = (255, 0, 0), (0, 0, 255), 4
@@ -385,7 +386,7 @@ def test_every_fact_of_the_table_fits_some_case(tmp_path):
     sources = []
     for number, case in enumerate([*CASES, Case("UMI", umi_export("float32"))]):
         (folder := tmp_path / str(number)).mkdir()
-        root, name = registry.locate(case.write(folder), None)
+        root, name = locate(case.write(folder), None)
         source = registry.format_named(name).read(root, OpenOptions())
         sources.append((source, [recorder for recorder, _ in recorders.recognize(source)]))
     for format in {source.format for source, _ in sources}:

@@ -54,11 +54,11 @@ def test_a_problem_keeps_its_facts_in_the_cache_an_error_and_a_pickle(tmp_path):
     assert type(stored[1]) is str
 
 
-def test_a_format_that_reports_no_codes(tmp_path):
+def test_a_plugins_short_field(tmp_path):
     toy_format.write(path := tmp_path / "runs.toy", cut=[1])
-    assert [(one.episode, one.field, one.step) for one in found(path, "damaged")] == [("run_1", "camera", 1)]
+    assert [(one.episode, one.field, one.step) for one in found(path, "missing-rows")] == [("run_1", "camera", 1)]
     assert sound(path) == ["run_0", "run_2", "run_3"]
-    assert not found(path, "damaged", split="val")
+    assert not found(path, "missing-rows", split="val")
 
 
 @pytest.mark.parametrize("which", ["table", "episode_list"])

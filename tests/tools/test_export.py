@@ -138,7 +138,7 @@ def test_a_file_is_replaced_only_if_asked_and_only_by_a_whole_one(tmp_path):
     (out := tmp_path / "out.mp4").write_text("mine")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         data[1].export(out)
-    with pytest.raises(dr.DataError, match="'camera' of episode run_0, step 1: the camera of run_0 is cut off"):
+    with pytest.raises(dr.DataError, match=r"'camera' of episode run_0, step 1: .*run_0 is cut off"):
         data[0].export(out, overwrite=True)
     assert out.read_text() == "mine"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.toy", "out.mp4"]

@@ -9,6 +9,7 @@ from PIL import Image
 
 import demoreel as dr
 from builders import episodes, lerobot, toy_format
+from builders.packs import spy_on_reads
 from demoreel.dataset.view import view_of
 
 installed = toy_format.installed
@@ -90,7 +91,8 @@ def test_a_broken_episode_shows_its_error_in_place(tmp_path, part):
 def test_size_and_reading_do_not_grow_with_the_dataset(tmp_path):
     toy_format.write(tmp_path / "data.toy", [20_000] + [1] * 20_000, task=np.arange(40_000).astype(str))
     data = dr.open(tmp_path / "data.toy")
+    read = spy_on_reads(view_of(data).source.column("camera"))
     page = Page(data)
-    assert len(view_of(data).source.column("camera").rows_read) == 10
+    assert len(read) == 10
     assert "and 19,991 more" in page.text
     assert max(len(page.source), len(Page(data[0]).source)) < 40_000

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +6,9 @@ import pytest
 
 import demoreel as dr
 from builders import toy_format
+from builders.packs import spy_on_reads
 from demoreel.dataset.view import view_of
-from demoreel.storage.files import SourceFile
+from demoreel.errors import DamageError
 from demoreel.tools.stats import compute as stats_module
 from demoreel.tools.stats.compute import stats
 
@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 def rows_read(data, key):
-    return view_of(data).source.columns[key].rows_read
+    return spy_on_reads(view_of(data).source.columns[key])
 
 
 def assert_describes(found, values):
@@ -37,12 +37,13 @@ def test_every_numeric_field_is_measured_and_no_frame_is_read(path):
     more = {"done": np.arange(19) % 4 == 0, "pose": np.arange(76).reshape(19, 2, 2), "cloud": np.zeros((19, 1025))}
     arrays = toy_format.write(path, **more, words=np.array(["a"] * 19))
     data = dr.open(path)
+    read = rows_read(data, "camera")
     found = stats(data)
     assert list(found) == ["action", "state", "done", "pose"]
     for key, entry in found.items():
         assert_describes(entry, arrays[key])
     assert found["action"].notes == {"episodes": 4, "steps": 19}
-    assert rows_read(data, "camera") == []
+    assert read == []
     assert stats(path) == stats(str(path)) == found
     assert_describes(stats(data, "cloud")["cloud"], arrays["cloud"])
 
@@ -58,12 +59,12 @@ def test_a_split_or_selection_is_measured_alone(path, monkeypatch):
 
 
 def test_results_are_cached_until_the_data_changes(path, monkeypatch):
-    read = toy_format.read
-    monkeypatch.setattr(toy_format, "read", lambda *given: replace(read(*given), version=SourceFile.at(path)))
+    monkeypatch.setattr(toy_format.Toy, "version", "1")
     toy_format.write(path)
     first, again = stats(path, images=True), dr.open(path)
+    read = rows_read(again, "action"), rows_read(again, "camera")
     assert stats(again, images=True) == first
-    assert rows_read(again, "action") == rows_read(again, "camera") == []
+    assert read == ([], [])
     assert stats(again, quantiles=False)["action"].q01 is None
     swapped = stats(dr.open(path, channel_order="bgr"), "camera")["camera"]
     assert swapped.mean.tolist() == first["camera"].mean.tolist()[::-1]
@@ -101,8 +102,9 @@ def test_pictures_are_measured_per_channel_on_a_seeded_sample(path):
     depth = np.random.default_rng(1).integers(0, 5000, (19, 6, 8), np.uint16)
     arrays = toy_format.write(path, depth=depth)
     data = dr.open(path)
+    read = rows_read(data, "camera")
     found = stats(data, ["action"], images=True, frames=5, seed=3)
-    drawn = list(rows_read(data, "camera"))
+    drawn = list(read)
     assert (list(found), len(set(drawn))) == (["action", "camera", "depth"], 5)
     assert_describes(found["camera"], arrays["camera"][drawn].reshape(-1, 3) / 255)
     assert_describes(found["depth"], depth[drawn].reshape(-1, 1))
@@ -115,7 +117,7 @@ def test_steps_that_are_missing_are_left_out_with_a_warning(path):
     with pytest.warns(dr.DataWarning):
         data = dr.open(path)
     for _ in range(2):  # measured, then cached
-        with pytest.warns(dr.DataWarning, match="'camera' leave out 10 unreadable steps. the camera of run_0"):
+        with pytest.warns(dr.DataWarning, match=r"'camera' leave out 10 unreadable steps.*run_0 is cut off"):
             found = stats(data)["camera"]
         assert_describes(found, values[np.r_[0, 5:9, 15:19]])
         assert found.skipped == 10
@@ -128,12 +130,20 @@ def test_a_failed_read_names_the_field_episode_and_step(path, key):
     data = dr.open(path)
     column = view_of(data).source.columns[key]
 
+    real = column.read
+
     def read(rows, out):
         if 10 in rows:
-            raise dr.DataError("bad block")
-        out[...] = column.values[rows]
+            raise DamageError("bad block")
+        real(rows, out)
 
-    column.read = read
+    def each(rows, real=column.each):
+        for row, frame in zip(rows, real(rows), strict=True):
+            if row == 10:
+                raise DamageError("bad block")
+            yield frame
+
+    column.read, column.each = (read, column.each) if column.in_memory else (column.read, each)
     with pytest.raises(dr.DataError, match=f"'{key}' of episode run_2, step 2: bad block"):
         stats(data, key)
 

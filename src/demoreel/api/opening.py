@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from demoreel.api.dataset import Dataset
 from demoreel.formats import opening
@@ -17,12 +18,7 @@ def open(
     channel_order: str | None = None,
     flip: str | None = None,
     checksums: bool = False,
-    episodes: str | None = None,
-    length_from: str | None = None,
-    absent_chunks: str | None = None,
-    align_to: str | None = None,
-    align_by: str | None = None,
-    align_tolerance: float | Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Dataset:
     """Open a recording where it lies. Nothing is converted, and nothing is written beside it.
 
@@ -30,31 +26,26 @@ def open(
         path: A dataset's folder or file, or a folder a little above it. It may be remote: s3://, gs://,
             hf://datasets/OWNER/NAME or https://.
         split: Keep only this split. With none, every episode.
-        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes" or "pack". With none, it is detected.
+        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes", "pack" or the name of a plug-in. With none, it is
+            detected.
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
         channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
             files or the table of recorders say otherwise. Frames are served as RGB either way.
         flip: Turn every frame: "vertical" (upside down), "horizontal" (mirrored) or "both" (a half turn).
         checksums: Read everything now, and verify the checksums that the format has.
-        episodes: HDF5: what makes an episode, where the layout does not tell. A pattern of groups ("runs/*"),
-            "/" for each file, or the arrays that flag last steps ("terminals,timeouts").
-        length_from: HDF5: the array that has one row per step, where arrays disagree and none is an action.
-        absent_chunks: Zarr: whether a chunk that is not there is "missing", or holds the "fill" value. With none, it
-            is missing unless there are signs that the writer left it out.
-        align_to: ROS: the topic whose messages are the steps. With none, steps come at the rate `fps`; without that
-            too, a camera or the joint states are chosen.
-        align_by: ROS: what a step takes from each topic: "hold" (the latest message, and the default), "nearest" or
-            "interpolate".
-        align_tolerance: ROS: how many seconds a message may be from its step, or a dict with that for some
-            topics. With none, three of its topic's usual gaps.
+        **options: The format's own options, which its page of the manual describes. HDF5 has `episodes` (what makes
+            an episode) and `length_from` (the array with one row per step). Zarr has `absent_chunks` ("missing" or
+            "fill"). ROS has `align_to` (the topic whose messages are the steps), `align_by` ("hold", "nearest" or
+            "interpolate") and `align_tolerance` (seconds, or a dict with those for some topics).
 
     Returns:
         The dataset. Its values and frames are read when they are asked for.
 
     Raises:
         DataError: If the path, the format or the split is unknown, or nothing is readable.
-        ValueError: If another option has a value that it does not take.
+        ValueError: If an option has a value that it does not take, or belongs to another format.
+        TypeError: If no format has an option of that name.
 
     Warns:
         DataWarning: Once, if only a part is readable. A large remote RLDS or LeRobot dataset opens from its metadata,
@@ -75,12 +66,7 @@ def open(
             channel_order=channel_order,
             flip=flip,
             checksums=checksums,
-            episodes=episodes,
-            length_from=length_from,
-            absent_chunks=absent_chunks,
-            align_to=align_to,
-            align_by=align_by,
-            align_tolerance=align_tolerance,
+            **options,
         )
     )
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from demoreel.storage.locations import redact
+from demoreel.storage.locations import as_path, redact
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
@@ -48,6 +48,16 @@ class DatasetArgument:
 
         return describe(data, self.description)
 
+    def flags(self) -> list[str]:
+        """Return the words that make another command open the same, without verifying checksums again."""
+        words = []
+        for keyword, value in self.options.items():
+            if keyword not in _open_flags():
+                words += [_OPTION.name, f"{keyword}={value}"]
+            elif keyword != "checksums":
+                words += [_open_flags()[keyword].name, str(value)]
+        return words if self.description is None else [*words, _DESCRIBE.name, self.description]
+
 
 class _Flag(NamedTuple):
     name: str
@@ -56,32 +66,33 @@ class _Flag(NamedTuple):
     help: str
 
 
-_OPEN_FLAGS = {
+_GENERAL_FLAGS = {
     "split": _Flag("--split", str | None, "NAME", "Keep only this split."),
-    "format": _Flag("--format", str | None, "NAME", "Read as this format instead of detecting it."),
+    "format": _Flag("--format", str | None, "NAME", "Read as this format instead of detecting it: {} or a plug-in."),
     "fps": _Flag("--fps", float | None, "NUMBER", "Steps per second, in place of what the files say."),
     "task": _Flag("--task", str | None, "TEXT", "The task text, in place of what the files say."),
     "channel_order": _Flag("--channel-order", str | None, "ORDER", "How every camera is stored: rgb or bgr."),
     "flip": _Flag("--flip", str | None, "WAY", "Turn every frame: vertical, horizontal or both."),
     "checksums": _Flag("--checksums", bool, None, "Read everything now, and verify the format's checksums."),
-    # Not `--episodes`, which would read as a choice among them.
-    "episodes": _Flag(
-        "--episodes-from",
-        str | None,
-        "RULE",
-        "HDF5: what makes an episode: groups ('runs/*'), each file ('/') or last-step flags ('terminals,timeouts').",
-    ),
-    "length_from": _Flag("--length-from", str | None, "KEY", "HDF5: the array that has one row per step."),
-    "absent_chunks": _Flag("--absent-chunks", str | None, "RULE", "Zarr: absent chunks are missing, or fill."),
-    "align_to": _Flag("--align-to", str | None, "TOPIC", "ROS: the topic whose messages are the steps."),
-    "align_by": _Flag("--align-by", str | None, "METHOD", "ROS: hold (the default), nearest or interpolate."),
-    "align_tolerance": _Flag(
-        "--align-tolerance", list[str] | None, "[TOPIC=]SECONDS", "ROS: past this, a message is stale. Repeatable."
-    ),
 }
+_OPTION = _Flag("--option", list[str] | None, "NAME=VALUE", "An option of the dataset's format. Repeatable.")
 _DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
-_KEYWORD = re.compile(rf"(?<![^\s`])({'|'.join(_OPEN_FLAGS)})=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
+_KEYWORD = re.compile(r"(?<![^\s`])(\w+)=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
+
+
+@functools.cache
+def _open_flags() -> dict[str, _Flag]:
+    """Return the flag of each keyword of `open` that has one. The list of commands does not need them."""
+    from demoreel.formats import registry
+
+    flags = dict(_GENERAL_FLAGS)
+    flags["format"] = flags["format"]._replace(help=flags["format"].help.format(", ".join(registry.BUILT_IN)))
+    for keyword, option in registry.flag_options().items():
+        flags[keyword] = _Flag(
+            option.flag, list[str] | None if option.parse else str | None, option.metavar, option.help
+        )
+    return flags
 
 
 def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -95,7 +106,7 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     about = "A dataset's folder or file." + " Several are merged." * is_list
     path = typer.Argument(metavar=name.upper() + "..." * is_list, help=about, show_default=False)
     parameters[name] = parameters[name].replace(annotation=Annotated[list[str] if is_list else str, path])
-    for keyword, flag in {**_OPEN_FLAGS, "description": _DESCRIBE}.items():
+    for keyword, flag in {**_open_flags(), "options": _OPTION, "description": _DESCRIBE}.items():
         option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
         parameters[_PREFIX + keyword] = inspect.Parameter(
             _PREFIX + keyword,
@@ -106,13 +117,11 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _OPEN_FLAGS}
-        options = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
-        description = given.pop(_PREFIX + "description")
+        flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _open_flags()}
+        flags = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
+        pairs, description = given.pop(_PREFIX + "options") or [], given.pop(_PREFIX + "description")
         paths = given[name] if is_list else [given[name]]
-        if "align_tolerance" in options:
-            options["align_tolerance"] = _parse_tolerances(options["align_tolerance"])
-        datasets = [DatasetArgument(redact(path), options, description) for path in paths]
+        datasets = [DatasetArgument(redact(path), _parse_options(path, flags, pairs), description) for path in paths]
         command(**{**given, name: datasets if is_list else datasets[0]})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
@@ -145,22 +154,41 @@ def keywords_as_flags(message: str) -> str:
     """Reword the library's advice for a shell: `format='hdf5'` becomes `--format hdf5`."""
 
     def as_flag(match: re.Match[str]) -> str:
-        flag, value = _OPEN_FLAGS[match[1]], match[2] or match[3] or match[4] or ""
+        if (flag := _open_flags().get(match[1])) is None:
+            return match[0]
+        value = match[2] or match[3] or match[4] or ""
         return flag.name if flag.type is bool else f"{flag.name} {shlex.quote(value)}"
 
     return _KEYWORD.sub(as_flag, message)
 
 
-def _parse_tolerances(given: list[str]) -> float | dict[str, float]:
-    """The value of `align_tolerance` from its flags. A number without a topic is for all other topics."""
-    from demoreel.dataset.source import Tolerances
+def _parse_options(path: str, flags: dict[str, Any], pairs: list[str]) -> dict[str, Any]:
+    """Return the keywords of `open` for the flags that were given, and for each NAME=VALUE of `--option`."""
+    from demoreel.formats import registry
+    from demoreel.formats.detection import locate
+    from demoreel.formats.options import parse_value
 
-    pairs = [part.rpartition("=") for part in ",".join(given).split(",")]
-    try:
-        found = Tolerances({topic or "*": float(seconds) for topic, _, seconds in pairs})
-    except ValueError:
-        raise ValueError(f"--align-tolerance takes SECONDS or TOPIC=SECONDS, not {','.join(given)!r}.") from None
-    return found["*"] if list(found) == ["*"] else found
+    keywords = dict(flags)
+    for keyword, option in registry.flag_options().items():
+        if keyword in flags:
+            text = ",".join(flags[keyword]) if option.parse else flags[keyword]
+            keywords[keyword] = parse_value(keyword, option, text)
+    if not pairs:
+        return keywords
+    root, name = locate(as_path(path), flags.get("format"))  # whose options give the values their types
+    own = registry.options_of(name)
+    for pair in pairs:
+        keyword, equals, text = pair.partition("=")
+        if not equals:
+            raise ValueError(f"--option takes NAME=VALUE, not {pair!r}.")
+        if keyword in _GENERAL_FLAGS:
+            raise ValueError(f"{keyword} is not an option of one format. Use {_GENERAL_FLAGS[keyword].name}.")
+        if keyword in keywords:
+            raise ValueError(f"The option {keyword} is given twice.")
+        if keyword not in own:
+            raise registry.wrong_option(keyword, name, root, _GENERAL_FLAGS)
+        keywords[keyword] = parse_value(keyword, own[keyword], text)
+    return keywords
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:

@@ -251,7 +251,7 @@ class Contents:
         if found := self._matches(entry.length, entry.content):
             return found
         # It is too damaged to compare in full, or only its frame differs, as in a pack of JPEG or resized frames.
-        is_repacked = self.source.format == "pack" and not readable.keys().isdisjoint(self._numeric)
+        is_repacked = self.source.is_copy and not readable.keys().isdisjoint(self._numeric)
         if fitting and (is_repacked or readable.items() <= entry.content.items()):
             return fitting
         for numbers in (own, range(len(self.numbers))) if entry.recording else ():

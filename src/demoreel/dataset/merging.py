@@ -1,7 +1,7 @@
 """Join the episodes of several datasets into one view, as `demoreel.merge` does."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import combinations
 from typing import Any
@@ -208,5 +208,6 @@ def _merge_notes(named: Mapping[str, Source]) -> list[Problem]:
 
 
 def _shared_options(parts: list[Source]) -> OpenOptions:
-    first, *others = (asdict(part.options) for part in parts)
-    return OpenOptions(**{name: value for name, value in first.items() if all(one[name] == value for one in others)})
+    first, *others = (part.options.keywords() for part in parts)
+    shared = {name: value for name, value in first.items() if all(one.get(name) == value for one in others)}
+    return OpenOptions.from_keywords(shared)

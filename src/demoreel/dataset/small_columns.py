@@ -151,7 +151,7 @@ def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:
 class SmallColumns:
     """Makes the small columns of one dataset. Each is gathered from the source once, and from then on is cached."""
 
-    cache: Cache
+    cache: Cache | None  # with None, each is gathered once in every process
     variant: object  # the options that decide which episodes there are
     depends_on: object
 
@@ -165,6 +165,8 @@ class SmallColumns:
         holes: Holes = NO_HOLES,
     ) -> SmallColumn:
         def load() -> Entry:
+            if self.cache is None:
+                return _gather(field, starts, episodes(), gaps or {}).in_memory()
             name, depends_on = ("values", self.variant, key), (self.depends_on, field)
             return self.cache.load(name, depends_on, lambda: _gather(field, starts, episodes(), gaps or {}))
 

@@ -24,6 +24,10 @@ Fact = tuple[str, str]
 # The colour order of a camera whose datasets differed in it before they were merged.
 MIXED = "mixed"
 SMALLEST_FILE_BYTES = 256  # of data that a catalog takes on trust: more than a Git LFS pointer
+# The keywords of `open` that every format takes.
+GENERAL_KEYWORDS = ("split", "format", "fps", "task", "channel_order", "flip", "checksums")
+# Stored fingerprints list these options even where they are None. No name is ever added here.
+_IN_EVERY_FINGERPRINT = ("episodes", "length_from", "absent_chunks", "align_to", "align_by", "align_tolerance")
 
 
 class Roles(NamedTuple):
@@ -125,20 +129,9 @@ def is_swapped_unasked(meaning: Meaning, key: str) -> bool:
     return meaning.channel_order.get(key, "rgb") != "rgb" and meaning.origins.get(("channel_order", key)) != "user"
 
 
-class Tolerances(dict[str, float]):
-    """Seconds for each topic, in a form that can be hashed. It is never changed once made."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
-
-    def __str__(self) -> str:
-        """As the command line takes it."""
-        return ",".join(f"{topic}={seconds}" for topic, seconds in self.items())
-
-
 @dataclass(frozen=True)
 class OpenOptions:
-    """The keywords of `open`, which describes them."""
+    """The checked keywords of `open`, which describes them."""
 
     split: str | None = None
     format: str | None = None
@@ -147,17 +140,35 @@ class OpenOptions:
     channel_order: str | None = None
     flip: str | None = None
     checksums: bool = False
-    episodes: str | None = None
-    length_from: str | None = None
-    absent_chunks: str | None = None
-    align_to: str | None = None
-    align_by: str | None = None
-    align_tolerance: float | Mapping[str, float] | None = None
+    # The name and value of each of the format's own options that has a value.
+    of_format: tuple[tuple[str, Any], ...] = ()
 
-    def __post_init__(self) -> None:
-        if isinstance(self.align_tolerance, Mapping):
-            pairs = sorted((topic, float(seconds)) for topic, seconds in self.align_tolerance.items())
-            object.__setattr__(self, "align_tolerance", Tolerances(pairs))
+    @staticmethod
+    def from_keywords(keywords: Mapping[str, Any]) -> "OpenOptions":
+        general = {name: value for name, value in keywords.items() if name in GENERAL_KEYWORDS}
+        return OpenOptions(**general, of_format=tuple(pair for pair in keywords.items() if pair[0] not in general))
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the keywords that are not None. With them, `open` opens the same again."""
+        general = {name: getattr(self, name) for name in GENERAL_KEYWORDS}
+        return {name: value for name, value in general.items() if value is not None} | dict(self.of_format)
+
+    def get(self, name: str) -> Any:
+        """Return the value of one of the format's own options, or None."""
+        return dict(self.of_format).get(name)
+
+    def __repr__(self) -> str:
+        """The fingerprints that packs of merged datasets store are digests of this text, so it must not change."""
+        values = dict.fromkeys([*GENERAL_KEYWORDS, *_IN_EVERY_FINGERPRINT]) | self.keywords()
+        return f"OpenOptions({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+
+class Original(NamedTuple):
+    """The dataset that a copy was made from, as the copy records it."""
+
+    format: str
+    path: str
+    merged: tuple[str, ...]  # the path of each dataset, if it was a merge
 
 
 @dataclass(frozen=True)
@@ -186,6 +197,7 @@ class Source:
     file_of: Callable[[int], str] | None = None  # the file or folder that holds an episode's numbers
     # Where steps are made at a chosen rate, as from a bag: a checksum of an episode that is the same at every rate.
     recording: Callable[[int], str] | None = None
+    copied_from: Original | None = None  # set by a format that holds another's fields under their own keys, as packs do
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
     snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since
@@ -198,6 +210,16 @@ class Source:
     @property
     def as_opened(self) -> Sequence[tuple[str, "Source"]]:
         return self.originals or [("", self)]
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether every dataset that it reads holds the fields of another."""
+        return all(source.copied_from for _, source in self.as_opened)
+
+    @property
+    def recorded_formats(self) -> set[str]:
+        """The formats of the datasets that it reads, and for a copy that of its original."""
+        return {(source.copied_from or source).format for _, source in self.as_opened}
 
     def column(self, key: str) -> Column:
         if key in self.columns:

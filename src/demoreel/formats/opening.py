@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import FLIPS
-from demoreel.dataset.source import Catalog, OpenOptions, Source
+from demoreel.dataset.source import GENERAL_KEYWORDS, Catalog, OpenOptions, Source
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DamageError, DataError, DataWarning, counted, listing, unknown_name
 from demoreel.formats import registry
+from demoreel.formats.detection import locate
 from demoreel.formats.interpreting import interpret
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.file_errors import changed_file
@@ -24,36 +26,14 @@ from demoreel.storage.locations import Location, as_path, forget_listings, is_re
 from demoreel.storage.snapshot import Identity, Snapshot
 
 _PROBLEMS_SHOWN = 8
-_SELECT = "To keep only some episodes, use dr.open(path).select([0, 1])."
 
 
-def open(
-    path: str | os.PathLike[str],
-    *,
-    split: str | None = None,
-    format: str | None = None,
-    fps: float | None = None,
-    task: str | None = None,
-    channel_order: str | None = None,
-    flip: str | None = None,
-    checksums: bool = False,
-    episodes: str | None = None,
-    length_from: str | None = None,
-    absent_chunks: str | None = None,
-    align_to: str | None = None,
-    align_by: str | None = None,
-    align_tolerance: float | Mapping[str, float] | None = None,
-) -> View:
+def open(path: str | os.PathLike[str], **keywords: Any) -> View:
     """Open a dataset as a view. `demoreel.open` describes the keywords."""
-    options = OpenOptions(split, format, fps, task, channel_order, flip, checksums, episodes, length_from)
-    options = replace(options, absent_chunks=absent_chunks)
-    options = replace(options, align_to=align_to, align_by=align_by, align_tolerance=align_tolerance)
-    _check(options)
     forget_listings(path)
-    root, name = registry.locate(as_path(path), format)
-    _require_for_format(options, root, name)
-    options = replace(options, format=name)
-    catalog = _catalog(root, options) if is_remote(root) and not checksums else None
+    root, options = resolve(path, keywords)
+    split = options.split
+    catalog = _catalog(root, options) if is_remote(root) and not options.checksums else None
     if catalog is not None and split is not None and split not in catalog.splits:
         raise unknown_name("split", split, catalog.splits, root)
     if catalog is None or not len(chosen := np.arange(len(catalog.ids)) if split is None else catalog.splits[split]):
@@ -72,6 +52,15 @@ def open_unless_open(data: DatasetLike | str | os.PathLike[str]) -> View:
     return view_of(data) if isinstance(data, DatasetLike) else open(data)
 
 
+def resolve(path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> tuple[Location, OpenOptions]:
+    """Find the dataset at a path, and check the keywords of `open` against its format. No episode is read."""
+    options = OpenOptions.from_keywords(keywords)
+    _check(options)
+    root, name = locate(as_path(path), options.format)
+    own = registry.check_options(name, root, dict(options.of_format), GENERAL_KEYWORDS)
+    return root, replace(options, format=name, of_format=tuple(own.items()))
+
+
 def _open_all(root: Location, options: OpenOptions) -> View:
     source, split = _read(root, options), options.split
     if split is not None and split not in source.splits:
@@ -87,8 +76,9 @@ def _open_all(root: Location, options: OpenOptions) -> View:
         )
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
-        warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=3)
-    return View(source, _reopener(source, partial(_read_again, root, replace(options, checksums=False))), chosen)
+        warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=4)  # the caller of the public `open`
+    read_again = partial(_read_again, root, replace(options, checksums=False), registry.registered.get(source.format))
+    return View(source, _reopener(source, read_again), chosen)
 
 
 def _catalog(root: Location, options: OpenOptions, always: bool = False) -> Catalog | None:
@@ -142,35 +132,16 @@ def _check(options: OpenOptions) -> None:
         raise ValueError(f"fps must be a positive number, not {options.fps!r}.")
     if options.task is not None and not isinstance(options.task, str):
         raise TypeError(f"task must be a string, not {options.task!r}.")
-    if options.episodes is not None and not isinstance(options.episodes, str):  # LeRobot's keyword takes a list
-        raise TypeError(f"episodes says what makes an episode in an HDF5 file, as a string. {_SELECT}")
-    if options.absent_chunks not in (None, "missing", "fill"):
-        raise ValueError(f"absent_chunks must be 'missing' or 'fill', not {options.absent_chunks!r}.")
-    if options.align_to is not None and not isinstance(options.align_to, str):
-        raise TypeError(f"align_to names a topic, not {options.align_to!r}. For a rate, give fps.")
-    if options.align_by not in (None, "hold", "nearest", "interpolate"):
-        raise ValueError(f"align_by must be 'hold', 'nearest' or 'interpolate', not {options.align_by!r}.")
-    tolerance = options.align_tolerance
-    for seconds in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
-        if seconds is not None and not 0 <= seconds < math.inf:
-            raise ValueError(f"align_tolerance must be a finite number of seconds, not {seconds!r}.")
     if options.channel_order not in (None, "rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', not {options.channel_order!r}.")
     if options.flip not in (None, *FLIPS):
         raise ValueError(f"flip must be 'vertical', 'horizontal' or 'both' (a half turn), not {options.flip!r}.")
 
 
-def _require_for_format(options: OpenOptions, root: Location, name: str) -> None:
-    """A format would ignore another's option, and the caller would believe that it had been applied."""
-    if name != "hdf5" and (options.episodes is not None or options.length_from is not None):
-        raise ValueError(f"episodes= and length_from= describe HDF5 layouts, and {root} is {name}. {_SELECT}")
-    if name != "ros" and (options.align_to, options.align_by, options.align_tolerance) != (None, None, None):
-        raise ValueError(f"align_to=..., align_by=... and align_tolerance=... are for ROS bags, and {root} is {name}.")
-    if name != "zarr" and options.absent_chunks is not None:
-        raise ValueError(f"absent_chunks=... is for Zarr stores, and {root} is {name}. Leave it out.")
-
-
-def _read_again(root: Location, options: OpenOptions) -> Source:
+def _read_again(root: Location, options: OpenOptions, plugin: type | None) -> Source:
+    """`plugin` is the class of a format that was registered by hand, which another process may not know."""
+    if plugin is not None:
+        registry.registered.setdefault(str(options.format), plugin)
     forget_listings(root)
     return _read(root, options)
 
@@ -193,5 +164,6 @@ def _read_through(column: Column) -> None:
 
 
 def _completed(source: Source, options: OpenOptions) -> Source:
-    snapshot = None if source.version is None else Snapshot(source.path, options.split, source.version, source.files)
-    return interpret(replace(source, snapshot=snapshot), options)
+    if source.snapshot is None and source.version is not None:
+        source = replace(source, snapshot=Snapshot(source.path, options.split, source.version, source.files))
+    return interpret(source, options)

@@ -1,132 +1,214 @@
-"""The known formats, and finding which of them a path holds."""
+"""The known formats: their names, their readers and their options.
 
-from collections.abc import Iterator
+The command line imports this to build its flags, so it imports nothing heavy.
+"""
+
+import pkgutil
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
-from typing import Literal, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
-from demoreel.dataset.source import OpenOptions, Source
-from demoreel.errors import UNREADABLE, DataError, UnknownNameError, listing, unknown_name
-from demoreel.storage.files import children, content_file, require_existing
-from demoreel.storage.locations import Location, is_remote
+from demoreel.errors import DataWarning, UnknownNameError, suggestion, unknown_name
+from demoreel.formats.options import FlagOption, Option, advice_on, check_value, joined
+from demoreel.storage.locations import Location
+
+if TYPE_CHECKING:
+    from demoreel.dataset.source import OpenOptions, Source
+    from demoreel.formats.plugins import Format
 
 ENTRY_POINT_GROUP = "demoreel.formats"
-_BUILT_IN = ("pack", "lerobot", "rlds", "scenes", "zarr", "ros", "hdf5")
-_SEARCH_DEPTH = 3
-_SEARCH_FOLDERS = 500
-_DEEPEST_FILE = 4  # LeRobot's videos
-_PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
-_NO_HOME = (None, "hdf5", "ros")  # one stray file of these formats makes any folder look like a dataset
+# In the order in which they are tried. As in an entry point, each names a `Reader` or a subclass of `plugins.Format`.
+BUILT_IN = {
+    "pack": "demoreel.formats.pack",
+    "lerobot": "demoreel.formats.lerobot",
+    "rlds": "demoreel.formats.rlds",
+    "scenes": "demoreel.formats.scenes",
+    "zarr": "demoreel.formats.zarr",
+    "ros": "demoreel.formats.ros",
+    "hdf5": "demoreel.formats.hdf5",
+}
+_WITH_FLAGS = ("hdf5", "zarr", "ros")  # `--help` imports these packages, so they must not import NumPy
 
-# What a format may say of itself, by a constant of this name that is True.
+# The plug-ins that this process has registered by hand.
+registered: dict[str, type] = {}
+
+# What a reader may say of itself, by a constant of this name that is True.
 Trait = Literal[
     "VERIFIED_BY_READING",  # `read` verifies no checksums, so `checksums=True` reads every value
     "INDEXED_BY_SPLIT",  # opening one split makes other cache entries than opening the whole
     "FIELDS_MAY_DIFFER",  # nothing says what fields an episode should have
     "ABSENT_FRAMES_ARE_DROPPED",  # the camera sent none in time, and no recorder marked it so
+    "FILES_STAND_ALONE",  # one stray file makes any folder look like a dataset
+    "GATHERS_FILES",  # asked for by name, it reads the files at any depth below a folder as one dataset
+    "NEEDS_NO_LISTING",  # its metadata names every file, so it opens on a web server that lists no folders
+    "TIMES_START_AT_ZERO",  # a conversion to it counts the times of a trimmed episode from zero again
+    "SORTED_JOINTS_IN_V1",  # the release that wrote statistics of version 1 sorted its joints by name
 ]
 
 
-class Format(Protocol):
-    """A module or an object with these two functions.
+class WrongOptionError(TypeError, ValueError):
+    """A format has no such option. Python calls that a TypeError, and the commands take a ValueError for bad usage."""
 
-    It may have a third, `check(source, deep)`, which yields a Problem for each fault that reading does not reveal,
-    such as stale metadata. With `deep` it also verifies checksums. If that repeats work of a read,
-    `check_before_reading` stands in for it when every value is about to be read.
+
+class Reader(Protocol):
+    """What the library asks of a format. A built-in format is a module with these members, and a plug-in gets them
+    from `plugins.PluginReader`.
+
+    Beside the traits, these members are optional:
+
+    - `OPTIONS`: a dict with an `Option` for each of the format's own keywords of `open`.
+    - `check(source, deep)` yields a Problem for each fault that reading does not reveal, such as stale metadata. With
+      `deep` it also verifies checksums. If that repeats the work of a read, `check_before_reading` stands in for it
+      when every value is about to be read.
+    - `declared(path, options, always)` returns a `Catalog`, by which a large remote dataset opens unindexed.
+    - `environment()` names the installed decoders that its cache entries depend on.
+    - `read_outline(path, open_files)` returns the `Item` that `tree` shows in place of the episodes and fields.
+    - `ARCHIVE_SUFFIXES`: the endings of files that the search below a folder treats as folders.
+    - `COMPANION_SUFFIXES`: what is added to a file's name to name another file that is read with it.
     """
 
+    DESCRIPTION: str  # what messages call its datasets, in the plural
+
     def recognizes(self, path: Location) -> bool:
-        """A quick look at names or first bytes. Damage is for `read` to explain."""
+        """Take a quick look at names or first bytes. Damage is for `read` to explain."""
         ...
 
-    def read(self, path: Location, options: OpenOptions) -> Source: ...
+    def read(self, path: Location, options: "OpenOptions") -> "Source": ...
 
 
-def format_named(name: str) -> Format:
-    """Installed formats are looked up only for a name that is not built in, as that takes a tenth of a quick `open`."""
-    if name in _BUILT_IN:
-        return cast(Format, import_module(f"demoreel.formats.{name}"))
-    if name not in (installed := _installed_formats()):
-        raise unknown_name("format", name, [*_BUILT_IN, *installed], "demoreel")
-    return installed[name]
+def register(name: str, format: "type[Format]") -> None:
+    """Add a format to this process, as from a script or a notebook. A package declares an entry point instead.
+
+    A pickled dataset takes the class along, so it opens in a worker too. The commands know only installed formats.
+
+    Args:
+        name: What `format=` and `Dataset.format` call it. It replaces an earlier plug-in of that name.
+        format: A subclass of `Format`.
+
+    Raises:
+        ValueError: If a built-in format has that name.
+        TypeError: If the class has no `read`, or an option whose name demoreel uses itself.
+
+    Examples:
+        >>> from demoreel.plugins import Format, Recording, register
+        >>> class Table(Format):
+        ...     def read(self, path):
+        ...         return Recording([{"action": np.loadtxt(path)}])
+        >>> register("table", Table)
+        >>> np.savetxt("run.txt", np.zeros((20, 7)))
+        >>> len(dr.open("run.txt", format="table")[0])
+        20
+    """
+    from demoreel.formats.plugins import PluginReader
+
+    if name in BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in format. Choose another name.")
+    PluginReader(name, format)  # so that a mistake in the class shows here
+    registered[name] = format
+
+
+def names() -> list[str]:
+    """Return the name of every format, the built-in ones first."""
+    return list({**BUILT_IN, **registered, **_installed()})
+
+
+def format_named(name: str) -> Reader:
+    """Return a format's reader. Installed formats are looked up last, as that takes a tenth of a quick `open`."""
+    if name in registered:
+        found = registered[name]
+    elif target := BUILT_IN.get(name) or _installed().get(name):
+        found = _load(target)
+    else:
+        raise unknown_name("format", name, names(), "demoreel")
+    if not isinstance(found, type):
+        return cast(Reader, found)
+    from demoreel.formats.plugins import PluginReader
+
+    return PluginReader(name, found)
+
+
+def readers() -> Iterator[tuple[str, Reader]]:
+    """Yield every format in the order in which they are tried. A plug-in that is broken costs only itself."""
+    for name in BUILT_IN:
+        yield name, format_named(name)
+    for name in names()[len(BUILT_IN) :]:
+        try:
+            reader = format_named(name)
+        except Exception as error:  # importing another package can raise anything
+            warnings.warn(f"The format {name!r} is installed, but does not load: {error!r}", DataWarning, stacklevel=2)
+        else:
+            yield name, reader
 
 
 def has_trait(name: str, trait: Trait) -> bool:
-    """False also for a source that no reader made."""
+    """Tell whether a format has a trait. The format of a source that no reader made has none."""
     with suppress(UnknownNameError):
         return bool(getattr(format_named(name), trait, False))
     return False
 
 
-def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
-    """The dataset at `path` or the only one a few folders below it, and the name of its format."""
-    if is_remote(path) and not path.exists() and wanted in (None, "pack") and _recognized(path, "pack"):
-        return path, "pack"  # on a web server that lists no folders: its manifest names every file
-    require_existing(path)
-    if wanted is not None:
-        format_named(wanted)
-    if wanted == "hdf5":
-        return path, wanted  # its reader gathers files from any depth, where this search would find only some
-    found, level, visited = [], [path], 0
-    for _ in range(_SEARCH_DEPTH + 1):
-        below: list[Location] = []
-        for candidate in level[: _SEARCH_FOLDERS - visited]:
-            visited += 1
-            try:
-                name = _recognized(candidate, wanted)
-                if name:
-                    found.append((candidate, name))
-                elif candidate.is_dir():
-                    below += [child for child in children(candidate) if child.is_dir() or _is_zip(child)]
-            except (*UNREADABLE, OSError):
-                if candidate == path:
-                    raise
-        level = below
-    if len(found) == 1 and visited < _SEARCH_FOLDERS:
-        return found[0]
-    if not found and path.name in _PART_FOLDERS and (name := _recognized(path.parent, wanted)) not in _NO_HOME:
-        return path.parent, str(name)
-    if wanted is not None and not found:
-        return path, wanted  # its reader says what is lacking
-    raise _not_one_dataset(path, found)
+def suffixes(kind: Literal["ARCHIVE_SUFFIXES", "COMPANION_SUFFIXES"]) -> tuple[str, ...]:
+    """Return what the built-in formats list under this name."""
+    return tuple(suffix for name in BUILT_IN for suffix in getattr(format_named(name), kind, ()))
 
 
-def _is_zip(path: Location) -> bool:
-    return path.name.lower().endswith(".zarr.zip")
+def options_of(name: str) -> Mapping[str, Option]:
+    """Return a format's own keywords of `open`."""
+    return getattr(format_named(name), "OPTIONS", {})
 
 
-def _recognized(path: Location, wanted: str | None) -> str | None:
-    return next((name for name, known in _formats() if wanted in (None, name) and known.recognizes(path)), None)
+def flag_options() -> dict[str, FlagOption]:
+    """Return the formats' options that have flags of their own, by keyword."""
+    declared = (pair for name in _WITH_FLAGS for pair in options_of(name).items())
+    return {keyword: option for keyword, option in declared if isinstance(option, FlagOption)}
 
 
-def _formats() -> Iterator[tuple[str, Format]]:
-    for name in _BUILT_IN:
-        yield name, format_named(name)
-    yield from _installed_formats().items()
+def check_options(name: str, root: Location, given: Mapping[str, Any], general: Iterable[str]) -> dict[str, Any]:
+    """Return the value of each of a format's options that was given or has a default. None stands for not given.
+
+    A format would ignore any other keyword, and the caller would believe that it had been applied, so those raise.
+    `general` are the keywords that every format takes.
+    """
+    own = options_of(name)
+    for keyword, value in given.items():
+        if keyword not in own and (value is not None or _owner_of_option(keyword) is None):
+            raise wrong_option(keyword, name, root, general)
+    values = {
+        keyword: option.default if given.get(keyword) is None else check_value(keyword, option, given[keyword])
+        for keyword, option in own.items()
+    }
+    return {keyword: value for keyword, value in values.items() if value is not None}
+
+
+def wrong_option(keyword: str, name: str, root: Location, general: Iterable[str]) -> WrongOptionError:
+    """Return the error for a keyword that the format `name` does not take."""
+    own = options_of(name)
+    nearest = suggestion(keyword, [*own, *general])
+    if owner := _owner_of_option(keyword):
+        theirs = getattr(owner, "OPTIONS", {})
+        subject = joined([f"{one}=..." for one in theirs], "and") + (" are" if len(theirs) > 1 else " is")
+        advice = advice_on(theirs[keyword]) or nearest or " Leave it out."
+        return WrongOptionError(f"{subject} for {owner.DESCRIPTION}, and {root} is {name}.{advice}")
+    if not own:
+        return WrongOptionError(f"There is no option {keyword!r}.{nearest} The format {name} has none of its own.")
+    listed = "".join(f"\n  {one}: {option.help}" for one, option in own.items())
+    return WrongOptionError(f"There is no option {keyword!r}.{nearest} Those of {name} are:{listed}")
 
 
 @cache
-def _installed_formats() -> dict[str, Format]:
+def _installed() -> dict[str, str]:
     from importlib.metadata import entry_points
 
-    return {point.name: point.load() for point in entry_points(group=ENTRY_POINT_GROUP)}
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    return {point.name: ":".join(filter(None, [point.module, point.attr])) for point in points}
 
 
-def _not_one_dataset(path: Location, found: list[tuple[Location, str]]) -> DataError:
-    if found:
-        names = listing([f"{place.relative_to(path)} ({name})" for place, name in found])
-        joined = " To read them as one, pass format='hdf5'." if {name for _, name in found} == {"hdf5"} else ""
-        return DataError(f"{path} is not one dataset. Open one of those below it: {names}.{joined}")
-    if path.is_file():
-        content_file(path)
-    for parent in path.parents[:_DEEPEST_FILE]:
-        with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
-            if _recognized(parent, None) not in _NO_HOME:
-                return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
-    return DataError(
-        f"{path} is not a dataset that demoreel can read. It looked for a LeRobot folder (with meta/info.json), "
-        "an RLDS folder (with dataset_info.json and .tfrecord shards), scene folders (sceneN/meta.json), "
-        "a Zarr replay buffer (with meta/episode_ends), ROS bags, a pack and HDF5 files."
-        + (f" For HDF5 files more than {_SEARCH_DEPTH} folders down, pass format='hdf5'." if path.is_dir() else "")
-    )
+@cache
+def _load(target: str) -> Any:
+    return pkgutil.resolve_name(target if ":" in target else f"{target}:")
+
+
+def _owner_of_option(keyword: str) -> Reader | None:
+    return next((reader for _, reader in readers() if keyword in getattr(reader, "OPTIONS", {})), None)

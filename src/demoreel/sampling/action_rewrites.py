@@ -26,8 +26,7 @@ from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import counted, listing
-from demoreel.formats.pack.manifest import read_manifest
-from demoreel.formats.recorders import entries_of
+from demoreel.formats.recorders import entries_of, entries_with_rewrites
 from demoreel.transforms.actions import RULES
 
 FIELDS = {"octo": "@octo_action", "openvla": "@openvla_action"}
@@ -159,13 +158,14 @@ def rewrite_of(data: View, loader: str) -> Rewrite | None:
 
 def _require_no_unrecorded_way(source: Source, loader: str) -> None:
     """An older pack may not say which datasets it holds, but TFDS names a dataset's folder after it."""
-    if source.format != "pack" or source.meaning.recorder:
+    if (original := source.copied_from) is None or source.meaning.recorder:
         return
-    manifest = read_manifest(source.path)
-    is_untold = source.variant == "from rlds" and manifest.meaning is None
-    paths = manifest.source.get("merged") or ([manifest.source.get("path")] if is_untold else [])
-    folders = {folder for path in paths for folder in PurePath(str(path)).parts[-3:]}
-    for entry in entries_of("rlds"):
+    folders = {folder for path in original.merged or [original.path] for folder in PurePath(path).parts[-3:]}
+    if original.merged:
+        entries = entries_with_rewrites()
+    else:
+        entries = [] if source.meaning.is_restored else entries_of(original.format)
+    for entry in entries:
         if folders.intersection(entry["match"].get("name", ())) and _rewrite_for_recorder(entry.get("name"), loader):
             raise ValueError(
                 f"{source.path} seems to hold {entry['name']}, whose action {_TITLES[loader]} rewrites, but it was "
@@ -196,8 +196,8 @@ def nearest_kept(one_episode: View, keys: Collection[str], step: int) -> int:
 
 
 def _rewrite_for_recorder(name: str | None, loader: str) -> Rewrite | None:
-    for entry in entries_of("rlds") if name else ():
-        ways = entry.get("rewrite", {})
+    for entry in entries_with_rewrites() if name else ():
+        ways = entry["rewrite"]
         if entry.get("name") == name and (way := ways.get(loader, ways.get("both"))):
             stored = tuple(tuple(entry.get(role, ())) for role in _ROLES)
             return Rewrite(loader, stored, **{**way, "grippers": tuple(way.get("grippers", Rewrite.grippers))})

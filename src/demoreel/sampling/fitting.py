@@ -10,6 +10,7 @@ from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.field import Field, order_by_name
 from demoreel.dataset.guesses import with_evidence
 from demoreel.errors import listing
+from demoreel.formats.registry import has_trait
 from demoreel.sampling.bound_recipe import bind_recipe
 from demoreel.sampling.gather import Gatherer
 from demoreel.sampling.sample_reader import SampleReader
@@ -122,7 +123,7 @@ class ReaderOutput:
     def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:
         """Files of version 1 name no dimensions, and the release that wrote them sorted a bag's joints by name."""
         recipe, source = self.reader.recipe, self.reader.data.source
-        if not any("ros" in (part.format, part.variant.removeprefix("from ")) for part in source.merged or [source]):
+        if not any(has_trait(name, "SORTED_JOINTS_IN_V1") for name in source.recorded_formats):
             return None
         fields = [recipe.windows[name].stored for name in recipe.pipeline.needed_for([key])[0]]
         joints, names = [own for own in map(_joints, fields) if own], self.schema[key].field.names

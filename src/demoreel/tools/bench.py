@@ -202,7 +202,7 @@ def could_gain(samples: Samples) -> bool:
     is_rewritten = any(
         key in reader_of(samples).data.fields for key in FIELDS.values()
     )  # a pack holds the stored action
-    return reader_of(samples).data.format != "pack" and not is_rewritten and bool(_frame_windows(samples))
+    return not reader_of(samples).data.source.is_copy and not is_rewritten and bool(_frame_windows(samples))
 
 
 def try_pack(

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-from dataclasses import asdict
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -32,10 +31,10 @@ class Origin:
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords of `open` that bear on the values."""
-        given = asdict(self.original.source.options)
-        if given["fps"] is not None:
+        given = self.original.source.options.keywords()
+        if "fps" in given:
             given["fps"] = float(given["fps"])  # 30, 30.0 and NumPy's 30 are one rate
-        return {name: value for name, value in given.items() if value is not None and name not in _NOT_CONTENT}
+        return {name: value for name, value in given.items() if name not in _NOT_CONTENT}
 
     @cached_property
     def fingerprint(self) -> str:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from demoreel.dataset.view import match_names
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
-from demoreel.formats.hdf5.files import has_signature
+from demoreel.formats.detection import locate
 from demoreel.formats.outline import Item, preview
-from demoreel.storage.files import SourceFile, children, natural_key
+from demoreel.storage.files import natural_key
 from demoreel.storage.limits import MAX_DEPTH
 from demoreel.storage.locations import Location, as_path, forget_listings, redact
 
@@ -32,7 +32,6 @@ _EPISODE_STEM = re.compile(r"((episode|ep|demo|traj|trajectory|scene|run|trial|r
 _MANY = 17
 _EXAMPLES = 5
 _NodePath = tuple[str, ...]
-_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
 
 @dataclass
@@ -309,31 +308,10 @@ def _root_item(location: str, step: int | None, options: Mapping[str, Any], desc
 
 
 def _as_stored(path: Location, wanted: str | None, open_files: ExitStack) -> Item | None:
-    if not (wanted in (None, "hdf5") and path.is_file() and has_signature(SourceFile.at(path))):
-        path, name = registry.locate(path, wanted)
-        if name != "hdf5":
-            return None
-    return _folder_item(path, open_files) if path.is_dir() else _file_item(path, open_files)
-
-
-def _file_item(path: Location, open_files: ExitStack) -> Item:
-    from demoreel.formats.hdf5.outline import outline
-
-    return open_files.enter_context(outline(SourceFile.at(path)))
-
-
-def _folder_item(folder: Location, open_files: ExitStack) -> Item:
-    current = open_files.enter_context(ExitStack())
-
-    def member(name: str) -> Item:
-        current.close()  # members are explored one after another, and a folder can hold more than may be open
-        try:
-            return (_folder_item if (folder / name).is_dir() else _file_item)(folder / name, current)
-        except DataError as error:
-            return Item("unreadable", problem=str(error))
-
-    names = [child.name for child in children(folder) if child.is_dir() or child.suffix.lower() in _HDF5_SUFFIXES]
-    return Item("group", identity=folder.resolve(), members=names.copy, member=member)
+    """Return the raw structure of the files, if their format has a way to show it."""
+    root, name = locate(path, wanted)
+    outline = getattr(registry.format_named(name), "read_outline", None)
+    return None if outline is None else outline(root, open_files)
 
 
 def _dataset_item(data: "View", step: int | None) -> Item:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import _OPEN_FLAGS, DatasetArgument, JsonFlag, parse_size
+from demoreel.cli.arguments import DatasetArgument, JsonFlag, parse_size
 from demoreel.cli.output import jsonable, note, shape_text, show, show_json, show_table
 from demoreel.errors import DataError, byte_size, counted
 from demoreel.runtime.progress import progress_bar
@@ -90,9 +90,7 @@ def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable
 
 def _gain(trial: "PackTrial", path: DatasetArgument, data: "View") -> dict[str, Any]:
     words = ["demoreel", "pack", path.path, _pack_path(data.path)]
-    for keyword, value in path.options.items():
-        words += [] if keyword == "checksums" else [_OPEN_FLAGS[keyword].name, str(value)]
-    words += [] if path.description is None else ["--describe", path.description]
+    words += path.flags()
     words += [] if trial.size is None else ["--size", shape_text(trial.size)]
     words += [word for field in trial.fields for word in ("--field", field)]
     return {

@@ -100,8 +100,8 @@ def find_episodes(
     index: Index, options: OpenOptions, root: Location, id_of: Callable[[SourceFile, str], str]
 ) -> Episodes:
     """Find the episodes that have steps. `id_of` gives an episode's id from its file and its name there."""
-    blocks, variant = _blocks(index, options.episodes)
-    steps, written = _steps(index, blocks, options.length_from, root)
+    blocks, variant = _blocks(index, options.get("episodes"))
+    steps, written = _steps(index, blocks, options.get("length_from"), root)
     padded = _padded_actions(index, blocks, root)
     for number, leaf in padded.items():
         steps[number] = min(steps[number], index.rows[leaf] - 1)

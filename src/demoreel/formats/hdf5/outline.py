@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,17 +11,36 @@ import h5py
 import numpy as np
 
 from demoreel.dataset.field import as_text
+from demoreel.errors import DataError
 from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, members, open_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview
-from demoreel.storage.files import SourceFile
+from demoreel.storage.files import SourceFile, children
+from demoreel.storage.locations import Location
 
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 _MAX_PREVIEW_BYTES = 64 << 20
 _EMPTY = "(empty)"
 
 
+def outline(path: Location, open_files: ExitStack) -> Item:
+    """Return a file's root group, or a folder of files. It can be explored until `open_files` is closed."""
+    if not path.is_dir():
+        return open_files.enter_context(_root_group(SourceFile.at(path)))
+    current = open_files.enter_context(ExitStack())
+
+    def member(name: str) -> Item:
+        current.close()  # members are explored one after another, and a folder can hold more than may be open
+        try:
+            return outline(path / name, current)
+        except DataError as error:
+            return Item("unreadable", problem=str(error))
+
+    names = [child.name for child in children(path) if child.is_dir() or child.suffix.lower() in _SUFFIXES]
+    return Item("group", identity=path.resolve(), members=names.copy, member=member)
+
+
 @contextmanager
-def outline(file: SourceFile) -> Iterator[Item]:
-    """The root group, which can be explored until the block ends."""
+def _root_group(file: SourceFile) -> Iterator[Item]:
     with open_for_one_pass(file) as file_id:
         yield _item(h5py.h5g.open(file_id, b"/"))
 

@@ -39,7 +39,9 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
     small = SmallColumns(
-        Cache(root), (options.episodes, options.length_from), digest((index.holders, has_filter_plugins()))
+        Cache(root),
+        (options.get("episodes"), options.get("length_from")),
+        digest((index.holders, has_filter_plugins())),
     )
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]

@@ -7,7 +7,8 @@ from demoreel.errors import DamageError, Problem
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
-VERIFIED_BY_READING = True
+DESCRIPTION = "LeRobot folders (with meta/info.json)"
+VERIFIED_BY_READING = TIMES_START_AT_ZERO = True
 # With one of these, a folder is a dataset even if its info.json is lost.
 _LISTS = ("episodes.jsonl", "episodes/chunk-000")
 

@@ -7,6 +7,8 @@ from demoreel.errors import Problem
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
+DESCRIPTION = "packs"
+NEEDS_NO_LISTING = True
 MANIFEST = "demoreel-pack.json"
 SHARDS = "shards"
 UNFINISHED = "demoreel-pack.unfinished"

@@ -11,7 +11,7 @@ from demoreel.dataset.column import Column, Holes, starts_of
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.small_columns import SmallColumn, is_small
-from demoreel.dataset.source import OpenOptions, Source
+from demoreel.dataset.source import OpenOptions, Original, Source
 from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.images import fits_jpeg
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
@@ -129,6 +129,8 @@ def read_pack(folder: Location, options: OpenOptions) -> Source:
 
         verify(folder, every)
     cache, files = Cache(folder), [SourceFile.at(folder / MANIFEST), *(file for one in every for file in one.files)]
+    made_from = manifest.source
+    merged = tuple(map(str, made_from["merged"])) if isinstance(made_from.get("merged"), list) else ()
     source = Source(
         format="pack",
         path=folder,
@@ -137,6 +139,7 @@ def read_pack(folder: Location, options: OpenOptions) -> Source:
         columns={key: column_of(key, layout, cache) for key, layout in layouts.items()},
         meta=partial(_episode_meta, meta),
         variant=f"from {manifest.source.get('format')}",
+        copied_from=Original(str(made_from.get("format")), str(made_from.get("path")), merged),
         fps=manifest.fps,
         time_key=manifest.time_key,
         splits={name: np.array(members, np.int64) for name, members in manifest.splits.items()},

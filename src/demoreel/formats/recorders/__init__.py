@@ -192,6 +192,11 @@ def entries_of(format: str) -> list[dict[str, Any]]:
     return entries
 
 
+def entries_with_rewrites() -> list[dict[str, Any]]:
+    """Return the entries of the datasets whose actions a well-known loader rewrites."""
+    return [entry for entry in entries_of("rlds") if "rewrite" in entry]
+
+
 @cache
 def _table(format: str) -> str:
     path = Path(__file__).with_name(f"{format}.toml")

@@ -7,6 +7,7 @@ from demoreel.errors import Problem
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
+DESCRIPTION = "RLDS folders (with dataset_info.json and .tfrecord shards)"
 INDEXED_BY_SPLIT = True  # the small fields of each split are gathered apart
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import DamageError, needing_extra
+from demoreel.formats.ros import LOG_SUFFIX
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile
@@ -34,7 +35,6 @@ _MCAP_RECORD_HEAD = 9
 _MCAP_MESSAGE_HEAD = 22  # channel, sequence number, the time of receipt and that of publishing
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", _ZSTD_MAGIC: "zstd"}
-LOG_SUFFIX = "-wal"
 
 
 class Channel(NamedTuple):

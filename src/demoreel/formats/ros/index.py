@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.alignment import even_rate, is_continuous
-from demoreel.formats.ros import containers
+from demoreel.formats.ros import LOG_SUFFIX, containers
 from demoreel.formats.ros.containers import Message
 from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
 from demoreel.formats.ros.topics import Topic, TopicData, clock_resets, key_of
@@ -37,7 +37,7 @@ class Bag:
     @classmethod
     def at(cls, path: Location) -> "Bag":
         paths = bag_files(path) if path.is_dir() else [path]
-        others = [path / METADATA, *(as_path(f"{file}{containers.LOG_SUFFIX}") for file in paths)]
+        others = [path / METADATA, *(as_path(f"{file}{LOG_SUFFIX}") for file in paths)]
         files = [SourceFile.at(file) for file in paths if not path.is_dir() or file.exists()]
         return cls(path, files, [SourceFile.at(other) for other in others if other.exists()])
 

@@ -121,17 +121,17 @@ def _left_out(index: BagIndex, cause: str) -> Problem:
 def _alignment(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> Alignment:
     action, state = action_and_state(indexes)
     topic, fps = None, None
-    if options.align_to is not None:
-        topic = named_topic(root, indexes, options.align_to)
+    if options.get("align_to") is not None:
+        topic = named_topic(root, indexes, options.get("align_to"))
     elif options.fps is not None:
         fps = float(options.fps)
     else:
         topic = default_topic(root, indexes, action)
-    return Alignment(topic, fps, options.align_by or "hold", _tolerances(root, indexes, options), action, state)
+    return Alignment(topic, fps, options.get("align_by") or "hold", _tolerances(root, indexes, options), action, state)
 
 
 def _tolerances(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> dict[str, float]:
-    given, found = options.align_tolerance, dict[str, float]()
+    given, found = options.get("align_tolerance"), dict[str, float]()
     if not isinstance(given, Mapping):
         given = {} if given is None else {OTHER_TOPICS: given}
     for name, seconds in given.items():

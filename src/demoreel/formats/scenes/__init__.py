@@ -6,6 +6,7 @@ from demoreel.dataset.source import OpenOptions, Source
 from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
+DESCRIPTION = "scene folders (sceneN/meta.json)"
 VERIFIED_BY_READING = True
 SCENE_NAME = re.compile(r"scene([0-9]+)")
 META = "meta.json"

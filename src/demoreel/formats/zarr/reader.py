@@ -66,7 +66,7 @@ class _Episodes:
 
 
 def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], None] = Array.verify) -> Source:
-    store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.absent_chunks
+    store, cache, installed, rule = open_store(path), Cache(path), installed_packages(), options.get("absent_chunks")
     version = (store.version, rule, installed)
     entry = cache.load(("zarr", rule), version, lambda: Indexer(store, rule, installed).draft())
     found, arrays = entry.meta, _arrays(store, entry, installed)

@@ -13,6 +13,7 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import DatasetLike, View, prepare_for_cluster, view_of
 from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, UnknownNameError
 from demoreel.formats import registry
+from demoreel.formats.detection import locate
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, frames, motion, values
@@ -65,7 +66,7 @@ def _unopened(path: Location, format: str | None, error: DataError) -> CheckResu
     if all(one.code == "unsupported" for one in problems):
         raise error
     try:
-        root, _ = registry.locate(path, format)
+        root, _ = locate(path, format)
     except DataError:
         raise error from None
     report = CheckResult(root, None, problems)

@@ -45,8 +45,7 @@ def reported(subject: Subject) -> Iterator[Problem]:
 def sparing_rare_fields(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
     """One bag with an extra topic does not make all the others broken."""
     source, rare = subject.source, set()
-    formats = {one.variant.removeprefix("from ") if one.format == "pack" else one.format for _, one in source.as_opened}
-    may_differ = all(has_trait(name, "FIELDS_MAY_DIFFER") for name in formats)
+    may_differ = all(has_trait(name, "FIELDS_MAY_DIFFER") for name in source.recorded_formats)
     for key, column in source.columns.items() if may_differ else ():
         lacking = sum(gap.reason.code == "missing-field" for gap in column.gaps.values())
         if 2 * lacking > len(source.ids) and not subject.is_action(key):

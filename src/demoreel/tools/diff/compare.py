@@ -15,6 +15,7 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.view import DatasetLike, View
 from demoreel.errors import DamageError, counted
 from demoreel.formats import opening
+from demoreel.formats.registry import has_trait
 from demoreel.formats.writing.metadata import SOURCE_ID
 from demoreel.formats.writing.naming import MAIN, Use, counted_from_zero, field_uses, is_grid_of_trimmed
 from demoreel.formats.writing.training import for_training
@@ -192,7 +193,7 @@ def _match_fields(a: View, b: View, given: Mapping[str, str] | None) -> _FieldMa
     theirs = {key: use for key, use in theirs.items() if key not in pairs.values()}
     for key, use in list(ours.items()):
         other = next((other for other, its in theirs.items() if _meaning(its) == _meaning(use)), None)
-        is_renamed = b.format == "pack" and use == MAIN["state"] and not a.source.meaning.is_restored  # by an edit
+        is_renamed = b.source.is_copy and use == MAIN["state"] and not a.source.meaning.is_restored  # by an edit
         if other is not None and use.role != "bookkeeping" and not is_renamed:
             pairs[key] = other
             del ours[key], theirs[other]
@@ -247,9 +248,13 @@ def _lone_field_differences(matched: _FieldMatch) -> Iterator[Difference]:
 
 def _as_converted(data: View, other: View) -> View:
     """Add the vectors and the times that a conversion to `other` would have made from the data's fields."""
-    if not other.source.meaning.is_restored or other.format == "pack":
+    if not other.source.meaning.is_restored or other.source.is_copy:
         return data
-    if other.format == "lerobot" and _MOVED_TIME not in other.fields and not is_grid_of_trimmed(other):
+    if (
+        has_trait(other.format, "TIMES_START_AT_ZERO")
+        and _MOVED_TIME not in other.fields
+        and not is_grid_of_trimmed(other)
+    ):
         data = counted_from_zero(data) if is_grid_of_trimmed(data) else data
     roles = {
         role: role for role in MAIN if len(getattr(other.roles, role)) == 1 and _has_joined_vector(other, data, role)

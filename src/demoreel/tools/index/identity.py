@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from demoreel.errors import DataError, counted
-from demoreel.formats.ros.containers import LOG_SUFFIX
+from demoreel.formats import registry
 from demoreel.runtime.executors import map_shards
 from demoreel.storage import limits
 from demoreel.storage.file_errors import naming_os_errors
@@ -44,9 +44,9 @@ def files_of(root: Location) -> dict[str, Present]:
     """By their names below `root`; "" if that is a file itself."""
     forget_listings(root)
     files = dict(_below(root, "", ()))
-    if "" in files:  # the one file that is read from beside another: a SQLite bag's log
-        forget_listings(log := root.with_name(root.name + LOG_SUFFIX))
-        files |= _below(log, LOG_SUFFIX, ())
+    for suffix in registry.suffixes("COMPANION_SUFFIXES") if "" in files else ():
+        forget_listings(companion := root.with_name(root.name + suffix))
+        files |= _below(companion, suffix, ())
     return files
 
 

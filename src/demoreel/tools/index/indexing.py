@@ -4,11 +4,11 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from demoreel.dataset.source import OpenOptions
+from demoreel.dataset.source import GENERAL_KEYWORDS
 from demoreel.dataset.view import View, locations_of, prepare_for_cluster
 from demoreel.errors import DataError, DataWarning, OutputError
 from demoreel.formats import opening, registry
@@ -91,16 +91,17 @@ def index(
         raise ValueError(
             "An import fills this machine's cache, and leaves a cluster nothing to do. Run it without Ray."
         )
-    given = asdict(OpenOptions(**options))
-    given = {name: value for name, value in given.items() if value is not None and name not in _APPLIED_LATER}
+    given = {name: value for name, value in options.items() if value is not None and name not in _APPLIED_LATER}
     file = as_path(import_from or "")
     forget_listings(path)
     forget_listings(file)
     with ExitStack() as stack:
         archive = None if import_from is None else stack.enter_context(_opened(file))
-        header = None if archive is None else _usable_header(archive, file, given)
-        wanted = {**(header.options if header else {}), **given}
-        root, wanted["format"] = registry.locate(as_path(path), wanted.get("format"))
+        header = None if archive is None else _usable_header(archive, file)
+        root, resolved = opening.resolve(path, {**options, **(header.options if header else {}), **given})
+        wanted = {name: value for name, value in resolved.keywords().items() if name not in _APPLIED_LATER}
+        if header:
+            _require_same_options(header, given, file)
         out = None if export is None else _checked_output(root, export)
         files = files_of(root) if header or out else {}
         offer, compared = None, 0
@@ -161,22 +162,25 @@ def _opened(location: Location) -> Iterator[Archive]:
         raise DataError(f"{file.path} is not a readable index ({error}). Copy or export it again.") from error
 
 
-def _usable_header(archive: Archive, file: Location, given: dict[str, Any]) -> Header | None:
+def _usable_header(archive: Archive, file: Location) -> Header | None:
     """None, after a warning, if its entries would mean something else here."""
     header = archive.header() if (archive.version, archive.release) == (VERSION, release()) else None
     if header is None:
         why = f"by demoreel {archive.release}, and this is {release()}"
     elif header.environment != (here := _environment(header.options.get("format"))):
         why = f"with {' and '.join(header.environment) or 'no decoders'}, and here is {' and '.join(here) or 'none'}"
-    elif not header.options.keys() <= asdict(OpenOptions()).keys():
+    elif not header.options.keys() <= {*GENERAL_KEYWORDS, *registry.options_of(str(header.options.get("format")))}:
         raise DamagedError("it names options that do not exist")
     else:
-        for name, value in given.items():
-            if (theirs := header.options.get(name)) != value and (name, theirs) != ("split", None):
-                raise DataError(f"{file} was exported with {name}={theirs!r}, not {value!r}. Import it as it was made.")
         return header
     warnings.warn(f"{file} was exported {why}. The index is built from the data instead.", DataWarning, stacklevel=3)
     return None
+
+
+def _require_same_options(header: Header, given: dict[str, Any], file: Location) -> None:
+    for name, value in given.items():
+        if (theirs := header.options.get(name)) != value and (name, theirs) != ("split", None):
+            raise DataError(f"{file} was exported with {name}={theirs!r}, not {value!r}. Import it as it was made.")
 
 
 def _environment(format_name: object) -> list[str]:

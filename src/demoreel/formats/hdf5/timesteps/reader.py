@@ -67,7 +67,7 @@ def holds_timesteps(file: SourceFile) -> bool:
 
 
 def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
-    if options.episodes is not None or options.length_from is not None:
+    if options.get("episodes") is not None or options.get("length_from") is not None:
         raise ValueError(f"{root} has a group for every step, which leaves no use for episodes=... or length_from=...")
     cache = Cache(root)
     names = dict(zip(files, file_names(root, files), strict=True))

@@ -1,0 +1,91 @@
+"""Find the dataset at or below a path, and its format."""
+
+from contextlib import suppress
+
+from demoreel.errors import UNREADABLE, DataError, listing
+from demoreel.formats.options import joined
+from demoreel.formats.registry import BUILT_IN, Trait, format_named, has_trait, readers, suffixes
+from demoreel.storage.files import children, content_file, require_existing
+from demoreel.storage.locations import Location, is_remote
+
+_SEARCH_DEPTH = 3
+_SEARCH_FOLDERS = 500
+_DEEPEST_FILE = 4  # LeRobot's videos
+_PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
+
+
+def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
+    """Return the dataset at `path` or the only one a few folders below it, and the name of its format."""
+    if is_remote(path) and not path.exists():
+        for name in _built_in_with("NEEDS_NO_LISTING"):
+            if wanted in (None, name) and _recognized(path, name):
+                return path, name
+    require_existing(path)
+    if wanted is not None and getattr(format_named(wanted), "GATHERS_FILES", False):
+        return path, wanted  # the search would find only some of its files
+    found, is_complete = _search(path, wanted)
+    if len(found) == 1 and is_complete:
+        return found[0]
+    if not found and path.name in _PART_FOLDERS and (home := _owner_of(path.parent, wanted)):
+        return path.parent, home
+    if wanted is not None and not found:
+        return path, wanted  # its reader says what is lacking
+    raise _several_datasets(path, found) if found else _no_dataset(path)
+
+
+def _built_in_with(trait: Trait) -> list[str]:
+    return [name for name in BUILT_IN if has_trait(name, trait)]
+
+
+def _search(path: Location, wanted: str | None) -> tuple[list[tuple[Location, str]], bool]:
+    """Return the datasets at or below `path` with their formats, and whether every folder in reach was looked at."""
+    found, level, visited = [], [path], 0
+    for _ in range(_SEARCH_DEPTH + 1):
+        below: list[Location] = []
+        for candidate in level[: _SEARCH_FOLDERS - visited]:
+            visited += 1
+            try:
+                if name := _recognized(candidate, wanted):
+                    found.append((candidate, name))
+                elif candidate.is_dir():
+                    archives = suffixes("ARCHIVE_SUFFIXES")
+                    below += [one for one in children(candidate) if one.is_dir() or one.name.lower().endswith(archives)]
+            except (*UNREADABLE, OSError):
+                if candidate == path:
+                    raise
+        level = below
+    return found, visited < _SEARCH_FOLDERS
+
+
+def _recognized(path: Location, wanted: str | None) -> str | None:
+    tried = readers() if wanted is None else [(wanted, format_named(wanted))]
+    return next((name for name, reader in tried if reader.recognizes(path)), None)
+
+
+def _owner_of(folder: Location, wanted: str | None) -> str | None:
+    """Return the format of the folder, if that makes everything below it a part of one dataset."""
+    name = _recognized(folder, wanted)
+    return None if name is None or has_trait(name, "FILES_STAND_ALONE") else name
+
+
+def _several_datasets(path: Location, found: list[tuple[Location, str]]) -> DataError:
+    places = listing([f"{place.relative_to(path)} ({name})" for place, name in found])
+    first, *others = {name for _, name in found}
+    can_join = not others and has_trait(first, "GATHERS_FILES")
+    advice = f" To read them as one, pass format={first!r}." if can_join else ""
+    return DataError(f"{path} is not one dataset. Open one of those below it: {places}.{advice}")
+
+
+def _no_dataset(path: Location) -> DataError:
+    if path.is_file():
+        content_file(path)
+    for parent in path.parents[:_DEEPEST_FILE]:
+        with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
+            if _owner_of(parent, None):
+                return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
+    sought = joined([reader.DESCRIPTION for _, reader in readers()], "and")
+    message = f"{path} is not a dataset that demoreel can read. It looked for {sought}."
+    for name in _built_in_with("GATHERS_FILES") if path.is_dir() else ():
+        files = format_named(name).DESCRIPTION
+        message += f" For {files} more than {_SEARCH_DEPTH} folders down, pass format={name!r}."
+    return DataError(message)
