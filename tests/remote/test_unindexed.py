@@ -12,7 +12,7 @@ from builders.command_line import run
 from builders.episodes import assert_same_batch, everything
 from demoreel.dataset import unindexed
 from demoreel.formats.lerobot import reader as lerobot_reader
-from demoreel.formats.rlds import reader as rlds_catalog
+from demoreel.formats.rlds import reader as rlds_reader
 
 
 def toy(folder, lengths=(3, 4, 5, 6, 7, 8)):
@@ -30,7 +30,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def _all_are_large(monkeypatch):
-    monkeypatch.setattr(rlds_catalog, "COSTLY_BYTES", 0)
+    monkeypatch.setattr(rlds_reader, "COSTLY_BYTES", 0)
     monkeypatch.setattr(lerobot_reader, "COSTLY_BYTES", 0)
 
 

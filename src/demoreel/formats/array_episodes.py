@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demoreel.dataset.column import Column, DecodedColumn, Gap, starts_of
-from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.description import Description, apply_description
-from demoreel.dataset.field import TEXT, Field, array_kind, as_text
+from demoreel.dataset.field import TEXT, Field, as_text
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small, mixed_types
 from demoreel.dataset.source import Source
 from demoreel.errors import DamageError, DataError, Problem, TransientError, counted, unknown_name
-from demoreel.formats.conventions import is_channels_first, with_task
+from demoreel.formats.conventions import stored_kind, with_channels_last, with_task
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache
 from demoreel.storage.file_errors import unreadable
@@ -335,7 +334,7 @@ def _fits(form: _Form, field: Field) -> bool:
 def _choose_field(episodes: _Episodes, key: str, forms: Mapping[str, _Form | None]) -> tuple[Field, dict[int, Gap]]:
     """Return what most episodes hold, and a gap for each episode that lacks some steps of that."""
     shape, dtype = Counter(filter(None, forms.values())).most_common(1)[0][0]
-    field = Field(shape, dtype, "text" if dtype == TEXT else array_kind(key, shape, dtype))
+    field = Field(shape, dtype, "text" if dtype == TEXT else stored_kind(key, shape, dtype))
     if field.kind == "numeric":
         field = replace(
             field, dtype=np.result_type(*{one.dtype for one in forms.values() if one and _fits(one, field)})
@@ -365,16 +364,12 @@ def _column(
     forms: Mapping[str, _Form | None],
     small: SmallColumns,
 ) -> Column:
-    if is_channels_first(key, field.shape, field.dtype):
-        column = channels_last(_LargeColumn(episodes, key, field, gaps))
-        column.field = replace(column.field, kind=array_kind(key, column.field.shape, field.dtype))
-        return column
     if is_small(field):
         return small.make(key, field, episodes.starts, partial(_small_values, episodes, key, field, gaps), gaps)
     column = _LargeColumn(episodes, key, field, gaps)
     states_shapes = all(hasattr(episodes.arrays[id][key], "shape") for id in forms)
     column.sizes_vary = not states_shapes or any(form and form.shape != field.shape for form in forms.values())
-    return column
+    return with_channels_last(key, column)
 
 
 def _small_values(episodes: _Episodes, key: str, field: Field, gaps: Mapping[int, Gap]) -> list[EpisodeValues]:

@@ -70,7 +70,7 @@ def are_seconds(times: np.ndarray) -> bool:
 
 
 def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[str, Column]:
-    """A text for each step is preferred to one for the episode."""
+    """Add the field of the task. A text for each step is preferred to one for each episode."""
     texts = [key for key, column in columns.items() if column.field == TEXT_FIELD]
     per_step = [key for name in (TASK, *TASK_NAMES) for key in texts if key.rpartition("/")[2] == name]
     task = columns[per_step[0]] if per_step else of_episodes
@@ -82,7 +82,10 @@ def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[st
 
 
 def numbering_notes(paths: Iterable[str]) -> list[Problem]:
-    """Only notes, as people delete bad recordings. Numbers that are mostly gaps are times or ids, and say nothing."""
+    """Note the gaps in the files' numbers, which are the only trace that a lost recording leaves in a folder.
+
+    They are only notes, as people delete bad recordings. Numbers that are mostly gaps are times or ids.
+    """
     series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_LAST_NUMBER.fullmatch, paths)):
         series[match[1], match[3]][int(match[2])] = match[2]

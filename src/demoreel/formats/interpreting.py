@@ -39,7 +39,7 @@ def interpret(source: Source, options: OpenOptions) -> Source:
 
 
 def _stored_orders(recorders: list[tuple[Recorder, np.ndarray]], key: str, episodes: int) -> np.ndarray:
-    """For each episode, the order in which the table says that it stores a camera, or "" if it says nothing."""
+    """Return the order in which the table says that each episode stores a camera, or "" if it says nothing."""
     orders = np.full(episodes, "", "U7")
     for recorder, fit in recorders:
         for pattern, order in recorder.channel_order.items():
@@ -50,7 +50,7 @@ def _stored_orders(recorders: list[tuple[Recorder, np.ndarray]], key: str, episo
 
 
 def _as_declared(source: Source) -> Source:
-    """Whatever a reader states comes from the files."""
+    """Record that whatever the reader has stated comes from the files."""
     stated: dict[Fact, Origin] = dict.fromkeys(facts_stated(description_of(source)), "files")
     return replace(source, meaning=replace(source.meaning, origins={**stated, **source.meaning.origins}))
 
@@ -79,7 +79,7 @@ def _with_options(source: Source, options: OpenOptions) -> Source:
 
 
 def _with_task(source: Source, options: OpenOptions) -> Source:
-    """Every dataset has the field of the task, if only with empty text."""
+    """Give the dataset the field of the task, which every one has, if only with empty text."""
     if options.task is None and TASK in source.columns:
         return source
     task = episode_text([options.task or ""] * len(source.ids), starts_of(source.lengths))

@@ -82,7 +82,7 @@ def _open_all(root: Location, options: OpenOptions) -> View:
 
 
 def _catalog(root: Location, options: OpenOptions, always: bool = False) -> Catalog | None:
-    """For a dataset that is better left unindexed for now."""
+    """Return the declared episodes of a dataset that is better left unindexed for now, or None."""
     read = getattr(registry.format_named(str(options.format)), "declared", None)
     catalog: Catalog | None = read and read(root, options, always)
     if catalog is not None and options.task is not None:
@@ -100,11 +100,11 @@ def _open_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Vi
 
 def _read_some(catalog: Catalog, options: OpenOptions, ids: Sequence[str]) -> Source | None:
     source = catalog.read(ids)
-    return None if source is None else _completed(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
+    return None if source is None else _complete(replace(source, is_excerpt=len(ids) < len(catalog.ids)), options)
 
 
 def _reopener(source: Source, read_again: Callable[[], Source]) -> Callable[[], Source]:
-    """A pickle, and so a worker, a pack or a conversion, must not read other data than was opened."""
+    """Return the way to open a source again. A worker, a pack or a conversion must not read other data."""
     return read_again if source.snapshot is None else partial(_read_the_same, read_again, source.snapshot.identity)
 
 
@@ -150,11 +150,11 @@ def _read(root: Location, options: OpenOptions) -> Source:
     source = registry.format_named(str(options.format)).read(root, options)
     if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
         map_threads(_read_through, list(source.columns.values()), "Reading everything")
-    return _completed(source, options)
+    return _complete(source, options)
 
 
 def _read_through(column: Column) -> None:
-    """Raises DataError at a row that does not decode. Rows that are known to be missing are left to the warning."""
+    """Read every row, and raise DataError at one that does not decode. Known gaps are left to the warning."""
     for episode, (start, stop) in enumerate(pairwise(column.starts.tolist())):
         rows = np.arange(start, stop)[: column.gaps[episode].first_step if episode in column.gaps else None]
         if not column.in_memory:
@@ -163,7 +163,7 @@ def _read_through(column: Column) -> None:
             column.read(rows, np.empty((len(rows), *column.field.shape), column.field.dtype))
 
 
-def _completed(source: Source, options: OpenOptions) -> Source:
+def _complete(source: Source, options: OpenOptions) -> Source:
     if source.snapshot is None and source.version is not None:
         source = replace(source, snapshot=Snapshot(source.path, options.split, source.version, source.files))
     return interpret(source, options)

@@ -32,8 +32,9 @@ def read(path: Location, options: OpenOptions) -> Source:
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:
     from demoreel.formats.pack.manifest import read_manifest
-    from demoreel.formats.pack.reader import wrong_checksums
 
     yield from read_manifest(source.path).errors
     if deep:
+        from demoreel.formats.pack.checks import wrong_checksums  # which loads Arrow
+
         yield from wrong_checksums(source.path)

@@ -1,4 +1,4 @@
-"""From a row of one field to the bytes that hold it."""
+"""Find the bytes that hold each row of a pack's fields, and refuse a manifest whose blocks do not add up."""
 
 import math
 from bisect import bisect_right
@@ -9,9 +9,12 @@ import numpy as np
 
 from demoreel.dataset.column import Gap, Holes, starts_of
 from demoreel.errors import UNREADABLE, DamageError, Problem
-from demoreel.formats.pack import REMEDY, SHARDS
-from demoreel.formats.pack.manifest import Block, Shard, StoredField
+from demoreel.formats.images import fits_jpeg
+from demoreel.formats.pack import MANIFEST, REMEDY, SHARDS
+from demoreel.formats.pack.manifest import Block, Manifest, Shard, StoredField
 from demoreel.runtime.threads import Once
+from demoreel.storage import limits
+from demoreel.storage.decoding import blaming
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 from demoreel.storage.scattered import read_scattered
@@ -20,8 +23,8 @@ CODE = np.dtype("<i4")
 _OFFSET = np.dtype("<i8")
 
 
-class Layout:
-    """The blocks of a field's sound shards. A shard that is lost or cut off leaves gaps, and a line in `damage`."""
+class FieldIndex:
+    """Where the rows of one field lie. A shard that is lost or cut off leaves gaps, and a line in `damage`."""
 
     def __init__(self, folder: Location, stored: StoredField, starts: np.ndarray) -> None:
         self.stored = stored
@@ -60,7 +63,7 @@ class Layout:
         read_scattered(self.files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
 
     def read_encoded(self, rows: np.ndarray) -> list[tuple[SourceFile, memoryview]]:
-        """The file and the bytes of each of these rows, which differ in size."""
+        """Return the file and the bytes of each of these rows, which differ in size."""
         blocks = self.blocks_of(rows)
         places = self._place[blocks] + rows - self._first[blocks]
         stretches, end = [], 0
@@ -72,7 +75,7 @@ class Layout:
         return [(self.files[file], data[start:stop]) for file, _, start, stop in stretches]
 
     def blocks_of(self, rows: np.ndarray) -> np.ndarray:
-        """Raises DataError for a row that is not stored."""
+        """Return the block that holds each row. Raises DataError for a row that is not stored."""
         blocks = self._first.searchsorted(rows, side="right") - 1
         self.holes.require_readable(rows)
         if self.gaps:
@@ -115,8 +118,26 @@ class Layout:
             self.gaps[episode] = min(gap, self.gaps.get(episode, gap))
 
 
+def index_fields(folder: Location, manifest: Manifest) -> tuple[FieldIndex, dict[str, FieldIndex]]:
+    """Return the index of the episodes' metadata, and that of each field."""
+    with blaming(folder / MANIFEST):
+        if manifest.meta.encoding != "json":
+            raise ValueError(f"metadata in the encoding {manifest.meta.encoding!r}")
+        meta = FieldIndex(folder, manifest.meta, np.arange(len(manifest.ids) + 1))
+        return meta, {key: _index_field(folder, stored, manifest.lengths) for key, stored in manifest.fields.items()}
+
+
+def _index_field(folder: Location, stored: StoredField, lengths: list[int]) -> FieldIndex:
+    field = stored.field
+    limits.require_step_size(folder / MANIFEST, field.shape, field.dtype.itemsize)
+    encodings = ["text"] if field.kind == "text" else ["raw", "jpeg"] if fits_jpeg(field) else ["raw"]
+    if stored.encoding not in encodings or (field.is_picture and len(field.shape) < 2):
+        raise ValueError(f"{field.kind} of {field.dtype} {field.shape} in the encoding {stored.encoding!r}")
+    return FieldIndex(folder, stored, starts_of(lengths if stored.rows is None else stored.rows))
+
+
 def encoded_extents(file: SourceFile, blocks: Sequence[Block]) -> np.ndarray:
-    """The offset and size [N, 2] of each row in these blocks of one shard, from Arrow's own offsets."""
+    """Return the offset and size [N, 2] of each row in these blocks of one shard, from Arrow's own offsets."""
     edges = starts_of([block.rows + 1 for block in blocks]).tolist()
     spans = list(zip(blocks, edges, edges[1:], strict=False))
     offsets = np.empty(edges[-1], _OFFSET)
@@ -131,7 +152,7 @@ def encoded_extents(file: SourceFile, blocks: Sequence[Block]) -> np.ndarray:
 
 
 def _row_bytes(stored: StoredField) -> int:
-    """0 where rows differ in size."""
+    """Return the size of a stored row, or 0 where rows differ in size."""
     if stored.encoding == "text":
         return math.prod(stored.field.shape) * CODE.itemsize
     return stored.field.nbytes if stored.encoding == "raw" else 0
@@ -151,7 +172,7 @@ def _check_extents(stored: StoredField, row_bytes: int) -> None:
 
 
 def _check_coverage(stored: StoredField, starts: np.ndarray) -> None:
-    """Blocks ascend, and with holes and gaps they hold every row once. Reads rely on it."""
+    """Require that the blocks ascend, and that with the holes and gaps they hold every row once. Reads rely on it."""
     blocks = [(block.first_row, block.first_row + block.rows) for shard in stored.shards for block in shard.blocks]
     holes = [hole[:2] for shard in stored.shards for hole in shard.holes]
     gaps = [(starts.item(episode) + gap.first_step, starts.item(episode + 1)) for episode, gap in stored.gaps.items()]

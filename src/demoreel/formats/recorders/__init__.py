@@ -69,7 +69,7 @@ class Signature:
         return Signature(**{**stated, "unless": [Signature.parse(other) for other in stated.get("unless", ())]})
 
     def fit(self, source: Source, meta: Callable[[int], dict[str, Any] | None]) -> np.ndarray:
-        """MISSES, UNSURE or FITS for each episode. `meta` gives an episode's metadata, or None if it is unreadable."""
+        """Return MISSES, UNSURE or FITS for each episode. `meta` gives its metadata, or None if unreadable."""
         fit = np.full(len(source.ids), FITS, np.int8)
         for test in self._tests(source, meta):
             if not (fit := np.minimum(fit, test).astype(np.int8)).any():
@@ -77,7 +77,7 @@ class Signature:
         return fit
 
     def _tests(self, source: Source, meta: Callable[[int], dict[str, Any] | None]) -> Iterator[np.ndarray | int]:
-        """The cheap tests come first, so that most datasets are told apart without a read."""
+        """Yield the result of each test. The cheap ones come first, so that most datasets need no read."""
         named = [*self.fields, *self.widths, *self.encoded, *self.raw, *self.marked, *self.equal, *self.within]
         named += self.stored_as
         yield FITS * self._has_keys(source, named)
@@ -158,7 +158,7 @@ class Recorder:
 
 
 def recognize(source: Source) -> list[tuple[Recorder, np.ndarray]]:
-    """The entries that some episode may fit, each with how every episode fits it.
+    """Return the entries that some episode may fit, each with how every episode fits it.
 
     They are in the table's order, which goes from the general to the particular. The answer is cached, so that a later
     `open` neither parses the table nor reads what a signature asks about.
@@ -182,7 +182,7 @@ def recognize(source: Source) -> list[tuple[Recorder, np.ndarray]]:
 
 @cache
 def entries_of(format: str) -> list[dict[str, Any]]:
-    """The table's entries for one format, as they stand in the file."""
+    """Return the table's entries for one format, as they stand in the file."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -217,7 +217,7 @@ def _width(column: Column) -> int | None:
 
 
 def _presence(column: Column) -> np.ndarray:
-    """UNSURE for each episode that lacks the field or has it in another shape, and FITS for the others."""
+    """Return UNSURE for each episode that lacks the field or has it in another shape, and FITS for the others."""
     fit = np.full(len(column.starts) - 1, FITS)
     fit[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = UNSURE
     return fit
@@ -230,7 +230,7 @@ def _readable_meta(source: Source, episode: int) -> dict[str, Any] | None:
 
 
 def _has_meta(source: Source, meta: Callable[[int], dict[str, Any] | None], wanted: Mapping[str, str]) -> bool:
-    """The files of a folder may differ, so some from all over it are asked."""
+    """Tell whether the metadata matches. The files of a folder may differ, so some from all over it are asked."""
     spread = np.linspace(0, len(source.ids) - 1, min(len(source.ids), _MOST_FILES)).astype(int).tolist()
     files = {source.file_of(episode) if source.file_of else "": episode for episode in reversed(spread)}
     any_was_read = False
@@ -248,7 +248,7 @@ def _as_text(value: object) -> str:
 
 
 def _of_values(holds: Callable[..., bool], source: Source, keys: list[str]) -> np.ndarray:
-    """How each episode fits a test that takes its values of these fields."""
+    """Return how each episode fits a test that takes its values of these fields."""
     columns, fit = [source.columns[key] for key in keys], np.full(len(source.ids), UNSURE)
     for episode, length in enumerate(source.lengths.tolist()):
         values = [np.empty((length, *column.field.shape), column.field.dtype) for column in columns]

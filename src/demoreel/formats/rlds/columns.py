@@ -25,8 +25,8 @@ from demoreel.storage.scattered import read_scattered
 
 _BYTES_AT_ONCE = 2 << 20
 _EPISODES_PROBED = 8
-# The last part of a key, best first.
-_NAMES = (
+# The last parts of the keys that hold a task, the best first.
+_TASK_NAMES = (
     "language_instruction",
     "natural_language_instruction",
     "instruction",
@@ -40,7 +40,7 @@ _NAMES = (
 
 
 class Episodes:
-    """Features go by their position in `features`. The shards' arrays are used as they are, never joined."""
+    """The indexed episodes of a dataset, numbered through its shards. A feature is known by its position."""
 
     def __init__(self, shards: list[ShardIndex], features: list[Feature]) -> None:
         self.shards = shards
@@ -51,18 +51,18 @@ class Episodes:
         self._row_index = list(accumulate((feature.needs_row_index for feature in features), initial=0))
 
     def place(self, episode: int) -> tuple[ShardIndex, int]:
-        """An episode's shard, and its position there."""
+        """Return an episode's shard, and its position there."""
         shard = int(self.shard_starts.searchsorted(episode, side="right")) - 1
         return self.shards[shard], episode - self.shard_starts.item(shard)
 
     def whole_list(self, feature: int, episode: int) -> tuple[bytearray, str]:
-        """The stored bytes of all of an episode's steps, and the path they came from."""
+        """Return the stored bytes of all of an episode's steps, and the path that they came from."""
         shard, position = self.place(episode)
         offset, size = shard.lists[position, feature].tolist()
         return shard.file.open().read(shard.episodes.item(position, OFFSET) + offset, size), shard.file.path
 
     def steps(self, feature: int, episodes: np.ndarray, steps: np.ndarray) -> Iterator[tuple[bytearray, str]]:
-        """The stored bytes of each step, and the path they came from."""
+        """Yield the stored bytes of each step, and the path that they came from."""
         numbers = self.shard_starts.searchsorted(episodes, side="right") - 1
         positions = episodes - self.shard_starts[numbers]
         stretches, end = [], 0
@@ -77,7 +77,7 @@ class Episodes:
         yield from self._read(stretches)
 
     def _read(self, stretches: list[tuple[int, int, int, int]]) -> Iterator[tuple[bytearray, str]]:
-        """Together, so that a cold disk has many reads in flight."""
+        """Read many stretches together, so that a cold disk has many reads in flight."""
         data = np.empty(stretches[-1][3] if stretches else 0, np.uint8).data  # a bytearray is zeroed under the GIL
         read_scattered(self._files, stretches, data)
         return ((bytearray(data[start:stop]), self._files[number].path) for number, _, start, stop in stretches)
@@ -114,7 +114,7 @@ class _Tensors(DecodedColumn):
 
 
 class _Frames(_Tensors):
-    """Frames may differ in size, which a window's `size` evens out."""
+    """Encoded frames. They may differ in size, which a window's `size` evens out."""
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for data, path in self._frames(rows):
@@ -128,17 +128,17 @@ class _Frames(_Tensors):
 
 
 class _Pictures(_Frames):
-    """Frames that any image decoder reads right, as those of float32 images are not."""
+    """Encoded frames that any image decoder reads right, which those of float32 images are not."""
 
     is_encoded = True
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
-        """Each row's JPEG or PNG file, as stored."""
+        """Yield each row's JPEG or PNG file, as it is stored."""
         return (data for data, _ in self._frames(rows))
 
 
 def step_column(episodes: Episodes, number: int, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
-    """Raises UnevenError if the feature has no one shape."""
+    """Return the column of a step feature. Raises UnevenError if its steps differ in shape."""
     feature = episodes.features[number]
     shape = _indexed_shape(episodes, number)
     if UNKNOWN in shape:
@@ -149,10 +149,10 @@ def step_column(episodes: Episodes, number: int, gaps: Mapping[int, Gap], small:
     field = feature.field(shape)
     if feature.encoding == "image" or not is_small(field):
         return _Tensors(episodes, number, shape, gaps)
-    return small.make(feature.key, field, episodes.starts, lambda: whole_episodes(episodes, number, shape, gaps), gaps)
+    return small.make(feature.key, field, episodes.starts, lambda: _whole_episodes(episodes, number, shape, gaps), gaps)
 
 
-def whole_episodes(episodes: Episodes, number: int, shape: Shape, gaps: Mapping[int, Gap]) -> Iterator[EpisodeValues]:
+def _whole_episodes(episodes: Episodes, number: int, shape: Shape, gaps: Mapping[int, Gap]) -> Iterator[EpisodeValues]:
     for episode, length in enumerate(episodes.lengths.tolist()):
         if episode in gaps:
             yield DamageError(gaps[episode].reason)
@@ -173,7 +173,7 @@ def _indexed_shape(episodes: Episodes, number: int) -> Shape:
 
 
 def _probed_shape(column: _Tensors) -> Shape:
-    """The shape of one decoded step: the last readable one of an early episode, as that is never an empty frame."""
+    """Decode one step for its shape. The last readable one of an episode is chosen, as it is no empty frame."""
     lengths = enumerate(np.diff(column.starts).tolist())
     readable = ((episode, column.gaps.get(episode, Gap(length, Problem(""))).first_step) for episode, length in lengths)
     rows = (column.starts[episode] + steps - 1 for episode, steps in readable if steps)
@@ -189,7 +189,10 @@ def _probed_shape(column: _Tensors) -> Shape:
 def task_column(
     episodes: Episodes, columns: Mapping[str, Column], metadata: list[Feature], small: SmallColumns
 ) -> Column | None:
-    """Text in the steps wins over text in the episode's metadata, and that over an instruction stored as numbers."""
+    """Find the task text. RLDS has no place for it, so each dataset chose its own.
+
+    Text in the steps wins over text in the episode's metadata, and that over an instruction stored as numbers.
+    """
     in_steps = _by_preference([feature for feature in episodes.features if feature.name in columns])
     for feature in in_steps:
         if columns[feature.name].field == TEXT_FIELD:
@@ -205,7 +208,7 @@ def task_column(
 
 def _by_preference(features: list[Feature]) -> list[Feature]:
     by_depth = sorted(features, key=lambda feature: feature.name.count("/"))
-    return [feature for name in _NAMES for feature in by_depth if feature.name.rpartition("/")[2] == name]
+    return [feature for name in _TASK_NAMES for feature in by_depth if feature.name.rpartition("/")[2] == name]
 
 
 def _from_metadata(episodes: Episodes, feature: Feature, small: SmallColumns) -> Column:
@@ -223,7 +226,7 @@ def _from_byte_values(episodes: Episodes, feature: Feature, column: Column, smal
     """Language Table stores the UTF-8 bytes of its instruction as 512 integers, padded with zeros."""
 
     def texts() -> Iterator[EpisodeValues]:
-        for values in whole_episodes(episodes, episodes.features.index(feature), feature.shape, column.gaps):
+        for values in _whole_episodes(episodes, episodes.features.index(feature), feature.shape, column.gaps):
             if isinstance(values, DataError):
                 yield values
             elif values.min() < 0 or values.max() > 255:  # a tokenizer's ids, which are not text

@@ -23,7 +23,7 @@ _Found = tuple[StoredList, ValueEnds]  # a list, and where each of its values en
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """Features are numbered as in `Schema.steps`, and episodes as in `episodes`, which lacks unreadable records."""
+    """The index of one shard. Features are numbered as in `Schema.steps`, and episodes as in `episodes`."""
 
     file: SourceFile
     episodes: np.ndarray  # [episode, 5]
@@ -43,7 +43,7 @@ class ShardIndex:
 
 
 def build_index(file: SourceFile, features: list[Feature], only: list[int] | None = None) -> Draft:
-    """With `only`, which ascends, of other records just the lengths are read, and nothing past the last."""
+    """Index a shard's records, or `only` those of these ascending numbers. Nothing past the last one is read."""
     reader, builder = ShardReader(file), _Builder(features)
     problems: list[Problem] = []
     records = 0
@@ -149,6 +149,6 @@ def _find(example: Example, feature: Feature) -> _Found | RecordError:
 
 
 def _values_per_step(feature: Feature) -> int:
-    """0 if features.json does not tell."""
+    """Return how many stored values make one step, or 0 if features.json does not tell."""
     counted = feature.shape if feature.encoding == "none" else feature.sequences
     return 0 if UNKNOWN in counted else math.prod(counted)

@@ -26,6 +26,8 @@ _STEPS = "steps"
 
 
 class Shard(NamedTuple):
+    """One TFRecord file, as dataset_info.json declares it."""
+
     path: str
     split: str
     first_episode: int  # within the split, by the declared lengths, so that ids do not move when a shard is lost
@@ -58,7 +60,7 @@ def read_splits(path: Location) -> dict[str, list[Shard]]:
 
 
 def read_name(path: Location) -> str:
-    """What the dataset calls itself, which is how Open X-Embodiment's datasets are known."""
+    """Return what the dataset calls itself, which is how Open X-Embodiment's datasets are known."""
     return str(read_json(path).get("name", ""))
 
 
@@ -136,7 +138,7 @@ class Feature:
 
     @cached_property
     def is_ragged(self) -> bool:
-        """Inside two or more Sequences, values are stored flat, beside the lengths of the inner ones."""
+        """Whether it lies in two or more Sequences. TFDS then stores it flat, beside the inner lengths."""
         return len(self.sequences) + self.in_steps > 1
 
     @cached_property
@@ -145,7 +147,7 @@ class Feature:
 
     @cached_property
     def needs_row_index(self) -> bool:
-        """True if steps may be read one by one, and differ in their stored size."""
+        """Whether its steps may be read one by one, and differ in their stored size."""
         if self.list_kind == ListKind.FLOATS or self.dtype == TEXT:
             return False
         return self.encoding == "image" or UNKNOWN in self.shape or not is_small(self.field(self.shape))
@@ -187,7 +189,7 @@ class _UnsupportedError(Exception):
 def read_schema(path: Location) -> Schema:
     schema = Schema()
     with blaming(path):
-        _Walk(path, schema).visit(read_json(path), (), (), 0)
+        _SchemaParser(path, schema).visit(read_json(path), (), (), 0)
     if not schema.steps:
         reasons = "".join(f" {key!r} is not read, because {reason}." for key, reason in list(schema.unread.items())[:3])
         raise DamageError(
@@ -199,7 +201,7 @@ def read_schema(path: Location) -> Schema:
 
 
 @dataclass(frozen=True)
-class _Walk:
+class _SchemaParser:
     path: Location
     schema: Schema
 
@@ -231,7 +233,7 @@ class _Walk:
 
 
 def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:
-    """A node of either layout, as the present layout has it. The kind of an unknown class is its name."""
+    """Return a node of either layout as the present layout has it. The kind of an unknown class is its name."""
     if "type" not in node:
         kind = next((kind for kind in _CLASSES.values() if kind in node), None)
         if kind is not None:

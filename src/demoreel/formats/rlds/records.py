@@ -34,7 +34,7 @@ class _CutOffError(RecordError):
 
 
 class ShardReader:
-    """Reads a shard for one thread. It reads a little ahead, as walking a record takes many tiny steps."""
+    """Reads a shard for one thread. It reads a little ahead, as indexing a record takes many tiny reads."""
 
     def __init__(self, file: SourceFile) -> None:
         self._file = file
@@ -51,7 +51,7 @@ class ShardReader:
         return self._block[at : at + size]
 
     def records(self) -> Iterator[tuple[int, int]]:
-        """The offset and size of each record's data. Raises RecordError where the framing breaks."""
+        """Yield the offset and size of each record's data. Raises RecordError where the framing breaks."""
         path, offset, number = self._file.path, 0, 0
         while offset < self._file.size:
             start = offset + _HEADER.size
@@ -74,7 +74,7 @@ class ShardReader:
                 crc, stop = 0, start + size
                 for at in range(start, stop, _CHECK_BLOCK):
                     crc = google_crc32c.extend(crc, bytes(self.read(at, min(_CHECK_BLOCK, stop - at))))
-                if (masked(crc),) != _FOOTER.unpack(self.read(stop, _FOOTER.size)):
+                if (mask_crc(crc),) != _FOOTER.unpack(self.read(stop, _FOOTER.size)):
                     text = f"{self._file.path}: record {number} fails its checksum. Copy the file again."
                     yield number, Problem(text, "bad-checksum", file=self._file.path)
 
@@ -82,7 +82,7 @@ class ShardReader:
         header = bytes(self.read(offset, _HEADER.size))
         size, checksum = _HEADER.unpack(header)
         where = f"{self._file.path}: record {number}"
-        if checksum != masked(google_crc32c.value(header[:8])):
+        if checksum != mask_crc(google_crc32c.value(header[:8])):
             if offset == 0 and header.startswith(b"\x1f\x8b"):
                 raise RecordError(
                     f"{self._file.path} is compressed, so it cannot be read by offset. Run gunzip on it.", "unsupported"
@@ -95,8 +95,8 @@ class ShardReader:
         return size
 
 
-def masked(crc: int) -> int:
-    """A CRC-32C as TFRecord stores it."""
+def mask_crc(crc: int) -> int:
+    """Return a CRC-32C in the masked form that TFRecord stores."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -129,7 +129,7 @@ class VarintEnds:
         return self._count
 
     def __getitem__(self, every: slice) -> np.ndarray:
-        """Takes only slices of the form `first::step`."""
+        """Return the ends that a slice selects, which must have the form `first::step`."""
         found, first = [np.empty(0, np.int64)], every.start
         for number, block in enumerate(self._blocks):
             ends = np.flatnonzero(block < 0x80)
@@ -142,6 +142,8 @@ ValueEnds = np.ndarray | range | VarintEnds
 
 
 class Example:
+    """One record's `tf.train.Example`. It finds each feature's list, and reads no values until they are asked for."""
+
     def __init__(self, read: Read, start: int, size: int) -> None:
         self.read = read
         self._features: dict[str, tuple[int, int]] = {}
@@ -171,7 +173,7 @@ class Example:
         return decode_varints(self.data(self.find(key, ListKind.INTEGERS)))
 
     def value_ends(self, stored: StoredList) -> ValueEnds:
-        """Where each value ends, counted from the list's start."""
+        """Return where each value ends, counted from the list's start."""
         size = stored.stop - stored.start
         if stored.kind == ListKind.BYTES:
             return _item_ends(self.read, stored.start, stored.stop)
@@ -183,7 +185,7 @@ class Example:
 
 
 def parse_header(data: bytearray) -> tuple[int, int]:
-    """The size of the header that `data` starts with, and the size of the content after it."""
+    """Return the size of the header that `data` starts with, and the size of the content after it."""
     size = 0
     for position, byte in enumerate(data[1:_MAX_HEADER_BYTES]):
         size |= (byte & 0x7F) << 7 * position
@@ -193,7 +195,7 @@ def parse_header(data: bytearray) -> tuple[int, int]:
 
 
 def split_items(data: bytearray) -> list[bytearray]:
-    """The items of a bytes list, without their headers."""
+    """Return the items of a bytes list, without their headers."""
 
     def read(offset: int, size: int) -> bytearray:
         return data[offset : offset + size]
@@ -223,7 +225,7 @@ def _require_whole_varints(raw: np.ndarray) -> None:
 
 
 def _fields(read: Read, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """The number, start and stop of each field of a message. In an Example, all of them are length-delimited."""
+    """Yield the number, start and stop of each field of a message. In an Example, all are length-delimited."""
     while start < stop:
         head = read(start, min(_MAX_HEADER_BYTES, stop - start))
         if head[0] & 0x87 != _LENGTH_DELIMITED:
@@ -249,7 +251,7 @@ def _item_ends(read: Read, start: int, stop: int) -> np.ndarray | range:
 
 
 def _repeats(read: Read, start: int, stop: int) -> int:
-    """How often a bytes list repeats one item, as an instruction does through an episode; 1 if it holds others."""
+    """Count how often a bytes list repeats one item, as an instruction does. A list of different items gives 1."""
     if not 0 < stop - start <= _MAX_REPEAT_BYTES:
         return 1
     size = next(_fields(read, start, stop))[2] - start

@@ -20,7 +20,7 @@ class UnevenError(DamageError):
 
 
 def stored_shape(example: Example, feature: Feature, rows: int, count: int) -> Shape:
-    """The shape of one of `rows` rows that hold `count` values in all. What only decoding tells stays UNKNOWN."""
+    """Return the shape of one of `rows` rows that hold `count` values in all. What needs decoding stays UNKNOWN."""
     outer, inner = feature.sequences, feature.item_shape
     if feature.is_ragged:
         outer = tuple(_constant(example, feature.lengths_key(level), 1)[0] for level in range(len(outer)))
@@ -38,7 +38,7 @@ def stored_shape(example: Example, feature: Feature, rows: int, count: int) -> S
 
 
 def decode_rows(feature: Feature, data: bytearray, rows: int, shape: Shape, where: str) -> np.ndarray:
-    """An array [rows, *shape]. Encoded values fill in UNKNOWN dimensions."""
+    """Return an array [rows, *shape]. Encoded values fill in the dimensions that are UNKNOWN."""
     try:
         if feature.encoding == "none":
             return _plain_values(feature, data).reshape(rows, *shape)
@@ -64,7 +64,7 @@ def decode_frame(feature: Feature, data: bytes | bytearray, where: str) -> np.nd
 
 
 def metadata_value(example: Example, feature: Feature, where: str) -> Any:
-    """A Python scalar, a list of strings or an array. None if the record has no value, or none of one shape."""
+    """Return a Python scalar, a list of strings or an array, or None if the record has no value of one shape."""
     if feature.values_key not in example:
         return None
     try:
@@ -79,7 +79,7 @@ def metadata_value(example: Example, feature: Feature, where: str) -> Any:
 
 
 def _constant(example: Example, key: str, width: int) -> Shape:
-    """The `width` sizes that the list at `key` repeats."""
+    """Return the `width` sizes that the list at `key` repeats."""
     sizes = example.integers(key)
     if len(sizes) % width or sizes.min(initial=0) < 0:
         raise RecordError("its stored shape is broken")

@@ -22,7 +22,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, byte_size
 from demoreel.formats.images import encode_jpeg, encode_lossless, fits_jpeg
 from demoreel.formats.rlds.metadata import Feature, read_splits
-from demoreel.formats.rlds.records import ListKind, masked
+from demoreel.formats.rlds.records import ListKind, mask_crc
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 from demoreel.formats.writing.extras import Extras
@@ -420,11 +420,11 @@ def _write_record(out: IO[bytes], lists: Iterable[tuple[Feature, _Chunks]], wher
     size = sum(map(len, example))
     _require_fits(size, where)
     length, crc = struct.pack("<Q", size), 0
-    out.write(length + struct.pack("<I", masked(google_crc32c.value(length))))
+    out.write(length + struct.pack("<I", mask_crc(google_crc32c.value(length))))
     for chunk in example:
         crc = google_crc32c.extend(crc, chunk)
         out.write(chunk)
-    out.write(struct.pack("<I", masked(crc)))
+    out.write(struct.pack("<I", mask_crc(crc)))
     return size
 
 

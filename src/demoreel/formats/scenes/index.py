@@ -27,19 +27,19 @@ from demoreel.storage.pickles import Extent, Pickled, PickledArray
 from demoreel.storage.scattered import looking_ahead
 
 NOT_RAW = -1
-ABSENT = -1  # the size given to a file that is not there
+_ABSENT = -1  # the size given to a file that is not there
 _MAX_KEYS = 10_000
 
 
-class Layout(NamedTuple):
-    """A value's bytes hold `stored_shape` in C order, and the value is their transpose by `axes`."""
+class StoredArray(NamedTuple):
+    """How a value is stored: its bytes hold `stored_shape` in C order, and it is their transpose by `axes`."""
 
     stored_shape: tuple[int, ...]
     stored_dtype: str
     axes: tuple[int, ...]
 
     @classmethod
-    def from_json(cls, parts: list[Any]) -> "Layout":
+    def from_json(cls, parts: list[Any]) -> "StoredArray":
         return cls(tuple(parts[0]), parts[1], tuple(parts[2]))
 
     @property
@@ -52,16 +52,18 @@ class Layout(NamedTuple):
 
 
 class Frame:
+    """One frame's file, seen as flat keys. Its large arrays are located, and read only when they are asked for."""
+
     def __init__(self, file: SourceFile) -> None:
         self._pickled = Pickled(file)
         if not isinstance(self._pickled.outline, dict):
             raise DamageError(
                 f"{file.path} holds no dict of a frame's values. Restore the file that the recorder wrote."
             )
-        self.layouts: dict[str, Layout] = {}
+        self.layouts: dict[str, StoredArray] = {}
         self.unread: list[str] = []
         self._values: dict[str, PickledArray | np.ndarray] = {}
-        for count, (key, value) in enumerate(_walk(self._pickled.outline, "", file.path, 1)):
+        for count, (key, value) in enumerate(_flatten(self._pickled.outline, "", file.path, 1)):
             limits.require_within(file.path, "keys", count, _MAX_KEYS)
             if value is not None and not isinstance(value, dict):
                 if key in self._values:
@@ -69,7 +71,7 @@ class Frame:
                 self._add(key, value, file.path)
 
     def offset(self, key: str) -> int:
-        """Where the value's bytes lie in the file, or NOT_RAW."""
+        """Return where the value's bytes lie in the file, or NOT_RAW."""
         payload = getattr(self._values[key], "payload", None)
         return payload.offset if isinstance(payload, Extent) else NOT_RAW
 
@@ -80,14 +82,17 @@ class Frame:
     def _add(self, key: str, value: Any, where: str) -> None:
         if isinstance(value, PickledArray) and value.dtype is not None and value.dtype.kind in "buif":
             limits.require_step_size(where, value.shape, value.dtype.itemsize)
-            self._values[key], self.layouts[key] = value, Layout(value.shape, value.dtype.str, value.axes)
+            self._values[key], self.layouts[key] = value, StoredArray(value.shape, value.dtype.str, value.axes)
         elif (array := self._plain_array(value)) is not None:
-            self._values[key], self.layouts[key] = array, Layout(array.shape, array.dtype.str, (*range(array.ndim),))
+            self._values[key], self.layouts[key] = (
+                array,
+                StoredArray(array.shape, array.dtype.str, (*range(array.ndim),)),
+            )
         else:
             self.unread.append(key)
 
     def _plain_array(self, value: Any) -> np.ndarray | None:
-        """Of a number, a text, or an even list of either."""
+        """Return a number, a text or a rectangular list of either as an array, and None for anything else."""
         if isinstance(value, Extent | bytes) or (isinstance(value, PickledArray) and value.dtype is None):
             return None
         value = self._pickled.whole(value)
@@ -103,31 +108,31 @@ class Frame:
         return array if array.dtype.kind in "buif" else None
 
 
-def frame_or_fault(file: SourceFile) -> Frame | Problem:
-    """A fault is cached for as long as the file stays the same, so a failure that may pass is raised instead."""
+def _frame_or_fault(file: SourceFile) -> Frame | Problem:
+    """Return the frame, or why it is damaged. That is cached, so a failure that may pass is raised instead."""
     try:
         return Frame(file)
     except DamageError as error:
         return error.problem.replace(file=file.path)
 
 
-def _walk(values: dict[Any, Any], prefix: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _flatten(values: dict[Any, Any], prefix: str, where: str, depth: int) -> Iterator[tuple[str, Any]]:
     limits.require_depth(where, depth)
     for name, value in values.items():
         if isinstance(name, str | int):
             yield f"{prefix}{name}", value
             if isinstance(value, dict):
-                yield from _walk(value, f"{prefix}{name}/", where, depth + 1)
+                yield from _flatten(value, f"{prefix}{name}/", where, depth + 1)
 
 
 def _claimed_items(value: Any) -> int:
-    """Lists that share their rows can stand for far more items than the file holds."""
+    """Count the items of nested lists. Lists that share their rows can stand for far more than the file holds."""
     return len(value) * _claimed_items(value[0]) if isinstance(value, list | tuple) and value else np.size(value)
 
 
 @dataclass(frozen=True)
 class Scene:
-    """`files` and `times` have one entry per step. A step in `faults` has no readable file."""
+    """One scene's folder. `files` and `times` have an entry for each step, and a step in `faults` is unreadable."""
 
     folder: Location
     times: list[int]  # Unix milliseconds
@@ -135,19 +140,24 @@ class Scene:
     meta: SourceFile
     fingerprint: str  # of `files`
     faults: dict[int, Problem]
-    layouts: dict[int, dict[str, Layout]]  # by file size
+    layouts: dict[int, dict[str, StoredArray]]  # by file size
     unread: list[str]
 
 
-def survey(folder: Location, cache: Cache) -> Scene:
-    """Opens one frame of each file size. A frame that is cut off, or has other keys, nearly always differs in size."""
+def list_scene(folder: Location, cache: Cache) -> Scene:
+    """List a scene's frames, and open one of each file size.
+
+    That is enough, since a frame that is cut off or has other keys nearly always differs in size.
+    """
     meta, times = SourceFile.at(folder / META), _kept_times(folder / META)
     with naming_os_errors(folder), scandir(folder) as entries:
         present = {entry.name.lower(): entry for entry in entries}
     files = [_frame_file(folder, f"{time}.npy", present) for time in times]
     fingerprint = digest(files)
-    found = cache.load(("survey", folder.name), fingerprint, lambda: Draft(_survey(files))).meta
-    layouts = {size: {key: Layout.from_json(parts) for key, parts in kind.items()} for size, kind in found["layouts"]}
+    found = cache.load(("scene", folder.name), fingerprint, lambda: Draft(_probe_frames(files))).meta
+    layouts = {
+        size: {key: StoredArray.from_json(parts) for key, parts in kind.items()} for size, kind in found["layouts"]
+    }
     return Scene(folder, times, files, meta, fingerprint, dict(found["faults"]), layouts, found["unread"])
 
 
@@ -168,16 +178,16 @@ def _frame_file(folder: Location, name: str, present: dict[str, FolderEntry]) ->
     try:
         status = present[name].stat()
     except (KeyError, OSError):
-        return SourceFile(str(folder / name), ABSENT, 0, 0)
+        return SourceFile(str(folder / name), _ABSENT, 0, 0)
     return SourceFile(present[name].path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _survey(files: list[SourceFile]) -> dict[str, Any]:
-    layouts: dict[int, dict[str, Layout]] = {}
+def _probe_frames(files: list[SourceFile]) -> dict[str, Any]:
+    layouts: dict[int, dict[str, StoredArray]] = {}
     faults, unread = [], set()
     for step, file in enumerate(files):
         if file.size not in layouts:
-            if isinstance(frame := frame_or_fault(file), Problem):
+            if isinstance(frame := _frame_or_fault(file), Problem):
                 faults.append((step, frame))
             else:
                 layouts[file.size] = frame.layouts
@@ -186,16 +196,16 @@ def _survey(files: list[SourceFile]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Values:
+class SceneField:
     """One field of one scene. For a large field, a row of `rows` is an offset and a position in `layouts`."""
 
     rows: np.ndarray
-    layouts: list[Layout]
+    layouts: list[StoredArray]
     faults: dict[int, Problem]  # by step
 
 
-class Index:
-    """Each scene is indexed when it is first read."""
+class FrameIndex:
+    """The small values of every frame, and where its large ones lie. Each scene is indexed when it is first read."""
 
     def __init__(self, scenes: list[Scene], fields: Mapping[str, Field], cache: Cache) -> None:
         self.scenes = scenes
@@ -206,12 +216,12 @@ class Index:
         cache_by_cluster(partial(_load, fields=fields, cache=cache), self.scenes, "Indexing scenes")
         map_threads(Once.__call__, self._loads, "Indexing scenes")
 
-    def values(self, scene: int, key: str) -> Values:
+    def values(self, scene: int, key: str) -> SceneField:
         return self._loads[scene]()[key]
 
 
-def misfit(path: str, key: str, layout: Layout | None, field: Field) -> Problem | None:
-    """Why a frame cannot give this field, or None if it can. Pictures may differ in height and width."""
+def find_mismatch(path: str, key: str, layout: StoredArray | None, field: Field) -> Problem | None:
+    """Return why a frame cannot give this field, or None if it can. Pictures may differ in height and width."""
     if layout is None:
         return Problem(f"{path} has no value for {key!r}.", "missing-field", file=path)
     free = 2 if field.is_picture else 0
@@ -226,12 +236,12 @@ def misfit(path: str, key: str, layout: Layout | None, field: Field) -> Problem 
     )
 
 
-def _load(scene: Scene, fields: Mapping[str, Field], cache: Cache) -> dict[str, Values]:
+def _load(scene: Scene, fields: Mapping[str, Field], cache: Cache) -> dict[str, SceneField]:
     entry = cache.load(("index", scene.folder.name), (scene.fingerprint, fields), lambda: _build(scene, fields))
     return {
-        key: Values(
+        key: SceneField(
             entry.arrays[key] if key in entry.arrays else np.array(entry.meta["texts"][key], object),
-            [Layout.from_json(parts) for parts in entry.meta["layouts"][key]],
+            [StoredArray.from_json(parts) for parts in entry.meta["layouts"][key]],
             dict(entry.meta["faults"][key]),
         )
         for key in fields
@@ -246,18 +256,18 @@ def _build(scene: Scene, fields: Mapping[str, Field]) -> Draft:
         else np.zeros((steps, 2), np.int64)
         for key, field in fields.items()
     }
-    layouts: dict[str, dict[Layout, int]] = {key: {} for key in fields}
+    layouts: dict[str, dict[StoredArray, int]] = {key: {} for key in fields}
     faults: dict[str, list[tuple[int, Problem]]] = {key: [] for key in fields}
     for step, file in enumerate(
         looking_ahead(scene.folder, scene.files, lambda file: [(file, 0, 1), (file, file.size - 1, 1)])
     ):
-        if isinstance(frame := frame_or_fault(file), Problem):
+        if isinstance(frame := _frame_or_fault(file), Problem):
             for key in fields:
                 faults[key].append((step, frame))
             continue
         for key, field in fields.items():
             layout = frame.layouts.get(key)
-            if layout not in layouts[key] and (fault := misfit(file.path, key, layout, field)):
+            if layout not in layouts[key] and (fault := find_mismatch(file.path, key, layout, field)):
                 faults[key].append((step, fault))
                 continue
             number = layouts[key].setdefault(frame.layouts[key], len(layouts[key]))

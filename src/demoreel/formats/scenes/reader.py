@@ -13,7 +13,7 @@ from demoreel.dataset.small_columns import EpisodeValues, SmallColumn, SmallColu
 from demoreel.dataset.source import Source
 from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.scenes import META, scene_folders
-from demoreel.formats.scenes.index import NOT_RAW, Frame, Index, Layout, Scene, misfit, survey
+from demoreel.formats.scenes.index import NOT_RAW, Frame, FrameIndex, Scene, StoredArray, find_mismatch, list_scene
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, Entry
 from demoreel.storage.documents import read_json
@@ -25,10 +25,51 @@ Faults = Mapping[int, Problem]  # why a step cannot be read
 _TIME_KEY = "timestamp"
 
 
-class LargeColumn(DecodedColumn):
+def read_scenes(path: Location) -> Source:
+    folders = scene_folders(path)
+    if not folders:
+        raise DamageError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
+    cache = Cache(path)
+    listed = map_shards(partial(_readable_scene, cache=cache), folders, "Listing scenes")
+    scenes = [scene for scene in listed if isinstance(scene, Scene)]
+    missing = [problem for problem in listed if isinstance(problem, Problem)]
+    missing += [_summary(scene, scene.faults) for scene in scenes if scene.faults]
+    lengths = np.array([len(scene.times) for scene in scenes], np.int64)
+    starts, fields = starts_of(lengths), _fields(scenes)
+    index = FrameIndex(scenes, fields, cache)
+    small = SmallColumns(cache, None, [scene.fingerprint for scene in scenes])
+    columns: dict[str, Column] = {_TIME_KEY: _seconds(scenes, starts)}
+    for key, field in fields.items():
+        mismatches = [_find_mismatches(scene, key, field) for scene in scenes]
+        missing += [_summary(scene, steps) for scene, steps in zip(scenes, mismatches, strict=True) if steps]
+        faults = [{**scene.faults, **steps} for scene, steps in zip(scenes, mismatches, strict=True)]
+        columns[f"stored/{key}" if key == _TIME_KEY else key] = (
+            _small_column(key, field, starts, index, faults, small)
+            if is_small(field)
+            else _LargeColumn(key, field, starts, index, faults)
+        )
+    unread = {key for scene in scenes for key in scene.unread} - fields.keys()
+    return Source(
+        "scenes",
+        path,
+        [scene.folder.name for scene in scenes],
+        lengths,
+        columns,
+        lambda scene: _meta(scenes[scene]),
+        time_key=_TIME_KEY,
+        missing=missing,
+        notes=_stray_notes(path, folders),
+        unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
+        file_of=lambda scene: str(scenes[scene].folder),
+        version=([(scene.meta, scene.fingerprint) for scene in scenes], list(map(str, missing))),
+        files=lambda: (file for scene in scenes for file in (scene.meta, *scene.files)),
+    )
+
+
+class _LargeColumn(DecodedColumn):
     """Pictures and other large arrays, read from inside each frame's pickle by offset."""
 
-    def __init__(self, key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults]) -> None:
+    def __init__(self, key: str, field: Field, starts: np.ndarray, index: FrameIndex, faults: Sequence[Faults]) -> None:
         super().__init__(field, starts, _gaps(faults, starts))
         self._key = key
         self._index = index
@@ -66,8 +107,8 @@ class LargeColumn(DecodedColumn):
         return [(self._index.scenes[scene].files[step], offset, self.field.nbytes)]
 
 
-def small_column(
-    key: str, field: Field, starts: np.ndarray, index: Index, faults: Sequence[Faults], small: SmallColumns
+def _small_column(
+    key: str, field: Field, starts: np.ndarray, index: FrameIndex, faults: Sequence[Faults], small: SmallColumns
 ) -> Column:
     gaps = _gaps(faults, starts)
 
@@ -91,7 +132,7 @@ def _holes(faults: Sequence[Faults], starts: np.ndarray) -> Holes:
 
 
 def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
-    """The faults that run on to the end of their scene."""
+    """Return the faults that run on to the end of their scene, as gaps."""
     gaps = {}
     for scene, (steps, first) in enumerate(zip(faults, np.diff(starts).tolist(), strict=True)):
         while first - 1 in steps:
@@ -101,75 +142,34 @@ def _gaps(faults: Sequence[Faults], starts: np.ndarray) -> dict[int, Gap]:
     return gaps
 
 
-def read_scenes(path: Location) -> Source:
-    folders = scene_folders(path)
-    if not folders:
-        raise DamageError(f"{path} holds no folder named scene<number>. Open the folder of one task.")
-    cache = Cache(path)
-    surveyed = map_shards(partial(_readable_scene, cache=cache), folders, "Listing scenes")
-    scenes = [scene for scene in surveyed if isinstance(scene, Scene)]
-    missing = [problem for problem in surveyed if isinstance(problem, Problem)]
-    missing += [_summary(scene, scene.faults) for scene in scenes if scene.faults]
-    lengths = np.array([len(scene.times) for scene in scenes], np.int64)
-    starts, fields = starts_of(lengths), _fields(scenes)
-    index = Index(scenes, fields, cache)
-    small = SmallColumns(cache, None, [scene.fingerprint for scene in scenes])
-    columns: dict[str, Column] = {_TIME_KEY: _seconds(scenes, starts)}
-    for key, field in fields.items():
-        misfits = [_misfits(scene, key, field) for scene in scenes]
-        missing += [_summary(scene, steps) for scene, steps in zip(scenes, misfits, strict=True) if steps]
-        faults = [{**scene.faults, **steps} for scene, steps in zip(scenes, misfits, strict=True)]
-        columns[f"stored/{key}" if key == _TIME_KEY else key] = (
-            small_column(key, field, starts, index, faults, small)
-            if is_small(field)
-            else LargeColumn(key, field, starts, index, faults)
-        )
-    unread = {key for scene in scenes for key in scene.unread} - fields.keys()
-    return Source(
-        "scenes",
-        path,
-        [scene.folder.name for scene in scenes],
-        lengths,
-        columns,
-        lambda scene: _meta(scenes[scene]),
-        time_key=_TIME_KEY,
-        missing=missing,
-        notes=_stray_notes(path, folders),
-        unread=dict.fromkeys(sorted(unread), "it is neither numbers nor text of one shape"),
-        file_of=lambda scene: str(scenes[scene].folder),
-        version=([(scene.meta, scene.fingerprint) for scene in scenes], list(map(str, missing))),
-        files=lambda: (file for scene in scenes for file in (scene.meta, *scene.files)),
-    )
-
-
 def _meta(scene: Scene) -> dict[str, Any]:
     scene.meta.require_unchanged()
     return read_json(scene.folder / META)
 
 
 def _readable_scene(folder: Location, cache: Cache) -> Scene | Problem:
-    """The scene, or why it is left out."""
+    """Return the scene, or why it is left out."""
     try:
-        scene = survey(folder, cache)
+        scene = list_scene(folder, cache)
     except UNREADABLE as error:
         return Problem(f"{folder.name} is left out: {error}", parts=[error.problem.replace(episode=folder.name)])
     if scene.layouts:
         return scene
     text = f"{folder.name} is left out, as no frame is readable: {scene.faults[0]}"
-    return Problem(text, parts=_placed(scene, scene.faults))
+    return Problem(text, parts=_at_steps(scene, scene.faults))
 
 
 def _summary(scene: Scene, faults: dict[int, Problem]) -> Problem:
     text = f"{scene.folder.name}, {len(faults):,} of {counted(len(scene.times), 'frame')}: {faults[min(faults)]}"
-    return Problem(text, parts=_placed(scene, faults))
+    return Problem(text, parts=_at_steps(scene, faults))
 
 
-def _placed(scene: Scene, faults: dict[int, Problem]) -> list[Problem]:
+def _at_steps(scene: Scene, faults: dict[int, Problem]) -> list[Problem]:
     return [fault.replace(episode=scene.folder.name, step=step) for step, fault in faults.items()]
 
 
 def _fields(scenes: list[Scene]) -> dict[str, Field]:
-    votes: defaultdict[str, Counter[Layout]] = defaultdict(Counter)
+    votes: defaultdict[str, Counter[StoredArray]] = defaultdict(Counter)
     for scene in scenes:
         frames = Counter(file.size for file in scene.files)
         for size, layouts in scene.layouts.items():
@@ -178,8 +178,8 @@ def _fields(scenes: list[Scene]) -> dict[str, Field]:
     return {key: _field(key, layouts) for key, layouts in votes.items()}
 
 
-def _field(key: str, layouts: Counter[Layout]) -> Field:
-    """What most frames hold, widened so that a number written now as an int and now as a float fits."""
+def _field(key: str, layouts: Counter[StoredArray]) -> Field:
+    """Return what most frames hold, widened so that a number that is written as an int or as a float fits."""
     ((usual, _),) = layouts.most_common(1)
     if usual.dtype == TEXT:
         return Field(usual.shape, TEXT, "text")
@@ -192,13 +192,13 @@ def _field(key: str, layouts: Counter[Layout]) -> Field:
     return Field(usual.shape, np.result_type(*alike), kind)
 
 
-def _misfits(scene: Scene, key: str, field: Field) -> dict[int, Problem]:
-    sizes = {size for size, layouts in scene.layouts.items() if misfit("", key, layouts.get(key), field)}
+def _find_mismatches(scene: Scene, key: str, field: Field) -> dict[int, Problem]:
+    sizes = {size for size, layouts in scene.layouts.items() if find_mismatch("", key, layouts.get(key), field)}
     return {
         step: fault
         for step, file in enumerate(scene.files if sizes else [])
         if file.size in sizes and step not in scene.faults
-        if (fault := misfit(file.path, key, scene.layouts[file.size].get(key), field))
+        if (fault := find_mismatch(file.path, key, scene.layouts[file.size].get(key), field))
     }
 
 
