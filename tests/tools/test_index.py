@@ -73,8 +73,16 @@ def test_a_disk_that_is_mounted_elsewhere_needs_no_checksums_but_a_copy_does(tmp
     new_machine()
     taken = dr.index(moved, import_from=moved / "a.index")
     assert (taken.built, taken.compared_bytes) == (0, 0)
-    with pytest.raises(dr.DataError, match=r"changed or copied.*--for-copies"):
+    with pytest.raises(dr.DataError, match=r"changed or copied.*for_copies=True"):
         dr.index(shutil.copytree(moved, tmp_path / "copy"), import_from=tmp_path / "a.index")
+    assert "that --for-copies adds" in run("index", tmp_path / "copy", "--import", tmp_path / "a.index").err
+
+
+def test_a_misplaced_option_is_named_as_the_caller_spells_it(tmp_path):
+    with pytest.raises(ValueError, match="for_copies=True goes with an export, and trust_copy=True with an import"):
+        dr.index(tmp_path, trust_copy=True)
+    refused = run("index", tmp_path, "--trust-copy")
+    assert "--for-copies goes with an export, and --trust-copy with an import" in refused.err
 
 
 def test_one_changed_value_is_refused_though_size_and_time_are_kept(tmp_path, new_machine):

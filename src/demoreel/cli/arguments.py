@@ -78,6 +78,7 @@ _GENERAL_FLAGS = {
 _OPTION = _Flag("--option", list[str] | None, "NAME=VALUE", "An option of the dataset's format. Repeatable.")
 _DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
 _PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
+_SWITCHES = {"for_copies=True": "--for-copies", "trust_copy=True": "--trust-copy"}  # of `index`
 _KEYWORD = re.compile(r"(?<![^\s`])(\w+)=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
 
 
@@ -155,7 +156,7 @@ def keywords_as_flags(message: str) -> str:
 
     def as_flag(match: re.Match[str]) -> str:
         if (flag := _open_flags().get(match[1])) is None:
-            return match[0]
+            return _SWITCHES.get(match[0], match[0])
         value = match[2] or match[3] or match[4] or ""
         return flag.name if flag.type is bool else f"{flag.name} {shlex.quote(value)}"
 

@@ -15,9 +15,10 @@ from numpy.lib.format import descr_to_dtype
 
 from demoreel.errors import DataError
 from demoreel.storage.cache import Draft, Pieces, StoredEntry, from_json, release_pages, to_json
+from demoreel.storage.decoding import decode
 from demoreel.storage.documents import parse_json, version_fault
 from demoreel.storage.files import SourceFile
-from demoreel.tools.index.identity import Present, Recorded
+from demoreel.tools.index.identity import IndexedFile
 
 VERSION = 1
 _HEADER = "index.json"
@@ -26,8 +27,8 @@ _BLOCK_BYTES = 4 << 20
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError, RuntimeError, OSError)
 
 
-class DamagedError(Exception):
-    """Not a DataError: readers would take that for damage to the dataset, and remember it."""
+class ArchiveError(Exception):
+    """The exported file cannot be read. This is no DamageError, which readers would take for damage to the dataset."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Header:
     root: str
     options: dict[str, Any]
     environment: list[str]  # whatever else decides what its entries hold
-    files: dict[str, Recorded]
+    files: dict[str, IndexedFile]
     linked: list[SourceFile]  # wherever they lie
     entries: list[str]
 
@@ -58,7 +59,7 @@ def write_archive(out: IO[bytes], release: str, header: Header, entries: list[St
 
 
 class Archive:
-    """Raises DamagedError for whatever cannot be read. ZIP's checksums cover every byte that is used."""
+    """Reads an exported index, or raises ArchiveError for whatever is unreadable. ZIP's checksums cover every byte."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         # Entries are read on many threads, and early Python 3.12 and 3.13 lose their place in a shared ZipFile.
@@ -73,19 +74,12 @@ class Archive:
                 raise ValueError(f"it {version_fault(self.version, VERSION)}")
 
     def header(self) -> Header:
-        """Only of a file of this version."""
-        about = self._about
+        """Read the header of a file of this version."""
         with _reading():
-            files = {
-                name: Recorded(Present(SourceFile(*file), place), *checksums)
-                for name, ((file, place), *checksums) in dict(about["files"]).items()
-            }
-            linked = [SourceFile(*file) for file in about["linked"]]
-            options, entries = dict(about["options"]), list(map(str, about["entries"]))
-            return Header(str(about["root"]), options, list(about["environment"]), files, linked, entries)
+            return decode(Header, self._about)
 
     def draft(self, number: int) -> Draft:
-        """Large arrays are read as they are written."""
+        """Give one entry. Its large arrays are read only as they are written to the cache."""
         with _reading(), self._lock:
             meta, layout = from_json(self._zip.read(f"{number}/entry.json"))
             arrays = {
@@ -121,4 +115,4 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except (*_UNREADABLE, DataError) as error:
-        raise DamagedError(str(error)) from error
+        raise ArchiveError(str(error)) from error

@@ -1,26 +1,33 @@
-"""`demoreel.index`: build now what a training run would build as it goes, and export or import the result."""
+"""Build now the cache entries that a training run would build as it goes, and export or import them."""
 
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.source import GENERAL_KEYWORDS
 from demoreel.dataset.view import View, locations_of, prepare_for_cluster
-from demoreel.errors import DataError, DataWarning, OutputError
+from demoreel.errors import DataError, DataWarning, OutputError, Problem
 from demoreel.formats import opening, registry
 from demoreel.runtime.executors import cluster
-from demoreel.storage.cache import release
+from demoreel.storage.cache import (
+    HOLDS_FILE_TIMES,
+    Draft,
+    StoredEntry,
+    digest,
+    entry_suppliers,
+    entry_watchers,
+    release,
+)
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import Location, as_path, forget_listings, is_remote
 from demoreel.storage.outputs import atomic_write, output_path, require_apart, require_replaceable
-from demoreel.tools.index.archive import VERSION, Archive, DamagedError, Header, write_archive
-from demoreel.tools.index.entries import Collector, Offer
-from demoreel.tools.index.identity import SUFFIX, Present, files_of, recorded, require_same
+from demoreel.tools.index.archive import VERSION, Archive, ArchiveError, Header, write_archive
+from demoreel.tools.index.identity import SUFFIX, FileState, record_files, require_same, stat_files
 
 _APPLIED_LATER = ("task", "channel_order", "flip", "checksums")  # keywords of `open` that no entry depends on
 
@@ -86,7 +93,7 @@ def index(
         (4, 80)
     """
     if (for_copies is not None and export is None) or (trust_copy and import_from is None):
-        raise ValueError("--for-copies goes with an export, and --trust-copy with an import.")
+        raise ValueError("for_copies=True goes with an export, and trust_copy=True with an import.")
     if import_from is not None and cluster() is not None:
         raise ValueError(
             "An import fills this machine's cache, and leaves a cluster nothing to do. Run it without Ray."
@@ -96,20 +103,20 @@ def index(
     forget_listings(path)
     forget_listings(file)
     with ExitStack() as stack:
-        archive = None if import_from is None else stack.enter_context(_opened(file))
+        archive = None if import_from is None else stack.enter_context(_open_archive(file))
         header = None if archive is None else _usable_header(archive, file)
         root, resolved = opening.resolve(path, {**options, **(header.options if header else {}), **given})
         wanted = {name: value for name, value in resolved.keywords().items() if name not in _APPLIED_LATER}
         if header:
             _require_same_options(header, given, file)
-        out = None if export is None else _checked_output(root, export)
-        files = files_of(root) if header or out else {}
-        offer, compared = None, 0
+        out = None if export is None else _check_output(root, export)
+        files = stat_files(root) if header or out else {}
+        source, compared = None, 0
         if archive and header:
             compared = _require_same_data(header, root, files, trust_copy, file)
-            offer = Offer.of(archive, header, str(root), files)
-        collector = Collector(str(root), offer)
-        with collector.collecting(), _undone_unless_unchanged(collector, root, files):
+            source = _Import.of(archive, header, str(root), files)
+        collector = _Collector(str(root), source)
+        with collector.collecting(), _undo_if_changed(collector, root, files):
             data = _build(root, {**wanted, "checksums": options.get("checksums", False)})
     if collector.failure is not None:
         raise OutputError(f"The cache in {cache_folder()} cannot be written ({collector.failure}). Set DEMOREEL_CACHE.")
@@ -131,17 +138,17 @@ def index(
 
 
 def _build(root: Location, options: dict[str, Any]) -> View:
-    data = _built(root, options)
+    data = _open_and_index(root, options)
     if registry.has_trait(data.format, "INDEXED_BY_SPLIT") and "split" not in options:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the whole has given it
             for split, members in data.source.splits.items():
                 if len(members):
-                    _built(root, {**options, "split": split, "checksums": False})
+                    _open_and_index(root, {**options, "split": split, "checksums": False})
     return data
 
 
-def _built(root: Location, options: dict[str, Any]) -> View:
+def _open_and_index(root: Location, options: dict[str, Any]) -> View:
     data = opening.open(root, **options)
     prepare_for_cluster(data, data.source.columns)
     for key, column in data.source.columns.items():
@@ -153,24 +160,24 @@ def _built(root: Location, options: dict[str, Any]) -> View:
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[Archive]:
+def _open_archive(location: Location) -> Iterator[Archive]:
     file = content_file(location)
     try:
         with file.stream() as stream:
             yield Archive(stream)
-    except DamagedError as error:
+    except ArchiveError as error:
         raise DataError(f"{file.path} is not a readable index ({error}). Copy or export it again.") from error
 
 
 def _usable_header(archive: Archive, file: Location) -> Header | None:
-    """None, after a warning, if its entries would mean something else here."""
+    """Give the header, or warn and give None if the entries would mean something else here."""
     header = archive.header() if (archive.version, archive.release) == (VERSION, release()) else None
     if header is None:
         why = f"by demoreel {archive.release}, and this is {release()}"
     elif header.environment != (here := _environment(header.options.get("format"))):
         why = f"with {' and '.join(header.environment) or 'no decoders'}, and here is {' and '.join(here) or 'none'}"
     elif not header.options.keys() <= {*GENERAL_KEYWORDS, *registry.options_of(str(header.options.get("format")))}:
-        raise DamagedError("it names options that do not exist")
+        raise ArchiveError("it names options that do not exist")
     else:
         return header
     warnings.warn(f"{file} was exported {why}. The index is built from the data instead.", DataWarning, stacklevel=3)
@@ -184,12 +191,12 @@ def _require_same_options(header: Header, given: dict[str, Any], file: Location)
 
 
 def _environment(format_name: object) -> list[str]:
-    """What a format's entries depend on, beside the release, the files and the options."""
+    """Name what a format's entries depend on, beside the release, the files and the options."""
     return list(getattr(registry.format_named(str(format_name)), "environment", list)()) if format_name else []
 
 
 def _require_same_data(
-    header: Header, root: Location, files: dict[str, Present], trust_copy: bool, file: Location
+    header: Header, root: Location, files: dict[str, FileState], trust_copy: bool, file: Location
 ) -> int:
     try:
         for other in header.linked:  # a link may name its target by an absolute path, so nothing here may move
@@ -205,19 +212,19 @@ def _require_same_data(
 
 
 @contextmanager
-def _undone_unless_unchanged(collector: Collector, root: Location, files: dict[str, Present]) -> Iterator[None]:
-    """What was imported for a file that changed meanwhile would pass for an index of its new content."""
+def _undo_if_changed(collector: "_Collector", root: Location, files: dict[str, FileState]) -> Iterator[None]:
+    """Delete the entries if a file changes in the block, or they would pass for an index of its new content."""
     try:
         yield
     finally:
-        if files and files_of(root) != files:
+        if files and stat_files(root) != files:
             for stored in collector.entries.values():
                 with suppress(OSError):
                     Path(stored.file.path).unlink()
             raise DataError(f"{root} changed while it was being indexed. Try again once nothing writes to it.")
 
 
-def _checked_output(root: Location, export: str | os.PathLike[str]) -> Location:
+def _check_output(root: Location, export: str | os.PathLike[str]) -> Location:
     out = output_path(export)
     if out.suffix != SUFFIX:  # which keeps a slip from replacing another kind of file
         raise ValueError(f"The name of an exported index ends in {SUFFIX}, and {out} does not.")
@@ -227,22 +234,115 @@ def _checked_output(root: Location, export: str | os.PathLike[str]) -> Location:
 
 
 def _is_index(path: Location) -> bool:
-    with _opened(path):
+    with _open_archive(path):
         return True
 
 
 def _export(
     out: Location,
-    collector: Collector,
+    collector: "_Collector",
     root: Location,
     options: dict[str, Any],
-    files: dict[str, Present],
+    files: dict[str, FileState],
     for_copies: bool,
 ) -> None:
     entries = dict(sorted(collector.entries.items()))
     linked = {SourceFile(*other) for stored in entries.values() for other in stored.meta.get("also_depends_on", [])}
-    with _undone_unless_unchanged(collector, root, files if for_copies else {}):
-        records = recorded(files, for_copies)
+    with _undo_if_changed(collector, root, files if for_copies else {}):
+        records = record_files(files, for_copies)
     header = Header(str(root), options, _environment(options["format"]), records, sorted(linked), list(entries))
     with atomic_write(out) as stream:
         write_archive(stream, release(), header, list(entries.values()))
+
+
+class _Collector:
+    """Sees each entry of the dataset at `root` that is used, and supplies from `source` those that would be built."""
+
+    def __init__(self, root: str, source: "_Import | None") -> None:
+        self._root, self._source = root, source
+        self.entries: dict[str, StoredEntry] = {}
+        self.imported: set[str] = set()
+        self.built: set[str] = set()
+        self.failure: Exception | None = None
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        entry_suppliers.append(self)
+        entry_watchers.append(self._see)
+        try:
+            yield
+        finally:
+            entry_suppliers.remove(self)
+            entry_watchers.remove(self._see)
+
+    def supply(self, dataset: str, name: object) -> Draft | None:
+        if (key := self._key(dataset, name)) is None:
+            return None
+        draft = self._source.draft(key) if self._source else None
+        (self.imported if draft else self.built).add(key)
+        return draft
+
+    def cannot_store(self, dataset: str, error: Exception) -> None:
+        if self._key(dataset, None):
+            self.failure = error
+
+    def _see(self, stored: StoredEntry) -> None:
+        if not stored.has_blobs and (key := self._key(*stored.key)):
+            self.entries[key] = stored
+
+    def _key(self, dataset: str, name: object) -> str | None:
+        """Name an entry in a way that holds wherever the dataset lies. Returns None for another dataset's."""
+        return None if self._below(dataset) is None else digest(self._portable((dataset, name)))
+
+    def _portable(self, name: object) -> object:
+        if type(name) is tuple:
+            return tuple(map(self._portable, name))
+        return name if not isinstance(name, str) or (below := self._below(name)) is None else [below]
+
+    def _below(self, path: str) -> str | None:
+        rest = path.removeprefix(self._root).replace(os.sep, "/")
+        return rest if path.startswith(self._root) and rest[:1] in ("", "/") else None
+
+
+@dataclass(frozen=True)
+class _Import:
+    """The entries of an exported index, for files that have been found to be the same."""
+
+    archive: Archive
+    numbers: dict[str, int]
+    moved: dict[tuple[Any, ...], SourceFile]  # each file then, and now
+    old_root: str | None  # None if the dataset has not moved
+
+    @classmethod
+    def of(cls, archive: Archive, header: Header, root: str, files: dict[str, FileState]) -> "_Import":
+        numbers = {key: number for number, key in enumerate(header.entries)}
+        moved = {tuple(record.state.file): files[name].file for name, record in header.files.items()}
+        return cls(archive, numbers, moved, None if header.root == root else header.root)
+
+    def draft(self, key: str) -> Draft | None:
+        if key not in self.numbers:
+            return None
+        try:
+            draft = self.archive.draft(self.numbers[key])
+            if draft.meta.get(HOLDS_FILE_TIMES) and any(then[1:] != now[1:] for then, now in self.moved.items()):
+                return None
+            return replace(draft, meta=self._relocate(draft.meta))
+        except _NotRelocatableError:
+            return None
+
+    def _relocate(self, value: Any) -> Any:
+        """Replace the files that a value names by today's. Text stays, since a path in it may be a recorded value."""
+        if isinstance(value, dict):
+            return {self._relocate(key): self._relocate(item) for key, item in value.items()}
+        if isinstance(value, list):
+            is_file = list(map(type, value[:5])) == [str, int, int, int] and tuple(value) in self.moved
+            return self.moved[tuple(value)] if is_file else list(map(self._relocate, value))
+        if isinstance(value, Problem):
+            self._relocate(value.as_keywords())
+        if isinstance(value, str) and self.old_root is not None and self.old_root in value:
+            raise _NotRelocatableError
+        return value
+
+
+class _NotRelocatableError(Exception):
+    """An entry names the place where it was made, in a way that cannot be carried over."""
