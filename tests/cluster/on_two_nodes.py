@@ -110,6 +110,22 @@ def test_packs_statistics_and_findings_are_those_of_a_local_run(kind, tmp_path, 
         assert everything(path, tmp_path / "spread") == expected
 
 
+def test_a_registered_format_and_its_option_reach_the_workers(tmp_path):
+    class Table(dr.plugins.Format):  # which no worker can import
+        gain = dr.plugins.Option(float, "What the actions are multiplied by.", 1.0)
+
+        def read(self, path):
+            return dr.plugins.Recording([{"action": np.loadtxt(path) * self.gain}])
+
+    dr.plugins.register("table", Table)
+    np.savetxt(path := tmp_path / "run.txt", np.ones((5, 2)))
+    data = dr.open(path, format="table", gain=2)
+    driver = os.getpid()
+    with dr.on_ray():
+        assert map_shards(lambda _: (os.getpid() == driver, data[0]["action"][0, 0]), [0, 1], "") == [(False, 2)] * 2
+        assert (dr.open(dr.pack(data, tmp_path / "pack"))[0]["action"][:] == 2).all()
+
+
 def test_damage_is_found_and_packed_as_in_a_local_run(toy, tmp_path, monkeypatch):
     shards = sorted(toy.glob("*tfrecord*"))
     shards[0].unlink()

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -64,6 +65,12 @@ def test_a_process_that_has_not_registered_the_format_opens_a_pickle(path, actio
     (tmp_path / "data.pickle").write_bytes(pickle.dumps(dr.open(path, gain=2)))
     script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[0]['action'][0, 0].item())"
     assert float(python("-c", script, tmp_path / "data.pickle").stdout) == 2 * action[0, 0]
+
+
+def test_a_format_that_opens_its_path_reads_from_a_web_server(path, action, web):
+    data = dr.open(web.put(path), gain=2)
+    for view in (data, pickle.loads(pickle.dumps(data))):
+        np.testing.assert_array_equal(actions(view), 2 * action)
 
 
 def test_cached_values_depend_on_the_options_and_the_version(path, action, monkeypatch):
@@ -151,6 +158,14 @@ def test_an_installed_format_is_found_beside_one_that_does_not_load(path, action
     done = python("-m", "demoreel", "info", path, "--option", "gain=2", "--json", more_paths=[record.parent])
     assert json.loads(done.stdout)["format"] == "toy"
     assert "'bad' is installed, but does not load" in done.stderr
+
+
+def test_one_line_builds_a_format_in(path, action, tmp_path, monkeypatch):
+    monkeypatch.delitem(registry.registered, "toy")
+    monkeypatch.setitem(registry.BUILT_IN, "built", "builders.toy_format:Toy")
+    assert dr.open(path, gain=2).format == "built"
+    with pytest.raises(dr.DataError, match=r"HDF5 files and toy files \(\*\.toy\)"):
+        dr.open(tmp_path)
 
 
 def test_the_help_of_a_command_lists_the_formats_without_loading_numpy():
@@ -275,6 +290,19 @@ def folder(tmp_path):
 
 def read_frames(path):
     return Recording({name: {"camera": Frames(path / f"{name}.raw")} for name in "ab"})
+
+
+def test_the_arrays_of_an_open_hdf5_file_serve_a_loader(tmp_path):
+    words, path = ["é", "b", "b", ""], tmp_path / "own.h5"
+    with h5py.File(path, "w") as file:
+        file["obs/camera"], file["action"], file["task"], file["rate"] = FRAMES, np.arange(4, dtype=">f4"), words, 5
+    with h5py.File(path) as file:
+        data = opened(path, lambda _: Recording([file, file]))
+        samples = dr.Samples(data, {key: dr.Window(key) for key in ("obs/camera", "action")})
+        (batch,) = dr.Loader(samples, batch_size=8, shuffle=False)
+        assert data[1]["task"][:].tolist() == words
+    np.testing.assert_array_equal(batch["obs/camera"], np.concatenate([FRAMES, FRAMES]), strict=True)
+    np.testing.assert_array_equal(batch["action"], np.float32([0, 1, 2, 3] * 2), strict=True)
 
 
 def test_threads_take_turns_at_a_lazy_array(folder):

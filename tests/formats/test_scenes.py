@@ -8,6 +8,7 @@ import pytest
 
 import demoreel as dr
 from builders.scenes import START, random_frames, write_frame, write_scene
+from demoreel.dataset.view import view_of
 from demoreel.formats.scenes import index
 from demoreel.storage.file_errors import unreadable
 from demoreel.storage.pickles import Pickled
@@ -221,7 +222,7 @@ def test_results_are_remembered_until_a_file_changes(tmp_path):
     paths = write_scene(tmp_path / "scene1", numbered(3))
 
     def remembered(value):
-        return dr.open(tmp_path).remember("result", lambda: {"value": value})["value"]
+        return view_of(dr.open(tmp_path)).remember("result", lambda: {"value": value})["value"]
 
     assert [remembered(1), remembered(2)] == [1, 1]
     write_frame(paths[1], {"time": START + 50, **numbered(3)[2]})
