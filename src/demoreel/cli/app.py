@@ -1,7 +1,4 @@
-"""Gather the commands into one program.
-
-Turn whatever ends a command into a line on stderr and an exit status.
-"""
+"""Gather the commands into one program, and turn whatever ends one into a line on stderr and an exit status."""
 
 import io
 import os
@@ -38,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        """A complaint about usage quotes the arguments, and an address may hold a password or a signature."""
+        """Take any password or signature out of a complaint about usage, which quotes the arguments."""
         try:
             return super().invoke(ctx)
         except Exception as error:
@@ -50,7 +47,7 @@ class _Commands(TyperGroup):
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
-    """Only a command that is named gets its flags, as building all of them would take a fifth of the start-up."""
+    """Build the program. Only the command that is named gets its flags, as all would take a fifth of the start-up."""
     application = typer.Typer(
         cls=_Commands,
         add_completion=False,
@@ -60,12 +57,11 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     )
     application.callback()(_program)
     for module in pkgutil.iter_modules(commands.__path__):
-        if not module.name.startswith("_"):
-            command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-            if module.name in arguments:
-                application.command(module.name)(reporting_failures()(with_open_flags(with_edit_flags(command))))
-            else:
-                application.command(module.name, help=command.__doc__)(lambda: None)
+        command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
+        if module.name in arguments:
+            application.command(module.name)(_reporting_failures()(with_open_flags(with_edit_flags(command))))
+        else:
+            application.command(module.name, help=command.__doc__)(lambda: None)
     return application
 
 
@@ -87,7 +83,7 @@ def _program(
 
 
 @contextmanager
-def reporting_failures() -> Iterator[None]:
+def _reporting_failures() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DataWarning)
@@ -126,5 +122,5 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def _discard_output() -> None:
-    """Or Python would try again to flush it on exit, and complain."""
+    """Send stdout nowhere, or Python would try again to flush it on exit, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

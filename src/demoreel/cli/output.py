@@ -30,12 +30,12 @@ PIPE_CLOSED = 141
 
 
 def plain(value: object) -> str:
-    """One line that a terminal shows and does not obey."""
+    """Escape a value as one line that a terminal shows and does not obey."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def console(stream: TextIO | None = None) -> "Console":
-    """For stdout by default. In a pipe or a file lines do not wrap, unless COLUMNS is set."""
+    """Make a Rich console, for stdout by default. In a pipe or a file lines do not wrap, unless COLUMNS is set."""
     from rich.console import Console
 
     stream = stream or sys.stdout
@@ -85,7 +85,7 @@ def show_json(value: Any) -> None:
 
 
 def jsonable(value: Any) -> Any:
-    """Plain JSON values from dataclasses, named tuples, mappings, NumPy's values, bytes and paths."""
+    """Turn dataclasses, named tuples, mappings, NumPy's values, bytes and paths into plain JSON values."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):

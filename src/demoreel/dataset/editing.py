@@ -399,12 +399,10 @@ def _replace_in_column(column: Column, texts: Mapping[str, str]) -> Column:
 
 def task_texts(data: View) -> list[str]:
     """List each task text that some readable step has."""
-    column, texts = data.source.column(TASK), dict[str, None]()
-    column.prepare()
+    texts: dict[str, None] = {}
     for episode in data:
-        gap = column.gaps.get(episode.number)
         try:
-            texts |= dict.fromkeys(episode[TASK][: None if gap is None else gap.first_step].tolist())
+            texts |= dict.fromkeys(episode.read_until_gap(TASK).tolist())
         except DataError as error:
             raise DataError(f"{error} Drop the episode before rewriting the tasks.") from error
     return list(texts)

@@ -17,12 +17,6 @@ from demoreel.dataset.source import Roles, Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
 
-_MOST_EPISODES, _MOST_STEPS, _MOST_DIMENSIONS = 12, 1000, 128
-_FEWEST_STEPS = 30
-_LAGS = range(4)  # a robot follows a command within a few steps
-_CLEAR = 0.9  # a correlation; the readings must also differ by the margin
-_MARGIN = 0.2
-
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -59,6 +53,13 @@ _WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "j
 _UNIT_SUFFIX = re.compile(r"[_./](mm|rad|deg)$")
 _QUATERNION_WIDTH = 4
 _ANGLE_NAMES = _words("roll pitch yaw rx ry rz qx qy qz qw")
+
+# How much is read to guess from values, and how clear the answer must be.
+_MOST_EPISODES, _MOST_STEPS, _MOST_DIMENSIONS = 12, 1000, 128
+_FEWEST_STEPS = 30
+_LAGS = range(4)  # a robot follows a command within a few steps
+_CLEAR = 0.9  # a correlation; the readings must also differ by the margin
+_MARGIN = 0.2
 
 
 def with_guesses(source: Source) -> Source:

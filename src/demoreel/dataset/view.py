@@ -46,6 +46,13 @@ class EpisodeView:
         key = self.source.time_key
         return None if key is None else self[key][: len(self)].astype(np.float64).reshape(-1)
 
+    def read_until_gap(self, key: str) -> np.ndarray:
+        """Read a field's rows, up to the first that is known to be lost."""
+        column = self.source.column(key)
+        column.prepare()  # which may find more gaps
+        gap = column.gaps.get(self.number)
+        return self[key][: None if gap is None else gap.first_step]
+
     def __len__(self) -> int:
         return self.source.lengths.item(self.number)
 

@@ -172,7 +172,7 @@ class StepPictures:
     def __init__(
         self, episode: EpisodeView, cameras: Sequence[str], charts: Sequence[Chart], times: np.ndarray
     ) -> None:
-        self._episode, self._times, self._tasks = episode, times, _read_tasks(episode)
+        self._episode, self._times, self._tasks = episode, times, episode.read_until_gap(TASK)
         self._cameras = dict(zip(cameras, _camera_boxes(episode, cameras), strict=True))
         self._scales = {key: colour_scale(episode, key) for key in cameras}
         below = max((box.top + box.height + _CAPTION + _GAP for box in self._cameras.values()), default=_HEADER)
@@ -227,14 +227,6 @@ class StepPictures:
         if key not in self._captions or self._captions[key][0] != legend:
             self._captions[key] = legend, _caption(key, legend, box.width)
         _Box(box.left, box.top + box.height, box.width, _CAPTION).of(picture)[:] = self._captions[key][1]
-
-
-def _read_tasks(episode: EpisodeView) -> np.ndarray:
-    """Read the task of each step, up to the first that cannot be read."""
-    column = episode.source.column(TASK)
-    column.prepare()  # which may find more gaps
-    gap = column.gaps.get(episode.number)
-    return episode[TASK][: None if gap is None else gap.first_step]
 
 
 def _camera_boxes(episode: EpisodeView, keys: Sequence[str]) -> list[_Box]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from demoreel.cli.arguments import DatasetArgument, JsonFlag, RayFlag, running_on
-from demoreel.cli.output import jsonable, show, show_json
+from demoreel.cli.output import show, show_json
 from demoreel.errors import byte_size, counted
 
 _FOR_COPIES = (
@@ -43,7 +43,7 @@ def index(
     if path.description is not None and import_from is not None:
         path.open()  # only now, since opening builds what the import brings
     if as_json:
-        show_json(jsonable(done))
+        show_json(done)
         return
     size = f"{counted(done.episodes, 'episode')} and {counted(done.steps, 'step')}"
     show(f"Indexed {size}: {byte_size(done.bytes)} in {cache_folder()}")

@@ -1,7 +1,4 @@
-"""`demoreel pack`.
-
-What `pack` and `embed` share: their flags, and the summary of what they wrote.
-"""
+"""`demoreel pack`, and the flags and the summary that `embed` shares with it."""
 
 from pathlib import Path
 from typing import Annotated, Any

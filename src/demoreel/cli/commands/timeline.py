@@ -65,7 +65,7 @@ def _lines(episode: "EpisodeTimeline", width: int) -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
-    """In full, so that two values that differ never look alike."""
+    """Write a value in full, so that two values that differ never look alike."""
     if value is None:
         return "absent"
     if isinstance(value, str):
