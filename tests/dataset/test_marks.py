@@ -81,7 +81,7 @@ def test_a_lone_string_is_a_path(tmp_path):
 def marked(data, file, **changes):
     """As the viewer does it. The keywords are positions, such as `at0`."""
     for position, change in changes.items():
-        MarksFile(view_of(data), file).change(data[int(position.removeprefix("at"))], change)
+        MarksFile(view_of(data), file).change(view_of(data)[int(position.removeprefix("at"))], change)
     return file
 
 
@@ -204,7 +204,7 @@ def test_sixty_saves_at_once_from_two_viewers_keep_sixty(tmp_path):
     viewers = [MarksFile(view_of(data), file), MarksFile(view_of(data), file)]
 
     def save(position):
-        viewers[position % 2].change(data[position], {"verdict": "drop"})
+        viewers[position % 2].change(view_of(data)[position], {"verdict": "drop"})
         assert viewers[1 - position % 2].of([data[position].id])
 
     with ThreadPoolExecutor(8) as pool:

@@ -39,6 +39,7 @@ def convert(
     Several sources are merged.
     """
     from demoreel.output.progress import Report
+    from demoreel.tools.convert.conversion import summary_lines
     from demoreel.tools.convert.converting import checked_options
     from demoreel.tools.convert.job import ConvertJob
     from demoreel.tools.origin import Origin
@@ -50,7 +51,7 @@ def convert(
         job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
         if not as_json:
             with redirect_stdout(stdout):
-                for line in job.planned._lines():
+                for line in summary_lines(job.planned):
                     show(line)
         result = job.planned if dry_run else job.run(Report("Converting"), overwrite, compare_all)
     if as_json:

@@ -41,20 +41,22 @@ class Conversion:
         return os.fspath(self.path)
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join(summary_lines(self))
 
-    def _lines(self) -> list[str]:
-        size = f"{counted(self.episodes, 'episode')}, {counted(self.steps, 'step')}"
-        rows = [(mapped.source, "->", mapped.name, _form(mapped), mapped.stored_as) for mapped in self.fields]
-        widths = [min(max(map(len, cells)), _WIDEST) for cells in zip(*rows, strict=True)]
-        return [
-            f"{self.path}: {self.to}, {size}, about {byte_size(self.expected_bytes)}",
-            *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-            *["Left out:"][: len(self.left_out)],
-            *(f"  {item.what}: {item.why}" for item in self.left_out),
-            *["Lacking for training:"][: len(self.lacking)],
-            *(f"  {line}" for line in self.lacking),
-        ]
+
+def summary_lines(plan: Conversion) -> list[str]:
+    """Describe a conversion in lines, so that a line break in a name can be told from those between them."""
+    size = f"{counted(plan.episodes, 'episode')}, {counted(plan.steps, 'step')}"
+    rows = [(mapped.source, "->", mapped.name, _form(mapped), mapped.stored_as) for mapped in plan.fields]
+    widths = [min(max(map(len, cells)), _WIDEST) for cells in zip(*rows, strict=True)]
+    return [
+        f"{plan.path}: {plan.to}, {size}, about {byte_size(plan.expected_bytes)}",
+        *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        *["Left out:"][: len(plan.left_out)],
+        *(f"  {item.what}: {item.why}" for item in plan.left_out),
+        *["Lacking for training:"][: len(plan.lacking)],
+        *(f"  {line}" for line in plan.lacking),
+    ]
 
 
 def _form(mapped: Mapped) -> str:

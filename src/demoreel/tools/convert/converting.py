@@ -14,7 +14,7 @@ from demoreel.formats import opening
 from demoreel.formats.images import check_size
 from demoreel.formats.writing.base import Options
 from demoreel.output.progress import Report
-from demoreel.tools.convert.conversion import Conversion
+from demoreel.tools.convert.conversion import Conversion, summary_lines
 from demoreel.tools.convert.job import ConvertJob
 from demoreel.tools.origin import Origin
 
@@ -73,7 +73,7 @@ def convert(
     options = checked_options(size, codec, quality, keyframe_interval, modality)
     job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, to, mapping or {}, options)
     report = Report("Converting", quiet=not progress)
-    for line in job.planned._lines():
+    for line in summary_lines(job.planned):
         report.say(line)
     return job.planned if dry_run else job.run(report, overwrite, compare_all)
 
