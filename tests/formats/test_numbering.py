@@ -16,5 +16,3 @@ from demoreel.formats.conventions import numbering_notes
 def test_only_a_gap_in_a_count_is_noted(names, skipped):
     noted = [note.text.split(" skip ")[1].split(", which")[0] for note in numbering_notes(names)]
     assert noted == [skipped] * bool(skipped)
-        skipped
-    )
