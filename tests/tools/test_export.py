@@ -158,10 +158,11 @@ def test_a_missing_camera_is_left_out_unless_named(tmp_path):
 
 
 def test_a_short_field_does_not_borrow_the_next_episodes_frames(tmp_path):
-    episode = view_of(dr.open(toy(tmp_path)))[0]
+    data = dr.open(toy(tmp_path))
+    episode = view_of(data)[0]
     episode.source.column("camera").starts = np.array([0, 2, 4])
     assert [isinstance(one, NotRecorded) for one in each_frame(episode, "camera", np.arange(3))] == [False, False, True]
-    assert decoded(episode.export(tmp_path / "out.mp4", fps=5))[0][2, ROW, LEFT] == pytest.approx([213, 218, 227], 0.02)
+    assert decoded(data[0].export(tmp_path / "out.mp4", fps=5))[0][2, ROW, LEFT] == pytest.approx([213, 218, 227], 0.02)
 
 
 def test_the_command(arm, tmp_path):

@@ -13,7 +13,6 @@ import pytest
 from builders import episodes
 from builders.command_line import run
 from builders.viewer import PATIENCE, running, until
-from demoreel.dataset.view import view_of
 from demoreel.viewer.checking import BackgroundCheck
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="Needs signals.")
@@ -70,6 +69,6 @@ def test_the_check_does_not_outlive_a_viewer_that_is_killed():
 
 @pytest.mark.parametrize("data", [lambda: "cannot be pickled", None])
 def test_a_check_that_fails_in_any_way_is_done(data):
-    checking = BackgroundCheck(view_of(data))
+    checking = BackgroundCheck(data)
     until(lambda: checking.findings()["done"])
     assert checking.findings()["problem"]

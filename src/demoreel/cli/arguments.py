@@ -5,7 +5,7 @@ import inspect
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -77,7 +77,6 @@ _GENERAL_FLAGS = {
 }
 _OPTION = _Flag("--option", list[str] | None, "NAME=VALUE", "An option of the dataset's format. Repeatable.")
 _DESCRIBE = _Flag("--describe", str | None, "FILE", "What the fields mean, as `info --save-description` writes it.")
-_PREFIX = "open_"  # leaves names such as `fps` free for a command's own parameters
 _SWITCHES = {"for_copies=True": "--for-copies", "trust_copy=True": "--trust-copy"}  # of `index`
 _KEYWORD = re.compile(r"(?<![^\s`])(\w+)=(?:'([^']*)'|\"([^\"]*)\"|(True|\.\.\.))")
 
@@ -98,35 +97,63 @@ def _open_flags() -> dict[str, _Flag]:
 
 def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's `DatasetArgument` parameter, or a list of them, into path arguments and the flags of `open`."""
-    parameters = dict(inspect.signature(command, eval_str=True).parameters)
-    forms = (DatasetArgument, list[DatasetArgument])
-    name = next((name for name, parameter in parameters.items() if parameter.annotation in forms), None)
-    if name is None:
+    several = parameter_of_type(command, list[DatasetArgument])
+    if (name := several or parameter_of_type(command, DatasetArgument)) is None:
         return command
-    is_list = parameters[name].annotation is not DatasetArgument
-    about = "A dataset's folder or file." + " Several are merged." * is_list
-    path = typer.Argument(metavar=name.upper() + "..." * is_list, help=about, show_default=False)
-    parameters[name] = parameters[name].replace(annotation=Annotated[list[str] if is_list else str, path])
+    flags = {}
     for keyword, flag in {**_open_flags(), "options": _OPTION, "description": _DESCRIBE}.items():
         option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
-        parameters[_PREFIX + keyword] = inspect.Parameter(
-            _PREFIX + keyword,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=False if flag.type is bool else None,
-            annotation=Annotated[flag.type, option],
+        flags[keyword] = Annotated[flag.type, option], False if flag.type is bool else None
+
+    def build(paths: Any, values: dict[str, Any]) -> DatasetArgument | list[DatasetArgument]:
+        if several:
+            return [_dataset_argument(path, values) for path in paths]
+        return _dataset_argument(paths, values)
+
+    about = "A dataset's folder or file." + " Several are merged." * bool(several)
+    path = typer.Argument(metavar=name.upper() + "..." * bool(several), help=about, show_default=False)
+    return expand_parameter(command, name, Annotated[list[str] if several else str, path], "open_", flags, build)
+
+
+def _dataset_argument(path: str, values: dict[str, Any]) -> DatasetArgument:
+    flags = {name: values[name] for name in _open_flags() if values[name] is not None and values[name] is not False}
+    return DatasetArgument(redact(path), _parse_options(path, flags, values["options"] or []), values["description"])
+
+
+def parameter_of_type(command: Callable[..., None], annotation: object) -> str | None:
+    parameters = inspect.signature(command, eval_str=True).parameters
+    return next((name for name, parameter in parameters.items() if parameter.annotation == annotation), None)
+
+
+def expand_parameter(
+    command: Callable[..., None],
+    name: str,
+    annotation: object,
+    prefix: str,
+    flags: Mapping[str, tuple[object, object]],
+    build: Callable[[Any, dict[str, Any]], object],
+) -> Callable[..., None]:
+    """Show Typer one parameter of a command as another type and a group of flags.
+
+    Args:
+        prefix: Goes before the flags' keywords, which leaves names such as `fps` free for the command's own parameters.
+        flags: The annotation and the default of each flag, by its keyword.
+        build: Makes what the command takes, from the parameter's value and the flags' values.
+    """
+    parameters = dict(inspect.signature(command, eval_str=True).parameters)
+    parameters[name] = parameters[name].replace(annotation=annotation)
+    for keyword, (kind, default) in flags.items():
+        parameters[prefix + keyword] = inspect.Parameter(
+            prefix + keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
         )
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        flags = {keyword: given.pop(_PREFIX + keyword) for keyword in _open_flags()}
-        flags = {keyword: value for keyword, value in flags.items() if value is not None and value is not False}
-        pairs, description = given.pop(_PREFIX + "options") or [], given.pop(_PREFIX + "description")
-        paths = given[name] if is_list else [given[name]]
-        datasets = [DatasetArgument(redact(path), _parse_options(path, flags, pairs), description) for path in paths]
-        command(**{**given, name: datasets if is_list else datasets[0]})
+        values = {keyword: given.pop(prefix + keyword) for keyword in flags}
+        command(**{**given, name: build(given[name], values)})
 
     run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+    run.__annotations__ = {keyword: parameter.annotation for keyword, parameter in parameters.items()}
     return run
 
 
@@ -141,7 +168,7 @@ def with_optional_values(arguments: Sequence[str]) -> list[str]:
 
 @contextmanager
 def running_on(ray: str | None) -> Iterator[None]:
-    """For the value of a `RayFlag`. Ray tells of dead workers on stdout, so meanwhile that leads to stderr."""
+    """Run the block on the cluster that a `RayFlag` names. Ray tells of dead workers on stdout, so that is diverted."""
     if ray is None:
         yield
         return

@@ -1,7 +1,5 @@
 """The edits as flags, for every command that writes a dataset. A command takes them as one `EditedSources`."""
 
-import functools
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -9,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument
+from demoreel.cli.arguments import DatasetArgument, expand_parameter, parameter_of_type
 from demoreel.cli.output import note
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
-
-_PREFIX = "edit_"
 _Many = list[str] | None
 
 
@@ -56,24 +52,15 @@ class EditedSources:
 
 def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's `EditedSources` parameter, if it has one, into a list of `DatasetArgument` and the flags."""
-    parameters = dict(inspect.signature(command, eval_str=True).parameters)
-    name = next((name for name, parameter in parameters.items() if parameter.annotation is EditedSources), None)
-    if name is None:
+    if (name := parameter_of_type(command, EditedSources)) is None:
         return command
-    parameters[name] = parameters[name].replace(annotation=list[DatasetArgument])
     annotations = get_type_hints(Edits, include_extras=True)
-    for edit in fields(Edits):
-        parameters[_PREFIX + edit.name] = inspect.Parameter(
-            _PREFIX + edit.name, inspect.Parameter.KEYWORD_ONLY, default=edit.default, annotation=annotations[edit.name]
-        )
+    flags = {edit.name: (annotations[edit.name], edit.default) for edit in fields(Edits)}
 
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        edits = Edits(**{key: given.pop(_PREFIX + key) for key in annotations})
-        command(**{**given, name: EditedSources(given[name], edits)})
+    def build(sources: list[DatasetArgument], values: dict[str, Any]) -> EditedSources:
+        return EditedSources(sources, Edits(**values))
 
-    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    return run
+    return expand_parameter(command, name, list[DatasetArgument], "edit_", flags, build)
 
 
 def _edit_and_merge(sources: Sequence["View"], edits: Edits) -> "View":
