@@ -81,6 +81,7 @@ class DataError(Exception):
     """
 
     def __init__(self, problem: Problem | str = "", code: str | None = None, **facts: Any) -> None:
+        # The arguments are a Problem, or those that make one.
         self.problem = problem if isinstance(problem, Problem) else Problem(problem, code, **facts)
         super().__init__(self.problem.text)
 
@@ -104,7 +105,7 @@ class DamageError(DataError):
 class TransientError(DataError):
     """A read failed for a reason that says nothing about the data, such as an outage or a file that was replaced.
 
-    It is no DamageError, so it is never cached, packed or reported as a finding. It ends the operation.
+    It is no DamageError, so no reader can cache or pack it as damage.
     """
 
 
@@ -136,7 +137,7 @@ class OutputExistsError(OutputError, FileExistsError):
 
 
 class ClusterError(RuntimeError):
-    """A cluster cannot do the work. It is no DataError, which readers and `check` would take for damage."""
+    """A cluster cannot do the work. It is no DataError, since it says nothing about the data."""
 
 
 @contextmanager
@@ -168,7 +169,7 @@ def byte_size(size: float) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or "" if none is near."""
+    """Return a sentence that offers the nearest known name, or "" if none is near."""
     import difflib
 
     known = list(known)

@@ -1,7 +1,9 @@
 """A disk or network that fails for a moment leaves no mark in the cache."""
 
+import ast
 import errno
 import os
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -48,3 +50,28 @@ def test_in_the_first_use_of_a_field(tmp_path, suffix):
         with pytest.raises(dr.DataError, match=f"{suffix} cannot be read"):
             data[1]["action"][:]
     assert len(dr.open(tmp_path)[1]["action"][:]) == 4
+
+
+def test_a_local_file_that_fails_is_left_out_and_reported_until_it_reads(tmp_path):
+    for number in range(2):
+        hdf5.aloha(tmp_path / f"episode_{number}.hdf5", steps=4)
+    with pytest.MonkeyPatch.context() as patch:
+        fail_on(patch, "_1.hdf5")
+        with pytest.warns(dr.DataWarning, match="_1.hdf5 cannot be read"):
+            assert len(dr.open(tmp_path)) == 1
+        assert "unreadable-file" in [finding.code for finding in dr.check(tmp_path).findings]
+    assert len(dr.open(tmp_path)) == 2
+
+
+def test_no_reader_swallows_every_data_error():
+    """That would take an outage for damage. Readers catch DamageError."""
+    swallowing = set()
+    for file in Path(dr.__file__).with_name("formats").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            handles = isinstance(node, ast.ExceptHandler) and not isinstance(node.body[-1], ast.Raise)
+            suppresses = isinstance(node, ast.Call) and ast.unparse(node.func) == "suppress"
+            caught = ast.walk(node.type) if handles else node.args if suppresses else ()
+            if {getattr(name, "id", "") for name in caught} & {"DataError", "TransientError"}:
+                swallowing.add(file.name)
+    # One rereads a file of the cache, and the other only words a hint.
+    assert swallowing <= {"large_chunks.py", "detection.py"}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from demoreel import DataError
-from demoreel.storage import cache as cache_file
+from demoreel.storage import cache as caching
 from demoreel.storage.cache import Cache, Draft, Pieces, also_depend_on, cached_datasets
 from demoreel.storage.cache_settings import cache_folder
 from demoreel.storage.files import SourceFile
@@ -170,8 +170,8 @@ def test_of_many_loaders_one_builds(load):
 
 @pytest.mark.parametrize("extra_bytes", [-4096, 0])
 def test_entries_past_the_stated_size_are_mapped_and_outlive_the_cache(cache, tmp_path, monkeypatch, extra_bytes):
-    monkeypatch.setattr(cache_file, "MAPPED_PAST_BYTES", 3 << 20)  # several blocks of the checksum
-    values = np.arange((cache_file.MAPPED_PAST_BYTES + extra_bytes) // 8)
+    monkeypatch.setattr(caching, "MAPPED_PAST_BYTES", 3 << 20)  # several blocks of the checksum
+    values = np.arange((caching.MAPPED_PAST_BYTES + extra_bytes) // 8)
     loaded = memory = Cache(tmp_path).load("index", 1, lambda: Draft({}, {"values": values})).arrays["values"]
     while getattr(memory, "base", None) is not None:
         memory = memory.base
@@ -196,8 +196,8 @@ def test_only_what_demoreel_wrote_is_listed_and_cleared(load, cache, tmp_path):
 
 
 def test_a_large_entry_is_read_through_only_once_it_has_been_touched(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_file, "MAPPED_PAST_BYTES", 1000)
-    checked, crc32 = [], cache_file.zlib.crc32
+    monkeypatch.setattr(caching, "MAPPED_PAST_BYTES", 1000)
+    checked, crc32 = [], caching.zlib.crc32
 
     def load():
         checked.clear()
@@ -205,7 +205,7 @@ def test_a_large_entry_is_read_through_only_once_it_has_been_touched(cache, tmp_
         np.testing.assert_array_equal(entry.arrays["values"], np.arange(1000))
         return bool(checked)
 
-    monkeypatch.setattr(cache_file.zlib, "crc32", lambda *arguments: checked.append(1) or crc32(*arguments))
+    monkeypatch.setattr(caching.zlib, "crc32", lambda *arguments: checked.append(1) or crc32(*arguments))
     assert (load(), load()) == (True, False)
     (path,) = cache.glob("*/*.entry")
     os.utime(path, (5, 5))

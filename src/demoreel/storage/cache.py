@@ -1,6 +1,6 @@
 """Keep what was learnt from a dataset in the user's cache folder. Any fault here costs time, never a result.
 
-The layout of one cache entry: blobs, named arrays, a JSON footer, then a checksum.
+An entry is one file: blobs, named arrays, a JSON footer, and then a checksum.
 """
 
 import hashlib
@@ -56,13 +56,13 @@ class Pieces:
 
     def joined(self) -> np.ndarray:
         array, start = np.empty(self.shape, self.dtype), 0
-        for block in self._checked_blocks():
+        for block in self.checked_blocks():
             array[start : start + len(block)] = block
             start += len(block)
         return array
 
-    def _checked_blocks(self) -> Iterator[np.ndarray]:
-        """A reader's slip must not leave rows unset, or shift those that follow."""
+    def checked_blocks(self) -> Iterator[np.ndarray]:
+        """Yield the blocks. Fail if they do not fill the array, as rows would be unset or shifted."""
         rows = 0
         for block in self.blocks:
             rows += len(block)
@@ -76,7 +76,7 @@ class Pieces:
 
 @dataclass(frozen=True)
 class Draft:
-    """What to store. Arrays are written in order and `meta` last, so consuming `Pieces` may still add to it.
+    """An entry to be stored. Arrays are written in order and `meta` last, so consuming `Pieces` may add to it.
 
     `blobs` are for what is too large to verify whole. They are read one by one, with `StoredEntry.blob`.
     """
@@ -97,37 +97,22 @@ class Draft:
             checksum = zlib.crc32(data, checksum)
             out.write(data)
 
-        table = np.fromiter(_written(self.blobs, out), _BLOB)
+        table = np.fromiter(_write_blobs(self.blobs, out), _BLOB)
         blob_bytes = out.tell()
         for name, array in {**({_BLOBS: table} if len(table) else {}), **self.arrays}.items():
             put(bytes(-out.tell() % _ALIGNMENT))
             layout[name] = [out.tell(), list(map(int, array.shape)), dtype_to_descr(np.dtype(array.dtype))]
-            for block in array._checked_blocks() if isinstance(array, Pieces) else [array]:
+            for block in array.checked_blocks() if isinstance(array, Pieces) else [array]:
                 put(np.ascontiguousarray(block, array.dtype).reshape(-1).view(np.uint8))
         footer = {"fingerprint": fingerprint, "blob_bytes": blob_bytes, "layout": layout, "meta": self.meta}
         put(text := to_json(footer))
         out.write(_TRAILER.pack(len(text), checksum, _MAGIC))
 
 
-def to_json(value: Any) -> bytes:
-    return json.dumps(value, default=lambda problem: {_PROBLEM: Problem.as_keywords(problem)}).encode()
-
-
-def from_json(text: bytes | bytearray) -> Any:
-    def revived(stored: dict[str, Any]) -> Any:
-        return Problem(**stored[_PROBLEM]) if _PROBLEM in stored else stored
-
-    return json.loads(text, object_hook=revived)
-
-
-def _written(blobs: Iterable[bytes], out: IO[bytes]) -> Iterator[tuple[int, int, int]]:
-    for blob in blobs:
-        yield out.tell(), len(blob), zlib.crc32(blob)
-        out.write(blob)
-
-
 @dataclass(frozen=True)
 class Entry:
+    """An entry that has been loaded."""
+
     meta: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
@@ -147,7 +132,7 @@ class StoredEntry:
 
     @classmethod
     def verified(cls, path: str, fingerprint: str) -> "StoredEntry | None":
-        """None if the file is absent, damaged, or made from other sources. One that is sealed is not read through."""
+        """Open an entry, or return None if it is absent, damaged or stale. A sealed entry is not read through."""
         try:
             file = SourceFile.at(path)
             opened = OpenFile(path)  # not pooled: Windows cannot replace a stale entry while it is open
@@ -165,21 +150,21 @@ class StoredEntry:
             if found != checksum:
                 return None
             if not stored.has_blobs:
-                seal(file)
+                _seal(file)
             return stored
         except _UNREADABLE:
             return None
 
     @staticmethod
     def is_without_blobs(path: str) -> bool:
-        """From the footer alone. False for a file that is no entry."""
+        """Tell from its footer whether a file is an entry that holds no blobs."""
         try:
             return _BLOBS not in _footer(OpenFile(path), SourceFile.at(path).size - _TRAILER.size)[0]["layout"]
         except _UNREADABLE:
             return False
 
     def blob(self, number: int) -> bytearray:
-        """Raises DataError if the entry is gone or the blob is damaged. A damaged entry is removed."""
+        """Read one blob. Raises DataError if the entry is gone or damaged, and removes a damaged one."""
         opened = self.file.open()
         listed = opened.read(self.layout[_BLOBS][0] + number * _BLOB.itemsize, _BLOB.itemsize)
         offset, size, checksum = np.frombuffer(listed, _BLOB).item()
@@ -207,7 +192,171 @@ class StoredEntry:
         return Entry(self.meta, arrays)
 
 
-def seal(file: SourceFile) -> None:
+class Supplier(Protocol):
+    """Something that takes part in building entries, while an index is built or imported."""
+
+    def supply(self, dataset: str, name: object) -> Draft | None:
+        """Return the entry from elsewhere, or None to have it built."""
+
+    def cannot_store(self, dataset: str, error: Exception) -> None: ...
+
+
+# For the whole process, as readers work on many threads.
+entry_suppliers: list[Supplier] = []
+entry_watchers: list[Callable[[StoredEntry], None]] = []  # each is shown every entry that is found or built
+
+
+def release() -> str:
+    """Name this release. Its entries mean the same on every machine."""
+    return f"{__version__} (index revision {_REVISION})"
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=16).hexdigest()
+
+
+class Cache:
+    """The entries of one dataset. Each has a name, and holds for as long as `depends_on` stays the same.
+
+    `depends_on` is any value with a faithful `repr`: the `SourceFile`s read, and the options that matter.
+    Without `is_portable`, entries describe the files on this disk, and never travel to another machine.
+    """
+
+    def __init__(self, dataset: Location, is_portable: bool = True) -> None:
+        self.dataset, self._is_portable = dataset, is_portable
+        self.folder = cache_folder() / f"dataset-{digest(str(dataset))}"
+
+    def load(self, name: object, depends_on: object, build: Callable[[], Draft]) -> Entry:
+        """Return the entry, built now if need be, and kept only in memory if the cache cannot be written."""
+        if stored := self.store(name, depends_on, build):
+            with suppress(OSError, DataError):  # cleared by another process since it was verified
+                return stored.load()
+        return build().in_memory()
+
+    def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
+        """Return the entry on disk, built now if need be, or None if the cache cannot be written."""
+        stored = _find_current(*self._place(name, depends_on)) or self._build(name, depends_on, build)
+        if stored and self._is_portable:
+            for watcher in tuple(entry_watchers):
+                watcher(replace(stored, key=(str(self.dataset), name)))
+        return stored
+
+    def has(self, name: object) -> bool:
+        """Tell whether an entry of this name was built here, though it may no longer hold."""
+        return os.path.isfile(self._place(name, None)[0])  # noqa: PTH113  # which, unlike Path's, never raises
+
+    def entry_files(self) -> list[Path]:
+        """List the entries on disk, except for copies of frames, which are no part of an index."""
+        return [path for path in sorted(self.folder.glob("*.entry")) if StoredEntry.is_without_blobs(str(path))]
+
+    def made_folder(self) -> Path:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may hold data that others may not read
+        (self.folder / _LABEL).write_bytes(os.fsencode(self.dataset))
+        return self.folder
+
+    def _place(self, name: object, depends_on: object) -> tuple[Path, str]:
+        suffix = "entry" if self._is_portable else "local"
+        return self.folder / f"{digest(name)}.{suffix}", digest((__version__, _REVISION, name, depends_on))
+
+    def _build(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
+        from filelock import FileLock
+
+        path, fingerprint = self._place(name, depends_on)
+        dataset, suppliers = str(self.dataset), tuple(entry_suppliers) if self._is_portable else ()
+        try:
+            self.made_folder()
+            with FileLock(path.with_suffix(".lock")):  # of many ranks, one builds and the others wait
+                if stored := _find_current(path, fingerprint):
+                    return stored
+                supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
+                _write(path, lambda: supplied or build(), fingerprint)
+                return _find_current(path, fingerprint)
+        except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
+            for supplier in suppliers:
+                supplier.cannot_store(dataset, error)
+            return None
+
+
+def also_depend_on(meta: dict[str, Any], files: Iterable[SourceFile]) -> None:
+    """Tie an entry to files that only its building revealed, such as the targets of links."""
+    meta["also_depends_on"] = list(files)
+
+
+def _find_current(path: Path, fingerprint: str) -> StoredEntry | None:
+    stored = StoredEntry.verified(str(path), fingerprint)
+    try:
+        others = stored.meta.get("also_depends_on", []) if stored else []
+        return stored if all(SourceFile.at(other[0]) == tuple(other) for other in others) else None
+    except DataError:
+        return None
+
+
+def _write(path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
+    partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
+    # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
+    with write_then_rename(path, partial, durable=False) as out:
+        draft = build()
+        draft.write(out, fingerprint)
+    if not draft.blobs:
+        with suppress(DataError):  # cleared by another process
+            _seal(SourceFile.at(path))
+
+
+@dataclass(frozen=True)
+class CachedDataset:
+    """What the cache holds for one dataset."""
+
+    source: str
+    folder: Path
+    size: int
+
+    def is_below(self, path: Location) -> bool:
+        """Tell whether the dataset is, or was, at or below `path`."""
+        if is_remote(self.source) or is_remote(path):
+            return is_remote(self.source) == is_remote(path) and as_path(self.source).is_relative_to(as_path(path))
+        return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(as_path(path)))
+
+    def clear(self) -> None:
+        for file in _own_files(self.folder):
+            remove(file)
+        with suppress(OSError):  # someone else's file is in it
+            self.folder.rmdir()
+
+
+def cached_datasets() -> Iterator[CachedDataset]:
+    """List only what demoreel wrote, as DEMOREEL_CACHE may name a folder that holds other things."""
+    for folder in sorted(cache_folder().glob("dataset-*")):
+        if _OWN_FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            source, size = "(unknown)", 0
+            with suppress(OSError):
+                size = sum(file.stat().st_size for file in _own_files(folder))
+                source = os.fsdecode((folder / _LABEL).read_bytes())
+            yield CachedDataset(source, folder, size)
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name) and file.is_file()]
+
+
+def to_json(value: Any) -> bytes:
+    """Encode JSON values, among which may be Problems."""
+    return json.dumps(value, default=lambda problem: {_PROBLEM: Problem.as_keywords(problem)}).encode()
+
+
+def from_json(text: bytes | bytearray) -> Any:
+    def revived(stored: dict[str, Any]) -> Any:
+        return Problem(**stored[_PROBLEM]) if _PROBLEM in stored else stored
+
+    return json.loads(text, object_hook=revived)
+
+
+def _write_blobs(blobs: Iterable[bytes], out: IO[bytes]) -> Iterator[tuple[int, int, int]]:
+    for blob in blobs:
+        yield out.tell(), len(blob), zlib.crc32(blob)
+        out.write(blob)
+
+
+def _seal(file: SourceFile) -> None:
     """Note that a large entry is sound and on the disk, to spare each rank of each run from reading gigabytes.
 
     Any write to the entry changes its times, which breaks the seal.
@@ -228,7 +377,7 @@ def _is_sealed(file: SourceFile) -> bool:
 
 
 def _footer(opened: OpenFile, end: int) -> tuple[Any, int]:
-    """The footer that stops at `end`, and the entry's checksum."""
+    """Return the footer that stops at `end`, and the entry's checksum."""
     size, checksum, magic = _TRAILER.unpack(opened.read(end, _TRAILER.size))
     if magic != _MAGIC or size > end:
         raise ValueError("no cache entry")
@@ -242,149 +391,3 @@ def release_pages(array: np.ndarray) -> None:
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         owner.madvise(mmap.MADV_DONTNEED)
-
-
-class Supplier(Protocol):
-    """Takes part in building entries, while an index is built or imported."""
-
-    def supply(self, dataset: str, name: object) -> Draft | None:
-        """The entry from elsewhere, or None to have it built."""
-
-    def cannot_store(self, dataset: str, error: Exception) -> None: ...
-
-
-# For the whole process, as readers work on many threads.
-entry_suppliers: list[Supplier] = []
-entry_watchers: list[Callable[[StoredEntry], None]] = []  # each is shown every entry that is found or built
-
-
-def release() -> str:
-    """Entries of one release mean the same on every machine."""
-    return f"{__version__} (index revision {_REVISION})"
-
-
-def digest(value: object) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=16).hexdigest()
-
-
-class Cache:
-    """The entries of one dataset. Each has a name, and holds for as long as `depends_on` stays the same.
-
-    `depends_on` is any value with a faithful `repr`: the `SourceFile`s read, and the options that matter.
-    Without `is_portable`, entries describe the files on this disk, and never travel to another machine.
-    """
-
-    def __init__(self, dataset: Location, is_portable: bool = True) -> None:
-        self.dataset, self._is_portable = dataset, is_portable
-        self.folder = cache_folder() / f"dataset-{digest(str(dataset))}"
-
-    def load(self, name: object, depends_on: object, build: Callable[[], Draft]) -> Entry:
-        """The entry, built now if need be, and kept only in memory if the cache cannot be written."""
-        if stored := self.store(name, depends_on, build):
-            with suppress(OSError, DataError):  # cleared by another process since it was verified
-                return stored.load()
-        return build().in_memory()
-
-    def store(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
-        """The entry on disk, built now if need be. None if the cache cannot be written."""
-        stored = _current(*self._place(name, depends_on)) or self._built(name, depends_on, build)
-        if stored and self._is_portable:
-            for watcher in tuple(entry_watchers):
-                watcher(replace(stored, key=(str(self.dataset), name)))
-        return stored
-
-    def has(self, name: object) -> bool:
-        """Whether an entry of this name was built here, though it may no longer hold."""
-        return os.path.isfile(self._place(name, None)[0])  # noqa: PTH113  # which, unlike Path's, never raises
-
-    def entry_files(self) -> list[Path]:
-        """Those on disk now, but for copies of frames, which are no part of an index."""
-        return [path for path in sorted(self.folder.glob("*.entry")) if StoredEntry.is_without_blobs(str(path))]
-
-    def made_folder(self) -> Path:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may hold data that others may not read
-        (self.folder / _LABEL).write_bytes(os.fsencode(self.dataset))
-        return self.folder
-
-    def _place(self, name: object, depends_on: object) -> tuple[Path, str]:
-        suffix = "entry" if self._is_portable else "local"
-        return self.folder / f"{digest(name)}.{suffix}", digest((__version__, _REVISION, name, depends_on))
-
-    def _built(self, name: object, depends_on: object, build: Callable[[], Draft]) -> StoredEntry | None:
-        from filelock import FileLock
-
-        path, fingerprint = self._place(name, depends_on)
-        dataset, suppliers = str(self.dataset), tuple(entry_suppliers) if self._is_portable else ()
-        try:
-            self.made_folder()
-            with FileLock(path.with_suffix(".lock")):  # of many ranks, one builds and the others wait
-                if stored := _current(path, fingerprint):
-                    return stored
-                supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
-                _write(self.dataset, path, lambda: supplied or build(), fingerprint)
-                return _current(path, fingerprint)
-        except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
-            for supplier in suppliers:
-                supplier.cannot_store(dataset, error)
-            return None
-
-
-def also_depend_on(meta: dict[str, Any], files: Iterable[SourceFile]) -> None:
-    """Tie an entry to files that only its building revealed, such as the targets of links."""
-    meta["also_depends_on"] = list(files)
-
-
-def _current(path: Path, fingerprint: str) -> StoredEntry | None:
-    stored = StoredEntry.verified(str(path), fingerprint)
-    try:
-        others = stored.meta.get("also_depends_on", []) if stored else []
-        return stored if all(SourceFile.at(other[0]) == tuple(other) for other in others) else None
-    except DataError:
-        return None
-
-
-def _write(dataset: Location, path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
-    partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
-    # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
-    with write_then_rename(path, partial, durable=False) as out:
-        draft = build()
-        draft.write(out, fingerprint)
-    if not draft.blobs:
-        with suppress(DataError):  # cleared by another process
-            seal(SourceFile.at(path))
-
-
-@dataclass(frozen=True)
-class CachedDataset:
-    """What the cache holds for one dataset."""
-
-    source: str
-    folder: Path
-    size: int
-
-    def is_below(self, path: Location) -> bool:
-        """Whether the dataset is, or was, at or below `path`."""
-        if is_remote(self.source) or is_remote(path):
-            return is_remote(self.source) == is_remote(path) and as_path(self.source).is_relative_to(as_path(path))
-        return Path(os.path.realpath(self.source)).is_relative_to(os.path.realpath(as_path(path)))
-
-    def clear(self) -> None:
-        for file in _own_files(self.folder):
-            remove(file)
-        with suppress(OSError):  # someone else's file is in it
-            self.folder.rmdir()
-
-
-def cached_datasets() -> Iterator[CachedDataset]:
-    """Only what demoreel wrote is listed, as DEMOREEL_CACHE may name a folder that holds other things."""
-    for folder in sorted(cache_folder().glob("dataset-*")):
-        if _OWN_FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
-            source, size = "(unknown)", 0
-            with suppress(OSError):
-                size = sum(file.stat().st_size for file in _own_files(folder))
-                source = os.fsdecode((folder / _LABEL).read_bytes())
-            yield CachedDataset(source, folder, size)
-
-
-def _own_files(folder: Path) -> list[Path]:
-    return [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name) and file.is_file()]

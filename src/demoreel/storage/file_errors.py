@@ -7,7 +7,7 @@ from os import PathLike
 
 from demoreel.errors import DamageError, DataError, FileSystemError, Problem, TransientError
 
-_PASSING = (
+_SYSTEM_FAULTS = (
     errno.EIO,
     errno.EACCES,
     errno.EMFILE,
@@ -35,8 +35,8 @@ def unreadable(path: str | PathLike, error: OSError) -> DataError:
 
 
 def error_class(cause: BaseException) -> type[DataError]:
-    """Tell whether an error that a library raised is the fault of this machine or of the file."""
-    return FileSystemError if isinstance(cause, OSError) and cause.errno in _PASSING else DamageError
+    """Choose the class for an error that a library raised, by whether this machine or the file is at fault."""
+    return FileSystemError if isinstance(cause, OSError) and cause.errno in _SYSTEM_FAULTS else DamageError
 
 
 @contextmanager

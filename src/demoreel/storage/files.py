@@ -1,7 +1,4 @@
-"""Read source files by offset, from any thread, through a bounded pool of descriptors.
-
-Look into folders: what is there, under which spelling, and in which order.
-"""
+"""Find the files of a dataset, and read them by offset from any thread, refusing one that has changed."""
 
 import os
 import re
@@ -24,49 +21,6 @@ _LFS_POINTER = b"version https://git-lfs"
 snapshots: "WeakValueDictionary[int, Snapshot]" = WeakValueDictionary()  # of the datasets that are open
 # For each file that was touched without harm: its status-change time since, and its attributes.
 _excused: "dict[SourceFile, tuple[int, str]]" = {}
-
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts `demo_2` before `demo_10`."""
-    parts: list[Any] = re.split(r"([0-9]{1,600})", name)  # `int` refuses very long numbers
-    parts[1::2] = map(int, parts[1::2])
-    return parts, name
-
-
-def children(folder: Location) -> list[Location]:
-    """What a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
-    with naming_os_errors(folder):
-        visible = [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX"))]
-    return sorted(visible, key=lambda child: natural_key(child.name))
-
-
-def require_existing(path: Location) -> None:
-    try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        raise PathNotFoundError(f"{path} does not exist.{_hint(path)}") from None
-    except (OSError, ValueError) as error:
-        raise error_class(error)(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
-
-
-def _hint(path: Location) -> str:
-    if str(path).startswith(("http:", "https:")):
-        return " If it is a folder, its server must show an index of it."
-    with suppress(DataError):
-        if path.parent.is_dir():
-            return suggestion(path.name, (child.name for child in children(path.parent)))
-    return ""
-
-
-def as_spelled(path: Location) -> Location:
-    """The path of a file with a fixed name, or the same with its extension in upper case if only that exists."""
-    other = path.with_suffix(path.suffix.upper()) if path.suffix else path
-    return other if not is_named(path) and is_named(other) else path
-
-
-def is_named(path: str | Location) -> bool:
-    """Whether its folder has that name, if only as a broken link."""
-    return as_path(path).exists() if is_remote(path) else os.path.lexists(path)
 
 
 class SourceFile(NamedTuple):
@@ -97,7 +51,7 @@ class SourceFile(NamedTuple):
         return cls(str(place if is_remote(path) else path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def open(self) -> OpenFile:
-        """The pooled descriptor, which stays open while the result is referenced."""
+        """Return the pooled descriptor, which stays open while the result is referenced."""
         try:
             opened = _pool.get(self)
             if opened.descriptor >= 0:  # each request for a remote file names its version
@@ -108,7 +62,7 @@ class SourceFile(NamedTuple):
 
     @contextmanager
     def stream(self) -> Iterator[IO[bytes]]:
-        """For libraries. If a read fails, that is the error which comes out, whatever the library makes of it."""
+        """Give a file object for a library. If a read fails, that error comes out, whatever the library makes of it."""
         with Stream(self.path, self.size, self.open().read_into) as stream:
             try:
                 yield cast(IO[bytes], stream)
@@ -118,7 +72,7 @@ class SourceFile(NamedTuple):
 
     @contextmanager
     def path_or_stream(self) -> Iterator[str | IO[bytes]]:
-        """For libraries that are faster by path, which only a local file has."""
+        """Give a local file's path, by which libraries read faster, or a stream of a remote file."""
         if is_remote(self.path):
             with self.stream() as stream:
                 yield stream
@@ -127,7 +81,7 @@ class SourceFile(NamedTuple):
             yield self.path
 
     def require_unchanged(self) -> None:
-        """For libraries that open the file by its path."""
+        """Check the file before a library opens it by its path."""
         try:
             self.require_same(as_path(self.path).stat())
         except OSError as error:
@@ -180,7 +134,7 @@ class SourceFile(NamedTuple):
 
 
 def attributes_of(status: os.stat_result) -> str:
-    """What `chmod`, `chown` and `ln` change."""
+    """Describe what `chmod`, `chown` and `ln` change."""
     return f"{status.st_mode:o} {status.st_uid}:{status.st_gid} {status.st_nlink}"
 
 
@@ -204,7 +158,50 @@ def close_files_at(*paths: Path) -> None:
 
 
 def content_file(path: str | Location) -> SourceFile:
-    """The file at `path`, which must exist and hold real content."""
+    """Return the file at `path`, which must exist and hold real content."""
     file = SourceFile.at(path)
     file.require_content()
     return file
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Return a key that sorts `demo_2` before `demo_10`."""
+    parts: list[Any] = re.split(r"([0-9]{1,600})", name)  # `int` refuses very long numbers
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def children(folder: Location) -> list[Location]:
+    """List what a folder holds, in natural order, without hidden entries such as `.DS_Store` and `._x`."""
+    with naming_os_errors(folder):
+        visible = [child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX"))]
+    return sorted(visible, key=lambda child: natural_key(child.name))
+
+
+def require_existing(path: Location) -> None:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise PathNotFoundError(f"{path} does not exist.{_hint(path)}") from None
+    except (OSError, ValueError) as error:
+        raise error_class(error)(f"{path} cannot be opened: {getattr(error, 'strerror', error)}.") from error
+
+
+def _hint(path: Location) -> str:
+    if str(path).startswith(("http:", "https:")):
+        return " If it is a folder, its server must show an index of it."
+    with suppress(DataError):
+        if path.parent.is_dir():
+            return suggestion(path.name, (child.name for child in children(path.parent)))
+    return ""
+
+
+def as_spelled(path: Location) -> Location:
+    """Return the path, or the same with its extension in upper case if only that exists."""
+    other = path.with_suffix(path.suffix.upper()) if path.suffix else path
+    return other if not is_named(path) and is_named(other) else path
+
+
+def is_named(path: str | Location) -> bool:
+    """Tell whether its folder has that name, if only as a broken link."""
+    return as_path(path).exists() if is_remote(path) else os.path.lexists(path)

@@ -1,8 +1,8 @@
 """Read pickled .npy and .pkl files without running their code. Arrays and torch tensors both come back as NumPy.
 
-Walk a pickle's opcodes without running them: check every length it claims, and step over its large payloads. Stand-ins
-for NumPy's pickle constructors. NumPy's own trust their arguments, and can be made to read bytes as pointers. These
-only note a shape, a dtype and where the bytes are.
+A first pass walks the opcodes, checks every length that they claim, and steps over large payloads. What is left is
+unpickled with stand-ins for NumPy's constructors. NumPy's own trust their arguments, and can be made to read bytes as
+pointers. The stand-ins only note a shape, a dtype and where the bytes are.
 """
 
 import io
@@ -58,7 +58,7 @@ _PLAIN_SIZES = {
 }
 
 
-class Bytes(NamedTuple):
+class _ByteSource(NamedTuple):
     """Something to read from by offset."""
 
     where: str
@@ -66,16 +66,68 @@ class Bytes(NamedTuple):
     read: Callable[[int, int], bytes | bytearray]
 
 
-class Skimmer:
-    """Copies one pickle, with the persistent id `(offset, size)` in place of each large run of raw bytes."""
+class Extent(NamedTuple):
+    """_ByteSource that were stepped over, and are still only in the file."""
 
-    def __init__(self, source: Bytes, start: int) -> None:
+    offset: int
+    size: int
+
+
+def load_pickled(path: str | Location) -> Any:
+    """Return what was saved, such as the dict of `np.save(path, a_dict)`. A global off the allow-list is refused."""
+    pickled = Pickled(SourceFile.at(path))
+    return pickled.whole(pickled.outline)
+
+
+class Pickled:
+    """A pickle whose large payloads have not been read. In `outline`, each array is a `PickledArray`."""
+
+    def __init__(self, file: SourceFile) -> None:
+        file.require_content()
+        self._source = _ByteSource(file.path, file.size, file.open().read)
+        with _blaming_file(file.path):
+            outline, _ = _unpickle(self._source, _pickle_start(self._source))
+        if isinstance(outline, PickledArray) and not outline.shape and isinstance(outline.payload, list):
+            (outline,) = outline.payload
+        self.outline = outline
+
+    def whole(self, part: Any) -> Any:
+        """Return a part of the outline, with its arrays read."""
+        with _blaming_file(self._source.where):
+            return self._load(part, 0, {})
+
+    def _load(self, part: Any, depth: int, done: dict[int, Any]) -> Any:
+        if id(part) not in done:  # a few bytes can refer to one value billions of times
+            limits.require_depth(self._source.where, depth)
+            done[id(part)] = self._rebuild(part, lambda inner: self._load(inner, depth + 1, done))
+        return done[id(part)]
+
+    def _rebuild(self, part: Any, whole: Callable[[Any], Any]) -> Any:
+        if isinstance(part, Extent):
+            return bytes(self._source.read(*part))
+        if isinstance(part, PickledArray):
+            if part.dtype is not None and part.dtype.hasobject:
+                return np.fromiter(map(whole, part.payload), object, len(part.payload)).reshape(part.shape)
+            return part.build(self._source)
+        if isinstance(part, dict):
+            return {whole(key): whole(value) for key, value in part.items()}
+        if isinstance(part, list | tuple | set | frozenset):
+            return type(part)(map(whole, part))
+        if part is None or isinstance(part, str | bytes | bytearray | int | float):
+            return part
+        raise ValueError("it holds a type or a function where a value belongs")
+
+
+class _OpcodeScanner:
+    """This copies one pickle, with the persistent id `(offset, size)` in place of each large run of raw bytes."""
+
+    def __init__(self, source: _ByteSource, start: int) -> None:
         self._source = source
         self._copy = bytearray()
         self._next = start  # the offset in the source of the byte after the copy's last
 
-    def skim(self) -> tuple[bytearray, int]:
-        """The copy, and the offset just past the pickle's end. Raises EOFError if it has no end."""
+    def copy_without_payloads(self) -> tuple[bytearray, int]:
+        """Return the copy, and the offset just past the pickle's end. Raises EOFError if it has no end."""
         copy, at = self._copy, 0
         while True:
             if at + _LONGEST_HEAD > len(copy):
@@ -140,14 +192,7 @@ class Skimmer:
             raise EOFError
 
 
-class Extent(NamedTuple):
-    """Bytes that were stepped over, and are still only in the file."""
-
-    offset: int
-    size: int
-
-
-def payload_bytes(payload: Any, source: Bytes) -> bytes | bytearray:
+def _payload_bytes(payload: Any, source: _ByteSource) -> bytes | bytearray:
     if isinstance(payload, Extent):
         return source.read(*payload)
     if isinstance(payload, str):  # Python 2's byte strings
@@ -198,13 +243,13 @@ class PickledArray:
                 raise ValueError(f"an array of {self.dtype} {self.shape} comes with {found:,} bytes")
         return self
 
-    def made(self, source: Bytes) -> Any:
-        """For any dtype but object. The result is in C order and this machine's byte order."""
+    def build(self, source: _ByteSource) -> Any:
+        """Build an array of any dtype but object, in C order and this machine's byte order."""
         if self.dtype is None:
             raise ValueError("an array holds neither numbers nor text")
         if not self.dtype.itemsize:  # the empty string
             return self.dtype.type()
-        stored = np.frombuffer(payload_bytes(self.payload, source), self.dtype).reshape(self.shape)
+        stored = np.frombuffer(_payload_bytes(self.payload, source), self.dtype).reshape(self.shape)
         array = stored.transpose(self.axes).astype(self.dtype.newbyteorder("="), order="C")
         limits.require_characters(stored)
         return array[()] if self.is_scalar else array
@@ -225,7 +270,7 @@ _IN_NUMPY_CORE: dict[tuple[str, str], Callable[..., Any]] = {
     ("multiarray", "scalar"): _scalar,
     ("numeric", "_frombuffer"): lambda *arguments: PickledArray().describe(*arguments),
 }
-NUMPY_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+_NUMPY_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.ndarray": _not_called,
     "numpy.dtype": _PickledDtype,
     **{
@@ -236,54 +281,9 @@ NUMPY_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def load_pickled(path: str | Location) -> Any:
-    """What was saved: for `np.save(path, a_dict)`, the dict. Any global off the allow-list is refused by name."""
-    pickled = Pickled(SourceFile.at(path))
-    return pickled.whole(pickled.outline)
-
-
-class Pickled:
-    """A pickle whose large payloads have not been read. In `outline`, each array is a `PickledArray`."""
-
-    def __init__(self, file: SourceFile) -> None:
-        file.require_content()
-        self._source = Bytes(file.path, file.size, file.open().read)
-        with _naming_damage(file.path):
-            outline, _ = _unpickle(self._source, _pickle_start(self._source))
-        if isinstance(outline, PickledArray) and not outline.shape and isinstance(outline.payload, list):
-            (outline,) = outline.payload
-        self.outline = outline
-
-    def whole(self, part: Any) -> Any:
-        """A part of the outline, with its arrays read."""
-        with _naming_damage(self._source.where):
-            return self._whole(part, 0, {})
-
-    def _whole(self, part: Any, depth: int, done: dict[int, Any]) -> Any:
-        if id(part) not in done:  # a few bytes can refer to one value billions of times
-            limits.require_depth(self._source.where, depth)
-            done[id(part)] = self._rebuilt(part, lambda inner: self._whole(inner, depth + 1, done))
-        return done[id(part)]
-
-    def _rebuilt(self, part: Any, whole: Callable[[Any], Any]) -> Any:
-        if isinstance(part, Extent):
-            return bytes(self._source.read(*part))
-        if isinstance(part, PickledArray):
-            if part.dtype is not None and part.dtype.hasobject:
-                return np.fromiter(map(whole, part.payload), object, len(part.payload)).reshape(part.shape)
-            return part.made(self._source)
-        if isinstance(part, dict):
-            return {whole(key): whole(value) for key, value in part.items()}
-        if isinstance(part, list | tuple | set | frozenset):
-            return type(part)(map(whole, part))
-        if part is None or isinstance(part, str | bytes | bytearray | int | float):
-            return part
-        raise ValueError("it holds a type or a function where a value belongs")
-
-
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, skimmed: bytearray, source: Bytes) -> None:
-        super().__init__(io.BufferedReader(io.BytesIO(skimmed)), encoding="latin1")
+    def __init__(self, stripped: bytearray, source: _ByteSource) -> None:
+        super().__init__(io.BufferedReader(io.BytesIO(stripped)), encoding="latin1")
         self._source = source
 
     def find_class(self, module: str, name: str) -> Any:
@@ -309,12 +309,12 @@ class _Unpickler(pickle.Unpickler):
         return extent
 
 
-def _unpickle(source: Bytes, start: int) -> tuple[Any, int]:
-    skimmed, end = Skimmer(source, start).skim()
-    return _Unpickler(skimmed, source).load(), end
+def _unpickle(source: _ByteSource, start: int) -> tuple[Any, int]:
+    stripped, end = _OpcodeScanner(source, start).copy_without_payloads()
+    return _Unpickler(stripped, source).load(), end
 
 
-def _pickle_start(source: Bytes) -> int:
+def _pickle_start(source: _ByteSource) -> int:
     head = source.read(0, min(source.size, _NPY_HEAD_BYTES))
     if not head.startswith(_NPY_MAGIC):
         return 0
@@ -328,7 +328,7 @@ def _pickle_start(source: Bytes) -> int:
 
 
 @contextmanager
-def _naming_damage(where: str) -> Iterator[None]:
+def _blaming_file(where: str) -> Iterator[None]:
     try:
         yield
     except (DataError, MemoryError):
@@ -342,16 +342,16 @@ def _naming_damage(where: str) -> Iterator[None]:
 
 
 def _latin1_bytes(text: str, encoding: str) -> bytes:
-    """How protocol 2 stores bytes."""
+    """Rebuild bytes, which protocol 2 stores as Latin-1 text."""
     if encoding != "latin1":
         raise ValueError(f"it asks for the encoding {encoding!r}")
     return text.encode("latin1")
 
 
-def _torch_storage(outer: Bytes, payload: Any) -> tuple[str, bytes]:
-    """Its type and values, from five pickles (magic number, version, platform, type, keys), a count and the rest."""
-    data = payload_bytes(payload, outer)
-    source = Bytes(outer.where, len(data), lambda offset, size: data[offset : offset + size])
+def _torch_storage(outer: _ByteSource, payload: Any) -> tuple[str, bytes]:
+    """Return a storage's type and values. It is five pickles, of which the fourth is the type, a count and values."""
+    data = _payload_bytes(payload, outer)
+    source = _ByteSource(outer.where, len(data), lambda offset, size: data[offset : offset + size])
     parts, end = [], 0
     for _ in range(5):
         part, end = _unpickle(source, end)
@@ -360,7 +360,7 @@ def _torch_storage(outer: Bytes, payload: Any) -> tuple[str, bytes]:
 
 
 def _torch_tensor(
-    source: Bytes, storage: tuple[str, bytes], first: int, shape: Any, steps: Any, *_rest: object
+    source: _ByteSource, storage: tuple[str, bytes], first: int, shape: Any, steps: Any, *_rest: object
 ) -> PickledArray:
     dtype = _TORCH_STORAGES[storage[0]]
     shape, strides = tuple(map(int, shape)), [int(step) * dtype.itemsize for step in steps]
@@ -373,7 +373,7 @@ def _torch_tensor(
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
-    **NUMPY_CONSTRUCTORS,
+    **_NUMPY_CONSTRUCTORS,
     "collections.OrderedDict": dict,
     "_codecs.encode": _latin1_bytes,
     "__builtin__.bytes": lambda: b"",

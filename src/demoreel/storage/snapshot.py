@@ -59,25 +59,27 @@ class Snapshot:
             self.identity = Identity(digest(version))
             return
         cache = Cache(root, is_portable=False)
-        self._found = cache.load(("snapshot", variant), version, lambda: Draft(_survey(root, self._listed()))).meta
+        self._found = cache.load(
+            ("snapshot", variant), version, lambda: Draft(_take_checksums(root, self._list_files()))
+        ).meta
         *facts, landmarks = self._found["identity"]
         self.identity = Identity._make((*facts, tuple(landmarks)))
         snapshots[id(self)] = self
 
     def holds_the_same_as(self, then: Identity) -> bool:
-        """Whether these files are the ones that `then` describes, or a copy of them. More may have been added."""
+        """Tell whether these files are the ones that `then` describes, or a copy of them. More may have been added."""
         now = self.identity
         if now.stamps == then.stamps or is_remote(self._root):
             return now.stamps == then.stamps
         if now.content != then.content:
-            return _stamps(file for file in self._listed() if file.touched_ns <= then.newest_ns) == then.stamps
+            return _stamps(file for file in self._list_files() if file.touched_ns <= then.newest_ns) == then.stamps
         if now.is_whole or set(now.landmarks).isdisjoint(then.landmarks):
             return True
         # These are the very same files, and the checksums have gaps. So the times count too.
         return now.modified == then.modified and (now.unchecked == then.unchecked or now.attributes != then.attributes)
 
     def is_only_touched(self, file: SourceFile, opened: OpenFile, last_seen: str | None) -> bool:
-        """Whether a file is shown to hold what it held, though its status-change time has moved.
+        """Tell whether a file is shown to hold what it held, though its status-change time has moved.
 
         `last_seen` are its attributes after an earlier touch. Raises DataError if its content is seen to differ.
         """
@@ -98,7 +100,7 @@ class Snapshot:
     def _checksums(self) -> dict[SourceFile, tuple[int, str, str]]:
         return {SourceFile(*found[:4]): tuple(found[4:]) for found in self._found["checksums"]}
 
-    def _listed(self) -> list[SourceFile]:
+    def _list_files(self) -> list[SourceFile]:
         return sorted({file for file in self._files() if file.size > 0})
 
 
@@ -107,10 +109,10 @@ def sampled_checksum(file: SourceFile) -> str:
     return f"{file.size} {_checksum(file.open(), file.size, 8)}"
 
 
-def _survey(root: Location, files: list[SourceFile]) -> dict[str, Any]:
+def _take_checksums(root: Location, files: list[SourceFile]) -> dict[str, Any]:
     checksums: dict[SourceFile, tuple[int, str]] = {}
     attributes, landmarks = [], []
-    for file, blocks in _shares(files):
+    for file, blocks in _share_budget(files):
         with suppress(DataError, OSError):  # a read of the file will tell
             opened = OpenFile(file.path)  # not pooled, or these would push out the files in use
             file.require_same(os.fstat(opened.descriptor), opened)
@@ -138,8 +140,8 @@ def _survey(root: Location, files: list[SourceFile]) -> dict[str, Any]:
     }
 
 
-def _shares(files: list[SourceFile]) -> Iterator[tuple[SourceFile, int]]:
-    """The files that get a checksum, and of how many blocks. What a small file leaves over goes to the larger ones."""
+def _share_budget(files: list[SourceFile]) -> Iterator[tuple[SourceFile, int]]:
+    """Choose the files that get a checksum, and of how many blocks. What small files leave goes to larger ones."""
     count, left = min(len(files), MAX_FILES), MAX_BLOCKS
     chosen = sorted((files[number * len(files) // count] for number in range(count)), key=lambda file: file.size)
     for done, file in enumerate(chosen):
@@ -149,7 +151,7 @@ def _shares(files: list[SourceFile]) -> Iterator[tuple[SourceFile, int]]:
 
 
 def _checksum(opened: OpenFile, size: int, blocks: int) -> str:
-    """Of the whole file if `blocks` cover it, and otherwise of the middle block of each of that many equal parts."""
+    """Hash the whole file if `blocks` cover it, and otherwise the middle block of each of that many equal parts."""
     if blocks >= _blocks_in(size):
         spans = [(start, min(64 * BLOCK_BYTES, size - start)) for start in range(0, size, 64 * BLOCK_BYTES)]
     else:

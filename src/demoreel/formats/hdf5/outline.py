@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from demoreel.dataset.field import as_text
-from demoreel.errors import DataError
+from demoreel.errors import UNREADABLE
 from demoreel.formats.hdf5.files import H5PY_ERRORS, as_name, members, open_for_one_pass
 from demoreel.formats.outline import PREVIEW_ELEMENTS, Item, preview
 from demoreel.storage.files import SourceFile, children
@@ -32,7 +32,7 @@ def outline(path: Location, open_files: ExitStack) -> Item:
         current.close()  # members are explored one after another, and a folder can hold more than may be open
         try:
             return outline(path / name, current)
-        except DataError as error:
+        except UNREADABLE as error:
             return Item("unreadable", problem=str(error))
 
     names = [child.name for child in children(path) if child.is_dir() or child.suffix.lower() in _SUFFIXES]

@@ -1,4 +1,4 @@
-"""`demoreel.check`."""
+"""Run every check on a dataset, and merge what they find."""
 
 import os
 import warnings
@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.editing import describe
-from demoreel.dataset.source import Source
 from demoreel.dataset.view import DatasetLike, View, prepare_for_cluster, view_of
-from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem, UnknownNameError
-from demoreel.formats import registry
+from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem
 from demoreel.formats.detection import locate
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
@@ -20,7 +18,7 @@ from demoreel.tools.check import damage, frames, motion, values
 from demoreel.tools.check.report import CheckResult, is_error, named_file
 from demoreel.tools.check.subject import Subject
 
-_OF_VALUES = (
+_VALUE_CHECKS = (
     values.non_finite,
     values.absent_actions,
     values.constant_dimensions,
@@ -39,7 +37,7 @@ def check(data: DatasetLike | str | os.PathLike[str], deep: bool = False, **opti
     if isinstance(data, DatasetLike):
         if options:
             raise TypeError(f"This dataset is open already, so {', '.join(options)} must be given to open.")
-        return _examined(view_of(data), deep, deep)
+        return _check_view(view_of(data), deep, deep)
     if not isinstance(data, str | os.PathLike):
         raise TypeError(f"check takes a dataset or its path, not {type(data).__name__}.")
     return check_path(data, deep, options)
@@ -56,13 +54,13 @@ def check_path(
             warnings.simplefilter("ignore", DataWarning)  # the findings say it
             opened = open_dataset(path, **options)
     except UNREADABLE as error:
-        return _unopened(as_path(path), options.get("format"), error)
-    return _examined(describe(opened, description), deep, checksums)
+        return _check_unopened(as_path(path), options.get("format"), error)
+    return _check_view(describe(opened, description), deep, checksums)
 
 
-def _unopened(path: Location, format: str | None, error: DataError) -> CheckResult:
-    """Raises `error` unless it is about damage to a dataset."""
-    problems = list(damage.coded([damage.from_error(error)])) or [error.problem.replace(code="damaged")]
+def _check_unopened(path: Location, format: str | None, error: DataError) -> CheckResult:
+    """Report why a dataset does not open, or raise `error` again if it is not about damage to one."""
+    problems = list(damage.with_codes([damage.problem_from(error)])) or [error.problem.replace(code="damaged")]
     if all(one.code == "unsupported" for one in problems):
         raise error
     try:
@@ -75,55 +73,38 @@ def _unopened(path: Location, format: str | None, error: DataError) -> CheckResu
     return report
 
 
-def _examined(data: View, deep: bool, checksums: bool) -> CheckResult:
+def _check_view(data: View, deep: bool, checksums: bool) -> CheckResult:
     subject = Subject(data)
     with np.errstate(all="ignore"):  # the values may be anything
         prepare_for_cluster(data, data.fields)
-        lines = [*damage.reported(subject), *damage.unreadable(subject, deep), *_of_format(subject, checksums)]
-        for examine in _OF_VALUES:
-            lines += examine(subject)
-        lines += frames.large_fields(subject, deep)
+        found = [
+            *damage.found_on_opening(subject),
+            *damage.found_on_reading(subject, deep),
+            *damage.run_format_checks(subject, checksums),
+        ]
+        for examine in _VALUE_CHECKS:
+            found += examine(subject)
+        found += frames.large_fields(subject, deep)
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
-    problems = _relevant(subject, _merged(list(damage.sparing_rare_fields(subject, damage.coded(lines)))))
+    problems = _keep_relevant(
+        subject, _merge_repeats(list(damage.excuse_rare_fields(subject, damage.with_codes(found))))
+    )
     return CheckResult(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 
 def errors_in_files(data: View) -> list[Problem]:
-    """The errors that only the files show, such as a wrong checksum. A pack records them, as it outlives the files.
+    """Find the errors that only the files show, such as a wrong checksum. A pack keeps them, as it outlives those.
 
     A remote source's checksums are not verified, which would download it a second time.
     """
     subject = Subject(data)
     checksums = not any(map(is_remote, data.paths))
-    problems = list(_relevant(subject, _of_format(subject, checksums, will_read=True)))
+    problems = list(_keep_relevant(subject, damage.run_format_checks(subject, checksums, will_read=True)))
     return [problem for problem in problems if is_error(problem)]
 
 
-def _of_format(subject: Subject, checksums: bool, will_read: bool = False) -> Iterator[Problem]:
-    """What the files declare does not describe an edited view, so of that it inherits only the errors."""
-    for lead, source in subject.source.as_opened:
-        for problem in damage.coded(_of_files(source, checksums, will_read)):
-            if not subject.source.edits or is_error(problem):
-                episode = problem.episode and lead + problem.episode
-                yield damage.without_stale_step(subject, problem.replace(episode=episode))
-
-
-def _of_files(source: Source, checksums: bool, will_read: bool) -> Iterator[Problem]:
-    try:
-        reader = registry.format_named(source.format)
-    except UnknownNameError:  # no reader made it, so it has no files
-        return
-    own = getattr(reader, "check", None)
-    if will_read:
-        own = getattr(reader, "check_before_reading", own)
-    try:
-        yield from own(source, checksums) if own else ()
-    except UNREADABLE as error:
-        yield error.problem
-
-
-def _relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
-    """Those about the episodes examined. Of a selection, the files' other faults are left out."""
+def _keep_relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
+    """Keep the problems of the episodes examined. For a selection, the files' other faults are left out."""
     source = subject.source
     chosen = {source.ids[episode] for episode in subject.episodes.tolist()}
     others = set(source.ids) - chosen
@@ -143,8 +124,8 @@ def _with_file(subject: Subject, numbers: dict[str, int], problem: Problem) -> P
     return problem.replace(file=file)
 
 
-def _merged(problems: list[Problem]) -> Iterator[Problem]:
-    """A file's fault is met on opening, and again in each field of each episode that it touches."""
+def _merge_repeats(problems: list[Problem]) -> Iterator[Problem]:
+    """Report a file's fault once for each episode, though it is met on opening and again in each field."""
     placed = {problem.text for problem in problems if problem.episode is not None}
     alike: dict[tuple[object, ...], list[Problem]] = defaultdict(list)
     for problem in problems:

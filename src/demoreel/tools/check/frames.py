@@ -13,7 +13,7 @@ from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, DamageError, Problem, counted
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
-from demoreel.tools.check.damage import from_error
+from demoreel.tools.check.damage import problem_from
 from demoreel.tools.check.subject import Subject
 
 _SAMPLED_AT = (0, 0.5, 0.75, 1)  # of an episode's length
@@ -63,21 +63,21 @@ def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Probl
     start, stop = column.starts[episode : episode + 2].tolist()
     count = min(stop - start, column.gaps[episode].first_step) if episode in column.gaps else stop - start
     steps = np.arange(count) if deep or not count else np.unique(np.multiply(_SAMPLED_AT, count - 1).astype(int))
-    watch, problems, step = _Watch(subject, key, episode), [], 0
+    watcher, problems, step = _FrameWatcher(subject, key, episode), [], 0
     try:
         if (absent := column.absent(start + steps)) is not None:
             steps = steps[~absent]
         frames = column.each(start + steps)
         for step in steps.tolist():
-            watch.see(step, next(frames))
+            watcher.see(step, next(frames))
     except (*UNREADABLE, ImportError) as error:
-        problems.append(from_error(error).replace(step=step))
-    problems += watch.problems(count)
+        problems.append(problem_from(error).replace(step=step))
+    problems += watcher.problems(count)
     return [problem.replace(episode=subject.source.ids[episode], field=key) for problem in problems]
 
 
-class _Watch:
-    """Sees ascending steps of one field in one episode."""
+class _FrameWatcher:
+    """This is shown ascending steps of one field in one episode, and notes black and frozen frames."""
 
     def __init__(self, subject: Subject, key: str, episode: int) -> None:
         self._subject, self._episode, self._column = subject, episode, subject.source.columns[key]

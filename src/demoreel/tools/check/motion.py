@@ -33,7 +33,7 @@ _CLEARLY_BETTER = 0.8
 
 
 def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
-    """Whether each dimension wraps from each row to the next. `low` and `high` are its bounds over the dataset."""
+    """Tell whether each dimension wraps from each row to the next. `low` and `high` are its overall bounds."""
     sizes = abs(np.diff(values, axis=0))
     found = np.zeros(sizes.shape, bool)
     if unit not in (None, *_PERIODS):
@@ -51,7 +51,7 @@ def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | Non
 
 
 def sign_flips(values: np.ndarray, is_rotation: bool) -> np.ndarray:
-    """Whether each dimension is of a quaternion that changes sign from each row to the next."""
+    """Tell whether each dimension is of a quaternion that changes sign from each row to the next."""
     width = values.shape[1]
     is_unit = ~(abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).any(axis=0)
     if width != 4 and not is_rotation:  # three zeros and a gripper at 1 or -1 have length 1 too
@@ -60,13 +60,13 @@ def sign_flips(values: np.ndarray, is_rotation: bool) -> np.ndarray:
 
 
 def _sums(values: np.ndarray, size: int) -> np.ndarray:
-    """Of each `size` neighbouring dimensions."""
+    """Add up each run of `size` neighbouring dimensions."""
     windows = max(0, values.shape[1] - size + 1)
     return sum((values[:, at : at + windows] for at in range(size)), np.zeros((len(values), windows)))
 
 
 def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
-    """From a flag for each `size` neighbouring dimensions to one for each dimension."""
+    """Turn a flag for each run of `size` neighbouring dimensions into one for each dimension."""
     flags = np.zeros((len(windows), width), bool)
     for at in range(size):
         flags[:, at : at + windows.shape[1]] |= windows
@@ -123,7 +123,7 @@ def _jumps(subject: Subject, key: str, block: Block, is_motion: np.ndarray) -> I
 
 
 def _is_switch(block: Block, at: int, is_jump: np.ndarray) -> bool:
-    """A gripper with no name and a noisy sensor: it dwells at both ends of its range, and changes in most episodes."""
+    """Recognize a noisy gripper with no name, which dwells at both ends of its range and changes in most episodes."""
     values = block.numbers[:, at]
     shares = (values - np.nanmin(values)) / (np.nanmax(values) - np.nanmin(values))
     low, high = (shares < _AT_END_WITHIN).mean(), (shares > 1 - _AT_END_WITHIN).mean()
@@ -151,7 +151,7 @@ def idle_ends(subject: Subject) -> Iterator[Problem]:
 
 
 def _still_steps(values: np.ndarray, counts: np.ndarray, within: np.ndarray) -> np.ndarray:
-    """For episodes of `counts` rows, how many rows after the first stay near it."""
+    """For episodes of `counts` rows, count how many rows after the first stay near it."""
     firsts = counts.cumsum() - counts
     is_near = (abs(values - values[firsts].repeat(counts, 0)) <= within).all(axis=1)
     first_moved = np.minimum.reduceat(np.where(is_near, len(values), np.arange(len(values))), firsts)
@@ -177,7 +177,7 @@ def action_lag(subject: Subject) -> Iterator[Problem]:
 
 
 def _best_lag(subject: Subject, action: str, state: str) -> tuple[float, int] | None:
-    """The error and the lag at which the state matches the action best, if it clearly does."""
+    """Return the error and the lag at which the state matches the action best, if it clearly does."""
     ours, theirs = next(subject.blocks(action), None), next(subject.blocks(state), None)
     own, other = (subject.source.columns[key].field for key in (action, state))
     named = match_names(own.names or (), other.names or ())

@@ -1,6 +1,6 @@
-"""What `check` returns.
+"""The findings that `check` returns, and their codes. Users filter by code, so none is ever renamed.
 
-The codes of findings. Users filter by them, so none is ever renamed. docs/checking.md lists them too.
+docs/checking.md lists the codes too.
 """
 
 import os
@@ -18,7 +18,7 @@ from demoreel.storage.locations import Location
 Severity = Literal["error", "warning", "note"]
 
 
-class Meaning(NamedTuple):
+class _Explanation(NamedTuple):
     severity: Severity
     cause: str
     remedy: str
@@ -93,7 +93,9 @@ _NOTES = {
 }
 _BY_SEVERITY: dict[Severity, dict[str, tuple[str, str]]] = {"error": _ERRORS, "warning": _WARNINGS, "note": _NOTES}
 # In the order in which findings are given.
-CODES = {code: Meaning(severity, *texts) for severity, codes in _BY_SEVERITY.items() for code, texts in codes.items()}
+CODES = {
+    code: _Explanation(severity, *texts) for severity, codes in _BY_SEVERITY.items() for code, texts in codes.items()
+}
 
 
 def is_error(problem: Problem) -> bool:
@@ -161,7 +163,9 @@ def _finding(problem: Problem, root: Location) -> Finding:
     code, place = str(problem.code), (problem.episode, problem.field, problem.step)
     severity, cause, remedy = CODES[code]
     file = problem.file or named_file(problem.text, root) or str(root)
-    return Finding(code, severity, _placed(problem.text, *place), file, *place, dict(problem.numbers), cause, remedy)
+    return Finding(
+        code, severity, _with_place(problem.text, *place), file, *place, dict(problem.numbers), cause, remedy
+    )
 
 
 def _order(finding: Finding) -> tuple[Any, ...]:
@@ -169,7 +173,7 @@ def _order(finding: Finding) -> tuple[Any, ...]:
 
 
 def named_file(text: str, root: Location) -> str | None:
-    """The first path at or below `root` that a sentence names. It may hold spaces if it exists."""
+    """Find the first path at or below `root` that a sentence names. It may hold spaces if it exists."""
     if (start := text.find(str(root))) < 0:
         return None
     tail = text[start + len(str(root)) :][:_LONGEST_PATH]
@@ -177,8 +181,8 @@ def named_file(text: str, root: Location) -> str | None:
     return next(filter(os.path.isfile, paths), paths[0])
 
 
-def _placed(text: str, episode: str | None, field: str | None, step: int | None) -> str:
-    """A message that can be read alone."""
+def _with_place(text: str, episode: str | None, field: str | None, step: int | None) -> str:
+    """Put the place before the text, so that the message can be read alone."""
     parts = [episode and f"Episode {episode}", field and repr(field), step is not None and f"step {step}"]
     if not (place := ", ".join(part for part in parts if part)):
         return text

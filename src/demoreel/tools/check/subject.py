@@ -24,6 +24,8 @@ _MOST_NAMED = 8
 
 
 class Subject:
+    """What every check is given: the episodes, their fields by purpose, and statistics that are measured once."""
+
     def __init__(self, data: View) -> None:
         self.data = data
         self.episodes = np.unique(data.episodes)
@@ -32,7 +34,7 @@ class Subject:
 
     @property
     def source(self) -> Source:
-        """Not an attribute, so that a subject can be pickled."""
+        """The source, which is no attribute so that a subject can be pickled."""
         return self.data.source
 
     @cached_property
@@ -86,22 +88,22 @@ class Subject:
         )
 
     def is_action(self, key: str) -> bool:
-        """Whether the field is a part of the action, or may be another form of it."""
+        """Tell whether the field is a part of the action, or may be another form of it."""
         return key in self.data.roles.action or may_be_action(key)
 
     def _stated(self, role: str) -> tuple[str, ...]:
-        """The fields of a role, unless they are a guess."""
+        """Return the fields of a role, unless they are a guess."""
         return () if self.source.meaning.origins.get((role, "")) == "names" else getattr(self.data.roles, role)
 
     def is_float(self, key: str) -> bool:
         return self.source.columns[key].field.dtype.kind == "f"
 
     def is_robots(self, key: str) -> bool:
-        """Whether the field is an action, or the robot's own state."""
+        """Tell whether the field is an action, or the robot's own state."""
         return key in (*self.data.roles.action, *self.data.roles.state) or bool(Hint.ROBOT.search(key))
 
     def abrupt(self, key: str) -> np.ndarray:
-        """Which dimensions change abruptly by nature, as grippers, speeds and forces do."""
+        """Flag the dimensions that change abruptly by nature, as grippers, speeds and forces do."""
         field = self.source.columns[key].field
         names = (*(field.names or ()), *[""] * math.prod(field.shape))[: math.prod(field.shape)]
         hinted = [bool(Hint.ABRUPT.search(key) or Hint.ABRUPT.search(name)) for name in names]
@@ -120,12 +122,12 @@ class Subject:
         return np.array(hinted, bool)
 
     def blocks(self, key: str) -> Iterator[Block]:
-        """Of the episodes in which the field can be read."""
+        """Read the field, a block of episodes at a time, skipping those in which it cannot be read."""
         if key not in self.unreadable:
             yield from (one for one in blocks_of(self.source.columns[key], self.episodes) if isinstance(one, Block))
 
     def absences(self, key: str) -> Iterator[tuple[str, int, int]]:
-        """The id of each episode with steps that are marked as absent, the first such step, and their count."""
+        """Yield the id of each episode with steps that are marked as absent, the first such step, and their count."""
         column = self.source.columns[key]
         for episode in [] if key in self.unreadable else np.setdiff1d(self.episodes, list(column.gaps)).tolist():
             with suppress(*UNREADABLE):  # which is a finding of its own
@@ -134,7 +136,7 @@ class Subject:
                     yield self.source.ids[episode], int(absent.argmax()), int(absent.sum())
 
     def stats(self, key: str) -> Stats:
-        """Of the finite values, with the dimensions in one row."""
+        """Measure the finite values, with the dimensions in one row."""
         if key not in self._stats:
             width = int(np.prod(self.source.columns[key].field.shape))
             self._stats[key] = measure(lambda: (block.numbers for block in self.blocks(key)), (width,))
@@ -145,7 +147,7 @@ class Subject:
         return known["max"] - known["min"]
 
     def dimensions(self, key: str, which: Sequence[int]) -> str:
-        """Such as "dimensions 0 (x), 1 (y)"."""
+        """Name dimensions for a message, as in "dimensions 0 (x), 1 (y)"."""
         names = self.source.columns[key].field.names
         labels = [f"{at} ({names[at]})" if names and at < len(names) else str(at) for at in which]
         return f"dimension{'' if len(which) == 1 else 's'} {listing(labels, _MOST_NAMED)}"
