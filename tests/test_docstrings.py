@@ -13,7 +13,7 @@ from builders.docstrings import ON_RAY, run_examples, write_datasets
 from demoreel.dataset.source import Roles
 from demoreel.dataset.view import LazyArray
 from demoreel.formats import registry
-from demoreel.tools.convert.conversion import Conversion, LeftOut, Mapped
+from demoreel.tools.convert.job import Conversion, LeftOut, Mapped
 from demoreel.tools.diff.compare import Comparison, Difference, FieldComparison
 from demoreel.tools.index.indexing import Indexed
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel import presets as presets
     from demoreel.api.checking import Report as Report
     from demoreel.api.checking import check as check
+    from demoreel.api.converting import convert as convert
     from demoreel.api.dataset import Dataset as Dataset
     from demoreel.api.dataset import Episode as Episode
     from demoreel.api.opening import merge as merge
@@ -34,7 +35,6 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.sampling.samples import Samples as Samples
     from demoreel.sampling.window import Window as Window
     from demoreel.tools.check.report import Finding as Finding
-    from demoreel.tools.convert.converting import convert as convert
     from demoreel.tools.diff.compare import diff as diff
     from demoreel.tools.embed import embed as embed
     from demoreel.tools.index.indexing import index as index
@@ -79,7 +79,7 @@ _NAMES_IN = {
     "sampling.window": ["Window"],
     "cluster.connecting": ["on_ray"],
     "cluster.samples": ["ray_dataset"],
-    "tools.convert.converting": ["convert"],
+    "api.converting": ["convert"],
     "tools.diff.compare": ["diff"],
     "tools.check.report": ["Finding"],
     "tools.embed": ["embed"],

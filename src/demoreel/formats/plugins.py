@@ -3,11 +3,12 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from types import MappingProxyType
+from typing import Any, cast
 
 from demoreel.dataset.source import GENERAL_KEYWORDS, OpenOptions, Source
 from demoreel.errors import Problem
@@ -20,6 +21,19 @@ from demoreel.storage.snapshot import Snapshot
 
 # `open`, `check` and `index` take these themselves.
 _RESERVED = {*GENERAL_KEYWORDS, "path", "data", "deep", "export", "import_from", "for_copies", "trust_copy"}
+# `convert` takes these itself.
+_RESERVED_FOR_WRITING = {
+    "data",
+    "out",
+    "to",
+    "mapping",
+    "fps",
+    "size",
+    "dry_run",
+    "overwrite",
+    "compare_all",
+    "progress",
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,12 @@ class Format(ABC):
         version: With None, nothing that is read or computed is cached. Give any text to let demoreel cache small fields
             and statistics, and change that text whenever the same files would give other values.
         is_thread_safe: Whether many threads may index its lazy arrays at once. If not, they take turns.
+        write_options: The options of `write`, by name. Each becomes a keyword of `convert`, and
+            `--write-option NAME=VALUE` on the command line.
+        index_file: The one file that `write` makes without which the dataset does not open. In a bucket it is copied
+            into place last, so only a format that names it can be written to one.
+        file_patterns: Shell patterns, such as "*.npz", for the other files that `write` makes. With `overwrite`, a
+            folder is replaced only if it holds no file but these and the index file.
 
     Examples:
         >>> from demoreel.plugins import Format, Recording, register
@@ -84,6 +104,9 @@ class Format(ABC):
     title: str = ""
     version: str | None = None
     is_thread_safe: bool = False
+    write_options: Mapping[str, Option] = MappingProxyType({})
+    index_file: str | None = None
+    file_patterns: Sequence[str] = ()
 
     def recognizes(self, path: Path) -> bool:
         """Tell from names or first bytes whether a path is a dataset of this format. Damage is for `read` to explain.
@@ -125,6 +148,22 @@ class Format(ABC):
         """
         return ()
 
+    def write(self, data: Any, folder: Path, options: Mapping[str, Any]) -> None:
+        """Write a dataset in this format. With this method, `demoreel.convert` takes the format's name.
+
+        demoreel then gives the folder to `read`. It moves the folder into place only if that returns the same episodes
+        in the same order, with every field under its key and with equal values.
+
+        Args:
+            data: A `Dataset` with the fields to write, under the keys and at the size that the user has asked for.
+            folder: An empty local folder. It is not the output's final path.
+            options: The checked value, or the default, of each of `write_options`.
+
+        Raises:
+            NotImplementedError: Unless this method is overridden.
+        """
+        raise NotImplementedError
+
 
 class PluginReader:
     """Gives a `Format` the members of a `registry.Reader`."""
@@ -135,9 +174,13 @@ class PluginReader:
         if not issubclass(kind, Format) or inspect.isabstract(kind):
             raise TypeError(f"The format {name!r} must extend demoreel.plugins.Format and have a method read.")
         self._name, self._kind = name, kind
+        self.can_write = kind.write is not Format.write
         self.DESCRIPTION = kind.title or f"{name} datasets"
         self.OPTIONS: dict[str, Option] = dict(inspect.getmembers(kind, lambda member: isinstance(member, Option)))
-        if taken := _RESERVED.union(vars(Format)).intersection(self.OPTIONS):
+        taken = _RESERVED.union(vars(Format)).intersection(self.OPTIONS) | _RESERVED_FOR_WRITING.intersection(
+            kind.write_options
+        )
+        if taken:
             raise TypeError(f"The format {name!r} cannot have an option {min(taken)!r}, as demoreel uses that name.")
 
     def recognizes(self, path: Location) -> bool:

@@ -65,6 +65,9 @@ class Reader(Protocol):
     - `declared(path, options, always)` returns a `Catalog`, by which a large remote dataset opens unindexed.
     - `environment()` names the installed decoders that its cache entries depend on.
     - `read_outline(path, open_files)` returns the `Item` that `tree` shows in place of the episodes and fields.
+    - `WRITERS`: for each name that `convert` takes, where its `writing.base.Writer` is, as "module:attribute".
+    - `BOOKKEEPING`: the keys that follow from an episode's place and length, which a conversion need not keep.
+    - `extras(source)` returns the files and the entries of metadata that a source has besides its episodes, by name.
     - `ARCHIVE_SUFFIXES`: the endings of files that the search below a folder treats as folders.
     - `COMPANION_SUFFIXES`: what is added to a file's name to name another file that is read with it.
     """
@@ -144,9 +147,14 @@ def readers() -> Iterator[tuple[str, Reader]]:
 
 def has_trait(name: str, trait: Trait) -> bool:
     """Tell whether a format has a trait. The format of a source that no reader made has none."""
+    return bool(member_of(name, trait, False))
+
+
+def member_of(name: str, member: str, default: Any) -> Any:
+    """Return an optional member of a format's reader. The format of a source that no reader made has none."""
     with suppress(UnknownNameError):
-        return bool(getattr(format_named(name), trait, False))
-    return False
+        return getattr(format_named(name), member, default)
+    return default
 
 
 def suffixes(kind: Literal["ARCHIVE_SUFFIXES", "COMPANION_SUFFIXES"]) -> tuple[str, ...]:

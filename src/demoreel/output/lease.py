@@ -48,7 +48,7 @@ class Lease:
                 raise self._taken_over()
 
     def _is_trusted(self) -> bool:
-        """By the wall clock, which also runs while the machine sleeps."""
+        """It goes by the wall clock, which also runs while the machine sleeps."""
         return not self._is_lost and 0 <= time.time() - self._renewed_at < SECONDS_TRUSTED
 
     def _is_anothers(self) -> bool:

@@ -27,7 +27,7 @@ def files_record(root: Location) -> tuple[str, int]:
 
 
 def is_unchanged(root: Location, then: str, newest_ns: int) -> bool:
-    """Whether every file of a record is as it was. On a disk, more may have been added."""
+    """Tell whether every file of a record is as it was. On a disk, more may have been added."""
     return digest([file for file in list_files(root) if is_remote(root) or file[-1] <= newest_ns]) == then
 
 

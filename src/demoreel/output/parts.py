@@ -70,7 +70,7 @@ def write_parts(
 
 
 def staging_folder(out: Location) -> Location:
-    """The hidden folder beside `out` in which it is staged."""
+    """Return the hidden folder beside `out` in which it is staged."""
     return out.with_name(f".{out.name}.demoreel-unfinished")
 
 

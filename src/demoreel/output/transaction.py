@@ -33,7 +33,7 @@ class Destination(Protocol):
     """What differs between a folder and a bucket. An instance serves one output, which is called `out` here."""
 
     def holds_files(self, folder: Location) -> bool:
-        """Whether an unfinished call has left this folder."""
+        """Tell whether an unfinished call has left this folder."""
         ...
 
     def lock_in_place(self, index: Location, state: Location, is_finished: Callable[[], bool]) -> _Lock:
@@ -45,7 +45,7 @@ class Destination(Protocol):
         ...
 
     def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
-        """The receipts of those parts that an earlier call has stored."""
+        """Return the receipts of those parts that an earlier call has stored."""
         ...
 
     def begin(self, space: Workspace, parts: Sequence[Part], leftovers: Collection[str]) -> str:
@@ -71,7 +71,7 @@ class Destination(Protocol):
     def replace_index(self, space: Workspace, parts: Sequence[Part], index: Location, content: bytes) -> None: ...
 
     def occupants(self, key: str) -> list[str] | None:
-        """The names of the files in `out` that publishing would destroy. None if the place is free."""
+        """Return the names of the files in `out` that publishing would destroy. None if the place is free."""
         ...
 
     def publish(self, key: str, result: Location, last: str, record: Any) -> None:
@@ -79,7 +79,7 @@ class Destination(Protocol):
         ...
 
     def recorded(self, key: str) -> Any:
-        """The record, if `out` is, untouched, what was published under this key. Otherwise None."""
+        """Return the record, if `out` is, untouched, what was published under this key. Otherwise return None."""
         ...
 
     def discard(self, key: str, keep_own: bool = False) -> None:
@@ -126,7 +126,7 @@ class Plan(Protocol):
     def parts(self) -> Sequence[Part]: ...
 
     def index(self, receipts: Mapping[str, Receipt]) -> bytes:
-        """The content of the index file, from each part's receipt."""
+        """Return the content of the index file, from each part's receipt."""
         ...
 
 
@@ -137,7 +137,7 @@ class InPlaceJob(Protocol):
     unfinished_name: str  # the folder that holds the state of an unfinished output
 
     def is_done(self, out: Location) -> bool:
-        """Whether `out` is already this job's whole result. It is quick, and writes nothing."""
+        """Tell whether `out` is already this job's whole result. It is quick, and writes nothing."""
         ...
 
     def plan(self) -> Plan: ...
@@ -147,11 +147,11 @@ class InPlaceJob(Protocol):
         ...
 
     def own_parts(self, out: Location) -> set[str]:
-        """The names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
+        """Return the names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
         ...
 
     def unused_parts(self, out: Location) -> set[str]:
-        """Those of the own parts that the index in `out` does not use."""
+        """Return those of the own parts that the index in `out` does not use."""
         ...
 
 
@@ -183,6 +183,7 @@ class StagedJob(Protocol):
 
     key: str  # differs whenever the output would
     opened_by: str  # the file without which no reader opens the output
+    writes_again: bool  # whether an output that was published under this key is written anew
 
     def require_replaceable(self, names: list[str]) -> None:
         """Raises OutputExistsError unless what is at the output's path, which holds these files, may be destroyed."""
@@ -206,10 +207,10 @@ def write_staged(job: StagedJob, out: Location, report: Report) -> tuple[Any, bo
             job.require_replaceable(names)
 
     def is_finished() -> bool:
-        return not destination.holds_files(staging) and destination.recorded(key) is not None
+        return not (job.writes_again or destination.holds_files(staging)) and destination.recorded(key) is not None
 
     with destination.lock_staging(is_finished) as held:
-        if (record := destination.recorded(key)) is not None:
+        if not job.writes_again and (record := destination.recorded(key)) is not None:
             if held:
                 destination.discard(key)
             return record, False

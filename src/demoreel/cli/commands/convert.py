@@ -1,6 +1,7 @@
 """`demoreel convert`."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,11 +10,13 @@ import typer
 from demoreel.cli.arguments import JsonFlag, RayFlag, parse_size, running_on
 from demoreel.cli.edits import EditedSources
 from demoreel.cli.output import show, show_json
+from demoreel.formats.options import Option, parse_value
 
 if TYPE_CHECKING:
-    from demoreel.tools.convert.conversion import Conversion
+    from demoreel.tools.convert.job import Conversion
 
-_TARGETS = "lerobot (the newest), lerobot-v3.0, lerobot-v2.1, rlds or hdf5."
+_TARGETS = "lerobot (the newest), lerobot-v3.0, lerobot-v2.1, rlds, hdf5, or an installed format that has a writer."
+_OWN = "An option of an installed format's writer. May be repeated."
 _MAP = "Write this field under this name, or with no NAME leave it out. May be repeated."
 
 
@@ -28,6 +31,7 @@ def convert(
     quality: Annotated[int | None, typer.Option(metavar="NUMBER", help="Of that codec.")] = None,
     keyframe_interval: Annotated[int | None, typer.Option(metavar="FRAMES", help="Of LeRobot's videos.")] = None,
     modality: Annotated[bool, typer.Option("--modality", help="LeRobot: also write GR00T's modality.json.")] = False,
+    write_options: Annotated[list[str] | None, typer.Option("--write-option", metavar="NAME=VALUE", help=_OWN)] = None,
     compare_all: Annotated[bool, typer.Option("--compare-all", help="Compare every frame, not a sample.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset of this format at OUT.")] = False,
     ray: RayFlag = None,
@@ -38,17 +42,20 @@ def convert(
     Nothing is at OUT until it has been read back and compared with SRC. If it is stopped, the same command continues.
     Several sources are merged.
     """
+    from demoreel.api.dataset import Dataset
+    from demoreel.formats.writing.writers import writer_named
     from demoreel.output.progress import Report
-    from demoreel.tools.convert.conversion import summary_lines
-    from demoreel.tools.convert.converting import checked_options
-    from demoreel.tools.convert.job import ConvertJob
+    from demoreel.tools.convert.job import ConvertJob, summary_lines
     from demoreel.tools.origin import Origin
 
-    options = checked_options(parse_size(size), codec, quality, keyframe_interval, modality)
+    writer, frame_size = writer_named(to, Dataset), parse_size(size)
+    flags = {"codec": codec, "quality": quality, "keyframe_interval": keyframe_interval, "modality": modality or None}
+    options = _parse_options(write_options or [], writer.options, flags)
     stdout = sys.stdout
     with running_on(ray):
         data = src.open()
-        job = ConvertJob(Origin(data), out, to, _parse_mapping(mapping or [], list(data.fields)), options)
+        names = _parse_mapping(mapping or [], list(data.fields))
+        job = ConvertJob(Origin(data), out, writer, names, frame_size, options)
         if not as_json:
             with redirect_stdout(stdout):
                 for line in summary_lines(job.planned):
@@ -60,6 +67,18 @@ def convert(
         show(f"Written and read back: numbers and text equal the source's{_about_frames(result, compare_all)}.")
         for key, psnr in result.psnr.items():
             show(f"  {key}: {'identical' if psnr == float('inf') else f'PSNR {psnr:.1f} dB'}")
+
+
+def _parse_options(pairs: list[str], declared: Mapping[str, Option], flags: dict[str, Any]) -> dict[str, Any]:
+    options = dict(flags)
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise ValueError(f"--write-option takes NAME=VALUE, not {pair!r}.")
+        if options.get(name) is not None:
+            raise ValueError(f"The option {name} is given twice.")
+        options[name] = parse_value(name, declared[name], text) if name in declared else text  # which is then refused
+    return options
 
 
 def _parse_mapping(flags: list[str], keys: list[str]) -> dict[str, str | None]:

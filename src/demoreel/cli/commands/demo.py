@@ -85,8 +85,8 @@ def _load_video(data: "View") -> None:
     """Convert a few episodes to LeRobot, which encodes their frames and compares them, and load batches from that."""
     from tempfile import TemporaryDirectory
 
+    from demoreel.api.converting import convert
     from demoreel.formats.opening import open
-    from demoreel.tools.convert.converting import convert
 
     few = data.select(range(min(_VIDEO_EPISODES, len(data))))
     # Not beside the recording: its folder must open as one dataset. Windows cannot delete a file that is still open.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # the command line reads the options before it needs NumPy
     from demoreel.storage.files import SourceFile
 
 DESCRIPTION = "HDF5 files"
+WRITERS = {"hdf5": "demoreel.formats.hdf5.writer:HDF5"}
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = FILES_STAND_ALONE = GATHERS_FILES = True
 OPTIONS = {
     "episodes": FlagOption(

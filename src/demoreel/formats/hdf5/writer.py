@@ -28,8 +28,8 @@ from demoreel.formats.hdf5.episodes import SPLITS_GROUP
 from demoreel.formats.hdf5.files import open_file
 from demoreel.formats.saved_meaning import ATTRIBUTE, CHECKED_STEPS, checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
-from demoreel.formats.writing.extras import Extras
 from demoreel.formats.writing.metadata import (
+    Extras,
     as_array,
     left_out_metadata,
     metadata_bytes,
@@ -143,7 +143,7 @@ class _Output:
 
 
 def _is_robomimics(key: str) -> bool:
-    """Whether it is an observation in robomimic's layout, or the simulator's state, which it replays."""
+    """Tell whether it is an observation in robomimic's layout, or the simulator's state, which it replays."""
     return key == "states" or (key.count("/") == 1 and key.startswith("obs/"))
 
 
@@ -401,7 +401,7 @@ class _Skeleton:
 
 
 def _grouped(arrays: list[_Array], share: int, size: int) -> Iterator[tuple[list[_Array], int]]:
-    """Each piece's arrays, and its end. All but the last have `share` bytes or more."""
+    """Yield each piece's arrays, and its end. All but the last have `share` bytes or more."""
     first = start = 0
     for number, array in enumerate(arrays):
         if array.offset - start >= share:

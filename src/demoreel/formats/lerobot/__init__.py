@@ -1,6 +1,7 @@
 """LeRobot v2.0, v2.1 and v3.0: Parquet tables, MP4 videos, and metadata that ties them together."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DamageError, Problem
@@ -8,6 +9,12 @@ from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 DESCRIPTION = "LeRobot folders (with meta/info.json)"
+WRITERS = {
+    "lerobot": "demoreel.formats.lerobot.writer.conversion:V30",
+    "lerobot-v3.0": "demoreel.formats.lerobot.writer.conversion:V30",
+    "lerobot-v2.1": "demoreel.formats.lerobot.writer.conversion:V21",
+}
+BOOKKEEPING = ("index", "episode_index", "frame_index", "task_index")
 VERIFIED_BY_READING = TIMES_START_AT_ZERO = True
 # With one of these, a folder is a dataset even if its info.json is lost.
 _LISTS = ("episodes.jsonl", "episodes/chunk-000")
@@ -43,6 +50,12 @@ def check(source: Source, deep: bool) -> Iterator[Problem]:
     from demoreel.formats.lerobot.checks import check_dataset
 
     return check_dataset(source)
+
+
+def extras(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
+    from demoreel.formats.lerobot.writer.source import extra_entries, extra_files
+
+    return extra_files(source.path), extra_entries(source.path)
 
 
 def _older_layout(path: Location) -> str | None:

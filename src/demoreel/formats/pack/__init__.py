@@ -8,6 +8,7 @@ from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 DESCRIPTION = "packs"
+BOOKKEEPING = ("episode_index", "frame_index", "task_index", "is_first", "is_last")  # its source's
 NEEDS_NO_LISTING = True
 MANIFEST = "demoreel-pack.json"
 SHARDS = "shards"

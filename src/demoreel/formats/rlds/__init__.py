@@ -8,6 +8,8 @@ from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
 DESCRIPTION = "RLDS folders (with dataset_info.json and .tfrecord shards)"
+WRITERS = {"rlds": "demoreel.formats.rlds.writer:RLDS"}
+BOOKKEEPING = ("is_first", "is_last")
 INDEXED_BY_SPLIT = True  # the small fields of each split are gathered apart
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import IO, Any
 
 import google_crc32c
@@ -21,12 +22,13 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, byte_size
 from demoreel.formats.images import encode_jpeg, encode_lossless, fits_jpeg
+from demoreel.formats.options import Option
 from demoreel.formats.rlds.metadata import Feature, read_splits
 from demoreel.formats.rlds.records import ListKind, mask_crc
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
-from demoreel.formats.writing.extras import Extras
 from demoreel.formats.writing.metadata import (
+    Extras,
     as_array,
     as_json,
     left_out_metadata,
@@ -62,7 +64,9 @@ _Chunks = list[bytes]
 
 class RldsWriter(Writer):
     name = "rlds"
-    options = ("codec", "quality")
+    options = MappingProxyType(
+        {"codec": Option(str, "The codec of colour frames: jpeg or png."), "quality": Option(int, "That of JPEG.")}
+    )
     opened_by = "dataset_info.json"
 
     def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
@@ -126,7 +130,7 @@ RLDS = RldsWriter()
 
 
 def _check_options(request: Request) -> None:
-    codec, quality = request.options.codec, request.options.quality
+    codec, quality = request.options["codec"], request.options["quality"]
     if codec not in (None, *_CODECS):
         raise ValueError(f"The codec of RLDS frames is 'jpeg' or 'png', not {codec!r}.")
     if quality is not None and (codec == "png" or not 1 <= quality <= 100):
@@ -328,7 +332,7 @@ class _Frames:
 
     @property
     def _quality(self) -> int:
-        return self.request.options.quality or _QUALITY
+        return self.request.options["quality"] or _QUALITY
 
     def of_episode(self, position: int) -> Iterator[bytes]:
         rows = self.request.rows(self.key, position)
@@ -357,9 +361,9 @@ def _frames_of(request: Request, key: str) -> _Frames | None:
     stored = _codec_of(next(_stored(request.column(key), request.rows(key, 0)[:1])), field)
     if not fits_jpeg(field):
         return _Frames(request, key, "png", stored == "png")
-    asked = options.codec or ("jpeg" if options.quality else None)
+    asked = options["codec"] or ("jpeg" if options["quality"] else None)
     codec = asked or stored or ("png" if request.data.format == "rlds" else "jpeg")  # so a repair loses nothing
-    return _Frames(request, key, codec, codec == stored and options.quality is None)
+    return _Frames(request, key, codec, codec == stored and options["quality"] is None)
 
 
 def _stored(column: Column, rows: np.ndarray) -> Iterator[bytes]:

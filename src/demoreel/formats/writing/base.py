@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib import import_module
-from typing import Protocol
+from types import MappingProxyType
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resize_frames
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
-from demoreel.errors import DamageError, DataError, listing, suggestion
+from demoreel.errors import DamageError, DataError, listing
+from demoreel.formats.options import Option
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.parts import ITSELF
 from demoreel.output.transaction import Transaction
 from demoreel.storage.locations import Location
+from demoreel.version import __version__
 
 
 @dataclass(frozen=True)
@@ -61,17 +63,6 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Options:
-    """The keywords of `convert`, which describes them. None leaves the choice to the target."""
-
-    codec: str | None = None
-    quality: int | None = None
-    keyframe_interval: int | None = None
-    size: tuple[int, int] | None = None
-    modality: bool = False
-
-
-@dataclass(frozen=True)
 class Request:
     """What is to be converted, and the one way in which writers read it.
 
@@ -79,7 +70,8 @@ class Request:
     """
 
     data: View
-    options: Options
+    options: Mapping[str, Any]  # the value of each of the writer's options, or None
+    size: tuple[int, int] | None  # of every frame
     name: str  # of the output's folder or file
     parent: str = ""  # the name of the folder around that
 
@@ -95,21 +87,21 @@ class Request:
 
     def field(self, key: str) -> Field:
         """Return a field at the size that was asked for."""
-        field, size = self.data.fields[key], self.options.size
+        field, size = self.data.fields[key], self.size
         return replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field
 
     def column(self, key: str) -> Column:
-        """The source's own column, with its encoded frames if it has any, unless they have to be resized."""
-        column, size = self.data.source.column(key), self.options.size
+        """Return the source's own column, with its encoded frames if it has any, unless they have to be resized."""
+        column, size = self.data.source.column(key), self.size
         return resize_frames(column, size) if size and column.field.is_picture else column
 
     def rows(self, key: str, position: int) -> np.ndarray:
-        """The rows of `column(key)` that are this episode's steps."""
+        """Return the rows of `column(key)` that are this episode's steps."""
         start = self.data.source.column(key).starts.item(self.data.episodes.item(position))
         return np.arange(start, start + self.lengths[position])
 
     def pieces(self, key: str, position: int) -> Iterator[np.ndarray]:
-        """An episode's values from front to back, a few steps at a time. Each is valid until the next is taken."""
+        """Yield an episode's values in order, a few steps at a time. Each piece is valid until the next is taken."""
         column, rows = self.column(key), self.rows(key, position)
         first = rows.item(0) if len(rows) else 0
         for row, values in read_span(column, first, first + len(rows)):
@@ -121,7 +113,7 @@ class Request:
             yield values
 
     def values(self, key: str, position: int) -> np.ndarray:
-        """A whole episode of a field that is small."""
+        """Return a whole episode of a field that is small."""
         field = self.field(key)
         values, done = np.empty((self.lengths[position], *field.shape), field.dtype), 0
         for piece in self.pieces(key, position):
@@ -152,14 +144,18 @@ class Writer(ABC):
         name: What `convert` calls it, in full.
         opened_by: The file without which no reader opens an output, or `ITSELF` if the output is a single file. Where
             files arrive one by one, it comes last.
-        options: The names of the options that it takes. `convert` refuses the others.
+        options: Its own keywords of `convert`, which refuses any other.
         needs_fps: Whether `convert` is to refuse a dataset without a rate, so that `request.data.fps` is never None.
+        version: It changes when the same data would give another output. With None, `overwrite` always writes anew.
+        reopened_as: The format as which its output is read back, unless that is to be recognized.
     """
 
     name: str
     opened_by: str
-    options: Sequence[str] = ()
+    options: Mapping[str, Option] = MappingProxyType({})
     needs_fps = False
+    version: str | None = __version__
+    reopened_as: str | None = None
 
     @abstractmethod
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
@@ -208,21 +204,3 @@ class Writer(ABC):
             foreign = [name for name in names if name not in own]
             return f"it holds {listing(foreign, 4)}" if foreign else None
         return "it does not open as one"
-
-
-_TARGETS = {
-    "lerobot-v3.0": "demoreel.formats.lerobot.writer.conversion:V30",
-    "lerobot-v2.1": "demoreel.formats.lerobot.writer.conversion:V21",
-    "rlds": "demoreel.formats.rlds.writer:RLDS",
-    "hdf5": "demoreel.formats.hdf5.writer:HDF5",
-}
-_NEWEST = {"lerobot": "lerobot-v3.0"}
-
-
-def load_target(name: str) -> Writer:
-    name = _NEWEST.get(name, name)
-    if name not in _TARGETS:
-        known = [*_NEWEST, *_TARGETS]
-        raise ValueError(f"There is no target {name!r}.{suggestion(str(name), known)} Choose from {listing(known)}.")
-    module, _, attribute = _TARGETS[name].partition(":")
-    return getattr(import_module(module), attribute)

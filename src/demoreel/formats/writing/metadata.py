@@ -1,8 +1,9 @@
-"""The metadata that goes into an output: each episode's, as text and arrays, and the dataset's meaning."""
+"""The metadata that goes into an output: each episode's, the source's extra files, and the dataset's meaning."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -11,13 +12,16 @@ import numpy as np
 
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT
-from demoreel.dataset.view import EpisodeView
-from demoreel.errors import listing
+from demoreel.dataset.source import Source
+from demoreel.dataset.view import EpisodeView, View, single_sources
+from demoreel.errors import UNREADABLE, listing
+from demoreel.formats.registry import member_of
 from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.output.parts import Part, Receipt
 from demoreel.output.transaction import Transaction
 from demoreel.runtime.executors import Advance
+from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
@@ -26,6 +30,7 @@ _PLACE = re.compile(
     r"dataset_(from|to)_index|(data|meta/episodes|videos/.+)/(chunk|file)_index|videos/.+/(from|to)_timestamp"
 )
 _CHECKED_SUFFIXES = (".parquet", ".tfrecord")
+NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
 
 
 def with_source_id(episode: EpisodeView) -> dict[str, Any]:
@@ -128,3 +133,33 @@ class _Checked:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         return {"own": self.part.write(out, advance), "checksum": tail_checksum(out)}
+
+
+class Extras:
+    """What a source holds besides its episodes, such as its licence. An output carries each, or names it as left out.
+
+    `files` and `entries` (of its metadata) hold, by name, what each of the merged sources has, or None.
+    """
+
+    def __init__(self, data: View) -> None:
+        each = [member_of(source.format, "extras", _notices)(source) for source in single_sources(data.source)]
+        self.files: dict[str, list[Location | None]] = _side_by_side([files for files, _ in each])
+        self.entries: dict[str, list[Any]] = _side_by_side([entries for _, entries in each])
+
+    def left_out(self, carried: Collection[str] = (), why: str = "only episodes are converted") -> Iterator[LeftOut]:
+        if files := [name for name in self.files if name not in carried]:
+            yield LeftOut(f"the source's {listing(files, 20)}", why)
+        if entries := [repr(name) for name in self.entries if name not in carried]:
+            yield LeftOut(f"{listing(entries, 20)} of the source's info.json", why)
+
+
+def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [other.get(name) for other in each] for one in each for name in one}
+
+
+def _notices(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
+    """Of a format that does not list its extras, only the notices are known to be some."""
+    with suppress(*UNREADABLE):  # such as a web server that shows no index
+        top = children(source.path) if source.path.is_dir() else []
+        return {path.name: path for path in top if NOTICE.fullmatch(path.name) and path.is_file()}, {}
+    return {}, {}

@@ -16,6 +16,7 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, counted
+from demoreel.formats.registry import member_of
 from demoreel.formats.writing.base import Request
 
 Role = Literal["action", "observation", "reward", "done", "task", "time", "bookkeeping", "other"]
@@ -26,11 +27,6 @@ _CAMERA_GROUPS = ("images", "image", "sensor_data")
 _NAMED: dict[str, Role] = {
     **dict.fromkeys(("reward", "rewards", "next.reward"), "reward"),
     **dict.fromkeys(("done", "dones", "next.done", "is_terminal", "terminated"), "done"),
-}
-_BOOKKEEPING = {
-    "lerobot": ("index", "episode_index", "frame_index", "task_index"),
-    "rlds": ("is_first", "is_last"),
-    "pack": ("episode_index", "frame_index", "task_index", "is_first", "is_last"),
 }
 _ENDS = {"is_first": 0, "is_last": -1}
 FLAGS = tuple(_ENDS)
@@ -85,7 +81,7 @@ def _use(key: str, field: Field, data: View) -> Use:
         return Use("task", ())
     if key == data.source.time_key:
         return Use("time", parts)
-    if any(key in _BOOKKEEPING.get(source.format, ()) for source in data.source.merged or [data.source]):
+    if any(key in member_of(source.format, "BOOKKEEPING", ()) for source in data.source.merged or [data.source]):
         return Use("bookkeeping", parts)
     if key in _NAMED and field.shape in ((), (1,)) and field.kind == "numeric":
         return Use(_NAMED[key], ())
@@ -149,7 +145,7 @@ def repeats_task(request: Request, key: str) -> bool:
 
 
 def is_grid_of_trimmed(data: View) -> bool:
-    """Whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
+    """Tell whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
     if not (data.fps and data.source.time_key and (data.source.edits or "frame_index" in data.fields)):
         return False
     is_late = False

@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
 
 def read_span(column: Column, start: int, stop: int) -> Iterator[tuple[int, np.ndarray | DataError]]:
-    """Each piece's first row and its values; or one row, and why it cannot be read."""
+    """Yield each piece's first row and its values; or one row, and why it cannot be read."""
     most = stop - start
     while start < stop:
         try:
@@ -46,7 +46,7 @@ def _pieces(column: Column, start: int, stop: int) -> Iterator[np.ndarray]:
 
 
 def rebatch(pieces: Iterable[Piece], most: int) -> Iterator[Piece]:
-    """The same rows in pieces of `most`, or fewer where the next row does not follow."""
+    """Yield the same rows in pieces of `most`, or fewer where the next row does not follow."""
     buffer, first, held = np.empty(0), 0, 0
     for first_row, values in pieces:
         if not len(buffer):

@@ -22,7 +22,7 @@ from demoreel.formats.writing.base import Mapped, Request
 def for_training(
     data: View, vectors: Mapping[str, str], chosen: Mapping[str, str | None], to_rgb: Collection[str] = ()
 ) -> View:
-    """A view in which each role of `vectors` is one field, and the cameras `to_rgb` have three channels.
+    """Return a view in which each role of `vectors` is one field, and the cameras `to_rgb` have three channels.
 
     `vectors` has the target's name for the "action" and the "state", and `chosen` the user's names. A role's parts stay
     fields, and one that the user leaves out is no part of it. Where the user gives that name to a field, none is made.
@@ -38,12 +38,12 @@ def for_training(
 
 
 def is_made(data: View, key: str) -> bool:
-    """Whether `for_training` made this field from others."""
+    """Tell whether `for_training` made this field from others."""
     return isinstance(data.source.columns[key], _Joined)
 
 
 def was_grey(data: View, key: str) -> bool:
-    """Whether `for_training` spread this camera's one channel over three."""
+    """Tell whether `for_training` spread this camera's one channel over three."""
     return isinstance(column := data.source.columns[key], _AsRgb) and column.inner.field.shape[2:] in ((), (1,))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.errors import DataError, counted, listing
+from demoreel.formats.registry import member_of
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 
 
@@ -68,12 +69,11 @@ def _require_whole_action(request: Request, key: str) -> None:
             lacking[request.data.source.ids[episode]] = steps
     if lacking:
         places = listing([f"{id} from step {steps[0]}" for id, steps in lacking.items()], 4)
-        is_bag = request.data.format == "ros"
+        can_align = "align_tolerance" in member_of(request.data.format, "OPTIONS", {})
+        advice = " If the last command stayed in force, widen align_tolerance=... for its topic." if can_align else ""
         raise DataError(
             f"The action {key!r} is absent or NaN in {counted(sum(map(len, lacking.values())), 'step')} ({places}). "
-            "Trim those steps, leave out that field, or convert only the sound episodes."
-            + " If the last command stayed in force, widen align_tolerance=... for its topic."
-            * is_bag
+            f"Trim those steps, leave out that field, or convert only the sound episodes.{advice}"
         )
 
 

@@ -24,11 +24,16 @@ _ADVICE = " If the quality asked for is low, ask for more."
 
 
 def verify(
-    written: Location, request: Request, fields: Sequence[Mapped], order: Sequence[int], frames: int | None
+    written: Location,
+    format: str | None,
+    request: Request,
+    fields: Sequence[Mapped],
+    order: Sequence[int],
+    frames: int | None,
 ) -> dict[str, float]:
-    """Returns the PSNR of each lossy field, by its key in the source."""
+    """Return the PSNR of each lossy field, by its key in the source."""
     try:
-        return _compare(opening.open(written), request, fields, order, frames)
+        return _compare(opening.open(written, format=format), request, fields, order, frames)
     finally:
         for cached in cached_datasets():  # the path is about to go
             if cached.is_below(written):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from demoreel.errors import listing
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.formats.lerobot.writer import names as text_lists
 from demoreel.formats.lerobot.writer.features import Feature, check_options, feature_of
-from demoreel.formats.lerobot.writer.inherited import VECTORS, SourceInfo
 from demoreel.formats.lerobot.writer.metadata import (
     EpisodeEntry,
     FilePerEpisode,
@@ -25,10 +25,11 @@ from demoreel.formats.lerobot.writer.metadata import (
     write_text_table,
 )
 from demoreel.formats.lerobot.writer.names import source_list
+from demoreel.formats.lerobot.writer.source import LEROBOT_META, VECTORS, SourceInfo, shared_content, with_info
 from demoreel.formats.lerobot.writer.steps import DataFile, Statistics, Steps, VideoFile, row_bytes
+from demoreel.formats.options import Option
 from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
-from demoreel.formats.writing.extras import LEROBOT_META, NOTICE, Extras, with_info
-from demoreel.formats.writing.metadata import write_folder
+from demoreel.formats.writing.metadata import NOTICE, Extras, write_folder
 from demoreel.formats.writing.naming import make_distinct
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
@@ -51,7 +52,14 @@ _WHOLE = "all"
 
 class LeRobotWriter(Writer):
     needs_fps = True
-    options = ("codec", "quality", "keyframe_interval", "modality")
+    options = MappingProxyType(
+        {
+            "codec": Option(str, "The codec of colour frames."),
+            "quality": Option(int, "That of the codec."),
+            "keyframe_interval": Option(int, "How many video frames lie between key frames."),
+            "modality": Option(bool, "Also write GR00T's modality.json."),
+        }
+    )
     opened_by = "meta/info.json"
 
     def __init__(self, version: Version) -> None:
@@ -65,9 +73,11 @@ class LeRobotWriter(Writer):
         def is_own(name: str) -> bool:
             if folder / name in declared or LEROBOT_META.fullmatch(name):
                 return True
-            if name == MODALITY and request.options.modality:  # people write it by hand, so only if a new one is asked
+            if (
+                name == MODALITY and request.options["modality"]
+            ):  # people write it by hand, so only if a new one is asked
                 return True
-            original = extras.content(name)
+            original = shared_content(extras, name)
             return original is not None and original == with_info(name, (folder / name).read_bytes())
 
         return set(filter(is_own, names))
@@ -146,7 +156,7 @@ class _Output:
             if name != TASK:
                 write_text_table(meta, name, texts)
         write_json(meta / "stats.json", statistics.of_all())
-        if self._request.options.modality:
+        if self._request.options["modality"]:
             write_json(meta / "modality.json", modality(steps.features, self._source_info))
         write_json(meta / "info.json", self._info() | self._carried.entries)
         self._carried.write(folder, (meta / "info.json").read_bytes())
@@ -177,7 +187,7 @@ class _Output:
         ]
 
     def _groups(self, most_steps: float, kind_of: Callable[[int], object]) -> Iterator[range]:
-        """The episodes of each file. They are of one kind, and only a single one may exceed `most_steps`."""
+        """Yield the episodes of each file. They are of one kind, and only a single one may exceed `most_steps`."""
         starts, first = self._steps.starts.tolist(), 0
         for episode in range(1, len(starts) - 1):
             fits = starts[episode + 1] - starts[first] <= most_steps and kind_of(episode) == kind_of(first)
@@ -217,7 +227,7 @@ class _CarriedExtras:
     """
 
     def __init__(self, steps: Steps, source_info: SourceInfo) -> None:
-        self._extras, self._has_modality = Extras(steps.request.data), steps.request.options.modality
+        self._extras, self._has_modality = Extras(steps.request.data), steps.request.options["modality"]
         files, entries = self._extras.files, self._extras.entries
         is_copy = bool(files or entries) and source_info.is_lerobot and _is_whole_copy(steps, source_info)
         # The source's own list of subtasks may say more than the one that is written, so it is kept if it still fits.
@@ -233,7 +243,7 @@ class _CarriedExtras:
             name
             for name in files
             if NOTICE.fullmatch(name) or name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
-            if name not in self._rewritten and self._extras.content(name) is not None
+            if name not in self._rewritten and shared_content(self._extras, name) is not None
         ]
         self.entries: dict[str, Any] = {
             name: values[0]
@@ -250,15 +260,15 @@ class _CarriedExtras:
     def write(self, folder: Path, info: bytes) -> None:
         for name in self._files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(self._extras.content(name, info) or b"")
+            (folder / name).write_bytes(shared_content(self._extras, name, info) or b"")
 
 
 def _is_whole_copy(steps: Steps, source_info: SourceInfo) -> bool:
-    """Whether every episode, step, task and field keeps its number or name, and frames their size."""
+    """Tell whether every episode, step, task and field keeps its number or name, and frames their size."""
     request, data = steps.request, steps.request.data
     names = {one.name for one in steps.features if one.source in (one.name, "")}
     return (
-        not (data.source.edits or data.source.missing or request.options.size)
+        not (data.source.edits or data.source.missing or request.size)
         and np.array_equal(data.episodes, np.arange(len(data.source.ids)))
         and data.ids == [str(number) for number in range(len(data))]
         and names >= source_info.feature_names

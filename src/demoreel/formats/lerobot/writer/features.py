@@ -1,10 +1,9 @@
 """How each field is stored, how info.json declares it, and which of a source's video can be copied as it is."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Integral
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -19,7 +18,7 @@ from demoreel.formats.lerobot.texts import MEMBERS
 from demoreel.formats.lerobot.video import VideoColumn
 from demoreel.formats.lerobot.writer.metadata import Version
 from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
-from demoreel.formats.writing.base import LeftOut, Mapped, Options, Request
+from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.formats.writing.training import was_grey
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Clip, ClipSetup, Encoding, allowed_sides, has_encoder
@@ -85,14 +84,14 @@ class Feature:
         return {f"video.{name}": value for name, value in entries.items()} | {"has_audio": False} | scale
 
 
-def check_options(options: Options) -> None:
-    codec = options.codec
+def check_options(options: Mapping[str, Any]) -> None:
+    codec = options["codec"]
     if codec not in (None, *_CODECS):
         raise ValueError(f"LeRobot has no codec {codec!r}.{suggestion(str(codec), _CODECS)} Use {', '.join(_CODECS)}.")
     for name, most in (("quality", 100), ("keyframe_interval", _LONGEST_KEYFRAME_INTERVAL)):
-        if (value := getattr(options, name)) is None:
+        if (value := options[name]) is None:
             continue
-        if not (isinstance(value, Integral) and 1 <= int(value) <= most):
+        if not 1 <= value <= most:
             raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
         if codec == "png":
             raise ValueError(f"{name} is for video, and PNG frames are exact. Leave it out, or choose another codec.")
@@ -148,11 +147,13 @@ def _fits_grey_image(field: Field) -> bool:
 
 def _as_video(request: Request, picture: Feature) -> Feature | None:
     options = request.options
-    is_tuned = options.quality is not None or options.keyframe_interval is not None
-    if options.codec == "png" or (options.codec is None and not is_tuned and _has_images(request, picture.source)):
+    is_tuned = options["quality"] is not None or options["keyframe_interval"] is not None
+    if options["codec"] == "png" or (
+        options["codec"] is None and not is_tuned and _has_images(request, picture.source)
+    ):
         return None
     clips = () if is_tuned else copied_clips(request, picture.source)
-    if clips and options.codec in (None, clips[0].setup.codec):
+    if clips and options["codec"] in (None, clips[0].setup.codec):
         return replace(picture, storage="video", stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
     if picture.field.kind != "image" or not all(
         side in allowed_sides(_codec(options)) for side in picture.field.shape[:2]
@@ -169,12 +170,12 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
     holders = {column.uncut(episode)[0] for episode in request.data.episodes.tolist()}
     scale, *others = {holder.depth if isinstance(holder, VideoColumn) else None for holder in holders}
     feature = None
-    if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options.codec != "png":
+    if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options["codec"] != "png":
         video, clips = replace(picture, storage="video", depth=scale), copied_clips(request, picture.source)
         if clips and not any(clip.delay for clip in clips):  # LeRobot fails to seek to reordered frames of HEVC
             feature = replace(video, stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
         elif has_encoder("hevc") and all(side in allowed_sides("hevc") for side in picture.field.shape[:2]):
-            interval = int(request.options.keyframe_interval or _DEFAULT_KEYFRAME_INTERVAL)
+            interval = request.options["keyframe_interval"] or _DEFAULT_KEYFRAME_INTERVAL
             feature = replace(video, stored_as="lossless hevc video", encoding=Encoding("hevc", 0, interval, scale))
     feature = feature or _as_image(request, picture)
     in_unit = f"in {unit}" if unit else "with no unit: describe(units=...) gives one"
@@ -183,31 +184,31 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
 
 def _as_image(request: Request, picture: Feature) -> Feature:
     field = picture.field
-    if request.options.codec != "png" and _has_images(request, picture.source):
+    if request.options["codec"] != "png" and _has_images(request, picture.source):
         return replace(picture, storage="image", stored_as="images, copied", keeps_bytes=True)
     stored_as = "TIFF images" if field.dtype.kind == "f" else "PNG images"
-    if field.kind == "image" and field.shape[2] == 3 and request.options.codec != "png":
+    if field.kind == "image" and field.shape[2] == 3 and request.options["codec"] != "png":
         sides = allowed_sides(codec := _codec(request.options))
         stored_as += f", as {codec} needs even sides of {sides[0]} to {sides[-1]:,}"
     return replace(picture, storage="image", stored_as=stored_as)
 
 
 def _has_images(request: Request, source: str) -> bool:
-    """Whether it is a LeRobot image feature, and unchanged."""
+    """Tell whether it is a LeRobot image feature, and unchanged."""
     return all(origin and isinstance(origin[0], ImageColumn) for origin in origins(request, source))
 
 
-def _codec(options: Options) -> str:
-    return options.codec or "av1"
+def _codec(options: Mapping[str, Any]) -> str:
+    return options["codec"] or "av1"
 
 
-def _encoding(options: Options) -> Encoding:
+def _encoding(options: Mapping[str, Any]) -> Encoding:
     codec = _codec(options)
     if not has_encoder(codec):
         others = ", ".join(other for other in _CODECS if other == "png" or has_encoder(other))
         raise ValueError(f"The installed PyAV cannot encode {codec}. Run `pip install -U av`, or choose from {others}.")
-    crf = max(1, (100 - int(options.quality or _DEFAULT_QUALITY)) // 2)
-    return Encoding(codec, crf, int(options.keyframe_interval or _DEFAULT_KEYFRAME_INTERVAL))
+    crf = max(1, (100 - (options["quality"] or _DEFAULT_QUALITY)) // 2)
+    return Encoding(codec, crf, (options["keyframe_interval"] or _DEFAULT_KEYFRAME_INTERVAL))
 
 
 @dataclass(frozen=True)
@@ -233,13 +234,13 @@ class CopiedClip:
 
 
 def origins(request: Request, key: str) -> Iterator[tuple[Column, int] | None]:
-    """For each episode, the reader's own column and the episode's number there; None if its rows have been changed."""
+    """Yield each episode's column in the reader and its number there, or None if its rows have been changed."""
     column = request.column(key)
     return (column.origin(episode) for episode in request.data.episodes.tolist())
 
 
 def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
-    """All episodes or none, because LeRobot declares one codec for a camera."""
+    """Return the clips of all episodes or of none, because LeRobot declares one codec for a camera."""
     if not all(origin and isinstance(origin[0], VideoColumn) for origin in origins(request, key)):
         return ()
     found = map_shards(partial(_measured, request, key), range(len(request.data)), f"Finding key frames of {key}")

@@ -9,7 +9,7 @@ from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import numbered_texts, text_key, texts_by_number
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
 from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, SUBTASK, list_name
-from demoreel.formats.lerobot.writer.inherited import VECTORS, SourceInfo
+from demoreel.formats.lerobot.writer.source import VECTORS, SourceInfo
 from demoreel.formats.writing.base import LeftOut, Request
 from demoreel.formats.writing.naming import MAIN, Use, field_uses, is_grid_of_trimmed, make_distinct, why_unusual
 from demoreel.formats.writing.training import is_made
@@ -66,7 +66,7 @@ def require_allowed(request: Request, source: str, name: str) -> None:
 
 
 def points_into_tasks(key: str, fields: Mapping[str, Field]) -> bool:
-    """Whether a field's numbers are in the list of tasks, as GR00T's annotations are."""
+    """Tell whether a field's numbers are in the list of tasks, as GR00T's annotations are."""
     return key in fields and key != "task_index" and bool(text_key(key, fields[key])) and list_name(key, fields) == TASK
 
 
@@ -77,7 +77,7 @@ def _why_not(request: Request, source_info: SourceInfo, key: str, use: Use) -> s
     if use.role == "time" and not _is_on_grid(request, key) and is_grid_of_trimmed(request.data):
         return "the output counts time from each episode's new first step"
     if (whole := source_info.slices.get(key)) in fields:
-        kept = "modality.json names it" if request.options.modality else "ask for modality.json to keep its name"
+        kept = "modality.json names it" if request.options["modality"] else "ask for modality.json to keep its name"
         return f"it is a part of {whole!r}; {kept}"
     if points_into_tasks(key, fields) and has_lerobots_columns(request) and source_list(request, TASK) is None:
         return "its numbers point into a list of tasks that the output does not keep"
@@ -139,12 +139,12 @@ class TextList:
 
 
 def has_lerobots_columns(request: Request) -> bool:
-    """Whether the source is a LeRobot dataset, or a pack of one."""
+    """Tell whether the source is a LeRobot dataset, or a pack of one."""
     return SourceInfo(request.data).is_lerobot or {"episode_index", "task_index"} <= request.data.fields.keys()
 
 
 def source_list(request: Request, name: str) -> list[str] | None:
-    """The whole list of tasks or subtasks, if all sources have the same one, numbered from 0 without a hole."""
+    """Return the whole list of tasks or subtasks, if all sources have the same one, numbered from 0 without a hole."""
     source = request.data.source
     first, *others = (_declared(one.path, name) if one.format == "lerobot" else {} for one in source.merged or [source])
     is_whole = first and max(first) == len(first) - 1 and all(other == first for other in others)
@@ -160,7 +160,7 @@ def _declared(root: Location, name: str) -> dict[int, str]:
 
 
 def listed_texts(request: Request) -> dict[str, str]:
-    """For each column but task_index whose numbers point into a list, the key of the field that has their texts."""
+    """Map each column but task_index whose numbers point into a list to the field that has their texts."""
     stored, pairs = SourceInfo(request.data).feature_names, numbered_texts(request.data.fields)
     return {
         key: text
@@ -171,7 +171,7 @@ def listed_texts(request: Request) -> dict[str, str]:
 
 
 def texts_in_order(request: Request, keys: Iterable[str]) -> list[str]:
-    """The texts that these columns use, ordered by their numbers. It stands in for a list that is no longer there."""
+    """Return the texts that these columns use, ordered by their numbers, in place of a list that is gone."""
     pairs = numbered_texts(request.data.fields)
     used = (texts_by_number(request.column(key), request.column(pairs[key])) or {} for key in keys if key in pairs)
     numbered = sorted(pair for texts in used for pair in texts.items())

@@ -71,7 +71,7 @@ class Steps:
         return vars(self)
 
     def lists(self) -> dict[str, list[str]]:
-        """The texts of the tasks, and of the subtasks and the like, by the list's name."""
+        """Return the texts of the tasks, and of the subtasks and the like, by the list's name."""
         return {name: own.texts for name, own in self._lists().items()}
 
     def tasks(self) -> list[str]:

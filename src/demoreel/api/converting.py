@@ -5,17 +5,15 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
+from demoreel.api.dataset import Dataset
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.formats import opening
-from demoreel.formats.images import check_size
-from demoreel.formats.writing.base import Options
+from demoreel.formats.writing.writers import writer_named
 from demoreel.output.progress import Report
-from demoreel.tools.convert.conversion import Conversion, summary_lines
-from demoreel.tools.convert.job import ConvertJob
+from demoreel.tools.convert.job import Conversion, ConvertJob, summary_lines
 from demoreel.tools.origin import Origin
 
 
@@ -35,6 +33,7 @@ def convert(
     overwrite: bool = False,
     compare_all: bool = False,
     progress: bool = True,
+    **options: Any,
 ) -> Conversion:
     """Write a dataset in another tool's format, read it back, and compare it with the source.
 
@@ -43,7 +42,7 @@ def convert(
     Args:
         data: A dataset, a view of one, or a path.
         out: The folder to write; for HDF5, the file. It may be in a bucket (s3://, gs://).
-        to: "lerobot" (the newest), "lerobot-v3.0", "lerobot-v2.1", "rlds" or "hdf5".
+        to: "lerobot" (the newest), "lerobot-v3.0", "lerobot-v2.1", "rlds", "hdf5", or a plug-in that has a writer.
         mapping: A name in the output by the source's key, in place of the usual one. None leaves a field out.
         fps: Steps per second, which LeRobot needs if the files do not say. It cannot contradict their timestamps.
         size: The (height, width) of every frame. With none, each keeps its own.
@@ -55,6 +54,7 @@ def convert(
         overwrite: Replace another dataset of this format at `out`, once the new one has passed.
         compare_all: Compare every frame instead of a sample. Numbers and text are always compared in full.
         progress: Tell on stderr the mapping, what is left out, and how far it is.
+        **options: Those of a plug-in's writer.
 
     Returns:
         Where each field went and what was left out. `open` takes it in place of the path.
@@ -70,26 +70,14 @@ def convert(
         >>> dr.open(result).format
         'rlds'
     """
-    options = checked_options(size, codec, quality, keyframe_interval, modality)
-    job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, to, mapping or {}, options)
+    options |= {"codec": codec, "quality": quality, "keyframe_interval": keyframe_interval}
+    options["modality"] = bool(modality) or None
+    writer = writer_named(to, Dataset)
+    job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, writer, mapping or {}, size, options)
     report = Report("Converting", quiet=not progress)
     for line in summary_lines(job.planned):
         report.say(line)
     return job.planned if dry_run else job.run(report, overwrite, compare_all)
-
-
-def checked_options(
-    size: tuple[int, int] | None, codec: str | None, quality: int | None, keyframe_interval: int | None, modality: bool
-) -> Options:
-    """Each target checks the ranges, which depend on its codecs."""
-    numbers = _whole("quality", quality), _whole("keyframe_interval", keyframe_interval)
-    return Options(codec, *numbers, check_size(size), bool(modality))
-
-
-def _whole(name: str, value: Any) -> int | None:
-    if not (value is None or isinstance(value, Integral)):
-        raise ValueError(f"{name} must be a whole number, not {value!r}.")
-    return None if value is None else int(value)
 
 
 def _at_rate(data: DatasetLike | str | os.PathLike[str], fps: float) -> View:
