@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -36,6 +35,7 @@ from demoreel.render.display import (
     title_of,
 )
 from demoreel.runtime.threads import usable_cores
+from demoreel.storage.locations import Location
 from demoreel.storage.outputs import atomic_write, output_path, require_apart, require_free
 from demoreel.tools.sample import number_text
 
@@ -65,7 +65,7 @@ def export(
     fps: float | None = None,
     overwrite: bool = False,
     progress: bool = False,
-) -> Path:
+) -> Location:
     """`Episode.export` describes the arguments."""
     out, report = output_path(path), Report("Exporting", quiet=not progress)
     _require_destination(episode, out, overwrite)
@@ -82,7 +82,7 @@ def export(
     return out
 
 
-def _require_destination(episode: EpisodeView, out: Path, overwrite: bool) -> None:
+def _require_destination(episode: EpisodeView, out: Location, overwrite: bool) -> None:
     if out.suffix.lower() not in (".mp4", ".gif"):
         raise ValueError(f"An export's name must end in .mp4 or .gif, and {out} does not.")
     require_apart(locations_of(episode.source), out)
@@ -144,7 +144,7 @@ def _read_charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
 
 
 @contextmanager
-def _whole_or_absent(out: Path) -> Iterator[IO[bytes]]:
+def _whole_or_absent(out: Location) -> Iterator[IO[bytes]]:
     try:
         with atomic_write(out) as file:
             yield file

@@ -2,7 +2,6 @@
 
 import io
 import math
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -23,7 +22,7 @@ _FRAME_SIDE, _FRAME_GAP, _FRAME_CAPTION = 270, 6, 22
 _CHART_COLUMNS, _CHART_HEIGHT, _AXIS_ROOM = 4, 132, 66
 
 
-def check_destination(out: Path, data: View) -> None:
+def check_destination(out: Location, data: View) -> None:
     """Refuse a path that the picture may not be written to. Only an earlier picture is ever replaced."""
     if out.suffix.lower() != ".png":
         raise ValueError(f"The picture is a PNG, so its name must end in .png, unlike {out}.")
@@ -31,7 +30,7 @@ def check_destination(out: Path, data: View) -> None:
     require_replaceable(out, "a picture drawn by `demoreel sample`", _is_ours)
 
 
-def save_picture(sample: Sample, out: Path) -> None:
+def save_picture(sample: Sample, out: Location) -> None:
     content, notes = io.BytesIO(), PngInfo()
     notes.add_text(*_SIGNATURE)
     picture(sample).save(content, "PNG", pnginfo=notes, compress_level=3)

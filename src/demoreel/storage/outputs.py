@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from demoreel.errors import DataError, OutputExistsError, TransientError
 from demoreel.storage.files import close_files_at, is_named
@@ -22,7 +22,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _INSTEAD = {"hf": "Write to a local path, then publish that with `hf upload --repo-type dataset`."}
 
 
-def output_path(location: str | os.PathLike[str]) -> Path:
+def output_path(location: str | os.PathLike[str]) -> Location:
     """Return a local path, as relative as it was given, or a location in a bucket, which is then looked at afresh."""
     if not is_remote(location):
         return Path(location).expanduser()
@@ -30,7 +30,7 @@ def output_path(location: str | os.PathLike[str]) -> Path:
         instead = _INSTEAD.get(scheme, "Give a local path, or one in a bucket: s3://BUCKET/NAME or gs://BUCKET/NAME.")
         raise ValueError(f"{scheme}:// locations cannot be written. {instead}")
     forget_listings(location)
-    return cast(Path, as_path(location))
+    return as_path(location)
 
 
 def require_apart(sources: Iterable[Location], out: Location) -> None:

@@ -19,6 +19,7 @@ from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.formats.images import check_size
 from demoreel.output.listing import files_digest
 from demoreel.output.progress import Report
+from demoreel.storage.locations import Location
 from demoreel.tools.origin import Origin
 from demoreel.tools.pack.job import Encoder, FieldSpec, PackJob, choose_fields
 
@@ -146,7 +147,7 @@ def embed(
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
-) -> Path:
+) -> Location:
     """Run a frozen encoder over every frame once, and write a pack in which each camera holds float32 features [D].
 
     As with `pack`, a second call is free, a stopped one continues, and a pack that was made otherwise is replaced.

@@ -1,6 +1,5 @@
 """`demoreel pack`, and the flags and the summary that `embed` shares with it."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +8,7 @@ from demoreel.cli.arguments import JsonFlag, RayFlag, parse_size, running_on
 from demoreel.cli.edits import EditedSources
 from demoreel.cli.output import show, show_json, show_table
 from demoreel.errors import byte_size, counted, listing
+from demoreel.storage.locations import Location
 
 OutArgument = Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.", show_default=False)]
 FieldsFlag = Annotated[
@@ -44,7 +44,7 @@ def pack(
     show_pack(written, as_json)
 
 
-def show_pack(folder: Path, as_json: bool) -> None:
+def show_pack(folder: Location, as_json: bool) -> None:
     from demoreel.formats.pack.manifest import read_manifest
 
     manifest = read_manifest(folder)

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Conversion:
         lacking: What the format's trainer needs and the output does not have.
     """
 
-    path: Path
+    path: Location
     to: str
     episodes: int
     steps: int
@@ -110,7 +109,7 @@ class ConvertJob:
         self.opened_by = writer.opened_by
         self.key = digest((writer.name, writer.version, origin.fingerprint, size, options, fields))
         self.planned = Conversion(
-            path=cast(Path, self._out),
+            path=self._out,
             to=writer.name,
             episodes=len(origin.data),
             steps=sum(self._request.lengths),

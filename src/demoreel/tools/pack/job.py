@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -69,7 +68,7 @@ class PackJob:
         self._overwrite = overwrite
         self._key = digest((VERSION, origin.fingerprint, settings))
 
-    def write(self, out: str | os.PathLike[str], report: Report) -> Path:
+    def write(self, out: str | os.PathLike[str], report: Report) -> Location:
         folder = output_path(out).absolute()
         for path in (folder, folder / SHARDS):  # which may be a link to another disk
             require_apart(locations_of(self._origin.original), path)

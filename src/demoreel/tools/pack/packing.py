@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
-from pathlib import Path
 from typing import Literal
 
 from demoreel.dataset.view import DatasetLike
 from demoreel.formats.images import check_size, fits_jpeg
 from demoreel.formats.pack.writer import FieldSpec
 from demoreel.output.progress import Report
+from demoreel.storage.locations import Location
 from demoreel.tools.origin import Origin
 from demoreel.tools.pack.job import PackJob, choose_fields
 
@@ -25,7 +25,7 @@ def pack(
     *,
     overwrite: bool = False,
     progress: bool = True,
-) -> Path:
+) -> Location:
     """Write a dataset as a pack, which is demoreel's own format and the fastest to train on.
 
     A second call is free, a stopped one continues, and many ranks may call it at once. A pack at `out` that was made

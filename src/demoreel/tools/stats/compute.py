@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from demoreel.sampling.batches import reader_of
 from demoreel.sampling.fitting import ReaderOutput
 from demoreel.sampling.sample_reader import SampleReader
 from demoreel.sampling.samples import Samples
+from demoreel.storage.locations import Location
 from demoreel.tools.stats.files import check_layout, mask_of, may_have_gripper, save_stats, with_roles
 from demoreel.transforms.pipeline import error_context
 from demoreel.transforms.statistics import (
@@ -148,7 +148,7 @@ class FilePlan:
         self.data = data  # with the rewritten action, if that is taken
         self.keys = [*names, *(key for keys in entries.values() for key in keys)]
 
-    def save(self, found: Mapping[str, Stats], file: Path) -> None:
+    def save(self, found: Mapping[str, Stats], file: Location) -> None:
         """Write the file from the statistics of `keys`, replacing whatever is there."""
         joined = {name: side_by_side([found[key] for key in keys]) for name, keys in self._entries.items()}
         save_stats(joined, file, self._layout, dataset=self._dataset, mask=self._mask, overwrite=True)
