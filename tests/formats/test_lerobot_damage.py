@@ -240,3 +240,11 @@ def test_odd_entries_in_info_give_values_or_a_data_error(sound, data, value):
         read_all_that_reads(sound.root)
     finally:
         sound.set_info(**original)
+
+
+@pytest.mark.parametrize(("start", "end"), [(-1, 1), (1, 1)])
+def test_a_slice_that_is_empty_or_starts_before_its_vector_is_not_read(tmp_path, start, end):
+    Built(tmp_path, camera=False)
+    (tmp_path / "meta" / "modality.json").write_text(json.dumps({"action": {"arm": {"start": start, "end": end}}}))
+    with pytest.raises(dr.DataError, match=f"takes it from {start}:{end} of 'action', which has"):
+        dr.open(tmp_path)[0]["action.arm"]

@@ -202,7 +202,7 @@ def modality_slices(path: Location, columns: Mapping[str, Column]) -> tuple[dict
                 field = columns[source].field if source in columns else None
                 if field is None or field.kind != "numeric" or len(field.shape) > 1:
                     unread[key] = f"{path.name} takes it from {source!r}, which is no vector in this dataset"
-                elif not 0 <= start < stop <= (width := field.shape[0] if field.shape else 1):
+                elif stop > (width := field.shape[0] if field.shape else 1) or not 0 <= start < stop:
                     unread[key] = f"{path.name} takes it from {start}:{stop} of {source!r}, which has {width} values"
                 else:
                     parts[key] = source, slice(start, stop)
