@@ -279,7 +279,7 @@ def test_another_release_on_a_node_is_refused():
 
 def _dying_in_the_camera_shard(monkeypatch, deaths, times):
     """Its worker is killed with part of the file written."""
-    from demoreel.tools.pack import job
+    from demoreel.tools.pack import packing
 
     class Dying(FieldShard):
         def write(self, out, advance):
@@ -291,7 +291,7 @@ def _dying_in_the_camera_shard(monkeypatch, deaths, times):
             return FieldShard.write(self, out, advance)
 
     deaths.mkdir()
-    monkeypatch.setattr(job, "FieldShard", Dying)
+    monkeypatch.setattr(packing, "FieldShard", Dying)
 
 
 def test_a_worker_killed_in_mid_pack_is_replaced(toy, tmp_path, monkeypatch):

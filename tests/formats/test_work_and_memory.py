@@ -13,7 +13,7 @@ from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays
 from demoreel.tools.diff import values as diff_values
-from demoreel.tools.pack import job
+from demoreel.tools.pack import packing
 from demoreel.tools.stats import compute
 
 STEPS = 48
@@ -73,7 +73,7 @@ def test_a_scan_unpacks_a_large_chunk_once(tmp_path, monkeypatch, store, scan):
         monkeypatch.setattr(module, "LARGE_CHUNK_BYTES", block)
     for module in (columns, compute, diff_values):
         monkeypatch.setattr(module, "_BLOCK_BYTES", block)
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", block)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", block)
     path, tiles = STORES[store](tmp_path, count)
     data = dr.open(path)
     data[0]["action"][0]

@@ -12,7 +12,7 @@ from builders.command_line import run
 from builders.packs import ArrayColumn, assert_identical, frames, open_partial
 from demoreel.errors import Problem
 from demoreel.tools.demo.recording import record
-from demoreel.tools.pack import job
+from demoreel.tools.pack import packing
 
 
 def mean_colour(batch):
@@ -80,7 +80,7 @@ def test_a_missing_frame_leaves_a_hole_and_shifts_nothing(tmp_path):
 
 
 def test_a_stopped_run_continues_and_a_finished_one_is_free(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", 7 * 12 * 16 * 3)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", 7 * 12 * 16 * 3)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
     out, rest, again = tmp_path / "features", Scaled(1), Scaled(1)
     with pytest.raises(KeyboardInterrupt):

@@ -19,7 +19,7 @@ from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 from demoreel.media import resize, video_decoder
 from demoreel.tools.demo.recording import record
-from demoreel.tools.pack import job
+from demoreel.tools.pack import packing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -76,7 +76,7 @@ def test_any_selection_in_shards_and_blocks_of_any_size(tmp_path_factory, chosen
     folder = tmp_path_factory.mktemp("selection")
     data = packs.dataset(folder).select(chosen)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "MIN_SHARD_BYTES", shard_bytes)
+        patch.setattr(packing, "MIN_SHARD_BYTES", shard_bytes)
         patch.setattr("demoreel.formats.pack.shards.BLOCK_BYTES", block_bytes)
         packed = open_quietly(dr.pack(data, folder / "pack", frames=encoding))
     assert_same_dataset(packed, data, lossy=["obs/camera"] if encoding == "jpeg" else [])
@@ -87,7 +87,7 @@ def test_any_selection_in_shards_and_blocks_of_any_size(tmp_path_factory, chosen
 
 @pytest.mark.parametrize("encoding", ["raw", "jpeg"])
 def test_batches_take_rows_in_any_order_across_shards(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", 2000)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", 2000)
     data = packs.dataset(tmp_path, {"camera": ArrayColumn(frames(16), kind="image")})
     packed = dr.open(dr.pack(data, tmp_path / "pack", frames=encoding))
     windows, order = {"x": dr.Window("camera", [-2, -1, 0, 3])}, [9, 0, 15, 9, 5, 6, 7, 2]
@@ -96,7 +96,7 @@ def test_batches_take_rows_in_any_order_across_shards(tmp_path, monkeypatch, enc
 
 
 def test_text_is_joined_across_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", 40)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", 40)
     pairs = np.array([[f"step {row}", "same"] for row in range(16)], TEXT)
     data = packs.dataset(tmp_path, {"pairs": ArrayColumn(pairs, kind="text", gaps={1: Gap(0, Problem("lost"))})})
     assert_same_dataset(dr.open(dr.pack(data, tmp_path / "pack")), data)

@@ -17,8 +17,8 @@ from builders import packs
 from builders.packs import ArrayColumn, assert_same_dataset, frames
 from demoreel.errors import Problem, TransientError
 from demoreel.output import folder, progress
-from demoreel.tools.pack import job
-from demoreel.tools.pack.job import PackJob
+from demoreel.tools.pack import packing
+from demoreel.tools.pack.packing import PackJob
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource limits")
 
@@ -125,7 +125,7 @@ def test_a_damaged_pack_is_made_again(source, out, pattern):
 
 
 def test_a_fault_names_its_step_and_the_next_call_reads_only_the_rest(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", 7 * 8)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", 7 * 8)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
     column = ArrayColumn(np.arange(16), faults=[14])
     data = packs.dataset(tmp_path, {"x": column})
@@ -280,7 +280,7 @@ def test_the_source_is_never_written_to(source, out, tmp_path):
 
 
 def test_a_long_episode_is_not_held_in_memory(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(job, "MIN_SHARD_BYTES", 1 << 30)
+    monkeypatch.setattr(packing, "MIN_SHARD_BYTES", 1 << 30)
     values = np.broadcast_to(frames(1, 128, 128), (1000, 128, 128, 3))
     data = packs.dataset(tmp_path, {"camera": ArrayColumn(values, [1000], "image")}, [1000])
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)

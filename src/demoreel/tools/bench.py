@@ -29,8 +29,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import cached_datasets
-from demoreel.tools.pack.job import choose_fields
-from demoreel.tools.pack.packing import pack
+from demoreel.tools.pack.packing import choose_fields, pack
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
 from demoreel.dataset.column import Column, Holes
 from demoreel.dataset.derived_columns import FLIPS
@@ -15,7 +16,6 @@ from demoreel.dataset.source import OpenOptions, Original, Source
 from demoreel.errors import DamageError, DataError, Problem
 from demoreel.formats.pack import MANIFEST, REMEDY, metadata
 from demoreel.formats.pack.index import CODE, FieldIndex, encoded_extents, index_fields
-from demoreel.formats.pack.jpeg import decode_into
 from demoreel.formats.pack.manifest import Block, Manifest, read_manifest
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
 from demoreel.storage.cache import MAPPED_PAST_BYTES, Cache, Draft, Entry, Pieces
@@ -130,7 +130,7 @@ class _JpegColumn(_RawColumn):
         distinct = sorted(slots)
         for row, (file, data) in zip(distinct, self._index.read_encoded(np.array(distinct, np.int64)), strict=True):
             first, *repeats = slots[row]
-            decode_into(data, out[first], file.path)
+            decode_jpeg_into(data, out[first], file.path)
             for slot in repeats:
                 out[slot] = out[first]
 
@@ -185,3 +185,12 @@ def _read_words(file: SourceFile, words: Block) -> list[str]:
 
 def _corrupt_text(file: SourceFile) -> DataError:
     return DamageError(f"{file.path} is corrupt: its text does not decode. {REMEDY}")
+
+
+def decode_jpeg_into(data: bytes | memoryview, out: np.ndarray, where: object) -> None:
+    try:
+        decoded = simplejpeg.decode_jpeg(data, "RGB" if out.shape[2:] == (3,) else "GRAY", buffer=out)
+        if decoded.shape[:2] != out.shape[:2]:
+            raise ValueError("it has another size")
+    except ValueError as error:
+        raise DamageError(f"{where} holds a frame that does not decode ({error}). {REMEDY}") from None

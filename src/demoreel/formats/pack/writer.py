@@ -14,8 +14,9 @@ from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.formats.images import encode_jpeg
-from demoreel.formats.pack import jpeg, metadata
+from demoreel.formats.pack import metadata
 from demoreel.formats.pack.manifest import Encoding
+from demoreel.formats.pack.reader import decode_jpeg_into
 from demoreel.formats.pack.shards import ShardWriter
 from demoreel.formats.writing.rows import Piece, read_span, rebatch
 from demoreel.output.parts import Receipt
@@ -178,6 +179,6 @@ def encoded_meta(data: View, position: int) -> bytes:
 
 def _squared_error(frame: np.ndarray, encoded: bytes) -> float:
     decoded = np.empty(frame.shape, np.uint8)
-    jpeg.decode_into(encoded, decoded, "The encoder's output")
+    decode_jpeg_into(encoded, decoded, "The encoder's output")
     difference = np.subtract(decoded, frame, dtype=np.float32)
     return float(np.square(difference, out=difference).mean())

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -113,23 +113,11 @@ def write_folder(
     return transaction.space.folder
 
 
-@dataclass(frozen=True)
 class _Checked:
     """A part whose receipt also has a checksum of its file."""
 
-    part: Part
-
-    @property
-    def name(self) -> str:
-        return self.part.name
-
-    @property
-    def work(self) -> int:
-        return self.part.work
-
-    @property
-    def expected_bytes(self) -> int:
-        return self.part.expected_bytes
+    def __init__(self, part: Part) -> None:
+        self.part, self.name, self.work, self.expected_bytes = part, part.name, part.work, part.expected_bytes
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         return {"own": self.part.write(out, advance), "checksum": tail_checksum(out)}

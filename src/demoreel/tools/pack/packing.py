@@ -1,18 +1,51 @@
-"""`demoreel.pack`."""
+"""Plan and write a pack. `pack` and `embed` both do, and differ only in how they store frames."""
 
+import math
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
-from demoreel.dataset.view import DatasetLike
-from demoreel.formats.images import check_size, fits_jpeg
-from demoreel.formats.pack.writer import FieldSpec
+import numpy as np
+
+from demoreel.dataset.column import Gap, starts_of
+from demoreel.dataset.description import with_field
+from demoreel.dataset.field import TASK, TEXT_FIELD
+from demoreel.dataset.source import Fact
+from demoreel.dataset.view import DatasetLike, View, locations_of, prepare_for_cluster, single_sources
+from demoreel.errors import DamageError, DataError, OutputExistsError, Problem
+from demoreel.formats.images import check_size, encode_jpeg, fits_jpeg
+from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
+from demoreel.formats.pack.manifest import VERSION, Manifest, NewerPackError, Shard, StoredField, read_manifest
+from demoreel.formats.pack.reader import is_whole
+from demoreel.formats.pack.writer import Encoder, FieldShard, FieldSpec, MetaShard, encoded_meta, split_into_shards
+from demoreel.formats.saved_meaning import meaning_to_json
+from demoreel.formats.writing.rows import read_span
+from demoreel.output.parts import Part, Receipt
 from demoreel.output.progress import Report
-from demoreel.storage.locations import Location
+from demoreel.output.transaction import Plan, write_in_place
+from demoreel.storage.cache import digest
+from demoreel.storage.decoding import decode
+from demoreel.storage.locations import Location, forget_listings
+from demoreel.storage.outputs import output_path, require_apart, require_unaliased
+from demoreel.tools.check.checking import errors_in_files
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.job import PackJob, choose_fields
+from demoreel.tools.pack.replacing import require_no_loss, source_files
+from demoreel.version import __version__
+
+__all__ = ["Encoder", "FieldSpec", "PackJob", "choose_fields", "pack"]
+
+SHARD_NAME = re.compile(r"(meta|[0-9]+-[\w.-]*)-[0-9]{5,}-[0-9a-f]{8}\.arrow")
+# Enough shards to keep many cores busy, and few enough that a reader keeps them all open. Sizes are before JPEG.
+_SHARDS_WANTED = 32
+MIN_SHARD_BYTES = 16 << 20
+_MAX_SHARD_BYTES = 2 << 30
+_META_ROWS = 10_000
+_FRAMES_SAMPLED = 8
+_FILE_OVERHEAD = 4096
 
 
 def pack(
@@ -70,3 +103,251 @@ def pack(
         return replace(lossless, encoding="jpeg", quality=int(quality)) if is_jpeg else lossless
 
     return PackJob(origin, settings, choose_spec, overwrite).write(out, Report("Packing", quiet=not progress))
+
+
+class PackJob:
+    """Writes one pack. `transaction.InPlaceJob` describes the methods.
+
+    `choose_spec` is given the lossless way to store a field, and returns the way in which it is stored. `settings`
+    is JSON that differs whenever that result would.
+    """
+
+    index_name = MANIFEST
+    unfinished_name = UNFINISHED
+
+    def __init__(
+        self, origin: Origin, settings: dict[str, Any], choose_spec: Callable[[FieldSpec], FieldSpec], overwrite: bool
+    ) -> None:
+        if not len(origin.original):
+            raise ValueError(f"This selection of {origin.original.path} has no episode, so there is nothing to write.")
+        self._origin = origin
+        self._settings = settings
+        self._choose_spec = choose_spec
+        self._overwrite = overwrite
+        self._key = digest((VERSION, origin.fingerprint, settings))
+
+    def write(self, out: str | os.PathLike[str], report: Report) -> Location:
+        folder = output_path(out).absolute()
+        for path in (folder, folder / SHARDS):  # which may be a link to another disk
+            require_apart(locations_of(self._origin.original), path)
+        write_in_place(self, folder, report)
+        return folder
+
+    def is_done(self, out: Location) -> bool:
+        forget_listings(out)
+        # A failed request must not pass for damage, or a sound pack would be replaced.
+        try:  # once it is known for a folder, one listing tells of all shards
+            return out.is_dir() and (manifest := read_manifest(out)).key == self._key and is_whole(out, manifest)
+        except NewerPackError as error:
+            raise OutputExistsError(f"{error}\n  Or choose another folder: this one is left as it is.") from None
+        except (DamageError, OSError):
+            return False
+
+    def require_replaceable(self, out: Location, plan: Plan) -> None:
+        data = self._origin.data
+        if not (out / MANIFEST).exists():
+            return
+        try:
+            is_whole(out, old := read_manifest(out))
+        except DamageError as error:
+            if not self._overwrite and self.own_parts(out) - {part.name for part in plan.parts}:
+                raise OutputExistsError(
+                    f"{out} holds the shards of another pack, which may be the only copy of its data, and its "
+                    f"manifest cannot be read: {error}\n  "
+                    "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
+                ) from None
+            return
+        for source in single_sources(data.source):
+            if source.format == "pack":
+                require_unaliased(out, source.path, out, source.path)
+        if not self._overwrite and old.key != self._key:
+            require_no_loss(out, data, self._settings["fields"] or data.fields)
+
+    def own_parts(self, out: Location) -> set[str]:
+        forget_listings(out)
+        return {f"{SHARDS}/{file.name}" for file in (out / SHARDS).glob("*.arrow") if SHARD_NAME.fullmatch(file.name)}
+
+    def unused_parts(self, out: Location) -> set[str]:
+        forget_listings(out)
+        with suppress(DamageError):  # a manifest that cannot be read may use any
+            used = read_manifest(out).shards() if (out / MANIFEST).exists() else ()
+            return self.own_parts(out) - {f"{SHARDS}/{shard.file}" for shard in used}
+        return set()
+
+    def plan(self) -> "PackPlan":
+        data, size = self._origin.data, self._settings["size"]
+        keys = self._settings["fields"] or data.fields
+        prepare_for_cluster(data, keys)
+        specs = [self._choose_spec(_lossless(data, key, size)) for key in keys]
+        return PackPlan(self._origin, self._key, self._settings, specs)
+
+
+def choose_fields(data: View, fields: Iterable[str] | None) -> list[str] | None:
+    """Return the keys to pack in the source's order, with the task and the timestamps. None stands for all."""
+    if fields is None:
+        return None
+    wanted = [fields] if isinstance(fields, str) else list(fields)
+    if not wanted:
+        raise ValueError("fields is empty. Name the fields to keep, or leave it out to keep all.")
+    for key in wanted:
+        data.source.column(key)
+    kept = [key for key in data.fields if key in (*wanted, TASK, data.source.time_key)]
+    return None if len(kept) == len(data.fields) else kept
+
+
+def _lossless(data: View, key: str, size: tuple[int, int] | None) -> FieldSpec:
+    field = data.fields[key]
+    if field.kind == "text":
+        return FieldSpec(key, field, "text")
+    if field.dtype.hasobject:
+        raise DataError(f"{data.path}: {key!r} holds Python objects, which a pack cannot. Choose the other fields.")
+    if size is None or not field.is_picture:
+        return FieldSpec(key, field, "raw")
+    return FieldSpec(key, replace(field, shape=(*size, *field.shape[2:])), "raw", size)
+
+
+class PackPlan:
+    """Decides a pack's shards before any is written, and puts its manifest together afterwards."""
+
+    def __init__(self, origin: Origin, key: str, settings: dict[str, Any], specs: Sequence[FieldSpec]) -> None:
+        self._origin, self._data = origin, origin.data
+        self._pack_key, self._settings = key, settings
+        columns = self._data.source.columns.values()
+        self._known_on_opening = {gap.reason.text for column in columns for gap in column.gaps.values()}
+        encoders = [spec.encoder.description for spec in specs if spec.encoder]
+        self.key = digest((key, __version__, MIN_SHARD_BYTES, encoders))
+        total = sum(self._row_work(spec) for spec in specs) * int(self._data.lengths.sum())
+        self._shard_bytes = min(max(total // _SHARDS_WANTED, MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
+        self._meta = list(self._meta_shards())
+        self._fields = {one.key: self._field(number, one) for number, one in enumerate(specs)}
+        self.parts: list[Part] = [*self._meta, *(shard for _, shards in self._fields.values() for shard in shards)]
+
+    def index(self, receipts: Mapping[str, Receipt]) -> bytes:
+        files, errors = source_files(self._data), errors_in_files(self._data)
+        self._origin.require_unchanged()
+        data, source = self._data, self._data.source
+        fields = {key: _completed(stored, shards, receipts) for key, (stored, shards) in self._fields.items()}
+        missing = self._missing(fields)
+        origin: dict[str, Any] = {"path": str(data.path), "format": data.format, "variant": source.variant}
+        origin |= {"merged": list(map(str, data.paths))} if source.merged else {}
+        origin |= {"files": files}
+        manifest = Manifest(
+            written_by=f"demoreel {__version__}",
+            key=self._pack_key,
+            source={**origin, "options": self._origin.options, "fingerprint": self._origin.fingerprint},
+            settings=self._settings,
+            fps=None if data.fps is None else float(data.fps),
+            time_key=source.time_key,
+            missing=missing,
+            notes=[*map(str, source.notes), *(f"When it was packed: {line}" for line in source.missing if not missing)],
+            unread={
+                **{key: str(why) for key, why in source.unread.items()},
+                **{key: "it was left out of the pack" for key in data.fields if key not in fields},
+            },
+            splits={name: np.flatnonzero(np.isin(data.episodes, one)).tolist() for name, one in source.splits.items()},
+            ids=[episode.id for episode in data],
+            lengths=data.lengths.tolist(),
+            meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
+            fields=fields,
+            meaning=self._meaning(fields),
+            errors=[error for error in errors if error.field not in data.fields.keys() - fields.keys()],
+        )
+        is_of_a_pack = data.format == "pack" and not source.merged
+        return (_with_history(manifest, read_manifest(data.path)) if is_of_a_pack else manifest).to_bytes()
+
+    def _meaning(self, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+        """Features stand under a camera's key, but are no camera, and must not be guessed to be the state."""
+        source = self._data.source
+        frames_gone = {key for key, stored in fields.items() if stored.encoder}
+        meaning = source.meaning.rekeyed(lambda key: key if key in fields and key not in frames_gone else None)
+        if frames_gone:
+            settled: dict[Fact, Literal["files"]] = {(role, ""): "files" for role in ("action", "state")}
+            meaning = replace(meaning, origins={**settled, **meaning.origins})
+        columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
+        return meaning_to_json(replace(source, columns=columns, meaning=meaning))
+
+    def _missing(self, fields: Mapping[str, StoredField]) -> list[Problem]:
+        """Return the source's warning, unless a choice of episodes or fields has left out every row that it lacks."""
+        data, source = self._data, self._data.source
+        if not source.missing:  # loading a field can reveal a fault that opening did not
+            reasons = {gap.reason.text: gap.reason for one in fields.values() for gap in one.gaps.values()}
+            return [reason for text, reason in reasons.items() if text not in self._known_on_opening]
+        lacks_rows = any(one.gaps or any(shard.holes for shard in one.shards) for one in fields.values())
+        opened = source.ids if source.options.split is None else source.splits[source.options.split]
+        is_everything = len(np.unique(data.episodes)) == len(opened) and len(fields) == len(data.fields)
+        return source.missing if lacks_rows or is_everything else []
+
+    def _name(self, stem: str, number: int) -> str:
+        """With the key in it, a dataset that was opened before the pack was replaced cannot read the new shards."""
+        return f"{SHARDS}/{stem}-{number:05}-{self.key[:8]}.arrow"
+
+    def _row_work(self, spec: FieldSpec) -> int:
+        return max(1, spec.column(self._data).field.nbytes)
+
+    def _meta_shards(self) -> Iterator[MetaShard]:
+        row_bytes = len(encoded_meta(self._data, 0)) + 8
+        for number, first in enumerate(range(0, len(self._data), _META_ROWS)):
+            episodes = range(first, min(first + _META_ROWS, len(self._data)))
+            work = row_bytes * len(episodes)
+            yield MetaShard(self._name("meta", number), work, work + _FILE_OVERHEAD, self._data, episodes)
+
+    def _field(self, number: int, spec: FieldSpec) -> tuple[StoredField, list[FieldShard]]:
+        data, column = self._data, spec.column(self._data)
+        first_rows, counts = column.starts[data.episodes], np.diff(column.starts)[data.episodes]
+        gaps, readable = {}, counts.copy()
+        for position in np.flatnonzero(np.isin(data.episodes, list(column.gaps))).tolist():
+            step, reason = column.gaps[data.episodes.item(position)]
+            if step < counts[position]:
+                gaps[position], readable[position] = Gap(int(step), reason), step
+        work, size = self._row_work(spec), self._row_bytes(spec, first_rows, readable)
+        stem = f"{number:02}-{re.sub(r'[^A-Za-z0-9_-]+', '.', spec.key)[-80:]}"
+        shards: list[FieldShard] = []
+        for spans in split_into_shards(first_rows, starts_of(counts), readable, max(1, self._shard_bytes // work)):
+            name, rows = self._name(stem, len(shards)), sum(span.rows for span in spans)
+            shards.append(FieldShard(name, rows * work, rows * size + _FILE_OVERHEAD, data, spec, spans))
+        own_rows = None if np.array_equal(counts, data.lengths) else counts.tolist()
+        encoder = None if spec.encoder is None else spec.encoder.description
+        return StoredField(spec.stored, spec.encoding, [], own_rows, gaps, encoder=encoder), shards
+
+    def _row_bytes(self, spec: FieldSpec, first_rows: np.ndarray, readable: np.ndarray) -> int:
+        """Return the stored size of a row. For JPEG it is estimated from frames spread over the dataset."""
+        stored = spec.stored
+        if spec.encoding != "jpeg" or not readable.any():
+            return stored.nbytes
+        column, before, sizes = spec.column(self._data), starts_of(readable), []
+        for place in np.unique(np.linspace(0, before[-1] - 1, _FRAMES_SAMPLED).astype(np.int64)):
+            episode = before.searchsorted(place, side="right") - 1
+            row = int(first_rows[episode] + place - before[episode])
+            for _, frames in read_span(column, row, row + 1):
+                if isinstance(frames, np.ndarray) and (frames.shape[1:], frames.dtype) == (stored.shape, stored.dtype):
+                    sizes.append(len(encode_jpeg(frames[0], spec.quality)) + 8)
+        return sum(sizes) // len(sizes) if sizes else stored.nbytes
+
+
+def _with_history(new: Manifest, earlier: Manifest) -> Manifest:
+    """A pack of a pack still tells what was done to the recording's frames."""
+    before = {key: earlier.fields[key] for key in new.fields if key in earlier.fields}
+    lossy = [key for key, stored in before.items() if stored.encoding == "jpeg"]
+    features = {key: replace(new.fields[key], encoder=one.encoder) for key, one in before.items() if one.encoder}
+    return replace(
+        new,
+        source=new.source | {"options": earlier.source["options"] | new.source["options"]},
+        notes=[
+            *(note for note in new.notes if note not in earlier.changes()),
+            *(f"{key} was read from {earlier.how_stored(key)}." for key in lossy),
+        ],
+        fields=new.fields | features,
+    )
+
+
+def _completed(stored: StoredField, parts: Sequence[Part], receipts: Mapping[str, Receipt]) -> StoredField:
+    own = [receipts[part.name] for part in parts]
+    error, measured = (sum(receipt.get(name, 0) for receipt in own) for name in ("squared_error", "measured"))
+    psnr = round(10 * math.log10(255**2 * measured / error), 1) if error else None
+    return replace(stored, shards=list(map(_shard_of, own)), psnr=psnr)
+
+
+def _shard_of(receipt: Receipt) -> Shard:
+    shard = decode(Shard, receipt["shard"])
+    holes = zip(shard.holes, receipt.get("facts", []), strict=True)
+    return replace(shard, holes=[hole._replace(reason=hole.reason.replace(**facts)) for hole, facts in holes])

@@ -15,9 +15,8 @@ from demoreel.dataset.view import View, locations_of, single_sources
 from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.images import encode_jpeg
-from demoreel.formats.pack import jpeg
 from demoreel.formats.pack.manifest import Manifest, read_manifest
-from demoreel.formats.pack.reader import read_pack
+from demoreel.formats.pack.reader import decode_jpeg_into, read_pack
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.listing import files_record, is_unchanged
 from demoreel.storage.locations import Location, as_path, forget_listings, is_remote, real_path
@@ -204,7 +203,7 @@ def _is_packed_as(frame: np.ndarray, stored: np.ndarray, quality: int | None, is
     if (frame.shape, frame.dtype) != (stored.shape, stored.dtype):
         return False
     if quality is not None:
-        jpeg.decode_into(encode_jpeg(frame, quality), frame := np.empty_like(stored), "The encoder's output")
+        decode_jpeg_into(encode_jpeg(frame, quality), frame := np.empty_like(stored), "The encoder's output")
     if stored.dtype == np.uint8 and (quality is not None or is_resized):  # which other versions may round otherwise
         return bool(np.abs(np.subtract(frame, stored, dtype=np.int16)).mean() < 1)
     return np.array_equal(frame, stored, equal_nan=True)
