@@ -81,7 +81,7 @@ def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
 
 def test_a_mix_knows_that_it_has_remote_data(data, monkeypatch):
     remote = dr.Samples(data, {"image": WINDOWS["image"]})
-    monkeypatch.setattr("demoreel.sampling.sample_reader.is_remote", lambda path: True)
+    monkeypatch.setattr("demoreel.sampling.samples.is_remote", lambda path: True)
     assert reader_of(dr.Mix([remote])).traits == Traits(can_join=True, is_remote=True)
 
 

@@ -220,11 +220,8 @@ class Loader:
                 f"{parts}. Resume with {cursor.parts}, or skip the state and start the next epoch: "
                 f"set_epoch({cursor.epoch + 1})."
             )
-        ranks, count, start = (
-            world_size // parts,
-            len(self._samples) // parts,
-            cursor.position // parts if cursor else 0,
-        )
+        ranks, count = world_size // parts, len(self._samples) // parts  # of each part
+        start = cursor.position // parts if cursor else 0
         part, rank = divmod(rank, ranks)
         return RankShare(count, start, rank, ranks, self._batch_size, self._drop_last, self._block > 1, part, parts)
 

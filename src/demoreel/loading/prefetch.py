@@ -119,17 +119,14 @@ class Prefetcher:
         waiting = WAITING_JOBS if traits.is_remote else 0
         if not traits.can_join:
             return prefetch(map(start, batches), threads, _count_ahead(batch_bytes, threads + waiting), waiting)
+        bundle_bytes = _IN_MEMORY_BUNDLE_BYTES if traits.in_memory else _BUNDLE_BYTES
+        most = min(_BUNDLE_BATCHES, max(1, bundle_bytes // batch_bytes))
         if traits.in_memory:
-            most, threads = _batches_in_bundle(batch_bytes, _IN_MEMORY_BUNDLE_BYTES), min(threads, _IN_MEMORY_THREADS)
+            threads = min(threads, _IN_MEMORY_THREADS)
             bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most)
             return _flatten(prefetch(bundles, threads, threads))
-        most = _batches_in_bundle(batch_bytes, _BUNDLE_BYTES)
         bundles = self._bundler.bundles(start, batches, most)
         return _flatten(prefetch(bundles, threads, _count_ahead(most * batch_bytes, threads + waiting), waiting))
-
-
-def _batches_in_bundle(batch_bytes: int, bundle_bytes: int) -> int:
-    return min(_BUNDLE_BATCHES, max(1, bundle_bytes // batch_bytes))
 
 
 def _count_ahead(each_bytes: int, threads: int) -> int:

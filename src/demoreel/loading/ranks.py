@@ -81,11 +81,7 @@ def count_parts(owner: str | int, world_size: int) -> int:
 
 
 def _ranks_on_each_node() -> int:
-    ranks, nodes, in_all = (
-        _count_in_environment("LOCAL_WORLD_SIZE"),
-        _count_in_environment("GROUP_WORLD_SIZE"),
-        _count_in_environment("WORLD_SIZE"),
-    )
+    ranks, nodes, in_all = map(_count_in_environment, ("LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "WORLD_SIZE"))
     if ranks is None:
         raise ValueError(
             "own_shards='node' needs LOCAL_WORLD_SIZE, which torchrun sets. "

@@ -33,9 +33,7 @@ from demoreel.presets.parts import (
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import read_batch, reader_of
-from demoreel.sampling.fitting import add_transforms
-from demoreel.sampling.sample_reader import SampleReader
-from demoreel.sampling.samples import Samples, as_transforms, samples_of
+from demoreel.sampling.samples import SampleReader, Samples, add_transforms, as_transforms, samples_of
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import action_mask, side_by_side
 from demoreel.tools.stats.compute import stats as measure_stats

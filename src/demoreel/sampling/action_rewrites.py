@@ -96,7 +96,8 @@ class Rewrite:
             )
         source = _with_steps(source, self.skip, 0, self.every)
         parts = [self._part(source, words) for words in phrases]
-        source = replace(source, columns={**source.columns, FIELDS[self.loader]: _in_memory(source, parts)})
+        in_memory = rewrite_episodes(_SideBySide(source, parts), lambda values: values)
+        source = replace(source, columns={**source.columns, FIELDS[self.loader]: in_memory})
         return _with_steps(source, 0, last, 1)
 
     def _part(self, source: Source, words: list[str]) -> "_Part":
@@ -217,9 +218,10 @@ class _Part:
 class _SideBySide(Column):
     """The parts as one vector of float32. It is read an episode at a time, by `rewrite_episodes`."""
 
-    def __init__(self, parts: list[_Part], field: Field, starts: np.ndarray) -> None:
-        self._parts = parts
-        super().__init__(field, starts)
+    def __init__(self, source: Source, parts: list[_Part]) -> None:
+        self._parts, width = parts, sum(part.width for part in parts)
+        field = Field((width,), np.dtype(np.float32), dimensions=_dimensions(source, width))
+        super().__init__(field, starts_of(source.lengths))
 
     def prepare(self) -> None:
         for part in self._parts:
@@ -240,12 +242,6 @@ class _SideBySide(Column):
             flat = [np.empty((steps, 0)), *(own.reshape(steps, -1) for own in values)]
             made.append(part.make(np.concatenate(flat, axis=1).astype(np.float32))[: len(rows)])
         out[...] = np.concatenate(made, axis=1)
-
-
-def _in_memory(source: Source, parts: list[_Part]) -> Column:
-    width = sum(part.width for part in parts)
-    field = Field((width,), np.dtype(np.float32), dimensions=_dimensions(source, width))
-    return rewrite_episodes(_SideBySide(parts, field, starts_of(source.lengths)), lambda values: values)
 
 
 def _dimensions(source: Source, width: int) -> Dimensions | None:

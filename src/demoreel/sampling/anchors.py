@@ -102,10 +102,8 @@ class Goal:
 
 def index_anchors(anchors: Anchors, data: View, timing: Callable[[], Timing]) -> AnchorIndex:
     """Find the steps of `data` that are samples."""
-    known = (
-        data.fields[anchors.skip_idle].dimensions if anchors.skip_idle and anchors.skip_idle in data.fields else None
-    )
-    if any(one.motion in ("delta", "velocity") for one in known or ()):
+    watched = data.fields.get(anchors.skip_idle) if anchors.skip_idle else None
+    if watched and any(one.motion in ("delta", "velocity") for one in watched.dimensions or ()):
         raise ValueError(
             f"skip_idle takes positions, but {anchors.skip_idle!r} holds deltas or velocities, which do not change "
             "in a steady motion. Give a field of the robot's state."

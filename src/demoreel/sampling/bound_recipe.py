@@ -9,13 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import (
-    MIXED_FLIP,
-    UNKNOWN_FLIP,
-    Field,
-    are_incompatible,
-    format_dimensions,
-)
+from demoreel.dataset.field import MIXED_FLIP, UNKNOWN_FLIP, Field, are_incompatible, format_dimensions
 from demoreel.errors import listing, suggestion
 from demoreel.sampling.clocks import StepRate
 from demoreel.sampling.window import BoundWindow, Window, is_timed

@@ -405,7 +405,6 @@ def _not_finite(values: Any) -> np.ndarray:
 def _require_finite(subject: str, values: np.ndarray, field: Field) -> None:
     if (wrong := _not_finite(values)).any():
         dims = np.unique(wrong.nonzero()[-1]).tolist() if len(field.shape) == 1 else []
-        where = listing(
-            [field.names[dim] if len(field.names or ()) > dim and field.names else str(dim) for dim in dims]
-        )
+        names = field.names or ()
+        where = listing([names[dim] if dim < len(names) else str(dim) for dim in dims])
         raise ValueError(f"{subject} holds NaN or infinity{f' in the dimensions {where}' if dims else ''}.")

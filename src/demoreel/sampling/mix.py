@@ -24,11 +24,9 @@ from demoreel.sampling.batches import (
     seed_and_epoch,
 )
 from demoreel.sampling.bound_recipe import BoundRecipe
-from demoreel.sampling.fitting import ReaderOutput, add_transforms
 from demoreel.sampling.order import Shuffle
 from demoreel.sampling.recipe import Recipe, save_mix_recipes
-from demoreel.sampling.sample_reader import SampleReader
-from demoreel.sampling.samples import Samples, samples_of
+from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples, add_transforms, samples_of
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
 from demoreel.transforms.arranging import Rename, Widen
@@ -139,15 +137,11 @@ class Mix(MapDataset["MixReader"]):
         Raises:
             ValueError: If the number of datasets differs, or one does not fit its recipe.
         """
-        if isinstance(datasets, DatasetLike) or len(datasets) != len(self._reader.members):
-            raise ValueError(
-                f"Give a list with a dataset for each of the {len(self._reader.members)} in the mix, in order."
-            )
-        members = [
-            samples_of(member).on(data, augment=augment)
-            for member, data in zip(self._reader.members, datasets, strict=True)
-        ]
-        return Mix(members, self._weights, balance=self._balance, length=length)
+        members = self._reader.members
+        if isinstance(datasets, DatasetLike) or len(datasets) != len(members):
+            raise ValueError(f"Give a list with a dataset for each of the {len(members)} in the mix, in order.")
+        others = [samples_of(member).on(data, augment=augment) for member, data in zip(members, datasets, strict=True)]
+        return Mix(others, self._weights, balance=self._balance, length=length)
 
     def locate(self, index: SupportsIndex) -> tuple[int, str, int]:
         """Find where a sample of the current epoch comes from.

@@ -6,7 +6,6 @@ A recipe, or those of a mix, is saved as JSON, YAML or TOML, all with the same c
 import os
 from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from inspect import isabstract
@@ -161,7 +160,14 @@ class Recipe:
             DataError: If the file cannot be read, or is not a recipe.
         """
         forget_listings(path)
-        return Recipe(_load(as_path(path), functions, dataset))
+        file = as_path(path)
+        document = read_document(file)
+        try:
+            return Recipe(_from_json(_choose_recipe(file, document, dataset), functions))
+        except MissingEntryError as error:
+            raise DataError(f"{file} {error}.") from None
+        except (ValueError, TypeError, OverflowError) as error:  # with which windows and transforms refuse an option
+            raise DataError(f"{file}: {error}") from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._bound.declaration() == other._bound.declaration()
@@ -179,20 +185,6 @@ def save_mix_recipes(recipes: Sequence[tuple[str, BoundRecipe]], path: Location)
     """Write the recipes of a mix, each with its dataset's name, by which people tell them apart."""
     datasets = [{"name": name, "recipe": _to_json(recipe)} for name, recipe in recipes]
     _write(path, "the recipes of a mix", {"format": _MIX_FORMAT, "version": _MIX_VERSION, "datasets": datasets})
-
-
-def _load(path: Location, functions: Sequence[Apply | Callable[[Batch], Batch]], dataset: int | None) -> BoundRecipe:
-    document = read_document(path)
-    with _blaming_file(path):
-        if document.get("format") == _MIX_FORMAT:
-            document = _of_dataset(path, document, dataset)
-        elif dataset is not None:
-            raise DataError(f"{path} does not hold the recipes of a mix. Leave dataset= out.")
-        if document.get("format") != _FORMAT:
-            raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{_FORMAT}".')
-        if fault := version_fault(document.get("version"), _VERSION):
-            raise DataError(f"{path} {fault}")
-        return _from_json(document, functions)
 
 
 def _to_json(recipe: BoundRecipe) -> dict[str, Any]:
@@ -213,6 +205,19 @@ def _write(path: Location, kind: str, document: dict[str, Any]) -> None:
     write_document(path, document)
 
 
+def _choose_recipe(path: Location, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
+    """Return the file's recipe, or that of one dataset of its mix, if this release can read it."""
+    if document.get("format") == _MIX_FORMAT:
+        document = _of_dataset(path, document, dataset)
+    elif dataset is not None:
+        raise DataError(f"{path} does not hold the recipes of a mix. Leave dataset= out.")
+    if document.get("format") != _FORMAT:
+        raise DataError(f'{path} is not a recipe: it lacks the entry "format": "{_FORMAT}".')
+    if fault := version_fault(document.get("version"), _VERSION):
+        raise DataError(f"{path} {fault}")
+    return document
+
+
 def _of_dataset(path: Location, document: dict[str, Any], dataset: int | None) -> dict[str, Any]:
     if fault := version_fault(document.get("version"), _MIX_VERSION):
         raise DataError(f"{path} {fault}")
@@ -222,16 +227,6 @@ def _of_dataset(path: Location, document: dict[str, Any], dataset: int | None) -
         choices = listing([f"{number} for {get_entry(one, 'name', str)!r}" for number, one in enumerate(entries)], 60)
         raise DataError(f"{path} holds the recipes of a mix. Choose one with Recipe.load(path, dataset=): {choices}.")
     return dict(get_entry(entries[dataset], "recipe", Object))
-
-
-@contextmanager
-def _blaming_file(path: Location) -> Iterator[None]:
-    try:
-        yield
-    except MissingEntryError as error:
-        raise DataError(f"{path} {error}.") from None
-    except (ValueError, TypeError, OverflowError) as error:  # with which windows and transforms refuse an option
-        raise DataError(f"{path}: {error}") from None
 
 
 def _from_json(document: dict[str, Any], functions: Sequence[Any]) -> BoundRecipe:

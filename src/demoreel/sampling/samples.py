@@ -1,24 +1,32 @@
-"""A dataset seen as training samples: one per anchor step, each a set of windows around that step."""
+"""A dataset seen as training samples: one per anchor step, each a set of windows around that step.
 
+`Samples` is the public face of a `SampleReader`. Each transform is fitted to what the reader gives before it.
+"""
+
+import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
-from typing import SupportsIndex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from demoreel.dataset.derived_columns import reorder_like
+from demoreel.dataset.field import STEP, Field, order_by_name
+from demoreel.dataset.guesses import with_evidence
 from demoreel.dataset.view import DatasetLike, View, checked_position, view_of
-from demoreel.errors import DataWarning, listing
+from demoreel.errors import DamageError, DataWarning, listing
+from demoreel.formats.registry import has_trait
 from demoreel.sampling.action_rewrites import with_rewrites
-from demoreel.sampling.anchors import Anchors, Goal, index_anchors, require_usable_goal
-from demoreel.sampling.batches import MapDataset, seed_and_epoch
+from demoreel.sampling.anchors import Anchors, Goal, goal_steps, index_anchors, require_usable_goal
+from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Traits, seed_and_epoch
 from demoreel.sampling.bound_recipe import BoundRecipe, bind_recipe
 from demoreel.sampling.clocks import StepRate, Timing, timing_of
-from demoreel.sampling.fitting import add_transforms
-from demoreel.sampling.gather import column_of, without_absent_values
+from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_absent_values
+from demoreel.sampling.plan import AnchorIndex
 from demoreel.sampling.recipe import Recipe, bound_of
-from demoreel.sampling.sample_reader import SampleReader
 from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
 from demoreel.sampling.window import (
     Window,
@@ -27,14 +35,32 @@ from demoreel.sampling.window import (
     require_no_skipped_deltas,
     require_recorded,
 )
-from demoreel.transforms.base import Transform
+from demoreel.storage.cache import digest
+from demoreel.storage.files import natural_key
+from demoreel.storage.locations import is_remote
+from demoreel.transforms.base import Transform, fit, transform_to_json
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.pipeline import error_context
-from demoreel.transforms.schema import Batch
+from demoreel.transforms.pipeline import error_context, label_of
+from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema, numbers_of, owner_of
+from demoreel.transforms.statistics import (
+    V1_KEY,
+    Stats,
+    arrays_of,
+    measure,
+    stats_from_json,
+    stats_shape,
+    stats_to_json,
+    with_names,
+)
+
+_ROWS_IN_IDENTITY = 16
+_BLOCK_BYTES = 8 << 20
+_EXAMPLES_AT = (1, 2)  # in thirds of the samples, since a robot stands still at the start
+_JOINTS_OF_A_BAG = re.compile(r".*/((position|effort|acceleration|displacement)s?|velocity|velocities)")
 
 
-class Samples(MapDataset[SampleReader]):
+class Samples(MapDataset["SampleReader"]):
     """The training samples of a dataset, one for each step, in the order of episodes and then of steps.
 
     `samples[i]` is a dict of NumPy arrays and text. Pass the samples to `Loader`, or to torch's DataLoader.
@@ -140,13 +166,6 @@ class Samples(MapDataset[SampleReader]):
         return f"<Samples: {len(self):,} of {list(self._reader.recipe.schema)} from {str(self._reader.data.path)!r}>"
 
 
-def samples_of(reader: SampleReader) -> Samples:
-    """Give a reader its public face."""
-    samples = object.__new__(Samples)
-    MapDataset.__init__(samples, reader)
-    return samples
-
-
 def _bind_to_data(windows: Mapping[str, Window] | Recipe, data: View, timing: Callable[[], Timing]) -> BoundRecipe:
     """Check new windows, or a recipe that was fitted elsewhere, against this dataset's fields and rate."""
     declared, trained = _windows_of(windows), bound_of(windows) if isinstance(windows, Recipe) else None
@@ -200,3 +219,221 @@ def _left_out(data: View, wanted: int, kept: int, causes: Mapping[str, tuple[int
         "command that is sent only on events. To keep those steps, give that field's window offsets and fill='zero', "
         f"and mask the loss with its _is_pad key. To leave them out, say so with anchors=Anchors(present={present!r})."
     )
+
+
+@dataclass(frozen=True, eq=False)
+class SampleReader(BatchReader):
+    """Reads a recipe's windows around the anchor steps of one dataset, and transforms them.
+
+    Each anchor is one sample, unless `anchors.one_per_episode` makes each episode a sample that draws its anchor.
+    """
+
+    data: View
+    recipe: BoundRecipe
+    anchors: Anchors
+    goal: Goal
+    augment: bool
+    timing: Callable[[], Timing]  # reads the timestamps when it is first called
+    index: AnchorIndex
+
+    def __len__(self) -> int:
+        return len(self.index) if self._episode_ends is None else len(self._episode_ends) - 1
+
+    @property
+    def sample_bytes(self) -> int:
+        return self._gatherer.sample_bytes
+
+    @property
+    def traits(self) -> Traits:
+        can_join = not any(isinstance(step, Apply) for step in self.recipe.transforms)
+        return Traits(can_join, self._gatherer.in_memory, any(map(is_remote, self.data.paths)), is_contiguous=True)
+
+    def prepare(self) -> "SampleReader":
+        """Index and load what the windows read, so that neither a wait nor a mistake is left for the first batch."""
+        _ = self._gatherer
+        return self
+
+    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
+        return self._gatherer.start(self.find_anchors(self._anchor_numbers(samples, draws), draws), allocate, most_jobs)
+
+    def find_anchors(self, numbers: np.ndarray, draws: Draws) -> BatchAnchors:
+        """Find the episode, the step and the goal of the anchors with these numbers."""
+        episodes, steps = self.index.locate(numbers)
+        goals = goal_steps(self.goal, self.data.source, episodes, steps, draws) if self.recipe.uses_goal else None
+        return BatchAnchors(episodes, steps, goals, draws, self.augment)
+
+    def locate(self, samples: np.ndarray, draws: Draws) -> tuple[str, int]:
+        """Find the episode's id and the step of a batch's only sample."""
+        episodes, steps = self.index.locate(self._anchor_numbers(samples, draws))
+        return self.data.source.ids[episodes[0]], steps.item()
+
+    def anchors_digest(self) -> str:
+        """Digest which steps are samples. Episodes count by their ids, since packing changes their numbers."""
+        ids, index = self.data.source.ids, self.index
+        places = [ids[episode] for episode in index.episodes.tolist()]
+        return digest((places, index.ends.tolist(), index.shifts.tolist()))[:16]
+
+    def identity(self) -> dict[str, str]:
+        identity = {"episodes": self.data.fingerprint, "anchors": self.anchors_digest()}
+        if self.recipe.uses_goal:
+            goal = self.goal
+            identity["goals"] = digest((goal.kind, goal.min_distance, goal.max_distance, goal.field))[:16]
+        anchors = np.linspace(0, len(self.index) - 1, min(_ROWS_IN_IDENTITY, len(self.index)), dtype=np.int64)
+        episodes, steps = self.index.locate(anchors)
+        for key, field in self.recipe.fields.items():
+            if field.kind == "numeric" and key != STEP:
+                column = reorder_like(column_of(self.data.source, key), field)
+                values = np.empty((len(steps), *field.shape), field.dtype)
+                with suppress(DamageError):  # in a gap: the other fields must tell
+                    column.read(column.starts[episodes] + steps, values)
+                    identity[f"values of {key}"] = digest(values.tolist())[:16]
+        return identity
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds declarations, not values. Filters may be lambdas, so their result stands in for them."""
+        anchors = replace(self.anchors, where=dict.fromkeys(self.anchors.where or ()))
+        index = self.index if self.anchors.where else None
+        return _unpickle, (self.data, self.recipe, anchors, self.goal, self.augment, index)
+
+    @cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(self.data.source, self.recipe.windows.items(), self.recipe.pipeline, self.timing)
+
+    @cached_property
+    def _episode_ends(self) -> np.ndarray | None:
+        return self.index.episode_ends() if self.anchors.one_per_episode else None
+
+    def _anchor_numbers(self, samples: np.ndarray, draws: Draws) -> np.ndarray:
+        ends = self._episode_ends
+        return samples if ends is None else draws.integers("anchor", ends[samples], ends[samples + 1] - 1)
+
+
+def samples_of(reader: SampleReader) -> Samples:
+    """Give a reader its public face."""
+    samples = object.__new__(Samples)
+    MapDataset.__init__(samples, reader)
+    return samples
+
+
+def _unpickle(
+    data: View, recipe: BoundRecipe, anchors: Anchors, goal: Goal, augment: bool, index: AnchorIndex | None
+) -> SampleReader:
+    timing = cache(partial(timing_of, data))
+    if index is None:
+        wanted = index_anchors(anchors, data, timing)
+        index, _ = without_absent_values(wanted, data.source, recipe.windows.values(), timing)
+    return SampleReader(data, recipe, anchors, goal, augment, timing, index).prepare()
+
+
+def add_transforms(reader: SampleReader, transforms: Iterable[Transform]) -> SampleReader:
+    """Return a reader that also has these transforms, each fitted to what comes out of those before it."""
+    for transform in transforms:
+        with error_context(label_of(transform, len(reader.recipe.transforms))):
+            fitted = fit(transform, ReaderOutput(reader))
+        reader = replace(reader, recipe=reader.recipe.then(fitted))
+    return reader.prepare()
+
+
+@dataclass(frozen=True)
+class ReaderOutput:
+    """What comes out of a reader, as the `Upstream` of the next transform. Each anchor counts once, as in epoch 0."""
+
+    reader: SampleReader
+
+    @property
+    def schema(self) -> Schema:
+        return self.reader.recipe.schema
+
+    def meaning(self, key: str) -> Field:
+        recipe, data = self.reader.recipe, self.reader.data
+        sources = {recipe.windows[name].window.field for name in recipe.pipeline.needed_for([key])[0]}
+        shown = {} if sources.isdisjoint(data.roles.action) else with_evidence(data).columns
+        fields = {
+            name: reorder_like(shown[name], field).field if name in shown else field
+            for name, field in recipe.fields.items()
+        }
+        found = bind_recipe(recipe.declared_windows, fields, recipe.rate, recipe.transforms).schema[key].field
+        stored = {name for field in fields.values() for name in field.names or ()}
+        return replace(found, names=found.names and tuple(name if name in stored else "" for name in found.names))
+
+    def example(self, keys: Iterable[str]) -> Batch:
+        keys = list(keys)
+        batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchor_count // 3))
+        return {name: values for name, values in batch.items() if owner_of(name, self.schema) in keys}
+
+    def measure(self, key: str, quantiles: bool, padding: bool) -> Stats:
+        reader, spec, anchors = self.reader, numbers_of(self.schema, key), self._anchor_count
+
+        def blocks(gatherer: Gatherer) -> Iterator[np.ndarray]:
+            size = max(1, _BLOCK_BYTES // max(1, gatherer.sample_bytes))
+            for start in range(0, anchors, size):
+                batch = self._batch(gatherer, np.arange(start, min(start + size, anchors)))
+                values = batch[key].reshape(-1, *spec.field.shape)
+                yield values if padding or not spec.time else values[~batch[key + PAD_SUFFIX].reshape(-1)]
+
+        def build() -> Stats:
+            return measure(partial(blocks, self._gatherer([key])), spec.field.shape, quantiles)
+
+        windows, pipeline = reader.recipe.pipeline.needed_for([key])
+        transforms = [reader.recipe.transforms[number] for number in pipeline.steps]
+        if any(isinstance(transform, Apply) for transform in transforms):  # a function may change and keep its name
+            return build()
+        bound = reader.recipe.windows
+        recipe = (
+            [(name, bound[name].window, bound[name].stored) for name in sorted(windows)],
+            [(type(transform).__name__, transform_to_json(transform)) for transform in transforms],
+        )
+        name = ("statistics", key, quantiles, padding, recipe, reader.anchors_digest(), reader.goal)
+        return stats_from_json(reader.data.remember(name, lambda: stats_to_json(build())))
+
+    def reorder(self, key: str, stats: Stats) -> Stats:
+        field, given, notes = numbers_of(self.schema, key).field, stats_shape(stats), dict(stats.notes)
+        names = self._names_in_version_1(key, notes.pop(V1_KEY)) if V1_KEY in notes else notes.get("names")
+        if (order := order_by_name(names, field.names)) is None or given[-1:] != (len(order),):
+            return stats
+        shape = field.shape if given == (1, *field.shape) else given  # the first is a trajectory of one point
+        if order == sorted(order) and shape == given:
+            return stats
+        if "mask" in notes:
+            raise ValueError(
+                f"its statistics have a mask, and their dimensions are in another order: {listing(names or ())}."
+            )
+        ordered = {name: values[..., order].reshape(shape) for name, values in arrays_of(stats).items()}
+        return with_names(Stats(notes=notes, **ordered), field.names)
+
+    def _names_in_version_1(self, key: str, measured_key: str) -> list[str] | None:
+        """Files of version 1 name no dimensions, and the release that wrote them sorted a bag's joints by name."""
+        recipe, source = self.reader.recipe, self.reader.data.source
+        if not any(has_trait(name, "SORTED_JOINTS_IN_V1") for name in source.recorded_formats):
+            return None
+        fields = [recipe.windows[name].stored for name in recipe.pipeline.needed_for([key])[0]]
+        joints, names = [own for own in map(_joints, fields) if own], self.schema[key].field.names
+        if _JOINTS_OF_A_BAG.fullmatch(measured_key) and names and list(names) in joints:
+            return sorted(names, key=natural_key)
+        if any(own != sorted(own, key=natural_key) for own in joints):
+            raise ValueError(
+                f"the statistics of {measured_key!r} are from demoreel 0.1, which sorted a bag's joints by name, and "
+                "they cannot be matched to the joints in their own order. Measure them again, or use the saved recipe."
+            )
+        return None
+
+    @property
+    def _anchor_count(self) -> int:
+        if not len(self.reader.index):
+            raise ValueError("there are no samples to learn from. Loosen the anchors, or select more episodes.")
+        return len(self.reader.index)
+
+    def _gatherer(self, keys: list[str]) -> Gatherer:
+        recipe = self.reader.recipe
+        windows, pipeline = recipe.pipeline.needed_for(keys)
+        needed = [(name, bound) for name, bound in recipe.windows.items() if name in windows]
+        return Gatherer(self.reader.data.source, needed, pipeline, self.reader.timing)
+
+    def _batch(self, gatherer: Gatherer, anchors: np.ndarray) -> Batch:
+        return gatherer.start(self.reader.find_anchors(anchors, Draws(0, 0, anchors)), np.empty, 1).run()
+
+
+def _joints(field: Field) -> list[str]:
+    """Return the names of a field's dimensions, unless they are the axes of a pose, a twist or the like."""
+    names = list(field.names or ())
+    return [] if all(name.rpartition(".")[2] in ("x", "y", "z", "w") for name in names) else names

@@ -249,9 +249,8 @@ class BoundWindow:
         if is_timed(window):
             clocks = [clock_of(window, timing(), window.tolerance)]
         else:
-            clocks = [
-                StepClock(slots + late) for late in sorted({math.floor(window.latency), math.ceil(window.latency)})
-            ]
+            delays = range(math.floor(window.latency), math.ceil(window.latency) + 1)
+            clocks = [StepClock(slots + delay) for delay in delays]
         shifts = None if window.shift == 0 else np.array(window.shift, np.int64, ndmin=1)
         return [Planner(starts, clock, window.fill == "hold", shifts) for clock in clocks]
 

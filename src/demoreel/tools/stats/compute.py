@@ -20,9 +20,7 @@ from demoreel.runtime.executors import map_shards
 from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.batches import reader_of
-from demoreel.sampling.fitting import ReaderOutput
-from demoreel.sampling.sample_reader import SampleReader
-from demoreel.sampling.samples import Samples
+from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples
 from demoreel.storage.locations import Location
 from demoreel.tools.stats.files import check_layout, mask_of, may_have_gripper, save_stats, with_roles
 from demoreel.transforms.pipeline import error_context
