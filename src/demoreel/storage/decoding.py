@@ -2,9 +2,10 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import repeat
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -16,6 +17,7 @@ Count = Annotated[int, "a count"]  # not negative, and small enough for NumPy's 
 Object = dict[str, Any]
 _Decoder = Callable[[Any, str], Any]  # takes a value, and its name for messages
 _PLAIN = {bool: "true or false", int: "a whole number", str: "text", NoneType: "null"}
+_COUNT_LIMIT = 1 << 62
 _REQUIRED: Any = dataclasses.MISSING
 
 
@@ -85,24 +87,26 @@ def _decoder(kind: Any) -> _Decoder:
     if kind is float:
         return _checked(lambda value: type(value) is float or (type(value) is int and abs(value) < 1 << 64), "a number")
     if kind == Count:
-        return _checked(lambda value: type(value) is int and 0 <= value < 1 << 62, "a count")
+        return _count
     if kind is Problem:
         return lambda value, name: Problem(decode(str, value, name))
     if origin is Literal:
         return _checked(lambda value: value in parts, " or ".join(map(repr, parts)))
+    if origin in (Union, UnionType) and len(parts) == 2 and parts[1] is NoneType:
+        item = _decoder(parts[0])
+        return lambda value, name: None if value is None else item(value, name)
     if origin in (Union, UnionType):
         return _first_of(list(map(_decoder, parts)))
     if origin is dict:
         item = _decoder(parts[1])
         return _checked(_is_object, "an object", lambda value, _: {key: item(one, key) for key, one in value.items()})
     if origin is list or parts[1:] == (...,):
-        item = _decoder(parts[0])
-        return _checked(_is_list, "a list", lambda value, name: origin([item(one, name) for one in value]))
+        return _checked(_is_list, "a list", lambda value, name: origin(_items(parts[0], value, name)))
     if origin is tuple:
         return _row(list(map(_decoder, parts)), tuple)
     if hasattr(kind, "from_json"):
         return lambda value, name: kind.from_json(decode(Object, value, name))
-    hints = get_type_hints(kind, include_extras=True)
+    hints = _hints(kind)
     if issubclass(kind, tuple):
         return _row(list(map(_decoder, hints.values())), kind._make)
     required = {one.name for one in dataclasses.fields(kind) if one.default is one.default_factory is _REQUIRED}
@@ -122,6 +126,28 @@ def _checked(fits: Callable[[Any], bool], expected: str, convert: _Decoder | Non
         return convert(value, name) if convert else value
 
     return decoder
+
+
+def _count(value: Any, name: str) -> int:
+    if type(value) is not int or not 0 <= value < _COUNT_LIMIT:
+        raise _misfit(value, name, "a count")
+    return value
+
+
+def _items(kind: Any, values: Sequence[Any], name: str) -> Iterable[Any]:
+    """Decode many values. A pack lists its episodes and blocks in thousands, so a call for each is avoided."""
+    types = set(map(type, values))
+    if types == {kind} or (kind == Count and types == {int} and min(values) >= 0 and max(values) < _COUNT_LIMIT):
+        return values
+    if hasattr(kind, "_fields") and types == {list} and set(map(len, values)) == {len(kind._fields)}:
+        columns = zip(_hints(kind).values(), zip(*values, strict=True), strict=True)
+        return map(kind._make, zip(*(_items(own, column, name) for own, column in columns), strict=True))
+    return map(_decoder(kind), values, repeat(name))
+
+
+@cache
+def _hints(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
 
 
 def _first_of(decoders: list[_Decoder]) -> _Decoder:
