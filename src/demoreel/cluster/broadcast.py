@@ -177,7 +177,7 @@ def _memoize(method: Callable[..., Any], parameters: dict[str, Any]) -> Callable
 
 def _state_of(data: View) -> str:
     """Digest what a node that lacks a decoder would see differently. Reopening itself refuses changed files."""
-    return digest([(source.missing, source.unread) for source in data.source.merged or [data.source]])
+    return digest([(source.missing, source.unread) for source in data.source.parts])
 
 
 def _reopen(reopen: Callable[[], View], state: str) -> View:

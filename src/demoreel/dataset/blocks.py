@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import Column, first_failure, runs, starts_of
+from demoreel.dataset.column import Column, first_failure, read_values, runs, starts_of
 from demoreel.errors import UNREADABLE
 
 _BLOCK_VALUES = 1 << 20
@@ -72,7 +72,7 @@ def _read(column: Column, episodes: np.ndarray) -> Iterator[Block | Failure]:
             owners, steps, rows = owners[~absent], steps[~absent], rows[~absent]
         if not len(rows):
             return
-        column.read(rows, values := np.empty((len(rows), *column.field.shape), column.field.dtype))
+        values = read_values(column, rows)
     except UNREADABLE as error:
         if len(episodes) == 1:
             position, cause = first_failure(column, rows) or (0, error)

@@ -264,9 +264,7 @@ class ChangedColumn(WrappedColumn):
         self.is_slice = self.is_encoded = False
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        stored = np.empty((len(rows), *self.inner.field.shape), self.inner.field.dtype)
-        self.inner.read(rows, stored)
-        out[...] = self.change(stored)
+        out[...] = self.change(read_values(self.inner, rows))
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for row in self.inner.each(rows):
@@ -277,6 +275,13 @@ class ChangedColumn(WrappedColumn):
     encoded = Column.encoded
     origin = Column.origin
     uncut = Column.uncut
+
+
+def read_values(column: Column, rows: np.ndarray) -> np.ndarray:
+    """Read `rows` into a new array."""
+    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
+    column.read(rows, out)
+    return out
 
 
 def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None:
@@ -299,10 +304,9 @@ def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None
 
 def first_failure(column: Column, rows: np.ndarray) -> tuple[int, Exception] | None:
     """After a read of `rows` has failed: the position of the first that fails alone, and its error."""
-    out = np.empty((1, *column.field.shape), column.field.dtype)
     for position in range(len(rows)):
         try:
-            column.read(rows[position : position + 1], out)
+            read_values(column, rows[position : position + 1])
         except Exception as error:
             return position, error
     return None

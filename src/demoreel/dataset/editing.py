@@ -10,7 +10,7 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,7 +66,7 @@ def edit(
         data = _trim(data, trim)
     if trim_idle is not None:
         data = _trim_idle(data, trim_idle, idle_tolerance)
-    if dropped := _parse_keys(drop_fields):
+    if dropped := tuple(sorted(set(map(str, [drop_fields] if isinstance(drop_fields, str) else drop_fields)))):
         data = apply_edit(data, DropFields(dropped))
     if resample is not None:
         data = _resample(data, resample)
@@ -151,10 +151,6 @@ def _rewrite_tasks(data: View, tasks: Mapping[str, str] | Callable[[str], str]) 
         raise unknown_name("task", unknown[0], texts, data.path)
     changes = tuple((old, new) for old, new in given if old != new)
     return apply_edit(data, RewriteTasks(changes)) if changes else data
-
-
-def _parse_keys(given: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(map(str, [given] if isinstance(given, str) else given))))
 
 
 def _parse_pairs(keyword: str, given: Mapping[str, str] | None) -> _Pairs:
@@ -276,19 +272,16 @@ def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = 
     }
     if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
         columns[PERSISTENT] = RetimedMessages(columns[PERSISTENT], kept, source.fps, fps or source.fps)
-    meta = _recount_meta(source.meta, kept)
+    meta = partial(_recount_meta, source, kept)
     return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, Problem(note)])
 
 
-def _recount_meta(meta: Callable[[int], dict[str, Any]], kept: KeptSteps) -> Callable[[int], dict[str, Any]]:
-    def recounted(episode: int) -> dict[str, Any]:
-        stored, before, after = meta(episode), kept.before.item(episode), kept.lengths.item(episode)
-        if before == after:
-            return stored
-        counts = [key for key in _STEP_COUNTS if isinstance(stored.get(key), Integral) and stored[key] == before]
-        return without_statistics(stored) | {key: type(stored[key])(after) for key in counts}
-
-    return recounted
+def _recount_meta(source: Source, kept: KeptSteps, episode: int) -> dict[str, Any]:
+    stored, before, after = source.meta(episode), kept.before.item(episode), kept.lengths.item(episode)
+    if before == after:
+        return stored
+    counts = [key for key in _STEP_COUNTS if isinstance(stored.get(key), Integral) and stored[key] == before]
+    return without_statistics(stored) | {key: type(stored[key])(after) for key in counts}
 
 
 @dataclass(frozen=True)
@@ -307,12 +300,17 @@ class DropFields:
         source = data.source
         for key in self.keys:
             _require_not_task(source, key)
-        return replace(
-            _with_columns(source, {key: column for key, column in source.columns.items() if key not in self.keys}),
-            meaning=source.meaning.rekeyed(lambda key: None if key in self.keys else key),
-            time_key=None if source.time_key in self.keys else source.time_key,
-            unread={**source.unread, **dict.fromkeys(self.keys, "an edit dropped it")},
-        )
+        return _drop_fields(_with_columns(source, source.columns), self.keys, "an edit dropped it")
+
+
+def _drop_fields(source: Source, keys: Sequence[str], why: str) -> Source:
+    return replace(
+        source,
+        columns={key: column for key, column in source.columns.items() if key not in keys},
+        meaning=source.meaning.rekeyed(lambda key: None if key in keys else key),
+        time_key=None if source.time_key in keys else source.time_key,
+        unread={**source.unread, **dict.fromkeys(keys, why)},
+    )
 
 
 @dataclass(frozen=True)
@@ -374,27 +372,23 @@ class RewriteTasks:
         """Formats repeat the text in fields and metadata of their own. An empty string there need not be the task."""
         source, texts = data.source, dict(self.pairs)
         elsewhere = {old: new for old, new in self.pairs if old}
-        columns = {
-            key: _replace_in_column(column, texts if key == TASK else elsewhere)
-            if column.field.kind == "text"
-            else column
-            for key, column in source.columns.items()
-        }
-        stale = [key for key, column in columns.items() if column.field.kind == "numeric" and _EMBEDDING.search(key)]
-        return replace(
+        columns, stale = dict(source.columns), []
+        for key, column in source.columns.items():
+            if column.field.kind == "text":
+                columns[key] = ChangedColumn(column, partial(_replace_rows, texts if key == TASK else elsewhere))
+            elif column.field.kind == "numeric" and _EMBEDDING.search(key):
+                stale.append(key)
+        rewritten = replace(
             source,
-            columns={key: column for key, column in columns.items() if key not in stale},
-            meaning=source.meaning.rekeyed(lambda key: None if key in stale else key),
-            unread={**source.unread, **dict.fromkeys(stale, "it is an embedding of task text that was rewritten")},
+            columns=columns,
             meta=lambda episode: _replace_texts(source.meta(episode), elsewhere),
             notes=[*source.notes, Problem("Task text was rewritten.")],
         )
+        return _drop_fields(rewritten, stale, "it is an embedding of task text that was rewritten")
 
 
-def _replace_in_column(column: Column, texts: Mapping[str, str]) -> Column:
-    return ChangedColumn(
-        column, lambda old: np.array([texts.get(text, text) for text in old.flat], TEXT).reshape(old.shape)
-    )
+def _replace_rows(texts: Mapping[str, str], rows: np.ndarray) -> np.ndarray:
+    return np.array([texts.get(text, text) for text in rows.flat], TEXT).reshape(rows.shape)
 
 
 def task_texts(data: View) -> list[str]:

@@ -6,7 +6,8 @@ alone. Whatever needs to know whether an action is a target or a change asks `wi
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,7 @@ def _guess_fields(source: Source) -> Description:
     return Description(units=units, dimensions=dimensions)
 
 
+@lru_cache(4096)
 def words_of(name: str) -> frozenset[str]:
     """The lower-case words of a key or a dimension's name, in any of the usual spellings."""
     return frozenset(word.lower() for word in _WORD.findall(name))
@@ -135,44 +137,43 @@ def _are_forms_of_one(keys: Sequence[str]) -> bool:
 
 
 def _guess_state(keys: Sequence[str]) -> list[str]:
-    words = {key: words_of(key) for key in keys}
-    is_simulator = {key: bool(own & _NOT_THE_ROBOT) or key.split("/")[0] == "states" for key, own in words.items()}
-    own = [key for key in keys if not is_simulator[key] and not words[key] & _COMMAND]
+    own = [key for key in keys if not words_of(key) & (_NOT_THE_ROBOT | _COMMAND) and key.split("/")[0] != "states"]
     for name in _WHOLE_STATES:
-        if whole := [key for key in own if _last_part(key) == name and not words[key] & (_GRIPPER | _HAND)]:
-            return whole if len(whole) == 1 else _joints_first(whole, words) or whole
+        if whole := [key for key in own if _last_part(key) == name and not words_of(key) & (_GRIPPER | _HAND)]:
+            return whole if len(whole) == 1 else _joints_first(whole) or whole
     parts = [key for key in own if re.match(r"(obs(ervations?)?[/.])?(robot_)?state[/.]", key)]
     if parts and not _are_forms_of_one(parts):
         return parts
-    # In "current_joint_pos", the first word is no electric current.
-    steady = [key for key in parts or own if not words[key] & (_VELOCITY | _FORCE) or _is_current_pose(words[key])]
-    chosen = _hand_and_grippers(steady, words) if not parts else []
-    return chosen or _joints_first(steady, words) or [key for key in keys if key in (*_OBSERVATION, "states")][:1]
+    steady = [key for key in parts or own if _is_steady(words_of(key))]
+    chosen = _hand_and_grippers(steady) if not parts else []
+    return chosen or _joints_first(steady) or [key for key in keys if key in (*_OBSERVATION, "states")][:1]
 
 
-def _is_current_pose(words: frozenset[str]) -> bool:
-    return words & (_VELOCITY | _FORCE) == {"current"} and bool(words & (_POSITION | _ROTATION | {"pose"}))
+def _is_steady(words: frozenset[str]) -> bool:
+    """Whether a key names no velocity or force. In "current_joint_pos", the first word is no electric current."""
+    found = words & (_VELOCITY | _FORCE)
+    return not found or (found == {"current"} and bool(words & (_POSITION | _ROTATION | {"pose"})))
 
 
-def _hand_and_grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
+def _hand_and_grippers(keys: Sequence[str]) -> list[str]:
     """Choose each hand's position and orientation and then the grippers, as robomimic's policies do."""
-    hands = [key for key in keys if words[key] & {"eef", "ee"} and "site" not in words[key]]
-    places = [key for key in hands if words[key] & _POSITION]
-    turns = [key for key in hands if words[key] & _ROTATION]
+    hands = [key for key in keys if words_of(key) & {"eef", "ee"} and "site" not in words_of(key)]
+    places = [key for key in hands if words_of(key) & _POSITION]
+    turns = [key for key in hands if words_of(key) & _ROTATION]
     if not places or len(places) != len(turns) or _are_forms_of_one(places):
         return []
-    return [key for pair in zip(places, turns, strict=True) for key in pair] + _grippers(keys, words)
+    return [key for pair in zip(places, turns, strict=True) for key in pair] + _grippers(keys)
 
 
-def _joints_first(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
+def _joints_first(keys: Sequence[str]) -> list[str]:
     """Choose the joints' positions and then the grippers. With no joints, the hand's pose stands for them."""
-    arms = [key for key in keys if not words[key] & (_GRIPPER | {"sin", "cos"})]
-    joints = [key for key in arms if words[key] & _JOINT] or [key for key in arms if words[key] & _HAND]
-    return joints + _grippers(keys, words) if joints and not _are_forms_of_one(joints) else []
+    arms = [key for key in keys if not words_of(key) & (_GRIPPER | {"sin", "cos"})]
+    joints = [key for key in arms if words_of(key) & _JOINT] or [key for key in arms if words_of(key) & _HAND]
+    return joints + _grippers(keys) if joints and not _are_forms_of_one(joints) else []
 
 
-def _grippers(keys: Sequence[str], words: Mapping[str, frozenset[str]]) -> list[str]:
-    return [key for key in keys if words[key] & _GRIPPER and not words[key] & (_HAND | {"to", "matrix"})]
+def _grippers(keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if words_of(key) & _GRIPPER and not words_of(key) & (_HAND | {"to", "matrix"})]
 
 
 def _guess_dimensions(key: str, field: Field) -> Dimensions:

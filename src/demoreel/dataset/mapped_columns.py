@@ -1,16 +1,18 @@
 """Columns whose rows are rows of others: some steps or episodes of one, or several end to end."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
-from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs, starts_of
+from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, read_values, runs, starts_of
 from demoreel.dataset.field import Field
 from demoreel.errors import Problem
 from demoreel.runtime.threads import Once
+
+_StepMap = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,118 +38,36 @@ class KeptSteps:
         return np.where(beyond < 0, within, self.stops[episodes] + beyond)
 
 
-class _RowMap(Protocol):
-    """Says which row of which inner column each row of a mapped column is."""
-
-    inners: Sequence[Column]
-    starts: np.ndarray
-
-    def find(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-        """Return which of `inners` holds each row (None if there is only one), and the row's number there."""
-        ...
-
-    def gaps(self) -> dict[int, Gap]: ...
-
-    def origin(self, episode: int) -> tuple[Column, int] | None: ...
-
-    def uncut(self, episode: int) -> tuple[Column, int]: ...
-
-
-class _KeptRows:
-    def __init__(self, inner: Column, kept: KeptSteps) -> None:
-        self._inner, self._kept = inner, kept
-        self.inners: Sequence[Column] = [inner]
-        self.starts = starts_of(np.diff(inner.starts) - kept.before + kept.lengths)
-
-    def find(self, rows: np.ndarray) -> tuple[None, np.ndarray]:
-        episodes = self.starts.searchsorted(rows, side="right") - 1
-        return None, self._inner.starts[episodes] + self._kept.recorded(episodes, rows - self.starts[episodes])
-
-    def gaps(self) -> dict[int, Gap]:
-        gaps = {}
-        for episode, gap in self._inner.gaps.items():
-            steps = np.arange(self.starts[episode + 1] - self.starts[episode])
-            readable = int(self._kept.recorded(np.full(len(steps), episode), steps).searchsorted(gap.first_step))
-            if readable < len(steps):
-                gaps[episode] = Gap(readable, gap.reason)
-        return gaps
-
-    def origin(self, episode: int) -> tuple[Column, int] | None:
-        return self._inner.origin(episode) if self._kept.lengths[episode] == self._kept.before[episode] else None
-
-    def uncut(self, episode: int) -> tuple[Column, int]:
-        return self._inner.uncut(episode)
-
-
-class _JoinedRows:
-    def __init__(self, inners: Sequence[Column]) -> None:
-        self.inners = inners
-        self.starts = starts_of(np.concatenate([np.diff(inner.starts) for inner in inners]))
-        self._first_episodes = starts_of([len(inner.starts) - 1 for inner in inners])
-        self._first_rows = self.starts[self._first_episodes]
-
-    def find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        owners = self._first_rows.searchsorted(rows, side="right") - 1
-        return owners, rows - self._first_rows[owners]
-
-    def gaps(self) -> dict[int, Gap]:
-        pairs = zip(self._first_episodes.tolist(), self.inners, strict=False)
-        return {first + episode: gap for first, inner in pairs for episode, gap in inner.gaps.items()}
-
-    def origin(self, episode: int) -> tuple[Column, int] | None:
-        inner, number = self._owner(episode)
-        return inner.origin(number)
-
-    def uncut(self, episode: int) -> tuple[Column, int]:
-        inner, number = self._owner(episode)
-        return inner.uncut(number)
-
-    def _owner(self, episode: int) -> tuple[Column, int]:
-        owner = int(self._first_episodes.searchsorted(episode, side="right")) - 1
-        return self.inners[owner], episode - self._first_episodes.item(owner)
-
-
-class _FirstRows:
-    def __init__(self, inner: Column, episodes: np.ndarray, lengths: np.ndarray) -> None:
-        self._inner, self._episodes, self._lengths = inner, episodes, lengths
-        self.inners: Sequence[Column] = [inner]
-        self.starts = starts_of(lengths)
-        self._shifts = inner.starts[episodes] - self.starts[:-1]
-
-    def find(self, rows: np.ndarray) -> tuple[None, np.ndarray]:
-        return None, rows + self._shifts[self.starts.searchsorted(rows, side="right") - 1]
-
-    def gaps(self) -> dict[int, Gap]:
-        gaps = enumerate(map(self._inner.gaps.get, self._episodes.tolist()))
-        return {episode: gap for episode, gap in gaps if gap and gap.first_step < self._lengths[episode]}
-
-    def origin(self, episode: int) -> tuple[Column, int] | None:
-        number = self._episodes.item(episode)
-        is_whole = self._lengths[episode] == self._inner.starts[number + 1] - self._inner.starts[number]
-        return self._inner.origin(number) if is_whole else None
-
-    def uncut(self, episode: int) -> tuple[Column, int]:
-        return self._inner.uncut(self._episodes.item(episode))
-
-
 class _MappedColumn(Column):
     """Reads its rows from the inner columns, and leaves it to them to refuse a row in a gap."""
 
-    def __init__(self, field: Field, row_map: _RowMap) -> None:
-        super().__init__(field, row_map.starts, row_map.gaps())
-        self._map = row_map
+    def __init__(self, field: Field, inners: Sequence[Column], lengths: np.ndarray) -> None:
+        super().__init__(field, starts_of(lengths))
+        self._inners = inners
         self._prepared = Once(self._prepare_inners)
-        self.inherit_abilities(row_map.inners)
+        self.gaps = self._find_gaps()
+        self.inherit_abilities(inners)
+
+    @abstractmethod
+    def _find_rows(self, rows: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """Return which inner column holds each row (None if there is only one), and the row's number there."""
+
+    @abstractmethod
+    def _find_episode(self, episode: int) -> tuple[Column, int]:
+        """Return the inner column that holds an episode, and the episode's number there."""
+
+    @abstractmethod
+    def _find_gaps(self) -> dict[int, Gap]: ...
 
     def prepare(self) -> None:
         self._prepared()
 
     def build_index(self) -> None:
-        for inner in self._map.inners:
+        for inner in self._inners:
             inner.build_index()
 
     def release(self) -> None:
-        for inner in self._map.inners:
+        for inner in self._inners:
             inner.release()
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
@@ -155,9 +75,7 @@ class _MappedColumn(Column):
             if len(inner_rows) == len(rows):
                 inner.read(inner_rows, out)
             else:
-                values = np.empty((len(inner_rows), *out.shape[1:]), out.dtype)
-                inner.read(inner_rows, values)
-                out[slots] = values
+                out[slots] = read_values(inner, inner_rows)
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for inner, inner_rows in self._in_order(rows):
@@ -168,7 +86,7 @@ class _MappedColumn(Column):
             yield from inner.encoded(inner_rows)
 
     def holes(self) -> Holes:
-        theirs = {inner: inner.holes() for inner in self._map.inners}
+        theirs = {inner: inner.holes() for inner in self._inners}
         if not any(theirs.values()):
             return NO_HOLES
         is_hole = np.zeros(self.starts[-1], bool)
@@ -190,40 +108,91 @@ class _MappedColumn(Column):
         return None if absent is None else absent.reshape(rows.shape)
 
     def origin(self, episode: int) -> tuple[Column, int] | None:
-        return self._map.origin(episode)
+        inner, number = self._find_episode(episode)
+        is_whole = self.starts[episode + 1] - self.starts[episode] == inner.starts[number + 1] - inner.starts[number]
+        return inner.origin(number) if is_whole else None
 
     def uncut(self, episode: int) -> tuple[Column, int]:
-        return self._map.uncut(episode)
+        inner, number = self._find_episode(episode)
+        return inner.uncut(number)
 
     def _prepare_inners(self) -> None:
-        for inner in self._map.inners:
+        for inner in self._inners:
             inner.prepare()  # which may find more gaps
-        self.gaps = self._map.gaps()
+        self.gaps = self._find_gaps()
 
     def _by_owner(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray | slice, np.ndarray]]:
-        owners, inner_rows = self._map.find(rows)
+        owners, inner_rows = self._find_rows(rows)
         if owners is None:
-            yield self._map.inners[0], slice(None), inner_rows
+            yield self._inners[0], slice(None), inner_rows
             return
         for owner in np.unique(owners).tolist():
             slots = np.flatnonzero(owners == owner)
-            yield self._map.inners[owner], slots, inner_rows[slots]
+            yield self._inners[owner], slots, inner_rows[slots]
 
     def _in_order(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
-        owners, inner_rows = self._map.find(rows)
+        owners, inner_rows = self._find_rows(rows)
         owners = np.zeros(len(rows), np.int64) if owners is None else owners
         turns = np.cumsum(np.diff(inner_rows, prepend=0) < 0)  # an inner column is owed ascending rows
-        return ((self._map.inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, turns))
+        return ((self._inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, turns))
+
+
+class _Concatenation(_MappedColumn):
+    """Several columns, end to end."""
+
+    def __init__(self, field: Field, inners: Sequence[Column]) -> None:
+        self._first_episodes = starts_of([len(inner.starts) - 1 for inner in inners])
+        super().__init__(field, inners, np.concatenate([np.diff(inner.starts) for inner in inners]))
+        self._first_rows = self.starts[self._first_episodes]
+
+    def _find_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        owners = self._first_rows.searchsorted(rows, side="right") - 1
+        return owners, rows - self._first_rows[owners]
+
+    def _find_episode(self, episode: int) -> tuple[Column, int]:
+        owner = int(self._first_episodes.searchsorted(episode, side="right")) - 1
+        return self._inners[owner], episode - self._first_episodes.item(owner)
+
+    def _find_gaps(self) -> dict[int, Gap]:
+        pairs = zip(self._first_episodes.tolist(), self._inners, strict=False)
+        return {first + episode: gap for first, inner in pairs for episode, gap in inner.gaps.items()}
+
+
+class _Selection(_MappedColumn):
+    """Some steps of some `episodes`. `recorded` takes its own episodes and steps, and returns the inner steps."""
+
+    def __init__(self, inner: Column, episodes: np.ndarray, lengths: np.ndarray, recorded: _StepMap) -> None:
+        self._inner, self._episodes, self._recorded = inner, episodes, recorded
+        self._inner_starts = inner.starts[episodes]
+        super().__init__(inner.field, [inner], lengths)
+
+    def _find_rows(self, rows: np.ndarray) -> tuple[None, np.ndarray]:
+        episodes = self.starts.searchsorted(rows, side="right") - 1
+        return None, self._inner_starts[episodes] + self._recorded(episodes, rows - self.starts[episodes])
+
+    def _find_episode(self, episode: int) -> tuple[Column, int]:
+        return self._inner, self._episodes.item(episode)
+
+    def _find_gaps(self) -> dict[int, Gap]:
+        gaps = {}
+        for episode in np.flatnonzero(np.isin(self._episodes, list(self._inner.gaps))).tolist():
+            first_lost, reason = self._inner.gaps[self._episodes.item(episode)]
+            steps = np.arange(self.starts[episode + 1] - self.starts[episode])
+            readable = int(self._recorded(np.full(len(steps), episode), steps).searchsorted(first_lost))
+            if readable < len(steps):
+                gaps[episode] = Gap(readable, reason)
+        return gaps
 
 
 def keep_steps(column: Column, kept: KeptSteps) -> Column:
-    return _MappedColumn(column.field, _KeptRows(column, kept))
-
-
-def concatenate(field: Field, columns: Sequence[Column]) -> Column:
-    return _MappedColumn(field, _JoinedRows(columns))
+    lengths = np.diff(column.starts) - kept.before + kept.lengths
+    return _Selection(column, np.arange(len(lengths)), lengths, kept.recorded)
 
 
 def keep_first_rows(column: Column, episodes: np.ndarray, lengths: np.ndarray) -> Column:
     """The first `lengths` rows of these `episodes`, which may come in any order."""
-    return _MappedColumn(column.field, _FirstRows(column, episodes, lengths))
+    return _Selection(column, episodes, lengths, lambda _, steps: steps)
+
+
+def concatenate(field: Field, columns: Sequence[Column]) -> Column:
+    return _Concatenation(field, columns)

@@ -12,10 +12,9 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +56,8 @@ class _Entry:
 
 
 class Marks:
+    """The marks of one file, by the ids of their episodes."""
+
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._at_this_rate: dict[str, Mark] = {}  # for the entries that were made on a bag at another rate
@@ -90,19 +91,12 @@ class Marks:
             return Mark()
         return self._at_this_rate.get(id, self._entries[id].mark)
 
-    def set(
-        self,
-        id: str,
-        length: int,
-        verdict: str | EllipsisType | None = ...,
-        start: int | EllipsisType | None = ...,
-        stop: int | EllipsisType | None = ...,
-    ) -> None:
-        """Mark an episode of `length` steps by its id alone. What is left out stays as it is, and None clears."""
-        old, length = self.get(id), _whole_number(id, "length", length)
-        verdict = old.verdict if verdict is ... else verdict
-        start = old.start if start is ... else None if start is None else _whole_number(id, "start", start)
-        stop = old.stop if stop is ... else None if stop is None else _whole_number(id, "stop", stop)
+    def set(self, id: str, length: int, **change: Any) -> None:
+        """Mark an episode of `length` steps by its id alone. What `change` leaves out stays, and None clears."""
+        length = _whole_number(id, "length", length)
+        verdict, start, stop = self.get(id)._replace(**change)
+        start = None if start is None else _whole_number(id, "start", start)
+        stop = None if stop is None else _whole_number(id, "stop", stop)
         if verdict not in (None, "keep", "drop"):
             raise ValueError(f"The verdict of episode {id} must be 'keep' or 'drop', not {verdict!r}.")
         first, end = start or 0, length if stop is None else stop
@@ -223,9 +217,9 @@ class Contents:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.numbers = {name: number for number, name in enumerate(source.ids)}
-        self._checksums: dict[tuple[int, str], str | None] = {}
-        self._recordings: dict[int, str] = {}
-        self._groups: dict[tuple[int, str], dict[str | None, list[int]]] = {}
+        self._checksum = cache(self._take_checksum)
+        self._recording = cache(self._identify_recording)
+        self._groups = cache(self._group_by_checksum)
 
     def entry(self, number: int, mark: Mark) -> _Entry:
         """Make the entry for a mark. A frame is decoded only if the numbers stand still, or fit another episode too."""
@@ -276,14 +270,12 @@ class Contents:
         assert seconds is not None
         return np.asarray(episode.meta["start_time_ns"] + np.rint(seconds * 1e9).astype(np.int64))
 
-    def _recording(self, number: int) -> str:
+    def _identify_recording(self, number: int) -> str:
         """Return a bag's checksum, or "" if the episode is no bag or an edit has left out steps."""
         source = self.source
         if source.recording is None or source.time_key is None or not source.columns[source.time_key].origin(number):
             return ""
-        if number not in self._recordings:
-            self._recordings[number] = source.recording(number)
-        return self._recordings[number]
+        return source.recording(number)
 
     def _shared(self, content: Mapping[str, str]) -> list[str]:
         return [key for key in content if key in self.source.columns]
@@ -317,27 +309,25 @@ class Contents:
         """Every episode of this length that has the checksums, of those fields that the source has."""
         if not (shared := self._shared(content)):
             return []
-        if (length, first := shared[0]) not in self._groups:
-            groups: dict[str | None, list[int]] = {}
-            for number in np.flatnonzero(self.source.lengths == length).tolist():
-                groups.setdefault(self._checksum(number, first), []).append(number)
-            self._groups[length, first] = groups
-        alike = self._groups[length, first].get(content[first], [])
+        alike = self._groups(length, shared[0]).get(content[shared[0]], [])
         return [number for number in alike if all(self._checksum(number, key) == content[key] for key in shared)]
+
+    def _group_by_checksum(self, length: int, key: str) -> dict[str | None, list[int]]:
+        groups: dict[str | None, list[int]] = {}
+        for number in np.flatnonzero(self.source.lengths == length).tolist():
+            groups.setdefault(self._checksum(number, key), []).append(number)
+        return groups
 
     def _moves(self, number: int, key: str) -> bool:
         values = self._values(number, key)
         return bool((values != values[0]).any())
 
-    def _checksum(self, number: int, key: str) -> str | None:
+    def _take_checksum(self, number: int, key: str) -> str | None:
         """Return the checksum of an episode's field, or None if it cannot be read."""
-        if (number, key) not in self._checksums:
-            try:
-                checksum = hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
-            except DamageError:
-                checksum = None
-            self._checksums[number, key] = checksum
-        return self._checksums[number, key]
+        try:
+            return hashlib.blake2b(self._values(number, key).tobytes(), digest_size=6).hexdigest()
+        except DamageError:
+            return None
 
     def _values(self, number: int, key: str) -> np.ndarray:
         """Read each step's values in ascending order. Of a large field, only the middle step is read."""

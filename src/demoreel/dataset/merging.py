@@ -104,7 +104,7 @@ def _join(named: Mapping[str, Source]) -> Source:
         is_excerpt=any(part.is_excerpt for part in parts),
         edits=edits,
         originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
-        merged=[source for part in named.values() for source in part.merged or [part]],
+        merged=[source for part in named.values() for source in part.parts],
     )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
-from demoreel.dataset.column import ChangedColumn, Column, runs
+from demoreel.dataset.column import ChangedColumn, Column, read_values, runs
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.runtime.threads import Once
 
@@ -41,8 +41,7 @@ def _pairs(numbers: Column, texts: Column) -> Iterator[tuple[int, str]]:
         if isinstance(block, Block):
             for own in blocks_of(numbers, block.episodes[block.edges[:-1]]):
                 if isinstance(own, Block):
-                    rows = texts.starts[own.episodes] + own.steps
-                    texts.read(rows, words := np.empty(len(rows), TEXT_FIELD.dtype))
+                    words = read_values(texts, texts.starts[own.episodes] + own.steps)
                     yield from ((own.values.item(at), words[at]) for at, _ in runs(own.values[:, 0], words))
 
 

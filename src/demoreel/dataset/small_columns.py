@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, runs
+from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, read_values, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DamageError, DataError, Problem
@@ -219,12 +219,10 @@ def episode_values(column: Column) -> Iterator[EpisodeValues]:
 
 
 def _attempt(column: Column, rows: np.ndarray) -> EpisodeValues:
-    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
     try:
-        column.read(rows, out)
+        return read_values(column, rows)
     except DamageError as error:
         return error
-    return out
 
 
 def mixed_types(key: str, stored: Mapping[str, tuple[str, np.dtype]], read_as: np.dtype) -> list[Problem]:

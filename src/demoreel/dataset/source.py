@@ -208,6 +208,11 @@ class Source:
     originals: Sequence[tuple[str, "Source"]] = ()
 
     @property
+    def parts(self) -> Sequence["Source"]:
+        """The sources that were merged into it, or else itself."""
+        return self.merged or [self]
+
+    @property
     def as_opened(self) -> Sequence[tuple[str, "Source"]]:
         return self.originals or [("", self)]
 

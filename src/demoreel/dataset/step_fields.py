@@ -4,7 +4,7 @@ Most fields keep the values of the steps that stay. These need more: flags and s
 goal steps, the observations of the next step, actions that are deltas, and LeRobot's timed messages. No format declares
 the first four, so they are recognized by their names and then by their values.
 
-The one rule for which steps are idle.
+`find_motion` is the one rule for which steps are idle, which both trims and samplers use.
 """
 
 import json
@@ -16,7 +16,7 @@ from itertools import groupby
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, runs, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, read_values, runs, starts_of
 from demoreel.dataset.field import AXES, PERSISTENT, Dimensions, Field, format_dimensions, rotation_width
 from demoreel.dataset.guesses import is_named_action, with_evidence
 from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
@@ -27,11 +27,6 @@ from demoreel.errors import DamageError
 _SUMMED_PARTS = ("joint", *AXES, "gripper", "other")
 _SLACK = 0.01  # of a step, since the times are float32
 _BEFORE = r"(.*[/.])?"
-_DONE = re.compile(_BEFORE + r"(is_)?dones?")
-_TRUNCATED = re.compile(_BEFORE + r"(is_)?(truncated|truncations?|timeouts?)")
-_OUTCOME = re.compile(_BEFORE + r"(is_)?(terminals?|terminated|terminations?|success|fail|terminate_episode)")
-_REWARD = re.compile(_BEFORE + r"(rewards?|discounts?)")
-_COUNTER = re.compile(_BEFORE + r"((frame|step)_(index|idx|id|number|count)|steps?|time_?steps?|elapsed_steps|t)")
 _GOAL = re.compile(r"(task[/.]|.*(goal|waypoint|keyframe)s?[_/.])(step|frame|time_?step)s?(_(index|idx|id|number))?")
 _NEXT = re.compile(r"next[_./](obs|observations?|states?)([/.].*)?")
 
@@ -49,22 +44,9 @@ def with_kept_steps(key: str, column: Column, kept: KeptSteps) -> Column:
         return keep_steps(column, kept)
     if name == "index" and field.dtype.kind in "ui":  # LeRobot's, which counts through all episodes
         return _RestatedColumn(column, kept, _counter, shifts=starts_of(kept.before - kept.lengths))
-    if name == "is_first":
-        return _RestatedColumn(column, kept, _start_flag)
-    if name == "is_last":
-        return _RestatedColumn(column, kept, _end_flag, lost_end=True)
-    if _DONE.fullmatch(name):
-        return _RestatedColumn(column, kept, _end_flag)
-    if _TRUNCATED.fullmatch(name):
-        return _RestatedColumn(column, kept, _truncation_flag)
-    if _OUTCOME.fullmatch(name):
-        return _RestatedColumn(column, kept, _outcome_flag)
-    if _REWARD.fullmatch(name):
-        return _RestatedColumn(column, kept, _sparse_reward)
-    if field.dtype.kind != "b" and _GOAL.fullmatch(name):
-        return _RestatedColumn(column, kept, _goal_step)
-    if field.dtype.kind != "b" and _COUNTER.fullmatch(name):
-        return _RestatedColumn(column, kept, _counter)
+    for pattern, rule in _RULES:
+        if re.fullmatch(pattern, name) and (field.dtype.kind != "b" or rule not in (_goal_step, _counter)):
+            return _RestatedColumn(column, kept, rule, lost_end=name == "is_last")
     return keep_steps(column, kept)
 
 
@@ -127,6 +109,18 @@ def _goal_step(values: np.ndarray, steps: np.ndarray, stop: int) -> np.ndarray:
     return np.where(goals >= 0, steps.searchsorted(goals).clip(max=len(steps) - 1), goals).astype(values.dtype)
 
 
+# The first pattern that matches the whole key decides.
+_RULES: list[tuple[str | re.Pattern[str], Rule]] = [
+    ("is_first", _start_flag),
+    (rf"is_last|{_BEFORE}(is_)?dones?", _end_flag),
+    (_BEFORE + r"(is_)?(truncated|truncations?|timeouts?)", _truncation_flag),
+    (_BEFORE + r"(is_)?(terminals?|terminated|terminations?|success|fail|terminate_episode)", _outcome_flag),
+    (_BEFORE + r"(rewards?|discounts?)", _sparse_reward),
+    (_GOAL, _goal_step),
+    (_BEFORE + r"((frame|step)_(index|idx|id|number|count)|steps?|time_?steps?|elapsed_steps|t)", _counter),
+]
+
+
 class _RestatedColumn(ChangedColumn):
     """The steps that stay, with the values that `rule` gives. An extra last row stays as it is.
 
@@ -158,14 +152,12 @@ class _RestatedColumn(ChangedColumn):
         recorded, length, before = self._recorded, self._kept.lengths.item(episode), self._kept.before.item(episode)
         gap = recorded.gaps.get(episode)
         readable = before if gap is None else min(before, gap.first_step)
-        values = np.empty((readable, *self.field.shape), self.field.dtype)
         try:
-            recorded.read(recorded.starts[episode] + np.arange(readable), values)
+            values = read_values(recorded, recorded.starts[episode] + np.arange(readable)).reshape(-1)
         except DamageError:
-            return values[:0].reshape(-1)
-        values = values.reshape(-1)
-        if readable < before:
-            values = np.append(values, True).astype(values.dtype) if self._lost_end else values
+            return np.empty(0, self.field.dtype)
+        if readable < before and self._lost_end:
+            values = np.append(values, True).astype(values.dtype)
         steps = self._kept.recorded(np.full(length, episode), np.arange(length))
         restated = self._rule(values, steps[steps < readable], self._kept.stops.item(episode))
         if self._shifts is not None and values[0] == recorded.starts[episode]:
@@ -242,9 +234,7 @@ class _AccumulatedDeltas(WrappedColumn):
         if not len(rows):
             return
         covered, firsts = self._covered(rows)
-        stored = np.empty((len(covered), *self.field.shape), self.field.dtype)
-        self.inner.read(covered, stored)
-        values = stored.reshape(len(covered), -1).astype(np.float64)
+        values = read_values(self.inner, covered).reshape(len(covered), -1).astype(np.float64)
         total, spans = values[firsts], self._spans[rows]
         total[:, self._summed] = np.add.reduceat(values[:, self._summed], firsts)
         for at, low, high in self._grippers:  # to be told twice to shut is to be told once

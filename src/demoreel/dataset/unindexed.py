@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.source import Catalog, Roles, Source
+from demoreel.dataset.source import Catalog, Roles
 from demoreel.dataset.view import View, checked_position
 from demoreel.errors import UNREADABLE, DataError, counted, listing
 from demoreel.runtime.threads import Once
@@ -21,8 +21,7 @@ _VIEWS_KEPT = 16
 class CatalogReader:
     """Indexes the `expected` episodes of a catalog, or some of them. A dataset and its views share one.
 
-    Args:
-        read_some: A dataset of the episodes with these ids, or None if the files are not as the catalog says.
+    `read_some` returns a view of the episodes with some ids, or None if the files are not as the catalog says.
     """
 
     def __init__(
@@ -76,21 +75,11 @@ class UnindexedView(View):
         self._found: View | None = None
         self._one = lru_cache(_VIEWS_KEPT)(lambda position: reader.some(self._chosen[position : position + 1]))
 
-    @cached_property
-    def source(self) -> Source:  # type: ignore[override]
-        return self._indexed().source
-
-    @cached_property
-    def episodes(self) -> np.ndarray:  # type: ignore[override]
-        return self._indexed().episodes
-
-    @cached_property
-    def reopen(self) -> Callable[[], Source]:  # type: ignore[override]
-        return self._indexed().reopen
-
-    @cached_property
-    def is_whole(self) -> bool:  # type: ignore[override]
-        return self._indexed().is_whole
+    def __getattr__(self, name: str) -> Any:
+        """Index the episodes when one of the attributes that `View.__init__` sets is first used."""
+        if name not in ("source", "episodes", "reopen", "is_whole"):
+            raise AttributeError(name)
+        return getattr(self._indexed(), name)
 
     @property
     def path(self) -> Location:
@@ -162,4 +151,5 @@ class UnindexedView(View):
 
     def _indexed(self) -> View:
         self._found = found = self._read()
+        super().__init__(found.source, found.reopen, None if found.is_whole else found.episodes)
         return found

@@ -235,7 +235,7 @@ class View:
     @property
     def paths(self) -> list[Location]:
         """The path of every dataset that is read, of which a merge has more than one."""
-        return [source.path for source in self.source.merged or [self.source]]
+        return [source.path for source in self.source.parts]
 
     def positions(self, which: Iterable[Any] | Callable[[EpisodeView], object]) -> np.ndarray:
         if isinstance(which, str):
@@ -333,19 +333,11 @@ def locations_of(data: View | Source) -> list[Location]:
     if isinstance(data, View) and data.declared is not None:  # a remote folder, which would be indexed for this
         return [data.path]
     found = []
-    for source in single_sources(data.source if isinstance(data, View) else data):
+    for source in (data.source if isinstance(data, View) else data).parts:
         found += [source.path, *map(as_path, source.linked_files)]
         if source.linked_files or not source.path.is_dir():  # a folder holds the others, and they can be very many
             found += [as_path(file.path) for file in source.files()]
     return list(dict.fromkeys(found))
-
-
-def single_sources(source: Source) -> Iterator[Source]:
-    """Yield the source itself, or all that were merged into it."""
-    if not source.merged:
-        yield source
-    for part in source.merged:
-        yield from single_sources(part)
 
 
 def prepare_for_cluster(data: View, keys: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import Column, read_values
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import GENERAL_KEYWORDS, Catalog, OpenOptions, Source
 from demoreel.dataset.view import DatasetLike, View, view_of
@@ -160,7 +160,7 @@ def _read_through(column: Column) -> None:
         if not column.in_memory:
             deque(column.each(rows), maxlen=0)
         elif len(rows):
-            column.read(rows, np.empty((len(rows), *column.field.shape), column.field.dtype))
+            read_values(column, rows)
 
 
 def _complete(source: Source, options: OpenOptions) -> Source:

@@ -47,7 +47,7 @@ def dataset_of(episode: EpisodeView) -> View:
 
 def title_of(source: Source) -> str:
     """Name a dataset by its file or folder. A version folder, such as RLDS's `1.0.0`, gets its parent's name too."""
-    paths = [one.path for one in source.merged or [source]]
+    paths = [one.path for one in source.parts]
     return " + ".join("/".join(path.parts[-2:]) if re.fullmatch(r"[0-9.]+", path.name) else path.name for path in paths)
 
 

@@ -65,7 +65,7 @@ class Origin:
 
     def _files_now(self) -> list[Listing]:
         source = self.original.source
-        return list(map(_listing_of_source, source.merged or [source]))
+        return list(map(_listing_of_source, source.parts))
 
 
 def _listing_of_source(source: Source) -> Listing:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, runs, starts_of
+from demoreel.dataset.column import Column, DecodedColumn, Gap, read_values, runs, starts_of
 from demoreel.dataset.field import TEXT, Field, array_kind, picture_kind
 from demoreel.dataset.small_columns import SmallColumns, episode_values, is_small, mixed_types
 from demoreel.errors import DamageError, Problem, counted
@@ -302,7 +302,7 @@ class _Arrays(_LeafColumn):
             yield from (np.asarray(row, self.field.dtype) for _, row in self._as_stored(rows))
         else:
             for block in self._blocks(*self._places(rows)):
-                yield from _values(self, rows[block])
+                yield from read_values(self, rows[block])
 
 
 class _Frames(_LeafColumn, DecodedColumn):
@@ -335,9 +335,3 @@ class _EncodedFrames(_Frames):
             if not (data := row_bytes(row)):
                 raise DamageError(f"{self._index.where(leaf)} holds an empty frame: the recorder stored no image.")
             yield data
-
-
-def _values(column: Column, rows: np.ndarray) -> np.ndarray:
-    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
-    column.read(rows, out)
-    return out

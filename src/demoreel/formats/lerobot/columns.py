@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, DecodedColumn, Gap, runs, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, DecodedColumn, Gap, read_values, runs, starts_of
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import Dimension, Field, fill_unknown, rotation_width
 from demoreel.dataset.small_columns import EpisodeValues
@@ -181,7 +181,7 @@ class _Slice(ChangedColumn):
         absent = self.inner.absent(rows)
         if absent is None:
             return None
-        self.read(rows.reshape(-1), values := np.empty((rows.size, *self.field.shape), self.field.dtype))
+        values = read_values(self, rows.reshape(-1))
         return absent & np.isnan(values).any(axis=1).reshape(rows.shape)
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, runs
+from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, read_values, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.media.mp4 import steady_times
@@ -162,9 +162,7 @@ class VideoColumn(DecodedColumn):
         column = self._camera.timestamps
         if column is None:
             return steps / self._camera.fps
-        out = np.empty((len(steps), *column.field.shape), column.field.dtype)
-        column.read(self.starts[episode] + steps, out)
-        return out.astype(np.float64).reshape(-1)
+        return read_values(column, self.starts[episode] + steps).astype(np.float64).reshape(-1)
 
 
 def _index_video(cache: Cache, file: SourceFile) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import Column, read_values
 from demoreel.dataset.description import Description
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
@@ -251,10 +251,8 @@ def _of_values(holds: Callable[..., bool], source: Source, keys: list[str]) -> n
     """Return how each episode fits a test that takes its values of these fields."""
     columns, fit = [source.columns[key] for key in keys], np.full(len(source.ids), UNSURE)
     for episode, length in enumerate(source.lengths.tolist()):
-        values = [np.empty((length, *column.field.shape), column.field.dtype) for column in columns]
         with suppress(DamageError):  # which is for `check` to report
-            for column, out in zip(columns, values, strict=True):
-                column.read(column.starts[episode] + np.arange(length), out)
+            values = [read_values(column, column.starts[episode] + np.arange(length)) for column in columns]
             fit[episode] = FITS if holds(*values) else MISSES
     return fit
 

@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT
 from demoreel.dataset.source import Source
-from demoreel.dataset.view import EpisodeView, View, single_sources
+from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import UNREADABLE, listing
 from demoreel.formats.registry import member_of
 from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
@@ -130,7 +130,7 @@ class Extras:
     """
 
     def __init__(self, data: View) -> None:
-        each = [member_of(source.format, "extras", _notices)(source) for source in single_sources(data.source)]
+        each = [member_of(source.format, "extras", _notices)(source) for source in data.source.parts]
         self.files: dict[str, list[Location | None]] = _side_by_side([files for files, _ in each])
         self.entries: dict[str, list[Any]] = _side_by_side([entries for _, entries in each])
 

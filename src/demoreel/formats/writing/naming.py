@@ -81,7 +81,7 @@ def _use(key: str, field: Field, data: View) -> Use:
         return Use("task", ())
     if key == data.source.time_key:
         return Use("time", parts)
-    if any(key in member_of(source.format, "BOOKKEEPING", ()) for source in data.source.merged or [data.source]):
+    if any(key in member_of(source.format, "BOOKKEEPING", ()) for source in data.source.parts):
         return Use("bookkeeping", parts)
     if key in _NAMED and field.shape in ((), (1,)) and field.kind == "numeric":
         return Use(_NAMED[key], ())

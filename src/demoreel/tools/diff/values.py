@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import Column, starts_of
+from demoreel.dataset.column import Column, read_values, starts_of
 from demoreel.dataset.derived_columns import FLIPS, reorder_like, resize_frames, resizer
 from demoreel.dataset.field import Field
 from demoreel.dataset.view import View
@@ -199,9 +199,7 @@ def _squeezed(field: Field) -> list[int]:
 
 
 def _values(column: Column, rows: np.ndarray) -> np.ndarray:
-    out = np.empty((len(rows), *column.field.shape), column.field.dtype)
-    column.read(rows, out)
-    return out.reshape(len(rows), math.prod(column.field.shape))
+    return read_values(column, rows).reshape(len(rows), math.prod(column.field.shape))
 
 
 def _each_or_error(column: Column, rows: np.ndarray) -> Iterator[np.ndarray | DataError]:

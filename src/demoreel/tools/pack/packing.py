@@ -15,7 +15,7 @@ from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.source import Fact
-from demoreel.dataset.view import DatasetLike, View, locations_of, prepare_for_cluster, single_sources
+from demoreel.dataset.view import DatasetLike, View, locations_of, prepare_for_cluster
 from demoreel.errors import DamageError, DataError, OutputExistsError, Problem
 from demoreel.formats.images import check_size, encode_jpeg, fits_jpeg
 from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
@@ -157,7 +157,7 @@ class PackJob:
                     "Choose another folder, or replace it anyway with overwrite=True (--overwrite)."
                 ) from None
             return
-        for source in single_sources(data.source):
+        for source in data.source.parts:
             if source.format == "pack":
                 require_unaliased(out, source.path, out, source.path)
         if not self._overwrite and old.key != self._key:

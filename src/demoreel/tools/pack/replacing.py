@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.column import Column, first_failure
 from demoreel.dataset.derived_columns import reorder_like, resize_frames
 from demoreel.dataset.source import OpenOptions, Source
-from demoreel.dataset.view import View, locations_of, single_sources
+from demoreel.dataset.view import View, locations_of
 from demoreel.errors import DamageError, DataError, DataWarning, OutputExistsError, listing
 from demoreel.formats import opening
 from demoreel.formats.images import encode_jpeg
@@ -42,7 +42,7 @@ def require_no_loss(out: Location, data: View, packed: Collection[str]) -> None:
     held, source = read_pack(out, OpenOptions()), data.source
     merged = old.source.get("merged")
     made_from = list(map(str, merged if isinstance(merged, list) else [old.source.get("path")]))
-    is_same_place = any(real_path(one.path) == real_path(path) for one in single_sources(source) for path in made_from)
+    is_same_place = any(real_path(one.path) == real_path(path) for one in source.parts for path in made_from)
     # Packing reads these, and fails at any step that cannot be read, unless the source is known to be partial.
     read_anyway = set() if source.missing else set(data.episodes.tolist())
     if (lost := next(_losses(old, held, source, is_same_place, packed, read_anyway), None)) is None:

@@ -146,7 +146,7 @@ def has_lerobots_columns(request: Request) -> bool:
 def source_list(request: Request, name: str) -> list[str] | None:
     """Return the whole list of tasks or subtasks, if all sources have the same one, numbered from 0 without a hole."""
     source = request.data.source
-    first, *others = (_declared(one.path, name) if one.format == "lerobot" else {} for one in source.merged or [source])
+    first, *others = (_declared(one.path, name) if one.format == "lerobot" else {} for one in source.parts)
     is_whole = first and max(first) == len(first) - 1 and all(other == first for other in others)
     return [first[number] for number in sorted(first)] if is_whole else None
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from demoreel.dataset.view import View, single_sources
+from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
 from demoreel.formats.writing.metadata import NOTICE, Extras
 from demoreel.storage.documents import read_json
@@ -32,7 +32,7 @@ class SourceInfo:
     """What a LeRobot source's metadata says. Of a merge it is what all sources agree on; of other formats, nothing."""
 
     def __init__(self, data: View) -> None:
-        sources = list(single_sources(data.source))
+        sources = list(data.source.parts)
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
         self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
 
