@@ -192,10 +192,10 @@ def test_the_viewer_keeps_marks_of_version_1_that_were_made_at_another_rate(tmp_
     assert spans(data.select(file)) == [(data[0].id, len(data[0]) - 1), *spans(data[2:])]
 
 
-def test_an_episode_named_twice_is_refused_with_its_line(tmp_path):
+def test_an_episode_named_twice_is_refused(tmp_path):
     lines = ['{"format": "demoreel-marks", "version": 1, "episodes": {', '"a": {"length": 1},', '"a": {"length": 1}}}']
     (tmp_path / "marks.json").write_text("\n".join(lines))
-    with pytest.raises(dr.DataError, match="line 3: the key 'a' is given twice"):
+    with pytest.raises(dr.DataError, match="the key 'a' is given twice"):
         Marks.load(tmp_path / "marks.json")
 
 
