@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field, Kind, array_kind
-from demoreel.errors import Problem, listing
+from demoreel.errors import DamageError, Problem, listing
 
 # Each in order of preference.
 TASK_NAMES = (
@@ -30,7 +30,7 @@ TASK_NAMES = (
 )
 FPS_NAMES = ("fps", "control_freq", "frame_rate")
 TIME_NAMES = ("timestamp", "timestamps", "time")
-TIMES_TRIED = 100
+_TIMES_TRIED = 100
 # Outside this, the spacing is more likely a count of steps or of milliseconds than of seconds.
 _PLAUSIBLE_SECONDS = (1e-4, 0.99)
 _CHANNELS = (1, 3, 4)
@@ -60,13 +60,15 @@ def positive(value: Any) -> float | None:
     return None
 
 
-def may_hold_seconds(key: str, field: Field) -> bool:
-    return key.rpartition("/")[2] in TIME_NAMES and field.dtype.kind == "f" and field.shape in ((), (1,))
-
-
-def are_seconds(times: np.ndarray) -> bool:
-    times = times[np.isfinite(times)]
-    return len(times) > 1 and bool(_PLAUSIBLE_SECONDS[0] <= np.median(np.diff(times)) <= _PLAUSIBLE_SECONDS[1])
+def holds_seconds(key: str, field: Field, starts: np.ndarray, read: Callable[[int, int], np.ndarray]) -> bool:
+    """Whether a field is named and spaced like times. `read(episode, count)` gives an episode's first values."""
+    is_named = key.rpartition("/")[2] in TIME_NAMES
+    if is_named and field.dtype.kind == "f" and field.shape in ((), (1,)) and len(counts := np.diff(starts)):
+        with suppress(DamageError):  # a read of the field will tell
+            times = read(int(counts.argmax()), min(int(counts.max()), _TIMES_TRIED))
+            gaps = np.diff(times[np.isfinite(times)])
+            return len(gaps) > 0 and bool(_PLAUSIBLE_SECONDS[0] <= np.median(gaps) <= _PLAUSIBLE_SECONDS[1])
+    return False
 
 
 def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[str, Column]:
@@ -79,6 +81,13 @@ def with_task(columns: dict[str, Column], of_episodes: Column | None) -> dict[st
     if columns.get(TASK, task) is not task:
         columns = {f"stored/{TASK}" if key == TASK else key: column for key, column in columns.items()}
     return columns | {TASK: task}
+
+
+def add_column(columns: dict[str, Column], key: str, column: Column) -> None:
+    """Add a column that demoreel derives. One that the files store under its key becomes `stored/<key>`."""
+    if key in columns:
+        columns[f"stored/{key}"] = columns.pop(key)
+    columns[key] = column
 
 
 def numbering_notes(paths: Iterable[str]) -> list[Problem]:

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import demoreel as dr
 from builders.timesteps import recorded_step, write_robomme, write_values
-from demoreel.formats.hdf5.timesteps.values import StoredValue
+from demoreel.formats.hdf5.timesteps.indexing import StoredValue
 
 FILES = st.sampled_from([{}, {}, {"libver": "latest"}, {"userblock_size": 512}, {"track_order": True}])
 STORAGE = st.sampled_from([{}, {}, {}, {"track_times": True}, {"compression": "gzip"}, {"fillvalue": 1}])

@@ -44,7 +44,7 @@ def read(path: Location, options: "OpenOptions") -> "Source":
 
 
 def check(source: "Source", deep: bool) -> Iterator[Problem]:
-    from demoreel.formats.hdf5.checks import declared_counts
+    from demoreel.formats.hdf5.reader import declared_counts
 
     return declared_counts(source)
 

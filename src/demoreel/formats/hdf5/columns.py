@@ -39,6 +39,10 @@ class StoredField:
     gaps: dict[int, Gap]
     notes: list[Problem]
 
+    def first_values(self, index: Index, episode: int, count: int) -> np.ndarray:
+        """Read the first steps of an episode as they are stored, without loading the whole field."""
+        return read_leaf(index, self.leaves[episode], self.first_rows[episode] + np.arange(count))
+
 
 def find_fields(
     index: Index, episodes: Episodes, missing: list[Problem]

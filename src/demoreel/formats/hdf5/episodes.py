@@ -126,30 +126,12 @@ def find_episodes(
         ids += [id_of(file, label) for label in labels]
         if stored < count:
             text = f"{where} has room for {count:,} steps, but only the first {stored:,} were written."
-            missing.append(
-                Problem(
-                    text,
-                    "missing-rows",
-                    file=file.path,
-                    episode=ids[-1] if labels else None,
-                    expected=count,
-                    found=stored,
-                )
-            )
+            last = ids[-1] if labels else None
+            missing.append(Problem(text, "missing-rows", file=file.path, episode=last, expected=count, found=stored))
         kept.append(number)
     numbers, first_rows, lengths = np.array(spans, np.int64).reshape(-1, 3).T.copy()
-    return Episodes(
-        [blocks[n] for n in kept],
-        steps[kept],
-        numbers,
-        names,
-        first_rows,
-        lengths,
-        variant,
-        ids,
-        missing,
-        list(padded.values()),
-    )
+    blocks, placeholders = [blocks[number] for number in kept], list(padded.values())
+    return Episodes(blocks, steps[kept], numbers, names, first_rows, lengths, variant, ids, missing, placeholders)
 
 
 def block_name(index: Index, block: Block) -> str:
@@ -471,21 +453,11 @@ def _by_ends(index: Index, leaf: int, steps: int, missing: list[Problem]) -> _Cu
     limits.require_within(where, "episodes", max(count, 0), limits.MAX_EPISODE_STEPS)
     ends = read_leaf(index, leaf).reshape(-1) if count > 0 and _has_value_per_step(index, leaf, count) else np.empty(0)
     if not len(ends) or not (ends == np.round(ends)).all() or ends[0] < 0 or (ends[1:] < ends[:-1]).any():
-        raise DamageError(
-            f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'.",
-            "bad-metadata",
-            file=index.file(leaf).path,
-        )
-    if ends[-1] != steps:
-        missing.append(
-            Problem(
-                f"{where} ends at row {int(ends[-1]):,}, but the arrays have {steps:,} rows.",
-                "wrong-rows",
-                file=index.file(leaf).path,
-                expected=int(ends[-1]),
-                found=steps,
-            )
-        )
+        text = f"{where} is not a rising list of row numbers. To read the file as one, pass episodes='/'."
+        raise DamageError(text, "bad-metadata", file=index.file(leaf).path)
+    if (end := int(ends[-1])) != steps:
+        text = f"{where} ends at row {end:,}, but the arrays have {steps:,} rows."
+        missing.append(Problem(text, "wrong-rows", file=index.file(leaf).path, expected=end, found=steps))
     edges = [0, *(min(int(end), steps) for end in ends)]
     filled = [number for number in range(len(ends)) if edges[number] < edges[number + 1]]
     return [*(edges[number] for number in filled), edges[-1]], [f"episode_{number}" for number in filled]

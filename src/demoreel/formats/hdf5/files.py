@@ -116,8 +116,12 @@ def has_signature(file: SourceFile) -> bool:
 @contextmanager
 def open_file(file: SourceFile) -> Iterator["h5py.File"]:
     """Open the file read-only and without a lock. What h5py raises in the block becomes an error that names it."""
-    _require_hdf5(file)
-    with open_as_stream(file) if is_remote(file.path) else _open_by_path(file) as handle:
+    file.require_unchanged()
+    file.require_content()
+    if not has_signature(file):
+        text = f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again."
+        raise DamageError(text, "corrupt-file", file=file.path)
+    with _naming_h5py_errors(file), open_as_stream(file) if is_remote(file.path) else _open(file) as handle:
         yield handle
 
 
@@ -146,21 +150,6 @@ def open_for_one_pass(file: SourceFile) -> Iterator[Any]:
         config.initial_size = config.min_size = _METADATA_CACHE_BYTES
         handle.id.set_mdc_config(config)
         yield handle.id
-
-
-def _require_hdf5(file: SourceFile) -> None:
-    file.require_unchanged()
-    file.require_content()
-    if not has_signature(file):
-        raise DamageError(
-            f"{file.path} is not an HDF5 file: it lacks the signature. Copy it again.", "corrupt-file", file=file.path
-        )
-
-
-@contextmanager
-def _open_by_path(file: SourceFile) -> Iterator["h5py.File"]:
-    with _naming_h5py_errors(file), _open(file) as handle:
-        yield handle
 
 
 def _open(file: SourceFile) -> "h5py.File":

@@ -52,20 +52,11 @@ class Leaf(NamedTuple):
     rows: int = -1
     written: int = 0
     chunk_rows: int = 1
-    chunks: np.ndarray = np.empty(0, CHUNK)
+    chunks: bytes = b""  # CHUNK records
     empty_frames: int = 0
 
 
 _NOTHING = Leaf(Form("unread"))
-
-
-class _WholeArray(NamedTuple):
-    """An array with all of its rows written."""
-
-    form: Form
-    rows: int
-    chunk_rows: int
-    chunks: bytes  # CHUNK records
 
 
 class _KnownArray(NamedTuple):
@@ -111,8 +102,8 @@ class _Indexer:
         root = handle["/"].id
         if addresses_are_offsets(handle.id):
             address = h5g.get_objinfo(root).objno[0]
-            if plain_value := self._headers.group(address, self._headers.peek(address)):
-                self._plain_group(plain_value, address, "", lambda: root)
+            if plain := self._headers.group(address, self._headers.peek(address)):
+                self._plain_group(plain, address, "", lambda: root)
                 return
         self.group(root, "", self._file, False)
 
@@ -127,19 +118,13 @@ class _Indexer:
         for name, place in group.members:
             path, header = prefix + as_text(name), self._headers.peek(place)
             if array := self._known.describe(name, header):
-                self._add_whole(path, array)
+                self._add(path, array, self._file, False)
             elif inner := self._headers.group(place, header):
                 self._plain_group(inner, place, f"{path}/", partial(_member, own, name))
             else:
                 child = _member(own, name)
                 if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in HINT_NAMES:
                     self._known.learn(name, child, leaf, place, header)
-
-    def _add_whole(self, path: str, array: _WholeArray) -> None:
-        form, first_chunk = self.forms.setdefault(array.form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
-        self.leaves.append((array.rows, array.rows, array.chunk_rows, first_chunk, 0, form, 0, 0, False))
-        self.paths.append(path)
-        self.chunks += array.chunks
 
     def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
         self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
@@ -182,7 +167,7 @@ class _Indexer:
         first_chunk = len(self.chunks) // CHUNK.itemsize
         self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, first_chunk, leaf.empty_frames, *place))
         self.paths.append(path)
-        self.chunks += leaf.chunks.tobytes()
+        self.chunks += leaf.chunks
 
     def _number(self, holder: SourceFile) -> int:
         return self.holders.setdefault(holder, len(self.holders))
@@ -202,13 +187,8 @@ class _Indexer:
 
     def _broken_link(self, path: str, target: bytes | tuple[bytes, bytes], holder: SourceFile) -> None:
         name = as_text(target[0] if isinstance(target, tuple) else target)
-        self.broken_links.append(
-            Problem(
-                f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable.",
-                "missing-file",
-                file=self._file.path,
-            )
-        )
+        text = f"{self._file.path}: {path} is a link to {name}, which is missing or unreadable."
+        self.broken_links.append(Problem(text, "missing-file", file=self._file.path))
         self._add(f"{path}/", _NOTHING, holder, True)
         if isinstance(target, tuple):  # the index must be rebuilt when that file appears or is mended
             wanted = as_path(holder.path).parent / name
@@ -226,7 +206,7 @@ class KnownArrays:
         self._headers, self._file_size = headers, file_size
         self._by_name: dict[bytes, list[_KnownArray]] = {}
 
-    def describe(self, name: bytes, header: bytearray) -> _WholeArray | None:
+    def describe(self, name: bytes, header: bytearray) -> Leaf | None:
         for example in self._by_name.get(name, ()):
             if found := self._like(example, header):
                 return found
@@ -240,10 +220,10 @@ class KnownArrays:
         if pattern := self._headers.pattern(address, header):
             form = leaf.form._replace(storage="library" if pattern.is_chunked else "raw", tile=())
             example = _KnownArray(pattern, form, step_bytes(form), _filters_of(array.get_create_plist()))
-            if self._like(example, header) == (leaf.form, leaf.written, leaf.chunk_rows, leaf.chunks.tobytes()):
+            if self._like(example, header) == leaf:
                 known.append(example)
 
-    def _like(self, example: _KnownArray, header: bytearray) -> _WholeArray | None:
+    def _like(self, example: _KnownArray, header: bytearray) -> Leaf | None:
         if not (found := example.pattern.match(header)):
             return None
         rows, address, extent = found
@@ -251,9 +231,9 @@ class KnownArrays:
             return self._chunked(example, rows, address, struct.unpack(f"<{len(extent) // 4}I", extent))
         size = rows * example.row_bytes
         is_sound = int.from_bytes(extent, "little") == size and 0 < address <= self._file_size - size
-        return _WholeArray(example.form, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
+        return Leaf(example.form, rows, rows, rows, _CHUNK.pack(address, size)) if is_sound else None
 
-    def _chunked(self, example: _KnownArray, rows: int, tree: int, chunk: tuple[int, ...]) -> _WholeArray | None:
+    def _chunked(self, example: _KnownArray, rows: int, tree: int, chunk: tuple[int, ...]) -> Leaf | None:
         stored = self._headers.chunks(tree, len(chunk))
         if not stored or not all(chunk):
             return None
@@ -269,16 +249,10 @@ class KnownArrays:
             return None
         if any(not 0 < one[-1] <= self._file_size - one[0] for one in stored):
             return None
-        form, largest = _form_of_chunks(example.form, chunk, example.filters)
+        form, largest = _form_by_offset(example.form, chunk, example.filters)
         if form is None or any(one[0] > largest or one[1] for one in stored):
-            return _WholeArray(example.form, rows, chunk[0], b"")
-        return _WholeArray(form, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
-
-
-@lru_cache(4096)
-def _form_of_chunks(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
-    found = _form_by_offset(form, chunk, filters)
-    return found, _largest_chunk(found, chunk[0]) if found else 0
+            return Leaf(example.form, rows, rows, chunk[0])
+        return Leaf(form, rows, rows, chunk[0], b"".join([_CHUNK.pack(one[-1], one[0]) for one in stored]))
 
 
 def describe_array(array: h5d.DatasetID, holder: SourceFile, where: str) -> Leaf:
@@ -353,7 +327,7 @@ def _with_storage(array: h5d.DatasetID, leaf: Leaf, is_plain: bool) -> Leaf:
     if not size and step_bytes(leaf.form):
         return leaf
     if layout == h5d.CONTIGUOUS and is_plain and 0 < size == leaf.rows * step_bytes(leaf.form):
-        whole = np.array([(array.get_offset(), size)], CHUNK)
+        whole = _CHUNK.pack(array.get_offset(), size)
         return Leaf(leaf.form._replace(storage="raw"), leaf.rows, leaf.rows, leaf.rows, whole)
     return leaf._replace(written=leaf.rows)
 
@@ -367,41 +341,39 @@ def _with_chunks(array: h5d.DatasetID, properties: Any, leaf: Leaf, is_plain: bo
     chunk = properties.get_chunk()
     bands, *grid = (-(-size // side) for size, side in zip(array.shape, chunk, strict=True))
     tiles = math.prod(grid)
-    by_offset = is_plain and _addresses_are_reliable(array)
-    form = _form_by_offset(leaf.form, chunk, _filters_of(properties)) if by_offset else None
+    # Versions of HDF5 differ on whether a chunk's address counts the user block.
+    by_offset = (
+        is_plain and not h5i.get_file_id(array).get_create_plist().get_userblock() and _lists_chunks_right(array)
+    )
+    form, largest = _form_by_offset(leaf.form, chunk, _filters_of(properties)) if by_offset else (None, 0)
     if not tiles or (form is None and array.get_num_chunks() == bands * tiles):
         return leaf._replace(written=leaf.rows, chunk_rows=chunk[0])
     stored = _stored_chunks(array)
     whole = _whole_bands(stored[:, 3:] // chunk, bands, grid)
     leaf = leaf._replace(written=min(whole * chunk[0], leaf.rows), chunk_rows=chunk[0])
     addresses, sizes, skipped_filters = stored[: whole * tiles, :3].T
-    if form is None or skipped_filters.any() or (sizes > _largest_chunk(form, chunk[0])).any():
+    if form is None or skipped_filters.any() or (sizes > largest).any():
         return leaf
-    return leaf._replace(form=form, chunks=np.rec.fromarrays([addresses, sizes], dtype=CHUNK))
+    return leaf._replace(form=form, chunks=np.rec.fromarrays([addresses, sizes], dtype=CHUNK).tobytes())
 
 
 def _filters_of(properties: Any) -> tuple[int, ...]:
     return tuple(properties.get_filter(number)[0] for number in range(properties.get_nfilters()))
 
 
-def _largest_chunk(form: Form, height: int) -> int:
-    """Return the most bytes that a sound chunk of `height` rows can take in the file."""
-    return 2 * _chunk_bytes(form, height) + 64
+@lru_cache(4096)
+def _form_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> tuple[Form | None, int]:
+    """Return the form with its storage and tile, and the most bytes that a sound chunk can take in the file.
 
-
-def _form_by_offset(form: Form, chunk: tuple[int, ...], filters: tuple[int, ...]) -> Form | None:
-    """Return the form with its storage and tile, or None if its chunks are better left to HDF5."""
+    The form is None if its chunks are better left to HDF5.
+    """
     height, *tile = chunk
     storage = _OWN_PIPELINES.get(filters)
     form = form._replace(tile=(*tile, *form.shape[len(tile) :]))  # an element can be an array itself
-    is_tiled, size = form.tile != form.shape, _chunk_bytes(form, height)
+    is_tiled, size = form.tile != form.shape, height * math.prod(form.tile) * np.dtype(form.dtype).itemsize
     if storage is None or size > limits.MAX_STEP_BYTES or (is_tiled and size < _SMALLEST_TILE_BYTES):
-        return None
-    return form._replace(storage="raw tiles" if is_tiled and storage == "raw" else storage)
-
-
-def _chunk_bytes(form: Form, height: int) -> int:
-    return height * math.prod(form.tile) * np.dtype(form.dtype).itemsize
+        return None, 0
+    return form._replace(storage="raw tiles" if is_tiled and storage == "raw" else storage), 2 * size + 64
 
 
 def _whole_bands(positions: np.ndarray, bands: int, grid: list[int]) -> int:
@@ -419,11 +391,6 @@ def _lists_chunks_right(array: h5d.DatasetID) -> bool:
     """HDF5 gives wrong positions if the only dimension without a limit is not the first."""
     unlimited = [limit == h5s.UNLIMITED for limit in array.get_space().get_simple_extent_dims(True)]
     return unlimited[0] or sum(unlimited) != 1
-
-
-def _addresses_are_reliable(array: h5d.DatasetID) -> bool:
-    """Versions of HDF5 differ on whether a chunk's address counts the user block."""
-    return h5i.get_file_id(array).get_create_plist().get_userblock() == 0 and _lists_chunks_right(array)
 
 
 def _stored_chunks(array: h5d.DatasetID) -> np.ndarray:
@@ -471,7 +438,7 @@ def _empty_frames(array: h5py.Dataset, leaf: Leaf, holder: SourceFile, tried: li
     rows, source = range(leaf.written), holder.open()
     if leaf.form.storage == "raw":
         size, height = step_bytes(leaf.form), leaf.chunk_rows
-        addresses = leaf.chunks["address"].tolist()
+        addresses = np.frombuffer(leaf.chunks, CHUNK)["address"].tolist()
         return sum(not any(source.read(addresses[row // height] + row % height * size, 2)) for row in rows)
     size = array.id.get_storage_size()
     if leaf.form.dtype == "|O" and array.id.get_offset() and size == leaf.rows * _VLEN_DESCRIPTOR.itemsize:

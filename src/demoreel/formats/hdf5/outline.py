@@ -1,8 +1,7 @@
 """The raw structure of any HDF5 file, whether or not it is a dataset. No large array is read whole."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +24,8 @@ _EMPTY = "(empty)"
 def outline(path: Location, open_files: ExitStack) -> Item:
     """Return a file's root group, or a folder of files. It can be explored until `open_files` is closed."""
     if not path.is_dir():
-        return open_files.enter_context(_root_group(SourceFile.at(path)))
+        file_id = open_files.enter_context(open_for_one_pass(SourceFile.at(path)))
+        return _item(h5py.h5g.open(file_id, b"/"))
     current = open_files.enter_context(ExitStack())
 
     def member(name: str) -> Item:
@@ -37,12 +37,6 @@ def outline(path: Location, open_files: ExitStack) -> Item:
 
     names = [child.name for child in children(path) if child.is_dir() or child.suffix.lower() in _SUFFIXES]
     return Item("group", identity=path.resolve(), members=names.copy, member=member)
-
-
-@contextmanager
-def _root_group(file: SourceFile) -> Iterator[Item]:
-    with open_for_one_pass(file) as file_id:
-        yield _item(h5py.h5g.open(file_id, b"/"))
 
 
 def _member(group: Any, name: str) -> Item:

@@ -1,11 +1,11 @@
-"""Read HDF5 files whose arrays have one row per step.
-
-The index of a dataset's files, from the cache or built now.
-"""
+"""Read HDF5 files whose arrays have one row per step, and check the counts that they declare."""
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from numbers import Real
 from typing import Any, cast
 
 import numpy as np
@@ -15,10 +15,14 @@ from demoreel.dataset.field import as_text
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
-from demoreel.formats.conventions import TIMES_TRIED, are_seconds, may_hold_seconds, numbering_notes, with_task
+from demoreel.formats.conventions import (
+    holds_seconds,
+    numbering_notes,
+    with_task,
+)
 from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
-from demoreel.formats.hdf5.files import episode_ids, has_filter_plugins
+from demoreel.formats.hdf5.files import episode_ids, files_at, has_filter_plugins, open_file
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.metadata import EpisodeMeta, inherited_hints
 from demoreel.formats.hdf5.rows import read_leaf
@@ -38,11 +42,8 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
     episodes = find_episodes(index, options, root, episode_ids(root, files))
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
-    small = SmallColumns(
-        Cache(root),
-        (options.get("episodes"), options.get("length_from")),
-        digest((index.holders, has_filter_plugins())),
-    )
+    version = digest((index.holders, has_filter_plugins()))
+    small = SmallColumns(Cache(root), (options.get("episodes"), options.get("length_from")), version)
     columns = {key: make_column(index, key, field, small) for key, field in stored.items()}
     hints = [inherited_hints(index.parts[block.part].hints, block.group) for block in episodes.blocks]
     tasks = [hints[number].get("task", "") for number in episodes.block_numbers]
@@ -148,29 +149,17 @@ def _with_saved_meaning(
 
 def _checksum(index: Index, found: StoredField, episodes: np.ndarray) -> str | None:
     """Sum up the first steps of these episodes. The result is None if they are damaged, which a read will tell."""
-    if found.gaps:
-        return None
     counts = np.diff(found.starts).clip(max=CHECKED_STEPS)
-    try:
-        values = [read_leaf(index, found.leaves[n], found.first_rows[n] + np.arange(counts[n])) for n in episodes]
-    except DamageError:
-        return None
-    return checksum(b"".join(own.tobytes() for own in values))
+    with suppress(DamageError):
+        if not found.gaps:
+            return checksum(b"".join(found.first_values(index, n, counts[n]).tobytes() for n in episodes))
+    return None
 
 
 def _time_key(index: Index, stored: dict[str, StoredField]) -> str | None:
-    for key in sorted(stored, key=lambda key: key.count("/")):
-        found = stored[key]
-        if may_hold_seconds(key, found.field) and not found.gaps:
-            counts = np.diff(found.starts)
-            longest = counts.argmax()
-            rows = found.first_rows[longest] + np.arange(min(counts[longest], TIMES_TRIED))
-            try:
-                times = read_leaf(index, found.leaves[longest], rows).reshape(-1)
-            except DamageError:  # a read of the field will tell
-                continue
-            if are_seconds(times):
-                return key
+    for key, found in sorted(stored.items(), key=lambda item: item[0].count("/")):
+        if not found.gaps and holds_seconds(key, found.field, found.starts, partial(found.first_values, index)):
+            return key
     return None
 
 
@@ -188,14 +177,8 @@ def _splits(index: Index, episodes: Episodes, missing: list[Problem]) -> dict[st
                 numbers[part, name] for name in names if (part, name) in numbers
             }
             if absent := [name for name in names if (part, name) not in numbers]:
-                missing.append(
-                    Problem(
-                        f"{index.where(leaf)} lists {counted(len(absent), 'absent episode')}: {listing(absent)}.",
-                        "bad-metadata",
-                        file=index.file(leaf).path,
-                        episodes=absent,
-                    )
-                )
+                text = f"{index.where(leaf)} lists {counted(len(absent), 'absent episode')}: {listing(absent)}."
+                missing.append(Problem(text, "bad-metadata", file=index.file(leaf).path, episodes=absent))
     return {name: np.array(sorted(chosen), np.int64) for name, chosen in splits.items()}
 
 
@@ -212,3 +195,31 @@ def _notes(
     if len(rates) > 1 and options.fps is None:
         notes.append(f"Episodes differ in frame rate ({listing([f'{rate:g}' for rate in rates])}), so none is given.")
     return notes
+
+
+def declared_counts(source: Source) -> Iterator[Problem]:
+    """Compare the counts that robomimic's layout declares, and that its loader trusts, with the arrays."""
+    if source.variant != "a group per episode":
+        return
+    files = files_at(source.path)
+    id_of, lengths = episode_ids(source.path, files), dict(zip(source.ids, source.lengths.tolist(), strict=True))
+    for file in files:
+        with suppress(*UNREADABLE), open_file(file) as handle:  # the reader has reported a file that does not open
+            if (data := handle.get("data")) is None or not hasattr(data, "keys"):
+                continue
+            demos = {name: episode for name in data if (episode := id_of(file, name)) in lengths}
+            for name, episode in demos.items():
+                declared, found = _count(data[name], "num_samples"), lengths[episode]
+                if declared is not None and declared != found:
+                    text = f"{file.path}: data/{name} has num_samples = {declared:,}, and {counted(found, 'step')}."
+                    code = "missing-rows" if declared > found else "stale-total"
+                    yield Problem(text, code, file=file.path, episode=episode, expected=declared, found=found)
+            declared, found = _count(data, "total"), sum(lengths[episode] for episode in demos.values())
+            if demos and declared is not None and declared != found:
+                text = f"{file.path}: data has total = {declared:,}, and its episodes have {counted(found, 'step')}."
+                yield Problem(text, "stale-total", file=file.path, expected=declared, found=found)
+
+
+def _count(group: Any, name: str) -> int | None:
+    value = group.attrs.get(name)
+    return int(float(value)) if isinstance(value, Real) and float(value).is_integer() else None

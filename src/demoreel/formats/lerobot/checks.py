@@ -126,9 +126,8 @@ def _numbering(source: Source, info: Info, declared: dict[int, DeclaredEpisode])
         skips = np.flatnonzero(block.follows & (np.diff(block.numbers[:, 0]) > 1)) + 1
         for row, *_ in block.by_episode(skips):
             before, after = block.values[row - 1 : row + 1, 0].tolist()
-            yield Problem(
-                f"It skips from {before} to {after}.", "dropped-frames", **_place(source, "frame_index", block, row)
-            )
+            text = f"It skips from {before} to {after}."
+            yield Problem(text, "dropped-frames", **_place(source, "frame_index", block, row))
 
 
 def _misnumbered(source: Source, key: str, firsts: np.ndarray, stride: int, claim: str) -> Iterator[Problem]:
@@ -146,12 +145,9 @@ def _conflicting_tasks(source: Source, declared: dict[int, DeclaredEpisode], kno
         for row in block.edges[:-1].tolist():
             episode, text = declared.get(int(source.ids[block.episodes[row]])), block.values[row, 0]
             if episode and episode.tasks and text not in episode.tasks and known.issuperset(episode.tasks):
-                message = (
-                    f"Its task_index means {text!r}, and its metadata says {listing(list(map(repr, episode.tasks)))}."
-                )
-                yield Problem(
-                    message, "conflicting-task", **_place(source, TASK, block, row), expected=episode.tasks, found=text
-                )
+                stated, place = listing(list(map(repr, episode.tasks))), _place(source, TASK, block, row)
+                message = f"Its task_index means {text!r}, and its metadata says {stated}."
+                yield Problem(message, "conflicting-task", **place, expected=episode.tasks, found=text)
 
 
 def _blocks(source: Source, key: str) -> Iterator[Block]:

@@ -4,8 +4,7 @@ pyarrow is imported only for what the cache does not hold.
 """
 
 import re
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -28,7 +27,6 @@ _VECTORS = {"state": "observation.state", "action": "action"}
 # GR00T's own datasets differ in the order of a quaternion's numbers and in whether Euler axes turn with the body, so
 # those names tell only that a slice is a rotation.
 _ROTATION_FORMS = {"axis_angle": "rotvec", "rotation_6d": "6d", "matrix": "matrix"}
-_Blob = bytes | bytearray
 
 
 @dataclass(frozen=True)
@@ -46,32 +44,10 @@ class Tables:
 
         for start, stop in runs(self.rows[:, 0]):
             file = self.files[self.rows[start, 0]]
-            try:
-                if start in gaps:
-                    raise DamageError(gaps[start].reason)
-                with tables.parquet(file) as opened:
-                    column = tables.whole_column(opened, key)
-            except DamageError as error:
-                yield from [error] * (stop - start)
-                continue
-            yield from _convert_episodes(column, self.rows[start:stop, 1:].tolist(), field, f"{file.path}: {key!r}")
-
-
-def _convert_episodes(column: Any, spans: list[list[int]], field: Field, where: str) -> Iterator[EpisodeValues]:
-    """Convert each episode, given as its first row and length: all at once, or one by one if that fails."""
-    from demoreel.formats.lerobot import tables
-
-    start, stop = min(first for first, _ in spans), max(map(sum, spans))
-    try:
-        values = tables.to_numpy(column.slice(start, stop - start), field, where)
-    except DamageError as error:
-        if len(spans) == 1:
-            yield error
-        else:
-            for span in spans:
-                yield from _convert_episodes(column, [span], field, where)
-    else:
-        yield from (values[first - start : first - start + length] for first, length in spans)
+            if start in gaps:
+                yield from [DamageError(gaps[start].reason)] * (stop - start)
+            else:
+                yield from tables.read_episodes(file, key, self.rows[start:stop, 1:].tolist(), field)
 
 
 class _SpilledColumn(DecodedColumn):
@@ -81,20 +57,17 @@ class _SpilledColumn(DecodedColumn):
         super().__init__(field, source.starts, gaps)
         self._key, self._source = key, source
         self._spills: dict[int, CachedRows] = {}
-        self._group: Callable[[int, int], list[bytes]] = lru_cache(4)(self._read_group)
-        self._group_starts: Callable[[int], np.ndarray] = lru_cache(1024)(self._read_group_starts)
+        self._group = lru_cache(4)(lambda file, group: list(self._unpacked(file, [group])))
+        self._group_starts = lru_cache(1024)(self._read_group_starts)
 
-    @abstractmethod
-    def _blobs_of(self, batch: Any, where: str) -> list[bytes]: ...
-
-    def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, _Blob]]:
+    def _blobs(self, rows: np.ndarray) -> Iterator[tuple[str, bytes | bytearray]]:
         """Yield the path of each row's file, and the row's bytes."""
         episodes, steps = self.locate(rows)
         files, firsts, _ = self._source.rows[episodes].T
         for file, row in zip(files.tolist(), (firsts + steps).tolist(), strict=True):
             yield self._source.files[file].path, self._blob(file, row)
 
-    def _blob(self, file: int, row: int) -> _Blob:
+    def _blob(self, file: int, row: int) -> bytes | bytearray:
         if file not in self._spills:
             self._spills.setdefault(file, CachedRows(partial(self._spill, file)))
         if (blob := self._spills[file].get(row)) is not None:
@@ -115,10 +88,11 @@ class _SpilledColumn(DecodedColumn):
         source = self._source.files[file]
         with tables.parquet(source) as opened:
             for batch in tables.batches(opened, self._key, groups):
-                yield from self._blobs_of(batch, f"{source.path}: {self._key!r}")
-
-    def _read_group(self, file: int, group: int) -> list[bytes]:
-        return list(self._unpacked(file, [group]))
+                if self.is_encoded:
+                    yield from tables.encoded_rows(batch)
+                else:
+                    values = tables.to_numpy(batch, self.field, f"{source.path}: {self._key!r}")
+                    yield from (row.tobytes() for row in np.asarray(values))
 
     def _read_group_starts(self, file: int) -> np.ndarray:
         from demoreel.formats.lerobot import tables
@@ -142,11 +116,6 @@ class ImageColumn(_SpilledColumn):
         channels = 3 if self.field.shape[2] == 3 else None  # a colour frame must not be made to fit a grey field
         return (decode_image(blob, path, channels) for path, blob in self._blobs(rows))
 
-    def _blobs_of(self, batch: Any, where: str) -> list[bytes]:
-        from demoreel.formats.lerobot import tables
-
-        return tables.encoded_rows(batch)
-
 
 class ArrayColumn(_SpilledColumn):
     """A column of numbers that are too many to hold whole, such as point clouds."""
@@ -162,11 +131,6 @@ class ArrayColumn(_SpilledColumn):
         if not self._has_nulls:
             return None
         return np.array([np.isnan(value).any() for value in self.each(rows.reshape(-1))], bool).reshape(rows.shape)
-
-    def _blobs_of(self, batch: Any, where: str) -> list[bytes]:
-        from demoreel.formats.lerobot import tables
-
-        return [row.tobytes() for row in np.asarray(tables.to_numpy(batch, self.field, where))]
 
 
 class _Slice(ChangedColumn):

@@ -4,7 +4,7 @@ This is the slow part of a first open. The result is cached.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,13 +42,13 @@ from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.file_errors import missing_file
 from demoreel.storage.files import SourceFile
 
-_EPISODE_INDEX = Field((), np.dtype(np.float64))
-_SECONDS = Field((), np.dtype(np.float64))
+_NUMBER = Field((), np.dtype(np.float64))
 _UNKNOWN_SCALE = Problem(
     "it is depth video, and nothing says what distances its pixels stand for. demoreel reads LeRobot's 12-bit depth, "
     "which info.json marks with is_depth_map, and BEHAVIOR-1K's",
     "unsupported",
 )
+_NO_PLACE = Problem("The episode's metadata does not say where in the videos it lies.", "bad-metadata")
 _UNDECLARED = Feature("", (), (), False)
 _TRIES = 8
 
@@ -81,12 +81,12 @@ class _Placement:
 
     def __init__(self, info: Info, data_files: list[_Table], declared: dict[int, DeclaredEpisode]) -> None:
         self.rows: dict[int, _Rows] = {}
+        self.tables: dict[int, _Table] = {}  # the one that holds each episode's rows
         self.declared = dict(declared)
         self.missing = [table.error for table in data_files if table.error]
         self.notes: list[Problem] = []
         self._info, self._data_files = info, data_files
         self._info_path = info.root / "meta" / "info.json"
-        self._by_path = {table.file.path: table for table in data_files}
         found: dict[int, list[_Rows]] = {}
         for position, table in enumerate(data_files):
             for number, first, length in table.episodes:
@@ -108,23 +108,11 @@ class _Placement:
             self.declared[number] = parse_episode(info, number, {}) if info.file_per_episode else unknown
         if admitted:
             lost = "" if info.file_per_episode else f" Their list may be lost: there is no {next_episode_list(info)}."
-            self.missing.append(
-                Problem(
-                    f"The metadata does not list {_episode_list(admitted)}, found in the data files.{lost}",
-                    "bad-metadata",
-                    file=info.root / "meta" / ("episodes.jsonl" if info.file_per_episode else "episodes"),
-                    episodes=len(admitted),
-                )
-            )
+            text = f"The metadata does not list {_episode_list(admitted)}, found in the data files.{lost}"
+            self.missing.append(Problem(text, "bad-metadata", file=info.episodes_path, episodes=len(admitted)))
         if surplus := numbers[len(admitted) :]:
-            self.notes.append(
-                Problem(
-                    f"Left out: {_episode_list(surplus)}, in the data files but past total_episodes.",
-                    "stale-total",
-                    file=self._info_path,
-                    expected=info.total_episodes,
-                )
-            )
+            text = f"Left out: {_episode_list(surplus)}, in the data files but past total_episodes."
+            self.notes.append(Problem(text, "stale-total", file=self._info_path, expected=info.total_episodes))
 
     def _place(self, number: int, episode: DeclaredEpisode, candidates: list[_Rows]) -> None:
         as_declared = [rows for rows in candidates if self._path(rows) == episode.data_path]
@@ -132,87 +120,46 @@ class _Placement:
             candidates = as_declared or candidates
         whole = [rows for rows in candidates if rows.length == episode.length]
         best = [rows for rows in whole if rows in as_declared] or whole or candidates
+        rows, path = best[0], self._path(best[0])
         if len(best) > 1:
-            paths = " and ".join(sorted({self._path(rows) for rows in best})[:2])
-            self.missing.append(
-                Problem(
-                    f"The rows of episode {number} are split or repeated, in {paths}. It is left out.",
-                    "wrong-rows",
-                    file=self._path(best[0]),
-                    episode=number,
-                )
-            )
+            paths = " and ".join(sorted(set(map(self._path, best)))[:2])
+            text = f"The rows of episode {number} are split or repeated, in {paths}. It is left out."
+            self.missing.append(Problem(text, "wrong-rows", file=path, episode=number))
             return
-        self.rows[number] = rows = best[0]
+        self.rows[number], self.tables[number] = rows, self._data_files[rows.file]
+        problem = partial(Problem, episode=number, expected=episode.length)
         if episode.data_path and rows not in as_declared:
             found = sum(other.length for other in as_declared)
-            self.notes.append(
-                Problem(
-                    f"Episode {number} is declared in {episode.data_path}, with {episode.length} rows expected and "
-                    f"{found} found. It is read from {self._path(rows)}.",
-                    "wrong-rows",
-                    file=episode.data_path,
-                    episode=number,
-                    expected=episode.length,
-                    found=found,
-                )
+            text = (
+                f"Episode {number} is declared in {episode.data_path}, with {episode.length} rows expected and "
+                f"{found} found. It is read from {path}."
             )
-        if episode.length not in (None, rows.length):
-            is_short = rows.length < (episode.length or 0)
-            report, code = (self.missing, "missing-rows") if is_short else (self.notes, "wrong-rows")
-            report.append(
-                Problem(
-                    f"Episode {number} declares {episode.length} rows, and {self._path(rows)} has {rows.length}.",
-                    code,
-                    file=self._path(rows),
-                    episode=number,
-                    expected=episode.length,
-                    found=rows.length,
-                )
+            self.notes.append(problem(text, "wrong-rows", file=episode.data_path, found=found))
+        if episode.length is not None and episode.length != rows.length:
+            text = f"Episode {number} declares {episode.length} rows, and {path} has {rows.length}."
+            report, code = (
+                (self.missing, "missing-rows") if rows.length < episode.length else (self.notes, "wrong-rows")
             )
+            report.append(problem(text, code, file=path, found=rows.length))
 
     def _report(self, lost: dict[str, list[int]]) -> None:
-        absent = [path for path in lost if path not in self._by_path]
-        if absent:
+        errors = {table.file.path: table.error for table in self._data_files}
+        if absent := [path for path in lost if path not in errors]:
             others = f", as {'is' if len(absent) == 2 else 'are'} {counted(len(absent) - 1, 'other data file')}"
-            self.missing.append(
-                Problem(
-                    f"{absent[0]} is missing{others if absent[1:] else ''}. Finish the download or copy.",
-                    parts=list(map(missing_file, absent)),
-                )
-            )
+            text = f"{absent[0]} is missing{others if absent[1:] else ''}. Finish the download or copy."
+            self.missing.append(Problem(text, parts=map(missing_file, absent)))
         for path, numbers in lost.items():
-            if path in self._by_path and not self._by_path[path].error:
-                expected = sum(self.declared[number].length or 0 for number in numbers)
-                self.missing.append(
-                    Problem(
-                        f"{path} lacks {_episode_list(numbers)}: {counted(expected, 'row')} expected, 0 found.",
-                        "missing-rows",
-                        file=path,
-                        episode=None if numbers[1:] else numbers[0],
-                        expected=expected,
-                        found=0,
-                    )
-                )
-        if numbers := sorted(number for numbers in lost.values() for number in numbers):
-            self.missing.append(
-                Problem(
-                    f"No rows can be read of {_episode_list(numbers)}.",
-                    "missing-rows",
-                    episodes=list(map(str, numbers)),
-                )
-            )
-        if len(self.declared) < self._info.total_episodes:
-            self.missing.append(
-                Problem(
-                    f"info.json counts {counted(self._info.total_episodes, 'episode')}, "
-                    f"and the other files know of {len(self.declared):,}.",
-                    "stale-total",
-                    file=self._info_path,
-                    expected=self._info.total_episodes,
-                    found=len(self.declared),
-                )
-            )
+            if path in errors and not errors[path]:
+                rows = sum(self.declared[number].length or 0 for number in numbers)
+                text = f"{path} lacks {_episode_list(numbers)}: {counted(rows, 'row')} expected, 0 found."
+                episode = None if numbers[1:] else numbers[0]
+                self.missing.append(Problem(text, "missing-rows", file=path, episode=episode, expected=rows, found=0))
+        if numbers := sorted(chain.from_iterable(lost.values())):
+            text = f"No rows can be read of {_episode_list(numbers)}."
+            self.missing.append(Problem(text, "missing-rows", episodes=list(map(str, numbers))))
+        if (found := len(self.declared)) < (total := self._info.total_episodes):
+            text = f"info.json counts {counted(total, 'episode')}, and the other files know of {found:,}."
+            self.missing.append(Problem(text, "stale-total", file=self._info_path, expected=total, found=found))
 
     def _path(self, rows: _Rows) -> str:
         return self._data_files[rows.file].file.path
@@ -224,9 +171,8 @@ def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, D
     declared = only or declared_episodes(info, files, missing)
     data_files = map_shards(partial(_index_table, info), files.data, "Reading tables")
     if only:  # the others are not amiss for being left out
-        data_files = [
-            replace(table, episodes=[found for found in table.episodes if found[0] in only]) for table in data_files
-        ]
+        for table in data_files:
+            table.episodes = [found for found in table.episodes if found[0] in only]
         info = replace(info, total_episodes=len(only))
     placement = _Placement(info, data_files, declared)
     missing += placement.missing
@@ -234,7 +180,8 @@ def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, D
     arrays = {"numbers": np.array(list(placement.rows), np.int64), "rows": rows}
     meta: dict[str, Any] = {"missing": missing, "notes": placement.notes, "unread": {}, "columns": {}, "cameras": {}}
     if not len(rows):
-        missing += _unreadable_videos(files)
+        videos = list(chain.from_iterable(files.videos.values()))  # which are usually lost for the same reason
+        missing += [one for one in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(one, Problem)]
         return Draft(meta, arrays)
 
     used = [data_files[position] for position in np.unique(rows[:, 0])]
@@ -242,20 +189,13 @@ def build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, D
     for key in {**info.features, **stored_keys}:
         try:
             if key in info.video_paths:
-                meta["cameras"][key], arrays[f"clips/{key}"] = _index_camera(
-                    key, info, files, placement, cache, missing
-                )
+                camera = _index_camera(key, info, files, placement, cache, missing)
+                meta["cameras"][key], arrays[f"clips/{key}"] = camera
             elif key in stored_keys:
-                meta["columns"][key] = _index_column(key, info, data_files, used, placement, missing)
+                meta["columns"][key] = _index_column(key, info, used, placement, missing)
             else:
-                missing.append(
-                    Problem(
-                        f"info.json declares {key!r}, and no data file has that column.",
-                        "missing-field",
-                        file=files.info.path,
-                        field=key,
-                    )
-                )
+                text = f"info.json declares {key!r}, and no data file has that column."
+                missing.append(Problem(text, "missing-field", file=files.info.path, field=key))
                 raise DamageError("no data file has that column")
         except DamageError as error:
             meta["unread"][key] = error.problem.replace(text=str(error).rstrip("."))
@@ -276,9 +216,7 @@ def _index_table(info: Info, file: SourceFile) -> _Table:
             if len(table.stored) < len(opened.schema_arrow):
                 raise DamageError(f"{file.path} has two columns of one name. Write it again.")
             table.episodes = _episodes_in(info, file, opened)
-            table.with_nulls = _with_nulls(opened.metadata, [key for key, held in table.stored.items() if held])
-            if any(key.startswith("annotation.") for key in table.stored):
-                table.highest = _highest(opened.metadata)
+            _read_statistics(opened.metadata, table)
             for key in (key for key, held in table.stored.items() if held == "encoded"):
                 sizes = [len(data) for batch in tables.batches(opened, key) for data in tables.encoded_rows(batch)]
                 table.image_bytes[key] = sum(sizes)
@@ -299,31 +237,23 @@ def _episodes_in(info: Info, file: SourceFile, opened: Any) -> list[tuple[int, i
     if column is None or tables.storage_of(column.type) in (None, "encoded", "object"):
         raise DamageError(f"{file.path} has no episode_index column of numbers to tell its episodes apart.")
     where = f"{file.path}: 'episode_index'"
-    numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _EPISODE_INDEX, where))
+    numbers = np.asarray(tables.to_numpy(tables.whole_column(opened, "episode_index"), _NUMBER, where))
     if not ((numbers >= 0) & (numbers < 2**53) & (numbers == numbers.round())).all():
         raise DamageError(f"{where} holds values that are not episode numbers. Write it again.")
     return [(int(numbers[start]), start, stop - start) for start, stop in runs(numbers)]
 
 
-def _with_nulls(metadata: Any, keys: list[str]) -> set[str]:
-    """Find the columns in which the footer does not rule out nulls."""
-    leaves = set()
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+def _read_statistics(footer: Any, table: _Table) -> None:
+    """Note the columns in which the footer does not rule out nulls, and the highest number of each annotation."""
+    for group in map(footer.row_group, range(footer.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):
-            counts = chunk.statistics
-            if counts is None or not counts.has_null_count or counts.null_count:
-                leaves.add(chunk.path_in_schema)
-    return {key for key in keys for leaf in leaves if leaf == key or leaf.startswith(f"{key}.list.")}
-
-
-def _highest(metadata: Any) -> dict[str, float]:
-    highest: dict[str, float] = {}
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, range(group.num_columns)):
-            key, found = chunk.path_in_schema.partition(".list.")[0], chunk.statistics
+            key, found = chunk.path_in_schema, chunk.statistics
+            while key not in table.stored and ".list." in key:  # the path goes on into nested lists
+                key = key.rpartition(".list.")[0]
+            if found is None or not found.has_null_count or found.null_count:
+                table.with_nulls.add(key)
             if key.startswith("annotation.") and found and found.has_min_max and isinstance(found.max, int):
-                highest[key] = max(found.max, highest.get(key, found.max))
-    return highest
+                table.highest[key] = max(found.max, table.highest.get(key, found.max))
 
 
 def _episode_list(numbers: list[int]) -> str:
@@ -359,7 +289,7 @@ def _numbered_texts(
 
 
 def _index_column(
-    key: str, info: Info, data_files: list[_Table], used: list[_Table], placement: _Placement, missing: list[Problem]
+    key: str, info: Info, used: list[_Table], placement: _Placement, missing: list[Problem]
 ) -> dict[str, Any]:
     """Describe a column's field. If it makes none, the error's text is a clause that says why."""
     first = next((held for table in used if (held := table.stored.get(key))), None)
@@ -370,28 +300,25 @@ def _index_column(
     if first == "encoded":
         if empty := sum(len(table.empty_images[key]) for table in holders):
             example = next(table.file.path for table in holders if table.empty_images[key])
-            missing.append(
-                Problem(
-                    f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}.",
-                    parts=_empty_frames(key, data_files, placement),
-                )
-            )
+            text = f"{key!r} has {counted(empty, 'empty frame')}, the first in {example}."
+            missing.append(Problem(text, parts=_empty_frames(key, placement)))
         field = _image_field(key, feature, holders)
     elif any(key in table.with_messages for table in holders):
         field = TEXT_FIELD
     else:
         field = _array_field(key, feature, holders)
         if len({table.stored[key] for table in holders}) > 1:
-            placement.notes += mixed_types(key, _stored_types(key, data_files, placement), field.dtype)
+            stored = {
+                str(number): (table.file.path, np.dtype(table.stored[key]))
+                for number, table in placement.tables.items()
+                if _family(table.stored.get(key)) == "number"
+            }
+            placement.notes += mixed_types(key, stored, field.dtype)
     limits.require_step_size("it", field.shape, field.dtype.itemsize)
-    paths = {table.file.path for table in holders}
-    lacking = [number for number, rows in placement.rows.items() if data_files[rows.file].file.path not in paths]
+    lacking = [number for number, table in placement.tables.items() if _family(table.stored.get(key)) != _family(first)]
     if lacking:
-        missing.append(
-            Problem(
-                f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others.", parts=[]
-            )
-        )
+        text = f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others."
+        missing.append(Problem(text, parts=[]))
     return {
         "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
         "lacking": sorted({placement.rows[number].file for number in lacking}),
@@ -400,24 +327,12 @@ def _index_column(
     }
 
 
-def _empty_frames(key: str, data_files: list[_Table], placement: _Placement) -> list[Problem]:
-    found = []
-    for number, (file, first, length) in placement.rows.items():
-        path, rows = data_files[file].file.path, data_files[file].empty_images.get(key, [])
+def _empty_frames(key: str, placement: _Placement) -> Iterator[Problem]:
+    for number, (_, first, length) in placement.rows.items():
+        path, rows = placement.tables[number].file.path, placement.tables[number].empty_images.get(key, [])
         if own := rows[bisect_left(rows, first) : bisect_left(rows, first + length)]:
-            text = f"{path} has {counted(len(own), 'empty frame')}."
-            place: dict[str, Any] = {"file": path, "episode": number, "field": key, "step": own[0] - first}
-            found.append(Problem(text, "empty-frame", **place, frames=len(own)))
-    return found
-
-
-def _stored_types(key: str, data_files: list[_Table], placement: _Placement) -> dict[str, tuple[str, np.dtype]]:
-    of_episodes = {str(number): data_files[rows.file] for number, rows in placement.rows.items()}
-    return {
-        episode: (table.file.path, np.dtype(table.stored[key]))
-        for episode, table in of_episodes.items()
-        if _family(table.stored.get(key)) == "number"
-    }
+            text, step = f"{path} has {counted(len(own), 'empty frame')}.", own[0] - first
+            yield Problem(text, "empty-frame", file=path, episode=number, field=key, step=step, frames=len(own))
 
 
 def _family(stored: str | None) -> str | None:
@@ -485,9 +400,7 @@ def _index_camera(
     for episode, (number, rows) in enumerate(placement.rows.items()):
         clip = placement.declared[number].clips.get(key)
         if clip is None:
-            gaps[episode] = Gap(
-                0, Problem("The episode's metadata does not say where in the videos it lies.", "bad-metadata")
-            )
+            gaps[episode] = Gap(0, _NO_PLACE)
         elif clip.path not in positions:
             gaps[episode] = Gap(0, missing_file(clip.path))
         elif isinstance(count := counts[positions[clip.path]], Problem):
@@ -506,12 +419,6 @@ def _index_camera(
         lacking = _episode_list([numbers[episode] for episode in sorted(gaps)])
         missing.append(Problem(f"{key!r} lacks frames in {lacking}: {gaps[min(gaps)].reason}", parts=[]))
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
-
-
-def _unreadable_videos(files: DatasetFiles) -> list[Problem]:
-    """List the damaged videos of a dataset with no readable table, which are usually lost for the same reason."""
-    videos = [file for of_camera in files.videos.values() for file in of_camera]
-    return [found for found in map_shards(_frames_or_error, videos, "Checking videos") if isinstance(found, Problem)]
 
 
 def _overlap(clip: Any, videos: list[SourceFile]) -> Problem:
@@ -586,18 +493,13 @@ def _shortfall(file: SourceFile, clip: Clip, rows: _Rows, fps: float, files: Dat
     reason = f"{file.path} holds {counted(frames.count, 'frame')} for the episode's {counted(rows.length, 'row')}."
     if clip.start:
         reason += f" The episode starts at {clip.start:g} s, and the video is {video.duration:g} s long."
-    numbers: dict[str, Any] = {
-        "expected": rows.length,
-        "found": frames.count,
-        "start": clip.start,
-        "video_seconds": video.duration,
-    }
-    problem = Problem(reason, "short-video", file=file.path, step=is_matched.argmin(), **numbers)
+    problem = Problem(reason, "short-video", file=file.path, expected=rows.length, found=frames.count)
+    problem = problem.replace(step=is_matched.argmin(), start=clip.start, video_seconds=video.duration)
     return Gap(int(np.flatnonzero(is_matched).max(initial=-1)) + 1, problem)
 
 
 def _timestamps(file: SourceFile, rows: _Rows, fps: float) -> np.ndarray:
     with suppress(DamageError, KeyError), tables.parquet(file) as opened:
         column = tables.whole_column(opened, "timestamp").slice(rows.first, rows.length)
-        return np.asarray(tables.to_numpy(column, _SECONDS, file.path))
+        return np.asarray(tables.to_numpy(column, _NUMBER, file.path))
     return np.arange(rows.length) / fps

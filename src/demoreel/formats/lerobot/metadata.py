@@ -173,6 +173,11 @@ class Info:
     def file_per_episode(self) -> bool:
         return self.version != "v3.0"
 
+    @property
+    def episodes_path(self) -> Location:
+        """The file or the folder that lists the episodes."""
+        return self.root / "meta" / ("episodes.jsonl" if self.file_per_episode else "episodes")
+
 
 def read_info(root: Location) -> Info:
     path = root / "meta" / "info.json"
@@ -266,16 +271,12 @@ class DatasetFiles:
     @classmethod
     def of_metadata(cls, info: Info) -> "DatasetFiles":
         meta = info.root / "meta"
-        if info.file_per_episode:
-            episode_lists = _if_present(meta / "episodes.jsonl")
-        else:
-            episode_lists = _tables_below(meta / "episodes")
         task_lists = _lists_of(meta, "task")
         numbered = {key.removesuffix("_index") for key in info.features if re.fullmatch(r"\w+_index", key)}
         names = sorted({"subtask", *numbered} - {"task", "episode", "frame"})
         return cls(
             SourceFile.at(meta / "info.json"),
-            episode_lists,
+            (_if_present if info.file_per_episode else _tables_below)(info.episodes_path),
             task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
             {name: file for name in names for file in _lists_of(meta, name)},
             data=[],
@@ -312,13 +313,8 @@ def _if_present(path: Location) -> list[SourceFile]:
 def _tables_below(folder: Location) -> list[SourceFile]:
     """List the tables whatever their names, as LeRobot does. Early v3 datasets have `file_000.parquet`."""
     chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
-    return [
-        file
-        for chunk in chunks
-        for path in children(chunk)
-        if path.suffix.lower() == ".parquet"
-        for file in _if_present(path)
-    ]
+    tables = [path for chunk in chunks for path in children(chunk) if path.suffix.lower() == ".parquet"]
+    return [file for path in tables for file in _if_present(path)]
 
 
 def _version(files: list[SourceFile]) -> str:
@@ -348,8 +344,7 @@ class DeclaredEpisode:
 def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, DeclaredEpisode]:
     episodes: dict[int, DeclaredEpisode] = {}
     if not files.episode_lists:
-        name = "episodes.jsonl" if info.file_per_episode else "episodes"
-        missing.append(missing_file(info.root / "meta" / name))
+        missing.append(missing_file(info.episodes_path))
     for file in files.episode_lists:
         try:
             with blaming(file.path):
@@ -357,14 +352,8 @@ def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -
                     number = _whole(record, "episode_index")
                     episode = parse_episode(info, number, record)
                     if episodes.setdefault(number, episode).clips != episode.clips:
-                        missing.append(
-                            Problem(
-                                f"{file.path} lists episode {number} again, at another place in the videos.",
-                                "bad-metadata",
-                                file=file.path,
-                                episode=number,
-                            )
-                        )
+                        text = f"{file.path} lists episode {number} again, at another place in the videos."
+                        missing.append(Problem(text, "bad-metadata", file=file.path, episode=number))
                         episodes[number] = replace(episode, clips={})
         except DamageError as error:
             missing.append(error.problem)

@@ -5,7 +5,7 @@ A large remote dataset can also be listed from meta/ alone, and a few of its epi
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
 from demoreel.errors import UNREADABLE, Problem
+from demoreel.formats.conventions import add_column
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices
 from demoreel.formats.lerobot.metadata import (
     DatasetFiles,
@@ -51,7 +52,13 @@ def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode]
     root, cache, name = info.root, Cache(info.root), _INDEX_NAME if only is None else (_INDEX_NAME, list(only))
     small = SmallColumns(cache, name, (name, files.tables_version()))
     version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
-    found = cache.load(name, version, lambda: _build_index(info, files, cache, only))
+
+    def build() -> Draft:
+        from demoreel.formats.lerobot.indexing import build_index
+
+        return build_index(info, files, cache, only)
+
+    found = cache.load(name, version, build)
     numbers, rows = found.arrays["numbers"], found.arrays["rows"]
     missing, unread = found.meta["missing"], found.meta["unread"]
     tables = Tables(files.data, rows, starts_of(rows[:, 2]), cache)
@@ -66,19 +73,24 @@ def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode]
         camera = Camera(files.videos[key], clips, info.fps, timestamps, cache, only is not None, depth)
         columns[key] = VideoColumn(field, tables.starts, {at: Gap(*gap) for at, gap in video["gaps"]}, camera)
     columns = {key: columns[key] for key in {**info.features, **columns} if key in columns}
+    modalities = [SourceFile.at(modality)] if modality.is_file() else []
     if len(numbers):
-        _add_slices(modality, columns, unread, missing)
+        try:
+            slices, unfit = modality_slices(modality, columns) if modalities else ({}, {})
+            columns, unread = columns | slices, unread | unfit
+        except UNREADABLE as error:
+            missing.append(error.problem)
         _add_task(columns, found, files, tables.starts)
         _add_numbered_texts(columns, found, files)
         _add_subtask(columns, timestamps, small)
-    modalities = [SourceFile.at(modality)] if modality.is_file() else []
+    declared = Once(lambda: {n: episode.record for n, episode in (only or declared_episodes(info, files, [])).items()})
     source = Source(
         "lerobot",
         root,
         ids=list(map(str, numbers.tolist())),
         lengths=rows[:, 2].copy(),
         columns=columns,
-        meta=_episode_meta(info, files, numbers, only),
+        meta=lambda episode: copy.deepcopy(declared().get(numbers.item(episode), {})),
         variant=info.version,
         fps=info.fps,
         time_key=None if timestamps is None else "timestamp",
@@ -100,12 +112,6 @@ def _split_members(info: Info, numbers: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.arange(*numbers.searchsorted((span.start, span.stop))) for name, span in info.splits.items()}
 
 
-def _build_index(info: Info, files: DatasetFiles, cache: Cache, only: dict[int, DeclaredEpisode] | None) -> Draft:
-    from demoreel.formats.lerobot.indexing import build_index
-
-    return build_index(info, files, cache, only)
-
-
 def _video_field(key: str, size: list[int], depth: DepthScale | None) -> Field:
     if depth is None:
         return Field((*size, 3), np.dtype(np.uint8), picture_kind(key))
@@ -115,10 +121,11 @@ def _video_field(key: str, size: list[int], depth: DepthScale | None) -> Field:
 def _table_column(key: str, found: dict[str, Any], unit: str | None, tables: Tables, small: SmallColumns) -> Column:
     shape, dtype, kind, names = found["field"]
     field = Field(tuple(shape), np.dtype(dtype), kind, names and tuple(names), unit)
-    gaps = {
-        episode: Gap(0, _no_column(tables.files[tables.rows[episode, 0]].path, key))
-        for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist()
-    }
+    gaps = {}
+    for episode in np.flatnonzero(np.isin(tables.rows[:, 0], found["lacking"])).tolist():
+        path = tables.files[tables.rows[episode, 0]].path
+        text = f"{path} has no column {key!r} like the other files'."
+        gaps[episode] = Gap(0, Problem(text, "missing-field", file=path))
     if found["is_encoded"]:
         return ImageColumn(key, field, tables, gaps)
     if is_small(field):
@@ -126,32 +133,15 @@ def _table_column(key: str, found: dict[str, Any], unit: str | None, tables: Tab
     return ArrayColumn(key, field, tables, gaps, found["has_nulls"])
 
 
-def _no_column(path: str, key: str) -> Problem:
-    return Problem(f"{path} has no column {key!r} like the other files'.", "missing-field", file=path)
-
-
 def _one_number(columns: dict[str, Column], key: str) -> Column | None:
     column = columns.get(key)
     return column if column and column.field.kind == "numeric" and math.prod(column.field.shape) == 1 else None
 
 
-def _add_slices(path: Location, columns: dict[str, Column], unread: dict[str, str], missing: list[Problem]) -> None:
-    if path.is_file():
-        try:
-            slices, unfit = modality_slices(path, columns)
-        except UNREADABLE as error:
-            missing.append(error.problem)
-        else:
-            columns |= slices
-            unread |= unfit
-
-
 def _add_task(columns: dict[str, Column], found: Entry, files: DatasetFiles, starts: np.ndarray) -> None:
     task_index = _one_number(columns, "task_index")
     if task_index and found.meta["tasks"]:
-        if TASK in columns:
-            columns[f"stored/{TASK}"] = columns.pop(TASK)
-        columns[TASK] = IndexedTexts(task_index, found.meta["tasks"], TASK, files.task_lists[0].path)
+        add_column(columns, TASK, IndexedTexts(task_index, found.meta["tasks"], TASK, files.task_lists[0].path))
     elif TASK not in columns and "episode_tasks" in found.meta:
         columns[TASK] = listed_tasks(found.meta["episode_tasks"], starts, is_indexed=task_index is not None)
 
@@ -168,19 +158,8 @@ def _add_numbered_texts(columns: dict[str, Column], found: Entry, files: Dataset
 def _add_subtask(columns: dict[str, Column], timestamps: Column | None, small: SmallColumns) -> None:
     messages = columns.get(PERSISTENT)
     if messages and messages.field == TEXT_FIELD and timestamps and SUBTASK not in columns:
-        columns[SUBTASK] = small.make(
-            SUBTASK, TEXT_FIELD, messages.starts, partial(active_subtasks, messages, timestamps)
-        )
-
-
-def _episode_meta(
-    info: Info, files: DatasetFiles, numbers: np.ndarray, only: dict[int, DeclaredEpisode] | None
-) -> Callable[[int], dict[str, Any]]:
-    def load() -> dict[int, dict[str, Any]]:
-        return {number: episode.record for number, episode in (only or declared_episodes(info, files, [])).items()}
-
-    records = Once(load)
-    return lambda episode: copy.deepcopy(records().get(numbers.item(episode), {}))
+        subtasks = partial(active_subtasks, messages, timestamps)
+        columns[SUBTASK] = small.make(SUBTASK, TEXT_FIELD, messages.starts, subtasks)
 
 
 def read_catalog(root: Location, always: bool) -> Catalog | None:

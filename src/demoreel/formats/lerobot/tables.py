@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
+from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.lerobot.texts import MEMBERS, messages_as_text
 from demoreel.storage.file_errors import error_class
@@ -46,22 +47,36 @@ def parquet(file: SourceFile) -> Iterator[Any]:
             raise error_class(error)(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error
         opened = file.open()
         if file.size < 2 * len(_MAGIC) or opened.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
-            raise DamageError(
-                f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again.",
-                "cut-off-file",
-                file=file.path,
-            ) from error
-        raise DamageError(
-            f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again.",
-            "corrupt-file",
-            file=file.path,
-        ) from error
+            text = f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again."
+            raise DamageError(text, "cut-off-file", file=file.path) from error
+        text = f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again."
+        raise DamageError(text, "corrupt-file", file=file.path) from error
 
 
 def whole_column(opened: Any, key: str) -> Any:
     if holds_messages(opened.schema_arrow.field(key)):
         return _message_texts(opened, key)
     return opened.read([key], use_threads=False).column(key).combine_chunks()
+
+
+def read_episodes(file: SourceFile, key: str, spans: list[list[int]], field: Field) -> list[EpisodeValues]:
+    """Read the episodes of a file, each given as its first row and length."""
+    try:
+        with parquet(file) as opened:
+            column = whole_column(opened, key)
+    except DamageError as error:
+        return [error] * len(spans)
+    return _convert_episodes(column, spans, field, f"{file.path}: {key!r}")
+
+
+def _convert_episodes(column: Any, spans: list[list[int]], field: Field, where: str) -> list[EpisodeValues]:
+    """Convert the episodes all at once, or one by one if that fails."""
+    start, stop = min(first for first, _ in spans), max(map(sum, spans))
+    try:
+        values = to_numpy(column.slice(start, stop - start), field, where)
+    except DamageError as error:
+        return [error] if len(spans) == 1 else [_convert_episodes(column, [span], field, where)[0] for span in spans]
+    return [values[first - start : first - start + length] for first, length in spans]
 
 
 def holds_messages(column: Any) -> bool:
@@ -140,20 +155,14 @@ def to_numpy(array: Any, field: Field, where: str) -> np.ndarray:
         # A level with nothing but nulls does not show its size.
         size = int(lengths[0]) if len(lengths) else next(iter(field.shape[len(sizes) :]), 1)
         if (lengths != size).any():
-            raise DamageError(
-                f"{where} has rows of {lengths.min()} to {lengths.max()} values, and a field has one shape.",
-                "changing-field",
-            )
+            text = f"{where} has rows of {lengths.min()} to {lengths.max()} values, and a field has one shape."
+            raise DamageError(text, "changing-field")
         sizes.append(size)
         present = _without_nulls(present, array)
         present, array = None if present is None else present.repeat(size), array.flatten()
     if tuple(sizes) != field.shape and not math.prod(sizes) == math.prod(field.shape) == 1:
-        raise DamageError(
-            f"{where} has the shape {tuple(sizes)}, and the rest of the dataset has {field.shape}.",
-            "changing-field",
-            expected=field.shape,
-            found=sizes,
-        )
+        text = f"{where} has the shape {tuple(sizes)}, and the rest of the dataset has {field.shape}."
+        raise DamageError(text, "changing-field", expected=field.shape, found=sizes)
     present = _without_nulls(present, array)
     if present is not None and field.dtype.kind != "f":
         raise DamageError(f"{where} has null values, and only floats can stand for those, as NaN.", "missing-rows")

@@ -50,11 +50,8 @@ class IndexedTexts(ChangedColumn):
         positions = self._known.searchsorted(numbers)
         unknown = self._known.take(positions, mode="clip") != numbers
         if unknown.any():
-            raise DamageError(
-                f"{self._where} has no {self._name} {numbers[unknown][0]}. Restore the file the recorder wrote.",
-                "bad-metadata",
-                file=self._where,
-            )
+            text = f"{self._where} has no {self._name} {numbers[unknown][0]}. Restore the file the recorder wrote."
+            raise DamageError(text, "bad-metadata", file=self._where)
         return self._texts[positions]
 
 
@@ -62,10 +59,8 @@ def listed_tasks(tasks: list[list[str]], starts: np.ndarray, is_indexed: bool) -
     """Make the task from each episode's own list, for want of the dataset's. With an index, that must have one."""
     column = episode_text([texts[0] if texts else "" for texts in tasks], starts)
     if is_indexed:
-        unknown = Gap(
-            0, Problem("The list of tasks in meta/ is missing, empty or damaged. Copy it again.", "bad-metadata")
-        )
-        column.gaps = {episode: unknown for episode, texts in enumerate(tasks) if len(texts) != 1}
+        unknown = Problem("The list of tasks in meta/ is missing, empty or damaged. Copy it again.", "bad-metadata")
+        column.gaps = {episode: Gap(0, unknown) for episode, texts in enumerate(tasks) if len(texts) != 1}
     return column
 
 

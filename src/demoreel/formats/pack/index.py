@@ -97,13 +97,8 @@ class FieldIndex:
             file = SourceFile.at(path)
             if file.size != shard.bytes:
                 file.require_content()
-                raise DamageError(
-                    f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again.",
-                    "cut-off-file",
-                    file=path,
-                    expected=shard.bytes,
-                    found=file.size,
-                )
+                text = f"{path} has {file.size:,} bytes, not {shard.bytes:,}. Copy it again, or pack again."
+                raise DamageError(text, "cut-off-file", file=path, expected=shard.bytes, found=file.size)
         except UNREADABLE as error:
             self.damage.append(error.problem)
             for block in shard.blocks:

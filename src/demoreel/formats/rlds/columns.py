@@ -4,7 +4,6 @@ Small features are held whole. Frames and large tensors are read a step at a tim
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any
 
@@ -14,13 +13,21 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, starts_of
 from demoreel.dataset.field import TASK, TEXT, TEXT_FIELD, as_text
 from demoreel.dataset.small_columns import EpisodeValues, SmallColumns, is_small
 from demoreel.errors import DamageError, DataError, Problem
-from demoreel.formats.rlds.index import FIRST_ROW, LENGTH, OFFSET, SIZE, ShardIndex
+from demoreel.formats.rlds.index import (
+    FIRST_ROW,
+    LENGTH,
+    OFFSET,
+    SIZE,
+    ShardIndex,
+    UnevenError,
+    decode_frame,
+    decode_rows,
+    metadata_value,
+)
 from demoreel.formats.rlds.metadata import UNKNOWN, Feature, Shape
 from demoreel.formats.rlds.records import Example, RecordError, ShardReader, parse_header
-from demoreel.formats.rlds.values import UnevenError, decode_frame, decode_rows, metadata_value
 from demoreel.media.images import require_frame
 from demoreel.storage import limits
-from demoreel.storage.files import SourceFile
 from demoreel.storage.scattered import read_scattered
 
 _BYTES_AT_ONCE = 2 << 20
@@ -45,6 +52,7 @@ class Episodes:
     def __init__(self, shards: list[ShardIndex], features: list[Feature]) -> None:
         self.shards = shards
         self.features = features
+        self._files = [shard.file for shard in shards]
         self.lengths = np.concatenate([np.empty(0, np.int64), *(shard.episodes[:, LENGTH] for shard in shards)])
         self.starts = starts_of(self.lengths)
         self.shard_starts = starts_of([len(shard.episodes) for shard in shards])
@@ -82,10 +90,6 @@ class Episodes:
         read_scattered(self._files, stretches, data)
         return ((bytearray(data[start:stop]), self._files[number].path) for number, _, start, stop in stretches)
 
-    @cached_property
-    def _files(self) -> list[SourceFile]:
-        return [shard.file for shard in self.shards]
-
     def metadata(self, features: list[Feature], episode: int) -> dict[str, Any]:
         shard, position = self.place(episode)
         record = shard.episodes[position].tolist()
@@ -116,6 +120,9 @@ class _Tensors(DecodedColumn):
 class _Frames(_Tensors):
     """Encoded frames. They may differ in size, which a window's `size` evens out."""
 
+    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
+        return (data for data, _ in self._frames(rows))
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for data, path in self._frames(rows):
             yield decode_frame(self._feature, data, path)
@@ -127,16 +134,6 @@ class _Frames(_Tensors):
             yield data, path
 
 
-class _Pictures(_Frames):
-    """Encoded frames that any image decoder reads right, which those of float32 images are not."""
-
-    is_encoded = True
-
-    def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
-        """Yield each row's JPEG or PNG file, as it is stored."""
-        return (data for data, _ in self._frames(rows))
-
-
 def step_column(episodes: Episodes, number: int, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
     """Return the column of a step feature. Raises UnevenError if its steps differ in shape."""
     feature = episodes.features[number]
@@ -145,7 +142,9 @@ def step_column(episodes: Episodes, number: int, gaps: Mapping[int, Gap], small:
         shape = _probed_shape(_Tensors(episodes, number, shape, gaps))
     limits.require_step_size(f"{episodes.shards[0].file.path}: {feature.key!r}", shape, feature.dtype.itemsize)
     if feature.encoding == "image" and not feature.sequences:
-        return (_Frames if feature.dtype == np.float32 else _Pictures)(episodes, number, shape, gaps)
+        frames = _Frames(episodes, number, shape, gaps)
+        frames.is_encoded = feature.dtype != np.float32  # which an ordinary image decoder would read wrongly
+        return frames
     field = feature.field(shape)
     if feature.encoding == "image" or not is_small(field):
         return _Tensors(episodes, number, shape, gaps)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePath
@@ -50,18 +51,10 @@ def read_splits(path: Location) -> dict[str, list[Shard]]:
                 "unsupported",
             )
         if not info.get("splits"):
-            raise DamageError(
-                f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again.",
-                "bad-metadata",
-                file=path,
-            )
+            text = f"{path} lists no splits, as an unfinished write leaves it. Write the dataset again."
+            raise DamageError(text, "bad-metadata", file=path)
         splits = {get_entry(split, "name", str): split for split in get_entry(info, "splits", list[Object])}
         return {name: _shards(path.parent, get_entry(info, "name", str), split) for name, split in splits.items()}
-
-
-def read_name(path: Location) -> str:
-    """Return what the dataset calls itself, which is how Open X-Embodiment's datasets are known."""
-    return str(read_json(path).get("name", ""))
 
 
 def _shards(folder: Location, dataset: str, split: dict[str, Any]) -> list[Shard]:
@@ -189,7 +182,19 @@ class _UnsupportedError(Exception):
 def read_schema(path: Location) -> Schema:
     schema = Schema()
     with blaming(path):
-        _SchemaParser(path, schema).visit(read_json(path), (), (), 0)
+        for key, kind, content, sequences in _leaves(path, read_json(path)):
+            try:
+                feature = _leaf(key, kind, content)
+                if feature.in_steps and not sequences:
+                    raise _UnsupportedError("'steps' is not a sequence")
+                if not feature.in_steps and len(sequences) > 1:
+                    raise _UnsupportedError("it is episode metadata in nested sequences")
+            except _UnsupportedError as reason:
+                schema.unread[Feature(key, TEXT).name] = str(reason)
+                continue
+            feature = replace(feature, sequences=sequences[feature.in_steps :])
+            limits.require_step_size(f"{path}: {key!r}", [abs(size) for size in feature.shape], feature.dtype.itemsize)
+            (schema.steps if feature.in_steps else schema.metadata).append(feature)
     if not schema.steps:
         reasons = "".join(f" {key!r} is not read, because {reason}." for key, reason in list(schema.unread.items())[:3])
         raise DamageError(
@@ -200,36 +205,20 @@ def read_schema(path: Location) -> Schema:
     return schema
 
 
-@dataclass(frozen=True)
-class _SchemaParser:
-    path: Location
-    schema: Schema
-
-    def visit(self, node: dict[str, Any], keys: tuple[str, ...], sequences: Shape, depth: int) -> None:
-        limits.require_depth(self.path, depth)
-        kind, content = _kind_and_content(node)
-        if kind == "featuresDict":
-            for name, child in get_entry(content, "features", dict[str, Object], {}).items():
-                self.visit(child, (*keys, name), sequences, depth + 1)
-        elif kind == "sequence":
-            inner = get_entry(content, "feature", Object)
-            self.visit(inner, keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
-        else:
-            self._add("/".join(keys), kind, content, sequences)
-
-    def _add(self, key: str, kind: str, content: dict[str, Any], sequences: Shape) -> None:
-        try:
-            feature = _leaf(key, kind, content)
-            if feature.in_steps and not sequences:
-                raise _UnsupportedError("'steps' is not a sequence")
-            if not feature.in_steps and len(sequences) > 1:
-                raise _UnsupportedError("it is episode metadata in nested sequences")
-        except _UnsupportedError as reason:
-            self.schema.unread[Feature(key, TEXT).name] = str(reason)
-            return
-        feature = replace(feature, sequences=sequences[feature.in_steps :])
-        limits.require_step_size(f"{self.path}: {key!r}", [abs(size) for size in feature.shape], feature.dtype.itemsize)
-        (self.schema.steps if feature.in_steps else self.schema.metadata).append(feature)
+def _leaves(
+    path: Location, node: dict[str, Any], keys: tuple[str, ...] = (), sequences: Shape = (), depth: int = 0
+) -> Iterator[tuple[str, str, dict[str, Any], Shape]]:
+    """Yield the key, the kind and the content of each leaf, and the lengths of the Sequences around it."""
+    limits.require_depth(path, depth)
+    kind, content = _kind_and_content(node)
+    if kind == "featuresDict":
+        for name, child in get_entry(content, "features", dict[str, Object], {}).items():
+            yield from _leaves(path, child, (*keys, name), sequences, depth + 1)
+    elif kind == "sequence":
+        inner = get_entry(content, "feature", Object)
+        yield from _leaves(path, inner, keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
+    else:
+        yield "/".join(keys), kind, content, sequences
 
 
 def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:

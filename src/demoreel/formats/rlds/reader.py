@@ -9,25 +9,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
-from demoreel.dataset.column import Column, Gap
+from demoreel.dataset.column import Column, Gap, starts_of
 from demoreel.dataset.field import TASK, TEXT_FIELD
 from demoreel.dataset.small_columns import SmallColumns
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, OpenOptions, Source
 from demoreel.errors import UNREADABLE, DataError, Problem, counted
+from demoreel.formats.conventions import add_column
 from demoreel.formats.rlds.columns import Episodes, step_column, task_column
-from demoreel.formats.rlds.index import RECORD, ShardIndex, build_index
-from demoreel.formats.rlds.metadata import Feature, Schema, Shard, read_name, read_schema, read_splits
+from demoreel.formats.rlds.index import RECORD, ShardIndex, UnevenError, build_index
+from demoreel.formats.rlds.metadata import Feature, Schema, Shard, read_schema, read_splits
 from demoreel.formats.rlds.records import ShardReader
-from demoreel.formats.rlds.values import UnevenError
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.runtime.executors import map_shards
 from demoreel.runtime.threads import map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, digest
+from demoreel.storage.documents import read_json
 from demoreel.storage.files import SourceFile, content_file
 from demoreel.storage.locations import Location
 
@@ -49,7 +50,8 @@ def read_rlds(path: Location, options: OpenOptions) -> Source:
             lambda file: ShardReader(file).verify(), [index.file for _, index in readable], "Verifying checksums"
         )
     source = _source_of(path, schema, splits, readable, variant=names)
-    return replace(source, missing=_lost_episodes(indexed) + source.missing, notes=_shard_notes(indexed) + source.notes)
+    missing = _lost_episodes(indexed) + source.missing
+    return replace(source, missing=missing, notes=_shard_notes(readable) + source.notes)
 
 
 def read_catalog(path: Location, options: OpenOptions, always: bool) -> Catalog | None:
@@ -64,8 +66,7 @@ def read_catalog(path: Location, options: OpenOptions, always: bool) -> Catalog 
         return None
     limits.require_within(path / "dataset_info.json", "episodes", sum(one.episodes for one in shards), _MOST_EPISODES)
     ids = [shard.episode_id(record) for shard in shards for record in range(shard.episodes)]
-    ends = np.cumsum([0, *(sum(shard.episodes for shard in own) for own in wanted.values())])
-    members = {name: np.arange(ends[number], ends[number + 1]) for number, name in enumerate(wanted)}
+    members = _split_members({name: sum(shard.episodes for shard in own) for name, own in wanted.items()})
     read = partial(_read_some, path, splits, read_schema(path / "features.json"))
     return Catalog("rlds", path, ids, members, read)
 
@@ -95,15 +96,16 @@ def _source_of(
     small = SmallColumns(Cache(path), variant, digest((schema, variant, [index.file for index in episodes.shards])))
     features = SourceFile.at(path / "features.json")
     columns, unread = _columns(episodes, schema, gaps, small) if len(episodes.lengths) else ({}, {})
+    counts = {name: sum(len(index.episodes) for shard, index in readable if shard.split == name) for name in splits}
     source = Source(
         format="rlds",
-        name=read_name(path / "dataset_info.json"),
+        name=str(read_json(path / "dataset_info.json").get("name", "")),  # by which Open X-Embodiment knows it
         path=path,
         ids=ids,
         lengths=episodes.lengths,
         columns=columns,
         meta=partial(episodes.metadata, schema.metadata),
-        splits=_split_members(list(splits), readable),
+        splits=_split_members(counts),
         missing=lost_values,
         unread={**schema.unread, **unread},
         file_of=lambda episode: episodes.place(episode)[0].file.path,
@@ -119,9 +121,8 @@ def _index_shards(shards: list[Shard], features: list[Feature], cache: Cache) ->
     def index(shard: Shard) -> ShardIndex | DataError:
         try:
             file = content_file(shard.path)
-            return ShardIndex.of(
-                file, cache.load(("shard", file.path), (file, layout), lambda: build_index(file, features))
-            )
+            entry = cache.load(("shard", file.path), (file, layout), partial(build_index, file, features))
+            return ShardIndex.of(file, entry)
         except UNREADABLE as error:
             return error
 
@@ -139,19 +140,14 @@ def _columns(
             unread[feature.name] = reason.problem
     has_own_task = TASK in columns and columns[TASK].field == TEXT_FIELD
     if not has_own_task and (task := task_column(episodes, columns, schema.metadata, small)):
-        if TASK in columns:
-            columns[f"stored/{TASK}"] = columns.pop(TASK)
-        columns[TASK] = task
+        add_column(columns, TASK, task)
     return columns, unread
 
 
-def _split_members(names: list[str], readable: list[tuple[Shard, ShardIndex]]) -> dict[str, np.ndarray]:
-    members, first = {}, 0
-    for name in names:
-        count = sum(len(index.episodes) for shard, index in readable if shard.split == name)
-        members[name] = np.arange(first, first + count)
-        first += count
-    return members
+def _split_members(counts: dict[str, int]) -> dict[str, np.ndarray]:
+    """Number the episodes of splits that follow each other and have these sizes."""
+    edges = pairwise(starts_of(list(counts.values())))
+    return {name: np.arange(start, stop) for name, (start, stop) in zip(counts, edges, strict=True)}
 
 
 def _lost_episodes(indexed: _Indexed) -> list[Problem]:
@@ -160,27 +156,28 @@ def _lost_episodes(indexed: _Indexed) -> list[Problem]:
     for shard, index in indexed:
         declared[shard.split] += shard.episodes
         found[shard.split] += len(index.episodes) + index.stepless if isinstance(index, ShardIndex) else 0
-    return [
-        _with_shortfall(problem, shard, found[shard.split], declared[shard.split])
-        for shard, index in indexed
-        for problem in _shard_problems(shard, index)
-    ]
+    lost = []
+    for shard, index in indexed:
+        if isinstance(index, DataError):
+            problems = [index.problem] if shard.episodes else []
+        elif not (problems := index.problems) and index.records < shard.episodes:
+            text = f"{shard.path} holds {index.records:,} of its {counted(shard.episodes, 'record')}. Copy it again."
+            problems = [Problem(text, "cut-off-file")]
+        count, expected = found[shard.split], declared[shard.split]
+        for problem in problems:
+            text = f"{problem} Split {shard.split!r} has {count:,} of {counted(expected, 'episode')}."
+            code = "missing-shard" if problem.code == "missing-file" else problem.code
+            lost.append(Problem(text, code, file=shard.path, expected=expected, found=count))
+    return lost
 
 
-def _shard_notes(indexed: _Indexed) -> list[Problem]:
-    whole = [(shard, index) for shard, index in indexed if isinstance(index, ShardIndex)]
-    notes: list[Problem] = [
-        Problem(
-            f"{shard.path} holds {index.records:,} records where {shard.episodes:,} are declared. All are read.",
-            "stale-total",
-            file=shard.path,
-            expected=shard.episodes,
-            found=index.records,
-        )
-        for shard, index in whole
-        if index.records > shard.episodes
-    ]
-    if stepless := sum(index.stepless for _, index in whole):
+def _shard_notes(readable: list[tuple[Shard, ShardIndex]]) -> list[Problem]:
+    notes = []
+    for shard, index in readable:
+        if index.records > shard.episodes:
+            text = f"{shard.path} holds {index.records:,} records where {shard.episodes:,} are declared. All are read."
+            notes.append(Problem(text, "stale-total", file=shard.path, expected=shard.episodes, found=index.records))
+    if stepless := sum(index.stepless for _, index in readable):
         notes.append(Problem(f"Left out for having no steps: {counted(stepless, 'episode')}."))
     return notes
 
@@ -200,51 +197,21 @@ def _feature_gaps(episodes: Episodes, ids: list[str]) -> tuple[dict[int, dict[in
             if not feature.optional:
                 faults[number].append(reason)
         for number, position, count, empty_from in shard.empty_frames:
-            empty[number].append((_record_name(shard, position), count))
-            if empty_from < episodes.lengths[first + position]:
-                text = (
-                    f"{_record_name(shard, position)} holds an empty frame: the recorder stored no image for this step."
-                )
-                gaps[number][first + position] = Gap(
-                    empty_from, Problem(text, "empty-frame", file=shard.file.path, frames=count)
-                )
+            record, episode = _record_name(shard, position), first + position
+            empty[number].append((record, count))
+            problem = partial(Problem, code="empty-frame", file=shard.file.path, frames=count)
+            if empty_from < episodes.lengths[episode]:
+                text = f"{record} holds an empty frame: the recorder stored no image for this step."
+                gaps[number][episode] = Gap(empty_from, problem(text))
             else:
-                text = f"{_record_name(shard, position)} has {counted(count, 'empty frame')}."
-                place: dict[str, Any] = {"episode": ids[first + position], "field": episodes.features[number].name}
-                scattered[number].append(Problem(text, "empty-frame", file=shard.file.path, **place, frames=count))
-    lines: list[Problem] = [
-        Problem(f"{reasons[0]} It is lost in {counted(len(reasons), 'episode')}.", parts=[])
-        for reasons in faults.values()
-    ]
+                text = f"{record} has {counted(count, 'empty frame')}."
+                scattered[number].append(problem(text, episode=ids[episode], field=episodes.features[number].name))
+    lines = [Problem(f"{own[0]} It is lost in {counted(len(own), 'episode')}.", parts=[]) for own in faults.values()]
     for number, places in empty.items():
-        frames = counted(sum(count for _, count in places), "empty frame")
-        name = episodes.features[number].name
-        lines.append(
-            Problem(
-                f"{name!r} has {frames} in {counted(len(places), 'episode')}, the first in {places[0][0]}.",
-                parts=scattered[number],
-            )
-        )
+        name, frames = episodes.features[number].name, counted(sum(count for _, count in places), "empty frame")
+        text = f"{name!r} has {frames} in {counted(len(places), 'episode')}, the first in {places[0][0]}."
+        lines.append(Problem(text, parts=scattered[number]))
     return gaps, lines
-
-
-def _with_shortfall(problem: Problem, shard: Shard, found: int, declared: int) -> Problem:
-    text = f"{problem} Split {shard.split!r} has {found:,} of {counted(declared, 'episode')}."
-    code = "missing-shard" if problem.code == "missing-file" else problem.code
-    return Problem(text, code, file=shard.path, expected=declared, found=found)
-
-
-def _shard_problems(shard: Shard, index: ShardIndex | DataError) -> list[Problem]:
-    if isinstance(index, DataError):
-        return [index.problem] if shard.episodes else []
-    if index.problems or index.records >= shard.episodes:
-        return index.problems
-    return [
-        Problem(
-            f"{shard.path} holds {index.records:,} of its {counted(shard.episodes, 'record')}. Copy it again.",
-            "cut-off-file",
-        )
-    ]
 
 
 def _record_name(shard: ShardIndex, position: int) -> str:

@@ -8,6 +8,7 @@ import bz2
 import os
 import shutil
 import sqlite3
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -32,7 +33,7 @@ _ROS1_MESSAGE, _ROS1_INDEX, _ROS1_CHUNK, _ROS1_CHUNK_INFO, _ROS1_CONNECTION = 2,
 _MCAP_MAGIC = b"\x89MCAP0\r\n"
 _MCAP_FOOTER, _MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE, _MCAP_CHUNK = range(2, 7)
 _MCAP_RECORD_HEAD = 9
-_MCAP_MESSAGE_HEAD = 22  # channel, sequence number, the time of receipt and that of publishing
+_MCAP_MESSAGE_HEAD = struct.Struct("<H4xQ8x")  # channel, sequence number, the time of receipt and that of publishing
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", _ZSTD_MAGIC: "zstd"}
 
@@ -148,9 +149,8 @@ def _from_zstd(path: Location, size: int) -> Iterator[Message]:
     with _scratch_file() as copy:
         with path.open("rb") as source, copy.open("wb") as out:
             out.writelines(_zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
-        yield from map(
-            _without_place, _stored_messages(copy, _Region(OpenFile(str(copy)).read, copy.stat().st_size), True)
-        )
+        unpacked = _Region(OpenFile(str(copy)).read, copy.stat().st_size)
+        yield from map(_without_place, _stored_messages(copy, unpacked, True))
 
 
 def _without_place(message: Message) -> Message:
@@ -216,72 +216,67 @@ class _Ros1Fields(dict[bytes, bytes]):
         return int.from_bytes(self[name], "little")
 
 
-class _Ros1Record(NamedTuple):
-    kind: int
-    fields: _Ros1Fields
-    start: int
-    size: int
-
-
 def _ros1_messages(file: _Region) -> Iterator[Message]:
     channels: dict[int, Channel] = {}
     records = _ros1_records(file, len(_ROS1_MAGIC))
-    if (header := next(records, None)) is None:
+    if (first := next(records, None)) is None:
         raise EOFError
-    if header.fields.get(b"encryptor"):
+    if (header := first[1]).get(b"encryptor"):
         raise ValueError("it is encrypted, and `rosbag decrypt` undoes that")
     chunks = chunks_listed = 0
-    for record in records:
-        if record.kind == _ROS1_CHUNK:
-            compression, size = as_text(record.fields[b"compression"]), record.fields.number(b"size")
-            chunk = file.chunk(record.start, record.size, compression, size)
-            for inner in _ros1_records(chunk, 0):
-                yield from _ros1_take(chunk, inner, channels)
-        else:  # the records of a chunk that was never closed lie outside it
-            yield from _ros1_take(file, record, channels)
-        chunks += record.kind == _ROS1_CHUNK
-        chunks_listed += record.kind == _ROS1_CHUNK_INFO
-    if not header.fields.number(b"index_pos") or min(chunks, chunks_listed) < header.fields.number(b"chunk_count"):
+    for outer in records:
+        kind, fields, start, size = outer
+        chunks += kind == _ROS1_CHUNK
+        chunks_listed += kind == _ROS1_CHUNK_INFO
+        region = file  # the records of a chunk that was never closed lie outside it
+        if kind == _ROS1_CHUNK:
+            region = file.chunk(start, size, as_text(fields[b"compression"]), fields.number(b"size"))
+        for kind, fields, start, size in [outer] if region is file else _ros1_records(region, 0):
+            if kind == _ROS1_MESSAGE:
+                nanoseconds, seconds = divmod(fields.number(b"time"), 1 << 32)
+                yield region.message(channels.get(fields.number(b"conn")), seconds * 10**9 + nanoseconds, start, size)
+            elif kind == _ROS1_CONNECTION:
+                about = _Ros1Fields.of(region.read(start, size))
+                topic, name, definition = map(as_text, (fields[b"topic"], about[b"type"], about[b"message_definition"]))
+                channels[fields.number(b"conn")] = Channel(topic, name, "ros1", definition)
+            elif kind not in (_ROS1_INDEX, _ROS1_CHUNK_INFO):
+                raise ValueError(f"a record is of the unknown kind {kind}")
+    if not header.number(b"index_pos") or min(chunks, chunks_listed) < header.number(b"chunk_count"):
         raise EOFError
 
 
-def _ros1_records(region: _Region, start: int) -> Iterator[_Ros1Record]:
+def _ros1_records(region: _Region, start: int) -> Iterator[tuple[int, _Ros1Fields, int, int]]:
+    """Yield the kind and the header of each record, and the start and size of its content."""
     while start < region.size:
         header_size = region.number(start, 4)
         header = region.read(start + 4, header_size + 4)
         fields, size = _Ros1Fields.of(header[:-4]), int.from_bytes(header[-4:], "little")
-        yield _Ros1Record(fields.number(b"op"), fields, start + header_size + 8, size)
+        yield fields.number(b"op"), fields, start + header_size + 8, size
         start += header_size + 8 + size
     if start > region.size:
         raise EOFError
 
 
-def _ros1_take(region: _Region, record: _Ros1Record, channels: dict[int, Channel]) -> Iterator[Message]:
-    kind, fields, start, size = record
-    if kind == _ROS1_MESSAGE:
-        nanoseconds, seconds = divmod(fields.number(b"time"), 1 << 32)
-        yield region.message(channels.get(fields.number(b"conn")), seconds * 10**9 + nanoseconds, start, size)
-    elif kind == _ROS1_CONNECTION:
-        about = _Ros1Fields.of(region.read(start, size))
-        topic, type_name, definition = map(as_text, (fields[b"topic"], about[b"type"], about[b"message_definition"]))
-        channels[fields.number(b"conn")] = Channel(topic, type_name, "ros1", definition)
-    elif kind not in (_ROS1_INDEX, _ROS1_CHUNK_INFO):
-        raise ValueError(f"a record is of the unknown kind {kind}")
-
-
 def _mcap_messages(file: _Region) -> Iterator[Message]:
-    known = _McapChannels()
-    for kind, start, size in _mcap_records(file, len(_MCAP_MAGIC)):
+    schemas: dict[int, list[str]] = {}
+    channels: dict[int, Channel] = {}
+    for outer in _mcap_records(file, len(_MCAP_MAGIC)):
+        kind, start, size = outer
         if kind == _MCAP_FOOTER:
             if file.read(start + size, len(_MCAP_MAGIC)) != _MCAP_MAGIC:
                 raise ValueError("its footer is malformed")
             return
-        if kind == _MCAP_CHUNK:
-            chunk = _mcap_chunk(file, start)
-            for record in _mcap_records(chunk, 0):
-                yield from known.take(chunk, *record)
-        else:
-            yield from known.take(file, kind, start, size)
+        region = _mcap_chunk(file, start) if kind == _MCAP_CHUNK else file
+        for kind, start, size in [outer] if region is file else _mcap_records(region, 0):
+            if kind == _MCAP_MESSAGE:
+                number, time = _MCAP_MESSAGE_HEAD.unpack(region.read(start, head := _MCAP_MESSAGE_HEAD.size))
+                yield region.message(channels.get(number), time, start + head, size - head)
+            elif kind == _MCAP_SCHEMA:
+                schemas[region.number(start, 2)] = _mcap_texts(region, start + 2, 3)[0]
+            elif kind == _MCAP_CHANNEL:
+                type_name, _, definition = schemas.get(region.number(start + 2, 2), ("", "", ""))
+                (topic, encoding), _ = _mcap_texts(region, start + 4, 2)
+                channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
     raise EOFError
 
 
@@ -316,26 +311,6 @@ def _mcap_texts(region: _Region, start: int, count: int) -> tuple[list[str], int
     return texts, start
 
 
-class _McapChannels:
-    """The schemas and channels that an MCAP file has declared so far."""
-
-    def __init__(self) -> None:
-        self._schemas: dict[int, list[str]] = {}
-        self._channels: dict[int, Channel] = {}
-
-    def take(self, region: _Region, kind: int, start: int, size: int) -> Iterator[Message]:
-        if kind == _MCAP_MESSAGE:
-            head = region.read(start, _MCAP_MESSAGE_HEAD)
-            channel, time = self._channels.get(int.from_bytes(head[:2], "little")), int.from_bytes(head[6:14], "little")
-            yield region.message(channel, time, start + _MCAP_MESSAGE_HEAD, size - _MCAP_MESSAGE_HEAD)
-        elif kind == _MCAP_SCHEMA:
-            self._schemas[region.number(start, 2)] = _mcap_texts(region, start + 2, 3)[0]
-        elif kind == _MCAP_CHANNEL:
-            type_name, _, definition = self._schemas.get(region.number(start + 2, 2), ("", "", ""))
-            (topic, encoding), _ = _mcap_texts(region, start + 4, 2)
-            self._channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
-
-
 def _from_database(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
     size, is_whole = _whole_pages(file)
     log = path.with_name(path.name + LOG_SUFFIX)  # holds the last messages, if the recorder was killed
@@ -366,20 +341,15 @@ def _sqlite_messages(path: Path, is_own_copy: bool) -> Iterator[Message]:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if not {"topics", "messages"} <= tables:
             raise ValueError("it is an SQLite file without the tables of a bag")
-        definitions = {}
-        if "message_definitions" in tables:  # since ROS 2 Iron
-            definitions = dict(
-                database.execute("SELECT topic_type, encoded_message_definition FROM message_definitions")
-            )
+        query = "SELECT topic_type, encoded_message_definition FROM message_definitions"
+        definitions = dict(database.execute(query)) if "message_definitions" in tables else {}  # since ROS 2 Iron
+        topics = database.execute("SELECT id, name, type, serialization_format FROM topics")
         channels = {
             number: Channel(str(topic), str(name), str(encoding), str(definitions.get(name) or ""))
-            for number, topic, name, encoding in database.execute(
-                "SELECT id, name, type, serialization_format FROM topics"
-            )
+            for number, topic, name, encoding in topics
         }
-        for row, topic, time, data in database.execute(
-            "SELECT id, topic_id, timestamp, data FROM messages ORDER BY id"
-        ):
+        rows = database.execute("SELECT id, topic_id, timestamp, data FROM messages ORDER BY id")
+        for row, topic, time, data in rows:
             if not (isinstance(row, int) and isinstance(time, int) and time >= 0 and isinstance(data, bytes)):
                 raise ValueError(f"its message {row} is malformed")
             yield _Region.of(data).message(channels.get(topic), time, 0, len(data))._replace(row=row)

@@ -12,6 +12,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import Dimension, Dimensions, parse_dimensions
 from demoreel.dataset.guesses import words_of
+from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, listing, unknown_name
 from demoreel.formats.alignment import (
     RAGGED_END_SECONDS,
@@ -101,7 +102,31 @@ class Timeline:
         return even_rate(np.delete(np.diff(self.entry.arrays["times"]), self.starts[1:-1] - 1))
 
 
-def named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
+def choose_alignment(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> Alignment:
+    """Settle what the steps are and how topics are lined up with them, from the options or else from the bags."""
+    action, state = _action_and_state(indexes)
+    topic, fps = None, None
+    if options.get("align_to") is not None:
+        topic = _named_topic(root, indexes, options.get("align_to"))
+    elif options.fps is not None:
+        fps = float(options.fps)
+    else:
+        topic = _default_topic(root, indexes, action)
+    return Alignment(topic, fps, options.get("align_by") or "hold", _tolerances(root, indexes, options), action, state)
+
+
+def _tolerances(root: Location, indexes: Sequence[BagIndex], options: OpenOptions) -> dict[str, float]:
+    given, found = options.get("align_tolerance"), dict[str, float]()
+    if not isinstance(given, Mapping):
+        given = {} if given is None else {OTHER_TOPICS: given}
+    for name, seconds in given.items():
+        topic = name if name == OTHER_TOPICS else _named_topic(root, indexes, name)
+        if found.setdefault(topic, float(seconds)) != seconds:
+            raise ValueError(f"align_tolerance gives more than one number of seconds for /{topic}.")
+    return dict(sorted(found.items()))
+
+
+def _named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
     """Find the topic that `name` means: a topic, with or without its slash, or the key of one of its fields."""
     topics = {topic: topic for index in indexes for topic in index.topics}
     known = {key: about["topic"] for index in indexes for key, about in index.fields.items()} | topics
@@ -110,7 +135,7 @@ def named_topic(root: Location, indexes: Sequence[BagIndex], name: str) -> str:
     return known[key_of(name)]
 
 
-def default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence[str]) -> str:
+def _default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence[str]) -> str:
     """Choose among the topics that most bags have a camera, else joint states, else an even topic, or else refuse."""
     bags, messages, even = Counter[str](), Counter[str](), Counter[str]()
     ranks: dict[str, int] = {}
@@ -190,7 +215,7 @@ def _steps_before_damage(index: BagIndex, arrays: _Arrays, times: np.ndarray) ->
     return int(times.searchsorted(end, side="right"))
 
 
-def action_and_state(indexes: Sequence[BagIndex]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _action_and_state(indexes: Sequence[BagIndex]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the keys of the action and of the state, each in order of their names, with grippers last."""
     found = Counter(pair for index in indexes for pair in _candidates(index))
 

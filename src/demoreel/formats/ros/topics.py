@@ -17,18 +17,9 @@ import numpy as np
 from demoreel.dataset.field import picture_kind
 from demoreel.errors import DamageError
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, UNMENTIONED
+from demoreel.formats.ros import decoder
 from demoreel.formats.ros.containers import Channel, Message
-from demoreel.formats.ros.decoder import (
-    DATA_START,
-    DEPTH_SCALE,
-    STAMP,
-    TEXT,
-    Decoder,
-    Leaf,
-    UnreadableError,
-    decoder_for,
-    full_name,
-)
+from demoreel.formats.ros.decoder import TEXT, Decoder, Leaf, UnreadableError, decoder_for, full_name
 from demoreel.formats.ros.pictures import FrameFormat
 from demoreel.storage import limits
 
@@ -134,7 +125,7 @@ class Topic:
             return
         try:
             values = self._decoder(message.channel).decode(message.data)
-            self._stamps[number] = values.get(STAMP, _NO_STAMP)
+            self._stamps[number] = values.get(decoder.STAMP, _NO_STAMP)
             if self._frames:
                 self._frames.add(number, values, file, message)
             else:
@@ -334,10 +325,10 @@ class _FrameCollector:
             layout = FrameFormat(values["format"])
         else:
             layout = FrameFormat(*(values[key] for key in ("encoding", "height", "width", "step", "is_bigendian")))
-        start, size = values[DATA_START], len(values["data"])
+        start, size = values[decoder.DATA_START], len(values["data"])
         layout.require_size(size if layout.height or "format" in values else 0)
         self._counts[layout] += 1
-        if scale := values.get(DEPTH_SCALE):
+        if scale := values.get(decoder.DEPTH_SCALE):
             self._scales.add(scale)
         if layout not in self._looks and self._counts[layout] <= _DECODES_TRIED:
             with suppress(DamageError):

@@ -84,10 +84,8 @@ class Frame:
             limits.require_step_size(where, value.shape, value.dtype.itemsize)
             self._values[key], self.layouts[key] = value, StoredArray(value.shape, value.dtype.str, value.axes)
         elif (array := self._plain_array(value)) is not None:
-            self._values[key], self.layouts[key] = (
-                array,
-                StoredArray(array.shape, array.dtype.str, (*range(array.ndim),)),
-            )
+            self._values[key] = array
+            self.layouts[key] = StoredArray(array.shape, array.dtype.str, tuple(range(array.ndim)))
         else:
             self.unread.append(key)
 
@@ -229,11 +227,8 @@ def find_mismatch(path: str, key: str, layout: StoredArray | None, field: Field)
         same_kind = layout.dtype.kind == field.dtype.kind
         if np.can_cast(layout.dtype, field.dtype) and (same_kind or field.kind == "numeric"):
             return None
-    return Problem(
-        f"{path} has {key!r} as {layout.dtype} {layout.shape}, but other frames as {field.dtype} {field.shape}.",
-        "changing-field",
-        file=path,
-    )
+    text = f"{path} has {key!r} as {layout.dtype} {layout.shape}, but other frames as {field.dtype} {field.shape}."
+    return Problem(text, "changing-field", file=path)
 
 
 def _load(scene: Scene, fields: Mapping[str, Field], cache: Cache) -> dict[str, SceneField]:

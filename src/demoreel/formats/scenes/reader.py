@@ -38,7 +38,11 @@ def read_scenes(path: Location) -> Source:
     starts, fields = starts_of(lengths), _fields(scenes)
     index = FrameIndex(scenes, fields, cache)
     small = SmallColumns(cache, None, [scene.fingerprint for scene in scenes])
-    columns: dict[str, Column] = {_TIME_KEY: _seconds(scenes, starts)}
+
+    def seconds() -> Entry:
+        return Entry({}, {"values": np.concatenate([scene.times for scene in scenes]) / 1000})
+
+    columns: dict[str, Column] = {_TIME_KEY: SmallColumn(Field((), np.dtype(np.float64)), starts, seconds)}
     for key, field in fields.items():
         mismatches = [_find_mismatches(scene, key, field) for scene in scenes]
         missing += [_summary(scene, steps) for scene, steps in zip(scenes, mismatches, strict=True) if steps]
@@ -117,11 +121,8 @@ def _small_column(
         for scene, known in enumerate(faults):
             values = index.values(scene, key)
             unforeseen = [fault for step, fault in values.faults.items() if step not in known]
-            yield (
-                DamageError(unforeseen[0])
-                if unforeseen
-                else values.rows[: gaps[scene].first_step if scene in gaps else None]
-            )
+            readable = gaps[scene].first_step if scene in gaps else None
+            yield DamageError(unforeseen[0]) if unforeseen else values.rows[:readable]
 
     return small.make(key, field, starts, scenes, gaps, _holes(faults, starts))
 
@@ -200,13 +201,6 @@ def _find_mismatches(scene: Scene, key: str, field: Field) -> dict[int, Problem]
         if file.size in sizes and step not in scene.faults
         if (fault := find_mismatch(file.path, key, scene.layouts[file.size].get(key), field))
     }
-
-
-def _seconds(scenes: list[Scene], starts: np.ndarray) -> Column:
-    def load() -> Entry:
-        return Entry({}, {"values": np.concatenate([scene.times for scene in scenes]) / 1000})
-
-    return SmallColumn(Field((), np.dtype(np.float64)), starts, load)
 
 
 def _stray_notes(path: Location, folders: list[Location]) -> list[Problem]:

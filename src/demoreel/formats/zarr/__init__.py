@@ -24,9 +24,9 @@ OPTIONS = {
 
 
 def recognizes(path: Location) -> bool:
-    from demoreel.formats.zarr import files
+    from demoreel.formats.zarr import stores
 
-    return files.recognizes(path)
+    return stores.recognizes(path)
 
 
 def read(path: Location, options: "OpenOptions") -> "Source":

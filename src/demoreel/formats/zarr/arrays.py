@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import LostRows, runs
-from demoreel.dataset.field import TEXT, as_text
+from demoreel.dataset.field import TEXT, Field, as_text
 from demoreel.errors import DamageError, DataError
+from demoreel.formats.conventions import stored_kind
 from demoreel.formats.large_chunks import LARGE_CHUNK_BYTES, LargeChunks
 from demoreel.formats.zarr.codecs import BLOSC_HEADER, BloscHeader, blosc_header, claimed_size, decode, decompressor
-from demoreel.formats.zarr.files import DATA
 from demoreel.formats.zarr.metadata import ArraySpec
-from demoreel.formats.zarr.stores import Member, Place, Store
+from demoreel.formats.zarr.stores import DATA, Member, Place, Store
 from demoreel.storage import limits
 from demoreel.storage.scattered import Span, looking_ahead
 
@@ -53,7 +53,8 @@ class Chunk:
                     raise ValueError(f"it holds a picture of {np.shape(data)}, and a chunk is {spec.chunk}")
             values = data if spec.stored_dtype.hasobject else np.frombuffer(data, spec.stored_dtype)
             if spec.stored_dtype.kind in "SU":
-                values = _as_texts(values)
+                limits.require_characters(values)
+                values = np.array([as_text(text) for text in values.tolist()], TEXT)
             return np.reshape(values, shape).transpose(np.argsort(spec.axes))
 
     def require_whole(self) -> None:
@@ -148,11 +149,6 @@ def _without_ones(shape: tuple[int, ...] | list[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _as_texts(values: np.ndarray) -> np.ndarray:
-    limits.require_characters(values)
-    return np.array([as_text(text) for text in values.tolist()], TEXT)
-
-
 class Array:
     """An indexed array. A chunk that `table` lacks reads as the fill value, so callers must keep out of `losses`."""
 
@@ -170,6 +166,12 @@ class Array:
         self.missing_package = missing_package  # the package that decoding takes, if it is not installed
         self._store, self._table, self._numbers = store, table, np.ascontiguousarray(table[:, 0])
         self._large = LargeChunks[list[Chunk | None]]()
+
+    @cached_property
+    def field(self) -> Field:
+        """The field as it is stored, so that channels may come first."""
+        shape, dtype = self.spec.shape[1:], self.spec.dtype
+        return Field(shape, dtype, "text" if dtype == TEXT else stored_kind(self.name, shape, dtype))
 
     def require_decodable(self) -> None:
         if self.missing_package:

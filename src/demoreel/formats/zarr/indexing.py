@@ -9,21 +9,30 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import LostRows, runs
-from demoreel.dataset.field import TEXT, Field
 from demoreel.errors import DamageError, Problem, counted
-from demoreel.formats.conventions import stored_kind
 from demoreel.formats.zarr.arrays import TABLE_WIDTH, Array, Chunk
 from demoreel.formats.zarr.codecs import missing_package, without_checksum
-from demoreel.formats.zarr.files import DATA, ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.formats.zarr.metadata import ArraySpec, UnsupportedError, parse_array
-from demoreel.formats.zarr.stores import Member, Place, Store, read_metadata
+from demoreel.formats.zarr.stores import (
+    DATA,
+    ENDS,
+    V2_ARRAY,
+    V2_ATTRIBUTES,
+    V2_GROUP,
+    V3_NODE,
+    Member,
+    Place,
+    Store,
+)
+from demoreel.storage import limits
 from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft
 from demoreel.storage.decoding import blaming
+from demoreel.storage.documents import parse_json
 from demoreel.storage.files import natural_key
 from demoreel.storage.locations import is_remote
 from demoreel.storage.scattered import Span, looking_ahead
@@ -39,12 +48,6 @@ class _State(IntEnum):
     STORED = 1
     DAMAGED = 2
     EMPTY = 3  # the index of its shard says that it was not written
-
-
-class _ChunkIndex(NamedTuple):
-    table: np.ndarray
-    states: np.ndarray  # [band, tile]
-    damage: list[LostRows]
 
 
 class Indexer:
@@ -74,7 +77,10 @@ class Indexer:
         if name not in self._files:
             where = f"{self._store.path}/{name}"
             raise DamageError(f"{where} is missing. Finish the download or copy.", "missing-file", file=where)
-        return read_metadata(self._store, name, self._files[name])
+        member = self._store.member(name, self._files[name])
+        member.require_content()
+        limits.require_within(member.where, "bytes of metadata", member.size, limits.MAX_METADATA_BYTES)
+        return parse_json(member.read(0, member.size), member.where)
 
     def _declared_arrays(self) -> dict[str, dict[str, Any] | None]:
         """Read the metadata of each array. It is None where it cannot be read, and the node may then be a group."""
@@ -110,22 +116,19 @@ class Indexer:
             raise UnsupportedError("it is a single value")
         table, states, damage = _index_chunks(self._store, name, spec, files)
         array = Array(self._store, name, spec, table, missing_package(spec.codecs, self._installed))
-        is_camera = field_of(name, spec).kind == "image"
+        is_camera = array.field.kind == "image"
         rule = "missing" if name == ENDS else self._absent_chunks
         is_blank = states.size > 0 and bool((states == _State.ABSENT).all())
         if is_blank and rule is None and spec.may_omit_chunks and not is_camera and "action" not in name:
             reason = f"it has no chunk at all: either they are lost, or every value is {spec.fill!r}"
             text = f"{array.where} is left out, as {reason}. {_IF_OMITTED}"
-            self._found["notes"].append(
-                Problem(text, "omitted-chunk", file=f"{array.where}/{spec.key((0,) * len(spec.grid))}")
-            )
+            first = f"{array.where}/{spec.key((0,) * len(spec.grid))}"
+            self._found["notes"].append(Problem(text, "omitted-chunk", file=first))
             raise UnsupportedError(f"{reason}. {_IF_OMITTED.rstrip('.')}")
         lost, note = _judge_absent(array, states, rule, is_camera)
         self._found["notes"] += [note.replace(field=name.removeprefix(DATA))] if note else []
-        self._found["arrays"][name] = {
-            "declared": declared,
-            "losses": sorted([*damage, *lost], key=lambda loss: loss[:2]),
-        }
+        losses = sorted([*damage, *lost], key=lambda loss: loss[:2])
+        self._found["arrays"][name] = {"declared": declared, "losses": losses}
         self._tables[name] = table
 
     def _attributes(self) -> dict[str, Any] | None:
@@ -144,16 +147,10 @@ class Indexer:
         return attributes
 
 
-def field_of(name: str, spec: ArraySpec) -> Field:
-    """Make the field of an array as it is stored, so that channels may come first."""
-    shape = spec.shape[1:]
-    if spec.dtype == TEXT:
-        return Field(shape, TEXT, "text")
-    return Field(shape, spec.dtype, stored_kind(name, shape, spec.dtype))
-
-
-def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]) -> _ChunkIndex:
-    """Find where each chunk lies, without decoding any. `files` are those of the array, by their path from it."""
+def _index_chunks(
+    store: Store, name: str, spec: ArraySpec, files: Mapping[str, Place]
+) -> tuple[np.ndarray, np.ndarray, list[LostRows]]:
+    """Return the table of chunks, their states [band, tile], and the damage. `files` are by their path from `name`."""
     numbers = re.escape(spec.separator).join(["(0|[1-9][0-9]{0,14})"] * len(spec.shape))
     pattern = re.compile(re.escape(spec.key_prefix) + numbers)
     states, rows, damage = np.zeros(math.prod(spec.grid), np.uint8), [], []
@@ -187,7 +184,7 @@ def _index_chunks(store: Store, name: str, spec: ArraySpec, files: Mapping[str, 
             states[number] = _State.EMPTY if is_empty else _State.STORED
             rows += [] if is_empty else [(number, *spans[position], *place)]
     table = np.array(sorted(rows), np.int64).reshape(-1, TABLE_WIDTH)
-    return _ChunkIndex(table, states.reshape(spec.grid[0], math.prod(spec.grid[1:])), damage)
+    return table, states.reshape(spec.grid[0], math.prod(spec.grid[1:])), damage
 
 
 def _chunks_in_file(spec: ArraySpec, corner: list[int], strides: list[int]) -> dict[int, int]:

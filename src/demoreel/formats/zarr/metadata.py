@@ -101,20 +101,14 @@ def _from_v2(declared: dict[str, Any]) -> ArraySpec:
     if name != "|O" and not (isinstance(name, str) and _PLAIN_V2_TYPE.fullmatch(name)):
         raise UnsupportedError(f"its type {name} is neither a number nor text")
     shape, dtype = _sizes(declared, "shape"), as_dtype(name)
-    configs = [
-        config
-        for config in (*get("filters", list[Object | None], []), get("compressor", Object | None))
-        if config is not None
-    ]
+    configs = [*get("filters", list[Object | None], []), get("compressor", Object | None)]
+    codecs = [Codec(str(get_entry(config, "id", Any)), config) for config in configs if config is not None]
     return ArraySpec(
         shape,
         _sizes(declared, "chunks"),
         dtype,
         tuple(range(len(shape)))[:: 1 if get("order", Literal["C", "F"]) == "C" else -1],
-        tuple(
-            Codec(str(get_entry(config, "id", Any)), {key: config[key] for key in config if key != "id"})
-            for config in configs
-        ),
+        tuple(codecs),
         _fill(get("fill_value", Any), dtype),
         key_prefix="",
         separator=declared.get("dimension_separator") or ".",
@@ -181,8 +175,7 @@ def _v3_dtype(kind: Codec) -> np.dtype:
 def _name_and_config(entry: Any) -> Codec:
     if isinstance(entry, str):
         return Codec(entry, {})
-    config = get_entry(entry, "configuration", Object, {})
-    return Codec(str(get_entry(entry, "name", Any)), {key: value for key, value in config.items() if key != "id"})
+    return Codec(str(get_entry(entry, "name", Any)), get_entry(entry, "configuration", Object, {}))
 
 
 def _codecs(holder: dict[str, Any], key: str) -> list[Codec]:

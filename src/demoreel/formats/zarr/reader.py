@@ -5,7 +5,6 @@ The arrays under `data/` are fields, and those under `meta/` describe the episod
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,13 +17,11 @@ from demoreel.dataset.small_columns import SmallColumns, episode_text, episode_v
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import DamageError, DataError, Problem, counted
 from demoreel.formats import conventions
-from demoreel.formats.conventions import with_channels_last
 from demoreel.formats.zarr.arrays import Array
 from demoreel.formats.zarr.codecs import installed_packages, missing_package
-from demoreel.formats.zarr.files import DATA, ENDS
-from demoreel.formats.zarr.indexing import Indexer, field_of
+from demoreel.formats.zarr.indexing import Indexer
 from demoreel.formats.zarr.metadata import parse_array
-from demoreel.formats.zarr.stores import Store, open_store
+from demoreel.formats.zarr.stores import DATA, ENDS, Store, open_store
 from demoreel.runtime.threads import map_threads
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, Entry
@@ -81,7 +78,9 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
     unread = {name.removeprefix(DATA): why for name, why in found["unread"].items()}
     unread |= {key: f"it has {fields.pop(key).spec.shape[0]:,} rows, and not one for each step" for key in misaligned}
     listed = _cut(ends, max((array.spec.shape[0] for array in fields.values()), default=0))
-    lost = {key: [*array.losses, *_lost_tail(array, mismatches.get(key))] for key, array in fields.items()}
+    lost = {key: list(array.losses) for key, array in fields.items()}
+    for key in fields.keys() & mismatches:
+        lost[key].append(LostRows(fields[key].spec.shape[0], 1 << 62, mismatches[key]))
     episodes = listed.readable(list(lost.values()))
 
     small, attributes = SmallColumns(cache, rule, version), found["attributes"] or {}
@@ -95,7 +94,7 @@ def read_buffer(path: Location, options: OpenOptions, verify: Callable[[Array], 
         episodes.ids,
         episodes.lengths,
         conventions.with_task(columns, _stated_task(found["attributes"], episodes)),
-        _EpisodeMeta(attributes, descriptions, episodes.numbers, len(ends)),
+        lambda episode: _episode_meta(attributes, descriptions, len(ends), episodes.numbers.item(episode)),
         variant=f"v{found['version']}",
         fps=next(filter(None, rates), None),
         time_key=next((key for key in fields if _holds_seconds(fields[key], columns[key], episodes)), None),
@@ -160,31 +159,24 @@ def _row_mismatches(arrays: Mapping[str, Array], ends: np.ndarray) -> tuple[dict
     """
     steps, longest = int(ends.max(initial=0)), int(np.diff(ends, prepend=0).max(initial=0))
     rows = {key: array.spec.shape[0] for key, array in arrays.items()}
-    problems = {
-        key: Problem(
-            f"{arrays[key].where} has {counted(count, 'row')}, but meta/episode_ends gives {counted(steps, 'step')}. "
-            "An interrupted recording or a bad merge leaves that.",
-            "missing-rows" if count < steps else "bad-metadata",
-            file=arrays[key].where,
-            field=key,
-            expected=steps,
-            found=count,
-        )
-        for key, count in rows.items()
-        if count != steps
-    }
-    is_apart = {key: abs(count - steps) > longest or not steps / 2 < count < steps * 2 for key, count in rows.items()}
-    return problems, [key for key in problems if is_apart[key] and len(set(rows.values())) > 1]
+    problems, too_far_off = {}, []
+    for key, count in rows.items():
+        if count != steps:
+            where, code = arrays[key].where, "missing-rows" if count < steps else "bad-metadata"
+            text = (
+                f"{where} has {counted(count, 'row')}, but meta/episode_ends gives {counted(steps, 'step')}. "
+                "An interrupted recording or a bad merge leaves that."
+            )
+            problems[key] = Problem(text, code, file=where, field=key, expected=steps, found=count)
+            if len(set(rows.values())) > 1 and (abs(count - steps) > longest or not steps / 2 < count < steps * 2):
+                too_far_off.append(key)
+    return problems, too_far_off
 
 
 def _has_steps(array: Array, ends: np.ndarray) -> bool:
     """Whether an array is a field. One under `data/` with one row, or one for each episode, describes them instead."""
     rows = array.spec.shape[0]
     return array.name.startswith(DATA) and (rows == (ends[-1] if len(ends) else 0) or rows not in (1, len(ends)))
-
-
-def _lost_tail(array: Array, mismatch: Problem | None) -> list[LostRows]:
-    return [] if mismatch is None else [LostRows(array.spec.shape[0], 1 << 62, mismatch)]
 
 
 def _loss_problem(loss: LostRows, array: Array, episodes: _Episodes, ends: np.ndarray) -> Problem:
@@ -207,29 +199,24 @@ def _stated_task(attributes: dict[str, Any] | None, episodes: _Episodes) -> Colu
 
 
 def _holds_seconds(array: Array, column: Column, episodes: _Episodes) -> bool:
-    if not conventions.may_hold_seconds(array.key, column.field) or column.gaps or not len(episodes.lengths):
-        return False
-    longest = episodes.lengths.argmax()
-    start, count = episodes.first_rows.item(longest), min(episodes.lengths.item(longest), conventions.TIMES_TRIED)
-    with suppress(DamageError):  # a read of the field will tell
-        return conventions.are_seconds(array.values(start, start + count))
-    return False
+    def first_values(episode: int, count: int) -> np.ndarray:
+        return array.values(first := episodes.first_rows.item(episode), first + count)
+
+    return not column.gaps and conventions.holds_seconds(array.key, column.field, column.starts, first_values)
 
 
 def _make_column(array: Array, episodes: _Episodes, gaps: Mapping[int, Gap], small: SmallColumns) -> Column:
-    starts = starts_of(episodes.lengths)
-    column = _ArrayColumn(array, starts, episodes.first_rows, gaps)
-    field = column.field
-    if is_small(field) and not array.missing_package:
-        return small.make(array.name, field, starts, partial(episode_values, column), gaps)
-    return with_channels_last(array.name, column)
+    column = _ArrayColumn(array, starts_of(episodes.lengths), episodes.first_rows, gaps)
+    if is_small(array.field) and not array.missing_package:
+        return small.make(array.name, array.field, column.starts, partial(episode_values, column), gaps)
+    return conventions.with_channels_last(array.name, column)
 
 
 class _ArrayColumn(Column):
     keeps_place = True
 
     def __init__(self, array: Array, starts: np.ndarray, first_rows: np.ndarray, gaps: Mapping[int, Gap]) -> None:
-        super().__init__(field_of(array.name, array.spec), starts, gaps)
+        super().__init__(array.field, starts, gaps)
         self._array, self._first_rows = array, first_rows
         self.codec = array.spec.codecs[-1].name if array.spec.codecs else None
 
@@ -247,24 +234,16 @@ class _ArrayColumn(Column):
         return self._first_rows[episodes] + steps
 
 
-@dataclass(frozen=True)
-class _EpisodeMeta:
-    """Gives an episode's `meta`: the attributes, its row of each array that has one for each, and small arrays."""
-
-    attributes: dict[str, Any]
-    arrays: list[Array]
-    numbers: np.ndarray
-    listed: int
-
-    def __call__(self, episode: int) -> dict[str, Any]:
-        meta, number = deepcopy(self.attributes), self.numbers.item(episode)
-        for array in self.arrays:
-            rows, *shape = array.spec.shape
-            start, stop = (number, number + 1) if rows == self.listed else (0, rows)
-            if (stop - start) * math.prod(shape) * array.spec.dtype.itemsize > _MAX_META_BYTES:
-                continue
-            if loss := next((loss for loss in array.losses if loss.start < stop and start < loss.stop), None):
-                raise DamageError(loss.reason)
-            values = array.values(start, stop)
-            meta[array.name.partition("/")[2]] = values if len(values) != 1 else values[0] if shape else values.item()
-        return meta
+def _episode_meta(attributes: dict[str, Any], arrays: list[Array], episodes: int, number: int) -> dict[str, Any]:
+    """Return the attributes, the episode's row of each array that has one for each of `episodes`, and small arrays."""
+    meta = deepcopy(attributes)
+    for array in arrays:
+        rows, *shape = array.spec.shape
+        start, stop = (number, number + 1) if rows == episodes else (0, rows)
+        if (stop - start) * math.prod(shape) * array.spec.dtype.itemsize > _MAX_META_BYTES:
+            continue
+        if loss := next((loss for loss in array.losses if loss.start < stop and start < loss.stop), None):
+            raise DamageError(loss.reason)
+        values = array.values(start, stop)
+        meta[array.name.partition("/")[2]] = values if len(values) != 1 else values[0] if shape else values.item()
+    return meta

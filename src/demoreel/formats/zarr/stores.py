@@ -1,26 +1,48 @@
-"""The files of a store, in a folder or in a zip, each readable by offset."""
+"""Recognize a store, in a folder or in a zip, and read each of its files by offset."""
 
 import struct
 import zipfile
 import zlib
 from functools import cached_property
-from typing import Any, Protocol
 
 from demoreel.errors import DamageError, DataError
-from demoreel.formats.zarr.files import ENDS, V2_ARRAY, V2_ATTRIBUTES, V2_GROUP, V3_NODE
 from demoreel.storage import limits
 from demoreel.storage.cache import digest
-from demoreel.storage.documents import parse_json
 from demoreel.storage.file_errors import naming_os_errors
 from demoreel.storage.files import SourceFile, as_spelled, content_file
 from demoreel.storage.locations import Location, as_path, scandir
 from demoreel.storage.scattered import Span
 
+DATA, ENDS = "data/", "meta/episode_ends"
+V2_ARRAY, V2_GROUP, V2_ATTRIBUTES, V3_NODE = ".zarray", ".zgroup", ".zattrs", "zarr.json"
 # A file's size, then what its store needs to find it again. Kept in the index, so that a read needs no listing.
 Place = tuple[int, int, int, int, int]
 _METADATA = (V2_ARRAY, V2_ATTRIBUTES, V2_GROUP)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
 _ENCRYPTED = 1
+
+
+def recognizes(path: Location) -> bool:
+    if path.is_dir():
+        return (path / ENDS).is_dir() or (_is_group(path) and not _is_inside_store(path))
+    name = path.name.lower()
+    return path.is_file() and (name.endswith(".zarr.zip") or (name.endswith(".zip") and _zips_a_store(path)))
+
+
+def _is_group(folder: Location) -> bool:
+    return (folder / V2_GROUP).is_file() or as_spelled(folder / V3_NODE).is_file()
+
+
+def _is_inside_store(folder: Location) -> bool:
+    return _is_group(folder.parent) or (folder.parent / ENDS).is_dir()
+
+
+def _zips_a_store(path: Location) -> bool:
+    """Whether a zip holds a store, by the names near its start, which a cut-off zip has too, or near its end."""
+    file = SourceFile.at(path)
+    size = min(file.size, 1 << 20)
+    ends = (file.open().read(offset, size) for offset in (0, file.size - size))
+    return any(name.encode() in data for data in ends for name in (V2_GROUP, V2_ARRAY, V3_NODE))
 
 
 class Member:
@@ -83,49 +105,21 @@ class _Zipped(Member):
         return DamageError(text, "corrupt-file", file=self.where)
 
 
-class Store(Protocol):
-    """A folder or a zip that holds Zarr arrays."""
-
-    path: Location
-    version: object  # changes with any file
-
-    def listing(self) -> dict[str, Place]:
-        """Map every file's path from the store's root to its place."""
-        ...
-
-    def files(self) -> list[SourceFile]:
-        """List the files on disk that hold the store."""
-        ...
-
-    def member(self, name: str, place: Place) -> Member: ...
-
-    def span(self, name: str, place: Place, offset: int, size: int) -> Span:
-        """Return about where those bytes of a member lie, without a read."""
-        ...
-
-
-def open_store(path: Location) -> Store:
-    return _Folder(path) if path.is_dir() else _Zip(path)
-
-
-def read_metadata(store: Store, name: str, place: Place) -> dict[str, Any]:
-    member = store.member(name, place)
-    member.require_content()
-    limits.require_within(member.where, "bytes of metadata", member.size, limits.MAX_METADATA_BYTES)
-    return parse_json(member.read(0, member.size), member.where)
-
-
 class _Folder:
+    """A store in a folder. `version` changes with any file."""
+
     def __init__(self, path: Location) -> None:
         self.path, self._prefix = path, f"{path}/"
         self.version: object = digest(sorted(self.listing().items()))
 
     def listing(self) -> dict[str, Place]:
+        """Map every file's path from the store's root to its place."""
         files: dict[str, Place] = {}
         self._walk("", files, ())
         return files
 
     def files(self) -> list[SourceFile]:
+        """List the files on disk that hold the store."""
         return [SourceFile(self._prefix + name, *place[:3]) for name, place in self.listing().items()]
 
     def member(self, name: str, place: Place) -> Member:
@@ -133,6 +127,7 @@ class _Folder:
         return Member(path, SourceFile(path, *place[:3]), 0, place[0])
 
     def span(self, name: str, place: Place, offset: int, size: int) -> Span:
+        """Return about where those bytes of a member lie, without a read."""
         return SourceFile(self._prefix + name, *place[:3]), offset, size
 
     def _walk(self, folder: str, files: dict[str, Place], above: tuple[tuple[int, int], ...]) -> None:
@@ -155,6 +150,8 @@ class _Folder:
 
 
 class _Zip:
+    """A store in a zip, with the same methods as `_Folder`."""
+
     def __init__(self, path: Location) -> None:
         self.path, self._file = path, content_file(path)
         self.version: object = self._file
@@ -196,6 +193,13 @@ class _Zip:
         if len(roots) > 1 and roots[0]:
             raise DamageError(f"{self.path} holds several stores ({roots[0]}, {roots[1]}). Unzip it, and open one.")
         return roots[0] if roots else ""
+
+
+Store = _Folder | _Zip
+
+
+def open_store(path: Location) -> Store:
+    return _Folder(path) if path.is_dir() else _Zip(path)
 
 
 def _is_visible(name: str) -> bool:

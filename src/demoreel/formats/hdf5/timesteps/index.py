@@ -1,6 +1,5 @@
 """The index of a file that has a group for every step: its episodes, its steps, and the fields that each step has."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +21,6 @@ _EPISODE = re.compile(rb"episode_[0-9]+(_.*)?")
 STEP = re.compile(rb"timestep_(-?[0-9]{1,18})")
 DUPLICATE = re.compile(rb"timestep_[0-9]+_.*", re.DOTALL)  # the recorder's suffix is `_dupK`
 NO_ADDRESS = 0  # of what is reached through a soft or external link, and so may lie in another file
-_HARD_LINK = 0
 _MOST_OUTER_GROUPS = 32
 # A dtype's `str` and a shape. The recorder's mark for no value has a form of its own.
 Form = tuple[str, tuple[int, ...]]
@@ -92,17 +90,6 @@ class FileIndex:
         )
 
 
-def member_addresses(group: Any, path: bytes = b".") -> dict[bytes, int]:
-    """Map each member of the group at `path` to the address of its header in that group's file."""
-    found: dict[bytes, int] = {}
-
-    def note(name: bytes, link: Any) -> None:
-        found[name] = link.u if link.type == _HARD_LINK else NO_ADDRESS
-
-    group.links.iterate(note, info=True, obj_name=path)
-    return found
-
-
 def episode_paths(file_id: Any) -> list[bytes]:
     """List the episodes in natural order. Early recordings keep them in a group that is named after the task."""
     top = members(file_id)
@@ -112,13 +99,6 @@ def episode_paths(file_id: Any) -> list[bytes]:
             with suppress(*H5PY_ERRORS):  # not a group
                 paths += [b"%s/%s" % (outer, name) for name in members(file_id, outer) if _EPISODE.fullmatch(name)]
     return sorted(paths, key=lambda path: natural_key(as_text(path)))
-
-
-def file_of(object_id: Any) -> SourceFile:
-    """Return the file that holds an object, which an external link makes another than the one opened."""
-    from h5py import h5f
-
-    return SourceFile.at(os.path.abspath(os.fsdecode(h5f.get_name(object_id))))  # noqa: PTH100
 
 
 def without_leading_ones(shape: Sequence[int]) -> tuple[int, ...]:

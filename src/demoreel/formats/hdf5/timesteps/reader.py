@@ -13,7 +13,7 @@ from demoreel.dataset.field import STEP_NUMBER, TASK, Field, as_text
 from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn, episode_text, is_small
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
-from demoreel.formats.conventions import with_channels_last
+from demoreel.formats.conventions import add_column, with_channels_last
 from demoreel.formats.hdf5.files import (
     H5PY_ERRORS,
     as_name,
@@ -81,15 +81,17 @@ def read_timesteps(root: Location, files: list[SourceFile], options: OpenOptions
     fields, unread = _fields(root, file_indexes)
     linked = [file for file_index in file_indexes for file in file_index.linked]
     version = digest((files, linked, has_filter_plugins()))
-    columns: dict[str, Column] = {
-        key: _make_column(key, field, starts, file_indexes, cache, version) for key, field in fields.items()
-    }
-    if STEP_NUMBER in columns:
-        columns[f"stored/{STEP_NUMBER}"] = columns.pop(STEP_NUMBER)
-    columns[STEP_NUMBER] = SmallColumn(Field((), numbers.dtype), starts, lambda: Entry({}, {"values": numbers}))
-    if TASK in fields and (fields[TASK].kind, fields[TASK].shape) != ("text", ()):
-        columns[f"stored/{TASK}"] = columns.pop(TASK)
-    columns.setdefault(TASK, episode_text([episode.task for _, episode in episodes], starts))
+    columns: dict[str, Column] = {}
+    for key, field in fields.items():
+        index = _FieldIndex(key, field, file_indexes, cache, version)
+        if is_small(field):
+            columns[key] = MarkedColumn(field, starts, index)
+        else:
+            columns[key] = with_channels_last(key, _Frames(field, starts, index))
+    step_numbers = SmallColumn(Field((), numbers.dtype), starts, lambda: Entry({}, {"values": numbers}))
+    add_column(columns, STEP_NUMBER, step_numbers)
+    if TASK not in fields or (fields[TASK].kind, fields[TASK].shape) != ("text", ()):
+        add_column(columns, TASK, episode_text([episode.task for _, episode in episodes], starts))
     return Source(
         format="hdf5",
         path=root,
@@ -114,9 +116,8 @@ def _index_files(prefixes: dict[SourceFile, str], cache: Cache) -> tuple[list[Fi
 
     def attempt(file: SourceFile) -> FileIndex | DataError:
         try:
-            return FileIndex.from_entry(
-                file, cache.load(("timesteps index", file.path), file, lambda: _build_index(file))
-            )
+            entry = cache.load(("timesteps index", file.path), file, partial(_build_index, file))
+            return FileIndex.from_entry(file, entry)
         except UNREADABLE as error:
             if len(files) == 1:
                 raise
@@ -283,7 +284,7 @@ class _Frames(Column):
             self._read_through_h5py(index.file_indexes[file], rows, others & (files == file), out)
 
     def _read_through_h5py(self, file_index: FileIndex, rows: np.ndarray, wanted: np.ndarray, out: np.ndarray) -> None:
-        from demoreel.formats.hdf5.timesteps.values import StoredValue
+        from demoreel.formats.hdf5.timesteps.indexing import StoredValue
 
         stored = StoredValue()
         with (open_file if file_index.linked else open_as_stream)(file_index.file) as handle:
@@ -293,12 +294,3 @@ class _Frames(Column):
                     out[rows == row] = stored.values(self.field)
                 except DamageError as error:
                     raise DamageError(self._index.problem(row, error.problem)) from None
-
-
-def _make_column(
-    key: str, field: Field, starts: np.ndarray, file_indexes: Sequence[FileIndex], cache: Cache, version: str
-) -> Column:
-    index = _FieldIndex(key, field, file_indexes, cache, version)
-    if is_small(field):
-        return MarkedColumn(field, starts, index)
-    return with_channels_last(key, _Frames(field, starts, index))
