@@ -1,12 +1,13 @@
 """Exact quantiles of more values than memory holds.
 
 The first pass brackets each wanted rank between two values. The next pass counts what lies outside or on the
-bracket's ends, and keeps what lies inside: all of it if it fits, or else a sample that gives a tighter bracket.
+bracket's ends, and keeps what lies inside: all of it if it fits, or else a sketch that gives a tighter bracket.
 Chance decides only how many passes are made, never the result.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,7 @@ Blocks = Callable[[], Iterable[np.ndarray]]
 _Ends = tuple[float, float]
 
 _CHUNK_VALUES = 1 << 19
-_LEAST_ROWS = 2048  # in a chunk or a sample, wherever each dimension costs Python calls of its own
+_LEAST_ROWS = 2048  # in a chunk or a sketch, wherever each dimension costs Python calls of its own
 _SIGMAS = 5
 _MOST_PASSES = 32
 
@@ -53,13 +54,13 @@ class Sketch:
     random sample of its size, which is what lets a second pass suffice when there is room for few rows.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.seen = 0
+    def __init__(self, capacity: int, seed: int = 0) -> None:
+        self.seen = self._summarized = 0
         self._capacity = capacity
         self._waiting: list[np.ndarray] = []
         self._by_weight: dict[int, np.ndarray] = {}  # each value stands for this many
         self._variance = 0.0  # at most, of a rank that is read from the sketch
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
 
     @property
     def is_complete(self) -> bool:
@@ -68,7 +69,7 @@ class Sketch:
     def add(self, chunk: np.ndarray) -> None:
         self.seen += chunk.shape[1]
         self._waiting.append(chunk.copy())
-        if sum(part.shape[1] for part in self._waiting) > self._capacity:
+        if self.seen - self._summarized > self._capacity:
             self._summarize()
 
     def take_sorted(self) -> np.ndarray:
@@ -77,11 +78,11 @@ class Sketch:
         values.sort(axis=1)
         return values
 
-    def take_brackets(self, ranks: np.ndarray) -> Iterator[list[_Ends]]:
+    def brackets(self, ranks: np.ndarray) -> Iterator[list[_Ends]]:
         """Yield for each dimension two values that almost surely enclose each of its `ranks` and the next rank."""
         if self._waiting:
             self._summarize()
-        parts, self._by_weight = self._by_weight, {}
+        parts = self._by_weight
         weights = np.concatenate([np.full(part.shape[1], weight) for weight, part in parts.items()])
         margin = _SIGMAS * math.sqrt(self._variance)
         for dimension, own in enumerate(ranks):
@@ -91,8 +92,12 @@ class Sketch:
             lows, highs = ends[up_to.searchsorted(own - margin)], ends[up_to.searchsorted(own + 2 + margin) + 1]
             yield list(zip(lows.tolist(), highs.tolist(), strict=True))
 
+    def clear(self) -> None:
+        """Let go of the summary, whose memory the next pass needs."""
+        self._by_weight = {}
+
     def _summarize(self) -> None:
-        values, stride = self.take_sorted(), 4
+        values, stride, self._summarized = self.take_sorted(), 4, self.seen
         while values.shape[1] > stride * max(self._capacity // 2, 16):
             stride *= 2
         values, weight = self._every(stride, values, 1), stride
@@ -107,46 +112,10 @@ class Sketch:
         return values[:, self._random.integers(stride) :: stride].copy()
 
 
-class _Sample:
-    """Keeps all values while they fit, and from then on each with the same chance."""
-
-    def __init__(self, capacity: int, seed: int) -> None:
-        self.seen = 0
-        self._capacity, self._seed = capacity, seed
-        self._parts: list[np.ndarray] = []
-        self._kept, self._chance = 0, 1.0
-        self._random: np.random.Generator | None = None
-
-    @property
-    def is_complete(self) -> bool:
-        return self.seen <= self._capacity
-
-    def add(self, values: np.ndarray) -> None:
-        self.seen += values.shape[-1]
-        part = values.copy() if self._chance == 1 else self._thinned(values, self._chance)
-        if part.shape[-1]:
-            self._parts.append(part)
-            self._kept += part.shape[-1]
-        while self._kept > self._capacity:
-            self._chance /= 2
-            self._parts = [self._thinned(part, 0.5) for part in self._parts]
-            self._kept = sum(part.shape[-1] for part in self._parts)
-
-    def take_sorted(self) -> np.ndarray:
-        """Hand over what is kept, ascending with NaN last, and let go of it."""
-        values, self._parts = np.concatenate(self._parts or [np.empty(0)], axis=-1), []
-        values.sort(axis=-1)
-        return values
-
-    def _thinned(self, values: np.ndarray, chance: float) -> np.ndarray:
-        self._random = self._random or np.random.default_rng(self._seed)
-        return values.compress(self._random.random(values.shape[-1]) < chance, axis=-1)
-
-
 def exact_quantiles(
-    blocks: Blocks, sample: Sketch, counts: np.ndarray, levels: Sequence[float], held: int
+    blocks: Blocks, sketch: Sketch, counts: np.ndarray, levels: Sequence[float], held: int
 ) -> np.ndarray:
-    """Find quantiles [dimensions, levels] by NumPy's linear rule, from a first pass's `sample` and `counts`."""
+    """Find quantiles [dimensions, levels] by NumPy's linear rule, from a first pass's `sketch` and `counts`."""
     if not counts.any():
         return np.full((len(counts), len(levels)), np.nan)
     last = np.maximum(counts - 1, 0)[:, None]
@@ -155,39 +124,40 @@ def exact_quantiles(
     ranks = np.stack([lower, np.minimum(lower + 1, last)], axis=-1)
 
     # Very many dimensions go in groups, since a sketch of a few rows brackets nothing.
-    group = len(counts) if sample.is_complete else max(1, held // min(sample.seen, 4 * _LEAST_ROWS))
+    group = len(counts) if sketch.is_complete else max(1, held // min(sketch.seen, 4 * _LEAST_ROWS))
     found = np.empty(ranks.shape)
     for start in range(0, len(counts), group):
         dimensions = range(start, min(start + group, len(counts)))
         if group < len(counts):
-            sample = Sketch(held // len(dimensions))
+            sketch = Sketch(held // len(dimensions))
             for chunk in chunks(blocks, dimensions):
-                sample.add(chunk)
+                sketch.add(chunk)
         part = slice(start, dimensions.stop)
-        found[part] = _select(blocks, dimensions, sample, counts[part], ranks[part], held)
+        found[part] = _select(blocks, dimensions, sketch, counts[part], ranks[part], held)
 
     below, above, weight = found[..., 0], found[..., 1], positions - lower
     return np.where(weight < 0.5, below + (above - below) * weight, above - (above - below) * (1 - weight))
 
 
 def _select(
-    blocks: Blocks, dimensions: range, sample: Sketch, counts: np.ndarray, ranks: np.ndarray, held: int
+    blocks: Blocks, dimensions: range, sketch: Sketch, counts: np.ndarray, ranks: np.ndarray, held: int
 ) -> np.ndarray:
     """Find the values at `ranks` [dimensions, levels, 2]."""
-    if sample.is_complete:
-        return np.take_along_axis(sample.take_sorted(), ranks.reshape(len(ranks), -1), 1).reshape(ranks.shape)
+    if sketch.is_complete:
+        return np.take_along_axis(sketch.take_sorted(), ranks.reshape(len(ranks), -1), 1).reshape(ranks.shape)
     found = np.full(ranks.shape, np.nan)
     searches = {
         (dimension, level, side): ends
-        for dimension, own in enumerate(sample.take_brackets(ranks[..., 0]))
+        for dimension, own in enumerate(sketch.brackets(ranks[..., 0]))
         for level, ends in enumerate(own if counts[dimension] else ())
         for side in (0, 1)
     }
+    sketch.clear()
     least_rows = max(_LEAST_ROWS, min(held // len(dimensions), 4 * _LEAST_ROWS))
     for attempt in range(1, _MOST_PASSES):
         distinct = {(slot[0], ends) for slot, ends in searches.items()}
         capacity = max(_LEAST_ROWS, held // max(1, len(distinct)))
-        brackets = {(dimension, ends): _Bracket(ends, _Sample(capacity, attempt)) for dimension, ends in distinct}
+        brackets = {(dimension, ends): _Bracket(ends, Sketch(capacity, attempt)) for dimension, ends in distinct}
         for chunk in chunks(blocks, dimensions, least_rows) if brackets else ():
             for (dimension, _), bracket in brackets.items():
                 bracket.add(chunk[dimension])
@@ -203,21 +173,12 @@ def _select(
     raise DataError("The values changed while their quantiles were measured. Try again once nothing writes to them.")
 
 
-def _around(sample: np.ndarray, share: float, outer: _Ends) -> _Ends:
-    """Pick two values of a sorted sample that almost surely enclose the point with `share` of all values below it."""
-    share = max(share, 0)
-    centre, margin = share * len(sample), _SIGMAS * (math.sqrt(len(sample) * share * (1 - share)) + 1)
-    low, high = math.floor(centre - margin), math.ceil(centre + margin)
-    return sample.item(low) if low >= 0 else outer[0], sample.item(high) if high < len(sample) else outer[1]
-
-
 class _Bracket:
     """One pass over one dimension. Values equal to an end are only counted, so ties take no memory."""
 
-    def __init__(self, ends: _Ends, inside: _Sample) -> None:
+    def __init__(self, ends: _Ends, inside: Sketch) -> None:
         self._low, self._high = ends
         self._inside = inside
-        self._sorted: np.ndarray | None = None
         self._below_low = self._up_to_low = self._up_to_high = 0
 
     def add(self, values: np.ndarray) -> None:
@@ -227,7 +188,8 @@ class _Bracket:
         self._below_low += below
         self._up_to_low += below + int(np.count_nonzero(enclosed == self._low))
         self._up_to_high += below + len(enclosed)
-        self._inside.add(enclosed[(enclosed > self._low) & (enclosed < self._high)])
+        if len(inside := enclosed[(enclosed > self._low) & (enclosed < self._high)]):
+            self._inside.add(inside[None])
 
     def find(self, rank: int, aim: int) -> float | _Ends:
         """Return the value at `rank`, or the bracket to try next. Ranks that share an `aim` share that bracket."""
@@ -239,8 +201,11 @@ class _Bracket:
             return self._high, math.inf
         if rank >= self._up_to_low + self._inside.seen:
             return self._high
-        if self._sorted is None:
-            self._sorted = self._inside.take_sorted()
         if self._inside.is_complete:
-            return self._sorted.item(rank - self._up_to_low)
-        return _around(self._sorted, (aim - self._up_to_low) / self._inside.seen, (self._low, self._high))
+            return self._sorted_inside.item(rank - self._up_to_low)
+        [[(low, high)]] = self._inside.brackets(np.array([[aim - self._up_to_low]]))
+        return max(low, self._low), min(high, self._high)
+
+    @cached_property
+    def _sorted_inside(self) -> np.ndarray:
+        return self._inside.take_sorted()

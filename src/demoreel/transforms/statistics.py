@@ -195,16 +195,16 @@ def measure(blocks: Blocks, shape: tuple[int, ...], quantiles: bool = True, held
     That is once if the rows hold at most `held` values or no quantiles are wanted, and otherwise usually twice.
     """
     dimensions = math.prod(shape)
-    moments, sample = _Moments(dimensions), Sketch(max(1, held // max(1, dimensions)))
+    moments, sketch = _Moments(dimensions), Sketch(max(1, held // max(1, dimensions)))
     rows = 0
     with np.errstate(over="ignore", invalid="ignore"):  # values whose squares overflow have an infinite spread
         for chunk in chunks(blocks, range(dimensions)):
             rows += chunk.shape[1]
             moments.add(chunk)
             if quantiles:
-                sample.add(chunk)
+                sketch.add(chunk)
         found = {**moments.result(), "skipped": rows - moments.count}
         if quantiles:
-            levels = exact_quantiles(blocks, sample, moments.count, list(QUANTILES.values()), held)
+            levels = exact_quantiles(blocks, sketch, moments.count, list(QUANTILES.values()), held)
             found |= dict(zip(QUANTILES, levels.T, strict=True))
     return Stats(notes=None, **{name: array.reshape(shape) for name, array in found.items()})
