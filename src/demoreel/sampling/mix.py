@@ -29,11 +29,10 @@ from demoreel.sampling.recipe import Recipe, save_mix_recipes
 from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples, add_transforms, samples_of
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
-from demoreel.transforms.arranging import Rename, Widen
+from demoreel.transforms.arranging import DATASET_KEY, DatasetIndex, Place, Presence, Rename, Widen, shared_spec
 from demoreel.transforms.base import Transform, at_least, transform_to_json
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.functions import Apply
-from demoreel.transforms.mixing import DATASET_KEY, DatasetIndex, Place, Presence, shared_spec
 from demoreel.transforms.padding import Mask, OctoActionMask
 from demoreel.transforms.pairing import Component, align_columns, components_of, is_of_pose
 from demoreel.transforms.schema import Batch, Spec

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -225,9 +226,9 @@ class Relative(Transform):
         return subtract, np.add
 
     def _composition(self, form: str, count: int) -> tuple[_Combine, _Combine]:
-        split = count - rotations.width_of(form)
+        width = rotations.width_of(form)
+        split = count - width
         if split not in (0, 3) or self.angles != ():
-            width = rotations.width_of(form)
             raise ValueError(f"a {form!r} pose takes {width + 3} dims, or {width} without a position, and no angles.")
 
         def combine(values: np.ndarray, bases: np.ndarray, undo: bool) -> np.ndarray:
@@ -239,7 +240,7 @@ class Relative(Transform):
             turn = rotations.from_matrices(base @ turn if self.frame == "body" else turn @ base, form)
             return np.concatenate([position + bases[..., :split] if undo else position, turn], axis=-1)
 
-        return (lambda values, bases: combine(values, bases, False), lambda values, bases: combine(values, bases, True))
+        return partial(combine, undo=False), partial(combine, undo=True)
 
 
 @dataclass(frozen=True)
@@ -325,7 +326,7 @@ class WrapAngles(Transform):
             values = batch[self.key] = batch[self.key].astype(spec.field.dtype)
             values[..., dims] = rotations.wrap_angles(values[..., dims])
 
-        return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
+        return Step((self.key,), {self.key: spec}, forward, exact=False)
 
 
 def _with_range(relative: Relative, trained: Stats) -> Relative:

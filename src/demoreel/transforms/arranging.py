@@ -1,12 +1,17 @@
-"""Move values between keys: slice, join, rename and widen. Masks go where their values go."""
+"""Move values between keys: slice, join, rename and widen. Masks go where their values go.
+
+`Place`, `Presence` and `DatasetIndex` are what a mix adds to its datasets. They are not public, but recipes name them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import Dimension
-from demoreel.transforms.base import Step, Transform, no_op
+from demoreel.dataset.field import Dimension, Field
+from demoreel.storage.decoding import get_entry
+from demoreel.transforms.base import Step, Transform
 from demoreel.transforms.schema import (
     FILLER_SUFFIX,
     MASK_SUFFIXES,
@@ -16,10 +21,16 @@ from demoreel.transforms.schema import (
     Schema,
     Spec,
     dim_positions,
+    mask_spec,
     numbers_of,
+    require_free,
     spec_of,
     vector_of,
+    without_filler,
 )
+
+DATASET_KEY = "dataset_index"
+_MISSING_SUFFIX = "_is_missing"
 
 
 @dataclass(frozen=True)
@@ -178,7 +189,7 @@ class Drop(Transform):
             for suffix in ("", *MASK_SUFFIXES):
                 batch.pop(self.key + suffix, None)
 
-        return Step((self.key,), {self.key: None}, forward, no_op, exact=False)
+        return Step((self.key,), {self.key: None}, forward, exact=False)
 
 
 @dataclass(frozen=True)
@@ -200,43 +211,112 @@ class Widen(Transform):
     width: int
 
     def _bind(self, schema: Schema) -> Step:
-        spec, mask = spec_of(schema, self.key), self.key + FILLER_SUFFIX
+        spec = spec_of(schema, self.key)
         if spec.at_padding is None:
             vector_of(schema, self.key)
         if not isinstance(self.width, int) or self.width < spec.width:
             raise ValueError(f"{self.key!r} is {spec.width} wide, so it does not fit a width of {self.width!r}.")
-
-        def forward(batch: Batch) -> None:
-            narrow = batch[self.key]
-            batch[self.key] = np.full((*narrow.shape[:-1], self.width), spec.at_padding or 0, narrow.dtype)
-            batch[self.key][..., : spec.width] = narrow
-            if wide.has_filler_mask:
-                filler = np.ones((len(narrow), self.width), bool)
-                filler[:, : spec.width] = batch.get(mask, False)
-                batch[mask] = filler
-
-        def backward(batch: Batch) -> None:
-            batch[self.key] = batch[self.key][..., : spec.width]
-            batch.pop(mask, None)
-
         names = spec.field.names and (*spec.field.names, *(f"filler_{n}" for n in range(spec.width, self.width)))
         known = spec.field.dimensions and (*spec.field.dimensions, *[Dimension()] * (self.width - spec.width))
         wide = spec.with_field(shape=(*spec.field.shape[:-1], self.width), names=names, dimensions=known)
         wide = replace(wide, has_filler_mask=spec.at_padding is None, real_width=spec.real_width or spec.width)
-        return Step((self.key,), {self.key: wide}, forward, backward)
+        return _placing(self.key, spec, wide, slice(None), slice(spec.width))
 
 
-def require_free(schema: Schema, key: str, *replaced: str) -> None:
-    if not isinstance(key, str) or (key.endswith(PAD_SUFFIX) and key.removesuffix(PAD_SUFFIX) in schema):
-        raise ValueError(f"{key!r} cannot be a key: give a text that is not the name of a mask.")
-    if key in schema and key not in replaced:
-        raise ValueError(f"there is a key {key!r} already. Choose another name.")
+@dataclass(frozen=True)
+class Place(Transform):
+    """Put the first dimensions of `key` into `columns` of a vector that is `width` wide, and filler into the rest.
+
+    With `masked`, `<key>_dim_is_pad` is true at the filler.
+    """
+
+    key: str
+    columns: Sequence[int]
+    width: int
+    masked: bool = True
+
+    def _bind(self, schema: Schema) -> Step:
+        spec, columns, count = spec_of(schema, self.key), list(self.columns), len(self.columns)
+        if not 0 < count <= spec.width or len(set(columns) & set(range(self.width))) < count:
+            raise ValueError(f"columns must be up to {spec.width} different numbers below {self.width}, not {columns}.")
+        wide = replace(shared_spec(spec, self.width), has_filler_mask=self.masked)
+        return _placing(self.key, spec, wide, slice(count), columns)
 
 
-def without_filler(spec: Spec, key: str) -> Spec:
-    if spec.has_filler_mask:
-        raise ValueError(f"{key!r} has filler dimensions. Put Widen after this transform.")
-    return spec
+@dataclass(frozen=True)
+class Presence(Transform):
+    """Add `<key>_is_missing`. Given the `spec` of a key that is missing, also add that key as masked zeros."""
+
+    key: str
+    spec: Spec | None = None
+
+    def _bind(self, schema: Schema) -> Step:
+        flag, spec = self.key + _MISSING_SUFFIX, self.spec
+        require_free(schema, flag)
+
+        def forward(batch: Batch) -> None:
+            size = len(next(iter(batch.values())))
+            batch[flag] = np.full(size, spec is not None)
+            if spec is not None:
+                text = spec.field.kind == "text"
+                shape = (size, *spec.shape)
+                blank = np.full(shape, "" if text else spec.at_padding or 0, spec.field.dtype)
+                batch[self.key] = blank.tolist() if text else blank
+                if spec.time:
+                    batch[self.key + PAD_SUFFIX] = np.ones((size, *spec.time), bool)
+                if spec.has_filler_mask:
+                    batch[self.key + FILLER_SUFFIX] = np.ones((size, spec.width), bool)
+
+        return Step((), {flag: mask_spec((), True), **({self.key: spec} if spec else {})}, forward)
+
+    def _to_json(self) -> dict[str, Any]:
+        return {"key": self.key, "spec": self.spec and self.spec.to_json()}
+
+    @classmethod
+    def _from_json(cls, options: dict[str, Any]) -> "Presence":
+        return cls(get_entry(options, "key", str), get_entry(options, "spec", Spec, None))
+
+
+@dataclass(frozen=True)
+class DatasetIndex(Transform):
+    """Adds the position of the samples' dataset in its mix."""
+
+    index: int
+
+    def _bind(self, schema: Schema) -> Step:
+        def forward(batch: Batch) -> None:
+            batch[DATASET_KEY] = np.full(len(next(iter(batch.values()))), self.index, np.int64)
+
+        return Step((), {DATASET_KEY: Spec(Field((), np.dtype(np.int64)))}, forward)
+
+
+def shared_spec(spec: Spec, width: int) -> Spec:
+    """Return the spec of a vector whose columns several datasets share, so that they have no one name or meaning."""
+    wide = spec.with_field(shape=(*spec.field.shape[:-1], width), names=None, unit=None, dimensions=None)
+    return replace(wide, real_width=None)
+
+
+def _placing(key: str, narrow: Spec, wide: Spec, taken: slice, columns: slice | list[int]) -> Step:
+    """Make the step that puts the `taken` dimensions of a vector into `columns`, and filler into the others."""
+    mask, filler = key + FILLER_SUFFIX, bool(narrow.at_padding)
+
+    def placed(values: np.ndarray, filler: bool) -> np.ndarray:
+        out = np.full((*values.shape[:-1], wide.width), filler, values.dtype)
+        out[..., columns] = values[..., taken]
+        return out
+
+    def forward(batch: Batch) -> None:
+        values = batch[key] = placed(batch[key], filler)
+        if wide.has_filler_mask:
+            batch[mask] = placed(batch.get(mask, np.zeros((len(values), narrow.width), bool)), True)
+
+    def backward(batch: Batch) -> None:
+        values = batch[key]
+        batch[key] = np.full((*values.shape[:-1], narrow.width), filler, values.dtype)
+        batch[key][..., taken] = values[..., columns]
+        batch.pop(mask, None)
+
+    return Step((key,), {key: wide}, forward, backward)
 
 
 def _names(key: str, spec: Spec) -> Sequence[str]:

@@ -5,10 +5,19 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from demoreel.dataset.field import Field
-from demoreel.transforms.arranging import require_free
-from demoreel.transforms.base import Step, Transform, no_op, require_choice
-from demoreel.transforms.schema import FILLER_SUFFIX, PAD_SUFFIX, Batch, Dims, Schema, Spec, dim_mask, spec_of
+from demoreel.transforms.base import Step, Transform, require_choice
+from demoreel.transforms.schema import (
+    FILLER_SUFFIX,
+    PAD_SUFFIX,
+    Batch,
+    Dims,
+    Schema,
+    Spec,
+    dim_mask,
+    mask_spec,
+    require_free,
+    spec_of,
+)
 
 
 def padding_writer(key: str, spec: Spec, fill: str, absolute: Dims) -> Callable[[np.ndarray, np.ndarray], None]:
@@ -62,7 +71,7 @@ class Fill(Transform):
                 batch[self.key] = batch[self.key].copy()
                 blank(batch[self.key], batch[self.key + PAD_SUFFIX])
 
-        return Step((self.key,), {self.key: spec}, forward, no_op, exact=False)
+        return Step((self.key,), {self.key: spec}, forward, exact=False)
 
 
 @dataclass(frozen=True)
@@ -104,9 +113,7 @@ class Mask(Transform):
                 is_pad = is_pad | batch[self.key + FILLER_SUFFIX].reshape(-1, *[1] * len(spec.time), spec.width)
             batch[self.into] = is_pad != (self.true_for == "real")
 
-        return Step(
-            (self.key,), {self.into: mask_spec((*spec.time, *last), self.true_for == "padding")}, forward, no_op
-        )
+        return Step((self.key,), {self.into: mask_spec((*spec.time, *last), self.true_for == "padding")}, forward)
 
 
 @dataclass(frozen=True)
@@ -132,10 +139,6 @@ class OctoActionMask(Transform):
                 batch[self.into] = np.repeat(offsets <= ahead + 1, spec.width, axis=-1)
 
         return Step((self.steps, self.goal), {self.into: mask_spec(spec.shape, False)}, forward, takes_any=True)
-
-
-def mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
-    return Spec(Field(shape, np.dtype(bool)), at_padding=at_padding)
 
 
 def _windowed(schema: Schema, key: str) -> Spec:

@@ -9,14 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from demoreel.dataset.field import (
-    AXES,
-    Dimension,
-    Field,
-    are_incompatible,
-    holds_rotation,
-    rotation_width,
-)
+from demoreel.dataset.field import AXES, Dimension, Field, are_incompatible, holds_rotation, rotation_width
 from demoreel.dataset.guesses import is_named_pose
 from demoreel.storage.files import natural_key
 
@@ -60,9 +53,8 @@ class Component:
             return True
         if self.in_rotation and other.in_rotation:
             is_named_alike = bool(self.name) and self.name == other.name
-            return (
-                self.in_rotation[1] != other.in_rotation[1] if is_named_alike else self.in_rotation != other.in_rotation
-            )
+            (place, width), (other_place, other_width) = self.in_rotation, other.in_rotation
+            return width != other_width or (place != other_place and not is_named_alike)
         return len({self.meaning.part, other.meaning.part} - {None}) > 1
 
     def _is_pose_unlike(self, other: "Component") -> bool:

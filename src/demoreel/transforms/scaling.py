@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Dimension
-from demoreel.transforms.arranging import without_filler
 from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
-from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of
+from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of, without_filler
 from demoreel.transforms.statistics import Stats, stats_from_json, stats_to_json
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
@@ -140,12 +139,8 @@ class Rescale(Transform):
     def _bind(self, schema: Schema) -> Step:
         spec = without_filler(numbers_of(schema, self.key), self.key)
         for ends in (self.source, self.target):
-            if (
-                np.shape(ends) != (2,)
-                or np.array(ends).dtype.kind not in "if"
-                or not np.isfinite(ends).all()
-                or ends[0] == ends[1]
-            ):
+            is_pair = np.shape(ends) == (2,) and np.array(ends).dtype.kind in "if"
+            if not is_pair or not np.isfinite(ends).all() or ends[0] == ends[1]:
                 raise ValueError(f"source and target are each two different numbers, not {ends!r}.")
         chosen = dim_mask(self.key, spec.field, range(spec.width) if self.dims is None else self.dims)
         spread = (self.source[1] - self.source[0]) / (self.target[1] - self.target[0])

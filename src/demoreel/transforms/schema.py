@@ -90,13 +90,8 @@ def field_from_json(value: Mapping[str, Any]) -> Field:
     dimensions = parse_dimensions(get_entry(value, "dimensions", str)) if "dimensions" in value else None
     if dimensions and len(dimensions) != math.prod(shape):
         raise ValueError(f"{value['dimensions']!r} are {len(dimensions)} dimensions, for a field of shape {shape}.")
-    settled = {
-        "shape": shape,
-        "dtype": as_dtype(get_entry(value, "dtype", str)),
-        "names": names,
-        "dimensions": dimensions,
-    }
-    return Field(**{**value, **settled})
+    dtype = as_dtype(get_entry(value, "dtype", str))
+    return Field(**{**value, "shape": shape, "dtype": dtype, "names": names, "dimensions": dimensions})
 
 
 def spec_of(schema: Schema, key: str) -> Spec:
@@ -120,6 +115,23 @@ def vector_of(schema: Schema, key: str) -> Spec:
         hint = "" if spec.field.shape else f" Concat([{key!r}], {key!r}) makes it a vector of one."
         raise ValueError(f"a step of {key!r} has the shape {spec.field.shape}, but a vector is needed.{hint}")
     return spec
+
+
+def require_free(schema: Schema, key: str, *replaced: str) -> None:
+    if not isinstance(key, str) or (key.endswith(PAD_SUFFIX) and key.removesuffix(PAD_SUFFIX) in schema):
+        raise ValueError(f"{key!r} cannot be a key: give a text that is not the name of a mask.")
+    if key in schema and key not in replaced:
+        raise ValueError(f"there is a key {key!r} already. Choose another name.")
+
+
+def without_filler(spec: Spec, key: str) -> Spec:
+    if spec.has_filler_mask:
+        raise ValueError(f"{key!r} has filler dimensions. Put Widen after this transform.")
+    return spec
+
+
+def mask_spec(shape: tuple[int, ...], at_padding: bool) -> Spec:
+    return Spec(Field(shape, np.dtype(bool)), at_padding=at_padding)
 
 
 def dim_positions(key: str, field: Field, dims: Dims | None) -> np.ndarray:
