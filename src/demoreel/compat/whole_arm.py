@@ -101,7 +101,12 @@ class WholeArmDataset(MapDataset[WholeArmReader]):
         train_val_filter: Callable[[int], object] = lambda number: number % 10 != 0,
         **kwargs: Any,
     ) -> None:
-        self._check(split, freq, action_robot)
+        require_choice("split", split, ("train", "val"))
+        require_choice("action_robot", action_robot, ("joint", "tcp"))
+        if self._IN_THE_WILD and action_robot != "joint":
+            raise ValueError("action_robot must be 'joint': in-the-wild scenes record no tcp.")
+        if not freq > 0:
+            raise ValueError(f"freq must be positive, not {freq!r}.")
         freq = min(freq, _MAX_FREQ)
         stats = load_pickled(os.fspath(norm_stats)) if isinstance(norm_stats, str | os.PathLike) else norm_stats or {}
         self.cfgs = Settings(
@@ -123,17 +128,12 @@ class WholeArmDataset(MapDataset[WholeArmReader]):
             norm_stats=stats,
         )
         self.cfgs.update(kwargs)
-        data = _chosen_scenes(
-            opening.open(path), lambda n: scene_filter(n) and bool(train_val_filter(n)) == (split == "train")
-        )
-        windows = ArmWindows(
-            data, task_name, self._IN_THE_WILD, 1.0 / freq, history_horizon, action_horizon, obs_image_size
-        )
+        is_training, in_the_wild = split == "train", self._IN_THE_WILD
+        data = _open_scenes(path, lambda n: scene_filter(n) and bool(train_val_filter(n)) == is_training)
+        windows = ArmWindows(data, task_name, in_the_wild, 1.0 / freq, history_horizon, action_horizon, obs_image_size)
         views = [FEATURES if obs_visual_rep else IMAGE, *([DEPTH] if obs_with_depth else [])]
         threshold = action_gripper_cls_threshold if action_gripper_cls else None
-        values = ArmValues(
-            task_name, self._IN_THE_WILD, windows.grippers(), action_robot == "tcp", action_delta, threshold
-        )
+        values = ArmValues(task_name, in_the_wild, windows.grippers(), action_robot == "tcp", action_delta, threshold)
         super().__init__(WholeArmReader(windows, views, values, stats, preload))
 
     def __add__(self, other: Any) -> Any:
@@ -202,14 +202,6 @@ class WholeArmDataset(MapDataset[WholeArmReader]):
         """
         return samples_of(self._reader.raw).locate(index)
 
-    def _check(self, split: str, freq: float, action_robot: str) -> None:
-        require_choice("split", split, ("train", "val"))
-        require_choice("action_robot", action_robot, ("joint", "tcp"))
-        if self._IN_THE_WILD and action_robot != "joint":
-            raise ValueError("action_robot must be 'joint': in-the-wild scenes record no tcp.")
-        if not freq > 0:
-            raise ValueError(f"freq must be positive, not {freq!r}.")
-
     def _as_samples(self, batch: Batch) -> list[dict[str, Any]]:
         return super()._as_samples(dict(zip(batch, _tensors(batch.values()), strict=True)))
 
@@ -228,9 +220,9 @@ class WholeArmITWDataset(WholeArmDataset):
     _IN_THE_WILD = True
 
 
-def _chosen_scenes(data: View, is_chosen: Callable[[int], object]) -> View:
-    """Select the chosen scenes in string order, as the original lists them."""
-    positions = []
+def _open_scenes(path: str | os.PathLike[str], is_chosen: Callable[[int], object]) -> View:
+    """Open the chosen scenes in string order, as the original lists them."""
+    data, positions = opening.open(path), []
     for name, position in sorted((episode.id, position) for position, episode in enumerate(data)):
         if not (match := SCENE_NAME.fullmatch(name)):
             raise DataError(f"{data.path} has an episode named {name!r}. Pass scene folders, or a pack made from them.")

@@ -45,18 +45,11 @@ _TELEOPERATED_WIDTH, _JOINT_COUNT = 39, 7
 _BLOCK_SAMPLES = 64
 
 
-class Gripper(NamedTuple):
-    """Where a gripper's position is recorded, in counts from 0 (open) to 255."""
-
-    field: str
-    position: int
-
-
 @dataclass(frozen=True)
 class ArmValues:
     task: str
     joints_only: bool  # in the wild, nothing else is recorded
-    grippers: Mapping[str, Gripper]  # by side
+    grippers: Mapping[str, str]  # by side, the field that has its position, in counts from 0 (open) to 255
     tcp_actions: bool
     deltas: bool
     class_threshold: float | None  # None: gripper actions are widths
@@ -78,7 +71,8 @@ class ArmValues:
         if not self.joints_only:
             poses = _tcp_poses(np.stack([raw[f"{PAST}robot_{side}"][..., _TCP] for side in SIDES]))
             out.update({f"obs/{side}_tcp": _single(pose) for side, pose in zip(SIDES, poses, strict=True)})
-        for side, (field, position) in self.grippers.items():
+        position = _JOINT_COUNT if self.joints_only else 0
+        for side, field in self.grippers.items():
             out[f"obs/{side}_gripper"] = _single(_widths(raw[PAST + field][..., position, None]))
             out[f"action/{side}_gripper"] = self._gripper_actions(_widths(raw[FUTURE + field][..., position, None]))
         if self.task in (BALLS_TASK, SHELF_TASK):
@@ -218,7 +212,7 @@ class ArmWindows:
         hops, time_key = self._hops, self._time_key()
         past, future = range(0, -self.history - 1, -1), range(self.horizon + 1)
         windows = {TIME: hops(time_key, future), LAST_TIME: Window(time_key, origin="goal")}
-        for field in [*self._arms(), *(gripper.field for gripper in self.grippers().values())]:
+        for field in [*self._arms(), *self.grippers().values()]:
             windows[PAST + field], windows[FUTURE + field] = hops(field, past), hops(field, future)
         transforms: list[Transform] = []
         for view in views:
@@ -255,18 +249,17 @@ class ArmWindows:
             raise DataError(f"{self.data.path} holds features in place of pictures. Pass obs_visual_rep=True.")
         return [name, f"{name}_up"] if self.task == SHELF_TASK else [name]
 
-    def grippers(self) -> dict[str, Gripper]:
+    def grippers(self) -> dict[str, str]:
         """Find the grippers that every scene has. The shelf task needs the left, so a scene without it fails later."""
         if self.in_the_wild:
-            return {side: Gripper(f"robot_{side}", _JOINT_COUNT) for side in SIDES}
+            return {side: f"robot_{side}" for side in SIDES}
         needed = "left" if self.task == SHELF_TASK else None
         sides = [side for side in SIDES if side == needed or self._is_in_every_scene(f"gripper_{side}")]
-        for field in (f"gripper_{side}" for side in sides):
-            if len(shape := self.data.fields[field].shape) != 1 or not shape[0]:
-                raise DataError(
-                    f"{self.data.path} has {field!r} of shape {shape}, but a row, position first, is needed."
-                )
-        return {side: Gripper(f"gripper_{side}", 0) for side in sides}
+        fields = {side: f"gripper_{side}" for side in sides}
+        for key in fields.values():
+            if len(shape := self.data.fields[key].shape) != 1 or not shape[0]:
+                raise DataError(f"{self.data.path} has {key!r} of shape {shape}, but a row, position first, is needed.")
+        return fields
 
     @property
     def _milliseconds(self) -> int:
