@@ -10,7 +10,7 @@ import numpy as np
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import Catalog, Roles
 from demoreel.dataset.view import View, checked_position
-from demoreel.errors import UNREADABLE, DataError, counted, listing
+from demoreel.errors import UNREADABLE, DamageError, counted, listing
 from demoreel.runtime.threads import Once
 from demoreel.storage.locations import Location
 
@@ -51,11 +51,11 @@ class CatalogReader:
             raise self._not_as_declared(found)
         return found.select(self.ids(chosen))
 
-    def _not_as_declared(self, found: View) -> DataError:
+    def _not_as_declared(self, found: View) -> DamageError:
         declared = self.ids(self.expected)
         there = set(found.ids)
         lost = [name for name in declared if name not in there]
-        return DataError(
+        return DamageError(
             f"{self.catalog.path} declares {counted(len(declared), 'episode')}, and its files hold {len(found):,}"
             f"{f', without {listing(lost)}' if lost else ''}. So counts and positions taken from it do not hold. "
             "Open it again: it is indexed now."

@@ -121,7 +121,10 @@ def _load_json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(entries := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-            raise ValueError(f"the key {key!r} is given twice")
+            # The parser tells no position, so the line is known only if no other object has that key.
+            found = list(re.finditer(re.escape(json.dumps(key)) + r"\s*:", text))
+            line = text.count("\n", 0, found[1].start()) + 1 if len(found) == 2 else None
+            raise ValueError(f"line {line}: " * bool(line) + f"the key {key!r} is given twice")
         return entries
 
     return json.loads(text, object_pairs_hook=unique)
