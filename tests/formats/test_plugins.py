@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import time
+from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -303,6 +304,19 @@ def test_the_arrays_of_an_open_hdf5_file_serve_a_loader(tmp_path):
         assert data[1]["task"][:].tolist() == words
     np.testing.assert_array_equal(batch["obs/camera"], np.concatenate([FRAMES, FRAMES]), strict=True)
     np.testing.assert_array_equal(batch["action"], np.float32([0, 1, 2, 3] * 2), strict=True)
+
+
+def test_objects_that_are_no_text_are_not_served_as_text(tmp_path):
+    with h5py.File(tmp_path / "run.h5", "w") as file:
+        file["words"] = ["a", "b"]
+        ragged = file.create_dataset("ragged", (2,), h5py.vlen_dtype(np.float32))
+        ragged[0], ragged[1] = [1], [2, 3]
+    with h5py.File(tmp_path / "run.h5") as file:
+        data = opened(tmp_path, lambda _: Recording([{**file, "dicts": UserList([{}, {}])}]))
+        assert data[0]["words"][:].tolist() == ["a", "b"]
+        for key in ("ragged", "dicts"):
+            with pytest.raises(dr.DataError, match=key):
+                data[0][key][:]
 
 
 def test_threads_take_turns_at_a_lazy_array(folder):

@@ -8,8 +8,8 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,13 +63,14 @@ class Recording:
     """
 
     episodes: Mapping[str, Mapping[str, Any] | DataError] | Sequence[Mapping[str, Any] | DataError]
-    fps: float | None = field(default=None, kw_only=True)
-    time_key: str | None = field(default=None, kw_only=True)
-    splits: Mapping[str, Iterable[str]] = field(default_factory=dict, kw_only=True)
-    meta: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, kw_only=True)
-    meaning: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    notes: Sequence[str] = field(default=(), kw_only=True)
-    files: Mapping[str, Iterable[str | os.PathLike[str]]] = field(default_factory=dict, kw_only=True)
+    _: KW_ONLY
+    fps: float | None = None
+    time_key: str | None = None
+    splits: Mapping[str, Iterable[str]] = field(default_factory=dict)
+    meta: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    meaning: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    files: Mapping[str, Iterable[str | os.PathLike[str]]] = field(default_factory=dict)
 
 
 def source_of(
@@ -86,10 +87,11 @@ def source_of(
     decide the values. Without one nothing is cached, since a change to that code would go unnoticed.
     """
     episodes = _Episodes(path, load, files, is_thread_safe)
-    recording, ids = episodes.recording, list(episodes.arrays)
+    recording, ids = episodes.recording, episodes.ids
     version = None if version is None else (version, episodes.all_files)
     small = SmallColumns(None if version is None else Cache(path), None, version)
-    columns, unread, missing, notes = {}, {}, list(episodes.left_out), list(map(Problem, recording.notes))
+    columns: dict[str, Column] = {}
+    unread, missing, notes = {}, list(episodes.left_out), list(map(Problem, recording.notes))
     for key in dict.fromkeys(key for arrays in episodes.arrays.values() for key in arrays):
         forms = episodes.forms(key)
         if not any(forms.values()):
@@ -99,7 +101,10 @@ def source_of(
         missing += [gap.reason for gap in gaps.values()]
         stored = {id: (episodes.file_of(id), form.dtype) for id, form in forms.items() if form and _fits(form, own)}
         notes += mixed_types(key, stored, own.dtype)
-        columns[key] = _column(episodes, key, own, gaps, forms, small)
+        if is_small(own):
+            columns[key] = small.make(key, own, episodes.starts, partial(_small_values, episodes, key, own, gaps), gaps)
+        else:
+            columns[key] = with_channels_last(key, _LargeColumn(episodes, key, own, gaps, forms))
     source = Source(
         format=name,
         path=path,
@@ -142,6 +147,9 @@ class _Form(NamedTuple):
     dtype: np.dtype
 
 
+_Forms = Mapping[str, _Form | None]  # by episode id
+
+
 class _Episodes:
     """The readable episodes of a recording, and safe access to their arrays."""
 
@@ -166,7 +174,7 @@ class _Episodes:
             places = [str(as_path(one)) for one in paths] if id in self.arrays else []
             self._own_files[id] = [seen.get(place) or seen.setdefault(place, SourceFile.at(place)) for place in places]
         self.all_files = list(seen.values())
-        self._of_process = {os.getpid(): Once(lambda: (self.arrays, self._new_lock()))}
+        self._of_process = {os.getpid(): Once(lambda: (self.arrays, threading.Lock()))}
 
     def numbers_of(self, ids: Iterable[str]) -> np.ndarray:
         """Return the ascending numbers of these episodes, but for those that were left out."""
@@ -178,7 +186,7 @@ class _Episodes:
     def file_of(self, id: str) -> str:
         return self._own_files[id][0].path if self._own_files.get(id) else str(self.path)
 
-    def forms(self, key: str) -> dict[str, _Form | None]:
+    def forms(self, key: str) -> _Forms:
         """Return the form of a field's steps in each episode that has some. None stands for values that are no array.
 
         Where an array does not state its form, the field's first such array is read once and stands for the others.
@@ -198,19 +206,25 @@ class _Episodes:
                 forms[id] = _form(sampled.shape, sampled.dtype)
         return forms
 
-    def read_whole(self, id: str, key: str) -> np.ndarray:
-        """Return every step of an array. The caller must be `watching`."""
-        if isinstance(text := self.arrays[id][key], str):
-            return np.full(self.lengths[id], text, TEXT)
-        with self._array(id, key) as array:
-            return np.array(array[:] if hasattr(array, "__array__") else [np.array(one) for one in _steps(array)])
-
-    def read_step(self, id: str, key: str, step: int) -> np.ndarray:
-        """Return one step of an array. The caller must be `watching`."""
-        if _is_in_memory(array := self.arrays[id][key]):
-            return np.asarray(array[step])
-        with self._array(id, key) as array:
-            return np.asarray(array[step]).copy()  # as the array may use its buffer again
+    def read(self, id: str, key: str, field: Field, step: int | None = None) -> np.ndarray:
+        """Return one step of an array or all of them, as the field's dtype holds them. The caller is `watching`."""
+        file, what = self.file_of(id), f"{key!r} of episode {id}"
+        named = what if step is None else f"step {step} of {key!r} in episode {id}"
+        with naming_errors(file, named), self._array(id, key) as array:
+            if isinstance(array, str):
+                return np.full(self.lengths[id], array, TEXT)
+            if step is not None:  # a lazy array may use its buffer again
+                values = np.asarray(array[step]) if _is_in_memory(array) else np.asarray(array[step]).copy()
+            elif hasattr(array, "__array__"):
+                values = np.array(array[:])
+            else:
+                values = np.array([np.array(array[at]) for at in range(len(array))])
+        shape = values.shape[1:] if step is None else values.shape
+        form = None if values.dtype == TEXT and not _is_text(values.flat) else _form(shape, values.dtype)
+        if form is None or not _fits(form, field) or not np.can_cast(form.dtype, field.dtype):
+            text = f"{file}: {what} is {values.dtype} {shape}, and the field is {field.dtype} {field.shape}."
+            raise DamageError(text, "changing-field", file=file, episode=id, field=key)
+        return values.astype(field.dtype, copy=False)
 
     @contextmanager
     def watching(self, ids: Iterable[str] | None, what: str) -> Iterator[None]:
@@ -239,15 +253,12 @@ class _Episodes:
         if isinstance(array := arrays[id][key], np.ndarray):  # a read of a mapped file that has shrunk is fatal
             for file in self._own_files.get(id, self.all_files):
                 file.require_unchanged()
-        with lock:
+        with nullcontext() if self._is_thread_safe else lock:
             yield array
 
-    def _load_again(self) -> tuple[dict[str, dict[str, Any]], AbstractContextManager[Any]]:
+    def _load_again(self) -> tuple[dict[str, dict[str, Any]], threading.Lock]:
         with self.watching(None, "the dataset"):
-            return self._readable(_by_id(self._load()))[0], self._new_lock()
-
-    def _new_lock(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._is_thread_safe else threading.Lock()
+            return self._readable(_by_id(self._load()))[0], threading.Lock()
 
     def _readable(self, given: Mapping[str, Any]) -> tuple[dict[str, dict[str, Any]], list[Problem]]:
         """Return the arrays of each episode that has steps, and why the other episodes are left out."""
@@ -290,25 +301,27 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, str | bytes):
         return as_text(value)
     if isinstance(value, list | tuple):
-        is_text = all(isinstance(one, str | bytes) for one in value)
+        is_text = _is_text(value)
         try:
             value = np.array(value, TEXT if is_text else None)
         except ValueError:  # the steps differ in shape
             return None
         if not is_text and value.dtype.kind in "SU" and value.ndim == 1:  # NumPy would make text of the numbers
             return None
-    if isinstance(value, np.ndarray) and value.dtype == TEXT:
-        return value if all(isinstance(one, str | bytes) for one in value.flat) else None
-    has_steps = hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "ndim", None) != 0
-    return value if has_steps else None
+    if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")) or getattr(value, "ndim", None) == 0:
+        return None
+    if isinstance(dtype := getattr(value, "dtype", None), np.dtype) and dtype == TEXT and len(value):
+        # Objects need not be text: HDF5 gives rows of varying length in this way. A lazy array is judged by one step.
+        return value if _is_text(np.asarray(value if isinstance(value, np.ndarray) else value[0], TEXT).flat) else None
+    return value
 
 
 def _length(arrays: Mapping[str, Any]) -> int:
     return max((len(array) for array in arrays.values() if not isinstance(array, str | None)), default=0)
 
 
-def _steps(array: Any) -> Iterator[Any]:
-    return (array[step] for step in range(len(array)))
+def _is_text(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str | bytes) for value in values)
 
 
 def _is_in_memory(array: Any) -> bool:
@@ -331,14 +344,13 @@ def _fits(form: _Form, field: Field) -> bool:
     return form.shape == field.shape and (form.dtype == TEXT) == (field.dtype == TEXT)
 
 
-def _choose_field(episodes: _Episodes, key: str, forms: Mapping[str, _Form | None]) -> tuple[Field, dict[int, Gap]]:
+def _choose_field(episodes: _Episodes, key: str, forms: _Forms) -> tuple[Field, dict[int, Gap]]:
     """Return what most episodes hold, and a gap for each episode that lacks some steps of that."""
     shape, dtype = Counter(filter(None, forms.values())).most_common(1)[0][0]
     field = Field(shape, dtype, "text" if dtype == TEXT else stored_kind(key, shape, dtype))
     if field.kind == "numeric":
-        field = replace(
-            field, dtype=np.result_type(*{one.dtype for one in forms.values() if one and _fits(one, field)})
-        )
+        dtypes = {one.dtype for one in forms.values() if one and _fits(one, field)}
+        field = replace(field, dtype=np.result_type(*dtypes))
     gaps = {}
     for number, (id, length) in enumerate(episodes.lengths.items()):
         array, readable = episodes.arrays[id].get(key), 0
@@ -356,80 +368,43 @@ def _choose_field(episodes: _Episodes, key: str, forms: Mapping[str, _Form | Non
     return field, gaps
 
 
-def _column(
-    episodes: _Episodes,
-    key: str,
-    field: Field,
-    gaps: dict[int, Gap],
-    forms: Mapping[str, _Form | None],
-    small: SmallColumns,
-) -> Column:
-    if is_small(field):
-        return small.make(key, field, episodes.starts, partial(_small_values, episodes, key, field, gaps), gaps)
-    column = _LargeColumn(episodes, key, field, gaps)
-    states_shapes = all(hasattr(episodes.arrays[id][key], "shape") for id in forms)
-    column.sizes_vary = not states_shapes or any(form and form.shape != field.shape for form in forms.values())
-    return with_channels_last(key, column)
-
-
 def _small_values(episodes: _Episodes, key: str, field: Field, gaps: Mapping[int, Gap]) -> list[EpisodeValues]:
     wanted = [id for number, id in enumerate(episodes.ids) if number not in gaps or gaps[number].first_step]
     values: dict[str, EpisodeValues] = {}
     with episodes.watching(episodes.lazy(wanted, key), repr(key)):
         for id in wanted:
             try:
-                with naming_errors(episodes.file_of(id), f"{key!r} of episode {id}"):
-                    whole = episodes.read_whole(id, key)
-                values[id] = _as_field(whole, whole.shape[1:], field, episodes, key, id)
+                values[id] = episodes.read(id, key, field)
             except DamageError as error:
                 values[id] = error
     return [values.get(id, np.empty(0)) for id in episodes.ids]
 
 
-def _as_field(
-    values: np.ndarray, shape: tuple[int, ...], field: Field, episodes: _Episodes, key: str, id: str
-) -> np.ndarray:
-    """Return values that were read, whose steps have this `shape`, in the field's dtype. No value is changed."""
-    form = _form(shape, values.dtype)
-    if form is None or not _fits(form, field) or not np.can_cast(form.dtype, field.dtype):
-        file = episodes.file_of(id)
-        text = (
-            f"{file}: {key!r} of episode {id} is {values.dtype} {shape}, and the field is {field.dtype} {field.shape}."
-        )
-        raise DamageError(text, "changing-field", file=file, episode=id, field=key)
-    return values.astype(field.dtype, copy=False)
-
-
 class _LargeColumn(DecodedColumn):
     """Frames and other large steps, which are taken from their episode's array as they are needed."""
 
-    def __init__(self, episodes: _Episodes, key: str, field: Field, gaps: Mapping[int, Gap]) -> None:
+    def __init__(self, episodes: _Episodes, key: str, field: Field, gaps: Mapping[int, Gap], forms: _Forms) -> None:
         super().__init__(field, episodes.starts, gaps)
         self._episodes, self._key = episodes, key
+        states_shapes = all(hasattr(episodes.arrays[id][key], "shape") for id in forms)
+        self.sizes_vary = not states_shapes or any(form and form.shape != field.shape for form in forms.values())
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        self.locate(rows)  # which refuses a gap before anything is served
+        episodes, key = self._episodes, self._key
+        numbers, steps = self.locate(rows)  # which refuses a gap before anything is served
         per_block = max(1, _BLOCK_BYTES // max(1, self.field.nbytes))
         for start in range(0, len(rows), per_block):
-            values, error = self._read_block(rows[start : start + per_block])
+            ids = [episodes.ids[number] for number in numbers[start : start + per_block].tolist()]
+            values, failure = [], None
+            with episodes.watching(episodes.lazy(set(ids), key), repr(key)):
+                try:
+                    for id, step in zip(ids, steps[start : start + per_block].tolist(), strict=True):
+                        values.append(episodes.read(id, key, self.field, step))
+                except DamageError as error:
+                    failure = error
             yield from values
-            if error is not None:  # only now, so that the caller can tell which row failed
-                raise error
-
-    def _read_block(self, rows: np.ndarray) -> tuple[list[np.ndarray], DamageError | None]:
-        """Return the values up to the first row that cannot be read, and its error."""
-        episodes, key, values = self._episodes, self._key, []
-        numbers, steps = self.locate(rows)
-        ids = [episodes.ids[number] for number in numbers.tolist()]
-        with episodes.watching(episodes.lazy(set(ids), key), repr(key)):
-            try:
-                for id, step in zip(ids, steps.tolist(), strict=True):
-                    with naming_errors(episodes.file_of(id), f"step {step} of {key!r} in episode {id}"):
-                        value = episodes.read_step(id, key, step)
-                    values.append(_as_field(value, value.shape, self.field, episodes, key, id))
-            except DamageError as error:
-                return values, error
-        return values, None
+            if failure is not None:  # only now, so that the caller can tell which row failed
+                raise failure
 
 
 def _with_meaning(source: Source, recording: Recording) -> Source:
@@ -438,7 +413,6 @@ def _with_meaning(source: Source, recording: Recording) -> Source:
             raise ValueError(f"time_key names a field with one number for each step, and {key!r} is {own.shape}.")
         source = replace(source, time_key=key)
     description = Description.parse({"fps": recording.fps, **recording.meaning})
-    apply_description(
-        source, description, "user"
-    )  # which raises at a mistake, where a statement of the files is passed over
+    # This raises at a mistake, which a statement of the files would pass over.
+    apply_description(source, description, "user")
     return apply_description(source, description, "files")

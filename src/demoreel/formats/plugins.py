@@ -19,21 +19,9 @@ from demoreel.storage.files import SourceFile, children, content_file
 from demoreel.storage.locations import Location
 from demoreel.storage.snapshot import Snapshot
 
-# `open`, `check` and `index` take these themselves.
+# `open`, `check` and `index` take the first keywords themselves, and `convert` the second.
 _RESERVED = {*GENERAL_KEYWORDS, "path", "data", "deep", "export", "import_from", "for_copies", "trust_copy"}
-# `convert` takes these itself.
-_RESERVED_FOR_WRITING = {
-    "data",
-    "out",
-    "to",
-    "mapping",
-    "fps",
-    "size",
-    "dry_run",
-    "overwrite",
-    "compare_all",
-    "progress",
-}
+_RESERVED_TO_WRITE = {"data", "out", "to", "mapping", "fps", "size", "dry_run", "overwrite", "compare_all", "progress"}
 
 
 @dataclass(frozen=True)
@@ -177,10 +165,8 @@ class PluginReader:
         self.can_write = kind.write is not Format.write
         self.DESCRIPTION = kind.title or f"{name} datasets"
         self.OPTIONS: dict[str, Option] = dict(inspect.getmembers(kind, lambda member: isinstance(member, Option)))
-        taken = _RESERVED.union(vars(Format)).intersection(self.OPTIONS) | _RESERVED_FOR_WRITING.intersection(
-            kind.write_options
-        )
-        if taken:
+        taken = _RESERVED.union(vars(Format)).intersection(self.OPTIONS)
+        if taken := taken | _RESERVED_TO_WRITE.intersection(kind.write_options):
             raise TypeError(f"The format {name!r} cannot have an option {min(taken)!r}, as demoreel uses that name.")
 
     def recognizes(self, path: Location) -> bool:
