@@ -90,9 +90,8 @@ def _choose_episodes(sources: Sequence["View"], edits: Edits) -> list["View"]:
         return list(sources)
     ids = [[merged_id(n, one.id) if len(sources) > 1 else one.id for one in data] for n, data in enumerate(sources)]
     every, where = [name for own in ids for name in own], " and ".join(str(data.path) for data in sources)
-    kept = (_find_episodes(edits.keep, every, where) if edits.keep else set(every)) - _find_episodes(
-        edits.drop, every, where
-    )
+    kept = _find_episodes(edits.keep, every, where) if edits.keep else set(every)
+    kept -= _find_episodes(edits.drop, every, where)
     return [
         data.select([position for position, name in enumerate(own) if name in kept])
         for data, own in zip(sources, ids, strict=True)

@@ -277,6 +277,12 @@ class ChangedColumn(WrappedColumn):
     uncut = Column.uncut
 
 
+def readable_rows(column: Column, episode: int) -> np.ndarray:
+    """Return an episode's rows, up to its gap if it has one."""
+    rows = np.arange(column.starts[episode], column.starts[episode + 1])
+    return rows[: column.gaps[episode].first_step] if episode in column.gaps else rows
+
+
 def read_values(column: Column, rows: np.ndarray) -> np.ndarray:
     """Read `rows` into a new array."""
     out = np.empty((len(rows), *column.field.shape), column.field.dtype)

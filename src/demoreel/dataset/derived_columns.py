@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, read_through_each, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, read_through_each, read_values, readable_rows, starts_of
 from demoreel.dataset.field import MIXED_FLIP, Field, order_by_name
 from demoreel.errors import DamageError
 from demoreel.runtime.threads import Once
@@ -110,11 +110,9 @@ class _Rewritten(ChangedColumn):
 
     def _rewrite_all(self) -> np.ndarray:
         values = np.zeros((self.starts[-1], *self.field.shape), self.field.dtype)
-        for episode, (start, stop) in enumerate(zip(self.starts[:-1], self.starts[1:], strict=True)):
-            stop = min(stop, start + self.gaps[episode].first_step) if episode in self.gaps else stop
-            if start < stop:
-                self.inner.read(np.arange(start, stop), values[start:stop])
-                values[start:stop] = self.change(values[start:stop])
+        for episode in range(len(self.starts) - 1):
+            if len(rows := readable_rows(self.inner, episode)):
+                values[rows[0] : rows[-1] + 1] = self.change(read_values(self.inner, rows))
         return values
 
 

@@ -16,7 +16,7 @@ from itertools import groupby
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, read_values, runs, starts_of
+from demoreel.dataset.column import ChangedColumn, Column, WrappedColumn, read_values, readable_rows, runs, starts_of
 from demoreel.dataset.field import AXES, PERSISTENT, Dimensions, Field, format_dimensions, rotation_width
 from demoreel.dataset.guesses import is_named_action, with_evidence
 from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
@@ -150,16 +150,15 @@ class _RestatedColumn(ChangedColumn):
     def _restate(self, episode: int) -> np.ndarray:
         """Apply the rule to an episode. The result is empty if the values stay as they were recorded."""
         recorded, length, before = self._recorded, self._kept.lengths.item(episode), self._kept.before.item(episode)
-        gap = recorded.gaps.get(episode)
-        readable = before if gap is None else min(before, gap.first_step)
+        rows = readable_rows(recorded, episode)[:before]
         try:
-            values = read_values(recorded, recorded.starts[episode] + np.arange(readable)).reshape(-1)
+            values = read_values(recorded, rows).reshape(-1)
         except DamageError:
             return np.empty(0, self.field.dtype)
-        if readable < before and self._lost_end:
+        if len(rows) < before and self._lost_end:
             values = np.append(values, True).astype(values.dtype)
         steps = self._kept.recorded(np.full(length, episode), np.arange(length))
-        restated = self._rule(values, steps[steps < readable], self._kept.stops.item(episode))
+        restated = self._rule(values, steps[steps < len(rows)], self._kept.stops.item(episode))
         if self._shifts is not None and values[0] == recorded.starts[episode]:
             return restated - self._shifts.item(episode)
         return restated

@@ -7,12 +7,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, read_values
+from demoreel.dataset.column import Column, read_values, readable_rows
 from demoreel.dataset.derived_columns import FLIPS
 from demoreel.dataset.source import GENERAL_KEYWORDS, Catalog, OpenOptions, Source
 from demoreel.dataset.view import DatasetLike, View, view_of
@@ -155,8 +154,8 @@ def _read(root: Location, options: OpenOptions) -> Source:
 
 def _read_through(column: Column) -> None:
     """Read every row, and raise DataError at one that does not decode. Known gaps are left to the warning."""
-    for episode, (start, stop) in enumerate(pairwise(column.starts.tolist())):
-        rows = np.arange(start, stop)[: column.gaps[episode].first_step if episode in column.gaps else None]
+    for episode in range(len(column.starts) - 1):
+        rows = readable_rows(column, episode)
         if not column.in_memory:
             deque(column.each(rows), maxlen=0)
         elif len(rows):

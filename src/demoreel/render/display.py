@@ -147,14 +147,14 @@ def _is_absent(episode: EpisodeView, key: str, steps: np.ndarray) -> np.ndarray:
 
 
 class Colourized(NamedTuple):
-    frames: np.ndarray  # uint8 [slots, height, width, 3]
+    frames: np.ndarray  # uint8 [..., height, width, 3]
     legend: str  # how values became colours, where that is not plain
 
 
 def colourize(frames: np.ndarray, kind: Kind, scale: np.ndarray | None = None) -> Colourized:
-    """Turn frames [slots, height, width, channels] into RGB: depth by a colour map, and labels by a palette.
+    """Turn frames [..., height, width, channels] into RGB: depth by a colour map, and labels by a palette.
 
-    All slots share one scale of colours. The values in `scale` fix it, if they are given.
+    All frames share one scale of colours. The values in `scale` fix it, if they are given.
     """
     if kind == "depth":
         return _colourize_depth(frames[..., 0], scale)
@@ -163,10 +163,13 @@ def colourize(frames: np.ndarray, kind: Kind, scale: np.ndarray | None = None) -
     return _colourize_image(frames[..., :3] if frames.shape[-1] >= 3 else frames[..., [0, 0, 0]], scale)
 
 
-def colourize_frame(frame: np.ndarray, kind: Kind, scale: np.ndarray | None) -> tuple[np.ndarray, str]:
-    """Do the same for one frame, which need not have an axis of channels."""
-    colours, legend = colourize(frame.reshape(1, *frame.shape[:2], -1), kind, scale)
-    return colours[0], legend
+def coloured_frames(
+    episode: EpisodeView, key: str, steps: np.ndarray, scale: np.ndarray | None
+) -> Iterator[Colourized | str]:
+    """Yield each step's frame as RGB [height, width, 3] with its legend, or the reason why there is none."""
+    kind = episode.source.column(key).field.kind
+    for frame in each_frame(episode, key, steps):
+        yield frame if isinstance(frame, str) else colourize(frame.reshape(*frame.shape[:2], -1), kind, scale)
 
 
 def _colourize_image(frames: np.ndarray, scale: np.ndarray | None) -> Colourized:

@@ -20,14 +20,14 @@ from demoreel.render.canvas import FAINT, INK, PAPER, RULE, SCALE, Block, text_w
 from demoreel.render.display import (
     COLOURS,
     Chart,
+    Colourized,
     NotRecorded,
     camera_keys,
     charts_of,
     colour_scale,
-    colourize_frame,
+    coloured_frames,
     curve_keys,
     dataset_of,
-    each_frame,
     evenly_spaced,
     is_drawable,
     read_curves,
@@ -192,7 +192,7 @@ class StepPictures:
 
     def each(self, steps: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the pictures of ascending steps. One frame of each camera is in memory at a time."""
-        streams = [each_frame(self._episode, key, steps) for key in self._cameras]
+        streams = [coloured_frames(self._episode, key, steps, scale) for key, scale in self._scales.items()]
         for step, *frames in zip(steps.tolist(), *streams, strict=True):
             picture = self._still.copy()
             _Box(0, 0, _WIDTH, _HEADER).of(picture)[:] = self._header(step).image()
@@ -213,7 +213,7 @@ class StepPictures:
         block.text((_WIDTH - _MARGIN, 29), clock, _SMALL, anchor="rm")
         return block
 
-    def _draw_camera(self, picture: np.ndarray, key: str, frame: np.ndarray | str) -> None:
+    def _draw_camera(self, picture: np.ndarray, key: str, frame: Colourized | str) -> None:
         box, kind = self._cameras[key], self._episode.source.column(key).field.kind
         pixels = box.of(picture)
         if isinstance(frame, NotRecorded):
@@ -221,8 +221,8 @@ class StepPictures:
         elif isinstance(frame, str):
             raise DataError(frame)
         else:
-            colours, legend = colourize_frame(frame, kind, self._scales[key])
-            is_blended = kind == "image" and len(pixels) < 4 * len(frame)
+            colours, legend = frame
+            is_blended = kind == "image" and len(pixels) < 4 * len(colours)
             pixels[:] = (resize_bilinear if is_blended else resize_nearest)(colours, pixels.shape[:2])
         if key not in self._captions or self._captions[key][0] != legend:
             self._captions[key] = legend, _caption(key, legend, box.width)

@@ -16,10 +16,9 @@ from demoreel.render.display import (
     camera_keys,
     charts_of,
     colour_scale,
-    colourize_frame,
+    coloured_frames,
     curve_keys,
     dataset_of,
-    each_frame,
     evenly_spaced,
     read_curves,
     recorded_times,
@@ -121,12 +120,12 @@ def _pictures(
 ) -> tuple[list[str], str | None]:
     """Return a thumbnail or a problem for each step, and the legend, which is None if there is no thumbnail."""
     pictures: list[str] = []
-    kind, legend = episode.source.column(key).field.kind, None
-    for frame in each_frame(episode, key, steps):
+    legend = None
+    for frame in coloured_frames(episode, key, steps, scale):
         if isinstance(frame, str):
             pictures.append(html.problem(frame.replace(f"{episode.source.path}{os.sep}", "")))  # a card is narrow
         else:
-            colours, legend = colourize_frame(frame, kind, scale)
+            colours, legend = frame
             pictures.append(html.thumbnail(colours))
     return pictures, legend
 

@@ -16,9 +16,8 @@ from demoreel.formats.outline import preview
 from demoreel.render.display import (
     camera_keys,
     colour_scale,
+    coloured_frames,
     colourize,
-    colourize_frame,
-    each_frame,
     is_drawable,
     recorded_times,
     title_of,
@@ -79,23 +78,19 @@ class ViewerState:
 def describe_dataset(state: ViewerState) -> dict[str, Any]:
     """Gather what the first page needs, without reading a frame."""
     data, about = state.data, summarize(state.data)
+    numbers: dict[str, int] = {}  # each task's text is listed once, and an episode has its number
+    of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
     return {
         "name": title_of(data.source),
         "about": {**asdict(about), "tasks": len(about.tasks)},
         "ids": state.ids,
         "lengths": data.lengths.tolist(),
-        **_tasks(data),
+        "tasks": list(numbers),
+        "taskNumbers": of_episodes,
         "thumbnailField": _thumbnail_field(state),
         "marks": state.marks.of(state.ids),
         "marksFile": str(state.marks.path),
     }
-
-
-def _tasks(data: View) -> dict[str, Any]:
-    """List each task's text once, and give each episode the number of its task."""
-    numbers: dict[str, int] = {}
-    of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
-    return {"tasks": list(numbers), "taskNumbers": of_episodes}
 
 
 def _thumbnail_field(state: ViewerState) -> int | None:
@@ -167,7 +162,8 @@ def describe_bands(one_episode: View) -> list[dict[str, Any]]:
     for key, field in one_episode.fields.items():  # RoboMME's usual four leave out its subgoals and its gripper
         if key not in watched and field.dtype.kind in "bO" and field.shape == ():
             with suppress(DataError):
-                lanes += [lane for lane in _lanes(timeline(one_episode, fields=[key])) if _is_steady(lane)]
+                own = _lanes(timeline(one_episode, fields=[key]))
+                lanes += [lane for lane in own if 2 * len(lane["starts"]) <= lane["stop"]]  # if it is mostly steady
     return [lane for lane in lanes if len(lane["starts"]) > 1]
 
 
@@ -178,10 +174,6 @@ def _lanes(found: Timeline) -> list[dict[str, Any]]:
         starts, texts = [run.position for run in runs], [_text(run.values[label]) for run in runs]
         lanes.append({"label": label, "starts": starts, "texts": texts, "stop": episode.steps})
     return lanes
-
-
-def _is_steady(lane: dict[str, Any]) -> bool:
-    return 2 * len(lane["starts"]) <= lane["stop"]
 
 
 def _text(value: Any) -> str | None:
@@ -203,17 +195,15 @@ class Cameras:
 
     def run(self, position: int, key: str, steps: range, longest_side: int = LONGEST_SIDE) -> _FrameRun:
         """Encode consecutive frames, for which a video is decoded once. One that fails does not stop the others."""
-        field = self._data.fields[key]
-        if not field.is_picture:
+        if not self._data.fields[key].is_picture:
             raise ValueError(f"{key!r} holds no frames.")
-        scale = self._scale(position, key)
         jpegs, problems, legend = [], [], ""
-        for frame in each_frame(self._data[position], key, np.array(steps, np.int64)):
+        for frame in coloured_frames(self._data[position], key, np.array(steps, np.int64), self._scale(position, key)):
             problems.append(frame if isinstance(frame, str) else None)
             if isinstance(frame, str):
                 jpegs.append(b"")
             else:
-                colours, legend = colourize_frame(frame, field.kind, scale)
+                colours, legend = frame
                 jpegs.append(to_jpeg(colours, min(longest_side, LONGEST_SIDE)))
         return _FrameRun(jpegs, problems, legend)
 

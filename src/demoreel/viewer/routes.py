@@ -15,7 +15,6 @@ import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from demoreel.dataset.view import EpisodeView
 from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms
@@ -80,9 +79,8 @@ def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/tree")
     def structure() -> Response:
-        return _answer(
-            asdict(tree(state.location, open_options=state.open_options, description=state.description).root)
-        )
+        found = tree(state.location, open_options=state.open_options, description=state.description)
+        return _answer(asdict(found.root))
 
 
 def _add_episode_routes(app: Flask, state: ViewerState) -> None:
@@ -90,9 +88,6 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     def field_key() -> str:
         return list(data.fields)[_number("field", len(data.fields))]
-
-    def step_of(episode: EpisodeView) -> int:
-        return _number("step", len(episode))
 
     @app.get("/api/episode")
     def episode() -> Response:
@@ -109,7 +104,7 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode/<int:position>/frames")
     def frames(position: int) -> Response:
-        start, count = step_of(data[position]), _number("count", _LONGEST_RUN + 1)
+        start, count = _number("step", len(data[position])), _number("count", _LONGEST_RUN + 1)
         steps = range(start, min(start + count, len(data[position])))
         run = cameras.run(position, field_key(), steps, request.args.get("side", LONGEST_SIDE, type=int))
         return _answer({"legend": run.legend, "problems": run.problems}, run.jpegs)
@@ -120,7 +115,8 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode/<int:position>/sample")
     def sample(position: int) -> Response:
-        return _answer(*pages.describe_sample(data.select([position]), state.recipe, step_of(data[position])))
+        step = _number("step", len(data[position]))
+        return _answer(*pages.describe_sample(data.select([position]), state.recipe, step))
 
     @app.put("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:
@@ -148,10 +144,7 @@ def _answer(facts: Any, parts: Sequence[bytes] | None = None) -> Response:
 
 
 def _failure(error: Exception) -> Response:
+    text, status = str(error) or repr(error), 422
     if isinstance(error, HTTPException):
-        return Response(_valid(error.description), error.code, mimetype="text/plain")
-    return Response(_valid(str(error) or repr(error)), 422, mimetype="text/plain")
-
-
-def _valid(text: str | None) -> bytes:
-    return (text or "").encode(errors="backslashreplace")
+        text, status = error.description or "", error.code or status
+    return Response(text.encode(errors="backslashreplace"), status, mimetype="text/plain")

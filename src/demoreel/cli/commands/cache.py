@@ -1,15 +1,12 @@
 """`demoreel cache`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from demoreel.cli.arguments import JsonFlag
 from demoreel.cli.output import show, show_json, show_table
 from demoreel.errors import byte_size, counted, suggestion
-
-if TYPE_CHECKING:
-    from demoreel.storage.cache import CachedDataset
 
 _ACTIONS = ("list", "clear")
 
@@ -55,10 +52,6 @@ def cache(
         show(f"Cleared {summary}, from {cache_folder()}")
     else:
         if datasets:
-            show_table(["size", "dataset"], map(_row, datasets), right=[0])
+            show_table(["size", "dataset"], [[byte_size(one.size), one.source] for one in datasets], right=[0])
             show()
         show(f"{summary}, in {cache_folder()}")
-
-
-def _row(dataset: "CachedDataset") -> list[str]:
-    return [byte_size(dataset.size), dataset.source]

@@ -1,15 +1,12 @@
 """`demoreel export`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from demoreel.cli.arguments import DatasetArgument
 from demoreel.cli.output import note
 from demoreel.errors import byte_size, counted
-
-if TYPE_CHECKING:
-    pass
 
 
 def export(
