@@ -68,6 +68,18 @@ def test_a_process_that_has_not_registered_the_format_opens_a_pickle(path, actio
     assert float(python("-c", script, tmp_path / "data.pickle").stdout) == 2 * action[0, 0]
 
 
+class Negated(toy_format.Toy):
+    def read(self, path):
+        return Recording({id: one | {"action": -one["action"]} for id, one in super().read(path).episodes.items()})
+
+
+def test_a_pickle_keeps_its_class_when_the_name_is_registered_again(path, action):
+    pickled = pickle.dumps(dr.open(path))
+    register("toy", Negated)
+    np.testing.assert_array_equal(actions(dr.open(path)), -action)
+    np.testing.assert_array_equal(actions(pickle.loads(pickled)), action)
+
+
 def test_a_format_that_opens_its_path_reads_from_a_web_server(path, action, web):
     data = dr.open(web.put(path), gain=2)
     for view in (data, pickle.loads(pickle.dumps(data))):

@@ -138,15 +138,15 @@ def _check(options: OpenOptions) -> None:
 
 
 def _read_again(root: Location, options: OpenOptions, plugin: type | None) -> Source:
-    """`plugin` is the class of a format that was registered by hand, which another process may not know."""
+    """`plugin` is the class that was registered by hand. This process may know none of that name, or another."""
     if plugin is not None:
         registry.registered.setdefault(str(options.format), plugin)
     forget_listings(root)
-    return _read(root, options)
+    return _read(root, options, plugin)
 
 
-def _read(root: Location, options: OpenOptions) -> Source:
-    source = registry.format_named(str(options.format)).read(root, options)
+def _read(root: Location, options: OpenOptions, plugin: type | None = None) -> Source:
+    source = registry.format_named(str(options.format), plugin).read(root, options)
     if options.checksums and registry.has_trait(source.format, "VERIFIED_BY_READING"):
         map_threads(_read_through, list(source.columns.values()), "Reading everything")
     return _complete(source, options)

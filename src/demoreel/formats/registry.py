@@ -117,14 +117,13 @@ def names() -> list[str]:
     return list({**BUILT_IN, **registered, **_installed()})
 
 
-def format_named(name: str) -> Reader:
-    """Return a format's reader. Installed formats are looked up last, as that takes a tenth of a quick `open`."""
-    if name in registered:
-        found = registered[name]
-    elif target := BUILT_IN.get(name) or _installed().get(name):
+def format_named(name: str, plugin: type | None = None) -> Reader:
+    """Return a format's reader, or that of `plugin` under this name."""
+    if (found := plugin or registered.get(name)) is None:
+        # Installed formats are looked up last, as that takes a tenth of a quick `open`.
+        if not (target := BUILT_IN.get(name) or _installed().get(name)):
+            raise unknown_name("format", name, names(), "demoreel")
         found = _load(target)
-    else:
-        raise unknown_name("format", name, names(), "demoreel")
     if not isinstance(found, type):
         return cast(Reader, found)
     from demoreel.formats.plugins import PluginReader
