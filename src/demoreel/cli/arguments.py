@@ -89,9 +89,8 @@ def _open_flags() -> dict[str, _Flag]:
     flags = dict(_GENERAL_FLAGS)
     flags["format"] = flags["format"]._replace(help=flags["format"].help.format(", ".join(registry.BUILT_IN)))
     for keyword, option in registry.flag_options().items():
-        flags[keyword] = _Flag(
-            option.flag, list[str] | None if option.parse else str | None, option.metavar, option.help
-        )
+        kind = list[str] | None if option.parse else str | None
+        flags[keyword] = _Flag(option.flag, kind, option.metavar, option.help)
     return flags
 
 
@@ -106,18 +105,16 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
         flags[keyword] = Annotated[flag.type, option], False if flag.type is bool else None
 
     def build(paths: Any, values: dict[str, Any]) -> DatasetArgument | list[DatasetArgument]:
-        if several:
-            return [_dataset_argument(path, values) for path in paths]
-        return _dataset_argument(paths, values)
+        given = {key: values[key] for key in _open_flags() if values[key] is not None and values[key] is not False}
+        arguments = [
+            DatasetArgument(redact(path), _parse_options(path, given, values["options"] or []), values["description"])
+            for path in (paths if several else [paths])
+        ]
+        return arguments if several else arguments[0]
 
     about = "A dataset's folder or file." + " Several are merged." * bool(several)
     path = typer.Argument(metavar=name.upper() + "..." * bool(several), help=about, show_default=False)
     return expand_parameter(command, name, Annotated[list[str] if several else str, path], "open_", flags, build)
-
-
-def _dataset_argument(path: str, values: dict[str, Any]) -> DatasetArgument:
-    flags = {name: values[name] for name in _open_flags() if values[name] is not None and values[name] is not False}
-    return DatasetArgument(redact(path), _parse_options(path, flags, values["options"] or []), values["description"])
 
 
 def parameter_of_type(command: Callable[..., None], annotation: object) -> str | None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import Column, has_rows
 from demoreel.dataset.derived_columns import PerFrameColumn, swap_red_and_blue
 from demoreel.dataset.field import Field
 from demoreel.dataset.source import MIXED, Origin, Source, is_swapped_unasked
@@ -27,8 +27,7 @@ def has_colour(field: Field) -> bool:
 def state_order(source: Source, key: str, order: str, origin: Origin) -> Source:
     """Return the source in which the recorder stored a camera in this order, unless a higher authority has spoken."""
     column, before = source.columns[key], source.meaning.channel_order.get(key, "rgb")
-    if not has_colour(own := column.field):
-        raise ValueError(f"Only colour frames have a channel order, and {key!r} is {own.kind} {own.shape}.")
+    _require_colour(key, column.field)
     if not source.meaning.yields_to(origin, ("channel_order", key)):
         return source
     if isinstance(column, _ColoursByEpisode):
@@ -47,6 +46,7 @@ def request_order(source: Source, key: str, order: str) -> Source:
     That word is about the frames as they would be if demoreel knew no recorder. So a script that corrects a known
     recorder's colours by itself does not undo demoreel's correction, either in the source or in an output.
     """
+    _require_colour(key, source.column(key).field)
     meaning = source.meaning
     known = meaning.channel_order.get(key)
     if key in meaning.corrected:
@@ -65,8 +65,7 @@ def state_orders_by_episode(source: Source, key: str, orders: np.ndarray) -> Sou
     Each episode is served as it would be if its file were opened alone, and one of unknown order is refused.
     """
     column = source.columns[key]
-    has_frames = np.ones(len(orders), bool)
-    has_frames[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = False
+    has_frames = has_rows(column)
     found = {order for order in ("", "rgb", "bgr", "unknown") if order in orders[has_frames]}
     if found <= {""} or not source.meaning.yields_to("table", ("channel_order", key)):
         return source
@@ -78,6 +77,11 @@ def state_orders_by_episode(source: Source, key: str, orders: np.ndarray) -> Sou
             source, notes=[*source.notes, Problem(f"Frames of {listing(unknown)} are not served. {column.refusal}")]
         )
     return _with_order(source, key, column, MIXED, "table")
+
+
+def _require_colour(key: str, field: Field) -> None:
+    if not has_colour(field):
+        raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
 
 
 def _with_order(source: Source, key: str, column: Column, order: str, origin: Origin) -> Source:

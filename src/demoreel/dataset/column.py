@@ -277,6 +277,13 @@ class ChangedColumn(WrappedColumn):
     uncut = Column.uncut
 
 
+def has_rows(column: Column) -> np.ndarray:
+    """Return a flag for each episode, which is False if its gap begins at its first step."""
+    flags = np.ones(len(column.starts) - 1, bool)
+    flags[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = False
+    return flags
+
+
 def readable_rows(column: Column, episode: int) -> np.ndarray:
     """Return an episode's rows, up to its gap if it has one."""
     rows = np.arange(column.starts[episode], column.starts[episode + 1])

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from demoreel.dataset.colour_order import has_colour, request_order
+from demoreel.dataset.colour_order import request_order
 from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.dataset.derived_columns import FLIPS, flip_frames
 from demoreel.dataset.description import Description, apply_description, load_description
@@ -345,11 +345,8 @@ class FixFrames:
     def apply(self, data: View) -> Source:
         source, notes = data.source, []
         for key, order in self.channel_orders:
-            field = data.fields[key]
             if order not in ("rgb", "bgr"):
                 raise ValueError(f"The channel order of {key!r} must be 'rgb' or 'bgr', not {order!r}.")
-            if not has_colour(field):
-                raise ValueError(f"Only colour frames have a channel order, and {key!r} is {field.kind} {field.shape}.")
             source = request_order(source, key, order)
             if order == "bgr":
                 notes.append(f"Red and blue of {key} were swapped.")

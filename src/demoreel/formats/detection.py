@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from demoreel.errors import UNREADABLE, DataError, listing
 from demoreel.formats.options import joined
-from demoreel.formats.registry import BUILT_IN, Trait, format_named, has_trait, readers, suffixes
+from demoreel.formats.registry import BUILT_IN, format_named, has_trait, readers, suffixes
 from demoreel.storage.files import children, content_file, require_existing
 from demoreel.storage.locations import Location, is_remote
 
@@ -17,8 +17,8 @@ _PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of
 def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
     """Return the dataset at `path` or the only one a few folders below it, and the name of its format."""
     if is_remote(path) and not path.exists():
-        for name in _built_in_with("NEEDS_NO_LISTING"):
-            if wanted in (None, name) and _recognized(path, name):
+        for name in BUILT_IN:
+            if wanted in (None, name) and has_trait(name, "NEEDS_NO_LISTING") and _recognized(path, name):
                 return path, name
     require_existing(path)
     if wanted is not None and getattr(format_named(wanted), "GATHERS_FILES", False):
@@ -31,10 +31,6 @@ def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
     raise _several_datasets(path, found) if found else _no_dataset(path)
-
-
-def _built_in_with(trait: Trait) -> list[str]:
-    return [name for name in BUILT_IN if has_trait(name, trait)]
 
 
 def _search(path: Location, wanted: str | None) -> tuple[list[tuple[Location, str]], bool]:
@@ -85,7 +81,8 @@ def _no_dataset(path: Location) -> DataError:
                 return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
     sought = joined([reader.DESCRIPTION for _, reader in readers()], "and")
     message = f"{path} is not a dataset that demoreel can read. It looked for {sought}."
-    for name in _built_in_with("GATHERS_FILES") if path.is_dir() else ():
-        files = format_named(name).DESCRIPTION
-        message += f" For {files} more than {_SEARCH_DEPTH} folders down, pass format={name!r}."
+    for name in BUILT_IN:
+        if has_trait(name, "GATHERS_FILES") and path.is_dir():
+            files = format_named(name).DESCRIPTION
+            message += f" For {files} more than {_SEARCH_DEPTH} folders down, pass format={name!r}."
     return DataError(message)

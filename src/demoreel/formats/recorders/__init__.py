@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import Column, read_values
+from demoreel.dataset.column import Column, has_rows, read_values
 from demoreel.dataset.description import Description
 from demoreel.dataset.field import TASK
 from demoreel.dataset.source import Source
@@ -82,14 +82,12 @@ class Signature:
         named += self.stored_as
         yield FITS * self._has_keys(source, named)
         for pattern in named:  # a pattern needs only one of its fields in an episode
-            if present := [_presence(column) for column in _columns(source, pattern)]:
-                yield np.max(present, axis=0)
+            if present := [has_rows(column) for column in _columns(source, pattern)]:
+                yield np.where(np.any(present, axis=0), FITS, UNSURE)
         for patterns, wanted in ((self.encoded, True), (self.raw, False)):
             for column in [column for pattern in patterns for column in _columns(source, pattern)]:
-                is_there = _presence(column) == FITS
-                yield FITS * np.array(
-                    [not there or column.is_encoded_in(n) == wanted for n, there in enumerate(is_there)]
-                )
+                fits = [not there or column.is_encoded_in(n) == wanted for n, there in enumerate(has_rows(column))]
+                yield FITS * np.array(fits)
         yield FITS * (not self.meta or _has_meta(source, meta, self.meta))
         if self.equal:
             yield _of_values(
@@ -214,13 +212,6 @@ def _columns(source: Source, pattern: str) -> list[Column]:
 def _width(column: Column) -> int | None:
     shape = column.field.shape
     return shape[1] if column.field.is_picture else shape[0] if len(shape) == 1 else None
-
-
-def _presence(column: Column) -> np.ndarray:
-    """Return UNSURE for each episode that lacks the field or has it in another shape, and FITS for the others."""
-    fit = np.full(len(column.starts) - 1, FITS)
-    fit[[episode for episode, gap in column.gaps.items() if not gap.first_step]] = UNSURE
-    return fit
 
 
 def _readable_meta(source: Source, episode: int) -> dict[str, Any] | None:

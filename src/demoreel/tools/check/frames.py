@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from demoreel.dataset.column import readable_rows
 from demoreel.dataset.guesses import Hint
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, DamageError, Problem, counted
@@ -60,8 +61,7 @@ def _is_all_black(problems: list[Problem]) -> bool:
 def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:
     column = subject.source.columns[key]
     column.prepare()  # on another machine, its gaps are not all known yet
-    start, stop = column.starts[episode : episode + 2].tolist()
-    count = min(stop - start, column.gaps[episode].first_step) if episode in column.gaps else stop - start
+    start, count = column.starts.item(episode), len(readable_rows(column, episode))
     steps = np.arange(count) if deep or not count else np.unique(np.multiply(_SAMPLED_AT, count - 1).astype(int))
     watcher, problems, step = _FrameWatcher(subject, key, episode), [], 0
     try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from demoreel.dataset.column import Column, first_failure
+from demoreel.dataset.column import Column, first_failure, readable_rows
 from demoreel.dataset.derived_columns import reorder_like, resize_frames
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.dataset.view import View, locations_of
@@ -122,14 +122,8 @@ def _meta_keys(source: Source, episode: int) -> Collection[str]:
     return ()
 
 
-def _rows(column: Column, episode: int) -> np.ndarray:
-    """Return an episode's rows before any gap."""
-    rows = np.arange(*column.starts[episode : episode + 2])
-    return rows[: column.gaps[episode].first_step] if episode in column.gaps else rows
-
-
 def _lacks_steps(ours: Column, position: int, theirs: Column, number: int, must_read: bool) -> bool:
-    held, rows = _rows(ours, position), _rows(theirs, number)
+    held, rows = readable_rows(ours, position), readable_rows(theirs, number)
     if len(rows) < len(held):
         return True
     if not len(held):
@@ -158,7 +152,7 @@ def _same_steps(motions: Iterable[tuple[Column, Column]], position: int, number:
     spread, differs = np.arange(0, length, length // _STEPS_COMPARED + 1), False
     for ours, theirs in motions:
         with suppress(DamageError):  # `_lacks_steps` tells of that
-            held, rows = _rows(ours, position), _rows(theirs, number)
+            held, rows = readable_rows(ours, position), readable_rows(theirs, number)
             steps = spread[spread < min(len(held), len(rows))]
             before = _values(ours, held[steps])
             if np.array_equal(before, np.broadcast_to(before[:1], before.shape), equal_nan=True):
@@ -183,7 +177,11 @@ def _has_other_frames(
     if not theirs.field.is_picture:
         return True
     height, width = ours.field.shape[:2]
-    fitted, held, rows = resize_frames(theirs, (height, width)), _rows(ours, position), _rows(theirs, number)
+    fitted, held, rows = (
+        resize_frames(theirs, (height, width)),
+        readable_rows(ours, position),
+        readable_rows(theirs, number),
+    )
     steps = steps[(steps[:, 0] < len(held)) & (steps[:, 1] < len(rows))]
     for step, other in steps[:: len(steps) // _FRAMES_COMPARED + 1]:
         with suppress(DamageError):  # `_lacks_steps` tells of that
