@@ -23,6 +23,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# What the names of splits say, in lower case.
+TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ACTION = _words("action actions")
 _COMMAND = _words("command commands cmd control ctrl")

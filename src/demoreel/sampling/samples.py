@@ -15,7 +15,7 @@ import numpy as np
 
 from demoreel.dataset.derived_columns import reorder_like
 from demoreel.dataset.field import STEP, Field, order_by_name
-from demoreel.dataset.guesses import with_evidence
+from demoreel.dataset.guesses import TRAINING, VALIDATION, with_evidence
 from demoreel.dataset.view import DatasetLike, View, checked_position, view_of
 from demoreel.errors import DamageError, DataWarning, listing
 from demoreel.formats.registry import has_trait
@@ -27,7 +27,6 @@ from demoreel.sampling.clocks import StepRate, Timing, timing_of
 from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_absent_values
 from demoreel.sampling.plan import AnchorIndex
 from demoreel.sampling.recipe import Recipe, bound_of
-from demoreel.sampling.splits import require_held_out, warn_of_mixed_splits
 from demoreel.sampling.window import (
     Window,
     is_timed,
@@ -115,7 +114,7 @@ class Samples(MapDataset["SampleReader"]):
             warnings.warn(message, DataWarning, stacklevel=2)
         elif causes.keys() - set(anchors.present):
             warnings.warn(_left_out(data, len(wanted), len(index), causes), DataWarning, stacklevel=2)
-        warn_of_mixed_splits(data)
+        _warn_of_mixed_splits(data)
         reader = SampleReader(data, recipe, anchors, goal, bool(augment), timing, index)
         super().__init__(add_transforms(reader, declared))
 
@@ -144,7 +143,7 @@ class Samples(MapDataset["SampleReader"]):
             (60, 20)
         """
         other = Samples(data, self.recipe, anchors=self._reader.anchors, goal=self._reader.goal, augment=augment)
-        require_held_out(view_of(data), self._reader.data)
+        _require_held_out(view_of(data), self._reader.data)
         return other
 
     def locate(self, index: SupportsIndex) -> tuple[str, int]:
@@ -437,3 +436,34 @@ def _joints(field: Field) -> list[str]:
     """Return the names of a field's dimensions, unless they are the axes of a pose, a twist or the like."""
     names = list(field.names or ())
     return [] if all(name.rpartition(".")[2] in ("x", "y", "z", "w") for name in names) else names
+
+
+def _warn_of_mixed_splits(data: View) -> None:
+    held = {name: np.isin(data.episodes, members) for name, members in data.source.splits.items()}
+    training = [name for name, members in held.items() if members.any() and TRAINING.search(name.lower())]
+    validation = [name for name, members in held.items() if members.any() and VALIDATION.search(name.lower())]
+    if training and validation and not any(held[name].all() for name in [*training, *validation]):
+        first, second = min(training, key=len), min(validation, key=len)
+        warnings.warn(
+            f"These samples span the splits {first!r} and {second!r} of {data.path}. "
+            f"To keep validation data out of training, open it with split={first!r}.",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
+def _require_held_out(data: View, trained_on: View) -> None:
+    """Refuse episodes of a validation split that are also among those of training."""
+    splits = [name for name in data.source.splits if VALIDATION.search(name.lower()) and _is_only_in(data, name)]
+    if not splits or data.path != trained_on.path or _is_only_in(trained_on, splits[0]):
+        return
+    own, seen = ({one.source.ids[number] for number in one.episodes.tolist()} for one in (data, trained_on))
+    if leaked := sorted(own & seen):
+        raise ValueError(
+            f"The training samples hold {listing(leaked)} of the split {splits[0]!r} of {data.path}, so a loss on it "
+            "would not be a validation loss. Make them from the training split: open it with split=."
+        )
+
+
+def _is_only_in(data: View, split: str) -> bool:
+    return bool(np.isin(data.episodes, data.source.splits.get(split, ())).all())

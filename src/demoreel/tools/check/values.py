@@ -9,10 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.dataset.guesses import Hint, is_whole_action
+from demoreel.dataset.guesses import TRAINING, VALIDATION, Hint, is_whole_action
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, Problem, counted
-from demoreel.sampling.splits import TRAINING, VALIDATION
 from demoreel.tools.check.subject import Subject
 from demoreel.transforms.statistics import arrays_of
 
