@@ -4,7 +4,6 @@ A recipe, or those of a mix, is saved as JSON, YAML or TOML, all with the same c
 """
 
 import os
-from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
@@ -268,7 +267,7 @@ def _transform_type(name: str) -> type[Transform]:
         kind.__name__: kind
         for module in iter_modules(transforms_package.__path__, f"{transforms_package.__name__}.")
         for kind in vars(import_module(module.name)).values()
-        if isinstance(kind, ABCMeta) and issubclass(kind, Transform) and not isabstract(kind)
+        if Transform in getattr(kind, "__mro__", ()) and not isabstract(kind)
     }
     if name not in kinds:
         raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), kinds)}")
