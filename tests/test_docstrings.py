@@ -21,6 +21,7 @@ from demoreel.tools.index.indexing import Indexed
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
 # Users get these from a function, so their constructors are not public.
 NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
+NOT_CONSTRUCTED.append(dr.plugins.Location)
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
 
 
@@ -30,6 +31,8 @@ def public_names():
     for module in (dr, dr.presets, dr.compat, dr.plugins):
         found |= {getattr(module, name): f"{module.__name__}.{name}" for name in module.__all__}
     for kind, name in list(found.items()):
+        if kind is dr.plugins.Location:  # its members are those of pathlib, which documents them
+            continue
         for base in kind.__mro__ if inspect.isclass(kind) else ():
             for key, member in vars(base).items() if base.__module__.startswith("demoreel") else ():
                 if not key.startswith("_") and (is_property(member) or inspect.isfunction(getattr(base, key))):

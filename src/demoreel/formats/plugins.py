@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 from demoreel.dataset.source import GENERAL_KEYWORDS, OpenOptions, Source
 from demoreel.errors import Problem
@@ -56,7 +56,7 @@ class Format(ABC):
 
     Declare each option as an attribute that is an `Option`. demoreel makes an instance without arguments for each call,
     and puts the options' values in those attributes. It never pickles an instance or its arrays: another process calls
-    `read` itself. A `path` may be remote, and then has those methods of `pathlib.Path` that read, such as `open("rb")`.
+    `read` itself. A `path` is a `Location`, which may be remote.
 
     Attributes:
         title: What messages call its datasets, in the plural, such as "logger files (*.log)".
@@ -96,7 +96,7 @@ class Format(ABC):
     index_file: str | None = None
     file_patterns: Sequence[str] = ()
 
-    def recognizes(self, path: Path) -> bool:
+    def recognizes(self, path: Location) -> bool:
         """Tell from names or first bytes whether a path is a dataset of this format. Damage is for `read` to explain.
 
         The built-in formats are asked first. A path that one of them recognizes, or that no format does, still opens
@@ -111,7 +111,7 @@ class Format(ABC):
         return False
 
     @abstractmethod
-    def read(self, path: Path) -> Recording:
+    def read(self, path: Location) -> Recording:
         """Return the episodes at a path. It is called at every `open`, so leave frames to lazy arrays.
 
         Args:
@@ -124,7 +124,7 @@ class Format(ABC):
             DataError: If the files are damaged. What a parser raises, such as ValueError, becomes one that names them.
         """
 
-    def check(self, path: Path, deep: bool) -> Iterable[Fault]:
+    def check(self, path: Location, deep: bool) -> Iterable[Fault]:
         """Find the faults that reading does not reveal, such as stale metadata. `demoreel.check` adds them to its own.
 
         Args:
@@ -171,19 +171,19 @@ class PluginReader:
 
     def recognizes(self, path: Location) -> bool:
         with naming_errors(path, f"what {self._name} looks for"):
-            return bool(self.instance(OpenOptions()).recognizes(_as_given(path)))
+            return bool(self.instance(OpenOptions()).recognizes(path))
 
     def read(self, path: Location, options: OpenOptions) -> Source:
         kind = self._kind
         files = list(_files_below(path, ())) if path.is_dir() else [content_file(path)]
         version = None if kind.version is None else (self._name, kind.version, options.of_format)
-        load = partial(self.instance(options).read, _as_given(path))
+        load = partial(self.instance(options).read, path)
         source = source_of(self._name, path, load, files, version, kind.is_thread_safe)
         return replace(source, snapshot=Snapshot(path, None, list(source.files()), source.files))
 
     def check(self, source: Source, deep: bool) -> Iterator[Problem]:
         with naming_errors(source.path, f"what {self._name} checks"):
-            for fault in self.instance(source.options).check(_as_given(source.path), deep):
+            for fault in self.instance(source.options).check(source.path, deep):
                 places = {name: getattr(fault, name) for name in ("file", "episode", "field", "step")}
                 yield Problem(fault.message, fault.code, **places)
 
@@ -193,11 +193,6 @@ class PluginReader:
         for keyword, option in self.OPTIONS.items():
             setattr(instance, keyword, given.get(keyword, option.default))
         return instance
-
-
-def _as_given(path: Location) -> Path:
-    """A plug-in is told that it gets a `Path`, so that `Location` need not be public."""
-    return cast(Path, path)
 
 
 def _files_below(folder: Location, above: tuple[Location, ...]) -> Iterator[SourceFile]:

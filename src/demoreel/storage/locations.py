@@ -36,8 +36,17 @@ class Status(Protocol):
 class Location(Protocol):
     """A local or remote file or folder, with the members of `pathlib.Path` that only read.
 
+    Those are `/`, `name`, `stem`, `suffix`, `parts`, `parent`, `parents`, `with_name`, `with_suffix`, `relative_to`,
+    `is_relative_to`, `absolute`, `resolve`, `exists`, `is_dir`, `is_file`, `is_symlink`, `stat`, `iterdir`, `glob`,
+    `open("rb")` and `read_bytes`.
+
     `str(location)` is its path or address, without any password or signature. Only a local location can be given to
     the built-in `open` or to a library that wants a path, and `isinstance(location, Path)` tells whether it is one.
+
+    Examples:
+        >>> location = dr.open("demos.hdf5").path
+        >>> location.name, location.read_bytes()[1:4]
+        ('demos.hdf5', b'HDF')
     """
 
     @property
