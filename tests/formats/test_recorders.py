@@ -347,6 +347,9 @@ CASES = [
          "action:7 action_dict/cartesian_position:6 action_dict/cartesian_velocity:6 action_dict/joint_velocity:7 "
          "action_dict/gripper_position:1")),
     Case("LIBERO, as OpenVLA has it", tfds("liber_o10", TWO + "8", 7), DELTAS + SHUTS),
+    Case("OpenVLA's PPGM tasks", tfds("ppgm", "cartesian_position:6 gripper_position:1", 7)),
+    Case("MuJoCo manipulation, as Octo has it", tfds("mujoco_manip", "image:rgb", 7)),
+    Case("GNM, as Octo has it", tfds("gnm_dataset", "image:rgb state:3", 2)),
     Case("BEHAVIOR-1K", table("action:23 observation.state:256 observation.images.rgb.head:rgb"),
          "velocity x, velocity y, velocity rotation, 11 position joints, position gripper, 7 position joints, "
          "position gripper"),
