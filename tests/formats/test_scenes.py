@@ -9,7 +9,7 @@ import pytest
 import demoreel as dr
 from builders.scenes import START, random_frames, write_frame, write_scene
 from demoreel.dataset.view import view_of
-from demoreel.formats.scenes import index
+from demoreel.formats.scenes import reader
 from demoreel.storage.file_errors import unreadable
 from demoreel.storage.pickles import Pickled
 
@@ -173,7 +173,7 @@ def test_the_index_is_cached_per_scene(tmp_path, monkeypatch, cache):
     listing = sorted(tmp_path.rglob("*"))
     dr.open(tmp_path)[0]["joint"][:]
     walked = set()
-    monkeypatch.setattr(index, "Pickled", lambda file: walked.add(file.path) or Pickled(file))
+    monkeypatch.setattr(reader, "Pickled", lambda file: walked.add(file.path) or Pickled(file))
     assert dr.open(tmp_path)[1]["image"][1, 0, 0, 0] == 1
     assert not walked
     write_frame(paths[1], {"time": 0, **numbered(8)[7]})
@@ -189,7 +189,7 @@ def test_a_passing_disk_error_is_not_cached(tmp_path, monkeypatch):
     write_scene(tmp_path / "scene1", numbered(3))
     joints = dr.open(tmp_path)[0]["joint"]
     with monkeypatch.context() as patch, pytest.raises(dr.DataError, match="cannot be read"):
-        patch.setattr(index, "Pickled", fail)
+        patch.setattr(reader, "Pickled", fail)
         joints[:]
     assert dr.open(tmp_path)[0]["joint"][:, 0].tolist() == [10, 11, 12]
 

@@ -23,7 +23,7 @@ from demoreel.formats.hdf5.headers import Headers
 from demoreel.formats.hdf5.index import CHUNK
 from demoreel.formats.hdf5.indexing import KnownArrays, describe_array, step_bytes
 from demoreel.formats.rlds.records import ShardReader
-from demoreel.formats.scenes.index import NOT_RAW, Frame
+from demoreel.formats.scenes.reader import NOT_RAW, Frame
 from demoreel.media.mp4 import declared_frames, declared_size, steady_times
 from demoreel.storage.cache import Draft, StoredEntry
 from demoreel.storage.files import SourceFile

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Literal
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class StoredField:
     """A field, and for each episode the leaf that holds it and the row at which the episode starts there."""
 
     field: Field
-    holds: Literal["arrays", "encoded frames", "mixed frames"]
+    column_type: "type[_Arrays | _Frames]"
     leaves: np.ndarray
     first_rows: np.ndarray
     starts: np.ndarray
@@ -160,16 +159,11 @@ class _Candidate:
         missing += reasons.values()
         missing += map(self._empty_frames, np.flatnonzero(matches & (self._records["empty_frames"] > 0)).tolist())
         gaps = {episode: Gap(int(available[episode]), reasons[blocks[episode]]) for episode in short}
-        notes = self._mixed_types(usable, field)
-        return StoredField(
-            field, self._holds(usable), self._leaves[blocks], episodes.first_rows, starts_of(counts), gaps, notes
-        )
-
-    def _holds(self, usable: dict[int, Field]) -> Literal["arrays", "encoded frames", "mixed frames"]:
-        encoded = {self._index.forms[number].frame is not None for number in usable}
-        if encoded == {True}:
-            return "encoded frames"
-        return "arrays" if encoded == {False} and len({f.shape for f in usable.values()}) == 1 else "mixed frames"
+        notes, starts = self._mixed_types(usable, field), starts_of(counts)
+        encoded = [self._index.forms[number].frame is not None for number in usable]
+        is_mixed = any(encoded) or len({other.shape for other in fields}) > 1
+        column_type = _EncodedFrames if all(encoded) else _Frames if is_mixed else _Arrays
+        return StoredField(field, column_type, self._leaves[blocks], episodes.first_rows, starts, gaps, notes)
 
     def _mixed_types(self, usable: dict[int, Field], field: Field) -> list[Problem]:
         if all(other.dtype == field.dtype for other in usable.values()):
@@ -214,11 +208,11 @@ class _Candidate:
 
 
 def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns) -> Column:
-    if stored.holds != "arrays":
-        return (_EncodedFrames if stored.holds == "encoded frames" else _Frames)(index, stored)
-    column, field = _Arrays(index, stored), stored.field
-    if is_small(field):
-        return small.make(key, field, stored.starts, partial(episode_values, column), stored.gaps)
+    column = stored.column_type(index, stored)
+    if isinstance(column, _Frames):
+        return column
+    if is_small(stored.field):
+        return small.make(key, stored.field, stored.starts, partial(episode_values, column), stored.gaps)
     return with_channels_last(key, column)
 
 

@@ -100,15 +100,14 @@ class _Indexer:
 
     def root(self, handle: h5py.File) -> None:
         root = handle["/"].id
-        if addresses_are_offsets(handle.id):
-            address = h5g.get_objinfo(root).objno[0]
-            if plain := self._headers.group(address, self._headers.peek(address)):
-                self._plain_group(plain, address, "", lambda: root)
-                return
-        self.group(root, "", self._file, False)
+        address = h5g.get_objinfo(root).objno[0]
+        if addresses_are_offsets(handle.id) and (plain := self._headers.group(address, self._headers.peek(address))):
+            self._plain_group(plain, address, "", lambda: root)
+        else:
+            self._group(root, "", self._file, False)
 
     def _plain_group(self, group: Group, address: int, prefix: str, open_group: Callable[[], Any]) -> None:
-        """Do what `group` does, but let HDF5 open only the members that their headers do not describe."""
+        """Do what `_group` does, but let HDF5 open only the members that their headers do not describe."""
         self._require_no_loop(address, prefix, self._file)
         own = Once(open_group)
         if not HINT_NAMES.isdisjoint(map(as_text, group.attributes)):
@@ -126,7 +125,7 @@ class _Indexer:
                 if (leaf := self._child(child, path, self._file, False)) and as_text(name) not in HINT_NAMES:
                     self._known.learn(name, child, leaf, place, header)
 
-    def group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
+    def _group(self, group: h5g.GroupID, prefix: str, holder: SourceFile, linked: bool) -> None:
         self._require_no_loop(h5g.get_objinfo(group).objno, prefix, holder)
         self._note(prefix, group_hints(h5py.Group(group)))
         links: list[tuple[bytes, int]] = []
@@ -151,7 +150,7 @@ class _Indexer:
 
     def _child(self, child: Any, path: str, holder: SourceFile, linked: bool) -> Leaf | None:
         if isinstance(child, h5g.GroupID):
-            self.group(child, f"{path}/", holder, linked)
+            self._group(child, f"{path}/", holder, linked)
         elif isinstance(child, h5d.DatasetID):
             leaf = describe_array(child, holder, f"{self._file.path}: {path}")
             self._add(path, leaf, holder, linked)
@@ -162,12 +161,12 @@ class _Indexer:
         return None
 
     def _add(self, path: str, leaf: Leaf, holder: SourceFile, linked: bool) -> None:
-        form = self.forms.setdefault(leaf.form, len(self.forms))
-        place = (form, 0, self._number(holder), linked)
-        first_chunk = len(self.chunks) // CHUNK.itemsize
-        self.leaves.append((leaf.rows, leaf.written, leaf.chunk_rows, first_chunk, leaf.empty_frames, *place))
+        form, rows, written, chunk_rows, chunks, empty_frames = leaf
+        number, first_chunk = self.forms.setdefault(form, len(self.forms)), len(self.chunks) // CHUNK.itemsize
+        holder_number = 0 if holder is self._file else self._number(holder)
+        self.leaves.append((rows, written, chunk_rows, first_chunk, empty_frames, number, 0, holder_number, linked))
         self.paths.append(path)
-        self.chunks += leaf.chunks
+        self.chunks += chunks
 
     def _number(self, holder: SourceFile) -> int:
         return self.holders.setdefault(holder, len(self.holders))

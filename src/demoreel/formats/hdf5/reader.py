@@ -82,8 +82,14 @@ def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Pr
         return _of_file(cache, files[0]), []
     results: list[Index | DataError] = []
 
+    def attempt(file: SourceFile) -> Index | DataError:
+        try:
+            return _of_file(cache, file)
+        except UNREADABLE as error:
+            return error
+
     def whole() -> Draft:
-        results[:] = map_shards(lambda file: _attempt(cache, file), files, "Indexing HDF5 files", threads=1)
+        results[:] = map_shards(attempt, files, "Indexing HDF5 files", threads=1)
         for result in results:
             if not isinstance(result, Index):
                 raise result
@@ -109,13 +115,6 @@ def _of_file(cache: Cache, file: SourceFile) -> Index:
         return index_file(file).draft()
 
     return Index.from_entry(cache.load(("hdf5 file", file.path), (file, has_filter_plugins()), build))
-
-
-def _attempt(cache: Cache, file: SourceFile) -> Index | DataError:
-    try:
-        return _of_file(cache, file)
-    except UNREADABLE as error:
-        return error
 
 
 def _with_saved_meaning(

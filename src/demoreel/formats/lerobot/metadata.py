@@ -287,12 +287,10 @@ class DatasetFiles:
         videos = chain.from_iterable(self.videos.values())
         return [self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data, *videos]
 
-    def tables_version(self) -> str:
-        """Return a digest that changes with any file but a video."""
-        return _version([self.info, *self.episode_lists, *self.task_lists, *self.text_lists.values(), *self.data])
-
-    def videos_version(self) -> str:
-        return _version(list(chain.from_iterable(self.videos.values())))
+    def versions(self) -> tuple[str, str]:
+        """Return a digest that changes with any file but a video, and one that changes with any video."""
+        tables, videos = replace(self, videos={}).every(), chain.from_iterable(self.videos.values())
+        return digest(list(map(tuple, tables))), digest(list(map(tuple, videos)))  # plain tuples print much faster
 
 
 def next_episode_list(info: Info) -> Location:
@@ -315,10 +313,6 @@ def _tables_below(folder: Location) -> list[SourceFile]:
     chunks = [chunk for chunk in children(folder) if chunk.is_dir()] if folder.is_dir() else []
     tables = [path for chunk in chunks for path in children(chunk) if path.suffix.lower() == ".parquet"]
     return [file for path in tables for file in _if_present(path)]
-
-
-def _version(files: list[SourceFile]) -> str:
-    return digest(list(map(tuple, files)))  # plain tuples print several times faster
 
 
 @dataclass(frozen=True)

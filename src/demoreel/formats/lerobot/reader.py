@@ -50,8 +50,9 @@ def read_dataset(root: Location) -> Source:
 def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode] | None = None) -> Source:
     """Make the source of all episodes, or of those in `only`. `files` are then only theirs."""
     root, cache, name = info.root, Cache(info.root), _INDEX_NAME if only is None else (_INDEX_NAME, list(only))
-    small = SmallColumns(cache, name, (name, files.tables_version()))
-    version, modality = (small.depends_on, files.videos_version()), as_spelled(root / "meta" / "modality.json")
+    tables_version, videos_version = files.versions()
+    small = SmallColumns(cache, name, (name, tables_version))
+    version, modality = (small.depends_on, videos_version), as_spelled(root / "meta" / "modality.json")
 
     def build() -> Draft:
         from demoreel.formats.lerobot.indexing import build_index

@@ -234,7 +234,7 @@ def metadata_value(example: Example, feature: Feature, where: str) -> Any:
 
 def _constant(example: Example, key: str, width: int) -> Shape:
     """Return the `width` sizes that the list at `key` repeats."""
-    sizes = example.integers(key)
+    sizes = decode_varints(example.data(example.find(key, ListKind.INTEGERS)))
     if len(sizes) % width or sizes.min(initial=0) < 0:
         raise RecordError("its stored shape is broken")
     sizes = sizes.reshape(-1, width)

@@ -169,9 +169,6 @@ class Example:
     def data(self, stored: StoredList) -> bytearray:
         return self.read(stored.start, stored.stop - stored.start)
 
-    def integers(self, key: str) -> np.ndarray:
-        return decode_varints(self.data(self.find(key, ListKind.INTEGERS)))
-
     def value_ends(self, stored: StoredList) -> ValueEnds:
         """Return where each value ends, counted from the list's start."""
         size = stored.stop - stored.start
