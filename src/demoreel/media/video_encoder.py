@@ -213,7 +213,8 @@ def join_clips(out: IO[bytes], clips: Iterable[Clip], fps: float, delay: int) ->
     rest, tick, done = iter(clips), 1 / frame_rate(fps), 0
     first = next(rest)
     with av.open(out, "w", format="mp4") as container:
-        stream = _stream_like(first.video, container)
+        with video_stream(first.video.file) as (_, template):
+            stream: Any = container.add_stream_from_template(template, opaque=True)
         stream.time_base = tick
         for clip in chain([first], rest):
             video, opened = clip.video, clip.video.file.open()
@@ -225,8 +226,3 @@ def join_clips(out: IO[bytes], clips: Iterable[Clip], fps: float, delay: int) ->
                 container.mux(packet)
             done += len(clip.packets)
     out.seek(0, os.SEEK_END)
-
-
-def _stream_like(video: VideoIndex, container: Any) -> Any:
-    with video_stream(video.file) as (_, template):
-        return container.add_stream_from_template(template, opaque=True)

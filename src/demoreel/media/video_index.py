@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.errors import DamageError
 from demoreel.media.mp4 import Orientation, declared_orientation
 from demoreel.storage import limits
-from demoreel.storage.cache import Cache, Draft, Entry
+from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
 
@@ -52,24 +52,18 @@ class VideoIndex:
     frame_entries: np.ndarray  # the key packet from which decoding reaches each frame
 
     @classmethod
-    def of(cls, file: SourceFile, cache: Cache) -> "VideoIndex":
-        return cls._from_entry(file, cache.load(("video", file.path), file, lambda: _build_index(file)))
+    def of(cls, file: SourceFile, cache: Cache, span: tuple[float, ...] = ()) -> "VideoIndex":
+        entry = cache.load(("video", file.path, *span), file, lambda: _build_index(file, span))
+        stream = entry.meta["stream"] | {"extradata": bytes.fromhex(entry.meta["stream"]["extradata"])}
+        return cls(file, CodecParameters(**stream), Orientation(*entry.meta["orientation"]), **entry.arrays)
 
     @classmethod
     def of_span(cls, file: SourceFile, cache: Cache, start: float, stop: float) -> "VideoIndex":
         """Index at least the frames between these times, and read little else. Frames are numbered within the span."""
         if stop < math.inf and not cache.has(("video", file.path)):
             with suppress(DamageError):  # the whole video tells what is amiss
-                name = ("video", file.path, start, stop)
-                return cls._from_entry(file, cache.load(name, file, lambda: _build_index(file, (start, stop))))
+                return cls.of(file, cache, (start, stop))
         return cls.of(file, cache)
-
-    @classmethod
-    def _from_entry(cls, file: SourceFile, entry: Entry) -> "VideoIndex":
-        stream = CodecParameters(
-            **{**entry.meta["stream"], "extradata": bytes.fromhex(entry.meta["stream"]["extradata"])}
-        )
-        return cls(file, stream, Orientation(*entry.meta["orientation"]), **entry.arrays)
 
     @cached_property
     def frame_interval(self) -> float:
@@ -101,11 +95,8 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
             limits.require_within(file.path, "pixels in a frame", pixels, limits.MAX_IMAGE_PIXELS)
             yield container, stream
     except (av.FFmpegError, OSError) as error:
-        raise error_class(error)(
-            f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt.",
-            "corrupt-file",
-            file=file.path,
-        ) from error
+        text = f"{file.path} is not a readable video ({error.strerror}). It is cut off or corrupt."
+        raise error_class(error)(text, "corrupt-file", file=file.path) from error
 
 
 def _open_mp4(source: str | IO[bytes]) -> Any:
@@ -171,13 +162,12 @@ def _packets_around(
         return needed(_packets(*opened))
 
 
-def _build_index(file: SourceFile, span: tuple[float, float] | None = None) -> Draft:
+def _build_index(file: SourceFile, span: tuple[float, ...]) -> Draft:
     with video_stream(file) as (container, stream):
         context = stream.codec_context
-        codec, extradata = context.name, context.extradata or b""
         meta = {
-            "codec": codec,
-            "extradata": extradata.hex(),
+            "codec": context.name,
+            "extradata": (context.extradata or b"").hex(),
             "height": context.height,
             "width": context.width,
             "colorspace": int(context.colorspace),
@@ -185,7 +175,7 @@ def _build_index(file: SourceFile, span: tuple[float, float] | None = None) -> D
         }
         time_base = float(stream.time_base)
         origin, first, last = None, -math.inf, math.inf
-        if span is None:
+        if not span:
             packets = list(_packets(container, stream))
         else:
             origin = _first_time(_packets(container, stream))

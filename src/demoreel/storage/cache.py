@@ -269,7 +269,13 @@ class Cache:
                 if stored := _find_current(path, fingerprint):
                     return stored
                 supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
-                _write(path, lambda: supplied or build(), fingerprint)
+                # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
+                with write_then_rename(path, path.with_suffix(".part"), durable=False) as out:
+                    draft = supplied or build()
+                    draft.write(out, fingerprint)
+                if not draft.blobs:
+                    with suppress(DataError):  # cleared by another process
+                        _seal(SourceFile.at(path))
                 return _find_current(path, fingerprint)
         except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
             for supplier in suppliers:
@@ -289,17 +295,6 @@ def _find_current(path: Path, fingerprint: str) -> StoredEntry | None:
         return stored if all(SourceFile.at(other[0]) == tuple(other) for other in others) else None
     except DataError:
         return None
-
-
-def _write(path: Path, build: Callable[[], Draft], fingerprint: str) -> None:
-    partial = path.with_suffix(".part")  # one name is enough, as the writer holds the lock
-    # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
-    with write_then_rename(path, partial, durable=False) as out:
-        draft = build()
-        draft.write(out, fingerprint)
-    if not draft.blobs:
-        with suppress(DataError):  # cleared by another process
-            _seal(SourceFile.at(path))
 
 
 @dataclass(frozen=True)
@@ -332,6 +327,13 @@ def cached_datasets() -> Iterator[CachedDataset]:
                 size = sum(file.stat().st_size for file in _own_files(folder))
                 source = os.fsdecode((folder / _LABEL).read_bytes())
             yield CachedDataset(source, folder, size)
+
+
+def clear_cache_below(path: Location) -> None:
+    """Forget the datasets at or below a path that is about to go."""
+    for cached in cached_datasets():
+        if cached.is_below(path):
+            cached.clear()
 
 
 def _own_files(folder: Path) -> list[Path]:

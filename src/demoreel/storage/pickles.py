@@ -67,7 +67,7 @@ class _ByteSource(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """_ByteSource that were stepped over, and are still only in the file."""
+    """Bytes that were stepped over, and are still only in the file."""
 
     offset: int
     size: int
@@ -265,22 +265,6 @@ def _not_called(*_arguments: object) -> None:
     raise ValueError("it calls numpy.ndarray, which NumPy's own pickles only name")
 
 
-_IN_NUMPY_CORE: dict[tuple[str, str], Callable[..., Any]] = {
-    ("multiarray", "_reconstruct"): lambda *_arguments: PickledArray(),
-    ("multiarray", "scalar"): _scalar,
-    ("numeric", "_frombuffer"): lambda *arguments: PickledArray().describe(*arguments),
-}
-_NUMPY_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
-    "numpy.ndarray": _not_called,
-    "numpy.dtype": _PickledDtype,
-    **{
-        f"numpy.{core}.{module}.{name}": stand_in
-        for core in ("core", "_core")  # NumPy 1 and 2
-        for (module, name), stand_in in _IN_NUMPY_CORE.items()
-    },
-}
-
-
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stripped: bytearray, source: _ByteSource) -> None:
         super().__init__(io.BufferedReader(io.BytesIO(stripped)), encoding="latin1")
@@ -288,13 +272,14 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}"
+        as_in_numpy_1 = re.sub(r"^numpy\._core\.", "numpy.core.", known)
         if known in _TORCH_STORAGES:
             return known
         # A new object each time, since a pickle can set the attributes of whatever it is handed.
         if known in _NEEDS_SOURCE:
             return partial(_NEEDS_SOURCE[known], self._source)
-        if known in _CONSTRUCTORS:
-            return partial(_CONSTRUCTORS[known])
+        if as_in_numpy_1 in _CONSTRUCTORS:
+            return partial(_CONSTRUCTORS[as_in_numpy_1])
         raise DamageError(
             f"{self._source.where} is a pickle that names {known!r}. It is refused, because loading that could run "
             "code. Save only dicts, lists, numbers, text and NumPy arrays."
@@ -373,7 +358,11 @@ def _torch_tensor(
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
-    **_NUMPY_CONSTRUCTORS,
+    "numpy.ndarray": _not_called,
+    "numpy.dtype": _PickledDtype,
+    "numpy.core.multiarray._reconstruct": lambda *_arguments: PickledArray(),
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy.core.numeric._frombuffer": lambda *arguments: PickledArray().describe(*arguments),
     "collections.OrderedDict": dict,
     "_codecs.encode": _latin1_bytes,
     "__builtin__.bytes": lambda: b"",

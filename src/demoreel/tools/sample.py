@@ -63,25 +63,9 @@ class Sample:
         return f"Sample of {place}" if self.index is None else f"Sample {self.index:,} of {self.samples:,}: {place}"
 
 
-def sample_at(
-    data: View, recipe: Recipe | None, episode: str | None, step: int = 0, *, epoch: int = 0, seed: int = 0
-) -> Sample:
-    """Make the sample at a step of an episode, or the first sample if no episode is given.
-
-    The other episodes of a large remote dataset are indexed only if random draws depend on the sample's number.
-    """
-    is_random = recipe is not None and (bound_of(recipe).uses_goal or bound_of(recipe).pipeline.is_random)
-    if is_alone := data.declared is not None and not is_random:
-        data = data.first() if episode is None else data.select([episode])
-    data = with_rewrites(data, bound_of(recipe).fields if recipe else ())
-    index = None if episode is None else _sample_index(data, episode, step)
-    found = one_sample(data, recipe, index, epoch=epoch, seed=seed)
-    return replace(found, index=None, samples=None) if is_alone else found
-
-
 def _sample_index(data: View, episode: str, step: int) -> int:
     """Return the number of a step among all of the dataset's. A negative step counts from the episode's end."""
-    ids = [one.id for one in data]
+    ids = data.ids
     if episode not in ids:
         raise unknown_name("episode", episode, ids, data.path)
     position = ids.index(episode)
@@ -91,15 +75,27 @@ def _sample_index(data: View, episode: str, step: int) -> int:
 
 
 def one_sample(
-    data: View, recipe: Recipe | None = None, index: int | None = None, *, epoch: int = 0, seed: int = 0
+    data: View,
+    recipe: Recipe | None = None,
+    index: int | None = None,
+    *,
+    episode: str | None = None,
+    step: int = 0,
+    epoch: int = 0,
+    seed: int = 0,
 ) -> Sample:
-    """Make the sample with this index, or else that of the first step of the first episode that has the fields.
+    """Make the sample with this index, or at this step of an episode, or else the first one that has the fields.
 
     With no recipe, the starter windows are used. Augmentations are those that a `Loader` with this seed draws in this
-    epoch.
+    epoch. The other episodes of a large remote dataset are indexed only if the sample's number matters.
     """
+    is_random = recipe is not None and (bound_of(recipe).uses_goal or bound_of(recipe).pipeline.is_random)
+    if is_alone := data.declared is not None and index is None and not is_random:
+        data = data.first() if episode is None else data.select([episode])
     data = with_rewrites(data, bound_of(recipe).fields if recipe else ())
     starts = starts_of(data.lengths)
+    if episode is not None:
+        index = _sample_index(data, episode, step)
     if index is None:
         keys = starter_fields(data) if recipe is None else bound_of(recipe).fields.keys() & data.fields.keys()
         index = starts.item(next(iter(whole_episodes(data, keys)), 0))
@@ -112,7 +108,8 @@ def one_sample(
     samples.set_epoch(epoch, seed)
     values = samples[index]
     entries = [_entry(key, values, samples.recipe) for key in reader_of(samples).recipe.schema]
-    return Sample(index, len(samples), *samples.locate(index), len(data[position]), entries)
+    found = Sample(index, len(samples), *samples.locate(index), len(data[position]), entries)
+    return replace(found, index=None, samples=None) if is_alone else found
 
 
 def finite_range(values: np.ndarray) -> tuple[Any, Any] | tuple[None, None]:

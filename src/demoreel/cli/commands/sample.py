@@ -34,7 +34,7 @@ def sample(
     from demoreel.render.sample_picture import check_destination, save_picture
     from demoreel.sampling.recipe import Recipe
     from demoreel.storage.outputs import output_path
-    from demoreel.tools.sample import one_sample, sample_at
+    from demoreel.tools.sample import one_sample
 
     if index is not None and (episode is not None or step is not None):
         raise ValueError("Choose the sample with --index, or with --episode and --step, but not both ways.")
@@ -43,10 +43,7 @@ def sample(
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if out is not None:
         check_destination(output_path(out), data)
-    if index is None:
-        found = sample_at(data, loaded, episode, step or 0, epoch=epoch, seed=seed)
-    else:
-        found = one_sample(data, loaded, index, epoch=epoch, seed=seed)
+    found = one_sample(data, loaded, index, episode=episode, step=step or 0, epoch=epoch, seed=seed)
     if out is not None:
         save_picture(found, output_path(out))
         note(f"Wrote {out}")

@@ -44,7 +44,7 @@ def _is_demo(path: Path) -> bool:
         return False
 
 
-def record(path: Path, episodes: int = 24, seed: int = 0, on_episode: Callable[[], None] | None = None) -> None:
+def record(path: Path, episodes: int = EPISODES, seed: int = 0, on_episode: Callable[[], None] | None = None) -> None:
     """Write `episodes` demonstrations to the new file `path`, calling `on_episode` after each.
 
     The last sixth of the episodes, rounded down, form the `valid` split and the rest `train`.

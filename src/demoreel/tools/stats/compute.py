@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -11,18 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import first_failure, starts_of
+from demoreel.dataset.column import first_failure, read_values, starts_of
 from demoreel.dataset.field import Dimension, Field, dimension_labels
 from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, DataWarning, counted, unknown_name
 from demoreel.formats.opening import open as open_dataset
 from demoreel.runtime.executors import map_shards
-from demoreel.runtime.threads import Result
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.batches import reader_of
-from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples
+from demoreel.sampling.samples import ReaderOutput, Samples
 from demoreel.storage.locations import Location
-from demoreel.tools.stats.files import check_layout, mask_of, may_have_gripper, save_stats, with_roles
+from demoreel.tools.stats.files import check_layout, grippers_among, mask_of, save_stats, with_roles
 from demoreel.transforms.pipeline import error_context
 from demoreel.transforms.statistics import (
     COUNTS,
@@ -91,7 +90,8 @@ def stats(
     data = view_of(data)
     found, keys = {}, chosen_fields(data, keys, images)
     of_field = partial(_cached_stats, data, quantiles=bool(quantiles), frames=int(frames), seed=int(seed))
-    for key, (measured, gap) in zip(keys, _measure_each(of_field, keys), strict=True):
+    # A cluster takes a field as a whole, so its sums are added in the same order as here.
+    for key, (measured, gap) in zip(keys, map_shards(of_field, keys, "Measuring", threads=0), strict=True):
         found[key] = with_names(measured, None if data.fields[key].is_picture else data.fields[key].names)
         if gap:
             warnings.warn(f"The statistics of {key!r} leave out {gap}", DataWarning, stacklevel=2)
@@ -116,7 +116,7 @@ def action_mask(data: View, keys: Sequence[str], loader: str) -> list[bool]:
         return [at not in rewrite.grippers and at - width not in rewrite.grippers for at in range(width)]
     fields = [data.fields[key] for key in keys]
     known = [one for field in fields for one in field.dimensions or [Dimension()] * math.prod(field.shape)]
-    if len(fields[0].shape) > 1 or not may_have_gripper(known):
+    if len(fields[0].shape) > 1 or not grippers_among(known):
         return [True] * len(known)
     return mask_of(side_by_side(list(stats(data, keys).values())), known, loader)
 
@@ -153,30 +153,20 @@ class FilePlan:
 
 
 def _measure_samples(samples: Samples, keys: list[str] | None, quantiles: bool) -> dict[str, Stats]:
-    numeric = [
-        key
-        for key, spec in reader_of(samples).recipe.schema.items()
-        if spec.field.kind == "numeric" and spec.at_padding is None
-    ]
+    schema = reader_of(samples).recipe.schema
+    numeric = [key for key, spec in schema.items() if spec.field.kind == "numeric" and spec.at_padding is None]
     for key in keys or []:
         if key not in numeric:
             raise unknown_name("numeric key", key, numeric, "A sample")
+
+    def measure_key(key: str) -> Stats:
+        reader = reader_of(samples)
+        with error_context(f"Statistics of {key!r}"):
+            found = _with_totals(ReaderOutput(reader).measure(key, quantiles, padding=False), reader.data)
+        return with_names(found, reader.recipe.schema[key].field.names)
+
     chosen = numeric if keys is None else keys
-    found = _measure_each(lambda key: _measure_output(reader_of(samples), key, quantiles), chosen)
-    return {
-        key: with_names(own, reader_of(samples).recipe.schema[key].field.names)
-        for key, own in zip(chosen, found, strict=True)
-    }
-
-
-def _measure_output(reader: SampleReader, key: str, quantiles: bool) -> Stats:
-    with error_context(f"Statistics of {key!r}"):
-        return _with_totals(ReaderOutput(reader).measure(key, quantiles, padding=False), reader.data)
-
-
-def _measure_each(measure_key: Callable[[str], Result], keys: list[str]) -> list[Result]:
-    """Measure each key. A cluster takes a field as a whole, so its sums are added in the same order as here."""
-    return map_shards(measure_key, keys, "Measuring", threads=0)
+    return dict(zip(chosen, map_shards(measure_key, chosen, "Measuring", threads=0), strict=True))
 
 
 def _with_totals(found: Stats, data: View) -> Stats:
@@ -238,9 +228,8 @@ class _ReadableRows:
         size = max(1, _BLOCK_BYTES // max(64, self.field.nbytes))
         for start in range(0, len(self), size):
             rows = self._with_values(self._in_column(np.arange(start, min(start + size, len(self)))))
-            out = np.empty((len(rows), *self.field.shape), self.field.dtype)
             try:
-                self._column.read(rows, out)
+                out = read_values(self._column, rows)
             except DataError as error:
                 position, cause = first_failure(self._column, rows) or (0, error)
                 raise self._read_error(rows.item(position), cause) from cause.__cause__
@@ -303,41 +292,31 @@ class FieldHistograms:
 
 def action_histograms(data: View) -> list[FieldHistograms]:
     """Count exactly how each dimension of the action is spread. The result is cached until the data changes."""
-    return [
-        _histograms_of(data, key)
-        for key, field in data.fields.items()
-        if key in data.roles.action and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_HISTOGRAMS
-    ]
+    histograms = []
+    for key, field in data.fields.items():
+        if key in data.roles.action and field.dtype.kind in "buif" and 0 < math.prod(field.shape) <= _MOST_HISTOGRAMS:
+            try:
+                found = data.remember(("histograms", key, _BINS), partial(_count_bins, data, key))
+            except DataError as error:
+                histograms.append(FieldHistograms(key, [], str(error)))
+                continue
+            labelled = zip(dimension_labels(field), found["dimensions"], strict=True)
+            dimensions = [Histogram(label, *rest) for label, rest in labelled]
+            histograms.append(FieldHistograms(key, dimensions, found["gap"] and f"Leaves out {found['gap']}"))
+    return histograms
 
 
-def _histograms_of(data: View, key: str) -> FieldHistograms:
-    try:
-        found = data.remember(("histograms", key, _BINS), lambda: _count_bins(_ReadableRows(data, key)))
-    except DataError as error:
-        return FieldHistograms(key, [], str(error))
-    labelled = zip(dimension_labels(data.fields[key]), found["dimensions"], strict=True)
-    dimensions = [Histogram(label, *rest) for label, rest in labelled]
-    return FieldHistograms(key, dimensions, found["gap"] and f"Leaves out {found['gap']}")
-
-
-def _count_bins(rows: _ReadableRows) -> dict[str, Any]:
-    width = math.prod(rows.field.shape)
-    low, high, counts = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width * _BINS, np.int64)
-    for block in rows.blocks():
-        values, finite = _as_table(block)
-        low = np.minimum(low, values.min(0, where=finite, initial=np.inf))
-        high = np.maximum(high, values.max(0, where=finite, initial=-np.inf))
+def _count_bins(data: View, key: str) -> dict[str, Any]:
+    rows, width = _ReadableRows(data, key), math.prod(data.fields[key].shape)
+    bounds = arrays_of(_measure_values(rows, quantiles=False))
+    low, high, counts = bounds["min"].ravel(), bounds["max"].ravel(), np.zeros(width * _BINS, np.int64)
     half_span = np.where(high > low, high / 2 - low / 2, 1)  # halves cannot overflow
     for block in rows.blocks():
-        values, finite = _as_table(block)
+        values = block.reshape(len(block), width).astype(np.float64)
+        finite = np.isfinite(values)
         dimensions = finite.nonzero()[1]
         shares = (values[finite] / 2 - low[dimensions] / 2) / half_span[dimensions]
         bins = np.minimum(shares * _BINS, _BINS - 1).astype(np.int64)
         counts += np.bincount(dimensions * _BINS + bins, minlength=len(counts))
     each = zip(low.tolist(), high.tolist(), counts.reshape(width, _BINS).tolist(), strict=True)
     return {"dimensions": [one if any(one[2]) else (None, None, one[2]) for one in each], "gap": rows.gap}
-
-
-def _as_table(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values = block.reshape(len(block), -1).astype(np.float64)
-    return values, np.isfinite(values)

@@ -41,8 +41,6 @@ _MOMENTS = ("mean", "std")
 _BOUNDS = ("min", "max")
 _TAILS = ("q01", "q99")
 _LEAST_STD = 0.01  # ACT and AirExo guard their division when they fit, not when they divide
-
-
 _OUR_NAMES = {**{name: name for name in NAMES}, **{theirs: ours for ours, theirs in _OCTO_NAMES.items()}}
 _POOLABLE = ("count", "mean", "std", "min", "max")
 # LeRobot 2.1 reads its per-episode file even where an older stats.json is left beside it.
@@ -306,11 +304,6 @@ def check_layout(layout: str, keys: Sequence[str], dataset: str | None) -> None:
         raise ValueError(f"Only the openvla and octo layouts hold a dataset's name, not {layout}.")
 
 
-def may_have_gripper(dimensions: Sequence[Dimension]) -> bool:
-    """Whether `mask_of` has any use for the statistics."""
-    return bool(_grippers(dimensions))
-
-
 def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list[bool]:
     """Which dimensions of an action Octo or OpenVLA normalizes: all but the grippers.
 
@@ -320,13 +313,13 @@ def mask_of(action: Stats, dimensions: Sequence[Dimension], layout: str) -> list
     mask = [True] * len(dimensions)
     if layout == "octo" or not any(one.part == "joint" for one in dimensions):
         least, most = arrays_of(action)["min"].ravel(), arrays_of(action)["max"].ravel()
-        for at in _grippers(dimensions):
+        for at in grippers_among(dimensions):
             is_gripper = dimensions[at].part == "gripper" or (least[at] in (-1, 0) and most[at] == 1)
             mask[at] = not (is_gripper and (0 if layout == "octo" else -1) <= least[at] <= most[at] <= 1)
     return mask
 
 
-def _grippers(dimensions: Sequence[Dimension]) -> list[int]:
+def grippers_among(dimensions: Sequence[Dimension]) -> list[int]:
     """List the grippers' dimensions. If none is known, both tools take the last of seven dimensions for one."""
     known = [at for at, one in enumerate(dimensions) if one.part == "gripper"]
     return known or ([6] if len(dimensions) == 7 and dimensions[6].part is None else [])
@@ -354,10 +347,8 @@ def _as_trained(stats: Stats, layout: str) -> dict[str, np.ndarray]:
         if {*_TAILS} <= known.keys():
             centre, spread = (known["q01"] + known["q99"]) / 2, (known["q99"] - known["q01"]) / 2
             flat = is_constant(centre, spread, np.float32)
-            known["q01"], known["q99"] = (
-                np.where(flat, centre - 1, known["q01"]),
-                np.where(flat, centre + 1, known["q99"]),
-            )
+            known["q01"] = np.where(flat, centre - 1, known["q01"])
+            known["q99"] = np.where(flat, centre + 1, known["q99"])
     return known
 
 
