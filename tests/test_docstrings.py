@@ -13,9 +13,9 @@ from builders.docstrings import ON_RAY, run_examples, write_datasets
 from demoreel.dataset.source import Roles
 from demoreel.dataset.view import LazyArray
 from demoreel.formats import registry
-from demoreel.tools.convert.job import Conversion, LeftOut, Mapped
-from demoreel.tools.diff.compare import Comparison, Difference, FieldComparison
-from demoreel.tools.index.indexing import Indexed
+from demoreel.tools.convert import Conversion, LeftOut, Mapped
+from demoreel.tools.diff import Comparison, Difference, FieldComparison
+from demoreel.tools.index import Indexed
 
 # Public because a public function returns them. They share that function's example.
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]

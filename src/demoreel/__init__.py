@@ -35,9 +35,9 @@ if TYPE_CHECKING:  # for type checkers, editors and the manual, to which `as` sa
     from demoreel.sampling.samples import Samples as Samples
     from demoreel.sampling.window import Window as Window
     from demoreel.tools.check.report import Finding as Finding
-    from demoreel.tools.diff.compare import diff as diff
+    from demoreel.tools.diff import diff as diff
     from demoreel.tools.embed import embed as embed
-    from demoreel.tools.index.indexing import index as index
+    from demoreel.tools.index import index as index
     from demoreel.tools.pack.packing import pack as pack
     from demoreel.tools.stats.compute import stats as stats
     from demoreel.tools.stats.files import load_stats as load_stats
@@ -80,10 +80,10 @@ _NAMES_IN = {
     "cluster.connecting": ["on_ray"],
     "cluster.samples": ["ray_dataset"],
     "api.converting": ["convert"],
-    "tools.diff.compare": ["diff"],
+    "tools.diff": ["diff"],
     "tools.check.report": ["Finding"],
     "tools.embed": ["embed"],
-    "tools.index.indexing": ["index"],
+    "tools.index": ["index"],
     "tools.pack.packing": ["pack"],
     "tools.stats.compute": ["stats"],
     "tools.stats.files": ["load_stats", "save_stats"],

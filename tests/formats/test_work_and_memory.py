@@ -12,7 +12,7 @@ from demoreel.dataset.view import view_of
 from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays
-from demoreel.tools.diff import values as diff_values
+from demoreel.tools import diff
 from demoreel.tools.pack import packing
 from demoreel.tools.stats import compute
 
@@ -71,7 +71,7 @@ def test_a_scan_unpacks_a_large_chunk_once(tmp_path, monkeypatch, store, scan):
     block = 8 * FRAMES[0].nbytes
     for module in (columns, arrays):
         monkeypatch.setattr(module, "LARGE_CHUNK_BYTES", block)
-    for module in (columns, compute, diff_values):
+    for module in (columns, compute, diff):
         monkeypatch.setattr(module, "_BLOCK_BYTES", block)
     monkeypatch.setattr(packing, "MIN_SHARD_BYTES", block)
     path, tiles = STORES[store](tmp_path, count)

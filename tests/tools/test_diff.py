@@ -166,7 +166,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
         def read(self, rows, out):
             out[...] = 0
 
-    monkeypatch.setattr("demoreel.tools.diff.compare.usable_cores", lambda: 2)
+    monkeypatch.setattr("demoreel.tools.diff.usable_cores", lambda: 2)
     data = packs.dataset(tmp_path, {"x": Zeros(Field((1000,), np.dtype("f8")), starts_of([25_000]))}, [25_000])
     tracemalloc.start()
     try:

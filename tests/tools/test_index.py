@@ -13,7 +13,7 @@ from builders import hdf5, lerobot, rlds
 from builders.command_line import run
 from builders.every_format import BUILDERS, readable_values
 from demoreel.storage import cache as cache_module
-from demoreel.tools.index import archive, indexing
+from demoreel.tools import index as indexing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -182,7 +182,7 @@ def test_data_that_changes_during_an_import_leaves_no_entry(tmp_path, new_machin
 
 def test_an_export_of_another_release_is_reported_and_rebuilt(tmp_path, new_machine, monkeypatch):
     path = hdf5.robomimic(tmp_path / "a.hdf5")
-    for name, place, value in [("VERSION", archive, 2), ("_environment", indexing, lambda _: ["a decoder"])]:
+    for name, place, value in [("VERSION", indexing, 2), ("_environment", indexing, lambda _: ["a decoder"])]:
         with monkeypatch.context() as patch:
             patch.setattr(place, name, value)
             dr.index(path, export=tmp_path / f"{name}.index")
@@ -195,13 +195,13 @@ def test_an_export_of_another_release_is_reported_and_rebuilt(tmp_path, new_mach
 
 def test_a_file_of_version_1_is_read():
     with (FIXTURES / "index_v1.index").open("rb") as file:
-        stored = archive.Archive(file)
+        stored = indexing.Archive(file)
         assert (stored.version, stored.header().options, len(stored.header().entries)) == (1, {"format": "hdf5"}, 3)
         assert (stored.draft(1).meta, stored.draft(2).arrays["values"].tolist()) == ({"holds": False}, [[1, 1], [1, 1]])
 
 
 def test_a_damaged_export_is_refused_and_leaves_no_wrong_value(tmp_path, new_machine, monkeypatch):
-    monkeypatch.setattr(archive, "_BLOCK_BYTES", 64)  # so that arrays are read in pieces
+    monkeypatch.setattr(indexing, "_BLOCK_BYTES", 64)  # so that arrays are read in pieces
     path, file = BUILDERS["lerobot-v3.0"](tmp_path / "data"), tmp_path / "a.index"
     dr.index(path, export=file)
     whole, expected = file.read_bytes(), readable_values(path)

@@ -13,7 +13,7 @@ from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.formats import opening
 from demoreel.formats.writing.writers import writer_named
 from demoreel.output.progress import Report
-from demoreel.tools.convert.job import Conversion, ConvertJob, summary_lines
+from demoreel.tools.convert import Conversion, ConvertJob, summary_lines
 from demoreel.tools.origin import Origin
 
 

@@ -8,7 +8,7 @@ out.
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -106,6 +106,11 @@ class Field:
 
 
 TEXT_FIELD = Field((), TEXT, "text")
+
+
+def at_size(field: Field, size: tuple[int, int] | None) -> Field:
+    """Return the field with frames of this height and width. It stays as it is without a size, or without frames."""
+    return replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field
 
 
 def order_by_name(names: Sequence[str] | None, wanted: Sequence[str] | None) -> list[int] | None:

@@ -269,6 +269,7 @@ class Cache:
                 if stored := _find_current(path, fingerprint):
                     return stored
                 supplied = next(filter(None, (supplier.supply(dataset, name) for supplier in suppliers)), None)
+                # One name is enough for the unfinished file, as the writer holds the lock.
                 # A draft may read the source as it is written. An entry has a checksum, so a power cut does no harm.
                 with write_then_rename(path, path.with_suffix(".part"), durable=False) as out:
                     draft = supplied or build()

@@ -8,14 +8,14 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 import numpy as np
 
 from demoreel.dataset.column import starts_of
-from demoreel.dataset.field import STEP
+from demoreel.dataset.field import STEP, at_size
 from demoreel.dataset.mapped_columns import keep_first_rows
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
@@ -28,7 +28,7 @@ from demoreel.sampling.batches import reader_of
 from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
-from demoreel.storage.cache import cached_datasets
+from demoreel.storage.cache import clear_cache_below
 from demoreel.tools.pack.packing import choose_fields, pack
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
@@ -97,7 +97,8 @@ def measure_speed(
     advance: Callable[[float], None] = lambda seconds: None,
 ) -> Speed:
     """Load shuffled batches for about `seconds` after a warm-up. `advance` hears of the timed seconds as they pass."""
-    _require_duration(seconds)
+    if not (math.isfinite(seconds) and seconds > 0):
+        raise ValueError(f"seconds must be a positive number, not {seconds!r}.")
     threads = default_threads() if threads is None else threads
     with closing(_repeat_epochs(Loader(samples, batch_size, threads=threads))) as batches:
         start = time.perf_counter()
@@ -117,17 +118,11 @@ def measure_stages(samples: Samples, batch_size: int = 64, seconds: float = 1.0)
     `read` finds, reads and decompresses stored bytes; `decode` is images and video; `assemble` is all the rest.
     Empty where there is no timer to look with: on Windows, and off the main thread.
     """
-    _require_duration(seconds)
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         return {}
     with closing(_repeat_epochs(Loader(samples, batch_size, threads=0))) as batches, _profile() as spent:
         count, _ = _load_for(batches, seconds)
     return {stage: total / count for stage, total in spent.items()}
-
-
-def _require_duration(seconds: float) -> None:
-    if not (math.isfinite(seconds) and seconds > 0):
-        raise ValueError(f"seconds must be a positive number, not {seconds!r}.")
 
 
 def _repeat_epochs(loader: Loader) -> Generator[Batch, None, None]:
@@ -198,10 +193,16 @@ class PackTrial:
 
 
 def could_gain(samples: Samples) -> bool:
-    is_rewritten = any(
-        key in reader_of(samples).data.fields for key in FIELDS.values()
-    )  # a pack holds the stored action
-    return not reader_of(samples).data.source.is_copy and not is_rewritten and bool(_frame_windows(samples))
+    """Tell whether a pack is worth a trial. It could not serve a rewritten action, as it holds the stored one."""
+    data = reader_of(samples).data
+    is_rewritten = any(key in data.fields for key in FIELDS.values())
+    return not data.source.is_copy and not is_rewritten and bool(_frame_sizes(samples))
+
+
+def _frame_sizes(samples: Samples) -> set[tuple[int, ...]]:
+    fields = reader_of(samples).recipe.fields
+    frames = [window for window in samples.recipe.windows.values() if fields[window.field].is_picture]
+    return {window.size or fields[window.field].shape[:2] for window in frames}
 
 
 def try_pack(
@@ -214,10 +215,12 @@ def try_pack(
 
     No more steps are packed than `in_place` loads in `seconds`, which bounds the time, nor than fit `MAX_TRIAL_BYTES`.
     """
-    data, recipe, size = reader_of(samples).data, samples.recipe, _pack_size(samples)
+    data, recipe, size = reader_of(samples).data, samples.recipe, None
+    if len(_frame_sizes(samples)) == 1:  # if the windows differ in size, only the stored sizes serve them all
+        size = next((window.size for window in recipe.windows.values() if window.size), None)
     fields = list(dict.fromkeys(window.field for window in recipe.windows.values() if window.field in data.fields))
     keys, total = choose_fields(data, fields) or list(data.fields), int(data.lengths.sum())
-    step_bytes = sum(_step_bytes(data, key, size) for key in keys)
+    step_bytes = sum(at_size(data.fields[key], size).nbytes for key in keys)
     steps = max(1, min(total, MAX_TRIAL_BYTES // step_bytes, int(in_place.samples_per_second * seconds)))
     with tempfile.TemporaryDirectory(prefix="demoreel-bench-", ignore_cleanup_errors=True) as scratch:
         try:
@@ -226,35 +229,9 @@ def try_pack(
             repeated = packed.select(list(range(len(packed))) * min(total // steps, _MOST_REPEATS))
             speed = measure_speed(Samples(repeated, recipe), in_place.batch_size, in_place.threads, seconds, advance)
         finally:
-            _clear_cache_below(Path(scratch))
+            clear_cache_below(Path(scratch))
     gain = speed.samples_per_second / in_place.samples_per_second
     return PackTrial(speed.samples_per_second, gain, steps, fields, size, step_bytes)
-
-
-def _frame_windows(samples: Samples) -> list[Window]:
-    return [
-        window
-        for window in samples.recipe.windows.values()
-        if reader_of(samples).recipe.fields[window.field].is_picture
-    ]
-
-
-def _pack_size(samples: Samples) -> tuple[int, int] | None:
-    """Choose the one size of a pack's frames. If the windows differ in size, only the stored sizes serve them all."""
-    frames = _frame_windows(samples)
-    sizes = {window.size or reader_of(samples).data.fields[window.field].shape[:2] for window in frames}
-    return next((window.size for window in frames if window.size), None) if len(sizes) == 1 else None
-
-
-def _step_bytes(data: View, key: str, size: tuple[int, int] | None) -> int:
-    field = data.fields[key]
-    return (replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field).nbytes
-
-
-def _clear_cache_below(folder: Path) -> None:
-    for cached in cached_datasets():
-        if cached.is_below(folder):
-            cached.clear()
 
 
 def _head(data: View, keys: Sequence[str], steps: int) -> View:
@@ -265,7 +242,7 @@ def _head(data: View, keys: Sequence[str], steps: int) -> View:
     source = Source(
         format=whole.format,
         path=whole.path,
-        ids=[whole.ids[episode] for episode in episodes.tolist()],
+        ids=data.ids[: len(episodes)],
         lengths=np.diff(starts),
         columns={key: keep_first_rows(whole.column(key), episodes, np.diff(starts)) for key in keys},
         meta=lambda episode: {},

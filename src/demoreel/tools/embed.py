@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, at_size
 from demoreel.dataset.view import DatasetLike, View
 from demoreel.errors import DataError, needing_extra, suggestion
 from demoreel.formats.images import check_size
@@ -51,11 +51,6 @@ class _FunctionEncoder:
                     f"It must return numbers of shape ({len(frames)}, D)."
                 )
             return features.astype(np.float32)
-
-
-def _fingerprint(encoder: _FunctionEncoder, frames: list[np.ndarray]) -> str:
-    """Identify a function by what it returns, since its name says nothing of its weights."""
-    return hashlib.sha256(b"".join(encoder(batch).tobytes() for batch in frames)).hexdigest()[:32]
 
 
 def _probe_frames(field: Field) -> np.ndarray:
@@ -185,7 +180,12 @@ def embed(
     settings: dict[str, Any] = {"size": size, "fields": choose_fields(origin.original, fields)}
     cameras = _cameras(origin.original, settings["fields"])
     if isinstance(encoder, str):
-        _require_eight_bits(cameras)
+        for key, field in cameras.items():
+            if field.dtype != np.uint8:
+                raise ValueError(
+                    f"{key!r} holds {field.dtype} frames, whose range is unknown, and a timm model needs uint8. "
+                    "Choose the other fields, or give a function as the encoder."
+                )
         settings["encoder"] = encoder
         if encoder.startswith(_LOCAL):  # unlike a published model's, these weights can change under their name
             settings["weights"] = files_digest(Path(encoder.removeprefix(_LOCAL)))
@@ -194,7 +194,9 @@ def embed(
     else:
         function = _FunctionEncoder(encoder, batch_size)
         function.description["size"] = size
-        settings["encoder"] = _fingerprint(function, [_probe_frames(_at_size(one, size)) for one in cameras.values()])
+        # A function is known by what it returns, since its name says nothing of its weights.
+        features = (function(_probe_frames(at_size(camera, size))).tobytes() for camera in cameras.values())
+        settings["encoder"] = hashlib.sha256(b"".join(features)).hexdigest()[:32]
         choose_spec = partial(_as_features, function)
     job = PackJob(
         origin, settings, lambda lossless: choose_spec(lossless) if lossless.key in cameras else lossless, overwrite
@@ -209,22 +211,9 @@ def _cameras(data: View, kept: list[str] | None) -> dict[str, Field]:
     return cameras
 
 
-def _require_eight_bits(cameras: dict[str, Field]) -> None:
-    for key, field in cameras.items():
-        if field.dtype != np.uint8:
-            raise ValueError(
-                f"{key!r} holds {field.dtype} frames, whose range is unknown, and a timm model needs uint8. "
-                "Choose the other fields, or give a function as the encoder."
-            )
-
-
-def _at_size(field: Field, size: tuple[int, int] | None) -> Field:
-    return field if size is None else replace(field, shape=(*size, *field.shape[2:]))
-
-
 def _by_timm(load: Callable[[], _TimmEncoder], camera: FieldSpec) -> FieldSpec:
     model = load()
-    return _as_features(model, replace(camera, stored=_at_size(camera.stored, model.size), size=model.size))
+    return _as_features(model, replace(camera, stored=at_size(camera.stored, model.size), size=model.size))
 
 
 def _as_features(encoder: Encoder, camera: FieldSpec) -> FieldSpec:

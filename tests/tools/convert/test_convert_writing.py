@@ -149,7 +149,7 @@ def test_a_killed_conversion_does_not_open_and_is_continued(source, out, to, mom
     code = f"""
 import os, sys, threading, demoreel as dr
 from demoreel.formats.writing import base
-from demoreel.tools.convert import job
+from demoreel.tools import convert as job
 original = {moment}
 def dying(*given):
     if len(given) != 3 or (given[2] == 1 and threading.current_thread() is not threading.main_thread()):
@@ -220,7 +220,7 @@ def test_a_source_that_changes_meanwhile_gives_no_output(tmp_path, out):
 def test_memory_is_flat_and_progress_is_shown(tmp_path, to, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.05)
     monkeypatch.setattr("demoreel.output.parts._MAX_THREADS", 1)
-    monkeypatch.setattr("demoreel.tools.diff.compare.usable_cores", lambda: 1)
+    monkeypatch.setattr("demoreel.tools.diff.usable_cores", lambda: 1)
 
     def peak(episodes):
         lengths = [50] * episodes

@@ -13,7 +13,7 @@ from demoreel.cli.output import show, show_json
 from demoreel.formats.options import Option, parse_value
 
 if TYPE_CHECKING:
-    from demoreel.tools.convert.job import Conversion
+    from demoreel.tools.convert import Conversion
 
 _TARGETS = "lerobot (the newest), lerobot-v3.0, lerobot-v2.1, rlds, hdf5, or an installed format that has a writer."
 _OWN = "An option of an installed format's writer. May be repeated."
@@ -45,7 +45,7 @@ def convert(
     from demoreel.api.dataset import Dataset
     from demoreel.formats.writing.writers import writer_named
     from demoreel.output.progress import Report
-    from demoreel.tools.convert.job import ConvertJob, summary_lines
+    from demoreel.tools.convert import ConvertJob, summary_lines
     from demoreel.tools.origin import Origin
 
     writer, frame_size = writer_named(to, Dataset), parse_size(size)

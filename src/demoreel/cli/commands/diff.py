@@ -11,7 +11,7 @@ from demoreel.cli.output import FOUND_ERRORS, jsonable, show, show_json, show_ta
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
-    from demoreel.tools.diff.compare import Comparison, FieldComparison
+    from demoreel.tools.diff import Comparison, FieldComparison
 
 _SHOWN_FOR_EACH_FIELD = 3
 
@@ -36,7 +36,7 @@ def diff(
 
     The exit status is 1 if they differ. Flags that describe a dataset, such as --split, are for A.
     """
-    from demoreel.tools.diff import compare as tool
+    from demoreel.tools import diff as tool
 
     if frames not in (None, "all") and not str(frames).isdecimal():
         raise ValueError(f"--frames is a number or all, not {frames!r}.")

@@ -27,7 +27,7 @@ def index(
 ) -> None:
     """Build a dataset's index ahead of training, or share it as one file."""
     from demoreel.storage.cache_settings import cache_folder
-    from demoreel.tools.index import indexing
+    from demoreel.tools import index as indexing
 
     with running_on(ray):
         if path.description is not None and import_from is None:

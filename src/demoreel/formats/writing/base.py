@@ -8,7 +8,7 @@ needs no care for order, locks or half-written files.
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ import numpy as np
 
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import resize_frames
-from demoreel.dataset.field import Field
+from demoreel.dataset.field import Field, at_size
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, listing
 from demoreel.formats.options import Option
@@ -87,8 +87,7 @@ class Request:
 
     def field(self, key: str) -> Field:
         """Return a field at the size that was asked for."""
-        field, size = self.data.fields[key], self.size
-        return replace(field, shape=(*size, *field.shape[2:])) if size and field.is_picture else field
+        return at_size(self.data.fields[key], self.size)
 
     def column(self, key: str) -> Column:
         """Return the source's own column, with its encoded frames if it has any, unless they have to be resized."""

@@ -14,7 +14,7 @@ from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem
 from demoreel.formats.detection import locate
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
-from demoreel.tools.check import damage, frames, motion, values
+from demoreel.tools.check import damage, values
 from demoreel.tools.check.report import CheckResult, is_error, named_file
 from demoreel.tools.check.subject import Subject
 
@@ -23,9 +23,9 @@ _VALUE_CHECKS = (
     values.absent_actions,
     values.constant_dimensions,
     values.clock,
-    motion.discontinuities,
-    motion.idle_ends,
-    motion.action_lag,
+    values.discontinuities,
+    values.idle_ends,
+    values.action_lag,
     values.duplicates,
     values.unusual_lengths,
     values.empty_tasks,
@@ -84,11 +84,10 @@ def _check_view(data: View, deep: bool, checksums: bool) -> CheckResult:
         ]
         for examine in _VALUE_CHECKS:
             found += examine(subject)
-        found += frames.large_fields(subject, deep)
+        found += damage.large_fields(subject, deep)
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
-    problems = _keep_relevant(
-        subject, _merge_repeats(list(damage.excuse_rare_fields(subject, damage.with_codes(found))))
-    )
+    found = list(damage.excuse_rare_fields(subject, damage.with_codes(found)))
+    problems = _keep_relevant(subject, _merge_repeats(found))
     return CheckResult(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
 
 
@@ -99,8 +98,7 @@ def errors_in_files(data: View) -> list[Problem]:
     """
     subject = Subject(data)
     checksums = not any(map(is_remote, data.paths))
-    problems = list(_keep_relevant(subject, damage.run_format_checks(subject, checksums, will_read=True)))
-    return [problem for problem in problems if is_error(problem)]
+    return list(filter(is_error, _keep_relevant(subject, damage.run_format_checks(subject, checksums, will_read=True))))
 
 
 def _keep_relevant(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:

@@ -1,16 +1,36 @@
-"""Find what cannot be read: what the reader met on opening, what a read of small fields adds, and a format's checks."""
+"""Find what cannot be read, or shows no live picture: on opening, by reading the fields, and by a format's own checks.
 
+Of frames and other large values, a sample of those that are cheap is read, or with `deep` all of them.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from demoreel.dataset.blocks import Failure, blocks_of
+from demoreel.dataset.column import readable_rows
+from demoreel.dataset.guesses import Hint
 from demoreel.dataset.source import Source
-from demoreel.errors import UNREADABLE, DataError, Problem, UnknownNameError, counted
+from demoreel.dataset.view import EpisodeView
+from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, UnknownNameError, counted
 from demoreel.formats import registry
 from demoreel.formats.registry import has_trait
+from demoreel.runtime.executors import map_shards
 from demoreel.tools.check.report import CODES, is_error
 from demoreel.tools.check.subject import Subject
+
+_SAMPLED_AT = (0, 0.5, 0.75, 1)  # of an episode's length
+_MOST_EPISODES, _MOST_BYTES = 64, 64 << 20  # sampled of each field
+_COMPARED_SIDE = 128
+_BLACK_UP_TO = 8  # of 255
+_CODEC_MEAN, _CODEC_MOST = 0.25, 8  # by how much the copies of one frame differ after video coding
+_FROZEN_SECONDS, _FROZEN_STEPS = 2, 30
+_FEWEST_STEPS = 5  # of an episode that is frozen throughout
+_MOVED_PAST = 0.1  # of an action dimension's range
 
 
 def with_codes(problems: Iterable[Problem], otherwise: str = "damaged") -> Iterator[Problem]:
@@ -117,3 +137,113 @@ def _check_files(source: Source, checksums: bool, will_read: bool) -> Iterator[P
         yield from own(source, checksums) if own else ()
     except UNREADABLE as error:
         yield error.problem
+
+
+def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
+    for key, column in subject.source.columns.items():
+        if key in subject.scanned or key in subject.unreadable or (column.is_video and not deep):
+            continue
+        episodes = subject.episodes
+        if not deep:
+            affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field.nbytes)
+            count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
+            episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
+        found = map_shards(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
+        yield from _stale_frames(subject, key)
+        if len(found) > 1 and all(map(_is_all_black, found)):
+            text = f"It is black in every frame read, of {counted(len(found), 'episode')}."
+            yield Problem(text, "black-camera", field=key, episodes=len(found))
+        else:
+            yield from chain.from_iterable(found)
+
+
+def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
+    """In a bag, a frame is absent because the camera sent none in time, and not because a recorder marked it so."""
+    if has_trait(subject.source.format, "ABSENT_FRAMES_ARE_DROPPED") and subject.source.columns[key].field.is_picture:
+        for episode, step, count in subject.absences(key):
+            text = f"It has no frame in time for {counted(count, 'step')}."
+            yield Problem(text, "dropped-frames", episode=episode, field=key, step=step, steps=count)
+
+
+def _is_all_black(problems: list[Problem]) -> bool:
+    codes = [problem.code for problem in problems]
+    return codes == ["black-camera"] and problems[0].numbers["frames"] == problems[0].numbers["read"]
+
+
+def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:
+    column = subject.source.columns[key]
+    column.prepare()  # on another machine, its gaps are not all known yet
+    start, count = column.starts.item(episode), len(readable_rows(column, episode))
+    steps = np.arange(count) if deep or not count else np.unique(np.multiply(_SAMPLED_AT, count - 1).astype(int))
+    watcher, problems, step = _FrameWatcher(subject, key, episode), [], 0
+    try:
+        if (absent := column.absent(start + steps)) is not None:
+            steps = steps[~absent]
+        frames = column.each(start + steps)
+        for step in steps.tolist():
+            watcher.see(step, next(frames))
+    except (*UNREADABLE, ImportError) as error:
+        problems.append(problem_from(error).replace(step=step))
+    problems += watcher.problems(count)
+    return [problem.replace(episode=subject.source.ids[episode], field=key) for problem in problems]
+
+
+class _FrameWatcher:
+    """This is shown ascending steps of one field in one episode, and notes black and frozen frames."""
+
+    def __init__(self, subject: Subject, key: str, episode: int) -> None:
+        self._subject, self._episode, self._column = subject, episode, subject.source.columns[key]
+        self._should_move = not Hint.STILL_PICTURE.search(key)
+        self._seen = 0
+        self._black: list[int] = []
+        self._runs: list[list[int]] = []  # steps that show the same picture
+        self._picture = np.empty(0)
+
+    def see(self, step: int, frame: np.ndarray) -> None:
+        field = self._column.field
+        # Videos are compared by their headers, which tells the odd one from the rest.
+        if (frame.shape, frame.dtype) != (field.shape, field.dtype) and not self._column.is_video:
+            text = f"It is {frame.dtype} {frame.shape}, and the field is {field.dtype} {field.shape}."
+            raise DamageError(text, "changing-field", expected=field.shape, found=frame.shape)
+        if field.kind not in ("image", "depth") or not frame.size:
+            return
+        self._seen += 1
+        stride = math.ceil(max(frame.shape[:2]) / _COMPARED_SIDE)
+        picture = np.array(frame[::stride, ::stride])
+        limit = _BLACK_UP_TO if field.kind == "image" and field.dtype == np.uint8 else 0
+        if (abs(picture) <= limit).all() and (abs(frame) <= limit).all():
+            self._black.append(step)
+            self._picture = np.empty(0)
+        elif self._is_same(picture):
+            self._runs[-1].append(step)
+        else:
+            self._runs.append([step])
+            self._picture = picture
+
+    def problems(self, steps: int) -> Iterator[Problem]:
+        if self._black and len(self._black) >= min(2, self._seen):
+            text = f"It is black in {len(self._black):,} of the {counted(self._seen, 'frame')} read."
+            yield Problem(text, "black-camera", step=self._black[0], frames=len(self._black), read=self._seen)
+        fps = self._subject.source.fps
+        shortest = min(_FROZEN_SECONDS * fps if fps else _FROZEN_STEPS, steps)
+        for first, *_, last in (run for run in self._runs if len(run) > 2 and self._should_move):
+            if last - first + 1 >= max(shortest, _FEWEST_STEPS) and self._robot_moves(first, last):
+                text = f"The picture does not change from step {first} to {last}, while the action does."
+                yield Problem(text, "frozen-camera", step=first, steps=last - first + 1)
+                return
+
+    def _is_same(self, picture: np.ndarray) -> bool:
+        if picture.shape != self._picture.shape or not self._column.is_video:
+            return np.array_equal(picture, self._picture)
+        difference = abs(picture.astype(np.int16) - self._picture)
+        return bool(difference.max() <= _CODEC_MOST and difference.mean() <= _CODEC_MEAN)
+
+    def _robot_moves(self, first: int, last: int) -> bool:
+        subject = self._subject
+        if (key := subject.action) is not None:
+            with suppress(*UNREADABLE):
+                values = EpisodeView(subject.source, self._episode)[key][first : last + 1].astype(np.float64)
+                values = values.reshape(len(values), -1)
+                travel = np.fmax.reduce(values, initial=-np.inf) - np.fmin.reduce(values, initial=np.inf)
+                return bool((travel > _MOVED_PAST * subject.span(key)).any())
+        return False

@@ -18,7 +18,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE, Problem, listing
-from demoreel.transforms.statistics import Stats, arrays_of, measure
+from demoreel.transforms.statistics import arrays_of, measure
 
 _MOST_NAMED = 8
 
@@ -30,7 +30,7 @@ class Subject:
         self.data = data
         self.episodes = np.unique(data.episodes)
         self.unreadable: set[str] = set()  # fields that fail as a whole
-        self._stats: dict[str, Stats] = {}
+        self._stats: dict[str, dict[str, np.ndarray]] = {}
 
     @property
     def source(self) -> Source:
@@ -83,7 +83,7 @@ class Subject:
             keys = [key for key in keys if key in self.data.roles.action] or keys
         return max(
             keys,
-            key=lambda key: (is_whole_action(key), may_be_action(key), arrays_of(self.stats(key))["count"].sum()),
+            key=lambda key: (is_whole_action(key), may_be_action(key), self.stats(key)["count"].sum()),
             default=None,
         )
 
@@ -135,15 +135,15 @@ class Subject:
                 if absent is not None and absent.any():
                     yield self.source.ids[episode], int(absent.argmax()), int(absent.sum())
 
-    def stats(self, key: str) -> Stats:
+    def stats(self, key: str) -> dict[str, np.ndarray]:
         """Measure the finite values, with the dimensions in one row."""
         if key not in self._stats:
-            width = int(np.prod(self.source.columns[key].field.shape))
-            self._stats[key] = measure(lambda: (block.numbers for block in self.blocks(key)), (width,))
+            width = math.prod(self.source.columns[key].field.shape)
+            self._stats[key] = arrays_of(measure(lambda: (block.numbers for block in self.blocks(key)), (width,)))
         return self._stats[key]
 
     def span(self, key: str) -> np.ndarray:
-        known = arrays_of(self.stats(key))
+        known = self.stats(key)
         return known["max"] - known["min"]
 
     def dimensions(self, key: str, which: Sequence[int]) -> str:

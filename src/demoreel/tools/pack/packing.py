@@ -13,7 +13,7 @@ import numpy as np
 
 from demoreel.dataset.column import Gap, starts_of
 from demoreel.dataset.description import with_field
-from demoreel.dataset.field import TASK, TEXT_FIELD
+from demoreel.dataset.field import TASK, TEXT_FIELD, at_size
 from demoreel.dataset.source import Fact
 from demoreel.dataset.view import DatasetLike, View, locations_of, prepare_for_cluster
 from demoreel.errors import DamageError, DataError, OutputExistsError, Problem
@@ -203,7 +203,7 @@ def _lossless(data: View, key: str, size: tuple[int, int] | None) -> FieldSpec:
         raise DataError(f"{data.path}: {key!r} holds Python objects, which a pack cannot. Choose the other fields.")
     if size is None or not field.is_picture:
         return FieldSpec(key, field, "raw")
-    return FieldSpec(key, replace(field, shape=(*size, *field.shape[2:])), "raw", size)
+    return FieldSpec(key, at_size(field, size), "raw", size)
 
 
 class PackPlan:
@@ -245,7 +245,7 @@ class PackPlan:
                 **{key: "it was left out of the pack" for key in data.fields if key not in fields},
             },
             splits={name: np.flatnonzero(np.isin(data.episodes, one)).tolist() for name, one in source.splits.items()},
-            ids=[episode.id for episode in data],
+            ids=data.ids,
             lengths=data.lengths.tolist(),
             meta=_completed(StoredField(TEXT_FIELD, "json", []), self._meta, receipts),
             fields=fields,

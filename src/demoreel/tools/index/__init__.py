@@ -1,1 +1,0 @@
-"""Build a dataset's index ahead of training, and share it as one file."""
