@@ -21,7 +21,7 @@ from demoreel.tools.index import Indexed
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
 # Users get these from a function, so their constructors are not public.
 NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
-NOT_CONSTRUCTED.append(dr.plugins.Location)
+NOT_CONSTRUCTED += [dr.DataError, dr.plugins.Location]
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple, Protocol, cast
 from weakref import WeakValueDictionary
 
 from demoreel.errors import DamageError, DataError, FileSystemError, PathNotFoundError, suggestion
@@ -13,12 +13,16 @@ from demoreel.storage.file_errors import changed_file, error_class, missing_file
 from demoreel.storage.locations import Location, Status, as_path, is_remote
 from demoreel.storage.open_files import FilePool, OpenFile, Stream
 
-if TYPE_CHECKING:
-    from demoreel.storage.snapshot import Snapshot
-
 _LFS_POINTER = b"version https://git-lfs"
 
-snapshots: "WeakValueDictionary[int, Snapshot]" = WeakValueDictionary()  # of the datasets that are open
+
+class Witness(Protocol):
+    """What a file asks of a `snapshot.Snapshot` when its status-change time has moved."""
+
+    def is_only_touched(self, file: "SourceFile", opened: OpenFile, last_seen: str | None) -> bool: ...
+
+
+snapshots: WeakValueDictionary[int, Witness] = WeakValueDictionary()  # of the datasets that are open
 # For each file that was touched without harm: its status-change time since, and its attributes.
 _excused: "dict[SourceFile, tuple[int, str]]" = {}
 
