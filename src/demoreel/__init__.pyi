@@ -26,7 +26,7 @@ from .tools.check.report import Finding as Finding
 from .tools.diff import diff as diff
 from .tools.embed import embed as embed
 from .tools.index import index as index
-from .tools.pack.packing import pack as pack
+from .tools.pack import pack as pack
 from .tools.stats.compute import stats as stats
 from .tools.stats.files import load_stats as load_stats
 from .tools.stats.files import save_stats as save_stats

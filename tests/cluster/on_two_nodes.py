@@ -279,7 +279,7 @@ def test_another_release_on_a_node_is_refused():
 
 def _dying_in_the_camera_shard(monkeypatch, deaths, times):
     """Its worker is killed with part of the file written."""
-    from demoreel.tools.pack import packing
+    from demoreel.tools import pack as packing
 
     class Dying(FieldShard):
         def write(self, out, advance):

@@ -159,7 +159,7 @@ def test_a_lost_or_cut_shard_warns_and_raises_only_for_its_rows(copy, key, harm)
 
 
 def test_the_rows_of_other_shards_outlive_a_lost_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("demoreel.tools.pack.packing.MIN_SHARD_BYTES", 64)
+    monkeypatch.setattr("demoreel.tools.pack.MIN_SHARD_BYTES", 64)
     data = packs.dataset(tmp_path, {"x": ArrayColumn(np.arange(16))})
     folder = dr.pack(data, tmp_path / "pack")
     file_of(folder, "x").unlink()

@@ -13,7 +13,7 @@ from demoreel.formats import large_chunks
 from demoreel.formats.hdf5 import columns, rows
 from demoreel.formats.zarr import arrays
 from demoreel.tools import diff
-from demoreel.tools.pack import packing
+from demoreel.tools import pack as packing
 from demoreel.tools.stats import compute
 
 STEPS = 48

@@ -11,8 +11,8 @@ from builders import packs
 from builders.command_line import run
 from builders.packs import ArrayColumn, assert_identical, frames, open_partial
 from demoreel.errors import Problem
+from demoreel.tools import pack as packing
 from demoreel.tools.demo.recording import record
-from demoreel.tools.pack import packing
 
 
 def mean_colour(batch):

@@ -20,7 +20,7 @@ from demoreel.dataset.column import Gap
 from demoreel.errors import Problem
 from demoreel.formats.images import encode_jpeg
 from demoreel.output import folder
-from demoreel.tools.pack.packing import PackJob
+from demoreel.tools.pack import PackJob
 
 
 def write_source(path, lengths=(3, 3)):

@@ -18,8 +18,8 @@ from demoreel.dataset.field import TEXT, Field
 from demoreel.dataset.view import view_of
 from demoreel.errors import Problem
 from demoreel.media import resize, video_decoder
+from demoreel.tools import pack as packing
 from demoreel.tools.demo.recording import record
-from demoreel.tools.pack import packing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -17,8 +17,8 @@ from builders import packs
 from builders.packs import ArrayColumn, assert_same_dataset, frames
 from demoreel.errors import Problem, TransientError
 from demoreel.output import folder, progress
-from demoreel.tools.pack import packing
-from demoreel.tools.pack.packing import PackJob
+from demoreel.tools import pack as packing
+from demoreel.tools.pack import PackJob
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and resource limits")
 

@@ -20,17 +20,6 @@ def files_digest(root: Path, *others: Path) -> str:
     return digest(list_files(root, *others))
 
 
-def files_record(root: Location) -> tuple[str, int]:
-    """Return what `is_unchanged` needs: a digest of the files at or below a path, and their latest status change."""
-    files = list_files(root)
-    return digest(files), max((touched_ns for *_, touched_ns in files), default=0)
-
-
-def is_unchanged(root: Location, then: str, newest_ns: int) -> bool:
-    """Tell whether every file of a record is as it was. On a disk, more may have been added."""
-    return digest([file for file in list_files(root) if is_remote(root) or file[-1] <= newest_ns]) == then
-
-
 def list_files(root: Location, *others: Location) -> Listing:
     for path in (root, *others):
         forget_listings(path)

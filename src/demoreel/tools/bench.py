@@ -29,7 +29,7 @@ from demoreel.sampling.recipe import Recipe
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import clear_cache_below
-from demoreel.tools.pack.packing import choose_fields, pack
+from demoreel.tools.pack import choose_fields, pack
 from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
 

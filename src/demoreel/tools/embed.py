@@ -21,7 +21,7 @@ from demoreel.output.listing import files_digest
 from demoreel.output.progress import Report
 from demoreel.storage.locations import Location
 from demoreel.tools.origin import Origin
-from demoreel.tools.pack.packing import Encoder, FieldSpec, PackJob, choose_fields
+from demoreel.tools.pack import Encoder, FieldSpec, PackJob, choose_fields
 
 _ON_DEVICE = ("_model", "_mean", "_std")
 _LOCAL = "local-dir:"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from demoreel.dataset.column import has_rows
 from demoreel.dataset.description import description_of
 from demoreel.dataset.field import TASK, TEXT
 from demoreel.dataset.guesses import with_evidence
@@ -140,7 +141,7 @@ def first_tasks(data: View) -> list[str]:
     """The task that each episode starts with; "" where there is none, or it cannot be read."""
     column = data.source.column(TASK)
     column.prepare()  # which may find more gaps
-    readable = ~np.isin(data.episodes, [episode for episode, gap in column.gaps.items() if gap.first_step == 0])
+    readable = has_rows(column)[data.episodes]
     texts, tasks = np.empty(readable.sum(), TEXT), np.full(len(data), "", TEXT)
     column.read(column.starts[data.episodes[readable]], texts)
     tasks[readable] = texts

@@ -102,8 +102,8 @@ def timeline(
     folded = []
     for episode in chosen:
         tracks = {watch.label: watch.track(episode) for watch in watches}
-        runs = _runs(tracks, _step_numbers(episode), tolerance, unfolded)
-        folded.append(EpisodeTimeline(episode.id, len(episode), runs))
+        numbers = episode[STEP_NUMBER][:].reshape(-1) if STEP_NUMBER in episode else np.arange(len(episode))
+        folded.append(EpisodeTimeline(episode.id, len(episode), _runs(tracks, numbers.tolist(), tolerance, unfolded)))
     notes = list(map(str, data.source.notes)) if STEP_NUMBER in data.fields else []
     return Timeline([watch.label for watch in watches], folded, notes)
 
@@ -115,10 +115,6 @@ def _choose_episodes(data: View, wanted: Sequence[str]) -> View:
             raise unknown_name("episode", name, ids, data.path)
         positions += found
     return data.select(dict.fromkeys(positions)) if wanted else data
-
-
-def _step_numbers(episode: EpisodeView) -> list[int]:
-    return episode[STEP_NUMBER][:].reshape(-1).tolist() if STEP_NUMBER in episode else list(range(len(episode)))
 
 
 def _runs(tracks: dict[str, _Track], numbers: list[int], tolerance: float, unfolded: range) -> list[Run]:

@@ -10,24 +10,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from demoreel.dataset.view import match_names
+from demoreel.dataset.view import EpisodeView, View, match_names
 from demoreel.errors import DataError, UnknownNameError, counted, listing
 from demoreel.formats import registry
 from demoreel.formats.detection import locate
 from demoreel.formats.outline import Item, preview
 from demoreel.storage.files import natural_key
 from demoreel.storage.limits import MAX_DEPTH
-from demoreel.storage.locations import Location, as_path, forget_listings, redact
-
-if TYPE_CHECKING:
-    from demoreel.dataset.view import EpisodeView, View
+from demoreel.storage.locations import as_path, forget_listings, redact
 
 _NUMBERED = re.compile(r"(.*?)[0-9]+(\.[A-Za-z][A-Za-z0-9]*)?", re.DOTALL)
 _DUPLICATE = re.compile(r"(timestep_)[0-9]+_dup[0-9]*")
-_STEP_STEM = re.compile(r"(time_?)?step[_-]?|frame[_-]?", re.IGNORECASE)
-_EPISODE_STEM = re.compile(r"((episode|ep|demo|traj|trajectory|scene|run|trial|rollout)[_-]?)?", re.IGNORECASE)
+_STEMS = {
+    "steps": re.compile(r"(time_?)?step[_-]?|frame[_-]?", re.IGNORECASE),
+    "episodes": re.compile(r"((episode|ep|demo|traj|trajectory|scene|run|trial|rollout)[_-]?)?", re.IGNORECASE),
+}
 # Other numbered names, such as `camera_0` and `camera_1`, are different things, unless there are many.
 _MANY = 17
 _EXAMPLES = 5
@@ -67,7 +66,7 @@ class _Family:
 
     pattern: str
     names: list[str]
-    of: Literal["episodes", "steps", "other", None] = None
+    of: str = ""  # "episodes", "steps" or "other", unless it is a single member
     duplicates: list[str] = field(default_factory=list)
 
 
@@ -164,7 +163,7 @@ class _Builder:
         elif level == "other":
             level = "episodes"
         in_episode = in_episode or level == "episodes"
-        chosen = self._chosen(level or "", family.names)
+        chosen = self._chosen(level, family.names)
         names = [*family.names, *family.duplicates] if self._unfold and chosen is None else [chosen or family.names[0]]
         nodes = [self.node(group.member(name), name, (*path, name), in_episode) for name in names]
         if len(names) < len(family.names) + len(family.duplicates):
@@ -256,9 +255,8 @@ class _Comparison:
 
 
 def _families(group: Item) -> list[_Family]:
-    return (
-        [_Family("episode", group.members(), "episodes")] if group.holds_episodes else _group_siblings(group.members())
-    )
+    names = group.members()
+    return [_Family("episode", names, "episodes")] if group.holds_episodes else _group_siblings(names)
 
 
 def _group_siblings(names: list[str]) -> list[_Family]:
@@ -271,7 +269,8 @@ def _group_siblings(names: list[str]) -> list[_Family]:
         elif match := _NUMBERED.fullmatch(name):
             pattern = f"{match[1]}N{match[2] or ''}"
             if pattern not in found:
-                found[pattern] = _new_family(pattern, match[1])
+                of = next((of for of, stem in _STEMS.items() if stem.fullmatch(match[1])), "other")
+                found[pattern] = _Family(pattern, [], of)
             found[pattern].names.append(name)
         else:
             singles.append(name)
@@ -286,19 +285,17 @@ def _group_siblings(names: list[str]) -> list[_Family]:
     return sorted(repeated + [_Family(name, [name]) for name in singles], key=lambda one: natural_key(one.names[0]))
 
 
-def _new_family(pattern: str, stem: str) -> _Family:
-    if _STEP_STEM.fullmatch(stem):
-        return _Family(pattern, [], "steps")
-    return _Family(pattern, [], "episodes" if _EPISODE_STEM.fullmatch(stem) else "other")
-
-
 @contextmanager
 def _root_item(location: str, step: int | None, options: Mapping[str, Any], description: str | None) -> Iterator[Item]:
     """Open the top of the tree. With keywords of `open` or a description, even an HDF5 file is shown as a dataset."""
     forget_listings(location)
     path, may_be_raw = as_path(location), options.keys() <= {"format"} and description is None
     with ExitStack() as open_files:
-        if may_be_raw and (stored := _as_stored(path, options.get("format"), open_files)):
+        stored = None  # the raw structure of the files, if their format has a way to show it
+        if may_be_raw:
+            root, name = locate(path, options.get("format"))
+            stored = outline(root, open_files) if (outline := registry.member_of(name, "read_outline", None)) else None
+        if stored:
             yield stored
         else:
             from demoreel.dataset import editing
@@ -307,14 +304,7 @@ def _root_item(location: str, step: int | None, options: Mapping[str, Any], desc
             yield _dataset_item(editing.describe(opening.open(location, **options), description), step)
 
 
-def _as_stored(path: Location, wanted: str | None, open_files: ExitStack) -> Item | None:
-    """Return the raw structure of the files, if their format has a way to show it."""
-    root, name = locate(path, wanted)
-    outline = getattr(registry.format_named(name), "read_outline", None)
-    return None if outline is None else outline(root, open_files)
-
-
-def _dataset_item(data: "View", step: int | None) -> Item:
+def _dataset_item(data: View, step: int | None) -> Item:
     source = data.declared or data.source  # a large remote dataset is not indexed for this
     facts: dict[str, Any] = {"format": data.format, "variant": source.variant, "fps": source.fps, "splits": data.splits}
     if data.declared is None:
@@ -330,7 +320,7 @@ def _dataset_item(data: "View", step: int | None) -> Item:
     )
 
 
-def _episode_item(episode: "EpisodeView", step: int | None) -> Item:
+def _episode_item(episode: EpisodeView, step: int | None) -> Item:
     try:
         meta = episode.meta
     except DataError as error:
@@ -340,7 +330,7 @@ def _episode_item(episode: "EpisodeView", step: int | None) -> Item:
     )
 
 
-def _field_item(episode: "EpisodeView", step: int | None, key: str) -> Item:
+def _field_item(episode: EpisodeView, step: int | None, key: str) -> Item:
     values = episode[key]
 
     def one_step() -> str:

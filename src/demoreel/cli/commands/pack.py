@@ -36,7 +36,7 @@ def pack(
     If it is stopped, the same command continues. A pack at OUT that was made otherwise is replaced once the new one is
     complete, unless data would be lost with it.
     """
-    from demoreel.tools.pack import packing
+    from demoreel.tools import pack as packing
 
     options: dict[str, Any] = {"size": parse_size(size), "frames": frames, "quality": quality, "fields": fields or None}
     with running_on(ray):

@@ -1,1 +1,0 @@
-"""Write a dataset as a pack."""
