@@ -15,7 +15,6 @@ from pathlib import Path
 
 import av
 import cv2
-import cykooz_resizer as fir
 import h5py
 import numpy as np
 import simplejpeg
@@ -26,20 +25,11 @@ from results import IN_PLACE, forms_of
 from workloads import DATASETS, SIZE, WORKLOADS
 
 import demoreel as dr
+from demoreel.media.resize import resize_bilinear
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 SCENE_FRAME, VIDEO_FRAME = (720, 1280, 3), (480, 640, 3)
 local = threading.local()
-
-
-def resized(frame):
-    if not hasattr(local, "resizer"):
-        local.resizer = fir.Resizer()
-        local.options = fir.ResizeOptions(fir.ResizeAlg.convolution(fir.FilterType.bilinear))
-    padded = b"".join((frame.data, bytes(2048)))  # as demoreel.media.resize does, and for its reason
-    whole = fir.ImageData(frame.shape[1], frame.shape[0], fir.PixelType.U8x3, padded)
-    local.resizer.resize(whole, out := fir.ImageData(*SIZE, fir.PixelType.U8x3), local.options)
-    return np.frombuffer(out.get_buffer(), np.uint8).reshape(*SIZE, 3)
 
 
 def normalized(frames):
@@ -68,7 +58,7 @@ def scenes(path, form):
     def batch(random, samples):
         chosen = (files[number] for number in random.integers(len(files), size=2 * samples))
         frames = (np.fromfile(file, np.uint8, size, offset=at).reshape(SCENE_FRAME) for file in chosen)
-        return normalized(np.stack([resized(frame) for frame in frames]))
+        return normalized(np.stack([resize_bilinear(frame, SIZE) for frame in frames]))
 
     return batch
 
@@ -120,7 +110,7 @@ def rlds(path, form):
         return lambda random, samples: take(random, 2 * samples)
     jpegs = list(column.encoded(np.arange(count)))
     return lambda random, samples: np.stack(
-        [resized(simplejpeg.decode_jpeg(jpegs[row])) for row in random.integers(count, size=2 * samples)]
+        [resize_bilinear(simplejpeg.decode_jpeg(jpegs[row]), SIZE) for row in random.integers(count, size=2 * samples)]
     )
 
 

@@ -1,6 +1,7 @@
 """Write small MP4 files, and read them the plain way."""
 
 import os
+import platform
 import struct
 from fractions import Fraction
 
@@ -8,6 +9,7 @@ import av
 import numpy as np
 
 from demoreel.media.video_encoder import keep_priority
+from demoreel.media.yuv import YuvFrame
 
 os.environ.setdefault("SVT_LOG", "0")
 
@@ -80,7 +82,13 @@ def join(path, parts):
 def played(path):
     """Every frame, as FFmpeg's own demuxer and decoder give them from front to back."""
     with av.open(str(path)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        return np.stack([_rgb(frame) for frame in container.decode(video=0)])
+
+
+def _rgb(frame):
+    """FFmpeg rounds colours differently on each kind of processor. demoreel gives those of x86 everywhere."""
+    ours = None if platform.machine() in ("x86_64", "AMD64") else YuvFrame.of(frame)
+    return frame.to_ndarray(format="rgb24") if ours is None else np.asarray(ours)
 
 
 def tag_rotation(path, degrees, mirrored=False):

@@ -23,8 +23,8 @@ class Torn(ArrayColumn):
 def test_no_member_of_a_column_is_forgotten(kind):
     inner = ArrayColumn(np.arange(8), [4, 4])
     column = WrappedColumn(inner) if kind is WrappedColumn else concatenate(inner.field, [inner])
-    # Consecutive rows need not be so in the inner column, and only a reader's columns are asked about each episode.
-    unmapped = {"read_runs", "is_encoded_in"} if kind is _MappedColumn else set()
+    # Only a reader's columns are asked about each episode.
+    unmapped = {"is_encoded_in"} if kind is _MappedColumn else set()
     assert MEMBERS - set(vars(kind)) - set(vars(column)) == unmapped
 
 

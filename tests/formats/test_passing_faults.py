@@ -23,7 +23,7 @@ def fail_on(patch, suffix):
     read, open_table = OpenFile._read_some, pa.input_stream
     patch.setattr(OpenFile, "_read_some", lambda file, *at: (fail if file.path.endswith(suffix) else read)(file, *at))
     patch.setattr(pa, "input_stream", lambda path, **how: fail() if path.endswith(suffix) else open_table(path, **how))
-    patch.setattr("demoreel.storage.batched_reads._take_queue", lambda: None)
+    patch.setattr("demoreel.storage.scattered._read_cached", lambda _, stretches, out: stretches.tolist())
 
 
 @pytest.mark.parametrize("suffix", ["000001.parquet", "000001.mp4", "episodes.jsonl", "tasks.jsonl"])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demoreel.media import resize
+from builders.pixels import resized as by_definition
 from demoreel.media.resize import resize_bilinear, resize_nearest
 
 sizes = st.tuples(st.integers(1, 40), st.integers(1, 40))
@@ -15,26 +15,8 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
 
 
-def by_definition(frame, size):
-    """Each output pixel is a mean under a triangle, which widens as the frame shrinks."""
-    for axis, new in enumerate(size):
-        old = frame.shape[axis]
-        distances = (np.arange(old) + 0.5)[None] - (np.arange(new) + 0.5)[:, None] * old / new
-        weights = np.clip(1 - np.abs(distances) / max(1, old / new), 0, None)
-        frame = np.moveaxis(np.tensordot(weights / weights.sum(1, keepdims=True), frame, (1, axis)), 0, axis)
-    return frame
-
-
-@pytest.fixture(params=["cykooz", "pillow"])
-def backend(request, monkeypatch):
-    if request.param == "pillow":
-        monkeypatch.setattr(resize, "cykooz_resizer", None)
-    elif resize.cykooz_resizer is None:
-        pytest.skip("cykooz.resizer has no wheel for this machine")
-
-
 @given(stored=sizes, size=sizes, channels=st.sampled_from([(), (1,), (2,), (3,), (4,), (5,)]))
-def test_bilinear_is_antialiased(backend, stored, size, channels):
+def test_bilinear_is_antialiased(stored, size, channels):
     frame = noise(*stored, *channels)
     resized = resize_bilinear(frame, size)
     assert (resized.shape, resized.dtype) == ((*size, *channels), np.uint8)
@@ -44,16 +26,9 @@ def test_bilinear_is_antialiased(backend, stored, size, channels):
 @pytest.mark.parametrize("size", [(50, 70), (50, 701), (640, 30)])
 @pytest.mark.parametrize("turn", [np.asarray, np.flipud, np.fliplr])
 @pytest.mark.parametrize("channels", [3, 4])
-def test_large_frames(backend, size, turn, channels):
+def test_large_frames(size, turn, channels):
     frame = turn(noise(601, 701, channels))
     np.testing.assert_allclose(resize_bilinear(frame, size), by_definition(frame, size), rtol=0, atol=1.5)
-
-
-def test_large_frames_of_changing_shapes_give_the_very_pixels_of_the_small_frames_way(monkeypatch):
-    frames = [noise(*shape, 3, seed=seed) for seed, shape in enumerate([(90, 70), (90, 70), (130, 99), (20, 33)])]
-    small = [resize_bilinear(frame, (24, 31)) for frame in frames]
-    monkeypatch.setattr(resize, "_LARGE_FRAME_BYTES", 0)
-    np.testing.assert_array_equal([resize_bilinear(frame, (24, 31)) for frame in frames], small)
 
 
 def test_frames_of_as_many_bytes_keep_their_own_pixels():

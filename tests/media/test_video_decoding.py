@@ -20,7 +20,7 @@ def indexed(path):
 
 
 def read(video, frames):
-    return np.stack([frame.copy() for frame in decode_frames(video, list(frames))])
+    return np.stack([np.array(frame) for frame in decode_frames(video, list(frames))])
 
 
 @pytest.mark.parametrize("gop", [3, 250])
@@ -129,7 +129,7 @@ def test_readers_that_take_turns_or_run_at_once_do_not_share_a_decoder(tmp_path)
     video, shown = indexed(path), played(path)
     pairs = zip(decode_frames(video, range(10)), decode_frames(video, range(10, 20)), strict=True)
     for frame, (early, late) in enumerate(pairs):
-        np.testing.assert_array_equal([early, late], shown[[frame, frame + 10]])
+        np.testing.assert_array_equal(np.stack([early, late]), shown[[frame, frame + 10]])
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(lambda frame: read(video, [frame])[0], range(20))), shown)
 

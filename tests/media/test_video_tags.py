@@ -25,7 +25,7 @@ def test_a_tag_that_is_not_utf_8_changes_no_frame(tmp_path, request, tag, is_rem
 
     assert probe_video(file)[0] == (64, 64)
     video = VideoIndex.of(file, Cache(tmp_path))
-    np.testing.assert_array_equal([frame.copy() for frame in decode_frames(video, range(6))], expected)
+    np.testing.assert_array_equal([np.array(frame) for frame in decode_frames(video, range(6))], expected)
 
     cut = Clip.of(video, np.arange(6))
     join_clips(copy := io.BytesIO(), [cut], 30, cut.delay)

@@ -7,6 +7,7 @@ from synthetic import frames
 from torchvision.transforms.v2 import functional
 
 from demoreel.dataset.field import Field
+from demoreel.media.edits import FramePass
 from demoreel.transforms.augment import ColorJitter, RandomCrop
 from demoreel.transforms.schema import Spec
 
@@ -18,7 +19,8 @@ TENSORS = torch.from_numpy(IMAGES).movedim(-1, 1) / 255
 def ours(transform, random):
     after, change = transform._change(Spec(Field(IMAGES.shape[1:], IMAGES.dtype, "image")))
     out = np.empty((len(IMAGES), *after.field.shape), np.uint8)
-    change(IMAGES, random, out)
+    edit = change(None if random is None else random[None])
+    FramePass(edit, IMAGES.shape[1:], 1).run(IMAGES, slice(None), out[None])
     return out
 
 

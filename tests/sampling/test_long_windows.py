@@ -1,4 +1,4 @@
-"""A large batch copies windows of consecutive steps in one piece. It must give what small batches give."""
+"""A large batch has its rows copied in C. It must give what small batches give."""
 
 import numpy as np
 import pytest
@@ -6,8 +6,9 @@ import pytest
 import demoreel as dr
 from builders import packs, timesteps
 from builders.episodes import assert_same_batch, counting, dataset
-from demoreel.dataset.row_runs import RowRuns
+from demoreel.dataset.small_columns import take_rows
 from demoreel.errors import Problem
+from demoreel.kernels import library
 
 LENGTHS = [300, 2, 450, 1, 280]
 BATCH = 2000
@@ -15,9 +16,15 @@ BATCH = 2000
 
 @pytest.fixture
 def copies(monkeypatch):
-    seen, copy = [], RowRuns.copied_from
-    monkeypatch.setattr(RowRuns, "copied_from", lambda runs, values: seen.append(runs) or copy(runs, values))
+    seen, copy = [], library().take_rows
+    monkeypatch.setattr(library(), "take_rows", lambda *given: seen.append(given) or copy(*given))
     return seen
+
+
+def three_wide(path):
+    """As `counting`, with rows of a size that NumPy has no fast loop for."""
+    steps = [100 * number + np.arange(length, dtype=np.float32) for number, length in enumerate(LENGTHS)]
+    return dataset(path, [dict.fromkeys(["obs", "action"], own[:, None] * np.float32([1, 2, 3])) for own in steps])
 
 
 def shuffled(samples):
@@ -33,7 +40,7 @@ def assert_equals_small_batches(samples):
 
 
 def test_the_values_are_the_recorded_ones(tmp_path, copies):
-    samples = dr.Samples(counting(tmp_path, LENGTHS), {"x": dr.Window("obs", range(-2, 6))})
+    samples = dr.Samples(three_wide(tmp_path), {"x": dr.Window("obs", range(-2, 6))})
     places = [(episode, step) for episode, length in enumerate(LENGTHS) for step in range(length)]
     order = shuffled(samples)
     wanted = [
@@ -45,26 +52,26 @@ def test_the_values_are_the_recorded_ones(tmp_path, copies):
 
 
 @pytest.mark.parametrize(
-    ("options", "in_one_piece"),
+    "options",
     [
-        ({"offsets": range(-7, 1), "fill": "hold"}, True),
-        ({"offsets": range(3, 11), "fill": "zero"}, True),
-        ({"offsets": range(8), "latency": 2}, True),
-        ({"offsets": range(8), "latency": 0.5}, False),
-        ({"offsets": range(8), "stride": 2}, False),
-        ({"offsets": range(8), "shift": [0, 1]}, False),
-        ({"offsets": range(8, 0, -1)}, False),
-        ({"offsets": [0, 2, 1, 3, 3, 5]}, False),  # its ends are as far apart as those of a run
-        ({"offsets": range(500)}, False),  # all are padded
+        {"offsets": range(-7, 1), "fill": "hold"},
+        {"offsets": range(3, 11), "fill": "zero"},
+        {"offsets": range(8), "latency": 2},
+        {"offsets": range(8), "latency": 0.5},
+        {"offsets": range(8), "stride": 2},
+        {"offsets": range(8), "shift": [0, 1]},
+        {"offsets": range(8, 0, -1)},
+        {"offsets": [0, 2, 1, 3, 3, 5]},  # its ends are as far apart as those of a run
+        {"offsets": range(500)},  # all are padded
     ],
 )
-def test_every_kind_of_window(tmp_path, copies, options, in_one_piece):
-    data = counting(tmp_path, LENGTHS).select([4, 1, 2])
+def test_every_kind_of_window(tmp_path, copies, options):
+    data = three_wide(tmp_path).select([4, 1, 2])
     assert_equals_small_batches(dr.Samples(data, {"x": dr.Window("obs", **options)}))
-    assert len(copies) == in_one_piece
+    assert copies
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("?", ()), ("u1", (3,)), (">f4", (2,)), ("f2", ()), ("i8", (2, 5))])
+@pytest.mark.parametrize(("dtype", "shape"), [("?", (5,)), ("u1", (7,)), (">f4", (3,)), ("f2", (9,)), ("i8", (2, 5))])
 def test_every_kind_of_number(tmp_path, copies, dtype, shape):
     rng = np.random.default_rng(0)
     episodes = [{"x": rng.integers(3, size=(n, *shape)).astype(dtype), "action": np.ones((n, 1))} for n in LENGTHS]
@@ -72,11 +79,18 @@ def test_every_kind_of_number(tmp_path, copies, dtype, shape):
     assert len(copies) == 1
 
 
-@pytest.mark.parametrize("width", [0, 1000])
-def test_empty_and_huge_results_are_left_to_the_pooled_path(width):
-    runs = RowRuns.of(np.arange(1000)[:, None] + np.arange(50))
-    assert runs.copied_from(np.zeros((1050, width), np.uint8)) is None
-    assert runs.copied_from(np.zeros((1050, 2), np.uint8)).shape == (1000, 50, 2)
+@pytest.mark.parametrize("width", [0, 1, 5, 7, 9, 15, 17, 31, 32, 33, 64, 65, 1000])
+def test_rows_of_any_size(width):
+    values = np.random.default_rng(0).integers(256, size=(1050, width), dtype=np.uint8)
+    rows = (np.arange(1000)[:, None] + np.arange(5)).reshape(-1)
+    take_rows(values, rows, out := np.zeros((len(rows), width), np.uint8))
+    np.testing.assert_array_equal(out, values[rows])
+
+
+@pytest.mark.parametrize("first", [-1, 1])
+def test_a_row_outside_the_values_is_never_read(first):
+    with pytest.raises(IndexError):
+        take_rows(np.zeros((5000, 3)), first + np.arange(5000), np.zeros((5000, 3)))
 
 
 def test_text(tmp_path):
@@ -85,7 +99,7 @@ def test_text(tmp_path):
 
 
 def test_a_row_marked_as_absent_is_padding(tmp_path, copies):
-    values = [None if step == 50 else np.full(2, float(step)) for step in range(100)]
+    values = [None if step == 50 else np.full(3, float(step)) for step in range(100)]
     data = dr.open(timesteps.write_values(tmp_path / "record.h5", "x", values))
     samples = dr.Samples(data, {"x": dr.Window("x", range(8), fill="zero")})
     batch = samples.take([48] * BATCH)

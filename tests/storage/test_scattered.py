@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from demoreel import DataError
-from demoreel.storage import batched_reads, scattered
+from demoreel.storage import scattered
 from demoreel.storage.files import SourceFile
 
 STRETCHES = [(0, 2, 6, 9), (0, 0, 0, 2), (1, 4, 2, 6)]
@@ -29,7 +29,7 @@ def test_stretches_land_in_their_places(files):
 
 
 def test_a_system_without_the_calls_reads_the_same(files, monkeypatch):
-    monkeypatch.setattr(batched_reads, "_take_queue", lambda: None)
+    monkeypatch.setattr(scattered, "_read_cached", lambda _, stretches, out: stretches.tolist())
     monkeypatch.delattr(os, "posix_fadvise", raising=False)
     assert read(files) == b"abEFGHcde"
 
@@ -40,13 +40,13 @@ def test_what_is_not_in_memory_is_all_requested_before_any_is_awaited(files, mon
 
     def first_is_cached(descriptors, stretches, out):
         out[6:9] = list(b"cde")
-        return np.arange(len(stretches)) == 0
+        return stretches[1:].tolist()
 
     def reading(descriptor, buffers, offset):
         log.append(("read", offset))
         return preadv(descriptor, buffers, offset)
 
-    monkeypatch.setattr(scattered, "read_cached", first_is_cached)
+    monkeypatch.setattr(scattered, "_read_cached", first_is_cached)
     monkeypatch.setattr(os, "preadv", reading)
     monkeypatch.setattr(os, "posix_fadvise", lambda descriptor, offset, size, advice: log.append(("hint", offset)))
     assert read(files) == b"abEFGHcde"
@@ -73,6 +73,16 @@ def test_more_stretches_and_files_than_one_call_takes(tmp_path, cold):
     scattered.read_scattered(files, np.column_stack([numbers, offsets, stops - sizes, stops]), out.data)
     expected = [contents[number, at : at + size] for number, at, size in zip(numbers, offsets, sizes, strict=True)]
     np.testing.assert_array_equal(out, np.concatenate(expected))
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+def test_files_that_lie_in_memory_are_read_in_one_call():
+    with os.fdopen(os.memfd_create("data"), "wb", buffering=0) as file:
+        file.write(b"abcdefgh")
+        out, stretches = np.zeros(9, np.uint8), np.array([(0, 4, 0, 3), (0, 0, 3, 5), (0, 6, 5, 9)])
+        left = scattered._read_cached([file.fileno()] * 3, stretches, out)
+    assert left == [[0, 6, 5, 9]]  # it goes past the end
+    assert out[:5].tobytes() == b"efgab"
 
 
 def test_a_stretch_outside_the_buffer_is_never_read(files):

@@ -41,7 +41,7 @@ def run(transform, batch, seed=0, first=0):
     draws = None if seed is DEPLOYED else Draws(seed, 0, samples)
     pipeline = Pipeline(layout).then(transform)
     changed = pipeline.forward(dict(batch), draws, done_early=False)
-    assert all(changed[key].shape[1:] == spec.shape for key, spec in pipeline.layout.items())
+    assert all(changed[key].shape[1:] == spec.shape for key, spec in pipeline.schema.items())
     assert all(changed[key].dtype == batch[key].dtype for key in batch)
     return changed
 

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -19,6 +19,7 @@ from demoreel.formats import opening
 from demoreel.formats.scenes import SCENE_NAME
 from demoreel.loading.prefetch import prefetch
 from demoreel.loading.ranks import cores_of_this_rank
+from demoreel.media.edits import FrameEdit
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Traits, read_batch, reader_of
 from demoreel.sampling.samples import Samples, samples_of
@@ -391,7 +392,7 @@ class HalfTurn(FrameTransform):
     """Turn by 180 degrees. Unlike `open(flip="both")`, this comes after the resize."""
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
-        return spec, lambda frames, _, out: np.copyto(out, frames[:, ::-1, ::-1])
+        return spec, lambda _: FrameEdit(flips=np.array([[True, True]]))
 
 
 @dataclass(frozen=True)
@@ -403,12 +404,8 @@ class TorchNearest(FrameTransform):
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         # torch finds positions in float32, except in its kernel for large float64 pictures. That moves some by a pixel.
         precise = spec.field.dtype == np.float64 and sum(self.size) > _SMALL_SIDES
-        rows, columns = (_sources(old, new, precise) for old, new in zip(spec.field.shape, self.size, strict=False))
-
-        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
-            out[...] = frames.take(rows, axis=1).take(columns, axis=2).reshape(out.shape)
-
-        return spec.with_field(shape=tuple(self.size)), change
+        edit = FrameEdit(self.size, nearest=partial(_sources, precise=precise))
+        return spec.with_field(shape=self.size), lambda _: edit
 
 
 def _sources(old: int, new: int, precise: bool) -> np.ndarray:

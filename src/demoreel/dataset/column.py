@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from demoreel.dataset.field import Field
-from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DamageError, Problem
 
 
@@ -140,9 +139,12 @@ class Column(ABC):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous, with `rows`. They come in any order and may repeat."""
 
-    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
-        """A new array [B, T, ...] of these rows; None if the column has no quicker way than `read`."""
-        return None
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> None:
+        """Do a `read` of frames that are to be cropped. The pixels outside each one's box may be left unfilled.
+
+        `boxes` [N, 4] holds the top, left, height and width of each.
+        """
+        self.read(rows, out)
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Ascending `rows` one at a time, for work that is done per frame. Each is valid until the next is taken."""
@@ -230,8 +232,8 @@ class WrappedColumn(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self.inner.read(rows, out)
 
-    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
-        return self.inner.read_runs(runs)
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read_boxes(rows, boxes, out)
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         return self.inner.each(rows)
@@ -270,7 +272,7 @@ class ChangedColumn(WrappedColumn):
         for row in self.inner.each(rows):
             yield self.change(row[None] if isinstance(row, np.ndarray) else np.array([row], self.inner.field.dtype))[0]
 
-    read_runs = Column.read_runs
+    read_boxes = Column.read_boxes
     is_encoded_in = Column.is_encoded_in
     encoded = Column.encoded
     origin = Column.origin
@@ -299,20 +301,27 @@ def read_values(column: Column, rows: np.ndarray) -> np.ndarray:
 
 def read_through_each(column: Column, rows: np.ndarray, out: np.ndarray) -> None:
     """Do a `read` by taking each distinct row once from `column.each`."""
-    field = column.field
+    for value, slots in each_distinct(column.each, column.field, rows):
+        for slot in slots:
+            out[slot] = value
+
+
+def each_distinct(
+    each: Callable[[np.ndarray], Iterator[Any]], field: Field, rows: np.ndarray
+) -> Iterator[tuple[Any, list[int]]]:
+    """Take each distinct row once from `each`, check it against the field, and give it with its places in `rows`."""
     slots: dict[int, list[int]] = {}
     for slot, row in enumerate(rows.tolist()):
         slots.setdefault(row, []).append(slot)
     distinct = sorted(slots)
-    for row, value in zip(distinct, column.each(np.array(distinct, np.int64)), strict=True):
+    for row, value in zip(distinct, each(np.array(distinct, np.int64)), strict=True):
         if value.shape != field.shape or value.dtype != field.dtype:
             resizing_helps = field.is_picture and value.shape[:2] != field.shape[:2]
             raise DamageError(
                 f"A step is {value.dtype} {value.shape}, but the field is {field.dtype} {field.shape}."
                 + (" Frames of mixed sizes need Window(size=...)." if resizing_helps else "")
             )
-        for slot in slots[row]:
-            out[slot] = value
+        yield value, slots[row]
 
 
 def first_failure(column: Column, rows: np.ndarray) -> tuple[int, Exception] | None:

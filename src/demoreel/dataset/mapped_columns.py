@@ -77,6 +77,14 @@ class _MappedColumn(Column):
             else:
                 out[slots] = read_values(inner, inner_rows)
 
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> None:
+        owners = list(self._by_owner(rows))
+        if len(owners) == 1:
+            inner, _, inner_rows = owners[0]
+            inner.read_boxes(inner_rows, boxes, out)
+        else:
+            self.read(rows, out)
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for inner, inner_rows in self._in_order(rows):
             yield from inner.each(inner_rows)

@@ -10,13 +10,14 @@ import numpy as np
 
 from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, read_values, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
-from demoreel.dataset.row_runs import RowRuns
 from demoreel.errors import DamageError, DataError, Problem
+from demoreel.kernels import library
 from demoreel.runtime.threads import Once
 from demoreel.storage.cache import Cache, Draft, Entry, Pieces, release_pages
 
 SMALL_STEP_BYTES = 1024
 _BLOCK_BYTES = 4 << 20
+_MANY_ROWS = 4096  # fewer do not repay a call through ctypes
 # One episode of a field: its readable rows (masked where the recorder marked them absent), or why there are none.
 EpisodeValues = np.ndarray | DataError
 
@@ -59,16 +60,9 @@ class SmallColumn(Column):
         held = self._held()
         self._require_readable(rows)
         if held.words is None:
-            held.values.take(rows, 0, out, "wrap")  # rows are in range; the default mode would copy `out` twice
+            take_rows(held.values, rows, out)
         else:
             out[...] = held.words[held.values[rows]]
-
-    def read_runs(self, runs: RowRuns) -> np.ndarray | None:
-        held = self._held()
-        if held.values.dtype != self.field.dtype:  # as with text, which is held as numbers
-            return None
-        self._require_readable(runs.rows.reshape(-1))
-        return runs.copied_from(held.values)
 
     def holes(self) -> Holes:
         return self._holes
@@ -135,6 +129,22 @@ class MarkedColumn(SmallColumn):
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._status.absent(rows)
+
+
+def take_rows(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with `values[rows]`. NumPy has fast loops only for rows of a few sizes, so C takes the others."""
+    size = values[:1].nbytes if len(rows) >= _MANY_ROWS else 0
+    if size > 4 and size not in (8, 16, 32) and _is_plain_copy(values, rows, out):
+        rows = np.ascontiguousarray(rows, np.int64)
+        if not library().take_rows(values.ctypes.data, len(values), size, rows.ctypes.data, len(rows), out.ctypes.data):
+            raise IndexError(f"A row is not one of the {len(values):,} that there are.")
+    else:
+        values.take(rows, 0, out, "wrap")  # rows are in range; the default mode would copy `out` twice
+
+
+def _is_plain_copy(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> bool:
+    is_alike = (out.shape, out.dtype) == ((rows.size, *values.shape[1:]), values.dtype) and not out.dtype.hasobject
+    return is_alike and values.flags.c_contiguous and out.flags.carray
 
 
 def episode_text(texts: Sequence[str], starts: np.ndarray) -> SmallColumn:

@@ -259,7 +259,7 @@ class _AccumulatedDeltas(WrappedColumn):
         return (rows - firsts).repeat(spans) + np.arange(spans.sum()), firsts
 
     each = Column.each
-    read_runs = Column.read_runs
+    read_boxes = Column.read_boxes
     origin = Column.origin
     uncut = Column.uncut
 

@@ -11,12 +11,13 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from demoreel.errors import DamageError
+from demoreel.media.mp4 import Orientation
 from demoreel.media.video_depth import DepthScale, holds_depth
 from demoreel.media.video_index import CodecParameters, VideoIndex, carries_settings
+from demoreel.media.yuv import YuvFrame
 from demoreel.storage.scattered import Span, looking_ahead
 
 _DECODERS_PER_THREAD = 8
-_LARGER_THAN_A_FRAME = 16 << 20
 _BT709, _BT601 = 1, 6
 _FULL_RANGE = 2
 _OPTIONS = {
@@ -27,10 +28,13 @@ _OPTIONS = {
 _per_thread = threading.local()
 
 
-def decode_frames(video: VideoIndex, frames: Sequence[int], depth: DepthScale | None = None) -> Iterator[np.ndarray]:
+def decode_frames(
+    video: VideoIndex, frames: Sequence[int], depth: DepthScale | None = None
+) -> Iterator[np.ndarray | YuvFrame]:
     """Yield the RGB pixels of `frames`, or with `depth` their distances, turned as a player shows them.
 
-    While the frames ascend, those that share a key frame are decoded in one pass.
+    Most come as a `YuvFrame`, which `np.asarray` converts. While the frames ascend, those that share a key frame are
+    decoded in one pass.
     """
     idle: dict[CodecParameters, _Decoder] = _per_thread.__dict__.setdefault("idle", {})
     try:
@@ -79,11 +83,8 @@ class _Decoder:
         self._stream, self._context = stream, _new_context(stream)
         self._has_other_settings = False
         self._converters: dict[tuple[int, int], Any] = {}
-        # PyAV allocates each RGB frame anew, and glibc hands such blocks back to the system, at a page fault per
-        # 4 kB, until it has seen a larger one freed. This one is never touched, so it costs nothing.
-        np.empty(_LARGER_THAN_A_FRAME, np.uint8)
 
-    def decode(self, video: VideoIndex, frames: list[int], depth: DepthScale | None) -> Iterator[np.ndarray]:
+    def decode(self, video: VideoIndex, frames: list[int], depth: DepthScale | None) -> Iterator[np.ndarray | YuvFrame]:
         """Decode ascending `frames` that share a key frame."""
         packets = [video.frame_packets.item(frame) for frame in frames]
         done = 0
@@ -91,7 +92,7 @@ class _Decoder:
             if picture.pts == packets[done]:
                 if picture.is_corrupt:
                     break
-                pixels = video.orientation.turn(self._pixels(picture, depth, video.file.path))
+                pixels = self._pixels(picture, depth, video)
                 while picture.pts == packets[done]:
                     yield pixels
                     done += 1
@@ -121,14 +122,19 @@ class _Decoder:
         elif self._context.is_open:
             self._context.flush_buffers()
 
-    def _pixels(self, picture: Any, depth: DepthScale | None, path: str) -> np.ndarray:
-        stored = picture.format.name
+    def _pixels(self, picture: Any, depth: DepthScale | None, video: VideoIndex) -> np.ndarray | YuvFrame:
+        stored, turn = picture.format.name, video.orientation.turn
         if depth is not None and depth.fits(stored):
-            return depth.distances(picture.reformat(format=depth.pixel_format, **one_thread_option()).to_ndarray())
+            codes = picture.reformat(format=depth.pixel_format, **one_thread_option()).to_ndarray()
+            return turn(depth.distances(codes))
         if depth is None and not holds_depth(stored):
-            return self._to_rgb(picture)
+            if (frame := YuvFrame.of(picture)) is None:
+                return turn(self._to_rgb(picture))
+            return frame if video.orientation == Orientation() else turn(np.asarray(frame))
         kind = "colour" if depth is None else "depth"
-        raise DamageError(f"{path} has {stored} pixels, unlike the camera's other videos, which hold {kind}.")
+        raise DamageError(
+            f"{video.file.path} has {stored} pixels, unlike the camera's other videos, which hold {kind}."
+        )
 
     def _to_rgb(self, picture: Any) -> np.ndarray:
         """Older PyAV follows colour tags only if source and target differ, and then keeps them for later frames."""

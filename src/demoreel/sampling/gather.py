@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -13,7 +12,6 @@ import numpy as np
 from demoreel.dataset.column import Column, first_failure, starts_of
 from demoreel.dataset.derived_columns import cast, reorder_like, resize_frames, rewrite_episodes, step_numbers
 from demoreel.dataset.field import EPISODE, STEP
-from demoreel.dataset.row_runs import RowRuns
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
@@ -22,14 +20,15 @@ from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import AnchorIndex, Planner
 from demoreel.sampling.window import BoundWindow
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.pipeline import FrameWork, Pipeline, error_context
+from demoreel.transforms.pipeline import FrameChain, FrameWork, Pipeline, error_context
 from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
 
 # Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
 _LEAST_JOB_SECONDS = 0.004
-# Frames that are still to be transformed are read in groups that stay in the CPU's cache.
 _SAMPLES_PLANNED = 1 << 14
-_GROUP_BYTES = 4 << 20
+# Frames that are still to be transformed are read in groups of up to this size. Each group costs a round of Python,
+# but from 32 MiB on, glibc gives a block fresh pages each time.
+_GROUP_BYTES = 24 << 20
 
 
 class Splitter:
@@ -63,7 +62,6 @@ class BatchAnchors(NamedTuple):
 class _Planned(NamedTuple):
     rows: list[np.ndarray]  # [B, slots]; a second one for the steps to interpolate towards
     is_pad: np.ndarray
-    runs: RowRuns | None = None
 
 
 @dataclass(frozen=True)
@@ -120,19 +118,19 @@ class Gatherer:
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
         for output in self._outputs:
-            (rows, is_pad, runs), spec = plans[output.plan], output.spec
+            (rows, is_pad), spec = plans[output.plan], output.spec
             for part in rows:
                 absent = output.column.absent(part)
                 is_pad = is_pad if absent is None else is_pad | absent
-            if (out := _read_runs(output, runs, is_pad)) is None:
-                out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
-                slots = out.reshape(*is_pad.shape, *spec.field.shape)
-                randoms = [work.random(augmenting) for work in output.frame_work]
-                fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, randoms)
-                if output.column.in_memory and size:
-                    fill(slice(None))
-                elif size:
-                    jobs += output.splitter.jobs(fill, size, parts)
+            out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
+            slots = out.reshape(*is_pad.shape, *spec.field.shape)
+            work = output.frame_work
+            chain = FrameChain(work, output.column.field.shape, size, augmenting) if work else None
+            fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, chain)
+            if output.column.in_memory and size:
+                fill(slice(None))
+            elif size:
+                jobs += output.splitter.jobs(fill, size, parts)
             batch[output.name] = out
             if spec.time:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
@@ -150,30 +148,41 @@ class Gatherer:
         where: BatchAnchors,
         planned: _Planned,
         out: np.ndarray,
-        randoms: list[np.ndarray | None],
+        chain: FrameChain | None,
         piece: slice,
     ) -> None:
-        if not output.frame_work:
+        if chain is None:
             self._read(output, where, planned, piece, out[piece])
             return
         field, (first, stop, _) = output.column.field, piece.indices(len(out))
-        size = max(1, _GROUP_BYTES // (out.shape[1] * field.nbytes))
-        read = np.empty((min(size, stop - first), out.shape[1], *field.shape), field.dtype)
+        groups = math.ceil((stop - first) / max(1, _GROUP_BYTES // (out.shape[1] * field.nbytes)))
+        size = math.ceil((stop - first) / groups)
+        read = np.empty((size, out.shape[1], *field.shape), field.dtype)
         for start in range(first, stop, size):
             group = slice(start, min(start + size, stop))
             frames = read[: group.stop - start]
-            self._read(output, where, planned, group, frames)
-            for work, random in zip(output.frame_work, randoms, strict=True):
-                into = out[group] if work is output.frame_work[-1] else None
-                frames = work.run(frames, None if random is None else random[group], into)
+            self._read(output, where, planned, group, frames, None if chain.boxes is None else chain.boxes[group])
+            chain.run(frames.reshape(-1, *field.shape), group, out[group])
 
-    def _read(self, output: _Output, where: BatchAnchors, planned: _Planned, piece: slice, out: np.ndarray) -> None:
+    def _read(
+        self,
+        output: _Output,
+        where: BatchAnchors,
+        planned: _Planned,
+        piece: slice,
+        out: np.ndarray,
+        boxes: np.ndarray | None = None,
+    ) -> None:
         column, following = output.column, np.empty_like(out) if len(planned.rows) > 1 else None
         for rows, into in zip(planned.rows, (out, following), strict=False):
             assert into is not None
             rows = rows[piece]
+            into = into.reshape(rows.size, *column.field.shape)
             try:
-                column.read(rows.reshape(-1), into.reshape(rows.size, *column.field.shape))
+                if boxes is None:
+                    column.read(rows.reshape(-1), into)
+                else:
+                    column.read_boxes(rows.reshape(-1), boxes.repeat(rows.shape[1], axis=0), into)
             except Exception as error:
                 position, cause = first_failure(column, rows.reshape(-1)) or (0, error)
                 message = self._failure(
@@ -232,19 +241,11 @@ def without_absent_values(
     return index, causes
 
 
-def _read_runs(output: _Output, runs: RowRuns | None, is_pad: np.ndarray) -> np.ndarray | None:
-    with suppress(DataError):  # the read by rows fails too, and names the sample
-        if runs is not None and not output.frame_work and (out := output.column.read_runs(runs)) is not None:
-            output.bound.finish(out, None, is_pad)
-            return out
-    return None
-
-
 def _plan(bound: BoundWindow, planners: list[Planner], where: BatchAnchors) -> _Planned:
     origins = where.goals if bound.window.origin == "goal" and where.goals is not None else where.steps
     limits = where.goals if bound.window.until == "goal" else None
     rows, is_pad = planners[0].plan(where.episodes, origins, limits)
     if len(planners) == 1:
-        return _Planned([rows], is_pad, RowRuns.of(rows) if planners[0].is_consecutive else None)
+        return _Planned([rows], is_pad)
     following = planners[1].plan(where.episodes, origins, limits)
     return _Planned([rows, following.rows], is_pad | following.is_pad)

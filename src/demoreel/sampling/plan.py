@@ -102,12 +102,6 @@ class Planner:
     hold: bool = False
     shifts: np.ndarray | None = None  # [W]; the plan then has W * T slots
 
-    @cached_property
-    def is_consecutive(self) -> bool:
-        """Whether each slot reads the step of the slot before it, or the next."""
-        is_stepped = isinstance(self.clock, StepClock) and bool((np.diff(self.clock.offsets) == 1).all())
-        return is_stepped and self.shifts is None
-
     def plan(self, episodes: np.ndarray, origins: np.ndarray, limits: np.ndarray | None = None) -> Plan:
         """Plan a batch from three arrays [B]. `limits` are the last steps that are real, if not the episodes' own."""
         if self.shifts is None:

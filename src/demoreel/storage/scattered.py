@@ -4,22 +4,22 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import cast
 
 import numpy as np
 
 from demoreel.errors import DataError
+from demoreel.kernels import library
 from demoreel.runtime.threads import Item, usable_cores
-from demoreel.storage.batched_reads import MOST_READS, read_cached
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, is_remote
 
 # Each is the file's number, the offset in it, and the start and stop of the place that the bytes go to.
 Stretches = np.ndarray | Sequence[Sequence[int]]
 Span = tuple[SourceFile, int, int]  # with an offset and a size
-_FILES_AT_ONCE = min(16, max(4, 128 // usable_cores()))  # that each thread holds open, beside the pool
+_FILES_AT_ONCE = min(32, max(4, 128 // usable_cores()))  # that each thread holds open, beside the pool
 _ITEMS_AHEAD = 32
 _HINT_BYTES = 256 << 10  # the kernel cuts a longer hint down to the disk's read-ahead size
 
@@ -32,8 +32,7 @@ def read_scattered(files: Sequence[SourceFile], stretches: Stretches, out: memor
     waiting: list[list[int]] = []
     for numbers, group in _groups(table):
         opened = {number: files[number].open() for number in dict.fromkeys(numbers)}
-        descriptors = np.array([opened[number].descriptor for number in numbers], np.int64)
-        waiting += group[~read_cached(descriptors, group[:, 1:], memory)].tolist()
+        waiting += _read_cached([opened[number].descriptor for number in numbers], group, memory)
     if len(waiting) > 1 and hasattr(os, "posix_fadvise"):
         _request(files, waiting)
     for number, own in groupby(waiting, itemgetter(0)):
@@ -69,13 +68,24 @@ def _read_remote(files: Sequence[SourceFile], stretches: list[list[int]], out: m
 
 
 def _groups(table: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
-    """As many stretches as one call takes, with their files' numbers."""
-    for first in range(0, len(table), MOST_READS):
-        block = table[first : first + MOST_READS]
-        numbers = block[:, 0].tolist()
-        edges = [0, *(at for at in range(1, len(numbers)) if numbers[at] != numbers[at - 1])][::_FILES_AT_ONCE]
-        for start, stop in zip(edges, [*edges[1:], len(numbers)], strict=True):
-            yield numbers[start:stop], block[start:stop]
+    """The stretches of as many files as may be open at once, with their files' numbers."""
+    numbers = table[:, 0].tolist()
+    edges = [at for at, number in enumerate(numbers) if not at or number != numbers[at - 1]][::_FILES_AT_ONCE]
+    return ((numbers[start:stop], table[start:stop]) for start, stop in pairwise([*edges, len(numbers)]))
+
+
+def _read_cached(descriptors: list[int], stretches: np.ndarray, out: np.ndarray) -> list[list[int]]:
+    """Read what needs no wait for the disk, and return the other stretches.
+
+    It is one call to C, since taking the GIL back after each read would cost more than a small read does.
+    """
+    table, is_done = stretches.copy(), np.empty(len(stretches), bool)
+    table[:, 0] = descriptors
+    room = len(out) if out.flags.writeable else -1
+    left = library().read_cached(table.ctypes.data, len(table), out.ctypes.data, room, is_done.ctypes.data)
+    if left < 0:
+        raise AssertionError("A stretch lies outside its buffer.")
+    return stretches[~is_done].tolist() if left else []
 
 
 def _request(files: Sequence[SourceFile], stretches: list[list[int]]) -> None:

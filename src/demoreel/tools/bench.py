@@ -39,6 +39,7 @@ STAGES = ("read", "decode", "resize", "transform", "assemble")
 # The innermost call that lies in one of these modules decides the stage. The first match wins.
 _STAGE_OF_MODULE = {
     "demoreel.media.resize": "resize",
+    "demoreel.media.edits": "transform",
     "demoreel.media": "decode",
     "demoreel.storage": "read",
     "demoreel.formats": "read",

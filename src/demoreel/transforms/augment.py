@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from demoreel.media.colour import Adjustment, adjust_colour
-from demoreel.media.resize import resize_bilinear, resize_nearest
+from demoreel.media.edits import FrameEdit, Jitter
+from demoreel.media.resize import nearest_pixels
 from demoreel.storage.limits import MAX_IMAGE_PIXELS
 from demoreel.transforms.base import FrameChange, require_choice
 from demoreel.transforms.frames import FrameTransform
@@ -59,16 +59,15 @@ class RandomCrop(FrameTransform):
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         height, width, *channels = spec.field.shape
         size = (height, width) if self.size is None else _size(self.size)
-        resize, (scales, ratios) = _resizer(spec), self._ranges()
+        nearest, (scales, ratios) = _nearest(spec), self._ranges()
 
-        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
-            for_scale, for_ratio, down, across = [0.5] * 4 if random is None else random.tolist()
-            scale = _between(scales, for_scale)
+        def change(random: np.ndarray | None) -> FrameEdit:
+            for_scale, for_ratio, down, across = np.full((4, 1), 0.5) if random is None else random.T
+            scale = scales[0] + (scales[1] - scales[0]) * for_scale
             ratio = ratios[0] * (ratios[1] / ratios[0]) ** for_ratio
-            ratio = min(max(ratio, scale), 1 / scale)
-            rows, columns = _span(height, scale / ratio, down), _span(width, scale * ratio, across)
-            for slot, frame in enumerate(frames):
-                out[slot] = resize(frame[rows, columns], size)
+            ratio = np.minimum(np.maximum(ratio, scale), 1 / scale)
+            (top, rows), (left, columns) = _span(height, scale / ratio, down), _span(width, scale * ratio, across)
+            return FrameEdit(size, np.array([top, left, rows, columns]).T, nearest)
 
         return spec.with_field(shape=(*size, *channels)), change
 
@@ -101,14 +100,10 @@ class RandomFlip(FrameTransform):
             raise ValueError(f"probability must be a number from 0 to 1, not {self.probability!r}.")
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
-        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
-            if random is None or random[0] >= self.probability:
-                out[...] = frames
-            elif self.direction == "vertical":
-                out[...] = frames[:, ::-1]
-            else:
-                for channel in np.ndindex(frames.shape[3:]):  # several times faster than moving whole pixels
-                    out[(..., *channel)] = frames[(..., *channel)][:, :, ::-1]
+        axis = np.array([self.direction == "vertical", self.direction == "horizontal"])
+
+        def change(random: np.ndarray | None) -> FrameEdit:
+            return FrameEdit(flips=None if random is None else (random < self.probability) & axis)
 
         return spec, change
 
@@ -143,14 +138,14 @@ class ColorJitter(FrameTransform):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._ranges() == [(neutral, neutral) for neutral in Adjustment()]:
+        if self._ranges() == [(neutral, neutral) for neutral in Jitter()]:
             raise ValueError("ColorJitter would change nothing. Give brightness=, contrast=, saturation= or hue=.")
         if self.white is not None and not (_is_number(self.white) and self.white > 0):
             raise ValueError(f"white must be a number above 0, not {self.white!r}.")
 
     def _ranges(self) -> list[tuple[float, float]]:
         ranges = []
-        for name, neutral in Adjustment()._asdict().items():
+        for name, neutral in Jitter()._asdict().items():
             value, (least, most) = getattr(self, name), (-0.5, 0.5) if name == "hue" else (0, 100)
             if _is_number(value) and 0 <= value <= most - neutral:
                 ranges.append((max(least, neutral - value), neutral + value))
@@ -165,20 +160,14 @@ class ColorJitter(FrameTransform):
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         if spec.field.kind != "image":
-            return spec, lambda frames, _, out: np.copyto(out, frames)
+            return spec, lambda _: FrameEdit()
         channels = math.prod(spec.field.shape[2:])
         if channels > 4:
             raise ValueError(f"frames of {channels} channels are neither grey nor RGB. Leave that key out.")
-        colours, white, ranges = 3 if channels >= 3 else 1, self._white(spec), self._ranges()
+        white, (lows, highs) = self._white(spec), np.array(self._ranges(), float).T
 
-        def change(frames: np.ndarray, random: np.ndarray | None, out: np.ndarray) -> None:
-            if random is None or channels > colours:  # a last channel of alpha or depth is kept
-                out[...] = frames
-            if random is not None:
-                if frames.ndim == 3:
-                    frames, out = frames[..., None], out[..., None]
-                by = Adjustment(*map(_between, ranges, random.tolist()))
-                adjust_colour(frames[..., :colours], by, white, out[..., :colours])
+        def change(random: np.ndarray | None) -> FrameEdit:
+            return FrameEdit(jitters=None if random is None else lows + (highs - lows) * random, white=white)
 
         return spec, change
 
@@ -219,18 +208,9 @@ class Letterbox(FrameTransform):
             raise ValueError(f"fill must be one number, or one per channel, not {self.fill!r}.")
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
-        channels = spec.field.shape[2:]
-        full_height, full_width = _size(self.size)
-        inner = size_within(spec.field.shape, (full_height, full_width))
-        top, left = (full_height - inner[0]) // 2, (full_width - inner[1]) // 2
-        resize, row = _resizer(spec), np.full((full_width, *channels), self._fill(spec), spec.field.dtype)
-
-        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
-            out[...] = row
-            for slot, frame in enumerate(frames):
-                out[slot, top : top + inner[0], left : left + inner[1]] = resize(frame, inner)
-
-        return spec.with_field(shape=(full_height, full_width, *channels)), change
+        size, bars = _size(self.size), self._fill(spec).astype(spec.field.dtype)
+        edit = FrameEdit(size_within(spec.field.shape, size), nearest=_nearest(spec), bars=bars)
+        return spec.with_field(shape=(*size, *spec.field.shape[2:])), lambda _: edit
 
     def _fill(self, spec: Spec) -> np.ndarray:
         fill, dtype = np.array(self.fill if spec.field.kind == "image" else 0, float, ndmin=1), spec.field.dtype
@@ -247,18 +227,15 @@ def size_within(shape: Sequence[int], size: tuple[int, int]) -> tuple[int, int]:
     return max(1, min(size[0], height * size[1] // width)), max(1, min(size[1], width * size[0] // height))
 
 
-def _resizer(spec: Spec) -> Callable[[np.ndarray, tuple[int, int]], np.ndarray]:
-    return resize_bilinear if spec.field.kind == "image" else resize_nearest
+def _nearest(spec: Spec) -> Callable[[int, int], np.ndarray] | None:
+    """Depth and labels are never blended."""
+    return None if spec.field.kind == "image" else nearest_pixels
 
 
-def _between(ends: tuple[float, float], random: float) -> float:
-    return ends[0] + (ends[1] - ends[0]) * random
-
-
-def _span(pixels: int, squared_share: float, random: float) -> slice:
-    length = min(pixels, max(1, round(pixels * math.sqrt(squared_share))))
-    start = int(random * (pixels - length + 1))
-    return slice(start, start + length)
+def _span(pixels: int, squared_shares: np.ndarray, random: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The start and the length of each sample's box along one axis."""
+    lengths = np.minimum(pixels, np.maximum(1, np.rint(pixels * np.sqrt(squared_shares))))
+    return np.floor(random * (pixels - lengths + 1)), lengths
 
 
 def _is_number(value: Any) -> bool:

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from demoreel.dataset.field import Field
+from demoreel.media.edits import FrameEdit
 from demoreel.transforms.schema import Batch, Schema, Spec
 
 if TYPE_CHECKING:
     from demoreel.transforms.statistics import Stats
 
-# Fills `out` [T, ...] from one sample's frames [T, ...] and its random numbers, which are None at deployment.
-FrameChange = Callable[[np.ndarray, np.ndarray | None, np.ndarray], None]
+# Says what to do to each sample's frames, given the samples' random numbers [B, draws], which are None at deployment.
+FrameChange = Callable[[np.ndarray | None], FrameEdit]
 
 
 def no_op(batch: Batch) -> None:

@@ -7,11 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from demoreel.media.edits import FrameEdit
 from demoreel.transforms.base import FrameChange, Step, Transform
 from demoreel.transforms.schema import Batch, Schema, Spec, spec_of
-
-# Few calls, as each takes the GIL again, on few enough values to stay in the CPU's cache.
-_VALUES_AT_ONCE = 640_000
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class FrameTransform(Transform):
 
     @abstractmethod
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
-        """What a key of height x width (x channels) frames becomes, and the function that does it."""
+        """What a key of height x width (x channels) frames becomes, and the function that says how."""
 
     def _bind(self, schema: Schema) -> Step:
         keys = (self.keys,) if isinstance(self.keys, str) else tuple(self.keys)
@@ -71,20 +69,10 @@ class ToFloat(FrameTransform):
 
     def _change(self, spec: Spec) -> tuple[Spec, FrameChange]:
         height, width, channels = (*spec.field.shape, 1)[:3]
-        scale, bias = (part.astype(np.float32) for part in self._scale_and_bias(spec))
-        together = max(1, _VALUES_AT_ONCE // (height * width * channels))
-
-        def change(frames: np.ndarray, _: np.ndarray | None, out: np.ndarray) -> None:
-            for start in range(0, len(frames), together):
-                pixels = frames[start : start + together].reshape(-1, height * width, channels)
-                planes = out[start : start + together].reshape(-1, channels, height * width)
-                np.copyto(planes, pixels.transpose(0, 2, 1), casting="unsafe")
-                planes *= scale
-                planes += bias
-
+        edit = FrameEdit(to_float=np.array(self._scale_and_bias(spec), np.float32)[..., 0])
         after = spec.with_field(shape=(channels, height, width), dtype=np.dtype(np.float32), names=None)
         after = after if (self.mean, self.std) == (0, 1) else after.with_field(unit=None)
-        return replace(after, channels_first=True, white=None), change
+        return replace(after, channels_first=True, white=None), lambda _: edit
 
     def _bind(self, schema: Schema) -> Step:
         step = super()._bind(schema)

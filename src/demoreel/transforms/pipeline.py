@@ -1,12 +1,15 @@
 """Bind transforms in order, and run their steps forward or backward over a batch."""
 
-from collections.abc import Container, Iterable, Iterator
+import math
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from demoreel.dataset.field import Field
+from demoreel.media.edits import FrameEdit, FramePass, Samples
 from demoreel.transforms.base import FrameChange, Step, Transform, bind
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Schema, Spec
@@ -23,18 +26,34 @@ class FrameWork:
     change: FrameChange
     after: Spec
 
-    def random(self, draws: Draws | None) -> np.ndarray | None:
-        return draws.uniform(self.number, self.draws) if draws is not None and self.draws else None
+    def edit(self, draws: Draws | None) -> FrameEdit:
+        return self.change(draws.uniform(self.number, self.draws) if draws is not None and self.draws else None)
 
-    def run(self, frames: np.ndarray, random: np.ndarray | None, out: np.ndarray | None = None) -> np.ndarray:
-        """From [B, T, ...] to [B, T, ...]."""
-        out = np.empty((*frames.shape[:2], *self.after.field.shape), self.after.field.dtype) if out is None else out
-        if random is None:  # all samples are treated alike
-            self.change(frames.reshape(-1, *frames.shape[2:]), None, out.reshape(-1, *out.shape[2:]))
-        else:
-            for sample in range(len(frames)):
-                self.change(frames[sample], random[sample], out[sample])
-        return out
+
+class FrameChain:
+    """Several steps' work on one key, for a batch of `count` samples, fused into as few passes as possible."""
+
+    def __init__(self, work: Sequence[FrameWork], shape: tuple[int, ...], count: int, draws: Draws | None) -> None:
+        fused: list[tuple[FrameEdit, Field]] = []
+        for one in work:
+            edit = one.edit(draws)
+            if fused and (both := fused[-1][0].then(edit)):
+                fused[-1] = both, one.after.field
+            else:
+                fused.append((edit, one.after.field))
+        self._passes: list[tuple[FramePass, Field]] = []
+        for edit, after in fused:
+            self._passes.append((FramePass(edit, shape, count), after))
+            shape = after.shape
+        # Top, left, height and width [B, 4] of the part of each sample's frames that is used; None if that is all.
+        self.boxes = None if fused[0][0].boxes is None else self._passes[0][0].boxes
+
+    def run(self, frames: np.ndarray, samples: Samples, out: np.ndarray, which: np.ndarray | None = None) -> None:
+        """Fill `out` [b, T, ...] for some of the samples, as `FramePass.run` does."""
+        for one, after in self._passes[:-1]:
+            one.run(frames, samples, between := np.empty((*out.shape[:2], *after.shape), after.dtype), which)
+            frames, which = between.reshape(-1, *after.shape), None
+        self._passes[-1][0].run(frames, samples, out, which)
 
 
 class Restored(Batch):
@@ -221,6 +240,8 @@ def _require(batch: Batch, bound: _Bound, keys: Iterable[str]) -> None:
 
 
 def _changed_frames(frames: np.ndarray, spec: Spec, work: FrameWork, draws: Draws | None) -> np.ndarray:
-    lead = frames.shape[: 1 + len(spec.time)]
-    changed = work.run(frames.reshape(len(frames), int(np.prod(lead[1:])), *spec.field.shape), work.random(draws))
-    return changed.reshape(*lead, *work.after.field.shape)
+    lead, after = frames.shape[: 1 + len(spec.time)], work.after.field
+    out = np.empty((len(frames), math.prod(lead[1:]), *after.shape), after.dtype)
+    chain = FrameChain([work], spec.field.shape, len(frames), draws)
+    chain.run(frames.reshape(-1, *spec.field.shape), slice(None), out)
+    return out.reshape(*lead, *after.shape)

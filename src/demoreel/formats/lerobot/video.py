@@ -7,12 +7,13 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, read_values, runs
+from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, each_distinct, read_values, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
+from demoreel.media.yuv import YuvFrame
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache
@@ -80,6 +81,20 @@ class VideoColumn(DecodedColumn):
         map_threads(index, videos, "Indexing videos")
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(np.asarray, self._pictures(rows))
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.read_boxes(rows, None, out)
+
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray | None, out: np.ndarray) -> None:
+        for frame, slots in each_distinct(self._pictures, self.field, rows):
+            for slot in slots:
+                if isinstance(frame, YuvFrame):
+                    frame.write_rgb(out[slot], None if boxes is None else boxes[slot].tolist())
+                else:
+                    out[slot] = frame
+
+    def _pictures(self, rows: np.ndarray) -> Iterator[np.ndarray | YuvFrame]:
         from demoreel.media.video_decoder import decode_frames
 
         episodes, steps = self.locate(rows)

@@ -52,15 +52,26 @@ class FieldIndex:
 
     def read_raw(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` with rows of equal size. Rows that follow each other in both places are one read."""
-        blocks = self.blocks_of(rows)
-        files = self._file[blocks]
-        offsets = self._values_at[blocks] + (rows - self._first[blocks]) * self.row_bytes
+        files, offsets = self._places_of(rows)
         is_edge = np.ones(len(rows) + 1, bool)
         is_edge[1:-1] = (offsets[1:] - offsets[:-1] != self.row_bytes) | (files[1:] != files[:-1])
         edges = is_edge.nonzero()[0]
         firsts, places = edges[:-1], (edges * self.row_bytes).tolist()
         stretches = zip(files[firsts].tolist(), offsets[firsts].tolist(), places, places[1:], strict=False)
         read_scattered(self.files, sorted(stretches), out.reshape(-1).view(np.uint8).data)
+
+    def read_lines(self, rows: np.ndarray, tops: np.ndarray, heights: np.ndarray, out: np.ndarray) -> None:
+        """Fill only `heights` lines of pixels in each frame of `out`, from the line `tops` on."""
+        (files, offsets), line_bytes = self._places_of(rows), self.row_bytes // out.shape[1]
+        skipped = tops * line_bytes
+        starts = np.arange(0, out.nbytes, self.row_bytes) + skipped
+        stretches = np.array([files, offsets + skipped, starts, starts + heights * line_bytes]).T
+        read_scattered(self.files, stretches[files.argsort(kind="stable")], out.reshape(-1).view(np.uint8).data)
+
+    def _places_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each raw row's file, and its offset there."""
+        blocks = self.blocks_of(rows)
+        return self._file[blocks], self._values_at[blocks] + (rows - self._first[blocks]) * self.row_bytes
 
     def read_encoded(self, rows: np.ndarray) -> list[tuple[SourceFile, memoryview]]:
         """Return the file and the bytes of each of these rows, which differ in size."""

@@ -113,6 +113,9 @@ class _RawColumn(Column):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._index.read_raw(rows, out)
 
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> None:
+        self._index.read_lines(rows, boxes[:, 0], boxes[:, 2], out)
+
     def holes(self) -> Holes:
         return self._index.holes
 
@@ -122,6 +125,8 @@ class _RawColumn(Column):
 
 class _JpegColumn(_RawColumn):
     """JPEG frames. Each has the field's size, so it is decoded in place, which a DecodedColumn would not do."""
+
+    read_boxes = Column.read_boxes
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         slots: dict[int, list[int]] = {}
