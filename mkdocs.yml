@@ -80,6 +80,8 @@ nav:
           - presets.md
           - mixing.md
           - recipes.md
+      - Trainers:
+          - trainers/lerobot.md
       - Inspecting:
           - meaning.md
           - checking.md
@@ -114,6 +116,7 @@ nav:
       - api/transforms.md
       - api/tools.md
       - api/presets.md
+      - api/trainers.md
       - api/compat.md
       - api/plugins.md
   - Project:

@@ -16,6 +16,7 @@ from demoreel.formats import registry
 from demoreel.tools.convert import Conversion, LeftOut, Mapped
 from demoreel.tools.diff import Comparison, Difference, FieldComparison
 from demoreel.tools.index import Indexed
+from demoreel.trainers import lerobot
 
 # Public because a public function returns them. They share that function's example.
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
@@ -28,7 +29,7 @@ NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
 def public_names():
     """Everything that is public, by name. An inherited member comes once, under the first class that has it."""
     found = {kind: kind.__name__ for kind in RETURNED}
-    for module in (dr, dr.presets, dr.compat, dr.plugins):
+    for module in (dr, dr.presets, dr.compat, dr.plugins, lerobot):
         found |= {getattr(module, name): f"{module.__name__}.{name}" for name in module.__all__}
     for kind, name in list(found.items()):
         if kind is dr.plugins.Location:  # its members are those of pathlib, which documents them

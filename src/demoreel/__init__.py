@@ -1,7 +1,7 @@
 """Open robot demonstration data where it lies, and serve training batches from it.
 
-The names in `__init__.pyi` are public, as are those in the `__all__` of `demoreel.presets`, `demoreel.compat` and
-`demoreel.plugins`. Nothing else is.
+The names in `__init__.pyi` are public, as are those in the `__all__` of `demoreel.presets`, `demoreel.compat`,
+`demoreel.plugins` and each module of `demoreel.trainers`. Nothing else is.
 
 The examples assume `import demoreel as dr` and `import numpy as np`. Their "demos.hdf5" has 4 episodes of 20 steps at
 10 steps a second, with an "image" [48, 64, 3], a "state" [7] and an "action" [7], which is the next state.

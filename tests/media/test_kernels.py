@@ -57,6 +57,16 @@ def cases(seed, count=12):
         yield LAYOUTS[rng.integers(len(LAYOUTS))](frames), crop, flip, FrameEdit(jitters=jitters), to_float
 
 
+@seeds
+def test_splitting_channels_is_a_transposition(seed):
+    for frames, *_ in cases(seed):
+        out = np.empty(np.roll(frames.shape[1:], 1), np.uint8)
+        edits.split_channels(frames[1], out)
+        np.testing.assert_array_equal(out, frames[1].transpose(2, 0, 1))
+    with pytest.raises(ValueError, match="does not suit"):
+        edits.split_channels(frames[1], out[:, 1:])
+
+
 def each_frame(frames, table):
     return zip(frames, table.repeat(SLOTS, axis=0), strict=True)
 

@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 
 from demoreel.cli import commands
 from demoreel.cli.arguments import keywords_as_flags, with_open_flags, with_optional_values
-from demoreel.cli.edits import with_edit_flags
+from demoreel.cli.edits import with_edit_flags, with_source_flags
 from demoreel.cli.output import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, note
 from demoreel.errors import ClusterError, DataError, DataWarning
 from demoreel.version import __version__
@@ -57,11 +57,17 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
     )
     application.callback()(_program)
     for module in pkgutil.iter_modules(commands.__path__):
-        command = getattr(import_module(f"{commands.__name__}.{module.name}"), module.name)
-        if module.name in arguments:
-            application.command(module.name)(_reporting_failures()(with_open_flags(with_edit_flags(command))))
-        else:
+        members = vars(import_module(f"{commands.__name__}.{module.name}"))
+        command = members[module.name]
+        if module.name not in arguments:
             application.command(module.name, help=command.__doc__)(lambda: None)
+        elif members.get("PASSES_FLAGS_ON"):  # to another program, whose own flags name the dataset
+            settings = {"ignore_unknown_options": True, "allow_extra_args": True}
+            application.command(module.name, context_settings=settings)(
+                _reporting_failures()(with_source_flags(command))
+            )
+        else:
+            application.command(module.name)(_reporting_failures()(with_open_flags(with_edit_flags(command))))
     return application
 
 

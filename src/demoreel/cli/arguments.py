@@ -27,6 +27,7 @@ RayFlag = Annotated[
         show_default=False,
     ),
 ]
+OPEN_PREFIX = "open_"  # of the parameters that hold the flags of `open`
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.*|[^/\s]+:[0-9]+")
 
 
@@ -99,22 +100,34 @@ def with_open_flags(command: Callable[..., None]) -> Callable[..., None]:
     several = parameter_of_type(command, list[DatasetArgument])
     if (name := several or parameter_of_type(command, DatasetArgument)) is None:
         return command
-    flags = {}
-    for keyword, flag in {**_open_flags(), "options": _OPTION, "description": _DESCRIBE}.items():
-        option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
-        flags[keyword] = Annotated[flag.type, option], False if flag.type is bool else None
 
     def build(paths: Any, values: dict[str, Any]) -> DatasetArgument | list[DatasetArgument]:
-        given = {key: values[key] for key in _open_flags() if values[key] is not None and values[key] is not False}
-        arguments = [
-            DatasetArgument(redact(path), _parse_options(path, given, values["options"] or []), values["description"])
-            for path in (paths if several else [paths])
-        ]
-        return arguments if several else arguments[0]
+        if several:
+            return [dataset_argument(path, values) for path in paths]
+        return dataset_argument(paths, values)
 
     about = "A dataset's folder or file." + " Several are merged." * bool(several)
     path = typer.Argument(metavar=name.upper() + "..." * bool(several), help=about, show_default=False)
-    return expand_parameter(command, name, Annotated[list[str] if several else str, path], "open_", flags, build)
+    return expand_parameter(
+        command, name, Annotated[list[str] if several else str, path], OPEN_PREFIX, open_parameters(), build
+    )
+
+
+def open_parameters() -> dict[str, tuple[object, object]]:
+    """Return the annotation and the default of each flag of `open`, by its keyword."""
+    flags: dict[str, tuple[object, object]] = {}
+    for keyword, flag in {**_open_flags(), "options": _OPTION, "description": _DESCRIBE}.items():
+        option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, show_default=False)
+        flags[keyword] = Annotated[flag.type, option], False if flag.type is bool else None
+    return flags
+
+
+def dataset_argument(path: str, values: Mapping[str, Any]) -> DatasetArgument:
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    options = _parse_options(
+        path, {name: given[name] for name in _open_flags() if name in given}, given.get("options", [])
+    )
+    return DatasetArgument(redact(path), options, given.get("description"))
 
 
 def parameter_of_type(command: Callable[..., None], annotation: object) -> str | None:
@@ -214,6 +227,19 @@ def _parse_options(path: str, flags: dict[str, Any], pairs: list[str]) -> dict[s
             raise registry.wrong_option(keyword, name, root, _GENERAL_FLAGS)
         keywords[keyword] = parse_value(keyword, own[keyword], text)
     return keywords
+
+
+def parse_mapping(flags: list[str], keys: list[str]) -> dict[str, str | None]:
+    """Read the `--map` flags for a dataset that has these keys."""
+    mapping: dict[str, str | None] = {}
+    for text in flags:
+        if "=" not in text:
+            raise ValueError(f"--map takes KEY=NAME, or KEY= to leave a field out; not {text!r}.")
+        key = next((key for key in keys if text.startswith(f"{key}=")), text.partition("=")[0])  # a key may hold "="
+        if key in mapping:
+            raise ValueError(f"--map gives {key!r} twice, and a field has one place.")
+        mapping[key] = text[len(key) + 1 :] or None
+    return mapping
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:

@@ -1,19 +1,27 @@
 """The edits as flags, for every command that writes a dataset. A command takes them as one `EditedSources`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
-from demoreel.cli.arguments import DatasetArgument, expand_parameter, parameter_of_type
+from demoreel.cli.arguments import (
+    OPEN_PREFIX,
+    DatasetArgument,
+    dataset_argument,
+    expand_parameter,
+    open_parameters,
+    parameter_of_type,
+)
 from demoreel.cli.output import note
 from demoreel.errors import counted, listing
 
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
 _Many = list[str] | None
+_PREFIX = "edit_"  # of the parameters that hold the flags
 
 
 def _flag(name: str, metavar: str | None, help: str) -> Any:
@@ -47,26 +55,52 @@ class EditedSources:
     edits: Edits
 
     def open(self) -> "View":
-        return _edit_and_merge([source.open() for source in self.sources], self.edits)
+        """Edit each source and then merge them, so that the edits can make them agree."""
+        from demoreel.dataset.merging import merge
+
+        parts = self.open_each()
+        return parts[0] if len(parts) == 1 else merge(parts)
+
+    def open_each(self) -> list["View"]:
+        return _edit_each([source.open() for source in self.sources], self.edits)
 
 
 def with_edit_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Turn a command's `EditedSources` parameter, if it has one, into a list of `DatasetArgument` and the flags."""
     if (name := parameter_of_type(command, EditedSources)) is None:
         return command
-    annotations = get_type_hints(Edits, include_extras=True)
-    flags = {edit.name: (annotations[edit.name], edit.default) for edit in fields(Edits)}
 
     def build(sources: list[DatasetArgument], values: dict[str, Any]) -> EditedSources:
         return EditedSources(sources, Edits(**values))
 
-    return expand_parameter(command, name, list[DatasetArgument], "edit_", flags, build)
+    return expand_parameter(command, name, list[DatasetArgument], _PREFIX, _edit_parameters(), build)
 
 
-def _edit_and_merge(sources: Sequence["View"], edits: Edits) -> "View":
-    """Edit each source and then merge them, so that the edits can make them agree."""
+def with_source_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the flags of `open` and of the edits to a command that learns its paths later.
+
+    It finds their values among the `params` of its `context`, and passes them to `edited_sources`.
+    """
+    for prefix, flags in ((_PREFIX, _edit_parameters()), (OPEN_PREFIX, open_parameters())):
+        command = expand_parameter(command, "context", typer.Context, prefix, flags, lambda context, _: context)
+    return command
+
+
+def edited_sources(paths: Sequence[str], parameters: Mapping[str, Any]) -> EditedSources:
+    opening, edits = (
+        {name.removeprefix(prefix): value for name, value in parameters.items() if name.startswith(prefix)}
+        for prefix in (OPEN_PREFIX, _PREFIX)
+    )
+    return EditedSources([dataset_argument(path, opening) for path in paths], Edits(**edits))
+
+
+def _edit_parameters() -> dict[str, tuple[object, object]]:
+    annotations = get_type_hints(Edits, include_extras=True)
+    return {edit.name: (annotations[edit.name], edit.default) for edit in fields(Edits)}
+
+
+def _edit_each(sources: Sequence["View"], edits: Edits) -> list["View"]:
     from demoreel.dataset import editing
-    from demoreel.dataset.merging import merge
 
     if edits.marks and len(edits.marks) != len(sources):
         raise ValueError(f"Give --marks once for each source, in order: {len(sources)} in all, not {len(edits.marks)}.")
@@ -79,8 +113,7 @@ def _edit_and_merge(sources: Sequence["View"], edits: Edits) -> "View":
         parts = [editing.apply_marks(part, file) for part, file in zip(parts, edits.marks, strict=True)]
     if not any(map(len, parts)):
         raise ValueError("These edits leave no episode, so there is nothing to write.")
-    parts = [editing.edit(part, **keywords) for part, keywords in zip(parts, _edit_keywords(parts, edits), strict=True)]
-    return parts[0] if len(parts) == 1 else merge(parts)
+    return [editing.edit(part, **keywords) for part, keywords in zip(parts, _edit_keywords(parts, edits), strict=True)]
 
 
 def _choose_episodes(sources: Sequence["View"], edits: Edits) -> list["View"]:

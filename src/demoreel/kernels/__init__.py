@@ -43,6 +43,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "has_avx2": (c_bool, []),
     "edit_frames": (c_bool, [POINTER(Job), c_void_p, c_void_p, c_void_p, c_double, c_void_p, c_void_p]),
     "jitter_floats": (None, [c_void_p, c_int64, c_int64, c_int64, c_void_p, c_double]),
+    "split_channels": (None, [c_void_p, c_int64, c_int64, c_void_p]),
     "yuv_to_rgb": (None, [c_void_p, c_void_p]),
     "read_cached": (c_int64, [c_void_p, c_int64, c_void_p, c_int64, c_void_p]),
     "take_rows": (c_bool, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p]),

@@ -436,6 +436,11 @@ static void split(Box box, Planes to) {
     }
 }
 
+// Turns a contiguous frame of so many pixels into one plane for each channel.
+EXPORT void split_channels(const uint8_t *frame, i64 pixels, i64 channels, uint8_t *out) {
+    WITH_CHANNELS(channels, split_row, frame, pixels, out, pixels)
+}
+
 static void write_bytes(Planes from, uint8_t *out, i64 row_stride) {
     for (i64 y = 0; y < from.height; y++)
         WITH_CHANNELS(from.channels, join_row, from.bytes + y * from.row_stride, from.plane_stride, from.width,

@@ -155,6 +155,14 @@ class FramePass:
                 into += edit.to_float[1]
 
 
+def split_channels(frame: np.ndarray, out: np.ndarray) -> None:
+    """Copy a uint8 frame [H, W, C] into `out` [C, H, W], which is contiguous."""
+    frame, (height, width, channels) = np.ascontiguousarray(frame), frame.shape
+    if not (frame.dtype == out.dtype == np.uint8 and out.shape == (channels, height, width) and out.flags.carray):
+        raise ValueError(f"An output of {out.dtype} {out.shape} does not suit a frame of {frame.dtype} {frame.shape}.")
+    library().split_channels(frame.ctypes.data, height * width, channels, out.ctypes.data)
+
+
 def _jittered(frame: np.ndarray, jitter: np.ndarray, white: float) -> np.ndarray:
     """Jitter one frame of any dtype, by way of float32. A last channel of alpha or depth is kept."""
     height, width, channels = frame.shape

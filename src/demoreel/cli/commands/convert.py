@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from demoreel.cli.arguments import JsonFlag, RayFlag, parse_size, running_on
+from demoreel.cli.arguments import JsonFlag, RayFlag, parse_mapping, parse_size, running_on
 from demoreel.cli.edits import EditedSources
 from demoreel.cli.output import show, show_json
 from demoreel.formats.options import Option, parse_value
@@ -54,7 +54,7 @@ def convert(
     stdout = sys.stdout
     with running_on(ray):
         data = src.open()
-        names = _parse_mapping(mapping or [], list(data.fields))
+        names = parse_mapping(mapping or [], list(data.fields))
         job = ConvertJob(Origin(data), out, writer, names, frame_size, options)
         if not as_json:
             with redirect_stdout(stdout):
@@ -79,18 +79,6 @@ def _parse_options(pairs: list[str], declared: Mapping[str, Option], flags: dict
             raise ValueError(f"The option {name} is given twice.")
         options[name] = parse_value(name, declared[name], text) if name in declared else text  # which is then refused
     return options
-
-
-def _parse_mapping(flags: list[str], keys: list[str]) -> dict[str, str | None]:
-    mapping: dict[str, str | None] = {}
-    for text in flags:
-        if "=" not in text:
-            raise ValueError(f"--map takes KEY=NAME, or KEY= to leave a field out; not {text!r}.")
-        key = next((key for key in keys if text.startswith(f"{key}=")), text.partition("=")[0])  # a key may hold "="
-        if key in mapping:
-            raise ValueError(f"--map gives {key!r} twice, and a field has one place.")
-        mapping[key] = text[len(key) + 1 :] or None
-    return mapping
 
 
 def _about_frames(result: "Conversion", compare_all: bool) -> str:
