@@ -123,3 +123,4 @@ nav:
       - Changelog: changelog.md
       - contributing.md
       - architecture.md
+      - internals.md
