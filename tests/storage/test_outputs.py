@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from demoreel import DataError
 from demoreel.storage.outputs import write_whole
 
 
@@ -13,8 +14,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     write_whole(tmp_path / "file", b"first")
     write_whole(tmp_path / "file", b"second")
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"No space left.*file"):
+    with pytest.raises(OSError, match="file cannot be written: No space left") as failure:
         write_whole(tmp_path / "file", b"third")
+    assert isinstance(failure.value, DataError)
     assert [child.read_bytes() for child in tmp_path.iterdir()] == [b"second"]
 
 

@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -73,7 +72,7 @@ def export(
     cameras, numbers = _choose_fields(episode, fields)
     pictures = StepPictures(episode, cameras, _read_charts(episode, numbers), times)
     gif = _Gif(pictures, len(episode), rate) if out.suffix.lower() == ".gif" else None
-    with _whole_or_absent(out) as file, report.progress(len(gif.steps if gif else episode)) as advance:
+    with atomic_write(out) as file, report.progress(len(gif.steps if gif else episode)) as advance:
         if gif:
             gif.write(file, advance)
         else:
@@ -141,17 +140,6 @@ def _read_charts(episode: EpisodeView, keys: list[str]) -> list[Chart]:
         message = f"An export holds {_MOST_CHARTS} charts, so it leaves out {listing(left_out, 3)}. {_CHOOSE}"
         warnings.warn(message, DataWarning, stacklevel=4)
     return charts[:_MOST_CHARTS]
-
-
-@contextmanager
-def _whole_or_absent(out: Location) -> Iterator[IO[bytes]]:
-    try:
-        with atomic_write(out) as file:
-            yield file
-    except OSError as error:
-        if error.errno is None:  # ours, or a library's own
-            raise
-        raise OutputError(f"{out} cannot be written: {error.strerror}.") from error
 
 
 class _Box(NamedTuple):

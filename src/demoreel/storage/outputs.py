@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from demoreel.errors import DataError, OutputExistsError, TransientError
+from demoreel.errors import DataError, OutputError, OutputExistsError, TransientError
 from demoreel.storage.files import close_files_at, is_named
 from demoreel.storage.locations import Location, as_path, forget_listings, is_remote, real_path
 
@@ -146,7 +146,7 @@ def atomic_write(path: Location) -> Iterator[IO[bytes]]:
     except OSError as error:
         if error.errno is None:  # ours, or a library's own
             raise
-        raise OSError(error.errno, error.strerror, str(path)) from error  # under the name that the user gave
+        raise OutputError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 @contextmanager
