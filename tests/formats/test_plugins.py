@@ -331,6 +331,19 @@ def test_objects_that_are_no_text_are_not_served_as_text(tmp_path):
                 data[0][key][:]
 
 
+@pytest.mark.parametrize("holder", [lambda array: array, list, UserList])
+def test_masked_values_are_never_served(tmp_path, holder):
+    action, camera = np.ma.arange(8.0).reshape(4, 2), np.ma.array(FRAMES.repeat(16, 1).repeat(16, 2))
+    whole = {"action": holder(action.copy()), "camera": holder(camera.copy())}
+    action[1, 0] = camera[1, 0] = np.ma.masked
+    data = opened(tmp_path, lambda _: Recording([whole, {"action": holder(action), "camera": holder(camera)}]))
+    np.testing.assert_array_equal(data[0]["action"][:], action.data)
+    np.testing.assert_array_equal(data[1]["camera"][2], camera.data[2])
+    for key in whole:
+        with pytest.raises(dr.DataError, match=f"{key}.*masked"):
+            data[1][key][1]
+
+
 def test_threads_take_turns_at_a_lazy_array(folder):
     camera, steps = opened(folder, read_frames)[0]["camera"], [0, 1, 2, 3] * 5
     with ThreadPoolExecutor(4) as pool:

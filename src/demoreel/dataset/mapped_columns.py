@@ -141,8 +141,8 @@ class _MappedColumn(Column):
     def _in_order(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         owners, inner_rows = self._find_rows(rows)
         owners = np.zeros(len(rows), np.int64) if owners is None else owners
-        turns = np.cumsum(np.diff(inner_rows, prepend=0) < 0)  # an inner column is owed ascending rows
-        return ((self._inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, turns))
+        ascents = np.cumsum(np.diff(inner_rows, prepend=0) < 0)  # an inner column is owed ascending rows
+        return ((self._inners[owners.item(start)], inner_rows[start:stop]) for start, stop in runs(owners, ascents))
 
 
 class _Concatenation(_MappedColumn):

@@ -6,7 +6,7 @@ they are used by one thread at a time, a forked process opens its own, and no va
 
 import os
 import threading
-from collections import Counter
+from collections import Counter, UserList
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -214,11 +214,11 @@ class _Episodes:
             if isinstance(array, str):
                 return np.full(self.lengths[id], array, TEXT)
             if step is not None:  # a lazy array may use its buffer again
-                values = np.asarray(array[step]) if _is_in_memory(array) else np.asarray(array[step]).copy()
+                values = _unmasked(array[step]) if _is_in_memory(array) else _unmasked(array[step]).copy()
             elif hasattr(array, "__array__"):
-                values = np.array(array[:])
+                values = _unmasked(array[:]).copy()
             else:
-                values = np.array([np.array(array[at]) for at in range(len(array))])
+                values = np.array([_unmasked(array[at]).copy() for at in range(len(array))])
         shape = values.shape[1:] if step is None else values.shape
         form = None if values.dtype == TEXT and not _is_text(values.flat) else _form(shape, values.dtype)
         if form is None or not _fits(form, field) or not np.can_cast(form.dtype, field.dtype):
@@ -301,6 +301,8 @@ def _as_array(value: Any) -> Any:
     if isinstance(value, str | bytes):
         return as_text(value)
     if isinstance(value, list | tuple):
+        if any(map(np.ma.is_masked, value)):
+            return UserList(value)  # as a lazy array, whose steps keep their masks until they are read
         is_text = _is_text(value)
         try:
             value = np.array(value, TEXT if is_text else None)
@@ -314,6 +316,13 @@ def _as_array(value: Any) -> Any:
         # Objects need not be text: HDF5 gives rows of varying length in this way. A lazy array is judged by one step.
         return value if _is_text(np.asarray(value if isinstance(value, np.ndarray) else value[0], TEXT).flat) else None
     return value
+
+
+def _unmasked(values: Any) -> np.ndarray:
+    """Return a plain array. What lies under a mask is no recorded value, and `np.asarray` would serve it."""
+    if np.ma.is_masked(values):
+        raise ValueError("some values are masked; fill them in the format's read")
+    return np.asarray(values)
 
 
 def _length(arrays: Mapping[str, Any]) -> int:
