@@ -7,22 +7,21 @@ import numpy as np
 import demoreel as dr
 from demoreel.dataset.field import Field
 from demoreel.formats.lerobot.writer.features import Feature
-from demoreel.formats.lerobot.writer.metadata import EpisodeEntry, FileSpan, SharedFiles, write_json
-from demoreel.formats.lerobot.writer.statistics import ColourHistogram, merge_colours, value_statistics
-from demoreel.formats.lerobot.writer.tables import TableWriter
+from demoreel.formats.lerobot.writer.metadata import SHARED_FILES, EpisodeEntry, FileSpan, write_json
+from demoreel.formats.lerobot.writer.steps import ColourHistogram, TableWriter, merge_colours, value_statistics
 
 CAMERA = "observation.images.top"
 
 
 def test_a_dataset_is_made_of_arrays(tmp_path):
-    rng, steps, version = np.random.default_rng(0), np.arange(6), SharedFiles()
+    rng, steps, version = np.random.default_rng(0), np.arange(6), SHARED_FILES
     numbers = {"action": rng.random((6, 2), "f4"), "timestamp": (steps / 10).astype("f4")}
     numbers |= {"frame_index": steps, "index": steps, "episode_index": 0 * steps, "task_index": 0 * steps}
     frames = rng.integers(0, 256, (6, 4, 8, 3), np.uint8)
     features = [Feature("", name, Field(values.shape[1:], values.dtype)) for name, values in numbers.items()]
     features.append(Feature("", CAMERA, Field(frames.shape[1:], frames.dtype, "image"), "image"))
 
-    (path := tmp_path / version.data_path.format(**version.path_numbers(0))).parent.mkdir(parents=True)
+    (path := tmp_path / version.path(0)).parent.mkdir(parents=True)
     with path.open("wb") as file, closing(TableWriter(file, features)) as table:
         table.add([*numbers.values(), frames])
     colours = ColourHistogram(3)

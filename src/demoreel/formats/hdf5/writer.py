@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,14 +28,7 @@ from demoreel.formats.hdf5.episodes import SPLITS_GROUP
 from demoreel.formats.hdf5.files import open_file
 from demoreel.formats.saved_meaning import ATTRIBUTE, CHECKED_STEPS, checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
-from demoreel.formats.writing.metadata import (
-    Extras,
-    as_array,
-    left_out_metadata,
-    metadata_bytes,
-    saved_meaning,
-    with_source_id,
-)
+from demoreel.formats.writing.metadata import as_array, left_out_metadata, metadata_bytes, saved_meaning, with_source_id
 from demoreel.formats.writing.naming import Use, field_uses, has_task, make_distinct, why_unusual
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import ITSELF, Part, Receipt
@@ -114,16 +107,15 @@ HDF5 = Hdf5Writer()
 class _Output:
     def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
         self._request, self._structure = request, _Structure(request, fields)
-        self._numeric = [mapped for mapped in fields if mapped.field.dtype != TEXT]
         self.expected_bytes = self._structure.expected_bytes
         self.order: Sequence[int] = range(len(request.data))
-        self.left_out: Sequence[LeftOut] = [*left_out_metadata(request.data[0]), *Extras(request.data).left_out()]
+        self.left_out: Sequence[LeftOut] = list(left_out_metadata(request.data))
 
     def write(self, transaction: Transaction) -> Location:
         folder = transaction.space.folder
         # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
         if is_remote(folder) or cluster() is not None:
-            skeleton = _Skeleton(self._structure, self._request, self._numeric)
+            skeleton = _Skeleton(self._request, self._structure.fields)
             receipt = transaction.write([skeleton])[skeleton.name]
             return transaction.write_joined(skeleton.pieces(folder / skeleton.name, receipt), _FILE_IN_A_FOLDER)
         file = Path(folder, self._structure.name)
@@ -132,7 +124,7 @@ class _Output:
         return file
 
     def _fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
-        request, numeric = self._request, self._numeric
+        request, numeric = self._request, self._structure.numeric
         before = starts_of(request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
         share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
         return [
@@ -161,14 +153,6 @@ def _name(key: str, use: Use, field: Field) -> str:
     return _MAIN_NAMES.get(use.role) or "/".join(use.path)
 
 
-class _Demo(NamedTuple):
-    source_id: str
-    steps: int
-    arrays: Mapping[str, Field]  # to be filled in
-    texts: Mapping[str, np.ndarray]
-    attributes: Mapping[str, np.ndarray]
-
-
 @dataclass(frozen=True)
 class _Structure:
     """The part that writes the file with its metadata and texts, and with room for every array of numbers."""
@@ -188,40 +172,54 @@ class _Structure:
         episode = _BYTES_PER_ARRAY * (len(fields) + 4) + metadata_bytes(self.request.data[0])
         return step * sum(self.request.lengths) + episode * len(self.request.data)
 
+    @property
+    def numeric(self) -> list[Mapped]:
+        """The fields for which it leaves room."""
+        return [mapped for mapped in self.fields if mapped.field.dtype != TEXT]
+
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        request = self.request
-        splits = make_distinct({name: name.replace("/", "_") for name in request.splits}, "/")
-        masks = {splits[name]: positions for name, positions in request.splits.items()}
-        meaning = json.dumps(saved_meaning(request, self.fields, self._checksums()))
-        offsets = _lay_out(out, self._demos(advance), masks, request.data.fps, meaning)
+        """The receipt has, for each demo, the offset of each array of numbers."""
+        request, numeric, offsets = self.request, self.numeric, []
+        rate = {} if request.data.fps is None else {"fps": request.data.fps}
+        with h5py.File(out, "w") as file:
+            _limit_cache(file)
+            data = file.create_group("data")
+            for position, steps in enumerate(request.lengths):
+                group = _demo_group(data, position)
+                self._describe(group, position)
+                group.attrs.update({"num_samples": steps, **rate})
+                offsets.append([_reserve(group, mapped.name, steps, mapped.field) for mapped in numeric])
+                advance(1)
+            environment = data["demo_0"].attrs.get("env_args", _NO_ENVIRONMENT)
+            data.attrs.update({"total": sum(request.lengths), "env_args": environment, **rate})
+            data.attrs[ATTRIBUTE] = json.dumps(saved_meaning(request, self.fields, self._checksums()))
+            for split, name in make_distinct({name: name.replace("/", "_") for name in request.splits}, "/").items():
+                file[SPLITS_GROUP + name] = np.array([f"demo_{number}" for number in request.splits[split]], "S")
         return {"token": uuid.uuid4().hex, "offsets": offsets}
 
     def _checksums(self) -> dict[str, str]:
         """Checksum the first steps of the first and the last demo, in each field of numbers that has a meaning."""
         request, roles, found = self.request, self.request.data.roles, {}
         for mapped in self.fields:
-            field = mapped.field
-            if field.kind == "numeric" and (
-                field.unit or field.dimensions or mapped.source in roles.action + roles.state
-            ):
+            has_meaning = mapped.field.unit or mapped.field.dimensions or mapped.source in roles.action + roles.state
+            if mapped.field.kind == "numeric" and has_meaning:
                 ends = (request.values(mapped.source, position) for position in (0, len(request.data) - 1))
                 found[mapped.key] = checksum(b"".join(values[:CHECKED_STEPS].tobytes() for values in ends))
         return found
 
-    def _demos(self, advance: Advance) -> Iterator[_Demo]:
-        for position, episode in enumerate(self.request.data):
-            texts = {
-                mapped.name: self.request.values(mapped.source, position)
-                for mapped in self.fields
-                if mapped.field.dtype == TEXT
-            }
-            meta = with_source_id(episode)
-            if TASK in texts and texts[TASK].ndim == 1:
-                meta["ep_meta"] = _with_language(meta.get("ep_meta"), texts[TASK][0])
-            attributes = {key: as_array(value) for key, value in meta.items() if key}
-            arrays = {mapped.name: mapped.field for mapped in self.fields if mapped.name not in texts}
-            yield _Demo(episode.id, len(episode), arrays, texts, attributes)
-            advance(1)
+    def _describe(self, group: h5py.Group, position: int) -> None:
+        """Write a demo's texts and metadata."""
+        request, episode = self.request, self.request.data[position]
+        meta = with_source_id(episode)
+        for mapped in self.fields:
+            if mapped.field.dtype == TEXT:
+                texts = request.values(mapped.source, position)
+                group[mapped.name] = _storable(texts, mapped.name, episode.id)
+                if mapped.name == TASK and texts.ndim == 1:
+                    meta["ep_meta"] = _with_language(meta.get("ep_meta"), texts[0])
+        for name, value in meta.items():
+            if name and name not in _RECOUNTED:
+                group.attrs[name.encode(errors="surrogateescape")] = _storable(as_array(value), name, episode.id)
 
 
 def _with_language(stored: Any, task: str) -> Any:
@@ -229,28 +227,6 @@ def _with_language(stored: Any, task: str) -> Any:
     with suppress(TypeError, ValueError, RecursionError):
         return json.dumps(json.loads("{}" if stored is None else stored) | {"lang": task})
     return stored
-
-
-def _lay_out(
-    out: IO[bytes], demos: Iterable[_Demo], masks: Mapping[str, Sequence[int]], fps: float | None, meaning: str
-) -> list[list[int]]:
-    """Write all but the numbers. Returns, for each demo, the offset of each of its arrays."""
-    rate = {} if fps is None else {"fps": fps}
-    offsets: list[list[int]] = []
-    with h5py.File(out, "w") as file:
-        _limit_cache(file)
-        data, total = file.create_group("data"), 0
-        for demo in demos:
-            group = _demo_group(data, len(offsets))
-            _describe(group, demo)
-            group.attrs.update({"num_samples": demo.steps, **rate})
-            offsets.append([_reserve(group, name, demo.steps, field) for name, field in demo.arrays.items()])
-            total += demo.steps
-        data.attrs.update({"total": total, "env_args": data["demo_0"].attrs.get("env_args", _NO_ENVIRONMENT), **rate})
-        data.attrs[ATTRIBUTE] = meaning
-        for name, numbers in masks.items():
-            file[SPLITS_GROUP + name] = np.array([f"demo_{number}" for number in numbers], "S")
-    return offsets
 
 
 def _demo_group(data: h5py.Group, number: int) -> h5py.Group:
@@ -270,21 +246,13 @@ def _limit_cache(file: h5py.File) -> None:
     file.id.set_mdc_config(config)
 
 
-def _describe(group: h5py.Group, demo: _Demo) -> None:
-    for name, values in demo.texts.items():
-        group[name] = _storable(values, name, demo)
-    for name, values in demo.attributes.items():
-        if name not in _RECOUNTED:
-            group.attrs[name.encode(errors="surrogateescape")] = _storable(values, name, demo)
-
-
-def _storable(values: np.ndarray, name: str, demo: _Demo) -> np.ndarray:
+def _storable(values: np.ndarray, name: str, episode_id: str) -> np.ndarray:
     if values.dtype != TEXT:
         return values
     texts = [text.encode(errors="surrogateescape") for text in values.flat]
     if any(b"\0" in text for text in texts):
         raise DataError(
-            f"{name!r} of episode {demo.source_id} has text with a zero byte, which HDF5's strings cannot hold. "
+            f"{name!r} of episode {episode_id} has text with a zero byte, which HDF5's strings cannot hold. "
             "Leave it out, or choose another target."
         )
     return np.array(texts, h5py.string_dtype()).reshape(values.shape)
@@ -353,23 +321,15 @@ class _Array(NamedTuple):
     source: str
 
 
-@dataclass(frozen=True)
-class _Skeleton:
+class _Skeleton(_Structure):
     """The part that stores the file's structure without the room for its arrays."""
 
-    structure: Part
-    request: Request
-    fields: Sequence[Mapped]  # those that the structure has offsets for
     name = "skeleton"
     expected_bytes = 0  # the pieces count them
 
-    @property
-    def work(self) -> int:
-        return self.structure.work
-
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         with tempfile.TemporaryFile() as laid_out:  # its arrays are holes, which take no disk
-            receipt, done = self.structure.write(laid_out, advance), 0
+            receipt, done = super().write(laid_out, advance), 0
             arrays = self._arrays(receipt)
             size = max([laid_out.seek(0, 2), *(last.offset + last.size for last in arrays[-1:])])
             for offset, length in [*(array[:2] for array in arrays), (size, 0)]:
@@ -395,7 +355,7 @@ class _Skeleton:
         return sorted(
             _Array(offset, size, position, mapped.source)
             for position, offsets in enumerate(receipt["offsets"])
-            for mapped, offset in zip(self.fields, offsets, strict=True)
+            for mapped, offset in zip(self.numeric, offsets, strict=True)
             if (size := self.request.lengths[position] * mapped.field.nbytes)
         )
 

@@ -28,7 +28,6 @@ from demoreel.formats.rlds.records import ListKind, mask_crc
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
 from demoreel.formats.writing.metadata import (
-    Extras,
     as_array,
     as_json,
     left_out_metadata,
@@ -162,14 +161,10 @@ class _Output:
         self._name = _dataset_name(request.parent if is_versioned else request.name)
         self._request, self._fields, self._records = request, fields, _Records(request, fields)
         self._splits, left_out = _disjoint_splits(request)
-        left_out += [*left_out_metadata(request.data[0]), *Extras(request.data).left_out()]
+        left_out += left_out_metadata(request.data)
         if request.data.fps is not None:
-            left_out.append(
-                LeftOut(
-                    f"the rate, {request.data.fps:g} per second",
-                    "RLDS has no place for it, so only demoreel reads it back",
-                )
-            )
+            why = "RLDS has no place for it, so only demoreel reads it back"
+            left_out.append(LeftOut(f"the rate, {request.data.fps:g} per second", why))
         self.left_out: Sequence[LeftOut] = left_out
         self.order: Sequence[int] = [position for positions in self._splits.values() for position in positions]
         self._parts = list(self._shards(request))
@@ -183,20 +178,26 @@ class _Output:
         share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
         for split, positions in self._splits.items():
             spans = list(runs(starts_of(sizes[positions])[:-1] // share))
+            digits = max(5, len(str(len(spans))))
             for number, (start, stop) in enumerate(spans):
-                name, own = _shard_name(self._name, split, number, len(spans)), positions[start:stop]
+                name = f"{self._name}-{split}.tfrecord-{number:0{digits}}-of-{len(spans):0{digits}}"
+                own = positions[start:stop]
                 work = int(request.data.lengths[own].sum()) * len(self._records.features)
                 yield _Shard(name, split, own, work, int(sizes[own].sum()), self._records)
 
     def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        splits = {
-            split: [
-                (len(shard.positions), receipts[shard.name]["bytes"]) for shard in self._parts if shard.split == split
-            ]
+        splits = [
+            {
+                "name": split,
+                "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+                "numBytes": str(sum(receipts[shard.name]["bytes"] for shard in self._parts if shard.split == split)),
+                "shardLengths": [str(len(shard.positions)) for shard in self._parts if shard.split == split],
+            }
             for split in self._splits
-        }
-        (folder / "features.json").write_bytes(self._records.features_json())
-        (folder / "dataset_info.json").write_bytes(_dataset_info_json(self._name, self._version, splits))
+        ]
+        info = {"name": self._name, "version": self._version, "fileFormat": "tfrecord", "splits": splits}
+        for name, content in (("features.json", self._records.declaration()), (RLDS.opened_by, info)):
+            (folder / name).write_bytes(json.dumps(content, indent=2).encode())
 
 
 def _dataset_name(text: str) -> str:
@@ -212,9 +213,8 @@ def _disjoint_splits(request: Request) -> tuple[dict[str, list[int]], list[LeftO
         if taken.isdisjoint(request.splits[name]):
             taken.update(request.splits[name])
         else:
-            left_out[name] = LeftOut(
-                f"the split {name!r}", "it shares episodes with another, which RLDS does not allow"
-            )
+            why = "it shares episodes with another, which RLDS does not allow"
+            left_out[name] = LeftOut(f"the split {name!r}", why)
     kept = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_" for name in request.splits if name not in left_out}
     names = make_distinct(kept, "/", taken=("all",))  # TFDS's name for the union
     splits = {names[name]: request.splits[name] for name in kept}
@@ -251,11 +251,19 @@ class _Records:
         stored = sum(sum(map(len, chunks)) / steps for steps, chunks in firsts) / len(positions)
         return int(stored) + len(self._new_flags)
 
-    def features_json(self) -> bytes:
-        formats = {name: frames.codec for name, frames in self._frames.items()}
-        notes = {mapped.name: ", ".join(mapped.field.names) for mapped in self._fields if mapped.field.names}
-        about_episodes = [feature for feature, _ in self._metadata().values()]
-        return features_json([*self.features, *self._new_flags.values(), *about_episodes], formats, notes)
+    def declaration(self) -> dict[str, Any]:
+        """Return the content of features.json."""
+        notes = {one.name: {"description": ", ".join(one.field.names)} for one in self._fields if one.field.names}
+        root, about_episodes = _group(), [feature for feature, _ in self._metadata().values()]
+        for feature in (*self.features, *self._new_flags.values(), *about_episodes):
+            *groups, name = feature.key.split("/")
+            members = root["featuresDict"]["features"]
+            for group in groups:
+                members = members.setdefault(group, _group())["featuresDict"]["features"]
+            members[name] = _leaf(feature, self._frames.get(feature.key)) | notes.get(feature.key, {})
+        top = root["featuresDict"]["features"]
+        top["steps"] = _node("dataset_feature.Dataset", sequence={"feature": top["steps"], "length": "-1"})
+        return root
 
     def write(self, out: IO[bytes], position: int, advance: Advance) -> int:
         episode, size, lists = self._request.data[position], 0, []
@@ -296,10 +304,7 @@ def _metadata_features(data: View) -> dict[str, tuple[Feature, bool]]:
     for key, counts in forms.items():
         ((form, count),) = counts.most_common(1)
         is_json = count < len(data)
-        features[key] = (
-            _tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form),
-            is_json,
-        )
+        features[key] = _tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form), is_json
     return features
 
 
@@ -335,18 +340,14 @@ class _Frames:
         return self.request.options["quality"] or _QUALITY
 
     def of_episode(self, position: int) -> Iterator[bytes]:
-        rows = self.request.rows(self.key, position)
-        if self.is_copied:
-            stored = _stored(self.request.column(self.key), rows)
-            yield from (self._copy(position, step, data) for step, data in enumerate(stored))
-        else:
-            yield from (self._encode(frame) for piece in self.request.pieces(self.key, position) for frame in piece)
-
-    def _copy(self, position: int, step: int, data: bytes) -> bytes:
-        """A frame that is not what the others are is decoded, which mends it or tells what is wrong with it."""
-        if _codec_of(data, self.request.field(self.key)) == self.codec:
-            return data
-        return self._encode(self.request.data[position][self.key][step])
+        request, key = self.request, self.key
+        if not self.is_copied:
+            yield from (self._encode(frame) for piece in request.pieces(key, position) for frame in piece)
+            return
+        for step, data in enumerate(_stored(request.column(key), request.rows(key, position))):
+            # A frame that is not what the others are is decoded, which mends it or tells what is wrong with it.
+            is_usual = _codec_of(data, request.field(key)) == self.codec
+            yield data if is_usual else self._encode(request.data[position][key][step])
 
     def _encode(self, frame: np.ndarray) -> bytes:
         return encode_jpeg(frame, self._quality) if self.codec == "jpeg" else encode_lossless(frame)
@@ -459,21 +460,6 @@ def _varints(values: np.ndarray) -> bytes:
     return groups[(rest > 0) | (_VARINT_SHIFTS == 0)].tobytes()
 
 
-def features_json(features: Iterable[Feature], formats: Mapping[str, str], notes: Mapping[str, str]) -> bytes:
-    """`formats` has "jpeg" or "png" for each image, and `notes` descriptions, both by key."""
-    root = _group()
-    for feature in features:
-        *groups, name = feature.key.split("/")
-        node = root
-        for group in groups:
-            node = node["featuresDict"]["features"].setdefault(group, _group())
-        note = {"description": notes[feature.key]} if feature.key in notes else {}
-        node["featuresDict"]["features"][name] = _leaf(feature, formats) | note
-    top = root["featuresDict"]["features"]
-    top["steps"] = _node("dataset_feature.Dataset", sequence={"feature": top["steps"], "length": "-1"})
-    return json.dumps(root, indent=2).encode()
-
-
 def _node(kind: str, **content: Any) -> dict[str, Any]:
     return {"pythonClassName": _CLASS_PREFIX + kind, **content}
 
@@ -482,33 +468,13 @@ def _group() -> dict[str, Any]:
     return _node("features_dict.FeaturesDict", featuresDict={"features": {}})
 
 
-def _leaf(feature: Feature, formats: Mapping[str, str]) -> dict[str, Any]:
+def _leaf(feature: Feature, frames: _Frames | None) -> dict[str, Any]:
     if feature.dtype == TEXT and not feature.shape:
         return _node("text_feature.Text", text={})
     form = {
         "dtype": "string" if feature.dtype == TEXT else feature.dtype.name,
         "shape": {"dimensions": [str(size) for size in feature.shape]} if feature.shape else {},
     }
-    if feature.encoding == "image":
-        return _node("image_feature.Image", image=form | {"encodingFormat": formats[feature.key]})
+    if frames:
+        return _node("image_feature.Image", image=form | {"encodingFormat": frames.codec})
     return _node("tensor_feature.Tensor", tensor=form | {"encoding": feature.encoding})
-
-
-def _shard_name(dataset: str, split: str, number: int, count: int) -> str:
-    digits = max(5, len(str(count)))
-    return f"{dataset}-{split}.tfrecord-{number:0{digits}}-of-{count:0{digits}}"
-
-
-def _dataset_info_json(dataset: str, version: str, splits: Mapping[str, Sequence[tuple[int, int]]]) -> bytes:
-    """`splits` has the number of episodes and of bytes in each shard."""
-    described = [
-        {
-            "name": name,
-            "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
-            "numBytes": str(sum(size for _, size in shards)),
-            "shardLengths": [str(episodes) for episodes, _ in shards],
-        }
-        for name, shards in splits.items()
-    ]
-    info = {"name": dataset, "version": version, "fileFormat": "tfrecord", "splits": described}
-    return json.dumps(info, indent=2).encode()

@@ -99,6 +99,10 @@ class Request:
         start = self.data.source.column(key).starts.item(self.data.episodes.item(position))
         return np.arange(start, start + self.lengths[position])
 
+    def origin(self, key: str, position: int) -> tuple[Column, int] | None:
+        """Return the reader's column and the episode's number there, or None if its rows have been changed."""
+        return self.column(key).origin(self.data.episodes.item(position))
+
     def pieces(self, key: str, position: int) -> Iterator[np.ndarray]:
         """Yield an episode's values in order, a few steps at a time. Each piece is valid until the next is taken."""
         column, rows = self.column(key), self.rows(key, position)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.output.parts import Part, Receipt
 from demoreel.output.transaction import Transaction
-from demoreel.runtime.executors import Advance
 from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
@@ -41,10 +40,12 @@ def with_source_id(episode: EpisodeView) -> dict[str, Any]:
     return {SOURCE_ID: episode.id} | kept
 
 
-def left_out_metadata(episode: EpisodeView) -> list[LeftOut]:
-    places = [key for key in map(str, episode.meta) if _PLACE.fullmatch(key)]
-    why = "it tells where an episode lies in LeRobot's files, and would be wrong here"
-    return [LeftOut(f"episode metadata ({listing(places, 3)})", why)] if places else []
+def left_out_metadata(data: View) -> Iterator[LeftOut]:
+    """Name what is lost in a format that keeps the episodes' metadata, but none of the source's extras."""
+    if places := [key for key in map(str, data[0].meta) if _PLACE.fullmatch(key)]:
+        why = "it tells where an episode lies in LeRobot's files, and would be wrong here"
+        yield LeftOut(f"episode metadata ({listing(places, 3)})", why)
+    yield from Extras(data).left_out()
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -99,10 +100,11 @@ def write_folder(
     again, and the folder may hold the parts, so it leaves those alone.
     """
     of_numbers = [part.name for part in parts if any(suffix in part.name for suffix in _CHECKED_SUFFIXES)]
-    checked = sorted({*of_numbers[:1], *of_numbers[-1:]})
-    receipts = transaction.write([_Checked(part) if part.name in checked else part for part in parts])
-    saved = saved_meaning(request, fields, {name: receipts[name]["checksum"] for name in checked})
-    receipts |= {name: receipts[name]["own"] for name in checked}
+    receipts, checksums = transaction.write(parts), {}
+    for name in sorted({*of_numbers[:1], *of_numbers[-1:]}):
+        with (transaction.space.folder / name).open("rb") as file:
+            checksums[name] = tail_checksum(file)
+    saved = saved_meaning(request, fields, checksums)
 
     def write_metadata(folder: Path) -> None:
         describe(folder, receipts)
@@ -111,16 +113,6 @@ def write_folder(
 
     transaction.destination.add(transaction.space.folder, write_metadata, opened_by)
     return transaction.space.folder
-
-
-class _Checked:
-    """A part whose receipt also has a checksum of its file."""
-
-    def __init__(self, part: Part) -> None:
-        self.part, self.name, self.work, self.expected_bytes = part, part.name, part.work, part.expected_bytes
-
-    def write(self, out: IO[bytes], advance: Advance) -> Receipt:
-        return {"own": self.part.write(out, advance), "checksum": tail_checksum(out)}
 
 
 class Extras:

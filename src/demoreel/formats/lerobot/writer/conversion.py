@@ -1,7 +1,7 @@
 """LeRobot as a writer for `convert`."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -13,20 +13,19 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
-from demoreel.formats.lerobot.writer import names as text_lists
-from demoreel.formats.lerobot.writer.features import Feature, check_options, feature_of
+from demoreel.formats.lerobot.writer.features import CopiedClip, Feature, check_options, feature_of, why_unstorable
 from demoreel.formats.lerobot.writer.metadata import (
+    FILE_PER_EPISODE,
+    SHARED_FILES,
     EpisodeEntry,
-    FilePerEpisode,
     FileSpan,
-    SharedFiles,
     Version,
     write_json,
     write_text_table,
 )
-from demoreel.formats.lerobot.writer.names import source_list
+from demoreel.formats.lerobot.writer.names import default_names, require_allowed, source_list
 from demoreel.formats.lerobot.writer.source import LEROBOT_META, VECTORS, SourceInfo, shared_content, with_info
-from demoreel.formats.lerobot.writer.steps import DataFile, Statistics, Steps, VideoFile, row_bytes
+from demoreel.formats.lerobot.writer.steps import DataFile, Statistics, Steps, VideoFile
 from demoreel.formats.options import Option
 from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
 from demoreel.formats.writing.metadata import NOTICE, Extras, write_folder
@@ -73,9 +72,7 @@ class LeRobotWriter(Writer):
         def is_own(name: str) -> bool:
             if folder / name in declared or LEROBOT_META.fullmatch(name):
                 return True
-            if (
-                name == MODALITY and request.options["modality"]
-            ):  # people write it by hand, so only if a new one is asked
+            if name == MODALITY and request.options["modality"]:  # often hand-written, so only for a new one
                 return True
             original = shared_content(extras, name)
             return original is not None and original == with_info(name, (folder / name).read_bytes())
@@ -91,26 +88,28 @@ class LeRobotWriter(Writer):
 
     def lacking(self, request: Request, fields: Sequence[Mapped]) -> Iterator[str]:
         yield from lacking_vectors(request, fields, VECTORS)
-        features = (feature_of(request, self._version, one.source, one.name) for one in fields if one.field.is_picture)
-        pictures = [one.name for one in features if isinstance(one, Feature) and one.storage != "values"]
-        yield from _lacking_cameras(request, fields, pictures)
+        features = self._features(request, [one for one in fields if one.field.is_picture])
+        yield from _lacking_cameras(request, fields, [one.name for one in features if one.storage != "values"])
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         check_options(request.options)
-        return text_lists.default_names(request)
+        return default_names(request)
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
-        text_lists.require_allowed(request, source, name)
-        feature = feature_of(request, self._version, source, name)
-        return feature.mapped if isinstance(feature, Feature) else feature
+        require_allowed(request, source, name)
+        if why := why_unstorable(request.field(source)):
+            return LeftOut(source, why)
+        return feature_of(request, self._version, source, name).mapped
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
-        features = (feature_of(request, self._version, field.source, field.name) for field in fields)
-        return _Output(request, self._version, [one for one in features if isinstance(one, Feature)])
+        return _Output(request, self._version, self._features(request, fields))
+
+    def _features(self, request: Request, fields: Sequence[Mapped]) -> list[Feature]:
+        return [feature_of(request, self._version, mapped.source, mapped.name) for mapped in fields]
 
 
-V30 = LeRobotWriter(SharedFiles())
-V21 = LeRobotWriter(FilePerEpisode())
+V30 = LeRobotWriter(SHARED_FILES)
+V21 = LeRobotWriter(FILE_PER_EPISODE)
 
 
 class _Output:
@@ -144,12 +143,8 @@ class _Output:
         return [*found, *self._carried.left_out()]
 
     def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        colours: dict[str, list[Receipt]] = {}
-        for part in self._parts:
-            for name, receipt in receipts[part.name].items():
-                colours.setdefault(name, []).append(receipt)
         steps, meta = self._steps, folder / "meta"
-        statistics = Statistics(steps, colours)
+        statistics = Statistics(steps, [receipts[part.name] for part in self._parts])
         meta.mkdir(exist_ok=True)
         self._version.write_lists(meta, steps.tasks(), self._episodes(statistics), steps.fps)
         for name, texts in steps.lists().items():
@@ -163,13 +158,10 @@ class _Output:
 
     def _data_files(self) -> list[DataFile]:
         steps, version = self._steps, self._version
-        most = _DATA_FILE_BYTES / row_bytes(steps)
+        most = _DATA_FILE_BYTES / steps.row_bytes
         if any(feature.field.is_picture and feature.storage != "video" for feature in steps.features):
             most = min(most, steps.starts[-1] / _FILES_TO_SHARE)
-        groups = enumerate(self._groups(most, lambda _: None))
-        return [
-            DataFile(version.data_path.format(**version.path_numbers(file)), steps, group) for file, group in groups
-        ]
+        return [DataFile(version.path(file), steps, group) for file, group in enumerate(self._groups(most))]
 
     def _video_files(self, camera: Feature) -> list[VideoFile]:
         steps, version = self._steps, self._version
@@ -178,20 +170,15 @@ class _Output:
             _VIDEO_FILE_PIXEL_BYTES / camera.field.nbytes,
             steps.starts[-1] / _FILES_TO_SHARE,
         )
-        groups = self._groups(most, lambda episode: camera.clips[episode].setup if camera.clips else None)
-        return [
-            VideoFile(
-                version.video_path.format(video_key=camera.name, **version.path_numbers(file)), steps, camera, group
-            )
-            for file, group in enumerate(groups)
-        ]
+        groups = enumerate(self._groups(most, camera.clips))
+        return [VideoFile(version.path(file, camera.name), steps, camera, group) for file, group in groups]
 
-    def _groups(self, most_steps: float, kind_of: Callable[[int], object]) -> Iterator[range]:
-        """Yield the episodes of each file. They are of one kind, and only a single one may exceed `most_steps`."""
+    def _groups(self, most_steps: float, clips: Sequence[CopiedClip] = ()) -> Iterator[range]:
+        """Yield the episodes of each file. Their clips can be joined, and only a single one may exceed `most_steps`."""
         starts, first = self._steps.starts.tolist(), 0
         for episode in range(1, len(starts) - 1):
-            fits = starts[episode + 1] - starts[first] <= most_steps and kind_of(episode) == kind_of(first)
-            if not (fits and self._version.shares_files):
+            is_alike = not clips or clips[episode].setup == clips[first].setup
+            if not (self._version.shares_files and is_alike and starts[episode + 1] - starts[first] <= most_steps):
                 yield range(first, episode)
                 first = episode
         yield range(first, len(starts) - 1)

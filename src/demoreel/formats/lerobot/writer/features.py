@@ -1,7 +1,7 @@
 """How each field is stored, how info.json declares it, and which of a source's video can be copied as it is."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, cast
@@ -18,7 +18,7 @@ from demoreel.formats.lerobot.texts import MEMBERS
 from demoreel.formats.lerobot.video import VideoColumn
 from demoreel.formats.lerobot.writer.metadata import Version
 from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
-from demoreel.formats.writing.base import LeftOut, Mapped, Request
+from demoreel.formats.writing.base import Mapped, Request
 from demoreel.formats.writing.training import was_grey
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_encoder import AV1_PRESET, ENCODERS, Clip, ClipSetup, Encoding, allowed_sides, has_encoder
@@ -97,10 +97,8 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is for video, and PNG frames are exact. Leave it out, or choose another codec.")
 
 
-def feature_of(request: Request, version: Version, source: str, name: str) -> Feature | LeftOut:
+def feature_of(request: Request, version: Version, source: str, name: str) -> Feature:
     field = request.field(source)
-    if why := _why_not(field):
-        return LeftOut(source, why)
     plain = Feature(source, name, _as_values(field))
     if name == TASK:
         return replace(plain, stored_as="the list of tasks")
@@ -124,7 +122,7 @@ def feature_of(request: Request, version: Version, source: str, name: str) -> Fe
     return replace(plain, stored_as="arrays")
 
 
-def _why_not(field: Field) -> str | None:
+def why_unstorable(field: Field) -> str | None:
     if field.kind == "text":
         return None if field.shape in ((), (1,)) else "LeRobot holds one text for each step, not several"
     if field.dtype.kind not in "buif" or field.dtype.itemsize > 8:
@@ -148,16 +146,13 @@ def _fits_grey_image(field: Field) -> bool:
 def _as_video(request: Request, picture: Feature) -> Feature | None:
     options = request.options
     is_tuned = options["quality"] is not None or options["keyframe_interval"] is not None
-    if options["codec"] == "png" or (
-        options["codec"] is None and not is_tuned and _has_images(request, picture.source)
-    ):
+    keeps_images = options["codec"] is None and not is_tuned and _comes_from(request, picture.source, ImageColumn)
+    if keeps_images or options["codec"] == "png":
         return None
-    clips = () if is_tuned else copied_clips(request, picture.source)
+    clips = () if is_tuned else _copied_clips(request, picture.source)
     if clips and options["codec"] in (None, clips[0].setup.codec):
         return replace(picture, storage="video", stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
-    if picture.field.kind != "image" or not all(
-        side in allowed_sides(_codec(options)) for side in picture.field.shape[:2]
-    ):
+    if picture.field.kind != "image" or not _fits_codec(picture.field, _codec(options)):
         return None
     encoding = _encoding(options)
     return replace(picture, storage="video", stored_as=f"{encoding.codec} video, CRF {encoding.crf}", encoding=encoding)
@@ -171,10 +166,10 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
     scale, *others = {holder.depth if isinstance(holder, VideoColumn) else None for holder in holders}
     feature = None
     if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options["codec"] != "png":
-        video, clips = replace(picture, storage="video", depth=scale), copied_clips(request, picture.source)
+        video, clips = replace(picture, storage="video", depth=scale), _copied_clips(request, picture.source)
         if clips and not any(clip.delay for clip in clips):  # LeRobot fails to seek to reordered frames of HEVC
             feature = replace(video, stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
-        elif has_encoder("hevc") and all(side in allowed_sides("hevc") for side in picture.field.shape[:2]):
+        elif has_encoder("hevc") and _fits_codec(picture.field, "hevc"):
             interval = request.options["keyframe_interval"] or _DEFAULT_KEYFRAME_INTERVAL
             feature = replace(video, stored_as="lossless hevc video", encoding=Encoding("hevc", 0, interval, scale))
     feature = feature or _as_image(request, picture)
@@ -184,7 +179,7 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
 
 def _as_image(request: Request, picture: Feature) -> Feature:
     field = picture.field
-    if request.options["codec"] != "png" and _has_images(request, picture.source):
+    if request.options["codec"] != "png" and _comes_from(request, picture.source, ImageColumn):
         return replace(picture, storage="image", stored_as="images, copied", keeps_bytes=True)
     stored_as = "TIFF images" if field.dtype.kind == "f" else "PNG images"
     if field.kind == "image" and field.shape[2] == 3 and request.options["codec"] != "png":
@@ -193,9 +188,14 @@ def _as_image(request: Request, picture: Feature) -> Feature:
     return replace(picture, storage="image", stored_as=stored_as)
 
 
-def _has_images(request: Request, source: str) -> bool:
-    """Tell whether it is a LeRobot image feature, and unchanged."""
-    return all(origin and isinstance(origin[0], ImageColumn) for origin in origins(request, source))
+def _comes_from(request: Request, source: str, kind: type[Column]) -> bool:
+    """Tell whether every episode of a field is read, unchanged, from that kind of LeRobot's columns."""
+    origins = (request.origin(source, position) for position in range(len(request.data)))
+    return all(origin and isinstance(origin[0], kind) for origin in origins)
+
+
+def _fits_codec(field: Field, codec: str) -> bool:
+    return all(side in allowed_sides(codec) for side in field.shape[:2])
 
 
 def _codec(options: Mapping[str, Any]) -> str:
@@ -233,15 +233,9 @@ class CopiedClip:
             return stream.codec_context.pix_fmt
 
 
-def origins(request: Request, key: str) -> Iterator[tuple[Column, int] | None]:
-    """Yield each episode's column in the reader and its number there, or None if its rows have been changed."""
-    column = request.column(key)
-    return (column.origin(episode) for episode in request.data.episodes.tolist())
-
-
-def copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
+def _copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
     """Return the clips of all episodes or of none, because LeRobot declares one codec for a camera."""
-    if not all(origin and isinstance(origin[0], VideoColumn) for origin in origins(request, key)):
+    if not _comes_from(request, key, VideoColumn):
         return ()
     found = map_shards(partial(_measured, request, key), range(len(request.data)), f"Finding key frames of {key}")
     clips = [CopiedClip(request, key, position, *clip) for position, clip in enumerate(found) if clip]
@@ -256,6 +250,5 @@ def _measured(request: Request, key: str, position: int) -> tuple[ClipSetup, int
 
 
 def _video_and_frames(request: Request, key: str, position: int) -> tuple[VideoIndex, np.ndarray]:
-    origin = request.column(key).origin(request.data.episodes.item(position))
-    column, episode = cast(tuple[VideoColumn, int], origin)
+    column, episode = cast(tuple[VideoColumn, int], request.origin(key, position))
     return column.clip(episode)

@@ -1,9 +1,8 @@
 """Write the files under meta/, in either version of the format."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,28 +36,36 @@ class EpisodeEntry(NamedTuple):
         return {"episode_index": self.number, "tasks": self.tasks, "length": self.rows.stop - self.rows.start}
 
 
-class Version(ABC):
+class Version(NamedTuple):
     """What differs between the versions of the format: where episodes go, and how the lists under meta/ are stored."""
 
     name: str
     data_path: str
     video_path: str
-    depth_flag: str  # its name in a camera's info
-    shares_files: bool
-    knows_one_channel: bool  # whether its LeRobot reads grey and depth images rightly
-    knows_language: bool  # whether it has language columns
+    depth_flag: str = "is_depth_map"  # its name in a camera's info
+    shares_files: bool = True  # among episodes, which are then listed in Parquet and not in JSON lines
+    knows_one_channel: bool = True  # whether its LeRobot reads grey and depth images rightly
+    knows_language: bool = True  # whether it has language columns
 
-    @abstractmethod
-    def path_numbers(self, file: int) -> dict[str, int]:
-        """Return the numbers that fill the templates of the two paths."""
+    def path(self, file: int, video_key: str | None = None) -> str:
+        """Return the path of the data file with this number, or with a `video_key` that of the video."""
+        template, (chunk, place) = self.video_path if video_key else self.data_path, divmod(file, _CHUNK_SIZE)
+        return template.format(
+            video_key=video_key, episode_chunk=chunk, episode_index=file, chunk_index=chunk, file_index=place
+        )
 
-    @abstractmethod
     def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
         """Write the lists of tasks and episodes into the folder `meta`."""
-
-    @abstractmethod
-    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
-        """Return the entries of info.json that only this version has."""
+        if self.shares_files:
+            write_text_table(meta, "task", tasks)
+            _write_records(meta / "episodes/chunk-000/file-000.parquet", (_record(one, fps) for one in episodes))
+            return
+        with (meta / "tasks.jsonl").open("w") as file:
+            file.writelines(_line({"task_index": number, "task": task}) for number, task in enumerate(tasks))
+        with (meta / "episodes.jsonl").open("w") as file, (meta / "episodes_stats.jsonl").open("w") as stats:
+            for episode in episodes:
+                file.write(_line(episode.basics))
+                stats.write(_line({"episode_index": episode.number, "stats": episode.stats}))
 
     def info(
         self,
@@ -71,6 +78,8 @@ class Version(ABC):
     ) -> dict[str, Any]:
         """Return the content of info.json. `features` has each feature's declaration."""
         cameras = sum(feature["dtype"] == "video" for feature in features.values())
+        sizes = {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}  # LeRobot's, for what it adds later
+        counts = {"total_videos": len(lengths) * cameras, "total_chunks": -(-len(lengths) // _CHUNK_SIZE)}
         return {
             "codebase_version": self.name,
             "robot_type": robot_type,
@@ -78,7 +87,7 @@ class Version(ABC):
             "total_frames": sum(lengths),
             "total_tasks": tasks,
             "chunks_size": _CHUNK_SIZE,
-            **self._own_info(len(lengths), cameras),
+            **(sizes if self.shares_files else counts),
             "fps": fps,
             "splits": splits,
             "data_path": self.data_path,
@@ -87,64 +96,36 @@ class Version(ABC):
         }
 
 
-class FilePerEpisode(Version):
-    name = "v2.1"
-    data_path = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
-    video_path = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
-    depth_flag = "video.is_depth_map"
-    shares_files = False
-    knows_one_channel = False  # it takes 16-bit pixels for signed, and demands statistics of three channels
-    knows_language = False
-
-    def path_numbers(self, file: int) -> dict[str, int]:
-        return {"episode_chunk": file // _CHUNK_SIZE, "episode_index": file}
-
-    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
-        return {"total_videos": episodes * cameras, "total_chunks": -(-episodes // _CHUNK_SIZE)}
-
-    def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
-        with (meta / "tasks.jsonl").open("w") as file:
-            file.writelines(_line({"task_index": number, "task": task}) for number, task in enumerate(tasks))
-        with (meta / "episodes.jsonl").open("w") as file, (meta / "episodes_stats.jsonl").open("w") as stats:
-            for episode in episodes:
-                file.write(_line(episode.basics))
-                stats.write(_line({"episode_index": episode.number, "stats": episode.stats}))
+SHARED_FILES = Version(
+    "v3.0",
+    "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+)
+FILE_PER_EPISODE = Version(
+    "v2.1",
+    "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    depth_flag="video.is_depth_map",
+    shares_files=False,
+    knows_one_channel=False,  # it takes 16-bit pixels for signed, and demands statistics of three channels
+    knows_language=False,
+)
 
 
-class SharedFiles(Version):
-    name = "v3.0"
-    data_path = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-    video_path = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-    depth_flag = "is_depth_map"
-    shares_files = True
-    knows_one_channel = True
-    knows_language = True
+def _record(episode: EpisodeEntry, fps: float) -> dict[str, Any]:
+    def file_of(prefix: str, file: int) -> dict[str, int]:
+        return {f"{prefix}/chunk_index": file // _CHUNK_SIZE, f"{prefix}/file_index": file % _CHUNK_SIZE}
 
-    def path_numbers(self, file: int) -> dict[str, int]:
-        return {"chunk_index": file // _CHUNK_SIZE, "file_index": file % _CHUNK_SIZE}
-
-    def _own_info(self, episodes: int, cameras: int) -> dict[str, Any]:
-        return {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}  # LeRobot's, for what it adds later
-
-    def write_lists(self, meta: Path, tasks: Sequence[str], episodes: Iterator[EpisodeEntry], fps: float) -> None:
-        write_text_table(meta, "task", tasks)
-        records = (self._record(episode, fps) for episode in episodes)
-        _write_records(meta / "episodes" / "chunk-000" / "file-000.parquet", records)
-
-    def _record(self, episode: EpisodeEntry, fps: float) -> dict[str, Any]:
-        record = episode.basics | self._file_of("data", episode.rows.file)
-        record["dataset_from_index"] = episode.first_index
-        record["dataset_to_index"] = episode.first_index + record["length"]
-        for name, clip in episode.clips.items():
-            record |= self._file_of(f"videos/{name}", clip.file)
-            record[f"videos/{name}/from_timestamp"] = clip.start / fps
-            record[f"videos/{name}/to_timestamp"] = clip.stop / fps
-        for name, stats in episode.stats.items():
-            record |= {f"stats/{name}/{statistic}": values for statistic, values in stats.items()}
-        return record | self._file_of("meta/episodes", 0)
-
-    def _file_of(self, prefix: str, file: int) -> dict[str, int]:
-        return {f"{prefix}/{blank}": number for blank, number in self.path_numbers(file).items()}
+    record = episode.basics | file_of("data", episode.rows.file)
+    record["dataset_from_index"] = episode.first_index
+    record["dataset_to_index"] = episode.first_index + record["length"]
+    for name, clip in episode.clips.items():
+        record |= file_of(f"videos/{name}", clip.file)
+        record[f"videos/{name}/from_timestamp"] = clip.start / fps
+        record[f"videos/{name}/to_timestamp"] = clip.stop / fps
+    for name, stats in episode.stats.items():
+        record |= {f"stats/{name}/{statistic}": values for statistic, values in stats.items()}
+    return record | file_of("meta/episodes", 0)
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -170,8 +151,7 @@ def _write_records(path: Path, records: Iterable[dict[str, Any]]) -> None:
     first = next(groups)
     path.parent.mkdir(parents=True, exist_ok=True)
     with pq.ParquetWriter(path, first.schema) as writer:
-        writer.write_table(first)
-        for group in groups:
+        for group in chain([first], groups):
             writer.write_table(group)
 
 

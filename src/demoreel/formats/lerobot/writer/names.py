@@ -7,7 +7,7 @@ import numpy as np
 
 from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import numbered_texts, text_key, texts_by_number
-from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
+from demoreel.formats.lerobot.metadata import DatasetFiles, declared_texts, read_info
 from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, SUBTASK, list_name
 from demoreel.formats.lerobot.writer.source import VECTORS, SourceInfo
 from demoreel.formats.writing.base import LeftOut, Request
@@ -81,12 +81,8 @@ def _why_not(request: Request, source_info: SourceInfo, key: str, use: Use) -> s
         return f"it is a part of {whole!r}; {kept}"
     if points_into_tasks(key, fields) and has_lerobots_columns(request) and source_list(request, TASK) is None:
         return "its numbers point into a list of tasks that the output does not keep"
-    if (
-        key == SUBTASK
-        and PERSISTENT in fields
-        and "subtask_index" not in fields
-        and key not in source_info.feature_names
-    ):
+    is_stored = "subtask_index" in fields or key in source_info.feature_names
+    if key == SUBTASK and PERSISTENT in fields and not is_stored:
         return f"it is read from {PERSISTENT!r}; give it a name to store it as a column too"
     if fields[key].is_picture and key not in request.data.roles.cameras:
         if use.path[:1] in (("next",), ("next_obs",)) and not source_info.is_lerobot:
@@ -152,8 +148,6 @@ def source_list(request: Request, name: str) -> list[str] | None:
 
 
 def _declared(root: Location, name: str) -> dict[int, str]:
-    from demoreel.formats.lerobot.metadata import declared_texts
-
     files = DatasetFiles.of_metadata(read_info(root))
     file = next(iter(files.task_lists), None) if name == TASK else files.text_lists.get(name)
     return declared_texts(file, name, []) if file else {}

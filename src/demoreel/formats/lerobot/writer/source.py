@@ -35,22 +35,13 @@ class SourceInfo:
         sources = list(data.source.parts)
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
         self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
-
-    @property
-    def is_lerobot(self) -> bool:
-        return bool(self._roots)
-
-    @property
-    def robot_type(self) -> str | None:
-        return _agreed([info.get("robot_type") for info in self._infos])
+        self.is_lerobot = bool(self._roots)
+        self.robot_type: str | None = _agreed([info.get("robot_type") for info in self._infos])
+        self.feature_names: set[str] = {name for info in self._infos for name in info["features"]}
 
     @property
     def fps(self) -> float | None:
         return _agreed([float(info["fps"]) for info in self._infos])
-
-    @property
-    def feature_names(self) -> set[str]:
-        return {name for info in self._infos for name in info["features"]}
 
     @cached_property
     def modality(self) -> dict[str, dict[str, dict[str, Any]]]:
