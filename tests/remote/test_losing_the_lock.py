@@ -98,7 +98,10 @@ def test_a_takeover_that_a_renewal_finds_stops_the_part_in_work(bucket, source, 
 
 def test_an_error_that_follows_from_a_takeover_names_it(bucket, stalled):
     out = as_path(place := bucket.fresh())
-    with pytest.raises(dr.DataError, match="has taken over"), lease.leased(out / ".demoreel.lock", out, bool, QUIET):
+    with (
+        pytest.raises(dr.DataError, match="has taken over"),
+        lease.Lease(out / ".demoreel.lock", out).held(bool, QUIET),
+    ):
         take_over(bucket, place)
         raise dr.DataError("A part is gone.")
 
@@ -115,7 +118,7 @@ def test_a_join_that_is_taken_over_is_not_completed_and_leaves_no_upload(s3, mon
         return replies
 
     monkeypatch.setattr("demoreel.storage.remote.s3.at_once", then_taken_over)
-    holding = lease.leased(out / ".demoreel.lock", out, bool, QUIET)
+    holding = lease.Lease(out / ".demoreel.lock", out).held(bool, QUIET)
     with pytest.raises(dr.DataError, match="has taken over"), holding as held:
         held.bucket.join(out / "whole", [(out / "first", len(first)), (out / "last", len(last))])
     address = s3._object(f"{place}/whole")

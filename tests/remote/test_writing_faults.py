@@ -192,7 +192,10 @@ def test_a_writer_that_was_taken_for_dead_may_not_go_on(bucket, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 250)
     monkeypatch.setattr(lease, "SECONDS_UNTIL_ABANDONED", 0)
     out = as_path(bucket.fresh())
-    with lease.leased(out / "lock", out, bool, QUIET) as first, lease.leased(out / "lock", out, bool, QUIET) as second:
+    with (
+        lease.Lease(out / "lock", out).held(bool, QUIET) as first,
+        lease.Lease(out / "lock", out).held(bool, QUIET) as second,
+    ):
         with pytest.raises(dr.DataError, match="has taken over"):
             first.confirm()
         second.confirm()
@@ -203,7 +206,7 @@ def test_a_writer_at_work_keeps_renewing_its_lease(s3, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.01)
     out, renewed, confirm = as_path(s3.fresh()), threading.Semaphore(0), lease.Lease.confirm
     monkeypatch.setattr(lease.Lease, "confirm", lambda self: confirm(self) or renewed.release())
-    with lease.leased(out / "lock", out, bool, QUIET):
+    with lease.Lease(out / "lock", out).held(bool, QUIET):
         assert renewed.acquire(timeout=100) and renewed.acquire(timeout=100)
     assert sum(one.startswith("PUT") for one in changes(s3)) >= 3
 

@@ -13,38 +13,30 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from demoreel.errors import OutputError, OutputExistsError, byte_size
-from demoreel.output.lease import Lease, leased
+from demoreel.output.lease import Lease
 from demoreel.output.parts import ITSELF, LOCK, Part, Receipt, Workspace, not_ours, staging_folder, write_parts
 from demoreel.output.progress import Report
 from demoreel.runtime.executors import Advance
 from demoreel.storage.cache import digest
 from demoreel.storage.locations import Location, forget_listings
-from demoreel.storage.remote.uploads import (
-    ABSENT,
-    Bucket,
-    Stored,
-    at_once,
-    bucket_of,
-    md5_of,
-    naming_spool_errors,
-    spool,
-)
+from demoreel.storage.remote.uploads import ABSENT, Stored, at_once, bucket_of, md5_of, naming_spool_errors, spool
 
 _JOURNAL = "publishing.json"
 
 
 class BucketDestination:
-    """`transaction.Destination` describes the methods."""
+    """`FolderDestination` describes the methods."""
 
     _lease: Lease  # from when the lock is held
 
     def __init__(self, out: Location, report: Report) -> None:
         self._out, self._report = out, report
-        self._bucket: Bucket = bucket_of(out)  # and then the lease's, which sends nothing once the lock is lost
+        self._bucket = bucket_of(out)  # and then the lease's, which sends nothing once the lock is lost
 
     @property
     def _staging(self) -> Location:
@@ -77,7 +69,7 @@ class BucketDestination:
     @contextmanager
     def _locked(self, folder: Location, is_finished: Callable[[], bool]) -> Iterator[bool]:
         try:
-            with leased(folder / LOCK, self._out, is_finished, self._report) as lease:
+            with Lease(folder / LOCK, self._out).held(is_finished, self._report) as lease:
                 if lease is not None:
                     self._lease, self._bucket = lease, lease.bucket
                 yield lease is not None
@@ -199,14 +191,13 @@ class BucketParts:
     replaced: Mapping[str, str] = field(default_factory=dict)  # the versions of parts that are to be written again
 
     def write(self, part: Part, advance: Advance) -> Receipt:
-        path, bucket = self.space.folder / part.name, bucket_of(self.space.folder)
+        path = self.space.folder / part.name
+        bucket = bucket_of(path, partial(advance, 0))  # so an upload ends at its next chunk once it is time to stop
         with spool(path, part.expected_bytes) as file:
             receipt, md5 = part.write(file, advance), md5_of(file)
-            advance(0)  # which raises if it is time to stop
             bucket.upload(self._receipt_path(part, md5), json.dumps(receipt).encode())
             try:
-                over = self.replaced.get(part.name, ABSENT)
-                bucket.upload(path, cast(IO[bytes], _Stoppable(file, advance)), over=over, md5=md5)
+                bucket.upload(path, file, over=self.replaced.get(part.name, ABSENT), md5=md5)
             except FileExistsError:
                 if (earlier := self.receipt(part)) is None:
                     raise OutputExistsError(f"{path} has appeared, and this call did not make it.") from None
@@ -221,18 +212,3 @@ class BucketParts:
 
     def _receipt_path(self, part: Part, md5: str) -> Location:
         return self.space.state / f"{digest((self.space.key, part.name, md5))}.json"
-
-
-@dataclass(frozen=True)
-class _Stoppable:
-    """A file for an upload, which then ends at its next chunk once it is time to stop."""
-
-    file: IO[bytes]
-    advance: Advance
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self.file.seek(offset, whence)
-
-    def read(self, size: int = -1) -> bytes:
-        self.advance(0)
-        return self.file.read(size)

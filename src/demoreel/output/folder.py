@@ -33,7 +33,10 @@ _COPIED_AT_ONCE = 1 << 20
 
 
 class FolderDestination:
-    """`transaction.Destination` describes the methods."""
+    """Serves one output, `out`. `BucketDestination` has the same methods, which are described here.
+
+    A lock waits for other writers. It yields False, with nothing locked or written, if `is_finished` turns true first.
+    """
 
     def __init__(self, out: Path, report: Report) -> None:
         self._out, self._report = out, report
@@ -43,10 +46,12 @@ class FolderDestination:
         return Path(staging_folder(self._out))
 
     def holds_files(self, folder: Location) -> bool:
+        """Tell whether an unfinished call has left this folder."""
         return folder.exists()
 
     @contextmanager
     def lock_in_place(self, index: Location, state: Location, is_finished: Callable[[], bool]) -> Iterator[bool]:
+        """Keep other writers out of `out`. It is refused if it holds files but neither `index` nor `state`."""
         out = self._out
         with _naming_write_errors(out):
             if is_finished():
@@ -59,25 +64,26 @@ class FolderDestination:
 
     @contextmanager
     def lock_staging(self, is_finished: Callable[[], bool]) -> Iterator[bool]:
+        """Keep other writers out of the staging folder."""
         out = self._out
         if os.path.ismount(out) or out == Path.cwd():
             raise OutputError(
                 f"{out} is a mount point or the current folder, which cannot be replaced. Give a path in it."
             )
-        staging = self._staging
         with _naming_write_errors(out):
             if is_finished():
                 yield False
                 return
             try:
-                with _kept_if_used(staging), _locked(staging, self._report):
+                with _kept_if_used(self._staging), _locked(self._staging, self._report):
                     self._restore()
                     yield True
             finally:
                 with suppress(OSError):  # not empty, so there is something to continue
-                    staging.rmdir()
+                    self._staging.rmdir()
 
     def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
+        """Return the receipts of those parts that an earlier call has stored."""
         receipts = {}
         for part in parts:
             with suppress(OSError, ValueError):  # a receipt that was cut off does not parse
@@ -87,6 +93,7 @@ class FolderDestination:
         return receipts
 
     def begin(self, space: Workspace, parts: Sequence[Part], leftovers: Collection[str]) -> str:
+        """Mark the output as being written, and delete `leftovers`. Returns words on how much room `parts` need."""
         folder, state = Path(space.folder), Path(space.state)
         unwanted = [*state.glob("*.part"), *(folder / name for name in leftovers)]
         room = self._require_room(folder, parts, freed=sum(file.stat().st_size for file in unwanted))
@@ -99,10 +106,12 @@ class FolderDestination:
         return write_parts(parts, partial(_store_part, space), space.state, self._report)
 
     def add(self, folder: Location, write: Callable[[Path], None], last: str) -> None:
+        """Add to `folder` what `write` puts in the local folder that it is given. The file `last` arrives last."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         write(Path(folder))
 
     def join(self, space: Workspace, parts: Sequence[Part], name: str) -> None:
+        """Make one more file of these stored parts, in their order."""
         remove(space.folder / name)
         self._require_room(Path(space.folder), parts)
         with Path(space.folder, name).open("wb") as whole:
@@ -115,6 +124,7 @@ class FolderDestination:
             remove(folder / name)
 
     def clear(self, folder: Location) -> None:
+        """Delete a folder with all that it holds, if it is there."""
         close_files_at(Path(folder))
         shutil.rmtree(Path(folder), ignore_errors=True)
 
@@ -123,6 +133,7 @@ class FolderDestination:
             file.write(content)
 
     def occupants(self, key: str) -> list[str] | None:
+        """Return the names of the files in `out` that publishing would destroy. None if the place is free."""
         out = self._out
         if not out.is_dir():
             return [ITSELF] if out.exists() else None
@@ -130,6 +141,7 @@ class FolderDestination:
         return sorted(path.relative_to(out).as_posix() for path in files) if any(out.iterdir()) else None
 
     def publish(self, key: str, result: Location, last: str, record: Any) -> None:
+        """Put a staged folder or file in place of whatever is at `out`, and keep `record`, which is JSON."""
         result = Path(result)
         for file in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
             with file.open("r+b") as opened:
@@ -141,6 +153,8 @@ class FolderDestination:
         self._cached_record(key, lambda: Draft({"record": record}))
 
     def recorded(self, key: str) -> Any:
+        """Return the record, if `out` is, untouched, what was published under this key. Otherwise return None."""
+
         def unknown() -> Draft:
             raise LookupError(key)
 
@@ -149,6 +163,7 @@ class FolderDestination:
         return None
 
     def discard(self, key: str, keep_own: bool = False) -> None:
+        """Empty the staging folder. With `keep_own`, what was staged under this key stays."""
         for child in self._staging.glob("*"):
             if child.is_dir() and not (keep_own and child.name == key):
                 close_files_at(child)

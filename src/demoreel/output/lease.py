@@ -32,6 +32,30 @@ class Lease:
         self._renewed_at, self._is_lost = 0.0, False
         self.bucket = bucket_of(path, self.require_held)
 
+    @contextmanager
+    def held(self, is_needless: Callable[[], bool], report: Report) -> Iterator["Lease | None"]:
+        """Yields None, having written nothing, if `is_needless` turns true before this process has its turn."""
+        if not self._wait_for(is_needless, report):
+            yield None
+            return
+        stopping = threading.Event()
+        renewer = threading.Thread(target=self._renew_until, args=(stopping,), name="lease of demoreel", daemon=True)
+        renewer.start()
+        try:
+            yield self
+        except DataError:
+            with suppress(OutputError):
+                self._is_lost = self._is_lost or self._held_version() is None
+            if self._is_lost:  # to another process, whose changes look like damage from here
+                raise self._taken_over() from None
+            raise
+        finally:
+            stopping.set()
+            renewer.join()
+            with suppress(OutputError):  # it is then taken over in time
+                if self._held_version() is not None:
+                    self._bucket.delete(self._path)
+
     def require_held(self) -> None:
         """Costs no request while the renewals keep up."""
         if not self._is_trusted():
@@ -50,11 +74,6 @@ class Lease:
     def _is_trusted(self) -> bool:
         """It goes by the wall clock, which also runs while the machine sleeps."""
         return not self._is_lost and 0 <= time.time() - self._renewed_at < SECONDS_TRUSTED
-
-    def _is_anothers(self) -> bool:
-        with suppress(OutputError):
-            return self._is_lost or self._held_version() is None
-        return False
 
     def _taken_over(self) -> OutputError:
         return OutputError(
@@ -108,29 +127,3 @@ class Lease:
         while not stopping.wait(SECONDS_BETWEEN_RENEWALS):
             with suppress(OutputError):  # the writer's next `require_held` tells
                 self.confirm()
-
-    def _release(self) -> None:
-        with suppress(OutputError):  # it is then taken over in time
-            if self._held_version() is not None:
-                self._bucket.delete(self._path)
-
-
-@contextmanager
-def leased(path: Location, out: Location, is_needless: Callable[[], bool], report: Report) -> Iterator[Lease | None]:
-    """Yields None, without having written anything, if `is_needless` turns true before this process has its turn."""
-    lease, stopping = Lease(path, out), threading.Event()
-    if not lease._wait_for(is_needless, report):
-        yield None
-        return
-    renewer = threading.Thread(target=lease._renew_until, args=(stopping,), name="lease of demoreel", daemon=True)
-    renewer.start()
-    try:
-        yield lease
-    except DataError:
-        if lease._is_anothers():  # whose changes look like damage from here
-            raise lease._taken_over() from None
-        raise
-    finally:
-        stopping.set()
-        renewer.join()
-        lease._release()

@@ -21,19 +21,16 @@ class Part(Protocol):
     @property
     def name(self) -> str:
         """Its path within the output."""
-        ...
 
     @property
     def work(self) -> int:
         """What the amounts that it reports to `advance` add up to."""
-        ...
 
     @property
     def expected_bytes(self) -> int: ...
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         """Returns, as JSON, what the metadata must tell of the file. `advance` raises when it is time to stop."""
-        ...
 
 
 class Workspace(NamedTuple):

@@ -9,82 +9,23 @@ it is safely stored, so the next call writes only the others. The parts then bec
   verified in a hidden folder, and then moved into place.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from demoreel.errors import DataError, OutputError
+from demoreel.output.bucket import BucketDestination
 from demoreel.output.folder import FolderDestination
 from demoreel.output.parts import Part, Receipt, Workspace, staging_folder
 from demoreel.output.progress import Report
 from demoreel.storage.locations import Location
 
-# It waits for other writers. It yields False, with nothing locked or written, if `is_finished` turns true first.
-_Lock = AbstractContextManager[bool]
+Destination = FolderDestination | BucketDestination  # which have the same methods
 
 
 class MismatchError(DataError):
     """An output does not hold what was meant to be written."""
-
-
-class Destination(Protocol):
-    """What differs between a folder and a bucket. An instance serves one output, which is called `out` here."""
-
-    def holds_files(self, folder: Location) -> bool:
-        """Tell whether an unfinished call has left this folder."""
-        ...
-
-    def lock_in_place(self, index: Location, state: Location, is_finished: Callable[[], bool]) -> _Lock:
-        """Keep other writers out of `out`. It is refused if it holds files but neither `index` nor `state`."""
-        ...
-
-    def lock_staging(self, is_finished: Callable[[], bool]) -> _Lock:
-        """Keep other writers out of the staging folder."""
-        ...
-
-    def receipts(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]:
-        """Return the receipts of those parts that an earlier call has stored."""
-        ...
-
-    def begin(self, space: Workspace, parts: Sequence[Part], leftovers: Collection[str]) -> str:
-        """Mark the output as being written, and delete `leftovers`. Returns words on how much room `parts` need."""
-        ...
-
-    def write(self, space: Workspace, parts: Sequence[Part]) -> dict[str, Receipt]: ...
-
-    def add(self, folder: Location, write: Callable[[Path], None], last: str) -> None:
-        """Add to `folder` what `write` puts in the local folder that it is given. The file `last` arrives last."""
-        ...
-
-    def join(self, space: Workspace, parts: Sequence[Part], name: str) -> None:
-        """Make one more file of these stored parts, in their order."""
-        ...
-
-    def remove(self, folder: Location, names: Collection[str]) -> None: ...
-
-    def clear(self, folder: Location) -> None:
-        """Delete a folder with all that it holds, if it is there."""
-        ...
-
-    def replace_index(self, space: Workspace, parts: Sequence[Part], index: Location, content: bytes) -> None: ...
-
-    def occupants(self, key: str) -> list[str] | None:
-        """Return the names of the files in `out` that publishing would destroy. None if the place is free."""
-        ...
-
-    def publish(self, key: str, result: Location, last: str, record: Any) -> None:
-        """Put a staged folder or file in place of whatever is at `out`, and keep `record`, which is JSON."""
-        ...
-
-    def recorded(self, key: str) -> Any:
-        """Return the record, if `out` is, untouched, what was published under this key. Otherwise return None."""
-        ...
-
-    def discard(self, key: str, keep_own: bool = False) -> None:
-        """Empty the staging folder. With `keep_own`, what was staged under this key stays."""
-        ...
 
 
 @dataclass(frozen=True)
@@ -117,17 +58,11 @@ class Transaction:
 class Plan(Protocol):
     """The parts of an output that has an index."""
 
-    @property
-    def key(self) -> str:
-        """The key of the workspace."""
-        ...
-
-    @property
-    def parts(self) -> Sequence[Part]: ...
+    key: str  # of the workspace
+    parts: list[Part]
 
     def index(self, receipts: Mapping[str, Receipt]) -> bytes:
         """Return the content of the index file, from each part's receipt."""
-        ...
 
 
 class InPlaceJob(Protocol):
@@ -138,21 +73,17 @@ class InPlaceJob(Protocol):
 
     def is_done(self, out: Location) -> bool:
         """Tell whether `out` is already this job's whole result. It is quick, and writes nothing."""
-        ...
 
     def plan(self) -> Plan: ...
 
     def require_replaceable(self, out: Location, plan: Plan) -> None:
         """Raises OutputExistsError if an earlier result in `out` holds data that would be lost."""
-        ...
 
     def own_parts(self, out: Location) -> set[str]:
         """Return the names of the parts that any job of this kind has left in `out`. Nothing else is ever deleted."""
-        ...
 
     def unused_parts(self, out: Location) -> set[str]:
         """Return those of the own parts that the index in `out` does not use."""
-        ...
 
 
 def write_in_place(job: InPlaceJob, out: Location, report: Report) -> None:
@@ -187,15 +118,12 @@ class StagedJob(Protocol):
 
     def require_replaceable(self, names: list[str]) -> None:
         """Raises OutputExistsError unless what is at the output's path, which holds these files, may be destroyed."""
-        ...
 
     def write(self, transaction: Transaction) -> Location:
         """Returns the finished output: the workspace's folder, or a file in it."""
-        ...
 
     def verify(self, result: Location) -> Any:
         """Raises MismatchError if `result` is wrong. Returns JSON, not None, which a repeated call gets back."""
-        ...
 
 
 def write_staged(job: StagedJob, out: Location, report: Report) -> tuple[Any, bool]:
@@ -232,8 +160,4 @@ def write_staged(job: StagedJob, out: Location, report: Report) -> tuple[Any, bo
 
 
 def _destination_at(out: Location, report: Report) -> Destination:
-    if isinstance(out, Path):
-        return FolderDestination(out, report)
-    from demoreel.output.bucket import BucketDestination
-
-    return BucketDestination(out, report)
+    return FolderDestination(out, report) if isinstance(out, Path) else BucketDestination(out, report)

@@ -137,7 +137,6 @@ class Output(Protocol):
 
     def write(self, transaction: Transaction) -> Location:
         """Write the output into the transaction's workspace, and return its folder or file."""
-        ...
 
 
 class Writer(ABC):

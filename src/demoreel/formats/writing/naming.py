@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.column import Column
+from demoreel.dataset.column import ChangedColumn, Column, read_values
+from demoreel.dataset.derived_columns import step_numbers
 from demoreel.dataset.field import TASK, Field
-from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DamageError, counted
 from demoreel.formats.registry import member_of
@@ -120,12 +120,10 @@ def _recorded(column: Column, episode: int) -> np.ndarray | None:
     """Return an episode's flags, or None if they are damaged."""
     if episode in column.gaps:
         return None
-    rows = np.arange(*column.starts[episode : episode + 2])
     try:
-        column.read(rows, values := np.empty(len(rows), bool))
+        return read_values(column, np.arange(*column.starts[episode : episode + 2]))
     except DamageError:
         return None
-    return values
 
 
 def has_task(request: Request) -> bool:
@@ -160,15 +158,8 @@ def is_grid_of_trimmed(data: View) -> bool:
 
 def counted_from_zero(data: View) -> View:
     """Return a view with LeRobot's timestamps in place of its own, for a comparison in this process."""
-    key = str(data.source.time_key)
-    source = replace(data.source, columns={**data.source.columns, key: _StepTimes(data.source, key)})
+    key, fps = str(data.source.time_key), float(data.fps or 0)
+    steps = step_numbers(np.diff(data.source.columns[key].starts))
+    times = ChangedColumn(steps, lambda steps: (steps / fps).astype(np.float32), Field((), np.dtype(np.float32)))
+    source = replace(data.source, columns={**data.source.columns, key: times})
     return View(source, lambda: source, data.episodes)
-
-
-class _StepTimes(Column):
-    def __init__(self, source: Source, key: str) -> None:
-        super().__init__(Field((), np.dtype(np.float32)), source.columns[key].starts)
-        self._fps = float(source.fps or 0)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        out[...] = self.locate(rows)[1] / self._fps

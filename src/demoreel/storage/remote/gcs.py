@@ -22,7 +22,7 @@ from demoreel.storage.remote import retries, uploads
 from demoreel.storage.remote.address import Address
 from demoreel.storage.remote.http_client import proxy_for, read_decoded, require_range
 from demoreel.storage.remote.services import Entry, Service
-from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key, no_bucket, prefix_of
+from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key
 
 MOST_COMPOSED = 32  # the service's limit for one request
 _OTHER_SUCCESSES = {("GET", 206), ("DELETE", 204), ("POST", 201), ("PUT", 201), ("PUT", 308)}  # 308 asks for more
@@ -78,15 +78,11 @@ class Gcs(Service):
 
 
 class GcsBucket(Bucket):
-    def objects(self, folder: PathLike) -> Iterator[tuple[str, Stored]]:
-        prefix, token = prefix_of(folder), None
+    def _list(self, folder: PathLike, prefix: str) -> Iterator[tuple[str, Stored]]:
+        token = None
         while True:
-            try:
-                page = self._json("GET", folder, f"b/{bucket_and_key(folder)[0]}/o", prefix=prefix, pageToken=token)
-            except FileNotFoundError:
-                raise no_bucket(folder) from None
-            named = ((item["name"][len(prefix) :], item) for item in page.get("items", []))
-            yield from ((name, _stored(item)) for name, item in named if name and not name.endswith("/"))
+            page = self._json("GET", folder, f"b/{bucket_and_key(folder)[0]}/o", prefix=prefix, pageToken=token)
+            yield from ((item["name"], _stored(item)) for item in page.get("items", []))
             if not (token := page.get("nextPageToken")):
                 return
 

@@ -22,7 +22,7 @@ from demoreel.storage.remote import retries, uploads
 from demoreel.storage.remote.address import Address
 from demoreel.storage.remote.http_client import require_range
 from demoreel.storage.remote.services import MOST_REQUESTS, Entry, Service
-from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key, no_bucket, prefix_of
+from demoreel.storage.remote.uploads import MD5_TAG, Bucket, Stored, at_once, bucket_and_key, prefix_of
 
 COPIED_BYTES = 256 << 20  # by one request, which must be answered before it times out
 _MOST_PARTS = 5000  # half of S3's limit, as each source of a join may add one
@@ -82,16 +82,11 @@ def _file_system(loop: asyncio.AbstractEventLoop, **options: Any) -> Any:
 
 
 class S3Bucket(Bucket):
-    def objects(self, folder: PathLike) -> Iterator[tuple[str, Stored]]:
-        prefix, following = prefix_of(folder), dict[str, str]()
+    def _list(self, folder: PathLike, prefix: str) -> Iterator[tuple[str, Stored]]:
+        following: dict[str, str] = {}
         while True:
-            try:
-                page = self._ask("list_objects_v2", folder, Key=None, Prefix=prefix, **following)
-            except FileNotFoundError:
-                raise no_bucket(folder) from None
-            for item in page.get("Contents", []):
-                if not item["Key"].endswith("/"):  # which stands for a folder
-                    yield item["Key"][len(prefix) :], Stored(item["Size"], _etag(item))
+            page = self._ask("list_objects_v2", folder, Key=None, Prefix=prefix, **following)
+            yield from ((item["Key"], Stored(item["Size"], _etag(item))) for item in page.get("Contents", []))
             if not page.get("IsTruncated"):
                 return
             following = {"ContinuationToken": page["NextContinuationToken"]}

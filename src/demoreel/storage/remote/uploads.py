@@ -42,15 +42,23 @@ class Stored(NamedTuple):
 class Bucket(ABC):
     """The requests of one service. Each is retried, and a condition that does not hold raises FileExistsError.
 
-    `guard` is called before each try, and raises OutputError if no more may be sent.
+    `guard` is called before each try, and raises if no more may be sent.
     """
 
     def __init__(self, service: Service, guard: Guard | None = None) -> None:
         self._service, self._guard = service, guard
 
-    @abstractmethod
     def objects(self, folder: PathLike) -> Iterator[tuple[str, Stored]]:
-        """List the objects at any depth, by their path within `folder`."""
+        """List the objects at any depth, by their path within `folder`. A key that ends in a slash is a folder."""
+        prefix = prefix_of(folder)
+        try:
+            yield from ((key[len(prefix) :], one) for key, one in self._list(folder, prefix) if not key.endswith("/"))
+        except FileNotFoundError:
+            bucket = bucket_and_key(folder)[0]
+            raise OutputError(f"{folder} cannot be written: there is no bucket {bucket!r}. Make it first.") from None
+
+    @abstractmethod
+    def _list(self, folder: PathLike, prefix: str) -> Iterator[tuple[str, Stored]]: ...
 
     @abstractmethod
     def head(self, path: PathLike) -> Stored | None: ...
@@ -121,10 +129,6 @@ def bucket_and_key(path: PathLike) -> tuple[str, str]:
 
 def prefix_of(folder: PathLike) -> str:
     return f"{key}/" if (key := bucket_and_key(folder)[1]) else ""
-
-
-def no_bucket(path: PathLike) -> OutputError:
-    return OutputError(f"{path} cannot be written: there is no bucket {bucket_and_key(path)[0]!r}. Make it first.")
 
 
 def patience(body: bytes | None) -> float:
