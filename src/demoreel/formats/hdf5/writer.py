@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,7 +28,7 @@ from demoreel.errors import DamageError, DataError
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP
 from demoreel.formats.hdf5.files import open_file
 from demoreel.formats.saved_meaning import ATTRIBUTE, CHECKED_STEPS, checksum
-from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
+from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
 from demoreel.formats.writing.metadata import as_array, left_out_metadata, metadata_bytes, saved_meaning, with_source_id
 from demoreel.formats.writing.naming import Use, field_uses, has_task, make_distinct, why_unusual
 from demoreel.formats.writing.training import lacking_vectors
@@ -97,41 +98,32 @@ class Hdf5Writer(Writer):
             return LeftOut(source, f"its type, {field.dtype}, is neither a plain number nor text")
         return Mapped(source, name, name, field)
 
-    def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
-        return _Output(request, fields)
+    def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
+        structure, left_out = _Structure(request, fields), list(left_out_metadata(request.data))
+        return Output(partial(_write, structure), structure.expected_bytes, range(len(request.data)), left_out)
 
 
 HDF5 = Hdf5Writer()
 
 
-class _Output:
-    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
-        self._request, self._structure = request, _Structure(request, fields)
-        self.expected_bytes = self._structure.expected_bytes
-        self.order: Sequence[int] = range(len(request.data))
-        self.left_out: Sequence[LeftOut] = list(left_out_metadata(request.data))
-
-    def write(self, transaction: Transaction) -> Location:
-        folder = transaction.space.folder
-        # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
-        if is_remote(folder) or cluster() is not None:
-            skeleton = _Skeleton(self._request, self._structure.fields)
-            receipt = transaction.write([skeleton])[skeleton.name]
-            return transaction.write_joined(skeleton.pieces(folder / skeleton.name, receipt), _FILE_IN_A_FOLDER)
-        file = Path(folder, self._structure.name)
-        receipt = transaction.write([self._structure])[file.name]
-        transaction.write(self._fillers(file, receipt))
-        return file
-
-    def _fillers(self, file: Path, receipt: Receipt) -> Sequence[Part]:
-        request, numeric = self._request, self._structure.numeric
-        before = starts_of(request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
-        share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
-        return [
-            # With the structure's token in their names, they do not pass as done once the file is laid out again.
-            _Filler(f"{receipt['token']}-{start}", request, numeric, file, range(start, stop), receipt["offsets"])
-            for start, stop in runs(before[:-1] // share)
-        ]
+def _write(structure: "_Structure", transaction: Transaction) -> Location:
+    folder, request, numeric = transaction.space.folder, structure.request, structure.numeric
+    # Machines that fill one file on NFS write back whole pages, and so undo each other's bytes where they meet.
+    if is_remote(folder) or cluster() is not None:
+        skeleton = _Skeleton(request, structure.fields)
+        receipt = transaction.write([skeleton])[skeleton.name]
+        return transaction.write_joined(skeleton.pieces(folder / skeleton.name, receipt), _FILE_IN_A_FOLDER)
+    file = Path(folder, structure.name)
+    receipt = transaction.write([structure])[file.name]
+    before = starts_of(request.lengths) * sum(mapped.field.nbytes for mapped in numeric)
+    share = np.clip(before[-1] // _FILLERS, _LEAST_FILLER_BYTES, _MOST_FILLER_BYTES)
+    fillers = [
+        # With the structure's token in their names, they do not pass as done once the file is laid out again.
+        _Filler(f"{receipt['token']}-{start}", request, numeric, file, range(start, stop), receipt["offsets"])
+        for start, stop in runs(before[:-1] // share)
+    ]
+    transaction.write(fillers)
+    return file
 
 
 def _is_robomimics(key: str) -> bool:

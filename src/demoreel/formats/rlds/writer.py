@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Any
@@ -26,7 +27,7 @@ from demoreel.formats.options import Option
 from demoreel.formats.rlds.metadata import Feature, read_splits
 from demoreel.formats.rlds.records import ListKind, mask_crc
 from demoreel.formats.saved_meaning import FILE
-from demoreel.formats.writing.base import LeftOut, Mapped, Request, Writer
+from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
 from demoreel.formats.writing.metadata import (
     as_array,
     as_json,
@@ -38,7 +39,6 @@ from demoreel.formats.writing.metadata import (
 from demoreel.formats.writing.naming import FLAGS, Use, field_uses, is_flag, make_distinct, repeats_task, usual_flag
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
-from demoreel.output.transaction import Transaction
 from demoreel.runtime.executors import Advance
 from demoreel.runtime.threads import Once
 from demoreel.storage import limits
@@ -121,8 +121,19 @@ class RldsWriter(Writer):
         # Even a copied JPEG reads back a little differently, as TensorFlow decodes with the fast transform.
         return Mapped(source, _STEPS + key, key, with_channels, frames.stored_as, lossy=frames.codec == "jpeg")
 
-    def output(self, request: Request, fields: Sequence[Mapped]) -> "_Output":
-        return _Output(request, fields)
+    def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
+        is_versioned = _VERSION.fullmatch(request.name)
+        name = _dataset_name(request.parent if is_versioned else request.name)
+        info = {"name": name, "version": request.name if is_versioned else "1.0.0", "fileFormat": "tfrecord"}
+        splits, left_out = _disjoint_splits(request)
+        left_out += left_out_metadata(request.data)
+        if request.data.fps is not None:
+            why = "RLDS has no place for it, so only demoreel reads it back"
+            left_out.append(LeftOut(f"the rate, {request.data.fps:g} per second", why))
+        shards = list(_shards(request, _Records(request, fields), name, splits))
+        write = partial(write_folder, request, fields, shards, partial(_describe, info, shards), self.opened_by)
+        order = [position for positions in splits.values() for position in positions]
+        return Output(write, sum(shard.expected_bytes for shard in shards), order, left_out)
 
 
 RLDS = RldsWriter()
@@ -152,52 +163,6 @@ def _name(use: Use, field: Field) -> str:
     else:
         path = {"task": (_INSTRUCTION,), "reward": ("reward",)}.get(use.role, use.path)
     return "/".join(re.sub(r"[^\w-]", "_", part) for part in path)
-
-
-class _Output:
-    def __init__(self, request: Request, fields: Sequence[Mapped]) -> None:
-        is_versioned = _VERSION.fullmatch(request.name)
-        self._version = request.name if is_versioned else "1.0.0"
-        self._name = _dataset_name(request.parent if is_versioned else request.name)
-        self._request, self._fields, self._records = request, fields, _Records(request, fields)
-        self._splits, left_out = _disjoint_splits(request)
-        left_out += left_out_metadata(request.data)
-        if request.data.fps is not None:
-            why = "RLDS has no place for it, so only demoreel reads it back"
-            left_out.append(LeftOut(f"the rate, {request.data.fps:g} per second", why))
-        self.left_out: Sequence[LeftOut] = left_out
-        self.order: Sequence[int] = [position for positions in self._splits.values() for position in positions]
-        self._parts = list(self._shards(request))
-        self.expected_bytes = sum(shard.expected_bytes for shard in self._parts)
-
-    def write(self, transaction: Transaction) -> Location:
-        return write_folder(transaction, self._request, self._fields, self._parts, self._describe, RLDS.opened_by)
-
-    def _shards(self, request: Request) -> Iterator["_Shard"]:
-        sizes = request.data.lengths * self._records.step_bytes() + metadata_bytes(request.data[0])
-        share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
-        for split, positions in self._splits.items():
-            spans = list(runs(starts_of(sizes[positions])[:-1] // share))
-            digits = max(5, len(str(len(spans))))
-            for number, (start, stop) in enumerate(spans):
-                name = f"{self._name}-{split}.tfrecord-{number:0{digits}}-of-{len(spans):0{digits}}"
-                own = positions[start:stop]
-                work = int(request.data.lengths[own].sum()) * len(self._records.features)
-                yield _Shard(name, split, own, work, int(sizes[own].sum()), self._records)
-
-    def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
-        splits = [
-            {
-                "name": split,
-                "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
-                "numBytes": str(sum(receipts[shard.name]["bytes"] for shard in self._parts if shard.split == split)),
-                "shardLengths": [str(len(shard.positions)) for shard in self._parts if shard.split == split],
-            }
-            for split in self._splits
-        ]
-        info = {"name": self._name, "version": self._version, "fileFormat": "tfrecord", "splits": splits}
-        for name, content in (("features.json", self._records.declaration()), (RLDS.opened_by, info)):
-            (folder / name).write_bytes(json.dumps(content, indent=2).encode())
 
 
 def _dataset_name(text: str) -> str:
@@ -319,6 +284,34 @@ class _Shard:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         return {"bytes": sum(self.records.write(out, position, advance) for position in self.positions)}
+
+
+def _shards(request: Request, records: _Records, dataset: str, splits: Mapping[str, list[int]]) -> Iterator[_Shard]:
+    sizes = request.data.lengths * records.step_bytes() + metadata_bytes(request.data[0])
+    share = np.clip(sizes.sum() // _SHARDS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES)
+    for split, positions in splits.items():
+        spans = list(runs(starts_of(sizes[positions])[:-1] // share))
+        digits = max(5, len(str(len(spans))))
+        for number, (start, stop) in enumerate(spans):
+            name = f"{dataset}-{split}.tfrecord-{number:0{digits}}-of-{len(spans):0{digits}}"
+            own = positions[start:stop]
+            work = int(request.data.lengths[own].sum()) * len(records.features)
+            yield _Shard(name, split, own, work, int(sizes[own].sum()), records)
+
+
+def _describe(info: dict[str, Any], shards: Sequence[_Shard], folder: Path, receipts: Mapping[str, Receipt]) -> None:
+    """Write features.json, and `info` with the splits as dataset_info.json."""
+    splits = [
+        {
+            "name": split,
+            "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+            "numBytes": str(sum(receipts[shard.name]["bytes"] for shard in shards if shard.split == split)),
+            "shardLengths": [str(len(shard.positions)) for shard in shards if shard.split == split],
+        }
+        for split in dict.fromkeys(shard.split for shard in shards)
+    ]
+    (folder / "features.json").write_bytes(json.dumps(shards[0].records.declaration(), indent=2).encode())
+    (folder / RLDS.opened_by).write_bytes(json.dumps(info | {"splits": splits}, indent=2).encode())
 
 
 @dataclass(frozen=True)

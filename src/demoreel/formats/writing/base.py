@@ -6,12 +6,12 @@ needs no care for order, locks or half-written files.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -128,15 +128,13 @@ class Request:
         return self.data.source.read_error(key, self.data.episodes.item(position), step, cause)
 
 
-class Output(Protocol):
+class Output(NamedTuple):
     """One planned output. Making it reads little and writes nothing, since a dry run makes one too."""
 
+    write: Callable[[Transaction], Location]  # into the transaction's workspace; it returns the folder or file
     expected_bytes: int
     order: Sequence[int]  # for each episode of the reopened output, its position in the request's dataset
     left_out: Sequence[LeftOut]  # such as splits or episode metadata; `convert` names fields and extra rows itself
-
-    def write(self, transaction: Transaction) -> Location:
-        """Write the output into the transaction's workspace, and return its folder or file."""
 
 
 class Writer(ABC):

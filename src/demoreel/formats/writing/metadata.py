@@ -87,12 +87,12 @@ def saved_meaning(request: Request, fields: Sequence[Mapped], checksums: Mapping
 
 
 def write_folder(
-    transaction: Transaction,
     request: Request,
     fields: Sequence[Mapped],
     parts: Sequence[Part],
     describe: Callable[[Path, Mapping[str, Receipt]], None],
     opened_by: str,
+    transaction: Transaction,
 ) -> Location:
     """Write an output that is a folder: its parts, then its metadata, with the saved meaning beside `opened_by`.
 

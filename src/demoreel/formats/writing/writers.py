@@ -90,42 +90,37 @@ class PluginWriter(Writer):
         return own
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
-        return _PluginOutput(self, request, fields)
+        expected_bytes = sum(request.lengths) * sum(mapped.field.nbytes for mapped in fields)
+        left_out = list(Extras(request.data).left_out())
+        return Output(partial(self._write, request, fields), expected_bytes, range(len(request.data)), left_out)
 
-    def write_files(self, data: View, options: Mapping[str, Any], folder: Path) -> None:
-        self._format.write(self._as_dataset(data), folder, dict(options))
-        if self.opened_by and not (folder / self.opened_by).is_file():
-            raise OutputError(f"The writer of {self.name} did not make its index_file, {self.opened_by}.")
-
-
-class _PluginOutput:
-    def __init__(self, writer: PluginWriter, request: Request, fields: Sequence[Mapped]) -> None:
-        self._writer, self._request, self._fields = writer, request, fields
-        self.expected_bytes = sum(request.lengths) * sum(mapped.field.nbytes for mapped in fields)
-        self.order: Sequence[int] = range(len(request.data))
-        self.left_out: Sequence[LeftOut] = list(Extras(request.data).left_out())
-
-    def write(self, transaction: Transaction) -> Location:
+    def _write(self, request: Request, fields: Sequence[Mapped], transaction: Transaction) -> Location:
         """There are no parts to continue from, so nothing is kept of a call that stopped."""
-        destination, space = transaction.destination, transaction.space
-        write = partial(self._writer.write_files, self._mapped_view(), self._request.options)
+        destination, space, data = transaction.destination, transaction.space, _mapped_view(request, fields)
+
+        def write_files(folder: Path) -> None:
+            self._format.write(self._as_dataset(data), folder, dict(request.options))
+            if self.opened_by and not (folder / self.opened_by).is_file():
+                raise OutputError(f"The writer of {self.name} did not make its index_file, {self.opened_by}.")
+
         destination.clear(space.folder)
         try:
-            destination.add(space.folder, write, self._writer.opened_by)
+            destination.add(space.folder, write_files, self.opened_by)
         except Exception:
             destination.discard(space.key)
             raise
         return space.folder
 
-    def _mapped_view(self) -> View:
-        """Return the dataset as it is to be written: under the new keys, resized, and with one row for each step."""
-        request, source = self._request, self._request.data.source
-        keys, every = {mapped.source: mapped.key for mapped in self._fields}, np.arange(len(source.ids))
-        mapped = replace(
-            source,
-            columns={new: keep_first_rows(request.column(old), every, source.lengths) for old, new in keys.items()},
-            meaning=source.meaning.rekeyed(keys.get),
-            time_key=keys.get(source.time_key or ""),
-            version=None,  # or the source's cached statistics would be served under these keys
-        )
-        return View(mapped, lambda: mapped, request.data.episodes)
+
+def _mapped_view(request: Request, fields: Sequence[Mapped]) -> View:
+    """Return the dataset as it is to be written: under the new keys, resized, and with one row for each step."""
+    source = request.data.source
+    keys, every = {mapped.source: mapped.key for mapped in fields}, np.arange(len(source.ids))
+    mapped = replace(
+        source,
+        columns={new: keep_first_rows(request.column(old), every, source.lengths) for old, new in keys.items()},
+        meaning=source.meaning.rekeyed(keys.get),
+        time_key=keys.get(source.time_key or ""),
+        version=None,  # or the source's cached statistics would be served under these keys
+    )
+    return View(mapped, lambda: mapped, request.data.episodes)

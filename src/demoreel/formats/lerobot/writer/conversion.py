@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -32,7 +33,6 @@ from demoreel.formats.writing.metadata import NOTICE, Extras, write_folder
 from demoreel.formats.writing.naming import make_distinct
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
-from demoreel.output.transaction import Transaction
 from demoreel.runtime.threads import usable_cores
 from demoreel.storage.locations import Location, as_path
 
@@ -102,7 +102,10 @@ class LeRobotWriter(Writer):
         return feature_of(request, self._version, source, name).mapped
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
-        return _Output(request, self._version, self._features(request, fields))
+        layout = _Layout(request, self._version, self._features(request, fields))
+        write = partial(write_folder, request, fields, layout.parts, layout.describe, self.opened_by)
+        expected_bytes = sum(part.expected_bytes for part in layout.parts)
+        return Output(write, expected_bytes, range(len(request.data)), layout.left_out())
 
     def _features(self, request: Request, fields: Sequence[Mapped]) -> list[Feature]:
         return [feature_of(request, self._version, mapped.source, mapped.name) for mapped in fields]
@@ -112,26 +115,20 @@ V30 = LeRobotWriter(SHARED_FILES)
 V21 = LeRobotWriter(FILE_PER_EPISODE)
 
 
-class _Output:
+class _Layout:
     """Shares the episodes among files of steps and videos, and once those are written, describes them under meta/."""
 
     def __init__(self, request: Request, version: Version, features: Sequence[Feature]) -> None:
         self._request, self._version, self._source_info = request, version, SourceInfo(request.data)
-        self._fields, self._steps = [one.mapped for one in features], Steps(request, features)
+        self._steps = Steps(request, features)
         self._carried = _CarriedExtras(self._steps, self._source_info)
         self._data = self._data_files()
         self._videos = {one.name: self._video_files(one) for one in features if one.storage == "video"}
-        self.order: Sequence[int] = range(len(request.lengths))
         videos = [file for files in self._videos.values() for file in files]
         threads = max(1, usable_cores() // max(1, len(videos)))
-        self._parts: list[DataFile | VideoFile] = [*self._data, *(replace(file, threads=threads) for file in videos)]
-        self.expected_bytes = sum(part.expected_bytes for part in self._parts)
-        self.left_out: Sequence[LeftOut] = self._left_out()
+        self.parts: list[DataFile | VideoFile] = [*self._data, *(replace(file, threads=threads) for file in videos)]
 
-    def write(self, transaction: Transaction) -> Location:
-        return write_folder(transaction, self._request, self._fields, self._parts, self._describe, V30.opened_by)
-
-    def _left_out(self) -> list[LeftOut]:
+    def left_out(self) -> list[LeftOut]:
         data, found = self._request.data, []
         if scattered := [repr(name) for name in self._request.splits if name not in self._splits()]:
             found.append(LeftOut(f"the splits {listing(scattered)}", "LeRobot's splits are unbroken runs of episodes"))
@@ -142,9 +139,9 @@ class _Output:
             found.append(LeftOut(f"episode metadata ({listing(keys, 5)})", "LeRobot has no place for it"))
         return [*found, *self._carried.left_out()]
 
-    def _describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
+    def describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         steps, meta = self._steps, folder / "meta"
-        statistics = Statistics(steps, [receipts[part.name] for part in self._parts])
+        statistics = Statistics(steps, [receipts[part.name] for part in self.parts])
         meta.mkdir(exist_ok=True)
         self._version.write_lists(meta, steps.tasks(), self._episodes(statistics), steps.fps)
         for name, texts in steps.lists().items():
@@ -197,7 +194,7 @@ class _Output:
                 yield FileSpan(number, *(starts[episode : episode + 2] - starts[file.episodes[0]]).tolist())
 
     def _splits(self) -> dict[str, str]:
-        splits = self._request.splits or {"train": list(self.order)}
+        splits = self._request.splits or {"train": list(range(len(self._request.data)))}
         return {name: f"{own[0]}:{own[-1] + 1}" for name, own in splits.items() if own[-1] + 1 - own[0] == len(own)}
 
     def _info(self) -> dict[str, Any]:
