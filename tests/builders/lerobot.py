@@ -38,7 +38,7 @@ def png(pixels):
 class Built:
     """A dataset on disk, with ways to change it. `files` lists the lengths of the episodes in each file."""
 
-    def __init__(self, root, files=((3, 4), (5,)), version="v3.0", camera=True, fps=30):
+    def __init__(self, root, files=((3, 4), (5,)), version="v3.0", camera=True, fps=30, gop=4):
         self.root, self.fps, self._is_v2 = root, fps, version != "v3.0"
         self._data_path, self._video_path = _PATHS[self._is_v2]
         files = [[length] for lengths in files for length in lengths] if self._is_v2 else files
@@ -46,7 +46,7 @@ class Built:
         for file, lengths in enumerate(files):
             self._write_table(file, len(records), row, lengths)
             if camera:
-                write_video(self.video(file), grey_frames(grey(row + np.arange(sum(lengths))), SIZE), fps=fps, gop=4)
+                write_video(self.video(file), grey_frames(grey(row + np.arange(sum(lengths))), SIZE), fps=fps, gop=gop)
             for start, stop in pairwise(np.cumsum([0, *lengths]).tolist()):
                 records.append(self._record(len(records), file, start, stop, camera))
             row += sum(lengths)

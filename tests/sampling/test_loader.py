@@ -131,7 +131,7 @@ def test_a_state_for_other_data_is_refused(tmp_path):
         (loader("longer", lengths=[9, 6, 13]), {}, "other data: the episodes differ"),
         (loader("alike", seed=1), {}, "other data: the values of action differ"),
         (loader("same"), {"seed": 1}, "seed=1"),
-        (loader("new"), {"version": 3}, "Upgrade demoreel"),
+        (loader("new"), {"version": 4}, "Upgrade demoreel"),
         (loader("altered"), {"version": 2}, "has 'parts'"),
         (loader("quoted"), {"version": "1"}, "without quotes"),
         (loader("past"), {"position": 99}, "past the 27 samples"),

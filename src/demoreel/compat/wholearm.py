@@ -21,8 +21,17 @@ from demoreel.loading.prefetch import prefetch
 from demoreel.loading.ranks import cores_of_this_rank
 from demoreel.media.edits import FrameEdit
 from demoreel.sampling.anchors import Anchors
-from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Traits, read_batch, reader_of
-from demoreel.sampling.samples import Samples, samples_of
+from demoreel.sampling.batches import (
+    Allocate,
+    BatchReader,
+    MapDataset,
+    PendingBatch,
+    Supply,
+    Traits,
+    read_batch,
+    reader_of,
+)
+from demoreel.sampling.samples import SampleReader, Samples, samples_of
 from demoreel.sampling.window import Window
 from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.base import FrameChange, Transform, at_least, require_choice
@@ -589,9 +598,14 @@ class WholeArmReader(BatchReader):
     def identity(self) -> dict[str, str]:
         return self.raw.identity()
 
-    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
+    def datasets(self) -> list[tuple[SampleReader, int]]:
+        return self.raw.datasets() if self._memory is None else []
+
+    def start(
+        self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
+    ) -> PendingBatch:
         if (memory := self._memory) is None:
-            return self._convert(self.raw.start(samples, draws, allocate, most_jobs))
+            return self._convert(self.raw.start(samples, draws, allocate, most_jobs, supply))
         batch = {key: allocate((len(samples), *values.shape[1:]), values.dtype) for key, values in memory.items()}
 
         def copy() -> None:

@@ -153,6 +153,14 @@ class Column(ABC):
             self.read(rows[position : position + 1], out)
             yield out[0]
 
+    def each_compact(self, rows: np.ndarray) -> Iterator[Any]:
+        """Do what `each` does, but a frame of video may come as a `YuvFrame`, which is half the size."""
+        return self.each(rows)
+
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        """A number for each row, which is the same for rows that are decoded from one key frame or compressed chunk."""
+        return rows
+
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         """The JPEG or PNG file of each row, as it is stored. Only a column that `is_encoded` has them."""
         raise NotImplementedError
@@ -238,6 +246,12 @@ class WrappedColumn(Column):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         return self.inner.each(rows)
 
+    def each_compact(self, rows: np.ndarray) -> Iterator[Any]:
+        return self.inner.each_compact(rows)
+
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        return self.inner.chunks(rows)
+
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         return self.inner.encoded(rows)
 
@@ -273,6 +287,7 @@ class ChangedColumn(WrappedColumn):
             yield self.change(row[None] if isinstance(row, np.ndarray) else np.array([row], self.inner.field.dtype))[0]
 
     read_boxes = Column.read_boxes
+    each_compact = Column.each_compact
     is_encoded_in = Column.is_encoded_in
     encoded = Column.encoded
     origin = Column.origin

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -88,6 +89,16 @@ class _MappedColumn(Column):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         for inner, inner_rows in self._in_order(rows):
             yield from inner.each(inner_rows)
+
+    def each_compact(self, rows: np.ndarray) -> Iterator[Any]:
+        for inner, inner_rows in self._in_order(rows):
+            yield from inner.each_compact(inner_rows)
+
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        chunks = np.empty(len(rows), np.int64)
+        for inner, slots, inner_rows in self._by_owner(rows):
+            chunks[slots] = inner.chunks(inner_rows) * len(self._inners) + self._inners.index(inner)
+        return chunks
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         for inner, inner_rows in self._in_order(rows):

@@ -260,6 +260,7 @@ class _AccumulatedDeltas(WrappedColumn):
 
     each = Column.each
     read_boxes = Column.read_boxes
+    each_compact = Column.each_compact
     origin = Column.origin
     uncut = Column.uncut
 

@@ -1,17 +1,20 @@
 """Batches of samples, epoch after epoch: shuffled, shared among ranks, prefetched and resumable."""
 
 import operator
+import warnings
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from demoreel.loading.devices import Device
+from demoreel.loading.pool import Pool, PoolPlan, checked_size, frames_decoded_for_each
 from demoreel.loading.prefetch import Prefetcher
 from demoreel.loading.ranks import checked_owner, count_parts, distributed_rank
 from demoreel.sampling.batches import COLUMNS, BatchReader, MapDataset, reader_of
-from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, RankShare, order_of
+from demoreel.sampling.order import ORDER_VERSION, PARTS_VERSION, POOL_VERSION, RankShare, order_of
+from demoreel.storage.decoding import Count, decode
 from demoreel.storage.documents import version_fault
 from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
@@ -26,6 +29,9 @@ class _Cursor:
     position: int = 0
     in_use: bool = False  # a loop has begun here, so the next loop is the next epoch
     parts: int | None = None  # in mid-epoch with `own_shards`: the position holds only for so many
+    # In mid-epoch with a pool: its plan, and each number of ranks that has served it, with its first position.
+    plan: PoolPlan | None = None
+    turns: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Loader:
@@ -47,7 +53,10 @@ class Loader:
             the caller's thread does it all.
         device: A torch device, on which arrays then arrive as tensors: uint16 as int32, and uint32 and uint64 as int64.
             With none, they are NumPy arrays.
-        shuffle_block: Shuffle runs of so many consecutive samples. A slow disk seeks less, and batches are less mixed.
+        pool: A size such as "2GB", or a number of samples. Runs of consecutive samples are then decoded front to back
+            into a pool of that size, from which batches are drawn at random. Video loads many times faster.
+        shuffle_block: Shuffle runs of so many consecutive samples. Without a pool they are served whole, so a slow disk
+            seeks less and batches are less mixed. A pool chooses the length of its runs unless this is given.
         own_shards: With "rank" or "node", each of those keeps to one stretch of the samples in every epoch and shuffles
             only that, so its cache stays warm. A number says how many consecutive ranks make a node.
 
@@ -78,6 +87,7 @@ class Loader:
         world_size: int | None = None,
         threads: int | None = None,
         device: Any = None,
+        pool: int | str | None = None,
         shuffle_block: int = 1,
         own_shards: str | int | None = None,
     ) -> None:
@@ -87,8 +97,12 @@ class Loader:
         self._batch_size = at_least(1, "batch_size", batch_size)
         self._shuffle = bool(shuffle)
         self._block = at_least(1, "shuffle_block", shuffle_block)
-        if self._block > 1 and not (self._shuffle and self._reader.traits.is_contiguous):
-            raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix.")
+        if pool is not None and not self._shuffle:
+            raise ValueError("pool needs shuffle=True. Samples in order need no pool, so leave it out.")
+        if self._block > 1 and pool is None and not (self._shuffle and self._reader.traits.is_contiguous):
+            raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix without a pool.")
+        self._pool = None if pool is None else Pool(self._reader, checked_size(pool), self._block)
+        self._may_advise = self._shuffle and pool is None and self._block == 1 and not self._reader.traits.in_memory
         self._owner = checked_owner(own_shards)
         self._seed = operator.index(seed)
         self._drop_last = bool(drop_last)
@@ -114,14 +128,14 @@ class Loader:
                 f"drop_last={self._drop_last} and world_size={share.world_size * share.parts}."
             )
         self._cursor, cursor.in_use = cursor, True
-        with closing(self._batches(share, cursor.epoch)) as batches:
+        with closing(self._batches(share, cursor)) as batches:
             for handed in range(1, len(share) + 1):
                 ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
                 cursor.position = share.position_after(handed)
                 if self._owner is not None:
                     cursor.parts = share.parts
                     if handed == len(share):  # the end of an epoch is the same place for any number of parts
-                        cursor.position, cursor.parts = len(self._samples), None
+                        cursor.position, cursor.parts, cursor.plan = len(self._samples), None, None
                 yield ready.pop()  # no reference stays here, so its memory is reused once the caller drops it
         if self._cursor is cursor:
             self._cursor = _Cursor(cursor.epoch + 1)
@@ -146,12 +160,16 @@ class Loader:
         Returns:
             A small dict, fit for JSON, that resumes at the next batch not yet handed out. It is the same on every rank.
         """
+        cursor = self._cursor
+        plan = asdict(cursor.plan) if cursor.plan and 0 < cursor.position < len(self._samples) else None
+        pooled = {"plan": plan, "turns": [list(turn) for turn in cursor.turns] if plan else []}
         return {
             **self._settings(),
             "data": dict(self._identity),
             "epoch": self._cursor.epoch,
             "position": self._cursor.position,
             **({} if self._owner is None else {"parts": self._cursor.parts}),
+            **({} if self._pool is None else pooled),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -167,13 +185,16 @@ class Loader:
         """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
-        if fault := version_fault(state["version"], PARTS_VERSION):
+        if fault := version_fault(state["version"], POOL_VERSION):
             raise ValueError(f"This loader state {fault}")
-        if state["version"] != (PARTS_VERSION if "parts" in state else ORDER_VERSION):
-            raise ValueError(f"This loader state was altered: version {PARTS_VERSION}, and no other, has 'parts'.")
-        if ("parts" in state) != (self._owner is not None):
-            how = "with" if self._owner is None else "without"
-            raise ValueError(f"This state was saved {how} own_shards, which changes the order. Resume {how} it.")
+        if state["version"] != _version("parts" in state, "pool" in state):
+            raise ValueError(
+                f"This loader state was altered: version {PARTS_VERSION} has 'parts', and {POOL_VERSION} has 'pool'."
+            )
+        for key, keyword, given in (("parts", "own_shards", self._owner), ("pool", "a pool", self._pool)):
+            if (key in state) != (given is not None):
+                how = "with" if given is None else "without"
+                raise ValueError(f"This state was saved {how} {keyword}, which changes the order. Resume {how} it.")
         saved = state.get("data")
         if not isinstance(saved, Mapping) or not _comparable(saved, self._identity):
             raise ValueError("This loader state was saved for other data. Resume with the same samples.")
@@ -200,12 +221,21 @@ class Loader:
             cursor.parts = at_least(1, "The state's parts", state["parts"])
             if self._world_size is not None or distributed_rank():  # if not, the loop's start tells
                 self._share(cursor)
+        if self._pool is not None and 0 < position < len(self._samples):
+            try:
+                cursor.plan = decode(PoolPlan, state.get("plan"), "its plan")
+                cursor.turns = decode(list[tuple[Count, Count]], state.get("turns"), "its turns")
+                _require_turns(cursor.turns, position // (cursor.parts or 1))
+            except ValueError as error:
+                raise ValueError(f"This loader state was altered: {error}") from None
+            self._pool.require_usable(cursor.plan)
         self._cursor = cursor
 
     def _settings(self) -> dict[str, Any]:
         order = {"shuffle": self._shuffle, "shuffle_block": self._block, "seed": self._seed}
-        version = ORDER_VERSION if self._owner is None else PARTS_VERSION
-        return {"version": version, "samples": len(self._samples), **order}
+        version = _version(self._owner is not None, self._pool is not None)
+        pool = {} if self._pool is None else {"pool": self._pool.size}
+        return {"version": version, "samples": len(self._samples), **order, **pool}
 
     @cached_property
     def _identity(self) -> dict[str, str]:
@@ -238,12 +268,50 @@ class Loader:
             raise ValueError(f"rank={rank} needs a world_size above {rank}, not {world_size}.")
         return rank, world_size
 
-    def _batches(self, share: RankShare, epoch: int) -> Generator[Batch, None, None]:
+    def _batches(self, share: RankShare, cursor: _Cursor) -> Generator[Batch, None, None]:
         reader, numbers = self._reader.part(share.part, share.parts, len(self._samples))
         # Parts of one size would otherwise be shuffled alike.
         seed = self._seed if share.parts == 1 else f"{self._seed} part {share.part}"
-        batches = share.batches(order_of(numbers, seed if self._shuffle else None, epoch, self._block))
-        return self._prefetcher.batches(reader, batches, partial(Draws, self._seed, epoch))
+        draws = partial(Draws, self._seed, cursor.epoch)
+        prefetch = partial(self._prefetcher.batches, draws=draws)
+        if self._pool is not None and len(share):
+            cursor.plan = cursor.plan or self._pool.plan
+            if not cursor.turns or cursor.turns[-1][0] != share.world_size:
+                cursor.turns = [*cursor.turns, (share.world_size, share.start)]
+            threads = self._prefetcher.threads
+            return self._pool.batches(reader, numbers, share, cursor.turns, cursor.plan, draws, seed, threads, prefetch)
+        order = order_of(numbers, seed if self._shuffle else None, cursor.epoch, self._block)
+        if self._may_advise and len(share):
+            self._may_advise = False
+            _advise_of_pool(reader, draws(next(share.batches(order))))
+        return prefetch(reader, share.batches(order))
+
+
+def _version(has_parts: bool, has_pool: bool) -> int:
+    """A state takes the oldest version that can hold it, so that older releases resume what they can."""
+    return POOL_VERSION if has_pool else PARTS_VERSION if has_parts else ORDER_VERSION
+
+
+def _require_turns(turns: list[tuple[int, int]], position: int) -> None:
+    spans = zip(turns, [*(began for _, began in turns[1:]), position], strict=False)
+    if (
+        not turns
+        or turns[0][1]
+        or any(not ranks or end < began or (end - began) % ranks for (ranks, began), end in spans)
+    ):
+        raise ValueError("its turns do not lead to its position.")
+
+
+def _advise_of_pool(reader: BatchReader, first_batch: Draws) -> None:
+    """Warn if the first batch's datasets decode many frames for each one that they serve."""
+    datasets = reader.datasets()
+    parts = reader.split(first_batch.samples, first_batch) if datasets else ()
+    if most := max((frames_decoded_for_each(datasets[number][0], own.item(0)) for number, _, own in parts), default=0):
+        warnings.warn(
+            f"This loader decodes about {most:.0f} frames for each one that it serves, since they are stored in long "
+            'runs from one key frame or chunk. With Loader(..., pool="2GB") it decodes each about once.',
+            stacklevel=4,
+        )
 
 
 def _comparable(saved: Mapping[str, str], own: Mapping[str, str]) -> bool:

@@ -101,11 +101,15 @@ class Prefetcher:
         self._buffers = BufferPool()
         self._bundler = Bundler()
 
+    @property
+    def threads(self) -> int:
+        return default_threads() if self._threads is None else self._threads
+
     def batches(
         self, reader: BatchReader, batches: Iterator[np.ndarray], draws: Callable[[np.ndarray], Draws]
     ) -> Generator[Batch, None, None]:
         """Make the batches, and yield them in order. Closing the generator ends its threads."""
-        threads = default_threads() if self._threads is None else self._threads
+        threads = self.threads
         traits, batch_bytes = reader.traits, max(1, reader.sample_bytes * self._batch_size)
         allocate: Allocate = self._buffers.allocate
         if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from demoreel.kernels import library
 
 # `Conversion` in kernels/frames.c. One is made for each frame, which takes a ctypes structure several times as long.
 _CONVERSION = struct.Struct("3P14q")
+Places = tuple[int, ...]
 _FULL_RANGE = 2
 # The shares of red and blue in luma, by FFmpeg's number for the colour space. An untagged video is BT.601.
 _BT601, _BT709, _BT2020 = (0.299, 0.114), (0.2126, 0.0722), (0.2627, 0.0593)
@@ -22,9 +24,10 @@ class YuvFrame:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, picture: Any, gains: tuple[int, ...]) -> None:
-        self._picture, self._gains = picture, gains
-        self.shape = (picture.height, picture.width, 3)
+    def __init__(self, height: int, width: int, planes: Sequence[Any], places: Places, gains: tuple[int, ...]) -> None:
+        """`planes` are the three buffers, and `places` their addresses and then the bytes from row to row in each."""
+        self._planes, self._places, self._gains = planes, places, gains
+        self.shape, self.nbytes = (height, width, 3), height * width * 3 // 2
 
     @classmethod
     def of(cls, picture: Any) -> "YuvFrame | None":
@@ -34,7 +37,21 @@ class YuvFrame:
         is_usual_size = picture.height % 2 == picture.width % 2 == 0 and picture.width >= 16
         if stored not in ("yuv420p", "yuvj420p") or shares is None or not is_usual_size:
             return None
-        return cls(picture, _gains(*shares, picture.color_range == _FULL_RANGE or stored == "yuvj420p"))
+        y, u, v = planes = picture.planes
+        places = y.buffer_ptr, u.buffer_ptr, v.buffer_ptr, y.line_size, u.line_size, v.line_size
+        gains = _gains(*shares, picture.color_range == _FULL_RANGE or stored == "yuvj420p")
+        return cls(picture.height, picture.width, planes, places, gains)
+
+    def copy_into(self, buffer: np.ndarray) -> "YuvFrame":
+        """Copy the frame out of the decoder's memory, into the first `nbytes` of a flat array of uint8."""
+        height, width, _ = self.shape
+        luma, address = height * width, buffer.ctypes.data
+        starts, widths = (0, luma, luma + luma // 4), (width, width // 2, width // 2)
+        planes = [buffer[start:stop] for start, stop in pairwise((*starts, self.nbytes))]
+        for source, stride, plane, columns in zip(self._planes, self._places[3:], planes, widths, strict=True):
+            shape = len(plane) // columns, columns
+            plane.reshape(shape)[...] = np.ndarray(shape, np.uint8, source, strides=(stride, 1))
+        return YuvFrame(height, width, planes, (*(address + start for start in starts), *widths), self._gains)
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         self.write_rgb(out := np.empty(self.shape, self.dtype))
@@ -48,10 +65,19 @@ class YuvFrame:
             raise ValueError(f"The box {box} is empty, or lies outside a frame of shape {self.shape}.")
         if (out.shape, out.dtype) != (self.shape, self.dtype) or not out.flags.carray:
             raise ValueError(f"An output of {out.dtype} {out.shape} does not suit a frame of shape {self.shape}.")
-        y, u, v = self._picture.planes
-        planes = y.buffer_ptr, u.buffer_ptr, v.buffer_ptr, y.line_size, u.line_size, v.line_size
         edges = top - top % 2, left - left % 2, bottom + bottom % 2, right + right % 2  # 2x2 pixels share their chroma
-        library().yuv_to_rgb(_CONVERSION.pack(*planes, *edges, 3 * self.shape[1], *self._gains), out.ctypes.data)
+        library().yuv_to_rgb(_CONVERSION.pack(*self._places, *edges, 3 * self.shape[1], *self._gains), out.ctypes.data)
+
+
+def write_pixels(frame: np.ndarray | YuvFrame, out: np.ndarray, box: Sequence[int] | None = None) -> None:
+    """Fill `out` with a frame of either kind. Given a box, the pixels outside it may be left unfilled."""
+    if isinstance(frame, YuvFrame):
+        frame.write_rgb(out, box)
+    elif box is None:
+        out[...] = frame
+    else:
+        top, left, height, width = box
+        out[top : top + height, left : left + width] = frame[top : top + height, left : left + width]
 
 
 @cache

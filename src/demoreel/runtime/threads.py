@@ -50,11 +50,14 @@ def thread_pool(threads: int, waiting: int = 0) -> Iterator[Executor]:
 
     Beside the `threads` jobs at work, up to `waiting` more may be waiting for the network.
     """
-    pool = IoAwarePool(threads, waiting, _THREAD_NAME) if waiting else ThreadPoolExecutor(threads, _THREAD_NAME)
+    left: list[bool] = []
+    plain = partial(ThreadPoolExecutor, threads, _THREAD_NAME, setattr, (_this_thread, "left", left))
+    pool = IoAwarePool(threads, waiting, _THREAD_NAME) if waiting else plain()
     is_finalizing = sys.is_finalizing  # by then, this module's names may be gone
     try:
         yield pool
     finally:
+        left.append(True)
         # A loop that is still held at exit is closed after its threads have ended, when `threading` no longer works.
         if not is_finalizing():
             # The garbage collector can close an abandoned loop from a pool's own thread, which cannot wait for itself.
@@ -137,7 +140,7 @@ class _Cancelled(BaseException):
 def raise_if_cancelled() -> None:
     """End this job if its pool has been shut down. A long wait calls this, so that it does not hold up Ctrl-C."""
     pool: IoAwarePool | None = getattr(_this_thread, "pool", None)
-    if pool is not None and pool._is_shut:
+    if getattr(_this_thread, "left", None) if pool is None else pool._is_shut:
         raise _Cancelled
 
 

@@ -1,6 +1,6 @@
 """What serves batches: the protocol that a loader reads through, and the base of the public classes that hold one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from demoreel.transforms.schema import Batch
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Job = Callable[[], None]
+Fill = Callable[[slice], None]  # fills one window of some of a batch's samples
 COLUMNS = "columns"  # an entry of a mix's identity, if it has moved any dimension
 
 
@@ -36,6 +37,13 @@ class Traits(NamedTuple):
     is_contiguous: bool = False  # samples with neighbouring numbers are neighbours on disk
 
 
+class Supply(Protocol):
+    """Frames that a pool has decoded ahead of a batch. Readers only pass it on to `sampling.gather`."""
+
+    def filler(self, output: Any, samples: np.ndarray, planned: Any, make: Callable[[Any, Any], Fill]) -> Fill:
+        """Return what fills a window. `make` gives the plain way, or one that reads the rows of another column."""
+
+
 class BatchReader(Protocol):
     """Numbered samples that are read a batch at a time. This is all that a loader knows of what it serves."""
 
@@ -48,11 +56,21 @@ class BatchReader(Protocol):
     @property
     def traits(self) -> Traits: ...
 
-    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
+    def start(
+        self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
+    ) -> PendingBatch:
         """Begin a batch. Do what is quick now, and split each slow read into at most `most_jobs` jobs."""
 
     def identity(self) -> dict[str, str]:
         """Make named digests of what the samples are, for loader states. They survive moving or packing the data."""
+
+    def datasets(self) -> list[tuple[Any, int]]:
+        """List each `SampleReader` whose frames a pool may hold, with its number of samples in an epoch."""
+        return []
+
+    def split(self, samples: np.ndarray, draws: Draws) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield the number of each of `datasets` among these samples, their places, and their numbers in it."""
+        yield 0, np.arange(len(samples)), samples
 
     def part(self, number: int, parts: int, count: int) -> tuple["BatchReader", range]:
         """Divide `count` samples into fixed parts for `own_shards`. Return one part's reader and its samples there."""

@@ -15,7 +15,7 @@ from demoreel.dataset.field import EPISODE, STEP
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
-from demoreel.sampling.batches import Allocate, PendingBatch
+from demoreel.sampling.batches import Allocate, Fill, PendingBatch, Supply
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import AnchorIndex, Planner
 from demoreel.sampling.window import BoundWindow
@@ -59,13 +59,13 @@ class BatchAnchors(NamedTuple):
     augment: bool
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
     rows: list[np.ndarray]  # [B, slots]; a second one for the steps to interpolate towards
     is_pad: np.ndarray
 
 
 @dataclass(frozen=True)
-class _Output:
+class Output:
     name: str
     bound: BoundWindow
     column: Column
@@ -97,7 +97,7 @@ class Gatherer:
         self._source = source
         self._pipeline = pipeline
         self._planners: list[tuple[BoundWindow, list[Planner]]] = []
-        self._outputs: list[_Output] = []
+        self.outputs: list[Output] = []
         shared: dict[object, int] = {}  # windows that differ only in their field share one plan
         for name, bound in windows:
             column = self._column(name, bound)
@@ -105,28 +105,30 @@ class Gatherer:
             if plan == len(self._planners):
                 with error_context(f"The window {name!r}"):
                     self._planners.append((bound, bound.planners(column.starts, timing)))
-            self._outputs.append(_Output(name, bound, column, plan, pipeline.early_frame_work(name), Splitter()))
-        self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field.nbytes for out in self._outputs)
-        self.in_memory = all(output.column.in_memory for output in self._outputs)
-        for output in self._outputs:  # last, so that a mistake in any window is told before the slow part
+            self.outputs.append(Output(name, bound, column, plan, pipeline.early_frame_work(name), Splitter()))
+        self.sample_bytes = sum(math.prod(out.spec.time) * out.spec.field.nbytes for out in self.outputs)
+        self.in_memory = all(output.column.in_memory for output in self.outputs)
+        for output in self.outputs:  # last, so that a mistake in any window is told before the slow part
             output.column.prepare()
 
-    def start(self, where: BatchAnchors, allocate: Allocate, parts: int) -> PendingBatch:
+    def start(self, where: BatchAnchors, allocate: Allocate, parts: int, supply: Supply | None = None) -> PendingBatch:
         """Fill what comes from memory now. Return each other window as up to `parts` jobs."""
         size, plans = len(where.steps), [_plan(bound, planners, where) for bound, planners in self._planners]
         augmenting = where.draws if where.augment else None
         batch: Batch = {}
         jobs: list[Callable[[], None]] = []
-        for output in self._outputs:
+        for output in self.outputs:
             (rows, is_pad), spec = plans[output.plan], output.spec
             for part in rows:
                 absent = output.column.absent(part)
                 is_pad = is_pad if absent is None else is_pad | absent
             out = (np.empty if spec.field.kind == "text" else allocate)((size, *spec.shape), spec.field.dtype)
             slots = out.reshape(*is_pad.shape, *spec.field.shape)
-            work = output.frame_work
-            chain = FrameChain(work, output.column.field.shape, size, augmenting) if work else None
-            fill = partial(self._fill, output, where, _Planned(rows, is_pad), slots, chain)
+            make, planned = partial(self._filler, where, slots), Planned(rows, is_pad)
+            if supply is None or output.column.in_memory:
+                fill = make(output, planned)
+            else:
+                fill = supply.filler(output, where.draws.samples, planned, make)
             if output.column.in_memory and size:
                 fill(slice(None))
             elif size:
@@ -136,17 +138,26 @@ class Gatherer:
                 batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
         return PendingBatch(jobs, partial(self._finish, batch, augmenting))
 
+    def plan(self, output: Output, where: BatchAnchors) -> Planned:
+        """Find the rows that one window reads for these samples."""
+        return _plan(*self._planners[output.plan], where)
+
+    def _filler(self, where: BatchAnchors, out: np.ndarray, output: Output, planned: Planned) -> Fill:
+        work, draws = output.frame_work, where.draws if where.augment else None
+        chain = FrameChain(work, output.column.field.shape, len(out), draws) if work else None
+        return partial(self._fill, output, where, planned, out, chain)
+
     def _finish(self, batch: Batch, draws: Draws | None) -> Batch:
-        for output in self._outputs:
+        for output in self.outputs:
             if output.bound.stored.kind == "text":
                 batch[output.name] = batch[output.name].tolist()
         return self._pipeline.forward(batch, draws, done_early=True)
 
     def _fill(
         self,
-        output: _Output,
+        output: Output,
         where: BatchAnchors,
-        planned: _Planned,
+        planned: Planned,
         out: np.ndarray,
         chain: FrameChain | None,
         piece: slice,
@@ -166,9 +177,9 @@ class Gatherer:
 
     def _read(
         self,
-        output: _Output,
+        output: Output,
         where: BatchAnchors,
-        planned: _Planned,
+        planned: Planned,
         piece: slice,
         out: np.ndarray,
         boxes: np.ndarray | None = None,
@@ -193,7 +204,7 @@ class Gatherer:
                 raise RuntimeError(f"{message}: {cause!r}") from cause
         output.bound.finish(out, following, planned.is_pad[piece])
 
-    def _failure(self, output: _Output, where: BatchAnchors, position: int, row: int) -> str:
+    def _failure(self, output: Output, where: BatchAnchors, position: int, row: int) -> str:
         episode, step = where.episodes[position], where.steps[position]
         read_step = row - output.column.starts[episode]
         return (
@@ -241,11 +252,11 @@ def without_absent_values(
     return index, causes
 
 
-def _plan(bound: BoundWindow, planners: list[Planner], where: BatchAnchors) -> _Planned:
+def _plan(bound: BoundWindow, planners: list[Planner], where: BatchAnchors) -> Planned:
     origins = where.goals if bound.window.origin == "goal" and where.goals is not None else where.steps
     limits = where.goals if bound.window.until == "goal" else None
     rows, is_pad = planners[0].plan(where.episodes, origins, limits)
     if len(planners) == 1:
-        return _Planned([rows], is_pad)
+        return Planned([rows], is_pad)
     following = planners[1].plan(where.episodes, origins, limits)
-    return _Planned([rows, following.rows], is_pad | following.is_pad)
+    return Planned([rows, following.rows], is_pad | following.is_pad)

@@ -1,7 +1,7 @@
 """Samples from several datasets in set proportions, brought to the same keys, shapes and columns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -19,6 +19,7 @@ from demoreel.sampling.batches import (
     BatchReader,
     MapDataset,
     PendingBatch,
+    Supply,
     Traits,
     reader_of,
     seed_and_epoch,
@@ -195,15 +196,24 @@ class MixReader(BatchReader):
         can_join, in_memory, is_remote, _ = zip(*(member.traits for member in self.members), strict=True)
         return Traits(all(can_join), all(in_memory), any(is_remote))
 
-    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
-        datasets, pending = self._dataset_of(samples), []
-        for number in np.unique(datasets).tolist() or [0]:
-            places = np.flatnonzero(datasets == number)
-            own = draws.part(places)
-            batch = self.members[number].start(self._member_samples(number, own), own, allocate, most_jobs)
-            pending.append((places, batch))
+    def start(
+        self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
+    ) -> PendingBatch:
+        pending = [
+            (places, self.members[number].start(own, draws.part(places), allocate, most_jobs, supply))
+            for number, places, own in self.split(samples, draws)
+        ]
         jobs = [job for _, batch in pending for job in batch.jobs]
         return PendingBatch(jobs, partial(self._merge, len(samples), pending, allocate))
+
+    def datasets(self) -> list[tuple[SampleReader, int]]:
+        return list(zip(self.members, self.counts.tolist(), strict=True))
+
+    def split(self, samples: np.ndarray, draws: Draws) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        datasets = self._dataset_of(samples)
+        for number in np.unique(datasets).tolist() or [0]:
+            places = np.flatnonzero(datasets == number)
+            yield number, places, self._member_samples(number, draws.part(places))
 
     def locate(self, draws: Draws) -> tuple[int, str, int]:
         """Find the dataset, the episode's id and the step of a batch's only sample."""

@@ -2,17 +2,22 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+
+from demoreel.transforms.draws import Draws
 
 # Saved loader states are positions in this order. To change it, add a version and keep this one.
 ORDER_VERSION = 1
 PARTS_VERSION = 2  # of states whose ranks keep to their own parts, which older releases must refuse
+POOL_VERSION = 3  # of states with a pool
 _ROUNDS = 8
 _MIN_SIDE = 16
 _BLOCK = 16_384
+_FEWEST_ARRIVALS = 1024  # that are worked out at once
 
 
 class Shuffle:
@@ -112,3 +117,130 @@ class RankShare:
             return self.rank + self.world_size * own
         before = own - own % self.batch_size  # how many each rank has had in earlier steps
         return (self.world_size - 1) * before + self.rank * np.minimum(self.batch_size, self.samples - before) + own
+
+
+class Spans:
+    """Spans of consecutive numbers, laid end to end. Calling it maps positions among them to those numbers."""
+
+    def __init__(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        self._ends = np.cumsum(lengths, dtype=np.int64)
+        self._shifts = starts + lengths - self._ends
+
+    def __call__(self, positions: np.ndarray) -> np.ndarray:
+        return positions + self._shifts[self.span_at(positions)]
+
+    def span_at(self, positions: np.ndarray) -> np.ndarray:
+        return self._ends.searchsorted(positions, side="right")
+
+
+def shuffle_runs(edges: np.ndarray, seed: int | str, epoch: int) -> Spans:
+    """Put in a random order the runs that lie between these edges. `BlockShuffle` does so for runs of one length."""
+    order = Shuffle(len(edges) - 1, seed, epoch)(np.arange(len(edges) - 1))
+    return Spans(edges[order], np.diff(edges)[order])
+
+
+@dataclass(frozen=True)
+class Departures:
+    """The order in which `count` samples leave a pool that they enter one by one, as the numbers of their arrivals.
+
+    Time is counted in arrivals. Each sample stays for a random time of up to twice `size`, so the pool holds `size` on
+    average, and any moment's departures come from the last `2 * size` arrivals. No sample stays longer, so any place
+    in the order can be found without going through all before it.
+
+    Nothing leaves before `first` have come. From there the pool grows by about one sample for each that leaves. What is
+    left when the last has come leaves in a uniformly random order.
+    """
+
+    size: int
+    first: int
+    seed: int | str
+    epoch: int
+    count: int
+    name: str  # tells apart the pools of one epoch
+
+    def from_place(self, start: int) -> Iterator[np.ndarray]:
+        """Yield the order, piece by piece, without its first `start`."""
+        return (leaving for leaving, _, _ in self._steps(start))
+
+    def left_after(self, gone: int) -> tuple[np.ndarray, int]:
+        """Tell which are left when so many are gone: those in the ascending array, and all from the number on."""
+        leaving, waiting, arrived = next(self._steps(gone))
+        return np.sort(np.concatenate([leaving, waiting])), arrived
+
+    def _steps(self, start: int) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+        """Yield those that leave in each stretch of time, those that then wait, and how many have arrived."""
+        now = start  # fewer than `start` have left by then
+        waiting = np.arange(max(0, now - 3 * self.size), now)
+        waiting = waiting[self._times(waiting) >= now]
+        skipped = len(waiting)
+        while True:
+            stop = min(self.count, now + max(self.size, _FEWEST_ARRIVALS))
+            waiting = np.concatenate([waiting, np.arange(now, stop)])
+            times = self._times(waiting)
+            leaves = times < (stop if stop < self.count else math.inf)
+            leaving, waiting = waiting[leaves][times[leaves].argsort(kind="stable")], waiting[~leaves]
+            if skipped <= len(leaving):
+                yield leaving[skipped:], waiting, stop
+            if stop == self.count:
+                return
+            now, skipped = stop, max(0, skipped - len(leaving))
+
+    def _times(self, arrivals: np.ndarray) -> np.ndarray:
+        share, other, last = Draws(0, self.epoch, arrivals).uniform(f"pool {self.seed} {self.name}", 3).T
+        begin = np.maximum(arrivals, self.first)
+        # The first samples stay as long as those found in a pool that is in full flow, or it would overfill.
+        share = np.where(arrivals < self.first, np.minimum(share, other), share)
+        times = begin + 2 * np.minimum(begin, self.size) * share
+        return np.where(times < self.count, times, self.count + last)
+
+
+class PoolShare:
+    """What one rank takes of a stream of runs: one stretch, which passes through a pool of its own.
+
+    `turns` has the number of ranks, and the position at which they began, for each time that the epoch was begun or
+    resumed with another number. The last turn is this one. Each divides what the one before left of the stream.
+    """
+
+    def __init__(
+        self, share: RankShare, turns: Sequence[tuple[int, int]], departures: Callable[[int, str], Departures]
+    ) -> None:
+        self._share, self._earlier = share, list[Spans]()
+        for number, ((ranks, began), (_, ended)) in enumerate(pairwise(turns)):
+            each, starts, lengths = (share.count - began) // ranks, [], []
+            for rank in range(ranks):
+                scattered, rest = departures(each, f"{number} {rank}").left_after((ended - began) // ranks)
+                starts += [rank * each + scattered, [rank * each + rest]]
+                lengths += [np.ones_like(scattered), [each - rest]]
+            spare = [ranks * each], [(share.count - began) % ranks]
+            self._earlier.insert(0, Spans(np.concatenate([*starts, spare[0]]), np.concatenate([*lengths, spare[1]])))
+        ranks, began = turns[-1]
+        self._own = departures((share.count - began) // ranks, f"{len(turns) - 1} {share.rank}")
+        self._gone = (share.start - began) // ranks
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Yield the positions in the stream of each batch's samples."""
+        size, count, ready = self._share.batch_size, self._share.samples, np.empty(0, np.int64)
+        order = self._own.from_place(self._gone)
+        for served in range(0, count, size):
+            wanted = min(size, count - served)
+            while len(ready) < wanted:
+                ready = np.concatenate([ready, self._in_stream(next(order))])
+            yield ready[:wanted]
+            ready = ready[wanted:]
+
+    def runs(self, stream: Spans) -> Iterator[np.ndarray]:
+        """Yield the positions of each run's samples, in the order of arrival, without those that are already served."""
+        scattered, rest = self._own.left_after(self._gone)
+        run = self._in_stream(scattered)
+        for first in range(rest, self._own.count + 1, _BLOCK):
+            run = np.concatenate([run, self._in_stream(np.arange(first, min(first + _BLOCK, self._own.count)))])
+            *whole, run = np.split(run, np.flatnonzero(np.diff(stream.span_at(run))) + 1)
+            yield from whole
+        if len(run):
+            yield run
+
+    def _in_stream(self, arrivals: np.ndarray) -> np.ndarray:
+        positions = self._share.rank * self._own.count + arrivals
+        for left in self._earlier:
+            positions = left(positions)
+        return positions

@@ -21,7 +21,7 @@ from demoreel.errors import DamageError, DataWarning, listing
 from demoreel.formats.registry import has_trait
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal, goal_steps, index_anchors, require_usable_goal
-from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Traits, seed_and_epoch
+from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Supply, Traits, seed_and_epoch
 from demoreel.sampling.bound_recipe import BoundRecipe, bind_recipe
 from demoreel.sampling.clocks import StepRate, Timing, timing_of
 from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_absent_values
@@ -240,20 +240,29 @@ class SampleReader(BatchReader):
 
     @property
     def sample_bytes(self) -> int:
-        return self._gatherer.sample_bytes
+        return self.gatherer.sample_bytes
 
     @property
     def traits(self) -> Traits:
         can_join = not any(isinstance(step, Apply) for step in self.recipe.transforms)
-        return Traits(can_join, self._gatherer.in_memory, any(map(is_remote, self.data.paths)), is_contiguous=True)
+        return Traits(can_join, self.gatherer.in_memory, any(map(is_remote, self.data.paths)), is_contiguous=True)
 
     def prepare(self) -> "SampleReader":
         """Index and load what the windows read, so that neither a wait nor a mistake is left for the first batch."""
-        _ = self._gatherer
+        _ = self.gatherer
         return self
 
-    def start(self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int) -> PendingBatch:
-        return self._gatherer.start(self.find_anchors(self._anchor_numbers(samples, draws), draws), allocate, most_jobs)
+    def start(
+        self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
+    ) -> PendingBatch:
+        return self.gatherer.start(self.anchors_of(samples, draws), allocate, most_jobs, supply)
+
+    def datasets(self) -> list[tuple["SampleReader", int]]:
+        return [(self, len(self))]
+
+    def anchors_of(self, samples: np.ndarray, draws: Draws) -> BatchAnchors:
+        """Find the episode, the step and the goal of these samples."""
+        return self.find_anchors(self._anchor_numbers(samples, draws), draws)
 
     def find_anchors(self, numbers: np.ndarray, draws: Draws) -> BatchAnchors:
         """Find the episode, the step and the goal of the anchors with these numbers."""
@@ -295,7 +304,7 @@ class SampleReader(BatchReader):
         return _unpickle, (self.data, self.recipe, anchors, self.goal, self.augment, index)
 
     @cached_property
-    def _gatherer(self) -> Gatherer:
+    def gatherer(self) -> Gatherer:
         return Gatherer(self.data.source, self.recipe.windows.items(), self.recipe.pipeline, self.timing)
 
     @cached_property

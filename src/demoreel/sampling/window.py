@@ -242,6 +242,11 @@ class BoundWindow:
         window, fill = self.window, "hold" if self.window.fill == "hold" else "edge"
         return replace(window, field="", size=None, dtype=None, fill=fill, absolute=(), rotation=None)
 
+    @property
+    def is_as_stored(self) -> bool:
+        """True if each slot is one row of the field, which `finish` leaves alone."""
+        return self._blank is None and not self.fraction
+
     def planners(self, starts: np.ndarray, timing: Callable[[], Timing]) -> list[Planner]:
         """Make the window's planner, and a second one for the following steps if it lies between steps."""
         window, slots = self.window, slots_of(self.window).reshape(-1)

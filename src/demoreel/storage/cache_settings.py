@@ -21,11 +21,15 @@ def cache_folder() -> Path:
 
 
 def size_limit() -> int:
-    return _parse_size(os.environ.get(_LIMIT_VARIABLE) or str(_USUAL_LIMIT))
+    text = os.environ.get(_LIMIT_VARIABLE) or str(_USUAL_LIMIT)
+    if (limit := parse_size(text)) is None:
+        raise ValueError(f"{_LIMIT_VARIABLE} must be a size, such as 200GB, not {text!r}.")
+    return limit
 
 
 @cache
-def _parse_size(text: str) -> int:
+def parse_size(text: str) -> int | None:
+    """Read a number of bytes, such as "2GB" or "512 MiB". The result is None if the text is no size."""
     if not (match := _SIZE.fullmatch(text)):
-        raise ValueError(f"{_LIMIT_VARIABLE} must be a size, such as 200GB, not {text!r}.")
+        return None
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))

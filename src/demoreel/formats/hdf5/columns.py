@@ -238,6 +238,16 @@ class _LeafColumn(Column):
             leaf for leaf, form in forms.items() if form.content == "numbers" and not form.storage.startswith("raw")
         )
 
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        leaves, places = self._places(rows)
+        return (leaves.astype(np.int64) << 32) + places // self._chunk_heights(leaves)
+
+    def _chunk_heights(self, leaves: np.ndarray) -> np.ndarray:
+        """Count the rows that are unpacked together in each of these leaves."""
+        records = self._index.leaves.take(leaves)
+        is_raw = [self._index.forms[number].storage == "raw" for number in records["form"].tolist()]
+        return np.where(is_raw, 1, records["chunk_rows"])
+
     def _by_band(
         self, leaves: np.ndarray, places: np.ndarray
     ) -> Iterator[tuple[slice, Callable[[], np.ndarray] | None, np.ndarray]]:
@@ -275,10 +285,8 @@ class _LeafColumn(Column):
 
     def _blocks(self, leaves: np.ndarray, places: np.ndarray) -> Iterator[slice]:
         """Split rows into blocks. Those that share a compressed chunk stay together, so it is unpacked once."""
-        records = self._index.leaves.take(leaves)
-        is_raw = [self._index.forms[number].storage == "raw" for number in records["form"].tolist()]
         start = 0
-        for _, stop in runs(leaves, places // np.where(is_raw, 1, records["chunk_rows"])):
+        for _, stop in runs(leaves, places // self._chunk_heights(leaves)):
             if (stop - start) * self.field.nbytes >= _BLOCK_BYTES or stop == len(leaves):
                 yield slice(start, stop)
                 start = stop

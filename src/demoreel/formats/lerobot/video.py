@@ -13,7 +13,7 @@ from demoreel.errors import DamageError, Problem, counted
 from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
-from demoreel.media.yuv import YuvFrame
+from demoreel.media.yuv import YuvFrame, write_pixels
 from demoreel.runtime.executors import cache_by_cluster
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache
@@ -81,22 +81,30 @@ class VideoColumn(DecodedColumn):
         map_threads(index, videos, "Indexing videos")
 
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        return map(np.asarray, self._pictures(rows))
+        return map(np.asarray, self.each_compact(rows))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self.read_boxes(rows, None, out)
 
     def read_boxes(self, rows: np.ndarray, boxes: np.ndarray | None, out: np.ndarray) -> None:
-        for frame, slots in each_distinct(self._pictures, self.field, rows):
+        for frame, slots in each_distinct(self.each_compact, self.field, rows):
             for slot in slots:
-                if isinstance(frame, YuvFrame):
-                    frame.write_rgb(out[slot], None if boxes is None else boxes[slot].tolist())
-                else:
-                    out[slot] = frame
+                write_pixels(frame, out[slot], None if boxes is None else boxes[slot].tolist())
 
-    def _pictures(self, rows: np.ndarray) -> Iterator[np.ndarray | YuvFrame]:
+    def each_compact(self, rows: np.ndarray) -> Iterator[np.ndarray | YuvFrame]:
         from demoreel.media.video_decoder import decode_frames
 
+        for _, video, frames in self._by_video(rows):
+            yield from decode_frames(video, frames, self.depth)
+
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        found = [
+            video.frame_entries[frames].astype(np.int64) + (at << 32) for at, video, frames in self._by_video(rows)
+        ]
+        return np.concatenate([rows[:0], *found])
+
+    def _by_video(self, rows: np.ndarray) -> Iterator[tuple[int, VideoIndex, list[int]]]:
+        """Split rows into stretches of one video, each with a number for that video and their frames in it."""
         episodes, steps = self.locate(rows)
         files = self._camera.clips["file"][episodes]
         index, numbers = (self._span, episodes) if self._camera.is_glanced_at else (self._video, files)
@@ -105,7 +113,7 @@ class VideoColumn(DecodedColumn):
             frames: list[int] = []
             for first, end in runs(episodes[start:stop]):
                 frames += self._frames(video, episodes.item(start + first), steps[start + first : start + end])
-            yield from decode_frames(video, frames, self.depth)
+            yield numbers.item(start), video, frames
 
     def holes(self) -> Holes:
         by_video: dict[int, list[int]] = {}

@@ -229,6 +229,11 @@ class _ArrayColumn(Column):
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         return self._array.each(self._in_array(rows))
 
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        spec = self._array.spec
+        is_read_in_parts = [codec.name for codec in spec.codecs] in ([], ["blosc"])
+        return rows if is_read_in_parts else self._in_array(rows) // spec.chunk[0]
+
     def _in_array(self, rows: np.ndarray) -> np.ndarray:
         episodes, steps = self.locate(rows)
         return self._first_rows[episodes] + steps
