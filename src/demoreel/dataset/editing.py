@@ -273,6 +273,7 @@ def _with_steps(source: Source, kept: KeptSteps, note: str, fps: float | None = 
     if PERSISTENT in columns and columns[PERSISTENT].field == TEXT_FIELD and source.fps:
         columns[PERSISTENT] = RetimedMessages(columns[PERSISTENT], kept, source.fps, fps or source.fps)
     meta = partial(_recount_meta, source, kept)
+    source = replace(source, is_cut_short=source.is_cut_short or bool((kept.stops < kept.before).any()))
     return replace(source, lengths=kept.lengths, columns=columns, meta=meta, notes=[*source.notes, Problem(note)])
 
 

@@ -102,6 +102,7 @@ def _join(named: Mapping[str, Source]) -> Source:
         linked_files=[file for part in parts for file in part.linked_files],
         options=_shared_options(parts),
         is_excerpt=any(part.is_excerpt for part in parts),
+        is_cut_short=any(part.is_cut_short for part in parts),
         edits=edits,
         originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
         merged=[source for part in named.values() for source in part.parts],

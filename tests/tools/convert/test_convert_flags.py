@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import demoreel as dr
+from builders import episodes as in_memory
 from builders import packs, rlds
 from builders.packs import ArrayColumn
 from demoreel.dataset.column import Gap
@@ -94,3 +95,15 @@ def test_other_targets_say_when_a_flag_holds_more_than_the_lengths_tell(data, tm
     assert "in 1 episode" in left_out["is_last"] and "give it a name" not in left_out["is_first"]
     kept = dr.open(dr.convert(data, tmp_path / "out", to, mapping={"is_last": "ended"}))
     assert [np.flatnonzero(one["ended"][:]).tolist() for one in kept] == [lasts for _, lasts in STORED]
+
+
+@pytest.mark.parametrize(
+    ("edit", "name"), [({"trim": (0, 2)}, "done"), ({"trim": (2, 0)}, "is_terminal"), ({"resample": 10}, "is_terminal")]
+)
+def test_an_episode_that_is_cut_short_does_not_become_terminal(tmp_path, edit, name):
+    steps = np.arange(9)
+    data = in_memory.dataset(tmp_path / "in", [{"action": steps.astype("f4"), "done": steps == 8}], fps=30).edit(**edit)
+    for number, source in enumerate([data, dr.merge([data, data])]):
+        written = dr.open(dr.convert(source, tmp_path / f"out_{number}", "rlds"))
+        assert {"done", "is_terminal"} & set(written.fields) == {name}
+        assert np.flatnonzero(written[0][name][:]).tolist() == [len(data[0]) - 1]

@@ -87,7 +87,7 @@ class RldsWriter(Writer):
         left_out: dict[str, LeftOut] = {}
         for key, use in field_uses(request.data).items():
             keeps_own = request.data.format == "rlds" and key != TASK
-            name = key if keeps_own else _name(use, request.data.fields[key])
+            name = key if keeps_own else _name(key, use, request.data)
             if is_flag(key, request.data.fields[key]):
                 flags[key] = key
             elif key in FLAGS:
@@ -155,11 +155,13 @@ def _beside_its_whole(name: str, names: Iterable[str]) -> str:
     return ("action_dict/" if whole == "action" else f"{whole}_") + name[len(whole) + 1 :]
 
 
-def _name(use: Use, field: Field) -> str:
+def _name(key: str, use: Use, data: View) -> str:
     if use.role in ("observation", "action"):
         path = (use.role, *use.path)
     elif use.role == "done":
-        path = ("is_terminal" if field.dtype == bool and not field.shape else "done",)
+        # A trim moves `done` to an episode's new last step, where it was cut off and did not terminate.
+        field, is_moved = data.fields[key], data.source.is_cut_short and "done" in key
+        path = ("is_terminal" if field.dtype == bool and not field.shape and not is_moved else "done",)
     else:
         path = {"task": (_INSTRUCTION,), "reward": ("reward",)}.get(use.role, use.path)
     return "/".join(re.sub(r"[^\w-]", "_", part) for part in path)
