@@ -61,8 +61,8 @@ def training_samples(folder, episodes):
     return dr.Samples(data, windows, transforms)
 
 
-def train(policy, samples, epochs):
-    loader = dr.Loader(samples, batch_size=64, device="cpu")
+def train(policy, samples, epochs, pool=None):
+    loader = dr.Loader(samples, batch_size=64, device="cpu", pool=pool)
     optimizer = torch.optim.Adam(policy.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=5e-3, total_steps=epochs * len(loader))
     for epoch in range(1, epochs + 1):
@@ -116,12 +116,13 @@ def main():
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pool", type=int, help="draw batches from a pool of so many samples, as for video")
     options = parser.parse_args()
 
     torch.set_num_threads(1)  # the model is tiny; other cores are better spent on loading
     torch.manual_seed(options.seed)
     samples, policy = training_samples(options.folder, options.episodes), Policy()
-    train(policy, samples, options.epochs)
+    train(policy, samples, options.epochs, options.pool)
     samples.recipe.save(options.folder / "recipe.json")
     torch.save(policy.state_dict(), options.folder / "policy.pt")
     evaluate(options.folder, options.trials)

@@ -1,4 +1,4 @@
-"""Measure how many samples a second this machine loads, where the time goes, and what a pack would gain."""
+"""Measure this machine's samples per second, where the time goes, and what a pool or a pack would gain."""
 
 import math
 import signal
@@ -30,11 +30,13 @@ from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.storage.cache import clear_cache_below
 from demoreel.tools.pack import choose_fields, pack
-from demoreel.tools.starter import starter_fields, starter_windows, whole_episodes
+from demoreel.tools.starter import pool_pays, starter_fields, starter_windows, whole_episodes
 from demoreel.transforms.schema import Batch
 
 MAX_TRIAL_BYTES = 256_000_000
 _MOST_REPEATS = 1000
+_POOL_TRIAL_BYTES = 1_000_000_000  # of RGB frames as they are stored; video takes half of that in a pool
+_FEWEST_POOL_STEPS = 500  # two of the longest usual stretches between key frames
 STAGES = ("read", "decode", "resize", "transform", "assemble")
 # The innermost call that lies in one of these modules decides the stage. The first match wins.
 _STAGE_OF_MODULE = {
@@ -127,6 +129,12 @@ def measure_stages(samples: Samples, batch_size: int = 64, seconds: float = 1.0)
 
 
 def _repeat_epochs(loader: Loader) -> Generator[Batch, None, None]:
+    with closing(iter(loader)) as batches:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This loader decodes")  # the trial of a pool says it with figures
+            first = [next(batches)]
+        yield first.pop()
+        yield from batches
     while True:
         yield from loader
 
@@ -181,6 +189,29 @@ def _stage(frame: FrameType | None) -> str:
                 return stage
         frame = frame.f_back
     return "assemble"
+
+
+@dataclass(frozen=True)
+class PoolTrial:
+    samples_per_second: float
+    speed_up: float
+    steps_tried: int
+
+
+def try_pool(samples: Samples, in_place: Speed, seconds: float = 1.0) -> PoolTrial | None:
+    """Time one epoch of the first steps with a pool, which decodes each frame once. The result is None if none pays."""
+    data, recipe = reader_of(samples).data, samples.recipe
+    keys = list(dict.fromkeys(window.field for window in recipe.windows.values() if window.field in data.fields))
+    if not pool_pays(data, keys):
+        return None
+    room = max(1, _POOL_TRIAL_BYTES // sum(data.fields[key].nbytes for key in keys))
+    wanted = max(_FEWEST_POOL_STEPS, int(in_place.samples_per_second * seconds))
+    steps = min(int(data.lengths.sum()), room, wanted)
+    head = Samples(_head(data, choose_fields(data, keys) or list(data.fields), steps), recipe)
+    start = time.perf_counter()
+    count = sum(map(_batch_length, Loader(head, in_place.batch_size, threads=in_place.threads, pool=steps)))
+    rate = count / (time.perf_counter() - start)
+    return PoolTrial(rate, rate / in_place.samples_per_second, steps)
 
 
 @dataclass(frozen=True)

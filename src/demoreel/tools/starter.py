@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import runs
+from demoreel.dataset.column import readable_rows, runs
 from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import is_named_action, is_signal
 from demoreel.dataset.view import View
@@ -18,6 +18,7 @@ _CHUNK = range(8)
 _FRAME_SIZE = (224, 224)
 _RESIZED_PAST = 256
 _MOST_CAMERAS = 4
+_POOLED_CHUNK = 4  # frames
 _MOST_CANDIDATES = 8
 _VIDEO_DEMO = "info/is_video_demo"  # RoboMME's policies see those steps, and are not trained to act on them
 _STORAGE_WORDS = ("rgb", "colors", "compressed", "data", "vector", "position")
@@ -104,7 +105,21 @@ def starter_code(
         lines.append(f"}}, anchors=dr.Anchors(where={{{_quoted(_VIDEO_DEMO)}: False}}))  # not the conditioning video")
     else:
         lines.append("})")
-    return "\n".join([*lines, "batch = next(iter(dr.Loader(samples, batch_size=64)))"])
+    pool = 'pool="2GB", ' if pool_pays(data, keys) else ""
+    return "\n".join([*lines, f"batch = next(iter(dr.Loader(samples, {pool}batch_size=64)))"])
+
+
+def pool_pays(data: View, keys: Iterable[str]) -> bool:
+    """Tell whether any of these fields is video, or has its frames in compressed chunks. No frame is read for that."""
+    for key in keys:
+        column = data.source.column(key)
+        if column.is_video:
+            return True
+        if column.field.is_picture and len(data):
+            rows = readable_rows(column, data.episodes.item(0))
+            if len(rows) >= _POOLED_CHUNK * max(1, len(np.unique(column.chunks(rows)))):
+                return True
+    return False
 
 
 def _window_code(window: Window) -> str:

@@ -3,8 +3,9 @@
 import shlex
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -17,11 +18,12 @@ from demoreel.storage.locations import Location
 if TYPE_CHECKING:
     from demoreel.dataset.view import View
     from demoreel.sampling.samples import Samples
-    from demoreel.tools.bench import PackTrial, Speed
+    from demoreel.tools.bench import PackTrial, PoolTrial, Speed
 
 _PROFILE_SHARE = 0.3
 _TRIAL_SHARE = 0.5
 _BAR_WIDTH = 24
+Trial = TypeVar("Trial")
 
 
 def bench(
@@ -44,11 +46,20 @@ def bench(
 ) -> None:
     """Measure this machine's samples per second.
 
-    Loads two steps of each camera and eight of each action. Says where the time goes and what a pack would gain.
+    Loads two steps of each camera and eight of each action. Says where the time goes, and what a pool or a pack
+    would gain.
     """
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.window import window_to_json
-    from demoreel.tools.bench import complete_samples, could_gain, default_windows, measure_speed, measure_stages
+    from demoreel.tools.bench import (
+        complete_samples,
+        could_gain,
+        default_windows,
+        measure_speed,
+        measure_stages,
+        try_pack,
+        try_pool,
+    )
 
     if recipe is not None and (fields or size):
         raise ValueError("A recipe has its own fields and sizes. Give --recipe without --field and --size.")
@@ -64,27 +75,28 @@ def bench(
         speed = measure_speed(samples, batch_size, threads, seconds, advance)
         stages = measure_stages(samples, batch_size, seconds * _PROFILE_SHARE)
         advance(seconds * _PROFILE_SHARE)
-        trial = _trial(samples, speed, trial_seconds, advance) if trial_seconds else None
+        pool = _attempt("a pool", partial(try_pool, samples, speed, seconds * _TRIAL_SHARE))
+        trial = _attempt("a pack", partial(try_pack, samples, speed, trial_seconds, advance)) if trial_seconds else None
     gain = None if trial is None else _gain(trial, path, data)
     if as_json:
         loaded = {name: window_to_json(window) for name, window in windows.items()}
         more = {"open_seconds": open_seconds, "seconds_per_sample": stages, "windows": loaded, "pack": gain}
-        show_json({**jsonable(speed), **more})
+        show_json({**jsonable(speed), **more, "pool": jsonable(pool)})
     else:
         _show_speed(speed, open_seconds)
         _show_windows(samples)
         _show_stages(stages)
+        if pool is not None:
+            _show_pool(pool)
         if gain is not None:
             _show_gain(gain)
 
 
-def _trial(samples: "Samples", speed: "Speed", seconds: float, advance: Callable[[float], None]) -> "PackTrial | None":
-    from demoreel.tools.bench import try_pack
-
+def _attempt(what: str, trial: Callable[[], Trial]) -> Trial | None:
     try:
-        return try_pack(samples, speed, seconds, advance)
+        return trial()
     except (DataError, OSError, ValueError) as error:  # what has been measured still holds
-        note(f"warning: What a pack would gain was not measured. {error}")
+        note(f"warning: What {what} would gain was not measured. {error}")
         return None
 
 
@@ -136,6 +148,13 @@ def _show_stages(stages: dict[str, float]) -> None:
     show()
     show("Where the time goes, estimated on one thread", "bold")
     show_table(["stage", "us/sample", "share", ""], rows, right=[1, 2], indent=2)
+
+
+def _show_pool(pool: "PoolTrial") -> None:
+    show()
+    show(f"With a pool: {pool.samples_per_second:,.0f} samples per second, {pool.speed_up:.1f}x", "bold")
+    show(f"  measured on one epoch of the first {counted(pool.steps_tried, 'step')}; it needs no disk:")
+    show('  dr.Loader(samples, pool="2GB")')
 
 
 def _show_gain(gain: dict[str, Any]) -> None:
