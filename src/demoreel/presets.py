@@ -172,10 +172,11 @@ def robomimic(
     goals: Fields = (),
     size: Size = None,
     normalize: str | None = None,
+    normalize_action: str | None = None,
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """Make the samples of robomimic's SequenceDataset. Only observations are normalized.
+    """Make the samples of robomimic's SequenceDataset, which normalizes observations and actions apart.
 
     Args:
         data: The dataset, in any format.
@@ -188,7 +189,8 @@ def robomimic(
         goals: Fields to read at the goal step, which are named `goal/<field>`. With the `next_obs` fields, this is
             `goal_mode="last"`.
         size: The (height, width) to resize frames to.
-        normalize: A mode of `Normalize`, or None for raw values.
+        normalize: A mode of `Normalize` for the observations, or None for raw values.
+        normalize_action: The same for the action, as in `action_config`. Its "gaussian" is "mean_std".
         stats: Statistics by window name, in place of measured ones.
         transforms: More transforms, which come last.
 
@@ -205,8 +207,14 @@ def robomimic(
     offsets = range(1 - frame_stack, seq_length)
     seen = _observation_windows(data, observations, size, offsets)
     windows = _merge_windows(seen, _goal_windows(data, goals, size, -last))
-    steps = [*_normalizers(data, windows, normalize, stats), Mask("action", "pad_mask", last_axis="one"), *transforms]
-    windows = _merge_windows(windows, action=_window_over(action, offsets))
+    actions = {"action": _window_over(action, offsets)}
+    steps = [
+        *_normalizers(data, windows, normalize, stats),
+        *_normalizers(data, actions, normalize_action, stats),
+        Mask("action", "pad_mask", last_axis="one"),
+        *transforms,
+    ]
+    windows = _merge_windows(windows, actions)
     return _build_samples(data, windows, steps, anchors=Anchors(skip_first=first, skip_last=last))
 
 

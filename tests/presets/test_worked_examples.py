@@ -105,6 +105,11 @@ def test_first_and_last_sample(data, tmp_path, name, options, count, expected):
     assert dr.Recipe.load(tmp_path / "recipe.json") == samples.recipe
 
 
+def test_robomimic_normalizes_its_action_apart(data):
+    samples = dr.presets.robomimic(data, "obs", **STACKED, normalize_action="min_max")
+    assert (shown(samples, "action"), shown(samples, "obs")) == ("-1 -1 -0.5 0 | 0.5 1 1 1", "0 0 1 2 | 3 4 4 4")
+
+
 def test_mask_shapes(tmp_path):
     data = arm(tmp_path)
     assert dr.presets.robomimic(data, "state", **STACKED)[0]["pad_mask"].shape == (4, 1)

@@ -22,28 +22,36 @@ _PACK = "Write a pack here, or reuse the one that is there, and train from it."
 
 def train(
     context: typer.Context,
-    trainer: Annotated[str, typer.Argument(metavar="TRAINER", help="lerobot, followed by its own flags.")],
+    trainer: Annotated[str, typer.Argument(metavar="TRAINER", help="lerobot or robomimic, followed by its own flags.")],
     mix: Annotated[list[str] | None, typer.Option(metavar="PATH", help=_MIX)] = None,
     weights: Annotated[str | None, typer.Option(metavar="NUMBER,...", help=_WEIGHTS)] = None,
     mapping: Annotated[list[str] | None, typer.Option("--map", metavar="KEY=NAME", help=_MAP)] = None,
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Resize every frame, as in 224x224.")] = None,
     pack: Annotated[str | None, typer.Option(metavar="FOLDER", help=_PACK)] = None,
 ) -> None:
-    """Run lerobot-train on data in any format.
+    """Run LeRobot's or robomimic's trainer on data in any format.
 
     Every flag that is not listed here goes to lerobot-train, whose --dataset.root or --dataset.repo_id may name
     anything that demoreel opens. A checkpoint keeps the flags below, so --resume=true needs none of them.
-    """
-    if trainer != "lerobot":
-        raise ValueError("The first word after train is the trainer, as in: demoreel train lerobot --dataset.root=PATH")
-    from demoreel.trainers.lerobot import script
 
+    robomimic takes only the flags of its own train.py, whose --dataset or train.data may name anything as well.
+    """
+    if trainer not in ("lerobot", "robomimic"):
+        raise ValueError("The first word after train is the trainer, as in: demoreel train lerobot --dataset.root=PATH")
     # The flags are taken from the context, since those of a checkpoint fill in for any that is not given.
     options = {one.opts[0]: str(one.name) for one in context.command.params if one.opts[0].startswith("--")}
     values = {flag: context.params.get(name) for flag, name in options.items()}
     given = {
         flag: _portable(flag, value) for flag, value in values.items() if value is not False and value not in (None, ())
     }
+
+    if trainer == "robomimic":
+        if given:
+            raise ValueError(f"{next(iter(given))} is for lerobot. robomimic's datasets take options in train.data.")
+        from demoreel.trainers import robomimic
+
+        return robomimic.train(context.args)
+    from demoreel.trainers.lerobot import script
 
     def choose(root: str, saved: Mapping[str, Any]) -> "Choice":
         if unknown := sorted(saved.keys() - options.keys()):
