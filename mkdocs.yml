@@ -73,6 +73,7 @@ nav:
       - commands.md
       - Training:
           - loading.md
+          - pool.md
           - windows.md
           - transforms.md
           - augmentation.md
