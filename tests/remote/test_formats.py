@@ -20,6 +20,16 @@ def test_every_format_reads_as_it_does_locally(store, small, name):
     assert all(one.method in ("GET", "HEAD") or "paths-info" in one.target for one in store.traffic.requests)
 
 
+@pytest.mark.parametrize("name", ["lerobot-v3.0", "hdf5-file"])
+def test_a_pool_gives_the_batches_that_it_gives_locally(web, small, name):
+    def frames(path):
+        data = dr.open(path)
+        samples = dr.Samples(data, {"image": dr.Window(data.roles.cameras[0], [-1, 0])})
+        return [batch["image"].tobytes() for batch in dr.Loader(samples, 3, pool=8)]
+
+    assert frames(web.put(small(name)) + "/" * small(name).is_dir()) == frames(small(name))
+
+
 @pytest.mark.parametrize("name", BUILDERS)
 def test_every_format_is_verified_and_pickled(web, small, name):
     remote = dr.open(web.put(small(name)) + "/" * small(name).is_dir(), checksums=True)

@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 
 import demoreel as dr
+from builders.every_format import BUILDERS
 from builders.lerobot import CAMERA, Built
+from builders.scenes import write_task
 from builders.video import moving_frames, write_video
+from demoreel.compat import WholeArmDataset
 from demoreel.media import video_decoder
 from demoreel.sampling.order import Departures
 
@@ -86,7 +89,7 @@ def contents(batches):
     return Counter(
         tuple((name, np.asarray(values[at]).tobytes()) for name, values in batch.items())
         for batch in batches
-        for at in range(len(batch["step"]))
+        for at in range(len(next(iter(batch.values()))))
     )
 
 
@@ -121,6 +124,32 @@ def test_an_epoch_has_the_plain_loaders_samples(regular, irregular, seed):
     plain = dr.Loader(samples, 64, seed=seed)
     for _ in range(2):
         assert contents(pooled) == contents(plain)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_every_format_and_field_gives_the_plain_loaders_samples(tmp_path, name):
+    data = dr.open(BUILDERS[name](tmp_path / "data"))
+    samples = dr.Samples(data, WHERE | {f"window {key}": dr.Window(key, [-1, 0]) for key in data.fields})
+    for pool in (4, "1GB"):
+        assert contents(dr.Loader(samples, 3, pool=pool)) == contents(dr.Loader(samples))
+
+
+@pytest.mark.parametrize("pool", [30, "1GB"])
+def test_timed_and_cast_windows_and_functions_give_the_plain_loaders_samples(regular, pool):
+    def halve(batch):
+        return batch | {"timed": batch["timed"] // 2}
+
+    windows = {"timed": dr.Window(CAMERA, seconds=[-0.2, 0]), "late": dr.Window(WRIST, latency=2, dtype="float32")}
+    transforms = [dr.RandomCrop("timed", (8, 8)), halve, dr.RandomCrop("late", (8, 8))]
+    samples = dr.Samples(regular[:2], WHERE | windows, transforms)
+    assert contents(dr.Loader(samples, 16, pool=pool)) == contents(dr.Loader(samples))
+
+
+@pytest.mark.parametrize("preload", [False, True])
+def test_a_whole_arm_dataset_gives_the_plain_loaders_samples(tmp_path, preload):
+    write_task(tmp_path, {1: 6, 2: 7, 3: 5})
+    dataset = WholeArmDataset(tmp_path, "gather_balls", obs_image_size=(6, 8), preload=preload)
+    assert contents(dr.Loader(dataset, 3, pool=4)) == contents(dr.Loader(dataset))
 
 
 def test_the_order_follows_from_neither_threads_nor_batch_size(regular):
@@ -208,6 +237,14 @@ def test_a_bad_frame_raises_in_its_samples_turn(tmp_path):
     assert str(pooled.value) == str(plain.value)
     assert served
     assert contents(served) <= contents([samples.take([*range(119), *range(120, 240)])])
+
+
+def test_a_large_field_of_numbers_is_interpolated_from_the_pool(tmp_path):
+    with h5py.File(tmp_path / "points.hdf5", "w") as file:
+        file["data/demo_0/points"] = np.random.default_rng(0).random((90, 600), np.float32)
+        file["data/demo_0/actions"] = np.zeros((90, 2), np.float32)
+    samples = dr.Samples(dr.open(tmp_path / "points.hdf5"), {"points": dr.Window("points", [-2, 0], latency=0.25)})
+    assert contents(dr.Loader(samples, 8, pool="100kB")) == contents(dr.Loader(samples))
 
 
 def test_frames_in_compressed_chunks_are_pooled(tmp_path):

@@ -57,6 +57,12 @@ class RunRule:
     phase: Count = 0
     key_frames: str = ""
 
+    def at_most(self, length: int) -> "RunRule":
+        """Cut longer runs into equal pieces, so that the first of those still begins at a key frame."""
+        if self.key_frames:
+            return replace(self, length=min(self.length, length))
+        return replace(self, length=math.ceil(self.length / math.ceil(self.length / length)))
+
 
 @dataclass(frozen=True)
 class PoolPlan:
@@ -269,7 +275,7 @@ class Pool:
         rules = [RunRule(self._run_length) if self._run_length > 1 else member.choose_rule() for member in members]
         if self._run_length == 1:
             room = int(size) if limit is None else int(limit / mean_bytes(rules))
-            rules = [replace(rule, length=min(rule.length, max(1, room // _FEWEST_RUNS))) for rule in rules]
+            rules = [rule.at_most(max(1, room // _FEWEST_RUNS)) for rule in rules]
         each = mean_bytes(rules)
         if limit is None:
             samples, limit = int(size), int(int(size) * each / (1 - _AHEAD_SHARE))
