@@ -201,6 +201,15 @@ def test_a_killed_run_resumes_to_the_same_losses_without_its_flags(data, tmp_pat
     assert train(resuming(tmp_path / "out", "--save_checkpoint=false")).losses == whole[4:]
 
 
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_a_pool_serves_every_sample_once_and_resumes_to_the_same_losses(data, tmp_path, is_mix):
+    source = mixed(data) if is_mix else [*on_lerobot(data), "--dataset.image_transforms.enable=true"]
+    flags = flags_of("act", *source, "--pool", "16", "--batch_size=9", "--steps=5")
+    whole = train([*flags, "--save_checkpoint=true", "--save_freq=2", f"--output_dir={tmp_path}/out"], stop_after=4)
+    assert is_mix or sorted(torch.cat([batch["index"] for batch in whole.batches[:3]]).tolist()) == [*range(26)]
+    assert train(resuming(tmp_path / "out", "--steps=4", "--save_checkpoint=false")).losses == whole.losses[2:]
+
+
 def test_a_validation_split_is_only_evaluated_and_changed_data_is_refused(data, tmp_path, capfd):
     path, out = Path(shutil.copy(data / "demos.hdf5", tmp_path)), tmp_path / "out"
     workers = ["--num_workers=1", "--dataloader_multiprocessing_context=fork"]

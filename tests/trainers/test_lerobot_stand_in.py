@@ -185,6 +185,15 @@ def test_a_pack_serves_the_same_episodes_and_may_not_lie_in_the_source(masked, t
     assert not (root / "pack").exists()
 
 
+def test_a_pool_gives_the_frames_that_indexing_gives(tmp_path):
+    data = training_data(dr.open(lerobot.Built(tmp_path, [[9, 11], [10]]).root))
+    samples = script._ScriptItems(data.metadata("mm"), data.served()[0], {lerobot.CAMERA: [-1, 0]}).samples
+    expected = episodes.everything(samples)[lerobot.CAMERA]
+    assert expected.shape == (30, 2, 3, *lerobot.SIZE)
+    for batch in dr.Loader(samples, 4, pool=16):
+        np.testing.assert_array_equal(batch[lerobot.CAMERA], expected[batch["action"][:, 0].astype(int)])
+
+
 def record_of(data, weights=None):
     return RunRecord.of({"--trim": "1,0"}, training_data(data).training, weights)
 

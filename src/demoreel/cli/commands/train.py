@@ -18,6 +18,7 @@ _MIX = "Also train on this dataset. May be repeated."
 _WEIGHTS = "Each dataset's share of the samples, as in 3,1. By default every step is as likely as any other."
 _MAP = "Give the policy this field under this name, or with no NAME leave it out. May be repeated."
 _PACK = "Write a pack here, or reuse the one that is there, and train from it."
+_POOL = "Decode runs of frames into a pool of this size, such as 2GB, and draw batches from that."
 
 
 def train(
@@ -28,6 +29,7 @@ def train(
     mapping: Annotated[list[str] | None, typer.Option("--map", metavar="KEY=NAME", help=_MAP)] = None,
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Resize every frame, as in 224x224.")] = None,
     pack: Annotated[str | None, typer.Option(metavar="FOLDER", help=_PACK)] = None,
+    pool: Annotated[str | None, typer.Option(metavar="SIZE", help=_POOL)] = None,
 ) -> None:
     """Run LeRobot's or robomimic's trainer on data in any format.
 
@@ -66,6 +68,7 @@ def train(
             parse_size(flags.get("--size")),
             _parse_weights(flags.get("--weights")),
             flags.get("--pack"),
+            int(flags["--pool"]) if flags.get("--pool", "").isdecimal() else flags.get("--pool"),
         )
 
     script.train(context.args, choose)

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,6 +26,8 @@ from demoreel.dataset.view import View
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats import opening
 from demoreel.loading.devices import Device
+from demoreel.loading.loader import Loader
+from demoreel.loading.pool import checked_size
 from demoreel.loading.prefetch import Prefetcher
 from demoreel.sampling.batches import reader_of
 from demoreel.sampling.mix import Mix
@@ -58,6 +60,7 @@ class Choice:
         mapping: The user's names for fields, with None to leave one out.
         weights: Each dataset's share of the samples. With none, every step is as likely as any other.
         pack: The folder of a pack to make, or to reuse, and to train from.
+        pool: The `pool` of a `Loader`, which then decides the order.
     """
 
     flags: Mapping[str, Any]
@@ -66,6 +69,7 @@ class Choice:
     size: features.Size = None
     weights: list[float] | None = None
     pack: str | None = None
+    pool: str | int | None = None
 
 
 # Is given the dataset that LeRobot's flags name, and demoreel's flags as a checkpoint has kept them.
@@ -108,6 +112,7 @@ class _Run:
         self._original = SimpleNamespace(**vars(script))
         self._choose = choose
         self._saved: RunRecord | None = None
+        self._pool: Loader | None = None
         self._open = ExitStack()
 
     def train(self, config: Any) -> None:
@@ -143,7 +148,9 @@ class _Run:
             raise ValueError("SARM reads its annotations from LeRobot's own files. Train it with lerobot-train.")
         if checkpoint := config.checkpoint_path or _checkpoint_around(self._original.parser.parse_arg("config_path")):
             self._saved = RunRecord.load(checkpoint)
-        choice = self._choose(_locate(dataset), self._saved.flags if self._saved else {})
+        choice = self._choice = self._choose(_locate(dataset), self._saved.flags if self._saved else {})
+        if choice.pool is not None:
+            checked_size(choice.pool)  # before the slow work
         data = TrainingData(choice, dataset.episodes, dataset.eval_split)
         if config.eval_steps > 0 and not len(data.validation):
             raise ValueError("--eval_steps needs --dataset.eval_split above 0, as the data has no validation split.")
@@ -193,7 +200,9 @@ class _Run:
 
     def cycle(self, loader: Any) -> Iterator[Batch]:
         """Bring the batches for ever. `loader` is the script's, which accelerate has divided among the processes."""
-        if self._items.image_transforms is not None:
+        if self._choice.pool is not None:
+            epochs = self._pooled_epochs(loader)
+        elif self._items.image_transforms is not None:
             epochs = self._epochs_of_workers(loader)
         else:
             epochs = self._epochs_of_threads(loader)
@@ -201,7 +210,7 @@ class _Run:
 
     def save_checkpoint(self, *, checkpoint_dir: Path, **others: Any) -> None:
         # First, so that no checkpoint is complete without it.
-        self._record.save(checkpoint_dir)
+        replace(self._record, loader=None if self._pool is None else self._pool.state_dict()).save(checkpoint_dir)
         self._original.save_checkpoint(checkpoint_dir=checkpoint_dir, **others)
 
     def _epochs_of_threads(self, loader: Any) -> Any:
@@ -234,6 +243,20 @@ class _Run:
             self._items.samples.set_epoch(epoch)
             yield from loader
             epoch += 1
+
+    def _pooled_epochs(self, loader: Any) -> Any:
+        """A pool decides the order itself, so the loader only tells which process this is."""
+        shard, device = loader.batch_sampler, Device(loader.device or "cpu")
+        ranks = {"rank": getattr(shard, "process_index", 0), "world_size": getattr(shard, "num_processes", 1)}
+        options = {"seed": self._seed, "device": loader.device, "pool": self._choice.pool, **ranks}
+        self._pool = Loader(self._items.samples, self._config.batch_size, **options)
+        if self._config.resume and self._saved and self._saved.loader:
+            self._pool.load_state_dict(self._saved.loader)
+        else:
+            self._pool.set_epoch(self._sampler.state_dict()["epoch"])
+        while True:
+            with closing(iter(self._pool)) as batches:
+                yield from map(partial(self._items.finish, device=device), batches)
 
     def _resumed_step(self) -> int:
         utilities = LEROBOT.load("lerobot.common.train_utils", "load_training_step")
