@@ -253,7 +253,7 @@ def test_a_remote_episode_recorded_again_is_refused(tmp_path, web):
 
 @pytest.mark.parametrize("sizes", [[1 << 40], [1 << 30] * 50, [5000] * 100_000, [100] * 20 + [8 << 20]])
 def test_checksums_stay_within_their_budget(sizes):
-    shares = list(snapshot._shares([SourceFile(str(number), size, 0, 0) for number, size in enumerate(sizes)]))
+    shares = list(snapshot._share_budget([SourceFile(str(number), size, 0, 0) for number, size in enumerate(sizes)]))
     assert len(shares) == min(len(sizes), snapshot.MAX_FILES)
     assert sum(blocks for _, blocks in shares) <= snapshot.MAX_BLOCKS
 

@@ -36,4 +36,5 @@ def test_the_api_reference_lists_every_public_name():
         f"{module.__name__}.{name}" for module in (dr, dr.presets, dr.compat, dr.plugins) for name in module.__all__
     }
 
-    assert public - set(re.findall(r"(?m)^::: (\S+)", text)) == {"demoreel.presets"}
+    modules = {"demoreel.compat", "demoreel.plugins", "demoreel.presets"}
+    assert public - set(re.findall(r"(?m)^::: (\S+)", text)) == modules

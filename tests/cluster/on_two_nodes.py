@@ -208,20 +208,20 @@ def test_both_nodes_work_and_each_worker_opens_the_dataset_once_from_the_drivers
 def test_the_index_is_built_by_workers_and_lands_in_the_drivers_cache(kind, tmp_path, monkeypatch):
     path, built = BUILDERS[kind](tmp_path / "data"), []
     with monkeypatch.context() as patch:
-        patch.setattr(caching, "_write", _noting(built, caching._write))
+        patch.setattr(caching, "write_then_rename", _noting(built, caching.write_then_rename))
         outcome = run("index", path, "--ray", "--export", tmp_path / "spread.index", "--json")
     with alone(monkeypatch, tmp_path):
         local = run("index", path, "--json").json
 
     assert outcome.status == 0, outcome.err
     assert outcome.json["entries"] == local["entries"]
-    on_driver = [file for _, file, *_ in built if file.suffix != ".local"]  # a snapshot is no part of the index
+    on_driver = [file for file, *_ in built if file.suffix == ".entry"]  # a snapshot is no part of the index
     assert local["built"] - len(on_driver) >= 3  # what is left joins the files' own entries
     assert run("index", path, "--json").json["built"] == 0
 
 
 def _noting(calls, function):
-    return lambda *arguments: (calls.append(arguments), function(*arguments))[1]
+    return lambda *arguments, **options: (calls.append(arguments), function(*arguments, **options))[1]
 
 
 def test_errors_and_warnings_come_back_as_themselves(toy, tmp_path):

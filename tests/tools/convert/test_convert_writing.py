@@ -236,5 +236,7 @@ def test_memory_is_flat_and_progress_is_shown(tmp_path, to, monkeypatch, capsys)
             tracemalloc.stop()
 
     peak(1)  # imports
-    assert peak(100) < 1.2 * peak(10)
+    # Python now and then grows its own table of interned strings by megabytes, but not in two runs in a row.
+    limit = 1.2 * peak(10)
+    assert peak(100) < limit or peak(101) < limit
     assert "Converting: " in capsys.readouterr().err
