@@ -7,6 +7,7 @@ from .api.checking import check as check
 from .api.converting import convert as convert
 from .api.dataset import Dataset as Dataset
 from .api.dataset import Episode as Episode
+from .api.opening import from_episodes as from_episodes
 from .api.opening import merge as merge
 from .api.opening import open as open
 from .cluster.connecting import on_ray as on_ray

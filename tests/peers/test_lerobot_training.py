@@ -14,6 +14,7 @@ from synthetic import frames
 
 import demoreel as dr
 from builders import episodes, ros
+from builders.command_line import run
 
 JOINTS = ["shoulder", "elbow", "wrist"]
 
@@ -37,7 +38,21 @@ def test_act_trains_on_a_bag_that_is_converted_with_only_a_task(tmp_path, first_
         dr.open(bag(tmp_path / "bag", first_command, has_gripper), task="wave"), tmp_path / "out", "lerobot"
     )
     assert not root.lacking
-    meta = LeRobotDatasetMetadata("local/bag", root=root.path)
+    train_act(root.path, 3 + has_gripper)
+
+
+def test_act_trains_on_a_bag_whose_arm_and_gripper_are_joined_by_one_command(tmp_path):
+    source, parts = bag(tmp_path / "bag", 0, has_gripper=True), ["gripper/command/data", "arm_controller/commands/data"]
+    flags = ["--to", "lerobot", "--task", "wave", "--join", "action=" + ",".join(parts)]
+    assert run("convert", source, tmp_path / "out", *flags).status == 0
+    recorded = dr.open(source)[0]
+    actions = [step["action"] for step in LeRobotDataset("local/bag", root=tmp_path / "out")]
+    np.testing.assert_allclose(actions, np.c_[recorded[parts[0]][:], recorded[parts[1]][:]], atol=1e-6)
+    train_act(tmp_path / "out", 4)
+
+
+def train_act(root, action_width):
+    meta = LeRobotDatasetMetadata("local/bag", root=root)
     features = dataset_to_policy_features(meta.features)
     config = ACTConfig(
         input_features={key: one for key, one in features.items() if one.type is not FeatureType.ACTION},
@@ -52,9 +67,9 @@ def test_act_trains_on_a_bag_that_is_converted_with_only_a_task(tmp_path, first_
         n_encoder_layers=1,
         n_vae_encoder_layers=1,
     )
-    assert (config.action_feature.shape, config.robot_state_feature.shape) == ((3 + has_gripper,), (3,))
+    assert (config.action_feature.shape, config.robot_state_feature.shape) == ((action_width,), (3,))
     assert len(config.image_features) == 1
-    data = LeRobotDataset("local/bag", root=root.path, delta_timestamps=resolve_delta_timestamps(config, meta))
+    data = LeRobotDataset("local/bag", root=root, delta_timestamps=resolve_delta_timestamps(config, meta))
     policy, (prepare, _) = ACTPolicy(config), make_act_pre_post_processors(config, meta.stats)
     optimizer = torch.optim.AdamW(policy.parameters(), 1e-4)
     for batch in torch.utils.data.DataLoader(data, batch_size=14):  # every step, the first included

@@ -6,10 +6,13 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
+from demoreel.api.read_only import read_only
 from demoreel.dataset.field import IDLE_TOLERANCE, Field
 from demoreel.dataset.source import Roles
 from demoreel.dataset.view import EpisodeView, LazyArray, ViewHolder
 from demoreel.storage.locations import Location
+
+_Meta = Mapping[str, Any]
 
 
 class Dataset(ViewHolder):
@@ -110,8 +113,12 @@ class Dataset(ViewHolder):
         drop_fields: str | Iterable[str] = (),
         resample: float | None = None,
         tasks: Mapping[str, str] | Callable[[str], str] | None = None,
+        set_task: Mapping[str, str] | Mapping[int, str] | Callable[["Episode"], str | None] | None = None,
+        set_meta: Mapping[str, _Meta] | Mapping[int, _Meta] | Callable[["Episode"], _Meta | None] | None = None,
         channel_order: Mapping[str, str] | None = None,
         flip: Mapping[str, str] | None = None,
+        join: Mapping[str, Iterable[str]] | None = None,
+        reorder: Mapping[str, Iterable[str]] | None = None,
         rename: Mapping[str, str] | None = None,
     ) -> "Dataset":
         """Trim, resample or correct the data, in the order of the arguments. Nothing is written, and no frame is read.
@@ -125,8 +132,13 @@ class Dataset(ViewHolder):
             resample: A lower rate. The recorded step nearest to each tick stays. Nothing is interpolated, and
                 actions that are deltas are added up.
             tasks: New task text for old, as a dict or a function.
+            set_task: The task of some episodes, by id or position. Or a function of an episode, which returns None to
+                leave it as it is.
+            set_meta: Entries to add to the `meta` of some episodes, or to replace there, given like `set_task`.
             channel_order: For each camera, "bgr" if it is stored with red and blue swapped.
             flip: For each camera, "vertical", "horizontal" or "both" (a half turn).
+            join: For each new field, the fields of numbers that it replaces, which it holds side by side.
+            reorder: For each field, the names of all its dimensions, in the order wanted.
             rename: New field names for old.
 
         Returns:
@@ -153,11 +165,40 @@ class Dataset(ViewHolder):
                 drop_fields=drop_fields,
                 resample=resample,
                 tasks=tasks,
+                set_task=_for_views(set_task),
+                set_meta=_for_views(set_meta),
                 channel_order=channel_order,
                 flip=flip,
+                join=join,
+                reorder=reorder,
                 rename=rename,
             )
         )
+
+    def derive(self, key: str, function: Callable[["Episode"], Any]) -> "Dataset":
+        """Add a computed field, or replace a field with one.
+
+        The function is called now, once for each episode, and a copy of its results is kept. So it need not pickle, and
+        statistics, packs and conversions follow the values that it gave.
+
+        Args:
+            key: The name of the field.
+            function: Takes an `Episode`, and returns an array or a list with one row for each step, or one text.
+
+        Returns:
+            A view with the field.
+
+        Raises:
+            DataError: If a result has another length than its episode, or other rows than the other results.
+
+        Examples:
+            >>> data = dr.open("demos.hdf5").derive("size", lambda episode: np.abs(episode["action"]).max(axis=1))
+            >>> data[0]["size"].shape
+            (20,)
+        """
+        from demoreel.formats.own_arrays import derive
+
+        return Dataset(derive(self._view, key, _for_views(function)))
 
     def describe(
         self,
@@ -286,8 +327,9 @@ class Episode:
 
     @property
     def meta(self) -> dict[str, Any]:
-        """What the recorder stored about the episode as a whole."""
-        return self._view.meta
+        """What the recorder stored about the episode as a whole. It is read-only: see `Dataset.edit(set_meta=)`."""
+        meta: dict[str, Any] = read_only(self._view.meta)
+        return meta
 
     @property
     def timestamps(self) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""`open` and `merge`, which make a `Dataset`."""
+"""`open`, `from_episodes` and `merge`, which make a `Dataset`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -69,6 +69,38 @@ def open(
             **options,
         )
     )
+
+
+def from_episodes(
+    episodes: Iterable[Mapping[str, Any]] | Mapping[str, Mapping[str, Any]],
+    *,
+    fps: float | None = None,
+    task: str | None = None,
+) -> Dataset:
+    """Make a dataset of your own arrays. They are copied, one episode at a time, so later changes do not reach it.
+
+    Args:
+        episodes: A dict for each episode, in a list, a lazy sequence, a generator or a dict by id. It holds an array or
+            a list for each field, whose first axis is the step. A nested dict gives keys such as "obs/state". A string
+            is the same text in every step, as in `"task": "wipe"`, and a single number goes into the episode's `meta`.
+        fps: Steps per second.
+        task: The task text of the episodes that have no "task" of their own.
+
+    Returns:
+        The dataset. Without ids, the episodes are "episode_0", "episode_1" and so on.
+
+    Raises:
+        DataError: If an episode's arrays differ in length, or the episodes differ in their fields.
+        TypeError: If an episode is not a dict.
+
+    Examples:
+        >>> data = dr.from_episodes([{"action": np.zeros((20, 7)), "success": True}], fps=30, task="wipe")
+        >>> data[0], data[0].task, data[0].meta
+        (<Episode 'episode_0': 20 steps>, 'wipe', {'success': True})
+    """
+    from demoreel.formats import own_arrays
+
+    return Dataset(own_arrays.from_episodes(episodes, fps, task))
 
 
 def merge(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:

@@ -44,6 +44,8 @@ class Edits:
     retask: Annotated[_Many, _flag("--retask", "OLD=NEW", "Rewrite this task text. May be repeated.")] = None
     swap: Annotated[_Many, _flag("--swap-channels", "KEY", "Swap this camera's red and blue. May be repeated.")] = None
     flip: Annotated[_Many, _flag("--flip-camera", "KEY=WAY", "As --flip, for one camera. May be repeated.")] = None
+    join: Annotated[_Many, _flag("--join", "NEW=KEY,...", "Put these fields side by side. May be repeated.")] = None
+    reorder: Annotated[_Many, _flag("--reorder", "KEY=NAME,...", "Order a field's dimensions. May be repeated.")] = None
     rename: Annotated[_Many, _flag("--rename", "OLD=NEW", "Rename this field. May be repeated.")] = None
 
 
@@ -159,11 +161,17 @@ def _edit_keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]
     keys = [set(part.fields) for part in parts]
     texts = [set(task_texts(part)) if edits.retask else set() for part in parts]
     rename = _parse_pairs("--rename", "OLD=NEW", edits.rename, keys)
-    each = {
+    joins = _parse_lists("--join", "NEW=KEY,KEY", edits.join, keys)
+    own_joins = [{new: [_before_renaming(key, own, rename) for key in joins[new]] for new in joins} for own in keys]
+    joinable = [{new for new in joins if own.intersection(its[new])} for own, its in zip(keys, own_joins, strict=True)]
+    orders = _parse_lists("--reorder", "KEY=NAME,NAME", edits.reorder, keys)
+    each: dict[str, list[dict[str, Any]]] = {
         "drop_fields": _distribute(dict.fromkeys(edits.drop_fields or [], ""), keys),
         "tasks": _distribute(_parse_pairs("--retask", "OLD=NEW", edits.retask, texts), texts),
         "channel_order": _distribute(dict.fromkeys(edits.swap or [], "bgr"), keys),
         "flip": _distribute(_parse_pairs("--flip-camera", "KEY=WAY", edits.flip, keys), keys),
+        "join": [_distribute(its, joinable)[number] for number, its in enumerate(own_joins)],
+        "reorder": _distribute(orders, [own | new for own, new in zip(keys, joinable, strict=True)]),
         "rename": _distribute(rename, keys),
     }
     return [
@@ -176,7 +184,7 @@ def _edit_keywords(parts: Sequence["View"], edits: Edits) -> list[dict[str, Any]
     ]
 
 
-def _distribute(given: dict[str, str], owned: list[set[str]]) -> list[dict[str, str]]:
+def _distribute(given: dict[str, Any], owned: list[set[str]]) -> list[dict[str, Any]]:
     """Give each source the entries that it owns. What none owns goes to all, for `edit` to refuse."""
     nowhere = set(given).difference(*owned)
     return [{key: value for key, value in given.items() if key in own or key in nowhere} for own in owned]
@@ -197,6 +205,14 @@ def _parse_pairs(flag: str, form: str, given: _Many, owned: list[set[str]]) -> d
         if pairs.setdefault(old, new) != new:
             raise ValueError(f"{flag} gives {old!r} twice: as {pairs[old]!r} and as {new!r}.")
     return pairs
+
+
+def _parse_lists(flag: str, form: str, given: _Many, owned: list[set[str]]) -> dict[str, list[str]]:
+    lists = {key: names.split(",") for key, names in _parse_pairs(flag, form, given, owned).items()}
+    for key, names in lists.items():
+        if not (key and all(names)):
+            raise ValueError(f"{flag} takes {form}, not {key + '=' + ','.join(names)!r}.")
+    return lists
 
 
 def _parse_trim(text: str | None) -> tuple[int, int] | None:

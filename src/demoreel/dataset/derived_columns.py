@@ -1,12 +1,25 @@
-"""Columns whose values are worked out from another's: cast, reordered, turned, resized, or rewritten by episode."""
+"""Columns whose values are worked out from another's: cast, reordered, joined, turned, resized or rewritten."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, read_through_each, read_values, readable_rows, starts_of
-from demoreel.dataset.field import MIXED_FLIP, Field, order_by_name
+from demoreel.dataset.column import (
+    NO_HOLES,
+    ChangedColumn,
+    Column,
+    Gap,
+    Holes,
+    read_through_each,
+    read_values,
+    readable_rows,
+    runs,
+    starts_of,
+)
+from demoreel.dataset.field import MIXED_FLIP, Dimension, Dimensions, Field, order_by_name, rotation_width
+from demoreel.dataset.source import ORIGINS, Fact, Meaning, Origin
 from demoreel.errors import DamageError
 from demoreel.runtime.threads import Once
 
@@ -48,9 +61,124 @@ def reorder_like(column: Column, wanted: Field) -> Column:
         return column
     if field.shape[-1:] != (len(order),) or not (is_vector or field.shape == wanted.shape):
         return column
-    dimensions = field.dimensions and tuple(field.dimensions[place] for place in order) if is_vector else None
+    dimensions = field.dimensions and _reorder_dimensions(field.dimensions, order) if is_vector else None
     ordered = replace(field, shape=wanted.shape, names=wanted.names, dimensions=dimensions)
     return ChangedColumn(column, lambda rows: rows[..., order].reshape(len(rows), *wanted.shape), ordered)
+
+
+def _reorder_dimensions(dimensions: Dimensions, order: list[int]) -> Dimensions:
+    """A rotation keeps its form, such as "quat_xyzw", only if its dimensions stay together and in their order."""
+    result, start = list(dimensions), 0
+    while start < len(result):
+        width = rotation_width(result[start].part) or 1
+        own, moved_to = list(range(start, start + width)), order.index(start)
+        if order[moved_to : moved_to + width] != own:
+            result[start : start + width] = [one._replace(part="rotation") for one in result[start : start + width]]
+        start += width
+    return tuple(result[place] for place in order)
+
+
+class JoinedColumn(Column):
+    """Fields side by side, in a dtype that holds them all. With `ahead`, a step has the values of the next one.
+
+    The last step then has its own, which as a command means to stay.
+    """
+
+    def __init__(self, parts: Mapping[str, Column], lengths: np.ndarray, ahead: bool = False) -> None:
+        super().__init__(_joined_field({key: column.field for key, column in parts.items()}), starts_of(lengths))
+        self._parts, self._ahead = list(parts.values()), int(ahead)
+        self.in_memory = all(part.in_memory for part in self._parts)
+        self._find_gaps()
+
+    def prepare(self) -> None:
+        for part in self._parts:
+            part.prepare()
+        self._find_gaps()
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        start = 0
+        for part in self._parts:
+            own, width = self._rows_of(part, rows), math.prod(part.field.shape)
+            absent = part.absent(own) if part.field.dtype.kind != "f" and out.dtype.kind == "f" else None
+            present = np.ones(len(rows), bool) if absent is None else ~absent
+            part.read(own[present], values := np.empty((present.sum(), *part.field.shape), part.field.dtype))
+            out[present, start : start + width] = values.reshape(len(values), width)
+            if absent is not None:
+                out[absent, start : start + width] = np.nan
+            start += width
+
+    def absent(self, rows: np.ndarray) -> np.ndarray | None:
+        marks = [own for part in self._parts if (own := part.absent(self._rows_of(part, rows))) is not None]
+        return np.logical_or.reduce(marks) if marks else None
+
+    def holes(self) -> Holes:
+        if not any(part.holes() for part in self._parts):
+            return NO_HOLES
+        rows, reasons = np.arange(self.starts[-1]), {}
+        for part in self._parts:
+            own, holes = self._rows_of(part, rows), part.holes()
+            is_hole = holes.covers(own)
+            if self.field.dtype.kind == "f" and (absent := part.absent(own)) is not None:  # these read as NaN
+                is_hole &= ~absent
+            reasons |= {row: holes[own.item(row)] for row in np.flatnonzero(is_hole).tolist()}
+        return Holes.of(reasons)
+
+    def _rows_of(self, part: Column, rows: np.ndarray) -> np.ndarray:
+        episodes = self.starts.searchsorted(rows, side="right") - 1
+        wanted = part.starts[episodes] + rows - self.starts[episodes] + self._ahead
+        return np.minimum(wanted, part.starts[episodes + 1] - 1)
+
+    def _find_gaps(self) -> None:
+        found = [(gap, episode) for part in self._parts for episode, gap in part.gaps.items()]
+        found.sort(key=lambda pair: -pair[0].first_step)  # so that an episode's earliest gap is the one that stays
+        self.gaps = {episode: Gap(max(0, gap.first_step - self._ahead), gap.reason) for gap, episode in found}
+
+
+def _joined_field(parts: Mapping[str, Field]) -> Field:
+    """Dimensions keep their names if all have one and no two are alike. Otherwise each begins with its field's key."""
+    names: list[str] = []
+    own: list[str] = []
+    dimensions: list[Dimension] = []
+    for key, field in parts.items():
+        width = math.prod(field.shape)
+        named = field.names if field.names and len(field.names) == width else ()
+        own += named
+        names += [key] if width == 1 and not named else [f"{key}.{name}" for name in named or range(width)]
+        dimensions += field.dimensions or [Dimension()] * width
+    units = {field.unit for field in parts.values()}
+    return Field(
+        (len(names),),
+        np.result_type(*(field.dtype for field in parts.values())),
+        names=tuple(own if len(set(own)) == len(names) else names),
+        unit=units.pop() if len(units) == 1 else None,
+        dimensions=tuple(dimensions) if any(map(any, dimensions)) else None,
+    )
+
+
+def joined_origins(meaning: Meaning, key: str, parts: Sequence[str]) -> dict[Fact, Origin]:
+    """Give each fact about a joined field the highest authority that it has in any part."""
+    known = {
+        fact: [meaning.origins[fact, part] for part in parts if (fact, part) in meaning.origins]
+        for fact in ("units", "names", "dimensions")
+    }
+    return {(fact, key): max(origins, key=ORIGINS.index) for fact, origins in known.items() if origins}
+
+
+class ChangedEpisodes(ChangedColumn):
+    """Some episodes have other values. Each one's function is given rows and their values, which it changes."""
+
+    def __init__(self, inner: Column, changes: Mapping[int, Callable[[np.ndarray, np.ndarray], None]]) -> None:
+        super().__init__(inner, lambda values: values)
+        self._changes = changes
+
+    each = Column.each
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+        episodes = self.locate(rows)[0]
+        for start, stop in runs(episodes):
+            if change := self._changes.get(episodes.item(start)):
+                change(rows[start:stop], out[start:stop])
 
 
 def flip_frames(column: Column, flip: str) -> Column:

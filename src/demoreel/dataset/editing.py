@@ -1,4 +1,4 @@
-"""Edit a dataset: trim or resample its steps, and drop, rename, correct or describe its fields.
+"""Edit a dataset: trim or resample its steps, label its episodes, and drop, join, rename or correct its fields.
 
 An edit is a small declaration. A view's pickle holds it and the way to open what it was applied to. Episodes keep their
 numbers in the source, so the view has the same selection, and those outside it stay as they are.
@@ -8,25 +8,35 @@ import json
 import math
 import operator
 import os
+import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
 
 from demoreel.dataset.colour_order import request_order
-from demoreel.dataset.column import ChangedColumn, Column
-from demoreel.dataset.derived_columns import FLIPS, flip_frames
+from demoreel.dataset.column import ChangedColumn, Column, read_values
+from demoreel.dataset.derived_columns import (
+    FLIPS,
+    ChangedEpisodes,
+    JoinedColumn,
+    flip_frames,
+    joined_origins,
+    reorder_like,
+)
 from demoreel.dataset.description import Description, apply_description, load_description
-from demoreel.dataset.field import IDLE_TOLERANCE, PERSISTENT, TASK, TEXT, TEXT_FIELD
-from demoreel.dataset.guesses import with_guesses
+from demoreel.dataset.field import IDLE_TOLERANCE, PERSISTENT, TASK, TEXT, TEXT_FIELD, order_by_name
+from demoreel.dataset.guesses import role_named, with_guesses
 from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.marks import Contents, Marks
+from demoreel.dataset.numbered_texts import numbered_texts, texts_by_number
 from demoreel.dataset.source import Source
 from demoreel.dataset.step_fields import RetimedMessages, accumulate_deltas, find_motion, with_kept_steps
 from demoreel.dataset.view import EpisodeView, View
@@ -36,6 +46,9 @@ from demoreel.storage.cache import digest
 _SLACK = 1e-3  # of a step or a rate, which may have been measured or rounded
 _STEP_COUNTS = ("length", "num_samples", "num_steps", "elapsed_steps", "episode_length", "episode_len")
 _Pairs = tuple[tuple[str, str], ...]
+_Lists = tuple[tuple[str, tuple[str, ...]], ...]
+# A value for some episodes, by id or position, or a function that gives each episode's.
+ForEpisodes = Mapping[Any, Any] | Callable[[EpisodeView], Any]
 _EMBEDDING = re.compile(r"(lang(uage)?|instruction|task|text)_emb(ed(ding)?s?)?(_[0-9]+)?$")
 
 
@@ -55,11 +68,17 @@ def edit(
     drop_fields: str | Iterable[str] = (),
     resample: float | None = None,
     tasks: Mapping[str, str] | Callable[[str], str] | None = None,
+    set_task: ForEpisodes | None = None,
+    set_meta: ForEpisodes | None = None,
     channel_order: Mapping[str, str] | None = None,
     flip: Mapping[str, str] | None = None,
+    join: Mapping[str, Iterable[str]] | None = None,
+    reorder: Mapping[str, Iterable[str]] | None = None,
     rename: Mapping[str, str] | None = None,
 ) -> View:
     """Apply the edits that `Dataset.edit` describes, in the order of the arguments."""
+    # Positions count in the view that was given, also where episodes are dropped.
+    new_tasks, new_meta = _by_episode(data, "set_task", set_task), _by_episode(data, "set_meta", set_meta)
     if drop_episodes is not None:
         data = data.select(np.flatnonzero(~np.isin(data.episodes, data.episodes[data.positions(drop_episodes)])))
     if trim is not None:
@@ -72,9 +91,17 @@ def edit(
         data = _resample(data, resample)
     if tasks is not None:
         data = _rewrite_tasks(data, tasks)
+    if set_task is not None:
+        data = _set_tasks(data, new_tasks)
+    if set_meta is not None:
+        data = _set_meta(data, new_meta)
     if channel_order or flip:
         fixes = _parse_pairs("channel_order", channel_order), _parse_pairs("flip", flip)
         data = apply_edit(data, FixFrames(*fixes))
+    if join:
+        data = apply_edit(data, JoinFields(_parse_lists("join", join)))
+    if reorder:
+        data = apply_edit(data, ReorderDimensions(_parse_lists("reorder", reorder)))
     return apply_edit(data, RenameFields(_parse_pairs("rename", rename))) if rename else data
 
 
@@ -151,6 +178,67 @@ def _rewrite_tasks(data: View, tasks: Mapping[str, str] | Callable[[str], str]) 
         raise unknown_name("task", unknown[0], texts, data.path)
     changes = tuple((old, new) for old, new in given if old != new)
     return apply_edit(data, RewriteTasks(changes)) if changes else data
+
+
+def _by_episode(data: View, keyword: str, given: ForEpisodes | None) -> Callable[[EpisodeView], Any]:
+    """Return a function that gives an episode's value, or None. It is called by the edit, so it need not pickle."""
+    if callable(given):
+        return given
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"{keyword} takes a dict by episode id or position, or a function, not {given!r}.")
+    numbers = data.episodes[data.positions(list(given))].tolist() if given else []
+    values = dict(zip(numbers, (given or {}).values(), strict=True))
+    return lambda episode: values.get(episode.number)
+
+
+def _set_tasks(data: View, task_of: Callable[[EpisodeView], Any]) -> View:
+    tasks = {}
+    for episode in data:
+        if not isinstance(task := task_of(episode), str | None):
+            raise TypeError(f"set_task gives episode {episode.id} the task {task!r}, which is no string.")
+        if task is not None:
+            tasks[episode.number] = str(task)
+    return apply_edit(data, SetTasks(tuple(sorted(tasks.items())))) if tasks else data
+
+
+def _set_meta(data: View, entries_of: Callable[[EpisodeView], Any]) -> View:
+    changes = {}
+    for episode in data:
+        if not isinstance(entries := entries_of(episode), Mapping | None):
+            raise TypeError(f"set_meta takes a dict of entries for episode {episode.id}, not {entries!r}.")
+        if entries:
+            changes[episode.number] = pickle.dumps(plain_meta(entries, episode.id), protocol=4)
+    return apply_edit(data, SetMeta(tuple(sorted(changes.items())))) if changes else data
+
+
+def plain_meta(value: Any, episode: str) -> Any:
+    """Copy metadata that a user gives, and refuse what no output could store."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {str(key): plain_meta(item, episode) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_meta(item, episode) for item in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufSU":
+        return value.copy()
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    raise TypeError(
+        f"The metadata of episode {episode} cannot hold {value!r}. "
+        "It takes numbers, text, arrays and None, and lists of those or dicts with keys of text."
+    )
+
+
+def _parse_lists(keyword: str, given: Mapping[str, Iterable[str]]) -> _Lists:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{keyword} takes a dict with a list for each field, not {given!r}.")
+    lists = []
+    for key, names in given.items():
+        own = list(names) if isinstance(names, Iterable) and not isinstance(names, str | set | frozenset) else []
+        if not (own and all(isinstance(one, str) and one for one in (key, *own))):
+            raise TypeError(f"{keyword} maps a key to a list of names, not {key!r} to {names!r}.")
+        if twice := [name for name, times in Counter(own).items() if times > 1]:
+            raise ValueError(f"{keyword} lists {twice[0]!r} twice for {key!r}.")
+        lists.append((str(key), tuple(map(str, own))))
+    return tuple(lists)
 
 
 def _parse_pairs(keyword: str, given: Mapping[str, str] | None) -> _Pairs:
@@ -325,7 +413,7 @@ class RenameFields:
             if not new:
                 raise ValueError(f"The new name of {old!r} is empty.")
         keys = [names.get(key, key) for key in source.columns]
-        if taken := [key for key, count in Counter(keys).items() if count > 1]:
+        if taken := [key for key, times in Counter(keys).items() if times > 1]:
             raise ValueError(f"Two fields of {source.path} would be named {taken[0]!r}. Drop or rename the other.")
         columns = dict(zip(keys, source.columns.values(), strict=True))
         renamed = replace(
@@ -336,6 +424,79 @@ class RenameFields:
             missing=[_with_renamed_field(line, names) for line in source.missing],
         )
         return with_guesses(renamed)  # a new name may tell a role that the old one did not
+
+
+@dataclass(frozen=True)
+class JoinFields:
+    joins: _Lists  # each new key and its parts. A field may be a part of several
+
+    def apply(self, data: View) -> Source:
+        source, joins = data.source, dict(self.joins)
+        used = {part: key for key, parts in self.joins for part in parts}
+        joined, origins = {}, {}
+        for key, parts in self.joins:
+            if key in source.columns and key not in used:
+                raise ValueError(f"{source.path} already has a field {key!r}. Drop it, or join under another name.")
+            for part in parts:
+                if (field := data.fields[part]).kind != "numeric" or field.dtype.kind not in "buif":
+                    raise ValueError(f"Only fields of numbers can be joined, and {part!r} is {field.kind}.")
+            joined[key] = JoinedColumn({part: source.columns[part] for part in parts}, source.lengths)
+            origins |= joined_origins(source.meaning, key, parts)
+        rest = source
+        for part, key in used.items():
+            rest = _drop_fields(rest, [part], f"it was joined into {key!r}")
+        roles = {role: _role_after_join(source, role, joins) for role in ("action", "state")}
+        origins |= {(role, ""): "user" for key in joins if (role := role_named(key)) and key in roles[role]}
+        meaning = replace(
+            rest.meaning,
+            roles=rest.meaning.roles._replace(**roles),
+            origins={
+                fact: by for fact, by in (dict(rest.meaning.origins) | origins).items() if roles.get(fact[0], True)
+            },
+            action_is_next_state=rest.meaning.action_is_next_state and not roles["action"],
+        )
+        notes = [f"{listing(parts)} became {key}." for key, parts in self.joins]
+        unread = {key: why for key, why in rest.unread.items() if key not in joined}
+        result = replace(_with_columns(rest, {**rest.columns, **joined}, *notes), meaning=meaning, unread=unread)
+        return with_guesses(result)
+
+
+def _role_after_join(source: Source, role: str, joins: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+    """A joined field takes the place of its parts in the role that its name tells, or else in that of its parts."""
+    before, roles = getattr(source.meaning.roles, role), source.meaning.roles
+    others = {*roles.action, *roles.state}.difference(before)
+    if named := [key for key in joins if role_named(key) == role]:
+        return tuple(named[:1])  # it is the whole action or state, as the user has put it together
+    takers = {
+        part: key for key, parts in joins.items() if not role_named(key) and others.isdisjoint(parts) for part in parts
+    }
+    gone = {part for parts in joins.values() for part in parts}.difference(takers)
+    if not gone.isdisjoint(before) and source.meaning.origins.get((role, "")) == "names":
+        return ()  # the guess was wrong, and is made again
+    return tuple(dict.fromkeys(takers.get(key, key) for key in before if key not in gone))
+
+
+@dataclass(frozen=True)
+class ReorderDimensions:
+    orders: _Lists
+
+    def apply(self, data: View) -> Source:
+        columns = dict(data.source.columns)
+        for key, names in self.orders:
+            field = data.fields[key]
+            if not field.names or math.prod(field.shape[-1:]) != len(field.names):
+                raise ValueError(
+                    f"The last axis of {key!r} has no names to order it by. Give them with describe(names=)."
+                )
+            if order_by_name(field.names, names) is None:
+                raise ValueError(
+                    f"The dimensions of {key!r} are {', '.join(field.names)}, and the new order is {', '.join(names)}. "
+                    "It must name each of them once."
+                )
+            columns[key] = reorder_like(columns[key], replace(field, names=names))
+        return _with_columns(
+            data.source, columns, *(f"The dimensions of {key} were reordered." for key, _ in self.orders)
+        )
 
 
 @dataclass(frozen=True)
@@ -383,6 +544,66 @@ class RewriteTasks:
             notes=[*source.notes, Problem("Task text was rewritten.")],
         )
         return _drop_fields(rewritten, stale, "it is an embedding of task text that was rewritten")
+
+
+@dataclass(frozen=True)
+class SetTasks:
+    tasks: tuple[tuple[int, str], ...]  # episode number and text
+
+    def apply(self, data: View) -> Source:
+        """As in `RewriteTasks`, the copies of an episode's old text change with it."""
+        source, tasks = data.source, dict(self.tasks)
+        copies = {
+            episode: dict.fromkeys(filter(None, EpisodeView(source, episode).read_until_gap(TASK).tolist()), task)
+            for episode, task in self.tasks
+        }
+
+        def set_text(key: str, episode: int, _: np.ndarray, texts: np.ndarray) -> None:
+            texts[...] = tasks[episode] if key == TASK else _replace_rows(copies[episode], texts)
+
+        columns, stale = dict(source.columns), []
+        for key, column in source.columns.items():
+            if column.field.kind == "text":
+                columns[key] = ChangedEpisodes(column, {episode: partial(set_text, key, episode) for episode in tasks})
+            elif column.field.kind == "numeric" and _EMBEDDING.search(key):
+                stale.append(key)
+        for key, text in numbered_texts(data.fields).items():
+            columns[key] = _renumbered(source.columns[key], source.columns[text], columns[text], tasks)
+        changed = replace(
+            source,
+            columns=columns,
+            meta=lambda episode: _replace_texts(source.meta(episode), copies.get(episode, {})),
+            notes=[*source.notes, Problem(f"The task of {counted(len(tasks), 'episode')} was set.")],
+        )
+        return _drop_fields(changed, stale, "it is an embedding of task text that was changed")
+
+
+def _renumbered(numbers: Column, before: Column, after: Column, tasks: Mapping[int, str]) -> Column:
+    """Keep a field such as `task_index` true: where its text has changed, it holds the number of the new text."""
+    if not (texts := texts_by_number(numbers, before)):
+        return numbers
+    number_of, unused = {text: number for number, text in texts.items() if number >= 0}, count(max(*texts, -1) + 1)
+    number_of |= {task: next(unused) for task in dict.fromkeys(tasks.values()) if task not in number_of}
+
+    def set_number(number: int, rows: np.ndarray, values: np.ndarray) -> None:
+        values[read_values(before, rows) != read_values(after, rows)] = number
+
+    return ChangedEpisodes(numbers, {episode: partial(set_number, number_of[task]) for episode, task in tasks.items()})
+
+
+@dataclass(frozen=True)
+class SetMeta:
+    # Each episode's number and entries. They are pickled, since the `repr` of an array leaves out values.
+    entries: tuple[tuple[int, bytes], ...]
+
+    def apply(self, data: View) -> Source:
+        source, entries = data.source, dict(self.entries)
+
+        def meta(episode: int) -> dict[str, Any]:
+            return source.meta(episode) | (pickle.loads(entries[episode]) if episode in entries else {})
+
+        note = Problem(f"Metadata of {counted(len(entries), 'episode')} was set.")
+        return replace(source, meta=meta, notes=[*source.notes, note])
 
 
 def _replace_rows(texts: Mapping[str, str], rows: np.ndarray) -> np.ndarray:

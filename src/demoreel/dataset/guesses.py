@@ -272,6 +272,13 @@ def is_whole_action(key: str) -> bool:
     return key.lower() in _ACTION
 
 
+def role_named(key: str) -> str | None:
+    """Return "action" or "state" if a key is the usual name of that whole vector."""
+    if is_whole_action(key):
+        return "action"
+    return "state" if re.fullmatch(r"(obs(ervations?)?[/.])?state", key.lower()) else None
+
+
 def may_be_action(key: str) -> bool:
     """Whether a key may name a command of this step. It is a hint, and so holds for more than `is_named_action`."""
     return bool(Hint.ACTION.search(key)) and not Hint.ANOTHER_STEP.search(key) and not Hint.BOOKKEEPING.search(key)

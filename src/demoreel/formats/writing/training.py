@@ -4,16 +4,15 @@ A trainer wants one action, one state, and cameras in three colours. The new fie
 they are written and compared like any other.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from demoreel.dataset.column import ChangedColumn, Column, Gap, starts_of
-from demoreel.dataset.field import Dimension, Field
-from demoreel.dataset.source import ORIGINS, Source
+from demoreel.dataset.column import ChangedColumn, Column
+from demoreel.dataset.derived_columns import JoinedColumn, joined_origins
+from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import counted
 from demoreel.formats.writing.base import Mapped, Request
@@ -39,7 +38,7 @@ def for_training(
 
 def is_made(data: View, key: str) -> bool:
     """Tell whether `for_training` made this field from others."""
-    return isinstance(data.source.columns[key], _Joined)
+    return isinstance(data.source.columns[key], _Made)
 
 
 def was_grey(data: View, key: str) -> bool:
@@ -64,11 +63,9 @@ def _changed(parts: Mapping[str, Sequence[str] | None], to_rgb: Sequence[str], s
             origins.pop((role, ""), None)
         elif ahead or len(keys) > 1 or columns[keys[0]].is_slice:
             key = " + ".join(keys) + (" at the next step" if ahead else "" if len(keys) > 1 else " as a vector")
-            columns[key] = _Joined({part: columns[part] for part in keys}, source.lengths, ahead)
+            columns[key] = _Made({part: columns[part] for part in keys}, source.lengths, ahead)
             roles[role] = (key,)
-            for fact in ("units", "names", "dimensions"):
-                if known := [origins[fact, part] for part in keys if (fact, part) in origins]:
-                    origins[fact, key] = max(known, key=ORIGINS.index)
+            origins |= joined_origins(meaning, key, keys)
     lacks_action = meaning.action_is_next_state and not roles["action"] and parts.get("action", []) is not None
     meaning = replace(
         meaning, roles=meaning.roles._replace(**roles), origins=origins, action_is_next_state=lacks_action
@@ -88,68 +85,8 @@ def _three_channels(frames: np.ndarray) -> np.ndarray:
     return frames[..., :3] if frames.shape[3] > 3 else frames.repeat(3, axis=3)
 
 
-class _Joined(Column):
-    """Fields side by side, in a dtype that holds them all. With `ahead`, a step has the values of the next one.
-
-    The last step then has its own, which as a command means to stay.
-    """
-
-    def __init__(self, parts: Mapping[str, Column], lengths: np.ndarray, ahead: bool) -> None:
-        super().__init__(_joined_field({key: column.field for key, column in parts.items()}), starts_of(lengths))
-        self._parts, self._ahead = list(parts.values()), int(ahead)
-        self.in_memory = all(part.in_memory for part in self._parts)
-        self._find_gaps()
-
-    def prepare(self) -> None:
-        for part in self._parts:
-            part.prepare()
-        self._find_gaps()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        start = 0
-        for part in self._parts:
-            own, width = self._rows_of(part, rows), math.prod(part.field.shape)
-            absent = part.absent(own) if part.field.dtype.kind != "f" and out.dtype.kind == "f" else None
-            present = np.ones(len(rows), bool) if absent is None else ~absent
-            part.read(own[present], values := np.empty((present.sum(), *part.field.shape), part.field.dtype))
-            out[present, start : start + width] = values.reshape(len(values), width)
-            if absent is not None:
-                out[absent, start : start + width] = np.nan
-            start += width
-
-    def absent(self, rows: np.ndarray) -> np.ndarray | None:
-        marks = [own for part in self._parts if (own := part.absent(self._rows_of(part, rows))) is not None]
-        return np.logical_or.reduce(marks) if marks else None
-
-    def _rows_of(self, part: Column, rows: np.ndarray) -> np.ndarray:
-        episodes = self.starts.searchsorted(rows, side="right") - 1
-        wanted = part.starts[episodes] + rows - self.starts[episodes] + self._ahead
-        return np.minimum(wanted, part.starts[episodes + 1] - 1)
-
-    def _find_gaps(self) -> None:
-        found = sorted(((gap, episode) for part in self._parts for episode, gap in part.gaps.items()), reverse=True)
-        self.gaps = {episode: Gap(max(0, gap.first_step - self._ahead), gap.reason) for gap, episode in found}
-
-
-def _joined_field(parts: Mapping[str, Field]) -> Field:
-    """Dimensions keep their names if all have one and no two are alike. Otherwise each begins with its field's key."""
-    names: list[str] = []
-    own: list[str] = []
-    dimensions: list[Dimension] = []
-    for key, field in parts.items():
-        width = math.prod(field.shape)
-        named = field.names if field.names and len(field.names) == width else ()
-        own += named
-        names += [key] if width == 1 and not named else [f"{key}.{name}" for name in named or range(width)]
-        dimensions += field.dimensions or [Dimension()] * width
-    units = {field.unit for field in parts.values()}
-    return Field(
-        (len(names),),
-        np.result_type(*(field.dtype for field in parts.values())),
-        names=tuple(own if len(set(own)) == len(names) else names),
-        unit=units.pop() if len(units) == 1 else None,
-        dimensions=tuple(dimensions) if any(map(any, dimensions)) else None,
-    )
+class _Made(JoinedColumn):
+    """A role's vector that was made here, and not by the user's own join."""
 
 
 def lacking_vectors(request: Request, fields: Sequence[Mapped], needed: Mapping[str, str]) -> Iterator[str]:
