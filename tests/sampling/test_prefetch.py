@@ -10,9 +10,11 @@ import pytest
 import demoreel as dr
 from builders import hdf5
 from builders.episodes import arm, assert_same_batch, dataset
-from demoreel.loading import devices, prefetch, ranks
+from demoreel.loading import prefetch, ranks
 from demoreel.loading.prefetch import Bundler
 from demoreel.sampling.batches import PendingBatch, Traits, reader_of
+from demoreel.sampling.order import Shuffle
+from demoreel.sampling.samples import SampleReader
 
 WINDOWS = {"image": dr.Window("image", [-1, 0]), "state": dr.Window("state"), "task": dr.Window("task")}
 
@@ -65,15 +67,14 @@ def test_a_bundles_memory_is_reused_once_all_its_batches_are_dropped(data, eager
 
 
 @pytest.mark.parametrize(("seconds", "sizes"), [(1, [2] * 6), (0.02, [2, 4, 4, 2]), (0.001, [2, 8, 2])])
-def test_only_quick_batches_are_joined(monkeypatch, seconds, sizes):
+def test_only_quick_batches_are_joined(seconds, sizes):
     clock, started = [0.0], []
-    monkeypatch.setattr(prefetch, "perf_counter", lambda: clock[-1])
 
     def start(samples):
         started.append(len(samples))
         return PendingBatch([lambda: clock.append(clock[-1] + seconds * len(samples))], lambda: {"x": samples})
 
-    for jobs, finish in Bundler().bundles(start, iter(np.arange(12).reshape(6, 2)), most=4):
+    for jobs, finish in Bundler().bundles(start, iter(np.arange(12).reshape(6, 2)), 4, lambda: clock[-1]):
         jobs[0]()
         assert {len(batch["x"]) for batch in finish()} == {2}
     assert started == sizes
@@ -85,12 +86,20 @@ def test_a_mix_knows_that_it_has_remote_data(data, monkeypatch):
     assert reader_of(dr.Mix([remote])).traits == Traits(can_join=True, is_remote=True)
 
 
-def test_a_slice_of_a_tensors_memory_is_delivered_as_a_view_of_that_tensor():
-    torch = pytest.importorskip("torch")
-    whole = torch.arange(24.0).reshape(4, 3, 2)
-    part = devices._tensor_of(whole.numpy()[1:3, :, None])
-    assert torch.equal(part, whole[1:3, :, None])
-    assert part.untyped_storage().data_ptr() == whole.data_ptr()
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_mix_of_many_datasets_starts_each_of_them_once_for_many_batches(tmp_path, eager, monkeypatch, threads):
+    rng, windows = np.random.default_rng(0), {"action": dr.Window("action", range(4))}
+    widths = [[{"action": rng.normal(number, size=(40, 2 + number % 3))}] for number in range(10)]
+    folders = [tmp_path / str(number) for number in range(10)]
+    for folder in folders:
+        folder.mkdir()
+    mix = dr.Mix([dr.Samples(data, windows, [dr.Normalize("action")]) for data in map(dataset, folders, widths)])
+    start, started = SampleReader.start, []
+    monkeypatch.setattr(SampleReader, "start", lambda *given: started.append(1) or start(*given))
+    batches = list(dr.Loader(mix, 10, threads=threads))
+    assert len(started) == 10
+    for batch, samples in zip(batches, Shuffle(400, 0, 0)(np.arange(400)).reshape(40, 10), strict=True):
+        assert_same_batch(batch, mix.take(samples))
 
 
 LIGHTNING = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": 0, "LOCAL_RANK": 1, "WORLD_SIZE": 4}

@@ -22,7 +22,6 @@ from demoreel.loading.ranks import cores_of_this_rank
 from demoreel.media.edits import FrameEdit
 from demoreel.sampling.anchors import Anchors
 from demoreel.sampling.batches import (
-    Allocate,
     BatchReader,
     MapDataset,
     PendingBatch,
@@ -37,7 +36,7 @@ from demoreel.storage.pickles import load_pickled
 from demoreel.transforms.base import FrameChange, Transform, at_least, require_choice
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.frames import FrameTransform, ToFloat
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
+from demoreel.transforms.schema import PAD_SUFFIX, Allocate, Batch, Spec
 
 _MAX_FREQ = 20
 # Setting one of these changes the original's samples.

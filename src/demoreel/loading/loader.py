@@ -52,7 +52,7 @@ class Loader:
         threads: How many threads read and decode. With none, the cores are divided among this machine's ranks. With 0,
             the caller's thread does it all.
         device: A torch device, on which arrays then arrive as tensors: uint16 as int32, and uint32 and uint64 as int64.
-            With none, they are NumPy arrays.
+            A GPU is sent each batch ahead, and does the work of `ToFloat`. With none, they are NumPy arrays.
         pool: A size such as "2GB", or a number of samples. Runs of consecutive samples are then decoded front to back
             into a pool of that size, from which batches are drawn at random. Video loads many times faster.
         shuffle_block: Shuffle runs of so many consecutive samples. Without a pool they are served whole, so a slow disk
@@ -101,6 +101,9 @@ class Loader:
             raise ValueError("pool needs shuffle=True. Samples in order need no pool, so leave it out.")
         if self._block > 1 and pool is None and not (self._shuffle and self._reader.traits.is_contiguous):
             raise ValueError("shuffle_block needs shuffle=True, and does not work on a Mix without a pool.")
+        self._device = None if device is None else Device(device)
+        if self._device is not None:
+            self._reader = self._device.take_over(self._reader)
         self._pool = None if pool is None else Pool(self._reader, checked_size(pool), self._block)
         self._may_advise = self._shuffle and pool is None and self._block == 1 and not self._reader.traits.in_memory
         self._owner = checked_owner(own_shards)
@@ -109,7 +112,6 @@ class Loader:
         self._rank = None if rank is None else at_least(0, "rank", rank)
         self._world_size = None if world_size is None else at_least(1, "world_size", world_size)
         threads = None if threads is None else at_least(0, "threads", threads)
-        self._device = None if device is None else Device(device)
         self._cursor = _Cursor(0)
         self._prefetcher = Prefetcher(self._batch_size, threads, self._device)
         if rank is not None and world_size is not None:
@@ -128,9 +130,10 @@ class Loader:
                 f"drop_last={self._drop_last} and world_size={share.world_size * share.parts}."
             )
         self._cursor, cursor.in_use = cursor, True
-        with closing(self._batches(share, cursor)) as batches:
+        made = self._batches(share, cursor)
+        with closing(made if self._device is None else self._device.feed(made)) as batches:
             for handed in range(1, len(share) + 1):
-                ready = [next(batches) if self._device is None else self._device.deliver(next(batches))]
+                ready = [next(batches)]
                 cursor.position = share.position_after(handed)
                 if self._owner is not None:
                     cursor.parts = share.parts

@@ -18,7 +18,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.runtime.progress import progress_bar
 from demoreel.runtime.threads import QUIET_SECONDS, WAITING_JOBS, raise_if_cancelled, thread_pool
-from demoreel.sampling.batches import Allocate, BatchReader, Job, PendingBatch, Supply, Traits
+from demoreel.sampling.batches import BatchReader, Job, PendingBatch, Supply, Traits
 from demoreel.sampling.gather import BatchAnchors
 from demoreel.sampling.order import Departures, PoolShare, RankShare, Spans, order_of, shuffle_runs
 from demoreel.sampling.samples import SampleReader
@@ -28,7 +28,7 @@ from demoreel.storage.cache_settings import parse_size
 from demoreel.storage.decoding import Count
 from demoreel.transforms.base import at_least
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import Batch
+from demoreel.transforms.schema import Allocate, Batch
 
 _SHORTEST_RUN = 32  # samples; the Python around a run then costs little
 _USUAL_KEY_INTERVAL = 250  # FFmpeg's default, assumed where the episodes that were looked at have one key frame

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from itertools import islice
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TypeVar
 
 import numpy as np
@@ -20,9 +20,9 @@ import numpy as np
 from demoreel.loading.devices import Device
 from demoreel.loading.ranks import cores_of_this_rank
 from demoreel.runtime.threads import WAITING_JOBS, thread_pool
-from demoreel.sampling.batches import Allocate, BatchReader, Job, PendingBatch
+from demoreel.sampling.batches import BatchReader, Job, PendingBatch
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import Batch
+from demoreel.transforms.schema import Allocate, Batch
 
 _WORTH_REUSE_BYTES = 256 << 10  # below this, malloc reuses memory as well and for less
 # More than a steady loop ever gives back at once. They fill only when a caller drops many batches that it had kept.
@@ -31,6 +31,7 @@ _MAX_SPARE_BYTES = 1 << 30
 _ROUNDED_BELOW_BYTES = 64 << 20
 _LINE_BYTES = 64
 Start = Callable[[np.ndarray], PendingBatch]
+Clock = Callable[[], float]
 Bundle = tuple[list[Job], Callable[[], Iterator[Batch]]]
 # Work that takes this long dwarfs the Python around it. More would only make batches come in bursts.
 _ENOUGH_SECONDS = 0.1
@@ -50,14 +51,14 @@ class Bundler:
     def __init__(self) -> None:
         self._seconds_each = math.inf
 
-    def bundles(self, start: Start, batches: Iterator[np.ndarray], most: int) -> Iterator[Bundle]:
+    def bundles(self, start: Start, batches: Iterator[np.ndarray], most: int, clock: Clock) -> Iterator[Bundle]:
         """Join up to `most` of these lists of samples. A finished bundle gives its batches, as slices of its arrays."""
         for first in batches:
             seconds = self._seconds_each * len(first)
             count = most if seconds * most <= _ENOUGH_SECONDS else max(1, int(_ENOUGH_SECONDS / seconds))
-            yield self._bundle(start, [first, *islice(batches, count - 1)])
+            yield self._bundle(start, [first, *islice(batches, count - 1)], clock)
 
-    def _bundle(self, start: Start, batches: list[np.ndarray]) -> Bundle:
+    def _bundle(self, start: Start, batches: list[np.ndarray], clock: Clock) -> Bundle:
         samples, took = np.concatenate(batches), []
         # If several fail as one, each is made alone, so that the error comes in its own batch's turn.
         attempt = suppress(Exception) if len(batches) > 1 else nullcontext()
@@ -65,9 +66,9 @@ class Bundler:
 
         def timed(job: Job) -> None:
             with attempt:
-                began = perf_counter()
+                began = clock()
                 job()
-                took.append(perf_counter() - began)
+                took.append(clock() - began)
 
         def finish(started: PendingBatch) -> Iterator[Batch]:
             if len(took) == len(started.jobs):
@@ -112,24 +113,30 @@ class Prefetcher:
         threads = self.threads
         traits, batch_bytes = reader.traits, max(1, reader.sample_bytes * self._batch_size)
         allocate: Allocate = self._buffers.allocate
-        if self._device is not None and not traits.in_memory:  # only the caller's thread may touch its device
+        if self._device is not None:
             allocate = self._device.allocator(allocate)
 
         def start(samples: np.ndarray) -> PendingBatch:
             return reader.start(samples, draws(samples), allocate, max(1, threads))
 
-        if threads == 0:
+        if threads == 0 and not (traits.can_join and traits.in_memory):
             return (start(samples).run() for samples in batches)
         waiting = WAITING_JOBS if traits.is_remote else 0
         if not traits.can_join:
             return prefetch(map(start, batches), threads, _count_ahead(batch_bytes, threads + waiting), waiting)
-        bundle_bytes = _IN_MEMORY_BUNDLE_BYTES if traits.in_memory else _BUNDLE_BYTES
-        most = min(_BUNDLE_BATCHES, max(1, bundle_bytes // batch_bytes))
+        # Each member of a mix gets only its share of a bundle, so a mix has larger bundles.
+        each_bytes = _IN_MEMORY_BUNDLE_BYTES if traits.in_memory else _BUNDLE_BYTES
+        bundle_bytes = min(_BUNDLE_BYTES, each_bytes * traits.members)
+        most = min(_BUNDLE_BATCHES * traits.members, max(1, bundle_bytes // batch_bytes))
         if traits.in_memory:
-            threads = min(threads, _IN_MEMORY_THREADS)
-            bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most)
+            # Time spent waiting for the GIL is not counted, or a busy loop would make bundles small and so dearer.
+            bundles = self._bundler.bundles(partial(_as_one_job, start), batches, most, thread_time)
+            if threads == 0:
+                return (batch for bundle in bundles for batch in _run(*bundle))
+            # Smaller shares are so quick to copy that two threads would do little but pass the GIL to and fro.
+            threads = min(threads, _IN_MEMORY_THREADS if bundle_bytes < _BUNDLE_BYTES else 1)
             return _flatten(prefetch(bundles, threads, threads))
-        bundles = self._bundler.bundles(start, batches, most)
+        bundles = self._bundler.bundles(start, batches, most, perf_counter)
         return _flatten(prefetch(bundles, threads, _count_ahead(most * batch_bytes, threads + waiting), waiting))
 
 
@@ -142,6 +149,12 @@ def _as_one_job(start: Start, samples: np.ndarray) -> PendingBatch:
     """What is in memory leaves no jobs for the threads, so give them all of the work."""
     made: list[Batch] = []
     return PendingBatch([lambda: made.append(start(samples).run())], made.pop)
+
+
+def _run(jobs: list[Job], finish: Callable[[], Made]) -> Made:
+    for job in jobs:
+        job()
+    return finish()
 
 
 def _flatten(bundles: Generator[Iterator[Batch], None, None]) -> Generator[Batch, None, None]:

@@ -8,9 +8,9 @@ import numpy as np
 from demoreel.dataset.view import checked_position, checked_positions
 from demoreel.sampling.epochs import Epochs
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import Batch
+from demoreel.transforms.frames import FloatConversion
+from demoreel.transforms.schema import Allocate, Batch
 
-Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Job = Callable[[], None]
 Fill = Callable[[slice], None]  # fills one window of some of a batch's samples
 COLUMNS = "columns"  # an entry of a mix's identity, if it has moved any dimension
@@ -35,6 +35,7 @@ class Traits(NamedTuple):
     in_memory: bool = False  # nothing is read from a file
     is_remote: bool = False
     is_contiguous: bool = False  # samples with neighbouring numbers are neighbours on disk
+    members: int = 1  # a batch is put together from the batches of so many readers, each with its own round of Python
 
 
 class Supply(Protocol):
@@ -71,6 +72,13 @@ class BatchReader(Protocol):
     def split(self, samples: np.ndarray, draws: Draws) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield the number of each of `datasets` among these samples, their places, and their numbers in it."""
         yield 0, np.arange(len(samples)), samples
+
+    def without_floats(self) -> tuple["BatchReader", dict[str, FloatConversion]]:
+        """Leave out each `ToFloat` of uint8 frames that is the last transform of its key.
+
+        Return a reader of the same samples, and the conversions that are then still to be done, by key.
+        """
+        return self, {}
 
     def part(self, number: int, parts: int, count: int) -> tuple["BatchReader", range]:
         """Divide `count` samples into fixed parts for `own_shards`. Return one part's reader and its samples there."""

@@ -15,13 +15,13 @@ from demoreel.dataset.field import EPISODE, STEP
 from demoreel.dataset.small_columns import episode_text
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError
-from demoreel.sampling.batches import Allocate, Fill, PendingBatch, Supply
+from demoreel.sampling.batches import Fill, PendingBatch, Supply
 from demoreel.sampling.clocks import Timing
 from demoreel.sampling.plan import AnchorIndex, Planner
 from demoreel.sampling.window import BoundWindow
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.pipeline import FrameChain, FrameWork, Pipeline, error_context
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Spec
+from demoreel.transforms.schema import PAD_SUFFIX, Allocate, Batch, PinnedBatch, PinnedMemory, Spec, new_array
 
 # Each job costs a fraction of a millisecond of Python, during which it holds the GIL and other threads may stall.
 _LEAST_JOB_SECONDS = 0.004
@@ -115,7 +115,7 @@ class Gatherer:
         """Fill what comes from memory now. Return each other window as up to `parts` jobs."""
         size, plans = len(where.steps), [_plan(bound, planners, where) for bound, planners in self._planners]
         augmenting = where.draws if where.augment else None
-        batch: Batch = {}
+        batch: Batch = PinnedBatch(allocate) if isinstance(allocate, PinnedMemory) else {}
         jobs: list[Callable[[], None]] = []
         for output in self.outputs:
             (rows, is_pad), spec = plans[output.plan], output.spec
@@ -135,7 +135,8 @@ class Gatherer:
                 jobs += output.splitter.jobs(fill, size, parts)
             batch[output.name] = out
             if spec.time:
-                batch[output.name + PAD_SUFFIX] = is_pad.reshape(size, *spec.time).copy()
+                mask = batch[output.name + PAD_SUFFIX] = new_array(batch, (size, *spec.time), is_pad.dtype)
+                mask[...] = is_pad.reshape(mask.shape)
         return PendingBatch(jobs, partial(self._finish, batch, augmenting))
 
     def plan(self, output: Output, where: BatchAnchors) -> Planned:
@@ -151,7 +152,7 @@ class Gatherer:
         for output in self.outputs:
             if output.bound.stored.kind == "text":
                 batch[output.name] = batch[output.name].tolist()
-        return self._pipeline.forward(batch, draws, done_early=True)
+        return dict(self._pipeline.forward(batch, draws, done_early=True))
 
     def _fill(
         self,

@@ -1,5 +1,6 @@
 """Samples from several datasets in set proportions, brought to the same keys, shapes and columns."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +16,6 @@ from demoreel.dataset.guesses import is_named_pose
 from demoreel.dataset.view import DatasetLike, checked_position, locations_of
 from demoreel.sampling.batches import (
     COLUMNS,
-    Allocate,
     BatchReader,
     MapDataset,
     PendingBatch,
@@ -33,10 +33,13 @@ from demoreel.storage.outputs import output_path, require_apart
 from demoreel.transforms.arranging import DATASET_KEY, DatasetIndex, Place, Presence, Rename, Widen, shared_spec
 from demoreel.transforms.base import Transform, at_least, transform_to_json
 from demoreel.transforms.draws import Draws
+from demoreel.transforms.frames import FloatConversion
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.padding import Mask, OctoActionMask
 from demoreel.transforms.pairing import Component, align_columns, components_of, is_of_pose
-from demoreel.transforms.schema import Batch, Spec
+from demoreel.transforms.schema import Allocate, Batch, Spec
+
+_LARGE_BYTES = 1 << 20
 
 
 class Mix(MapDataset["MixReader"]):
@@ -193,14 +196,15 @@ class MixReader(BatchReader):
 
     @property
     def traits(self) -> Traits:
-        can_join, in_memory, is_remote, _ = zip(*(member.traits for member in self.members), strict=True)
-        return Traits(all(can_join), all(in_memory), any(is_remote))
+        can_join, in_memory, is_remote, *_ = zip(*(member.traits for member in self.members), strict=True)
+        return Traits(all(can_join), all(in_memory), any(is_remote), members=len(self.members))
 
     def start(
         self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
     ) -> PendingBatch:
+        scratch = partial(_allocate_scratch, allocate)
         pending = [
-            (places, self.members[number].start(own, draws.part(places), allocate, most_jobs, supply))
+            (places, self.members[number].start(own, draws.part(places), scratch, most_jobs, supply))
             for number, places, own in self.split(samples, draws)
         ]
         jobs = [job for _, batch in pending for job in batch.jobs]
@@ -214,6 +218,15 @@ class MixReader(BatchReader):
         for number in np.unique(datasets).tolist() or [0]:
             places = np.flatnonzero(datasets == number)
             yield number, places, self._member_samples(number, draws.part(places))
+
+    def without_floats(self) -> tuple[BatchReader, dict[str, FloatConversion]]:
+        first, *others = (member.recipe.pipeline.last_conversions() for member in self.members)
+        # A device converts a whole batch in one way, so all members must agree.
+        left = {key: one for key, one in first.items() if all(other.get(key) == one for other in others)}
+        if not left:
+            return self, {}
+        members = [member.without_floats(but=member.recipe.schema.keys() - left)[0] for member in self.members]
+        return MixReader(members, self._shares, self.counts, self._part, self._parts), left
 
     def locate(self, draws: Draws) -> tuple[int, str, int]:
         """Find the dataset, the episode's id and the step of a batch's only sample."""
@@ -273,6 +286,11 @@ class MixReader(BatchReader):
             for places, part in parts:
                 batch[name][places] = part[name]
         return batch
+
+
+def _allocate_scratch(allocate: Allocate, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The members' arrays are never handed out, so only those that are worth reusing come from the loader."""
+    return (allocate if math.prod(shape) * dtype.itemsize >= _LARGE_BYTES else np.empty)(shape, dtype)
 
 
 def _apportion(shares: np.ndarray, total: int) -> np.ndarray:

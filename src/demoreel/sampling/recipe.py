@@ -267,7 +267,7 @@ def _transform_type(name: str) -> type[Transform]:
         kind.__name__: kind
         for module in iter_modules(transforms_package.__path__, f"{transforms_package.__name__}.")
         for kind in vars(import_module(module.name)).values()
-        if Transform in getattr(kind, "__mro__", ()) and not isabstract(kind)
+        if Transform in getattr(kind, "__mro__", ()) and not isabstract(kind) and not kind.__name__.startswith("_")
     }
     if name not in kinds:
         raise ValueError(f"there is no transform {name!r}.{suggestion(str(name), kinds)}")

@@ -5,7 +5,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -21,7 +21,7 @@ from demoreel.errors import DamageError, DataWarning, listing
 from demoreel.formats.registry import has_trait
 from demoreel.sampling.action_rewrites import with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal, goal_steps, index_anchors, require_usable_goal
-from demoreel.sampling.batches import Allocate, BatchReader, MapDataset, PendingBatch, Supply, Traits, seed_and_epoch
+from demoreel.sampling.batches import BatchReader, MapDataset, PendingBatch, Supply, Traits, seed_and_epoch
 from demoreel.sampling.bound_recipe import BoundRecipe, bind_recipe
 from demoreel.sampling.clocks import StepRate, Timing, timing_of
 from demoreel.sampling.gather import BatchAnchors, Gatherer, column_of, without_absent_values
@@ -39,9 +39,10 @@ from demoreel.storage.files import natural_key
 from demoreel.storage.locations import is_remote
 from demoreel.transforms.base import Transform, fit, transform_to_json
 from demoreel.transforms.draws import Draws
+from demoreel.transforms.frames import FloatConversion, ToFloat, without_keys
 from demoreel.transforms.functions import Apply
 from demoreel.transforms.pipeline import error_context, label_of
-from demoreel.transforms.schema import PAD_SUFFIX, Batch, Schema, numbers_of, owner_of
+from demoreel.transforms.schema import PAD_SUFFIX, Allocate, Batch, Schema, numbers_of, owner_of
 from demoreel.transforms.statistics import (
     V1_KEY,
     Stats,
@@ -263,6 +264,19 @@ class SampleReader(BatchReader):
     def anchors_of(self, samples: np.ndarray, draws: Draws) -> BatchAnchors:
         """Find the episode, the step and the goal of these samples."""
         return self.find_anchors(self._anchor_numbers(samples, draws), draws)
+
+    def without_floats(self, but: Container[str] = ()) -> tuple["SampleReader", dict[str, FloatConversion]]:
+        recipe = self.recipe
+        left = {key: one for key, one in recipe.pipeline.last_conversions().items() if key not in but}
+        if not left:
+            return self, {}
+        transforms, keys = list(recipe.transforms), set(left)
+        for number, step in reversed(recipe.pipeline.steps.items()):
+            if isinstance(transform := transforms[number], ToFloat):
+                transforms[number] = without_keys(transform, keys)
+                keys -= {*step.reads}  # an earlier one had other frames under that name
+        recipe = bind_recipe(recipe.declared_windows, recipe.fields, recipe.rate, transforms)
+        return replace(self, recipe=recipe).prepare(), left
 
     def find_anchors(self, numbers: np.ndarray, draws: Draws) -> BatchAnchors:
         """Find the episode, the step and the goal of the anchors with these numbers."""

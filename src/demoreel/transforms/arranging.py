@@ -22,6 +22,7 @@ from demoreel.transforms.schema import (
     Spec,
     dim_positions,
     mask_spec,
+    new_array,
     numbers_of,
     require_free,
     spec_of,
@@ -60,7 +61,9 @@ class Slice(Transform):
             raise ValueError("dims is empty.")
 
         def forward(batch: Batch) -> None:
-            batch[into] = batch[self.key].take(dims, axis=-1)
+            values = batch[self.key]
+            out = new_array(batch, (*values.shape[:-1], len(dims)), values.dtype)
+            batch[into] = values.take(dims, -1, out, "clip")  # the default mode would copy twice
             _join_masks(batch, [self.key], into)
 
         def backward(batch: Batch) -> None:
@@ -113,7 +116,8 @@ class Concat(Transform):
 
         def forward(batch: Batch) -> None:
             parts = [batch.pop(key) if spec.field.shape else batch.pop(key)[..., None] for key, spec in specs.items()]
-            batch[self.into] = np.concatenate(parts, axis=-1)
+            shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+            batch[self.into] = np.concatenate(parts, axis=-1, out=new_array(batch, shape, np.result_type(*parts)))
             _join_masks(batch, self.keys, self.into)
             for key in specs.keys() - {self.into}:
                 batch.pop(key + PAD_SUFFIX, None)
@@ -300,15 +304,16 @@ def _placing(key: str, narrow: Spec, wide: Spec, taken: slice, columns: slice | 
     """Make the step that puts the `taken` dimensions of a vector into `columns`, and filler into the others."""
     mask, filler = key + FILLER_SUFFIX, bool(narrow.at_padding)
 
-    def placed(values: np.ndarray, filler: bool) -> np.ndarray:
-        out = np.full((*values.shape[:-1], wide.width), filler, values.dtype)
+    def placed(batch: Batch, values: np.ndarray, filler: bool) -> np.ndarray:
+        out = new_array(batch, (*values.shape[:-1], wide.width), values.dtype)
+        out.fill(filler)
         out[..., columns] = values[..., taken]
         return out
 
     def forward(batch: Batch) -> None:
-        values = batch[key] = placed(batch[key], filler)
+        values = batch[key] = placed(batch, batch[key], filler)
         if wide.has_filler_mask:
-            batch[mask] = placed(batch.get(mask, np.zeros((len(values), narrow.width), bool)), True)
+            batch[mask] = placed(batch, batch.get(mask, np.zeros((len(values), narrow.width), bool)), True)
 
     def backward(batch: Batch) -> None:
         values = batch[key]
@@ -325,4 +330,4 @@ def _names(key: str, spec: Spec) -> Sequence[str]:
 
 def _join_masks(batch: Batch, keys: Sequence[str], into: str) -> None:
     if masks := [batch[key + PAD_SUFFIX] for key in keys if key + PAD_SUFFIX in batch]:
-        batch[into + PAD_SUFFIX] = np.logical_or.reduce(masks)
+        batch[into + PAD_SUFFIX] = np.logical_or.reduce(masks, out=new_array(batch, masks[0].shape, np.dtype(bool)))

@@ -1,9 +1,9 @@
 """Transforms that work on one sample's frames at a time, which lets them run in the decode threads."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,13 @@ def _frames_of(schema: Schema, key: str) -> Spec:
     if spec.channels_first:
         raise ValueError(f"{key!r} is already channels-first. Put ToFloat after the other frame transforms.")
     return spec
+
+
+class FloatConversion(NamedTuple):
+    """The work of `ToFloat` on one key, for a device to do."""
+
+    factors: tuple[tuple[float, ...], ...]  # a scale for each channel and then a bias for each, rounded to float32
+    has_channels: bool  # the frames come as [H, W, C], and not as [H, W]
 
 
 @dataclass(frozen=True)
@@ -97,3 +104,17 @@ class ToFloat(FrameTransform):
         full = spec.white or 1
         ones = np.ones((channels, 1))
         return ones / (full * std[:, None]), ones * (-mean / std)[:, None]
+
+
+@dataclass(frozen=True)
+class _Skipped(Transform):
+    """Holds the place of a transform that was left out, since places name the random streams of those after it."""
+
+    def _bind(self, schema: Schema) -> Step:
+        return Step((), {})
+
+
+def without_keys(transform: ToFloat, left_out: Container[str]) -> Transform:
+    keys = (transform.keys,) if isinstance(transform.keys, str) else transform.keys
+    kept = [key for key in keys if key not in left_out]
+    return replace(transform, keys=kept) if kept else _Skipped()

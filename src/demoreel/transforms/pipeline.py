@@ -10,9 +10,10 @@ import numpy as np
 
 from demoreel.dataset.field import Field
 from demoreel.media.edits import FrameEdit, FramePass, Samples
-from demoreel.transforms.base import FrameChange, Step, Transform, bind
+from demoreel.transforms.base import FrameChange, Step, Transform, bind, freeze
 from demoreel.transforms.draws import Draws
-from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Schema, Spec
+from demoreel.transforms.frames import FloatConversion
+from demoreel.transforms.schema import MASK_SUFFIXES, Batch, Schema, Spec, new_array
 
 BASE_SUFFIX = "_base"
 
@@ -163,6 +164,18 @@ class Pipeline:
                 break
         return work
 
+    def last_conversions(self) -> dict[str, FloatConversion]:
+        """Find the keys of uint8 frames that no step sees after they are converted to float."""
+        found = {}
+        for key in self.schema:
+            last = next((bound for bound in reversed(self._bound) if bound.touches(key)), None)
+            if last is None or key not in last.step.frames:
+                continue
+            field, factors = last.before[key].field, last.frame_work(key).edit(None).to_float
+            if factors is not None and field.dtype == np.uint8:
+                found[key] = FloatConversion(freeze(factors), len(field.shape) == 3)
+        return found
+
     def forward(self, batch: Batch, draws: Draws | None, done_early: bool) -> Batch:
         """Run the steps in order. `done_early` says that the episode steps and the early frame work are done."""
         for bound in self._bound:
@@ -172,7 +185,7 @@ class Pipeline:
             if step.frames:
                 for key in step.frames:
                     if key in batch and not (done_early and (bound.number, key) in self._early):
-                        batch[key] = _changed_frames(batch[key], bound.before[key], bound.frame_work(key), draws)
+                        batch[key] = _changed_frames(batch, key, bound.before[key], bound.frame_work(key), draws)
             elif not step.reads or not batch.keys().isdisjoint(step.reads):
                 if step.episode and not done_early:
                     raise ValueError(
@@ -239,9 +252,10 @@ def _require(batch: Batch, bound: _Bound, keys: Iterable[str]) -> None:
             raise ValueError(f"{bound.label} also needs the key {key!r}.")
 
 
-def _changed_frames(frames: np.ndarray, spec: Spec, work: FrameWork, draws: Draws | None) -> np.ndarray:
+def _changed_frames(batch: Batch, key: str, spec: Spec, work: FrameWork, draws: Draws | None) -> np.ndarray:
+    frames = batch[key]
     lead, after = frames.shape[: 1 + len(spec.time)], work.after.field
-    out = np.empty((len(frames), math.prod(lead[1:]), *after.shape), after.dtype)
+    out = new_array(batch, (len(frames), math.prod(lead[1:]), *after.shape), after.dtype)
     chain = FrameChain([work], spec.field.shape, len(frames), draws)
     chain.run(frames.reshape(-1, *spec.field.shape), slice(None), out)
     return out.reshape(*lead, *after.shape)

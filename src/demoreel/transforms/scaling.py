@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.field import Dimension
 from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
-from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, numbers_of, without_filler
+from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, new_array, numbers_of, without_filler
 from demoreel.transforms.statistics import Stats, stats_from_json, stats_to_json
 
 _NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
@@ -200,7 +200,7 @@ def _affine(
 
     def forward(batch: Batch) -> None:
         shift, scale = for_slots(batch[key])
-        values = batch[key] = np.subtract(batch[key], shift, dtype=dtype)
+        values = batch[key] = np.subtract(batch[key], shift, new_array(batch, batch[key].shape, dtype), dtype=dtype)
         values /= scale
         if bounds is not None:
             values.clip(low, high, out=values)

@@ -1,7 +1,8 @@
 """What each key of a batch looks like, so that a transform can be checked before any data is read."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -13,6 +14,7 @@ from demoreel.errors import listing, suggestion
 from demoreel.storage.decoding import Count, Object, as_dtype, get_entry
 
 Batch = dict[str, Any]
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # Dimensions of a vector, by position or by name.
 Dims = int | str | slice | Sequence[int | str]
 
@@ -67,6 +69,25 @@ class Spec:
 # Recipe files hold these names.
 _SAVED = ("time", "offsets", "channels_first", "has_filler_mask", "is_normalized", "real_width", "white", "at_padding")
 Schema = Mapping[str, Spec]
+
+
+class PinnedMemory(ABC):
+    """An `Allocate` for a GPU. Any other is only asked for windows, since NumPy's own is faster for the rest."""
+
+    @abstractmethod
+    def __call__(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray: ...
+
+
+class PinnedBatch(Batch):
+    """A batch in the making, all of whose arrays should lie in pinned memory."""
+
+    def __init__(self, allocate: PinnedMemory) -> None:
+        self.allocate = allocate
+
+
+def new_array(batch: Batch, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Allocate an array that will be filled and put into this batch."""
+    return batch.allocate(shape, dtype) if isinstance(batch, PinnedBatch) else np.empty(shape, dtype)
 
 
 def field_to_json(field: Field) -> dict[str, Any]:
