@@ -182,6 +182,7 @@ class Source:
     columns: Mapping[str, Column]
     meta: Callable[[int], dict[str, Any]]
     variant: str = ""  # the version or layout within the format
+    recorders: str = ""  # the format whose known recorders may have written it, if that is not its own
     name: str = ""  # what the dataset calls itself, if its format has a place for that
     meaning: Meaning = field(default_factory=Meaning)  # a reader gives what the files state, and `open` the rest
     fps: float | None = None

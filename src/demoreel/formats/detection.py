@@ -1,21 +1,30 @@
 """Find the dataset at or below a path, and its format."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from demoreel.errors import UNREADABLE, DataError, listing
 from demoreel.formats.options import joined
-from demoreel.formats.registry import BUILT_IN, format_named, has_trait, readers, suffixes
+from demoreel.formats.registry import BUILT_IN, format_named, has_trait, options_of, readers, suffixes
 from demoreel.storage.files import children, content_file, require_existing
 from demoreel.storage.locations import Location, is_remote
 
+_FOLDERS = "folders"
 _SEARCH_DEPTH = 3
 _SEARCH_FOLDERS = 500
 _DEEPEST_FILE = 4  # LeRobot's videos
 _PART_FOLDERS = ("meta", "data", "videos", "images", "shards")  # opening one of these opens its dataset
 
 
-def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
-    """Return the dataset at `path` or the only one a few folders below it, and the name of its format."""
+def locate(path: Location, wanted: str | None, options: Mapping[str, object] | None = None) -> tuple[Location, str]:
+    """Return the dataset at `path` or the only one a few folders below it, and the name of its format.
+
+    `options` are those that the caller gave for the format.
+    """
+    given = {name for name, value in (options or {}).items() if value is not None}
+    if wanted in (None, _FOLDERS) and given & set(options_of(_FOLDERS)):
+        require_existing(path)
+        return path, _FOLDERS
     if is_remote(path) and not path.exists():
         for name in BUILT_IN:
             if wanted in (None, name) and has_trait(name, "NEEDS_NO_LISTING") and _recognized(path, name):
@@ -24,6 +33,8 @@ def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
     if wanted is not None and getattr(format_named(wanted), "GATHERS_FILES", False):
         return path, wanted  # the search would find only some of its files
     found, is_complete = _search(path, wanted)
+    if wanted is None and not given and _is_loose_files(path, {name for _, name in found}):
+        return path, _FOLDERS
     if len(found) == 1 and is_complete:
         return found[0]
     if not found and path.name in _PART_FOLDERS and (home := _owner_of(path.parent, wanted)):
@@ -31,6 +42,22 @@ def locate(path: Location, wanted: str | None) -> tuple[Location, str]:
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
     raise _several_datasets(path, found) if found else _no_dataset(path)
+
+
+def _is_loose_files(path: Location, found: set[str]) -> bool:
+    """Whether the reader of folders takes a path. It gets only what holds no other dataset but HDF5 files."""
+    if found - {"hdf5"} or (found and not path.is_dir()) or (not found and _home_of(path)):
+        return False
+    return bool(format_named(_FOLDERS).claims(path, bool(found)))  # type: ignore[attr-defined]
+
+
+def _home_of(path: Location) -> Location | None:
+    """Return the folder of the dataset that a path is part of."""
+    for parent in path.parents[:_DEEPEST_FILE]:
+        with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
+            if _owner_of(parent, None):
+                return parent
+    return None
 
 
 def _search(path: Location, wanted: str | None) -> tuple[list[tuple[Location, str]], bool]:
@@ -75,10 +102,8 @@ def _several_datasets(path: Location, found: list[tuple[Location, str]]) -> Data
 def _no_dataset(path: Location) -> DataError:
     if path.is_file():
         content_file(path)
-    for parent in path.parents[:_DEEPEST_FILE]:
-        with suppress(DataError, OSError):  # a folder above that cannot be listed is not the user's mistake
-            if _owner_of(parent, None):
-                return DataError(f"{path} is part of a dataset. Open its folder, {parent}.")
+    if home := _home_of(path):
+        return DataError(f"{path} is part of a dataset. Open its folder, {home}.")
     sought = joined([reader.DESCRIPTION for _, reader in readers()], "and")
     message = f"{path} is not a dataset that demoreel can read. It looked for {sought}."
     for name in BUILT_IN:

@@ -55,7 +55,7 @@ def resolve(path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> tuple[
     """Find the dataset at a path, and check the keywords of `open` against its format. No episode is read."""
     options = OpenOptions.from_keywords(keywords)
     _check(options)
-    root, name = locate(as_path(path), options.format)
+    root, name = locate(as_path(path), options.format, dict(options.of_format))
     own = registry.check_options(name, root, dict(options.of_format), GENERAL_KEYWORDS)
     return root, replace(options, format=name, of_format=tuple(own.items()))
 

@@ -22,6 +22,7 @@ ENTRY_POINT_GROUP = "demoreel.formats"
 # In the order in which they are tried. As in an entry point, each names a `Reader` or a subclass of `plugins.Format`.
 BUILT_IN = {
     "pack": "demoreel.formats.pack",
+    "folders": "demoreel.formats.folders",
     "lerobot": "demoreel.formats.lerobot",
     "rlds": "demoreel.formats.rlds",
     "scenes": "demoreel.formats.scenes",
@@ -29,7 +30,7 @@ BUILT_IN = {
     "ros": "demoreel.formats.ros",
     "hdf5": "demoreel.formats.hdf5",
 }
-_WITH_FLAGS = ("hdf5", "zarr", "ros")  # `--help` imports these packages, so they must not import NumPy
+_WITH_FLAGS = ("hdf5", "zarr", "ros", "folders")  # `--help` imports these packages, so they must not import NumPy
 
 # The plug-ins that this process has registered by hand.
 registered: dict[str, type] = {}

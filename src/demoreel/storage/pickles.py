@@ -80,13 +80,22 @@ def load_pickled(path: str | Location) -> Any:
 
 
 class Pickled:
-    """A pickle whose large payloads have not been read. In `outline`, each array is a `PickledArray`."""
+    """A pickle whose large payloads have not been read. In `outline`, each array is a `PickledArray`.
 
-    def __init__(self, file: SourceFile) -> None:
+    It lies from `start` to `end` in the file, or in a `member` that was unpacked from it. With `with_records`, an
+    object of an unknown class is a dict of its attributes. Its class is never imported.
+    """
+
+    def __init__(
+        self, file: SourceFile, start: int | None = None, member: bytes | None = None, with_records: bool = False
+    ) -> None:
         file.require_content()
         self._source = _ByteSource(file.path, file.size, file.open().read)
+        if member is not None:
+            self._source = _ByteSource(file.path, len(member), lambda offset, size: member[offset : offset + size])
         with _blaming_file(file.path):
-            outline, _ = _unpickle(self._source, _pickle_start(self._source))
+            start = _pickle_start(self._source) if start is None else start
+            outline, self.end = _unpickle(self._source, start, with_records)
         if isinstance(outline, PickledArray) and not outline.shape and isinstance(outline.payload, list):
             (outline,) = outline.payload
         self.outline = outline
@@ -265,10 +274,31 @@ def _not_called(*_arguments: object) -> None:
     raise ValueError("it calls numpy.ndarray, which NumPy's own pickles only name")
 
 
+class _Record(dict[Any, Any]):
+    """Stands in for any unknown class or function. It keeps the attributes, and the arguments by their positions."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Record":
+        record = super().__new__(cls)
+        given = {str(place): one for place, one in enumerate(arguments) if not (callable(one) or one in (None, ()))}
+        dict.update(record, given | keywords)
+        return record
+
+    def __init__(self, *_arguments: Any, **_keywords: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        is_pair = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)  # with `__slots__`
+        for part in state if is_pair else [state]:
+            self.update(part if isinstance(part, dict) else {} if part is None else {"state": part})
+
+    def append(self, item: Any) -> None:
+        self.setdefault("items", []).append(item)
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stripped: bytearray, source: _ByteSource) -> None:
+    def __init__(self, stripped: bytearray, source: _ByteSource, with_records: bool) -> None:
         super().__init__(io.BufferedReader(io.BytesIO(stripped)), encoding="latin1")
-        self._source = source
+        self._source, self._with_records = source, with_records
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}"
@@ -280,6 +310,8 @@ class _Unpickler(pickle.Unpickler):
             return partial(_NEEDS_SOURCE[known], self._source)
         if as_in_numpy_1 in _CONSTRUCTORS:
             return partial(_CONSTRUCTORS[as_in_numpy_1])
+        if self._with_records:
+            return type("Record", (_Record,), {})
         raise DamageError(
             f"{self._source.where} is a pickle that names {known!r}. It is refused, because loading that could run "
             "code. Save only dicts, lists, numbers, text and NumPy arrays."
@@ -294,9 +326,9 @@ class _Unpickler(pickle.Unpickler):
         return extent
 
 
-def _unpickle(source: _ByteSource, start: int) -> tuple[Any, int]:
+def _unpickle(source: _ByteSource, start: int, with_records: bool = False) -> tuple[Any, int]:
     stripped, end = _OpcodeScanner(source, start).copy_without_payloads()
-    return _Unpickler(stripped, source).load(), end
+    return _Unpickler(stripped, source, with_records).load(), end
 
 
 def _pickle_start(source: _ByteSource) -> int:

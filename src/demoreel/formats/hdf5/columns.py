@@ -72,14 +72,14 @@ def _is_loss(index: Index, key: str, leaves: dict[int, int], steps: np.ndarray) 
     records, steps = index.leaves[list(leaves.values())], steps[list(leaves)]
     for number in np.unique(records["form"]).tolist():
         form, rows = index.forms[number], max(1, int(records["rows"][records["form"] == number].max()))
-        if form.why_unread or rows * (field := _field_of(key, form)).nbytes > MAX_META_ARRAY_BYTES:
+        if form.why_unread or rows * (field := field_of(key, form)).nbytes > MAX_META_ARRAY_BYTES:
             return True
         if field.is_picture and len(field.shape) == 3 and rows > 1:
             return True
     return bool(np.ptp(steps) and np.ptp(records["rows"]) and (2 * records["rows"] > steps).all())
 
 
-def _field_of(key: str, form: Form) -> Field:
+def field_of(key: str, form: Form) -> Field:
     if form.frame is not None:
         shape, dtype = form.frame[0], np.dtype(form.frame[1])
         kind = array_kind(key, shape, dtype)
@@ -113,7 +113,7 @@ class _Candidate:
     def settle(self, missing: list[Problem]) -> StoredField | Problem | str:
         """Return the field, or the reason why this key is none."""
         forms = Counter(self._records["form"][self._present].tolist())
-        fields = {n: _field_of(self._key, self._index.forms[n]) for n in forms if not self._index.forms[n].why_unread}
+        fields = {n: field_of(self._key, self._index.forms[n]) for n in forms if not self._index.forms[n].why_unread}
         if not fields:
             return self._index.forms[next(iter(forms))].why_unread
         if not self._has_row_per_step():
@@ -160,9 +160,7 @@ class _Candidate:
         missing += map(self._empty_frames, np.flatnonzero(matches & (self._records["empty_frames"] > 0)).tolist())
         gaps = {episode: Gap(int(available[episode]), reasons[blocks[episode]]) for episode in short}
         notes, starts = self._mixed_types(usable, field), starts_of(counts)
-        encoded = [self._index.forms[number].frame is not None for number in usable]
-        is_mixed = any(encoded) or len({other.shape for other in fields}) > 1
-        column_type = _EncodedFrames if all(encoded) else _Frames if is_mixed else _Arrays
+        column_type = _column_type([self._index.forms[number] for number in usable])
         return StoredField(field, column_type, self._leaves[blocks], episodes.first_rows, starts, gaps, notes)
 
     def _mixed_types(self, usable: dict[int, Field], field: Field) -> list[Problem]:
@@ -214,6 +212,23 @@ def make_column(index: Index, key: str, stored: StoredField, small: SmallColumns
     if is_small(stored.field):
         return small.make(key, stored.field, stored.starts, partial(episode_values, column), stored.gaps)
     return with_channels_last(key, column)
+
+
+def column_of_leaves(index: Index, key: str, leaves: np.ndarray, small: SmallColumns) -> Column:
+    """Make a column in which each of these like arrays is an episode, with all its written rows."""
+    records = index.leaves[leaves]
+    forms = [index.forms[number] for number, _ in Counter(records["form"].tolist()).most_common()]
+    fields = [field_of(key, form) for form in forms]
+    field = replace(fields[0], dtype=np.result_type(*{other.dtype for other in fields}))
+    starts = starts_of(records["written"])
+    stored = StoredField(field, _column_type(forms), leaves, np.zeros(len(leaves), np.int64), starts, {}, [])
+    return make_column(index, key, stored, small)
+
+
+def _column_type(forms: list[Form]) -> "type[_Arrays | _Frames]":
+    encoded = [form.frame is not None for form in forms]
+    is_mixed = any(encoded) or len({form.shape for form in forms}) > 1
+    return _EncodedFrames if all(encoded) else _Frames if is_mixed else _Arrays
 
 
 class _LeafColumn(Column):

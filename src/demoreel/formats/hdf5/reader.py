@@ -38,7 +38,7 @@ _OWN = {"episodes", "checksums"}  # the entries of a saved meaning that are abou
 
 
 def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -> Source:
-    index, missing = _load_index(root, files)
+    index, missing = load_index(root, files)
     episodes = find_episodes(index, options, root, episode_ids(root, files))
     missing += [*index.broken_links, *episodes.missing]
     stored, unread = find_fields(index, episodes, missing)
@@ -75,7 +75,7 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
     return _with_saved_meaning(source, index, episodes, stored, [hint.get("meaning") for hint in hints])
 
 
-def _load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
+def load_index(root: Location, files: list[SourceFile]) -> tuple[Index, list[Problem]]:
     """Return the index of the files that can be read, and what is wrong with each of the others."""
     cache = Cache(root)
     if len(files) == 1:

@@ -31,7 +31,7 @@ from demoreel.formats.lerobot.metadata import (
     parse_episode,
 )
 from demoreel.formats.lerobot.texts import list_name
-from demoreel.formats.lerobot.video import CLIP, ClipFrames
+from demoreel.formats.video import CLIP, ClipFrames
 from demoreel.media.images import decode_image
 from demoreel.media.mp4 import declared_frames, declared_size
 from demoreel.media.video_depth import DepthScale, holds_depth

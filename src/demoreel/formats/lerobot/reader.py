@@ -30,8 +30,8 @@ from demoreel.formats.lerobot.metadata import (
     read_info,
 )
 from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
-from demoreel.formats.lerobot.video import CLIP, Camera, VideoColumn
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
+from demoreel.formats.video import CLIP, Camera, VideoColumn
 from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import Once, map_threads
 from demoreel.storage.cache import Cache, Draft, Entry

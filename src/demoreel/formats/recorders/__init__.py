@@ -161,12 +161,12 @@ def recognize(source: Source) -> list[tuple[Recorder, np.ndarray]]:
     They are in the table's order, which goes from the general to the particular. The answer is cached, so that a later
     `open` neither parses the table nor reads what a signature asks about.
     """
-    if not (table := _table(source.format)) or not source.ids:
+    if not (table := _table(format := source.recorders or source.format)) or not source.ids:
         return []
 
     def look() -> Draft:
         meta = cache(partial(_readable_meta, source))
-        fits = [(entry, Signature.parse(entry["match"]).fit(source, meta)) for entry in entries_of(source.format)]
+        fits = [(entry, Signature.parse(entry["match"]).fit(source, meta)) for entry in entries_of(format)]
         fits = [(entry, fit) for entry, fit in fits if fit.any()]
         return Draft({"entries": [entry for entry, _ in fits]}, {str(n): fit for n, (_, fit) in enumerate(fits)})
 
@@ -179,15 +179,19 @@ def recognize(source: Source) -> list[tuple[Recorder, np.ndarray]]:
 
 
 @cache
-def entries_of(format: str) -> list[dict[str, Any]]:
-    """Return the table's entries for one format, as they stand in the file."""
+def entries_of(format: str, kind: str = "recorder") -> list[dict[str, Any]]:
+    """Return the table's entries for one format, as they stand in the file. Folders have the kind "layout"."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    entries: list[dict[str, Any]] = tomllib.loads(_table(format)).get("recorder", [])
+    entries: list[dict[str, Any]] = tomllib.loads(_table(format)).get(kind, [])
     return entries
+
+
+def table_digest(format: str) -> str:
+    return digest(_table(format))
 
 
 def entries_with_rewrites() -> list[dict[str, Any]]:

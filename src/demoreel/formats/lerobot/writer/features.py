@@ -15,9 +15,9 @@ from demoreel.errors import DataError, suggestion
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
 from demoreel.formats.lerobot.texts import MEMBERS
-from demoreel.formats.lerobot.video import VideoColumn
 from demoreel.formats.lerobot.writer.metadata import Version
 from demoreel.formats.lerobot.writer.names import NUMBER, listed_texts
+from demoreel.formats.video import VideoColumn
 from demoreel.formats.writing.base import Mapped, Request
 from demoreel.formats.writing.training import was_grey
 from demoreel.media.video_depth import DepthScale

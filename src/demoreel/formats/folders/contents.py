@@ -1,0 +1,320 @@
+"""Read a file of any kind as a tree of dicts, lists and values, without reading its large arrays."""
+
+import json
+import math
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demoreel.dataset.field import Field, as_text
+from demoreel.dataset.small_columns import SMALL_STEP_BYTES
+from demoreel.errors import DamageError, Problem
+from demoreel.formats.folders import files
+from demoreel.formats.folders.layout import compiled
+from demoreel.formats.hdf5.columns import field_of
+from demoreel.formats.hdf5.files import as_name, attributes, open_file, plain_value
+from demoreel.formats.hdf5.index import Index
+from demoreel.formats.hdf5.rows import read_leaf
+from demoreel.storage import limits
+from demoreel.storage.documents import read_document
+from demoreel.storage.files import SourceFile
+from demoreel.storage.locations import as_path
+from demoreel.storage.open_files import Stream
+from demoreel.storage.pickles import Extent, Pickled, PickledArray
+
+NO_OFFSET = -1
+_ZIP_HEADER = struct.Struct("<26xHH")
+_MOST_VALUES = 200_000_000  # a pickle's shared references can stand for far more than it holds
+_CLOSERS = {"{": "}", "[": "]"}
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{}"]')
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array, or the bytes of a picture, that is still only in its file."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], Any]
+    number: int  # among the file's `stored`, or for HDF5 the leaf of its index
+    offset: int = NO_OFFSET  # where its bytes lie, if they do so in C order and unpacked
+    is_bytes: bool = False
+    hdf5_field: Field | None = None
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A value that cannot be a field."""
+
+    why: str
+
+
+@dataclass
+class Contents:
+    """What a file holds."""
+
+    tree: Any = None
+    stored: list[Stored] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    fault: Problem | None = None  # it is cut off, and `tree` has what comes before the cut
+    may_be_cut: bool = False  # its last row has no line end, so that row's last number may be incomplete
+
+    def store(self, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[], Any], offset: int, **more: Any) -> Any:
+        """Return a small array itself, and a large one as `Stored`."""
+        if not more and (dtype.kind not in "buif" or math.prod(shape) * dtype.itemsize <= SMALL_STEP_BYTES):
+            return read()
+        is_plain = dtype.isnative
+        self.stored.append(
+            Stored(shape, dtype.newbyteorder("="), read, len(self.stored), offset if is_plain else NO_OFFSET, **more)
+        )
+        return self.stored[-1]
+
+
+def load(file: SourceFile) -> Contents:
+    """Read any file of `files.DOCUMENTS` but HDF5. Raises DamageError, which names it."""
+    file.require_content()
+    contents, suffix = Contents(), files.suffix_of(file.path)
+    try:
+        if suffix in files.PICKLES:
+            contents.tree = _pickle(file, contents)
+        elif suffix == ".npy":
+            contents.tree = _npy(file, contents, file.stream, 0, file.size)
+        elif suffix == ".npz":
+            contents.tree = _npz(file, contents)
+        elif suffix == ".parquet":
+            from demoreel.formats.folders.tables import read_parquet
+
+            with file.path_or_stream() as source:
+                contents.tree = _with_stored_bytes(read_parquet(source, file.path), contents)
+        elif suffix in files.SETTINGS:
+            contents.tree = read_document(as_path(file.path))
+        else:
+            _text(file, suffix, contents)
+    except DamageError as error:
+        raise DamageError(error.problem.replace(file=file.path)) from error
+    return contents
+
+
+def load_hdf5(index: Index, number: int) -> Contents:
+    """Give one file of an index as a tree. Its attributes and single values are read now."""
+    part, contents = index.parts[number], Contents({})
+    with open_file(part.file) as handle:
+        contents.attributes = part.hints.get("", {}) | attributes(handle)
+        for leaf in range(part.start, part.stop):
+            *groups, name = (path := index.paths[leaf]).split("/")
+            form, branch = index.form(leaf), contents.tree
+            for group in groups:
+                branch = branch.setdefault(group, {})
+            if not name:
+                continue
+            if form.why_unread:
+                branch[name] = Unread(form.why_unread)
+            elif index.rows[leaf] < 0:
+                branch[name] = plain_value(handle[as_name(path)][()])
+            else:
+                own = field_of(path, form)
+                shape = (int(index.leaves["written"][leaf]), *own.shape)
+                branch[name] = Stored(shape, own.dtype, partial(read_leaf, index, leaf), leaf, hdf5_field=own)
+    return contents
+
+
+def parts_at(tree: Any, at: str, values: dict[str, str]) -> Iterator[tuple[dict[str, str], Any]]:
+    """Yield each part of a tree whose path matches `at`, with the values of the placeholders so far."""
+    if not at:
+        yield values, tree
+        return
+    first, _, rest = at.partition("/")
+    for name, part in tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ():
+        if found := compiled(first).fullmatch(str(name)):
+            yield from parts_at(part, rest, values | found.groupdict())
+
+
+def flat(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Give a tree's values by their paths. A list of dicts gives a list for each key, with None where it lacks."""
+    if isinstance(tree, Mapping):
+        found: dict[str, Any] = {}
+        for name, value in tree.items():
+            path = f"{prefix}/{name}" if prefix else str(name)
+            if isinstance(value, dict | list):
+                found |= flat(value, path)
+            else:
+                found[path] = value
+        return found
+    if isinstance(tree, list) and isinstance(next((item for item in tree[:2] if item is not None), None), dict):
+        return transposed([flat(item, prefix) if isinstance(item, dict) else {} for item in tree])
+    return {prefix: tree}
+
+
+def transposed(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+
+
+def _text(file: SourceFile, suffix: str, contents: Contents) -> None:
+    from demoreel.formats.folders import tables
+
+    limits.require_within(file.path, "bytes of text", file.size, limits.MAX_METADATA_BYTES)
+    text, is_cut = tables.as_unicode(file.open().read(0, file.size)), False
+    if suffix not in files.TABLES:
+        contents.tree, is_cut = _json(text, file.path, suffix != ".json")
+    elif suffix == ".txt" and not re.search(r"^[ \t]*[-+]?\.?[0-9][-+.,;:0-9eE \t]*(\S+\.\w{3,4})?\r?$", text, re.M):
+        contents.tree = next((line.strip() for line in text.splitlines() if line.strip()), "")
+    else:
+        contents.tree, is_cut = tables.read_csv(text, file.path)
+        contents.may_be_cut = not is_cut and text[-1] not in "\r\n"
+    if is_cut:
+        text = f"{file.path} is cut off, as an interrupted recording or copy leaves it. What precedes the cut is read."
+        contents.fault = Problem(text, "cut-off-file", file=file.path)
+
+
+def _json(text: str, path: str, has_lines: bool) -> tuple[Any, bool]:
+    """Parse one JSON value or a series of them, and tell whether it is cut off."""
+    decoder, values, at = json.JSONDecoder(), [], 0
+    try:
+        while start := re.compile(r"\S").search(text, at):
+            value, at = decoder.raw_decode(text, start.start())
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        if values and "\n" not in text[at:].strip():
+            return values, True
+        if not values and (closed := _closed(text)):
+            with suppress(ValueError, RecursionError):
+                return json.loads(closed), True
+        raise DamageError(f"{path} is not valid JSON: {error}. It is cut off or corrupt.", "corrupt-file") from None
+    return values[0] if len(values) == 1 and not has_lines else values, False
+
+
+def _closed(text: str) -> str:
+    """Close JSON that ends inside a list of objects, after the last whole one. Return "" for any other."""
+    stack: list[str] = []
+    ends: dict[int, tuple[int, str]] = {}  # by depth, for the lists that are still open
+    for token in _JSON_TOKEN.finditer(text):
+        if (mark := token[0]) == '"':
+            break
+        if mark in _CLOSERS:
+            stack.append(_CLOSERS[mark])
+        elif mark in "]}":
+            ends.pop(len(stack), None)
+            if not stack or stack.pop() != mark:
+                return ""
+            if mark == "}" and stack[-1:] == ["]"]:
+                ends[len(stack)] = token.end(), "".join(reversed(stack))
+    if not ends:
+        return ""
+    end, closers = ends[min(ends)]
+    return text[:end] + closers
+
+
+def _pickle(file: SourceFile, contents: Contents, start: int = 0, member: bytes | None = None) -> Any:
+    """Read the pickles in a file, or in a `member` of it. A recorder may append one for each step, to give a list."""
+    trees, count = [], 0
+
+    def offset(payload: Any) -> int:
+        return payload.offset if isinstance(payload, Extent) and member is None else NO_OFFSET
+
+    def plain(pickled: Pickled, part: Any, depth: int) -> Any:
+        nonlocal count
+        limits.require_depth(file.path, depth)
+        limits.require_within(file.path, "values", count := count + 1, _MOST_VALUES)
+        if isinstance(part, dict):
+            names = (pickled.whole(name) if isinstance(name, PickledArray) else name for name in part)
+            names = (as_text(name) if isinstance(name, bytes) else name for name in names)
+            return {name: plain(pickled, one, depth + 1) for name, one in zip(names, part.values(), strict=True)}
+        if isinstance(part, list | tuple) and not isinstance(part, Extent):
+            return [plain(pickled, one, depth + 1) for one in part]
+        if isinstance(part, Extent | bytes):
+            shape = (len(part) if isinstance(part, bytes) else part.size,)
+            return contents.store(shape, np.dtype(np.uint8), partial(pickled.whole, part), offset(part), is_bytes=True)
+        if not isinstance(part, PickledArray):
+            return part if part is None or isinstance(part, str | int | float) else Unread("it is no plain value")
+        if part.dtype is None:
+            return Unread("it is neither numbers nor text")
+        if part.dtype.hasobject:
+            items = [plain(pickled, one, depth + 1) for one in part.payload]
+            return items[0] if not part.shape else items if len(part.shape) == 1 else Unread("it is a grid of objects")
+        place = offset(part.payload) if list(part.axes) == sorted(part.axes) else NO_OFFSET
+        shape = tuple(part.shape[axis] for axis in part.axes)
+        return contents.store(shape, part.dtype, partial(pickled.whole, part), place)
+
+    while not trees or start < (file.size if member is None else len(member)):
+        try:
+            pickled = Pickled(file, start, member, with_records=True)
+        except DamageError as error:
+            if not trees:
+                raise
+            contents.fault = error.problem.replace(file=file.path)
+            return trees
+        trees.append(plain(pickled, pickled.outline, 0))
+        start = pickled.end
+    return trees[0] if len(trees) == 1 else trees
+
+
+@contextmanager
+def _blaming_array(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error, NotImplementedError, OSError) as error:
+        text = f"{path} is not a readable NumPy file ({error}). It is cut off or corrupt."
+        raise DamageError(text, "corrupt-file", file=path) from None
+
+
+def _npy(file: SourceFile, contents: Contents, opened: Callable[[], Any], start: int, size: int) -> Any:
+    """Read an array's header. `start` is where its `size` bytes lie in the file, or NO_OFFSET if they are packed."""
+
+    def read() -> np.ndarray:
+        with _blaming_array(file.path), opened() as stream:
+            data = stream.read()
+            if dtype.names:
+                return np.frombuffer(data, dtype, offset=head)
+            array = np.frombuffer(data, dtype, offset=head).reshape(shape, order="F" if is_fortran else "C")
+            limits.require_characters(array)
+            return array.astype(dtype.newbyteorder("="), order="C")
+
+    with _blaming_array(file.path), opened() as stream:
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(stream)
+        head = stream.tell()
+        if dtype.hasobject:
+            return _pickle(file, contents, head) if start == 0 else _pickle(file, contents, 0, stream.read())
+        if (wanted := head + math.prod(shape) * dtype.itemsize) != size:
+            raise ValueError(f"it has {size:,} bytes, and its header calls for {wanted:,}")
+    if dtype.names:
+        records = read()
+        return {name: np.ascontiguousarray(records[name]) for name in dtype.names}
+    return contents.store(shape, dtype, read, NO_OFFSET if is_fortran or start == NO_OFFSET else start + head)
+
+
+def _npz(file: SourceFile, contents: Contents) -> dict[str, Any]:
+    tree = {}
+    with _blaming_array(file.path):
+        stream: Any = Stream(file.path, file.size, lambda offset, out: file.open().read_into(offset, out))
+        archive = zipfile.ZipFile(stream)
+        for info in archive.infolist():
+            start = NO_OFFSET
+            if info.compress_type == zipfile.ZIP_STORED:
+                lengths = _ZIP_HEADER.unpack(file.open().read(info.header_offset, _ZIP_HEADER.size))
+                start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
+            name = info.filename.removesuffix(".npy")
+            tree[name] = _npy(file, contents, partial(archive.open, info), start, info.file_size)
+    return tree[next(iter(tree))] if list(tree) == ["arr_0"] else tree
+
+
+def _with_stored_bytes(columns: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """Find the pictures in a Parquet table: bytes, or records of `bytes` and `path` as Hugging Face writes them."""
+
+    def stored(cell: Any) -> Any:
+        if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:
+            cell = cell["bytes"] or cell["path"]
+        if isinstance(cell, bytes):
+            return contents.store((len(cell),), np.dtype(np.uint8), lambda: cell, NO_OFFSET, is_bytes=True)
+        return cell
+
+    return {name: list(map(stored, own)) if isinstance(own, list) else own for name, own in columns.items()}

@@ -1,0 +1,242 @@
+"""Read tables as people save them, and group their columns into vectors."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from demoreel.dataset.guesses import is_signal, words_of
+from demoreel.errors import DamageError
+
+_DELIMITERS = ("\t", ";", ",", "|", " ")  # a comma beside one of the first two is a decimal mark
+_LINES_TRIED = 30
+_NO_VALUE = pa.array(["", "na", "n/a", "#n/a", "null", "none", "-", "<na>"])
+_NUMBER = r"^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?|(?i:nan|inf|infinity))$"
+_THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(MARK[0-9]{3})+$"
+_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
+_AXIS = r"(?:d|q|r|v|w|f|t|delta_?)?[xyzw]|(?:d|delta_?)?(?:roll|pitch|yaw)"
+_ROLE = re.compile(r"(actions?|act|cmd|commands?|states?|obs|observations?|observation\.state|proprio)", re.IGNORECASE)
+_AFTER_ROLE = re.compile(rf"(observation\.state|{_ROLE.pattern})(?:[_./ :\[-].*|[0-9]+)", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?)[_./ \[-]*([0-9]+)\]?((?:[_./ -][^0-9]*)?)")
+_ON_AXIS = re.compile(rf"(?:(.*?)[_./ -])?({_AXIS})", re.IGNORECASE)
+_STEP_NAMES = ("frame_index", "frame_idx", "frame_id", "frame_number", "frame_num", "frame", "step", "step_index")
+STEP_NAMES = (*_STEP_NAMES, "step_idx", "step_id", "timestep", "time_step", "idx", "index")
+TIME_NAME = re.compile(
+    r"(?:t|ts|(?:.*[_. ])?(?:times?|time_?stamps?|stamps?))(?:[_ ]?[(\[]?(s|secs?|seconds|ms|us|ns)[)\]]?)?",
+    re.IGNORECASE,
+)
+
+
+def as_unicode(data: bytes | bytearray) -> str:
+    """Decode a text file. One that is no Unicode was saved by a spreadsheet on Windows."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def read_csv(text: str, path: str) -> tuple[Any, bool]:
+    """Return the columns by name, or one array if there is no header, and whether the last row was cut short."""
+    lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip(' \t,;"\0\x1a')]
+    lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
+    comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if line.startswith("#")]
+    if not (lines := [line for line in lines if not line.startswith("#")]):
+        raise DamageError(f"{path} has no rows.", "empty-file", file=path)
+    delimiter, width = _delimiter(lines[:_LINES_TRIED])
+    if delimiter == " ":
+        lines, comments = ([" ".join(line.split()) for line in own] for own in (lines, comments))
+    head = list(csv.reader(lines[:_LINES_TRIED], delimiter=delimiter, skipinitialspace=True))
+    first = next(n for n, row in enumerate(head) if not _is_title(row, width) or n == len(head) - 1)
+    names: list[str] | None = [name.strip() for name in head[first]]
+    if _is_header(head[first], head[first + 1 :]):
+        first += 1
+    else:  # NumPy writes its header as a comment
+        names = next((row for row in csv.reader(comments[-1:], delimiter=delimiter) if len(row) == width > 1), None)
+    rows = lines[first:]
+    is_cut = len(rows) > 1 and text[-1] not in "\r\n" and len(next(csv.reader(rows[-1:], delimiter=delimiter))) < width
+    cells = _cells(rows[: len(rows) - is_cut], delimiter, width, path)
+    labels = [name.strip() for name in names or []][:width]
+    labels += [""] * (width - len(labels))
+    has_commas = _has_decimal_commas(cells, delimiter, path)
+    columns: dict[str, Any] = {}
+    for place, (label, column) in enumerate(zip(labels, cells, strict=True)):
+        if label or column.null_count < len(column):
+            name = "index" if names and not place and _INDEX.fullmatch(label) else label or f"column_{place}"
+            if name in columns and not (name == "index" and place):
+                raise DamageError(f"{path} has two columns named {name!r}. Rename one.", "bad-metadata", file=path)
+            columns[name] = _typed(column, has_commas, f"{path}, column {name!r},")
+    is_numbered = [name for name in columns if name != "index"] == list(
+        map(str, range(len(columns) - ("index" in columns)))
+    )
+    if (names is None or is_numbered) and all(getattr(one, "ndim", 0) == 1 for one in columns.values()):
+        values = [one for name, one in columns.items() if name != "index"]
+        if values and all(one.dtype != object for one in values) and not _would_round(values):
+            return (np.ma.stack(values, axis=1) if len(values) > 1 else values[0]), is_cut
+    return columns, is_cut
+
+
+def _delimiter(lines: list[str]) -> tuple[str, int]:
+    """Choose the delimiter that gives most lines the same number of cells, and return that number too."""
+    best, most = ("\t", 1), len(lines) // 2
+    for delimiter in _DELIMITERS:
+        own = [" ".join(line.split()) for line in lines] if delimiter == " " else lines
+        with suppress(csv.Error):
+            width, count = Counter(map(len, csv.reader(own, delimiter=delimiter))).most_common(1)[0]
+            if width > 1 and count > most:
+                best, most = (delimiter, width), count + 1  # a header alone does not turn decimal commas into cells
+    return best
+
+
+def _is_title(row: list[str], width: int) -> bool:
+    filled = [cell for cell in row if cell.strip()]
+    return not any(re.match(_NUMBER, cell.strip()) for cell in filled[:1]) and (
+        len(row) < width - 1 or (len(filled) == 1 and width > 2)
+    )
+
+
+def _is_header(row: list[str], below: list[list[str]]) -> bool:
+    cells = [cell.strip() for cell in row]
+    counted = cells[1:] if not cells[0] else cells
+    if len(counted) > 1 and counted == list(map(str, range(len(counted)))):  # as pandas names an array's columns
+        return not cells[0] or any("." in cell for other in below for cell in other)
+    return not any(re.match(_NUMBER, cell) or cell.startswith("[") for cell in cells)
+
+
+def _cells(rows: list[str], delimiter: str, width: int, path: str) -> list[Any]:
+    """Read every column as text, with null for a cell that has no value."""
+    names = list(map(str, range(width)))
+    if not rows:
+        raise DamageError(f"{path} has a header and no rows.", "empty-episode", file=path)
+    try:
+        table = pyarrow.csv.read_csv(
+            io.BytesIO("\n".join([*rows, ""]).encode(errors="replace")),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid as error:
+        text = f"{path} is not a table with {width} cells in each row ({str(error)[:200]}). Mend that row."
+        raise DamageError(text, "corrupt-file", file=path) from None
+    whole = pc.utf8_trim_whitespace(pa.concat_arrays([column.combine_chunks() for column in table.columns]))
+    whole = pc.if_else(pc.is_in(pc.utf8_lower(whole), _NO_VALUE), None, whole)
+    return [whole.slice(place * len(table), len(table)) for place in range(width)]
+
+
+def _has_decimal_commas(cells: list[Any], delimiter: str, path: str) -> bool:
+    """Tell whether commas in numbers are decimal marks. Raises DataError if a mark may as well set off thousands."""
+    whole = pa.concat_arrays(cells)
+    if not len(commas := whole.filter(pc.match_substring(whole, ","))):
+        return False
+    if not len(commas := commas.filter(pc.match_substring_regex(commas, _NUMBER))):
+        return False
+    doubtful = whole.filter(pc.match_substring_regex(whole, _THOUSANDS.replace("MARK", r"\.")))
+    if delimiter != ";" and pc.all(pc.match_substring_regex(commas, _THOUSANDS.replace("MARK", ","))).as_py():
+        doubtful = commas
+    if len(doubtful):
+        raise DamageError(
+            f"{path} has the number {doubtful[0].as_py()!r}, whose mark may be a decimal one or set off thousands. "
+            "Save the table with decimal points, and without marks for thousands.",
+            "bad-metadata",
+            file=path,
+        )
+    return True
+
+
+def _typed(column: Any, has_commas: bool, where: str) -> Any:
+    """Return whole numbers, which stay exact, or else floats, flags, lists or text."""
+    numbers = pc.replace_substring(column, ",", ".") if has_commas else column
+    first = column.drop_null()[0].as_py() if column.null_count < len(column) else "nan"
+    for kind in (pa.int64(), pa.float64(), pa.bool_())[int("." in first) :]:
+        with suppress(pa.ArrowInvalid):
+            return as_values(pc.cast(numbers, kind))
+    texts = column.to_pylist()
+    if first[0] in "[(":
+        with suppress(ValueError):
+            return [text and np.array(re.split(r"[,\s]+", text.strip("[]() \n")), np.float64) for text in texts]
+    odd = [(row, text) for row, text in enumerate(texts, 1) if text is not None and not re.match(_NUMBER, text)]
+    if odd and 2 * len(odd) < len(column) - column.null_count:
+        text = f"{where} holds numbers, but row {odd[0][0]:,} has {odd[0][1]!r}. Mend or empty that cell."
+        raise DamageError(text, "bad-metadata", file=where.rpartition(", column ")[0])
+    return np.array([text or "" for text in texts], object)
+
+
+def as_values(column: Any) -> Any:
+    """Return an Arrow column as an array, which is masked where it is null, or else as a list."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = column.type
+    if pa.types.is_timestamp(kind):
+        return as_values(column.cast(pa.timestamp("ns", kind.tz)).cast(pa.int64()))
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        if not column.null_count:
+            return column.to_numpy(zero_copy_only=False)
+        values = column.fill_null(pa.scalar(0).cast(kind)).to_numpy(zero_copy_only=False)
+        return np.ma.array(values, mask=column.is_null().to_numpy(zero_copy_only=False))
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and not column.null_count and len(widths := pc.unique(pc.list_value_length(column))) == 1:
+        inner = as_values(column.flatten())
+        if isinstance(inner, np.ndarray):
+            return inner.reshape(len(column), widths[0].as_py(), *inner.shape[1:])
+    return column.to_pylist()
+
+
+def read_parquet(source: Any, path: str) -> dict[str, Any]:
+    import pyarrow.parquet as pq
+
+    try:
+        table = pq.ParquetFile(source).read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        text = f"{path} is not a readable Parquet file ({error}). It is cut off or corrupt."
+        raise DamageError(text, "corrupt-file", file=path) from None
+    names = ["index" if _INDEX.fullmatch(name) else name for name in table.column_names]
+    return dict(zip(names, map(as_values, table.columns), strict=True))
+
+
+def _would_round(columns: Iterable[np.ndarray]) -> bool:
+    return any(one.dtype.kind in "iu" and np.abs(one).max(initial=0) > 2**53 for one in map(np.ma.getdata, columns))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a column counts or times the rows."""
+    last = name.rpartition("/")[2]
+    return last.lower() in STEP_NAMES or bool(TIME_NAME.fullmatch(last))
+
+
+def names_a_role(name: str) -> bool:
+    """Whether a name is that of the action or the state as a whole."""
+    return bool(_ROLE.fullmatch(name.rpartition("/")[2]))
+
+
+def vectors(names: list[str], is_one_role: bool) -> dict[str, list[str]]:
+    """Group columns of single numbers by their names, such as action_0 and action_1, or x, y and z.
+
+    With `is_one_role`, the file's name says what all its signals are, and they become the vector "".
+    """
+    names = [name for name in names if is_signal(name) and not is_bookkeeping(name) and "episode" not in words_of(name)]
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        if found := _AFTER_ROLE.fullmatch(name):
+            groups[found[1]].append(name)
+        elif (found := _NUMBERED.fullmatch(name)) and not _ON_AXIS.fullmatch(name):
+            groups[(found[1] + found[3]).strip("_./ -") or "values"].append(name)
+        elif found := _ON_AXIS.fullmatch(name):
+            axis = found[2].lower()
+            bare = "position" if len(axis) == 1 else "delta" if axis[0] == "d" else f"{axis[0]}_xyz"
+            is_angle = axis[0] in "qr" or axis in ("pitch", "yaw")
+            groups[found[1] or ("orientation" if is_angle else bare)].append(name)
+    for own in groups.values():
+        found_numbers = [_NUMBERED.fullmatch(name) for name in own]
+        if all(found_numbers) and len({(one[1], one[3]) for one in found_numbers if one}) == 1:
+            own.sort(key=lambda name: int(re.findall("[0-9]+", name)[-1]))  # a spreadsheet may put 10 before 2
+    roles = {name for name in groups if names_a_role(name)}
+    if is_one_role and names and not roles and not any(map(names_a_role, names)):
+        return {"": next((own for own in groups.values() if len(own) == len(names)), names)}
+    return {name: own for name, own in groups.items() if len(own) > 1}
