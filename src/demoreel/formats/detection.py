@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from demoreel.errors import UNREADABLE, DataError, listing
 from demoreel.formats.options import joined
-from demoreel.formats.registry import BUILT_IN, format_named, has_trait, options_of, readers, suffixes
+from demoreel.formats.registry import BUILT_IN, format_named, has_trait, member_of, options_of, readers, suffixes
 from demoreel.storage.files import children, content_file, require_existing
 from demoreel.storage.locations import Location, is_remote
 
@@ -32,8 +32,11 @@ def locate(path: Location, wanted: str | None, options: Mapping[str, object] | N
     require_existing(path)
     if wanted is not None and getattr(format_named(wanted), "GATHERS_FILES", False):
         return path, wanted  # the search would find only some of its files
+    may_be_loose = wanted is None and not given
+    if may_be_loose and member_of(_FOLDERS, "was_claimed", None)(path):
+        return path, _FOLDERS
     found, is_complete = _search(path, wanted)
-    if wanted is None and not given and _is_loose_files(path, {name for _, name in found}):
+    if may_be_loose and _is_loose_files(path, {name for _, name in found}):
         return path, _FOLDERS
     if len(found) == 1 and is_complete:
         return found[0]
@@ -48,7 +51,7 @@ def _is_loose_files(path: Location, found: set[str]) -> bool:
     """Whether the reader of folders takes a path. It gets only what holds no other dataset but HDF5 files."""
     if found - {"hdf5"} or (found and not path.is_dir()) or (not found and _home_of(path)):
         return False
-    return bool(format_named(_FOLDERS).claims(path, bool(found)))  # type: ignore[attr-defined]
+    return bool(member_of(_FOLDERS, "claims", None)(path, bool(found)))
 
 
 def _home_of(path: Location) -> Location | None:

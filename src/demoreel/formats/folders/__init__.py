@@ -31,9 +31,15 @@ def recognizes(path: Location) -> bool:
 
 
 def claims(path: Location, has_hdf5: bool) -> bool:
-    from demoreel.formats.folders import inference
+    from demoreel.formats.folders import recognizing
 
-    return inference.claims(path, has_hdf5)
+    return recognizing.claims(path, has_hdf5)
+
+
+def was_claimed(path: Location) -> bool:
+    from demoreel.formats.folders import recognizing
+
+    return recognizing.was_claimed(path)
 
 
 def read(path: Location, options: "OpenOptions") -> "Source":

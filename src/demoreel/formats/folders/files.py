@@ -25,6 +25,7 @@ DOCUMENTS = (*HDF5, *TABLES, *PICKLES, *SETTINGS, ".json", ".jsonl", ".ndjson", 
 READABLE = frozenset((*STILLS, *VIDEOS, *DOCUMENTS))
 NUMBER = re.compile(r"[0-9]+")
 _LITTER = re.compile(r"\.|__MACOSX|__pycache__|~\$|(thumbs\.db|desktop\.ini|(readme|license)(\.\w+)?)$", re.IGNORECASE)
+_NOT_ASKED = -1  # the size of a file in a sample, of which only a few are read
 _SAMPLED_FOLDERS, _SAMPLED_ALIKE, _SAMPLED_CHILDREN, _SAMPLED_DEPTH = 200, 3, 24, 12
 
 
@@ -52,8 +53,12 @@ class Listing:
         self._folders_left = _SAMPLED_FOLDERS
         if self.folder != root:
             self.add(root.name, SourceFile.at(root))
+        elif is_sample:
+            for name, entry in self._sample(root, ""):
+                self.names.append(name)
+                self._stamps.append((entry.path, _NOT_ASKED, 0, 0))
         else:
-            for name, entry in self._sample(root, "") if is_sample else self._walk(root, "", (real_path(root),)):
+            for name, entry in self._walk(root, "", (real_path(root),)):
                 self.names.append(name)
                 try:
                     status = entry.stat()
@@ -63,7 +68,8 @@ class Listing:
         self.listed = len(self.names)
 
     def __getitem__(self, number: int) -> SourceFile:
-        return SourceFile._make(self._stamps[number])
+        stamp = self._stamps[number]
+        return SourceFile.at(stamp[0]) if stamp[1] == _NOT_ASKED else SourceFile._make(stamp)
 
     def files(self) -> Iterator[SourceFile]:
         return map(SourceFile._make, self._stamps)

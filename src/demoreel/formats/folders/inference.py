@@ -19,10 +19,9 @@ from demoreel.formats.conventions import TASK_NAMES, stored_kind
 from demoreel.formats.folders import files, tables
 from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5
 from demoreel.formats.folders.files import Listing, suffix_of
-from demoreel.formats.folders.layout import DATE_AND_TIME, as_toml, known_layout
+from demoreel.formats.folders.layout import DATE_AND_TIME, as_toml
 from demoreel.formats.folders.series import EPISODE_WORD, with_steps_on_top
 from demoreel.formats.hdf5.reader import load_index
-from demoreel.storage.locations import Location
 
 _TOKEN = re.compile(rf"{DATE_AND_TIME}|[0-9]{{10}}_[0-9]{{6,9}}(?![0-9])|[0-9]+\.[0-9]+|[0-9]+")
 _BEFORE = r"(?<![a-z])(?:{})[_\- #]?$"
@@ -92,25 +91,6 @@ class Inferred(NamedTuple):
     layout: dict[str, Any]
     is_robot_data: bool
     adds_to_hdf5: bool  # its HDF5 files are one episode each, and other streams lie beside them
-
-
-def claims(path: Location, has_hdf5: bool) -> bool:
-    """Take a quick look at whether a path is a dataset of this format. With `has_hdf5`, that reader could open it."""
-    listing = Listing(path, is_sample=True)
-    if known_layout(listing.names):
-        return True
-    others = [name for name in listing.names if suffix_of(name) in files.READABLE and not name.endswith(files.HDF5)]
-    if not others or (not has_hdf5 and 2 * len(others) < len(listing.names)):
-        return False
-    if has_hdf5 and all(suffix_of(name) in (".json", ".txt", *files.SETTINGS) for name in others):
-        return False
-    if not any(suffix_of(name) in files.DOCUMENTS for name in listing.names):
-        return False
-    try:
-        found = infer(listing, is_glance=True)
-    except DamageError:
-        return False
-    return found.adds_to_hdf5 if has_hdf5 else found.is_robot_data
 
 
 def infer(listing: Listing, is_glance: bool = False) -> Inferred:

@@ -21,8 +21,10 @@ from demoreel.storage.locations import Location
 FORMAT = "demoreel-layout"
 VERSION = 1
 STEP, TIME = "step", "time"  # the placeholders that make a file, or a part of one, a single step
-DATE_AND_TIME = r"20[0-9]{2}[-_]?[01][0-9][-_]?[0-3][0-9]"
+DATE_AND_TIME = (
+    r"20[0-9]{2}[-_]?[01][0-9][-_]?[0-3][0-9]"
     r"[-T_ ][0-2][0-9][-:_]?[0-5][0-9][-:_]?[0-5][0-9](?:[-._][0-9]{3,9}|\.[0-9]+)?"
+)
 _MATCHES = {STEP: "[0-9]{1,18}", "number": "[0-9]+", TIME: rf"{DATE_AND_TIME}|[0-9]{{1,19}}(?:[._][0-9]{{1,9}})?"}
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(/?)\}")
 _Table = TypeVar("_Table")
