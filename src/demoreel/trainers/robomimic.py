@@ -385,10 +385,8 @@ def _datasets_of(
     make = partial(SequenceDataset, obs_keys=obs_keys, load_next_obs=settings["hdf5_load_next_obs"], **keywords)
     kept = ("size", "weight", *_ENTRY_KEYS)
     opened = [{"path": data, **{key: options[key] for key in kept if key in options}} for data, options in entries]
-    training, split = (
-        make(hdf5_path=opened, filter_by_attribute=settings["hdf5_filter_key"]),
-        settings["hdf5_validation_filter_key"],
-    )
+    training = make(hdf5_path=opened, filter_by_attribute=settings["hdf5_filter_key"])
+    split = settings["hdf5_validation_filter_key"]
     if validate != (split is not None):
         raise ValueError("experiment.validate and train.hdf5_validation_filter_key go together. Set both, or neither.")
     if not validate:
