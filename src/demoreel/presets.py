@@ -18,7 +18,7 @@ from demoreel.errors import listing
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
 from demoreel.sampling.anchors import Anchors, Goal
 from demoreel.sampling.batches import read_batch, reader_of
-from demoreel.sampling.samples import SampleReader, Samples, add_transforms, as_transforms, samples_of
+from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples, add_transforms, as_transforms, samples_of
 from demoreel.sampling.window import Window
 from demoreel.tools.stats.compute import action_mask, side_by_side
 from demoreel.tools.stats.compute import stats as measure_stats
@@ -664,12 +664,14 @@ def groot(
     action_indices: Sequence[int] = range(16),
     not_absolute: Sequence[str] | None = None,
     allow_padding: bool = True,
+    video_indices: Sequence[int] | None = None,
+    relative: Sequence[Relative] = (),
     size: Size = None,
     normalize: str | None = "min_max",
     stats: Statistics = None,
     transforms: Transforms = (),
 ) -> Samples:
-    """Make the samples of GR00T N1 and N1.5, or of N1.6.
+    """Make the samples of GR00T N1 and N1.5, or of N1.6 and N1.7.
 
     Args:
         data: The dataset, in any format.
@@ -678,9 +680,12 @@ def groot(
         observation_indices: The steps from the sample's own at which observations are read.
         action_indices: The steps at which actions are read.
         not_absolute: The actions that are padded with zeros. With none, those that `modality.json` calls not absolute.
-        allow_padding: False gives the samples of N1.6: only whole chunks, with values clipped to [-1, 1].
+        allow_padding: False gives the samples of N1.6 and N1.7: only whole chunks, with values clipped to [-1, 1].
+        video_indices: The steps at which frames are read. With none, `observation_indices`.
+        relative: A `Relative` for each action that is measured from the state. As in N1.7, each slot of such an action
+            is then scaled by its own least and greatest value.
         size: The (height, width) to resize frames to.
-        normalize: A mode of `Normalize`, or None for raw values.
+        normalize: A mode of `Normalize`, or None for raw values. N1.7 uses "quantile".
         stats: Statistics by window name, in place of measured ones.
         transforms: More transforms, which come last.
 
@@ -699,6 +704,9 @@ def groot(
         actions = {"action": _resolve_fields(data, observations, None)[1]}
     observations = _default_observations(data) if observations is None else observations
     windows = _observation_windows(data, observations, size, observation_indices)
+    for name, window in windows.items():
+        if video_indices is not None and data.fields[window.field].is_picture:
+            windows[name] = replace(window, offsets=video_indices)
     if unknown := set(not_absolute or ()) - _by_name(actions).keys():
         raise ValueError(f"not_absolute names {sorted(unknown)}, which are not among the actions.")
     for name, key in _by_name(actions).items():
@@ -708,9 +716,16 @@ def groot(
             fill = {"fill": "zero" if name in not_absolute else "edge"}
         windows = _merge_windows(windows, {name: _window_over(key, action_indices, **fill)})
     clip = not allow_padding or normalize == "quantile"
-    steps = [*_normalizers(data, windows, normalize, stats, actions=_by_name(actions), clip=clip), *transforms]
     anchors = Anchors(skip_last=0 if allow_padding else max(action_indices) - min(action_indices))
-    return _build_samples(data, windows, steps, anchors=anchors)
+    steps = _normalizers(data, windows, normalize, stats, actions=_by_name(actions), clip=clip)
+    if relative and steps:
+        output = ReaderOutput(reader_of(_build_samples(data, windows, relative, anchors=anchors)))
+        mode = "mean_std" if normalize == "mean_std" else "min_max"
+        for at, step in enumerate(steps):
+            if any(one.key == step.key for one in relative):
+                own = step.stats if stats else output.measure(step.key, False, padding=True, by_slot=True)
+                steps[at] = replace(step, mode=mode, stats=own)
+    return _build_samples(data, windows, [*relative, *steps, *transforms], anchors=anchors)
 
 
 @dataclass(frozen=True, repr=False)

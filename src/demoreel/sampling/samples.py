@@ -383,18 +383,20 @@ class ReaderOutput:
         batch = self._batch(self._gatherer(keys), np.unique(np.array(_EXAMPLES_AT) * self._anchor_count // 3))
         return {name: values for name, values in batch.items() if owner_of(name, self.schema) in keys}
 
-    def measure(self, key: str, quantiles: bool, padding: bool) -> Stats:
+    def measure(self, key: str, quantiles: bool, padding: bool, by_slot: bool = False) -> Stats:
+        """Measure a key over all its slots. With `by_slot`, which needs `padding`, each slot has its own statistics."""
         reader, spec, anchors = self.reader, numbers_of(self.schema, key), self._anchor_count
+        shape = spec.shape if by_slot else spec.field.shape
 
         def blocks(gatherer: Gatherer) -> Iterator[np.ndarray]:
             size = max(1, _BLOCK_BYTES // max(1, gatherer.sample_bytes))
             for start in range(0, anchors, size):
                 batch = self._batch(gatherer, np.arange(start, min(start + size, anchors)))
-                values = batch[key].reshape(-1, *spec.field.shape)
+                values = batch[key].reshape(-1, *shape)
                 yield values if padding or not spec.time else values[~batch[key + PAD_SUFFIX].reshape(-1)]
 
         def build() -> Stats:
-            return measure(partial(blocks, self._gatherer([key])), spec.field.shape, quantiles)
+            return measure(partial(blocks, self._gatherer([key])), shape, quantiles)
 
         windows, pipeline = reader.recipe.pipeline.needed_for([key])
         transforms = [reader.recipe.transforms[number] for number in pipeline.steps]
@@ -405,7 +407,7 @@ class ReaderOutput:
             [(name, bound[name].window, bound[name].stored) for name in sorted(windows)],
             [(type(transform).__name__, transform_to_json(transform)) for transform in transforms],
         )
-        name = ("statistics", key, quantiles, padding, recipe, reader.anchors_digest(), reader.goal)
+        name = ("statistics", key, shape, quantiles, padding, recipe, reader.anchors_digest(), reader.goal)
         return stats_from_json(reader.data.remember(name, lambda: stats_to_json(build())))
 
     def reorder(self, key: str, stats: Stats) -> Stats:
