@@ -83,6 +83,11 @@ nav:
           - recipes.md
       - Trainers:
           - trainers/lerobot.md
+          - trainers/openpi.md
+          - trainers/groot.md
+          - trainers/openvla-oft.md
+          - trainers/diffusion-policy.md
+          - trainers/robomimic.md
       - Inspecting:
           - meaning.md
           - checking.md

@@ -5,6 +5,8 @@ import inspect
 import re
 import shutil
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,7 +18,7 @@ from demoreel.formats import registry
 from demoreel.tools.convert import Conversion, LeftOut, Mapped
 from demoreel.tools.diff import Comparison, Difference, FieldComparison
 from demoreel.tools.index import Indexed
-from demoreel.trainers import lerobot
+from demoreel.trainers import groot, lerobot, openpi
 
 # Public because a public function returns them. They share that function's example.
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
@@ -24,12 +26,13 @@ RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyAr
 NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
 NOT_CONSTRUCTED += [dr.DataError, dr.plugins.Location]
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
+TRAINERS = [groot, lerobot, openpi, *([import_module("demoreel.trainers.openvla_oft")] if find_spec("torch") else [])]
 
 
 def public_names():
     """Everything that is public, by name. An inherited member comes once, under the first class that has it."""
     found = {kind: kind.__name__ for kind in RETURNED}
-    for module in (dr, dr.presets, dr.compat, dr.plugins, lerobot):
+    for module in (dr, dr.presets, dr.compat, dr.plugins, *TRAINERS):
         found |= {getattr(module, name): f"{module.__name__}.{name}" for name in module.__all__}
     for kind, name in list(found.items()):
         if kind is dr.plugins.Location:  # its members are those of pathlib, which documents them

@@ -375,7 +375,7 @@ def _encode(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> byt
             if not entry["notes"]:
                 del entry["notes"]
         return _json({"format": _OWN_FORMAT, "version": 1 if is_version_1 else _OWN_VERSION, "fields": fields})
-    arrays = {key: _arrays(key, entry, layout) for key, entry in stats.items()}
+    arrays = {key: arrays_in_layout(key, entry, layout) for key, entry in stats.items()}
     if layout == "lerobot":
         return _json({key: _for_lerobot(entry, stats[key]) for key, entry in arrays.items()})
     if layout == "groot":
@@ -394,7 +394,8 @@ def _encode(stats: Mapping[str, Stats], layout: str, dataset: str | None) -> byt
     return header.getvalue() + _pickle(np.array(arrays, object))
 
 
-def _arrays(key: str, stats: Stats, layout: str) -> dict[str, np.ndarray]:
+def arrays_in_layout(key: str, stats: Stats, layout: str) -> dict[str, np.ndarray]:
+    """Return the statistics of one key as another tool reads them."""
     needs, takes, *_ = _LAYOUTS[layout]
     known = _as_trained(stats, layout)
     if missing := [name for name in needs if name not in known]:
