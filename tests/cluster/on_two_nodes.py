@@ -175,17 +175,17 @@ def test_both_nodes_work_and_each_worker_opens_the_dataset_once_from_the_drivers
             return forbid, ()
 
     def forbid():
-        def write(dataset, path, *rest):
-            if path.suffix != ".local":  # the snapshot describes a node's own disk, so each node must take one
+        def write(path, *rest, **options):
+            if path.suffix == ".entry":  # the snapshot describes a node's own disk, so each node must take one
                 pytest.fail("A worker built an entry.")
-            allowed(dataset, path, *rest)
+            return allowed(path, *rest, **options)
 
-        caching._write, allowed = write, caching._write
+        caching.write_then_rename, allowed = write, caching.write_then_rename
         return allowed
 
     def work(allowed, data, episode):
         data[0]["action"][:]
-        caching._write = allowed
+        caching.write_then_rename = allowed
         (tmp_path / f"node-{caching.cache_folder().name}").touch()
         wait_for(lambda: len(list(tmp_path.glob("node-*"))) == 2)
         values = data[episode]["action"][:].tolist()
