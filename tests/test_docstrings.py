@@ -18,7 +18,7 @@ from demoreel.formats import registry
 from demoreel.tools.convert import Conversion, LeftOut, Mapped
 from demoreel.tools.diff import Comparison, Difference, FieldComparison
 from demoreel.tools.index import Indexed
-from demoreel.trainers import groot, lerobot, openpi
+from demoreel.trainers import groot, lerobot, openpi, robomimic
 
 # Public because a public function returns them. They share that function's example.
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
@@ -26,7 +26,8 @@ RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyAr
 NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
 NOT_CONSTRUCTED += [dr.DataError, dr.plugins.Location]
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
-TRAINERS = [groot, lerobot, openpi, *([import_module("demoreel.trainers.openvla_oft")] if find_spec("torch") else [])]
+TRAINERS = [groot, lerobot, openpi, robomimic]
+TRAINERS += [import_module("demoreel.trainers.openvla_oft")] if find_spec("torch") else []
 
 
 def public_names():

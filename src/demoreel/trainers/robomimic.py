@@ -73,6 +73,15 @@ class SequenceDataset:
     Raises:
         DataError: If a dataset lacks a field or the split, or the datasets differ in a field's shape or meaning.
         ImportError: If robomimic is needed and is not installed, or its interface differs.
+
+    Examples:
+        >>> from demoreel.trainers.robomimic import SequenceDataset
+        >>> dataset = SequenceDataset("demos.hdf5", ["state", "image"], seq_length=10, load_next_obs=False)
+        >>> dataset[0]["obs"]["image"].shape, dataset[0]["actions"].shape, dataset.get_dataset_sampler()
+        ((10, 48, 64, 3), (10, 7), None)
+        >>> dataset.set_action_normalization_stats(dataset.get_action_normalization_stats())
+        >>> dataset.get_obs_normalization_stats()["state"]["scale"].shape  # doctest: +SKIP
+        (1, 7)
     """
 
     def __init__(
@@ -201,14 +210,22 @@ class SequenceDataset:
         return batch
 
     def get_dataset_sampler(self) -> Any:
-        """Return robomimic's weighted sampler if there are several datasets, and otherwise None."""
+        """Make the sampler that draws from several datasets by their weights.
+
+        Returns:
+            robomimic's own weighted sampler, or None if there is one dataset.
+        """
         if len(self._samples) == 1:
             return None
         sampler = ROBOMIMIC.load("robomimic.utils.dataset", "CustomWeightedRandomSampler").CustomWeightedRandomSampler
         return sampler(self._weights.repeat(np.diff(self._starts)), len(self), replacement=True)
 
     def get_action_normalization_stats(self) -> Normalization:
-        """Return each action key's "offset" and "scale" [1, D], which robomimic works out from all the datasets."""
+        """Tell how actions are normalized, which robomimic works out from the statistics of all the datasets.
+
+        Returns:
+            Each action key's "offset" and "scale" [1, D].
+        """
         if self.action_normalization_stats is None:
             found = {}
             for key in self.action_keys:
@@ -224,11 +241,19 @@ class SequenceDataset:
         return self.action_normalization_stats
 
     def set_action_normalization_stats(self, action_normalization_stats: Normalization) -> None:
-        """Normalize actions with other statistics, such as those of the training set or of a checkpoint."""
+        """Normalize actions with other statistics, such as those of the training set or of a checkpoint.
+
+        Args:
+            action_normalization_stats: What `get_action_normalization_stats` returns.
+        """
         self.action_normalization_stats = copy.deepcopy(action_normalization_stats)
 
     def get_obs_normalization_stats(self) -> Normalization:
-        """Measure each observation as the algorithm sees it, which for frames is each pixel's channels."""
+        """Measure each observation as the algorithm sees it, which for frames is each pixel's channels.
+
+        Returns:
+            Each observation's "offset" and "scale" [1, ...].
+        """
         tools = ROBOMIMIC.load("robomimic.utils.obs_utils", "process_obs")
         found = {}
         for key in self.obs_keys:

@@ -19,9 +19,9 @@ from demoreel.dataset.view import DatasetLike, View, view_of
 from demoreel.errors import DataError, listing
 from demoreel.formats import opening
 from demoreel.formats.writing.naming import field_uses
-from demoreel.formats.writing.training import for_training
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
+from demoreel.trainers.matching import with_vectors
 from demoreel.transforms.base import Transform
 from demoreel.transforms.schema import Batch
 
@@ -85,8 +85,7 @@ def _open_entry(options: dict[str, Any], known: Sequence[str]) -> Entry:
         data = data.edit(**options["edit"])
     if not len(data):
         raise DataError(f"No episode of {data.path} is left to train on.")
-    to_rgb = [key for key in data.roles.cameras if data.fields[key].shape[2:] != (3,)]
-    return Entry(for_training(view_of(data), {"action": "", "state": ""}, {}, to_rgb), options)
+    return Entry(with_vectors(view_of(data)), options)
 
 
 def find_field(data: View, wanted: Wanted) -> str | None:
