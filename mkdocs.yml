@@ -60,6 +60,8 @@ nav:
       - guides/deploy.md
       - guides/clean.md
       - guides/convert.md
+      - guides/own-data.md
+      - guides/record.md
       - guides/speed.md
       - guides/remote.md
       - guides/add-a-format.md

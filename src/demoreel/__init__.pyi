@@ -15,6 +15,7 @@ from .cluster.samples import ray_dataset as ray_dataset
 from .dataset.field import Field as Field
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
+from .formats.lerobot.writer.recording import Recorder as Recorder
 from .loading.loader import Loader as Loader
 from .sampling.anchors import Anchors as Anchors
 from .sampling.anchors import Goal as Goal

@@ -20,7 +20,7 @@ from demoreel.dataset.column import (
 )
 from demoreel.dataset.field import MIXED_FLIP, Dimension, Dimensions, Field, order_by_name, rotation_width
 from demoreel.dataset.source import ORIGINS, Fact, Meaning, Origin
-from demoreel.errors import DamageError
+from demoreel.errors import DamageError, Problem
 from demoreel.runtime.threads import Once
 
 FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
@@ -114,7 +114,7 @@ class JoinedColumn(Column):
     def holes(self) -> Holes:
         if not any(part.holes() for part in self._parts):
             return NO_HOLES
-        rows, reasons = np.arange(self.starts[-1]), {}
+        rows, reasons = np.arange(self.starts[-1]), dict[int, Problem]()
         for part in self._parts:
             own, holes = self._rows_of(part, rows), part.holes()
             is_hole = holes.covers(own)

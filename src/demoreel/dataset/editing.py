@@ -37,7 +37,7 @@ from demoreel.dataset.guesses import role_named, with_guesses
 from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.numbered_texts import numbered_texts, texts_by_number
-from demoreel.dataset.source import Source
+from demoreel.dataset.source import Fact, Origin, Source
 from demoreel.dataset.step_fields import RetimedMessages, accumulate_deltas, find_motion, with_kept_steps
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, Problem, counted, listing, unknown_name
@@ -433,7 +433,7 @@ class JoinFields:
     def apply(self, data: View) -> Source:
         source, joins = data.source, dict(self.joins)
         used = {part: key for key, parts in self.joins for part in parts}
-        joined, origins = {}, {}
+        joined, origins = {}, dict[Fact, Origin]()
         for key, parts in self.joins:
             if key in source.columns and key not in used:
                 raise ValueError(f"{source.path} already has a field {key!r}. Drop it, or join under another name.")

@@ -272,7 +272,7 @@ class Copies:
         }
 
     def _noted(self, block: np.ndarray) -> np.ndarray:
-        content = block.tolist() if block.dtype == TEXT else hashlib.sha256(block.reshape(-1).view(np.uint8)).digest()
+        content = block.tolist() if block.dtype == TEXT else hashlib.sha256(_bytes_of(block)).digest()
         self.note((block.dtype.str, block.shape, content))
         return block
 
@@ -288,13 +288,17 @@ class Copies:
             try:
                 with self._file.open("r+b") as file:
                     file.seek(self._stored_bytes)
-                    self._stored_bytes += file.write(block.reshape(-1).view(np.uint8).data)
+                    self._stored_bytes += file.write(_bytes_of(block))
             except OSError as error:
                 raise OutputError(
                     f"The copies of large arrays cannot be written to {self._file}: {error.strerror}. "
                     "Set TMPDIR to a folder with more room."
                 ) from error
         return offset
+
+
+def _bytes_of(block: np.ndarray) -> memoryview:
+    return block.reshape(-1).view(np.uint8).data
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -48,6 +48,11 @@ class DepthScale:
         """Turn distances that `distances` gave back into codes."""
         return self._table.searchsorted(distances[..., 0]).astype(np.uint16)
 
+    def nearest(self, distances: np.ndarray) -> np.ndarray:
+        """Round any distances to those that the scale has. NaN, which means no reading, becomes the least."""
+        midpoints = (self._table[:-1].astype(np.float64) + self._table[1:]) / 2
+        return self._table[midpoints.searchsorted(np.nan_to_num(distances))]
+
     @cached_property
     def _table(self) -> np.ndarray:
         """The distance of each code. Each step is rounded to float32, so millimetres round as in LeRobot."""

@@ -122,6 +122,20 @@ def feature_of(request: Request, version: Version, source: str, name: str) -> Fe
     return replace(plain, stored_as="arrays")
 
 
+def recorded_feature(name: str, field: Field) -> Feature:
+    """Choose how the recorder stores a field: as a conversion with no options does."""
+    picture = Feature(name, name, replace(field, shape=(*field.shape, 1)[:3]), "image")
+    is_colour = field.is_picture and field.dtype == np.uint8 and field.shape[2:] == (3,)
+    if is_colour and field.kind == "image" and _fits_codec(field, (encoding := default_encoding()).codec):
+        return replace(picture, storage="video", encoding=encoding)
+    is_grey = field.is_picture and picture.field.shape[2] == 1 and _fits_grey_image(field)
+    return picture if is_colour or is_grey else Feature(name, name, _as_values(field))
+
+
+def default_encoding() -> Encoding:
+    return _encoding(dict.fromkeys(("codec", "quality", "keyframe_interval")))
+
+
 def why_unstorable(field: Field) -> str | None:
     if field.kind == "text":
         return None if field.shape in ((), (1,)) else "LeRobot holds one text for each step, not several"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_CHUNK_SIZE = 1000  # files in a folder
+CHUNK_SIZE = 1000  # files in a folder
 _EPISODES_AT_ONCE = 32
 
 
@@ -49,7 +49,7 @@ class Version(NamedTuple):
 
     def path(self, file: int, video_key: str | None = None) -> str:
         """Return the path of the data file with this number, or with a `video_key` that of the video."""
-        template, (chunk, place) = self.video_path if video_key else self.data_path, divmod(file, _CHUNK_SIZE)
+        template, (chunk, place) = self.video_path if video_key else self.data_path, divmod(file, CHUNK_SIZE)
         return template.format(
             video_key=video_key, episode_chunk=chunk, episode_index=file, chunk_index=chunk, file_index=place
         )
@@ -58,7 +58,7 @@ class Version(NamedTuple):
         """Write the lists of tasks and episodes into the folder `meta`."""
         if self.shares_files:
             write_text_table(meta, "task", tasks)
-            _write_records(meta / "episodes/chunk-000/file-000.parquet", (_record(one, fps) for one in episodes))
+            _write_records(meta / "episodes/chunk-000/file-000.parquet", (episode_record(one, fps) for one in episodes))
             return
         with (meta / "tasks.jsonl").open("w") as file:
             file.writelines(_line({"task_index": number, "task": task}) for number, task in enumerate(tasks))
@@ -79,14 +79,14 @@ class Version(NamedTuple):
         """Return the content of info.json. `features` has each feature's declaration."""
         cameras = sum(feature["dtype"] == "video" for feature in features.values())
         sizes = {"data_files_size_in_mb": 100, "video_files_size_in_mb": 200}  # LeRobot's, for what it adds later
-        counts = {"total_videos": len(lengths) * cameras, "total_chunks": -(-len(lengths) // _CHUNK_SIZE)}
+        counts = {"total_videos": len(lengths) * cameras, "total_chunks": -(-len(lengths) // CHUNK_SIZE)}
         return {
             "codebase_version": self.name,
             "robot_type": robot_type,
             "total_episodes": len(lengths),
             "total_frames": sum(lengths),
             "total_tasks": tasks,
-            "chunks_size": _CHUNK_SIZE,
+            "chunks_size": CHUNK_SIZE,
             **(sizes if self.shares_files else counts),
             "fps": fps,
             "splits": splits,
@@ -112,9 +112,9 @@ FILE_PER_EPISODE = Version(
 )
 
 
-def _record(episode: EpisodeEntry, fps: float) -> dict[str, Any]:
+def episode_record(episode: EpisodeEntry, fps: float) -> dict[str, Any]:
     def file_of(prefix: str, file: int) -> dict[str, int]:
-        return {f"{prefix}/chunk_index": file // _CHUNK_SIZE, f"{prefix}/file_index": file % _CHUNK_SIZE}
+        return {f"{prefix}/chunk_index": file // CHUNK_SIZE, f"{prefix}/file_index": file % CHUNK_SIZE}
 
     record = episode.basics | file_of("data", episode.rows.file)
     record["dataset_from_index"] = episode.first_index

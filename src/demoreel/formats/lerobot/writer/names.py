@@ -40,7 +40,7 @@ def default_names(request: Request) -> dict[str, str | LeftOut]:
     }
     for key in sorted(found, key=lambda key: found[key].role not in ("task", "time")):  # they get their names first
         if key not in reasons and key not in names:
-            own, usual = _allowed(key.replace("/", ".")), _usual_name(request, key, found[key])
+            own, usual = allowed_name(key.replace("/", ".")), _usual_name(request, key, found[key])
             is_moved = key in moved or found[key].role == "time" or own in moved.values()
             keeps_own = (source_info.is_lerobot and not is_moved) or usual in names.values()
             names[key] = own if keeps_own else usual
@@ -54,7 +54,7 @@ def require_allowed(request: Request, source: str, name: str) -> None:
     field = request.field(source)
     if name in INDEXES or (name in MEMBERS and (source, field) != (name, TEXT_FIELD)):
         raise ValueError(f"LeRobot keeps the name {name!r} for a column of its own. Give {source!r} another.")
-    if not name or name != _allowed(name):
+    if not name or name != allowed_name(name):
         raise ValueError(f"{name!r} cannot name a LeRobot feature. Use letters, digits, '_', '-' and inner dots.")
     if name == TASK and (field.kind, field.shape) != ("text", ()):
         raise ValueError(f"LeRobot's {TASK!r} is one text for each step, and {source!r} is not. Give it another name.")
@@ -100,10 +100,10 @@ def _usual_name(request: Request, key: str, use: Use) -> str:
     prefix: list[str] = [use.role] if use.role in ("action", "observation") else []
     if use.role == "observation" and request.field(key).is_picture:
         prefix.append("images")
-    return _allowed(".".join([*prefix, *use.path]))
+    return allowed_name(".".join([*prefix, *use.path]))
 
 
-def _allowed(name: str) -> str:
+def allowed_name(name: str) -> str:
     return _NOT_ALLOWED.sub("_", name)
 
 

@@ -46,7 +46,7 @@ _IMAGE_SHARE = 0.5  # of the pixels' size, roughly
 _SAMPLED_FRAMES = 32  # of an episode, where frames would be decoded or sorted only to be measured
 # Roughly, in bytes a pixel at CRF 30. They double with every few steps down.
 _KEY_FRAME, _OTHER_FRAME, _CRF_STEPS_TO_DOUBLE = 0.12, 0.02, 10
-_DERIVED = {TIMESTAMP: Field((), np.dtype(np.float32))} | dict.fromkeys(INDEXES, NUMBER)
+DERIVED = {TIMESTAMP: Field((), np.dtype(np.float32))} | dict.fromkeys(INDEXES, NUMBER)
 
 
 class Steps:
@@ -61,7 +61,7 @@ class Steps:
         number_keys = {text: key for key, text in numbered_texts(request.data.fields).items()}
         for texts in (feature for feature in features if feature.storage == "listed"):
             self._listed[texts.name], given[texts.name] = texts, Feature(number_keys[texts.source], texts.name, NUMBER)
-        self._derived = {name: Feature("", name, field) for name, field in _DERIVED.items() if name not in given}
+        self._derived = {name: Feature("", name, field) for name, field in DERIVED.items() if name not in given}
         self.features = [*given.values(), *self._derived.values()]
         self.columns = [feature for feature in self.features if feature.storage != "video"]  # of the Parquet files
         self.row_bytes = sum(feature.field.nbytes for feature in self.columns)
@@ -182,7 +182,7 @@ class DataFile:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         features, size = self.steps.columns, self.steps.row_bytes
-        colours = {one.name: ColourHistogram(one.field.shape[2]) for one in features if _counts_colours(one)}
+        colours = {one.name: ColourHistogram(one.field.shape[2]) for one in features if counts_colours(one)}
         with closing(TableWriter(out, features)) as table:
             for episode in self.episodes:
                 most = min(max(1, _ROW_GROUP_BYTES // size), self.steps.lengths[episode])
@@ -292,7 +292,7 @@ class VideoFile:
 
     def write(self, out: IO[bytes], advance: Advance) -> Receipt:
         camera, (height, width, channels) = self.camera, self.camera.field.shape
-        colours = ColourHistogram(channels) if _counts_colours(camera) else None
+        colours = ColourHistogram(channels) if counts_colours(camera) else None
         if camera.encoding is None:
             cuts = (self._cut(episode, colours, advance) for episode in self.episodes)
             join_clips(out, cuts, self.steps.fps, max(camera.clips[episode].delay for episode in self.episodes))
@@ -324,14 +324,14 @@ class Statistics:
 
     def __init__(self, steps: Steps, receipts: Sequence[Receipt]) -> None:
         self._steps = steps
-        self._features = [feature for feature in steps.features if _is_measured(feature)]
-        cameras = [feature.name for feature in self._features if _counts_colours(feature)]
+        self._features = [feature for feature in steps.features if is_measured(feature)]
+        cameras = [feature.name for feature in self._features if counts_colours(feature)]
         self._counts = {name: [receipt[name] for receipt in receipts if name in receipt] for name in cameras}
         self._colours = {name: [one for part in self._counts[name] for one in part["episodes"]] for name in cameras}
 
     def of_episode(self, episode: int) -> dict[str, Entry]:
         return {
-            one.name: self._colours[one.name][episode] if _counts_colours(one) else self._of_values(one, [episode])
+            one.name: self._colours[one.name][episode] if counts_colours(one) else self._of_values(one, [episode])
             for one in self._features
         }
 
@@ -377,12 +377,12 @@ def value_statistics(blocks: Callable[[], Iterator[np.ndarray]], shape: tuple[in
     return {name: found[name].tolist() for name in _STATISTICS} | {"count": [count]}
 
 
-def _counts_colours(feature: Feature) -> bool:
+def counts_colours(feature: Feature) -> bool:
     """Tell whether a feature is measured by `ColourHistogram`."""
     return feature.storage != "values" and feature.field.dtype == np.uint8
 
 
-def _is_measured(feature: Feature) -> bool:
+def is_measured(feature: Feature) -> bool:
     if feature.storage in ("image", "video"):
         return True
     # LeRobot refuses statistics under a name with "image" in it unless they are shaped like a camera's.
