@@ -6,12 +6,12 @@ It brings its own background, since an image cannot know the colour of the page 
 import math
 from html import escape
 
-from results import IN_PLACE, Results, forms_of
+from results import IN_PLACE, POOL, Results, forms_of
 from workloads import WORKLOADS
 
 WIDTH, LEFT, RIGHT, TOP = 760, 170, 610, 92
 BAR, STEP, GAP, LABEL_HEIGHT = 15, 19, 14, 34
-COLOURS = {IN_PLACE: "#2f81d6", "raw pack": "#e07b1a", "jpeg pack": "#2a9d78"}
+COLOURS = {IN_PLACE: "#2f81d6", POOL: "#8957e5", "raw pack": "#e07b1a", "jpeg pack": "#2a9d78"}
 STYLE = """
 text { font: 12px -apple-system, "Segoe UI", Helvetica, Arial, "DejaVu Sans", sans-serif; fill: #1f2328 }
 .bold { font-weight: 600 } .title { font-size: 16px; font-weight: 600 } .faint { fill: #59636e }
@@ -66,7 +66,12 @@ def svg(results: Results) -> str | None:
 def _heading() -> list[str]:
     parts = [
         _text(20, 30, "Speed-up over each format's usual loader", "title"),
-        _text(20, 49, "Samples per second on the same cores, on a log scale. A pack is written beforehand.", "faint"),
+        _text(
+            20,
+            49,
+            "Samples per second, log scale. Both sides augment in -train. A pack is written beforehand.",
+            "faint",
+        ),
     ]
     for position, (form, colour) in enumerate(COLOURS.items()):
         x = LEFT + 100 * position

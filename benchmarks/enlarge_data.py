@@ -3,10 +3,13 @@
 import argparse
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import h5py
 from workloads import ROBOMIMIC_FILE
+
+import demoreel as dr
 
 
 def robomimic(source: Path, out: Path, times: int) -> None:
@@ -27,13 +30,24 @@ def rlds(source: Path, out: Path, times: int) -> None:
     (out / "dataset_info.json").write_text(json.dumps(info, indent=2))
 
 
+def av1(source: Path, out: Path, times: int) -> None:
+    dr.convert(dr.merge([dr.open(source)] * times), out, "lerobot")
+
+
+def h264(source: Path, out: Path, times: int) -> None:
+    """With a key frame every 250 frames, which is FFmpeg's default."""
+    with tempfile.TemporaryDirectory() as scratch:
+        once = dr.convert(source, Path(scratch, "once"), "lerobot", codec="h264", quality=54, keyframe_interval=250)
+        av1(once.path, out, times)
+
+
 if __name__ == "__main__":
-    writers = {"robomimic": robomimic, "rlds": rlds}
+    writers = {"robomimic10": robomimic, "rlds10": rlds, "av1": av1, "h264": h264}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("format", choices=writers)
+    parser.add_argument("name", choices=writers)
     parser.add_argument("source", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--times", type=int, default=10)
     args = parser.parse_args()
     args.out.mkdir(parents=True)
-    writers[args.format](args.source, args.out, args.times)
+    writers[args.name](args.source, args.out, args.times)

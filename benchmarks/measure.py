@@ -11,7 +11,7 @@ import disk
 import gil
 from launch import CORES, HERE, LaunchError, figures_of
 from prepare import peers_of, python_for
-from results import IN_PLACE, Results, pack_subject
+from results import IN_PLACE, POOL, Results, pack_subject
 from workloads import WORKLOADS, peer_folder
 
 _PATIENCE_SECONDS = 300  # for one process, beyond its timed loop
@@ -24,6 +24,7 @@ class Measurement:
         self.name, self.workload, self.args, self.results, self.scratch = name, WORKLOADS[name], args, results, scratch
         self.folders = {IN_PLACE: args.data / self.workload.folder}  # and each pack, once it is written
         self.best_workers: dict[str, int] = {}
+        self.is_thorough = not (args.quick or self.workload.is_augmented)  # with bare loops, threads and a cold cache
 
     def run(self) -> None:
         self.results.begin(self.name, self.args.rounds, self.args.seconds)
@@ -31,10 +32,12 @@ class Measurement:
             self.pack(frames)
         for _ in range(self.args.rounds):
             self.round()
+        if self.workload.pool and gil.py_spy():
+            self.demoreel(POOL, "gil", "--pool", "--measure", "gil", "--threads", 1)
         for form in self.folders if self.workload.has_frames else ():
             if gil.py_spy():
                 self.demoreel(form, "gil", "--measure", "gil", "--threads", 1)
-            if disk.CAN_EVICT:
+            if disk.CAN_EVICT and self.is_thorough:
                 self.cold(form)
         self.results.finish(self.name)
 
@@ -52,10 +55,13 @@ class Measurement:
             self.peer(peer)
         for form in self.folders:
             self.open_twice(form)
-            self.bare_loop(form, "bare loop")
-            if self.workload.has_frames:
+            if self.is_thorough:
+                self.bare_loop(form, "bare loop")
+            if self.is_thorough and self.workload.has_frames:
                 self.in_turns(form, "threads")
                 self.bare_loop(form, "bare threads", "--ratio")
+        if self.workload.pool:
+            self.demoreel(POOL, "speed", "--pool", "--measure", "epoch")
         if self.workload.transforms:
             self.demoreel("transformed", "speed", "--transformed")
         if self.args.scale and self.workload.larger_folder:

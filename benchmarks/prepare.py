@@ -9,7 +9,7 @@ from pathlib import Path
 from launch import HERE, call
 from workloads import DATASETS, ENLARGED, WORKLOADS, peer_folder
 
-_PACK_ROOM_GB = {"scenes": 1, "rlds": 2, "lerobot": 7}
+_PACK_ROOM_GB = {"scenes": 1, "rlds": 2, "rlds-train": 2, "lerobot": 7}
 
 
 def python_for(tool: str, args: argparse.Namespace) -> str:
@@ -22,13 +22,16 @@ def python_for(tool: str, args: argparse.Namespace) -> str:
 
 
 def peers_of(name: str, args: argparse.Namespace) -> list[str]:
-    return [peer for peer in WORKLOADS[name].peers if peer != "wholearm.py" or args.wholearm]
+    peers = WORKLOADS[name].peers[: 1 if args.quick else None]
+    return [peer for peer in peers if peer != "wholearm.py" or args.wholearm]
 
 
 def _folders_of(name: str, args: argparse.Namespace) -> list[str]:
     workload = WORKLOADS[name]
     larger = [workload.larger_folder] if args.scale and workload.larger_folder else []
-    return list(dict.fromkeys([workload.folder, *(peer_folder(workload, peer) for peer in workload.peers), *larger]))
+    of_peers = [peer_folder(workload, peer) for peer in peers_of(name, args)]
+    original = ENLARGED.get(workload.folder, workload.folder)
+    return list(dict.fromkeys([original, workload.folder, *of_peers, *larger]))
 
 
 def prepare(names: list[str], args: argparse.Namespace) -> None:
@@ -54,7 +57,7 @@ def _write(folder: str, args: argparse.Namespace) -> None:
             converter = Path(python_for("Lance", args)).with_name("lerobot-lance-convert")
             call([converter, "--root", args.data / "lerobot", "--out", out])
         elif source := ENLARGED.get(folder):
-            call([sys.executable, HERE / "enlarge_data.py", source, args.data / source, out])
+            call([sys.executable, HERE / "enlarge_data.py", folder, args.data / source, out])
         else:
             call([python_for(folder, args), HERE / "make_data.py", folder, out, *DATASETS[folder]])
         out.rename(args.data / folder)

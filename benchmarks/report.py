@@ -24,13 +24,14 @@ def speed(results: Results, name: str) -> Rows:
     """Samples per second
 
     The page cache is warm, and every figure comes from a fresh process. A torch peer runs with no workers and with
-    one per core, and the faster counts. Packed figures rest on work done beforehand. The peers apply no transforms.
+    one per core, and the faster counts. Packed figures rest on work done beforehand. The peers transform frames only
+    in the `-train` workloads. A pool is timed over a whole epoch, its filling included.
     """
     workload = WORKLOADS[name]
     labels = {form: form for form in forms_of(name)}
     if workload.transforms:
         labels["transformed"] = f"in place, with {workload.transforms}"
-    for peer in workload.peers:
+    for peer in (peer for peer in workload.peers if peer == workload.peers[0] or results.median(name, peer)):
         for subject, label in labels.items():
             workers = results.median(name, peer, figure="workers")
             yield {
@@ -50,7 +51,8 @@ def bare_loops(results: Results, name: str) -> Rows:
     """
     for form in forms_of(name):
         ours, bare = results.median(name, form), results.median(name, form, "bare loop")
-        yield {"data": form, "demoreel": count(ours), "bare loop": count(bare), "share": share(ratio(ours, bare))}
+        if bare is not None:
+            yield {"data": form, "demoreel": count(ours), "bare loop": count(bare), "share": share(ratio(ours, bare))}
 
 
 def start_and_memory(results: Results, name: str) -> Rows:
@@ -115,6 +117,8 @@ def cold(results: Results, name: str) -> Rows:
     """
     for form in forms_of(name) if WORKLOADS[name].has_frames else ():
         figure = partial(results.median, name, form, "cold")
+        if figure("samples_per_s") is None:
+            continue
         yield {
             "data": form,
             "warm samples/s": count(results.median(name, form)),

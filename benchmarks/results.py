@@ -10,7 +10,7 @@ from statistics import median
 from launch import CORES
 from workloads import WORKLOADS
 
-IN_PLACE = "in place"
+IN_PLACE, POOL = "in place", "pool"
 
 
 class Results:
@@ -68,7 +68,7 @@ def pack_subject(frames: str) -> str:
 
 def forms_of(name: str) -> list[str]:
     """The subjects that are demoreel reading the workload as it is."""
-    return [IN_PLACE, *map(pack_subject, WORKLOADS[name].packs)]
+    return [IN_PLACE, *[POOL] * bool(WORKLOADS[name].pool), *map(pack_subject, WORKLOADS[name].packs)]
 
 
 def _machine() -> str:

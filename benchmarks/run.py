@@ -1,7 +1,7 @@
 """Compare demoreel with the loaders that people use today: print Markdown tables, and draw the chart.
 
 Run this with a Python that has demoreel, torch, py-spy and opencv-python-headless. Datasets missing from DATA are
-written first: 6.5 GB, and 16 GB more for --scale, which wants 16 GB of memory to spare. Packs take up to 7 GB there for
+written first: 8 GB, and 16 GB more for --scale, which wants 16 GB of memory to spare. Packs take up to 7 GB there for
 a while. The peers have environments of their own, which `tests/peers/run` creates. Add to them:
 
     .venv-lerobot/bin/python -m pip install scikit-image lancedb
@@ -39,6 +39,7 @@ def arguments() -> argparse.Namespace:
     add("--wholearm", type=Path, metavar="FILE", help="the peer for scenes: wholearm.py of AirExo/act-in-the-wild")
     add("--rounds", type=int, default=3)
     add("--seconds", type=float, default=3, help="length of each timed loop")
+    add("--quick", action="store_true", help="leave out bare loops, threads, a cold cache and second peers")
     add("--scale", action="store_true", help="also time demoreel on ten times the episodes")
     add("--results", type=Path, metavar="FILE", help="default: a new file in DATA")
     add("--chart", type=Path, metavar="FILE", default=HERE.parent / "docs/benchmarks.svg")

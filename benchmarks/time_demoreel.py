@@ -32,6 +32,12 @@ def robomimic(path: Path, transformed: bool, cameras=()):
     return dr.Samples(dr.open(path), windows, transforms=transforms)
 
 
+def augmentations(cameras: list[str]) -> list:
+    """Each camera gets its own draws. The crop does the resizing."""
+    crops = [dr.RandomCrop(key, workloads.SIZE, scale=workloads.CROP_SCALE) for key in cameras]
+    return [*crops, *(dr.ColorJitter(key, **workloads.JITTER) for key in cameras)]
+
+
 def rlds(path: Path, transformed: bool):
     windows = {
         "image": dr.Window("observation/image", workloads.RLDS_HISTORY, size=None if transformed else workloads.SIZE),
@@ -39,18 +45,14 @@ def rlds(path: Path, transformed: bool):
         "action": dr.Window("action", range(workloads.RLDS_CHUNK)),
         "task": dr.Window("task"),
     }
-    transforms = []
-    if transformed:  # as Octo does; the crop does the resizing
-        transforms.append(dr.RandomCrop("image", workloads.SIZE, scale=(0.8, 1.0), ratio=(0.9, 1.1)))
-        transforms.append(dr.ColorJitter("image", brightness=0.1, contrast=0.1, saturation=0.1, hue=0.05))
-    return dr.Samples(dr.open(path), windows, transforms=transforms)
+    return dr.Samples(dr.open(path), windows, transforms=augmentations(["image"] if transformed else []))
 
 
 def lerobot(path: Path, transformed: bool):
-    fields = ["observation.images.top", "observation.images.wrist", "observation.state", "task"]
-    windows = {field: dr.Window(field) for field in fields}
+    cameras = ["observation.images.top", "observation.images.wrist"]
+    windows = {field: dr.Window(field) for field in [*cameras, "observation.state", "task"]}
     windows["action"] = dr.Window("action", range(workloads.LEROBOT_CHUNK))
-    return dr.Samples(dr.open(path), windows)
+    return dr.Samples(dr.open(path), windows, transforms=augmentations(cameras if transformed else []))
 
 
 SAMPLES = {
@@ -60,12 +62,15 @@ SAMPLES = {
     "robomimic-image": lambda path, transformed: robomimic(path, transformed, workloads.ROBOMIMIC_CAMERAS),
     "rlds": rlds,
     "lerobot": lerobot,
+    "h264-train": lerobot,
+    "av1-train": lerobot,
+    "rlds-train": rlds,
 }
 
 
-def loader_of(workload: str, samples, threads: int | None, seed: int = 0) -> dr.Loader:
+def loader_of(workload: str, samples, threads: int | None, seed: int = 0, pool: str | None = None) -> dr.Loader:
     batch_size = workloads.WORKLOADS[workload].batch_size
-    return dr.Loader(samples, batch_size, shuffle=True, seed=seed, drop_last=True, threads=threads)
+    return dr.Loader(samples, batch_size, shuffle=True, seed=seed, drop_last=True, threads=threads, pool=pool)
 
 
 def first_pass(loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, float]:
@@ -84,7 +89,17 @@ def first_pass(loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, 
     }
 
 
+def whole_epoch(loader: dr.Loader, batch_size: int) -> dict[str, float]:
+    """The time includes the filling of the pool, so that no frame is decoded before the clock starts."""
+    start, batches = time.perf_counter(), iter(loader)
+    figures = timing.start(batches, warm_up=False)
+    count = 1 + sum(1 for _ in batches)
+    return {**figures, "samples_per_s": count * batch_size / (time.perf_counter() - start)}
+
+
 def measure(what: str, loader: dr.Loader, batch_size: int, seconds: float) -> dict[str, float]:
+    if what == "epoch":
+        return whole_epoch(loader, batch_size)
     if what == "first-pass":
         return first_pass(loader, batch_size, seconds)
     with closing(timing.endless(loader)) as batches:
@@ -100,15 +115,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=SAMPLES)
     parser.add_argument("path", type=Path)
-    parser.add_argument("--measure", choices=["speed", "first-batch", "first-pass", "gil"], default="speed")
+    parser.add_argument("--measure", choices=["speed", "first-batch", "first-pass", "epoch", "gil"], default="speed")
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--transformed", action="store_true", help="add the workload's transforms")
+    parser.add_argument("--pool", action="store_true", help="use the workload's pool")
     args = parser.parse_args()
-    batch_size = workloads.WORKLOADS[args.workload].batch_size
-    samples = SAMPLES[args.workload](args.path, args.transformed)
-    loader = loader_of(args.workload, samples, args.threads)
-    timing.report({**measure(args.measure, loader, batch_size, args.seconds), "epoch_samples": len(samples)})
+    workload = workloads.WORKLOADS[args.workload]
+    samples = SAMPLES[args.workload](args.path, args.transformed or workload.is_augmented)
+    loader = loader_of(args.workload, samples, args.threads, pool=workload.pool if args.pool else None)
+    timing.report({**measure(args.measure, loader, workload.batch_size, args.seconds), "epoch_samples": len(samples)})
 
 
 if __name__ == "__main__":

@@ -70,12 +70,16 @@ def robomimic(folder: Path, images: bool):
     )
 
 
-def lerobot(folder: Path):
+def lerobot(folder: Path, is_augmented: bool):
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from torchvision.transforms import v2
 
-    return LeRobotDataset(
-        "local/bench", root=folder, delta_timestamps=ACTION_CHUNK, return_uint8=True, video_backend="torchcodec"
-    )
+    options = {"delta_timestamps": ACTION_CHUNK, "return_uint8": True, "video_backend": "torchcodec"}
+    if is_augmented:
+        crop = v2.RandomResizedCrop(workloads.SIZE, workloads.CROP_SCALE, ratio=(4 / 3, 4 / 3))
+        options["image_transforms"] = v2.Compose([crop, v2.ColorJitter(**workloads.JITTER)])
+        options["tolerance_s"] = 1e-3  # the default is finer than a float32 time late in a long video
+    return LeRobotDataset("local/bench", root=folder, **options)
 
 
 def lance(folder: Path):
@@ -88,7 +92,7 @@ TORCH_DATASETS = {
     "wholearm.py": lambda args: wholearm(args.folder, args.wholearm),
     "h5py": lambda args: Timesteps(args.folder),
     "robomimic": lambda args: robomimic(args.folder, workloads.WORKLOADS[args.workload].has_frames),
-    "LeRobot": lambda args: lerobot(args.folder),
+    "LeRobot": lambda args: lerobot(args.folder, workloads.WORKLOADS[args.workload].is_augmented),
     "Lance": lambda args: lance(args.folder),
 }
 
@@ -108,7 +112,7 @@ def torch_loader(args: argparse.Namespace, batch_size: int):
     )
 
 
-def tf_data(folder: Path, batch_size: int) -> Iterator[object]:
+def tf_data(folder: Path, batch_size: int, is_augmented: bool) -> Iterator[object]:
     """The order of work in Octo and OpenVLA: cut windows, shuffle while encoded, then decode and resize."""
     import tensorflow as tf
     import tensorflow_datasets as tfds
@@ -127,9 +131,21 @@ def tf_data(folder: Path, batch_size: int) -> Iterator[object]:
         samples["task"] = steps["language_instruction"]
         return tf.data.Dataset.from_tensor_slices(samples)
 
+    def augment(frames):
+        """Octo's operations. Its crop does not antialias, which is less work than demoreel's does."""
+        side = tf.sqrt(tf.random.uniform((), *workloads.CROP_SCALE))
+        top_left = tf.random.uniform([2], maxval=1 - side)
+        count, jitter = len(workloads.RLDS_HISTORY), workloads.JITTER
+        boxes = tf.tile(tf.concat([top_left, top_left + side], 0)[None], [count, 1])
+        frames = tf.image.crop_and_resize(frames, boxes, tf.range(count), workloads.SIZE) / 255
+        frames = tf.image.random_brightness(frames, jitter["brightness"])
+        frames = tf.image.random_contrast(frames, 1 - jitter["contrast"], 1 + jitter["contrast"])
+        frames = tf.image.random_saturation(frames, 1 - jitter["saturation"], 1 + jitter["saturation"])
+        return 255 * tf.clip_by_value(tf.image.random_hue(frames, jitter["hue"]), 0, 1)
+
     def decode(sample):
         frames = tf.stack([tf.io.decode_jpeg(sample["image"][i], 3) for i in range(len(workloads.RLDS_HISTORY))])
-        resized = tf.image.resize(frames, workloads.SIZE, antialias=True)
+        resized = augment(frames) if is_augmented else tf.image.resize(frames, workloads.SIZE, antialias=True)
         return {**sample, "image": tf.cast(tf.round(resized), tf.uint8)}
 
     builder = tfds.builder_from_directory(str(folder))
@@ -148,8 +164,12 @@ def main() -> None:
     parser.add_argument("--wholearm", type=Path, metavar="FILE")
     args = parser.parse_args()
     workloads.stay_offline()
-    batch_size = workloads.WORKLOADS[args.workload].batch_size
-    loader = tf_data(args.folder, batch_size) if args.peer == "tf.data" else torch_loader(args, batch_size)
+    workload = workloads.WORKLOADS[args.workload]
+    batch_size = workload.batch_size
+    if args.peer == "tf.data":
+        loader = tf_data(args.folder, batch_size, workload.is_augmented)
+    else:
+        loader = torch_loader(args, batch_size)
     with closing(timing.endless(loader)) as batches:
         figures = timing.start(batches) | timing.speed(batches, batch_size, args.seconds, max(1, args.workers))
     timing.report({**figures, "workers": args.workers})

@@ -17,6 +17,8 @@ ROBOMIMIC_SEQUENCE = 10
 LEROBOT_CHUNK = 50
 RLDS_HISTORY, RLDS_CHUNK = [-1, 0], 8
 SIZE = (224, 224)
+CROP_SCALE = (0.8, 1.0)
+JITTER = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.05}
 
 # Each folder's episodes, and the steps in each. "lance" is converted from "lerobot".
 DATASETS = {
@@ -26,7 +28,8 @@ DATASETS = {
     "rlds": (200, 40),
     "lerobot": (10, 300),
 }
-ENLARGED = {"robomimic10": "robomimic", "rlds10": "rlds"}  # the same episodes ten times over
+# The same episodes ten times over. The videos then do not fit in a pool.
+ENLARGED = {"robomimic10": "robomimic", "rlds10": "rlds", "av1": "lerobot", "h264": "lerobot"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,14 @@ class Workload:
     transforms: str = ""  # what a further run adds
     larger_folder: str = ""
     has_frames: bool = True
+    is_augmented: bool = False  # demoreel and the peer both crop at random and jitter colours
+    pool: str = ""  # the size of the pool in a further run
 
 
 WORKLOADS = {
+    "h264-train": Workload("h264", 32, ("LeRobot",), is_augmented=True, pool="2GB"),
+    "av1-train": Workload("av1", 32, ("LeRobot",), is_augmented=True, pool="2GB"),
+    "rlds-train": Workload("rlds", 64, ("tf.data",), packs=("raw",), is_augmented=True),
     "scenes": Workload("scenes", 8, ("wholearm.py",), size=SIZE, packs=("raw",)),
     "timesteps": Workload("timesteps", 32, ("h5py",), TIMESTEPS_FILE),
     "robomimic-state": Workload(
@@ -61,7 +69,6 @@ WORKLOADS = {
         ("tf.data",),
         size=SIZE,
         packs=("raw",),
-        transforms="RandomCrop and ColorJitter",
         larger_folder="rlds10",
     ),
     "lerobot": Workload("lerobot", 32, ("LeRobot", "Lance"), packs=("raw", "jpeg")),
