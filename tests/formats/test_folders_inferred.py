@@ -1,0 +1,506 @@
+"""Home-made folders open with no option, and give the right values or say why not."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import demoreel as dr
+from builders.folders import (
+    LENGTHS,
+    TASK,
+    action_table,
+    actions,
+    dump,
+    encoded,
+    frame,
+    frames,
+    made,
+    named,
+    steps_shown,
+    still,
+    stills,
+    table,
+    unix_times,
+    video,
+)
+from demoreel.dataset.view import view_of
+
+WORDS = ("lift", "push_left", "push_right")
+LAYOUTS = {}
+
+
+def layout(*cameras, action="action"):
+    """Register a function that writes one episode."""
+
+    def register(write):
+        LAYOUTS[write.__name__] = write, cameras, action
+        return write
+
+    return register
+
+
+def steps_of(e, **more):
+    return [{"action": row.tolist()} | {key: own(t) for key, own in more.items()} for t, row in enumerate(actions(e))]
+
+
+@layout("cam0", "cam1")
+def folder_for_each_episode(root, e):
+    action_table(root / f"episode_{e}/actions.csv", e)
+    stills(root / f"episode_{e}/cam0", e)
+    stills(root / f"episode_{e}/cam1", e)
+
+
+@layout("birdseye", action="actions")
+def folder_for_each_stream(root, e):
+    dump(root / f"actions/ep{e}.npy", actions(e))
+    dump(root / f"states/ep{e}.npy", actions(e) + 0.5)
+    stills(root / f"birdseye/ep{e}", e)
+
+
+@layout("top", "wrist")
+def camera_after_the_number(root, e):
+    action_table(root / f"demo{e}/data.csv", e)
+    stills(root / f"demo{e}", e, "frame_{}_wrist.png", number=lambda step: step + 8)
+    stills(root / f"demo{e}", e, "frame_{}_top.png", number=lambda step: step + 8)
+
+
+@layout("color_0", "color_1")
+def camera_number_after_the_step(root, e):
+    action_table(root / f"{e:03d}/log.csv", e)
+    stills(root / f"{e:03d}/images", e, "{:06d}_color_0.jpg")
+    stills(root / f"{e:03d}/images", e, "{:06d}_color_1.jpg")
+
+
+@layout("camera_0", "camera_1")
+def numbered_camera_folders(root, e):
+    action_table(root / f"{e}/log.csv", e)
+    stills(root / f"{e}/0", e)
+    stills(root / f"{e}/1", e)
+
+
+@layout("image")
+def video_beside_csv(root, e):
+    action_table(root / f"episode_{e}.csv", e)
+    video(root / f"episode_{e}.mp4", e)
+
+
+@layout("front", "wrist")
+def videos_beside_parquet(root, e):
+    dump(root / f"episode_{e}.parquet", {"action": actions(e).tolist()})
+    video(root / f"episode_{e}_front.mp4", e)
+    video(root / f"episode_{e}_wrist.mp4", e)
+
+
+@layout("cam0", "cam1")
+def videos_by_camera(root, e):
+    action_table(root / f"data/{e}.csv", e)
+    video(root / f"videos/cam0/{e:04d}.mp4", e)
+    video(root / f"videos/cam1/{e:04d}.mp4", e)
+
+
+@layout("video", action="actions")
+def kind_before_the_number(root, e):
+    dump(root / f"actions_{e}.npy", actions(e))
+    dump(root / f"meta_{e}.json", {"success": True})
+    video(root / f"video_{e}.mp4", e)
+
+
+@layout("image")
+def episodes_named_by_words(root, e):
+    action_table(root / f"{WORDS[e]}.csv", e)
+    video(root / f"{WORDS[e]}.mp4", e)
+
+
+@layout("zed")
+def folders_named_by_words(root, e):
+    action_table(root / f"2024-05-01/{WORDS[e]}/robot/log.csv", e)
+    stills(root / f"2024-05-01/{WORDS[e]}/zed", e)
+
+
+@layout("rgb")
+def folders_named_by_date(root, e):
+    action_table(root / f"2024-05-01_10-1{e}-00/robot.csv", e)
+    stills(root / f"2024-05-01_10-1{e}-00/rgb", e, number=lambda step: step + 1)
+
+
+@layout("image")
+def files_named_by_date(root, e):
+    action_table(root / f"20240501_101{e}00.csv", e)
+    video(root / f"20240501_101{e}00.mp4", e)
+
+
+@layout("image")
+def task_before_the_number(root, e):
+    name = ("pick_1", "pick_2", "place_1")[e]
+    action_table(root / f"{name}.csv", e)
+    video(root / f"{name}.mp4", e)
+
+
+@layout("image")
+def everything_in_one_folder(root, e):
+    action_table(root / f"ep{e}.csv", e)
+    stills(root, e, f"ep{e}_step{{}}.jpg")
+
+
+@layout("images")
+def numbers_that_run_through_all_episodes(root, e):
+    action_table(root / f"traj_{e}/log.csv", e)
+    stills(root / f"traj_{e}/images", e, number=lambda step: step + 50 + sum(LENGTHS[:e]))
+
+
+@layout("cam")
+def tasks_and_splits(root, e):
+    home = root / ("train/lift/0", "train/push/0", "val/lift/0")[e]
+    action_table(home / "log.csv", e)
+    stills(home / "cam", e)
+
+
+@layout("images")
+def splits_inside_streams(root, e):
+    name = ("train/0", "train/1", "val/0")[e]
+    action_table(root / f"labels/{name}.csv", e)
+    stills(root / f"images/{name}", e)
+
+
+def timed(scale, spell=str):
+    def write(root, e):
+        fast = unix_times(e, scale, 5 * LENGTHS[e], 50)
+        values = np.repeat(actions(e), 5, axis=0) + (np.arange(len(fast)) % 5 > 0)[:, None] * 1000
+        table(root / f"run{e}/robot.csv", {"timestamp": list(map(spell, fast))} | named(values))
+        stills(root / f"run{e}/cam", e, "{}.jpg", number=lambda step: spell(unix_times(e, scale)[step]))
+
+    return write, ("cam",), "action"
+
+
+LAYOUTS["times_in_seconds"] = timed(1000, lambda ms: f"{ms / 1000:.3f}")
+LAYOUTS["times_in_milliseconds"] = timed(1000)
+LAYOUTS["times_in_nanoseconds"] = timed(10**9)
+
+
+@layout("cam")
+def number_and_time_in_a_name(root, e):
+    action_table(root / f"episode_{e}/log.csv", e)
+    stills(root / f"episode_{e}/cam", e, "{}.jpg", number=lambda step: f"{step:04d}_{unix_times(e, 1000)[step]}")
+
+
+@layout("wrist")
+def video_with_a_table_of_times(root, e):
+    fast = unix_times(e, 1000, 5 * LENGTHS[e], 50)
+    table(root / f"episode_{e}/robot.csv", {"time_ms": fast} | named(np.repeat(actions(e), 5, axis=0)))
+    table(root / f"episode_{e}/wrist_timestamps.csv", {"timestamp": unix_times(e, 1000)})
+    video(root / f"episode_{e}/wrist.mp4", e)
+
+
+def file_for_each_step(name):
+    def write(root, e):
+        for t, row in enumerate(actions(e)):
+            dump(root / f"episode_{e}" / name.format(t), {"action": row, "obs_image": frame(e, t), "reward": 0.5})
+
+    return write, ("obs_image",), "action"
+
+
+LAYOUTS["npz_for_each_step"] = file_for_each_step("step_{:04d}.npz")
+LAYOUTS["pickle_for_each_step"] = file_for_each_step("{}.pkl")
+
+
+@layout("rgb")
+def json_for_each_step(root, e):
+    for t, step in enumerate(steps_of(e)):
+        dump(root / f"{e}/{t:03d}.json", step)
+        still(root / f"{e}/{t:03d}_rgb.png", e, t)
+
+
+@layout("left", "right", action="action")
+def folder_for_each_step(root, e):
+    for t, row in enumerate(actions(e)):
+        dump(root / f"episode_{e}/{t:04d}/action.npy", row)
+        still(root / f"episode_{e}/{t:04d}/left.png", e, t)
+        still(root / f"episode_{e}/{t:04d}/right.png", e, t)
+
+
+@layout("images", action="actions")
+def npz_for_each_episode(root, e):
+    dump(root / f"{e}.npz", {"actions": actions(e), "images": frames(e), "intrinsics": np.eye(3)})
+
+
+@layout("obs/image")
+def pickled_list_of_steps(root, e):
+    dump(root / f"demo_{e}.pkl", steps_of(e, obs=lambda t: {"image": frame(e, t)}))
+
+
+@layout("image")
+def pickles_appended_step_by_step(root, e):
+    made(root / f"demo_{e}.pkl").write_bytes(b"".join(map(pickle.dumps, steps_of(e, image=lambda t: encoded(e, t)))))
+
+
+@layout("wrist")
+def json_lines_that_name_images(root, e):
+    rows = steps_of(e, wrist=lambda t: f"imgs/{'fedcba98'[t]}.jpg")
+    made(root / f"episode_{e}/steps.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    stills(root / f"episode_{e}/imgs", e, "{}.jpg", number=lambda step: "fedcba98"[step])
+
+
+@layout("image_path")
+def table_with_paths_of_another_machine(root, e):
+    paths = [f"C:\\data\\episode_{e}\\rgb\\{9 - t}.png" for t in range(LENGTHS[e])]
+    action_table(root / f"episode_{e}/data.csv", e, image_path=paths)
+    stills(root / f"episode_{e}/rgb", e, "{}.png", number=lambda step: 9 - step)
+
+
+@layout("image")
+def parquet_with_image_bytes(root, e):
+    images = [{"bytes": encoded(e, t), "path": None} for t in range(LENGTHS[e])]
+    dump(root / f"episode_{e}.parquet", {"image": images} | named(actions(e)))
+
+
+@layout("cam_high", action="actions")
+def hdf5_beside_video(root, e):
+    dump(root / f"episode_{e}/robot.h5", {"actions": actions(e), "qpos": actions(e) + 0.5})
+    video(root / f"episode_{e}/cam_high.mp4", e)
+
+
+@layout("cam", action="actions")
+def text_without_a_header(root, e):
+    np.savetxt(made(root / f"trial{e}/actions.txt"), actions(e))
+    stills(root / f"trial{e}/cam", e)
+
+
+def all_in_one(name, whole):
+    def write(root, e):
+        if not e:
+            dump(root / name, whole())
+
+    return write
+
+
+def episodes():
+    return [{"action": actions(e), "image": frames(e), "task": TASK} for e in range(3)]
+
+
+def long_table():
+    return {"episode_id": np.repeat(range(3), LENGTHS)} | named(np.concatenate(list(map(actions, range(3)))))
+
+
+for name, file, whole, cameras in [
+    ("pickled_list_of_episodes", "demos.pkl", episodes, ("image",)),
+    ("npy_list_of_episodes", "demos.npy", lambda: np.array(episodes(), object), ("image",)),
+    ("json_list_of_episodes", "demos.json", lambda: {"episodes": [{"steps": steps_of(e)} for e in range(3)]}, ()),
+    ("list_of_lists_of_steps", "demos.pkl", lambda: [steps_of(e) for e in range(3)], ()),
+    ("dict_of_episodes", "all.pkl", lambda: {f"demo_{e}": one for e, one in enumerate(episodes())}, ("image",)),
+    ("lists_of_arrays", "all.pkl", lambda: {"action": [*map(actions, range(3))], "rgb": [*map(frames, range(3))]}, ("rgb",)),
+    ("parquet_with_an_episode_column", "log.parquet", long_table, ()),
+    (
+        "flat_arrays_with_ends",
+        "buffer.npz",
+        lambda: {"action": np.concatenate([*map(actions, range(3))]), "episode_ends": np.cumsum(LENGTHS)},
+        (),
+    ),
+]:
+    LAYOUTS[name] = all_in_one(file, whole), cameras, "action"
+
+
+@layout("images")
+def one_table_beside_folders_of_frames(root, e):
+    table(root / "log.csv", long_table())
+    stills(root / f"images/episode_{e:03d}", e)
+
+
+@layout("image")
+def one_table_that_names_all_frames(root, e):
+    table(root / "log.csv", long_table() | {"image": [f"{row}.jpg" for row in range(sum(LENGTHS))]})
+    stills(root / "images", e, "{}.jpg", number=lambda step: step + sum(LENGTHS[:e]))
+
+
+def written(root, name):
+    for episode in range(3):
+        LAYOUTS[name][0](root, episode)
+    return root
+
+
+def require_right(data, cameras, action):
+    assert [len(episode) for episode in data] == list(LENGTHS)
+    assert (data.roles.action, sorted(data.roles.cameras)) == ((action,), sorted(cameras))
+    for number, episode in enumerate(data):
+        assert episode[action][:].tolist() == actions(number).tolist()
+        for key in cameras:
+            assert steps_shown(episode[key][:], number) == list(range(LENGTHS[number]))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_is_worked_out(tmp_path, name):
+    root = written(tmp_path / "data", name)
+    for data in (dr.open(root), dr.open(root)):  # the second comes from the cache
+        assert data.format == "folders"
+        require_right(data, *LAYOUTS[name][1:])
+    assert not [finding for finding in dr.check(data).findings if finding.severity == "error"]
+
+
+@pytest.mark.parametrize("name", ["pickled_list_of_episodes", "one_table_that_names_all_frames"])
+def test_a_single_file_opens(tmp_path, name):
+    root = written(tmp_path / "data", name)
+    if "table" in name:
+        (root / "log.csv").rename(root / "images/log.csv")
+    [file] = [*root.glob("*.pkl"), *root.glob("*/*.csv")]
+    for data in (dr.open(file), dr.open(file)):
+        require_right(data, *LAYOUTS[name][1:])
+
+
+def test_one_episode_opens_alone(tmp_path):
+    data = dr.open(written(tmp_path, "folder_for_each_episode") / "episode_1")
+    assert [episode.id for episode in data] == ["episode_1"]
+    assert steps_shown(data[0]["cam1"][:], 1) == list(range(8))
+
+
+def test_tasks_splits_and_metadata(tmp_path):
+    root = written(tmp_path, "tasks_and_splits")
+    (root / "train/lift/task.txt").write_text("lift it\n")
+    (root / "train/push/0/task.txt").write_text("push it\n")
+    dump(root / "val/lift/0/meta.json", {"instruction": "raise it", "joint_names": ["a", "b"], "size": [640, 480]})
+    dump(root / "info.json", {"fps": 15})
+    data = dr.open(root)
+    assert [episode["task"][0] for episode in data] == ["lift it", "push it", "raise it"]
+    assert (data.fps, data[2].meta["size"]) == (15, [640, 480])
+    assert [episode.id for episode in dr.open(root, split="val")] == ["val/lift/0"]
+
+
+def test_a_table_of_episodes_gives_their_tasks(tmp_path):
+    root = written(tmp_path, "video_beside_csv")
+    table(root / "episodes.csv", {"episode": [2, 0, 1], "instruction": ["c", "a", "b"]})
+    assert [episode["task"][0] for episode in dr.open(root)] == ["a", "b", "c"]
+
+
+def test_no_rate_is_taken_from_a_video_and_times_give_one(tmp_path):
+    assert dr.open(written(tmp_path / "a", "video_beside_csv")).fps is None
+    data = dr.open(written(tmp_path / "b", "times_in_nanoseconds"))
+    assert data.fps == 10
+    assert data[1]["timestamp"][:].tolist() == unix_times(1, 10**9)
+
+
+@pytest.mark.parametrize("lost", [0, 3, 7])
+def test_a_lost_frame_costs_only_its_step(tmp_path, lost):
+    root = written(tmp_path, "folder_for_each_episode")
+    (root / f"episode_1/cam0/{lost:06d}.jpg").unlink()
+    with pytest.warns(dr.DataWarning, match=f"cam0/{lost:06d}.jpg is missing"):
+        camera = dr.open(root)[1]["cam0"]
+    kept = [step for step in range(8) if step != lost]
+    assert steps_shown(np.stack([camera[step] for step in kept]), 1) == kept
+    with pytest.raises(dr.DataError, match="is missing"):
+        camera[lost]
+
+
+def test_a_lost_step_file_moves_no_other(tmp_path):
+    root = written(tmp_path, "npz_for_each_step")
+    (root / "episode_1/step_0003.npz").unlink()
+    with pytest.warns(dr.DataWarning, match="step_0003.npz is missing"):
+        episode = dr.open(root)[1]
+    assert episode["action"][4].tolist() == actions(1)[4].tolist()
+    with pytest.raises(dr.DataError):
+        episode["action"][3]
+
+
+def test_a_gap_that_could_shift_rows_leaves_the_stream_out(tmp_path):
+    for e in range(3):
+        action_table(tmp_path / f"episode_{e}/actions.csv", e)
+        stills(tmp_path / f"episode_{e}/cam", e, number=lambda step: step + (step > 2))
+    with pytest.warns(dr.DataWarning, match=r"(?s)\[\[stream\]\].*gap in their numbers"):
+        data = dr.open(tmp_path)
+    assert "cam" not in data.fields
+    assert data[2]["action"][:].tolist() == actions(2).tolist()
+
+
+def test_one_more_frame_than_rows_is_the_last(tmp_path):
+    for e in range(3):
+        action_table(tmp_path / f"episode_{e}/actions.csv", e)
+        stills(tmp_path / f"episode_{e}/cam", e, steps=LENGTHS[e] + 1, number=lambda step: step + 1)
+    data = dr.open(tmp_path)
+    assert (len(data[0]), steps_shown(data[0]["cam"][:], 0)) == (6, list(range(7)))
+
+
+def test_a_short_video_is_not_lined_up(tmp_path):
+    root = written(tmp_path, "video_beside_csv")
+    video(root / "episode_1.mp4", 1, 7)
+    with pytest.warns(dr.DataWarning, match="episode_1.mp4 cannot be lined up"):
+        data = dr.open(root)
+    assert steps_shown(data[2]["image"][:], 2) == list(range(7))
+    with pytest.raises(dr.DataError, match="7 rows"):
+        data[1]["image"][0]
+
+
+def test_a_row_that_the_table_skips_skips_its_frame(tmp_path):
+    kept = [0, 1, 3, 4, 5]
+    for e in range(2):
+        table(tmp_path / f"episode_{e}/log.csv", {"frame": kept} | named(actions(e)[kept]))
+        stills(tmp_path / f"episode_{e}/cam", e, steps=6)
+        video(tmp_path / f"episode_{e}/top.mp4", e, 6)
+    episode = dr.open(tmp_path)[1]
+    assert steps_shown(episode["cam"][:], 1) == steps_shown(episode["top"][:], 1) == kept
+
+
+def test_the_proposed_layout_opens_once_it_has_the_unit(tmp_path):
+    for e in range(3):
+        table(tmp_path / f"run_{e}/log.csv", {"t": range(0, 100 * LENGTHS[e], 20)} | named(actions(e).repeat(5, 0)))
+        stills(tmp_path / f"run_{e}/cam", e, "{}.jpg", number=lambda step: 100 * step + 1)
+    with pytest.warns(dr.DataWarning, match="'cam' is left out") as caught:
+        assert dr.open(tmp_path).fps is None
+    text = str(caught[0].message)
+    proposal = text[text.index("version = 1") : text.index("\n\n  ")].replace("{step}", "{time}")
+    (tmp_path / "demoreel-layout.toml").write_text(proposal.replace("[[stream]]", '[[stream]]\ntime_unit = "ms"'))
+    require_right(dr.open(tmp_path), ["cam"], "action")
+
+
+def test_flat_arrays_that_may_hold_many_episodes_are_refused(tmp_path):
+    dump(tmp_path / "buffer.npz", {"actions": actions(0), "dones": np.array([0, 0, 1, 0, 0, 1])})
+    with pytest.raises(dr.DataError, match=r"(?s)may hold several episodes.*\[\[stream\]\]"):
+        dr.open(tmp_path)
+
+
+def test_no_file_is_ignored_in_silence(tmp_path):
+    root = written(tmp_path, "folder_for_each_episode")
+    for e in range(3):
+        (root / f"episode_{e}/audio.wav").write_bytes(b"RIFF")
+        (root / f"episode_{e}/side.avi").write_bytes(b"RIFF")
+        still(root / f"episode_{e}/goal.png", e, 0)
+    with pytest.warns(dr.DataWarning, match="side.avi.*ffmpeg"):
+        source = view_of(dr.open(root)).source
+    assert sorted(name.split()[0] for name in source.unread) == [
+        f"episode_0/{name}" for name in ("audio.wav", "goal.png", "side.avi")
+    ]
+    assert "episode_{number}/cam0/{step}.jpg gives cam0, by row" in str(source.notes[0])
+
+
+def test_hdf5_files_with_cameras_stay_with_their_reader(tmp_path):
+    for e in range(3):
+        dump(tmp_path / f"episode_{e}.h5", {"action": actions(e), "images/top": frames(e)})
+        video(tmp_path / f"episode_{e}_video.mp4", e)
+    data = dr.open(tmp_path)
+    assert data.format == "hdf5"
+    assert "episode_0_video.mp4" in str(view_of(data).source.notes)
+
+
+@pytest.mark.parametrize("extra", [None, "labels", "code"])
+def test_what_is_no_dataset_is_refused(tmp_path, extra):
+    stills(tmp_path / "holiday", 0, "IMG_{:04d}.jpg")
+    if extra == "labels":
+        table(tmp_path / "labels.csv", {"file": [f"holiday/IMG_{n:04d}.jpg" for n in range(6)], "label": "abcdef"})
+    if extra == "code":
+        dump(tmp_path / "project/package.json", {"name": "x", "files": ["a", "b"]})
+        table(tmp_path / "budget.csv", {"month": range(6), "rent": range(6)})
+    with pytest.raises(dr.DataError, match="is not a dataset"):
+        dr.open(tmp_path)
+
+
+def test_two_unlike_datasets_are_not_taken_for_one(tmp_path):
+    for name in ("npz_for_each_episode", "video_beside_csv", "folder_for_each_stream"):
+        written(tmp_path / name, name)
+    with pytest.raises(dr.DataError, match="not (one|a) dataset"):
+        dr.open(tmp_path)
+
+
+def test_a_folder_that_grows_is_indexed_again(tmp_path):
+    root = written(tmp_path / "data", "folder_for_each_episode")
+    assert len(dr.open(root)) == 3
+    shutil.copytree(root / "episode_0", root / "episode_3")
+    assert len(dr.open(root)) == 4
