@@ -113,4 +113,4 @@ def _no_dataset(path: Location) -> DataError:
         if has_trait(name, "GATHERS_FILES") and path.is_dir():
             files = format_named(name).DESCRIPTION
             message += f" For {files} more than {_SEARCH_DEPTH} folders down, pass format={name!r}."
-    return DataError(message)
+    return DataError(f"{message} If it is frames and tables with other names, pass format={_FOLDERS!r}.")

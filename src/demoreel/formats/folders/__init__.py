@@ -11,7 +11,7 @@ from demoreel.storage.locations import Location, as_path
 if TYPE_CHECKING:  # the command line reads the options before it needs NumPy
     from demoreel.dataset.source import OpenOptions, Source
 
-DESCRIPTION = "folders of frames, videos and tables"
+DESCRIPTION = "folders of a robot's frames and tables"
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = ABSENT_FRAMES_ARE_DROPPED = True
 OPTIONS = {
     "layout": FlagOption(

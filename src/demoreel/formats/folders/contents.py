@@ -223,6 +223,8 @@ def _pickle(file: SourceFile, contents: Contents, start: int = 0, member: bytes 
         nonlocal count
         limits.require_depth(file.path, depth)
         limits.require_within(file.path, "values", count := count + 1, _MOST_VALUES)
+        if isinstance(part, dict) and list(part) == ["items"] and type(part) is not dict:  # a deque, say
+            return plain(pickled, part["items"], depth + 1)
         if isinstance(part, dict):
             names = (pickled.whole(name) if isinstance(name, PickledArray) else name for name in part)
             names = (as_text(name) if isinstance(name, bytes) else name for name in names)

@@ -248,10 +248,11 @@ class _Indexer:
                     numbers = numbers[0] + (np.arange(count) - places[0]) * stride
             times = None if clock.times is None else clock.times[np.maximum.accumulate(rows).clip(0)]
             episodes.append(Episode(recording, clock, rows, numbers, times))
-        if self._is_inferred and 2 * len(episodes) < sum(any(map(_is_long, one.series.values())) for one in recordings):
-            raise self._refuse(
-                f"is not one dataset: only {len(episodes):,} of its {len(recordings):,} parts have {key!r}."
-            )
+        streams = {series.stream for one in episodes for series in one.recording.series.values()}
+        others = [one for one in recordings if any(_is_foreign(series, streams) for series in one.series.values())]
+        if self._is_inferred and others:
+            finding = f"is not one dataset: {others[0].id} has other kinds of file than {episodes[0].recording.id}."
+            raise self._refuse(f"{finding} Open each alone.")
         return episodes
 
     def _without_steps(self, recording: Recording, key: str, usual: Series) -> Iterator[Problem]:
@@ -658,8 +659,9 @@ def _by_key(recordings: list[Recording]) -> dict[str, list[Series]]:
     return dict(found)
 
 
-def _is_long(series: Series) -> bool:
-    return len(series) > 1
+def _is_foreign(series: Series, streams: set[int]) -> bool:
+    """Whether a series of measurements comes from none of these streams."""
+    return series.stream not in streams and series.field.dtype.kind == "f" and len(series) > 1
 
 
 def _is_gapless(series: Series, origin: int | None) -> bool:

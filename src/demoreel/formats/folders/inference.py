@@ -9,6 +9,8 @@ import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
+from string import digits
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from demoreel.dataset.guesses import Hint, may_be_action
 from demoreel.errors import UNREADABLE, DamageError
 from demoreel.formats.conventions import TASK_NAMES, stored_kind
 from demoreel.formats.folders import files, tables
-from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5
+from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5, parts_at
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import DATE_AND_TIME, as_toml
 from demoreel.formats.folders.series import EPISODE_WORD, with_steps_on_top
@@ -36,19 +38,26 @@ _EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORD}|run)(?:[_ ]?(?:id|idx|index|nu
 _WORD = re.compile(r"[^_\-. ]+")
 # Words that say what a file holds and nothing of which episode it is. The first ones do not tell streams apart either.
 _PLAIN_WORDS = "data frame frames step steps image images img imgs im video videos file files log logs output raw t f"
-_STREAM_WORDS = (
-    "cam cams camera cameras rgb rgbd color colors colour depth depths mask masks seg segmentation wrist hand head "
-    "front side top left right overhead view views action actions state states obs observation observations proprio "
-    "robot arm "
-    "gripper joint joints pose poses qpos qvel ee eef tcp force torque ft wrench imu tactile reward rewards timestamp "
-    "timestamps time times meta metadata info label labels annotation annotations lowdim low dim csv json npy npz pkl "
-    "parquet mp task tasks lang language instruction instructions telemetry sensor sensors calib calibration config "
-    "command commands control controls position positions velocity pos vel realsense zed pointcloud pcd"
-)
+_STREAM_WORDS = """
+    cam cams camera cameras rgb rgbd color colors colour depth depths mask masks seg segmentation wrist hand head front
+    side top left right overhead view views action actions state states obs observation observations proprio robot arm
+    gripper joint joints pose poses qpos qvel ee eef tcp force torque ft wrench imu tactile reward rewards timestamp
+    timestamps time times meta metadata info label labels annotation annotations lowdim low dim csv json npy npz pkl
+    parquet mp task tasks lang language instruction instructions telemetry sensor sensors calib calibration config
+    command commands control controls position positions velocity pos vel realsense zed pointcloud pcd leader follower
+    master puppet
+"""
+_ROBOT = re.compile(rf"{Hint.ROBOT.pattern}|(?<![a-z])(obs(ervations?)?|act|qvel|cmd)(?![a-z])", re.IGNORECASE)
+_SETTINGS = re.compile("meta|info|config|calib|trinsic", re.IGNORECASE)
+_CLOUD = re.compile("point|cloud|pcd?$")
+_MATRICES = ((3, 3), (3, 4), (4, 4))
+_NUMBERED = re.compile("[^0-9]*[0-9]+")
+_PLACEHOLDER = re.compile(r"\{.*?\}")
 _PLAIN, _STREAM = frozenset(_PLAIN_WORDS.split()), frozenset(f"{_PLAIN_WORDS} {_STREAM_WORDS}".split())
 _MOST_DEVICES = 4  # a number with more values than this, in a file's name, counts something else
-_MOST_LOOKS, _LARGEST_GLANCE = 60, 64 << 20
+_MOST_LOOKS, _LARGEST_GLANCE = 90, 64 << 20
 _SLOT = "\0"
+_Span = tuple[int, int, int]  # a part of a path, and the start and stop of some text in it
 
 
 @dataclass
@@ -56,13 +65,15 @@ class _Look:
     """What a few files of one kind hold."""
 
     names: list[str] = field(default_factory=list)
+    numbers: list[str] = field(default_factory=list)  # the names of those values that are numbers
     is_step: bool = False  # it could be a single step
     is_series: bool = False
-    is_numeric: bool = False
+    has_floats: bool = False
     has_pictures: bool = False
     entries: dict[str, Any] = field(default_factory=dict)  # of its stream, if it holds many episodes
-    cut: str = ""
-    doubt: str = ""
+    steps_at: str = ""  # if it is a dict with an entry for each step
+    cut: str = ""  # the key that has the ends of its episodes
+    doubt: str = ""  # why it may hold many episodes that cannot be told apart
 
 
 class _Unit(NamedTuple):
@@ -71,6 +82,15 @@ class _Unit(NamedTuple):
     parts: tuple[str, ...]  # of the path, without the extension
     suffix: str
     look: _Look | None  # None for pictures
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it has steps, as against settings and texts."""
+        return self.look is None or self.look.is_series or any("{" in part for part in self.parts)
+
+    @property
+    def holds_many(self) -> bool:
+        return bool(self.look and self.look.entries and self.look.is_series)
 
 
 class _Split(NamedTuple):
@@ -94,127 +114,107 @@ class Inferred(NamedTuple):
 
 
 def infer(listing: Listing, is_glance: bool = False) -> Inferred:
-    """Return the layout. Raises DataError, with a proposal, where the files can be read in more than one way."""
-    units = _units(listing, is_glance)
-    splits = _Splitter(units).splits
-    main = [one for one in splits if _is_main(one.unit)]
-    if not main:
-        raise DamageError(
-            f"{listing.root} holds no table, array or frames with steps.", "unsupported", file=listing.root
-        )
-    episode, pattern_of = _naming(splits, main)
-    streams: dict[str, _Unit] = {}
-    for split in splits:
-        streams.setdefault(pattern_of(split), split.unit)
-    ordered = sorted(streams, key=lambda pattern: (-len(re.sub(r"\{.*?\}", "", pattern)), pattern))
-    layout: dict[str, Any] = {"episode": episode, "stream": _with_keys(ordered, streams, episode)}
-    looks = [unit.look for unit in streams.values() if unit.look]
-    if cut := next((look.cut for look in looks if look.cut), ""):
-        layout = {"episode": episode, "cut": {"stops": cut}, "stream": layout["stream"]}
-    if not is_glance and (doubt := next((look.doubt for look in looks if look.doubt), "")):
-        text = f"{doubt} If it is one, pass a file with this layout as layout=.\n\n{as_toml(layout)}\n"
+    """Return the layout. Raises DataError, with a proposal, where the files can be read in more than one way.
+
+    A glance raises no such doubt, and reads no large file.
+    """
+    splits = _Splitter(_units(listing, is_glance)).splits
+    if not any(one.unit.has_steps for one in splits):
+        text = f"{listing.root} holds no table, array or frames with steps."
         raise DamageError(text, "unsupported", file=listing.root)
-    own = {
-        pattern: unit
-        for pattern, unit in streams.items()
-        if _is_main(unit)
-        and (
-            "{" in pattern.replace("{step}", "").replace("{time}", "")
-            or "{" not in episode
-            or (unit.look and unit.look.entries)
-        )
-    }
-    documents = [(pattern, unit.look) for pattern, unit in own.items() if unit.look and unit.look.is_numeric]
-    has_pictures = any(unit.look is None or unit.look.has_pictures for unit in own.values())
-    is_named = any(
-        Hint.ROBOT.search(name) or "obs" in name for pattern, look in documents for name in (pattern, *look.names)
-    )
-    in_hdf5 = [look for pattern, look in documents if pattern.endswith(files.HDF5)]
-    is_plain_hdf5 = bool(in_hdf5) and not any(look.entries or look.cut or look.doubt for look in in_hdf5)
-    # Beside frames in HDF5, a video is a preview and a table is a copy, as ALOHA and FastUMI leave them.
-    beside = [unit for pattern, unit in own.items() if not pattern.endswith(files.HDF5)]
-    if any(look.has_pictures for look in in_hdf5):
-        beside = []
-    return Inferred(layout, bool(documents) and (is_named or has_pictures), is_plain_hdf5 and bool(beside))
+    naming, streams = _Naming(splits), dict[str, _Unit]()
+    for split in splits:
+        streams.setdefault(naming.pattern(split), split.unit)
+    # A file belongs to the first pattern that matches it, so the most particular ones come first.
+    streams = dict(sorted(streams.items(), key=lambda item: (-len(_PLACEHOLDER.sub("", item[0])), item[0])))
+    looks = [unit.look for unit in streams.values() if unit.look]
+    cuts = next(({"cut": {"stops": look.cut}} for look in looks if look.cut), {})
+    layout = {"episode": naming.episode, **cuts, "stream": _entries(streams, naming.episode)}
+    if not is_glance and (doubt := next((look.doubt for look in looks if look.doubt), "")):
+        text = f"{doubt} If it is one, save this layout in a file and pass that as layout=.\n\n{as_toml(layout)}\n"
+        raise DamageError(text, "unsupported", file=listing.root)
+    own = [
+        one for one in splits if one.unit.has_steps and (one.core or one.unit.holds_many or "{" not in naming.episode)
+    ]
+    return Inferred(layout, _is_robot_data(own), _adds_to_hdf5([one.unit for one in own]))
 
 
-def _is_main(unit: _Unit) -> bool:
-    """Whether a unit has steps, as against settings and texts."""
-    return unit.look is None or unit.look.is_series or any("{" in part for part in unit.parts)
+def _is_robot_data(splits: list[_Split]) -> bool:
+    """Whether there are numbers with a robot's names, or measurements that have pictures in the same episode."""
+    pictured = {one.core for one in splits if one.unit.look is None or one.unit.look.has_pictures}
+    for split in splits:
+        if look := split.unit.look:
+            is_named = any(_ROBOT.search(name) for name in (*split.unit.parts[-2:], *look.numbers))
+            has_pictures = split.core in pictured or (split.unit.holds_many and bool(pictured))
+            if (look.numbers and is_named) or (look.has_floats and has_pictures):
+                return True
+    return False
+
+
+def _adds_to_hdf5(units: list[_Unit]) -> bool:
+    """Beside frames in HDF5, a video is a preview and a table is a copy, as ALOHA and FastUMI leave them."""
+    looks = [unit.look for unit in units if unit.look and unit.suffix in files.HDF5]
+    is_plain = not any(look.entries or look.cut or look.doubt or look.has_pictures for look in looks)
+    return is_plain and 0 < len(looks) < len(units)
 
 
 def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
     families: dict[tuple[str, str], list[tuple[int, list[str]]]] = defaultdict(list)
     for number, name in enumerate(listing.names):
         if (suffix := suffix_of(name)) in files.READABLE and name not in files.LAYOUT_NAMES:
-            stem = re.sub(r"[{}]", "*", name[: -len(suffix)]) if "{" in name or "}" in name else name[: -len(suffix)]
+            stem = name[: -len(suffix)].replace("{", "*").replace("}", "*")
             families[_TOKEN.sub(_SLOT, stem), suffix].append((number, _TOKEN.findall(stem)))
     units, looks, step_folders = [], dict[object, _Look](), set[str]()
     for (shape, suffix), members in sorted(families.items(), key=lambda item: item[0][1] not in files.STILLS):
         texts, look = shape.split(_SLOT), None
-        slots = _step_slots(texts, [tokens for _, tokens in members])
+        slots = {} if suffix in files.VIDEOS else _step_slots(texts, [tokens for _, tokens in members])
         if suffix in files.DOCUMENTS:
-            *folders, name = shape.split("/")
-            kind: object = (name, suffix, tuple(filter(_is_stream_name, folders[-1:])))
-            if kind not in looks and len(looks) >= _MOST_LOOKS:
-                kind = suffix
-            if kind not in looks:
-                looks[kind] = _look(listing, [number for number, _ in members], shape, is_glance)
-            look = looks[kind]
+            # Where each episode has a name of its own, each file is a family. Past the first, like ones share a look.
+            kinds = [(shape, suffix), (shape.rpartition("/")[2], suffix), suffix]
+            known = kinds[: 1 + len(looks) // _MOST_LOOKS]
+            look = next((looks[kind] for kind in known if kind in looks), None)
+            look = look or _look(listing, [number for number, _ in members], shape.replace(_SLOT, ""), is_glance)
+            looks |= {kind: look for kind in kinds if kind not in looks}
             if slots and not _are_steps(texts, min(slots), look, suffix, step_folders):
                 slots = {}
-        elif suffix in files.VIDEOS:
-            slots = {}
-        elif not slots or len(members) == 1:
+        elif suffix in files.STILLS and (not slots or len(members) == 1):
             continue  # single pictures, which a table may name
-        elif "/" in "".join(texts[min(slots) + 1 :]):
+        elif slots and "/" in "".join(texts[min(slots) + 1 :]):
             step_folders.add(_SLOT.join(texts[: min(slots) + 1]))
-        paths = {
-            "".join(
-                text + slots.get(place, token)
-                for place, (text, token) in enumerate(zip(texts, [*tokens, ""], strict=True))
-            )
-            for _, tokens in members
-        }
-        units += [_Unit(tuple(path.split("/")), suffix, look) for path in sorted(paths)]
+        fixed = {tuple(slots.get(place, token) for place, token in enumerate(tokens)) for _, tokens in members}
+        paths = sorted("".join(map(str.__add__, texts, (*tokens, ""))) for tokens in fixed)
+        units += [_Unit(tuple(path.split("/")), suffix, look) for path in paths]
     return units
 
 
 def _step_slots(texts: list[str], members: list[list[str]]) -> dict[int, str]:
-    """Choose the numbers in a family of paths that tell the step: a count, a time, or one of each."""
+    """Choose the numbers in a family of paths that tell the step: a count, a time, or one of each.
+
+    `texts` are what lies around the numbers, and `members` has the numbers of each path.
+    """
     values = [set(own) for own in zip(*members, strict=True)]
-    free = [
-        place for place in range(len(values)) if not _EPISODE.search(texts[place]) and not _GROUP.search(texts[place])
-    ]
-    last_episode = max((place for place in range(len(values)) if _EPISODE.search(texts[place])), default=-1)
+    places = range(len(values))
+    last_episode = max((place for place in places if _EPISODE.search(texts[place])), default=0)
+    free = [place for place in places if not _EPISODE.search(texts[place]) and not _GROUP.search(texts[place])]
     in_name = [place for place in free if "/" not in "".join(texts[place + 1 :])]
-    times = [place for place in free if all(map(_is_time, values[place]))]
+    varied = [place for place in free if len(values[place]) > (_MOST_DEVICES if _DEVICE.search(texts[place]) else 1)]
+    folders = [place for place in varied if place not in in_name and place > last_episode]
+    varied = [place for place in varied if place in in_name]
     labelled = [place for place in free if _STEP.search(texts[place])]
-    varied = [place for place in in_name if len(values[place]) > (_MOST_DEVICES if _DEVICE.search(texts[place]) else 1)]
-    folders = [
-        place
-        for place in free
-        if place not in in_name
-        and place > max(last_episode, 0)
-        and len(values[place]) > 1
-        and not _DEVICE.search(texts[place])
-    ]
     many = [place for place in varied if len(values[place]) > _MOST_DEVICES]
-    by_count = sorted(varied, key=lambda place: len(values[place]))
-    if not (chosen := (labelled or many or by_count or folders or in_name)[-1:]):
+    if not (found := labelled or many or sorted(varied, key=lambda place: len(values[place])) or folders or in_name):
         return {}
-    slots = {chosen[0]: "{time}" if chosen[0] in times else "{step}"}
-    for place in varied:  # as in frame_12_1700000000123.png
-        others = {tuple(token for at, token in enumerate(tokens) if at != place) for tokens in members}
-        is_paired = len(others) == len(members) and len(values[place]) > 1
-        if (
-            place not in slots
-            and is_paired
-            and (name := "{time}" if place in times else "{step}") not in slots.values()
-        ):
-            pairs = {(tokens[place], *tokens[: min(varied)]) for tokens in members}
-            if place in times or len(pairs) > len({tuple(tokens[: min(varied)]) for tokens in members}) * _MOST_DEVICES:
-                slots[place] = name
+
+    def placeholder(place: int) -> str:
+        return "{time}" if all(map(_is_time, values[place])) else "{step}"
+
+    slots = {found[-1]: placeholder(found[-1])}
+    for place in [place for place in varied if placeholder(place) != slots[found[-1]]]:  # as in 12_1700000000123.png
+        others = {(*tokens[:place], *tokens[place + 1 :]) for tokens in members}
+        streams = {tuple(one for at, one in enumerate(tokens) if at not in (place, found[-1])) for tokens in members}
+        pairs = {(*tokens[: found[-1]], *tokens[found[-1] + 1 :]) for tokens in members}
+        if len(streams) < len(members) == len(others) == len(pairs):  # each of the two tells the other
+            return slots | {place: placeholder(place)}
     return slots
 
 
@@ -224,143 +224,135 @@ def _is_time(token: str) -> bool:
 
 def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folders: set[str]) -> bool:
     """Tell whether numbered tables or arrays are one step each, or one episode or device each."""
-    if "/" in "".join(texts[slot + 1 :]):
-        return (
-            bool(_STEP.search(texts[slot]))
-            or _SLOT.join(texts[: slot + 1]) in step_folders
-            or (look.is_step and any(map(_EPISODE.search, texts[:slot])))
-        )
+    is_in_episode = any(map(_EPISODE.search, texts[:slot]))
     if _STEP.search(texts[slot]):
         return True
-    is_inside = any(map(_EPISODE.search, texts[:slot])) and not _DEVICE.search(texts[slot])
-    return look.is_step or (is_inside and suffix in (".npy", ".npz") and not any(map(may_be_action, look.names)))
+    if "/" in "".join(texts[slot + 1 :]):
+        return _SLOT.join(texts[: slot + 1]) in step_folders or (look.is_step and is_in_episode)
+    is_array = suffix in (".npy", ".npz") and not any(map(may_be_action, look.names))  # such as a point cloud
+    return look.is_step or (is_in_episode and is_array and not _DEVICE.search(texts[slot]))
 
 
-def _look(listing: Listing, numbers: list[int], path: str, is_glance: bool) -> _Look:
-    trees = []
-    for number in list(dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1], *numbers[1:3]])):
-        file = listing[number]
-        if is_glance and file.size > _LARGEST_GLANCE and not file.path.lower().endswith((".npy", ".npz", *files.HDF5)):
-            return _Look(
-                ["action"] * (len(listing.names) < 100), is_series=True, is_numeric=True
-            )  # the index will tell
+def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _Look:
+    """Look into up to three files of a family."""
+    trees, cut_off, suffix = [], [], suffix_of(listing.names[numbers[0]])
+    for number in dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1], *numbers[1:3]]):
         with suppress(*UNREADABLE):
-            is_hdf5 = suffix_of(file.path) in files.HDF5
-            contents = load_hdf5(load_index(listing.root, [file])[0], 0) if is_hdf5 else load(file)
-            if contents.fault is None or len(numbers) == 1 or not trees:
-                trees.append(contents.tree)
+            file = listing[number]
+            if is_glance and file.size > _LARGEST_GLANCE and suffix not in (".npy", ".npz", *files.HDF5):
+                return _Look(numbers=["action"] * (len(listing.names) < _MOST_LOOKS), is_series=True)  # the index tells
+            contents = load_hdf5(load_index(listing.root, [file])[0], 0) if suffix in files.HDF5 else load(file)
+            (cut_off if contents.fault else trees).append(contents.tree)
         if len(trees) == 3:
             break
-    if not trees:  # all are damaged, which the index reports
-        return _Look(
-            is_series=True,
-            is_numeric=suffix_of(listing.names[numbers[0]]) not in (".json", ".txt"),
-            names=["action"] * (len(listing.names) == 1),
-        )
-    look, name = _Look(), path.replace(_SLOT, "")
+    if not (trees := trees or cut_off):  # all are damaged, which the index reports
+        is_series = suffix not in (".json", ".txt", *files.SETTINGS)
+        return _Look([""], [name] * is_series, is_series=is_series, has_floats=is_series)
     if at := _episodes_at(trees[0]):
-        look.entries = {"at": at} | ({"key": "{key}"} if "{key}" in at else {})
-        look.is_series = look.is_numeric = True
-        look.names = re.findall(r"'([^']{1,40})':", _outline(trees[0], 5))
-        return look
-    found = [flat(with_steps_on_top(tree)) for tree in trees]
-    shapes = [{key: shape for key, value in one.items() if (shape := _shape(value))} for one in found]
-    first = shapes[0]
-    look.names = list(found[0])
-    kinds = {key: _dtype(found[0][key]) for key in first}
-    numeric = {key for key, dtype in kinds.items() if dtype.kind in "buif"}
-    look.is_numeric = bool(numeric) or any(isinstance(value, float) for value in found[0].values())
-    frames = {key for key in numeric if stored_kind(f"{name}/{key}", first[key], kinds[key]) != "numeric"}
-    look.has_pictures = bool(frames) or any(
-        (key in numeric and len(first[key]) > 2 and stored_kind(key, first[key][1:], kinds[key]) != "numeric")
-        or (isinstance(value, Stored) and bool(value.hdf5_field and value.hdf5_field.is_picture))
-        or (isinstance(value, list | np.ndarray) and key in first and suffix_of(str(value[0])) in files.STILLS)
-        for key, value in found[0].items()
+        _, episode = next(parts_at(trees[0], at, {}))
+        names = [str(key) for key in (trees[0] if "{key}" in at else flat(with_steps_on_top(episode)))]
+        return _Look(names, names, is_series=True, entries={"at": at} | ({"key": "{key}"} if "{key}" in at else {}))
+    look = _look_at_one(
+        trees, name, suffix in (*files.TABLES, ".parquet", ".jsonl", ".ndjson"), listing[numbers[0]].path
     )
-    rows, count = (Counter(shape[0] for shape in first.values()).most_common(1) or [(0, 0)])[0]
-    is_table = suffix_of(listing.names[numbers[0]]) in (*files.TABLES, ".parquet", ".jsonl", ".ndjson")
-    is_list = any(isinstance(tree, list) and tree and isinstance(tree[0], dict) for tree in trees)
-    is_list |= any(with_steps_on_top(tree) is not tree for tree in trees)
-    varies = any(
-        len({own[key][0] for own in shapes if key in own}) > 1
-        for key in numeric
-        if "p" + "c" not in key and "point" not in key
-    )
-    stacked = [key for key in numeric - frames if len(first[key]) > 1 and first[key] not in ((3, 3), (4, 4), (3, 4))]
-    is_stacked = any(first[key][0] == rows for key in stacked) and 2 * count > len(first)
-    look.is_series = bool(first) and (
-        ((is_table or is_list) and rows > 1)
-        or varies
-        or is_stacked
-        or (rows > 16 and 2 * count > len(first) > 1 and not frames)
-    )
-    look.is_step = (
-        not look.is_series
-        and (bool(numeric) or any(Hint.ROBOT.search(key) for key in look.names))
-        and not re.search("meta|info|config|calib", name.rpartition("/")[2])
-    )
-    look.is_series |= bool(numeric) and list(first) == [""] and not re.search("calib|trinsic", name)
-    columns = [key for key in first if _EPISODE_COLUMN.fullmatch(key) and first[key][1:] in ((), (1,))]
-    if columns and look.is_series | is_table | is_list:
-        column = found[0][columns[0]]
-        labels = [str(one) for one in (column.read() if isinstance(column, Stored) else column)]
-        if len(set(labels)) == len(labels) > 1:
-            look.entries, look.is_series = {"by": columns[0], "per": "episode"}, False
-        elif len(set(labels)) > 1 or len(listing.names) == 1:
-            look.entries = {"by": columns[0]}
-    look.cut = next((key for key in first if key.rpartition("/")[2] == "episode_ends"), "")
-    look.doubt = (
-        "" if look.entries or look.cut or not look.is_series else _doubt(listing[numbers[0]].path, found[0], first)
-    )
+    if not look.is_series and (at := _steps_at(trees[0])):
+        names = list(flat(next(iter(trees[0].values()))))
+        return _Look(names, names, is_series=True, has_floats=True, steps_at=at)
     return look
 
 
-def _doubt(path: str, found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> str:
+def _look_at_one(trees: list[Any], name: str, is_table: bool, path: str) -> _Look:
+    """Tell what files hold that are no list of episodes: settings, a step, an episode, or a table of many."""
+    found = [flat(with_steps_on_top(tree)) for tree in trees]
+    all_shapes = [{key: shape for key, value in one.items() if (shape := _shape(value))} for one in found]
+    values, shapes, dtypes = found[0], all_shapes[0], {key: _dtype(value) for key, value in found[0].items()}
+    look = _Look(list(values), [key for key, dtype in dtypes.items() if dtype.kind in "buif"])
+    arrays = [key for key in look.numbers if key in shapes]
+    frames = [key for key in arrays if stored_kind(f"{name}/{key}", shapes[key], dtypes[key]) != "numeric"]
+    look.has_floats = any(dtype.kind == "f" for dtype in dtypes.values())
+    look.has_pictures = bool(frames) or any(_holds_frames(key, values[key]) for key in shapes)
+
+    rows, count = (Counter(shape[0] for shape in shapes.values()).most_common(1) or [(0, 0)])[0]
+    is_table |= (
+        any(isinstance(tree, list) or with_steps_on_top(tree) is not tree for tree in trees) and "" not in values
+    )
+    varies = any(len({own[key][0] for own in all_shapes if key in own}) > 1 for key in arrays if not _CLOUD.search(key))
+    stacked = [key for key in arrays if key not in frames and shapes[key][1:] and shapes[key] not in _MATRICES]
+    agree = 2 * count > len(shapes) and (any(shapes[key][0] == rows for key in stacked) or (count > 1 and rows > 16))
+    look.cut = next((key for key in shapes if key.rpartition("/")[2] == "episode_ends"), "")
+    is_setting = bool(_SETTINGS.search(name.rpartition("/")[2])) and not any(map(may_be_action, arrays))
+    has_actions = any(may_be_action(key) and shapes[key][0] > 2 and not frames for key in stacked)
+    look.is_series = not is_setting and ((is_table and rows > 1) or varies or agree or has_actions or bool(look.cut))
+    look.is_step = not look.is_series and not is_setting and bool(arrays or any(map(_ROBOT.search, look.numbers)))
+    look.is_series |= arrays == list(values) == [""] and not is_setting  # a vector is a step or a series, by its name
+
+    columns = [key for key in shapes if _EPISODE_COLUMN.fullmatch(key) and shapes[key][1:] in ((), (1,))]
+    if columns and (look.is_series or is_table):
+        labels = list(map(str, _read(values[columns[0]])))
+        if len(set(labels)) == len(labels) > 1:
+            look.entries, look.is_series = {"by": columns[0], "per": "episode"}, False
+        elif len(set(labels)) > 1:
+            look.entries, look.is_series = {"by": columns[0]}, True
+    if look.is_series and not look.entries and not look.cut:
+        look.doubt = _doubt(path, values, shapes)
+    return look
+
+
+def _holds_frames(key: str, rows: Any) -> bool:
+    if isinstance(rows, Stored) and rows.hdf5_field:
+        return rows.hdf5_field.is_picture
+    if _dtype(rows).kind in "buif" and len(_shape(rows)) > 2:
+        return stored_kind(key, _shape(rows)[1:], _dtype(rows)) != "numeric"
+    first = None if isinstance(rows, Stored) else rows[0]
+    return suffix_of(first) in files.STILLS if isinstance(first, str) else getattr(first, "is_bytes", False)
+
+
+def _doubt(path: str, values: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> str:
     """Say why a file may hold many episodes although nothing tells them apart, or return ""."""
     for key, shape in shapes.items():
         name = key.rpartition("/")[2].lower()
         is_flag = name in ("done", "dones", "terminal", "terminals", "is_last", "timeouts")
-        if len(shape) == 1 and (is_flag or name in tables.STEP_NAMES) and _dtype(found[key]).kind in "buif":
+        if len(shape) == 1 and (is_flag or name in tables.STEP_NAMES):
             with suppress(TypeError, ValueError):
-                values = np.array(found[key].read() if isinstance(found[key], Stored) else found[key], np.float64)
-                if ((values[:-1] > 0) & (values[1:] == 0)).any() and (is_flag or (values == 0).sum() > 1):
-                    return (
-                        f"{path} may hold several episodes, as {key!r} starts over, but has no column that names them."
-                    )
-    if (
-        any(may_be_action(key) and len(shape) == 3 for key, shape in shapes.items())
-        and len({shape[:2] for shape in shapes.values()}) == 1
-    ):
-        return f"{path} may hold several episodes, as its arrays agree in their first two axes. Save them as a list."
+                own = np.array(_read(values[key]), np.float64)
+                if ((own[:-1] > 0) & (own[1:] == 0)).any() and (is_flag or (own == 0).sum() > 1):
+                    return f"{path} may hold several episodes, as {key!r} starts over, but no column names them."
+    has_blocks = any(may_be_action(key) and len(shape) == 3 for key, shape in shapes.items())
+    if has_blocks and len({shape[:2] for shape in shapes.values()}) == 1 < len(shapes):
+        return f"{path} may hold several episodes, as its arrays agree in their first two axes. Save those as a list."
     return ""
+
+
+def _steps_at(tree: Any) -> str:
+    """Return the placeholder for the keys of a dict that has an entry for each step, or "" for any other value."""
+    if not isinstance(tree, dict) or len(tree) < 2:
+        return ""
+    found = [re.fullmatch(rf"((?:step|frame)_?)?({_TOKEN.pattern})", str(name)) for name in tree]
+    if not all(found):
+        return ""
+    return next((one[1] or "") + ("{time}" if _is_time(one[2]) else "{step}") for one in found if one)
 
 
 def _episodes_at(tree: Any, depth: int = 0) -> str:
     """Return where the episodes are in a file that holds many, or "" if it holds one."""
     if isinstance(tree, list):
-        items = [item for item in tree[:50] if item is not None]
-        return "{number}" if items and _are_episodes(items) else ""
+        return "{number}" if tree and _are_episodes(tree[:_MOST_LOOKS]) else ""
     if not isinstance(tree, dict):
         return ""
-    named = [
-        str(name)
-        for name, value in tree.items()
-        if _EPISODE_KEY.fullmatch(str(name)) and isinstance(value, dict | list | np.ndarray | Stored)
-    ]
-    if named:
-        return re.sub("[0-9]+$", "{number}", named[0])
-    if tree and all(str(name).isdecimal() for name in tree) and _are_episodes(list(tree.values())[:50]):
+    for name, value in tree.items():
+        if _EPISODE_KEY.fullmatch(str(name)) and (
+            _shape(value) or (isinstance(value, dict) and any(map(_shape, flat(value).values())))
+        ):
+            return re.sub("[0-9]+$", "{number}", name)
+    if tree and all(str(name).isdecimal() for name in tree) and _are_episodes(list(tree.values())[:_MOST_LOOKS]):
         return "{number}"
     inner = {name: at for name, value in tree.items() if depth < 2 and (at := _episodes_at(value, depth + 1))}
     if len(inner) > 1 and set(inner.values()) == {"{number}"}:
-        is_flat = not any(isinstance(own := tree[name], list) and isinstance(own[0], dict) for name in inner)
-        return "{key}/{number}" if is_flat else "{split}/{number}"
-    lists = [
-        name
-        for name in inner
-        if len(inner) == 1 and (may_be_action(str(name)) or not any(map(may_be_action, map(str, tree))))
-    ]
-    return f"{lists[0]}/{inner[lists[0]]}" if lists else ""
+        return "{key}/{number}" if any(map(may_be_action, map(str, inner))) else "{split}/{number}"
+    if len(inner) == 1 and not any(may_be_action(str(name)) for name in tree.keys() - inner.keys()):
+        [(name, at)] = inner.items()
+        return "{key}/{number}" if may_be_action(str(name)) and at == "{number}" else f"{name}/{at}"
+    return ""
 
 
 def _are_episodes(items: list[Any]) -> bool:
@@ -368,22 +360,20 @@ def _are_episodes(items: list[Any]) -> bool:
     if all(isinstance(item, list) and item and isinstance(item[0], dict) for item in items):
         return True
     if not all(isinstance(item, dict) for item in items):
-        shapes = list(map(_shape, items))
-        return all(len(shape) > 1 for shape in shapes) and len({shape[0] for shape in shapes}) > 1
+        own = list(map(_shape, items))
+        return all(len(shape) > 1 for shape in own) and len({shape[0] for shape in own}) > 1
     found = [{key: shape for key, value in flat(item).items() if (shape := _shape(value))} for item in items]
-    actions = [key for key in found[0] if may_be_action(key)]
-    for key in actions or [key for key in found[0] if Hint.ROBOT.search(key) and not Hint.ROTATION.search(key)]:
-        shapes = [own[key] for own in found if key in own]
-        is_shared = sum(shape[0] == shapes[0][0] for shape in found[0].values()) * 2 > len(found[0])
+    signals = [key for key in found[0] if Hint.ROBOT.search(key) and not Hint.ROTATION.search(key)]
+    for key in list(filter(may_be_action, found[0])) or signals:
+        shapes = [one[key] for one in found if key in one]
+        is_shared = 2 * sum(abs(shape[0] - shapes[0][0]) <= 1 for shape in found[0].values()) > len(found[0])
         if is_shared and (len({shape[0] for shape in shapes}) > 1 or (len(shapes[0]) > 1 and shapes[0][0] > 2)):
             return True
     return False
 
 
-def _outline(tree: Any, depth: int) -> str:
-    if isinstance(tree, dict) and depth:
-        return " ".join(f"'{name}': {_outline(value, depth - 1)}" for name, value in list(tree.items())[:30])
-    return _outline(tree[0], depth - 1) if isinstance(tree, list) and tree and depth else ""
+def _read(value: Any) -> Any:
+    return value.read() if isinstance(value, Stored) else value
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -397,235 +387,204 @@ def _shape(value: Any) -> tuple[int, ...]:
 def _dtype(value: Any) -> np.dtype:
     if isinstance(value, list):
         return _dtype(next((item for item in value if item is not None), None))
-    return getattr(value, "dtype", np.dtype(np.float64 if isinstance(value, int | float) else object))
+    return getattr(value, "dtype", np.dtype(type(value) if isinstance(value, int | float) else object))
 
 
 def _is_stream_name(text: str) -> bool:
-    words = re.findall("[a-z]+", re.sub(r"\{.*?\}", "", text).lower())
+    words = re.findall("[a-z]+", _PLACEHOLDER.sub("", text).lower())
     return _STREAM.issuperset(words) and (bool(words) or "{" in text)
+
+
+def _kinds(units: list[_Unit]) -> list[list[_Unit]]:
+    """Sort units into pictures and tables, or where there are hardly any pictures, into tables of unlike content."""
+    kinds: dict[tuple[str, frozenset[str]], list[_Unit]] = defaultdict(list)
+    for unit in units:
+        if unit.look:
+            names = frozenset(name for name in unit.look.names if not tables.is_bookkeeping(name))
+            alike = (kind for kind in kinds if kind[0] == unit.suffix and (kind[1] & names or kind[1] == names))
+            kinds[next(alike, (unit.suffix, names))].append(unit)
+    pictures = [unit for unit in units if not unit.look]
+    if not kinds or 3 * len(pictures) > max(map(len, kinds.values())):
+        return [own for own in (pictures, [unit for unit in units if unit.look]) if own]
+    return [own for own in kinds.values() if 3 * len(own) > max(map(len, kinds.values()))]
 
 
 class _Splitter:
     """Finds what names the episode in each unit's path.
 
-    A name belongs to the episode if it is no usual name of a stream, and both pictures and tables have it.
+    A name belongs to the episode if it is no usual name of a stream, and files of two kinds have it.
     """
 
     def __init__(self, units: list[_Unit]) -> None:
-        main = list(filter(_is_main, units))
-        kinds = [own for own in ([one for one in main if one.look], [one for one in main if not one.look]) if own]
-        texts = [{part for unit in own for part in unit.parts} for own in kinds] or [set()]
-        self._texts = set.intersection(*texts)
-        self._words = set.intersection(
-            *({word.lower() for text in own for word in _WORD.findall(text)} for own in texts)
+        main = [unit for unit in units if unit.has_steps]
+        texts = [{part for unit in own for part in unit.parts} for own in _kinds(main)]
+        words = [{word.lower() for text in own for word in _WORD.findall(text)} for own in texts]
+        self._texts, self._words = (
+            {text for text, count in Counter(chain(*own)).items() if count >= min(2, len(own))}
+            for own in (texts, words)
         )
         self._folders = {part for unit in main for part in unit.parts[:-1]} & self._texts
+        self._stems = Counter(stem for stem, _ in {(unit.parts[-1], unit.parts[:-1]) for unit in main})
+        self._are_paired = len(texts) > 1 and self._texts >= self._stems.keys()  # each name is in files of both kinds
+        # If a number comes with several endings, those name its streams, whatever they say.
+        starts = {(unit.parts, found.end()) for unit in main for found in _TOKEN.finditer(unit.parts[-1])}
+        self._endings = Counter((*parts[:-1], parts[-1][:end]) for parts, end in starts)
         self._homes: set[tuple[str, ...]] = set()  # the folders that hold an episode's table
-        ordered = sorted(units, key=lambda unit: (not (unit.look and _is_main(unit)), len(unit.parts)))
+        ordered = sorted(units, key=lambda unit: (not (unit.look and unit.has_steps), len(unit.parts)))
         self.splits = list(map(self._split, ordered))
 
     def _groups(self, text: str) -> bool:
         return text in self._texts and not _is_stream_name(text) and "{" not in text
 
-    def _split(self, unit: _Unit) -> _Split:
-        parts = unit.parts
-        at, start, stop = self._find(unit)
-        if unit.look and _is_main(unit) and 0 <= at < len(parts) - 1:
-            self._homes.add(parts[: at + 1])
-        above = range(len(parts) - 1 if at < 0 else at)
-        is_shared = at < 0 and not _is_main(unit)
-        folders = [
-            place for place in above if self._groups(parts[place]) or (is_shared and not _is_stream_name(parts[place]))
-        ]
-        return _Split(unit, folders, at, start, stop)
-
-    def _find(self, unit: _Unit) -> tuple[int, int, int]:
-        parts = unit.parts
-        tokens = [(at, found) for at, part in enumerate(parts) for found in _TOKEN.finditer(part)]
-        for label in (_EPISODE, _GROUP):
-            for at, found in reversed(tokens):
-                is_last = label is _EPISODE or not any(
-                    later > at and not _DEVICE.search(one.string[: one.start()]) and self._groups(one.string)
-                    for later, one in tokens
-                )
-                if (named := label.search(parts[at][: found.start()])) and is_last:
-                    return at, *self._widened(unit, at, named.start(), found.end())
-        for at in range(len(parts) - 1):
-            if parts[: at + 1] in self._homes:
-                return at, 0, len(parts[at])
-        free = [(at, found) for at, found in tokens if not _DEVICE.search(parts[at][: found.start()])]
-        named_folders = [at for at in range(len(parts) - 1) if self._groups(parts[at])]
-        if not free and not named_folders:  # as in rgb_3.mp4 beside 3.csv
-            free = [
-                (at, found) for at, found in tokens if found[0] in self._words and found[0] in _WORD.findall(parts[at])
-            ]
-        if free and free[-1][0] >= max(named_folders, default=0):
-            own = [found for at, found in free if at == free[-1][0]]
-            return free[-1][0], *self._widened(unit, free[-1][0], own[0].start(), own[-1].end())
-        if parts[-1] in self._folders and self._groups(parts[-1]):
-            return len(parts) - 1, 0, len(parts[-1])
-        words = [found for found in _WORD.finditer(parts[-1]) if self._is_own_word(found[0])]
-        is_named = (
-            words
-            and "{" not in parts[-1]
-            and (not named_folders or (parts[-1] in self._texts and self._is_rare(parts[-1])))
-        )
-        if is_named:
-            return len(parts) - 1, words[0].start(), words[-1].end()
-        return (named_folders[-1], 0, len(parts[named_folders[-1]])) if named_folders else (-1, 0, 0)
-
-    def _is_rare(self, stem: str) -> bool:
-        return not re.fullmatch(rf"{EPISODE_WORD}|recording|record|run|session", stem, re.IGNORECASE)
-
     def _is_own_word(self, word: str) -> bool:
         return word.lower() in self._words and not _is_stream_name(word) and "{" not in word
 
-    def _widened(self, unit: _Unit, at: int, start: int, stop: int) -> tuple[int, int]:
+    def _split(self, unit: _Unit) -> _Split:
+        parts = unit.parts
+        at, start, stop = self._labelled(unit) or self._unlabelled(unit) or self._named(unit)
+        if unit.look and unit.has_steps and 0 <= at < len(parts) - 1:
+            self._homes.add(parts[: at + 1])
+        is_shared = at < 0 and not unit.has_steps
+        above = enumerate(parts[: at if at >= 0 else -1])
+        folders = [place for place, part in above if self._groups(part) or (is_shared and not _is_stream_name(part))]
+        return _Split(unit, folders, at, start, stop)
+
+    def _labelled(self, unit: _Unit) -> _Span | None:
+        """Find a number that a word marks as the episode's, as in demo_3, or run_3 if nothing below it varies."""
+        tokens = [(at, found) for at, part in enumerate(unit.parts) for found in _TOKEN.finditer(part)]
+        for label in (_EPISODE, _GROUP):
+            for at, found in reversed(tokens):
+                below = [
+                    text
+                    for text in unit.parts[at + 1 :]
+                    if self._groups(text) and (text in self._folders or _TOKEN.search(text))
+                ]
+                if (named := label.search(found.string[: found.start()])) and (label is _EPISODE or not below):
+                    return self._widened(unit, at, named.start(), found.end())
+        return None
+
+    def _unlabelled(self, unit: _Unit) -> _Span | None:
+        """Find the folder of an episode's table, or else the last number that is no device's."""
+        parts = unit.parts
+        for at in range(len(parts) - 1):
+            if parts[: at + 1] in self._homes:
+                return at, 0, len(parts[at])
+        tokens = [(at, found) for at, part in enumerate(parts) for found in _TOKEN.finditer(part)]
+        free = [(at, found) for at, found in tokens if not _DEVICE.search(parts[at][: found.start()])]
+        folders = [at for at, part in enumerate(parts[:-1]) if self._groups(part)]
+        if not free and not folders:  # as in rgb_3.mp4 beside 3.csv
+            free = [(at, found) for at, found in tokens if found[0] in self._words & {*_WORD.findall(parts[at])}]
+        if not free or free[-1][0] < max(folders, default=0):
+            return None
+        own = [found for at, found in free if at == free[-1][0]]
+        return self._widened(unit, free[-1][0], own[0].start(), own[-1].end())
+
+    def _named(self, unit: _Unit) -> _Span:
+        """Find the name of an episode that has no number: in the file's name, or else the folder's."""
+        *above, stem = unit.parts
+        folders = [at for at, part in enumerate(above) if self._groups(part)]
+        is_in_each_folder = bool(folders) and (stem not in self._texts or self._stems[stem] > 1)
+        if "{" not in stem and not is_in_each_folder:
+            if self._groups(stem) and (stem in self._folders or self._are_paired):
+                return len(above), 0, len(stem)
+            if words := [found for found in _WORD.finditer(stem) if self._is_own_word(found[0])]:
+                return len(above), words[0].start(), words[-1].end()
+        return (folders[-1], 0, len(above[folders[-1]])) if folders else (-1, 0, 0)
+
+    def _widened(self, unit: _Unit, at: int, start: int, stop: int) -> _Span:
         """Take in the words around a number that also name the episode, as in pick_3 or episode_3_success."""
         text = unit.parts[at]
         if text in self._folders and self._groups(text):
-            return 0, len(text)
+            return at, 0, len(text)
         words = list(_WORD.finditer(text))
-        for found in reversed([one for one in words if one.start() < start]):
-            if not self._is_own_word(found[0]):
-                break
-            start = found.start()
-        for found in [one for one in words if one.end() > stop]:
-            if not self._is_own_word(found[0]):
-                break
-            stop = found.end()
-        return start, stop
+        before = [found for found in reversed(words) if found.start() < start]
+        after = [found for found in words if found.end() > stop and self._endings[(*unit.parts[:at], text[:stop])] < 2]
+        own = [found for side in (before, after) for found in takewhile(lambda one: self._is_own_word(one[0]), side)]
+        return at, min([start, *(found.start() for found in own)]), max([stop, *(found.end() for found in own)])
 
 
-def _naming(splits: list[_Split], main: list[_Split]) -> tuple[str, Any]:
-    """Return the pattern of the episodes' ids, and a function that gives a unit's pattern."""
-    many = [one for one in main if one.unit.look and one.unit.look.entries]
-    named = [one for one in main if one.core]
-    labels = Counter(re.sub("[0-9]+$", "{number}", one.core) for one in named)
-    spellings = {label for label in labels if label != "{number}"}
-    is_numbered = bool(named) and all(label.endswith("{number}") and not re.search("[0-9]", label) for label in labels)
-    if len(spellings) > 1:  # episode_3.csv goes with ep3.mp4, but pick_3 is not place_3
-        kinds = [
-            {re.sub("[0-9]+$", "", one.core) for one in named if one.unit.suffix == suffix}
-            for suffix in {one.unit.suffix for one in named}
-        ]
-        is_numbered &= all(len(own) == 1 for own in kinds)
-    # Files that hold many episodes have the number inside. Their own names count only if there are several such files.
-    holders = {one.core for one in many}
-    is_inside = bool(many) and (
-        len(holders) == 1 or (len(many) == len({one.unit.parts[-1] for one in many}) and holders == {""})
-    )
-    if is_inside:
-        named = [one for one in named if one not in many]
-        is_numbered = all(re.fullmatch(r"[^0-9]*[0-9]+", one.core) for one in named)
-    has_folders = any(one.folders for one in main)
-    if many and not is_inside:
-        episode = "{name}/{number}"
-    elif is_numbered and (named or many):
-        episode = next(
-            (re.sub("[0-9]+$", "{number}", one.core) for one in named if not one.core.isdecimal()),
-            "episode_{number}" if many else "{number}",
-        )
-    else:
-        episode = "{name}" if named else ""
-    if any("{split}" in one.unit.look.entries.get("at", "") for one in many if one.unit.look):
-        episode = "{split}/" + episode
-    known = {one.core for one in main}
+class _Naming:
+    """The pattern of the `episode`s' ids, and each unit's `pattern`, which must have the same placeholders."""
 
-    def pattern_of(split: _Split) -> str:
-        parts, folders = list(split.unit.parts), list(split.folders)
-        has_id = bool(split.core) and not (is_inside and split in many)
-        if (
-            has_id
-            and not _is_main(split.unit)
-            and split.core not in known
-            and not (
-                is_numbered
-                and re.fullmatch(r"[^0-9]*[0-9]+", split.core)
-                and (is_inside or _EPISODE.search(split.core.rstrip("0123456789")) or split.at == len(parts) - 1)
-            )
-        ):
-            has_id, folders = False, folders + [split.at] * (split.at < len(parts) - 1)
-        if has_id:
-            is_number = is_numbered and not (many and not is_inside)
-            own = re.sub("[0-9]+$", "{number}", split.core) if is_number else "{name}"
-            parts[split.at] = parts[split.at][: split.start] + own + parts[split.at][split.stop :]
-        first = min(folders, default=0)
-        lead = "{folder/}" if has_folders and (folders or has_id or split in many) else ""
-        run = range(first, max(folders, default=-1) + 1) if lead else ()
-        kept = [part + "/" for place, part in enumerate(parts) if place not in run]
-        return "".join([*kept[:first], lead, *kept[first:]])[:-1] + split.unit.suffix
-
-    return "{folder/}" * has_folders + episode, pattern_of
-
-
-def _with_keys(patterns: list[str], units: dict[str, _Unit], episode: str) -> list[dict[str, Any]]:
-    """Make the entry of each stream, with a key that is as short as tells it from the others."""
-    label = re.sub(r"\{.*?\}", "", episode).strip("_- /").lower()
-
-    def names(pattern: str) -> list[str]:
-        bare = re.sub(
-            rf"(?i)(?:(?<![a-z]){EPISODE_WORD}|{re.escape(label)})[_\- ]?\{{number\}}",
-            "",
-            pattern[: -len(suffix_of(pattern))],
-        )
-        parts = [
-            list(_WORD.findall(re.sub(r"\{.*?\}|\*", "_", part))) for part in bare.replace("{folder/}", "").split("/")
-        ]
-        short = [
-            [word for word in part if word.lower() not in _PLAIN and not re.fullmatch(EPISODE_WORD, word)]
-            for part in parts
-        ]
-        short_name, long_name = (
-            "/".join(dict.fromkeys("_".join(part) for part in own if part)) for own in (short, parts)
-        )
-        return [short_name, long_name]
-
-    keys = {}
-    for pattern in patterns:
-        short, long = names(pattern)
-        if units[pattern].look is None:
-            keys[pattern] = (
-                short
-                if re.search("[A-Za-z]", short)
-                else long
-                if short or ("/" not in long and long.lower().startswith(("image", "video")))
-                else "image"
-            )
-            keys[pattern] = keys[pattern] if re.search("[A-Za-z]", keys[pattern]) else f"camera_{keys[pattern]}"
+    def __init__(self, splits: list[_Split]) -> None:
+        main = [one for one in splits if one.unit.has_steps]
+        many = [one for one in main if one.unit.holds_many]
+        # Files that hold many episodes have the number inside. Their own names count only if they differ.
+        self._is_inside = len({one.core for one in many}) == 1
+        named = [one for one in main if one.core and not (self._is_inside and one.unit.holds_many)]
+        labels: dict[str, set[str]] = defaultdict(set)  # episode_3.csv goes with ep3.mp4, but pick_3 is not place_3
+        for one in named:
+            labels[one.unit.suffix].add(one.core.rstrip(digits))
+        has_one_label = all(len(own) == 1 for own in labels.values())
+        self._is_numbered = has_one_label and all(_NUMBERED.fullmatch(one.core) for one in named)
+        self._known, self._has_folders = {one.core for one in main}, any(one.folders for one in main)
+        if many and not self._is_inside:
+            episode, self._is_numbered = "{name}/{number}", False
+        elif self._is_numbered and (named or many):
+            spelled = max((one.core.rstrip(digits) for one in named), key=len, default="")
+            episode = (spelled or "episode_" * bool(many)) + "{number}"
         else:
-            keys[pattern] = short or long
-    taken = Counter(
-        key for pattern, key in keys.items() if units[pattern].look is None or units[pattern].look.names == [""]
-    )  # type: ignore[union-attr]
+            episode = "{name}" if named else ""
+        has_splits = any("{split}" in one.unit.look.entries.get("at", "") for one in many if one.unit.look)
+        self.episode = "{folder/}" * self._has_folders + "{split}/" * has_splits + episode
+
+    def pattern(self, split: _Split) -> str:
+        unit, core = split.unit, split.core
+        parts, folders = list(unit.parts), list(split.folders)
+        has_id = bool(core) and not (self._is_inside and unit.holds_many)
+        is_like_others = self._is_numbered and _NUMBERED.fullmatch(core) and not _GROUP.search(core.rstrip(digits))
+        if has_id and not unit.has_steps and core not in self._known and not is_like_others:
+            has_id = False  # it is about all the episodes in its folder
+            folders += [split.at] * (split.at < len(parts) - 1)
+        if has_id:
+            own = core.rstrip(digits) + "{number}" if self._is_numbered else "{name}"
+            parts[split.at] = parts[split.at][: split.start] + own + parts[split.at][split.stop :]
+        if self._has_folders and (folders or has_id or unit.holds_many):
+            first, stop = min(folders, default=0), max(folders, default=-1) + 1
+            parts[first : stop + 1] = ["{folder/}" + parts[stop]]
+        return "/".join(parts) + unit.suffix
+
+
+def _names(pattern: str, episode: str) -> tuple[str, str]:
+    """Return what is left of a pattern without the episode and the step: its telling words, and all its words."""
+    label = re.escape(_PLACEHOLDER.sub("", episode).strip("_- /"))
+    bare = re.sub(rf"(?i)(?:(?<![a-z]){EPISODE_WORD}|{label})[_\- ]?\{{number\}}|\{{folder/\}}|\.\w+$", "", pattern)
+    parts = [_WORD.findall(re.sub(r"\{.*?\}|\*", "_", part)) for part in bare.split("/")]
+    telling = [[word for word in part if word.lower() not in _PLAIN and not _EPISODE.fullmatch(word)] for part in parts]
+    short, long = ("/".join(dict.fromkeys("_".join(part) for part in own if part)) for own in (telling, parts))
+    return short, long
+
+
+def _camera_key(short: str, long: str) -> str:
+    if re.search("[A-Za-z]", short):
+        return short
+    if short:
+        return long if re.search("[A-Za-z]", long) else f"camera_{short}"
+    return long if long.lower() in ("images", "video", "videos") else "image"
+
+
+def _entries(units: dict[str, _Unit], episode: str) -> list[dict[str, Any]]:
+    """Make the entry of each stream, with a key that is as short as tells it from the others."""
+    names = {pattern: _names(pattern, episode) for pattern in units}
+    keys = {pattern: own[0] or own[1] if units[pattern].look else _camera_key(*own) for pattern, own in names.items()}
     used = Counter(
-        name
-        for unit in units.values()
-        if unit.look and _is_main(unit)
-        for name in unit.look.names
-        if name and not tables.is_bookkeeping(name) and not _EPISODE_COLUMN.fullmatch(name) and name not in TASK_NAMES
+        name or keys[pattern]
+        for pattern, unit in units.items()
+        for name in (unit.look.names if unit.look else [""])
+        if unit.has_steps and not (tables.is_bookkeeping(name) or _EPISODE_COLUMN.fullmatch(name) or name in TASK_NAMES)
     )
     streams = []
-    for pattern in patterns:
-        look, key = units[pattern].look, keys[pattern]
-        stream: dict[str, Any] = {"files": pattern}
-        if look is None or look.names == [""]:
-            if taken[key] > 1:
-                key = names(pattern)[1] + suffix_of(pattern).replace(".", "_")
-            stream |= {"key": key} if key else {}
-        elif key and _is_main(units[pattern]):
-            is_role = tables.names_a_role(key) and not any(
-                map(tables.names_a_role, [*look.names, *tables.vectors(look.names, False)])
-            )
-            only_times = all(map(tables.is_bookkeeping, look.names))
-            if is_role or only_times or any(used[name] > 1 for name in look.names):
-                stream["key"] = key
-        if look and look.entries:
-            stream |= look.entries
-            if "by" in look.entries:
-                name = "number" if "{number}" in episode else "name"
-                stream["by"] = {name: look.entries["by"]}
-                if f"{{{name}}}" in pattern:
-                    del stream["by"]
-        streams.append(stream)
+    for pattern, unit in units.items():
+        look, key = unit.look or _Look([""]), keys[pattern]
+        if look.names == [""] and unit.has_steps and used[key] > 1:
+            key = names[pattern][1] + unit.suffix.replace(".", "_")
+        elif look.names != [""]:
+            has_roles = any(map(tables.names_a_role, [*look.names, *tables.vectors(look.names, False)]))
+            is_needed = all(map(tables.is_bookkeeping, look.names)) or any(used[name] > 1 for name in look.names)
+            key = key if unit.has_steps and (is_needed or (tables.names_a_role(key) and not has_roles)) else ""
+        stream = {"files": pattern, "key": key, "at": look.steps_at} | look.entries
+        if column := stream.pop("by", None):
+            name = "number" if "{number}" in episode else "name"
+            stream["by"] = {} if f"{{{name}}}" in pattern else {name: column}
+        streams.append({name: value for name, value in stream.items() if value})
     return streams

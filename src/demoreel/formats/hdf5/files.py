@@ -1,7 +1,7 @@
 """Find the files of an HDF5 dataset, open them with h5py, and turn what h5py gives into plain values and errors."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
@@ -25,6 +25,10 @@ _METADATA_CACHE_BYTES = 64 << 10
 _SUFFIXES = (".h5", ".hdf5", ".hdf")
 _ROBOMIND_FOLDER = "success_episodes"
 _NUMBER = re.compile(r"[0-9]+")
+_MOST_LOOKED_BESIDE = 3
+_DATA = re.compile(
+    r"(?i).*\.(mp4|mov|avi|mkv|jpe?g|png|csv|tsv|parquet|jsonl?|np[yz]|pkl)|(cam(era)?|video|image|csv)s?"
+)
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SMALLEST_USER_BLOCK = 512
 # The HDF5 library reports a damaged file through any of these.
@@ -46,6 +50,13 @@ def files_at(path: Location) -> list[SourceFile]:
         raise DamageError(f"{path} holds no .h5 or .hdf5 file.", "unsupported")
     # A link whose target is gone is listed as an empty file, so that the reader reports it and reads the others.
     return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
+
+
+def unread_beside(files: list[SourceFile], read: Iterable[SourceFile]) -> list[str]:
+    """List the tables, frames and videos, and the folders of such, that lie beside the first few files."""
+    own = {as_path(file.path) for file in read}
+    folders = list(dict.fromkeys(as_path(file.path).parent for file in files[:_MOST_LOOKED_BESIDE]))
+    return [str(one) for folder in folders for one in children(folder) if _DATA.fullmatch(one.name) and one not in own]
 
 
 def file_names(root: Location, files: list[SourceFile]) -> list[str]:

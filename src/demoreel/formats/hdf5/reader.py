@@ -22,7 +22,7 @@ from demoreel.formats.conventions import (
 )
 from demoreel.formats.hdf5.columns import StoredField, find_fields, make_column
 from demoreel.formats.hdf5.episodes import SPLITS_GROUP, Episodes, find_episodes
-from demoreel.formats.hdf5.files import episode_ids, files_at, has_filter_plugins, open_file
+from demoreel.formats.hdf5.files import episode_ids, files_at, has_filter_plugins, open_file, unread_beside
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.metadata import EpisodeMeta, inherited_hints
 from demoreel.formats.hdf5.rows import read_leaf
@@ -65,6 +65,7 @@ def read_arrays(root: Location, files: list[SourceFile], options: OpenOptions) -
             *map(Problem, _notes(stored, hints, rates, options)),
             *(note for found in stored.values() for note in found.notes),
             *numbering_notes(file.path for file in files),
+            *_beside_notes(unread_beside(files, meta.sidecar_files.values()) if root.is_dir() else []),
         ],
         unread=unread,
         file_of=lambda episode: index.parts[episodes.block(episode).part].file.path,
@@ -194,6 +195,11 @@ def _notes(
     if len(rates) > 1 and options.fps is None:
         notes.append(f"Episodes differ in frame rate ({listing([f'{rate:g}' for rate in rates])}), so none is given.")
     return notes
+
+
+def _beside_notes(paths: list[str]) -> list[Problem]:
+    text = f"Only the HDF5 files are read, and not {listing(paths, 3)}. To read those too, pass format='folders'."
+    return [Problem(text)] if paths else []
 
 
 def declared_counts(source: Source) -> Iterator[Problem]:
