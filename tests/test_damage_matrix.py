@@ -24,7 +24,8 @@ def sound(request, tmp_path_factory):
 
 def leaves_no_trace(name, damage):
     """Nothing lists a folder's HDF5 files or bags, so only one that is deleted from amid their numbers is missed."""
-    return damage == "deleted" and str(name) in ("episode_0.hdf5", "episode_2.hdf5", "run_0.bag", "run_2.bag")
+    ends = ("episode_0.hdf5", "episode_2.hdf5", "run_0.bag", "run_2.bag", "run_0.mcap", "run_2.mcap")
+    return damage == "deleted" and str(name) in ends
 
 
 def is_named(file, path):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 import demoreel as dr
-from builders import hdf5, lerobot, rlds, ros, scenes, timesteps, zarr
+from builders import hdf5, lerobot, mcap, rlds, ros, scenes, timesteps, zarr
 
 _ATTRIBUTES = {"task": "push", "fps": 10}
 
@@ -58,6 +58,9 @@ BUILDERS = {
     "ros1": _bags("bag"),
     "ros2-sqlite": _bags("db3"),
     "ros2-mcap": _bags("mcap"),
+    "mcap-protobuf": _in_folder(
+        lambda folder: [mcap.write(folder / f"run_{n}.mcap", mcap.demonstration(10, n)) for n in range(3)]
+    ),
     "pack": _from_scratch(lambda source, folder: dr.pack(dr.open(source), folder) and folder),
 }
 

@@ -12,7 +12,22 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 START_NS = 1_700_000_000 * 10**9
 KINDS = ("bag", "bag bz2", "bag lz4", "db3", "db3 message", "db3 file", "mcap", "mcap storage", "mcap file")
+FFMPEG_PACKET = "ffmpeg_image_transport_msgs/FFMPEGPacket"
+_STAMPED = "builtin_interfaces/Time timestamp\n"
 CUSTOM = {
+    "ffmpeg_image_transport_msgs/msg/FFMPEGPacket": (
+        "std_msgs/Header header\nint32 width\nint32 height\nstring encoding\nuint64 pts\nuint8 flags\n"
+        "bool is_bigendian\nuint8[] data\n"
+    ),
+    "foxglove_msgs/msg/CompressedVideo": f"{_STAMPED}string frame_id\nuint8[] data\nstring format\n",
+    "foxglove_msgs/msg/JointState": "string name\nfloat64 position\nfloat64 velocity\n",
+    "foxglove_msgs/msg/JointStates": f"{_STAMPED}foxglove_msgs/JointState[] joints\n",
+    "foxglove_msgs/msg/FrameTransform": (
+        f"{_STAMPED}string parent_frame_id\nstring child_frame_id\n"
+        "geometry_msgs/Vector3 translation\ngeometry_msgs/Quaternion rotation\n"
+    ),
+    "foxglove_msgs/msg/FrameTransforms": "foxglove_msgs/FrameTransform[] transforms\n",
+    "tf2_msgs/msg/TFMessage": "geometry_msgs/TransformStamped[] transforms\n",
     "lab/msg/Part": "uint8 id\nfloat64[] weights\nstring label\n",
     "lab/msg/Command": "string[] joint_names\nfloat64[] positions\nint16[] efforts\nfloat64 speed\n",
     "lab/msg/Single": "string name\nfloat32 cmd\n",
@@ -35,7 +50,8 @@ class Sent(NamedTuple):
 def typestore(is_ros1):
     store = get_typestore(Stores.ROS1_NOETIC if is_ros1 else Stores.ROS2_HUMBLE)
     for name, text in CUSTOM.items():
-        store.register(get_types_from_msg(text, name))
+        if name not in store.types:
+            store.register(get_types_from_msg(text, name))
     return store
 
 
@@ -96,7 +112,8 @@ def joints(seconds, names, position, **more):
 def stamped(sent, seconds):
     """The message with a header that says that it was made at `seconds`, on the recorder's clock."""
     stamp = dict(zip(("sec", "nanosec"), divmod(START_NS + round(seconds * 1e9), 10**9), strict=True))
-    return sent._replace(values={**sent.values, "header": {"stamp": stamp}})
+    values = {"timestamp": stamp} if sent.type.startswith("foxglove") else {"header": {"stamp": stamp}}
+    return sent._replace(values=sent.values | values)
 
 
 def in_order(messages):
@@ -108,6 +125,41 @@ def pose(position, orientation):
         "position": dict(zip("xyz", position, strict=True)),
         "orientation": dict(zip("xyzw", orientation, strict=True)),
     }
+
+
+def transforms(topic, seconds, links, made=None):
+    """`links` has a parent, a child and a pose of seven numbers for each."""
+    header = {} if made is None else stamped(Sent(topic, 0, "", {}), made).values["header"]
+    listed = [
+        {
+            "header": {**header, "frame_id": parent},
+            "child_frame_id": child,
+            "transform": dict(zip(("translation", "rotation"), pose(own[:3], own[3:]).values(), strict=True)),
+        }
+        for parent, child, own in links
+    ]
+    return Sent(topic, seconds, "tf2_msgs/TFMessage", {"transforms": listed})
+
+
+def points(count):
+    names, formats = ["x", "y", "z", "rgb", "ring"], ["<f4", "<f4", "<f4", "<f4", "<u2"]
+    out = np.zeros(count, {"names": names, "formats": formats, "offsets": [0, 4, 8, 16, 21], "itemsize": 24})
+    for number, name in enumerate(names):
+        out[name] = np.arange(count) + 10 * number
+    out["rgb"] = np.uint32(0xFF8001).view("<f4")
+    return out
+
+
+def cloud(topic, seconds, records, padding=0):
+    records = np.atleast_2d(records)
+    rows = np.pad(records.view(np.uint8), [(0, 0), (0, padding)])
+    fields = [
+        {"name": name, "offset": offset, "datatype": 7 if dtype.kind == "f" else 4, "count": 1}
+        for name, (dtype, offset) in records.dtype.fields.items()
+    ]
+    values = {"height": len(records), "width": records.shape[1], "fields": fields, "point_step": records.itemsize}
+    values |= {"is_bigendian": records.dtype["x"].byteorder == ">", "row_step": rows.shape[1], "data": rows.reshape(-1)}
+    return Sent(topic, seconds, "sensor_msgs/PointCloud2", values)
 
 
 def image(topic, seconds, pixels, encoding="rgb8", padding=0):

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 import demoreel as dr
-from builders import rlds, scenes, video
+from builders import mcap, rlds, ros, scenes, video
 from builders import zarr as zarr_builder
 from demoreel.formats.hdf5.headers import Headers
 from demoreel.formats.hdf5.index import CHUNK
@@ -201,7 +201,57 @@ def hdf5(folder):
     yield whole, read
 
 
-TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr, hdf5)}
+def bags(folder):
+    """A message or a schema is changed before it is written, since a chunk's checksum would stop it otherwise."""
+    move, turn = dict.fromkeys("xyz", 1), {"x": 0, "y": 0, "z": 0, "w": 1}
+    link = {"parent_frame_id": "a", "child_frame_id": "b", "translation": move, "rotation": turn}
+    raw = {"width": 4, "height": 4, "step": 4, "encoding": "bayer_rggb8", "data": bytes(16)}
+    cloud = {"point_stride": 8, "fields": [{"name": "x", "offset": 4, "type": 7}], "data": bytes(16)}
+    schema = {
+        "properties": {"a": {"items": {"$ref": "#/n"}}, "b": {"contentEncoding": "base64"}},
+        "n": {"type": "integer"},
+    }
+    reading = {"parts": [{"id": 1, "weights": [2]}] * 2, "timestamp": {"seconds": 1}, "note": "a", "next": {"mode": 1}}
+    logged = [
+        mcap.as_protobuf("/x", 0, "Reading", **reading),
+        mcap.as_json("/x", 0, {"a": [1, "2"], "b": b"bytes", "pose": {"position": move}}, "Reading", schema),
+        mcap.as_json("/x", 0, {"joints": [{"name": "a", "position": 1}, {"name": "b"}]}, "foxglove.JointStates"),
+        mcap.as_json(
+            "/x", 0, {"transforms": [{**link, "timestamp": {"sec": 1, "nsec": 2}}]}, "foxglove.FrameTransforms"
+        ),
+        mcap.as_json("/x", 0, raw, "foxglove.RawImage"),
+        mcap.as_json("/x", 0, cloud, "foxglove.PointCloud"),
+    ]
+    store = ros.typestore(False)
+    for sent in (ros.cloud("/x", 0, ros.points(3)), ros.transforms("/tf", 0, [("a", "b", [1, 2, 3, 0, 0, 0, 1])])):
+        name = sent.type.replace("/", "/msg/")
+        data = store.serialize_cdr(ros.build(store, (ros.Nodetype.NAME, name), sent.values), name)
+        logged.append(mcap.Logged(sent.topic, 0, "cdr", (name, b""), bytes(data)))
+
+    def read(*messages):
+        _written(folder / "x.mcap", mcap.write(folder / "x.mcap", messages).read_bytes())
+        _read_everything(folder / "x.mcap")
+
+    for one in logged:
+        yield one.data, lambda data, one=one: read(one, one._replace(seconds=0.1, data=data))
+    for one in logged[:2]:
+        yield one.schema[1], lambda data, one=one: read(one._replace(schema=(one.schema[0], data)))
+    whole = mcap.write(folder / "x.mcap", logged[2:3], {"session": {"key": "value"}}).read_bytes()
+    yield whole, lambda data: _read_with(folder / "x.mcap", folder / "x.mcap", data)
+
+
+def streams(folder):
+    def read(kind, packets, at, data):
+        messages = mcap.pieces(kind, [*packets[:at], data + packets[at][200:], *packets[at + 1 :]])
+        _written(folder / "x.mcap", mcap.write(folder / "x.mcap", messages).read_bytes())
+        _read_everything(folder / "x.mcap")
+
+    for kind, at in itertools.product(("h264 b", "h265 b", "av1"), (0, 1, 8)):
+        packets = mcap.video(kind, 10)[0]
+        yield packets[at][:200], partial(read, kind, packets, at)  # where the headers are
+
+
+TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr, hdf5, bags, streams)}
 
 
 def trials(name, folder, first=0):

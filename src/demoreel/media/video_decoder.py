@@ -62,9 +62,7 @@ def _group_by_key_frame(video: VideoIndex, frames: Sequence[int]) -> Iterator[li
 
 
 def _byte_spans(video: VideoIndex, group: list[int]) -> list[Span]:
-    first, last = video.frame_entries.item(group[0]), int(video.frame_packets[group].max())
-    start = video.packet_offsets.item(first)
-    return [(video.file, start, video.packet_offsets.item(last) + video.packet_sizes.item(last) - start)]
+    return video.byte_spans(video.frame_entries.item(group[0]), int(video.frame_packets[group].max()))
 
 
 def _new_context(stream: CodecParameters) -> Any:
@@ -102,10 +100,7 @@ class _Decoder:
 
     def _pictures(self, video: VideoIndex, first: int, last: int) -> Iterator[Any]:
         """Each picture carries its packet's number as its `pts`, so that no other can be mistaken for it."""
-        opened = video.file.open()
-        for number in range(first, last + 1):
-            packet = av.Packet(video.packet_sizes.item(number))
-            opened.read_into(video.packet_offsets.item(number), memoryview(packet))
+        for number, packet in enumerate(video.packets(first, last), first):
             packet.pts = number
             sets_up = carries_settings(memoryview(packet), self._stream.codec, self._stream.extradata)
             if number == first:

@@ -16,6 +16,7 @@ from demoreel.storage import limits
 from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
+from demoreel.storage.scattered import Span
 
 _H264_PLAIN_SLICES = {1, 2}
 _HEVC_IDR_SLICES = {19, 20}
@@ -73,6 +74,21 @@ class VideoIndex:
     @property
     def duration(self) -> float:
         return self.frame_times.item(-1) + self.frame_interval
+
+    def packets(self, first: int, last: int) -> Iterator[Any]:
+        """Read the packets from `first`, which is a key, to `last`, as FFmpeg takes them."""
+        import av
+
+        opened = self.file.open()
+        for number in range(first, last + 1):
+            packet = av.Packet(self.packet_sizes.item(number))
+            opened.read_into(self.packet_offsets.item(number), memoryview(packet))
+            yield packet
+
+    def byte_spans(self, first: int, last: int) -> list[Span]:
+        """Tell which bytes `packets` will read."""
+        start = self.packet_offsets.item(first)
+        return [(self.file, start, self.packet_offsets.item(last) + self.packet_sizes.item(last) - start)]
 
 
 def probe_video(file: SourceFile) -> tuple[tuple[int, int], str]:

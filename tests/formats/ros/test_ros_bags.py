@@ -41,7 +41,7 @@ def test_every_container_gives_the_same_episode(tmp_path, kind):
 def test_frames_come_in_any_order_on_many_threads_without_a_pass_each(tmp_path, kind, monkeypatch):
     frames = dr.open(ros.write(tmp_path / "x", kind, ros.demonstration()))[0]["top"]
     passes, messages = [], containers.messages
-    monkeypatch.setattr(containers, "messages", lambda file: passes.append(file) or messages(file))
+    monkeypatch.setattr(containers, "messages", lambda file, found: passes.append(file) or messages(file, found))
     orders = np.random.default_rng(0).integers(0, 20, (16, 6))
     with ThreadPoolExecutor(4) as pool:
         for order, found in zip(orders, pool.map(frames.__getitem__, orders), strict=True):

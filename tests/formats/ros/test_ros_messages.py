@@ -199,9 +199,9 @@ def test_unusable_definitions_say_why(encoding, definition, reason):
         ([ros.number("/x", n, [0] * n, "Float64MultiArray") for n in (1, 2)], "x/data", "its length changes"),
         ([ros.number("/x", 0, [0] * 3000, "Float64MultiArray")], "x/data", "larger than the limit"),
         ([ros.number("/x", 0, 1.0), ros.number("/x", 1, 1, "Int64")], "x", "differing types"),
-        ([ros.Sent("/tf", 0, "tf2_msgs/TFMessage", b"")], "tf", "differing frames"),
-        ([ros.image("/x", 0, RGB[..., 0], "bayer_rggb8")], "x", "bayer_rggb8"),
-        ([ros.compressed("/x", 0, b"\0\0\0\1video", "h264")], "x", "h264"),
+        ([ros.transforms("/tf", 0, [])], "tf", "hold no values"),
+        ([ros.image("/x", 0, RGB[..., 0], "yuv411")], "x", "yuv411"),
+        ([ros.compressed("/x", 0, b"\0\0\0\1video", "h264")], "x", "no key frame"),
     ],
 )
 def test_what_is_not_read_says_why(tmp_path, messages, key, reason):
@@ -318,4 +318,4 @@ def test_a_compressed_bayer_mosaic_is_not_taken_for_a_grey_picture(opened):
     mosaic = ros.compressed("/raw", 0, ros.encoded(RGB[..., 0]), "bayer_rggb8; png compressed ")
     colour = ros.compressed("/colour", 0, ros.encoded(RGB), "bayer_rggb8; png compressed bgr8")
     data = opened([mosaic, colour])
-    assert "raw" not in data.fields and np.array_equal(data[0]["colour"][0], RGB)
+    assert data.fields["raw"].shape == RGB.shape and np.array_equal(data[0]["colour"][0], RGB)

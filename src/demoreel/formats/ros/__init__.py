@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from demoreel.formats.options import FlagOption
+from demoreel.formats.options import FlagOption, Option
 from demoreel.storage.locations import Location
 
 if TYPE_CHECKING:  # the command line reads the options before it needs NumPy
@@ -69,6 +69,7 @@ OPTIONS = {
         parse=_parse_tolerance,
         convert=_check_tolerance,
     ),
+    "base_frame": Option(str, "ROS: the frame in which the poses from /tf are given. By default, the tree's root."),
 }
 
 

@@ -32,6 +32,7 @@ _ROS1_MAGIC = b"#ROSBAG V2.0\n"
 _ROS1_MESSAGE, _ROS1_INDEX, _ROS1_CHUNK, _ROS1_CHUNK_INFO, _ROS1_CONNECTION = 2, 4, 5, 6, 7
 _MCAP_MAGIC = b"\x89MCAP0\r\n"
 _MCAP_FOOTER, _MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE, _MCAP_CHUNK = range(2, 7)
+_MCAP_METADATA = 12
 _MCAP_RECORD_HEAD = 9
 _MCAP_MESSAGE_HEAD = struct.Struct("<H4xQ8x")  # channel, sequence number, the time of receipt and that of publishing
 _SQLITE_MAGIC = b"SQLite format 3\0"
@@ -41,7 +42,7 @@ _KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLit
 class Channel(NamedTuple):
     topic: str
     type: str
-    encoding: str  # of the messages: "ros1", "cdr", or one that is not read
+    encoding: str  # of the messages: "ros1", "cdr", "protobuf", "json", or one that is not read
     definition: str  # "" if the bag has none
 
 
@@ -51,6 +52,9 @@ class Message(NamedTuple):
     data: memoryview
     offset: int = NOWHERE  # of `data` in the file, if it lies there as it is
     row: int = NOWHERE  # in SQLite's table of messages
+
+
+Metadata = dict[str, dict[str, str]]  # MCAP's records of that name, each by its own name
 
 
 class _Region(NamedTuple):
@@ -98,11 +102,14 @@ def kind_of(file: SourceFile) -> str:
         return _KINDS[_magic(_Region(file.open().read, file.size))]
 
 
-def messages(file: SourceFile) -> Iterator[Message]:
-    """Yield the messages in the order stored. Where the file is damaged, an error follows the last that is whole."""
+def messages(file: SourceFile, metadata: Metadata) -> Iterator[Message]:
+    """Yield the messages in the order stored, and add to `metadata`.
+
+    Where the file is damaged, an error follows the last message that is whole.
+    """
     file.require_content()
     with explaining_damage(file), naming_os_errors(file.path):
-        for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), False):
+        for message in _stored_messages(as_path(file.path), _Region(file.open().read, file.size), metadata, False):
             # ROS 2 can compress each message. No CDR starts like that.
             if message.channel.encoding == "cdr" and message.data[:4] == _ZSTD_MAGIC:
                 data = _unpack(message.data, "zstd", limits.MAX_STEP_BYTES)
@@ -134,23 +141,23 @@ def _magic(file: _Region) -> bytes:
     raise ValueError("it does not start as a ROS 1 bag of version 2.0, an MCAP file or an SQLite file does")
 
 
-def _stored_messages(path: Location, file: _Region, is_own_copy: bool) -> Iterator[Message]:
+def _stored_messages(path: Location, file: _Region, metadata: Metadata, is_own_copy: bool) -> Iterator[Message]:
     magic = _magic(file)
     if magic == _SQLITE_MAGIC:
         return _from_database(path, file, is_own_copy)
     if magic != _ZSTD_MAGIC:
-        return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file)
+        return _ros1_messages(file) if magic == _ROS1_MAGIC else _mcap_messages(file, metadata)
     if is_own_copy:
         raise ValueError("it is compressed twice")
-    return _from_zstd(path, file.size)
+    return _from_zstd(path, file.size, metadata)
 
 
-def _from_zstd(path: Location, size: int) -> Iterator[Message]:
+def _from_zstd(path: Location, size: int, metadata: Metadata) -> Iterator[Message]:
     with _scratch_file() as copy:
         with path.open("rb") as source, copy.open("wb") as out:
             out.writelines(_zstd_blocks(source, max(size * limits.MAX_EXPANSION, limits.MAX_STEP_BYTES)))
         unpacked = _Region(OpenFile(str(copy)).read, copy.stat().st_size)
-        yield from map(_without_place, _stored_messages(copy, unpacked, True))
+        yield from map(_without_place, _stored_messages(copy, unpacked, metadata, True))
 
 
 def _without_place(message: Message) -> Message:
@@ -257,7 +264,7 @@ def _ros1_records(region: _Region, start: int) -> Iterator[tuple[int, _Ros1Field
         raise EOFError
 
 
-def _mcap_messages(file: _Region) -> Iterator[Message]:
+def _mcap_messages(file: _Region, metadata: Metadata) -> Iterator[Message]:
     schemas: dict[int, list[str]] = {}
     channels: dict[int, Channel] = {}
     for outer in _mcap_records(file, len(_MCAP_MAGIC)):
@@ -277,6 +284,12 @@ def _mcap_messages(file: _Region) -> Iterator[Message]:
                 type_name, _, definition = schemas.get(region.number(start + 2, 2), ("", "", ""))
                 (topic, encoding), _ = _mcap_texts(region, start + 4, 2)
                 channels[region.number(start, 2)] = Channel(topic, type_name, encoding, definition)
+            elif kind == _MCAP_METADATA:
+                (name,), at = _mcap_texts(region, start, 1)
+                pairs, at = _Region.of(region.read(at + 4, region.number(at, 4))), 0
+                while at < pairs.size:
+                    (key, value), at = _mcap_texts(pairs, at, 2)
+                    metadata.setdefault(name, {})[key] = value
     raise EOFError
 
 

@@ -25,6 +25,14 @@ _IDL_PART = re.compile(r"^={80}\nIDL: .*\n", re.MULTILINE)
 _DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 DATA_START = "@data"  # where the array `data` starts in the message
 STAMP = "@stamp"  # of the header, in nanoseconds
+STAMPS = "@stamps"  # a list of those, in a message of several transforms
+STAMP_PATHS = {
+    "header/stamp": STAMP,
+    "timestamp": STAMP,
+    "transforms/header/stamp": STAMPS,
+    "transforms/timestamp": STAMPS,
+}
+TRANSFORMS = ("tf2_msgs/msg/TFMessage", "tf/msg/tfMessage", "foxglove.FrameTransform", "foxglove.FrameTransforms")
 DEPTH_SCALE = "@scale"  # metres for each unit of depth, which the RealSense SDK appends to every Image that it records
 TEXT = "O"
 _CODES = {
@@ -75,7 +83,7 @@ class Decoder:
         self._may_have_scale = not self._is_cdr and full_name(channel.type) == "sensor_msgs/msg/Image"
         types, self._steps = _types_of(channel), []
         for order in "><":  # as CDR numbers them
-            compiler = _Compiler(types, order, self._is_cdr)
+            compiler = _Compiler(types, order, self._is_cdr, common_name(channel.type))
             self._steps.append(compiler.member("", (_NAME, full_name(channel.type)), 0))
         self.leaves = compiler.leaves
 
@@ -110,13 +118,18 @@ def full_name(type_name: str) -> str:
     return type_name.replace("/", "/msg/") if type_name.count("/") == 1 else type_name.replace("::", "/")
 
 
+def common_name(type_name: str) -> str:
+    """Like `full_name`, but spell each of Foxglove's types alike in every encoding: `foxglove.RawImage`."""
+    return re.sub(r"^foxglove(_msgs)?/(msg/)?", "foxglove.", full_name(type_name))
+
+
 def _types_of(channel: Channel) -> _Types:
     with needing_extra("ros", "Reading a ROS bag"):
         from rosbags.typesys import TypesysError, get_types_from_idl, get_types_from_msg
 
     name, text = full_name(channel.type), channel.definition
     if channel.encoding not in ("ros1", "cdr"):
-        raise UnreadableError(f"its messages are {channel.encoding or 'of no known encoding'}, not ROS messages")
+        raise UnreadableError(f"its messages are {channel.encoding or 'of no known encoding'}, which is not read")
     if len(text) > _MAX_CHARACTERS:
         raise UnreadableError(f"its definition is longer than the limit of {_MAX_CHARACTERS:,} characters")
     if not text.strip():  # ROS 2 stored none in SQLite before Iron; in ROS 1 it is a type with no members
@@ -141,8 +154,11 @@ def _standard_types() -> _Types:
 class _Compiler:
     """Turns a message's definition into nested functions that each decode one member."""
 
-    def __init__(self, types: _Types, order: str, is_cdr: bool) -> None:
+    def __init__(self, types: _Types, order: str, is_cdr: bool, type_name: str) -> None:
         self._types, self._order, self._is_cdr = types, order, is_cdr
+        self._has_transforms = type_name in TRANSFORMS  # whose headers name their parents
+        is_foxglove = type_name.startswith("foxglove.")  # which has a `timestamp` in place of a header
+        self._stamps = STAMP_PATHS if is_foxglove or self._has_transforms else {"header/stamp": STAMP}
         self._count = struct.Struct(f"{order}I").unpack_from
         self._members_seen = 0
         self.leaves: dict[str, Leaf] = {}
@@ -176,7 +192,7 @@ class _Compiler:
         steps = [self.member(f"{path}/{key}".lstrip("/"), about, depth + 1) for key, about in members]
         if not members and self._is_cdr:
             return lambda data, at, out: at + 1
-        if name in _BOOKKEEPING:
+        if name in _BOOKKEEPING and not self._has_transforms:
             self.leaves = before
         elif vector := self._vector(name, members):
             self.leaves = before
@@ -216,14 +232,15 @@ class _Compiler:
     def _seconds(self, path: str, codes: str) -> _Step:
         self.leaves[path] = Leaf("d")
         unpack, align = struct.Struct(self._order + codes).unpack_from, self._alignment("i")
-        is_stamp = path == "header/stamp"
+        if (stamp := self._stamps.get(path)) == STAMPS:
+            self.leaves[STAMPS] = Leaf("q")
 
         def step(data: memoryview, at: int, out: dict[str, Any]) -> int:
             at += -at % align
             seconds, nanoseconds = unpack(data, at)
             out[path] = seconds + nanoseconds / 1e9
-            if is_stamp:
-                out[STAMP] = seconds * 10**9 + nanoseconds
+            if stamp:
+                out[stamp] = seconds * 10**9 + nanoseconds
             return at + 8
 
         return step

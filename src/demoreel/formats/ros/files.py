@@ -12,6 +12,7 @@ METADATA = "metadata.yaml"
 METADATA_KEY = "rosbag2_bagfile_information"
 # `rosbag reindex` leaves the damaged original behind as x.orig.bag.
 SUFFIX = re.compile(r"(?<!\.orig)\.(bag(\.active)?|(mcap|db3)(\.zstd)?)$", re.IGNORECASE)
+_EPISODE, _ANNOTATION = "episode.mcap", "annotation.mcap"
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _FOLDERS_TRIED = 32
 
@@ -51,6 +52,11 @@ def _bags_below(folder: Location, seen: set[Location], depth: int) -> list[Locat
     return found
 
 
+def annotations_of(path: Location) -> list[Location]:
+    """List the file that adds topics to an episode's file, as ABC-130k adds its subtasks."""
+    return [other] if path.name == _EPISODE and (other := path.with_name(_ANNOTATION)).is_file() else []
+
+
 def bag_files(folder: Location) -> list[Location]:
     return list(filter(_is_bag_file, children(folder)))
 
@@ -64,7 +70,8 @@ def _has_metadata(folder: Location) -> bool:
 
 
 def _is_bag_file(path: Location) -> bool:
-    return bool(SUFFIX.search(path.name)) and not path.is_dir()
+    is_part = path.name == _ANNOTATION and path.with_name(_EPISODE).is_file()
+    return bool(SUFFIX.search(path.name)) and not path.is_dir() and not is_part
 
 
 def _holds_one_bag(folder: Location) -> bool:

@@ -12,9 +12,9 @@ import numpy as np
 
 from demoreel.errors import DamageError, Problem, counted
 from demoreel.formats.alignment import even_rate, is_continuous
-from demoreel.formats.ros import LOG_SUFFIX, containers
-from demoreel.formats.ros.containers import Message
-from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, bag_files
+from demoreel.formats.ros import LOG_SUFFIX, containers, poses
+from demoreel.formats.ros.containers import Message, Metadata
+from demoreel.formats.ros.files import METADATA, METADATA_KEY, SUFFIX, annotations_of, bag_files
 from demoreel.formats.ros.topics import Topic, TopicData, clock_resets, key_of
 from demoreel.storage.cache import Cache, Draft, Entry
 from demoreel.storage.decoding import Object, get_entry
@@ -23,7 +23,7 @@ from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import Location, as_path
 
 # Raise this with any change to what an index holds or how steps are aligned.
-REVISION = 4
+REVISION = 5
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Bag:
 
     @classmethod
     def at(cls, path: Location) -> "Bag":
-        paths = bag_files(path) if path.is_dir() else [path]
+        paths = bag_files(path) if path.is_dir() else [path, *annotations_of(path)]
         others = [path / METADATA, *(as_path(f"{file}{LOG_SUFFIX}") for file in paths)]
         files = [SourceFile.at(file) for file in paths if not path.is_dir() or file.exists()]
         return cls(path, files, [SourceFile.at(other) for other in others if other.exists()])
@@ -53,9 +53,10 @@ class BagIndex:
     facts: dict[str, Any]  # of the whole bag
     load_bag: Callable[[], Entry]
     run: int = 0
+    base_frame: str | None = None  # in which poses are given
 
     @classmethod
-    def of(cls, bag: Bag, cache: Cache) -> list["BagIndex"]:
+    def of(cls, bag: Bag, cache: Cache, base_frame: str | None) -> list["BagIndex"]:
         arguments = ("bag index", str(bag.path)), (bag, REVISION), partial(_build_index, bag)
         load: Callable[[], Entry]
         if stored := cache.store(*arguments):
@@ -63,7 +64,7 @@ class BagIndex:
         else:
             entry = _build_index(bag).in_memory()
             facts, load = entry.meta, lambda: entry
-        return [cls(bag, facts, load, run) for run in range(len(facts["runs"]))]
+        return [cls(bag, facts, load, run, base_frame) for run in range(len(facts["runs"]))]
 
     @property
     def topics(self) -> dict[str, dict[str, Any]]:
@@ -73,18 +74,35 @@ class BagIndex:
     @cached_property
     def fields(self) -> dict[str, dict[str, Any]]:
         """The `Series.about` of each key, with its topic."""
-        return {key: about for key, about in self.facts["fields"].items() if about["topic"] in self.topics}
+        own = {key: about for key, about in self.facts["fields"].items() if about["topic"] in self.topics}
+        return own | {key: about for key, about in self._poses[0].items() if key not in own}
+
+    @cached_property
+    def timed_fields(self) -> dict[str, dict[str, Any]]:
+        """The fields that have a say in which steps there are. Poses and point clouds have one only if alone."""
+        usual = {key: about for key, about in self.fields.items() if not about.get("is_extra")}
+        return usual or {key: about for key, about in self.fields.items() if about["topic"] in self.topics}
+
+    @property
+    def unread(self) -> dict[str, str]:
+        return self.facts["unread"] | self._poses[1]
+
+    @cached_property
+    def _poses(self) -> tuple[dict[str, Any], dict[str, str]]:
+        return poses.pose_fields(self.facts["links"], self.base_frame)
 
     @property
     def ends_early(self) -> bool:
         return self.facts["ends_early"] and self.run == len(self.facts["runs"]) - 1
 
     def load(self) -> dict[str, np.ndarray]:
-        """Load the arrays "times <topic>", "values <key>" and "states <key>"."""
+        """Load the arrays "times <topic>", "values <key>", "states <key>" and "link <number>"."""
         arrays, owners = self.load_bag().arrays, {f"times {topic}": about for topic, about in self.topics.items()}
         for key, about in self.fields.items():
-            owners[f"values {key}"] = owners[f"states {key}"] = self.topics[about["topic"]]
-        return {name: arrays[name][own["first"] : own["first"] + own["count"]] for name, own in owners.items()}
+            if "chain" not in about:
+                owners[f"values {key}"] = owners[f"states {key}"] = self.topics[about["topic"]]
+        links = {name: rows for name, rows in arrays.items() if name.startswith("link ")}  # of every run
+        return links | {name: arrays[name][own["first"] : own["first"] + own["count"]] for name, own in owners.items()}
 
 
 def _build_index(bag: Bag) -> Draft:
@@ -112,19 +130,41 @@ def _build_index(bag: Bag) -> Draft:
                 continue
             fields[key] = {**series.about, "topic": name}
             arrays[f"values {key}"], arrays[f"states {key}"] = series.values, series.states
+        arrays |= {f"video {part} {name}": values for part, values in found.arrays.items()}
         unread |= topics[name].unread
     damage = [_damage(bag, topic) for topic in topics.values() if topic.damaged]
+    damage += [_lost_frames(bag, about) for about in fields.values() if about.get("video", {}).get("lost")]
+    links = _merge_links(topics, gathered)
+    arrays |= {f"link {number}": rows for number, (_, rows) in enumerate(links)}
     custom = reader.declared.get("custom_data")
     facts = {
         "kind": reader.kind,
         "ends_early": reader.ends_early,
         "runs": [_describe_run(topics, gathered, run) for run in range(len(resets) + 1)],
         "fields": fields,
+        "links": [about for about, _ in links],
         "unread": unread,
+        "metadata": {name: own for name, own in reader.metadata.items() if name != "rosbag2"},  # metadata.yaml again
         "problems": reader.problems + damage,
         "custom_data": {str(key): str(value) for key, value in custom.items()} if isinstance(custom, dict) else {},
     }
     return Draft(facts, arrays)
+
+
+def _merge_links(topics: dict[str, Topic], gathered: dict[str, TopicData]) -> list[tuple[dict[str, Any], np.ndarray]]:
+    """Return the facts of each link between two frames, and its transforms from all topics in order of time."""
+    found: dict[tuple[str, str, str], dict[str, np.ndarray]] = {}
+    for name, data in gathered.items():
+        for frames, rows in data.links.items():
+            found.setdefault((poses.tree_of(name), *frames), {})[name] = rows
+    links = []
+    for (tree, parent, child), by_topic in found.items():
+        rows, topic = np.concatenate(list(by_topic.values())), min(by_topic, key=poses.is_static)
+        about = {"tree": tree, "parent": parent, "child": child, "topic": topic, "is_static": poses.is_static(topic)}
+        # Foxglove has no static transforms. One that never changes is sent once.
+        about["holds"] = about["is_static"] or (len(rows) == 1 and topics[topic].type.startswith("foxglove"))
+        links.append((about, rows[np.lexsort((rows["time"], rows["run"]))]))
+    return links
 
 
 def _describe_run(topics: dict[str, Topic], gathered: dict[str, TopicData], run: int) -> dict[str, dict[str, Any]]:
@@ -153,6 +193,15 @@ def _damage(bag: Bag, topic: Topic) -> Problem:
     return Problem(text, code, file=bag.path, damaged=count, messages=total)
 
 
+def _lost_frames(bag: Bag, about: dict[str, Any]) -> Problem:
+    lost, total = about["video"]["lost"], about["video"]["frames"]
+    text = (
+        f"{bag.path}: {lost:,} of {counted(total, 'frame')} of /{about['topic']} cannot be decoded: "
+        "a message of its video is lost, and with it the frames up to the next key frame."
+    )
+    return Problem(text, "corrupt-file", file=bag.path, damaged=lost, messages=total)
+
+
 @dataclass
 class BagReader:
     """One pass over a bag. It gives one unbroken stretch, so that steps on either side of a loss are not neighbours."""
@@ -162,6 +211,7 @@ class BagReader:
     kind: str = ""
     ends_early: bool = False
     declared: dict[str, Any] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=dict)
 
     def messages(self) -> Iterator[tuple[int, Message]]:
         """Yield each message with the number of its file."""
@@ -174,7 +224,7 @@ class BagReader:
                     raise DamageError(f"{path} is missing. Finish the copy.", "missing-file", file=path)
                 file = self.bag.files[numbers[name]]
                 self.kind = containers.kind_of(file)
-                for message in containers.messages(file):
+                for message in containers.messages(file, self.metadata):
                     count += 1
                     yield numbers[name], message
             except DamageError as error:

@@ -5,9 +5,9 @@ compressed chunks are first copied to the cache, once for each bag.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby, islice, pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.colour_order import has_colour
-from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, runs
+from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, each_distinct, runs
 from demoreel.dataset.derived_columns import swap_red_and_blue
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import MarkedColumn, RowStatus, SmallColumn
 from demoreel.dataset.source import Meaning, OpenOptions, Roles, Source
-from demoreel.errors import DamageError, Problem, counted, listing
+from demoreel.errors import DamageError, Problem, counted, listing, unknown_name
 from demoreel.formats.alignment import (
     DAMAGED,
     EMPTY,
@@ -34,10 +34,12 @@ from demoreel.formats.alignment import (
 )
 from demoreel.formats.conventions import numbering_notes
 from demoreel.formats.large_chunks import CachedRows
+from demoreel.formats.ros.clouds import PointFormat, padded
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
 from demoreel.formats.ros.files import SUFFIX, bags_at
 from demoreel.formats.ros.index import REVISION, Bag, BagIndex, BagReader, lost_metadata
 from demoreel.formats.ros.pictures import FrameFormat
+from demoreel.formats.ros.protobuf_json import data_in_json
 from demoreel.formats.ros.timeline import (
     OTHER_TOPICS,
     Alignment,
@@ -47,23 +49,33 @@ from demoreel.formats.ros.timeline import (
     dimensions_of,
     is_named_command,
 )
-from demoreel.formats.ros.topics import Place, key_of
+from demoreel.formats.ros.topics import IN_JSON, Place, key_of
+from demoreel.formats.ros.video import StreamIndex
+from demoreel.media.mp4 import Orientation
+from demoreel.media.video_index import CodecParameters
+from demoreel.media.yuv import YuvFrame, write_pixels
 from demoreel.runtime.executors import map_shards
 from demoreel.storage.cache import Cache, Draft, Entry, Pieces, digest
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.locations import Location
-from demoreel.storage.scattered import read_scattered
+from demoreel.storage.scattered import Span, read_scattered
 from demoreel.storage.snapshot import sampled_checksum
 
 _TIME_KEY = "timestamp"
+_INDEXED_FRAMES = 2_000_000  # of one camera, whose video indexes are kept in memory. Others come from the cache again
+_UNTAGGED = 2, 0  # FFmpeg's colour space and range where no container states them
 
 
 def read_bags(root: Location, options: OpenOptions) -> Source:
     cache, paths = Cache(root), bags_at(root)
-    indexes, missing = _index_bags(names := _ids(root, paths), cache)
+    base_frame = (options.get("base_frame") or "").lstrip("/") or None
+    indexes, missing = _index_bags(names := _ids(root, paths), cache, base_frame)
     missing += lost_metadata(root, paths)
     if not indexes:
         return Source("ros", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=missing)
+    frames = {link[end] for index in indexes for link in index.facts["links"] for end in ("parent", "child")}
+    if base_frame and base_frame not in frames:
+        raise unknown_name("frame", base_frame, sorted(frames), root)
     alignment = choose_alignment(root, indexes, options)
     if (topic := alignment.topic) is not None:
         missing += [_left_out(one, f"has no message of /{topic}") for one in indexes if topic not in one.topics]
@@ -77,7 +89,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         field, gaps = _field(key, indexes, ids)
         missing += [gap.reason for gap in gaps.values()]
         aligned, starts = _AlignedField(key, field, episodes, gaps), episodes.timeline.starts
-        column = _FrameColumn(aligned) if field.is_picture else MarkedColumn(field, starts, aligned, aligned.gaps)
+        column = _PackedColumn(aligned) if aligned.is_packed else MarkedColumn(field, starts, aligned, aligned.gaps)
         name = f"stored/{key}" if key == _TIME_KEY else key
         if has_colour(field):
             sound = next(index for episode, index in enumerate(indexes) if episode not in gaps)
@@ -97,7 +109,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         time_key=_TIME_KEY,
         missing=missing,
         notes=[*map(Problem, _notes(indexes, alignment, timeline)), *numbering_notes(map(str, paths))],
-        unread={key: why for one in indexes for key, why in one.facts["unread"].items() if key not in columns},
+        unread={key: why for one in indexes for key, why in one.unread.items() if key not in columns},
         version=version,
         meaning=_meaning(indexes, alignment, columns, orders),
         files=lambda: (file for one in indexes for file in (*one.bag.files, *one.bag.companions)),
@@ -105,12 +117,12 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
     )
 
 
-def _index_bags(ids: dict[Location, str], cache: Cache) -> tuple[list[BagIndex], list[Problem]]:
+def _index_bags(ids: dict[Location, str], cache: Cache, base_frame: str | None) -> tuple[list[BagIndex], list[Problem]]:
     """Return the indexes of the bags that have fields, and all that is wrong."""
 
     def attempt(path: Location) -> list[BagIndex] | Problem:
         try:
-            return BagIndex.of(Bag.at(path), cache)
+            return BagIndex.of(Bag.at(path), cache, base_frame)
         except DamageError as error:
             is_reset = error.problem.code == "time-backwards"  # the file is whole, and its episode is not
             return error.problem.replace(episode=ids[path]) if is_reset else error.problem
@@ -120,12 +132,12 @@ def _index_bags(ids: dict[Location, str], cache: Cache) -> tuple[list[BagIndex],
         if isinstance(of_bag, Problem):
             missing.append(of_bag)
             continue
-        usable, found = [run for run in of_bag if run.fields], of_bag[-1]
+        usable, found = [run for run in of_bag if run.timed_fields], of_bag[-1]
         episode = _id(usable[-1], ids) if usable else None
         missing += [problem.replace(episode=episode) for problem in found.facts["problems"]]
         if usable:
             indexes += usable
-        elif reasons := [f"{key!r}, because {why}" for key, why in found.facts["unread"].items()]:
+        elif reasons := [f"{key!r}, because {why}" for key, why in found.unread.items()]:
             missing.append(_left_out(found, f"has no topic that is read: {listing(reasons, 4, '; ')}"))
         elif not found.facts["problems"]:
             missing.append(_left_out(found, "holds no message"))
@@ -150,18 +162,21 @@ def _id(index: BagIndex, names: Mapping[Location, str]) -> str:
 def _field(key: str, indexes: Sequence[BagIndex], ids: list[str]) -> tuple[Field, dict[int, Gap]]:
     """Make the field as most bags have it, and a gap for each of the others.
 
-    Bags may differ in the height and width of their pictures, and in the order of joints that are matched by name.
+    Bags may differ in the height and width of their pictures, in the number of their points, and in the order of joints
+    that are matched by name.
     """
     found = {episode: index.fields[key] for episode, index in enumerate(indexes) if key in index.fields}
     likenesses = {episode: _likeness(about) for episode, about in found.items()}
     ((likeness, _),) = Counter(likenesses.values()).most_common(1)
     alike = [about for episode, about in found.items() if likenesses[episode] == likeness]
     ((shape, _),) = Counter(tuple(about["shape"]) for about in alike).most_common(1)
+    if alike[0].get("is_cloud"):
+        shape = max(tuple(about["shape"]) for about in alike)
     gaps = {}
     for episode, index in enumerate(indexes):
         path = index.bag.path
         if episode not in found:
-            why = index.facts["unread"].get(key, "no message holds it")
+            why = index.unread.get(key, "no message holds it")
             text, code = f"{path} has no {key!r}, because {why}.", "missing-field"
         elif likenesses[episode] != likeness:
             text = f"{path} has {key!r} as {_look(found[episode])}, but other bags as {_look(alike[0])}."
@@ -181,6 +196,8 @@ def _likeness(about: dict[str, Any]) -> object:
     field = _as_field(about)
     if field.is_picture:
         return field.shape[2:], field.dtype, about["unit"], about["channel_order"]
+    if about.get("is_cloud"):
+        return field.shape[1:], field.dtype, tuple(about["columns"] or ())
     names = frozenset(field.names or ()) if about["has_joints"] else field.names
     return field.shape, field.dtype, field.kind, names, tuple(about.get("beside", ()))
 
@@ -207,7 +224,7 @@ def _recording(index: BagIndex) -> str:
 
 def _meta(index: BagIndex, times: np.ndarray) -> dict[str, Any]:
     topics = {f"/{name}": {"type": about["type"], "count": about["count"]} for name, about in index.topics.items()}
-    return {**index.facts["custom_data"], "start_time_ns": times.item(0), "topics": topics}
+    return {**index.facts["metadata"], **index.facts["custom_data"], "start_time_ns": times.item(0), "topics": topics}
 
 
 def _notes(indexes: Sequence[BagIndex], alignment: Alignment, timeline: Timeline) -> list[str]:
@@ -228,6 +245,11 @@ def _notes(indexes: Sequence[BagIndex], alignment: Alignment, timeline: Timeline
     if facts["left_out"]:
         count = counted(facts["left_out"], "step")
         notes.append(f"Left out: {count} at a bag's start or end, where some topic has not begun or has ended.")
+    videos = [(about["topic"], about["video"]) for one in indexes for about in one.fields.values() if "video" in about]
+    if early := sum(own["before_key"] for _, own in videos):
+        notes.append(f"Left out: {counted(early, 'frame')} of video before a first key frame, which cannot be decoded.")
+    if shared := sorted({f"/{topic}" for topic, own in videos if own["shares_messages"]}):
+        notes.append(f"Some messages of {listing(shared)} hold several frames, which are spread evenly up to the next.")
     if reset := [index.bag.path.name for index in indexes if index.run == 1]:
         notes.append(f"The recorder's clock was reset in {listing(reset)}, so each of its runs is an episode.")
     # A setting that is sent once, such as a camera's gain, is stale nearly always, and would crowd out the rest.
@@ -250,7 +272,7 @@ class _Episodes:
 
 
 class _AlignedField(RowStatus):
-    """One field at every step: its values (of frames, their places), and the status of each row."""
+    """One field at every step: its values (of frames and point clouds, their places), and the status of each row."""
 
     def __init__(self, key: str, field: Field, episodes: _Episodes, gaps: Mapping[int, Gap]) -> None:
         name, depends_on = ("aligned", episodes.alignment, key), (episodes.version, field)
@@ -258,13 +280,19 @@ class _AlignedField(RowStatus):
             field, partial(episodes.cache.load, name, depends_on, self._build), DAMAGED, self._why_unreadable
         )
         self.key, self.field, self.episodes, self.gaps = key, field, episodes, gaps
+        self.is_packed = any("layouts" in one.fields[key] for n, one in enumerate(episodes.indexes) if n not in gaps)
 
     def _why_unreadable(self, row: int) -> Problem:
         index = self.episodes.indexes[int(self.episodes.timeline.starts.searchsorted(row, side="right")) - 1]
         path, topic = index.bag.path, index.fields[self.key]["topic"]
         status = self.entry().arrays["status"][row]
         if status == DAMAGED:
-            text = f"{path}: the message of /{topic} at that step is damaged. Leave out the episode with `select`."
+            cause = f"the message of /{topic} at that step is damaged"
+            if "video" in index.fields[self.key]:
+                cause = (
+                    f"a message of /{topic} is lost since the last key frame, so that step's frame cannot be decoded"
+                )
+            text = f"{path}: {cause}. Leave out the episode with `select`."
             return Problem(text, "corrupt-file", file=path, field=self.key)
         what = "text" if self.field.kind == "text" else self.field.dtype
         cause = "leaves it empty" if status == EMPTY else "has no message in time"
@@ -276,8 +304,8 @@ class _AlignedField(RowStatus):
 
     def _build(self) -> Draft:
         field, starts = self.field, self.episodes.timeline.starts
-        shape = (len(Place._fields),) if field.is_picture else field.shape
-        dtype = np.dtype(np.int64 if field.is_picture else np.int32 if field.kind == "text" else field.dtype)
+        shape = (len(Place._fields),) if self.is_packed else field.shape
+        dtype = np.dtype(np.int64 if self.is_packed else np.int32 if field.kind == "text" else field.dtype)
         status, meta = np.full(starts[-1], PRESENT, np.uint8), dict[str, Any]()
 
         def blocks() -> Iterator[np.ndarray]:
@@ -295,6 +323,8 @@ class _AlignedField(RowStatus):
     def _episode(self, episode: int, codes: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
         index = self.episodes.indexes[episode]
         arrays, about, alignment = index.load(), index.fields[self.key], self.episodes.alignment
+        if "chain" in about:
+            return alignment.pose(index, arrays, self.key, self.episodes.timeline.steps(episode)[0])
         picks = alignment.picks(index, arrays, self.key, *self.episodes.timeline.steps(episode))
         values, status = take(arrays[f"values {self.key}"], picks, about.get("quaternion"))
         if about.get("has_joints") and self.field.names:  # another bag may name them in another order
@@ -306,7 +336,9 @@ class _AlignedField(RowStatus):
         return values, status
 
 
-class _FrameColumn(DecodedColumn):
+class _PackedColumn(DecodedColumn):
+    """Frames or point clouds, which are read from their messages."""
+
     def __init__(self, source: _AlignedField) -> None:
         field, episodes = source.field, source.episodes
         super().__init__(field, episodes.timeline.starts, source.gaps)
@@ -319,7 +351,13 @@ class _FrameColumn(DecodedColumn):
         self._files = [file for index in episodes.indexes for file in index.bag.files]
         self._first_files = np.cumsum([0, *(len(index.bag.files) for index in episodes.indexes)])
         layouts = {layout for camera in self._cameras.values() for layout in camera.layouts}
-        self._is_ready = all(layout.is_ready(field.shape, field.dtype) for layout in layouts)
+        self.is_video = any(camera.video for camera in self._cameras.values())
+        self.sizes_vary = field.is_picture
+        self._is_ready = not self.is_video and all(
+            isinstance(layout, FrameFormat) and layout.is_ready(field.shape, field.dtype) for layout in layouts
+        )
+        kept = max(2, _INDEXED_FRAMES * len(episodes.indexes) // max(1, int(self.starts[-1])))
+        self._video: Callable[[int], StreamIndex] = lru_cache(kept)(lambda episode: self._cameras[episode].stream())
 
     def prepare(self) -> None:
         self._source.entry()
@@ -333,14 +371,35 @@ class _FrameColumn(DecodedColumn):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         episodes, places, absent = self._find(rows)
         _, files, offsets, _, starts, _, _ = places.T
-        if not self._is_ready or absent.any() or (offsets == NOWHERE).any():
-            super().read(rows, out)
+        if not self._is_ready or absent.any() or (offsets == NOWHERE).any() or (starts == IN_JSON).any():
+            self._read_decoded(rows, None, out)
             return
         slots = np.arange(len(rows) + 1) * self.field.nbytes
         stretches = np.stack([self._first_files[episodes] + files, offsets + starts, slots[:-1], slots[1:]], axis=1)
         read_scattered(self._files, sorted(stretches.tolist()), out.reshape(-1).view(np.uint8).data)
 
+    def read_boxes(self, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> None:
+        if self.is_video:
+            self._read_decoded(rows, boxes, out)
+        else:
+            self.read(rows, out)
+
+    def _read_decoded(self, rows: np.ndarray, boxes: np.ndarray | None, out: np.ndarray) -> None:
+        for frame, slots in each_distinct(self.each_compact, self.field, rows):
+            for slot in slots:
+                write_pixels(frame, out[slot], None if boxes is None else boxes[slot].tolist())
+
+    def chunks(self, rows: np.ndarray) -> np.ndarray:
+        if not self.is_video:
+            return rows
+        episodes, places = self.locate(rows)[0], self._source.entry().arrays["values"][rows]
+        in_video = np.array([bool(self._cameras[episode].video) for episode in episodes.tolist()], bool)
+        return np.where(in_video, places[:, -1], places[:, 0]) + (episodes << 32)
+
     def each(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(np.asarray, self.each_compact(rows))
+
+    def each_compact(self, rows: np.ndarray) -> Iterator[np.ndarray | YuvFrame]:
         episodes, places, absent = self._find(rows)
         for start, stop in runs(episodes, absent):
             if absent[start]:
@@ -348,8 +407,17 @@ class _FrameColumn(DecodedColumn):
                 continue
             repeats = list(runs(places[start:stop, 0]))  # steps that are faster than the camera share a frame
             distinct = [Place(*places[start + first].tolist()) for first, _ in repeats]
-            for frame, (first, last) in zip(self._cameras[episodes.item(start)].frames(distinct), repeats, strict=True):
+            for frame, (first, last) in zip(self._decoded(episodes.item(start), distinct), repeats, strict=True):
                 yield from [frame] * (last - first)
+
+    def _decoded(self, episode: int, places: list[Place]) -> Iterator[np.ndarray | YuvFrame]:
+        camera = self._cameras[episode]
+        if camera.video:
+            from demoreel.media.video_decoder import decode_frames
+
+            return decode_frames(self._video(episode), [place.number for place in places])
+        decoded = camera.decoded(places)
+        return decoded if self.field.is_picture else (padded(points, self.field.shape) for points in decoded)
 
     def _find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         episodes, _ = self.locate(rows)
@@ -360,23 +428,58 @@ class _FrameColumn(DecodedColumn):
 
 
 class _Camera:
-    """The frames of one topic in one bag."""
+    """The frames or point clouds of one topic in one bag."""
 
     def __init__(self, index: BagIndex, key: str, cache: Cache) -> None:
-        self._bag, self._topic = index.bag, index.fields[key]["topic"]
-        self.layouts = [FrameFormat(*parts) for parts in index.fields[key]["layouts"]]
+        about = index.fields[key]
+        self._index, self._bag, self._topic, self.video = index, index.bag, about["topic"], about.get("video", {})
+        self.layouts: list[FrameFormat | PointFormat] = [
+            PointFormat(parts[0], tuple(parts[1]), *parts[2:]) if about.get("is_cloud") else FrameFormat(*parts)
+            for parts in about["layouts"]
+        ]
         name, depends_on = ("frames", str(self._bag.path), self._topic), (self._bag, REVISION)
         self._cached = CachedRows(partial(cache.store, name, depends_on, lambda: Draft(blobs=self._messages())))
 
-    def frames(self, places: list[Place]) -> Iterator[np.ndarray]:
-        for _, group in groupby(places, attrgetter("file")):
+    def decoded(self, places: list[Place]) -> Iterator[np.ndarray]:
+        for place, data in zip(places, self._data(places), strict=True):
+            yield self.layouts[place.layout].decode(data, f"{self._bag.files[place.file].path}: /{self._topic}")
+
+    def stream(self) -> StreamIndex:
+        """Load the index of the topic's video."""
+        stored, files = self._index.load_bag().arrays, self._bag.files
+        names = ("packet_offsets", "packet_sizes", "packet_settings", "frame_packets", "frame_entries", "piece_starts")
+        arrays = {name: stored[f"video {name} {self._topic}"].copy() for name in names}  # to let go of the rest
+        table = stored[f"video places {self._topic}"].copy()
+
+        def places(pieces: range) -> list[Place]:
+            return [Place(*row) for row in table[pieces.start : pieces.stop].tolist()]
+
+        def spans(pieces: range) -> list[Span]:
+            in_place = [place for place in places(pieces) if place.offset != NOWHERE]
+            return [(files[place.file], place.offset + max(0, place.start), place.size) for place in in_place]
+
+        return StreamIndex(
+            files[table.item(0, 1)],
+            CodecParameters(self.video["decoder"], b"", *self.video["size"], *_UNTAGGED),
+            Orientation(),
+            frame_times=np.empty(0),  # frames are asked for by number
+            settings=list(map(bytes.fromhex, self.video["settings"])),
+            pieces=lambda pieces: self._data(places(pieces)),
+            spans_of=spans,
+            **arrays,
+        )
+
+    def _data(self, places: list[Place]) -> Iterator[memoryview]:
+        """Yield the member `data` of these messages."""
+        for number, group in groupby(places, attrgetter("file")):
             alike = list(group)
-            where = f"{self._bag.files[alike[0].file].path}: /{self._topic}"
-            for place, pixels in zip(alike, self._stored(alike), strict=True):
-                yield self.layouts[place.layout].decode(pixels, where)
+            with explaining_damage(self._bag.files[number]):
+                spans = [place._replace(start=0) if place.start == IN_JSON else place for place in alike]
+                for place, stored in zip(alike, self._stored(spans), strict=True):
+                    yield data_in_json(stored) if place.start == IN_JSON else stored
 
     def _stored(self, places: list[Place]) -> Iterator[memoryview]:
-        """Yield the stored pixels of frames that lie in one file."""
+        """Yield the bytes at places that lie in one file."""
         file = self._bag.files[places[0].file]
         if all(place.offset != NOWHERE for place in places):
             opened = file.open()
@@ -387,9 +490,8 @@ class _Camera:
             messages: Iterator[bytes | bytearray] = sqlite_rows(Path(file.path), [place.row for place in places])
         else:
             messages = (self._message(place.number) for place in places)
-        with explaining_damage(file):
-            for place, message in zip(places, messages, strict=True):
-                yield memoryview(message)[place.start : place.start + place.size]
+        for place, message in zip(places, messages, strict=True):
+            yield memoryview(message)[place.start : place.start + place.size]
 
     def _message(self, number: int) -> bytes | bytearray:
         if (cached := self._cached.get(number)) is not None:

@@ -15,18 +15,22 @@ from demoreel.dataset.guesses import words_of
 from demoreel.dataset.source import OpenOptions
 from demoreel.errors import DataError, listing, unknown_name
 from demoreel.formats.alignment import (
+    PRESENT,
     RAGGED_END_SECONDS,
     STALE,
     Picks,
     Rule,
     Steps,
     even_rate,
+    pick,
     pick_by_dimension,
     regular_times,
+    take,
     trim_ragged_ends,
 )
+from demoreel.formats.ros import poses
 from demoreel.formats.ros.index import BagIndex
-from demoreel.formats.ros.topics import JOINT_STATE, JOINT_TRAJECTORY, key_of
+from demoreel.formats.ros.topics import JOINT_STATES, JOINT_TRAJECTORY, key_of
 from demoreel.storage.cache import Draft, Entry
 from demoreel.storage.locations import Location
 
@@ -41,7 +45,7 @@ _LEADER = {"gello", "leader", "master"}
 _GRIPPER = {"claw", "finger", "gripper", "hand"}
 # Where a command's value lies in its message, the likeliest first. "" is the whole message, as of a Twist.
 _VALUES = (
-    *("position", "positions", "points/positions", "command/position", "cmd", "command", "data"),
+    *("position", "positions", "points/positions", "joints/position", "command/position", "cmd", "command", "data"),
     *("", "pose", "transform", "twist", "velocity", "velocities", "points/velocities", "displacements"),
     *("wrench", "effort", "points/effort"),
 )
@@ -68,6 +72,22 @@ class Alignment:
         topic = index.fields[key]["topic"]
         steps = Steps(times, np.arange(first, first + len(times)) if topic == self.topic else None)
         return pick_by_dimension(arrays[f"times {topic}"], arrays[f"states {key}"], steps, self._rule(index, key))
+
+    def pose(self, index: BagIndex, arrays: _Arrays, key: str, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a frame's pose and its status, for steps at `times`."""
+
+        def link(number: int) -> tuple[np.ndarray, np.ndarray]:
+            about, rows = index.facts["links"][number], arrays[f"link {number}"]
+            states = poses.states_of(rows["pose"])
+            if about["is_static"] and (states == PRESENT).all() and (rows["pose"] == rows["pose"][0]).all():
+                return rows["pose"][:1].repeat(len(times), axis=0), np.full(len(times), PRESENT)
+            if not (in_run := rows["run"] == index.run).any():
+                return np.full((len(times), len(poses.NAMES)), np.nan), np.full(len(times), STALE)
+            tolerance = self.tolerances.get(about["topic"], self.tolerances.get(OTHER_TOPICS))
+            rule = Rule("hold", np.inf) if about["holds"] else Rule(self.method, tolerance)
+            return take(rows["pose"][in_run], [pick(rows["time"][in_run], states[in_run], Steps(times), rule)], 3)
+
+        return poses.chained(index.fields[key]["chain"], link)
 
     def _rule(self, index: BagIndex, key: str) -> Rule:
         name = index.fields[key]["topic"]
@@ -140,8 +160,8 @@ def _default_topic(root: Location, indexes: Sequence[BagIndex], action: Sequence
     bags, messages, even = Counter[str](), Counter[str](), Counter[str]()
     ranks: dict[str, int] = {}
     for index in indexes:
-        for topic, kind in {(about["topic"], about["kind"]) for about in index.fields.values()}:
-            is_joints = index.topics[topic]["type"] == JOINT_STATE
+        for topic, kind in {(about["topic"], about["kind"]) for about in index.timed_fields.values()}:
+            is_joints = index.topics[topic]["type"] in JOINT_STATES
             rank = {"image": 4, "text": 0, "numeric": 1 + is_joints}.get(kind, 3)
             ranks[topic] = max(rank if index.topics[topic]["count"] > 1 else -1, ranks.get(topic, -1))
         bags.update(index.topics.keys())
@@ -178,7 +198,9 @@ def choose_steps(indexes: Sequence[BagIndex], alignment: Alignment) -> Draft:
         times = _every_step(index, arrays, alignment)
         stale: dict[str, np.ndarray] = {}
         first, stop = 0, _steps_before_damage(index, arrays, times) if index.ends_early else len(times)
-        for key, about in index.fields.items():
+        for key, about in index.timed_fields.items():
+            if "chain" in about:
+                continue
             topic = index.topics[about["topic"]]
             is_regular = topic["is_stream"] or (topic["is_even"] and topic["count"] > 3)
             is_needed = is_regular and key in (*alignment.action, *alignment.state)
@@ -190,6 +212,8 @@ def choose_steps(indexes: Sequence[BagIndex], alignment: Alignment) -> Draft:
                     first, stop = max(first, fresh.item(0)), min(stop, fresh.item(-1) + 1)
                 elif topic["count"] > 1 or picks.status[-1] != STALE:  # not a setting that is sent once
                     first, stop = trim_ragged_ends(times, is_stale, first, stop)
+                if about.get("video", {}).get("before_key") and not is_stale.all():  # it begins at its first key frame
+                    first = max(first, int(is_stale.argmin()))
         if first >= stop:
             first, stop = 0, len(times)
         episodes.append(times[first:stop].copy())
@@ -203,14 +227,14 @@ def choose_steps(indexes: Sequence[BagIndex], alignment: Alignment) -> Draft:
 def _every_step(index: BagIndex, arrays: _Arrays, alignment: Alignment) -> np.ndarray:
     if alignment.fps is None:
         return arrays[f"times {alignment.topic}"]
-    topics = [arrays[f"times {about['topic']}"] for about in index.fields.values()]
+    topics = [arrays[f"times {about['topic']}"] for about in index.timed_fields.values()]
     begin, end = min(times.item(0) for times in topics), max(times.item(-1) for times in topics)
     return regular_times(begin, end, alignment.fps, index.bag.path)
 
 
 def _steps_before_damage(index: BagIndex, arrays: _Arrays, times: np.ndarray) -> int:
     """Count the steps up to the first running topic's last message. Later ones might need a message that is lost."""
-    lasts = [arrays[f"times {about['topic']}"].item(-1) for about in index.fields.values()]
+    lasts = [arrays[f"times {about['topic']}"].item(-1) for about in index.timed_fields.values()]
     end = min(last for last in lasts if max(lasts) - last <= RAGGED_END_SECONDS * 1e9)
     return int(times.searchsorted(end, side="right"))
 
@@ -239,7 +263,7 @@ def dimensions_of(key: str, about: dict[str, Any]) -> Dimensions | None:
     names, motion = ",".join(about["names"] or ()), "delta" if words_of(key) & _CHANGE else "position"
     if len(about["shape"]) != 1:
         return None
-    if about["has_joints"]:  # whether they are positions, the key says
+    if about.get("has_joints"):  # whether they are positions, the key says
         return tuple(Dimension(None, "gripper" if words_of(name) & _GRIPPER else "joint") for name in about["names"])
     if re.fullmatch(r"(position|translation)\.x,\1\.y,\1\.z,(\w+)\.x,\2\.y,\2\.z,\2\.w", names):
         return parse_dimensions(f"{motion} xyz, {motion} quat_xyzw")
@@ -258,6 +282,7 @@ def _stays_in_force(key: str, type_name: str) -> bool:
 def _candidates(index: BagIndex) -> Iterator[tuple[str, str]]:
     for topic, about in index.topics.items():
         own, named = {key: field for key, field in index.fields.items() if field["topic"] == topic}, words_of(topic)
+        own = {key: field for key, field in own.items() if not field.get("is_extra")}
         is_command = about["type"] == JOINT_TRAJECTORY or is_named_command(f"{topic} {about['type'].split('/')[-1]}")
         if is_command and not named & (_REPORT | _NO_MOTION) and "/_action/" not in topic:
             if len(own.get(f"{topic}/name", {}).get("words", ())) > 1:  # each message is for another joint or group
@@ -267,5 +292,6 @@ def _candidates(index: BagIndex) -> Iterator[tuple[str, str]]:
             likely = [key for path in _VALUES if (key := f"{topic}/{path}".rstrip("/")) in numbers]
             for key in likely[:1] or (floats if len(floats) == 1 else []):
                 yield "pose command" if own[key]["quaternion"] is not None else "command", key
-        elif about["type"] == JOINT_STATE and (key := f"{topic}/position") in own:
-            yield "leader" if named & _LEADER else "state", key
+        elif about["type"] in JOINT_STATES:
+            for key in {f"{topic}/position", f"{topic}/joints/position"} & own.keys():
+                yield "leader" if named & _LEADER else "state", key

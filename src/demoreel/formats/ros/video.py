@@ -1,0 +1,242 @@
+"""A camera whose messages are pieces of one H.264, HEVC or AV1 stream.
+
+The pieces, end to end, are the stream. A row of the topic is a frame of it, and not a message: a message may hold
+several frames or part of one, and frames may be shown in another order than they are stored.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demoreel.formats.ros.decoder import UnreadableError
+from demoreel.media.bitstreams import Av1Parser, Frame, H264Parser, HevcParser, StreamParser, UnsupportedError
+from demoreel.media.video_index import VideoIndex
+from demoreel.storage import limits
+from demoreel.storage.scattered import Span
+
+# A format may name the encoder, as in "h264_nvenc" and "libx265".
+_PARSERS: dict[str, Callable[[], StreamParser]] = {
+    r"[hx]\.?264|\bavc": H264Parser,
+    r"[hx]\.?265|hevc|\bhvc1": HevcParser,
+    r"av0?1(?![a-z0-9])|rav1e": Av1Parser,
+}
+_LONGEST_REORDERING = 16  # frames
+
+
+class Frames(NamedTuple):
+    """The frames of a stream in order of time, from the first that can be decoded."""
+
+    times: np.ndarray
+    numbers: np.ndarray  # in the order shown, as a `VideoIndex` counts them
+    keys: np.ndarray  # the packet from which each is decoded, or -1 if it cannot be
+    edges: list[int]  # where each run of the clock begins, and then the total
+
+
+@lru_cache(256)
+def parser_for(form: str) -> Callable[[], StreamParser] | None:
+    """Return the parser for a message's format, or None if that is no video."""
+    form = form.lower()
+    parser = next((parser for pattern, parser in _PARSERS.items() if re.search(pattern, form)), None)
+    # ffmpeg_image_transport names the codec, its pixels, what it was given, and what the camera sent.
+    if parser and re.search(r";(bayer|16u|32f|mono16)[^;]*;[^;]*$", form):
+        raise UnreadableError(f"its video, of the format {form[:60]!r}, does not hold colour")
+    return parser
+
+
+class Stream:
+    """Collects the pieces of a stream as a bag is read."""
+
+    def __init__(self, parser: StreamParser) -> None:
+        self._parser = parser
+        self._messages: list[int] = []  # the number of each piece among the topic's messages
+        self._starts: list[int] = []  # where each begins in the stream
+        self._frames: list[Frame] = []
+        self.about: dict[str, Any] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+
+    def add(self, number: int, piece: memoryview) -> None:
+        self._messages.append(number)
+        self._starts.append(self._parser.size)
+        try:
+            self._parser.feed(piece)
+        except UnsupportedError as reason:
+            raise UnreadableError(str(reason)) from None
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether some frames are shown before one that is stored earlier."""
+        pairs = pairwise(self._parser.frames)
+        return any(two.order < one.order and one.is_whole and two.is_whole and not two.is_key for one, two in pairs)
+
+    def finish(self, times: np.ndarray, edges: list[int], damaged: list[int]) -> Frames:
+        """Time the frames, and fill `about` and `arrays`. The arguments are of the topic's messages, as stored."""
+        starts = np.array([*self._starts, self._parser.size], np.int64)
+        try:
+            frames = self._frames = self._parser.finish()
+        except UnsupportedError as reason:
+            raise UnreadableError(str(reason)) from None
+        sizes = Counter(frame.size for frame in frames if frame.is_key)
+        if not sizes:
+            raise UnreadableError("its video has no key frame with its parameter sets, or is not in Annex B form")
+        if not all(min(size) > 0 and size[0] * size[1] <= limits.MAX_IMAGE_PIXELS for size in sizes):
+            raise UnreadableError(f"its frames are empty, or over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels")
+        # A frame is timed by the message with its first header. The start code before that may lie in an earlier one.
+        pieces = (starts.searchsorted([frame.picture_start + 3 for frame in frames], side="right") - 1).clip(
+            max=len(self._starts) - 1
+        )
+        if self._parser.decoder == Av1Parser.decoder:  # which has no start codes, and units of three bytes
+            pieces = starts.searchsorted([frame.picture_start for frame in frames], side="right") - 1
+        messages = np.array(self._messages)[pieces]
+        edges = messages.searchsorted(edges).tolist()
+        times = np.concatenate([_spread(times[messages[a:b]], messages[a:b]) for a, b in pairwise(edges)])
+        # Stamps that go back as the frames do are when each was taken. Other times only tell the pace.
+        is_reordered = self.is_reordered
+        are_own_times = is_reordered and 20 * (np.diff(times) < 0).sum() > len(times)
+        for frame in messages.searchsorted(damaged).tolist():
+            if frame < len(frames) and not frames[frame].is_key:
+                frames[frame].is_whole = False
+        self._find_lost_slices()
+        self._find_hidden_losses(np.sort(times) if len(edges) == 2 else times)
+        keys, stretches = self._keys()
+        shown = np.lexsort(([frame.order for frame in frames], stretches))
+        is_left_out = np.cumsum(keys[shown] >= 0) == 0  # before the first key frame
+        if is_reordered and not are_own_times:
+            self._refuse_untimed(shown, stretches, keys, is_left_out)
+        offsets = np.array([*(frame.start for frame in frames), self._parser.size], np.int64)
+        settings = {frame.settings: 0 for frame in frames}
+        settings = {own: number for number, own in enumerate(settings)}
+        self.arrays = {
+            "piece_starts": starts,
+            "packet_offsets": offsets[:-1],
+            "packet_sizes": np.diff(offsets),
+            "packet_settings": np.array([settings[frame.settings] for frame in frames], np.int32),
+            "frame_packets": shown.astype(np.int32),
+            "frame_entries": keys[shown].astype(np.int32),
+        }
+        self.about = {
+            "decoder": self._parser.decoder,
+            "size": sizes.most_common(1)[0][0],
+            "settings": [own.hex() for own in settings],
+            "frames": int((~is_left_out).sum()),
+            "before_key": int(is_left_out.argmin()),
+            "lost": int((keys[shown][~is_left_out] < 0).sum()),
+            "shares_messages": bool((np.diff(messages) == 0).any()),
+        }
+        runs = []
+        for start, stop in pairwise(edges):
+            numbers = np.flatnonzero((start <= shown) & (shown < stop))
+            own = times[shown[numbers]] if are_own_times else np.sort(times[start:stop])
+            own, numbers = own[~is_left_out[numbers]], numbers[~is_left_out[numbers]]
+            order = own.argsort(kind="stable")
+            runs.append((own[order], numbers[order]))
+        times, numbers = (np.concatenate(part) for part in zip(*runs, strict=True))
+        return Frames(times, numbers, keys[shown][numbers], np.cumsum([0, *(len(own) for own, _ in runs)]).tolist())
+
+    def _find_lost_slices(self) -> None:
+        """Where a frame takes several messages, one of them may be lost without a gap in the count of frames."""
+        ((usual, count),) = Counter(frame.slices for frame in self._frames).most_common(1)
+        if len(self._messages) > 1.5 * len(self._frames) and count > 0.75 * len(self._frames):
+            for frame in self._frames:
+                frame.is_whole &= frame.slices == usual
+
+    def _find_hidden_losses(self, times: np.ndarray) -> None:
+        """Mark the frames after a pause in which so many would have come that the stream's own count cannot tell.
+
+        Any other pause is the camera's, which dropped frames before they were encoded.
+        """
+        frames, gaps = self._frames, np.diff(times)
+        if not len(gaps) or (usual := np.median(gaps)) <= 0:
+            return
+        keys = np.flatnonzero([frame.is_key for frame in frames])
+        key_interval = Counter(np.diff(keys).tolist()).most_common(1)[0][0] if len(keys) > 1 else len(frames) ** 2
+        for at in (np.flatnonzero(gaps > 1.5 * usual) + 1).tolist():
+            # After a delay, the frames that waited come in a burst. After a loss, they stay late.
+            ahead = times[at : at + 2 * _LONGEST_REORDERING] - times[at - 1]
+            missing, frame = round((ahead / usual - np.arange(len(ahead))).min()) - 1, frames[at]
+            if missing < 1 or frame.is_key:
+                continue
+            since_key = at - keys[max(0, keys.searchsorted(at) - 1)]
+            key_was_due = since_key + missing > key_interval and frame.counter <= missing
+            has_wrapped = not frame.period or (missing > 2 and (missing + 1) % frame.period <= 2)
+            # AV1 can show a frame again by its slot, and only the next frame tells that the slot held another.
+            is_next_lost = at + 1 < len(frames) and not frames[at + 1].is_whole
+            frame.is_whole &= not (key_was_due or has_wrapped or is_next_lost)
+
+    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the key frame of each frame or -1, and a number for each stretch in which their orders compare."""
+        keys, stretches, key, earlier, stretch = [], [], -1, -1, 0
+        for number, frame in enumerate(self._frames):
+            if frame.is_key and frame.is_whole:
+                stretch += frame.restarts_order or key < 0
+                key, earlier = number, -1 if frame.restarts_order else key
+            elif not frame.is_whole and frame.is_leading:
+                earlier = -1
+            elif not frame.is_whole:
+                stretch += key >= 0
+                key = earlier = -1
+            keys.append(earlier if frame.is_leading else key)
+            stretches.append(stretch)
+        return np.array(keys), np.array(stretches)
+
+    def _refuse_untimed(self, shown: np.ndarray, stretches: np.ndarray, keys: np.ndarray, left_out: np.ndarray) -> None:
+        """Frames take the messages' times in the order shown. After a missing one, they would take a neighbour's."""
+        frames = [self._frames[number] for number in shown.tolist()]
+        steps, is_alike = np.diff([frame.order for frame in frames]), np.diff(stretches[shown]) == 0
+        usual = Counter(steps[is_alike].tolist()).most_common(1)[0][0] if is_alike.any() else 0
+        for hole in (np.flatnonzero(is_alike & (steps > usual) & (keys[shown][1:] >= 0)) + 1).tolist():
+            stop = next((at for at in range(hole, len(frames)) if frames[at].is_key), len(frames))
+            if stop == len(frames) and shown[hole:].max() - shown[hole:].min() < _LONGEST_REORDERING // 4:
+                left_out[hole:] = True  # the recording stopped before the frames in between were sent
+            keys[shown[hole : stop + (frames[hole].is_key or frames[hole].is_leading)]] = -1
+
+
+def _spread(times: np.ndarray, messages: np.ndarray) -> np.ndarray:
+    """Give the first frame of a message its time, and spread the others evenly up to the next message."""
+    firsts = np.flatnonzero(np.diff(messages, prepend=-1))
+    if len(firsts) in (1, len(times)):
+        return times
+    counts = np.diff(firsts, append=len(times))
+    gaps = np.diff(times[firsts]) / counts[:-1]
+    usual = np.median(gaps)
+    gaps = np.append(np.where((gaps > 0) & (gaps < 1.25 * usual), gaps, usual), usual)  # not over a pause
+    return times + ((np.arange(len(times)) - firsts.repeat(counts)) * gaps.repeat(counts)).round().astype(np.int64)
+
+
+@dataclass(frozen=True)
+class StreamIndex(VideoIndex):
+    """The index of a stream. Its offsets count through the pieces, which `pieces` reads and `spans_of` locates."""
+
+    piece_starts: np.ndarray
+    packet_settings: np.ndarray
+    settings: list[bytes]
+    pieces: Callable[[range], Iterator[memoryview]]
+    spans_of: Callable[[range], list[Span]]
+
+    def packets(self, first: int, last: int) -> Iterator[Any]:
+        import av
+
+        wanted = self._pieces_of(first, last)
+        pieces, held = self.pieces(wanted), bytearray()
+        skipped = self.packet_offsets.item(first) - self.piece_starts.item(wanted.start)
+        settings = self.settings[self.packet_settings.item(first)]  # they may have been sent only once
+        for size in self.packet_sizes[first : last + 1].tolist():
+            while len(held) < skipped + size:
+                held += next(pieces)
+            packet = av.Packet(len(settings) + size)
+            memoryview(packet)[:] = settings + held[skipped : skipped + size]
+            del held[: skipped + size]
+            skipped, settings = 0, b""
+            yield packet
+
+    def byte_spans(self, first: int, last: int) -> list[Span]:
+        return self.spans_of(self._pieces_of(first, last))
+
+    def _pieces_of(self, first: int, last: int) -> range:
+        start, stop = self.packet_offsets.item(first), self.packet_offsets.item(last) + self.packet_sizes.item(last)
+        return range(self.piece_starts.searchsorted(start, side="right") - 1, self.piece_starts.searchsorted(stop))
