@@ -64,6 +64,7 @@ nav:
       - guides/record.md
       - guides/speed.md
       - guides/remote.md
+      - guides/own-recordings.md
       - guides/add-a-format.md
       - Example scripts: examples.md
       - Coming from:
@@ -115,6 +116,7 @@ nav:
           - RoboMME: formats/robomme.md
           - formats/zarr.md
           - formats/ros.md
+          - formats/folders.md
           - formats/scenes.md
           - formats/pack.md
       - benchmarks.md

@@ -56,7 +56,7 @@ def encoded(episode, step):
 def video(path, episode, steps=None):
     with av.open(str(made(path)), "w") as file:
         stream = file.add_stream("mpeg4", rate=30, options={"qmax": "2"})
-        stream.height, stream.width = 16, 32
+        stream.codec_context.height, stream.codec_context.width = 16, 32
         for pixels in frames(episode, steps):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         file.mux(stream.encode())
@@ -100,7 +100,7 @@ def write_small(root):
     """Three short episodes with a table, stills and a video each."""
     for episode in range(3):
         home = root / f"run_{episode}"
-        table(home / "log.csv", {"step": range(4), "task": [TASK] * 4} | named(actions(episode, 4)))
+        table(home / "log.csv", {"idx": range(4), "task": [TASK] * 4} | named(actions(episode, 4)))
         stills(home / "wrist", episode, steps=4)
         video(home / "top.mp4", episode, 4)
         dump(home / "joints.npy", actions(episode, 4) + 0.5)

@@ -156,7 +156,7 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, rows, message):
 
 
 def test_columns_make_vectors_and_keep_their_names(tmp_path):
-    names = "joint_10 joint_2 x y z qx qy qz qw action.arm action.grip j1_vel j2_vel reward".split()
+    names = ["joint_10", "joint_2", "x", "y", "z", "qx", "qy", "qz", "qw", "action.arm", "action.grip", "j1_vel", "j2_vel", "reward"]
     for e, order in enumerate((names, names[::-1])):
         table(tmp_path / f"episode_{e}.csv", {name: [names.index(name), ""] for name in order} | {"step": [0, 1]})
     data = dr.open(tmp_path)

@@ -537,7 +537,7 @@ def test_no_file_is_ignored_in_silence(tmp_path):
         (root / f"episode_{e}/audio.wav").write_bytes(b"RIFF")
         (root / f"episode_{e}/side.avi").write_bytes(b"RIFF")
         still(root / f"episode_{e}/goal.png", e, 0)
-    with pytest.warns(dr.DataWarning, match="side.avi.*ffmpeg"):
+    with pytest.warns(dr.DataWarning, match=r"side.avi.*ffmpeg"):
         source = view_of(dr.open(root)).source
     assert sorted(name.split()[0] for name in source.unread) == [
         f"episode_0/{name}" for name in ("audio.wav", "goal.png", "side.avi")
