@@ -370,6 +370,10 @@ def test_a_mistake_is_refused_before_training(data, more, message):
     assert message in refusal(flags_of("act", f"--dataset.root={data}/rlds", more))
 
 
+def test_a_run_may_not_be_saved_inside_its_dataset(data):
+    assert "is in the source" in refusal(flags_of("act", *on_lerobot(data), f"--output_dir={data}/lerobot/run"))
+
+
 def test_a_lerobot_whose_script_differs_is_refused(data, monkeypatch):
     monkeypatch.delattr(lerobot_train, "make_train_eval_datasets")
     assert "run with LeRobot 0.6.1" in refusal(flags_of("act", *on_lerobot(data)))

@@ -185,6 +185,26 @@ def test_a_pack_serves_the_same_episodes_and_may_not_lie_in_the_source(masked, t
     assert not (root / "pack").exists()
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_pack_that_is_trained_on_later_still_holds_out_validation(masked, tmp_path, count):
+    first = training_data(*[masked] * count, pack=str(tmp_path / "pack"))
+    first.served()
+    later = training_data(dr.open(tmp_path / "pack"))
+    assert (later.training.ids, later.validation.ids) == (first.training.ids, first.validation.ids)
+    assert list(later.training.fields) == list(first.training.fields)
+
+
+def test_a_loop_of_ones_own_takes_paths_options_and_weights(tmp_path, torch):
+    first, second = vectors(tmp_path / "a.hdf5"), vectors(tmp_path / "b.hdf5")
+    dataset = LeRobotDataset(
+        [{"path": first.path, "weight": 1}, {"path": second, "weight": 3, "edit": {"trim": (2, 0)}}]
+    )
+    found = sorted((item["episode_index"].item(), item["action"][0].item()) for item in dataset)
+    assert found == [(0, 0), (0, 2), (0, 4), (0, 6)] + [(1, 4)] * 6 + [(1, 6)] * 6
+    with pytest.raises(ValueError, match="cannot express weights"):
+        _ = dataset.absolute_to_relative_idx
+
+
 def test_a_pool_gives_the_frames_that_indexing_gives(tmp_path):
     data = training_data(dr.open(lerobot.Built(tmp_path, [[9, 11], [10]]).root))
     samples = script._ScriptItems(data.metadata("mm"), data.served()[0], {lerobot.CAMERA: [-1, 0]}).samples

@@ -178,10 +178,15 @@ def test_cameras_are_told_apart_by_their_kind_and_never_by_chance(tmp_path, conf
 
 def test_a_mix_has_its_shares_and_frames_at_the_models_size(tmp_path, config):
     both = [arm(tmp_path), arm(tmp_path, "b", lengths=[13], camera=(16, 16), seed=1)]
-    items = create_data_loader(config(), data=both, weights=[1, 3]).dataset.__getitems__(range(40))
+    loader = create_data_loader(config(), data=[{"path": both[0], "weight": 1}, {"path": both[1], "weight": 3}])
+    items = loader.dataset.__getitems__(range(len(loader.dataset)))
 
     assert {item["images"]["cam_high"].shape for item in items} == {(3, 8, 8)}
-    assert sum(not item["images"]["cam_high"][:, 0].any() for item in items) == 10  # those between black bars
+    assert sum(not item["images"]["cam_high"][:, 0].any() for item in items) == 27  # those between black bars
+    states = np.concatenate([episode["state"][:] for data in both for episode in data])
+    # openpi never sets an epoch, so a step that is not among these would never be trained on.
+    assert (len(items), {item["state"].tobytes() for item in items}) == (108, {row.tobytes() for row in states})
+    np.testing.assert_allclose(loader.norm_stats["norm_stats"]["state"]["mean"], states.mean(0), atol=1e-6)
     with pytest.raises(dr.DataError, match="for one robot"):
         create_data_loader(config(), data=[both[0], arm(tmp_path, "c", width=5)])
 

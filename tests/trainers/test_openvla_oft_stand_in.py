@@ -162,6 +162,16 @@ def test_validation_is_apart_finite_unchanged_and_scaled_as_training(tmp_path, o
     np.testing.assert_equal(list(validation), list(plain))
 
 
+def test_validation_of_a_mixture_has_each_sample_once(tmp_path):
+    splits = {"a.hdf5": (4, 9), "b.hdf5": (9, 4)}
+    paths = {name: hdf5.robomimic(tmp_path / name, own, {"train": [0], "valid": [1]}) for name, own in splits.items()}
+    datasets = {name: {"path": path, "edit": {"tasks": lambda _: "lift"}} for name, path in paths.items()}
+    steps = openvla_oft.RLDSDataset("", "both", Keep(use_proprio=False), (8, 10), train=False, datasets=datasets)
+
+    found = sorted((step["dataset_name"], step["observation"]["timestep"].item()) for step in steps)
+    assert found == [(b"a.hdf5", step) for step in range(7)] + [(b"b.hdf5", step) for step in range(2)]
+
+
 def test_augmentation_changes_only_frames(tmp_path):
     data = arm(tmp_path)
     plain, changed = (next(iter(torch.utils.data.DataLoader(stand_in(data, image_aug=on), 4))) for on in (False, True))

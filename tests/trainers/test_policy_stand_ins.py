@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import demoreel as dr
-from builders import hdf5
+from builders import hdf5, remote
 from builders.command_line import run
 from demoreel.trainers import diffusion_policy
 from demoreel.trainers.robomimic import SequenceDataset
 
 torch = pytest.importorskip("torch")
+remote_servers, web = remote.remote_servers, remote.web
 LENGTHS = (4, 6, 5)
 SHAPES = {
     "obs": {"agentview_image": {"shape": [3, 6, 8], "type": "rgb"}, "state": {"shape": [3]}},
@@ -135,6 +136,25 @@ def test_a_task_of_ones_own_keeps_validation_out_of_the_normalizer(trainer, requ
 
     assert (len(dataset), len(dataset.get_validation_dataset())) == (len(actions), 15 - len(actions))
     np.testing.assert_array_equal(dataset.get_normalizer()["action"], actions)
+
+
+def test_the_trainers_own_classes_keep_a_validation_split_out_of_the_normalizer(trainer, tmp_path):
+    own = {"action": hdf5.vectors(5, 2), "state": hdf5.vectors(5, 5), "img": hdf5.frames(5)}
+    arrays = {f"data/demo_{n}/{key}": own[key] for n in range(3) for key in own}
+    arrays |= {"data/demo_2/action": own["action"] + 1000, "mask/valid": np.array([b"demo_2"])}
+    dataset = diffusion_policy.PushTImageDataset(hdf5.write(tmp_path / "t.hdf5", arrays))
+
+    assert (len(dataset), len(dataset.get_validation_dataset())) == (10, 5)
+    np.testing.assert_array_equal(dataset.get_normalizer()["action"], np.tile(own["action"], (2, 1)))
+
+
+def test_an_epoch_holds_every_step_of_a_dataset_with_a_small_weight(trainer, path):
+    data = dr.open(path)
+    dataset = diffusion_policy.LowdimDataset([{"path": data[:2], "weight": 1}, {"path": data[2:], "weight": 4}])
+    actions = first_batch(dataset, len(dataset))["action"][:, 0].numpy()
+
+    assert len(dataset) == 5 * sum(LENGTHS[:2])
+    assert len(np.unique(actions, axis=0)) == sum(LENGTHS)
 
 
 def test_a_mix_has_its_weights_one_size_and_one_order_of_joints(trainer, path):
@@ -273,11 +293,13 @@ def train(tmp_path, monkeypatch):
             def has_modality(kind, keys): return False""",
         "utils/env_utils": "",
         "scripts/train": """
-            import json, sys, types
+            import contextlib, json, sys, types
             from robomimic.utils import file_utils, train_utils
             config = types.SimpleNamespace(**json.loads(sys.argv[2]), all_obs_keys=["state"])
+            config.values_unlocked = contextlib.nullcontext
             try:
                 train_utils.get_exp_dir(config)
+                print(config.train["data"], file=sys.stderr)
                 name = file_utils.get_env_metadata_from_dataset(config.train["data"])["env_name"]
                 shapes = file_utils.get_shape_metadata_from_dataset(dataset_config={}, all_obs_keys=["state"])
                 sizes = list(map(len, train_utils.load_data_for_training(config, obs_keys=["state"])))
@@ -309,6 +331,15 @@ def test_the_command_answers_the_scripts_questions(train, with_splits):
     result = train(with_splits)
 
     assert (result.status, result.out) == (0, "made folders\nLift 7 {'state': [3]} [9, 6]\n")
+
+
+def test_the_configuration_that_robomimic_saves_has_no_password(train, with_splits, web):
+    address = web.put(with_splits)
+    result = train(address.replace("://", "://me:hunter2@"))
+
+    assert (result.status, result.out) == (0, "made folders\nLift 7 {'state': [3]} [9, 6]\n")
+    assert with_splits.name in result.err
+    assert "hunter2" not in result.err
 
 
 @pytest.mark.filterwarnings("ignore:These samples span")

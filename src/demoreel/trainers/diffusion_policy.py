@@ -18,8 +18,8 @@ from demoreel.errors import DataError, listing
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.samples import Samples
 from demoreel.trainers.items import Item, as_items, map_leaves
-from demoreel.trainers.sources import Wanted, arrange, each_step, open_entries, plain
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.matching import Wanted, arrange
+from demoreel.trainers.sources import each_step, mix_of, open_entries, plain, weights_of, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.actions import Rotation
 from demoreel.transforms.base import require_choice
@@ -71,7 +71,7 @@ class _Dataset:
         abs_action: bool = False,
     ) -> None:
         """`window` is horizon, pad_before and pad_after. `split` is seed, val_ratio and max_train_episodes."""
-        entries = open_entries(path)
+        entries = open_entries(path, ["size"])
         self._keys = [name for name in wanted if name != "action"]
         self._window, self._n_obs_steps, self._latency = window, n_obs_steps, latency
         views = arrange(entries, wanted)
@@ -80,24 +80,24 @@ class _Dataset:
         if self._is_lowdim and self._cameras:
             raise DataError(f"{self._cameras[0]!r} of {views[0].path} holds frames, so it needs an image task.")
         self._rotations = _rotations_of(views[0]) if abs_action else []
-        training, self._validation = zip(*(self._divide(data, *split) for data in views), strict=True)
-        self._fitted_to = views if self._is_as_original else training
-        weights = [entry.options["weight"] for entry in entries if "weight" in entry.options]
-        if 0 < len(weights) < len(entries):
-            raise ValueError("Give every dataset a weight, or none.")
-        self._samples = self._samples_of(training, weights or None)
+        training, self._validation, self._fitted_to = zip(*(self._divide(data, *split) for data in views), strict=True)
+        self._samples = self._samples_of(training, weights_of(entries))
         if not len(self):
             raise DataError(f"No episode of {views[0].path} is long enough for a horizon of {window[0]} steps.")
 
-    def _divide(self, data: View, seed: int, val_ratio: float, most: int | None) -> tuple[View, View]:
-        """Choose the episodes of training and of validation. A dataset's own split comes before the trainer's draw."""
+    def _divide(self, data: View, seed: int, val_ratio: float, most: int | None) -> tuple[View, View, View]:
+        """Choose the episodes of training, of validation and of the normalizer.
+
+        A dataset's own split comes before the trainer's draw, and the normalizer never sees it.
+        """
         sampler = DIFFUSION_POLICY.load("diffusion_policy.common.sampler", "get_val_mask", "downsample_mask")
         is_ignored = data.source.recorded_formats == {self._ignores_splits_of}
         data, held_out = (data, data[:0]) if is_ignored else without_validation(data)
         is_drawn = sampler.get_val_mask(len(data), 0 if len(held_out) else val_ratio, seed)
         is_trained = sampler.downsample_mask(~is_drawn, most, seed)
         drawn = data.select(np.flatnonzero(~is_trained if self._is_as_original else is_drawn))
-        return data.select(np.flatnonzero(is_trained)), held_out if len(held_out) else drawn
+        trained = data.select(np.flatnonzero(is_trained))
+        return trained, held_out if len(held_out) else drawn, data if self._is_as_original else trained
 
     def _samples_of(self, views: Sequence[View], weights: Sequence[float] | None = None) -> Samples | Mix:
         horizon, before, after = self._window
@@ -115,9 +115,7 @@ class _Dataset:
             )
             for data in views
         ]
-        if weights is None:
-            each = [one for one in each if len(one)] or each[:1]
-        return each[0] if len(each) == 1 else Mix(each, weights, by_position=True)  # `arrange` has lined them up
+        return mix_of(each, weights, by_position=True)  # `arrange` has lined them up
 
     def __len__(self) -> int:
         return len(self._samples)

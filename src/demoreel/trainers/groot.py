@@ -18,7 +18,6 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import words_of
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
-from demoreel.formats.opening import open_unless_open
 from demoreel.sampling.batches import reader_of
 from demoreel.sampling.samples import ReaderOutput
 from demoreel.storage.decoding import Object, blaming, get_entry
@@ -26,7 +25,6 @@ from demoreel.storage.documents import read_json
 from demoreel.tools.stats.compute import stats as measure
 from demoreel.tools.stats.files import arrays_in_layout
 from demoreel.trainers.matching import (
-    Data,
     chosen_in,
     key_of_role,
     match_cameras,
@@ -34,7 +32,7 @@ from demoreel.trainers.matching import (
     require_instruction,
     with_vectors,
 )
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.sources import Data, open_entry, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.actions import Relative
 from demoreel.transforms.statistics import Stats
@@ -53,7 +51,8 @@ class DatasetFactory:
 
     Args:
         config: GR00T's `Config`.
-        datasets: For a path in the config, the dataset to take in its place, such as an edited one.
+        datasets: For a path in the config, what to take in its place: a path, a dataset, or a dict with a "path"
+            and options.
         fields: For a key of the modality config, such as "video.front" or "state.gripper", the field that it is. A
             `range` is those dimensions of the dataset's state or action. A list has a field for each dataset of a mix.
 
@@ -92,7 +91,7 @@ class DatasetFactory:
         configs = [self.config.data.modality_configs[spec.embodiment_tag] for spec in specs]
         require_asked_for(self._fields, [name for own in configs for modality in own for name in _names(own, modality)])
 
-        opened = [with_vectors(without_validation(open_unless_open(self._datasets.get(at, at)))[0]) for at in paths]
+        opened = [with_vectors(without_validation(open_entry(self._datasets.get(at, at)).data)[0]) for at in paths]
         ranges = {name: choice for name, choice in self._fields.items() if isinstance(choice, range)}
         keys = {name: choice for name, choice in self._fields.items() if not isinstance(choice, range)}
         known = {

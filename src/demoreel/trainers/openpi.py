@@ -18,7 +18,6 @@ import numpy as np
 from demoreel.dataset.field import TASK
 from demoreel.dataset.view import View, locations_of
 from demoreel.errors import DataError
-from demoreel.formats.opening import open_unless_open
 from demoreel.sampling.batches import reader_of
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.samples import Samples
@@ -27,7 +26,6 @@ from demoreel.storage.locations import is_remote
 from demoreel.storage.outputs import require_apart
 from demoreel.tools.stats.files import save_stats
 from demoreel.trainers.matching import (
-    Data,
     chosen_in,
     key_of_role,
     match_cameras,
@@ -35,7 +33,7 @@ from demoreel.trainers.matching import (
     require_instruction,
     with_vectors,
 )
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.sources import Data, mix_of, open_entries, weights_of, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.augment import Letterbox, size_within
 from demoreel.transforms.statistics import measure
@@ -52,7 +50,6 @@ def create_data_loader(
     config: Any,
     *,
     data: Data | Sequence[Data] | None = None,
-    weights: Sequence[float] | None = None,
     fields: Mapping[str, str | Sequence[str]] | None = None,
     **options: Any,
 ) -> Any:
@@ -60,8 +57,8 @@ def create_data_loader(
 
     Args:
         config: openpi's `TrainConfig`.
-        data: A dataset or its path, or a list of them to mix. With none, it is what the config's `repo_id` names.
-        weights: Each dataset's share of the samples. With none, every step is as likely as any other.
+        data: A path, a dataset, a dict with a "path" and options such as "weight", or a list of those to mix. With
+            none, it is what the config's `repo_id` names.
         fields: For a key that the config reads, the field that it is. In a mix, a list may have one for each dataset.
         **options: Those of openpi's own function, such as `sharding`, `shuffle` and `framework`.
 
@@ -90,15 +87,14 @@ def create_data_loader(
             )
         return loading.create_data_loader(config, **options)
 
-    given = _locate(data_config.repo_id) if data is None else data
-    listed = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    datasets = [with_vectors(without_validation(open_unless_open(one))[0]) for one in listed]
+    entries = open_entries(_locate(data_config.repo_id) if data is None else data)
+    datasets = [with_vectors(without_validation(entry.data)[0]) for entry in entries]
     keys = [
         _find_keys(one, data_config, own) for one, own in zip(datasets, chosen_in(datasets, fields or {}), strict=True)
     ]
     require_asked_for(fields or {}, list(keys[0]))
-    make = partial(_Steps, datasets, keys, weights, data_config, config.model.action_horizon)
-    steps = make()
+    make = partial(_Steps, datasets, keys, data_config, config.model.action_horizon)
+    steps = make(weights_of(entries))
     # Statistics that are to come from elsewhere, such as a base checkpoint, are not replaced by others.
     if data_config.norm_stats is None and not (options.get("skip_norm_stats") or config.data.assets.assets_dir):
         folder = Path(config.assets_dirs) / data_config.asset_id
@@ -187,9 +183,9 @@ class _Steps:
         self,
         datasets: Sequence[View],
         keys: Sequence[Mapping[str, str]],
-        weights: Sequence[float] | None,
         data_config: Any,
         horizon: int,
+        weights: Sequence[float] | None = None,
         with_frames: bool = True,
     ) -> None:
         first = {name: datasets[0].fields[key] for name, key in keys[0].items()}
@@ -212,7 +208,7 @@ class _Steps:
             seen = {name: own[name] for name in self._names}
             chunked = {name: seen.pop(name) for name in data_config.action_sequence_keys}
             samples.append(_raw_samples(data, seen, chunked, horizon, size))
-        self.dataset = samples[0] if len(samples) == 1 and weights is None else _mix_of_one_robot(samples, weights)
+        self.dataset = _mix_of_one_robot(samples, weights)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -256,9 +252,10 @@ def _model_size(data_config: Any) -> tuple[int, int] | None:
     )
 
 
-def _mix_of_one_robot(samples: list[Samples], weights: Sequence[float] | None) -> Mix:
+def _mix_of_one_robot(samples: list[Samples], weights: Sequence[float] | None) -> Samples | Mix:
     """A config has one set of transforms and statistics, and reads no mask of the columns that a dataset lacks."""
-    mix = Mix(samples, weights)
+    if not isinstance(mix := mix_of(samples, weights), Mix):
+        return mix
     if widened := [key for key, spec in reader_of(mix).members[0].recipe.schema.items() if spec.has_filler_mask]:
         raise DataError(
             f"The datasets differ in the dimensions of {widened[0]!r}, and an openpi config "

@@ -23,7 +23,6 @@ from demoreel.dataset.field import TASK, at_size
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import DataError, listing
-from demoreel.formats.opening import open_unless_open
 from demoreel.loading.loader import Loader
 from demoreel.loading.ranks import cores_of_this_rank, distributed_rank
 from demoreel.sampling.action_rewrites import FIELDS, rewrite_of, with_rewrites
@@ -33,7 +32,6 @@ from demoreel.tools.stats.compute import action_mask, side_by_side
 from demoreel.tools.stats.compute import stats as measure
 from demoreel.tools.stats.files import arrays_in_layout
 from demoreel.trainers.matching import (
-    Data,
     chosen_in,
     key_of_role,
     match_cameras,
@@ -41,7 +39,7 @@ from demoreel.trainers.matching import (
     require_instruction,
     with_vectors,
 )
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.sources import Data, open_entry, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.arranging import DATASET_KEY
 from demoreel.transforms.augment import ColorJitter, RandomCrop
@@ -67,7 +65,7 @@ class RLDSDataset(IterableDataset):  # type: ignore[misc]
         shuffle_buffer_size: The most samples in a pass of validation. Training shuffles all samples, with no buffer.
         train: With False, serve the datasets' validation splits, once and alike on every rank.
         image_aug: Whether frames are cropped and their colours changed at random, in training.
-        datasets: For a name, the dataset to take in its place, such as an edited one.
+        datasets: For a name, what to take in its place: a path, a dataset, or a dict with a "path" and options.
         fields: For "image_primary", "image_wrist", "image_left_wrist", "image_right_wrist" or "proprio", the field
             that it is. A list has a field for each dataset of a mixture.
         seed: Decides the order and the augmentations. Give every rank the same one.
@@ -109,7 +107,7 @@ class RLDSDataset(IterableDataset):  # type: ignore[misc]
         names = [entry.name for entry in entries]
         if unknown := [name for name in datasets if name not in names]:
             raise ValueError(f"datasets has {unknown[0]!r}, but {data_mix!r} is made of {listing(names)}.")
-        opened = [open_unless_open(datasets.get(name, f"{os.fspath(data_root_dir)}/{name}")) for name in names]
+        opened = [open_entry(datasets.get(name, f"{os.fspath(data_root_dir)}/{name}")).data for name in names]
 
         # What the transform will not read is not decoded.
         views = views if getattr(batch_transform, "use_wrist_image", True) else views[:1]
@@ -134,7 +132,8 @@ class RLDSDataset(IterableDataset):  # type: ignore[misc]
         self.dataset_length = int((sizes / shares)[weights == (1 if 1 in weights else weights.max())].max())
         samples = [member.samples(self._size, train, image_aug) for member in self._members]
         length = max(sum(map(len, samples)), math.ceil(2 / shares.min()))
-        self._mix = Mix(samples, shares.tolist(), length=length, by_position=True)
+        # Shares would repeat some samples of a pass of validation, and skip others.
+        self._mix = Mix(samples, shares.tolist() if train else None, length=length if train else None, by_position=True)
         self._train, self._most, self._seed, self._pool = train, shuffle_buffer_size, seed, pool
         self._rank = distributed_rank()  # a worker that is spawned has no process group to ask
 

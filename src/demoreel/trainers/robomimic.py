@@ -20,9 +20,10 @@ from demoreel import presets
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.view import View, checked_position, checked_positions
 from demoreel.errors import DataError, counted, listing, unknown_name
+from demoreel.storage.locations import redact
 from demoreel.trainers.items import Item, as_items, map_leaves
-from demoreel.trainers.sources import Entry, Wanted, arrange, each_step, find_field, open_entries, plain
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.matching import Wanted, arrange, find_field
+from demoreel.trainers.sources import Entry, each_step, open_entries, plain, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.base import at_least, require_choice
 from demoreel.transforms.schema import Batch
@@ -35,7 +36,7 @@ ROBOMIMIC = Trainer(
     run_with=("0.5.0 (d309eae)", "0.3.0"),
     install="pip install git+https://github.com/ARISE-Initiative/robomimic@d309eae",
 )
-_ENTRY_KEYS = ("filter_key", "demo_limit", "lang", "eval", "key")
+_ENTRY_KEYS = ("size", "filter_key", "demo_limit", "lang", "eval", "key")
 _LANGUAGE = "lang_emb"
 _OUTCOMES = ("rewards", "dones")  # every configuration lists them, and only these algorithms read them:
 _READ_OUTCOMES = ("bcq", "cql", "iql", "iris", "td3_bc")
@@ -349,7 +350,7 @@ class _Run:
         entries = open_entries(settings["data"] or [], _ENTRY_KEYS)
         for data, options in entries:
             environment = _environment_of(data)
-            self._environments[_as_in_script(options["path"])] = environment
+            self._environments[_as_in_script(redact(options["path"]))] = environment
             kind = experiment.get("env_meta_update_dict", {}).get("type", environment.get("type"))
             if experiment["rollout"]["enabled"] and options.get("eval", True) and kind is None:
                 raise DataError(f"{data.path} names no simulator. Set experiment.rollout.enabled to false.")
@@ -357,6 +358,8 @@ class _Run:
             if lacking := [str(entry.data.path) for entry in entries if not _all_have([entry], key)]:
                 raise DataError(f"{config.algo_name} learns from {key}, and {listing(lacking)} has none.")
         self._datasets = _datasets_of(entries, settings, config.all_obs_keys, experiment["validate"])
+        with config.values_unlocked():  # the script saves the configuration, also in each checkpoint
+            config.train["data"] = _without_secrets(settings["data"])
         return self._make_folders(config, *arguments, **keywords)
 
     def exists(self, original: Callable[[Any], bool], path: Any) -> bool:
@@ -388,6 +391,13 @@ class _Run:
         return self._datasets
 
 
+def _without_secrets(data: Any) -> Any:
+    """Return `train.data` with no password or signature in its addresses."""
+    if isinstance(data, list):
+        return [_without_secrets(one) for one in data]
+    return {**data, "path": redact(data["path"])} if isinstance(data, dict) else redact(data)
+
+
 def _as_in_script(path: str) -> str:
     return os.path.expanduser(path)  # noqa: PTH111 (a Path would change an address's slashes)
 
@@ -408,7 +418,7 @@ def _datasets_of(
     passed_on += ["frame_stack", "seq_length", "pad_frame_stack", "pad_seq_length", "hdf5_normalize_obs"]
     keywords = {name: settings[name] for name in passed_on if name in settings}
     make = partial(SequenceDataset, obs_keys=obs_keys, load_next_obs=settings["hdf5_load_next_obs"], **keywords)
-    kept = ("size", "weight", *_ENTRY_KEYS)
+    kept = ("weight", *_ENTRY_KEYS)
     opened = [{"path": data, **{key: options[key] for key in kept if key in options}} for data, options in entries]
     training = make(hdf5_path=opened, filter_by_attribute=settings["hdf5_filter_key"])
     split = settings["hdf5_validation_filter_key"]

@@ -35,6 +35,7 @@ def train(
 
     Every flag that is not listed here goes to lerobot-train, whose --dataset.root or --dataset.repo_id may name
     anything that demoreel opens. A checkpoint keeps the flags below, so --resume=true needs none of them.
+    For LeRobot's own flags, run lerobot-train --help.
 
     robomimic takes only the flags of its own train.py, whose --dataset or train.data may name anything as well.
     """

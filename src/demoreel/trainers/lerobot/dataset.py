@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -12,7 +13,7 @@ import numpy as np
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.editing import apply_edit
 from demoreel.dataset.field import EPISODE, STEP, TASK
-from demoreel.dataset.view import DatasetLike, View, checked_position, view_of
+from demoreel.dataset.view import View, checked_position
 from demoreel.errors import DamageError, DataError, unknown_name
 from demoreel.loading.devices import Device
 from demoreel.sampling.anchors import Anchors
@@ -20,7 +21,7 @@ from demoreel.sampling.mix import Mix
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window
 from demoreel.trainers.lerobot import features
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.sources import Data, mix_of, open_entries, weights_of, without_validation
 from demoreel.transforms.arranging import DATASET_KEY
 from demoreel.transforms.base import require_choice
 from demoreel.transforms.schema import Batch
@@ -96,6 +97,8 @@ class Items:
         skip_last: So many steps at the end of each episode are no samples.
     """
 
+    _mixed: Callable[[list[Samples], Sequence[float]], Samples | Mix] = Mix
+
     def __init__(
         self,
         meta: Metadata,
@@ -116,7 +119,7 @@ class Items:
         windows |= {EPISODE: Window(EPISODE), STEP: Window(STEP)}
         edit, anchors = features.ChannelsFirst(meta.depth_unit), Anchors(skip_last=skip_last)
         each = [Samples(apply_edit(part, edit), windows, anchors=anchors) for part in parts]
-        self._samples = each[0] if weights is None else Mix(each, weights)
+        self._samples = each[0] if weights is None else type(self)._mixed(each, weights)
         if not len(self._samples):
             raise DataError(f"No step of {meta.data.path} is a sample: its episodes are too short for this policy.")
         self._episode_numbers = {name: number for number, name in enumerate(meta.data.source.ids)}
@@ -174,8 +177,8 @@ class LeRobotDataset(Items):
     out, unless the data was opened with `split=`.
 
     Args:
-        data: The dataset, or a view of one.
-        episodes: The numbers of the episodes to use. With none, all.
+        data: A path, a dataset, a dict with a "path" and options such as "weight", or a list of those to mix.
+        episodes: The numbers of the episodes to use, if there is one dataset. With none, all.
         image_transforms: A function that is applied to the frames of each colour camera.
         delta_timestamps: For each feature, the seconds from the item's step at which it is read.
         return_uint8: Give colour as bytes, and not as float32 from 0 to 1.
@@ -192,9 +195,11 @@ class LeRobotDataset(Items):
         (80, ['observation.images.image'], (7,))
     """
 
+    _mixed = mix_of  # a loop of one's own does not say which epoch it is in
+
     def __init__(
         self,
-        data: DatasetLike,
+        data: Data | Sequence[Data],
         *,
         episodes: Iterable[int] | None = None,
         image_transforms: Callable[[Any], Any] | None = None,
@@ -203,17 +208,27 @@ class LeRobotDataset(Items):
         depth_output_unit: str = "mm",
     ) -> None:
         require_choice("depth_output_unit", depth_output_unit, ("mm", "m"))
-        whole, _ = without_validation(view_of(data))
-        used = features.as_lerobot([whole if episodes is None else numbered_episodes(whole, episodes)], {}, None)
-        meta = Metadata(used, features.declared_by([whole]), features.stored_statistics([whole]), depth_output_unit)
+        entries = open_entries(data)
+        if episodes is not None and len(entries) > 1:
+            raise ValueError("episodes is for one dataset. With several, select from each.")
+        wholes = [without_validation(entry.data)[0] for entry in entries]
+        chosen = [whole if episodes is None else numbered_episodes(whole, episodes) for whole in wholes]
+        used = features.as_lerobot(chosen, {}, None)
+        meta = Metadata(used, features.declared_by(wholes), features.stored_statistics(wholes), depth_output_unit)
         offsets = {key: _as_steps(meta, key, seconds) for key, seconds in (delta_timestamps or {}).items()}
-        super().__init__(meta, [used], offsets, image_transforms=image_transforms, return_uint8=return_uint8)
+        weights, starts = weights_of(entries), starts_of(np.array([len(one) for one in chosen])).tolist()
+        parts = [used[start:stop] for start, stop in pairwise(starts)] if weights else [used]
+        super().__init__(
+            meta, parts, offsets, weights=weights, image_transforms=image_transforms, return_uint8=return_uint8
+        )
         self.features, self.fps = meta.features, meta.fps
         self.episodes = None if np.array_equal(used.episodes, range(meta.total_episodes)) else used.episodes.tolist()
 
     @property
     def absolute_to_relative_idx(self) -> dict[int, int] | None:
         """For LeRobot's sampler: the item of each frame's number, or None if the two are the same."""
+        if isinstance(self._samples, Mix):
+            raise ValueError("LeRobot's sampler cannot express weights. Give the DataLoader shuffle=True in its place.")
         if len(self) != self.num_frames:
             raise DataError(
                 f"Some steps of {self.meta.data.path} lack their action or state and are no items, which LeRobot's "

@@ -152,7 +152,7 @@ class _Arrange:
         meaning = replace(source.meaning.rekeyed(names.get), roles=roles, action_is_next_state=False)
         time_key = "timestamp" if names.get(source.time_key or "") == "timestamp" else None
         columns[TASK] = source.column(TASK)
-        return replace(source, columns=columns, meaning=meaning, time_key=time_key, splits={})
+        return replace(source, columns=columns, meaning=meaning, time_key=time_key)
 
     def _column(self, name: str, column: Column) -> Column:
         field = column.field

@@ -22,7 +22,7 @@ from unittest.mock import patch
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.dataset.view import View
+from demoreel.dataset.view import View, locations_of
 from demoreel.errors import DataError, counted, listing
 from demoreel.formats import opening
 from demoreel.loading.devices import Device
@@ -33,11 +33,12 @@ from demoreel.sampling.batches import reader_of
 from demoreel.sampling.mix import Mix
 from demoreel.sampling.samples import Samples
 from demoreel.storage.locations import as_path, is_remote, redact
+from demoreel.storage.outputs import require_apart
 from demoreel.tools.pack import pack
 from demoreel.trainers.lerobot import features
 from demoreel.trainers.lerobot.checkpoints import RunRecord
 from demoreel.trainers.lerobot.dataset import Items, Metadata, numbered_episodes
-from demoreel.trainers.splits import without_validation
+from demoreel.trainers.sources import without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.draws import Draws
 from demoreel.transforms.schema import Batch
@@ -90,6 +91,7 @@ def train(arguments: Sequence[str], choose: Choose) -> None:
         arguments = [*arguments, f"--dataset.repo_id={_local_id(given('dataset.root'))}"]
 
     def parsed(config: Any) -> None:
+        sys.argv[1:] = map(_without_secrets, arguments)  # which Weights & Biases would upload
         run.train(config)
 
     parsed.__annotations__["config"] = script.TrainPipelineConfig  # which tells LeRobot's parser what to make
@@ -123,8 +125,8 @@ class _Run:
                 "Run demoreel train there, or convert the dataset and use lerobot-train."
             )
         dataset = config.dataset
-        if not dataset.root and (is_remote(dataset.repo_id) or as_path(dataset.repo_id).exists()):
-            dataset.root, dataset.repo_id = dataset.repo_id, _local_id(dataset.repo_id)
+        if is_remote(dataset.repo_id) or (not dataset.root and as_path(dataset.repo_id).exists()):
+            dataset.root, dataset.repo_id = dataset.root or dataset.repo_id, _local_id(dataset.repo_id)
         if dataset.repo_type != "dataset":
             raise ValueError("demoreel does not read the Hub's storage buckets. Copy the dataset from there.")
         if dataset.streaming and not dataset.root:
@@ -149,6 +151,7 @@ class _Run:
         if checkpoint := config.checkpoint_path or _checkpoint_around(self._original.parser.parse_arg("config_path")):
             self._saved = RunRecord.load(checkpoint)
         choice = self._choice = self._choose(_locate(dataset), self._saved.flags if self._saved else {})
+        require_apart([place for data in choice.datasets for place in locations_of(data)], as_path(config.output_dir))
         if choice.pool is not None:
             checked_size(choice.pool)  # before the slow work
         data = TrainingData(choice, dataset.episodes, dataset.eval_split)
@@ -403,6 +406,11 @@ def _locate(dataset: Any) -> str:
         return os.fspath(own(dataset.repo_id, dataset.root, dataset.episodes, revision=dataset.revision).root)
     except (older, RevisionNotFoundError, FileNotFoundError, RuntimeError):
         return _hub_address(dataset)  # it is in another format or version, and is read where it lies
+
+
+def _without_secrets(argument: str) -> str:
+    flag, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
+    return flag + equals + redact(value)
 
 
 def _hub_address(dataset: Any) -> str:
