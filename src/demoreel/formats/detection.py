@@ -36,6 +36,11 @@ def locate(path: Location, wanted: str | None, options: Mapping[str, object] | N
     if may_be_loose and member_of(_FOLDERS, "was_claimed", None)(path):
         return path, _FOLDERS
     found, is_complete = _search(path, wanted)
+    if may_be_loose and is_complete and [name for _, name in found] == ["hdf5"]:
+        # Episodes keep the ids that they have without the files beside them, so marks and splits hold either way.
+        home = found[0][0]
+        if (home != path or not home.is_dir()) and member_of(_FOLDERS, "extends_hdf5", None)(home):
+            return home, _FOLDERS
     if may_be_loose and _is_loose_files(path, {name for _, name in found}):
         return path, _FOLDERS
     if len(found) == 1 and is_complete:

@@ -36,6 +36,12 @@ def claims(path: Location, has_hdf5: bool) -> bool:
     return recognizing.claims(path, has_hdf5)
 
 
+def extends_hdf5(path: Location) -> bool:
+    from demoreel.formats.folders import recognizing
+
+    return recognizing.extends_hdf5(path)
+
+
 def was_claimed(path: Location) -> bool:
     from demoreel.formats.folders import recognizing
 

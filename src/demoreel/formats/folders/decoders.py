@@ -20,4 +20,13 @@ def _depth_in_halves(frame: np.ndarray) -> np.ndarray:
     return low + 256 * high
 
 
-DECODERS: dict[str, Callable[..., np.ndarray]] = {"depth_in_rgb": _depth_in_rgb, "depth_in_halves": _depth_in_halves}
+def _depth_in_quarters(frame: np.ndarray) -> np.ndarray:
+    """RealSense's L515 counts quarters of a millimetre. This gives millimetres."""
+    return frame.astype(np.float32) / 4
+
+
+DECODERS: dict[str, Callable[..., np.ndarray]] = {
+    "depth_in_rgb": _depth_in_rgb,
+    "depth_in_halves": _depth_in_halves,
+    "depth_in_quarters": _depth_in_quarters,
+}

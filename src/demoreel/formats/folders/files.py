@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from demoreel.errors import UNREADABLE
@@ -47,6 +47,7 @@ class Listing:
 
     def __init__(self, root: Location, is_sample: bool = False) -> None:
         self.root, self.folder = root, root if root.is_dir() else root.parent
+        self.lead = ""  # the folders with which the names start, after `rise`
         self.names: list[str] = []
         self._stamps: list[tuple[str, int, int, int]] = []  # plain tuples are made several times faster
         self._numbers: dict[str, int] = {}
@@ -83,6 +84,26 @@ class Listing:
         self.names.append(_plain(name))
         self._stamps.append((file.path, file.size, file.modified_ns, file.touched_ns))
         return len(self.names) - 1
+
+    def lead_from(self, above: int) -> tuple[Location, str]:
+        """Return the folder that is up to this many above `folder`, and the path from there to here."""
+        folders = [self.folder, *self.folder.parents[:above]]
+        return folders[-1], "".join(f"{one.name}/" for one in reversed(folders[:-1]))
+
+    def rise(self, above: int, others: Mapping[str, SourceFile]) -> None:
+        """Count the names from a folder further up, and list some other files below that."""
+        self.folder, self.lead = self.lead_from(above)
+        self.names, self._numbers = [self.lead + name for name in self.names], {}
+        for name, file in others.items():
+            self.add(name, file)
+        self.listed = len(self.names)
+
+    def without_lead(self, name: str) -> str:
+        """Shorten a path by the folders that it shares with the one that was opened."""
+        lead = self.lead
+        while not f"{name}/".startswith(lead):
+            lead = lead[: lead.rfind("/", 0, -1) + 1]
+        return name[len(lead) :]
 
     def find(self, name: str) -> int | None:
         """Return the number of the file at this path from `folder`, or None if there is none."""

@@ -4,6 +4,7 @@ Rows are matched by time where both sides have times, and otherwise by their num
 shift a row, the series is left out.
 """
 
+import fnmatch
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,8 +31,10 @@ from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft, also_depend_on, dige
 from demoreel.storage.files import natural_key
 
 _USUAL_EXTRA_ROWS = (0, 1)  # many recorders also keep what they saw after the last action
+_HOLD = "hold"  # in place of the key in `fill`
 _MOST_META_VALUES = 4096
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test")
+_NO_TASK = ("", "None", "?")
 _TASK_ENTRIES = (*TASK_NAMES, "instructions", "task_name", "text")
 
 
@@ -137,7 +140,7 @@ class _Indexer:
             "time_key": time_key,
             "fps": self._rate(episodes),
             "name": self._layout.name,
-            "facts": self._layout.facts,
+            "facts": self._facts(keys),
             "missing": list(dict.fromkeys(self._missing)),
             "notes": self._notes,
             "unread": {key: why for key, why in self._unread.items() if key not in fields},
@@ -145,6 +148,14 @@ class _Indexer:
         }
         also_depend_on(meta, outside)
         return Draft(meta, self._arrays)
+
+    def _facts(self, keys: list[str]) -> dict[str, Any]:
+        """A recorder's robots differ in their parts, so its roles keep the fields that this one has."""
+        facts = dict(self._layout.facts)
+        for role in ("action", "state", "cameras") if self._layout.requires else ():
+            if role in facts:
+                facts[role] = [pattern for pattern in facts[role] if fnmatch.filter(keys, pattern)]
+        return facts
 
     def _path(self, series: Series) -> str:
         """Name a series' file, or the pattern of its files."""
@@ -352,6 +363,8 @@ class _Indexer:
             rows = episode.own_rows
         elif series.times is not None and episode.times is not None:
             return self._by_time(series, episode.times)
+        elif stream.time and series.times is None and episode.times is not None:
+            raise Misfit(f"has {counted(len(series), 'row')}, and not as many times")
         elif stream.step and series.numbers is not None and len(series) != len(episode):
             wanted = np.arange(len(episode)) if episode.numbers is None else episode.numbers
             if not np.isin(series.numbers, wanted).all():
@@ -376,7 +389,9 @@ class _Indexer:
         return Lined(_holding(series, values), np.arange(len(steps)), status, "time")
 
     def _filled(self, series: Series, rows: np.ndarray, episode: Episode) -> Lined:
-        """A sparse series has no value at some steps, or takes that of the stream's `fill`."""
+        """A sparse series has no value at some steps, or takes that of the stream's `fill`, or keeps its last."""
+        if self._stream(series).fill == _HOLD:
+            return Lined(series, np.maximum.accumulate(rows).clip(0), np.zeros(len(rows), np.uint8), "step number")
         other = episode.recording.series.get(filled(self._stream(series).fill, series.values))
         if (
             other
@@ -567,7 +582,10 @@ class _Indexer:
         keys = [one.key for one in choices if all(str(_plain(meta.get(key))) == own for key, own in one.when.items())]
         for key in keys if choices else _named(meta, _TASK_ENTRIES):
             value = _plain(meta.get(key))
-            if isinstance(text := value[0] if isinstance(value, list) and value else value, str) and text:
+            if (
+                isinstance(text := value[0] if isinstance(value, list) and value else value, str)
+                and text not in _NO_TASK
+            ):
                 return text
         return ""
 
@@ -638,7 +656,9 @@ class _Indexer:
         for (suffix, kind), names in kinds.items():
             merged[suffix, kind if by_suffix[suffix] <= 8 else ""] += names
         for (suffix, _), names in merged.items():
-            label = names[0] + (f" and {len(names) - 1:,} more like it" if len(names) > 1 else "")
+            label = self._listing.without_lead(names[0]) + (
+                f" and {len(names) - 1:,} more like it" if len(names) > 1 else ""
+            )
             if suffix in files.OTHER_VIDEOS:
                 why = "only MP4 videos are read. Convert with `ffmpeg -i IN -c copy OUT.mp4`"
             else:

@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeVar, get_type_hints
 from demoreel.dataset.description import Description
 from demoreel.errors import DataError, listing, suggestion
 from demoreel.formats.folders.decoders import DECODERS
-from demoreel.formats.recorders import entries_of
 from demoreel.storage.decoding import decode
 from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.locations import Location
@@ -78,8 +77,8 @@ class Stream:
     lookup: dict[str, str] = field(default_factory=dict)
     decode: str = ""
     using: Texts = ()
-    above: int = 0
     optional: bool = False
+    spare: bool = False
 
     @property
     def names(self) -> set[str]:
@@ -121,8 +120,12 @@ class Layout:
     cut: Spans | None = None
     spans: tuple[Spans, ...] = ()
     ignore: Texts = ()
+    above: int = 0
     name: str = ""
     requires: Texts = ()
+    holds: Texts = ()
+    unless: Texts = ()
+    extends_hdf5: bool = False
     note: str = ""
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -168,15 +171,6 @@ def read_layout(path: Location) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise DataError(f"{path}: {str(error).rstrip('.')}.", "bad-metadata", file=path) from None
     return document
-
-
-def known_layout(names: list[str]) -> dict[str, Any] | None:
-    """Return the first layout in the table of recorders for each of whose `requires` there is a file."""
-    for entry in entries_of("folders", "layout"):
-        patterns = [filled(one, {"episode": entry.get("episode", "{episode}")}) for one in entry["requires"]]
-        if all(any(map(compiled(pattern).fullmatch, names)) for pattern in patterns):
-            return entry
-    return None
 
 
 def as_toml(stated: Mapping[str, Any]) -> str:

@@ -18,7 +18,8 @@ from demoreel.formats.folders import files
 from demoreel.formats.folders.columns import DecodedFrames, FileRows, PickedRows
 from demoreel.formats.folders.decoders import DECODERS
 from demoreel.formats.folders.files import Listing, layout_file, suffix_of
-from demoreel.formats.folders.layout import Layout, known_layout, read_layout
+from demoreel.formats.folders.layout import Layout, read_layout
+from demoreel.formats.folders.recognizing import Candidate, candidates, take_layout
 from demoreel.formats.hdf5.columns import column_of_leaves
 from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.reader import load_index
@@ -37,9 +38,13 @@ def read_folder(root: Location, options: OpenOptions) -> Source:
     path = as_path(options.get("layout")) if options.get("layout") else layout_file(root)
     stated = None if path is None else read_layout(path)
     listing, cache = Listing(root), Cache(root)
+    own = digest((listing.version(), stated, table_digest("folders")))
+    found = cache.load(("layouts", stated), own, lambda: Draft({"candidates": candidates(listing, stated)})).meta
+    inside, known = listing.listed, take_layout(listing, [Candidate(*one) for one in found["candidates"]])
+    beside = [listing[number] for number in range(inside, listing.listed)]
     hdf5, hdf5_faults = _hdf5_index(listing)
-    version = digest((listing.version(), stated, table_digest("folders"), list(map(str, hdf5_faults))))
-    entry = cache.load(("folder", stated), version, lambda: _index(listing, stated, hdf5, hdf5_faults))
+    version = digest((own, beside, list(map(str, hdf5_faults))))
+    entry = cache.load(("folder", stated), version, lambda: _index(listing, known, hdf5, hdf5_faults))
     meta, arrays = entry.meta, entry.arrays
     outside = [SourceFile(*file) for file in meta["also_depends_on"]]
     for file in outside[len(listing.names) - listing.listed :]:
@@ -74,7 +79,7 @@ def read_folder(root: Location, options: OpenOptions) -> Source:
         version=(version, outside),
         files=listing.files,
         file_of=lambda episode: listing[arrays["files"].item(episode)].path,
-        linked_files=[file.path for file in outside],
+        linked_files=[file.path for file in (*beside, *outside)],
         recorders="hdf5" if _has_only_own_cameras(meta["fields"]) else "",
     )
     try:
@@ -83,12 +88,11 @@ def read_folder(root: Location, options: OpenOptions) -> Source:
         raise DataError(f"{path}: {error}", "bad-metadata", file=path) from None
 
 
-def _index(listing: Listing, stated: dict[str, Any] | None, hdf5: Index | None, faults: list[Problem]) -> Draft:
+def _index(listing: Listing, known: dict[str, Any] | None, hdf5: Index | None, faults: list[Problem]) -> Draft:
     from demoreel.formats.folders.indexing import build_index
     from demoreel.formats.folders.inference import infer
     from demoreel.formats.folders.series import Gatherer
 
-    known = stated or known_layout(listing.names)
     stated = known or infer(listing).layout
     return build_index(Gatherer(Layout.parse(stated), listing, hdf5, faults), stated, known is None)
 

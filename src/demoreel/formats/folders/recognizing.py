@@ -1,26 +1,141 @@
-"""Tell from a sample of its files whether a path that has no layout file is a dataset of this format.
+"""Tell from a sample of its files whether a path is a dataset of this format, and which known layout it has.
 
 Every folder of HDF5 files is asked about, so names alone settle most cases, before anything heavy is imported.
 """
 
-from demoreel.errors import DamageError
+import glob
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from demoreel.errors import UNREADABLE, DamageError
 from demoreel.formats.folders import files
 from demoreel.formats.folders.files import Listing, suffix_of
-from demoreel.formats.folders.layout import known_layout
-from demoreel.formats.recorders import table_digest
+from demoreel.formats.folders.layout import Layout, compiled, filled, placeholders
+from demoreel.formats.recorders import entries_of, table_digest
 from demoreel.storage.cache import Cache, Draft, digest
+from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
+from demoreel.storage.remote.retries import RefusedError
 
 _CLAIMED = "claimed"
+_WILDCARD = re.compile(r"\{\w+/?\}|\*+")
+_FILES_TRIED = 3  # for the keys in `holds`, as one may be damaged
+
+
+class Candidate(NamedTuple):
+    """A layout that the listed files suit. It fits if files outside the listing match what is `lacking`."""
+
+    stated: dict[str, Any]
+    lacking: list[str]
+    sought: list[str]  # patterns of the files of these episodes that lie outside the listing
 
 
 def claims(path: Location, has_hdf5: bool) -> bool:
     """Decide, and remember a yes. With `has_hdf5`, the reader of HDF5 files could open the path too."""
     sample = Listing(path, is_sample=True)
-    if is_ours := _is_dataset(sample, has_hdf5):
-        for name in (_CLAIMED, _name_of(sample)):
+    own_name = _name_of(sample)
+    known = take_layout(sample, candidates(sample))
+    is_ours = bool(known) or _is_dataset(sample, has_hdf5)
+    if is_ours and not (known and known.get("extends_hdf5")):  # which may rest on files that the sample lacks
+        for name in (_CLAIMED, own_name):
             Cache(path, is_portable=False).store(name, None, Draft)
     return is_ours
+
+
+def extends_hdf5(path: Location) -> bool:
+    """Whether a known recorder has left more beside this dataset of HDF5 files, such as its instructions."""
+    sample = Listing(path, is_sample=True)
+    return bool(take_layout(sample, [one for one in candidates(sample) if one.stated.get("extends_hdf5")]))
+
+
+def candidates(listing: Listing, stated: dict[str, Any] | None = None) -> list[Candidate]:
+    """Return the layouts of the table that may fit, in its order, or else only the `stated` one."""
+    if stated:
+        return [Candidate(stated, [], _sought(listing, stated))]
+    found, text = [], "\n".join(listing.names)
+
+    def matching(pattern: str, lead: str = "") -> list[int]:
+        name = _WILDCARD.sub("*", pattern).rpartition("/")[2]
+        if not all(piece in text for piece in name.split("*")):  # which is far quicker to tell
+            return []
+        matches = compiled(pattern).fullmatch
+        numbers = (number for number, name in enumerate(listing.names) if matches(lead + name))
+        return list(islice(numbers, _FILES_TRIED))
+
+    for entry in entries_of("folders", "layout"):
+        lead = listing.lead_from(entry.get("above", 0))[1]
+        patterns = [filled(one, {"episode": entry["episode"]}) for one in entry["requires"]]
+        own = [matching(pattern, lead) for pattern in patterns]
+        if not (any(own) if lead else all(own)) or any(map(matching, entry.get("unless", ()))):
+            continue
+        if "holds" not in entry or any(_holds(listing[number], entry["holds"]) for number in own[0]):
+            lacking = [pattern for pattern, numbers in zip(patterns, own, strict=True) if not numbers]
+            found.append(Candidate(entry, lacking, _sought(listing, entry)))
+    return found
+
+
+def take_layout(listing: Listing, found: list[Candidate]) -> dict[str, Any] | None:
+    """Return the first layout that fits, and add its files that lie further up to the listing."""
+    for stated, lacking, sought in found:
+        top, others = listing.lead_from(above := stated.get("above", 0))[0], {}
+        for pattern in sought:
+            others |= _files_like(top, pattern)
+        if all(any(map(compiled(pattern).fullmatch, others)) for pattern in lacking):
+            if above:
+                listing.rise(above, others)
+            return stated
+    return None
+
+
+def _sought(listing: Listing, stated: dict[str, Any]) -> list[str]:
+    """Fill each stream's pattern in for each listed episode, and keep those that lead out of the listing."""
+    if not (lead := listing.lead_from(stated.get("above", 0))[1]):
+        return []
+    layout = Layout.parse(stated)
+    names, patterns = placeholders(layout.episode), [compiled(stream.files).fullmatch for stream in layout.stream]
+    matches = (next(filter(None, (one(lead + name) for one in patterns)), None) for name in listing.names)
+    episodes = {tuple(map(match.groupdict().get, names)) for match in matches if match}
+    sought = set()
+    for values in [dict(zip(names, own, strict=True)) for own in episodes if None not in own]:
+        for stream in layout.stream:
+            sought.add(filled(stream.files, values))
+            if stream.per == "episode" and set(names) & set(placeholders(stream.files)) == set(names[:1]):
+                first = values[names[0]]  # a file in any folder above an episode is its metadata
+                folders = [first[: at.end()] for at in re.finditer("^|/", first) if first.endswith("/")]
+                sought.update(filled(stream.files, {names[0]: one}) for one in folders)
+    is_folder = listing.folder == listing.root
+    return sorted(one for one in sought if not (one.startswith(lead) if is_folder else one == lead + listing.names[0]))
+
+
+def _files_like(top: Location, pattern: str) -> dict[str, SourceFile]:
+    """Find the files that match a pattern. A user may have no right to the folders above a dataset."""
+    head = _WILDCARD.split(pattern)[0]
+    with suppress(*UNREADABLE, PermissionError, RefusedError):
+        if head == pattern:
+            return {pattern: SourceFile.at(top / pattern)} if (top / pattern).is_file() else {}
+        start = head.rpartition("/")[0]
+        below = "*".join(map(glob.escape, _WILDCARD.split(pattern[len(start) :].lstrip("/"))))
+        paths = {path.relative_to(top).as_posix(): path for path in sorted((top / start).glob(below))}
+        return {
+            name: SourceFile.at(path)
+            for name, path in paths.items()
+            if compiled(pattern).fullmatch(name) and not path.name.startswith(".") and path.is_file()
+        }
+    return {}
+
+
+def _holds(file: SourceFile, keys: list[str]) -> bool:
+    from demoreel.formats.folders.contents import flat, load
+    from demoreel.formats.hdf5.files import open_file
+
+    with suppress(*UNREADABLE):
+        if suffix_of(file.path) not in files.HDF5:
+            return set(keys) <= flat(load(file).tree).keys()
+        with open_file(file) as handle:
+            return all(key in handle for key in keys)
+    return False
 
 
 def was_claimed(path: Location) -> bool:
@@ -34,8 +149,6 @@ def _name_of(sample: Listing) -> object:
 
 
 def _is_dataset(sample: Listing, has_hdf5: bool) -> bool:
-    if known_layout(sample.names):
-        return True
     suffixes = list(map(suffix_of, sample.names))
     others = [suffix for suffix in suffixes if suffix in files.READABLE and suffix not in files.HDF5]
     if set(suffixes).isdisjoint(files.DOCUMENTS) or (not has_hdf5 and 2 * len(others) < len(suffixes)):

@@ -37,7 +37,6 @@ from demoreel.media.mp4 import steady_times
 from demoreel.media.video_index import VideoIndex, probe_video
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache
-from demoreel.storage.files import SourceFile
 from demoreel.storage.scattered import looking_ahead
 
 EPISODE_WORD = r"(?:episodes?|eps?|demonstration|demo|trajectory|traj|rollout|trial)"
@@ -184,14 +183,6 @@ class Gatherer:
             for matches, own in patterns if suffix_of(name) in files.READABLE else ():
                 if match := matches(name):
                     own.append((number, match.groupdict()))
-                    break
-        for stream in self.layout.stream:
-            for folder in [] if found[stream.files] else self.listing.folder.parents[: stream.above]:
-                name = filled(stream.files, nothing := dict.fromkeys(placeholders(stream.files), ""))
-                if (folder / name).is_file():
-                    found[stream.files].append(
-                        (self.listing.add(str(folder / name), SourceFile.at(folder / name)), nothing)
-                    )
                     break
         return found
 
@@ -374,6 +365,8 @@ class Gatherer:
             absent = np.ma.getmaskarray(column).reshape(len(column), -1).any(axis=1) if column.size else None
             return _numbers(key, np.ma.getdata(column), file, _status(len(column), absent))
         cells = [_detached(cell, file) for cell in column]
+        if all(cell is None for cell in cells):
+            return Unread("it is empty")
         first = next((cell for cell in cells if cell is not None and not (isinstance(cell, str) and not cell)), "")
         if isinstance(first, _Cell):
             return self._large(key, cells, first, file, dict(faults))
@@ -496,7 +489,8 @@ class Gatherer:
             return
         if identity not in self.recordings:
             text = filled(self.layout.episode, part.values).strip("/")
-            self.recordings[identity] = Recording(text or self.listing.root.stem, part.values)
+            own = self.listing.without_lead(text) or text.rpartition("/")[2] or self.listing.root.stem
+            self.recordings[identity] = Recording(own, part.values)
         recording = self.recordings[identity]
         recording.meta |= constants
         if part.fault:
@@ -519,7 +513,7 @@ class Gatherer:
             key in recording.series or not prefix or is_plain
         ):
             key = _joined(prefix or re.sub(r"\{.*?\}|\.\w+$", "", stream.files).strip("/_- ") or "stored", name)
-        if key in recording.series and recording.series[key].file != series.file:
+        if key in recording.series and recording.series[key].file != series.file and not stream.spare:
             first, second = (self.listing[one.file].path for one in (recording.series.pop(key), series))
             text = f"{first} and {second} are both {key!r} of the episode {recording.id}. Remove one."
             raise DamageError(text, "wrong-rows", file=second)
