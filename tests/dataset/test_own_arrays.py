@@ -186,6 +186,16 @@ def test_meaning_travels_through_a_join_and_a_new_order():
     assert both.roles[:2] == (("action",), ("state",))
 
 
+def test_slices_by_position_are_not_declared_for_a_new_order(tmp_path):
+    source = dr.convert(everything(), tmp_path / "source", "lerobot").path
+    (source / "meta/modality.json").write_text(json.dumps({"action": {"hand": {"start": 3, "end": 4}}}))
+    data = dr.open(source)
+    data = data.edit(reorder={"action": data.fields["action"].names[::-1]})
+    output = dr.open(dr.convert(data, tmp_path / "out", "lerobot", modality=True).path)
+    np.testing.assert_array_equal(output[0]["action.hand"][:].ravel(), episodes()[0]["grip"])
+    np.testing.assert_array_equal(output[0]["action"][:, 0], episodes()[0]["grip"])
+
+
 def test_a_shuffled_rotation_loses_its_form():
     data = dr.from_episodes([{"q": np.ones((2, 4))}]).describe(names={"q": list("xyzw")}, dimensions={"q": "quat_xyzw"})
     assert {one.part for one in data.edit(reorder={"q": list("wxyz")}).fields["q"].dimensions} == {"rotation"}

@@ -458,7 +458,7 @@ class JoinFields:
         notes = [f"{listing(parts)} became {key}." for key, parts in self.joins]
         unread = {key: why for key, why in rest.unread.items() if key not in joined}
         result = replace(_with_columns(rest, {**rest.columns, **joined}, *notes), meaning=meaning, unread=unread)
-        return with_guesses(result)
+        return with_guesses(replace(result, rearranged=source.rearranged.union(joined)))
 
 
 def _role_after_join(source: Source, role: str, joins: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
@@ -481,7 +481,8 @@ class ReorderDimensions:
     orders: _Lists
 
     def apply(self, data: View) -> Source:
-        columns = dict(data.source.columns)
+        source = replace(data.source, rearranged=data.source.rearranged.union(dict(self.orders)))
+        columns = dict(source.columns)
         for key, names in self.orders:
             field = data.fields[key]
             if not field.names or math.prod(field.shape[-1:]) != len(field.names):
@@ -494,9 +495,7 @@ class ReorderDimensions:
                     "It must name each of them once."
                 )
             columns[key] = reorder_like(columns[key], replace(field, names=names))
-        return _with_columns(
-            data.source, columns, *(f"The dimensions of {key} were reordered." for key, _ in self.orders)
-        )
+        return _with_columns(source, columns, *(f"The dimensions of {key} were reordered." for key, _ in self.orders))
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ def _join(named: Mapping[str, Source]) -> Source:
         options=_shared_options(parts),
         is_excerpt=any(part.is_excerpt for part in parts),
         is_cut_short=any(part.is_cut_short for part in parts),
+        rearranged=frozenset().union(*(part.rearranged for part in parts)),
         edits=edits,
         originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
         merged=[source for part in named.values() for source in part.parts],
@@ -115,8 +116,9 @@ def _in_order_of(parts: list[Source], part: Source) -> Source:
     for key, column in part.columns.items():
         wanted = next((field for one in parts if (field := one.columns[key].field).names), column.field)
         ordered[key] = reorder_like(column, wanted)
-    if all(ordered[key] is column for key, column in part.columns.items()):
+    if not (moved := {key for key, column in part.columns.items() if ordered[key] is not column}):
         return part
+    part = replace(part, rearranged=part.rearranged | moved)
     return replace(part, columns=ordered, meta=lambda episode: without_statistics(part.meta(episode)))
 
 

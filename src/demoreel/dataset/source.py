@@ -204,6 +204,7 @@ class Source:
     snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since
     is_excerpt: bool = False  # it holds only some episodes of a catalog, so it tells nothing of the whole
     is_cut_short: bool = False  # a trim has cut off the end of some episode
+    rearranged: frozenset[str] = frozenset()  # the keys whose dimensions are no longer where the files say they are
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened
     merged: Sequence["Source"] = ()  # the sources that a merge joined; `path` is the first one's
     # What it was edited or merged from: each source as it was opened, and what was put before its episodes' ids.

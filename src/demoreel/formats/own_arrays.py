@@ -184,6 +184,7 @@ class Derive:
             source,
             columns={**source.columns, key: column},
             meaning=meaning,
+            rearranged=source.rearranged | {key},
             meta=lambda episode: without_statistics(source.meta(episode)),
             time_key=source.time_key if keeps_time else None,
             notes=[*source.notes, Problem(f"{key} was computed.")],
@@ -337,7 +338,7 @@ def _checked(values: Any, where: str) -> np.ndarray:
     items = np.asarray(values, TEXT)  # as given: NumPy makes text of numbers that stand beside text
     if odd := [item for item in items.flat if not isinstance(item, str | bytes)]:
         raise DataError(
-            f"{where} holds a {type(odd[0]).__name__} among {array.dtype}. A field is all numbers or all text."
+            f"{where} holds values of the type {type(odd[0]).__name__}. A field is all real numbers or all text."
         )
     return np.array([str(as_text(item)) for item in items.flat], TEXT).reshape(items.shape)
 

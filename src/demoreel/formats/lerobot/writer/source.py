@@ -35,6 +35,7 @@ class SourceInfo:
         sources = list(data.source.parts)
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
         self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
+        self._rearranged = data.source.rearranged
         self.is_lerobot = bool(self._roots)
         self.robot_type: str | None = _agreed([info.get("robot_type") for info in self._infos])
         self.feature_names: set[str] = {name for info in self._infos for name in info["features"]}
@@ -45,10 +46,15 @@ class SourceInfo:
 
     @cached_property
     def modality(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """GR00T's modality.json: the entries of each group."""
+        """GR00T's modality.json: the entries of each group, but for those that an edit has made untrue."""
         declared = _agreed([_modality(root) for root in self._roots]) or {}
         return {
-            group: {name: entry for name, entry in entries.items() if isinstance(entry, dict)}
+            group: {
+                name: entry
+                for name, entry in entries.items()
+                if isinstance(entry, dict)
+                and str(entry.get("original_key") or VECTORS.get(group)) not in self._rearranged
+            }
             for group, entries in declared.items()
             if isinstance(entries, dict)
         }
