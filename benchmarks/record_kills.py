@@ -44,7 +44,7 @@ def record(folder, size):
     """Record until killed, and print the number of episodes whenever one has ended."""
     recorder_class = dr.Recorder  # imported before the parent's clock starts
     print("started", flush=True)
-    with recorder_class(folder, FPS) as recorder:
+    with recorder_class(folder, FPS, units={DEPTH: "mm"}) as recorder:
         for episode in itertools.count(len(dr.open(folder)) if (folder / "meta/info.json").exists() else 0):
             for step in range(length_of(episode)):
                 recorder.add(step_of(episode, step, size))

@@ -54,7 +54,7 @@ def findings(path):
 
 
 def test_what_is_added_is_read_back_although_the_buffers_are_used_again(tmp_path):
-    with dr.Recorder(tmp_path / "new/data", fps=30, names={"action": ["x", "y"]}) as recorder:
+    with dr.Recorder(tmp_path / "new/data", fps=30, names={"action": ["x", "y"]}, units={DEPTH: "mm"}) as recorder:
         buffers = step(0)
         for n in range(4):
             for key, value in step(n).items():
@@ -68,7 +68,7 @@ def test_what_is_added_is_read_back_although_the_buffers_are_used_again(tmp_path
         recorder.discard_episode()
         add_episode(recorder, 4, 1, "dry")
     data = dr.open(tmp_path / "new/data")
-    assert (data.fps, data.fields["action"].names, data.fields[DEPTH].kind) == (30, ("x", "y"), "depth")
+    assert (data.fps, data.fields["action"].names, data.fields[DEPTH].unit) == (30, ("x", "y"), "mm")
     assert [episode["task"][:].tolist() for episode in data] == [["reach", "wipe", "wipe", "wipe"], ["dry"]]
     for key in step(0):
         found, wanted = np.concatenate([episode[key][:] for episode in data]), [step(n)[key] for n in range(5)]
@@ -140,6 +140,9 @@ def test_what_cannot_be_continued_is_refused_and_left_as_it_is(tmp_path):
     ]:
         with pytest.raises(dr.DataError, match=message):
             dr.Recorder(path, fps=fps)
+    for stated in ({"names": {"action": ["x", "y"]}}, {"units": {"action": "m"}}):
+        with pytest.raises(dr.DataError, match="'action' is"):
+            dr.Recorder(data, fps=30, **stated)
     with dr.Recorder(data, fps=30) as recorder, pytest.raises(dr.DataError, match="lacks 'action' and also has 'a'"):
         recorder.add({"a": 1})
     assert files(tmp_path) == before
@@ -188,7 +191,7 @@ def test_the_statistics_are_true_and_an_episode_rewrites_little(tmp_path, monkey
 def test_slow_encoding_is_reported_and_drops_nothing(tmp_path, monkeypatch):
     may_go, encode = threading.Event(), recording.encode_lossless
     monkeypatch.setattr(recording, "WAITING_BYTES", 20_000)
-    monkeypatch.setattr(recording, "encode_lossless", lambda frame: may_go.wait() and encode(frame))
+    monkeypatch.setattr(recording, "encode_lossless", lambda *given: may_go.wait() and encode(*given))
     monkeypatch.setattr(recording.warnings, "warn", lambda text, *_, **__: (said.append(text), may_go.set()))
     said = []
     with dr.Recorder(tmp_path, fps=30) as recorder:

@@ -26,7 +26,7 @@ def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
     return simplejpeg.encode_jpeg(pixels, quality, "RGB", "420", fastdct=False)
 
 
-def encode_lossless(frame: np.ndarray) -> bytes:
+def encode_lossless(frame: np.ndarray, png_level: int = _PNG_LEVEL) -> bytes:
     """Return a PNG file, or for floats a TIFF file."""
     from PIL import Image
 
@@ -34,7 +34,7 @@ def encode_lossless(frame: np.ndarray) -> bytes:
     if frame.dtype.kind == "f":
         image.save(out, "TIFF")
     else:
-        image.save(out, "PNG", compress_level=_PNG_LEVEL)
+        image.save(out, "PNG", compress_level=png_level)
     return out.getvalue()
 
 

@@ -338,7 +338,8 @@ class _Totals:
 
     def __init__(self) -> None:
         self._moments: dict[str, np.ndarray] = {}
-        self._sample = self._lots = np.empty(0)
+        self._sample: np.ndarray = np.empty(0)
+        self._lots: np.ndarray = np.empty(0, np.uint64)
 
     @staticmethod
     def of_column(column: Column, shape: tuple[int, ...]) -> "_Totals":

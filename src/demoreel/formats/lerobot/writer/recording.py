@@ -15,7 +15,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from numbers import Real
 from pathlib import Path
 from queue import SimpleQueue
 from types import TracebackType
@@ -48,7 +47,9 @@ WAITING_BYTES = 256 << 20  # of steps that are not encoded yet
 _STEP_OVERHEAD_BYTES = 1024
 _ROW_GROUP_BYTES = 16 << 20
 _DEPTH_FRAMES, _DEPTH_STRIDE = 32, 4  # the statistics of depth are of so many frames at most, and every so many pixels
+_PNG_LEVEL = 1  # the fastest. At the usual one, a core cannot keep up with a depth camera
 _END = object()
+_Write = Callable[[IO[bytes], Iterator[Any]], None]
 
 
 class Recorder:
@@ -61,6 +62,7 @@ class Recorder:
         path: A local folder. It is new or empty, or holds a LeRobot v3.0 dataset, which is then continued.
         fps: Steps per second. The recorder keeps no time itself: step n counts as taken at n / fps.
         names: For some keys, the names of their dimensions.
+        units: For each key of depth, "m" or "mm". No value is converted.
 
     Raises:
         DataError: If the folder holds something else, a damaged dataset or one of another rate, or another recorder is
@@ -77,20 +79,28 @@ class Recorder:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], fps: float, *, names: Mapping[str, Iterable[str]] | None = None
+        self,
+        path: str | os.PathLike[str],
+        fps: float,
+        *,
+        names: Mapping[str, Iterable[str]] | None = None,
+        units: Mapping[str, str] | None = None,
     ) -> None:
         if is_remote(path):
             raise ValueError("A recorder writes to a local folder. Record there, and then convert or copy it.")
-        if isinstance(fps, bool) or not (isinstance(fps, Real) and 0 < fps < math.inf):
+        if not 0 < fps < math.inf:
             raise ValueError(f"fps must be a positive number, not {fps!r}.")
         self._names = {key: tuple(map(str, own)) for key, own in (names or {}).items()}
+        self._units = dict(units or {})
+        if not set(self._units.values()) <= {"m", "mm"}:
+            raise ValueError(f"units takes 'm' or 'mm' for each key of depth, not {units!r}.")
         self._dataset = GrowingDataset(Path(path).expanduser().absolute(), float(fps))
         self._features = {key: one for key, one in self._dataset.features.items() if key not in DERIVED}
         self._episode: _Episode | None = None
         self._is_closed = False
         try:
             if self._features:
-                self._require_names(self._features)
+                self._require_as_stated(self._features)
             self._begin()
         except BaseException:
             self.close()
@@ -155,7 +165,13 @@ class Recorder:
             self._begin()
 
     def discard_episode(self) -> None:
-        """Forget the steps that were added since the last episode ended."""
+        """Forget the steps that were added since the last episode ended.
+
+        Examples:
+            >>> with dr.Recorder("attempts", fps=30) as recorder:
+            ...     recorder.add({"action": [0.5, 1.0]})
+            ...     recorder.discard_episode()
+        """
         self._require_open()
         self._abandon()
         with suppress(DataError):  # the next step meets the fault again
@@ -166,6 +182,10 @@ class Recorder:
 
         Warns:
             DataWarning: If there are such steps.
+
+        Examples:
+            >>> recorder = dr.Recorder("attempts", fps=30)
+            >>> recorder.close()
         """
         steps = self._episode.length if self._episode else 0
         self._close()
@@ -217,13 +237,20 @@ class Recorder:
             field = features[key].field if key in features else TEXT_FIELD
             if field.kind == "numeric" and (field.shape or (1,)) == (len(names),):
                 features[key] = replace(features[key], field=replace(field, names=names))
-        self._require_names(features)
+        for key, unit in self._units.items():
+            if key in features and features[key].field.kind == "depth":
+                features[key] = replace(features[key], field=replace(features[key].field, unit=unit))
+        self._require_as_stated(features)
         return features
 
-    def _require_names(self, features: Mapping[str, Feature]) -> None:
-        for key, names in self._names.items():
+    def _require_as_stated(self, features: Mapping[str, Feature]) -> None:
+        for key in (*self._names, *self._units):
             if key not in features:
-                raise DataError(f"names has {key!r}, and the features are {listing(list(map(repr, features)))}.")
+                raise DataError(f"names or units has {key!r}, and the features are {listing(list(features))}.")
+        for key, unit in self._units.items():
+            if (field := features[key].field).unit != unit:
+                raise DataError(f"{key!r} is {field.kind} in {field.unit or 'no unit'}, and not depth in {unit}.")
+        for key, names in self._names.items():
             if (field := features[key].field).names != names:
                 own = f"named {listing(field.names, 30)}" if field.names else "without names"
                 raise DataError(f"{key!r} is {field.shape} {own}, which does not fit the names {listing(names, 30)}.")
@@ -270,7 +297,10 @@ def _checked_copy(key: str, value: Any, field: Field) -> Any:
     # LeRobot makes no difference between a number and a vector of one, and gives every picture an axis of channels.
     is_same_shape = field.shape in (array.shape, (*array.shape, 1) if field.is_picture else None)
     if is_same_shape or (array.shape, field.shape) == ((1,), ()):
-        if array.dtype.newbyteorder("=") == field.dtype or (array.dtype, field.dtype) == (np.float16, np.float32):
+        if array.dtype.newbyteorder("=") == field.dtype or (array.dtype.name, field.dtype.name) == (
+            "float16",
+            "float32",
+        ):
             return array.astype(field.dtype, order="C").reshape(field.shape)
         if type(value) in (list, tuple, int, float):  # Python's numbers have no dtype of their own
             with np.errstate(all="ignore"):
@@ -290,7 +320,7 @@ def _checked_copy(key: str, value: Any, field: Field) -> Any:
 class _Stream:
     """A thread that gives the values that are put into `queue` to `write`, which stores them in a file."""
 
-    def __init__(self, path: Path, write: Callable[[IO[bytes], Iterator[Any]], None]) -> None:
+    def __init__(self, path: Path, write: _Write) -> None:
         self.path, self.queue = path, SimpleQueue[Any]()
         self.error: BaseException | None = None
         self.is_abandoned = False
@@ -298,7 +328,7 @@ class _Stream:
         self.thread = threading.Thread(target=self._run, args=(write,), name="demoreel-recorder", daemon=True)
         self.thread.start()
 
-    def _run(self, write: Callable[[IO[bytes], Iterator[Any]], None]) -> None:
+    def _run(self, write: _Write) -> None:
         try:
             with self.path.open("w+b") as file:
                 write(file, self._values())
@@ -323,7 +353,9 @@ class _Episode:
         self._plain = [key for key in features if key not in self._pictures]
         self._step_bytes = sum(one.field.nbytes for one in features.values()) + _STEP_OVERHEAD_BYTES
         threads = max(1, (usable_cores() - 1) // max(1, len(self._pictures)))
-        writers = {key: partial(one.write, dataset.fps, threads) for key, one in self._pictures.items()}
+        writers: dict[str, _Write] = {
+            key: partial(one.write, dataset.fps, threads) for key, one in self._pictures.items()
+        }
         self._streams = {
             key: _Stream(dataset.scratch / str(number), write)
             for number, (key, write) in enumerate({**writers, "": _write_pickles}.items())
@@ -435,7 +467,7 @@ class _Pictures:
     def write(self, fps: float, threads: int, out: IO[bytes], frames: Iterator[np.ndarray]) -> None:
         feature, frames = self._feature, self._measured(frames)
         if feature.encoding is None:
-            _write_pickles(out, map(encode_lossless, frames))
+            _write_pickles(out, (encode_lossless(frame, _PNG_LEVEL) for frame in frames))
         else:
             frames = map(feature.depth.nearest, frames) if feature.depth else frames
             height, width, _ = feature.field.shape
