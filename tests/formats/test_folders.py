@@ -75,7 +75,7 @@ def test_a_layout_of_version_1_means_what_it_meant(tmp_path):
         ('files = "takes.json"', 'file = "takes.json"', "stream 7 has no entry 'file'. Did you mean 'files'"),
         ('files = "takes.json"', "", "stream 7 lacks the entry 'files'"),
         ('time_unit = "ms"', 'time_unit = "min"', "in stream 1, time_unit has 'min'"),
-        ("above = 1", 'above = "1"', "in stream 7, above has '1'"),
+        ("above = 1", 'above = "1"', "in the layout, above has '1'"),
         ('key = "{camera}"', 'key = "{cam}"', "in stream 5, key has {cam}"),
         ("depth_in_rgb", "rgb", "in stream 6, decode is one of depth_in_rgb"),
         ('depth = "m"', 'depth = "feet"', "units of 'depth' must be one of"),
