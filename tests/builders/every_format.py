@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 import demoreel as dr
-from builders import hdf5, lerobot, mcap, rlds, ros, scenes, timesteps, zarr
+from builders import folders, hdf5, lerobot, mcap, rlds, ros, scenes, timesteps, zarr
 
 _ATTRIBUTES = {"task": "push", "fps": 10}
 
@@ -47,6 +47,7 @@ BUILDERS = {
     "rlds": _in_folder(lambda folder: rlds.write_toy(folder, 4)),
     "hdf5-file": lambda folder: hdf5.robomimic(folder / "demos.hdf5"),
     "hdf5-folder": _in_folder(lambda folder: [hdf5.aloha(folder / f"episode_{n}.hdf5", seed=n) for n in range(3)]),
+    "folders": folders.write_small,
     "robomme": _robomme,
     "scenes": _in_folder(
         lambda folder: [scenes.write_scene(folder / f"scene{n}", scenes.random_frames(2, n)) for n in (1, 2, 3)]

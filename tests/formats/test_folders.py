@@ -72,8 +72,8 @@ def test_a_layout_of_version_1_means_what_it_meant(tmp_path):
     [
         ("version = 1", "version = 2", "Upgrade demoreel"),
         ("steps_from", "step_from", "no entry 'step_from'. Did you mean 'steps_from'"),
-        ('files = "takes.json"', 'file = "takes.json"', "stream 7 has no entry 'file'. Did you mean 'files'"),
-        ('files = "takes.json"', "", "stream 7 lacks the entry 'files'"),
+        ('files = "{folder/}takes', 'file = "{folder/}takes', "stream 7 has no entry 'file'. Did you mean 'files'"),
+        ('files = "{folder/}takes.json"', "", "stream 7 lacks the entry 'files'"),
         ('time_unit = "ms"', 'time_unit = "min"', "in stream 1, time_unit has 'min'"),
         ("above = 1", 'above = "1"', "in the layout, above has '1'"),
         ('key = "{camera}"', 'key = "{cam}"', "in stream 5, key has {cam}"),
@@ -156,7 +156,8 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, rows, message):
 
 
 def test_columns_make_vectors_and_keep_their_names(tmp_path):
-    names = ["joint_10", "joint_2", "x", "y", "z", "qx", "qy", "qz", "qw", "action.arm", "action.grip", "j1_vel", "j2_vel", "reward"]
+    names = ["joint_10", "joint_2", "x", "y", "z", "qx", "qy", "qz", "qw", "action.arm", "action.grip"]
+    names += ["j1_vel", "j2_vel", "reward"]
     for e, order in enumerate((names, names[::-1])):
         table(tmp_path / f"episode_{e}.csv", {name: [names.index(name), ""] for name in order} | {"step": [0, 1]})
     data = dr.open(tmp_path)
@@ -184,9 +185,9 @@ def test_a_table_that_is_cut_inside_a_number_never_serves_it(tmp_path):
         action_table(tmp_path / f"episode_{e}/log.csv", e)
         stills(tmp_path / f"episode_{e}/cam", e)
     file = tmp_path / "episode_1/log.csv"
-    for lost in (3, 21):  # in the last row, and in the one before
+    for lost in (1, 2):
         action_table(file, 1)
-        file.write_text(file.read_text()[: -lost - (lost > 3) * 2])
+        file.write_text("\n".join(file.read_text().splitlines()[:-lost])[:-2])
         with pytest.warns(dr.DataWarning, match="log.csv seems cut off"):
             episode = dr.open(tmp_path)[1]
         with pytest.raises(dr.DataError):

@@ -468,7 +468,7 @@ def test_a_lost_frame_costs_only_its_step(tmp_path, lost):
 def test_a_lost_step_file_moves_no_other(tmp_path):
     root = written(tmp_path, "npz_for_each_step")
     (root / "episode_1/step_0003.npz").unlink()
-    with pytest.warns(dr.DataWarning, match="step_0003.npz is missing"):
+    with pytest.warns(dr.DataWarning, match=r"step_0003.npz is missing"):
         episode = dr.open(root)[1]
     assert episode["action"][4].tolist() == actions(1)[4].tolist()
     with pytest.raises(dr.DataError):
@@ -496,7 +496,7 @@ def test_one_more_frame_than_rows_is_the_last(tmp_path):
 def test_a_short_video_is_not_lined_up(tmp_path):
     root = written(tmp_path, "video_beside_csv")
     video(root / "episode_1.mp4", 1, 7)
-    with pytest.warns(dr.DataWarning, match="episode_1.mp4 cannot be lined up"):
+    with pytest.warns(dr.DataWarning, match=r"episode_1.mp4 cannot be lined up"):
         data = dr.open(root)
     assert steps_shown(data[2]["image"][:], 2) == list(range(7))
     with pytest.raises(dr.DataError, match="7 rows"):
@@ -569,7 +569,7 @@ def test_what_is_no_dataset_is_refused(tmp_path, extra):
 def test_two_unlike_datasets_are_not_taken_for_one(tmp_path):
     for name in ("npz_for_each_episode", "video_beside_csv", "folder_for_each_stream"):
         written(tmp_path / name, name)
-    with pytest.raises(dr.DataError, match="not (one|a) dataset"):
+    with pytest.raises(dr.DataError, match=r"not (one|a) dataset"):
         dr.open(tmp_path)
 
 

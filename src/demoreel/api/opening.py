@@ -26,8 +26,8 @@ def open(
         path: A dataset's folder or file, or a folder a little above it. It may be remote: s3://, gs://,
             hf://datasets/OWNER/NAME or https://.
         split: Keep only this split. With none, every episode.
-        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "scenes", "pack" or the name of a plug-in. With none, it is
-            detected.
+        format: "lerobot", "rlds", "hdf5", "zarr", "ros", "folders", "scenes", "pack" or the name of a plug-in. With
+            none, it is detected.
         fps: Steps per second, in place of what the files say.
         task: The task text of every step, in place of what the files say.
         channel_order: The order in which every camera is stored: "rgb" or "bgr". With none, it is RGB unless the
@@ -37,7 +37,8 @@ def open(
         **options: The format's own options, which its page of the manual describes. HDF5 has `episodes` (what makes
             an episode) and `length_from` (the array with one row per step). Zarr has `absent_chunks` ("missing" or
             "fill"). ROS has `align_to` (the topic whose messages are the steps), `align_by` ("hold", "nearest" or
-            "interpolate") and `align_tolerance` (seconds, or a dict with those for some topics).
+            "interpolate") and `align_tolerance` (seconds, or a dict with those for some topics). Folders have
+            `layout` (the path of a layout file).
 
     Returns:
         The dataset. Its values and frames are read when they are asked for.

@@ -1,6 +1,7 @@
 """Decode JPEG, PNG and other still images to height x width x channels."""
 
 import io
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,19 @@ def decode_image(
         raise DamageError(
             f"{where} holds a frame that does not decode ({error}). It is cut off or corrupt.", "corrupt-file"
         ) from error
+
+
+def decode_into(data: bytes | bytearray, out: np.ndarray) -> bool:
+    """Decode a colour JPEG straight into `out`, which is contiguous. Return False if that takes `decode_image`."""
+    with suppress(ValueError, KeyError):
+        if (
+            out.dtype == np.uint8
+            and data.startswith(_JPEG)
+            and (*simplejpeg.decode_jpeg_header(data)[:2], 3) == out.shape
+        ):
+            simplejpeg.decode_jpeg(data, "RGB", fastdct=False, buffer=out)
+            return True
+    return False
 
 
 def _require_size(where: object, height: int, width: int) -> None:

@@ -15,7 +15,7 @@ from demoreel.dataset.small_columns import RowStatus
 from demoreel.formats.folders.contents import NO_OFFSET, load
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.large_chunks import CachedRows
-from demoreel.media.images import decode_image
+from demoreel.media.images import decode_image, decode_into
 from demoreel.storage.cache import Cache, Draft, StoredEntry
 from demoreel.storage.scattered import Span, looking_ahead
 
@@ -32,7 +32,9 @@ class FileRows(DecodedColumn):
     def __init__(self, key: str, field: Field, places: np.ndarray, listing: Listing, is_encoded: bool) -> None:
         super().__init__(field, np.array([0, len(places)]))
         self._key, self._places, self._listing, self._has_files = key, places, listing, is_encoded
-        self.is_encoded = is_encoded and suffix_of(listing.names[places["file"].item(0)]) not in _RARE_STILLS
+        suffix = suffix_of(listing.names[places["file"].item(0)])
+        self.is_encoded = is_encoded and suffix not in _RARE_STILLS
+        self._is_jpeg = suffix in (".jpg", ".jpeg") and field.shape[2:] == (3,)
         self._spill = lru_cache(4096)(self._plan_spill)
         self._array = lru_cache(2)(lambda file: [lru_cache(1)(one.read) for one in load(listing[file]).stored])
 
@@ -45,6 +47,19 @@ class FileRows(DecodedColumn):
                 if self._has_files
                 else np.frombuffer(data, field.dtype).reshape(field.shape)
             )
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """JPEG files are decoded in place, which spares each a copy and fresh memory."""
+        if not self._is_jpeg:
+            return super().read(rows, out)
+        firsts: dict[int, int] = {}
+        sources = [firsts.setdefault(row, slot) for slot, row in enumerate(rows.tolist())]
+        for slot, (_, data) in zip(firsts.values(), self._bytes(rows[list(firsts.values())]), strict=True):
+            if not decode_into(data, out[slot]):
+                super().read(rows[slot : slot + 1], out[slot : slot + 1])
+        for slot, source in enumerate(sources):
+            if slot != source:
+                out[slot] = out[source]
 
     def encoded(self, rows: np.ndarray) -> Iterator[bytes | bytearray]:
         return (data for _, data in self._bytes(rows))

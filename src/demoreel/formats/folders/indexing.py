@@ -178,6 +178,15 @@ class _Indexer:
         text = f"{self._listing.root} {finding}{f' {faults[0]}' if faults else ''}{self._proposal()}"
         return DamageError(text, "unsupported", file=self._listing.root, parts=faults or None)
 
+    def _unmatched(self) -> str:
+        """Name a pattern that matches no file, beside some of the files that there are."""
+        names = self._listing.names
+        for stream in self._layout.stream:
+            if not stream.optional and not any(map(compiled(stream.files).fullmatch, names)):
+                others = [name for name in names if suffix_of(name) == suffix_of(stream.files)] or names
+                return f" No file matches {stream.files!r}. There are {listing(others, 3)}."
+        return ""
+
     def _cut(self, whole: Recording) -> Iterator[Recording]:
         if self._layout.cut is None:
             yield whole
@@ -201,7 +210,7 @@ class _Indexer:
     def _choose_clock(self, recordings: list[Recording], by_key: dict[str, list[Series]]) -> str:
         """Choose the series that gives the steps: a camera that has times, as in a bag, or else the action."""
         if not by_key:
-            raise self._refuse("has no episode with steps.")
+            raise self._refuse(f"has no episode with steps.{self._unmatched()}")
         for pattern in self._layout.steps_from:
             if key := next(filter(compiled(pattern).fullmatch, sorted(by_key)), None):
                 return key
@@ -299,6 +308,8 @@ class _Indexer:
         for episode, series in having:
             try:
                 lined = episode.lined[key] = self._lined(series, episode, origin, allowed, extra)
+                if not extra and len(lined.rows) > len(episode):  # unlike other episodes
+                    self._distrust_last_row(episode, series)
                 short += lined.by == "row" and lined.rows.item(-1) < 0 and len(series) < len(episode.clock)
             except Misfit as misfit:
                 path, steps = self._path(series), f"{counted(len(episode), 'step')} of {self._path(episode.clock)}"
@@ -638,6 +649,8 @@ class _Indexer:
         )
         self._missing += [fault for one in episodes for fault in one.recording.faults.values()]
         self._name_unused_files()
+        if not self._is_inferred and not layout.name and (text := self._unmatched()):
+            self._notes.append(Problem(text.strip()))
         if self._wants_layout and self._is_inferred:
             self._missing.insert(0, Problem(f"Some streams are left out.{self._proposal()}", parts=[]))
 

@@ -488,7 +488,9 @@ class Gatherer:
                 self.used -= set(one.data["file"].tolist() if one.holder == "places" else [one.file])
             return
         if identity not in self.recordings:
-            text = filled(self.layout.episode, part.values).strip("/")
+            # A table's column may spell out "episode_3" where the pattern has only the number.
+            number_only = {"number": _identity(part.values["number"])} if "number" in stream.by else {}
+            text = filled(self.layout.episode, part.values | number_only).strip("/")
             own = self.listing.without_lead(text) or text.rpartition("/")[2] or self.listing.root.stem
             self.recordings[identity] = Recording(own, part.values)
         recording = self.recordings[identity]
