@@ -17,6 +17,7 @@ from demoreel.dataset.view import view_of
 from demoreel.trainers.lerobot import LeRobotDataset, script
 from demoreel.trainers.lerobot.checkpoints import FILE, RunRecord
 from demoreel.trainers.lerobot.script import Choice, TrainingData
+from demoreel.trainers.robomimic import SequenceDataset
 from demoreel.trainers.versions import Trainer
 
 CHECKPOINT = Path(__file__).parents[1] / "fixtures/checkpoint_v1"
@@ -101,6 +102,16 @@ def test_a_validation_split_is_in_neither_training_nor_the_statistics(masked):
     with pytest.raises(dr.DataError, match="None of these episodes"):
         training_data(masked, episodes=[1])
     assert training_data(dr.open(masked.path, split="valid")).training.ids == ["demo_1"]
+
+
+def test_hdf5_files_in_a_folder_named_val_are_held_out(tmp_path):
+    for name in ("train/a", "train/test", "val/a"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        hdf5.robomimic(tmp_path / f"{name}.hdf5", (4,))
+    data = training_data(dr.open(tmp_path, format="hdf5"))
+    assert (data.training.ids, data.validation.ids) == (["train/a/demo_0", "train/test/demo_0"], ["val/a/demo_0"])
+    assert len(dr.open(tmp_path, format="hdf5", split="val")) == 1
+    assert len(SequenceDataset({"path": tmp_path, "open": {"format": "hdf5"}}, ["state"], load_next_obs=False)) == 8
 
 
 def test_eval_split_holds_out_the_last_episodes_of_each_task(tmp_path):

@@ -19,7 +19,15 @@ from demoreel.sampling.mix import Mix
 from demoreel.sampling.samples import Samples
 from demoreel.trainers.items import Item, as_items, map_leaves
 from demoreel.trainers.matching import Wanted, arrange
-from demoreel.trainers.sources import each_step, mix_of, open_entries, plain, weights_of, without_validation
+from demoreel.trainers.sources import (
+    each_step,
+    is_one_hdf5_file,
+    mix_of,
+    open_entries,
+    plain,
+    weights_of,
+    without_validation,
+)
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.actions import Rotation
 from demoreel.transforms.base import require_choice
@@ -50,7 +58,7 @@ class _Dataset:
     _is_lowdim: ClassVar[bool] = False
     # The original fits its normalizer to all episodes, and validates on those that max_train_episodes leaves out.
     _is_as_original: ClassVar[bool] = True
-    _ignores_splits_of: ClassVar[str | None] = None  # the format that the original reads
+    _ignores_filter_keys: ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         """A workspace insists on an instance of the trainer's own base class, which is imported only here."""
@@ -91,7 +99,7 @@ class _Dataset:
         A dataset's own split comes before the trainer's draw, and the normalizer never sees it.
         """
         sampler = DIFFUSION_POLICY.load("diffusion_policy.common.sampler", "get_val_mask", "downsample_mask")
-        is_ignored = data.source.recorded_formats == {self._ignores_splits_of}
+        is_ignored = self._ignores_filter_keys and is_one_hdf5_file(data)
         data, held_out = (data, data[:0]) if is_ignored else without_validation(data)
         is_drawn = sampler.get_val_mask(len(data), 0 if len(held_out) else val_ratio, seed)
         is_trained = sampler.downsample_mask(~is_drawn, most, seed)
@@ -322,7 +330,7 @@ class PushTLowdimDataset(_PushT):
 class _RobomimicReplay(_Dataset):
     """robosuite's actions lie within [-1, 1] already, unless they are absolute poses."""
 
-    _ignores_splits_of = "hdf5"
+    _ignores_filter_keys = True
     _is_legacy: bool
 
     def _fit(self, normalizer: Any, values: Batch, options: Mapping[str, Any]) -> None:
@@ -343,7 +351,7 @@ class _RobomimicReplay(_Dataset):
     def _require_unit_actions(self, actions: np.ndarray) -> None:
         """Data that the original reads is left to it. With any other, the class is more likely a wrong choice."""
         for data in self._fitted_to:
-            if data.source.recorded_formats != {self._ignores_splits_of} and (largest := abs(actions).max()) > 1.001:
+            if not is_one_hdf5_file(data) and (largest := abs(actions).max()) > 1.001:
                 raise DataError(
                     f"The actions of {data.path} reach {largest:g}. This class leaves them unscaled, and the policy "
                     f"gives only values within [-1, 1]. Use {'Lowdim' if self._is_lowdim else 'Image'}Dataset."

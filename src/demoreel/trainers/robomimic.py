@@ -23,7 +23,7 @@ from demoreel.errors import DataError, counted, listing, unknown_name
 from demoreel.storage.locations import redact
 from demoreel.trainers.items import Item, as_items, map_leaves
 from demoreel.trainers.matching import Wanted, arrange, find_field
-from demoreel.trainers.sources import Entry, each_step, open_entries, plain, without_validation
+from demoreel.trainers.sources import Entry, each_step, is_one_hdf5_file, open_entries, plain, without_validation
 from demoreel.trainers.versions import Trainer
 from demoreel.transforms.base import at_least, require_choice
 from demoreel.transforms.schema import Batch
@@ -276,12 +276,12 @@ def _all_have(entries: Sequence[Entry], key: str) -> bool:
 
 
 def _episodes_of(data: View, split: str | None, limit: int | None) -> View:
-    """With no filter key, robomimic reads all of an HDF5 file. The validation split of another format is held out."""
+    """With no filter key, robomimic reads all of an HDF5 file. The validation split of any other data is held out."""
     if split is not None:
         if split not in data.source.splits:
             raise unknown_name("split", split, data.source.splits, data.path)
         data = data.select(np.flatnonzero(np.isin(data.episodes, data.source.splits[split])))
-    elif data.source.recorded_formats != {"hdf5"}:
+    elif not is_one_hdf5_file(data):
         data = without_validation(data)[0]
     return data if limit is None else data[: at_least(1, "demo_limit", limit)]
 

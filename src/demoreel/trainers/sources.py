@@ -81,6 +81,11 @@ def without_validation(data: View) -> tuple[View, View]:
     return data.select(np.flatnonzero(~is_held)), data.select(np.flatnonzero(is_held))
 
 
+def is_one_hdf5_file(data: View) -> bool:
+    """Tell whether this is what robomimic's own readers open, or a copy of that. They ignore its filter keys."""
+    return data.source.recorded_formats == {"hdf5"} and not (data.format == "hdf5" and data.path.is_dir())
+
+
 def weights_of(entries: Sequence[Entry]) -> list[float] | None:
     """Return each dataset's share of the samples, or None if every sample is to be as likely as any other."""
     weights = [options["weight"] for _, options in entries if "weight" in options]
