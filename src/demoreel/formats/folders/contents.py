@@ -150,7 +150,14 @@ def flat(tree: Any, prefix: str = "") -> dict[str, Any]:
         return found
     if isinstance(tree, list) and isinstance(next((item for item in tree[:2] if item is not None), None), dict):
         return transposed([flat(item, prefix) if isinstance(item, dict) else {} for item in tree])
+    if isinstance(tree, list) and tree and all(map(_is_record, tree)):
+        return flat([dict(enumerate(item)) for item in tree], prefix)
     return {prefix: tree}
+
+
+def _is_record(item: Any) -> bool:
+    """Whether a list is a tuple such as (observation, action, reward), whose parts are known by their places."""
+    return isinstance(item, list) and len(item) > 1 and isinstance(item[0], dict) and not isinstance(item[1], dict)
 
 
 def transposed(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -188,7 +195,18 @@ def _json(text: str, path: str, has_lines: bool) -> tuple[Any, bool]:
             with suppress(ValueError, RecursionError):
                 return json.loads(closed), True
         raise DamageError(f"{path} is not valid JSON: {error}. It is cut off or corrupt.", "corrupt-file") from None
-    return values[0] if len(values) == 1 and not has_lines else values, False
+    return _as_rows(values[0]) if len(values) == 1 and not has_lines else values, False
+
+
+def _as_rows(tree: Any) -> Any:
+    """Read a table as pandas saves it by default: a dict of columns, each a dict by the number of the row."""
+    if not (isinstance(tree, dict) and tree and all(isinstance(own, dict) and len(own) > 1 for own in tree.values())):
+        return tree
+    rows = list(next(iter(tree.values())))
+    is_table = all(map(str.isdecimal, rows)) and all(list(own) == rows for own in tree.values())
+    if not (is_table and any(isinstance(own[rows[0]], float) for own in tree.values())):
+        return tree
+    return [{"index": int(row)} | {name: own[row] for name, own in tree.items()} for row in rows]
 
 
 def _closed(text: str) -> str:

@@ -32,6 +32,7 @@ from demoreel.storage.files import natural_key
 
 _USUAL_EXTRA_ROWS = (0, 1)  # many recorders also keep what they saw after the last action
 _HOLD = "hold"  # in place of the key in `fill`
+_LOST_ROW_GAPS = 1.75  # so many usual gaps between two times mean that a row was lost
 _MOST_META_VALUES = 4096
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test")
 _NO_TASK = ("", "None", "?")
@@ -114,6 +115,7 @@ class _Indexer:
         recordings = [part for whole in recordings for part in self._cut(whole)]
         by_key = _by_key(recordings)
         clock = self._choose_clock(recordings, by_key)
+        _distrust_open_ends(by_key, self._listing)
         episodes = self._episodes(recordings, clock, by_key[clock])
         keys = sorted(by_key, key=lambda key: by_key[key][0].stream)
         keys = [key for key in keys if self._line_up(key, episodes)]
@@ -359,15 +361,14 @@ class _Indexer:
     def _distrust_last_row(self, episode: Episode, misfit: Series) -> None:
         """A table with no line end, and fewer rows than another stream, may have been cut inside its last number."""
         for series in [one for one in episode.recording.series.values() if one.may_be_cut and len(one) < len(misfit)]:
-            path = self._listing[series.file].path
-            fault = Problem(f"{path} seems cut off in its last row. Copy it again.", "cut-off-file", file=path)
-            series.faults = {**series.faults, len(series) - 1: fault}
+            _mark_cut(series, self._listing)
 
     def _lined(self, series: Series, episode: Episode, origin: int | None, allowed: Sequence[int], extra: int) -> Lined:
         clock, stream, by = episode.clock, self._stream(series), "row"
         same_rows = len(series) == len(clock) and (
             series is clock
             or (series.times is not None and clock.times is not None and np.array_equal(series.times, clock.times))
+            or (series.times is not None and clock.times is not None and _is_other_clock(series.times, clock.times))
             or ((series.file, series.stream) == (clock.file, clock.stream) and series.times is None)
         )
         if same_rows:
@@ -643,6 +644,13 @@ class _Indexer:
             self._notes.append(
                 Problem(f"At the ends of episodes, {counted(trimmed, 'step')} that a stream lacks are left out.")
             )
+        for key in keys:
+            if late := sum(_late_frames(one, one.lined[key]) for one in episodes):
+                text = (
+                    f"{key!r} lacks a frame at the time of {counted(late, 'step')}, where the nearest is taken. "
+                    "To have no frame there, give the layout an align_tolerance of half the time between two frames."
+                )
+                self._notes.append(Problem(text, "dropped-frames", field=key))
         self._notes += [Problem(layout.note)] if layout.note else []
         self._notes += numbering_notes(
             self._listing[one.clock.file].path for one in episodes if not one.clock.has_file_per_row
@@ -690,6 +698,47 @@ def _by_key(recordings: list[Recording]) -> dict[str, list[Series]]:
         for key, series in recording.series.items():
             found[key].append(series)
     return dict(found)
+
+
+def _distrust_open_ends(by_key: dict[str, list[Series]], listing: Listing) -> None:
+    """A table whose last row has no line end was cut there, if the same recorder ended that row in other episodes."""
+    for own in by_key.values():
+        ends = {series.file: series.may_be_cut for series in own}
+        if 2 * sum(ends.values()) <= len(ends):
+            for series in {series.file: series for series in own if series.may_be_cut}.values():
+                _mark_cut(series, listing)
+
+
+def _mark_cut(series: Series, listing: Listing) -> None:
+    path = listing[series.file].path
+    text = f"{path} seems cut off in its last row. Copy it again, or if that row is whole, end it with a line break."
+    series.faults = {**series.faults, len(series) - 1: Problem(text, "cut-off-file", file=path)}
+
+
+def _is_other_clock(times: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether times are those of the steps, one by one, on a clock that is set differently."""
+    if len(times) != len(steps) or len(steps) < 2 or (times[0] <= steps[-1] and steps[0] <= times[-1]):
+        return False
+    return bool(np.ptp(times - steps) < np.median(np.diff(steps)) / 2)
+
+
+def _has_pause(times: np.ndarray | None) -> bool:
+    """Whether evenly spaced times have a gap that a row would fit in."""
+    if times is None or len(times) < 4:
+        return False
+    gaps = np.diff(times)
+    return bool(gaps.max() > _LOST_ROW_GAPS * np.median(gaps) > 0)
+
+
+def _late_frames(episode: Episode, lined: Lined | Problem) -> int:
+    """Count the steps that take a neighbour of the frame which a camera dropped."""
+    if isinstance(lined, Problem) or lined.by != "time" or not lined.series.field.is_picture:
+        return 0
+    times, steps = lined.series.times, episode.times
+    if times is None or steps is None or len(times) < 2:
+        return 0
+    is_late = np.abs(times[lined.rows] - steps) > _LOST_ROW_GAPS / 2 * np.median(np.diff(times))
+    return int((is_late & (lined.status == PRESENT))[episode.kept].sum())
 
 
 def _is_foreign(series: Series, streams: set[int]) -> bool:
@@ -754,6 +803,12 @@ def _by_row(
         return _rows_at(places, np.arange(steps + max(extra, 0)))
     if extra not in allowed:
         raise Misfit(f"has {counted(len(series), 'row')}, and no times or numbers that tell which is which")
+    if extra != usual_extra and allowed is _USUAL_EXTRA_ROWS:
+        # One side has lost a row. That is harmless only if it was the last.
+        if extra > usual_extra and _has_pause(episode.times):
+            raise Misfit("has a row more, and the steps' times have a gap, so rows could shift")
+        if extra < usual_extra and (own is None or origin is None):
+            raise Misfit("has a row less than in other episodes, and no times or numbers that tell which")
     return np.arange(steps + min(extra, 1))
 
 

@@ -266,7 +266,7 @@ def _look_at_one(trees: list[Any], name: str, is_table: bool, path: str) -> _Loo
     found = [flat(with_steps_on_top(tree)) for tree in trees]
     all_shapes = [{key: shape for key, value in one.items() if (shape := _shape(value))} for one in found]
     values, shapes, dtypes = found[0], all_shapes[0], {key: _dtype(value) for key, value in found[0].items()}
-    look = _Look(list(values), [key for key, dtype in dtypes.items() if dtype.kind in "buif"])
+    look = _Look([""] if "" in values else list(values), [key for key, dtype in dtypes.items() if dtype.kind in "buif"])
     arrays = [key for key in look.numbers if key in shapes]
     frames = [key for key in arrays if stored_kind(f"{name}/{key}", shapes[key], dtypes[key]) != "numeric"]
     look.has_floats = any(dtype.kind == "f" for dtype in dtypes.values())
@@ -357,7 +357,7 @@ def _episodes_at(tree: Any, depth: int = 0) -> str:
 
 def _are_episodes(items: list[Any]) -> bool:
     """Tell episodes from steps: an episode is a list of steps, or has a matrix of actions or states."""
-    if all(isinstance(item, list) and item and isinstance(item[0], dict) for item in items):
+    if all(isinstance(item, list) and item and all(isinstance(one, dict) for one in item[:2]) for item in items):
         return True
     if not all(isinstance(item, dict) for item in items):
         own = list(map(_shape, items))

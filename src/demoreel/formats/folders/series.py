@@ -43,7 +43,7 @@ EPISODE_WORD = r"(?:episodes?|eps?|demonstration|demo|trajectory|traj|rollout|tr
 _LABELLED_NUMBER = re.compile(rf"(?:{EPISODE_WORD}[_\- ]?)?0*([0-9]+)", re.IGNORECASE)
 _STEP_LISTS = ("steps", "frames", "data", "timesteps", "trajectory", "transitions", "records", "samples")
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096, which no other unit can be taken for
+_ZONE = re.compile(r"(\+|-(?=..:))([0-9]{2}):?([0-9]{2})$")
 ENCODED: tuple[str, ...] = ()  # as the names of a series' field, it tells that the rows are image files
 Values = dict[str, str]  # of placeholders
 
@@ -547,6 +547,8 @@ class Gatherer:
         if not found:
             return {}
         path = self.listing[next(iter(found.values())).file].path
+        if list(found) == [""] and tables.TIME_NAME.fullmatch(stream.key):  # a bare list of times, named by its file
+            found = {stream.key: found[""]}
         clocks = {name: own for name, own in found.items() if tables.is_bookkeeping(name) and _is_single(own)}
         groups = {key: list(names) for key, names in stream.fields.items()}
         if suffix_of(path) not in files.HDF5 and not stream.only:
@@ -643,7 +645,7 @@ def as_nanoseconds(values: np.ndarray, unit: str = "") -> np.ndarray | None:
     """Convert times. Without a `unit`, they must be Unix times, whose size tells it, or floats spaced like seconds."""
     if not np.isfinite(values).all():
         return None
-    low, high = _UNIX_SECONDS
+    low, high = tables.UNIX_SECONDS
     units = [
         name
         for name, scale in _NANOSECONDS.items()
@@ -662,10 +664,12 @@ def as_nanoseconds(values: np.ndarray, unit: str = "") -> np.ndarray | None:
 def _parsed_times(texts: list[str]) -> np.ndarray:
     """Read times in names or cells: dates as nanoseconds, and numbers as they are."""
     if re.match(DATE_AND_TIME, texts[0]):
-        digits = [re.sub("[^0-9]", "", re.split("[+Z]|(?<=:..)-(?=..:..$)", text)[0]) for text in texts]
+        digits = [re.sub("[^0-9]", "", _ZONE.sub("", text).partition("+")[0]) for text in texts]
         dates = [f"{d[:4]}-{d[4:6]}-{d[6:8]}T{d[8:10]}:{d[10:12]}:{d[12:14]}.{d[14:] or 0}" for d in digits]
+        zones = [_ZONE.search(text) for text in texts]
+        minutes = [int(own[1] + "1") * (60 * int(own[2]) + int(own[3])) if own else 0 for own in zones]
         try:
-            return np.array(dates, "datetime64[ns]").astype(np.int64)
+            return np.array(dates, "datetime64[ns]").astype(np.int64) - np.array(minutes) * 60 * _NANOSECONDS["s"]
         except ValueError as error:
             raise DamageError(f"A name or a cell is not a time ({error}).", "bad-metadata") from None
     # After an underscore come nanoseconds or microseconds, which need not be padded.

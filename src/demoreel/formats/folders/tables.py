@@ -22,6 +22,10 @@ _LINES_TRIED = 30
 _NO_VALUE = pa.array(["", "na", "n/a", "#n/a", "null", "none", "-", "<na>"])
 _NUMBER = r"^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?|(?i:nan|inf|infinity))$"
 _THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(MARK[0-9]{3})+$"
+UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096, which no other unit can be taken for
+_LEAST_COUNTED = 5  # fewer rows may count up by chance
+_QUOTED_ARRAY = re.compile(r'"(?:array\(|tensor\()?\[[^"]*"')
+_WRAPPERS = re.compile(r"np\.\w+|array|tensor|,\s*(?:dtype|device)=[^,)]*")
 _INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 _AXIS = r"(?:d|q|r|v|w|f|t|delta_?)?[xyzw]|(?:d|delta_?)?(?:roll|pitch|yaw)"
 _ROLE = re.compile(r"(actions?|act|cmd|commands?|states?|obs|observations?|observation\.state|proprio)", re.IGNORECASE)
@@ -46,7 +50,7 @@ def as_unicode(data: bytes | bytearray) -> str:
 
 def read_csv(text: str, path: str) -> tuple[Any, bool]:
     """Return the columns by name, or one array if there is no header, and whether the last row was cut short."""
-    lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip(' \t,;"\0\x1a')]
+    lines = _lines(text)
     lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
     comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if line.startswith("#")]
     if not (lines := [line for line in lines if not line.startswith("#")]):
@@ -78,10 +82,45 @@ def read_csv(text: str, path: str) -> tuple[Any, bool]:
         map(str, range(len(columns) - ("index" in columns)))
     )
     if (names is None or is_numbered) and all(getattr(one, "ndim", 0) == 1 for one in columns.values()):
-        values = [one for name, one in columns.items() if name != "index"]
-        if values and all(one.dtype != object for one in values) and not _would_round(values):
-            return (np.ma.stack(values, axis=1) if len(values) > 1 else values[0]), is_cut
+        return _unnamed(columns), is_cut
     return columns, is_cut
+
+
+def _lines(text: str) -> list[str]:
+    """Split a table into rows. Below the header, one of empty cells counts too, or later ones would shift."""
+    text = _QUOTED_ARRAY.sub(lambda found: " ".join(found[0].split()), text)  # NumPy wraps what it prints
+    lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip(" \0\x1a")]
+    filled = [number for number, line in enumerate(lines) if line.strip(' \t,;"\0\x1a')]
+    if not filled:
+        return []
+    # Above the header, such rows only set off a title.
+    first = next((n for n in filled if re.search(r'(?:^|[,;\t\[" ])[-+]?[0-9.]+(?:$|[,;\t"e])', lines[n])), filled[-1])
+    above = [n for n in filled if n < first]
+    first = above[-1] if above else first
+    return [lines[n] for n in filled if n < first] + lines[first : filled[-1] + 1]
+
+
+def _unnamed(columns: dict[str, Any]) -> Any:
+    """Make one array of columns without names. A first one that counts or times the rows stays apart."""
+    (name, first), *others = columns.items()
+    apart = "index" if name == "index" else _kind_of_first(first, [one for _, one in others])
+    values = list(columns.values())[bool(apart) :]
+    if not values or any(one.dtype == object for one in values) or _would_round(values):
+        return columns
+    array = np.ma.stack(values, axis=1) if len(values) > 1 else values[0]
+    return {"": array, apart: first} if apart and len(first) >= _LEAST_COUNTED and first.dtype != object else array
+
+
+def _kind_of_first(column: np.ndarray, others: list[np.ndarray]) -> str:
+    """Return "timestamp" for Unix times, "index" for whole numbers that count rows of floats, and otherwise ""."""
+    if not others or len(column) < _LEAST_COUNTED or column.dtype.kind not in "if" or np.ma.is_masked(column):
+        return ""
+    low, high = UNIX_SECONDS
+    gaps = np.diff(column)
+    if (gaps >= 0).all() and gaps.any() and any(low <= column[0] / 1000**power < high for power in range(4)):
+        return "timestamp"
+    counts = column.dtype.kind == "i" and column[0] in (0, 1) and (gaps > 0).all() and np.median(gaps) == 1
+    return "index" if counts and any(one.dtype.kind == "f" for one in others) else ""
 
 
 def _delimiter(lines: list[str]) -> tuple[str, int]:
@@ -108,6 +147,8 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
     counted = cells[1:] if not cells[0] else cells
     if len(counted) > 1 and counted == list(map(str, range(len(counted)))):  # as pandas names an array's columns
         return not cells[0] or any("." in cell for other in below for cell in other)
+    if counted == ["0"]:  # pandas writes a float as 1.0 or with all its digits, and never as 0
+        return not cells[0] or any(cell.endswith(".0") or len(cell.partition(".")[2]) > 6 for (*_, cell) in below)
     return not any(re.match(_NUMBER, cell) or cell.startswith("[") for cell in cells)
 
 
@@ -159,14 +200,23 @@ def _typed(column: Any, has_commas: bool, where: str) -> Any:
         with suppress(pa.ArrowInvalid):
             return as_values(pc.cast(numbers, kind))
     texts = column.to_pylist()
-    if first[0] in "[(":
+    if first.startswith(("[", "(", "array(", "tensor(")):
         with suppress(ValueError):
-            return [text and np.array(re.split(r"[,\s]+", text.strip("[]() \n")), np.float64) for text in texts]
+            return [text and _printed_array(text) for text in texts]
     odd = [(row, text) for row, text in enumerate(texts, 1) if text is not None and not re.match(_NUMBER, text)]
     if odd and 2 * len(odd) < len(column) - column.null_count:
         text = f"{where} holds numbers, but row {odd[0][0]:,} has {odd[0][1]!r}. Mend or empty that cell."
         raise DamageError(text, "bad-metadata", file=where.rpartition(", column ")[0])
     return np.array([text or "" for text in texts], object)
+
+
+def _printed_array(text: str) -> np.ndarray:
+    """Read a vector or a matrix as Python, NumPy or PyTorch prints it. Raises ValueError for any other text."""
+    bare = re.sub("[()]", " ", _WRAPPERS.sub("", text))
+    rows = [row.replace(",", " ").split() for row in re.findall(r"\[([^][]*)\]", bare) or [bare]]
+    if (depth := re.match(r"[\s\[]*", bare)[0].count("[")) > 2 or (depth < 2 and len(rows) > 1):  # type: ignore[index]
+        raise ValueError(text)
+    return np.array(rows if depth == 2 else rows[0], np.float64)
 
 
 def as_values(column: Any) -> Any:

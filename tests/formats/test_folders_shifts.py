@@ -1,0 +1,154 @@
+"""No habit of a home-made recorder moves a row against its frame, or puts a clock or a counter into the action."""
+
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import demoreel as dr
+from builders.folders import dump
+
+STEPS, START = 8, 1.7e9
+HEADER = "action_0,action_1"
+ALL = list(range(STEPS))
+
+
+def cells(e, t):
+    return f"{100 * e + t}.0,0.25"
+
+
+def picture(path, e, t):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (16, 16), (100 * e + t, 0, 0)).save(path)
+
+
+def record(root, row, header=None, name=lambda e, t: t, frames=lambda e: ALL, file="actions.csv"):
+    """Write three episodes, whose frames and actions both show 100 x episode + step."""
+    for e in range(3):
+        for t in frames(e):
+            picture(root / f"episode_{e}/cam/{name(e, t)}.png", e, t)
+        lines = [header, *(row(e, t) for t in ALL)]
+        (root / f"episode_{e}" / file).write_text("".join(f"{line}\n" for line in lines if line is not None))
+    return root
+
+
+def shown(data, key=None):
+    """Return the steps that the second episode's frames and actions show."""
+    values = data[1][key or data.roles.action[0]][:]
+    return (data[1]["cam"][:][:, 0, 0, 0] - 100).tolist(), (values.reshape(len(values), -1)[:, 0] - 100).tolist()
+
+
+def by_time(e, t):
+    return f"{START + t / 10:.3f}"
+
+
+@pytest.mark.parametrize("first", [lambda t: t, lambda t: t + 1, lambda t: START + t / 10, lambda t: 17 * 10**17 + t])
+def test_a_counter_or_a_clock_without_a_header_is_not_part_of_the_action(tmp_path, first):
+    data = dr.open(record(tmp_path, lambda e, t: f"{first(t)},{cells(e, t)}"))
+    assert data.fields["actions"].shape == (2,)
+    assert shown(data) == (ALL, ALL)
+
+
+def test_the_index_of_unnamed_columns_tells_which_row_is_missing(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: None if (e, t) == (1, 3) else f"{t},{cells(e, t)}", ",0,1"))
+    assert shown(data) == ([0, 1, 2, 4, 5, 6, 7],) * 2
+
+
+@pytest.mark.parametrize(("header", "row"), [("0", "{1}.0"), (",0", "{0},{1}.0")])
+def test_the_header_of_one_unnamed_column_is_no_row(tmp_path, header, row):
+    assert shown(dr.open(record(tmp_path, lambda e, t: row.format(t, 100 * e + t), header))) == (ALL, ALL)
+
+
+@pytest.mark.parametrize("empty", [0, 3])
+def test_a_row_of_empty_cells_keeps_its_step(tmp_path, empty):
+    data = dr.open(record(tmp_path, lambda e, t: "," if (e, t) == (1, empty) else cells(e, t), HEADER))
+    np.testing.assert_equal(shown(data), (ALL, [np.nan if t == empty else t for t in ALL]))
+
+
+@pytest.mark.parametrize(
+    ("cell", "shape"),
+    [
+        ("[np.float64({}.0), np.float32(1e-05)]", (2,)),
+        ("[{}.  0.5\n  2. ]", (3,)),
+        ("[[{}. 0.]\n [1. 2.]]", (2, 2)),
+        ("array([{}., 1.], dtype=float32)", (2,)),
+        ("tensor([{}., 1.], device='cuda:0')", (2,)),
+    ],
+)
+def test_arrays_are_read_as_python_prints_them(tmp_path, cell, shape):
+    data = dr.open(record(tmp_path, lambda e, t: f'{t},"{cell.format(100 * e + t)}"', "step,action"))
+    assert data.fields["action"].shape == shape
+    assert shown(data, "action") == (ALL, ALL)
+
+
+@pytest.mark.parametrize("hours", [2, -7.5])
+def test_a_time_zone_is_counted(tmp_path, hours):
+    def row(e, t):
+        return f"{datetime.fromtimestamp(START + t / 10, timezone(timedelta(hours=hours))).isoformat()},{cells(e, t)}"
+
+    data = dr.open(record(tmp_path, row, f"time,{HEADER}", by_time, lambda e: ALL[::2]))
+    assert shown(data) == (ALL[::2], ALL[::2])
+
+
+def test_times_from_the_start_go_with_as_many_unix_times(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{t / 10},{cells(e, t)}", f"time,{HEADER}", by_time))
+    assert shown(data) == (ALL, ALL)
+
+
+def test_a_bare_list_of_times_is_its_cameras(tmp_path):
+    row = lambda e, t: f"{by_time(e, t)},{cells(e, t)}"  # noqa: E731
+    record(tmp_path, row, f"time,{HEADER}", lambda e, t: t // 2, lambda e: ALL[::2])
+    for e in range(3):
+        np.savetxt(tmp_path / f"episode_{e}/cam_timestamps.txt", START + np.array(ALL[::2]) / 10)
+    assert shown(dr.open(tmp_path)) == (ALL[::2], ALL[::2])
+
+
+def test_a_row_lost_in_the_middle_does_not_pass_for_an_extra_frame(tmp_path):
+    record(tmp_path, lambda e, t: None if (e, t) == (1, 3) else f"{t / 10},{cells(e, t)}", f"time,{HEADER}")
+    with pytest.warns(dr.DataWarning, match="episode_1.*times have a gap"):
+        data = dr.open(tmp_path)
+    with pytest.raises(dr.DataError, match="could shift"):
+        data[1]["cam"][3]
+
+
+def test_a_lost_frame_does_not_pass_where_other_episodes_have_an_extra_one(tmp_path):
+    record(tmp_path, cells, HEADER, lambda e, t: 50 * (e + 1) + t, lambda e: range(e == 1, STEPS + 1))
+    with pytest.warns(dr.DataWarning, match="episode_1.*a row less than in other episodes"):
+        data = dr.open(tmp_path)
+    with pytest.raises(dr.DataError):
+        data[1]["cam"][0]
+
+
+def test_a_table_cut_inside_its_last_number_loses_that_step(tmp_path):
+    path = record(tmp_path, cells, HEADER) / "episode_1/actions.csv"
+    path.write_text(path.read_text()[:-2])
+    with pytest.warns(dr.DataWarning, match="episode_1/actions.csv seems cut off"):
+        data = dr.open(tmp_path)
+    assert data[1]["action"][STEPS - 2].tolist() == [106, 0.25]
+    with pytest.raises(dr.DataError, match="cut off"):
+        data[1]["action"][STEPS - 1]
+
+
+def test_check_names_a_camera_that_dropped_a_timed_frame(tmp_path):
+    record(tmp_path, lambda e, t: f"{by_time(e, t)},{cells(e, t)}", f"time,{HEADER}", by_time)
+    for e, t in np.ndindex(3, STEPS):
+        if (e, t) != (1, 3):
+            picture(tmp_path / f"episode_{e}/wrist/{by_time(e, t)}.png", e, t)
+    assert "'wrist' lacks a frame at the time of 1 step" in str(dr.check(tmp_path).findings)
+
+
+def test_json_with_a_dict_for_each_column_is_a_table(tmp_path):
+    for e in range(3):
+        dump(tmp_path / f"episode_{e}/log.json", {"action_0": {t: 100.0 * e + t for t in ALL}})
+        for t in ALL:
+            picture(tmp_path / f"episode_{e}/cam/{t}.png", e, t)
+    assert shown(dr.open(tmp_path), "action_0") == (ALL, ALL)
+
+
+def test_a_list_of_tuples_is_a_list_of_steps(tmp_path):
+    for e in range(3):
+        steps = [({"state": np.zeros(2)}, np.full(2, 100.0 * e + t), False) for t in ALL]
+        dump(tmp_path / f"episode_{e}.pkl", steps)
+    data = dr.open(tmp_path)
+    assert [episode["1"][:, 0].tolist() for episode in data] == [[100 * e + t for t in ALL] for e in range(3)]
