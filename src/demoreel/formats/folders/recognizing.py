@@ -47,7 +47,8 @@ def claims(path: Location, has_hdf5: bool) -> bool:
 def extends_hdf5(path: Location) -> bool:
     """Whether a known recorder has left more beside this dataset of HDF5 files, such as its instructions."""
     sample = Listing(path, is_sample=True)
-    return bool(take_layout(sample, [one for one in candidates(sample) if one.stated.get("extends_hdf5")]))
+    found = [one for one in candidates(sample) if one.stated.get("extends_hdf5") or sample.folder != path]
+    return bool(take_layout(sample, found))
 
 
 def candidates(listing: Listing, stated: dict[str, Any] | None = None) -> list[Candidate]:
