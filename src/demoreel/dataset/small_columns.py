@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, read_values, runs
+from demoreel.dataset.column import NO_HOLES, Column, Gap, Holes, WrappedColumn, read_values, runs
 from demoreel.dataset.field import TEXT, TEXT_FIELD, Field, as_text
 from demoreel.errors import DamageError, DataError, Problem
 from demoreel.kernels import library
@@ -129,6 +129,18 @@ class MarkedColumn(SmallColumn):
 
     def absent(self, rows: np.ndarray) -> np.ndarray | None:
         return self._status.absent(rows)
+
+
+def plain_array(column: Column) -> np.ndarray | None:
+    """Return the array of numbers that a column copies its rows from, unless a read may do more than that or fail."""
+    inner = column
+    while isinstance(inner, WrappedColumn) and type(inner).read is WrappedColumn.read:
+        inner = inner.inner
+    if not isinstance(inner, SmallColumn) or column.field.kind != "numeric":
+        return None
+    values = inner._held().values
+    is_whole = not column.gaps and not column.holes() and column.absent(column.starts[:0]) is None
+    return values if is_whole and (values.shape[1:], values.dtype) == (column.field.shape, column.field.dtype) else None
 
 
 def take_rows(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:

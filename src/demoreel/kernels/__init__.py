@@ -47,6 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "yuv_to_rgb": (None, [c_void_p, c_void_p]),
     "read_cached": (c_int64, [c_void_p, c_int64, c_void_p, c_int64, c_void_p]),
     "take_rows": (c_bool, [c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p]),
+    "take_from_arrays": (c_bool, [*[c_void_p] * 4, *[c_int64] * 4, c_void_p]),
 }
 
 

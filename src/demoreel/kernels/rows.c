@@ -73,3 +73,36 @@ EXPORT bool take_rows(const uint8_t *values, i64 total, i64 row_bytes, const i64
     if (row_bytes >= 8) return take_in_pieces(8, values, total, row_bytes, rows, count, out);
     return row_bytes >= 4 && take_in_pieces(4, values, total, row_bytes, rows, count, out);
 }
+
+// A contiguous array of `rows` rows, each of `width` items.
+typedef struct {
+    const uint8_t *values;
+    i64 rows, width;
+} Array;
+
+INLINE bool take_items(i64 item_bytes, const Array *arrays, const i64 *columns, const i64 *which, const i64 *rows,
+                       i64 samples, i64 slots, i64 width, uint8_t *restrict out) {
+    for (i64 sample = 0; sample < samples; sample++) {
+        const Array array = arrays[which[sample]];
+        const i64 *own = columns + which[sample] * width;
+        for (i64 slot = 0; slot < slots; slot++, rows++) {
+            if ((uint64_t)*rows >= (uint64_t)array.rows) return false;
+            const uint8_t *from = array.values + *rows * array.width * item_bytes;
+            for (i64 column = 0; column < width; column++, out += item_bytes)
+                if (own[column] < 0) memset(out, 0, item_bytes);
+                else memcpy(out, from + own[column] * item_bytes, item_bytes);
+        }
+    }
+    return true;
+}
+
+// Takes each sample's rows from its own array, the one with the number `n = which[s]`:
+// `out[s][t][c] = arrays[n][rows[s][t]][columns[n][c]]`, or zero where that column is -1.
+// Items have 1, 2, 4 or 8 bytes. Returns false at a row that its array does not have.
+EXPORT bool take_from_arrays(const Array *arrays, const i64 *columns, const i64 *which, const i64 *rows, i64 samples,
+                             i64 slots, i64 width, i64 item_bytes, uint8_t *out) {
+    if (item_bytes == 1) return take_items(1, arrays, columns, which, rows, samples, slots, width, out);
+    if (item_bytes == 2) return take_items(2, arrays, columns, which, rows, samples, slots, width, out);
+    if (item_bytes == 4) return take_items(4, arrays, columns, which, rows, samples, slots, width, out);
+    return item_bytes == 8 && take_items(8, arrays, columns, which, rows, samples, slots, width, out);
+}

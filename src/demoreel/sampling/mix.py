@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import combinations
 from typing import Any, SupportsIndex
 
@@ -25,9 +25,10 @@ from demoreel.sampling.batches import (
     seed_and_epoch,
 )
 from demoreel.sampling.bound_recipe import BoundRecipe
-from demoreel.sampling.order import Shuffle
+from demoreel.sampling.order import Shuffle, Shuffles
 from demoreel.sampling.recipe import Recipe, save_mix_recipes
 from demoreel.sampling.samples import ReaderOutput, SampleReader, Samples, add_transforms, samples_of
+from demoreel.sampling.stacks import Stack, stacks_of
 from demoreel.storage.cache import digest
 from demoreel.storage.outputs import output_path, require_apart
 from demoreel.transforms.arranging import DATASET_KEY, DatasetIndex, Place, Presence, Rename, Widen, shared_spec
@@ -40,6 +41,7 @@ from demoreel.transforms.pairing import Component, align_columns, components_of,
 from demoreel.transforms.schema import Allocate, Batch, Spec
 
 _LARGE_BYTES = 1 << 20
+_FEWEST_STACKED = 3  # a batch from fewer datasets is made sooner by their own readers
 
 
 class Mix(MapDataset["MixReader"]):
@@ -178,7 +180,7 @@ class MixReader(BatchReader):
         self.members, self.counts = members, counts
         self._shares, self._starts = shares, starts_of(counts)
         self._part, self._parts = part, parts
-        self._orders: dict[tuple[int, int], Shuffle] = {}
+        self._orders: dict[int, Shuffles] = {}  # by seed
         self._dtypes: dict[str, set[np.dtype]] = {}
         for member in members:
             for name, spec in member.recipe.schema.items():
@@ -188,7 +190,8 @@ class MixReader(BatchReader):
         return self._starts.item(-1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_orders": {}}
+        # Stacks hold addresses in this process's memory.
+        return {name: value for name, value in vars(self).items() if name != "_stacks"} | {"_orders": {}}
 
     @property
     def sample_bytes(self) -> int:
@@ -203,10 +206,15 @@ class MixReader(BatchReader):
         self, samples: np.ndarray, draws: Draws, allocate: Allocate, most_jobs: int, supply: Supply | None = None
     ) -> PendingBatch:
         scratch = partial(_allocate_scratch, allocate)
-        pending = [
-            (places, self.members[number].start(own, draws.part(places), scratch, most_jobs, supply))
-            for number, places, own in self.split(samples, draws)
-        ]
+        datasets = self._dataset_of(samples)
+        own = self._member_samples(datasets, draws)
+        pending = []
+        for reader, places in self._readers_of(datasets):
+            if isinstance(reader, Stack):
+                part = PendingBatch([], partial(reader.read, datasets[places], own[places]))
+            else:
+                part = reader.start(own[places], draws.part(places), scratch, most_jobs, supply)
+            pending.append((places, part))
         jobs = [job for _, batch in pending for job in batch.jobs]
         return PendingBatch(jobs, partial(self._merge, len(samples), pending, allocate))
 
@@ -215,9 +223,10 @@ class MixReader(BatchReader):
 
     def split(self, samples: np.ndarray, draws: Draws) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         datasets = self._dataset_of(samples)
+        own = self._member_samples(datasets, draws)
         for number in np.unique(datasets).tolist() or [0]:
             places = np.flatnonzero(datasets == number)
-            yield number, places, self._member_samples(number, draws.part(places))
+            yield number, places, own[places]
 
     def without_floats(self) -> tuple[BatchReader, dict[str, FloatConversion]]:
         first, *others = (member.recipe.pipeline.last_conversions() for member in self.members)
@@ -230,8 +239,8 @@ class MixReader(BatchReader):
 
     def locate(self, draws: Draws) -> tuple[int, str, int]:
         """Find the dataset, the episode's id and the step of a batch's only sample."""
-        number = int(self._dataset_of(draws.samples)[0])
-        return number, *self.members[number].locate(self._member_samples(number, draws), draws)
+        datasets = self._dataset_of(draws.samples)
+        return datasets.item(), *self.members[datasets.item()].locate(self._member_samples(datasets, draws), draws)
 
     def identity(self) -> dict[str, str]:
         identity = {"proportions": digest(self.counts.tolist())[:16]}
@@ -259,19 +268,46 @@ class MixReader(BatchReader):
     def _dataset_of(self, samples: np.ndarray) -> np.ndarray:
         return self._starts.searchsorted(samples, side="right") - 1
 
-    def _member_samples(self, number: int, draws: Draws) -> np.ndarray:
+    @cached_property
+    def _stacks(self) -> dict[int, Stack]:
+        return stacks_of(self.members, _FEWEST_STACKED)
+
+    def _readers_of(self, datasets: np.ndarray) -> Iterator[tuple[SampleReader | Stack, np.ndarray]]:
+        """Yield what reads each part of a batch, with the places of its samples. The first dataset's comes first."""
+        numbers = np.flatnonzero(np.bincount(datasets)).tolist() or [0]
+        stacks = self._stacks if len(numbers) >= _FEWEST_STACKED else {}
+        groups: dict[Stack | int, list[int]] = {}
+        for number in numbers:
+            groups.setdefault(stacks.get(number, number), []).append(number)
+        for stack, group in groups.items():
+            if isinstance(stack, Stack) and len(group) >= _FEWEST_STACKED:
+                yield stack, np.flatnonzero(stack.holds(datasets))
+            else:
+                yield from ((self.members[number], np.flatnonzero(datasets == number)) for number in group)
+
+    @cached_property
+    def _stretches(self) -> np.ndarray:
+        """This part's stretch of each dataset: its first sample, its size, and how many of it an epoch takes."""
+        stretches, parts = [], self._parts
+        for number, member in enumerate(self.members):
+            turn = (self._part - self._starts.item(number)) % parts  # when the dataset's samples are dealt out
+            first, size = 0, max(1, len(member))  # an empty one has no weight, and is never read
+            if size >= parts:  # a smaller dataset is shared by all parts
+                each, spare = divmod(size, parts)
+                first, size = each * turn + min(turn, spare), each + (turn < spare)
+            stretches.append((first, size, len(range(turn, self.counts.item(number), parts))))
+        return np.array(stretches)
+
+    def _member_samples(self, datasets: np.ndarray, draws: Draws) -> np.ndarray:
         """Each epoch takes the next piece of one fixed shuffle of this part's stretch, and goes round at its end."""
-        start, size, parts = self._starts.item(number), len(self.members[number]), self._parts
-        turn = (self._part - start) % parts  # of this part, when the dataset's samples are dealt out
-        taken = draws.epoch * len(range(turn, self.counts.item(number), parts))
-        first = 0
-        if size >= parts:  # a smaller dataset is shared by all parts
-            each, spare = divmod(size, parts)
-            first, size = each * turn + min(turn, spare), each + (turn < spare)
-        if (number, draws.seed) not in self._orders:
-            seed = draws.seed if parts == 1 else f"{draws.seed} part {self._part}"
-            self._orders[number, draws.seed] = Shuffle(size, seed, epoch=-1 - number)
-        return first + self._orders[number, draws.seed](((draws.samples - start) // parts + taken % size) % size)
+        if draws.seed not in self._orders:
+            seed = draws.seed if self._parts == 1 else f"{draws.seed} part {self._part}"
+            numbered = enumerate(self._stretches[:, 1].tolist())
+            self._orders[draws.seed] = Shuffles([Shuffle(size, seed, epoch=-1 - number) for number, size in numbered])
+        firsts, sizes, _ = self._stretches[datasets].T
+        taken = np.array([draws.epoch * each % size for _, size, each in self._stretches.tolist()])[datasets]
+        positions = ((draws.samples - self._starts[datasets]) // self._parts + taken) % sizes
+        return firsts + self._orders[draws.seed](datasets, positions)
 
     def _merge(self, size: int, pending: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
         parts = [(places, part.finish()) for places, part in pending]

@@ -51,6 +51,31 @@ class Shuffle:
         return left * self._side + right
 
 
+class Shuffles:
+    """Several shuffles in one table. Each position goes through the one that `which` names for it, all in one pass."""
+
+    def __init__(self, shuffles: Sequence[Shuffle]) -> None:
+        self._counts = np.array([one._count for one in shuffles])
+        self._sides = np.array([one._side for one in shuffles])
+        self._firsts = self._sides.cumsum() - self._sides
+        self._moves = np.concatenate([one._moves for one in shuffles], axis=1)
+
+    def __call__(self, which: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        samples, counts = self._scramble(which, positions), self._counts[which]
+        outside = np.flatnonzero(samples >= counts)
+        while outside.size:
+            samples[outside] = self._scramble(which[outside], samples[outside])
+            outside = outside[samples[outside] >= counts[outside]]
+        return samples
+
+    def _scramble(self, which: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        sides, firsts = self._sides[which], self._firsts[which]
+        left, right = np.divmod(cells, sides)
+        for moves in self._moves:
+            left, right = right, (left + moves.take(firsts + right)) % sides
+        return left * sides + right
+
+
 class BlockShuffle:
     """A permutation that keeps runs of `block` consecutive samples together. Their borders move with each epoch."""
 

@@ -321,7 +321,9 @@ def _placing(key: str, narrow: Spec, wide: Spec, taken: slice, columns: slice | 
         batch[key][..., taken] = values[..., columns]
         batch.pop(mask, None)
 
-    return Step((key,), {key: wide}, forward, backward)
+    placing = np.full(wide.width, -1)
+    placing[columns] = np.arange(narrow.width)[taken]
+    return Step((key,), {key: wide}, forward, backward, placing=placing)
 
 
 def _names(key: str, spec: Spec) -> Sequence[str]:

@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +37,20 @@ class Reference:
     clip: Callable[[Batch, np.ndarray], None] | None  # after `undo`, to the range of training, if that is known
 
 
+class Scaling(NamedTuple):
+    """Computes (x - centre) / spread, and clips it if there are bounds. All four have the result's type of float."""
+
+    centre: np.ndarray
+    spread: np.ndarray
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+
+    def apply(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        np.subtract(values, self.centre, out, dtype=out.dtype)
+        out /= self.spread
+        return out if self.low is None else out.clip(self.low, self.high, out=out)
+
+
 @dataclass(frozen=True)
 class Step:
     """`forward` and `backward` put new arrays into the batch. They never write into the arrays that they find."""
@@ -53,6 +67,9 @@ class Step:
     frames: Mapping[str, FrameChange] = field(default_factory=dict)  # on each sample's frames, in the decode threads
     draws: int = 0  # how many random numbers those get
     episode: Callable[[np.ndarray], np.ndarray] | None = None  # on each whole episode, before windows are cut
+    # What `forward` does to its one key, if it is this simple. A mix can then do it for many datasets at once.
+    scaling: Scaling | None = None
+    placing: np.ndarray | None = None  # the dimension that each column is taken from, or -1 for filler
 
 
 class Upstream(Protocol):

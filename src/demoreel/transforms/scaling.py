@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Dimension
-from demoreel.transforms.base import Step, Transform, Upstream, freeze, require_choice
+from demoreel.transforms.base import Scaling, Step, Transform, Upstream, freeze, require_choice
 from demoreel.transforms.schema import Batch, Dims, Schema, Spec, dim_mask, new_array, numbers_of, without_filler
 from demoreel.transforms.statistics import Stats, stats_from_json, stats_to_json
 
@@ -190,23 +190,21 @@ def _affine(
     low, high = (None, None) if bounds is None else (bound.astype(dtype) for bound in bounds)
     # NumPy is several times faster over a whole window than over many short rows.
     window_centre, window_spread = (np.broadcast_to(part, spec.shape).copy() for part in (centre, spread))
+    of_window, of_step = Scaling(window_centre, window_spread, low, high), Scaling(centre, spread, low, high)
 
-    def for_slots(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def for_slots(values: np.ndarray) -> Scaling:
         if values.shape[1:] == spec.shape:
-            return window_centre, window_spread
+            return of_window
         if centre.ndim > len(spec.field.shape):
             raise ValueError(f"{key!r} has statistics for each slot, so it needs its whole shape, {spec.shape}.")
-        return centre, spread
+        return of_step
 
     def forward(batch: Batch) -> None:
-        shift, scale = for_slots(batch[key])
-        values = batch[key] = np.subtract(batch[key], shift, new_array(batch, batch[key].shape, dtype), dtype=dtype)
-        values /= scale
-        if bounds is not None:
-            values.clip(low, high, out=values)
+        values = batch[key]
+        batch[key] = for_slots(values).apply(values, new_array(batch, values.shape, dtype))
 
     def backward(batch: Batch) -> None:
-        shift, scale = for_slots(batch[key])
+        shift, scale, *_ = for_slots(batch[key])
         batch[key] = np.multiply(batch[key], scale, dtype=dtype) + shift
 
-    return Step((key,), {key: spec}, forward, backward, exact=bounds is None)
+    return Step((key,), {key: spec}, forward, backward, exact=bounds is None, scaling=of_window)
