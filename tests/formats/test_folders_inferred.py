@@ -485,6 +485,24 @@ def test_a_gap_that_could_shift_rows_leaves_the_stream_out(tmp_path):
     assert data[2]["action"][:].tolist() == actions(2).tolist()
 
 
+def test_numbers_that_run_on_do_not_tell_a_lost_first_frame_from_a_lost_last(tmp_path):
+    root = written(tmp_path, "numbers_that_run_through_all_episodes")
+    for number in (56, 59):
+        (root / f"traj_1/images/{number:06d}.jpg").unlink()
+    with pytest.warns(dr.DataWarning, match="rows could shift"), pytest.raises(dr.DataError):
+        dr.open(root)[1]["images"][1]
+
+
+def test_with_a_frame_for_each_row_the_table_gives_the_steps(tmp_path):
+    for e in range(3):
+        times = unix_times(e, 1000)
+        action_table(tmp_path / f"episode_{e}/log.csv", e, time=[ms + 7 for ms in times], Task=[TASK] * len(times))
+        stills(tmp_path / f"episode_{e}/cam", e, "{}.jpg", number=times.__getitem__)
+    require_right(data := dr.open(tmp_path), ["cam"], "action")
+    (tmp_path / f"episode_2/cam/{times[3]}.jpg").unlink()
+    assert (dr.open(tmp_path)[2]["action"][:].tolist(), data[0]["task"][0]) == (actions(2).tolist(), TASK)
+
+
 def test_one_more_frame_than_rows_is_the_last(tmp_path):
     for e in range(3):
         action_table(tmp_path / f"episode_{e}/actions.csv", e)

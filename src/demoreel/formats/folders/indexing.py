@@ -242,7 +242,8 @@ class _Indexer:
         if by_key[lead][0].times is None:
             return lead
         timed = [key for key in sorted(cameras) if by_key[key][0].times is not None]
-        is_apart = [not np.array_equal(by_key[key][0].times, by_key[lead][0].times) for key in timed]  # type: ignore[arg-type]
+        # With a frame for each row, one loop wrote both, and every row stays a step.
+        is_apart = [_differ_in_length(key, lead, recordings) for key in timed]
         # Frames that only the table's own times would leave out are lined up with it by row.
         has_untimed = any(by_key[key][0].times is None for key in cameras)
         return timed[0] if any(is_apart) and not has_untimed else lead
@@ -746,6 +747,12 @@ def _is_foreign(series: Series, streams: set[int]) -> bool:
     return series.stream not in streams and series.field.dtype.kind == "f" and len(series) > 1
 
 
+def _differ_in_length(key: str, other: str, recordings: list[Recording]) -> bool:
+    """Whether two series have different numbers of rows in most episodes."""
+    both = [one.series for one in recordings if key in one.series and other in one.series]
+    return 2 * sum(len(own[key]) != len(own[other]) for own in both) > len(both)
+
+
 def _is_gapless(series: Series, origin: int | None) -> bool:
     return series.numbers is None or _counted_from(series.numbers, origin).item(-1) + 1 == len(series)
 
@@ -798,7 +805,8 @@ def _by_row(
     places = np.arange(len(series)) if own is None else _counted_from(own, origin)
     extra = places.item(-1) + 1 - steps
     if places[-1] + 1 > len(series) or (extra < 0 and extra not in allowed and own is not None and origin is not None):
-        if extra > usual_extra or not _is_dense(own):  # type: ignore[arg-type]
+        may_lack_first = origin is None and extra < usual_extra
+        if extra > usual_extra or may_lack_first or not _is_dense(own):  # type: ignore[arg-type]
             raise Misfit(f"has {counted(len(series), 'row')} with a gap in their numbers, so rows could shift")
         return _rows_at(places, np.arange(steps + max(extra, 0)))
     if extra not in allowed:

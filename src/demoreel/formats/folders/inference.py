@@ -56,6 +56,7 @@ _PLACEHOLDER = re.compile(r"\{.*?\}")
 _PLAIN, _STREAM = frozenset(_PLAIN_WORDS.split()), frozenset(f"{_PLAIN_WORDS} {_STREAM_WORDS}".split())
 _MOST_DEVICES = 4  # a number with more values than this, in a file's name, counts something else
 _MOST_LOOKS, _LARGEST_GLANCE = 90, 64 << 20
+_HEAD_BYTES = 1024
 _SLOT = "\0"
 _Span = tuple[int, int, int]  # a part of a path, and the start and stop of some text in it
 
@@ -247,7 +248,8 @@ def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _
             break
     if not (trees := trees or cut_off):  # all are damaged, which the index reports
         is_series = suffix not in (".json", ".txt", *files.SETTINGS)
-        return _Look([""], [name] * is_series, is_series=is_series, has_floats=is_series)
+        words = [name, _first_words(listing, numbers[0])]  # which may still show that it is a robot's
+        return _Look([""], words, is_series=is_series or len(listing.names) == 1, has_floats=is_series)
     if at := _episodes_at(trees[0]):
         _, episode = next(parts_at(trees[0], at, {}))
         names = [str(key) for key in (trees[0] if "{key}" in at else flat(with_steps_on_top(episode)))]
@@ -259,6 +261,13 @@ def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _
         names = list(flat(next(iter(trees[0].values()))))
         return _Look(names, names, is_series=True, has_floats=True, steps_at=at)
     return look
+
+
+def _first_words(listing: Listing, number: int) -> str:
+    with suppress(*UNREADABLE):
+        file = listing[number]
+        return tables.as_unicode(file.open().read(0, min(file.size, _HEAD_BYTES)))
+    return ""
 
 
 def _look_at_one(trees: list[Any], name: str, is_table: bool, path: str) -> _Look:

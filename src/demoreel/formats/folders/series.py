@@ -509,6 +509,7 @@ class Gatherer:
     def _keep(self, recording: Recording, stream: Stream, name: str, series: Series) -> None:
         """Put a series under its key. If other files have taken that, the key starts with the name of these."""
         prefix = filled(stream.key, series.values)
+        name = name.lower() if name.lower() in TASK_NAMES and series.field.kind == "text" else name
         is_plain = tables.is_bookkeeping(name) or name in TASK_NAMES or name in stream.fields
         key = name if is_plain or name == prefix else _joined(prefix, name) or "values"
         if self._owners.setdefault(key, stream.files) != stream.files and (

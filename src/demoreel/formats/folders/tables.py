@@ -26,6 +26,7 @@ UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096, which no other unit can be 
 _LEAST_COUNTED = 5  # fewer rows may count up by chance
 _QUOTED_ARRAY = re.compile(r'"(?:array\(|tensor\()?\[[^"]*"')
 _WRAPPERS = re.compile(r"np\.\w+|array|tensor|,\s*(?:dtype|device)=[^,)]*")
+_MARKED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,\s][0-9]{3})+([.,][0-9]+)?")
 _INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 _AXIS = r"(?:d|q|r|v|w|f|t|delta_?)?[xyzw]|(?:d|delta_?)?(?:roll|pitch|yaw)"
 _ROLE = re.compile(r"(actions?|act|cmd|commands?|states?|obs|observations?|observation\.state|proprio)", re.IGNORECASE)
@@ -50,7 +51,7 @@ def as_unicode(data: bytes | bytearray) -> str:
 
 def read_csv(text: str, path: str) -> tuple[Any, bool]:
     """Return the columns by name, or one array if there is no header, and whether the last row was cut short."""
-    lines = _lines(text)
+    lines = _lines(text.replace("\N{MINUS SIGN}", "-"))
     lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
     comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if line.startswith("#")]
     if not (lines := [line for line in lines if not line.startswith("#")]):
@@ -62,7 +63,7 @@ def read_csv(text: str, path: str) -> tuple[Any, bool]:
     first = next(n for n, row in enumerate(head) if not _is_title(row, width) or n == len(head) - 1)
     names: list[str] | None = [name.strip() for name in head[first]]
     if _is_header(head[first], head[first + 1 :]):
-        first += 1
+        first += 1 + _is_row_of_units(head[first + 1 : first + 3])
     else:  # NumPy writes its header as a comment
         names = next((row for row in csv.reader(comments[-1:], delimiter=delimiter) if len(row) == width > 1), None)
     rows = lines[first:]
@@ -142,6 +143,15 @@ def _is_title(row: list[str], width: int) -> bool:
     )
 
 
+def _is_row_of_units(rows: list[list[str]]) -> bool:
+    """Whether the first of two rows has no number, and words above the second's numbers."""
+    numbers = [[bool(re.match(_NUMBER, cell.strip())) for cell in row] for row in rows]
+    if len(rows) < 2 or any(numbers[0]):
+        return False
+    above = [cell.strip().lower() for cell, is_number in zip(rows[0], numbers[1], strict=False) if is_number]
+    return bool(set(above) - set(_NO_VALUE.to_pylist()))
+
+
 def _is_header(row: list[str], below: list[list[str]]) -> bool:
     cells = [cell.strip() for cell in row]
     counted = cells[1:] if not cells[0] else cells
@@ -203,6 +213,9 @@ def _typed(column: Any, has_commas: bool, where: str) -> Any:
     if first.startswith(("[", "(", "array(", "tensor(")):
         with suppress(ValueError):
             return [text and _printed_array(text) for text in texts]
+    if marked := next((text for text in texts if text and _MARKED.fullmatch(text)), None):
+        text = f"{where} has {marked!r}. Save the table without marks for thousands."
+        raise DamageError(text, "bad-metadata", file=where.rpartition(", column ")[0])
     odd = [(row, text) for row, text in enumerate(texts, 1) if text is not None and not re.match(_NUMBER, text)]
     if odd and 2 * len(odd) < len(column) - column.null_count:
         text = f"{where} holds numbers, but row {odd[0][0]:,} has {odd[0][1]!r}. Mend or empty that cell."
