@@ -102,6 +102,8 @@ def _bags(path):
     messages = []
     for step in range(_STEPS):
         messages += [ros.image("/camera/image_raw", step / 10, ros.frame(step)), ros.joints(step / 10, ["a"], [step])]
+        links = [("world", "base_link", [0, 0, 0, 0, 0, 0, 1]), ("base_link", "tool0", [step, 0, 0, 0, 0, 0, 1])]
+        messages += [ros.cloud("/lidar", step / 10, ros.points(4)), ros.transforms("/tf", step / 10, links)]
     ros.write(path / "run_0", "mcap", messages)
 
 

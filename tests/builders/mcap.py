@@ -38,6 +38,7 @@ class Logged(NamedTuple):
     encoding: str
     schema: tuple[str, bytes] | None
     data: bytes
+    sequence: int = 0
 
 
 def write(path, messages, metadata=None, compression="NONE"):
@@ -48,13 +49,13 @@ def write(path, messages, metadata=None, compression="NONE"):
         writer = Writer(file, chunk_size=4000, compression=CompressionType[compression])
         writer.start()
         channels = {}
-        for topic, seconds, encoding, schema, data in messages:
+        for topic, seconds, encoding, schema, data, sequence in messages:
             if topic not in channels:
                 language = {"json": "jsonschema"}.get(encoding, encoding)
                 number = writer.register_schema(schema[0], language, schema[1]) if schema else 0
                 channels[topic] = writer.register_channel(topic, encoding, number)
             time = START_NS + round(seconds * 1e9)
-            writer.add_message(channels[topic], time, data, time)
+            writer.add_message(channels[topic], time, data, time, sequence)
         for name, entries in (metadata or {}).items():
             writer.add_metadata(name, entries)
         writer.finish()

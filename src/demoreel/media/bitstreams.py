@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _START_CODE = b"\0\0\1"
+_AV1_BEGINNINGS = {
+    bytes([0x12, 0, kind << 3 | 2]) for kind in (1, 3, 5, 6)
+}  # a temporal delimiter, and what may follow
 _HEADER_BYTES = 192  # more than the part of a frame's header that is read
 _LONGEST_SETTINGS = 1 << 16
 
@@ -22,7 +25,7 @@ class Frame:
     """One frame, in decoding order."""
 
     start: int  # of its packet in the stream, which ends where the next begins
-    picture_start: int  # of its first coded pixels, after any settings
+    header_start: int  # of its own first header, after any settings and start code
     size: tuple[int, int] = (0, 0)  # height and width
     order: int = 0  # in which frames are shown, since the count last began
     is_key: bool = False  # decoding can begin here
@@ -64,6 +67,7 @@ class StreamParser(ABC):
     """Is fed a stream in pieces, which may be cut anywhere."""
 
     decoder: str  # FFmpeg's name
+    _PREFIX_BYTES = 0  # before each unit
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []
@@ -92,7 +96,8 @@ class StreamParser(ABC):
             self._next_start = offset
 
     def _add_frame(self, offset: int) -> Frame:
-        self.frames.append(frame := Frame(offset if self._next_start is None else self._next_start, offset))
+        start = offset if self._next_start is None else self._next_start
+        self.frames.append(frame := Frame(start, offset + self._PREFIX_BYTES))
         self._next_start = None
         return frame
 
@@ -103,6 +108,8 @@ class StreamParser(ABC):
 
 class _AnnexB(StreamParser):
     """A stream of NAL units, each after a start code."""
+
+    _PREFIX_BYTES = len(_START_CODE)
 
     def _parse(self, new_bytes: int, is_final: bool) -> None:
         data, origin = self._pending, self.size - len(self._pending)
@@ -171,8 +178,6 @@ class H264Parser(_AnnexB):
         self._picture: object = None  # what all slices of the current frame have in common
         self._number: int | None = None  # of the last reference frame, or None if frames are lost
         self._order = 0  # of the last reference frame
-        self._key_order: int | None = None
-        self._recovers = False  # the next frame is marked as a recovery point
 
     def _is_slice(self, first_byte: int) -> bool:
         return first_byte & 31 in (1, 5)
@@ -181,11 +186,7 @@ class H264Parser(_AnnexB):
         kind, bits = unit[0] & 31, _unescaped(unit[1:])
         if kind in (6, 7, 8, 9, 14, 15):
             self._begin_packet(offset)
-        if kind == 6:
-            while (payload := bits.take(8)) not in (6, 0x80) and (size := bits.take(8)) < 255:
-                bits.take(8 * size)
-            self._recovers |= payload == 6 and bool(bits.take(9) & 1)  # recovery_frame_cnt is 0
-        elif kind == 7:
+        if kind == 7:
             profile, number = bits.take(24) >> 16, bits.golomb(31)
             self._sequences[number] = self._sequence(bits, profile)
             self._settings[kind, number] = _START_CODE + unit
@@ -223,8 +224,8 @@ class H264Parser(_AnnexB):
         is_first = not bits.golomb()
         if is_first:
             frame, before, self._number = self._add_frame(offset), self._number, None
-            recovers, self._recovers = self._recovers, False
-        kind, sequence = bits.golomb(9) % 5, self._sequences[self._sequence_of[bits.golomb()]]
+        bits.golomb(9)
+        sequence = self._sequences[self._sequence_of[bits.golomb()]]
         bits.take(2 * sequence.has_planes)
         number, period = bits.take(sequence.number_bits), 1 << sequence.number_bits
         if sequence.has_fields and bits.take():
@@ -241,12 +242,10 @@ class H264Parser(_AnnexB):
             return
         self._picture, frame.size, frame.counter, frame.period = picture, sequence.size, number, period
         follows = before is not None and number == (before + 1) % period
-        # Any frame after a recovery point may name earlier ones, which FFmpeg reports. So it is only a last resort.
-        if is_idr or (recovers and kind == 2 and not follows):
+        if is_idr:  # frames after any other I-frame may name earlier ones, which FFmpeg takes for damage
             self._mark_key(frame)
-            frame.restarts_order, self._order, self._key_order = True, low, None if is_idr else low
+            frame.restarts_order, self._order = True, low
         frame.order = _unwrap(low, 1 << sequence.order_bits, self._order) if sequence.order_bits else len(self.frames)
-        frame.is_leading = self._key_order is not None and frame.order < self._key_order
         frame.is_whole = frame.is_key or follows
         if is_reference:
             self._order = frame.order
@@ -390,7 +389,7 @@ class Av1Parser(StreamParser):
         self._shown = 0
 
     def feed(self, piece: memoryview) -> None:
-        if self._pending and bytes(piece[:2]) == b"\x12\0":  # a temporal delimiter, so the rest of a unit is lost
+        if self._pending and len(piece) > 4 and bytes(piece[:3]) in _AV1_BEGINNINGS:  # the rest of a unit is lost
             self._add_frame(self.size - len(self._pending))
             self._pending.clear()
         super().feed(piece)

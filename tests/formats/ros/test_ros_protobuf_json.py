@@ -178,10 +178,10 @@ def test_a_joint_that_a_message_leaves_out_takes_no_earlier_value(tmp_path):
 
 
 def test_abc_130k_is_known_and_its_annotations_join_their_episode(tmp_path):
-    for number in range(2):
-        mcap.write(tmp_path / f"fold/episode_{number}/episode.mcap", mcap.demonstration(10, number))
+    for number, task in enumerate(["fold", "wipe"]):
+        mcap.write(tmp_path / f"{task}/episode_{number}/episode.mcap", mcap.demonstration(10, number))
         marks = [mcap.as_protobuf("/subtask-annotation", n / 2, "Text", data=text) for n, text in enumerate("ab")]
-        mcap.write(tmp_path / f"fold/episode_{number}/annotation.mcap", marks)
+        mcap.write(tmp_path / f"{task}/episode_{number}/annotation.mcap", marks)
     data = dr.open(tmp_path)
     assert [len(episode) for episode in data] == [10, 10]
     for keys, offset in ((data.roles.state, 0), (data.roles.action, 0.5)):

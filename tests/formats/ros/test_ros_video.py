@@ -151,6 +151,22 @@ def test_frames_that_the_camera_dropped_before_the_encoder_are_no_loss(tmp_path,
     assert shown(data, truth) == dict(zip(tenths, range(24), strict=True))
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "lost"),
+    [
+        ("h264", "keyint=17:scenecut=0:bframes=0", 17),  # the count starts again just where the key frame was
+        ("h265", "keyint=12:min-keyint=12:scenecut=0:b-adapt=0:open-gop=0:radl=2:log-level=none", 11),
+        ("h265", "keyint=12:min-keyint=12:scenecut=0:b-adapt=0:open-gop=0:radl=2:log-level=none", 12),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::demoreel.DataWarning")
+def test_a_loss_at_a_key_frame_gives_no_wrong_frame(tmp_path, kind, settings, lost):
+    packets, _, truth = mcap.video(kind, 36, ((f"x{kind[1:]}-params", settings),))
+    messages = mcap.pieces(kind, [*packets[:lost], None, *packets[lost + 1 :]])
+    found = shown(dr.open(mcap.write(tmp_path / "x.mcap", messages)), truth)
+    assert all(number in (None, tenth) for tenth, number in found.items()) and (found[0], found[35]) == (0, 35)
+
+
 @pytest.mark.parametrize("lost", [0, 1, 2])
 def test_a_lost_slice_is_noticed(tmp_path, lost):
     packets, _, truth = mcap.video("h264 slices")
@@ -161,6 +177,18 @@ def test_a_lost_slice_is_noticed(tmp_path, lost):
     with pytest.warns(dr.DataWarning, match="3 of 24 frames"):
         opened = dr.open(mcap.write(tmp_path / "x.mcap", mcap.pieces("h264", data, times=times)))
     assert shown(opened, truth) == each_in_place(range(24)) | dict.fromkeys(range(5, 8))
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_a_piece_lost_from_amid_a_frame_shows_in_the_numbers_or_the_pace(tmp_path, is_numbered):
+    packets, _, truth = mcap.video("h265")
+    parts = [part.tobytes() for packet in packets for part in np.array_split(np.frombuffer(packet, np.uint8), 4)]
+    times = np.arange(96) // 4 / 10 if is_numbered else np.arange(96) / 40
+    messages = [one._replace(sequence=n * is_numbered) for n, one in enumerate(mcap.pieces("h265", parts, times=times))]
+    del messages[4 * 5 + 2]
+    with pytest.warns(dr.DataWarning, match="3 of 24 frames"):
+        data = dr.open(mcap.write(tmp_path / "x.mcap", messages))
+    assert list(shown(data, truth).values()) == [*range(5), None, None, None, *range(8, 24)]
 
 
 def test_a_pool_is_told_the_key_frames_and_serves_the_same_samples(tmp_path):

@@ -34,7 +34,7 @@ _MCAP_MAGIC = b"\x89MCAP0\r\n"
 _MCAP_FOOTER, _MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE, _MCAP_CHUNK = range(2, 7)
 _MCAP_METADATA = 12
 _MCAP_RECORD_HEAD = 9
-_MCAP_MESSAGE_HEAD = struct.Struct("<H4xQ8x")  # channel, sequence number, the time of receipt and that of publishing
+_MCAP_MESSAGE_HEAD = struct.Struct("<HIQ8x")  # channel, sequence number, the time of receipt and that of publishing
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _KINDS = {_ROS1_MAGIC: "ROS 1", _MCAP_MAGIC: "MCAP", _SQLITE_MAGIC: "ROS 2 SQLite", _ZSTD_MAGIC: "zstd"}
 
@@ -52,6 +52,7 @@ class Message(NamedTuple):
     data: memoryview
     offset: int = NOWHERE  # of `data` in the file, if it lies there as it is
     row: int = NOWHERE  # in SQLite's table of messages
+    sequence: int = 0  # MCAP's count of a channel's messages, if the writer keeps one
 
 
 Metadata = dict[str, dict[str, str]]  # MCAP's records of that name, each by its own name
@@ -78,10 +79,11 @@ class _Region(NamedTuple):
     def number(self, start: int, size: int) -> int:
         return int.from_bytes(self.read(start, size), "little")
 
-    def message(self, channel: Channel | None, time: int, start: int, size: int) -> Message:
+    def message(self, channel: Channel | None, time: int, start: int, size: int, sequence: int = 0) -> Message:
         if channel is None or size < 0 or time >= 1 << 62:
             raise ValueError("a message has no topic or an impossible time")
-        return Message(channel, time, self.read(start, size), NOWHERE if self.offset < 0 else self.offset + start)
+        offset = NOWHERE if self.offset < 0 else self.offset + start
+        return Message(channel, time, self.read(start, size), offset, NOWHERE, sequence)
 
     def chunk(self, start: int, size: int, compression: str, unpacked_size: int) -> "_Region":
         """Return the records of a chunk. If it is cut off, they are as many as are there."""
@@ -276,8 +278,8 @@ def _mcap_messages(file: _Region, metadata: Metadata) -> Iterator[Message]:
         region = _mcap_chunk(file, start) if kind == _MCAP_CHUNK else file
         for kind, start, size in [outer] if region is file else _mcap_records(region, 0):
             if kind == _MCAP_MESSAGE:
-                number, time = _MCAP_MESSAGE_HEAD.unpack(region.read(start, head := _MCAP_MESSAGE_HEAD.size))
-                yield region.message(channels.get(number), time, start + head, size - head)
+                number, sequence, time = _MCAP_MESSAGE_HEAD.unpack(region.read(start, head := _MCAP_MESSAGE_HEAD.size))
+                yield region.message(channels.get(number), time, start + head, size - head, sequence)
             elif kind == _MCAP_SCHEMA:
                 schemas[region.number(start, 2)] = _mcap_texts(region, start + 2, 3)[0]
             elif kind == _MCAP_CHANNEL:

@@ -26,7 +26,9 @@ def recognizes(path: Location) -> bool:
     if any(child.suffix.lower() in _HDF5_SUFFIXES for child in below):  # often converted from the bags beside them
         return False
     folders = [child for child in below if child.is_dir()][:_FOLDERS_TRIED]
-    return any(map(_is_bag_file, below)) or 2 * sum(map(_holds_one_bag, folders)) > len(folders)
+    if any(map(_is_bag_file, below)) or 2 * sum(map(_holds_one_bag, folders)) > len(folders):
+        return True
+    return bool(folders) and all(map(_is_task_folder, folders))
 
 
 def bags_at(path: Location) -> list[Location]:
@@ -72,6 +74,14 @@ def _has_metadata(folder: Location) -> bool:
 def _is_bag_file(path: Location) -> bool:
     is_part = path.name == _ANNOTATION and path.with_name(_EPISODE).is_file()
     return bool(SUFFIX.search(path.name)) and not path.is_dir() and not is_part
+
+
+def _is_task_folder(folder: Location) -> bool:
+    """Whether it is laid out as ABC-130k's `<task>/episode_*/episode.mcap`."""
+    with suppress(*UNREADABLE):
+        episodes = [child for child in children(folder) if child.name.startswith("episode_")]
+        return bool(episodes) and (episodes[0] / _EPISODE).is_file()
+    return False
 
 
 def _holds_one_bag(folder: Location) -> bool:

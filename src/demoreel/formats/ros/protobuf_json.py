@@ -220,14 +220,14 @@ def _flatten(tree: Any, declared: _Type, is_json: bool) -> dict[str, Any]:
             note(path, Leaf("B", is_array=True))
         elif value is not None:
             is_list = isinstance(value, list)
-            items, code = value if is_list else [value], own.code
+            listed, dtype = value if is_list else [value], own.code
             if is_json:
-                items, code = _typed(items, code)
-            elif code == TEXT:
-                items = list(map(as_text, items))
-            if items and code:
-                out[path] = items if is_list else items[0]
-                note(path, Leaf(code, is_array=in_list or is_list))
+                listed, dtype = _typed(listed, dtype)
+            elif dtype == TEXT:
+                listed = list(map(as_text, listed))
+            if listed and dtype:
+                out[path] = listed if is_list else listed[0]
+                note(path, Leaf(dtype, is_array=in_list or is_list))
 
     values: dict[str, Any] = {}
     visit("", tree, declared, values, 0, False)
@@ -277,7 +277,7 @@ def _vector(value: dict[str, Any], own: _Type, keys: frozenset[str]) -> tuple[li
         ]
     else:
         return None
-    numbers, codes, names = [], set(), []
+    numbers, codes, names = list[Any](), set[str](), list[str]()
     for prefix, axes, given, declared in parts:
         if not isinstance(given, dict) or {*given, *declared.members} not in (set(), set(axes)):
             return None

@@ -458,9 +458,10 @@ class _Camera:
             in_place = [place for place in places(pieces) if place.offset != NOWHERE]
             return [(files[place.file], place.offset + max(0, place.start), place.size) for place in in_place]
 
+        height, width = self.video["size"]
         return StreamIndex(
             files[table.item(0, 1)],
-            CodecParameters(self.video["decoder"], b"", *self.video["size"], *_UNTAGGED),
+            CodecParameters(self.video["decoder"], b"", height, width, *_UNTAGGED),
             Orientation(),
             frame_times=np.empty(0),  # frames are asked for by number
             settings=list(map(bytes.fromhex, self.video["settings"])),

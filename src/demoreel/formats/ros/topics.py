@@ -6,7 +6,7 @@ A message has two times, in integer nanoseconds: when the recorder received it, 
 import math
 import re
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -149,7 +149,7 @@ class Topic:
                 self._learn(values[LEAVES])
             if self._links is not None:
                 for parent, child, stamp, pose in poses.transforms_in(values, _NO_STAMP):
-                    self._links.setdefault((parent, child), poses.Link()).add(number, stamp, pose)
+                    self._links[parent, child].add(number, stamp, pose)
             elif self._packed:
                 self._packed.add(number, values, file, message)
             if self._parts:
@@ -223,7 +223,7 @@ class Topic:
         if self.type in _REPORTS or common_name(self.type) == "foxglove.Log":
             raise UnreadableError("it is the system's own reporting")
         if common_name(self.type) in decoder.TRANSFORMS:
-            self._links = {}
+            self._links = defaultdict(poses.Link)
         if channel.encoding not in _DECODERS:
             self._learn(decoder_for(channel).leaves)
 
@@ -257,15 +257,16 @@ class Topic:
             self._parts.pop(self._joint_names or "", None)
 
     def _decoder(self, channel: Channel) -> Decoder | ProtobufDecoder | JsonDecoder:
-        if channel not in self._decoders:
-            if channel.encoding in _DECODERS:
-                own = self._decoders[channel] = _DECODERS[channel.encoding](channel._replace(topic=""))
-                is_alike = (channel.encoding, full_name(channel.type)) == (self._encoding, self.type)
-            else:
-                own = self._decoders[channel] = decoder_for(channel)
-                is_alike = own.leaves == self._leaves
-            if not is_alike:
-                raise UnreadableError("its messages are of differing types")
+        if (found := self._decoders.get(channel)) is not None:
+            return found
+        if channel.encoding in _DECODERS:
+            self._decoders[channel] = _DECODERS[channel.encoding](channel._replace(topic=""))
+            is_alike = (channel.encoding, full_name(channel.type)) == (self._encoding, self.type)
+        else:
+            own = self._decoders[channel] = decoder_for(channel)
+            is_alike = own.leaves == self._leaves
+        if not is_alike:
+            raise UnreadableError("its messages are of differing types")
         return self._decoders[channel]
 
     def _add_values(self, number: int, values: dict[str, Any]) -> None:
@@ -275,10 +276,10 @@ class Topic:
             if joints not in self._orders:
                 self._orders[joints] = hash(frozenset(joints))
             self._publishers[number] = self._orders[joints]
+        add = _ValueCollector.add_partial if LEAVES in values else _ValueCollector.add
         for path, part in list(self._parts.items()):
-            add = part.add_partial if LEAVES in values else part.add
             try:
-                add(number, values.get(path), joints if path in self._per_joint else ())
+                add(part, number, values.get(path), joints if path in self._per_joint else ())
             except UnreadableError as reason:
                 self._drop(path, str(reason))
 
@@ -450,7 +451,11 @@ class _CloudCollector:
                 unread[key] = "its type changes, or no float holds it"
                 continue
             ((dtype, width, names),) = looks
-            about = {"shape": [self._most_points, *[width] * (width > 1)], "dtype": dtype, "kind": "numeric"}
+            about: dict[str, Any] = {
+                "shape": [self._most_points, *[width] * (width > 1)],
+                "dtype": dtype,
+                "kind": "numeric",
+            }
             about |= {"names": None, "columns": names, "layouts": [part.layout for part in parts], "is_cloud": True}
             about["unit"] = "m" if name == "points" and np.dtype(parts[0].layout.dtype).kind == "f" else None
             found[key] = _series_of(self._places[name], count, about, EMPTY)
@@ -482,12 +487,12 @@ class _FrameCollector:
             if data and (parser != self._parser or not self.stream):
                 raise ValueError(f"its format, {encoding[:60]!r}, is not that of the first")
             if self.stream:
-                self.stream.add(number, data)
+                self.stream.add(number, message.sequence, data)
                 self._places.extend(place)
             return
         layout = FrameFormat(encoding)
         if is_raw:
-            height, width, step = (clouds.whole_number(values, key) for key in ("height", "width", "step"))
+            height, width, step = [clouds.whole_number(values, key) for key in ("height", "width", "step")]
             layout = FrameFormat(encoding, height, width, step, bool(values.get("is_bigendian")))
         layout.require_size(len(data) if layout.height or not is_raw else 0)
         self._counts[layout] += 1
@@ -517,8 +522,8 @@ class _FrameCollector:
     def finish_video(self, stream: video.Stream, frames: video.Frames) -> tuple[Series, dict[str, np.ndarray]]:
         """Return a series with a row for each frame, and the arrays of the stream's index."""
         kind, _ = self._kind_and_unit(FrameFormat(""), 3)
-        about = {"shape": (*stream.about["size"], 3), "dtype": "|u1", "kind": kind, "names": None, "layouts": []}
-        about |= {"unit": None, "channel_order": "rgb", "video": stream.about}
+        about: dict[str, Any] = {"shape": (*stream.about["size"], 3), "dtype": "|u1", "kind": kind, "names": None}
+        about |= {"layouts": [], "unit": None, "channel_order": "rgb", "video": stream.about}
         places = np.zeros((len(frames.times), len(Place._fields)), np.int64)
         places[:, 0], places[:, -1] = frames.numbers, frames.keys
         states = np.where(frames.keys < 0, DAMAGED, PRESENT).astype(np.uint8)[:, None]

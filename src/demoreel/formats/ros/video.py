@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demoreel.formats.alignment import even_rate
 from demoreel.formats.ros.decoder import UnreadableError
 from demoreel.media.bitstreams import Av1Parser, Frame, H264Parser, HevcParser, StreamParser, UnsupportedError
 from demoreel.media.video_index import VideoIndex
@@ -27,6 +28,7 @@ _PARSERS: dict[str, Callable[[], StreamParser]] = {
     r"av0?1(?![a-z0-9])|rav1e": Av1Parser,
 }
 _LONGEST_REORDERING = 16  # frames
+_SLACK_BYTES = 4  # the zeros of a start code may count as the end of the frame before
 
 
 class Frames(NamedTuple):
@@ -55,13 +57,15 @@ class Stream:
     def __init__(self, parser: StreamParser) -> None:
         self._parser = parser
         self._messages: list[int] = []  # the number of each piece among the topic's messages
+        self._sequences: list[int] = []
         self._starts: list[int] = []  # where each begins in the stream
         self._frames: list[Frame] = []
         self.about: dict[str, Any] = {}
         self.arrays: dict[str, np.ndarray] = {}
 
-    def add(self, number: int, piece: memoryview) -> None:
+    def add(self, number: int, sequence: int, piece: memoryview) -> None:
         self._messages.append(number)
+        self._sequences.append(sequence)
         self._starts.append(self._parser.size)
         try:
             self._parser.feed(piece)
@@ -86,12 +90,8 @@ class Stream:
             raise UnreadableError("its video has no key frame with its parameter sets, or is not in Annex B form")
         if not all(min(size) > 0 and size[0] * size[1] <= limits.MAX_IMAGE_PIXELS for size in sizes):
             raise UnreadableError(f"its frames are empty, or over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels")
-        # A frame is timed by the message with its first header. The start code before that may lie in an earlier one.
-        pieces = (starts.searchsorted([frame.picture_start + 3 for frame in frames], side="right") - 1).clip(
-            max=len(self._starts) - 1
-        )
-        if self._parser.decoder == Av1Parser.decoder:  # which has no start codes, and units of three bytes
-            pieces = starts.searchsorted([frame.picture_start for frame in frames], side="right") - 1
+        pieces = starts.searchsorted([frame.header_start for frame in frames], side="right") - 1
+        self._find_lost_pieces(starts[:-1], times[self._messages])
         messages = np.array(self._messages)[pieces]
         edges = messages.searchsorted(edges).tolist()
         times = np.concatenate([_spread(times[messages[a:b]], messages[a:b]) for a, b in pairwise(edges)])
@@ -101,13 +101,16 @@ class Stream:
         for frame in messages.searchsorted(damaged).tolist():
             if frame < len(frames) and not frames[frame].is_key:
                 frames[frame].is_whole = False
-        self._find_lost_slices()
-        self._find_hidden_losses(np.sort(times) if len(edges) == 2 else times)
+        pauses = _pauses(np.concatenate([np.sort(times[a:b]) for a, b in pairwise(edges)]))
+        self._find_hidden_losses(pauses)
         keys, stretches = self._keys()
-        shown = np.lexsort(([frame.order for frame in frames], stretches))
+        if keys.max() < 0:
+            raise UnreadableError("no key frame of its video is whole")
+        shown = np.lexsort((np.array([frame.order for frame in frames]), stretches))
         is_left_out = np.cumsum(keys[shown] >= 0) == 0  # before the first key frame
         if is_reordered and not are_own_times:
             self._refuse_untimed(shown, stretches, keys, is_left_out)
+            self._refuse_early_keys(keys, pauses)
         offsets = np.array([*(frame.start for frame in frames), self._parser.size], np.int64)
         settings = {frame.settings: 0 for frame in frames}
         settings = {own: number for number, own in enumerate(settings)}
@@ -138,35 +141,49 @@ class Stream:
         times, numbers = (np.concatenate(part) for part in zip(*runs, strict=True))
         return Frames(times, numbers, keys[shown][numbers], np.cumsum([0, *(len(own) for own, _ in runs)]).tolist())
 
-    def _find_lost_slices(self) -> None:
-        """Where a frame takes several messages, one of them may be lost without a gap in the count of frames."""
-        ((usual, count),) = Counter(frame.slices for frame in self._frames).most_common(1)
-        if len(self._messages) > 1.5 * len(self._frames) and count > 0.75 * len(self._frames):
-            for frame in self._frames:
-                frame.is_whole &= frame.slices == usual
+    def _find_lost_pieces(self, starts: np.ndarray, times: np.ndarray) -> None:
+        """Where a frame takes several messages, one of them may be lost without a gap in the count of frames.
 
-    def _find_hidden_losses(self, times: np.ndarray) -> None:
+        It shows in the frame's slices, or in the numbers or the even pace of the messages.
+        """
+        frames, gaps, steps = self._frames, np.diff(times), np.diff(self._sequences)
+        before = (
+            np.searchsorted([frame.header_start for frame in frames], starts[1:]) - 1
+        )  # the frame of each piece's end
+        ends = np.array([*(frame.start for frame in frames[1:]), self._parser.size])
+        if not ((before >= 0) & (starts[1:] + _SLACK_BYTES < ends[before])).any():
+            return
+        ((usual, count),) = Counter(frame.slices for frame in frames).most_common(1)
+        for frame in frames if count > 0.75 * len(frames) else ():
+            frame.is_whole &= frame.slices == usual
+        is_lost = (np.diff(self._messages) > 1) | ((steps > 1) & ((steps == 1).mean() > 0.5))
+        if even_rate(gaps) is not None and 8 * len(pauses := _pauses(times)) < len(frames):
+            is_lost[[at - 1 for at in pauses]] = True
+        for number in before[is_lost & (before >= 0)].tolist():
+            frames[number].is_whole = False
+
+    def _find_hidden_losses(self, pauses: dict[int, int]) -> None:
         """Mark the frames after a pause in which so many would have come that the stream's own count cannot tell.
 
         Any other pause is the camera's, which dropped frames before they were encoded.
         """
-        frames, gaps = self._frames, np.diff(times)
-        if not len(gaps) or (usual := np.median(gaps)) <= 0:
-            return
+        frames = self._frames
         keys = np.flatnonzero([frame.is_key for frame in frames])
-        key_interval = Counter(np.diff(keys).tolist()).most_common(1)[0][0] if len(keys) > 1 else len(frames) ** 2
-        for at in (np.flatnonzero(gaps > 1.5 * usual) + 1).tolist():
-            # After a delay, the frames that waited come in a burst. After a loss, they stay late.
-            ahead = times[at : at + 2 * _LONGEST_REORDERING] - times[at - 1]
-            missing, frame = round((ahead / usual - np.arange(len(ahead))).min()) - 1, frames[at]
-            if missing < 1 or frame.is_key:
+        intervals = Counter(np.diff(keys).tolist())
+        interval, count = intervals.most_common(1)[0] if intervals else (len(frames) ** 2, 0)
+        lengths = np.diff(keys, append=len(frames))
+        for at, missing in pauses.items():
+            if (frame := frames[at]).is_key or at < keys[0]:
                 continue
-            since_key = at - keys[max(0, keys.searchsorted(at) - 1)]
-            key_was_due = since_key + missing > key_interval and frame.counter <= missing
+            group = keys.searchsorted(at) - 1
+            since_key, is_regular = at - keys[group], count > 1 and lengths[group] <= interval
+            # The count is as low as it would be after a key frame that was lost in the pause.
+            key_was_due = since_key + missing > interval or (0 < frame.counter < since_key and not is_regular)
+            hides_key = key_was_due and frame.counter <= missing
             has_wrapped = not frame.period or (missing > 2 and (missing + 1) % frame.period <= 2)
             # AV1 can show a frame again by its slot, and only the next frame tells that the slot held another.
             is_next_lost = at + 1 < len(frames) and not frames[at + 1].is_whole
-            frame.is_whole &= not (key_was_due or has_wrapped or is_next_lost)
+            frame.is_whole &= not (hides_key or has_wrapped or is_next_lost)
 
     def _keys(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the key frame of each frame or -1, and a number for each stretch in which their orders compare."""
@@ -194,6 +211,26 @@ class Stream:
             if stop == len(frames) and shown[hole:].max() - shown[hole:].min() < _LONGEST_REORDERING // 4:
                 left_out[hole:] = True  # the recording stopped before the frames in between were sent
             keys[shown[hole : stop + (frames[hole].is_key or frames[hole].is_leading)]] = -1
+
+    def _refuse_early_keys(self, keys: np.ndarray, pauses: dict[int, int]) -> None:
+        """Frames may be shown before their key frame. If the first of those is lost, the order has no hole for it."""
+        for at in pauses:
+            key = keys.item(at - 1)
+            if key >= 0 and all(frame.order <= self._frames[key].order for frame in self._frames[key:at]):
+                own = range(key, min(len(keys), at + _LONGEST_REORDERING))
+                keys[[n for n in own if keys[n] == key and self._frames[n].order <= self._frames[key].order]] = -1
+
+
+def _pauses(times: np.ndarray) -> dict[int, int]:
+    """Return the frames that come after a pause, each with how many would have come in it."""
+    gaps, pauses = np.diff(times), dict[int, int]()
+    if len(gaps) and (usual := np.median(gaps)) > 0:
+        for at in (np.flatnonzero(gaps > 1.5 * usual) + 1).tolist():
+            # After a delay, the frames that waited come in a burst. After a pause, they stay late.
+            ahead = times[at : at + 2 * _LONGEST_REORDERING] - times[at - 1]
+            if (missing := round((ahead / usual - np.arange(len(ahead))).min()) - 1) > 0:
+                pauses[at] = missing
+    return pauses
 
 
 def _spread(times: np.ndarray, messages: np.ndarray) -> np.ndarray:
