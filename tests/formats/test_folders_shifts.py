@@ -152,3 +152,23 @@ def test_a_list_of_tuples_is_a_list_of_steps(tmp_path):
         dump(tmp_path / f"episode_{e}.pkl", steps)
     data = dr.open(tmp_path)
     assert [episode["1"][:, 0].tolist() for episode in data] == [[100 * e + t for t in ALL] for e in range(3)]
+
+
+def test_frames_are_not_taken_in_order_against_the_numbers_that_a_table_gives(tmp_path):
+    record(tmp_path, lambda e, t: f"{50 + t},{cells(e, t)}", f"frame,{HEADER}", lambda e, t: 50 + t + (e == 1))
+    with pytest.warns(dr.DataWarning, match="episode_1.*its order and its numbers disagree"):
+        data = dr.open(tmp_path)
+    assert data[2]["cam"][3][0, 0, 0] == 203
+    with pytest.raises(dr.DataError):
+        data[1]["cam"][3]
+
+
+def test_a_text_file_for_each_step_is_one_stream(tmp_path):
+    for e, t in np.ndindex(3, STEPS):
+        picture(tmp_path / f"episode_{e}/cam/{t}.png", e, t)
+        for name, shape in (("action", 3), ("pose", (4, 4))):
+            (folder := tmp_path / f"episode_{e}/{name}").mkdir(exist_ok=True)
+            np.savetxt(folder / f"{t}.txt", np.full(shape, 100 * e + t))
+    data = dr.open(tmp_path)
+    assert (data.fields["action"].shape, data.fields["pose"].shape) == ((3,), (4, 4))
+    assert shown(data) == shown(data, "pose") == (ALL, ALL)

@@ -385,6 +385,8 @@ class _Indexer:
             return self._filled(series, _rows_at(series.numbers, wanted), episode)
         else:
             rows = _by_row(series, episode, origin, allowed, extra)
+            if not self._stream(clock).by and _contradicts_numbers(series, episode, rows):
+                raise Misfit("has only some of the steps' numbers, so its order and its numbers disagree")
         status = np.where(rows < 0, DAMAGED, PRESENT if series.status is None else series.status[rows])
         return Lined(series, rows, status, by)
 
@@ -818,6 +820,14 @@ def _by_row(
         if extra < usual_extra and (own is None or origin is None):
             raise Misfit("has a row less than in other episodes, and no times or numbers that tell which")
     return np.arange(steps + min(extra, 1))
+
+
+def _contradicts_numbers(series: Series, episode: Episode, rows: np.ndarray) -> bool:
+    """Whether a table names files by numbers that are no count of its rows, and `rows` would give it other files."""
+    own, numbers = series.numbers, episode.numbers
+    if own is None or numbers is None or numbers[0] <= 1 or episode.clock.has_file_per_row or rows[0] < 0:
+        return False
+    return bool(series.has_file_per_row and own[rows[0]] != numbers[0] and 2 * np.isin(numbers, own).sum() > len(own))
 
 
 def _holding(series: Series, values: np.ndarray) -> Series:

@@ -231,6 +231,7 @@ def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folde
     if "/" in "".join(texts[slot + 1 :]):
         return _SLOT.join(texts[: slot + 1]) in step_folders or (look.is_step and is_in_episode)
     is_array = suffix in (".npy", ".npz") and not any(map(may_be_action, look.names))  # such as a point cloud
+    is_array |= suffix in files.TABLES and look.names == [""]  # as np.savetxt writes a pose
     return look.is_step or (is_in_episode and is_array and not _DEVICE.search(texts[slot]))
 
 
