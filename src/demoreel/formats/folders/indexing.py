@@ -612,7 +612,7 @@ class _Indexer:
             next(filter(None, (positive(_plain(meta.get(key))) for key in own)), None)
             for meta, own in zip(metas, keys, strict=True)
         }
-        gaps = [np.diff(one.times[one.kept]) for one in episodes if one.times is not None]
+        gaps = [np.diff(times[one.kept]) for one in episodes if (times := _step_times(one)) is not None]
         measured = alignment.even_rate(np.concatenate(gaps)) if len(gaps) == len(episodes) else None
         if len(rates := sorted(filter(None, stated))) > 1:
             self._notes.append(
@@ -753,6 +753,14 @@ def _differ_in_length(key: str, other: str, recordings: list[Recording]) -> bool
     """Whether two series have different numbers of rows in most episodes."""
     both = [one.series for one in recordings if key in one.series and other in one.series]
     return 2 * sum(len(own[key]) != len(own[other]) for own in both) > len(both)
+
+
+def _step_times(episode: Episode) -> np.ndarray | None:
+    """Return the steps' own times, or else those of a series that is lined up with them by row."""
+    if episode.times is not None:
+        return episode.times
+    lined = (own for own in episode.lined.values() if isinstance(own, Lined) and own.by == "row")
+    return next((own.series.times[own.rows] for own in lined if own.series.times is not None), None)
 
 
 def _is_gapless(series: Series, origin: int | None) -> bool:
