@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
+pytest.importorskip("rosbags")
+
 import demoreel as dr
 from builders import ros
 

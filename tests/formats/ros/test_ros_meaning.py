@@ -220,3 +220,15 @@ def test_steps_before_the_first_command_of_a_gripper_are_not_left_out_unsaid(ope
     assert len(dr.Samples(data, windows, anchors=dr.Anchors(present=key))) == 35
     kept = dr.Samples(data, {"grip": dr.Window(key, offsets=range(3), fill="zero")})
     assert len(kept) == 60 and kept[23]["grip_is_pad"].tolist() == [True, True, False]
+
+
+def test_galaxea_s_grippers_are_known(tmp_path):
+    widths = {"hdas/feedback_arm_left": 6, "motion_target/target_joint_state_arm_left": 6}
+    widths["motion_target/target_position_gripper_left"] = 1
+    messages = [
+        ros.Sent(f"/{topic}", step / 10, "sensor_msgs/JointState", {"position": [step] * width})
+        for step in range(4)
+        for topic, width in widths.items()
+    ]
+    data = dr.open(ros.write(tmp_path / "x", "mcap", messages))
+    assert format_dimensions(data.fields[data.roles.action[-1]].dimensions) == "position gripper closed=0 open=100"

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+pytest.importorskip("rosbags")
+
 import demoreel as dr
 from builders import mcap, ros
 

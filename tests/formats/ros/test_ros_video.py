@@ -7,6 +7,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+pytest.importorskip("rosbags")
+
 import demoreel as dr
 from builders import mcap, ros
 from demoreel.dataset.view import view_of
