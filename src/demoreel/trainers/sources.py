@@ -41,7 +41,8 @@ def open_entries(given: Any, more_keys: Sequence[str] = ()) -> list[Entry]:
 
 def open_entry(given: Data, more_keys: Sequence[str] = ()) -> Entry:
     """Open a path, a dataset, or a dict with a "path" and options. `more_keys` are those that the trainer reads."""
-    options, known = plain(given) if isinstance(given, Mapping) else {"path": given}, (*_KEYS, *more_keys)
+    options: dict[str, Any] = plain(given) if isinstance(given, Mapping) else {"path": given}
+    known = (*_KEYS, *more_keys)
     if "path" not in options or options.keys() - known:
         raise ValueError(
             f"A dataset has a path and may have {listing(known[1:], 30)}; not {listing(list(options), 30)}."

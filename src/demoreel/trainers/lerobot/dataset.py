@@ -97,7 +97,7 @@ class Items:
         skip_last: So many steps at the end of each episode are no samples.
     """
 
-    _mixed: Callable[[list[Samples], Sequence[float]], Samples | Mix] = Mix
+    _is_told_its_epoch = True
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Items:
         windows |= {EPISODE: Window(EPISODE), STEP: Window(STEP)}
         edit, anchors = features.ChannelsFirst(meta.depth_unit), Anchors(skip_last=skip_last)
         each = [Samples(apply_edit(part, edit), windows, anchors=anchors) for part in parts]
-        self._samples = each[0] if weights is None else type(self)._mixed(each, weights)
+        self._samples = Mix(each, weights) if weights is not None and self._is_told_its_epoch else mix_of(each, weights)
         if not len(self._samples):
             raise DataError(f"No step of {meta.data.path} is a sample: its episodes are too short for this policy.")
         self._episode_numbers = {name: number for number, name in enumerate(meta.data.source.ids)}
@@ -195,7 +195,7 @@ class LeRobotDataset(Items):
         (80, ['observation.images.image'], (7,))
     """
 
-    _mixed = mix_of  # a loop of one's own does not say which epoch it is in
+    _is_told_its_epoch = False
 
     def __init__(
         self,
