@@ -44,7 +44,7 @@ def cases(seed, count=12):
     """Frames, and an edit for each stage."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
-        shape, size, channels = rng.choice(SIDES, 2), tuple(rng.choice(SIDES, 2).tolist()), rng.integers(1, 5)
+        shape, size, channels = rng.choice(SIDES, 2), tuple(rng.choice(SIDES, 2).tolist()), rng.integers(1, 8)
         frames = rng.integers(256, size=(SAMPLES * SLOTS, *shape, channels), dtype=np.uint8)
         frames[0] = frames[0] // 128 * 255
         sides = rng.integers(1, shape + 1, (SAMPLES, 2))

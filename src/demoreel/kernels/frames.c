@@ -405,6 +405,7 @@ EXPORT void jitter_floats(float *planes, i64 colours, i64 count, i64 pixels, con
 
 // ---------------------------------------------------------------------------------------------------------------------
 // Into planes and out of them. The compiler vectorizes these loops where it knows the number of channels.
+// Six are a stereo pair, or two stacked frames.
 
 #define WITH_CHANNELS(channels, function, ...)           \
     switch (channels) {                                  \
@@ -412,6 +413,7 @@ EXPORT void jitter_floats(float *planes, i64 colours, i64 count, i64 pixels, con
         case 2: function(2, __VA_ARGS__); break;         \
         case 3: function(3, __VA_ARGS__); break;         \
         case 4: function(4, __VA_ARGS__); break;         \
+        case 6: function(6, __VA_ARGS__); break;         \
         default: function(channels, __VA_ARGS__); break; \
     }
 
