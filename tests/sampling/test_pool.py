@@ -213,6 +213,24 @@ def test_the_size_bounds_what_is_held(regular, offsets):
     assert loader._pool.memory.used == 0
 
 
+def test_the_size_bounds_a_merge_whose_later_frames_take_more_room(regular, tmp_path):
+    merged = dr.merge([regular[:4], dr.open(dr.pack(regular[4:], tmp_path / "pack"))])
+    for size in (300 * FRAME_BYTES, 620 * FRAME_BYTES):  # the second would hold all, if all were video
+        loader = dr.Loader(dr.Samples(merged, {"top": dr.Window(CAMERA)}), 4, pool=f"{size}B")
+        assert max(loader._pool.memory.used for _ in loader) <= size
+
+
+def test_a_resumed_loaders_first_batch_waits_only_for_its_own_runs(regular, decoded):
+    samples = dr.Samples(regular, {"top": dr.Window(CAMERA)})
+    loader, resumed = (dr.Loader(samples, 2, pool=200, shuffle_block=GOP, threads=0) for _ in range(2))
+    for _ in islice(loader, 150):
+        pass
+    resumed.load_state_dict(loader.state_dict())
+    decoded.clear()
+    next(iter(resumed))
+    assert len(decoded) <= 2 * GOP + 1
+
+
 def test_a_loop_that_is_left_ends_its_threads_and_one_that_is_kept_gives_up_its_room(regular, decoded):
     samples, before = dr.Samples(regular, WHERE | {"top": dr.Window(CAMERA)}), threading.active_count()
     loader = dr.Loader(samples, 8, pool=150, threads=2)

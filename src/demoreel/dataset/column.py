@@ -94,6 +94,8 @@ class Column(ABC):
     in_memory = False
     # True if a frame is had only by decoding video.
     is_video = False
+    # True if the rows come from several columns, which may store them in different ways.
+    is_merged = False
     # True if the values are a slice of another field's.
     is_slice = False
     # True if `each` may give frames of other sizes than the field's, which `read` refuses.
@@ -114,6 +116,7 @@ class Column(ABC):
         """Take the abilities of the columns from which this one gets its rows."""
         self.in_memory = all(inner.in_memory for inner in inners)
         self.is_video = any(inner.is_video for inner in inners)
+        self.is_merged = len(inners) > 1 or any(inner.is_merged for inner in inners)
         self.is_slice = all(inner.is_slice for inner in inners)
         self.sizes_vary = any(inner.sizes_vary for inner in inners)
         self.keeps_place = any(inner.keeps_place for inner in inners)

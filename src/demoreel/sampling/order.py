@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -254,8 +254,22 @@ class PoolShare:
             ready = ready[wanted:]
 
     def runs(self, stream: Spans) -> Iterator[np.ndarray]:
-        """Yield the positions of each run's samples, in the order of arrival, without those that are already served."""
-        scattered, rest = self._own.left_after(self._gone)
+        """Yield the positions of each run's samples, without those that are already served.
+
+        The runs that fill the pool at first come in the order in which batches need them, so that the first batch
+        waits only for its own. The others come in the order of arrival.
+        """
+        scattered, arrived = self._own.left_after(self._gone)
+        runs = self._arriving_runs(stream, scattered, arrived)
+        count = len(np.unique(stream.span_at(self._in_stream(scattered))))
+        filling = {int(stream.span_at(run[0])): run for run in islice(runs, count)}
+        pieces = islice(self._own.from_place(self._gone), 2)  # the first may be all but over
+        leaving = self._in_stream(np.concatenate(list(pieces)))
+        yield from (filling.pop(span) for span in stream.span_at(leaving).tolist() if span in filling)
+        yield from filling.values()
+        yield from runs
+
+    def _arriving_runs(self, stream: Spans, scattered: np.ndarray, rest: int) -> Iterator[np.ndarray]:
         run = self._in_stream(scattered)
         for first in range(rest, self._own.count + 1, _BLOCK):
             run = np.concatenate([run, self._in_stream(np.arange(first, min(first + _BLOCK, self._own.count)))])

@@ -30,6 +30,7 @@ _OBJECT_BYTES = 512  # what Python needs to keep track of one frame
 _BLOCK_BYTES = 8 << 20
 _ROWS_KEPT_TOGETHER = 32
 _EPISODES_TRIED = 3
+_EPISODES_OF_A_MERGE = 16  # that are measured, at even distances
 _PATIENCE_SECONDS = 0.1  # between two looks at whether the loop has been left
 
 
@@ -102,12 +103,18 @@ class Shelf:
     @cached_property
     def decoded_bytes(self) -> int:
         """The bytes of a frame as it is decoded. For most video that is half of what its RGB pixels take."""
-        if self.column.is_video:
-            for episode in self._episodes[:_EPISODES_TRIED].tolist():
-                with suppress(DamageError):
-                    for frame in self.column.each_compact(readable_rows(self.column, episode)[:1]):
-                        return min(frame.nbytes, self.column.field.nbytes)
-        return self.column.field.nbytes
+        episodes, whole = self._episodes, self.column.field.nbytes
+        if not self.column.is_video:
+            return whole
+        if self.column.is_merged:  # a part may hold stills, or video of another pixel format
+            spread = np.linspace(0, len(episodes) - 1, min(len(episodes), _EPISODES_OF_A_MERGE)).astype(int)
+            return min(whole, max(self._first_frames_bytes(episodes[spread]), default=whole))
+        return min(whole, next(self._first_frames_bytes(episodes[:_EPISODES_TRIED]), whole))
+
+    def _first_frames_bytes(self, episodes: np.ndarray) -> Iterator[int]:
+        for episode in episodes.tolist():
+            with suppress(DamageError):
+                yield from [frame.nbytes for frame in self.column.each_compact(readable_rows(self.column, episode)[:1])]
 
     def bytes_to_keep(self) -> int:
         """Count the bytes of all frames of the episodes that have samples."""
