@@ -11,11 +11,13 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from timing import endless, in_turns, speed, start
+from timing import endless, speed, start
 
 CAMERAS, WIDTH, HORIZON, BATCH = ("front", "wrist"), 7, 16, 64
 STEPS = 100
@@ -75,17 +77,17 @@ def time_batches(root: Path, size: tuple[int, int] | None, seconds: float) -> st
 
     windows = {"state": dr.Window("state"), "action": dr.Window("action", range(HORIZON))}
     windows |= {camera: dr.Window(camera, size=size) for camera in CAMERAS}
-    ours, results = endless(dr.Loader(dr.Samples(dr.open(root), windows), BATCH, shuffle=True)), []
-    for workers in (0, os.cpu_count() or 1):
-        plain = PlainDataset(root, size)
-        theirs = endless(DataLoader(plain, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0))
-        sides = []
-        for batches, together in ((theirs, max(1, workers)), (ours, 1)):
+
+    def rate(loader: Iterable[object], together: int = 1) -> float:
+        """Each loader is closed before the next is timed, as its workers would go on reading ahead."""
+        with closing(endless(loader)) as batches:
             start(batches)
-            sides.append(lambda turn, own=(batches, BATCH), n=together: speed(*own, turn, n)["samples_per_s"])
-        results.append(in_turns(sides, seconds))
-    best = max(results, key=lambda result: result["first_per_s"])
-    return f"torch {best['first_per_s']:,.0f}, demoreel {best['second_per_s']:,.0f} samples/s: {best['ratio']:.1f}x"
+            return speed(batches, BATCH, seconds, together)["samples_per_s"]
+
+    plain = PlainDataset(root, size)
+    theirs = max(rate(DataLoader(plain, BATCH, shuffle=True, num_workers=n), max(1, n)) for n in (0, os.cpu_count()))
+    ours = rate(dr.Loader(dr.Samples(dr.open(root), windows), BATCH, shuffle=True))
+    return f"torch {theirs:,.0f}, demoreel {ours:,.0f} samples/s: {ours / theirs:.1f}x"
 
 
 def time_open(root: Path) -> float:

@@ -232,7 +232,7 @@ def _closed(text: str) -> str:
 
 def _pickle(file: SourceFile, contents: Contents, start: int = 0, member: bytes | None = None) -> Any:
     """Read the pickles in a file, or in a `member` of it. A recorder may append one for each step, to give a list."""
-    trees, count = [], 0
+    trees, count = list[Any](), 0
 
     def offset(payload: Any) -> int:
         return payload.offset if isinstance(payload, Extent) and member is None else NO_OFFSET
@@ -250,8 +250,8 @@ def _pickle(file: SourceFile, contents: Contents, start: int = 0, member: bytes 
         if isinstance(part, list | tuple) and not isinstance(part, Extent):
             return [plain(pickled, one, depth + 1) for one in part]
         if isinstance(part, Extent | bytes):
-            shape = (len(part) if isinstance(part, bytes) else part.size,)
-            return contents.store(shape, np.dtype(np.uint8), partial(pickled.whole, part), offset(part), is_bytes=True)
+            size = (len(part) if isinstance(part, bytes) else part.size,)
+            return contents.store(size, np.dtype(np.uint8), partial(pickled.whole, part), offset(part), is_bytes=True)
         if not isinstance(part, PickledArray):
             return part if part is None or isinstance(part, str | int | float) else Unread("it is no plain value")
         if part.dtype is None:

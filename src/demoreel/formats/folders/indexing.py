@@ -676,7 +676,7 @@ class _Indexer:
             ):
                 kinds[suffix_of(name), files.NUMBER.sub("0", name.rpartition("/")[2])].append(name)
         by_suffix = Counter(suffix for suffix, _ in kinds)
-        merged = defaultdict(list)
+        merged: dict[tuple[str, str], list[str]] = defaultdict(list)
         for (suffix, kind), names in kinds.items():
             merged[suffix, kind if by_suffix[suffix] <= 8 else ""] += names
         for (suffix, _), names in merged.items():

@@ -237,7 +237,7 @@ def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folde
 
 def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _Look:
     """Look into up to three files of a family."""
-    trees, cut_off, suffix = [], [], suffix_of(listing.names[numbers[0]])
+    trees, cut_off, suffix = list[Any](), list[Any](), suffix_of(listing.names[numbers[0]])
     for number in dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1], *numbers[1:3]]):
         with suppress(*UNREADABLE):
             file = listing[number]

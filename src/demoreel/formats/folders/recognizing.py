@@ -97,9 +97,11 @@ def _sought(listing: Listing, stated: dict[str, Any]) -> list[str]:
     layout = Layout.parse(stated)
     names, patterns = placeholders(layout.episode), [compiled(stream.files).fullmatch for stream in layout.stream]
     matches = (next(filter(None, (one(lead + name) for one in patterns)), None) for name in listing.names)
-    episodes = {tuple(map(match.groupdict().get, names)) for match in matches if match}
+    episodes = {
+        tuple(match[name] for name in names) for match in matches if match and match.groupdict().keys() >= set(names)
+    }
     sought = set()
-    for values in [dict(zip(names, own, strict=True)) for own in episodes if None not in own]:
+    for values in [dict(zip(names, own, strict=True)) for own in episodes]:
         for stream in layout.stream:
             sought.add(filled(stream.files, values))
             if stream.per == "episode" and set(names) & set(placeholders(stream.files)) == set(names[:1]):

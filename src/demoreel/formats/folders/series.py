@@ -1,5 +1,6 @@
 """Read the streams of a layout, and gather for each episode its series: a key's rows, before they are lined up."""
 
+import dataclasses
 import math
 import posixpath
 import re
@@ -65,12 +66,12 @@ class Series:
     numbers: np.ndarray | None = None
     times: np.ndarray | None = None
     status: np.ndarray | None = None
-    faults: Mapping[int, Problem] = field(default_factory=dict)  # by row
+    faults: Mapping[int, Problem] = dataclasses.field(default_factory=dict)  # by row
     has_file_per_row: bool = False
     may_be_cut: bool = False
     stored: Stored | None = None  # of HDF5
     stream: int = 0
-    values: Values = field(default_factory=dict)
+    values: Values = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -281,10 +282,10 @@ class Gatherer:
             raise DamageError(text, "wrong-rows")
         if order is None and len(rows) == 1 and suffix_of(stream.files) in files.STILLS:
             return _Part(rows[0], {}, {"": self.listing[series[""].file].path})
-        known = {"numbers": numbers, "times": times, "has_file_per_row": are_files}
+        known: dict[str, Any] = {"numbers": numbers, "times": times, "has_file_per_row": are_files}
         return _Part(
             _without_step(rows[0]), {name: replace(one, **known).take(ranks) for name, one in series.items()}, {}
-        )  # type: ignore[arg-type]
+        )
 
     def _document(self, stream: Stream, file: int, values: Values) -> Iterator[_Part]:
         contents = self.load(file)
@@ -362,7 +363,7 @@ class Gatherer:
             places["offset"] = NO_OFFSET if column.offset == NO_OFFSET else column.offset + size * places["row"]
             return Series(Field(shape, column.dtype, stored_kind(key, shape, column.dtype)), "places", places, file)
         if isinstance(column, np.ndarray) and column.dtype.kind in "buif":
-            absent = np.ma.getmaskarray(column).reshape(len(column), -1).any(axis=1) if column.size else None
+            absent: Any = np.ma.getmaskarray(column).reshape(len(column), -1).any(axis=1) if column.size else None
             return _numbers(key, np.ma.getdata(column), file, _status(len(column), absent))
         cells = [_detached(cell, file) for cell in column]
         if all(cell is None for cell in cells):
