@@ -214,8 +214,8 @@ class _Indexer:
         if not by_key:
             raise self._refuse(f"has no episode with steps.{self._unmatched()}")
         for pattern in self._layout.steps_from:
-            if key := next(filter(compiled(pattern).fullmatch, sorted(by_key)), None):
-                return key
+            if keys := list(filter(compiled(pattern).fullmatch, sorted(by_key))):
+                return max(keys, key=lambda key: len(by_key[key]))
         if self._layout.steps_from:
             raise self._refuse(f"has no {self._layout.steps_from[0]!r} for steps_from. It has {listing(list(by_key))}.")
 

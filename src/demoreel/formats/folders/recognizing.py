@@ -80,7 +80,8 @@ def candidates(listing: Listing, stated: dict[str, Any] | None = None) -> list[C
 def take_layout(listing: Listing, found: list[Candidate]) -> dict[str, Any] | None:
     """Return the first layout that fits, and add its files that lie further up to the listing."""
     for stated, lacking, sought in found:
-        top, others = listing.lead_from(above := stated.get("above", 0))[0], {}
+        top, _ = listing.lead_from(above := stated.get("above", 0))
+        others: dict[str, SourceFile] = {}
         for pattern in sought:
             others |= _files_like(top, pattern)
         if all(any(map(compiled(pattern).fullmatch, others)) for pattern in lacking):
