@@ -7,7 +7,7 @@ docs/formats/folders.md explains every entry.
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from demoreel.dataset.description import Description
@@ -193,16 +193,11 @@ def _tables(stated: Mapping[str, Any], name: str) -> list[tuple[int, Any]]:
     return list(enumerate(value if isinstance(value, list) else [value], 1))
 
 
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
-
-
 def _table(kind: type[_Table], stated: object, where: str, others: list[str] | None = None, **ready: Any) -> _Table:
     """Make a dataclass of a table. Where a list belongs, one value may stand alone."""
     if not isinstance(stated, dict):
         raise TypeError(f"{where} must be a table, not {stated!r}")
-    hints, values = _hints(kind), {}
+    hints, values = get_type_hints(kind), {}
     known = [name for name in hints if name != "facts"] + (others or [])
     for name, value in stated.items():
         if name not in known:
