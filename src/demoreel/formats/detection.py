@@ -45,8 +45,8 @@ def locate(path: Location, wanted: str | None, options: Mapping[str, object] | N
         return path, _FOLDERS
     if len(found) == 1 and is_complete:
         return found[0]
-    if not found and path.name in _PART_FOLDERS and (home := _owner_of(path.parent, wanted)):
-        return path.parent, home
+    if not found and path.name in _PART_FOLDERS and (owner := _owner_of(path.parent, wanted)):
+        return path.parent, owner
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
     raise _several_datasets(path, found) if found else _no_dataset(path)
