@@ -241,6 +241,11 @@ def _pickle(file: SourceFile, contents: Contents, start: int = 0, member: bytes 
         nonlocal count
         limits.require_depth(file.path, depth)
         limits.require_within(file.path, "values", count := count + 1, _MOST_VALUES)
+        if isinstance(part, dict) and {"_mgr", "_typ"} <= part.keys():  # its attributes are not its columns
+            if depth:
+                return Unread("it is a pickled pandas table")
+            text = f"{file.path} is a pickled pandas table, which is not read. Save it with to_parquet or to_csv."
+            raise DamageError(text, "unsupported")
         if isinstance(part, dict) and list(part) == ["items"] and type(part) is not dict:  # a deque, say
             return plain(pickled, part["items"], depth + 1)
         if isinstance(part, dict):
