@@ -26,6 +26,7 @@ RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyAr
 NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
 NOT_CONSTRUCTED += [dr.DataError, dr.plugins.Location]
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
+NEEDS |= {"demoreel.trainers.groot.DatasetFactory": "gr00t", "demoreel.trainers.openpi.create_data_loader": "openpi"}
 TRAINERS = [groot, lerobot, openpi, robomimic]
 TRAINERS += [import_module("demoreel.trainers.openvla_oft")] if find_spec("torch") else []
 

@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from builders.ros import START_NS
+from demoreel.media.video_encoder import keep_priority
 
 ENCODERS = {
     "h264": ("libx264", {"x264-params": "keyint=8:scenecut=0:bframes=0:threads=1"}),
@@ -107,6 +108,8 @@ def video(kind, count=24, options=None):
     encoder = av.CodecContext.create(name, "w")
     encoder.height, encoder.width, encoder.pix_fmt, encoder.time_base = 66, 72, "yuv420p", Fraction(1, 10)
     encoder.options, packets = usual | dict(options or ()), []
+    with keep_priority():
+        encoder.open()
     scene = np.random.default_rng(0).integers(0, 200, (11, 12 + count, 3), np.uint8).repeat(6, 0).repeat(6, 1)
     for number in range(count):
         frame = av.VideoFrame.from_ndarray(scene[:, 2 * number : 2 * number + 72].copy(), "rgb24")

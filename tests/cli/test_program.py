@@ -59,11 +59,13 @@ def test_every_keyword_of_open_is_a_flag(path, monkeypatch):
     given, real_open = {}, opening.open
     monkeypatch.setattr(opening, "open", lambda path, **options: given.update(options) or real_open(path))
     flags = "--split val --format toy --fps 2.5 --channel-order bgr --flip both --checksums --episodes-from /"
-    flags += " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill"
+    flags += (
+        " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill --layout-file /mine.toml"
+    )
     assert run("info", path, *flags.split(), "--task", "", "--length-from", "state").status == 0
     expected = {"split": "val", "format": "toy", "fps": 2.5, "task": "", "channel_order": "bgr", "flip": "both"}
     expected |= {"align_to": "/joints", "align_by": "nearest", "align_tolerance": 0.5, "absent_chunks": "fill"}
-    assert given == {**expected, "checksums": True, "episodes": "/", "length_from": "state"}
+    assert given == {**expected, "checksums": True, "episodes": "/", "length_from": "state", "layout": "/mine.toml"}
     assert set(given) == {*inspect.signature(dr.open).parameters, *registry.flag_options()} - {"path", "options"}
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import multiprocessing
+import operator
 import pickle
 
 import numpy as np
@@ -113,17 +114,15 @@ def test_the_result_is_a_dataset_like_any_other(tmp_path, held):
     )
 
 
-def _last_values(data):
-    return data[2]["speed"][:], data[2]["camera"][:]
-
-
 def test_a_spawned_worker_gets_the_values_of_a_lambda(monkeypatch):
     monkeypatch.setattr(own_arrays, "HELD_BYTES", 0)
     data = everything()
+    samples = dr.Samples(data, {key: dr.Window(key) for key in ("speed", "camera")})
+    read = operator.methodcaller("take", range(len(samples)))
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        np.testing.assert_equal(pool.apply(_last_values, [data]), _last_values(data))
+        np.testing.assert_equal(pool.apply_async(read, [samples]).get(60), read(samples))
     stored = pickle.dumps(data)
-    del data
+    del data, samples
     gc.collect()
     with pytest.raises(dr.DataError, match="pack or convert"):
         pickle.loads(stored)

@@ -73,5 +73,5 @@ def test_no_reader_swallows_every_data_error():
             caught = ast.walk(node.type) if handles else node.args if suppresses else ()
             if {getattr(name, "id", "") for name in caught} & {"DataError", "TransientError"}:
                 swallowing.add(file.name)
-    # One rereads a file of the cache, and the other only words a hint.
-    assert swallowing <= {"large_chunks.py", "detection.py"}
+    # The first rereads a file of the cache, the second only words a hint, and the third is a writer.
+    assert swallowing <= {"large_chunks.py", "detection.py", "recording.py"}

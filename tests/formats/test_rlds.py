@@ -206,7 +206,7 @@ def test_metadata(tmp_path):
     goal = np.full((2, 2, 3), 9, np.uint8)
     stored = {"id": np.array([-5]), "tags": ["a", "b"], "goal": [png(goal)]}
     lists = {f"episode_metadata/{key}": values for key, values in stored.items()}
-    meta = with_features(tmp_path, {}, lists, metadata=declared)[0].meta
+    meta = dict(with_features(tmp_path, {}, lists, metadata=declared)[0].meta)
     assert_same(meta.pop("goal"), goal)
     assert json.dumps(meta) == '{"id": -5, "note": null, "tags": ["a", "b"]}'
 

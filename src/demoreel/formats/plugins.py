@@ -152,15 +152,15 @@ class Format(ABC):
 
         Examples:
             >>> from demoreel.plugins import Format, Recording, register
-            >>> class Folders(Format):
+            >>> class Archives(Format):
             ...     def read(self, path):
             ...         return Recording([dict(np.load(file)) for file in sorted(path.glob("*.npz"))])
             ...
             ...     def write(self, data, folder, options):
             ...         for number, episode in enumerate(data):
             ...             np.savez(folder / f"{number:06}.npz", **{key: episode[key][:] for key in data.fields})
-            >>> register("folders", Folders)
-            >>> dr.convert("demos.hdf5", "demos_npz", "folders", mapping={"task": None}, progress=False).episodes
+            >>> register("archives", Archives)
+            >>> dr.convert("demos.hdf5", "demos_npz", "archives", mapping={"task": None}, progress=False).episodes
             4
         """
         raise NotImplementedError

@@ -17,7 +17,7 @@ OPTIONS = {
     "layout": FlagOption(
         str,
         "Folders: the path of a layout file, which says how the files make episodes.",
-        flag="--layout",
+        flag="--layout-file",
         metavar="FILE",
         convert=lambda path: os.fspath(as_path(path)),
     )

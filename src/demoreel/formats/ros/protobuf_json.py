@@ -81,7 +81,10 @@ class ProtobufDecoder:
             for name in list(files):
                 add(name)
             descriptor = pool.FindMessageTypeByName(channel.type)
-            self._class, self._type = message_factory.GetMessageClass(descriptor), self._describe(descriptor)
+            self._type = self._describe(descriptor)
+            # Protobuf 4 crashes on a nested message whose class is not held.
+            self._classes = {one: message_factory.GetMessageClass(one) for one in self._types}
+            self._class = self._classes[descriptor]
         except (*self._errors, KeyError, TypeError, ValueError):
             raise UnreadableError(f"the file's definition of {channel.type} does not parse") from None
 
