@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import os
 import subprocess
 import sys
@@ -53,6 +54,8 @@ def test_version_and_no_arguments():
 def test_every_command_has_help(name):
     done = run(name, "--help")
     assert (done.status, done.out.split()[:3]) == (0, ["Usage:", "demoreel", name])
+    flags = re.findall(r"(?m)^  (--[\w-]+)", done.out)
+    assert len(flags) == len(set(flags)), "A format's flag has the name of one of the command's own."
 
 
 def test_every_keyword_of_open_is_a_flag(path, monkeypatch):
@@ -60,7 +63,8 @@ def test_every_keyword_of_open_is_a_flag(path, monkeypatch):
     monkeypatch.setattr(opening, "open", lambda path, **options: given.update(options) or real_open(path))
     flags = "--split val --format toy --fps 2.5 --channel-order bgr --flip both --checksums --episodes-from /"
     flags += (
-        " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill --layout-file /mine.toml"
+        " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill"
+    flags += " --layout-file /mine.toml"
     )
     assert run("info", path, *flags.split(), "--task", "", "--length-from", "state").status == 0
     expected = {"split": "val", "format": "toy", "fps": 2.5, "task": "", "channel_order": "bgr", "flip": "both"}
