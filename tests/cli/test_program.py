@@ -2,8 +2,8 @@
 
 import dataclasses
 import inspect
-import re
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -62,10 +62,8 @@ def test_every_keyword_of_open_is_a_flag(path, monkeypatch):
     given, real_open = {}, opening.open
     monkeypatch.setattr(opening, "open", lambda path, **options: given.update(options) or real_open(path))
     flags = "--split val --format toy --fps 2.5 --channel-order bgr --flip both --checksums --episodes-from /"
-    flags += (
-        " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill"
+    flags += " --align-to /joints --align-by nearest --align-tolerance 0.5 --absent-chunks fill"
     flags += " --layout-file /mine.toml"
-    )
     assert run("info", path, *flags.split(), "--task", "", "--length-from", "state").status == 0
     expected = {"split": "val", "format": "toy", "fps": 2.5, "task": "", "channel_order": "bgr", "flip": "both"}
     expected |= {"align_to": "/joints", "align_by": "nearest", "align_tolerance": 0.5, "absent_chunks": "fill"}
