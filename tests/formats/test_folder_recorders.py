@@ -381,3 +381,19 @@ def test_files_above_the_opened_folder_are_found_in_a_bucket(tmp_path, s3):
     data = dr.open(s3.put(tmp_path / "agibot") + "/observations/327")
     assert (ids(data), tasks(data)) == (["327/600", "327/601"], ["task 327"] * 2)
     assert data[0]["state/joint/position"][0][0] == 0.5
+
+
+@pytest.mark.parametrize("is_tagged", [False, True])
+def test_grey_depth_video_is_read_exactly_or_left_out(tmp_path, is_tagged):
+    with av.open(str(made(tmp_path / "0/depth.mp4")), "w") as file:
+        stream = file.add_stream("libx264", rate=10, options={"crf": "0"}, width=32, height=32, pix_fmt="gray")
+        stream.codec_context.color_range = 2 * is_tagged
+        halves = np.repeat(np.array([1000 % 256, 1000 // 256], np.uint8), 16 * 32).reshape(32, 32)
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(halves, format="gray")) + stream.encode())
+    streams = [{"files": "{episode}/depth.mp4", "key": "depth", "decode": "depth_in_halves"}]
+    dump(tmp_path / "demoreel-layout.json", {"version": 1, "stream": streams})
+    if is_tagged:
+        assert (dr.open(tmp_path)[0]["depth"][0] == 1000).all()
+    else:
+        with pytest.raises(dr.DataError, match=r"depth\.mp4.*full range.*h264_metadata"):
+            dr.open(tmp_path)

@@ -1,5 +1,6 @@
 """No habit of a home-made recorder moves a row against its frame, or puts a clock or a counter into the action."""
 
+import re
 from datetime import datetime, timedelta, timezone
 
 import numpy as np
@@ -180,3 +181,90 @@ def test_the_insides_of_a_pickled_pandas_table_are_not_served_as_fields(tmp_path
         pandas.DataFrame({"action": np.arange(STEPS) / 2}).to_pickle(tmp_path / f"episode_{e}.pkl")
     with pytest.raises(dr.DataError, match=r"pickled pandas table.*to_parquet"):
         dr.open(tmp_path)
+
+
+def test_the_numbers_that_pandas_gives_columns_are_no_row_of_whole_numbers(tmp_path):
+    assert shown(dr.open(record(tmp_path, lambda e, t: f"{100 * e + t},7,7", "0,1,2"))) == (ALL, ALL)
+
+
+@pytest.mark.parametrize(("header", "rest"), [("0", ""), ("0,1", ",7")])
+def test_a_first_row_that_may_be_a_header_is_refused(tmp_path, header, rest):
+    with pytest.raises(dr.DataError, match=r"actions\.csv.*header or a row.*names"):
+        dr.open(record(tmp_path, lambda e, t: f"{100 * e + t}{rest}", header))
+
+
+@pytest.mark.parametrize("rest", ["", ",1,2"])
+def test_a_row_that_only_looks_like_a_header_is_kept(tmp_path, rest):
+    data = dr.open(record(tmp_path, lambda e, t: f"{100 * e + t}{rest}"))
+    assert (len(data[0]), shown(data)) == (STEPS, (ALL, ALL))
+
+
+ORDERS = pytest.mark.parametrize("order", [ALL[::-1], [3, 0, 6, 1, 7, 4, 2, 5]], ids=["reversed", "shuffled"])
+
+
+@ORDERS
+@pytest.mark.parametrize(
+    ("header", "first"),
+    [
+        (f"time,{HEADER}", lambda row, t: t / 10),
+        (f"step,{HEADER}", lambda row, t: t),
+        (f",time,{HEADER}", lambda row, t: f"{row},{t / 10}"),
+        (f",time,{HEADER}", lambda row, t: f"{t},{t / 10}"),
+        (None, lambda row, t: START + t / 10),
+    ],
+)
+def test_a_table_is_put_in_the_order_of_its_times_or_steps(tmp_path, order, header, first):
+    data = dr.open(record(tmp_path, lambda e, t: f"{first(t, order[t])},{cells(e, order[t])}", header))
+    assert shown(data) == (ALL, ALL)
+
+
+@ORDERS
+@pytest.mark.parametrize("header", [f",{HEADER}", None])
+def test_frames_are_not_matched_with_rows_whose_index_is_out_of_order(tmp_path, order, header):
+    record(tmp_path, lambda e, t: f"{order[t]},{cells(e, order[t])}", header)
+    with pytest.warns(dr.DataWarning, match="(?s)'cam' is left out.*out of order"):
+        assert "cam" not in dr.open(tmp_path).fields
+
+
+def test_a_clock_that_was_set_back_moves_no_row(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{START + t / 10 - 0.33 * (t > 4)},{cells(e, t)}", f"time,{HEADER}"))
+    assert shown(data) == (ALL, ALL)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_dropped_timed_frame_shifts_nothing_where_the_counts_are_equal(tmp_path, is_listed):
+    kept = [0, 1, 2, 4, 5, 6, 7, 8]
+    name = (lambda e, t: kept.index(t)) if is_listed else by_time
+    record(tmp_path, lambda e, t: f"{by_time(e, t)},{cells(e, t)}", f"time,{HEADER}", name, lambda e: kept)
+    for e in range(3 * is_listed):
+        np.savetxt(tmp_path / f"episode_{e}/cam_timestamps.txt", START + np.array(kept) / 10)
+    frames, actions = shown(dr.open(tmp_path))
+    assert frames[:7] == actions[:7] == kept[:7]
+
+
+@pytest.mark.parametrize(
+    ("name", "episodes"), [("a_old", [0, 1, 2]), ("a (1)", [1]), ("Copy of a", [1]), ("a.bak", [1]), ("a_v2", [1])]
+)
+def test_a_copy_beside_a_table_is_named_and_not_read(tmp_path, name, episodes):
+    record(tmp_path, cells, HEADER, file="a.csv")
+    for e in episodes:
+        (tmp_path / f"episode_{e}/{name}.csv").write_text(f"{HEADER}\n" + "9.0,9.0\n" * STEPS)
+    with pytest.warns(dr.DataWarning, match=rf"{re.escape(name)}\.csv.* is not read"):
+        data = dr.open(tmp_path)
+    assert (list(data.roles.action), shown(data)) == (["action"], (ALL, ALL))
+
+
+@pytest.mark.parametrize(("lost", "tolerance", "step"), [([3], None, None), ([3], 0.05, 3), (range(4, 11), None, 7)])
+def test_a_second_camera_takes_a_neighbour_only_within_the_tolerance(tmp_path, lost, tolerance, step):
+    for t in range(16):
+        for camera in ["cam", "wrist"][: 2 - (t in lost)]:
+            picture(tmp_path / f"episode_0/{camera}/{by_time(0, t)}.png", 0, t)
+    stream = {"files": "{episode}/{camera}/{time}.png", "key": "{camera}"}
+    strict = {"align_tolerance": tolerance} if tolerance else {}
+    dump(tmp_path / "demoreel-layout.json", {"version": 1, "steps_from": "cam", "stream": [stream], **strict})
+    wrist = dr.open(tmp_path)[0]["wrist"]
+    if step is None:
+        assert wrist[3][0, 0, 0] in (2, 4)
+    else:
+        with pytest.raises(dr.DataError, match=f"no 'wrist' for step {step}"):
+            wrist[step]

@@ -12,6 +12,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.derived_columns import channels_last
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field, Kind, array_kind
+from demoreel.dataset.guesses import TRAINING, VALIDATION
 from demoreel.errors import DamageError, Problem, listing
 
 # Each in order of preference.
@@ -88,6 +89,16 @@ def add_column(columns: dict[str, Column], key: str, column: Column) -> None:
     if key in columns:
         columns[f"stored/{key}"] = columns.pop(key)
     columns[key] = column
+
+
+def folder_splits(paths: Iterable[str]) -> dict[str, set[int]]:
+    """Return the numbers of the episodes below each folder such as train or val, given each episode's path."""
+    splits = defaultdict(set)
+    for number, path in enumerate(paths):
+        for folder in path.split("/")[:-1]:
+            if TRAINING.fullmatch(folder.lower()) or VALIDATION.fullmatch(folder.lower()):
+                splits[folder].add(number)
+    return dict(splits)
 
 
 def numbering_notes(paths: Iterable[str]) -> list[Problem]:

@@ -20,12 +20,12 @@ from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action, words
 from demoreel.errors import DamageError, Problem, counted, listing
 from demoreel.formats import alignment
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE
-from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, numbering_notes, positive
+from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, folder_splits, numbering_notes, positive
 from demoreel.formats.folders import files, tables
 from demoreel.formats.folders.contents import Stored
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import Layout, Spans, Stream, as_toml, compiled, filled
-from demoreel.formats.folders.series import ENCODED, Gatherer, Recording, Series
+from demoreel.formats.folders.series import ENCODED, Gatherer, Recording, Series, is_out_of_order
 from demoreel.storage import limits
 from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft, also_depend_on, digest
 from demoreel.storage.files import natural_key
@@ -34,7 +34,6 @@ _USUAL_EXTRA_ROWS = (0, 1)  # many recorders also keep what they saw after the l
 _HOLD = "hold"  # in place of the key in `fill`
 _LOST_ROW_GAPS = 1.75  # so many usual gaps between two times mean that a row was lost
 _MOST_META_VALUES = 4096
-_SPLITS = ("train", "training", "val", "valid", "validation", "eval", "test")
 _NO_TASK = ("", "None", "?")
 _TASK_ENTRIES = (*TASK_NAMES, "instructions", "task_name", "text")
 
@@ -112,7 +111,10 @@ class _Indexer:
 
     def draft(self) -> Draft:
         recordings = sorted(self._gatherer.recordings.values(), key=lambda one: natural_key(one.id))
+        self._drop_headers(recordings)
         recordings = [part for whole in recordings for part in self._cut(whole)]
+        for recording in recordings:
+            _sort_by_time(recording)
         by_key = _by_key(recordings)
         clock = self._choose_clock(recordings, by_key)
         _distrust_open_ends(by_key, self._listing)
@@ -189,6 +191,21 @@ class _Indexer:
                 return f" No file matches {stream.files!r}. There are {listing(others, 3)}."
         return ""
 
+    def _drop_headers(self, recordings: list[Recording]) -> None:
+        """Decide whether 0, 1, 2 above whole numbers is a header. It is a row unless every episode starts with it."""
+        for key, own in _by_key(recordings).items():
+            if tables.is_bookkeeping(key) or not all(one.may_have_header for one in own):
+                continue
+            having, width = [one.series for one in recordings if key in one.series], own[0].data[0].size
+            more = {len(one[key]) - len(other) for one in having for other in one.values() if other is not one[key]}
+            if width > 2 and len(own) > 1:
+                for one in having:
+                    one[key] = one[key].take(np.arange(1, len(one[key])))
+            elif width > 2 or (1 in more and 0 not in more) or (width == 2 and 0 not in more):
+                path, row = self._path(own[0]), ",".join(map(str, range(width)))
+                text = f"{path} starts with {row}, which may be a header or a row. Save it with names for its columns."
+                raise DamageError(text, "bad-metadata", file=path)
+
     def _cut(self, whole: Recording) -> Iterator[Recording]:
         if self._layout.cut is None:
             yield whole
@@ -243,7 +260,7 @@ class _Indexer:
             return lead
         timed = [key for key in sorted(cameras) if by_key[key][0].times is not None]
         # With a frame for each row, one loop wrote both, and every row stays a step.
-        is_apart = [_differ_in_length(key, lead, recordings) for key in timed]
+        is_apart = [_differ_in_length(key, lead, recordings) or _drops_frames(key, lead, recordings) for key in timed]
         # Frames that only the table's own times would leave out are lined up with it by row.
         has_untimed = any(by_key[key][0].times is None for key in cameras)
         return timed[0] if any(is_apart) and not has_untimed else lead
@@ -383,6 +400,9 @@ class _Indexer:
             if not np.isin(series.numbers, wanted).all():
                 raise Misfit("names steps that the episode does not have")
             return self._filled(series, _rows_at(series.numbers, wanted), episode)
+        elif "unknown" in (series.order, clock.order):
+            path = self._path(series if series.order == "unknown" else clock)
+            raise Misfit(f"could shift, as {path} is out of order. Sort it and number it anew, or add a column 'step'")
         else:
             rows = _by_row(series, episode, origin, allowed, extra)
             if not self._stream(clock).by and _contradicts_numbers(series, episode, rows):
@@ -689,7 +709,7 @@ class _Indexer:
                 why = "it is in no stream of the layout" if suffix in files.READABLE else "no such kind of file is read"
             self._unread[label] = why
             if suffix in (*files.OTHER_VIDEOS, *files.VIDEOS) or (
-                len(names) > len(self._gatherer.recordings) and self._is_inferred
+                (len(names) > len(self._gatherer.recordings) or suffix in files.DOCUMENTS) and self._is_inferred
             ):
                 path = str(self._listing.folder / names[0])
                 self._missing.append(Problem(f"{label} is not read, because {why}.", "unread-field", file=path))
@@ -755,6 +775,30 @@ def _differ_in_length(key: str, other: str, recordings: list[Recording]) -> bool
     return 2 * sum(len(own[key]) != len(own[other]) for own in both) > len(both)
 
 
+def _drops_frames(key: str, lead: str, recordings: list[Recording]) -> bool:
+    """Whether a camera has as many frames as there are rows in some episode, although it dropped one."""
+    both = [(one.series[key], one.series[lead]) for one in recordings if key in one.series and lead in one.series]
+    return any(len(own) == len(rows) and _has_pause(own.times) and _slips(own.times, rows.times) for own, rows in both)
+
+
+def _slips(times: np.ndarray | None, steps: np.ndarray | None) -> bool:
+    """Whether rows that are paired in order would be most of a step apart somewhere."""
+    if times is None or steps is None or (count := min(len(times), len(steps))) < 2:
+        return False
+    lags, is_one_clock = times[:count] - steps[:count], times[0] <= steps[-1] and steps[0] <= times[-1]
+    return bool((np.abs(lags).max() if is_one_clock else np.ptp(lags)) > _LOST_ROW_GAPS / 2 * np.median(np.diff(steps)))
+
+
+def _sort_by_time(recording: Recording) -> None:
+    """Put the rows of tables that were saved reversed or shuffled in the order of their times."""
+    with_values = {one.file for key, one in recording.series.items() if not tables.is_bookkeeping(key)}
+    for key, one in recording.series.items():
+        is_free = one.order == "as saved" and one.holder != "video" and not one.has_file_per_row
+        if is_free and one.file in with_values and one.times is not None and is_out_of_order(one.times):
+            one = recording.series[key] = one.take(np.argsort(one.times, kind="stable"))
+            one.numbers = None  # which counted the rows as they were saved
+
+
 def _step_times(episode: Episode) -> np.ndarray | None:
     """Return the steps' own times, or else those of a series that is lined up with them by row."""
     if episode.times is not None:
@@ -772,8 +816,8 @@ def _borrow_times(key: str, lead: str, recordings: list[Recording]) -> None:
     having = [one for one in recordings if key in one.series and lead in one.series]
     if not having or any(one.series[key].times is not None or one.series[lead].times is None for one in having):
         return
-    if all(len(one.series[key]) - len(one.series[lead]) in _USUAL_EXTRA_ROWS for one in having):
-        return
+    fits = all(len(one.series[key]) - len(one.series[lead]) in _USUAL_EXTRA_ROWS for one in having)
+    lent = []
     for recording in having:
         frames = recording.series[key]
         tables_ = {
@@ -787,8 +831,13 @@ def _borrow_times(key: str, lead: str, recordings: list[Recording]) -> None:
             for name, one in tables_.values()
             if key.lower() in name.lower() or (words_of(name) >= words_of(key) and not any(map(str.isdigit, key)))
         ]
-        if len(lenders := named or [one for _, one in tables_.values()]) == 1 and _is_gapless(frames, None):
-            frames.times = lenders[0].times
+        lenders = named if named or fits else [one for _, one in tables_.values()]
+        if len(lenders) == 1 and _is_gapless(frames, None):
+            lent.append((frames, lenders[0].times, recording.series[lead].times))
+    # Counts that fit prove nothing where the camera's own times show that it dropped a frame.
+    if not fits or any(_slips(times, steps) for _, times, steps in lent):
+        for frames, times, _ in lent:
+            frames.times = times
 
 
 def _by_row(
@@ -893,9 +942,8 @@ def _plain_meta(meta: dict[str, Any]) -> dict[str, Any]:
 
 def _splits(episodes: list[Episode]) -> dict[str, list[int]]:
     """An episode is in the split that a folder above it is named after, or that a placeholder `{split}` gives."""
-    splits = defaultdict(list)
+    splits = defaultdict(set, folder_splits(one.recording.id for one in episodes))
     for number, episode in enumerate(episodes):
-        named = [name for name in episode.recording.id.split("/")[:-1] if name.lower() in _SPLITS]
-        for name in dict.fromkeys(filter(None, [episode.recording.values.get("split"), *named])):
-            splits[name].append(number)
-    return dict(splits)
+        if name := episode.recording.values.get("split"):
+            splits[name].add(number)
+    return {name: sorted(own) for name, own in splits.items()}

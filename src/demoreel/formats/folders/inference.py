@@ -35,6 +35,10 @@ _DEVICE = re.compile(
 )
 _EPISODE_KEY = re.compile(rf"(?:{EPISODE_WORD}|run|take|seq)[_\- ]?[0-9]+", re.IGNORECASE)
 _EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORD}|run)(?:[_ ]?(?:id|idx|index|num|number|no|name))?", re.IGNORECASE)
+_COPY_WORD = "(?:old|bak|backup|copy|orig|original)"
+_COPY = re.compile(
+    rf"^{_COPY_WORD}(?: of)?[_\-. ]+|(?:[_\-. ]+{_COPY_WORD}[_\- ]?[0-9]*| ?\([0-9]+\))+$", re.IGNORECASE
+)
 _WORD = re.compile(r"[^_\-. ]+")
 # Words that say what a file holds and nothing of which episode it is. The first ones do not tell streams apart either.
 _PLAIN_WORDS = "data frame frames step steps image images img imgs im video videos file files log logs output raw t f"
@@ -123,6 +127,7 @@ def infer(listing: Listing, is_glance: bool = False) -> Inferred:
     if not any(one.unit.has_steps for one in splits):
         text = f"{listing.root} holds no table, array or frames with steps."
         raise DamageError(text, "unsupported", file=listing.root)
+    splits = _without_strays(splits)
     naming, streams = _Naming(splits), dict[str, _Unit]()
     for split in splits:
         streams.setdefault(naming.pattern(split), split.unit)
@@ -138,6 +143,31 @@ def infer(listing: Listing, is_glance: bool = False) -> Inferred:
         one for one in splits if one.unit.has_steps and (one.core or one.unit.holds_many or "{" not in naming.episode)
     ]
     return Inferred(layout, _is_robot_data(own), _adds_to_hdf5([one.unit for one in own]))
+
+
+def _without_strays(splits: list[_Split]) -> list[_Split]:
+    """Leave out a table that few episodes have, if it lies beside a usual one of like name and the same columns."""
+    counts, folders = Counter(one.unit.parts[-1] for one in splits), defaultdict(list)
+    for split in splits:
+        if split.unit.look and split.unit.look.is_series and 0 <= split.at < len(split.unit.parts) - 1:
+            folders[split.unit.parts[:-1], split.unit.suffix, tuple(split.unit.look.names)].append(split.unit.parts)
+    strays = {
+        (parts, suffix)
+        for (_, suffix, names), own in folders.items()
+        if names != ("",)
+        for usual in [max((parts[-1] for parts in own), key=counts.__getitem__)]
+        for parts in own
+        if usual in parts[-1] and 2 * counts[parts[-1]] <= counts[usual]
+    }
+    return [one for one in splits if (one.unit.parts, one.unit.suffix) not in strays]
+
+
+def _is_copy(name: str, names: set[str]) -> bool:
+    """Whether a file is named as a backup or a copy of another in its folder."""
+    folder, slash, own = name[: -len(suffix := suffix_of(name))].rpartition("/")
+    original = _COPY.sub("", own)
+    is_one_of_many = own.endswith(")") and f"{folder}{slash}{original} (3){suffix}" in names  # as downloads are named
+    return original != own and f"{folder}{slash}{original}{suffix}" in names and not is_one_of_many
 
 
 def _is_robot_data(splits: list[_Split]) -> bool:
@@ -161,8 +191,11 @@ def _adds_to_hdf5(units: list[_Unit]) -> bool:
 
 def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
     families: dict[tuple[str, str], list[tuple[int, list[str]]]] = defaultdict(list)
+    names = set(listing.names)
     for number, name in enumerate(listing.names):
         if (suffix := suffix_of(name)) in files.READABLE and name not in files.LAYOUT_NAMES:
+            if suffix not in files.STILLS and _is_copy(name, names):
+                continue
             stem = name[: -len(suffix)].replace("{", "*").replace("}", "*")
             families[_TOKEN.sub(_SLOT, stem), suffix].append((number, _TOKEN.findall(stem)))
     units, looks, step_folders = [], dict[object, _Look](), set[str]()

@@ -35,15 +35,17 @@ from demoreel.formats.folders.layout import DATE_AND_TIME, STEP, TIME, Layout, S
 from demoreel.formats.hdf5.index import Index
 from demoreel.media.images import decode_image
 from demoreel.media.mp4 import steady_times
-from demoreel.media.video_index import VideoIndex, probe_video
+from demoreel.media.video_index import VideoIndex, probe_video, video_stream
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache
+from demoreel.storage.files import SourceFile
 from demoreel.storage.scattered import looking_ahead
 
 EPISODE_WORD = r"(?:episodes?|eps?|demonstration|demo|trajectory|traj|rollout|trial)"
 _LABELLED_NUMBER = re.compile(rf"(?:{EPISODE_WORD}[_\- ]?)?0*([0-9]+)", re.IGNORECASE)
 _STEP_LISTS = ("steps", "frames", "data", "timesteps", "trajectory", "transitions", "records", "samples")
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_LIMITED_RANGE, _FULL_RANGE = 1, 2  # FFmpeg's tags
 _ZONE = re.compile(r"(\+|-(?=..:))([0-9]{2}):?([0-9]{2})$")
 ENCODED: tuple[str, ...] = ()  # as the names of a series' field, it tells that the rows are image files
 Values = dict[str, str]  # of placeholders
@@ -69,6 +71,8 @@ class Series:
     faults: Mapping[int, Problem] = dataclasses.field(default_factory=dict)  # by row
     has_file_per_row: bool = False
     may_be_cut: bool = False
+    may_have_header: bool = False  # its first row may be the names that pandas gives columns
+    order: Literal["as saved", "by step", "unknown"] = "as saved"
     stored: Stored | None = None  # of HDF5
     stream: int = 0
     values: Values = dataclasses.field(default_factory=dict)
@@ -214,6 +218,8 @@ class Gatherer:
 
     def _video(self, stream: Stream, number: int, values: Values) -> Series:
         (file := self.listing[number]).require_content()
+        if stream.decode:
+            _require_full_range(file)
         times = steady_times(file)
         count = len(VideoIndex.of(file, self._cache).frame_times if times is None else times)
         if (kind := (stream.files, filled(stream.key, values))) not in self._frame_fields:
@@ -291,6 +297,7 @@ class Gatherer:
         contents = self.load(file)
         if contents.fault:
             self.problems.append(contents.fault)
+        is_table = suffix_of(self.listing.names[file]) in files.TABLES
         is_shared, is_empty = not self.layout.is_of_one_episode(stream), True
         for own_values, tree in parts_at(contents.tree, stream.at, values):
             found, is_empty = flat(with_steps_on_top(tree)), False
@@ -299,6 +306,7 @@ class Gatherer:
             series = {} if is_shared else self._all_series(stream, own_values, columns, file, {})
             for one in series.values():
                 one.may_be_cut = contents.may_be_cut
+                one.may_have_header = is_table and tables.may_start_with_header(tree)
             if not stream.by:
                 yield _Part(own_values, series, constants | columns if is_shared else constants)
                 continue
@@ -624,10 +632,37 @@ class Gatherer:
             numbers = counter[1].read().reshape(-1)
             if (numbers == numbers.round()).all() and len(np.unique(numbers)) == len(numbers):
                 series.numbers = numbers.astype(np.int64)
-                if (np.diff(series.numbers) < 0).any() and counter[0] != "index":  # which pandas keeps through a sort
-                    vars(series).update(vars(series.take(series.numbers.argsort())))
+                if counter[0] != "index":  # which pandas keeps through a sort
+                    series.order = "by step"
+                    if (np.diff(series.numbers) < 0).any():
+                        vars(series).update(vars(series.take(series.numbers.argsort())))
                 elif (np.diff(series.numbers) < 0).any():
-                    series.numbers = None
+                    series.numbers, series.order = None, "as saved" if clock else "unknown"
+        if clock and series.times is None and series.order == "as saved" and clock[1].field.kind == "numeric":
+            series.order = "unknown" if is_out_of_order(clock[1].read().reshape(-1)) else "as saved"
+
+
+def is_out_of_order(times: np.ndarray) -> bool:
+    """Tell rows that were reversed or shuffled from rows in order whose clock was set back."""
+    if not (falls := np.count_nonzero(times[1:] < times[:-1])):
+        return False
+    gaps = np.diff(np.sort(times))
+    return bool(4 * falls > len(gaps) or np.ptp(gaps) < np.median(gaps) / 2)
+
+
+def _require_full_range(file: SourceFile) -> None:
+    """Refuse a video whose bytes stand for depth, if decoding would stretch them from 16..235 to 0..255."""
+    with video_stream(file) as (_, video):
+        stored, tag = video.codec_context.pix_fmt or "", int(video.codec_context.color_range)
+    is_yuv = stored.startswith("yuv") and not stored.startswith("yuvj")
+    if tag == _LIMITED_RANGE or (is_yuv and tag != _FULL_RANGE):
+        raise DamageError(
+            f"{file.path} holds depth, but is not tagged as full range, so its values would be rescaled. If it was "
+            "encoded from grey frames as they were, tag it with "
+            "`ffmpeg -i IN -c copy -bsf:v h264_metadata=video_full_range_flag=1 -color_range pc OUT.mp4`.",
+            "unsupported",
+            file=file.path,
+        )
 
 
 def with_steps_on_top(tree: Any) -> Any:

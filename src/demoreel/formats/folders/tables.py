@@ -117,11 +117,18 @@ def _kind_of_first(column: np.ndarray, others: list[np.ndarray]) -> str:
     if not others or len(column) < _LEAST_COUNTED or column.dtype.kind not in "if" or np.ma.is_masked(column):
         return ""
     low, high = UNIX_SECONDS
-    gaps = np.diff(column)
-    if (gaps >= 0).all() and gaps.any() and any(low <= column[0] / 1000**power < high for power in range(4)):
+    gaps = np.diff(column := np.sort(column))
+    if gaps.any() and any(low <= column[0] / 1000**power <= column[-1] / 1000**power < high for power in range(4)):
         return "timestamp"
     counts = column.dtype.kind == "i" and column[0] in (0, 1) and (gaps > 0).all() and np.median(gaps) == 1
     return "index" if counts and any(one.dtype.kind == "f" for one in others) else ""
+
+
+def may_start_with_header(table: Any) -> bool:
+    """Whether a table of whole numbers without names starts with 0, 1, 2, which is also how pandas names columns."""
+    if not isinstance(table, np.ndarray) or table.dtype.kind != "i" or len(table) < 2:
+        return False
+    return np.ravel(table[0]).tolist() == list(range(table[0].size))
 
 
 def _delimiter(lines: list[str]) -> tuple[str, int]:
