@@ -12,11 +12,11 @@ import numpy as np
 
 from demoreel.dataset.column import starts_of
 from demoreel.dataset.field import as_text
-from demoreel.dataset.guesses import TRAINING, VALIDATION
 from demoreel.dataset.small_columns import SmallColumns, episode_text
 from demoreel.dataset.source import OpenOptions, Source
 from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, counted, listing
 from demoreel.formats.conventions import (
+    folder_splits,
     holds_seconds,
     numbering_notes,
     with_task,
@@ -168,11 +168,8 @@ def _splits(index: Index, episodes: Episodes, missing: list[Problem]) -> dict[st
     """Read robomimic's filter keys, which are lists of episode names, and folders such as RoboMIND's train and val."""
     numbers = {(episodes.block(n).part, name): n for n, name in enumerate(episodes.names) if name}
     named_parts = {part for part, _ in numbers}
-    splits: dict[str, set[int]] = defaultdict(set)
-    for number, (whole, name) in enumerate(zip(episodes.ids, episodes.names, strict=True)):
-        for folder in whole.removesuffix(name).rstrip("/").split("/")[:-1]:
-            if TRAINING.fullmatch(folder.lower()) or VALIDATION.fullmatch(folder.lower()):
-                splits[folder].add(number)
+    paths = (whole.removesuffix(name).rstrip("/") for whole, name in zip(episodes.ids, episodes.names, strict=True))
+    splits = defaultdict(set, folder_splits(paths))
     for leaf in [leaf for leaf, path in enumerate(index.paths) if path.startswith(SPLITS_GROUP) and path[-1] != "/"]:
         part, form = int(index.leaves["part"][leaf]), index.form(leaf)
         if part in named_parts and (index.rows[leaf] == 0 or (form.content == "text" and not form.shape)):

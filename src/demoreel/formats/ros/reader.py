@@ -32,7 +32,7 @@ from demoreel.formats.alignment import (
     USUAL_GAPS,
     take,
 )
-from demoreel.formats.conventions import numbering_notes
+from demoreel.formats.conventions import folder_splits, numbering_notes
 from demoreel.formats.large_chunks import CachedRows
 from demoreel.formats.ros.clouds import PointFormat, padded
 from demoreel.formats.ros.containers import NOWHERE, explaining_damage, sqlite_rows
@@ -97,6 +97,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         columns[name] = swap_red_and_blue(column) if orders.get(name) == "bgr" else column
     seconds = Field((), np.dtype(np.float64))
     columns[_TIME_KEY] = SmallColumn(seconds, timeline.starts, lambda: Entry({}, {"values": timeline.seconds()}))
+    splits = folder_splits(names[index.bag.path] for index in indexes)
     return Source(
         "ros",
         root,
@@ -107,6 +108,7 @@ def read_bags(root: Location, options: OpenOptions) -> Source:
         variant=", ".join(sorted({index.facts["kind"] for index in indexes})),
         fps=timeline.rate(),
         time_key=_TIME_KEY,
+        splits={name: np.array(sorted(own), np.int64) for name, own in splits.items()},
         missing=missing,
         notes=[*map(Problem, _notes(indexes, alignment, timeline)), *numbering_notes(map(str, paths))],
         unread={key: why for one in indexes for key, why in one.unread.items() if key not in columns},
