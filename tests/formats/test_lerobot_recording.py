@@ -270,3 +270,20 @@ def test_every_state_that_a_commit_goes_through_opens_and_is_continued(tmp_path,
 def test_kills_lose_no_ended_episode():
     script = TESTS.parent / "benchmarks/record_kills.py"
     subprocess.run([sys.executable, script, "--kills", "4", "--seed", "1"], check=True)
+
+
+@pytest.mark.parametrize("discards", [False, True])
+@pytest.mark.parametrize("later", [[0.5, 1.5], np.array([0.5, 1.5], np.float32)])
+def test_python_ints_give_way_to_floats_until_an_episode_has_ended(tmp_path, later, discards):
+    with dr.Recorder(tmp_path, fps=10) as recorder:
+        recorder.add({"action": [0, 1], "reward": 0, "label": 3})
+        if discards:
+            recorder.discard_episode()
+        recorder.add({"action": later, "reward": 0.25, "label": 4})
+        recorder.end_episode()
+        with pytest.raises(dr.DataError, match="'label' is float64"):
+            recorder.add({"action": later, "reward": 1, "label": 0.5})
+    episode = dr.open(tmp_path)[0]
+    assert episode["action"][:].tolist() == [[0, 1], [0.5, 1.5]][discards:]
+    assert episode["reward"][:].ravel().tolist() == [0, 0.25][discards:]
+    assert (episode["action"][:].dtype, episode["label"][:].dtype) == (np.asarray(later).dtype, np.int64)

@@ -97,6 +97,7 @@ class Recorder:
         self._dataset = GrowingDataset(Path(path).expanduser().absolute(), float(fps))
         self._features = {key: one for key, one in self._dataset.features.items() if key not in DERIVED}
         self._episode: _Episode | None = None
+        self._whole: dict[str, int] = {}  # the largest size under each key that has had only Python's ints
         self._is_closed = False
         try:
             if self._features:
@@ -129,12 +130,16 @@ class Recorder:
             faults = [f"lacks {listing(list(map(repr, lacking)))}"] * bool(lacking)
             faults += [f"also has {listing(sorted(map(repr, surplus)))}"] * bool(surplus)
             raise DataError(f"The step {' and '.join(faults)}. Every step of {self._dataset.root} has the same keys.")
+        whole = self._whole if self._features else dict.fromkeys(features, 0)
+        if whole and not self._dataset.episodes:
+            features, whole = _widened(features, step, whole)
         values = {key: _checked_copy(key, step[key], feature.field) for key, feature in features.items()}
         task = _checked_text(TASK, step[TASK]) if TASK in step else None
-        self._features = features
+        self._features, self._whole = features, whole
         if self._episode is None:
             self._begin()
         assert self._episode is not None
+        self._episode.features = features
         self._episode.add(values, task)
 
     def end_episode(self, task: str = "") -> None:
@@ -276,6 +281,22 @@ def _feature_for(key: str, value: Any) -> Feature:
     return recorded_feature(key, field)
 
 
+def _widened(
+    features: Mapping[str, Feature], step: Mapping[str, Any], whole: Mapping[str, int]
+) -> tuple[dict[str, Feature], dict[str, int]]:
+    """Let floats decide the dtype of a key that has had only Python's ints, if that dtype holds those exactly."""
+    widened, still_whole = dict(features), {}
+    for key, largest in whole.items():
+        field = features[key].field
+        if field.dtype.kind == "i" and features[key].storage == "values":
+            array = _as_numbers(key, step[key])
+            if array.dtype.kind == "f" and largest <= 2 ** np.finfo(array.dtype).nmant:
+                widened[key] = recorded_feature(key, replace(field, dtype=_feature_for(key, array).field.dtype))
+            elif type(step[key]) in (list, tuple, int):
+                still_whole[key] = max(largest, int(np.abs(array).max(initial=0)))
+    return widened, still_whole
+
+
 def _as_numbers(key: str, value: Any) -> np.ndarray:
     with suppress(ValueError):  # lists of several lengths
         if (array := np.asarray(value)).dtype.kind in "biuf" and not np.ma.is_masked(value):
@@ -347,7 +368,7 @@ class _Episode:
     """The episode that is being recorded."""
 
     def __init__(self, dataset: GrowingDataset, features: Mapping[str, Feature]) -> None:
-        self._dataset, self._features = dataset, features
+        self._dataset, self.features = dataset, features
         self.length, self._has_warned, self._is_finished = 0, False, False
         self._pictures = {key: _Pictures(one) for key, one in features.items() if one.storage != "values"}
         self._plain = [key for key in features if key not in self._pictures]
@@ -400,7 +421,7 @@ class _Episode:
     def commit(self, task: str) -> None:
         dataset = self._dataset
         features = dataset.features or {
-            **self._features,
+            **self.features,
             **{key: Feature("", key, one) for key, one in DERIVED.items()},
         }
         columns = [one for one in features.values() if one.storage != "video"]
