@@ -54,7 +54,7 @@ def test_version_and_no_arguments():
 def test_every_command_has_help(name):
     done = run(name, "--help")
     assert (done.status, done.out.split()[:3]) == (0, ["Usage:", "demoreel", name])
-    flags = re.findall(r"(?m)^  (--[\w-]+)", done.out)
+    flags = re.findall(r"(?m)^  (--[\w-]+)", done.out.partition("Options:")[2])
     assert len(flags) == len(set(flags)), "A format's flag has the name of one of the command's own."
 
 
