@@ -109,6 +109,10 @@ class TransientError(DataError):
     """
 
 
+class RefusedError(TransientError):
+    """A remote service does not let this user do that."""
+
+
 class FileSystemError(TransientError):
     """This machine cannot read a file, for want of permission or because of its disk."""
 

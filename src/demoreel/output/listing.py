@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from demoreel.errors import DataError
+from demoreel.errors import DataError, RefusedError
 from demoreel.storage.cache import digest
 from demoreel.storage.files import SourceFile, children
 from demoreel.storage.locations import Location, forget_listings, is_remote
-from demoreel.storage.remote.retries import RefusedError
 from demoreel.storage.remote.uploads import at_once
 
 Listing = list[tuple[str, int, int, int]]  # each file's name, size and times

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from demoreel.errors import UNREADABLE, DamageError
+from demoreel.errors import UNREADABLE, DamageError, RefusedError
 from demoreel.formats.folders import files
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import Layout, compiled, filled, placeholders
@@ -17,7 +17,6 @@ from demoreel.formats.recorders import entries_of, table_digest
 from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
-from demoreel.storage.remote.retries import RefusedError
 
 _CLAIMED = "claimed"
 _WILDCARD = re.compile(r"\{\w+/?\}|\*+")

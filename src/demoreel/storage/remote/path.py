@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import IO, Literal, NamedTuple
 
+from demoreel.errors import RefusedError
 from demoreel.storage.file_errors import changed_file
 from demoreel.storage.open_files import Stream
 from demoreel.storage.remote.address import Address
 from demoreel.storage.remote.file import RemoteFile
-from demoreel.storage.remote.retries import RefusedError, ReplacedError
+from demoreel.storage.remote.retries import ReplacedError
 from demoreel.storage.remote.services import Entry, Revision, service_for
 
 _entries: dict["RemotePath", Entry | None] = {}

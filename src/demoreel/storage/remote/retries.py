@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping
 
-from demoreel.errors import DataError, TransientError
+from demoreel.errors import DataError, RefusedError, TransientError
 from demoreel.storage.remote.address import without_secrets
 
 TRIES = 8
@@ -35,10 +35,6 @@ class StatusError(Exception):
 
 class BrokenReplyError(ConnectionError):
     """A reply with other bytes than were asked for."""
-
-
-class RefusedError(TransientError):
-    """The service does not let this user do that."""
 
 
 class ReplacedError(Exception):

@@ -14,7 +14,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
-from demoreel.errors import DataError, needing_extra
+from demoreel.errors import DataError, RefusedError, needing_extra
 from demoreel.runtime.threads import Once, at_fork
 from demoreel.storage.remote import retries
 from demoreel.storage.remote.address import Address
@@ -84,12 +84,12 @@ class Service(ABC):
             found = self._entry_of(self.call(path, lambda: self.fs.info(self.key(path))))
         except FileNotFoundError:
             return None
-        except retries.RefusedError:  # S3 will not say that a key is absent to one who may list only some folders
+        except RefusedError:  # S3 will not say that a key is absent to one who may list only some folders
             if self.listing(path):
                 return FOLDER
             raise
         if found.size == 0 and not found.is_folder:
-            with suppress(retries.RefusedError):
+            with suppress(RefusedError):
                 return FOLDER if self.listing(path) else found
         return found
 
