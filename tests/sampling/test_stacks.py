@@ -84,7 +84,7 @@ def test_a_batch_has_the_bits_that_each_dataset_gives(tmp_path, seed):
             for key, values in own.items():
                 assert batch[key].shape[1:] == values.shape[1:]
                 assert batch[key][at].tobytes() == values.astype(batch[key].dtype).tobytes(), key
-        assert list(batch) == list(own)
+        assert list(batch) == list(mix.take([0])) == list(mix.take([len(mix) - 1]))
         assert {key: one.dtype for key, one in batch.items()} == {key: one.dtype for key, one in mix.take([0]).items()}
 
 

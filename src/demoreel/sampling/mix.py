@@ -312,7 +312,9 @@ class MixReader(BatchReader):
     def _merge(self, size: int, pending: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
         parts = [(places, part.finish()) for places, part in pending]
         batch: Batch = {}
-        for name, first in parts[0][1].items():
+        # Members order their keys differently, and which one comes first depends on how many batches are made as one.
+        order = {name: place for place, name in enumerate(self.members[0].recipe.schema)}
+        for name, first in sorted(parts[0][1].items(), key=lambda item: (order.get(item[0], len(order)), item[0])):
             if isinstance(first, list):
                 texts = {place: text for places, part in parts for place, text in zip(places, part[name], strict=True)}
                 batch[name] = [texts[place] for place in range(size)]
