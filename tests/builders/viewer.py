@@ -14,8 +14,8 @@ from builders.processes import tethered
 from demoreel.dataset.view import view_of
 from demoreel.viewer.guard import Guard
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.pages import ViewerState
 from demoreel.viewer.routes import application
+from demoreel.viewer.state import ViewerState
 
 PATIENCE = 60  # seconds
 # What a script starts in the background ignores Ctrl-C, and passes that on. A preexec_fn could deadlock among threads.

@@ -9,7 +9,7 @@ from builders import episodes, lerobot
 from builders.viewer import client_of, until
 from demoreel.dataset.view import view_of
 from demoreel.viewer.marking import MarksFile
-from demoreel.viewer.pages import ViewerState
+from demoreel.viewer.state import ViewerState
 
 
 @pytest.fixture(autouse=True)

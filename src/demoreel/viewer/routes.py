@@ -19,10 +19,11 @@ from demoreel.errors import DataError
 from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms
 from demoreel.tools.tree import tree
-from demoreel.viewer import pages
 from demoreel.viewer.checking import BackgroundCheck
+from demoreel.viewer.episode import LONGEST_SIDE, Cameras, describe_bands, describe_episode, describe_sample
 from demoreel.viewer.guard import Guard, with_safe_headers
-from demoreel.viewer.pages import LONGEST_SIDE, Cameras, ViewerState
+from demoreel.viewer.overview import describe_dataset
+from demoreel.viewer.state import ViewerState
 
 _LONGEST_RUN = 64
 _SERVER_HEADER = "Demoreel-Server"
@@ -67,7 +68,7 @@ def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/dataset")
     def dataset() -> Response:
-        return _answer(pages.describe_dataset(state))
+        return _answer(describe_dataset(state))
 
     @app.get("/api/findings")
     def findings() -> Response:
@@ -91,11 +92,11 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode")
     def episode() -> Response:
-        return _answer(pages.describe_episode(state, state.position_of(request.args["id"])))
+        return _answer(describe_episode(state, state.position_of(request.args["id"])))
 
     @app.get("/api/episode/<int:position>/bands")
     def bands(position: int) -> Response:
-        return _answer(pages.describe_bands(data.select([position])))
+        return _answer(describe_bands(data.select([position])))
 
     @app.get("/api/episode/<int:position>/curves")
     def curves(position: int) -> Response:
@@ -116,7 +117,7 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
     @app.get("/api/episode/<int:position>/sample")
     def sample(position: int) -> Response:
         step = _number("step", len(data[position]))
-        return _answer(*pages.describe_sample(data.select([position]), state.recipe, step))
+        return _answer(*describe_sample(data.select([position]), state.recipe, step))
 
     @app.put("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from demoreel.errors import DataWarning, needing_extra
-from demoreel.viewer.pages import ViewerState
+from demoreel.viewer.state import ViewerState
 
 with needing_extra("view", "The viewer"):
     import waitress

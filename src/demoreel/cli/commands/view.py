@@ -33,8 +33,8 @@ def view(
     from demoreel.sampling.recipe import Recipe
     from demoreel.sampling.samples import Samples
     from demoreel.viewer.marking import MarksFile
-    from demoreel.viewer.pages import ViewerState
     from demoreel.viewer.server import open_browser, serve
+    from demoreel.viewer.state import ViewerState
 
     loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
     if loaded is not None:

@@ -1,17 +1,15 @@
-"""Gather what the viewer's pages show: the dataset, an episode, its frames, and the sample that a model gets."""
+"""Gather what an episode's page shows: its fields, its frames, and the sample that a model gets."""
 
 import math
-import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demoreel.dataset.field import dimension_labels
 from demoreel.dataset.view import EpisodeView, View
-from demoreel.errors import DataError, UnknownNameError, unknown_name
+from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
 from demoreel.render.display import (
     camera_keys,
@@ -29,76 +27,16 @@ from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe, bound_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
-from demoreel.tools.info import first_tasks, summarize
+from demoreel.tools.info import first_tasks
 from demoreel.tools.sample import Entry, one_sample, starter_sample
-from demoreel.tools.starter import starter_fields
 from demoreel.tools.timeline import Timeline, timeline
 from demoreel.transforms.schema import PAD_SUFFIX
-from demoreel.viewer.marking import MarksFile
+from demoreel.viewer.state import ViewerState
 
-_NOT_UNICODE = re.compile("[\ud800-\udfff]")
 LONGEST_SIDE, _THUMBNAIL_SIDE = 1280, 192
 _MOST_FRAMES = 16
 _MOST_CAMERAS = 6  # shown at first
 _MOST_META = 100
-
-
-@dataclass(frozen=True)
-class ViewerState:
-    """The dataset that one viewer shows, how it was opened, and its marks."""
-
-    data: View
-    location: str  # as typed
-    open_options: dict[str, Any]
-    marks: MarksFile
-    recipe: Recipe | None = None
-    description: str | None = None  # the file that `data` was described with
-
-    def __post_init__(self) -> None:
-        """Index a large remote dataset now. Pages name episodes by position, which indexing may change."""
-        _ = self.data.lengths
-
-    @cached_property
-    def main_fields(self) -> list[str]:
-        """The cameras, state and actions that a policy would most likely take."""
-        return starter_fields(self.data)
-
-    @cached_property
-    def ids(self) -> list[str]:
-        return self.data.ids
-
-    def position_of(self, wanted: str) -> int:
-        """Find an episode by its id as an address spells it, without any bytes that are not UTF-8."""
-        for position, name in enumerate(self.ids):
-            if _NOT_UNICODE.sub("\ufffd", name) == wanted:
-                return position
-        raise unknown_name("episode", wanted, self.ids, self.data.path)
-
-
-def describe_dataset(state: ViewerState) -> dict[str, Any]:
-    """Gather what the first page needs, without reading a frame."""
-    data, about = state.data, summarize(state.data)
-    numbers: dict[str, int] = {}  # each task's text is listed once, and an episode has its number
-    of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
-    return {
-        "name": title_of(data.source),
-        "about": {**asdict(about), "tasks": len(about.tasks)},
-        "ids": state.ids,
-        "lengths": data.lengths.tolist(),
-        "tasks": list(numbers),
-        "taskNumbers": of_episodes,
-        "thumbnailField": _thumbnail_field(state),
-        "marks": state.marks.of(state.ids),
-        "marksFile": str(state.marks.path),
-    }
-
-
-def _thumbnail_field(state: ViewerState) -> int | None:
-    """Choose the camera for thumbnails: a colour one that looks at the scene, if there is one."""
-    fields = state.data.fields
-    pictures = [key for key in [*state.main_fields, *fields] if fields[key].is_picture]
-    pictures.sort(key=lambda key: (fields[key].kind != "image", any(part in key for part in ("wrist", "hand"))))
-    return list(fields).index(pictures[0]) if pictures else None
 
 
 def describe_episode(state: ViewerState, position: int) -> dict[str, Any]:
