@@ -61,7 +61,7 @@ def test_a_view_does_not_need_the_file_again(tmp_path):
         ({"episodes": {"run_0": {"length": 5, "end": 3}}}, "may have a verdict"),
         ({"episodes": {"run_0": "drop"}}, "needs a length"),
         ({"episodes": []}, "an object"),
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"episodes": {"run_0": {"length": 5, "content": "abc"}}}, "not as the viewer wrote"),
         ({"format": "recipe"}, "not a marks file"),
     ],

@@ -124,8 +124,8 @@ def apply_marks(data: View, file: str | os.PathLike[str]) -> View:
     data = data.select(lambda episode: marks.get(episode.id).verdict != "drop")
     spans = []
     for episode in data:
-        _, start, stop = marks.get(episode.id)
-        if (span := (start or 0, stop or len(episode))) != (0, len(episode)):
+        mark = marks.get(episode.id)
+        if (span := (mark.start or 0, mark.stop or len(episode))) != (0, len(episode)):
             spans.append((episode.number, *span))
     return apply_edit(data, TrimEach(tuple(spans))) if spans else data
 

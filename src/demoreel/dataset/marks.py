@@ -1,4 +1,4 @@
-"""Verdicts and trim points by episode, kept in a small file outside the dataset.
+"""Verdicts, trim points and labels by episode, kept in a small file outside the dataset.
 
 An id and a length do not say which episode was meant: files get renumbered, and many datasets have a `demo_0` of 400
 steps. So a mark also holds checksums of its episode's content, and goes to the episode that has them.
@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,19 +29,49 @@ from demoreel.storage.locations import as_path, forget_listings, is_remote
 from demoreel.storage.outputs import output_path, require_replaceable, write_whole
 
 FORMAT = "demoreel-marks"
-VERSION = 2
+VERSION = 3
+MARK_PARTS = "a verdict, a start, a stop, a task, success and subtasks"
 _FIELDS_KEPT = 3
 _FIELDS_TRIED = 8  # each may cost a pass over the dataset
 _MOTION = re.compile(r"action|state|qpos|joint|proprio")
 _BOOKKEEPING = re.compile(r"index|stamp|(?<![a-z])(id|idx|time|step|episode)(?![a-z])")  # renumbering changes these
 
 
+class Subtask(NamedTuple):
+    """What is done in the steps from `start` up to but not including `stop`."""
+
+    start: int
+    stop: int
+    text: str
+
+
 class Mark(NamedTuple):
-    """A verdict, "keep" or "drop", and a trim: the steps from `start` up to but not including `stop` stay."""
+    """What a reviewer says of an episode. Steps count from its untrimmed start.
+
+    Attributes:
+        verdict: "keep" or "drop".
+        start: The first step that stays.
+        stop: The step before which it ends.
+        task: Its instruction, in place of the recorded one.
+        success: Whether it succeeded. None leaves that as the dataset states it.
+        subtasks: Spans that ascend and do not overlap.
+    """
 
     verdict: str | None = None
     start: int | None = None
     stop: int | None = None
+    task: str | None = None
+    success: bool | None = None
+    subtasks: tuple[Subtask, ...] = ()
+
+    @property
+    def has_labels(self) -> bool:
+        return self.task is not None or self.success is not None or bool(self.subtasks)
+
+    def inner_steps(self, length: int) -> list[int]:
+        """List the steps at which the trim or a subtask begins or ends, but for the episode's own ends."""
+        steps = (self.start, self.stop, *(step for span in self.subtasks for step in span[:2]))
+        return sorted({step for step in steps if step and step < length})
 
 
 @dataclass(frozen=True)
@@ -52,7 +82,7 @@ class _Entry:
     mark: Mark
     content: Mapping[str, str] = field(default_factory=dict)  # a checksum for each of a few fields
     recording: str = ""  # of a bag: a checksum that holds at any rate
-    times: Mapping[str, int] = field(default_factory=dict)  # of a bag: when `start` and `stop` were, in nanoseconds
+    times: Mapping[str, int] = field(default_factory=dict)  # of a bag: when its `inner_steps` were, in nanoseconds
 
 
 class Marks:
@@ -94,7 +124,7 @@ class Marks:
     def set(self, id: str, length: int, **change: Any) -> None:
         """Mark an episode of `length` steps by its id alone. What `change` leaves out stays, and None clears."""
         length = _whole_number(id, "length", length)
-        verdict, start, stop = self.get(id)._replace(**change)
+        verdict, start, stop, task, success, subtasks = self.get(id)._replace(**change)
         start = None if start is None else _whole_number(id, "start", start)
         stop = None if stop is None else _whole_number(id, "stop", stop)
         if verdict not in (None, "keep", "drop"):
@@ -102,8 +132,13 @@ class Marks:
         first, end = start or 0, length if stop is None else stop
         if not 0 <= first < end <= length:
             raise ValueError(f"Episode {id} has {counted(length, 'step')}, so it cannot run from {first} to {end}.")
+        if not isinstance(success, bool | np.bool_ | None):
+            raise ValueError(f"The success of episode {id} must be true or false, not {success!r}.")
+        task = None if task is None else _label_text(id, "task", task)
+        success = None if success is None else bool(success)
+        mark = Mark(verdict, start, stop, task, success, _subtasks(id, length, () if subtasks is None else subtasks))
         self._at_this_rate.pop(id, None)
-        if (mark := Mark(verdict, start, stop)) == Mark():
+        if mark == Mark():
             self._entries.pop(id, None)
         else:
             self._entries[id] = _Entry(length, mark)
@@ -114,15 +149,17 @@ class Marks:
             raise ValueError(
                 f"Episode {name} has a mark in steps of another rate. Open the bag at that rate, or remove its line."
             )
-        old, was_converted = self._entries.get(name), name in self._at_this_rate
+        old = self._entries[name] if name in self._at_this_rate else None
+        moves_steps = not change.keys().isdisjoint(("start", "stop", "subtasks"))
+        if old and moves_steps and len(self.get(name).subtasks) < len(old.mark.subtasks):
+            raise ValueError(f"Episode {name} has a subtask with no step at this rate. Open the bag as it was marked.")
         self.set(name, len(episode), **change)
-        if name not in self._entries:
-            return
-        mark = self._entries[name].mark
-        if old and was_converted and change.keys() == {"verdict"}:  # its trim stays as exact as it was made
-            self._entries[name] = replace(old, mark=old.mark._replace(verdict=mark.verdict))
-            self._at_this_rate[name] = mark
-        else:
+        mark = self.get(name)
+        if old and not moves_steps:  # its steps stay as exact as they were marked
+            exact = old.mark._replace(verdict=mark.verdict, task=mark.task, success=mark.success)
+            if exact != Mark():
+                self._entries[name], self._at_this_rate[name] = replace(old, mark=exact), mark
+        elif name in self._entries:
             self._entries[name] = contents.entry(episode.number, mark)
 
     def follow(self, contents: "Contents", may_set_aside: bool = False) -> None:
@@ -155,10 +192,10 @@ class Marks:
         """Write an episode on each line, so that the file reads and merges well under version control."""
         lines, version = [], 1  # the oldest that can hold them
         for name, entry in self._entries.items():
-            mark = {key: value for key, value in entry.mark._asdict().items() if value is not None}
+            mark = {key: value for key, value in entry.mark._asdict().items() if value not in (None, ())}
             known = {key: value for key in ("content", "recording", "times") if (value := getattr(entry, key))}
             lines.append(f"\n  {json.dumps(name)}: {json.dumps({'length': entry.length, **mark, **known})}")
-            version = VERSION if known else version
+            version = max(version, 3 if entry.mark.has_labels else 2 if known else 1)
         text = f'{{\n "format": "{FORMAT}",\n "version": {version},\n "episodes": {{{",".join(lines)}\n }}\n}}\n'
         out = output_path(path)
         require_replaceable(out, "a marks file", lambda file: read_document(file, "JSON").get("format") == FORMAT)
@@ -168,7 +205,7 @@ class Marks:
         given = dict(stored) if isinstance(stored, dict) else {}
         content, recording, times = given.pop("content", {}), given.pop("recording", ""), given.pop("times", {})
         if "length" not in given or given.keys() - {"length", *Mark._fields}:
-            raise ValueError(f"episode {name} needs a length, and may have a verdict, a start and a stop.")
+            raise ValueError(f"episode {name} needs a length, and may have {MARK_PARTS}.")
         try:
             decode(tuple[dict[str, str], str, dict[str, int]], (content, recording, times))
         except ValueError:
@@ -179,18 +216,22 @@ class Marks:
             self._entries[name] = replace(self._entries[name], content=content, recording=recording, times=times)
 
     def _convert_rate(self, name: str, entry: _Entry, times: np.ndarray) -> Mark:
-        """Convert a bag's mark to another rate, keeping the steps in the stretch of time that it kept."""
-        verdict, start, stop = entry.mark
-        ends = [start or None, None if stop == entry.length else stop]
-        if all(step is None or str(step) in entry.times for step in ends):
-            start, stop = (None if step is None else int(times.searchsorted(entry.times[str(step)])) for step in ends)
+        """Convert a bag's mark to another rate, at which its trim and each subtask cover the same stretch of time."""
+        mark, inner = entry.mark, entry.mark.inner_steps(entry.length)
+        if all(str(step) in entry.times for step in inner):
+            new = {step: int(times.searchsorted(entry.times[str(step)])) for step in inner}
+            start, stop = new.get(mark.start or 0), new.get(mark.stop or 0)
+            new |= {0: 0, entry.length: len(times)}
+            spans = (Subtask(new[span.start], new[span.stop], span.text) for span in mark.subtasks)
             if (start or 0) < (len(times) if stop is None else stop):
-                return Mark(verdict, start, stop)
-        if verdict == "drop":
-            return Mark(verdict)
+                return mark._replace(
+                    start=start, stop=stop, subtasks=tuple(one for one in spans if one.start < one.stop)
+                )
+        if mark.verdict == "drop":
+            return mark._replace(start=None, stop=None, subtasks=())
         raise DataError(
-            f"{self._name} trim episode {name} in steps of another rate, and no steps of this rate are known to "
-            "correspond. Open the bag as it was marked, or remove that trim."
+            f"{self._name} trim or label episode {name} in steps of another rate, and no steps of this rate are known "
+            "to correspond. Open the bag as it was marked, or remove that trim or those subtasks."
         )
 
     def _for_other_data(self, name: str, entry: _Entry, contents: "Contents") -> DataError:
@@ -232,7 +273,7 @@ class Contents:
         if not (recording := self._recording(number)):
             return _Entry(length, mark, content)
         times = self.times(number)
-        ends = {str(step): times.item(step) for step in (mark.start, mark.stop) if step and step < length}
+        ends = {str(step): times.item(step) for step in mark.inner_steps(length)}
         return _Entry(length, mark, content, recording, ends)
 
     def episodes_with(self, name: str, entry: _Entry) -> list[int]:
@@ -343,6 +384,37 @@ class Contents:
 def _lacks_other_splits(source: Source) -> bool:
     """Whether only one split was read, so that marks may be for episodes that the source does not list."""
     return source.options.split is not None and any(not len(members) for members in source.splits.values())
+
+
+def _subtasks(episode: str, length: int, given: Any) -> tuple[Subtask, ...]:
+    if not (isinstance(given, list | tuple) and all(isinstance(one, list | tuple) and len(one) == 3 for one in given)):
+        raise ValueError(f"The subtasks of episode {episode} must be a list of [start, stop, text], not {given!r}.")
+    spans = sorted(
+        Subtask(
+            _whole_number(episode, "start of a subtask", start),
+            _whole_number(episode, "stop of a subtask", stop),
+            _label_text(episode, "subtask", text),
+        )
+        for start, stop, text in given
+    )
+    for start, stop, text in spans:
+        if not 0 <= start < stop <= length:
+            steps = counted(length, "step")
+            raise ValueError(f"Episode {episode} has {steps}, so {text!r} cannot run from {start} to {stop}.")
+    for one, other in pairwise(spans):
+        if other.start < one.stop:
+            raise ValueError(
+                f"Step {other.start} of episode {episode} is in both {one.text!r} and {other.text!r}. "
+                "A step has one subtask, which ends before its stop."
+            )
+    return tuple(spans)
+
+
+def _label_text(episode: str, what: str, text: Any) -> str:
+    """Space around a text would make two labels of one. No output can store a NUL or half of a surrogate pair."""
+    if not (isinstance(text, str) and text.strip()) or re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"A {what} of episode {episode} must be text that is not blank, not {text!r}.")
+    return text.strip()
 
 
 def _whole_number(episode: str, what: str, value: int) -> int:

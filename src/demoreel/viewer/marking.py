@@ -9,7 +9,7 @@ from typing import Any
 import platformdirs
 from filelock import FileLock
 
-from demoreel.dataset.marks import Contents, Mark, Marks
+from demoreel.dataset.marks import MARK_PARTS, Contents, Mark, Marks
 from demoreel.dataset.view import EpisodeView, View, locations_of
 from demoreel.errors import OutputError
 from demoreel.storage.cache import digest
@@ -40,7 +40,7 @@ class MarksFile:
     def change(self, episode: EpisodeView, change: Mapping[str, Any]) -> dict[str, Any]:
         """Change an episode's mark, and return the whole mark once it is on disk."""
         if change.keys() - Mark._fields:
-            raise ValueError("A mark has a verdict, a start and a stop, and nothing else.")
+            raise ValueError(f"A mark has {MARK_PARTS}, and nothing else.")
         self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
         with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):  # the second is for other viewers
             marks = self._load()
