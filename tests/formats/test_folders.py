@@ -28,7 +28,7 @@ from builders.folders import (
     video,
     write_small,
 )
-from demoreel.formats.folders import series
+from demoreel.formats.folders import gathering
 
 LAYOUT_V1 = Path(__file__).parents[1] / "fixtures" / "layout_v1.toml"
 Pose = namedtuple("Pose", "position grip")
@@ -232,7 +232,7 @@ def test_an_unknown_class_is_a_record_and_no_code_runs(tmp_path, protocol):
 
 def test_a_later_open_reads_no_table(tmp_path, monkeypatch):
     values = readable_values(write_small(tmp_path / "data"))
-    monkeypatch.delattr(series.Gatherer, "gather")
+    monkeypatch.delattr(gathering.Gatherer, "gather")
     monkeypatch.delattr("demoreel.formats.folders.inference.infer")
     assert values and readable_values(tmp_path / "data") == values
 

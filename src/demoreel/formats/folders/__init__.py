@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the command line reads the options before it needs NumPy
 
 DESCRIPTION = "folders of a robot's frames and tables"
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = ABSENT_FRAMES_ARE_DROPPED = True
+CLAIMED = "claimed"  # the cache entry of a path that was found to be such a folder
 OPTIONS = {
     "layout": FlagOption(
         str,
@@ -43,9 +44,14 @@ def extends_hdf5(path: Location) -> bool:
 
 
 def was_claimed(path: Location) -> bool:
+    """Whether the path was claimed with the files that it has now, so that it need not be searched for others."""
+    from demoreel.storage.cache import Cache
+
+    if not Cache(path, is_portable=False).has(CLAIMED):  # as for every other format, which imports no more than this
+        return False
     from demoreel.formats.folders import recognizing
 
-    return recognizing.was_claimed(path)
+    return recognizing.is_as_claimed(path)
 
 
 def read(path: Location, options: "OpenOptions") -> "Source":

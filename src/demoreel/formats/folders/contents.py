@@ -33,6 +33,7 @@ from demoreel.storage.pickles import Extent, Pickled, PickledArray
 NO_OFFSET = -1
 _ZIP_HEADER = struct.Struct("<26xHH")
 _MOST_VALUES = 200_000_000  # a pickle's shared references can stand for far more than it holds
+_STEP_LISTS = ("steps", "frames", "data", "timesteps", "trajectory", "transitions", "records", "samples")
 _CLOSERS = {"{": "}", "[": "]"}
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{}"]')
 
@@ -153,6 +154,19 @@ def flat(tree: Any, prefix: str = "") -> dict[str, Any]:
     if isinstance(tree, list) and tree and all(map(_is_record, tree)):
         return flat([dict(enumerate(item)) for item in tree], prefix)
     return {prefix: tree}
+
+
+def with_steps_on_top(tree: Any) -> Any:
+    """If a dict has one list of steps, such as "steps", put that list's keys beside the dict's own."""
+    names = (
+        [name for name in _STEP_LISTS if isinstance(own := tree.get(name), list) and own and isinstance(own[0], dict)]
+        if isinstance(tree, dict)
+        else []
+    )
+    if len(names) != 1:
+        return tree
+    steps = flat(tree[names[0]])
+    return {f"episode/{name}" if name in steps else name: own for name, own in tree.items() if name != names[0]} | steps
 
 
 def _is_record(item: Any) -> bool:

@@ -19,10 +19,9 @@ from demoreel.dataset.guesses import Hint, may_be_action
 from demoreel.errors import UNREADABLE, DamageError
 from demoreel.formats.conventions import TASK_NAMES, stored_kind
 from demoreel.formats.folders import files, tables
-from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5, parts_at
+from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5, parts_at, with_steps_on_top
 from demoreel.formats.folders.files import Listing, suffix_of
-from demoreel.formats.folders.layout import DATE_AND_TIME, as_toml
-from demoreel.formats.folders.series import EPISODE_WORD, with_steps_on_top
+from demoreel.formats.folders.layout import DATE_AND_TIME, EPISODE_WORD, as_toml
 from demoreel.formats.hdf5.reader import load_index
 
 _TOKEN = re.compile(rf"{DATE_AND_TIME}|[0-9]{{10}}_[0-9]{{6,9}}(?![0-9])|[0-9]+\.[0-9]+|[0-9]+")

@@ -20,6 +20,7 @@ from demoreel.storage.locations import Location
 FORMAT = "demoreel-layout"
 VERSION = 1
 STEP, TIME = "step", "time"  # the placeholders that make a file, or a part of one, a single step
+EPISODE_WORD = r"(?:episodes?|eps?|demonstration|demo|trajectory|traj|rollout|trial)"
 DATE_AND_TIME = (
     r"20[0-9]{2}[-_]?[01][0-9][-_]?[0-3][0-9]"
     r"[-T_ ][0-2][0-9][-:_]?[0-5][0-9][-:_]?[0-5][0-9](?:[-._][0-9]{3,9}|\.[0-9]+)?"

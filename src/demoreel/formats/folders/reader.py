@@ -89,9 +89,9 @@ def read_folder(root: Location, options: OpenOptions) -> Source:
 
 
 def _index(listing: Listing, known: dict[str, Any] | None, hdf5: Index | None, faults: list[Problem]) -> Draft:
+    from demoreel.formats.folders.gathering import Gatherer
     from demoreel.formats.folders.indexing import build_index
     from demoreel.formats.folders.inference import infer
-    from demoreel.formats.folders.series import Gatherer
 
     stated = known or infer(listing).layout
     return build_index(Gatherer(Layout.parse(stated), listing, hdf5, faults), stated, known is None)

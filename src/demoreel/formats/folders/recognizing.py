@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from demoreel.errors import UNREADABLE, DamageError, RefusedError
-from demoreel.formats.folders import files
+from demoreel.formats.folders import CLAIMED, files
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import Layout, compiled, filled, placeholders
 from demoreel.formats.recorders import entries_of, table_digest
@@ -18,7 +18,6 @@ from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 
-_CLAIMED = "claimed"
 _WILDCARD = re.compile(r"\{\w+/?\}|\*+")
 _FILES_TRIED = 3  # for the keys in `holds`, as one may be damaged
 
@@ -38,7 +37,7 @@ def claims(path: Location, has_hdf5: bool) -> bool:
     known = take_layout(sample, candidates(sample))
     is_ours = bool(known) or _is_dataset(sample, has_hdf5)
     if is_ours and not (known and known.get("extends_hdf5")):  # which may rest on files that the sample lacks
-        for name in (_CLAIMED, own_name):
+        for name in (CLAIMED, own_name):
             Cache(path, is_portable=False).store(name, None, Draft)
     return is_ours
 
@@ -141,14 +140,13 @@ def _holds(file: SourceFile, keys: list[str]) -> bool:
     return False
 
 
-def was_claimed(path: Location) -> bool:
-    """Whether the path was claimed with the files that it has now, so that it need not be searched for others."""
-    cache = Cache(path, is_portable=False)
-    return cache.has(_CLAIMED) and cache.has(_name_of(Listing(path, is_sample=True)))
+def is_as_claimed(path: Location) -> bool:
+    """Whether a sample of the files has the names that it had when the path was claimed."""
+    return Cache(path, is_portable=False).has(_name_of(Listing(path, is_sample=True)))
 
 
 def _name_of(sample: Listing) -> object:
-    return _CLAIMED, digest(sample.names), table_digest("folders")
+    return CLAIMED, digest(sample.names), table_digest("folders")
 
 
 def _is_dataset(sample: Listing, has_hdf5: bool) -> bool:

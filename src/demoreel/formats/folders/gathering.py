@@ -1,0 +1,149 @@
+"""Give each file to a stream of the layout, and gather the series and the metadata of each episode."""
+
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from demoreel.errors import DamageError, Problem
+from demoreel.formats.conventions import TASK_NAMES
+from demoreel.formats.folders import files, tables
+from demoreel.formats.folders.choosing import choice, chosen_series
+from demoreel.formats.folders.contents import (
+    Unread,
+)
+from demoreel.formats.folders.files import Listing, suffix_of
+from demoreel.formats.folders.layout import EPISODE_WORD, Layout, Stream, compiled, filled, placeholders
+from demoreel.formats.folders.making import SeriesMaker
+from demoreel.formats.folders.parts import Part, PartReader
+from demoreel.formats.folders.series import (
+    Recording,
+    Series,
+    Values,
+    joined_key,
+)
+from demoreel.formats.hdf5.index import Index
+from demoreel.runtime.threads import map_threads
+
+_LABELLED_NUMBER = re.compile(rf"(?:{EPISODE_WORD}[_\- ]?)?0*([0-9]+)", re.IGNORECASE)
+
+
+class Gatherer:
+    """Reads every stream. It then has the `recordings`, the files that were `used`, and the keys left `unread`."""
+
+    def __init__(self, layout: Layout, listing: Listing, hdf5: Index | None, hdf5_faults: list[Problem]) -> None:
+        self.layout, self.listing = layout, listing
+        self._maker = SeriesMaker(listing, hdf5, hdf5_faults)
+        self._reader = PartReader(layout, self._maker)
+        self.recordings: dict[tuple[str, ...], Recording] = {}
+        self.used: set[int] = set()
+        self.unread, self.problems = self._maker.unread, self._reader.problems
+        self.idle: set[int] = set()  # streams of pictures that a table names, and that are read through it
+        self._episode_names = placeholders(layout.episode)
+        self._shared: dict[tuple[str, ...], dict[tuple[str, ...], dict[str, Any]]] = defaultdict(dict)
+        self._owners: dict[str, str] = {}  # the pattern of the files that give each key
+
+    def gather(self) -> None:
+        streams = list(enumerate(self.layout.stream))
+        found = self._match()
+        # Pictures come last, as tables may name them, and metadata may name their cameras.
+        for are_pictures in (False, True):
+            for number, stream in streams:
+                own = [one for one in found[stream.files] if self._reader.is_picture(one[0]) == are_pictures]
+                if own and not self._maker.named.isdisjoint(file for file, _ in own):
+                    self.idle.add(number)
+                    continue
+                self.used.update(file for file, _ in own)
+                read = partial(self._reader.parts, stream)
+                for parts in map_threads(read, self._reader.runs(own), "Reading files", 1) if own else ():
+                    for part in parts:
+                        self._add(number, stream, part)
+        self.used |= self._maker.named
+        for recording in self.recordings.values():
+            recording.meta = self._meta_of(recording)
+
+    def _match(self) -> dict[str, list[tuple[int, Values]]]:
+        """Give each file to the first pattern that matches it."""
+        found: dict[str, list[tuple[int, Values]]] = {stream.files: [] for stream in self.layout.stream}
+        patterns = [(compiled(pattern).fullmatch, own) for pattern, own in found.items()]
+        for number, name in enumerate(self.listing.names[: self.listing.listed]):
+            for matches, own in patterns if suffix_of(name) in files.READABLE else ():
+                if match := matches(name):
+                    own.append((number, match.groupdict()))
+                    break
+        return found
+
+    def _add(self, number: int, stream: Stream, part: Part) -> None:
+        names = tuple(name for name in self._episode_names if name in part.values)
+        identity = tuple(_identity(part.values[name]) for name in names)
+        constants = {
+            joined_key(filled(stream.key, part.values), name) or "text": own
+            for name, own in part.constants.items()
+            if not isinstance(own, Unread) and choice(stream, name) is not None
+        }
+        self.unread |= {name: own.why for name, own in part.constants.items() if isinstance(own, Unread)}
+        if not self.layout.is_of_one_episode(stream) or len(names) < len(self._episode_names):
+            self._shared[names].setdefault(identity, {}).update(constants)
+            self.problems += filter(None, [part.fault])
+            for one in part.series.values():  # pictures that belong to no episode
+                self.used -= set(one.data["file"].tolist() if one.holder == "places" else [one.file])
+            return
+        if identity not in self.recordings:
+            # A table's column may spell out "episode_3" where the pattern has only the number.
+            number_only = {"number": _identity(part.values["number"])} if "number" in stream.by else {}
+            text = filled(self.layout.episode, part.values | number_only).strip("/")
+            own = self.listing.without_lead(text) or text.rpartition("/")[2] or self.listing.root.stem
+            self.recordings[identity] = Recording(own, part.values)
+        recording = self.recordings[identity]
+        recording.meta |= constants
+        if part.fault:
+            recording.faults[number] = part.fault
+            return
+        values = part.values | self._looked_up(stream, part.values, recording)
+        try:
+            for name, series in chosen_series(self._maker, stream, part, values, recording).items():
+                series.stream = number
+                self._keep(recording, stream, name, series)
+        except DamageError as error:
+            recording.faults[number] = error.problem
+
+    def _keep(self, recording: Recording, stream: Stream, name: str, series: Series) -> None:
+        """Put a series under its key. If other files have taken that, the key starts with the name of these."""
+        prefix = filled(stream.key, series.values)
+        name = name.lower() if name.lower() in TASK_NAMES and series.field.kind == "text" else name
+        is_plain = tables.is_bookkeeping(name) or name in TASK_NAMES or name in stream.fields
+        key = name if is_plain or name == prefix else joined_key(prefix, name) or "values"
+        if self._owners.setdefault(key, stream.files) != stream.files and (
+            key in recording.series or not prefix or is_plain
+        ):
+            key = joined_key(prefix or re.sub(r"\{.*?\}|\.\w+$", "", stream.files).strip("/_- ") or "stored", name)
+        if key in recording.series and recording.series[key].file != series.file and not stream.spare:
+            first, second = (self.listing[one.file].path for one in (recording.series.pop(key), series))
+            text = f"{first} and {second} are both {key!r} of the episode {recording.id}. Remove one."
+            raise DamageError(text, "wrong-rows", file=second)
+        recording.series.setdefault(key, series)
+
+    def _looked_up(self, stream: Stream, values: Values, recording: Recording) -> Values:
+        """Name a stream's files after the entries of the metadata that hold a part of their names."""
+        found: Values = {}
+        for name, pattern in stream.lookup.items():
+            entries = (key for key, own in self._meta_of(recording).items() if str(own) == values[name])
+            match = next(filter(None, map(compiled(pattern).fullmatch, entries)), None)
+            found |= match.groupdict() if match else dict.fromkeys(placeholders(pattern), values[name])
+        return found
+
+    def _meta_of(self, recording: Recording) -> dict[str, Any]:
+        """Return an episode's metadata, over that of the files which it shares with others."""
+        meta: dict[str, Any] = {}
+        for names in sorted(self._shared, key=len):
+            own = [recording.values[name] for name in names]
+            first = own[0] if own else ""
+            above = [first[: at.end()] for at in re.finditer("^|/(?=.)", first)] if first.endswith("/") else []
+            for lead in (*above, first):
+                meta |= self._shared[names].get(tuple(map(_identity, [lead, *own[1:]][: len(own)])), {})
+        return meta | recording.meta
+
+
+def _identity(text: str) -> str:
+    """Return what names an episode however it is spelled: "episode_007" in a table is "7" in a folder's name."""
+    return found[1] if (found := _LABELLED_NUMBER.fullmatch(text)) else text
