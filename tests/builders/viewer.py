@@ -31,13 +31,13 @@ runpy.run_module("demoreel", run_name="__main__")
 def client(data, recipe=None, guard=None, **open_options):
     marks = MarksFile(view_of(data), data.path.with_name("marks.json"))
     viewed = ViewerState(view_of(data), str(data.path), open_options, marks, recipe)
-    return application(viewed, guard).test_client() if guard else client_of(viewed)
+    return application(viewed, guard, "viewer").test_client() if guard else client_of(viewed)
 
 
 def client_of(viewed):
     """One that sends the token."""
     guard = Guard.for_listening("127.0.0.1", "127.0.0.1")
-    client = application(viewed, guard).test_client()
+    client = application(viewed, guard, "viewer").test_client()
     client.environ_base["HTTP_AUTHORIZATION"] = f"token {guard.token}"
     return client
 

@@ -193,13 +193,14 @@ def test_marks_add_up_and_select_takes_them(tmp_path):
     viewer = client(data)
 
     def mark(position, change, **others):
-        given = {"file": str(file), "id": data[position].id, "change": change, **others}
+        seen = viewer.get(f"/api/episode/{position}/mark").json
+        given = {"file": str(file), "id": data[position].id, "seen": seen, "change": change, **others}
         return viewer.put(f"/api/episode/{position}/mark", json=given)
 
     mark(0, {"verdict": "drop"})
     mark(1, {"start": 2})
     unlabelled = {"task": None, "success": None, "subtasks": []}
-    assert mark(1, {"stop": 5}).json == {"verdict": None, "start": 2, "stop": 5, **unlabelled}
+    assert mark(1, {"stop": 5}).json["mark"] == {"verdict": None, "start": 2, "stop": 5, **unlabelled}
     before = file.read_text()
     refused = [{"start": 5}, {"stop": 7}, {"verdict": "maybe"}, {"start": "1"}, {"length": 1}]
     assert {mark(1, change).status_code for change in refused} == {422}

@@ -5,9 +5,11 @@ A recipe, or those of a mix, is saved as JSON, YAML or TOML, all with the same c
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from inspect import isabstract
+from itertools import takewhile
 from pkgutil import iter_modules
 from types import MappingProxyType
 from typing import Any
@@ -158,15 +160,8 @@ class Recipe:
         Raises:
             DataError: If the file cannot be read, or is not a recipe.
         """
-        forget_listings(path)
-        file = as_path(path)
-        document = read_document(file)
-        try:
-            return Recipe(_from_json(_choose_recipe(file, document, dataset), functions))
-        except MissingEntryError as error:
-            raise DataError(f"{file} {error}.") from None
-        except (ValueError, TypeError, OverflowError) as error:  # with which windows and transforms refuse an option
-            raise DataError(f"{file}: {error}") from None
+        with _reading(path, dataset) as document:
+            return Recipe(_from_json(document, functions))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._bound.declaration() == other._bound.declaration()
@@ -178,6 +173,29 @@ class Recipe:
 def bound_of(recipe: Recipe) -> BoundRecipe:
     """Return the object that the library works with."""
     return recipe._bound
+
+
+def load_until_function(path: str | os.PathLike[str]) -> tuple[Recipe, str | None]:
+    """Read a recipe up to the first of the user's own functions, which no file holds. Also return that one's name."""
+    with _reading(path, None) as document:
+        saved = decode(list[Object], document.get("transforms", []), "transforms")
+        known = list(takewhile(lambda entry: entry.get("type") != Apply.__name__, saved))
+        function = get_entry(saved[len(known)], "function", str) if len(known) < len(saved) else None
+        return Recipe(_from_json({**document, "transforms": known}, ())), function
+
+
+@contextmanager
+def _reading(path: str | os.PathLike[str], dataset: int | None) -> Iterator[dict[str, Any]]:
+    """Give a file's recipe as JSON, and name the file in the errors that come of it."""
+    forget_listings(path)
+    file = as_path(path)
+    document = read_document(file)
+    try:
+        yield _choose_recipe(file, document, dataset)
+    except MissingEntryError as error:
+        raise DataError(f"{file} {error}.") from None
+    except (ValueError, TypeError, OverflowError) as error:  # with which windows and transforms refuse an option
+        raise DataError(f"{file}: {error}") from None
 
 
 def save_mix_recipes(recipes: Sequence[tuple[str, BoundRecipe]], path: Location) -> None:

@@ -114,7 +114,7 @@ class _Skipped(Transform):
         return Step((), {})
 
 
-def without_keys(transform: ToFloat, left_out: Container[str]) -> Transform:
+def without_keys(transform: FrameTransform, left_out: Container[str]) -> Transform:
     keys = (transform.keys,) if isinstance(transform.keys, str) else transform.keys
     kept = [key for key in keys if key not in left_out]
     return replace(transform, keys=kept) if kept else _Skipped()

@@ -1,13 +1,15 @@
 """Gather what an episode's page shows: its fields, its frames, and the sample that a model gets."""
 
-import math
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from demoreel.dataset.field import dimension_labels
+from demoreel.dataset.field import Dimension, Field, dimension_labels
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, UnknownNameError
 from demoreel.formats.outline import preview
@@ -15,28 +17,22 @@ from demoreel.render.display import (
     camera_keys,
     colour_scale,
     coloured_frames,
-    colourize,
     is_drawable,
+    read_curves,
     recorded_times,
     title_of,
     to_jpeg,
 )
-from demoreel.sampling.action_rewrites import nearest_kept
-from demoreel.sampling.batches import reader_of
-from demoreel.sampling.clocks import FixedRate, Timing
-from demoreel.sampling.recipe import Recipe, bound_of
-from demoreel.sampling.samples import Samples
-from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
+from demoreel.sampling.recipe import bound_of
 from demoreel.tools.info import first_tasks
-from demoreel.tools.sample import Entry, one_sample, starter_sample
 from demoreel.tools.timeline import Timeline, timeline
-from demoreel.transforms.schema import PAD_SUFFIX
 from demoreel.viewer.state import ViewerState
 
 LONGEST_SIDE, _THUMBNAIL_SIDE = 1280, 192
-_MOST_FRAMES = 16
 _MOST_CAMERAS = 6  # shown at first
 _MOST_META = 100
+_MOST_TEXTS = 1000
+_LARGEST_EXACT = 2**53  # of the whole numbers in a float64
 
 
 def describe_episode(state: ViewerState, position: int) -> dict[str, Any]:
@@ -57,9 +53,18 @@ def describe_episode(state: ViewerState, position: int) -> dict[str, Any]:
         "cameras": _cameras(data),
         "curves": _curve_fields(state),
         "hasRecipe": state.recipe is not None,
-        "mark": state.marks.of([episode.id]).get(episode.id, {}),
+        "stopsAt": state.function,
+        "mark": state.marks.get(episode.id),
         "marksFile": str(state.marks.path),
     }
+
+
+def describe_left_out(state: ViewerState, wanted: str) -> dict[str, Any] | None:
+    """Say why an episode that the files name, such as an empty one, is not in the dataset. Of any other, say None."""
+    reasons = [str(problem) for problem in state.problems if problem.episode == wanted]
+    if not reasons or wanted in state.ids:
+        return None
+    return {"dataset": title_of(state.data.source), "id": wanted, "leftOut": reasons}
 
 
 def _meta(episode: EpisodeView) -> list[tuple[str, str]]:
@@ -82,12 +87,65 @@ def _curve_fields(state: ViewerState) -> list[dict[str, Any]]:
     """List the fields that can be drawn. The actions, the state and what the recipe reads are shown first."""
     main = sorted(state.main_fields, key=lambda key: key not in state.data.roles.action)
     main += bound_of(state.recipe).fields if state.recipe else ()
-    fields = [
-        {"field": number, "key": key, "names": dimension_labels(field), "shown": key in main}
-        for number, (key, field) in enumerate(state.data.fields.items())
-        if is_drawable(field)
+    drawable = {key: field for key, field in state.data.fields.items() if is_drawable(field)}
+    roles, numbers = state.data.roles, {key: number for number, key in enumerate(state.data.fields)}
+    states = {key: drawable[key] for key in roles.state if key in drawable and key not in roles.action}
+    partners = {key: _partners(drawable[key], states) for key in roles.action if key in drawable}
+    paired = {partner for key in partners if key in main for partner in partners[key]}
+    return [
+        {
+            "field": numbers[key],
+            "key": key,
+            "names": (names := dimension_labels(drawable[key])),
+            "partners": partners.get(key, []),
+            "shown": key in main and not paired >= {(key, place) for place in range(len(names))},
+        }
+        for key in sorted(drawable, key=lambda key: main.index(key) if key in main else len(main))
     ]
-    return sorted(fields, key=lambda field: main.index(field["key"]) if field["shown"] else len(main))
+
+
+def _partners(action: Field, states: dict[str, Field]) -> list[tuple[str, int] | None]:
+    """Find for each dimension of an action the one dimension of the state that it commands, as a key and a place."""
+    found: list[list[tuple[str, int]]] = [[] for _ in dimension_labels(action)]
+    for key, state in states.items():
+        if action.unit and state.unit and action.unit != state.unit:
+            continue
+        if action.names and state.names:
+            places = {name: place for place, name in enumerate(dimension_labels(state))}
+            pairs = [(own, places[name]) for own, name in enumerate(dimension_labels(action)) if name in places]
+        else:
+            pairs = [(place, place) for place in range(len(found))] if action.shape == state.shape else []
+        for own, place in pairs:
+            told, sensed = (
+                one.dimensions[at] if one.dimensions else Dimension() for one, at in [(action, own), (state, place)]
+            )
+            is_same_part = told.part == sensed.part or None in (told.part, sensed.part)
+            if is_same_part and (told.motion or "position") == (sensed.motion or "position"):
+                found[own].append((key, place))
+    return [candidates[0] if len(candidates) == 1 else None for candidates in found]
+
+
+def describe_curves(episode: EpisodeView, key: str) -> tuple[dict[str, Any], list[bytes]]:
+    """Give a field as floats, dimension by dimension, and also as whole numbers if floats would round those."""
+    values, problem = read_curves(episode, key)
+    parts, stored = [values.T.tobytes()], episode.source.column(key).field.dtype
+    if stored.kind in "iu" and (np.abs(values) >= _LARGEST_EXACT).any():  # such as a time in nanoseconds
+        exact, steps = np.zeros(values.shape, f"<{stored.kind}8"), np.flatnonzero(np.isfinite(values[:, 0]))
+        exact[steps] = episode[key][steps].reshape(len(steps), -1)
+        parts.append(exact.T.tobytes())
+    return {"bytes": values.itemsize, "isSigned": stored.kind != "u", "problem": problem}, parts
+
+
+def describe_texts(state: ViewerState) -> dict[str, list[str]]:
+    """List the texts to suggest for a task and for a subtask: those of the marks first, and the most used first."""
+    marks = state.marks.of(state.ids).values()
+    tasks = [_most_used(mark["task"] for mark in marks), _most_used(first_tasks(state.data))]
+    subtasks = _most_used(text for mark in marks for _, _, text in mark["subtasks"])
+    return {"task": list(dict.fromkeys(chain(*tasks))), "subtask": subtasks}
+
+
+def _most_used(texts: Iterable[str | None]) -> list[str]:
+    return [text for text, _ in Counter(filter(None, texts)).most_common(_MOST_TEXTS)]
 
 
 def describe_bands(one_episode: View) -> list[dict[str, Any]]:
@@ -152,78 +210,3 @@ class Cameras:
         if run.problems[0]:
             raise DataError(run.problems[0])
         return run.jpegs[0]
-
-
-def describe_sample(one_episode: View, recipe: Recipe | None, step: int) -> tuple[dict[str, Any], list[bytes]]:
-    """Describe each key of the sample at `step`, and return the JPEG frames that the description lists."""
-    entries, jpegs = [], []
-    index = step if recipe is None else nearest_kept(one_episode, bound_of(recipe).fields, step)
-    for entry in one_sample(one_episode, recipe, index).entries:
-        frames, legend, own_jpegs = _entry_frames(entry)
-        entries.append({**_describe_entry(entry), "frames": frames, "legend": legend})
-        jpegs += own_jpegs
-    windows = starter_sample(one_episode) if recipe is None else recipe.windows
-    fields = one_episode.fields
-    drawn = [window for window in windows.values() if window.field in fields and is_drawable(fields[window.field])]
-    chunks = [_describe_chunk(one_episode, window, step) for window in drawn if slots_of(window).ndim]
-    return {"step": step, "entries": entries, "chunks": chunks}, jpegs
-
-
-def _describe_entry(entry: Entry) -> dict[str, Any]:
-    if entry.spec.field.kind == "text":
-        values = " | ".join(map(preview, dict.fromkeys(entry.values.flat)))
-    else:
-        values = entry.range_text
-    return {
-        "key": entry.key,
-        "shape": entry.values.shape,
-        "dtype": entry.dtype,
-        "values": values,
-        "nonFinite": entry.non_finite,
-        "isPad": None if entry.is_pad is None else entry.is_pad.reshape(-1).tolist(),
-        "fillerDimensions": 0 if entry.is_filler is None else int(entry.is_filler.sum()),
-    }
-
-
-def _entry_frames(entry: Entry) -> tuple[list[dict[str, Any]], str, list[bytes]]:
-    if entry.frames is None:
-        return [], "", []
-    slots = range(len(entry.frames))[-_MOST_FRAMES:]
-    colours, legend = colourize(entry.frames[slots.start :], entry.spec.field.kind)
-    offsets = entry.spec.offsets or (None,)
-    frames = [
-        {"offset": offsets[slot % len(offsets)], "isPad": entry.is_pad is not None and bool(entry.is_pad.flat[slot])}
-        for slot in slots
-    ]
-    left_out = f"last {len(slots)} of {len(entry.frames):,} frames" if slots.start else ""
-    return frames, ", ".join(filter(None, [left_out, legend])), [to_jpeg(one, LONGEST_SIDE) for one in colours]
-
-
-def _describe_chunk(one_episode: View, window: Window, step: int) -> dict[str, Any]:
-    """Read a window before any transform, so that it is in the curves' units. Of several chunks, take the last."""
-    samples, count = Samples(one_episode, {"values": window}), len(slots_of(window))
-    sample = samples[step]
-    values = sample["values"].reshape(-1, math.prod(one_episode.fields[window.field].shape))[-count:]
-    origin = len(samples) - 1 if window.origin == "goal" else step
-    return {
-        "key": window.field,
-        "origin": origin,
-        "steps": _slot_steps(samples, window, max(0, origin + int(np.ravel(window.shift)[-1]))).tolist(),
-        "isPad": sample["values" + PAD_SUFFIX].reshape(-1)[-count:].tolist(),
-        "values": np.ma.masked_invalid(values.astype(np.float64)).T.tolist(),  # None where not finite
-    }
-
-
-def _slot_steps(samples: Samples, window: Window, origin: int) -> np.ndarray:
-    """Find the step of each slot. Padding lies where it would if the episode went on at its usual pace."""
-    slots, length, episode = slots_of(window), len(samples), reader_of(samples).data[0].number
-    if not is_timed(window):
-        return origin + slots + window.latency
-
-    def on(timing: Timing) -> np.ndarray:
-        clock = clock_of(window, timing, None)
-        return clock.wanted(np.array([episode]), np.array([origin]))[0][0]
-
-    timing = reader_of(samples).timing()
-    places, evenly = on(timing), on(FixedRate(timing.period or 1))
-    return np.select([places < 0, places >= length], [evenly.clip(max=-1), evenly.clip(min=length)], places)

@@ -1,5 +1,6 @@
 """The file that the viewer's marks go into."""
 
+import json
 import re
 import threading
 from collections.abc import Iterable, Mapping
@@ -37,16 +38,30 @@ class MarksFile:
         marks = self._load()
         return {name: mark._asdict() for name in ids if (mark := marks.get(name)) != Mark()}
 
-    def change(self, episode: EpisodeView, change: Mapping[str, Any]) -> dict[str, Any]:
-        """Change an episode's mark, and return the whole mark once it is on disk."""
+    def get(self, id: str) -> dict[str, Any]:
+        return self._load().get(id)._asdict()
+
+    def change(
+        self, episode: EpisodeView, change: Mapping[str, Any], seen: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], bool]:
+        """Change an episode's mark, unless it is no longer what the page has `seen`, in the form that JSON gives it.
+
+        Returns the whole mark as it is on disk, and whether the change was made.
+        """
         if change.keys() - Mark._fields:
             raise ValueError(f"A mark has {MARK_PARTS}, and nothing else.")
         self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
         with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):  # the second is for other viewers
             marks = self._load()
-            marks.change(self._contents, episode, change)
-            marks.save(self.path)
-        return marks.get(episode.id)._asdict()
+            if is_as_seen := json.loads(json.dumps(marks.get(episode.id)._asdict())) == seen:
+                marks.change(self._contents, episode, change)
+                marks.save(self.path)
+        return marks.get(episode.id)._asdict(), is_as_seen
+
+    def follow(self, data: View) -> None:
+        """Go on with the dataset as it has been opened again."""
+        with self._lock:
+            self._contents = Contents(data.source)
 
     def close(self) -> None:
         """Lets a mark that is being saved reach the disk, and holds back any other."""

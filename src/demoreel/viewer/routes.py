@@ -6,22 +6,31 @@ No address names a file: episodes and fields are asked for by number.
 import json
 import mimetypes
 import struct
+import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from demoreel.errors import DataError
-from demoreel.render import display
 from demoreel.tools.stats.compute import action_histograms
 from demoreel.tools.tree import tree
 from demoreel.viewer.checking import BackgroundCheck
-from demoreel.viewer.episode import LONGEST_SIDE, Cameras, describe_bands, describe_episode, describe_sample
+from demoreel.viewer.episode import (
+    LONGEST_SIDE,
+    Cameras,
+    describe_bands,
+    describe_curves,
+    describe_episode,
+    describe_left_out,
+    describe_texts,
+)
 from demoreel.viewer.guard import Guard, with_safe_headers
+from demoreel.viewer.model_input import describe_sample
 from demoreel.viewer.overview import describe_dataset
 from demoreel.viewer.state import ViewerState
 
@@ -29,10 +38,33 @@ _LONGEST_RUN = 64
 _SERVER_HEADER = "Demoreel-Server"
 
 
-def application(state: ViewerState, guard: Guard) -> Flask:
+class RenewingApplication:
+    """Serves a dataset, and opens it again for the next page if a file that it lacked has been put back."""
+
+    def __init__(self, state: ViewerState, guard: Guard) -> None:
+        self._state, self._guard, self._name = state, guard, uuid.uuid4().hex
+        self._app, self._lock = application(state, guard, self._name), threading.Lock()
+
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
+        if environ["PATH_INFO"] in ("/api/dataset", "/api/episode"):
+            with self._lock, suppress(DataError, OSError):  # if it does not open now, what did open is still shown
+                self._renew()
+        return self._app(environ, start_response)
+
+    def _renew(self) -> None:
+        if (state := self._state.renewed()) is self._state:
+            return
+        before, now = ((one.ids, one.data.lengths.tolist(), list(one.data.fields)) for one in (self._state, state))
+        if now != before:  # open pages ask for episodes and fields by number
+            self._name = uuid.uuid4().hex
+        self._state, self._app = state, application(state, self._guard, self._name)
+
+
+def application(state: ViewerState, guard: Guard, name: str) -> Flask:
+    """`name` tells it from applications that have shown other data on this port."""
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which a browser refuses to run
     app = Flask(__name__)
-    _refuse_earlier_pages(app)  # first, since their token is the earlier viewer's too
+    _refuse_earlier_pages(app, name)  # first, since their token is the earlier viewer's too
     app.before_request(guard.admit)
     app.after_request(with_safe_headers)
     for explained in (HTTPException, DataError, OSError, ValueError, IndexError, MemoryError):
@@ -48,9 +80,8 @@ def application(state: ViewerState, guard: Guard) -> Flask:
     return app
 
 
-def _refuse_earlier_pages(app: Flask) -> None:
+def _refuse_earlier_pages(app: Flask, name: str) -> None:
     """A page left open by an earlier viewer on this port would show this dataset's frames beside its own curves."""
-    name = uuid.uuid4().hex
 
     @app.before_request
     def compare() -> None:
@@ -92,7 +123,8 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode")
     def episode() -> Response:
-        return _answer(describe_episode(state, state.position_of(request.args["id"])))
+        wanted = request.args["id"]
+        return _answer(describe_left_out(state, wanted) or describe_episode(state, state.position_of(wanted)))
 
     @app.get("/api/episode/<int:position>/bands")
     def bands(position: int) -> Response:
@@ -100,8 +132,7 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
 
     @app.get("/api/episode/<int:position>/curves")
     def curves(position: int) -> Response:
-        values, problem = display.read_curves(data[position], field_key())
-        return _answer({"bytes": values.itemsize, "problem": problem}, [np.ascontiguousarray(values.T).tobytes()])
+        return _answer(*describe_curves(data[position], field_key()))
 
     @app.get("/api/episode/<int:position>/frames")
     def frames(position: int) -> Response:
@@ -119,14 +150,23 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
         step = _number("step", len(data[position]))
         return _answer(*describe_sample(data.select([position]), state.recipe, step))
 
-    @app.put("/api/episode/<int:position>/mark")
+    @app.get("/api/texts")
+    def texts() -> Response:
+        return _answer(describe_texts(state))
+
+    @app.get("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:
+        return _answer(state.marks.get(data[position].id))
+
+    @app.put("/api/episode/<int:position>/mark")
+    def change_mark(position: int) -> Response:
         given = request.get_json()
-        if not isinstance(given, dict) or not isinstance(given.get("change"), dict):
-            abort(400, "A mark is sent as a JSON object with a change.")
+        if not isinstance(given, dict) or not all(isinstance(given.get(key), dict) for key in ("change", "seen")):
+            abort(400, "A mark is sent as a JSON object with the change, and the mark that the page has seen.")
         if (given.get("file"), given.get("id")) != (str(state.marks.path), data[position].id):
             abort(409, "The viewer now shows another dataset. Reload this page.")
-        return _answer(state.marks.change(data[position], given["change"]))
+        saved, is_changed = state.marks.change(data[position], given["change"], given["seen"])
+        return _answer({"mark": saved, "isChanged": is_changed})
 
 
 def _number(name: str, limit: int) -> int:

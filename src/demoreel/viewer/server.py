@@ -21,7 +21,7 @@ with needing_extra("view", "The viewer"):
     import waitress
 
     from demoreel.viewer.guard import Guard
-    from demoreel.viewer.routes import application
+    from demoreel.viewer.routes import RenewingApplication
 
 _USUAL_PORT = 8642
 _THREADS = 8  # a browser opens six connections
@@ -36,7 +36,7 @@ def serve(state: ViewerState, host: str, port: int | None, on_ready: Callable[[s
         address, port = listener.getsockname()[:2]
         guard = Guard.for_listening(host, address)
         server = waitress.create_server(
-            application(state, guard),
+            RenewingApplication(state, guard),
             sockets=[listener],
             threads=_THREADS,
             max_request_body_size=_LARGEST_REQUEST,

@@ -1,13 +1,16 @@
 """What one viewer shows."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from demoreel.dataset.view import View
-from demoreel.errors import unknown_name
+from demoreel.errors import Problem, unknown_name
 from demoreel.sampling.recipe import Recipe
+from demoreel.storage.locations import is_remote
 from demoreel.tools.starter import starter_fields
 from demoreel.viewer.marking import MarksFile
 
@@ -24,10 +27,34 @@ class ViewerState:
     marks: MarksFile
     recipe: Recipe | None = None
     description: str | None = None  # the file that `data` was described with
+    function: str | None = None  # the user's own, before which `recipe` stops
+    open_again: Callable[[], View] | None = None
+    _stamps: dict[str, tuple[int, int] | None] = field(init=False)  # of the files at fault, when `data` was opened
 
     def __post_init__(self) -> None:
         """Index a large remote dataset now. Pages name episodes by position, which indexing may change."""
         _ = self.data.lengths
+        files = {problem.file for problem in self.problems if problem.file and not is_remote(problem.file)}
+        object.__setattr__(self, "_stamps", {file: _stamp(file) for file in files})
+
+    @property
+    def problems(self) -> list[Problem]:
+        """What was found to be missing or damaged when the dataset was opened."""
+        source = self.data.source
+        gaps = [gap.reason for column in source.columns.values() for gap in list(column.gaps.values())]
+        return [*gaps, *(part for problem in source.missing for part in (problem, *(problem.parts or ())))]
+
+    def renewed(self) -> "ViewerState":
+        """Open the dataset again if a missing or damaged file has been put back since. Otherwise, return this state."""
+        stamps = {file: _stamp(file) for file in self._stamps}
+        if self.open_again is None or stamps == self._stamps:
+            return self
+        renewed = replace(self, data=self.open_again())
+        renewed._stamps.update(
+            {file: stamps[file] for file in stamps.keys() & renewed._stamps}
+        )  # a copy may have gone on
+        self.marks.follow(renewed.data)
+        return renewed
 
     @cached_property
     def main_fields(self) -> list[str]:
@@ -44,3 +71,11 @@ class ViewerState:
             if _NOT_UNICODE.sub("\ufffd", name) == wanted:
                 return position
         raise unknown_name("episode", wanted, self.ids, self.data.path)
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    try:
+        status = Path(file).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

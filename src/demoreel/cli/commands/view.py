@@ -30,13 +30,14 @@ def view(
 
     It prints its address, which holds a secret token, and runs until Ctrl-C. It needs: pip install 'demoreel[view]'
     """
-    from demoreel.sampling.recipe import Recipe
+    from demoreel.sampling.recipe import load_until_function
     from demoreel.sampling.samples import Samples
     from demoreel.viewer.marking import MarksFile
     from demoreel.viewer.server import open_browser, serve
     from demoreel.viewer.state import ViewerState
 
-    loaded, data = None if recipe is None else Recipe.load(recipe), path.open()
+    loaded, function = (None, None) if recipe is None else load_until_function(recipe)
+    data = path.open()
     if loaded is not None:
         Samples(data[:0], loaded)  # refuses, here and not on every page, a recipe that is for other fields
     marks_file = MarksFile(data, marks)
@@ -52,4 +53,5 @@ def view(
         if not no_browser:
             open_browser(address)
 
-    serve(ViewerState(data, path.path, path.options, marks_file, loaded, path.description), host, port, on_ready)
+    state = ViewerState(data, path.path, path.options, marks_file, loaded, path.description, function, path.open)
+    serve(state, host, port, on_ready)

@@ -65,7 +65,10 @@ export class Marking {
     const { route, id, marksFile } = this.#episode;
     this.#saving = this.#saving.then(async () => {
       try {
-        this.#show(await putJson(`${route}/mark`, { file: marksFile, id, change: make() }), "Saved");
+        const sent = { file: marksFile, id, seen: this.#mark, change: make() };
+        const { mark, isChanged } = await putJson(`${route}/mark`, sent);
+        this.#show(mark, "Saved");
+        if (!isChanged) this.#failure = "Its mark was changed elsewhere.";
       } catch (error) {
         this.#failure = error.message;
       }
