@@ -178,7 +178,7 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
             expect(page.locator(place)).to_have_text(MARKUP)
         assert page.locator("img, b").count() == 0
         expect(page.locator(".marked .lane")).to_be_visible()
-        page.get_by_role("link", name="step 70,000").click()
+        page.get_by_role("link", name="action · step 70,000").click()
         expect(page.locator(".curves .lane .value")).to_have_text(["0", "NaN"])
         assert page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED)
 

@@ -1,4 +1,4 @@
-"""Run `check` in a process of its own, where it holds up neither a page nor playback."""
+"""Run `check` and `rank` in a process of their own, where they hold up neither a page nor playback."""
 
 import os
 import pickle
@@ -10,37 +10,59 @@ from typing import Any
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
+from demoreel.viewer.findings import concerns, describe_findings
 
-_SHOWN = ("code", "severity", "message", "episode", "step", "cause", "remedy")
 _NICENESS = 5  # behind play, yet not starved on a busy machine
 # Not multiprocessing's: its children hold the terminal's streams open, and the server would wait for them at its end.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _check; _check()"
 
 
 class BackgroundCheck:
-    """A check of a dataset, which starts when its findings are first asked for."""
+    """A check of a dataset and then its ranking, which start when either is first asked for.
+
+    Each answer says whether that part is `done`, and gives any `problem` that ended it.
+    """
 
     def __init__(self, data: View) -> None:
-        self._outcome: dict[str, Any] = {"done": False, "findings": [], "problem": None}
+        self._answers: dict[str, dict[str, Any]] = {
+            "check": {"done": False, "problem": None, "findings": [], "unchecked": []},
+            "rank": {"done": False, "problem": None, "ranking": [], "count": 0},
+        }
         self._start = Once(lambda: threading.Thread(target=self._wait_for, args=(data,), daemon=True).start())
 
     def findings(self, episode: str | None = None) -> dict[str, Any]:
-        """Say whether it is `done`, its `findings` (all, or one episode's), and any `problem` that ended it."""
+        """Give all `findings`, or those that concern one episode, and what stays `unchecked`."""
         self._start()
-        outcome = self._outcome
-        return {**outcome, "findings": [one for one in outcome["findings"] if episode in (None, one["episode"])]}
+        answer = self._answers["check"]
+        if episode is None:
+            return answer
+        return {**answer, "findings": [{**one, "covers": None} for one in answer["findings"] if concerns(one, episode)]}
+
+    def ranking(self, episode: str | None = None) -> dict[str, Any]:
+        """Give the `ranking` from the worst, or one episode's entry in it, and the `count` of episodes."""
+        self._start()
+        answer = self._answers["rank"]
+        return {**answer, "ranking": [one for one in answer["ranking"] if episode in (None, one["episode"])]}
 
     def _wait_for(self, data: View) -> None:
         command, pipe = [sys.executable, "-c", _PROGRAM, *sys.path], subprocess.PIPE
+        waiting, problem = list(self._answers), None
         try:
             with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
                 assert process.stdin and process.stdout
                 pickle.dump(pickle.dumps(data), process.stdin)
                 process.stdin.flush()
-                outcome = pickle.load(process.stdout)
+                while waiting and not problem:
+                    answer = pickle.load(process.stdout)
+                    problem = answer.get("problem")
+                    self._finish(waiting.pop(0), answer)
         except Exception:  # whatever it is, the pages must not wait for ever
-            outcome = {"problem": "The check ended early. Run `demoreel check` to see why."}
-        self._outcome = {**self._outcome, **outcome, "done": True}
+            problem = f"It ended early. Run `demoreel {(waiting or ['rank'])[0]}` to see why."
+        for part in waiting:
+            self._finish(part, {"problem": problem})
+
+    def _finish(self, part: str, answer: dict[str, Any]) -> None:
+        self._answers[part] = {**self._answers[part], **answer, "done": True}
 
 
 def _check() -> None:
@@ -54,8 +76,10 @@ def _check() -> None:
         from demoreel.tools.check.checking import check
 
         try:
-            found = check(pickle.loads(pickled)).findings
-            pickle.dump({"findings": [{name: getattr(one, name) for name in _SHOWN} for one in found]}, server)
+            data = pickle.loads(pickled)
+            pickle.dump(describe_findings(data, check(data)), server)
+            server.flush()
+            pickle.dump({}, server)
         except (DataError, OSError, ValueError, MemoryError) as error:
             pickle.dump({"problem": str(error)}, server)
 

@@ -105,6 +105,14 @@ def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
     def findings() -> Response:
         return _answer(checking.findings(request.args.get("episode")))
 
+    @app.get("/api/ranking")
+    def ranking() -> Response:
+        return _answer(checking.ranking(request.args.get("episode")))
+
+    @app.get("/api/marks")
+    def marks() -> Response:
+        return _answer(state.marks.of(state.ids))
+
     @app.get("/api/histograms")
     def histograms() -> Response:
         return _answer([asdict(found) for found in action_histograms(state.data)])

@@ -29,6 +29,7 @@ class ViewerState:
     description: str | None = None  # the file that `data` was described with
     function: str | None = None  # the user's own, before which `recipe` stops
     open_again: Callable[[], View] | None = None
+    flags: tuple[str, ...] = ()  # that make a command open the same
     _stamps: dict[str, tuple[int, int] | None] = field(init=False)  # of the files at fault, when `data` was opened
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """`demoreel check`."""
 
-import os
+from collections.abc import Callable
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,17 +52,19 @@ def check(
 
 
 def _show_findings(report: "CheckResult", show_all: bool) -> None:
+    from demoreel.tools.check.report import path_shortener
+
     show(str(report.path), "bold")
-    inside = f"{report.path if report.path.is_dir() else report.path.parent}{os.sep}"
+    shorten = path_shortener(report.path)
     for _, group in groupby(report.findings, lambda finding: finding.code):
         findings = list(group)
-        _show_group(findings, len(findings) if show_all else _MOST_SHOWN[findings[0].severity], inside)
+        _show_group(findings, len(findings) if show_all else _MOST_SHOWN[findings[0].severity], shorten)
     show()
 
 
-def _show_group(findings: list["Finding"], most: int, inside: str) -> None:
+def _show_group(findings: list["Finding"], most: int, shorten: Callable[[str], str]) -> None:
     first = findings[0]
-    rows = [["-", keywords_as_flags(finding.message).replace(inside, "")] for finding in findings[:most]]
+    rows = [["-", shorten(keywords_as_flags(finding.message))] for finding in findings[:most]]
     rows += [["-", f"and {len(findings) - most:,} more (--all lists them)"]] if len(findings) > most else []
     show()
     show(f"{first.severity} {first.code}" + (f" ({len(findings):,})" if findings[1:] else ""), _STYLES[first.severity])

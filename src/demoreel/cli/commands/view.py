@@ -53,5 +53,7 @@ def view(
         if not no_browser:
             open_browser(address)
 
-    state = ViewerState(data, path.path, path.options, marks_file, loaded, path.description, function, path.open)
+    state = ViewerState(
+        data, path.path, path.options, marks_file, loaded, path.description, function, path.open, tuple(path.flags())
+    )
     serve(state, host, port, on_ready)

@@ -6,8 +6,9 @@ docs/checking.md lists the codes too.
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 from demoreel.dataset.view import View
@@ -121,6 +122,7 @@ class Finding:
         numbers: The figures behind the message, such as "expected" and "found".
         cause: The likely cause.
         remedy: What to do about it.
+        text: The message without its episode, field and step.
 
     Examples:
         >>> finding = dr.check("broken.hdf5").findings[0]
@@ -138,6 +140,7 @@ class Finding:
     numbers: dict[str, Any]
     cause: str
     remedy: str
+    text: str
 
 
 class CheckResult:
@@ -163,9 +166,8 @@ def _finding(problem: Problem, root: Location) -> Finding:
     code, place = str(problem.code), (problem.episode, problem.field, problem.step)
     severity, cause, remedy = CODES[code]
     file = problem.file or named_file(problem.text, root) or str(root)
-    return Finding(
-        code, severity, _with_place(problem.text, *place), file, *place, dict(problem.numbers), cause, remedy
-    )
+    message = _with_place(problem.text, *place)
+    return Finding(code, severity, message, file, *place, dict(problem.numbers), cause, remedy, problem.text)
 
 
 def _order(finding: Finding) -> tuple[Any, ...]:
@@ -179,6 +181,15 @@ def named_file(text: str, root: Location) -> str | None:
     tail = text[start + len(str(root)) :][:_LONGEST_PATH]
     paths = [f"{root}{tail[: end.start()]}" for end in re.finditer(r"[:,.]?(\s|$)", tail)]
     return next(filter(os.path.isfile, paths), paths[0])
+
+
+def path_shortener(root: Location) -> Callable[[str], str]:
+    """Make a function that names the files in a text from the dataset's folder, and that folder by its name."""
+    folder = root if root.is_dir() else root.parent
+    if not folder.name:  # every path would begin with it
+        return str
+    start = re.compile(re.escape(str(folder)) + r"(?:([/\\])|(?=[:,.]?(?:\s|$)))")
+    return partial(start.sub, lambda found: "" if found[1] else folder.name)
 
 
 def _with_place(text: str, episode: str | None, field: str | None, step: int | None) -> str:

@@ -17,7 +17,10 @@ export function address(path, query = {}) {
   return given.size ? `${path}?${given}` : path;
 }
 
-export const episodeAddress = (id, step = null) => address("/episode", { id, step });
+/** An episode, or a place in it: the steps from `step` up to but not including `stop`, and a field. */
+export function episodeAddress(id, { step = null, stop = null, field = null } = {}) {
+  return address("/episode", { id, step, stop, field });
+}
 
 let pendingAddress = null;
 
@@ -27,7 +30,7 @@ export function remember(query) {
   pendingAddress = address(location.pathname, query);
 }
 
-function flushAddress() {
+export function flushAddress() {
   if (pendingAddress !== null) history.replaceState(null, "", pendingAddress);
   pendingAddress = null;
 }
@@ -65,14 +68,30 @@ export async function getParts(path, query) {
 
 export const asPicture = (jpeg) => createImageBitmap(new Blob([jpeg], { type: "image/jpeg" }));
 
-/** Resolves once the check, which runs in the background, has ended. */
-export async function getFindings(query) {
-  for (;;) {
-    const { done, findings, problem } = await getJson("findings", query);
-    if (problem) throw new Error(problem);
-    if (done) return findings;
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-  }
+/** Ask about work in the background: `first` is the first answer, and `last` the one with which the work is done. */
+export function watch(path, query) {
+  const first = getJson(path, query);
+  const last = first.then(async (answer) => {
+    while (!answer.done) {
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      answer = await getJson(path, query);
+    }
+    if (answer.problem) throw new Error(answer.problem);
+    return answer;
+  });
+  return { first, last };
+}
+
+const marksChannel = new BroadcastChannel("marks");
+
+/** Tell this viewer's other tabs that a mark was saved. */
+export const announceMarks = () => marksChannel.postMessage(null);
+
+/** Call back when another tab has saved a mark, and on coming back to this tab, since anything may write the file. */
+export function whenMarksChange(callback) {
+  marksChannel.addEventListener("message", () => callback());
+  addEventListener("focus", () => callback());
+  document.addEventListener("visibilitychange", () => document.hidden || callback());
 }
 
 /** Wrap slow work so that one call runs at a time, and of those that came meanwhile only the last. */

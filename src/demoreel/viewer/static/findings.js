@@ -1,14 +1,16 @@
-// Show what `demoreel check` found.
+// Show what `demoreel check` found and why `demoreel rank` suspects an episode, with links to the places concerned.
 
-import { episodeAddress } from "./api.js";
-import { element, foldable } from "./dom.js";
+import { episodeAddress, watch } from "./api.js";
+import { element, foldable, later, panel } from "./dom.js";
+import { keptFoldable } from "./listing.js";
 import { whole } from "./text.js";
 
-const WEIGHTS = { error: 1e6, warning: 1e3 };
+export const SEVERITIES = ["error", "warning", "note"];
+const WEIGHTS = { error: 1e6, warning: 1e3, note: 1 };
 const MOST_LISTED = 50;
 
 /** Orders lists of findings by their gravest, and then by their number. */
-export const gravity = (findings) => findings.reduce((sum, { severity }) => sum + (WEIGHTS[severity] ?? 1), 0);
+export const gravity = (findings) => findings.reduce((sum, { severity }) => sum + WEIGHTS[severity], 0);
 
 export function grouped(items, keyOf) {
   const groups = new Map();
@@ -20,39 +22,133 @@ export function grouped(items, keyOf) {
 }
 
 function byCode(findings) {
-  const groups = grouped(findings, ({ severity, code }) => `${severity} ${code}`);
+  const groups = grouped(findings, ({ code }) => code);
   return [...groups.values()].sort((first, second) => gravity(second) - gravity(first));
 }
 
-function badge(group) {
-  const { severity, code, message } = group[0];
-  const text = group.length > 1 ? `${code} ×${whole(group.length)}` : code;
-  return element(`span.badge.${severity}`, { title: `${severity}: ${message}` }, text);
+/** The places of a finding or a reason: one for each run of steps, or else one without steps. */
+export function placesOf({ spans, field }) {
+  return (spans.length ? spans : [{ step: null, stop: null }]).map((span) => ({ ...span, field }));
 }
 
-export const badges = (findings) => byCode(findings).map(badge);
+const counts = (group) => `${group[0].code}${group.length > 1 ? ` ×${whole(group.length)}` : ""}`;
 
-/** Findings by code, each with a link to where it is. Within an episode's page, `seek` follows those links. */
-export function findingList(findings, seek = null) {
-  if (!findings.length) return element("p.faint", "Nothing found.");
-  const listed = (group) => [
-    element("p.finding.faint", `${group[0].cause} ${group[0].remedy}`),
-    group.slice(0, MOST_LISTED).map((finding) => element("p.finding", place(finding, seek), finding.message)),
-    group.length > MOST_LISTED &&
-      element("p.faint", `${whole(group.length - MOST_LISTED)} more; demoreel check lists all.`),
+/** A badge for each code among one episode's findings, which leads to the first of them. */
+export function badges(findings) {
+  return byCode(findings).map((group) => {
+    const { severity, episode, field, text } = group[0];
+    const href = episodeAddress(episode, placesOf(group[0])[0]);
+    const title = [severity, field, text].filter(Boolean).join(": ");
+    return element(`a.badge.${severity}`, { href, title }, sign(severity), counts(group));
+  });
+}
+
+/** Each severity has a shape of its own, so that colour is not needed to tell them apart. */
+const sign = (severity) => element("span.sign", { role: "img", ariaLabel: severity });
+
+/** The overview's findings, by code. */
+export function datasetFindings({ findings, unchecked }) {
+  const groups = byCode(findings).map((group) =>
+    keptFoldable(`finding ${group[0].code}`, groupTitle(group), () => groupContents(group, null)),
+  );
+  return [groups.length ? groups : element("p.faint", "Nothing found in what was checked."), notChecked(unchecked)];
+}
+
+/**
+ * An episode's panels of findings and rank. Their links call `reveal({ step, stop, field })`.
+ * `found` resolves to the episode's own findings, one for each place, and never fails.
+ */
+export function findingPanels(id, reveal) {
+  const [report, ranking] = ["findings", "ranking"].map((path) => watch(path, { episode: id }).last);
+  const own = ({ findings }) => findings.filter(({ episode }) => episode !== null);
+  const listed = (findings, open) =>
+    byCode(findings).map((group) => foldable(groupTitle(group), () => groupContents(group, reveal), open));
+  const findings = async () => {
+    const answer = await report;
+    const shared = answer.findings.filter(({ episode }) => episode === null);
+    return [
+      listed(own(answer), true),
+      !answer.findings.length && element("p.faint", "Nothing found in what was checked."),
+      shared.length > 0 && [element("h3.faint", "Shared with other episodes"), listed(shared, false)],
+      notChecked(answer.unchecked),
+    ];
+  };
+  return {
+    element: element(
+      "div.review",
+      panel("Findings", element("div.found", later(findings, "Checking…"))),
+      panel("Rank", element("div.ranked", later(async () => episodeRank(await ranking, reveal), "Ranking…"))),
+    ),
+    found: report.then(
+      (answer) => own(answer).flatMap((one) => placesOf(one).map((place) => ({ ...one, ...place }))),
+      () => [],
+    ),
+  };
+}
+
+function episodeRank({ ranking: [entry], count }, reveal) {
+  if (!entry) return null;
+  return [
+    element("p", `${whole(entry.place)} of ${whole(count)}, from the worst `, suspectBadge(entry)),
+    entry.reasons.map((reason) => reasonLine(entry.episode, reason, reveal)),
+    !entry.reasons.length && element("p.faint", "Nothing sets this episode apart from the others."),
   ];
-  return byCode(findings).map((group) => foldable(badge(group), () => listed(group), seek !== null));
 }
 
-function place({ episode, step }, seek) {
-  if (episode === null || (seek && step === null)) return null;
-  const words = [seek ? null : episode, step === null ? null : `step ${whole(step)}`].filter(Boolean).join(", ");
-  const link = element("a", { href: episodeAddress(episode, step) }, words);
-  if (seek) {
-    link.addEventListener("click", (event) => {
-      event.preventDefault();
-      seek(step);
-    });
-  }
+export const suspectBadge = ({ reasons }) =>
+  reasons.length > 0 && element("span.badge.warning", sign("warning"), "suspect");
+
+export function reasonLine(episode, reason, reveal = null) {
+  const links = placesOf(reason).map((place) => {
+    const words = stepWords(place) ?? place.field;
+    return words && [" ", placeLink(episode, place, words, reveal)];
+  });
+  return element("p.reason", reason.text, links);
+}
+
+function groupTitle(group) {
+  const { severity } = group[0];
+  return [element(`span.badge.${severity}`, sign(severity), counts(group)), element("span.faint.severity", { ariaHidden: true }, severity)];
+}
+
+function groupContents(group, reveal) {
+  const more = group.length - MOST_LISTED;
+  return [
+    group.slice(0, MOST_LISTED).map((finding) => element("p.finding", where(finding, reveal), finding.text)),
+    more > 0 && element("p.finding.faint", `${whole(more)} more. The list's filter shows their episodes.`),
+    element("p.finding.faint", `${group[0].cause} ${group[0].remedy}`),
+  ];
+}
+
+/** Links to a finding's places. On an episode's own page, which has `reveal`, they leave out its id. */
+function where(finding, reveal) {
+  const { episode, field } = finding;
+  if (episode === null && !reveal) return field && element("span.place", field);
+  return placesOf(finding).map((place, number) => {
+    const named = number ? [] : [reveal ? null : episode, field];
+    const words = [...named, stepWords(place)].filter(Boolean).join(" · ");
+    return words && placeLink(episode, place, words, reveal);
+  });
+}
+
+function stepWords({ step, stop }) {
+  if (step === null) return null;
+  return stop > step + 1 ? `steps ${whole(step)}–${whole(stop - 1)}` : `step ${whole(step)}`;
+}
+
+function placeLink(episode, place, words, reveal) {
+  const id = episode ?? new URLSearchParams(location.search).get("id");
+  const link = element("a.place", { href: episodeAddress(id, place) }, words);
+  link.onclick = (event) => {
+    if (!reveal || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    reveal(place);
+  };
   return link;
+}
+
+function notChecked(texts) {
+  if (!texts.length) return null;
+  const command = element("code", "demoreel check --deep");
+  return element("p.faint.unchecked", `Not checked: ${texts.join(" ")} `, command, " reads everything.");
 }

@@ -1,8 +1,8 @@
 // One episode: its cameras and curves under one cursor.
 
-import { episodeAddress, getFindings, getJson, remember } from "../api.js";
-import { definitions, element, foldable, later, panel } from "../dom.js";
-import { findingList } from "../findings.js";
+import { episodeAddress, getJson, remember } from "../api.js";
+import { definitions, element, foldable, later } from "../dom.js";
+import { findingPanels } from "../findings.js";
 import { whole } from "../text.js";
 import { bandLanes, findingLane } from "./bands.js";
 import { Cameras } from "./cameras.js";
@@ -23,9 +23,9 @@ export async function show(body, query) {
   const marking = new Marking(episode, player, timeline);
   const model = new ModelInput(episode, player, timeline);
   const open = (id) => id !== null && marking.leaveFor(episodeAddress(id));
-  const findings = getFindings({ episode: episode.id });
+  const findings = findingPanels(episode.id, ({ step }) => step !== null && player.seek(step));
   timeline.append(
-    later(async () => findingLane(await findings.catch(() => []), timeline), ""),
+    later(async () => findingLane(await findings.found, timeline), ""),
     later(async () => bandLanes(await getJson(`${episode.route}/bands`), timeline), ""),
     curveGroups(episode, timeline, model),
   );
@@ -41,10 +41,7 @@ export async function show(body, query) {
         episode.task && element("p.task-text", episode.task),
         cameras.element,
         model.element,
-        panel(
-          "Findings",
-          later(async () => findingList(await findings, (step) => player.seek(step)), "Checking…"),
-        ),
+        findings.element,
         episode.meta.length > 0 && element("section.panel", recorded),
         element("section.panel", bindKeys({ episode, player, timeline, marking, model, open })),
       ),

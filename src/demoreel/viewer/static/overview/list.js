@@ -1,137 +1,170 @@
-// The episodes as a table that sorts and searches. Only one page of it is ever in the document.
+// The episodes as a table that sorts and filters. Only one page of it is ever in the document.
 
 import { address, episodeAddress, remember, token } from "../api.js";
 import { element } from "../dom.js";
-import { badges, gravity, grouped } from "../findings.js";
+import { badges, reasonLine, suspectBadge } from "../findings.js";
+import { leaveList } from "../listing.js";
 import { duration, whole } from "../text.js";
+import { Filters } from "./filters.js";
 
 const PAGE_SIZE = 25;
+const MOST_REASONS = 2; // in a row. The episode's page has them all.
 const collator = new Intl.Collator("en", { numeric: true });
+const placeOf = ({ rank }) => rank?.place ?? Number.MAX_SAFE_INTEGER;
 const COLUMNS = {
   episode: { title: "Episode", order: (a, b) => a.position - b.position },
-  task: { title: "Task", order: (a, b) => collator.compare(a.task, b.task) },
+  task: { title: "Task", order: (a, b) => (a.task === b.task ? 0 : collator.compare(a.task, b.task)) },
   length: { title: "Steps", order: (a, b) => a.length - b.length },
-  findings: { title: "Findings", order: (a, b) => gravity(b.findings) - gravity(a.findings) },
-  mark: { title: "Mark", order: (a, b) => b.mark.length - a.mark.length || collator.compare(a.mark[0], b.mark[0]) },
+  findings: { title: "Findings", order: (a, b) => b.gravity - a.gravity },
+  rank: { title: "Rank", order: (a, b) => placeOf(a) - placeOf(b) },
+  mark: { title: "Mark", order: (a, b) => !a.marks.length - !b.marks.length || collator.compare(a.marks, b.marks) },
 };
 
 export class EpisodeList {
   #dataset;
   #episodes;
+  #filters;
   #sort;
   #isReversed;
   #page;
-  #search;
+  #found = [];
   #rows = new Map();
   #headers = new Map();
   #body = element("tbody");
-  #count = element("span.faint", { role: "status" });
-  #previous = element("button", { ariaLabel: "Previous page", onclick: () => this.#turnTo(this.#page - 1) }, "‹");
-  #next = element("button", { ariaLabel: "Next page", onclick: () => this.#turnTo(this.#page + 1) }, "›");
+  #empty = element("p.empty.faint");
+  #pagers = [this.#pager({ role: "status" }), this.#pager({})];
 
-  constructor(dataset, query) {
+  constructor(dataset, episodes, query) {
     this.#dataset = dataset;
-    const marks = new Map(Object.entries(dataset.marks));
-    this.#episodes = dataset.ids.map((id, position) => ({
-      id,
-      position,
-      task: dataset.tasks[dataset.taskNumbers[position]],
-      length: dataset.lengths[position],
-      mark: markWords(marks.get(id) ?? {}),
-      findings: [],
-    }));
+    this.#episodes = episodes;
     const sort = query.get("sort") ?? "";
     this.#isReversed = sort.startsWith("-");
     this.#sort = Object.keys(COLUMNS).find((name) => [name, `-${name}`].includes(sort)) ?? "episode";
-    this.#search = element("input", {
-      type: "search",
-      placeholder: "Search",
-      title: "Search ids, tasks, findings and marks",
-      ariaLabel: "Search episodes",
-      value: query.get("q") ?? "",
-      oninput: () => this.#turnTo(0),
-    });
-    const head = element(
-      "thead",
-      element(
-        "tr",
-        Object.keys(COLUMNS).map((name) => this.#header(name)),
-      ),
-    );
+    this.#page = (parseInt(query.get("page")) || 1) - 1;
+    this.#filters = new Filters(query, () => this.#select(0));
+    const headers = Object.keys(COLUMNS).map((name) => this.#header(name));
     this.element = element(
       "section.panel.list",
-      element("div.tools", this.#search, this.#count, this.#previous, this.#next),
-      element("table", head, this.#body),
+      element("div.tools", this.#filters.search, this.#pagers[0].element),
+      this.#filters.element,
+      element("table", element("thead", element("tr", headers)), this.#body),
+      this.#empty,
+      element("footer", this.#pagers[1].element),
     );
-    this.#turnTo((parseInt(query.get("page")) || 1) - 1);
+    this.#select(this.#page);
+    episodes.onChange(() => this.#select(this.#page));
+    const leave = () => leaveList(this.#found.map(({ id }) => id), this.#shownPage * PAGE_SIZE);
+    addEventListener("pagehide", leave);
+    // A link may be opened in a new tab, and this page then stays.
+    for (const name of ["click", "auxclick", "contextmenu"]) {
+      addEventListener(name, ({ target }) => target.closest?.("a") && leave());
+    }
   }
 
-  setFindings(findings) {
-    const ofEpisodes = grouped(findings, (finding) => finding.episode);
-    for (const episode of this.#episodes) episode.findings = ofEpisodes.get(episode.id) ?? [];
-    this.#turnTo(this.#page);
+  get #isWaiting() {
+    return this.#filters.mayNeedFindings && !(this.#episodes.isChecked && this.#episodes.isRanked);
+  }
+
+  get #lastPage() {
+    return Math.max(0, Math.ceil(this.#found.length / PAGE_SIZE) - 1);
+  }
+
+  /** `#page` is the one asked for, which may come to exist only with the findings. */
+  get #shownPage() {
+    return Math.max(0, Math.min(this.#page, this.#lastPage));
+  }
+
+  #pager(properties) {
+    const turn = (ariaLabel, pages, sign) => {
+      const onclick = () => {
+        this.#turnTo(this.#shownPage + pages);
+        if (this.element.getBoundingClientRect().top < 0) this.element.scrollIntoView();
+      };
+      return element("button", { ariaLabel, onclick }, sign);
+    };
+    const [previous, next] = [turn("Previous page", -1, "‹"), turn("Next page", 1, "›")];
+    const count = element("span.faint", properties);
+    return { count, previous, next, element: element("div.tools.pager", count, previous, next) };
   }
 
   #header(name) {
     const onclick = () => {
       this.#isReversed = this.#sort === name && !this.#isReversed;
       this.#sort = name;
-      this.#turnTo(0);
+      this.#select(0);
     };
-    const header = element(`th.${name}`, element("button", { onclick }, COLUMNS[name].title));
+    const header = element(`th.${name}`, { scope: "col" }, element("button", { onclick }, COLUMNS[name].title));
     this.#headers.set(name, header);
     return header;
   }
 
-  #matching() {
-    const words = this.#search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const matches = ({ id, task, mark, findings }) => {
-      const text = [id, task, ...mark, ...findings.map((one) => `${one.code} ${one.severity}`)].join(" ").toLowerCase();
-      return words.every((word) => text.includes(word));
-    };
+  #select(page) {
+    const { all } = this.#episodes;
     const { order } = COLUMNS[this.#sort];
-    const found = words.length ? this.#episodes.filter(matches) : [...this.#episodes];
-    return found.sort(this.#isReversed ? (a, b) => order(b, a) : order);
+    this.#filters.setUseful("task", all.some(({ task }) => task !== all[0].task));
+    this.#filters.setUseful("split", this.#dataset.splits.some(([, members]) => members.length % all.length));
+    this.#found = this.#filters.apply(all).sort(this.#isReversed ? (a, b) => order(b, a) : order);
+    const direction = this.#isReversed ? "descending" : "ascending";
+    for (const [name, header] of this.#headers) header.ariaSort = name === this.#sort ? direction : null;
+    this.#turnTo(page);
   }
 
   #turnTo(page) {
-    const found = this.#matching();
-    const lastPage = Math.max(0, Math.ceil(found.length / PAGE_SIZE) - 1);
-    this.#page = Math.max(0, Math.min(page, lastPage));
-    const first = this.#page * PAGE_SIZE;
-    const shown = found.slice(first, first + PAGE_SIZE);
-    // Rows that stay are kept, and with them their thumbnails.
-    this.#rows = new Map(shown.map((episode) => [episode, this.#rows.get(episode) ?? this.#row(episode)]));
-    for (const [{ findings }, row] of this.#rows) row.querySelector(".findings").replaceChildren(...badges(findings));
-    this.#body.replaceChildren(...this.#rows.values());
-    const range = `${whole(first + 1)}–${whole(first + shown.length)} of ${whole(found.length)}`;
-    this.#count.textContent = found.length ? range : "No episode matches";
-    this.#previous.disabled = this.#page === 0;
-    this.#next.disabled = this.#page === lastPage;
-    const direction = this.#isReversed ? "descending" : "ascending";
-    for (const [name, header] of this.#headers) header.ariaSort = name === this.#sort ? direction : null;
+    this.#page = page;
+    if (!this.#isWaiting) this.#page = this.#shownPage;
+    const first = this.#shownPage * PAGE_SIZE;
+    const shown = this.#found.slice(first, first + PAGE_SIZE);
+    this.#showRows(shown);
+    this.#showCount(first, shown.length);
     const sort = `${this.#isReversed ? "-" : ""}${this.#sort}`;
     remember({
-      q: this.#search.value,
+      ...this.#filters.query,
       sort: sort === "episode" ? null : sort,
-      page: this.#page ? this.#page + 1 : null,
+      page: this.#page > 0 ? this.#page + 1 : null,
     });
   }
 
-  #row({ id, position, task, length, mark }) {
+  /** Rows that stay are left in place, and with them their thumbnails, the focus, and a click that has begun. */
+  #showRows(shown) {
+    this.#rows = new Map(shown.map((episode) => [episode, this.#rows.get(episode) ?? this.#row(episode)]));
+    const rows = [...this.#rows.values()];
+    for (const row of rows) row.update();
+    const now = this.#body.children;
+    if (now.length === rows.length && rows.every((row, at) => row.element === now[at])) return;
+    this.#body.replaceChildren(...rows.map((row) => row.element));
+  }
+
+  #showCount(first, shown) {
+    const { isChecked, isRanked } = this.#episodes;
+    const needsWork = this.#isWaiting || (this.#sort === "findings" && !isChecked) || (this.#sort === "rank" && !isRanked);
+    const pending = needsWork && `still ${isChecked ? "ranking" : "checking"}…`;
+    const range = shown ? `${whole(first + 1)}–${whole(first + shown)} of ${whole(this.#found.length)}` : "0 episodes";
+    for (const { count, previous, next } of this.#pagers) {
+      count.textContent = [range, pending].filter(Boolean).join(", ");
+      previous.disabled = this.#shownPage === 0;
+      next.disabled = this.#shownPage === this.#lastPage;
+    }
+    this.#pagers[1].element.hidden = this.#lastPage === 0;
+    this.#empty.hidden = shown > 0;
+    this.#empty.textContent = this.#isWaiting ? `None so far: ${pending}` : "No episode matches.";
+  }
+
+  #row(episode) {
+    const { id, position, length } = episode;
     const { fps } = this.#dataset.about;
     const link = element("a", { href: episodeAddress(id) }, this.#thumbnail(position), element("span", id));
-    return element(
-      "tr",
-      element("td.episode", link),
-      element("td.task", element("span", { title: task }, task)),
-      element("td.length", whole(length), fps && element("small.faint", duration(length / fps))),
-      element("td.findings"),
-      element(
-        "td.mark",
-        mark.map((word) => element(`span.badge.${word}`, word)),
-      ),
-    );
+    const cells = {
+      task: changingCell("task", (task) => element("span", { title: task }, task)),
+      findings: changingCell("findings", badges),
+      rank: changingCell("rank", rankContents),
+      marks: changingCell("mark", (marks) => marks.map((word) => element(`span.badge.${word}`, word))),
+    };
+    const steps = element("td.length", whole(length), fps && element("small.faint", duration(length / fps)));
+    const { task, findings, rank, marks } = cells;
+    return {
+      element: element("tr", element("td.episode", link), task.cell, steps, findings.cell, rank.cell, marks.cell),
+      update: () => Object.entries(cells).forEach(([name, { show }]) => show(episode[name])),
+    };
   }
 
   #thumbnail(position) {
@@ -144,6 +177,24 @@ export class EpisodeList {
   }
 }
 
-function markWords({ verdict, start, stop }) {
-  return [verdict, (start ?? stop ?? null) !== null && "trimmed"].filter(Boolean);
+/** A cell that is filled anew only when it is shown another value. */
+function changingCell(name, make) {
+  const cell = element(`td.${name}`);
+  let shown;
+  const show = (value) => {
+    if (value !== shown) cell.replaceChildren(...element("div", make(value)).childNodes);
+    shown = value;
+  };
+  return { cell, show };
+}
+
+function rankContents(rank) {
+  if (!rank) return null;
+  const more = rank.reasons.length - MOST_REASONS;
+  return [
+    element("span.place-number", `#${whole(rank.place)}`),
+    suspectBadge(rank),
+    rank.reasons.slice(0, MOST_REASONS).map((reason) => reasonLine(rank.episode, reason)),
+    more > 0 && element("p.reason.faint", `and ${whole(more)} more`),
+  ];
 }

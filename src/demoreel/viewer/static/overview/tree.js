@@ -1,11 +1,13 @@
 // The structure that `demoreel tree` prints, as nested folds.
 
-import { element, foldable } from "../dom.js";
+import { element } from "../dom.js";
+import { keptFoldable } from "../listing.js";
 import { whole } from "../text.js";
 
 const OPEN_LEVELS = 3;
 
-export function treeNode(node, level = 0) {
+export function treeNode(node, above = []) {
+  const [level, path] = [above.length, [...above, node.name]];
   const name = level ? node.name : node.name.split("/").filter(Boolean).at(-1);
   const heading = [element("span.name", name ?? "/"), " ", element("span.faint", remarks(node))];
   const attributes = Object.entries(node.attributes);
@@ -13,9 +15,9 @@ export function treeNode(node, level = 0) {
   const contents = () => [
     node.preview && element("div.leaf.faint", node.preview),
     attributes.map(([key, preview]) => element("div.leaf.faint.attribute", { title: preview }, `@${key} = ${preview}`)),
-    node.children.map((child) => treeNode(child, level + 1)),
+    node.children.map((child) => treeNode(child, path)),
   ];
-  return foldable(heading, contents, node.kind === "group" && level < OPEN_LEVELS);
+  return keptFoldable(`tree ${path.join("/")}`, heading, contents, node.kind === "group" && level < OPEN_LEVELS);
 }
 
 function remarks(node) {

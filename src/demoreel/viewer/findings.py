@@ -1,0 +1,53 @@
+"""Put what `check` found into the form that the pages show: short texts, and places to link to."""
+
+from typing import Any
+
+from demoreel.dataset.small_columns import is_small
+from demoreel.dataset.view import View
+from demoreel.errors import listing
+from demoreel.tools.check.report import CheckResult, Finding, path_shortener
+
+_UNBROKEN = ("frozen-camera",)  # codes whose number of "steps" follow one another
+
+
+def describe_findings(data: View, report: CheckResult) -> dict[str, Any]:
+    """Describe each finding, and say what the check has not looked at."""
+    shorten, lengths = path_shortener(report.path), dict(zip(data.ids, data.lengths.tolist(), strict=True))
+    findings = [
+        {
+            **{name: getattr(one, name) for name in ("code", "severity", "episode", "field", "cause", "remedy")},
+            "text": shorten(one.text),
+            "spans": _spans(one, lengths.get(one.episode or "")),
+            "covers": one.numbers.get("episode_ids"),
+        }
+        for one in report.findings
+    ]
+    return {"findings": findings, "unchecked": _unchecked(data)}
+
+
+def concerns(finding: dict[str, Any], episode: str) -> bool:
+    """Tell whether a described finding is the episode's own, or is one of the whole dataset that covers it."""
+    if finding["episode"] is not None:
+        return bool(finding["episode"] == episode)
+    if finding["covers"] is not None:
+        return episode in finding["covers"]
+    return bool(finding["code"] != "empty-episode")  # which is of a file that no episode comes from
+
+
+def _spans(finding: Finding, length: int | None) -> list[dict[str, int | None]]:
+    """List the steps concerned, each run as its first `step` and the `stop` after its last, if that is known."""
+    numbers, step = finding.numbers, finding.step
+    if step is None or length is None:
+        return []
+    if finding.code == "idle":  # it counts the steps that repeat the first, and those that lead up to the last
+        ends = [(0, numbers["start"] + 1), (length - numbers["end"] - 1, length)]
+        return [{"step": first, "stop": stop} for first, stop in dict.fromkeys(ends) if stop - first > 1]
+    return [{"step": step, "stop": step + numbers["steps"] if finding.code in _UNBROKEN else None}]
+
+
+def _unchecked(data: View) -> list[str]:
+    large = {key: column for key, column in data.source.columns.items() if not is_small(column.field)}
+    videos = [key for key, column in large.items() if column.is_video]
+    sampled = [key for key in large if key not in videos]
+    texts = [f"No video of {listing(videos)} was decoded."] if videos else []
+    return texts + ([f"Only a sample of {listing(sampled)} was read."] if sampled else [])
