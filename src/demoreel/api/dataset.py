@@ -75,13 +75,18 @@ class Dataset(ViewHolder):
         return map(Episode, self._view)
 
     def select(
-        self, which: Iterable[int] | Iterable[str] | Callable[["Episode"], object] | str | os.PathLike[str]
+        self,
+        which: Iterable[int] | Iterable[str] | Callable[["Episode"], object] | str | os.PathLike[str],
+        *,
+        only_kept: bool = False,
     ) -> "Dataset":
         """Choose some of the episodes.
 
         Args:
             which: Positions or ids, in the order wanted, or a function that is true for each episode to keep. Or the
                 path of a marks file from the viewer: episodes marked "drop" are left out, and others trimmed as marked.
+                Its labels become the fields "task", "subtask" and "episode_success", and `meta["success"]`.
+            only_kept: With a marks file, take only the episodes that are marked "keep".
 
         Returns:
             A view of those episodes.
@@ -100,7 +105,9 @@ class Dataset(ViewHolder):
         if isinstance(which, str | os.PathLike):
             from demoreel.dataset import editing
 
-            return Dataset(editing.apply_marks(self._view, which))
+            return Dataset(editing.apply_marks(self._view, which, only_kept))
+        if only_kept:
+            raise ValueError("only_kept goes with the path of a marks file.")
         return Dataset(self._view.select(_for_views(which)))
 
     def edit(

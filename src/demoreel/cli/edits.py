@@ -35,7 +35,8 @@ class Edits:
     keep: Annotated[_Many, _flag("--keep", "ID,...", "Keep only these episodes.")] = None
     drop: Annotated[_Many, _flag("--drop", "ID,...", "Leave out these episodes.")] = None
     sound: Annotated[bool, _flag("--sound", None, "Leave out the episodes in which check finds an error.")] = False
-    marks: Annotated[_Many, _flag("--marks", "FILE", "Drop and trim as marked. One file for each source.")] = None
+    marks: Annotated[_Many, _flag("--marks", "FILE", "Drop, trim and label as marked. One for each source.")] = None
+    only_kept: Annotated[bool, _flag("--only-kept", None, "Take only the episodes that are marked keep.")] = False
     trim: Annotated[str | None, _flag("--trim", "FIRST,LAST", "Cut so many steps from each episode's ends.")] = None
     trim_idle: Annotated[str | None, _flag("--trim-idle", "KEY", "Cut the ends at which this field is still.")] = None
     idle_tolerance: Annotated[float | None, _flag("--idle-tolerance", "NUMBER", "What counts as still.")] = None
@@ -106,13 +107,17 @@ def _edit_each(sources: Sequence["View"], edits: Edits) -> list["View"]:
 
     if edits.marks and len(edits.marks) != len(sources):
         raise ValueError(f"Give --marks once for each source, in order: {len(sources)} in all, not {len(edits.marks)}.")
+    if edits.only_kept and not edits.marks:
+        raise ValueError("--only-kept goes with --marks FILE.")
     if edits.idle_tolerance is not None and edits.trim_idle is None:
         raise ValueError("--idle-tolerance goes with --trim-idle KEY.")
     parts = _choose_episodes(sources, edits)
     if edits.sound:
         parts = [_drop_broken(part) for part in parts]
     if edits.marks:
-        parts = [editing.apply_marks(part, file) for part, file in zip(parts, edits.marks, strict=True)]
+        parts = [
+            editing.apply_marks(part, file, edits.only_kept) for part, file in zip(parts, edits.marks, strict=True)
+        ]
     if not any(map(len, parts)):
         raise ValueError("These edits leave no episode, so there is nothing to write.")
     return [editing.edit(part, **keywords) for part, keywords in zip(parts, _edit_keywords(parts, edits), strict=True)]

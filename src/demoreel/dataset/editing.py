@@ -15,14 +15,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
 
 from demoreel.dataset.colour_order import request_order
-from demoreel.dataset.column import ChangedColumn, Column, read_values
+from demoreel.dataset.column import ChangedColumn, Column
 from demoreel.dataset.derived_columns import (
     FLIPS,
     ChangedEpisodes,
@@ -34,9 +33,11 @@ from demoreel.dataset.derived_columns import (
 from demoreel.dataset.description import Description, apply_description, load_description
 from demoreel.dataset.field import IDLE_TOLERANCE, PERSISTENT, TASK, TEXT, TEXT_FIELD, order_by_name
 from demoreel.dataset.guesses import role_named, with_guesses
+from demoreel.dataset.labels import SetOutcomes, SetSubtasks
 from demoreel.dataset.mapped_columns import KeptSteps, keep_steps
 from demoreel.dataset.marks import Contents, Marks
-from demoreel.dataset.numbered_texts import numbered_texts, texts_by_number
+from demoreel.dataset.numbered_texts import follow_texts, numbered_texts
+from demoreel.dataset.outcomes import EPISODE_SUCCESS, outcome_in
 from demoreel.dataset.source import Fact, Origin, Source
 from demoreel.dataset.step_fields import RetimedMessages, accumulate_deltas, find_motion, with_kept_steps
 from demoreel.dataset.view import EpisodeView, View
@@ -117,17 +118,29 @@ def describe(data: View, file: str | os.PathLike[str] | None, keywords: Mapping[
     return data if stated == Description() else apply_edit(data, Describe(stated))
 
 
-def apply_marks(data: View, file: str | os.PathLike[str]) -> View:
-    """Leave out the episodes that a marks file drops, and trim the others as it says."""
+def apply_marks(data: View, file: str | os.PathLike[str], only_kept: bool = False) -> View:
+    """Leave out the episodes that a marks file drops, and label and trim the others as it says."""
     marks = Marks.load(file)
     marks.follow(Contents(data.source))
-    data = data.select(lambda episode: marks.get(episode.id).verdict != "drop")
+    wanted = ("keep",) if only_kept else ("keep", None)
+    data = _with_labels(data.select(lambda episode: marks.get(episode.id).verdict in wanted), marks)
     spans = []
     for episode in data:
         mark = marks.get(episode.id)
         if (span := (mark.start or 0, mark.stop or len(episode))) != (0, len(episode)):
             spans.append((episode.number, *span))
     return apply_edit(data, TrimEach(tuple(spans))) if spans else data
+
+
+def _with_labels(data: View, marks: Marks) -> View:
+    """Any label in the file makes its field, so that all splits and selections of a dataset have the same fields."""
+    own = sorted({episode.number: marks.get(episode.id) for episode in data}.items())
+    data = _set_tasks(data, lambda episode: marks.get(episode.id).task)
+    if any(mark.success is not None for mark in marks):
+        data = apply_edit(data, SetOutcomes(tuple((n, mark.success) for n, mark in own if mark.success is not None)))
+    if any(mark.subtasks for mark in marks):
+        data = apply_edit(data, SetSubtasks(tuple((n, mark.subtasks) for n, mark in own if mark.subtasks)))
+    return data
 
 
 def apply_edit(data: View, edit: Edit) -> View:
@@ -202,12 +215,16 @@ def _set_tasks(data: View, task_of: Callable[[EpisodeView], Any]) -> View:
 
 
 def _set_meta(data: View, entries_of: Callable[[EpisodeView], Any]) -> View:
-    changes = {}
+    changes, outcomes = {}, {}
     for episode in data:
         if not isinstance(entries := entries_of(episode), Mapping | None):
             raise TypeError(f"set_meta takes a dict of entries for episode {episode.id}, not {entries!r}.")
         if entries:
             changes[episode.number] = pickle.dumps(plain_meta(entries, episode.id), protocol=4)
+            if EPISODE_SUCCESS in data.fields and (outcome := outcome_in(entries)):
+                outcomes[episode.number] = outcome.success
+    if outcomes:  # the field must not go on saying what the metadata no longer does
+        data = apply_edit(data, SetOutcomes(tuple(sorted(outcomes.items()))))
     return apply_edit(data, SetMeta(tuple(sorted(changes.items())))) if changes else data
 
 
@@ -567,7 +584,8 @@ class SetTasks:
             elif column.field.kind == "numeric" and _EMBEDDING.search(key):
                 stale.append(key)
         for key, text in numbered_texts(data.fields).items():
-            columns[key] = _renumbered(source.columns[key], source.columns[text], columns[text], tasks)
+            new = {episode: [task] for episode, task in self.tasks}
+            columns[key] = follow_texts(source.columns[key], source.columns[text], columns[text], new)
         changed = replace(
             source,
             columns=columns,
@@ -575,19 +593,6 @@ class SetTasks:
             notes=[*source.notes, Problem(f"The task of {counted(len(tasks), 'episode')} was set.")],
         )
         return _drop_fields(changed, stale, "it is an embedding of task text that was changed")
-
-
-def _renumbered(numbers: Column, before: Column, after: Column, tasks: Mapping[int, str]) -> Column:
-    """Keep a field such as `task_index` true: where its text has changed, it holds the number of the new text."""
-    if not (texts := texts_by_number(numbers, before)):
-        return numbers
-    number_of, unused = {text: number for number, text in texts.items() if number >= 0}, count(max(*texts, -1) + 1)
-    number_of |= {task: next(unused) for task in dict.fromkeys(tasks.values()) if task not in number_of}
-
-    def set_number(number: int, rows: np.ndarray, values: np.ndarray) -> None:
-        values[read_values(before, rows) != read_values(after, rows)] = number
-
-    return ChangedEpisodes(numbers, {episode: partial(set_number, number_of[task]) for episode, task in tasks.items()})
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import numpy as np
 Kind = Literal["numeric", "text", "image", "depth", "segmentation"]
 TEXT = np.dtype(object)
 TASK = "task"
+SUBTASK = "subtask"  # the text of what is done at a step, or "" where nobody has said
 STEP_NUMBER = "timestep_number"  # the field that holds the numbers under which steps are stored, if they have any
 # A text field. Each step has a JSON list of messages, each with the `timestamp` from which on it holds.
 PERSISTENT = "language_persistent"

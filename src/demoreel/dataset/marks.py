@@ -10,7 +10,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import islice, pairwise
@@ -114,6 +114,10 @@ class Marks:
                 raise DataError(f"{file}: {error}") from None
         marks._name = f"The marks in {file}"
         return marks
+
+    def __iter__(self) -> Iterator[Mark]:
+        """Yield every mark as the file has it."""
+        return (entry.mark for entry in self._entries.values())
 
     def get(self, id: str) -> Mark:
         """Return an episode's mark, whose values are all None if it has none."""

@@ -19,6 +19,7 @@ from demoreel.dataset.field import (
     fill_unknown,
     format_dimensions,
 )
+from demoreel.dataset.labels import with_same_labels
 from demoreel.dataset.mapped_columns import concatenate
 from demoreel.dataset.numbered_texts import numbered_texts, renumber
 from demoreel.dataset.source import OpenOptions, Source, merge_meanings
@@ -70,7 +71,7 @@ def _reopen(openers: Mapping[str, Callable[[], View]]) -> Source:
 
 
 def _join(named: Mapping[str, Source]) -> Source:
-    parts = list(named.values())
+    parts = with_same_labels(list(named.values()))
     first, firsts = parts[0], starts_of([len(part.ids) for part in parts])
     for other in parts[1:]:
         _require_alike(first, other)

@@ -6,11 +6,13 @@ The two are paired by their names, so a pair stays one in a pack and in any othe
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, count
 
 import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.column import ChangedColumn, Column, read_values, runs
+from demoreel.dataset.derived_columns import ChangedEpisodes
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.runtime.threads import Once
 
@@ -43,6 +45,25 @@ def _pairs(numbers: Column, texts: Column) -> Iterator[tuple[int, str]]:
                 if isinstance(own, Block):
                     words = read_values(texts, texts.starts[own.episodes] + own.steps)
                     yield from ((own.values.item(at), words[at]) for at, _ in runs(own.values[:, 0], words))
+
+
+def follow_texts(numbers: Column, before: Column, after: Column, new: Mapping[int, Sequence[str]]) -> Column:
+    """Keep a field such as `task_index` true: where its text has changed, it holds the number of the new text.
+
+    `new` has the texts that each changed episode was given.
+    """
+    if not (texts := texts_by_number(numbers, before)):
+        return numbers
+    number_of, unused = {text: number for number, text in texts.items() if number >= 0}, count(max(*texts, -1) + 1)
+    number_of |= {text: next(unused) for text in dict.fromkeys(chain(*new.values())) if text not in number_of}
+
+    def set_numbers(rows: np.ndarray, values: np.ndarray) -> None:
+        now = read_values(after, rows)
+        is_changed = read_values(before, rows) != now
+        for text in set(now[is_changed].tolist()):
+            values[is_changed & (now == text)] = number_of[text]
+
+    return ChangedEpisodes(numbers, dict.fromkeys(new, set_numbers))
 
 
 def renumber(numbers: Sequence[Column], texts: Sequence[Column]) -> list[Column]:

@@ -56,6 +56,15 @@ def is_flag(field: Field) -> bool:
     return field.kind == "numeric" and field.shape in ((), (1,)) and field.dtype.kind in "buif"
 
 
+def outcome_in(meta: Mapping[str, Any]) -> Outcome | None:
+    """Return the outcome that an episode's metadata states."""
+    for key in _outcome_keys(meta):
+        is_set, means_success = bool(_truth(meta[key])), bool(_SUCCEEDED.fullmatch(key))
+        if means_success or is_set:  # an episode that did not fail may only have run out of time
+            return Outcome(is_set and means_success, f"its metadata {key!r}")
+    return None
+
+
 def with_outcome(meta: Mapping[str, Any], success: bool) -> dict[str, Any]:
     """Return metadata that states this outcome, also under each name that the recorder used for it."""
     restated = {key: success == bool(_SUCCEEDED.fullmatch(key)) for key in _outcome_keys(meta)}
@@ -69,10 +78,7 @@ def _outcome_keys(meta: Mapping[str, Any]) -> list[str]:
 
 def _in_metadata(episode: EpisodeView) -> Outcome | None:
     with suppress(DamageError):
-        for key in _outcome_keys(episode.meta):
-            is_set, means_success = bool(_truth(episode.meta[key])), bool(_SUCCEEDED.fullmatch(key))
-            if means_success or is_set:  # an episode that did not fail may only have run out of time
-                return Outcome(is_set and means_success, f"its metadata {key!r}")
+        return outcome_in(episode.meta)
     return None
 
 

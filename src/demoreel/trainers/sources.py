@@ -20,7 +20,7 @@ from demoreel.transforms.base import Transform
 from demoreel.transforms.schema import Batch
 
 Data = DatasetLike | str | os.PathLike[str] | Mapping[str, Any]
-_KEYS = ("path", "open", "marks", "describe", "edit")
+_KEYS = ("path", "open", "marks", "only_kept", "describe", "edit")
 _BLOCK_BYTES = 8 << 20
 
 
@@ -55,7 +55,9 @@ def open_entry(given: Data, more_keys: Sequence[str] = ()) -> Entry:
     if description:
         data = data.describe(**description) if isinstance(description, dict) else data.describe(description)
     if options.get("marks"):
-        data = data.select(options["marks"])
+        data = data.select(options["marks"], only_kept=bool(options.get("only_kept")))
+    elif options.get("only_kept"):
+        raise ValueError("only_kept goes with marks, the path of a marks file.")
     if options.get("edit"):
         data = data.edit(**options["edit"])
     if not len(data):

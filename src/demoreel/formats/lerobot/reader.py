@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import Column, Gap, starts_of
-from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field, picture_kind
+from demoreel.dataset.field import PERSISTENT, SUBTASK, TASK, TEXT_FIELD, Field, picture_kind
 from demoreel.dataset.numbered_texts import text_key
 from demoreel.dataset.small_columns import SmallColumns, is_small
 from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
@@ -29,7 +29,7 @@ from demoreel.formats.lerobot.metadata import (
     parse_episode,
     read_info,
 )
-from demoreel.formats.lerobot.texts import NO_TEXT, SUBTASK, IndexedTexts, active_subtasks, listed_tasks
+from demoreel.formats.lerobot.texts import NO_TEXT, IndexedTexts, active_subtasks, listed_tasks
 from demoreel.formats.saved_meaning import FILE, with_meaning_file
 from demoreel.formats.video import CLIP, Camera, VideoColumn
 from demoreel.media.video_depth import DepthScale

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import ChangedColumn, Column, Gap, runs
-from demoreel.dataset.field import PERSISTENT, TASK, TEXT, TEXT_FIELD
+from demoreel.dataset.field import PERSISTENT, SUBTASK, TASK, TEXT, TEXT_FIELD
 from demoreel.dataset.small_columns import EpisodeValues, episode_text, episode_values
 from demoreel.errors import DamageError, DataError, Problem
 
 NO_TEXT = -1  # annotation tools give this number to steps that nobody has labelled
 _GALAXEA = ("coarse_task_index", "quality_index", "coarse_quality_index")
-EVENTS, SUBTASK = "language_events", "subtask"
+EVENTS = "language_events"
 # The members of a message, in LeRobot's order.
 MEMBERS = {
     PERSISTENT: ("role", "content", "style", "timestamp", "camera", "tool_calls"),

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from demoreel.dataset.field import PERSISTENT, TASK, TEXT_FIELD, Field
+from demoreel.dataset.field import PERSISTENT, SUBTASK, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import numbered_texts, text_key, texts_by_number
 from demoreel.formats.lerobot.metadata import DatasetFiles, declared_texts, read_info
-from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, SUBTASK, list_name
+from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, list_name
 from demoreel.formats.lerobot.writer.source import VECTORS, SourceInfo
 from demoreel.formats.writing.base import LeftOut, Request
 from demoreel.formats.writing.naming import MAIN, Use, field_uses, is_grid_of_trimmed, make_distinct, why_unusual
