@@ -9,12 +9,11 @@ import pytest
 
 import demoreel as dr
 from builders import episodes, ros
+from builders.command_line import run
 from builders.lerobot import Built
-from demoreel.cli.app import main
-from demoreel.dataset.marks import Marks
+from demoreel.dataset.marks import Contents, Marks
 from demoreel.dataset.outcomes import stated_outcomes
 from demoreel.dataset.view import view_of
-from demoreel.viewer.marking import MarksFile
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 V3 = FIXTURES / "marks_v3.json"
@@ -73,7 +72,10 @@ def test_every_output_keeps_the_labels_and_takes_changed_ones(data, tmp_path, to
 
 def test_labels_are_windowed_and_follow_resampling(data):
     labelled = data.select(V3)
-    batch = dr.Samples(labelled[1:2], dr.Window({"subtask": range(2), "episode_success": 0})).take([0, 1])
+    batch = dr.Samples(
+        labelled[1:2],
+        {"subtask": dr.Window("subtask", offsets=range(2)), "episode_success": dr.Window("episode_success")},
+    ).take([0, 1])
     assert (batch["subtask"].tolist(), batch["episode_success"].tolist()) == ([["reach", ""], ["", "lift"]], [1, 1])
     assert values(labelled.edit(resample=5), "subtask")[1] == ["reach", "lift"]
     assert values(labelled.edit(set_meta={2: {"success": True}}), "episode_success")[2] == [1] * 4
@@ -85,7 +87,7 @@ def test_only_kept_leaves_out_what_has_no_verdict(data, tmp_path):
     with pytest.raises(ValueError, match="marks file"):
         data.select([0], only_kept=True)
     command = ["pack", str(data.path), str(tmp_path / "out"), "--only-kept"]
-    assert (main(command), main([*command, "--marks", str(V3)])) == (2, 0)
+    assert (run(*command)[0], run(*command, "--marks", str(V3))[0]) == (2, 0)
     assert values(dr.open(tmp_path / "out"), "subtask") == [["reach", "", "lift"]]
 
 
@@ -100,7 +102,8 @@ def test_a_merge_with_unlabelled_data_has_what_that_states(data):
     ("stated", "expected"),
     [
         ([{"success": np.True_}, {"success": 0}, {}], [True, False, None]),
-        ([{"is_episode_successful": "False"}, {"success": 0.5}, {"success_rate": 1}], [False, None, None]),
+        ([{"is_episode_successful": False}, {"success": 0.5}, {"success_rate": 1}], [False, None, None]),
+        ([{"success": "False"}, {"success": "maybe"}], [False, None]),
         ([{"failure": True}, {"failure": False}], [False, None]),
         ([{"next.success": np.array([0, 1, 0])}, {"next.success": np.zeros(3, int)}], [True, False]),
         ([{"next.success": np.zeros(3, bool)}] * 2, [None, None]),
@@ -156,11 +159,17 @@ def test_lerobots_timed_subtasks_follow(tmp_path):
 def test_a_bags_subtasks_keep_the_same_time_at_another_rate(tmp_path):
     ros.write(tmp_path / "bag", "mcap", ros.demonstration(20, 0))
     data, fast, slow = (view_of(dr.open(tmp_path / "bag", fps=fps)) for fps in (None, 50, 2))
-    file = tmp_path / "marks.json"
-    MarksFile(data, file).change(data[0], {"subtasks": [[1, 3, "reach"], [12, len(data[0]), "lift"]]})
-    MarksFile(slow, file).change(slow[0], {"success": True})
+    Marks().save(file := tmp_path / "marks.json")
+
+    def change(view, parts):
+        (marked := Marks.load(file)).follow(contents := Contents(view.source))
+        marked.change(contents, view[0], parts)
+        marked.save(file)
+
+    change(data, {"subtasks": [[1, 3, "reach"], [12, len(data[0]), "lift"]]})
+    change(slow, {"success": True})
     with pytest.raises(ValueError, match="no step at this rate"):
-        MarksFile(slow, file).change(slow[0], {"start": 1})
+        change(slow, {"start": 1})
     (episode,) = dr.open(tmp_path / "bag", fps=50).select(file)
     assert episode["subtask"][:].tolist() == [""] * 5 + ["reach"] * 10 + [""] * 45 + ["lift"] * (len(fast[0]) - 60)
     assert episode.meta["success"] is True
