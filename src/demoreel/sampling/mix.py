@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import combinations
 from typing import Any, SupportsIndex
 
@@ -181,6 +181,7 @@ class MixReader(BatchReader):
         self._shares, self._starts = shares, starts_of(counts)
         self._part, self._parts = part, parts
         self._orders: dict[int, Shuffles] = {}  # by seed
+        self._keys = tuple(members[0].recipe.schema)
         self._dtypes: dict[str, set[np.dtype]] = {}
         for member in members:
             for name, spec in member.recipe.schema.items():
@@ -312,10 +313,8 @@ class MixReader(BatchReader):
     def _merge(self, size: int, pending: list[tuple[np.ndarray, PendingBatch]], allocate: Allocate) -> Batch:
         parts = [(places, part.finish()) for places, part in pending]
         batch: Batch = {}
-        # Members order their keys differently, and which one comes first depends on how many batches are made as one.
-        order = {name: place for place, name in enumerate(self.members[0].recipe.schema)}
-        for name, first in sorted(parts[0][1].items(), key=lambda item: (order.get(item[0], len(order)), item[0])):
-            if isinstance(first, list):
+        for name in _in_order(self._keys, frozenset(parts[0][1])):
+            if isinstance(first := parts[0][1][name], list):
                 texts = {place: text for places, part in parts for place, text in zip(places, part[name], strict=True)}
                 batch[name] = [texts[place] for place in range(size)]
                 continue
@@ -324,6 +323,12 @@ class MixReader(BatchReader):
             for places, part in parts:
                 batch[name][places] = part[name]
         return batch
+
+
+@lru_cache(64)
+def _in_order(schema: tuple[str, ...], keys: frozenset[str]) -> tuple[str, ...]:
+    """Members order their keys differently, and which one comes first depends on how many batches are made as one."""
+    return (*(key for key in schema if key in keys), *sorted(keys.difference(schema)))
 
 
 def _allocate_scratch(allocate: Allocate, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
