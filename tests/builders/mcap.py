@@ -102,7 +102,7 @@ def as_protobuf(topic, seconds, name, **values):
 
 
 @cache
-def video(kind, count=24, options=None):
+def video(kind, count=24, options=None, pace=2):
     """Return the packets in decoding order, the frame that each holds, and the frames that FFmpeg decodes."""
     name, usual = ENCODERS[kind]
     encoder = av.CodecContext.create(name, "w")
@@ -112,7 +112,7 @@ def video(kind, count=24, options=None):
         encoder.open()
     scene = np.random.default_rng(0).integers(0, 200, (11, 12 + count, 3), np.uint8).repeat(6, 0).repeat(6, 1)
     for number in range(count):
-        frame = av.VideoFrame.from_ndarray(scene[:, 2 * number : 2 * number + 72].copy(), "rgb24")
+        frame = av.VideoFrame.from_ndarray(scene[:, pace * number : pace * number + 72].copy(), "rgb24")
         frame.pts = number
         packets += encoder.encode(frame)
     packets += encoder.encode()

@@ -4,14 +4,14 @@ Only headers are read. They tell where a frame begins, when it is shown, and whe
 from are there. A decoder would paint over the missing ones. The names in comments are those of the three standards.
 """
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 _START_CODE = b"\0\0\1"
-_AV1_BEGINNINGS = {
-    bytes([0x12, 0, kind << 3 | 2]) for kind in (1, 3, 5, 6)
-}  # a temporal delimiter, and what may follow
+_AV1_BEGINNING = re.compile(rb"\x12\0[\x0a\x1a\x2a\x32]")  # a temporal delimiter, and what may follow
+_AV1_KINDS = (*range(1, 9), 15)
 _HEADER_BYTES = 192  # more than the part of a frame's header that is read
 _LONGEST_SETTINGS = 1 << 16
 
@@ -387,23 +387,36 @@ class Av1Parser(StreamParser):
         self._sequence: _Av1Sequence | None = None
         self._slots = [0] * 8  # the order hints of the frames that are held
         self._shown = 0
+        self._cuts_units = self._is_astray = False
 
     def feed(self, piece: memoryview) -> None:
-        if self._pending and len(piece) > 4 and bytes(piece[:3]) in _AV1_BEGINNINGS:  # the rest of a unit is lost
+        if self._pending and not self._is_astray and _AV1_BEGINNING.match(piece):  # the rest of a unit is lost
             self._add_frame(self.size - len(self._pending))
             self._pending.clear()
+        self._cuts_units |= bool(self._pending)
         super().feed(piece)
 
     def _parse(self, new_bytes: int, is_final: bool) -> None:
         data, origin, start = self._pending, self.size - len(self._pending), 0
         while start < len(data):
+            if self._is_astray:
+                if not (found := _AV1_BEGINNING.search(data, start)):
+                    start = max(start, len(data) - 2)
+                    break
+                start, self._is_astray = found.start(), False
             at, size, shift = start + 1 + (data[start] >> 2 & 1), 0, 0
-            if data[start] & 0x83 != 2:  # it is no OBU, or it has no size and runs to the end of the piece
-                size = len(data) - at
-            else:
+            if has_size := data[start] & 0x83 == 2:
                 while at < len(data) and data[at] & 128 and shift < 56:
                     at, size, shift = at + 1, size | (data[at] & 127) << shift, shift + 7
                 at, size = at + 1, size | (data[at] & 127 if at < len(data) else 0) << shift
+            else:  # it is no OBU, or it runs to the end of the piece
+                size = len(data) - at
+            is_unit = has_size and data[start] >> 3 in _AV1_KINDS
+            swallows_the_rest = is_final and at + size > len(data) and _AV1_BEGINNING.search(data, start + 1)
+            if self._cuts_units and (not is_unit or swallows_the_rest):
+                self._go_astray()
+                start += 1
+                continue
             if at + size > len(data):
                 break
             try:
@@ -412,6 +425,14 @@ class Av1Parser(StreamParser):
                 self._add_frame(origin + start)
             start = at + size
         del data[:start]
+
+    def _go_astray(self) -> None:
+        """Bytes are lost, so the last unit took some of the next ones. The next temporal delimiter gives a foothold."""
+        self._is_astray = True
+        if self._next_start is not None:
+            self._add_frame(self._next_start)
+        elif self.frames:
+            self.frames[-1].is_whole = False
 
     def _unit(self, offset: int, kind: int, data: bytearray, start: int, content: int, stop: int) -> None:
         if kind > 15:

@@ -72,7 +72,8 @@ def _new_context(stream: CodecParameters) -> Any:
     context.height, context.width = stream.height, stream.width
     context.colorspace, context.color_range = stream.colorspace, stream.color_range
     # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
-    context.options = {"err_detect": "explode", **_OPTIONS.get(stream.codec, {})}
+    strictness = {"strict": "strict"} if stream.is_strict else {}  # by which dav1d checks where each tile ends
+    context.options = {"err_detect": "explode", **strictness, **_OPTIONS.get(stream.codec, {})}
     return context
 
 

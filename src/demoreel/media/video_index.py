@@ -37,6 +37,7 @@ class CodecParameters:
     # The container's colour tags, for bitstreams that carry none.
     colorspace: int
     color_range: int
+    is_strict: bool = False  # bytes may be missing, so what does not keep to the standard is taken for damage
 
 
 @dataclass(frozen=True)

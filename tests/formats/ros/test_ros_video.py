@@ -12,6 +12,7 @@ pytest.importorskip("rosbags")
 import demoreel as dr
 from builders import mcap, ros
 from demoreel.dataset.view import view_of
+from demoreel.media.slice_ends import is_whole
 
 KINDS = list(mcap.ENCODERS)
 
@@ -203,3 +204,70 @@ def test_a_pool_is_told_the_key_frames_and_serves_the_same_samples(tmp_path):
     samples = dr.Samples(data, {"eye": dr.Window("eye")})
     served = [frame.tobytes() for batch in dr.Loader(samples, 8, shuffle=True, pool=24) for frame in batch["eye"]]
     assert sorted(served) == sorted(frame.tobytes() for episode in data for frame in episode["eye"][:])
+
+
+def cut_up(packets, size):
+    """Pieces of a size, as a socket gives them, each with the time of its frame and no number."""
+    return [(n / 10, packet[at : at + size]) for n, packet in enumerate(packets) for at in range(0, len(packet), size)]
+
+
+@pytest.mark.parametrize("kind", ["h264", "h265"])
+def test_a_frame_whose_end_is_lost_without_a_sign_is_refused(tmp_path, kind):
+    packets, _, truth = mcap.video(kind)
+    times, data = zip(*cut_up([*packets[:8], packets[8][:-60], *packets[9:]], 150), strict=True)
+    path = mcap.write(tmp_path / "x.mcap", mcap.pieces(kind, data, times=times))
+    assert shown(dr.open(path), truth) == each_in_place(range(24)) | dict.fromkeys(range(8, 16))
+    assert "corrupt-file" in {finding.code for finding in dr.check(path, deep=True).findings}
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("h264", "h264"), ("h265", "hevc")])
+def test_bytes_that_are_lost_from_amid_a_slice_are_noticed(kind, codec):
+    key = mcap.video(kind)[0][8]
+    assert is_whole(codec, b"", list, key, [len(key) - 100])
+    cuts = range(len(key) - 1000, len(key) - 200, 10)
+    # One in some hundred ends where it should by chance, and which depends on the encoder's release.
+    assert sum(is_whole(codec, b"", list, key[:at] + key[at + 150 :], [at]) for at in cuts) < len(cuts) / 10
+
+
+def test_a_slice_of_hevc_that_is_missing_is_noticed():
+    settings = "keyint=8:scenecut=0:bframes=0:log-level=none:pools=1:frame-threads=1:ctu=16:slices=3"
+    key = mcap.video("h265", 2, (("x265-params", settings),))[0][0]
+    *others, middle, last = units(key)
+    assert is_whole("hevc", b"", list, b"".join([*others, middle, last]), [])
+    assert not is_whole("hevc", b"", list, b"".join([*others, last]), [])
+
+
+def test_av1_that_is_cut_anywhere_goes_on_after_a_lost_piece(tmp_path):
+    packets, _, truth = mcap.video("av1", 32)
+    stream, starts = b"".join(packets), np.cumsum([0, *map(len, packets)])
+    cuts = np.arange(0, len(stream), 100)
+    cuts = np.delete(cuts, cuts.searchsorted(starts[8]) + 3)
+    times = (starts.searchsorted(cuts + 99, "right") - 1) / 10
+    with pytest.warns(dr.DataWarning, match="frames of /eye cannot be decoded"):
+        data = dr.open(
+            mcap.write(tmp_path / "x.mcap", mcap.pieces("av1", [stream[n : n + 100] for n in cuts], times=times))
+        )
+    with pytest.raises(dr.DataError, match="is lost"):
+        data[0]["eye"][8]
+    assert all(map(is_same, [*data[0]["eye"][:8], *data[0]["eye"][-8:]], [*truth[:8], *truth[-8:]]))
+
+
+@pytest.mark.parametrize("bframes", [0, 3])
+def test_a_lost_slice_is_noticed_where_their_number_varies(tmp_path, bframes):
+    settings = f"keyint=8:scenecut=0:bframes={bframes}:b-adapt=0:threads=1:slice-max-size=100"
+    packets, numbers, truth = mcap.video("h264", 16, (("x264-params", settings),))
+    slices = [(n / 10, unit) for n, own in enumerate(packets) for unit in units(own)]
+    del slices[len(units(packets[0])) + 1]  # the second of the first frame after the key
+    times, data = zip(*slices, strict=True)
+    opened = dr.open(mcap.write(tmp_path / "x.mcap", mcap.pieces("h264", data, times=times)))
+    assert shown(opened, truth) == each_in_place(range(16)) | dict.fromkeys(range(1, 8))
+    with pytest.raises(dr.DataError, match=f"x.mcap: a message of /eye is lost from amid frame {numbers[1]} "):
+        opened[0]["eye"][7]
+
+
+@pytest.mark.parametrize("kind", ["h264", "h265"])
+def test_a_scene_that_stands_still_is_not_taken_for_a_loss(tmp_path, kind):
+    packets, _, truth = mcap.video(kind, 10, pace=0)
+    times, data = zip(*cut_up(packets, 7), strict=True)
+    frames = dr.open(mcap.write(tmp_path / "x.mcap", mcap.pieces(kind, data, times=times)))[0]["eye"][:]
+    assert len(frames) == 10 and all(map(is_same, frames, truth))

@@ -23,7 +23,7 @@ from demoreel.storage.files import SourceFile, natural_key
 from demoreel.storage.locations import Location, as_path
 
 # Raise this with any change to what an index holds or how steps are aligned.
-REVISION = 5
+REVISION = 6
 
 
 @dataclass(frozen=True)

@@ -463,12 +463,13 @@ class _Camera:
         height, width = self.video["size"]
         return StreamIndex(
             files[table.item(0, 1)],
-            CodecParameters(self.video["decoder"], b"", height, width, *_UNTAGGED),
+            CodecParameters(self.video["decoder"], b"", height, width, *_UNTAGGED, self.video["splits_frames"]),
             Orientation(),
             frame_times=np.empty(0),  # frames are asked for by number
             settings=list(map(bytes.fromhex, self.video["settings"])),
             pieces=lambda pieces: self._data(places(pieces)),
             spans_of=spans,
+            topic=self._topic,
             **arrays,
         )
 

@@ -7,13 +7,14 @@ several frames or part of one, and frames may be shown in another order than the
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from demoreel.errors import DamageError
 from demoreel.formats.alignment import even_rate
 from demoreel.formats.ros.decoder import UnreadableError
 from demoreel.media.bitstreams import Av1Parser, Frame, H264Parser, HevcParser, StreamParser, UnsupportedError
@@ -91,7 +92,7 @@ class Stream:
         if not all(min(size) > 0 and size[0] * size[1] <= limits.MAX_IMAGE_PIXELS for size in sizes):
             raise UnreadableError(f"its frames are empty, or over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels")
         pieces = starts.searchsorted([frame.header_start for frame in frames], side="right") - 1
-        self._find_lost_pieces(starts[:-1], times[self._messages])
+        splits_frames = self._find_lost_pieces(starts[:-1], times[self._messages])
         messages = np.array(self._messages)[pieces]
         edges = messages.searchsorted(edges).tolist()
         times = np.concatenate([_spread(times[messages[a:b]], messages[a:b]) for a, b in pairwise(edges)])
@@ -130,6 +131,7 @@ class Stream:
             "before_key": int(is_left_out.argmin()),
             "lost": int((keys[shown][~is_left_out] < 0).sum()),
             "shares_messages": bool((np.diff(messages) == 0).any()),
+            "splits_frames": splits_frames,
         }
         runs = []
         for start, stop in pairwise(edges):
@@ -141,10 +143,11 @@ class Stream:
         times, numbers = (np.concatenate(part) for part in zip(*runs, strict=True))
         return Frames(times, numbers, keys[shown][numbers], np.cumsum([0, *(len(own) for own, _ in runs)]).tolist())
 
-    def _find_lost_pieces(self, starts: np.ndarray, times: np.ndarray) -> None:
+    def _find_lost_pieces(self, starts: np.ndarray, times: np.ndarray) -> bool:
         """Where a frame takes several messages, one of them may be lost without a gap in the count of frames.
 
-        It shows in the frame's slices, or in the numbers or the even pace of the messages.
+        It shows in the frame's slices, or in the numbers or the even pace of the messages. Returns whether any
+        frame takes several, for then those that show nothing here are checked as they are decoded.
         """
         frames, gaps, steps = self._frames, np.diff(times), np.diff(self._sequences)
         before = (
@@ -152,7 +155,7 @@ class Stream:
         )  # the frame of each piece's end
         ends = np.array([*(frame.start for frame in frames[1:]), self._parser.size])
         if not ((before >= 0) & (starts[1:] + _SLACK_BYTES < ends[before])).any():
-            return
+            return False
         ((usual, count),) = Counter(frame.slices for frame in frames).most_common(1)
         for frame in frames if count > 0.75 * len(frames) else ():
             frame.is_whole &= frame.slices == usual
@@ -161,6 +164,7 @@ class Stream:
             is_lost[[at - 1 for at in pauses]] = True
         for number in before[is_lost & (before >= 0)].tolist():
             frames[number].is_whole = False
+        return True
 
     def _find_hidden_losses(self, pauses: dict[int, int]) -> None:
         """Mark the frames after a pause in which so many would have come that the stream's own count cannot tell.
@@ -254,22 +258,47 @@ class StreamIndex(VideoIndex):
     settings: list[bytes]
     pieces: Callable[[range], Iterator[memoryview]]
     spans_of: Callable[[range], list[Span]]
+    topic: str
+    _whole: set[int] = field(default_factory=set)  # the packets that are known to lack no bytes
 
     def packets(self, first: int, last: int) -> Iterator[Any]:
         import av
 
+        settings = self.settings[self.packet_settings.item(first)]  # they may have been sent only once
+        for number, data in enumerate(self._data(first, last), first):
+            if self.stream.is_strict and self.stream.codec != Av1Parser.decoder and number not in self._whole:
+                self._require_whole(first, number, settings, data)
+            data = settings + data if number == first else data
+            packet = av.Packet(len(data))
+            memoryview(packet)[:] = data
+            yield packet
+
+    def _data(self, first: int, last: int) -> Iterator[bytes]:
         wanted = self._pieces_of(first, last)
         pieces, held = self.pieces(wanted), bytearray()
         skipped = self.packet_offsets.item(first) - self.piece_starts.item(wanted.start)
-        settings = self.settings[self.packet_settings.item(first)]  # they may have been sent only once
         for size in self.packet_sizes[first : last + 1].tolist():
             while len(held) < skipped + size:
                 held += next(pieces)
-            packet = av.Packet(len(settings) + size)
-            memoryview(packet)[:] = settings + held[skipped : skipped + size]
+            yield bytes(held[skipped : skipped + size])
             del held[: skipped + size]
-            skipped, settings = 0, b""
-            yield packet
+            skipped = 0
+
+    def _require_whole(self, key: int, number: int, settings: bytes, data: bytes) -> None:
+        from demoreel.media.slice_ends import is_whole
+
+        own = self._pieces_of(number, number)
+        cuts = (self.piece_starts[own.start : own.stop] - self.packet_offsets[number]).tolist()
+        earlier = partial(list, self._data(key, number - 1) if number > key else ())
+        if not is_whole(self.stream.codec, settings, earlier, data, cuts):
+            raise DamageError(
+                f"{self.file.path}: a message of /{self.topic} is lost from amid frame "
+                f"{(self.frame_packets == number).argmax():,} of its video, and with it the frames up to the next key "
+                "frame.",
+                "corrupt-file",
+                file=self.file.path,
+            )
+        self._whole.add(number)
 
     def byte_spans(self, first: int, last: int) -> list[Span]:
         return self.spans_of(self._pieces_of(first, last))
