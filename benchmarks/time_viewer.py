@@ -1,4 +1,4 @@
-"""Time the viewer in headless Chromium: its first page, a jump, play, and a long plot.
+"""Time the viewer in headless Chromium: its first page, sorting and searching, a jump, play, and a long plot.
 
 It needs the `view` extra, Playwright, psutil, and `chromium` on the PATH.
 """
@@ -60,6 +60,19 @@ ZOOM = """async () => {
     }
     return times;
 }"""
+# Each change is timed until the animation frame after the one that draws it.
+SORT_AND_SEARCH = """async () => {
+    const [search, times] = [document.querySelector("input[type=search]"), []];
+    const type = text => () => Object.assign(search, {value: text}).dispatchEvent(new Event("input"));
+    const sorts = [...document.querySelectorAll("th button")].map(button => () => button.click());
+    for (const change of [...sorts, ...["d", "demo 1", "12", "unmarked", "warning", ""].map(type)]) {
+        const start = performance.now();
+        change();
+        for (const _ of [0, 1]) await new Promise(requestAnimationFrame);
+        times.push(performance.now() - start);
+    }
+    return times;
+}"""
 
 
 def make_data(folder: Path) -> None:
@@ -100,6 +113,14 @@ def first_page(browser: Browser, path: Path) -> dict[str, float]:
                 page.wait_for_function("() => document.querySelector('td.episode')")
                 figures[name] = time.perf_counter() - start
     return figures
+
+
+def long_list(browser: Browser, path: Path) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache, viewer(browser, path, cache) as (page, address, _, start):
+        page.goto(address)
+        page.locator(".place-number").first.wait_for(timeout=0)
+        ranked, times = time.perf_counter() - start, page.evaluate(SORT_AND_SEARCH)
+    return {"checked_and_ranked_s": ranked, "median_ms": np.median(times), "slowest_ms": max(times)}
 
 
 def jump(browser: Browser, path: Path) -> dict[str, float]:
@@ -156,6 +177,7 @@ if __name__ == "__main__":
     measures = {
         "first page, LeRobot": (first_page, args.folder / "many"),
         "first page, HDF5": (first_page, args.folder / "many.hdf5"),
+        "sort and search": (long_list, args.folder / "many.hdf5"),
         "jump": (jump, args.workload),
         "play at 1x": (play, args.workload),
         "play at 2x": (play, args.workload, "2"),

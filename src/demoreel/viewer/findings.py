@@ -49,5 +49,5 @@ def _unchecked(data: View) -> list[str]:
     large = {key: column for key, column in data.source.columns.items() if not is_small(column.field)}
     videos = [key for key, column in large.items() if column.is_video]
     sampled = [key for key in large if key not in videos]
-    texts = [f"No video of {listing(videos)} was decoded."] if videos else []
-    return texts + ([f"Only a sample of {listing(sampled)} was read."] if sampled else [])
+    texts = [f"the video of {listing(videos)}"] if videos else []
+    return texts + ([f"all but a sample of {listing(sampled)}"] if sampled else [])

@@ -114,22 +114,30 @@ function groupTitle(group) {
 function groupContents(group, reveal) {
   const more = group.length - MOST_LISTED;
   return [
-    group.slice(0, MOST_LISTED).map((finding) => element("p.finding", where(finding, reveal), finding.text)),
+    group.slice(0, MOST_LISTED).map((finding) => findingLine(finding, reveal)),
     more > 0 && element("p.finding.faint", `${whole(more)} more. The list's filter shows their episodes.`),
     element("p.finding.faint", `${group[0].cause} ${group[0].remedy}`),
   ];
 }
 
+function findingLine(finding, reveal) {
+  const places = where(finding, reveal).filter(Boolean);
+  const separated = places.map((place, at) => [place, at + 1 < places.length ? ", " : ": "]);
+  return element("p.finding", separated, finding.text);
+}
+
 /** Links to a finding's places. On an episode's own page, which has `reveal`, they leave out its id. */
 function where(finding, reveal) {
   const { episode, field } = finding;
-  if (episode === null && !reveal) return field && element("span.place", field);
+  if (episode === null && !reveal) return [field && element("span.place", field)];
   return placesOf(finding).map((place, number) => {
-    const named = number ? [] : [reveal ? null : episode, field];
+    const named = number ? [] : [reveal ? null : episodeName(episode), field];
     const words = [...named, stepWords(place)].filter(Boolean).join(" · ");
     return words && placeLink(episode, place, words, reveal);
   });
 }
+
+const episodeName = (id) => (/^\d+$/.test(id) ? `episode ${id}` : id);
 
 function stepWords({ step, stop }) {
   if (step === null) return null;
@@ -150,5 +158,5 @@ function placeLink(episode, place, words, reveal) {
 function notChecked(texts) {
   if (!texts.length) return null;
   const command = element("code", "demoreel check --deep");
-  return element("p.faint.unchecked", `Not checked: ${texts.join(" ")} `, command, " reads everything.");
+  return element("p.faint.unchecked", `Not checked: ${texts.join("; ")}. `, command, " reads everything.");
 }

@@ -15,11 +15,21 @@ export function tally({ packCommand, marksFile }, episodes) {
   };
   const [notDropped, onlyKept] = [choice(true), choice(false)];
 
+  const use = element(
+    "div.use",
+    element("div.choices", { role: "radiogroup", ariaLabel: "Episodes to take" }, notDropped.label, onlyKept.label),
+    element("p.command", command),
+    element("div.tools", element("button", { onclick: copy }, "Copy the command"), copied),
+  );
+  const advice = element("p", "Open an episode, and press K to keep it or D to drop it. N opens the next.");
+
   function update() {
     const total = episodes.all.length;
     const [kept, dropped] = ["keep", "drop"].map((name) => episodes.all.filter(({ verdict }) => verdict === name).length);
     const unmarked = total - kept - dropped;
     counts.textContent = `${whole(kept)} kept · ${whole(dropped)} dropped · ${whole(unmarked)} unmarked`;
+    use.hidden = dropped === total || episodes.all.every(({ marks }) => !marks.length); // the command would fail
+    advice.hidden = !use.hidden;
     bars.keep.style.width = `${(100 * kept) / total}%`;
     bars.drop.style.width = `${(100 * dropped) / total}%`;
     notDropped.text.textContent = `The kept and the unmarked: ${counted(total - dropped, "episode")}`;
@@ -41,12 +51,7 @@ export function tally({ packCommand, marksFile }, episodes) {
   }
 
   const summary = [counts, element("span.progress", bars.keep, bars.drop), element("span.invite", "Use the marks")];
-  const contents = () => [
-    element("div.choices", { role: "radiogroup", ariaLabel: "Episodes to take" }, notDropped.label, onlyKept.label),
-    element("p.command", command),
-    element("div.tools", element("button", { onclick: copy }, "Copy the command"), copied),
-    element("p.faint.note", "Trims and labels are applied too. Marks are saved in ", element("code", marksFile)),
-  ];
+  const contents = () => [advice, use, element("p.faint.note", "Marks are saved in ", element("code", marksFile))];
   update();
   episodes.onChange(update);
   return element("section.panel.tally", keptFoldable("tally", summary, contents));
