@@ -76,7 +76,7 @@ def test_labels_are_windowed_and_follow_resampling(data):
         labelled[1:2],
         {"subtask": dr.Window("subtask", offsets=range(2)), "episode_success": dr.Window("episode_success")},
     ).take([0, 1])
-    assert (batch["subtask"].tolist(), batch["episode_success"].tolist()) == ([["reach", ""], ["", "lift"]], [1, 1])
+    assert (batch["subtask"], batch["episode_success"].tolist()) == ([["reach", ""], ["", "lift"]], [1, 1])
     assert values(labelled.edit(resample=5), "subtask")[1] == ["reach", "lift"]
     assert values(labelled.edit(set_meta={2: {"success": True}}), "episode_success")[2] == [1] * 4
 
@@ -103,7 +103,6 @@ def test_a_merge_with_unlabelled_data_has_what_that_states(data):
     [
         ([{"success": np.True_}, {"success": 0}, {}], [True, False, None]),
         ([{"is_episode_successful": False}, {"success": 0.5}, {"success_rate": 1}], [False, None, None]),
-        ([{"success": "False"}, {"success": "maybe"}], [False, None]),
         ([{"failure": True}, {"failure": False}], [False, None]),
         ([{"next.success": np.array([0, 1, 0])}, {"next.success": np.zeros(3, int)}], [True, False]),
         ([{"next.success": np.zeros(3, bool)}] * 2, [None, None]),
@@ -189,3 +188,8 @@ def test_a_bags_subtasks_keep_the_same_time_at_another_rate(tmp_path):
 def test_labels_that_do_not_fit_are_refused(data, tmp_path, mark, message):
     with pytest.raises(dr.DataError, match=rf"marks\.json.*{message}"):
         data.select(marks(tmp_path / "marks.json", data, at0=mark))
+
+
+def test_an_outcome_may_be_stated_in_words(data):
+    worded = data.edit(set_meta={0: {"success": "False"}, 1: {"success": b"yes"}, 2: {"success": "maybe"}})
+    assert [one and one.success for one in stated_outcomes(view_of(worded))] == [False, True, None]
