@@ -15,9 +15,11 @@ from demoreel.formats.detection import locate
 from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, values
-from demoreel.tools.check.report import CheckResult, is_error, named_file
+from demoreel.tools.check.report import CODES, CheckResult, is_error, named_file
 from demoreel.tools.check.subject import Subject
+from demoreel.tools.rank.survey import Survey
 
+_FEWEST_SHARING = 3  # episodes with the same note, from which on one sentence is clearer than a list
 _VALUE_CHECKS = (
     values.non_finite,
     values.absent_actions,
@@ -27,7 +29,6 @@ _VALUE_CHECKS = (
     values.idle_ends,
     values.action_lag,
     values.duplicates,
-    values.unusual_lengths,
     values.empty_tasks,
 )
 
@@ -37,7 +38,7 @@ def check(data: DatasetLike | str | os.PathLike[str], deep: bool = False, **opti
     if isinstance(data, DatasetLike):
         if options:
             raise TypeError(f"This dataset is open already, so {', '.join(options)} must be given to open.")
-        return _check_view(view_of(data), deep, deep)
+        return examine(Survey(view_of(data)), deep, deep)
     if not isinstance(data, str | os.PathLike):
         raise TypeError(f"check takes a dataset or its path, not {type(data).__name__}.")
     return check_path(data, deep, options)
@@ -55,7 +56,7 @@ def check_path(
             opened = open_dataset(path, **options)
     except UNREADABLE as error:
         return _check_unopened(as_path(path), options.get("format"), error)
-    return _check_view(describe(opened, description), deep, checksums)
+    return examine(Survey(describe(opened, description)), deep, checksums)
 
 
 def _check_unopened(path: Location, format: str | None, error: DataError) -> CheckResult:
@@ -73,8 +74,9 @@ def _check_unopened(path: Location, format: str | None, error: DataError) -> Che
     return report
 
 
-def _check_view(data: View, deep: bool, checksums: bool) -> CheckResult:
-    subject = Subject(data)
+def examine(survey: Survey, deep: bool, checksums: bool) -> CheckResult:
+    """Check the episodes of a survey, which keeps what is measured."""
+    subject, data = survey.subject, survey.subject.data
     with np.errstate(all="ignore"):  # the values may be anything
         prepare_for_cluster(data, data.fields)
         found = [
@@ -82,13 +84,19 @@ def _check_view(data: View, deep: bool, checksums: bool) -> CheckResult:
             *damage.found_on_reading(subject, deep),
             *damage.run_format_checks(subject, checksums),
         ]
-        for examine in _VALUE_CHECKS:
-            found += examine(subject)
-        found += damage.large_fields(subject, deep)
+        for look in _VALUE_CHECKS:
+            found += look(subject)
+        found += damage.large_fields(subject, deep, survey.glances)
+        found += survey.warnings()
+    return result_of(subject, found)
+
+
+def result_of(subject: Subject, found: list[Problem]) -> CheckResult:
+    """Give the problems their codes and files, and say each once."""
     numbers = {episode: number for number, episode in enumerate(subject.source.ids)}
     found = list(damage.excuse_rare_fields(subject, damage.with_codes(found)))
-    problems = _keep_relevant(subject, _merge_repeats(found))
-    return CheckResult(data.path, data, (_with_file(subject, numbers, problem) for problem in problems))
+    problems = _merge_shared_notes(subject, _keep_relevant(subject, _merge_repeats(found)))
+    return CheckResult(subject.data.path, subject.data, (_with_file(subject, numbers, one) for one in problems))
 
 
 def errors_in_files(data: View) -> list[Problem]:
@@ -120,6 +128,23 @@ def _with_file(subject: Subject, numbers: dict[str, int], problem: Problem) -> P
     if file is None and source.file_of and problem.episode in numbers and not is_video:
         file = source.file_of(numbers[problem.episode])
     return problem.replace(file=file)
+
+
+def _merge_shared_notes(subject: Subject, problems: Iterable[Problem]) -> Iterator[Problem]:
+    """Make one note of one that most episodes have, since it describes the dataset and sets no episode apart."""
+    notes: dict[tuple[str | None, str | None], list[Problem]] = defaultdict(list)
+    for problem in problems:
+        if problem.episode is not None and CODES[str(problem.code)].severity == "note":
+            notes[problem.code, problem.field].append(problem)
+        else:
+            yield problem
+    for (code, field), alike in notes.items():
+        ids, count = list(dict.fromkeys(one.episode for one in alike)), len(subject.episodes)
+        if len(ids) < _FEWEST_SHARING or 2 * len(ids) <= count:
+            yield from alike
+        else:
+            text = f"{alike[0].text} That is episode {ids[0]}, and {len(ids):,} of the {count:,} episodes are like it."
+            yield Problem(text, code, field=field, episodes=len(ids), episode_ids=ids)
 
 
 def _merge_repeats(problems: list[Problem]) -> Iterator[Problem]:

@@ -20,10 +20,10 @@ from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, Unknown
 from demoreel.formats import registry
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
+from demoreel.tools.check.glances import SAMPLED_AT, Glance, Glances, glance_at, sampled_steps
 from demoreel.tools.check.report import CODES, is_error
 from demoreel.tools.check.subject import Subject
 
-_SAMPLED_AT = (0, 0.5, 0.75, 1)  # of an episode's length
 _MOST_EPISODES, _MOST_BYTES = 64, 64 << 20  # sampled of each field
 _COMPARED_SIDE = 128
 _BLACK_UP_TO = 8  # of 255
@@ -139,22 +139,43 @@ def _check_files(source: Source, checksums: bool, will_read: bool) -> Iterator[P
         yield error.problem
 
 
-def large_fields(subject: Subject, deep: bool) -> Iterator[Problem]:
+def large_fields(subject: Subject, deep: bool, glances: Glances) -> Iterator[Problem]:
+    """Read the fields that are not scanned, and add what is seen of the cameras to `glances`."""
     for key, column in subject.source.columns.items():
         if key in subject.scanned or key in subject.unreadable or (column.is_video and not deep):
             continue
         episodes = subject.episodes
         if not deep:
-            affordable = _MOST_BYTES // max(1, len(_SAMPLED_AT) * column.field.nbytes)
+            affordable = _MOST_BYTES // max(1, len(SAMPLED_AT) * column.field.nbytes)
             count = min(len(episodes), _MOST_EPISODES, max(1, affordable))
             episodes = episodes[np.linspace(0, len(episodes) - 1, count).round().astype(int)]
-        found = map_shards(partial(_examine, subject, key, deep), episodes.tolist(), f"Reading {key}")
+        found = _examine_each(subject, key, deep, episodes.tolist(), glances)
         yield from _stale_frames(subject, key)
         if len(found) > 1 and all(map(_is_all_black, found)):
             text = f"It is black in every frame read, of {counted(len(found), 'episode')}."
             yield Problem(text, "black-camera", field=key, episodes=len(found))
         else:
             yield from chain.from_iterable(found)
+
+
+def other_frames(subject: Subject, glances: Glances) -> Iterator[Problem]:
+    """Sample the frames that `large_fields` has passed over: those of videos, and of the other episodes."""
+    for key in subject.source.columns:
+        if _is_camera(subject, key) and key not in subject.unreadable:
+            episodes = [episode for episode in subject.episodes.tolist() if episode not in glances.get(key, ())]
+            yield from chain.from_iterable(_examine_each(subject, key, False, episodes, glances))
+
+
+def _is_camera(subject: Subject, key: str) -> bool:
+    column = subject.source.columns[key]
+    return column.field.kind == "image" and not column.is_slice and len(column.field.shape) in (2, 3)
+
+
+def _examine_each(subject: Subject, key: str, deep: bool, episodes: list[int], glances: Glances) -> list[list[Problem]]:
+    found = map_shards(partial(_examine, subject, key, deep), episodes, f"Reading {key}")
+    if _is_camera(subject, key):
+        glances.setdefault(key, {}).update(zip(episodes, (glance for _, glance in found), strict=True))
+    return [problems for problems, _ in found]
 
 
 def _stale_frames(subject: Subject, key: str) -> Iterator[Problem]:
@@ -170,12 +191,12 @@ def _is_all_black(problems: list[Problem]) -> bool:
     return codes == ["black-camera"] and problems[0].numbers["frames"] == problems[0].numbers["read"]
 
 
-def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Problem]:
+def _examine(subject: Subject, key: str, deep: bool, episode: int) -> tuple[list[Problem], Glance | None]:
     column = subject.source.columns[key]
     column.prepare()  # on another machine, its gaps are not all known yet
     start, count = column.starts.item(episode), len(readable_rows(column, episode))
-    steps = np.arange(count) if deep or not count else np.unique(np.multiply(_SAMPLED_AT, count - 1).astype(int))
-    watcher, problems, step = _FrameWatcher(subject, key, episode), [], 0
+    steps = np.arange(count) if deep or not count else np.unique(sampled_steps(count))
+    watcher, problems, step = _FrameWatcher(subject, key, episode, count), [], 0
     try:
         if (absent := column.absent(start + steps)) is not None:
             steps = steps[~absent]
@@ -184,17 +205,19 @@ def _examine(subject: Subject, key: str, deep: bool, episode: int) -> list[Probl
             watcher.see(step, next(frames))
     except (*UNREADABLE, ImportError) as error:
         problems.append(problem_from(error).replace(step=step))
-    problems += watcher.problems(count)
-    return [problem.replace(episode=subject.source.ids[episode], field=key) for problem in problems]
+    problems += watcher.problems()
+    return [problem.replace(episode=subject.source.ids[episode], field=key) for problem in problems], watcher.glance()
 
 
 class _FrameWatcher:
     """This is shown ascending steps of one field in one episode, and notes black and frozen frames."""
 
-    def __init__(self, subject: Subject, key: str, episode: int) -> None:
+    def __init__(self, subject: Subject, key: str, episode: int, steps: int) -> None:
         self._subject, self._episode, self._column = subject, episode, subject.source.columns[key]
         self._should_move = not Hint.STILL_PICTURE.search(key)
-        self._seen = 0
+        self._steps, self._seen = steps, 0
+        self._wanted = sampled_steps(steps).tolist() if _is_camera(subject, key) else []
+        self._glances: dict[int, tuple[np.ndarray, float]] = {}
         self._black: list[int] = []
         self._runs: list[list[int]] = []  # steps that show the same picture
         self._picture = np.empty(0)
@@ -208,6 +231,8 @@ class _FrameWatcher:
         if field.kind not in ("image", "depth") or not frame.size:
             return
         self._seen += 1
+        if step in self._wanted:
+            self._glances[step] = glance_at(frame)
         stride = math.ceil(max(frame.shape[:2]) / _COMPARED_SIDE)
         picture = np.array(frame[::stride, ::stride])
         limit = _BLACK_UP_TO if field.kind == "image" and field.dtype == np.uint8 else 0
@@ -220,12 +245,19 @@ class _FrameWatcher:
             self._runs.append([step])
             self._picture = picture
 
-    def problems(self, steps: int) -> Iterator[Problem]:
+    def glance(self) -> Glance | None:
+        """Return the sampled frames, if each of them was read."""
+        if not self._wanted or self._glances.keys() != set(self._wanted):
+            return None
+        thumbnails, detail = zip(*(self._glances[step] for step in self._wanted), strict=True)
+        return Glance(np.stack(thumbnails), np.array(detail))
+
+    def problems(self) -> Iterator[Problem]:
         if self._black and len(self._black) >= min(2, self._seen):
             text = f"It is black in {len(self._black):,} of the {counted(self._seen, 'frame')} read."
             yield Problem(text, "black-camera", step=self._black[0], frames=len(self._black), read=self._seen)
         fps = self._subject.source.fps
-        shortest = min(_FROZEN_SECONDS * fps if fps else _FROZEN_STEPS, steps)
+        shortest = min(_FROZEN_SECONDS * fps if fps else _FROZEN_STEPS, self._steps)
         for first, *_, last in (run for run in self._runs if len(run) > 2 and self._should_move):
             if last - first + 1 >= max(shortest, _FEWEST_STEPS) and self._robot_moves(first, last):
                 text = f"The picture does not change from step {first} to {last}, while the action does."

@@ -80,6 +80,12 @@ _WARNINGS = {
     "duplicate-episode": ("An episode was saved or merged twice.", "Leave out the copy, which doubles its weight."),
     "split-leak": ("The splits overlap, so validation looks too good.", "Take it out of one, or use train_val_split."),
     "jump": ("A tracking glitch, a reset or lost steps.", _LOOK),
+    "other-units": (_SETTINGS, "Convert the episode's values with `derive`, or leave it out."),
+    "empty-action": ("The leader arm or the controller was not connected.", "Leave out the episode."),
+    "unfollowed-action": ("The robot was off or blocked, or two recordings were mixed up.", _LOOK),
+    "turned-camera": (_SETTINGS, "Leave out the episode, or open it apart with flip= and merge."),
+    "swapped-camera": ("The cameras were numbered anew when they were plugged in.", _LOOK),
+    "recoloured-camera": (_SETTINGS, "Leave out the episode, or open it apart with channel_order= and merge."),
     "empty-task": ("No instruction was recorded.", "Leave it out if the policy takes text, or give one with task=."),
 }
 _NOTES = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
-from demoreel.dataset.field import Dimension
+from demoreel.dataset.field import Dimension, holds_rotation
 from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.source import Source
@@ -101,6 +101,10 @@ class Subject:
     def is_robots(self, key: str) -> bool:
         """Tell whether the field is an action, or the robot's own state."""
         return key in (*self.data.roles.action, *self.data.roles.state) or bool(Hint.ROBOT.search(key))
+
+    def holds_rotations(self, key: str) -> bool:
+        dimensions = self.source.columns[key].field.dimensions
+        return bool(Hint.ROTATION.search(key)) or any(map(holds_rotation, dimensions or ()))
 
     def abrupt(self, key: str) -> np.ndarray:
         """Flag the dimensions that change abruptly by nature, as grippers, speeds and forces do."""

@@ -9,20 +9,18 @@ from itertools import pairwise
 import numpy as np
 
 from demoreel.dataset.blocks import Block
-from demoreel.dataset.field import TASK, holds_rotation
+from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import TRAINING, VALIDATION, Hint, is_whole_action
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, Problem, counted
 from demoreel.tools.check.subject import Subject
 from demoreel.transforms.pairing import match_names
 
-_UNUSUAL_PAST = 3  # times the median length, or its reciprocal
-_FEWEST_TO_COMPARE = 5
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
 _HURRIED_BELOW = 0.85  # times the median
 _FEWEST_INTERVALS = 4
-_PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
+PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
 _SLACK = 0.01  # the share of a turn by which an angle may leave its range
 _LARGEST_STEP = 0.08  # the share of a turn that an angle may move while it wraps
 _UNIT_WITHIN = 0.002
@@ -202,18 +200,6 @@ def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
-def unusual_lengths(subject: Subject) -> Iterator[Problem]:
-    lengths = subject.source.lengths[subject.episodes]
-    if len(lengths) < _FEWEST_TO_COMPARE:
-        return
-    usual = float(np.median(lengths))
-    for at in np.flatnonzero((lengths * _UNUSUAL_PAST < usual) | (lengths > _UNUSUAL_PAST * usual)).tolist():
-        text = f"It has {counted(lengths.item(at), 'step')}, and the median is {usual:,.0f}."
-        yield Problem(
-            text, "unusual-length", episode=subject.source.ids[subject.episodes[at]], steps=lengths[at], usual=usual
-        )
-
-
 def empty_tasks(subject: Subject) -> Iterator[Problem]:
     """Find episodes without task text. A dataset with no place for such text has none to lose."""
     empty, worded = [], 0
@@ -232,13 +218,13 @@ def empty_tasks(subject: Subject) -> Iterator[Problem]:
         yield Problem("The task text of every episode is empty.", "empty-task", field=TASK)
 
 
-def _wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
+def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
     """Tell whether each dimension wraps from each row to the next. `low` and `high` are its overall bounds."""
     sizes = abs(np.diff(values, axis=0))
     found = np.zeros(sizes.shape, bool)
-    if unit not in (None, *_PERIODS):
+    if unit not in (None, *PERIODS):
         return found
-    for period in [_PERIODS[unit]] if unit else _PERIODS.values():
+    for period in [PERIODS[unit]] if unit else PERIODS.values():
         slack = _SLACK * period
         is_angle = (np.maximum(-low, high) <= period / 2 + slack) | ((low >= -slack) & (high <= period + slack))
         found |= is_angle & (sizes > (1 - _LARGEST_STEP) * period)
@@ -250,10 +236,13 @@ def _wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | No
     return found | (_spread(turns & (_sums(found, 3) == 0), 3, values.shape[1]) & (sizes > _LARGEST_STEP))
 
 
-def _sign_flips(values: np.ndarray, is_rotation: bool) -> np.ndarray:
-    """Tell whether each dimension is of a quaternion that changes sign from each row to the next."""
+def sign_flips(values: np.ndarray, is_rotation: bool, faulty: float = 0) -> np.ndarray:
+    """Tell whether each dimension is of a quaternion that changes sign from each row to the next.
+
+    Up to the share `faulty` of a quaternion's rows may have another length than 1.
+    """
     width = values.shape[1]
-    is_unit = ~(abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).any(axis=0)
+    is_unit = (abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).sum(axis=0) <= faulty * len(values)
     if width != 4 and not is_rotation:  # three zeros and a gripper at 1 or -1 have length 1 too
         is_unit &= _sums(np.atleast_2d((abs(values) > _UNIT_WITHIN).any(axis=0)), 4)[0] > 1
     return _spread(is_unit & (_sums(values[1:] * values[:-1], 4) < _OPPOSED), 4, width)
@@ -276,12 +265,11 @@ def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
 def discontinuities(subject: Subject) -> Iterator[Problem]:
     for key in filter(subject.is_float, subject.signals):
         known, field = subject.stats(key), subject.source.columns[key].field
-        is_rotation = bool(Hint.ROTATION.search(key)) or any(holds_rotation(one) for one in field.dimensions or ())
         may_jump = ~subject.abrupt(key) & subject.is_robots(key)
         for block in subject.blocks(key):
             follows = block.follows[:, None]
-            flipped = _sign_flips(block.numbers, is_rotation) & follows
-            wrapped = _wraps(block.numbers, known["min"], known["max"], field.unit) & follows
+            flipped = sign_flips(block.numbers, subject.holds_rotations(key)) & follows
+            wrapped = wraps(block.numbers, known["min"], known["max"], field.unit) & follows
             yield from _flagged(subject, key, block, flipped, "quaternion-flip", "The quaternion changes sign")
             yield from _flagged(subject, key, block, wrapped, "angle-wrap", "The angle wraps")
             if may_jump.any():
@@ -347,7 +335,8 @@ def idle_ends(subject: Subject) -> Iterator[Problem]:
             start, end = int(starts[at]), int(ends[at])
             text = f"It stands still for {counted(start, 'step')} at the start and {end:,} at the end."
             text = "It stands still throughout." if start == counts[at] - 1 else text
-            yield subject.problem(text, "idle", key, block, firsts[at], start=start, end=end)
+            first = firsts[at] + (0 if start >= _FEWEST_STILL else counts[at] - end)
+            yield subject.problem(text, "idle", key, block, first, start=start, end=end)
 
 
 def _still_steps(values: np.ndarray, counts: np.ndarray, within: np.ndarray) -> np.ndarray:

@@ -1,0 +1,129 @@
+"""Find episodes that nearly repeat another, without comparing all pairs.
+
+A copy with noise or at another speed has nearly the same sketch, which is a few means over time. A copy that was cut
+has some of the very same rows. Both are found by sorting.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from demoreel.errors import Problem
+from demoreel.tools.rank.peers import BULK, FEWEST_TO_COMPARE, Evidence, quantile
+from demoreel.tools.rank.signals import Curves, Signals
+
+_PARTS = 12  # of an episode's time, in a sketch
+_MIXES = 8  # of the dimensions, in a sketch
+_ORDERS, _NEIGHBOURS = 6, 4  # sketches are sorted along so many directions, and each is compared with the next few
+_CELL = 0.5  # of the sketches' spread: the size of the cells by which they are sorted
+_ROWS_KEPT = 16  # the rows with the lowest hashes, which any long part of an episode shares with the whole
+_SHARED_ROWS = 5  # of those. One or two can be a home pose.
+_NEAR_WITHIN = 0.15  # of the dimensions' scales
+_NEARER_BY = 4  # times nearer than episodes usually are to their nearest
+_COPY_SCORE = 8
+
+
+def nearest(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find a near neighbour of each row, and the root mean square of their difference, which is infinite for none.
+
+    A neighbour that is much nearer than the rest is almost always found. For others, the distance is an upper bound.
+    """
+    count = len(sketches)
+    others, distances = np.arange(count), np.full(count, np.inf)
+    usable = np.flatnonzero(np.isfinite(sketches).all(axis=1))
+    points = sketches[usable]
+    for order in range(_ORDERS if len(usable) > 1 else 0):
+        along = points @ _mixing(points.shape[1], 4, order)
+        spread = quantile(abs(along - quantile(along, 0.5)), BULK)
+        cells = np.floor(np.nan_to_num(along[:, 1:] / (_CELL * spread[1:]), posinf=0, neginf=0))
+        # Cells part the episodes only where there are enough of them to fill those.
+        depth = int(np.log10(len(usable))) - 1
+        ordered = np.lexsort([along[:, 0], *cells.T[: max(0, depth)]])
+        for gap in range(1, min(_NEIGHBOURS * (1 if depth > 0 else 4), len(usable) - 1) + 1):
+            first, second = usable[ordered[:-gap]], usable[ordered[gap:]]
+            apart = np.sqrt(((sketches[first] - sketches[second]) ** 2).mean(axis=1))
+            for own, other in ((first, second), (second, first)):
+                is_nearer = apart < distances[own]
+                others[own[is_nearer]], distances[own[is_nearer]] = other[is_nearer], apart[is_nearer]
+    return others, distances
+
+
+def _mixing(inputs: int, outputs: int, seed: int = 0) -> np.ndarray:
+    """Make a fixed matrix that looks random, and keeps the mean square of what it multiplies."""
+    numbers = np.arange(inputs * outputs, dtype=float) + 1 + seed * inputs * outputs
+    return np.asarray(((numbers**2 * np.sqrt(2)) % 1 - 0.5).reshape(inputs, outputs) * np.sqrt(12 / max(1, inputs)))
+
+
+class Duplicates:
+    """Is shown each block of episodes, and keeps a sketch and a few hashes of each."""
+
+    def __init__(self, signals: Signals) -> None:
+        self._signals, count = signals, len(signals.lengths)
+        self._columns = np.flatnonzero(signals.is_live)
+        width = len(self._columns)
+        self._mix = _mixing(width, _MIXES) if width > _MIXES else np.eye(width)
+        self._sketches = np.full((count, _PARTS * self._mix.shape[1]), np.nan)
+        self._hashes = np.full((count, _ROWS_KEPT), np.nan)
+
+    def see(self, curves: Curves) -> None:
+        if not len(self._columns):
+            return
+        values = np.nan_to_num(curves.values[:, self._columns] / self._signals.scale[self._columns])
+        is_moving = (abs(curves.changes[:, self._columns]) > 0).any(axis=1)
+        mixed = values @ self._mix
+        hashes = np.where(is_moving, np.sin((values * _mixing(values.shape[1], 1).T).sum(axis=1) * 1e6), np.nan)
+        for at, start, stop in zip(curves.positions.tolist(), curves.edges.tolist(), curves.edges[1:].tolist(), strict=False):
+            lowest = np.unique(hashes[start:stop])[:_ROWS_KEPT]
+            if not np.isnan(lowest[0]):  # episodes in which nothing moves are not copies of each other
+                self._hashes[at, : len(lowest)] = lowest
+                self._sketches[at] = _means_over_time(mixed[start:stop]).reshape(-1)
+
+    def evidence(self, shake: np.ndarray, same_scene: Callable[[int, int], bool]) -> Iterator[Evidence]:
+        """Blame the one of each pair that looks like the copy: the shorter, the shakier, or else the later."""
+        if not len(self._columns):
+            return
+        lengths, ids = self._signals.lengths, self._signals.subject.source.ids
+        others, distances = nearest(self._sketches)
+        apart = np.where((distances > 0) & np.isfinite(distances), distances, np.nan)
+        usual = np.nan_to_num(quantile(apart, BULK, FEWEST_TO_COMPARE), nan=_NEAR_WITHIN / _NEARER_BY)
+        nearness = np.minimum(usual / _NEARER_BY, _NEAR_WITHIN) / np.maximum(distances, np.finfo(float).tiny)
+        pairs = {(at, others.item(at)): min(nearness.item(at), _COPY_SCORE / 2) for at in np.flatnonzero(nearness > 1)}
+        overlaps = set(self._overlaps())
+        pairs |= dict.fromkeys(overlaps, _COPY_SCORE / 2)
+        scores, originals = np.zeros(len(lengths)), {}
+        roughness = np.nansum(shake / self._signals.scale, axis=1)
+        for pair, score in pairs.items():
+            original, copy = sorted(map(int, pair), key=lambda at: (-lengths[at], roughness[at], at))
+            score *= 2 if same_scene(original, copy) else 0.5
+            if score > scores[copy]:
+                scores[copy], originals[copy] = score, original
+
+        def explain(at: int) -> Problem:
+            other = ids[self._signals.subject.episodes[originals[at]]]
+            text = f"Its actions and states are nearly those of episode {other}."
+            if {(at, originals[at]), (originals[at], at)} & overlaps:
+                text = f"Steps of it have the very same actions and states as steps of episode {other}."
+            return Problem(text, "near-duplicate", copy_of=other)
+
+        yield Evidence(scores, explain)
+
+    def _overlaps(self) -> Iterator[tuple[int, int]]:
+        """Yield pairs that share rows. Each holder of a row is paired with its first holder only."""
+        hashes = self._hashes.reshape(-1)
+        order = np.argsort(hashes, kind="stable")[: np.isfinite(hashes).sum()]
+        owners, is_new = order // _ROWS_KEPT, np.diff(hashes[order], prepend=np.nan) != 0
+        firsts = owners[np.maximum.accumulate(np.where(is_new, np.arange(len(order)), 0))]
+        pairs, counts = np.unique((firsts * len(self._hashes) + owners)[~is_new], return_counts=True)
+        # Where many episodes share rows, as in a grid world or after a scripted start, that says nothing.
+        is_shared = counts >= _SHARED_ROWS
+        is_whole = counts == np.isfinite(self._hashes[pairs % len(self._hashes)]).sum(axis=1)
+        is_rare = len(np.unique(pairs[~is_whole] % len(self._hashes))) <= max(1, (1 - BULK) * len(self._hashes))
+        yield from (divmod(pair, len(self._hashes)) for pair in pairs[is_shared & (is_whole | is_rare)].tolist())
+
+
+def _means_over_time(values: np.ndarray) -> np.ndarray:
+    """Average over equal parts of the time, which may begin between two steps."""
+    totals = np.concatenate([np.zeros_like(values[:1]), values.cumsum(axis=0)])
+    whole, fraction = np.divmod(np.arange(_PARTS + 1) * len(values), _PARTS)
+    ends = totals[whole] + values.take(whole, axis=0, mode="clip") * (fraction / _PARTS)[:, None]
+    return np.asarray(np.diff(ends, axis=0) * _PARTS / len(values))

@@ -1,0 +1,220 @@
+"""Read the robot's actions and states side by side, as curves without the jumps that angles and quaternions make."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from demoreel.dataset.blocks import Block, blocks_of
+from demoreel.dataset.column import runs, starts_of
+from demoreel.dataset.field import Dimension
+from demoreel.dataset.guesses import Hint
+from demoreel.tools.check.subject import Subject
+from demoreel.tools.check.values import PERIODS, sign_flips, wraps
+from demoreel.tools.rank.peers import BULK, quantile
+
+_MOST_DIMENSIONS = 128  # a humanoid's action and state fit. Fields without a role are taken only while there is room.
+_BLOCK_VALUES = 1 << 18  # so that the many passes over a block stay in the processor's cache
+_SAMPLED_EPISODES, _SAMPLED_VALUES = 64, 1 << 20  # from which scales and the robot's dynamics are learned
+_TREMBLE = 0.02  # a dimension with less than this share of its field's widest spread only trembles
+_WRAPS_UP_TO = 0.1  # of the steps. A dimension that leaps across its range more often is a switch or noise.
+_NEAR_HALF_TURN = 0.45  # of a turn
+_LARGEST = 1e30  # values are cut off here, so that their squares can be added up
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Whole episodes, one after the other: the position of each in the subject, its first row, and the values."""
+
+    positions: np.ndarray
+    edges: np.ndarray
+    values: np.ndarray  # [rows, dimensions]; NaN throughout an episode in which a dimension has no finite value
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.edges)
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        return np.arange(len(self.values)) - self.to_rows(self.edges[:-1])
+
+    @cached_property
+    def changes(self) -> np.ndarray:
+        """The change that led to each row, which is 0 at an episode's first."""
+        return self.difference(self.values, 1)
+
+    def difference(self, values: np.ndarray, first_step: int) -> np.ndarray:
+        found = np.empty_like(values)
+        np.subtract(values[1:], values[:-1], out=found[1:])
+        found[self.steps < first_step] = 0
+        return found
+
+    def shifted(self, values: np.ndarray, by: int) -> np.ndarray:
+        """Give each row the values of `by` steps earlier, repeating an episode's ends."""
+        steps = (self.steps - by).clip(0, self.to_rows(self.lengths) - 1)
+        return values.take(np.arange(len(values)) + steps - self.steps, axis=0)
+
+    def to_rows(self, values: np.ndarray) -> np.ndarray:
+        return values.repeat(self.lengths, axis=0)
+
+    def reduce(self, how: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return how.reduceat(values, self.edges[:-1], axis=0)
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray((self.reduce(np.add, values).T / self.lengths).T)
+
+    def deviations(self) -> np.ndarray:
+        """The standard deviation of each dimension in each episode."""
+        return np.sqrt(self.mean((self.values - self.to_rows(self.mean(self.values))) ** 2))
+
+
+class Signals:
+    """The dimensions that are compared, and what a sample of the episodes shows of each.
+
+    Attributes:
+        places: The columns of each field in `Curves.values`.
+        sample: Evenly spaced episodes.
+        scale: How much each dimension moves in a usual episode, which is the unit of its tolerances.
+        is_live: A flag for each dimension that does more than tremble in a usual episode.
+    """
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, roles = subject, subject.data.roles
+        usable = [key for key in subject.numeric if key not in subject.unreadable]
+        actions = [key for key in roles.action if key in usable] or ([subject.action] if subject.action else [])
+        states = [key for key in roles.state if key in usable and key not in actions]
+        others = [key for key in subject.signals if subject.is_robots(key) and not Hint.ACTION.search(key)]
+        self.places: dict[str, slice] = {}
+        self.width = 0
+        for key in dict.fromkeys([*actions, *states, *(others if actions or states or others else subject.signals)]):
+            width = math.prod(subject.source.columns[key].field.shape)
+            if key in (*actions, *states) or self.width + width <= _MOST_DIMENSIONS:
+                self.places[key] = slice(self.width, self.width + width)
+                self.width += width
+        self.keys = [key for key, place in self.places.items() for _ in range(place.start, place.stop)]
+        self.is_action = np.array([key in actions for key in self.keys], bool)
+        self.has_role = np.array([key in (*actions, *states) for key in self.keys], bool)
+        self.meanings = [one for key in self.places for one in self._meanings(key)]
+        self.lengths = subject.source.lengths[subject.episodes]
+
+        self._angles: list[tuple[int, float, float]] = []  # a column, its period, and its usual value
+        self._signed: list[tuple[slice, np.ndarray]] = []  # the columns of a rotation, and its usual direction
+        self.sample = self.read(self._sampled())
+        self._learn_rotations()
+        self._straighten(self.sample)
+        moves = np.nan_to_num(quantile(self.sample.deviations(), BULK))
+        least = np.zeros(self.width)
+        for place in self.places.values():
+            least[place] = _TREMBLE * moves[place].max()
+        self.is_live = moves > least
+        self.scale = np.where(least > 0, np.maximum(moves, least), np.nan)
+
+    def blocks(self) -> Iterator[Curves]:
+        """Read every episode that has steps."""
+        positions = np.flatnonzero(self.lengths)
+        if len(positions) == len(self.sample.positions):
+            yield self.sample
+            return
+        for start, stop in runs(starts_of(self.lengths[positions])[:-1] * max(1, self.width) // _BLOCK_VALUES):
+            yield self.read(positions[start:stop])
+
+    def read(self, positions: np.ndarray) -> Curves:
+        """Read the episodes at ascending positions. A value that is not finite takes that of the step before."""
+        episodes, lengths = self.subject.episodes[positions], self.lengths[positions]
+        edges = starts_of(lengths)
+        curves = Curves(positions, edges, np.full((edges[-1], self.width), np.nan))
+        for key, place in self.places.items():
+            for block in blocks_of(self.subject.source.columns[key], episodes):
+                if isinstance(block, Block):
+                    owners = episodes.searchsorted(block.episodes)
+                    inside = block.steps < lengths[owners]  # a state may have a row more than the episode has steps
+                    rows = (edges[owners] + block.steps)[inside]
+                    curves.values[rows, place] = block.numbers[inside].clip(-_LARGEST, _LARGEST)
+        _fill_holes(curves)
+        self._straighten(curves)
+        return curves
+
+    def episode(self, position: int) -> Curves:
+        return self.read(np.array([position]))
+
+    def name(self, column: int) -> str:
+        """Name a dimension for a message, as in "dimension 1 (elbow) of 'action'"."""
+        key = self.keys[column]
+        place = self.places[key]
+        if place.stop - place.start == 1:
+            return repr(key)
+        return f"{self.subject.dimensions(key, [column - place.start])} of {key!r}"
+
+    def _meanings(self, key: str) -> list[Dimension]:
+        field = self.subject.source.columns[key].field
+        known = list(field.dimensions or [Dimension()] * math.prod(field.shape))
+        for at, name in enumerate((*(field.names or ()), *[""] * len(known))[: len(known)]):
+            if known[at].part is None and Hint.GRIPPER.search(f"{key} {name}"):
+                known[at] = known[at]._replace(part="gripper")
+        return known
+
+    def _sampled(self) -> np.ndarray:
+        positions = np.flatnonzero(self.lengths)
+        affordable = _SAMPLED_VALUES * len(positions) // max(1, int(self.lengths.sum()) * self.width)
+        count = min(len(positions), _SAMPLED_EPISODES, max(_SAMPLED_EPISODES // 8, affordable))
+        return np.asarray(positions[np.linspace(0, len(positions) - 1, count).round().astype(int)])
+
+    def _learn_rotations(self) -> None:
+        """Find angles that come near the end of their range, and rotations that are the same with the other sign."""
+        sample = self.sample
+        for key, place in self.places.items() if len(sample.values) else ():
+            values, unit = sample.values[:, place], self.subject.source.columns[key].field.unit
+            low = quantile(sample.reduce(np.minimum, values), 1 - BULK)
+            high = quantile(sample.reduce(np.maximum, values), BULK)
+            # Across episodes too, since a rotation may be stored with either sign without ever changing it.
+            is_signed = sign_flips(values, self.subject.holds_rotations(key), _TREMBLE * 10).any(axis=0)
+            self._learn_signed(place, is_signed, 4)
+            wrapped = wraps(values, low, high, unit) & ~is_signed
+            is_angle = wrapped.any(axis=0) & (wrapped[sample.steps[1:] > 0].sum(axis=0) <= _WRAPS_UP_TO * len(values))
+            for at in np.flatnonzero(is_angle).tolist():
+                meaning, leaps = self.meanings[place.start + at], abs(np.diff(values[:, at]))[wrapped[:, at]]
+                period = min(PERIODS.values(), key=lambda period: abs(np.log(np.median(leaps) / period)))
+                if meaning.part == "rotvec" or np.median(leaps) < 2 * _NEAR_HALF_TURN * period:
+                    is_signed[at] = True
+                elif meaning.motion not in ("delta", "velocity") and meaning.part != "gripper":
+                    usual = np.angle(np.nanmean(np.exp(2j * np.pi * values[:, at] / period))) * period / (2 * np.pi)
+                    self._angles.append((place.start + at, period, float(usual)))
+            if (is_turned := is_signed & is_angle).any():
+                is_rotvec = np.array([one.part == "rotvec" for one in self.meanings[place]])
+                self._learn_signed(place, is_turned | is_rotvec, 3)
+
+    def _learn_signed(self, place: slice, flags: np.ndarray, size: int) -> None:
+        for start, stop in runs(flags):
+            for first in range(place.start + start, place.start + stop - size + 1, size) if flags[start] else ():
+                values = np.nan_to_num(self.sample.values[:, first : first + size])
+                self._signed.append((slice(first, first + size), np.linalg.eigh(values.T @ values)[1][:, -1]))
+
+    def _straighten(self, curves: Curves) -> None:
+        """Make rotations continuous, and move each episode to the turn or the sign that is nearest to the usual one."""
+        values = curves.values
+        for column, period, usual in self._angles if len(values) else ():
+            angles = values[:, column]
+            is_bounded = curves.reduce(np.maximum, abs(angles)) < (1 + _TREMBLE) * period  # else it has other units
+            turns = np.nan_to_num(curves.difference(angles, 1) / period).round().cumsum()
+            turns += curves.to_rows(((curves.mean(angles - period * turns) - usual) / period).round())
+            angles -= np.where(curves.to_rows(is_bounded), period * turns, 0)
+        for place, direction in self._signed if len(values) else ():
+            rotations = values[:, place]
+            products = np.einsum("ij,ij->i", rotations, curves.shifted(rotations, 1))
+            is_opposed = products < -BULK * np.einsum("ij,ij->i", rotations, rotations)
+            rotations *= np.where(is_opposed.cumsum() % 2, -1, 1)[:, None]
+            rotations *= curves.to_rows(np.where(curves.mean(rotations) @ direction < 0, -1, 1))[:, None]
+
+
+def _fill_holes(curves: Curves) -> None:
+    """Replace NaN with the nearest earlier value of its episode, or else the nearest later one."""
+    rows = np.arange(len(curves.values))
+    for column in np.flatnonzero(np.isnan(curves.values).any(axis=0)).tolist():
+        values = curves.values[:, column]
+        is_hole = np.isnan(values)
+        before = np.maximum.accumulate(np.where(is_hole, -1, rows))
+        after = np.minimum.accumulate(np.where(is_hole, len(rows), rows)[::-1])[::-1]
+        later = np.where(after < curves.to_rows(curves.edges[1:]), after, rows)
+        values[:] = values[np.where(before >= rows - curves.steps, before, later)]
