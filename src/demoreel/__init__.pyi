@@ -10,6 +10,8 @@ from .api.dataset import Episode as Episode
 from .api.opening import from_episodes as from_episodes
 from .api.opening import merge as merge
 from .api.opening import open as open
+from .api.ranking import Ranking as Ranking
+from .api.ranking import rank as rank
 from .cluster.connecting import on_ray as on_ray
 from .cluster.samples import ray_dataset as ray_dataset
 from .dataset.field import Field as Field
@@ -29,6 +31,8 @@ from .tools.diff import diff as diff
 from .tools.embed import embed as embed
 from .tools.index import index as index
 from .tools.pack import pack as pack
+from .tools.rank.results import RankedEpisode as RankedEpisode
+from .tools.rank.results import Reason as Reason
 from .tools.stats.compute import stats as stats
 from .tools.stats.files import load_stats as load_stats
 from .tools.stats.files import save_stats as save_stats

@@ -3,7 +3,8 @@
 import json
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,20 @@ class MarksFile:
         """
         if change.keys() - Mark._fields:
             raise ValueError(f"A mark has {MARK_PARTS}, and nothing else.")
-        self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
-        with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):  # the second is for other viewers
-            marks = self._load()
+        with self._changing() as marks:
             if is_as_seen := json.loads(json.dumps(marks.get(episode.id)._asdict())) == seen:
                 marks.change(self._contents, episode, change)
                 marks.save(self.path)
         return marks.get(episode.id)._asdict(), is_as_seen
+
+    def drop_undecided(self, episodes: View) -> int:
+        """Mark those of the episodes that have no verdict as dropped, and return how many they are."""
+        with self._changing() as marks:
+            undecided = [one for one in episodes if marks.get(one.id).verdict is None and one.id not in marks.set_aside]
+            for episode in undecided:
+                marks.change(self._contents, episode, {"verdict": "drop"})
+            marks.save(self.path)
+        return len(undecided)
 
     def follow(self, data: View) -> None:
         """Go on with the dataset as it has been opened again."""
@@ -66,6 +74,12 @@ class MarksFile:
     def close(self) -> None:
         """Lets a mark that is being saved reach the disk, and holds back any other."""
         self._lock.acquire(timeout=_SECONDS_TO_SAVE)
+
+    @contextmanager
+    def _changing(self) -> Iterator[Marks]:
+        self.path.parent.mkdir(0o700 if self._is_usual else 0o777, parents=True, exist_ok=True)
+        with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):  # the second is for other viewers
+            yield self._load()
 
     def _load(self) -> Marks:
         marks = Marks.load(self.path) if self.path.exists() else Marks()

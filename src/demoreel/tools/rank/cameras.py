@@ -94,7 +94,11 @@ def _directions(pictures: np.ndarray) -> np.ndarray:
     """Turn pictures into unit vectors of their layout and their hues, which brightness and contrast do not change."""
     red, green, blue = np.moveaxis(pictures, 3, 0)
     grey = (red + green + blue) / 3
-    planes = [grey - grey.mean(axis=(1, 2), keepdims=True), (red - blue) / 2 * _COLOUR_WEIGHT, (green - grey) * _COLOUR_WEIGHT]
+    planes = [
+        grey - grey.mean(axis=(1, 2), keepdims=True),
+        (red - blue) / 2 * _COLOUR_WEIGHT,
+        (green - grey) * _COLOUR_WEIGHT,
+    ]
     planes[1:] = [plane - plane.mean(axis=(1, 2), keepdims=True) / 2 for plane in planes[1:]]
     vectors = np.stack(planes, axis=1).reshape(len(pictures), -1)
     return np.asarray(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + _NOISE))
@@ -202,18 +206,20 @@ class Cameras:
         return Evidence(_SCENE_WEIGHT * scores_of(found.z), explain)
 
     def _change(self, camera: Camera) -> Evidence:
-        """Find a picture that changes much less than usual. `check` has the rule for one that does not change at all."""
-        changes = np.array([abs(np.diff(frames.astype(np.int16), axis=0)).mean(axis=(1, 2, 3)) for frames in camera.frames])
+        """Find a picture that changes much less than usual. `check` has the rule for one that is frozen."""
+        changes = np.array(
+            [abs(np.diff(frames.astype(np.int16), axis=0)).mean(axis=(1, 2, 3)) for frames in camera.frames]
+        )
         found = self._peers.deviation(camera.known(np.log(changes.mean(axis=1) + _NOISE / 10)), _LEAST_CHANGE)
 
         def explain(at: int) -> Problem:
-            text = f"The picture of {camera.key!r} changes {math.exp(found.excess[at]):.0%} as much as in other episodes."
+            text = f"{camera.key!r} changes {math.exp(found.excess[at]):.0%} as much as in other episodes."
             return Problem(text, "still-camera", field=camera.key)
 
         return Evidence(scores_of(-found.z), explain)
 
     def _mismatch(self, camera: Camera, states: np.ndarray) -> Evidence:
-        """Find frames that do not go with the state: those that other episodes' frames predict badly, or that another has."""
+        """Find frames that the state predicts badly, or that another episode has."""
         matches = _matches(camera, states)
         found = self._peers.deviation(np.where(quantile(matches, 0.5) > _PREDICTS_PAST, matches, np.nan), _LEAST_MATCH)
         scores = scores_of(-found.z[:, None])
@@ -248,7 +254,9 @@ def _matches(camera: Camera, states: np.ndarray) -> np.ndarray:
         return np.asarray(frames - frames.mean(axis=1, keepdims=True))
 
     known = states[references].reshape(-1, states.shape[2])
-    width = quantile(np.sort(_squared_distances(known, known), axis=1)[:, len(known) // 6], 0.5) + np.finfo(np.float32).eps
+    width = (
+        quantile(np.sort(_squared_distances(known, known), axis=1)[:, len(known) // 6], 0.5) + np.finfo(np.float32).eps
+    )
 
     def kernel(episodes: np.ndarray) -> np.ndarray:
         """Take each episode's mean out on both sides, as for the frames, so that the scene does not count."""

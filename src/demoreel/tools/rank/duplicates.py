@@ -72,7 +72,9 @@ class Duplicates:
         is_moving = (abs(curves.changes[:, self._columns]) > 0).any(axis=1)
         mixed = values @ self._mix
         hashes = np.where(is_moving, np.sin((values * _mixing(values.shape[1], 1).T).sum(axis=1) * 1e6), np.nan)
-        for at, start, stop in zip(curves.positions.tolist(), curves.edges.tolist(), curves.edges[1:].tolist(), strict=False):
+        for at, start, stop in zip(
+            curves.positions.tolist(), curves.edges.tolist(), curves.edges[1:].tolist(), strict=False
+        ):
             lowest = np.unique(hashes[start:stop])[:_ROWS_KEPT]
             if not np.isnan(lowest[0]):  # episodes in which nothing moves are not copies of each other
                 self._hashes[at, : len(lowest)] = lowest

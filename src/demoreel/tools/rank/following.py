@@ -48,7 +48,9 @@ class Following:
         sample, shape = signals.sample, (len(signals.lengths), len(self._pairs))
         self._step = quantile(np.sqrt(sample.mean(sample.changes[:, self._states] ** 2)), BULK)
         self._drive = quantile(np.sqrt(sample.mean(self._drives(sample) ** 2)), BULK)
-        self._weights = [_fit(sample, self._inputs(sample, pair), sample.changes[:, pair.state]) for pair in self._pairs]
+        self._weights = [
+            _fit(sample, self._inputs(sample, pair), sample.changes[:, pair.state]) for pair in self._pairs
+        ]
         self._error, self._bias, self._match = (np.full(shape, np.nan) for _ in range(3))
         self._lag, self._best = np.full(shape[0], np.nan), np.full(shape[0], np.nan)
 
@@ -129,7 +131,9 @@ class Following:
 
     def _errors(self, curves: Curves) -> np.ndarray:
         """How far each step's change is from the model's, in usual steps."""
-        expected = [self._inputs(curves, pair) @ weights for pair, weights in zip(self._pairs, self._weights, strict=True)]
+        expected = [
+            self._inputs(curves, pair) @ weights for pair, weights in zip(self._pairs, self._weights, strict=True)
+        ]
         return np.asarray((curves.changes[:, self._states] - np.column_stack(expected)) / self._step)
 
 
@@ -186,11 +190,17 @@ def _best_shifts(curves: Curves, drives: np.ndarray, changes: np.ndarray) -> np.
         if abs(shift) < count:
             late, early = slice(max(shift, 0), count + min(shift, 0)), slice(max(-shift, 0), count - max(shift, 0))
             sums = np.zeros((3, count))
-            sums[:, late] = np.einsum("ij,ij->i", drives[early], changes[late]), drive_squares[early], change_squares[late]
+            sums[:, late] = (
+                np.einsum("ij,ij->i", drives[early], changes[late]),
+                drive_squares[early],
+                change_squares[late],
+            )
             sums *= (curves.steps > max(shift, 0)) & (curves.steps - shift < lengths)
             products, ours, theirs = np.add.reduceat(sums, curves.edges[:-1], axis=1)
             # Little overlap agrees by chance.
-            cosines[:, at] = np.where(3 * abs(shift) <= curves.lengths, np.nan_to_num(products / np.sqrt(ours * theirs)), -1)
+            cosines[:, at] = np.where(
+                3 * abs(shift) <= curves.lengths, np.nan_to_num(products / np.sqrt(ours * theirs)), -1
+            )
     best = cosines.argmax(axis=1).clip(1, len(_SHIFTS) - 2)
     before, peak, after = (cosines[np.arange(len(best)), best + step] for step in (-1, 0, 1))
     fraction = np.nan_to_num((before - after) / (2 * (before - 2 * peak + after))).clip(-0.5, 0.5)

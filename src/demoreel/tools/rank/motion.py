@@ -28,7 +28,7 @@ _MOST_MOVE = 0.2  # a dimension is expected to move if the peers at this quantil
 _SWITCH_PAST = 0.5  # the usual share of steps at an end of the range, from which on that is how a dimension works
 _FEWEST_STEPS = 5  # of an episode in which nothing can be said to stand still
 _UNUSUAL_LENGTH_PAST = 3  # times the median length, or its reciprocal
-# Faults that are all or nothing have no distance to measure, so they are placed among the others by how harmful they are.
+# Faults that are all or nothing have no distance to measure, so they are scored by how harmful they are.
 _EMPTY_SCORE, _STUCK_GRIPPER_SCORE, _STUCK_SCORE = 10, 4, 3
 # Good demonstrations differ in where and how long they work, so these say less than the same distance elsewhere.
 _PLACE_WEIGHT = 0.7
@@ -155,7 +155,9 @@ class Motion:
             key = signals.keys[is_action.argmax()]
             what = "never changes" if self._of.mean[at, is_action].any() else "is zero throughout"
             but = ", but for the gripper" if (self._range[at, signals.is_action] > 0).any() else ""
-            return Problem(f"The action {key!r} {what}{but}, while it moves in other episodes.", "empty-action", field=key)
+            return Problem(
+                f"The action {key!r} {what}{but}, while it moves in other episodes.", "empty-action", field=key
+            )
 
         return Evidence(_EMPTY_SCORE * is_empty, explain, is_empty & (self._peers.count >= FEWEST_PEERS))
 
@@ -171,7 +173,9 @@ class Motion:
             name, code = signals.name(column), "stuck-dimension"
             if self._is_gripper[column]:
                 name, code = f"the gripper, {name},", "stuck-gripper"
-            text = f"{name} stays at {self._of.mean[at, column]:.3g}, while it usually moves by {usual[at, column]:.3g}."
+            text = (
+                f"{name} stays at {self._of.mean[at, column]:.3g}, while it usually moves by {usual[at, column]:.3g}."
+            )
             return Problem(sentence(text), code, field=signals.keys[column])
 
         return Evidence(scores.max(axis=1, initial=0), explain)
@@ -274,7 +278,9 @@ class Motion:
         def explain(at: int) -> Problem:
             key = keys[found.z[at].argmax()]
             start, stop = longest_run(repeats(signals.episode(at), signals.places[key]) > 0)
-            text = f"{key!r} keeps the very same values for {counted(stop - start + 1, 'step')}, unlike in other episodes."
+            text = (
+                f"{key!r} keeps the very same values for {counted(stop - start + 1, 'step')}, unlike in other episodes."
+            )
             return Problem(text, "frozen-values", field=key, step=max(0, start - 1), stop=stop)
 
         return Evidence(scores_of(found.z * (steps > 1)), explain)

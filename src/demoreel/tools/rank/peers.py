@@ -31,7 +31,7 @@ class Evidence(NamedTuple):
 
 
 class Deviation(NamedTuple):
-    """For each episode and measure: the value, what is usual among its peers, and the distance in standard deviations."""
+    """For each episode and measure: the value, its peers' median, and the distance in standard deviations."""
 
     values: np.ndarray
     usual: np.ndarray
@@ -56,7 +56,7 @@ class Peers:
             self.group_of[group] = number
 
     def usual(self, values: np.ndarray, share: float = 0.5) -> np.ndarray:
-        """Give each episode a quantile of `values` [episodes, ...] among its peers, which is NaN if they are too few."""
+        """Give each episode a quantile of `values` [episodes, ...] among its peers, or NaN if they are too few."""
         found = np.empty(values.shape)
         found[:] = quantile(values, share, FEWEST_TO_COMPARE)
         for group in self.groups if len(self.groups) > 1 or (self.group_of < 0).any() else ():

@@ -14,7 +14,6 @@ from demoreel.formats.opening import open as open_dataset
 from demoreel.tools.check import damage
 from demoreel.tools.check.checking import examine, result_of
 from demoreel.tools.check.report import CheckResult, Finding
-from demoreel.tools.rank.peers import BULK
 from demoreel.tools.rank.results import SUSPECT, RankedEpisode, RankResult, Reason
 from demoreel.tools.rank.survey import Survey
 
@@ -30,6 +29,8 @@ _WARNING_SCORES = {
     "dropped-frames": 1.5,
     "empty-task": 1.5,
 }
+# A reason that more than this share of the episodes have counts for little, so that it does not bury the rare ones.
+_COMMON_PAST, _COMMON_WEIGHT = 0.4, 0.02
 _FURTHER_REASONS = 0.5  # their weight beside the strongest, since one fault often shows in several ways
 # A reason is left out if the episode has another that explains it: a field in other units also lies elsewhere.
 _EXPLAINS = {
@@ -72,6 +73,8 @@ def rank(
         highest = np.zeros(len(survey.ids))
         for evidence in survey.evidence() if survey.ids else ():
             scores = _bounded(np.nan_to_num(evidence.scores))
+            if _is_common(int((scores >= SUSPECT).sum()), len(scores)):
+                scores = np.minimum(scores, SUSPECT + _COMMON_WEIGHT * (scores - SUSPECT).clip(0))
             highest = np.maximum(highest, scores)
             for at in np.flatnonzero(scores >= SUSPECT).tolist():
                 reasons[survey.ids[at]].append(_reason(evidence.explain(at), scores.item(at)))
@@ -86,13 +89,17 @@ def _bounded(scores: np.ndarray) -> np.ndarray:
     return np.where(scores > SUSPECT, _HIGHEST_SCORE - room**2 / (room + scores - SUSPECT), scores)
 
 
+def _is_common(count: int, episodes: int) -> bool:
+    return count > max(2, _COMMON_PAST * episodes)
+
+
 def _from_findings(findings: list[Finding], episodes: int) -> Iterator[tuple[str, Reason]]:
     """Yield an episode's id and a reason for each error, and for each warning that sets it apart from the rest."""
     counts = Counter((one.code, one.field) for one in findings)
     for one in findings:
-        is_rare = counts[one.code, one.field] <= max(1, (1 - BULK) * episodes)
-        # Each copy has an original, however many there are.
-        score = _WARNING_SCORES.get(one.code, 0) if is_rare or one.code == "duplicate-episode" else 0
+        score = _WARNING_SCORES.get(one.code, 0)
+        if _is_common(counts[one.code, one.field], episodes):  # then it is how the data is, unless these are copies
+            score = SUSPECT * (one.code == "duplicate-episode")
         score = _DAMAGED_SCORE if one.severity == "error" else score
         if score and one.episode is not None:
             steps = one.numbers["steps"] if one.code == "frozen-camera" else 1
