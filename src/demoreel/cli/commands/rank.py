@@ -52,7 +52,7 @@ def rank(
 
 def _show_ranking(result: "RankResult", suspects: int, show_all: bool) -> None:
     from demoreel.tools.check.report import path_shortener
-    from demoreel.tools.rank.peers import FEWEST_TO_COMPARE
+    from demoreel.tools.survey.peers import FEWEST_TO_COMPARE
 
     show(str(result.data.path), "bold")
     shorten = path_shortener(result.data.path)

@@ -16,8 +16,8 @@ from demoreel.formats.opening import open as open_dataset
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, values
 from demoreel.tools.check.report import CODES, CheckResult, is_error, named_file
-from demoreel.tools.check.subject import Subject
-from demoreel.tools.rank.survey import Survey
+from demoreel.tools.survey.subject import Subject
+from demoreel.tools.survey.surveying import Survey
 
 _FEWEST_SHARING = 3  # episodes with the same note, from which on one sentence is clearer than a list
 _VALUE_CHECKS = (

@@ -20,9 +20,9 @@ from demoreel.errors import UNREADABLE, DamageError, DataError, Problem, Unknown
 from demoreel.formats import registry
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
-from demoreel.tools.check.glances import SAMPLED_AT, Glance, Glances, glance_at, sampled_steps
 from demoreel.tools.check.report import CODES, is_error
-from demoreel.tools.check.subject import Subject
+from demoreel.tools.survey.glances import SAMPLED_AT, Glance, Glances, glance_at, sampled_steps
+from demoreel.tools.survey.subject import Subject
 
 _MOST_EPISODES, _MOST_BYTES = 64, 64 << 20  # sampled of each field
 _COMPARED_SIDE = 128

@@ -13,18 +13,14 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.guesses import TRAINING, VALIDATION, Hint, is_whole_action
 from demoreel.dataset.view import EpisodeView
 from demoreel.errors import UNREADABLE, Problem, counted
-from demoreel.tools.check.subject import Subject
+from demoreel.tools.survey.angles import sign_flips, wraps
+from demoreel.tools.survey.subject import Subject
 from demoreel.transforms.pairing import match_names
 
 _ROUNDING = 1e-6  # a range below this share of a dimension's magnitude is noise in the last digits
 _DROPPED_PAST = 1.75  # times the episode's median interval. One lost frame makes it 2.
 _HURRIED_BELOW = 0.85  # times the median
 _FEWEST_INTERVALS = 4
-PERIODS = {"rad": 2 * np.pi, "deg": 360.0}
-_SLACK = 0.01  # the share of a turn by which an angle may leave its range
-_LARGEST_STEP = 0.08  # the share of a turn that an angle may move while it wraps
-_UNIT_WITHIN = 0.002
-_OPPOSED = -0.9  # a cosine
 # A jump passes all three: a share of the dimension's range, a multiple of its brisk steps (the 90th percentile),
 # and a multiple of the steps two before and two after. The last spares fast but smooth motion.
 _JUMP_OF_RANGE, _JUMP_OF_BRISK, _JUMP_OF_NEAR = 0.2, 20, 10
@@ -216,50 +212,6 @@ def empty_tasks(subject: Subject) -> Iterator[Problem]:
         )
     elif empty and any(map(Hint.TASK.search, subject.source.columns)):
         yield Problem("The task text of every episode is empty.", "empty-task", field=TASK)
-
-
-def wraps(values: np.ndarray, low: np.ndarray, high: np.ndarray, unit: str | None) -> np.ndarray:
-    """Tell whether each dimension wraps from each row to the next. `low` and `high` are its overall bounds."""
-    sizes = abs(np.diff(values, axis=0))
-    found = np.zeros(sizes.shape, bool)
-    if unit not in (None, *PERIODS):
-        return found
-    for period in [PERIODS[unit]] if unit else PERIODS.values():
-        slack = _SLACK * period
-        is_angle = (np.maximum(-low, high) <= period / 2 + slack) | ((low >= -slack) & (high <= period + slack))
-        found |= is_angle & (sizes > (1 - _LARGEST_STEP) * period)
-    # A rotation vector turns round when its length reaches pi.
-    squares, products = _sums(values**2, 3), _sums(values[1:] * values[:-1], 3)
-    is_half_turn = abs(np.sqrt(squares) - np.pi) < _LARGEST_STEP * np.pi
-    turns = is_half_turn[1:] & is_half_turn[:-1] & (products < _OPPOSED * np.pi**2)
-    # Euler angles near a half turn look the same, but only one of them changes sign.
-    return found | (_spread(turns & (_sums(found, 3) == 0), 3, values.shape[1]) & (sizes > _LARGEST_STEP))
-
-
-def sign_flips(values: np.ndarray, is_rotation: bool, faulty: float = 0) -> np.ndarray:
-    """Tell whether each dimension is of a quaternion that changes sign from each row to the next.
-
-    Up to the share `faulty` of a quaternion's rows may have another length than 1.
-    """
-    width = values.shape[1]
-    is_unit = (abs(np.sqrt(_sums(values**2, 4)) - 1) > _UNIT_WITHIN).sum(axis=0) <= faulty * len(values)
-    if width != 4 and not is_rotation:  # three zeros and a gripper at 1 or -1 have length 1 too
-        is_unit &= _sums(np.atleast_2d((abs(values) > _UNIT_WITHIN).any(axis=0)), 4)[0] > 1
-    return _spread(is_unit & (_sums(values[1:] * values[:-1], 4) < _OPPOSED), 4, width)
-
-
-def _sums(values: np.ndarray, size: int) -> np.ndarray:
-    """Add up each run of `size` neighbouring dimensions."""
-    windows = max(0, values.shape[1] - size + 1)
-    return sum((values[:, at : at + windows] for at in range(size)), np.zeros((len(values), windows)))
-
-
-def _spread(windows: np.ndarray, size: int, width: int) -> np.ndarray:
-    """Turn a flag for each run of `size` neighbouring dimensions into one for each dimension."""
-    flags = np.zeros((len(windows), width), bool)
-    for at in range(size):
-        flags[:, at : at + windows.shape[1]] |= windows
-    return flags
 
 
 def discontinuities(subject: Subject) -> Iterator[Problem]:

@@ -15,7 +15,7 @@ from demoreel.tools.check import damage
 from demoreel.tools.check.checking import examine, result_of
 from demoreel.tools.check.report import CheckResult, Finding
 from demoreel.tools.rank.results import SUSPECT, RankedEpisode, RankResult, Reason
-from demoreel.tools.rank.survey import Survey
+from demoreel.tools.survey.surveying import Survey
 
 _DAMAGED_SCORE = 100  # above any sum of comparisons, each of which is at most `_HIGHEST_SCORE`
 _HIGHEST_SCORE = 20

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.tools.rank.peers import BULK, FEWEST_TO_COMPARE, Evidence, quantile
-from demoreel.tools.rank.signals import Curves, Signals
+from demoreel.tools.survey.peers import BULK, FEWEST_TO_COMPARE, Evidence, quantile
+from demoreel.tools.survey.signals import Curves, Signals
 
 _PARTS = 12  # of an episode's time, in a sketch
 _MIXES = 8  # of the dimensions, in a sketch

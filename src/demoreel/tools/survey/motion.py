@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from demoreel.errors import Problem, counted
-from demoreel.tools.rank.peers import BULK, FEWEST_PEERS, Evidence, Peers, quantile, scores_of
-from demoreel.tools.rank.signals import Signals
-from demoreel.tools.rank.summaries import Summaries, at_extremes, longest_run, repeats
+from demoreel.tools.survey.peers import BULK, FEWEST_PEERS, Evidence, Peers, quantile, scores_of
+from demoreel.tools.survey.signals import Signals
+from demoreel.tools.survey.summaries import Summaries, at_extremes, longest_run, repeats
 
 # The least standard deviations, which keep a very regular dataset from making a suspect of every small difference.
 _LEAST_SIZE, _LEAST_SHAKE, _LEAST_JOLT, _LEAST_LENGTH = 0.12, 0.15, 0.2, 0.08  # of a logarithm, so about a share

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from demoreel.tools.rank.signals import Curves, Signals
+from demoreel.tools.survey.signals import Curves, Signals
 
 _SAME_WITHIN = 1e-6  # of a dimension's scale, which is the rounding of float32
 

@@ -10,15 +10,15 @@ from demoreel.dataset.field import TASK
 from demoreel.dataset.outcomes import stated_outcomes
 from demoreel.dataset.view import View
 from demoreel.errors import Problem
-from demoreel.tools.check.glances import SAMPLED_AT, Glances
-from demoreel.tools.check.subject import Subject
-from demoreel.tools.rank.cameras import Cameras
-from demoreel.tools.rank.duplicates import Duplicates
-from demoreel.tools.rank.following import Following
-from demoreel.tools.rank.motion import Motion, unusual_lengths
-from demoreel.tools.rank.peers import Evidence, Peers, quantile
-from demoreel.tools.rank.signals import Signals
-from demoreel.tools.rank.summaries import Summarizer
+from demoreel.tools.survey.cameras import Cameras
+from demoreel.tools.survey.duplicates import Duplicates
+from demoreel.tools.survey.following import Following
+from demoreel.tools.survey.glances import SAMPLED_AT, Glances
+from demoreel.tools.survey.motion import Motion, unusual_lengths
+from demoreel.tools.survey.peers import Evidence, Peers, quantile
+from demoreel.tools.survey.signals import Signals
+from demoreel.tools.survey.subject import Subject
+from demoreel.tools.survey.summaries import Summarizer
 
 _FAILED_SCORE = 10  # above what is merely odd, since the dataset says so itself
 _FARTHEST_STATE = 20  # scales from the median. A state in other units must not swamp the distances between the rest.

@@ -11,9 +11,9 @@ from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.column import runs, starts_of
 from demoreel.dataset.field import Dimension
 from demoreel.dataset.guesses import Hint
-from demoreel.tools.check.subject import Subject
-from demoreel.tools.check.values import PERIODS, sign_flips, wraps
-from demoreel.tools.rank.peers import BULK, quantile
+from demoreel.tools.survey.angles import PERIODS, sign_flips, wraps
+from demoreel.tools.survey.peers import BULK, quantile
+from demoreel.tools.survey.subject import Subject
 
 _MOST_DIMENSIONS = 128  # a humanoid's action and state fit. Fields without a role are taken only while there is room.
 _BLOCK_VALUES = 1 << 18  # so that the many passes over a block stay in the processor's cache

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from demoreel.errors import Problem, counted
-from demoreel.tools.rank.motion import sentence, stretch_of
-from demoreel.tools.rank.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
-from demoreel.tools.rank.signals import Curves, Signals
+from demoreel.tools.survey.motion import sentence, stretch_of
+from demoreel.tools.survey.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
+from demoreel.tools.survey.signals import Curves, Signals
 
 _USUAL_LAGS = (0, 1, 2, 3, 4, 6, 8, 11)  # steps. A cheap servo at 50 Hz is about ten behind.
 _TAPS = (-1, 0, 1, 2)  # the actions, counted back from the usual lag, that explain a step

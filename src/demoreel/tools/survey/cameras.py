@@ -11,9 +11,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.tools.check.glances import SAMPLED_AT, SIDE, Glance
-from demoreel.tools.rank.duplicates import nearest
-from demoreel.tools.rank.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
+from demoreel.tools.survey.duplicates import nearest
+from demoreel.tools.survey.glances import SAMPLED_AT, SIDE, Glance
+from demoreel.tools.survey.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
 
 _REFERENCES = 160  # the episodes with which each is compared
 _AT_ONCE = 2048  # episodes, which bounds memory

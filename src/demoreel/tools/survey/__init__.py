@@ -1,0 +1,1 @@
+"""Measure each episode once, and compare it with its peers. `check` and `rank` both build on this."""
