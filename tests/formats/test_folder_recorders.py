@@ -1,6 +1,7 @@
 """The folders of known recorders, written as their sources write them, open with no option and at any level."""
 
 import sys
+import warnings
 from datetime import datetime, timedelta
 from types import ModuleType
 
@@ -73,6 +74,14 @@ def test_bridge(tmp_path):
     assert (data.roles.action, data.roles.state, data.fps, tasks(data)) == (("action",), ("full_state",), 5, [TASK] * 2)
     assert data[1]["action"][:].tolist() == rows.tolist()
     assert ids(dr.open(home)) == ["traj1"]
+    dump(home / "policy_out.pkl", list(rows))  # as other collections have them
+    dump(home / "obs_dict.pkl", {"full_state": actions(1, steps + 1, 7), "time_stamp": times, "env_done": [0] * 9})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", dr.DataWarning)
+        assert dr.open(tmp_path)[1]["action"][:].tolist() == rows.tolist()
+    (home / "policy_out.pkl").unlink()
+    with pytest.warns(dr.DataWarning, match="policy_out.pkl is missing"):
+        dr.open(tmp_path)
 
 
 def test_droid_names_its_cameras_and_matches_frames_by_number(tmp_path):
@@ -91,6 +100,33 @@ def test_droid_names_its_cameras_and_matches_frames_by_number(tmp_path):
     assert (sorted(data.roles.cameras), data.fps) == (["ext1", "wrist"], 15)
     assert data.roles.action == ("action/cartesian_position", "action/gripper_position")
     assert sorted(dr.open(home / "trajectory.h5").roles.cameras) == ["ext1", "wrist"]
+
+
+@pytest.mark.filterwarnings("error::demoreel.DataWarning")
+def test_droid_from_several_robots_is_whole_and_converts(tmp_path):
+    for e in EPISODES:
+        home, times = tmp_path / f"raw/lab{e}/success/2023-07-07/Fri_Jul__7_09_42_23_2023", unix_times(e, 1000, rate=15)
+        arrays = {"observation/timestamp/control/step_start": times}
+        for name in (
+            "action/cartesian_position",
+            "action/cartesian_velocity",
+            "observation/robot_state/cartesian_position",
+        ):
+            arrays[name] = actions(e, width=6)
+        for kind, serial in enumerate((f"1{e}", f"2{e}")):
+            arrays[f"observation/camera_type/{serial}"] = np.full(LENGTHS[e], kind)
+            arrays[f"observation/camera_extrinsics/{serial}_left_gripper_offset"] = actions(e, width=6) + kind
+            arrays[f"observation/timestamp/cameras/{serial}_read_start"] = times
+            for name in (serial, f"{serial}-stereo"):
+                video(home / f"recordings/MP4/{name}.mp4", e, LENGTHS[e] - 1)
+        for name in ("trajectory.h5", "trajectory_im128.h5"):
+            h5(home / name, arrays)
+        dump(home / "metadata_lab.json", {"wrist_cam_serial": f"1{e}", "ext1_cam_serial": f"2{e}"})
+    data = dr.open(tmp_path / "raw")
+    assert steps_shown(data[1]["ext1"][:], 1) == list(range(len(data[1]))) == list(range(LENGTHS[1] - 1))
+    assert [episode["observation/camera_extrinsics/ext1_left_gripper_offset"][0][0] for episode in data] == [1, 101]
+    assert (data[1]["observation/camera_type/ext1"][0], len(dr.check(data).sound())) == (1, 2)
+    assert len(dr.open(dr.convert(data, tmp_path / "out", "hdf5"))) == 2
 
 
 def write_agibot(root):
