@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import demoreel as dr
+from builders import folders
 from builders.command_line import run
 from demoreel.formats import own_arrays
 
@@ -88,6 +89,8 @@ def test_a_lazy_sequence_is_read_once_and_may_use_its_buffer_again():
         ([{"a": [1, None]}], "NoneType"),
         ([{"a": np.ma.masked_equal([1, 2], 2)}], "masked"),
         ([{"a": []}], "no steps"),
+        ([{"a": [1], "goal": folders.encoded(0, 0)}], "'goal' of episode episode_0 is a single JPEG"),
+        ([{"a": np.array([folders.encoded(0, 0), b""])}], "in only some steps"),
     ],
 )
 def test_arrays_that_make_no_dataset_are_refused(given, message):
@@ -253,3 +256,17 @@ def test_a_write_to_meta_is_refused_at_any_depth():
         own["scene"]["objects"].append("plate")
     with pytest.raises(ValueError, match="read-only"):
         made().edit(set_meta={0: {"pose": np.zeros(3)}})[0].meta["pose"][0] = 1
+
+
+@pytest.mark.parametrize("holder", [list, np.array])
+def test_frames_may_be_the_bytes_of_image_files(holder):
+    data = dr.from_episodes([{"top": holder([folders.encoded(0, step) for step in range(4)])}])
+    assert (data.fields["top"].kind, folders.steps_shown(data[0]["top"][:], 0)) == ("image", [0, 1, 2, 3])
+
+
+def test_a_join_never_rounds_an_integer():
+    data = dr.from_episodes([{"ticks": [2**53, -(2**53) - 1, 2**60], "arm": np.zeros(3, "f4")}])
+    joined = data.edit(join={"state": ["ticks", "arm"]})[0]["state"]
+    assert joined[::2][:, 0].tolist() == [2**53, 2**60]
+    with pytest.raises(dr.DataError, match="step 1: it joins the integer -9007199254740993 "):
+        joined[:]

@@ -84,6 +84,7 @@ def from_episodes(
         episodes: A dict for each episode, in a list, a lazy sequence, a generator or a dict by id. It holds an array or
             a list for each field, whose first axis is the step. A nested dict gives keys such as "obs/state". A string
             is the same text in every step, as in `"task": "wipe"`, and a single number goes into the episode's `meta`.
+            Frames may be the bytes of JPEG or PNG files, which are decoded.
         fps: Steps per second.
         task: The task text of the episodes that have no "task" of their own.
 

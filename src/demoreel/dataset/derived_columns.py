@@ -102,6 +102,7 @@ class JoinedColumn(Column):
             absent = part.absent(own) if part.field.dtype.kind != "f" and out.dtype.kind == "f" else None
             present = np.ones(len(rows), bool) if absent is None else ~absent
             part.read(own[present], values := np.empty((present.sum(), *part.field.shape), part.field.dtype))
+            _require_exact(values, out.dtype)
             out[present, start : start + width] = values.reshape(len(values), width)
             if absent is not None:
                 out[absent, start : start + width] = np.nan
@@ -132,6 +133,16 @@ class JoinedColumn(Column):
         found = [(gap, episode) for part in self._parts for episode, gap in part.gaps.items()]
         found.sort(key=lambda pair: -pair[0].first_step)  # so that an episode's earliest gap is the one that stays
         self.gaps = {episode: Gap(max(0, gap.first_step - self._ahead), gap.reason) for gap, episode in found}
+
+
+def _require_exact(values: np.ndarray, dtype: np.dtype) -> None:
+    """NumPy joins 64-bit integers and floats as float64, which rounds large ones, such as times in nanoseconds."""
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and dtype.kind == "f":
+        for number in values[abs(values.astype(dtype)) >= 2 ** (np.finfo(dtype).nmant + 1)].tolist():
+            if float(number) != number:
+                raise DamageError(
+                    f"it joins the integer {number} to other types, and {dtype} would round it. Keep that field apart."
+                )
 
 
 def _joined_field(parts: Mapping[str, Field]) -> Field:

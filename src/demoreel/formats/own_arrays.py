@@ -30,6 +30,7 @@ from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import DataError, OutputError, Problem, counted, listing
 from demoreel.formats.array_episodes import Recording, source_of
 from demoreel.formats.conventions import holds_seconds, with_task
+from demoreel.media.images import decode_image, looks_encoded
 
 # What stands for the path of a dataset that has none.
 IN_MEMORY = Path("<memory>")
@@ -218,6 +219,8 @@ class Copies:
         """Copy a field of an episode, and return its length. A single text has none."""
         own, where = self.arrays.setdefault(id, {}), f"{key!r} of episode {id}"
         if isinstance(text := _single(values), str | bytes):
+            if _is_encoded(text):
+                raise DataError(f"{where} is a single JPEG or PNG. Give a list with one for each step.")
             own[key] = as_text(text)
             self.note((id, key, own[key]))
             return None
@@ -326,7 +329,7 @@ def _blocks(values: Any, where: str) -> Iterator[np.ndarray]:
 
 
 def _checked(values: Any, where: str) -> np.ndarray:
-    """Return a copy that is numbers in this machine's byte order, or else text."""
+    """Return a copy that is numbers in this machine's byte order, such as pixels, or else text."""
     if np.ma.is_masked(values):
         raise DataError(f"{where} has masked values. Fill them, for example with NaN.")
     try:
@@ -336,11 +339,27 @@ def _checked(values: Any, where: str) -> np.ndarray:
     if array.dtype.kind in "biuf":
         return array.astype(array.dtype.newbyteorder("="), order="C")
     items = np.asarray(values, TEXT)  # as given: NumPy makes text of numbers that stand beside text
+    if any(encoded := list(map(_is_encoded, items.flat))):
+        return _decoded(items, encoded, where)
     if odd := [item for item in items.flat if not isinstance(item, str | bytes)]:
         raise DataError(
             f"{where} holds values of the type {type(odd[0]).__name__}. A field is all real numbers or all text."
         )
     return np.array([str(as_text(item)) for item in items.flat], TEXT).reshape(items.shape)
+
+
+def _is_encoded(value: Any) -> bool:
+    return isinstance(value, bytes) and looks_encoded(value)
+
+
+def _decoded(items: np.ndarray, is_encoded: list[bool], where: str) -> np.ndarray:
+    """Decode the bytes of image files, which would otherwise pass for text."""
+    if not all(is_encoded):
+        raise DataError(f"{where} has a JPEG or a PNG in only some steps.")
+    frames = [decode_image(bytes(item), where)[None] for item in items.flat]
+    return np.concatenate([_require_like(frames[0], one, where) for one in frames]).reshape(
+        *items.shape, *frames[0].shape[1:]
+    )
 
 
 def _require_like(first: np.ndarray, block: np.ndarray, where: str, any_number: bool = False) -> np.ndarray:
