@@ -12,7 +12,7 @@ import pickle
 import pickletools
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _PLAIN_DTYPE = re.compile(r"[biufcSUO][0-9]{1,9}")
+_TICKS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}  # nanoseconds in each unit of NumPy's dates
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEAD_BYTES = 128
 _HOLDS_OBJECTS = re.compile(rb"'descr': *'\|?O[48]?'")
@@ -83,11 +84,17 @@ class Pickled:
     """A pickle whose large payloads have not been read. In `outline`, each array is a `PickledArray`.
 
     It lies from `start` to `end` in the file, or in a `member` that was unpacked from it. With `with_records`, an
-    object of an unknown class is a dict of its attributes. Its class is never imported.
+    object of an unknown class is a dict of its attributes. Its class is never imported. `storages` tells where the
+    values of tensors lie, by their names in a file of `torch.save`.
     """
 
     def __init__(
-        self, file: SourceFile, start: int | None = None, member: bytes | None = None, with_records: bool = False
+        self,
+        file: SourceFile,
+        start: int | None = None,
+        member: bytes | None = None,
+        with_records: bool = False,
+        storages: Mapping[str, Extent] | None = None,
     ) -> None:
         file.require_content()
         self._source = _ByteSource(file.path, file.size, file.open().read)
@@ -95,7 +102,7 @@ class Pickled:
             self._source = _ByteSource(file.path, len(member), lambda offset, size: member[offset : offset + size])
         with _blaming_file(file.path):
             start = _pickle_start(self._source) if start is None else start
-            outline, self.end = _unpickle(self._source, start, with_records)
+            outline, self.end = _unpickle(self._source, start, with_records, storages)
         if isinstance(outline, PickledArray) and not outline.shape and isinstance(outline.payload, list):
             (outline,) = outline.payload
         self.outline = outline
@@ -104,6 +111,18 @@ class Pickled:
         """Return a part of the outline, with its arrays read."""
         with _blaming_file(self._source.where):
             return self._load(part, 0, {})
+
+    def nanoseconds(self, dates: "PickledArray") -> np.ndarray:
+        """Read an array that has a `tick`. It is masked where it has no date."""
+        with _blaming_file(self._source.where):
+            counts = PickledArray().describe(dates.payload, np.dtype("<i8"), dates.shape, "C", dates.axes)
+            return np.ma.masked_equal(counts.build(self._source), np.iinfo(np.int64).min) * dates.tick
+
+    def head(self, payload: Any, size: int) -> bytes:
+        """Return the first bytes of a payload."""
+        payload = Extent(payload.offset, min(size, payload.size)) if isinstance(payload, Extent) else payload[:size]
+        with _blaming_file(self._source.where):
+            return bytes(_payload_bytes(payload, self._source))
 
     def _load(self, part: Any, depth: int, done: dict[int, Any]) -> Any:
         if id(part) not in done:  # a few bytes can refer to one value billions of times
@@ -214,8 +233,12 @@ def _payload_bytes(payload: Any, source: _ByteSource) -> bytes | bytearray:
 class _PickledDtype:
     def __init__(self, code: str, *_flags: object) -> None:
         self.dtype = np.dtype("O" if code[0] == "O" else code) if _PLAIN_DTYPE.fullmatch(code) else None
+        self._is_date, self.tick = code == "M8", 0
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if self._is_date and state[1] == "<":
+            unit, count = state[-1][1][:2]
+            self.tick = _TICKS.get(unit.decode() if isinstance(unit, bytes) else unit, 0) * operator.index(count)
         if self.dtype is not None:
             self.dtype = self.dtype.newbyteorder(state[1])
 
@@ -228,6 +251,7 @@ class PickledArray:
     payload: Any = None  # bytes, an Extent, or the list of an object array's items
     axes: tuple[int, ...] = ()  # the bytes hold `shape` in C order; the array is its transpose by these axes
     is_scalar = False
+    tick = 0  # of dates: the nanoseconds in their unit
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, payload = state[-4:]
@@ -238,6 +262,7 @@ class PickledArray:
     ) -> "PickledArray":
         self.payload, self.shape = payload, tuple(map(operator.index, shape))
         self.dtype = dtype.dtype if isinstance(dtype, _PickledDtype) else dtype
+        self.tick = dtype.tick if isinstance(dtype, _PickledDtype) else 0
         if not isinstance(self.dtype, np.dtype | None):
             raise TypeError("an array has no dtype")
         self.axes = tuple(range(len(self.shape)) if axes is None else map(operator.index, axes))
@@ -296,9 +321,11 @@ class _Record(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stripped: bytearray, source: _ByteSource, with_records: bool) -> None:
+    def __init__(
+        self, stripped: bytearray, source: _ByteSource, with_records: bool, storages: Mapping[str, Extent] | None
+    ) -> None:
         super().__init__(io.BufferedReader(io.BytesIO(stripped)), encoding="latin1")
-        self._source, self._with_records = source, with_records
+        self._source, self._with_records, self._storages = source, with_records, storages
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}"
@@ -319,16 +346,18 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> Any:
         if reference[0] == "storage":
-            return reference[1]
+            return reference[1] if self._storages is None else (reference[1], self._storages[reference[2]])
         extent = Extent(*reference)
         if not 0 <= extent.offset <= extent.offset + extent.size <= self._source.size:
             raise EOFError
         return extent
 
 
-def _unpickle(source: _ByteSource, start: int, with_records: bool = False) -> tuple[Any, int]:
+def _unpickle(
+    source: _ByteSource, start: int, with_records: bool = False, storages: Mapping[str, Extent] | None = None
+) -> tuple[Any, int]:
     stripped, end = _OpcodeScanner(source, start).copy_without_payloads()
-    return _Unpickler(stripped, source, with_records).load(), end
+    return _Unpickler(stripped, source, with_records, storages).load(), end
 
 
 def _pickle_start(source: _ByteSource) -> int:
@@ -377,15 +406,27 @@ def _torch_storage(outer: _ByteSource, payload: Any) -> tuple[str, bytes]:
 
 
 def _torch_tensor(
-    source: _ByteSource, storage: tuple[str, bytes], first: int, shape: Any, steps: Any, *_rest: object
+    source: _ByteSource, storage: tuple[Any, bytes | Extent], first: int, shape: Any, steps: Any, *_rest: object
 ) -> PickledArray:
-    dtype = _TORCH_STORAGES[storage[0]]
+    kind, payload = storage
+    if isinstance(kind, type):  # a record's class, for a type that NumPy lacks, such as bfloat16
+        return PickledArray().describe(b"", _PickledDtype(""), shape, "C")
+    dtype = _TORCH_STORAGES[kind]
     shape, strides = tuple(map(int, shape)), [int(step) * dtype.itemsize for step in steps]
+    if isinstance(payload, Extent):
+        axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])  # in which a permuted tensor is stored
+        stored, start = [shape[axis] for axis in axes], int(first) * dtype.itemsize
+        size, packed = math.prod(shape) * dtype.itemsize, (math.prod(stored[at + 1 :]) for at in range(len(axes)))
+        is_packed = all(shape[a] == 1 or strides[a] == n * dtype.itemsize for a, n in zip(axes, packed, strict=True))
+        if is_packed and 0 <= start <= payload.size - size:
+            extent = Extent(payload.offset + start, size)
+            return PickledArray().describe(extent, dtype, tuple(stored), "C", map(axes.index, range(len(axes))))
+        payload = bytes(source.read(*payload))
     limits.require_step_size(source.where, shape, dtype.itemsize)
-    if not storage[1] and all(shape):
+    if not payload and all(shape):
         raise EOFError
     # Given a buffer that is not empty, this constructor checks that every element lies inside it.
-    values = np.ndarray(shape, dtype, bytes(memoryview(storage[1])), int(first) * dtype.itemsize, strides)
+    values = np.ndarray(shape, dtype, bytes(memoryview(payload)), int(first) * dtype.itemsize, strides)
     return PickledArray().describe(values.tobytes(), dtype, shape, "C")
 
 

@@ -17,11 +17,16 @@ LAYOUT_NAMES = tuple(f"demoreel-layout.{suffix}" for suffix in ("toml", "yaml", 
 STILLS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
 VIDEOS = (".mp4", ".mov", ".m4v")
 OTHER_VIDEOS = (".avi", ".mkv", ".webm")
+GZIP = ".gz"
 HDF5 = (".h5", ".hdf5", ".hdf")
-TABLES = (".csv", ".tsv", ".txt")
-PICKLES = (".pkl", ".pickle", ".p")
+TABLES = (".csv", ".tsv", ".txt", ".csv.gz")
+ARROW_TABLES = (".parquet", ".feather")
+JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz")
+ROWS = (*TABLES, *ARROW_TABLES, *JSON_LINES)  # files that are rows, whatever they hold
+PICKLES = (".pkl", ".pickle", ".p", ".pkl.gz", ".metadata")
+TORCH = (".pt", ".pth")
 SETTINGS = (".yaml", ".yml", ".toml")
-DOCUMENTS = (*HDF5, *TABLES, *PICKLES, *SETTINGS, ".json", ".jsonl", ".ndjson", ".parquet", ".npy", ".npz")
+DOCUMENTS = (*HDF5, *ROWS, *PICKLES, *TORCH, *SETTINGS, ".json", ".json.gz", ".npy", ".npz")
 READABLE = frozenset((*STILLS, *VIDEOS, *DOCUMENTS))
 NUMBER = re.compile(r"[0-9]+")
 _LITTER = re.compile(r"\.|__MACOSX|__pycache__|~\$|(thumbs\.db|desktop\.ini|(readme|license)(\.\w+)?)$", re.IGNORECASE)
@@ -30,7 +35,8 @@ _SAMPLED_FOLDERS, _SAMPLED_ALIKE, _SAMPLED_CHILDREN, _SAMPLED_DEPTH = 200, 3, 24
 
 
 def suffix_of(name: str) -> str:
-    return name[at:].lower() if (at := name.rfind(".")) > name.rfind("/") else ""
+    suffix = name[at:].lower() if (at := name.rfind(".")) > name.rfind("/") else ""
+    return suffix_of(name[:at]) + suffix if suffix == GZIP else suffix
 
 
 def _plain(name: str) -> str:

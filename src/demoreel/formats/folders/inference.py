@@ -262,7 +262,9 @@ def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folde
         return True
     if "/" in "".join(texts[slot + 1 :]):
         return _SLOT.join(texts[: slot + 1]) in step_folders or (look.is_step and is_in_episode)
-    is_array = suffix in (".npy", ".npz") and not any(map(may_be_action, look.names))  # such as a point cloud
+    is_array = suffix in (".npy", ".npz", *files.TORCH) and not any(
+        map(may_be_action, look.names)
+    )  # such as a point cloud
     is_array |= suffix in files.TABLES and look.names == [""]  # as np.savetxt writes a pose
     return look.is_step or (is_in_episode and is_array and not _DEVICE.search(texts[slot]))
 
@@ -270,13 +272,15 @@ def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folde
 def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _Look:
     """Look into up to three files of a family."""
     trees, cut_off, suffix = list[Any](), list[Any](), suffix_of(listing.names[numbers[0]])
+    is_table = suffix in files.ROWS
     for number in dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1], *numbers[1:3]]):
         with suppress(*UNREADABLE):
             file = listing[number]
-            if is_glance and file.size > _LARGEST_GLANCE and suffix not in (".npy", ".npz", *files.HDF5):
+            if is_glance and file.size > _LARGEST_GLANCE and suffix not in (".npy", ".npz", *files.TORCH, *files.HDF5):
                 return _Look(numbers=["action"] * (len(listing.names) < _MOST_LOOKS), is_series=True)  # the index tells
             contents = load_hdf5(load_index(listing.root, [file])[0], 0) if suffix in files.HDF5 else load(file)
             (cut_off if contents.fault else trees).append(contents.tree)
+            is_table |= contents.is_table
         if len(trees) == 3:
             break
     if not (trees := trees or cut_off):  # all are damaged, which the index reports
@@ -287,9 +291,7 @@ def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _
         _, episode = next(parts_at(trees[0], at, {}))
         names = [str(key) for key in (trees[0] if "{key}" in at else flat(with_steps_on_top(episode)))]
         return _Look(names, names, is_series=True, entries={"at": at} | ({"key": "{key}"} if "{key}" in at else {}))
-    look = _look_at_one(
-        trees, name, suffix in (*files.TABLES, ".parquet", ".jsonl", ".ndjson"), listing[numbers[0]].path
-    )
+    look = _look_at_one(trees, name, is_table, listing[numbers[0]].path)
     if not look.is_series and (at := _steps_at(trees[0])):
         names = list(flat(next(iter(trees[0].values()))))
         return _Look(names, names, is_series=True, has_floats=True, steps_at=at)
@@ -590,7 +592,9 @@ class _Naming:
 def _names(pattern: str, episode: str) -> tuple[str, str]:
     """Return what is left of a pattern without the episode and the step: its telling words, and all its words."""
     label = re.escape(_PLACEHOLDER.sub("", episode).strip("_- /"))
-    bare = re.sub(rf"(?i)(?:(?<![a-z]){EPISODE_WORD}|{label})[_\- ]?\{{number\}}|\{{folder/\}}|\.\w+$", "", pattern)
+    bare = re.sub(
+        rf"(?i)(?:(?<![a-z]){EPISODE_WORD}|{label})[_\- ]?\{{number\}}|\{{folder/\}}|\.\w+(\.gz)?$", "", pattern
+    )
     parts = [_WORD.findall(re.sub(r"\{.*?\}|\*", "_", part)) for part in bare.split("/")]
     telling = [[word for word in part if word.lower() not in _PLAIN and not _EPISODE.fullmatch(word)] for part in parts]
     short, long = ("/".join(dict.fromkeys("_".join(part) for part in own if part)) for own in (telling, parts))

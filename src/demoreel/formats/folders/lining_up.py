@@ -96,7 +96,7 @@ def line_up(findings: Findings, key: str, episodes: list[Episode]) -> bool:
 
 
 def _may_be_setting(findings: Findings, series: Series) -> bool:
-    is_table = suffix_of(findings.listing.names[series.file]) in (*files.TABLES, ".parquet", ".jsonl")
+    is_table = suffix_of(findings.listing.names[series.file]) in files.ROWS
     is_stream = series.has_file_per_row or series.times is not None or (is_table and len(series) > 4)
     return series.is_small and not is_stream and series.data.size <= MOST_META_VALUES
 

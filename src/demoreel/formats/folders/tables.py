@@ -258,13 +258,19 @@ def as_values(column: Any) -> Any:
     return column.to_pylist()
 
 
-def read_parquet(source: Any, path: str) -> dict[str, Any]:
+def read_arrow(source: Any, path: str, is_parquet: bool) -> dict[str, Any]:
     import pyarrow.parquet as pq
+    from pyarrow import feather
 
     try:
-        table = pq.ParquetFile(source).read(use_threads=False)
+        if is_parquet:
+            table = pq.ParquetFile(source).read(use_threads=False)
+        else:
+            table = feather.read_table(source, use_threads=False, memory_map=False)
+            table.validate(full=True)  # its buffers are used as they lie
     except (pa.ArrowException, OSError) as error:
-        text = f"{path} is not a readable Parquet file ({error}). It is cut off or corrupt."
+        kind = "Parquet" if is_parquet else "Feather"
+        text = f"{path} is not a readable {kind} file ({error}). It is cut off or corrupt."
         raise DamageError(text, "corrupt-file", file=path) from None
     names = ["index" if _INDEX.fullmatch(name) else name for name in table.column_names]
     return dict(zip(names, map(as_values, table.columns), strict=True))
