@@ -1,4 +1,4 @@
-"""A camera whose frames are in MP4 files."""
+"""A camera whose frames are in video files."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +10,7 @@ import numpy as np
 from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, each_distinct, read_values, runs
 from demoreel.dataset.field import Field
 from demoreel.errors import DamageError, Problem, counted
+from demoreel.media.containers import MP4, container_of
 from demoreel.media.mp4 import steady_times
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import VideoIndex
@@ -166,7 +167,7 @@ class VideoColumn(DecodedColumn):
     def _holes_in(self, episodes: list[int]) -> dict[int, Problem]:
         """For the episodes of one video. It is indexed only if its header leaves doubt that each step has a frame."""
         file, holes = self._camera.clips["file"].item(episodes[0]), dict[int, Problem]()
-        steady = steady_times(self._camera.files[file])
+        steady = steady_times(source) if container_of(source := self._camera.files[file]) == MP4 else None
         for episode in episodes:
             gap = self.gaps.get(episode)
             steps = np.arange(gap.first_step if gap else self._length(episode))

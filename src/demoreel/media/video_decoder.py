@@ -71,6 +71,10 @@ def _new_context(stream: CodecParameters) -> Any:
     context.extradata = stream.extradata or None
     context.height, context.width = stream.height, stream.width
     context.colorspace, context.color_range = stream.colorspace, stream.color_range
+    if stream.pixel_format:
+        context.pix_fmt, context.bits_per_coded_sample = stream.pixel_format, stream.pixel_bits
+    if stream.tag:
+        context.codec_tag = stream.tag
     # "explode" makes damage an error. By default FFmpeg paints over it with neighbouring pixels.
     strictness = {"strict": "strict"} if stream.is_strict else {}  # by which dav1d checks where each tile ends
     context.options = {"err_detect": "explode", **strictness, **_OPTIONS.get(stream.codec, {})}

@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from demoreel.media.containers import MP4, container_of
 from demoreel.media.mp4 import Orientation
 from demoreel.media.video_depth import DepthScale
 from demoreel.media.video_index import CodecParameters, VideoIndex, carries_settings, starts_afresh, video_stream
@@ -188,7 +189,7 @@ class Clip:
         stream, packets, keys = video.stream, video.frame_packets[frames], video.frame_entries[frames]
         first, shown_at = packets.item(0), np.argsort(packets)
         is_unbroken = np.array_equal(packets[shown_at], first + np.arange(len(frames))) and (np.diff(frames) == 1).all()
-        if stream.codec not in _CODECS or not is_unbroken or keys.min() != first:
+        if stream.codec not in _CODECS or container_of(video.file) != MP4 or not is_unbroken or keys.min() != first:
             return None
         head = memoryview(video.file.open().read(video.packet_offsets.item(first), video.packet_sizes.item(first)))
         if not starts_afresh(head, stream.codec, stream.extradata):

@@ -1,6 +1,7 @@
 """Find where each frame of a video lies, and which packets it takes to decode it."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from demoreel.errors import DamageError
-from demoreel.media.mp4 import Orientation, declared_orientation
+from demoreel.media.containers import AVI, MP4, container_of, require_whole
+from demoreel.media.mp4 import Orientation, declared_orientation, steady_times
 from demoreel.storage import limits
 from demoreel.storage.cache import Cache, Draft
 from demoreel.storage.file_errors import error_class
@@ -23,6 +25,8 @@ _HEVC_IDR_SLICES = {19, 20}
 _PARAMETER_SETS = {"h264": {7, 8}, "hevc": {32, 33, 34}}
 # Which byte of the extradata gives the width of a length, and how to shift and mask a header to get the kind.
 _NAL_HEADERS = {"h264": (4, 0, 31), "hevc": (21, 1, 63)}
+_START_CODE = re.compile(b"\0\0\1(.)", re.DOTALL)
+_BLOCK_HEADER_BYTES = 16  # more than Matroska puts before a packet
 _NEVER = -(1 << 62)
 
 
@@ -38,6 +42,10 @@ class CodecParameters:
     colorspace: int
     color_range: int
     is_strict: bool = False  # bytes may be missing, so what does not keep to the standard is taken for damage
+    # What a container states in place of the codec, for raw and lossless video above all.
+    tag: str = ""
+    pixel_format: str = ""
+    pixel_bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,17 @@ def probe_video(file: SourceFile) -> tuple[tuple[int, int], str]:
     """Read from the header the height and width at which frames are shown, and FFmpeg's name of their format."""
     with video_stream(file) as (_, stream):
         context = stream.codec_context
-        return declared_orientation(file).size(context.height, context.width), context.pix_fmt or ""
+        return _orientation(file).size(context.height, context.width), context.pix_fmt or ""
+
+
+def count_frames(file: SourceFile, cache: Cache) -> int:
+    """Count the frames that a player shows. The video is indexed only if its header leaves doubt."""
+    times = steady_times(file) if container_of(file) == MP4 else None
+    return len(VideoIndex.of(file, cache).frame_times if times is None else times)
+
+
+def _orientation(file: SourceFile) -> Orientation:
+    return declared_orientation(file) if container_of(file) == MP4 else Orientation()
 
 
 @contextmanager
@@ -104,7 +122,7 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
     import av
 
     try:
-        with file.path_or_stream() as source, _open_mp4(source) as container:
+        with file.path_or_stream() as source, _open(source, container_of(file)) as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise DamageError(f"{file.path} has no video track that FFmpeg can decode.")
             stream = container.streams.video[0]
@@ -116,18 +134,18 @@ def video_stream(file: SourceFile) -> Iterator[tuple[Any, Any]]:
         raise error_class(error)(text, "corrupt-file", file=file.path) from error
 
 
-def _open_mp4(source: str | IO[bytes]) -> Any:
+def _open(source: str | IO[bytes], container: str) -> Any:
     """The format is named so that a playlist posing as a video cannot make FFmpeg open other files or hosts."""
     import av
 
-    open_mp4: Any = partial(av.open, source, format="mp4")
+    open_video: Any = partial(av.open, source, format=container)
     try:
-        return open_mp4()
+        return open_video()
     except UnicodeDecodeError:
         # A tag is not UTF-8. PyAV 19 accepts that and has no such keyword, but LeRobot 0.6 needs PyAV 15.
         if not isinstance(source, str):
             source.seek(0)
-        return open_mp4(metadata_errors="ignore")
+        return open_video(metadata_errors="ignore")
 
 
 class _Packet(NamedTuple):
@@ -149,6 +167,49 @@ def _packets(container: Any, stream: Any, is_at_start: bool = True) -> Iterator[
             decoded_at = _NEVER if packet.dts is None else packet.dts
             yield _Packet(packet.pos, packet.size, packet.pts, decoded_at, is_entry, packet.is_discard)
             is_at_start = False
+
+
+def _packets_outside_mp4(file: SourceFile, container: Any, stream: Any) -> list[_Packet]:
+    """List the packets of an AVI or Matroska file.
+
+    AVI does not say when a frame is shown. If frames may be stored out of order, they are decoded once to find out.
+    """
+    context, packets, shown = stream.codec_context, list[_Packet](), list[int]()
+    is_avi, extradata, shift = container_of(file) == AVI, context.extradata or b"", 0
+    must_decode = is_avi and (context.has_b_frames or context.name in _NAL_HEADERS)
+    context.thread_count, context.options = 1, {"err_detect": "explode", "strict": "strict", "skip_loop_filter": "all"}
+    for packet in container.demux(stream):
+        if packet.is_corrupt:
+            break
+        if not packet.size:
+            continue
+        if not packets:
+            room = min(packet.size + _BLOCK_HEADER_BYTES, file.size - packet.pos)
+            shift = bytes(file.open().read(packet.pos, room)).find(bytes(packet))
+        if shift < 0 or (packets and packet.pos + shift < packets[-1].offset + packets[-1].size):
+            text = f"{file.path} does not store its frames one by one. Remux it with `ffmpeg -i IN -c copy OUT.mov`."
+            raise DamageError(text, "unsupported", file=file.path)
+        if not is_avi and packet.pts is None and context.has_b_frames:
+            text = f"{file.path} does not say in which order its frames are shown. Encode it again with FFmpeg."
+            raise DamageError(text, "unsupported", file=file.path)
+        is_entry = packet.is_keyframe and (not packets or _stands_alone(memoryview(packet), context.name, extradata))
+        time = next(
+            (own for own in (packet.dts if is_avi else packet.pts, packet.dts) if own is not None), len(packets)
+        )
+        packets.append(_Packet(packet.pos + shift, packet.size, time, _NEVER, is_entry, False))
+        if must_decode:
+            packet.pts = len(packets) - 1
+            shown += [frame.pts for frame in context.decode(packet)]
+    if not must_decode:
+        return packets
+    shown += [frame.pts for frame in context.decode(None)]
+    times = dict(zip(shown, (packet.shown_at for packet in packets), strict=False))
+    if len(times) < len(shown) or None in times:
+        raise DamageError(f"{file.path} has packets with several frames. Encode it again with FFmpeg.", "unsupported")
+    return [
+        one._replace(shown_at=times.get(n, 0), is_hidden=n not in times, is_entry=one.is_entry and n in times)
+        for n, one in enumerate(packets)
+    ]
 
 
 def _first_time(packets: Iterator[_Packet]) -> int:
@@ -180,6 +241,8 @@ def _packets_around(
 
 
 def _build_index(file: SourceFile, span: tuple[float, ...]) -> Draft:
+    if not (is_mp4 := container_of(file) == MP4):
+        require_whole(file)
     with video_stream(file) as (container, stream):
         context = stream.codec_context
         meta = {
@@ -192,7 +255,12 @@ def _build_index(file: SourceFile, span: tuple[float, ...]) -> Draft:
         }
         time_base = float(stream.time_base)
         origin, first, last = None, -math.inf, math.inf
-        if not span:
+        if not is_mp4 or context.name == "rawvideo":
+            tag = context.codec_tag if context.name in ("rawvideo", "mpeg4") else ""
+            meta |= {"tag": tag, "pixel_format": context.pix_fmt or "", "pixel_bits": context.bits_per_coded_sample}
+        if not is_mp4:
+            packets = _packets_outside_mp4(file, container, stream)
+        elif not span:
             packets = list(_packets(container, stream))
         else:
             origin = _first_time(_packets(container, stream))
@@ -217,7 +285,7 @@ def _build_index(file: SourceFile, span: tuple[float, ...]) -> Draft:
         "frame_packets": shown.astype(np.int32),
         "frame_entries": entries.astype(np.int32),
     }
-    return Draft({"stream": meta, "orientation": list(declared_orientation(file))}, arrays)
+    return Draft({"stream": meta, "orientation": list(_orientation(file))}, arrays)
 
 
 def _stands_alone(packet: memoryview, codec: str, extradata: bytes) -> bool:
@@ -238,6 +306,9 @@ def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:
 def _nal_types(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
     """Yield the type of each unit in an H.264 or HEVC packet. MP4 stores each as its length, then its header."""
     width_at, shift, mask = _NAL_HEADERS[codec]
+    if extradata.startswith((b"\0\0\1", b"\0\0\0\1")):  # as in AVI, where a start code comes before each
+        yield from (found[1][0] >> shift & mask for found in _START_CODE.finditer(packet))
+        return
     if len(extradata) <= width_at:
         return
     at, width = 0, (extradata[width_at] & 3) + 1

@@ -15,8 +15,8 @@ from demoreel.storage.locations import FolderEntry, Location, real_path, scandir
 
 LAYOUT_NAMES = tuple(f"demoreel-layout.{suffix}" for suffix in ("toml", "yaml", "yml", "json"))
 STILLS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp")
-VIDEOS = (".mp4", ".mov", ".m4v")
-OTHER_VIDEOS = (".avi", ".mkv", ".webm")
+VIDEOS = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm")
+OTHER_VIDEOS = (".h264", ".h265", ".hevc", ".mjpeg", ".mjpg", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv")
 GZIP = ".gz"
 HDF5 = (".h5", ".hdf5", ".hdf")
 TABLES = (".csv", ".tsv", ".txt", ".csv.gz")

@@ -35,8 +35,7 @@ from demoreel.formats.folders.series import (
 )
 from demoreel.formats.hdf5.index import Index
 from demoreel.media.images import decode_image
-from demoreel.media.mp4 import steady_times
-from demoreel.media.video_index import VideoIndex, probe_video, video_stream
+from demoreel.media.video_index import count_frames, probe_video, video_stream
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile
 
@@ -78,10 +77,14 @@ class SeriesMaker:
         (file := self.listing[number]).require_content()
         if stream.decode:
             _require_full_range(file)
-        times = steady_times(file)
-        count = len(VideoIndex.of(file, self._cache).frame_times if times is None else times)
+        count = count_frames(file, self._cache)
         if (kind := (stream.files, filled(stream.key, values))) not in self._frame_fields:
-            self._frame_fields[kind] = Field((*probe_video(file)[0], 3), np.dtype(np.uint8), "image")
+            size, stored = probe_video(file)
+            depth, colour = (
+                Field((*size, 1), np.dtype(np.uint16), "depth"),
+                Field((*size, 3), np.dtype(np.uint8), "image"),
+            )
+            self._frame_fields[kind] = depth if stored.startswith("gray16") else colour
         return Series(self._frame_fields[kind], "video", np.arange(count), number, number, count)
 
     def stills(

@@ -25,12 +25,14 @@ from demoreel.formats.hdf5.index import Index
 from demoreel.formats.hdf5.reader import load_index
 from demoreel.formats.recorders import table_digest
 from demoreel.formats.video import CLIP, Camera, VideoColumn
+from demoreel.media.video_depth import DepthScale
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache, Draft, Entry, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location, as_path, is_remote
 
 _ENDS = {".jpg": b"\xff\xd9", ".jpeg": b"\xff\xd9", ".png": b"IEND"}
+_AS_STORED = DepthScale(0, 65.535, is_logarithmic=False, bits=16, unit="mm")  # which gives each code itself
 _TAIL_BYTES = 1024  # some cameras pad their files
 
 
@@ -142,7 +144,8 @@ def _column(
         inner = column_of_leaves(hdf5, key, np.array(stored["sources"]), small)
     else:
         clips = np.array([(number, 0, np.inf) for number in range(len(stored["sources"]))], CLIP)
-        camera = Camera([listing[number] for number in stored["sources"]], clips, 1, None, Cache(listing.root))
+        videos, depth = [listing[number] for number in stored["sources"]], _AS_STORED if kind == "depth" else None
+        camera = Camera(videos, clips, 1, None, Cache(listing.root), depth=depth)
         inner = VideoColumn(field, np.array(stored["source_starts"]), {}, camera)
     is_as_stored = data is None and not stored["status"] and np.array_equal(inner.starts, starts)
     return inner if is_as_stored else PickedRows(inner, starts, data, status, gaps)

@@ -74,7 +74,7 @@ def _name_unused_files(findings: Findings) -> None:
             f" and {len(names) - 1:,} more like it" if len(names) > 1 else ""
         )
         if suffix in files.OTHER_VIDEOS:
-            why = "only MP4 videos are read. Convert with `ffmpeg -i IN -c copy OUT.mp4`"
+            why = "no such kind of video is read. Convert it with `ffmpeg -i IN OUT.mp4`"
         else:
             why = "it is in no stream of the layout" if suffix in files.READABLE else "no such kind of file is read"
         findings.unread[label] = why
