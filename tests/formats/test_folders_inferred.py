@@ -553,12 +553,12 @@ def test_no_file_is_ignored_in_silence(tmp_path):
     root = written(tmp_path, "folder_for_each_episode")
     for e in range(3):
         (root / f"episode_{e}/audio.wav").write_bytes(b"RIFF")
-        (root / f"episode_{e}/side.avi").write_bytes(b"RIFF")
+        (root / f"episode_{e}/side.h264").write_bytes(b"RIFF")
         still(root / f"episode_{e}/goal.png", e, 0)
-    with pytest.warns(dr.DataWarning, match=r"side.avi.*ffmpeg"):
+    with pytest.warns(dr.DataWarning, match=r"side.h264.*ffmpeg"):
         source = view_of(dr.open(root)).source
     assert sorted(name.split()[0] for name in source.unread) == [
-        f"episode_0/{name}" for name in ("audio.wav", "goal.png", "side.avi")
+        f"episode_0/{name}" for name in ("audio.wav", "goal.png", "side.h264")
     ]
     assert "episode_{number}/cam0/{step}.jpg gives cam0, by row" in str(source.notes[0])
 

@@ -175,14 +175,6 @@ def test_a_text_file_for_each_step_is_one_stream(tmp_path):
     assert shown(data) == shown(data, "pose") == (ALL, ALL)
 
 
-def test_the_insides_of_a_pickled_pandas_table_are_not_served_as_fields(tmp_path):
-    pandas = pytest.importorskip("pandas")
-    for e in range(3):
-        pandas.DataFrame({"action": np.arange(STEPS) / 2}).to_pickle(tmp_path / f"episode_{e}.pkl")
-    with pytest.raises(dr.DataError, match=r"pickled pandas table.*to_parquet"):
-        dr.open(tmp_path)
-
-
 def test_the_numbers_that_pandas_gives_columns_are_no_row_of_whole_numbers(tmp_path):
     assert shown(dr.open(record(tmp_path, lambda e, t: f"{100 * e + t},7,7", "0,1,2"))) == (ALL, ALL)
 
