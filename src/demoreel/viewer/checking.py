@@ -10,7 +10,7 @@ from typing import Any
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
 from demoreel.runtime.threads import Once
-from demoreel.viewer.findings import concerns, describe_findings
+from demoreel.viewer.review import concerns, describe_findings, describe_ranking
 
 _NICENESS = 5  # behind play, yet not starved on a busy machine
 # Not multiprocessing's: its children hold the terminal's streams open, and the server would wait for them at its end.
@@ -66,22 +66,25 @@ class BackgroundCheck:
 
 
 def _check() -> None:
-    """Reads a dataset from its input, and writes the outcome to its output."""
+    """Read a dataset from the input, and write the findings and then the ranking to the output."""
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
     with os.fdopen(os.dup(1), "wb") as server:
         os.dup2(2, 1)  # what a library prints is no part of the answer
         pickled = pickle.load(sys.stdin.buffer)  # still as bytes: opening the dataset may take long
         threading.Thread(target=_end_with_input, daemon=True).start()
-        from demoreel.tools.check.checking import check
+        from demoreel.tools.rank.ranking import rank
+
+        def send(answer: dict[str, Any]) -> None:
+            pickle.dump(answer, server)
+            server.flush()
 
         try:
             data = pickle.loads(pickled)
-            pickle.dump(describe_findings(data, check(data)), server)
-            server.flush()
-            pickle.dump({}, server)
+            ranked = rank(data, on_checked=lambda report: send(describe_findings(data, report)))
+            send(describe_ranking(data, ranked))
         except (DataError, OSError, ValueError, MemoryError) as error:
-            pickle.dump({"problem": str(error)}, server)
+            send({"problem": str(error)})
 
 
 def _end_with_input() -> None:

@@ -1,4 +1,4 @@
-"""Put what `check` found into the form that the pages show: short texts, and places to link to."""
+"""Put what `check` and `rank` found into the form that the pages show: short texts, and places to link to."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.tools.check.report import CheckResult, Finding, path_shortener
+from demoreel.tools.rank.results import RankResult, Reason
 
 _UNBROKEN = ("frozen-camera",)  # codes whose number of "steps" follow one another
 
@@ -25,6 +26,21 @@ def describe_findings(data: View, report: CheckResult) -> dict[str, Any]:
     return {"findings": findings, "unchecked": _unchecked(data)}
 
 
+def describe_ranking(data: View, result: RankResult) -> dict[str, Any]:
+    """Describe each episode's place from the worst, and its reasons. Those that did not open are not counted."""
+    shorten, listed = path_shortener(data.path), set(data.ids)
+
+    def describe(reason: Reason) -> dict[str, Any]:
+        spans = [] if reason.step is None else [{"step": reason.step, "stop": reason.stop}]
+        return {"text": shorten(reason.text), "field": reason.field, "spans": spans}
+
+    ranking = [
+        {"episode": one.id, "place": place, "reasons": list(map(describe, one.reasons))}
+        for place, one in enumerate((one for one in result.episodes if one.id in listed), 1)
+    ]
+    return {"ranking": ranking, "count": len(ranking)}
+
+
 def concerns(finding: dict[str, Any], episode: str) -> bool:
     """Tell whether a described finding is the episode's own, or is one of the whole dataset that covers it."""
     if finding["episode"] is not None:
@@ -42,7 +58,7 @@ def _spans(finding: Finding, length: int | None) -> list[dict[str, int | None]]:
     if finding.code == "idle":  # it counts the steps that repeat the first, and those that lead up to the last
         ends = [(0, numbers["start"] + 1), (length - numbers["end"] - 1, length)]
         return [{"step": first, "stop": stop} for first, stop in dict.fromkeys(ends) if stop - first > 1]
-    return [{"step": step, "stop": step + numbers["steps"] if finding.code in _UNBROKEN else None}]
+    return [{"step": step, "stop": step + numbers["steps"] if finding.code in _UNBROKEN else numbers.get("stop")}]
 
 
 def _unchecked(data: View) -> list[str]:
