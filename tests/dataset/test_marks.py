@@ -31,7 +31,7 @@ def test_a_mark_is_changed_in_parts_and_cleared(tmp_path):
     marks, name = Marks(), 'a "b"\n\udcff'
     marks.set(name, np.int64(9), verdict="keep")
     marks.set(name, 9, start=np.int64(2))
-    with pytest.raises(ValueError, match="from 2 to 2"):
+    with pytest.raises(ValueError, match="2, must come before its stop, 2"):
         marks.set(name, 9, stop=2)
     marks.save(tmp_path / "marks.json")
     assert Marks.load(tmp_path / "marks.json").get(name) == Mark("keep", 2, None)
@@ -78,10 +78,14 @@ def test_a_lone_string_is_a_path(tmp_path):
         packs.dataset(tmp_path).select("run_0")
 
 
+def change_mark(file, episode, change):
+    assert file.change(episode, change, seen=file.get(episode.id))[1]
+
+
 def marked(data, file, **changes):
     """As the viewer does it. The keywords are positions, such as `at0`."""
     for position, change in changes.items():
-        MarksFile(view_of(data), file).change(view_of(data)[int(position.removeprefix("at"))], change)
+        change_mark(MarksFile(view_of(data), file), view_of(data)[int(position.removeprefix("at"))], change)
     return file
 
 
@@ -204,7 +208,7 @@ def test_sixty_saves_at_once_from_two_viewers_keep_sixty(tmp_path):
     viewers = [MarksFile(view_of(data), file), MarksFile(view_of(data), file)]
 
     def save(position):
-        viewers[position % 2].change(view_of(data)[position], {"verdict": "drop"})
+        change_mark(viewers[position % 2], view_of(data)[position], {"verdict": "drop"})
         assert viewers[1 - position % 2].of([data[position].id])
 
     with ThreadPoolExecutor(8) as pool:

@@ -1,10 +1,12 @@
 import io
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
+from werkzeug.test import Client
 
 import demoreel as dr
 from builders import episodes, lerobot
@@ -14,6 +16,10 @@ from builders.viewer import client, parts_of
 from demoreel.dataset.view import view_of
 from demoreel.media import video_decoder
 from demoreel.tools.stats.compute import action_histograms
+from demoreel.viewer.guard import Guard
+from demoreel.viewer.marking import MarksFile
+from demoreel.viewer.routes import RenewingApplication
+from demoreel.viewer.state import ViewerState
 
 
 def pixels(jpeg):
@@ -104,6 +110,49 @@ def test_curves_keep_their_values(tmp_path, dtype):
     data = episodes.dataset(tmp_path, [{"action": values}])
     header, (part,) = parts_of(client(data).get(f"/api/episode/0/curves?field={number_of(data, 'action')}"))
     assert np.frombuffer(part, f"<f{header['bytes']}").reshape(3, 4).T.tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("names", "described", "partners"),
+    [
+        ({"action": ["b", "c"], "state": ["a", "b"]}, {}, [["state", 1], None]),
+        ({}, {}, [["state", 0], ["state", 1]]),
+        ({}, {"dimensions": {"action": "delta joint, position gripper"}}, [None, ["state", 1]]),
+        ({}, {"units": {"action": "deg", "state": "rad"}}, [None, None]),
+    ],
+)
+def test_an_action_is_drawn_with_the_state_only_where_they_mean_the_same(tmp_path, names, described, partners):
+    data = episodes.dataset(tmp_path, [dict.fromkeys(("action", "state"), np.eye(2))], names).describe(**described)
+    action, state = client(data).get("/api/episode?id=demo_0").json["curves"]
+    assert (action["partners"], state["shown"]) == (partners, None in partners)
+
+
+def test_a_sample_without_a_lost_field_has_the_values_of_the_whole(tmp_path):
+    built = lerobot.Built(tmp_path / "data")
+    windows = {"image": dr.Window(lerobot.CAMERA), "action": dr.Window("action", range(2))}
+    transforms = [dr.Rename("image", "top"), dr.ToFloat("top"), dr.Normalize("action", "min_max")]
+    recipe, route = dr.Samples(dr.open(built.root), windows, transforms).recipe, "/api/episode/2/sample?step=1"
+    whole = parts_of(client(dr.open(built.root), recipe).get(route))[0]
+    built.video(1).unlink()
+    with pytest.warns(dr.DataWarning):
+        part = parts_of(client(dr.open(built.root), recipe).get(route))[0]
+    assert part["entries"] == [entry for entry in whole["entries"] if entry["key"] == "action"]
+    assert (part["chunks"], built.video(1).name in part["problem"]) == (whole["chunks"], True)
+
+
+def test_a_file_that_comes_back_with_more_episodes_ends_the_pages_that_count_the_old_ones(tmp_path):
+    built = lerobot.Built(tmp_path / "data", camera=False, version="v2.1")
+    away = built.table(0).rename(tmp_path / "away")
+    with pytest.warns(dr.DataWarning):
+        data = view_of(dr.open(built.root))
+    marks, guard = MarksFile(data, tmp_path / "marks.json"), Guard.for_listening("127.0.0.1", "127.0.0.1")
+    state = ViewerState(data, str(built.root), {}, marks, open_again=lambda: view_of(dr.open(built.root)))
+    viewer = partial(Client(RenewingApplication(state, guard)).get, query_string={"token": guard.token})
+    before = viewer("/api/dataset")
+    away.rename(built.table(0))
+    assert (before.json["ids"], viewer("/api/dataset").json["ids"]) == (["1", "2"], ["0", "1", "2"])
+    old_page = {"Demoreel-Server": before.headers["Demoreel-Server"]}
+    assert viewer("/api/episode/0/bands", headers=old_page).status_code == 409
 
 
 def test_bands_start_where_values_change(tmp_path):
@@ -205,6 +254,9 @@ def test_marks_add_up_and_select_takes_them(tmp_path):
     refused = [{"start": 5}, {"stop": 7}, {"verdict": "maybe"}, {"start": "1"}, {"length": 1}]
     assert {mark(1, change).status_code for change in refused} == {422}
     assert mark(2, {"verdict": "drop"}, file="the marks of an earlier viewer").status_code == 409
+    assert "must come before its stop" in mark(1, {"start": 5}).text
+    stale = mark(0, {"verdict": "keep"}, seen=viewer.get("/api/episode/2/mark").json).json
+    assert (stale["isChanged"], stale["mark"]["verdict"]) == (False, "drop")
     assert file.read_text() == before
     assert [episode["obs"][:, 0].tolist() for episode in data.select(file)] == [[102, 103, 104], [200, 201, 202, 203]]
 

@@ -20,8 +20,7 @@ CENTRE = """canvas => {
     context.drawImage(canvas, -canvas.width / 2, -canvas.height / 2);
     return context.getImageData(0, 0, 1, 1).data[0];
 }"""
-AT_ONCE = "keys => keys.forEach(key => document.body.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true})))"
-TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 6, canvas.width, 1).data.some(value => value)"
+TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 8, canvas.width, 1).data.some(value => value)"
 
 
 @pytest.fixture(scope="module")
@@ -113,24 +112,6 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     assert saved_marks(file) == {}
 
 
-def test_a_key_pressed_after_leaving_does_not_mark_the_episode_that_was_left(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1"))
-    expect_frame(page, 0)
-    page.evaluate(AT_ONCE, ["x", "k", "p", "d"])
-    expect(page).to_have_url(re.compile("id=0"))
-    assert saved_marks(filmed[1])["1"] == {"length": 30, "verdict": "keep"}
-
-
-def test_a_refused_mark_is_not_hidden_by_the_next(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1&step=3"))
-    expect_frame(page, 3)
-    page.evaluate(AT_ONCE, ["x", "o", "End", "i", "d", "p"])
-    expect(page.locator("button.drop")).to_have_attribute("aria-pressed", "true")
-    expect(page.locator(".marking .status")).to_contain_text("Not saved")
-    page.keyboard.press("p")
-    expect(page).to_have_url(re.compile("id=0"))
-
-
 def test_a_page_of_an_earlier_viewer_shows_no_frame_of_the_next(page, tmp_path):
     first, second = (episodes.arm(tmp_path / f"{seed}.hdf5", seed=seed).path for seed in range(2))
     with running(first, "--marks", tmp_path / "marks.json") as viewer:
@@ -180,7 +161,7 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
         expect(page.locator(".marked .lane")).to_be_visible()
         page.get_by_role("link", name="action · step 70,000").click()
         expect(page.locator(".curves .lane .value")).to_have_text(["0", "NaN"])
-        assert page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED)
+        until(lambda: page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED))
 
 
 def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
@@ -190,7 +171,7 @@ def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
         viewer.process.send_signal(signal.SIGINT)
         viewer.process.wait(PATIENCE)
         page.keyboard.press("k")
-        expect(page.locator(".marking .status")).to_contain_text("Not saved. The viewer does not answer")
+        expect(page.locator(".notices")).to_contain_text("Not saved: demo_0. The viewer does not answer")
 
 
 def test_the_browser_is_let_in_through_a_private_file_and_its_cookie_gives_no_data(page, filmed, monkeypatch):

@@ -58,7 +58,8 @@ def test_no_secret_reaches_a_page_or_the_marks(web, tmp_path, way):
     viewer, viewed = viewer_of(location)
     found = answers(viewer, viewed)
     assert (found["dataset"].json["name"], found["findings"].json["problem"]) == ("data.hdf5", None)
-    mark = {"file": str(viewed.marks.path), "id": "demo_1", "change": {"verdict": "drop"}}
+    seen = viewer.get("/api/episode/1/mark").json
+    mark = {"file": str(viewed.marks.path), "id": "demo_1", "seen": seen, "change": {"verdict": "drop"}}
     assert viewer.put("/api/episode/1/mark", json=mark).status_code == 200
     everything = b"".join([viewed.marks.path.read_bytes(), *(answer.data for answer in found.values())])
     assert web.secrets

@@ -134,6 +134,8 @@ class Marks:
         if verdict not in (None, "keep", "drop"):
             raise ValueError(f"The verdict of episode {id} must be 'keep' or 'drop', not {verdict!r}.")
         first, end = start or 0, length if stop is None else stop
+        if 0 < end <= first < length:
+            raise ValueError(f"The start of episode {id}, {first}, must come before its stop, {end}.")
         if not 0 <= first < end <= length:
             raise ValueError(f"Episode {id} has {counted(length, 'step')}, so it cannot run from {first} to {end}.")
         if not isinstance(success, bool | np.bool_ | None):

@@ -26,6 +26,7 @@ from demoreel.render.display import (
 from demoreel.sampling.recipe import bound_of
 from demoreel.tools.info import first_tasks
 from demoreel.tools.timeline import Timeline, timeline
+from demoreel.transforms.pairing import match_names
 from demoreel.viewer.state import ViewerState
 
 LONGEST_SIDE, _THUMBNAIL_SIDE = 1280, 192
@@ -111,8 +112,8 @@ def _partners(action: Field, states: dict[str, Field]) -> list[tuple[str, int] |
         if action.unit and state.unit and action.unit != state.unit:
             continue
         if action.names and state.names:
-            places = {name: place for place, name in enumerate(dimension_labels(state))}
-            pairs = [(own, places[name]) for own, name in enumerate(dimension_labels(action)) if name in places]
+            places = match_names(dimension_labels(action), dimension_labels(state))
+            pairs = [(own, place) for own, place in enumerate(places) if place is not None]
         else:
             pairs = [(place, place) for place in range(len(found))] if action.shape == state.shape else []
         for own, place in pairs:

@@ -45,14 +45,14 @@ class MarksFile:
     def change(
         self, episode: EpisodeView, change: Mapping[str, Any], seen: Mapping[str, Any]
     ) -> tuple[dict[str, Any], bool]:
-        """Change an episode's mark, unless it is no longer what the page has `seen`, in the form that JSON gives it.
+        """Change an episode's mark, unless it is no longer what the page has `seen`.
 
         Returns the whole mark as it is on disk, and whether the change was made.
         """
         if change.keys() - Mark._fields:
             raise ValueError(f"A mark has {MARK_PARTS}, and nothing else.")
         with self._changing() as marks:
-            if is_as_seen := json.loads(json.dumps(marks.get(episode.id)._asdict())) == seen:
+            if is_as_seen := _as_json(marks.get(episode.id)._asdict()) == _as_json(seen):
                 marks.change(self._contents, episode, change)
                 marks.save(self.path)
         return marks.get(episode.id)._asdict(), is_as_seen
@@ -85,6 +85,10 @@ class MarksFile:
         marks = Marks.load(self.path) if self.path.exists() else Marks()
         marks.follow(self._contents, may_set_aside=True)
         return marks
+
+
+def _as_json(mark: Mapping[str, Any]) -> str:
+    return json.dumps(dict(mark), sort_keys=True)
 
 
 def _usual_path(dataset: Location) -> Path:

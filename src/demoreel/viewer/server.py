@@ -25,7 +25,7 @@ with needing_extra("view", "The viewer"):
 
 _USUAL_PORT = 8642
 _THREADS = 8  # a browser opens six connections
-_LARGEST_REQUEST = 1 << 16
+_LARGEST_REQUEST = 1 << 20  # a mark with thousands of subtasks
 
 _SECONDS_FOR_BROWSER = 60  # to start, and to read the file that sends it to the viewer
 

@@ -1,6 +1,7 @@
 // Talk to the server, and keep the page's address true.
 
 const SERVER_HEADER = "Demoreel-Server";
+const MOST_KEPT_ALIVE = 20_000; // characters. A browser refuses a request of over 64 KB that may outlive its page
 const POLL_MS = 1000;
 const ADDRESS_MS = 350; // Safari refuses more than 100 changes in 30 seconds
 
@@ -55,7 +56,8 @@ export async function getJson(path, query) {
 
 export async function putJson(path, value) {
   const headers = { "Content-Type": "application/json" };
-  return (await request(path, {}, { method: "PUT", headers, body: JSON.stringify(value), keepalive: true })).json();
+  const body = JSON.stringify(value);
+  return (await request(path, {}, { method: "PUT", headers, body, keepalive: body.length < MOST_KEPT_ALIVE })).json();
 }
 
 /** A JSON header, with the binary `parts` that follow it. */
@@ -69,11 +71,12 @@ export async function getParts(path, query) {
 export const asPicture = (jpeg) => createImageBitmap(new Blob([jpeg], { type: "image/jpeg" }));
 
 /** Ask about work in the background: `first` is the first answer, and `last` the one with which the work is done. */
-export function watch(path, query) {
+export function watch(path, query, signal = null) {
   const first = getJson(path, query);
   const last = first.then(async (answer) => {
     while (!answer.done) {
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      signal?.throwIfAborted();
       answer = await getJson(path, query);
     }
     if (answer.problem) throw new Error(answer.problem);

@@ -4,7 +4,11 @@ import { element } from "./dom.js";
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const colours = new Map();
-dark.addEventListener("change", () => colours.clear());
+const surfaces = new WeakMap(); // by their canvas. A listener for each would keep those of earlier episodes alive.
+dark.addEventListener("change", () => {
+  colours.clear();
+  for (const canvas of document.querySelectorAll("canvas")) surfaces.get(canvas)?.redraw();
+});
 
 /** A colour of the style sheet, such as "accent". */
 export function colour(name) {
@@ -31,7 +35,7 @@ export class Surface {
       this.#isVisible = entries.at(-1).isIntersecting;
       if (this.#isStale) this.redraw();
     }).observe(this.canvas);
-    dark.addEventListener("change", () => this.redraw());
+    surfaces.set(this.canvas, this);
   }
 
   redraw() {

@@ -56,10 +56,10 @@ export function datasetFindings({ findings, unchecked }) {
 
 /**
  * An episode's panels of findings and rank. Their links call `reveal({ step, stop, field })`.
- * `found` resolves to the episode's own findings, one for each place, and never fails.
+ * `found` resolves to the episode's own findings, one for each place, and never fails. `signal` ends the waiting.
  */
-export function findingPanels(id, reveal) {
-  const [report, ranking] = ["findings", "ranking"].map((path) => watch(path, { episode: id }).last);
+export function findingPanels(id, reveal, signal = null) {
+  const [report, ranking] = ["findings", "ranking"].map((path) => watch(path, { episode: id }, signal).last);
   const own = ({ findings }) => findings.filter(({ episode }) => episode !== null);
   const listed = (findings, open) =>
     byCode(findings).map((group) => foldable(groupTitle(group), () => groupContents(group, reveal), open));

@@ -1,6 +1,7 @@
 // Show the page that the address names.
 
 import { element, problem } from "./dom.js";
+import "./episode/early-keys.js";
 
 // After Back, a page that the browser has kept would show the marks as they were.
 addEventListener("pageshow", (event) => event.persisted && location.reload());

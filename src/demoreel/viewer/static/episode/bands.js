@@ -2,10 +2,12 @@
 
 import { colour } from "../canvas.js";
 import { element } from "../dom.js";
-import { grouped } from "../findings.js";
 
 const HUES = [215, 150, 280, 45, 185, 330, 95];
+const TONES = ["warning", "error"];
 const OFF = new Set(["False", "0", "0.0", ""]);
+
+export const hueOf = (place) => HUES[place % HUES.length];
 
 export function bandLanes(bands, timeline) {
   return element(
@@ -16,7 +18,7 @@ export function bandLanes(bands, timeline) {
 
 function bandLane({ label, starts, texts, stop }, timeline) {
   const distinct = [...new Set(texts)].filter((text) => text !== null && !OFF.has(text));
-  const hues = new Map(distinct.map((text, place) => [text, HUES[place % HUES.length]]));
+  const hues = new Map(distinct.map((text, place) => [text, hueOf(place)]));
   const surface = timeline.surface((context, width, height) => {
     const brief = new Set(); // drawn last and strongly, or their neighbours would hide them
     for (let run = runAt(starts, timeline.from); run < starts.length && starts[run] < timeline.to; run++) {
@@ -33,29 +35,31 @@ function bandLane({ label, starts, texts, stop }, timeline) {
     context.fillStyle = colour("accent");
     for (const x of brief) context.fillRect(Math.min(x, width - 2), 3, 2, height - 6);
   });
-  return timeline.lane(label, (step) => texts[runAt(starts, step)] ?? "absent", surface);
+  const value = timeline.value((step) => texts[runAt(starts, step)] ?? "absent");
+  const lane = timeline.lane(label, value, surface);
+  lane.dataset.field = label;
+  return lane;
 }
 
+/** A triangle at each finding's first step, and a line under any further ones. */
 export function findingLane(findings, timeline) {
-  const atSteps = grouped(
-    findings.filter(({ step }) => step !== null),
-    ({ step }) => step,
-  );
-  if (!atSteps.size) return null;
+  const placed = findings
+    .filter(({ step }) => step !== null)
+    .map((finding) => ({ ...finding, stop: finding.stop ?? finding.step + 1 }))
+    .sort((one, other) => TONES.indexOf(one.severity) - TONES.indexOf(other.severity)); // the gravest on top
+  if (!placed.length) return null;
   const surface = timeline.surface((context, width, height) => {
-    for (const [step, here] of atSteps) {
+    for (const { step, stop, severity } of placed) {
       const x = Math.max(timeline.x(step + 0.5, width), step >= timeline.from ? 5 : -Infinity);
-      const gravest = ["error", "warning"].find((name) => here.some(({ severity }) => severity === name));
-      context.fillStyle = colour(gravest ?? "faint");
+      context.fillStyle = colour(TONES.includes(severity) ? severity : "faint");
       context.fill(new Path2D(`M${x - 5} 6h10L${x} ${height - 6}z`));
+      const [left, right] = [step, stop].map((point) => timeline.x(point, width));
+      if (stop > step + 1) context.fillRect(left, height - 7, right - left, 3);
     }
   });
-  const codesAt = (step) =>
-    atSteps
-      .get(step)
-      ?.map(({ code }) => code)
-      .join(", ") ?? "";
-  return element("div.bands.marked", timeline.lane("findings", codesAt, surface));
+  const codesAt = (at) => new Set(placed.filter(({ step, stop }) => step <= at && at < stop).map(({ code }) => code));
+  const value = timeline.value((step) => [...codesAt(step)].join(", "));
+  return element("div.bands.marked", timeline.lane("findings", value, surface));
 }
 
 /** The last run that starts at or before `step`. */

@@ -2,14 +2,16 @@
 
 import { paintPicture } from "../canvas.js";
 import { element, foldable } from "../dom.js";
+import { choose, chosen, keepingFold } from "./choices.js";
 import { Frames } from "./frames.js";
 
 const FADE_AFTER_MS = 250;
 const SIDE_PITCH = 16; // a slight change of the window keeps the frames in hand
 
 class Camera {
-  constructor(episode, { field, key, size: [height, width], shown }) {
+  constructor(episode, { field, key, size: [height, width], shown }, name) {
     this.key = key;
+    this.name = name;
     this.stills = this.film = new Frames(episode, field);
     this.canvas = element("canvas", { role: "img", ariaLabel: key });
     this.problem = element("p.problem", { hidden: true });
@@ -23,8 +25,9 @@ class Camera {
       if (side >= Math.max(width, height)) this.film = this.stills;
       else if (side !== this.film.side) this.film = new Frames(episode, field, side);
     }).observe(screen);
-    const caption = element("figcaption", element("span", { title: key }, key), this.legend);
-    this.element = element("figure.camera", { hidden: !shown }, screen, caption);
+    const caption = element("figcaption", element("span", { title: key }, name), this.legend);
+    this.element = element("figure.camera", { hidden: !chosen(`camera ${key}`, shown) }, screen, caption);
+    this.checkbox = element("input", { type: "checkbox", checked: !this.element.hidden });
   }
 
   /** A frame that is not there leaves no picture: the one before must not stand in for it. */
@@ -44,14 +47,16 @@ export class Cameras {
   #fading = null;
 
   constructor(episode) {
-    this.#all = episode.cameras.map((camera) => new Camera(episode, camera));
+    const names = tellingNames(episode.cameras.map(({ key }) => key));
+    this.#all = episode.cameras.map((camera, place) => new Camera(episode, camera, names[place]));
     this.#grid = element(
       "div.cameras",
       this.#all.map((camera) => camera.element),
     );
     const choices = () => this.#all.map((camera) => this.#choice(camera));
     const isCrowded = this.#all.length > 2 || this.#chosen.length < this.#all.length;
-    this.element = this.#all.length > 0 && element("div", this.#grid, isCrowded && foldable("Choose cameras", choices));
+    const chooser = isCrowded && keepingFold("cameras", foldable("Choose cameras", choices));
+    this.element = this.#all.length > 0 && element("div", this.#grid, chooser);
     this.#arrange();
   }
 
@@ -84,18 +89,27 @@ export class Cameras {
     this.#fading ??= setTimeout(() => this.#grid.classList.add("behind"), FADE_AFTER_MS);
   }
 
+  /** Show the camera with this key, if there is one, and return its element. */
+  reveal(key) {
+    const camera = this.#all.find((one) => one.key === key);
+    if (camera?.element.hidden) this.#setShown(camera, true);
+    return camera?.element;
+  }
+
   #choice(camera) {
-    const onchange = ({ target }) => {
-      camera.element.hidden = !target.checked;
-      camera.show({}); // what it last showed is of another step
-      this.#arrange();
-      this.onChoice();
+    camera.checkbox.onchange = ({ target }) => {
+      choose(`camera ${camera.key}`, target.checked);
+      this.#setShown(camera, target.checked);
     };
-    return element(
-      "label.choice",
-      element("input", { type: "checkbox", checked: !camera.element.hidden, onchange }),
-      camera.key,
-    );
+    return element("label.choice", { title: camera.key }, camera.checkbox, camera.name);
+  }
+
+  #setShown(camera, isShown) {
+    camera.element.hidden = !isShown;
+    camera.checkbox.checked = isShown;
+    camera.show({}); // what it last showed is of another step
+    this.#arrange();
+    this.onChoice();
   }
 
   #arrange() {
@@ -103,4 +117,13 @@ export class Cameras {
     this.#grid.style.setProperty("--columns", columns);
     this.#grid.style.setProperty("--rows", Math.ceil(this.#chosen.length / columns) || 1);
   }
+}
+
+/** Keys without the parts that all of them begin with, such as "observation.images.", which tell none from another. */
+function tellingNames(keys) {
+  const parts = keys.map((key) => key.split(/(?<=[./])/));
+  const isShared = (place) => parts.every((own) => place < own.length - 1 && own[place] === parts[0][place]);
+  let shared = 0;
+  while (keys.length > 1 && isShared(shared)) shared += 1;
+  return parts.map((own) => own.slice(shared).join(""));
 }

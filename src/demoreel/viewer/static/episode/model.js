@@ -4,6 +4,7 @@ import { asPicture, getParts, latestOnly } from "../api.js";
 import { paintPicture } from "../canvas.js";
 import { element, problem } from "../dom.js";
 import { counted, whole } from "../text.js";
+import { choose, keepingFold } from "./choices.js";
 
 const MOST_SLOTS = 64;
 const REST = 5; // in play, it rests so many times as long as a sample took, which leaves the cameras their time
@@ -14,6 +15,7 @@ export class ModelInput {
   #chunks = [];
   #listeners = [];
   #hasMargins = false;
+  #isWanted = false; // opened by its key, and not yet scrolled to
   #place = element("span.faint");
   #body = element("div.entries");
   #details;
@@ -28,22 +30,18 @@ export class ModelInput {
   constructor(episode, player, timeline) {
     this.#episode = episode;
     this.#timeline = timeline;
-    const hint =
-      !episode.hasRecipe &&
-      element("p.faint", "These are the windows that demoreel info suggests. For yours, give --recipe.");
-    this.#details = element("details", element("summary", "What the model sees ", this.#place), this.#body, hint);
-    this.#details.open = episode.hasRecipe || sessionStorage.getItem("model") === "true";
-    this.#details.ontoggle = () => {
-      sessionStorage.setItem("model", this.#details.open);
-      this.#update(player.step);
-    };
+    const summary = element("summary", "What the model sees ", this.#place);
+    const details = element("details", { open: episode.hasRecipe }, summary, this.#body, hint(episode));
+    this.#details = keepingFold("model", details);
+    this.#details.ontoggle = () => this.#update(player.step);
     this.element = element("section.panel.model", this.#details);
     const isResting = () => player.isPlaying && performance.now() < this.#restsUntil;
     player.onStep((step) => this.#details.open && !isResting() && this.#update(step));
   }
 
   toggle() {
-    this.#details.open = !this.#details.open;
+    this.#details.open = this.#isWanted = !this.#details.open;
+    choose("model", this.#details.open);
   }
 
   chunksOf(key) {
@@ -61,7 +59,7 @@ export class ModelInput {
       const pictures = await Promise.all(sample.parts.map(asPicture));
       this.#show(
         `at step ${whole(step)}`,
-        sample.entries.map((entry) => entryRow(entry, pictures)),
+        [...(sample.problem ? [problem(sample.problem)] : []), ...sample.entries.map((one) => entryRow(one, pictures))],
         sample.chunks,
       );
       this.#makeRoom(sample);
@@ -74,6 +72,10 @@ export class ModelInput {
     const keys = new Set([...this.#chunks, ...chunks].map((chunk) => chunk.key));
     this.#place.textContent = place;
     this.#body.replaceChildren(...rows);
+    if (this.#isWanted && rows.length) {
+      this.#isWanted = false;
+      this.element.scrollIntoView({ block: "nearest" });
+    }
     this.#chunks = chunks;
     for (const { key, listener } of this.#listeners) if (keys.has(key)) listener();
   }
@@ -86,6 +88,12 @@ export class ModelInput {
     const reach = (sign) => offsets.reduce((far, offset) => Math.max(far, sign * offset), 0);
     this.#timeline.setMargins(...[-1, 1].map((sign) => Math.min(Math.ceil(reach(sign)), this.#episode.length)));
   }
+}
+
+function hint({ hasRecipe, stopsAt }) {
+  if (!hasRecipe) return element("p.faint", "These are the windows that demoreel info suggests. For yours, give --recipe.");
+  if (stopsAt === null) return null;
+  return element("p.faint", `This is what your function ${stopsAt} gets. A recipe file holds no code to go on with.`);
 }
 
 /** Takes its frames from the start of `pictures`. */

@@ -1,76 +1,47 @@
-// One episode: its cameras and curves under one cursor.
+// The page on which episodes are reviewed. They take turns in it without a reload, so no key is lost between two.
 
-import { episodeAddress, getJson, remember } from "../api.js";
-import { definitions, element, foldable, later } from "../dom.js";
+import { getJson } from "../api.js";
+import { element, panel } from "../dom.js";
 import { findingPanels } from "../findings.js";
-import { whole } from "../text.js";
-import { bandLanes, findingLane } from "./bands.js";
-import { Cameras } from "./cameras.js";
-import { curveGroups } from "./curves.js";
+import { makeCommands } from "./commands.js";
+import { Heading, title } from "./heading.js";
 import { bindKeys } from "./keys.js";
-import { Marking } from "./marking.js";
-import { ModelInput } from "./model.js";
-import { Player } from "./player.js";
-import { Timeline } from "./timeline.js";
-import { transport } from "./transport.js";
+import { loadEpisode, Review } from "./review.js";
+import { EpisodeView } from "./view.js";
 
 export async function show(body, query) {
-  const episode = await getJson("episode", { id: query.get("id") });
-  episode.route = `episode/${episode.position}`;
-  const cameras = new Cameras(episode);
-  const player = new Player(episode, cameras);
-  const timeline = new Timeline(episode, player);
-  const marking = new Marking(episode, player, timeline);
-  const model = new ModelInput(episode, player, timeline);
-  const open = (id) => id !== null && marking.leaveFor(episodeAddress(id));
-  const findings = findingPanels(episode.id, ({ step }) => step !== null && player.seek(step));
-  timeline.append(
-    later(async () => findingLane(await findings.found, timeline), ""),
-    later(async () => bandLanes(await getJson(`${episode.route}/bands`), timeline), ""),
-    curveGroups(episode, timeline, model),
-  );
-  const recorded = foldable("Recorded with this episode", () => definitions(episode.meta));
-  document.title = `${episode.id} · ${episode.dataset}`;
+  const [first, marks] = await Promise.all([loadEpisode(query.get("id")), getJson("marks")]);
+  if (first.leftOut) return showLeftOut(body, first);
+  const review = new Review(first, marks);
+  const commands = makeCommands(review, () => view);
+  const heading = new Heading(review, commands);
+  let view = new EpisodeView(first, commands);
+  review.queue.onChange = () => heading.update();
+  review.onMark = () => {
+    heading.update();
+    view.showMark(review.mark);
+  };
+  review.onLeaving = (isLeaving) => (view.element.inert = isLeaving);
+  review.onEpisode = () => {
+    view = view.replaceWith(new EpisodeView(review.episode, commands));
+    heading.showEpisode();
+  };
   body.classList.add("one-screen");
-  body.append(
-    heading(episode, open, marking),
-    element(
-      episode.cameras.length ? "main.episode-page" : "main.episode-page.no-cameras",
-      element(
-        "div.watch",
-        episode.task && element("p.task-text", episode.task),
-        cameras.element,
-        model.element,
-        findings.element,
-        episode.meta.length > 0 && element("section.panel", recorded),
-        element("section.panel", bindKeys({ episode, player, timeline, marking, model, open })),
-      ),
-      element(
-        "section.panel.plots",
-        element("div.pinned", transport(episode, player, timeline), timeline.axis),
-        timeline.element,
-      ),
-    ),
-  );
-  const rememberUnlessPlaying = () => player.isPlaying || remember({ id: episode.id, step: player.step });
-  player.onStep(rememberUnlessPlaying);
-  player.onPlaying(rememberUnlessPlaying);
-  player.seek(parseInt(query.get("step")) || 0);
+  body.append(heading.element, view.element, review.notices.element, review.editor.element);
+  heading.showEpisode();
+  review.onMark();
+  const [step, stop] = ["step", "stop"].map((name) => (/^\d+$/.test(query.get(name)) ? Number(query.get(name)) : null));
+  view.player.seek(step ?? 0);
+  view.reveal({ step, stop, field: query.get("field") });
+  bindKeys(review, commands, () => view);
 }
 
-function heading(episode, open, marking) {
-  const name = /^\d+$/.test(episode.id) ? `episode ${episode.id}` : episode.id;
-  const neighbour = (id, label, sign) =>
-    element("button", { ariaLabel: label, title: label, disabled: id === null, onclick: () => open(id) }, sign);
-  return element(
-    "header.bar",
-    element("h1", element("a", { href: "/" }, episode.dataset), element("span.faint", " / "), name),
-    element(
-      "nav.tools",
-      neighbour(episode.previous, "Previous episode (P)", "‹"),
-      neighbour(episode.next, "Next episode (N)", "›"),
-      element("span.faint", `${whole(episode.position + 1)} of ${whole(episode.episodes)}`),
-    ),
-    marking.element,
+function showLeftOut(body, episode) {
+  document.title = `${episode.id} · ${episode.dataset}`;
+  const reasons = episode.leftOut.map((reason) => element("p", reason));
+  const findings = findingPanels(episode.id, () => {});
+  body.append(
+    element("header.bar", element("h1", title(episode))),
+    element("main.failed", panel("This episode is left out of the dataset", reasons), findings.element),
   );
 }

@@ -53,6 +53,10 @@ export class Player {
     this.#setStep(wanted);
   }
 
+  stop() {
+    this.#setRun(null);
+  }
+
   toggle() {
     if (this.isPlaying) return this.seek(this.step);
     if (this.step === this.#episode.length - 1) this.seek(0);

@@ -16,10 +16,12 @@ export class Timeline {
   #margins = [0, 0];
   #trim = {};
   #player;
-  #surfaces = [];
+  #shaded = [0, 0];
+  #onView = [];
   #cursor = element("div.cursor");
   #cuts = [element("div.cut"), element("div.cut")];
-  #overlay = element("div.overlay", this.#cuts, this.#cursor);
+  #shade = element("div.shade", { hidden: true });
+  #overlay = element("div.overlay", this.#cuts, this.#shade, this.#cursor);
 
   constructor(episode, player) {
     this.#player = player;
@@ -38,34 +40,46 @@ export class Timeline {
     this.element.append(element("div", lanes));
   }
 
+  onView(listener) {
+    this.#onView.push(listener);
+  }
+
   /** A surface that is drawn again when the view moves. */
   surface(paint) {
     const surface = new Surface(paint);
-    this.#surfaces.push(surface);
+    this.onView(() => surface.redraw());
     return surface;
   }
 
-  /** A row with a name, the value that `valueAt(step)` gives for the cursor, and surfaces on top of each other. */
-  lane(name, valueAt, ...surfaces) {
+  /** The text that `valueAt(step)` gives for the cursor. */
+  value(valueAt) {
     const text = new Text(); // changed in place, which is cheaper than a new one at each step
     const value = element("span.value", text);
-    if (valueAt) {
-      const update = (step) => (text.data = valueAt(step));
-      value.onpointerenter = () => (value.title = text.data); // in case it is cut short
-      update(this.#player.step);
-      this.#player.onStep(update);
-    }
+    const update = (step) => (text.data = valueAt(step));
+    value.onpointerenter = () => (value.title = text.data); // in case it is cut short
+    update(this.#player.step);
+    this.#player.onStep(update);
+    return value;
+  }
+
+  /** A row with a name, any values, and surfaces on top of each other. */
+  lane(name, values, ...surfaces) {
     const plot = element(
       "div.plot",
       surfaces.map((surface) => surface.canvas),
     );
     this.#listen(plot);
-    return element("div.lane", element("div.label", element("span.name", { title: name }, name), value), plot);
+    return element("div.lane", element("div.label", element("span.name", { title: name }, name), values), plot);
   }
 
   /** Where a point on the axis lies, in a plot that is `width` wide. */
   x(point, width = 1) {
     return ((point - this.from) / (this.to - this.from)) * width;
+  }
+
+  /** The first step in view and the end of them, with so many more on each side. */
+  stepsInView(beyond) {
+    return [Math.max(0, Math.floor(this.from) - beyond), Math.min(this.#length, Math.ceil(this.to) + beyond)];
   }
 
   /** Around `centre`, which stays where it is. */
@@ -87,12 +101,31 @@ export class Timeline {
     this.#place();
   }
 
+  /** Point out the steps from `start` up to `stop`, or none if one is null. */
+  shade(start, stop) {
+    this.#shade.hidden = start === null || stop === null;
+    this.#shaded = [start, Math.min(stop, this.#length)];
+    this.#place();
+  }
+
+  /** Lay an element over those of the steps from `start` up to `stop` that are in view. */
+  stretch({ style }, start, stop) {
+    const [left, right] = [start, stop].map((point) => 100 * Math.max(0, Math.min(this.x(point), 1)));
+    Object.assign(style, { left: `${left}%`, width: `${right - left}%`, display: left < right ? "" : "none" });
+  }
+
+  /** The point on the axis that a pointer is at, over `plot`. */
+  pointAt({ clientX }, plot) {
+    const { left, width } = plot.getBoundingClientRect();
+    return this.from + Math.max(0, Math.min((clientX - left) / width, 0.9999)) * (this.to - this.from);
+  }
+
   #view(from, wanted) {
     const [first, end] = [-this.#margins[0], this.#length + this.#margins[1]];
     const span = Math.min(wanted, end - first);
     this.from = Math.max(first, Math.min(from, end - span));
     this.to = this.from + span;
-    for (const surface of this.#surfaces) surface.redraw();
+    for (const listener of this.#onView) listener();
     this.#place();
   }
 
@@ -108,23 +141,13 @@ export class Timeline {
 
   #place() {
     this.#placeCursor();
-    const share = (point) => `${100 * this.x(point)}%`;
-    const spans = [
-      [0, this.#trim.start ?? 0],
-      [this.#trim.stop ?? this.#length, this.#length],
-    ];
-    spans.forEach(([start, stop], side) => {
-      const [left, right] = [start, stop].map((point) => Math.max(this.from, Math.min(point, this.to)));
-      Object.assign(this.#cuts[side].style, { left: share(left), width: share(this.from + right - left) });
-    });
+    this.stretch(this.#cuts[0], 0, this.#trim.start ?? 0);
+    this.stretch(this.#cuts[1], this.#trim.stop ?? this.#length, this.#length);
+    this.stretch(this.#shade, ...this.#shaded);
   }
 
   #listen(plot) {
-    const pointAt = ({ clientX }) => {
-      const { left, width } = plot.getBoundingClientRect();
-      return this.from + Math.max(0, Math.min((clientX - left) / width, 0.9999)) * (this.to - this.from);
-    };
-    const seek = (event) => this.#player.seek(Math.floor(pointAt(event)));
+    const seek = (event) => this.#player.seek(Math.floor(this.pointAt(event, plot)));
     plot.onpointerdown = (event) => {
       if (event.button !== 0) return;
       plot.setPointerCapture(event.pointerId);
@@ -138,7 +161,7 @@ export class Timeline {
       const isZoom = event.ctrlKey || event.metaKey;
       if (!isZoom && Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
       event.preventDefault();
-      if (isZoom) this.zoom(Math.exp(-Math.max(-50, Math.min(event.deltaY, 50)) / 100), pointAt(event));
+      if (isZoom) this.zoom(Math.exp(-Math.max(-50, Math.min(event.deltaY, 50)) / 100), this.pointAt(event, plot));
       else this.#view(this.from + (event.deltaX / plot.clientWidth) * span, span);
     };
   }

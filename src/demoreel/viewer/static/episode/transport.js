@@ -2,6 +2,7 @@
 
 import { element } from "../dom.js";
 import { whole } from "../text.js";
+import { choose, chosen } from "./choices.js";
 import { ASSUMED_FPS } from "./player.js";
 
 const SPEEDS = [0.25, 0.5, 1, 2, 4];
@@ -15,14 +16,15 @@ export function transport(episode, player, timeline) {
   // With the same margins as the axis, it stays in line with the cursor.
   timeline.onMargins = (before, after) => Object.assign(scrubber, { min: -before, max: last + after });
   scrubber.oninput = () => player.seek(scrubber.valueAsNumber);
+  player.speed = chosen("speed", 1);
   const speed = element(
     "select",
     { ariaLabel: "Speed" },
-    SPEEDS.map((value) => element("option", { value, selected: value === 1 }, `${value}×`)),
+    SPEEDS.map((value) => element("option", { value, selected: value === player.speed }, `${value}×`)),
   );
   speed.onchange = () => {
     player.speed = Number(speed.value);
-    speed.blur(); // the keys go back to the player
+    choose("speed", player.speed);
   };
   player.onPlaying((isPlaying) => {
     play.classList.toggle("playing", isPlaying);
