@@ -132,6 +132,8 @@ def test_droid_from_several_robots_is_whole_and_converts(tmp_path):
 def write_agibot(root):
     for task, e in ((327, 0), (327, 1), (352, 2)):
         steps, arrays = LENGTHS[e], {"timestamp": unix_times(e, 10**9, rate=30), "state/robot/position": np.zeros(0)}
+        if task == 352:  # in which the robot drives
+            arrays["state/robot/position"] = actions(e)
         for part, width in (("joint", 14), ("effector", 2), ("end", 6)):
             arrays[f"state/{part}/position"] = actions(e, width=width) + 0.5
             arrays[f"action/{part}/position"] = actions(e, width=width)
@@ -166,6 +168,7 @@ def test_agibot_gathers_a_task_and_fills_its_sparse_actions(tmp_path, level):
     assert (sparse["head_depth"][3].max(), data.fields["head_depth"].unit) == (1003, "mm")
 
 
+@pytest.mark.filterwarnings("error::demoreel.DataWarning")
 def test_agibot_opens_whole_and_by_episode(tmp_path):
     write_agibot(tmp_path)
     assert ids(dr.open(tmp_path)) == ["327/600", "327/601", "352/602"]
