@@ -13,7 +13,7 @@ from av.video.reformatter import VideoReformatter
 from demoreel.errors import DamageError
 from demoreel.media.mp4 import Orientation
 from demoreel.media.video_depth import DepthScale, holds_depth
-from demoreel.media.video_index import CodecParameters, VideoIndex, carries_settings
+from demoreel.media.video_index import CodecParameters, VideoIndex
 from demoreel.media.yuv import YuvFrame
 from demoreel.storage.scattered import Span, looking_ahead
 
@@ -84,7 +84,7 @@ def _new_context(stream: CodecParameters) -> Any:
 class _Decoder:
     def __init__(self, stream: CodecParameters) -> None:
         self._stream, self._context = stream, _new_context(stream)
-        self._has_other_settings = False
+        self._settings = b""  # the last that a packet gave
         self._converters: dict[tuple[int, int], Any] = {}
 
     def decode(self, video: VideoIndex, frames: list[int], depth: DepthScale | None) -> Iterator[np.ndarray | YuvFrame]:
@@ -107,18 +107,18 @@ class _Decoder:
         """Each picture carries its packet's number as its `pts`, so that no other can be mistaken for it."""
         for number, packet in enumerate(video.packets(first, last), first):
             packet.pts = number
-            sets_up = carries_settings(memoryview(packet), self._stream.codec, self._stream.extradata)
+            settings = video.settings_in(number, memoryview(packet))
             if number == first:
                 packet.is_keyframe = True  # or FFmpeg would add a PNG frame to the one before
-                self._restart(sets_up)
-            self._has_other_settings |= sets_up
+                self._restart(settings)
+            self._settings = settings or self._settings
             yield from self._context.decode(packet)
         yield from self._context.decode(None)  # what it holds back for reordering
 
-    def _restart(self, is_given_settings: bool) -> None:
-        """Settings from a packet outlast a flush, and would garble a video that relies on those in its header."""
-        if self._has_other_settings and not is_given_settings:
-            self._context, self._has_other_settings = _new_context(self._stream), False
+    def _restart(self, settings: bytes) -> None:
+        """Settings from a packet outlast a flush, and so do their colour tags unless the next settings have some."""
+        if self._context.is_open and settings != self._settings:
+            self._context, self._settings = _new_context(self._stream), b""
         elif self._context.is_open:
             self._context.flush_buffers()
 

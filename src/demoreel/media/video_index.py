@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -93,6 +93,10 @@ class VideoIndex:
             packet = av.Packet(self.packet_sizes.item(number))
             opened.read_into(self.packet_offsets.item(number), memoryview(packet))
             yield packet
+
+    def settings_in(self, number: int, packet: memoryview) -> bytes:
+        """Return the settings that a packet puts in place of those in the file's header."""
+        return _parameter_sets(packet, self.stream.codec, self.stream.extradata)
 
     def byte_spans(self, first: int, last: int) -> list[Span]:
         """Tell which bytes `packets` will read."""
@@ -300,18 +304,28 @@ def starts_afresh(packet: memoryview, codec: str, extradata: bytes) -> bool:
 
 def carries_settings(packet: memoryview, codec: str, extradata: bytes) -> bool:
     """Whether a packet replaces the settings in the file's header, as the key frames of joined videos do."""
-    return codec in _PARAMETER_SETS and not _PARAMETER_SETS[codec].isdisjoint(_nal_types(packet, codec, extradata))
+    return bool(_parameter_sets(packet, codec, extradata))
+
+
+def _parameter_sets(packet: memoryview, codec: str, extradata: bytes) -> bytes:
+    units = _nal_units(packet, codec, extradata) if codec in _PARAMETER_SETS else ()
+    return b"".join(unit for kind, unit in units if kind in _PARAMETER_SETS[codec])
 
 
 def _nal_types(packet: memoryview, codec: str, extradata: bytes) -> Iterator[int]:
-    """Yield the type of each unit in an H.264 or HEVC packet. MP4 stores each as its length, then its header."""
+    return (kind for kind, _ in _nal_units(packet, codec, extradata))
+
+
+def _nal_units(packet: memoryview, codec: str, extradata: bytes) -> Iterator[tuple[int, memoryview]]:
+    """Yield each unit of an H.264 or HEVC packet with its type. MP4 stores each as its length, then its header."""
     width_at, shift, mask = _NAL_HEADERS[codec]
     if extradata.startswith((b"\0\0\1", b"\0\0\0\1")):  # as in AVI, where a start code comes before each
-        yield from (found[1][0] >> shift & mask for found in _START_CODE.finditer(packet))
+        for start, stop in pairwise([*(found.start(1) for found in _START_CODE.finditer(packet)), len(packet) + 3]):
+            yield packet[start] >> shift & mask, packet[start : stop - 3]
         return
     if len(extradata) <= width_at:
         return
     at, width = 0, (extradata[width_at] & 3) + 1
-    while at + width < len(packet):
-        yield packet[at + width] >> shift & mask
-        at += width + int.from_bytes(packet[at : at + width], "big")
+    while (start := at + width) < len(packet):
+        at = start + int.from_bytes(packet[at:start], "big")
+        yield packet[start] >> shift & mask, packet[start:at]

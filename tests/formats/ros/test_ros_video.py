@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import yaml
 
 pytest.importorskip("rosbags")
 
@@ -271,3 +272,45 @@ def test_a_scene_that_stands_still_is_not_taken_for_a_loss(tmp_path, kind):
     times, data = zip(*cut_up(packets, 7), strict=True)
     frames = dr.open(mcap.write(tmp_path / "x.mcap", mcap.pieces(kind, data, times=times)))[0]["eye"][:]
     assert len(frames) == 10 and all(map(is_same, frames, truth))
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "tags"),
+    [
+        ("h264", "x264-params", "bframes=0:colormatrix=bt709:fullrange=on"),
+        ("h265", "x265-params", "bframes=0:log-level=none:pools=none:colormatrix=bt709:range=full"),
+        ("av1", "svtav1-params", "lp=1:matrix-coefficients=1:color-range=1"),
+    ],
+)
+def test_a_stream_does_not_take_the_colours_of_one_that_was_read_before(tmp_path, kind, option, tags):
+    tagged, _, _ = mcap.video(kind, 8, ((option, tags),))
+    plain, _, truth = mcap.video(kind)
+    for name, packets in {"tagged": tagged, "plain": plain, "restarted": [*tagged, *plain]}.items():
+        frames = dr.open(mcap.write(tmp_path / f"{name}.mcap", mcap.pieces(kind, packets)))[0]["eye"][:]
+        assert name == "tagged" or all(map(is_same, frames[-24:], truth)), name
+
+
+def test_a_change_of_size_is_refused_unless_frames_are_resized(tmp_path):
+    small, _, truth = mcap.video("h264")
+    cropped = mcap.video("h264", 8, (("x264-params", "bframes=0:crop-rect=0,0,8,2"),))[0]
+    data = dr.open(mcap.write(tmp_path / "x.mcap", mcap.pieces("h264", [*cropped, *small])))
+    assert all(map(is_same, data[0]["eye"][8:], truth))
+    with pytest.raises(dr.DataError, match=r"\(64, 64, 3\).*Window\(size="):
+        data[0]["eye"][0]
+    assert dr.Samples(data, {"eye": dr.Window("eye", size=(32, 32))})[0]["eye"].shape == (32, 32, 3)
+
+
+def test_video_runs_on_through_the_files_of_a_split_bag(tmp_path):
+    packets, _, truth = mcap.video("h264 b")
+    messages = [
+        ros.Sent("/eye", n / 10, "sensor_msgs/CompressedImage", {"format": "h264", "data": np.frombuffer(own, "u1")})
+        for n, own in enumerate(packets)
+    ]
+    (bag := tmp_path / "split").mkdir()
+    for number, (start, stop) in enumerate(pairwise([0, 5, 11, 24])):
+        part = ros.write(tmp_path / f"part{number}", "mcap", messages[start:stop])
+        (part / f"{part.name}.mcap").rename(bag / f"split_{number}.mcap")
+    metadata = yaml.safe_load((part / "metadata.yaml").read_text())
+    metadata["rosbag2_bagfile_information"]["relative_file_paths"] = [f"split_{number}.mcap" for number in range(3)]
+    (bag / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    assert shown(dr.open(bag), truth) == each_in_place(range(24))

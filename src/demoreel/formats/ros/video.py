@@ -273,6 +273,9 @@ class StreamIndex(VideoIndex):
             memoryview(packet)[:] = data
             yield packet
 
+    def settings_in(self, number: int, packet: memoryview) -> bytes:
+        return self.settings[self.packet_settings.item(number)]
+
     def _data(self, first: int, last: int) -> Iterator[bytes]:
         wanted = self._pieces_of(first, last)
         pieces, held = self.pieces(wanted), bytearray()
