@@ -1,5 +1,6 @@
 """The installed LeRobot opens what `convert` writes in its version: 0.6 reads v3.0, and 0.3 reads v2.1."""
 
+import json
 from itertools import product
 from pathlib import Path
 
@@ -39,6 +40,11 @@ def recording(folder, extras=True):
         recorded.append(usual | unusual if extras else usual)
     data = episodes.dataset(folder, recorded, fps=FPS, task="öffne die Tür")
     return data.describe(units={"obs/far_depth": "m"}) if extras else data  # the other depth has no unit
+
+
+def saved(folder, marks):
+    (folder / "marks.json").write_text(json.dumps({"format": "demoreel-marks", "version": 3, "episodes": marks}))
+    return folder / "marks.json"
 
 
 def load(conversion, **options):
@@ -134,7 +140,8 @@ def test_act_trains_on_it(tmp_path):
     from lerobot.policies.act.configuration_act import ACTConfig
     from lerobot.policies.factory import make_policy, make_pre_post_processors
 
-    conversion = dr.convert(recording(tmp_path, extras=False), tmp_path / "out", TARGET)
+    marks = {"demo_0": {"length": LENGTHS[0], "success": True, "subtasks": [[1, 3, "reach"]]}}
+    conversion = dr.convert(recording(tmp_path, extras=False).select(saved(tmp_path, marks)), tmp_path / "out", TARGET)
     small = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
     config = ACTConfig(chunk_size=4, n_action_steps=4, pretrained_backbone_weights=None, device="cpu", **small)
     dataset = load(conversion, delta_timestamps={"action": [step / FPS for step in config.action_delta_indices]})
@@ -151,3 +158,83 @@ def test_act_trains_on_it(tmp_path):
         optimizer.step()
         losses.append(loss.item())
     assert np.isfinite(losses).all() and np.mean(losses[-3:]) < np.mean(losses[:3])
+
+
+def labelled(folder):
+    """Episodes with a matrix, a point cloud, metadata of which some is in one episode alone, and labels."""
+    rng, shapes = (
+        np.random.default_rng(0),
+        {"action": (4,), "obs/qpos": (4,), "obs/pose": (2, 3), "obs/cloud": (400, 3)},
+    )
+    recorded = [
+        {key: rng.normal(size=(length, *shape)).astype(np.float32) for key, shape in shapes.items()}
+        | {"obs/images/top": frames(rng, length, 64, 96)}
+        for length in (6, 4, 5)
+    ]
+    data = episodes.dataset(folder, recorded, fps=FPS, task="wipe")
+    data = data.edit(set_meta={0: {"seed": np.int32(7), "start": np.eye(2)}, 2: {"operator": "Zoë"}})
+    marks = {"demo_0": {"length": 6, "success": True, "subtasks": [[1, 3, "reach"]]}}
+    marks["demo_1"] = {"length": 4, "success": False, "task": "pour"}
+    return data.select(saved(folder, marks))
+
+
+def test_lerobot_reads_labels_metadata_and_the_card(tmp_path):
+    from huggingface_hub import DatasetCard
+
+    theirs = load(done := dr.convert(labelled(tmp_path), tmp_path / "out", TARGET, license="cc-by-4.0"))
+    items = [theirs[index] for index in (0, 1, 6, 10)]
+    assert [(item["task"], item["subtask"], item["episode_success"]) for item in items] == [
+        ("wipe", "", 1),
+        ("wipe", "reach", 1),
+        ("pour", "", 0),
+        ("wipe", "", -1),
+    ]
+    assert [theirs.meta.episodes[number]["success"] for number in range(3)] == [True, False, None]
+    assert DatasetCard.load(done.path / "README.md").data.license == "cc-by-4.0"
+
+
+def resume(done):
+    """Add an episode with LeRobot, and one with demoreel."""
+    resumed, first = LeRobotDataset.resume("local/converted", root=done.path), dr.open(done)[0]
+    steps = [{one.name: first[one.key][step] for one in done.fields} for step in range(3)]
+    for step in steps:
+        resumed.add_frame(step | {"episode_success": np.int8([-1])})
+    resumed.save_episode()
+    resumed.finalize()
+    with dr.Recorder(done.path, FPS) as recorder:
+        recorder.add(steps[0])
+        recorder.end_episode(meta={"success": True, "shift": 2})
+    return load(done)
+
+
+@only_v3
+def test_lerobot_merges_and_resumes_an_output_with_matrices(tmp_path):
+    """Its tools fail on the matrices of its own recordings, so the merge comes first."""
+    from lerobot.datasets.dataset_tools import merge_datasets
+
+    done = dr.convert(source := labelled(tmp_path), tmp_path / "out", TARGET)
+    merged = merge_datasets([load(done), load(done)], "local/merged", tmp_path / "merged")
+    np.testing.assert_array_equal(merged[15]["observation.pose"], source[0]["obs/pose"][0])
+    theirs = resume(done)
+    np.testing.assert_array_equal(theirs[16]["observation.cloud"], source[0]["obs/cloud"][1])
+    assert theirs.meta.stats["observation.pose"]["mean"].shape == (3,)
+
+
+@only_v3
+def test_lerobot_resumes_and_edits_an_output_with_metadata(tmp_path):
+    from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets, split_dataset
+
+    source = labelled(tmp_path).edit(drop_fields=["obs/pose", "obs/cloud"])
+    theirs = resume(dr.convert(source, tmp_path / "out", TARGET))
+    assert theirs.meta.filter_episodes(lambda episode: episode["success"]) == [0, 4]
+    fewer = delete_episodes(theirs, [1, 4], tmp_path / "fewer", "local/fewer")
+    parts = split_dataset(theirs, {"train": [0, 1], "val": [2, 3]}, tmp_path / "split")
+    merged = merge_datasets([fewer, theirs], "local/merged", tmp_path / "merged")
+    assert (len(fewer), len(parts["val"]), len(merged), merged[15]["subtask"]) == (14, 8, 33, "reach")
+    metas = [episode.meta for episode in dr.open(tmp_path / "merged")]
+    assert [meta.get("success") for meta in metas] == [None, None, None, True, False, None, None, True]
+    assert (repr(metas[3]["seed"]), metas[3]["start"].shape, repr(metas[7]["shift"])) == (
+        repr(np.int32(7)),
+        (2, 2),
+        "2",
+    )

@@ -29,6 +29,7 @@ def convert(
     quality: int | None = None,
     keyframe_interval: int | None = None,
     modality: bool = False,
+    license: str | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     compare_all: bool = False,
@@ -50,6 +51,7 @@ def convert(
         quality: Of that codec.
         keyframe_interval: LeRobot: how many video frames lie between key frames.
         modality: LeRobot: also write GR00T's modality.json.
+        license: LeRobot: the licence that the dataset card states, such as "cc-by-4.0". By default it is the source's.
         dry_run: Only work out the mapping and the expected size.
         overwrite: Replace another dataset of this format at `out`, once the new one has passed.
         compare_all: Compare every frame instead of a sample. Numbers and text are always compared in full.
@@ -70,7 +72,7 @@ def convert(
         >>> dr.open(result).format
         'rlds'
     """
-    options |= {"codec": codec, "quality": quality, "keyframe_interval": keyframe_interval}
+    options |= {"codec": codec, "quality": quality, "keyframe_interval": keyframe_interval, "license": license}
     options["modality"] = bool(modality) or None
     writer = writer_named(to, Dataset)
     job = ConvertJob(Origin(data if fps is None else _at_rate(data, fps)), out, writer, mapping or {}, size, options)

@@ -199,6 +199,7 @@ class Source:
     # Where steps are made at a chosen rate, as from a bag: a checksum of an episode that is the same at every rate.
     recording: Callable[[int], str] | None = None
     copied_from: Original | None = None  # set by a format that holds another's fields under their own keys, as packs do
+    saved_credits: Any = None  # of demoreel's outputs: the JSON that names their sources and licences
     linked_files: Sequence[str] = ()  # files that are read from outside `path`
     options: OpenOptions = field(default_factory=OpenOptions)  # filled in by `open`
     snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since

@@ -111,6 +111,7 @@ def with_saved_meaning(
         record = json.loads(saved) if isinstance(saved, str) else saved
         if fault := version_fault(get_entry(record, "version", Any), VERSION):
             return _with_fault(source, f"The meaning in {where} {fault}", where)
+        source = replace(source, saved_credits=record.get("credits"))  # which hold whatever else has changed
         for key, kind in _ENTRIES.items():
             get_entry(record, key, kind)
         source = with_flips(_with_colours(source, record), get_entry(record, "flips", dict[str, str], {}))

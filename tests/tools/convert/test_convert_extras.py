@@ -42,7 +42,7 @@ def test_a_whole_copy_carries_everything_under_meta(source, tmp_path, to):
     done = dr.convert(source, out := tmp_path / "out", to)
     info = (out / "meta/info.json").read_text()
     assert (json.loads(info)["tools"], json.loads(info)["good_episodes"]) == (TOOLS, [2])
-    assert (out / "README.md").read_text() == CARD.format(info.rstrip())
+    assert (out / "README.source.md").read_bytes() == (source / "README.md").read_bytes()
     for name in ("LICENSE", "meta/labels.jsonl"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
     assert pq.read_table(out / "meta/subtasks.parquet")["subtask"].to_pylist() == ["reach", "grasp"]
@@ -58,12 +58,12 @@ def test_what_may_refer_to_episodes_or_steps_is_named_once_those_change(source, 
     assert "license: cc-by-4.0" in (out / "README.md").read_text() and (out / "meta/subtasks.parquet").exists()
 
 
-def test_a_merge_carries_only_the_licence_that_all_share(source, tmp_path):
+def test_a_merge_carries_licences_that_differ_under_other_names(source, tmp_path):
     done = dr.convert(
         dr.merge([dr.open(source), dr.open(documented(tmp_path / "b", "MIT"))]), tmp_path / "out", "lerobot"
     )
-    assert "LICENSE" in left_out(done) and not (done.path / "LICENSE").exists()
-    assert (done.path / "README.md").exists()
+    licences = {path.name: path.read_text() for path in done.path.glob("LICENSE*")}
+    assert licences == {"LICENSE.source": "CC BY", "LICENSE.source-2": "MIT"} and "LICENSE" not in left_out(done)
 
 
 @pytest.mark.parametrize("to", ["rlds", "hdf5"])

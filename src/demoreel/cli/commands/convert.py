@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _TARGETS = "lerobot (the newest), lerobot-v3.0, lerobot-v2.1, rlds, hdf5, or an installed format that has a writer."
 _OWN = "An option of an installed format's writer. May be repeated."
+_LICENCE = "LeRobot: the licence on the card, such as cc-by-4.0. Default: the source's."
 _MAP = "Write this field under this name, or with no NAME leave it out. May be repeated."
 
 
@@ -31,6 +32,7 @@ def convert(
     quality: Annotated[int | None, typer.Option(metavar="NUMBER", help="Of that codec.")] = None,
     keyframe_interval: Annotated[int | None, typer.Option(metavar="FRAMES", help="Of LeRobot's videos.")] = None,
     modality: Annotated[bool, typer.Option("--modality", help="LeRobot: also write GR00T's modality.json.")] = False,
+    license: Annotated[str | None, typer.Option(metavar="NAME", help=_LICENCE)] = None,
     write_options: Annotated[list[str] | None, typer.Option("--write-option", metavar="NAME=VALUE", help=_OWN)] = None,
     compare_all: Annotated[bool, typer.Option("--compare-all", help="Compare every frame, not a sample.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset of this format at OUT.")] = False,
@@ -50,7 +52,7 @@ def convert(
 
     writer, frame_size = writer_named(to, Dataset), parse_size(size)
     flags = {"codec": codec, "quality": quality, "keyframe_interval": keyframe_interval, "modality": modality or None}
-    options = _parse_options(write_options or [], writer.options, flags)
+    options = _parse_options(write_options or [], writer.options, flags | {"license": license})
     stdout = sys.stdout
     with running_on(ray):
         data = src.open()

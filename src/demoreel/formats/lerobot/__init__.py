@@ -5,6 +5,7 @@ from typing import Any
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DamageError, Problem
+from demoreel.storage.documents import read_json
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
@@ -56,6 +57,10 @@ def extras(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
     from demoreel.formats.lerobot.writer.source import extra_entries, extra_files
 
     return extra_files(source.path), extra_entries(source.path)
+
+
+def credit(source: Source) -> dict[str, Any]:
+    return {"robot": read_json(source.path / "meta" / "info.json").get("robot_type")}
 
 
 def _older_layout(path: Location) -> str | None:

@@ -21,6 +21,7 @@ from demoreel.dataset.source import SMALLEST_FILE_BYTES, Catalog, Source
 from demoreel.errors import UNREADABLE, Problem
 from demoreel.formats.conventions import add_column
 from demoreel.formats.lerobot.columns import ArrayColumn, ImageColumn, Tables, modality_slices
+from demoreel.formats.lerobot.episode_meta import from_columns
 from demoreel.formats.lerobot.metadata import (
     DatasetFiles,
     DeclaredEpisode,
@@ -91,7 +92,7 @@ def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode]
         ids=list(map(str, numbers.tolist())),
         lengths=rows[:, 2].copy(),
         columns=columns,
-        meta=lambda episode: copy.deepcopy(declared().get(numbers.item(episode), {})),
+        meta=lambda episode: from_columns(copy.deepcopy(declared().get(numbers.item(episode), {})), info.episodes_path),
         variant=info.version,
         fps=info.fps,
         time_key=None if timestamps is None else "timestamp",

@@ -1,9 +1,11 @@
 """RLDS: episodes as TFDS writes them, one TFRecord each. Read without TensorFlow."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import Problem
+from demoreel.storage.documents import read_json
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
@@ -29,6 +31,16 @@ def declared(path: Location, options: OpenOptions, always: bool) -> Catalog | No
     from demoreel.formats.rlds.reader import read_catalog
 
     return read_catalog(path, options, always)
+
+
+def credit(source: Source) -> dict[str, Any]:
+    """Return what dataset_info.json states of the dataset's origin."""
+    info = read_json(source.path / "dataset_info.json")
+    terms, location = (
+        own if isinstance(own := info.get(key), dict) else {} for key in ("redistributionInfo", "location")
+    )
+    homepage = urls[0] if isinstance(urls := location.get("urls"), list) and urls else None
+    return {"licence": terms.get("license"), "citation": info.get("citation"), "homepage": homepage}
 
 
 def check(source: Source, deep: bool) -> Iterator[Problem]:

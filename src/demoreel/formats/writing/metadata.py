@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from demoreel.dataset.description import with_field
 from demoreel.dataset.field import TEXT
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import EpisodeView, View
-from demoreel.errors import UNREADABLE, listing
+from demoreel.errors import listing
 from demoreel.formats.registry import member_of
 from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
+from demoreel.formats.writing.credits import credits_of, notice_files
 from demoreel.output.parts import Part, Receipt
 from demoreel.output.transaction import Transaction
-from demoreel.storage.files import children
 from demoreel.storage.locations import Location
 
 SOURCE_ID = "source_episode"  # in an episode's metadata: its id before the first conversion
@@ -29,7 +28,6 @@ _PLACE = re.compile(
     r"dataset_(from|to)_index|(data|meta/episodes|videos/.+)/(chunk|file)_index|videos/.+/(from|to)_timestamp"
 )
 _CHECKED_SUFFIXES = (".parquet", ".tfrecord")
-NOTICE = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b[^/]*", re.IGNORECASE)
 
 
 def with_source_id(episode: EpisodeView) -> dict[str, Any]:
@@ -83,7 +81,8 @@ def saved_meaning(request: Request, fields: Sequence[Mapped], checksums: Mapping
     source, keys = request.data.source, {mapped.source: mapped.key for mapped in fields}
     columns = {mapped.key: with_field(request.column(mapped.source), mapped.field) for mapped in fields}
     output = replace(source, columns=columns, meaning=source.meaning.rekeyed(keys.get))
-    return meaning_to_json(output) | {"episodes": len(request.data), "checksums": dict(checksums)}
+    credits = credits_of(request.data, request.options.get("license")).to_json(with_notices=False)
+    return meaning_to_json(output) | {"episodes": len(request.data), "checksums": dict(checksums), "credits": credits}
 
 
 def write_folder(
@@ -139,7 +138,4 @@ def _side_by_side(each: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 def _notices(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
     """Of a format that does not list its extras, only the notices are known to be some."""
-    with suppress(*UNREADABLE):  # such as a web server that shows no index
-        top = children(source.path) if source.path.is_dir() else []
-        return {path.name: path for path in top if NOTICE.fullmatch(path.name) and path.is_file()}, {}
-    return {}, {}
+    return notice_files(source), {}

@@ -25,8 +25,10 @@ from filelock import FileLock, Timeout
 from demoreel.dataset.column import Column, read_values
 from demoreel.dataset.source import Source
 from demoreel.errors import DataError, OutputError, OutputExistsError, listing
+from demoreel.formats.lerobot.episode_meta import column_types, to_columns
 from demoreel.formats.lerobot.metadata import DatasetFiles, Info, declared_tasks, read_info
 from demoreel.formats.lerobot.reader import read_dataset
+from demoreel.formats.lerobot.writer.card import card
 from demoreel.formats.lerobot.writer.features import Feature, default_encoding
 from demoreel.formats.lerobot.writer.metadata import (
     CHUNK_SIZE,
@@ -38,11 +40,12 @@ from demoreel.formats.lerobot.writer.metadata import (
     write_text_table,
 )
 from demoreel.formats.lerobot.writer.names import TextList
-from demoreel.formats.lerobot.writer.steps import Entry, is_measured
+from demoreel.formats.lerobot.writer.steps import Entry, is_measured, statistics_shape
+from demoreel.formats.writing.credits import CARD, Credits
 from demoreel.media.video_encoder import ENCODERS, Encoding, has_encoder
 from demoreel.storage.documents import read_json
 from demoreel.storage.outputs import move
-from demoreel.transforms.statistics import QUANTILES, arrays_of, measure
+from demoreel.transforms.statistics import MOST_DIMENSIONS, QUANTILES, arrays_of, measure
 
 STATE = ".recording"
 _LIST_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -126,11 +129,12 @@ class GrowingDataset:
         files: Mapping[str, Path],
         stats: Mapping[str, Entry],
         numbers: Mapping[str, np.ndarray],
+        episode_meta: Mapping[str, Any],
     ) -> None:
         """Add an episode for good, to be shown by `publish`. If this fails, nothing has changed and it may be repeated.
 
         `tasks` has each step's text, and `files` each camera's video, and under "" the table. `stats` are those of each
-        measured feature, and `numbers` has the values of the ones that are not pictures.
+        measured feature, and `numbers` has the values of the ones that are not pictures, in rows of that shape.
         """
         self.publish()
         shutil.rmtree(self._staged, ignore_errors=True)
@@ -139,24 +143,29 @@ class GrowingDataset:
         info = self._info_after(features, length, len(texts))
         places = {key: self._after(self._last_places.get(key)) for key in files}
         spans = {key: FileSpan(0, 0, length) for key in files if key}
+        columns = self._meta_columns(episode_meta)
         entry = EpisodeEntry(
-            self.episodes, list(dict.fromkeys(tasks)), self.steps, FileSpan(0, 0, length), spans, {**stats}
+            self.episodes, list(dict.fromkeys(tasks)), self.steps, FileSpan(0, 0, length), spans, {**stats}, columns
         )
         episode_list, list_place = self._list_after(entry, places)
         totals = self._totals | {
-            key: self._totals.get(key, _Totals()).with_steps(values, self.steps) for key, values in numbers.items()
+            key: self._totals.get(key, _Totals()).with_steps(values, self.steps * (len(values) // length))
+            for key, values in numbers.items()
         }
         overall = self._stats | {
             key: totals[key].entry(self.steps + length) if key in numbers else self._pooled(key, own, length)
             for key, own in stats.items()
         }
 
-        (list_path := self._staged / _path(_LIST_PATH, list_place)).parent.mkdir(parents=True)
+        self._stage_wider_lists(columns)
+        (list_path := self._staged / _path(_LIST_PATH, list_place)).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(episode_list, list_path)
         if texts != self._tasks:
             write_text_table(meta, "task", texts)
         write_json(meta / "stats.json", overall)
         write_json(meta / "info.json", info)
+        if not self._info:
+            (self._staged / CARD).write_bytes(card(info, Credits()))
         moves = {
             file: self._staged / _path(info["video_path" if key else "data_path"], places[key], key)
             for key, file in files.items()
@@ -185,7 +194,7 @@ class GrowingDataset:
             return
         _flush(self._ready.parent)
         names = [path.relative_to(self._ready).as_posix() for path in self._ready.rglob("*") if path.is_file()]
-        for name in sorted(names, key=_turn):
+        for name in sorted(sorted(names), key=_turn):
             _make_folder((path := self.root / name).parent)
             move(self._ready / name, path)
             _flush(path.parent)
@@ -246,8 +255,8 @@ class GrowingDataset:
             raise self._refusal(f"{last} is not named as LeRobot names it", "Convert it to LeRobot again.")
         self._stats = read_json(path) if (path := self.root / "meta/stats.json").is_file() else {}
         for key, feature in self.features.items():
-            if feature.storage == "values" and is_measured(feature):
-                self._totals[key] = _Totals.of_column(source.columns[key], feature.field.shape or (1,))
+            if is_totalled(feature):
+                self._totals[key] = _Totals.of_column(source.columns[key], statistics_shape(feature))
 
     def _feature(self, info: Info, source: Source, key: str) -> Feature:
         declared, field = info.features[key], source.column(key).field
@@ -303,9 +312,29 @@ class GrowingDataset:
             record |= {f"{prefix}/chunk_index": chunk, f"{prefix}/file_index": file}
         if self._list is None:
             return pa.Table.from_pylist([record]), list_place
-        schema = self._list.schema
+        schema = (before := _with_columns(self._list, entry.meta)).schema
         row = pa.Table.from_arrays([_as_column(record.get(one.name), one) for one in schema], schema=schema)
-        return row if is_full else pa.concat_tables([self._list, row]).combine_chunks(), list_place
+        return row if is_full else pa.concat_tables([before, row]).combine_chunks(), list_place
+
+    def _lists(self) -> list[Path]:
+        return sorted((self.root / "meta/episodes").glob("*/*.parquet"))
+
+    def _meta_columns(self, meta: Mapping[str, Any]) -> dict[str, Any]:
+        """A key that is a column already keeps its type. LeRobot takes the columns of all lists from the first."""
+        if not meta:
+            return {}
+        known = {one.name: str(one.type) for path in self._lists()[:1] for one in pq.read_schema(path)}
+        return to_columns(
+            meta, {key: kind for key, kind in column_types([meta]).items() if known.get(key, kind) == kind}
+        )
+
+    def _stage_wider_lists(self, columns: Mapping[str, Any]) -> None:
+        """Give the lists that are there the columns that this episode is the first to have."""
+        if self._list is None or columns.keys() <= set(self._list.schema.names):
+            return
+        for path in self._lists():
+            (staged := self._staged / path.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
+            pq.write_table(_with_columns(pq.read_table(path, partitioning=None), columns), staged)
 
     def _pooled(self, key: str, new: Entry, length: int) -> Entry:
         """Add an episode to the statistics of a camera. Its quantiles are a mean of the episodes', as in LeRobot."""
@@ -346,7 +375,8 @@ class _Totals:
         totals, steps = _Totals(), column.starts.item(-1)
         for first in range(0, steps, _BLOCK_STEPS):
             values = read_values(column, np.arange(first, min(first + _BLOCK_STEPS, steps)))
-            totals = totals.with_steps(values.reshape(-1, *shape), first)
+            rows = values.reshape(-1, *shape)
+            totals = totals.with_steps(rows, first * (len(rows) // len(values)))
         return totals
 
     def with_steps(self, values: np.ndarray, first_index: int) -> "_Totals":
@@ -370,6 +400,19 @@ class _Totals:
 
 def _measure(values: np.ndarray, quantiles: bool) -> dict[str, np.ndarray]:
     return arrays_of(measure(lambda: iter([values]), values.shape[1:], quantiles))
+
+
+def is_totalled(feature: Feature) -> bool:
+    """Whether the recorder keeps statistics of this feature of numbers, for which it holds an episode's in memory."""
+    return feature.storage == "values" and is_measured(feature) and math.prod(feature.field.shape) <= MOST_DIMENSIONS
+
+
+def _with_columns(table: Any, scalars: Mapping[str, Any]) -> Any:
+    """Add an empty column for each scalar that has none. The table's metadata would describe only the old ones."""
+    for name, scalar in scalars.items():
+        if name not in table.schema.names:
+            table = table.append_column(name, pa.nulls(len(table), scalar.type)).replace_schema_metadata()
+    return table
 
 
 def _as_column(value: Any, column: Any) -> Any:

@@ -14,7 +14,9 @@ from demoreel.dataset.field import TASK, Field
 from demoreel.dataset.view import View
 from demoreel.errors import listing
 from demoreel.formats.lerobot.metadata import DatasetFiles, read_info
+from demoreel.formats.lerobot.writer.card import card
 from demoreel.formats.lerobot.writer.features import CopiedClip, Feature, check_options, feature_of, why_unstorable
+from demoreel.formats.lerobot.writer.kept_meta import KeptMeta
 from demoreel.formats.lerobot.writer.metadata import (
     FILE_PER_EPISODE,
     SHARED_FILES,
@@ -25,12 +27,14 @@ from demoreel.formats.lerobot.writer.metadata import (
     write_text_table,
 )
 from demoreel.formats.lerobot.writer.names import default_names, require_allowed, source_list
-from demoreel.formats.lerobot.writer.source import LEROBOT_META, VECTORS, SourceInfo, shared_content, with_info
+from demoreel.formats.lerobot.writer.source import LEROBOT_META, VECTORS, SourceInfo, shared_content, without_info
 from demoreel.formats.lerobot.writer.steps import DataFile, Statistics, Steps, VideoFile
 from demoreel.formats.options import Option
 from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
-from demoreel.formats.writing.metadata import NOTICE, Extras, write_folder
+from demoreel.formats.writing.credits import CARD, NOTICE, credits_of, is_carried, is_unedited_card
+from demoreel.formats.writing.metadata import Extras, write_folder
 from demoreel.formats.writing.naming import make_distinct
+from demoreel.formats.writing.privacy import is_private
 from demoreel.formats.writing.training import lacking_vectors
 from demoreel.output.parts import Receipt
 from demoreel.runtime.threads import usable_cores
@@ -41,7 +45,6 @@ _VIDEO_FILE_PIXEL_BYTES = 8 << 30  # a minute or two of encoding
 # LeRobot compares frame times as float32 to within 1e-4 s, which fails in longer videos.
 _VIDEO_FILE_SECONDS = 500
 _FILES_TO_SHARE = 8  # frames go into at least so many files, if there are the episodes, to keep the cores busy
-_REWRITTEN_META = ("episode_index", "tasks", "length", "dataset_", "data/", "videos/", "meta/")
 MODALITY = "meta/modality.json"
 _ALWAYS_TRUE = ("tools",)  # the functions that a policy may call, which depend on no episode
 _Entries = dict[str, dict[str, Any]]
@@ -57,6 +60,7 @@ class LeRobotWriter(Writer):
             "quality": Option(int, "That of the codec."),
             "keyframe_interval": Option(int, "How many video frames lie between key frames."),
             "modality": Option(bool, "Also write GR00T's modality.json."),
+            "license": Option(str, "The licence that the dataset card states, in place of the source's."),
         }
     )
     opened_by = "meta/info.json"
@@ -67,6 +71,7 @@ class LeRobotWriter(Writer):
     def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
         files, extras = DatasetFiles.of(read_info(folder)), Extras(request.data)
         groups = (files.data, list(files.text_lists.values()), *files.videos.values())
+        notices = set(map(without_info, credits_of(request.data).files().values()))
         declared = {as_path(file.path) for group in groups for file in group}
 
         def is_own(name: str) -> bool:
@@ -74,8 +79,11 @@ class LeRobotWriter(Writer):
                 return True
             if name == MODALITY and request.options["modality"]:  # often hand-written, so only for a new one
                 return True
+            if NOTICE.fullmatch(name):
+                content = (folder / name).read_bytes()
+                return is_unedited_card(content) or without_info(content) in notices
             original = shared_content(extras, name)
-            return original is not None and original == with_info(name, (folder / name).read_bytes())
+            return original is not None and original == (folder / name).read_bytes()
 
         return set(filter(is_own, names))
 
@@ -93,6 +101,8 @@ class LeRobotWriter(Writer):
 
     def default_names(self, request: Request) -> Mapping[str, str | LeftOut]:
         check_options(request.options)
+        if (licence := request.options["license"]) is not None and (not licence.strip() or is_private(licence)):
+            raise ValueError("license takes the name of a licence, such as 'cc-by-4.0', and no path.")
         return default_names(request)
 
     def place(self, request: Request, source: str, name: str) -> Mapped | LeftOut:
@@ -122,6 +132,7 @@ class _Layout:
         self._request, self._version, self._source_info = request, version, SourceInfo(request.data)
         self._steps = Steps(request, features)
         self._carried = _CarriedExtras(self._steps, self._source_info)
+        self._meta, self._credits = KeptMeta(request.data), credits_of(request.data, request.options["license"])
         self._data = self._data_files()
         self._videos = {one.name: self._video_files(one) for one in features if one.storage == "video"}
         videos = [file for files in self._videos.values() for file in files]
@@ -129,15 +140,10 @@ class _Layout:
         self.parts: list[DataFile | VideoFile] = [*self._data, *(replace(file, threads=threads) for file in videos)]
 
     def left_out(self) -> list[LeftOut]:
-        data, found = self._request.data, []
+        found = []
         if scattered := [repr(name) for name in self._request.splits if name not in self._splits()]:
             found.append(LeftOut(f"the splits {listing(scattered)}", "LeRobot's splits are unbroken runs of episodes"))
-        if any(episode.id != str(number) for number, episode in enumerate(data)):
-            found.append(LeftOut("episode ids", "episodes are numbered from 0, in the same order"))
-        rewritten = _REWRITTEN_META if self._source_info.is_lerobot else ()
-        if keys := [key for key in map(str, data[0].meta) if not key.startswith(rewritten)]:
-            found.append(LeftOut(f"episode metadata ({listing(keys, 5)})", "LeRobot has no place for it"))
-        return [*found, *self._carried.left_out()]
+        return [*found, *self._meta.left_out(), *self._carried.left_out()]
 
     def describe(self, folder: Path, receipts: Mapping[str, Receipt]) -> None:
         steps, meta = self._steps, folder / "meta"
@@ -150,8 +156,11 @@ class _Layout:
         write_json(meta / "stats.json", statistics.of_all())
         if self._request.options["modality"]:
             write_json(meta / "modality.json", modality(steps.features, self._source_info))
-        write_json(meta / "info.json", self._info() | self._carried.entries)
-        self._carried.write(folder, (meta / "info.json").read_bytes())
+        write_json(meta / "info.json", (info := self._info()) | self._carried.entries)
+        self._carried.write(folder)
+        meta_keys = dict.fromkeys(key for own in self._meta.metas for key in own)
+        for name, content in {**self._credits.files(), CARD: card(info, self._credits, meta_keys)}.items():
+            (folder / name).write_bytes(content)
 
     def _data_files(self) -> list[DataFile]:
         steps, version = self._steps, self._version
@@ -185,7 +194,9 @@ class _Layout:
         for number, rows in enumerate(self._places(self._data)):
             own = {name: next(places) for name, places in clips.items()}
             stats = statistics.of_episode(number)
-            yield EpisodeEntry(number, steps.tasks_of(number), steps.starts.item(number), rows, own, stats)
+            yield EpisodeEntry(
+                number, steps.tasks_of(number), steps.starts.item(number), rows, own, stats, self._meta.columns(number)
+            )
 
     def _places(self, files: Sequence[DataFile | VideoFile]) -> Iterator[FileSpan]:
         starts = self._steps.starts
@@ -198,10 +209,12 @@ class _Layout:
         return {name: f"{own[0]}:{own[-1] + 1}" for name, own in splits.items() if own[-1] + 1 - own[0] == len(own)}
 
     def _info(self) -> dict[str, Any]:
-        steps, version, source_info = self._steps, self._version, self._source_info
+        steps, version = self._steps, self._version
+        robots = {source.robot for source in self._credits.sources}  # which a pack has kept
+        robot = self._source_info.robot_type or (robots.pop() if len(robots) == 1 else None) or None
         fps = int(steps.fps) if steps.fps.is_integer() else steps.fps
         features = {one.name: one.declaration(version, fps) for one in steps.features}
-        return version.info(features, fps, steps.lengths, len(steps.tasks()), self._splits(), source_info.robot_type)
+        return version.info(features, fps, steps.lengths, len(steps.tasks()), self._splits(), robot)
 
 
 class _CarriedExtras:
@@ -226,7 +239,7 @@ class _CarriedExtras:
         self._files = [
             name
             for name in files
-            if NOTICE.fullmatch(name) or name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
+            if name in tables or (is_copy and name.startswith("meta/") and name != MODALITY)
             if name not in self._rewritten and shared_content(self._extras, name) is not None
         ]
         self.entries: dict[str, Any] = {
@@ -239,12 +252,17 @@ class _CarriedExtras:
         if MODALITY in self._extras.files and not self._has_modality:
             yield LeftOut(f"the source's {MODALITY}", "it is written only with modality=True (--modality)")
         why = "it may not be true of the output. Copy it if it is"
-        yield from self._extras.left_out({*self._files, *self._rewritten, *self.entries, MODALITY}, why)
+        notices = [
+            name
+            for name, paths in self._extras.files.items()
+            if NOTICE.fullmatch(name) and all(path.is_file() and is_carried(path) for path in paths if path)
+        ]
+        yield from self._extras.left_out({*notices, *self._files, *self._rewritten, *self.entries, MODALITY}, why)
 
-    def write(self, folder: Path, info: bytes) -> None:
+    def write(self, folder: Path) -> None:
         for name in self._files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(shared_content(self._extras, name, info) or b"")
+            (folder / name).write_bytes(shared_content(self._extras, name) or b"")
 
 
 def _is_whole_copy(steps: Steps, source_info: SourceInfo) -> bool:

@@ -30,6 +30,7 @@ class EpisodeEntry(NamedTuple):
     rows: FileSpan
     clips: dict[str, FileSpan]
     stats: dict[str, dict[str, Any]]
+    meta: dict[str, Any]  # an Arrow scalar for each column of its metadata
 
     @property
     def basics(self) -> dict[str, Any]:
@@ -64,7 +65,7 @@ class Version(NamedTuple):
             file.writelines(_line({"task_index": number, "task": task}) for number, task in enumerate(tasks))
         with (meta / "episodes.jsonl").open("w") as file, (meta / "episodes_stats.jsonl").open("w") as stats:
             for episode in episodes:
-                file.write(_line(episode.basics))
+                file.write(_line(episode.basics | {key: value.as_py() for key, value in episode.meta.items()}))
                 stats.write(_line({"episode_index": episode.number, "stats": episode.stats}))
 
     def info(
@@ -125,7 +126,7 @@ def episode_record(episode: EpisodeEntry, fps: float) -> dict[str, Any]:
         record[f"videos/{name}/to_timestamp"] = clip.stop / fps
     for name, stats in episode.stats.items():
         record |= {f"stats/{name}/{statistic}": values for statistic, values in stats.items()}
-    return record | file_of("meta/episodes", 0)
+    return record | file_of("meta/episodes", 0) | episode.meta
 
 
 def _line(record: dict[str, Any]) -> str:

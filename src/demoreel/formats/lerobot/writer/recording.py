@@ -22,12 +22,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from demoreel.dataset.editing import plain_meta
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field, array_kind
 from demoreel.errors import DataError, DataWarning, counted, listing
 from demoreel.formats.conventions import is_channels_first
 from demoreel.formats.images import encode_lossless
+from demoreel.formats.lerobot.episode_meta import RESERVED
 from demoreel.formats.lerobot.texts import MEMBERS
-from demoreel.formats.lerobot.writer.appending import GrowingDataset, naming_write_errors
+from demoreel.formats.lerobot.writer.appending import GrowingDataset, is_totalled, naming_write_errors
 from demoreel.formats.lerobot.writer.features import Feature, recorded_feature, why_unstorable
 from demoreel.formats.lerobot.writer.names import TIMESTAMP, allowed_name
 from demoreel.formats.lerobot.writer.steps import (
@@ -36,7 +38,7 @@ from demoreel.formats.lerobot.writer.steps import (
     Entry,
     TableWriter,
     counts_colours,
-    is_measured,
+    statistics_shape,
     value_statistics,
 )
 from demoreel.media.video_encoder import encode_video
@@ -48,6 +50,7 @@ _STEP_OVERHEAD_BYTES = 1024
 _ROW_GROUP_BYTES = 16 << 20
 _DEPTH_FRAMES, _DEPTH_STRIDE = 32, 4  # the statistics of depth are of so many frames at most, and every so many pixels
 _PNG_LEVEL = 1  # the fastest. At the usual one, a core cannot keep up with a depth camera
+_LEROBOT_GROUPS = ("data/", "videos/", "meta/", "stats/")
 _END = object()
 _Write = Callable[[IO[bytes], Iterator[Any]], None]
 
@@ -142,11 +145,12 @@ class Recorder:
         self._episode.features = features
         self._episode.add(values, task)
 
-    def end_episode(self, task: str = "") -> None:
+    def end_episode(self, task: str = "", *, meta: Mapping[str, Any] | None = None) -> None:
         """Make the current episode a part of the dataset. This waits until it is encoded and on the disk.
 
         Args:
             task: The task text of the steps that have none of their own.
+            meta: The episode's metadata, such as `{"success": True}`, which `episode.meta` gives back.
 
         Raises:
             DataError: If the episode has no step, or cannot be written. The message says whether to call this again.
@@ -155,12 +159,13 @@ class Recorder:
         task, dataset, before = _checked_text(TASK, task), self._dataset, self._dataset.episodes
         if self._episode is None or not self._episode.length:
             raise DataError("The episode has no step, so it cannot be ended. Add a step first.")
+        entries = _checked_meta({} if meta is None else meta, before)
         self._episode.finish()
         try:
             with naming_write_errors(
                 dataset.root, "So far this one is too: put that right, and call end_episode again."
             ):
-                self._episode.commit(task)
+                self._episode.commit(task, entries)
         finally:
             if dataset.episodes > before:
                 self._episode = None
@@ -311,6 +316,15 @@ def _checked_text(key: str, value: Any) -> str:
     raise DataError(f"{key!r} must be a text that UTF-8 can hold, not {value!r:.80}.")
 
 
+def _checked_meta(meta: Mapping[str, Any], episode: int) -> dict[str, Any]:
+    if not isinstance(meta, Mapping):
+        raise TypeError(f"meta takes a dict, not {meta!r:.80}.")
+    entries: dict[str, Any] = plain_meta(meta, str(episode))
+    if taken := [key for key in entries if key in RESERVED or key.startswith(_LEROBOT_GROUPS)]:
+        raise DataError(f"LeRobot keeps the name {taken[0]!r} for an entry of its own. Use another.")
+    return entries
+
+
 def _checked_copy(key: str, value: Any, field: Field) -> Any:
     if field.kind == "text":
         return _checked_text(key, value)
@@ -418,7 +432,7 @@ class _Episode:
         with suppress(Exception):  # whatever went wrong concerns only these steps
             self.finish()
 
-    def commit(self, task: str) -> None:
+    def commit(self, task: str, meta: Mapping[str, Any]) -> None:
         dataset = self._dataset
         features = dataset.features or {
             **self.features,
@@ -436,18 +450,16 @@ class _Episode:
         }
         blocks = self._write_table(table := dataset.scratch / "table", columns, derived)
         numbers = {key: np.concatenate(own) for key, own in blocks.items()}
-        stats = {key: value_statistics(partial(iter, [own]), own.shape[1:], len(own)) for key, own in numbers.items()}
+        stats = {key: value_statistics(partial(iter, [own]), own.shape[1:], len(tasks)) for key, own in numbers.items()}
         stats |= {key: one.statistics() for key, one in self._pictures.items()}
         videos = {key: self._streams[key].path for key, one in features.items() if one.storage == "video"}
-        dataset.commit(features, tasks, {"": table, **videos}, stats, numbers)
+        dataset.commit(features, tasks, {"": table, **videos}, stats, numbers, meta)
 
     def _write_table(
         self, path: Path, columns: Sequence[Feature], derived: Mapping[str, np.ndarray]
     ) -> dict[str, list[np.ndarray]]:
         """Write the data file, a few steps at a time. Returns the values of the features of numbers to be measured."""
-        measured: dict[str, list[np.ndarray]] = {
-            one.name: [] for one in columns if one.storage == "values" and is_measured(one)
-        }
+        measured: dict[str, list[np.ndarray]] = {one.name: [] for one in columns if is_totalled(one)}
         most = max(1, _ROW_GROUP_BYTES // sum(one.field.nbytes for one in columns))
         with ExitStack() as stack:
             table = stack.enter_context(closing(TableWriter(stack.enter_context(path.open("wb")), columns)))
@@ -460,7 +472,7 @@ class _Episode:
                     own = derived[key][first : first + most] if key in derived else [row[key] for row in block[""]]
                     block[key] = np.array(own, one.field.dtype)
                     if key in measured:
-                        measured[key].append(block[key].reshape(len(own), *one.field.shape or (1,)))
+                        measured[key].append(block[key].reshape(-1, *statistics_shape(one)))
                 table.add([block[one.name] for one in columns])
         return measured
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
-from demoreel.formats.writing.metadata import NOTICE, Extras
+from demoreel.formats.writing.metadata import Extras
 from demoreel.storage.documents import read_json
 from demoreel.storage.files import children
 from demoreel.storage.locations import Location
@@ -97,17 +97,17 @@ def extra_entries(root: Location) -> dict[str, Any]:
     return {name: value for name, value in info.items() if value is not None and not _LEROBOT_INFO.fullmatch(name)}
 
 
-def shared_content(extras: Extras, name: str, info: bytes = b"") -> bytes | None:
-    """Return an extra file as all the sources have it, or None if they differ. A README then quotes `info`."""
+def shared_content(extras: Extras, name: str) -> bytes | None:
+    """Return an extra file as all the sources have it, or None if they differ."""
     if not (paths := extras.files.get(name)) or not all(path and path.is_file() for path in paths):
         return None
-    contents = {with_info(name, path.read_bytes(), info) for path in paths if path}
+    contents = {path.read_bytes() for path in paths if path}
     return contents.pop() if len(contents) == 1 else None
 
 
-def with_info(name: str, content: bytes, info: bytes = b"") -> bytes:
-    """Return the content of a file, with `info` in place of any info.json that it quotes."""
-    return _INFO_IN_README.sub(lambda _: b"\n" + info, content) if NOTICE.fullmatch(name) else content
+def without_info(content: bytes) -> bytes:
+    """Return a README without any info.json that it quotes."""
+    return _INFO_IN_README.sub(b"", content)
 
 
 def _files_below(folder: Location) -> Iterator[Location]:

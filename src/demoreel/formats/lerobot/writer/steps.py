@@ -345,17 +345,15 @@ class Statistics:
         }
 
     def _of_values(self, feature: Feature, episodes: Sequence[int]) -> Entry:
-        steps, is_depth = self._steps, feature.storage != "values"
+        steps, shape = self._steps, statistics_shape(feature)
+        is_sampled = feature.storage != "values" or math.prod(feature.field.shape) > MOST_DIMENSIONS
 
         def blocks() -> Iterator[np.ndarray]:
             for episode in episodes:
-                if is_depth:
-                    yield from (frame.reshape(-1) for frame in _sampled_frames(steps, feature, episode))
-                else:
-                    yield from steps.pieces(feature, episode)
+                pieces = _sampled_frames(steps, feature, episode) if is_sampled else steps.pieces(feature, episode)
+                yield from (piece.reshape(-1, *shape) for piece in pieces)
 
-        shape = (1, 1, 1) if is_depth else feature.field.shape or (1,)
-        count = sum(min(steps.lengths[one], _SAMPLED_FRAMES) if is_depth else steps.lengths[one] for one in episodes)
+        count = sum(min(steps.lengths[one], _SAMPLED_FRAMES) if is_sampled else steps.lengths[one] for one in episodes)
         return value_statistics(blocks, shape, count)
 
 
@@ -386,8 +384,13 @@ def is_measured(feature: Feature) -> bool:
     if feature.storage in ("image", "video"):
         return True
     # LeRobot refuses statistics under a name with "image" in it unless they are shaped like a camera's.
-    field = feature.field
-    return field.kind != "text" and math.prod(field.shape) <= MOST_DIMENSIONS and "image" not in feature.name
+    is_narrow = statistics_shape(feature)[-1] <= MOST_DIMENSIONS
+    return feature.field.kind != "text" and is_narrow and "image" not in feature.name
+
+
+def statistics_shape(feature: Feature) -> tuple[int, ...]:
+    """LeRobot measures an array along its last axis alone, and cannot add its own episodes to any other shape."""
+    return feature.field.shape[-1:] or (1,) if feature.storage == "values" else (1, 1, 1)
 
 
 def _of_counts(counts: np.ndarray, frames: int) -> Entry:
