@@ -30,7 +30,7 @@ def test_a_dataset_is_made_of_arrays(tmp_path):
     stats = {"action": value_statistics(lambda: iter([numbers["action"]]), (2,), 6)}
     stats[CAMERA] = merge_colours([colours.receipt()])
     (meta := tmp_path / "meta").mkdir()
-    version.write_lists(meta, ["wipe"], iter([EpisodeEntry(0, ["wipe"], 0, FileSpan(0, 0, 6), {}, stats)]), 10)
+    version.write_lists(meta, ["wipe"], iter([EpisodeEntry(0, ["wipe"], 0, FileSpan(0, 0, 6), {}, stats, {})]), 10)
     write_json(meta / "stats.json", stats)
     declared = {feature.name: feature.declaration(version, 10) for feature in features}
     write_json(meta / "info.json", version.info(declared, 10, [6], 1, {"train": "0:1"}, None))

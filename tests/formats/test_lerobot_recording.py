@@ -77,7 +77,7 @@ def test_what_is_added_is_read_back_although_the_buffers_are_used_again(tmp_path
         else:
             np.testing.assert_array_equal(found.reshape(np.shape(wanted)), wanted)
     assert findings(data.path) == []
-    assert sorted(path.name for path in data.path.iterdir()) == ["data", "meta", "videos"]
+    assert sorted(path.name for path in data.path.iterdir()) == ["README.md", "data", "meta", "videos"]
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_every_state_that_a_commit_goes_through_opens_and_is_continued(tmp_path,
         for ended in range(2):
             add_episode(recorder, ended, 1, f"task {ended}")
             assert moved[-1].parent.stat().st_ino in flushed
-    assert len(states) == 12
+    assert len(states) == 13
     for state, ended in states:
         if ended:
             assert actions(state) in ([[0]], [[0], [1]])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from demoreel.errors import DamageError
-from demoreel.formats.pack.metadata import dtype_from_json, from_json, to_json
+from demoreel.formats.typed_json import dtype_from_json, from_json, to_json
 from demoreel.storage.decoding import Object, blaming, get_entry
 from demoreel.storage.documents import version_fault
 

@@ -13,7 +13,7 @@ from demoreel.dataset.column import Gap, LostRows
 from demoreel.dataset.field import TEXT, Field, Kind
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.pack import MANIFEST, UNFINISHED
-from demoreel.formats.pack.metadata import dtype_from_json, dtype_to_json
+from demoreel.formats.typed_json import dtype_from_json, dtype_to_json
 from demoreel.storage import limits
 from demoreel.storage.decoding import Count, Object, blaming, decode, get_entry
 from demoreel.storage.documents import read_json, version_fault

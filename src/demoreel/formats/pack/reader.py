@@ -14,7 +14,8 @@ from demoreel.dataset.field import MIXED_FLIP
 from demoreel.dataset.small_columns import SmallColumn, is_small
 from demoreel.dataset.source import OpenOptions, Original, Source
 from demoreel.errors import DamageError, DataError, Problem
-from demoreel.formats.pack import MANIFEST, REMEDY, metadata
+from demoreel.formats import typed_json
+from demoreel.formats.pack import MANIFEST, REMEDY
 from demoreel.formats.pack.index import CODE, FieldIndex, encoded_extents, index_fields
 from demoreel.formats.pack.manifest import Block, Manifest, read_manifest
 from demoreel.formats.saved_meaning import with_flips, with_saved_meaning
@@ -89,7 +90,7 @@ def _flips_without_meaning(manifest: Manifest) -> dict[str, str]:
 def _episode_meta(index: FieldIndex, episode: int) -> dict[str, Any]:
     ((file, data),) = index.read_encoded(np.array([episode]))
     try:
-        return dict(json.loads(bytes(data), object_hook=metadata.from_json))
+        return dict(json.loads(bytes(data), object_hook=typed_json.from_json))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(f"{file.path} is corrupt ({error}). {REMEDY}") from error
 

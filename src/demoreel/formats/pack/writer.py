@@ -13,8 +13,8 @@ from demoreel.dataset.derived_columns import resize_frames
 from demoreel.dataset.field import TEXT_FIELD, Field
 from demoreel.dataset.view import View
 from demoreel.errors import DataError
+from demoreel.formats import typed_json
 from demoreel.formats.images import encode_jpeg
-from demoreel.formats.pack import metadata
 from demoreel.formats.pack.manifest import Encoding
 from demoreel.formats.pack.reader import decode_jpeg_into
 from demoreel.formats.pack.shards import ShardWriter
@@ -174,7 +174,7 @@ class MetaShard:
 
 
 def encoded_meta(data: View, position: int) -> bytes:
-    return json.dumps(metadata.to_json(data[position].meta)).encode()
+    return json.dumps(typed_json.to_json(data[position].meta)).encode()
 
 
 def _squared_error(frame: np.ndarray, encoded: bytes) -> float:
