@@ -23,6 +23,8 @@ UNKNOWN = -1  # its value where nothing states the outcome
 _GROUP = r"((next|infos?|meta|metadata|episode_metadata)[/.])?(is_)?(episode_)?"
 _SUCCEEDED = re.compile(_GROUP + r"(success(ful)?|succeeded)", re.IGNORECASE)
 _FAILED = re.compile(_GROUP + r"(fail(ed|ure)?)", re.IGNORECASE)
+# DROID's recorder moves each episode into one of two folders, and its RLDS keeps only the path.
+_DROID_PATH, _DROID_FOLDER = "recording_folderpath", re.compile(r"/(success|failure)(?=/)")
 _WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -62,6 +64,8 @@ def outcome_in(meta: Mapping[str, Any]) -> Outcome | None:
         is_set, means_success = bool(_truth(meta[key])), bool(_SUCCEEDED.fullmatch(key))
         if means_success or is_set:  # an episode that did not fail may only have run out of time
             return Outcome(is_set and means_success, f"its metadata {key!r}")
+    if isinstance(path := meta.get(_DROID_PATH), str) and (folders := _DROID_FOLDER.findall(path)):
+        return Outcome(folders[-1] == "success", f"its metadata {_DROID_PATH!r}")
     return None
 
 

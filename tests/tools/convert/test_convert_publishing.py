@@ -173,6 +173,21 @@ def test_paths_accounts_and_credentials_are_left_out(tmp_path):
     assert f"episode metadata ({', '.join(private)})" in [item.what for item in done.left_out]
 
 
+def test_an_outcome_outlasts_the_path_that_stated_it(tmp_path):
+    metas = [{"recording_folderpath": f"/nfs/lab/{folder}/day/recordings"} for folder in ("success", "failure", "x")]
+    output = dr.open(dr.convert(described(metas), tmp_path / "out", "lerobot"))
+    assert [episode.meta.get("success") for episode in output] == [True, False, None]
+
+
+def test_only_the_hubs_address_is_given_for_a_remote_source(tmp_path, hub, web):
+    local = credited(tmp_path / "wiping", README_md=CARD).path
+    on_hub, on_web = hub.put(local), web.put(local).replace("://", "://ann:secret@")
+    front, text = card_of(dr.convert(dr.merge([dr.open(on_hub), dr.open(on_web)]), tmp_path / "out", "lerobot"))
+    repository = on_hub.removeprefix("hf://").removesuffix("/wiping")
+    assert front["license"] == "cc-by-4.0" and f"<https://huggingface.co/{repository}>" in text
+    assert "secret" not in text and "127.0.0.1" not in text
+
+
 def test_users_text_stays_text_in_the_card(tmp_path):
     data = described([{"<b>x</b>": 1}]).describe(names={"action": ["a|b\n# c", "[d](e)"]})
     _, text = card_of(dr.convert(data, tmp_path / "out", "lerobot"))
