@@ -1,6 +1,7 @@
 """The recorder: what it writes, what it refuses, and what is left when it dies."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -287,3 +288,57 @@ def test_python_ints_give_way_to_floats_until_an_episode_has_ended(tmp_path, lat
     assert episode["action"][:].tolist() == [[0, 1], [0.5, 1.5]][discards:]
     assert episode["reward"][:].ravel().tolist() == [0, 0.25][discards:]
     assert (episode["action"][:].dtype, episode["label"][:].dtype) == (np.asarray(later).dtype, np.int64)
+
+
+def test_another_thread_may_end_an_episode_and_no_step_is_lost(tmp_path, monkeypatch):
+    publish, arrived = appending.GrowingDataset.publish, threading.Event()
+
+    class Watched:
+        """The recorder's lock, which tells when the loop has come to it."""
+
+        def __enter__(self):
+            if threading.current_thread() is loop:
+                arrived.set()
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    def publish_as_the_loop_adds(dataset):
+        if dataset.episodes == 1 and not arrived.is_set():
+            loop.start()
+            arrived.wait()
+        publish(dataset)
+
+    with dr.Recorder(tmp_path, fps=30) as recorder:
+        loop = threading.Thread(target=recorder.add, args=(numbers(4),))
+        lock, recorder._lock = recorder._lock, Watched()
+        monkeypatch.setattr(appending.GrowingDataset, "publish", publish_as_the_loop_adds)
+        add_episode(recorder, make=numbers)
+        loop.join()
+        add_episode(recorder, 5, 1, make=numbers)
+    assert actions(tmp_path) == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_a_recorder_that_is_never_closed_reports_its_steps_and_ends_its_threads(tmp_path):
+    before, recorder = set(threading.enumerate()), dr.Recorder(tmp_path, fps=30)
+    add_episode(recorder, make=numbers)
+    recorder.add(numbers(4))
+    own = [thread for thread in set(threading.enumerate()) - before if thread.name == "demoreel-recorder"]
+    with pytest.warns(dr.DataWarning, match="1 step of .* discarded"):
+        del recorder
+        gc.collect()
+    assert own and not any(thread.is_alive() for thread in own)
+    with dr.Recorder(tmp_path, fps=30) as recorder:
+        add_episode(recorder, 5, 1, make=numbers)
+    assert actions(tmp_path) == [[0, 1, 2, 3], [5]]
+
+
+def test_episodes_are_not_called_safe_if_their_folder_is_gone(tmp_path):
+    with dr.Recorder(tmp_path / "data", fps=30) as recorder:
+        add_episode(recorder, make=numbers)
+        (tmp_path / "data").rename(tmp_path / "moved")
+        with pytest.raises(dr.DataError, match="data is gone: it was moved or deleted"):
+            add_episode(recorder, make=numbers)
+        recorder.discard_episode()
+    assert (actions(tmp_path / "moved"), (tmp_path / "data").exists()) == ([[0, 1, 2, 3]], False)

@@ -66,6 +66,10 @@ def naming_write_errors(root: Path, advice: str = "") -> Iterator[None]:
     except OSError as error:
         if isinstance(error, DataError):
             raise
+        if isinstance(error, FileNotFoundError) and not root.exists():
+            raise OutputError(
+                f"{root} is gone: it was moved or deleted, or its disk was. Make a new recorder."
+            ) from error
         cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror or error
         raise OutputError(
             f"{root} cannot be written: {cause}. The ended episodes are safe. {advice}".strip()

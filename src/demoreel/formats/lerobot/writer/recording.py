@@ -10,6 +10,7 @@ import pickle
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -59,7 +60,8 @@ class Recorder:
     """Records episodes from a control loop, as a LeRobot v3.0 dataset.
 
     An episode is safe once `end_episode` has returned: whenever the process is killed or the power fails, the dataset
-    opens with it, and the next recorder continues there. Use a recorder from one thread at a time.
+    opens with it, and the next recorder continues there. Another thread, such as a keyboard listener's, may end
+    or discard an episode: `add` waits meanwhile, and its step begins the next one.
 
     Args:
         path: A local folder. It is new or empty, or holds a LeRobot v3.0 dataset, which is then continued.
@@ -101,7 +103,8 @@ class Recorder:
         self._features = {key: one for key, one in self._dataset.features.items() if key not in DERIVED}
         self._episode: _Episode | None = None
         self._whole: dict[str, int] = {}  # the largest size under each key that has had only Python's ints
-        self._is_closed = False
+        self._is_closed, self._lock = False, threading.RLock()
+        self._if_forgotten: weakref.finalize[Any, Recorder] | None = None
         try:
             if self._features:
                 self._require_as_stated(self._features)
@@ -124,26 +127,29 @@ class Recorder:
             DataError: If a key, a shape or a dtype is not the dataset's, in which case the step is not added and the
                 episode can go on. Or if the episode cannot be written, as on a full disk.
         """
-        self._require_open()
-        if not isinstance(step, Mapping):
-            raise TypeError(f"A step is a dict with a value for each feature, not {type(step).__name__}.")
-        features = self._features or self._first_features(step)
-        if len(step) - (TASK in step) != len(features) or not features.keys() <= step.keys():
-            lacking, surplus = [key for key in features if key not in step], step.keys() - {TASK, *features}
-            faults = [f"lacks {listing(list(map(repr, lacking)))}"] * bool(lacking)
-            faults += [f"also has {listing(sorted(map(repr, surplus)))}"] * bool(surplus)
-            raise DataError(f"The step {' and '.join(faults)}. Every step of {self._dataset.root} has the same keys.")
-        whole = self._whole if self._features else dict.fromkeys(features, 0)
-        if whole and not self._dataset.episodes:
-            features, whole = _widened(features, step, whole)
-        values = {key: _checked_copy(key, step[key], feature.field) for key, feature in features.items()}
-        task = _checked_text(TASK, step[TASK]) if TASK in step else None
-        self._features, self._whole = features, whole
-        if self._episode is None:
-            self._begin()
-        assert self._episode is not None
-        self._episode.features = features
-        self._episode.add(values, task)
+        with self._lock:
+            self._require_open()
+            if not isinstance(step, Mapping):
+                raise TypeError(f"A step is a dict with a value for each feature, not {type(step).__name__}.")
+            features = self._features or self._first_features(step)
+            if len(step) - (TASK in step) != len(features) or not features.keys() <= step.keys():
+                lacking, surplus = [key for key in features if key not in step], step.keys() - {TASK, *features}
+                faults = [f"lacks {listing(list(map(repr, lacking)))}"] * bool(lacking)
+                faults += [f"also has {listing(sorted(map(repr, surplus)))}"] * bool(surplus)
+                raise DataError(
+                    f"The step {' and '.join(faults)}. Every step of {self._dataset.root} has the same keys."
+                )
+            whole = self._whole if self._features else dict.fromkeys(features, 0)
+            if whole and not self._dataset.episodes:
+                features, whole = _widened(features, step, whole)
+            values = {key: _checked_copy(key, step[key], feature.field) for key, feature in features.items()}
+            task = _checked_text(TASK, step[TASK]) if TASK in step else None
+            self._features, self._whole = features, whole
+            if self._episode is None:
+                self._begin()
+            assert self._episode is not None
+            self._episode.features = features
+            self._episode.add(values, task)
 
     def end_episode(self, task: str = "", *, meta: Mapping[str, Any] | None = None) -> None:
         """Make the current episode a part of the dataset. This waits until it is encoded and on the disk.
@@ -155,24 +161,25 @@ class Recorder:
         Raises:
             DataError: If the episode has no step, or cannot be written. The message says whether to call this again.
         """
-        self._require_open()
-        task, dataset, before = _checked_text(TASK, task), self._dataset, self._dataset.episodes
-        if self._episode is None or not self._episode.length:
-            raise DataError("The episode has no step, so it cannot be ended. Add a step first.")
-        entries = _checked_meta({} if meta is None else meta, before)
-        self._episode.finish()
-        try:
-            with naming_write_errors(
-                dataset.root, "So far this one is too: put that right, and call end_episode again."
-            ):
-                self._episode.commit(task, entries)
-        finally:
-            if dataset.episodes > before:
-                self._episode = None
-        with naming_write_errors(dataset.root, "So is this one, which appears with the next episode or recorder."):
-            dataset.publish()
-        with suppress(DataError):  # the episode is safe, and the next step meets the fault again
-            self._begin()
+        with self._lock:
+            self._require_open()
+            task, dataset, before = _checked_text(TASK, task), self._dataset, self._dataset.episodes
+            if self._episode is None or not self._episode.length:
+                raise DataError("The episode has no step, so it cannot be ended. Add a step first.")
+            entries = _checked_meta({} if meta is None else meta, before)
+            self._episode.finish()
+            try:
+                with naming_write_errors(
+                    dataset.root, "So far this one is too: put that right, and call end_episode again."
+                ):
+                    self._episode.commit(task, entries)
+            finally:
+                if dataset.episodes > before:
+                    self._go_on_with(None)
+            with naming_write_errors(dataset.root, "So is this one, which appears with the next episode or recorder."):
+                dataset.publish()
+            with suppress(DataError):  # the episode is safe, and the next step meets the fault again
+                self._begin()
 
     def discard_episode(self) -> None:
         """Forget the steps that were added since the last episode ended.
@@ -182,10 +189,11 @@ class Recorder:
             ...     recorder.add({"action": [0.5, 1.0]})
             ...     recorder.discard_episode()
         """
-        self._require_open()
-        self._abandon()
-        with suppress(DataError):  # the next step meets the fault again
-            self._begin()
+        with self._lock:
+            self._require_open()
+            self._abandon()
+            with suppress(DataError):  # the next step meets the fault again
+                self._begin()
 
     def close(self) -> None:
         """Let go of the folder, as a `with` block does. The steps of an episode that was not ended are discarded.
@@ -197,11 +205,10 @@ class Recorder:
             >>> recorder = dr.Recorder("attempts", fps=30)
             >>> recorder.close()
         """
-        steps = self._episode.length if self._episode else 0
-        self._close()
-        if steps:
-            text = f"{counted(steps, 'step')} of {self._dataset.root} were discarded, as end_episode was not called."
-            warnings.warn(text, DataWarning, stacklevel=2)
+        with self._lock:
+            steps = self._episode.length if self._episode else 0
+            self._close()
+        _warn_of_discarded(steps, self._dataset.root)
 
     def __enter__(self) -> "Recorder":
         return self
@@ -216,24 +223,33 @@ class Recorder:
         return f"<Recorder {str(self._dataset.root)!r}: {counted(self._dataset.episodes, 'episode')}>"
 
     def _close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            try:
-                self._abandon()
-            finally:
-                self._dataset.close()
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                try:
+                    self._abandon()
+                finally:
+                    self._dataset.close()
 
     def _begin(self) -> None:
         """Start the next episode's encoders now. That holds Python's lock for long, which a control loop would feel."""
         if self._features:
             with naming_write_errors(self._dataset.root):
                 self._dataset.clear_scratch()
-                self._episode = _Episode(self._dataset, self._features)
+                self._go_on_with(_Episode(self._dataset, self._features))
 
     def _abandon(self) -> None:
-        episode, self._episode = self._episode, None
-        if episode is not None:
+        if (episode := self._episode) is not None:
+            self._go_on_with(None)
             episode.abandon()
+
+    def _go_on_with(self, episode: "_Episode | None") -> None:
+        """An episode's threads would outlive a recorder that is never closed, and its steps would go without a word."""
+        self._episode = episode
+        if self._if_forgotten is not None:
+            self._if_forgotten.detach()
+        if episode is not None:
+            self._if_forgotten = weakref.finalize(self, _give_up, episode, self._dataset, os.getpid())
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -264,6 +280,20 @@ class Recorder:
             if (field := features[key].field).names != names:
                 own = f"named {listing(field.names, 30)}" if field.names else "without names"
                 raise DataError(f"{key!r} is {field.shape} {own}, which does not fit the names {listing(names, 30)}.")
+
+
+def _give_up(episode: "_Episode", dataset: GrowingDataset, owner: int) -> None:
+    if os.getpid() == owner:  # a forked process has none of the threads
+        episode.abandon()
+        dataset.close()
+        _warn_of_discarded(episode.length, dataset.root)
+
+
+def _warn_of_discarded(steps: int, root: Path) -> None:
+    if steps:
+        verb = "was" if steps == 1 else "were"
+        text = f"{counted(steps, 'step')} of {root} {verb} discarded, as end_episode was not called."
+        warnings.warn(text, DataWarning, stacklevel=3)
 
 
 def _feature_for(key: str, value: Any) -> Feature:
