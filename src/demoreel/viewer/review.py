@@ -1,5 +1,6 @@
 """Put what `check` and `rank` found into the form that the pages show: short texts, and places to link to."""
 
+import re
 from typing import Any
 
 from demoreel.dataset.small_columns import is_small
@@ -8,6 +9,7 @@ from demoreel.errors import listing
 from demoreel.tools.check.report import CheckResult, Finding, path_shortener
 from demoreel.tools.rank.results import RankResult, Reason
 
+_MOST_NAMED = 3
 _UNBROKEN = ("frozen-camera",)  # codes whose number of "steps" follow one another
 
 
@@ -19,6 +21,7 @@ def describe_findings(data: View, report: CheckResult) -> dict[str, Any]:
             **{name: getattr(one, name) for name in ("code", "severity", "episode", "field", "cause", "remedy")},
             "text": shorten(one.text),
             "spans": _spans(one, lengths.get(one.episode or "")),
+            "namesEpisode": _names_episode(one),
             "covers": one.numbers.get("episode_ids"),
         }
         for one in report.findings
@@ -50,6 +53,14 @@ def concerns(finding: dict[str, Any], episode: str) -> bool:
     return bool(finding["code"] != "empty-episode")  # which is of a file that no episode comes from
 
 
+def _names_episode(finding: Finding) -> bool:
+    """Tell whether a reader's sentence holds the episode's id itself. A bare number may be anything else."""
+    if finding.episode is None:
+        return False
+    name = f"episode {finding.episode}" if finding.episode.isdigit() else finding.episode
+    return bool(re.search(rf"(?:^|[\s/]){re.escape(name)}[:,.]?(?:\s|$)", finding.text))
+
+
 def _spans(finding: Finding, length: int | None) -> list[dict[str, int | None]]:
     """List the steps concerned, each run as its first `step` and the `stop` after its last, if that is known."""
     numbers, step = finding.numbers, finding.step
@@ -65,5 +76,5 @@ def _unchecked(data: View) -> list[str]:
     large = {key: column for key, column in data.source.columns.items() if not is_small(column.field)}
     videos = [key for key, column in large.items() if column.is_video]
     sampled = [key for key in large if key not in videos]
-    texts = [f"the video of {listing(videos)}"] if videos else []
-    return texts + ([f"all but a sample of {listing(sampled)}"] if sampled else [])
+    texts = [f"the video of {listing(videos, _MOST_NAMED)}"] if videos else []
+    return texts + ([f"most steps of {listing(sampled, _MOST_NAMED)}"] if sampled else [])

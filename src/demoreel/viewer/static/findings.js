@@ -100,7 +100,7 @@ export const suspectBadge = ({ reasons }) =>
 
 export function reasonLine(episode, reason, reveal = null) {
   const links = placesOf(reason).map((place) => {
-    const words = stepWords(place) ?? place.field;
+    const words = stepWords(place) ?? (place.field && "Show"); // its text names the field
     return words && [" ", placeLink(episode, place, words, reveal)];
   });
   return element("p.reason", reason.text, links);
@@ -123,7 +123,9 @@ function groupContents(group, reveal) {
 function findingLine(finding, reveal) {
   const places = where(finding, reveal).filter(Boolean);
   const separated = places.map((place, at) => [place, at + 1 < places.length ? ", " : ": "]);
-  return element("p.finding", separated, finding.text);
+  const isLinked = places.length > 0 || reveal || finding.episode === null;
+  const last = !isLinked && [" ", placeLink(finding.episode, {}, "Show", null)];
+  return element("p.finding", separated, finding.text, last);
 }
 
 /** Links to a finding's places. On an episode's own page, which has `reveal`, they leave out its id. */
@@ -131,7 +133,7 @@ function where(finding, reveal) {
   const { episode, field } = finding;
   if (episode === null && !reveal) return [field && element("span.place", field)];
   return placesOf(finding).map((place, number) => {
-    const named = number ? [] : [reveal ? null : episodeName(episode), field];
+    const named = number ? [] : [reveal || finding.namesEpisode ? null : episodeName(episode), field];
     const words = [...named, stepWords(place)].filter(Boolean).join(" · ");
     return words && placeLink(episode, place, words, reveal);
   });

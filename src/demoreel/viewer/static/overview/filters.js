@@ -19,33 +19,32 @@ const FILTERS = {
 const plain = (text) => text.toLowerCase().replace(/\s+/g, " ").trim();
 
 export class Filters {
-  #search;
+  search;
   #menus;
   #keywords = new Set([...MARKS, ...FILTERS.finding.leading]);
 
   constructor(query, onChange) {
-    this.#search = element("input", {
+    this.search = element("input", {
       type: "search",
-      placeholder: "Search ids, tasks, findings and marks",
-      title: 'Put a "phrase" in quotes',
+      placeholder: "Search",
+      title: 'Search ids, tasks, findings and marks. Put a "phrase" in quotes.',
       ariaLabel: "Search episodes",
       value: query.get("q") ?? "",
       oninput: onChange,
     });
     this.#menus = Object.keys(FILTERS).map((name) => new Menu(name, query.get(name) ?? "", onChange));
     const onclick = () => {
-      for (const control of [this.#search, ...this.#menus]) control.value = "";
-      this.#search.focus();
+      for (const control of [this.search, ...this.#menus]) control.value = "";
+      this.search.focus();
       onChange();
     };
-    this.search = this.#search;
     this.clear = element("button.quiet", { onclick }, "Clear filters");
     this.element = element("div.filters", this.#menus.map((menu) => menu.element), this.clear);
   }
 
   /** The search and the filters, as an address has them. */
   get query() {
-    return Object.fromEntries([["q", this.#search.value], ...this.#menus.map(({ name, value }) => [name, value])]);
+    return Object.fromEntries([["q", this.search.value], ...this.#menus.map(({ name, value }) => [name, value])]);
   }
 
   /** Whether findings that are yet to come could let more episodes through. */
@@ -79,7 +78,7 @@ export class Filters {
 
   /** A whole task finds that task alone, and names of marks and severities find those. Other terms may be anywhere. */
   #searched(episodes) {
-    const typed = plain(this.#search.value);
+    const typed = plain(this.search.value);
     if (!typed) return episodes;
     const words = typed.split(" ");
     if (words.every((word) => this.#keywords.has(word))) {

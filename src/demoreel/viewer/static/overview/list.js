@@ -11,13 +11,14 @@ const PAGE_SIZE = 25;
 const MOST_REASONS = 2; // in a row. The episode's page has them all.
 const collator = new Intl.Collator("en", { numeric: true });
 const placeOf = ({ rank }) => rank?.place ?? Number.MAX_SAFE_INTEGER;
+const byText = (a, b) => (a === b ? 0 : collator.compare(a, b));
 const COLUMNS = {
   episode: { title: "Episode", order: (a, b) => a.position - b.position },
-  task: { title: "Task", order: (a, b) => (a.task === b.task ? 0 : collator.compare(a.task, b.task)) },
+  task: { title: "Task", order: (a, b) => byText(a.task, b.task) },
   length: { title: "Steps", order: (a, b) => a.length - b.length },
   findings: { title: "Findings", order: (a, b) => b.gravity - a.gravity },
   rank: { title: "Rank", order: (a, b) => placeOf(a) - placeOf(b) },
-  mark: { title: "Mark", order: (a, b) => !a.marks.length - !b.marks.length || collator.compare(a.marks, b.marks) },
+  mark: { title: "Mark", order: (a, b) => !a.marks.length - !b.marks.length || byText(`${a.marks}`, `${b.marks}`) },
 };
 
 export class EpisodeList {
