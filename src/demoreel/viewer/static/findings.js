@@ -77,7 +77,13 @@ export function findingPanels(id, reveal, signal = null) {
     element: element(
       "div.review",
       panel("Findings", element("div.found", later(findings, "Checking…"))),
-      panel("Rank", element("div.ranked", later(async () => episodeRank(await ranking, reveal), "Ranking…"))),
+      panel(
+        "Rank",
+        element(
+          "div.ranked",
+          later(async () => episodeRank(await ranking, reveal), "Ranking…"),
+        ),
+      ),
     ),
     found: report.then(
       (answer) => own(answer).flatMap((one) => placesOf(one).map((place) => ({ ...one, ...place }))),
@@ -108,7 +114,10 @@ export function reasonLine(episode, reason, reveal = null) {
 
 function groupTitle(group) {
   const { severity } = group[0];
-  return [element(`span.badge.${severity}`, sign(severity), counts(group)), element("span.faint.severity", { ariaHidden: true }, severity)];
+  return [
+    element(`span.badge.${severity}`, sign(severity), counts(group)),
+    element("span.faint.severity", { ariaHidden: true }, severity),
+  ];
 }
 
 function groupContents(group, reveal) {

@@ -12,7 +12,11 @@ const MARKS = ["keep", "drop", "unmarked", "trimmed", "success", "failure", "rel
 const FILTERS = {
   task: { all: "All tasks", valuesOf: ({ task }) => [task || "(no task)"], leading: [] },
   split: { all: "All splits", valuesOf: ({ splits }) => splits, leading: [] },
-  mark: { all: "All marks", valuesOf: ({ verdict, marks }) => (verdict ? marks : [...marks, "unmarked"]), leading: MARKS },
+  mark: {
+    all: "All marks",
+    valuesOf: ({ verdict, marks }) => (verdict ? marks : [...marks, "unmarked"]),
+    leading: MARKS,
+  },
   finding: { all: "All findings", valuesOf: ({ tags }) => tags, leading: [...SEVERITIES, "suspect"] },
 };
 
@@ -39,7 +43,11 @@ export class Filters {
       onChange();
     };
     this.clear = element("button.quiet", { onclick }, "Clear filters");
-    this.element = element("div.filters", this.#menus.map((menu) => menu.element), this.clear);
+    this.element = element(
+      "div.filters",
+      this.#menus.map((menu) => menu.element),
+      this.clear,
+    );
   }
 
   /** The search and the filters, as an address has them. */
@@ -117,7 +125,8 @@ class Menu {
       .sort((a, b) => lead(a) - lead(b) || collator.compare(a, b))
       .map((value) => [value, `${value} (${whole(counts.get(value) ?? 0)})`]);
     const shown = JSON.stringify([choices, counts.size]);
-    if (shown !== this.#shown) { // new options would disturb a menu that is open
+    if (shown !== this.#shown) {
+      // new options would disturb a menu that is open
       const more = counts.size - MOST_CHOICES;
       this.element.replaceChildren(...[["", all], ...choices].map(([value, text]) => new Option(text, value)));
       if (more > 0) this.element.append(element("option", { disabled: true }, `${whole(more)} more: use the search`));

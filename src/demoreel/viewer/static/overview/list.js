@@ -54,7 +54,11 @@ export class EpisodeList {
     );
     this.#select(this.#page);
     episodes.onChange(() => this.#select(this.#page));
-    const leave = () => leaveList(this.#found.map(({ id }) => id), this.#shownPage * PAGE_SIZE);
+    const leave = () =>
+      leaveList(
+        this.#found.map(({ id }) => id),
+        this.#shownPage * PAGE_SIZE,
+      );
     addEventListener("pagehide", leave);
     // A link may be opened in a new tab, and this page then stays.
     for (const name of ["click", "auxclick", "contextmenu"]) {
@@ -102,8 +106,14 @@ export class EpisodeList {
   #select(page) {
     const { all } = this.#episodes;
     const { order } = COLUMNS[this.#sort];
-    this.#filters.setUseful("task", all.some(({ task }) => task !== all[0].task));
-    this.#filters.setUseful("split", this.#dataset.splits.some(([, members]) => members.length % all.length));
+    this.#filters.setUseful(
+      "task",
+      all.some(({ task }) => task !== all[0].task),
+    );
+    this.#filters.setUseful(
+      "split",
+      this.#dataset.splits.some(([, members]) => members.length % all.length),
+    );
     this.#found = this.#filters.apply(all).sort(this.#isReversed ? (a, b) => order(b, a) : order);
     const direction = this.#isReversed ? "descending" : "ascending";
     for (const [name, header] of this.#headers) header.ariaSort = name === this.#sort ? direction : null;
@@ -137,7 +147,8 @@ export class EpisodeList {
 
   #showCount(first, shown) {
     const { isChecked, isRanked } = this.#episodes;
-    const needsWork = this.#isWaiting || (this.#sort === "findings" && !isChecked) || (this.#sort === "rank" && !isRanked);
+    const needsWork =
+      this.#isWaiting || (this.#sort === "findings" && !isChecked) || (this.#sort === "rank" && !isRanked);
     const pending = needsWork && `still ${isChecked ? "ranking" : "checking"}…`;
     const range = shown ? `${whole(first + 1)}–${whole(first + shown)} of ${whole(this.#found.length)}` : "0 episodes";
     for (const { count, previous, next } of this.#pagers) {

@@ -46,10 +46,22 @@ export async function show(body, query) {
       ),
       element(
         "aside",
-        panel("Findings", element("div.found", later(async () => datasetFindings(await report.last), "Checking…"))),
+        panel(
+          "Findings",
+          element(
+            "div.found",
+            later(async () => datasetFindings(await report.last), "Checking…"),
+          ),
+        ),
         panel("Episode lengths", lengthHistogram(dataset.lengths)),
-        panel("Actions", later(async () => actionHistograms(await histograms), "Measuring…")),
-        panel("Structure", later(async () => element("div.tree", treeNode(await tree)))),
+        panel(
+          "Actions",
+          later(async () => actionHistograms(await histograms), "Measuring…"),
+        ),
+        panel(
+          "Structure",
+          later(async () => element("div.tree", treeNode(await tree))),
+        ),
       ),
     ),
   );

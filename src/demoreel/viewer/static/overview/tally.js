@@ -10,7 +10,10 @@ export function tally({ packCommand, marksFile }, episodes) {
   const command = element("code");
   const copied = element("span.faint", { ariaLive: "polite" });
   const choice = (checked) => {
-    const [input, text] = [element("input", { type: "radio", name: "taken", checked, onchange: update }), element("span")];
+    const [input, text] = [
+      element("input", { type: "radio", name: "taken", checked, onchange: update }),
+      element("span"),
+    ];
     return { input, text, label: element("label", input, text) };
   };
   const [notDropped, onlyKept] = [choice(true), choice(false)];
@@ -25,7 +28,9 @@ export function tally({ packCommand, marksFile }, episodes) {
 
   function update() {
     const total = episodes.all.length;
-    const [kept, dropped] = ["keep", "drop"].map((name) => episodes.all.filter(({ verdict }) => verdict === name).length);
+    const [kept, dropped] = ["keep", "drop"].map(
+      (name) => episodes.all.filter(({ verdict }) => verdict === name).length,
+    );
     const unmarked = total - kept - dropped;
     counts.textContent = `${whole(kept)} kept · ${whole(dropped)} dropped · ${whole(unmarked)} unmarked`;
     use.hidden = dropped === total || episodes.all.every(({ marks }) => !marks.length); // the command would fail
