@@ -35,7 +35,7 @@ def describe_ranking(data: View, result: RankResult) -> dict[str, Any]:
 
     def describe(reason: Reason) -> dict[str, Any]:
         spans = [] if reason.step is None else [{"step": reason.step, "stop": reason.stop}]
-        return {"text": shorten(reason.text), "field": reason.field, "spans": spans}
+        return {"code": reason.code, "text": shorten(reason.text), "field": reason.field, "spans": spans}
 
     ranking = [
         {"episode": one.id, "place": place, "reasons": list(map(describe, one.reasons))}

@@ -32,7 +32,8 @@ export function remember(query) {
 }
 
 export function flushAddress() {
-  if (pendingAddress !== null) history.replaceState(null, "", pendingAddress);
+  const isNew = pendingAddress !== null && pendingAddress !== location.pathname + location.search;
+  if (isNew) history.replaceState(null, "", pendingAddress);
   pendingAddress = null;
 }
 

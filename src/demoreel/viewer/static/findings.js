@@ -3,7 +3,7 @@
 import { episodeAddress, watch } from "./api.js";
 import { element, foldable, later, panel } from "./dom.js";
 import { keptFoldable } from "./listing.js";
-import { whole } from "./text.js";
+import { episodeName, whole } from "./text.js";
 
 export const SEVERITIES = ["error", "warning", "note"];
 const WEIGHTS = { error: 1e6, warning: 1e3, note: 1 };
@@ -65,7 +65,7 @@ export function findingPanels(id, reveal, signal = null) {
     byCode(findings).map((group) => foldable(groupTitle(group), () => groupContents(group, reveal), open));
   const findings = async () => {
     const answer = await report;
-    const shared = answer.findings.filter(({ episode }) => episode === null);
+    const shared = answer.findings.filter(({ episode }) => episode === null).map((one) => ({ ...one, episode: id }));
     return [
       listed(own(answer), true),
       !answer.findings.length && element("p.faint", "Nothing found in what was checked."),
@@ -140,7 +140,7 @@ function findingLine(finding, reveal) {
 /** Links to a finding's places. On an episode's own page, which has `reveal`, they leave out its id. */
 function where(finding, reveal) {
   const { episode, field } = finding;
-  if (episode === null && !reveal) return [field && element("span.place", field)];
+  if (episode === null) return [field && element("span.place", field)];
   return placesOf(finding).map((place, number) => {
     const named = number ? [] : [reveal || finding.namesEpisode ? null : episodeName(episode), field];
     const words = [...named, stepWords(place)].filter(Boolean).join(" · ");
@@ -148,16 +148,13 @@ function where(finding, reveal) {
   });
 }
 
-const episodeName = (id) => (/^\d+$/.test(id) ? `episode ${id}` : id);
-
 function stepWords({ step, stop }) {
   if (step === null) return null;
   return stop > step + 1 ? `steps ${whole(step)}–${whole(stop - 1)}` : `step ${whole(step)}`;
 }
 
 function placeLink(episode, place, words, reveal) {
-  const id = episode ?? new URLSearchParams(location.search).get("id");
-  const link = element("a.place", { href: episodeAddress(id, place) }, words);
+  const link = element("a.place", { href: episodeAddress(episode, place) }, words);
   link.onclick = (event) => {
     if (!reveal || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();

@@ -1,6 +1,8 @@
-// Numbers as text.
+// Numbers and names as text.
 
 export const whole = new Intl.NumberFormat("en").format;
+
+export const episodeName = (id) => (/^\d+$/.test(id) ? `episode ${id}` : id);
 
 export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 

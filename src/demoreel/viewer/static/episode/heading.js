@@ -2,9 +2,8 @@
 
 import { element } from "../dom.js";
 import { listAddress } from "../listing.js";
-import { whole } from "../text.js";
+import { episodeName, whole } from "../text.js";
 import { has, UNMARKED } from "./changes.js";
-import { episodeName } from "./review.js";
 
 export const keyButton = (name, text, key, onclick) =>
   element(`button.${name}`, { onclick, ariaKeyShortcuts: key }, text, element("kbd", { ariaHidden: true }, key));

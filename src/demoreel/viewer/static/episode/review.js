@@ -5,15 +5,13 @@
 
 import { announceMarks, getJson, latestOnly, putJson, whenMarksChange } from "../api.js";
 import { neighbours } from "../listing.js";
-import { counted } from "../text.js";
+import { counted, episodeName } from "../text.js";
 import { has, UNMARKED } from "./changes.js";
 import { Editor } from "./editor.js";
 import { Notices } from "./notices.js";
 import { Queue } from "./queue.js";
 
 const ELSEWHERE = "Its mark was changed in another tab or program, and is now shown. Try again to change it.";
-
-export const episodeName = (id) => (/^\d+$/.test(id) ? `episode ${id}` : id);
 
 export async function loadEpisode(id) {
   const episode = await getJson("episode", { id });

@@ -20,7 +20,7 @@ export class Episodes {
       shared: [], // those that are said once, for it and others
       gravity: 0,
       rank: null,
-      tags: [], // the severities and codes of all those, and "suspect"
+      tags: [], // the severities and codes of all those, the codes of its reasons, and "suspect"
     }));
     this.#byId = new Map(this.all.map((episode) => [episode.id, episode]));
     for (const [name, positions] of splits) for (const position of positions) this.all[position].splits.push(name);
@@ -69,7 +69,8 @@ export class Episodes {
   #retag() {
     for (const episode of this.all) {
       const tags = [...episode.findings, ...episode.shared].flatMap(({ severity, code }) => [severity, code]);
-      episode.tags = [...new Set(tags), ...(episode.rank?.reasons.length ? ["suspect"] : [])];
+      const reasons = episode.rank?.reasons.flatMap(({ code }) => ["suspect", code]) ?? [];
+      episode.tags = [...new Set([...tags, ...reasons])];
     }
     this.#changed();
   }
