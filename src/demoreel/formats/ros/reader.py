@@ -463,7 +463,9 @@ class _Camera:
         height, width = self.video["size"]
         return StreamIndex(
             files[table.item(0, 1)],
-            CodecParameters(self.video["decoder"], b"", height, width, *_UNTAGGED, self.video["splits_frames"]),
+            CodecParameters(
+                self.video["decoder"], b"", height, width, *_UNTAGGED, is_strict=self.video["splits_frames"]
+            ),
             Orientation(),
             frame_times=np.empty(0),  # frames are asked for by number
             settings=list(map(bytes.fromhex, self.video["settings"])),

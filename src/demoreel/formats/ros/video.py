@@ -259,7 +259,7 @@ class StreamIndex(VideoIndex):
     pieces: Callable[[range], Iterator[memoryview]]
     spans_of: Callable[[range], list[Span]]
     topic: str
-    _whole: set[int] = field(default_factory=set)  # the packets that are known to lack no bytes
+    _whole: set[int] = field(default_factory=set, init=False)  # the packets that are known to lack no bytes
 
     def packets(self, first: int, last: int) -> Iterator[Any]:
         import av
@@ -292,7 +292,7 @@ class StreamIndex(VideoIndex):
 
         own = self._pieces_of(number, number)
         cuts = (self.piece_starts[own.start : own.stop] - self.packet_offsets[number]).tolist()
-        earlier = partial(list, self._data(key, number - 1) if number > key else ())
+        earlier = partial(list[bytes], self._data(key, number - 1) if number > key else ())
         if not is_whole(self.stream.codec, settings, earlier, data, cuts):
             raise DamageError(
                 f"{self.file.path}: a message of /{self.topic} is lost from amid frame "
