@@ -144,7 +144,7 @@ def play(browser: Browser, path: Path, speed: str = "1") -> dict[str, float]:
 def long_plot(browser: Browser, path: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache, viewer(browser, path, cache) as (page, address, *_):
         page.goto(address.replace("/?", "/episode?id=demo_0&"))
-        page.locator(".curves .lane").nth(2 * DIMENSIONS - 1).wait_for()
+        page.locator(".curves .lane").nth(DIMENSIONS - 1).wait_for()  # each has an action and its state
         gaps = np.diff(page.evaluate(ZOOM))
     return {"redraws_per_s": 1000 / gaps.mean(), "longest_gap_ms": gaps.max()}
 

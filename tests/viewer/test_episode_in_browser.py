@@ -25,12 +25,12 @@ INKED_ROWS = """canvas => {
 
 @pytest.fixture(scope="module")
 def viewer(tmp_path_factory):
-    """The actions rise from 0.6 and stand still from step 24. The state rises from 0.28. `demo_2` is empty."""
+    """In `demo_0`, the actions rise from 0.6 and the state from 0.28, until step 24. `demo_2` is empty."""
     folder = tmp_path_factory.mktemp("shown")
     rise = (np.arange(STEPS).clip(max=MOVING - 1) / 100).repeat(len(JOINTS)).reshape(STEPS, -1).astype(np.float32)
     own = {
         "action": 0.6 + rise,
-        "state": 0.28 + rise[:, ::-1],
+        "state": 0.28 + rise,
         "wrench": np.where(np.arange(STEPS) == 17, np.nan, np.arange(STEPS))[:, None],
         "stamp_ns": STAMP + 33_000_001 * np.arange(STEPS),
         "wall_clock": 1.7e9 + np.arange(STEPS) / 32,
@@ -38,7 +38,11 @@ def viewer(tmp_path_factory):
     with pytest.warns(dr.DataWarning, match="demo_2"):
         data = episodes.dataset(
             folder,
-            [own, own | {"action": 0.7 + rise}, {key: values[:0] for key, values in own.items()}],
+            [
+                own,
+                own | {"action": rise + np.linspace(0, 1, STEPS, dtype=np.float32)[:, None]},
+                {key: values[:0] for key, values in own.items()},
+            ],
             {"action": JOINTS, "state": JOINTS},
         )
     with running(data.path, "--marks", folder / "marks.json") as running_viewer:
@@ -79,7 +83,7 @@ def test_a_link_shows_the_place_that_it_names(page, viewer):
     page.locator(".found").get_by_role("link", name=re.compile("wrench.*step 17")).click()
     expect(group(page, "wrench").locator(".value")).to_have_text("NaN")
     expect(group(page, "wrench").locator(".lane")).to_be_in_viewport()
-    page.goto(viewer.at(f"/episode?id=demo_0&step={MOVING - 1}&stop={STEPS}&field=action"))
+    page.locator(".found details", has_text="stands still").get_by_role("link").click()
     expect_step(page, MOVING - 1)
     shade, whole = (page.locator(name).bounding_box() for name in (".shade", ".overlay"))
     assert shade["width"] / whole["width"] == pytest.approx((STEPS - MOVING + 1) / STEPS, abs=0.01)

@@ -104,12 +104,14 @@ class Curve {
   #scale;
   #timeline;
   #ink;
+  #hasHoles;
 
   constructor(values, scale, timeline, ink) {
     this.#values = values;
     this.#scale = scale;
     this.#timeline = timeline;
     this.#ink = ink;
+    this.#hasHoles = !values.every(Number.isFinite);
   }
 
   paint(context, width, height) {
@@ -117,7 +119,7 @@ class Curve {
     context.fillStyle = context.strokeStyle = colour(this.#ink);
     if (to - from > width / 2) this.#paintColumns(context, width, height);
     else this.#paintLine(context, width, height);
-    this.#paintHoles(context, width, height);
+    if (this.#hasHoles) this.#paintHoles(context, width, height);
   }
 
   /** The slots of a window: dots where they are real, and rings on a tint where they are padding. */
