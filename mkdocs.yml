@@ -100,6 +100,7 @@ nav:
       - Writing:
           - editing.md
           - converting.md
+          - repairing.md
           - publishing.md
           - packing.md
           - embedding.md

@@ -23,7 +23,18 @@ from demoreel.trainers import groot, lerobot, openpi, robomimic
 # Public because a public function returns them. They share that function's example.
 RETURNED = [Comparison, Conversion, Difference, FieldComparison, Indexed, LazyArray, LeftOut, Mapped, Roles]
 # Users get these from a function, so their constructors are not public.
-NOT_CONSTRUCTED = [*RETURNED, dr.Dataset, dr.Episode, dr.Field, dr.Finding, dr.Live, dr.Recipe, dr.Report]
+NOT_CONSTRUCTED = [
+    *RETURNED,
+    dr.Loss,
+    dr.Repair,
+    dr.Dataset,
+    dr.Episode,
+    dr.Field,
+    dr.Finding,
+    dr.Live,
+    dr.Recipe,
+    dr.Report,
+]
 NOT_CONSTRUCTED += [dr.DataError, dr.plugins.Location]
 NEEDS = {"demoreel.compat.WholeArmDataset.fetch_database": "torch"}
 NEEDS |= {"demoreel.trainers.groot.DatasetFactory": "gr00t", "demoreel.trainers.openpi.create_data_loader": "openpi"}

@@ -22,6 +22,7 @@ from builders.lerobot import Built
 from builders.packs import frames
 from demoreel.dataset.marks import Marks
 from demoreel.dataset.view import view_of
+from demoreel.formats import opening
 from demoreel.output import folder
 from demoreel.storage.remote import uploads
 from demoreel.viewer.marking import MarksFile
@@ -72,6 +73,7 @@ SAVED = {
 GUARDED = {
     **FOLDERS,
     **FILES,
+    "repaired": lambda data, out, n, force: dr.repair(data.path, out, "lerobot", progress=False),
     "viewer.json": lambda data, out, n, force: MarksFile(view_of(data), Path(out)),
     "meaning.yaml": lambda data, out, n, force: data.save_description(out),
 }
@@ -162,6 +164,22 @@ def test_what_is_somebody_elses_is_not_replaced(data, place, name):
     assert place.held() == before
 
 
+@pytest.mark.parametrize("to", ["lerobot", "pack"])
+def test_a_repair_is_complete_or_absent_and_replaces_nothing(data, place, to, monkeypatch):
+    out = f"{place.root}/repaired"
+    with monkeypatch.context() as patch, pytest.raises((dr.DataError, OSError), match="No space left"):
+        place.fail_to_store(patch)
+        dr.repair(data.path, out, to, progress=False)
+    with pytest.raises(dr.DataError):
+        dr.open(out)
+    assert len(dr.open(dr.repair(data.path, out, to, progress=False))) == 2
+    before = place.held()
+    monkeypatch.setattr(opening, "salvage", None)  # the slow work
+    with pytest.raises(FileExistsError, match="a repair replaces nothing"):
+        dr.repair(data.path, out, to, progress=False)
+    assert place.held() == before
+
+
 @pytest.mark.parametrize("name", FOLDERS)
 def test_a_file_that_was_added_to_an_output_outlives_overwriting(data, place, name):
     FOLDERS[name](data, f"{place.root}/{name}", 0, False)
@@ -171,12 +189,12 @@ def test_a_file_that_was_added_to_an_output_outlives_overwriting(data, place, na
     assert place.held(name)["meta/labels.jsonl"] == b"mine"
 
 
-@pytest.mark.parametrize("name", FOLDERS | FILES)
+@pytest.mark.parametrize("name", [*FOLDERS, *FILES, "repaired"])
 def test_a_source_in_a_bucket_is_never_a_target(data, s3, name):
     location = s3.put(data.path.parent)
     before = contents(s3, location)
     with pytest.raises(dr.DataError, match="is in the source"):
-        EVERY[name](dr.open(location), f"{location}/{name}", 0, True)
+        GUARDED[name](dr.open(location), f"{location}/{name}", 0, True)
     assert contents(s3, location) == before
 
 

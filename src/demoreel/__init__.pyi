@@ -12,6 +12,7 @@ from .api.opening import merge as merge
 from .api.opening import open as open
 from .api.ranking import Ranking as Ranking
 from .api.ranking import rank as rank
+from .api.repairing import repair as repair
 from .cluster.connecting import on_ray as on_ray
 from .cluster.samples import ray_dataset as ray_dataset
 from .dataset.field import Field as Field
@@ -33,6 +34,8 @@ from .tools.index import index as index
 from .tools.pack import pack as pack
 from .tools.rank.results import RankedEpisode as RankedEpisode
 from .tools.rank.results import Reason as Reason
+from .tools.repair import Loss as Loss
+from .tools.repair import Repair as Repair
 from .tools.stats.compute import stats as stats
 from .tools.stats.files import load_stats as load_stats
 from .tools.stats.files import save_stats as save_stats

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 import demoreel as dr
-from builders import mcap, rlds, ros, scenes, video
+from builders import footerless, mcap, rlds, ros, scenes, video
 from builders import zarr as zarr_builder
 from demoreel.formats.hdf5.headers import Headers
 from demoreel.formats.hdf5.index import CHUNK
@@ -251,7 +251,20 @@ def streams(folder):
         yield packets[at][:200], partial(read, kind, packets, at)  # where the headers are
 
 
-TARGETS = {target.__name__: target for target in (tfrecord, protobuf, pickles, mp4, cache, zarr, hdf5, bags, streams)}
+def footers(folder):
+    """A Parquet file whose pages have checksums, so that any changed value can be told."""
+    schema, groups, whole = footerless.write(random.Random(0), write_page_checksum=True)
+
+    def read(data):
+        found = footerless.read(_written(folder / "x.parquet", data), schema)
+        assert all(any(table.equals(group) for group in groups) for table in found)
+
+    yield whole[: footerless.footer_start(whole)], read
+
+
+TARGETS = {
+    target.__name__: target for target in (footers, tfrecord, protobuf, pickles, mp4, cache, zarr, hdf5, bags, streams)
+}
 
 
 def trials(name, folder, first=0):

@@ -8,7 +8,7 @@ import demoreel as dr
 from demoreel.storage.pickles import load_pickled
 from fuzz.targets import TARGETS, trials
 
-SLOW = ("protobuf", "zarr", "bags", "streams")  # each trial opens a dataset
+SLOW = ("protobuf", "zarr", "bags", "streams", "footers")  # each trial opens a dataset
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -60,8 +60,17 @@ def resolve(path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> tuple[
     return root, replace(options, format=name, of_format=tuple(own.items()))
 
 
-def _open_all(root: Location, options: OpenOptions) -> View:
-    source, split = _read(root, options), options.split
+def salvage(root: Location, options: OpenOptions) -> View:
+    """Open all that can be proved of a damaged dataset, without a warning. The view is only for this process."""
+    options = replace(options, checksums=False)
+    read = registry.member_of(str(options.format), "read_salvaged", None)
+    source = _complete(read(root), options) if read else _read(root, options)
+    source = replace(source, is_in_repair=True)
+    return View(source, lambda: source, _episodes_of_split(source, root, options.split))
+
+
+def _episodes_of_split(source: Source, root: Location, split: str | None) -> np.ndarray | None:
+    """Return None for all episodes. Raises DataError if there is none."""
     if split is not None and split not in source.splits:
         raise unknown_name("split", split, source.splits, root)
     chosen = None if split is None else source.splits[split]
@@ -73,6 +82,12 @@ def _open_all(root: Location, options: OpenOptions) -> View:
             file=root,
             parts=source.missing or None,
         )
+    return chosen
+
+
+def _open_all(root: Location, options: OpenOptions) -> View:
+    source = _read(root, options)
+    chosen = _episodes_of_split(source, root, options.split)
     if source.missing:
         summary = f"{root} is only partly there. It opens with {counted(len(source.ids), 'episode')}."
         warnings.warn(summary + _problem_list(source), DataWarning, stacklevel=4)  # the caller of the public `open`

@@ -64,9 +64,11 @@ class Reader(Protocol):
       `deep` it also verifies checksums. If that repeats the work of a read, `check_before_reading` stands in for it
       when every value is about to be read.
     - `declared(path, options, always)` returns a `Catalog`, by which a large remote dataset opens unindexed.
+    - `read_salvaged(path)` returns a `Source` of all that can be proved, where that is more than `read` gives.
     - `environment()` names the installed decoders that its cache entries depend on.
     - `read_outline(path, open_files)` returns the `Item` that `tree` shows in place of the episodes and fields.
     - `WRITERS`: for each name that `convert` takes, where its `writing.base.Writer` is, as "module:attribute".
+    - `UNWRITTEN_VARIANTS`: the layouts that its writers cannot hold all of, which `repair` writes as a pack.
     - `BOOKKEEPING`: the keys that follow from an episode's place and length, which a conversion need not keep.
     - `extras(source)` returns the files and the entries of metadata that a source has besides its episodes, by name.
     - `ARCHIVE_SUFFIXES`: the endings of files that the search below a folder treats as folders.

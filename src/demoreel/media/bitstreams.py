@@ -386,7 +386,7 @@ class Av1Parser(StreamParser):
         super().__init__()
         self._sequence: _Av1Sequence | None = None
         self._slots = [0] * 8  # the order hints of the frames that are held
-        self._shown = 0
+        self.last_shown = 0  # the order hint of that frame
         self._cuts_units = self._is_astray = False
 
     def feed(self, piece: memoryview) -> None:
@@ -502,7 +502,7 @@ class Av1Parser(StreamParser):
             frame, period = self._add_frame(offset), 1 << sequence.order_bits
             frame.size, frame.order = sequence.size, len(self.frames)
             frame.period = period if sequence.order_bits else 0
-            frame.is_whole, self._shown = is_key or hint == (self._shown + 1) % period, hint
+            frame.is_whole, self.last_shown = is_key or hint == (self.last_shown + 1) % period, hint
             if is_key:
                 self._mark_key(frame)
                 frame.restarts_order = True

@@ -23,6 +23,7 @@ from demoreel.media.video_index import CodecParameters, VideoIndex, carries_sett
 
 _CODECS = {"libdav1d": "av1", "libaom-av1": "av1", "av1": "av1", "h264": "h264", "hevc": "hevc", "mpeg4": "mpeg4"}
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265"}
+_RGB_ENCODER = "libx264rgb"
 AV1_PRESET = 12
 _LEAST_SIDES = {"av1": 16, "h264": 16, "hevc": 64}  # x265 writes past its buffers on narrower frames
 _LEAST_SIDE_FOR_THREADS = 64  # on several threads, SVT-AV1 3.0 divides by zero on tiny frames
@@ -40,10 +41,16 @@ class Encoding:
     crf: int
     keyframe_interval: int
     depth: DepthScale | None = None
+    is_rgb: bool = False  # H.264 of the colours themselves, which keeps every pixel at a CRF of 0
 
     @property
     def pixel_format(self) -> str:
-        return self.depth.pixel_format if self.depth else "yuv420p"
+        """The format that a frame is decoded to."""
+        return self.depth.pixel_format if self.depth else "gbrp" if self.is_rgb else "yuv420p"
+
+    @property
+    def encoder(self) -> str:
+        return _RGB_ENCODER if self.is_rgb else ENCODERS[self.codec]
 
 
 def frame_rate(fps: float) -> Fraction:
@@ -56,10 +63,10 @@ def allowed_sides(codec: str) -> range:
     return range(_LEAST_SIDES[codec], _LONGEST_SIDE + 1, 2)
 
 
-def has_encoder(codec: str) -> bool:
+def has_encoder(codec: str | Encoding) -> bool:
     import av
 
-    return ENCODERS[codec] in av.codecs_available
+    return (ENCODERS[codec] if isinstance(codec, str) else codec.encoder) in av.codecs_available
 
 
 def encode_video(
@@ -92,7 +99,7 @@ def encode_video(
                     frame = av.VideoFrame.from_ndarray(encoding.depth.codes(pixels), encoding.pixel_format)
                 else:
                     rgb = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
-                    frame = converter.reformat(rgb, format=encoding.pixel_format, **one_thread_option())
+                    frame = converter.reformat(rgb, format=stream.codec_context.pix_fmt, **one_thread_option())
                 frame.pts, frame.time_base = number, tick
                 frame.pict_type = PictureType.NONE if step else PictureType.I
                 write(frame)
@@ -106,12 +113,12 @@ def _start_stream(container: Any, size: tuple[int, int], tick: Fraction, encodin
     if encoding.codec == "av1" and min(size) < _LEAST_SIDE_FOR_THREADS:
         threads = 1
     rate = min(max(1 / tick, _SLOWEST), _FASTEST)
-    stream = container.add_stream(ENCODERS[encoding.codec], rate, _options(encoding, threads))
+    stream = container.add_stream(encoding.encoder, rate, _options(encoding, threads))
     context = stream.codec_context
     context.height, context.width = size
-    context.pix_fmt, context.thread_count = encoding.pixel_format, threads
+    context.pix_fmt, context.thread_count = "rgb24" if encoding.is_rgb else encoding.pixel_format, threads
     context.time_base = stream.time_base = tick
-    if not encoding.depth:  # untagged, players take large frames for BT.709
+    if not (encoding.depth or encoding.is_rgb):  # untagged, players take large frames for BT.709
         context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
     with _starting, keep_priority():
         container.start_encoding()

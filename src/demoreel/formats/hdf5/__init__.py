@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # the command line reads the options before it needs NumPy
 
 DESCRIPTION = "HDF5 files"
 WRITERS = {"hdf5": "demoreel.formats.hdf5.writer:HDF5"}
+UNWRITTEN_VARIANTS = ("RoboMME",)
 VERIFIED_BY_READING = FIELDS_MAY_DIFFER = FILES_STAND_ALONE = GATHERS_FILES = True
 OPTIONS = {
     "episodes": FlagOption(

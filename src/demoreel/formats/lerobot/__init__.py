@@ -47,6 +47,12 @@ def declared(path: Location, options: OpenOptions, always: bool) -> Catalog | No
     return read_catalog(path, always) if as_spelled(path / "meta" / "info.json").is_file() else None
 
 
+def read_salvaged(path: Location) -> Source:
+    from demoreel.formats.lerobot.salvage.source import salvage
+
+    return salvage(path)
+
+
 def check(source: Source, deep: bool) -> Iterator[Problem]:
     from demoreel.formats.lerobot.checks import check_dataset
 
@@ -56,7 +62,10 @@ def check(source: Source, deep: bool) -> Iterator[Problem]:
 def extras(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
     from demoreel.formats.lerobot.writer.source import extra_entries, extra_files
 
-    return extra_files(source.path), extra_entries(source.path)
+    # The recorder's stills and temporary videos are no extras to a repair, which has read them.
+    scratch = ("images", "tmp") if source.is_in_repair else ()
+    files = {name: path for name, path in extra_files(source.path).items() if not name.startswith(scratch)}
+    return files, extra_entries(source.path)
 
 
 def credit(source: Source) -> dict[str, Any]:

@@ -108,10 +108,12 @@ class _Placement:
             self.declared[number] = parse_episode(info, number, {}) if info.file_per_episode else unknown
         if admitted:
             lost = "" if info.file_per_episode else f" Their list may be lost: there is no {next_episode_list(info)}."
-            text = f"The metadata does not list {_episode_list(admitted)}, found in the data files.{lost}"
+            text = f"The metadata does not list {episode_list(admitted)}, found in the data files.{lost}"
             self.missing.append(Problem(text, "bad-metadata", file=info.episodes_path, episodes=len(admitted)))
         if surplus := numbers[len(admitted) :]:
-            text = f"Left out: {_episode_list(surplus)}, in the data files but past total_episodes."
+            text = (
+                f"Left out: {episode_list(surplus)}, in the data files but past total_episodes. See `demoreel repair`."
+            )
             self.notes.append(Problem(text, "stale-total", file=self._info_path, expected=info.total_episodes))
 
     def _place(self, number: int, episode: DeclaredEpisode, candidates: list[_Rows]) -> None:
@@ -151,11 +153,11 @@ class _Placement:
         for path, numbers in lost.items():
             if path in errors and not errors[path]:
                 rows = sum(self.declared[number].length or 0 for number in numbers)
-                text = f"{path} lacks {_episode_list(numbers)}: {counted(rows, 'row')} expected, 0 found."
+                text = f"{path} lacks {episode_list(numbers)}: {counted(rows, 'row')} expected, 0 found."
                 episode = None if numbers[1:] else numbers[0]
                 self.missing.append(Problem(text, "missing-rows", file=path, episode=episode, expected=rows, found=0))
         if numbers := sorted(chain.from_iterable(lost.values())):
-            text = f"No rows can be read of {_episode_list(numbers)}."
+            text = f"No rows can be read of {episode_list(numbers)}."
             self.missing.append(Problem(text, "missing-rows", episodes=list(map(str, numbers))))
         if (found := len(self.declared)) < (total := self._info.total_episodes):
             text = f"info.json counts {counted(total, 'episode')}, and the other files know of {found:,}."
@@ -256,7 +258,7 @@ def _read_statistics(footer: Any, table: _Table) -> None:
                 table.highest[key] = max(found.max, table.highest.get(key, found.max))
 
 
-def _episode_list(numbers: list[int]) -> str:
+def episode_list(numbers: list[int]) -> str:
     """Word ascending numbers as "episodes 0-28, 31"."""
     spans = [(numbers[start], numbers[stop - 1]) for start, stop in runs(np.array(numbers) - np.arange(len(numbers)))]
     words = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
@@ -317,7 +319,7 @@ def _index_column(
     limits.require_step_size("it", field.shape, field.dtype.itemsize)
     lacking = [number for number, table in placement.tables.items() if _family(table.stored.get(key)) != _family(first)]
     if lacking:
-        text = f"The data files of {_episode_list(lacking)} have no column {key!r} like that of the others."
+        text = f"The data files of {episode_list(lacking)} have no column {key!r} like that of the others."
         missing.append(Problem(text, parts=[]))
     return {
         "field": [field.shape, field.dtype.name, field.kind, feature.names_for(field.shape)],
@@ -416,7 +418,7 @@ def _index_camera(
     shared = overlapping_clips(clips, [rows.length for rows in places], info.fps, partial(_are_copies, files, places))
     gaps |= {episode: Gap(0, _overlap(clips[episode], videos)) for episode in shared}
     if gaps:
-        lacking = _episode_list([numbers[episode] for episode in sorted(gaps)])
+        lacking = episode_list([numbers[episode] for episode in sorted(gaps)])
         missing.append(Problem(f"{key!r} lacks frames in {lacking}: {gaps[min(gaps)].reason}", parts=[]))
     return {"size": size or info.features[key].frame_size, "gaps": list(gaps.items())}, clips
 

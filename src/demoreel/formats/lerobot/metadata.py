@@ -338,7 +338,8 @@ class DeclaredEpisode:
 def declared_episodes(info: Info, files: DatasetFiles, missing: list[Problem]) -> dict[int, DeclaredEpisode]:
     episodes: dict[int, DeclaredEpisode] = {}
     if not files.episode_lists:
-        missing.append(missing_file(info.episodes_path))
+        text = f"{info.episodes_path} is missing. If the recorder was killed, `demoreel repair` makes it anew."
+        missing.append(missing_file(info.episodes_path).replace(text=text))
     for file in files.episode_lists:
         try:
             with blaming(file.path):

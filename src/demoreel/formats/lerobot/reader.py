@@ -45,12 +45,14 @@ _INDEX_NAME = "lerobot"  # its name in the cache
 
 def read_dataset(root: Location) -> Source:
     info = read_info(root)
-    return _source_of(info, DatasetFiles.of(info))
+    return source_of(info, DatasetFiles.of(info))
 
 
-def _source_of(info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode] | None = None) -> Source:
-    """Make the source of all episodes, or of those in `only`. `files` are then only theirs."""
-    root, cache, name = info.root, Cache(info.root), _INDEX_NAME if only is None else (_INDEX_NAME, list(only))
+def source_of(
+    info: Info, files: DatasetFiles, only: dict[int, DeclaredEpisode] | None = None, name: object = _INDEX_NAME
+) -> Source:
+    """Make the source of all episodes, or of those in `only`, whose index needs its own `name` in the cache."""
+    root, cache = info.root, Cache(info.root)
     tables_version, videos_version = files.versions()
     small = SmallColumns(cache, name, (name, tables_version))
     version, modality = (small.depends_on, videos_version), as_spelled(root / "meta" / "modality.json")
@@ -197,7 +199,7 @@ def read_catalog(root: Location, always: bool) -> Catalog | None:
                 for key in info.video_paths
             },
         )
-        source = _source_of(info, files, chosen)
+        source = source_of(info, files, chosen, (_INDEX_NAME, list(chosen)))
         # Rows that are not where they are declared may be in any other file.
         is_as_declared = source.ids == list(ids) and source.lengths.tolist() == [one.length for one in chosen.values()]
         paths = map(source.file_of, range(len(ids))) if is_as_declared and source.file_of else ()

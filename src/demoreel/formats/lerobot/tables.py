@@ -1,5 +1,6 @@
 """Read Parquet files, and turn their columns into NumPy."""
 
+import io
 import math
 import os
 from collections.abc import Iterator
@@ -16,13 +17,34 @@ from demoreel.dataset.field import TEXT, TEXT_FIELD, Field
 from demoreel.dataset.small_columns import EpisodeValues
 from demoreel.errors import DamageError
 from demoreel.formats.lerobot.texts import MEMBERS, messages_as_text
+from demoreel.storage.cache import digest
 from demoreel.storage.file_errors import error_class
 from demoreel.storage.files import SourceFile
 
-_MAGIC = b"PAR1"
+MAGIC = b"PAR1"
 _BATCH_ROWS = 64
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _NUMBERS = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bhiqBHIQefd"}
+NUMBER_NAMES = frozenset(dtype.name for dtype in _NUMBERS.values())
+
+
+class FooterlessFile(SourceFile):
+    """A Parquet file that was cut off, with a `footer` that was made for its whole row groups."""
+
+    footer: bytes
+
+    @classmethod
+    def of(cls, file: SourceFile, footer: bytes) -> "FooterlessFile":
+        mended = cls(*file)
+        mended.footer = MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC
+        return mended
+
+    def metadata(self) -> Any:
+        return pq.read_metadata(io.BytesIO(self.footer))
+
+    def __repr__(self) -> str:
+        """What is cached of a file goes by this."""
+        return f"{super().__repr__()} with the footer {digest(self.footer)}"
 
 
 @lru_cache(2)
@@ -38,7 +60,7 @@ def parquet(file: SourceFile) -> Iterator[Any]:
     try:
         with file.path_or_stream() as source, pa.input_stream(source, compression=None) as stream:
             settings = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
-            footer = _footer_of(file)
+            footer = {"parsed": file.metadata()} if isinstance(file, FooterlessFile) else _footer_of(file)
             opened = pq.ParquetFile(stream, metadata=footer.get("parsed"), **settings)
             footer["parsed"] = opened.metadata
             yield opened
@@ -46,8 +68,11 @@ def parquet(file: SourceFile) -> Iterator[Any]:
         if isinstance(error, OSError) and error.errno:
             raise error_class(error)(f"{file.path} cannot be read: {os.strerror(error.errno)}.") from error
         opened = file.open()
-        if file.size < 2 * len(_MAGIC) or opened.read(file.size - len(_MAGIC), len(_MAGIC)) != _MAGIC:
-            text = f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. Copy it again."
+        if file.size < 2 * len(MAGIC) or opened.read(file.size - len(MAGIC), len(MAGIC)) != MAGIC:
+            text = (
+                f"{file.path} has no Parquet footer, as an unfinished write or copy leaves it. "
+                "If the recorder was killed, or there is no whole copy, `demoreel repair` saves what it holds."
+            )
             raise DamageError(text, "cut-off-file", file=file.path) from error
         text = f"{file.path} is not readable Parquet ({str(error).strip()}). Copy it again."
         raise DamageError(text, "corrupt-file", file=file.path) from error

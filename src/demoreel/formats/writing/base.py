@@ -171,6 +171,10 @@ class Writer(ABC):
     @abstractmethod
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output: ...
 
+    def exact(self) -> "Writer":
+        """Return the writer for a repair, which changes no pixel. One that takes `codec="png"` for that is itself."""
+        return self
+
     def path_at(self, out: Location) -> Location:
         """Return the output's path, given the one that the user named."""
         return out

@@ -104,6 +104,8 @@ def errors_in_files(data: View) -> list[Problem]:
 
     A remote source's checksums are not verified, which would download it a second time.
     """
+    if data.source.is_in_repair:
+        return []
     subject = Subject(data)
     checksums = not any(map(is_remote, data.paths))
     return list(filter(is_error, _keep_relevant(subject, damage.run_format_checks(subject, checksums, will_read=True))))

@@ -26,8 +26,8 @@ class _Explanation(NamedTuple):
 
 
 _UNFINISHED = "A recording, download or copy was interrupted."
-_COPY = "Copy the file again, or train on the episodes that have no error."
-_LEAVE_OUT = "Train on the episodes that have no error, or restore the data."
+_COPY = "Copy the file again. If there is no whole copy, `demoreel repair` saves what is sound."
+_LEAVE_OUT = "Train on the episodes that have no error, or save all that is sound with `demoreel repair`."
 _EDITED = "Episodes were merged, deleted or edited, and the metadata was not brought up to date."
 _SETTINGS = "Recordings with different settings were put together."
 _LOOK = "Look at the episode, and leave it out if it is bad."
@@ -42,8 +42,8 @@ _ERRORS = {
     "unreadable-file": ("The system refuses to read the file.", "Check its permissions and the disk."),
     "corrupt-file": ("The file was cut off or overwritten.", _COPY),
     "bad-checksum": ("Bytes changed on a disk or in a transfer.", _COPY),
-    "bad-metadata": (_EDITED, "Restore or correct the metadata."),
-    "wrong-rows": (_EDITED, "Correct the metadata, or convert the dataset to write it anew."),
+    "bad-metadata": (_EDITED, "Restore or correct the metadata, or write it anew with `demoreel repair`."),
+    "wrong-rows": (_EDITED, "Correct the metadata, or write it anew with `demoreel repair`."),
     "missing-rows": ("A recording was interrupted, or a file is lost.", _LEAVE_OUT),
     "empty-episode": ("A recording was started and never saved.", "Delete the episode, or ignore it: it is not read."),
     "short-video": ("The encoder lost frames, or a merge gave wrong start times.", _LEAVE_OUT),
@@ -56,7 +56,7 @@ _ERRORS = {
 }
 _WARNINGS = {
     "unsupported": ("demoreel cannot read this as it is installed.", "Follow the message. Until then it is unchecked."),
-    "stale-total": (_EDITED, "Correct it for other tools, and make sure no episode is lost. demoreel counts rows."),
+    "stale-total": (_EDITED, "`demoreel repair` counts anew for other tools, and takes in episodes past the total."),
     "declared-type": ("The writer did not keep to its declaration.", "Correct it for tools that trust it."),
     "mixed-precision": (_SETTINGS, "Give Window(dtype=...) to choose one type."),
     "uneven-field": (_SETTINGS, "The field is not read. To use it, split the dataset by its shape."),
@@ -65,7 +65,7 @@ _WARNINGS = {
         "If you need it, repair the file.",
     ),
     "rare-field": (_SETTINGS, "Do not train on the field, or select the episodes that have it."),
-    "stale-statistics": (_EDITED, "Measure again with `demoreel stats`. demoreel's Normalize does not use the file."),
+    "stale-statistics": (_EDITED, "`demoreel stats` or `repair` measures again. Normalize does not use the file."),
     "no-statistics": ("The file was not written or not copied.", "Only other tools need it: see `demoreel stats`."),
     "conflicting-task": ("A merge did not renumber the tasks.", "Correct the task_index, which gives the text read."),
     "non-finite-value": ("A sensor dropped out, or is not in use.", "Leave out the episode, field or dimension."),

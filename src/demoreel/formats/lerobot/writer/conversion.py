@@ -65,8 +65,11 @@ class LeRobotWriter(Writer):
     )
     opened_by = "meta/info.json"
 
-    def __init__(self, version: Version) -> None:
-        self.name, self._version = f"lerobot-{version.name}", version
+    def __init__(self, version: Version, is_exact: bool = False) -> None:
+        self.name, self._version, self._is_exact = f"lerobot-{version.name}", version, is_exact
+
+    def exact(self) -> Writer:
+        return LeRobotWriter(self._version, is_exact=True)
 
     def own_files(self, request: Request, folder: Location, names: Sequence[str]) -> Collection[str]:
         files, extras = DatasetFiles.of(read_info(folder)), Extras(request.data)
@@ -88,7 +91,8 @@ class LeRobotWriter(Writer):
         return set(filter(is_own, names))
 
     def vectors(self, data: View) -> Mapping[str, str]:
-        return VECTORS
+        # LeRobot goes on recording only into a dataset that has the very features of its robot.
+        return {} if self._is_exact and data.format == "lerobot" else VECTORS
 
     def needs_rgb(self, camera: Field) -> bool:
         channels = (*camera.shape, 1)[2]
@@ -109,7 +113,7 @@ class LeRobotWriter(Writer):
         require_allowed(request, source, name)
         if why := why_unstorable(request.field(source)):
             return LeftOut(source, why)
-        return feature_of(request, self._version, source, name).mapped
+        return feature_of(request, self._version, source, name, self._is_exact).mapped
 
     def output(self, request: Request, fields: Sequence[Mapped]) -> Output:
         layout = _Layout(request, self._version, self._features(request, fields))
@@ -118,7 +122,7 @@ class LeRobotWriter(Writer):
         return Output(write, expected_bytes, range(len(request.data)), layout.left_out())
 
     def _features(self, request: Request, fields: Sequence[Mapped]) -> list[Feature]:
-        return [feature_of(request, self._version, mapped.source, mapped.name) for mapped in fields]
+        return [feature_of(request, self._version, one.source, one.name, self._is_exact) for one in fields]
 
 
 V30 = LeRobotWriter(SHARED_FILES)
@@ -177,7 +181,7 @@ class _Layout:
             steps.starts[-1] / _FILES_TO_SHARE,
         )
         groups = enumerate(self._groups(most, camera.clips))
-        return [VideoFile(version.path(file, camera.name), steps, camera, group) for file, group in groups]
+        return [VideoFile(version.path(n, camera.name), steps, camera.in_episode(own[0]), own) for n, own in groups]
 
     def _groups(self, most_steps: float, clips: Sequence[CopiedClip] = ()) -> Iterator[range]:
         """Yield the episodes of each file. Their clips can be joined, and only a single one may exceed `most_steps`."""

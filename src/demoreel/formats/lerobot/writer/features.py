@@ -11,7 +11,7 @@ import numpy as np
 from demoreel.dataset.column import Column
 from demoreel.dataset.field import TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import text_key
-from demoreel.errors import DataError, suggestion
+from demoreel.errors import DataError, listing, suggestion
 from demoreel.formats.lerobot.columns import ImageColumn
 from demoreel.formats.lerobot.metadata import DEPTH_ENTRIES
 from demoreel.formats.lerobot.texts import MEMBERS
@@ -27,6 +27,7 @@ from demoreel.runtime.executors import map_shards
 
 _CODECS = (*ENCODERS, "png")
 _DEFAULT_QUALITY, _DEFAULT_KEYFRAME_INTERVAL = 40, 2  # with AV1, these are LeRobot's own
+_LOSSLESS = Encoding("h264", 0, _DEFAULT_KEYFRAME_INTERVAL, is_rgb=True)
 _MOST_AXES = 5
 _LONGEST_KEYFRAME_INTERVAL = 10_000
 
@@ -35,9 +36,9 @@ _LONGEST_KEYFRAME_INTERVAL = 10_000
 class Feature:
     """One feature of the output, whose `field` is as stored.
 
-    A video has an `encoding` or `clips`, and a `depth` scale if it holds distances. An image is encoded unless it
-    `keeps_bytes`. "messages" are one of LeRobot's language columns, and a text that is "listed" is stored as numbers
-    in a list of texts.
+    A video has an `encoding` or `clips`, and a `depth` scale if it holds distances. Where some of the clips cannot be
+    copied, `in_episode` has the encoding of those. An image is encoded unless it `keeps_bytes`. "messages" are one of
+    LeRobot's language columns, and a text that is "listed" is stored as numbers in a list of texts.
     """
 
     source: str
@@ -53,8 +54,12 @@ class Feature:
     @property
     def mapped(self) -> Mapped:
         key = (self.storage == "listed" and text_key(self.name, NUMBER)) or self.name
-        is_lossy = self.encoding is not None and self.depth is None
+        is_lossy = self.encoding not in (None, _LOSSLESS) and self.depth is None
         return Mapped(self.source, self.name, key, self.field, self.stored_as, lossy=is_lossy)
+
+    def in_episode(self, position: int) -> "Feature":
+        """Return the camera as it is stored in the video of this episode."""
+        return replace(self, encoding=_LOSSLESS) if self.clips and self.clips[position].setup is None else self
 
     def declaration(self, version: Version, fps: float) -> dict[str, Any]:
         field = self.field
@@ -75,7 +80,8 @@ class Feature:
         height, width, channels = self.field.shape
         how: dict[str, Any]
         if (encoding := self.encoding) is None:
-            how = {"codec": self.clips[0].setup.codec, "pix_fmt": self.clips[0].pixel_format()}
+            first = next(clip for clip in self.clips if clip.setup)
+            how = {"codec": first.codec, "pix_fmt": first.pixel_format()}
         else:
             how = {"codec": encoding.codec, "pix_fmt": encoding.pixel_format, "g": encoding.keyframe_interval}
             how |= {"crf": encoding.crf, "preset": AV1_PRESET if encoding.codec == "av1" else None}
@@ -97,7 +103,7 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} is for video, and PNG frames are exact. Leave it out, or choose another codec.")
 
 
-def feature_of(request: Request, version: Version, source: str, name: str) -> Feature:
+def feature_of(request: Request, version: Version, source: str, name: str, is_exact: bool = False) -> Feature:
     field = request.field(source)
     plain = Feature(source, name, _as_values(field))
     if name == TASK:
@@ -112,7 +118,7 @@ def feature_of(request: Request, version: Version, source: str, name: str) -> Fe
     if was_grey(request.data, source):  # without loss, as where LeRobot takes one channel
         return replace(picture, storage="image", stored_as="PNG images")
     is_colour = field.dtype == np.uint8 and field.shape[2:] == (3,)
-    if is_colour and (video := _as_video(request, picture)):
+    if is_colour and (video := (_as_exact_video if is_exact else _as_video)(request, picture)):
         return video
     is_grey = version.knows_one_channel and picture.field.shape[2] == 1 and _fits_grey_image(field)
     if is_grey and field.kind == "depth":
@@ -164,12 +170,29 @@ def _as_video(request: Request, picture: Feature) -> Feature | None:
     if keeps_images or options["codec"] == "png":
         return None
     clips = () if is_tuned else _copied_clips(request, picture.source)
-    if clips and options["codec"] in (None, clips[0].setup.codec):
-        return replace(picture, storage="video", stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
+    if clips and options["codec"] in (None, clips[0].codec):
+        return replace(picture, storage="video", stored_as=f"{clips[0].codec} video, copied", clips=clips)
     if picture.field.kind != "image" or not _fits_codec(picture.field, _codec(options)):
         return None
     encoding = _encoding(options)
     return replace(picture, storage="video", stored_as=f"{encoding.codec} video, CRF {encoding.crf}", encoding=encoding)
+
+
+def _as_exact_video(request: Request, picture: Feature) -> Feature | None:
+    """Copy each episode's video where that can be done, and encode the others without loss."""
+    column, data = request.data.source.column(picture.source), request.data
+    if any(isinstance(column.uncut(episode)[0], ImageColumn) for episode in data.episodes.tolist()):
+        return None
+    clips, video = _clips(request, picture.source), replace(picture, storage="video")
+    encoded = [data[clip.position].id for clip in clips if clip.setup is None]
+    if encoded and not (picture.field.kind == "image" and has_encoder(_LOSSLESS)):
+        return None
+    if len(encoded) == len(clips):
+        return replace(video, stored_as="lossless h264 video", encoding=_LOSSLESS)
+    stored_as = f"{' and '.join(dict.fromkeys(clip.codec for clip in clips if clip.setup))} video, copied"
+    if encoded:
+        stored_as += f", and lossless h264 video for episode{'s' * (len(encoded) > 1)} {listing(encoded)}"
+    return replace(video, stored_as=stored_as, clips=clips)
 
 
 def _as_depth(request: Request, picture: Feature) -> Feature:
@@ -182,7 +205,7 @@ def _as_depth(request: Request, picture: Feature) -> Feature:
     if scale and not others and (scale.bits, scale.unit) == (12, unit) and request.options["codec"] != "png":
         video, clips = replace(picture, storage="video", depth=scale), _copied_clips(request, picture.source)
         if clips and not any(clip.delay for clip in clips):  # LeRobot fails to seek to reordered frames of HEVC
-            feature = replace(video, stored_as=f"{clips[0].setup.codec} video, copied", clips=clips)
+            feature = replace(video, stored_as=f"{clips[0].codec} video, copied", clips=clips)
         elif has_encoder("hevc") and _fits_codec(picture.field, "hevc"):
             interval = request.options["keyframe_interval"] or _DEFAULT_KEYFRAME_INTERVAL
             feature = replace(video, stored_as="lossless hevc video", encoding=Encoding("hevc", 0, interval, scale))
@@ -232,9 +255,13 @@ class CopiedClip:
     request: Request  # not the column, which cannot be sent to another machine
     key: str
     position: int
-    setup: ClipSetup
-    size: int
-    delay: int
+    setup: ClipSetup | None = None  # None if it cannot be copied
+    size: int = 0
+    delay: int = 0
+
+    @property
+    def codec(self) -> str:
+        return self.setup.codec if self.setup else ""
 
     def cut(self) -> Clip:
         video, frames = _video_and_frames(self.request, self.key, self.position)
@@ -251,16 +278,19 @@ def _copied_clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
     """Return the clips of all episodes or of none, because LeRobot declares one codec for a camera."""
     if not _comes_from(request, key, VideoColumn):
         return ()
+    clips = _clips(request, key)
+    return clips if all(clip.setup and clip.codec == clips[0].codec for clip in clips) else ()
+
+
+def _clips(request: Request, key: str) -> tuple[CopiedClip, ...]:
     found = map_shards(partial(_measured, request, key), range(len(request.data)), f"Finding key frames of {key}")
-    clips = [CopiedClip(request, key, position, *clip) for position, clip in enumerate(found) if clip]
-    kinds = {(clip.setup.codec, *clip.setup.size) for clip in clips}
-    is_uniform = len(kinds) == 1 and kinds.pop()[1:] == request.field(key).shape[:2]
-    return tuple(clips) if len(clips) == len(found) and is_uniform else ()
+    return tuple(CopiedClip(request, key, position, *clip) for position, clip in enumerate(found))
 
 
-def _measured(request: Request, key: str, position: int) -> tuple[ClipSetup, int, int] | None:
-    cut = Clip.of(*_video_and_frames(request, key, position))
-    return None if cut is None else (cut.setup, cut.size, cut.delay)
+def _measured(request: Request, key: str, position: int) -> tuple[ClipSetup | None, int, int]:
+    origin = request.origin(key, position)
+    cut = Clip.of(*_video_and_frames(request, key, position)) if origin and isinstance(origin[0], VideoColumn) else None
+    return (cut.setup, cut.size, cut.delay) if cut and cut.setup.size == request.field(key).shape[:2] else (None, 0, 0)
 
 
 def _video_and_frames(request: Request, key: str, position: int) -> tuple[VideoIndex, np.ndarray]:

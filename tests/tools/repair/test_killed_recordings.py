@@ -1,0 +1,173 @@
+"""The recordings are those that tests/peers/write_lerobot_killed.py made LeRobot leave."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import demoreel as dr
+from builders import takes
+from builders.buckets import local_contents
+from builders.command_line import run
+
+TOP, WRIST = takes.CAMERAS
+# The takes that come back, and the episodes that are reported as lost.
+RECORDINGS = {
+    "first-3": ([0, 1], ["2"]),
+    "first-rows": ([0, 1, 2], []),
+    "first-encoded": ([0, 1, 2], []),
+    "first-moved": ([0, 1, 2], []),
+    "streaming-rows": ([0, 1], ["2"]),
+    "streaming-streamed": ([0, 1, 2], []),
+    "batched": ([0, 1, 2], []),
+    "images": ([0, 1, 2], []),
+    "many-files": ([0, 1, 2], []),
+    "dropped": ([0, 2], ["1"]),
+    "dropped-h264": ([0, 2], ["1"]),
+    "dropped-listed": ([0, 2, 3, 4], ["1"]),
+    "resumed": ([0, 1, 2], ["3"]),
+    "resumed-encoded": ([0, 1, 2, 3], []),
+    # The video of take 2 is still there, and just as long as take 4, whose stills are followed by some of take 3.
+    "again-rows": ([0, 1, 4], ["2"]),
+    "again-moved": ([0, 1, 4], ["2"]),
+    "again-saved": ([0, 1, 4, 5], ["2"]),
+    "again-finished": ([0, 1, 4, 5], ["2"]),
+    "again-streaming": ([0, 1], ["2", "3"]),
+    "again-encoded": ([0, 1], ["2", "3"]),  # either of two videos could be the older
+    # The rows are of take 3, and half of the stills of take 4.
+    "retaken-rows": ([0, 1, 2], ["3"]),
+    "retaken-encoded": ([0, 1, 2], ["3"]),
+}
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed")
+    with tarfile.open(Path(__file__).parents[2] / "fixtures/lerobot_killed.tar.xz") as archive:
+        archive.extraction_filter = lambda entry, _: entry
+        archive.extractall(folder)
+    return folder
+
+
+@pytest.fixture
+def copy_of(killed, tmp_path):
+    return lambda name: shutil.copytree(killed / name, tmp_path / name)
+
+
+def repaired(source, tmp_path, **options):
+    return dr.repair(source, tmp_path / "out", progress=False, **options)
+
+
+def takes_in(result, has_tasks=True):
+    """Return the take of each episode, all of whose values and frames must be that take's."""
+    found = []
+    for episode in dr.open(result):
+        take, steps = int(episode["action"][0, 0]), range(len(episode))
+        for key in takes.values_of(0, 0):
+            wanted = [takes.values_of(take, step)[key] for step in steps]
+            np.testing.assert_array_equal(episode[key][:].reshape(len(episode), -1), wanted)
+        for camera in filter(episode.__contains__, takes.CAMERAS):
+            assert list(map(takes.spelled_in, episode[camera][:])) == [(take, step) for step in steps]
+        assert episode.task == (takes.task_of(take) if has_tasks else "")
+        found.append(take)
+    return found
+
+
+def cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_each_episode_that_reached_the_disk_comes_back_with_its_own_frames(killed, name, tmp_path):
+    result = repaired(killed / name, tmp_path)
+    assert (takes_in(result), [loss.episode for loss in result.lost]) == RECORDINGS[name]
+    assert all(TOP in dr.open(result).fields and loss.step == 0 for loss in result.lost)
+
+
+def test_no_pixel_changes_the_source_stays_and_the_result_is_sound(killed, tmp_path):
+    before = local_contents(killed / "resumed-rows")
+    result = repaired(killed / "resumed-rows", tmp_path)
+    data, finished = dr.open(result), dr.open(killed / "finished")
+    np.testing.assert_array_equal(data[1][TOP][:], finished[1][TOP][:])
+    np.testing.assert_array_equal(data[3][TOP][:], [takes.frame_of(3, step, TOP) for step in range(6)])
+    assert f"{TOP!r} is stored as av1 video, copied, and lossless h264 video for episode 3." in result.notes
+    assert not {
+        one.code for one in dr.check(data, deep=True).findings if one.severity == "error" or "stale" in one.code
+    }
+    assert (list(data.fields), len(dr.open(result, split="train"))) == (list(finished.fields), 4)
+    assert local_contents(killed / "resumed-rows") == before
+
+
+def test_a_copy_in_a_bucket_repairs_the_same(killed, s3, tmp_path):
+    assert takes_in(repaired(s3.put(killed / "again-moved"), tmp_path)) == [0, 1, 4]
+
+
+def test_open_and_check_name_the_remedy(killed):
+    with pytest.raises(dr.DataError, match="`demoreel repair`") as error:
+        dr.open(killed / "first-rows")
+    findings = dr.check(killed / "first-rows").findings
+    assert "download" not in str(error.value) and all("`demoreel repair`" in one.remedy for one in findings)
+    with pytest.warns(dr.DataWarning, match="`demoreel repair`"):
+        dr.open(killed / "resumed")
+
+
+def test_the_command_tells_what_was_recovered_and_what_is_lost(killed, tmp_path):
+    told = json.loads(run("repair", killed / "first-3", tmp_path / "a", "--json").out)
+    assert (told["episodes"], told["steps"], told["recovered"][1]) == (2, 12, {"id": "1", "steps": 6})
+    assert [(loss["episode"], loss["step"]) for loss in told["lost"]] == [("2", 0)]
+    outcome = run("repair", killed / "streaming-rows", tmp_path / "b", "--drop-field", TOP, "--drop-field", WRIST)
+    assert (outcome.status, takes_in(tmp_path / "b")) == (0, [0, 1, 2]) and "Recovered 3 episodes" in outcome.out
+
+
+def test_a_table_that_is_cut_shorter_than_its_videos_gives_its_first_episodes(copy_of, tmp_path):
+    cut(table := (source := copy_of("first-saved")) / "data/chunk-000/file-000.parquet", table.stat().st_size - 100)
+    result = repaired(source, tmp_path)
+    assert (takes_in(result), [loss.episode for loss in result.lost]) == ([0, 1], ["2"])
+
+
+def test_the_frames_of_episodes_whose_table_is_gone_are_passed_over(copy_of, tmp_path):
+    ((source := copy_of("many-files")) / "data/chunk-000/file-000.parquet").unlink()
+    shutil.rmtree(source / "images")
+    (source / "data/chunk-000/file-002.parquet").unlink()
+    assert takes_in(repaired(source, tmp_path)) == [1]
+
+
+def test_no_episode_takes_the_next_video_for_one_that_is_gone(copy_of, tmp_path):
+    ((source := copy_of("many-files")) / f"videos/{TOP}/chunk-000/file-000.mp4").unlink()
+    assert takes_in(repaired(source, tmp_path)) == [2]
+
+
+def test_a_video_that_is_cut_off_gives_its_first_frames(copy_of, tmp_path):
+    video = (source := copy_of("first-saved")) / f"videos/{TOP}/chunk-000/file-000.mp4"
+    cut(video, video.stat().st_size - 60)
+    result = repaired(source, tmp_path)
+    assert takes_in(result) == [0, 1, 2] and 0 < result.recovered["2"] == result.lost[0].step < 6
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "has_tasks"), [("finished", 0, True), ("first-3", 900, True), ("first-3", 0, False)]
+)
+def test_tasks_come_from_any_file_that_has_them_and_are_never_made_up(copy_of, tmp_path, name, size, has_tasks):
+    cut((source := copy_of(name)) / "meta/tasks.parquet", size)
+    result = repaired(source, tmp_path)
+    assert takes_in(result, has_tasks) == [0, 1]
+    assert [loss.episode for loss in result.lost if loss.field == "task"] == ([] if has_tasks else ["0", "1"])
+
+
+def test_columns_that_the_statistics_show_to_be_in_another_order_are_not_used(copy_of, tmp_path):
+    info = json.loads((path := (source := copy_of("first-saved")) / "meta/info.json").read_text())
+    path.write_text(json.dumps(info | {"features": {"observation.state": None} | info["features"]}))
+    with pytest.raises(dr.DataError, match="has no Parquet footer"):
+        repaired(source, tmp_path)
+
+
+def test_the_info_of_another_recording_stands_in_for_one_that_is_lost(copy_of, killed, tmp_path):
+    cut(path := (source := copy_of("first-moved")) / "meta/info.json", 0)
+    with pytest.raises(dr.DataError, match=r"put in its place the info\.json of a recording with the same robot"):
+        repaired(source, tmp_path)
+    other = json.loads((killed / "finished/meta/info.json").read_text())
+    path.write_text(json.dumps(other | {"total_episodes": 0, "total_frames": 0}))
+    assert takes_in(repaired(source, tmp_path)) == [0, 1, 2]
