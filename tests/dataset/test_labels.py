@@ -135,7 +135,7 @@ def test_lerobots_numbered_subtasks_and_tasks_follow(tmp_path):
         (data := dr.open(tmp_path / "in")).select(marks(tmp_path / "marks.json", data, at0={"subtasks": [[0, 1, "a"]]}))
     lines = [json.dumps({"subtask_index": number, "subtask": text}) for number, text in enumerate(["reach", "grasp"])]
     path.with_name("subtasks.jsonl").write_text("\n".join(lines))
-    label = {"task": "pour", "subtasks": [[0, 1, "grasp"], [1, 3, "tilt"]]}
+    label = {"task": "pour", "subtasks": [[0, 1.0, "grasp"], [1, 3, "tilt"]]}
     labelled = (data := dr.open(tmp_path / "in")).select(marks(tmp_path / "marks.json", data, at0=label))
     for view in (labelled, dr.open(dr.convert(labelled, tmp_path / "out", "lerobot"))):
         assert values(view, "subtask")[0] == ["grasp", "tilt", "tilt", *values(data, "subtask")[0][3:]]
@@ -179,7 +179,7 @@ def test_a_bags_subtasks_keep_the_same_time_at_another_rate(tmp_path):
     [
         ({"success": "false"}, "true or false"),
         ({"task": " "}, "not blank"),
-        ({"task": "a\0"}, "must be text"),
+        ({"task": "a\0"}, "must be plain text"),
         ({"subtasks": [[0, 5, "a"]]}, "from 0 to 5"),
         ({"subtasks": [[2, 4, "b"], [0, 3, "a"]]}, "Step 2 of episode demo_0 is in both"),
         ({"subtasks": [0, 2, "a"]}, r"list of \[start, stop, text\]"),

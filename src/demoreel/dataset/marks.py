@@ -419,11 +419,13 @@ def _subtasks(episode: str, length: int, given: Any) -> tuple[Subtask, ...]:
 def _label_text(episode: str, what: str, text: Any) -> str:
     """Space around a text would make two labels of one. No output can store a NUL or half of a surrogate pair."""
     if not (isinstance(text, str) and text.strip()) or re.search("[\0\ud800-\udfff]", text):
-        raise ValueError(f"A {what} of episode {episode} must be text that is not blank, not {text!r}.")
+        raise ValueError(f"A {what} of episode {episode} must be plain text, and not blank. It is {text!r}.")
     return text.strip()
 
 
 def _whole_number(episode: str, what: str, value: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # as a script writes a column of pandas that has gaps
+        return int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ValueError(f"The {what} of episode {episode} must be a whole number, not {value!r}.")
     return operator.index(value)

@@ -71,6 +71,7 @@ class Reader(Protocol):
     - `UNWRITTEN_VARIANTS`: the layouts that its writers cannot hold all of, which `repair` writes as a pack.
     - `BOOKKEEPING`: the keys that follow from an episode's place and length, which a conversion need not keep.
     - `extras(source)` returns the files and the entries of metadata that a source has besides its episodes, by name.
+    - `credit(source)` returns what its metadata states of "licence", "citation", "homepage" and "robot".
     - `ARCHIVE_SUFFIXES`: the endings of files that the search below a folder treats as folders.
     - `COMPANION_SUFFIXES`: what is added to a file's name to name another file that is read with it.
     """

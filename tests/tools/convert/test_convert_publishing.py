@@ -188,6 +188,12 @@ def test_only_the_hubs_address_is_given_for_a_remote_source(tmp_path, hub, web):
     assert "secret" not in text and "127.0.0.1" not in text
 
 
+def test_a_simulators_robot_is_named(tmp_path):
+    arguments = json.dumps({"env_name": "Lift", "type": 1, "env_kwargs": {"robots": ["Panda"]}})
+    source = dr.convert(described([{"env_args": arguments}]), tmp_path / "lift.hdf5", "hdf5")
+    assert "**Robot:** Panda" in card_of(dr.convert(source, tmp_path / "out", "lerobot"))[1]
+
+
 def test_users_text_stays_text_in_the_card(tmp_path):
     data = described([{"<b>x</b>": 1}]).describe(names={"action": ["a|b\n# c", "[d](e)"]})
     _, text = card_of(dr.convert(data, tmp_path / "out", "lerobot"))

@@ -50,6 +50,14 @@ def check(source: "Source", deep: bool) -> Iterator[Problem]:
     return declared_counts(source)
 
 
+def credit(source: "Source") -> dict[str, str | None]:
+    from demoreel.formats.hdf5.metadata import robot_named
+
+    with suppress(*UNREADABLE):  # the first episode may be one that is left out for its damage
+        return {"robot": robot_named(source.meta(0))} if source.ids else {}
+    return {}
+
+
 def read_outline(path: Location, open_files: ExitStack) -> "Item":
     from demoreel.formats.hdf5 import outline
 

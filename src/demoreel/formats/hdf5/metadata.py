@@ -72,6 +72,15 @@ def _hints(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value}
 
 
+def robot_named(meta: dict[str, Any]) -> str | None:
+    """Return the robots with which robosuite or ManiSkill made the environment that this metadata describes."""
+    for settings in (_as_dict(meta.get(name)) for name in ("env_args", "env_info")):
+        settings = settings | _as_dict(settings.get("env_kwargs"))
+        if robots := settings.get("robots") or settings.get("robot_uids"):
+            return ", ".join(map(str, robots if isinstance(robots, list) else [robots]))
+    return None
+
+
 def _single(value: Any) -> Any:
     return plain_value(value[0]) if isinstance(value, list | np.ndarray) and len(value) == 1 else value
 

@@ -118,8 +118,15 @@ def _of_source(source: Source) -> Credits:
     stated = _stated(source, new, texts[card] if card else "")
     licence = stated.get("licence") or saved.licence
     own = replace(_credit(source), **(stated | {"licence": licence}), notices=names)
+    has_new_robot = bool(own.robot) and not any(one.robot for one in saved.sources)
     # A step on the way, such as a pack, is named only if it adds something.
-    adds = not saved.sources or names or own.address or licence != _agreed([one.licence for one in saved.sources])
+    adds = (
+        not saved.sources
+        or names
+        or own.address
+        or has_new_robot
+        or licence != _agreed([one.licence for one in saved.sources])
+    )
     return Credits(licence, (*saved.sources, own) if adds else saved.sources, notices)
 
 

@@ -214,7 +214,7 @@ class _Layout:
 
     def _info(self) -> dict[str, Any]:
         steps, version = self._steps, self._version
-        robots = {source.robot for source in self._credits.sources}  # which a pack has kept
+        robots = {one.robot if one.format == "lerobot" else "" for one in self._credits.sources}  # a pack keeps them
         robot = self._source_info.robot_type or (robots.pop() if len(robots) == 1 else None) or None
         fps = int(steps.fps) if steps.fps.is_integer() else steps.fps
         features = {one.name: one.declaration(version, fps) for one in steps.features}
