@@ -161,11 +161,14 @@ def test_filters_count_and_a_search_finds_what_was_meant(page, viewer, mark):
 
 
 def test_a_search_for_findings_says_that_the_check_is_still_running(page, viewer):
+    def answer(route):
+        if is_running:
+            route.fulfill(json={"done": False}, headers={"Demoreel-Server": route.request.headers["demoreel-server"]})
+        else:
+            route.fallback()
+
     is_running = [True]
-    page.route(
-        re.compile("/api/(findings|ranking)"),
-        lambda route: route.fulfill(json={"done": False}) if is_running else route.fallback(),
-    )
+    page.route(re.compile("/api/(findings|ranking)"), answer)
     page.goto(viewer.at("/?q=error"))
     expect(page.locator(".list .empty")).to_have_text("None so far: still checking…")
     is_running.clear()
@@ -256,6 +259,7 @@ def test_long_ids_leave_every_column_in_view_and_findings_are_short_and_legible(
 
 def test_an_episode_shows_the_findings_that_it_shares(page, viewer):
     page.goto(viewer.at(f"/episode?id={name(0)}"))
+    expect(page.locator(".ranked")).to_contain_text(f"of {EPISODES}, from the worst")
     page.locator(".found summary", has_text="constant-dimension").click()
     expect(page.locator(".found")).to_contain_text("state: It never changes in dimension 3.")
     expect(page.locator(".found")).not_to_contain_text(re.compile("Nothing found|non-finite|empty-episode"))

@@ -76,7 +76,6 @@ export function findingPanels(id, reveal, signal = null) {
   return {
     element: element(
       "div.review",
-      panel("Findings", element("div.found", later(findings, "Checking…"))),
       panel(
         "Rank",
         element(
@@ -84,6 +83,7 @@ export function findingPanels(id, reveal, signal = null) {
           later(async () => episodeRank(await ranking, reveal), "Ranking…"),
         ),
       ),
+      panel("Findings", element("div.found", later(findings, "Checking…"))),
     ),
     found: report.then(
       (answer) => own(answer).flatMap((one) => placesOf(one).map((place) => ({ ...one, ...place }))),
@@ -94,11 +94,10 @@ export function findingPanels(id, reveal, signal = null) {
 
 function episodeRank({ ranking: [entry], count }, reveal) {
   if (!entry) return null;
-  return [
-    element("p", `${whole(entry.place)} of ${whole(count)}, from the worst `, suspectBadge(entry)),
-    entry.reasons.map((reason) => reasonLine(entry.episode, reason, reveal)),
-    !entry.reasons.length && element("p.faint", "Nothing sets this episode apart from the others."),
-  ];
+  const place = `#${whole(entry.place)} of ${whole(count)}, from the worst`;
+  if (!entry.reasons.length) return element("p.faint", `Not suspect. ${place}.`);
+  const reasons = entry.reasons.map((reason) => reasonLine(entry.episode, reason, reveal));
+  return [element("p", suspectBadge(entry), place), reasons];
 }
 
 export const suspectBadge = ({ reasons }) =>
