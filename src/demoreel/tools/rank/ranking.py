@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,8 +34,17 @@ _COMMON_PAST, _COMMON_WEIGHT = 0.4, 0.02
 _FURTHER_REASONS = 0.5  # their weight beside the strongest, since one fault often shows in several ways
 # A reason is left out if the episode has another that explains it: a field in other units also lies elsewhere.
 _EXPLAINS = {
-    "other-units": {"offset", "shaky", "spike", "odd-start", "odd-end", "unfollowed-action", "mismatched-camera"},
-    "empty-action": {"stuck-dimension", "stuck-gripper", "frozen-values", "offset", "unfollowed-action"},
+    "other-units": {
+        "odd-range",
+        "offset",
+        "shaky",
+        "spike",
+        "odd-start",
+        "odd-end",
+        "unfollowed-action",
+        "mismatched-camera",
+    },
+    "empty-action": {"odd-range", "stuck-dimension", "stuck-gripper", "frozen-values", "offset", "unfollowed-action"},
     "duplicate-episode": {"near-duplicate"},
     "offset": {"odd-start", "odd-end"},
     "jump": {"spike"},
@@ -65,12 +74,11 @@ def rank(
     if on_checked is not None:
         on_checked(checked)
     reasons: dict[str, list[Reason]] = {name: [] for name in survey.ids}
-    slight: dict[str, float] = defaultdict(float)  # the highest score, which orders the episodes that have no reason
     with np.errstate(all="ignore"):  # the values may be anything
         in_frames = result_of(survey.subject, list(damage.other_frames(survey.subject, survey.glances)))
         for name, reason in _from_findings([*checked.findings, *in_frames.findings], len(survey.ids)):
             reasons.setdefault(name, []).append(reason)
-        highest = np.zeros(len(survey.ids))
+        highest = np.zeros(len(survey.ids))  # which orders the episodes that have no reason
         for evidence in survey.evidence() if survey.ids else ():
             scores = _bounded(np.nan_to_num(evidence.scores))
             if _is_common(int((scores >= SUSPECT).sum()), len(scores)):
@@ -78,8 +86,8 @@ def rank(
             highest = np.maximum(highest, scores)
             for at in np.flatnonzero(scores >= SUSPECT).tolist():
                 reasons[survey.ids[at]].append(_reason(evidence.explain(at), scores.item(at)))
-        slight.update(zip(survey.ids, highest.tolist(), strict=True))
-    ranked = [_ranked(name, own, slight[name]) for name, own in reasons.items()]
+    slight = dict(zip(survey.ids, highest.tolist(), strict=True))
+    ranked = [_ranked(name, own, slight.get(name, 0)) for name, own in reasons.items()]
     return RankResult(survey.subject.data, sorted(ranked, key=lambda episode: -episode.score))
 
 

@@ -13,7 +13,16 @@ import numpy as np
 from demoreel.errors import Problem
 from demoreel.tools.survey.duplicates import nearest
 from demoreel.tools.survey.glances import SAMPLED_AT, SIDE, Glance
-from demoreel.tools.survey.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
+from demoreel.tools.survey.peers import (
+    BULK,
+    FEWEST_PEERS,
+    FEWEST_TO_COMPARE,
+    Evidence,
+    Peers,
+    damped,
+    quantile,
+    scores_of,
+)
 
 _REFERENCES = 160  # the episodes with which each is compared
 _AT_ONCE = 2048  # episodes, which bounds memory
@@ -36,7 +45,7 @@ _NOISE = 0.5  # of 255
 _SAME_WITHIN = 0.1  # of the usual distance to the nearest episode, for frames that are another's
 _RIDGE = 0.1  # of the kernel regression from states to frames, whose kernel is 1 for equal states
 _PREDICTS_PAST = 0.25  # the cosine from which on the state tells enough of what a camera sees
-_LEAST_MATCH = 0.08
+_LEAST_MATCH, _LEAST_PACE = 0.08, 0.02  # of a cosine, and of a distance between unit vectors
 _SCENE_WEIGHT = 0.7  # good demonstrations differ in their scenes too
 
 
@@ -145,7 +154,9 @@ class Cameras:
         best = gains.argmax(axis=1)
         gain, fit = (np.take_along_axis(own, best[:, None], 1)[:, 0] for own in (gains, undone))
         is_usual_then = fit < 2 * quantile(camera.distance, BULK)
-        scores = gain.clip(0) / math.log(_BETTER_BY) * np.where(is_usual_then, 1, 0.5)
+        # Some change always helps a picture that is like no other, but leaves most of the difference.
+        explains = is_usual_then | (2 * gain > np.log(camera.distance / quantile(camera.distance, BULK)))
+        scores = gain.clip(0) / math.log(_BETTER_BY) * explains
         is_sure = (gain > math.log(_SURELY_BETTER_BY)) & is_usual_then & (len(camera.seen) >= FEWEST_PEERS)
 
         def explain(at: int) -> Problem:
@@ -203,7 +214,7 @@ class Cameras:
             text = f"{camera.key!r} looks unlike it does in other episodes: it was moved, or shows another scene."
             return Problem(text, "odd-view", field=camera.key)
 
-        return Evidence(_SCENE_WEIGHT * scores_of(found.z), explain)
+        return Evidence(damped(_SCENE_WEIGHT * scores_of(found.z)), explain)
 
     def _change(self, camera: Camera) -> Evidence:
         """Find a picture that changes much less than usual. `check` has the rule for one that is frozen."""
@@ -222,7 +233,8 @@ class Cameras:
         """Find frames that the state predicts badly, or that another episode has."""
         matches = _matches(camera, states)
         found = self._peers.deviation(np.where(quantile(matches, 0.5) > _PREDICTS_PAST, matches, np.nan), _LEAST_MATCH)
-        scores = scores_of(-found.z[:, None])
+        paces = self._peers.deviation(_pace_errors(camera, states), _LEAST_PACE)
+        scores = np.maximum(scores_of(-found.z), damped(scores_of(paces.z)))
         others, is_twin = camera.twins
         # Of two episodes with the same frames and other states, the frames belong to the one that they fit better.
         differs = np.nan_to_num(abs(states - states[others])).mean(axis=(1, 2)) > _SAME_WITHIN if states.size else False
@@ -236,6 +248,18 @@ class Cameras:
             return Problem(text, "mismatched-camera", field=camera.key)
 
         return Evidence(np.maximum(scores, FEWEST_PEERS * is_borrowed), explain)
+
+
+def _pace_errors(camera: Camera, states: np.ndarray) -> np.ndarray:
+    """Measure how far the changes between an episode's frames are from being in proportion to those of its state.
+
+    This needs no other episode of the same scene.
+    """
+    first, second = np.triu_indices(len(SAMPLED_AT), 1)
+    seen = np.array([abs(own[first].astype(np.int16) - own[second]).mean(axis=(1, 2, 3)) for own in camera.frames])
+    moved = np.sqrt(np.linalg.norm(states[:, first] - states[:, second], axis=2))  # pictures soon differ all they can
+    seen, moved = (own / np.linalg.norm(own, axis=1, keepdims=True) for own in (seen, moved))
+    return camera.known(np.linalg.norm(seen - moved, axis=1))
 
 
 def _matches(camera: Camera, states: np.ndarray) -> np.ndarray:

@@ -21,9 +21,9 @@ class Glance(NamedTuple):
 Glances = dict[str, dict[int, Glance | None]]  # by camera and episode; None where frames could not be read
 
 
-def sampled_steps(count: int) -> np.ndarray:
-    """Return a step for each of `SAMPLED_AT`. In a very short episode, some are the same."""
-    return np.multiply(SAMPLED_AT, count - 1).astype(int)
+def sampled_steps(count: int | np.ndarray) -> np.ndarray:
+    """Return a step for each of `SAMPLED_AT`, given an episode's length or several. Some steps may be the same."""
+    return np.asarray(np.multiply.outer(count - 1, SAMPLED_AT), int)
 
 
 def glance_at(frame: np.ndarray) -> tuple[np.ndarray, float]:
@@ -35,10 +35,11 @@ def glance_at(frame: np.ndarray) -> tuple[np.ndarray, float]:
         frame = (frame * (255 / top)).clip(0, 255).astype(np.uint8)
     frame = frame[..., :3] if frame.shape[2] >= 3 else frame[..., :1].repeat(3, axis=2)
     small = resize_bilinear(frame, (min(frame.shape[0], _DETAIL_SIDE), min(frame.shape[1], _DETAIL_SIDE)))
-    grey = small[..., 0].astype(np.float32) + small[..., 1] + small[..., 2]
+    grey = small[..., 1].astype(np.float32)  # green, which holds most of the detail
     fine, coarse = (_contrast(grey, gap) for gap in (1, 4))
     return resize_bilinear(small, (SIDE, SIDE)).copy(), float(np.sqrt(fine / coarse)) if coarse else np.nan
 
 
 def _contrast(grey: np.ndarray, gap: int) -> float:
-    return float(np.square(grey[gap:] - grey[:-gap]).sum() + np.square(grey[:, gap:] - grey[:, :-gap]).sum())
+    changes = grey[gap:] - grey[:-gap], grey[:, gap:] - grey[:, :-gap]
+    return sum(float(np.einsum("ij,ij->", own, own)) for own in changes)

@@ -12,7 +12,9 @@ FEWEST_PEERS = 5  # for a task to be judged by itself, and for a comparison to b
 # Spread is measured at this quantile, so three episodes in ten may be bad without hiding each other.
 BULK = 0.7
 _BULK_OF_NORMAL = 1.036  # that quantile of the absolute value of a standard normal
-_FAR = 5  # standard deviations. With a hundred measures of an episode, 3 or 4 come about by chance.
+# The standard deviations that make a suspect: of one measure, and more for each tenfold number of measures, among which
+# chance finds a larger distance.
+_FAR, _FAR_PER_TENFOLD = 3.8, 0.8
 _PAST_BULK = 2.2  # where a measure has long tails in a dataset, a suspect is this many times as far out as the bulk
 
 
@@ -70,6 +72,7 @@ class Peers:
         distance = abs(values - usual)
         # A few episodes can agree by chance, so a task's spread is never less than that within all tasks.
         spread = np.fmax(self.usual(distance, BULK), quantile(distance, BULK)) / _BULK_OF_NORMAL
+        spread *= 1 + 2 / max(1, self.count)  # a spread that was measured on few is less sure, as with Student's t
         return Deviation(values, usual, np.nan_to_num((values - usual) / np.hypot(spread, least), posinf=0, neginf=0))
 
 
@@ -83,7 +86,13 @@ def quantile(values: np.ndarray, share: float, fewest: int = 1) -> np.ndarray:
     return np.where(counts >= fewest, (low + high) / 2 if share == 0.5 else low, np.nan)
 
 
+def damped(scores: np.ndarray) -> np.ndarray:
+    """Slow the growth of scores past 1, for measures in which good demonstrations too are sometimes far out."""
+    return np.minimum(scores, np.sqrt(scores))
+
+
 def scores_of(z: np.ndarray) -> np.ndarray:
     """Turn distances [episodes, ...] into scores, by each episode's largest. Only positive distances count."""
-    largest = z.reshape(len(z), -1).max(axis=1, initial=0)
-    return np.asarray(largest / max(_FAR, _PAST_BULK * float(quantile(largest, BULK))))
+    z = z.reshape(len(z), -1)
+    largest, far = z.max(axis=1, initial=0), _FAR + _FAR_PER_TENFOLD * np.log10(max(1, z.any(axis=0).sum()))
+    return np.asarray(largest / max(far, _PAST_BULK * float(quantile(largest, BULK))))

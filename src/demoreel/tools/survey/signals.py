@@ -9,7 +9,7 @@ import numpy as np
 
 from demoreel.dataset.blocks import Block, blocks_of
 from demoreel.dataset.column import runs, starts_of
-from demoreel.dataset.field import Dimension
+from demoreel.dataset.field import AXES, Dimension
 from demoreel.dataset.guesses import Hint
 from demoreel.tools.survey.angles import PERIODS, sign_flips, wraps
 from demoreel.tools.survey.peers import BULK, quantile
@@ -17,8 +17,11 @@ from demoreel.tools.survey.subject import Subject
 
 _MOST_DIMENSIONS = 128  # a humanoid's action and state fit. Fields without a role are taken only while there is room.
 _BLOCK_VALUES = 1 << 18  # so that the many passes over a block stay in the processor's cache
-_SAMPLED_EPISODES, _SAMPLED_VALUES = 64, 1 << 20  # from which scales and the robot's dynamics are learned
-_TREMBLE = 0.02  # a dimension with less than this share of its field's widest spread only trembles
+_SAMPLED_EPISODES, _SAMPLED_VALUES = 64, 1 << 18  # from which scales and the robot's dynamics are learned
+_TREMBLE = 0.02  # a dimension with less than this share of the widest spread of its kind only trembles
+_SAME_WITHIN = 1e-6  # of a dimension's range, which is the rounding of float32
+_SWITCH_PAST = 0.7  # the share of steps at an end of its range, from which on a dimension is a switch
+_FAULTY_UP_TO = 0.2  # the share of a quaternion's rows that may be no rotation, as when an episode is scaled
 _WRAPS_UP_TO = 0.1  # of the steps. A dimension that leaps across its range more often is a switch or noise.
 _NEAR_HALF_TURN = 0.45  # of a turn
 _LARGEST = 1e30  # values are cut off here, so that their squares can be added up
@@ -65,9 +68,13 @@ class Curves:
     def mean(self, values: np.ndarray) -> np.ndarray:
         return np.asarray((self.reduce(np.add, values).T / self.lengths).T)
 
+    @cached_property
+    def means(self) -> np.ndarray:
+        return self.mean(self.values)
+
     def deviations(self) -> np.ndarray:
         """The standard deviation of each dimension in each episode."""
-        return np.sqrt(self.mean((self.values - self.to_rows(self.mean(self.values))) ** 2))
+        return np.sqrt(self.mean((self.values - self.to_rows(self.means)) ** 2))
 
 
 class Signals:
@@ -78,6 +85,7 @@ class Signals:
         sample: Evenly spaced episodes.
         scale: How much each dimension moves in a usual episode, which is the unit of its tolerances.
         is_live: A flag for each dimension that does more than tremble in a usual episode.
+        is_switch: A flag for each dimension that mostly dwells at the ends of its range.
     """
 
     def __init__(self, subject: Subject) -> None:
@@ -97,6 +105,7 @@ class Signals:
         self.is_action = np.array([key in actions for key in self.keys], bool)
         self.has_role = np.array([key in (*actions, *states) for key in self.keys], bool)
         self.meanings = [one for key in self.places for one in self._meanings(key)]
+        self.is_gripper = np.array([one.part == "gripper" for one in self.meanings], bool)
         self.lengths = subject.source.lengths[subject.episodes]
 
         self._angles: list[tuple[int, float, float]] = []  # a column, its period, and its usual value
@@ -104,12 +113,7 @@ class Signals:
         self.sample = self.read(self._sampled())
         self._learn_rotations()
         self._straighten(self.sample)
-        moves = np.nan_to_num(quantile(self.sample.deviations(), BULK))
-        least = np.zeros(self.width)
-        for place in self.places.values():
-            least[place] = _TREMBLE * moves[place].max()
-        self.is_live = moves > least
-        self.scale = np.where(least > 0, np.maximum(moves, least), np.nan)
+        self.scale, self.is_live, self.is_switch = self._learn_scales()
 
     def blocks(self) -> Iterator[Curves]:
         """Read every episode that has steps."""
@@ -128,10 +132,7 @@ class Signals:
         for key, place in self.places.items():
             for block in blocks_of(self.subject.source.columns[key], episodes):
                 if isinstance(block, Block):
-                    owners = episodes.searchsorted(block.episodes)
-                    inside = block.steps < lengths[owners]  # a state may have a row more than the episode has steps
-                    rows = (edges[owners] + block.steps)[inside]
-                    curves.values[rows, place] = block.numbers[inside].clip(-_LARGEST, _LARGEST)
+                    _place(block, episodes, curves, place)
         _fill_holes(curves)
         self._straighten(curves)
         return curves
@@ -161,6 +162,23 @@ class Signals:
         count = min(len(positions), _SAMPLED_EPISODES, max(_SAMPLED_EPISODES // 8, affordable))
         return np.asarray(positions[np.linspace(0, len(positions) - 1, count).round().astype(int)])
 
+    def _learn_scales(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each dimension's scale, whether it is live, and whether it is a switch."""
+        sample = self.sample
+        moves = np.nan_to_num(quantile(sample.deviations(), BULK))
+        low, high = sample.reduce(np.minimum, sample.values), sample.reduce(np.maximum, sample.values)
+        sizes = np.nan_to_num(quantile(np.maximum(-low, high), 0.5))
+        is_switch = quantile(sample.mean(at_extremes(sample, low, high).astype(float)), BULK) > _SWITCH_PAST
+        # Lengths, angles and grippers in one field have units of their own.
+        kinds: dict[tuple[object, ...], list[int]] = {}
+        for column, (key, meaning) in enumerate(zip(self.keys, self.meanings, strict=True)):
+            part = "xyz" if meaning.part in AXES else meaning.part
+            kinds.setdefault((key, part, is_switch[column]), []).append(column)
+        least = np.zeros(self.width)
+        for columns in kinds.values():
+            least[columns] = _TREMBLE * max(moves[columns].max(), _TREMBLE * sizes[columns].max())
+        return np.where(least > 0, np.maximum(moves, least), np.nan), moves > least, is_switch
+
     def _learn_rotations(self) -> None:
         """Find angles that come near the end of their range, and rotations that are the same with the other sign."""
         sample = self.sample
@@ -169,7 +187,7 @@ class Signals:
             low = quantile(sample.reduce(np.minimum, values), 1 - BULK)
             high = quantile(sample.reduce(np.maximum, values), BULK)
             # Across episodes too, since a rotation may be stored with either sign without ever changing it.
-            is_signed = sign_flips(values, self.subject.holds_rotations(key), _TREMBLE * 10).any(axis=0)
+            is_signed = sign_flips(values, self.subject.holds_rotations(key), _FAULTY_UP_TO).any(axis=0)
             self._learn_signed(place, is_signed, 4)
             wrapped = wraps(values, low, high, unit) & ~is_signed
             is_angle = wrapped.any(axis=0) & (wrapped[sample.steps[1:] > 0].sum(axis=0) <= _WRAPS_UP_TO * len(values))
@@ -206,6 +224,23 @@ class Signals:
             is_opposed = products < -BULK * np.einsum("ij,ij->i", rotations, rotations)
             rotations *= np.where(is_opposed.cumsum() % 2, -1, 1)[:, None]
             rotations *= curves.to_rows(np.where(curves.mean(rotations) @ direction < 0, -1, 1))[:, None]
+
+
+def _place(block: Block, episodes: np.ndarray, curves: Curves, place: slice) -> None:
+    """Copy a block to its rows. A state may have a row more than its episode has steps, which is left out."""
+    numbers = block.numbers.clip(-_LARGEST, _LARGEST)
+    if np.array_equal(block.steps, curves.steps):
+        curves.values[:, place] = numbers
+    else:
+        owners = episodes.searchsorted(block.episodes)
+        inside = block.steps < curves.lengths[owners]
+        curves.values[(curves.edges[owners] + block.steps)[inside], place] = numbers[inside]
+
+
+def at_extremes(curves: Curves, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Flag the values that are their episode's lowest or highest, in the dimensions that move."""
+    slack = np.where(high > low, _SAME_WITHIN * (high - low), np.nan)
+    return np.asarray((curves.values <= curves.to_rows(low + slack)) | (curves.values >= curves.to_rows(high - slack)))
 
 
 def _fill_holes(curves: Curves) -> None:

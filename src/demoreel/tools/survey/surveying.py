@@ -12,13 +12,14 @@ from demoreel.dataset.view import View
 from demoreel.errors import Problem
 from demoreel.tools.survey.cameras import Cameras
 from demoreel.tools.survey.duplicates import Duplicates
-from demoreel.tools.survey.following import Following
-from demoreel.tools.survey.glances import SAMPLED_AT, Glances
+from demoreel.tools.survey.following import Agreement, Following
+from demoreel.tools.survey.glances import SAMPLED_AT, Glances, sampled_steps
 from demoreel.tools.survey.motion import Motion, unusual_lengths
-from demoreel.tools.survey.peers import Evidence, Peers, quantile
+from demoreel.tools.survey.peers import FEWEST_PEERS, Evidence, Peers, quantile
 from demoreel.tools.survey.signals import Signals
+from demoreel.tools.survey.smoothness import Smoothness
 from demoreel.tools.survey.subject import Subject
-from demoreel.tools.survey.summaries import Summarizer
+from demoreel.tools.survey.summaries import Extents, Textures
 
 _FAILED_SCORE = 10  # above what is merely odd, since the dataset says so itself
 _FARTHEST_STATE = 20  # scales from the median. A state in other units must not swamp the distances between the rest.
@@ -34,32 +35,41 @@ class Survey:
 
     def warnings(self) -> Iterator[Problem]:
         """Yield what is near certain, from the frames that have been seen so far."""
-        for evidence in self._near_certain(self._cameras()):
+        for evidence in self._near_certain(self._cameras()) if len(self.ids) >= FEWEST_PEERS else ():
             for at in np.flatnonzero(evidence.certain).tolist() if evidence.certain is not None else ():
                 yield evidence.explain(at).replace(episode=self.ids[at])
 
     def evidence(self) -> Iterator[Evidence]:
-        cameras, signals = self._cameras(), self._signals
-        duplicates, states = Duplicates(signals), np.full((len(self.ids), len(SAMPLED_AT), signals.width), np.nan)
-        for curves in signals.blocks() if signals.width else ():
-            duplicates.see(curves)
-            rows = curves.edges[:-1, None] + np.multiply.outer(curves.lengths - 1, SAMPLED_AT).astype(int)
-            states[curves.positions] = curves.values[rows]
+        """Yield every comparison. This goes through the small fields once more, for the measures that take longer."""
+        cameras, signals, peers = self._cameras(), self._signals, self._peers
+        yield from chain(self._near_certain(cameras), [self._failures()])
+        states = np.full((len(self.ids), len(SAMPLED_AT), signals.width), np.nan)
+        if signals.width:
+            extents, agreement = self._measured
+            textures, following, duplicates = (
+                Textures(signals, extents),
+                Following(signals, agreement),
+                Duplicates(signals),
+            )
+            for curves in signals.blocks():
+                for measure in (textures, following, duplicates):
+                    measure.see(curves)
+                states[curves.positions] = curves.values[curves.edges[:-1, None] + sampled_steps(curves.lengths)]
+            yield from Motion(signals, extents, peers).doubtful()
+            yield from Smoothness(signals, extents, textures, peers).evidence()
+            yield from following.evidence(peers)
+            yield from duplicates.evidence(textures.shake, cameras.same_scene)
         is_state = signals.is_live & ~signals.is_action
         states = (states / signals.scale)[:, :, is_state if is_state.any() else signals.is_live]
-        states = (states - quantile(states[:, 0], 0.5)).clip(-_FARTHEST_STATE, _FARTHEST_STATE)
-        yield from chain(self._near_certain(cameras), cameras.doubtful(states))
-        yield self._failures()
-        if signals.width:
-            summarizer, motion, _ = self._measured
-            yield from chain(motion.doubtful(), duplicates.evidence(summarizer.summaries.shake, cameras.same_scene))
+        yield from cameras.doubtful((states - quantile(states[:, 0], 0.5)).clip(-_FARTHEST_STATE, _FARTHEST_STATE))
 
     def _near_certain(self, cameras: Cameras) -> Iterator[Evidence]:
         yield unusual_lengths(self.subject.source.lengths[self.subject.episodes], self._peers)
         yield from cameras.near_certain()
         if self._signals.width:
-            _, motion, following = self._measured
-            yield from chain(motion.near_certain(), following.evidence(self._peers))
+            extents, agreement = self._measured
+            yield from Motion(self._signals, extents, self._peers).near_certain()
+            yield agreement.evidence(self._peers)
 
     @cached_property
     def _peers(self) -> Peers:
@@ -74,13 +84,12 @@ class Survey:
         return Signals(self.subject)
 
     @cached_property
-    def _measured(self) -> tuple[Summarizer, Motion, Following]:
-        signals = self._signals
-        summarizer, following = Summarizer(signals), Following(signals)
-        for curves in signals.blocks():
-            summarizer.see(curves)
-            following.see(curves)
-        return summarizer, Motion(signals, summarizer.summaries, self._peers), following
+    def _measured(self) -> tuple[Extents, Agreement]:
+        extents, agreement = Extents(self._signals), Agreement(self._signals)
+        for curves in self._signals.blocks():
+            extents.see(curves)
+            agreement.see(curves)
+        return extents, agreement
 
     def _cameras(self) -> Cameras:
         episodes = self.subject.episodes.tolist()
