@@ -212,7 +212,6 @@ def test_values_of_any_kind_are_ranked():
     episodes[4]["action"] *= 1e300
     episodes[5] = {key: values[:1] for key, values in episodes[5].items()}
     ranking = dr.rank(dataset(episodes))
-    print(*ranking.episodes[:8],sep='\nQQ ')
     assert {one.id for one in ranking.episodes[:5]} == {f"episode_{number}" for number in range(1, 6)}
     assert ranking.episodes[0].reasons[0] == dr.Reason(
         "non-finite-action", ranking.episodes[0].reasons[0].text, 100, "action", 9, 10

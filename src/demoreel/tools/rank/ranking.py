@@ -104,14 +104,16 @@ def _is_common(count: int, episodes: int) -> bool:
 def _from_findings(findings: list[Finding], episodes: int) -> Iterator[tuple[str, Reason]]:
     """Yield an episode's id and a reason for each error, and for each warning that sets it apart from the rest."""
     counts = Counter((one.code, one.field) for one in findings)
+    everywhere = {(one.code, one.field) for one in findings if one.episode is None and one.code == "black-camera"}
     for one in findings:
         score = _WARNING_SCORES.get(one.code, 0)
-        if _is_common(counts[one.code, one.field], episodes):  # then it is how the data is, unless these are copies
+        # What many have is how the data is, unless they are copies.
+        if _is_common(counts[one.code, one.field], episodes) or (one.code, one.field) in everywhere:
             score = SUSPECT * (one.code == "duplicate-episode")
         score = _DAMAGED_SCORE if one.severity == "error" else score
         if score and one.episode is not None:
             steps = one.numbers["steps"] if one.code == "frozen-camera" else 1
-            text = f"{one.field!r}: {one.text}" if one.field else one.text
+            text = f"In {one.field!r}: {one.text}" if one.field else one.text
             stop = None if one.step is None else one.step + steps
             yield one.episode, Reason(one.code, text, float(score), one.field, one.step, stop)
 

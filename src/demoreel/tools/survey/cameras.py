@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.errors import Problem
 from demoreel.tools.survey.duplicates import nearest
-from demoreel.tools.survey.glances import SAMPLED_AT, SIDE, Glance
+from demoreel.tools.survey.glances import BLACK_UP_TO, SAMPLED_AT, SIDE, Glance
 from demoreel.tools.survey.peers import (
     BULK,
     FEWEST_PEERS,
@@ -54,7 +54,7 @@ class Camera:
 
     def __init__(self, key: str, glances: list[Glance | None]) -> None:
         self.key = key
-        self.is_seen = np.array([one is not None and bool(np.isfinite(one.detail).any()) for one in glances], bool)
+        self.is_seen = np.array([one is not None and one.thumbnails.max() > BLACK_UP_TO for one in glances], bool)
         self.seen = np.flatnonzero(self.is_seen)
         self.frames = np.zeros((len(glances), len(SAMPLED_AT), SIDE, SIDE, 3), np.uint8)
         self.detail = np.full((len(glances), len(SAMPLED_AT)), np.nan)
@@ -143,7 +143,6 @@ class Cameras:
         trials = {text: (code, camera.distances(undo(camera.pictures))) for text, (code, undo) in _CHANGES.items()}
         for other in self._cameras:
             if other is not camera:
-                # Cameras that always see much the same cannot be told apart.
                 distances = other.distances(camera.pictures)
                 trials[f"shows the view of {other.key!r}"] = ("swapped-camera", distances)
         undone = np.column_stack([distances for _, distances in trials.values()])

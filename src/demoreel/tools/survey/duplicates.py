@@ -89,13 +89,14 @@ class Duplicates:
         apart = np.where((distances > 0) & np.isfinite(distances), distances, np.nan)
         usual = np.nan_to_num(quantile(apart, BULK, FEWEST_TO_COMPARE), nan=_NEAR_WITHIN / _NEARER_BY)
         nearness = np.minimum(usual / _NEARER_BY, _NEAR_WITHIN) / np.maximum(distances, np.finfo(float).tiny)
-        pairs = {(at, others.item(at)): min(nearness.item(at), _COPY_SCORE / 2) for at in np.flatnonzero(nearness > 1)}
+        near: list[int] = np.flatnonzero(nearness > 1).tolist()
+        pairs = {(at, others.item(at)): min(nearness.item(at), _COPY_SCORE / 2) for at in near}
         overlaps = set(self._overlaps())
         pairs |= dict.fromkeys(overlaps, _COPY_SCORE / 2)
         scores, originals = np.zeros(len(lengths)), {}
         roughness = np.nansum(shake / self._signals.scale, axis=1)
         for pair, score in pairs.items():
-            original, copy = sorted(map(int, pair), key=lambda at: (-lengths[at], roughness[at], at))
+            original, copy = sorted(pair, key=lambda at: (-lengths[at], roughness[at], at))
             score *= 2 if same_scene(original, copy) else 0.5
             if score > scores[copy]:
                 scores[copy], originals[copy] = score, original

@@ -22,6 +22,7 @@ _SHIFTS = np.arange(-15, 16)  # the lags that are tried in each episode, counted
 _PAIRED_PAST = 0.45  # the correlation from which on a state is taken to answer an action
 _LEVELS_PAST = 0.6  # the same for the values themselves, which agree more by chance
 _FEWEST_STEPS = 8  # below which a correlation means nothing
+_MOST_SKIPPED = 0.1  # of an episode's steps
 _REFITS = 3  # each leaves out the episodes that fitted worst
 _RIDGE = 1e-6  # keeps the fit defined where actions of neighbouring steps are equal
 _EXACT_WITHIN = 0.03  # of a usual step's change. A simulator's errors are smaller, and differences there mean nothing.
@@ -195,7 +196,11 @@ class Following:
         expected = [
             self._inputs(curves, pair) @ weights for pair, weights in zip(self._pairs, self._weights, strict=True)
         ]
-        return np.asarray((curves.changes[:, self._states] - np.column_stack(expected)) / self._step)
+        errors = (curves.changes[:, self._states] - np.column_stack(expected)) / self._step
+        # The first steps answer actions from before the recording, if it began in mid-motion.
+        reach = np.array([pair.lag + _TAPS[-1] for pair in self._pairs])
+        is_early = curves.steps[:, None] < np.minimum(reach, _MOST_SKIPPED * curves.to_rows(curves.lengths)[:, None])
+        return np.asarray(errors * ~is_early)
 
 
 def _find_pairs(signals: Signals) -> list[_Pair]:

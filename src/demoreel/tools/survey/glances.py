@@ -7,6 +7,7 @@ import numpy as np
 from demoreel.media.resize import resize_bilinear
 
 SAMPLED_AT = (0, 0.25, 0.5, 0.75, 1)  # of an episode's length
+BLACK_UP_TO = 8  # of 255
 SIDE = 16  # enough for the layout of a scene and the pose of an arm, in under 1 KB a frame
 _DETAIL_SIDE = 192  # a blur that is lost at about the size that policies see does no harm
 

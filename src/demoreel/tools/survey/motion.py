@@ -29,7 +29,7 @@ _UNUSUAL_LENGTH_PAST = 3  # times the median length, or its reciprocal
 # Faults that are all or nothing have no distance to measure, so they are scored by how harmful they are.
 _EMPTY_SCORE, _STUCK_GRIPPER_SCORE, _STUCK_SCORE = 10, 4, 3
 # Good demonstrations differ in where and how long they work, so these say less than the same distance elsewhere.
-_PLACE_WEIGHT = 0.7
+_PLACE_WEIGHT = 0.8
 _ONE_DIMENSION_PAST = 5  # times its usual size, below which one dimension may only have had more to do
 _COMMON_STUCK = 0.22  # the share of the other episodes with a dimension at rest, at which that is no longer odd
 
@@ -45,6 +45,18 @@ def unusual_lengths(lengths: np.ndarray, peers: Peers) -> Evidence:
         return Problem(text, "unusual-length", steps=lengths[at], usual=usual[at])
 
     return Evidence(np.maximum(scores_of(abs(found.z)), is_far), explain, is_far)
+
+
+def _units_text(name: str, ratio: float) -> str:
+    times = max(ratio, 1 / ratio)
+    text = (
+        f"The values of {name} are {about(times)} times {'larger' if ratio > 1 else 'smaller'} than in other episodes"
+    )
+    factor = min(_UNITS, key=lambda factor: abs(math.log(times / factor)))
+    if abs(math.log(times / factor)) > math.log(_UNITS_WITHIN):
+        return f"{text}."
+    own, theirs = _UNITS[factor][:: 1 if ratio > 1 else -1]
+    return f"{text}, as if in {own} and not {theirs}."
 
 
 class Motion(Comparison):
@@ -64,54 +76,45 @@ class Motion(Comparison):
 
     def _other_units(self) -> Evidence:
         """Other units change the size of the values and that of their motion by one factor."""
-        of, signals, peers = self._of, self._signals, self._peers
+        of, signals, peers, width = self._of, self._signals, self._peers, self._signals.width
         size = np.hypot(of.mean, of.deviation)
-        sizes, spreads = (
-            peers.deviation(self._with_fields(np.log(np.where(own > 0, own, np.nan))), _LEAST_SIZE)
-            for own in (size, of.deviation)
-        )
-        is_judged = np.append(signals.is_live, np.ones(len(signals.places), bool))
-        is_judged = is_judged & (sizes.z * spreads.z > 0)
-        # One dimension may well rest in an episode, so only a whole field can be too small.
-        is_judged[:, : signals.width] &= (sizes.z[:, : signals.width] > 0) | self._is_far_from_zero(size)
-        is_judged[:, : signals.width] &= abs(sizes.excess[:, : signals.width]) > np.log(_ONE_DIMENSION_PAST)
-        agreed = np.minimum(abs(sizes.excess), 2 * abs(spreads.excess)) / abs(sizes.excess)
-        z = np.where(is_judged, abs(sizes.z) * np.nan_to_num(agreed), 0)
-
+        logs = (self._with_fields(np.log(np.where(own > 0, own, np.nan))) for own in (size, of.deviation))
+        sizes, spreads = (peers.deviation(own, _LEAST_SIZE) for own in logs)
+        is_placed = self._is_far_from_zero(size)
         peaks = np.maximum(abs(of.low), abs(of.high)) / size
-        is_same_shape = ~(peaks > _SAME_SHAPE_WITHIN * peers.usual(peaks))
-        z[:, : signals.width] *= is_same_shape
-        is_sure = np.zeros(z.shape, bool)
-        ratios = np.exp(sizes.excess)
-        is_active = (spreads.excess[:, signals.width :] > np.log(BULK)).any(axis=1)
-        for number, place in enumerate(signals.places.values()):
-            column, keeps_shape = signals.width + number, is_same_shape[:, place].all(axis=1)
-            z[:, column] *= keeps_shape
-            largest = np.fmax.reduce(peers.usual(size[:, place], BULK), axis=1, keepdims=True)
-            is_sure[:, place] = (size[:, place] > _OTHER_UNITS_PAST / 2 * largest) & is_same_shape[:, place]
-            smallest = np.minimum(abs(sizes.excess[:, column]), abs(spreads.excess[:, column]))
-            is_placed = self._is_far_from_zero(size)[:, place].any(axis=1)
-            # Deltas and speeds are small too in an episode in which the robot rests.
-            is_scaled = (ratios[:, column] > 1) | is_placed | is_active
-            is_sure[:, column] = (smallest > np.log(_OTHER_UNITS_PAST)) & is_scaled
-        is_sure &= (self._scores(z) >= 1)[:, None] & (z > 0) & (abs(sizes.excess) > np.log(_OTHER_UNITS_PAST))
+        keeps_shape = ~(peaks > _SAME_SHAPE_WITHIN * peers.usual(peaks))
+        # One dimension may well rest in an episode, so only a position can be too small by itself.
+        is_far = (abs(sizes.excess[:, :width]) > np.log(_ONE_DIMENSION_PAST)) & (is_placed | (sizes.z[:, :width] > 0))
+        of_fields = [keeps_shape[:, place].all(axis=1) for place in signals.places.values()]
+        is_judged = np.column_stack([signals.is_live & keeps_shape & is_far, *of_fields]) & (sizes.z * spreads.z > 0)
+        agreed = np.minimum(1, 2 * abs(spreads.excess / sizes.excess))
+        z = np.where(is_judged, abs(sizes.z) * agreed, 0)
+        scores = self._scores(z)
+        is_sure = self._are_other_units(size, sizes.excess, spreads.excess) & (z > 0) & (scores >= 1)[:, None]
+        excess = sizes.excess
 
         def explain(at: int) -> Problem:
             column = int((z[at] * is_sure[at] if is_sure[at].any() else z[at]).argmax())
             key = self._named(column)[0]
-            whole = signals.width + list(signals.places).index(key)
-            column = whole if abs(sizes.excess[at, whole]) > BULK * abs(sizes.excess[at, column]) else column
-            ratio = float(ratios[at, column])
-            times = max(ratio, 1 / ratio)
-            text = f"The values of {self._named(column)[1]} are {about(times)} times "
-            text += f"{'larger' if ratio > 1 else 'smaller'} than in other episodes"
-            factor = min(_UNITS, key=lambda factor: abs(math.log(times / factor)))
-            if abs(math.log(times / factor)) < math.log(_UNITS_WITHIN):
-                own, theirs = _UNITS[factor][:: 1 if ratio > 1 else -1]
-                text += f", as if in {own} and not {theirs}"
-            return Problem(f"{text}.", "other-units", field=key, ratio=ratio)
+            whole = width + list(signals.places).index(key)
+            column = whole if abs(excess[at, whole]) > BULK * abs(excess[at, column]) else column
+            ratio = math.exp(excess[at, column])
+            return Problem(_units_text(self._named(column)[1], ratio), "other-units", field=key, ratio=ratio)
 
-        return Evidence(self._scores(z), explain, is_sure.any(axis=1) & (peers.count >= FEWEST_PEERS))
+        return Evidence(scores, explain, np.asarray(is_sure.any(axis=1)) & (peers.count >= FEWEST_PEERS))
+
+    def _are_other_units(self, size: np.ndarray, sizes: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        """Flag the columns whose factor no other way of moving explains. The last two are logarithms of factors."""
+        signals, roles = self._signals, self._signals.subject.data.roles
+        is_sure = np.minimum(abs(sizes), abs(spreads)) > np.log(_OTHER_UNITS_PAST)
+        is_placed, is_active = self._is_far_from_zero(size), (spreads[:, signals.width :] > np.log(BULK)).any(axis=1)
+        for whole, (key, place) in enumerate(signals.places.items(), signals.width):
+            # A second arm or a force may be at rest in most episodes, and deltas are small when the robot rests.
+            is_moving = ((key,) in (roles.action, roles.state)) & ((sizes[:, whole] > 0) | is_active)
+            is_sure[:, whole] &= is_placed[:, place].any(axis=1) | is_moving
+            largest = np.fmax.reduce(self._peers.usual(size[:, place], BULK), axis=1, keepdims=True)
+            is_sure[:, place] &= (2 * size[:, place] > _OTHER_UNITS_PAST * largest) & signals.has_role[place]
+        return np.asarray(is_sure)
 
     def _is_far_from_zero(self, size: np.ndarray) -> np.ndarray:
         """Flag the dimensions whose size comes more from where they are than from how they move."""

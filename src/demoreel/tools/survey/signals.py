@@ -23,7 +23,7 @@ _SAME_WITHIN = 1e-6  # of a dimension's range, which is the rounding of float32
 _SWITCH_PAST = 0.7  # the share of steps at an end of its range, from which on a dimension is a switch
 _FAULTY_UP_TO = 0.2  # the share of a quaternion's rows that may be no rotation, as when an episode is scaled
 _WRAPS_UP_TO = 0.1  # of the steps. A dimension that leaps across its range more often is a switch or noise.
-_NEAR_HALF_TURN = 0.45  # of a turn
+_WHOLE_TURN_PAST, _PAST_RANGE = 0.9, 1.02  # turns: a wrap is a leap between these, and no angle exceeds the second
 _LARGEST = 1e30  # values are cut off here, so that their squares can be added up
 
 
@@ -180,28 +180,28 @@ class Signals:
         return np.where(least > 0, np.maximum(moves, least), np.nan), moves > least, is_switch
 
     def _learn_rotations(self) -> None:
-        """Find angles that come near the end of their range, and rotations that are the same with the other sign."""
+        """Find angles that come near the end of their range, and rotations that are the same with the other sign.
+
+        A leap from one episode to the next counts too, since each may stay on its own side throughout.
+        """
         sample = self.sample
         for key, place in self.places.items() if len(sample.values) else ():
             values, unit = sample.values[:, place], self.subject.source.columns[key].field.unit
+            is_flipped = sign_flips(values, self.subject.holds_rotations(key), _FAULTY_UP_TO).any(axis=0)
+            self._learn_signed(place, np.asarray(is_flipped), 4)
             low = quantile(sample.reduce(np.minimum, values), 1 - BULK)
             high = quantile(sample.reduce(np.maximum, values), BULK)
-            # Across episodes too, since a rotation may be stored with either sign without ever changing it.
-            is_signed = sign_flips(values, self.subject.holds_rotations(key), _FAULTY_UP_TO).any(axis=0)
-            self._learn_signed(place, is_signed, 4)
-            wrapped = wraps(values, low, high, unit) & ~is_signed
-            is_angle = wrapped.any(axis=0) & (wrapped[sample.steps[1:] > 0].sum(axis=0) <= _WRAPS_UP_TO * len(values))
-            for at in np.flatnonzero(is_angle).tolist():
-                meaning, leaps = self.meanings[place.start + at], abs(np.diff(values[:, at]))[wrapped[:, at]]
-                period = min(PERIODS.values(), key=lambda period: abs(np.log(np.median(leaps) / period)))
-                if meaning.part == "rotvec" or np.median(leaps) < 2 * _NEAR_HALF_TURN * period:
-                    is_signed[at] = True
-                elif meaning.motion not in ("delta", "velocity") and meaning.part != "gripper":
+            periods = np.where(np.maximum(-low, high) < _PAST_RANGE * PERIODS["rad"], PERIODS["rad"], PERIODS["deg"])
+            turns = abs(np.diff(values, axis=0)) / periods
+            wrapped = wraps(values, low, high, unit) & ~is_flipped & (turns < _PAST_RANGE)
+            is_rotvec = np.array([one.part == "rotvec" for one in self.meanings[place]], bool)
+            self._learn_signed(place, is_rotvec & wrapped[:, is_rotvec].any(), 3)
+            is_rare = wrapped[sample.steps[1:] > 0].sum(axis=0) <= _WRAPS_UP_TO * len(values)
+            for at in np.flatnonzero((wrapped & (turns > _WHOLE_TURN_PAST)).any(axis=0) & is_rare & ~is_rotvec):
+                column, period = place.start + int(at), periods.item(at)
+                if self.meanings[column].motion not in ("delta", "velocity") and not self.is_gripper[column]:
                     usual = np.angle(np.nanmean(np.exp(2j * np.pi * values[:, at] / period))) * period / (2 * np.pi)
-                    self._angles.append((place.start + at, period, float(usual)))
-            if (is_turned := is_signed & is_angle).any():
-                is_rotvec = np.array([one.part == "rotvec" for one in self.meanings[place]])
-                self._learn_signed(place, is_turned | is_rotvec, 3)
+                    self._angles.append((column, period, float(usual)))
 
     def _learn_signed(self, place: slice, flags: np.ndarray, size: int) -> None:
         for start, stop in runs(flags):
@@ -213,11 +213,11 @@ class Signals:
         """Make rotations continuous, and move each episode to the turn or the sign that is nearest to the usual one."""
         values = curves.values
         for column, period, usual in self._angles if len(values) else ():
-            angles = values[:, column]
-            is_bounded = curves.reduce(np.maximum, abs(angles)) < (1 + _TREMBLE) * period  # else it has other units
-            turns = np.nan_to_num(curves.difference(angles, 1) / period).round().cumsum()
+            is_bounded = curves.reduce(np.maximum, abs(values[:, column])) < _PAST_RANGE * period  # or in other units
+            angles = np.where(curves.to_rows(is_bounded), values[:, column], 0)
+            turns = (curves.difference(angles, 1) / period).round().cumsum()
             turns += curves.to_rows(((curves.mean(angles - period * turns) - usual) / period).round())
-            angles -= np.where(curves.to_rows(is_bounded), period * turns, 0)
+            values[:, column] -= np.where(curves.to_rows(is_bounded), period * turns, 0)
         for place, direction in self._signed if len(values) else ():
             rotations = values[:, place]
             products = np.einsum("ij,ij->i", rotations, curves.shifted(rotations, 1))

@@ -37,7 +37,10 @@ class Smoothness(Comparison):
         def explain(at: int) -> Problem:
             column = int(z[at].argmax())
             key, name = self._named(column)
-            curves, place = signals.episode(at), [column] if column < signals.width else signals.places[key]
+            curves, place = (
+                signals.episode(at),
+                [column] if column < signals.width else self._is_smooth & (np.array(signals.keys) == key),
+            )
             shakes = np.nansum(abs(curves.difference(curves.changes, 2) / signals.scale)[:, place], axis=1)
             start, stop = stretch_of(shakes)
             text = f"{name} shakes {about(math.exp(shake.excess[at, column]))} times as much as in other episodes."
@@ -68,6 +71,7 @@ class Smoothness(Comparison):
         # Every curve has one lowest and one highest step.
         shares = np.where(self._is_smooth & signals.is_action, of.pinned - 2 / signals.lengths[:, None], np.nan)
         found = self._peers.deviation(self._with_fields(shares.clip(0)), _LEAST_SHARE)
+        usual = self._peers.usual(of.pinned)
 
         def explain(at: int) -> Problem:
             column = int(np.nan_to_num(found.excess[at, : signals.width]).argmax())
@@ -75,7 +79,7 @@ class Smoothness(Comparison):
             start, stop = longest_run(is_pinned)
             text = (
                 f"{signals.name(column)} sits at an end of its range in {is_pinned.mean():.0%} of the steps, "
-                f"where {self._peers.usual(of.pinned[:, column])[at]:.0%} is usual."
+                f"where {usual[at, column]:.0%} is usual."
             )
             return Problem(sentence(text), "saturated", field=signals.keys[column], step=start, stop=stop)
 
