@@ -299,6 +299,8 @@ def _about_output(job: ConvertJob, bookkeeping: Iterable[str]) -> Iterator[str]:
             yield f"{mapped.source!r} is stored as {mapped.stored_as}."
     if renamed := [f"{one.source} -> {one.key}" for one in job.planned.fields if one.source != one.key]:
         yield f"Fields have the format's own names: {listing(renamed, 100)}."
+    # The output gives some fields anew under the same key, and `lost` has what the source lacks.
+    kept = {*bookkeeping, *opening.open(job.planned.path).fields, "what the source lacks"}
     for item in job.planned.left_out:
-        if item.what not in (*bookkeeping, "what the source lacks"):
+        if item.what not in kept and not item.why.startswith("not read, because an edit"):
             yield f"Not carried over: {item.what}: {item.why}."

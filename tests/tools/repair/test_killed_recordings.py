@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import demoreel as dr
@@ -162,6 +163,20 @@ def test_columns_that_the_statistics_show_to_be_in_another_order_are_not_used(co
     path.write_text(json.dumps(info | {"features": {"observation.state": None} | info["features"]}))
     with pytest.raises(dr.DataError, match="has no Parquet footer"):
         repaired(source, tmp_path)
+
+
+def test_a_video_that_was_being_replaced_does_not_cost_the_episode_that_is_still_beside_it(copy_of, killed, tmp_path):
+    name, source = f"videos/{TOP}/chunk-000/file-000.mp4", copy_of("first-encoded")
+    (source / name).write_bytes((killed / "first-saved" / name).read_bytes()[:-60])
+    assert repaired(source, tmp_path).recovered == {"0": 6, "1": 6, "2": 6}
+
+
+def test_no_table_is_read_if_two_orders_of_its_columns_fit(copy_of, tmp_path):
+    table = pq.read_table(path := (source := copy_of("resumed")) / "data/chunk-000/file-000.parquet")
+    pq.write_table(table.select([1, 0, *range(2, table.num_columns)]), path)
+    assert takes_in(dr.repair(source, tmp_path / "by_statistics", progress=False)) == [0, 1, 2]
+    (source / "meta/stats.json").unlink()
+    assert takes_in(repaired(source, tmp_path)) == [0, 1]
 
 
 def test_the_info_of_another_recording_stands_in_for_one_that_is_lost(copy_of, killed, tmp_path):

@@ -59,12 +59,15 @@ def test_version_2_gets_its_lists_totals_and_numbers_anew_and_its_stills_back(tm
 
 
 def test_a_camera_that_no_episode_has_is_given_up_and_the_values_stay(tmp_path):
-    shutil.rmtree(Built(tmp_path / "in").root / "videos")
+    shutil.rmtree((built := Built(tmp_path / "in", files=((3, 4, 5),))).root / "videos")
+    built.set_column(0, "timestamp", late := [(1 + step) / 30 for length in (3, 4, 5) for step in range(length)])
     result = dr.repair(tmp_path / "in", tmp_path / "out", progress=False)
     assert (result.recovered, [(one.episode, one.field) for one in result.lost]) == (
         {"0": 3, "1": 4, "2": 5},
         [(None, CAMERA)],
     )
+    assert [time for episode in dr.open(result) for time in episode["recorded_timestamp"]] == late
+    assert result.notes == ("Fields have the format's own names: timestamp -> recorded_timestamp.",)
 
 
 def test_an_episode_whose_task_or_metadata_cannot_be_read_keeps_its_steps(tmp_path):
@@ -74,6 +77,12 @@ def test_an_episode_whose_task_or_metadata_cannot_be_read_keeps_its_steps(tmp_pa
     result = dr.repair(path, tmp_path / "out", progress=False)
     assert [(len(episode), episode.task) for episode in dr.open(result)] == [(count, "") for count in steps]
     assert {(loss.field, loss.step) for loss in result.lost} == {("task", None), (None, None)}
+
+
+def test_check_does_not_name_repair_for_a_file_that_nothing_can_be_read_of(tmp_path):
+    path = BUILDERS["hdf5-file"](tmp_path / "in")
+    path.write_bytes(path.read_bytes()[:2000])
+    assert ["repair" in finding.remedy for finding in dr.check(path).findings] == [False]
 
 
 def test_nothing_is_written_if_nothing_can_be_saved(tmp_path):

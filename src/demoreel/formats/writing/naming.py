@@ -144,6 +144,8 @@ def repeats_task(request: Request, key: str) -> bool:
 
 def is_grid_of_trimmed(data: View) -> bool:
     """Tell whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
+    if data.source.is_in_repair:  # which cuts only ends, and keeps every value
+        return False
     if not (data.fps and data.source.time_key and (data.source.edits or "frame_index" in data.fields)):
         return False
     is_late = False

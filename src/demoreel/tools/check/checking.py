@@ -13,6 +13,7 @@ from demoreel.dataset.view import DatasetLike, View, prepare_for_cluster, view_o
 from demoreel.errors import UNREADABLE, DataError, DataWarning, Problem
 from demoreel.formats.detection import locate
 from demoreel.formats.opening import open as open_dataset
+from demoreel.formats.registry import member_of
 from demoreel.storage.locations import Location, as_path, is_remote
 from demoreel.tools.check import damage, values
 from demoreel.tools.check.report import CODES, CheckResult, is_error, named_file
@@ -65,12 +66,14 @@ def _check_unopened(path: Location, format: str | None, error: DataError) -> Che
     if all(one.code == "unsupported" for one in problems):
         raise error
     try:
-        root, _ = locate(path, format)
+        root, format = locate(path, format)
     except DataError:
         raise error from None
-    report = CheckResult(root, None, problems)
+    # With any other error than that of no episode, the metadata that a repair starts from is lost.
+    can_repair = error.problem.code == "empty-episode" and bool(member_of(format, "read_salvaged", None))
+    report = CheckResult(root, None, problems, can_repair)
     if report.findings[0].severity != "error":
-        return CheckResult(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")])
+        return CheckResult(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")], can_repair)
     return report
 
 

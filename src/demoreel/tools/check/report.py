@@ -26,8 +26,8 @@ class _Explanation(NamedTuple):
 
 
 _UNFINISHED = "A recording, download or copy was interrupted."
-_COPY = "Copy the file again. If there is no whole copy, `demoreel repair` saves what is sound."
-_LEAVE_OUT = "Train on the episodes that have no error, or save all that is sound with `demoreel repair`."
+_COPY = "Copy the file again, or train on the episodes that have no error."
+_LEAVE_OUT = "Train on the episodes that have no error, or restore the data."
 _EDITED = "Episodes were merged, deleted or edited, and the metadata was not brought up to date."
 _SETTINGS = "Recordings with different settings were put together."
 _LOOK = "Look at the episode, and leave it out if it is bad."
@@ -42,8 +42,8 @@ _ERRORS = {
     "unreadable-file": ("The system refuses to read the file.", "Check its permissions and the disk."),
     "corrupt-file": ("The file was cut off or overwritten.", _COPY),
     "bad-checksum": ("Bytes changed on a disk or in a transfer.", _COPY),
-    "bad-metadata": (_EDITED, "Restore or correct the metadata, or write it anew with `demoreel repair`."),
-    "wrong-rows": (_EDITED, "Correct the metadata, or write it anew with `demoreel repair`."),
+    "bad-metadata": (_EDITED, "Restore or correct the metadata."),
+    "wrong-rows": (_EDITED, "Correct the metadata."),
     "missing-rows": ("A recording was interrupted, or a file is lost.", _LEAVE_OUT),
     "empty-episode": ("A recording was started and never saved.", "Delete the episode, or ignore it: it is not read."),
     "short-video": ("The encoder lost frames, or a merge gave wrong start times.", _LEAVE_OUT),
@@ -56,7 +56,7 @@ _ERRORS = {
 }
 _WARNINGS = {
     "unsupported": ("demoreel cannot read this as it is installed.", "Follow the message. Until then it is unchecked."),
-    "stale-total": (_EDITED, "`demoreel repair` counts anew for other tools, and takes in episodes past the total."),
+    "stale-total": (_EDITED, "Correct it for other tools, and make sure no episode is lost. demoreel counts rows."),
     "declared-type": ("The writer did not keep to its declaration.", "Correct it for tools that trust it."),
     "mixed-precision": (_SETTINGS, "Give Window(dtype=...) to choose one type."),
     "uneven-field": (_SETTINGS, "The field is not read. To use it, split the dataset by its shape."),
@@ -65,7 +65,7 @@ _WARNINGS = {
         "If you need it, repair the file.",
     ),
     "rare-field": (_SETTINGS, "Do not train on the field, or select the episodes that have it."),
-    "stale-statistics": (_EDITED, "`demoreel stats` or `repair` measures again. Normalize does not use the file."),
+    "stale-statistics": (_EDITED, "Measure again with `demoreel stats`. demoreel's Normalize does not use the file."),
     "no-statistics": ("The file was not written or not copied.", "Only other tools need it: see `demoreel stats`."),
     "conflicting-task": ("A merge did not renumber the tasks.", "Correct the task_index, which gives the text read."),
     "non-finite-value": ("A sensor dropped out, or is not in use.", "Leave out the episode, field or dimension."),
@@ -103,6 +103,9 @@ _BY_SEVERITY: dict[Severity, dict[str, tuple[str, str]]] = {"error": _ERRORS, "w
 CODES = {
     code: _Explanation(severity, *texts) for severity, codes in _BY_SEVERITY.items() for code, texts in codes.items()
 }
+# The errors but those of a file that is whole elsewhere, and the warnings about metadata that an output makes anew.
+_REPAIRED = {*_ERRORS, "stale-total", "stale-statistics", "no-statistics"} - {"pointer-file", "unreadable-file"}
+_REPAIR = " Or let `demoreel repair` save all that is sound into a new dataset."
 
 
 def is_error(problem: Problem) -> bool:
@@ -150,11 +153,13 @@ class Finding:
 
 
 class CheckResult:
-    """The findings about a dataset, and the dataset itself if it opens."""
+    """The findings about a dataset, and the dataset itself if it opens. `can_repair` is for one that does not."""
 
-    def __init__(self, path: Location, data: View | None, problems: Iterable[Problem]) -> None:
+    def __init__(
+        self, path: Location, data: View | None, problems: Iterable[Problem], can_repair: bool = False
+    ) -> None:
         self.path, self.data = path, data
-        self.findings = sorted((_finding(problem, path) for problem in problems), key=_order)
+        self.findings = sorted((_finding(one, path, can_repair or data is not None) for one in problems), key=_order)
 
     def sound(self) -> View:
         """Return a view of the episodes that have no error."""
@@ -168,9 +173,10 @@ class CheckResult:
         return ", ".join(counted(counts[severity], severity) for severity in get_args(Severity))
 
 
-def _finding(problem: Problem, root: Location) -> Finding:
+def _finding(problem: Problem, root: Location, can_repair: bool) -> Finding:
     code, place = str(problem.code), (problem.episode, problem.field, problem.step)
     severity, cause, remedy = CODES[code]
+    remedy += _REPAIR if can_repair and code in _REPAIRED else ""
     file = problem.file or named_file(problem.text, root) or str(root)
     message = _with_place(problem.text, *place)
     return Finding(code, severity, message, file, *place, dict(problem.numbers), cause, remedy, problem.text)

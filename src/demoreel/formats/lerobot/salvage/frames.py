@@ -28,8 +28,9 @@ _TEMPORARY = re.compile(r"(.+)_([0-9]{3,9}|streaming)\.mp4", re.IGNORECASE)
 _CELLS = 16  # along each side of the grey thumbnails that are compared
 _CODEC_ERROR = 16  # of 255: more than a codec changes the mean of a cell by
 _COMPARED_FRAMES = 16
-# A change of take is a jump of more than twice any other in the episode, and of more than sensor noise.
-_JUMP_FACTOR, _JUMP_FLOOR = 2, 1
+# A change of take is a jump of twice any other in the episode, or the only one of three times those within a few steps.
+_TIMES_ANY, _TIMES_NEAR, _NEAR_STEPS = 2, 3, 5
+_NOISE = 1  # of 255, by which it must exceed that
 _NO_FRAMES = "no file holds frames that can be proved to be its own"
 _ANOTHER_TAKE = "its frames cannot be told from those of another take, which was recorded under the same number"
 
@@ -123,6 +124,8 @@ class Leftovers:
         length, temporary = episode.length, self._opened(left.numbered, episode.length)
         if self._info.features[key].is_depth and not episode.number:
             return stills or "the scale of its depth was never written"
+        if shared is not None and shared.video.is_cut and (stills or temporary or left.streamed):
+            shared = None  # the kill came while the longer video was copied over it
         if shared is not None and shared.start:  # appended to what its own run saved
             return shared if shared.size >= length else dropped_frames(shared.size, length)
         if len(temporary) == 1 and episode.first_row:
@@ -192,13 +195,17 @@ def _decodable(stills: Mapping[int, SourceFile], length: int) -> Stills | None:
 
 
 def _jump_in(stills: Stills) -> int | None:
-    """Return the step at which the picture changes far more than at any other, if there is one."""
+    """Return the step at which the picture changes far more than elsewhere, if there is one."""
     thumbnails = np.array([_thumbnail(read_still(file)) for file in stills])
     changes = abs(np.diff(thumbnails, axis=0)).mean(axis=(1, 2))
     if len(changes) < 2:
         return None
     second, most = np.sort(changes)[-2:]
-    return int(changes.argmax()) + 1 if most > _JUMP_FACTOR * second + _JUMP_FLOOR else None
+    if most > _TIMES_ANY * second + _NOISE:
+        return int(changes.argmax()) + 1
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(changes, _NEAR_STEPS), 2 * _NEAR_STEPS + 1)
+    jumps = np.flatnonzero(changes > _TIMES_NEAR * np.delete(around, _NEAR_STEPS, axis=1).max(axis=1) + _NOISE)
+    return jumps.item() + 1 if len(jumps) == 1 else None
 
 
 def _thumbnail(frame: np.ndarray) -> np.ndarray:

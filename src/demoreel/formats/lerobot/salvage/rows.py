@@ -53,8 +53,12 @@ def with_footers(info: Info, files: DatasetFiles) -> DatasetFiles:
     widths |= {key: 1 for key, one in info.features.items() if one.dtype == "image"}
 
     def mended_steps(file: SourceFile) -> FooterlessFile | None:
-        found = (with_footer(file, schema, widths, are_steps) for schema in schemas)
-        return next((one for one in found if one and not _has_swapped_columns(info, files, one)), None)
+        by_order: dict[tuple[str, ...], FooterlessFile] = {}
+        for schema in (schema for schema in schemas if tuple(schema.names) not in by_order):
+            mended = with_footer(file, schema, widths, are_steps)
+            if mended and not _has_swapped_columns(info, files, mended):
+                by_order[tuple(schema.names)] = mended
+        return next(iter(by_order.values())) if len(by_order) == 1 else None  # two orders that fit prove neither
 
     return replace(
         files,

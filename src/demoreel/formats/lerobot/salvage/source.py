@@ -28,7 +28,7 @@ from demoreel.formats.lerobot.salvage.stretches import SharedVideos, Stretch, Vi
 from demoreel.formats.lerobot.tables import FooterlessFile
 from demoreel.formats.lerobot.texts import IndexedTexts
 from demoreel.formats.lerobot.writer.appending import STATE
-from demoreel.formats.video import CLIP, Camera, VideoColumn
+from demoreel.formats.video import CLIP, Camera, ClipFrames, VideoColumn
 from demoreel.runtime.threads import map_threads
 from demoreel.storage.cache import Cache, digest
 from demoreel.storage.files import SourceFile
@@ -160,10 +160,8 @@ def _choose_frames(
             found = SharedVideos(info, key, files.videos[key], videos, placed).stretches(stored[:end])
         for episode in episodes:
             clip = placed.get(episode.number)
-            if clip and (frames := (clip.stop - clip.start) * info.fps) < episode.length - 0.5:
-                chosen[episode.number][key] = dropped_frames(round(frames), episode.length)
-            elif clip and clip.path in videos:
-                chosen[episode.number][key] = clip
+            if clip and clip.path in videos:
+                chosen[episode.number][key] = _unless_dropped(clip, videos[clip.path], episode.length, info.fps)
             else:
                 shared[episode.number][key] = found.get(episode.number)
     for episode in episodes:
@@ -173,6 +171,12 @@ def _choose_frames(
                 clip if clip and isinstance(own_frames, str) else own_frames
             )  # the reader says why
     return chosen
+
+
+def _unless_dropped(clip: Clip, video: Video, length: int, fps: float) -> Clip | str:
+    """A clip that was too short from the start lacks frames anywhere, and not just at its end."""
+    frames = ClipFrames(video.index.frame_times, clip.start, clip.stop, fps).count
+    return dropped_frames(frames, length) if max(frames, (clip.stop - clip.start) * fps + 0.5) < length else clip
 
 
 def _as_found(
@@ -278,6 +282,6 @@ def _notes(
         yield f"Frames of {episode_list(sorted(one.number for one in from_stills))} come from the recorder's stills."
     for episode in filter(leftovers.may_be_retaken, from_stills):
         yield (
-            f"If the recording was resumed after episode {episode.number} was killed, and killed again just as it had "
-            f"{counted(episode.length, 'frame')}, those stills are of the later take. No file would show that."
+            f"If you resumed this recording after the kill in episode {episode.number}, leave that episode out: a "
+            "later take may have been written over its stills."
         )

@@ -245,7 +245,7 @@ class GrowingDataset:
         is_counted = source.ids == list(map(str, range(self.episodes))) and self._info.get("total_frames") == self.steps
         if faults or not is_counted or sorted(tasks) != list(range(len(tasks))):
             fault = faults[0].rstrip(".") if faults else "its episodes, steps or tasks are not numbered as it declares"
-            raise self._refusal(fault, "`demoreel check` tells more.")
+            raise self._refusal(fault, "`demoreel check` tells more, and `demoreel repair` mends it in a copy.")
         self._tasks = [tasks[number] for number in range(len(tasks))]
         self.features = {key: self._feature(info, source, key) for key in info.features}
         templates_by_key = {"": (info.data_path, files.data)}
