@@ -20,7 +20,8 @@ _ROWS_KEPT = 16  # the rows with the lowest hashes, which any long part of an ep
 _SHARED_ROWS = 5  # of those. One or two can be a home pose.
 _NEAR_WITHIN = 0.15  # of the dimensions' scales
 _NEARER_BY = 4  # times nearer than episodes usually are to their nearest
-_COPY_SCORE = 8
+_COPY_SCORE = 8.0
+_OTHER_SCENE_WEIGHT = 0.25  # the same motion in another scene may be meant, as when it is rendered again
 
 
 def nearest(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,34 +82,41 @@ class Duplicates:
                 self._sketches[at] = _means_over_time(mixed[start:stop]).reshape(-1)
 
     def evidence(self, shake: np.ndarray, same_scene: Callable[[int, int], bool]) -> Iterator[Evidence]:
-        """Blame the one of each pair that looks like the copy: the shorter, the shakier, or else the later."""
+        """Yield copies of rows apart from near ones, since a dataset may be full of one kind and not of the other."""
         if not len(self._columns):
             return
-        lengths, ids = self._signals.lengths, self._signals.subject.source.ids
         others, distances = nearest(self._sketches)
         apart = np.where((distances > 0) & np.isfinite(distances), distances, np.nan)
         usual = np.nan_to_num(quantile(apart, BULK, FEWEST_TO_COMPARE), nan=_NEAR_WITHIN / _NEARER_BY)
+        if (distances == 0).mean() > BULK:  # the few that have no twin do not tell what is usual
+            usual = np.asarray(_NEAR_WITHIN * _NEARER_BY)
         nearness = np.minimum(usual / _NEARER_BY, _NEAR_WITHIN) / np.maximum(distances, np.finfo(float).tiny)
-        near: list[int] = np.flatnonzero(nearness > 1).tolist()
-        pairs = {(at, others.item(at)): min(nearness.item(at), _COPY_SCORE / 2) for at in near}
-        overlaps = set(self._overlaps())
-        pairs |= dict.fromkeys(overlaps, _COPY_SCORE / 2)
-        scores, originals = np.zeros(len(lengths)), {}
+        exact = dict.fromkeys(self._overlaps(), _COPY_SCORE)
+        near = {
+            (at, others.item(at)): min(2 * nearness.item(at), _COPY_SCORE)
+            for at in np.flatnonzero(nearness > 1).tolist()
+        }
+        near = {pair: score for pair, score in near.items() if pair not in exact and pair[::-1] not in exact}
         roughness = np.nansum(shake / self._signals.scale, axis=1)
+        yield self._blame(exact, roughness, same_scene, "It repeats actions and states of episode {}, value for value.")
+        yield self._blame(near, roughness, same_scene, "Its actions and states are nearly those of episode {}.")
+
+    def _blame(
+        self,
+        pairs: dict[tuple[int, int], float],
+        roughness: np.ndarray,
+        same_scene: Callable[[int, int], bool],
+        text: str,
+    ) -> Evidence:
+        """Score the one of each pair that looks like the copy: the shorter, the shakier, or else the later."""
+        subject, lengths = self._signals.subject, self._signals.lengths
+        scores, originals = np.zeros(len(lengths)), {}
         for pair, score in pairs.items():
             original, copy = sorted(pair, key=lambda at: (-lengths[at], roughness[at], at))
-            score *= 2 if same_scene(original, copy) else 0.5
+            score *= 1 if same_scene(original, copy) else _OTHER_SCENE_WEIGHT
             if score > scores[copy]:
-                scores[copy], originals[copy] = score, original
-
-        def explain(at: int) -> Problem:
-            other = ids[self._signals.subject.episodes[originals[at]]]
-            text = f"Its actions and states are nearly those of episode {other}."
-            if {(at, originals[at]), (originals[at], at)} & overlaps:
-                text = f"Steps of it have the very same actions and states as steps of episode {other}."
-            return Problem(text, "near-duplicate", copy_of=other)
-
-        yield Evidence(scores, explain)
+                scores[copy], originals[copy] = score, subject.source.ids[subject.episodes[original]]
+        return Evidence(scores, lambda at: Problem(text.format(originals[at]), "near-duplicate"))
 
     def _overlaps(self) -> Iterator[tuple[int, int]]:
         """Yield pairs that share rows. Each holder of a row is paired with its first holder only."""

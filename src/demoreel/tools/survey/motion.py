@@ -29,7 +29,7 @@ _UNUSUAL_LENGTH_PAST = 3  # times the median length, or its reciprocal
 # Faults that are all or nothing have no distance to measure, so they are scored by how harmful they are.
 _EMPTY_SCORE, _STUCK_GRIPPER_SCORE, _STUCK_SCORE = 10, 4, 3
 # Good demonstrations differ in where and how long they work, so these say less than the same distance elsewhere.
-_PLACE_WEIGHT = 0.8
+_PLACE_WEIGHT, _END_WEIGHT = 0.8, 0.6
 _ONE_DIMENSION_PAST = 5  # times its usual size, below which one dimension may only have had more to do
 _COMMON_STUCK = 0.22  # the share of the other episodes with a dimension at rest, at which that is no longer odd
 
@@ -220,4 +220,4 @@ class Motion(Comparison):
             )
             return Problem(text, code, field=signals.keys[column], step=step, stop=step + 1)
 
-        return Evidence(damped(_PLACE_WEIGHT * scores_of(z)), explain)
+        return Evidence(damped((_PLACE_WEIGHT if is_start else _END_WEIGHT) * scores_of(z)), explain)
