@@ -94,6 +94,7 @@ nav:
       - Inspecting:
           - meaning.md
           - checking.md
+          - ranking.md
           - viewer.md
           - inspecting.md
           - notebooks.md

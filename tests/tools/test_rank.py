@@ -5,12 +5,13 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import demoreel as dr
-from builders import hdf5
+from builders import hdf5, rlds
 from builders.command_line import run
 from builders.demonstrations import dataset, demonstration, demonstrations, film, follow
 from builders.every_format import BUILDERS, files_in
 from demoreel.dataset.marks import Marks
 from demoreel.dataset.view import view_of
+from demoreel.storage.locations import forget_listings
 from demoreel.tools.rank.ranking import rank
 from demoreel.tools.survey.duplicates import nearest
 
@@ -247,6 +248,25 @@ def test_views_are_ranked_by_what_they_show(tmp_path):
     assert dr.rank(data.select([9, 7, 7, 0, 3, 1])).episodes[0].id == BAD
     mended = dr.merge([data.edit(drop_episodes=[7]), data.select([7]).edit(flip={"top": "both"})])
     assert not suspects(mended)
+
+
+def test_remote_data_is_ranked_and_an_outage_is_no_reason(web, tmp_path):
+    rlds.write_toy(tmp_path / "toy")
+    data = dr.open(web.put(tmp_path / "toy"))
+    web.traffic.fail(403, times=1000)
+    forget_listings(data.path)
+    with pytest.raises(dr.DataError, match="is closed to you"):
+        dr.rank(data)
+    web.traffic.heal()
+    assert dr.rank(data).episodes == dr.rank(tmp_path / "toy").episodes
+
+
+def test_a_camera_that_is_always_black_makes_no_suspects():
+    episodes = [
+        {"action": one["action"], "top": np.zeros((len(one["action"]), 8, 8, 3), np.uint8)}
+        for one in demonstrations(70)
+    ]
+    assert not any("black-camera" in codes for codes in suspects(dataset(episodes)).values())
 
 
 def test_near_copies_are_found_among_many():
