@@ -17,9 +17,8 @@ export const trim = (end, step) => (mark) => {
   const { start, stop } = { ...mark, ...change };
   if (start === null || stop === null || start < stop) return change;
   const other = end === "stop" ? "start" : "end";
-  throw new Error(
-    `It would end at step ${whole(stop - 1)}, before it starts at step ${whole(start)}. Move or remove the ${other} first.`,
-  );
+  const cause = `It would end at step ${whole(stop - 1)}, before it starts at step ${whole(start)}.`;
+  throw new Error(`${cause} Move or remove the ${other} first.`);
 };
 
 /** A button that is lit goes out when it is clicked, wherever the cursor is. */

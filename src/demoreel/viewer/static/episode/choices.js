@@ -5,8 +5,8 @@ export const chosen = (name, usual) => JSON.parse(sessionStorage.getItem(`choice
 export const choose = (name, value) => sessionStorage.setItem(`choice ${name}`, JSON.stringify(value));
 
 /** Keep whether the user opens or closes this `details`. That a link has unfolded it is no choice. */
-export function keepingFold(name, details) {
-  details.open = chosen(name, details.open);
+export function keepingFold(name, details, isUsuallyOpen = false) {
+  details.open = chosen(name, isUsuallyOpen);
   details.querySelector("summary").addEventListener("click", () => choose(name, !details.open));
   return details;
 }

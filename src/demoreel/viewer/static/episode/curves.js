@@ -37,10 +37,9 @@ export class Curves {
     const legend = [element("span.own", field.key), partners.map((key) => element("span.partner", key))];
     const lanes = () => later(() => this.#lanes(field, partners));
     const group = foldable(partners.length ? legend : field.key, lanes);
-    group.open = field.shown;
     group.dataset.field = field.key;
     group.style.setProperty("--lanes", field.names.length); // its room is kept while it loads
-    return keepingFold(`curves ${field.key}`, group);
+    return keepingFold(`curves ${field.key}`, group, field.shown);
   }
 
   async #lanes({ key, names, partners }, partnerKeys) {

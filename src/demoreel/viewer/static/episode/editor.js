@@ -9,7 +9,6 @@ const TITLES = { task: "Task", subtask: "Subtask" };
 export class Editor {
   /** Resolves when it is not open. */
   closed = Promise.resolve();
-  #queue;
   #request = null;
   #onClosed;
   #earlier = [];
@@ -18,13 +17,17 @@ export class Editor {
   #text = element("input", { type: "text", autocomplete: "off", oninput: () => this.#suggest(this.#text.value) });
   #first = element("input", { type: "number", required: true, min: 0 });
   #last = element("input", { type: "number", required: true });
-  #steps = element("div.tools", element("label", "First step ", this.#first), element("label", "Last step ", this.#last));
+  #steps = element(
+    "div.tools",
+    element("label", "First step ", this.#first),
+    element("label", "Last step ", this.#last),
+  );
   #suggestions = element("div.suggestions");
-  #remove = element("button.remove", { type: "button", onclick: () => this.#queue.input((input) => this.#end(input, "")) });
+  #remove = element("button.remove", { type: "button" });
   #form;
 
   constructor(queue) {
-    this.#queue = queue;
+    this.#remove.onclick = () => queue.input((input) => this.#end(input, ""));
     const onsubmit = (event) => {
       event.preventDefault();
       queue.input((input) => this.#submit(input));

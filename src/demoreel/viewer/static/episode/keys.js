@@ -17,6 +17,7 @@ function keyRows(commands, view) {
   const letter = (label, ...command) => [label, [label.toLowerCase()], run(...command)];
   const seek = (step) => view().player.seek(step);
   const move = (sign) => (event) => seek(view().player.step + sign * (event.shiftKey ? LEAP : 1));
+  const scroll = (sign) => () => view().scroll(sign);
   return [
     ["Play or pause", ["Space", [" "], () => view().player.toggle()]],
     [`One step; with Shift, ${LEAP}`, ["←", ["arrowleft"], move(-1)], ["→", ["arrowright"], move(1)]],
@@ -26,7 +27,7 @@ function keyRows(commands, view) {
       ["+", ["+", "="], () => view().timeline.zoom(2)],
       ["−", ["-"], () => view().timeline.zoom(0.5)],
     ],
-    ["Scroll the curves", ["PgUp", ["pageup"], () => view().scroll(-1)], ["PgDn", ["pagedown"], () => view().scroll(1)]],
+    ["Scroll the curves", ["PgUp", ["pageup"], scroll(-1)], ["PgDn", ["pagedown"], scroll(1)]],
     ["Previous or next episode of the list", letter("P", "move", "previous"), letter("N", "move", "next")],
     ["Keep or drop; again to take it back", letter("K", "judge", "keep"), letter("D", "judge", "drop")],
     ["Trim: the first or last step to keep", letter("I", "trim", "start"), letter("O", "trim", "stop")],

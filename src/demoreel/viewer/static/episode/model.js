@@ -31,8 +31,8 @@ export class ModelInput {
     this.#episode = episode;
     this.#timeline = timeline;
     const summary = element("summary", "What the model sees ", this.#place);
-    const details = element("details", { open: episode.hasRecipe }, summary, this.#body, hint(episode));
-    this.#details = keepingFold("model", details);
+    const details = element("details", summary, this.#body, hint(episode));
+    this.#details = keepingFold("model", details, episode.hasRecipe);
     this.#details.ontoggle = () => this.#update(player.step);
     this.element = element("section.panel.model", this.#details);
     const isResting = () => player.isPlaying && performance.now() < this.#restsUntil;
@@ -91,9 +91,10 @@ export class ModelInput {
 }
 
 function hint({ hasRecipe, stopsAt }) {
-  if (!hasRecipe) return element("p.faint", "These are the windows that demoreel info suggests. For yours, give --recipe.");
-  if (stopsAt === null) return null;
-  return element("p.faint", `This is what your function ${stopsAt} gets. A recipe file holds no code to go on with.`);
+  const text = hasRecipe
+    ? stopsAt !== null && `This is what your function ${stopsAt} gets. A recipe file holds no code to go on with.`
+    : "These are the windows that demoreel info suggests. For yours, give --recipe.";
+  return text && element("p.faint", text);
 }
 
 /** Takes its frames from the start of `pictures`. */
