@@ -1,5 +1,6 @@
 """Home-made folders as labs record them. An action is 100 x episode + step, and a frame's grey level tells its step."""
 
+import gzip
 import io
 import json
 import pickle
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from pyarrow import feather
 
 LENGTHS = (6, 8, 7)
 TASK = "pick up the block"
@@ -54,11 +56,16 @@ def encoded(episode, step):
 
 
 def video(path, episode, steps=None):
+    film(path, frames(episode, steps))
+
+
+def film(path, pictures, codec="mpeg4", pixel_format="yuv420p", **options):
     with av.open(str(made(path)), "w") as file:
-        stream = file.add_stream("mpeg4", rate=30, options={"qmax": "2"})
-        stream.codec_context.height, stream.codec_context.width = 16, 32
-        for pixels in frames(episode, steps):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        stream = file.add_stream(codec, rate=30, options=options or {"qmax": "2"})
+        stream.codec_context.height, stream.codec_context.width = pictures.shape[1:3]
+        stream.codec_context.pix_fmt = pixel_format
+        for pixels in pictures:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else pixel_format)))
         file.mux(stream.encode())
 
 
@@ -84,6 +91,12 @@ def dump(path, value):
         np.save(made(path), value)
     elif path.suffix == ".parquet":
         pq.write_table(pa.table(value), made(path))
+    elif path.suffix == ".feather":
+        feather.write_feather(pa.table(value), made(path))
+    elif path.suffix == ".jsonl":
+        made(path).write_text("".join(f"{json.dumps(row)}\n" for row in value))
+    elif path.suffix == ".gz":
+        made(path).write_bytes(gzip.compress(pickle.dumps(value)))
     elif path.suffix == ".h5":
         with h5py.File(made(path), "w") as file:
             file.update(value)

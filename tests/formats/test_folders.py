@@ -21,6 +21,7 @@ from builders.folders import (
     actions,
     dump,
     frame,
+    frames,
     made,
     steps_shown,
     stills,
@@ -67,16 +68,28 @@ def test_a_layout_of_version_1_means_what_it_meant(tmp_path):
     assert len(dr.open(root, layout=LAYOUT_V1, split="val")) == 1
 
 
+def test_a_layout_of_version_2_means_what_it_meant(tmp_path):
+    for number, rows in enumerate((slice(0, 9), slice(9, None))):
+        pictures = np.concatenate([frames(0), frames(1)])[rows]
+        dump(tmp_path / f"day/views_{number}.npy", np.stack([pictures, 255 - pictures], axis=1))
+    table(tmp_path / "day/keys.csv", {0: range(14)})
+    dump(tmp_path / "day/lengths.npy", LENGTHS[:2])
+    first, second = dr.open(tmp_path, layout=LAYOUT_V1.with_name("layout_v2.toml"))
+    assert (first["action"][:].tolist(), second["action"][:].tolist()) == ([*range(6)], [*range(6, 14)])
+    assert steps_shown(second["rgb/0"][:], 1) == steps_shown(255 - second["rgb/1"][:], 1) == [*range(8)]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 2", "Upgrade demoreel"),
+        ("version = 1", "version = 3", "Upgrade demoreel"),
         ("steps_from", "step_from", "no entry 'step_from'. Did you mean 'steps_from'"),
         ('files = "{folder/}takes', 'file = "{folder/}takes', "stream 7 has no entry 'file'. Did you mean 'files'"),
         ('files = "{folder/}takes.json"', "", "stream 7 lacks the entry 'files'"),
         ('time_unit = "ms"', 'time_unit = "min"', "in stream 1, time_unit has 'min'"),
         ("above = 1", 'above = "1"', "in the layout, above has '1'"),
         ('key = "{camera}"', 'key = "{cam}"', "in stream 5, key has {cam}"),
+        ('key = "{camera}"', 'join = "number"', "in stream 5, join has 'number'"),
         ("depth_in_rgb", "rgb", "in stream 6, decode is one of depth_in_rgb"),
         ('depth = "m"', 'depth = "feet"', "units of 'depth' must be one of"),
         ('text = "skills/name"', "", "spans 1 needs key and text"),
@@ -175,6 +188,15 @@ def test_columns_make_vectors_and_keep_their_names(tmp_path):
     assert np.isnan(data[0]["reward"][1])
 
 
+def test_the_joints_of_a_leader_and_a_follower_are_the_action_and_the_state(tmp_path):
+    names = [f"{arm}_{joint}" for arm in ("leader", "follower") for joint in ("elbow", "gripper")]
+    table(tmp_path / "episode_0/joints.csv", {name: [place + 0.5] * 3 for place, name in enumerate(names)})
+    dump(tmp_path / "episode_0/config.json", {"control_hz": 20, "audio": {"rate": 16000}})
+    [episode] = data = dr.open(tmp_path)
+    assert [episode[key][0].tolist() for key in (*data.roles.action, *data.roles.state)] == [[0.5, 1.5], [2.5, 3.5]]
+    assert (episode["leader_gripper"][0], data.fps) == (1.5, 20)
+
+
 def test_like_tables_of_two_arms_keep_apart(tmp_path):
     for e in range(2):
         action_table(tmp_path / f"episode_{e}/left_arm.csv", e)
@@ -249,6 +271,6 @@ def test_it_packs_and_converts(tmp_path, target):
 def test_a_shuffled_batch_keeps_frames_with_their_actions(tmp_path):
     windows = {key: dr.Window(key) for key in ("action", "wrist", "top")}
     for batch in dr.Loader(dr.Samples(dr.open(write_small(tmp_path)), windows), 4, shuffle=True):
-        for action, *frames in zip(*(np.asarray(batch[key]) for key in windows), strict=True):
+        for action, *pictures in zip(*(np.asarray(batch[key]) for key in windows), strict=True):
             episode, step = divmod(int(action[0]), 100)
-            assert steps_shown(np.stack(frames), episode) == [step, step]
+            assert steps_shown(np.stack(pictures), episode) == [step, step]

@@ -1,5 +1,6 @@
 """Home-made folders open with no option, and give the right values or say why not."""
 
+import base64
 import json
 import pickle
 import shutil
@@ -16,6 +17,7 @@ from builders.folders import (
     actions,
     dump,
     encoded,
+    film,
     frame,
     frames,
     made,
@@ -338,6 +340,113 @@ def several_files_of_episodes(root, e):
         dump(root / "part_b.pkl", [{"action": actions(2)}])
 
 
+def pieces(e):
+    return enumerate([slice(0, 3), slice(3, 6), slice(6, 9)][: 2 + bool(e)])
+
+
+def in_pieces(name):
+    def write(root, e):
+        for number, rows in pieces(e):
+            own = {"action": actions(e)[rows], "image": frames(e)[rows], "step": np.arange(LENGTHS[e])[rows]}
+            dump(root / name.format(e=e, n=number, a=rows.start, b=rows.stop), own | {"K": np.eye(4)})
+
+    return write, ("image",), "action"
+
+
+LAYOUTS["chunks_of_arrays"] = in_pieces("episode_{e}/chunk_{n:03d}.npz")
+LAYOUTS["chunks_of_hdf5"] = in_pieces("episode_{e}/part_{n}.h5")
+LAYOUTS["chunks_with_no_label"] = in_pieces("episode_{e}_data_{n}.pkl")
+LAYOUTS["chunks_named_by_their_steps"] = in_pieces("episode_{e}/steps_{a}_{b}.npz")
+
+
+@layout("top", "wrist")
+def folder_for_each_chunk(root, e):
+    for number, rows in pieces(e):
+        table((home := root / f"episode_{e}/chunk_{number}") / "log.csv", named(actions(e)[rows]))
+        film(home / "top.avi", frames(e)[rows])
+        for place, step in enumerate(range(LENGTHS[e])[rows]):
+            still(home / f"wrist/{place}.png", e, step)
+
+
+@layout("obs_image")
+def hdf5_for_each_step(root, e):
+    file_for_each_step("{:04d}.h5")[0](root, e)
+
+
+@layout("front_jpg")
+def stills_and_a_video_of_them(root, e):
+    action_table(root / f"episode_{e}/log.csv", e)
+    stills(root / f"episode_{e}/front", e)
+    video(root / f"episode_{e}/front.mp4", e)
+
+
+@layout("image")
+def folders_named_by_uuid(root, e):
+    home = root / f"{e}f2a9c1e-77b0-4c1d-9e{e}5-0a1b2c3d4f5{'a1b'[e]}"
+    action_table(home / "steps.csv", e)
+    stills(home / "frames", e)
+
+
+@layout("image")
+def feather_beside_matroska(root, e):
+    dump(root / f"episode_{e}.feather", named(actions(e)))
+    video(root / f"episode_{e}.mkv", e)
+
+
+@layout("image")
+def gzipped_pickles_of_encoded_arrays(root, e):
+    dump(root / f"demo_{e}.pkl.gz", steps_of(e, image=lambda t: np.frombuffer(encoded(e, t), np.uint8)[:, None]))
+
+
+@layout("image")
+def json_lines_of_base64_under_a_heading(root, e):
+    rows = steps_of(e, image=lambda t: base64.b64encode(encoded(e, t)).decode())
+    dump(root / f"episode_{e}.jsonl", [{"task": TASK}, *rows, {"success": True}])
+
+
+@layout("top/rgb")
+def arrays_with_lists_of_times(root, e):
+    dump(root / f"ep{e}/action.npy", actions(e).repeat(5, 0))
+    dump(root / f"ep{e}/action_timestamps.npy", unix_times(e, 1000, 5 * LENGTHS[e], 50))
+    video(root / f"ep{e}/top/rgb.mp4", e)
+    dump(root / f"ep{e}/top/timestamps.json", unix_times(e, 1000))
+
+
+@layout("cam")
+def seconds_and_nanoseconds(root, e):
+    whole, rest = np.divmod(unix_times(e, 10**9, 5 * LENGTHS[e], 50), 10**9)
+    table(root / f"run{e}/robot.csv", {"sec": whole, "nanosec": rest} | named(actions(e).repeat(5, 0)))
+    stills(root / f"run{e}/cam", e, "{}.jpg", number=unix_times(e, 1000).__getitem__)
+
+
+@layout("cam", "images")
+def one_table_beside_all_frames_in_turn(root, e):
+    table(root / "log.csv", long_table())
+    stills(root / "images", e, number=lambda step: step + sum(LENGTHS[:e]))
+    film(root / "cam.mp4", np.concatenate([*map(frames, range(3))]))
+
+
+def end_to_end(**marks):
+    def write(root, e):
+        dump(root / "all.npz", {"action": np.concatenate([*map(actions, range(3))])} | marks)
+        stills(root / "images", e, number=lambda step: 1 + step + sum(LENGTHS[:e]))
+
+    return write, ("images",), "action"
+
+
+COUNTED = np.concatenate([*map(np.arange, LENGTHS)])
+LAYOUTS["end_to_end_with_lengths"] = end_to_end(traj_lengths=np.array(LENGTHS))
+LAYOUTS["end_to_end_with_first_steps"] = end_to_end(episode_starts=COUNTED == 0)
+LAYOUTS["end_to_end_with_last_steps"] = end_to_end(dones=np.roll(COUNTED == 0, -1))
+
+
+@layout("image")
+def one_table_whose_steps_start_over(root, e):
+    paths = [f"img/{own}_{t}.png" for own in range(3) for t in range(LENGTHS[own])]
+    table(root / "log.csv", {"step": COUNTED, "image": paths} | named(np.concatenate([*map(actions, range(3))])))
+    stills(root / "img", e, f"{e}_{{}}.png")
+
+
 def all_in_one(name, whole):
     def write(root, e):
         if not e:
@@ -538,13 +647,13 @@ def test_the_proposed_layout_opens_once_it_has_the_unit(tmp_path):
     with pytest.warns(dr.DataWarning, match="'cam' is left out") as caught:
         assert dr.open(tmp_path).fps is None
     text = str(caught[0].message)
-    proposal = text[text.index("version = 1") : text.index("\n\n  ")].replace("{step}", "{time}")
+    proposal = text[text.index("version = 2") : text.index("\n\n  ")].replace("{step}", "{time}")
     (tmp_path / "demoreel-layout.toml").write_text(proposal.replace("[[stream]]", '[[stream]]\ntime_unit = "ms"'))
     require_right(dr.open(tmp_path), ["cam"], "action")
 
 
 def test_flat_arrays_that_may_hold_many_episodes_are_refused(tmp_path):
-    dump(tmp_path / "buffer.npz", {"actions": actions(0), "dones": np.array([0, 0, 1, 0, 0, 1])})
+    dump(tmp_path / "buffer.npz", {"actions": actions(0), "dones": np.array([0, 0, 1, 0, 0, 0])})
     with pytest.raises(dr.DataError, match=r"(?s)may hold several episodes.*\[\[stream\]\]"):
         dr.open(tmp_path)
 

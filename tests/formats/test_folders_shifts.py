@@ -180,9 +180,127 @@ def test_the_numbers_that_pandas_gives_columns_are_no_row_of_whole_numbers(tmp_p
 
 
 @pytest.mark.parametrize(("header", "rest"), [("0", ""), ("0,1", ",7")])
-def test_a_first_row_that_may_be_a_header_is_refused(tmp_path, header, rest):
+@pytest.mark.parametrize("frames", [STEPS, STEPS + 1])
+def test_a_first_row_that_may_be_a_header_is_refused(tmp_path, header, rest, frames):
     with pytest.raises(dr.DataError, match=r"actions\.csv.*header or a row.*names"):
-        dr.open(record(tmp_path, lambda e, t: f"{100 * e + t}{rest}", header))
+        dr.open(record(tmp_path, lambda e, t: f"{100 * e + t}{rest}", header, frames=lambda e: range(frames)))
+    streams = [
+        {"files": "{episode}/actions.csv", "key": "actions", "numbered_header": True},
+        {"files": "{episode}/cam/{step}.png", "key": "cam"},
+    ]
+    dump(tmp_path / "demoreel-layout.json", {"stream": streams})
+    assert shown(dr.open(tmp_path)) == (list(range(frames)), ALL)
+
+
+def test_a_flag_that_starts_with_0_is_counted_against_the_actions(tmp_path):
+    record(tmp_path, cells, HEADER)
+    for e in range(3):
+        (tmp_path / f"episode_{e}/grip.csv").write_text("0\n" + "1\n" * (STEPS - 1))
+        (tmp_path / f"episode_{e}/contact.csv").write_text("0\n" + "1\n" * STEPS)
+    with pytest.warns(dr.DataWarning, match="'contact' is left out.*header or a row"):
+        data = dr.open(tmp_path)
+    assert ("contact" in data.fields, data[1]["grip"][:].tolist()) == (False, [0] + [1] * (STEPS - 1))
+
+
+def test_a_bare_0_and_1_above_floats_is_a_row_if_other_episodes_start_otherwise(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{100 * e + t}.5,0.5" if e or t else "0,1"))
+    assert data[0]["actions"][:2].tolist() == [[0, 1], [1.5, 0.5]]
+
+
+@pytest.mark.parametrize("episode", ["", "episode_1"], ids=["among others", "alone"])
+def test_a_row_lost_with_no_times_does_not_pass_for_an_extra_frame(tmp_path, episode):
+    record(tmp_path, lambda e, t: None if (e, t) == (1, 3) else cells(e, t), HEADER)
+    with pytest.warns(dr.DataWarning, match="(?s)episode_1.*a row more.*extra_rows"):
+        data = dr.open(tmp_path / episode)
+    with pytest.raises((dr.DataError, KeyError)):
+        data[0 if episode else 1]["cam"][3]
+
+
+def test_an_extra_frame_is_the_last_if_the_rows_are_numbered(tmp_path):
+    record(tmp_path, lambda e, t: f"{t},{cells(e, t)}", f"step,{HEADER}", frames=lambda e: range(STEPS + (e == 1)))
+    assert shown(dr.open(tmp_path)) == ([*ALL, STEPS], ALL)
+
+
+def test_a_row_that_was_written_twice_shifts_no_frame(tmp_path):
+    path = record(tmp_path, lambda e, t: f"{t},{cells(e, t)}", f"step,{HEADER}") / "episode_1/actions.csv"
+    path.write_text(re.sub("(?m)^2,.*\n", r"\g<0>\g<0>", path.read_text()))
+    with pytest.warns(dr.DataWarning, match="has a step twice"), pytest.raises(dr.DataError):
+        dr.open(tmp_path)[1]["cam"][4]
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 4, 3, 5, 6, 7], [0, 5, 1, 2, 3, 4, 6, 7], [1, 0, 2, 3, 4, 5, 6, 7]])
+def test_frames_are_not_matched_with_a_few_rows_that_are_out_of_order(tmp_path, order):
+    times = [0, 0.06, 0.2, 0.27, 0.41, 0.5, 0.56, 0.7]
+    record(tmp_path, lambda e, t: f"{times[(own := order[t] if e == 1 else t)]},{cells(e, own)}", f"time,{HEADER}")
+    with pytest.warns(dr.DataWarning, match="episode_1/actions.csv goes back in time"):
+        data = dr.open(tmp_path)
+    assert data[2]["cam"][3][0, 0, 0] == 203
+    with pytest.raises(dr.DataError, match="out of order"):
+        data[1]["cam"][3]
+
+
+def test_a_column_of_durations_sorts_no_row(tmp_path):
+    took = [0.05, 0.021, 0.04, 0.02, 0.07, 0.042, 0.031, 0.03]
+    assert shown(dr.open(record(tmp_path, lambda e, t: f"{took[t]},{cells(e, t)}", f"loop_time,{HEADER}"))) == (
+        ALL,
+        ALL,
+    )
+
+
+def test_times_in_whole_seconds_choose_no_frame(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{int(START + t / 10)},{cells(e, t)}", f"time,{HEADER}", by_time))
+    assert shown(data) == (ALL, ALL)
+
+
+def test_seconds_from_0_without_a_header_are_not_part_of_the_action(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{t / 10},{100 * e + t}.0,{t % 2}.5"))
+    assert (data.fields["actions"].shape, data.fps, shown(data)) == ((2,), 10, (ALL, ALL))
+
+
+def test_counters_with_names_are_not_part_of_the_action(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f"{t},{t * 100},0.1,{cells(e, t)}", "seq,elapsed_ms,dt,x,y"))
+    assert (data.fields["actions"].names, data.fps, shown(data)) == (("x", "y"), 10, (ALL, ALL))
+
+
+def test_an_array_saved_in_two_formats_is_one_action(tmp_path):
+    record(tmp_path, cells)
+    for e in range(3):
+        np.save(tmp_path / f"episode_{e}/actions.npy", [[100.0 * e + t, 0.25] for t in ALL])
+    with pytest.warns(dr.DataWarning, match="actions.csv.*copy or a version"):
+        data = dr.open(tmp_path)
+    assert (data.roles.action, shown(data)) == (("actions",), (ALL, ALL))
+
+
+def test_arrays_with_a_column_for_each_step_are_refused(tmp_path):
+    for e in range(3):
+        dump(tmp_path / f"episode_{e}/actions.npy", np.ones((7, 20 + e)))
+    with pytest.raises(dr.DataError, match="a column for each step"):
+        dr.open(tmp_path)
+
+
+def test_states_with_a_row_more_in_each_episode_are_not_cut_where_the_actions_are(tmp_path):
+    arrays = {"action": np.ones((12, 2)), "state": np.ones((15, 2)), "score": np.array([0.5, 1.5, 2.5])}
+    dump(tmp_path / "all.npz", arrays | {"episode_ends": np.array([4, 8, 12])})
+    with pytest.warns(dr.DataWarning, match="'state' is left out.*15 rows"):
+        data = dr.open(tmp_path)
+    assert ("state" in data.fields, [episode.meta["score"] for episode in data]) == (False, [0.5, 1.5, 2.5])
+
+
+@pytest.mark.parametrize(("number", "cause"), [(0, "is missing"), (1, "is missing"), (1, "is cut off")])
+def test_a_lost_or_cut_chunk_shifts_no_row(tmp_path, number, cause):
+    for e, n in np.ndindex(3, 3):
+        dump(tmp_path / f"episode_{e}/chunk_{n}.jsonl", [{"action": [100.0 * e + 3 * n + t]} for t in range(3)])
+    path = tmp_path / f"episode_1/chunk_{number}.jsonl"
+    path.unlink() if cause == "is missing" else path.write_text(path.read_text()[:-5])
+    with pytest.warns(dr.DataWarning, match=f"episode_1/chunk_{number}.jsonl {cause}, so later rows would shift"):
+        data = dr.open(tmp_path)
+    assert [episode["action"][:].ravel().tolist() for episode in data] == [[*range(9)], [*range(200, 209)]]
+
+
+def test_numbered_tables_of_two_arms_are_no_chunks(tmp_path):
+    for e, n in np.ndindex(2, 3):
+        dump(tmp_path / f"episode_{e}/ur_{n}.jsonl", [{"step": t, "qpos": [n + 0.5]} for t in ALL])
+    assert [(len(episode), episode["ur_2/qpos"][0][0]) for episode in dr.open(tmp_path)] == [(STEPS, 2.5)] * 2
 
 
 @pytest.mark.parametrize("rest", ["", ",1,2"])
@@ -235,7 +353,17 @@ def test_a_dropped_timed_frame_shifts_nothing_where_the_counts_are_equal(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("name", "episodes"), [("a_old", [0, 1, 2]), ("a (1)", [1]), ("Copy of a", [1]), ("a.bak", [1]), ("a_v2", [1])]
+    ("name", "episodes"),
+    [
+        ("a_old", [0, 1, 2]),
+        ("a (1)", [1]),
+        ("Copy of a", [1]),
+        ("a.bak", [1]),
+        ("a_v2", [1]),
+        ("a_v2", [0, 1, 2]),
+        ("a 2", [0, 1, 2]),
+        ("a_bob", [0, 1, 2]),
+    ],
 )
 def test_a_copy_beside_a_table_is_named_and_not_read(tmp_path, name, episodes):
     record(tmp_path, cells, HEADER, file="a.csv")

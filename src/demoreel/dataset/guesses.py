@@ -50,10 +50,12 @@ _NOT_A_SIGNAL = _words(
     "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "
     "calibration covariance info infos compress logit logits prob logp logprob skip camera cam "
     "temp temps temperature temperatures voltage "
-    "mode type flag freq frequency hz fps noise scale std gain gains kp kd option options version tf"
+    "mode type flag freq frequency hz fps noise scale std gain gains kp kd option options version tf header timestamps stamps"
 )
 _NOT_THE_ROBOT = _words("env environment sim object objects cube target desired leader master gello")
 _WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "joint_state", "proprioception")
+# Whole keys that count only where nothing else has the role.
+_SHORT_ACTIONS, _SHORT_STATES = ("act", "acts", "leader"), ("q", "obs_state", "follower")
 _UNIT_SUFFIX = re.compile(r"[_./](mm|rad|deg)$")
 _QUATERNION_WIDTH = 4
 _ANGLE_NAMES = _words("roll pitch yaw rx ry rz qx qy qz qw")
@@ -127,6 +129,7 @@ def _guess_action(keys: Sequence[str]) -> list[str]:
         return whole[:1]
     parts = [key for key in keys if is_named_action(key)]
     parts = parts or [key for key in keys if words_of(key) & _COMMAND and not words_of(key) & _OBSERVATION]
+    parts = parts or [key for key in keys if key in _SHORT_ACTIONS]
     return [] if _are_forms_of_one(parts) else parts
 
 
@@ -149,7 +152,9 @@ def _guess_state(keys: Sequence[str]) -> list[str]:
         return parts
     steady = [key for key in parts or own if _is_steady(words_of(key))]
     chosen = _hand_and_grippers(steady) if not parts else []
-    return chosen or _joints_first(steady) or [key for key in keys if key in (*_OBSERVATION, "states")][:1]
+    last_resorts = [key for key in keys if key in (*_OBSERVATION, "states")]
+    last_resorts += [key for key in keys if key in _SHORT_STATES]
+    return chosen or _joints_first(steady) or last_resorts[:1]
 
 
 def _is_steady(words: frozenset[str]) -> bool:

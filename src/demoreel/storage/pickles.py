@@ -332,6 +332,8 @@ class _Unpickler(pickle.Unpickler):
         as_in_numpy_1 = re.sub(r"^numpy\._core\.", "numpy.core.", known)
         if known in _TORCH_STORAGES:
             return known
+        if self._storages is not None and known == "collections.OrderedDict":  # a model's weights have attributes
+            return type("Record", (_Record,), {})
         # A new object each time, since a pickle can set the attributes of whatever it is handed.
         if known in _NEEDS_SOURCE:
             return partial(_NEEDS_SOURCE[known], self._source)
@@ -437,6 +439,7 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": lambda *arguments: PickledArray().describe(*arguments),
     "collections.OrderedDict": dict,
+    "torch._utils._rebuild_parameter": lambda tensor, *_rest: tensor,
     "_codecs.encode": _latin1_bytes,
     "__builtin__.bytes": lambda: b"",
 }

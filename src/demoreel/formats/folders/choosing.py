@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.field import Field
+from demoreel.dataset.guesses import words_of
 from demoreel.errors import DamageError
 from demoreel.formats.folders import files, tables
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import DATE_AND_TIME, Stream, compiled, filled
 from demoreel.formats.folders.making import SeriesMaker
 from demoreel.formats.folders.parts import Part
-from demoreel.formats.folders.series import Recording, Series, Values
-from demoreel.formats.folders.times import is_out_of_order, times_of
+from demoreel.formats.folders.series import Recording, Series, Values, holding, joined_key
+from demoreel.formats.folders.times import is_clock, order_of, times_of
 
 
 def chosen_series(
@@ -26,10 +27,12 @@ def chosen_series(
     if not found:
         return {}
     path = maker.listing[next(iter(found.values())).file].path
-    if list(found) == [""] and tables.TIME_NAME.fullmatch(stream.key):  # a bare list of times, named by its file
+    if list(found) == [""] and tables.TIME_NAME.fullmatch(
+        stream.key.rpartition("/")[2]
+    ):  # a bare list of times, named by its file
         found = {stream.key: found[""]}
     clocks = {name: own for name, own in found.items() if tables.is_bookkeeping(name) and _is_single(own)}
-    groups = {key: list(names) for key, names in stream.fields.items()}
+    groups, arms = {key: list(names) for key, names in stream.fields.items()}, dict[str, list[str]]()
     if suffix_of(path) not in files.HDF5 and not stream.only:
         taken = {name for names in groups.values() for name in names}
         single = [name for name, own in found.items() if name and _is_single(own) and not own.field.shape]
@@ -38,20 +41,47 @@ def chosen_series(
             name in single or name in clocks or own.field.kind == "text" for name, own in found.items()
         )
         groups |= {key: own for key, own in tables.vectors(single, is_one_role).items() if key not in found | groups}
-    grouped = set()
-    for key, names in groups.items():
+        arms = {key: own for key, own in tables.arms(single).items() if key not in found | groups and "" not in groups}
+    grouped = set[str]()
+    for key, names in (groups | arms).items():
         if lacking := [name for name in names if name not in found]:
             maker.unread.setdefault(key, f"{path} has no {lacking[0]!r}")
         elif len({len(found[name]) for name in names}) == 1:
             chosen[key] = replace(_joined_series(names, found), values=values)
-            grouped.update(names)
+            grouped.update(groups.get(key, ()))  # the joints of an arm also stay fields of their own
     for name, series in found.items():
         if name not in grouped and (own := choice(stream, name)) is not None:
             chosen[name] = replace(series, values=values | own)
+    clocks = _usable_clocks(clocks)
     parsed: dict[str, np.ndarray | None] = {}
     for name, series in chosen.items():
         _place_rows(maker.listing, stream, name, series, found, clocks, recording, parsed)
     return chosen
+
+
+def _usable_clocks(columns: dict[str, Series]) -> dict[str, Series]:
+    """Leave out the columns that are only named like times, and join seconds and nanoseconds into one."""
+    clocks = {
+        key: one
+        for key, one in columns.items()
+        if not tables.TIME_NAME.fullmatch(name := key.rpartition("/")[2]) or is_clock(name, one.read().reshape(-1))
+    }
+    for key, whole in columns.items():
+        group, _, name = key.rpartition("/")
+        fractions = [
+            one
+            for own, one in columns.items()
+            if own.rpartition("/")[0] == group and tables.NANOSECONDS.fullmatch(own.rpartition("/")[2])
+        ]
+        if (
+            tables.SECONDS.fullmatch(name)
+            and len(fractions) == 1
+            and len(fractions[0]) == len(whole)
+            and whole.field.dtype.kind == fractions[0].field.dtype.kind == "i"
+        ):
+            times = whole.read().reshape(-1).astype(np.int64) * 10**9 + fractions[0].read().reshape(-1)
+            clocks.setdefault(joined_key(group, "stamp_ns"), holding(whole, times))
+    return clocks
 
 
 def _place_rows(
@@ -72,12 +102,12 @@ def _place_rows(
     def usual(rank: Any) -> tuple[str, Series] | None:
         """The nearest column that `rank` knows: in the same group as the series, or else in one around it."""
         near = [
-            (-key.count("/"), own, key)
+            (-key.count("/"), not _is_named_after(key, name), own, key)
             for key, one in clocks.items()
             if len(one) == len(series) and name.startswith(key.rpartition("/")[0])
             if (own := rank(key.rpartition("/")[2].lower())) is not None
         ]
-        return (min(near)[2], clocks[min(near)[2]]) if near else None
+        return (min(near)[-1], clocks[min(near)[-1]]) if near else None
 
     def time_rank(key: str) -> int | None:
         return int(not key.startswith(("time", "stamp"))) if tables.TIME_NAME.fullmatch(key) else None
@@ -106,8 +136,16 @@ def _place_rows(
                     vars(series).update(vars(series.take(series.numbers.argsort())))
             elif (np.diff(series.numbers) < 0).any():
                 series.numbers, series.order = None, "as saved" if clock else "unknown"
+        elif counter is not clock and (np.diff(numbers) >= 0).all() and 2 * len(np.unique(numbers)) > len(numbers):
+            series.order = "repeats"
     if clock and series.times is None and series.order == "as saved" and clock[1].field.kind == "numeric":
-        series.order = "unknown" if is_out_of_order(clock[1].read().reshape(-1)) else "as saved"
+        series.order = "as saved" if order_of(clock[1].read().reshape(-1)) == "as saved" else "unknown"
+
+
+def _is_named_after(clock: str, name: str) -> bool:
+    """Whether a column of times is that of one key, as "action_timestamps" is."""
+    words = {word.removesuffix("s") for word in words_of(clock.rpartition("/")[2]) if not tables.is_bookkeeping(word)}
+    return clock == name or (bool(words) and words <= {word.removesuffix("s") for word in words_of(name)})
 
 
 def _is_single(series: Series) -> bool:
@@ -129,7 +167,9 @@ def _joined_series(names: list[str], found: dict[str, Series]) -> Series:
     own = Field(data.shape[1:], data.dtype, names=tuple(names) if len(names) == data.shape[1] else None)
     faults = {row: fault for part in parts for row, fault in part.faults.items()}
     status = np.max(statuses, axis=0) if statuses else None
-    return replace(parts[0], field=own, holder="values", data=data, stored=None, status=status, faults=faults)
+    return replace(
+        parts[0], field=own, holder="values", data=data, stored=None, sources={}, status=status, faults=faults
+    )
 
 
 def choice(stream: Stream, name: str) -> Values | None:

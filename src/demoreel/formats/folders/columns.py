@@ -69,8 +69,8 @@ class FileRows(DecodedColumn):
             file = self._listing[place[0]]
             if place[1] != NO_OFFSET:
                 yield file.path, file.open().read(place[1], place[2] or self.field.nbytes)
-            elif place[4] == WHOLE and self._rows_in_file[place[0]] == 1:
-                yield file.path, _as_bytes(load(file).stored[place[3]].read())
+            elif self._rows_in_file[place[0]] == 1:
+                yield file.path, self._row_of(load(file).stored[place[3]].read(), place[4])
             else:
                 file.require_unchanged()
                 numbers, spill = self._spill(place[0])
@@ -99,12 +99,13 @@ class FileRows(DecodedColumn):
         )
 
     def _unpacked(self, file: int, number: int, row: int) -> bytes:
-        array = self._array(file)[number]()
-        return _as_bytes(array if row == WHOLE else array[row])
+        return self._row_of(self._array(file)[number](), row)
 
-
-def _as_bytes(value: bytes | np.ndarray) -> bytes:
-    return value if isinstance(value, bytes) else value.tobytes()
+    def _row_of(self, array: bytes | np.ndarray, row: int) -> bytes:
+        """The rows of a stack count through all its cameras."""
+        if isinstance(array, bytes):
+            return array
+        return (array if row == WHOLE else array.reshape(-1, *self.field.shape)[row]).tobytes()
 
 
 class PickedRows(Column):

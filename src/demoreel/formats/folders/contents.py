@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import as_path
 from demoreel.storage.open_files import Stream
 from demoreel.storage.pickles import Extent, Pickled, PickledArray
+
+if TYPE_CHECKING:  # only tables need pyarrow
+    from demoreel.formats.folders.tables import Top
 
 NO_OFFSET = -1
 _ZIP_MAGIC, _ZIP_HEADER = b"PK", struct.Struct("<26xHH")
@@ -71,6 +74,7 @@ class Contents:
     stored: list[Stored] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
     fault: Problem | None = None  # it is cut off, and `tree` has what comes before the cut
+    top: "Top | None" = None  # of a table of text
     is_table: bool = False  # of pandas, in a pickle
     may_be_cut: bool = False  # its last row has no line end, so that row's last number may be incomplete
 
@@ -88,7 +92,7 @@ class Contents:
         return self.store((len(data),), np.dtype(np.uint8), lambda: data, NO_OFFSET, is_bytes=True)
 
 
-def load(file: SourceFile) -> Contents:
+def load(file: SourceFile, numbered_header: bool | None = None) -> Contents:
     """Read any file of `files.DOCUMENTS` but HDF5. Raises DamageError, which names it."""
     file.require_content()
     contents, suffix = Contents(), files.suffix_of(file.path)
@@ -109,7 +113,7 @@ def load(file: SourceFile) -> Contents:
         elif suffix in files.SETTINGS:
             contents.tree = read_document(as_path(file.path))
         else:
-            _text(file, suffix, contents)
+            _text(file, suffix, contents, numbered_header)
     except DamageError as error:
         raise DamageError(error.problem.replace(file=file.path)) from error
     return contents
@@ -201,7 +205,7 @@ def _unpacked(file: SourceFile) -> bytes:
     return bytes(data)
 
 
-def _text(file: SourceFile, suffix: str, contents: Contents) -> None:
+def _text(file: SourceFile, suffix: str, contents: Contents, numbered_header: bool | None) -> None:
     from demoreel.formats.folders import tables
 
     limits.require_within(file.path, "bytes of text", file.size, limits.MAX_METADATA_BYTES)
@@ -214,7 +218,7 @@ def _text(file: SourceFile, suffix: str, contents: Contents) -> None:
     elif suffix == ".txt" and not re.search(r"^[ \t]*[-+]?\.?[0-9][-+.,;:0-9eE \t]*(\S+\.\w{3,4})?\r?$", text, re.M):
         contents.tree = next((line.strip() for line in text.splitlines() if line.strip()), "")
     else:
-        contents.tree, is_cut = tables.read_csv(text, file.path)
+        contents.tree, is_cut, contents.top = tables.read_csv(text, file.path, numbered_header)
         contents.may_be_cut = not is_cut and text[-1] not in "\r\n"
     if is_cut:
         text = f"{file.path} is cut off, as an interrupted recording or copy leaves it. What precedes the cut is read."
@@ -271,8 +275,8 @@ def _as_rows(tree: Any) -> Any:
     """Read a table as pandas saves it: "split", or by default a dict of columns, each a dict by the row's number."""
     if isinstance(tree, dict) and tree.keys() - {"index"} == {"columns", "data"}:
         with suppress(TypeError, ValueError):
-            rows = [dict(zip(map(str, tree["columns"]), row, strict=True)) for row in tree["data"]]
-            return [{"index": n} | row for n, row in zip(tree["index"], rows, strict=True)] if "index" in tree else rows
+            own = [dict(zip(map(str, tree["columns"]), row, strict=True)) for row in tree["data"]]
+            return [{"index": n} | row for n, row in zip(tree["index"], own, strict=True)] if "index" in tree else own
     if not (isinstance(tree, dict) and tree and all(isinstance(own, dict) and len(own) > 1 for own in tree.values())):
         return tree
     rows = list(next(iter(tree.values())))
@@ -346,7 +350,15 @@ def _pickle(
         if isinstance(part, dict) and dataframes.is_table(part):
             try:
                 part = dataframes.columns_of(part, pickled)
-            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, StopIteration) as error:
+            except (
+                ValueError,
+                TypeError,
+                LookupError,
+                AttributeError,
+                ArithmeticError,
+                StopIteration,
+                RecursionError,
+            ) as error:
                 if depth:
                     return Unread("it is a pandas table of an unknown kind")
                 text = f"{file.path} is a pandas table of an unknown kind ({error}). Save it with to_parquet or to_csv."

@@ -96,13 +96,18 @@ def _rows(values: Any, pickled: Pickled) -> list[Any]:
     return _rows(inner, pickled)
 
 
+def _bytes_of(part: Any, pickled: Pickled) -> bytes:
+    """Unwrap a buffer. Before protocol 5, a bytearray is one more record around its bytes."""
+    return _bytes_of(part.get("0", b""), pickled) if isinstance(part, dict) else pickled.whole(part)
+
+
 def _arrow_texts(state: tuple[Any, ...], pickled: Pickled) -> list[str | None] | None:
     import pyarrow as pa
 
     kind, length, _, offset, buffers = state[:5]
     if kind.get("0") not in _ARROW_TEXTS:
         return None
-    own = [one and pa.py_buffer(pickled.whole(one["0"])) for one in buffers]
+    own = [one and pa.py_buffer(_bytes_of(one, pickled)) for one in buffers]
     texts = pa.Array.from_buffers(pa.type_for_alias(kind["0"]), length, own, offset=offset)
     texts.validate(full=True)  # before anything follows its offsets
     return texts.to_pylist()

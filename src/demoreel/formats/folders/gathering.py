@@ -2,26 +2,24 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
+from statistics import median_low
 from typing import Any
+
+import numpy as np
 
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.conventions import TASK_NAMES
 from demoreel.formats.folders import files, tables
 from demoreel.formats.folders.choosing import choice, chosen_series
-from demoreel.formats.folders.contents import (
-    Unread,
-)
+from demoreel.formats.folders.contents import Unread
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import EPISODE_WORD, Layout, Stream, compiled, filled, placeholders
 from demoreel.formats.folders.making import SeriesMaker
+from demoreel.formats.folders.numbering import is_gapless
 from demoreel.formats.folders.parts import Part, PartReader
-from demoreel.formats.folders.series import (
-    Recording,
-    Series,
-    Values,
-    joined_key,
-)
+from demoreel.formats.folders.series import Recording, Series, Values, joined_key
 from demoreel.formats.hdf5.index import Index
 from demoreel.runtime.threads import map_threads
 
@@ -38,6 +36,7 @@ class Gatherer:
         self.recordings: dict[tuple[str, ...], Recording] = {}
         self.used: set[int] = set()
         self.unread, self.problems = self._maker.unread, self._reader.problems
+        self.tops = self._reader.tops
         self.idle: set[int] = set()  # streams of pictures that a table names, and that are read through it
         self._episode_names = placeholders(layout.episode)
         self._shared: dict[tuple[str, ...], dict[tuple[str, ...], dict[str, Any]]] = defaultdict(dict)
@@ -54,8 +53,11 @@ class Gatherer:
                     self.idle.add(number)
                     continue
                 self.used.update(file for file, _ in own)
-                read = partial(self._reader.parts, stream)
-                for parts in map_threads(read, self._reader.runs(own), "Reading files", 1) if own else ():
+                runs, read = self._reader.runs(own, stream.join), partial(self._reader.parts, stream)
+                if own and stream.join:
+                    first = median_low(min(int(values[stream.join]) for _, values in run) for run in runs)
+                    read = partial(self._reader.joined_parts, stream, min(first, 1))
+                for parts in map_threads(read, runs, "Reading files", 1) if own else ():
                     for part in parts:
                         self._add(number, stream, part)
         self.used |= self._maker.named
@@ -65,10 +67,11 @@ class Gatherer:
     def _match(self) -> dict[str, list[tuple[int, Values]]]:
         """Give each file to the first pattern that matches it."""
         found: dict[str, list[tuple[int, Values]]] = {stream.files: [] for stream in self.layout.stream}
-        patterns = [(compiled(pattern).fullmatch, own) for pattern, own in found.items()]
+        joins = {stream.files: stream.join for stream in self.layout.stream}
+        patterns = [(compiled(pattern).fullmatch, joins[pattern], own) for pattern, own in found.items()]
         for number, name in enumerate(self.listing.names[: self.listing.listed]):
-            for matches, own in patterns if suffix_of(name) in files.READABLE else ():
-                if match := matches(name):
+            for matches, join, own in patterns if suffix_of(name) in files.READABLE else ():
+                if (match := matches(name)) and (not join or match[join].isdecimal()):
                     own.append((number, match.groupdict()))
                     break
         return found
@@ -85,8 +88,9 @@ class Gatherer:
         if not self.layout.is_of_one_episode(stream) or len(names) < len(self._episode_names):
             self._shared[names].setdefault(identity, {}).update(constants)
             self.problems += filter(None, [part.fault])
-            for one in part.series.values():  # pictures that belong to no episode
-                self.used -= set(one.data["file"].tolist() if one.holder == "places" else [one.file])
+            for one in part.series.values():  # pictures that name no episode
+                if names or not self._share_out(number, stream, replace(one, values=part.values)):
+                    self.used -= set(one.data["file"].tolist() if one.holder == "places" else [one.file])
             return
         if identity not in self.recordings:
             # A table's column may spell out "episode_3" where the pattern has only the number.
@@ -96,6 +100,7 @@ class Gatherer:
             self.recordings[identity] = Recording(own, part.values)
         recording = self.recordings[identity]
         recording.meta |= constants
+        recording.table_rows = recording.table_rows or part.table_rows
         if part.fault:
             recording.faults[number] = part.fault
             return
@@ -106,6 +111,18 @@ class Gatherer:
                 self._keep(recording, stream, name, series)
         except DamageError as error:
             recording.faults[number] = error.problem
+
+    def _share_out(self, number: int, stream: Stream, frames: Series) -> bool:
+        """Give each episode its frames, if one table has them all in turn, and there is a frame for each row."""
+        own = [one.table_rows for one in self.recordings.values() if one.table_rows]
+        if not own or len(own) < len(self.recordings) or {count for _, count in own} != {len(frames)}:
+            return False
+        in_turn = np.concatenate([rows for rows, _ in own])
+        if not (np.array_equal(in_turn, np.arange(len(frames))) and is_gapless(frames, None)):
+            return False
+        for recording, (rows, _) in zip(self.recordings.values(), own, strict=True):
+            self._keep(recording, stream, "", replace(frames.take(rows), stream=number, numbers=None))
+        return True
 
     def _keep(self, recording: Recording, stream: Stream, name: str, series: Series) -> None:
         """Put a series under its key. If other files have taken that, the key starts with the name of these."""

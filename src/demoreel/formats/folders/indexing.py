@@ -7,36 +7,45 @@ from typing import Any
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.guesses import Hint
+from demoreel.errors import Problem
+from demoreel.formats.folders.files import Listing
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.gathering import Gatherer
+from demoreel.formats.folders.headers import settled_headers
+from demoreel.formats.folders.inference import infer
+from demoreel.formats.folders.layout import Layout
+from demoreel.formats.folders.lending import path_words
 from demoreel.formats.folders.lining_up import add_spans, add_times, line_up, trim
-from demoreel.formats.folders.mending import distrust_open_ends, drop_headers, sort_by_time
-from demoreel.formats.folders.metadata import (
-    plain_meta,
-    rate_of,
-    splits_of,
-    task_of,
-)
+from demoreel.formats.folders.mending import distrust_open_ends, sort_by_time, take_out_clocks
+from demoreel.formats.folders.metadata import plain_meta, rate_of, splits_of, task_of
 from demoreel.formats.folders.reporting import report
-from demoreel.formats.folders.series import (
-    series_by_key,
-)
+from demoreel.formats.folders.series import Series, series_by_key
 from demoreel.formats.folders.steps import choose_clock, cut_apart, episodes_of
 from demoreel.formats.folders.storing import store_field
+from demoreel.formats.hdf5.index import Index
 from demoreel.storage.cache import HOLDS_FILE_TIMES, Draft, also_depend_on
 from demoreel.storage.files import natural_key
 
+_NO_CAMERAS_NAME = {"video", "image", "img", "frame", "ob", "observation", "preview"}  # in the singular
 
-def build_index(gatherer: Gatherer, stated: dict[str, Any], is_inferred: bool) -> Draft:
-    gatherer.gather()
-    stated = stated | {"stream": [one for number, one in enumerate(stated["stream"]) if number not in gatherer.idle]}
+
+def build_index(listing: Listing, known: dict[str, Any] | None, hdf5: Index | None, faults: list[Problem]) -> Draft:
+    """Index by the `known` layout, or else by one that is worked out. `faults` are of HDF5 files that `hdf5` lacks."""
+    stated, is_inferred = known or infer(listing).layout, known is None
+    (gatherer := Gatherer(Layout.parse(stated), listing, hdf5, faults)).gather()
+    streams = stated["stream"] if isinstance(stated["stream"], list) else [stated["stream"]]
+    if headers := settled_headers(gatherer):
+        streams = [one | {"numbered_header": headers[n]} if n in headers else one for n, one in enumerate(streams)]
+        (gatherer := Gatherer(Layout.parse(stated | {"stream": streams}), listing, hdf5, faults)).gather()
+    stated = stated | {"stream": [one for number, one in enumerate(streams) if number not in gatherer.idle]}
     findings = Findings(gatherer, stated, is_inferred)
     arrays: dict[str, np.ndarray] = {}
     recordings = sorted(findings.gatherer.recordings.values(), key=lambda one: natural_key(one.id))
-    drop_headers(findings, recordings)
+    take_out_clocks(findings, recordings)
     recordings = [part for whole in recordings for part in cut_apart(findings, whole)]
     for recording in recordings:
-        sort_by_time(recording)
+        sort_by_time(findings, recording)
     by_key = series_by_key(recordings)
     clock = choose_clock(findings, recordings, by_key)
     distrust_open_ends(by_key, findings.listing)
@@ -66,7 +75,7 @@ def build_index(gatherer: Gatherer, stated: dict[str, Any], is_inferred: bool) -
         "time_key": time_key,
         "fps": rate_of(findings, episodes),
         "name": findings.layout.name,
-        "facts": _facts(findings, keys),
+        "facts": _facts(findings, keys) | _without_previews(findings, by_key, keys),
         "missing": list(dict.fromkeys(findings.missing)),
         "notes": findings.notes,
         "unread": {key: why for key, why in findings.unread.items() if key not in fields},
@@ -74,6 +83,20 @@ def build_index(gatherer: Gatherer, stated: dict[str, Any], is_inferred: bool) -
     }
     also_depend_on(meta, outside)
     return Draft(meta, arrays)
+
+
+def _without_previews(findings: Findings, by_key: dict[str, list[Series]], keys: list[str]) -> dict[str, Any]:
+    """Choose the cameras, if a video is named like a folder of stills. It stays a field, and the stills are sharper."""
+    frames = {key: by_key[key][0] for key in keys if key in by_key and by_key[key][0].field.kind == "image"}
+    words = {key: path_words(findings.layout, one) - _NO_CAMERAS_NAME for key, one in frames.items()}
+    stills = [words[key] for key, one in frames.items() if one.has_file_per_row and words[key]]
+    previews = [key for key, one in frames.items() if one.holder == "video" and words[key] in stills]
+    if not (previews and findings.is_inferred):
+        return {}
+    findings.notes += [
+        Problem(f"{key!r} is taken for a video of the stills of like name, and so for no camera.") for key in previews
+    ]
+    return {"cameras": [key for key in frames if key not in previews and not Hint.STILL_PICTURE.search(key)]}
 
 
 def _facts(findings: Findings, keys: list[str]) -> dict[str, Any]:

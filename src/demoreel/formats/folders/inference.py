@@ -7,24 +7,27 @@ only in the episode become one stream of the layout.
 
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from string import digits
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from demoreel.dataset.guesses import Hint, may_be_action
-from demoreel.errors import UNREADABLE, DamageError
-from demoreel.formats.conventions import TASK_NAMES, stored_kind
+from demoreel.dataset.guesses import may_be_action
+from demoreel.errors import DamageError
+from demoreel.formats.conventions import TASK_NAMES
 from demoreel.formats.folders import files, tables
-from demoreel.formats.folders.contents import Stored, flat, load, load_hdf5, parts_at, with_steps_on_top
 from demoreel.formats.folders.files import Listing, suffix_of
-from demoreel.formats.folders.layout import DATE_AND_TIME, EPISODE_WORD, as_toml
-from demoreel.formats.hdf5.reader import load_index
+from demoreel.formats.folders.layout import EPISODE_WORD, as_toml
+from demoreel.formats.folders.looks import (
+    EPISODE_COLUMN,
+    MOST_LOOKS,
+    ROBOT,
+    TOKEN,
+    Look,
+    are_pieces,
+    is_time,
+    look_into,
+)
 
-_TOKEN = re.compile(rf"{DATE_AND_TIME}|[0-9]{{10}}_[0-9]{{6,9}}(?![0-9])|[0-9]+\.[0-9]+|[0-9]+")
 _BEFORE = r"(?<![a-z])(?:{})[_\- #]?$"
 _EPISODE = re.compile(_BEFORE.format(EPISODE_WORD), re.IGNORECASE)
 _GROUP = re.compile(_BEFORE.format("run|take|seq|sequence|recording|rec|record|session|scene|attempt"), re.IGNORECASE)
@@ -32,12 +35,24 @@ _STEP = re.compile(_BEFORE.format("step|frame|timestep|tick|t|f"), re.IGNORECASE
 _DEVICE = re.compile(
     _BEFORE.format("cam|camera|view|color|colour|rgb|depth|arm|robot|joint|sensor|realsense|zed|rs|d"), re.IGNORECASE
 )
-_EPISODE_KEY = re.compile(rf"(?:{EPISODE_WORD}|run|take|seq)[_\- ]?[0-9]+", re.IGNORECASE)
-_EPISODE_COLUMN = re.compile(rf"(?:{EPISODE_WORD}|run)(?:[_ ]?(?:id|idx|index|num|number|no|name))?", re.IGNORECASE)
 _COPY_WORD = "(?:old|bak|backup|copy|orig|original)"
 _COPY = re.compile(
     rf"^{_COPY_WORD}(?: of)?[_\-. ]+|(?:[_\-. ]+{_COPY_WORD}[_\- ]?[0-9]*| ?\([0-9]+\))+$", re.IGNORECASE
 )
+_VERSION = re.compile(
+    r"[_\-. ](?:v(?:er|ersion)?[0-9]+|new|final|fixed|edited|corrected|clean(?:ed)?|filtered|smooth(?:ed)?|processed"
+    rf"|raw|tmp|{_COPY_WORD})(?![a-z0-9])",
+    re.IGNORECASE,
+)
+_PIECE_WORD = "(chunk)|part|shard|segment|block|batch"
+_PIECE = re.compile(_BEFORE.format(_PIECE_WORD), re.IGNORECASE)
+# A UUID, a ULID or a hash. Its digits count nothing, so they are hidden as other characters while numbers are sought.
+_ID = re.compile(
+    r"(?<![0-9A-Za-z])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-7][0-9A-Z]{25}"
+    r"|(?=[0-9a-f]*[0-9][a-f])[0-9a-f]{8,})(?![0-9A-Za-z])"
+)
+_HIDDEN = "".join(map(chr, range(0xF0000, 0xF0000 + len(digits))))
+_HIDE, _SHOW = str.maketrans(digits, _HIDDEN), str.maketrans(_HIDDEN, digits)
 _WORD = re.compile(r"[^_\-. ]+")
 # Words that say what a file holds and nothing of which episode it is. The first ones do not tell streams apart either.
 _PLAIN_WORDS = "data frame frames step steps image images img imgs im video videos file files log logs output raw t f"
@@ -50,34 +65,12 @@ _STREAM_WORDS = """
     command commands control controls position positions velocity pos vel realsense zed pointcloud pcd leader follower
     master puppet
 """
-_ROBOT = re.compile(rf"{Hint.ROBOT.pattern}|(?<![a-z])(obs(ervations?)?|act|qvel|cmd)(?![a-z])", re.IGNORECASE)
-_SETTINGS = re.compile("meta|info|config|calib|trinsic", re.IGNORECASE)
-_CLOUD = re.compile("point|cloud|pcd?$")
-_MATRICES = ((3, 3), (3, 4), (4, 4))
 _NUMBERED = re.compile("[^0-9]*[0-9]+")
 _PLACEHOLDER = re.compile(r"\{.*?\}")
 _PLAIN, _STREAM = frozenset(_PLAIN_WORDS.split()), frozenset(f"{_PLAIN_WORDS} {_STREAM_WORDS}".split())
 _MOST_DEVICES = 4  # a number with more values than this, in a file's name, counts something else
-_MOST_LOOKS, _LARGEST_GLANCE = 90, 64 << 20
-_HEAD_BYTES = 1024
 _SLOT = "\0"
 _Span = tuple[int, int, int]  # a part of a path, and the start and stop of some text in it
-
-
-@dataclass
-class _Look:
-    """What a few files of one kind hold."""
-
-    names: list[str] = field(default_factory=list)
-    numbers: list[str] = field(default_factory=list)  # the names of those values that are numbers
-    is_step: bool = False  # it could be a single step
-    is_series: bool = False
-    has_floats: bool = False
-    has_pictures: bool = False
-    entries: dict[str, Any] = field(default_factory=dict)  # of its stream, if it holds many episodes
-    steps_at: str = ""  # if it is a dict with an entry for each step
-    cut: str = ""  # the key that has the ends of its episodes
-    doubt: str = ""  # why it may hold many episodes that cannot be told apart
 
 
 class _Unit(NamedTuple):
@@ -85,7 +78,7 @@ class _Unit(NamedTuple):
 
     parts: tuple[str, ...]  # of the path, without the extension
     suffix: str
-    look: _Look | None  # None for pictures
+    look: Look | None  # None for pictures
 
     @property
     def has_steps(self) -> bool:
@@ -114,7 +107,7 @@ class _Split(NamedTuple):
 class Inferred(NamedTuple):
     layout: dict[str, Any]
     is_robot_data: bool
-    adds_to_hdf5: bool  # its HDF5 files are one episode each, and other streams lie beside them
+    adds_to_hdf5: bool  # its HDF5 files are steps or pieces, or have other streams beside them
 
 
 def infer(listing: Listing, is_glance: bool = False) -> Inferred:
@@ -129,14 +122,17 @@ def infer(listing: Listing, is_glance: bool = False) -> Inferred:
     splits = _without_strays(splits)
     naming, streams = _Naming(splits), dict[str, _Unit]()
     for split in splits:
-        streams.setdefault(naming.pattern(split), split.unit)
+        streams.setdefault(naming.pattern(split).translate(_SHOW), split.unit)
     # A file belongs to the first pattern that matches it, so the most particular ones come first.
     streams = dict(sorted(streams.items(), key=lambda item: (-len(_PLACEHOLDER.sub("", item[0])), item[0])))
+    streams = _without_versions(streams)
     looks = [unit.look for unit in streams.values() if unit.look]
-    cuts = next(({"cut": {"stops": look.cut}} for look in looks if look.cut), {})
+    cuts = next(({"cut": look.cut} for look in looks if look.cut), {})
     layout = {"episode": naming.episode, **cuts, "stream": _entries(streams, naming.episode)}
+    if not is_glance and (fault := next((look.fault for look in looks if look.fault), "")):
+        raise DamageError(fault, "unsupported", file=listing.root)
     if not is_glance and (doubt := next((look.doubt for look in looks if look.doubt), "")):
-        text = f"{doubt} If it is one, save this layout in a file and pass that as layout=.\n\n{as_toml(layout)}\n"
+        text = f"{doubt} To open it, save this layout in a file and pass that as layout=.\n\n{as_toml(layout)}\n"
         raise DamageError(text, "unsupported", file=listing.root)
     own = [
         one for one in splits if one.unit.has_steps and (one.core or one.unit.holds_many or "{" not in naming.episode)
@@ -161,6 +157,38 @@ def _without_strays(splits: list[_Split]) -> list[_Split]:
     return [one for one in splits if (one.unit.parts, one.unit.suffix) not in strays]
 
 
+def _without_versions(streams: dict[str, _Unit]) -> dict[str, _Unit]:
+    """Of tables that are versions of one stream, keep the plainest. Side by side, both would count in the action.
+
+    They have the same columns, and their paths differ by a word such as "v2" or in the kind of file. If they hold the
+    action or the state, any further word counts that is no stream's.
+    """
+
+    def plainness(pattern: str) -> tuple[object, ...]:
+        return len(pattern) - len(streams[pattern].suffix), streams[pattern].suffix in files.TABLES, pattern
+
+    kept, versions = defaultdict[frozenset[str], list[Counter[str]]](list), set()
+    for pattern in sorted(streams, key=plainness):
+        if (look := streams[pattern].look) is None or not streams[pattern].has_steps:
+            continue
+        names = frozenset(name for name in look.names if not tables.is_bookkeeping(name))
+        stem = _VERSION.sub("", pattern.removesuffix(streams[pattern].suffix))
+        words = Counter(_WORD.findall(stem.replace("/", " ")))
+        if names == {""}:
+            is_version = tables.names_a_role(stem) and words in kept[names]
+        else:
+            further = [words - own for own in kept[names] if names and own <= words]
+            is_version = any(not own or (_has_roles(look) and not any(map(_is_stream_name, own))) for own in further)
+        if is_version:
+            versions.add(pattern)
+        kept[names].append(words)
+    return {pattern: unit for pattern, unit in streams.items() if pattern not in versions}
+
+
+def _has_roles(look: Look) -> bool:
+    return any(map(tables.names_a_role, [*look.names, *tables.vectors(look.names, False)]))
+
+
 def _is_copy(name: str, names: set[str]) -> bool:
     """Whether a file is named as a backup or a copy of another in its folder."""
     folder, slash, own = name[: -len(suffix := suffix_of(name))].rpartition("/")
@@ -174,7 +202,7 @@ def _is_robot_data(splits: list[_Split]) -> bool:
     pictured = {one.core for one in splits if one.unit.look is None or one.unit.look.has_pictures}
     for split in splits:
         if look := split.unit.look:
-            is_named = any(_ROBOT.search(name) for name in (*split.unit.parts[-2:], *look.numbers))
+            is_named = any(ROBOT.search(name) for name in (*split.unit.parts[-2:], *look.numbers))
             has_pictures = split.core in pictured or (split.unit.holds_many and bool(pictured))
             if (look.numbers and is_named) or (look.has_floats and has_pictures):
                 return True
@@ -185,7 +213,8 @@ def _adds_to_hdf5(units: list[_Unit]) -> bool:
     """Beside frames in HDF5, a video is a preview and a table is a copy, as ALOHA and FastUMI leave them."""
     looks = [unit.look for unit in units if unit.look and unit.suffix in files.HDF5]
     is_plain = not any(look.entries or look.cut or look.doubt or look.has_pictures for look in looks)
-    return is_plain and 0 < len(looks) < len(units)
+    are_parts = any("{" in part for unit in units if unit.suffix in files.HDF5 for part in unit.parts)
+    return are_parts or (is_plain and 0 < len(looks) < len(units))
 
 
 def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
@@ -196,31 +225,69 @@ def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
             if suffix not in files.STILLS and _is_copy(name, names):
                 continue
             stem = name[: -len(suffix)].replace("{", "*").replace("}", "*")
-            families[_TOKEN.sub(_SLOT, stem), suffix].append((number, _TOKEN.findall(stem)))
-    units, looks, step_folders = [], dict[object, _Look](), set[str]()
+            stem = _ID.sub(lambda found: found[0].translate(_HIDE), stem)
+            families[TOKEN.sub(_SLOT, stem), suffix].append((number, TOKEN.findall(stem)))
+    units, looks, step_folders = [], dict[object, Look](), set[str]()
     for (shape, suffix), members in sorted(families.items(), key=lambda item: item[0][1] not in files.STILLS):
         texts, look = shape.split(_SLOT), None
-        slots = {} if suffix in files.VIDEOS else _step_slots(texts, [tokens for _, tokens in members])
+        piece = _labelled_piece(texts)
+        slots = {} if suffix in files.VIDEOS else _step_slots(texts, [tokens for _, tokens in members], piece)
         if suffix in files.DOCUMENTS:
             # Where each episode has a name of its own, each file is a family. Past the first, like ones share a look.
             kinds = [(shape, suffix), (shape.rpartition("/")[2], suffix), suffix]
-            known = kinds[: 1 + len(looks) // _MOST_LOOKS]
+            known = kinds[: 1 + len(looks) // MOST_LOOKS]
             look = next((looks[kind] for kind in known if kind in looks), None)
-            look = look or _look(listing, [number for number, _ in members], shape.replace(_SLOT, ""), is_glance)
+            look = look or look_into(listing, [number for number, _ in members], shape.replace(_SLOT, ""), is_glance)
             looks |= {kind: look for kind in kinds if kind not in looks}
             if slots and not _are_steps(texts, min(slots), look, suffix, step_folders):
                 slots = {}
+            if look.entries or look.cut:
+                piece = {}
+            elif not piece and not slots and look.is_series:
+                piece = _unlabelled_piece(listing, texts, members)
         elif suffix in files.STILLS and (not slots or len(members) == 1):
             continue  # single pictures, which a table may name
         elif slots and "/" in "".join(texts[min(slots) + 1 :]):
             step_folders.add(_SLOT.join(texts[: min(slots) + 1]))
+        slots |= piece
         fixed = {tuple(slots.get(place, token) for place, token in enumerate(tokens)) for _, tokens in members}
         paths = sorted("".join(map(str.__add__, texts, (*tokens, ""))) for tokens in fixed)
         units += [_Unit(tuple(path.split("/")), suffix, look) for path in paths]
+    if any(look.cut and look.names_stills for look in looks.values()):  # their names say nothing of the episodes
+        return [unit for unit in units if unit.look or unit.suffix in files.VIDEOS]
     return units
 
 
-def _step_slots(texts: list[str], members: list[list[str]]) -> dict[int, str]:
+def _labelled_piece(texts: list[str]) -> dict[int, str]:
+    """Find the number that a word marks as that of a piece of an episode, as in episode_3/part_0.npz or chunk_0.npz."""
+    episodes = [place for place, text in enumerate(texts[:-1]) if _EPISODE.search(text)]
+    for place in range(max(episodes, default=-1) + 1, len(texts) - 1):
+        is_last = place == len(texts) - 2 and "/" not in texts[-1]
+        if (word := _PIECE.search(texts[place])) and (episodes or (is_last and word[1])):
+            return {place: "{piece}"}
+    return {}
+
+
+def _unlabelled_piece(listing: Listing, texts: list[str], members: list[tuple[int, list[str]]]) -> dict[int, str]:
+    """Find out whether a name ends with the number of a piece, as episode_3/data_0.pkl, or with its range of steps."""
+    place = len(texts) - 2
+    if place < 1 or "/" in texts[-1] or not all(own[-1].isdecimal() for _, own in members):
+        return {}
+    is_range = place > 1 and texts[place] in ("_", "-", "_to_") and not _EPISODE.search(texts[place - 1])
+    is_range = is_range and all(own[-2].isdecimal() and int(own[-2]) <= int(own[-1]) for _, own in members)
+    place -= is_range
+    is_in_episode = any(map(_EPISODE.search, texts[:place])) or _PIECE.search(texts[place])
+    if not is_in_episode or any(label.search(texts[place]) for label in (_EPISODE, _GROUP, _DEVICE)):
+        return {}
+    episodes = defaultdict(list)
+    for number, tokens in sorted(members, key=lambda member: int(member[1][place])):
+        episodes[tuple(tokens[:place])].append(number)
+    if len(longest := max(episodes.values(), key=len)) < 2 or not are_pieces(listing, longest):
+        return {}
+    return {place: "{piece}"} | ({place + 1: "*"} if is_range else {})
+
+
+def _step_slots(texts: list[str], members: list[list[str]], piece: dict[int, str]) -> dict[int, str]:
     """Choose the numbers in a family of paths that tell the step: a count, a time, or one of each.
 
     `texts` are what lies around the numbers, and `members` has the numbers of each path.
@@ -229,6 +296,7 @@ def _step_slots(texts: list[str], members: list[list[str]]) -> dict[int, str]:
     places = range(len(values))
     last_episode = max((place for place in places if _EPISODE.search(texts[place])), default=0)
     free = [place for place in places if not _EPISODE.search(texts[place]) and not _GROUP.search(texts[place])]
+    free = [place for place in free if place not in piece]
     in_name = [place for place in free if "/" not in "".join(texts[place + 1 :])]
     varied = [place for place in free if len(values[place]) > (_MOST_DEVICES if _DEVICE.search(texts[place]) else 1)]
     folders = [place for place in varied if place not in in_name and place > last_episode]
@@ -239,7 +307,7 @@ def _step_slots(texts: list[str], members: list[list[str]]) -> dict[int, str]:
         return {}
 
     def placeholder(place: int) -> str:
-        return "{time}" if all(map(_is_time, values[place])) else "{step}"
+        return "{time}" if all(map(is_time, values[place])) else "{step}"
 
     slots = {found[-1]: placeholder(found[-1])}
     for place in [place for place in varied if placeholder(place) != slots[found[-1]]]:  # as in 12_1700000000123.png
@@ -251,11 +319,7 @@ def _step_slots(texts: list[str], members: list[list[str]]) -> dict[int, str]:
     return slots
 
 
-def _is_time(token: str) -> bool:
-    return not token.isdecimal() or len(token.lstrip("0")) in (10, 13, 16, 19)
-
-
-def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folders: set[str]) -> bool:
+def _are_steps(texts: list[str], slot: int, look: Look, suffix: str, step_folders: set[str]) -> bool:
     """Tell whether numbered tables or arrays are one step each, or one episode or device each."""
     is_in_episode = any(map(_EPISODE.search, texts[:slot]))
     if _STEP.search(texts[slot]):
@@ -267,171 +331,6 @@ def _are_steps(texts: list[str], slot: int, look: _Look, suffix: str, step_folde
     )  # such as a point cloud
     is_array |= suffix in files.TABLES and look.names == [""]  # as np.savetxt writes a pose
     return look.is_step or (is_in_episode and is_array and not _DEVICE.search(texts[slot]))
-
-
-def _look(listing: Listing, numbers: list[int], name: str, is_glance: bool) -> _Look:
-    """Look into up to three files of a family."""
-    trees, cut_off, suffix = list[Any](), list[Any](), suffix_of(listing.names[numbers[0]])
-    is_table = suffix in files.ROWS
-    for number in dict.fromkeys([numbers[0], numbers[len(numbers) // 2], numbers[-1], *numbers[1:3]]):
-        with suppress(*UNREADABLE):
-            file = listing[number]
-            if is_glance and file.size > _LARGEST_GLANCE and suffix not in (".npy", ".npz", *files.TORCH, *files.HDF5):
-                return _Look(numbers=["action"] * (len(listing.names) < _MOST_LOOKS), is_series=True)  # the index tells
-            contents = load_hdf5(load_index(listing.root, [file])[0], 0) if suffix in files.HDF5 else load(file)
-            (cut_off if contents.fault else trees).append(contents.tree)
-            is_table |= contents.is_table
-        if len(trees) == 3:
-            break
-    if not (trees := trees or cut_off):  # all are damaged, which the index reports
-        is_series = suffix not in (".json", ".txt", *files.SETTINGS)
-        words = [name, _first_words(listing, numbers[0])]  # which may still show that it is a robot's
-        return _Look([""], words, is_series=is_series or len(listing.names) == 1, has_floats=is_series)
-    if at := _episodes_at(trees[0]):
-        _, episode = next(parts_at(trees[0], at, {}))
-        names = [str(key) for key in (trees[0] if "{key}" in at else flat(with_steps_on_top(episode)))]
-        return _Look(names, names, is_series=True, entries={"at": at} | ({"key": "{key}"} if "{key}" in at else {}))
-    look = _look_at_one(trees, name, is_table, listing[numbers[0]].path)
-    if not look.is_series and (at := _steps_at(trees[0])):
-        names = list(flat(next(iter(trees[0].values()))))
-        return _Look(names, names, is_series=True, has_floats=True, steps_at=at)
-    return look
-
-
-def _first_words(listing: Listing, number: int) -> str:
-    with suppress(*UNREADABLE):
-        file = listing[number]
-        return tables.as_unicode(file.open().read(0, min(file.size, _HEAD_BYTES)))
-    return ""
-
-
-def _look_at_one(trees: list[Any], name: str, is_table: bool, path: str) -> _Look:
-    """Tell what files hold that are no list of episodes: settings, a step, an episode, or a table of many."""
-    found = [flat(with_steps_on_top(tree)) for tree in trees]
-    all_shapes = [{key: shape for key, value in one.items() if (shape := _shape(value))} for one in found]
-    values, shapes, dtypes = found[0], all_shapes[0], {key: _dtype(value) for key, value in found[0].items()}
-    look = _Look([""] if "" in values else list(values), [key for key, dtype in dtypes.items() if dtype.kind in "buif"])
-    arrays = [key for key in look.numbers if key in shapes]
-    frames = [key for key in arrays if stored_kind(f"{name}/{key}", shapes[key], dtypes[key]) != "numeric"]
-    look.has_floats = any(dtype.kind == "f" for dtype in dtypes.values())
-    look.has_pictures = bool(frames) or any(_holds_frames(key, values[key]) for key in shapes)
-
-    rows, count = (Counter(shape[0] for shape in shapes.values()).most_common(1) or [(0, 0)])[0]
-    is_table |= (
-        any(isinstance(tree, list) or with_steps_on_top(tree) is not tree for tree in trees) and "" not in values
-    )
-    varies = any(len({own[key][0] for own in all_shapes if key in own}) > 1 for key in arrays if not _CLOUD.search(key))
-    stacked = [key for key in arrays if key not in frames and shapes[key][1:] and shapes[key] not in _MATRICES]
-    agree = 2 * count > len(shapes) and (any(shapes[key][0] == rows for key in stacked) or (count > 1 and rows > 16))
-    look.cut = next((key for key in shapes if key.rpartition("/")[2] == "episode_ends"), "")
-    is_setting = bool(_SETTINGS.search(name.rpartition("/")[2])) and not any(map(may_be_action, arrays))
-    has_actions = any(may_be_action(key) and shapes[key][0] > 2 and not frames for key in stacked)
-    look.is_series = not is_setting and ((is_table and rows > 1) or varies or agree or has_actions or bool(look.cut))
-    look.is_step = not look.is_series and not is_setting and bool(arrays or any(map(_ROBOT.search, look.numbers)))
-    look.is_series |= arrays == list(values) == [""] and not is_setting  # a vector is a step or a series, by its name
-
-    columns = [key for key in shapes if _EPISODE_COLUMN.fullmatch(key) and shapes[key][1:] in ((), (1,))]
-    if columns and (look.is_series or is_table):
-        labels = list(map(str, _read(values[columns[0]])))
-        if len(set(labels)) == len(labels) > 1:
-            look.entries, look.is_series = {"by": columns[0], "per": "episode"}, False
-        elif len(set(labels)) > 1:
-            look.entries, look.is_series = {"by": columns[0]}, True
-    if look.is_series and not look.entries and not look.cut:
-        look.doubt = _doubt(path, values, shapes)
-    return look
-
-
-def _holds_frames(key: str, rows: Any) -> bool:
-    if isinstance(rows, Stored) and rows.hdf5_field:
-        return rows.hdf5_field.is_picture
-    if _dtype(rows).kind in "buif" and len(_shape(rows)) > 2:
-        return stored_kind(key, _shape(rows)[1:], _dtype(rows)) != "numeric"
-    first = None if isinstance(rows, Stored) else rows[0]
-    return suffix_of(first) in files.STILLS if isinstance(first, str) else getattr(first, "is_bytes", False)
-
-
-def _doubt(path: str, values: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> str:
-    """Say why a file may hold many episodes although nothing tells them apart, or return ""."""
-    for key, shape in shapes.items():
-        name = key.rpartition("/")[2].lower()
-        is_flag = name in ("done", "dones", "terminal", "terminals", "is_last", "timeouts")
-        if len(shape) == 1 and (is_flag or name in tables.STEP_NAMES):
-            with suppress(TypeError, ValueError):
-                own = np.array(_read(values[key]), np.float64)
-                if ((own[:-1] > 0) & (own[1:] == 0)).any() and (is_flag or (own == 0).sum() > 1):
-                    return f"{path} may hold several episodes, as {key!r} starts over, but no column names them."
-    has_blocks = any(may_be_action(key) and len(shape) == 3 for key, shape in shapes.items())
-    if has_blocks and len({shape[:2] for shape in shapes.values()}) == 1 < len(shapes):
-        return f"{path} may hold several episodes, as its arrays agree in their first two axes. Save those as a list."
-    return ""
-
-
-def _steps_at(tree: Any) -> str:
-    """Return the placeholder for the keys of a dict that has an entry for each step, or "" for any other value."""
-    if not isinstance(tree, dict) or len(tree) < 2:
-        return ""
-    found = [re.fullmatch(rf"((?:step|frame)_?)?({_TOKEN.pattern})", str(name)) for name in tree]
-    if not all(found):
-        return ""
-    return next((one[1] or "") + ("{time}" if _is_time(one[2]) else "{step}") for one in found if one)
-
-
-def _episodes_at(tree: Any, depth: int = 0) -> str:
-    """Return where the episodes are in a file that holds many, or "" if it holds one."""
-    if isinstance(tree, list):
-        return "{number}" if tree and _are_episodes(tree[:_MOST_LOOKS]) else ""
-    if not isinstance(tree, dict):
-        return ""
-    for name, value in tree.items():
-        if _EPISODE_KEY.fullmatch(str(name)) and (
-            _shape(value) or (isinstance(value, dict) and any(map(_shape, flat(value).values())))
-        ):
-            return re.sub("[0-9]+$", "{number}", name)
-    if tree and all(str(name).isdecimal() for name in tree) and _are_episodes(list(tree.values())[:_MOST_LOOKS]):
-        return "{number}"
-    inner = {name: at for name, value in tree.items() if depth < 2 and (at := _episodes_at(value, depth + 1))}
-    if len(inner) > 1 and set(inner.values()) == {"{number}"}:
-        return "{key}/{number}" if any(map(may_be_action, map(str, inner))) else "{split}/{number}"
-    if len(inner) == 1 and not any(may_be_action(str(name)) for name in tree.keys() - inner.keys()):
-        [(name, at)] = inner.items()
-        return "{key}/{number}" if may_be_action(str(name)) and at == "{number}" else f"{name}/{at}"
-    return ""
-
-
-def _are_episodes(items: list[Any]) -> bool:
-    """Tell episodes from steps: an episode is a list of steps, or has a matrix of actions or states."""
-    if all(isinstance(item, list) and item and all(isinstance(one, dict) for one in item[:2]) for item in items):
-        return True
-    if not all(isinstance(item, dict) for item in items):
-        own = list(map(_shape, items))
-        return all(len(shape) > 1 for shape in own) and len({shape[0] for shape in own}) > 1
-    found = [{key: shape for key, value in flat(item).items() if (shape := _shape(value))} for item in items]
-    signals = [key for key in found[0] if Hint.ROBOT.search(key) and not Hint.ROTATION.search(key)]
-    for key in list(filter(may_be_action, found[0])) or signals:
-        shapes = [one[key] for one in found if key in one]
-        is_shared = 2 * sum(abs(shape[0] - shapes[0][0]) <= 1 for shape in found[0].values()) > len(found[0])
-        if is_shared and (len({shape[0] for shape in shapes}) > 1 or (len(shapes[0]) > 1 and shapes[0][0] > 2)):
-            return True
-    return False
-
-
-def _read(value: Any) -> Any:
-    return value.read() if isinstance(value, Stored) else value
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    """Return the shape of an array or of nested lists, going by their first items."""
-    if isinstance(value, list):
-        return (len(value), *_shape(next((item for item in value if item is not None), None))) if value else ()
-    shape = () if getattr(value, "is_bytes", False) else getattr(value, "shape", ())
-    return shape if all(shape) else ()
-
-
-def _dtype(value: Any) -> np.dtype:
-    if isinstance(value, list):
-        return _dtype(next((item for item in value if item is not None), None))
-    return getattr(value, "dtype", np.dtype(type(value) if isinstance(value, int | float) else object))
 
 
 def _is_stream_name(text: str) -> bool:
@@ -471,7 +370,7 @@ class _Splitter:
         self._stems = Counter(stem for stem, _ in {(unit.parts[-1], unit.parts[:-1]) for unit in main})
         self._are_paired = len(texts) > 1 and self._texts >= self._stems.keys()  # each name is in files of both kinds
         # If a number comes with several endings, those name its streams, whatever they say.
-        starts = {(unit.parts, found.end()) for unit in main for found in _TOKEN.finditer(unit.parts[-1])}
+        starts = {(unit.parts, found.end()) for unit in main for found in TOKEN.finditer(unit.parts[-1])}
         self._endings = Counter((*parts[:-1], parts[-1][:end]) for parts, end in starts)
         self._homes: set[tuple[str, ...]] = set()  # the folders that hold an episode's table
         ordered = sorted(units, key=lambda unit: (not (unit.look and unit.has_steps), len(unit.parts)))
@@ -495,13 +394,13 @@ class _Splitter:
 
     def _labelled(self, unit: _Unit) -> _Span | None:
         """Find a number that a word marks as the episode's, as in demo_3, or run_3 if nothing below it varies."""
-        tokens = [(at, found) for at, part in enumerate(unit.parts) for found in _TOKEN.finditer(part)]
+        tokens = [(at, found) for at, part in enumerate(unit.parts) for found in TOKEN.finditer(part)]
         for label in (_EPISODE, _GROUP):
             for at, found in reversed(tokens):
                 below = [
                     text
                     for text in unit.parts[at + 1 :]
-                    if self._groups(text) and (text in self._folders or _TOKEN.search(text))
+                    if self._groups(text) and (text in self._folders or TOKEN.search(text))
                 ]
                 if (named := label.search(found.string[: found.start()])) and (label is _EPISODE or not below):
                     return self._widened(unit, at, named.start(), found.end())
@@ -513,7 +412,7 @@ class _Splitter:
         for at in range(len(parts) - 1):
             if parts[: at + 1] in self._homes:
                 return at, 0, len(parts[at])
-        tokens = [(at, found) for at, part in enumerate(parts) for found in _TOKEN.finditer(part)]
+        tokens = [(at, found) for at, part in enumerate(parts) for found in TOKEN.finditer(part)]
         free = [(at, found) for at, found in tokens if not _DEVICE.search(parts[at][: found.start()])]
         folders = [at for at, part in enumerate(parts[:-1]) if self._groups(part)]
         if not free and not folders:  # as in rgb_3.mp4 beside 3.csv
@@ -595,6 +494,7 @@ def _names(pattern: str, episode: str) -> tuple[str, str]:
     bare = re.sub(
         rf"(?i)(?:(?<![a-z]){EPISODE_WORD}|{label})[_\- ]?\{{number\}}|\{{folder/\}}|\.\w+(\.gz)?$", "", pattern
     )
+    bare = re.sub(rf"(?i)(?:{_PIECE_WORD})?[_\- #]?\{{piece\}}", "", bare)
     parts = [_WORD.findall(re.sub(r"\{.*?\}|\*", "_", part)) for part in bare.split("/")]
     telling = [[word for word in part if word.lower() not in _PLAIN and not _EPISODE.fullmatch(word)] for part in parts]
     short, long = ("/".join(dict.fromkeys("_".join(part) for part in own if part)) for own in (telling, parts))
@@ -617,18 +517,20 @@ def _entries(units: dict[str, _Unit], episode: str) -> list[dict[str, Any]]:
         name or keys[pattern]
         for pattern, unit in units.items()
         for name in (unit.look.names if unit.look else [""])
-        if unit.has_steps and not (tables.is_bookkeeping(name) or _EPISODE_COLUMN.fullmatch(name) or name in TASK_NAMES)
+        if unit.has_steps and not (tables.is_bookkeeping(name) or EPISODE_COLUMN.fullmatch(name) or name in TASK_NAMES)
     )
     streams = []
     for pattern, unit in units.items():
-        look, key = unit.look or _Look([""]), keys[pattern]
+        look, key = unit.look or Look([""]), keys[pattern]
         if look.names == [""] and unit.has_steps and used[key] > 1:
             key = names[pattern][1] + unit.suffix.replace(".", "_")
         elif look.names != [""]:
-            has_roles = any(map(tables.names_a_role, [*look.names, *tables.vectors(look.names, False)]))
             is_needed = all(map(tables.is_bookkeeping, look.names)) or any(used[name] > 1 for name in look.names)
-            key = key if unit.has_steps and (is_needed or (tables.names_a_role(key) and not has_roles)) else ""
+            is_needed |= any(name.startswith("field.") for name in look.names)  # as rostopic names any topic's columns
+            key = key if unit.has_steps and (is_needed or (tables.names_a_role(key) and not _has_roles(look))) else ""
         stream = {"files": pattern, "key": key, "at": look.steps_at} | look.entries
+        is_step = "{step}" in pattern or "{time}" in pattern
+        stream |= {"join": "piece" * ("{piece}" in pattern), "unstack": look.is_stack if is_step else look.has_stacks}
         if column := stream.pop("by", None):
             name = "number" if "{number}" in episode else "name"
             stream["by"] = {} if f"{{{name}}}" in pattern else {name: column}

@@ -18,7 +18,7 @@ from demoreel.storage.documents import read_document, version_fault
 from demoreel.storage.locations import Location
 
 FORMAT = "demoreel-layout"
-VERSION = 1
+VERSION = 2
 STEP, TIME = "step", "time"  # the placeholders that make a file, or a part of one, a single step
 EPISODE_WORD = r"(?:episodes?|eps?|demonstration|demo|trajectory|traj|rollout|trial)"
 DATE_AND_TIME = (
@@ -80,6 +80,9 @@ class Stream:
     using: Texts = ()
     optional: bool = False
     spare: bool = False
+    join: str = ""
+    unstack: bool = False
+    numbered_header: bool | None = None
 
     @property
     def names(self) -> set[str]:
@@ -97,11 +100,18 @@ class Choice:
 
 @dataclass(frozen=True)
 class Spans:
-    """Stretches of steps that the metadata lists: as pairs in `ranges`, or as `starts` and `stops`."""
+    """Stretches of steps that the metadata lists: as pairs in `ranges`, as `starts` and `stops`, or as `lengths`.
+
+    Or flags mark the `first` or the `last` step of each, or a `counter` starts over in each.
+    """
 
     ranges: str = ""
     starts: str = ""
     stops: str = ""
+    lengths: str = ""
+    first: Texts = ()
+    last: Texts = ()
+    counter: str = ""
     inclusive: bool = False
     key: str = ""
     text: str = ""
@@ -237,13 +247,19 @@ def _stream(stated: Any, where: str, episode: str) -> Stream:
             raise ValueError(f"in {where}, {name} has {{{unbound[0]}}}, which names no part of its files")
     if unbound := [name for name in stream.lookup if name not in stream.names]:
         raise ValueError(f"in {where}, lookup has {unbound[0]!r}, which is no placeholder of its files")
+    if stream.join and stream.join not in {*placeholders(stream.files)} - {
+        STEP,
+        TIME,
+        *placeholders(episode + stream.key),
+    }:
+        raise ValueError(f"in {where}, join has {stream.join!r}. It must be a placeholder that only its files have")
     return stream
 
 
 def _spans(stated: Any, where: str, has_text: bool) -> Spans:
     spans = _table(Spans, stated, where)
-    if not spans.ranges and not spans.stops:
-        raise ValueError(f"{where} needs ranges or stops")
+    if not (spans.ranges or spans.stops or spans.lengths or spans.first or spans.last or spans.counter):
+        raise ValueError(f"{where} needs ranges or stops, or lengths, first, last or counter")
     if has_text and not (spans.key and spans.text):
         raise ValueError(f"{where} needs key and text")
     return spans

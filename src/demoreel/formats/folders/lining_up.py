@@ -18,16 +18,10 @@ from demoreel.formats.folders.files import suffix_of
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import Spans, filled
 from demoreel.formats.folders.mending import mark_cut
-from demoreel.formats.folders.metadata import MOST_META_VALUES, entry_of, span_bounds
+from demoreel.formats.folders.metadata import IN_META, MOST_META_VALUES, entry_of, span_bounds
 from demoreel.formats.folders.numbering import counted_from, is_dense, is_gapless, rows_at, usual_origin
-from demoreel.formats.folders.series import (
-    USUAL_EXTRA_ROWS,
-    Episode,
-    Lined,
-    Series,
-    holding,
-)
-from demoreel.formats.folders.times import has_pause, is_other_clock
+from demoreel.formats.folders.series import USUAL_EXTRA_ROWS, Episode, Lined, Series, holding
+from demoreel.formats.folders.times import has_pause, is_other_clock, is_steady
 
 _HOLD = "hold"  # in place of the key in `fill`
 
@@ -45,6 +39,8 @@ def line_up(findings: Findings, key: str, episodes: list[Episode]) -> bool:
     allowed = findings.stream(usual).extra_rows or USUAL_EXTRA_ROWS
     extras = Counter(len(series) - len(one) for one, series in having if is_gapless(series, origin))
     extra = max(allowed, key=lambda own: (extras[own], own == 0))
+    if findings.is_inferred and extras[extra] < 2 and usual.file != having[0][0].clock.file:
+        extra = 0  # one episode does not show that a last frame after the last action is the recorder's habit
     misfits, short = [], 0
     for episode, series in having:
         try:
@@ -78,7 +74,7 @@ def line_up(findings: Findings, key: str, episodes: list[Episode]) -> bool:
     if (_may_be_setting(findings, usual) and (is_fixed or is_list or not findings.is_inferred)) or (
         len(usual) == 1 and usual.is_small
     ):
-        findings.unread[key] = "it does not have one row per step (if small, it is in each episode's meta)"
+        findings.unread[key] = IN_META
         for episode, series in having if len(usual) == 1 else ():
             episode.recording.meta[key] = series.read()[0] if len(series) == 1 else series.read()
         return False
@@ -131,8 +127,18 @@ def _lined(
     elif "unknown" in (series.order, clock.order):
         path = findings.path(series if series.order == "unknown" else clock)
         raise Misfit(f"could shift, as {path} is out of order. Sort it and number it anew, or add a column 'step'")
+    elif "repeats" in (series.order, clock.order) and len(series) != len(clock):
+        raise Misfit(
+            f"could shift, as {findings.path(series if series.order == 'repeats' else clock)} has a step twice"
+        )
     else:
         rows = _by_row(series, episode, origin, allowed, extra)
+        is_odd = len(rows) > len(episode) + extra and allowed is USUAL_EXTRA_ROWS and not findings.layout.name
+        if is_odd and not _lacks_no_step(episode):
+            raise Misfit(
+                "has a row more, and no times or numbers that tell which. If it is the last, give the layout's stream "
+                "extra_rows = [0, 1]"
+            )
         if not findings.stream(clock).by and _contradicts_numbers(series, episode, rows):
             raise Misfit("has only some of the steps' numbers, so its order and its numbers disagree")
     status = np.where(rows < 0, DAMAGED, PRESENT if series.status is None else series.status[rows])
@@ -207,6 +213,14 @@ def _by_row(
         if extra < usual_extra and (own is None or origin is None):
             raise Misfit("has a row less than in other episodes, and no times or numbers that tell which")
     return np.arange(steps + min(extra, 1))
+
+
+def _lacks_no_step(episode: Episode) -> bool:
+    """Whether the steps' own numbers or times show that none was lost. An index of pandas is counted anew."""
+    numbers, clock = episode.numbers, episode.clock
+    if numbers is not None and (clock.order == "by step" or clock.has_file_per_row) and numbers[0] <= 1:
+        return bool(counted_from(numbers, None)[-1] + 1 == len(numbers))
+    return is_steady(episode.times)
 
 
 def _contradicts_numbers(series: Series, episode: Episode, rows: np.ndarray) -> bool:

@@ -3,7 +3,7 @@
 import math
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,23 +16,11 @@ from demoreel.formats.alignment import EMPTY, PRESENT
 from demoreel.formats.conventions import stored_kind
 from demoreel.formats.folders import files
 from demoreel.formats.folders.columns import PLACE, WHOLE
-from demoreel.formats.folders.contents import (
-    NO_OFFSET,
-    Contents,
-    Stored,
-    Unread,
-    load,
-    load_hdf5,
-)
+from demoreel.formats.folders.contents import NO_OFFSET, Contents, Stored, Unread, load, load_hdf5
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import Stream, filled
-from demoreel.formats.folders.series import (
-    ENCODED,
-    Series,
-    Values,
-    joined_key,
-    row_status,
-)
+from demoreel.formats.folders.series import ENCODED, Series, Values, joined_key, row_status
+from demoreel.formats.folders.stacks import MOST_CAMERAS, unstacked
 from demoreel.formats.hdf5.index import Index
 from demoreel.media.images import decode_image
 from demoreel.media.video_index import count_frames, probe_video, video_stream
@@ -63,10 +51,10 @@ class SeriesMaker:
         self._cache = Cache(listing.root)
         self._frame_fields: dict[object, Field] = {}
 
-    def load(self, number: int) -> Contents:
+    def load(self, number: int, numbered_header: bool | None = None) -> Contents:
         file = self.listing[number]
         if suffix_of(file.path) not in files.HDF5:
-            return load(file)
+            return load(file, numbered_header)
         if self._hdf5 is None or file.path not in self._hdf5_parts:
             raise DamageError(
                 self._hdf5_faults.get(file.path) or Problem(f"{file.path} is unreadable.", file=file.path)
@@ -85,7 +73,7 @@ class SeriesMaker:
                 Field((*size, 3), np.dtype(np.uint8), "image"),
             )
             self._frame_fields[kind] = depth if stored.startswith("gray16") else colour
-        return Series(self._frame_fields[kind], "video", np.arange(count), number, number, count)
+        return Series(self._frame_fields[kind], "video", np.arange(count), number, {number: count})
 
     def stills(
         self, key: str, numbers: Sequence[int], kind: object, faults: dict[int, Problem] | None = None
@@ -109,8 +97,8 @@ class SeriesMaker:
     def all_series(
         self, stream: Stream, values: Values, columns: dict[str, Any], file: int, faults: dict[int, Problem]
     ) -> dict[str, Series]:
-        series = {}
-        for name, column in columns.items():
+        series: dict[str, Series] = {}
+        for name, column in _with_lists_apart(columns):
             key = joined_key(filled(stream.key, values), name)
             try:
                 found = self._series(key, column, file, faults)
@@ -119,7 +107,7 @@ class SeriesMaker:
             if isinstance(found, Unread):
                 self.unread.setdefault(key, found.why)
             else:
-                series[name] = found
+                series |= unstacked(name, key, found) if stream.unstack else {name: found}
         return series
 
     def _series(self, key: str, column: Any, file: int, faults: dict[int, Problem]) -> Series | Unread:
@@ -128,7 +116,7 @@ class SeriesMaker:
             if not math.prod(column.shape):
                 return Unread("it is empty")
             if column.hdf5_field:
-                return Series(column.hdf5_field, "hdf5", np.arange(count), file, column.number, count, stored=column)
+                return Series(column.hdf5_field, "hdf5", np.arange(count), file, {column.number: count}, stored=column)
             if (size := math.prod(shape) * column.dtype.itemsize) <= SMALL_STEP_BYTES:
                 return self._series(key, column.read(), file, faults)
             places = np.zeros(count, PLACE)
@@ -247,6 +235,19 @@ class SeriesMaker:
         return (below[0], 0) if len(below) == 1 else None
 
 
+def _with_lists_apart(columns: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Make a column for each camera of one that has a list of frames in each step."""
+    for name, column in columns.items():
+        first = next((cell for cell in column if cell is not None), None) if isinstance(column, list) else None
+        count = len(first) if isinstance(first, list) and first and isinstance(first[0], Stored | _Cell) else 0
+        if 0 < count <= MOST_CAMERAS and all(
+            cell is None or (isinstance(cell, list) and len(cell) == count) for cell in column
+        ):
+            yield from ((joined_key(name, str(n)), [cell and cell[n] for cell in column]) for n in range(count))
+        else:
+            yield name, column
+
+
 def _require_full_range(file: SourceFile) -> None:
     """Refuse a video whose bytes stand for depth, if decoding would stretch them from 16..235 to 0..255."""
     with video_stream(file) as (_, video):
@@ -297,6 +298,8 @@ def _frame_field(key: str, data: bytes | bytearray, path: str) -> Field:
 
 
 def detached(cell: Any, file: int) -> Any:
+    if isinstance(cell, list) and cell and isinstance(cell[0], Stored):
+        return [detached(one, file) for one in cell]
     if not isinstance(cell, Stored):
         return cell.item() if isinstance(cell, np.ndarray) and cell.dtype.kind in "US" and not cell.shape else cell
     if cell.hdf5_field:

@@ -1,5 +1,6 @@
 """Take the tasks, the rate, the splits and the stretches of steps from the episodes' metadata."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +14,15 @@ from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, folder_splits, p
 from demoreel.formats.folders.contents import Stored
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import Spans
-from demoreel.formats.folders.series import (
-    Episode,
-    Lined,
-    Recording,
-)
+from demoreel.formats.folders.series import Episode, Lined, Recording
 
 MOST_META_VALUES = 4096
+IN_META = "it does not have one row per step (if small, it is in each episode's meta)"
+# Other names of the rate. They count only at the top of a file, as a part's settings have rates of their own.
+_RATE_ENTRY = re.compile(
+    r"((meta|metadata|info|config)/)?((control|record|recording|save|target)_)?(fps|hz|freq|frequency|rate|rate_hz)"
+)
+_NEAR_RATE = 0.05  # a measured rate within this share of a stated one confirms it
 _NO_TASK = ("", "None", "?")
 _TASK_ENTRIES = (*TASK_NAMES, "instructions", "task_name", "text")
 
@@ -37,7 +40,7 @@ def task_of(findings: Findings, meta: dict[str, Any]) -> str:
 def rate_of(findings: Findings, episodes: list[Episode]) -> float | None:
     """Return the rate that the metadata states, or else the one that the steps' times show."""
     metas = [one.recording.meta for one in episodes]
-    keys = [findings.layout.fps_from or _named(meta, FPS_NAMES) for meta in metas]
+    keys = [findings.layout.fps_from or _named(meta, FPS_NAMES) or _other_rates(meta) for meta in metas]
     stated = {
         next(filter(None, (positive(_plain(meta.get(key))) for key in own)), None)
         for meta, own in zip(metas, keys, strict=True)
@@ -49,7 +52,12 @@ def rate_of(findings: Findings, episodes: list[Episode]) -> float | None:
             Problem(f"Episodes differ in frame rate ({listing([f'{rate:g}' for rate in rates])}), so none is given.")
         )
         return None
-    return rates[0] if rates and abs((measured or rates[0]) / rates[0] - 1) < 0.05 else measured
+    return rates[0] if rates and abs((measured or rates[0]) / rates[0] - 1) < _NEAR_RATE else measured
+
+
+def _other_rates(meta: dict[str, Any]) -> list[str]:
+    keys = [key for key in meta if _RATE_ENTRY.fullmatch(key.lower())]
+    return keys if len({positive(_plain(meta[key])) for key in keys}) == 1 else []
 
 
 def _step_times(episode: Episode) -> np.ndarray | None:
@@ -81,11 +89,22 @@ def span_bounds(spans: Spans, recording: Recording) -> np.ndarray | None:
     try:
         if spans.ranges:
             pairs = np.array(entry_of(recording, spans.ranges), np.int64).reshape(-1, 2)
+        elif spans.lengths:
+            stops = np.array(entry_of(recording, spans.lengths), np.int64).reshape(-1).cumsum()
+            return np.stack([np.append(0, stops[:-1]), stops], axis=1)
+        elif spans.first or spans.last or spans.counter:
+            flags = np.array(
+                [entry_of(recording, key) for key in spans.first or spans.last or [spans.counter]], np.float64
+            )
+            flags = np.diff(flags, axis=1, prepend=flags[:, :1]).clip(max=0) if spans.counter else flags
+            marked = np.flatnonzero(flags.reshape(len(flags), -1).any(axis=0))
+            edges = np.unique([0, *(marked + bool(spans.last)), flags.shape[1]])
+            return np.stack([edges[:-1], edges[1:]], axis=1)
         else:
             stops = np.array(entry_of(recording, spans.stops), np.int64).reshape(-1)
             starts = entry_of(recording, spans.starts) if spans.starts else np.append(0, stops[:-1] + spans.inclusive)
             pairs = np.stack([np.array(starts, np.int64).reshape(-1), stops], axis=1)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, IndexError):
         return None
     return pairs + np.array([0, spans.inclusive])
 

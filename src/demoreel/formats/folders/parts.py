@@ -9,17 +9,12 @@ import numpy as np
 
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.folders import files, tables
-from demoreel.formats.folders.contents import (
-    Stored,
-    flat,
-    parts_at,
-    transposed,
-    with_steps_on_top,
-)
+from demoreel.formats.folders.contents import Stored, flat, parts_at, transposed, with_steps_on_top
 from demoreel.formats.folders.files import suffix_of
 from demoreel.formats.folders.layout import STEP, TIME, Layout, Stream, filled
 from demoreel.formats.folders.making import SeriesMaker, detached
-from demoreel.formats.folders.series import Series, Values
+from demoreel.formats.folders.pieces import joined, lacking_piece
+from demoreel.formats.folders.series import Series, Values, joined_key
 from demoreel.formats.folders.times import as_nanoseconds, parsed_times
 from demoreel.storage.scattered import looking_ahead
 
@@ -31,6 +26,8 @@ class Part(NamedTuple):
     series: dict[str, Series]
     constants: dict[str, Any]
     fault: Problem | None = None
+    table_rows: tuple[np.ndarray, int] | None = None  # as a `Recording` has them
+    is_cut: bool = False  # it has the rows before a cut in its file
 
 
 class PartReader:
@@ -39,18 +36,56 @@ class PartReader:
     def __init__(self, layout: Layout, maker: SeriesMaker) -> None:
         self.layout, self.listing, self._maker = layout, maker.listing, maker
         self.problems: list[Problem] = []
+        self.tops: dict[str, dict[int, tables.Top]] = {}  # of the tables of each pattern, by file
 
     def is_picture(self, file: int) -> bool:
         return suffix_of(self.listing.names[file]) not in files.DOCUMENTS
 
     @staticmethod
-    def runs(matches: list[tuple[int, Values]]) -> list[list[tuple[int, Values]]]:
-        """Put together the files that differ only in their step or time."""
+    def runs(matches: list[tuple[int, Values]], join: str = "") -> list[list[tuple[int, Values]]]:
+        """Put together the files that differ only in their step or time, or in the placeholder `join`."""
         runs = defaultdict(list)
         for file, values in matches:
-            is_step = STEP in values or TIME in values
-            runs[tuple(without_step(values).values()) if is_step else file].append((file, values))
+            is_shared = join or STEP in values or TIME in values
+            runs[tuple(without_step(values, join).values()) if is_shared else file].append((file, values))
         return list(runs.values())
+
+    def joined_parts(self, stream: Stream, first: int, run: list[tuple[int, Values]]) -> list[Part]:
+        """Read the pieces of a stream as one. They count from `first` in most episodes."""
+        ordered = sorted(self.runs(run), key=lambda own: int(own[0][1][stream.join]))
+        groups = defaultdict(list)
+        for part in [part for own in ordered for part in self.parts(stream, own)]:
+            groups[tuple(without_step(part.values, stream.join).values())].append(part)
+        return [self._joined(stream, first, own) for own in groups.values()]
+
+    def _joined(self, stream: Stream, first: int, parts: list[Part]) -> Part:
+        def path(values: Values) -> str:
+            return str(self.listing.folder / filled(stream.files, values))
+
+        values, pieces = without_step(parts[0].values, stream.join), [part.series for part in parts]
+        fault, labels = (
+            next(filter(None, (part.fault for part in parts)), None),
+            [part.values[stream.join] for part in parts],
+        )
+        if not fault and (lacking := lacking_piece(list(map(int, labels)), pieces, first)) is not None:
+            lost = path(values | {stream.join: str(lacking).zfill(len(labels[0]))})
+            fault = Problem(
+                f"{lost} is missing, so later rows would shift. Finish the copy.", "missing-file", file=lost
+            )
+        open_ends = [any(one.may_be_cut for one in piece.values()) for piece in pieces]
+        for part, is_open in zip(parts[:-1], open_ends, strict=False):
+            if not fault and (part.is_cut or (is_open and not all(open_ends))):
+                text = f"{path(part.values)} is cut off, so later rows would shift. Copy it again."
+                fault = Problem(text, "cut-off-file", file=path(part.values))
+        if fault:
+            return Part(values, {}, {}, fault)
+        series = joined(pieces)
+        for name in [name for name, one in series.items() if one is None]:
+            key = joined_key(filled(stream.key, values), name)
+            text = f"{key!r} is left out. The pieces of {path(values)} differ in it, or have a gap in their numbers."
+            self.problems.append(Problem(text, "unread-field", file=path(parts[0].values), field=key))
+        constants = {name: own for part in reversed(parts) for name, own in part.constants.items()}
+        return Part(values, {name: one for name, one in series.items() if one is not None}, constants)
 
     def parts(self, stream: Stream, run: list[tuple[int, Values]]) -> list[Part]:
         file, values = run[0]
@@ -117,10 +152,11 @@ class PartReader:
         )
 
     def _document(self, stream: Stream, file: int, values: Values) -> Iterator[Part]:
-        contents = self._maker.load(file)
+        contents = self._maker.load(file, stream.numbered_header)
         if contents.fault:
             self.problems.append(contents.fault)
-        is_table = suffix_of(self.listing.names[file]) in files.TABLES
+        if contents.top and stream.per == "step":
+            self.tops.setdefault(stream.files, {})[file] = contents.top
         is_shared, is_empty = not self.layout.is_of_one_episode(stream), True
         for own_values, tree in parts_at(contents.tree, stream.at, values):
             found, is_empty = flat(with_steps_on_top(tree)), False
@@ -129,9 +165,10 @@ class PartReader:
             series = {} if is_shared else self._maker.all_series(stream, own_values, columns, file, {})
             for one in series.values():
                 one.may_be_cut = contents.may_be_cut
-                one.may_have_header = is_table and tables.may_start_with_header(tree)
             if not stream.by:
-                yield Part(own_values, series, constants | columns if is_shared else constants)
+                yield Part(
+                    own_values, series, constants | columns if is_shared else constants, is_cut=bool(contents.fault)
+                )
                 continue
             for chosen, rows in self._row_groups(stream, columns, file):
                 if is_shared:
@@ -142,7 +179,7 @@ class PartReader:
                 else:
                     steps = len(series[next(iter(stream.by.values()))])
                     taken = {name: one.take(rows) if len(one) == steps else one for name, one in series.items()}
-                    yield Part(own_values | chosen, taken, constants)
+                    yield Part(own_values | chosen, taken, constants, table_rows=(rows, steps))
         if is_empty and not stream.optional:
             raise DamageError(f"{self.listing[file].path} has nothing at {stream.at!r}.", "bad-metadata")
 
@@ -175,5 +212,5 @@ def _reaches(column: Any, rows: np.ndarray) -> bool:
     return not isinstance(column, Stored) and len(column) > rows[-1]
 
 
-def without_step(values: Values) -> Values:
-    return {name: own for name, own in values.items() if name not in (STEP, TIME)}
+def without_step(values: Values, join: str = "") -> Values:
+    return {name: own for name, own in values.items() if name not in (STEP, TIME, join)}

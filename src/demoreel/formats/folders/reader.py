@@ -18,7 +18,7 @@ from demoreel.formats.folders import files
 from demoreel.formats.folders.columns import DecodedFrames, FileRows, PickedRows
 from demoreel.formats.folders.decoders import DECODERS
 from demoreel.formats.folders.files import Listing, layout_file, suffix_of
-from demoreel.formats.folders.layout import Layout, read_layout
+from demoreel.formats.folders.layout import read_layout
 from demoreel.formats.folders.recognizing import Candidate, candidates, take_layout
 from demoreel.formats.hdf5.columns import column_of_leaves
 from demoreel.formats.hdf5.index import Index
@@ -85,18 +85,17 @@ def read_folder(root: Location, options: OpenOptions) -> Source:
         recorders="hdf5" if _has_only_own_cameras(meta["fields"]) else "",
     )
     try:
-        return apply_description(source, Description.parse(meta["facts"]), "user" if path else "table")
+        return apply_description(
+            source, Description.parse(meta["facts"]), "user" if path else "table" if meta["name"] else "names"
+        )
     except (UnknownNameError, ValueError) as error:
         raise DataError(f"{path}: {error}", "bad-metadata", file=path) from None
 
 
 def _index(listing: Listing, known: dict[str, Any] | None, hdf5: Index | None, faults: list[Problem]) -> Draft:
-    from demoreel.formats.folders.gathering import Gatherer
     from demoreel.formats.folders.indexing import build_index
-    from demoreel.formats.folders.inference import infer
 
-    stated = known or infer(listing).layout
-    return build_index(Gatherer(Layout.parse(stated), listing, hdf5, faults), stated, known is None)
+    return build_index(listing, known, hdf5, faults)
 
 
 def _hdf5_index(listing: Listing) -> tuple[Index | None, list[Problem]]:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from demoreel.errors import UNREADABLE, DamageError, RefusedError
 from demoreel.formats.folders import CLAIMED, files
 from demoreel.formats.folders.files import Listing, suffix_of
-from demoreel.formats.folders.layout import Layout, compiled, filled, placeholders
+from demoreel.formats.folders.layout import EPISODE_WORD, Layout, compiled, filled, placeholders
 from demoreel.formats.recorders import entries_of, table_digest
 from demoreel.storage.cache import Cache, Draft, digest
 from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 
 _WILDCARD = re.compile(r"\{\w+/?\}|\*+")
+_BELOW_EPISODE = re.compile(rf"(.*{EPISODE_WORD}[_\- ]?[0-9]+[/_-](?:(?:step|frame|chunk|part)_?)?)[0-9.]+\.\w+")
 _FILES_TRIED = 3  # for the keys in `holds`, as one may be damaged
 
 
@@ -149,12 +150,19 @@ def _name_of(sample: Listing) -> object:
     return CLAIMED, digest(sample.names), table_digest("folders")
 
 
+def _has_several_in_an_episode(sample: Listing) -> bool:
+    """Whether numbered HDF5 files share an episode's number, as its steps or pieces would."""
+    found = [_BELOW_EPISODE.fullmatch(name) for name in sample.names if name.endswith(files.HDF5)]
+    starts = [one[1] for one in found if one]
+    return len(set(starts)) < len(starts)
+
+
 def _is_dataset(sample: Listing, has_hdf5: bool) -> bool:
     suffixes = list(map(suffix_of, sample.names))
     others = [suffix for suffix in suffixes if suffix in files.READABLE and suffix not in files.HDF5]
     if set(suffixes).isdisjoint(files.DOCUMENTS) or (not has_hdf5 and 2 * len(others) < len(suffixes)):
         return False
-    if has_hdf5 and set(others) <= {".json", ".txt", *files.SETTINGS}:
+    if has_hdf5 and set(others) <= {".json", ".txt", *files.SETTINGS} and not _has_several_in_an_episode(sample):
         return False
     from demoreel.formats.folders.inference import infer
 

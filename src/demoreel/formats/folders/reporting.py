@@ -11,10 +11,7 @@ from demoreel.formats.folders import files
 from demoreel.formats.folders.files import suffix_of
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import compiled, filled
-from demoreel.formats.folders.series import (
-    Episode,
-    Lined,
-)
+from demoreel.formats.folders.series import Episode, Lined
 from demoreel.formats.folders.times import LOST_ROW_GAPS
 
 
@@ -75,6 +72,8 @@ def _name_unused_files(findings: Findings) -> None:
         )
         if suffix in files.OTHER_VIDEOS:
             why = "no such kind of video is read. Convert it with `ffmpeg -i IN OUT.mp4`"
+        elif findings.is_inferred and suffix in files.DOCUMENTS:  # of which no other is left out
+            why = "it is taken for a copy or a version of another file of its episode. Remove one, or write a layout"
         else:
             why = "it is in no stream of the layout" if suffix in files.READABLE else "no such kind of file is read"
         findings.unread[label] = why

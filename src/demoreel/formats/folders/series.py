@@ -12,9 +12,7 @@ from demoreel.dataset.field import Field, as_text
 from demoreel.dataset.small_columns import SMALL_STEP_BYTES
 from demoreel.errors import Problem
 from demoreel.formats.alignment import DAMAGED, EMPTY
-from demoreel.formats.folders.contents import (
-    Stored,
-)
+from demoreel.formats.folders.contents import Stored
 
 ENCODED: tuple[str, ...] = ()  # as the names of a series' field, it tells that the rows are image files
 Values = dict[str, str]  # of placeholders
@@ -25,24 +23,22 @@ USUAL_EXTRA_ROWS = (0, 1)  # many recorders also keep what they saw after the la
 class Series:
     """The rows of one key in one episode.
 
-    `data` has an entry for each row: the value itself, a PLACE, or its row in `source`, which is the number of a video
-    or a leaf of the HDF5 index. `numbers` and `times` (in nanoseconds) are the rows' own, if they have any.
+    `data` has an entry for each row: the value itself, a PLACE, or its row in the `sources`, which are videos or
+    leaves of the HDF5 index. `numbers` and `times` (in nanoseconds) are the rows' own, if they have any.
     """
 
     field: Field
     holder: Literal["values", "places", "video", "hdf5"]
     data: np.ndarray
     file: int
-    source: int = -1
-    total: int = 0  # the rows in `source`
+    sources: Mapping[int, int] = dataclasses.field(default_factory=dict)  # the number of each, and its count of rows
     numbers: np.ndarray | None = None
     times: np.ndarray | None = None
     status: np.ndarray | None = None
     faults: Mapping[int, Problem] = dataclasses.field(default_factory=dict)  # by row
     has_file_per_row: bool = False
     may_be_cut: bool = False
-    may_have_header: bool = False  # its first row may be the names that pandas gives columns
-    order: Literal["as saved", "by step", "unknown"] = "as saved"
+    order: Literal["as saved", "by step", "repeats", "unknown"] = "as saved"
     stored: Stored | None = None  # of HDF5
     stream: int = 0
     values: Values = dataclasses.field(default_factory=dict)
@@ -78,6 +74,7 @@ class Recording:
     series: dict[str, Series] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     faults: dict[int, Problem] = field(default_factory=dict)  # by stream
+    table_rows: tuple[np.ndarray, int] | None = None  # its rows in a table of all episodes, and that table's count
     span: tuple[int, int] | None = None  # the numbers of its steps, if it was cut out
 
 
@@ -116,7 +113,7 @@ def series_by_key(recordings: list[Recording]) -> dict[str, list[Series]]:
 
 def holding(series: Series, values: np.ndarray) -> Series:
     own = replace(series.field, dtype=values.dtype)
-    return replace(series, field=own, holder="values", data=values, stored=None, faults={})
+    return replace(series, field=own, holder="values", data=values, stored=None, sources={}, faults={})
 
 
 def row_status(

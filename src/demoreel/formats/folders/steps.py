@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action, words_of
+from demoreel.dataset.guesses import Hint, is_whole_action, may_be_action
 from demoreel.errors import Problem, listing
 from demoreel.formats.folders import tables
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import compiled
-from demoreel.formats.folders.metadata import span_bounds
-from demoreel.formats.folders.numbering import counted_from, is_dense, is_gapless, rows_at, usual_origin
+from demoreel.formats.folders.lending import lend_to_arrays, lend_to_frames
+from demoreel.formats.folders.metadata import IN_META, MOST_META_VALUES, span_bounds
+from demoreel.formats.folders.numbering import counted_from, is_dense, rows_at, usual_origin
 from demoreel.formats.folders.series import USUAL_EXTRA_ROWS, Episode, Recording, Series
 from demoreel.formats.folders.times import has_pause, slips
 from demoreel.storage import limits
@@ -28,16 +29,43 @@ def cut_apart(findings: Findings, whole: Recording) -> Iterator[Recording]:
         text = f"{whole.id} is left out, as nothing says where its episodes lie."
         findings.missing.append(Problem(text, "bad-metadata", episode=whole.id))
         return
-    cut = findings.layout.cut
-    long = {key: one for key, one in whole.series.items() if key not in (cut.ranges, cut.starts, cut.stops)}
-    for start, stop in sorted(bounds.tolist()):
-        series = {}
+    cut, rows = findings.layout.cut, bounds.max(initial=0)
+    long = {
+        key: one for key, one in whole.series.items() if key not in (cut.ranges, cut.starts, cut.stops, cut.lengths)
+    }
+    each = {}
+    if any(len(one) == rows for one in long.values()):  # the bounds count these rows, and so no others
+        for key, one in list(long.items()):
+            numbers = one.numbers if one.has_file_per_row else None
+            count = len(one) if numbers is None else numbers.item(-1) - numbers.item(0) + 1
+            if numbers is not None and count - rows in USUAL_EXTRA_ROWS and not bounds.min():
+                long[key] = replace(one, numbers=numbers - numbers[0])  # files may count from 1, and rows do not
+            elif count - rows not in USUAL_EXTRA_ROWS and (numbers is None or count > rows):
+                del long[key]
+                if one.is_small and len(one) == len(bounds):
+                    each[key] = one.read()
+                else:
+                    _leave_uncut(findings, whole, key, rows)
+    for number, (start, stop) in sorted(enumerate(bounds.tolist()), key=lambda item: item[1]):
+        series, meta = {}, whole.meta | {key: values[number] for key, values in each.items()}
         for key, one in long.items():
             is_named = one.has_file_per_row and one.numbers is not None
             first, end = (one.numbers if is_named else np.arange(len(one))).searchsorted((start, stop))  # type: ignore[union-attr]
             if first < end:
                 series[key] = one.take(np.arange(first, end))
-        yield replace(whole, id=f"{whole.id}/{start}", series=series, meta=dict(whole.meta), span=(start, stop))
+        yield replace(whole, id=f"{whole.id}/{start}", series=series, meta=meta, span=(start, stop))
+
+
+def _leave_uncut(findings: Findings, whole: Recording, key: str, rows: int) -> None:
+    series = whole.series[key]
+    if series.is_small and series.data.size <= MOST_META_VALUES and 2 * len(series) < rows:
+        whole.meta[key] = series.read()
+        findings.unread[key] = IN_META
+        return
+    path = findings.path(series)
+    text = f"{key!r} is left out. {path} has {len(series):,} rows, and the episodes are cut out of {rows:,}."
+    findings.unread[key] = "it cannot be lined up with the steps"
+    findings.missing.append(Problem(text, "unread-field", file=path, field=key))
 
 
 def choose_clock(findings: Findings, recordings: list[Recording], by_key: dict[str, list[Series]]) -> str:
@@ -69,9 +97,10 @@ def choose_clock(findings: Findings, recordings: list[Recording], by_key: dict[s
         )
 
     lead = max(by_key, key=rank)
+    lend_to_arrays(findings.layout, recordings)
     cameras = [key for key, own in by_key.items() if own[0].field.kind == "image" and rank(key)[0]]
     for key in [key for key, own in by_key.items() if own[0].field.is_picture]:
-        _borrow_times(key, lead, recordings)
+        lend_to_frames(findings.layout, key, lead, recordings)
     if by_key[lead][0].times is None:
         return lead
     timed = [key for key in sorted(cameras) if by_key[key][0].times is not None]
@@ -133,32 +162,3 @@ def _drops_frames(key: str, lead: str, recordings: list[Recording]) -> bool:
     """Whether a camera has as many frames as there are rows in some episode, although it dropped one."""
     both = [(one.series[key], one.series[lead]) for one in recordings if key in one.series and lead in one.series]
     return any(len(own) == len(rows) and has_pause(own.times) and slips(own.times, rows.times) for own, rows in both)
-
-
-def _borrow_times(key: str, lead: str, recordings: list[Recording]) -> None:
-    """Give frames that do not match the steps by row the times of the one table that has a row for each of them."""
-    having = [one for one in recordings if key in one.series and lead in one.series]
-    if not having or any(one.series[key].times is not None or one.series[lead].times is None for one in having):
-        return
-    fits = all(len(one.series[key]) - len(one.series[lead]) in USUAL_EXTRA_ROWS for one in having)
-    lent = []
-    for recording in having:
-        frames = recording.series[key]
-        tables_ = {
-            one.file: (name, one)
-            for name, one in recording.series.items()
-            if one.times is not None and len(one) == len(frames) and one.is_small
-        }
-        tables_.pop(recording.series[lead].file, None)
-        named = [
-            one
-            for name, one in tables_.values()
-            if key.lower() in name.lower() or (words_of(name) >= words_of(key) and not any(map(str.isdigit, key)))
-        ]
-        lenders = named if named or fits else [one for _, one in tables_.values()]
-        if len(lenders) == 1 and is_gapless(frames, None):
-            lent.append((frames, lenders[0].times, recording.series[lead].times))
-    # Counts that fit prove nothing where the camera's own times show that it dropped a frame.
-    if not fits or any(slips(times, steps) for _, times, steps in lent):
-        for frames, times, _ in lent:
-            frames.times = times

@@ -37,9 +37,10 @@ def store_field(findings: Findings, key: str, episodes: list[Episode], arrays: d
                 np.where(status == PRESENT, rows, rows.max().clip(0)) if series.holder != "values" else rows.clip(0)
             ]
             if series.holder in ("video", "hdf5"):
-                if series.source not in sources:
-                    sources[series.source], inner_rows = inner_rows, inner_rows + series.total
-                data = data + sources[series.source]
+                for source, count in series.sources.items():
+                    if source not in sources:
+                        sources[source], inner_rows = inner_rows, inner_rows + count
+                data = data + sources[next(iter(series.sources))]  # a series' pieces follow each other
             elif series.holder == "values":
                 order = order_by_name(series.field.names, own.names)
                 data = (data if order is None else data[:, order]).astype(own.dtype)

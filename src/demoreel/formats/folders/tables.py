@@ -7,7 +7,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,14 +32,28 @@ _INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
 _AXIS = r"(?:d|q|r|v|w|f|t|delta_?)?[xyzw]|(?:d|delta_?)?(?:roll|pitch|yaw)"
 _ROLE = re.compile(r"(actions?|act|cmd|commands?|states?|obs|observations?|observation\.state|proprio)", re.IGNORECASE)
 _AFTER_ROLE = re.compile(rf"(observation\.state|{_ROLE.pattern})(?:[_./ :\[-].*|[0-9]+)", re.IGNORECASE)
+_NO_NAMED_JOINT = re.compile("[0-9]|vel|speed|effort|torque|current|load|time|[_.][xyz]$")
 _NUMBERED = re.compile(r"(.*?)[_./ \[-]*([0-9]+)\]?((?:[_./ -][^0-9]*)?)")
 _ON_AXIS = re.compile(rf"(?:(.*?)[_./ -])?({_AXIS})", re.IGNORECASE)
 _STEP_NAMES = ("frame_index", "frame_idx", "frame_id", "frame_number", "frame_num", "frame", "step", "step_index")
 STEP_NAMES = (*_STEP_NAMES, "step_idx", "step_id", "timestep", "time_step", "idx", "index")
 TIME_NAME = re.compile(
-    r"(?:t|ts|(?:.*[_. ])?(?:times?|time_?stamps?|stamps?))(?:[_ ]?[(\[]?(s|secs?|seconds|ms|us|ns)[)\]]?)?",
+    r"(?:t|ts|date_?time|elapsed|(?:.*[_. %])?(?:times?|time_?stamps?|stamps?))(?:_(?:unix|epoch|utc|elapsed))?"
+    r"(?:[_ ]?[(\[]?(s|secs?|seconds|ms|us|ns)[)\]]?)?",
     re.IGNORECASE,
 )
+# The two halves of a ROS time.
+SECONDS, NANOSECONDS = (
+    re.compile(rf"(?:.*(?:stamp|time)[_.])?{name}s?", re.IGNORECASE) for name in ("sec", "n(?:ano)?sec")
+)
+_COUNTER = re.compile(r"(?:.*header[_.])?seq|sequence_(?:number|id)|(?:frame|step)_(?:count|no)|tick|dt", re.IGNORECASE)
+
+
+class Top(NamedTuple):
+    """What a table starts with. "numbers" is 0, 1, 2 taken as a header, and "doubtful" the same taken as a row."""
+
+    kind: Literal["names", "numbers", "doubtful", "none"]
+    width: int
 
 
 def as_unicode(data: bytes | bytearray) -> str:
@@ -49,8 +64,8 @@ def as_unicode(data: bytes | bytearray) -> str:
         return data.decode("cp1252", "replace")
 
 
-def read_csv(text: str, path: str) -> tuple[Any, bool]:
-    """Return the columns by name, or one array if there is no header, and whether the last row was cut short."""
+def read_csv(text: str, path: str, numbered_header: bool | None = None) -> tuple[Any, bool, Top]:
+    """Return the columns by name, or one array if they have none, whether the last row was cut short, and the top."""
     lines = _lines(text.replace("\N{MINUS SIGN}", "-"))
     lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
     comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if line.startswith("#")]
@@ -62,7 +77,8 @@ def read_csv(text: str, path: str) -> tuple[Any, bool]:
     head = list(csv.reader(lines[:_LINES_TRIED], delimiter=delimiter, skipinitialspace=True))
     first = next(n for n, row in enumerate(head) if not _is_title(row, width) or n == len(head) - 1)
     names: list[str] | None = [name.strip() for name in head[first]]
-    if _is_header(head[first], head[first + 1 :]):
+    top = Top(_kind_of_top(head[first], head[first + 1 :], numbered_header), width)
+    if top.kind in ("names", "numbers"):
         first += 1 + _is_row_of_units(head[first + 1 : first + 3])
     else:  # NumPy writes its header as a comment
         names = next((row for row in csv.reader(comments[-1:], delimiter=delimiter) if len(row) == width > 1), None)
@@ -83,8 +99,8 @@ def read_csv(text: str, path: str) -> tuple[Any, bool]:
         map(str, range(len(columns) - ("index" in columns)))
     )
     if (names is None or is_numbered) and all(getattr(one, "ndim", 0) == 1 for one in columns.values()):
-        return _unnamed(columns), is_cut
-    return columns, is_cut
+        return _unnamed(columns), is_cut, top
+    return columns, is_cut, top
 
 
 def _lines(text: str) -> list[str]:
@@ -124,13 +140,6 @@ def _kind_of_first(column: np.ndarray, others: list[np.ndarray]) -> str:
     return "index" if counts and any(one.dtype.kind == "f" for one in others) else ""
 
 
-def may_start_with_header(table: Any) -> bool:
-    """Whether a table of whole numbers without names starts with 0, 1, 2, which is also how pandas names columns."""
-    if not isinstance(table, np.ndarray) or table.dtype.kind != "i" or len(table) < 2:
-        return False
-    return np.ravel(table[0]).tolist() == list(range(table[0].size))
-
-
 def _delimiter(lines: list[str]) -> tuple[str, int]:
     """Choose the delimiter that gives most lines the same number of cells, and return that number too."""
     best, most = ("\t", 1), len(lines) // 2
@@ -159,14 +168,23 @@ def _is_row_of_units(rows: list[list[str]]) -> bool:
     return bool(set(above) - set(_NO_VALUE.to_pylist()))
 
 
-def _is_header(row: list[str], below: list[list[str]]) -> bool:
+def _kind_of_top(
+    row: list[str], below: list[list[str]], numbered_header: bool | None
+) -> Literal["names", "numbers", "doubtful", "none"]:
     cells = [cell.strip() for cell in row]
     counted = cells[1:] if not cells[0] else cells
-    if len(counted) > 1 and counted == list(map(str, range(len(counted)))):  # as pandas names an array's columns
-        return not cells[0] or any("." in cell for other in below for cell in other)
-    if counted == ["0"]:  # pandas writes a float as 1.0 or with all its digits, and never as 0
-        return not cells[0] or any(cell.endswith(".0") or len(cell.partition(".")[2]) > 6 for (*_, cell) in below)
-    return not any(re.match(_NUMBER, cell) or cell.startswith("[") for cell in cells)
+    if not counted or counted != list(map(str, range(len(counted)))):  # as pandas names an array's columns
+        return "none" if any(re.match(_NUMBER, cell) or cell.startswith("[") for cell in cells) else "names"
+    if not cells[0] or numbered_header is not None:
+        return "numbers" if not cells[0] or numbered_header else "none"
+    # pandas writes a float as 1.0 or with all its digits, and never as 0. A recorder may start a clock with a bare 0.
+    values = [cell.strip() for other in below for cell in other if cell.strip()]
+    if len(cells) == 1:
+        are_floats = any(cell.endswith(".0") or len(cell.partition(".")[2]) > 6 for cell in values)
+    else:
+        are_floats = any("." in cell for cell in values)
+    has_whole = len(cells) < 3 and any(cell.lstrip("-").isdecimal() for cell in values)
+    return "numbers" if are_floats and not has_whole else "doubtful" if below else "none"
 
 
 def _cells(rows: list[str], delimiter: str, width: int, path: str) -> list[Any]:
@@ -280,15 +298,22 @@ def _would_round(columns: Iterable[np.ndarray]) -> bool:
     return any(one.dtype.kind in "iu" and np.abs(one).max(initial=0) > 2**53 for one in map(np.ma.getdata, columns))
 
 
+@lru_cache(4096)
 def is_bookkeeping(name: str) -> bool:
     """Whether a column counts or times the rows."""
     last = name.rpartition("/")[2]
-    return last.lower() in STEP_NAMES or bool(TIME_NAME.fullmatch(last))
+    return last.lower() in STEP_NAMES or any(own.fullmatch(last) for own in (TIME_NAME, SECONDS, NANOSECONDS, _COUNTER))
 
 
 def names_a_role(name: str) -> bool:
     """Whether a name is that of the action or the state as a whole."""
     return bool(_ROLE.fullmatch(name.rpartition("/")[2]))
+
+
+def arms(names: list[str]) -> dict[str, list[str]]:
+    """Group the joints of teleoperation that are named one by one, such as leader_elbow and follower_elbow."""
+    groups = {arm: [name for name in names if re.match(f"{arm}[_./]", name)] for arm in ("leader", "follower")}
+    return {arm: own for arm, own in groups.items() if len(own) > 1 and not any(map(_NO_NAMED_JOINT.search, own))}
 
 
 def vectors(names: list[str], is_one_role: bool) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Read the times in names and cells as nanoseconds, and compare the times of two series."""
 
 import re
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from demoreel.formats.folders.series import Series
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _ZONE = re.compile(r"(\+|-(?=..:))([0-9]{2}):?([0-9]{2})$")
+_QUALIFIED = re.compile(r".+[_. ]time", re.IGNORECASE)
 LOST_ROW_GAPS = 1.75  # so many usual gaps between two times mean that a row was lost
 
 
@@ -69,12 +71,43 @@ def times_of(name: str, series: Series, unit: str) -> np.ndarray | None:
     return None if known is None else known[(np.cumsum(is_known) - 1).clip(0)]
 
 
-def is_out_of_order(times: np.ndarray) -> bool:
-    """Tell rows that were reversed or shuffled from rows in order whose clock was set back."""
-    if not (falls := np.count_nonzero(times[1:] < times[:-1])):
+def order_of(times: np.ndarray) -> Literal["as saved", "by time", "unknown"]:
+    """Tell rows that were reversed, shuffled or swapped from rows in order whose clock was set back.
+
+    A row that is out of place leaves a jump forward beside the jump back. A clock that is set back leaves none.
+    """
+    steps = np.diff(times.astype(np.int64) if times.dtype.kind in "bu" else times)
+    if not len(falls := -steps[steps < 0]):
+        return "as saved"
+    if _is_shuffled(times) or _are_even(np.diff(np.sort(times))):
+        return "by time"
+    rises = steps[steps >= 0]
+    return "as saved" if _are_even(rises) or falls.min() > 2 * rises.max(initial=0) else "unknown"
+
+
+def is_clock(name: str, values: np.ndarray) -> bool:
+    """Whether a column that is named like a time says when each row was taken.
+
+    One of whole seconds does not. Nor does "loop_time", which says how long something took.
+    """
+    if len(values) > 2 and 2 * np.count_nonzero(values[1:] == values[:-1]) >= len(values):
         return False
-    gaps = np.diff(np.sort(times))
-    return bool(4 * falls > len(gaps) or np.ptp(gaps) < np.median(gaps) / 2)
+    if values.dtype == object or not _QUALIFIED.match(name) or not _is_shuffled(values):
+        return True
+    return bool(values.min() >= tables.UNIX_SECONDS[0]) or _are_even(np.diff(np.sort(values)))
+
+
+def is_steady(times: np.ndarray | None) -> bool:
+    """Whether times are even enough to show that no row is lost between them."""
+    return times is not None and len(times) > 3 and _are_even(np.diff(times))
+
+
+def _is_shuffled(times: np.ndarray) -> bool:
+    return bool(4 * np.count_nonzero(times[1:] < times[:-1]) > len(times) - 1)
+
+
+def _are_even(gaps: np.ndarray) -> bool:
+    return bool(len(gaps) and np.ptp(gaps) < np.median(gaps) / 2)
 
 
 def is_other_clock(times: np.ndarray, steps: np.ndarray) -> bool:
