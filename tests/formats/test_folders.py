@@ -141,6 +141,7 @@ SAVED = {
     "title and empty rows": ("sep=,\nRun of today,,,\n,,,\n" + PLAIN + ",,,\n\n").encode(),
     "index column": "".join(f"{n},{line}\n" for n, line in zip(("", 0, 1), PLAIN.splitlines(), strict=True)).encode(),
     "row of units": PLAIN.replace("gripper\n", "gripper\nns,m,m,\n").encode(),
+    "row of dashes for no unit": PLAIN.replace("gripper\n", "gripper\n-,-,-,-\n").encode(),
     "typographic minus": PLAIN.replace(",-", ",\N{MINUS SIGN}").encode(),
     "trailing delimiter": PLAIN.replace("\n", ",\n").encode(),
     "no last line end": PLAIN.strip().encode(),
@@ -162,6 +163,7 @@ def test_a_table_reads_however_it_was_saved(tmp_path, form):
         ("1.234;0,5\n2;1", "'1.234', whose mark"),
         ("1.234,5;1\n2.345,5;1", "'1.234,5'. Save the table without marks"),
         ("1;2\n3;4\n5;oops", "row 3 has 'oops'"),
+        ("1;2\n#DIV/0!;4\n5;6", "row 2 has '#DIV/0!'"),
         ("1;2\n3;4;5\n5;6", "2 cells in each row"),
     ],
 )

@@ -239,6 +239,14 @@ def test_frames_are_not_matched_with_a_few_rows_that_are_out_of_order(tmp_path, 
         data[1]["cam"][3]
 
 
+@pytest.mark.parametrize("cell", ["", "nan", "#N/A"])
+def test_a_row_with_no_time_keeps_its_frame(tmp_path, cell):
+    data = dr.open(
+        record(tmp_path, lambda e, t: f"{cell if t == 3 else by_time(e, t)},{cells(e, t)}", f"time,{HEADER}", by_time)
+    )
+    assert (data.fps, shown(data)) == (10, (ALL, ALL))
+
+
 def test_a_column_of_durations_sorts_no_row(tmp_path):
     took = [0.05, 0.021, 0.04, 0.02, 0.07, 0.042, 0.031, 0.03]
     assert shown(dr.open(record(tmp_path, lambda e, t: f"{took[t]},{cells(e, t)}", f"loop_time,{HEADER}"))) == (

@@ -50,7 +50,8 @@ _NOT_A_SIGNAL = _words(
     "timeout success is has mask pad valid annotation embedding language intrinsic intrinsics extrinsic extrinsics "
     "calibration covariance info infos compress logit logits prob logp logprob skip camera cam "
     "temp temps temperature temperatures voltage "
-    "mode type flag freq frequency hz fps noise scale std gain gains kp kd option options version tf header timestamps stamps"
+    "mode type flag freq frequency hz fps noise scale std gain gains kp kd option options version tf "
+    "header timestamps stamps"
 )
 _NOT_THE_ROBOT = _words("env environment sim object objects cube target desired leader master gello")
 _WHOLE_STATES = ("state", "proprio", "robot_state", "robot_obs", "agent_pos", "joint_state", "proprioception")

@@ -20,6 +20,7 @@ from demoreel.errors import DamageError
 
 _DELIMITERS = ("\t", ";", ",", "|", " ")  # a comma beside one of the first two is a decimal mark
 _LINES_TRIED = 30
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|[A-Z/0]+!|#{2,}[,;\t])")  # a spreadsheet's errors are cells
 _NO_VALUE = pa.array(["", "na", "n/a", "#n/a", "null", "none", "-", "<na>"])
 _NUMBER = r"^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?|(?i:nan|inf|infinity))$"
 _THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(MARK[0-9]{3})+$"
@@ -68,8 +69,8 @@ def read_csv(text: str, path: str, numbered_header: bool | None = None) -> tuple
     """Return the columns by name, or one array if they have none, whether the last row was cut short, and the top."""
     lines = _lines(text.replace("\N{MINUS SIGN}", "-"))
     lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
-    comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if line.startswith("#")]
-    if not (lines := [line for line in lines if not line.startswith("#")]):
+    comments = [line.lstrip("# ") for line in lines[:_LINES_TRIED] if _COMMENT.match(line)]
+    if not (lines := [line for line in lines if not _COMMENT.match(line)]):
         raise DamageError(f"{path} has no rows.", "empty-file", file=path)
     delimiter, width = _delimiter(lines[:_LINES_TRIED])
     if delimiter == " ":
@@ -79,7 +80,7 @@ def read_csv(text: str, path: str, numbered_header: bool | None = None) -> tuple
     names: list[str] | None = [name.strip() for name in head[first]]
     top = Top(_kind_of_top(head[first], head[first + 1 :], numbered_header), width)
     if top.kind in ("names", "numbers"):
-        first += 1 + _is_row_of_units(head[first + 1 : first + 3])
+        first += 1 + _is_row_of_units(head[first + 1 :])
     else:  # NumPy writes its header as a comment
         names = next((row for row in csv.reader(comments[-1:], delimiter=delimiter) if len(row) == width > 1), None)
     rows = lines[first:]
@@ -160,11 +161,13 @@ def _is_title(row: list[str], width: int) -> bool:
 
 
 def _is_row_of_units(rows: list[list[str]]) -> bool:
-    """Whether the first of two rows has no number, and words above the second's numbers."""
-    numbers = [[bool(re.match(_NUMBER, cell.strip())) for cell in row] for row in rows]
+    """Whether the first row has no number, and above the second's numbers words, or dashes that no later row has."""
+    numbers = [[bool(re.match(_NUMBER, cell.strip())) for cell in row] for row in rows[:2]]
     if len(rows) < 2 or any(numbers[0]):
         return False
     above = [cell.strip().lower() for cell, is_number in zip(rows[0], numbers[1], strict=False) if is_number]
+    if set(above) == {"-"}:
+        return not any(cell.strip() == "-" for row in rows[1:] for cell in row)
     return bool(set(above) - set(_NO_VALUE.to_pylist()))
 
 

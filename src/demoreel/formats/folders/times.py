@@ -59,6 +59,7 @@ def parsed_times(texts: list[str]) -> np.ndarray:
 def times_of(name: str, series: Series, unit: str) -> np.ndarray | None:
     values = series.read().reshape(-1)
     is_known = np.ones(len(values), bool) if series.status is None else series.status == PRESENT
+    is_known &= np.isfinite(values) if values.dtype.kind == "f" else True
     if series.field.kind == "text":
         if not is_known.any() or not all(re.match(DATE_AND_TIME, text) for text in values[is_known]):
             return None
@@ -68,7 +69,10 @@ def times_of(name: str, series: Series, unit: str) -> np.ndarray | None:
         spelled = ((named and named[1]) or "").lower()
         unit = unit or ("s" if spelled.startswith("s") else spelled)
         known = as_nanoseconds(values[is_known], unit) if is_known.any() else None
-    return None if known is None else known[(np.cumsum(is_known) - 1).clip(0)]
+    if known is None or is_known.all():
+        return known
+    # A row with no time lies between its neighbours.
+    return known[0] + np.interp(np.arange(len(values)), np.flatnonzero(is_known), known - known[0]).astype(np.int64)
 
 
 def order_of(times: np.ndarray) -> Literal["as saved", "by time", "unknown"]:
