@@ -99,6 +99,11 @@ def record(root, mode, lengths, log, started=None):
     dataset.finalize()
 
 
+def is_emptied(path):
+    """LeRobot rewrites the files in meta/ in place, so a kill can leave one empty."""
+    return path.is_file() and not path.stat().st_size
+
+
 def digest(content):
     return hashlib.sha256(content).hexdigest()
 
@@ -108,11 +113,12 @@ def record_and_kill(root, mode, lengths, log, seconds=None):
     signals, started = os.pipe()
     child = in_child(record, root, mode, lengths, log, started)
     os.close(started)
-    if not os.read(signals, 1):
+    has_started, start = os.read(signals, 1), time.monotonic()
+    if has_started:
+        os.read(signals, 1) if seconds is None else time.sleep(seconds)
+        os.killpg(child, signal.SIGKILL)
+    elif not any(map(is_emptied, root.glob("meta/*.*"))):  # after which LeRobot cannot resume
         raise RuntimeError("LeRobot did not start to record.")
-    start = time.monotonic()
-    os.read(signals, 1) if seconds is None else time.sleep(seconds)
-    os.killpg(child, signal.SIGKILL)
     wait_for(child)
     while os.read(signals, 1):  # until the encoders, which hold the pipe too, are gone
         pass
@@ -148,13 +154,14 @@ def takes_on_disk(root, mode, lengths, log, frames):
     return {entry[0] for entry in entries if is_there(*entry)}
 
 
-def takes_in(root, mode, lengths, frames):
+def takes_in(root, mode, lengths, frames, has_tasks):
     """Read a dataset with LeRobot, make sure that every value and pixel is right, and return its takes."""
     dataset, steps = LeRobotDataset(REPO, root=root, video_backend="pyav", return_uint8=True), defaultdict(list)
     for item in map(dataset.__getitem__, range(len(dataset))):
         take, step = int(item["action"][0]), int(item["frame_index"])
         steps[int(item["episode_index"]), take].append(step)
-        assert item["task"] == takes.task_of(take), f"Take {take} has the task {item['task']!r}."
+        tasks = [takes.task_of(take)] if has_tasks else [takes.task_of(take), ""]
+        assert item["task"] in tasks, f"Take {take} has the task {item['task']!r}."
         for key, value in takes.values_of(take, step).items():
             np.testing.assert_array_equal(item[key].numpy().reshape(-1), value)
         for camera in takes.CAMERAS:
@@ -193,10 +200,11 @@ def judge(folder, mode, lengths, result):
     assert repaired.returncode in (0, 2) and "Traceback" not in repaired.stderr, repaired.stderr
     if not repaired.returncode and not any(loss["episode"] is None and loss["field"] for loss in report):
         torch.set_num_threads(1)
-        found = takes_in(out, mode, lengths, frames)
+        has_tasks = not is_emptied(root / "meta/tasks.parquet")
+        found = takes_in(out, mode, lengths, frames, has_tasks)
         train(out)
         record(out, "images" if mode == "images" else "threads", added := {max(lengths) + 1: 5}, folder / "unused")
-        assert takes_in(out, mode, lengths | added, frames_on_disk(out)) == [*found, *added]
+        assert takes_in(out, mode, lengths | added, frames_on_disk(out), has_tasks) == [*found, *added]
     result.write_text(json.dumps([sorted(wanted), found, report]))
 
 
